@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+# The folder of public data sets and reference outputs that the peer tests and benchmarks read.
+export ELM_SHARED ?= $(abspath ../shared)
+
+.PHONY: install demo test test-peers lint bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet uv
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) --editable . --group test --group lint
+	touch $@
+
+# PyTorch has an environment of its own, so that `make test` proves that elm runs without it.
+$(PEERS)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet uv torch==2.13.0
+	$(PEERS)/bin/uv pip install --quiet --python $(PEERS) --editable . --group test --group peers
+	touch $@
+
+test: install
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-peers: $(PEERS)/.installed
+	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(ARGS)
+
+lint: install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports

@@ -1,0 +1,1 @@
+"""Hydra presets, shipped as the package `elm.conf`."""

@@ -1,0 +1,25 @@
+"""Compose and validate a config. Nothing here touches a device or the network."""
+
+from elm.config.schema.data import DataConfig, SourceConfig
+from elm.config.schema.evaluation import EvalConfig
+from elm.config.schema.inference import InferenceConfig
+from elm.config.schema.model import LoaderConfig, ModelConfig
+from elm.config.schema.quantization import QuantizationConfig
+from elm.config.schema.run import CompanionConfig, RunConfig
+from elm.config.schema.sharding import ShardingConfig
+from elm.config.schema.trainer import LoraConfig, TrainerConfig
+
+__all__ = [
+    "CompanionConfig",
+    "DataConfig",
+    "EvalConfig",
+    "InferenceConfig",
+    "LoaderConfig",
+    "LoraConfig",
+    "ModelConfig",
+    "QuantizationConfig",
+    "RunConfig",
+    "ShardingConfig",
+    "SourceConfig",
+    "TrainerConfig",
+]

@@ -1,0 +1,1 @@
+"""The typed schema, one file for each section."""

@@ -1,0 +1,37 @@
+"""The `model` and `loader` sections."""
+
+from typing import Annotated, Any, Literal
+
+from elm.config.schema.base import DType, Section, word
+
+Task = Literal["causal-lm", "sequence-classification", "seq2seq", "embedding"]
+
+
+class ModelConfig(Section):
+    name_or_path: str
+    """A hub id or a checkpoint folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    tokenizer: str | None = None
+    """A hub id or folder to take the tokenizer from, in place of the model's own."""
+    chat_template: str | None = None
+    """`chatml`, `llama3` or a Jinja file, in place of the tokenizer's own. Exports keep it."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables handed to the chat template."""
+    task: Annotated[Literal["auto", Task], word()] = "auto"
+    """What the model is built for. `auto` reads it from `config.json`."""
+    adapter: str | None = None
+    """A PEFT LoRA folder or hub id."""
+    from_scratch: bool = False
+    """Random weights in the checkpoint's architecture."""
+
+
+class LoaderConfig(Section):
+    dtype: DType = "auto"
+    """The type of the arithmetic. `auto` is bf16 where the hardware has units for it, else fp32."""
+    param_dtype: DType = "auto"
+    """The type that weights are stored in. `auto` is fp32 for weights that train, else `dtype`."""
+    precision: Annotated[Literal["default", "high", "highest"], word(fastest="default")] = "default"
+    """How exactly accelerators multiply fp32 matrices."""
+    attention: Annotated[Literal["auto", "vanilla", "flash"], word()] = "auto"
+    """`flash` needs memory linear in the length; `vanilla` builds the whole score matrix."""

@@ -1,0 +1,37 @@
+"""The `quantization` section."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import PositiveInt, field_validator, model_validator
+
+from elm.config.schema.base import Section, word
+
+
+class QuantizationConfig(Section):
+    dtype: Annotated[Literal["nf4", "int8", "ternary", "binary", "none"], word()] = "nf4"
+    """The format of the weights."""
+    block_size: PositiveInt = 64
+    """Weights that share one scale."""
+    pattern: str = r"^(?!.*(?:embedding|norm)).*$"
+    """A regular expression, searched in each linear layer's Hugging Face path."""
+    simulate: bool = False
+    """Keep full weights and round them in each pass, for quantization-aware training."""
+    use_kernel: bool = True
+    """Multiply straight from packed weights. False unpacks them with XLA."""
+    kv_cache: Annotated[Literal["int8"] | None, word()] = None
+    """The format of the engine's keys and values. As the only key given, it leaves the weights as they are."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cache_alone_keeps_weights(cls, given: Any) -> Any:
+        return {**given, "dtype": "none"} if isinstance(given, dict) and set(given) == {"kv_cache"} else given
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}.") from error
+        return pattern

@@ -1,0 +1,32 @@
+"""The whole config."""
+
+from elm.config.schema.base import Section
+from elm.config.schema.data import DataConfig
+from elm.config.schema.evaluation import EvalConfig
+from elm.config.schema.inference import InferenceConfig
+from elm.config.schema.model import LoaderConfig, ModelConfig
+from elm.config.schema.quantization import QuantizationConfig
+from elm.config.schema.sharding import ShardingConfig
+from elm.config.schema.trainer import TrainerConfig
+
+
+class CompanionConfig(ModelConfig):
+    """A second model of a run. It takes the run's `loader` and `sharding` unless it has its own."""
+
+    loader: LoaderConfig | None = None
+    sharding: ShardingConfig | None = None
+    quantization: QuantizationConfig | None = None
+
+
+class RunConfig(Section):
+    model: ModelConfig
+    loader: LoaderConfig = LoaderConfig()
+    sharding: ShardingConfig = ShardingConfig()
+    quantization: QuantizationConfig | None = None
+    data: DataConfig = DataConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    inference: InferenceConfig = InferenceConfig()
+    eval: EvalConfig = EvalConfig()
+    reference_model: CompanionConfig | None = None
+    teacher_model: CompanionConfig | None = None
+    reward_model: CompanionConfig | None = None

@@ -1,0 +1,83 @@
+"""Files of a model, whether it is a folder on disk or a repository on the Hugging Face hub."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from elm.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_dir()
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        """Every file's relative path. Nothing is downloaded."""
+        root = Path(self.name)
+        if not self.is_local:
+            import httpx
+            import huggingface_hub as hub
+
+            with self._named_faults():
+                try:
+                    return frozenset(hub.list_repo_files(self.name, revision=self.revision))
+                except (hub.errors.OfflineModeIsEnabled, httpx.TransportError):
+                    root = self.path("config.json").parent
+        return frozenset(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
+
+    def path(self, file: str) -> Path:
+        """Where `file` is on disk, after downloading it if need be."""
+        if self.is_local:
+            if not (path := Path(self.name, file)).is_file():
+                raise CheckpointError(f"{self.name} has no {file}.")
+            return path
+        import huggingface_hub as hub
+
+        with self._named_faults(file):
+            return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+
+    def read_json(self, file: str) -> Any:
+        try:
+            return json.loads(self.path(file).read_bytes())
+        except ValueError as error:
+            raise CheckpointError(f"{self.name}/{file} is not valid JSON: {error}.") from error
+
+    def read_optional_json(self, file: str) -> Any:
+        return self.read_json(file) if file in self.files else {}
+
+    @contextmanager
+    def _named_faults(self, file: str = "") -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"{self.name} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise CheckpointError(f"{self.name} has no revision {self.revision}.") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise CheckpointError(
+                f"{self.name} is neither a folder nor a hub repository that you can read. "
+                "Check the spelling; a private one needs `hf auth login`."
+            ) from error
+        except errors.LocalEntryNotFoundError as error:
+            raise CheckpointError(f"{self.name} is not a folder, is not cached, and the hub is out of reach.") from error
+        except errors.EntryNotFoundError as error:
+            raise CheckpointError(f"{self.name} has no {file}.") from error
+        except errors.HfHubHTTPError as error:
+            raise CheckpointError(
+                f"{self.name} is not a folder, and the hub refused it with status {error.response.status_code}. "
+                "Check the spelling; a gated or private repository needs `hf auth login`."
+            ) from error
