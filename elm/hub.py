@@ -25,13 +25,13 @@ class Repository:
         """Every file's relative path. Nothing is downloaded."""
         root = Path(self.name)
         if not self.is_local:
-            import httpx
+            import httpx2
             import huggingface_hub as hub
 
             with self._named_faults():
                 try:
                     return frozenset(hub.list_repo_files(self.name, revision=self.revision))
-                except (hub.errors.OfflineModeIsEnabled, httpx.TransportError):
+                except (hub.errors.OfflineModeIsEnabled, httpx2.TransportError):
                     root = self.path("config.json").parent
         return frozenset(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
 
