@@ -1,5 +1,7 @@
 """Compose and validate a config. Nothing here touches a device or the network."""
 
+from elm.config.dump import dump_config
+from elm.config.load import ConfigSource, load_config
 from elm.config.schema.data import DataConfig, SourceConfig
 from elm.config.schema.evaluation import EvalConfig
 from elm.config.schema.inference import InferenceConfig
@@ -11,6 +13,7 @@ from elm.config.schema.trainer import LoraConfig, TrainerConfig
 
 __all__ = [
     "CompanionConfig",
+    "ConfigSource",
     "DataConfig",
     "EvalConfig",
     "InferenceConfig",
@@ -22,4 +25,6 @@ __all__ = [
     "ShardingConfig",
     "SourceConfig",
     "TrainerConfig",
+    "dump_config",
+    "load_config",
 ]

@@ -1,8 +1,9 @@
-"""What all sections share: strictness, and words read in any case."""
+"""What all sections share: strictness, words read in any case, and the marks of paths."""
 
+from enum import Enum, auto
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Section(BaseModel):
@@ -17,6 +18,18 @@ def word(**synonyms: str) -> BeforeValidator:
 
     return BeforeValidator(read)
 
+
+class PathRole(Enum):
+    """Marks a field whose value the loader makes absolute."""
+
+    INPUT = auto()
+    OUTPUT = auto()
+
+
+# Sought in the working directory, then beside the config. A value found in neither, such as a hub id, stays as it is.
+InputPath = Annotated[str, Field(min_length=1), PathRole.INPUT]
+# Counted from the working directory.
+OutputPath = Annotated[str, Field(min_length=1), PathRole.OUTPUT]
 
 DType = Annotated[
     Literal["auto", "bf16", "fp16", "fp32"],

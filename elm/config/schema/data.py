@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from elm.config.schema.base import Section
+from elm.config.schema.base import InputPath, Section
 
 
 class SourceConfig(Section):
-    path: str
+    path: InputPath
     """A file, a glob or a hub data set."""
     weight: PositiveFloat | None = None
     """This source's share of the rows in a mixture. Without weights, sources are joined as they are."""
@@ -22,7 +22,7 @@ class SourceConfig(Section):
     """Take only the first rows."""
 
 
-Sources = str | SourceConfig | tuple[str | SourceConfig, ...]
+Sources = InputPath | SourceConfig | tuple[InputPath | SourceConfig, ...]
 
 
 class DataConfig(Section):

@@ -2,25 +2,25 @@
 
 from typing import Annotated, Any, Literal
 
-from elm.config.schema.base import DType, Section, word
+from elm.config.schema.base import DType, InputPath, Section, word
 
 Task = Literal["causal-lm", "sequence-classification", "seq2seq", "embedding"]
 
 
 class ModelConfig(Section):
-    name_or_path: str
+    name_or_path: InputPath
     """A hub id or a checkpoint folder."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
-    tokenizer: str | None = None
+    tokenizer: InputPath | None = None
     """A hub id or folder to take the tokenizer from, in place of the model's own."""
-    chat_template: str | None = None
+    chat_template: InputPath | None = None
     """`chatml`, `llama3` or a Jinja file, in place of the tokenizer's own. Exports keep it."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables handed to the chat template."""
     task: Annotated[Literal["auto", Task], word()] = "auto"
     """What the model is built for. `auto` reads it from `config.json`."""
-    adapter: str | None = None
+    adapter: InputPath | None = None
     """A PEFT LoRA folder or hub id."""
     from_scratch: bool = False
     """Random weights in the checkpoint's architecture."""

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from elm.config.schema.base import Section, word
+from elm.config.schema.base import OutputPath, Section, word
 
 TrainerType = Literal["sft", "dpo", "orpo", "kto", "reward", "grpo", "distillation", "classification"]
 
@@ -61,7 +61,7 @@ class TrainerConfig(Section):
     """Steps between checkpoints."""
     save_total_limit: PositiveInt | None = 2
     """Checkpoints to keep."""
-    save_directory: str = "runs/elm"
+    save_directory: OutputPath = "runs/elm"
     """Where the run is kept. By default `runs/` and the config file's stem."""
     use_wandb: bool = False
     """Log to Weights & Biases too."""

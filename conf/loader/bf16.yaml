@@ -1,0 +1,2 @@
+# Arithmetic in bf16.
+dtype: bf16

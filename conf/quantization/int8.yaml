@@ -1,0 +1,2 @@
+# 8-bit weights.
+dtype: int8

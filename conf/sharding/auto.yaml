@@ -1,0 +1,2 @@
+# elm chooses the mesh.
+axis_dims: auto

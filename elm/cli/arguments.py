@@ -1,0 +1,36 @@
+"""The arguments that commands share."""
+
+from argparse import ArgumentParser
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from elm.config import RunConfig
+from elm.config.load import compose_run
+from elm.config.validation import validate
+from elm.errors import ConfigError
+
+
+def add_config(parser: ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML or JSON file, a hub id or a checkpoint folder")
+    parser.add_argument(
+        "overrides",
+        metavar="KEY=VALUE",
+        nargs="*",
+        default=[],
+        help="a setting such as trainer.learning_rate=1e-4, or a preset such as quantization=nf4",
+    )
+
+
+def add_multirun(parser: ArgumentParser) -> None:
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values given as KEY=A,B")
+
+
+@contextmanager
+def open_config(config: str, overrides: Sequence[str]) -> Iterator[RunConfig]:
+    """Load a config. A `ConfigError` raised in the block gets the file and line where its key was set."""
+    for line in overrides:
+        if line.lstrip("+~").startswith(("hydra.", "hydra/")):
+            raise ConfigError(f"{line.partition('=')[0]} sets up a sweep, so it needs -m.")
+    document = compose_run(config, overrides)
+    with document.locating_errors():
+        yield validate(document, RunConfig)

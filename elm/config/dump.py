@@ -1,0 +1,61 @@
+"""A config as YAML that loads back to an equal config, secrets aside."""
+
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, SecretStr
+
+from elm.config.document import Key, map_leaves
+from elm.config.interpolation import escape
+from elm.config.shapes import Shape
+from elm.config.values import untyped
+
+_WIDTH = 1_000_000
+
+
+def dump_config(config: BaseModel) -> str:
+    tree = _without_secrets(as_tree(config, complete=True), Shape.of(type(config)))
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_WIDTH)
+
+
+def inline(value: Any) -> str:
+    """One value as YAML on one line."""
+    text = yaml.dump(
+        map_leaves(_literal, value), Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=_WIDTH
+    )
+    return text.removesuffix("\n...\n").rstrip("\n")
+
+
+def as_tree(config: BaseModel, *, complete: bool) -> dict[str, Any]:
+    """Dicts and lists that validate to `config`. Unless `complete`, they hold only the keys that were set."""
+    return map_leaves(_literal, config.model_dump(by_alias=True, exclude_unset=not complete))
+
+
+def _literal(_: Key, leaf: Any) -> Any:
+    if isinstance(leaf, SecretStr):
+        return escape(leaf.get_secret_value())
+    return escape(leaf) if isinstance(leaf, str) else leaf
+
+
+def _without_secrets(value: Any, shape: Shape) -> Any:
+    if isinstance(value, list):
+        return [_without_secrets(item, shape.at((str(at),))) for at, item in enumerate(value)]
+    if isinstance(value, dict):
+        inner = {name: shape.at((name,)) for name in value}
+        return {name: _without_secrets(value[name], at) for name, at in inner.items() if not at.allows(SecretStr)}
+    return value
+
+
+class _Dumper(yaml.SafeDumper):
+    def text(self, value: str) -> yaml.Node:
+        misread = untyped(value) != value or value.lower() in ("none", "???") or value[:1].isdigit()
+        style = '"' if not value.isprintable() else "'" if misread else None
+        return self.represent_scalar("tag:yaml.org,2002:str", value, style)
+
+    def items(self, value: list[Any]) -> yaml.Node:
+        flat = not any(isinstance(item, dict | list) for item in value)
+        return self.represent_sequence("tag:yaml.org,2002:seq", value, flow_style=flat)
+
+
+_Dumper.add_representer(str, _Dumper.text)
+_Dumper.add_representer(list, _Dumper.items)

@@ -1,0 +1,85 @@
+"""OmegaConf's `${...}`, resolved one value at a time so that each fault has a line and growth has a limit."""
+
+import re
+from typing import Any
+
+from elm.config.document import Document, Key, Plain, map_leaves, merged, walk
+from elm.config.shapes import Shape
+
+MAX_INTERPOLATIONS = 200
+MAX_CHARACTERS = 100_000
+_PENDING = "__pending__"
+
+
+def escape(text: str) -> str:
+    """The text that interpolation turns into `text`."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def interpolate(document: Document, shape: Shape) -> set[Key]:
+    """Resolve in place, and return the keys that failed. A reference may name a default of the schema."""
+    pending = {key: text for key, text in walk(document.tree) if isinstance(text, str) and "${" in text}
+    if not pending:
+        return set()
+    if len(pending) > MAX_INTERPOLATIONS:
+        document.fault((), f"has more than the limit of {MAX_INTERPOLATIONS} values with `${{...}}`.")
+        document.raise_faults()
+    resolver = _Resolver(document, shape, pending)
+    while any([resolver.attempt(key) for key in list(pending)]):  # noqa: C419 (each round tries them all)
+        pass
+    if not resolver.failed:
+        for key in pending:
+            document.fault(key, "refers to itself, directly or through other keys.")
+    document.tree = map_leaves(resolver.values.get, document.tree)
+    return resolver.failed | set(pending)
+
+
+def _inert(_: Key, leaf: Any) -> Any:
+    return escape(str(leaf)) if not isinstance(leaf, bool | int | float | None) else leaf
+
+
+class _Resolver:
+    def __init__(self, document: Document, shape: Shape, pending: dict[Key, str]) -> None:
+        from omegaconf import OmegaConf
+
+        self.document, self.shape, self.pending = document, shape, pending
+        self.values: dict[Key, Any] = {}
+        self.failed: set[Key] = set()
+        self.characters = 0
+        # Values not yet resolved point at a missing key, so no attempt can recurse through them.
+        tree = map_leaves(lambda key, leaf: f"${{{_PENDING}}}" if key in pending else _inert(key, leaf), document.tree)
+        self.root = OmegaConf.create(merged(map_leaves(_inert, shape.defaults(document.tree)), tree))
+
+    def attempt(self, key: Key) -> bool:
+        """Whether the value is now settled. It is not while it waits for another."""
+        from omegaconf import OmegaConf
+        from omegaconf.errors import OmegaConfBaseException
+
+        parent: Any = self.root
+        for part in key[:-1]:
+            parent = parent[int(part) if OmegaConf.is_list(parent) else part]
+        name = int(key[-1]) if OmegaConf.is_list(parent) else key[-1]
+        try:
+            parent[name] = str(self.pending[key])
+            value = parent[name]
+            value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        except (OmegaConfBaseException, RecursionError) as error:
+            parent[name] = f"${{{_PENDING}}}"
+            if _PENDING in str(error):
+                return False
+            cause = "" if self.shape.at(key).holds_secret else f": {_cause(error)}"
+            self.document.fault(key, f"has a `${{...}}` that cannot be resolved{cause}. Write `\\${{` for plain text.")
+            self.failed.add(key)
+        else:
+            self.characters += len(repr(value))
+            if self.characters > MAX_CHARACTERS:
+                self.document.fault(key, f"expands past the limit of {MAX_CHARACTERS:,} characters.")
+                self.document.raise_faults()
+            parent[name] = map_leaves(_inert, value)
+            self.values[key] = map_leaves(lambda _, leaf: Plain(leaf) if isinstance(leaf, str) else leaf, value)
+        del self.pending[key]
+        return True
+
+
+def _cause(error: Exception) -> str:
+    return str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('".')

@@ -1,0 +1,71 @@
+"""From what the user names as a config to a `RunConfig`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from elm.config.document import COMMAND_LINE, Document, Key, map_leaves, merged, nested
+from elm.config.dump import as_tree
+from elm.config.overrides import parse_override
+from elm.config.presets import compose
+from elm.config.reading import SUFFIXES, read_document
+from elm.config.schema.run import RunConfig
+from elm.config.validation import validate
+from elm.errors import ConfigError
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
+
+
+def load_config(config: ConfigSource, *overrides: str) -> RunConfig:
+    """Compose and validate a YAML or JSON file, a dict, a hub id or a checkpoint folder, with Hydra overrides."""
+    if isinstance(config, RunConfig) and not overrides:
+        return config
+    return validate(compose_run(config, overrides), RunConfig)
+
+
+def compose_run(config: ConfigSource, overrides: Sequence[str]) -> Document:
+    """Everything that the user set, before validation."""
+    document = compose(_source(config), [parse_override(line) for line in overrides])
+    trainer = document.tree.get("trainer")
+    if trainer is None or (isinstance(trainer, dict) and trainer.get("save_directory") is None):
+        default = nested(("trainer", "save_directory"), f"runs/{_run_name(config, document)}")
+        document.tree = merged(document.tree, default)
+    return document
+
+
+def _source(config: ConfigSource) -> Document:
+    if isinstance(config, RunConfig):
+        return Document(as_tree(config, complete=False))
+    if isinstance(config, Mapping):
+        from omegaconf import DictConfig, OmegaConf
+
+        given = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
+        return Document(map_leaves(_python_value, given))
+    path = Path(config)
+    if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on text too long for a name)
+        if path.suffix.lower() in SUFFIXES:
+            return read_document(path)
+        if os.path.exists(path):  # noqa: PTH110
+            raise ConfigError(
+                f"{path} is not a config. Name a .yaml, .yml or .json file, a model's folder or a hub id."
+            )
+        if "=" in str(config):
+            raise ConfigError(f"Name a config file or a model before the override of {str(config).partition('=')[0]}.")
+    return Document({"model": {"name_or_path": os.fspath(config)}}, {(): COMMAND_LINE})
+
+
+def _python_value(_: Key, leaf: Any) -> Any:
+    if isinstance(leaf, BaseModel):
+        return as_tree(leaf, complete=False)
+    return os.fspath(leaf) if isinstance(leaf, os.PathLike) else leaf
+
+
+def _run_name(config: ConfigSource, document: Document) -> str:
+    if document.folder and isinstance(config, str | os.PathLike):
+        return Path(config).stem
+    model = document.tree.get("model")
+    name = Path(str(model.get("name_or_path", ""))).name if isinstance(model, dict) else ""
+    return name if name.strip(".") and "${" not in name else "elm"

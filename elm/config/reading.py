@@ -1,0 +1,162 @@
+"""A YAML or JSON file as a `Document`: each key with its line, and unquoted values not yet typed."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from elm.config.document import MAX_DEPTH, Document, Key, Origin, Plain, dotted
+from elm.errors import ConfigError
+
+SUFFIXES = (".yaml", ".yml", ".json")
+MAX_BYTES = 1_000_000
+MAX_VALUES = 20_000
+_TAG = "tag:yaml.org,2002:"
+
+
+def read_document(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes for a config. Is it data?")
+        text = content.decode("utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    return _Reader(text, path).read()
+
+
+class _Reader(yaml.SafeLoader):
+    """PyYAML composes the nodes. Values are made here, where lines and limits are at hand."""
+
+    def __init__(self, text: str, path: Path) -> None:
+        self.path, self.is_json = path, path.suffix.lower() == ".json"
+        self.document = Document(origins={(): Origin(str(path))}, folder=path.absolute().parent)
+        self.depth = self.values = self.characters = 0
+        self.text = text
+        if self.is_json:
+            # JSON may be indented with tabs, and holds none inside its strings.
+            self.text = text.replace("\t", " ")
+        try:
+            super().__init__(self.text)
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position) + 1
+            raise ConfigError(f"{path}:{line}: holds a control character. Remove it, or save as UTF-8.") from None
+
+    def read(self) -> Document:
+        try:
+            root = self.get_single_node()
+        except yaml.MarkedYAMLError as error:
+            self._check_json()
+            # PyYAML's own message quotes the line, which may hold a secret.
+            raise self._syntax_fault(error) from None
+        self._check_json()
+        tree = self._value(root, (), 0) if root else None
+        if not isinstance(tree, dict | None):
+            raise ConfigError(f"{self.path} must hold sections such as `model:`, not a list or bare text.")
+        self.document.tree = tree or {}
+        return self.document
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        self._count(self.get_mark(), self.depth)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def _check_json(self) -> None:
+        if self.is_json:
+            try:
+                json.loads(self.text, parse_int=str)
+            except json.JSONDecodeError as error:
+                raise ConfigError(f"{self.path}:{error.lineno}: not valid JSON: {error.msg}.") from None
+
+    def _syntax_fault(self, error: yaml.MarkedYAMLError) -> ConfigError:
+        mark: Any = error.problem_mark
+        lines = self.text.splitlines()
+        if self.text[mark.index : mark.index + 1] == "\t":
+            indented = [at for at, line in enumerate(lines) if "\t" in line[: len(line) - len(line.lstrip())]]
+            for at in {mark.line, *indented}:
+                self.document.faults.append((Origin(str(self.path), at + 1), "has a tab. YAML needs spaces."))
+            self.document.raise_faults()
+        problem = str(error.problem)
+        if "alias" in problem:
+            problem = "a value begins with `*`. Put it in quotes, unless it is meant to name an `&anchor`"
+        elif "escape" in problem:
+            problem = "a backslash stands inside double quotes. Use single quotes for paths and patterns"
+        elif error.context_mark and error.context_mark.line != mark.line:
+            problem += f" ({error.context} from line {error.context_mark.line + 1})"
+        else:
+            problem += ". Check the indentation, colons and quotes"
+        return ConfigError(f"{self._origin(mark)}: not valid YAML: {problem}.")
+
+    def _origin(self, mark: Any) -> Origin:
+        return Origin(str(self.path), mark.line + 1)
+
+    def _count(self, mark: Any, depth: int, characters: int = 0) -> None:
+        self.values += 1
+        self.characters += characters
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{self._origin(mark)}: nests deeper than the limit of {MAX_DEPTH} levels.")
+        if self.values > MAX_VALUES or self.characters > MAX_BYTES:
+            raise ConfigError(
+                f"{self._origin(mark)}: expands past the limit of {MAX_VALUES:,} values and {MAX_BYTES:,} characters."
+            )
+
+    def _value(self, node: yaml.Node, key: Key, depth: int) -> Any:
+        self._count(node.start_mark, depth, len(node.value))
+        if node.tag.removeprefix(_TAG) not in (
+            "map",
+            "seq",
+            "str",
+            "int",
+            "float",
+            "bool",
+            "null",
+            "timestamp",
+            "value",
+        ):
+            self.document.fault(key, "begins with a `!tag`, which elm does not read. Remove it, or add quotes.")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, key, depth)
+        if isinstance(node, yaml.SequenceNode):
+            for at, item in enumerate(node.value):
+                self.document.origins[(*key, str(at))] = self._origin(item.start_mark)
+            return [self._value(item, (*key, str(at)), depth + 1) for at, item in enumerate(node.value)]
+        return self._scalar(node)
+
+    def _scalar(self, node: Any) -> str | None:
+        written = self.text[node.start_mark.index : node.end_mark.index]
+        if node.style:
+            return json.loads(written) if self.is_json else node.value
+        if node.tag == _TAG + "null":
+            return None
+        return node.value if written.startswith("!!str") else Plain(node.value)
+
+    def _mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        # Keys inherited through `<<` come first, so that the mapping's own keys take over their origins.
+        for name_node, item in sorted(node.value, key=lambda pair: pair[0].tag != _TAG + "merge"):
+            origin = self._origin(name_node.start_mark)
+            if name_node.tag == _TAG + "merge":
+                for source in item.value if isinstance(item, yaml.SequenceNode) else [item]:
+                    if not isinstance(shared := self._value(source, key, depth + 1), dict):
+                        raise ConfigError(f"{origin}: `<<` takes a mapping, such as `<<: *name`.")
+                    inherited = shared | inherited
+                continue
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise ConfigError(f"{origin}: a key must be a word. Put a value that begins with `{{` in quotes.")
+            name = str(self._scalar(name_node)) if self.is_json else name_node.value
+            if name in lines:
+                message = f"{dotted((*key, name))} is given twice, first on line {lines[name]}. Keep one."
+                self.document.faults.append((origin, message))
+                continue
+            lines[name] = origin.line
+            self.document.origins[(*key, name)] = origin
+            own[name] = self._value(item, (*key, name), depth + 1)
+        return inherited | own

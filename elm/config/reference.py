@@ -1,0 +1,83 @@
+"""The schema as documents: JSON Schema for editors, and the reference page."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from elm.config.document import Key, dotted
+from elm.config.dump import inline
+from elm.config.presets import preset_folders
+from elm.config.schema.run import RunConfig
+from elm.config.shapes import Shape
+
+_HEADING = """# Config reference
+
+`elm schema --markdown` writes this page from the schema. [config.md](config.md) says how a config is put together."""
+
+
+def json_schema() -> dict[str, Any]:
+    schema = RunConfig.model_json_schema()
+    schema["properties"] |= {
+        "defaults": {"type": "array", "description": "Presets and other files to lay under this one."},
+        "hydra": {"type": "object", "description": "The sweeper and launcher of `-m`."},
+    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "elm config"}
+
+
+def markdown_reference() -> str:
+    root = Shape.of(RunConfig)
+    described: dict[Any, Key] = {}
+    parts = [_HEADING]
+    for name, info in root.fields.items():
+        parts.append(f"## {name}")
+        shape = root.at((name,))
+        if info.description:
+            parts.append(_one_line(info.description))
+        if info.default is None:
+            parts.append("It is off until one of its keys is set.")
+        parts += _tables(shape, (name,), described) or [f"It takes {shape.describe()}."]
+    return "\n\n".join([*parts, "## Presets", _table(("Preset", "Meaning"), _preset_rows())])
+
+
+def _tables(shape: Shape, key: Key, described: dict[Any, Key]) -> list[str]:
+    """A table for each section that may stand at `key`, or in a list there, and for the sections inside."""
+    parts = []
+    for form in {form.kind: form for form in (*shape.forms, *shape.at(("0",)).forms) if form.fields}.values():
+        if form.kind in described:
+            parts += [f"It has the keys of `{dotted(described[form.kind])}`."] if len(key) == 1 else []
+            continue
+        described[form.kind] = key
+        section, fields = Shape((form,)), form.fields
+        if len(key) > 1:
+            parts.append(f"### {dotted(key)}")
+        if base := next((base for base in form.kind.__mro__[1:] if base in described), None):
+            parts.append(f"It has the keys of `{dotted(described[base])}`, and these.")
+            fields = {name: info for name, info in fields.items() if name not in base.model_fields}
+        rows = (_row(name, info, section.at((name,))) for name, info in fields.items())
+        parts.append(_table(("Key", "Takes", "Default", "Meaning"), rows))
+        for name in fields:
+            parts += _tables(section.at((name,)), (*key, name), described)
+    return parts
+
+
+def _row(name: str, info: FieldInfo, shape: Shape) -> tuple[str, ...]:
+    default = info.get_default(call_default_factory=True)
+    shown = "required" if info.is_required() else "" if isinstance(default, BaseModel) else f"`{inline(default)}`"
+    return f"`{name}`", shape.describe(), shown, _one_line(info.description or "")
+
+
+def _preset_rows() -> Iterator[tuple[str, ...]]:
+    for path in sorted(preset_folders(None)[0].glob("*/*.yaml")):
+        comment = path.read_text(encoding="utf-8").splitlines()[0]
+        yield f"`{path.parent.name}={path.stem}`", comment.removeprefix("# ")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _table(heading: tuple[str, ...], rows: Iterator[tuple[str, ...]]) -> str:
+    lines = [heading, ("---",) * len(heading), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)

@@ -1,0 +1,51 @@
+"""The commented file that `elm init` writes. Its comments are the schema's own descriptions."""
+
+import shlex
+from typing import Any
+
+from elm.config.document import Key
+from elm.config.dump import inline
+from elm.config.schema.run import RunConfig
+from elm.config.shapes import Shape
+
+_CHATS = 'Rows hold "messages", or "prompt" and "completion", or "text"; as JSON Lines, JSON, CSV or Parquet.'
+_TRAINING = {"num_train_epochs": 1, "total_batch_size": 8, "max_length": 1024}
+_LORA = {"learning_rate": 2e-4, **_TRAINING, "lora": {"rank": 16, "alpha": 32}}
+_DATA = {"train": "train.jsonl", "eval": 0.05, "columns": {}}
+
+# For each task: the command to run next, a word on its data, and the settings worth a first look.
+_STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "causal-lm": ("train", _CHATS, {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA}}),
+    "seq2seq": (
+        "train",
+        'Rows hold "prompt" and "completion".',
+        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 512}},
+    ),
+    "sequence-classification": (
+        "train",
+        'Rows hold "text" or "messages", and "label".',
+        {
+            "data": _DATA,
+            "trainer": {"trainer_type": "classification", "learning_rate": 2e-5, **_TRAINING, "max_length": 512},
+        },
+    ),
+    "embedding": ("serve", "The server turns texts into vectors.", {"inference": {"max_num_seqs": 32}}),
+}
+
+
+def starter_config(model: str, task: str, file_name: str) -> str:
+    command, about, settings = _STARTERS[task]
+    tree = {"model": {"name_or_path": model, "task": task}, "loader": {"dtype": "auto"}, **settings}
+    first = "Set data.train, then run" if "data" in settings else "Run"
+    heading = f"# {first}: elm {command} {shlex.quote(file_name)}\n# {about}\n# `elm schema --markdown` lists all keys."
+    return "\n\n".join([heading, *("\n".join(_lines((name,), value)) for name, value in tree.items())]) + "\n"
+
+
+def _lines(key: Key, value: Any) -> list[str]:
+    indent = "  " * (len(key) - 1)
+    about = Shape.of(RunConfig).at(key[:-1]).fields[key[-1]].description
+    comment = [f"{indent}# {line}" for line in (about or "").splitlines()]
+    if isinstance(value, dict) and value:
+        inner = [line for name, item in value.items() for line in _lines((*key, name), item)]
+        return [*comment, f"{indent}{key[-1]}:", *inner]
+    return [*comment, f"{indent}{key[-1]}: {inline(value)}"]

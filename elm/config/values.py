@@ -1,0 +1,93 @@
+"""Reading each value by the type of its field: `2e-5` is a number, `no` may be text, and a path becomes absolute."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr
+
+from elm.config.document import Plain
+from elm.config.schema.base import PathRole
+from elm.config.shapes import Shape
+
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,30}")
+_NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
+
+def untyped(text: str) -> Any:
+    """What unquoted text means where the schema allows anything. `007` and dates stay text."""
+    if _NUMBER.fullmatch(text) and not re.match(r"0[0-9]", text):
+        return _number(text)
+    return _SWITCHES.get(text.lower(), str(text))
+
+
+def typed(value: Any, shape: Shape, folder: Path | None) -> Any:
+    """Prepare a tree for pydantic. What does not fit is left for pydantic to refuse."""
+    if isinstance(value, dict):
+        return {
+            name: typed(item, shape.at((name,)), folder)
+            for name, item in value.items()
+            if not (item is None and _is_fixed_section(shape.at((name,))))
+        }
+    if isinstance(value, list):
+        return [typed(item, shape.at((str(at),)), folder) for at, item in enumerate(value)]
+    if isinstance(value, str) and "," not in value and _is_only_list(shape) and value.lower() != "none":
+        return typed([value], shape, folder)
+    value = _scalar(value, shape)
+    if isinstance(value, str) and value:
+        if shape.marked(PathRole.OUTPUT):
+            return os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111 (links stay as the user named them)
+        if shape.marked(PathRole.INPUT):
+            return find_path(value, folder)
+    return value
+
+
+def find_path(path: str, folder: Path | None) -> str:
+    """The absolute form of a file, folder or glob, if the working directory or else `folder` has it."""
+    expanded = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises on an unknown user)
+    for base in filter(None, (Path.cwd(), folder)):
+        if os.path.exists(base / expanded):  # noqa: PTH110 (pathlib raises on text too long for a name)
+            return os.path.normpath(base / expanded)
+        pattern = os.path.normpath(Path(glob.escape(str(base)), expanded))
+        if glob.has_magic(expanded) and any(glob.iglob(pattern, recursive=True)):  # noqa: PTH207
+            return pattern
+    return path
+
+
+def _is_fixed_section(shape: Shape) -> bool:
+    """A section that cannot be turned off. Its heading with nothing under it means its defaults."""
+    return bool(shape.forms) and all(form.fields or form.kind is dict for form in shape.forms)
+
+
+def _is_only_list(shape: Shape) -> bool:
+    return shape.allows(tuple, list) and all(form.kind in (tuple, list, type(None)) for form in shape.forms)
+
+
+def _number(text: str) -> int | float:
+    return int(text) if _INTEGER.fullmatch(text) else float(text)
+
+
+def _scalar(value: Any, shape: Shape) -> Any:
+    if shape.allows(Any):
+        return untyped(value) if isinstance(value, Plain) else value
+    if isinstance(value, bool) and not shape.allows(bool):
+        # As text, pydantic refuses it for a number, where it would take True for 1.
+        return str(value).lower()
+    if isinstance(value, int) and shape.allows(str, SecretStr) and not shape.allows(int, float, bool):
+        return str(value)
+    if not isinstance(value, str):
+        return value
+    word = value.lower()
+    if value not in shape.words and word in shape.words:
+        return word
+    if isinstance(value, Plain) and value not in shape.words:
+        if shape.allows(int, float) and _NUMBER.fullmatch(value):
+            return _number(value)
+        if shape.allows(bool) and word in _SWITCHES:
+            return _SWITCHES[word]
+        if word == "none" and shape.allows(type(None)) and not shape.allows(SecretStr):
+            return None
+    return str(value)
