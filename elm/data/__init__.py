@@ -1,0 +1,24 @@
+"""Rows into batches: tokenizers, chat templates, readers, the token store and packing."""
+
+from elm.data.batches import Batch, Batches, Summary
+from elm.data.chat import Chat
+from elm.data.encoders import SFT, Encoder, Example
+from elm.data.loading import Datasets, load_datasets, perplexity_windows
+from elm.data.tokenizer import import_transformers, load_tokenizer
+from elm.data.tokens import Tokens
+
+__all__ = [
+    "SFT",
+    "Batch",
+    "Batches",
+    "Chat",
+    "Datasets",
+    "Encoder",
+    "Example",
+    "Summary",
+    "Tokens",
+    "import_transformers",
+    "load_datasets",
+    "load_tokenizer",
+    "perplexity_windows",
+]

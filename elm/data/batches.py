@@ -1,0 +1,138 @@
+"""Batches as a pure function of the step, so that the step is all there is to resume."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from elm.data.mixture import Mixture
+from elm.data.packing import pack
+from elm.data.tokens import Tokens
+
+Batch = dict[str, np.ndarray]
+"""Arrays of [rows, length].
+
+`input_ids`; `positions`, from 0 in each segment; `segment_ids`, from 1, with 0 for the padding at the right; and
+`trained`, true where a token is a target, predicted from the one before it. An encoder's scalars are float32 [rows].
+"""
+
+SHORTEST_BUCKET = 64
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    """Read from the sources, before any were held out or repeated."""
+    dropped: int
+    """Of those, the rows that left nothing to train on."""
+    examples: int
+    """In an epoch, as are the counts below."""
+    cut: int
+    tokens: int
+    trained_tokens: int
+    sequences: int
+    """Rows of the batches, padding aside."""
+
+    def __str__(self) -> str:
+        text = f"{self.examples:,} examples from {self.rows:,} rows, in {self.sequences:,} sequences"
+        text += f" with {self.tokens:,} tokens, {self.trained_tokens:,} of them trained."
+        text += f" {self.cut:,} cut at max_length." if self.cut else ""
+        return text + (f" {self.dropped:,} dropped, with nothing to train within max_length." if self.dropped else "")
+
+
+class Batches:
+    """`size` packed rows or examples in each step. Without a `seed` their order is never shuffled.
+
+    Where examples have up to `width` sequences, each takes `width` adjacent rows, and a batch has `size * width`.
+    """
+
+    def __init__(
+        self,
+        mixture: Mixture,
+        *,
+        size: int,
+        max_length: int,
+        packing: bool,
+        seed: int | None = None,
+        scalars: tuple[str, ...] = (),
+    ) -> None:
+        self._mixture, self._size, self._max_length = mixture, size, max_length
+        self._packing, self._seed, self._scalars = packing, seed, scalars
+        lengths, sequences = mixture.counts("tokens"), mixture.counts("sequences")
+        unpacked = np.arange(len(mixture) + 1)
+        self._members, self._bounds = pack(lengths, max_length) if packing else (unpacked[:-1], unpacked)
+        self._slots = len(self._bounds) - 1
+        self._order = lru_cache(maxsize=2)(self._shuffle)
+        self.width = int(sequences.max())
+        self.steps_per_epoch = -(-self._slots // size)
+        self.summary = Summary(
+            rows=sum(store.rows for store in mixture.stores),
+            dropped=sum(store.dropped for store in mixture.stores),
+            examples=len(mixture),
+            cut=int(mixture.counts("cut").sum()),
+            tokens=int(lengths.sum()),
+            trained_tokens=int(mixture.counts("trained").sum()),
+            sequences=self._slots if packing else int(sequences.sum()),
+        )
+
+    def __getitem__(self, step: int) -> Batch:
+        rows: list[list[Tokens]] = [[] for _ in range(self._size * self.width)]
+        for slot, members in enumerate(self._members_at(step)):
+            for store, example in map(self._mixture.__getitem__, members):
+                for offset, sequence in enumerate(store.sequences(example)):
+                    rows[slot * self.width + offset].append(sequence)
+        longest = max(sum(len(sequence.ids) for sequence in row) for row in rows)
+        bucket = max(SHORTEST_BUCKET, 1 << (longest - 1).bit_length())
+        batch = _assemble(rows, self._max_length if self._packing else min(bucket, self._max_length))
+        for name in self._scalars:
+            column = np.repeat(np.array([values[name] for values in self.values(step)], np.float32), self.width)
+            batch[name] = np.pad(column, (0, len(rows) - len(column)))
+        return batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The first epoch."""
+        return map(self.__getitem__, range(self.steps_per_epoch))
+
+    def values(self, step: int) -> list[dict[str, Any]]:
+        """The `values` of the step's examples, in order."""
+        members = np.concatenate(self._members_at(step))
+        return [store.values(example) for store, example in map(self._mixture.__getitem__, members)]
+
+    def sample_prompts(self, count: int) -> list[list[int]]:
+        """What comes before the first trained token, in the first examples."""
+        examples = map(self._mixture.__getitem__, range(min(count, len(self._mixture))))
+        sequences = (store.sequences(example)[0] for store, example in examples)
+        return [ids[: 1 + np.append(trained[1:], True).argmax()].tolist() for ids, trained in sequences]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the content, tokenizer, template, `max_length` and choice of examples."""
+        stores = "".join(store.fingerprint for store in self._mixture.stores)
+        return hashlib.sha256(stores.encode() + self._mixture.members.tobytes()).hexdigest()
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        if self._seed is None:
+            return np.arange(self._slots)
+        return np.random.default_rng([self._seed, epoch + 1]).permutation(self._slots)
+
+    def _members_at(self, step: int) -> list[np.ndarray]:
+        epoch, index = divmod(int(step), self.steps_per_epoch)
+        slots = self._order(epoch)[index * self._size : (index + 1) * self._size]
+        return [self._members[self._bounds[slot] : self._bounds[slot + 1]] for slot in slots]
+
+
+def _assemble(rows: list[list[Tokens]], length: int) -> Batch:
+    batch = {name: np.zeros((len(rows), length), np.int32) for name in ("input_ids", "positions", "segment_ids")}
+    batch["trained"] = np.zeros((len(rows), length), bool)
+    for row, sequences in enumerate(rows):
+        end = 0
+        for segment, (ids, trained) in enumerate(sequences, 1):
+            start, end = end, end + len(ids)
+            batch["input_ids"][row, start:end] = ids
+            batch["positions"][row, start:end] = np.arange(len(ids))
+            batch["segment_ids"][row, start:end] = segment
+            batch["trained"][row, start + 1 : end] = trained[1:]
+    return batch

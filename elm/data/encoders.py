@@ -1,0 +1,121 @@
+"""Encoders turn a row into the examples that an objective trains on."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from elm.data.chat import Chat
+from elm.data.messages import read_text
+from elm.data.readers import Document
+from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of
+from elm.data.tokens import PIECE, Tokens, tokenize_spans, tokenize_stream, windows
+from elm.errors import DataError
+
+
+@dataclass(frozen=True)
+class Example:
+    sequences: tuple[Tokens, ...]
+    """Each has at most `max_length` tokens."""
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever JSON can hold, such as a label, or the columns that a reward function reads."""
+    cut: bool = False
+    """Whether tokens beyond `max_length` were left out."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    name: str
+    """Part of the cache's key, so it must change with any setting that changes the examples."""
+    encode: Callable[[Row, Chat, int], Iterator[Example]]
+    """From a row and `max_length`. A row that gives no example is counted as dropped."""
+    fields: tuple[str, ...]
+    """What `data.columns` may name."""
+    scalars: tuple[str, ...] = ()
+    """The numbers among each example's `values` that batches carry, as one array each."""
+    packs: bool = False
+    """Whether examples, of one sequence and no scalars, may share a row."""
+
+
+def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    if "chosen" in row and "rejected" in row and not row.keys() & {"messages", "completion", "output", "text"}:
+        raise DataError(
+            "This row has chosen and rejected, which trainer_type dpo, orpo and reward read. "
+            "sft reads text, messages, conversations, prompt and completion, or instruction and output."
+        )
+    if shape_of(row) == "text":
+        yield from _encode_document(row["text"], chat, max_length)
+        return
+    if row.get("label") is False:
+        chat.notice("Some rows have label: false. sft trains on them like any other; trainer_type kto reads labels.")
+    if not chat.has_template and is_plain_pair(row):
+        ids, trained = _encode_pair(row, chat)
+    else:
+        messages = read_conversation(row)
+        if not any(message["role"] == "assistant" for message in messages):
+            raise DataError("This conversation has no assistant turn to train on. Add one, or remove the row.")
+        ids, trained = chat.encode(messages, row.get("tools"))
+    if trained[1:max_length].any():
+        yield Example((Tokens(ids[:max_length], trained[:max_length]),), cut=bool(trained[max_length:].any()))
+
+
+def _encode_pair(row: Row, chat: Chat) -> Tokens:
+    prompt, reply = read_pair(row)
+    prompt += "\n\n" if shape_of(row) == "alpaca" else ""
+    ids, trained = tokenize_spans(chat.tokenizer, prompt + reply, [(len(prompt), len(prompt + reply))])
+    before, after = _missing_start(ids, chat), _missing_end(ids, chat)
+    mask = np.concatenate([np.zeros(len(before), bool), trained, np.ones(len(after), bool)])
+    return Tokens(np.concatenate([before, ids, after]), mask)
+
+
+def _encode_document(text: Any, chat: Chat, max_length: int) -> Iterator[Example]:
+    def framed() -> Iterator[np.ndarray]:
+        last = None
+        for ids in filter(len, tokenize_stream(chat.tokenizer, _pieces(text))):
+            if last is None:
+                yield _missing_start(ids, chat)
+            yield (last := ids)
+        if last is not None:
+            yield _missing_end(last, chat)
+
+    previous = np.empty(0, np.int32)
+    for window in windows(framed(), max_length):
+        # A last window of one token would predict nothing, so it repeats the token before it.
+        previous = window if len(window) > 1 else np.concatenate([previous[-1:], window])
+        if 1 < len(previous) <= max_length:
+            yield _all_trained(previous)
+
+
+def _encode_perplexity(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    if isinstance(document := row.get("text"), Document):
+        pieces = windows(tokenize_stream(chat.tokenizer, document), max_length)
+        return (_all_trained(window) for window in pieces if len(window) == max_length)
+    return _encode_sft(row, chat, max_length)
+
+
+def _pieces(text: Any) -> Iterator[str]:
+    if isinstance(text, Document):
+        return iter(text)
+    whole = read_text(text, "text")
+    return (whole[start : start + PIECE] for start in range(0, len(whole), PIECE))
+
+
+def _missing_start(ids: np.ndarray, chat: Chat) -> np.ndarray:
+    leading = chat.leading_ids
+    return np.array([] if ids[: len(leading)].tolist() == leading else leading, np.int32)
+
+
+def _missing_end(ids: np.ndarray, chat: Chat) -> np.ndarray:
+    if (eos := chat.tokenizer.eos_token_id) is None:
+        raise DataError("The tokenizer has no EOS token to end this text. Set model.tokenizer to one that has.")
+    return np.array([] if ids[-1:].tolist() == [eos] else [eos], np.int32)
+
+
+def _all_trained(ids: np.ndarray) -> Example:
+    return Example((Tokens(ids, np.ones(len(ids), bool)),))
+
+
+_SFT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
+SFT = Encoder("sft", _encode_sft, _SFT_FIELDS, packs=True)
+PERPLEXITY = Encoder("perplexity", _encode_perplexity, _SFT_FIELDS, packs=True)

@@ -1,0 +1,109 @@
+"""From the `data` section to batches."""
+
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import partial
+
+import numpy as np
+
+from elm.config.schema.data import DataConfig, SourceConfig
+from elm.config.schema.trainer import TrainerConfig
+from elm.console import notice
+from elm.data.batches import Batches
+from elm.data.chat import Chat
+from elm.data.encoders import PERPLEXITY, SFT, Encoder
+from elm.data.mixture import Mixture, hold_out, mix
+from elm.data.sources import Rows, Source, memory_source, open_source
+from elm.data.store import load_store
+from elm.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Datasets:
+    train: Batches
+    eval: Batches | None
+
+
+def load_datasets(
+    data: DataConfig,
+    trainer: TrainerConfig,
+    chat: Chat,
+    encoder: Encoder = SFT,
+    *,
+    train_rows: Rows | None = None,
+    eval_rows: Rows | None = None,
+) -> Datasets:
+    """`train_rows` and `eval_rows` take the place of `data.train` and `data.eval`."""
+    load = partial(_load, chat=chat, encoder=encoder, max_length=trainer.max_length, seed=trainer.seed)
+    batches = partial(
+        Batches,
+        size=trainer.total_batch_size * trainer.gradient_accumulation_steps,
+        max_length=trainer.max_length,
+        packing=trainer.packing and encoder.packs,
+        scalars=encoder.scalars,
+    )
+    fraction = data.eval if isinstance(data.eval, float) and eval_rows is None else None
+    train_sources = _sources(data, "train", train_rows)
+    has_eval_sources = fraction is None and (data.eval is not None or eval_rows is not None)
+    eval_sources = _sources(data, "eval", eval_rows) if has_eval_sources else []
+    train, held = load(train_sources, fraction=fraction)
+    if eval_sources:
+        held, _ = load(eval_sources)
+    datasets = Datasets(
+        train=batches(train, seed=trainer.seed if trainer.shuffle_train_dataset else None),
+        eval=None if held is None else batches(held),
+    )
+    notice(f"Training data: {datasets.train.summary}")
+    if datasets.eval:
+        notice(f"Evaluation data: {datasets.eval.summary}")
+    return datasets
+
+
+def perplexity_windows(
+    data: DataConfig, chat: Chat, max_length: int, *, size: int = 4, trainer: TrainerConfig | None = None
+) -> Batches:
+    """`data.eval` in batches of `size` rows: a text file in whole windows, and other rows as SFT encodes them.
+
+    A fraction is the examples that a run with `trainer` held out, at that run's `max_length`.
+    """
+    if isinstance(data.eval, float):
+        trainer = trainer or TrainerConfig()
+        max_length = trainer.max_length
+        notice(f"Scoring the examples that training holds out, at trainer.max_length {max_length}.")
+        _, mixture = _load(_sources(data, "train"), chat, SFT, max_length, trainer.seed, data.eval)
+    else:
+        mixture, _ = _load(_sources(data, "eval"), chat, PERPLEXITY, max_length, seed=0)
+    assert mixture is not None
+    batches = Batches(mixture, size=size, max_length=max_length, packing=True)
+    notice(f"Evaluation data: {batches.summary}")
+    return batches
+
+
+def _sources(data: DataConfig, purpose: str, rows: Rows | None = None) -> list[Source]:
+    if rows is not None:
+        return [memory_source(f"{purpose}_dataset", rows, data.columns)]
+    if not (entries := getattr(data, purpose)):
+        raise ConfigError("is not set. Name a file, a glob or a hub data set.", f"data.{purpose}")
+    entries = entries if isinstance(entries, tuple) else (entries,)
+    configs = [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in entries]
+    if len({config.weight is None for config in configs}) > 1:
+        raise ConfigError("has weights on only some sources. Give each a weight, or none.", f"data.{purpose}")
+    return [open_source(config, data.columns, purpose) for config in configs]
+
+
+def _load(
+    sources: list[Source], chat: Chat, encoder: Encoder, max_length: int, seed: int, fraction: float | None = None
+) -> tuple[Mixture, Mixture | None]:
+    """The sources' mixture, and the `fraction` that was held out of it before any example was repeated."""
+    for field in (field for source in sources for field in source.columns if field not in encoder.fields):
+        nearest = get_close_matches(field, encoder.fields, 1)
+        mend = f"Did you mean {nearest[0]}?" if nearest else f"Write field: column, with {', '.join(encoder.fields)}."
+        raise ConfigError(f"names {field}, which is not a field. {mend}", "data.columns")
+    stores = [load_store(source, chat, encoder, max_length) for source in sources]
+    weights = [source.weight for source in sources if source.weight]
+    if fraction is None:
+        return mix(stores, [np.arange(len(store)) for store in stores], weights, seed), None
+    kept, held = zip(*(hold_out(len(store), fraction, seed) for store in stores), strict=True)
+    if not any(map(len, held)):
+        raise ConfigError("is a fraction, and data.train has too few rows to hold one out.", "data.eval")
+    return mix(stores, kept, weights, seed), mix(stores, held, [], seed)

@@ -1,0 +1,104 @@
+"""The shapes that a row can have, recognised by its fields."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from elm.data.messages import Message, from_json, read_messages, read_text
+from elm.errors import DataError
+
+Row = dict[str, Any]
+
+SHAPES = {
+    "chat": ("messages", "conversations"),
+    "alpaca": ("instruction", "output"),
+    "completion": ("prompt", "completion"),
+    "text": ("text",),
+}
+"""The fields that tell each shape. Where a row has several, the first whole one wins."""
+
+
+def name_fields(row: Any, columns: Mapping[str, str]) -> Row:
+    """Give a row's columns their fields' names, in lower case. Nulls are left out."""
+    if not isinstance(row, Mapping):
+        raise DataError(f"A row must be an object with named fields, and this is {row!r:.60}.")
+    named = {_fold(key): value for key, value in row.items()}
+    if len(named) < len(row):
+        raise DataError(f"Two fields differ only in case, among {_listing(row)}. Rename one.")
+    for column in columns.values():
+        if _fold(column) not in named:
+            raise DataError(f"There is no column {column}, which data.columns names. The row has {_listing(row)}.")
+    chosen = {field: named[_fold(column)] for field, column in columns.items()}
+    if any(field in columns for fields in SHAPES.values() for field in fields):
+        # The user has said which shape they mean, so the fields of the others must not compete.
+        others = {field for fields in SHAPES.values() if not columns.keys() & fields for field in fields}
+        named = {field: value for field, value in named.items() if field not in others}
+    return {field: value for field, value in (named | chosen).items() if value is not None}
+
+
+def shape_of(row: Row) -> str:
+    for shape, fields in SHAPES.items():
+        if (any if shape == "chat" else all)(field in row for field in fields):
+            return shape
+    for fields in SHAPES.values():
+        if present := [field for field in fields if field in row]:
+            missing = next(field for field in fields if field not in row)
+            raise DataError(f"This row has {present[0]} but no {missing}. Add it, or name its column in data.columns.")
+    raise DataError(
+        f"This row has {_listing(row)}. Expected text, messages, conversations, prompt and completion, or instruction "
+        "and output. Name your columns in data.columns, such as {prompt: question, completion: answer}."
+    )
+
+
+def is_plain_pair(row: Row) -> bool:
+    """Whether the row is one prompt and one reply, and so can be trained without a chat template."""
+    extras = any(row.get(field) for field in ("system", "history", "tools"))
+    return shape_of(row) != "chat" and not extras and not _is_turns(row.get("prompt"))
+
+
+def read_pair(row: Row) -> tuple[str, str]:
+    if shape_of(row) == "completion":
+        return read_text(row["prompt"], "prompt"), read_text(row["completion"], "completion")
+    parts = [read_text(row.get(field, ""), field) for field in ("instruction", "input")]
+    return "\n\n".join(part for part in parts if part.strip()), read_text(row["output"], "output")
+
+
+def read_conversation(row: Row) -> list[Message]:
+    if shape_of(row) == "chat":
+        messages = read_messages(row.get("messages", row.get("conversations")))
+    elif shape_of(row) == "completion":
+        # Replies inside the prompt are context, and are not trained.
+        prompt = [{**message, "weight": 0} for message in _as_turns(row, "prompt", "user")]
+        messages = prompt + _as_turns(row, "completion", "assistant")
+    else:
+        history = from_json(row.get("history") or [], "history")
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise DataError("history must be a list of [question, answer] pairs.")
+        messages = [
+            {"role": role, "content": read_text(text, "history")}
+            for pair in (*history, read_pair(row))
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    if row.get("system"):
+        system = {"role": "system", "content": read_text(row["system"], "system")}
+        return messages if messages[0]["content"] == system["content"] else [system, *messages]
+    return messages
+
+
+def _is_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, Mapping) and ("role" in first or "from" in first)
+
+
+def _as_turns(row: Row, field: str, role: str) -> list[Message]:
+    value = row[field]
+    if _is_turns(value):
+        return read_messages(value if isinstance(value, list) else [value])
+    return [{"role": role, "content": read_text(value, field)}]
+
+
+def _fold(name: Any) -> str:
+    return str(name).strip().lower()
+
+
+def _listing(row: Mapping[str, Any]) -> str:
+    return f"the fields {', '.join(map(str, row)):.200}" if row else "no fields"

@@ -1,0 +1,119 @@
+"""Where rows come from: files, globs, hub data sets, or memory."""
+
+import glob
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from elm.config.schema.data import SourceConfig
+from elm.data.readers import READERS, Located, file_type, from_arrow, read_file
+from elm.errors import ConfigError, DataError
+
+Rows = Iterable[Mapping[str, Any]]
+
+SPLITS = {"train": ("train",), "eval": ("validation", "test")}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    rows: Callable[[], Located]
+    digest: str
+    """Of the content alone, so that a moved or touched file is the same source."""
+    columns: Mapping[str, str]
+    weight: float | None = None
+
+
+def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
+    """`purpose` is `train` or `eval`."""
+    columns = config.columns or columns
+    files = _find_files(config.path)
+    if not files:
+        rows = _load_dataset(config, purpose)
+        if config.num_rows:
+            rows = rows.select(range(min(config.num_rows, len(rows))))
+        return memory_source(config.path, rows, columns, config.weight)
+    if config.name or config.split:
+        raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", f"data.{purpose}")
+
+    def read() -> Located:
+        return islice(chain.from_iterable(map(read_file, files)), config.num_rows)
+
+    digest = _digest([config.num_rows, *map(_file_digest, files)])
+    return Source(config.path, read, digest, columns, config.weight)
+
+
+def memory_source(name: str, rows: Rows, columns: Mapping[str, str], weight: float | None = None) -> Source:
+    if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
+        raise DataError(f"{name} must be a list of rows or a datasets.Dataset, and is a {type(rows).__name__}.")
+    is_arrow = hasattr(rows, "features")
+    if iter(rows) is rows:  # Rows are read twice, to find the cache and to fill it.
+        rows = list(rows)
+
+    def read() -> Located:
+        for number, row in enumerate(rows, 1):
+            yield f"{name}, row {number}", from_arrow(row) if is_arrow else row
+
+    return Source(name, read, _digest(row for _, row in read()), columns, weight)
+
+
+def _digest(values: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(json.dumps(value, default=_plain).encode())
+    return digest.hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    """An object's `repr` may hold its address, which would change the fingerprint in each process."""
+    return dict(value) if isinstance(value, Mapping) else re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return file_type(path) + hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _find_files(name: str) -> list[Path]:
+    """No files means a data set for the `datasets` library: a folder or a hub id."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return [] if path.is_dir() else [path]
+    if re.search(r"[*?[]", name):
+        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if files := [match for match in matches if match.is_file()]:
+            return files
+        raise DataError(f"No file matches {name}.")
+    if file_type(path) in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise DataError(f"{name} does not exist.")
+    return []
+
+
+def _load_dataset(config: SourceConfig, purpose: str) -> Any:
+    import datasets
+
+    folder = Path(config.path).expanduser()
+    saved = (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
+    try:
+        if saved:
+            loaded = datasets.load_from_disk(str(folder))
+        else:
+            loaded = datasets.load_dataset(str(folder), config.name, split=config.split)
+    except Exception as error:  # The library has no base class for its faults.
+        raise DataError(f"{config.path} is not a file, and cannot be loaded as a data set: {error}") from error
+    if not isinstance(loaded, datasets.DatasetDict):
+        if saved and (config.name or config.split):
+            raise ConfigError(f"gives {config.path} a name or split, and it has none.", f"data.{purpose}")
+        return loaded
+    for split in (config.split,) if config.split else SPLITS[purpose]:
+        if split in loaded:
+            return loaded[split]
+    raise ConfigError(f"needs a split of {config.path}. It has {', '.join(map(str, loaded))}.", f"data.{purpose}")

@@ -1,0 +1,73 @@
+"""Loading a checkpoint's tokenizer, with the chat template that the config asks for."""
+
+import logging
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from elm.config.schema.model import ModelConfig
+from elm.console import warn
+from elm.errors import CheckpointError, ConfigError
+from elm.hub import Repository
+
+Tokenizer = Any
+"""A transformers tokenizer. Naming its class would import transformers."""
+
+END_OF_TURN = {"chatml": "<|im_end|>", "llama3": "<|eot_id|>"}
+VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"}
+
+
+def import_transformers(*, without_torch: bool = False) -> ModuleType:
+    """Import transformers without its advice to install PyTorch.
+
+    Where PyTorch is installed, `without_torch` saves the seconds of importing it, but transformers then offers no
+    models for the rest of the process. It is for commands, which own their process.
+    """
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    hidden = without_torch and not sys.modules.keys() & {"torch", "transformers"}
+    logging.getLogger("transformers").addFilter(is_news)
+    if hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        import transformers
+    finally:
+        logging.getLogger("transformers").removeFilter(is_news)
+        if hidden:
+            del sys.modules["torch"]
+    return transformers
+
+
+def load_tokenizer(model: ModelConfig) -> Tokenizer:
+    template = _read_template(model.chat_template) if model.chat_template else None
+    repository = Repository(model.tokenizer) if model.tokenizer else Repository(model.name_or_path, model.revision)
+    # A missing vocabulary would otherwise give a tokenizer that knows its special tokens alone.
+    if not VOCABULARY_FILES & repository.files:
+        raise CheckpointError(f"{repository.name} has no tokenizer.json. Set model.tokenizer to one that has.")
+    try:
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(
+            repository.name, revision=repository.revision, trust_remote_code=False
+        )
+    except Exception as error:  # The tokenizers library raises bare exceptions.
+        cause = "it needs code of its own, which elm never runs" if "trust_remote_code" in str(error) else error
+        raise CheckpointError(
+            f"The tokenizer of {repository.name} cannot be loaded: {cause}. Set model.tokenizer to another."
+        ) from error
+    if template is not None:
+        tokenizer.chat_template = template
+    if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():
+        warn(f"{repository.name} has no token {end}, so {model.chat_template}'s turn markers are spelled out as text.")
+    return tokenizer
+
+
+def _read_template(name: str) -> str:
+    path = Path(__file__).parent / "templates" / f"{name.lower()}.jinja" if name.lower() in END_OF_TURN else Path(name)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(
+            f"{name} is not chatml, llama3 or a Jinja file in UTF-8 that can be read.", "model.chat_template"
+        ) from error

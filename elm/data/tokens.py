@@ -1,0 +1,84 @@
+"""Text into token ids: with some spans trained, or as a stream of any length."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from elm.data.tokenizer import Tokenizer
+from elm.errors import DataError
+
+Span = tuple[int, int]
+
+PIECE = 1 << 17
+"""Characters of a document that are tokenized at once."""
+CONTEXT = 1 << 11
+"""Characters seen on each side of a cut between pieces, so that the cut changes no token."""
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    trained: np.ndarray
+    """Whether each token is a target."""
+
+
+def require_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DataError(f"The text holds half a character, {text[error.start]!r}. Remove it.") from error
+    return text
+
+
+def tokenize(tokenizer: Tokenizer, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Ids, with the character at which each starts and ends. No special token is added."""
+    encoded = tokenizer(
+        require_unicode(text),
+        add_special_tokens=False,
+        return_offsets_mapping=True,
+        return_attention_mask=False,
+        verbose=False,
+    )
+    starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
+    return np.array(encoded["input_ids"], np.int32), starts, ends
+
+
+def tokenize_spans(tokenizer: Tokenizer, text: str, spans: Iterable[Span]) -> Tokens:
+    """Train each token that holds part of a span."""
+    ids, starts, ends = tokenize(tokenizer, text)
+    trained = np.zeros(len(ids), bool)
+    for start, end in spans:
+        first = int(np.searchsorted(ends, start, "right"))
+        # Some tokenizers let a role's token swallow the white space after it.
+        if first < len(ids) and starts[first] < start and int(ids[first]) in tokenizer.added_tokens_decoder:
+            first += 1
+        trained[first : np.searchsorted(starts, end)] = True
+    return Tokens(ids, trained)
+
+
+def tokenize_stream(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+    """The ids of the joined pieces, a part at a time."""
+    text, done = "", 0
+    for piece in pieces:
+        if len(text) >= PIECE:
+            ids, starts, _ = tokenize(tokenizer, text)
+            cut = len(text) - CONTEXT
+            yield ids[(starts >= done) & (starts < cut)]
+            # Going on from a token's start keeps runs, such as digits in threes, in step.
+            resume = int(starts[starts <= cut - CONTEXT].max(initial=0)) or cut - CONTEXT
+            text, done = text[resume:], cut - resume
+        text += piece
+    ids, starts, _ = tokenize(tokenizer, text)
+    yield ids[starts >= done]
+
+
+def windows(parts: Iterable[np.ndarray], length: int) -> Iterator[np.ndarray]:
+    """The joined parts, cut into pieces of `length`. The last may be shorter."""
+    rest = np.empty(0, np.int32)
+    for part in parts:
+        rest = np.concatenate([rest, part])
+        whole = len(rest) - len(rest) % length
+        yield from rest[:whole].reshape(-1, length)
+        rest = rest[whole:]
+    if len(rest):
+        yield rest
