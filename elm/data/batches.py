@@ -63,7 +63,8 @@ class Batches:
         self._packing, self._seed, self._scalars = packing, seed, scalars
         lengths, sequences = mixture.counts("tokens"), mixture.counts("sequences")
         unpacked = np.arange(len(mixture) + 1)
-        self._members, self._bounds = pack(lengths, max_length) if packing else (unpacked[:-1], unpacked)
+        layout: tuple[np.ndarray, np.ndarray] = pack(lengths, max_length) if packing else (unpacked[:-1], unpacked)
+        self._members, self._bounds = layout
         self._slots = len(self._bounds) - 1
         self._order = lru_cache(maxsize=2)(self._shuffle)
         self.width = int(sequences.max())

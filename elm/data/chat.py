@@ -35,7 +35,8 @@ class Chat:
 
     def encode(self, messages: Any, tools: Any = None) -> Tokens:
         """The whole conversation. Each reply and its end-of-turn token are trained, unless its `weight` is 0."""
-        text, replies = self._reply_format.locate(self._render, *self._prepare(messages, tools))
+        conversation = self._prepare(messages, tools)
+        text, replies = self._reply_format.locate(self._render, *conversation)
         return tokenize_spans(self.tokenizer, text, replies)
 
     def notice(self, message: str) -> None:

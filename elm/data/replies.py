@@ -10,7 +10,6 @@ from bisect import bisect_right
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from elm.data.messages import Message, Tool
 from elm.data.tokens import Span
@@ -39,11 +38,10 @@ class ReplyFormat:
         between, found, _ = render([question, answer, question]).partition(ASKED)[2].partition(ANSWERED)
         if not found:
             raise DataError("The chat template does not write the turns' text. Set model.chat_template to another.")
-        if prompt == plain:
+        shared = _shared_length(prompt, between)
+        header, prefill = prompt[_shared_length(plain, prompt[:shared]) : shared], prompt[shared:]
+        if not header.strip():  # There is no generation prompt, as in Mistral's templates.
             header, prefill = between.rstrip(" "), ""
-        else:
-            shared = commonprefix([prompt, between])
-            header, prefill = shared[len(commonprefix([plain, shared])) :], prompt[len(shared) :]
 
         def specials(text: str) -> list[str]:
             return sorted((token for token in special_tokens if token.strip() and token in text), key=text.find)
@@ -55,7 +53,7 @@ class ReplyFormat:
         with suppress(DataError):  # A call may end with a token of its own, as in Llama 3.1.
             after_call = render([question, CALL]).rstrip()
             endings += [token for token in specials(after_call) if after_call.endswith(token)]
-        return cls(header, prefill, tuple(filter(None, [*endings, eos])))
+        return cls(header, prefill, tuple(dict.fromkeys(filter(None, [*endings, eos]))))
 
     def locate(self, render: Render, messages: list[Message], tools: list[Tool] | None) -> tuple[str, list[Span]]:
         """The rendered conversation, and the characters of each reply that is trained."""
@@ -78,6 +76,8 @@ class ReplyFormat:
                 raise DataError(f"Turn {index + 1} cannot be found in the chat template's text.")
             if closed and ("tool_calls" in message or not text[end : closed.start()].strip()):
                 end = closed.end()
+            if any(call["function"]["name"] not in text[start:end] for call in message.get("tool_calls", ())):
+                raise DataError(f"The chat template leaves a tool call out of turn {index + 1}. Give it its own turn.")
             if message.get("weight") != 0:
                 spans.append((start, end))
             cursor = end if mark is None else mark
@@ -118,3 +118,8 @@ def _mark(message: Message, index: int) -> Message:
     if message["role"] != "assistant":
         end = len(content[:end].removesuffix("</tool_response>"))
     return {**message, "content": f"{content[:end]}\ufdd0{index}\ufdd1{content[end:]}"}
+
+
+def _shared_length(first: str, second: str) -> int:
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))

@@ -1,5 +1,6 @@
 """Text into token ids: with some spans trained, or as a stream of any length."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ PIECE = 1 << 17
 """Characters of a document that are tokenized at once."""
 CONTEXT = 1 << 11
 """Characters seen on each side of a cut between pieces, so that the cut changes no token."""
+WORD_END = re.compile(r"(?<=\S)\s")
 
 
 class Tokens(NamedTuple):
@@ -62,7 +64,8 @@ def tokenize_stream(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[np.
     for piece in pieces:
         if len(text) >= PIECE:
             ids, starts, _ = tokenize(tokenizer, text)
-            cut = len(text) - CONTEXT
+            last = len(text) - CONTEXT
+            cut = max((space.start() for space in WORD_END.finditer(text, last // 2, last)), default=last)
             yield ids[(starts >= done) & (starts < cut)]
             # Going on from a token's start keeps runs, such as digits in threes, in step.
             resume = int(starts[starts <= cut - CONTEXT].max(initial=0)) or cut - CONTEXT

@@ -1,0 +1,120 @@
+import json
+from collections import Counter
+
+import pytest
+
+from elm.config.schema.data import DataConfig
+from elm.config.schema.model import ModelConfig
+from elm.config.schema.trainer import TrainerConfig
+from elm.data import Chat, load_datasets, load_tokenizer, perplexity_windows
+from elm.errors import ConfigError, DataError
+from tests.tokenizer import write_tokenizer
+
+
+def rows(letter, count):
+    return [{"text": f"{letter}{number}"} for number in range(count)]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in content))
+        return str(tmp_path / name)
+
+    return write
+
+
+def test_globs_lists_and_num_rows(load, write, texts, tmp_path):
+    second, _ = write("b.jsonl", rows("B", 2)), write("a.jsonl", rows("A", 1))
+    found = texts(load((str(tmp_path / "*.jsonl"), {"path": second, "num_rows": 1})).train)
+    assert [text[:2] for text in found] == ["A0", "B0", "B1", "B0"]
+
+
+def test_a_mixture_keeps_its_shares_and_never_trains_on_held_out_rows(load, write, texts):
+    sources = (
+        {"path": write("a.jsonl", rows("A", 100)), "weight": 1},
+        {"path": write("b.jsonl", [{"body": row["text"]} for row in rows("B", 10)]), "weight": 2},
+    )
+    sources[1]["columns"] = {"text": "body"}
+    datasets = load(sources, eval=0.2)
+    train, held = texts(datasets.train), texts(datasets.eval)
+    assert Counter(text[0] for text in train) == {"A": 80, "B": 160}
+    assert Counter(text[0] for text in train[:30]) == {"A": 10, "B": 20}
+    assert (len(held), len(set(train)), len({*train, *held})) == (22, 88, 110)
+    assert held == texts(load(sources, eval=0.2, shuffle_train_dataset=True).eval)
+    assert held != texts(load(sources, eval=0.2, seed=1).eval)
+
+
+def test_perplexity_of_a_fraction_scores_what_training_held_out(load, write, texts, tokenizer):
+    path = write("a.jsonl", rows("A", 50))
+    scored = perplexity_windows(DataConfig(train=path, eval=0.1), Chat(tokenizer), 64, trainer=TrainerConfig(seed=3))
+    assert texts(scored) == texts(load(path, eval=0.1, seed=3).eval)
+
+
+def test_rows_in_memory(texts, tokenizer):
+    import datasets
+
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    content = [{"messages": turns, "tools": [{"name": name, "parameters": {key: 1}}]} for name, key in ("fa", "gb")]
+    arrow = datasets.Dataset.from_list(content)
+    loaded = load_datasets(DataConfig(), TrainerConfig(), Chat(tokenizer), train_rows=arrow, eval_rows=iter(content))
+    assert texts(loaded.train) == texts(loaded.eval)
+    assert '"parameters": {"a": 1}}' in texts(loaded.train)[0]
+
+
+def test_a_data_set_and_its_splits(load, write, texts, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    write("set/train.jsonl", rows("A", 3))
+    write("set/test.jsonl", rows("B", 3))
+    folder = str(tmp_path / "set")
+    loaded = load(folder, eval=folder)
+    assert [text[:2] for text in texts(loaded.train) + texts(loaded.eval)] == ["A0", "A1", "A2", "B0", "B1", "B2"]
+    assert texts(load(({"path": folder, "split": "test", "num_rows": 1},)).train) == ["B0<|im_end|>"]
+
+
+def test_a_hub_id_goes_to_the_datasets_library(load, texts, monkeypatch):
+    import datasets
+
+    def load_dataset(path, name, split):
+        if (path, name, split) != ("org/set", "main", None):
+            raise FileNotFoundError("not on the hub")
+        return datasets.DatasetDict(train=datasets.Dataset.from_list(rows("A", 1)))
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert texts(load(({"path": "org/set", "name": "main"},)).train) == ["A0<|im_end|>"]
+    with pytest.raises(DataError, match=r"org/typo is not a file.*not on the hub"):
+        load("org/typo")
+
+
+def test_the_fingerprint_and_cache_follow_content_tokenizer_and_template(load, write, tokenizer, tmp_path):
+    content = [{"prompt": "a banana", "completion": "an apple"}]
+    first = load(write("a.jsonl", content)).train
+    assert load(write("moved.jsonl", content)).train.fingerprint == first.fingerprint
+    assert sum(entry.is_dir() for entry in (tmp_path / "cache" / "tokens").iterdir()) == 1
+
+    smaller = load_tokenizer(ModelConfig(name_or_path=str(write_tokenizer(tmp_path / "smaller", 259))))
+    changed = [load(write("a.jsonl", content), chat=Chat(smaller)).train, load(write("a.jsonl", content * 2)).train]
+    tokenizer.chat_template = "{{ start }}" + tokenizer.chat_template
+    changed += [load(write("a.jsonl", content), chat=Chat(tokenizer, {"start": start})).train for start in ("1", "12")]
+    assert len({batches.fingerprint for batches in [first, *changed]}) == 5
+    assert len({batches.summary.tokens for batches in [first, *changed]}) == 5
+
+
+def test_faults_are_named(load, write, tmp_path):
+    path = write("a.jsonl", rows("A", 1))
+    for train, settings, cause in [
+        ("absent.jsonl", {}, "absent.jsonl does not exist"),
+        (str(tmp_path / "*.csv"), {}, "No file matches"),
+        (write("empty.jsonl", []), {}, "has no rows"),
+        ((), {}, "data.train is not set"),
+        ((path, {"path": path, "weight": 1}), {}, "weights on only some"),
+        (({"path": path, "weight": 1e-9}, {"path": path, "weight": 1}), {}, "repeat more than"),
+        (({"path": path, "split": "test"},), {}, "only a hub data set"),
+        (path, {"eval": 0.5}, "too few rows"),
+    ]:
+        with pytest.raises((ConfigError, DataError), match=cause):
+            load(train, **settings)

@@ -1,0 +1,63 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from elm.config.schema.model import ModelConfig
+from elm.data import Chat, load_tokenizer
+from elm.errors import CheckpointError, ConfigError
+from tests.tokenizer import write_tokenizer
+
+HELLO = [{"role": "user", "content": " hi "}]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("chatml", "<|im_start|>user\n hi <|im_end|>\n<|im_start|>assistant\n"),
+        (
+            "llama3",
+            "<|start_header_id|>user<|end_header_id|>\n\nhi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+        ),
+    ],
+)
+def test_named_templates_survive_saving(tokenizer_folder, tmp_path, name, expected):
+    load_tokenizer(ModelConfig(name_or_path=tokenizer_folder, chat_template=name)).save_pretrained(tmp_path / "out")
+    saved = load_tokenizer(ModelConfig(name_or_path=str(tmp_path / "out")))
+    assert saved.decode(Chat(saved).prompt_ids(HELLO)) == expected
+
+
+def test_template_file_saved_on_windows_and_another_tokenizer(tokenizer_folder, tmp_path):
+    (path := tmp_path / "mine.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
+    tokenizer = load_tokenizer(ModelConfig(name_or_path="absent", tokenizer=tokenizer_folder, chat_template=str(path)))
+    assert tokenizer.decode(Chat(tokenizer).prompt_ids(HELLO)) == "Q:\n hi "
+
+
+def test_faults_are_named(tokenizer_folder, tmp_path):
+    with pytest.raises(ConfigError, match=r"model\.chat_template chatlm"):
+        load_tokenizer(ModelConfig(name_or_path=tokenizer_folder, chat_template="chatlm"))
+    with pytest.raises(CheckpointError, match=r"has no tokenizer\.json"):
+        load_tokenizer(ModelConfig(name_or_path=str(tmp_path)))
+    (write_tokenizer(tmp_path) / "tokenizer.json").write_text("{")
+    with pytest.raises(CheckpointError, match="cannot be loaded"):
+        load_tokenizer(ModelConfig(name_or_path=str(tmp_path)))
+
+
+def test_a_checkpoints_code_never_runs(tmp_path):
+    folder = write_tokenizer(tmp_path / "model")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match="never runs"):
+        load_tokenizer(ModelConfig(name_or_path=str(folder)))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_loading_is_quiet_and_needs_no_jax(tokenizer_folder):
+    code = (
+        "import sys, elm.data; from elm.config.schema.model import ModelConfig;"
+        f"elm.data.load_tokenizer(ModelConfig(name_or_path={tokenizer_folder!r})); print('jax' in sys.modules)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("False\n", "")
