@@ -1,1 +1,43 @@
-"""elm."""
+"""Fine-tune, quantize, merge, evaluate and serve Hugging Face models in JAX, from one YAML file."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from elm.errors import CheckpointError, ConfigError, DataError, ElmError, RequestError, TrainingError
+
+if TYPE_CHECKING:
+    from elm.builders import build_model, build_tokenizer, build_trainer
+    from elm.config import QuantizationConfig, load_config
+
+# Imported on first use, so that `import elm` is quick and touches no device.
+_HOMES = {
+    "QuantizationConfig": "elm.config",
+    "build_model": "elm.builders",
+    "build_tokenizer": "elm.builders",
+    "build_trainer": "elm.builders",
+    "load_config": "elm.config",
+}
+
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "DataError",
+    "ElmError",
+    "QuantizationConfig",
+    "RequestError",
+    "TrainingError",
+    "build_model",
+    "build_tokenizer",
+    "build_trainer",
+    "load_config",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'elm' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

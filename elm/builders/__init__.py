@@ -1,0 +1,37 @@
+"""Compile a config into a model, a trainer or an engine. Wiring, and no arithmetic."""
+
+from typing import TYPE_CHECKING, Any
+
+from elm.config import ConfigSource, ModelConfig, load_config
+
+if TYPE_CHECKING:
+    from elm.models.base import Model
+    from elm.train.trainer import Trainer
+
+
+def build_model(config: ConfigSource) -> "Model":
+    """A Flax NNX module, sharded and quantized as configured."""
+    from elm.builders.model import ModelBuilder
+
+    return ModelBuilder.of(load_config(config)).build()
+
+
+def build_tokenizer(config: ConfigSource) -> Any:
+    """A transformers tokenizer, with the configured chat template."""
+    from elm.data import load_tokenizer
+
+    return load_tokenizer(load_config(config).model)
+
+
+def build_trainer(config: ConfigSource, train_dataset: Any = None, eval_dataset: Any = None) -> "Trainer":
+    """Check the whole run and prepare its data. The data sets, lists of rows or `datasets.Dataset`, replace `data`."""
+    from elm.builders.trainer import TrainerBuilder
+
+    return TrainerBuilder(load_config(config)).build(train_dataset, eval_dataset)
+
+
+def detect_task(model: ModelConfig) -> str:
+    from elm.hub import Repository
+    from elm.models.description import describe
+
+    return describe(Repository(model.name_or_path, model.revision), model.task).task

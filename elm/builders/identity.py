@@ -1,0 +1,62 @@
+"""Which settings make a run the run that it is. A resumed run must agree on all of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from elm.config import RunConfig
+
+# These do not change what a step computes, or count through the fingerprint of what they point at.
+_FREE_KEYS = (
+    "data",
+    "sharding",
+    "inference",
+    "eval",
+    "loader.attention",
+    "model.name_or_path",
+    "model.revision",
+    "model.tokenizer",
+    "model.chat_template",
+    "model.adapter",
+    "trainer.num_train_epochs",
+    "trainer.max_training_steps",
+    "trainer.gradient_checkpointing",
+    "trainer.log_steps",
+    "trainer.evaluation_steps",
+    "trainer.save_steps",
+    "trainer.save_total_limit",
+    "trainer.save_directory",
+    "trainer.use_wandb",
+)
+_AUTO_KEYS = ("loader.dtype", "loader.param_dtype", "loader.attention", "trainer.gradient_checkpointing")
+
+
+def run_identity(config: RunConfig, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    settings = {
+        key: value
+        for key, value in _flatten(config.model_dump(mode="json")).items()
+        if not any(f"{key}.".startswith(f"{free}.") for free in _FREE_KEYS)
+    }
+    return settings | {f"{name}.fingerprint": value for name, value in fingerprints.items()}
+
+
+def choices_of(config: RunConfig) -> dict[str, Any]:
+    settings = _flatten(config.model_dump(mode="json"))
+    return {key: settings[key] for key in _AUTO_KEYS}
+
+
+def with_choices(config: RunConfig, choices: Mapping[str, Any]) -> RunConfig:
+    """Put `choices` wherever the config says `auto`."""
+    for key, value in choices.items():
+        name, field = key.split(".")
+        if getattr(section := getattr(config, name), field) == "auto":
+            config = config.model_copy(update={name: section.model_copy(update={field: value})})
+    return config
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys. A section has one too, so that turning it on or off is a change."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        nested = isinstance(value, dict)
+        flat |= {prefix + key: "set", **_flatten(value, f"{prefix}{key}.")} if nested else {prefix + key: value}
+    return flat

@@ -1,0 +1,1 @@
+"""Weights in and out: Hugging Face folders, PEFT adapters, and Orbax checkpoints of a run."""

@@ -1,0 +1,78 @@
+"""A run's Orbax checkpoints. They are written in the background, and appear whole or not at all."""
+
+import errno
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from elm.errors import CheckpointError
+
+FORMAT_VERSION = 1
+
+
+class RunStore:
+    def __init__(self, folder: Path, keep: int | None) -> None:
+        # Orbax logs each failure with a traceback before it raises it.
+        logging.getLogger("absl").setLevel(logging.CRITICAL)
+        self._folder = folder
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        with self._named_faults():
+            self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+
+    def latest_step(self) -> int | None:
+        return self._manager.latest_step()
+
+    def save(self, step: int, state: Any) -> None:
+        """The step is also the data position, and with the seed it is the random state."""
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(_by_name(state)),
+            progress=ocp.args.JsonSave({"format_version": FORMAT_VERSION, "step": step}),
+        )
+        with self._named_faults():
+            self._manager.save(step, args=items, force=True)
+
+    def restore(self, step: int, abstract: Any) -> Any:
+        """Read the state onto the shardings of `abstract`, whatever mesh wrote it."""
+        names = _by_name(abstract)
+        try:
+            progress = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore())).progress
+            if progress["format_version"] > FORMAT_VERSION:
+                raise CheckpointError(f"{self._folder} was written by a newer elm. Upgrade to resume it.")
+            state = self._manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore(names))).state
+        except CheckpointError:
+            raise
+        except Exception as error:  # Orbax wraps a failed read in a bare Exception.
+            raise CheckpointError(
+                f"{self._folder / str(step)} is damaged. Remove it to resume from the one before. ({error})"
+            ) from error
+        return jax.tree.unflatten(jax.tree.structure(abstract), [state[name] for name in names])
+
+    def wait(self) -> None:
+        with self._named_faults():
+            self._manager.wait_until_finished()
+
+    def close(self) -> None:
+        with self._named_faults():
+            self._manager.close()
+
+    @contextmanager
+    def _named_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports system errors as ValueError.
+            full = getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error)
+            cause = "the disk is full" if full else str(error).partition(" [")[0]
+            raise CheckpointError(
+                f"Could not save a checkpoint in {self._folder}: {cause}. The last good one stays."
+            ) from error
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    """Plain names keep the format apart from the classes that hold the state."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -1,0 +1,95 @@
+"""Named tensors that are read lazily, a slice at a time."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from elm.errors import CheckpointError
+from elm.hub import Repository
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+Index = tuple[slice, ...]
+
+_DTYPES = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "I64": np.int64,
+    "I32": np.int32,
+    "I8": np.int8,
+    "U8": np.uint8,
+    "BOOL": np.bool_,
+}
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class TensorSource(Protocol):
+    name: str
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]: ...
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray: ...
+
+
+class SafetensorsSource:
+    def __init__(self, name: str, files: Iterable[Path]) -> None:
+        self.name = name
+        self.tensors: dict[str, TensorInfo] = {}
+        self._files: dict[str, Path] = {}
+        for file in files:
+            try:
+                self._add(file)
+            except SafetensorError as error:
+                raise CheckpointError(f"{file} is truncated or damaged ({error}). Fetch it again.") from error
+
+    def _add(self, file: Path) -> None:
+        with safe_open(file, "np") as content:
+            for tensor in content.offset_keys():
+                view = content.get_slice(tensor)
+                if view.get_dtype() not in _DTYPES:
+                    raise CheckpointError(f"{file}: {tensor} is of type {view.get_dtype()}, which elm cannot read.")
+                self.tensors[tensor] = TensorInfo(tuple(view.get_shape()), np.dtype(_DTYPES[view.get_dtype()]))
+                self._files[tensor] = file
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        # Opened anew each time: the pages of a mapping that stayed open would count as the process's memory.
+        with safe_open(self._files[tensor], "np") as content:
+            return content.get_slice(tensor)[index] if index else content.get_tensor(tensor)
+
+
+def open_weights(repository: Repository) -> TensorSource:
+    if WEIGHTS_FILE in repository.files:
+        files = [WEIGHTS_FILE]
+    elif INDEX_FILE in repository.files:
+        files = sorted(set(repository.read_json(INDEX_FILE).get("weight_map", {}).values()))
+        if missing := [file for file in files if file not in repository.files]:
+            raise CheckpointError(f"{repository.name} lacks {missing[0]}, which {INDEX_FILE} lists.")
+    elif any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) for file in repository.files):
+        raise CheckpointError(
+            f"{repository.name} has only pickled weights, which can run code when opened. Convert them to safetensors."
+        )
+    else:
+        raise CheckpointError(f"{repository.name} has no {WEIGHTS_FILE}. For random weights, set model.from_scratch.")
+    return SafetensorsSource(repository.name, [repository.path(file) for file in files])
+
+
+def fingerprint(source: TensorSource) -> str:
+    """Tells checkpoints apart by the start of every tensor, since reading a large one whole would take minutes."""
+    digest = hashlib.sha256()
+    for tensor, (shape, _) in sorted(source.tensors.items()):
+        rows = (slice(0, min(shape[0], 1 + 2**16 // math.prod(shape[1:]))),) if shape else ()
+        digest.update(f"{tensor}{shape}".encode() + source.read(tensor, rows).tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The parts that all families share. No family's name appears here."""

@@ -1,0 +1,38 @@
+"""The feed-forward half of a block."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from elm.layers.architecture import Architecture
+from elm.layers.linear import Linear
+from elm.ops.runtime import Runtime
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
+
+
+class Mlp(nnx.Module):
+    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
+        hidden, inner = architecture.hidden_size, architecture.mlp_size
+        linear = partial(Linear, runtime=runtime, std=architecture.init_std, bias=architecture.mlp_bias)
+        self.runtime = runtime
+        self.activation = architecture.activation
+        self.gate_proj = linear(hidden, inner, ("mlp", "embed"))
+        self.up_proj = linear(hidden, inner, ("mlp", "embed"))
+        self.down_proj = linear(inner, hidden, ("embed", "mlp"))
+
+    def __call__(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq embed"]:
+        inner = ACTIVATIONS[self.activation](self.gate_proj(x).astype(jnp.float32)) * self.up_proj(x)
+        return self.down_proj(self.runtime.layout.constrain(inner, "batch", "seq", "mlp"))

@@ -1,0 +1,67 @@
+"""What models of every task have in common."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Int
+
+from elm.errors import DataError
+from elm.layers.stack import weighted_modules
+from elm.models.description import Description
+from elm.ops.runtime import Runtime
+
+
+class Tokens(NamedTuple):
+    """Tokens see only their own segment. Segment 0 is padding."""
+
+    ids: Int[Array, "batch seq"]
+    positions: Int[Array, "batch seq"]
+    segment_ids: Int[Array, "batch seq"]
+
+
+class Part(NamedTuple):
+    """A module that has a weight, with its Hugging Face path for each layer that it stacks, or its only one."""
+
+    module: Any
+    paths: tuple[str, ...]
+    span: range | None
+
+
+class Model(nnx.Module):
+    def __init__(self, description: Description, runtime: Runtime) -> None:
+        self.description = description
+        self.runtime = runtime
+
+    @property
+    def task(self) -> str:
+        return self.description.task
+
+    def parts(self) -> Iterator[Part]:
+        for path, span, module in weighted_modules(self):
+            template = self.description.hugging_face_path(path)
+            yield Part(module, tuple(template.format(layer=layer) for layer in span or [None]), span)
+
+    def as_tokens(self, input_ids: ArrayLike, attention_mask: ArrayLike | None) -> Tokens:
+        """Read a caller's batch, padded on either side."""
+        if not isinstance(input_ids, jax.core.Tracer):
+            input_ids = np.asarray(input_ids)
+            self._check_ids(input_ids)
+        ids = jnp.asarray(input_ids, jnp.int32)
+        mask = jnp.ones_like(ids) if attention_mask is None else jnp.asarray(attention_mask, jnp.int32)
+        if mask.shape != ids.shape:
+            raise DataError(f"attention_mask has the shape {mask.shape}, and input_ids has {ids.shape}.")
+        if not isinstance(mask, jax.core.Tracer) and (np.diff(np.asarray(mask), prepend=0) == 1).sum(-1).max() > 1:
+            raise DataError("attention_mask has a gap between tokens. Pad at the left or the right only.")
+        return Tokens(ids, (mask.cumsum(-1) - 1).clip(0), mask)
+
+    def _check_ids(self, ids: np.ndarray) -> None:
+        if ids.ndim != 2 or ids.size == 0 or ids.dtype.kind not in "iu":
+            raise DataError(f"input_ids must be integers of shape [batch, length], not {ids.dtype} {list(ids.shape)}.")
+        size = self.description.architecture.vocab_size
+        if (outside := ids[(ids < 0) | (ids >= size)]).size:
+            raise DataError(f"The token id {outside[0]} is outside the model's vocabulary of {size}.")

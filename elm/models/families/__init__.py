@@ -1,0 +1,1 @@
+"""One file for each family. Each registers itself when imported."""

@@ -1,0 +1,36 @@
+"""Choose the linear layers that get an adapter."""
+
+from collections.abc import Iterator, Sequence
+
+from elm.config import LoraConfig
+from elm.errors import ConfigError
+from elm.layers.linear import Linear, Lora
+from elm.models.base import Model, Part
+
+
+def linear_parts(model: Model) -> list[Part]:
+    return [part for part in model.parts() if isinstance(part.module, Linear)]
+
+
+def adapted_parts(model: Model) -> list[Part]:
+    return [part for part in linear_parts(model) if part.module.lora is not None]
+
+
+def attach_lora(model: Model, config: LoraConfig) -> None:
+    """Add adapters whose weights are still abstract."""
+    parts = linear_parts(model)
+    targets = config.target_modules
+    for part in [part for part in parts if part.span] if targets is None else list(_targeted(parts, targets)):
+        part.module.lora = Lora(part.module, config.rank, config.alpha / config.rank)
+
+
+def _targeted(parts: Sequence[Part], targets: Sequence[str]) -> Iterator[Part]:
+    for target in targets:
+        matching = [part for part in parts if all(f".{path}".endswith(f".{target}") for path in part.paths)]
+        if not matching:
+            known = ", ".join(sorted({part.paths[0].rpartition(".")[2] for part in parts}))
+            tied = " Its head is tied to its token table." if target == "lm_head" else ""
+            raise ConfigError(
+                f"names {target}, and this model's linear layers are {known}.{tied}", "trainer.lora.target_modules"
+            )
+        yield from matching

@@ -1,0 +1,1 @@
+"""Pure array functions. Each kernel stands beside its plain XLA reference."""

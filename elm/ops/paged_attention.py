@@ -1,0 +1,4 @@
+from typing import Any
+
+KVCache = Any
+attend_paged: Any = None

@@ -1,0 +1,74 @@
+"""A model in training: its optimizer's state, and the compiled programs that advance and score it."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from elm.checkpoint.run_store import RunStore
+from elm.config import TrainerConfig
+from elm.data import Batch
+from elm.models.base import Model
+from elm.train.objectives.base import DeviceBatch, Objective
+from elm.train.optimizer import build_optimizer
+from elm.train.passes import into_passes
+from elm.train.state import TrainState, abstract_state, assign, fresh_state, trained_axes, weights_of, with_weights
+from elm.train.step import Step
+
+
+class Learner:
+    """`model` always holds the newest weights; each step takes over the buffers of the ones before."""
+
+    def __init__(self, model: Model, objective: Objective, config: TrainerConfig) -> None:
+        self.model = model
+        self._objective = objective
+        self._config = config
+        self._axes = trained_axes(model, adapters_only=config.lora is not None)
+        self._frozen = with_weights(model, dict.fromkeys(self._axes))
+        optimizer, scaled = build_optimizer(config, self._axes), model.runtime.dtype == jnp.float16
+        self.abstract = abstract_state(self._weights(), optimizer, scaled, model.runtime.layout)
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
+        step = Step(objective, optimizer, config)
+        start = partial(fresh_state, optimizer=optimizer, scaled=scaled)
+        self._start = jax.jit(lambda weights: start(weights)[1:], out_shardings=shardings[1:])
+        self._train = jax.jit(step.train, donate_argnums=0, out_shardings=(shardings, None))
+        self._evaluate = jax.jit(step.evaluate)
+        self.state: TrainState
+
+    def start(self) -> None:
+        self.state = TrainState(self._weights(), *self._start(self._weights()))
+
+    def restore(self, store: RunStore, step: int) -> None:
+        assign(self.model, self.abstract.weights)  # Frees the starting weights first.
+        self._adopt(store.restore(step, self.abstract))
+
+    def train(self, batch: Batch, step: int, rate: float) -> dict[str, jax.Array]:
+        key = jax.random.fold_in(jax.random.key(self._config.seed), step)
+        state, metrics = self._train(self.state, self._frozen, self._passes(batch), np.float32(rate), key)
+        self._adopt(state)
+        return metrics
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        sums = jax.device_get([self._evaluate(self.model, self._passes(batch)) for batch in batches])
+        terms, weight = jax.tree.map(lambda *values: np.sum(values, dtype=np.float64), *sums)
+        return {name: float(total / max(weight, 1)) for name, total in {"loss": terms.loss, **terms.metrics}.items()}
+
+    def is_finite(self) -> bool:
+        return bool(_all_finite(self.state.weights))
+
+    def _weights(self) -> dict[str, jax.Array]:
+        return {name: weight for name, weight in weights_of(self.model).items() if name in self._axes}
+
+    def _passes(self, batch: Batch) -> DeviceBatch:
+        return into_passes(batch, self._objective.rows_per_example, self._config, self.model.runtime.layout)
+
+    def _adopt(self, state: TrainState) -> None:
+        self.state = state
+        assign(self.model, state.weights)
+
+
+@jax.jit
+def _all_finite(weights: dict[str, jax.Array]) -> jax.Array:
+    return jnp.stack([jnp.isfinite(weight).all() for weight in weights.values()]).all()

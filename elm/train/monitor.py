@@ -1,0 +1,81 @@
+"""Where a run's figures go: the progress bar, `metrics.jsonl` and wandb."""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from elm.console import console, notice
+from elm.errors import ConfigError
+from elm.files import write_text
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """A last line that a kill cut short is left out."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+class Monitor:
+    def __init__(self, path: Path, progress: Progress, wandb_run: Any) -> None:
+        self._path = path
+        self._progress = progress
+        self._wandb_run = wandb_run
+
+    def show(self, step: int, loss: float, tokens_per_second: float) -> None:
+        figures = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s"
+        self._progress.update(self._progress.task_ids[0], completed=step, description=figures)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        # JSON has no infinity, and that is the gradient norm of a step that fp16 skipped.
+        line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with self._path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        if self._wandb_run is not None:
+            self._wandb_run.log(dict(metrics), step=step)
+        if not console.is_terminal or "eval_loss" in metrics:
+            task = self._progress.tasks[0]
+            figures = "  ".join(f"{name} {value:.5g}" for name, value in metrics.items())
+            left = f"  {task.time_remaining:.0f} s left" if task.time_remaining else ""
+            notice(f"step {step}/{task.total}  {figures}{left}")
+
+
+@contextmanager
+def monitoring(path: Path, step: int, total_steps: int, wandb_config: dict[str, Any] | None) -> Iterator[Monitor]:
+    """Go on after `step`. Later lines are of steps that will be run again."""
+    write_text(path, "".join(json.dumps(line) + "\n" for line in read_metrics(path) if line["step"] <= step))
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+    progress = Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600)
+    progress.add_task("compiling", total=total_steps, completed=step)
+    with ExitStack() as stack:
+        run = None if wandb_config is None else stack.enter_context(_start_wandb(path.parent, step, wandb_config))
+        yield Monitor(path, stack.enter_context(progress), run)
+
+
+def _start_wandb(folder: Path, step: int, config: dict[str, Any]) -> Any:
+    import wandb
+
+    id_file = folder / ".wandb-id"
+    if not step or not id_file.exists():
+        write_text(id_file, uuid.uuid4().hex[:12])
+    try:
+        return wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "elm"),
+            name=os.environ.get("WANDB_NAME", folder.name),
+            id=id_file.read_text(),
+            resume="allow" if step else None,
+            dir=folder,
+            config=config,
+            # The metadata would hold the command line, and so any key given there.
+            settings=wandb.Settings(x_disable_meta=True, console="off", quiet=True),
+        )
+    except wandb.Error as error:
+        raise ConfigError(
+            f"is on, and wandb did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.",
+            "trainer.use_wandb",
+        ) from error

@@ -1,0 +1,63 @@
+"""Optimizers and schedules. The rate is applied outside the optimizer, so a sweep of it compiles only once."""
+
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from elm.config import TrainerConfig
+from elm.parallel.layout import Axes
+
+
+def learning_rate(config: TrainerConfig, step: int, total_steps: int) -> float:
+    """The rate of the step that follows `step` finished ones, as in transformers."""
+    if step < config.warmup_steps:
+        return config.learning_rate * step / config.warmup_steps
+    progress = (step - config.warmup_steps) / max(1, total_steps - config.warmup_steps)
+    shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.learning_rate * shapes[config.scheduler]
+
+
+def build_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> optax.GradientTransformation:
+    """The direction of descent for a rate of 1. `axes` are each weight's own, without that of the layer stack."""
+    matrices = {name: len(own) > 1 for name, own in axes.items()}
+    match config.optimizer:
+        case "adamw":
+            direction = optax.scale_by_adam(b1=0.9, b2=0.999, eps=1e-8)
+        case "lion":
+            direction = optax.scale_by_lion(b1=0.9, b2=0.99)
+        case "adafactor":
+            direction = optax.chain(optax.scale_by_factored_rms(), _clip_each_layer(axes))
+        case "muon":
+            direction = _muon({name: matrices[name] and "vocab" not in own for name, own in axes.items()})
+    decay = optax.add_decayed_weights(config.weight_decay, matrices) if config.weight_decay else optax.identity()
+    return optax.chain(direction, decay, optax.scale(-1.0))
+
+
+def _clip_each_layer(axes: Mapping[str, Axes]) -> optax.GradientTransformation:
+    """Adafactor's update clipping. Optax's own would treat a stack of layers as one tensor."""
+
+    def clip(name: str, update: Array) -> Array:
+        own = tuple(range(-len(axes[name]), 0))
+        return update / jnp.sqrt(jnp.square(update).mean(own, keepdims=True)).clip(1)
+
+    return optax.stateless(lambda updates, _: {name: clip(name, update) for name, update in updates.items()})
+
+
+def _muon(orthogonalized: Mapping[str, bool]) -> optax.GradientTransformation:
+    last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-1, output_axis=-2)
+    dimensions = {name: last_two if chosen else None for name, chosen in orthogonalized.items()}
+    # Updates as large as AdamW's let both share a rate. Optax negates by the rate, which -1 undoes.
+    return optax.contrib.muon(-1.0, consistent_rms=0.2, muon_weight_dimension_numbers=lambda _: dimensions)
+
+
+def round_stochastically(value: Array, dtype: jnp.dtype, key: Array) -> Array:
+    """Round fp32 up or down at random, right on average, so that updates below one 16-bit step are not lost."""
+    if dtype == jnp.float32:
+        return value
+    dropped = jnp.uint32(2 ** (jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant) - 1)
+    noisy = value.view(jnp.uint32) + (jax.random.bits(key, value.shape) & dropped)
+    return (noisy & ~dropped).view(jnp.float32).astype(dtype)

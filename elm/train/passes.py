@@ -1,0 +1,35 @@
+"""Cut an optimizer step's rows into the passes that the devices run one after another."""
+
+import jax
+import numpy as np
+
+from elm.config import TrainerConfig
+from elm.data import Batch
+from elm.parallel.layout import Layout
+
+# A CPU is at full speed with this many tokens. More at once only costs memory, or recomputation to save it.
+_CPU_PASS_TOKENS = 1024
+
+
+def examples_per_pass(config: TrainerConfig, layout: Layout, example_tokens: int) -> int:
+    """A multiple of the devices that share the batch. The gradient is the same however the rows are cut."""
+    ways = layout.ways("batch")
+    per_device = -(-config.total_batch_size // ways)
+    if layout.platform == "cpu":
+        most = max(1, _CPU_PASS_TOKENS // example_tokens)
+        per_device = max(count for count in range(1, most + 1) if per_device % count == 0)
+    return per_device * ways
+
+
+def into_passes(batch: Batch, rows_per_example: int, config: TrainerConfig, layout: Layout) -> dict[str, jax.Array]:
+    """Arrays of shape [passes, rows, ...] on the devices, filled up with rows of no weight."""
+    rows, length = batch["input_ids"].shape
+    per_pass = examples_per_pass(config, layout, rows_per_example * length)
+    examples = rows // rows_per_example
+    passes = -(-examples // per_pass)
+
+    def cut(array: np.ndarray) -> jax.Array:
+        filler = np.zeros((len(array) // examples * (passes * per_pass - examples), *array.shape[1:]), array.dtype)
+        return layout.put(np.concatenate([array, filler]).reshape(passes, -1, *array.shape[1:]), None, "batch")
+
+    return {name: cut(array) for name, array in batch.items()}

@@ -1,0 +1,79 @@
+"""One optimizer step, compiled as one program that reuses the buffers of the state it replaces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from elm.config import TrainerConfig
+from elm.models.base import Model
+from elm.train.objectives.base import DeviceBatch, Objective, Terms
+from elm.train.optimizer import round_stochastically
+from elm.train.state import TrainState, Weights, in_fp32, with_weights
+
+
+@dataclass(frozen=True)
+class Step:
+    objective: Objective
+    optimizer: optax.GradientTransformation
+    config: TrainerConfig
+
+    def train(
+        self, state: TrainState, frozen: Model, passes: DeviceBatch, rate: Array, key: Array
+    ) -> tuple[TrainState, dict[str, Array]]:
+        """`frozen` is the model without the weights that train."""
+        weight = jax.vmap(self.objective.weight)(passes).sum().clip(1)
+        scale = 1.0 if state.loss_scale is None else state.loss_scale.value
+
+        def share_of_loss(weights: Weights, batch: DeviceBatch) -> tuple[Array, Terms]:
+            terms = self.objective(with_weights(frozen, weights), batch, self.config.gradient_checkpointing is True)
+            return terms.loss * (scale / weight), terms
+
+        def run_pass(batch: DeviceBatch) -> tuple[Weights, Terms]:
+            gradients, terms = jax.grad(share_of_loss, has_aux=True)(state.weights, batch)
+            return in_fp32(gradients), terms
+
+        gradients, terms = sum_over_passes(run_pass, passes)
+        norm = optax.tree.norm(gradients) / scale
+        clipping = 1.0 if self.config.clip_grad is None else (self.config.clip_grad / (norm + 1e-6)).clip(max=1)
+        updated = self._update(state, optax.tree.scale(clipping / scale, gradients), rate, key)
+        metrics = {name: total / weight for name, total in {"loss": terms.loss, **terms.metrics}.items()}
+        metrics["grad_norm"] = norm
+        if state.loss_scale is not None:
+            finite = jnp.isfinite(norm)
+            updated = optax.tree.where(finite, updated, state)._replace(loss_scale=state.loss_scale.after(finite))
+            metrics["loss_scale"] = state.loss_scale.value
+        return updated, metrics
+
+    def evaluate(self, model: Model, passes: DeviceBatch) -> tuple[Terms, Array]:
+        return sum_over_passes(
+            lambda batch: (self.objective(model, batch, False), self.objective.weight(batch)), passes
+        )
+
+    def _update(self, state: TrainState, gradients: Weights, rate: Array, key: Array) -> TrainState:
+        exact = in_fp32(state.weights)
+        direction, optimizer = self.optimizer.update(gradients, state.optimizer, exact)
+        weights = {
+            name: round_stochastically(exact[name] + rate * direction[name], old.dtype, jax.random.fold_in(key, at))
+            for at, (name, old) in enumerate(state.weights.items())
+        }
+        return TrainState(weights, optimizer, state.loss_scale)
+
+
+def sum_over_passes(function: Callable[[DeviceBatch], Any], passes: DeviceBatch) -> Any:
+    """Passes that hold only padding, as at the end of an epoch, are not run."""
+
+    def take(index: Any) -> DeviceBatch:
+        return {name: array[index] for name, array in passes.items()}
+
+    if len(passes["segment_ids"]) == 1:
+        return function(take(0))
+    function = jax.jit(function)  # Traced once for both its shapes and the loop.
+    zeros = optax.tree.zeros_like(jax.eval_shape(function, take(0)))
+    filled = passes["segment_ids"].any((1, 2))
+    count = jnp.where(filled, jnp.arange(len(filled)) + 1, 0).max()
+    return jax.lax.fori_loop(0, count, lambda index, total: optax.tree.add(total, function(take(index))), zeros)

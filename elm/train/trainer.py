@@ -1,0 +1,152 @@
+"""The training loop, from the last checkpoint to the exported result."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from threading import Event
+
+import jax
+import numpy as np
+import yaml
+
+from elm.checkpoint.run_store import RunStore
+from elm.config import TrainerConfig
+from elm.console import notice
+from elm.data import Datasets
+from elm.errors import TrainingError
+from elm.models.base import Model
+from elm.parallel.hardware import keeping_freed_memory
+from elm.train.interrupts import deferred_interrupts
+from elm.train.learner import Learner
+from elm.train.monitor import Monitor, monitoring, read_metrics
+from elm.train.objectives.base import Objective
+from elm.train.optimizer import learning_rate
+from elm.train.run_directory import RunDirectory, RunSettings
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    step: int
+    loss: float
+    eval_loss: float | None
+    directory: Path
+
+
+@dataclass
+class Trainer:
+    """Made by `elm.build_trainer`. Weights load on first use, so a finished run never loads them."""
+
+    _config: TrainerConfig
+    _objective: Objective
+    _datasets: Datasets
+    _directory: RunDirectory
+    _settings: RunSettings
+    _load_model: Callable[[], Model]
+    _write_results: Callable[[Model], None]
+
+    @cached_property
+    def model(self) -> Model:
+        """The model that `train` changes in place."""
+        return self._load_model()
+
+    @property
+    def total_steps(self) -> int:
+        epochs, steps = self._config.num_train_epochs, self._config.max_training_steps
+        return steps or math.ceil(epochs * self._datasets.train.steps_per_epoch)
+
+    def train(self) -> TrainResult:
+        """Train or resume. On SIGINT or SIGTERM it saves, and then raises KeyboardInterrupt."""
+        directory = self._directory
+        with directory.claimed(self._settings.identity):
+            exported = directory.record.get("exported_step", 0)
+            if exported >= max(self.total_steps, directory.saved_step):
+                notice(f"{directory.path} is finished at step {exported}. A higher step or epoch count extends it.")
+            else:
+                self._check_resumable(exported)
+                step = self._fit()
+                self._write_results(self.model)
+                directory.update(exported_step=step)
+        last = read_metrics(directory.metrics)[-1]
+        return TrainResult(last["step"], last["loss"], last.get("eval_loss"), directory.path)
+
+    def _check_resumable(self, exported: int) -> None:
+        path, saved = self._directory.path, self._directory.saved_step
+        if exported and not saved:
+            raise TrainingError(f"{path} has a model and no checkpoint to extend. Choose another save_directory.")
+        if saved > self.total_steps:
+            raise TrainingError(f"{path} is at step {saved} already, beyond the {self.total_steps} steps asked for.")
+
+    def _fit(self) -> int:
+        learner = Learner(self.model, self._objective, self._config)
+        step = self._directory.saved_step
+        wandb_config = yaml.safe_load(self._settings.yaml) if self._config.use_wandb else None
+        self._directory.begin(self._settings)
+        with (
+            deferred_interrupts() as interrupted,
+            closing(RunStore(self._directory.checkpoints, self._config.save_total_limit)) as store,
+        ):
+            if step:
+                notice(f"Resuming {self._directory.path} from step {step}.")
+                learner.restore(store, step)
+            else:
+                learner.start()
+            with monitoring(self._directory.metrics, step, self.total_steps, wandb_config) as monitor:
+                step = self._loop(learner, store, monitor, step, interrupted)
+        if step < self.total_steps:
+            notice(f"Stopped at step {step}. Run the same command to resume.")
+            raise KeyboardInterrupt
+        return step
+
+    def _loop(self, learner: Learner, store: RunStore, monitor: Monitor, step: int, interrupted: Event) -> int:
+        config, batches = self._config, self._datasets.train
+        batch = batches[step]
+        tokens, seconds = 0, 0.0
+        with keeping_freed_memory() as release_memory:
+            while step < self.total_steps:
+                began = time.perf_counter()
+                rate = learning_rate(config, step, self.total_steps)
+                pending = learner.train(batch, step, rate)
+                tokens += int(np.count_nonzero(batch["segment_ids"]))
+                step += 1
+                batch = batches[step]  # Made while the devices work.
+                metrics = {name: float(value) for name, value in jax.device_get(pending).items()}
+                seconds += time.perf_counter() - began
+                self._check_finite(step, metrics)
+
+                monitor.show(step, metrics["loss"], tokens / seconds)
+                metrics |= {"learning_rate": rate, "tokens_per_second": tokens / seconds}
+                if self._datasets.eval is not None and self._is_due(step, config.evaluation_steps):
+                    metrics |= {f"eval_{name}": value for name, value in learner.evaluate(self._datasets.eval).items()}
+                if "eval_loss" in metrics or self._is_due(step, config.log_steps):
+                    monitor.log(step, metrics)
+                    tokens, seconds = 0, 0.0
+                stopping = interrupted.is_set()
+                if stopping or self._is_due(step, config.save_steps):
+                    self._check_weights(step, learner)
+                    release_memory()
+                    store.save(step, learner.state)
+                if stopping:
+                    break
+        return step
+
+    def _is_due(self, step: int, period: int | None) -> bool:
+        return step == self.total_steps or (period is not None and step % period == 0)
+
+    def _check_finite(self, step: int, metrics: Mapping[str, float]) -> None:
+        # An overflow in fp16 only skips the step, until no smaller scale can help.
+        for name in ("loss",) if metrics.get("loss_scale", 0) > 1 else ("loss", "grad_norm"):
+            if not math.isfinite(metrics[name]):
+                raise self._divergence(f"The {name} became {metrics[name]} at step {step}")
+
+    def _check_weights(self, step: int, learner: Learner) -> None:
+        """A loss shows a ruinous update only one step later, and by then it would have replaced a good checkpoint."""
+        if not learner.is_finite():
+            raise self._divergence(f"Weights became NaN or infinite at step {step}")
+
+    def _divergence(self, cause: str) -> TrainingError:
+        fp16 = ", or use bf16 in place of fp16" if self.model.runtime.dtype == np.float16 else ""
+        return TrainingError(f"{cause}. Earlier checkpoints stay. Lower trainer.learning_rate{fp16}.")
