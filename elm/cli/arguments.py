@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from elm.config import RunConfig
 from elm.config.load import compose_run
 from elm.config.validation import validate
-from elm.errors import ConfigError
 
 
 def add_config(parser: ArgumentParser) -> None:
@@ -28,9 +27,6 @@ def add_multirun(parser: ArgumentParser) -> None:
 @contextmanager
 def open_config(config: str, overrides: Sequence[str]) -> Iterator[RunConfig]:
     """Load a config. A `ConfigError` raised in the block gets the file and line where its key was set."""
-    for line in overrides:
-        if line.lstrip("+~").startswith(("hydra.", "hydra/")):
-            raise ConfigError(f"{line.partition('=')[0]} sets up a sweep, so it needs -m.")
     document = compose_run(config, overrides)
     with document.locating_errors():
         yield validate(document, RunConfig)

@@ -49,7 +49,7 @@ class Document:
         self.faults.append((self.origin(key), f"{dotted(key)} {message}".lstrip()))
 
     def raise_faults(self) -> None:
-        ordered = sorted(dict.fromkeys(self.faults), key=lambda fault: fault[0])
+        ordered = sorted(dict.fromkeys(self.faults), key=lambda fault: (fault[0] == COMMAND_LINE, fault[0]))
         lines = [f"{origin}: {message}" for origin, message in ordered]
         if len(lines) > MAX_FAULTS_SHOWN:
             lines[MAX_FAULTS_SHOWN:] = [f"There are {len(lines) - MAX_FAULTS_SHOWN} more faults."]

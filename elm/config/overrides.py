@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 _SYNTAX = set("[]{}(),'\"")
 
 
+def is_hydras(line: str) -> bool:
+    """Whether an override is for Hydra's own node, which sets up sweeps."""
+    return line.lstrip("+~").startswith(("hydra.", "hydra/"))
+
+
 def parse_override(line: str) -> "Override":
     """Messages name the key alone, since the value may be a secret."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -38,6 +43,8 @@ def apply_overrides(document: Document, overrides: Sequence["Override"]) -> None
     for override in overrides:
         key = parse_key(override.key_or_group)
         try:
+            if is_hydras(override.key_or_group):
+                raise ConfigError("sets up a sweep, so it needs -m.", key=dotted(key))
             if override.is_sweep_override():
                 raise ConfigError(
                     "is given several values. Add -m to sweep over them, write a list as [a,b], or quote the text.",

@@ -83,7 +83,7 @@ class _Reader(yaml.SafeLoader):
                 self.document.faults.append((Origin(str(self.path), at + 1), "has a tab. YAML needs spaces."))
             self.document.raise_faults()
         problem = str(error.problem)
-        if "alias" in problem:
+        if "alias" in f"{error.context} {problem}":
             problem = "a value begins with `*`. Put it in quotes, unless it is meant to name an `&anchor`"
         elif "escape" in problem:
             problem = "a backslash stands inside double quotes. Use single quotes for paths and patterns"

@@ -9,9 +9,10 @@ from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
 from elm.config.document import Key
+from elm.config.schema.base import PathRole
 
 _BOUNDS = {"gt": "above {}", "ge": "of at least {}", "lt": "below {}", "le": "of at most {}"}
-_NOUNS = {int: "a whole number", float: "a number", bool: "true or false", NoneType: "null", dict: "a mapping"}
+_NOUNS = {int: "a whole number", float: "a number", Any: "anything", NoneType: "null", dict: "a mapping"}
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,15 @@ class Form:
             return {info.alias or name: info for name, info in self.kind.model_fields.items()}
         return {}
 
-    def describe(self) -> str:
+    def names(self) -> list[str]:
+        """What to call this form in a message."""
         if self.kind is Literal:
-            return ", ".join(map(str, self.args))
+            return list(map(str, self.args))
+        return ["true", "false"] if self.kind is bool else [self._noun()]
+
+    def _noun(self) -> str:
+        if PathRole.INPUT in self.marks or PathRole.OUTPUT in self.marks:
+            return "a path or name" if PathRole.INPUT in self.marks else "a path"
         if self.fields:
             return f"a mapping ({', '.join(list(self.fields)[:3])}{', ...' * (len(self.fields) > 3)})"
         if self.kind in (tuple, list):
@@ -105,12 +112,12 @@ class Shape:
         return values
 
     def describe(self) -> str:
-        *others, last = ", ".join(dict.fromkeys(form.describe() for form in self.forms)).rsplit(", ", 1)
-        return (
-            f"{others[0]} or {last}"
-            if others and " or " not in last and ")" not in last
-            else ", ".join([*others, last])
-        )
+        names = dict.fromkeys(name for form in self.forms for name in form.names())
+        return _alternatives(sorted(names, key=lambda name: name == "null"))
+
+
+def _alternatives(names: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def _forms(annotation: Any, marks: tuple[Any, ...]) -> Iterator[Form]:

@@ -16,7 +16,9 @@ Schema = TypeVar("Schema", bound=BaseModel)
 def validate(document: Document, schema: type[Schema]) -> Schema:
     shape = Shape.of(schema)
     # Hydra's own node describes sweeps, and may refer to values that only a sweep has.
-    document.tree.pop("hydra", None)
+    hydra = document.tree.pop("hydra", None)
+    if isinstance(hydra, dict) and "mode" in hydra:
+        document.fault(("hydra", "mode"), "is not read. Remove it, and start a sweep with -m.")
     unset = {key for key, value in walk(document.tree) if isinstance(value, Plain) and value == "???"}
     for key in unset:
         document.fault(key, "is `???`. Give it a value, in the file or on the command line.")

@@ -75,7 +75,7 @@ def _scalar(value: Any, shape: Shape) -> Any:
         return untyped(value) if isinstance(value, Plain) else value
     if isinstance(value, bool) and not shape.allows(bool):
         # As text, pydantic refuses it for a number, where it would take True for 1.
-        return str(value).lower()
+        return value if shape.allows(str) else str(value).lower()
     if isinstance(value, int) and shape.allows(str, SecretStr) and not shape.allows(int, float, bool):
         return str(value)
     if not isinstance(value, str):
@@ -86,7 +86,10 @@ def _scalar(value: Any, shape: Shape) -> Any:
     if isinstance(value, Plain) and value not in shape.words:
         if shape.allows(int, float) and _NUMBER.fullmatch(value):
             return _number(value)
-        if shape.allows(bool) and word in _SWITCHES:
+        # `eval: false` is a mistake to name, and no file to look for.
+        if word in _SWITCHES and (
+            shape.allows(bool) or (shape.allows(float) and shape.allows(str) and word in ("true", "false"))
+        ):
             return _SWITCHES[word]
         if word == "none" and shape.allows(type(None)) and not shape.allows(SecretStr):
             return None

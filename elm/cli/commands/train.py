@@ -1,16 +1,64 @@
-"""Train a model, or resume the run in trainer.save_directory."""
+"""Train a model, or resume the run in trainer.save_directory.
+
+A finished run does nothing, and a higher step or epoch count extends it. Ctrl-C saves first.
+The folder of the trained model is printed on stdout.
+
+examples:
+  elm train sft.yaml
+  elm train HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl trainer=lora
+  elm train sft.yaml -m trainer.learning_rate=1e-4,3e-4 quantization=none,nf4
+"""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
 
-from elm.cli.arguments import add_config, open_config
+from pydantic import BaseModel
+
+from elm.cli.arguments import add_config, add_multirun, open_config
+from elm.cli.sweep import Score, run_sweep
+from elm.config import RunConfig
+from elm.config.document import Document
+from elm.config.load import compose_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
+    add_multirun(parser)
 
 
-def run(arguments: Namespace) -> None:
+def run(arguments: Namespace) -> int | None:
+    if arguments.multirun:
+        return run_sweep(Training(arguments.config), arguments.overrides)
     with open_config(arguments.config, arguments.overrides) as config:
-        from elm.builders import build_trainer
+        print(_train(config).model)
+    return None
 
-        print(build_trainer(config).train().directory / "model")
+
+def _train(config: RunConfig) -> Score:
+    from elm.builders import build_trainer
+
+    result = build_trainer(config).train()
+    metric, value = ("loss", result.loss) if result.eval_loss is None else ("eval_loss", result.eval_loss)
+    return Score(metric, float(value), model=str(result.directory / "model"))
+
+
+@dataclass(frozen=True)
+class Training:
+    """`elm train` as a sweep's task."""
+
+    config: str
+    schema: ClassVar[type[BaseModel]] = RunConfig
+
+    def compose(self, overrides: Sequence[str]) -> Document:
+        return compose_run(self.config, overrides)
+
+    def root(self, config: Any) -> Path:
+        return Path(config.trainer.save_directory)
+
+    def run(self, overrides: Sequence[str], folder: Path) -> Score:
+        with open_config(self.config, overrides) as config:
+            trainer = config.trainer.model_copy(update={"save_directory": str(folder)})
+            return _train(config.model_copy(update={"trainer": trainer}))

@@ -1,0 +1,128 @@
+"""One job of a sweep, as the launcher sees it: skipped if it is finished, else run in a process of its own."""
+
+import fcntl
+import hashlib
+import math
+import os
+import pickle
+import re
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+from pydantic import TypeAdapter
+
+from elm.cli.sweep.task import Score, Task, fingerprint
+from elm.config.validation import validate
+from elm.console import notice
+from elm.errors import ElmError
+from elm.files import write_text
+
+RECORDS = ".sweep"
+STOPPED = "It was stopped. The same command resumes it."
+_LONGEST_NAME = 120
+
+
+@dataclass(frozen=True)
+class Record:
+    """How a job ended. It lies in the root's `.sweep` folder, since the job's own folder belongs to the task."""
+
+    name: str
+    overrides: tuple[str, ...]
+    launch: str
+    """Tells the jobs of this launch from those that earlier sweeps left in the same root."""
+    fingerprint: str = ""
+    score: Score | None = None
+    error: str | None = None
+    status: int = 1
+    seconds: float = 0.0
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
+        return TypeAdapter(cls).validate_json(path.read_bytes())
+
+    def path(self, root: Path) -> Path:
+        return root / RECORDS / f"{self.name}.json"
+
+    def write(self, root: Path) -> None:
+        write_text(self.path(root), TypeAdapter(Record).dump_json(self, indent=2).decode())
+
+
+def job_name(overrides: list[str]) -> str:
+    """Made of the swept values, so that a sweep with more values finds the jobs that it shares with an earlier one."""
+    pairs = sorted(line.lstrip("+").partition("=")[::2] for line in overrides)
+    name = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in pairs) or "job"
+    safe = re.sub(r"[^\w.+-]+", "-", name, flags=re.ASCII)[:_LONGEST_NAME]
+    return name if safe == name else f"{safe.strip('-.')}-{hashlib.sha256(repr(pairs).encode()).hexdigest()[:8]}"
+
+
+@dataclass(frozen=True)
+class JobRunner:
+    task: Task
+    fixed: tuple[str, ...]
+    root: Path
+    launch: str
+    shows_output: bool
+    """Jobs that run side by side write to log files, where their progress bars cannot mix."""
+
+    def __call__(self, overrides: list[str]) -> float:
+        record = Record(job_name(overrides), tuple(overrides), self.launch)
+        with record.path(self.root).with_suffix(".lock").open("w") as lock:
+            # A search may propose the same values twice at once.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            record = self._settle(record, lock)
+            record.write(self.root)
+        if record.score is None:
+            notice(f"Job {record.name} failed. The sweep goes on.")
+            return math.inf
+        return record.score.cost
+
+    def _settle(self, record: Record, lock: IO[str]) -> Record:
+        overrides = [*self.fixed, *record.overrides]
+        try:
+            config = validate(self.task.compose(overrides), self.task.schema)
+        except ElmError as error:
+            return replace(record, error=str(error), status=2)
+        record, path = replace(record, fingerprint=fingerprint(config)), record.path(self.root)
+        if path.exists() and (earlier := Record.read(path)).fingerprint == record.fingerprint and self._stands(earlier):
+            notice(f"Job {record.name} finished earlier, and is skipped.")
+            return replace(earlier, launch=self.launch)
+        unfinished = replace(record, error=STOPPED)
+        unfinished.write(self.root)
+        started = time.monotonic()
+        status = self._spawn((self.task, overrides, self.root, record), record, lock)
+        ended = Record.read(path)
+        if ended == unfinished:
+            ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            return replace(record, error=f"Its process {ending}.", seconds=time.monotonic() - started)
+        return ended
+
+    def _stands(self, earlier: Record) -> bool:
+        return earlier.score is not None and Path(earlier.score.model or self.root / earlier.name).exists()
+
+    def _spawn(self, message: Any, record: Record, lock: IO[str]) -> int:
+        log = record.path(self.root).with_suffix(".log")
+        notice(f"Job {record.name} starts." + ("" if self.shows_output else f" Its output goes to {log}."))
+        with ExitStack() as stack:
+            output = sys.__stderr__ if self.shows_output else stack.enter_context(log.open("a"))
+            # In a session of its own, Ctrl-C reaches it only once: as the end of its input.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "elm.cli.sweep.worker"],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={"WANDB_RUN_GROUP": self.root.name, **os.environ},
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+            assert process.stdin
+            stack.callback(process.kill)
+            stack.callback(process.wait)
+            with process.stdin:
+                pickle.dump(message, process.stdin)
+                process.stdin.flush()
+                return process.wait()

@@ -1,0 +1,52 @@
+"""A sweep from start to end."""
+
+import signal
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from elm.cli.sweep.job import RECORDS, JobRunner, Record
+from elm.cli.sweep.ranking import publish
+from elm.cli.sweep.space import check_jobs, spelled_out, without_secrets
+from elm.cli.sweep.task import Task
+from elm.config.overrides import is_hydras, parse_override
+from elm.config.shapes import Shape
+from elm.errors import CheckpointError
+
+
+def run_sweep(task: Task, overrides: Sequence[str]) -> int:
+    """Run all jobs, print their ranking and return the exit status."""
+    from elm.cli.sweep.launch import HydraSweep
+
+    shape = Shape.of(task.schema)
+    given = without_secrets([parse_override(line) for line in overrides if not is_hydras(line)], shape)
+    given = list({override.get_key_element().lstrip("+"): override for override in given}.values())
+    # Values that all jobs share go round Hydra, which would respell them.
+    fixed = tuple(str(override.input_line) for override in given if not override.is_sweep_override())
+    document = task.compose(fixed)
+    hydra = HydraSweep(document.tree.get("hydra") or {}, list(filter(is_hydras, overrides)))
+    named = {override.key_or_group for override in given}
+    params = without_secrets([parse_override(line) for line in hydra.take_params()], shape)
+    swept = [one for one in params if one.key_or_group not in named] + [one for one in given if one.is_sweep_override()]
+    swept = [spelled_out(override, shape, document.folder) for override in swept]
+    root = check_jobs(task, fixed, swept, is_grid=hydra.is_grid)
+    runner = JobRunner(task, fixed, _make_root(hydra.root or root), uuid.uuid4().hex, shows_output=hydra.is_serial)
+
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        hydra.run(runner, [str(override.input_line) for override in swept], runner.root)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        found = map(Record.read, sorted((runner.root / RECORDS).glob("*.json")))
+        if records := [record for record in found if record.launch == runner.launch]:
+            publish(records, runner.root)
+    statuses = {record.status for record in records}
+    return 1 if 1 in statuses else max(statuses, default=0)
+
+
+def _make_root(root: Path) -> Path:
+    try:
+        (root / RECORDS).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CheckpointError(f"The sweep's folder {root} cannot be made: {error.strerror}.") from error
+    return root
