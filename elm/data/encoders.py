@@ -53,8 +53,10 @@ def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
         ids, trained = _encode_pair(row, chat)
     else:
         messages = read_conversation(row)
-        if not any(message["role"] == "assistant" for message in messages):
+        if not (replies := [message for message in messages if message["role"] == "assistant"]):
             raise DataError("This conversation has no assistant turn to train on. Add one, or remove the row.")
+        if not all(reply["content"].strip() or "tool_calls" in reply for reply in replies):
+            chat.notice("Some replies are empty. They teach the model to end its turn at once.")
         ids, trained = chat.encode(messages, row.get("tools"))
     if trained[1:max_length].any():
         yield Example((Tokens(ids[:max_length], trained[:max_length]),), cut=bool(trained[max_length:].any()))

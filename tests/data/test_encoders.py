@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from elm.config.schema.data import DataConfig
+from elm.console import notice_once
 from elm.data import Chat, perplexity_windows
 from elm.errors import ConfigError, DataError
 
@@ -82,6 +83,13 @@ def test_a_bad_row_is_named_with_its_line(load, tmp_path, line, cause):
     with pytest.raises(DataError, match=f"a.jsonl:3: .*{cause}"):
         load(str(path))
     assert not [entry for entry in (tmp_path / "cache" / "tokens").iterdir() if entry.is_dir()]
+
+
+def test_empty_replies_are_noticed_on_a_cache_hit_too(load, capsys):
+    for _ in range(2):
+        notice_once.cache_clear()
+        load([{"prompt": "q", "completion": ""}])
+        assert "Some replies are empty" in capsys.readouterr().err
 
 
 def test_wrong_columns(load):
