@@ -42,6 +42,11 @@ def _fitting_dims(names: Sequence[str], dims: Sequence[int], device_count: int) 
     return fitting
 
 
+def all_devices() -> Sequence[jax.Device]:
+    return jax.devices()
+
+
 def build_mesh(config: ShardingConfig) -> Mesh:
-    sizes = axis_sizes(config, jax.device_count())
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+    devices = all_devices()
+    sizes = axis_sizes(config, len(devices))
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes), devices=devices)

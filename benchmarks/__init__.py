@@ -1,0 +1,1 @@
+"""Benchmarks of elm beside its peers."""

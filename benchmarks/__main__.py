@@ -1,0 +1,32 @@
+"""`python -m benchmarks [SUITE or SUITE.CASE ...]` prints a table and saves it as JSON."""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmarks.harness import MODEL, cases_of, measure
+
+SUITES = ("training", "generation")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=SUITES)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks.json"))
+    arguments = parser.parse_args()
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+
+    results = {}
+    for wanted in arguments.names:
+        suite, _, only = wanted.partition(".")
+        for name in [only] if only else cases_of(suite):
+            medians = results[f"{suite}.{name}"] = measure(suite, name, arguments.rounds)
+            print(f"{suite}.{name} ({cases_of(suite)[name].unit})")
+            for who, figures in medians.items():
+                ratio = "" if who == "elm" else f"  elm is {medians['elm']['rate'] / figures['rate']:.2f}x"
+                print(f"  {who:24}", *(f"{key} {value:.4g} " for key, value in figures.items()), ratio, flush=True)
+            arguments.out.write_text(json.dumps({"model": MODEL, "results": results}, indent=2))
+
+
+main()

@@ -1,0 +1,73 @@
+"""Run contestants in turn, each in a fresh process, and report the medians of what they measure.
+
+A suite is a module with `CASES`, a mapping from a name to a `Case`. A contestant is a function of that module, or a
+`functools.partial` of one, that does the work and returns its figures. `rate`, the one that ratios are taken of, is
+better when higher. Contestants import their libraries themselves, so that no process holds the other side's.
+"""
+
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+Figures = dict[str, float]
+MODEL = os.environ.get("ELM_BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@dataclass(frozen=True)
+class Case:
+    unit: str
+    elm: Callable[[], Figures]
+    peers: Mapping[str, Callable[[], Figures]]
+
+
+def shared_file(name: str) -> Path:
+    path = Path(os.environ.get("ELM_SHARED", "../shared"), name)
+    if not path.exists():
+        raise SystemExit(f"{path} is missing. Set ELM_SHARED to the folder of shared data.")
+    return path
+
+
+def measure(suite: str, name: str, rounds: int) -> dict[str, Figures]:
+    """Medians for each contestant. They alternate, so that a drift in the machine's speed touches all alike."""
+    runs: dict[str, list[Figures]] = {who: [] for who in ("elm", *cases_of(suite)[name].peers)}
+    for _ in range(rounds):
+        for who, results in runs.items():
+            results.append(_run_apart(suite, name, who))
+    return {
+        who: {figure: statistics.median(result[figure] for result in results) for figure in results[0]}
+        for who, results in runs.items()
+    }
+
+
+def cases_of(suite: str) -> Mapping[str, Case]:
+    return importlib.import_module(f"benchmarks.{suite}").CASES
+
+
+def _run_apart(suite: str, name: str, who: str) -> Figures:
+    with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile("w+") as log:
+        command = [sys.executable, "-m", "benchmarks.harness", suite, name, who, result.name]
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            raise SystemExit(f"{who} failed in {suite}.{name}:\n{log.read()[-3000:]}")
+        return {"peak_gb": usage.ru_maxrss * 1024 / 1e9, **json.load(result)}
+
+
+def _contest(suite: str, name: str, who: str, result: str) -> None:
+    case = cases_of(suite)[name]
+    if who == "elm":
+        # elm's users have no PyTorch, and transformers would import the peers'.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    Path(result).write_text(json.dumps((case.elm if who == "elm" else case.peers[who])()))
+
+
+if __name__ == "__main__":
+    _contest(*sys.argv[1:])

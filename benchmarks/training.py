@@ -1,0 +1,101 @@
+"""Training beside TRL and a plain transformers loop. The first step, which compiles or warms up, is left out."""
+
+import json
+import tempfile
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import MODEL, Case, Figures, shared_file
+
+ROWS, LENGTH, DENSE_STEPS = 4, 256, 5
+LORA = {"rank": 16, "alpha": 32}
+
+
+def elm_run(data: dict[str, Any], dtype: str, **trainer: Any) -> Figures:
+    """Through the real trainer, with the rates that it logs. Peak memory includes the checkpoint and the export."""
+    import elm
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer |= {"log_steps": 1, "save_directory": folder}
+        config = {"model": {"name_or_path": MODEL}, "loader": {"dtype": dtype}, "data": data, "trainer": trainer}
+        lines = (elm.build_trainer(config).train().directory / "metrics.jsonl").read_text().splitlines()
+    return {"rate": float(np.median([json.loads(line)["tokens_per_second"] for line in lines[1:]]))}
+
+
+def elm_gsm8k(lora: bool) -> Figures:
+    data = {
+        "train": str(shared_file("data/gsm8k_train.jsonl")),
+        "columns": {"prompt": "question", "completion": "answer"},
+    }
+    return elm_run(data, "bf16", max_training_steps=3, lora=LORA if lora else None)
+
+
+def trl_gsm8k(lora: bool, steps: int = 5, **options: Any) -> Figures:
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    rows = [json.loads(line) for line in shared_file("data/gsm8k_train.jsonl").read_text().split("\n") if line]
+    chats = [
+        {
+            "prompt": [{"role": "user", "content": row["question"]}],
+            "completion": [{"role": "assistant", "content": row["answer"]}],
+        }
+        for row in rows
+    ]
+    marks = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                marks.append((logs["num_tokens"], time.perf_counter()))
+
+    adapter = peft.LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules="all-linear") if lora else None
+    with tempfile.TemporaryDirectory() as folder:
+        config = trl.SFTConfig(folder, max_steps=steps, use_cpu=True, logging_steps=1, save_strategy="no", **options)
+        data = datasets.Dataset.from_list(chats)
+        trl.SFTTrainer(MODEL, config, train_dataset=data, peft_config=adapter, callbacks=[Clock()]).train()
+    tokens, seconds = np.diff(marks, axis=0).T
+    return {"rate": float(np.median(tokens / seconds))}
+
+
+def elm_dense(dtype: str) -> Figures:
+    data = {"train": str(shared_file("data/wikitext2_test.txt"))}
+    return elm_run(data, dtype, max_training_steps=DENSE_STEPS, total_batch_size=ROWS, max_length=LENGTH)
+
+
+def torch_dense(dtype: str) -> Figures:
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
+    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(
+        shared_file("data/wikitext2_test.txt").read_text()
+    ).input_ids
+    marks = []
+    for batch in torch.tensor(ids[: DENSE_STEPS * ROWS * LENGTH]).view(DENSE_STEPS, ROWS, LENGTH):
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bf16"):
+            loss = model(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        marks.append(time.perf_counter())
+    return {"rate": float(ROWS * LENGTH / np.median(np.diff(marks)))}
+
+
+UNIT = "real tokens/s"
+CASES = {
+    "sft": Case(UNIT, partial(elm_gsm8k, False), {"TRL": partial(trl_gsm8k, False)}),
+    "sft_packed": Case(
+        UNIT, partial(elm_gsm8k, False), {"TRL, packing": partial(trl_gsm8k, False, steps=2, packing=True)}
+    ),
+    "lora": Case(UNIT, partial(elm_gsm8k, True), {"TRL": partial(trl_gsm8k, True)}),
+    "dense_fp32": Case(UNIT, partial(elm_dense, "fp32"), {"transformers": partial(torch_dense, "fp32")}),
+    "dense_bf16": Case(UNIT, partial(elm_dense, "bf16"), {"transformers": partial(torch_dense, "bf16")}),
+}
