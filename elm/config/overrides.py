@@ -1,5 +1,6 @@
 """Overrides in Hydra's grammar, applied to a `Document`. The schema judges their keys later, so none needs a `+`."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ _SYNTAX = set("[]{}(),'\"")
 
 def is_hydras(line: str) -> bool:
     """Whether an override is for Hydra's own node, which sets up sweeps."""
-    return line.lstrip("+~").startswith(("hydra.", "hydra/"))
+    return re.match(r"[+~]*hydra([./=]|$)", line) is not None
 
 
 def parse_override(line: str) -> "Override":
@@ -23,12 +24,14 @@ def parse_override(line: str) -> "Override":
     from hydra.errors import HydraException
 
     key, equals, value = line.partition("=")
-    if not equals and not key.startswith("~"):
-        raise ConfigError(f"{COMMAND_LINE}: `{key.partition(':')[0]}` is not an override. Write KEY=VALUE, no spaces.")
+    if not key or (not equals and not key.startswith("~")):
+        raise ConfigError(
+            f"{COMMAND_LINE}: `{key.partition(':')[0] or equals}` is not an override. Write KEY=VALUE, no spaces."
+        )
     if sum(map(line.count, "[{(")) - sum(map(line.count, "]})")) > MAX_DEPTH or key.count(".") > MAX_DEPTH:
         raise ConfigError(f"{COMMAND_LINE}: {key[:80]} nests deeper than the limit of {MAX_DEPTH} levels.")
-    # The grammar wants quotes around `=` and letters outside ASCII, which ordinary paths hold.
-    if ("=" in value or not value.isascii()) and not _SYNTAX & set(value):
+    # The grammar wants quotes around `=`, `~` and letters outside ASCII, which ordinary paths hold.
+    if (set("=~&#!") & set(value) or not value.isascii()) and not _SYNTAX & set(value):
         line = f"{key}='{value}'"
     try:
         return OverridesParser.create().parse_overrides([line])[0]

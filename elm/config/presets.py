@@ -43,7 +43,7 @@ def compose(file: Document, overrides: Sequence["Override"]) -> Document:
 
 
 def _chooses_preset(override: "Override", beside: Path | None) -> bool:
-    named = not override.is_delete() and not isinstance(override.value(), dict | list | None)
+    named = not override.is_delete() and isinstance(override.value(), str | int) and override.value() != ""
     return named and not override.is_sweep_override() and bool(presets(override.key_or_group, beside))
 
 

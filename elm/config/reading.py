@@ -83,7 +83,11 @@ class _Reader(yaml.SafeLoader):
                 self.document.faults.append((Origin(str(self.path), at + 1), "has a tab. YAML needs spaces."))
             self.document.raise_faults()
         problem = str(error.problem)
-        if "alias" in f"{error.context} {problem}":
+        if "\N{NO-BREAK SPACE}" in "".join(lines[max(mark.line - 1, 0) : mark.line + 1]):
+            problem = "this line or the one before holds a no-break space, as copied text may. Retype its spaces"
+        elif self.text.lstrip().startswith("```"):
+            problem = "remove the ``` lines around it"
+        elif "alias" in f"{error.context} {problem}":
             problem = "a value begins with `*`. Put it in quotes, unless it is meant to name an `&anchor`"
         elif "escape" in problem:
             problem = "a backslash stands inside double quotes. Use single quotes for paths and patterns"

@@ -33,11 +33,13 @@ class Form:
         """What to call this form in a message."""
         if self.kind is Literal:
             return list(map(str, self.args))
+        if PathRole.INPUT in self.marks:
+            return ["a path", "a name"]
         return ["true", "false"] if self.kind is bool else [self._noun()]
 
     def _noun(self) -> str:
-        if PathRole.INPUT in self.marks or PathRole.OUTPUT in self.marks:
-            return "a path or name" if PathRole.INPUT in self.marks else "a path"
+        if PathRole.OUTPUT in self.marks:
+            return "a path"
         if self.fields:
             return f"a mapping ({', '.join(list(self.fields)[:3])}{', ...' * (len(self.fields) > 3)})"
         if self.kind in (tuple, list):

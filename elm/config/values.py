@@ -83,9 +83,11 @@ def _scalar(value: Any, shape: Shape) -> Any:
     word = value.lower()
     if value not in shape.words and word in shape.words:
         return word
+    # Quotes make it text only where text is wanted: `eval: "0.05"` is a fraction, and no file.
+    may_be_number = isinstance(value, Plain) or shape.marked(PathRole.INPUT) or not shape.allows(str)
+    if may_be_number and shape.allows(int, float) and _NUMBER.fullmatch(value):
+        return _number(value)
     if isinstance(value, Plain) and value not in shape.words:
-        if shape.allows(int, float) and _NUMBER.fullmatch(value):
-            return _number(value)
         # `eval: false` is a mistake to name, and no file to look for.
         if word in _SWITCHES and (
             shape.allows(bool) or (shape.allows(float) and shape.allows(str) and word in ("true", "false"))

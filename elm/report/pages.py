@@ -1,6 +1,7 @@
 """The report of a run, and of a sweep."""
 
 import json
+import os
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -28,6 +29,9 @@ def write_run_report(directory: Path) -> Path:
     """Write `report.html` from the folder's `config.yaml`, `metrics.jsonl` and, if it is there, `samples.json`."""
     config_text = (directory / "config.yaml").read_text(encoding="utf-8")
     config, curves = yaml.safe_load(config_text), read_curves(directory)
+    if (directory / "sweep.json").exists():
+        # The report of a sweep in the same folder moves to its other name.
+        write_sweep_report(directory)
     trainer = config.get("trainer", {})
     method = [config["model"]["name_or_path"], trainer.get("trainer_type"), trainer.get("lora") and "LoRA"]
     return _write(
@@ -71,7 +75,7 @@ def write_sweep_report(directory: Path) -> Path:
         directory / name,
         "sweep.html.jinja",
         title=directory.resolve().name,
-        subtitle=f"Best model: {jobs[0]['model']}" if jobs[0]["model"] else "Sweep",
+        subtitle=f"Best model: {os.path.relpath(jobs[0]['model'], directory)}" if jobs[0]["model"] else "Sweep",
         figures=figures,
         jobs=jobs,
         keys=list(dict.fromkeys(key for job in jobs for key in job["settings"])),

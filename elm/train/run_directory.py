@@ -52,7 +52,8 @@ class RunDirectory:
     def check(self, identity: Mapping[str, Any]) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise self._refusal("is a file.")
-        if not (self.path / _RECORD).exists() and (found := [name for name in _OUTPUTS if (self.path / name).exists()]):
+        outputs = [name for name in _OUTPUTS if name != "report.html" or not (self.path / "sweep.json").exists()]
+        if not (self.path / _RECORD).exists() and (found := [name for name in outputs if (self.path / name).exists()]):
             raise self._refusal(f"holds a {found[0]} that no run of elm wrote, and training would overwrite it.")
         # Settings that were added to elm since the run began are absent from its record, and are not compared.
         stored = self.record.get("identity", {})

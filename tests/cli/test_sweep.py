@@ -111,12 +111,14 @@ def test_optuna_from_the_file_gets_the_losses_and_a_rerun_repeats_no_trial():
     with Path("sft.yaml").open("a") as file:
         file.write(
             "defaults:\n  - override hydra/sweeper: optuna\n"
-            "hydra:\n  sweeper:\n    n_trials: 2\n    params:\n      trainer.learning_rate: tag(log, interval(1e-2, 1))\n"
+            "hydra:\n  sweeper:\n    n_trials: 2\n    params:\n"
+            "      trainer.learning_rate: tag(log, interval(1e-2, 1))\n"
         )
     done = sweep()
     assert done.returncode == 0, done.stderr
     found = yaml.safe_load(Path("runs/sft/optimization_results.yaml").read_text())
     rate = found["best_params"]["trainer.learning_rate"]
+    assert len(starts()) == 2
     assert found["best_value"] == pytest.approx((rate - 0.3) ** 2) == ranking()[0]["value"]
     assert sweep().returncode == 0
     assert len(starts()) == 2

@@ -22,6 +22,7 @@ def test_every_kind_of_source_gives_the_same_config(load):
         ("trainer.clip_grad=null", lambda c: c.trainer.clip_grad, None),
         ("model.revision=1.10", lambda c: c.model.revision, "1.10"),
         ("data.eval=données/lr=1.txt", lambda c: c.data.eval, "données/lr=1.txt"),
+        ("trainer.save_directory=~/a", lambda c: c.trainer.save_directory, str(Path.home() / "a")),
         ("data.train.1.weight=3", lambda c: c.data.train[1].weight, 3),
         ("data.columns={prompt:q}", lambda c: c.data.columns, {"prompt": "q"}),
         ("sharding.axis_dims=[2,-1,1,1,1]", lambda c: c.sharding.axis_dims, (2, -1, 1, 1, 1)),

@@ -24,6 +24,7 @@ def test_a_windows_file_and_json_equal_the_clean_file(load):
         ("a.json", b'{"model":\n {"a": 1,}}', "a.json:2: not valid JSON"),
         ("a.yaml", CLEAN.encode("utf-16"), "Save it as UTF-8"),
         ("a.yaml", b"", "a.yaml: model.name_or_path is required"),
+        ("a.yaml", b"model:\xc2\xa0a\n  task: b", "no-break space"),
         ("a.yaml", b"- model", "must hold sections"),
         ("a.yaml", b"model:\n\tname_or_path: a\n\ttask: auto", "a.yaml:2: has a tab. YAML needs spaces.\na.yaml:3"),
         ("a.yaml", b"data:\n  train: *.jsonl", "a.yaml:2: not valid YAML: .*in quotes"),

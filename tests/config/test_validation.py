@@ -15,7 +15,7 @@ def test_values_are_read_by_the_type_of_their_field(load):
 model: {name_or_path: 1.10, revision: no, tokenizer: 007, adapter: None,
         chat_template_kwargs: {think: no, rate: 2e-5, id: 007, day: 2024-01-31, quoted: '1'}}
 loader: {dtype: BF16, param_dtype: Float32}
-data: {eval: 5e-2, columns: {prompt: on, completion: 2}}
+data: {eval: '5e-2', columns: {prompt: on, completion: 2}}
 trainer: {learning_rate: 2e-4, packing: off, seed: 010, save_steps: 1e3, gradient_checkpointing: AUTO}
 eval: {tasks: perplexity}
 inference:

@@ -60,4 +60,5 @@ def test_a_sweep_links_its_jobs_and_leaves_a_runs_report_alone(tmp_path):
     assert page.all("a") == [{"href": "./a/report.html"}]
 
     own = write_run_report(make_run(tmp_path, [])).read_text()
+    assert "1 of 2" in Page(tmp_path / "sweep.html").text
     assert write_sweep_report(tmp_path).name == "sweep.html" and (tmp_path / "report.html").read_text() == own

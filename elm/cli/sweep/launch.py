@@ -72,9 +72,10 @@ class HydraSweep:
         """`hydra.sweeper.params` as overrides. They come back through `run`, with those of the command line."""
         if not (params := self.config.hydra.sweeper.get("params")):
             return []
-        self.config.hydra.sweeper.params = {}
         with _named_faults():
-            return [f"{key}={value}" for key, value in params.items()]
+            overrides = [f"{key}={value}" for key, value in params.items()]
+        self.config.hydra.sweeper.params = {}
+        return overrides
 
     def run(self, job: Callable[[list[str]], float], swept: Sequence[str], root: Path) -> None:
         hydra = self.config.hydra

@@ -14,8 +14,11 @@ class CompanionConfig(ModelConfig):
     """A second model of a run. It takes the run's `loader` and `sharding` unless it has its own."""
 
     loader: LoaderConfig | None = None
+    """In place of the run's `loader`."""
     sharding: ShardingConfig | None = None
+    """In place of the run's `sharding`."""
     quantization: QuantizationConfig | None = None
+    """How this model is quantized."""
 
 
 class RunConfig(Section):
