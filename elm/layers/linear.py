@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.layers.weights import declare
 from elm.ops.matmul import matmul
+from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
 
@@ -21,7 +22,7 @@ class Linear(nnx.Module):
         self.lora: Lora | None = nnx.data(None)
 
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
-        return self.in_fp32(x).astype(self.runtime.dtype)
+        return keep(self.in_fp32(x).astype(self.runtime.dtype))
 
     def in_fp32(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
         y = matmul(x, self.weight.get_value(), self.runtime)

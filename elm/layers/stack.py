@@ -13,6 +13,7 @@ from elm.layers.architecture import Architecture
 from elm.layers.attention import Context
 from elm.layers.block import Block
 from elm.ops.paged_attention import KVCache
+from elm.ops.residuals import KEPT_ONLY
 from elm.ops.runtime import Runtime
 from elm.ops.scoring import NO_WINDOW
 
@@ -46,7 +47,7 @@ class LayerStack(nnx.Module):
             rotation = jax.tree.map(lambda tables: tables[rope], rotations)
             return block(carry[0], Context(layer, segment_ids, rotation, windows[layer]), carry[1]), None
 
-        step = jax.checkpoint(apply, prevent_cse=False) if remat else apply
+        step = jax.checkpoint(apply, prevent_cse=False, policy=None if remat else KEPT_ONLY)
         for span, run in zip(self.spans, self.runs, strict=True):
             (x, cache), _ = jax.lax.scan(step, (x, cache), (np.array(span, np.int32), run))
         return x, cache

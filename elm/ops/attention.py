@@ -8,6 +8,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from elm.ops.blockwise_attention import blockwise_attention
 from elm.ops.matmul import contract
+from elm.ops.native import attention as native
+from elm.ops.native.library import available
+from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 from elm.ops.scoring import MASKED, Scoring, Spans
 
@@ -25,6 +28,8 @@ def attend(
     layout = runtime.layout
 
     def attend_shard(q: Array, k: Array, v: Array, spans: Spans) -> Array:
+        if runtime.attention == "flash" and q.shape[-1] % native.HEAD_MULTIPLE == 0 and available(layout.platform):
+            return native.flash_attention(q, k, v, spans, scoring)
         if runtime.attention == "flash":
             return blockwise_attention(q, k, v, spans, scoring, runtime.precision)
         keys = jnp.arange(k.shape[1])
@@ -58,4 +63,4 @@ def masked_attention(
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[-1])
     scores = scoring(contract("bqhgd,bkhd->bhgqk", grouped, k, precision))
     weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED))
-    return contract("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v, precision).reshape(q.shape).astype(q.dtype)
+    return keep(contract("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v, precision).reshape(q.shape).astype(q.dtype))

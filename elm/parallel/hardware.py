@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from elm.files import cache_directory
 
@@ -20,6 +21,10 @@ def cpu_features() -> frozenset[str]:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     return frozenset(next((line for line in lines if line.startswith(("flags", "Features"))), "").split())
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def has_bf16_units(device: jax.Device) -> bool:
@@ -62,6 +67,8 @@ def keeping_freed_memory() -> Iterator[Callable[[], object]]:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # NumPy asks for huge pages under a large array. Freed untouched, this one leaves the heap with that advice.
+    np.empty(device_memory(jax.local_devices()[0]) // 2, np.uint8)
     try:
         yield lambda: libc.malloc_trim(0)
     finally:

@@ -1,0 +1,153 @@
+// y[tokens][rows] = x[tokens][depth] * weights[rows][depth]^T, straight from the stored weights.
+#pragma once
+
+#include "threads.h"
+#include "tile.h"
+#include "weights.h"
+
+struct Product {
+  Weights weights;
+  float* y;
+};
+
+constexpr int kStreamRows = kLanes == 16 ? 4 : 2, kStreamTokens = 4;
+// Up to this many tokens the memory bus is the limit, and each weight is decoded as it streams past.
+constexpr Size kFewTokens = 8;
+constexpr Size kPanelRows = 48, kPrefetchBytes = 4096;
+
+template <int Bits, int Tokens>
+void stream_rows(const float* x, Size depth, const Weights& w, Size first, float* y) {
+  // With few tokens, alternate vectors go to separate sums, to keep enough of them in flight.
+  constexpr int kSums = Tokens <= 2 ? 2 : 1, kStepBytes = kStride * Bits / 8;
+  Vec total[kStreamRows][Tokens][kSums] = {};
+  const uint8_t *codes = w.row(first), *ahead = codes + kStreamRows * w.row_bytes + kPrefetchBytes;
+  for (Size k = 0, block = 0; k < depth; block++) {
+    Decoder<Bits> decode[kStreamRows];
+    if constexpr (Bits <= 8) {
+      UNROLL for (int r = 0; r < kStreamRows; r++) decode[r] = {w.table, w.scales[(first + r) * w.blocks + block]};
+      __builtin_prefetch(w.scales + (first + 32) * w.blocks + block * kStreamRows);
+    }
+    for (Size end = std::min(depth, k + w.block); k < end; k += kStride, codes += kStepBytes) {
+      UNROLL for (int line = 0; line < kStreamRows * kStepBytes; line += 64) __builtin_prefetch(ahead + line);
+      ahead += kStreamRows * kStepBytes;
+      UNROLL for (int v = 0; v < kStride / kLanes; v++) {
+        UNROLL for (int r = 0; r < kStreamRows; r++) {
+          Vec weight = decode[r](codes + r * w.row_bytes, v * kLanes);
+          UNROLL for (int t = 0; t < Tokens; t++) total[r][t][v % kSums] += weight * load(x + t * depth + k + v * kLanes);
+        }
+      }
+    }
+  }
+  UNROLL for (int t = 0; t < Tokens; t++) {
+    UNROLL for (int r = 0; r < kStreamRows; r++) {
+      y[t * w.rows + first + r] = sum(kSums == 2 ? total[r][t][0] + total[r][t][kSums - 1] : total[r][t][0]);
+    }
+  }
+}
+
+template <int Bits>
+void stream(const float* x, Size tokens, Size depth, const Product& product, Size begin, Size end) {
+  const Weights& w = product.weights;
+  for (Size row = begin; row < end; row += kStreamRows) {
+    Size t = 0;
+    for (; t + kStreamTokens <= tokens; t += kStreamTokens) {
+      stream_rows<Bits, kStreamTokens>(x + t * depth, depth, w, row, product.y + t * w.rows);
+    }
+    for (; t + 2 <= tokens; t += 2) stream_rows<Bits, 2>(x + t * depth, depth, w, row, product.y + t * w.rows);
+    if (t < tokens) stream_rows<Bits, 1>(x + t * depth, depth, w, row, product.y + t * w.rows);
+  }
+}
+
+template <class Word>
+INLINE void store_words(float* to, const Vec (&values)[kStride / kLanes]) {
+  if constexpr (Word::kPerWord == 1) std::memcpy(to, values, sizeof values);
+#ifdef ELM_BF16_UNITS
+  else store(to, (Vec)_mm512_cvtne2ps_pbh(values[1], values[0]));
+#endif
+}
+
+inline bool fits_vectors(const Weights& w, Size depth) { return depth % kStride == 0 && w.block % kStride == 0; }
+
+template <class Word, int Bits>
+void unpack_row(const Weights& w, Size row, Size depth, float* words) {
+  if constexpr (Word::kPerWord == 1) {
+    if (!fits_vectors(w, depth)) {
+      for (Size k = 0; k < depth; k++) words[k] = w.at(row, k);
+      return;
+    }
+  }
+  for (Size k = 0, block = 0; k < depth; block++) {
+    Decoder<Bits> decode(w.table, w.scale(row, block));
+    for (Size end = std::min(depth, k + w.block); k < end; k += kStride) {
+      const uint8_t* codes = w.row(row) + k * Bits / 8;
+      Vec values[kStride / kLanes];
+      __builtin_prefetch(codes + kPrefetchBytes);
+      if constexpr (Bits == 32) __builtin_prefetch(codes + kPrefetchBytes + 64);
+      UNROLL for (int v = 0; v < kStride / kLanes; v++) values[v] = decode(codes, v * kLanes);
+      store_words<Word>(words + k / Word::kPerWord, values);
+    }
+  }
+}
+
+// Calls visit(product, begin, end) in parallel for runs of `step` rows that cover all products.
+template <class Visit>
+void for_row_runs(const std::vector<Product>& products, Size step, const Visit& visit) {
+  Size count = 0;
+  for (const Product& product : products) count += ceil_div(product.weights.rows, step);
+  pool->run(count, [&](Size index) {
+    const Product* product = products.data();
+    for (Size runs; index >= (runs = ceil_div(product->weights.rows, step)); product++) index -= runs;
+    visit(*product, index * step, std::min(product->weights.rows, (index + 1) * step));
+  });
+}
+
+// Many tokens: they are transposed once into strips, so that a vector holds one feature of several tokens.
+template <class Word, int Bits>
+void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<Product>& products) {
+  Size words = depth / Word::kPerWord, strips = ceil_div(tokens, kTileColumns);
+  Size width = std::min<Size>(kTileColumns, ceil_div(tokens, kLanes) * kLanes);
+  thread_local Scratch strip_memory, row_memory, panel_memory, sum_memory;
+  float* packed = strip_memory.floats(strips * words * width);
+
+  pool->run(ceil_div(tokens, kLanes), [&](Size group) {
+    Size first = group * kLanes, count = std::min<Size>(kLanes, tokens - first);
+    Weights source{reinterpret_cast<const uint8_t*>(x), nullptr, nullptr, tokens, depth * 4, 1, depth, 32};
+    Rows rows{row_memory.floats(kLanes * words), words};
+    for (Size t = 0; t < count; t++) unpack_row<Word, 32>(source, first + t, depth, rows[t]);
+    std::fill(rows[count], rows[kLanes], 0.f);
+    transpose(rows.data, words, packed + first / width * words * width + first % width, width, kLanes, words);
+  });
+
+  for_row_runs(products, kPanelRows, [&](const Product& product, Size begin, Size end) {
+    const Weights& w = product.weights;
+    Rows panel{panel_memory.floats(kPanelRows * words), words}, sums{sum_memory.floats(kPanelRows * width), width};
+    for (Size row = begin; row < end; row++) unpack_row<Word, Bits>(w, row, depth, panel[row - begin]);
+    for (Size strip = 0; strip < strips; strip++) {
+      Size count = std::min(width, tokens - strip * width), columns = ceil_div(count, kLanes) * kLanes;
+      multiply<Word>(sums, panel, {packed + strip * words * width, width}, end - begin, columns, words, false);
+      transpose(sums.data, width, product.y + strip * width * w.rows + begin, w.rows, end - begin, count);
+    }
+  });
+}
+
+template <int Bits>
+void matmul(const float* x, Size tokens, Size depth, const std::vector<Product>& products, bool in_bf16) {
+  bool vectors = fits_vectors(products[0].weights, depth), whole_tiles = true;
+  Size rows = 0;
+  for (const Product& product : products) {
+    whole_tiles &= product.weights.rows % kStreamRows == 0;
+    rows += product.weights.rows;
+  }
+  if (tokens <= kFewTokens && vectors && whole_tiles) {
+    // Long runs keep the prefetch useful. A few for each thread even out their speeds.
+    Size step = std::min<Size>(1024, ceil_div(rows, pool->size * 4 * kStreamRows) * kStreamRows);
+    for_row_runs(products, step, [&](const Product& product, Size begin, Size end) {
+      stream<Bits>(x, tokens, depth, product, begin, end);
+    });
+    return;
+  }
+#ifdef ELM_BF16_UNITS
+  if (in_bf16 && vectors) return multiply_panels<Pairs, Bits>(x, tokens, depth, products);
+#endif
+  multiply_panels<Floats, Bits>(x, tokens, depth, products);
+}

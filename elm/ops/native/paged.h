@@ -1,0 +1,166 @@
+// Attention over a pool of pages, laid out as `KVCache` describes.
+#pragma once
+
+#include "attention.h"
+
+// q is [tokens][heads][size], and k and v are [tokens][kv_heads][size]. `pages` and `scales` are those of one layer.
+template <class Stored>
+struct Paged {
+  static constexpr bool kScaled = std::is_same_v<Stored, int8_t>;
+
+  const float *q, *k, *v;
+  Stored* pages;
+  float* scales;
+  const int32_t *page_table, *kv_lengths, *query_starts;
+  Size tokens, heads, kv_heads, size, sequences, table_width, page_size, window;
+  Scoring scoring;
+  float* mixed;
+
+  void run() const {
+    std::vector<std::pair<Size, Size>> blocks;
+    for (Size sequence = 0; sequence < sequences; sequence++) {
+      write(sequence);
+      for (Size at = 0; at < query_count(sequence) * group(); at += kQueries) blocks.emplace_back(sequence, at);
+    }
+    std::fill(mixed + query_starts[sequences] * heads * size, mixed + tokens * heads * size, 0.f);
+    pool->run(blocks.size() * kv_heads, [&](Size task) {
+      auto [sequence, at] = blocks[task / kv_heads];
+      if (query_count(sequence) > 1) return attend_many(sequence, task % kv_heads, at);
+      for (Size end = std::min(group(), at + kQueries); at < end;) at += attend_one(sequence, task % kv_heads, at, end - at);
+    });
+  }
+
+ private:
+  Size group() const { return heads / kv_heads; }
+  Size query_count(Size sequence) const { return query_starts[sequence + 1] - query_starts[sequence]; }
+  float scale(Size row) const { return kScaled ? scales[row] : 1; }
+
+  // Calls visit(index, row) for `count` positions. `row` is that of the key in the pool, and the value's is the next.
+  template <class Visit>
+  INLINE void for_rows(Size sequence, Size head, Size first, Size count, const Visit& visit) const {
+    const int32_t* page = page_table + sequence * table_width + first / page_size;
+    for (Size index = 0, slot = first % page_size; index < count; index++, slot++) {
+      if (slot == page_size) page++, slot = 0;
+      visit(index, ((*page * page_size + slot) * kv_heads + head) * 2);
+    }
+  }
+
+  void write_row(const float* from, Size row) const {
+    if constexpr (kScaled) {
+      float peak = 0;
+      for (Size d = 0; d < size; d++) peak = std::max(peak, std::abs(from[d]));
+      float step = scales[row] = peak / 127;
+      for (Size d = 0; d < size; d++) pages[row * size + d] = step ? std::nearbyint(from[d] / step) : 0;
+    } else {
+      for (Size d = 0; d < size; d++) pages[row * size + d] = from[d];
+    }
+  }
+
+  void write(Size sequence) const {
+    Size count = query_count(sequence);
+    for (Size head = 0; head < kv_heads; head++) {
+      for_rows(sequence, head, kv_lengths[sequence] - count, count, [&](Size index, Size row) {
+        Size source = ((query_starts[sequence] + index) * kv_heads + head) * size;
+        write_row(k + source, row);
+        write_row(v + source, row + 1);
+      });
+    }
+  }
+
+  void attend_many(Size sequence, Size head, Size start) const {
+    QueryBlock block(size);
+    Size count = query_count(sequence);
+    for (Size at = start; at < std::min(count * group(), start + kQueries); at++) {
+      Size token = at / group(), end = kv_lengths[sequence] - count + token + 1;
+      block.add((query_starts[sequence] + token) * heads + head * group() + at % group(), std::max<Size>(0, end - window), end);
+    }
+    thread_local Scratch memory;
+    Rows both{memory.floats(2 * kKeys * size), 2 * size};
+    auto fetch = [&](Size first, Size keys) {
+      for_rows(sequence, head, first, keys, [&](Size index, Size row) {
+        for (Size half = 0; half < 2; half++) {
+          for (Size d = 0; d < size; d += kLanes) {
+            store(both[index] + half * size + d, load(pages + (row + half) * size + d) * scale(row + half));
+          }
+        }
+      });
+      return KeysAndValues{both, Rows{both.data + size, both.stride}};
+    };
+    attend_block(block, scoring, q, fetch, mixed, nullptr);
+  }
+
+  // Returns how many heads of the group it took.
+  Size attend_one(Size sequence, Size head, Size at, Size left) const {
+    Size row = query_starts[sequence] * heads + head * group() + at;
+    if (left >= 4) return decode<4>(sequence, head, row), 4;
+    if (left == 3) return decode<3>(sequence, head, row), 3;
+    if (left == 2) return decode<2>(sequence, head, row), 2;
+    return decode<1>(sequence, head, row), 1;
+  }
+
+  // One token has too few queries to fill a vector, so here vectors run along the features.
+  template <int Heads>
+  void decode(Size sequence, Size head, Size query_row) const {
+    Size end = kv_lengths[sequence], first = std::max<Size>(0, end - window), count = end - first;
+    thread_local Scratch memory;
+    thread_local std::vector<Size> row_memory;
+    Size padded = ceil_div(count, kLanes) * kLanes;
+    Rows scores{memory.floats(Heads * padded), padded};
+    row_memory.resize(count + kAhead);
+    Size* rows = row_memory.data();
+    for_rows(sequence, head, first, count, [&](Size index, Size row) { rows[index] = row; });
+    std::fill_n(rows + count, kAhead, rows[0]);
+
+    const float* queries = q + query_row * size;
+    for (Size key = 0; key < count; key++) {
+      const char* ahead = reinterpret_cast<const char*>(pages + rows[key + kAhead] * size);
+      for (Size line = 0; line < 2 * size * Size(sizeof(Stored)); line += 64) __builtin_prefetch(ahead + line);
+      Vec products[Heads] = {};
+      for (Size d = 0; d < size; d += kLanes) {
+        Vec features = load(pages + rows[key] * size + d);
+        UNROLL for (int h = 0; h < Heads; h++) products[h] += features * load(queries + h * size + d);
+      }
+      UNROLL for (int h = 0; h < Heads; h++) scores[h][key] = sum(products[h]) * scale(rows[key]);
+    }
+    float inverse_totals[Heads];
+    for (int h = 0; h < Heads; h++) inverse_totals[h] = 1 / exponentiate(scores[h], count, padded);
+    float* out = mixed + query_row * size;
+    Size d = 0;
+    for (; d + kTileColumns <= size; d += kTileColumns) mix<Heads, kTileVectors>(scores, rows, count, d, inverse_totals, out);
+    for (; d < size; d += kLanes) mix<Heads, 1>(scores, rows, count, d, inverse_totals, out);
+  }
+
+  // Turns products into the softmax's numerators, and returns their sum.
+  float exponentiate(float* scores, Size count, Size padded) const {
+    std::fill(scores + count, scores + padded, scores[0]);
+    Vec peaks = splat(kMasked), total = {};
+    for (Size key = 0; key < padded; key += kLanes) {
+      store(scores + key, scoring(load(scores + key)));
+      peaks = larger(peaks, load(scores + key));
+    }
+    float peak = peaks[0];
+    for (int lane = 1; lane < kLanes; lane++) peak = std::max(peak, peaks[lane]);
+    std::fill(scores + count, scores + padded, kMasked);
+    for (Size key = 0; key < padded; key += kLanes) {
+      store(scores + key, exp(load(scores + key) - peak));
+      total += load(scores + key);
+    }
+    return sum(total);
+  }
+
+  template <int Heads, int Vectors>
+  void mix(Rows weights, const Size* rows, Size count, Size d, const float* inverse_totals, float* out) const {
+    Vec sums[Heads][Vectors] = {};
+    for (Size key = 0; key < count; key++) {
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        Vec features = load(pages + (rows[key] + 1) * size + d + v * kLanes) * scale(rows[key] + 1);
+        UNROLL for (int h = 0; h < Heads; h++) sums[h][v] += features * weights[h][key];
+      }
+    }
+    UNROLL for (int h = 0; h < Heads; h++) {
+      UNROLL for (int v = 0; v < Vectors; v++) store(out + h * size + d + v * kLanes, sums[h][v] * inverse_totals[h]);
+    }
+  }
+
+  static constexpr Size kAhead = 16;
+};

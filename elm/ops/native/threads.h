@@ -1,0 +1,87 @@
+// A pool whose workers spin briefly between jobs. A decode step has hundreds of jobs of a few microseconds each,
+// and waking a sleeping thread takes longer than that.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "simd.h"
+
+class Pool {
+ public:
+  explicit Pool(int threads) : size(threads) {
+    for (int worker = 1; worker < threads; worker++) std::thread([this] { serve(); }).detach();
+  }
+
+  // Calls task(0) to task(count - 1). The caller works too, and alone if the pool is busy with another device.
+  template <class Task>
+  void run(Size count, const Task& task) {
+    std::unique_lock<std::mutex> turn(turn_, std::defer_lock);
+    if (count < 2 || size < 2 || !turn.try_lock()) {
+      for (Size index = 0; index < count; index++) task(index);
+      return;
+    }
+    task_ = &task;
+    call_ = [](const void* erased, Size index) { (*static_cast<const Task*>(erased))(index); };
+    count_ = count;
+    unfinished_.store(count, std::memory_order_relaxed);
+    unclaimed_.store(count);
+    if (sleepers_.load() > 0) {
+      { std::lock_guard<std::mutex> guard(sleep_); }
+      wake_.notify_all();
+    }
+    work();
+    for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; spins++) relax(spins);
+  }
+
+  const int size;
+
+ private:
+  static void relax(int spins) {
+    if (spins % 64 == 63) std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+
+  // A job cannot end while one of its tasks is claimed, so a claim makes its fields safe to read.
+  void work() {
+    for (Size left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0;) {
+      call_(task_, count_ - left);
+      unfinished_.fetch_sub(1, std::memory_order_release);
+    }
+  }
+
+  void serve() {
+    using Clock = std::chrono::steady_clock;
+    for (;; work()) {
+      auto patience = Clock::now() + std::chrono::microseconds(300);
+      for (int spins = 0; unclaimed_.load(std::memory_order_relaxed) <= 0; spins++) {
+        relax(spins);
+        if (spins % 16 == 15 && Clock::now() > patience) sleep();
+      }
+    }
+  }
+
+  void sleep() {
+    std::unique_lock<std::mutex> lock(sleep_);
+    sleepers_++;
+    wake_.wait(lock, [this] { return unclaimed_.load() > 0; });
+    sleepers_--;
+  }
+
+  alignas(64) std::atomic<Size> unclaimed_{0};
+  const void* task_;
+  void (*call_)(const void*, Size);
+  Size count_;
+  alignas(64) std::atomic<Size> unfinished_{0};
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::mutex turn_, sleep_;
+  std::condition_variable wake_;
+};
+
+// Never destroyed, since its workers outlive `main`.
+inline Pool* pool;
