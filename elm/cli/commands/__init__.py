@@ -8,5 +8,6 @@ COMMANDS = (
     "init",
     "validate",
     "train",
+    "eval",
     "schema",
 )

@@ -1,0 +1,101 @@
+"""Score a model on the tasks in eval.tasks.
+
+`perplexity` reads data.eval. Other names are tasks of lm-evaluation-harness. A sweep ranks its jobs by the first
+metric of the first task.
+
+examples:
+  elm eval HuggingFaceTB/SmolLM2-135M data.eval=book.txt
+  elm eval sft.yaml 'eval.tasks=[arc_easy,gsm8k]' eval.limit=200 --json
+  elm eval sft.yaml -m quantization=none,int8,nf4
+"""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import BaseModel
+
+from elm.cli.arguments import add_config, add_multirun, open_config
+from elm.cli.sweep import Score, run_sweep
+from elm.config import RunConfig
+from elm.config.document import Document
+from elm.config.load import compose_run
+from elm.errors import ConfigError
+from elm.evaluate import Results
+from elm.files import write_text
+
+_LOWER_IS_BETTER = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    add_multirun(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON that maps each task to its metrics")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="save that JSON in a new file")
+
+
+def run(arguments: Namespace) -> int | None:
+    out = arguments.out
+    if arguments.multirun:
+        if arguments.json or out:
+            raise ConfigError("-m takes neither --json nor --out. It saves sweep.json, and eval.json for each job.")
+        return run_sweep(Evaluation(arguments.config), arguments.overrides)
+    if out and (out.exists() or not out.parent.is_dir()):
+        raise ConfigError(f"--out {out} must be a new file in a folder that exists.")
+    results = _evaluate(arguments.config, arguments.overrides)
+    print(_json(results) if arguments.json else _table(results))
+    if out:
+        _save(results, out)
+    return None
+
+
+def _evaluate(config: str, overrides: Sequence[str]) -> Results:
+    with open_config(config, overrides) as settings:
+        from elm.builders.evaluation import evaluate
+
+        return evaluate(settings)
+
+
+def _json(results: Results) -> str:
+    return json.dumps(results, indent=2)
+
+
+def _save(results: Results, path: Path) -> None:
+    try:
+        write_text(path, _json(results) + "\n")
+    except OSError as error:
+        raise ConfigError(f"Could not write {path}: {error.strerror}.") from error
+
+
+def _table(results: Results) -> str:
+    rows = [("task", "metric", "value")] + [
+        (task, metric, str(value) if isinstance(value, int) else f"{value:.4f}")
+        for task, metrics in results.items()
+        for metric, value in metrics.items()
+    ]
+    tasks, metrics, values = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(f"{task:<{tasks}}  {metric:<{metrics}}  {value:>{values}}" for task, metric, value in rows)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`elm eval` as a sweep's task."""
+
+    config: str
+    schema: ClassVar[type[BaseModel]] = RunConfig
+
+    def compose(self, overrides: Sequence[str]) -> Document:
+        return compose_run(self.config, overrides)
+
+    def root(self, config: Any) -> Path:
+        return Path(f"{config.trainer.save_directory}-eval")
+
+    def run(self, overrides: Sequence[str], folder: Path) -> Score:
+        results = _evaluate(self.config, overrides)
+        folder.mkdir(exist_ok=True)
+        _save(results, folder / "eval.json")
+        metric, value = next(item for metrics in results.values() for item in metrics.items())
+        return Score(metric, value, higher_is_better=metric.partition(",")[0] not in _LOWER_IS_BETTER)

@@ -1,0 +1,32 @@
+"""The exponential of the mean negative log-likelihood of the scored tokens."""
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float
+from rich.progress import track
+
+from elm.console import console
+from elm.data import Batches
+from elm.evaluate import Metrics
+from elm.models.base import Tokens
+from elm.models.causal_lm import CausalLM
+from elm.models.log_probs import token_log_probs
+
+
+def perplexity(model: CausalLM, windows: Batches) -> Metrics:
+    total, count = 0.0, 0
+    for batch in track(
+        windows, "perplexity", windows.steps_per_epoch, console=console, transient=True, disable=not console.is_terminal
+    ):
+        ids, positions, segments, scored = (
+            model.runtime.layout.put(batch[name], "batch")
+            for name in ("input_ids", "positions", "segment_ids", "trained")
+        )
+        total += np.asarray(_log_probs(model, Tokens(ids, positions, segments), scored)).sum(dtype=np.float64)
+        count += int(batch["trained"].sum())
+    return {"perplexity": float(np.exp(-total / count)), "tokens": count}
+
+
+@jax.jit
+def _log_probs(model: CausalLM, tokens: Tokens, scored: Bool[Array, "batch seq"]) -> Float[Array, "batch seq"]:
+    return token_log_probs(model, model.hidden_states(tokens)[0], tokens.ids, scored)
