@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 from elm.errors import CheckpointError, ConfigError, DataError, ElmError, RequestError, TrainingError
 
 if TYPE_CHECKING:
-    from elm.builders import build_model, build_tokenizer, build_trainer
+    from elm.builders import build_engine, build_model, build_tokenizer, build_trainer
     from elm.config import QuantizationConfig, load_config
+    from elm.infer.params import SamplingParams
 
 # Imported on first use, so that `import elm` is quick and touches no device.
 _HOMES = {
     "QuantizationConfig": "elm.config",
+    "SamplingParams": "elm.infer.params",
+    "build_engine": "elm.builders",
     "build_model": "elm.builders",
     "build_tokenizer": "elm.builders",
     "build_trainer": "elm.builders",
@@ -25,7 +28,9 @@ __all__ = [
     "ElmError",
     "QuantizationConfig",
     "RequestError",
+    "SamplingParams",
     "TrainingError",
+    "build_engine",
     "build_model",
     "build_tokenizer",
     "build_trainer",

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from elm.config import ConfigSource, ModelConfig, load_config
 
 if TYPE_CHECKING:
+    from elm.infer.engine import Engine
     from elm.models.base import Model
     from elm.train.trainer import Trainer
 
@@ -28,6 +29,13 @@ def build_trainer(config: ConfigSource, train_dataset: Any = None, eval_dataset:
     from elm.builders.trainer import TrainerBuilder
 
     return TrainerBuilder(load_config(config)).build(train_dataset, eval_dataset)
+
+
+def build_engine(config: ConfigSource, model: Any = None) -> "Engine":
+    """An engine with `generate`, `stream` and `chat`. Given a `model`, it runs on those weights and loads none."""
+    from elm.builders.engine import EngineBuilder
+
+    return EngineBuilder(load_config(config), model).build()
 
 
 def detect_task(model: ModelConfig) -> str:

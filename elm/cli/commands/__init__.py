@@ -8,6 +8,9 @@ COMMANDS = (
     "init",
     "validate",
     "train",
+    "generate",
+    "chat",
     "eval",
+    "export",
     "schema",
 )

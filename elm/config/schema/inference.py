@@ -1,8 +1,17 @@
 """The `inference` section."""
 
-from pydantic import PositiveInt, SecretStr
+from typing import Annotated, Any
 
-from elm.config.schema.base import Section
+from pydantic import Field, PositiveInt, SecretStr, field_validator
+
+from elm.config.schema.base import InputPath, Section
+
+
+class SpeculationConfig(Section):
+    tokens: int = Field(3, ge=1, le=16)
+    """Tokens guessed ahead in each step."""
+    draft_model: InputPath | None = None
+    """A smaller model with the same tokenizer. Without one, guesses are looked up in the text so far."""
 
 
 class InferenceConfig(Section):
@@ -10,9 +19,35 @@ class InferenceConfig(Section):
     """Prompt and output tokens of one request. By default the model's, capped by memory."""
     max_num_seqs: PositiveInt = 32
     """Sequences that run at once."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """Tokens in one step; a longer prompt takes several. By default 256 on a CPU and 2048 elsewhere."""
+    page_size: PositiveInt = 16
+    """Tokens in one page of the KV pool."""
+    hbm_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The pool's largest share of the memory that the weights leave. By default 0.25 on a CPU and 0.8 elsewhere."""
+    num_pages: PositiveInt | None = None
+    """The pool's exact size, in place of `hbm_utilization`."""
     enable_prefix_caching: bool = True
     """Reuse the keys and values of prompts that begin alike."""
+    extra_stops: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Stop strings that every request gets."""
+    speculation: SpeculationConfig | None = None
+    """Speculative decoding. It leaves the output as it is."""
     served_model_name: str | None = None
     """The name that clients ask for. By default `model.name_or_path`."""
     api_key: SecretStr | None = None
     """The bearer token that the server demands. It is never saved or logged."""
+    max_queued_requests: PositiveInt = 1024
+    """Sequences that the server lets wait beside those that run. Past that it answers 429."""
+
+    @field_validator("extra_stops", mode="before")
+    @classmethod
+    def _one_or_many(cls, stops: Any) -> Any:
+        return () if stops is None else (stops,) if isinstance(stops, str) else stops
+
+    @field_validator("api_key")
+    @classmethod
+    def _is_not_blank(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not key.get_secret_value().strip():
+            raise ValueError("is empty. Give a key, or null for none.")
+        return key

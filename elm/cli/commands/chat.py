@@ -1,0 +1,59 @@
+"""Chat with a model in the terminal.
+
+/clear starts afresh, and /exit or Ctrl-D leaves. Ctrl-C stops an answer.
+
+examples:
+  elm chat HuggingFaceTB/SmolLM2-135M-Instruct
+  elm chat runs/sft/model --system "Answer in one sentence." --temperature 0.3
+"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+
+from elm.cli.arguments import add_config, open_config
+from elm.cli.generation import add_sampling, engine_builder, opening_turns, sampling_fields
+from elm.console import notice
+from elm.errors import ConfigError, DataError, RequestError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    add_sampling(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from elm.infer.params import SamplingParams
+
+    params = SamplingParams(**sampling_fields(arguments))
+    with open_config(arguments.config, arguments.overrides) as config:
+        builder = engine_builder(config)
+        if not builder.chat.has_template:
+            raise ConfigError("is needed, as the tokenizer has none: chatml, llama3 or a file.", "model.chat_template")
+        engine = builder.build()
+    notice("/clear starts afresh, /exit leaves.")
+    turns = opening_turns(arguments)
+    while (line := _read_line()) != "/exit":
+        if line == "/clear":
+            turns = opening_turns(arguments)
+        elif line:
+            question, answer = {"role": "user", "content": line}, ""
+            try:
+                with suppress(KeyboardInterrupt):
+                    for piece in engine.stream([*turns, question], params):
+                        answer += piece.text
+                        print(piece.text, end="", flush=True)
+            except (RequestError, DataError) as error:
+                notice(f"{error} /clear starts afresh.")
+                continue
+            print(flush=True)
+            turns += [question, {"role": "assistant", "content": answer}]
+
+
+def _read_line() -> str:
+    if sys.stdin.isatty():
+        import readline  # noqa: F401  It gives `input` editing and history.
+    try:
+        return input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "").strip()
+    except EOFError:
+        return "/exit"

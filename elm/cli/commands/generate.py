@@ -1,0 +1,59 @@
+"""Complete one prompt, or a file of them.
+
+The completion alone is printed on stdout. Each row of --input has `prompt` or `messages`, and may have sampling
+fields such as `max_tokens`. --output gets the same rows in the same order, with `completion` and `finish_reason`.
+
+examples:
+  elm generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?" --temperature 0
+  elm generate sft.yaml --raw --prompt "Once upon a time" --max-tokens 64
+  elm generate sft.yaml --input prompts.jsonl --output answers.jsonl
+"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from elm.cli.arguments import add_config, open_config
+from elm.cli.generation import add_sampling, engine_builder, opening_turns, sampling_fields
+from elm.console import notice_once
+from elm.errors import ElmError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT")
+    source.add_argument("--input", type=Path, metavar="FILE", help="rows in JSON Lines, JSON, CSV or Parquet")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="a new JSON Lines file for the answers to --input")
+    parser.add_argument("--raw", action="store_true", help="skip the chat template")
+    add_sampling(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from elm.infer.params import SamplingParams
+
+    if (arguments.input is None) != (arguments.output is None):
+        raise ElmError("--input and --output go together.")
+    params = SamplingParams(**sampling_fields(arguments))
+    with open_config(arguments.config, arguments.overrides) as config:
+        builder = engine_builder(config)
+
+        def as_prompt(text: str) -> Any:
+            if builder.chat.has_template and not arguments.raw:
+                return [*opening_turns(arguments), {"role": "user", "content": text}]
+            if arguments.system is not None:
+                raise ElmError("--system needs the chat template, and this prompt is sent without one.")
+            if not arguments.raw:
+                notice_once("The tokenizer has no chat template, so the prompt is continued as it is.")
+            return text
+
+        if arguments.input is not None:
+            from elm.infer.batch import read_batch, write_answers
+
+            batch = read_batch(arguments.input, arguments.output, builder.intake, params, as_prompt)
+            write_answers(builder.build(), batch, arguments.output)
+            return
+        request = builder.intake.request(as_prompt(arguments.prompt), params)
+        for piece in builder.build().follow(request):
+            print(piece.text, end="", flush=True)
+        print()

@@ -1,0 +1,71 @@
+"""How much the engine holds and runs at once, from the `inference` section and the devices' memory."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import jax
+
+from elm.config import InferenceConfig
+from elm.console import notice
+from elm.errors import ConfigError
+from elm.infer.pool import PoolFormat
+from elm.models.causal_lm import CausalLM
+from elm.parallel.hardware import device_memory
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    page_size: int
+    max_length: int
+    seqs: int
+    samples: int
+    """Tokens that one step can draw."""
+    buckets: tuple[int, ...]
+    """The token counts for which a step is compiled."""
+    tolerated_padding: int
+
+    @classmethod
+    def plan(cls, config: InferenceConfig, models: Sequence[CausalLM], int8: bool) -> Self:
+        """`models` are the model and its draft, if it has one. Their weights need not be loaded."""
+        on_cpu, size = models[0].runtime.layout.platform == "cpu", config.page_size
+        positions = models[0].description.architecture.max_positions
+        if (length := config.max_model_len or positions) > positions:
+            raise ConfigError(f"is {length}, and the model has only {positions} positions.", "inference.max_model_len")
+        pages = config.num_pages or min(
+            _pages_that_fit(config, models, int8), config.max_num_seqs * math.ceil(length / size)
+        )
+        if pages * size < length:
+            notice(f"The KV pool holds {pages * size:,} tokens, so that is the longest request, and not {length:,}.")
+        budget = config.max_num_batched_tokens or max(256 if on_cpu else 2048, config.max_num_seqs)
+        buckets = (*(count for count in (1, *(2**power for power in range(2, 20))) if count < budget), budget)
+        samples = max(config.max_num_seqs, 1 + (config.speculation.tokens if config.speculation else 0))
+        padding = 24 if on_cpu else 256
+        return cls(pages, size, min(length, pages * size), config.max_num_seqs, samples, buckets, padding)
+
+    def bucket(self, tokens: int) -> int:
+        return next(bucket for bucket in self.buckets if bucket >= tokens)
+
+    def without_waste(self, tokens: int, fixed: int) -> int:
+        """`tokens`, or the bucket below, if padding would cost more than another step. `fixed` ones must stay."""
+        if self.bucket(tokens) - tokens <= self.tolerated_padding:
+            return tokens
+        return max((bucket for bucket in self.buckets if fixed < bucket < tokens), default=tokens)
+
+
+def _pages_that_fit(config: InferenceConfig, models: Sequence[CausalLM], int8: bool) -> int:
+    layout = models[0].runtime.layout
+    ways = layout.ways("embed") * layout.ways("heads") if layout.shard_weights else 1
+    weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(models)) / ways
+    share = config.hbm_utilization or (0.25 if layout.platform == "cpu" else 0.8)
+    room = share * (device_memory(layout.mesh.devices.flat[0]) - weights)
+    page = sum(PoolFormat(model, int8).bytes_per_token for model in models) * config.page_size
+    if room < page:
+        raise ConfigError(
+            f"of {share} leaves no room for keys and values beside {weights / 1e9:.1f} GB of weights on each device. "
+            "Raise it, quantize, or use more devices.",
+            "inference.hbm_utilization",
+        )
+    return int(room // page)

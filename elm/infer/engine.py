@@ -1,0 +1,189 @@
+"""The engine: requests go in, and each step moves all of them on."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from elm.errors import RequestError
+from elm.infer.capacity import Capacity
+from elm.infer.intake import Intake, Prompt
+from elm.infer.params import SamplingParams
+from elm.infer.results import Completion, FinishReason, Generation
+from elm.infer.runner import Runner, read_report
+from elm.infer.scheduler import Scheduler
+from elm.infer.sequence import Chunk, Request
+from elm.infer.speculation import add_guesses
+from elm.models.causal_lm import CausalLM
+
+Params = SamplingParams | list[SamplingParams] | None
+
+
+class Engine:
+    """Whoever waits for a result takes the steps, so calls from several threads share batches."""
+
+    def __init__(
+        self,
+        model: CausalLM,
+        intake: Intake,
+        capacity: Capacity,
+        *,
+        guesses: int = 0,
+        int8_cache: bool = False,
+        draft: CausalLM | None = None,
+    ) -> None:
+        self.tokenizer = intake.chat.tokenizer
+        self.intake = intake
+        self.scheduler = Scheduler(capacity)
+        self.runner = Runner(model, capacity, int8_cache)
+        self._draft = None if draft is None else Runner(draft, capacity, int8_cache)
+        self._runners = [self.runner, *filter(None, [self._draft])]
+        self._guesses = guesses
+        self._lock = threading.RLock()
+
+    def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Generation]:
+        """One result for each prompt, in order. `params` serve all, or are a list with one for each."""
+        return self.complete([self.intake.request(*pair) for pair in _pair_up(prompts, params)])
+
+    def chat(self, messages: Any, params: Params = None, tools: Any = None, **template_kwargs: Any) -> list[Generation]:
+        """`generate` for a conversation, or a list of them, with tools and variables for the template."""
+        pairs = _pair_up(messages, params)
+        if not all(isinstance(turns, list | tuple) and turns and isinstance(turns[0], Mapping) for turns, _ in pairs):
+            raise RequestError(
+                'A conversation is a list of turns such as {"role": "user", "content": "Hi"}.', "messages"
+            )
+        return self.complete([self.intake.request(*pair, tools, **template_kwargs) for pair in pairs])
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Completion]:
+        """The answer in pieces, one for each token. Closing the iterator ends the request."""
+        return self.follow(self.intake.request(prompt, params))
+
+    def follow(self, request: Request) -> Iterator[Completion]:
+        pieces: deque[Completion] = deque()
+        request.listener = pieces.append
+        self.submit(request)
+        try:
+            unfinished = request.params.n
+            while unfinished:
+                while not pieces:
+                    self.step()
+                unfinished -= pieces[0].finish_reason is not None
+                yield pieces.popleft()
+            _raise_failure(request)
+        finally:
+            self.abort(request)
+
+    def complete(self, requests: list[Request]) -> list[Generation]:
+        try:
+            self.submit(*requests)
+            for request in requests:
+                while not request.finished:
+                    self.step()
+                _raise_failure(request)
+        finally:
+            self.abort(*requests)
+        return [request.result for request in requests]
+
+    def warm_up(self) -> None:
+        """Compile everything now, and not when a request first needs it."""
+        with self._lock:
+            for runner in self._runners:
+                runner.warm_up()
+
+    def set_weights(self, model: CausalLM) -> None:
+        """Use the weights of a model of the same build, where they lie. The prefix cache is dropped."""
+        with self._lock:
+            if self.busy:
+                raise RequestError("Weights cannot change while requests are running.")
+            self.runner.set_weights(model)
+            self.scheduler.pages.forget_names()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def submit(self, *requests: Request) -> None:
+        with self._lock:
+            self.scheduler.waiting.extend(sequence for request in requests for sequence in request.sequences)
+
+    def abort(self, *requests: Request, reason: FinishReason = "abort") -> None:
+        with self._lock:
+            for sequence in (sequence for request in requests for sequence in request.sequences):
+                if not sequence.output.finish_reason:
+                    self.scheduler.remove(sequence)
+                    sequence.end(reason)
+
+    def step(self) -> None:
+        with self._lock:
+            if not self.busy:
+                return
+            try:
+                self._step()
+            except BaseException:
+                self._recover()
+                raise
+
+    def _step(self) -> None:
+        chunks, admitted = self.scheduler.schedule()
+        for sequence in admitted:
+            self.runner.admit(sequence)
+        if self._guesses:
+            add_guesses(chunks, self.scheduler, self._guesses, self._draft)
+        reports, hidden = self.runner.run(chunks)
+        row = offset = 0
+        for chunk in chunks:
+            if chunk.sequence.scores_prompt:
+                self._score_prompt(chunk, np.asarray(hidden)[offset:])
+            self._advance(chunk, reports[row : row + chunk.samples])
+            row, offset = row + chunk.samples, offset + len(chunk.tokens)
+
+    def _advance(self, chunk: Chunk, reports: np.ndarray) -> None:
+        sequence, top = chunk.sequence, chunk.sequence.request.params.logprobs
+        sure = len(chunk.tokens) - max(chunk.samples - 1, 0)
+        sequence.computed = chunk.start + sure
+        for at, token in enumerate(reports[:, 0].tolist()):
+            sequence.accept(token, None if top is None else read_report(reports[at], top))
+            if sequence.output.finish_reason:
+                self.scheduler.remove(sequence)
+                return
+            if chunk.tokens[sure + at : sure + at + 1] != [token]:
+                return
+            sequence.computed += 1
+
+    def _score_prompt(self, chunk: Chunk, hidden: np.ndarray) -> None:
+        request = chunk.sequence.request
+        scored = request.result.prompt_logprobs
+        assert scored is not None and request.params.prompt_logprobs is not None
+        targets = request.result.prompt_token_ids[len(scored) : chunk.start + len(chunk.tokens) + 1]
+        scored += self.runner.score(hidden[len(scored) - 1 - chunk.start :], targets, request.params.prompt_logprobs)
+
+    def _recover(self) -> None:
+        """A step broke off, perhaps by Ctrl-C, so neither the pool nor its books can be trusted."""
+        old, self.scheduler = self.scheduler, Scheduler(self.scheduler.capacity)
+        self.scheduler.waiting, self.scheduler.preemptions = old.waiting, old.preemptions
+        for sequence in old.running:
+            if not sequence.output.finish_reason:
+                sequence.end("error")
+        for runner in self._runners:
+            runner.reset()
+
+
+def _pair_up(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams | None]]:
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if prompts and isinstance(prompts[0], Integral | Mapping):
+        prompts = [prompts]
+    if not isinstance(params, list | tuple):
+        return [(prompt, params) for prompt in prompts]
+    if len(params) != len(prompts):
+        raise RequestError(f"There are {len(prompts)} prompts and {len(params)} sets of parameters.")
+    return list(zip(prompts, params, strict=True))
+
+
+def _raise_failure(request: Request) -> None:
+    if request.error:
+        raise RequestError(request.error, "json_schema")
+    if any(output.finish_reason == "error" for output in request.result.outputs):
+        raise RuntimeError("A step that this request shared with another call failed.")

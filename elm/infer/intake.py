@@ -1,0 +1,85 @@
+"""From what a caller asks to a request that is known to be possible. It touches nothing that a step uses."""
+
+import secrets
+from collections.abc import Mapping
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+from elm.config import InferenceConfig
+from elm.data import Chat
+from elm.data.tokens import require_unicode
+from elm.errors import RequestError
+from elm.infer.grammar import Grammars
+from elm.infer.params import Defaults, SamplingParams
+from elm.infer.results import Completion, Generation
+from elm.infer.sequence import Request, Sequence
+from elm.infer.text import TextStream
+
+Prompt = Any
+"""Plain text, token ids, or a conversation as a list of turns."""
+CONTEXT_TOKENS = 6
+
+
+class Intake:
+    def __init__(
+        self, chat: Chat, config: InferenceConfig, defaults: Defaults, vocab_size: int, max_length: int
+    ) -> None:
+        self.chat, self.max_length = chat, max_length
+        self._config, self._defaults, self._vocab_size = config, defaults, vocab_size
+        self._eos_ids = defaults.eos_ids | chat.stop_ids
+        self._leading_ids = chat.leading_ids
+        self.grammars = Grammars(chat.tokenizer, vocab_size, self._eos_ids)
+
+    def request(self, prompt: Prompt, params: SamplingParams | None, tools: Any = None, /, **variables: Any) -> Request:
+        """`tools` and `variables` are for the template of a conversation."""
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(prompt, str | list | tuple):
+            raise RequestError("A prompt must be text, token ids or a list of turns.", "prompt")
+        is_chat = bool(prompt) and isinstance(prompt[0], Mapping)
+        ids = self.chat.prompt_ids(prompt, tools, **variables) if is_chat else self._plain_ids(prompt)
+        params = self._complete(params or SamplingParams(), ids, "messages" if is_chat else "prompt")
+        outputs = [Completion(index, logprobs=None if params.logprobs is None else []) for index in range(params.n)]
+        request = Request(
+            params,
+            Generation(ids, outputs, None if params.prompt_logprobs is None else [None]),
+            params.stop_token_ids | (frozenset() if params.ignore_eos else self._eos_ids),
+            b"" if self._config.enable_prefix_caching else secrets.token_bytes(16),
+        )
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        matcher = None if params.json_schema is None else self.grammars.matcher(params.json_schema)
+        decode = partial(self.chat.tokenizer.backend_tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+        context, stops = [] if is_chat else ids[-CONTEXT_TOKENS:], (*params.stop, *self._config.extra_stops)
+        for index in range(params.n):
+            text = TextStream(decode, context, stops)
+            request.sequences.append(Sequence(request, index, seed, text, matcher and matcher.deep_copy()))
+        return request
+
+    def _plain_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            ids = self.chat.tokenizer.encode(require_unicode(prompt), add_special_tokens=False, verbose=False)
+            return ids if ids[: len(self._leading_ids)] == self._leading_ids else self._leading_ids + ids
+        if not all(issubclass(kind, Integral) for kind in set(map(type, prompt))):
+            raise RequestError("Token ids must be whole numbers.", "prompt")
+        return list(map(int, prompt))
+
+    def _complete(self, params: SamplingParams, ids: list[int], source: str) -> SamplingParams:
+        if not ids:
+            raise RequestError("The prompt is empty.", source)
+        room, wanted = self.max_length - len(ids), 1 if params.max_tokens is None else params.max_tokens
+        if wanted > room:
+            raise RequestError(
+                f"This model's maximum context length is {self.max_length} tokens. The prompt has {len(ids)}, and the "
+                f"answer needs {wanted}. Shorten the prompt{' or lower max_tokens' if room > 0 else ''}.",
+                source,
+            )
+        for name, tokens in (
+            (source, ids),
+            ("logit_bias", params.logit_bias),
+            ("stop_token_ids", params.stop_token_ids),
+        ):
+            if outside := [token for token in tokens if not 0 <= token < self._vocab_size]:
+                raise RequestError(
+                    f"{name}: {outside[0]} is outside the vocabulary of {self._vocab_size} tokens.", name
+                )
+        return self._defaults.fill(params, room)

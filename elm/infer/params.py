@@ -1,0 +1,89 @@
+"""What a request asks of the sampler, and what the checkpoint says where it does not."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
+
+from elm.errors import CheckpointError, RequestError
+
+MAX_TOP_LOGPROBS = 20
+_DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class SamplingParams(BaseModel):
+    """A field left at None takes its value from `generation_config.json`, and is otherwise off."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    max_tokens: NonNegativeInt | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int | None = None
+    n: int = Field(1, ge=1, le=128)
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field((), max_length=64)
+    stop_token_ids: frozenset[NonNegativeInt] = frozenset()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: TopCount | None = None
+    """Give each output token's log-probability, and those of this many of the likeliest tokens."""
+    prompt_logprobs: TopCount | None = None
+    json_schema: dict[str, Any] | None = None
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**{name: value for name, value in fields.items() if value is not None})
+        except ValidationError as error:
+            raise request_error(error) from None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return (stop,) if isinstance(stop, str) else stop
+
+
+def request_error(error: ValidationError) -> RequestError:
+    fault = error.errors(include_input=False)[0]
+    if not fault["loc"]:
+        return RequestError(f"{fault['msg']}.")
+    place = ".".join(map(str, fault["loc"]))[:200]
+    cause = "This parameter is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
+    return RequestError(f"{place}: {cause}.", place.partition(".")[0])
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The checkpoint's own way of generating."""
+
+    params: SamplingParams
+    eos_ids: frozenset[int]
+
+    @classmethod
+    def read(cls, generation_config: Any, model_config: dict[str, Any]) -> Self:
+        if not isinstance(generation_config, dict):
+            raise CheckpointError("generation_config.json must hold a JSON object.")
+        fields = {name: generation_config.get(name) for name in _DEFAULTED}
+        if generation_config.get("do_sample") is False:
+            fields["temperature"] = 0
+        eos = generation_config.get("eos_token_id", model_config.get("eos_token_id"))
+        try:
+            ends = SamplingParams(stop_token_ids=[eos] if isinstance(eos, int) else eos).stop_token_ids
+            return cls(SamplingParams(max_tokens=generation_config.get("max_new_tokens"), **fields), ends)
+        except RequestError as error:
+            raise CheckpointError(f"generation_config.json cannot be used. {error}") from error
+
+    def fill(self, params: SamplingParams, room: int) -> SamplingParams:
+        """`room` is how many tokens fit after the prompt."""
+        missing = {name: getattr(self.params, name) for name in _DEFAULTED if getattr(params, name) is None}
+        if params.max_tokens is None:
+            missing["max_tokens"] = min(self.params.max_tokens or room, room)
+        return params.model_copy(update=missing)

@@ -1,0 +1,108 @@
+"""A request, and the sequences that answer it."""
+
+import hashlib
+from array import array
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from elm.infer.params import SamplingParams
+from elm.infer.results import Completion, FinishReason, Generation, Logprob
+from elm.infer.sampler import pack_settings
+from elm.infer.text import TextStream
+
+
+@dataclass(eq=False)
+class Request:
+    params: SamplingParams
+    result: Generation
+    stop_ids: Set[int]
+    cache_salt: bytes
+    """Only requests with the same salt share pages."""
+    sequences: list["Sequence"] = field(default_factory=list)
+    listener: Callable[[Completion], None] | None = None
+    """Is called with each new piece."""
+    error: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason for output in self.result.outputs)
+
+
+class Sequence:
+    def __init__(self, request: Request, index: int, seed: int, text: TextStream, matcher: Any) -> None:
+        params = request.params
+        self.request, self.output, self.text, self.matcher = request, request.result.outputs[index], text, matcher
+        self.tokens = list(request.result.prompt_token_ids)
+        self.prompt_length = len(self.tokens)
+        self.max_length = self.prompt_length + (params.max_tokens or 0)
+        self.adjusted = bool(
+            params.presence_penalty
+            or params.frequency_penalty
+            or params.repetition_penalty not in (None, 1)
+            or params.logit_bias
+        )
+        key = np.random.SeedSequence([seed % 2**64, index]).generate_state(2)
+        self.settings = pack_settings(params, key, self.adjusted, matcher is not None)
+        self.computed = 0
+        """Tokens whose keys and values are in the pool."""
+        self.pages: list[int] = []
+        self.named_pages = 0
+        self.slot = -1
+        self._names: list[bytes] = []
+
+    @property
+    def scores_prompt(self) -> bool:
+        scored = self.request.result.prompt_logprobs
+        return scored is not None and self.output.index == 0 and len(scored) < self.prompt_length
+
+    def page_name(self, page: int, page_size: int) -> bytes:
+        while (count := len(self._names)) <= page:
+            tokens = array("i", self.tokens[count * page_size : (count + 1) * page_size]).tobytes()
+            self._names.append(
+                hashlib.sha256((self._names[-1] if count else self.request.cache_salt) + tokens).digest()
+            )
+        return self._names[page]
+
+    def accept(self, token: int, logprob: Logprob | None) -> None:
+        if len(self.tokens) == self.max_length:
+            return self.end("length")
+        if self.matcher is not None and not self.matcher.consume_token(token):
+            self.request.error = f"The JSON schema could not be followed: {self.matcher.get_error()[:500]}"
+            return self.end("error")
+        self.tokens.append(token)
+        is_stop = token in self.request.stop_ids
+        piece = Completion(self.output.index, "" if is_stop else self.text.add(token), [token], logprob and [logprob])
+        if is_stop or self.text.stopped or (self.matcher is not None and self.matcher.is_stopped()):
+            piece.finish_reason = "stop"
+        elif len(self.tokens) == self.max_length:
+            piece.finish_reason = "length"
+        self._emit(piece)
+
+    def end(self, reason: FinishReason) -> None:
+        self._emit(Completion(self.output.index, finish_reason=reason))
+
+    def _emit(self, piece: Completion) -> None:
+        output = self.output
+        if piece.finish_reason:
+            piece.text += self.text.flush()
+        output.text += piece.text
+        output.token_ids += piece.token_ids
+        if output.logprobs is not None:
+            output.logprobs += piece.logprobs or ()
+        output.finish_reason = piece.finish_reason
+        if self.request.listener is not None:
+            self.request.listener(piece)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A sequence's part of one step."""
+
+    sequence: Sequence
+    start: int
+    tokens: list[int]
+    samples: int
+    """How many of the last tokens have their successor drawn: none in mid-prompt, more than one with guesses."""

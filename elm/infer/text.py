@@ -1,0 +1,48 @@
+"""Tokens into text as they come, holding back half characters and what may become a stop string."""
+
+from collections.abc import Callable, Sequence
+
+REPLACEMENT = "\ufffd"
+
+
+class TextStream:
+    def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int], stops: Sequence[str]) -> None:
+        """`context` is the end of the prompt, without which some tokenizers would drop a leading space."""
+        self.stopped = False
+        self._decode, self._stops = decode, stops
+        self._window = list(context)
+        self._read = len(self._window)
+        self._known = len(decode(self._window).rstrip(REPLACEMENT))
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        """The text that is now safe to send."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip(REPLACEMENT)
+        new, self._known = whole[self._known :], max(self._known, len(whole))
+        if new and len(whole) == len(text):
+            del self._window[: self._read]
+            self._read, self._known = len(self._window), len(self._decode(self._window))
+        return self._release(self._held + new) if self._stops else new
+
+    def flush(self) -> str:
+        """What was held for a stop string that never came. A character that was cut off is left out."""
+        held, self._held = self._held, ""
+        return held
+
+    def _release(self, text: str) -> str:
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        safe = min(partial_match(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def partial_match(text: str, marker: str) -> int:
+    """Where the longest end of `text` that begins `marker` starts; the length of `text` if there is none."""
+    at = text.find(marker[0], max(len(text) - len(marker), 0))
+    while at >= 0 and not marker.startswith(text[at:]):
+        at = text.find(marker[0], at + 1)
+    return len(text) if at < 0 else at
