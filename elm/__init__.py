@@ -9,16 +9,20 @@ if TYPE_CHECKING:
     from elm.builders import build_engine, build_model, build_tokenizer, build_trainer
     from elm.config import QuantizationConfig, load_config
     from elm.infer.params import SamplingParams
+    from elm.models.quantizer import Quantizer
+    from elm.merging.run import merge
 
 # Imported on first use, so that `import elm` is quick and touches no device.
 _HOMES = {
     "QuantizationConfig": "elm.config",
+    "Quantizer": "elm.models.quantizer",
     "SamplingParams": "elm.infer.params",
     "build_engine": "elm.builders",
     "build_model": "elm.builders",
     "build_tokenizer": "elm.builders",
     "build_trainer": "elm.builders",
     "load_config": "elm.config",
+    "merge": "elm.merging.run",
 }
 
 __all__ = [
@@ -27,6 +31,7 @@ __all__ = [
     "DataError",
     "ElmError",
     "QuantizationConfig",
+    "Quantizer",
     "RequestError",
     "SamplingParams",
     "TrainingError",
@@ -35,6 +40,7 @@ __all__ = [
     "build_tokenizer",
     "build_trainer",
     "load_config",
+    "merge",
 ]
 
 

@@ -2,24 +2,25 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 
 from elm.checkpoint.adapter import load_adapter, open_adapter
 from elm.checkpoint.load import load_weights
+from elm.checkpoint.quantized import stored_plan
 from elm.checkpoint.source import TensorSource, fingerprint, open_weights
 from elm.config import LoaderConfig, ModelConfig, QuantizationConfig, RunConfig, ShardingConfig
 from elm.console import notice_once
-from elm.errors import ConfigError
 from elm.hub import Repository
-from elm.layers.weights import initialize
+from elm.layers.weights import initialize, named_weights
 from elm.models.base import Model
 from elm.models.causal_lm import CausalLM
 from elm.models.description import Description, describe
+from elm.models.quantizer import Quantizer, apply_plan
 from elm.ops.runtime import Runtime
 from elm.parallel.hardware import has_bf16_units, prepare_process
 from elm.parallel.layout import Layout
@@ -70,27 +71,36 @@ class ModelBuilder:
 
     def abstract(self) -> Model:
         """The model with shapes in place of weights. Only `config.json` is read."""
-        layout, description, loader = self.layout, self.description, self.resolved_loader
-        assert loader.attention != "auto"
-        if self.quantization is not None:
-            raise ConfigError("is not supported yet.", "quantization")
-        runtime = Runtime(layout, DTYPES[loader.dtype], DTYPES[loader.param_dtype], loader.precision, loader.attention)
-        return CausalLM(description, runtime)
+        model = self._as_stored()
+        Quantizer(self.quantization).quantize_linears(model, verbose=False)
+        return model
 
     def build(self) -> Model:
-        model = self.abstract()
+        model, quantizer = self._as_stored(), Quantizer(self.quantization)
+        parameters = sum(math.prod(weight.get_value().shape) for _, weight in named_weights(model))
         if self.model.adapter is not None:
             load_adapter(model, Repository(self.model.adapter))
         if self.model.from_scratch:
             initialize(model, self.layout, self.seed)
+            quantizer.quantize_linears(model)
         else:
-            load_weights(model, self.source)
+            # Quantized while abstract, each tensor is packed as it is read.
+            load_weights(quantizer.quantize_linears(model), self.source)
         axes = " ".join(f"{name}={size}" for name, size in self.layout.mesh.shape.items() if size > 1)
         notice_once(
-            f"Loaded {self.model.name_or_path}: {model.task}, "
-            f"{sum(weight.size for weight in jax.tree.leaves(model)) / 1e6:,.1f}M parameters, "
+            f"Loaded {self.model.name_or_path}: {model.task}, {parameters / 1e6:,.1f}M parameters, "
             f"on {self.layout.mesh.size} {self.layout.platform} {f'devices ({axes})' if axes else 'device'}."
         )
+        return model
+
+    def _as_stored(self) -> Model:
+        layout, description, loader = self.layout, self.description, self.resolved_loader
+        assert loader.attention != "auto"
+        dtypes = DTYPES[loader.dtype], DTYPES[loader.param_dtype]
+        use_kernel = self.quantization is None or self.quantization.use_kernel
+        model = CausalLM(description, Runtime(layout, *dtypes, loader.precision, loader.attention, use_kernel))
+        if not self.model.from_scratch:
+            apply_plan(model, stored_plan(description))
         return model
 
     def fingerprint(self) -> str:

@@ -16,11 +16,15 @@ from elm.errors import ConfigError
 from elm.layers.weights import initialize
 from elm.models.base import Model
 from elm.models.lora import adapted_parts, attach_lora
+from elm.models.quantizer import plan_of, without_simulation
+from elm.ops.stored import is_stored
 from elm.parallel.hardware import device_memory
+from elm.report import write_run_report
 from elm.train.memory import activation_bytes, state_bytes
 from elm.train.objectives.base import Objective
 from elm.train.objectives.sft import Sft
 from elm.train.run_directory import RunDirectory, RunSettings
+from elm.train.state import weights_of
 from elm.train.trainer import Trainer
 
 
@@ -57,6 +61,12 @@ class TrainerBuilder:
                 "needs trainer.lora to train on. To train every weight, merge it first with `elm export`.",
                 "model.adapter",
             )
+        if trainer.lora is None and any(map(is_stored, weights_of(self.models.abstract()).values())):
+            raise ConfigError(
+                "packs the weights, and packed weights cannot train. Add trainer.lora for QLoRA, "
+                "or set quantization.simulate for quantization-aware training.",
+                "quantization",
+            )
         if trainer.total_batch_size % layout.ways("batch"):
             notice(
                 f"trainer.total_batch_size {trainer.total_batch_size} does not divide over "
@@ -81,10 +91,16 @@ class TrainerBuilder:
         return model
 
     def _write_results(self, chat: Chat, model: Model) -> None:
-        path = self.directory.path
+        path, quantized = self.directory.path, bool(plan_of(model))
         if self.config.trainer.lora is not None:
             export_adapter(model, path / "adapter", replace=True)
-        drift = export_model(model, chat.tokenizer, path / "model", replace=True)
+            if quantized:
+                notice("The adapter is merged into the quantized base that it trained on, unpacked, not the original.")
+        elif quantized:
+            notice("The weights are saved unrounded. `elm export` with the same `quantization` packs them.")
+            model = without_simulation(model)
+        write_run_report(path)
+        drift = export_model(model, chat.tokenizer, path / "model", replace=True, packed=False)
         notice(f"Saved {path / 'model'}. Read back, its logits are within {drift:.1e} of the trained model's.")
 
 

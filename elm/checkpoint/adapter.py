@@ -48,7 +48,7 @@ def load_adapter(model: Model, repository: Repository) -> None:
         raise CheckpointError(
             f"{repository.name} holds {left[0]}, which adapts no linear layer of {model.description.repository.name}."
         )
-    load_bindings(wanted, source, model.runtime.layout)
+    load_bindings(wanted, source, model.runtime)
 
 
 def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None:

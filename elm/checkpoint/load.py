@@ -1,20 +1,25 @@
 """Fill an abstract model from a tensor source. Each device's part is read by itself, straight into its place."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Sharding
 
+from elm.checkpoint.quantized import CODES, SCALES
 from elm.checkpoint.source import Index, TensorSource
 from elm.errors import CheckpointError
-from elm.layers.weights import full_axes, is_stacked
+from elm.layers.weights import is_stacked, weight_sharding
 from elm.models.base import Model
-from elm.parallel.layout import Layout
+from elm.ops.runtime import Runtime
+from elm.quant.packed import Packed, pack
 
-_PIECE_VALUES = 2**21
+# Tensors are read in pieces of so many values, which bounds the memory that loading needs beyond the weights.
+_PIECE_VALUES = 2**20
 
 
 class Binding(NamedTuple):
@@ -23,9 +28,13 @@ class Binding(NamedTuple):
     weight: nnx.Variable
     tensors: Sequence[str | None]
 
-    @property
-    def tensor_shape(self) -> tuple[int, ...]:
-        return self.weight.get_value().shape[is_stacked(self.weight) :]
+    def is_stored_packed(self, source: TensorSource) -> bool:
+        return isinstance(self.weight.get_value(), Packed) and f"{self.tensors[0]}{CODES}" in source.tensors
+
+    def shapes(self, source: TensorSource) -> dict[str, tuple[int, ...]]:
+        value, stacked = self.weight.get_value(), is_stacked(self.weight)
+        parts = {CODES: value.codes, SCALES: value.scales} if self.is_stored_packed(source) else {"": value}
+        return {name + end: part.shape[stacked:] for name in self.tensors if name for end, part in parts.items()}
 
 
 def bindings(model: Model) -> Iterator[Binding]:
@@ -36,13 +45,13 @@ def bindings(model: Model) -> Iterator[Binding]:
 
 
 def load_weights(model: Model, source: TensorSource) -> None:
-    load_bindings(list(bindings(model)), source, model.runtime.layout)
+    load_bindings(list(bindings(model)), source, model.runtime)
 
 
-def load_bindings(wanted: Sequence[Binding], source: TensorSource, layout: Layout) -> None:
-    check_tensors({name: binding.tensor_shape for binding in wanted for name in binding.tensors if name}, source)
+def load_bindings(wanted: Sequence[Binding], source: TensorSource, runtime: Runtime) -> None:
+    check_tensors({name: shape for binding in wanted for name, shape in binding.shapes(source).items()}, source)
     for binding in wanted:
-        binding.weight.set_value(_load(binding, source, layout))
+        binding.weight.set_value(jax.block_until_ready(_load(binding, source, runtime)))
 
 
 def check_tensors(shapes: Mapping[str, tuple[int, ...]], source: TensorSource) -> None:
@@ -57,34 +66,67 @@ def check_tensors(shapes: Mapping[str, tuple[int, ...]], source: TensorSource) -
         raise CheckpointError(f"The weights of {source.name} do not fit the model: {'; '.join(faults[:5])}{more}.")
 
 
-def _load(binding: Binding, source: TensorSource, layout: Layout) -> jax.Array:
+def _load(binding: Binding, source: TensorSource, runtime: Runtime) -> jax.Array | Packed:
+    abstract, sharding = binding.weight.get_value(), weight_sharding(binding.weight, runtime.layout)
+
+    def copy(part: Any, ending: str = "") -> jax.Array:
+        def read_shard(index: Index) -> np.ndarray:
+            shard = _aligned_zeros(index, part.dtype)
+            for place, tensor, piece in _pieces(binding, index):
+                shard[place] = source.read(tensor + ending, piece)
+            return shard
+
+        return _place(part.shape, sharding, read_shard)
+
+    if not isinstance(abstract, Packed):
+        return copy(abstract)
+    if binding.is_stored_packed(source):
+        return Packed(copy(abstract.codes, CODES), copy(abstract.scales, SCALES), abstract.scheme, abstract.padding)
+    return _load_and_pack(binding, source, sharding, runtime.param_dtype)
+
+
+def _load_and_pack(binding: Binding, source: TensorSource, sharding: Sharding, dtype: np.dtype) -> Packed:
     abstract = binding.weight.get_value()
 
-    def read_shard(index: Any) -> np.ndarray:
-        index = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, abstract.shape, strict=True))
-        shard = _aligned_zeros([part.stop - part.start for part in index], abstract.dtype)
-        if is_stacked(binding.weight):
-            for layer, tensor in zip(shard, binding.tensors[index[0]], strict=True):
-                _fill(layer, source, tensor, index[1:])
-        else:
-            _fill(shard, source, binding.tensors[0], index)
-        return shard
+    @cache
+    def pack_rows(*bounds: tuple[int, int]) -> list[np.ndarray]:
+        rows = tuple(slice(*bound) for bound in bounds)
+        parts = [_aligned_zeros((*rows, slice(0, part.shape[-1])), part.dtype) for part in jax.tree.leaves(abstract)]
+        for place, tensor, piece in _pieces(binding, (*rows, slice(0, abstract.shape[-1]))):
+            # Rounded as a loaded weight would be, so that quantizing now or later gives the same codes.
+            packed = pack(source.read(tensor, piece).astype(dtype).astype(np.float32), abstract.scheme)
+            parts[0][place], parts[1][place] = packed.codes, packed.scales
+        return parts
 
-    sharding = layout.weight_sharding(full_axes(binding.weight), abstract.shape)
-    return jax.make_array_from_callback(abstract.shape, sharding, read_shard).block_until_ready()
+    def place(number: int, shape: tuple[int, ...]) -> jax.Array:
+        return _place(shape, sharding, lambda at: pack_rows(*((s.start, s.stop) for s in at[:-1]))[number][..., at[-1]])
 
-
-def _fill(target: np.ndarray, source: TensorSource, tensor: str | None, index: Index) -> None:
-    if tensor is None:
-        return
-    rows = max(1, _PIECE_VALUES // math.prod(target.shape[1:]))
-    for at in range(0, len(target), rows):
-        piece = slice(index[0].start + at, min(index[0].start + at + rows, index[0].stop))
-        target[at : at + rows] = source.read(tensor, (piece, *index[1:]))
+    return Packed(place(0, abstract.codes.shape), place(1, abstract.scales.shape), abstract.scheme, abstract.padding)
 
 
-def _aligned_zeros(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+def _place(shape: tuple[int, ...], sharding: Sharding, read_shard: Callable[[Index], np.ndarray]) -> jax.Array:
+    def read(index: Any) -> np.ndarray:
+        return read_shard(tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True)))
+
+    return jax.make_array_from_callback(shape, sharding, read)
+
+
+def _pieces(binding: Binding, index: Index) -> Iterator[tuple[Any, str, Index]]:
+    """Cover a shard: for each piece, its place in the shard, its tensor, and its index in that tensor."""
+    stacked = is_stacked(binding.weight)
+    rows, *columns = index[stacked:]
+    step = max(1, _PIECE_VALUES // math.prod(part.stop - part.start for part in columns))
+    for layer, tensor in enumerate(binding.tensors[index[0]] if stacked else binding.tensors):
+        for start in range(rows.start, rows.stop, step):
+            stop = min(start + step, rows.stop)
+            place = slice(start - rows.start, stop - rows.start)
+            if tensor is not None:
+                yield (layer, place) if stacked else place, tensor, (slice(start, stop), *columns)
+
+
+def _aligned_zeros(index: Index, dtype: np.dtype) -> np.ndarray:
     """The CPU back end adopts memory that is aligned to 64 bytes, and copies any other."""
+    shape = [part.stop - part.start for part in index]
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

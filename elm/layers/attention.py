@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from elm.layers.architecture import Architecture
-from elm.layers.linear import Linear
+from elm.layers.linear import Linear, project
 from elm.ops.attention import attend
 from elm.ops.paged_attention import KVCache, attend_paged
 from elm.ops.rope import Rotation, rotate
@@ -28,19 +28,19 @@ class Attention(nnx.Module):
     def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
         hidden, size = architecture.hidden_size, architecture.head_size
         linear = partial(Linear, runtime=runtime, std=architecture.init_std)
-        project = partial(linear, hidden, axes=("heads", "embed"), bias=architecture.qkv_bias)
+        to_heads = partial(linear, hidden, axes=("heads", "embed"), bias=architecture.qkv_bias)
         self.runtime = runtime
         self.head_size = size
         self.scoring = Scoring(size**-0.5)
-        self.q_proj = project(architecture.heads * size)
-        self.k_proj = project(architecture.kv_heads * size)
-        self.v_proj = project(architecture.kv_heads * size)
+        self.q_proj = to_heads(architecture.heads * size)
+        self.k_proj = to_heads(architecture.kv_heads * size)
+        self.v_proj = to_heads(architecture.kv_heads * size)
         self.o_proj = linear(architecture.heads * size, hidden, ("embed", "heads"), bias=architecture.output_bias)
 
     def __call__(
         self, x: Float[Array, "batch seq embed"], context: Context, cache: KVCache | None
     ) -> tuple[Float[Array, "batch seq embed"], KVCache | None]:
-        q, k, v = (self._heads(projection(x)) for projection in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = map(self._heads, project(x, [self.q_proj, self.k_proj, self.v_proj]))
         if context.rotation is not None:
             q, k = rotate(q, context.rotation), rotate(k, context.rotation)
         if cache is None:

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from elm.layers.architecture import Architecture
-from elm.layers.linear import Linear
+from elm.layers.linear import Linear, project
 from elm.ops.runtime import Runtime
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -34,5 +34,6 @@ class Mlp(nnx.Module):
         self.down_proj = linear(inner, hidden, ("embed", "mlp"))
 
     def __call__(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq embed"]:
-        inner = ACTIVATIONS[self.activation](self.gate_proj(x).astype(jnp.float32)) * self.up_proj(x)
+        gate, up = project(x, [self.gate_proj, self.up_proj])
+        inner = ACTIVATIONS[self.activation](gate.astype(jnp.float32)) * up
         return self.down_proj(self.runtime.layout.constrain(inner, "batch", "seq", "mlp"))

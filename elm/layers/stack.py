@@ -1,6 +1,8 @@
 """The layers of a model. Their weights are stacked and scanned, so that compile time does not grow with depth."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -16,6 +18,7 @@ from elm.ops.paged_attention import KVCache
 from elm.ops.residuals import KEPT_ONLY
 from elm.ops.runtime import Runtime
 from elm.ops.scoring import NO_WINDOW
+from elm.ops.stored import Indexed, is_stored
 
 
 class LayerStack(nnx.Module):
@@ -23,7 +26,7 @@ class LayerStack(nnx.Module):
 
     def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
         self.kinds = architecture.layers
-        self.spans = (range(len(self.kinds)),)
+        self.spans: tuple[range, ...] = (range(len(self.kinds)),)
         self.runs = nnx.List([_stacked(Block(architecture, runtime), len(span)) for span in self.spans])
 
     def __call__(
@@ -39,18 +42,50 @@ class LayerStack(nnx.Module):
             lambda *tables: jnp.stack(tables), *(rope and rope.rotation(positions) for rope in ropes)
         )
         rope_of_layer = jnp.array([ropes.index(kind.rope) for kind in self.kinds])
-        windows = jnp.array([kind.window or NO_WINDOW for kind in self.kinds])
+        windows = [kind.window or NO_WINDOW for kind in self.kinds]
 
-        def apply(carry: Any, layer_and_block: tuple[Array, Block]) -> tuple[Any, None]:
-            layer, block = layer_and_block
+        def apply(block: Block, layer: Array, x: Array, cache: KVCache | None) -> tuple[Array, KVCache | None]:
             rope = rope_of_layer[layer] if len(ropes) > 1 else 0
             rotation = jax.tree.map(lambda tables: tables[rope], rotations)
-            return block(carry[0], Context(layer, segment_ids, rotation, windows[layer]), carry[1]), None
+            window = jnp.asarray(windows)[layer] if len(set(windows)) > 1 else jnp.int32(windows[0])
+            return block(x, Context(layer, segment_ids, rotation, window), cache)
 
-        step = jax.checkpoint(apply, prevent_cse=False, policy=None if remat else KEPT_ONLY)
+        @partial(jax.checkpoint, prevent_cse=False, policy=None if remat else KEPT_ONLY)
+        def apply_sliced(x: Array, block_and_layer: tuple[Block, Array]) -> tuple[Array, None]:
+            return apply(*block_and_layer, x, None)
+
+        def apply_in_place(run: Block, first: int, layer: Array, carry: Any) -> Any:
+            return apply(_layer_of(run, layer - first if first else layer), layer, *carry)
+
         for span, run in zip(self.spans, self.runs, strict=True):
-            (x, cache), _ = jax.lax.scan(step, (x, cache), (np.array(span, np.int32), run))
+            if cache is None:
+                x, _ = jax.lax.scan(apply_sliced, x, (run, np.array(span, np.int32)))
+            else:
+                x, cache = jax.lax.fori_loop(
+                    span.start, span.stop, partial(apply_in_place, run, span.start), (x, cache)
+                )
         return x, cache
+
+    def split(self, starts: Collection[int]) -> None:
+        """Begin a new run at each of these layers, so that it can take another format than the one before."""
+        spans, runs = [], []
+        for span, run in zip(self.spans, self.runs, strict=True):
+            for start, stop in pairwise([*(layer for layer in span if layer in (*starts, span.start)), span.stop]):
+                rows = slice(start - span.start, stop - span.start)
+                spans.append(range(start, stop))
+                runs.append(run if spans[-1] == span else jax.tree.map(partial(_take, rows), run))
+        self.spans, self.runs = tuple(spans), nnx.List(runs)
+
+
+def _take(rows: slice, leaf: Any) -> Any:
+    return jax.eval_shape(lambda x: x[rows], leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf[rows]
+
+
+def _layer_of(run: Block, index: Array) -> Block:
+    def pick(stack: Any) -> Any:
+        return Indexed(stack, index) if len(stack.shape) > 2 else jax.lax.dynamic_index_in_dim(stack, index, 0, False)
+
+    return jax.tree.map(pick, run, is_leaf=is_stored)
 
 
 def _stacked(block: Block, count: int) -> Block:

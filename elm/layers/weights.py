@@ -8,7 +8,9 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import NamedSharding
 
+from elm.ops.stored import dividing_shape
 from elm.parallel.layout import Axes, Layout
 
 # A number is the deviation of a normal distribution. "fan_in" is uniform within ±1/√inputs.
@@ -24,8 +26,10 @@ def is_stacked(weight: nnx.Variable) -> bool:
     return len(weight.get_value().shape) > len(weight.axes)
 
 
-def full_axes(weight: nnx.Variable) -> Axes:
-    return ("layers", *weight.axes) if is_stacked(weight) else weight.axes
+def weight_sharding(weight: nnx.Variable, layout: Layout) -> NamedSharding:
+    """A packed weight's codes and scales both take it."""
+    axes = ("layers", *weight.axes) if is_stacked(weight) else weight.axes
+    return layout.weight_sharding(axes, dividing_shape(weight.get_value()))
 
 
 def named_weights(module: nnx.Module) -> Iterator[tuple[str, nnx.Param]]:
@@ -40,7 +44,7 @@ def initialize(module: nnx.Module, layout: Layout, seed: int) -> None:
         if isinstance(value := weight.get_value(), jax.ShapeDtypeStruct):
             key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
             draw = partial(_draw, shape=value.shape, dtype=value.dtype, start=weight.start)
-            weight.set_value(jax.jit(draw, out_shardings=layout.weight_sharding(full_axes(weight), value.shape))(key))
+            weight.set_value(jax.jit(draw, out_shardings=weight_sharding(weight, layout))(key))
 
 
 def _draw(key: jax.Array, shape: tuple[int, ...], dtype: Any, start: Start) -> jax.Array:

@@ -1,6 +1,7 @@
 """What models of every task have in common."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
 from elm.errors import DataError
+from elm.layers.linear import Embedding
 from elm.layers.stack import weighted_modules
 from elm.models.description import Description
 from elm.ops.runtime import Runtime
@@ -40,6 +42,15 @@ class Model(nnx.Module):
     @property
     def task(self) -> str:
         return self.description.task
+
+    @property
+    def tied_table(self) -> Embedding | None:
+        """The token table, where it is also the output head."""
+        return None
+
+    def set_runtime(self, **changes: Any) -> None:
+        runtime = replace(self.runtime, **changes)
+        self.set_attributes(runtime=runtime, raise_if_not_found=False)
 
     def parts(self) -> Iterator[Part]:
         for path, span, module in weighted_modules(self):

@@ -50,6 +50,10 @@ class CausalLM(Model):
         x, cache = self.layers(self.embedding(tokens.ids), tokens.positions, tokens.segment_ids, cache, remat)
         return self.norm(x), cache
 
+    @property
+    def tied_table(self) -> Embedding | None:
+        return self.embedding if self.head is None else None
+
     def vocabulary_head(self) -> VocabularyHead:
         return VocabularyHead(self.embedding if self.head is None else self.head)
 

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from elm.ops.blockwise_attention import blockwise_attention
-from elm.ops.matmul import contract
+from elm.ops.contract import contract
 from elm.ops.native import attention as native
-from elm.ops.native.library import available
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 from elm.ops.scoring import MASKED, Scoring, Spans
@@ -28,13 +27,14 @@ def attend(
     layout = runtime.layout
 
     def attend_shard(q: Array, k: Array, v: Array, spans: Spans) -> Array:
-        if runtime.attention == "flash" and q.shape[-1] % native.HEAD_MULTIPLE == 0 and available(layout.platform):
-            return native.flash_attention(q, k, v, spans, scoring)
+        if runtime.attention == "flash" and native.serves(q, layout.platform):
+            return native.flash_attention(q, k, v, spans, scoring, runtime.dtype)
+        q, k, v = (x.astype(runtime.dtype) for x in (q, k, v))
         if runtime.attention == "flash":
             return blockwise_attention(q, k, v, spans, scoring, runtime.precision)
         keys = jnp.arange(k.shape[1])
         visible = (spans[0][..., None] <= keys) & (keys < spans[1][..., None])
-        return masked_attention(q, k, v, visible, scoring, runtime.precision)
+        return keep(masked_attention(q, k, v, visible, scoring, runtime.precision), runtime.dtype)
 
     copies = kv_head_copies(q.shape[2], k.shape[2], layout.ways("heads"))
     k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
@@ -63,4 +63,4 @@ def masked_attention(
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[-1])
     scores = scoring(contract("bqhgd,bkhd->bhgqk", grouped, k, precision))
     weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED))
-    return keep(contract("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v, precision).reshape(q.shape).astype(q.dtype))
+    return contract("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v, precision).reshape(q.shape).astype(q.dtype)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from elm.ops.matmul import contract
-from elm.ops.residuals import keep
+from elm.ops.contract import contract
+from elm.ops.residuals import keep_residual
 from elm.ops.scoring import MASKED, Scoring, Spans
 
 BLOCK = 128
@@ -63,7 +63,9 @@ def _forward(scoring: Scoring, precision: str, q: Array, k: Array, v: Array, spa
         mixed, total, peak = jax.lax.fori_loop(*_key_blocks(seen), add_keys, start)
         return (mixed / total).astype(q.dtype), peak + jnp.log(total)
 
-    mixed, log_total = (keep(_joined(x)) for x in jax.lax.map(attend_block, jnp.arange(q.shape[1] // BLOCK)))
+    mixed, log_total = (
+        keep_residual(_joined(x), x.dtype) for x in jax.lax.map(attend_block, jnp.arange(q.shape[1] // BLOCK))
+    )
     return mixed, (q, k, v, spans, mixed, log_total)
 
 

@@ -1,45 +1,86 @@
-"""The product of activations and a weight stored [out, in], as Hugging Face stores it."""
+"""Products of activations and weights stored [out, in], as Hugging Face stores them."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
+from elm.ops.contract import contract
+from elm.ops.native import matmul as native
 from elm.ops.runtime import Runtime
+from elm.ops.stored import Stored, dense, dividing_shape, is_stored
+from elm.parallel.layout import Axes
+
+Kernel = Callable[[Array, Sequence[Stored]], list[Array]]
 
 
-def matmul(x: Float[Array, "... in"], weight: Float[Array, "out in"], runtime: Runtime) -> Float[Array, "... out"]:
-    """Multiply in the runtime's dtype, and return the fp32 sums."""
-    return _product(x.astype(runtime.dtype), weight, runtime)
+def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
+    """Multiply by each weight in the runtime's dtype, and return the fp32 sums. The weights share their `axes`."""
+    if len({native.encoding(weight) for weight in weights}) > 1:
+        return [matmul(x, [weight], axes, runtime)[0] for weight in weights]
+    return _products(x.astype(runtime.activation_dtype), list(weights), axes, runtime)
 
 
-def contract(spec: str, a: Array, b: Array, precision: str) -> Array:
-    """An einsum with fp32 sums. On a CPU nothing else reaches the bf16 units."""
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+def reference(x: Array, weights: Sequence[Stored], runtime: Runtime) -> list[Array]:
+    return [_in_xla("...i,oi->...o", x, dense(weight), runtime) for weight in weights]
+
+
+def _in_xla(spec: str, a: Array, b: Array, runtime: Runtime) -> Array:
+    return contract(spec, a.astype(runtime.dtype), b.astype(runtime.dtype), runtime.precision)
+
+
+def _kernel(weights: Sequence[Stored], runtime: Runtime) -> Kernel | None:
+    # Across devices XLA does better with plain weights, since it overlaps their exchange with the work.
+    worthwhile = runtime.layout.mesh.size == 1 or is_stored(weights[0])
+    if runtime.cpu_kernels and worthwhile and native.encoding(weights[0]):
+        return partial(native.matmul, in_bf16=runtime.dtype == jnp.bfloat16)
+    return None
+
+
+def _on_shards(kernel: Kernel, x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
+    """Each device multiplies its tensor-parallel part, after gathering what fsdp has split."""
+    layout = runtime.layout
+    axes = tuple(None if axis == "embed" else axis for axis in axes)
+    outputs, inputs = zip(*(layout.spec(axes, dividing_shape(weight)) for weight in weights), strict=True)
+    tokens = layout.spec(("batch", "seq", *[None] * x.ndim)[: x.ndim - 1], x.shape[:-1])
+
+    def spec(output: tuple[str, ...] | None, part: Array) -> PartitionSpec:
+        return PartitionSpec(*(*[None] * part.ndim, output, inputs[0])[2:]) if part.ndim else PartitionSpec()
+
+    def multiply(x: Array, weights: list[Stored]) -> list[Array]:
+        products = list(kernel(x, weights))
+        return jax.lax.psum(products, inputs[0]) if inputs[0] else products
+
+    parts = [jax.tree.map(partial(spec, output), weight) for output, weight in zip(outputs, weights, strict=True)]
+    results = [PartitionSpec(*tokens, output) for output in outputs]
+    return layout.on_shards(multiply, (PartitionSpec(*tokens, inputs[0]), parts), results)(x, weights)
 
 
 # Left to itself, autodiff would multiply the fp32 cotangent as it is, at half the speed or less.
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _product(x: Array, weight: Array, runtime: Runtime) -> Array:
-    return contract("...i,oi->...o", x, weight.astype(x.dtype), runtime.precision)
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _products(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
+    kernel = _kernel(weights, runtime)
+    return reference(x, weights, runtime) if kernel is None else _on_shards(kernel, x, weights, axes, runtime)
 
 
-def _product_forward(x: Array, weight: Array, runtime: Runtime) -> tuple[Array, tuple[Array, Array]]:
-    return _product(x, weight, runtime), (x, weight)
+def _forward(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> tuple[list[Array], tuple]:
+    return _products.fun(x, weights, axes, runtime), (x, weights)
 
 
-def _product_backward(runtime: Runtime, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    x, weight = saved
-    cotangent = cotangent.astype(x.dtype)
-    dx = contract("...o,oi->...i", cotangent, weight.astype(x.dtype), runtime.precision)
-    if runtime.layout.platform == "cpu":
-        # jax 0.10 misses the bf16 units when both sides contract their first axis; the barrier keeps the transpose.
-        flipped = jax.lax.optimization_barrier(cotangent.reshape(-1, weight.shape[0]).T)
-        dw = contract("ot,ti->oi", flipped, x.reshape(-1, weight.shape[1]), runtime.precision)
+def _backward(_: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array]) -> tuple[Array, list[Array | None]]:
+    x, weights = saved
+    if runtime.cpu_kernels and runtime.layout.mesh.size == 1 and native.has_gradients(weights):
+        dx = native.input_gradient(cotangents, weights, runtime.dtype == jnp.bfloat16)
+        d_weights = native.weight_gradients(x, cotangents, runtime.dtype == jnp.bfloat16)
     else:
-        dw = contract("...o,...i->oi", cotangent, x, runtime.precision)
-    return dx.astype(x.dtype), dw.astype(weight.dtype)
+        pairs = zip(cotangents, weights, strict=True)
+        dx = jnp.asarray(sum(_in_xla("...o,oi->...i", dy, dense(weight), runtime) for dy, weight in pairs))
+        d_weights = [_in_xla("...o,...i->oi", dy, x, runtime) for dy in cotangents]
+    pairs = zip(d_weights, weights, strict=True)
+    return dx.astype(x.dtype), [dw.astype(weight.dtype) if isinstance(weight, Array) else None for dw, weight in pairs]
 
 
-_product.defvjp(_product_forward, _product_backward)
+_products.defvjp(_forward, _backward)

@@ -8,8 +8,9 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from elm.ops.attention import kv_head_copies
+from elm.ops.contract import contract
 from elm.ops.kv_cache import KVCache, read, write
-from elm.ops.matmul import contract
+from elm.ops.native import attention as native
 from elm.ops.runtime import Runtime
 from elm.ops.scoring import MASKED, Scoring
 
@@ -34,6 +35,9 @@ def attend_paged(
     def attend_shard(
         q: Array, k: Array, v: Array, cache: KVCache, layer: Array, window: Array
     ) -> tuple[Array, KVCache]:
+        if runtime.dtype != jnp.float16 and native.serves(q, layout.platform):
+            return native.paged_attention(q, k, v, cache, layer, window, scoring)
+        q, k, v = (x.astype(runtime.dtype) for x in (q, k, v))
         cache = write(cache, layer, k, v)
         return paged_reference(q, cache, layer, window, scoring, runtime.precision), cache
 

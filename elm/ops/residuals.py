@@ -2,18 +2,20 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 KEPT_ONLY = jax.checkpoint_policies.save_only_these_names("kept")
 
 
-@jax.custom_jvp
-def keep(x: Array) -> Array:
+def keep_residual(x: Array, dtype: np.dtype) -> Array:
+    """`keep` for the forward rule of a custom gradient, which is not differentiated."""
     # As integers: to store one layer's 16-bit floats, XLA's CPU back end converts the stack of all layers, twice.
-    return checkpoint_name(x.view(jnp.uint16) if x.dtype.itemsize == 2 else x, "kept").view(x.dtype)
+    bits = x.astype(dtype).view(jnp.uint16 if dtype.itemsize == 2 else dtype)
+    return checkpoint_name(bits, "kept").view(dtype).astype(x.dtype)
 
 
-@keep.defjvp
-def _keep_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return keep.fun(primals[0]), tangents[0]
+# Rounds `x` to `dtype`, in which it is kept. The gradient passes as it is.
+keep = jax.custom_jvp(keep_residual, nondiff_argnums=(1,))
+keep.defjvp(lambda dtype, primals, tangents: (keep_residual(primals[0], dtype), tangents[0]))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -40,8 +41,16 @@ class Llama3Rope(Rope):
         return plain * (kept + (1 - kept) / self.factor)
 
 
+@jax.custom_vjp
 def rotate(x: Float[Array, "batch seq heads dim"], rotation: Rotation) -> Float[Array, "batch seq heads dim"]:
     cos, sin = (table[:, :, None, :] for table in rotation)
     half = cos.shape[-1]
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
+
+
+# The gradient is the opposite rotation. Autodiff would pad and add the halves, which is several times slower.
+rotate.defvjp(
+    lambda x, rotation: (rotate.fun(x, rotation), rotation),
+    lambda rotation, cotangent: (rotate.fun(cotangent, (rotation[0], -rotation[1])), None),
+)

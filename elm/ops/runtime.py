@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from elm.ops.native.library import available
 from elm.parallel.layout import Layout
 
 
@@ -15,3 +16,14 @@ class Runtime:
     param_dtype: np.dtype
     precision: str = "default"
     attention: Literal["vanilla", "flash"] = "vanilla"
+    use_kernel: bool = True
+    """Whether products may use a kernel in place of XLA."""
+
+    @property
+    def cpu_kernels(self) -> bool:
+        return self.use_kernel and self.dtype != np.float16 and available(self.layout.platform)
+
+    @property
+    def activation_dtype(self) -> np.dtype:
+        """The CPU kernels round their inputs themselves. XLA's CPU back end would make a slow pass of each rounding."""
+        return np.dtype(np.float32) if self.cpu_kernels else self.dtype

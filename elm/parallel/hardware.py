@@ -67,11 +67,14 @@ def keeping_freed_memory() -> Iterator[Callable[[], object]]:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    # NumPy asks for huge pages under a large array. Freed untouched, this one leaves the heap with that advice.
-    np.empty(device_memory(jax.local_devices()[0]) // 2, np.uint8)
+    # None of this memory is touched. Small blocks will fill the hole before the fence and not split the scratch space,
+    # which comes to lie after it, on the huge pages that NumPy asked for.
+    hole, fence, scratch = (np.empty(device_memory(jax.local_devices()[0]) // part, np.uint8) for part in (128, 128, 2))
+    del hole, scratch
     try:
         yield lambda: libc.malloc_trim(0)
     finally:
+        del fence
         libc.mallopt(_M_MMAP_MAX, 2**16)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)

@@ -32,13 +32,13 @@ class Learner:
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
         step = Step(objective, optimizer, config)
         start = partial(fresh_state, optimizer=optimizer, scaled=scaled)
-        self._start = jax.jit(lambda weights: start(weights)[1:], out_shardings=shardings[1:])
+        self._start = jax.jit(start, out_shardings=shardings)
         self._train = jax.jit(step.train, donate_argnums=0, out_shardings=(shardings, None))
         self._evaluate = jax.jit(step.evaluate)
         self.state: TrainState
 
     def start(self) -> None:
-        self.state = TrainState(self._weights(), *self._start(self._weights()))
+        self._adopt(self._start(self._weights()))
 
     def restore(self, store: RunStore, step: int) -> None:
         assign(self.model, self.abstract.weights)  # Frees the starting weights first.

@@ -2,8 +2,10 @@
 
 import math
 
+import jax
+
 from elm.config import TrainerConfig
-from elm.layers.weights import full_axes, named_weights
+from elm.layers.weights import named_weights, weight_sharding
 from elm.models.base import Model
 from elm.train.passes import examples_per_pass
 from elm.train.state import trained_axes
@@ -16,10 +18,10 @@ def state_bytes(model: Model, config: TrainerConfig) -> int:
     trained = trained_axes(model, adapters_only=config.lora is not None)
     total = 0
     for name, weight in named_weights(model):
-        value = weight.get_value()
-        sharding = model.runtime.layout.weight_sharding(full_axes(weight), value.shape)
+        sharding = weight_sharding(weight, model.runtime.layout)
         extra = 4 * (2 + _MOMENTS[config.optimizer]) if name in trained else 0
-        total += math.prod(sharding.shard_shape(value.shape)) * (value.dtype.itemsize + extra)
+        for part in jax.tree.leaves(weight):
+            total += math.prod(sharding.shard_shape(part.shape)) * (part.dtype.itemsize + extra)
     return total
 
 

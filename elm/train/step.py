@@ -29,12 +29,15 @@ class Step:
         weight = jax.vmap(self.objective.weight)(passes).sum().clip(1)
         scale = 1.0 if state.loss_scale is None else state.loss_scale.value
 
+        # XLA's CPU back end would convert the whole stack of 16-bit gradients, twice, to store each layer's.
+        weights = in_fp32(state.weights) if frozen.runtime.layout.platform == "cpu" else state.weights
+
         def share_of_loss(weights: Weights, batch: DeviceBatch) -> tuple[Array, Terms]:
             terms = self.objective(with_weights(frozen, weights), batch, self.config.gradient_checkpointing is True)
             return terms.loss * (scale / weight), terms
 
         def run_pass(batch: DeviceBatch) -> tuple[Weights, Terms]:
-            gradients, terms = jax.grad(share_of_loss, has_aux=True)(state.weights, batch)
+            gradients, terms = jax.grad(share_of_loss, has_aux=True)(weights, batch)
             return in_fp32(gradients), terms
 
         gradients, terms = sum_over_passes(run_pass, passes)

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from elm.ops.native.library import kernel
-from elm.ops.residuals import keep
+from elm.ops.native.library import available, kernel
+from elm.ops.residuals import keep_residual
 from elm.ops.scoring import Scoring, Spans
 from elm.parallel.hardware import cpu_count
 
-# The kernels read a head in whole vectors of the widest kind.
-HEAD_MULTIPLE = 16
+
+def serves(q: Array, platform: str) -> bool:
+    """The kernels read a head in whole vectors of the widest kind."""
+    return q.shape[-1] % 16 == 0 and available(platform)
 
 
 def _fp32(*arrays: Array) -> list[Array]:
@@ -30,19 +32,19 @@ def _attributes(scoring: Scoring) -> dict[str, np.float32]:
     return {"scale": np.float32(scoring.scale), "soft_cap": np.float32(scoring.soft_cap or 0)}
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def flash_attention(q: Array, k: Array, v: Array, spans: Spans, scoring: Scoring) -> Array:
-    return _forward(q, k, v, spans, scoring)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def flash_attention(q: Array, k: Array, v: Array, spans: Spans, scoring: Scoring, kept_as: np.dtype) -> Array:
+    return _forward(q, k, v, spans, scoring, kept_as)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, spans: Spans, scoring: Scoring) -> tuple[Array, tuple]:
+def _forward(q: Array, k: Array, v: Array, spans: Spans, scoring: Scoring, kept_as: np.dtype) -> tuple[Array, tuple]:
     call = kernel("attention_forward", _floats(q.shape, q.shape[:-1]))
     mixed, log_totals = call(*_fp32(q, k, v), *spans, **_attributes(scoring))
-    mixed = keep(mixed.astype(q.dtype))
-    return mixed, (q, k, v, spans, mixed, keep(log_totals))
+    mixed = keep_residual(mixed.astype(q.dtype), kept_as)
+    return mixed, (q, k, v, spans, mixed, keep_residual(log_totals, log_totals.dtype))
 
 
-def _backward(scoring: Scoring, saved: tuple, d_mixed: Array) -> tuple[Array, Array, Array, None]:
+def _backward(scoring: Scoring, _: np.dtype, saved: tuple, d_mixed: Array) -> tuple[Array, Array, Array, None]:
     q, k, v, spans, mixed, log_totals = saved
     # Enough parts of each KV head to give every thread the same work.
     splits = min(8, cpu_count() // math.gcd(cpu_count(), k.shape[0] * k.shape[2]))

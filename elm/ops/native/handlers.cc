@@ -1,5 +1,5 @@
 // The entry points that XLA calls. `library.py` builds this file, and its callers check the shapes.
-#include "matmul.h"
+#include "gradients.h"
 #include "paged.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -22,25 +22,67 @@ struct Call {
   Buffer out(size_t index) const { return *results.get<Buffer>(index).value(); }
 };
 
-// (x, layer, table, then codes and, below 16 bits, scales for each weight) -> one y for each weight
-ffi::Error Matmul(ffi::RemainingArgs arguments, ffi::RemainingRets results, Size bits, Size block, bool in_bf16) {
-  Call call{arguments, results};
-  Buffer x = call.in(0);
-  Size tokens = from_end(x, 2), depth = from_end(x, 1), layer = *data<int32_t>(call.in(1));
+// Reads (layer, table, then codes and, below 16 bits, scales for each weight), from argument `next` to the last.
+std::vector<Product> stored_weights(const Call& call, size_t next, Size columns, Size bits, Size block) {
+  Size layer = *data<int32_t>(call.in(next++));
+  const float* table = data<float>(call.in(next++));
   std::vector<Product> products;
-  for (size_t index = 0, next = 3; index < results.size(); index++) {
+  while (next < call.arguments.size()) {
     Buffer codes = call.in(next++);
     Size rows = from_end(codes, 2), row_bytes = from_end(codes, 1) * ffi::ByteWidth(codes.element_type());
-    Weights w{data<uint8_t>(codes) + layer * rows * row_bytes, nullptr, data<float>(call.in(2)), rows, row_bytes, 1, depth, int(bits)};
+    Weights w{data<uint8_t>(codes) + layer * rows * row_bytes, nullptr, table, rows, row_bytes, 1, columns, int(bits)};
     if (bits <= 8) {
       Buffer scales = call.in(next++);
       w.blocks = from_end(scales, 1), w.block = block, w.scales = data<float>(scales) + layer * rows * w.blocks;
     }
-    products.push_back({w, data<float>(call.out(index))});
+    products.push_back({w, nullptr});
   }
-  auto kernel = bits == 32 ? matmul<32> : bits == 16 ? matmul<16> : bits == 8 ? matmul<8>
-                : bits == 4 ? matmul<4> : bits == 2  ? matmul<2>  : matmul<1>;
-  kernel(data<float>(x), tokens, depth, products, in_bf16);
+  return products;
+}
+
+// Calls `visit` with `bits` as a constant.
+template <int Bits = 32, class Visit>
+void with_bits(Size bits, const Visit& visit) {
+  if (bits == Bits) visit(std::integral_constant<int, Bits>{});
+  else if constexpr (Bits > 1) with_bits<Bits / 2>(bits, visit);
+}
+
+// (x, stored weights) -> y for each weight
+ffi::Error Matmul(ffi::RemainingArgs arguments, ffi::RemainingRets results, Size bits, Size block, bool in_bf16) {
+  Call call{arguments, results};
+  Buffer x = call.in(0);
+  Size columns = from_end(x, 1), tokens = x.element_count() / columns;
+  std::vector<Product> products = stored_weights(call, 1, columns, bits, block);
+  for (size_t index = 0; index < products.size(); index++) products[index].y = data<float>(call.out(index));
+  with_bits(bits, [&](auto known) { matmul<known.value>(data<float>(x), tokens, columns, products, in_bf16); });
+  return ffi::Error::Success();
+}
+
+// (dy for each weight, stored weights) -> dx
+ffi::Error InputGradient(ffi::RemainingArgs arguments, ffi::RemainingRets results, Size bits, Size block, bool in_bf16) {
+  Call call{arguments, results};
+  Buffer dx = call.out(0);
+  Size columns = from_end(dx, 1), tokens = dx.element_count() / columns;
+  size_t count = (arguments.size() - 2) / (bits > 8 ? 2 : 3);
+  std::vector<Product> products = stored_weights(call, count, columns, bits, block);
+  for (size_t index = 0; index < count; index++) products[index].y = data<float>(call.in(index));
+  with_bits(bits, [&](auto known) {
+    (in_bf16 ? input_gradient<Pairs, known.value> : input_gradient<Floats, known.value>)(data<float>(dx), tokens, columns, products);
+  });
+  return ffi::Error::Success();
+}
+
+// (x, dy for each weight) -> dw for each weight
+ffi::Error WeightGradient(ffi::RemainingArgs arguments, ffi::RemainingRets results, bool in_bf16) {
+  Call call{arguments, results};
+  Buffer x = call.in(0);
+  Size columns = from_end(x, 1), tokens = x.element_count() / columns;
+  std::vector<Product> products;
+  for (size_t index = 0; index < results.size(); index++) {
+    Size rows = from_end(call.out(index), 2);
+    products.push_back({as_weights(data<float>(call.in(1 + index)), rows, rows), data<float>(call.out(index))});
+  }
+  (in_bf16 ? weight_gradient<Pairs> : weight_gradient<Floats>)(data<float>(x), tokens, columns, products);
   return ffi::Error::Success();
 }
 
@@ -88,13 +130,16 @@ ffi::Error PagedAttention(ffi::RemainingArgs arguments, ffi::RemainingRets resul
 }
 
 auto buffers() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets(); }
+auto stored() { return buffers().Attr<Size>("bits").Attr<Size>("block").Attr<bool>("in_bf16"); }
 auto scored() { return buffers().Attr<float>("scale").Attr<float>("soft_cap"); }
 
 }  // namespace
 
 #pragma GCC visibility push(default)
 extern "C" void elm_start(int threads) { pool = new Pool(threads); }
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_matmul, Matmul, buffers().Attr<Size>("bits").Attr<Size>("block").Attr<bool>("in_bf16"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_matmul, Matmul, stored());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_input_gradient, InputGradient, stored());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_weight_gradient, WeightGradient, buffers().Attr<bool>("in_bf16"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_forward, AttentionForward, scored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_backward, AttentionBackward, scored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_paged_attention, PagedAttention, scored());

@@ -18,7 +18,7 @@ from elm.files import cache_directory
 from elm.parallel.hardware import cpu_count, cpu_features
 
 _FOLDER = Path(__file__).parent
-_KERNELS = ("matmul", "attention_forward", "attention_backward", "paged_attention")
+_KERNELS = ("matmul", "input_gradient", "weight_gradient", "attention_forward", "attention_backward", "paged_attention")
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-DNDEBUG")
 _FORMS = {
     "native": ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"],

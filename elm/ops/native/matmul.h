@@ -111,7 +111,7 @@ void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<
 
   pool->run(ceil_div(tokens, kLanes), [&](Size group) {
     Size first = group * kLanes, count = std::min<Size>(kLanes, tokens - first);
-    Weights source{reinterpret_cast<const uint8_t*>(x), nullptr, nullptr, tokens, depth * 4, 1, depth, 32};
+    Weights source = as_weights(x, tokens, depth);
     Rows rows{row_memory.floats(kLanes * words), words};
     for (Size t = 0; t < count; t++) unpack_row<Word, 32>(source, first + t, depth, rows[t]);
     std::fill(rows[count], rows[kLanes], 0.f);
@@ -146,8 +146,5 @@ void matmul(const float* x, Size tokens, Size depth, const std::vector<Product>&
     });
     return;
   }
-#ifdef ELM_BF16_UNITS
-  if (in_bf16 && vectors) return multiply_panels<Pairs, Bits>(x, tokens, depth, products);
-#endif
-  multiply_panels<Floats, Bits>(x, tokens, depth, products);
+  (in_bf16 && vectors ? multiply_panels<Pairs, Bits> : multiply_panels<Floats, Bits>)(x, tokens, depth, products);
 }

@@ -17,6 +17,8 @@ struct Pairs {
   static constexpr int kPerWord = 2;
   static INLINE Vec add_product(Vec total, Vec a, Vec b) { return _mm512_dpbf16_ps(total, (__m512bh)a, (__m512bh)b); }
 };
+#else
+using Pairs = Floats;
 #endif
 
 constexpr int kTileRows = 6, kTileVectors = kLanes == 16 ? 4 : 2, kTileColumns = kTileVectors * kLanes;
@@ -59,7 +61,7 @@ void multiply_strip(Rows c, Strided a, Rows b, Size rows, Size depth, bool add) 
     multiply_tile<Word, Height, Vectors>(c, a, b, depth, add);
   }
   if constexpr (Height > 1) {
-    if (rows) multiply_strip<Word, Vectors, Height == 6 ? 4 : Height == 12 ? 4 : 1>(c, a, b, rows, depth, add);
+    if (rows) multiply_strip<Word, Vectors, (Height > 4 ? 4 : 1)>(c, a, b, rows, depth, add);
   }
 }
 

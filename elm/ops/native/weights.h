@@ -21,6 +21,10 @@ struct Weights {
   }
 };
 
+inline Weights as_weights(const float* data, Size rows, Size columns) {
+  return {reinterpret_cast<const uint8_t*>(data), nullptr, nullptr, rows, columns * 4, 1, columns, 32};
+}
+
 // Vector code reads this many weights at a time. Rows and blocks of other sizes are read one weight at a time.
 constexpr int kStride = 32;
 

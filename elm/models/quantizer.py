@@ -1,0 +1,145 @@
+"""Choose the layers of a model that are quantized, and quantize them."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from elm.config import QuantizationConfig
+from elm.console import notice
+from elm.errors import ConfigError
+from elm.layers.linear import Matrix
+from elm.layers.stack import LayerStack
+from elm.layers.weights import weight_sharding
+from elm.models.base import Model
+from elm.quant import packed
+from elm.quant.format import format_named
+from elm.quant.packed import Packed, Scheme
+
+AnyModel = TypeVar("AnyModel", bound=Model)
+# A scheme for each Hugging Face path that is quantized.
+Plan = Mapping[str, Scheme]
+
+
+class Quantizer:
+    """With no config, or with `dtype: none`, it changes nothing."""
+
+    def __init__(self, config: QuantizationConfig | None = None) -> None:
+        self.config = config
+
+    def quantize_array(self, array: ArrayLike, simulate: bool = False) -> Any:
+        """Pack in blocks along the last axis; the result has `dequantize()` and `nbytes`.
+
+        With `simulate`, here or in the config, return the rounded values. Their gradient passes straight through.
+        """
+        if self.config is None or self.config.dtype == "none":
+            return array
+        array, scheme = jnp.asarray(array), Scheme(format_named(self.config.dtype), self.config.block_size)
+        if simulate or self.config.simulate:
+            return packed.simulate(jnp.atleast_1d(array), scheme).astype(array.dtype).reshape(array.shape)
+        return packed.pack(jnp.atleast_1d(array), scheme)
+
+    def quantize_linears(self, model: AnyModel, *, verbose: bool = True) -> AnyModel:
+        """Quantize in place, and return the model."""
+        if self.config is not None and (plan := plan_quantization(model, self.config)):
+            before = size_of(model)
+            apply_plan(model, plan, simulate=self.config.simulate)
+            model.set_runtime(use_kernel=self.config.use_kernel)
+            if verbose:
+                notice(describe_quantization(self.config, plan, before, size_of(model)))
+        return model
+
+
+def plan_quantization(model: Model, config: QuantizationConfig) -> Plan:
+    if config.dtype == "none":
+        return {}
+    scheme = Scheme(format_named(config.dtype), config.block_size)
+    # Fewer bits in a table that is both input and output double the damage.
+    tied_scheme = Scheme(format_named("int8"), config.block_size)
+    candidates, plan = [], {}
+    for part in model.parts():
+        tied = part.module is model.tied_table
+        for path in part.paths if tied or (isinstance(part.module, Matrix) and part.module.quantizable) else ():
+            candidates.append(model.description.hugging_face_path("head") if tied else path)
+            if re.search(config.pattern, candidates[-1]):
+                plan[path] = tied_scheme if tied else scheme
+    if not plan:
+        raise ConfigError(
+            f"{config.pattern!r} matches no linear layer. Their paths look like {candidates[len(candidates) // 2]}.",
+            "quantization.pattern",
+        )
+    return plan
+
+
+def apply_plan(model: Model, plan: Plan, *, simulate: bool = False) -> None:
+    """Weights that are still abstract become abstract packed ones, for the loader to fill."""
+    starts = set()
+    for part in model.parts():
+        if part.span is not None:
+            schemes = [plan.get(path) for path in part.paths]
+            starts |= {layer for layer, (a, b) in zip(part.span[1:], pairwise(schemes), strict=True) if a != b}
+    for _, module in list(nnx.iter_modules(model)):
+        if isinstance(module, LayerStack):
+            module.split(starts)
+    chosen = [(part, plan[part.paths[0]]) for part in model.parts() if part.paths[0] in plan]
+    for part, scheme in chosen:
+        if isinstance(value := part.module.weight.get_value(), Packed) and (simulate or value.scheme != scheme):
+            raise ConfigError(
+                f"cannot be applied: {part.paths[0]} is {value.scheme.format.name} in blocks of "
+                f"{value.scheme.block_size} already. Start from the full-precision checkpoint.",
+                "quantization",
+            )
+    for part, scheme in chosen:
+        part.module.simulated = scheme if simulate else None
+        if not simulate:
+            _pack_weight(part.module, scheme)
+
+
+def plan_of(model: Model) -> Plan:
+    """The layers that are packed or simulated."""
+    plan: dict[str, Scheme] = {}
+    for module, paths, _ in model.parts():
+        value = module.weight.get_value()
+        if scheme := value.scheme if isinstance(value, Packed) else getattr(module, "simulated", None):
+            plan |= dict.fromkeys(paths, scheme)
+    return plan
+
+
+def without_simulation(model: AnyModel) -> AnyModel:
+    copy = jax.tree.map(lambda leaf: leaf, model)
+    copy.set_attributes(simulated=None, raise_if_not_found=False)
+    return copy
+
+
+def _pack_weight(module: Matrix, scheme: Scheme) -> None:
+    value = module.weight.get_value()
+    if isinstance(value, Packed):
+        return
+    pack = partial(_pack_layer_by_layer, scheme=scheme)
+    module.weight.set_value(jax.eval_shape(pack, value))
+    if not isinstance(value, jax.ShapeDtypeStruct):
+        module.weight.set_value(
+            jax.jit(pack, out_shardings=weight_sharding(module.weight, module.runtime.layout))(value)
+        )
+
+
+def _pack_layer_by_layer(weight: jax.Array, scheme: Scheme) -> Packed:
+    return packed.pack(weight, scheme) if weight.ndim == 2 else jax.lax.map(partial(packed.pack, scheme=scheme), weight)
+
+
+def size_of(model: Model) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
+
+
+def describe_quantization(config: QuantizationConfig, plan: Plan, before: int, after: int) -> str:
+    if config.simulate:
+        return f"Simulating {config.dtype} in {len(plan)} layers. The weights keep their {before / 1e6:,.1f} MB."
+    return (
+        f"Quantized {len(plan)} layers to {config.dtype}: {before / 1e6:,.1f} MB before, {after / 1e6:,.1f} MB after."
+    )

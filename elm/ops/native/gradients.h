@@ -1,0 +1,110 @@
+// The two products of a linear layer's backward pass. Both sum along the rows of their right side.
+#pragma once
+
+#include "matmul.h"
+
+// So many words of the sum at a time keep a strip of the right side in the second-level cache.
+constexpr Size kDepthWords = 384, kGradientRows = 96;
+
+// Packs kStride columns, from row `row` on, into one word each. Pairs take two rows, with zeros past the last.
+template <class Word, int Bits>
+INLINE void pack_columns(const Weights& w, Size row, Size column, float* words) {
+  auto decode = [&](Size from, int v) {
+    return Decoder<Bits>(w.table, Bits > 8 ? 1 : w.scale(from, column / w.block))(w.row(from) + column * Bits / 8, v * kLanes);
+  };
+  UNROLL for (int v = 0; v < kStride / kLanes; v++) {
+    Vec packed = decode(row, v);
+#ifdef ELM_BF16_UNITS
+    if constexpr (Word::kPerWord == 2) {
+      const Ints lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+      __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(row + 1 < w.rows ? decode(row + 1, v) : Vec{}, packed);
+      packed = (Vec)_mm512_permutexvar_epi16((__m512i)(lane | (lane + 16) << 16), halves);
+    }
+#endif
+    store(words + v * kLanes, packed);
+  }
+}
+
+// Rows `first` and on of the right side, cut into strips [words][kTileColumns].
+template <class Word, int Bits>
+const float* pack_strips(const Weights& w, Size columns, Size first, Size words) {
+  thread_local Scratch memory;
+  float* strips = memory.floats(ceil_div(columns, kTileColumns) * kTileColumns * words);
+  pool->run(ceil_div(words, 32), [&](Size run) {
+    for (Size word = run * 32; word < std::min(words, run * 32 + 32); word++) {
+      for (Size column = 0; column < columns; column += kStride) {
+        float packed[kStride];
+        constexpr int piece = std::min(kStride, kTileColumns);
+        pack_columns<Word, Bits>(w, first + word * Word::kPerWord, column, packed);
+        UNROLL for (Size at = column; at < column + kStride; at += piece) {
+          float* strip = strips + at / kTileColumns * words * kTileColumns;
+          std::memcpy(strip + word * kTileColumns + at % kTileColumns, packed + at - column, 4 * piece);
+        }
+      }
+    }
+  });
+  return strips;
+}
+
+template <class Word>
+void multiply_strips(Rows c, Strided panel, const float* strips, Size rows, Size columns, Size words, bool add) {
+  for (Size column = 0; column < columns; column += kTileColumns) {
+    Rows strip{const_cast<float*>(strips) + column * words, kTileColumns};
+    multiply<Word>({c.data + column, c.stride}, panel, strip, rows, std::min<Size>(kTileColumns, columns - column), words, add);
+  }
+}
+
+// Cuts a sum of `depth` values into even runs, and calls visit(first value, words).
+template <class Word, class Visit>
+void for_depth_runs(Size depth, const Visit& visit) {
+  Size words = ceil_div(depth, Word::kPerWord);
+  Size step = ceil_div(ceil_div(words, ceil_div(words, kDepthWords)), kStride) * kStride;
+  for (Size word = 0; word < words; word += step) visit(word * Word::kPerWord, std::min(step, words - word));
+}
+
+// dx[tokens][columns] = the sum over all products of dy[tokens][rows] * weights[rows][columns]. Here `y` is dy.
+template <class Word, int Bits>
+void input_gradient(float* dx, Size tokens, Size columns, const std::vector<Product>& products) {
+  thread_local Scratch memory;
+  Size height = std::min(kGradientRows, ceil_div(tokens, 2 * pool->size * kTileRows) * kTileRows);
+  bool add = false;
+  for (const Product& product : products) {
+    Size depth = product.weights.rows;
+    for_depth_runs<Word>(depth, [&](Size first, Size words) {
+      const float* strips = pack_strips<Word, Bits>(product.weights, columns, first, words);
+      Weights dy = as_weights(product.y + first, tokens, depth);
+      pool->run(ceil_div(tokens, height), [&](Size run) {
+        Size top = run * height, count = std::min(height, tokens - top);
+        Rows panel{memory.floats(height * (words + kLanes)), words + kLanes};
+        for (Size t = 0; t < count; t++) unpack_row<Word, 32>(dy, top + t, words * Word::kPerWord, panel[t]);
+        multiply_strips<Word>({dx + top * columns, columns}, panel, strips, count, columns, words, add);
+      });
+      add = true;
+    });
+  }
+}
+
+// dw[rows][columns] = dy[tokens][rows]^T * x[tokens][columns]. Here each product's `weights` read dy, and `y` is dw.
+template <class Word>
+void weight_gradient(const float* x, Size tokens, Size columns, const std::vector<Product>& products) {
+  thread_local Scratch memory;
+  for_depth_runs<Word>(tokens, [&](Size first, Size words) {
+    const float* strips = pack_strips<Word, 32>(as_weights(x, tokens, columns), columns, first, words);
+    for_row_runs(products, kGradientRows, [&](const Product& product, Size begin, Size end) {
+      Weights dy = product.weights;
+      dy.rows = tokens;
+      Rows panel{memory.floats(words * kGradientRows), kGradientRows};
+      for (Size word = 0; word < words; word++) {
+        Size token = first + word * Word::kPerWord;
+        for (Size row = begin; row < end; row += kStride) {
+          UNROLL for (int line = 0; line < 2 * Word::kPerWord; line++) {
+            __builtin_prefetch(dy.row(token + 8 + line / 2) + 4 * row + line % 2 * 64);
+          }
+          pack_columns<Word, 32>(dy, token, row, panel[word] + row - begin);
+        }
+      }
+      Rows dw{product.y + begin * columns, columns};
+      multiply_strips<Word>(dw, Strided(panel).transposed(), strips, end - begin, columns, words, first > 0);
+    });
+  });
+}

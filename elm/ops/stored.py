@@ -1,0 +1,47 @@
+"""The forms in which a weight reaches a product."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+from elm.quant.packed import Packed
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Indexed:
+    """One layer of a stacked weight. A kernel reads it in place, where a slice would copy it for every token."""
+
+    stack: Array | Packed
+    layer: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape[1:]
+
+
+Stored = Array | Packed | Indexed
+
+
+def is_stored(node: Any) -> bool:
+    return isinstance(node, Packed | Indexed)
+
+
+def storage(weight: Stored) -> Array | Packed:
+    return weight.stack if isinstance(weight, Indexed) else weight
+
+
+def dense(weight: Stored) -> Array:
+    weight = weight.stack[weight.layer] if isinstance(weight, Indexed) else weight
+    return weight.dequantize() if isinstance(weight, Packed) else weight
+
+
+def dividing_shape(weight: Stored) -> tuple[int, ...]:
+    """The weight's shape as far as splitting goes: a shard of a packed weight has whole blocks and whole bytes."""
+    packed = storage(weight)
+    if not isinstance(packed, Packed):
+        return weight.shape
+    whole = not packed.padding and packed.scheme.block_size * packed.scheme.format.bits % 8 == 0
+    return *weight.shape[:-1], packed.scales.shape[-1] if whole else 1

@@ -1,0 +1,1 @@
+"""Block quantization: the formats, and weights packed in them."""

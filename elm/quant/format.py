@@ -1,0 +1,46 @@
+"""What a format is, and the table of them."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, UInt8
+
+Blocks = Float[Array, "... block"]
+Encoding = tuple[UInt8[Array, "... block"], Float[Array, "... 1"]]
+
+
+@dataclass(frozen=True)
+class QuantFormat:
+    """A weight is its block's scale times the level of its code."""
+
+    name: str
+    bits: int
+    levels: tuple[float, ...] | None
+    """By code. With None a code is a signed byte, and its own level."""
+    encode: Callable[[Blocks, Bool[Array, "... block"]], Encoding]
+    """From blocks, and which of their places are not padding."""
+
+    def decode(self, codes: UInt8[Array, "..."]) -> Float[Array, "..."]:
+        return codes.view(jnp.int8).astype(jnp.float32) if self.levels is None else look_up(self.levels, codes)
+
+
+def format_named(name: str) -> QuantFormat:
+    return importlib.import_module(f"elm.quant.formats.{name}").FORMAT
+
+
+def look_up(levels: tuple[float, ...], codes: Array) -> Array:
+    """By selection, which fuses and vectorises where a gather would not."""
+    values = jnp.full(codes.shape, levels[0], jnp.float32)
+    for code, level in enumerate(levels[1:], 1):
+        values = jnp.where(codes == code, level, values)
+    return values
+
+
+def in_units(blocks: Blocks, scales: Array) -> Blocks:
+    return blocks / jnp.where(scales == 0, 1, scales)
+
+
+def mean_magnitude(blocks: Blocks, real: Array) -> Array:
+    return jnp.abs(blocks).sum(-1, keepdims=True) / real.sum(-1, keepdims=True)

@@ -1,0 +1,1 @@
+"""One file for each `quantization.dtype`, named after it, with a `FORMAT`."""
