@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+MERGEKIT ?= .venv-mergekit
 # The folder of public data sets and reference outputs that the peer tests and benchmarks read.
 export ELM_SHARED ?= $(abspath ../shared)
 
@@ -19,6 +20,13 @@ $(PEERS)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet uv torch==2.13.0
 	$(PEERS)/bin/uv pip install --quiet --python $(PEERS) --editable . --group test --group peers
+	touch $@
+
+# mergekit pins versions of its own. The merge benchmark runs it as a program.
+$(MERGEKIT)/.installed:
+	$(PYTHON) -m venv $(MERGEKIT)
+	$(MERGEKIT)/bin/pip install --quiet uv torch==2.13.0
+	$(MERGEKIT)/bin/uv pip install --quiet --python $(MERGEKIT) mergekit==0.1.5
 	touch $@
 
 test: install

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness import MODEL, cases_of, measure
 
-SUITES = ("training", "generation")
+SUITES = ("training", "generation", "merging")
 
 
 def main() -> None:

@@ -48,3 +48,18 @@ def atomic_folder(folder: Path, *, replace: bool = False) -> Iterator[Path]:
         raise CheckpointError(f"Could not write {folder}: {error.strerror or error}.") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield the name of a draft that becomes `path` when the block succeeds."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise CheckpointError(f"Could not write {path}: {error.strerror or error}.") from error

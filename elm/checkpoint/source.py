@@ -17,7 +17,7 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 Index = tuple[slice, ...]
 
-_DTYPES = {
+DTYPES = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
@@ -59,9 +59,9 @@ class SafetensorsSource:
         with safe_open(file, "np") as content:
             for tensor in content.offset_keys():
                 view = content.get_slice(tensor)
-                if view.get_dtype() not in _DTYPES:
+                if view.get_dtype() not in DTYPES:
                     raise CheckpointError(f"{file}: {tensor} is of type {view.get_dtype()}, which elm cannot read.")
-                self.tensors[tensor] = TensorInfo(tuple(view.get_shape()), np.dtype(_DTYPES[view.get_dtype()]))
+                self.tensors[tensor] = TensorInfo(tuple(view.get_shape()), np.dtype(DTYPES[view.get_dtype()]))
                 self._files[tensor] = file
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:

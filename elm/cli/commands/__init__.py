@@ -10,7 +10,9 @@ COMMANDS = (
     "train",
     "generate",
     "chat",
+    "serve",
     "eval",
     "export",
+    "merge",
     "schema",
 )

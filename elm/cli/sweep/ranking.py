@@ -20,7 +20,7 @@ def publish(records: list[Record], root: Path) -> None:
         if record.error:
             notice(f"Job {record.name} failed: {record.error}")
     print(_table(ranked))
-    if best := ranked[0].score:
+    if (best := ranked[0].score) and best.metric:
         print(f"\nBest model: {best.model}" if best.model else f"\nBest job: {root / ranked[0].name}")
 
 
@@ -29,8 +29,8 @@ def _entry(record: Record) -> dict[str, Any]:
     return {
         "folder": record.name,
         "settings": _settings(record),
-        "metric": score and score.metric,
-        "value": score and score.value,
+        "metric": score.metric if score and score.metric else None,
+        "value": score.value if score and score.metric else None,
         "model": score and score.model,
         "error": record.error,
         "seconds": round(record.seconds, 1),
@@ -44,7 +44,7 @@ def _settings(record: Record) -> dict[str, str]:
 def _table(ranked: list[Record]) -> str:
     """Plain columns that are never wrapped or cut, so that a folder's name can be copied."""
     keys = list(dict.fromkeys(key for record in ranked for key in _settings(record)))
-    metrics = list(dict.fromkeys(record.score.metric for record in ranked if record.score))
+    metrics = list(dict.fromkeys(record.score.metric for record in ranked if record.score and record.score.metric))
     rows = [["rank", *metrics, *keys, "folder"]]
     for rank, record in enumerate(ranked, 1):
         score = record.score

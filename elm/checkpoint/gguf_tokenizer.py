@@ -1,0 +1,118 @@
+"""A transformers tokenizer in GGUF's terms. llama.cpp builds its own from them, so only the kinds it has will do."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from elm.errors import CheckpointError
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp's name for each way to cut text into words before the merges.
+_PRE_TOKENIZERS = {
+    ("words",): "gpt-2",
+    ("digits", "words"): "smollm",
+    (_WORDS + r"\p{N}{1,3}" + _REST, "bytes"): "llama-bpe",
+    (_WORDS + r"\p{N}" + _REST, "bytes"): "qwen2",
+    (_TEKKEN, "bytes"): "tekken",
+}
+_ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
+
+
+@dataclass(frozen=True)
+class GgufTokenizer:
+    tokenizer: Any
+    model: dict[str, Any]
+    pre_tokenizer: str | None
+    """None for a SentencePiece-style vocabulary."""
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "GgufTokenizer":
+        """Refuses a tokenizer that llama.cpp would not reproduce."""
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        content = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
+        model = content["model"]
+        if model["type"] != "BPE":
+            raise CheckpointError(f"The tokenizer is of the kind {model['type']}, and GGUF export takes only BPE.")
+        steps = _steps(content["pre_tokenizer"])
+        if model["byte_fallback"] and set(steps) <= {"Metaspace"}:
+            return cls(tokenizer, model, None)
+        if steps not in _PRE_TOKENIZERS:
+            raise CheckpointError(
+                "The tokenizer cuts text into words in a way that elm knows no llama.cpp name for, so a GGUF file "
+                f"would give other token ids. These are known: {', '.join(_PRE_TOKENIZERS.values())}."
+            )
+        return cls(tokenizer, model, _PRE_TOKENIZERS[steps])
+
+    def write(self, writer: GGUFWriter, rows: int, stops: list[int]) -> None:
+        """`rows` is the size of the embedding table, and `stops` are the ids that end a generation."""
+        tokenizer = self.tokenizer
+        by_id = {index: token for token, index in tokenizer.get_vocab().items()}
+        tokens = [by_id.get(index, f"[PAD{index}]") for index in range(rows)]
+        added = tokenizer.added_tokens_decoder
+        writer.add_token_list(tokens)
+        writer.add_token_types([self._type(by_id.get(index), added.get(index)) for index in range(rows)])
+        writer.add_tokenizer_pre(self.pre_tokenizer or "default")
+        if self.pre_tokenizer:
+            writer.add_tokenizer_model("gpt2")
+            writer.add_token_merges([" ".join(pair) for pair in self.model["merges"]])
+        else:
+            writer.add_tokenizer_model("llama")
+            # SentencePiece joins the pair with the highest score first, and BPE the one that is listed first.
+            ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self.model["merges"])))}
+            writer.add_token_scores([-float(ranks.get(token, len(self.model["merges"]))) for token in tokens])
+            writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
+        self._write_special_tokens(writer, tokens, stops)
+        if isinstance(template := tokenizer.chat_template, dict):
+            writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
+        elif template:
+            writer.add_chat_template(template)
+
+    def _write_special_tokens(self, writer: GGUFWriter, tokens: list[str], stops: list[int]) -> None:
+        tokenizer = self.tokenizer
+        other_stops = [stop for stop in stops if stop != tokenizer.eos_token_id and stop < len(tokens)]
+        other_stops.sort(key=lambda stop: tokens[stop] not in _ENDS_OF_TURN)
+        for add, index in (
+            # Without one, llama.cpp takes a default id for BOS, which is an ordinary token here.
+            (writer.add_bos_token_id, tokenizer.bos_token_id if tokenizer.bos_token else tokenizer.eos_token_id),
+            (writer.add_eos_token_id, tokenizer.eos_token_id),
+            (writer.add_unk_token_id, tokenizer.unk_token_id),
+            (writer.add_pad_token_id, tokenizer.pad_token_id),
+            *zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False),
+        ):
+            if index is not None and index < len(tokens):
+                add(index)
+        probe = tokenizer.encode("a")
+        writer.add_add_bos_token(probe[0] == tokenizer.bos_token_id)
+        writer.add_add_eos_token(probe[-1] == tokenizer.eos_token_id)
+
+    def _type(self, token: str | None, added: Any) -> TokenType:
+        if token is None:
+            return TokenType.UNUSED
+        if added is not None:
+            return TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+        is_byte = self.pre_tokenizer is None and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
+        return TokenType.BYTE if is_byte else TokenType.NORMAL
+
+
+def _steps(step: dict[str, Any] | None) -> tuple[str, ...]:
+    match step:
+        case None:
+            return ()
+        case {"type": "Sequence", "pretokenizers": inner}:
+            return tuple(name for each in inner for name in _steps(each))
+        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": cuts}:
+            return ("words" if cuts else "bytes",)
+        case {"type": "Digits", "individual_digits": True}:
+            return ("digits",)
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
+            return (pattern,)
+    return (step["type"],)

@@ -1,0 +1,40 @@
+"""Write the model as configured: its dtype, merged adapter and quantization.
+
+The path of the result is printed on stdout. Nothing is ever overwritten.
+
+examples:
+  elm export sft.yaml model.adapter=runs/sft/adapter --out merged
+  elm export runs/sft/model quantization=nf4 --out small
+  elm export runs/sft/model --format gguf --gguf-type q8_0 --out sft.gguf
+"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from elm.cli.arguments import add_config, open_config
+from elm.errors import ConfigError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder; for GGUF, also NAME.gguf"
+    )
+    parser.add_argument(
+        "--format", type=str.lower, choices=("hf", "gguf"), help="hf, unless --out ends in .gguf or --gguf-type is set"
+    )
+    parser.add_argument("--gguf-type", type=str.lower, choices=("f16", "bf16", "q8_0", "q4_0"), help="default: f16")
+
+
+def run(arguments: Namespace) -> None:
+    out = arguments.out.expanduser()
+    implies_gguf = arguments.gguf_type is not None or out.suffix.lower() == ".gguf"
+    if implies_gguf and arguments.format == "hf":
+        raise ConfigError("--format hf takes neither --gguf-type nor an --out that ends in .gguf.")
+    with open_config(arguments.config, arguments.overrides) as config:
+        from elm.builders.export import export_gguf, export_hf
+
+        if implies_gguf or arguments.format == "gguf":
+            print(export_gguf(config, out, arguments.gguf_type or "f16"))
+        else:
+            print(export_hf(config, out))

@@ -1,0 +1,1 @@
+"""Merge checkpoints as a mergekit file describes, tensor by tensor, in NumPy."""

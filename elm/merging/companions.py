@@ -1,0 +1,127 @@
+"""The files beside the weights: config, tokenizer and model card."""
+
+import copy
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from elm.errors import ConfigError
+from elm.merging import names
+from elm.merging.chat_template import TEMPLATE_FILE
+from elm.merging.inputs import Checkpoint
+from elm.merging.plan import Step
+from elm.merging.spans import Span, Spans
+
+if TYPE_CHECKING:
+    from elm.merging.vocabulary import Vocabulary
+
+Files = dict[str, bytes]
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt")
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PER_LAYER_KEYS = ("layer_types", "mlp_layer_types", "no_rope_layers")
+_TOKEN_TRAITS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
+
+
+def config_files(spans: Spans, steps: Sequence[Step], dtype: str, vocabulary: "Vocabulary | None") -> Files:
+    donor = spans.donor
+    config = copy.deepcopy(donor.config)
+    config |= dict.fromkeys({"dtype", "torch_dtype"} & set(config) or {"dtype"}, dtype)
+    for stack, runs in spans.stacks.items():
+        _set_layers(config, donor, stack, runs)
+    heads = [stored for step in steps if names.is_head(step.name) for stored in step.inputs]
+    if any(one.checkpoint.config.get("tie_word_embeddings") is False for one in heads) or (
+        config.get("tie_word_embeddings") and any(names.is_embedding(one.name) for one in heads)
+    ):
+        config["tie_word_embeddings"] = False
+    contents = {"config.json": config}
+    if generation := donor.repository.read_optional_json("generation_config.json"):
+        contents["generation_config.json"] = generation
+    if vocabulary:
+        config.get("text_config", config)["vocab_size"] = vocabulary.size
+        for content in contents.values():
+            _renumber_tokens(content, donor, vocabulary)
+    return {name: _json(content) for name, content in contents.items()} | _copied(donor, _PROCESSOR_FILES)
+
+
+def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template: str | None) -> Files:
+    owner = vocabulary.owner if vocabulary else donor
+    files = _copied(owner, _VOCABULARY_FILES + _TOKENIZER_FILES)
+    changes: dict[str, Any] = {}
+    if vocabulary:
+        files.pop("added_tokens.json", None)
+        files["tokenizer.json"] = vocabulary.tokenizer.to_str().encode()
+        changes["added_tokens_decoder"] = {
+            str(index): {trait: getattr(token, trait) for trait in _TOKEN_TRAITS}
+            for index, token in sorted(vocabulary.tokenizer.get_added_tokens_decoder().items())
+        }
+    if template is not None:
+        if not files.keys() & set(_VOCABULARY_FILES):
+            raise ConfigError(f"needs a tokenizer, and {owner.name} has none.", "chat_template")
+        files[TEMPLATE_FILE], changes["chat_template"] = template.encode(), template
+    if changes:
+        files["tokenizer_config.json"] = _json(owner.repository.read_optional_json("tokenizer_config.json") | changes)
+    return files
+
+
+def model_card(spans: Spans, text: str, overrides: Sequence[str]) -> Files:
+    repositories = [one for pair in spans.checkpoints.opened for one in pair if one]
+    published = list(dict.fromkeys(one.name for one in repositories if not one.is_local))
+    front = {"base_model": published} if published else {}
+    front |= {"library_name": "transformers", "tags": ["merge", "elm"]}  # type: ignore[dict-item]
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text + " ".join(overrides)))])
+    lines = [
+        "---",
+        *(f"{key}: {json.dumps(value)}" for key, value in front.items()),
+        "---",
+        "# Merged model\n",
+        f"Made by `elm merge` with the method {spans.recipe.merge_method} and the seed {spans.recipe.seed}, from:\n",
+        *(
+            f"- {name}"
+            for name in dict.fromkeys(Path(one.name).name if one.is_local else one.name for one in repositories)
+        ),
+        f"\n## Recipe\n\n{fence}yaml\n{text.rstrip()}\n{fence}",
+    ]
+    lines += [f"\nWith these overrides:\n\n{fence}", *overrides, fence] if overrides else []
+    return {"README.md": ("\n".join(lines) + "\n").encode()}
+
+
+def _set_layers(config: dict[str, Any], donor: Checkpoint, stack: str, runs: list[Span]) -> None:
+    layers = [span.members[0].start + at for span in runs for at in range(span.length)]
+    count, module = len(donor.stacks[stack]), names.module_of(stack)
+    if layers == list(range(count)):
+        return
+    inner = {"text_decoder": "text_config", "vision_tower": "vision_config"}.get(module, "")
+    section = config.get(inner, config)
+    if "num_layers" in section and module in ("encoder", "decoder"):
+        # T5's decoder is as deep as its encoder unless the config says otherwise.
+        section.setdefault("num_decoder_layers", section["num_layers"])
+    keys = (f"num_{module}_layers", f"{module}_layers", "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    section[next((key for key in keys if key in section), "num_hidden_layers")] = len(layers)
+    sources = [span.members[0].checkpoint.config for span in runs for _ in range(span.length)]
+    for key in (key for key in _PER_LAYER_KEYS if section.get(key)):
+        kinds = [source.get(inner, source).get(key) or section[key] for source in sources]
+        section[key] = [kind[layer % len(kind)] for kind, layer in zip(kinds, layers, strict=True)]
+
+
+def _renumber_tokens(config: dict[str, Any], donor: Checkpoint, vocabulary: "Vocabulary") -> None:
+    """Another model's tokenizer has other ids. The tokens that it lacks give way to its own."""
+    if vocabulary.owner is donor:
+        return
+    moved = {index: vocabulary.ids.get(text) for text, index in vocabulary.ids_of(donor).items()}
+    for key in [key for key in config if key.endswith("_token_id")]:
+        old = config[key] if isinstance(config[key], list) else [config[key]]
+        new = [moved[index] for index in old if moved.get(index) is not None]
+        config[key] = (new if isinstance(config[key], list) else new[0]) if new else vocabulary.owner.config.get(key)
+
+
+def _copied(checkpoint: Checkpoint, wanted: Sequence[str]) -> Files:
+    repository = checkpoint.repository
+    return {name: repository.path(name).read_bytes() for name in wanted if name in repository.files}
+
+
+def _json(content: Any) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()

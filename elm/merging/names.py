@@ -1,0 +1,53 @@
+"""What a tensor's name tells, in any family: its layer, and whether it has a row for each token."""
+
+import re
+from typing import NamedTuple
+
+# A checkpoint of the bare model lacks the prefix that one with a head has.
+_WRAPPER = re.compile(r"^(model|transformer|gpt_neox|bert|roberta|distilbert)\.")
+_LAYER = re.compile(r"((?:.*?\.)??(?:layers?|blocks?|h))\.(\d+)\.(.+)")
+# Older checkpoints store these, though the config alone determines them.
+_BUFFER = re.compile(r"(\.inv_freq|\.(attn|attention)\.(masked_)?bias|\.position_ids)$")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|cls\.predictions)(\.decoder)?\.(weight|bias)$")
+_FRONT = re.compile(r"embed(?!_out)|(^|\.)(wte|wpe|shared)\.")
+
+
+class InLayer(NamedTuple):
+    stack: str
+    layer: int
+    rest: str
+
+    def moved_to(self, layer: int) -> str:
+        return f"{self.stack}.{layer}.{self.rest}"
+
+
+def bare(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
+def in_layer(name: str) -> InLayer | None:
+    match = _LAYER.fullmatch(name)
+    return InLayer(match[1], int(match[2]), match[3]) if match else None
+
+
+def module_of(name: str) -> str:
+    """Such as `encoder` or `vision_tower`, in a model that has several stacks of layers."""
+    first = bare(name).partition(".")[0]
+    return "text_decoder" if first == "language_model" else first
+
+
+def is_buffer(name: str) -> bool:
+    return bool(_BUFFER.search(name))
+
+
+def is_embedding(name: str) -> bool:
+    return bool(_EMBEDDING.search(name))
+
+
+def is_head(name: str) -> bool:
+    return bool(_HEAD.search(name))
+
+
+def is_before_layers(name: str) -> bool:
+    return bool(_FRONT.search(name))

@@ -1,0 +1,121 @@
+"""Every tensor of the result, with its inputs and parameters. Making the plan finds the faults, and reads no tensor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from elm.config.document import dotted
+from elm.errors import CheckpointError, ConfigError
+from elm.merging import names
+from elm.merging.inputs import Checkpoint
+from elm.merging.methods.base import Refusal, Values
+from elm.merging.parameters import resolve
+from elm.merging.spans import Span, Spans
+
+
+class Stored(NamedTuple):
+    checkpoint: Checkpoint
+    name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.checkpoint.info(self.name).shape
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    base: Stored | None
+    models: list[Stored]
+    """Empty where a slice holds the base alone."""
+    each: list[Values]
+    shared: Values
+
+    @property
+    def inputs(self) -> list[Stored]:
+        return [self.base, *self.models] if self.base else self.models
+
+    @property
+    def has_token_rows(self) -> bool:
+        return names.is_embedding(self.name) or names.is_head(self.name)
+
+
+def plan_steps(spans: Spans, *, aligns_tokens: bool) -> list[Step]:
+    steps = [step for stack in spans.stacks for step in _stack_steps(spans, stack)]
+    for step in steps:
+        first, skipped = step.inputs[0], int(aligns_tokens and step.has_token_rows)
+        if other := next((one for one in step.inputs if one.shape[skipped:] != first.shape[skipped:]), None):
+            only_rows = step.has_token_rows and other.shape[1:] == first.shape[1:]
+            raise CheckpointError(
+                f"{first.name} has the shape {list(first.shape)} in {first.checkpoint.name}, and {list(other.shape)} "
+                f"in {other.checkpoint.name}. "
+                + ("Add `tokenizer: {source: union}` to align the rows." if only_rows else "Shapes must agree.")
+            )
+    return steps
+
+
+def _stack_steps(spans: Spans, stack: str) -> Iterator[Step]:
+    runs = spans.stacks[stack]
+    first, last = runs[0], replace(runs[-1], members=runs[-1].members[: len(runs[0].members)])
+    if not any(span.length for span in runs):
+        raise ConfigError("has no layers. A layer_range runs up to, and without, its second number.", dotted(first.key))
+    for name in _outside_layers(spans, stack, first, before=True):
+        yield _step(spans, first, name, [name] * len(first.members), 0.0)
+    stored_stack, layer = spans.donor.stacks[stack][0][0].stack, 0
+    for span in runs:
+        for at in range(span.length):
+            position = at / (span.length - 1) if span.length > 1 else 1.0
+            layers = [member.checkpoint.stacks[stack][member.start + at] for member in span.members]
+            for rest in sorted({place.rest for places in layers for place in places}):
+                sources = [f"{stored_stack}.{member.start + at}.{rest}" for member in span.members]
+                yield _step(spans, span, f"{stored_stack}.{layer}.{rest}", sources, position)
+            layer += 1
+    for name in _outside_layers(spans, stack, last, before=False):
+        yield _step(spans, last, name, [name] * len(last.members), 0.0)
+
+
+def _outside_layers(spans: Spans, stack: str, span: Span, *, before: bool) -> list[str]:
+    """The embeddings, or else the final norm and the head, that any of the span's models stores for this stack."""
+    stored = {bare: name for member in span.members for bare, name in member.checkpoint.tensors.items()}
+    # What belongs to no stack's module, such as a shared embedding, goes with the decoder.
+    owners = {names.module_of(one): one for one in spans.stacks}
+    main = next(
+        (owners[module] for module in ("text_decoder", "decoder") if module in owners), next(iter(spans.stacks))
+    )
+    return [
+        spans.donor.tensors.get(bare, name)
+        for bare, name in sorted(stored.items())
+        if not names.in_layer(name)
+        and names.is_before_layers(name) == before
+        and owners.get(names.module_of(name), main) == stack
+    ]
+
+
+def _step(spans: Spans, span: Span, name: str, sources: list[str], position: float) -> Step:
+    method, base, models, each, keys = spans.method, None, [], [], []
+    for member, source in zip(span.members, sources, strict=True):
+        stored = Stored(member.checkpoint, member.checkpoint.find(source))
+        if member.checkpoint is span.base:
+            base = stored
+        else:
+            values, origins = resolve(method.per_model, [member.level, *span.levels], source, position)
+            models.append(stored)
+            each.append(values)
+            keys.append(origins)
+    if base and not models and span.key[-1] == "sources":
+        return Step(name, base, [], [], {})
+    if span.base and not base:
+        message = "must list the base earlier: the head takes only as many sources as the first slice has."
+        raise ConfigError(message, dotted(span.key))
+    if not method.fewest <= len(models) <= (method.most or len(models)):
+        wanted = f"{'exactly' if method.most else 'at least'} {method.fewest}{' beside the base' if base else ''}"
+        raise ConfigError(
+            f"gives {name} {len(models)} inputs, and {spans.recipe.merge_method} takes {wanted}.", dotted(span.key)
+        )
+    shared, shared_keys = resolve(method.shared, span.levels, name, position)
+    try:
+        method.check(each, shared)
+    except Refusal as refusal:
+        key = (shared_keys if refusal.model is None else keys[refusal.model])[refusal.parameter]
+        raise ConfigError(f"{refusal} (at {name}).", dotted(key)) from None
+    return Step(name, base, models, each, shared)

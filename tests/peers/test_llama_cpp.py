@@ -1,0 +1,115 @@
+"""llama.cpp runs what `elm export --format gguf` writes. Its programs are sought in LLAMA_CPP_BIN, then on PATH."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, LlamaTokenizer, PreTrainedTokenizerFast
+
+import elm
+from elm.cli import main
+from tests.checkpoints import write_llama
+
+TEXT = "It's 2024:  12345 cafés, I'LL say…\n\n  naïve HTTPServer 你好 🙂 x=1+2;\tdone  7 times"
+LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+@pytest.fixture(scope="module")
+def llama_cpp():
+    path = os.environ.get("LLAMA_CPP_BIN")
+    if not shutil.which("llama-tokenize", path=path):
+        pytest.skip("llama.cpp's programs are neither in LLAMA_CPP_BIN nor on PATH")
+
+    def run(program, *words):
+        command = [shutil.which(program, path=path), *map(str, words)]
+        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
+        assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+        return done.stdout
+
+    return run
+
+
+def export(model, out, kind="f16"):
+    assert main(["export", str(model), "--format", "gguf", "--gguf-type", kind, "--out", str(out)]) == 0
+    return out / f"model-{kind}.gguf"
+
+
+def token_ids(llama_cpp, file, text):
+    return json.loads(llama_cpp("llama-tokenize", "-m", file, "-p", text, "--ids", "--log-disable"))
+
+
+def continuation(llama_cpp, file, prompt, count):
+    flags = ("--temp", 0, "-no-cnv", "--no-display-prompt", "--no-warmup", "--ignore-eos", "-t", 1, "-c", 256)
+    return llama_cpp("llama-completion", "-m", file, "-p", prompt, "-n", count, *flags).decode(errors="replace")
+
+
+def test_smollm2_keeps_its_ids_and_its_greedy_continuation(llama_cpp, tmp_path):
+    name, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", "The three largest cities of France are"
+    file, tokenizer = export(name, tmp_path / "out"), elm.build_tokenizer(name)
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": TEXT}], tokenize=False)
+    assert token_ids(llama_cpp, file, chat) == tokenizer.encode(chat)
+
+    ids, model = tokenizer.encode(prompt), elm.build_model(elm.load_config(name, "loader.dtype=fp32"))
+    written = tokenizer.encode(continuation(llama_cpp, file, prompt, 16).removesuffix("\n\n"))
+    assert len(written) == 16
+    assert np.asarray(model([ids + written]).logits)[0, len(ids) - 1 : -1].argmax(-1).tolist() == written
+
+
+@pytest.mark.parametrize(
+    "changes", [{"tie_word_embeddings": True}, {"rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}}]
+)
+def test_tied_heads_and_scaled_rope_continue_as_in_transformers(llama_cpp, tmp_path, changes):
+    folder, prompt = write_llama(tmp_path / "model", **changes), "a rather long prompt, so that the slow waves turn"
+    tokenizer = elm.build_tokenizer(folder)
+    ids = torch.tensor([tokenizer.encode(prompt)])
+    # llama.cpp knows both of these as end tokens by their text, and is told to pass them over.
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    expected = model.generate(ids, max_new_tokens=12, suppress_tokens=[0, 2])[0, ids.shape[1] :]
+    written = continuation(llama_cpp, export(folder, tmp_path / "out"), prompt, 12)
+    assert written.removesuffix("\n\n") == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "q8_0", "q4_0"])
+def test_every_type_runs(llama_cpp, llama, tmp_path, kind):
+    assert continuation(llama_cpp, export(llama, tmp_path / "out", kind), "hello", 8).strip()
+
+
+def byte_level(*steps, use_regex):
+    tokenizer, last = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=use_regex)
+    # Trained with no cuts, so that there are merges across them, which only the right cuts prevent.
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = trainers.BpeTrainer(vocab_size=320, special_tokens=["</s>"], initial_alphabet=last.alphabet())
+    tokenizer.train_from_iterator([TEXT[at : at + 5] for at in range(len(TEXT))], trainer)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, last])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>")
+
+
+def sentencepiece_style():
+    pieces = [*"▁acdefimnost", "▁t", "im", "es", "▁tim", "▁times", "on", "▁s", "▁sa", "done", "do", "ne"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    merges = [(p[:at], p[at:]) for p in pieces for at in range(1, len(p)) if p[:at] in pieces and p[at:] in pieces]
+    return LlamaTokenizer({token: index for index, token in enumerate(tokens)}, merges, add_bos_token=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: byte_level(pre_tokenizers.Digits(individual_digits=True), use_regex=True),
+        lambda: byte_level(pre_tokenizers.Split(Regex(LLAMA3), "isolated"), use_regex=False),
+        lambda: byte_level(pre_tokenizers.Split(Regex(LLAMA3.replace("{1,3}", "")), "isolated"), use_regex=False),
+        sentencepiece_style,
+    ],
+    ids=["smollm", "llama-bpe", "qwen2", "sentencepiece"],
+)
+def test_each_kind_of_tokenizer_keeps_its_ids(llama_cpp, tmp_path, make):
+    folder = write_llama(tmp_path / "model")
+    make().save_pretrained(folder)
+    assert token_ids(llama_cpp, export(folder, tmp_path / "out"), TEXT) == elm.build_tokenizer(folder).encode(TEXT)
