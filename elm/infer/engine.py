@@ -55,7 +55,7 @@ class Engine:
             raise RequestError(
                 'A conversation is a list of turns such as {"role": "user", "content": "Hi"}.', "messages"
             )
-        return self.complete([self.intake.request(*pair, tools, **template_kwargs) for pair in pairs])
+        return self.complete([self.intake.request(*pair, tools, template_kwargs) for pair in pairs])
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Completion]:
         """The answer in pieces, one for each token. Closing the iterator ends the request."""

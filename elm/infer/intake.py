@@ -31,13 +31,17 @@ class Intake:
         self._leading_ids = chat.leading_ids
         self.grammars = Grammars(chat.tokenizer, vocab_size, self._eos_ids)
 
-    def request(self, prompt: Prompt, params: SamplingParams | None, tools: Any = None, /, **variables: Any) -> Request:
+    def request(
+        self, prompt: Prompt, params: SamplingParams | None, tools: Any = None, variables: Any = None
+    ) -> Request:
         """`tools` and `variables` are for the template of a conversation."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
             raise RequestError("A prompt must be text, token ids or a list of turns.", "prompt")
+        if variables and (taken := sorted(variables.keys() & {"self", "messages", "tools"})):
+            raise RequestError(f"chat_template_kwargs cannot set {taken[0]}. Remove it.", "chat_template_kwargs")
         is_chat = bool(prompt) and isinstance(prompt[0], Mapping)
-        ids = self.chat.prompt_ids(prompt, tools, **variables) if is_chat else self._plain_ids(prompt)
+        ids = self.chat.prompt_ids(prompt, tools, **variables or {}) if is_chat else self._plain_ids(prompt)
         params = self._complete(params or SamplingParams(), ids, "messages" if is_chat else "prompt")
         outputs = [Completion(index, logprobs=None if params.logprobs is None else []) for index in range(params.n)]
         request = Request(

@@ -29,11 +29,12 @@ class Program(NamedTuple):
 class Runner:
     def __init__(self, model: CausalLM, capacity: Capacity, int8: bool) -> None:
         self.model, self.capacity = model, capacity
+        self._structure: Any
         self._weights, self._structure = jax.tree.flatten(model)
         self._whole = whole = model.runtime.layout.sharding()
         self._vocab = model.description.architecture.vocab_size
         shape = (capacity.seqs, self._vocab)
-        slots = SlotState(*(jax.ShapeDtypeStruct(shape, dtype, sharding=whole) for dtype in (np.int32, np.float32)))
+        slots = SlotState._make(jax.ShapeDtypeStruct(shape, dtype, sharding=whole) for dtype in (np.int32, np.float32))
         self._abstract = State(*PoolFormat(model, int8).abstract(capacity.pages, capacity.page_size), slots)
         self._masks = np.zeros((capacity.seqs, -(-self._vocab // 32)), np.int32)
         self._no_masks = jax.device_put(self._masks.copy(), whole)
@@ -49,7 +50,7 @@ class Runner:
 
     def set_weights(self, model: CausalLM) -> None:
         weights, structure = jax.tree.flatten(model)
-        if structure != self._structure or any(
+        if self._structure != structure or any(
             (new.shape, new.dtype) != (old.shape, old.dtype) for new, old in zip(weights, self._weights, strict=True)
         ):
             raise ConfigError("The new weights must have the architecture, dtypes, adapter and mesh of the old.")
@@ -132,7 +133,7 @@ class Runner:
         return self._programs[bucket]
 
     def _write_slot(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
-        slots = self._set_slot(self._state.slots, np.int32(slot), SlotState(seen, bias))
+        slots = self._set_slot(self._state.slots, np.int32(slot), SlotState._make((seen, bias)))
         self._state = self._state._replace(slots=slots)
 
 

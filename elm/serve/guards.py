@@ -1,0 +1,64 @@
+"""What a request must pass before any work is done for it."""
+
+import codecs
+import hmac
+from typing import TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
+
+from elm.infer.params import request_error
+from elm.serve.errors import ApiError
+
+MAX_BODY_BYTES = 8 * 2**20
+Body = TypeVar("Body", bound=BaseModel)
+
+
+async def require_key(http: Request) -> None:
+    if (key := http.app.state.config.api_key) is None:
+        return
+    scheme, _, given = http.headers.get("authorization", "").partition(" ")
+    matches = hmac.compare_digest(given.strip().encode("latin-1"), key.get_secret_value().strip().encode())
+    if scheme.lower() != "bearer" or not matches:
+        raise ApiError(401, "Incorrect API key. Send it as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+
+async def read_body(http: Request, kind: type[Body]) -> Body:
+    """The JSON body, whatever its content type says. A field that is null counts as absent."""
+    try:
+        fields = from_json((await _read_bytes(http)).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+    if not isinstance(fields, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    served = http.app.state.model_name
+    try:
+        body = kind.model_validate({name: value for name, value in fields.items() if value is not None})
+    except ValidationError as error:
+        raise request_error(error) from error
+    require_model(fields.get("model") or served, served)
+    return body
+
+
+def require_model(name: str, served: str) -> None:
+    if name != served:
+        raise ApiError(
+            404, f"The model {name!r:.200} does not exist. This server has {served!r}.", "model", "model_not_found"
+        )
+
+
+async def _read_bytes(http: Request) -> bytes:
+    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for part in http.stream():
+            body += part
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect as error:
+        raise ApiError(400, "The client left before the body ended.") from error
+    return bytes(body)

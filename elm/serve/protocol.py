@@ -1,0 +1,105 @@
+"""What chat and plain completions share: fields, token spellings and the envelope of an answer."""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.responses import Response, StreamingResponse
+
+from elm.errors import RequestError
+from elm.infer.grammar import Grammars
+from elm.infer.params import SamplingParams
+from elm.serve.errors import ApiError, describe, json_response
+from elm.serve.service import Job
+
+Choice = dict[str, Any]
+# OpenAI's value for a token that is all but impossible. JSON has no infinity.
+LEAST_LOGPROB = -9999.0
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class NamedSchema(Fields):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class GenerationBody(Fields):
+    """Fields that are not named here go to `SamplingParams`, which refuses those that it does not know."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    n: int = Field(1, ge=1, le=128)
+    temperature: float | None = Field(None, ge=0, le=2)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    # These label a request for OpenAI's own books, and ask nothing of the answer.
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: Literal["auto", "default"] = "auto"
+    store: Literal[False] = False
+
+    def sampling(self, **own: Any) -> SamplingParams:
+        extra, form = self.model_extra or {}, self.response_format
+        if hidden := sorted(extra.keys() & {"json_schema", "prompt_logprobs"}):
+            raise RequestError(f"{hidden[0]}: This parameter is not supported.", hidden[0])
+        if (form.type == "json_schema") != (form.json_schema is not None):
+            raise RequestError("response_format: json_schema goes with the type json_schema.", "response_format")
+        schema = {"type": "object"} if form.type == "json_object" else form.json_schema and form.json_schema.definition
+        return SamplingParams(**{"json_schema": schema, **extra, **own}, n=self.n, temperature=self.temperature)
+
+
+def token_bytes(grammars: Grammars, token: int) -> bytes:
+    return grammars.vocabulary.decode_bytes([token])
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
+
+
+async def respond(
+    body: GenerationBody, job: Job, choices: AsyncIterator[Choice], *, model: str, kind: str, id_prefix: str
+) -> Response:
+    head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+    if not body.stream:
+        ordered = sorted([choice async for choice in choices], key=lambda choice: choice["index"])
+        return json_response({**head, "choices": ordered, "usage": job.usage()})
+
+    async def events() -> AsyncIterator[str]:
+        usage = {"usage": None} if body.stream_options.include_usage else {}
+        try:
+            async for choice in choices:
+                yield _event({**head, "choices": [choice], **usage})
+            if usage:
+                yield _event({**head, "choices": [], "usage": job.usage()})
+        except ApiError as error:
+            yield _event(describe(error)[1])
+        yield "data: [DONE]\n\n"
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
+
+
+def _event(content: dict[str, Any]) -> str:
+    return f"data: {json.dumps(content)}\n\n"

@@ -1,0 +1,109 @@
+"""POST /v1/chat/completions"""
+
+from collections.abc import AsyncIterator
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from pydantic import Field, PositiveInt
+from starlette.responses import Response
+
+from elm.errors import RequestError
+from elm.infer.grammar import Grammars
+from elm.infer.params import SamplingParams, TopCount
+from elm.infer.results import Logprob
+from elm.serve.guards import read_body
+from elm.serve.protocol import Choice, Fields, GenerationBody, finite, respond, token_bytes
+from elm.serve.service import Job, Service
+from elm.serve.tool_calls import ToolCallReader, calls_schema
+
+router = APIRouter()
+
+
+class Function(Fields):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Fields):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatBody(GenerationBody):
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=10_000)
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: list[Tool] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def callable_functions(self) -> list[Function]:
+        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, Tool):
+            return [function for function in functions if function.name == self.tool_choice.function.name]
+        return functions
+
+    def params(self) -> SamplingParams:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        forced = {}
+        if self.tool_choice not in ("none", "auto"):
+            if not (functions := self.callable_functions()):
+                raise RequestError("tool_choice asks for a function that tools does not list.", "tool_choice")
+            forced["json_schema"] = calls_schema([function.model_dump() for function in functions])
+        top = self.top_logprobs if self.logprobs else None
+        return self.sampling(max_tokens=self.max_completion_tokens or self.max_tokens, logprobs=top, **forced)
+
+
+@router.post("/v1/chat/completions")
+async def chat_completions(http: Request) -> Response:
+    service: Service = http.app.state.service
+    body, intake = await read_body(http, ChatBody), service.engine.intake
+    params, tools = body.params(), [tool.model_dump(exclude_none=True) for tool in body.tools]
+    job = await service.start(
+        http.receive,
+        body.n,
+        body.stream,
+        lambda: [intake.request(body.messages, params, tools, body.chat_template_kwargs)],
+    )
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    choices = _choices(body, job, intake.grammars)
+    return await respond(body, job, choices, model=http.app.state.model_name, kind=kind, id_prefix="chatcmpl")
+
+
+async def _choices(body: ChatBody, job: Job, grammars: Grammars) -> AsyncIterator[Choice]:
+    names = {function.name for function in body.callable_functions()}
+    readers = [ToolCallReader(names) for _ in range(body.n)]
+    for index in range(body.n if body.stream else 0):
+        yield {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+    async for index, _, piece in job.pieces():
+        text = readers[index].feed(piece.text)
+        rest, calls = readers[index].finish() if piece.finish_reason else ("", [])
+        text, calls = text + rest, calls if body.parallel_tool_calls else calls[:1]
+        reason = "tool_calls" if calls and piece.finish_reason == "stop" else piece.finish_reason
+        entries = [_logprob(entry, grammars) for entry in piece.logprobs or ()]
+        choice = {"index": index, "logprobs": {"content": entries, "refusal": None} if entries else None}
+        if not body.stream:
+            message = {"role": "assistant", "content": text if text or not calls else None, "refusal": None}
+            yield {**choice, "message": message | ({"tool_calls": calls} if calls else {}), "finish_reason": reason}
+            continue
+        delta: dict[str, Any] = {"content": text} if text else {}
+        if calls:
+            delta["tool_calls"] = [{"index": number, **call} for number, call in enumerate(calls)]
+        if delta or entries:
+            yield {**choice, "delta": delta, "finish_reason": None}
+        if reason:
+            yield {"index": index, "delta": {}, "logprobs": None, "finish_reason": reason}
+
+
+def _logprob(entry: Logprob, grammars: Grammars) -> dict[str, Any]:
+    def spell(token: int, logprob: float) -> dict[str, Any]:
+        raw = token_bytes(grammars, token)
+        return {"token": raw.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(raw)}
+
+    return {**spell(entry.token_id, entry.logprob), "top_logprobs": [spell(*pair) for pair in entry.top.items()]}

@@ -1,0 +1,100 @@
+"""The engine as the routes see it: jobs that are admitted, followed, and dropped when their client leaves."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any
+
+from starlette.types import Receive
+
+from elm.config import InferenceConfig
+from elm.infer.engine import Engine
+from elm.infer.results import Completion
+from elm.infer.sequence import Request
+from elm.serve.errors import SERVER_FAULT, ApiError
+from elm.serve.metrics import Metrics
+from elm.serve.worker import Worker
+
+
+class Job:
+    """The engine's requests for one HTTP request. Its choices are numbered through all of them."""
+
+    def __init__(self, requests: list[Request], streams: bool, metrics: Metrics, arrival: float) -> None:
+        self.requests, self.choices = requests, sum(request.params.n for request in requests)
+        self._streams, self._metrics, self._arrival, self._begun = streams, metrics, arrival, False
+        self._loop = asyncio.get_running_loop()
+        self._pieces: asyncio.Queue[tuple[int, Request, Completion]] = asyncio.Queue()
+        for number, request in enumerate(requests):
+            request.listener = partial(self._hear, number * request.params.n, request)
+
+    async def pieces(self) -> AsyncIterator[tuple[int, Request, Completion]]:
+        """Each piece with its choice's number. A job that does not stream gives each choice whole."""
+        unfinished = self.choices
+        while unfinished:
+            choice, request, piece = await self._pieces.get()
+            if piece.finish_reason == "abort":
+                raise ApiError(499, "The client has left.")
+            if piece.finish_reason == "error":
+                raise ApiError(400, request.error, "response_format") if request.error else ApiError(500, SERVER_FAULT)
+            unfinished -= piece.finish_reason is not None
+            yield choice, request, piece
+
+    def usage(self) -> dict[str, Any]:
+        results = [request.result for request in self.requests]
+        prompt = sum(len(result.prompt_token_ids) for result in results)
+        completion = sum(len(output.token_ids) for result in results for output in result.outputs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in results)},
+        }
+
+    def _hear(self, first_choice: int, request: Request, piece: Completion) -> None:
+        """Runs on the engine's thread."""
+        if not self._begun and piece.token_ids:
+            self._begun = True
+            self._metrics.first_token.observe(time.monotonic() - self._arrival)
+        if piece.finish_reason and request.finished:
+            self._metrics.count(request.result)
+            self._metrics.duration.observe(time.monotonic() - self._arrival)
+        if piece.finish_reason or (self._streams and (piece.text or piece.logprobs)):
+            sent = piece if self._streams else request.result.outputs[piece.index]
+            self._loop.call_soon_threadsafe(self._pieces.put_nowait, (first_choice + piece.index, request, sent))
+
+
+class Service:
+    def __init__(self, engine: Engine, config: InferenceConfig) -> None:
+        self.engine, self.worker, self.metrics = engine, Worker(engine), Metrics(engine)
+        self._limit, self._load = config.max_num_seqs + config.max_queued_requests, 0
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def start(self, receive: Receive, choices: int, streams: bool, prepare: Callable[[], list[Request]]) -> Job:
+        """`prepare` renders and tokenizes, which can be slow, so it runs on a thread."""
+        if choices > self._limit:
+            raise ApiError(
+                400, f"The request asks for {choices} answers, and the server takes {self._limit} at once.", "n"
+            )
+        if self._load + choices > self._limit:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
+        self._load += choices
+        arrival = time.monotonic()
+        try:
+            job = Job(await asyncio.to_thread(prepare), streams, self.metrics, arrival)
+        except BaseException:
+            self._load -= choices
+            raise
+        self.worker.call(partial(self.engine.submit, *job.requests))
+        self._watchers.add(watcher := asyncio.create_task(self._watch(receive, job)))
+        watcher.add_done_callback(self._watchers.discard)
+        return job
+
+    async def _watch(self, receive: Receive, job: Job) -> None:
+        """ASGI reports a disconnect both when the client leaves and when the response is complete."""
+        try:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            self._load -= job.choices
+            self.worker.call(partial(self.engine.abort, *job.requests))

@@ -1,0 +1,96 @@
+"""Tool calls in a model's text: Hermes and Qwen put them in tags, and Llama 3 answers with bare JSON."""
+
+import json
+import re
+import uuid
+from collections.abc import Collection
+from typing import Any
+
+from elm.infer.text import partial_match
+
+OPEN, CLOSE, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+_BETWEEN = re.compile(rf"(?:[\s;]|{OPEN}|{CLOSE}|{re.escape(PYTHON_TAG)})*")
+
+Call = dict[str, Any]
+
+
+class ToolCallReader:
+    """Passes text on until a call may have begun. If what it held is no call after all, that is text too."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names, self._held, self._has_spoken, self._in_call = names, "", False, False
+
+    def feed(self, piece: str) -> str:
+        if not self._names:
+            return piece
+        self._held += piece
+        start = self._held.lstrip()
+        if self._in_call or (not self._has_spoken and PYTHON_TAG.startswith(start)):
+            return ""
+        if not self._has_spoken and start.startswith(("{", PYTHON_TAG)):
+            self._in_call = True
+            return ""
+        self._in_call = OPEN in self._held
+        end = self._held.find(OPEN) if self._in_call else partial_match(self._held, OPEN)
+        # White space before a call belongs to the call.
+        text = self._held[:end].rstrip()
+        self._held, self._has_spoken = self._held[len(text) :], self._has_spoken or bool(text)
+        return text
+
+    def finish(self) -> tuple[str, list[Call]]:
+        """The text that was held back, less the calls in it, and those calls."""
+        text, calls, rest = self._held, [], ""
+        while text:
+            found, text = self._leading_calls(text)
+            calls += found
+            # Prose may stand between tagged calls.
+            end = text.find(OPEN, 0 if found else 1)
+            rest, text = (rest + text, "") if end < 0 else (rest + text[:end], text[end:])
+        return (rest.rstrip(), calls) if calls else (self._held, [])
+
+    def _leading_calls(self, text: str) -> tuple[list[Call], str]:
+        """JSON is read by its own rules, so a tag inside a string ends nothing."""
+        calls: list[Call] = []
+        end, tagged = 0, text.lstrip().startswith(OPEN)
+        while True:
+            try:
+                value, after = json.JSONDecoder().raw_decode(text, _skip_between(text, end))
+            except (ValueError, RecursionError):
+                break
+            found = [_as_call(item) for item in (value if isinstance(value, list) else [value])]
+            if not found or not all(call and (tagged or call["function"]["name"] in self._names) for call in found):
+                break
+            calls, end = calls + found, after
+        rest = text[end:]
+        if calls and _skip_between(rest, 0) == len(rest):
+            return calls, ""
+        return calls, rest.lstrip().removeprefix(CLOSE) if calls else rest
+
+
+def calls_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
+    """The JSON schema of one call to any of the functions."""
+    options = []
+    for number, function in enumerate(functions):
+        # An `$id` keeps the references of each function's schema pointing into that schema.
+        arguments = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+        fields = {"name": {"const": function["name"]}, "arguments": {**arguments, "$id": f"urn:tool:{number}"}}
+        options.append(
+            {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+        )
+    return {"anyOf": options}
+
+
+def _skip_between(text: str, at: int) -> int:
+    match = _BETWEEN.match(text, at)
+    assert match is not None
+    return match.end()
+
+
+def _as_call(value: Any) -> Call:
+    """Empty if `value` is no call."""
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        return {}
+    arguments = value.get("arguments", value.get("parameters", {}))
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    function = {"name": value["name"], "arguments": written}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}

@@ -1,0 +1,32 @@
+"""The thread that steps the engine, so that the event loop never waits for the device."""
+
+import threading
+import traceback
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from elm.console import warn
+from elm.infer.engine import Engine
+
+
+class Worker(threading.Thread):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(name="engine", daemon=True)
+        self._engine = engine
+        self._orders: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+
+    def call(self, order: Callable[[], object]) -> None:
+        """Have `order` run between two steps."""
+        self._orders.put(order)
+
+    def stop(self) -> None:
+        self._orders.put(None)
+        self.join()
+
+    def run(self) -> None:
+        engine, orders = self._engine, self._orders
+        while order := engine.step if engine.busy and orders.empty() else orders.get():
+            try:
+                order()
+            except Exception:  # The engine has ended the requests of that step, and can go on.
+                warn(traceback.format_exc())

@@ -1,0 +1,49 @@
+import numpy as np
+from tokenizers import Tokenizer, decoders, models
+
+from elm.infer.speculation import look_up
+from elm.infer.text import TextStream
+
+
+def decode(ids):
+    return bytes(ids).decode(errors="replace")
+
+
+def pieces(ids, stops=(), context=(), decode=decode):
+    stream, sent = TextStream(decode, context, stops), []
+    for token in ids:
+        sent.append(stream.add(token))
+        if stream.stopped:
+            break
+    return [*sent, stream.flush()]
+
+
+def test_characters_are_sent_whole():
+    assert pieces("é🙂".encode()) == ["", "é", "", "", "", "🙂", ""]
+    assert "".join(pieces("a🙂".encode()[:-1])) == "a"
+    assert "".join(pieces("🙂".encode()[2:], context="a🙂".encode()[:3])) == "🙂"
+
+
+def test_any_bytes_join_to_their_decoding():
+    for ids in np.random.default_rng(0).integers(100, 245, (200, 30)).tolist():
+        assert "".join(pieces(ids)) == decode(ids).rstrip("\ufffd")
+
+
+def test_no_part_of_a_stop_string_is_sent_and_the_rest_is_flushed():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        text, stop = ("".join(random.choice(list("abé"), size)) for size in (20, 3))
+        assert "".join(pieces(text.encode(), [stop, "never"])) == text.partition(stop)[0]
+
+
+def test_the_prompt_keeps_the_space_that_sentencepiece_would_drop():
+    tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}))
+    tokenizer.decoder = decoders.Metaspace()
+    assert "".join(pieces([1, 0], context=[0], decode=tokenizer.decode)) == " two one"
+    assert "".join(pieces([1, 0], decode=tokenizer.decode)) == "two one"
+
+
+def test_lookup_guesses_what_followed_the_longest_match():
+    assert look_up([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], 2) == [4, 5]
+    assert look_up([1, 2, 1, 2], 3) == [1, 2, 1]
+    assert look_up([1, 2, 3, 1], 3) == look_up([1], 3) == []
