@@ -11,6 +11,7 @@ from elm.ops.attention import kv_head_copies
 from elm.ops.contract import contract
 from elm.ops.kv_cache import KVCache, read, write
 from elm.ops.native import attention as native
+from elm.ops.paged_kernels import choose_kernel
 from elm.ops.runtime import Runtime
 from elm.ops.scoring import MASKED, Scoring
 
@@ -39,7 +40,8 @@ def attend_paged(
             return native.paged_attention(q, k, v, cache, layer, window, scoring)
         q, k, v = (x.astype(runtime.dtype) for x in (q, k, v))
         cache = write(cache, layer, k, v)
-        return paged_reference(q, cache, layer, window, scoring, runtime.precision), cache
+        attend = choose_kernel(layout.platform, paged_reference, q, cache, scoring, runtime.precision)
+        return attend(q, cache, layer, window, scoring, runtime.precision), cache
 
     copies = kv_head_copies(q.shape[1], k.shape[1], layout.ways("heads"))
     k, v = (jnp.repeat(x, copies, axis=1) for x in (k, v))
