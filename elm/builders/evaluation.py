@@ -1,22 +1,57 @@
 """From a config to the scores of its tasks. Every task is found and its data read before the weights load."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from elm.builders import build_engine
 from elm.builders.model import ModelBuilder
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
-from elm.data import perplexity_windows
+from elm.console import warn
+from elm.data import Chat, perplexity_windows
 from elm.errors import ConfigError
 from elm.evaluate import Results
 from elm.evaluate.perplexity import perplexity
-from elm.models.causal_lm import CausalLM
+
+_HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 
 def evaluate(config: RunConfig) -> Results:
-    models = ModelBuilder.of(config)
-    if config.eval.tasks != ("perplexity",):
-        raise ConfigError("takes only perplexity.", "eval.tasks")
-    chat = load_chat(config.model, models.description)
-    size = 2 * models.layout.ways("batch")
-    windows = perplexity_windows(config.data, chat, config.eval.max_length, size=size, trainer=config.trainer)
-    model = models.build()
-    assert isinstance(model, CausalLM)
-    return {"perplexity": perplexity(model, windows)}
+    models, tasks = ModelBuilder.of(config), list(dict.fromkeys(config.eval.tasks))
+    others = [task for task in tasks if task != "perplexity"]
+    if others and find_spec("lm_eval") is None:
+        message = f"has {others[0]}. Tasks other than perplexity need lm-eval: install elm with its `eval` extra."
+        raise ConfigError(message, "eval.tasks")
+    if not others and (idle := [key for key in _HARNESS_KEYS if getattr(config.eval, key)]):
+        warn(f"eval.{idle[0]} has no effect on perplexity.")
+    if models.description.task != "causal-lm":
+        raise ConfigError(f"is {models.description.task}, and `elm eval` scores a causal-lm.", "model.task")
+    chat, positions = load_chat(config.model, models.description), models.description.architecture.max_positions
+    model: Callable[[], Any] = cache(models.build)
+
+    windows = None
+    if "perplexity" in tasks:
+        if config.eval.max_length > positions:
+            raise ConfigError(
+                f"is {config.eval.max_length}, and the model has {positions} positions.", "eval.max_length"
+            )
+        size = 2 * models.layout.ways("batch")
+        windows = perplexity_windows(config.data, chat, config.eval.max_length, size=size, trainer=config.trainer)
+    results = _run_harness(config, others, chat, positions, model) if others else {}
+    if windows is not None:
+        results["perplexity"] = perplexity(model(), windows)
+    return {task: results[task] for task in tasks if task in results} | results
+
+
+def _run_harness(
+    config: RunConfig, tasks: Sequence[str], chat: Chat, positions: int, model: Callable[[], Any]
+) -> Results:
+    from elm.evaluate.harness import run_tasks
+    from elm.evaluate.harness_model import HarnessModel
+
+    if config.eval.apply_chat_template and not chat.tokenizer.chat_template:
+        raise ConfigError("is set, and the tokenizer has none. Set model.chat_template.", "eval.apply_chat_template")
+    length, engine = config.inference.max_model_len or positions, cache(lambda: build_engine(config, model()))
+    return run_tasks(HarnessModel(chat, config.model.chat_template_kwargs, length, model, engine), tasks, config.eval)

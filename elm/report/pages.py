@@ -56,7 +56,7 @@ def write_sweep_report(directory: Path) -> Path:
     finished = [job for job in jobs if job["error"] is None]
     figures = [("Jobs finished", f"{len(finished)} of {len(jobs)}", "")]
     best = directory / jobs[0]["folder"]
-    if finished:
+    if finished and jobs[0]["metric"]:
         figures.append((f"Best {jobs[0]['metric']}", number(jobs[0]["value"]), ""))
         figures += [
             (f"Best {key.rpartition('.')[2]}", _setting(value), "") for key, value in jobs[0]["settings"].items()
@@ -75,11 +75,13 @@ def write_sweep_report(directory: Path) -> Path:
         directory / name,
         "sweep.html.jinja",
         title=directory.resolve().name,
-        subtitle=f"Best model: {os.path.relpath(jobs[0]['model'], directory)}" if jobs[0]["model"] else "Sweep",
+        subtitle=f"Best model: {os.path.relpath(jobs[0]['model'], directory)}"
+        if jobs[0]["model"] and jobs[0]["metric"]
+        else "Sweep",
         figures=figures,
         jobs=jobs,
         keys=list(dict.fromkeys(key for job in jobs for key in job["settings"])),
-        metrics=list(dict.fromkeys(job["metric"] for job in finished)),
+        metrics=list(dict.fromkeys(job["metric"] for job in finished if job["metric"])),
         drawn=_JOBS_DRAWN,
         charts=list(filter(None, charts)),
         samples=_samples(best),

@@ -47,7 +47,8 @@ def by_rank(array: np.ndarray, chances: np.ndarray, random: np.random.Generator)
     mask = np.empty(rows.shape, bool)
     for block in blocks(rows):
         values = rows[block] if array.itemsize < 8 else rows[block].astype(np.float32)
-        keys = magnitudes(values).astype(key) << shift
+        keys: np.ndarray = magnitudes(values).astype(key)
+        keys <<= shift
         keys |= np.arange(length, dtype=key)
         keys.sort()
         places = (keys & (2**shift - 1)).astype(np.intp)

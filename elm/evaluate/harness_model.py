@@ -1,0 +1,99 @@
+"""An elm model as lm-evaluation-harness sees one. Text becomes tokens as in its Hugging Face back end."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from elm.data import Chat
+from elm.errors import ConfigError
+from elm.evaluate.likelihood import log_likelihoods
+from elm.infer.engine import Engine
+from elm.infer.params import SamplingParams
+from elm.models.causal_lm import CausalLM
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class HarnessModel(TemplateLM):
+    """`model` and `engine` are called when a task first needs them, which is after all tasks have loaded."""
+
+    def __init__(
+        self,
+        chat: Chat,
+        variables: dict[str, Any],
+        max_length: int,
+        model: Callable[[], CausalLM],
+        engine: Callable[[], Engine],
+    ) -> None:
+        super().__init__()
+        self.tokenizer, self._variables, self.max_length = chat.tokenizer, variables, max_length
+        self._model, self._engine = model, engine
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            **self._variables,
+        )
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        if (longest := max(len(request[2]) for request in requests)) > self.max_length:
+            raise ConfigError(f"is {self.max_length}, and an answer has {longest} tokens.", "inference.max_model_len")
+        return log_likelihoods(self._model(), [request[1:] for request in requests], self.max_length)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        texts = [self.tok_encode(request.args[0]) for request in requests]
+        windows = [
+            list(map(make_disjoint_window, get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)))
+            for ids in texts
+        ]
+        scores = iter(log_likelihoods(self._model(), [pair for pairs in windows for pair in pairs], self.max_length))
+        return [sum(score for score, _ in islice(scores, len(pairs))) for pairs in windows]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        params = [self._sampling(request.args[1], seed) for seed, request in enumerate(requests)]
+        prompts = [
+            self.tok_encode(request.args[0])[(each.max_tokens or 0) - self.max_length :]
+            for request, each in zip(requests, params, strict=True)
+        ]
+        return [result.outputs[0].text for result in self._engine().generate(prompts, params)]
+
+    def _sampling(self, given: dict[str, Any], seed: int) -> SamplingParams:
+        settings: dict[str, Any] = dict(normalize_gen_kwargs(given))
+        stops, count, samples = settings.pop("until"), settings.pop("max_gen_toks"), settings.pop("do_sample")
+        if settings.get("num_beams") == 1:
+            del settings["num_beams"]
+        if unknown := sorted(set(settings) - set(_SAMPLING_KEYS)):
+            raise ConfigError(f"has a task that generates with {unknown[0]}, which elm lacks.", "eval.tasks")
+        if count >= self.max_length:
+            raise ConfigError(f"is {self.max_length}, and a task generates {count} tokens.", "inference.max_model_len")
+        return SamplingParams(
+            **(settings if samples else settings | {"temperature": 0}),
+            max_tokens=count,
+            stop=[stop for stop in stops if stop],
+            stop_token_ids=[self.eot_token_id],
+            seed=seed,
+        )

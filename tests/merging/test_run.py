@@ -1,0 +1,177 @@
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import elm
+from elm.checkpoint.source import SafetensorsSource
+from elm.cli import main
+from tests.checkpoints import write_llama
+
+LINEAR = "merge_method: linear\nmodels: [{model: a}, {model: b}]\nparameters: {weight: 1}\n"
+DELLA = "merge_method: della\nbase_model: base\nmodels: [{model: a}]\nparameters: {weight: 1, density: 0.5}\n"
+SLICES = """merge_method: passthrough
+slices:
+  - sources: [{model: a, layer_range: [0, 2]}]
+  - sources: [{model: b, layer_range: [1, 3], parameters: {scale: [{filter: mlp, value: [2, 4]}]}}]
+"""
+UP = "model.layers.{}.mlp.up_proj.weight"
+
+
+def write_tensors(folder, tensors, **config):
+    folder.mkdir()
+    save_file({name: np.asarray(value, np.float32) for name, value in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_gradients_run_over_the_layers_and_start_outside_them(merge, weights):
+    _, a, b = weights
+    result = merge(LINEAR, "models.0.parameters.weight=[0,3]")
+    for name, weight in (UP.format(1), 1.5), (UP.format(2), 3), ("lm_head.weight", 0):
+        np.testing.assert_allclose(result[name], (weight * a[name] + b[name]) / (weight + 1), atol=1e-6)
+
+
+def test_slices_are_renumbered_and_the_result_loads(merge, weights, one_device):
+    _, a, b = weights
+    result = merge(SLICES)
+    np.testing.assert_array_equal(result[UP.format(3)], 4 * b[UP.format(2)])
+    np.testing.assert_array_equal(result["model.embed_tokens.weight"], a["model.embed_tokens.weight"])
+    np.testing.assert_array_equal(result["lm_head.weight"], b["lm_head.weight"])
+    assert len(elm.build_model(merge.folder).description.architecture.layers) == 4
+    assert SLICES in (merge.folder / "README.md").read_text()
+
+
+def test_the_seed_alone_decides_the_bytes(merge):
+    def content(seed):
+        merge(DELLA + "tokenizer_source: union\ndtype: bfloat16\n", seed=seed)
+        return {path.name: path.read_bytes() for path in merge.folder.iterdir()}
+
+    assert content(1) == content(1)
+    assert content(1)["model.safetensors"] != content(2)["model.safetensors"]
+
+
+def test_a_tied_model_gives_its_embedding_to_the_head(merge, weights, tmp_path):
+    tied = write_llama(tmp_path / "tied", 5, num_hidden_layers=3, tie_word_embeddings=True)
+    table = load_file(tied / "model.safetensors")["model.embed_tokens.weight"]
+    result = merge(LINEAR, f"models.0.model={tied}")
+    np.testing.assert_allclose(result["lm_head.weight"], (table + weights[2]["lm_head.weight"]) / 2, atol=1e-6)
+    assert json.loads((merge.folder / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_a_lora_is_applied_to_its_model(merge, weights, tmp_path):
+    down, up = (np.random.default_rng(0).normal(size=shape).astype(np.float32) for shape in ((2, 64), (128, 2)))
+    path = "base_model.model.model.layers.1.mlp.up_proj"
+    save_file({f"{path}.lora_A.weight": down, f"{path}.lora_B.weight": up}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 6}))
+    result = merge(f"merge_method: passthrough\nmodels: [{{model: a+{tmp_path}}}]")
+    np.testing.assert_allclose(result[UP.format(1)], weights[1][UP.format(1)] + 3 * up @ down, atol=1e-5)
+
+
+def test_gpt2_merges_with_or_without_its_prefix_and_masks(merge, tmp_path):
+    old = write_tensors(tmp_path / "old", {"wte.weight": [[1]], "h.0.ln_1.bias": [1], "h.0.attn.bias": [1]})
+    new = write_tensors(tmp_path / "new", {"transformer.wte.weight": [[3]], "transformer.h.0.ln_1.bias": [5]})
+    result = merge(LINEAR, f"models.0.model={new}", f"models.1.model={old}")
+    assert result == {"transformer.wte.weight": [[2]], "transformer.h.0.ln_1.bias": [3]}
+
+
+def test_each_stack_of_t5_is_a_module(merge, tmp_path):
+    tensors = {f"{side}.block.{n}.layer.0.w": [n] for side in ("encoder", "decoder") for n in range(2)}
+    t5 = write_tensors(tmp_path / "t5", tensors | {"shared.weight": [[7]], "encoder.norm.weight": [8]}, num_layers=2)
+    result = merge(f"""merge_method: passthrough
+modules:
+  encoder: {{slices: [{{sources: [{{model: {t5}, layer_range: [1, 2]}}]}}]}}
+  decoder: {{models: [{{model: {t5}}}], parameters: {{scale: 2}}}}""")
+    assert result == {
+        "encoder.block.0.layer.0.w": [1],
+        "encoder.norm.weight": [8],
+        "shared.weight": [[14]],
+        "decoder.block.0.layer.0.w": [0],
+        "decoder.block.1.layer.0.w": [2],
+    }
+    config = json.loads((merge.folder / "config.json").read_text())
+    assert (config["num_layers"], config["num_decoder_layers"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "message"),
+    [
+        (LINEAR, "models.0.parameters.weight=[0,-2]", r"sum to zero.*layers\.1\."),
+        (LINEAR, "parameters.weight=[{filter:mlp,value:1}]", "no value for model.embed_tokens"),
+        (LINEAR, "parameters.weight='0,5'", "decimal comma"),
+        (LINEAR, "merge_method=tie", "Did you mean ties"),
+        (LINEAR, "merge_method=ties", "base_model is required"),
+        (LINEAR, "merge_method=passthrough", "takes exactly 1"),
+        (LINEAR, "models.1.model=./a", "twice"),
+        (LINEAR, "chat_template=chatlm", "takes auto"),
+        (LINEAR + "slices: [{sources: [{model: a, layer_range: [0, 1]}]}]", "seed=0", "cannot stand beside"),
+        (DELLA, "parameters.density=[0.5,0.9]", r"epsilon is 0.15.*layers\.2\."),
+        (SLICES, "slices.0.sources.0.layer_range=[0,4]", r"within \[0, 3\]"),
+    ],
+)
+def test_faults_are_found_before_any_tensor_is_read(merge, monkeypatch, tmp_path, text, override, message):
+    monkeypatch.delattr(SafetensorsSource, "read")
+    with pytest.raises(elm.ConfigError, match=message):
+        merge(text, override)
+    assert [path.name for path in tmp_path.iterdir()] == ["merge.yaml"]
+
+
+def test_shapes_must_agree(merge, tmp_path):
+    wider = write_llama(tmp_path / "wider", num_hidden_layers=3, vocab_size=328)
+    with pytest.raises(elm.CheckpointError, match=r"\[328, 64\].*union"):
+        merge(LINEAR, f"models.1.model={wider}")
+
+
+def test_an_input_is_never_overwritten(merge):
+    with pytest.raises(elm.CheckpointError, match="already exists"):
+        elm.merge({"merge_method": "passthrough", "models": [{"model": "a"}]}, "a")
+
+
+def test_warnings_name_what_does_nothing_and_change_nothing(merge, weights, capsys):
+    base, a, _ = weights
+    result = merge("""merge_method: task_arithmetic
+base_model: base
+dtpye: float16
+models:
+  - model: base
+    parameters: {weight: 9}
+  - model: a
+    parameters:
+      lambda: 9
+      density: 0.1
+      weight:
+        - {filter: MLP, value: 9}
+        - value: [1, 0,010]
+""")
+    np.testing.assert_allclose(
+        result[UP.format(2)], base[UP.format(2)] + 8 * (a[UP.format(2)] - base[UP.format(2)]), atol=1e-5
+    )
+    expected = {3: "Did you mean dtype", 6: "the base", 9: "under a model", 10: "no such", 12: "`MLP`", 13: "`0,010`"}
+    warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    assert len(warnings) == len(expected)
+    assert all(any(f":{line}: " in one and words in one for one in warnings) for line, words in expected.items())
+
+
+def test_ten_times_the_layers_need_no_more_memory(tmp_path):
+    def peak(layers):
+        model = write_tensors(tmp_path / str(layers), {f"h.{n}.w": np.ones((1024, 1024)) for n in range(layers)})
+        tracemalloc.start()
+        elm.merge({"merge_method": "passthrough", "models": [{"model": model}]}, tmp_path / f"out{layers}")
+        highest = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return highest
+
+    assert peak(50) < peak(5) + 2 * 4 * 1024**2
+
+
+def test_a_sweep_gives_each_job_a_folder(merge, weights, tmp_path, capsys):
+    (tmp_path / "m.yaml").write_text(LINEAR)
+    assert (
+        main(["merge", str(tmp_path / "m.yaml"), "--out", str(tmp_path / "s"), "-m", "models.0.parameters.weight=0,1"])
+        == 0
+    )
+    np.testing.assert_equal(load_file(tmp_path / "s/weight-0/model.safetensors"), weights[2])
+    table = capsys.readouterr().out
+    assert "weight-1" in table and "Best" not in table
