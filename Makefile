@@ -29,11 +29,27 @@ $(MERGEKIT)/.installed:
 	$(MERGEKIT)/bin/uv pip install --quiet --python $(MERGEKIT) mergekit==0.1.5
 	touch $@
 
+demo: QUESTION = --prompt "What is the capital of Japan?" --temperature 0 --max-tokens 48
+demo: install
+	@echo "Before:"
+	@$(VENV)/bin/elm generate recipes/demo.yaml $(QUESTION)
+	$(VENV)/bin/elm train recipes/demo.yaml
+	@echo "After:"
+	@$(VENV)/bin/elm generate runs/demo/model $(QUESTION)
+
 test: install
 	$(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(ARGS)
+
+# llama.cpp is built for this processor, which takes some minutes. A generic build would be no fair peer.
+$(PEERS)/.llama-cpp: | $(PEERS)/.installed
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PEERS)/bin/pip install --quiet --no-binary llama-cpp-python llama-cpp-python
+	touch $@
+
+bench: $(PEERS)/.installed $(PEERS)/.llama-cpp $(MERGEKIT)/.installed
+	$(PEERS)/bin/python -m benchmarks $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness import MODEL, cases_of, measure
 
-SUITES = ("training", "generation", "merging")
+SUITES = ("training", "generation", "decoding", "merging")
 
 
 def main() -> None:

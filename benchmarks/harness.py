@@ -25,6 +25,8 @@ class Case:
     unit: str
     elm: Callable[[], Figures]
     peers: Mapping[str, Callable[[], Figures]]
+    prepare: Callable[[], None] | None = None
+    """Makes files that the contestants need, in a process of its own that is not measured."""
 
 
 def shared_file(name: str) -> Path:
@@ -37,6 +39,8 @@ def shared_file(name: str) -> Path:
 def measure(suite: str, name: str, rounds: int) -> dict[str, Figures]:
     """Medians for each contestant. They alternate, so that a drift in the machine's speed touches all alike."""
     runs: dict[str, list[Figures]] = {who: [] for who in ("elm", *cases_of(suite)[name].peers)}
+    if cases_of(suite)[name].prepare:
+        _run_apart(suite, name, "prepare")
     for _ in range(rounds):
         for who, results in runs.items():
             results.append(_run_apart(suite, name, who))
@@ -63,10 +67,11 @@ def _run_apart(suite: str, name: str, who: str) -> Figures:
 
 def _contest(suite: str, name: str, who: str, result: str) -> None:
     case = cases_of(suite)[name]
-    if who == "elm":
+    if who.startswith("elm"):
         # elm's users have no PyTorch, and transformers would import the peers'.
         sys.modules["torch"] = None  # type: ignore[assignment]
-    Path(result).write_text(json.dumps((case.elm if who == "elm" else case.peers[who])()))
+    contestant = {"elm": case.elm, "prepare": case.prepare, **case.peers}[who]
+    Path(result).write_text(json.dumps(contestant() or {}))
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from elm.builders import build_engine, build_model, build_tokenizer, build_trainer
     from elm.config import QuantizationConfig, load_config
     from elm.infer.params import SamplingParams
-    from elm.models.quantizer import Quantizer
     from elm.merging.run import merge
+    from elm.models.quantizer import Quantizer
 
 # Imported on first use, so that `import elm` is quick and touches no device.
 _HOMES = {

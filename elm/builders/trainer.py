@@ -7,12 +7,13 @@ from typing import Any
 from elm.builders.identity import choices_of, run_identity, with_choices
 from elm.builders.model import ModelBuilder
 from elm.builders.tokenizer import load_chat
-from elm.checkpoint.adapter import export_adapter
+from elm.checkpoint.adapter import export_adapter, open_adapter
 from elm.checkpoint.export import export_model
-from elm.config import RunConfig, dump_config
+from elm.config import LoraConfig, RunConfig, dump_config
 from elm.console import notice, warn
 from elm.data import Chat, load_datasets
 from elm.errors import ConfigError
+from elm.hub import Repository
 from elm.layers.weights import initialize
 from elm.models.base import Model
 from elm.models.lora import adapted_parts, attach_lora
@@ -56,11 +57,8 @@ class TrainerBuilder:
         trainer, layout = self.config.trainer, self.models.layout
         if trainer.max_length > (limit := self.models.description.architecture.max_positions):
             warn(f"trainer.max_length is {trainer.max_length}, and the model was made for {limit} positions.")
-        if self.config.model.adapter is not None and trainer.lora is None:
-            raise ConfigError(
-                "needs trainer.lora to train on. To train every weight, merge it first with `elm export`.",
-                "model.adapter",
-            )
+        if self.config.model.adapter is not None:
+            _check_adapter_trains_on(self.config.model.adapter, trainer.lora)
         if trainer.lora is None and any(map(is_stored, weights_of(self.models.abstract()).values())):
             raise ConfigError(
                 "packs the weights, and packed weights cannot train. Add trainer.lora for QLoRA, "
@@ -102,6 +100,17 @@ class TrainerBuilder:
         write_run_report(path)
         drift = export_model(model, chat.tokenizer, path / "model", replace=True, packed=False)
         notice(f"Saved {path / 'model'}. Read back, its logits are within {drift:.1e} of the trained model's.")
+
+
+def _check_adapter_trains_on(adapter: str, lora: LoraConfig | None) -> None:
+    stored = open_adapter(Repository(adapter))[0]
+    rank, alpha, targets = stored["r"], stored["lora_alpha"], set(stored["target_modules"])
+    if lora is None or (lora.rank, lora.alpha, set(lora.target_modules or targets)) != (rank, alpha, targets):
+        raise ConfigError(
+            f"trains on only with a trainer.lora of its own rank {rank}, alpha {alpha} and modules. "
+            "For anything else, merge it first with `elm export`.",
+            "model.adapter",
+        )
 
 
 def _objective(config: RunConfig) -> Objective:

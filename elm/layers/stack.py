@@ -52,7 +52,7 @@ class LayerStack(nnx.Module):
 
         @partial(jax.checkpoint, prevent_cse=False, policy=None if remat else KEPT_ONLY)
         def apply_sliced(x: Array, block_and_layer: tuple[Block, Array]) -> tuple[Array, None]:
-            return apply(*block_and_layer, x, None)
+            return apply(*block_and_layer, x, None)[0], None
 
         def apply_in_place(run: Block, first: int, layer: Array, carry: Any) -> Any:
             return apply(_layer_of(run, layer - first if first else layer), layer, *carry)
@@ -94,7 +94,7 @@ def _stacked(block: Block, count: int) -> Block:
 
 def weighted_modules(root: nnx.Module) -> Iterator[tuple[str, range | None, Any]]:
     """Each module that has a `weight`: its path, with `{layer}` for the layer's number, and the layers it stacks."""
-    nodes = dict(nnx.iter_modules(root))
+    nodes: dict[Any, Any] = dict(nnx.iter_modules(root))
     for path, module in nodes.items():
         if not hasattr(module, "weight"):
             continue

@@ -42,7 +42,7 @@ def describe(repository: Repository, task: str = "auto") -> Description:
 
 
 def _family(config: Any) -> Family:
-    model_type = config.get("model_type") if isinstance(config, dict) else None
+    model_type: Any = config.get("model_type") if isinstance(config, dict) else None
     if model_type not in families():
         raise CheckpointError(f"its model_type is {json.dumps(model_type)}. elm supports {', '.join(families())}.")
     return families()[model_type]

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
+from elm.ops import packed_pallas
 from elm.ops.contract import contract
 from elm.ops.native import matmul as native
 from elm.ops.runtime import Runtime
-from elm.ops.stored import Stored, dense, dividing_shape, is_stored
+from elm.ops.stored import Stored, dense, dividing_shape, is_stored, storage
 from elm.parallel.layout import Axes
+from elm.quant.packed import Packed
 
 Kernel = Callable[[Array, Sequence[Stored]], list[Array]]
 
@@ -37,6 +39,8 @@ def _kernel(weights: Sequence[Stored], runtime: Runtime) -> Kernel | None:
     worthwhile = runtime.layout.mesh.size == 1 or is_stored(weights[0])
     if runtime.cpu_kernels and worthwhile and native.encoding(weights[0]):
         return partial(native.matmul, in_bf16=runtime.dtype == jnp.bfloat16)
+    if runtime.use_kernel and runtime.layout.platform != "cpu" and isinstance(storage(weights[0]), Packed):
+        return partial(packed_pallas.matmul, precision=runtime.precision)
     return None
 
 

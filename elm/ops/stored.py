@@ -33,8 +33,12 @@ def storage(weight: Stored) -> Array | Packed:
     return weight.stack if isinstance(weight, Indexed) else weight
 
 
+def one_layer(weight: Stored) -> Array | Packed:
+    return weight.stack[weight.layer] if isinstance(weight, Indexed) else weight
+
+
 def dense(weight: Stored) -> Array:
-    weight = weight.stack[weight.layer] if isinstance(weight, Indexed) else weight
+    weight = one_layer(weight)
     return weight.dequantize() if isinstance(weight, Packed) else weight
 
 

@@ -50,7 +50,7 @@ def prepare_process() -> None:
     if platform.libc_ver()[0] == "glibc":
         # Only the main arena can keep the large blocks of `keeping_freed_memory`, and threads choose theirs early.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_directory("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 

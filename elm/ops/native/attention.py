@@ -1,7 +1,7 @@
 """Flash attention and paged attention on the CPU kernels. They compute in fp32."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -50,7 +50,7 @@ def _backward(scoring: Scoring, _: np.dtype, saved: tuple, d_mixed: Array) -> tu
     splits = min(8, cpu_count() // math.gcd(cpu_count(), k.shape[0] * k.shape[2]))
     call = kernel("attention_backward", _floats(q.shape, (splits, *k.shape), (splits, *v.shape)))
     dq, dk, dv = call(*_fp32(q, k, v), *spans, *_fp32(mixed, log_totals, d_mixed), **_attributes(scoring))
-    return dq.astype(q.dtype), sum(dk).astype(k.dtype), sum(dv).astype(v.dtype), None
+    return dq.astype(q.dtype), reduce(jnp.add, dk).astype(k.dtype), reduce(jnp.add, dv).astype(v.dtype), None
 
 
 flash_attention.defvjp(_forward, _backward)

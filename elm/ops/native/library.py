@@ -1,4 +1,4 @@
-"""Build the kernels into the cache, and hand them to XLA. This keeps the wheel pure, and matches the installed jaxlib."""
+"""Build the kernels into the cache, and hand them to XLA. So the wheel stays pure, and they match jaxlib."""
 
 import ctypes
 import hashlib

@@ -27,7 +27,8 @@ def _nearest(units: Array, outcomes: tuple[float, ...]) -> Array:
 def encode(blocks: Blocks, _: Array) -> Encoding:
     peak = jnp.abs(blocks).max(-1, keepdims=True)
     units = in_units(blocks, peak)
-    importance = IMPORTANCE(units)
+    # Errors in large weights cost a model most, so they count most.
+    importance = jnp.square(units)
 
     def attempt(trial: Array) -> tuple[Array, Array]:
         levels = _nearest(units * (1 / trial), LEVELS)
@@ -41,7 +42,4 @@ def encode(blocks: Blocks, _: Array) -> Encoding:
     return codes, peak * jnp.take_along_axis(fitted, best[None], axis=0)[0]
 
 
-import os
-
-IMPORTANCE = eval(os.environ.get("IMP", "lambda u: u*u"))
 FORMAT = QuantFormat("nf4", 4, LEVELS, encode)

@@ -1,0 +1,28 @@
+import jax
+import numpy as np
+import pytest
+
+from elm.ops.runtime import Runtime
+from elm.parallel.hardware import cpu_features, prepare_process
+from elm.parallel.layout import Layout
+from elm.parallel.mesh import AXES
+
+NEEDS = {"native": set(), "avx512": {"avx512bw", "avx512vl", "avx512dq"}, "avx2": {"avx2", "fma"}, "portable": set()}
+
+
+@pytest.fixture(params=NEEDS)
+def kernel_form(request, monkeypatch):
+    if not NEEDS[request.param] <= cpu_features():
+        pytest.skip(f"this processor lacks {request.param}")
+    monkeypatch.setenv("ELM_KERNELS", request.param)
+
+
+@pytest.fixture
+def runtime_on():
+    def build(dtype="float32", attention="flash", **sizes):
+        prepare_process()
+        shape = [sizes.get(axis, 1) for axis in AXES]
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), AXES)
+        return Runtime(Layout(mesh), jax.numpy.dtype(dtype), jax.numpy.dtype(dtype), attention=attention)
+
+    return build

@@ -1,0 +1,45 @@
+"""Short ways to configure and read tiny runs."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import load_file
+
+import elm
+
+IDS = np.random.default_rng(0).integers(3, 320, (2, 24))
+
+
+def model_of(folder, *overrides):
+    return elm.build_model(elm.load_config(str(folder), "loader.dtype=fp32", *overrides))
+
+
+def run_config(model, data, out, *overrides):
+    trainer = {"max_length": 128, "total_batch_size": 2, "max_training_steps": 4, "log_steps": 1, "learning_rate": 3e-3}
+    config = {
+        "model": {"name_or_path": str(model)},
+        "loader": {"dtype": "fp32"},
+        "data": {"train": str(data)},
+        "trainer": trainer | {"save_directory": str(out)},
+    }
+    return elm.load_config(config, *overrides)
+
+
+def train(model, data, out, *overrides):
+    elm.build_trainer(run_config(model, data, out, *overrides)).train()
+    return out
+
+
+def logged(out, name="loss"):
+    lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return [line[name] for line in lines if name in line]
+
+
+def tensors(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def assert_same_tensors(first, second):
+    first, second = tensors(first), tensors(second)
+    assert first.keys() == second.keys()
+    assert [name for name in first if first[name].tobytes() != second[name].tobytes()] == []

@@ -1,0 +1,38 @@
+import jax
+import numpy as np
+import pytest
+
+import elm
+from elm.train.learner import Learner
+from elm.train.objectives.sft import Sft
+from tests.runs import logged, run_config, train
+
+BATCH = "trainer.total_batch_size=3"
+
+
+@pytest.fixture(scope="module")
+def alone(llama, chats, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("elm.parallel.mesh.all_devices", lambda: jax.devices()[:1])
+        return train(llama, chats, tmp_path_factory.mktemp("alone"), BATCH)
+
+
+@pytest.mark.parametrize(("dims", "ways"), [("[1,8,1,1,1]", 8), ("[2,4,1,1,1]", 4), ("[1,4,1,2,1]", 8)])
+def test_a_mesh_gives_the_single_device_losses_and_each_device_holds_its_share(
+    alone, llama, chats, tmp_path, dims, ways
+):
+    config = run_config(llama, chats, tmp_path, BATCH, f"sharding.axis_dims={dims}")
+    trainer = elm.build_trainer(config)
+    trainer.train()
+    for name in ("loss", "grad_norm"):
+        np.testing.assert_allclose(logged(tmp_path, name), logged(alone, name), rtol=1e-4)
+    learner = Learner(trainer.model, Sft(), config.trainer)
+    learner.start()
+    large = [leaf for leaf in jax.tree.leaves(learner.state) if leaf.size > 128]
+    assert len(large) == 3 * 9
+    assert {leaf.size // leaf.addressable_shards[0].data.size for leaf in large} == {ways}
+
+
+def test_weights_can_be_left_whole(llama):
+    model = elm.build_model(elm.load_config(str(llama), "sharding.auto_shard_model=false"))
+    assert all(leaf.is_fully_replicated for leaf in jax.tree.leaves(model))
