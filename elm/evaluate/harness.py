@@ -1,5 +1,6 @@
 """Run tasks of lm-evaluation-harness."""
 
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -18,6 +19,8 @@ from elm.evaluate import Metrics, Results
 
 
 def run_tasks(model: LM, names: Sequence[str], config: EvalConfig) -> Results:
+    # The harness would fork to bootstrap its standard errors, which can deadlock a process that has JAX's threads.
+    os.environ["DISABLE_MULTIPROC"] = "1"
     # The harness prints some of its progress.
     with redirect_stdout(sys.stderr):
         report: Any = simple_evaluate(
@@ -28,6 +31,7 @@ def run_tasks(model: LM, names: Sequence[str], config: EvalConfig) -> Results:
             limit=config.limit,
             apply_chat_template=config.apply_chat_template,
             log_samples=False,
+            bootstrap_iters=1000,
             torch_random_seed=None,  # Any other value imports PyTorch.
         )
     order = dict.fromkeys([*names, *report["results"]])

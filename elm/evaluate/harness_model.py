@@ -5,9 +5,10 @@ from itertools import islice
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from elm.console import warn
 from elm.data import Chat
 from elm.errors import ConfigError
 from elm.evaluate.likelihood import log_likelihoods
@@ -62,6 +63,7 @@ class HarnessModel(TemplateLM):
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         if (longest := max(len(request[2]) for request in requests)) > self.max_length:
             raise ConfigError(f"is {self.max_length}, and an answer has {longest} tokens.", "inference.max_model_len")
+        _report_cuts([len(request[1]) + len(request[2]) - 1 > self.max_length for request in requests])
         return log_likelihoods(self._model(), [request[1:] for request in requests], self.max_length)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
@@ -75,11 +77,17 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         params = [self._sampling(request.args[1], seed) for seed, request in enumerate(requests)]
-        prompts = [
-            self.tok_encode(request.args[0])[(each.max_tokens or 0) - self.max_length :]
-            for request, each in zip(requests, params, strict=True)
+        whole = [self.tok_encode(request.args[0]) for request in requests]
+        prompts = [ids[(each.max_tokens or 0) - self.max_length :] for ids, each in zip(whole, params, strict=True)]
+        _report_cuts([len(prompt) < len(ids) for prompt, ids in zip(prompts, whole, strict=True)])
+        # Decoded here, since the engine's own text leaves out a character that was cut off, and the harness's does not.
+        texts = [
+            self.tokenizer.decode(result.outputs[0].token_ids, skip_special_tokens=True)
+            for result in self._engine().generate(prompts, params)
         ]
-        return [result.outputs[0].text for result in self._engine().generate(prompts, params)]
+        return [
+            postprocess_generated_text(text, list(each.stop), None) for text, each in zip(texts, params, strict=True)
+        ]
 
     def _sampling(self, given: dict[str, Any], seed: int) -> SamplingParams:
         settings: dict[str, Any] = dict(normalize_gen_kwargs(given))
@@ -97,3 +105,8 @@ class HarnessModel(TemplateLM):
             stop_token_ids=[self.eot_token_id],
             seed=seed,
         )
+
+
+def _report_cuts(cut: list[bool]) -> None:
+    if any(cut):
+        warn(f"{sum(cut):,} of {len(cut):,} prompts lose their start, to fit inference.max_model_len.")

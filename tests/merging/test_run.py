@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -7,7 +9,6 @@ from safetensors.numpy import load_file, save_file
 
 import elm
 from elm.checkpoint.source import SafetensorsSource
-from elm.cli import main
 from tests.checkpoints import write_llama
 
 LINEAR = "merge_method: linear\nmodels: [{model: a}, {model: b}]\nparameters: {weight: 1}\n"
@@ -166,12 +167,9 @@ def test_ten_times_the_layers_need_no_more_memory(tmp_path):
     assert peak(50) < peak(5) + 2 * 4 * 1024**2
 
 
-def test_a_sweep_gives_each_job_a_folder(merge, weights, tmp_path, capsys):
+def test_a_sweep_gives_each_job_a_folder(inputs, weights, tmp_path):
     (tmp_path / "m.yaml").write_text(LINEAR)
-    assert (
-        main(["merge", str(tmp_path / "m.yaml"), "--out", str(tmp_path / "s"), "-m", "models.0.parameters.weight=0,1"])
-        == 0
-    )
+    words = ["merge", tmp_path / "m.yaml", "--out", tmp_path / "s", "-m", "models.0.parameters.weight=0,1"]
+    table = subprocess.check_output([sys.executable, "-m", "elm", *words], cwd=inputs, text=True)
     np.testing.assert_equal(load_file(tmp_path / "s/weight-0/model.safetensors"), weights[2])
-    table = capsys.readouterr().out
     assert "weight-1" in table and "Best" not in table
