@@ -8,6 +8,8 @@ from scipy.special import log_softmax
 
 import elm
 from elm import RequestError, SamplingParams
+from elm.config import LoraConfig
+from elm.models.lora import attach_lora
 from tests.checkpoints import write_llama
 
 
@@ -221,3 +223,18 @@ def test_a_bad_request_is_refused_before_any_runs(engine, prompt, fields, messag
 def test_settings_that_cannot_work_are_named(make_engine, arguments, message):
     with pytest.raises(elm.ConfigError, match=message):
         make_engine(**arguments)
+
+
+def test_an_existing_model_runs_with_its_adapter(llama, prompts, expected, one_device):
+    config = {"model": {"name_or_path": str(llama)}, "loader": {"dtype": "fp32"}}
+    model = elm.build_model(config)
+    attach_lora(model, LoraConfig(rank=4))
+    random = np.random.default_rng(0)
+
+    def filled(leaf):
+        return leaf if isinstance(leaf, jax.Array) else jax.device_put(random.normal(0, 0.1, leaf.shape).astype("f"))
+
+    model = jax.tree.map(filled, model)
+    engine = elm.build_engine(config | {"inference": {"max_num_batched_tokens": 1}}, model)
+    (answer,) = tokens(engine.generate(prompts[2], greedy(8)))
+    assert answer == model(np.array([prompts[2] + answer])).logits[0, 7:-1].argmax(-1).tolist() != expected[2][:8]
