@@ -12,21 +12,21 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet uv
-	$(VENV)/bin/uv pip install --quiet --python $(VENV) --editable . --group test --group lint
+	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV) --editable . --group test --group lint
 	touch $@
 
 # PyTorch has an environment of its own, so that `make test` proves that elm runs without it.
 $(PEERS)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet uv torch==2.13.0
-	$(PEERS)/bin/uv pip install --quiet --python $(PEERS) --editable . --group test --group peers
+	$(PEERS)/bin/uv pip install --quiet --compile-bytecode --python $(PEERS) --editable . --group test --group peers
 	touch $@
 
 # mergekit pins versions of its own. The merge benchmark runs it as a program.
 $(MERGEKIT)/.installed:
 	$(PYTHON) -m venv $(MERGEKIT)
 	$(MERGEKIT)/bin/pip install --quiet uv torch==2.13.0
-	$(MERGEKIT)/bin/uv pip install --quiet --python $(MERGEKIT) mergekit==0.1.5
+	$(MERGEKIT)/bin/uv pip install --quiet --compile-bytecode --python $(MERGEKIT) mergekit==0.1.5
 	touch $@
 
 demo: QUESTION = --prompt "What is the capital of Japan?" --temperature 0 --max-tokens 48
