@@ -13,7 +13,7 @@ struct Product {
 constexpr int kStreamRows = kLanes == 16 ? 4 : 2, kStreamTokens = 4;
 // Up to this many tokens the memory bus is the limit, and each weight is decoded as it streams past.
 constexpr Size kFewTokens = 8;
-constexpr Size kPanelRows = 48, kPrefetchBytes = 4096;
+constexpr Size kPanelRows = 96, kPrefetchBytes = 4096;
 
 template <int Bits, int Tokens>
 void stream_rows(const float* x, Size depth, const Weights& w, Size first, float* y) {
@@ -121,7 +121,9 @@ void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<
   for_row_runs(products, kPanelRows, [&](const Product& product, Size begin, Size end) {
     const Weights& w = product.weights;
     Rows panel{panel_memory.floats(kPanelRows * words), words}, sums{sum_memory.floats(kPanelRows * width), width};
-    for (Size row = begin; row < end; row++) unpack_row<Word, Bits>(w, row, depth, panel[row - begin]);
+    // Weights that are words already are used where they lie.
+    if (Bits * Word::kPerWord == 32) panel.data = reinterpret_cast<float*>(const_cast<uint8_t*>(w.row(begin)));
+    else for (Size row = begin; row < end; row++) unpack_row<Word, Bits>(w, row, depth, panel[row - begin]);
     for (Size strip = 0; strip < strips; strip++) {
       Size count = std::min(width, tokens - strip * width), columns = ceil_div(count, kLanes) * kLanes;
       multiply<Word>(sums, panel, {packed + strip * words * width, width}, end - begin, columns, words, false);
@@ -138,7 +140,7 @@ void matmul(const float* x, Size tokens, Size depth, const std::vector<Product>&
     whole_tiles &= product.weights.rows % kStreamRows == 0;
     rows += product.weights.rows;
   }
-  if (tokens <= kFewTokens && vectors && whole_tiles) {
+  if (tokens <= kFewTokens / (in_bf16 ? Pairs::kPerWord : 1) && vectors && whole_tiles) {
     // Long runs keep the prefetch useful. A few for each thread even out their speeds.
     Size step = std::min<Size>(1024, ceil_div(rows, pool->size * 4 * kStreamRows) * kStreamRows);
     for_row_runs(products, step, [&](const Product& product, Size begin, Size end) {

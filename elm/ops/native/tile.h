@@ -43,6 +43,8 @@ void multiply_tile(Rows c, Strided a, Rows b, Size depth, bool add) {
     UNROLL for (int v = 0; v < Vectors; v++) total[r][v] = add ? load(c[r] + v * kLanes) : Vec{};
   }
   for (Size k = 0; k < depth; k++) {
+    // Where A is a weight in main memory, the next tile's rows arrive while this one is multiplied.
+    __builtin_prefetch(a.data + Height * (a.row + k), 0, 2);
     Vec column[Vectors];
     UNROLL for (int v = 0; v < Vectors; v++) column[v] = load(b[k] + v * kLanes);
     UNROLL for (int r = 0; r < Height; r++) {
@@ -69,7 +71,7 @@ void multiply_strip(Rows c, Strided a, Rows b, Size rows, Size depth, bool add) 
 template <class Word = Floats, int Vectors = kTileVectors>
 void multiply(Rows c, Strided a, Rows b, Size rows, Size columns, Size depth, bool add) {
   // A narrow tile is made taller, to keep enough sums in flight.
-  constexpr int height = Vectors == 1 ? 2 * kTileRows : kTileRows;
+  constexpr int height = Vectors > 1 ? kTileRows : Word::kPerWord == 2 ? 12 : 8;
   for (; columns >= Vectors * kLanes; columns -= Vectors * kLanes) {
     multiply_strip<Word, Vectors, height>(c, a, b, rows, depth, add);
     c.data += Vectors * kLanes, b.data += Vectors * kLanes;
