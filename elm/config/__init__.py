@@ -8,13 +8,14 @@ from elm.config.schema.inference import InferenceConfig
 from elm.config.schema.model import LoaderConfig, ModelConfig
 from elm.config.schema.quantization import QuantizationConfig
 from elm.config.schema.run import CompanionConfig, RunConfig
-from elm.config.schema.sharding import ShardingConfig
+from elm.config.schema.sharding import DistributedConfig, ShardingConfig
 from elm.config.schema.trainer import LoraConfig, TrainerConfig
 
 __all__ = [
     "CompanionConfig",
     "ConfigSource",
     "DataConfig",
+    "DistributedConfig",
     "EvalConfig",
     "InferenceConfig",
     "LoaderConfig",

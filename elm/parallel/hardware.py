@@ -5,8 +5,10 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -27,16 +29,40 @@ def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class Hardware(NamedTuple):
+    platform: str
+    memory: int
+
+
+_assumed: ContextVar[Hardware | None] = ContextVar("assumed_hardware", default=None)
+
+
+@contextmanager
+def assuming(hardware: Hardware | None) -> Iterator[None]:
+    """Let simulated devices stand for accelerators that are not here, to plan for them. Nothing can run meanwhile."""
+    token = _assumed.set(hardware)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def platform_of(device: jax.Device) -> str:
+    return (_assumed.get() or device).platform
+
+
 def has_bf16_units(device: jax.Device) -> bool:
-    if device.platform == "cpu":
+    if platform_of(device) == "cpu":
         return "avx512_bf16" in cpu_features()
     return device.platform == "tpu" or float(getattr(device, "compute_capability", 8)) >= 8
 
 
 def device_memory(device: jax.Device) -> int:
     """Bytes that one device may fill. Simulated devices share the host's."""
+    if (assumed := _assumed.get()) is not None:
+        return assumed.memory
     if device.platform != "cpu":
-        return device.memory_stats()["bytes_limit"]
+        return jax.local_devices()[0].memory_stats()["bytes_limit"]
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdigit():

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from elm.parallel.hardware import platform_of
+
 Axes = tuple[str | None, ...]
 
 RULES: dict[str, tuple[str, ...]] = {
@@ -32,7 +34,7 @@ class Layout:
 
     @property
     def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+        return platform_of(self.mesh.devices.flat[0])
 
     def ways(self, axis: str) -> int:
         return math.prod(self.mesh.shape[name] for name in RULES[axis])
@@ -52,7 +54,9 @@ class Layout:
         return self.sharding(axes, shape) if self.shard_weights else self.sharding()
 
     def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
-        return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(axes, x.shape))
+        if self.mesh.size == 1:
+            return x
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self._current_mesh(), self.spec(axes, x.shape)))
 
     def put(self, array: np.ndarray, *axes: str | None) -> jax.Array:
         """Place a host array. Dimensions beyond `axes` are replicated."""
@@ -63,4 +67,13 @@ class Layout:
         """Run `function` on each device's part, for kernels and loops that the compiler cannot split itself."""
         if self.mesh.size == 1:
             return function
-        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        mesh = self._current_mesh()
+        free = set(mesh.axis_names) - set(jax.sharding.get_abstract_mesh().manual_axes)
+        return jax.shard_map(
+            function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=free, check_vma=False
+        )
+
+    def _current_mesh(self) -> Any:
+        """Within a pipeline stage, `pp` is split already."""
+        within = jax.sharding.get_abstract_mesh()
+        return within if within.manual_axes else self.mesh

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from elm.config import ShardingConfig
@@ -14,8 +16,7 @@ AXES = ("dp", "fsdp", "ep", "tp", "sp", "pp")
 
 def axis_sizes(config: ShardingConfig, device_count: int) -> dict[str, int]:
     """The size of every axis, in the configured order. Axes that the config leaves out have size 1."""
-    if config.axis_dims == "auto":
-        raise ConfigError("cannot be chosen automatically yet. Give one size for each axis.", "sharding.axis_dims")
+    assert config.axis_dims != "auto", "the builders decide it first"
     dims = list(config.axis_dims)
     fixed = math.prod(size for size in dims if size != -1)
     if device_count % fixed if -1 in dims else device_count != fixed:
@@ -46,7 +47,21 @@ def all_devices() -> Sequence[jax.Device]:
     return jax.devices()
 
 
+def slice_size(config: ShardingConfig) -> int:
+    """The devices that `axis_dims` describes."""
+    count, slices = len(all_devices()), math.prod(config.dcn_axis_dims or ())
+    if count % slices:
+        raise ConfigError(f"makes {slices} slices, and they do not divide {count} devices.", "sharding.dcn_axis_dims")
+    return count // slices
+
+
 def build_mesh(config: ShardingConfig) -> Mesh:
-    devices = all_devices()
-    sizes = axis_sizes(config, len(devices))
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes), devices=devices)
+    """Along each axis, neighbours within a slice come before those in other slices."""
+    size = slice_size(config)
+    sizes = axis_sizes(config, size)
+    devices = sorted(all_devices(), key=lambda device: (getattr(device, "slice_index", 0), device.process_index))
+    across = (*(config.dcn_axis_dims or ()), *[1] * len(sizes))[: len(sizes)]
+    slices = np.empty(math.prod(across), object)
+    for at in range(len(slices)):
+        slices[at] = mesh_utils.create_device_mesh(tuple(sizes.values()), devices[at * size : (at + 1) * size])
+    return Mesh(np.block(slices.reshape(across).tolist()), tuple(sizes), (AxisType.Auto,) * len(sizes))

@@ -1,0 +1,91 @@
+"""Several processes that share one mesh and one file system. With one process, none of this does anything."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from elm.config import DistributedConfig
+from elm.console import console
+from elm.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def launcher() -> str | None:
+    """What started this process as one of several, by JAX's name for it. A job of one task needs no coordination."""
+    if "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
+        return "slurm"
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        return "ompi"
+    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or int(os.environ.get("MEGASCALE_NUM_SLICES", 1)) > 1:
+        return "tpu"
+    return None
+
+
+def join_hosts(config: DistributedConfig | None) -> None:
+    """Call it before the first use of a device."""
+    if jax.distributed.is_initialized() or (config is None and launcher() is None):
+        return
+    config = config or DistributedConfig()
+    explicit = config.process_id is not None
+    if not explicit and launcher() is None and jax.config.values["jax_platforms"] != "tpu":
+        raise ConfigError(
+            "needs coordinator_address, num_processes and process_id, as no Slurm, Open MPI or TPU job is running.",
+            "sharding.distributed",
+        )
+    address = config.coordinator_address or ""
+    jax.distributed.initialize(
+        config.coordinator_address,
+        config.num_processes,
+        config.process_id,
+        cluster_detection_method="deactivate" if explicit else None,
+        # JAX would listen on every interface.
+        coordinator_bind_address=address if address.startswith(("127.", "localhost:")) else None,
+        heartbeat_timeout_seconds=config.timeout_seconds,
+        shutdown_timeout_seconds=config.timeout_seconds,
+    )
+    console.quiet = not is_primary()
+
+
+def is_primary() -> bool:
+    """The process that logs and writes."""
+    return jax.process_index() == 0
+
+
+def wait_for_all() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("elm")
+
+
+def on_any_host(condition: bool) -> bool:
+    """Every host must ask at the same point, and all get the same answer."""
+    return condition if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.bool_(condition)).any())
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """The whole array. Every host must ask at the same point."""
+    return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
+
+
+def on_primary(action: Callable[[], Any]) -> None:
+    """Change the shared folder when no host is reading it, and before any reads it again."""
+    wait_for_all()
+    if is_primary():
+        action()
+    wait_for_all()
+
+
+@contextmanager
+def held_by_primary(manager: AbstractContextManager[T]) -> Iterator[T | None]:
+    """Only the primary enters `manager`, and all hosts are within the block while it is entered."""
+    wait_for_all()
+    with manager if is_primary() else nullcontext() as value:
+        wait_for_all()
+        yield value
+        wait_for_all()
+    wait_for_all()
