@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from elm.config import QuantizationConfig, load_config
     from elm.infer.params import SamplingParams
     from elm.merging.run import merge
+    from elm.models.family import Family, register_family
     from elm.models.quantizer import Quantizer
 
 # Imported on first use, so that `import elm` is quick and touches no device.
 _HOMES = {
+    "Family": "elm.models.family",
     "QuantizationConfig": "elm.config",
     "Quantizer": "elm.models.quantizer",
     "SamplingParams": "elm.infer.params",
@@ -23,6 +25,7 @@ _HOMES = {
     "build_trainer": "elm.builders",
     "load_config": "elm.config",
     "merge": "elm.merging.run",
+    "register_family": "elm.models.family",
 }
 
 __all__ = [
@@ -30,6 +33,7 @@ __all__ = [
     "ConfigError",
     "DataError",
     "ElmError",
+    "Family",
     "QuantizationConfig",
     "Quantizer",
     "RequestError",
@@ -41,6 +45,7 @@ __all__ = [
     "build_trainer",
     "load_config",
     "merge",
+    "register_family",
 ]
 
 

@@ -28,7 +28,7 @@ def build_trainer(config: ConfigSource, train_dataset: Any = None, eval_dataset:
     """Check the whole run and prepare its data. The data sets, lists of rows or `datasets.Dataset`, replace `data`."""
     from elm.builders.trainer import TrainerBuilder
 
-    return TrainerBuilder(load_config(config)).build(train_dataset, eval_dataset)
+    return TrainerBuilder(load_config(config), train_dataset, eval_dataset).build()
 
 
 def build_engine(config: ConfigSource, model: Any = None) -> "Engine":
@@ -39,7 +39,6 @@ def build_engine(config: ConfigSource, model: Any = None) -> "Engine":
 
 
 def detect_task(model: ModelConfig) -> str:
-    from elm.hub import Repository
-    from elm.models.description import describe
+    from elm.builders.model import describe_model
 
-    return describe(Repository(model.name_or_path, model.revision), model.task).task
+    return describe_model(model).task

@@ -3,30 +3,52 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import jax.numpy as jnp
 
-from elm.checkpoint.adapter import load_adapter, open_adapter
+from elm.checkpoint.adapter import TASK_TYPES, adapter_labels, load_adapter, open_adapter
 from elm.checkpoint.load import load_weights
+from elm.checkpoint.names import with_stored_head
 from elm.checkpoint.quantized import stored_plan
 from elm.checkpoint.source import TensorSource, fingerprint, open_weights
 from elm.config import LoaderConfig, ModelConfig, QuantizationConfig, RunConfig, ShardingConfig
 from elm.console import notice_once
+from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.layers.weights import initialize, named_weights
 from elm.models.base import Model
-from elm.models.causal_lm import CausalLM
-from elm.models.description import Description, describe
+from elm.models.description import Description, describe, numbered_labels
 from elm.models.quantizer import Quantizer, apply_plan
+from elm.models.tasks import MODELS
 from elm.ops.runtime import Runtime
 from elm.parallel.hardware import has_bf16_units, prepare_process
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh
 
 DTYPES = {"bf16": jnp.dtype(jnp.bfloat16), "fp16": jnp.dtype(jnp.float16), "fp32": jnp.dtype(jnp.float32)}
+CLASSIFICATION = "sequence-classification"
+
+
+def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -> Description:
+    """Asking for labels, or an adapter that has a classifier's head, makes a classifier of any checkpoint."""
+    adapter, task = None if config.adapter is None else Repository(config.adapter), config.task
+    count = len(labels) if labels else config.num_labels
+    if config.num_labels not in (None, count):
+        raise ConfigError(f"is {config.num_labels}, and the run needs {count}.", "model.num_labels")
+    if task == "auto" and (
+        count or (adapter and open_adapter(adapter)[0].get("task_type") == TASK_TYPES[CLASSIFICATION])
+    ):
+        task = "sequence-classification"
+    if count and task != CLASSIFICATION:
+        raise ConfigError(f"is {task}, which has no labels. Use {CLASSIFICATION}.", "model.task")
+    description = describe(Repository(config.name_or_path, config.revision), task)
+    if description.task != CLASSIFICATION:
+        return description
+    known = description.labels if adapter is None else adapter_labels(adapter, description)
+    return replace(description, labels=labels or (numbered_labels(count) if count and count != len(known) else known))
 
 
 @dataclass(frozen=True)
@@ -37,6 +59,8 @@ class ModelBuilder:
     quantization: QuantizationConfig | None
     seed: int
     weights_train: bool = False
+    labels: tuple[str, ...] | None = None
+    """Build a classifier with these labels. A stored head of another size is made new."""
 
     @classmethod
     def of(cls, config: RunConfig, *, weights_train: bool = False) -> Self:
@@ -51,7 +75,7 @@ class ModelBuilder:
 
     @cached_property
     def description(self) -> Description:
-        return describe(Repository(self.model.name_or_path, self.model.revision), self.model.task)
+        return describe_model(self.model, self.labels)
 
     @cached_property
     def resolved_loader(self) -> LoaderConfig:
@@ -71,12 +95,16 @@ class ModelBuilder:
 
     def abstract(self) -> Model:
         """The model with shapes in place of weights. Only `config.json` is read."""
-        model = self._as_stored()
+        model = self._as_stored(self.description)
         Quantizer(self.quantization).quantize_linears(model, verbose=False)
         return model
 
     def build(self) -> Model:
-        model, quantizer = self._as_stored(), Quantizer(self.quantization)
+        description = self.description
+        if not self.model.from_scratch:
+            stored_plan(description)  # It refuses foreign packed weights before they download.
+            description = with_stored_head(description, self.source)
+        model, quantizer = self._as_stored(description), Quantizer(self.quantization)
         parameters = sum(math.prod(weight.get_value().shape) for _, weight in named_weights(model))
         if self.model.adapter is not None:
             load_adapter(model, Repository(self.model.adapter))
@@ -85,7 +113,10 @@ class ModelBuilder:
             quantizer.quantize_linears(model)
         else:
             # Quantized while abstract, each tensor is packed as it is read.
-            load_weights(quantizer.quantize_linears(model), self.source)
+            resize = bool(self.labels or self.model.num_labels)
+            load_weights(quantizer.quantize_linears(model), self.source, resize_head=resize)
+            if model.head_parts():
+                initialize(model, self.layout, self.seed)
         axes = " ".join(f"{name}={size}" for name, size in self.layout.mesh.shape.items() if size > 1)
         notice_once(
             f"Loaded {self.model.name_or_path}: {model.task}, {parameters / 1e6:,.1f}M parameters, "
@@ -93,12 +124,13 @@ class ModelBuilder:
         )
         return model
 
-    def _as_stored(self) -> Model:
-        layout, description, loader = self.layout, self.description, self.resolved_loader
+    def _as_stored(self, description: Description) -> Model:
+        layout, loader = self.layout, self.resolved_loader
         assert loader.attention != "auto"
         dtypes = DTYPES[loader.dtype], DTYPES[loader.param_dtype]
         use_kernel = self.quantization is None or self.quantization.use_kernel
-        model = CausalLM(description, Runtime(layout, *dtypes, loader.precision, loader.attention, use_kernel))
+        runtime = Runtime(layout, *dtypes, loader.precision, loader.attention, use_kernel)
+        model = MODELS[description.task](description, runtime)
         if not self.model.from_scratch:
             apply_plan(model, stored_plan(description))
         return model

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from elm.checkpoint.export import fetch
-from elm.checkpoint.load import Binding, load_bindings
+from elm.checkpoint.load import Binding, bindings, load_bindings
 from elm.checkpoint.source import SafetensorsSource, TensorSource
 from elm.checkpoint.writer import write_json, write_safetensors
 from elm.errors import CheckpointError
@@ -14,10 +14,18 @@ from elm.files import atomic_folder
 from elm.hub import Repository
 from elm.layers.linear import Lora
 from elm.models.base import Model
+from elm.models.description import Description, numbered_labels
 from elm.models.lora import adapted_parts, linear_parts
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+LABELS_FILE = "labels.json"
+TASK_TYPES = {
+    "causal-lm": "CAUSAL_LM",
+    "sequence-classification": "SEQ_CLS",
+    "seq2seq": "SEQ_2_SEQ_LM",
+    "embedding": "FEATURE_EXTRACTION",
+}
 _PREFIX = "base_model.model."
 # Variants that compute something other than `weight + scale * b @ a` with one scale.
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
@@ -32,11 +40,23 @@ def open_adapter(repository: Repository) -> tuple[dict[str, Any], TensorSource]:
     return config, SafetensorsSource(repository.name, [repository.path(WEIGHTS_FILE)])
 
 
+def adapter_labels(repository: Repository, description: Description) -> tuple[str, ...]:
+    """The labels of the classifier's head that an adapter brings, or else the model's own."""
+    head = open_adapter(repository)[1].tensors.get(f"{_PREFIX}{description.hugging_face_path('classifier')}.weight")
+    if names := repository.read_optional_json(LABELS_FILE):
+        return tuple(names)
+    return (
+        description.labels
+        if head is None or head.shape[0] == len(description.labels)
+        else numbered_labels(head.shape[0])
+    )
+
+
 def load_adapter(model: Model, repository: Repository) -> None:
     config, source = open_adapter(repository)
     rank = config["r"]
     scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
-    wanted = []
+    wanted = [head for head in _head_bindings(model) if head.tensors[0] in source.tensors]
     for module, paths, _ in linear_parts(model):
         present = [any(_tensor(path, half) in source.tensors for half in "AB") for path in paths]
         if any(present):
@@ -54,15 +74,16 @@ def load_adapter(model: Model, repository: Repository) -> None:
 def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None:
     parts = adapted_parts(model)
     tensors: dict[str, np.ndarray] = {}
-    for module, paths, span in parts:
-        for at, path in enumerate(paths):
-            for half, weight in (("A", module.lora.a), ("B", module.lora.b)):
-                tensors[_tensor(path, half)] = fetch(weight.get_value(), None if span is None else at)
+    for part in parts:
+        for place, path in part.places():
+            for half, weight in (("A", part.module.lora.a), ("B", part.module.lora.b)):
+                tensors[_tensor(path, half)] = fetch(weight.get_value(), place)
+    tensors |= {str(head.tensors[0]): fetch(head.weight.get_value(), ()) for head in _head_bindings(model)}
     lora = parts[0].module.lora
     rank = lora.a.get_value().shape[-2]
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": TASK_TYPES[model.task],
         "base_model_name_or_path": model.description.repository.name,
         "revision": model.description.repository.revision,
         "r": rank,
@@ -70,10 +91,24 @@ def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": _shortest_targets(model),
+        "fan_in_fan_out": model.description.architecture.transposed,
+        "modules_to_save": _saved_modules(model) or None,
     }
     with atomic_folder(folder, replace=replace) as draft:
         write_safetensors(draft / WEIGHTS_FILE, tensors)
         write_json(draft / CONFIG_FILE, config)
+        if labels := model.description.labels:
+            write_json(draft / LABELS_FILE, labels)
+
+
+def _head_bindings(model: Model) -> list[Binding]:
+    return [Binding(head.weight, [f"{_PREFIX}{head.tensors[0]}"]) for head in bindings(model.head_parts())]
+
+
+def _saved_modules(model: Model) -> list[str]:
+    """PEFT wraps a head of two layers as one module."""
+    paths, inside = [part.paths[0] for part in model.head_parts()], f"{model.description.family.prefix}."
+    return sorted({path if path.startswith(inside) else path.partition(".")[0] for path in paths})
 
 
 def _tensor(path: str, half: str) -> str:

@@ -1,7 +1,8 @@
 """Write a model as a Hugging Face folder, with any adapter merged in."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -10,8 +11,9 @@ import jax
 import numpy as np
 
 from elm.checkpoint.load import load_weights
+from elm.checkpoint.names import Renamed, with_stored_head
 from elm.checkpoint.quantized import CODES, CONFIG_KEY, SCALES, plan_to_json, stored_plan
-from elm.checkpoint.source import open_weights
+from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
 from elm.checkpoint.writer import write_json, write_weights
 from elm.console import warn
 from elm.errors import CheckpointError
@@ -26,21 +28,31 @@ from elm.quant.packed import Packed, pack
 
 # The largest relative distance between the logits before and after. Only merging or unpacking causes any.
 _TOLERANCE = {4: 1e-3, 2: 0.1}
+_POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
-def export_model(model: Model, tokenizer: Any, folder: Path, *, replace: bool = False, packed: bool = True) -> float:
+def export_model(
+    model: Model,
+    tokenizer: Any,
+    folder: Path,
+    *,
+    replace: bool = False,
+    packed: bool = True,
+    stop_ids: Collection[int] = (),
+) -> float:
     """Write the folder atomically, read it back, and return how far its logits are from the model's.
 
     Quantized layers stay packed, or with `packed=False` are written as the values that they stand for.
     """
     plan = plan_of(model) if packed else {}
     config = {key: value for key, value in model.description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
+    config |= _task_config(model, tokenizer)
     config |= {"dtype": model.runtime.param_dtype.name} | ({CONFIG_KEY: plan_to_json(plan)} if plan else {})
     tolerance = _TOLERANCE[min(model.runtime.dtype.itemsize, model.runtime.param_dtype.itemsize)]
     with atomic_folder(folder, replace=replace) as draft:
-        write_weights(draft, model_tensors(model, plan))
+        write_weights(draft, chain(model_tensors(model, plan), _unused_pooler(model)))
         write_json(draft / "config.json", config)
-        if generation := _generation_config(model, tokenizer):
+        if generation := _generation_config(model, tokenizer, stop_ids):
             write_json(draft / "generation_config.json", generation)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
@@ -54,55 +66,91 @@ def export_model(model: Model, tokenizer: Any, folder: Path, *, replace: bool = 
 
 def model_tensors(model: Model, packed: Plan = MappingProxyType({})) -> Iterator[tuple[str, np.ndarray]]:
     """The weights that the model computes with, by Hugging Face name. Only those in `packed` come as codes."""
-    for module, paths, span in model.parts():
-        for at, path in enumerate(paths):
-            layer = None if span is None else at
-            weight = _effective_weight(module, layer)
+    dtype = model.runtime.param_dtype
+    for part in model.parts():
+        module = part.module
+        for place, path in part.places():
+            weight = _effective_weight(module, place)
             if path in packed:
                 weight = weight if isinstance(weight, Packed) else pack(weight, packed[path])
                 yield f"{path}.weight{CODES}", np.asarray(weight.codes)
                 yield f"{path}.weight{SCALES}", np.asarray(weight.scales)
             else:
-                yield f"{path}.weight", np.asarray(dense(weight)).astype(model.runtime.param_dtype, copy=False)
+                values = np.asarray(dense(weight)).astype(dtype, copy=False)
+                yield f"{path}.weight", values.T if getattr(module, "transposed", False) else values
             if (bias := getattr(module, "bias", None)) is not None:
-                yield f"{path}.bias", fetch(bias.get_value(), layer)
+                yield f"{path}.bias", fetch(bias.get_value(), place).astype(dtype, copy=False)
 
 
-def _effective_weight(module: Any, layer: int | None) -> Any:
-    weight = jax.tree.map(partial(fetch, layer=layer), module.weight.get_value())
+def _effective_weight(module: Any, place: tuple[int, ...]) -> Any:
+    weight = jax.tree.map(partial(fetch, place=place), module.weight.get_value())
     if (scheme := getattr(module, "simulated", None)) is not None:
         weight = pack(weight, scheme)
     if (lora := getattr(module, "lora", None)) is None:
         return weight
-    change = fetch(lora.b.get_value(), layer) @ fetch(lora.a.get_value(), layer)
+    change = fetch(lora.b.get_value(), place) @ fetch(lora.a.get_value(), place)
     return np.asarray(dense(weight), np.float32) + lora.scale * change
 
 
-def fetch(array: jax.Array, layer: int | None) -> np.ndarray:
-    """Bring a weight, or one layer of a stacked one, to the host."""
-    if layer is None:
+def fetch(array: jax.Array, place: tuple[int, ...]) -> np.ndarray:
+    """Bring a weight, or one layer or expert of a stacked one, to the host."""
+    if not place:
         return np.asarray(array)
     # On one CPU device this is a view, while a slice would be a copy.
     on_host = len(array.devices()) == 1 and next(iter(array.devices())).platform == "cpu"
-    return np.asarray(array)[layer] if on_host else np.asarray(array[layer])
+    return np.asarray(array)[place] if on_host else np.asarray(array[place])
 
 
-def _generation_config(model: Model, tokenizer: Any) -> dict[str, Any]:
-    """The checkpoint's own, which must also stop at the end token that the model was trained to write."""
+def _task_config(model: Model, tokenizer: Any) -> dict[str, Any]:
+    description = model.description
+    config: dict[str, Any] = {"architectures": [description.family.classes[model.task]]}
+    if labels := description.labels:
+        config |= {"id2label": dict(enumerate(labels)), "label2id": {name: at for at, name in enumerate(labels)}}
+        config |= dict.fromkeys(description.config.keys() & {"num_labels", "_num_labels"}, len(labels))
+        if len(labels) != len(description.config.get("id2label") or labels):
+            config["problem_type"] = None
+        # transformers finds a decoder's last token by this id, and refuses a batch without it.
+        if description.architecture.causal and tokenizer is not None and description.config.get("pad_token_id") is None:
+            config["pad_token_id"] = (
+                tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+            )
+    return config
+
+
+def _unused_pooler(model: Model) -> Iterator[tuple[str, np.ndarray]]:
+    """No embedding depends on it, but transformers would report it as missing."""
+    description = model.description
+    if model.task == "embedding" and {WEIGHTS_FILE, INDEX_FILE} & description.repository.files:
+        source = Renamed(open_weights(description.repository), description, ["pooler.dense"])
+        for name in sorted(source.tensors.keys() & {"pooler.dense.weight", "pooler.dense.bias"}):
+            yield name, source.read(name).astype(model.runtime.param_dtype)
+
+
+def _copy_pooling(repository: Repository, folder: Path) -> None:
+    for file in repository.files:
+        if file in _POOLING_FILES or file.endswith("_Pooling/config.json"):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            write_json(folder / file, repository.read_json(file))
+
+
+def _generation_config(model: Model, tokenizer: Any, stop_ids: Collection[int]) -> dict[str, Any]:
+    """The checkpoint's own, which must also stop at the end tokens that the model was trained to write."""
     generation = model.description.repository.read_optional_json("generation_config.json")
     stops = generation.get("eos_token_id", model.description.config.get("eos_token_id"))
     stops = [] if stops is None else np.atleast_1d(stops).tolist()
-    if tokenizer is not None and tokenizer.eos_token_id not in (None, *stops):
-        return {**generation, "eos_token_id": [*stops, tokenizer.eos_token_id]}
+    if added := sorted({*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None, *stops}):
+        return {**generation, "eos_token_id": [*stops, *added]}
     return generation
 
 
 def _drift(model: Model, folder: Path) -> float:
     repository = Repository(str(folder))
-    copy = type(model)(describe(repository, model.task), model.runtime)
+    source = open_weights(repository)
+    copy = type(model)(with_stored_head(describe(repository, model.task), source), model.runtime)
     apply_plan(copy, stored_plan(copy.description))
-    load_weights(copy, open_weights(repository))
+    load_weights(copy, source)
     architecture = model.description.architecture
     probe = np.random.default_rng(0).integers(architecture.vocab_size, size=(1, min(16, architecture.max_positions)))
-    before, after = (np.asarray(each(probe)[0]) for each in (model, copy))
+    target = {"decoder_input_ids": probe} if model.task == "seq2seq" else {}
+    before, after = (np.asarray(each(probe, **target)[0]) for each in (model, copy))
     return float(np.linalg.norm(after - before) / np.linalg.norm(before))

@@ -1,7 +1,7 @@
 """Fill an abstract model from a tensor source. Each device's part is read by itself, straight into its place."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
+from elm.checkpoint.names import Renamed, is_spare
 from elm.checkpoint.quantized import CODES, SCALES
 from elm.checkpoint.source import Index, TensorSource
+from elm.console import notice, warn
 from elm.errors import CheckpointError
-from elm.layers.weights import is_stacked, weight_sharding
-from elm.models.base import Model
+from elm.layers.weights import stack_shape, weight_sharding
+from elm.models.base import Model, Part
 from elm.ops.runtime import Runtime
 from elm.quant.packed import Packed, pack
 
@@ -23,29 +25,60 @@ _PIECE_VALUES = 2**20
 
 
 class Binding(NamedTuple):
-    """A weight and its tensors: one for each layer that it stacks. A layer with None has zeros."""
+    """A weight and its tensors: one for each layer and expert that it stacks. A layer with None has zeros."""
 
     weight: nnx.Variable
     tensors: Sequence[str | None]
+    transposed: bool = False
 
     def is_stored_packed(self, source: TensorSource) -> bool:
         return isinstance(self.weight.get_value(), Packed) and f"{self.tensors[0]}{CODES}" in source.tensors
 
     def shapes(self, source: TensorSource) -> dict[str, tuple[int, ...]]:
-        value, stacked = self.weight.get_value(), is_stacked(self.weight)
+        value, stacked = self.weight.get_value(), len(stack_shape(self.weight))
+        if self.transposed and not self.is_stored_packed(source):
+            return {name: value.shape[stacked:][::-1] for name in self.tensors if name}
         parts = {CODES: value.codes, SCALES: value.scales} if self.is_stored_packed(source) else {"": value}
         return {name + end: part.shape[stacked:] for name in self.tensors if name for end, part in parts.items()}
 
+    def read(self, source: TensorSource, tensor: str, index: Index) -> np.ndarray:
+        if self.transposed and not self.is_stored_packed(source):
+            return source.read(tensor, index[::-1]).T
+        return source.read(tensor, index)
 
-def bindings(model: Model) -> Iterator[Binding]:
-    for module, paths, _ in model.parts():
+
+def bindings(parts: Iterable[Part]) -> Iterator[Binding]:
+    for module, paths, _ in parts:
         for name in ("weight", "bias"):
             if (weight := getattr(module, name, None)) is not None:
-                yield Binding(weight, [f"{path}.{name}" for path in paths])
+                transposed = name == "weight" and getattr(module, "transposed", False)
+                yield Binding(weight, [f"{path}.{name}" for path in paths], transposed)
 
 
-def load_weights(model: Model, source: TensorSource) -> None:
-    load_bindings(list(bindings(model)), source, model.runtime)
+def load_weights(model: Model, source: TensorSource, *, resize_head: bool = False) -> None:
+    """Fill the weights that are abstract. A head that is missing, or with `resize_head` of another size, stays so."""
+    source = Renamed(source, model.description, {path for part in model.parts() for path in part.paths})
+    used = {name for binding in bindings(model.parts()) for name in binding.shapes(source)}
+    new = [part.paths for part in model.head_parts() if _needs_making(part, source, resize_head)]
+    kept = bindings(part for part in model.parts() if part.paths not in new)
+    load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime)
+    if new:
+        notice(
+            f"{source.name} has no head for {len(model.description.labels)} labels, so "
+            f"{' and '.join(paths[0] for paths in new)} is new and random. Train it before use."
+        )
+    if unused := sorted(name for name in source.tensors.keys() - used if not is_spare(name, model.description)):
+        more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+        warn(f"{source.name} holds {', '.join(unused[:3])}{more}, which its config.json has no place for.")
+
+
+def _is_abstract(weight: nnx.Variable) -> bool:
+    return isinstance(jax.tree.leaves(weight)[0], jax.ShapeDtypeStruct)
+
+
+def _needs_making(part: Part, source: TensorSource, resize: bool) -> bool:
+    weight, stored = part.module.weight, source.tensors.get(f"{part.paths[0]}.weight")
+    return _is_abstract(weight) and (stored is None or (resize and stored.shape != weight.get_value().shape))
 
 
 def load_bindings(wanted: Sequence[Binding], source: TensorSource, runtime: Runtime) -> None:
@@ -73,7 +106,7 @@ def _load(binding: Binding, source: TensorSource, runtime: Runtime) -> jax.Array
         def read_shard(index: Index) -> np.ndarray:
             shard = _aligned_zeros(index, part.dtype)
             for place, tensor, piece in _pieces(binding, index):
-                shard[place] = source.read(tensor + ending, piece)
+                shard[place] = binding.read(source, tensor + ending, piece)
             return shard
 
         return _place(part.shape, sharding, read_shard)
@@ -94,7 +127,7 @@ def _load_and_pack(binding: Binding, source: TensorSource, sharding: Sharding, d
         parts = [_aligned_zeros((*rows, slice(0, part.shape[-1])), part.dtype) for part in jax.tree.leaves(abstract)]
         for place, tensor, piece in _pieces(binding, (*rows, slice(0, abstract.shape[-1]))):
             # Rounded as a loaded weight would be, so that quantizing now or later gives the same codes.
-            packed = pack(source.read(tensor, piece).astype(dtype).astype(np.float32), abstract.scheme)
+            packed = pack(binding.read(source, tensor, piece).astype(dtype).astype(np.float32), abstract.scheme)
             parts[0][place], parts[1][place] = packed.codes, packed.scales
         return parts
 
@@ -113,15 +146,16 @@ def _place(shape: tuple[int, ...], sharding: Sharding, read_shard: Callable[[Ind
 
 def _pieces(binding: Binding, index: Index) -> Iterator[tuple[Any, str, Index]]:
     """Cover a shard: for each piece, its place in the shard, its tensor, and its index in that tensor."""
-    stacked = is_stacked(binding.weight)
-    rows, *columns = index[stacked:]
+    stack = stack_shape(binding.weight)
+    rows, *columns = index[len(stack) :]
+    tensors = np.array(binding.tensors, object).reshape(stack)[(*index[: len(stack)], ...)]
     step = max(1, _PIECE_VALUES // math.prod(part.stop - part.start for part in columns))
-    for layer, tensor in enumerate(binding.tensors[index[0]] if stacked else binding.tensors):
+    for at, tensor in np.ndenumerate(tensors):
         for start in range(rows.start, rows.stop, step):
             stop = min(start + step, rows.stop)
             place = slice(start - rows.start, stop - rows.start)
             if tensor is not None:
-                yield (layer, place) if stacked else place, tensor, (slice(start, stop), *columns)
+                yield (*at, place), tensor, (slice(start, stop), *columns)
 
 
 def _aligned_zeros(index: Index, dtype: np.dtype) -> np.ndarray:

@@ -20,6 +20,8 @@ class Matrix(nnx.Module):
 
     quantizable = False
     """Whether `quantization.pattern` may choose it."""
+    transposed = False
+    """Whether checkpoints store it as [in, out]."""
 
     def __init__(self, shape: tuple[int, ...], axes: Axes, runtime: Runtime, std: float) -> None:
         self.runtime = runtime
@@ -41,10 +43,19 @@ class Linear(Matrix):
     quantizable = True
 
     def __init__(
-        self, inputs: int, outputs: int, axes: Axes, runtime: Runtime, *, std: float, bias: bool = False
+        self,
+        inputs: int,
+        outputs: int,
+        axes: Axes,
+        runtime: Runtime,
+        *,
+        std: float,
+        bias: bool = False,
+        transposed: bool = False,
     ) -> None:
         """`axes` name the outputs and then the inputs."""
         super().__init__((outputs, inputs), axes, runtime, std)
+        self.transposed = transposed
         self.bias = nnx.data(declare((outputs,), runtime.param_dtype, axes[:1], "zeros") if bias else None)
         self.lora: Lora | None = nnx.data(None)
 

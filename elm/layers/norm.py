@@ -13,8 +13,15 @@ from elm.ops.runtime import Runtime
 class Norm(nnx.Module):
     def __init__(self, size: int, architecture: Architecture, runtime: Runtime) -> None:
         self.eps = architecture.norm_eps
-        self.weight = declare((size,), runtime.param_dtype, (None,), "ones")
+        self.plus_one = architecture.norm == "rms_plus_one"
+        self.weight = declare((size,), runtime.param_dtype, (None,), "zeros" if self.plus_one else "ones")
+        centred = architecture.norm == "layer"
+        self.bias = nnx.data(declare((size,), runtime.param_dtype, (None,), "zeros") if centred else None)
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        x = x.astype(jnp.float32)
-        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * self.weight.get_value()
+        x, weight = x.astype(jnp.float32), self.weight.get_value()
+        if self.bias is not None:
+            x -= x.mean(-1, keepdims=True)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
+        x *= weight.astype(jnp.float32) + 1 if self.plus_one else weight
+        return x if self.bias is None else x + self.bias.get_value()

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import jax
@@ -12,9 +12,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from elm.layers.architecture import Architecture
-from elm.layers.attention import Context
+from elm.layers.attention import Biases, Context
 from elm.layers.block import Block
-from elm.ops.paged_attention import KVCache
+from elm.layers.mixture import Load
 from elm.ops.residuals import KEPT_ONLY
 from elm.ops.runtime import Runtime
 from elm.ops.scoring import NO_WINDOW
@@ -26,45 +26,55 @@ class LayerStack(nnx.Module):
 
     def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
         self.kinds = architecture.layers
-        self.spans: tuple[range, ...] = (range(len(self.kinds)),)
-        self.runs = nnx.List([_stacked(Block(architecture, runtime), len(span)) for span in self.spans])
+        alike = [list(run) for _, run in groupby(range(len(self.kinds)), lambda layer: self.kinds[layer].sparse)]
+        self.spans = tuple(range(run[0], run[-1] + 1) for run in alike)
+        self.runs = nnx.List(
+            [_stacked(Block(architecture, runtime, self.kinds[span.start].sparse), len(span)) for span in self.spans]
+        )
 
     def __call__(
         self,
         x: Float[Array, "batch seq embed"],
         positions: Int[Array, "batch seq"],
         segment_ids: Int[Array, "batch seq"],
-        cache: KVCache | None = None,
+        cache: Any = None,
         remat: bool = False,
-    ) -> tuple[Float[Array, "batch seq embed"], KVCache | None]:
+        *,
+        lengths: Int[Array, "batch seq"] | None = None,
+        biases: Biases | None = None,
+    ) -> tuple[Float[Array, "batch seq embed"], Any, Load | None]:
+        """Also gives the experts' load, summed over the layers, where there are experts and no cache."""
         ropes = list(dict.fromkeys(kind.rope for kind in self.kinds))
         rotations = jax.tree.map(
-            lambda *tables: jnp.stack(tables), *(rope and rope.rotation(positions) for rope in ropes)
+            lambda *tables: jnp.stack(tables), *(rope and rope.rotation(positions, lengths) for rope in ropes)
         )
         rope_of_layer = jnp.array([ropes.index(kind.rope) for kind in self.kinds])
         windows = [kind.window or NO_WINDOW for kind in self.kinds]
 
-        def apply(block: Block, layer: Array, x: Array, cache: KVCache | None) -> tuple[Array, KVCache | None]:
+        def apply(block: Block, layer: Array, x: Array, cache: Any) -> tuple[Array, Any, Load | None]:
             rope = rope_of_layer[layer] if len(ropes) > 1 else 0
             rotation = jax.tree.map(lambda tables: tables[rope], rotations)
             window = jnp.asarray(windows)[layer] if len(set(windows)) > 1 else jnp.int32(windows[0])
-            return block(x, Context(layer, segment_ids, rotation, window), cache)
+            return block(x, Context(layer, segment_ids, rotation, window, biases), cache)
 
         @partial(jax.checkpoint, prevent_cse=False, policy=None if remat else KEPT_ONLY)
-        def apply_sliced(x: Array, block_and_layer: tuple[Block, Array]) -> tuple[Array, None]:
-            return apply(*block_and_layer, x, None)[0], None
+        def apply_sliced(x: Array, block_and_layer: tuple[Block, Array]) -> tuple[Array, Load | None]:
+            x, _, load = apply(*block_and_layer, x, None)
+            return x, load
 
         def apply_in_place(run: Block, first: int, layer: Array, carry: Any) -> Any:
-            return apply(_layer_of(run, layer - first if first else layer), layer, *carry)
+            return apply(_layer_of(run, layer - first if first else layer), layer, *carry)[:2]
 
+        loads = []
         for span, run in zip(self.spans, self.runs, strict=True):
             if cache is None:
-                x, _ = jax.lax.scan(apply_sliced, x, (run, np.array(span, np.int32)))
+                x, load = jax.lax.scan(apply_sliced, x, (run, np.array(span, np.int32)))
+                loads += [] if load is None else [load]
             else:
                 x, cache = jax.lax.fori_loop(
                     span.start, span.stop, partial(apply_in_place, run, span.start), (x, cache)
                 )
-        return x, cache
+        return x, cache, jnp.concatenate(loads).sum(0) if loads else None
 
     def split(self, starts: Collection[int]) -> None:
         """Begin a new run at each of these layers, so that it can take another format than the one before."""

@@ -26,6 +26,11 @@ def is_stacked(weight: nnx.Variable) -> bool:
     return len(weight.get_value().shape) > len(weight.axes)
 
 
+def stack_shape(weight: nnx.Variable) -> tuple[int, ...]:
+    """The dimensions, of layers and experts, along which a checkpoint has one tensor for each place."""
+    return weight.get_value().shape[: is_stacked(weight) + ("experts" in weight.axes)]
+
+
 def weight_sharding(weight: nnx.Variable, layout: Layout) -> NamedSharding:
     """A packed weight's codes and scales both take it."""
     axes = ("layers", *weight.axes) if is_stacked(weight) else weight.axes

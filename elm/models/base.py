@@ -14,6 +14,7 @@ from jaxtyping import Array, Int
 from elm.errors import DataError
 from elm.layers.linear import Embedding
 from elm.layers.stack import weighted_modules
+from elm.layers.weights import stack_shape
 from elm.models.description import Description
 from elm.ops.runtime import Runtime
 
@@ -27,11 +28,15 @@ class Tokens(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A module that has a weight, with its Hugging Face path for each layer that it stacks, or its only one."""
+    """A module that has a weight, with its Hugging Face path for each layer and expert that it stacks."""
 
     module: Any
     paths: tuple[str, ...]
     span: range | None
+
+    def places(self) -> Iterator[tuple[tuple[int, ...], str]]:
+        """Each path, after its index in the stacked weight."""
+        return zip(np.ndindex(stack_shape(self.module.weight)), self.paths, strict=True)
 
 
 class Model(nnx.Module):
@@ -48,6 +53,10 @@ class Model(nnx.Module):
         """The token table, where it is also the output head."""
         return None
 
+    def head_parts(self) -> list[Part]:
+        """The layers that a checkpoint made for another task may lack."""
+        return []
+
     def set_runtime(self, **changes: Any) -> None:
         runtime = replace(self.runtime, **changes)
         self.set_attributes(runtime=runtime, raise_if_not_found=False)
@@ -55,7 +64,9 @@ class Model(nnx.Module):
     def parts(self) -> Iterator[Part]:
         for path, span, module in weighted_modules(self):
             template = self.description.hugging_face_path(path)
-            yield Part(module, tuple(template.format(layer=layer) for layer in span or [None]), span)
+            experts = range(stack_shape(module.weight)[-1] if "experts" in module.weight.axes else 1)
+            paths = (template.format(layer=layer, expert=expert) for layer in span or [None] for expert in experts)
+            yield Part(module, tuple(paths), span)
 
     def as_tokens(self, input_ids: ArrayLike, attention_mask: ArrayLike | None) -> Tokens:
         """Read a caller's batch, padded on either side."""
@@ -68,7 +79,21 @@ class Model(nnx.Module):
             raise DataError(f"attention_mask has the shape {mask.shape}, and input_ids has {ids.shape}.")
         if not isinstance(mask, jax.core.Tracer) and (np.diff(np.asarray(mask), prepend=0) == 1).sum(-1).max() > 1:
             raise DataError("attention_mask has a gap between tokens. Pad at the left or the right only.")
+        architecture = self.description.architecture
+        if architecture.first_position is not None and ids.shape[1] > architecture.max_positions:
+            raise DataError(
+                f"input_ids has {ids.shape[1]} columns, and the model {architecture.max_positions} positions."
+            )
         return Tokens(ids, (mask.cumsum(-1) - 1).clip(0), mask)
+
+    def as_token_types(self, token_type_ids: ArrayLike | None, tokens: Tokens) -> Array | None:
+        if token_type_ids is None:
+            return None
+        types, count = jnp.asarray(token_type_ids, jnp.int32), max(self.description.architecture.token_types, 1)
+        outside = not isinstance(types, jax.core.Tracer) and not np.isin(types, range(count)).all()
+        if outside or types.shape != tokens.ids.shape:
+            raise DataError(f"token_type_ids must have the shape of input_ids, and values from 0 to {count - 1}.")
+        return types
 
     def _check_ids(self, ids: np.ndarray) -> None:
         if ids.ndim != 2 or ids.size == 0 or ids.dtype.kind not in "iu":

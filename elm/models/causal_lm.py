@@ -3,16 +3,16 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from elm.layers.architecture import Architecture
 from elm.layers.linear import Embedding, Linear
-from elm.layers.norm import Norm
-from elm.layers.stack import LayerStack
-from elm.models.base import Model, Tokens
+from elm.models.base import Tokens
 from elm.models.description import Description
-from elm.ops.paged_attention import KVCache
+from elm.models.transformer import Transformer
 from elm.ops.runtime import Runtime
 
 
@@ -23,39 +23,37 @@ class LogitsOutput(NamedTuple):
 class VocabularyHead(nnx.Module):
     """Hidden states to fp32 logits. It holds no other weights, so that a loss can take its gradient in chunks."""
 
-    def __init__(self, projection: Linear | Embedding) -> None:
+    def __init__(self, projection: Linear | Embedding, architecture: Architecture) -> None:
         self.projection = projection
+        self.scale, self.cap = architecture.logit_scale, architecture.logit_cap
 
     def __call__(self, hidden: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq vocab"]:
-        return self.projection.runtime.layout.constrain(self.projection.in_fp32(hidden), "batch", None, "vocab")
+        logits = self.projection.in_fp32(hidden if self.scale == 1 else hidden * self.scale)
+        logits = self.projection.runtime.layout.constrain(logits, "batch", None, "vocab")
+        return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
 
-class CausalLM(Model):
+def untied_head(architecture: Architecture, runtime: Runtime) -> Linear | None:
+    if architecture.tied_head:
+        return None
+    vocab, hidden = architecture.vocab_size, architecture.hidden_size
+    return Linear(hidden, vocab, ("vocab", "embed"), runtime, std=architecture.init_std)
+
+
+class CausalLM(Transformer):
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
-        architecture = description.architecture
-        vocab, hidden, std = architecture.vocab_size, architecture.hidden_size, architecture.init_std
-        self.embedding = Embedding(vocab, hidden, runtime, std=std)
-        self.layers = LayerStack(architecture, runtime)
-        self.norm = Norm(hidden, architecture, runtime)
-        self.head = None if architecture.tied_head else Linear(hidden, vocab, ("vocab", "embed"), runtime, std=std)
+        self.head = untied_head(description.architecture, runtime)
 
     def __call__(self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> LogitsOutput:
         return LogitsOutput(_logits(self, self.as_tokens(input_ids, attention_mask)))
-
-    def hidden_states(
-        self, tokens: Tokens, cache: KVCache | None = None, *, remat: bool = False
-    ) -> tuple[Float[Array, "batch seq embed"], KVCache | None]:
-        """The one forward pass, for training, scoring and generation."""
-        x, cache = self.layers(self.embedding(tokens.ids), tokens.positions, tokens.segment_ids, cache, remat)
-        return self.norm(x), cache
 
     @property
     def tied_table(self) -> Embedding | None:
         return self.embedding if self.head is None else None
 
     def vocabulary_head(self) -> VocabularyHead:
-        return VocabularyHead(self.embedding if self.head is None else self.head)
+        return VocabularyHead(self.embedding if self.head is None else self.head, self.description.architecture)
 
 
 @jax.jit

@@ -12,6 +12,18 @@ from elm.layers.architecture import Architecture
 from elm.layers.mlp import ACTIVATIONS
 from elm.models.family import Family, families
 
+# How the name of a transformers class ends, and the task that elm builds it for.
+_ENDINGS = {
+    "ForSequenceClassification": "sequence-classification",
+    "ForConditionalGeneration": "seq2seq",
+    "WithLMHeadModel": "seq2seq",
+    "ForCausalLM": "causal-lm",
+    "HeadModel": "causal-lm",
+    "ForMaskedLM": "embedding",
+    "ForPreTraining": "embedding",
+    "Model": "embedding",
+}
+
 
 @dataclass(frozen=True)
 class Description:
@@ -21,38 +33,61 @@ class Description:
     repository: Repository = field(compare=False)
     config: dict[str, Any] = field(compare=False)
     """`config.json` as it was written."""
+    labels: tuple[str, ...] = ()
+    """A classifier's, in the order of its outputs."""
 
     def hugging_face_path(self, path: str) -> str:
         """Translate a module's path by the longest beginning that the family names."""
-        start = max((name for name in self.family.names if f"{path}.".startswith(f"{name}.")), key=len)
-        return self.family.names[start] + path.removeprefix(start)
+        names = self.family.names
+        if not (starts := [name for name in names if f"{path}.".startswith(f"{name}.")]):
+            raise CheckpointError(f"The family {self.family.model_type} has no name for {path}. Add it to its names.")
+        start = max(starts, key=len)
+        whole = names[start] + path.removeprefix(start)
+        return whole.removeprefix(f"{self.family.prefix}.") if self.task == "embedding" else whole
 
 
 def describe(repository: Repository, task: str = "auto") -> Description:
     config = repository.read_json("config.json")
     try:
         family = _family(config)
-        architecture = family.architecture(_with_defaults(config))
+        complete = _with_defaults(config)
+        architecture = family.architecture(complete)
         _check(architecture)
     except CheckpointError as error:
         raise CheckpointError(f"{repository.name} cannot be loaded: {error}") from error
     except KeyError as error:
         raise CheckpointError(f"{repository.name}/config.json lacks the key {error}.") from error
-    return Description(family, architecture, _task(config, task), repository, config)
+    task = _task(repository, config, family, task)
+    labels = _labels(complete) if task == "sequence-classification" else ()
+    return Description(family, architecture, task, repository, config, labels)
+
+
+def numbered_labels(count: int) -> tuple[str, ...]:
+    return tuple(f"LABEL_{number}" for number in range(count))
 
 
 def _family(config: Any) -> Family:
     model_type: Any = config.get("model_type") if isinstance(config, dict) else None
-    if model_type not in families():
-        raise CheckpointError(f"its model_type is {json.dumps(model_type)}. elm supports {', '.join(families())}.")
+    if not isinstance(model_type, str) or model_type not in families():
+        keys = set(config) if isinstance(config, dict) else set()
+        kind = ", a vision model" if keys & {"vision_config", "image_size", "num_channels"} else ""
+        kind = ", a speech model" if keys & {"audio_config", "num_mel_bins", "conv_stride"} else kind
+        raise CheckpointError(
+            f"its model_type is {json.dumps(model_type)}{kind}. elm supports {', '.join(families())}."
+        )
     return families()[model_type]
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    transformers = import_transformers()
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        return config
     try:
-        return import_transformers().AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
+        complete = transformers.AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
     except Exception as error:  # transformers' validators raise many types.
         raise CheckpointError(f"its config.json is not valid: {error}") from error
+    # transformers overwrites this key for some families, and then decides by the weights that it finds.
+    return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
 
 
 def _check(architecture: Architecture) -> None:
@@ -60,10 +95,25 @@ def _check(architecture: Architecture) -> None:
         raise CheckpointError(f"its activation {architecture.activation!r} is not one of {', '.join(ACTIVATIONS)}.")
     if architecture.heads % architecture.kv_heads:
         raise CheckpointError(f"its {architecture.kv_heads} KV heads do not divide its {architecture.heads} heads.")
+    if (experts := architecture.experts) and not 0 < experts.chosen <= experts.count:
+        raise CheckpointError(f"it chooses {experts.chosen} of {experts.count} experts.")
 
 
-def _task(config: dict[str, Any], wanted: str) -> str:
-    name = (config.get("architectures") or ["ForCausalLM"])[0]
-    if wanted not in ("auto", "causal-lm") or (wanted == "auto" and not name.endswith("ForCausalLM")):
-        raise ConfigError(f"is {wanted} for a {name}, and only causal-lm is supported.", "model.task")
-    return "causal-lm"
+def _task(repository: Repository, config: dict[str, Any], family: Family, wanted: str) -> str:
+    supported = f"{family.model_type} supports {', '.join(family.classes)}"
+    if wanted != "auto":
+        if wanted not in family.classes:
+            raise ConfigError(f"is {wanted}, and {supported}.", "model.task")
+        return wanted
+    name = (config.get("architectures") or list(family.classes.values()))[0]
+    task = next((task for ending, task in _ENDINGS.items() if name.endswith(ending)), None)
+    if task == "causal-lm" and "1_Pooling/config.json" in repository.files:
+        task = "embedding"
+    if task is None or task not in family.classes:
+        raise ConfigError(f"cannot be detected: {repository.name} is a {name}, and {supported}. Set one.", "model.task")
+    return task
+
+
+def _labels(config: dict[str, Any]) -> tuple[str, ...]:
+    names = {int(number): str(name) for number, name in (config.get("id2label") or {}).items()}
+    return tuple(names[number] for number in sorted(names)) or numbered_labels(config.get("num_labels", 2))

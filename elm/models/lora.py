@@ -18,7 +18,8 @@ def adapted_parts(model: Model) -> list[Part]:
 
 def attach_lora(model: Model, config: LoraConfig) -> None:
     """Add adapters whose weights are still abstract."""
-    parts = linear_parts(model)
+    heads = [part.paths for part in model.head_parts()]
+    parts = [part for part in linear_parts(model) if part.paths not in heads]
     targets = config.target_modules
     for part in [part for part in parts if part.span] if targets is None else list(_targeted(parts, targets)):
         part.module.lora = Lora(part.module, config.rank, config.alpha / config.rank)

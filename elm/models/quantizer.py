@@ -17,7 +17,7 @@ from elm.errors import ConfigError
 from elm.layers.linear import Matrix
 from elm.layers.stack import LayerStack
 from elm.layers.weights import weight_sharding
-from elm.models.base import Model
+from elm.models.base import Model, Part
 from elm.quant import packed
 from elm.quant.format import format_named
 from elm.quant.packed import Packed, Scheme
@@ -82,7 +82,7 @@ def apply_plan(model: Model, plan: Plan, *, simulate: bool = False) -> None:
     starts = set()
     for part in model.parts():
         if part.span is not None:
-            schemes = [plan.get(path) for path in part.paths]
+            schemes = _layer_schemes(part, plan)
             starts |= {layer for layer, (a, b) in zip(part.span[1:], pairwise(schemes), strict=True) if a != b}
     for _, module in list(nnx.iter_modules(model)):
         if isinstance(module, LayerStack):
@@ -99,6 +99,17 @@ def apply_plan(model: Model, plan: Plan, *, simulate: bool = False) -> None:
         part.module.simulated = scheme if simulate else None
         if not simulate:
             _pack_weight(part.module, scheme)
+
+
+def _layer_schemes(part: Part, plan: Plan) -> list[Scheme | None]:
+    experts = len(part.paths) // len(part.span or [0])
+    for at, path in enumerate(part.paths):
+        if plan.get(path) != plan.get(first := part.paths[at - at % experts]):
+            raise ConfigError(
+                f"takes only one of {first} and {path}. A layer's experts share one array, so match all or none.",
+                "quantization.pattern",
+            )
+    return [plan.get(path) for path in part.paths[::experts]]
 
 
 def plan_of(model: Model) -> Plan:

@@ -1,6 +1,7 @@
 """Rotary position embeddings."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,95 @@ class Rope:
     def frequencies(self) -> np.ndarray:
         return self.theta ** -(np.arange(0, self.size, 2) / self.size)
 
-    def rotation(self, positions: Int[Array, "batch seq"]) -> Rotation:
-        angles = positions[..., None].astype(jnp.float32) * self.frequencies().astype(np.float32)
-        return jnp.cos(angles), jnp.sin(angles)
+    def era(self, length: int) -> int:
+        """It changes with a sequence's length wherever the frequencies do."""
+        return 0
+
+    def reach(self) -> int:
+        """The length that the scaling extends the model to, where the config's own limit may not say so."""
+        return 0
+
+    def rotation(self, positions: Int[Array, "batch seq"], lengths: Any = None) -> Rotation:
+        """`lengths` are those of each token's sequence. Only the kinds that have eras need them."""
+        return _rotation(positions, self.frequencies())
+
+
+def _rotation(positions: Array, frequencies: Any, amplitude: float = 1) -> Rotation:
+    angles = positions[..., None].astype(jnp.float32) * frequencies.astype(np.float32)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return (cos, sin) if amplitude == 1 else (cos * amplitude, sin * amplitude)
+
+
+@dataclass(frozen=True)
+class LinearRope(Rope):
+    factor: float
+
+    def frequencies(self) -> np.ndarray:
+        return super().frequencies() / self.factor
+
+
+@dataclass(frozen=True)
+class DynamicRope(Rope):
+    """Plain up to the trained length. Beyond it, `theta` grows with the sequence."""
+
+    factor: float
+    original_max_position_embeddings: int
+
+    def era(self, length: int) -> int:
+        return max(length - self.original_max_position_embeddings, 0)
+
+    def reach(self) -> int:
+        return int(self.factor * self.original_max_position_embeddings)
+
+    def rotation(self, positions: Int[Array, "batch seq"], lengths: Any = None) -> Rotation:
+        excess = jnp.maximum(lengths[..., None] / self.original_max_position_embeddings - 1, 0)
+        slowing = (1 + self.factor * excess) ** (np.arange(0, self.size, 2) / (self.size - 2))
+        return _rotation(positions, self.frequencies() / slowing)
+
+
+@dataclass(frozen=True)
+class YarnRope(Rope):
+    """Slows the waves that turn fewer than `beta_slow` times in the trained length, and keeps those above `beta_fast`."""
+
+    factor: float
+    original_max_position_embeddings: int
+    attention_factor: float
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+
+    def frequencies(self) -> np.ndarray:
+        wavelengths = self.original_max_position_embeddings / np.array([self.beta_fast, self.beta_slow])
+        first, last = self.size / 2 * np.log(wavelengths / (2 * np.pi)) / np.log(self.theta)
+        if self.truncate:
+            first, last = np.floor(first), np.ceil(last)
+        first, last = max(first, 0), min(last, self.size - 1)
+        slowed = np.clip((np.arange(self.size // 2) - first) / (last - first or 1e-3), 0, 1)
+        return super().frequencies() * (1 - slowed + slowed / self.factor)
+
+    def reach(self) -> int:
+        return int(self.factor * self.original_max_position_embeddings)
+
+    def rotation(self, positions: Int[Array, "batch seq"], lengths: Any = None) -> Rotation:
+        return _rotation(positions, self.frequencies(), self.attention_factor)
+
+
+@dataclass(frozen=True)
+class LongRope(Rope):
+    """Slows each wave by a factor of its own, from one list up to the trained length and from another beyond it."""
+
+    short_factor: tuple[float, ...]
+    long_factor: tuple[float, ...]
+    original_max_position_embeddings: int
+    attention_factor: float
+
+    def era(self, length: int) -> int:
+        return int(length > self.original_max_position_embeddings)
+
+    def rotation(self, positions: Int[Array, "batch seq"], lengths: Any = None) -> Rotation:
+        short, long = (self.frequencies() / np.array(factors) for factors in (self.short_factor, self.long_factor))
+        is_long = lengths[..., None] > self.original_max_position_embeddings
+        return _rotation(positions, jnp.where(is_long, long, short), self.attention_factor)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
+from pydantic import PositiveInt
+
 from elm.config.schema.base import DType, InputPath, Section, word
 
 Task = Literal["causal-lm", "sequence-classification", "seq2seq", "embedding"]
@@ -20,6 +22,8 @@ class ModelConfig(Section):
     """Variables handed to the chat template."""
     task: Annotated[Literal["auto", Task], word()] = "auto"
     """What the model is built for. `auto` reads it from `config.json`."""
+    num_labels: PositiveInt | None = None
+    """Build a classifier with so many outputs; 1 gives a reward model. A head of another size is made new."""
     adapter: InputPath | None = None
     """A PEFT LoRA folder or hub id."""
     from_scratch: bool = False

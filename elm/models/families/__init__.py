@@ -1,1 +1,1 @@
-"""One file for each family. Each registers itself when imported."""
+"""One file for each family. Each defines `FAMILY`."""

@@ -1,0 +1,69 @@
+"""Match the tensors of a checkpoint to a model's, however its author spelled them."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from elm.checkpoint.source import Index, TensorSource
+from elm.console import notice_once
+from elm.models.description import Description
+
+_LEGACY = {"gamma": "weight", "beta": "bias"}
+_BUFFERS = r"(.*\.)?(inv_freq|position_ids|token_type_ids)"
+
+
+class Renamed:
+    """A source whose tensors have the names that the model asks for, given the paths of its modules."""
+
+    def __init__(self, source: TensorSource, description: Description, paths: Collection[str]) -> None:
+        self.name, self._source = source.name, source
+        prefix, aliases = f"{description.family.prefix}.", dict(description.family.aliases)
+        if description.architecture.tied_head and "head" in description.family.names:
+            aliases[description.hugging_face_path("head")] = description.hugging_face_path("embedding")
+        self._stored = {name: name for name in source.tensors}
+        for stored in source.tensors:
+            path, _, leaf = stored.rpartition(".")
+            spellings = path, prefix + path, path.removeprefix(prefix), aliases.get(path)
+            if own := next((spelling for spelling in spellings if spelling in paths), None):
+                name = f"{own}.{_LEGACY.get(leaf, leaf)}"
+                if name not in self._stored:
+                    self._stored[name] = self._stored.pop(stored)
+        self.tensors = {name: source.tensors[stored] for name, stored in self._stored.items()}
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        return self._source.read(self._stored[tensor], index)
+
+
+def is_spare(tensor: str, description: Description) -> bool:
+    """Whether it is a buffer, a copy or another task's head, which a model has no use for."""
+    family = description.family
+    heads = [family.names[name] for name in ("head", "pooler", "classifier") if name in family.names]
+    paths = [re.escape(path.removeprefix(f"{family.prefix}.")) for path in (*heads, *family.aliases)]
+    pattern = "|".join((_BUFFERS, *paths, *family.spare))
+    return bool(re.fullmatch(rf"({pattern})(\..*)?", tensor.removeprefix(f"{family.prefix}.")))
+
+
+def with_stored_head(description: Description, source: TensorSource) -> Description:
+    """A stored head that differs from the token table is used whatever the config says, as transformers does."""
+    if description.task not in ("causal-lm", "seq2seq") or not description.architecture.tied_head:
+        return description
+    untied = replace(description, architecture=replace(description.architecture, tied_head=False))
+    head, table = (description.hugging_face_path(name) for name in ("head", "embedding"))
+    source = Renamed(source, untied, (head, table))
+    if not any(name.startswith(f"{head}.") for name in source.tensors):
+        return description
+    if f"{head}.weight" in source.tensors and _is_copy(f"{head}.weight", f"{table}.weight", source):
+        return description
+    notice_once(f"{source.name} stores a head that differs from its token table, so the two are not tied.")
+    return untied
+
+
+def _is_copy(head: str, table: str, source: TensorSource) -> bool:
+    if table not in source.tensors:
+        return True
+    rows = source.tensors[table].shape[0]
+    pieces = ((slice(start, min(start + 1024, rows)),) for start in range(0, rows, 1024))
+    same_shape = source.tensors[head].shape == source.tensors[table].shape
+    return same_shape and all(np.array_equal(source.read(head, at), source.read(table, at)) for at in pieces)

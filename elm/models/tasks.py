@@ -1,0 +1,14 @@
+"""The model for each task."""
+
+from elm.models.base import Model
+from elm.models.causal_lm import CausalLM
+from elm.models.classifier import SequenceClassifier
+from elm.models.embedder import Embedder
+from elm.models.seq2seq import Seq2Seq
+
+MODELS: dict[str, type[Model]] = {
+    "causal-lm": CausalLM,
+    "sequence-classification": SequenceClassifier,
+    "seq2seq": Seq2Seq,
+    "embedding": Embedder,
+}
