@@ -17,8 +17,12 @@ def cache_directory(name: str) -> Path:
     return folder
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
 def write_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
+    draft = draft_of(path)
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)
 
@@ -34,7 +38,7 @@ def atomic_folder(folder: Path, *, replace: bool = False) -> Iterator[Path]:
     if not replace:
         require_vacant(folder)
     folder = folder.resolve()
-    draft, displaced = (folder.with_name(f".{folder.name}.{stage}") for stage in ("partial", "old"))
+    draft, displaced = draft_of(folder), folder.with_name(f".{folder.name}.old")
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
@@ -53,7 +57,7 @@ def atomic_folder(folder: Path, *, replace: bool = False) -> Iterator[Path]:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield the name of a draft that becomes `path` when the block succeeds."""
-    draft = path.with_name(f".{path.name}.partial")
+    draft = draft_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

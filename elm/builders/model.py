@@ -9,22 +9,25 @@ from typing import Self
 
 import jax.numpy as jnp
 
+from elm.builders.mesh import choose_mesh
 from elm.checkpoint.adapter import TASK_TYPES, adapter_labels, load_adapter, open_adapter
 from elm.checkpoint.load import load_weights
 from elm.checkpoint.names import with_stored_head
 from elm.checkpoint.quantized import stored_plan
 from elm.checkpoint.source import TensorSource, fingerprint, open_weights
-from elm.config import LoaderConfig, ModelConfig, QuantizationConfig, RunConfig, ShardingConfig
+from elm.config import LoaderConfig, ModelConfig, QuantizationConfig, RunConfig, ShardingConfig, TrainerConfig
 from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.layers.weights import initialize, named_weights
 from elm.models.base import Model
 from elm.models.description import Description, describe, numbered_labels
+from elm.models.lora import attach_lora
 from elm.models.quantizer import Quantizer, apply_plan
 from elm.models.tasks import MODELS
 from elm.ops.runtime import Runtime
 from elm.parallel.hardware import has_bf16_units, prepare_process
+from elm.parallel.hosts import join_hosts
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh
 
@@ -58,20 +61,33 @@ class ModelBuilder:
     sharding: ShardingConfig
     quantization: QuantizationConfig | None
     seed: int
-    weights_train: bool = False
+    trainer: TrainerConfig | None = None
+    """Given if the model is built to be trained."""
     labels: tuple[str, ...] | None = None
     """Build a classifier with these labels. A stored head of another size is made new."""
 
     @classmethod
-    def of(cls, config: RunConfig, *, weights_train: bool = False) -> Self:
-        return cls(
-            config.model, config.loader, config.sharding, config.quantization, config.trainer.seed, weights_train
-        )
+    def of(cls, config: RunConfig, *, training: bool = False) -> Self:
+        trainer = config.trainer if training else None
+        return cls(config.model, config.loader, config.sharding, config.quantization, config.trainer.seed, trainer)
+
+    @cached_property
+    def resolved_sharding(self) -> ShardingConfig:
+        """The `sharding` section with `auto` decided. This is the first use of a device."""
+        prepare_process()
+        join_hosts(self.sharding.distributed)
+        if self.sharding.axis_dims != "auto":
+            return self.sharding
+        names = self.sharding.axis_names
+        any_dims = tuple(-1 if name == min(names) else 1 for name in names)
+        model = replace(self, sharding=self.sharding.model_copy(update={"axis_dims": any_dims})).abstract(adapted=True)
+        chosen = choose_mesh(self.sharding, model, self.trainer)
+        notice_once(f"Chose sharding.axis_dims={list(chosen.axis_dims)} for [{', '.join(names)}].")
+        return chosen
 
     @cached_property
     def layout(self) -> Layout:
-        prepare_process()
-        return Layout(build_mesh(self.sharding), self.sharding.auto_shard_model)
+        return Layout(build_mesh(self.resolved_sharding), self.sharding.auto_shard_model)
 
     @cached_property
     def description(self) -> Description:
@@ -83,7 +99,8 @@ class ModelBuilder:
         dtype = self.loader.dtype
         if dtype == "auto":
             dtype = "bf16" if has_bf16_units(self.layout.mesh.devices.flat[0]) else "fp32"
-        choices = {"dtype": dtype, "param_dtype": "fp32" if self.weights_train else dtype, "attention": "flash"}
+        weights_train = self.trainer is not None and self.trainer.lora is None
+        choices = {"dtype": dtype, "param_dtype": "fp32" if weights_train else dtype, "attention": "flash"}
         chosen = {key: value for key, value in choices.items() if getattr(self.loader, key) == "auto"}
         if chosen:
             notice_once("Chose " + ", ".join(f"loader.{key}={value}" for key, value in chosen.items()) + ".")
@@ -93,10 +110,12 @@ class ModelBuilder:
     def source(self) -> TensorSource:
         return open_weights(self.description.repository)
 
-    def abstract(self) -> Model:
+    def abstract(self, *, adapted: bool = False) -> Model:
         """The model with shapes in place of weights. Only `config.json` is read."""
         model = self._as_stored(self.description)
         Quantizer(self.quantization).quantize_linears(model, verbose=False)
+        if adapted and self.trainer is not None and self.trainer.lora is not None:
+            attach_lora(model, self.trainer.lora)
         return model
 
     def build(self) -> Model:

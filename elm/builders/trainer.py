@@ -1,17 +1,22 @@
 """From a config to a trainer. Whatever can be checked without the weights is checked here."""
 
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from elm.builders.companions import CompanionBuilder
+from elm.builders.fit import Fit
 from elm.builders.identity import choices_of, run_identity, with_choices
 from elm.builders.model import ModelBuilder
+from elm.builders.objective import CLASSIFIER, build_objective, with_objective_settled
+from elm.builders.rollouts import Samples
 from elm.builders.tokenizer import load_chat
 from elm.checkpoint.adapter import export_adapter, open_adapter
 from elm.checkpoint.export import export_model
 from elm.config import LoraConfig, RunConfig, dump_config
 from elm.console import notice, warn
-from elm.data import Chat, load_datasets
+from elm.data import Chat, Datasets, load_datasets
 from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.layers.weights import initialize
@@ -19,39 +24,67 @@ from elm.models.base import Model
 from elm.models.lora import adapted_parts, attach_lora
 from elm.models.quantizer import plan_of, without_simulation
 from elm.ops.stored import is_stored
-from elm.parallel.hardware import device_memory
+from elm.parallel.hosts import on_primary
 from elm.report import write_run_report
-from elm.train.memory import activation_bytes, state_bytes
-from elm.train.objectives.base import Objective
-from elm.train.objectives.sft import Sft
+from elm.train.objectives.classification import choose_labels
 from elm.train.run_directory import RunDirectory, RunSettings
 from elm.train.state import weights_of
 from elm.train.trainer import Trainer
 
 
 class TrainerBuilder:
-    def __init__(self, config: RunConfig) -> None:
+    """`chat` and `datasets` load on first use, which only a classifier's labels need at once. No weights load here."""
+
+    def __init__(self, config: RunConfig, train_rows: Any = None, eval_rows: Any = None) -> None:
         self.directory = RunDirectory(Path(config.trainer.save_directory))
-        config = with_choices(config, self.directory.record.get("choices", {}))
-        self.models = ModelBuilder.of(config, weights_train=config.trainer.lora is None)
-        self.objective = _objective(config)
-        self.config = config.model_copy(update={"loader": self.models.resolved_loader})
+        self._rows = {"train_rows": train_rows, "eval_rows": eval_rows}
+        config = with_objective_settled(with_choices(config, self.directory.record.get("choices", {})))
+        self.models = ModelBuilder.of(config, training=True)
+        self.objective = build_objective(config.trainer, self.models.description.task)
+        sharding = self.models.resolved_sharding.model_copy(update={"distributed": None})
+        self.config = config.model_copy(update={"loader": self.models.resolved_loader, "sharding": sharding})
+        if self.models.description.task == CLASSIFIER:
+            self.models = replace(self.models, labels=self._labels())
+        self.companions = CompanionBuilder(self.config, self.objective, self.models)
         self._check_fit()
         self.config = with_choices(self.config, {"trainer.gradient_checkpointing": self._needs_recomputation()})
 
-    def build(self, train_rows: Any = None, eval_rows: Any = None) -> Trainer:
+    @cached_property
+    def chat(self) -> Chat:
+        return load_chat(self.config.model, self.models.description)
+
+    @cached_property
+    def datasets(self) -> Datasets:
+        trainer = self.config.trainer
+        size = self.objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
+        return load_datasets(self.config.data, trainer, self.chat, self.objective.encoder, size=size, **self._rows)
+
+    @property
+    def fit(self) -> Fit:
+        companions = [frozen.abstract() for frozen in self.companions.models.values()]
+        return Fit(self.config, self.models.abstract(adapted=True), companions, self.objective.rows_per_example)
+
+    def build(self) -> Trainer:
         config = self.config
-        chat = load_chat(config.model, self.models.description)
-        datasets = load_datasets(config.data, config.trainer, chat, train_rows=train_rows, eval_rows=eval_rows)
+        self.fit.require()
+        fingerprints = self.companions.check(self.chat)
+        datasets, samples = self.datasets, None
         if config.trainer.evaluation_steps and datasets.eval is None:
             raise ConfigError("is set, and there is no data.eval to evaluate on.", "trainer.evaluation_steps")
-        fingerprints = {"model": self.models.fingerprint(), "data.train": datasets.train.fingerprint}
+        if count := config.trainer.sample_generations:
+            samples = Samples(config, self.models, datasets.train.sample_prompts(count))
+        fingerprints |= {"model": self.models.fingerprint(), "data.train": datasets.train.fingerprint}
         settings = RunSettings(run_identity(config, fingerprints), choices_of(config), dump_config(config))
         self.directory.check(settings.identity)
-        write_results = partial(self._write_results, chat)
-        return Trainer(
-            config.trainer, self.objective, datasets, self.directory, settings, self._load_model, write_results
-        )
+        stages = self._load_model, self.companions.build, partial(self._write_results, samples)
+        return Trainer(config.trainer, self.objective, datasets, self.directory, settings, *stages)
+
+    def _labels(self) -> tuple[str, ...]:
+        own = self.models.description.labels
+        if self.config.trainer.trainer_type == "reward":
+            return own if len(own) == 1 else ("reward",)
+        parts = filter(None, (self.datasets.train, self.datasets.eval))
+        return choose_labels({label for part in parts for label in part.distinct("label")}, own)
 
     def _check_fit(self) -> None:
         trainer, layout = self.config.trainer, self.models.layout
@@ -72,12 +105,8 @@ class TrainerBuilder:
             )
 
     def _needs_recomputation(self) -> bool:
-        trainer, model = self.config.trainer, self.models.abstract()
-        if trainer.lora is not None:
-            attach_lora(model, trainer.lora)
-        needed = state_bytes(model, trainer) + activation_bytes(model, trainer, self.objective.rows_per_example)
-        short = needed > 0.7 * device_memory(self.models.layout.mesh.local_devices[0])
-        if trainer.gradient_checkpointing == "auto":
+        short = self.fit.needs_recomputation()
+        if self.config.trainer.gradient_checkpointing == "auto":
             notice(f"Chose trainer.gradient_checkpointing={str(short).lower()}.")
         return short
 
@@ -88,8 +117,10 @@ class TrainerBuilder:
             initialize(model, self.models.layout, self.config.trainer.seed)
         return model
 
-    def _write_results(self, chat: Chat, model: Model) -> None:
+    def _write_results(self, samples: Samples | None, model: Model) -> None:
         path, quantized = self.directory.path, bool(plan_of(model))
+        if samples is not None:
+            samples.write(model, path / "samples.json")
         if self.config.trainer.lora is not None:
             export_adapter(model, path / "adapter", replace=True)
             if quantized:
@@ -97,8 +128,9 @@ class TrainerBuilder:
         elif quantized:
             notice("The weights are saved unrounded. `elm export` with the same `quantization` packs them.")
             model = without_simulation(model)
-        write_run_report(path)
-        drift = export_model(model, chat.tokenizer, path / "model", replace=True, packed=False)
+        on_primary(partial(write_run_report, path))
+        stop_ids = self.chat.stop_ids if model.task == "causal-lm" else frozenset()
+        drift = export_model(model, self.chat.tokenizer, path / "model", replace=True, packed=False, stop_ids=stop_ids)
         notice(f"Saved {path / 'model'}. Read back, its logits are within {drift:.1e} of the trained model's.")
 
 
@@ -111,12 +143,3 @@ def _check_adapter_trains_on(adapter: str, lora: LoraConfig | None) -> None:
             "For anything else, merge it first with `elm export`.",
             "model.adapter",
         )
-
-
-def _objective(config: RunConfig) -> Objective:
-    if config.trainer.trainer_type != "sft":
-        raise ConfigError(f"{config.trainer.trainer_type} is not supported yet.", "trainer.trainer_type")
-    for name in ("reference_model", "teacher_model", "reward_model"):
-        if getattr(config, name) is not None:
-            raise ConfigError("has no use in sft. Remove it.", name)
-    return Sft()

@@ -16,6 +16,7 @@ from elm.layers.linear import Lora
 from elm.models.base import Model
 from elm.models.description import Description, numbered_labels
 from elm.models.lora import adapted_parts, linear_parts
+from elm.parallel.hosts import is_primary
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -94,6 +95,8 @@ def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None
         "fan_in_fan_out": model.description.architecture.transposed,
         "modules_to_save": _saved_modules(model) or None,
     }
+    if not is_primary():
+        return
     with atomic_folder(folder, replace=replace) as draft:
         write_safetensors(draft / WEIGHTS_FILE, tensors)
         write_json(draft / CONFIG_FILE, config)

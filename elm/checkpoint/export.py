@@ -1,5 +1,6 @@
 """Write a model as a Hugging Face folder, with any adapter merged in."""
 
+from collections import deque
 from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain
@@ -17,13 +18,13 @@ from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
 from elm.checkpoint.writer import write_json, write_weights
 from elm.console import warn
 from elm.errors import CheckpointError
-from elm.files import atomic_folder
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import describe
 from elm.models.lora import adapted_parts
 from elm.models.quantizer import Plan, apply_plan, plan_of
 from elm.ops.stored import dense
+from elm.parallel.hosts import is_primary, shared_draft, to_host, wait_for_all
 from elm.quant.packed import Packed, pack
 
 # The largest relative distance between the logits before and after. Only merging or unpacking causes any.
@@ -49,13 +50,22 @@ def export_model(
     config |= _task_config(model, tokenizer)
     config |= {"dtype": model.runtime.param_dtype.name} | ({CONFIG_KEY: plan_to_json(plan)} if plan else {})
     tolerance = _TOLERANCE[min(model.runtime.dtype.itemsize, model.runtime.param_dtype.itemsize)]
-    with atomic_folder(folder, replace=replace) as draft:
-        write_weights(draft, chain(model_tensors(model, plan), _unused_pooler(model)))
-        write_json(draft / "config.json", config)
-        if generation := _generation_config(model, tokenizer, stop_ids):
-            write_json(draft / "generation_config.json", generation)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(draft)
+    with shared_draft(folder, replace=replace) as draft:
+        tensors = chain(model_tensors(model, plan), _unused_pooler(model))
+        if is_primary():
+            write_weights(draft, tensors)
+            write_json(draft / "config.json", config)
+            if model.task == "embedding":
+                _copy_pooling(model.description.repository, draft)
+            if model.task in ("causal-lm", "seq2seq") and (
+                generation := _generation_config(model, tokenizer, stop_ids)
+            ):
+                write_json(draft / "generation_config.json", generation)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(draft)
+        else:
+            deque(tensors, maxlen=0)  # Each tensor is gathered from all hosts.
+        wait_for_all()
         drift = _drift(model, draft)
         if plan and adapted_parts(model):
             warn(f"The adapter was merged into the quantized base and rounded again. Logits moved by {drift:.2%}.")
@@ -95,10 +105,10 @@ def _effective_weight(module: Any, place: tuple[int, ...]) -> Any:
 def fetch(array: jax.Array, place: tuple[int, ...]) -> np.ndarray:
     """Bring a weight, or one layer or expert of a stacked one, to the host."""
     if not place:
-        return np.asarray(array)
+        return to_host(array)
     # On one CPU device this is a view, while a slice would be a copy.
     on_host = len(array.devices()) == 1 and next(iter(array.devices())).platform == "cpu"
-    return np.asarray(array)[place] if on_host else np.asarray(array[place])
+    return np.asarray(array)[place] if on_host else to_host(array[place])
 
 
 def _task_config(model: Model, tokenizer: Any) -> dict[str, Any]:
@@ -138,7 +148,8 @@ def _generation_config(model: Model, tokenizer: Any, stop_ids: Collection[int]) 
     generation = model.description.repository.read_optional_json("generation_config.json")
     stops = generation.get("eos_token_id", model.description.config.get("eos_token_id"))
     stops = [] if stops is None else np.atleast_1d(stops).tolist()
-    if added := sorted({*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None, *stops}):
+    ends = [] if tokenizer is None or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    if added := sorted({*stop_ids, *ends} - {*stops}):
         return {**generation, "eos_token_id": [*stops, *added]}
     return generation
 
@@ -152,5 +163,5 @@ def _drift(model: Model, folder: Path) -> float:
     architecture = model.description.architecture
     probe = np.random.default_rng(0).integers(architecture.vocab_size, size=(1, min(16, architecture.max_positions)))
     target = {"decoder_input_ids": probe} if model.task == "seq2seq" else {}
-    before, after = (np.asarray(each(probe, **target)[0]) for each in (model, copy))
+    before, after = (to_host(each(probe, **target)[0]) for each in (model, copy))
     return float(np.linalg.norm(after - before) / np.linalg.norm(before))

@@ -1,7 +1,7 @@
 """Batches as a pure function of the step, so that the step is all there is to resume."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -38,7 +38,8 @@ class Summary:
 
     def __str__(self) -> str:
         text = f"{self.examples:,} examples from {self.rows:,} rows, in {self.sequences:,} sequences"
-        text += f" with {self.tokens:,} tokens, {self.trained_tokens:,} of them trained."
+        text += f" with {self.tokens:,} tokens"
+        text += f", {self.trained_tokens:,} of them trained." if self.trained_tokens else "."
         text += f" {self.cut:,} cut at max_length." if self.cut else ""
         return text + (f" {self.dropped:,} dropped, with nothing to train within max_length." if self.dropped else "")
 
@@ -67,6 +68,8 @@ class Batches:
         self._members, self._bounds = layout
         self._slots = len(self._bounds) - 1
         self._order = lru_cache(maxsize=2)(self._shuffle)
+        self._ready: dict[int, Batch] = {}
+        self._wanted = np.ones(size, bool)
         self.width = int(sequences.max())
         self.steps_per_epoch = -(-self._slots // size)
         self.summary = Summary(
@@ -80,14 +83,24 @@ class Batches:
         )
 
     def __getitem__(self, step: int) -> Batch:
+        return self._ready.pop(step) if step in self._ready else self._make(step)
+
+    def prefetch(self, step: int) -> None:
+        self._ready = {step: self._make(step)}
+
+    def read_only(self, choose: Callable[[int, int], np.ndarray]) -> None:
+        """Leave other hosts' rows empty. Only packed batches can, as their length does not depend on the rows."""
+        if self._packing:
+            self._wanted = choose(self._size, self._max_length)
+
+    def _make(self, step: int) -> Batch:
         rows: list[list[Tokens]] = [[] for _ in range(self._size * self.width)]
         for slot, members in enumerate(self._members_at(step)):
-            for store, example in map(self._mixture.__getitem__, members):
+            for store, example in map(self._mixture.__getitem__, members if self._wanted[slot] else ()):
                 for offset, sequence in enumerate(store.sequences(example)):
                     rows[slot * self.width + offset].append(sequence)
         longest = max(sum(len(sequence.ids) for sequence in row) for row in rows)
-        bucket = max(SHORTEST_BUCKET, 1 << (longest - 1).bit_length())
-        batch = _assemble(rows, self._max_length if self._packing else min(bucket, self._max_length))
+        batch = assemble(rows, self._max_length if self._packing else min(bucket(longest), self._max_length))
         for name in self._scalars:
             column = np.repeat(np.array([values[name] for values in self.values(step)], np.float32), self.width)
             batch[name] = np.pad(column, (0, len(rows) - len(column)))
@@ -101,6 +114,12 @@ class Batches:
         """The `values` of the step's examples, in order."""
         members = np.concatenate(self._members_at(step))
         return [store.values(example) for store, example in map(self._mixture.__getitem__, members)]
+
+    def distinct(self, name: str) -> set[Any]:
+        """What the examples have for one of their `values`."""
+        return {
+            store.values(example)[name] for store, example in map(self._mixture.__getitem__, range(len(self._mixture)))
+        }
 
     def sample_prompts(self, count: int) -> list[list[int]]:
         """What comes before the first trained token, in the first examples."""
@@ -125,7 +144,12 @@ class Batches:
         return [self._members[self._bounds[slot] : self._bounds[slot + 1]] for slot in slots]
 
 
-def _assemble(rows: list[list[Tokens]], length: int) -> Batch:
+def bucket(length: int) -> int:
+    """Each length is compiled for, so there are few."""
+    return max(SHORTEST_BUCKET, 1 << int(length - 1).bit_length())
+
+
+def assemble(rows: list[list[Tokens]], length: int) -> Batch:
     batch = {name: np.zeros((len(rows), length), np.int32) for name in ("input_ids", "positions", "segment_ids")}
     batch["trained"] = np.zeros((len(rows), length), bool)
     for row, sequences in enumerate(rows):

@@ -15,6 +15,7 @@ from elm.models.base import Tokens
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import log_prob
 from elm.ops.token_chunks import map_tokens
+from elm.parallel.hosts import to_host
 
 _ROW_STEP = 256
 _BATCH_TOKENS = 2048
@@ -49,7 +50,7 @@ def log_likelihoods(
                 places[index] = (row, slice(max(start, end - len(pairs[index][1])), end))
                 scored[places[index]] = True
         arrays = [layout.put(array, "batch") for array in (ids, positions, segments, targets, scored)]
-        log_probs, greedy = map(np.asarray, _score(model, Tokens(*arrays[:3]), *arrays[3:]))
+        log_probs, greedy = map(to_host, _score(model, Tokens(*arrays[:3]), *arrays[3:]))
         for index, place in places.items():
             results[index] = (float(log_probs[place].sum(dtype=np.float64)), bool(greedy[place].all()))
     return results

@@ -11,6 +11,7 @@ from elm.evaluate import Metrics
 from elm.models.base import Tokens
 from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import token_log_probs
+from elm.parallel.hosts import to_host
 
 
 def perplexity(model: CausalLM, windows: Batches) -> Metrics:
@@ -22,7 +23,7 @@ def perplexity(model: CausalLM, windows: Batches) -> Metrics:
             model.runtime.layout.put(batch[name], "batch")
             for name in ("input_ids", "positions", "segment_ids", "trained")
         )
-        total += np.asarray(_log_probs(model, Tokens(ids, positions, segments), scored)).sum(dtype=np.float64)
+        total += to_host(_log_probs(model, Tokens(ids, positions, segments), scored)).sum(dtype=np.float64)
         count += int(batch["trained"].sum())
     return {"perplexity": float(np.exp(-total / count)), "tokens": count}
 

@@ -14,7 +14,7 @@ from elm.ops.attention import attend
 from elm.ops.paged_attention import KVCache, attend_paged
 from elm.ops.rope import Rotation, rotate
 from elm.ops.runtime import Runtime
-from elm.ops.scoring import Scoring
+from elm.ops.scoring import NO_WINDOW, Scoring
 
 
 class Biases(NamedTuple):
@@ -46,6 +46,7 @@ class Attention(nnx.Module):
         self.splits = queries, queries + keys
         scale = size**-0.5 if architecture.attention_scale is None else architecture.attention_scale
         self.scoring = Scoring(scale, architecture.causal, architecture.attention_cap)
+        self.windows = tuple(sorted({kind.window or NO_WINDOW for kind in architecture.layers}))
         if self.qkv == "apart":
             self.q_proj, self.k_proj, self.v_proj = to_heads(queries), to_heads(keys), to_heads(keys)
         else:
@@ -64,7 +65,7 @@ class Attention(nnx.Module):
         if context.rotation is not None:
             q, k = rotate(q, context.rotation), rotate(k, context.rotation)
         if cache is None:
-            mixed = attend(q, k, v, context.segment_ids, context.window, self.scoring, self.runtime)
+            mixed = attend(q, k, v, context.segment_ids, context.window, self.scoring, self.runtime, self.windows)
         else:
             mixed, cache = attend_paged(
                 q[0], k[0], v[0], cache, context.layer, context.window, self.scoring, self.runtime

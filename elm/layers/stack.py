@@ -1,9 +1,9 @@
 """The layers of a model. Their weights are stacked and scanned, so that compile time does not grow with depth."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from elm.errors import ConfigError
 from elm.layers.architecture import Architecture
 from elm.layers.attention import Biases, Context
 from elm.layers.block import Block
@@ -19,6 +20,16 @@ from elm.ops.residuals import KEPT_ONLY
 from elm.ops.runtime import Runtime
 from elm.ops.scoring import NO_WINDOW
 from elm.ops.stored import Indexed, is_stored
+from elm.parallel.pipeline import pipeline
+
+
+class Rows(NamedTuple):
+    """What the layers know about each row of the batch."""
+
+    positions: Int[Array, "batch seq"]
+    segment_ids: Int[Array, "batch seq"]
+    lengths: Int[Array, "batch seq"] | None
+    biases: Biases | None
 
 
 class LayerStack(nnx.Module):
@@ -31,6 +42,7 @@ class LayerStack(nnx.Module):
         self.runs = nnx.List(
             [_stacked(Block(architecture, runtime, self.kinds[span.start].sparse), len(span)) for span in self.spans]
         )
+        self._check_stages()
 
     def __call__(
         self,
@@ -44,37 +56,61 @@ class LayerStack(nnx.Module):
         biases: Biases | None = None,
     ) -> tuple[Float[Array, "batch seq embed"], Any, Load | None]:
         """Also gives the experts' load, summed over the layers, where there are experts and no cache."""
+        rows = Rows(positions, segment_ids, lengths, biases)
+        loads = []
+        for span, run in zip(self.spans, self.runs, strict=True):
+            if cache is not None:
+                x, cache = self._run_cached(run, span, x, rows, cache)
+                continue
+            stage, layers, layout = partial(self._run, remat), (run, np.array(span, np.int32)), run.runtime.layout
+            x, load = stage(layers, x, rows) if layout.ways("layers") == 1 else pipeline(stage, layers, x, rows, layout)
+            loads += [] if load is None else [load]
+        return x, cache, jnp.concatenate(loads).sum(0) if loads else None
+
+    def _run(self, remat: bool, layers: tuple[Block, Any], x: Array, rows: Rows) -> tuple[Array, Load | None]:
+        context_of = self._contexts(rows)
+
+        @partial(jax.checkpoint, prevent_cse=False, policy=None if remat else KEPT_ONLY)
+        def apply(x: Array, block_and_layer: tuple[Block, Array]) -> tuple[Array, Load | None]:
+            block, layer = block_and_layer
+            x, _, load = block(x, context_of(layer), None)
+            return x, load
+
+        return jax.lax.scan(apply, x, layers)
+
+    def _run_cached(self, run: Block, span: range, x: Array, rows: Rows, cache: Any) -> tuple[Array, Any]:
+        context_of = self._contexts(rows)
+
+        def apply(layer: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            block = _layer_of(run, layer - span.start if span.start else layer)
+            return block(carry[0], context_of(layer), carry[1])[:2]
+
+        return jax.lax.fori_loop(span.start, span.stop, apply, (x, cache))
+
+    def _contexts(self, rows: Rows) -> Callable[[Array], Context]:
         ropes = list(dict.fromkeys(kind.rope for kind in self.kinds))
         rotations = jax.tree.map(
-            lambda *tables: jnp.stack(tables), *(rope and rope.rotation(positions, lengths) for rope in ropes)
+            lambda *tables: jnp.stack(tables), *(rope and rope.rotation(rows.positions, rows.lengths) for rope in ropes)
         )
         rope_of_layer = jnp.array([ropes.index(kind.rope) for kind in self.kinds])
         windows = [kind.window or NO_WINDOW for kind in self.kinds]
 
-        def apply(block: Block, layer: Array, x: Array, cache: Any) -> tuple[Array, Any, Load | None]:
+        def context_of(layer: Array) -> Context:
             rope = rope_of_layer[layer] if len(ropes) > 1 else 0
             rotation = jax.tree.map(lambda tables: tables[rope], rotations)
             window = jnp.asarray(windows)[layer] if len(set(windows)) > 1 else jnp.int32(windows[0])
-            return block(x, Context(layer, segment_ids, rotation, window, biases), cache)
+            return Context(layer, rows.segment_ids, rotation, window, rows.biases)
 
-        @partial(jax.checkpoint, prevent_cse=False, policy=None if remat else KEPT_ONLY)
-        def apply_sliced(x: Array, block_and_layer: tuple[Block, Array]) -> tuple[Array, Load | None]:
-            x, _, load = apply(*block_and_layer, x, None)
-            return x, load
+        return context_of
 
-        def apply_in_place(run: Block, first: int, layer: Array, carry: Any) -> Any:
-            return apply(_layer_of(run, layer - first if first else layer), layer, *carry)[:2]
-
-        loads = []
-        for span, run in zip(self.spans, self.runs, strict=True):
-            if cache is None:
-                x, load = jax.lax.scan(apply_sliced, x, (run, np.array(span, np.int32)))
-                loads += [] if load is None else [load]
-            else:
-                x, cache = jax.lax.fori_loop(
-                    span.start, span.stop, partial(apply_in_place, run, span.start), (x, cache)
-                )
-        return x, cache, jnp.concatenate(loads).sum(0) if loads else None
+    def _check_stages(self) -> None:
+        stages = self.runs[0].runtime.layout.ways("layers")
+        if uneven := [span for span in self.spans if len(span) % stages]:
+            raise ConfigError(
+                f"has {stages} pipeline stages, which do not divide the {len(uneven[0])} like layers "
+                f"from layer {uneven[0].start} on.",
+                "sharding.axis_dims",
+            )
 
     def split(self, starts: Collection[int]) -> None:
         """Begin a new run at each of these layers, so that it can take another format than the one before."""
@@ -85,6 +121,7 @@ class LayerStack(nnx.Module):
                 spans.append(range(start, stop))
                 runs.append(run if spans[-1] == span else jax.tree.map(partial(_take, rows), run))
         self.spans, self.runs = tuple(spans), nnx.List(runs)
+        self._check_stages()
 
 
 def _take(rows: slice, leaf: Any) -> Any:

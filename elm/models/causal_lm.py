@@ -29,7 +29,7 @@ class VocabularyHead(nnx.Module):
 
     def __call__(self, hidden: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq vocab"]:
         logits = self.projection.in_fp32(hidden if self.scale == 1 else hidden * self.scale)
-        logits = self.projection.runtime.layout.constrain(logits, "batch", None, "vocab")
+        logits = self.projection.runtime.layout.constrain(logits, "batch", "seq", "vocab")
         return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
 

@@ -1,13 +1,16 @@
 """Attention over whole sequences, for training and scoring."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from elm.ops.blockwise_attention import blockwise_attention
 from elm.ops.contract import contract
+from elm.ops.flash_kernels import accelerated_attention
 from elm.ops.native import attention as native
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
@@ -22,14 +25,21 @@ def attend(
     window: Int[Array, ""],
     scoring: Scoring,
     runtime: Runtime,
+    windows: Sequence[int] = (),
 ) -> Float[Array, "batch seq heads dim"]:
-    """Each token sees the tokens of its own segment that lie within `window`. A segment is contiguous."""
+    """Each token sees the tokens of its own segment that lie within `window`. A segment is contiguous.
+
+    `windows` lists all that `window` can be, for kernels that want it fixed.
+    """
     layout = runtime.layout
 
-    def attend_shard(q: Array, k: Array, v: Array, spans: Spans) -> Array:
+    def attend_shard(q: Array, k: Array, v: Array, spans: Spans, segment_ids: Array, window: Array) -> Array:
         if runtime.attention == "flash" and native.serves(q, layout.platform):
             return native.flash_attention(q, k, v, spans, scoring, runtime.dtype)
         q, k, v = (x.astype(runtime.dtype) for x in (q, k, v))
+        if runtime.attention == "flash" and layout.platform != "cpu" and scoring.causal and q.shape[1] == k.shape[1]:
+            qkv = q, k, v
+            return accelerated_attention(layout.platform, qkv, segment_ids, window, windows, scoring, runtime.precision)
         if runtime.attention == "flash":
             return blockwise_attention(q, k, v, spans, scoring, runtime.precision)
         keys = jnp.arange(k.shape[1])
@@ -43,7 +53,8 @@ def attend(
     keys = layout.spec(("batch", None, "heads", None), k.shape)
     tokens = layout.spec(("batch", "seq"), segment_ids.shape)
     spans = scoring.spans(segment_ids, window)
-    return layout.on_shards(attend_shard, (queries, keys, keys, tokens), queries)(q, k, v, spans)
+    parts = queries, keys, keys, tokens, tokens, PartitionSpec()
+    return layout.on_shards(attend_shard, parts, queries)(q, k, v, spans, segment_ids, window)
 
 
 def kv_head_copies(heads: int, kv_heads: int, ways: int) -> int:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +13,7 @@ from jax.experimental import multihost_utils
 from elm.config import DistributedConfig
 from elm.console import console
 from elm.errors import ConfigError
+from elm.files import atomic_folder, draft_of
 
 T = TypeVar("T")
 
@@ -89,3 +91,10 @@ def held_by_primary(manager: AbstractContextManager[T]) -> Iterator[T | None]:
         yield value
         wait_for_all()
     wait_for_all()
+
+
+@contextmanager
+def shared_draft(folder: Path, *, replace: bool) -> Iterator[Path]:
+    """`atomic_folder` for all hosts at once. Only the primary may write in it."""
+    with held_by_primary(atomic_folder(folder, replace=replace)):
+        yield draft_of(folder.resolve())

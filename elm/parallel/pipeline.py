@@ -26,6 +26,7 @@ def pipeline(stage: Stage, layers: Any, x: Array, by_row: Any, layout: Layout) -
 
     def cut(array: Array) -> Array:
         # A micro-batch takes every count-th row, so that no row has to leave its device.
+        array = jnp.broadcast_to(array, (len(x), *array.shape[1:]))
         return array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)
 
     def run_stage(place: Array, layers: Any, inputs: Array, by_row: Any) -> tuple[Array, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +22,13 @@ from elm.train.step import Step
 class Learner:
     """`model` always holds the newest weights; each step takes over the buffers of the ones before."""
 
-    def __init__(self, model: Model, objective: Objective, config: TrainerConfig) -> None:
+    def __init__(
+        self, model: Model, objective: Objective, config: TrainerConfig, constants: dict[str, Any] | None = None
+    ) -> None:
         self.model = model
         self._objective = objective
         self._config = config
+        self._constants = constants or {}
         self._axes = trained_axes(model, adapters_only=config.lora is not None)
         self._frozen = with_weights(model, dict.fromkeys(self._axes))
         optimizer, scaled = build_optimizer(config, self._axes), model.runtime.dtype == jnp.float16
@@ -46,14 +50,22 @@ class Learner:
 
     def train(self, batch: Batch, step: int, rate: float) -> dict[str, jax.Array]:
         key = jax.random.fold_in(jax.random.key(self._config.seed), step)
-        state, metrics = self._train(self.state, self._frozen, self._passes(batch), np.float32(rate), key)
+        state, metrics = self._train(
+            self.state, self._frozen, self._passes(batch), np.float32(rate), key, self._constants
+        )
         self._adopt(state)
         return metrics
 
+    def compile(self, batch: Batch) -> Any:
+        """The program that `train` would run. The weights may be abstract."""
+        inputs = self._passes(batch), np.float32(0), jax.random.key(0), self._constants
+        return self._train.lower(self.abstract, self._frozen, *inputs).compile()
+
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        sums = jax.device_get([self._evaluate(self.model, self._passes(batch)) for batch in batches])
-        terms, weight = jax.tree.map(lambda *values: np.sum(values, dtype=np.float64), *sums)
-        return {name: float(total / max(weight, 1)) for name, total in {"loss": terms.loss, **terms.metrics}.items()}
+        sums = jax.device_get([self._evaluate(self.model, self._passes(batch), self._constants) for batch in batches])
+        terms, weight = jax.tree.map(lambda *values: np.sum(values, axis=0, dtype=np.float64), *sums)
+        totals = {"loss": terms.loss, **terms.metrics}
+        return self._objective.report({name: total / max(weight, 1) for name, total in totals.items()})
 
     def is_finite(self) -> bool:
         return bool(_all_finite(self.state.weights))
@@ -62,7 +74,7 @@ class Learner:
         return {name: weight for name, weight in weights_of(self.model).items() if name in self._axes}
 
     def _passes(self, batch: Batch) -> DeviceBatch:
-        return into_passes(batch, self._objective.rows_per_example, self._config, self.model.runtime.layout)
+        return into_passes(batch, self._objective.packs_step, self._config, self.model.runtime.layout)
 
     def _adopt(self, state: TrainState) -> None:
         self.state = state

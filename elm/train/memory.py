@@ -1,37 +1,79 @@
-"""A rough count of the bytes that training takes on one device, to decide on recomputation."""
+"""The bytes that training takes on one device, counted from shapes alone."""
 
 import math
+from typing import NamedTuple
 
 import jax
 
 from elm.config import TrainerConfig
 from elm.layers.weights import named_weights, weight_sharding
 from elm.models.base import Model
+from elm.ops.token_chunks import CHUNK_TOKENS
+from elm.parallel.layout import Layout
+from elm.parallel.pipeline import micro_batches
 from elm.train.passes import examples_per_pass
 from elm.train.state import trained_axes
 
 _MOMENTS = {"adamw": 2, "lion": 1, "muon": 1, "adafactor": 0}
 
 
-def state_bytes(model: Model, config: TrainerConfig) -> int:
-    """Weights, two sets of gradients (one pass's and their sum) and the optimizer's moments."""
-    trained = trained_axes(model, adapters_only=config.lora is not None)
-    total = 0
-    for name, weight in named_weights(model):
-        sharding = weight_sharding(weight, model.runtime.layout)
-        extra = 4 * (2 + _MOMENTS[config.optimizer]) if name in trained else 0
-        for part in jax.tree.leaves(weight):
-            total += math.prod(sharding.shard_shape(part.shape)) * (part.dtype.itemsize + extra)
-    return total
+class Memory(NamedTuple):
+    weights: int
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
 
 
-def activation_bytes(model: Model, config: TrainerConfig, rows_per_example: int) -> int:
-    """What one pass keeps for its backward half, when nothing is recomputed."""
+def weight_bytes(model: Model, layout: Layout) -> int:
+    return sum(count * size for _, count, size in _shards(model, layout))
+
+
+def training_memory(model: Model, config: TrainerConfig, layout: Layout, rows_per_example: int, remat: bool) -> Memory:
+    """`layout` may be another than the model's own."""
+    names = trained_axes(model, adapters_only=config.lora is not None)
+    trained = 4 * sum(count for name, count, _ in _shards(model, layout) if name in names)
+    examples = examples_per_pass(config, layout, rows_per_example * config.max_length)
+    several_passes = examples < config.total_batch_size * config.gradient_accumulation_steps
+    activations = _activation_bytes(model, config, layout, examples * rows_per_example, remat)
+    # With several passes, one's gradient stands beside the sum of those before.
+    return Memory(
+        weight_bytes(model, layout), trained * (1 + several_passes), trained * _MOMENTS[config.optimizer], activations
+    )
+
+
+def _shards(model: Model, layout: Layout) -> list[tuple[str, int, int]]:
+    """For each array, its weight's name, its values on one device, and the bytes of each."""
+    return [
+        (name, math.prod(weight_sharding(weight, layout).shard_shape(part.shape)), part.dtype.itemsize)
+        for name, weight in named_weights(model)
+        for part in jax.tree.leaves(weight)
+    ]
+
+
+def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, remat: bool) -> int:
     architecture, runtime = model.description.architecture, model.runtime
-    example_tokens = rows_per_example * config.max_length
-    tokens = examples_per_pass(config, runtime.layout, example_tokens) * example_tokens // runtime.layout.ways("batch")
-    split = 3 * architecture.mlp_size + 2 * (architecture.heads + architecture.kv_heads) * architecture.head_size
-    if runtime.attention == "vanilla":
-        split += 3 * architecture.heads * config.max_length
-    per_token = 6 * architecture.hidden_size + split // runtime.layout.ways("heads")
-    return len(architecture.layers) * tokens * per_token * runtime.dtype.itemsize
+    hidden, size, tp, stages = (
+        architecture.hidden_size,
+        runtime.dtype.itemsize,
+        layout.ways("heads"),
+        layout.ways("layers"),
+    )
+    experts = architecture.experts
+    inner = (architecture.mlp_size if experts is None else experts.mlp_size * experts.chosen) / tp
+    heads = 2 * (architecture.heads + architecture.kv_heads) * architecture.head_size / tp
+    layers = len(architecture.layers) + (architecture.encoder.layers if architecture.encoder else 0)
+    count = micro_batches(rows, layout) if stages > 1 else 1
+    tokens = rows * config.max_length / (layout.ways("batch") * layout.ways("seq") * count)
+
+    # Each layer keeps its input and, unless it is recomputed, its products. A stage keeps those of its idle turns too.
+    products = (hidden + heads + 2 * inner) * size
+    kept = layers / stages * (count + stages - 1) * tokens * (4 * hidden + (0 if remat else products))
+    scores = 3 * architecture.heads / tp * config.max_length if runtime.attention == "vanilla" else 0
+    one_layer = tokens * 4 * (8 * hidden + 2 * heads + 5 * inner + scores)
+    vocab = architecture.vocab_size / tp if model.task in ("causal-lm", "seq2seq") else 0
+    head = 4 * vocab * (2 * min(CHUNK_TOKENS[layout.platform], tokens * count) + (0 if config.lora else hidden))
+    # What fsdp has split is gathered one layer at a time, the next while this one runs.
+    gathered = (
+        3 * layout.ways("embed") * weight_bytes(model, layout) * stages / layers if layout.ways("embed") > 1 else 0
+    )
+    return int(kept + max(one_layer, head) + gathered)

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from elm.console import console, notice
 from elm.errors import ConfigError
 from elm.files import write_text
+from elm.parallel.hosts import is_primary, on_primary
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -32,6 +33,8 @@ class Monitor:
         self._progress.update(self._progress.task_ids[0], completed=step, description=figures)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if not is_primary():
+            return
         # JSON has no infinity, and that is the gradient norm of a step that fp16 skipped.
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with self._path.open("a") as file:
@@ -48,12 +51,15 @@ class Monitor:
 @contextmanager
 def monitoring(path: Path, step: int, total_steps: int, wandb_config: dict[str, Any] | None) -> Iterator[Monitor]:
     """Go on after `step`. Later lines are of steps that will be run again."""
-    write_text(path, "".join(json.dumps(line) + "\n" for line in read_metrics(path) if line["step"] <= step))
+    kept = "".join(json.dumps(line) + "\n" for line in read_metrics(path) if line["step"] <= step)
+    on_primary(lambda: write_text(path, kept))
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     progress = Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600)
     progress.add_task("compiling", total=total_steps, completed=step)
     with ExitStack() as stack:
-        run = None if wandb_config is None else stack.enter_context(_start_wandb(path.parent, step, wandb_config))
+        run = None
+        if wandb_config is not None and is_primary():
+            run = stack.enter_context(_start_wandb(path.parent, step, wandb_config))
         yield Monitor(path, stack.enter_context(progress), run)
 
 

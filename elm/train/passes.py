@@ -11,21 +11,24 @@ from elm.parallel.layout import Layout
 _CPU_PASS_TOKENS = 1024
 
 
-def examples_per_pass(config: TrainerConfig, layout: Layout, example_tokens: int) -> int:
-    """A multiple of the devices that share the batch. The gradient is the same however the rows are cut."""
+def examples_per_pass(config: TrainerConfig, layout: Layout, example_tokens: int, packed: bool = False) -> int:
+    """A multiple of the devices that share the batch. The gradient is the same however the rows are cut.
+
+    Few of the rows that `pack_step` has `packed` are filled, so a CPU takes them one at a time and skips the rest.
+    """
     ways = layout.ways("batch")
     per_device = -(-config.total_batch_size // ways)
-    if layout.platform == "cpu":
-        most = max(1, _CPU_PASS_TOKENS // example_tokens)
+    if layout.platform == "cpu" and layout.ways("layers") == 1:
+        most = 1 if packed else max(1, _CPU_PASS_TOKENS // example_tokens)
         per_device = max(count for count in range(1, most + 1) if per_device % count == 0)
     return per_device * ways
 
 
-def into_passes(batch: Batch, rows_per_example: int, config: TrainerConfig, layout: Layout) -> dict[str, jax.Array]:
+def into_passes(batch: Batch, packed: bool, config: TrainerConfig, layout: Layout) -> dict[str, jax.Array]:
     """Arrays of shape [passes, rows, ...] on the devices, filled up with rows of no weight."""
     rows, length = batch["input_ids"].shape
-    per_pass = examples_per_pass(config, layout, rows_per_example * length)
-    examples = rows // rows_per_example
+    examples = min(map(len, batch.values()))
+    per_pass = examples_per_pass(config, layout, rows // examples * length, packed)
     passes = -(-examples // per_pass)
 
     def cut(array: np.ndarray) -> jax.Array:
@@ -33,3 +36,11 @@ def into_passes(batch: Batch, rows_per_example: int, config: TrainerConfig, layo
         return layout.put(np.concatenate([array, filler]).reshape(passes, -1, *array.shape[1:]), None, "batch")
 
     return {name: cut(array) for name, array in batch.items()}
+
+
+def local_rows(rows: int, length: int, config: TrainerConfig, layout: Layout) -> np.ndarray:
+    """Which rows of a step `into_passes` puts on this host's devices."""
+    local = np.zeros(examples_per_pass(config, layout, length), bool)
+    for index in layout.sharding(("batch",), local.shape).addressable_devices_indices_map(local.shape).values():
+        local[index] = True
+    return np.resize(local, rows)

@@ -23,9 +23,9 @@ class Step:
     config: TrainerConfig
 
     def train(
-        self, state: TrainState, frozen: Model, passes: DeviceBatch, rate: Array, key: Array
+        self, state: TrainState, frozen: Model, passes: DeviceBatch, rate: Array, key: Array, constants: dict[str, Any]
     ) -> tuple[TrainState, dict[str, Array]]:
-        """`frozen` is the model without the weights that train."""
+        """`frozen` is the model without the weights that train. `constants` join the batch of each pass."""
         weight = jax.vmap(self.objective.weight)(passes).sum().clip(1)
         scale = 1.0 if state.loss_scale is None else state.loss_scale.value
 
@@ -33,7 +33,8 @@ class Step:
         weights = in_fp32(state.weights) if frozen.runtime.layout.platform == "cpu" else state.weights
 
         def share_of_loss(weights: Weights, batch: DeviceBatch) -> tuple[Array, Terms]:
-            terms = self.objective(with_weights(frozen, weights), batch, self.config.gradient_checkpointing is True)
+            remat = self.config.gradient_checkpointing is True
+            terms = self.objective(with_weights(frozen, weights), batch | constants, remat)
             return terms.loss * (scale / weight), terms
 
         def run_pass(batch: DeviceBatch) -> tuple[Weights, Terms]:
@@ -45,16 +46,16 @@ class Step:
         clipping = 1.0 if self.config.clip_grad is None else (self.config.clip_grad / (norm + 1e-6)).clip(max=1)
         updated = self._update(state, optax.tree.scale(clipping / scale, gradients), rate, key)
         metrics = {name: total / weight for name, total in {"loss": terms.loss, **terms.metrics}.items()}
-        metrics["grad_norm"] = norm
+        metrics |= {"grad_norm": norm, "tokens": jnp.count_nonzero(passes["segment_ids"])}
         if state.loss_scale is not None:
             finite = jnp.isfinite(norm)
             updated = optax.tree.where(finite, updated, state)._replace(loss_scale=state.loss_scale.after(finite))
             metrics["loss_scale"] = state.loss_scale.value
         return updated, metrics
 
-    def evaluate(self, model: Model, passes: DeviceBatch) -> tuple[Terms, Array]:
+    def evaluate(self, model: Model, passes: DeviceBatch, constants: dict[str, Any]) -> tuple[Terms, Array]:
         return sum_over_passes(
-            lambda batch: (self.objective(model, batch, False), self.objective.weight(batch)), passes
+            lambda batch: (self.objective(model, batch | constants, False), self.objective.weight(batch)), passes
         )
 
     def _update(self, state: TrainState, gradients: Weights, rate: Array, key: Array) -> TrainState:

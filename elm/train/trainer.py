@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from threading import Event
 
@@ -16,15 +16,18 @@ import yaml
 from elm.checkpoint.run_store import RunStore
 from elm.config import TrainerConfig
 from elm.console import notice
-from elm.data import Datasets
+from elm.data import Batch, Batches, Datasets
 from elm.errors import TrainingError
 from elm.models.base import Model
 from elm.parallel.hardware import keeping_freed_memory
+from elm.parallel.hosts import held_by_primary, on_any_host, on_primary
+from elm.train.companions import Companions
 from elm.train.interrupts import deferred_interrupts
 from elm.train.learner import Learner
 from elm.train.monitor import Monitor, monitoring, read_metrics
-from elm.train.objectives.base import Objective
+from elm.train.objectives.base import Objective, Stage
 from elm.train.optimizer import learning_rate
+from elm.train.passes import local_rows
 from elm.train.run_directory import RunDirectory, RunSettings
 
 
@@ -34,6 +37,10 @@ class TrainResult:
     loss: float
     eval_loss: float | None
     directory: Path
+
+
+def total_steps(config: TrainerConfig, batches: Batches) -> int:
+    return config.max_training_steps or math.ceil(config.num_train_epochs * batches.steps_per_epoch)
 
 
 @dataclass
@@ -46,6 +53,7 @@ class Trainer:
     _directory: RunDirectory
     _settings: RunSettings
     _load_model: Callable[[], Model]
+    _load_companions: Callable[[Model], Companions]
     _write_results: Callable[[Model], None]
 
     @cached_property
@@ -55,13 +63,12 @@ class Trainer:
 
     @property
     def total_steps(self) -> int:
-        epochs, steps = self._config.num_train_epochs, self._config.max_training_steps
-        return steps or math.ceil(epochs * self._datasets.train.steps_per_epoch)
+        return total_steps(self._config, self._datasets.train)
 
     def train(self) -> TrainResult:
         """Train or resume. On SIGINT or SIGTERM it saves, and then raises KeyboardInterrupt."""
         directory = self._directory
-        with directory.claimed(self._settings.identity):
+        with held_by_primary(directory.claimed(self._settings.identity)):
             exported = directory.record.get("exported_step", 0)
             if exported >= max(self.total_steps, directory.saved_step):
                 notice(f"{directory.path} is finished at step {exported}. A higher step or epoch count extends it.")
@@ -69,7 +76,7 @@ class Trainer:
                 self._check_resumable(exported)
                 step = self._fit()
                 self._write_results(self.model)
-                directory.update(exported_step=step)
+                on_primary(partial(directory.update, exported_step=step))
         last = read_metrics(directory.metrics)[-1]
         return TrainResult(last["step"], last["loss"], last.get("eval_loss"), directory.path)
 
@@ -81,10 +88,13 @@ class Trainer:
             raise TrainingError(f"{path} is at step {saved} already, beyond the {self.total_steps} steps asked for.")
 
     def _fit(self) -> int:
-        learner = Learner(self.model, self._objective, self._config)
+        stage = Stage(self.model, self._load_companions(self.model), self._config)
+        learner = Learner(self.model, self._objective, self._config, self._objective.constants(stage))
         step = self._directory.saved_step
         wandb_config = yaml.safe_load(self._settings.yaml) if self._config.use_wandb else None
-        self._directory.begin(self._settings)
+        on_primary(partial(self._directory.begin, self._settings))
+        if not self._objective.prepares:
+            self._datasets.train.read_only(partial(local_rows, config=self._config, layout=self.model.runtime.layout))
         with (
             deferred_interrupts() as interrupted,
             closing(RunStore(self._directory.checkpoints, self._config.save_total_limit)) as store,
@@ -95,36 +105,38 @@ class Trainer:
             else:
                 learner.start()
             with monitoring(self._directory.metrics, step, self.total_steps, wandb_config) as monitor:
-                step = self._loop(learner, store, monitor, step, interrupted)
+                step = self._loop(learner, stage, store, monitor, step, interrupted)
         if step < self.total_steps:
             notice(f"Stopped at step {step}. Run the same command to resume.")
             raise KeyboardInterrupt
         return step
 
-    def _loop(self, learner: Learner, store: RunStore, monitor: Monitor, step: int, interrupted: Event) -> int:
+    def _loop(
+        self, learner: Learner, stage: Stage, store: RunStore, monitor: Monitor, step: int, interrupted: Event
+    ) -> int:
         config, batches = self._config, self._datasets.train
-        batch = batches[step]
         tokens, seconds = 0, 0.0
         with keeping_freed_memory() as release_memory:
             while step < self.total_steps:
                 began = time.perf_counter()
                 rate = learning_rate(config, step, self.total_steps)
+                batch, known = self._objective.prepare(stage, batches, step)
                 pending = learner.train(batch, step, rate)
-                tokens += int(np.count_nonzero(batch["segment_ids"]))
                 step += 1
-                batch = batches[step]  # Made while the devices work.
-                metrics = {name: float(value) for name, value in jax.device_get(pending).items()}
+                batches.prefetch(step)  # While the devices work.
+                metrics = {**self._objective.report(jax.device_get(pending)), **known}
+                tokens += int(metrics.pop("tokens"))
                 seconds += time.perf_counter() - began
                 self._check_finite(step, metrics)
 
                 monitor.show(step, metrics["loss"], tokens / seconds)
                 metrics |= {"learning_rate": rate, "tokens_per_second": tokens / seconds}
                 if self._datasets.eval is not None and self._is_due(step, config.evaluation_steps):
-                    metrics |= {f"eval_{name}": value for name, value in learner.evaluate(self._datasets.eval).items()}
+                    metrics |= self._evaluate(learner, stage, self._datasets.eval)
                 if "eval_loss" in metrics or self._is_due(step, config.log_steps):
                     monitor.log(step, metrics)
                     tokens, seconds = 0, 0.0
-                stopping = interrupted.is_set()
+                stopping = on_any_host(interrupted.is_set())
                 if stopping or self._is_due(step, config.save_steps):
                     self._check_weights(step, learner)
                     release_memory()
@@ -132,6 +144,18 @@ class Trainer:
                 if stopping:
                     break
         return step
+
+    def _evaluate(self, learner: Learner, stage: Stage, batches: Batches) -> dict[str, float]:
+        known: dict[str, float] = {}
+
+        def prepared() -> Iterator[Batch]:
+            for step in range(batches.steps_per_epoch):
+                batch, means = self._objective.prepare(stage, batches, step)
+                for name, mean in means.items():
+                    known[name] = known.get(name, 0) + mean * len(batches.values(step)) / batches.summary.examples
+                yield batch
+
+        return {f"eval_{name}": value for name, value in (learner.evaluate(prepared()) | known).items()}
 
     def _is_due(self, step: int, period: int | None) -> bool:
         return step == self.total_steps or (period is not None and step % period == 0)

@@ -7,6 +7,7 @@ inside `run`.
 COMMANDS = (
     "init",
     "validate",
+    "plan",
     "train",
     "generate",
     "chat",

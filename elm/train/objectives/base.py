@@ -1,14 +1,17 @@
-"""What the trainer asks of an objective."""
+"""What the trainer asks of an objective. Its dataclass fields are its settings."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax import Array
 
-from elm.models.base import Tokens
+from elm.config import TrainerConfig
+from elm.data import SFT, Batch, Batches, Encoder
+from elm.train.companions import Companions, DeviceBatch, tokens_of
 
-DeviceBatch = Mapping[str, Array]
+__all__ = ["DeviceBatch", "Objective", "Prepared", "Stage", "Terms", "tokens_of"]
 
 
 class Terms(NamedTuple):
@@ -18,9 +21,52 @@ class Terms(NamedTuple):
     metrics: dict[str, Array]
 
 
+class Prepared(NamedTuple):
+    batch: Batch
+    """Each array has an entry for each row, or one for each example where a pass must keep its rows together."""
+    metrics: Mapping[str, float] = {}
+    """Means over the step's examples that are known before it runs."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a step is prepared with. `model` holds the newest weights."""
+
+    model: Any
+    companions: Companions
+    config: TrainerConfig
+
+
 class Objective(ABC):
     rows_per_example = 1
-    """Adjacent rows that a pass must not separate."""
+    """The sequences of one example, for estimates of memory."""
+    packs_step = False
+    """Whether `prepare` packs the step's examples with `pack_step`."""
+
+    @property
+    def encoder(self) -> Encoder:
+        return SFT
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The fields of `Companions` that it reads."""
+        return ()
+
+    @property
+    def prepares(self) -> bool:
+        """Whether a step's rows are reworked on the host, which then needs all of them."""
+        return type(self).prepare is not Objective.prepare
+
+    def examples_per_step(self, sequences: int) -> int:
+        return sequences
+
+    def constants(self, stage: Stage) -> dict[str, Any]:
+        """Arrays on the model's mesh that join the batch of every pass."""
+        return {}
+
+    def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
+        """The work that needs no gradient. It must depend only on the step, the seed and the weights."""
+        return Prepared(batches[step])
 
     @abstractmethod
     def weight(self, batch: DeviceBatch) -> Array:
@@ -29,6 +75,6 @@ class Objective(ABC):
     @abstractmethod
     def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms: ...
 
-
-def tokens_of(batch: DeviceBatch) -> Tokens:
-    return Tokens(batch["input_ids"], batch["positions"], batch["segment_ids"])
+    def report(self, means: Mapping[str, Any]) -> dict[str, float]:
+        """The figures to log, from the means of `Terms`."""
+        return {name: float(value) for name, value in means.items()}

@@ -1,0 +1,64 @@
+"""Whether a run fits in memory, and what to change if not."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from elm.builders.mesh import SAFE_SHARE, choose_mesh
+from elm.config import RunConfig
+from elm.errors import ConfigError
+from elm.models.base import Model
+from elm.parallel.hardware import device_memory
+from elm.parallel.layout import Layout
+from elm.parallel.mesh import build_mesh
+from elm.train.memory import Memory, training_memory, weight_bytes
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`model` and `companions` are abstract."""
+
+    config: RunConfig
+    model: Model
+    companions: Collection[Model]
+    rows_per_example: int
+
+    @property
+    def available(self) -> int:
+        return device_memory(self.model.runtime.layout.mesh.devices.flat[0])
+
+    def memory(self, *, remat: bool, layout: Layout | None = None) -> Memory:
+        layout = layout or self.model.runtime.layout
+        own = training_memory(self.model, self.config.trainer, layout, self.rows_per_example, remat)
+        return own._replace(
+            weights=own.weights + sum(weight_bytes(each, each.runtime.layout) for each in self.companions)
+        )
+
+    def needs_recomputation(self) -> bool:
+        return sum(self.memory(remat=False)) > SAFE_SHARE * self.available
+
+    def require(self) -> None:
+        """Refuse only what clearly cannot fit: activations are the least certain part, so half of them count."""
+        memory = self.memory(remat=self.config.trainer.gradient_checkpointing is not False)
+        if sum(memory) - memory.activations / 2 > self.available:
+            raise ConfigError(
+                f"This run needs about {sum(memory) / 1e9:,.1f} GB on each device, and each has "
+                f"{self.available / 1e9:,.1f} GB. {' '.join(self.advice(memory))} `elm plan` shows the parts."
+            )
+
+    def advice(self, memory: Memory) -> list[str]:
+        trainer, sharding, room = self.config.trainer, self.config.sharding, SAFE_SHARE * self.available
+        steps = []
+        best = choose_mesh(sharding, self.model, trainer)
+        if sum(self.memory(remat=True, layout=Layout(build_mesh(best), sharding.auto_shard_model))) <= room:
+            if build_mesh(best) != self.model.runtime.layout.mesh:
+                steps.append(f"Set sharding.axis_dims to {list(best.axis_dims)}.")
+            if trainer.gradient_checkpointing is False:
+                steps.append("Set trainer.gradient_checkpointing=true.")
+            return steps
+        if memory.activations > 0.2 * room:
+            steps.append("Lower trainer.total_batch_size and raise gradient_accumulation_steps, or lower max_length.")
+        if trainer.lora is None:
+            steps.append(f"trainer=lora saves about {(memory.gradients + memory.optimizer) / 1e9:,.1f} GB.")
+        if self.config.quantization is None and memory.weights > 0.2 * room:
+            steps.append("With LoRA, quantization=nf4 shrinks the weights to about a quarter of bf16.")
+        return [*steps, "More devices would share the load."]

@@ -1,0 +1,64 @@
+"""Say what a config would do, and whether it fits, without reading any weights.
+
+A config with training data or trainer settings is planned for training, and any other for inference.
+
+examples:
+  elm plan sft.yaml
+  elm plan sft.yaml --devices 8xH100 sharding=auto
+  elm plan HuggingFaceTB/SmolLM2-360M-Instruct quantization=int8 --json
+"""
+
+import json
+import os
+import re
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from elm.cli.arguments import add_config, open_config
+
+_SAMPLE_CHARACTERS = 2000
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    kinds = "H100, H200, A100, A100-40GB, v5e, v5p, v6e or cpu"
+    parser.add_argument("--devices", metavar="NxKIND", help=f"plan for other hardware, such as 8xH100: {kinds}")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: Namespace) -> None:
+    with open_config(arguments.config, arguments.overrides) as config:
+        from elm.plan.devices import simulating
+        from elm.plan.preflight import preflight
+
+        # One process plans for all of them.
+        config = config.model_copy(update={"sharding": config.sharding.model_copy(update={"distributed": None})})
+        with simulating(arguments.devices, float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))):
+            facts = preflight(config)
+    print(json.dumps(facts, indent=2) if arguments.json else _text(facts))
+
+
+def _text(facts: dict[str, Any]) -> str:
+    def size(count: int) -> str:
+        return f"{count / 1e9:8,.2f} GB"
+
+    lines = [
+        f"task          {facts['task']}, for {facts['purpose']}",
+        f"parameters    {facts['parameters']:,}",
+        "mesh          " + " ".join(f"{name}={ways}" for name, ways in facts["mesh"].items()),
+        f"memory        for each device, {facts['method']}",
+        *(f"  {part.replace('_', ' '):12}{size(count)}" for part, count in facts["memory"].items() if count),
+        f"  total       {size(facts['bytes_per_device'])} of {size(facts['device_bytes']).strip()}",
+        f"fits          {'yes' if facts['fits'] else 'no'}",
+        *(f"  {step}" for step in facts["advice"]),
+    ]
+    if data := facts.get("data"):
+        sample = "".join(f"«{run['text']}»" if run["trained"] else run["text"] for run in facts["sample"])
+        # A row's control characters would command the terminal.
+        sample = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", sample[:_SAMPLE_CHARACTERS])
+        lines += [
+            f"steps         {facts['steps']:,}",
+            f"rows          {data['rows']:,} read, {data['dropped']:,} dropped, {data['cut']:,} cut",
+            f"sample        with trained tokens in «»\n{sample}",
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,95 @@
+"""The facts that `elm plan` prints."""
+
+import math
+import resource
+import sys
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+import jax
+
+from elm.builders.model import ModelBuilder
+from elm.builders.trainer import TrainerBuilder
+from elm.config import RunConfig, TrainerConfig
+from elm.infer.capacity import Capacity
+from elm.infer.pool import PoolFormat
+from elm.layers.weights import named_weights
+from elm.models.base import Model
+from elm.models.causal_lm import CausalLM
+from elm.parallel.hardware import device_memory
+from elm.plan.compiled import scratch_bytes
+from elm.train.memory import Memory, weight_bytes
+from elm.train.trainer import total_steps
+
+Facts = dict[str, Any]
+
+
+def preflight(config: RunConfig) -> Facts:
+    """For training if the config has training data or trainer settings, and else for inference."""
+    plain = TrainerConfig(save_directory=config.trainer.save_directory, seed=config.trainer.seed)
+    trains = config.data.train is not None or config.trainer.model_dump() != plain.model_dump()
+    return _training(config) if trains else _inference(config)
+
+
+def _training(config: RunConfig) -> Facts:
+    builder = TrainerBuilder(config)
+    trainer, fit = builder.config.trainer, builder.fit
+    memory, method, facts = fit.memory(remat=trainer.gradient_checkpointing is True), "estimated", {}
+    if config.data.train is not None:
+        batches = builder.datasets.train
+        facts = {"steps": total_steps(trainer, batches), "data": asdict(batches.summary), "sample": _sample(builder)}
+        if (scratch := scratch_bytes(builder)) is not None:
+            gradients = min(scratch, memory.gradients)
+            memory, method = memory._replace(gradients=gradients, activations=scratch - gradients), "compiled"
+    pool = _pool_bytes(config, fit.model) if "rollout" in builder.objective.needs else 0
+    summary = _summary(builder.models, memory, pool, method)
+    return summary | {"purpose": trainer.trainer_type, "advice": [] if summary["fits"] else fit.advice(memory), **facts}
+
+
+def _inference(config: RunConfig) -> Facts:
+    models = ModelBuilder.of(config)
+    model = models.abstract()
+    memory = Memory(weight_bytes(model, models.layout))
+    has_room = memory.weights < 0.95 * device_memory(models.layout.mesh.devices.flat[0])
+    summary = _summary(models, memory, _pool_bytes(config, model) if has_room else 0, "estimated")
+    advice = ["Quantize with quantization=int8 or nf4, or split the weights over more devices with sharding=tp."]
+    return summary | {"purpose": "inference", "advice": [] if summary["fits"] else advice}
+
+
+def _summary(models: ModelBuilder, memory: Memory, pool: int, method: str) -> Facts:
+    layout = models.layout
+    parts = memory._asdict() | {"kv_pool": pool}
+    if layout.platform == "cpu":
+        # A CPU's memory also holds Python, its libraries and the compiler, which this process has by now as well.
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        parts["process"] = peak // jax.local_device_count()
+    available = device_memory(layout.mesh.devices.flat[0])
+    weights = [weight for _, weight in named_weights(models.abstract())]
+    return {
+        "task": models.description.task,
+        "parameters": sum(math.prod(weight.get_value().shape) for weight in weights),
+        "mesh": {name: layout.mesh.shape[name] for name in models.sharding.axis_names},
+        "bytes_per_device": sum(parts.values()),
+        "fits": sum(parts.values()) <= available,
+        "device_bytes": available,
+        "memory": parts,
+        "method": method,
+    }
+
+
+def _pool_bytes(config: RunConfig, model: Model) -> int:
+    if not isinstance(model, CausalLM):
+        return 0
+    int8 = config.quantization is not None and config.quantization.kv_cache == "int8"
+    capacity = Capacity.plan(config.inference, [model], int8)
+    return capacity.pages * capacity.page_size * PoolFormat(model, int8).bytes_per_token
+
+
+def _sample(builder: TrainerBuilder) -> list[Facts]:
+    """The first sequence of the first batch, in runs of tokens that are trained or not."""
+    batch = builder.datasets.train[0]
+    first = batch["segment_ids"][0] == 1
+    tokens = zip(batch["trained"][0, first].tolist(), batch["input_ids"][0, first].tolist(), strict=True)
+    runs = ((trained, [token for _, token in run]) for trained, run in groupby(tokens, lambda token: token[0]))
+    return [{"text": builder.chat.tokenizer.decode(ids), "trained": trained} for trained, ids in runs]

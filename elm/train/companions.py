@@ -1,0 +1,100 @@
+"""The frozen models beside the one that trains. Each runs on its own mesh, before the compiled step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from elm.config import TrainerConfig
+from elm.data import Batch
+from elm.layers.weights import named_weights, weight_sharding
+from elm.models.base import Model, Tokens
+from elm.models.causal_lm import CausalLM, VocabularyHead
+from elm.models.log_probs import token_log_probs
+from elm.models.lora import adapted_parts
+from elm.parallel.hosts import to_host
+from elm.parallel.layout import Layout
+from elm.train.passes import examples_per_pass
+
+DeviceBatch = dict[str, Array]
+
+
+class Answer(NamedTuple):
+    token_ids: list[int]
+    text: str
+
+
+Rollout = Callable[[Any, list[list[int]], list[int]], list[Answer]]
+"""From the model, prompts and their seeds to a group of answers for each prompt, one group after another."""
+Scorer = Callable[[list[dict[str, Any]], list[Answer]], Sequence[float | None]]
+"""From rows and their answers to rewards. None means that the reward does not apply."""
+
+
+class Reward(NamedTuple):
+    name: str
+    weight: float
+    score: Scorer
+
+
+@dataclass(frozen=True)
+class Companions:
+    """An objective gets those that it names in `Objective.needs`."""
+
+    reference: Any = None
+    teacher: Any = None
+    rollout: Rollout | None = None
+    rewards: tuple[Reward, ...] = ()
+
+
+def tokens_of(batch: DeviceBatch, prefix: str = "") -> Tokens:
+    return Tokens(*(batch[prefix + name] for name in ("input_ids", "positions", "segment_ids")))
+
+
+def log_probs_of(model: CausalLM, batch: DeviceBatch) -> Array:
+    hidden, _ = model.hidden_states(tokens_of(batch))
+    return token_log_probs(model, hidden, batch["input_ids"], batch["trained"])
+
+
+def map_rows(
+    function: Callable[[Any, DeviceBatch], Array], model: Model, batch: Batch, config: TrainerConfig, *, packed: bool
+) -> np.ndarray:
+    """The function's value for each row, pass by pass. Passes of padding are not run, and get zeros."""
+    layout, (rows, length) = model.runtime.layout, batch["input_ids"].shape
+    size = examples_per_pass(config, layout, length, packed)
+    inputs = {name: batch[name] for name in ("input_ids", "positions", "segment_ids", "trained")}
+    parts = []
+    for start in range(0, np.flatnonzero(batch["segment_ids"].any(1))[-1] + 1, size):
+        part = {name: layout.put(_filled(array[start : start + size], size), "batch") for name, array in inputs.items()}
+        parts.append(_on_every_device(function, model, part))
+    return _filled(np.concatenate([to_host(part) for part in parts])[:rows], rows)
+
+
+def _filled(array: np.ndarray, rows: int) -> np.ndarray:
+    return np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
+
+
+@partial(jax.jit, static_argnums=0)
+def _on_every_device(function: Callable[[Any, DeviceBatch], Array], model: Model, batch: DeviceBatch) -> Array:
+    result = function(model, batch)
+    return model.runtime.layout.constrain(result, *[None] * result.ndim)
+
+
+def without_adapter(model: Model) -> Model:
+    """The base model, on the same buffers."""
+    base = jax.tree.map(lambda leaf: leaf, model)
+    for part in adapted_parts(base):
+        part.module.lora = None
+    return base
+
+
+def head_on(layout: Layout, model: CausalLM) -> VocabularyHead:
+    """A copy of the model's head for a program on another mesh."""
+    head = jax.tree.map(lambda leaf: leaf, model.vocabulary_head())
+    head.set_attributes(runtime=replace(model.runtime, layout=layout), raise_if_not_found=False)
+    for _, weight in named_weights(head):
+        weight.set_value(jax.device_put(weight.get_value(), weight_sharding(weight, layout)))
+    return head
