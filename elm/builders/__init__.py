@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from elm.config import ConfigSource, ModelConfig, load_config
+from elm.config import ConfigSource, ModelConfig, RunConfig, load_config
 
 if TYPE_CHECKING:
-    from elm.infer.engine import Engine
     from elm.models.base import Model
     from elm.train.trainer import Trainer
 
@@ -31,11 +30,20 @@ def build_trainer(config: ConfigSource, train_dataset: Any = None, eval_dataset:
     return TrainerBuilder(load_config(config), train_dataset, eval_dataset).build()
 
 
-def build_engine(config: ConfigSource, model: Any = None) -> "Engine":
-    """An engine with `generate`, `stream` and `chat`. Given a `model`, it runs on those weights and loads none."""
-    from elm.builders.engine import EngineBuilder
+def build_engine(config: ConfigSource, model: Any = None) -> Any:
+    """An engine with `generate`, `stream` and `chat`, or for the other tasks with `classify` and `embed`.
 
-    return EngineBuilder(load_config(config), model).build()
+    Given a `model`, it runs on those weights and loads none.
+    """
+    return builder_for_engine(load_config(config), model).build()
+
+
+def builder_for_engine(config: RunConfig, model: Any = None) -> Any:
+    from elm.builders.engine import EngineBuilder
+    from elm.builders.predictor import TASKS, PredictorBuilder
+
+    task = detect_task(config.model) if model is None else model.task
+    return (PredictorBuilder if task in TASKS else EngineBuilder)(config, model)
 
 
 def detect_task(model: ModelConfig) -> str:

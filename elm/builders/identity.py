@@ -12,11 +12,13 @@ _FREE_KEYS = (
     "inference",
     "eval",
     "loader.attention",
-    "model.name_or_path",
-    "model.revision",
-    "model.tokenizer",
-    "model.chat_template",
-    "model.adapter",
+    *(
+        f"{section}.{key}"
+        for section in ("model", "reference_model", "teacher_model", "reward_model")
+        for key in ("name_or_path", "revision", "tokenizer", "chat_template", "adapter", "sharding", "loader.attention")
+    ),
+    "trainer.rewards",
+    "trainer.sample_generations",
     "trainer.num_train_epochs",
     "trainer.max_training_steps",
     "trainer.gradient_checkpointing",

@@ -8,8 +8,8 @@ from typing import Any
 from elm.builders.companions import CompanionBuilder
 from elm.builders.fit import Fit
 from elm.builders.identity import choices_of, run_identity, with_choices
-from elm.builders.model import ModelBuilder
-from elm.builders.objective import CLASSIFIER, build_objective, with_objective_settled
+from elm.builders.model import CLASSIFICATION, ModelBuilder
+from elm.builders.objective import build_objective, with_objective_settled
 from elm.builders.rollouts import Samples
 from elm.builders.tokenizer import load_chat
 from elm.checkpoint.adapter import export_adapter, open_adapter
@@ -43,7 +43,7 @@ class TrainerBuilder:
         self.objective = build_objective(config.trainer, self.models.description.task)
         sharding = self.models.resolved_sharding.model_copy(update={"distributed": None})
         self.config = config.model_copy(update={"loader": self.models.resolved_loader, "sharding": sharding})
-        if self.models.description.task == CLASSIFIER:
+        if self.models.description.task == CLASSIFICATION:
             self.models = replace(self.models, labels=self._labels())
         self.companions = CompanionBuilder(self.config, self.objective, self.models)
         self._check_fit()

@@ -42,6 +42,9 @@ def typed(value: Any, shape: Shape, folder: Path | None) -> Any:
             return os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111 (links stay as the user named them)
         if shape.marked(PathRole.INPUT):
             return find_path(value, folder)
+        if shape.marked(PathRole.FUNCTION) and ".py:" in value:
+            file, _, name = value.rpartition(":")
+            return f"{find_path(file, folder)}:{name}"
     return value
 
 

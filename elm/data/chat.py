@@ -33,6 +33,11 @@ class Chat:
         text = self._render(*self._prepare(messages, tools), add_generation_prompt=True, **variables)
         return self.tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
 
+    def rendered_ids(self, messages: Any, tools: Any = None) -> list[int]:
+        """The whole conversation, as a classifier reads it."""
+        text = self._render(*self._prepare(messages, tools))
+        return self.tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
+
     def encode(self, messages: Any, tools: Any = None) -> Tokens:
         """The whole conversation. Each reply and its end-of-turn token are trained, unless its `weight` is 0."""
         conversation = self._prepare(messages, tools)

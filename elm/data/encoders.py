@@ -10,7 +10,7 @@ from elm.data.chat import Chat
 from elm.data.messages import read_text
 from elm.data.readers import Document
 from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of
-from elm.data.tokens import PIECE, Tokens, tokenize_spans, tokenize_stream, windows
+from elm.data.tokens import PIECE, Tokens, require_unicode, tokenize_spans, tokenize_stream, windows
 from elm.errors import DataError
 
 
@@ -64,7 +64,20 @@ def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
 
 def _encode_pair(row: Row, chat: Chat) -> Tokens:
     prompt, reply = read_pair(row)
-    prompt += "\n\n" if shape_of(row) == "alpaca" else ""
+    return encode_plain(prompt + ("\n\n" if shape_of(row) == "alpaca" else ""), reply, chat)
+
+
+def encode_text(text: str, chat: Chat, max_length: int | None = None) -> Tokens:
+    """With the tokens that the tokenizer puts around a text, which a cut at `max_length` spares."""
+    encoded = chat.tokenizer(require_unicode(text), return_special_tokens_mask=True, verbose=False)
+    ids, content = np.array(encoded["input_ids"], np.int32), np.flatnonzero(np.equal(encoded["special_tokens_mask"], 0))
+    if max_length is not None and len(ids) > max_length:
+        ids = np.delete(ids, content[max_length - len(ids) :])[:max_length]
+    return Tokens(ids, np.ones(len(ids), bool))
+
+
+def encode_plain(prompt: str, reply: str, chat: Chat) -> Tokens:
+    """Joined with no template. The reply and its EOS are trained."""
     ids, trained = tokenize_spans(chat.tokenizer, prompt + reply, [(len(prompt), len(prompt + reply))])
     before, after = _missing_start(ids, chat), _missing_end(ids, chat)
     mask = np.concatenate([np.zeros(len(before), bool), trained, np.ones(len(after), bool)])

@@ -32,12 +32,13 @@ def load_datasets(
     *,
     train_rows: Rows | None = None,
     eval_rows: Rows | None = None,
+    size: int | None = None,
 ) -> Datasets:
-    """`train_rows` and `eval_rows` take the place of `data.train` and `data.eval`."""
+    """`train_rows` and `eval_rows` take the place of `data.train` and `data.eval`, and `size` that of a step's."""
     load = partial(_load, chat=chat, encoder=encoder, max_length=trainer.max_length, seed=trainer.seed)
     batches = partial(
         Batches,
-        size=trainer.total_batch_size * trainer.gradient_accumulation_steps,
+        size=size or trainer.total_batch_size * trainer.gradient_accumulation_steps,
         max_length=trainer.max_length,
         packing=trainer.packing and encoder.packs,
         scalars=encoder.scalars,

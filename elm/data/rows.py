@@ -1,6 +1,6 @@
 """The shapes that a row can have, recognised by its fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from elm.data.messages import Message, from_json, read_messages, read_text
@@ -15,6 +15,7 @@ SHAPES = {
     "text": ("text",),
 }
 """The fields that tell each shape. Where a row has several, the first whole one wins."""
+PROMPT_FIELDS = ("prompt", "messages", "conversations", "instruction", "input", "system", "history", "tools")
 
 
 def name_fields(row: Any, columns: Mapping[str, str]) -> Row:
@@ -23,10 +24,10 @@ def name_fields(row: Any, columns: Mapping[str, str]) -> Row:
         raise DataError(f"A row must be an object with named fields, and this is {row!r:.60}.")
     named = {_fold(key): value for key, value in row.items()}
     if len(named) < len(row):
-        raise DataError(f"Two fields differ only in case, among {_listing(row)}. Rename one.")
+        raise DataError(f"Two fields differ only in case, among {listing(row)}. Rename one.")
     for column in columns.values():
         if _fold(column) not in named:
-            raise DataError(f"There is no column {column}, which data.columns names. The row has {_listing(row)}.")
+            raise DataError(f"There is no column {column}, which data.columns names. The row has {listing(row)}.")
     chosen = {field: named[_fold(column)] for field, column in columns.items()}
     if any(field in columns for fields in SHAPES.values() for field in fields):
         # The user has said which shape they mean, so the fields of the others must not compete.
@@ -44,7 +45,7 @@ def shape_of(row: Row) -> str:
             missing = next(field for field in fields if field not in row)
             raise DataError(f"This row has {present[0]} but no {missing}. Add it, or name its column in data.columns.")
     raise DataError(
-        f"This row has {_listing(row)}. Expected text, messages, conversations, prompt and completion, or instruction "
+        f"This row has {listing(row)}. Expected text, messages, conversations, prompt and completion, or instruction "
         "and output. Name your columns in data.columns, such as {prompt: question, completion: answer}."
     )
 
@@ -52,7 +53,7 @@ def shape_of(row: Row) -> str:
 def is_plain_pair(row: Row) -> bool:
     """Whether the row is one prompt and one reply, and so can be trained without a chat template."""
     extras = any(row.get(field) for field in ("system", "history", "tools"))
-    return shape_of(row) != "chat" and not extras and not _is_turns(row.get("prompt"))
+    return shape_of(row) != "chat" and not extras and not is_turns(row.get("prompt"))
 
 
 def read_pair(row: Row) -> tuple[str, str]:
@@ -67,8 +68,8 @@ def read_conversation(row: Row) -> list[Message]:
         messages = read_messages(row.get("messages", row.get("conversations")))
     elif shape_of(row) == "completion":
         # Replies inside the prompt are context, and are not trained.
-        prompt = [{**message, "weight": 0} for message in _as_turns(row, "prompt", "user")]
-        messages = prompt + _as_turns(row, "completion", "assistant")
+        prompt = [{**message, "weight": 0} for message in as_turns(row["prompt"], "prompt", "user")]
+        messages = prompt + as_turns(row["completion"], "completion", "assistant")
     else:
         history = from_json(row.get("history") or [], "history")
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -78,20 +79,41 @@ def read_conversation(row: Row) -> list[Message]:
             for pair in (*history, read_pair(row))
             for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
+    return with_system(row, messages)
+
+
+def has_prompt(row: Row) -> bool:
+    return any(field in row for field in PROMPT_FIELDS[:4])
+
+
+def read_prompt(row: Row) -> list[Message]:
+    """The turns of a row whose reply is elsewhere, or is yet to be written."""
+    if "prompt" in row:
+        return with_system(row, as_turns(row["prompt"], "prompt", "user"))
+    return read_conversation(row) if row.keys() & SHAPES["chat"] else read_conversation({**row, "output": ""})[:-1]
+
+
+def require(row: Row, fields: Sequence[str], expected: str) -> None:
+    if missing := [field for field in fields if field not in row]:
+        raise DataError(
+            f"This row has {listing(row)}, and no {missing[0]}. {expected}. data.columns can name another column."
+        )
+
+
+def with_system(row: Row, messages: list[Message]) -> list[Message]:
     if row.get("system"):
         system = {"role": "system", "content": read_text(row["system"], "system")}
         return messages if messages[0]["content"] == system["content"] else [system, *messages]
     return messages
 
 
-def _is_turns(value: Any) -> bool:
+def is_turns(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, Mapping) and ("role" in first or "from" in first)
 
 
-def _as_turns(row: Row, field: str, role: str) -> list[Message]:
-    value = row[field]
-    if _is_turns(value):
+def as_turns(value: Any, field: str, role: str) -> list[Message]:
+    if is_turns(value):
         return read_messages(value if isinstance(value, list) else [value])
     return [{"role": role, "content": read_text(value, field)}]
 
@@ -100,5 +122,5 @@ def _fold(name: Any) -> str:
     return str(name).strip().lower()
 
 
-def _listing(row: Mapping[str, Any]) -> str:
+def listing(row: Mapping[str, Any]) -> str:
     return f"the fields {', '.join(map(str, row)):.200}" if row else "no fields"

@@ -1,5 +1,6 @@
 """What changes during training, apart from what does not."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -34,9 +35,10 @@ class TrainState(NamedTuple):
 
 
 def trained_axes(model: Model, adapters_only: bool) -> dict[str, Axes]:
-    """The names and logical axes of the weights that train."""
+    """The names and logical axes of the weights that train. A classifier's head always does."""
     kind = nnx.LoRAParam if adapters_only else nnx.Param
-    return {name: weight.axes for name, weight in named_weights(model) if isinstance(weight, kind)}
+    head: Collection[str] = getattr(model, "head_weights", tuple)()
+    return {name: weight.axes for name, weight in named_weights(model) if isinstance(weight, kind) or name in head}
 
 
 def weights_of(model: Model) -> Weights:

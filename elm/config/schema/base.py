@@ -24,6 +24,7 @@ class PathRole(Enum):
 
     INPUT = auto()
     OUTPUT = auto()
+    FUNCTION = auto()
 
 
 # Sought in the working directory, then beside the config. A value found in neither, such as a hub id, stays as it is.

@@ -1,10 +1,11 @@
 """The `trainer` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from elm.config.schema.base import OutputPath, Section, word
+from elm.config.schema.objectives import DEFAULTS, DPO_LOSS_DEFAULTS, RewardConfig
 
 TrainerType = Literal["sft", "dpo", "orpo", "kto", "reward", "grpo", "distillation", "classification"]
 
@@ -20,7 +21,7 @@ class LoraConfig(Section):
 
 class TrainerConfig(Section):
     trainer_type: Annotated[TrainerType, word()] = "sft"
-    """The objective."""
+    """The objective. For a classifier, `sft` means `classification`."""
     learning_rate: NonNegativeFloat = 2e-5
     """The peak rate."""
     optimizer: Annotated[Literal["adamw", "adafactor", "lion", "muon"], word()] = "adamw"
@@ -65,3 +66,64 @@ class TrainerConfig(Section):
     """Where the run is kept. By default `runs/` and the config file's stem."""
     use_wandb: bool = False
     """Log to Weights & Biases too."""
+    sample_generations: Annotated[int, Field(ge=0, le=64)] = 0
+    """Prompts of the data that the trained model answers, for the report."""
+    beta: NonNegativeFloat | None = None
+    """dpo, orpo and kto: the scale of rewards, by default 0.1. grpo: the weight of the KL penalty, by default 0."""
+    loss_type: Annotated[Literal["sigmoid", "ipo", "simpo"], word()] | None = None
+    """dpo: by default `sigmoid`. `simpo` needs no reference."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    """dpo with `sigmoid` or `simpo`: the share of pairs taken to be judged wrongly, by default 0."""
+    simpo_gamma: NonNegativeFloat | None = None
+    """dpo with `simpo`: the margin to aim for, by default 0.5."""
+    desirable_weight: PositiveFloat | None = None
+    """kto: the weight of good replies, by default 1."""
+    undesirable_weight: PositiveFloat | None = None
+    """kto: the weight of bad replies, by default 1."""
+    num_generations: Annotated[int, Field(ge=2, le=128)] | None = None
+    """grpo: answers to each prompt, by default 8. Each is one of the step's sequences."""
+    max_completion_length: PositiveInt | None = None
+    """grpo: tokens in an answer, by default 256. Prompts get the rest of `max_length`."""
+    rewards: tuple[RewardConfig, ...] | None = None
+    """grpo: what answers earn, beside the score of any `reward_model`."""
+    temperature: Annotated[float, Field(gt=0, le=100)] | None = None
+    """grpo: of sampling. distillation: of both models' distributions. By default 1."""
+    alpha: Annotated[float, Field(ge=0, le=1)] | None = None
+    """distillation: the teacher's share of the loss, by default 1. The data's own tokens get the rest."""
+
+    @property
+    def objective_settings(self) -> dict[str, Any]:
+        """Those that apply to `trainer_type`, with their defaults."""
+        defaults = DEFAULTS.get(self.trainer_type, {})
+        if self.trainer_type == "dpo":
+            defaults = defaults | DPO_LOSS_DEFAULTS[self.loss_type or "sigmoid"]
+        return {
+            name: default if getattr(self, name) is None else getattr(self, name) for name, default in defaults.items()
+        }
+
+    @model_validator(mode="after")
+    def _suits_the_objective(self) -> Self:
+        kind, settings = self.trainer_type, self.objective_settings
+        for owner, names in (
+            DEFAULTS | {f"dpo with {loss}": names for loss, names in DPO_LOSS_DEFAULTS.items()}
+        ).items():
+            for name in names:
+                if getattr(self, name) is not None and name not in settings:
+                    chosen = f"dpo with {settings['loss_type']}" if kind == "dpo" else kind
+                    raise ValueError(f"{name} has no use in {chosen}. Remove it, or choose another such as {owner}.")
+        sequences = self.total_batch_size * self.gradient_accumulation_steps
+        if kind != "grpo" and self.beta == 0:
+            raise ValueError(f"beta must be above 0 for {kind}.")
+        if kind == "kto" and sequences < 2:
+            raise ValueError("total_batch_size must be 2 or more for kto, which compares the rows of a step.")
+        if kind == "grpo" and sequences % settings["num_generations"]:
+            raise ValueError(
+                f"total_batch_size gives {sequences} answers in a step, with accumulation. "
+                f"Make that a multiple of num_generations, {settings['num_generations']}."
+            )
+        if kind == "grpo" and settings["max_completion_length"] >= self.max_length:
+            raise ValueError(
+                f"max_length {self.max_length} leaves no room for a prompt beside max_completion_length "
+                f"{settings['max_completion_length']}. Raise the one or lower the other."
+            )
+        return self

@@ -12,5 +12,6 @@ class Sft(Objective):
         return batch["trained"].sum()
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
-        hidden, _ = model.hidden_states(tokens_of(batch), remat=remat)
-        return Terms(-total_log_prob(model, hidden, batch["input_ids"], batch["trained"]), {})
+        output = model.forward(tokens_of(batch), remat=remat)
+        likelihood = total_log_prob(model, output.hidden, batch["input_ids"], batch["trained"])
+        return Terms(output.balance_loss * self.weight(batch) - likelihood, {})

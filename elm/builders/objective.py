@@ -1,0 +1,50 @@
+"""From `trainer.trainer_type` and the model's task to an objective."""
+
+from collections.abc import Callable
+
+from elm.builders.model import CLASSIFICATION, describe_model
+from elm.config import RunConfig, TrainerConfig
+from elm.console import notice
+from elm.errors import ConfigError
+from elm.train.objectives.base import Objective
+from elm.train.objectives.classification import Classification
+from elm.train.objectives.distillation import Distillation
+from elm.train.objectives.dpo import Dpo
+from elm.train.objectives.grpo import Grpo
+from elm.train.objectives.kto import Kto
+from elm.train.objectives.orpo import Orpo
+from elm.train.objectives.reward import Ranking
+from elm.train.objectives.seq2seq import Translation
+from elm.train.objectives.sft import Sft
+
+_OBJECTIVES: dict[str, dict[str, Callable[..., Objective]]] = {
+    "causal-lm": {"sft": Sft, "dpo": Dpo, "orpo": Orpo, "kto": Kto, "grpo": Grpo, "distillation": Distillation},
+    CLASSIFICATION: {"classification": Classification, "reward": Ranking},
+    "seq2seq": {"sft": Translation},
+}
+
+
+def with_objective_settled(config: RunConfig) -> RunConfig:
+    """The task and the objective imply one another, and settings get the defaults that suit them."""
+    model, trainer = config.model, config.trainer
+    if trainer.trainer_type in _OBJECTIVES[CLASSIFICATION] and model.task == "auto":
+        model = model.model_copy(update={"task": CLASSIFICATION})
+    description = describe_model(model)
+    if description.architecture.first_position is not None and trainer.max_length > (
+        limit := description.architecture.max_positions
+    ):
+        notice(f"Chose trainer.max_length={limit}, as the model has learned only that many positions.")
+        trainer = trainer.model_copy(update={"max_length": limit})
+    if trainer.trainer_type == "sft" and description.task == CLASSIFICATION:
+        notice("Chose trainer.trainer_type=classification, as the model is a classifier.")
+        trainer = trainer.model_copy(update={"trainer_type": "classification"})
+    trainer = trainer.model_copy(update=trainer.objective_settings)
+    return config.model_copy(update={"model": model, "trainer": trainer})
+
+
+def build_objective(trainer: TrainerConfig, task: str) -> Objective:
+    kind, kinds = trainer.trainer_type, _OBJECTIVES.get(task, {})
+    if kind not in kinds:
+        mend = f"Choose among {', '.join(kinds)}" if kinds else "Choose classification or reward, with model.task auto"
+        raise ConfigError(f"is {kind}, which does not train a model for {task}. {mend}.", "trainer.trainer_type")
+    return kinds[kind](**trainer.objective_settings)

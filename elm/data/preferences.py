@@ -1,0 +1,115 @@
+"""Encoders for rows that judge replies: better against worse, or good and bad one at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from elm.data.chat import Chat
+from elm.data.encoders import SFT, Encoder, Example, encode_plain, encode_text
+from elm.data.messages import Message, from_json, read_text
+from elm.data.rows import (
+    PROMPT_FIELDS,
+    Row,
+    as_turns,
+    has_prompt,
+    is_turns,
+    read_conversation,
+    read_prompt,
+    require,
+    with_system,
+)
+from elm.data.tokens import Tokens
+from elm.errors import DataError
+
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def _encode_pairs(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    chosen, *rejected = _judged(row, chat)
+    for other in rejected:
+        yield from _if_trained((chosen, other), max_length)
+
+
+def _encode_ranking(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    whole = _judged(row, chat, scored=True)
+    chosen, *rejected = (Tokens(ids[:max_length], trained[:max_length]) for ids, trained in whole)
+    if rejected := [other for other in rejected if other.ids.tolist() != chosen.ids.tolist()]:
+        yield Example((chosen, *rejected), cut=any(len(ids) > max_length for ids, _ in whole))
+
+
+def _encode_verdicts(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    if "label" not in row and "chosen" in row:
+        for at, sequence in enumerate(_judged(row, chat)):
+            yield from _if_trained((sequence,), max_length, label=at == 0)
+        return
+    require(row, ["label"], "kto reads messages, or prompt and completion, with a label; or chosen and rejected")
+    if (label := _LABELS.get(str(row["label"]).strip().lower())) is None:
+        raise DataError(f"label must be true or false for kto, and is {row['label']!r:.60}.")
+    if "text" in row and not has_prompt(row):
+        sequence = encode_plain("", read_text(row["text"], "text"), chat)
+    else:
+        *prompt, reply = read_conversation(row)
+        sequence = _encode_reply(prompt, [reply], row, chat)
+    yield from _if_trained((sequence,), max_length, label=label)
+
+
+def _if_trained(whole: tuple[Tokens, ...], max_length: int, **values: Any) -> Iterator[Example]:
+    if all(trained[1:max_length].any() for _, trained in whole):
+        kept = tuple(Tokens(ids[:max_length], trained[:max_length]) for ids, trained in whole)
+        yield Example(kept, values, cut=any(trained[max_length:].any() for _, trained in whole))
+
+
+def _judged(row: Row, chat: Chat, *, scored: bool = False) -> list[Tokens]:
+    """The chosen sequence, then the rejected ones. A `scored` text ends as the tokenizer ends it, with no added EOS."""
+    require(row, ["chosen", "rejected"], "Expected chosen and rejected, as turns, or as text with a prompt")
+    replies = [_parsed(row["chosen"]), *_alternatives(_parsed(row["rejected"]))]
+    sides = [as_turns(reply, "chosen or rejected", "assistant") for reply in replies]
+    if all(side[0]["role"] != "assistant" for side in sides):
+        shared = min(_shared_length(sides), *(len(side) - 1 for side in sides))
+        prompt = with_system(row, sides[0])[: -len(sides[0])] + sides[0][:shared]
+        sides = [side[shared:] for side in sides]
+    else:
+        prompt = read_prompt(row) if has_prompt(row) else []
+    if any(map(is_turns, replies)) or (prompt and (chat.has_template or len(prompt) > 1)):
+        return [_encode_reply(prompt, side, row, chat) for side in sides]
+    texts = ["".join(turn["content"] for turn in (*prompt, *side)) for side in sides]
+    if scored:
+        return [encode_text(text, chat) for text in texts]
+    start = len(prompt[0]["content"]) if prompt else _shared_length(texts)
+    return [encode_plain(text[:start], text[start:], chat) for text in texts]
+
+
+def _shared_length(sides: Sequence[Sequence[Any]]) -> int:
+    shortest = min(map(len, sides))
+    return next((at for at in range(shortest) if any(side[at] != sides[0][at] for side in sides)), shortest)
+
+
+def _parsed(value: Any) -> Any:
+    """A CSV cell holds turns as JSON."""
+    opening = "".join(value[:40].split()) if isinstance(value, str) else ""
+    return from_json(value, "A reply") if opening.startswith(('[{"role"', '[{"content"', '[{"from"')) else value
+
+
+def _alternatives(rejected: Any) -> list[Any]:
+    """A list is one conversation, unless it holds texts, lists, or replies alone."""
+    if not isinstance(rejected, list) or not rejected:
+        return [rejected]
+    if isinstance(rejected[0], str | list):
+        return rejected
+    replies = is_turns(rejected) and all(turn["role"] == "assistant" for turn in as_turns(rejected, "rejected", ""))
+    return rejected if replies else [rejected]
+
+
+def _encode_reply(prompt: list[Message], reply: list[Message], row: Row, chat: Chat) -> Tokens:
+    if not prompt and reply[0]["role"] == "assistant":
+        raise DataError("This row has a reply and no prompt. Add prompt, messages or conversations.")
+    if reply[-1]["role"] != "assistant":
+        raise DataError(f"What is judged must end with an assistant turn, and this ends with {reply[-1]['role']}.")
+    if not chat.has_template and len(prompt) == len(reply) == 1 and isinstance(row.get("prompt"), str):
+        return encode_plain(prompt[0]["content"], reply[0]["content"], chat)
+    return chat.encode([{**turn, "weight": 0} for turn in prompt] + reply, row.get("tools"))
+
+
+_FIELDS = ("chosen", "rejected", *PROMPT_FIELDS)
+PAIRS = Encoder("pairs", _encode_pairs, _FIELDS)
+RANKINGS = Encoder("rankings", _encode_ranking, _FIELDS)
+VERDICTS = Encoder("verdicts", _encode_verdicts, ("label", "chosen", "rejected", *SFT.fields), scalars=("label",))

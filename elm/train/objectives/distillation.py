@@ -1,0 +1,58 @@
+"""Distillation (Hinton et al., 2015): the divergence from a teacher's distribution at each trained token."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.nn import log_softmax
+
+from elm.data import Batches
+from elm.models.causal_lm import CausalLM, VocabularyHead
+from elm.ops.token_chunks import sum_tokens
+from elm.train.companions import head_on, map_rows
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, tokens_of
+
+
+@dataclass(frozen=True)
+class Distillation(Objective):
+    temperature: float
+    alpha: float
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("teacher",)
+
+    def constants(self, stage: Stage) -> dict[str, Any]:
+        return {"teacher_head": head_on(stage.model.runtime.layout, stage.companions.teacher)}
+
+    def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
+        """Hidden states stand for the teacher's logits, which exist only a chunk at a time."""
+        batch = batches[step]
+        states = map_rows(_hidden_states, stage.companions.teacher, batch, stage.config, packed=False)
+        return Prepared(batch | {"teacher": states})
+
+    def weight(self, batch: DeviceBatch) -> Array:
+        return batch["trained"].sum()
+
+    def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
+        output = model.forward(tokens_of(batch), remat=remat)
+        heads = model.vocabulary_head(), batch["teacher_head"]
+        student, teacher = (jnp.roll(hidden, 1, axis=1) for hidden in (output.hidden, batch["teacher"]))
+        extras = teacher, batch["input_ids"]
+        loss = sum_tokens(self._token_loss, heads, student, extras, batch["trained"], model.runtime.layout)
+        return Terms(loss + output.balance_loss * self.weight(batch), {})
+
+    def _token_loss(self, heads: tuple[VocabularyHead, VocabularyHead], hidden: Array, extras: Any) -> Array:
+        states, targets = extras
+        logits = heads[0](hidden)
+        student, teacher = log_softmax(logits / self.temperature), log_softmax(heads[1](states) / self.temperature)
+        divergence = self.temperature**2 * (jnp.exp(teacher) * (teacher - student)).sum(-1)
+        if self.alpha == 1:
+            return divergence
+        likelihood = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], log_softmax(logits), 0).sum(-1)
+        return self.alpha * divergence - (1 - self.alpha) * likelihood
+
+
+def _hidden_states(teacher: CausalLM, batch: DeviceBatch) -> Array:
+    return teacher.hidden_states(tokens_of(batch))[0].astype(teacher.runtime.dtype)

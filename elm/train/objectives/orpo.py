@@ -1,0 +1,42 @@
+"""Odds-ratio preference optimization (Hong et al., 2024). It needs no reference."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import log_sigmoid
+
+from elm.data import Batches, Encoder
+from elm.data.preferences import PAIRS
+from elm.models.causal_lm import CausalLM
+from elm.models.log_probs import token_log_probs
+from elm.train.objectives.base import DeviceBatch, Prepared, Stage, Terms, tokens_of
+from elm.train.objectives.sequences import SequenceObjective
+
+
+@dataclass(frozen=True)
+class Orpo(SequenceObjective):
+    beta: float
+
+    rows_per_example = 2
+
+    @property
+    def encoder(self) -> Encoder:
+        return PAIRS
+
+    def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
+        """As in TRL, the likelihood is a mean over all tokens of the step's chosen sequences, prompts included."""
+        batch = batches[step]
+        imitated = batch["positions"] > 0
+        imitated[1::2] = False
+        shares = imitated * np.float32(imitated.any(1).sum() / imitated.sum())
+        return Prepared(self.pack(stage, batch | {"shares": shares}))
+
+    def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
+        output = model.forward(tokens_of(batch), remat=remat)
+        log_probs = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"] | (batch["shares"] > 0))
+        means = self.means(batch, log_probs)
+        odds = means - jnp.log(-jnp.expm1(means.clip(max=-1e-7)))
+        nll = -(log_probs * batch["shares"]).sum()
+        losses = output.balance_loss - self.beta * log_sigmoid(odds[:, 0] - odds[:, 1])
+        return Terms(nll + self.total(batch, losses), self.compare(batch, self.beta * means) | {"nll": nll})

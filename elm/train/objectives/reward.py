@@ -1,0 +1,34 @@
+"""A reward model: the chosen sequence's share of a softmax over scores. For pairs that is Bradley-Terry's loss."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from elm.data import Batches, Encoder
+from elm.data.preferences import RANKINGS
+from elm.models.classifier import SequenceClassifier
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, tokens_of
+
+
+class Ranking(Objective):
+    rows_per_example = 2
+
+    @property
+    def encoder(self) -> Encoder:
+        return RANKINGS
+
+    def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
+        batch = batches[step]
+        return Prepared(batch | {"present": batch["segment_ids"].any(1).reshape(-1, batches.width)})
+
+    def weight(self, batch: DeviceBatch) -> Array:
+        return batch["present"][:, 0].sum()
+
+    def __call__(self, model: SequenceClassifier, batch: DeviceBatch, remat: bool) -> Terms:
+        present, tokens = batch["present"], tokens_of(batch)
+        output = model.forward(tokens, remat=remat)
+        scores = jnp.where(present, model.read_out(output.hidden, tokens).reshape(present.shape), -1e9)
+        margin = scores[:, 0] - scores[:, 1:].max(1)
+        losses, margin = (jnp.where(present[:, 0], x, 0) for x in (-jax.nn.log_softmax(scores)[:, 0], margin))
+        loss = losses.sum() + output.balance_loss * self.weight(batch)
+        return Terms(loss, {"accuracy": (margin > 0).sum(), "margin": margin.sum()})

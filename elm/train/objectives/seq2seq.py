@@ -1,0 +1,37 @@
+"""Supervised fine-tuning of an encoder-decoder: the mean negative log-likelihood of the target's tokens."""
+
+import numpy as np
+from jax import Array
+
+from elm.data import Batch, Batches, Encoder
+from elm.data.batches import bucket
+from elm.data.tasks import TRANSLATIONS
+from elm.models.log_probs import log_prob
+from elm.models.seq2seq import Seq2Seq
+from elm.ops.token_chunks import sum_tokens
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, tokens_of
+
+
+class Translation(Objective):
+    rows_per_example = 2
+
+    @property
+    def encoder(self) -> Encoder:
+        return TRANSLATIONS
+
+    def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
+        batch, sides = batches[step], Batch()
+        for side, prefix in enumerate(("", "target_")):
+            length = bucket(np.count_nonzero(batch["segment_ids"][side::2], axis=1).max())
+            sides |= {prefix + name: array[side::2, :length] for name, array in batch.items() if name != "trained"}
+        sides["labels"] = sides["target_input_ids"]
+        sides["target_input_ids"] = np.insert(sides["labels"][:, :-1], 0, stage.model.start_id, axis=1)
+        return Prepared(sides)
+
+    def weight(self, batch: DeviceBatch) -> Array:
+        return (batch["target_segment_ids"] > 0).sum()
+
+    def __call__(self, model: Seq2Seq, batch: DeviceBatch, remat: bool) -> Terms:
+        hidden = model.decoder_states(tokens_of(batch), tokens_of(batch, "target_"), remat=remat)
+        scored, layout = batch["target_segment_ids"] > 0, model.runtime.layout
+        return Terms(-sum_tokens(log_prob, model.vocabulary_head(), hidden, batch["labels"], scored, layout), {})

@@ -1,0 +1,132 @@
+"""The rewards of GRPO: built-in checks, the user's functions, and a reward model."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from elm.config import TrainerConfig
+from elm.config.schema.objectives import RewardConfig
+from elm.data import Chat
+from elm.data.batches import assemble, bucket
+from elm.data.encoders import encode_text
+from elm.data.tokens import Tokens
+from elm.errors import ConfigError, TrainingError
+from elm.train.companions import Answer, DeviceBatch, Reward, map_rows, tokens_of
+
+Rows = list[dict[str, Any]]
+
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+
+
+def total_rewards(rewards: Sequence[Reward], rows: Rows, answers: list[Answer]) -> tuple[np.ndarray, dict[str, float]]:
+    """Each answer's weighted sum, and the means to log."""
+    totals, means = np.zeros(len(answers)), {}
+    for at, (name, weight, score) in enumerate(rewards):
+        given = score(rows, answers)
+        try:
+            values = np.array([0 if value is None else float(value) for value in given])
+        except (TypeError, ValueError):
+            values = np.empty(0)
+        if len(values) != len(answers) or not np.isfinite(values).all():
+            raise TrainingError(f"The reward {name} must give {len(answers)} finite numbers, and gave {given!r:.200}.")
+        totals += weight * values
+        means[f"reward_{at + 1}_{name}"] = float(values.mean())
+    return totals, {"reward": float(totals.mean())} | (means if len(rewards) > 1 else {})
+
+
+def open_reward(config: RewardConfig) -> tuple[Reward, str]:
+    """The reward, and a fingerprint that changes with its settings and its function's file, not with its place."""
+    settings = config.model_dump_json(exclude={"function"})
+    if config.function is not None:
+        function, source = _import(config.function)
+        name = config.function.rpartition(":")[2]
+        return Reward(name, config.weight, partial(_call, function)), settings + name + hashlib.sha256(
+            source
+        ).hexdigest()
+
+    def check(row: dict[str, Any], answer: Answer) -> float:
+        if config.exact_answer is not None:
+            return is_exact_answer(answer.text, str(row[config.exact_answer.lower()]))
+        if config.regex is not None:
+            return re.search(config.regex, answer.text) is not None
+        assert config.length is not None
+        return -abs(len(answer.token_ids) - config.length) / config.length
+
+    return Reward(config.kinds[0], config.weight, lambda rows, answers: list(map(check, rows, answers))), settings
+
+
+def is_exact_answer(text: str, expected: str) -> bool:
+    given, wanted = _final_answer(text), _final_answer(expected)
+    if not _NUMBER.fullmatch(wanted):
+        return given.casefold() == wanted.casefold()
+    numbers = [Decimal(number.replace(",", "")) for number in (*_NUMBER.findall(given)[-1:], wanted)]
+    return len(numbers) == 2 and numbers[0] == numbers[1]
+
+
+def _final_answer(text: str) -> str:
+    after = text.rpartition("####")[2]
+    return (_BOXED.findall(after) or [after])[-1].strip().removesuffix(".")
+
+
+def _import(reference: str) -> tuple[Callable[..., Any], bytes]:
+    place, _, name = reference.rpartition(":")
+    try:
+        if place.endswith(".py"):
+            spec: Any = importlib.util.spec_from_file_location(f"elm_rewards_{Path(place).stem}", place)
+            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        else:
+            module = importlib.import_module(place)
+    except (ImportError, OSError, SyntaxError) as error:
+        raise ConfigError(f"names {place}, which cannot be imported: {error}.", "trainer.rewards") from error
+    if not callable(function := getattr(module, name, None)):
+        raise ConfigError(f"names {name}, which is no function of {place}.", "trainer.rewards")
+    file = getattr(module, "__file__", None)
+    return function, Path(file).read_bytes() if file else b""
+
+
+def _call(function: Callable[..., Any], rows: Rows, answers: list[Answer]) -> Any:
+    """TRL's convention: a list for each column, and completions in the form of their prompts."""
+    columns = {name: [deepcopy(row.get(name)) for row in rows] for name in {name for row in rows for name in row}}
+    columns["completions"] = [
+        answer.text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": answer.text}]
+        for row, answer in zip(rows, answers, strict=True)
+    ]
+    columns["completion_ids"] = [list(answer.token_ids) for answer in answers]
+    columns["prompts"] = columns.pop("prompt")
+    return function(**columns)
+
+
+def model_reward(model: Any, chat: Chat, config: TrainerConfig) -> Reward:
+    """A classifier's one score, for the conversation as its own tokenizer and template write it."""
+    limit = model.description.architecture.max_positions
+
+    def encode(row: dict[str, Any], answer: Answer) -> Tokens:
+        turns = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
+        turns = [*turns, {"role": "assistant", "content": answer.text}]
+        if not chat.has_template:
+            return encode_text("".join(turn["content"] for turn in turns), chat, limit)
+        ids = chat.rendered_ids(turns, row.get("tools"))[-limit:]
+        return Tokens(np.array(ids), np.zeros(len(ids), bool))
+
+    def score(rows: Rows, answers: list[Answer]) -> list[float]:
+        sequences = list(map(encode, rows, answers))
+        batch = assemble([[one] for one in sequences], min(limit, bucket(max(len(one.ids) for one in sequences))))
+        return map_rows(_scores, model, batch, config, packed=False)[:, 0].tolist()
+
+    return Reward("model", 1.0, score)
+
+
+def _scores(model: Any, batch: DeviceBatch) -> Any:
+    return model.scores(tokens_of(batch))

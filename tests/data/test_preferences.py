@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+import elm
+from elm.data import Chat
+from elm.data.preferences import PAIRS, RANKINGS, VERDICTS
+from elm.errors import DataError
+
+ASKED = {"role": "user", "content": "Q"}
+GOOD, BAD = ({"role": "assistant", "content": text} for text in ("good", "bad"))
+PROMPT = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.fixture(scope="module")
+def tiny_chat(llama):
+    return Chat(elm.build_tokenizer(str(llama)))
+
+
+def texts(encoder, row, chat, max_length=128):
+    """Of each example, each sequence's text and trained text."""
+    decode = chat.tokenizer.decode
+    examples = encoder.encode(row, chat, max_length)
+    return [[(decode(ids), decode(ids[trained])) for ids, trained in example.sequences] for example in examples]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", "chosen": "good", "rejected": "bad"},
+        {"instruction": "Q", "chosen": "good", "rejected": ["bad"]},
+        {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
+        {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+        {"chosen": json.dumps([ASKED, GOOD]), "rejected": json.dumps([ASKED, BAD])},
+        {"prompt": "Q", "messages": [ASKED, GOOD], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+        {
+            "conversations": [{"from": "human", "value": "Q"}],
+            "chosen": {"from": "gpt", "value": "good"},
+            "rejected": BAD,
+        },
+    ],
+)
+def test_each_spelling_of_a_pair_gives_the_same_tokens(tiny_chat, row):
+    expected = [(f"{PROMPT}{reply}<|im_end|>\n", f"{reply}<|im_end|>") for reply in ("good", "bad")]
+    assert texts(PAIRS, row, tiny_chat) == texts(RANKINGS, row, tiny_chat) == [expected]
+    assert texts(VERDICTS, row, tiny_chat) == [expected[:1], expected[1:]]
+
+
+def test_only_what_is_judged_is_trained(tiny_chat):
+    earlier = [ASKED, BAD, ASKED]
+    (pair,) = texts(PAIRS, {"chosen": [*earlier, GOOD], "rejected": [*earlier, BAD]}, tiny_chat)
+    (verdict,) = texts(VERDICTS, {"messages": [*earlier, GOOD], "label": "TRUE"}, tiny_chat)
+    (plain,) = texts(PAIRS, {"chosen": "1+1=2", "rejected": "1+1=3"}, tiny_chat)
+    trained = [text.removesuffix("<|im_end|>") for _, text in (*pair, *verdict, *plain)]
+    assert trained == ["good", "bad", "good", "2", "3"]
+
+
+def test_a_pair_whose_prompt_fills_max_length_is_dropped(tiny_chat):
+    row = {"prompt": "Q" * 40, "chosen": "good", "rejected": "bad"}
+    assert texts(PAIRS, row, tiny_chat, 32) == texts(RANKINGS, row, tiny_chat, 32) == []
+
+
+@pytest.mark.parametrize(
+    ("encoder", "row", "message"),
+    [
+        (PAIRS, {"prompt": "Q", "completion": "A"}, "Expected chosen and rejected"),
+        (PAIRS, {"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
+        (VERDICTS, {"messages": [ASKED, GOOD]}, "and no label"),
+        (VERDICTS, {"messages": [ASKED, GOOD], "label": 3}, "true or false"),
+        (VERDICTS, {"messages": [ASKED], "label": 1}, "must end with an assistant turn"),
+    ],
+)
+def test_a_row_that_does_not_suit_is_explained(tiny_chat, encoder, row, message):
+    with pytest.raises(DataError, match=message):
+        texts(encoder, row, tiny_chat)

@@ -1,0 +1,36 @@
+import pytest
+
+from elm.config.schema.objectives import RewardConfig
+from elm.errors import TrainingError
+from elm.train.companions import Answer, Reward
+from elm.train.rewards import is_exact_answer, open_reward, total_rewards
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "right"),
+    [
+        ("So she pays $1,200.", "600 * 2 = 1200\n#### 1200", True),
+        ("It is 18, or rather 19", "18", False),
+        ("\\boxed{-3} after 2 steps", "-3.0", True),
+        ("10-3", "-3", False),
+        ("no idea", "4", False),
+        ("#### Paris.", "paris", True),
+        ("Not Paris", "Paris", False),
+    ],
+)
+def test_exact_answers(text, expected, right):
+    assert is_exact_answer(text, expected) == right
+
+
+def test_rewards_are_weighted_and_summed():
+    configs = RewardConfig(exact_answer="Answer", weight=2), RewardConfig(regex="^It"), RewardConfig(length=4)
+    answers = [Answer([1, 2], "It is 7"), Answer([1] * 4, "8")]
+    totals, means = total_rewards([open_reward(config)[0] for config in configs], [{"answer": 7}] * 2, answers)
+    assert totals.tolist() == [2.5, 0]
+    assert means == {"reward": 1.25, "reward_1_exact_answer": 0.5, "reward_2_regex": 0.5, "reward_3_length": -0.25}
+
+
+@pytest.mark.parametrize("given", [[1.0], [1.0, float("nan")], None, ["a", "b"]])
+def test_a_function_that_gives_no_scores_is_named(given):
+    with pytest.raises(TrainingError, match="mine must give 2 finite numbers"):
+        total_rewards([Reward("mine", 1, lambda *_: given)], [{}] * 2, [Answer([1], "a")] * 2)
