@@ -1,0 +1,65 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import elm
+from elm.parallel.hardware import Hardware, assuming
+from elm.plan.preflight import preflight
+from tests.checkpoints import LLAMA, write_llama
+from tests.conftest import ONE_DEVICE
+from tests.runs import run_config, tensors
+
+LLAMA_70B = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+CARD = Hardware("gpu", 80 * 10**9)
+
+
+@pytest.fixture
+def large(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | LLAMA_70B))
+    return str(tmp_path)
+
+
+def test_a_plan_needs_no_weights_and_counts_what_a_run_would_hold(llama, tmp_path):
+    (write_llama(tmp_path / "bare") / "model.safetensors").unlink()
+    rows = [{"prompt": "Hi", "completion": "Hello"}, {"prompt": "x " * 300, "completion": "lost"}]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    facts = preflight(run_config(tmp_path / "bare", tmp_path / "rows.json", tmp_path / "run"))
+    assert facts["parameters"] == sum(weight.size for weight in tensors(llama).values())
+    assert (facts["task"], facts["mesh"]["fsdp"], facts["method"], facts["fits"]) == ("causal-lm", 8, "compiled", True)
+    assert facts["memory"]["weights"] == pytest.approx(4 * facts["parameters"] / 8, rel=0.03)
+    assert facts["memory"]["optimizer"] == 2 * facts["memory"]["weights"]
+    assert (facts["steps"], facts["data"]["dropped"]) == (4, 1)
+    assert [run["text"] for run in facts["sample"] if run["trained"]] == ["Hello<|im_end|>"]
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_70b_model_is_planned_for_64_cards(large):
+    command = [sys.executable, "-m", "elm", "plan", large, "trainer.total_batch_size=64", "sharding=auto"]
+    result = subprocess.run(
+        [*command, "--devices", "64xH100", "--json"], env=ONE_DEVICE, capture_output=True, check=True
+    )
+    facts = json.loads(result.stdout)
+    assert facts["parameters"] == 70_553_706_496  # As its model card says.
+    assert facts["fits"]
+    assert facts["memory"]["optimizer"] < 0.25 * facts["device_bytes"] * 2
+
+
+def test_a_run_that_cannot_fit_stops_early_and_says_what_would(large):
+    with assuming(CARD):
+        with pytest.raises(elm.ConfigError, match=r"needs about .* GB on each device.*trainer=lora"):
+            elm.build_trainer(large)
+        facts = preflight(elm.load_config(large, "trainer=lora", "sharding=dp"))
+        assert not facts["fits"]
+        assert "sharding.axis_dims" in facts["advice"][0]
+        assert preflight(elm.load_config(large, "trainer=lora", "sharding=auto"))["fits"]
+
+
+def test_auto_splits_the_weights_only_when_they_need_it(large, llama):
+    with assuming(CARD):
+        assert preflight(elm.load_config(str(llama), "sharding=auto"))["mesh"]["dp"] == 8
+        facts = preflight(elm.load_config(large, "sharding=auto"))
+    assert (facts["mesh"]["tp"], facts["mesh"]["fsdp"], facts["fits"]) == (4, 1, True)
+    assert facts["memory"]["kv_pool"] > 0
