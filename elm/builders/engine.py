@@ -7,7 +7,7 @@ import jax
 
 from elm.builders.model import ModelBuilder
 from elm.builders.tokenizer import load_chat
-from elm.config import ModelConfig, RunConfig
+from elm.config import InferenceConfig, ModelConfig, RunConfig
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity
 from elm.infer.engine import Engine
@@ -24,18 +24,23 @@ class EngineBuilder:
         shaped: list[Any] = [self._models.abstract() if model is None else model]
         _check(shaped[0])
         description = shaped[0].description
+        if description.task == "seq2seq":
+            refuse_settings(config, description.task, "max_num_batched_tokens")
         self._drafts = self._draft_builder(description.architecture.vocab_size)
         shaped += [] if self._drafts is None else [self._drafts.abstract()]
-        self.capacity = Capacity.plan(self.config, shaped, self._int8_cache)
+        if description.task == "seq2seq":
+            self.capacity = Capacity.in_cohorts(self.config, description.architecture)
+        else:
+            self.capacity = Capacity.plan(self.config, shaped, self._int8_cache)
         defaults = Defaults.read(
             description.repository.read_optional_json("generation_config.json"), description.config
         )
         self.chat = load_chat(config.model, description)
-        vocab_size = description.architecture.vocab_size
-        self.intake = Intake(self.chat, self.config, defaults, vocab_size, self.capacity.max_length)
+        self.intake = Intake(self.chat, self.config, defaults, description.architecture, self.capacity.max_length)
 
-    def build(self) -> Engine:
-        model: Any = self._models.build() if self._model is None else self._model
+    def build(self, model: Any = None) -> Engine:
+        """A `model` takes the place of the one that was checked, which may have been abstract."""
+        model = model or self._model or self._models.build()
         draft: Any = self._drafts and self._drafts.build()
         guesses = self.config.speculation.tokens if self.config.speculation else 0
         return Engine(model, self.intake, self.capacity, guesses=guesses, int8_cache=self._int8_cache, draft=draft)
@@ -54,9 +59,24 @@ class EngineBuilder:
 
 
 def _check(model: Any) -> None:
-    if not isinstance(model, CausalLM):
-        raise ConfigError(f"is {model.task}, and the engine generates from a causal-lm.", "model.task")
+    if model.task not in ("causal-lm", "seq2seq"):
+        raise ConfigError(
+            f"is {model.task}, and the engine generates from a causal-lm or a seq2seq model.", "model.task"
+        )
     if model.runtime.layout.ways("layers") > 1:
         raise ConfigError("has pipeline stages (pp), which the engine does not use. Use tp.", "sharding.axis_dims")
+    require_one_host()
+
+
+def refuse_settings(config: RunConfig, task: str, *more: str) -> None:
+    """Those of the paged engine, which only a causal-lm uses."""
+    for key in ("speculation", "num_pages", "hbm_utilization", "page_size", *more):
+        if getattr(config.inference, key) != InferenceConfig.model_fields[key].default:
+            raise ConfigError(f"does nothing for the task {task}. Remove it.", f"inference.{key}")
+    if config.quantization is not None and config.quantization.kv_cache is not None:
+        raise ConfigError(f"does nothing for the task {task}. Remove it.", "quantization.kv_cache")
+
+
+def require_one_host() -> None:
     if jax.process_count() > 1:
         raise ConfigError(f"The engine runs on one host, and this job has {jax.process_count()}. Start one on each.")

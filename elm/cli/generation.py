@@ -1,12 +1,9 @@
 """What the commands that generate have in common."""
 
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elm.config import RunConfig
-
-if TYPE_CHECKING:
-    from elm.builders.engine import EngineBuilder
 
 FLAGS = {
     "max_tokens": (int, "N", "the most tokens in an answer"),
@@ -32,10 +29,16 @@ def opening_turns(arguments: Namespace) -> list[dict[str, str]]:
     return [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
 
 
-def engine_builder(config: RunConfig) -> "EngineBuilder":
+def engine_builder(config: RunConfig) -> Any:
+    from elm.builders import builder_for_engine
     from elm.data import import_transformers
 
     import_transformers(without_torch=True)
-    from elm.builders.engine import EngineBuilder
+    return builder_for_engine(config)
 
-    return EngineBuilder(config)
+
+def predicts(builder: Any) -> bool:
+    """Whether its model classifies or embeds, and does not generate."""
+    from elm.builders.predictor import PredictorBuilder
+
+    return isinstance(builder, PredictorBuilder)

@@ -41,13 +41,17 @@ def read_batch(
             except (DataError, RequestError) as error:
                 raise DataError(f"{place}: {error}") from error
 
+    require_new_file(output)
+    if not (size := sum(1 for _ in rows())):
+        raise DataError(f"{path} has no rows.")
+    return Batch(size, rows())
+
+
+def require_new_file(output: Path) -> None:
     if output.exists():
         raise DataError(f"{output} already exists. Choose another --output, or remove it.")
     if not output.parent.is_dir():
         raise DataError(f"{output.parent} is not a folder. Make it, or choose another --output.")
-    if not (size := sum(1 for _ in rows())):
-        raise DataError(f"{path} has no rows.")
-    return Batch(size, rows())
 
 
 def write_answers(engine: Engine, batch: Batch, output: Path) -> None:

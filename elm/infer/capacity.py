@@ -11,6 +11,7 @@ from elm.config import InferenceConfig
 from elm.console import notice
 from elm.errors import ConfigError
 from elm.infer.pool import PoolFormat
+from elm.layers.architecture import Architecture
 from elm.models.causal_lm import CausalLM
 from elm.parallel.hardware import device_memory
 
@@ -26,14 +27,20 @@ class Capacity:
     buckets: tuple[int, ...]
     """The token counts for which a step is compiled."""
     tolerated_padding: int
+    least_free_slots: int = 1
+    """Sequences are admitted only in a step that begins with so many."""
+
+    @classmethod
+    def in_cohorts(cls, config: InferenceConfig, architecture: Architecture) -> Self:
+        """For a runner with a cache of its own, whose sequences share a pass only if they begin together."""
+        length, seqs = longest_request(config, architecture), config.max_num_seqs
+        return cls(seqs, length + 1, length, seqs, seqs, (seqs,), seqs, max(seqs // 2, 1))
 
     @classmethod
     def plan(cls, config: InferenceConfig, models: Sequence[CausalLM], int8: bool) -> Self:
         """`models` are the model and its draft, if it has one. Their weights need not be loaded."""
         on_cpu, size = models[0].runtime.layout.platform == "cpu", config.page_size
-        positions = models[0].description.architecture.max_positions
-        if (length := config.max_model_len or positions) > positions:
-            raise ConfigError(f"is {length}, and the model has only {positions} positions.", "inference.max_model_len")
+        length = longest_request(config, models[0].description.architecture)
         pages = config.num_pages or min(
             _pages_that_fit(config, models, int8), config.max_num_seqs * math.ceil(length / size)
         )
@@ -53,6 +60,13 @@ class Capacity:
         if self.bucket(tokens) - tokens <= self.tolerated_padding:
             return tokens
         return max((bucket for bucket in self.buckets if fixed < bucket < tokens), default=tokens)
+
+
+def longest_request(config: InferenceConfig, architecture: Architecture) -> int:
+    positions = architecture.max_positions
+    if (length := config.max_model_len or positions) > positions:
+        raise ConfigError(f"is {length}, and the model has only {positions} positions.", "inference.max_model_len")
+    return length
 
 
 def _pages_that_fit(config: InferenceConfig, models: Sequence[CausalLM], int8: bool) -> int:

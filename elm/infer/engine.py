@@ -15,9 +15,11 @@ from elm.infer.params import SamplingParams
 from elm.infer.results import Completion, FinishReason, Generation
 from elm.infer.runner import Runner, read_report
 from elm.infer.scheduler import Scheduler
+from elm.infer.seq2seq import Seq2SeqRunner
 from elm.infer.sequence import Chunk, Request
 from elm.infer.speculation import add_guesses
 from elm.models.causal_lm import CausalLM
+from elm.models.seq2seq import Seq2Seq
 
 Params = SamplingParams | list[SamplingParams] | None
 
@@ -27,7 +29,7 @@ class Engine:
 
     def __init__(
         self,
-        model: CausalLM,
+        model: CausalLM | Seq2Seq,
         intake: Intake,
         capacity: Capacity,
         *,
@@ -38,7 +40,7 @@ class Engine:
         self.tokenizer = intake.chat.tokenizer
         self.intake = intake
         self.scheduler = Scheduler(capacity)
-        self.runner = Runner(model, capacity, int8_cache)
+        self.runner: Any = Seq2SeqRunner(model) if isinstance(model, Seq2Seq) else Runner(model, capacity, int8_cache)
         self._draft = None if draft is None else Runner(draft, capacity, int8_cache)
         self._runners = [self.runner, *filter(None, [self._draft])]
         self._guesses = guesses

@@ -15,6 +15,7 @@ from elm.infer.params import Defaults, SamplingParams
 from elm.infer.results import Completion, Generation
 from elm.infer.sequence import Request, Sequence
 from elm.infer.text import TextStream
+from elm.layers.architecture import Architecture
 
 Prompt = Any
 """Plain text, token ids, or a conversation as a list of turns."""
@@ -23,9 +24,11 @@ CONTEXT_TOKENS = 6
 
 class Intake:
     def __init__(
-        self, chat: Chat, config: InferenceConfig, defaults: Defaults, vocab_size: int, max_length: int
+        self, chat: Chat, config: InferenceConfig, defaults: Defaults, architecture: Architecture, max_length: int
     ) -> None:
-        self.chat, self.max_length = chat, max_length
+        self.chat, self.max_length, vocab_size = chat, max_length, architecture.vocab_size
+        self._rotary_era = architecture.rotary_era if architecture.rotary_era(max_length) else None
+        self._start_id = None if architecture.encoder is None else architecture.encoder.start_id
         self._config, self._defaults, self._vocab_size = config, defaults, vocab_size
         self._eos_ids = defaults.eos_ids | chat.stop_ids
         self._leading_ids = chat.leading_ids
@@ -49,17 +52,22 @@ class Intake:
             Generation(ids, outputs, None if params.prompt_logprobs is None else [None]),
             params.stop_token_ids | (frozenset() if params.ignore_eos else self._eos_ids),
             b"" if self._config.enable_prefix_caching else secrets.token_bytes(16),
+            self._rotary_era,
+            self._start_id,
         )
         seed = secrets.randbits(64) if params.seed is None else params.seed
         matcher = None if params.json_schema is None else self.grammars.matcher(params.json_schema)
         decode = partial(self.chat.tokenizer.backend_tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
-        context, stops = [] if is_chat else ids[-CONTEXT_TOKENS:], (*params.stop, *self._config.extra_stops)
+        continues = not is_chat and self._start_id is None
+        context, stops = ids[-CONTEXT_TOKENS:] if continues else [], (*params.stop, *self._config.extra_stops)
         for index in range(params.n):
             text = TextStream(decode, context, stops)
             request.sequences.append(Sequence(request, index, seed, text, matcher and matcher.deep_copy()))
         return request
 
     def _plain_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str) and self._start_id is not None:
+            return self.chat.tokenizer.encode(require_unicode(prompt), verbose=False)
         if isinstance(prompt, str):
             ids = self.chat.tokenizer.encode(require_unicode(prompt), add_special_tokens=False, verbose=False)
             return ids if ids[: len(self._leading_ids)] == self._leading_ids else self._leading_ids + ids
@@ -71,6 +79,10 @@ class Intake:
         if not ids:
             raise RequestError("The prompt is empty.", source)
         room, wanted = self.max_length - len(ids), 1 if params.max_tokens is None else params.max_tokens
+        if self._start_id is not None:
+            if params.prompt_logprobs is not None:
+                raise RequestError("An encoder-decoder gives its prompt no probabilities.", "prompt_logprobs")
+            room = self.max_length if room >= 0 else -1
         if wanted > room:
             raise RequestError(
                 f"This model's maximum context length is {self.max_length} tokens. The prompt has {len(ids)}, and the "

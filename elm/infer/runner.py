@@ -17,7 +17,7 @@ from elm.infer.step import Plan, PlanShape, State, score, set_slot, step
 from elm.models.causal_lm import CausalLM
 
 SCORED_AT_ONCE = 64
-_IDLE = pack_settings(SamplingParams(temperature=0), np.zeros(2, np.uint32), adjusted=False, masked=False)
+IDLE = pack_settings(SamplingParams(temperature=0), np.zeros(2, np.uint32), adjusted=False, masked=False)
 
 
 class Program(NamedTuple):
@@ -79,11 +79,7 @@ class Runner:
 
     def admit(self, sequence: Sequence) -> None:
         if sequence.adjusted:
-            seen = 2 * np.bincount(np.array(sequence.output.token_ids, int), minlength=self._vocab).astype(np.int32)
-            seen[sequence.tokens[: sequence.prompt_length]] |= 1
-            bias, given = np.zeros(self._vocab, np.float32), sequence.request.params.logit_bias
-            bias[list(given)] = list(given.values())
-            self._write_slot(sequence.slot, seen, bias)
+            self._write_slot(sequence.slot, *slot_row(sequence, self._vocab))
 
     def run(self, chunks: list[Chunk]) -> tuple[np.ndarray, jax.Array]:
         """A report for each sample, in order, and each token's hidden state."""
@@ -96,7 +92,7 @@ class Runner:
         for at, chunk in enumerate(chunks):
             sequence, length = chunk.sequence, chunk.start + len(chunk.tokens)
             end += len(chunk.tokens)
-            plan.kv_lengths[at], plan.query_starts[at + 1] = length, end
+            plan.whole_lengths[at], plan.kv_lengths[at], plan.query_starts[at + 1] = len(sequence.tokens), length, end
             plan.page_table[at, : len(sequence.pages)] = sequence.pages
             for back in range(chunk.samples, 0, -1):
                 settings = plan.settings[row]
@@ -107,7 +103,7 @@ class Runner:
                 masks = self._masks
                 masks[sequence.slot] = np.frombuffer(sequence.matcher.compute_bitmask(), np.int32, masks.shape[1])
         plan.kv_lengths[len(chunks) :], plan.query_starts[len(chunks) + 1 :] = 0, end
-        plan.sample_count[0], plan.settings[row:, 2:] = row, _IDLE
+        plan.sample_count[0], plan.settings[row:, 2:] = row, IDLE
         self._state, reports, hidden = run(self._weights, self._state, flat, masks)
         return np.asarray(reports)[:row], hidden
 
@@ -135,6 +131,14 @@ class Runner:
     def _write_slot(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
         slots = self._set_slot(self._state.slots, np.int32(slot), SlotState._make((seen, bias)))
         self._state = self._state._replace(slots=slots)
+
+
+def slot_row(sequence: Sequence, vocab: int) -> Any:
+    seen = 2 * np.bincount(np.array(sequence.output.token_ids, int), minlength=vocab).astype(np.int32)
+    seen[sequence.tokens[: sequence.prompt_length]] |= 1
+    bias, given = np.zeros(vocab, np.float32), sequence.request.params.logit_bias
+    bias[list(given)] = list(given.values())
+    return SlotState._make((seen, bias))
 
 
 def read_report(report: np.ndarray, top: int) -> Logprob:

@@ -21,12 +21,16 @@ class Scheduler:
 
         At most one running sequence is still in its prompt, and it is the last, so no answer waits for a prompt.
         """
+        for sequence in [sequence for sequence in reversed(self.running) if sequence.enter_era()]:
+            self.remove(sequence)
+            self.waiting.appendleft(sequence)
+        admits = len(self._slots) >= self.capacity.least_free_slots
         chunks: list[Chunk] = []
         admitted: list[Sequence] = []
         used, budget = 0, self.capacity.buckets[-1]
         while used < budget:
             if len(chunks) == len(self.running):
-                if not self._admit():
+                if not (admits and self._admit()):
                     break
                 admitted.append(self.running[-1])
             sequence = self.running[len(chunks)]

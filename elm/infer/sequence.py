@@ -21,6 +21,10 @@ class Request:
     stop_ids: Set[int]
     cache_salt: bytes
     """Only requests with the same salt share pages."""
+    rotary_era: Callable[[int], int] | None = None
+    """Where the model's rope depends on a sequence's length, the era of each length."""
+    start_id: int | None = None
+    """Where an encoder reads the prompt, the token that the decoder begins with."""
     sequences: list["Sequence"] = field(default_factory=list)
     listener: Callable[[Completion], None] | None = None
     """Is called with each new piece."""
@@ -35,7 +39,7 @@ class Sequence:
     def __init__(self, request: Request, index: int, seed: int, text: TextStream, matcher: Any) -> None:
         params = request.params
         self.request, self.output, self.text, self.matcher = request, request.result.outputs[index], text, matcher
-        self.tokens = list(request.result.prompt_token_ids)
+        self.tokens = list(request.result.prompt_token_ids) if request.start_id is None else [request.start_id]
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + (params.max_tokens or 0)
         self.adjusted = bool(
@@ -51,7 +55,18 @@ class Sequence:
         self.pages: list[int] = []
         self.named_pages = 0
         self.slot = -1
+        self.era = self.era_at(self.prompt_length)
         self._names: list[bytes] = []
+
+    def era_at(self, length: int) -> int:
+        return 0 if self.request.rotary_era is None else self.request.rotary_era(length)
+
+    def enter_era(self) -> bool:
+        """Whether the last token began a new era, in which all keys and values must be computed again."""
+        before, self.era = self.era, self.era_at(len(self.tokens))
+        if self.era != before:
+            self._names.clear()
+        return self.era != before
 
     @property
     def scores_prompt(self) -> bool:
@@ -61,9 +76,8 @@ class Sequence:
     def page_name(self, page: int, page_size: int) -> bytes:
         while (count := len(self._names)) <= page:
             tokens = array("i", self.tokens[count * page_size : (count + 1) * page_size]).tobytes()
-            self._names.append(
-                hashlib.sha256((self._names[-1] if count else self.request.cache_salt) + tokens).digest()
-            )
+            before = self._names[-1] if count else self.request.cache_salt + self.era.to_bytes(4)
+            self._names.append(hashlib.sha256(before + tokens).digest())
         return self._names[page]
 
     def accept(self, token: int, logprob: Logprob | None) -> None:

@@ -25,7 +25,8 @@ def add_guesses(chunks: list[Chunk], scheduler: Scheduler, most: int, draft: Run
     for chunk in open_ended:
         length = len(chunk.sequence.tokens)
         count = min(most, room // len(open_ended), chunk.sequence.max_length - length - 1)
-        if count > 0 and scheduler.reserve(chunk.sequence, length + count):
+        same_era = chunk.sequence.era_at(length + count) == chunk.sequence.era
+        if count > 0 and same_era and scheduler.reserve(chunk.sequence, length + count):
             allowed[chunk.sequence] = count
     if draft is None:
         guesses = {sequence: look_up(sequence.tokens, count) for sequence, count in allowed.items()}

@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     """A step's integers: views into one flat array, on the host and on the device alike."""
 
     ids: Any
+    whole_lengths: Any
     kv_lengths: Any
     query_starts: Any
     page_table: Any
@@ -43,7 +44,7 @@ class PlanShape:
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        by_seq = (self.seqs,), (self.seqs + 1,), (self.seqs, self.pages)
+        by_seq = (self.seqs,), (self.seqs,), (self.seqs + 1,), (self.seqs, self.pages)
         return (self.tokens,), *by_seq, (1,), (self.samples,), (self.samples, len(Settings._fields))
 
     @property
@@ -61,9 +62,9 @@ def step(
     model: CausalLM, state: State, plan: Plan, masks: Array
 ) -> tuple[State, Int[Array, "samples report"], Float[Array, "tokens embed"]]:
     cache = KVCache(state.pool, state.scales, plan.page_table, plan.kv_lengths, plan.query_starts)
-    positions = locate_tokens(cache, len(plan.ids))[1][None]
+    seqs, positions = (column[None] for column in locate_tokens(cache, len(plan.ids)))
     tokens = Tokens(plan.ids[None], positions.clip(0), (positions >= 0).astype(jnp.int32))
-    hidden, written = model.hidden_states(tokens, cache)
+    hidden, written, _ = model.forward(tokens, cache, lengths=plan.whole_lengths[seqs])
     assert written is not None
     logits = _logits(model, hidden[0, plan.sampled_tokens])
     count, rows = plan.sample_count[0], len(logits)

@@ -1,6 +1,6 @@
 """What models of every task have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,19 @@ class Tokens(NamedTuple):
     ids: Int[Array, "batch seq"]
     positions: Int[Array, "batch seq"]
     segment_ids: Int[Array, "batch seq"]
+
+
+def rounded_up(length: int) -> int:
+    """One of few lengths, since each is compiled."""
+    return max(1 << (length - 1).bit_length(), 32)
+
+
+def padded_batch(rows: Sequence[Sequence[int]]) -> Tokens:
+    """Padded on the right, and with empty rows up to a power of two."""
+    ids, mask = np.zeros((2, 1 << (len(rows) - 1).bit_length(), rounded_up(max(map(len, rows)))), np.int32)
+    for at, row in enumerate(rows):
+        ids[at, : len(row)], mask[at, : len(row)] = row, 1
+    return Tokens._make((ids, (mask.cumsum(-1, np.int32) - 1).clip(0), mask))
 
 
 class Part(NamedTuple):

@@ -24,7 +24,7 @@ def mix_experts(
     activation: Callable[[Array], Array],
     runtime: Runtime,
 ) -> Float[Array, "batch seq embed"]:
-    """`weights` are the gate, up and down projections. Each device applies its experts to the tokens of its ep group."""
+    """`weights` are the gate, up and down projections. Each device applies its experts to its ep group's tokens."""
     layout = runtime.layout
     tokens = layout.spec(("batch", "seq", None), x.shape)
     ep, _, tp = layout.spec(("experts", None, "mlp"), dividing_shape(weights[2]))

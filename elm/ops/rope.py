@@ -69,7 +69,7 @@ class DynamicRope(Rope):
 
 @dataclass(frozen=True)
 class YarnRope(Rope):
-    """Slows the waves that turn fewer than `beta_slow` times in the trained length, and keeps those above `beta_fast`."""
+    """Slows waves that turn under `beta_slow` times in the trained length, and keeps those over `beta_fast`."""
 
     factor: float
     original_max_position_embeddings: int

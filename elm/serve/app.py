@@ -10,27 +10,46 @@ from starlette.exceptions import HTTPException
 from elm.config import InferenceConfig
 from elm.errors import ElmError
 from elm.infer.engine import Engine
-from elm.serve.errors import error_response
+from elm.infer.predictor import Predictor
+from elm.serve.errors import ApiError, error_response
 from elm.serve.guards import require_key
-from elm.serve.routes import chat, completions, models, status
+from elm.serve.prediction_service import PredictionService
+from elm.serve.routes import chat, completions, models, predictions, status
 from elm.serve.service import Service
 
+_GENERATION = {"/v1/completions": completions.router, "/v1/chat/completions": chat.router}
+_PREDICTION = {
+    "sequence-classification": {"/classify": predictions.classify},
+    "embedding": {"/v1/embeddings": predictions.embeddings},
+}
 
-def create_app(engine: Engine, config: InferenceConfig, model_name: str) -> FastAPI:
-    service = Service(engine, config)
 
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.worker.start()
-        yield
-        service.worker.stop()
+def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: str) -> FastAPI:
+    if isinstance(engine, Predictor):
+        app, routers = FastAPI(openapi_url=None), _PREDICTION[engine.model.task]
+        app.state.service = service = PredictionService(engine, config)
+        app.state.registry, app.state.max_length = service.registry, engine.reader.max_length
+    else:
+        app, routers = FastAPI(lifespan=_with_worker, openapi_url=None), _GENERATION
+        app.state.service = Service(engine, config)
+        app.state.registry, app.state.max_length = app.state.service.metrics.registry, engine.intake.max_length
+    app.state.config, app.state.model_name, app.state.started = config, model_name, int(time.time())
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.state.service, app.state.config = service, config
-    app.state.model_name, app.state.started = model_name, int(time.time())
+    async def other_task() -> None:
+        raise ApiError(400, f"This route is not for the task of {model_name}. Use {' or '.join(routers)}.")
+
     app.include_router(status.router)
-    for routes in (chat, completions, models):
-        app.include_router(routes.router, dependencies=[Depends(require_key)])
+    for router in (*routers.values(), models.router):
+        app.include_router(router, dependencies=[Depends(require_key)])
+    for path in {path for paths in (_GENERATION, *_PREDICTION.values()) for path in paths} - routers.keys():
+        app.add_api_route(path, other_task, methods=["POST"], dependencies=[Depends(require_key)])
     for kind in (ElmError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     return app
+
+
+@asynccontextmanager
+async def _with_worker(app: FastAPI) -> AsyncIterator[None]:
+    app.state.service.worker.start()
+    yield
+    app.state.service.worker.stop()

@@ -39,8 +39,32 @@ def test_every_spelling_of_rope_is_read(tmp_path, spelling):
         ({"rope_scaling": {"type": "wobbly"}}, "wobbly"),
         ({"model_type": "vit"}, "vit.*llama"),
         ({"hidden_act": "mish"}, "mish"),
+        ({"model_type": "whisper", "num_mel_bins": 80}, "a speech model"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative_key"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
     ],
 )
 def test_what_elm_cannot_compute_is_refused(tmp_path, config, message):
     with pytest.raises(elm.CheckpointError, match=message):
         architecture(tmp_path, **config)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "task"),
+    [
+        ("gpt2", "GPT2LMHeadModel", "causal-lm"),
+        ("qwen3", "Qwen3ForSequenceClassification", "sequence-classification"),
+        ("roberta", "RobertaForMaskedLM", "embedding"),
+        ("t5", "T5WithLMHeadModel", "seq2seq"),
+        ("bert", "BertForTokenClassification", None),
+        ("t5", "T5EncoderModel", None),
+    ],
+)
+def test_the_task_is_detected_or_named_as_unsupported(tmp_path, model_type, name, task):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "architectures": [name]}))
+    if task is None:
+        with pytest.raises(elm.ConfigError, match=f"{name}, and {model_type} supports"):
+            describe(Repository(str(tmp_path)))
+    else:
+        assert describe(Repository(str(tmp_path))).task == task

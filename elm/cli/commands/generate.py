@@ -2,6 +2,7 @@
 
 The completion alone is printed on stdout. Each row of --input has `prompt` or `messages`, and may have sampling
 fields such as `max_tokens`. --output gets the same rows in the same order, with `completion` and `finish_reason`.
+A classifier or an embedder prints its result as JSON, and its rows have `text` or `messages`.
 
 examples:
   elm generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?" --temperature 0
@@ -9,12 +10,13 @@ examples:
   elm generate sft.yaml --input prompts.jsonl --output answers.jsonl
 """
 
+import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 from elm.cli.arguments import add_config, open_config
-from elm.cli.generation import add_sampling, engine_builder, opening_turns, sampling_fields
+from elm.cli.generation import add_sampling, engine_builder, opening_turns, predicts, sampling_fields
 from elm.console import notice_once
 from elm.errors import ElmError
 
@@ -37,6 +39,8 @@ def run(arguments: Namespace) -> None:
     params = SamplingParams(**sampling_fields(arguments))
     with open_config(arguments.config, arguments.overrides) as config:
         builder = engine_builder(config)
+        if predicts(builder):
+            return _predict(builder, arguments)
 
         def as_prompt(text: str) -> Any:
             if builder.chat.has_template and not arguments.raw:
@@ -57,3 +61,17 @@ def run(arguments: Namespace) -> None:
         for piece in builder.build().follow(request):
             print(piece.text, end="", flush=True)
         print()
+
+
+def _predict(builder: Any, arguments: Namespace) -> None:
+    from elm.infer.predictions import predictions, read_inputs, write_predictions
+
+    flags = sampling_fields(arguments) | {"system": arguments.system}
+    if given := [name for name, value in flags.items() if value is not None]:
+        raise ElmError(f"--{given[0].replace('_', '-')} is for models that write text, and this one does not.")
+    if arguments.input is not None:
+        rows = read_inputs(arguments.input, arguments.output, builder.reader)
+        write_predictions(builder.build(), rows, arguments.output)
+        return
+    encoded = builder.reader.read(arguments.prompt)
+    print(json.dumps(predictions(builder.build(), [encoded])[0], ensure_ascii=False))

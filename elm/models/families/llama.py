@@ -21,7 +21,7 @@ NAMES = {
 
 
 def shape(config: dict[str, Any], *, window: int | None = None, partial_rotary: bool = False) -> Architecture:
-    """What Llama's relatives share, with no biases. `window` is for the layers that `layer_types` calls sliding, or all."""
+    """What Llama's relatives share, with no biases. `window` is for all layers, or `layer_types`' sliding ones."""
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     types = config.get("layer_types") or ["sliding_attention"] * config["num_hidden_layers"]
     if unknown := set(types) - {"sliding_attention", "full_attention"}:

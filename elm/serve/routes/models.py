@@ -18,5 +18,5 @@ async def list_models(http: Request) -> dict[str, Any]:
 async def retrieve_model(http: Request, name: str) -> dict[str, Any]:
     state = http.app.state
     require_model(name, state.model_name)
-    length = state.service.engine.intake.max_length
+    length = state.max_length
     return {"id": name, "object": "model", "created": state.started, "owned_by": "elm", "max_model_len": length}

@@ -1,0 +1,74 @@
+"""From what a caller gives a classifier or an embedder to tokens that are known to fit."""
+
+import threading
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from elm.console import notice_once
+from elm.data import Chat
+from elm.data.tokens import require_unicode
+from elm.errors import RequestError
+from elm.models.description import Description
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    types: list[int] | None = None
+
+
+class InputReader:
+    def __init__(self, chat: Chat, description: Description, max_length: int) -> None:
+        self.chat, self.max_length, self._architecture = chat, max_length, description.architecture
+        embeds = description.task == "embedding"
+        settings = description.repository.read_optional_json("sentence_bert_config.json") if embeds else {}
+        self._cut_at, self._lower = settings.get("max_seq_length"), settings.get("do_lower_case")
+        # A call that truncates changes the tokenizer's own settings.
+        self._lock = threading.Lock()
+
+    def read_all(self, inputs: Any) -> list[Encoded]:
+        """One input, or a list of them."""
+        inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs
+        is_list = isinstance(inputs, list | tuple) and inputs and not _is_ids(inputs) and not _is_turns(inputs)
+        return [self.read(each) for each in (inputs if is_list else [inputs])]
+
+    def read(self, given: Any) -> Encoded:
+        """A text, token ids, a list of turns, or `{"text": ..., "text_pair": ...}`."""
+        with self._lock:
+            encoded = self._encode(given)
+        if not encoded.ids:
+            raise RequestError("An input is empty.", "input")
+        if len(encoded.ids) > self.max_length:
+            raise RequestError(
+                f"This model's maximum context length is {self.max_length} tokens, and an input has "
+                f"{len(encoded.ids)}. Shorten it.",
+                "input",
+            )
+        if outside := [token for token in encoded.ids if not 0 <= token < self._architecture.vocab_size]:
+            raise RequestError(f"The token id {outside[0]} is outside the model's vocabulary.", "input")
+        return encoded
+
+    def _encode(self, given: Any) -> Encoded:
+        if isinstance(given, list | tuple) and _is_ids(given):
+            return Encoded(list(map(int, given)))
+        if isinstance(given, list | tuple) and _is_turns(given):
+            return Encoded(self.chat.rendered_ids(given))
+        is_pair = isinstance(given, Mapping) and given.keys() == {"text", "text_pair"}
+        texts = [given["text"], given["text_pair"]] if is_pair else [given]
+        if not all(isinstance(text, str) for text in texts):
+            raise RequestError("An input is a text, token ids, a list of turns, or `text` with `text_pair`.", "input")
+        texts = [require_unicode(text.lower() if self._lower else text) for text in texts]
+        typed = is_pair and self._architecture.token_types > 1
+        tokens = self.chat.tokenizer(*texts, return_token_type_ids=typed, verbose=False)
+        if self._cut_at and len(tokens["input_ids"]) > self._cut_at:
+            notice_once(f"Texts are cut to {self._cut_at} tokens, as the checkpoint's max_seq_length asks.")
+            tokens = self.chat.tokenizer(*texts, return_token_type_ids=typed, truncation=True, max_length=self._cut_at)
+        return Encoded(tokens["input_ids"], tokens.get("token_type_ids"))
+
+
+def _is_ids(items: Any) -> bool:
+    return all(isinstance(item, Integral) and not isinstance(item, bool) for item in items)
+
+
+def _is_turns(items: Any) -> bool:
+    return all(isinstance(item, Mapping) and "text_pair" not in item for item in items)

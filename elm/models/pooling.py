@@ -1,0 +1,66 @@
+"""From hidden states to one vector for each text, as a checkpoint's sentence-transformers files ask."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from elm.console import notice_once
+from elm.errors import CheckpointError
+from elm.models.base import Tokens
+from elm.models.description import Description
+from elm.models.transformer import end_token
+
+# Each mode with its older key, in the order in which several are joined.
+_MODES = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
+
+
+@dataclass(frozen=True)
+class Pooling:
+    modes: tuple[str, ...]
+    normalized: bool
+
+    @classmethod
+    def read(cls, description: Description) -> Self:
+        repository = description.repository
+        listed = repository.read_optional_json("modules.json")
+        modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
+        if unknown := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
+            raise CheckpointError(
+                f"{repository.name}/modules.json has a {unknown[0]} module, which elm does not compute."
+            )
+        if "Pooling" not in modules:
+            mode = "lasttoken" if description.architecture.causal else "mean"
+            notice_once(f"{repository.name} names no pooling, so it is {mode}.")
+            return cls((mode,), "Normalize" in modules)
+        config = repository.read_json(file := f"{modules['Pooling']}/config.json")
+        modes = config.get("pooling_mode") or [
+            mode for mode, key in _MODES.items() if config.get(f"pooling_mode_{key}")
+        ]
+        modes = (modes,) if isinstance(modes, str) else tuple(modes)
+        if not modes or not set(modes) <= _MODES.keys():
+            raise CheckpointError(f"{repository.name}/{file} must choose among the modes {', '.join(_MODES)}.")
+        return cls(modes, "Normalize" in modules)
+
+    def __call__(self, hidden: Float[Array, "batch seq embed"], tokens: Tokens) -> Float[Array, "batch size"]:
+        pooled = jnp.concatenate([_pool(mode, hidden, tokens) for mode in self.modes], axis=-1)
+        return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True).clip(1e-12) if self.normalized else pooled
+
+
+def _pool(mode: str, hidden: Array, tokens: Tokens) -> Array:
+    real = tokens.segment_ids[..., None] != 0
+    if mode in ("cls", "lasttoken"):
+        return end_token(hidden, tokens, last=mode == "lasttoken")
+    if mode == "max":
+        return jnp.where(real, hidden, -jnp.inf).max(1)
+    weights = real * (tokens.positions[..., None] + 1 if mode == "weightedmean" else 1)
+    total = weights.sum(1).clip(1)
+    return (hidden * weights).sum(1) / (jnp.sqrt(total) if mode == "mean_sqrt_len_tokens" else total)

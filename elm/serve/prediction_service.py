@@ -1,0 +1,39 @@
+"""A classifier or an embedder as the routes see it."""
+
+import asyncio
+from typing import Any
+
+import numpy as np
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from elm.config import InferenceConfig
+from elm.infer.predictor import Predictor
+from elm.serve.errors import ApiError
+from elm.serve.metrics import SECONDS
+
+MAX_INPUTS = 2048
+
+
+class PredictionService:
+    def __init__(self, predictor: Predictor, config: InferenceConfig) -> None:
+        self.predictor, self.registry = predictor, CollectorRegistry()
+        self._limit, self._load = config.max_num_seqs + config.max_queued_requests, 0
+        self._tokens = Counter("elm_prompt_tokens", "Tokens of inputs.", registry=self.registry)
+        self._duration = Histogram("elm_request_seconds", "Time to an answer.", buckets=SECONDS, registry=self.registry)
+
+    async def predict(self, inputs: Any) -> tuple[np.ndarray, int]:
+        """A row for each input, and the count of their tokens."""
+        count = len(inputs) if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else 1
+        if count > MAX_INPUTS:
+            raise ApiError(400, f"The request has {count} inputs, and the server takes {MAX_INPUTS} at once.", "input")
+        if self._load >= self._limit:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
+        self._load += count
+        try:
+            with self._duration.time():
+                encoded = await asyncio.to_thread(self.predictor.reader.read_all, inputs)
+                results = await asyncio.to_thread(self.predictor.run, encoded)
+        finally:
+            self._load -= count
+        self._tokens.inc(tokens := sum(len(each.ids) for each in encoded))
+        return results, tokens

@@ -1,0 +1,58 @@
+"""POST /v1/embeddings and /classify"""
+
+import base64
+import time
+import uuid
+from typing import Any, Literal
+
+import numpy as np
+from fastapi import APIRouter, Request
+from pydantic import PositiveInt
+from starlette.responses import Response
+
+from elm.errors import RequestError
+from elm.serve.errors import json_response
+from elm.serve.guards import read_body
+from elm.serve.protocol import Fields
+
+embeddings, classify = APIRouter(), APIRouter()
+
+
+class PredictionBody(Fields):
+    input: Any
+    model: str | None = None
+    user: str | None = None
+
+
+class EmbeddingBody(PredictionBody):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt | None = None
+
+
+@embeddings.post("/v1/embeddings")
+async def embed(http: Request) -> Response:
+    body = await read_body(http, EmbeddingBody)
+    vectors, tokens = await http.app.state.service.predict(body.input)
+    if body.dimensions not in (None, vectors.shape[1]):
+        raise RequestError(f"dimensions: This model's embeddings have {vectors.shape[1]}.", "dimensions")
+
+    def encoded(vector: np.ndarray) -> Any:
+        return vector.tolist() if body.encoding_format == "float" else base64.b64encode(vector.astype("<f4")).decode()
+
+    return _listing(http, [{"object": "embedding", "embedding": encoded(vector)} for vector in vectors], tokens)
+
+
+@classify.post("/classify")
+async def label(http: Request) -> Response:
+    service = http.app.state.service
+    scores, tokens = await service.predict((await read_body(http, PredictionBody)).input)
+    data = [service.predictor.classification(logits)._asdict() | {"num_classes": len(logits)} for logits in scores]
+    return _listing(http, data, tokens, id=f"classify-{uuid.uuid4().hex}", created=int(time.time()))
+
+
+def _listing(http: Request, data: list[dict[str, Any]], tokens: int, **head: Any) -> Response:
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    numbered = [{"index": index, **entry} for index, entry in enumerate(data)]
+    return json_response(
+        {**head, "object": "list", "model": http.app.state.model_name, "data": numbered, "usage": usage}
+    )

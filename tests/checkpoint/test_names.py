@@ -1,0 +1,56 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import elm
+from elm.models import family
+from elm.models.families import llama as llama_family
+from tests.checkpoints import LLAMA, write_llama
+from tests.runs import model_of, tensors
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+def test_old_spellings_load_and_only_unknown_tensors_draw_a_warning(tmp_path, capsys):
+    stored = tensors(write_llama(tmp_path, tie_word_embeddings=True))
+    old = {name.removeprefix("model.").replace("norm.weight", "norm.gamma"): value for name, value in stored.items()}
+    extra = {"lm_head.weight": old["embed_tokens.weight"].copy(), "layers.0.self_attn.rotary_emb.inv_freq": np.ones(2)}
+    save_file(old | extra | {"layers.2.mlp.up_proj.weight": np.ones(2)}, tmp_path / "model.safetensors")
+    model = model_of(tmp_path)
+    assert model.head is None
+    np.testing.assert_array_equal(model.norm.weight.get_value(), stored["model.norm.weight"])
+    assert "holds layers.2.mlp.up_proj.weight, which" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_stored_head_that_differs_from_the_table_is_used(tmp_path):
+    stored = tensors(write_llama(tmp_path))
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"tie_word_embeddings": True}))
+    np.testing.assert_array_equal(model_of(tmp_path).head.weight.get_value(), stored["lm_head.weight"])
+
+
+def test_a_head_is_made_new_only_when_missing_or_asked_for(tmp_path, capsys):
+    stored = tensors(write_llama(tmp_path, architectures=["LlamaForSequenceClassification"]))
+    assert model_of(tmp_path).labels == ("LABEL_0", "LABEL_1")
+    assert "score is new and random" in " ".join(capsys.readouterr().err.split())
+    save_file(stored | {"score.weight": np.ones((3, 64), np.float32)}, tmp_path / "model.safetensors")
+    with pytest.raises(elm.CheckpointError, match=r"score.weight has the shape \[3, 64\]"):
+        model_of(tmp_path)
+    assert (model_of(tmp_path, "model.num_labels=3").classifier.weight.get_value() == 1).all()
+    assert model_of(tmp_path, "model.num_labels=1").classifier.weight.get_value().shape == (1, 64)
+
+
+def test_a_family_registered_from_outside_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(family, "_families", dict(family.families()))
+    write_llama(tmp_path, model_type="alpaca")
+    defaults = {"hidden_act": "silu", "initializer_range": 0.02}
+    defaults["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e3}
+    alpaca = elm.Family(
+        model_type="alpaca",
+        architecture=lambda config: llama_family.shape(defaults | config),
+        names=llama_family.NAMES,
+        classes={"causal-lm": "AlpacaForCausalLM"},
+    )
+    elm.register_family(alpaca)
+    np.testing.assert_array_equal(model_of(tmp_path).norm.weight.get_value(), tensors(tmp_path)["model.norm.weight"])

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+import elm
+from tests.families import random_model, write_config
+
+PROMPT = np.random.default_rng(0).integers(3, 320, 16).tolist()
+
+
+def engine_of(folder, **inference):
+    return elm.build_engine({"model": {"name_or_path": str(folder)}, "inference": inference}, random_model(folder))
+
+
+def test_a_sequence_that_outgrows_its_rope_is_computed_again(tmp_path, one_device):
+    settings = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "page_size": 4, "speculation": {"tokens": 2}}
+    engine = engine_of(write_config(tmp_path, "phi3"), **settings)
+    params = elm.SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)
+    # The second prompt begins as the first, and must not take its pages from before the change.
+    for prompt in (PROMPT[:9], PROMPT, PROMPT[:10]):
+        answer = engine.generate(prompt, params)[0].outputs[0]
+        ids, lengths = np.resize(prompt + answer.token_ids, 24), len(prompt) + np.arange(6)
+        logits = np.asarray(engine.runner.model(np.tile(ids, (6, 1)), np.arange(24) < lengths[:, None]).logits)
+        last = logits[np.arange(6), lengths - 1]
+        expected = last.max(-1) - np.logaddexp.reduce(last, -1)
+        np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
+
+
+def test_an_encoder_decoder_generates_what_its_forward_pass_predicts(tmp_path, one_device):
+    engine = engine_of(write_config(tmp_path, "t5"), max_num_seqs=2)
+    prompts, counts = [PROMPT, PROMPT[:5], PROMPT[3:], PROMPT[:2]], [70, 70, 3, 5]
+    params = [elm.SamplingParams(max_tokens=count, seed=0, ignore_eos=True, logprobs=0) for count in counts]
+    for prompt, count, result in zip(prompts, counts, engine.generate(prompts, params), strict=True):
+        answer, mask = result.outputs[0], np.arange(16)[None] < len(prompt)
+        target = np.resize([0, *answer.token_ids], (1, 70))
+        logits = np.asarray(engine.runner.model(np.resize(prompt, (1, 16)), mask, decoder_input_ids=target).logits)[0]
+        expected = (logits - np.logaddexp.reduce(logits, -1, keepdims=True))[np.arange(count), answer.token_ids]
+        np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
+    with pytest.raises(elm.ConfigError, match="speculation does nothing"):
+        engine_of(tmp_path, speculation={"tokens": 2})

@@ -1,0 +1,77 @@
+"""Tiny checkpoints of every family, written by transformers."""
+
+import torch
+import transformers
+
+from tests.tokenizer import write_tokenizer
+
+COMMON = {"vocab_size": 320, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
+PLAIN = SIZES | {"intermediate_size": 64}
+GROUPED = PLAIN | {"num_key_value_heads": 2}
+WINDOW = {"sliding_window": 5}
+ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = GROUPED | ALTERNATING | {"head_dim": 16, "query_pre_attn_scalar": 12}
+T5 = {"d_model": 32, "d_kv": 12, "d_ff": 64, "num_layers": 2, "num_decoder_layers": 3, "num_heads": 4}
+T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 16, "decoder_start_token_id": 0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 4.0, 9.0]}
+
+# Each kind of rope scaling rides on one family, so that it costs no compile of its own.
+DECODERS = {
+    "llama": GROUPED | {"attention_bias": True, "mlp_bias": True, "rope_scaling": LLAMA3},
+    "mistral": GROUPED
+    | WINDOW
+    | {"max_position_embeddings": 16, "rope_scaling": {"type": "dynamic", "factor": 4.0}, "head_dim": 8},
+    "qwen2": GROUPED | WINDOW | {"use_sliding_window": True, "max_window_layers": 1, "rope_scaling": YARN},
+    "qwen3": GROUPED | {"head_dim": 16, "tie_word_embeddings": True},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "phi3": GROUPED
+    | WINDOW
+    | {"original_max_position_embeddings": 16, "partial_rotary_factor": 0.75, "rope_scaling": LONGROPE},
+    "olmo2": GROUPED,
+    "granite": GROUPED
+    | {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
+    "gpt2": SIZES,
+    "gpt_neox": PLAIN | {"rotary_pct": 0.5},
+    "mixtral": GROUPED | WINDOW | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
+    "qwen3_moe": GROUPED
+    | {"num_hidden_layers": 3, "mlp_only_layers": [0], "moe_intermediate_size": 32, "router_aux_loss_coef": 0.5}
+    | {"num_experts": 6, "num_experts_per_tok": 3},
+}
+ENCODERS = {"bert": PLAIN, "roberta": PLAIN, "distilbert": SIZES | {"hidden_dim": 64}}
+SEQ2SEQ = {"t5": T5, "t5-gated": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}}
+AUTO = {
+    "causal-lm": transformers.AutoModelForCausalLM,
+    "sequence-classification": transformers.AutoModelForSequenceClassification,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "embedding": transformers.AutoModel,
+}
+
+
+def write_checkpoint(folder, name, task):
+    """Return transformers' model. No norm or bias keeps its trivial starting value."""
+    settings = COMMON | (DECODERS | ENCODERS | SEQ2SEQ)[name] | {"num_labels": 3}
+    config = transformers.AutoConfig.for_model(name.partition("-")[0], **settings)
+    torch.manual_seed(0)
+    model = AUTO[task].from_config(config, attn_implementation="eager").eval()
+    if name == "t5-gated":
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    for weight in model.parameters():
+        weight.data = (
+            weight.data + 0.2 * torch.randn_like(weight) if weight.ndim == 1 else 0.2 * torch.randn_like(weight)
+        )
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None  # Or its row would get no gradient.
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return model
+
+
+def reload(folder, task):
+    model, report = AUTO[task].from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    assert not any(report.values()), report
+    return model

@@ -1,0 +1,140 @@
+"""Every family against transformers."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import elm
+from elm.checkpoint.adapter import export_adapter
+from elm.checkpoint.export import export_model, model_tensors
+from elm.config import LoraConfig
+from elm.layers.weights import initialize
+from elm.models.lora import adapted_parts, attach_lora
+from tests.peers.families import DECODERS, ENCODERS, SEQ2SEQ, reload, write_checkpoint
+from tests.runs import model_of
+
+CASES = [(name, "causal-lm") for name in DECODERS] + [(name, "seq2seq") for name in SEQ2SEQ]
+CASES += [(name, "sequence-classification") for name in (*ENCODERS, "gpt2")] + [("bert", "embedding")]
+RANDOM = np.random.default_rng(0)
+IDS, TARGET = RANDOM.integers(3, 320, (3, 24)), RANDOM.integers(3, 320, (3, 20))
+# Rows are padded on either side, and one is shorter than the trained length of the scaled ropes.
+MASK = np.array([[1] * 24, [1] * 13 + [0] * 11, [0] * 4 + [1] * 20])
+
+
+@pytest.fixture(scope="module", params=CASES, ids=" ".join)
+def case(request, tmp_path_factory):
+    name, task = request.param
+    folder = tmp_path_factory.mktemp(name)
+    peer = write_checkpoint(folder, name, task)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("elm.parallel.mesh.all_devices", lambda: jax.devices()[:1])
+        yield SimpleNamespace(folder=folder, peer=peer, task=task, model=model_of(folder))
+
+
+def peer_outputs(peer, task):
+    """Each row alone, with no padding."""
+    outputs = []
+    for row, (ids, mask) in enumerate(zip(IDS, MASK, strict=True)):
+        target = {"decoder_input_ids": torch.tensor(TARGET[row : row + 1])} if task == "seq2seq" else {}
+        # A dynamic rope remembers the longest sequence so far, until it sees a short one.
+        peer(input_ids=torch.tensor([[5]]), **target)
+        outputs.append(peer(input_ids=torch.tensor(ids[None, mask == 1]), **target)[0][0])
+    return torch.cat(outputs)
+
+
+def real_part(outputs, task):
+    return outputs[MASK == 1] if task in ("causal-lm", "embedding") else outputs.reshape(-1, *outputs.shape[2:])
+
+
+def outputs_of(model):
+    target = {"decoder_input_ids": TARGET} if model.task == "seq2seq" else {}
+    return real_part(model(IDS, MASK, **target)[0], model.task)
+
+
+def test_outputs_and_gradients_match(case, tmp_path):
+    expected = peer_outputs(case.peer, case.task)
+    direction = np.random.default_rng(1).normal(size=expected.shape).astype(np.float32)
+
+    def loss(model):
+        return ((outputs := outputs_of(model)) * direction).mean(), outputs
+
+    gradients, outputs = jax.jit(jax.grad(loss, has_aux=True))(case.model)
+    assert case.model.task == case.task
+    np.testing.assert_allclose(outputs, expected.detach(), atol=1e-4)
+
+    # Saved as if they were weights, transformers' gradients take the names and layout of a checkpoint.
+    (expected * torch.tensor(direction)).mean().backward()
+    twin = reload(case.folder, case.task)
+    for name, weight in case.peer.named_parameters():
+        twin.get_parameter(name).data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    twin.save_pretrained(tmp_path)
+    wanted, found = load_file(tmp_path / "model.safetensors"), dict(model_tensors(gradients))
+    assert all(name in found or not gradient.any() for name, gradient in wanted.items())
+    for name, gradient in found.items():
+        np.testing.assert_allclose(gradient, wanted[name], atol=1e-4 * np.abs(wanted[name]).max() + 1e-7, err_msg=name)
+
+
+def test_the_export_reloads_in_transformers(case, tmp_path):
+    export_model(case.model, None, tmp_path / "out")
+    found, expected = (
+        peer_outputs(peer, case.task).detach() for peer in (reload(tmp_path / "out", case.task), case.peer)
+    )
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case[1] in ("causal-lm", "seq2seq")], indirect=True, ids=" ".join
+)
+def test_cached_decoding_equals_uncached(case):
+    inference = {"max_num_seqs": 2} | (
+        {"max_num_batched_tokens": 4, "page_size": 4} if case.task == "causal-lm" else {}
+    )
+    engine = elm.build_engine({"model": {"name_or_path": str(case.folder)}, "inference": inference}, case.model)
+    if case.task == "causal-lm":
+        engine.runner.capacity.__dict__["buckets"] = (4,)  # One compile.
+    prompts = [IDS[0, :13].tolist(), IDS[0, :19].tolist()]
+    params = elm.SamplingParams(max_tokens=7, temperature=0, ignore_eos=True, logprobs=0)
+    for prompt, result in zip(prompts, engine.generate(prompts, params), strict=True):
+        answer = result.outputs[0]
+        for at, entry in enumerate(answer.logprobs):
+            if case.task == "seq2seq":
+                inputs = {"input_ids": [prompt], "decoder_input_ids": [[0, *answer.token_ids[:at]]]}
+            else:
+                case.peer(torch.tensor([[5]]))
+                inputs = {"input_ids": [prompt + answer.token_ids[:at]]}
+            logits = case.peer(**{key: torch.tensor(ids) for key, ids in inputs.items()}).logits[0, -1]
+            assert entry.token_id == logits.argmax()
+            assert entry.logprob == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_the_balance_loss_matches(name, tmp_path, one_device):
+    peer, model = write_checkpoint(tmp_path, name, "causal-lm"), model_of(tmp_path)
+    expected = peer(torch.tensor(IDS[:2]), torch.tensor(MASK[:2]), output_router_logits=True).aux_loss.item()
+    found = jax.jit(lambda model: model.forward(model.as_tokens(IDS[:2], MASK[:2])).balance_loss)(model)
+    assert found == pytest.approx(0.5 * expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "roberta"])
+def test_peft_reads_an_adapter_with_its_head(name, tmp_path, one_device):
+    task = "sequence-classification"
+    peer, model = write_checkpoint(tmp_path, name, task), model_of(tmp_path)
+    attach_lora(model, LoraConfig(rank=2, alpha=4))
+    initialize(model, model.runtime.layout, 0)
+    changed = [part.module.lora.b for part in adapted_parts(model)] + [
+        part.module.weight for part in model.head_parts()
+    ]
+    for weight in changed:
+        weight.set_value(jnp.asarray(RANDOM.normal(0, 0.2, weight.get_value().shape), jnp.float32))
+    export_adapter(model, tmp_path / "adapter")
+    expected = peer_outputs(peft.PeftModel.from_pretrained(peer, tmp_path / "adapter"), task).detach()
+    np.testing.assert_allclose(outputs_of(model), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        outputs_of(model_of(tmp_path, f"model.adapter={tmp_path / 'adapter'}")), expected, atol=1e-4
+    )
