@@ -8,6 +8,7 @@ from elm.errors import CheckpointError, ConfigError, DataError, ElmError, Reques
 if TYPE_CHECKING:
     from elm.builders import build_engine, build_model, build_tokenizer, build_trainer
     from elm.config import QuantizationConfig, load_config
+    from elm.easydel.large_model import eLargeModel
     from elm.infer.params import SamplingParams
     from elm.merging.run import merge
     from elm.models.family import Family, register_family
@@ -23,6 +24,7 @@ _HOMES = {
     "build_model": "elm.builders",
     "build_tokenizer": "elm.builders",
     "build_trainer": "elm.builders",
+    "eLargeModel": "elm.easydel.large_model",
     "load_config": "elm.config",
     "merge": "elm.merging.run",
     "register_family": "elm.models.family",
@@ -43,6 +45,7 @@ __all__ = [
     "build_model",
     "build_tokenizer",
     "build_trainer",
+    "eLargeModel",
     "load_config",
     "merge",
     "register_family",

@@ -1,5 +1,6 @@
 """Compile a config into a model, a trainer or an engine. Wiring, and no arithmetic."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from elm.config import ConfigSource, ModelConfig, RunConfig, load_config
@@ -50,3 +51,15 @@ def detect_task(model: ModelConfig) -> str:
     from elm.builders.model import describe_model
 
     return describe_model(model).task
+
+
+def with_trained_model(config: RunConfig) -> RunConfig:
+    """The config with its finished run's result in place of the model that the run began with."""
+    name = config.inference.served_model_name or config.model.name_or_path
+    folder, lora = Path(config.trainer.save_directory), config.trainer.lora
+    if lora is not None:
+        model = config.model.model_copy(update={"adapter": str(folder / "adapter")})
+    else:
+        model = ModelConfig(name_or_path=str(folder / "model"), chat_template_kwargs=config.model.chat_template_kwargs)
+    inference = config.inference.model_copy(update={"served_model_name": name})
+    return config.model_copy(update={"model": model, "inference": inference})

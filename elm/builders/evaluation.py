@@ -18,7 +18,7 @@ from elm.evaluate.perplexity import perplexity
 _HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 
-def evaluate(config: RunConfig) -> Results:
+def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> Results:
     models, tasks = ModelBuilder.of(config), list(dict.fromkeys(config.eval.tasks))
     others = [task for task in tasks if task != "perplexity"]
     if others and find_spec("lm_eval") is None:
@@ -29,7 +29,7 @@ def evaluate(config: RunConfig) -> Results:
     if models.description.task != "causal-lm":
         raise ConfigError(f"is {models.description.task}, and `elm eval` scores a causal-lm.", "model.task")
     chat, positions = load_chat(config.model, models.description), models.description.architecture.max_positions
-    model: Callable[[], Any] = cache(models.build)
+    model: Callable[[], Any] = cache(load_model or models.build)
 
     windows = None
     if "perplexity" in tasks:

@@ -7,6 +7,7 @@ from elm.config import RunConfig
 
 # These do not change what a step computes, or count through the fingerprint of what they point at.
 _FREE_KEYS = (
+    "actions",
     "data",
     "sharding",
     "inference",

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from elm.builders.mesh import choose_mesh
 from elm.checkpoint.adapter import TASK_TYPES, adapter_labels, load_adapter, open_adapter
+from elm.checkpoint.easydel import open_easydel
 from elm.checkpoint.load import load_weights
 from elm.checkpoint.names import with_stored_head
 from elm.checkpoint.quantized import stored_plan
@@ -47,7 +48,7 @@ def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -
         task = "sequence-classification"
     if count and task != CLASSIFICATION:
         raise ConfigError(f"is {task}, which has no labels. Use {CLASSIFICATION}.", "model.task")
-    description = describe(Repository(config.name_or_path, config.revision), task)
+    description = describe(Repository(config.name_or_path, config.revision), task, config.config_overrides)
     if description.task != CLASSIFICATION:
         return description
     known = description.labels if adapter is None else adapter_labels(adapter, description)
@@ -108,7 +109,7 @@ class ModelBuilder:
 
     @cached_property
     def source(self) -> TensorSource:
-        return open_weights(self.description.repository)
+        return open_easydel(self.description.repository) or open_weights(self.description.repository)
 
     def abstract(self, *, adapted: bool = False) -> Model:
         """The model with shapes in place of weights. Only `config.json` is read."""

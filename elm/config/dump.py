@@ -1,5 +1,7 @@
 """A config as YAML that loads back to an equal config, secrets aside."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -9,6 +11,8 @@ from elm.config.document import Key, map_leaves
 from elm.config.interpolation import escape
 from elm.config.shapes import Shape
 from elm.config.values import untyped
+from elm.errors import ConfigError
+from elm.files import write_text
 
 _WIDTH = 1_000_000
 
@@ -16,6 +20,18 @@ _WIDTH = 1_000_000
 def dump_config(config: BaseModel) -> str:
     tree = _without_secrets(as_tree(config, complete=True), Shape.of(type(config)))
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_WIDTH)
+
+
+def save_config(config: BaseModel, path: Path, *, as_json: bool, replace: bool) -> None:
+    text = dump_config(config)
+    text = json.dumps(yaml.safe_load(text), indent=2) + "\n" if as_json else text
+    try:
+        if path.exists() and not replace and path.read_bytes() != text.encode():
+            raise ConfigError(f"{path} already exists, with other content. Choose another name, or remove it.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, text)
+    except OSError as error:
+        raise ConfigError(f"Could not write {path}: {error.strerror}.") from error
 
 
 def inline(value: Any) -> str:

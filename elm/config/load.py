@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from elm.config.dialect import translate
 from elm.config.document import COMMAND_LINE, Document, Key, map_leaves, merged, nested
 from elm.config.dump import as_tree
 from elm.config.overrides import parse_override
@@ -28,7 +29,12 @@ def load_config(config: ConfigSource, *overrides: str) -> RunConfig:
 
 def compose_run(config: ConfigSource, overrides: Sequence[str]) -> Document:
     """Everything that the user set, before validation."""
-    document = compose(_source(config), [parse_override(line) for line in overrides])
+    return compose_document(read_source(config), config, overrides)
+
+
+def compose_document(file: Document, config: ConfigSource, overrides: Sequence[str]) -> Document:
+    """`file` is what was read from `config`. The command line may use EasyDeL's spelling too."""
+    document = translate(compose(translate(file), [parse_override(line) for line in overrides]))
     trainer = document.tree.get("trainer")
     if trainer is None or (isinstance(trainer, dict) and trainer.get("save_directory") is None):
         default = nested(("trainer", "save_directory"), f"runs/{_run_name(config, document)}")
@@ -36,7 +42,7 @@ def compose_run(config: ConfigSource, overrides: Sequence[str]) -> Document:
     return document
 
 
-def _source(config: ConfigSource) -> Document:
+def read_source(config: ConfigSource) -> Document:
     if isinstance(config, RunConfig):
         return Document(as_tree(config, complete=False))
     if isinstance(config, Mapping):

@@ -46,22 +46,24 @@ class Engine:
         self._guesses = guesses
         self._lock = threading.RLock()
 
-    def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Generation]:
-        """One result for each prompt, in order. `params` serve all, or are a list with one for each."""
-        return self.complete([self.intake.request(*pair) for pair in _pair_up(prompts, params)])
+    def generate(self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None) -> list[Generation]:
+        """One result for each prompt, in order. `sampling_params` serve all, or are a list with one for each."""
+        return self.complete([self.intake.request(*pair) for pair in _pair_up(prompts, sampling_params)])
 
-    def chat(self, messages: Any, params: Params = None, tools: Any = None, **template_kwargs: Any) -> list[Generation]:
+    def chat(
+        self, messages: Any, sampling_params: Params = None, tools: Any = None, **template_kwargs: Any
+    ) -> list[Generation]:
         """`generate` for a conversation, or a list of them, with tools and variables for the template."""
-        pairs = _pair_up(messages, params)
+        pairs = _pair_up(messages, sampling_params)
         if not all(isinstance(turns, list | tuple) and turns and isinstance(turns[0], Mapping) for turns, _ in pairs):
             raise RequestError(
                 'A conversation is a list of turns such as {"role": "user", "content": "Hi"}.', "messages"
             )
         return self.complete([self.intake.request(*pair, tools, template_kwargs) for pair in pairs])
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Completion]:
+    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Iterator[Completion]:
         """The answer in pieces, one for each token. Closing the iterator ends the request."""
-        return self.follow(self.intake.request(prompt, params))
+        return self.follow(self.intake.request(prompt, sampling_params))
 
     def follow(self, request: Request) -> Iterator[Completion]:
         pieces: deque[Completion] = deque()

@@ -34,3 +34,7 @@ class Generation:
     """The first token has none."""
     cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache."""
+
+    def get_text(self) -> str:
+        """The first answer."""
+        return self.outputs[0].text

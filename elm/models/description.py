@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from elm.config.faults import suggestion
 from elm.data import import_transformers
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
@@ -46,10 +47,11 @@ class Description:
         return whole.removeprefix(f"{self.family.prefix}.") if self.task == "embedding" else whole
 
 
-def describe(repository: Repository, task: str = "auto") -> Description:
+def describe(repository: Repository, task: str = "auto", overrides: dict[str, Any] | None = None) -> Description:
     config = repository.read_json("config.json")
     try:
         family = _family(config)
+        config = _overridden(config, overrides) if overrides else config
         complete = _with_defaults(config)
         architecture = family.architecture(complete)
         _check(architecture)
@@ -76,6 +78,20 @@ def _family(config: Any) -> Family:
             f"its model_type is {json.dumps(model_type)}{kind}. elm supports {', '.join(families())}."
         )
     return families()[model_type]
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    known = {*config, *_with_defaults(config), "rope_theta", "rope_scaling"}
+    for key in overrides.keys() - known:
+        raise ConfigError(f"is not a key of this config.json.{suggestion(key, known)}", f"model.config_overrides.{key}")
+    config = config | overrides
+    # The old spelling of rope would lose to the new one, where a checkpoint has that.
+    if "rope_theta" in (rope := config.get("rope_parameters") or {}):
+        rope = rope | {key: overrides[key] for key in overrides.keys() & {"rope_theta"}}
+        if scaling := overrides.get("rope_scaling"):
+            rope = {"rope_theta": rope["rope_theta"], **scaling}
+        config = {key: value for key, value in config.items() if key != "rope_scaling"} | {"rope_parameters": rope}
+    return config
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:

@@ -15,5 +15,6 @@ COMMANDS = (
     "eval",
     "export",
     "merge",
+    "run",
     "schema",
 )

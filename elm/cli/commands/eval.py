@@ -24,8 +24,7 @@ from elm.config import RunConfig
 from elm.config.document import Document
 from elm.config.load import compose_run
 from elm.errors import ConfigError
-from elm.evaluate import Results
-from elm.files import write_text
+from elm.evaluate import Results, require_new_file, save_results
 
 _LOWER_IS_BETTER = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter")
 
@@ -43,12 +42,12 @@ def run(arguments: Namespace) -> int | None:
         if arguments.json or out:
             raise ConfigError("-m takes neither --json nor --out. It saves sweep.json, and eval.json for each job.")
         return run_sweep(Evaluation(arguments.config), arguments.overrides)
-    if out and (out.exists() or not out.parent.is_dir()):
-        raise ConfigError(f"--out {out} must be a new file in a folder that exists.")
-    results = _evaluate(arguments.config, arguments.overrides)
-    print(_json(results) if arguments.json else _table(results))
     if out:
-        _save(results, out)
+        require_new_file(out)
+    results = _evaluate(arguments.config, arguments.overrides)
+    print(json.dumps(results, indent=2) if arguments.json else as_table(results))
+    if out:
+        save_results(results, out)
     return None
 
 
@@ -59,18 +58,7 @@ def _evaluate(config: str, overrides: Sequence[str]) -> Results:
         return evaluate(settings)
 
 
-def _json(results: Results) -> str:
-    return json.dumps(results, indent=2)
-
-
-def _save(results: Results, path: Path) -> None:
-    try:
-        write_text(path, _json(results) + "\n")
-    except OSError as error:
-        raise ConfigError(f"Could not write {path}: {error.strerror}.") from error
-
-
-def _table(results: Results) -> str:
+def as_table(results: Results) -> str:
     rows = [("task", "metric", "value")] + [
         (task, metric, str(value) if isinstance(value, int) else f"{value:.4f}")
         for task, metrics in results.items()
@@ -96,6 +84,6 @@ class Evaluation:
     def run(self, overrides: Sequence[str], folder: Path) -> Score:
         results = _evaluate(self.config, overrides)
         folder.mkdir(exist_ok=True)
-        _save(results, folder / "eval.json")
+        save_results(results, folder / "eval.json")
         metric, value = next(item for metrics in results.values() for item in metrics.items())
         return Score(metric, value, higher_is_better=metric.partition(",")[0] not in _LOWER_IS_BETTER)

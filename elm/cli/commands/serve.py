@@ -11,6 +11,7 @@ from argparse import ArgumentParser, Namespace
 
 from elm.cli.arguments import add_config, open_config
 from elm.cli.generation import engine_builder
+from elm.config import RunConfig
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,12 +22,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     with open_config(arguments.config, arguments.overrides) as config:
-        builder = engine_builder(config)
-        from elm.serve.app import create_app
-        from elm.serve.server import bind, serve
+        serve_model(config, arguments.host, arguments.port)
 
-        listener = bind(arguments.host, arguments.port)
-        engine = builder.build()
+
+def serve_model(config: RunConfig, host: str, port: int) -> None:
+    builder = engine_builder(config)
+    from elm.serve.app import create_app
+    from elm.serve.server import bind, serve
+
+    listener = bind(host, port)
+    engine = builder.build()
     engine.warm_up()
     name = config.inference.served_model_name or config.model.name_or_path
     serve(create_app(engine, config.inference, name), listener)

@@ -20,6 +20,8 @@ class ModelConfig(Section):
     """`chatml`, `llama3` or a Jinja file, in place of the tokenizer's own. Exports keep it."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables handed to the chat template."""
+    config_overrides: dict[str, Any] = {}
+    """Values that replace those of `config.json`. Exports keep them."""
     task: Annotated[Literal["auto", Task], word()] = "auto"
     """What the model is built for. `auto` reads it from `config.json`."""
     num_labels: PositiveInt | None = None

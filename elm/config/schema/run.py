@@ -1,5 +1,6 @@
 """The whole config."""
 
+from elm.config.schema.actions import Actions
 from elm.config.schema.base import Section
 from elm.config.schema.data import DataConfig
 from elm.config.schema.evaluation import EvalConfig
@@ -33,3 +34,5 @@ class RunConfig(Section):
     reference_model: CompanionConfig | None = None
     teacher_model: CompanionConfig | None = None
     reward_model: CompanionConfig | None = None
+    actions: Actions = ()
+    """What `elm run` does, in order."""

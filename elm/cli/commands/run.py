@@ -1,0 +1,66 @@
+"""Carry out the config's `actions:` in order.
+
+An action is validate, print, dump_config, train, `to_yaml: PATH`, `to_json: PATH`,
+`eval: {tasks, num_fewshot, output_path}` or `serve: {host, port}`. Those after train use the trained model.
+
+examples:
+  elm run pipeline.yaml
+  elm run pipeline.yaml 'actions=[validate,train]' trainer.learning_rate=1e-4
+"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from elm.cli.arguments import add_config, open_config
+from elm.cli.commands.eval import as_table
+from elm.cli.commands.serve import serve_model
+from elm.config import RunConfig, dump_config
+from elm.config.dump import save_config
+from elm.config.schema.actions import Action, EvalAction
+from elm.console import notice
+from elm.errors import ConfigError
+from elm.evaluate import require_new_file, save_results
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+
+
+def run(arguments: Namespace) -> None:
+    with open_config(arguments.config, arguments.overrides) as config:
+        if not config.actions:
+            raise ConfigError("is empty, so there is nothing to run. Add a list such as [validate, train].", "actions")
+        for action in config.actions:
+            if isinstance(action, Action) and action.eval and action.eval.output_path:
+                require_new_file(Path(action.eval.output_path))
+        current = config
+        for action in config.actions:
+            if action == "train":
+                current = _train(config)
+            elif action == "validate":
+                notice("The config is valid.")
+            elif isinstance(action, str):
+                print(dump_config(config), end="")
+            elif path := action.to_yaml or action.to_json:
+                save_config(config, Path(path), as_json=action.to_json is not None, replace=False)
+            elif action.eval:
+                _evaluate(current, action.eval)
+            elif action.serve:
+                serve_model(current, action.serve.host, action.serve.port)
+
+
+def _train(config: RunConfig) -> RunConfig:
+    from elm.builders import build_trainer, with_trained_model
+
+    print(build_trainer(config).train().directory / "model")
+    return with_trained_model(config)
+
+
+def _evaluate(config: RunConfig, action: EvalAction) -> None:
+    from elm.builders.evaluation import evaluate
+
+    settings = action.model_dump(exclude={"output_path"}, exclude_none=True)
+    results = evaluate(config.model_copy(update={"eval": config.eval.model_copy(update=settings)}))
+    print(as_table(results))
+    if action.output_path:
+        save_results(results, Path(action.output_path))

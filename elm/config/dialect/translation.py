@@ -1,0 +1,96 @@
+"""The rewriting itself. It leaves a config in elm's own spelling as it is."""
+
+from typing import Any
+
+from elm.config.dialect import keys
+from elm.config.dialect.editing import give, move, peek, refuse_rest, take, word
+from elm.config.dialect.mixture import translate_mixture
+from elm.config.document import Document, parse_key
+from elm.config.faults import suggestion
+from elm.console import notice_once
+
+
+def translate(document: Document) -> Document:
+    unwrap(document)
+    _drop_idle_keys(document)
+    for source, key in keys.RENAMED.items():
+        move(document, source, key)
+    for section in ("model", "reference_model", "teacher_model", "reward_model"):
+        if (task := word(peek(document, f"{section}.task")).replace("_", "-")) in keys.TASKS:
+            document.tree[section]["task"] = keys.TASKS[task]
+    if peek(document, "trainer.scheduler") is not None and word(peek(document, "trainer.scheduler")) == "none":
+        document.tree["trainer"]["scheduler"] = "constant"
+    if word(take(document, "trainer.do_eval")) == "true" and peek(document, "data.eval") is None:
+        notice_once("trainer.do_eval has no effect: elm evaluates when it has data to evaluate on.")
+    _translate_base_config(document)
+    _translate_quantization(document)
+    translate_mixture(document)
+    if isinstance(actions := peek(document, "actions"), list):
+        actions[:] = map(_spelled_out, actions)
+    return document
+
+
+def unwrap(document: Document) -> None:
+    for wrapper in keys.WRAPPERS:
+        if isinstance(inner := document.tree.get(wrapper), dict):
+            document.tree = {name: value for name, value in document.tree.items() if name != wrapper} | inner
+            document.origins |= {key[1:]: at for key, at in document.origins.items() if key[1:] and key[0] == wrapper}
+
+
+def _drop_idle_keys(document: Document) -> None:
+    if idle := [key for key in keys.INERT if take(document, key) is not None]:
+        notice_once(f"These tune only EasyDeL's internals, and have no effect: {', '.join(idle)}.")
+    for key, neutral in keys.FIXED.items():
+        if (value := take(document, key)) is not None and word(value) != neutral:
+            document.fault(parse_key(key), f"would change the result, and elm can honour only {neutral}.")
+
+
+def _translate_base_config(document: Document) -> None:
+    key = "base_config.values.attn_mechanism"
+    if (mechanism := take(document, key)) is not None:
+        forms = {"vanilla": "vanilla", "auto": "auto"} | dict.fromkeys(keys.PAGED_MECHANISMS, "auto")
+        forms |= dict.fromkeys(keys.FLASH_MECHANISMS, "flash")
+        if word(mechanism) in forms:
+            give(document, "loader.attention", forms[word(mechanism)], key)
+        else:
+            document.fault(parse_key(key), f"has no mechanism {mechanism}.{suggestion(word(mechanism), forms)}")
+    key = "base_config.values.gradient_checkpointing"
+    if (policy := take(document, key)) is not None:
+        if word(policy) not in (known := (*keys.KEEPING_POLICIES, *keys.RECOMPUTING_POLICIES)):
+            document.fault(parse_key(key), f"has no policy {policy}.{suggestion(word(policy), known)}")
+        give(document, "trainer.gradient_checkpointing", word(policy) not in keys.KEEPING_POLICIES, key)
+    move(document, "base_config.values", "model.config_overrides")
+    refuse_rest(document, "base_config", take(document, "base_config"), ["values"])
+
+
+def _translate_quantization(document: Document) -> None:
+    section = peek(document, "quantization")
+    if not isinstance(section, dict):
+        return
+    if not (section.keys() & {"model", "apply_quantization"} or isinstance(section.get("kv_cache"), dict)):
+        return
+    for part in ("quantization.model", "quantization.kv_cache"):
+        move(document, f"{part}.quantization_method", f"{part}.dtype")
+        move(document, f"{part}.group_size", f"{part}.block_size")
+        if word(peek(document, f"{part}.dtype")) == "8bit":
+            peek(document, part)["dtype"] = "int8"
+    if isinstance(peek(document, "quantization.kv_cache"), dict):
+        dtype = take(document, "quantization.kv_cache.dtype")
+        refuse_rest(document, "quantization.kv_cache", take(document, "quantization.kv_cache"), ["dtype"])
+        if word(dtype) != "none":
+            give(document, "quantization.kv_cache", dtype, "quantization.kv_cache.dtype")
+    switch = word(take(document, "quantization.apply_quantization"))
+    if switch not in ("true", "false", "none"):
+        document.fault(("quantization", "apply_quantization"), "must be true or false.")
+    if switch == "none" and peek(document, "quantization.model"):
+        notice_once("quantization.model has no effect without quantization.apply_quantization: true.")
+    move(document, "quantization.model", "quantization")
+    if switch != "true":
+        document.tree["quantization"]["dtype"] = "none"
+
+
+def _spelled_out(action: Any) -> Any:
+    """An action without settings may be a bare word, or a key with no value."""
+    if isinstance(action, dict) and len(action) == 1 and not any(action.values()):
+        action = next(iter(action))
+    return {str(action): {}} if action in ("eval", "serve") else action

@@ -1,0 +1,82 @@
+import pytest
+
+import elm
+
+EASYDEL = """\
+config:
+  model: {name_or_path: some/model, task: causal_lm}
+  loader: {dtype: BFloat16, precision: fastest, from_torch: true}
+  sharding: {axis_dims: [1, 1, 1, -1, 1], fsdp_is_ep_bound: true}
+  quantization:
+    apply_quantization: true
+    model: {quantization_method: 8bit, group_size: 128}
+    kv_cache: {dtype: int8}
+  base_config:
+    values: {attn_mechanism: flash_attn2, attn_dtype: bf16, gradient_checkpointing: nothing_saveable, rope_theta: 5e5}
+  esurge: {max_model_len: 2048, hbm_utilization: 0.5, min_input_pad: 16}
+  mixture:
+    informs:
+      - {type: jsonl, data_files: a.jsonl, content_field: body, num_rows: 10}
+      - {type: o/gsm8k, dataset_split_name: main, split: train, format_fields: {question: prompt, answer: completion}}
+    mixture_weights: {a: 0.25, b: 0.75}
+    seed: 7
+    pack_tokens: false
+  trainer: {scheduler: none, max_sequence_length: 512, do_train: yes, save_directory: o}
+actions: [validate, train: , eval, {serve: {port: 9000}}]
+"""
+ELM = """\
+model: {name_or_path: some/model, task: causal-lm, config_overrides: {rope_theta: 5e5}}
+loader: {dtype: bf16, attention: flash}
+sharding: {axis_dims: [1, 1, 1, -1, 1]}
+quantization: {dtype: int8, block_size: 128, kv_cache: int8}
+inference: {max_model_len: 2048, hbm_utilization: 0.5}
+data:
+  train:
+    - {path: a.jsonl, columns: {text: body}, num_rows: 10, weight: 0.25}
+    - {path: o/gsm8k, name: main, split: train, columns: {prompt: question, completion: answer}, weight: 0.75}
+trainer:
+  {scheduler: constant, max_length: 512, seed: 7, packing: false, gradient_checkpointing: true, save_directory: o}
+actions: [validate, train, {eval: {}}, {serve: {port: 9000}}]
+"""
+
+
+def load(folder, text, *overrides):
+    (folder / "run.yaml").write_text(text)
+    return elm.load_config(folder / "run.yaml", *overrides)
+
+
+def test_the_dialect_means_what_elms_own_spelling_does(tmp_path, capsys):
+    assert load(tmp_path, EASYDEL).model_dump() == load(tmp_path, ELM).model_dump()
+    assert (
+        "no effect: loader.from_torch, sharding.fsdp_is_ep_bound, base_config.values.attn_dtype"
+        in capsys.readouterr().err
+    )
+
+
+def test_overrides_win_in_either_spelling(tmp_path):
+    config = load(
+        tmp_path, EASYDEL, "trainer.max_sequence_length=64", "inference.max_model_len=99", "esurge.page_size=8"
+    )
+    assert (config.trainer.max_length, config.inference.max_model_len, config.inference.page_size) == (64, 99, 8)
+
+
+def test_apply_quantization_is_the_switch(tmp_path):
+    quantization = load(tmp_path, EASYDEL.replace("apply_quantization: true", "apply_quantization: false")).quantization
+    assert (quantization.dtype, quantization.kv_cache) == ("none", "int8")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("hbm_utilization", "hbm_utilisation", r"run.yaml:11: .*Did you mean hbm_utilization"),
+        ("content_field", "content_feld", r"run.yaml:14: .*Did you mean content_field"),
+        ("flash_attn2", "flash_attn", r"run.yaml:10: .*Did you mean flash_attn2"),
+        ("do_train: yes", "learning_rate_end: 1e-6", "run.yaml:19: trainer.learning_rate_end would change the result"),
+        ("do_train: yes", "max_length: 8", "means trainer.max_length, which is set to something else"),
+        ("8bit", "mxfp4", r"run.yaml:7: .*mxfp4"),
+        ("a.jsonl", "a.csv", "by its ending"),
+    ],
+)
+def test_what_is_misspelt_or_cannot_be_honoured_is_an_error_at_its_line(tmp_path, right, wrong, message):
+    with pytest.raises(elm.ConfigError, match=message):
+        load(tmp_path, EASYDEL.replace(right, wrong))

@@ -1,0 +1,101 @@
+import json
+
+import numpy as np
+import pytest
+import yaml
+from jax import lax
+from jax import numpy as jnp
+
+import elm
+import elm.easydel as ed
+from elm.cli import main
+from tests.checkpoints import write_llama
+from tests.reference import llama_logits
+from tests.runs import IDS, model_of
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+def test_a_model_card_runs_with_only_its_import_changed(llama, tmp_path):
+    model = ed.AutoEasyDeLModelForCausalLM.from_pretrained(
+        llama,
+        dtype=jnp.float32,
+        param_dtype=jnp.float32,
+        precision=lax.Precision("fastest"),
+        sharding_axis_names=("dp", "fsdp", "ep", "tp", "sp"),
+        sharding_axis_dims=(1, -1, 1, 1, 1),
+        config_kwargs=ed.EasyDeLBaseConfigDict(
+            attn_dtype=jnp.bfloat16,
+            attn_mechanism=ed.AttentionMechanisms.VANILLA,
+            fsdp_is_ep_bound=True,
+            moe_method=ed.MoEMethods.FUSED_MOE,
+            rope_theta=50.0,
+        ),
+        auto_shard_model=True,
+        partition_axis=ed.PartitionAxis(),
+        from_torch=True,
+    )
+    assert model.runtime.attention == "vanilla"
+    overridden = write_llama(tmp_path, rope_theta=50.0)
+    np.testing.assert_allclose(model(IDS).logits, [llama_logits(overridden, ids) for ids in IDS], atol=1e-4)
+    with pytest.raises(elm.ConfigError, match="Did you mean rope_theta"):
+        ed.AutoEasyDeLModelForCausalLM.from_pretrained(llama, config_kwargs={"rope_thta": 1})
+
+
+def test_the_quantizer(llama):
+    quantizer = ed.EasyQuantizer(ed.EasyDeLQuantizationConfig(dtype=ed.QuantizationType.INT8, block_size=32))
+    model = quantizer.quantize_linears(model_of(llama), quantization_pattern="mlp")
+    same = model_of(llama, "quantization={dtype: int8, block_size: 32, pattern: mlp}")
+    np.testing.assert_array_equal(model(IDS).logits, same(IDS).logits)
+    assert ed.EasyQuantizer(None).quantize_array(IDS) is IDS
+    with pytest.raises(elm.ConfigError, match="nf4"):
+        ed.EasyDeLQuantizationConfig(dtype="nf5")
+
+
+def test_a_large_model_is_set_up_trained_scored_and_asked(llama, chats, tmp_path):
+    large = (
+        elm.eLargeModel.from_pretrained(str(llama), eval={"max_length": 64}, data={"eval": str(chats)})
+        .set_dtype("fp32")
+        .set_sharding(axis_dims=(1, -1, 1, 1, 1))
+        .set_esurge(max_model_len=64, max_num_seqs=2)
+        .add_dataset(str(chats), dataset_type="jsonl")
+        .set_trainer(
+            "sft", max_sequence_length=128, total_batch_size=2, learning_rate=3e-3, save_directory=tmp_path / "run"
+        )
+    )
+    assert (large.task, large.model_name, large.config["esurge"]["max_num_seqs"]) == ("causal-lm", str(llama), 2)
+    assert large.build_model() is large.build_model()
+    large.to_json(tmp_path / "saved.json")
+    assert elm.eLargeModel.from_json(tmp_path / "saved.json").config["trainer"]["max_length"] == 128
+
+    before = large.eval("perplexity")["results"]["perplexity"]["perplexity"]
+    large.train()
+    assert large.eval(["perplexity"])["results"]["perplexity"]["perplexity"] < before / 2
+    (result,) = large.build_esurge().generate("Count", sampling_params=ed.SamplingParams(max_tokens=3, ignore_eos=True))
+    assert result.get_text() == result.outputs[0].text
+    assert large.set_quantization("int8", 32).build_model().head.weight.get_value().scheme.block_size == 32
+
+
+def test_elm_run_carries_out_the_actions_in_order(llama, chats, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = {
+        "model": {"name_or_path": str(llama)},
+        "loader": {"dtype": "fp32"},
+        "data": {"train": str(chats), "eval": str(chats)},
+        "eval": {"max_length": 64},
+        "trainer": {"max_length": 128, "total_batch_size": 2, "learning_rate": 3e-3},
+    }
+    actions = [
+        "validate",
+        {"eval": {"output_path": "a.json"}},
+        "train",
+        {"eval": {"output_path": "b.json"}},
+        {"to_yaml": "c.yaml"},
+    ]
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump({"elm": config, "actions": actions}))
+    assert main(["run", "run.yaml"]) == 0
+    before, after = (
+        json.loads((tmp_path / name).read_text())["perplexity"]["perplexity"] for name in ("a.json", "b.json")
+    )
+    assert after < before / 2
+    assert elm.load_config("c.yaml").trainer.max_length == 128
