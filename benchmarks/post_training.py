@@ -50,7 +50,7 @@ def elm_run(kind: str) -> Figures:
         rows, trainer = preferences(), DPO | {"total_batch_size": PAIRS}
     else:
         rewards = [{"function": "benchmarks.post_training:variety"}]
-        rows, trainer = questions(), GRPO | {"total_batch_size": ANSWERS, "rewards": rewards}
+        rows, trainer = questions(), GRPO | {"total_batch_size": ANSWERS, "max_length": 512, "rewards": rewards}
     marks: list[float] = []
     clock = patch("elm.train.monitor.Monitor.show", lambda *_: marks.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder, clock:

@@ -161,7 +161,9 @@ def _drift(model: Model, folder: Path) -> float:
     apply_plan(copy, stored_plan(copy.description))
     load_weights(copy, source)
     architecture = model.description.architecture
-    probe = np.random.default_rng(0).integers(architecture.vocab_size, size=(1, min(16, architecture.max_positions)))
+    # A reward model has one logit in a row, which may by chance be near 0.
+    shape = 8 if model.description.labels else 1, min(16, architecture.max_positions)
+    probe = np.random.default_rng(0).integers(architecture.vocab_size, size=shape)
     target = {"decoder_input_ids": probe} if model.task == "seq2seq" else {}
     before, after = (to_host(each(probe, **target)[0]) for each in (model, copy))
     return float(np.linalg.norm(after - before) / np.linalg.norm(before))

@@ -75,7 +75,9 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
 
 def prompt_encoder(room: int, columns: tuple[str, ...]) -> Encoder:
     """Prompts that leave `room` tokens for an answer. Each row has `columns`, and keeps all of its own as values."""
-    return Encoder(f"prompts {room} {columns}", partial(_encode_prompt, room, columns), (*PROMPT_FIELDS, *columns))
+    return Encoder(
+        f"prompts {room} {columns}", partial(_encode_prompt, room, columns), (*PROMPT_FIELDS, "completion", *columns)
+    )
 
 
 LABELLED = Encoder("labelled", _encode_labelled, ("label", *SFT.fields))

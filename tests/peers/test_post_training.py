@@ -193,6 +193,7 @@ def test_distillation_beside_pytorchs_kl(llama, other, tmp_path):
 def test_an_exported_reward_model_has_trls_loss(llama, tmp_path):
     builder(llama, PAIRS, tmp_path, "trainer_type: reward").build().train()
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
+    model.get_input_embeddings().padding_idx = None  # Or the row of EOS, which pads too, would get no gradient.
     rows = [
         {
             side: [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+import elm
 from elm.errors import ConfigError, DataError
 from elm.train.companions import Answer, tokens_of
 from tests.checkpoints import write_llama

@@ -1,5 +1,6 @@
 import pytest
 
+import elm
 from elm.config.schema.objectives import RewardConfig
 from elm.errors import TrainingError
 from elm.train.companions import Answer, Reward
@@ -34,3 +35,11 @@ def test_rewards_are_weighted_and_summed():
 def test_a_function_that_gives_no_scores_is_named(given):
     with pytest.raises(TrainingError, match="mine must give 2 finite numbers"):
         total_rewards([Reward("mine", 1, lambda *_: given)], [{}] * 2, [Answer([1], "a")] * 2)
+
+
+def test_a_function_is_found_beside_its_config_and_gets_turns_for_turns(tmp_path):
+    (tmp_path / "mine.py").write_text("def f(completions, **_): return [len(c[0]['content']) for c in completions]")
+    trainer = "{trainer_type: grpo, rewards: [{function: 'mine.py:f'}]}"
+    (tmp_path / "run.yaml").write_text(f"model: {{name_or_path: a/b}}\ntrainer: {trainer}")
+    reward, _ = open_reward(elm.load_config(tmp_path / "run.yaml").trainer.rewards[0])
+    assert reward.score([{"prompt": [{"role": "user", "content": "Q"}]}], [Answer([1], "abc")]) == [3]

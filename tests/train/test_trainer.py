@@ -92,3 +92,10 @@ def test_wandb_records_the_run_offline(one_device, llama, chats, tmp_path):
     assert all(repr(loss).encode() in content for loss in logged(tmp_path))
     assert b"learning_rate" in content
     assert b"hush" not in content
+
+
+def test_the_export_stops_at_the_end_of_turn_token_that_was_trained(one_device, chats, tmp_path):
+    settings = write_llama(tmp_path / "base", eos_token_id=0) / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"eos_token": "<|endoftext|>"}))
+    out = train(settings.parent, chats, tmp_path / "run")
+    assert json.loads((out / "model/generation_config.json").read_text())["eos_token_id"] == [0, 2]
