@@ -148,9 +148,9 @@ def _pieces(binding: Binding, index: Index) -> Iterator[tuple[Any, str, Index]]:
     """Cover a shard: for each piece, its place in the shard, its tensor, and its index in that tensor."""
     stack = stack_shape(binding.weight)
     rows, *columns = index[len(stack) :]
-    tensors = np.array(binding.tensors, object).reshape(stack)[(*index[: len(stack)], ...)]
+    tensors: Any = np.array(binding.tensors, object).reshape(stack)
     step = max(1, _PIECE_VALUES // math.prod(part.stop - part.start for part in columns))
-    for at, tensor in np.ndenumerate(tensors):
+    for at, tensor in np.ndenumerate(tensors[(*index[: len(stack)], ...)]):
         for start in range(rows.start, rows.stop, step):
             stop = min(start + step, rows.stop)
             place = slice(start - rows.start, stop - rows.start)

@@ -57,7 +57,7 @@ class Seq2SeqRunner:
         self._cohorts = [cohort for cohort in self._cohorts if running.intersection(cohort.members)]
         self._cohorts += map(self._encode, _groups(self._admitted))
         self._admitted = []
-        reports = {}
+        reports: dict[Sequence, np.ndarray] = {}
         for cohort in self._cohorts:
             reports.update(zip(cohort.members, self._advance(cohort, running), strict=False))
         return np.stack([reports[chunk.sequence] for chunk in chunks]), None

@@ -41,7 +41,8 @@ def test_quantized_experts_export_and_generate_when_split(tmp_path, devices):
     split = model_of(tmp_path / "out", "sharding.axis_dims=[1,1,2,2,1]")
     engine = elm.build_engine(elm.load_config(str(tmp_path), "inference.max_model_len=32"), split)
     answer = engine.generate(IDS[0].tolist(), elm.SamplingParams(max_tokens=1, temperature=0, logprobs=0))[0].outputs[0]
-    assert answer.logprobs[0].logprob == pytest.approx(jax.nn.log_softmax(model(IDS[:1]).logits[0, -1]).max(), abs=1e-4)
+    logits = np.asarray(model(IDS[:1]).logits)[0, -1]
+    assert answer.logprobs[0].logprob == pytest.approx(logits.max() - np.logaddexp.reduce(logits), abs=1e-4)
 
 
 def test_a_pattern_that_splits_a_layers_experts_is_refused(tmp_path):

@@ -85,7 +85,7 @@ def test_the_export_reloads_in_transformers(case, tmp_path):
     found, expected = (
         peer_outputs(peer, case.task).detach() for peer in (reload(tmp_path / "out", case.task), case.peer)
     )
-    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,11 @@ async def embed(http: Request) -> Response:
         raise RequestError(f"dimensions: This model's embeddings have {vectors.shape[1]}.", "dimensions")
 
     def encoded(vector: np.ndarray) -> Any:
-        return vector.tolist() if body.encoding_format == "float" else base64.b64encode(vector.astype("<f4")).decode()
+        return (
+            vector.tolist()
+            if body.encoding_format == "float"
+            else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        )
 
     return _listing(http, [{"object": "embedding", "embedding": encoded(vector)} for vector in vectors], tokens)
 
