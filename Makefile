@@ -5,7 +5,7 @@ MERGEKIT ?= .venv-mergekit
 # The folder of public data sets and reference outputs that the peer tests and benchmarks read.
 export ELM_SHARED ?= $(abspath ../shared)
 
-.PHONY: install demo test test-peers lint bench
+.PHONY: install demo test test-peers lint bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -50,6 +50,11 @@ $(PEERS)/.llama-cpp: | $(PEERS)/.installed
 
 bench: $(PEERS)/.installed $(PEERS)/.llama-cpp $(MERGEKIT)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
+
+# It installs nothing: $(PYTHON) needs elm with its `cuda` extra, and PyTorch for CUDA. ELM_BENCH_TINY=1 runs on a CPU.
+bench-gpu:
+	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu_checks
+	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks gpu --rounds 1 --out runs/benchmarks-gpu.json
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness import MODEL, cases_of, measure
 
-SUITES = ("training", "post_training", "generation", "decoding", "merging")
+SUITES = ("training", "post_training", "generation", "decoding", "merging", "planning")
 
 
 def main() -> None:

@@ -35,10 +35,12 @@ def figures(generate: Callable[[list[int], int], None]) -> Figures:
 
 def elm_decode(name: str) -> Figures:
     import elm
+    from elm.models.quantizer import size_of
 
     engine = elm.build_engine(elm.load_config(MODEL, ELM_FORMATS[name], "inference.enable_prefix_caching=false"))
     greedy = partial(elm.SamplingParams, temperature=0, ignore_eos=True)
-    return figures(lambda prompt, count: engine.generate([prompt], greedy(max_tokens=count)))
+    speeds = figures(lambda prompt, count: engine.generate([prompt], greedy(max_tokens=count)))
+    return speeds if name == "fp32" else speeds | {"work": size_of(engine.runner.model)}
 
 
 def prepare() -> None:
@@ -75,7 +77,11 @@ def llama_decode(kind: str) -> Figures:
 
 def case(name: str, kind: str, **others: Callable[[], Figures]) -> Case:
     return Case(
-        "tokens/s", partial(elm_decode, name), {f"llama.cpp {kind}": partial(llama_decode, kind), **others}, prepare
+        "tokens/s",
+        partial(elm_decode, name),
+        {f"llama.cpp {kind}": partial(llama_decode, kind), **others},
+        prepare,
+        "memory",
     )
 
 

@@ -138,11 +138,34 @@ def torch_batch(dtype: str) -> Figures:
     return {"rate": sum(count for _, count in work) / (time.perf_counter() - start)}
 
 
+_SCRIPT = f"""
+import transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained({MODEL!r})
+model = transformers.AutoModelForCausalLM.from_pretrained({MODEL!r})
+print(tokenizer.decode(model.generate(**tokenizer("Once upon a time", return_tensors="pt"), max_new_tokens=1)[0, -1]))
+"""
+
+
+def whole_command(*arguments: str) -> Figures:
+    """The second of two runs, so that all caches are warm."""
+    for _ in range(2):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True)
+    return {"rate": 1 / (took := time.perf_counter() - start), "seconds": took}
+
+
 UNIT = "output tokens/s"
 CASES = {
     "stream_fp32": Case(UNIT, partial(elm_stream, "fp32"), {"transformers": partial(torch_stream, "fp32")}),
     "batch_fp32": Case(UNIT, partial(elm_batch, "fp32"), {"transformers": partial(torch_batch, "fp32")}),
     "http_bf16": Case(UNIT, partial(elm_http, "bf16"), {"transformers": partial(torch_batch, "bf16")}),
+    "first_token": Case(
+        "commands/s",
+        partial(
+            whole_command, "-m", "elm", "generate", MODEL, "--raw", "--prompt", "Once upon a time", "--max-tokens=1"
+        ),
+        {"transformers": partial(whole_command, "-c", _SCRIPT)},
+    ),
     "prefix_fp32": Case(
         "first tokens/s",
         partial(elm_prefix, "fp32", True),

@@ -16,6 +16,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.ceilings import measure_ceilings
+
 Figures = dict[str, float]
 MODEL = os.environ.get("ELM_BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
@@ -27,6 +29,8 @@ class Case:
     peers: Mapping[str, Callable[[], Figures]]
     prepare: Callable[[], None] | None = None
     """Makes files that the contestants need, in a process of its own that is not measured."""
+    ceiling: str | None = None
+    """What bounds it: `fp32`, `bf16` or `memory`. elm then reports its `work` for each unit of the rate."""
 
 
 def shared_file(name: str) -> Path:
@@ -39,11 +43,17 @@ def shared_file(name: str) -> Path:
 def measure(suite: str, name: str, rounds: int) -> dict[str, Figures]:
     """Medians for each contestant. They alternate, so that a drift in the machine's speed touches all alike."""
     runs: dict[str, list[Figures]] = {who: [] for who in ("elm", *cases_of(suite)[name].peers)}
-    if cases_of(suite)[name].prepare:
+    case = cases_of(suite)[name]
+    if case.prepare:
         _run_apart(suite, name, "prepare")
     for _ in range(rounds):
         for who, results in runs.items():
             results.append(_run_apart(suite, name, who))
+        if case.ceiling:
+            last = runs["elm"][-1]
+            last["share_of_ceiling"] = (
+                last["rate"] * last.pop("work") / _run_apart(suite, name, "ceilings")[case.ceiling]
+            )
     return {
         who: {figure: statistics.median(result[figure] for result in results) for figure in results[0]}
         for who, results in runs.items()
@@ -70,7 +80,7 @@ def _contest(suite: str, name: str, who: str, result: str) -> None:
     if who.startswith("elm"):
         # elm's users have no PyTorch, and transformers would import the peers'.
         sys.modules["torch"] = None  # type: ignore[assignment]
-    contestant = {"elm": case.elm, "prepare": case.prepare, **case.peers}[who]
+    contestant = {"elm": case.elm, "prepare": case.prepare, "ceilings": measure_ceilings, **case.peers}[who]
     Path(result).write_text(json.dumps(contestant() or {}))
 
 

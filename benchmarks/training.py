@@ -64,8 +64,15 @@ def trl_gsm8k(lora: bool, steps: int = 5, **options: Any) -> Figures:
 
 
 def elm_dense(dtype: str) -> Figures:
+    import jax
+
+    from elm.builders.model import ModelBuilder
+    from elm.config import load_config
+
     data = {"train": str(shared_file("data/wikitext2_test.txt"))}
-    return elm_run(data, dtype, max_training_steps=DENSE_STEPS, total_batch_size=ROWS, max_length=LENGTH)
+    figures = elm_run(data, dtype, max_training_steps=DENSE_STEPS, total_batch_size=ROWS, max_length=LENGTH)
+    weights = jax.tree.leaves(ModelBuilder.of(load_config(MODEL)).abstract())
+    return figures | {"work": 6 * sum(weight.size for weight in weights)}
 
 
 def torch_dense(dtype: str) -> Figures:
@@ -96,6 +103,10 @@ CASES = {
         UNIT, partial(elm_gsm8k, False), {"TRL, packing": partial(trl_gsm8k, False, steps=2, packing=True)}
     ),
     "lora": Case(UNIT, partial(elm_gsm8k, True), {"TRL": partial(trl_gsm8k, True)}),
-    "dense_fp32": Case(UNIT, partial(elm_dense, "fp32"), {"transformers": partial(torch_dense, "fp32")}),
-    "dense_bf16": Case(UNIT, partial(elm_dense, "bf16"), {"transformers": partial(torch_dense, "bf16")}),
+    "dense_fp32": Case(
+        UNIT, partial(elm_dense, "fp32"), {"transformers": partial(torch_dense, "fp32")}, ceiling="fp32"
+    ),
+    "dense_bf16": Case(
+        UNIT, partial(elm_dense, "bf16"), {"transformers": partial(torch_dense, "bf16")}, ceiling="bf16"
+    ),
 }
