@@ -68,7 +68,7 @@ def _blockwise(
 @cache
 def _works(kernel: Kernel, sizes: tuple[int, int, int], dtype: np.dtype, scoring: Scoring, windowed: bool) -> bool:
     heads, kv_heads, size = sizes
-    segment_ids = np.stack([np.repeat(np.int32([0, 1, 2, 0]), kernel.trial_segments), np.ones(256, np.int32)])
+    segment_ids = np.stack([np.repeat(np.array([0, 1, 2, 0], np.int32), kernel.trial_segments), np.ones(256, np.int32)])
     real = (segment_ids > 0)[..., None, None]
 
     def with_gradients(run: Callable[..., Array], q: Array, k: Array, v: Array) -> list[Array]:
@@ -77,8 +77,7 @@ def _works(kernel: Kernel, sizes: tuple[int, int, int], dtype: np.dtype, scoring
 
     random = np.random.default_rng(0)
     inputs = tuple(random.normal(size=(2, 256, count, size)).astype(dtype) for count in (heads, kv_heads, kv_heads))
-    if passed := passes_trial(
-        kernel.name, *(partial(with_gradients, f) for f in (kernel.run, _blockwise)), inputs, 3e-2
-    ):
+    ours, reference = partial(with_gradients, kernel.run), partial(with_gradients, _blockwise)
+    if passed := passes_trial(kernel.name, ours, reference, inputs, 3e-2):
         notice_once(f"Using {kernel.name}.")
     return passed

@@ -1,6 +1,7 @@
 """Flash attention through JAX's splash kernel, on TPUs."""
 
 import math
+from typing import Any
 
 import jax
 from jax import Array
@@ -16,9 +17,10 @@ def splash(
     _, length, heads, _ = q.shape
     mask = library.LocalMask((length, length), (None if window == NO_WINDOW else window - 1, 0), 0)
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    sizes: dict[str, Any] = {f"block_{name}": math.gcd(length, 512) for name in names}
     kernel = library.make_splash_mha_single_device(
         library.MultiHeadMask([mask] * heads),
-        block_sizes=library.BlockSizes(**{f"block_{name}": math.gcd(length, 512) for name in names}),
+        block_sizes=library.BlockSizes(**sizes),
         attn_logits_soft_cap=scoring.soft_cap,
         residual_checkpoint_name="kept",
         interpret=interpret,

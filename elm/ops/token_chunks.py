@@ -122,7 +122,8 @@ def _map_forward(function: TokenFunction, size: int, weights: Any, *tokens: Any)
 def _map_backward(function: TokenFunction, size: int, saved: Any, cotangent: Array) -> tuple[Any, ...]:
     if isinstance(cotangent, SymbolicZero):
         return None, None, None, None
-    return *_gradients(function, size, *saved, cotangent)[1:], None, None
+    weights, tokens = saved
+    return *_gradients(function, size, weights, tokens, cotangent)[1:], None, None
 
 
 _map.defvjp(_map_forward, _map_backward, symbolic_zeros=True)

@@ -30,7 +30,7 @@ def pipeline(stage: Stage, layers: Any, x: Array, by_row: Any, layout: Layout) -
         return array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)
 
     def run_stage(place: Array, layers: Any, inputs: Array, by_row: Any) -> tuple[Array, Any]:
-        def tick(received: Array, time: Array) -> tuple[Array, tuple[Array, Any]]:
+        def tick(received: Array, time: Array) -> tuple[Array, Any]:
             turn = time - place[0]
             own, extras = jax.tree.map(lambda array: array[turn.clip(0, count - 1)], (inputs, by_row))
             result, sums = stage(layers, jnp.where(place[0] == 0, own, received), extras)
