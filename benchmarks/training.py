@@ -1,4 +1,4 @@
-"""Training beside TRL and a plain transformers loop. The first step, which compiles or warms up, is left out."""
+"""Training beside TRL and a plain transformers loop. Steps that compile or warm up are left out."""
 
 import json
 import tempfile

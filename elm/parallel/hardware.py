@@ -1,9 +1,7 @@
 """What the devices can do, and the process-wide settings that get the most from them."""
 
-import ctypes
 import os
-import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -11,11 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from elm.files import cache_directory
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+from elm.parallel.heap import use_one_arena
 
 
 @cache
@@ -73,34 +69,7 @@ def device_memory(device: jax.Device) -> int:
 @cache
 def prepare_process() -> None:
     """Keep compiled programs between runs. Call it before the first use of a device."""
-    if platform.libc_ver()[0] == "glibc":
-        # Only the main arena can keep the large blocks of `keeping_freed_memory`, and threads choose theirs early.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    use_one_arena()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_directory("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-
-
-@contextmanager
-def keeping_freed_memory() -> Iterator[Callable[[], object]]:
-    """Yield a function that gives the kept memory back.
-
-    XLA's CPU back end allocates each call's scratch space anew. Kept, it is not faulted in again page by page.
-    """
-    if platform.libc_ver()[0] != "glibc" or jax.default_backend() != "cpu":
-        yield lambda: None
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    # None of this memory is touched. Small blocks will fill the hole before the fence and not split the scratch space,
-    # which comes to lie after it, on the huge pages that NumPy asked for.
-    hole, fence, scratch = (np.empty(device_memory(jax.local_devices()[0]) // part, np.uint8) for part in (128, 128, 2))
-    del hole, scratch
-    try:
-        yield lambda: libc.malloc_trim(0)
-    finally:
-        del fence
-        libc.mallopt(_M_MMAP_MAX, 2**16)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
-        libc.malloc_trim(0)

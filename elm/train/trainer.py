@@ -19,7 +19,8 @@ from elm.console import notice
 from elm.data import Batch, Batches, Datasets
 from elm.errors import TrainingError
 from elm.models.base import Model
-from elm.parallel.hardware import keeping_freed_memory
+from elm.parallel.hardware import device_memory
+from elm.parallel.heap import keeping_freed_memory
 from elm.parallel.hosts import held_by_primary, on_any_host, on_primary
 from elm.train.companions import Companions
 from elm.train.interrupts import deferred_interrupts
@@ -115,8 +116,8 @@ class Trainer:
         self, learner: Learner, stage: Stage, store: RunStore, monitor: Monitor, step: int, interrupted: Event
     ) -> int:
         config, batches = self._config, self._datasets.train
-        tokens, seconds = 0, 0.0
-        with keeping_freed_memory() as release_memory:
+        tokens, seconds, device = 0, 0.0, jax.local_devices()[0]
+        with keeping_freed_memory(device.platform, device_memory(device)) as heap:
             while step < self.total_steps:
                 began = time.perf_counter()
                 rate = learning_rate(config, step, self.total_steps)
@@ -126,6 +127,7 @@ class Trainer:
                 batches.prefetch(step)  # While the devices work.
                 metrics = {**self._objective.report(jax.device_get(pending)), **known}
                 tokens += int(metrics.pop("tokens"))
+                heap.await_scratch()
                 seconds += time.perf_counter() - began
                 self._check_finite(step, metrics)
 
@@ -139,7 +141,7 @@ class Trainer:
                 stopping = on_any_host(interrupted.is_set())
                 if stopping or self._is_due(step, config.save_steps):
                     self._check_weights(step, learner)
-                    release_memory()
+                    heap.release()
                     store.save(step, learner.state)
                 if stopping:
                     break

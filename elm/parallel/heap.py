@@ -1,0 +1,67 @@
+"""XLA's CPU back end allocates each call's scratch space anew. Kept by glibc, it is not faulted in again."""
+
+import ctypes
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_SMALL_BYTES, _PATIENCE_SECONDS = 2**27, 1.0
+_libc = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_libc, "mallinfo2")
+
+
+class _Usage(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+
+class Heap:
+    """Where no memory is kept, this does nothing."""
+
+    def __init__(self, libc: Any = None) -> None:
+        self._libc = libc
+        self._resting = self._in_use()
+
+    def await_scratch(self) -> None:
+        """XLA frees a step's scratch space just after its results are ready. A step begun before takes a second one."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (used := self._in_use()) > self._resting + _SMALL_BYTES and time.monotonic() < deadline:
+            time.sleep(0.002)
+        self._resting = used
+
+    def release(self) -> None:
+        if self._libc is not None:
+            self._libc.malloc_trim(0)
+
+    def _in_use(self) -> int:
+        return 0 if self._libc is None else self._libc.mallinfo2().in_use
+
+
+def use_one_arena() -> None:
+    """Only the main arena can keep large blocks, and threads choose theirs early."""
+    if _IS_GLIBC:
+        _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+@contextmanager
+def keeping_freed_memory(platform: str, memory: int) -> Iterator[Heap]:
+    if not _IS_GLIBC or platform != "cpu":
+        yield Heap()
+        return
+    _libc.mallinfo2.restype = _Usage
+    _libc.mallopt(_M_MMAP_MAX, 0)
+    _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # None of this memory is touched. Small blocks will fill the hole before the fence and not split the scratch space,
+    # which comes to lie after it, on the huge pages that NumPy asked for.
+    hole, fence, scratch = (np.empty(memory // part, np.uint8) for part in (32, 32, 2))
+    del hole, scratch
+    try:
+        yield Heap(_libc)
+    finally:
+        del fence
+        _libc.mallopt(_M_MMAP_MAX, 2**16)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        _libc.malloc_trim(0)
