@@ -73,7 +73,9 @@ class Repository:
                 "Check the spelling; a private one needs `hf auth login`."
             ) from error
         except errors.LocalEntryNotFoundError as error:
-            raise CheckpointError(f"{self.name} is not a folder, is not cached, and the hub is out of reach.") from error
+            raise CheckpointError(
+                f"{self.name} is not a folder, is not cached, and the hub is out of reach."
+            ) from error
         except errors.EntryNotFoundError as error:
             raise CheckpointError(f"{self.name} has no {file}.") from error
         except errors.HfHubHTTPError as error:
