@@ -37,8 +37,9 @@ demo: install
 	@echo "After:"
 	@$(VENV)/bin/elm generate runs/demo/model $(QUESTION)
 
+# Compiling is most of these tests' time, and LLVM's optimizer a third of that. The peer tests run with it.
 test: install
-	$(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(ARGS)

@@ -116,7 +116,7 @@ class Trainer:
         self, learner: Learner, stage: Stage, store: RunStore, monitor: Monitor, step: int, interrupted: Event
     ) -> int:
         config, batches = self._config, self._datasets.train
-        tokens, seconds, device = 0, 0.0, jax.local_devices()[0]
+        first, tokens, seconds, device = step + 1, 0, 0.0, jax.local_devices()[0]
         with keeping_freed_memory(device.platform, device_memory(device)) as heap:
             while step < self.total_steps:
                 began = time.perf_counter()
@@ -130,6 +130,9 @@ class Trainer:
                 heap.await_scratch()
                 seconds += time.perf_counter() - began
                 self._check_finite(step, metrics)
+                if step == first:
+                    # Compiling leaves blocks all over the heap, so later steps may find their scratch space elsewhere.
+                    heap.release()
 
                 monitor.show(step, metrics["loss"], tokens / seconds)
                 metrics |= {"learning_rate": rate, "tokens_per_second": tokens / seconds}
