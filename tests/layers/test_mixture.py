@@ -22,9 +22,9 @@ def test_split_experts_give_the_single_device_loss_and_gradients(tmp_path, devic
     folder = write_config(tmp_path, "mixtral")
     devices(1)
     expected = jax.tree.leaves(loss_and_gradients(random_model(folder)))
-    for count, dims in ((4, "[1,2,2,1,1]"), (8, "[1,1,2,2,2]")):
+    for count, dims in ((4, "[2,2,1,1,1]"), (8, "[1,2,2,2,1]"), (4, "[1,2,1,1,2]")):
         devices(count)
-        model = random_model(folder, f"sharding.axis_dims={dims}")
+        model = random_model(folder, "sharding.axis_names=[fsdp,ep,tp,sp,pp]", f"sharding.axis_dims={dims}")
         experts = model.layers.runs[0].mlp.up_experts.weight.get_value()
         assert experts.addressable_shards[0].data.size == experts.size // 4
         for found, wanted in zip(jax.tree.leaves(loss_and_gradients(model)), expected, strict=True):
