@@ -2,8 +2,10 @@
 
 import errno
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,7 @@ FORMAT_VERSION = 1
 
 class RunStore:
     def __init__(self, folder: Path, keep: int | None) -> None:
-        # Orbax logs each failure with a traceback before it raises it.
-        logging.getLogger("absl").setLevel(logging.CRITICAL)
+        _report_failures_once()
         self._folder = folder
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
         with self._named_faults():
@@ -70,6 +71,14 @@ class RunStore:
             raise CheckpointError(
                 f"Could not save a checkpoint in {self._folder}: {cause}. The last good one stays."
             ) from error
+
+
+@cache
+def _report_failures_once() -> None:
+    """Orbax logs a failure before it raises it, and closes its event loop while other writes are still to call back."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda fault: None if str(fault.exc_value) == "Event loop is closed" else report(fault)
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
