@@ -21,6 +21,16 @@ class Repository:
         return Path(self.name).is_dir()
 
     @cached_property
+    def commit(self) -> str | None:
+        """Where `revision` points on the hub. All files then come from one commit, and cached ones need no request."""
+        if self.is_local:
+            return None
+        import huggingface_hub as hub
+
+        with self._named_faults():
+            return hub.resolve_revision(self.name, revision=self.revision)
+
+    @cached_property
     def files(self) -> frozenset[str]:
         """Every file's relative path. Nothing is downloaded."""
         root = Path(self.name)
@@ -30,7 +40,7 @@ class Repository:
 
             with self._named_faults():
                 try:
-                    return frozenset(hub.list_repo_files(self.name, revision=self.revision))
+                    return frozenset(hub.list_repo_files(self.name, revision=self.commit))
                 except (hub.errors.OfflineModeIsEnabled, httpx2.TransportError):
                     root = self.path("config.json").parent
         return frozenset(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
@@ -44,7 +54,7 @@ class Repository:
         import huggingface_hub as hub
 
         with self._named_faults(file):
-            return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+            return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
 
     def read_json(self, file: str) -> Any:
         try:
@@ -72,7 +82,7 @@ class Repository:
                 f"{self.name} is neither a folder nor a hub repository that you can read. "
                 "Check the spelling; a private one needs `hf auth login`."
             ) from error
-        except errors.LocalEntryNotFoundError as error:
+        except (errors.LocalEntryNotFoundError, errors.RevisionResolutionError) as error:
             raise CheckpointError(
                 f"{self.name} is not a folder, is not cached, and the hub is out of reach."
             ) from error

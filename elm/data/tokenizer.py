@@ -41,15 +41,17 @@ def import_transformers(*, without_torch: bool = False) -> ModuleType:
     return transformers
 
 
-def load_tokenizer(model: ModelConfig) -> Tokenizer:
+def load_tokenizer(model: ModelConfig, checkpoint: Repository | None = None) -> Tokenizer:
+    """`checkpoint` is the model's repository, where it is open already."""
     template = _read_template(model.chat_template) if model.chat_template else None
-    repository = Repository(model.tokenizer) if model.tokenizer else Repository(model.name_or_path, model.revision)
+    checkpoint = checkpoint or Repository(model.name_or_path, model.revision)
+    repository = Repository(model.tokenizer) if model.tokenizer else checkpoint
     # A missing vocabulary would otherwise give a tokenizer that knows its special tokens alone.
     if not VOCABULARY_FILES & repository.files:
         raise CheckpointError(f"{repository.name} has no tokenizer.json. Set model.tokenizer to one that has.")
     try:
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(
-            repository.name, revision=repository.revision, trust_remote_code=False
+            repository.name, revision=repository.commit, trust_remote_code=False
         )
     except Exception as error:  # The tokenizers library raises bare exceptions.
         cause = "it needs code of its own, which elm never runs" if "trust_remote_code" in str(error) else error
