@@ -70,7 +70,7 @@ def _check(model: Any) -> None:
 
 def refuse_settings(config: RunConfig, task: str, *more: str) -> None:
     """Those of the paged engine, which only a causal-lm uses."""
-    for key in ("speculation", "num_pages", "hbm_utilization", "page_size", *more):
+    for key in ("speculation", "decode_steps", "num_pages", "hbm_utilization", "page_size", *more):
         if getattr(config.inference, key) != InferenceConfig.model_fields[key].default:
             raise ConfigError(f"does nothing for the task {task}. Remove it.", f"inference.{key}")
     if config.quantization is not None and config.quantization.kv_cache is not None:

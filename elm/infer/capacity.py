@@ -29,6 +29,8 @@ class Capacity:
     tolerated_padding: int
     least_free_slots: int = 1
     """Sequences are admitted only in a step that begins with so many."""
+    steps: int = 1
+    """The most that one dispatch takes."""
 
     @classmethod
     def in_cohorts(cls, config: InferenceConfig, architecture: Architecture) -> Self:
@@ -50,7 +52,8 @@ class Capacity:
         buckets = (*(count for count in (1, *(2**power for power in range(2, 20))) if count < budget), budget)
         samples = max(config.max_num_seqs, 1 + (config.speculation.tokens if config.speculation else 0))
         padding = 24 if on_cpu else 256
-        return cls(pages, size, min(length, pages * size), config.max_num_seqs, samples, buckets, padding)
+        steps = config.decode_steps or (1 if on_cpu or config.speculation else 8)
+        return cls(pages, size, min(length, pages * size), config.max_num_seqs, samples, buckets, padding, steps=steps)
 
     def bucket(self, tokens: int) -> int:
         return next(bucket for bucket in self.buckets if bucket >= tokens)

@@ -136,13 +136,17 @@ class Engine:
             self.runner.admit(sequence)
         if self._guesses:
             add_guesses(chunks, self.scheduler, self._guesses, self._draft)
-        reports, hidden = self.runner.run(chunks)
+        (reports, *later), hidden = self.runner.run(chunks, self.scheduler.steps_ahead(chunks))
         row = offset = 0
         for chunk in chunks:
             if chunk.sequence.scores_prompt:
                 self._score_prompt(chunk, np.asarray(hidden)[offset:])
             self._advance(chunk, reports[row : row + chunk.samples])
             row, offset = row + chunk.samples, offset + len(chunk.tokens)
+        for reports in later:
+            for row, sequence in enumerate(chunk.sequence for chunk in chunks):
+                if not sequence.output.finish_reason:
+                    self._advance(Chunk(sequence, sequence.computed, sequence.tokens[-1:], 1), reports[row : row + 1])
 
     def _advance(self, chunk: Chunk, reports: np.ndarray) -> None:
         sequence, top = chunk.sequence, chunk.sequence.request.params.logprobs

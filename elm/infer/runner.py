@@ -13,7 +13,7 @@ from elm.infer.pool import PoolFormat, allocate
 from elm.infer.results import Logprob
 from elm.infer.sampler import SlotState, pack_settings
 from elm.infer.sequence import Chunk, Sequence
-from elm.infer.step import Plan, PlanShape, State, score, set_slot, step
+from elm.infer.step import Plan, PlanShape, State, score, set_slot, steps
 from elm.models.causal_lm import CausalLM
 
 SCORED_AT_ONCE = 64
@@ -70,7 +70,7 @@ class Runner:
         shape, whole = self._shape(bucket), self._whole
 
         def run(weights: list[Any], state: State, flat: Any, masks: Any) -> Any:
-            return step(self._structure.unflatten(weights), state, shape.split(flat), masks)
+            return steps(self._structure.unflatten(weights), state, shape.split(flat), masks, self.capacity.steps)
 
         places = jax.tree.map(lambda array: array.sharding, self._abstract)
         flat = jax.ShapeDtypeStruct((shape.size,), np.int32, sharding=whole)
@@ -81,8 +81,8 @@ class Runner:
         if sequence.adjusted:
             self._write_slot(sequence.slot, *slot_row(sequence, self._vocab))
 
-    def run(self, chunks: list[Chunk]) -> tuple[np.ndarray, jax.Array]:
-        """A report for each sample, in order, and each token's hidden state."""
+    def run(self, chunks: list[Chunk], step_count: int = 1) -> tuple[np.ndarray, jax.Array]:
+        """For each step taken, a report for each sample, in order. And each token's hidden state."""
         ids = [token for chunk in chunks for token in chunk.tokens]
         bucket = self.capacity.bucket(len(ids))
         run, flat, plan = self._programs.get(bucket) or self._compile(bucket, self.lower(bucket))
@@ -103,9 +103,15 @@ class Runner:
                 masks = self._masks
                 masks[sequence.slot] = np.frombuffer(sequence.matcher.compute_bitmask(), np.int32, masks.shape[1])
         plan.kv_lengths[len(chunks) :], plan.query_starts[len(chunks) + 1 :] = 0, end
-        plan.sample_count[0], plan.settings[row:, 2:] = row, IDLE
-        self._state, reports, hidden = run(self._weights, self._state, flat, masks)
-        return np.asarray(reports)[:row], hidden
+        plan.sample_count[0], plan.step_count[0], plan.settings[row:, 2:] = row, step_count, IDLE
+        if step_count > 1:
+            plan.stop_ids[:] = -1
+            for own, chunk in zip(plan.stop_ids, chunks, strict=False):
+                stop_ids = list(chunk.sequence.request.stop_ids)[: len(own)]
+                own[: len(stop_ids)] = stop_ids
+        self._state, drawn, hidden = run(self._weights, self._state, flat, masks)
+        reports = np.asarray(drawn)
+        return reports[reports[:, 0, 0] >= 0, :row], hidden
 
     def score(self, hidden: np.ndarray, targets: list[int], top: int) -> list[Logprob]:
         scored = []

@@ -48,6 +48,21 @@ class Scheduler:
                 break
         return chunks, admitted
 
+    def steps_ahead(self, chunks: list[Chunk]) -> int:
+        """How many steps the device may take without the host: more than one only while all merely decode."""
+        count = self.capacity.steps
+        if count == 1 or (self.waiting and self._slots):
+            return 1
+        for chunk in chunks:
+            sequence, length = chunk.sequence, len(chunk.sequence.tokens)
+            # A first token is not kept waiting, and the host makes each mask of a grammar.
+            if chunk.start + 1 != length or length == sequence.prompt_length or sequence.matcher is not None:
+                return 1
+            count = min(count, sequence.max_length - length)
+            if sequence.era_at(length + count - 1) != sequence.era:
+                return 1
+        return count if all(self.reserve(chunk.sequence, chunk.start + count) for chunk in chunks) else 1
+
     def reserve(self, sequence: Sequence, length: int) -> bool:
         if (missing := -(-length // self.capacity.page_size) - len(sequence.pages)) <= 0:
             return True

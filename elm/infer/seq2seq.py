@@ -51,8 +51,9 @@ class Seq2SeqRunner:
     def admit(self, sequence: Sequence) -> None:
         self._admitted.append(sequence)
 
-    def run(self, chunks: list[Chunk]) -> tuple[np.ndarray, None]:
+    def run(self, chunks: list[Chunk], step_count: int = 1) -> tuple[np.ndarray, None]:
         """Every running sequence has a chunk of one token in each step."""
+        assert step_count == 1
         running = {chunk.sequence for chunk in chunks}
         self._cohorts = [cohort for cohort in self._cohorts if running.intersection(cohort.members)]
         self._cohorts += map(self._encode, _groups(self._admitted))
@@ -60,7 +61,7 @@ class Seq2SeqRunner:
         reports: dict[Sequence, np.ndarray] = {}
         for cohort in self._cohorts:
             reports.update(zip(cohort.members, self._advance(cohort, running), strict=False))
-        return np.stack([reports[chunk.sequence] for chunk in chunks]), None
+        return np.stack([reports[chunk.sequence] for chunk in chunks])[None], None
 
     def _encode(self, members: list[Sequence]) -> Cohort:
         source = padded_batch([member.request.result.prompt_token_ids for member in members])

@@ -36,7 +36,7 @@ def add_guesses(chunks: list[Chunk], scheduler: Scheduler, most: int, draft: Run
         steps = [Chunk(c.sequence, c.start, c.tokens, int(c.sequence in allowed)) for c in chunks]
         while steps:
             drawn = zip(
-                [step.sequence for step in steps if step.samples], draft.run(steps)[0][:, 0].tolist(), strict=True
+                [step.sequence for step in steps if step.samples], draft.run(steps)[0][0, :, 0].tolist(), strict=True
             )
             steps = []
             for sequence, token in drawn:

@@ -1,4 +1,4 @@
-"""One step of generation as a pure function: the model, the head and the sampler."""
+"""Steps of generation as pure functions: the model, the head and the sampler."""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +12,9 @@ from elm.infer.sampler import REPORT_WIDTH, Settings, SlotState, report, sample
 from elm.models.base import Tokens
 from elm.models.causal_lm import CausalLM
 from elm.ops.kv_cache import KVCache, locate_tokens
+
+# Further ones still end their answer, but only once its dispatch is over.
+STOPS_ON_DEVICE = 4
 
 
 class State(NamedTuple):
@@ -33,6 +36,8 @@ class Plan(NamedTuple):
     sample_count: Any
     sampled_tokens: Any
     settings: Any
+    step_count: Any
+    stop_ids: Any
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,8 @@ class PlanShape:
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         by_seq = (self.seqs,), (self.seqs,), (self.seqs + 1,), (self.seqs, self.pages)
-        return (self.tokens,), *by_seq, (1,), (self.samples,), (self.samples, len(Settings._fields))
+        by_sample = (self.samples,), (self.samples, len(Settings._fields))
+        return (self.tokens,), *by_seq, (1,), *by_sample, (1,), (self.samples, STOPS_ON_DEVICE)
 
     @property
     def size(self) -> int:
@@ -56,6 +62,39 @@ class PlanShape:
         for shape in self.shapes:
             parts.append(flat[end : (end := end + math.prod(shape))].reshape(shape))
         return Plan(*parts)
+
+
+def steps(
+    model: CausalLM, state: State, plan: Plan, masks: Array, most: int
+) -> tuple[State, Int[Array, "most samples report"], Float[Array, "tokens embed"]]:
+    """Take `plan.step_count` steps, or fewer if an answer ends. The reports of those not taken are -1.
+
+    Above one step, each sequence has one token, and its next is the one just drawn.
+    """
+    if most == 1:
+        state, reports, hidden = step(model, state, plan, masks)
+        return state, reports[None], hidden
+    samples = len(plan.sampled_tokens)
+    position = jnp.arange(len(Settings._fields)) == Settings._fields.index("position")
+
+    def goes_on(carry: tuple[Array, Array, State, Array, Array]) -> Array:
+        taken, ids = carry[:2]
+        return (taken == 0) | ((taken < plan.step_count[0]) & (ids[:samples, None] != plan.stop_ids).all())
+
+    def advance(carry: tuple[Array, Array, State, Array, Array]) -> tuple[Array, Array, State, Array, Array]:
+        taken, ids, state, reports, _ = carry
+        moved = plan._replace(
+            ids=ids,
+            whole_lengths=plan.whole_lengths + taken,
+            kv_lengths=plan.kv_lengths + taken * (plan.kv_lengths > 0),
+            settings=plan.settings + taken * position,
+        )
+        state, drawn, hidden = step(model, state, moved, masks)
+        return taken + 1, ids.at[:samples].set(drawn[:, 0]), state, reports.at[taken].set(drawn), hidden
+
+    reports = jnp.full((most, samples, REPORT_WIDTH), -1, jnp.int32)
+    hidden = jnp.zeros((len(plan.ids), model.description.architecture.hidden_size), jnp.float32)
+    return jax.lax.while_loop(goes_on, advance, (jnp.int32(0), plan.ids, state, reports, hidden))[2:]
 
 
 def step(

@@ -65,6 +65,25 @@ def test_speculation_leaves_the_output_alone(make_engine, engine, llama, tmp_pat
     assert fast.scheduler.pages.free == 24
 
 
+def test_several_steps_in_a_dispatch_leave_the_output_alone(make_engine, engine, prompts, expected, monkeypatch):
+    fast = make_engine(inference={"decode_steps": 5, "max_num_batched_tokens": 4})
+    stop_text = engine.tokenizer.decode(expected[4][8:10])
+    params = [greedy(24, stop_token_ids=[expected[0][7]]), SamplingParams(max_tokens=21, seed=1, logprobs=1)]
+    params += [greedy(23, frequency_penalty=1), greedy(6, json_schema={"type": "object"})]
+    params += [greedy(24, stop=stop_text), greedy(24)]
+    for ours, theirs in zip(fast.generate(prompts, params), engine.generate(prompts, params), strict=True):
+        ours, theirs = ours.outputs[0], theirs.outputs[0]
+        assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)
+        assert [entry.logprob for entry in ours.logprobs or ()] == pytest.approx(
+            [entry.logprob for entry in theirs.logprobs or ()], abs=1e-4
+        )
+    taken, run = [], fast.runner.run
+    monkeypatch.setattr(fast.runner, "run", lambda *plan: taken.append(len((result := run(*plan))[0])) or result)
+    assert expected[0].index(expected[0][7]) == 7
+    assert tokens(fast.generate(prompts[0], params[0])) == [expected[0][:8]]
+    assert (taken, fast.scheduler.pages.free) == ([1, 5, 2], 24)
+
+
 def test_penalties_and_bias_follow_their_definitions_through_preemption(engine, prompts, continuation):
     def adjusted(prompt):
         def adjust(logits, answer):
@@ -162,7 +181,12 @@ def test_nothing_compiles_after_warm_up(engine, prompts, caplog):
 
 @pytest.mark.parametrize("sections", [{"loader": {"dtype": "bf16"}}, {"quantization": {"kv_cache": "int8"}}, {}])
 def test_the_pool_is_never_copied(make_engine, prompts, logits_of, sections):
-    engine = make_engine(inference={"num_pages": 50_000, "max_num_batched_tokens": 4}, **sections)
+    inference = {
+        "num_pages": 50_000,
+        "max_num_batched_tokens": 4,
+        "decode_steps": 1 if "quantization" in sections else 4,
+    }
+    engine = make_engine(inference=inference, **sections)
     entries = engine.generate(prompts[2], greedy(0, prompt_logprobs=0))[0].prompt_logprobs[1:]
     exact = log_softmax(logits_of(prompts[2]), -1)[np.arange(7), prompts[2][1:]]
     np.testing.assert_allclose([entry.logprob for entry in entries], exact, atol=0.15)
@@ -185,7 +209,7 @@ def test_new_weights_take_effect_and_drop_the_prefix_cache(engine, tmp_path, pro
 
 
 def test_an_interrupted_step_leaves_the_engine_usable(engine, prompts, expected, monkeypatch):
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -217,6 +241,7 @@ def test_a_bad_request_is_refused_before_any_runs(engine, prompt, fields, messag
     [
         ({"inference": {"max_model_len": 513}}, "only 512 positions"),
         ({"inference": {"num_pages": None, "hbm_utilization": 1e-12}}, "hbm_utilization"),
+        ({"inference": {"speculation": {"tokens": 2}, "decode_steps": 4}}, "decode_steps must be 1"),
         ({"devices": 2, "sharding": {"axis_names": ["pp"], "axis_dims": [2]}}, "pp"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt, SecretStr, field_validator
+from pydantic import Field, PositiveInt, SecretStr, ValidationInfo, field_validator
 
 from elm.config.schema.base import InputPath, Section
 
@@ -33,6 +33,8 @@ class InferenceConfig(Section):
     """Stop strings that every request gets."""
     speculation: SpeculationConfig | None = None
     """Speculative decoding. It leaves the output as it is."""
+    decode_steps: Annotated[int, Field(ge=1, le=64)] | None = None
+    """Steps that the device may take in one dispatch. By default 8, and 1 on a CPU or with `speculation`."""
     served_model_name: str | None = None
     """The name that clients ask for. By default `model.name_or_path`."""
     api_key: SecretStr | None = None
@@ -44,6 +46,13 @@ class InferenceConfig(Section):
     @classmethod
     def _one_or_many(cls, stops: Any) -> Any:
         return () if stops is None else (stops,) if isinstance(stops, str) else stops
+
+    @field_validator("decode_steps")
+    @classmethod
+    def _leaves_room_for_guesses(cls, steps: int | None, info: ValidationInfo) -> int | None:
+        if (steps or 1) > 1 and info.data.get("speculation"):
+            raise ValueError("must be 1 with inference.speculation, which guesses anew after each step. Keep one.")
+        return steps
 
     @field_validator("api_key")
     @classmethod
