@@ -8,7 +8,7 @@ import numpy as np
 
 from elm.data.chat import Chat
 from elm.data.messages import read_text
-from elm.data.readers import Document
+from elm.data.readers.text import Document
 from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of
 from elm.data.tokens import PIECE, Tokens, require_unicode, tokenize_spans, tokenize_stream, windows
 from elm.errors import DataError

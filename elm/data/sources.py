@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from elm.config.schema.data import SourceConfig
-from elm.data.readers import READERS, Located, file_type, from_arrow, read_file
+from elm.data.readers import READERS, read_file
+from elm.data.readers.arrow import from_arrow
+from elm.data.readers.text import Located, file_type
 from elm.errors import ConfigError, DataError
 
 Rows = Iterable[Mapping[str, Any]]

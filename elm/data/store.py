@@ -131,5 +131,5 @@ def _map(path: Path, dtype: Any) -> np.ndarray:
 @cache
 def _code_version() -> str:
     """A store that other code wrote is never reused."""
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return hashlib.sha256(code).hexdigest()[:8]

@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from elm.data import readers
+from elm.data.readers.text import MAX_ROW_CHARACTERS
 from elm.errors import DataError
 
 ROWS = [{"prompt": 'a, "b";\u2028c\nd', "completion": "NA"}, {"prompt": "雪 🙂 \\", "completion": "007"}]
@@ -20,7 +21,7 @@ def read(path):
 @pytest.mark.parametrize("text", [LINES, json.dumps(ROWS), json.dumps(ROWS, indent=2)])
 @pytest.mark.parametrize("name", ["a.jsonl", "A.JSON", "a.jsonl.gz"])
 def test_json_saved_on_windows_and_cut_anywhere(tmp_path, monkeypatch, name, text, piece):
-    monkeypatch.setattr(readers, "PIECE", piece)
+    monkeypatch.setattr("elm.data.readers.json_rows.PIECE", piece)
     content = text.replace("\n", "\r\n").encode("utf-8-sig")
     (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
     assert read(tmp_path / name) == ROWS
@@ -31,6 +32,19 @@ def test_cells_stay_text(tmp_path, name, separator):
     with (tmp_path / name).open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=separator).writerows([[], ROWS[0], ROWS[0].values(), ["", ""], ROWS[1].values()])
     assert read(tmp_path / name) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('a, b\n1, "2, 3"\n', [{"a": "1", "b": "2, 3"}]),
+        ("a,b\n1, 2\n", [{"a": "1", "b": " 2"}]),
+        ("a,b\n1,2\n\ufeffa,b\n3,4\n", [{"a": "1", "b": "2"}, {"a": "3", "b": "4"}]),
+    ],
+)
+def test_typed_and_joined_tables(tmp_path, content, expected):
+    (tmp_path / "a.csv").write_text(content, encoding="utf-8")
+    assert read(tmp_path / "a.csv") == expected
 
 
 def test_parquet_adds_no_null_keys(tmp_path):
@@ -67,9 +81,15 @@ def test_faults_are_named(tmp_path, name, content, cause):
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '\n{"text": "'), ("a.csv", "text\n")])
 def test_the_row_limit(tmp_path, name, start):
-    (tmp_path / name).write_text(start + "x" * (readers.MAX_ROW_CHARACTERS + 1))
+    (tmp_path / name).write_text(start + "x" * (MAX_ROW_CHARACTERS + 1))
     with pytest.raises(DataError, match=":2: A row is longer than 8,000,000"):
         read(tmp_path / name)
+
+
+def test_the_row_limit_holds_for_a_cell_of_many_lines(tmp_path):
+    (tmp_path / "a.csv").write_text('text\n"' + ("x" * 999 + "\n") * 8001 + '"')
+    with pytest.raises(DataError, match=":2: A row is longer than 8,000,000"):
+        read(tmp_path / "a.csv")
 
 
 def test_a_large_array_is_streamed(tmp_path):

@@ -1,0 +1,27 @@
+"""Rows from files, one at a time, each with the place to name if it is at fault."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from elm.data.readers.arrow import read_parquet
+from elm.data.readers.json_rows import read_json
+from elm.data.readers.table import read_table
+from elm.data.readers.text import Located, file_type, read_document
+from elm.errors import DataError
+
+READERS: dict[str, Callable[[Path], Located]] = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".parquet": read_parquet,
+    ".txt": read_document,
+    ".md": read_document,
+}
+
+
+def read_file(path: Path) -> Located:
+    if file_type(path) not in READERS:
+        raise DataError(f"{path} is not of a type that elm reads: {', '.join(READERS)}.")
+    return READERS[file_type(path)](path)

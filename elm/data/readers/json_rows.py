@@ -1,0 +1,82 @@
+"""JSON Lines and JSON arrays, as a stream."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, TextIO
+
+from elm.data.readers.text import MAX_ROW_CHARACTERS, TOO_LARGE, Located, open_text
+from elm.data.tokens import PIECE
+from elm.errors import DataError
+
+NOT_SPACE = re.compile(r"\S")
+
+
+class _JsonScanner:
+    """JSON values from a file, of which only a window is held."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self.path, self.file = path, file
+        self.text, self.position, self.line = "", 0, 1
+        self.decoder = json.JSONDecoder()
+
+    def peek(self) -> str:
+        """The next character after white space, or nothing at the end."""
+        while not (found := NOT_SPACE.search(self.text, self.position)):
+            self._advance(len(self.text))
+            if not self._read():
+                return ""
+        self._advance(found.start())
+        return found.group()
+
+    def take(self, character: str) -> bool:
+        if taken := self.peek() == character:
+            self.position += 1
+        return taken
+
+    def value(self) -> tuple[str, Any]:
+        place = f"{self.path}:{self.line}"
+        while True:
+            try:
+                value, end = self.decoder.raw_decode(self.text, self.position)
+                break
+            except json.JSONDecodeError as error:
+                # The longest token that the window's end can break, a pair of escapes, has 12 characters.
+                unfinished = error.msg.startswith("Unterminated") or error.pos >= len(self.text) - 12
+                if unfinished and len(self.text) - self.position > MAX_ROW_CHARACTERS:
+                    raise DataError(f"{place}: {TOO_LARGE}") from error
+                line = self.line + self.text.count("\n", self.position, error.pos)
+                if not (unfinished and self._read()):
+                    cause = error.msg.removesuffix(" at").removesuffix(" starting")
+                    raise DataError(f"{place}: This row is not valid JSON. {cause}, on line {line}.") from error
+            except (RecursionError, ValueError) as error:
+                raise DataError(f"{place}: This row is nested too deeply, or has too long a number.") from error
+        if end - self.position > MAX_ROW_CHARACTERS:
+            raise DataError(f"{place}: {TOO_LARGE}")
+        self._advance(end)
+        return place, value
+
+    def _advance(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def _read(self) -> bool:
+        """Double what is held, so that a long row is parsed only a few times."""
+        more = self.file.read(max(PIECE, len(self.text) - self.position))
+        self.text, self.position = self.text[self.position :] + more, 0
+        return bool(more)
+
+
+def read_json(path: Path) -> Located:
+    """An array of rows, or one row after another. People give either form both suffixes."""
+    with open_text(path) as file:
+        scanner = _JsonScanner(path, file)
+        while scanner.peek():
+            if not scanner.take("["):
+                yield scanner.value()
+                continue
+            while not scanner.take("]"):
+                yield scanner.value()
+                if not scanner.take(",") and scanner.peek() != "]":
+                    raise DataError(f"{path}:{scanner.line}: The array lacks a comma or its closing bracket here.")
+                scanner.peek()
