@@ -19,11 +19,24 @@ class ToolCallReader:
 
     def __init__(self, names: Collection[str]) -> None:
         self._names, self._held, self._has_spoken, self._in_call = names, "", False, False
+        self.calls: list[Call] = []
+        """Those that are complete so far."""
 
     def feed(self, piece: str) -> str:
         if not self._names:
             return piece
         self._held += piece
+        text = self._release_text()
+        if self._in_call and ("}" in piece or "]" in piece):
+            self._read_calls()
+        return text
+
+    def finish(self) -> str:
+        """The text that was held back, less the calls in it."""
+        rest = self._read_calls()
+        return rest.rstrip() if self.calls else self._held
+
+    def _release_text(self) -> str:
         start = self._held.lstrip()
         if self._in_call or (not self._has_spoken and PYTHON_TAG.startswith(start)):
             return ""
@@ -37,8 +50,8 @@ class ToolCallReader:
         self._held, self._has_spoken = self._held[len(text) :], self._has_spoken or bool(text)
         return text
 
-    def finish(self) -> tuple[str, list[Call]]:
-        """The text that was held back, less the calls in it, and those calls."""
+    def _read_calls(self) -> str:
+        """Add the new calls of the held text to `calls`, and return the prose around them."""
         text, calls, rest = self._held, [], ""
         while text:
             found, text = self._leading_calls(text)
@@ -46,7 +59,8 @@ class ToolCallReader:
             # Prose may stand between tagged calls.
             end = text.find(OPEN, 0 if found else 1)
             rest, text = (rest + text, "") if end < 0 else (rest + text[:end], text[end:])
-        return (rest.rstrip(), calls) if calls else (self._held, [])
+        self.calls += calls[len(self.calls) :]
+        return rest
 
     def _leading_calls(self, text: str) -> tuple[list[Call], str]:
         """JSON is read by its own rules, so a tag inside a string ends nothing."""

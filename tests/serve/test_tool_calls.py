@@ -25,10 +25,19 @@ LLAMA = CALL.replace("arguments", "parameters")
 def test_calls_are_found_and_all_else_stays_text(text, content, count, size):
     reader = ToolCallReader({"f"})
     sent = "".join(reader.feed(text[at : at + size]) for at in range(0, len(text), size))
-    rest, calls = reader.finish()
-    assert sent + rest == (text if content is None else content)
+    calls = list(reader.calls)  # Before the answer ends.
+    assert sent + reader.finish() == (text if content is None else content)
+    assert reader.calls == calls
     assert [json.loads(call["function"]["arguments"]) for call in calls] == [{"a": "</tool_call>é"}] * count
 
 
 def test_prose_is_not_held_back():
     assert ToolCallReader({"f"}).feed("Hello") == "Hello"
+
+
+def test_a_call_is_ready_while_the_next_is_still_written():
+    reader = ToolCallReader({"f"})
+    reader.feed(f"<tool_call>{CALL}</tool_call><tool_call>{CALL[:-1]}")
+    (first,) = reader.calls
+    reader.feed("}")
+    assert [call["id"] == first["id"] for call in reader.calls] == [True, False]

@@ -82,10 +82,10 @@ async def _choices(body: ChatBody, job: Job, grammars: Grammars) -> AsyncIterato
     for index in range(body.n if body.stream else 0):
         yield {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
     async for index, _, piece in job.pieces():
-        text = readers[index].feed(piece.text)
-        rest, calls = readers[index].finish() if piece.finish_reason else ("", [])
-        text, calls = text + rest, calls if body.parallel_tool_calls else calls[:1]
-        reason = "tool_calls" if calls and piece.finish_reason == "stop" else piece.finish_reason
+        reader, sent = readers[index], len(readers[index].calls)
+        text = reader.feed(piece.text) + (reader.finish() if piece.finish_reason else "")
+        calls = reader.calls[sent : None if body.parallel_tool_calls else 1]
+        reason = "tool_calls" if reader.calls and piece.finish_reason == "stop" else piece.finish_reason
         entries = [_logprob(entry, grammars) for entry in piece.logprobs or ()]
         choice = {"index": index, "logprobs": {"content": entries, "refusal": None} if entries else None}
         if not body.stream:
@@ -94,7 +94,7 @@ async def _choices(body: ChatBody, job: Job, grammars: Grammars) -> AsyncIterato
             continue
         delta: dict[str, Any] = {"content": text} if text else {}
         if calls:
-            delta["tool_calls"] = [{"index": number, **call} for number, call in enumerate(calls)]
+            delta["tool_calls"] = [{"index": number, **call} for number, call in enumerate(calls, sent)]
         if delta or entries:
             yield {**choice, "delta": delta, "finish_reason": None}
         if reason:
