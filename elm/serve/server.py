@@ -3,6 +3,8 @@
 import ipaddress
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import uvicorn
 from fastapi import FastAPI
@@ -15,13 +17,11 @@ DRAIN_SECONDS = 300
 
 def bind(host: str, port: int) -> socket.socket:
     """Take the address before the weights load. Clients are refused until `serve` listens on it."""
-    try:
+    with _named_faults(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((address[0], port, *address[2:]))
-    except (OSError, OverflowError, UnicodeError) as error:
-        raise ElmError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
     return listener
 
 
@@ -34,6 +34,15 @@ def serve(app: FastAPI, listener: socket.socket) -> None:
     # uvicorn raises the signal again after draining, which by default would end the process as a failure.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
-    listener.listen()
+    with _named_faults(host, port):
+        listener.listen()  # Servers that start together can all bind, and only the first can listen.
     notice(f"Serving {app.state.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
     server.run([listener])
+
+
+@contextmanager
+def _named_faults(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise ElmError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
