@@ -40,8 +40,13 @@ class Chat:
 
     def encode(self, messages: Any, tools: Any = None) -> Tokens:
         """The whole conversation. Each reply and its end-of-turn token are trained, unless its `weight` is 0."""
-        conversation = self._prepare(messages, tools)
-        text, replies = self._reply_format.locate(self._render, *conversation)
+        messages, tools = self._prepare(messages, tools)
+        empty = {turn["role"] for turn in messages if not turn["content"].strip() and "tool_calls" not in turn}
+        if "assistant" in empty:
+            self.notice("Some replies are empty. They teach the model to end its turn at once.")
+        if "user" in empty:
+            self.notice("Some prompts are empty, so their replies answer nothing.")
+        text, replies = self._reply_format.locate(self._render, messages, tools)
         return tokenize_spans(self.tokenizer, text, replies)
 
     def notice(self, message: str) -> None:

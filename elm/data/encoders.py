@@ -13,6 +13,9 @@ from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pa
 from elm.data.tokens import PIECE, Tokens, require_unicode, tokenize_spans, tokenize_stream, windows
 from elm.errors import DataError
 
+ALPACA_GAP = "\n\n"
+"""Between an instruction and its reply, where no chat template parts them."""
+
 
 @dataclass(frozen=True)
 class Example:
@@ -36,6 +39,8 @@ class Encoder:
     """The numbers among each example's `values` that batches carry, as one array each."""
     packs: bool = False
     """Whether examples, of one sequence and no scalars, may share a row."""
+    review: Callable[[Iterator[Mapping[str, Any]]], None] | None = None
+    """Is shown the `values` of all examples, to tell the user what no single row reveals."""
 
 
 def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
@@ -53,10 +58,8 @@ def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
         ids, trained = _encode_pair(row, chat)
     else:
         messages = read_conversation(row)
-        if not (replies := [message for message in messages if message["role"] == "assistant"]):
+        if not any(message["role"] == "assistant" for message in messages):
             raise DataError("This conversation has no assistant turn to train on. Add one, or remove the row.")
-        if not all(reply["content"].strip() or "tool_calls" in reply for reply in replies):
-            chat.notice("Some replies are empty. They teach the model to end its turn at once.")
         ids, trained = chat.encode(messages, row.get("tools"))
     if trained[1:max_length].any():
         yield Example((Tokens(ids[:max_length], trained[:max_length]),), cut=bool(trained[max_length:].any()))
@@ -64,7 +67,7 @@ def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
 
 def _encode_pair(row: Row, chat: Chat) -> Tokens:
     prompt, reply = read_pair(row)
-    return encode_plain(prompt + ("\n\n" if shape_of(row) == "alpaca" else ""), reply, chat)
+    return encode_plain(prompt + (ALPACA_GAP if shape_of(row) == "alpaca" else ""), reply, chat)
 
 
 def encode_text(text: str, chat: Chat, max_length: int | None = None) -> Tokens:

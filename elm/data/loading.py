@@ -1,11 +1,11 @@
 """From the `data` section to batches."""
 
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import partial
 
 import numpy as np
 
+from elm.config.faults import suggestion
 from elm.config.schema.data import DataConfig, SourceConfig
 from elm.config.schema.trainer import TrainerConfig
 from elm.console import notice
@@ -50,6 +50,9 @@ def load_datasets(
     train, held = load(train_sources, fraction=fraction)
     if eval_sources:
         held, _ = load(eval_sources)
+    if encoder.review:
+        stores = dict.fromkeys([*train.stores, *(held.stores if held else ())])
+        encoder.review(store.values(example) for store in stores for example in range(len(store)))
     datasets = Datasets(
         train=batches(train, seed=trainer.seed if trainer.shuffle_train_dataset else None),
         eval=None if held is None else batches(held),
@@ -97,9 +100,8 @@ def _load(
 ) -> tuple[Mixture, Mixture | None]:
     """The sources' mixture, and the `fraction` that was held out of it before any example was repeated."""
     for field in (field for source in sources for field in source.columns if field not in encoder.fields):
-        nearest = get_close_matches(field, encoder.fields, 1)
-        mend = f"Did you mean {nearest[0]}?" if nearest else f"Write field: column, with {', '.join(encoder.fields)}."
-        raise ConfigError(f"names {field}, which is not a field. {mend}", "data.columns")
+        mend = suggestion(field, encoder.fields, 0.6) or f" Write field: column, with {', '.join(encoder.fields)}."
+        raise ConfigError(f"names {field}, which is not a field.{mend}", "data.columns")
     stores = [load_store(source, chat, encoder, max_length) for source in sources]
     weights = [source.weight for source in sources if source.weight]
     if fraction is None:

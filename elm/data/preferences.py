@@ -1,17 +1,20 @@
 """Encoders for rows that judge replies: better against worse, or good and bad one at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from elm.data.chat import Chat
-from elm.data.encoders import SFT, Encoder, Example, encode_plain, encode_text
-from elm.data.messages import Message, from_json, read_text
+from elm.data.encoders import ALPACA_GAP, SFT, Encoder, Example, encode_plain, encode_text
+from elm.data.messages import Message, read_text
+from elm.data.replies import shared_length
 from elm.data.rows import (
     PROMPT_FIELDS,
     Row,
     as_turns,
     has_prompt,
     is_turns,
+    listing,
+    parse_turns,
     read_conversation,
     read_prompt,
     require,
@@ -61,32 +64,32 @@ def _if_trained(whole: tuple[Tokens, ...], max_length: int, **values: Any) -> It
 def _judged(row: Row, chat: Chat, *, scored: bool = False) -> list[Tokens]:
     """The chosen sequence, then the rejected ones. A `scored` text ends as the tokenizer ends it, with no added EOS."""
     require(row, ["chosen", "rejected"], "Expected chosen and rejected, as turns, or as text with a prompt")
-    replies = [_parsed(row["chosen"]), *_alternatives(_parsed(row["rejected"]))]
+    replies = [parse_turns(row["chosen"], "chosen"), *_alternatives(parse_turns(row["rejected"], "rejected"))]
     sides = [as_turns(reply, "chosen or rejected", "assistant") for reply in replies]
     if all(side[0]["role"] != "assistant" for side in sides):
-        shared = min(_shared_length(sides), *(len(side) - 1 for side in sides))
+        shared = min(shared_length(*sides), *(len(side) - 1 for side in sides))
         prompt = with_system(row, sides[0])[: -len(sides[0])] + sides[0][:shared]
         sides = [side[shared:] for side in sides]
     else:
         prompt = read_prompt(row) if has_prompt(row) else []
     if any(map(is_turns, replies)) or (prompt and (chat.has_template or len(prompt) > 1)):
         return [_encode_reply(prompt, side, row, chat) for side in sides]
-    texts = ["".join(turn["content"] for turn in (*prompt, *side)) for side in sides]
+    opening = prompt[0]["content"] + ("" if "prompt" in row else ALPACA_GAP) if prompt else ""
+    texts = [opening + side[0]["content"] for side in sides]
+    start = len(opening) if prompt else shared_length(*texts)
+    if not prompt:
+        _check_whole_texts(row, chat, has_start=scored or start > 0)
     if scored:
         return [encode_text(text, chat) for text in texts]
-    start = len(prompt[0]["content"]) if prompt else _shared_length(texts)
     return [encode_plain(text[:start], text[start:], chat) for text in texts]
 
 
-def _shared_length(sides: Sequence[Sequence[Any]]) -> int:
-    shortest = min(map(len, sides))
-    return next((at for at in range(shortest) if any(side[at] != sides[0][at] for side in sides)), shortest)
-
-
-def _parsed(value: Any) -> Any:
-    """A CSV cell holds turns as JSON."""
-    opening = "".join(value[:40].split()) if isinstance(value, str) else ""
-    return from_json(value, "A reply") if opening.startswith(('[{"role"', '[{"content"', '[{"from"')) else value
+def _check_whole_texts(row: Row, chat: Chat, *, has_start: bool) -> None:
+    """Pairs whose prompt is missing, or is in a column such as `question`, look just like whole texts."""
+    mend = f"Such a row has {listing(row)}. data.columns can name the prompt's column, as in {{prompt: question}}."
+    if not has_start:
+        raise DataError(f"There is no prompt, and chosen and rejected share no beginning to serve as one. {mend}")
+    chat.notice(f"Some rows have no prompt, so chosen and rejected are read as whole texts. {mend}")
 
 
 def _alternatives(rejected: Any) -> list[Any]:

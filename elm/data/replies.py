@@ -7,9 +7,10 @@ starts after the first role header that follows the turn before it, and ends wit
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from elm.data.messages import Message, Tool
 from elm.data.tokens import Span
@@ -38,8 +39,8 @@ class ReplyFormat:
         between, found, _ = render([question, answer, question]).partition(ASKED)[2].partition(ANSWERED)
         if not found:
             raise DataError("The chat template does not write the turns' text. Set model.chat_template to another.")
-        shared = _shared_length(prompt, between)
-        header, prefill = prompt[_shared_length(plain, prompt[:shared]) : shared], prompt[shared:]
+        shared = shared_length(prompt, between)
+        header, prefill = prompt[shared_length(plain, prompt[:shared]) : shared], prompt[shared:]
         if not header.strip():  # There is no generation prompt, as in Mistral's templates.
             header, prefill = between.rstrip(" "), ""
 
@@ -120,6 +121,7 @@ def _mark(message: Message, index: int) -> Message:
     return {**message, "content": f"{content[:end]}\ufdd0{index}\ufdd1{content[end:]}"}
 
 
-def _shared_length(first: str, second: str) -> int:
-    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differences, min(len(first), len(second)))
+def shared_length(first: Sequence[Any], *others: Sequence[Any]) -> int:
+    """Of the beginning that all have in common."""
+    shortest = min(map(len, (first, *others)))
+    return next((at for at in range(shortest) if any(other[at] != first[at] for other in others)), shortest)

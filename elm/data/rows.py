@@ -1,9 +1,10 @@
 """The shapes that a row can have, recognised by its fields."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from elm.data.messages import Message, from_json, read_messages, read_text
+from elm.data.messages import ROLES, Message, from_json, read_messages, read_text
 from elm.errors import DataError
 
 Row = dict[str, Any]
@@ -16,6 +17,8 @@ SHAPES = {
 }
 """The fields that tell each shape. Where a row has several, the first whole one wins."""
 PROMPT_FIELDS = ("prompt", "messages", "conversations", "instruction", "input", "system", "history", "tools")
+_TURNS_OPEN = re.compile(r"""[\s[]*\{\s*["'](role|from|content|value)["']\s*:""")
+_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 
 
 def name_fields(row: Any, columns: Mapping[str, str]) -> Row:
@@ -33,7 +36,13 @@ def name_fields(row: Any, columns: Mapping[str, str]) -> Row:
         # The user has said which shape they mean, so the fields of the others must not compete.
         others = {field for fields in SHAPES.values() if not columns.keys() & fields for field in fields}
         named = {field: value for field, value in named.items() if field not in others}
-    return {field: value for field, value in (named | chosen).items() if value is not None}
+    named = {field: value for field, value in (named | chosen).items() if value is not None}
+    # After a plain prompt, a completion that looks like turns is JSON that the model is meant to write.
+    if is_turns(prompt := parse_turns(named.get("prompt"), "prompt")):
+        named["prompt"] = prompt
+        if "completion" in named:
+            named["completion"] = parse_turns(named["completion"], "completion")
+    return named
 
 
 def shape_of(row: Row) -> str:
@@ -110,6 +119,14 @@ def with_system(row: Row, messages: list[Message]) -> list[Message]:
 def is_turns(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, Mapping) and ("role" in first or "from" in first)
+
+
+def parse_turns(value: Any, field: str) -> Any:
+    """A CSV cell holds turns as JSON. pandas writes them in Python's quotes, which are refused and not trained on."""
+    is_structure = isinstance(value, str) and _TURNS_OPEN.match(value) and value.rstrip().endswith(("]", "}"))
+    if is_structure and _ROLE.search(value):
+        return from_json(value, f"{field}, which begins as turns do,")
+    return value
 
 
 def as_turns(value: Any, field: str, role: str) -> list[Message]:

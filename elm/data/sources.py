@@ -4,7 +4,8 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -35,13 +36,13 @@ def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) 
     """`purpose` is `train` or `eval`."""
     columns = config.columns or columns
     files = _find_files(config.path)
-    if not files:
+    if files and (config.name or config.split):
+        raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", f"data.{purpose}")
+    if not (files := files or _files_of_split(config, purpose)):
         rows = _load_dataset(config, purpose)
         if config.num_rows:
             rows = rows.select(range(min(config.num_rows, len(rows))))
         return memory_source(config.path, rows, columns, config.weight)
-    if config.name or config.split:
-        raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", f"data.{purpose}")
 
     def read() -> Located:
         return islice(chain.from_iterable(map(read_file, files)), config.num_rows)
@@ -99,23 +100,49 @@ def _find_files(name: str) -> list[Path]:
     return []
 
 
+def _files_of_split(config: SourceConfig, purpose: str) -> list[Path]:
+    """The library knows which files of a folder make a split. It would read the cell `007` as 7, so elm reads them."""
+    import datasets
+
+    folder = Path(config.path).expanduser()
+    if not folder.is_dir() or _is_saved(folder):
+        return []
+    with _named_faults(config):
+        splits = datasets.load_dataset_builder(str(folder), config.name).config.data_files
+    files = [Path(name) for name in _split_of(splits, config, purpose)]
+    return files if all(file_type(file) in READERS for file in files) else []
+
+
 def _load_dataset(config: SourceConfig, purpose: str) -> Any:
     import datasets
 
     folder = Path(config.path).expanduser()
-    saved = (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
-    try:
-        if saved:
+    with _named_faults(config):
+        if saved := _is_saved(folder):
             loaded = datasets.load_from_disk(str(folder))
         else:
             loaded = datasets.load_dataset(str(folder), config.name, split=config.split)
+    if isinstance(loaded, datasets.DatasetDict):
+        return _split_of(loaded, config, purpose)
+    if saved and (config.name or config.split):
+        raise ConfigError(f"gives {config.path} a name or split, and it has none.", f"data.{purpose}")
+    return loaded
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
+
+
+def _split_of(splits: Mapping[Any, Any], config: SourceConfig, purpose: str) -> Any:
+    for split in (config.split,) if config.split else SPLITS[purpose]:
+        if split in splits:
+            return splits[split]
+    raise ConfigError(f"needs a split of {config.path}. It has {', '.join(map(str, splits))}.", f"data.{purpose}")
+
+
+@contextmanager
+def _named_faults(config: SourceConfig) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The library has no base class for its faults.
         raise DataError(f"{config.path} is not a file, and cannot be loaded as a data set: {error}") from error
-    if not isinstance(loaded, datasets.DatasetDict):
-        if saved and (config.name or config.split):
-            raise ConfigError(f"gives {config.path} a name or split, and it has none.", f"data.{purpose}")
-        return loaded
-    for split in (config.split,) if config.split else SPLITS[purpose]:
-        if split in loaded:
-            return loaded[split]
-    raise ConfigError(f"needs a split of {config.path}. It has {', '.join(map(str, loaded))}.", f"data.{purpose}")

@@ -7,6 +7,7 @@ import numpy as np
 
 from elm.data.chat import Chat
 from elm.data.encoders import SFT, Encoder, Example, encode_text
+from elm.data.labels import read_label, review_labels
 from elm.data.messages import read_text
 from elm.data.rows import (
     PROMPT_FIELDS,
@@ -27,20 +28,16 @@ from elm.errors import DataError
 
 def _encode_labelled(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
     require(row, ["label"], "A classifier reads text or messages, with a label")
-    label = row["label"]
-    if not isinstance(label, str | int | float) or not str(label).strip() or label != label:
-        raise DataError(f"label must be one name or number, and is {label!r:.60}.")
-    if isinstance(label, float) and not label.is_integer():
-        raise DataError(f"label is {label}. A classifier learns classes: give names or whole numbers.")
+    label = read_label(row["label"])
     if shape_of(row) == "text":
-        text = read_text(row["text"], "text")
+        if not (text := read_text(row["text"], "text")).strip():
+            return
         whole, kept = encode_text(text, chat).ids, encode_text(text, chat, max_length).ids
     else:
         whole = np.array(chat.rendered_ids(read_conversation(row), row.get("tools")), np.int32)
         kept = whole[:max_length]
     if len(kept):
-        name = str(int(label) if isinstance(label, float) else label).strip()
-        yield Example((Tokens(kept, np.ones(len(kept), bool)),), {"label": name}, cut=len(whole) > len(kept))
+        yield Example((Tokens(kept, np.ones(len(kept), bool)),), {"label": label}, cut=len(whole) > len(kept))
 
 
 def _encode_translation(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
@@ -80,5 +77,5 @@ def prompt_encoder(room: int, columns: tuple[str, ...]) -> Encoder:
     )
 
 
-LABELLED = Encoder("labelled", _encode_labelled, ("label", *SFT.fields))
+LABELLED = Encoder("labelled", _encode_labelled, ("label", *SFT.fields), review=review_labels)
 TRANSLATIONS = Encoder("translations", _encode_translation, ("prompt", "completion", "instruction", "input", "output"))

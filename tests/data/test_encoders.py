@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -17,6 +19,7 @@ QUESTION, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "cont
         ({"messages": [QUESTION, {"from": "gpt", "value": "7"}]}, {}),
         ({" Prompt": "q", "COMPLETION": 7}, {}),
         ({"prompt": [QUESTION], "completion": [ANSWER]}, {}),
+        ({"prompt": json.dumps([QUESTION]), "completion": json.dumps([ANSWER])}, {}),
         ({"instruction": "q", "input": None, "output": "7", "text": "other"}, {}),
         ({"Question": "q", "answer": "7", "messages": []}, {"prompt": "question", "completion": "answer"}),
     ],
@@ -35,6 +38,11 @@ def test_history_is_trained_and_a_prompts_replies_are_not(load, texts):
     batches = load(rows).train
     assert texts(batches, trained=True) == ["a<|im_end|>b<|im_end|>", "c<|im_end|>"]
     assert texts(batches)[0].startswith("<|im_start|>system\ns<") and "\nq\n\ni<" in texts(batches)[0]
+
+
+def test_a_reply_may_be_json_that_looks_like_turns(load, texts):
+    reply = json.dumps([ANSWER])
+    assert texts(load([{"prompt": "q", "completion": reply}]).train, trained=True) == [f"{reply}<|im_end|>"]
 
 
 def test_without_a_template(load, texts, tokenizer_with_bos):

@@ -74,6 +74,9 @@ def test_a_data_set_and_its_splits(load, write, texts, tmp_path, monkeypatch):
     loaded = load(folder, eval=folder)
     assert [text[:2] for text in texts(loaded.train) + texts(loaded.eval)] == ["A0", "A1", "A2", "B0", "B1", "B2"]
     assert texts(load(({"path": folder, "split": "test", "num_rows": 1},)).train) == ["B0<|im_end|>"]
+    (tmp_path / "table").mkdir()
+    (tmp_path / "table" / "train.csv").write_text("text\n007\n1.50\n")
+    assert texts(load(str(tmp_path / "table")).train) == ["007<|im_end|>", "1.50<|im_end|>"]
 
 
 def test_a_hub_id_goes_to_the_datasets_library(load, texts, monkeypatch):

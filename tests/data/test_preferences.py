@@ -55,6 +55,25 @@ def test_only_what_is_judged_is_trained(tiny_chat):
     assert trained == ["good", "bad", "good", "2", "3"]
 
 
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "Q", "chosen": "A cat", "rejected": "A dog"}, "Some rows have no prompt"),
+        ({"prompt": "", "chosen": "good", "rejected": "bad"}, "Some prompts are empty"),
+        ({"prompt": "Q", "chosen": "", "rejected": "bad"}, "Some replies are empty"),
+    ],
+)
+def test_a_gap_in_a_pair_is_noticed(load, capsys, row, message):
+    load([row], encoder=PAIRS)
+    assert message in capsys.readouterr().err
+
+
+def test_without_a_template_an_instruction_ends_with_a_blank_line_as_in_sft(tokenizer):
+    tokenizer.chat_template = None
+    (pair,) = texts(PAIRS, {"instruction": "Q", "chosen": "1", "rejected": "2"}, Chat(tokenizer))
+    assert pair == [(f"Q\n\n{reply}<|im_end|>", f"{reply}<|im_end|>") for reply in "12"]
+
+
 def test_a_pair_whose_prompt_fills_max_length_is_dropped(tiny_chat):
     row = {"prompt": "Q" * 40, "chosen": "good", "rejected": "bad"}
     assert texts(PAIRS, row, tiny_chat, 32) == texts(RANKINGS, row, tiny_chat, 32) == []
@@ -65,6 +84,8 @@ def test_a_pair_whose_prompt_fills_max_length_is_dropped(tiny_chat):
     [
         (PAIRS, {"prompt": "Q", "completion": "A"}, "Expected chosen and rejected"),
         (PAIRS, {"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
+        (PAIRS, {"question": "Q", "chosen": "good", "rejected": "bad"}, "no prompt.*fields question"),
+        (PAIRS, {"prompt": "Q", "chosen": repr([GOOD]), "rejected": repr([BAD])}, "begins as turns do.*not valid JSON"),
         (VERDICTS, {"messages": [ASKED, GOOD]}, "and no label"),
         (VERDICTS, {"messages": [ASKED, GOOD], "label": 3}, "true or false"),
         (VERDICTS, {"messages": [ASKED], "label": 1}, "must end with an assistant turn"),
