@@ -21,8 +21,9 @@ def interpolate(document: Document, shape: Shape) -> set[Key]:
     pending = {key: text for key, text in walk(document.tree) if isinstance(text, str) and "${" in text}
     if not pending:
         return set()
-    if len(pending) > MAX_INTERPOLATIONS:
-        document.fault((), f"has more than the limit of {MAX_INTERPOLATIONS} values with `${{...}}`.")
+    # Each use counts, since one value is measured only after all of its own have expanded.
+    if sum(text.count("${") for text in pending.values()) > MAX_INTERPOLATIONS:
+        document.fault((), f"has more than the limit of {MAX_INTERPOLATIONS} uses of `${{...}}`.")
         document.raise_faults()
     resolver = _Resolver(document, shape, pending)
     while any([resolver.attempt(key) for key in list(pending)]):  # noqa: C419 (each round tries them all)

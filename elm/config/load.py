@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from elm.config.dialect import translate
 from elm.config.document import COMMAND_LINE, Document, Key, map_leaves, merged, nested
 from elm.config.dump import as_tree
 from elm.config.overrides import parse_override
@@ -34,7 +33,7 @@ def compose_run(config: ConfigSource, overrides: Sequence[str]) -> Document:
 
 def compose_document(file: Document, config: ConfigSource, overrides: Sequence[str]) -> Document:
     """`file` is what was read from `config`. The command line may use EasyDeL's spelling too."""
-    document = translate(compose(translate(file), [parse_override(line) for line in overrides]))
+    document = compose(file, [parse_override(line) for line in overrides])
     trainer = document.tree.get("trainer")
     if trainer is None or (isinstance(trainer, dict) and trainer.get("save_directory") is None):
         default = nested(("trainer", "save_directory"), f"runs/{_run_name(config, document)}")

@@ -7,10 +7,14 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from elm.config.dialect import is_nested_dialect, translate, unwrap
 from elm.config.document import COMMAND_LINE, Document, Key, Origin, nested, parse_key
 from elm.config.faults import suggestion
 from elm.config.overrides import apply_overrides
 from elm.config.reading import SUFFIXES, read_document
+from elm.config.schema.run import RunConfig
+from elm.config.shapes import Shape
+from elm.config.values import without_empty_headings
 from elm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -31,7 +35,13 @@ def presets(group: str, beside: Path | None = None) -> dict[str, Path]:
 
 
 def compose(file: Document, overrides: Sequence["Override"]) -> Document:
-    """Lay down the file's presets, the file, the command line's presets, and then its other overrides."""
+    """Lay down the file's presets, the file, the command line's presets, and then its other overrides.
+
+    Each is translated from EasyDeL's spelling by itself, so that the order holds between the two spellings too.
+    """
+    unwrap(file)
+    apply_overrides(file, [override for override in overrides if is_nested_dialect(override.key_or_group)])
+    overrides = [override for override in overrides if not is_nested_dialect(override.key_or_group)]
     choices = [override for override in overrides if _chooses_preset(override, file.folder)]
     composer = _Composer(Document(origins={(): file.origin(())}, folder=file.folder))
     composer.replaced = {override.get_key_element().lstrip("+~") for override in choices}
@@ -39,7 +49,7 @@ def compose(file: Document, overrides: Sequence["Override"]) -> Document:
     for choice in choices:
         composer.choose(choice.get_key_element().lstrip("+"), str(choice.value()), COMMAND_LINE)
     apply_overrides(composer.document, [override for override in overrides if override not in choices])
-    return composer.document
+    return translate(composer.document)
 
 
 def _chooses_preset(override: "Override", beside: Path | None) -> bool:
@@ -55,6 +65,10 @@ class _Composer:
     files_read: int = 0
 
     def add(self, file: Document, under: Key) -> None:
+        if not under:
+            translate(file)
+            # A heading with nothing under it must not wipe out what a preset put there.
+            file.tree = without_empty_headings(file.tree, Shape.of(RunConfig))
         entries = file.tree.pop("defaults", None) or []
         if not isinstance(entries, list):
             file.fault(("defaults",), "takes a list, such as `defaults: [quantization: nf4]`.")

@@ -13,6 +13,7 @@ SUFFIXES = (".yaml", ".yml", ".json")
 MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000
 _TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")
 
 
 def read_document(path: Path) -> Document:
@@ -54,6 +55,7 @@ class _Reader(yaml.SafeLoader):
             # PyYAML's own message quotes the line, which may hold a secret.
             raise self._syntax_fault(error) from None
         self._check_json()
+        self.values = 0  # They are counted again, with aliases expanded.
         tree = self._value(root, (), 0) if root else None
         if not isinstance(tree, dict | None):
             raise ConfigError(f"{self.path} must hold sections such as `model:`, not a list or bare text.")
@@ -112,17 +114,7 @@ class _Reader(yaml.SafeLoader):
 
     def _value(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self._count(node.start_mark, depth, len(node.value))
-        if node.tag.removeprefix(_TAG) not in (
-            "map",
-            "seq",
-            "str",
-            "int",
-            "float",
-            "bool",
-            "null",
-            "timestamp",
-            "value",
-        ):
+        if node.tag.removeprefix(_TAG) not in _PLAIN_TAGS:
             self.document.fault(key, "begins with a `!tag`, which elm does not read. Remove it, or add quotes.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth)

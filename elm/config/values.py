@@ -27,11 +27,8 @@ def untyped(text: str) -> Any:
 def typed(value: Any, shape: Shape, folder: Path | None) -> Any:
     """Prepare a tree for pydantic. What does not fit is left for pydantic to refuse."""
     if isinstance(value, dict):
-        return {
-            name: typed(item, shape.at((name,)), folder)
-            for name, item in value.items()
-            if not (item is None and _is_fixed_section(shape.at((name,))))
-        }
+        given = without_empty_headings(value, shape)
+        return {name: typed(item, shape.at((name,)), folder) for name, item in given.items()}
     if isinstance(value, list):
         return [typed(item, shape.at((str(at),)), folder) for at, item in enumerate(value)]
     if isinstance(value, str) and "," not in value and _is_only_list(shape) and value.lower() != "none":
@@ -60,8 +57,12 @@ def find_path(path: str, folder: Path | None) -> str:
     return path
 
 
+def without_empty_headings(tree: dict[str, Any], shape: Shape) -> dict[str, Any]:
+    """Where a section cannot be turned off, its heading with nothing under it says nothing."""
+    return {name: item for name, item in tree.items() if item is not None or not _is_fixed_section(shape.at((name,)))}
+
+
 def _is_fixed_section(shape: Shape) -> bool:
-    """A section that cannot be turned off. Its heading with nothing under it means its defaults."""
     return bool(shape.forms) and all(form.fields or form.kind is dict for form in shape.forms)
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from elm import builders
-from elm.config import ConfigSource, RunConfig
+from elm.config import ConfigSource, RunConfig, TrainerConfig
+from elm.config.dialect import unwrap
 from elm.config.dialect.editing import peek
-from elm.config.dialect.translation import unwrap
 from elm.config.document import Document, Plain, map_leaves, merged
 from elm.config.dump import save_config
 from elm.config.load import compose_document, read_source
@@ -30,6 +30,7 @@ class eLargeModel:
         self._source = config
         self._model: Any = None
         self._tokenizer: Any = None
+        self._finished_run: TrainerConfig | None = None
 
     @classmethod
     def from_pretrained(cls, model_name_or_path: PathLike, task: str | None = None, **sections: Any) -> Self:
@@ -55,9 +56,13 @@ class eLargeModel:
         return builders.detect_task(self._resolved().model)
 
     def update_config(self, updates: Mapping[str, Any]) -> Self:
-        self._document.merge(Document(read_source(as_settings(updates)).tree))
-        if updates.keys() & {"model", "loader", "sharding", "quantization", "base_config"}:
+        changes = read_source(as_settings(updates))
+        unwrap(changes)
+        self._document.merge(Document(changes.tree))
+        if changes.tree.keys() & {"model", "loader", "sharding", "quantization", "base_config"}:
             self._model = self._tokenizer = None
+        if peek(changes, "model.name_or_path"):
+            self._finished_run = None
         return self
 
     def set_model(self, model_name_or_path: PathLike) -> Self:
@@ -78,12 +83,13 @@ class eLargeModel:
         return self._set("sharding", axis_dims=axis_dims, axis_names=axis_names, **keys)
 
     def set_quantization(self, method: str | None = None, group_size: int = 128, **keys: Any) -> Self:
+        kv_cache = peek(self._document, "quantization.kv_cache")
         self._document.tree.pop("quantization", None)
         return self._set(
             "quantization",
             model={"dtype": method, "group_size": group_size} if method else None,
             apply_quantization=method is not None,
-            **keys,
+            **{"kv_cache": kv_cache} | keys,
         )
 
     def set_esurge(self, **keys: Any) -> Self:
@@ -119,7 +125,10 @@ class eLargeModel:
 
     def build_model(self, force_rebuild: bool = False) -> Any:
         if self._model is None or force_rebuild:
-            self._model = builders.build_model(self._resolved())
+            config = self._resolved()
+            if self._finished_run:
+                config = builders.with_trained_model(config.model_copy(update={"trainer": self._finished_run}))
+            self._model = builders.build_model(config)
         return self._model
 
     def build_tokenizer(self, force_rebuild: bool = False) -> Any:
@@ -134,10 +143,10 @@ class eLargeModel:
         return builders.build_engine(self._resolved(), self.build_model())
 
     def train(self, train_dataset: Any = None, eval_dataset: Any = None) -> Any:
-        """Afterwards `build_model`, `build_esurge` and `eval` use the trained weights."""
+        """Afterwards `build_model`, `build_esurge` and `eval` use the trained weights, until `set_model`."""
         self._model = None
         result = self.build_trainer(train_dataset, eval_dataset).train()
-        self._model = builders.build_model(builders.with_trained_model(self._resolved()))
+        self._finished_run = self._resolved().trainer
         return result
 
     def eval(
@@ -145,7 +154,9 @@ class eLargeModel:
     ) -> dict[str, Results]:
         from elm.builders.evaluation import evaluate
 
-        settings = {"tasks": [tasks] if isinstance(tasks, str) else list(tasks), "num_fewshot": num_fewshot}
+        settings: dict[str, Any] = {"tasks": [tasks] if isinstance(tasks, str) else list(tasks)}
+        if num_fewshot is not None:
+            settings["num_fewshot"] = num_fewshot
         if output_path is not None:
             require_new_file(Path(output_path))
         results = evaluate(self._resolved({"eval": settings}), self.build_model)

@@ -60,6 +60,26 @@ def test_overrides_win_in_either_spelling(tmp_path):
     assert (config.trainer.max_length, config.inference.max_model_len, config.inference.page_size) == (64, 99, 8)
 
 
+def test_overrides_reach_into_the_files_own_structure(tmp_path):
+    off = EASYDEL.replace("apply_quantization: true", "apply_quantization: false")
+    config = load(tmp_path, off, "quantization.apply_quantization=true", "mixture.informs.0.num_rows=3")
+    assert (config.quantization.dtype, config.data.train[0].num_rows) == ("int8", 3)
+    config = load(tmp_path, EASYDEL, "quantization.model.quantization_method=nf4", "config.trainer.seed=1")
+    assert (config.quantization.dtype, config.trainer.seed, config.trainer.max_length) == ("nf4", 1, 512)
+
+
+def test_a_file_wins_over_its_base_in_either_spelling(tmp_path):
+    (tmp_path / "base.yaml").write_text(EASYDEL)
+    config = load(tmp_path, "defaults: [base]\nesurge: {max_model_len: 99}\ntrainer: {max_length: 64}")
+    assert (config.inference.max_model_len, config.trainer.max_length, config.trainer.seed) == (99, 64, 7)
+
+
+def test_the_two_spellings_may_share_a_file(tmp_path):
+    assert load(tmp_path, EASYDEL + "trainer: {warmup_steps: 5}").trainer.warmup_steps == 5
+    quantization = load(tmp_path, ELM.replace("kv_cache: int8", "kv_cache: {dtype: int8}")).quantization
+    assert (quantization.dtype, quantization.kv_cache) == ("int8", "int8")
+
+
 def test_apply_quantization_is_the_switch(tmp_path):
     quantization = load(tmp_path, EASYDEL.replace("apply_quantization: true", "apply_quantization: false")).quantization
     assert (quantization.dtype, quantization.kv_cache) == ("none", "int8")
@@ -75,6 +95,11 @@ def test_apply_quantization_is_the_switch(tmp_path):
         ("do_train: yes", "max_length: 8", "means trainer.max_length, which is set to something else"),
         ("8bit", "mxfp4", r"run.yaml:7: .*mxfp4"),
         ("a.jsonl", "a.csv", "by its ending"),
+        ("type: jsonl", "type: jsonn", "run.yaml:14: .*type must be one of json"),
+        ("type: o/gsm8k", "type: hf, data_files: [a/b, c/d]", "must name one hub data set"),
+        ("{question: prompt, answer: completion}", "[question]", "format_fields must map"),
+        ("actions:", "inference: {max_model_len: 8}\nactions:", "run.yaml:11: .*means inference.max_model_len"),
+        ("actions:", "trainer: {save_directory: p}\nactions:", "run.yaml:19: .*means trainer.save_directory"),
     ],
 )
 def test_what_is_misspelt_or_cannot_be_honoured_is_an_error_at_its_line(tmp_path, right, wrong, message):

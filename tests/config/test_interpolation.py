@@ -26,3 +26,7 @@ def test_a_cycle_is_refused(faults):
 
 def test_growth_without_bound_is_refused(faults):
     assert "limit of 100,000" in faults("a0: x\n" + "".join(f"a{n + 1}: ${{a{n}}}${{a{n}}}\n" for n in range(60)))
+
+
+def test_many_uses_in_one_value_are_refused_before_they_expand(faults):
+    assert "limit of 200 uses" in faults("a: x\nb: " + "${a}" * 201)

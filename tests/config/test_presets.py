@@ -25,6 +25,10 @@ def test_a_preset_on_the_command_line_replaces_the_files_choice(load):
     assert load("defaults: [trainer: lora]", "trainer=full").trainer.learning_rate == 2e-5
 
 
+def test_an_empty_heading_keeps_the_preset(load):
+    assert load("defaults: [trainer: lora]\ntrainer:\n#  seed: 1").trainer.lora.rank == 16
+
+
 def test_own_presets_and_base_files_lie_beside_the_config(load):
     Path("experiment").mkdir()
     Path("experiment/long.yaml").write_text("# @package _global_\ntrainer: {max_length: 4096}")

@@ -52,3 +52,8 @@ def test_anchors_and_merge_keys_work(load):
 def test_aliases_that_expand_without_bound_are_refused(faults):
     levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
     assert "limit of 20,000 values" in faults("\n".join(["a0: &a0 x", *levels]))
+
+
+def test_a_value_counts_once_against_the_limit(load, monkeypatch):
+    monkeypatch.setattr("elm.config.reading.MAX_VALUES", 100)
+    assert len(load(f"eval: {{tasks: [{'a, ' * 80}]}}").eval.tasks) == 80

@@ -74,6 +74,14 @@ def test_a_large_model_is_set_up_trained_scored_and_asked(llama, chats, tmp_path
     (result,) = large.build_esurge().generate("Count", sampling_params=ed.SamplingParams(max_tokens=3, ignore_eos=True))
     assert result.get_text() == result.outputs[0].text
     assert large.set_quantization("int8", 32).build_model().head.weight.get_value().scheme.block_size == 32
+    assert large.eval("perplexity")["results"]["perplexity"]["perplexity"] < before / 2
+
+
+def test_a_call_keeps_the_settings_that_it_does_not_name(monkeypatch):
+    monkeypatch.setattr("elm.builders.evaluation.evaluate", lambda config, _: config)
+    large = elm.eLargeModel.from_pretrained("org/model", eval={"num_fewshot": 5}, quantization={"kv_cache": "int8"})
+    config = large.set_quantization("nf4").eval("arc_easy")["results"]
+    assert (config.eval.num_fewshot, config.quantization.dtype, config.quantization.kv_cache) == (5, "nf4", "int8")
 
 
 def test_elm_run_carries_out_the_actions_in_order(llama, chats, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from elm.config.document import COMMAND_LINE, Document, Plain, merged, nested, parse_key
+from elm.config.document import COMMAND_LINE, Document, Key, Plain, dotted, merged, nested, parse_key
 from elm.config.faults import suggestion
 
 
@@ -22,12 +22,20 @@ def take(document: Document, key: str) -> Any:
 def give(document: Document, key: str, value: Any, source: str) -> None:
     """Set `key` to what the user wrote as `source`."""
     old, new = parse_key(source), parse_key(key)
-    existing, overrides = peek(document, key), document.origin(old) == COMMAND_LINE
-    if existing is not None and not isinstance(value, dict) and str(existing) != str(value) and not overrides:
-        document.fault(old, f"means {key}, which is set to something else. Keep one of them.")
+    _refuse_conflicts(document, old, new, value, peek(document, key))
     document.tree = merged(document.tree, nested(new, value))
     moved = {(*new, *at[len(old) :]): origin for at, origin in document.origins.items() if at[: len(old)] == old}
     document.origins |= {new: document.origin(old)} | moved
+
+
+def _refuse_conflicts(document: Document, old: Key, new: Key, value: Any, existing: Any) -> None:
+    if isinstance(value, dict):
+        for name, item in value.items() if isinstance(existing, dict) else ():
+            # In Python, a setter such as `set_esurge` is meant to replace what a file said. It has no line.
+            if document.origin((*old, name)).line:
+                _refuse_conflicts(document, (*old, name), (*new, name), item, existing.get(name))
+    elif existing is not None and str(existing) != str(value) and document.origin(old) != COMMAND_LINE:
+        document.fault(old, f"means {dotted(new)}, which is set to something else. Keep one of them.")
 
 
 def move(document: Document, source: str, key: str) -> None:

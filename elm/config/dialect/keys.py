@@ -17,7 +17,16 @@ RECOMPUTING_POLICIES = (
     *("true", "nothing_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable"),
     *("checkpoint_dots", "checkpoint_dots_with_no_batch_dims", "save_only_these_names"),
 )
-FILE_TYPES = {"json": ".json", "jsonl": ".json", "parquet": ".parquet", "csv": ".csv", "tsv": ".tsv", "txt": ".txt"}
+_JSON = (".json", ".jsonl", ".ndjson")
+FILE_TYPES = {
+    "json": _JSON,
+    "jsonl": _JSON,
+    "parquet": (".parquet",),
+    "csv": (".csv", ".tsv"),
+    "tsv": (".csv", ".tsv"),
+    "txt": (".txt", ".md"),
+}
+HUB_TYPES = ("huggingface", "hf")
 
 RENAMED = {
     "trainer.max_sequence_length": "trainer.max_length",
@@ -29,6 +38,12 @@ RENAMED = {
     "mixture.pack_seq_length": "trainer.max_length",
     "esurge": "inference",
 }
+
+# These mean something only together with the keys around them.
+NESTED = (
+    *("mixture.informs", "mixture.mixture_weights"),
+    *("quantization.model", "quantization.apply_quantization", "quantization.kv_cache."),
+)
 
 # They tune only EasyDeL's internals.
 _INERT = {

@@ -4,7 +4,7 @@ from pathlib import PurePath
 from typing import Any
 
 from elm.config.dialect.editing import give, refuse_rest, take, word
-from elm.config.dialect.keys import FILE_TYPES
+from elm.config.dialect.keys import FILE_TYPES, HUB_TYPES
 from elm.config.document import Document, parse_key
 
 _INFORM_KEYS = ["type", "data_files", "dataset_split_name", "split", "content_field", "num_rows", "format_fields"]
@@ -34,11 +34,16 @@ def translate_mixture(document: Document) -> None:
 def _sources(document: Document, key: str, inform: dict[str, Any]) -> list[dict[str, Any]]:
     kind, files, name, split, content, rows, renames = (inform.pop(name, None) for name in _INFORM_KEYS)
     refuse_rest(document, key, {name: value for name, value in inform.items() if value is not None}, _INFORM_KEYS)
+    if not isinstance(renames, dict | None):
+        document.fault((*parse_key(key), "format_fields"), "must map each column to its new name.")
     source = {"columns": _columns(content, renames if isinstance(renames, dict) else {}), "num_rows": rows}
     files = [] if files is None else files if isinstance(files, list) else [files]
     if kind is not None and word(kind) not in FILE_TYPES:
-        if files and word(kind) not in ("huggingface", "hf"):
-            document.fault((*parse_key(key), "data_files"), "cannot pick files of a hub data set. Download them first.")
+        if word(kind) in HUB_TYPES and len(files) != 1:
+            document.fault((*parse_key(key), "data_files"), "must name one hub data set. Give each its own inform.")
+        elif files and word(kind) not in HUB_TYPES:
+            message = f"must be one of {', '.join(FILE_TYPES)} with data_files. Download a hub set's files first."
+            document.fault((*parse_key(key), "type"), message)
         return [source | {"path": files[0] if files else kind, "name": name, "split": split}]
     if not files:
         document.fault(parse_key(key), "needs `data_files`.")
@@ -47,7 +52,8 @@ def _sources(document: Document, key: str, inform: dict[str, Any]) -> list[dict[
     if split not in (None, "train"):
         document.fault((*parse_key(key), "split"), "applies to hub data sets. Name the split's own file.")
     for file in files if kind else ():
-        if (suffix := PurePath(str(file)).suffix.lower()) and not suffix.startswith(FILE_TYPES[word(kind)]):
+        suffix = PurePath(str(file).lower().removesuffix(".gz")).suffix
+        if suffix and not suffix.startswith(FILE_TYPES[word(kind)]):
             document.fault(
                 (*parse_key(key), "type"), f"is {kind}, and elm reads {file} by its ending. Make them agree."
             )
@@ -59,5 +65,5 @@ def _columns(content: Any, renames: dict[str, Any]) -> dict[str, Any]:
     columns = {str(field): column for column, field in renames.items()}
     if content is None or content in _CHAT_FIELDS or columns.keys() & {"prompt", "chosen", *_CHAT_FIELDS}:
         return columns
-    column = columns.pop(content, content)
+    column = columns.pop(str(content), content)
     return {"text": column} | columns

@@ -20,7 +20,8 @@ def translate(document: Document) -> Document:
             document.tree[section]["task"] = keys.TASKS[task]
     if peek(document, "trainer.scheduler") is not None and word(peek(document, "trainer.scheduler")) == "none":
         document.tree["trainer"]["scheduler"] = "constant"
-    if word(take(document, "trainer.do_eval")) == "true" and peek(document, "data.eval") is None:
+    do_eval = take(document, "trainer.do_eval")
+    if do_eval is not None and (word(do_eval) == "true") != (peek(document, "data.eval") is not None):
         notice_once("trainer.do_eval has no effect: elm evaluates when it has data to evaluate on.")
     _translate_base_config(document)
     _translate_quantization(document)
@@ -30,11 +31,16 @@ def translate(document: Document) -> Document:
     return document
 
 
+def is_nested_dialect(key: str) -> bool:
+    """Whether an override of `key` belongs in the file before that is translated."""
+    return key.startswith(keys.NESTED)
+
+
 def unwrap(document: Document) -> None:
     for wrapper in keys.WRAPPERS:
-        if isinstance(inner := document.tree.get(wrapper), dict):
-            document.tree = {name: value for name, value in document.tree.items() if name != wrapper} | inner
-            document.origins |= {key[1:]: at for key, at in document.origins.items() if key[1:] and key[0] == wrapper}
+        if isinstance(document.tree.get(wrapper), dict):
+            for name, value in take(document, wrapper).items():
+                give(document, name, value, f"{wrapper}.{name}")
 
 
 def _drop_idle_keys(document: Document) -> None:
@@ -84,9 +90,11 @@ def _translate_quantization(document: Document) -> None:
         document.fault(("quantization", "apply_quantization"), "must be true or false.")
     if switch == "none" and peek(document, "quantization.model"):
         notice_once("quantization.model has no effect without quantization.apply_quantization: true.")
+    is_off = switch == "false" or (switch == "none" and peek(document, "quantization.model"))
     move(document, "quantization.model", "quantization")
+    section = document.tree["quantization"]
     if switch != "true":
-        document.tree["quantization"]["dtype"] = "none"
+        section["dtype"] = "none" if is_off else section.get("dtype", "none")
 
 
 def _spelled_out(action: Any) -> Any:
