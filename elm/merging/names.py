@@ -18,9 +18,6 @@ class InLayer(NamedTuple):
     layer: int
     rest: str
 
-    def moved_to(self, layer: int) -> str:
-        return f"{self.stack}.{layer}.{self.rest}"
-
 
 def bare(name: str) -> str:
     return _WRAPPER.sub("", name)

@@ -35,6 +35,12 @@ class Level:
 
     def __init__(self, owner: Key, given: Mapping[str, Any] | None, known: Sequence[str]) -> None:
         self.key = (*owner, "parameters")
+        for name in given or {}:
+            # Inside braces, `weight: 0,5` is a weight of 0 and a key 5, and `weight:0.5` is one key.
+            if name.isdecimal():
+                raise ConfigError(f"has a decimal comma before {name}. Write a point.", dotted(self.key))
+            if ":" in name:
+                raise ConfigError(f"needs a space after the colon of `{name[:60]}`.", dotted(self.key))
         self.given = {name: value for name, value in (given or {}).items() if value is not None}
         self.settings = {name: _entries((*self.key, name), self.given[name]) for name in known if name in self.given}
 

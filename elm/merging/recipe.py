@@ -124,9 +124,11 @@ class Recipe(Module):
 
 
 def compose_recipe(source: RecipeSource, overrides: Sequence[str]) -> Document:
-    if isinstance(source, Mapping):
-        document = Document(map_leaves(lambda _, leaf: str(leaf) if isinstance(leaf, Path) else leaf, source))
-    else:
-        document = read_document(Path(source))
+    document = Document(map_leaves(_plain, source)) if isinstance(source, Mapping) else read_document(Path(source))
     apply_overrides(document, [parse_override(line) for line in overrides])
     return document
+
+
+def _plain(_: Key, leaf: Any) -> Any:
+    """The model card holds the recipe as YAML, which has no paths and no NumPy numbers."""
+    return str(leaf) if isinstance(leaf, Path) else leaf.item() if hasattr(leaf, "item") else leaf

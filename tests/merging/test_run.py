@@ -173,3 +173,15 @@ def test_a_sweep_gives_each_job_a_folder(inputs, weights, tmp_path):
     table = subprocess.check_output([sys.executable, "-m", "elm", *words], cwd=inputs, text=True)
     np.testing.assert_equal(load_file(tmp_path / "s/weight-0/model.safetensors"), weights[2])
     assert "weight-1" in table and "Best" not in table
+
+
+@pytest.mark.parametrize(("written", "cause"), [("0,5", "decimal comma before 5"), ("1, normalize:no", "a space")])
+def test_a_slip_inside_braces_is_refused(merge, written, cause):
+    with pytest.raises(elm.ConfigError, match=f"merge.yaml:4: parameters .*{cause}"):
+        merge(f"merge_method: task_arithmetic\nbase_model: base\nmodels: [model: a]\nparameters: {{weight: {written}}}")
+
+
+def test_a_dict_may_hold_numpy_numbers(inputs, weights, tmp_path):
+    models = [{"model": inputs / "a", "parameters": {"scale": np.float64(2)}}]
+    folder = elm.merge({"merge_method": "passthrough", "models": models}, tmp_path / "out")
+    np.testing.assert_array_equal(load_file(folder / "model.safetensors")[UP.format(0)], 2 * weights[1][UP.format(0)])
