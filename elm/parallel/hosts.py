@@ -1,6 +1,7 @@
 """Several processes that share one mesh and one file system. With one process, none of this does anything."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -52,6 +53,16 @@ def join_hosts(config: DistributedConfig | None) -> None:
         shutdown_timeout_seconds=config.timeout_seconds,
     )
     console.quiet = not is_primary()
+    if jax.default_backend() == "cpu":
+        _keep_stdout_for_python()
+
+
+def _keep_stdout_for_python() -> None:
+    """Gloo announces each connection on file descriptor 1, and has no setting against it."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+        os.dup2(2, 1)
 
 
 def is_primary() -> bool:

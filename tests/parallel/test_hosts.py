@@ -27,7 +27,9 @@ def start_two(tmp_path):
         for number in range(2):
             hosts = f"{{coordinator_address: '{address}', num_processes: 2, process_id: {number}, timeout_seconds: 15}}"
             command = [sys.executable, "-m", "elm", "train", tmp_path / "run.yaml", f"sharding.distributed={hosts}"]
-            started.append(subprocess.Popen(command, env=ONE_DEVICE, stderr=subprocess.PIPE, text=True))
+            started.append(
+                subprocess.Popen(command, env=ONE_DEVICE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+            )
         return started[-2:]
 
     yield start
@@ -50,8 +52,9 @@ def test_two_processes_train_as_one_and_survive_the_loss_of_either(one_device, l
     train(llama, chats, on_one, STEPS)
 
     processes = start_two(config)
-    messages = [process.communicate(timeout=120)[1] for process in processes]
+    results, messages = zip(*(process.communicate(timeout=120) for process in processes), strict=True)
     assert [process.returncode for process in processes] == [0, 0], messages
+    assert results[0] == f"{out / 'model'}\n"
     assert ["Resuming" in message for message in messages] == [True, False]
     for run in (out, on_one):
         np.testing.assert_allclose(logged(run), logged(alone), rtol=1e-4)
