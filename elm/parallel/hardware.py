@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 
+from elm.errors import ConfigError
 from elm.files import cache_directory
 from elm.parallel.heap import use_one_arena
 
@@ -58,7 +59,9 @@ def device_memory(device: jax.Device) -> int:
     if (assumed := _assumed.get()) is not None:
         return assumed.memory
     if device.platform != "cpu":
-        return jax.local_devices()[0].memory_stats()["bytes_limit"]
+        if not (limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")):
+            raise ConfigError("JAX does not tell how much memory the devices have. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
+        return limit
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdigit():
