@@ -14,6 +14,7 @@ from elm.data import Chat, perplexity_windows
 from elm.errors import ConfigError
 from elm.evaluate import Results
 from elm.evaluate.perplexity import perplexity
+from elm.infer.capacity import longest_request
 
 _HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
@@ -28,30 +29,30 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
         warn(f"eval.{idle[0]} has no effect on perplexity.")
     if models.description.task != "causal-lm":
         raise ConfigError(f"is {models.description.task}, and `elm eval` scores a causal-lm.", "model.task")
-    chat, positions = load_chat(config.model, models.description), models.description.architecture.max_positions
+    chat, architecture = load_chat(config.model, models.description), models.description.architecture
     model: Callable[[], Any] = cache(load_model or models.build)
 
     windows = None
     if "perplexity" in tasks:
-        if config.eval.max_length > positions:
+        if config.eval.max_length > (positions := architecture.max_positions):
             raise ConfigError(
                 f"is {config.eval.max_length}, and the model has {positions} positions.", "eval.max_length"
             )
         size = 2 * models.layout.ways("batch")
         windows = perplexity_windows(config.data, chat, config.eval.max_length, size=size, trainer=config.trainer)
-    results = _run_harness(config, others, chat, positions, model) if others else {}
+    results: Results = {}
+    if others:
+        results = _run_harness(config, others, chat, longest_request(config.inference, architecture), model)
     if windows is not None:
         results["perplexity"] = perplexity(model(), windows)
     return {task: results[task] for task in tasks if task in results} | results
 
 
-def _run_harness(
-    config: RunConfig, tasks: Sequence[str], chat: Chat, positions: int, model: Callable[[], Any]
-) -> Results:
+def _run_harness(config: RunConfig, tasks: Sequence[str], chat: Chat, length: int, model: Callable[[], Any]) -> Results:
     from elm.evaluate.harness import run_tasks
     from elm.evaluate.harness_model import HarnessModel
 
     if config.eval.apply_chat_template and not chat.tokenizer.chat_template:
         raise ConfigError("is set, and the tokenizer has none. Set model.chat_template.", "eval.apply_chat_template")
-    length, engine = config.inference.max_model_len or positions, cache(lambda: build_engine(config, model()))
+    engine = cache(lambda: build_engine(config, model()))
     return run_tasks(HarnessModel(chat, config.model.chat_template_kwargs, length, model, engine), tasks, config.eval)
