@@ -29,7 +29,7 @@ class CompanionBuilder:
             if (section := getattr(config, name)) is not None:
                 if need not in self._needs:
                     raise ConfigError(f"has no use in {config.trainer.trainer_type} as it is set. Remove it.", name)
-                self.models[name] = self._builder(section)
+                self.models[name] = self._builder(name, section)
         if "reference" in self._needs and config.trainer.lora is None:
             self.models.setdefault("reference_model", models)
         if "teacher" in self._needs and config.teacher_model is None:
@@ -39,23 +39,22 @@ class CompanionBuilder:
                 "is empty. Add a reward, such as {exact_answer: answer}, or a reward_model.", "trainer.rewards"
             )
 
-    def check(self, chat: Chat) -> dict[str, str]:
-        """Returns the fingerprints that join the run's identity."""
-        fingerprints = {}
+    def check(self, chat: Chat) -> None:
         for name, builder in self.models.items():
-            if builder is self._policy:
-                continue
             if name == "reward_model":
                 _check_scores(builder)
-                fingerprints["reward_model.tokenizer"] = self._reward_chat.fingerprint
-            else:
+            elif builder is not self._policy:
                 self._check_predicts_alike(name, builder, chat)
-            fingerprints[name] = builder.fingerprint()
-        if self._rewards:
-            marks = "".join(mark for _, mark in self._rewards)
-            fingerprints["trainer.rewards"] = hashlib.sha256(marks.encode()).hexdigest()
         self._rollouts = Rollouts(self._config, self._policy) if "rollout" in self._needs else None
-        return fingerprints
+
+    def fingerprints(self) -> dict[str, str]:
+        """For the run's identity. This imports the reward functions, and then downloads the models."""
+        marks = {}
+        if self._rewards:
+            marks["trainer.rewards"] = hashlib.sha256("".join(mark for _, mark in self._rewards).encode()).hexdigest()
+        if "reward_model" in self.models:
+            marks["reward_model.tokenizer"] = self._reward_chat.fingerprint
+        return marks | {name: each.fingerprint() for name, each in self.models.items() if each is not self._policy}
 
     def build(self, model: Model) -> Companions:
         built: dict[str, Any] = {name: builder.build() for name, builder in self.models.items()}
@@ -75,9 +74,11 @@ class CompanionBuilder:
         builder = self.models["reward_model"]
         return load_chat(builder.model, builder.description)
 
-    def _builder(self, section: CompanionConfig) -> ModelBuilder:
+    def _builder(self, name: str, section: CompanionConfig) -> ModelBuilder:
         config = self._config
-        model = ModelConfig.model_construct(**{name: getattr(section, name) for name in ModelConfig.model_fields})
+        if section.sharding is not None and section.sharding.distributed is not None:
+            raise ConfigError("belongs to the whole run. Move it to sharding.", f"{name}.sharding.distributed")
+        model = ModelConfig.model_construct(**{key: getattr(section, key) for key in ModelConfig.model_fields})
         loader = section.loader or config.loader.model_copy(update={"param_dtype": config.loader.dtype})
         return ModelBuilder(
             model, loader, section.sharding or config.sharding, section.quantization, config.trainer.seed

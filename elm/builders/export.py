@@ -7,22 +7,26 @@ from elm.builders.model import ModelBuilder
 from elm.builders.tokenizer import load_chat
 from elm.checkpoint.export import export_model
 from elm.config import RunConfig
-from elm.console import notice, warn
+from elm.console import warn
+from elm.data import Chat
 from elm.data.tokenizer import VOCABULARY_FILES
 from elm.errors import CheckpointError
 from elm.files import atomic_file, atomic_folder, require_vacant
+from elm.models.pooling import Pooling
 
 
 def export_hf(config: RunConfig, folder: Path) -> Path:
     require_vacant(folder)
     models = ModelBuilder.of(config)
+    if models.description.task == "embedding":
+        Pooling.read(models.description)  # It refuses modules whose weights the export would lose.
     if config.model.tokenizer or config.model.chat_template or VOCABULARY_FILES & models.description.repository.files:
-        tokenizer = load_chat(config.model, models.description).tokenizer
+        chat = load_chat(config.model, models.description)
+        tokenizer, stop_ids = chat.tokenizer, _new_stop_ids(models, chat)
     else:
-        tokenizer = None
+        tokenizer, stop_ids = None, frozenset()
         warn(f"{config.model.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
-    drift = export_model(models.build(), tokenizer, folder)
-    notice(f"Saved {folder}. Read back, its logits are within {drift:.1e} of the model's.")
+    export_model(models.build(), tokenizer, folder, stop_ids=stop_ids)
     return folder
 
 
@@ -36,11 +40,12 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
         require_vacant(out)
     elif out.exists():
         raise CheckpointError(f"{out} already exists. Choose another name, or remove it.")
-    if config.quantization is not None:
+    if config.quantization is not None and config.quantization.dtype != "none":
         warn("The weights are rounded twice, by `quantization` and by --gguf-type. quantization=none avoids it.")
     models = ModelBuilder.of(config)
     check_gguf(models.description)
-    tokenizer = GgufTokenizer.of(load_chat(config.model, models.description).tokenizer)
+    chat = load_chat(config.model, models.description)
+    tokenizer, stop_ids = GgufTokenizer.of(chat.tokenizer), _new_stop_ids(models, chat)
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
         # `auto` could round the weights to bf16 on their way to a finer type.
         stored = {info.dtype.name for info in models.source.tensors.values()}
@@ -49,8 +54,14 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     model = models.build()
     if not is_file:
         with atomic_folder(out) as draft:
-            write_gguf(model, tokenizer, draft / f"model-{kind}.gguf", kind)
+            write_gguf(model, tokenizer, draft / f"model-{kind}.gguf", kind, stop_ids)
         return out / f"model-{kind}.gguf"
     with atomic_file(out) as draft:
-        write_gguf(model, tokenizer, draft, kind)
+        write_gguf(model, tokenizer, draft, kind, stop_ids)
     return out
+
+
+def _new_stop_ids(models: ModelBuilder, chat: Chat) -> frozenset[int]:
+    """Another template, or an adapter, may end replies with a token at which the checkpoint does not stop."""
+    changed = models.model.chat_template or models.model.tokenizer or models.model.adapter
+    return chat.stop_ids if changed and models.description.task == "causal-lm" else frozenset()

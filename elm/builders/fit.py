@@ -4,13 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from elm.builders.mesh import SAFE_SHARE, choose_mesh
-from elm.config import RunConfig
+from elm.config import RunConfig, ShardingConfig
 from elm.errors import ConfigError
 from elm.models.base import Model
+from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh
-from elm.train.memory import Memory, training_memory, weight_bytes
+from elm.train.memory import Memory, training_memory
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,19 @@ class Fit:
         return device_memory(self.model.runtime.layout.mesh.devices.flat[0])
 
     def memory(self, *, remat: bool, layout: Layout | None = None) -> Memory:
-        layout = layout or self.model.runtime.layout
+        """Companions that share the model's layout move to `layout` with it."""
+        present = self.model.runtime.layout
+        layout = layout or present
         own = training_memory(self.model, self.config.trainer, layout, self.rows_per_example, remat)
-        return own._replace(
-            weights=own.weights + sum(weight_bytes(each, each.runtime.layout) for each in self.companions)
+        beside = (
+            weight_bytes(each, layout if each.runtime.layout == present else each.runtime.layout)
+            for each in self.companions
         )
+        return own._replace(weights=own.weights + sum(beside))
+
+    def best_mesh(self, *, remat: bool) -> ShardingConfig:
+        config = self.config
+        return choose_mesh(config.sharding, self.model, config.trainer, lambda on: self.memory(remat=remat, layout=on))
 
     def needs_recomputation(self) -> bool:
         return sum(self.memory(remat=False)) > SAFE_SHARE * self.available
@@ -48,7 +57,7 @@ class Fit:
     def advice(self, memory: Memory) -> list[str]:
         trainer, sharding, room = self.config.trainer, self.config.sharding, SAFE_SHARE * self.available
         steps = []
-        best = choose_mesh(sharding, self.model, trainer)
+        best = self.best_mesh(remat=True)
         if sum(self.memory(remat=True, layout=Layout(build_mesh(best), sharding.auto_shard_model))) <= room:
             if build_mesh(best) != self.model.runtime.layout.mesh:
                 steps.append(f"Set sharding.axis_dims to {list(best.axis_dims)}.")

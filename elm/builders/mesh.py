@@ -1,14 +1,15 @@
 """`axis_dims: auto`: among the meshes that fit, the one on which devices exchange the fewest bytes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from elm.config import ShardingConfig, TrainerConfig
 from elm.models.base import Model
+from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh, slice_size
-from elm.train.memory import Memory, training_memory, weight_bytes
+from elm.train.memory import Memory, training_memory
 
 # Estimates are rough, and allocators lose some memory to fragments.
 SAFE_SHARE = 0.85
@@ -17,8 +18,16 @@ _WEIGHTS_SHARE = 0.6
 _GENERATING_TOKENS = 32
 
 
-def choose_mesh(config: ShardingConfig, model: Model, trainer: TrainerConfig | None) -> ShardingConfig:
-    """`model` is abstract, on any mesh. Where nothing fits, the mesh that comes nearest is chosen."""
+def choose_mesh(
+    config: ShardingConfig,
+    model: Model,
+    trainer: TrainerConfig | None,
+    whole_run: Callable[[Layout], Memory] | None = None,
+) -> ShardingConfig:
+    """`model` is abstract, on any mesh. Where nothing fits, the mesh that comes nearest is chosen.
+
+    `whole_run` counts the memory of an objective that takes more than supervised training of `model` does.
+    """
 
     def rank(candidate: ShardingConfig) -> tuple[float, ...]:
         layout = Layout(build_mesh(candidate), config.auto_shard_model)
@@ -27,7 +36,8 @@ def choose_mesh(config: ShardingConfig, model: Model, trainer: TrainerConfig | N
             weights = Memory(weight_bytes(model, layout))
             excess = max(0, weights.weights - _WEIGHTS_SHARE * memory)
             return excess, _exchanged(model, layout, weights, _GENERATING_TOKENS)
-        needs = training_memory(model, trainer, layout, 1, trainer.gradient_checkpointing is not False)
+        remat = trainer.gradient_checkpointing is not False
+        needs = whole_run(layout) if whole_run else training_memory(model, trainer, layout, 1, remat)
         rows = -(-trainer.total_batch_size // layout.ways("batch"))
         padding = rows * layout.ways("batch") - trainer.total_batch_size
         tokens = rows * trainer.max_length / layout.ways("seq")

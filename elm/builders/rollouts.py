@@ -10,7 +10,7 @@ from flax import nnx
 
 from elm.builders.engine import EngineBuilder
 from elm.builders.model import ModelBuilder
-from elm.config import RunConfig
+from elm.config import InferenceConfig, RunConfig
 from elm.errors import ConfigError
 from elm.files import write_text
 from elm.infer.engine import Engine
@@ -68,11 +68,14 @@ class Samples:
         write_text(path, json.dumps(samples, indent=2) + "\n")
 
 
+def beside_training(config: InferenceConfig, length: int) -> InferenceConfig:
+    """With a pool that leaves most of the memory to training."""
+    return config.model_copy(update={"max_model_len": length, "hbm_utilization": config.hbm_utilization or 0.2})
+
+
 def _engine_builder(config: RunConfig, models: ModelBuilder, length: int) -> EngineBuilder:
-    """The pool leaves most of the memory to training."""
-    changes = {"max_model_len": length, "hbm_utilization": config.inference.hbm_utilization or 0.2}
     model: Any = models.abstract()
-    return EngineBuilder(config.model_copy(update={"inference": config.inference.model_copy(update=changes)}), model)
+    return EngineBuilder(config.model_copy(update={"inference": beside_training(config.inference, length)}), model)
 
 
 def _in_compute_dtype(model: Any) -> Any:

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from elm.builders import build_model, with_trained_model
 from elm.builders.companions import CompanionBuilder
 from elm.builders.fit import Fit
 from elm.builders.identity import choices_of, run_identity, with_choices
@@ -29,7 +30,7 @@ from elm.report import write_run_report
 from elm.train.objectives.classification import choose_labels
 from elm.train.run_directory import RunDirectory, RunSettings
 from elm.train.state import weights_of
-from elm.train.trainer import Trainer
+from elm.train.trainer import Trainer, total_steps
 
 
 class TrainerBuilder:
@@ -46,6 +47,8 @@ class TrainerBuilder:
         if self.models.description.task == CLASSIFICATION:
             self.models = replace(self.models, labels=self._labels())
         self.companions = CompanionBuilder(self.config, self.objective, self.models)
+        if config.sharding.axis_dims == "auto" and (self.companions.models or self.objective.rows_per_example > 1):
+            self._choose_mesh_again()
         self._check_fit()
         self.config = with_choices(self.config, {"trainer.gradient_checkpointing": self._needs_recomputation()})
 
@@ -64,19 +67,25 @@ class TrainerBuilder:
         companions = [frozen.abstract() for frozen in self.companions.models.values()]
         return Fit(self.config, self.models.abstract(adapted=True), companions, self.objective.rows_per_example)
 
-    def build(self) -> Trainer:
-        config = self.config
-        self.fit.require()
-        fingerprints = self.companions.check(self.chat)
-        datasets, samples = self.datasets, None
-        if config.trainer.evaluation_steps and datasets.eval is None:
+    def check(self) -> None:
+        """What the tokenizers and the data can show. No weights are downloaded, and none of the user's code runs."""
+        self.companions.check(self.chat)
+        trainer, datasets = self.config.trainer, self.datasets
+        if trainer.evaluation_steps and datasets.eval is None:
             raise ConfigError("is set, and there is no data.eval to evaluate on.", "trainer.evaluation_steps")
-        if count := config.trainer.sample_generations:
-            samples = Samples(config, self.models, datasets.train.sample_prompts(count))
+        count = trainer.sample_generations
+        self._samples = Samples(self.config, self.models, datasets.train.sample_prompts(count)) if count else None
+
+    def build(self) -> Trainer:
+        self.fit.require()
+        self.check()
+        config, datasets, fingerprints = self.config, self.datasets, self.companions.fingerprints()
         fingerprints |= {"model": self.models.fingerprint(), "data.train": datasets.train.fingerprint}
-        settings = RunSettings(run_identity(config, fingerprints), choices_of(config), dump_config(config))
+        # The labels come from the evaluation data too, which may otherwise change.
+        identity = run_identity(config, fingerprints) | {"labels": list(self.models.description.labels)}
+        settings = RunSettings(identity, choices_of(config), dump_config(config))
         self.directory.check(settings.identity)
-        stages = self._load_model, self.companions.build, partial(self._write_results, samples)
+        stages = self._load_model, self.companions.build, self._write_results
         return Trainer(config.trainer, self.objective, datasets, self.directory, settings, *stages)
 
     def _labels(self) -> tuple[str, ...]:
@@ -85,6 +94,15 @@ class TrainerBuilder:
             return own if len(own) == 1 else ("reward",)
         parts = filter(None, (self.datasets.train, self.datasets.eval))
         return choose_labels({label for part in parts for label in part.distinct("label")}, own)
+
+    def _choose_mesh_again(self) -> None:
+        """The first choice counted neither the companions nor an example's second sequence."""
+        sharding = self.fit.best_mesh(remat=self.config.trainer.gradient_checkpointing is not False)
+        if sharding != self.config.sharding:
+            notice(f"Chose sharding.axis_dims={list(sharding.axis_dims)} instead, for all that the objective holds.")
+            self.config = self.config.model_copy(update={"sharding": sharding})
+            self.models = replace(self.models, sharding=sharding)
+            self.companions = CompanionBuilder(self.config, self.objective, self.models)
 
     def _check_fit(self) -> None:
         trainer, layout = self.config.trainer, self.models.layout
@@ -111,16 +129,18 @@ class TrainerBuilder:
         return short
 
     def _load_model(self) -> Model:
+        if self.directory.is_finished(total_steps(self.config.trainer, self.datasets.train)):
+            return build_model(with_trained_model(self.config))
         model, lora = self.models.build(), self.config.trainer.lora
         if lora is not None and not adapted_parts(model):
             attach_lora(model, lora)
             initialize(model, self.models.layout, self.config.trainer.seed)
         return model
 
-    def _write_results(self, samples: Samples | None, model: Model) -> None:
+    def _write_results(self, model: Model) -> None:
         path, quantized = self.directory.path, bool(plan_of(model))
-        if samples is not None:
-            samples.write(model, path / "samples.json")
+        if self._samples is not None:
+            self._samples.write(model, path / "samples.json")
         if self.config.trainer.lora is not None:
             export_adapter(model, path / "adapter", replace=True)
             if quantized:
@@ -129,9 +149,16 @@ class TrainerBuilder:
             notice("The weights are saved unrounded. `elm export` with the same `quantization` packs them.")
             model = without_simulation(model)
         on_primary(partial(write_run_report, path))
-        stop_ids = self.chat.stop_ids if model.task == "causal-lm" else frozenset()
-        drift = export_model(model, self.chat.tokenizer, path / "model", replace=True, packed=False, stop_ids=stop_ids)
-        notice(f"Saved {path / 'model'}. Read back, its logits are within {drift:.1e} of the trained model's.")
+        export_model(model, self.chat.tokenizer, path / "model", replace=True, packed=False, stop_ids=self._stop_ids())
+
+    def _stop_ids(self) -> frozenset[int]:
+        """The tokens with which the model's texts end."""
+        task = self.models.description.task
+        if task != CLASSIFICATION:
+            return self.chat.stop_ids if task == "causal-lm" else frozenset()
+        batch = self.datasets.train[0]
+        rows = (ids[real > 0] for ids, real in zip(batch["input_ids"], batch["segment_ids"], strict=True))
+        return frozenset(int(ids[-1]) for ids in rows if len(ids))
 
 
 def _check_adapter_trains_on(adapter: str, lora: LoraConfig | None) -> None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Iterator
+from copy import deepcopy
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -11,24 +12,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from elm.checkpoint.load import load_weights
+from elm.checkpoint.load import bindings, check_tensors, load_weights
 from elm.checkpoint.names import Renamed, with_stored_head
 from elm.checkpoint.quantized import CODES, CONFIG_KEY, SCALES, plan_to_json, stored_plan
 from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
 from elm.checkpoint.writer import write_json, write_weights
-from elm.console import warn
+from elm.console import notice, warn
 from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.models.base import Model
-from elm.models.description import describe
+from elm.models.description import Description, describe
+from elm.models.footprint import weight_bytes
 from elm.models.lora import adapted_parts
 from elm.models.quantizer import Plan, apply_plan, plan_of
 from elm.ops.stored import dense
-from elm.parallel.hosts import is_primary, shared_draft, to_host, wait_for_all
+from elm.parallel.hardware import device_memory
+from elm.parallel.hosts import is_primary, on_any_host, shared_draft, to_host, wait_for_all
 from elm.quant.packed import Packed, pack
 
 # The largest relative distance between the logits before and after. Only merging or unpacking causes any.
 _TOLERANCE = {4: 1e-3, 2: 0.1}
+# The share of a device that a model and its copy may fill. A run's rollouts still hold their pool.
+_READ_BACK_SHARE = 0.7
 _POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
@@ -40,14 +45,19 @@ def export_model(
     replace: bool = False,
     packed: bool = True,
     stop_ids: Collection[int] = (),
-) -> float:
-    """Write the folder atomically, read it back, and return how far its logits are from the model's.
+) -> float | None:
+    """Write the folder atomically, read it back if there is room, and return how far its logits are from the model's.
 
     Quantized layers stay packed, or with `packed=False` are written as the values that they stand for.
+    `stop_ids` are the tokens with which the model's texts end.
     """
     plan = plan_of(model) if packed else {}
     config = {key: value for key, value in model.description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
-    config |= _task_config(model, tokenizer)
+    config |= _task_config(model.description)
+    reads_last_token = model.description.labels and model.description.architecture.causal
+    if reads_last_token and tokenizer is not None and config.get("pad_token_id") in (None, *stop_ids):
+        tokenizer = _with_padding(tokenizer, stop_ids)
+        config["pad_token_id"] = tokenizer.pad_token_id
     config |= {"dtype": model.runtime.param_dtype.name} | ({CONFIG_KEY: plan_to_json(plan)} if plan else {})
     tolerance = _TOLERANCE[min(model.runtime.dtype.itemsize, model.runtime.param_dtype.itemsize)]
     with shared_draft(folder, replace=replace) as draft:
@@ -57,25 +67,35 @@ def export_model(
             write_json(draft / "config.json", config)
             if model.task == "embedding":
                 _copy_pooling(model.description.repository, draft)
-            if model.task in ("causal-lm", "seq2seq") and (
-                generation := _generation_config(model, tokenizer, stop_ids)
-            ):
-                write_json(draft / "generation_config.json", generation)
+            if model.task in ("causal-lm", "seq2seq"):
+                ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
+                if generation := _generation_config(model.description, ends):
+                    write_json(draft / "generation_config.json", generation)
             if tokenizer is not None:
                 tokenizer.save_pretrained(draft)
         else:
             deque(tensors, maxlen=0)  # Each tensor is gathered from all hosts.
         wait_for_all()
         drift = _drift(model, draft)
+        if drift is None:
+            outcome = "Two copies do not fit in memory, so only the names and shapes of its tensors were read back."
+        else:
+            outcome = f"Read back, its logits are within {drift:.1e} of the model's."
         if plan and adapted_parts(model):
-            warn(f"The adapter was merged into the quantized base and rounded again. Logits moved by {drift:.2%}.")
-        elif not drift <= tolerance:
+            warn("The adapter was merged into the quantized base and rounded again, which moves the logits.")
+        elif drift is not None and not drift <= tolerance:
             raise CheckpointError(f"{folder} was not written: read back, its logits were off by {drift:.2%}.")
+    notice(f"Saved {folder}. {outcome}")
     return drift
 
 
-def model_tensors(model: Model, packed: Plan = MappingProxyType({})) -> Iterator[tuple[str, np.ndarray]]:
-    """The weights that the model computes with, by Hugging Face name. Only those in `packed` come as codes."""
+def model_tensors(
+    model: Model, packed: Plan = MappingProxyType({}), *, rounded: bool = True
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The weights that the model computes with, by Hugging Face name. Only those in `packed` come as codes.
+
+    Merging and unpacking give fp32, which is `rounded` to the parameters' type.
+    """
     dtype = model.runtime.param_dtype
     for part in model.parts():
         module = part.module
@@ -86,7 +106,7 @@ def model_tensors(model: Model, packed: Plan = MappingProxyType({})) -> Iterator
                 yield f"{path}.weight{CODES}", np.asarray(weight.codes)
                 yield f"{path}.weight{SCALES}", np.asarray(weight.scales)
             else:
-                values = np.asarray(dense(weight)).astype(dtype, copy=False)
+                values = np.asarray(dense(weight), dtype if rounded else None)
                 yield f"{path}.weight", values.T if getattr(module, "transposed", False) else values
             if (bias := getattr(module, "bias", None)) is not None:
                 yield f"{path}.bias", fetch(bias.get_value(), place).astype(dtype, copy=False)
@@ -111,20 +131,26 @@ def fetch(array: jax.Array, place: tuple[int, ...]) -> np.ndarray:
     return np.asarray(array)[place] if on_host else to_host(array[place])
 
 
-def _task_config(model: Model, tokenizer: Any) -> dict[str, Any]:
-    description = model.description
-    config: dict[str, Any] = {"architectures": [description.family.classes[model.task]]}
+def _task_config(description: Description) -> dict[str, Any]:
+    config: dict[str, Any] = {"architectures": [description.family.classes[description.task]]}
+    if description.task == "causal-lm":
+        # A stored head may have overruled the config, and other loaders go by the config alone.
+        config["tie_word_embeddings"] = description.architecture.tied_head
     if labels := description.labels:
         config |= {"id2label": dict(enumerate(labels)), "label2id": {name: at for at, name in enumerate(labels)}}
         config |= dict.fromkeys(description.config.keys() & {"num_labels", "_num_labels"}, len(labels))
         if len(labels) != len(description.config.get("id2label") or labels):
             config["problem_type"] = None
-        # transformers finds a decoder's last token by this id, and refuses a batch without it.
-        if description.architecture.causal and tokenizer is not None and description.config.get("pad_token_id") is None:
-            config["pad_token_id"] = (
-                tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-            )
     return config
+
+
+def _with_padding(tokenizer: Any, ends: Collection[int]) -> Any:
+    """transformers scores a decoder at the last token that is not the pad token, so no text may end with that."""
+    special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
+    usable = [token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, *special) if token is not None]
+    tokenizer = deepcopy(tokenizer)
+    tokenizer.pad_token_id = min(usable, key=lambda token: token in ends, default=None)
+    return tokenizer
 
 
 def _unused_pooler(model: Model) -> Iterator[tuple[str, np.ndarray]]:
@@ -143,27 +169,40 @@ def _copy_pooling(repository: Repository, folder: Path) -> None:
             write_json(folder / file, repository.read_json(file))
 
 
-def _generation_config(model: Model, tokenizer: Any, stop_ids: Collection[int]) -> dict[str, Any]:
+def all_stop_ids(description: Description, more: Collection[int] = ()) -> list[int]:
+    """The checkpoint's own end tokens, and then those of `more` that it lacks."""
+    generation = description.repository.read_optional_json("generation_config.json")
+    own = generation.get("eos_token_id", description.config.get("eos_token_id"))
+    own = [] if own is None else np.atleast_1d(own).tolist()
+    return [*own, *sorted({*more} - {*own})]
+
+
+def _generation_config(description: Description, ends: Collection[Any]) -> dict[str, Any]:
     """The checkpoint's own, which must also stop at the end tokens that the model was trained to write."""
-    generation = model.description.repository.read_optional_json("generation_config.json")
-    stops = generation.get("eos_token_id", model.description.config.get("eos_token_id"))
-    stops = [] if stops is None else np.atleast_1d(stops).tolist()
-    ends = [] if tokenizer is None or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    if added := sorted({*stop_ids, *ends} - {*stops}):
-        return {**generation, "eos_token_id": [*stops, *added]}
-    return generation
+    generation, stops = (
+        description.repository.read_optional_json("generation_config.json"),
+        all_stop_ids(description, ends),
+    )
+    return generation if stops == all_stop_ids(description) else generation | {"eos_token_id": stops}
 
 
-def _drift(model: Model, folder: Path) -> float:
+def _drift(model: Model, folder: Path) -> float | None:
+    """None where the folder's weights would not fit beside the model's, as after QLoRA on a full card."""
     repository = Repository(str(folder))
     source = open_weights(repository)
-    copy = type(model)(with_stored_head(describe(repository, model.task), source), model.runtime)
-    apply_plan(copy, stored_plan(copy.description))
-    load_weights(copy, source)
+    written = type(model)(with_stored_head(describe(repository, model.task), source), model.runtime)
+    apply_plan(written, stored_plan(written.description))
+    layout = model.runtime.layout
+    both = weight_bytes(model, layout) + weight_bytes(written, layout)
+    if on_any_host(both > _READ_BACK_SHARE * device_memory(layout.mesh.devices.flat[0])):
+        for binding in bindings(written.parts()):
+            check_tensors(binding.shapes(source), source)
+        return None
+    load_weights(written, source)
     architecture = model.description.architecture
     # A reward model has one logit in a row, which may by chance be near 0.
     shape = 8 if model.description.labels else 1, min(16, architecture.max_positions)
     probe = np.random.default_rng(0).integers(architecture.vocab_size, size=shape)
     target = {"decoder_input_ids": probe} if model.task == "seq2seq" else {}
-    before, after = (to_host(each(probe, **target)[0]) for each in (model, copy))
+    before, after = (to_host(each(probe, **target)[0]) for each in (model, written))
     return float(np.linalg.norm(after - before) / np.linalg.norm(before))

@@ -1,6 +1,7 @@
 """Write a Llama-shaped model as one GGUF file, for llama.cpp and Ollama."""
 
 import tempfile
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter
 
-from elm.checkpoint.export import model_tensors
+from elm.checkpoint.export import all_stop_ids, model_tensors
 from elm.checkpoint.gguf_tokenizer import GgufTokenizer
 from elm.console import notice_once
 from elm.errors import CheckpointError
@@ -42,7 +43,7 @@ def check_gguf(description: Description) -> None:
     raise CheckpointError(f"{description.repository.name} cannot be written as GGUF: {cause}. Use --format hf.")
 
 
-def write_gguf(model: Model, tokenizer: GgufTokenizer, path: Path, kind: str) -> None:
+def write_gguf(model: Model, tokenizer: GgufTokenizer, path: Path, kind: str, stop_ids: Collection[int]) -> None:
     """`kind` is f16, bf16, q8_0 or q4_0."""
     description, architecture = model.description, model.description.architecture
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(architecture.layers))
@@ -54,8 +55,8 @@ def write_gguf(model: Model, tokenizer: GgufTokenizer, path: Path, kind: str) ->
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _write_architecture(writer, architecture)
-        tokenizer.write(writer, architecture.vocab_size, _stops(description))
-        for source, value in model_tensors(model):
+        tokenizer.write(writer, architecture.vocab_size, all_stop_ids(description, stop_ids))
+        for source, value in model_tensors(model, rounded=False):
             name: Any = names.get_name(source, (".weight", ".bias"))
             if ".attn_q." in name or ".attn_k." in name:
                 value = _interleaved(value, architecture.head_size)
@@ -85,12 +86,6 @@ def _write_architecture(writer: GGUFWriter, architecture: Architecture) -> None:
     slowing = Rope(layer.rope.size, layer.rope.theta).frequencies() / layer.rope.frequencies()
     if (slowing != 1).any():
         writer.add_tensor("rope_freqs.weight", slowing.astype(np.float32))
-
-
-def _stops(description: Description) -> list[int]:
-    generation = description.repository.read_optional_json("generation_config.json")
-    stops = generation.get("eos_token_id", description.config.get("eos_token_id"))
-    return [] if stops is None else np.atleast_1d(stops).tolist()
 
 
 def _interleaved(value: np.ndarray, head_size: int) -> np.ndarray:

@@ -20,7 +20,8 @@ def attach_lora(model: Model, config: LoraConfig) -> None:
     """Add adapters whose weights are still abstract."""
     heads = [part.paths for part in model.head_parts()]
     parts = [part for part in linear_parts(model) if part.paths not in heads]
-    targets = config.target_modules
+    if (targets := config.target_modules) == ():
+        raise ConfigError("is empty. Name some layers, or leave it out for all.", "trainer.lora.target_modules")
     for part in [part for part in parts if part.span] if targets is None else list(_targeted(parts, targets)):
         part.module.lora = Lora(part.module, config.rank, config.alpha / config.rank)
 

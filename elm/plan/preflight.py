@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from elm.builders.model import ModelBuilder
+from elm.builders.rollouts import beside_training
 from elm.builders.trainer import TrainerBuilder
 from elm.config import RunConfig, TrainerConfig
 from elm.infer.capacity import Capacity
@@ -17,9 +18,10 @@ from elm.infer.pool import PoolFormat
 from elm.layers.weights import named_weights
 from elm.models.base import Model
 from elm.models.causal_lm import CausalLM
+from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.plan.compiled import scratch_bytes
-from elm.train.memory import Memory, weight_bytes
+from elm.train.memory import Memory
 from elm.train.trainer import total_steps
 
 Facts = dict[str, Any]
@@ -37,12 +39,14 @@ def _training(config: RunConfig) -> Facts:
     trainer, fit = builder.config.trainer, builder.fit
     memory, method, facts = fit.memory(remat=trainer.gradient_checkpointing is True), "estimated", {}
     if config.data.train is not None:
+        builder.check()
         batches = builder.datasets.train
         facts = {"steps": total_steps(trainer, batches), "data": asdict(batches.summary), "sample": _sample(builder)}
         if (scratch := scratch_bytes(builder)) is not None:
             gradients = min(scratch, memory.gradients)
             memory, method = memory._replace(gradients=gradients, activations=scratch - gradients), "compiled"
-    pool = _pool_bytes(config, fit.model) if "rollout" in builder.objective.needs else 0
+    rollouts = config.model_copy(update={"inference": beside_training(config.inference, trainer.max_length)})
+    pool = _pool_bytes(rollouts, fit.model) if "rollout" in builder.objective.needs else 0
     summary = _summary(builder.models, memory, pool, method)
     return summary | {"purpose": trainer.trainer_type, "advice": [] if summary["fits"] else fit.advice(memory), **facts}
 
@@ -51,8 +55,7 @@ def _inference(config: RunConfig) -> Facts:
     models = ModelBuilder.of(config)
     model = models.abstract()
     memory = Memory(weight_bytes(model, models.layout))
-    has_room = memory.weights < 0.95 * device_memory(models.layout.mesh.devices.flat[0])
-    summary = _summary(models, memory, _pool_bytes(config, model) if has_room else 0, "estimated")
+    summary = _summary(models, memory, _pool_bytes(config, model), "estimated")
     advice = ["Quantize with quantization=int8 or nf4, or split the weights over more devices with sharding=tp."]
     return summary | {"purpose": "inference", "advice": [] if summary["fits"] else advice}
 
@@ -79,7 +82,9 @@ def _summary(models: ModelBuilder, memory: Memory, pool: int, method: str) -> Fa
 
 
 def _pool_bytes(config: RunConfig, model: Model) -> int:
-    if not isinstance(model, CausalLM):
+    layout = model.runtime.layout
+    has_room = weight_bytes(model, layout) < 0.95 * device_memory(layout.mesh.devices.flat[0])
+    if not (has_room and isinstance(model, CausalLM)):
         return 0
     int8 = config.quantization is not None and config.quantization.kv_cache == "int8"
     capacity = Capacity.plan(config.inference, [model], int8)

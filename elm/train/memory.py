@@ -1,13 +1,10 @@
 """The bytes that training takes on one device, counted from shapes alone."""
 
-import math
 from typing import NamedTuple
 
-import jax
-
 from elm.config import TrainerConfig
-from elm.layers.weights import named_weights, weight_sharding
 from elm.models.base import Model
+from elm.models.footprint import shards, weight_bytes
 from elm.ops.token_chunks import CHUNK_TOKENS
 from elm.parallel.layout import Layout
 from elm.parallel.pipeline import micro_batches
@@ -24,14 +21,10 @@ class Memory(NamedTuple):
     activations: int = 0
 
 
-def weight_bytes(model: Model, layout: Layout) -> int:
-    return sum(count * size for _, count, size in _shards(model, layout))
-
-
 def training_memory(model: Model, config: TrainerConfig, layout: Layout, rows_per_example: int, remat: bool) -> Memory:
     """`layout` may be another than the model's own."""
     names = trained_axes(model, adapters_only=config.lora is not None)
-    trained = 4 * sum(count for name, count, _ in _shards(model, layout) if name in names)
+    trained = 4 * sum(count for name, count, _ in shards(model, layout) if name in names)
     examples = examples_per_pass(config, layout, rows_per_example * config.max_length)
     several_passes = examples < config.total_batch_size * config.gradient_accumulation_steps
     activations = _activation_bytes(model, config, layout, examples * rows_per_example, remat)
@@ -39,15 +32,6 @@ def training_memory(model: Model, config: TrainerConfig, layout: Layout, rows_pe
     return Memory(
         weight_bytes(model, layout), trained * (1 + several_passes), trained * _MOMENTS[config.optimizer], activations
     )
-
-
-def _shards(model: Model, layout: Layout) -> list[tuple[str, int, int]]:
-    """For each array, its weight's name, its values on one device, and the bytes of each."""
-    return [
-        (name, math.prod(weight_sharding(weight, layout).shard_shape(part.shape)), part.dtype.itemsize)
-        for name, weight in named_weights(model)
-        for part in jax.tree.leaves(weight)
-    ]
 
 
 def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, remat: bool) -> int:
@@ -68,7 +52,8 @@ def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows:
     # Each layer keeps its input and, unless it is recomputed, its products. A stage keeps those of its idle turns too.
     products = (hidden + heads + 2 * inner) * size
     kept = layers / stages * (count + stages - 1) * tokens * (4 * hidden + (0 if remat else products))
-    scores = 3 * architecture.heads / tp * config.max_length if runtime.attention == "vanilla" else 0
+    whole_scores = runtime.attention == "vanilla" or architecture.encoder is not None
+    scores = 3 * architecture.heads / tp * config.max_length if whole_scores else 0
     one_layer = tokens * 4 * (8 * hidden + 2 * heads + 5 * inner + scores)
     vocab = architecture.vocab_size / tp if model.task in ("causal-lm", "seq2seq") else 0
     head = 4 * vocab * (2 * min(CHUNK_TOKENS[layout.platform], tokens * count) + (0 if config.lora else hidden))

@@ -17,9 +17,10 @@ from elm.files import write_text
 from elm.parallel.hosts import is_primary, on_primary
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
+def read_metrics(path: Path, last_step: float = math.inf) -> list[dict[str, Any]]:
     """A last line that a kill cut short is left out."""
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    lines = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
+    return [line for line in lines if line["step"] <= last_step]
 
 
 class Monitor:
@@ -51,7 +52,7 @@ class Monitor:
 @contextmanager
 def monitoring(path: Path, step: int, total_steps: int, wandb_config: dict[str, Any] | None) -> Iterator[Monitor]:
     """Go on after `step`. Later lines are of steps that will be run again."""
-    kept = "".join(json.dumps(line) + "\n" for line in read_metrics(path) if line["step"] <= step)
+    kept = "".join(json.dumps(line) + "\n" for line in read_metrics(path, step))
     on_primary(lambda: write_text(path, kept))
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     progress = Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600)
@@ -63,13 +64,17 @@ def monitoring(path: Path, step: int, total_steps: int, wandb_config: dict[str, 
         yield Monitor(path, stack.enter_context(progress), run)
 
 
-def _start_wandb(folder: Path, step: int, config: dict[str, Any]) -> Any:
-    import wandb
+def log_in_to_wandb() -> None:
+    with _wandb() as wandb:
+        if wandb.setup().settings.mode in ("online", "shared"):
+            wandb.login(verify=False)
 
+
+def _start_wandb(folder: Path, step: int, config: dict[str, Any]) -> Any:
     id_file = folder / ".wandb-id"
     if not step or not id_file.exists():
         write_text(id_file, uuid.uuid4().hex[:12])
-    try:
+    with _wandb() as wandb:
         return wandb.init(
             project=os.environ.get("WANDB_PROJECT", "elm"),
             name=os.environ.get("WANDB_NAME", folder.name),
@@ -80,6 +85,14 @@ def _start_wandb(folder: Path, step: int, config: dict[str, Any]) -> Any:
             # The metadata would hold the command line, and so any key given there.
             settings=wandb.Settings(x_disable_meta=True, console="off", quiet=True),
         )
+
+
+@contextmanager
+def _wandb() -> Iterator[Any]:
+    import wandb
+
+    try:
+        yield wandb
     except wandb.Error as error:
         raise ConfigError(
             f"is on, and wandb did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.",

@@ -13,7 +13,7 @@ from elm.files import write_text
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "adapter", "report.html")
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "adapter", "samples.json", "report.html")
 
 
 @dataclass(frozen=True)
@@ -35,26 +35,35 @@ class RunDirectory:
     def record(self) -> dict[str, Any]:
         """What is known of the run that is here. One that saved nothing is no run."""
         file = self.path / _RECORD
-        if not file.is_file() or not ((self.path / "model").exists() or self.saved_step):
+        if not file.is_file():
             return {}
         try:
             record = json.loads(file.read_bytes())
         except ValueError as error:
             raise CheckpointError(f"{file} is damaged: {error}.") from error
+        if not isinstance(record, dict) or "format_version" not in record:
+            raise self._foreign(_RECORD)
         if record["format_version"] > FORMAT_VERSION:
             raise CheckpointError(f"{self.path} was written by a newer elm. Upgrade to resume it.")
-        return record
+        return record if (self.path / "model").exists() or self.saved_step else {}
+
+    @property
+    def exported_step(self) -> int:
+        return self.record.get("exported_step", 0)
 
     @property
     def saved_step(self) -> int:
         return max((int(step.name) for step in self.checkpoints.glob("*") if step.name.isdigit()), default=0)
+
+    def is_finished(self, total_steps: int) -> bool:
+        return self.exported_step >= max(total_steps, self.saved_step)
 
     def check(self, identity: Mapping[str, Any]) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise self._refusal("is a file.")
         outputs = [name for name in _OUTPUTS if name != "report.html" or not (self.path / "sweep.json").exists()]
         if not (self.path / _RECORD).exists() and (found := [name for name in outputs if (self.path / name).exists()]):
-            raise self._refusal(f"holds a {found[0]} that no run of elm wrote, and training would overwrite it.")
+            raise self._foreign(found[0])
         # Settings that were added to elm since the run began are absent from its record, and are not compared.
         stored = self.record.get("identity", {})
         changes = [
@@ -86,6 +95,9 @@ class RunDirectory:
     def update(self, **facts: Any) -> None:
         record = {**self.record, **facts, "format_version": FORMAT_VERSION}
         write_text(self.path / _RECORD, json.dumps(record, indent=2) + "\n")
+
+    def _foreign(self, name: str) -> ConfigError:
+        return self._refusal(f"holds a {name} that no run of elm wrote, and training would overwrite it.")
 
     def _refusal(self, reason: str) -> ConfigError:
         return ConfigError(f"{self.path} {reason} Choose another folder.", "trainer.save_directory")

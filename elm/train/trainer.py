@@ -25,7 +25,7 @@ from elm.parallel.hosts import held_by_primary, on_any_host, on_primary
 from elm.train.companions import Companions
 from elm.train.interrupts import deferred_interrupts
 from elm.train.learner import Learner
-from elm.train.monitor import Monitor, monitoring, read_metrics
+from elm.train.monitor import Monitor, log_in_to_wandb, monitoring, read_metrics
 from elm.train.objectives.base import Objective, Stage
 from elm.train.optimizer import learning_rate
 from elm.train.passes import local_rows
@@ -59,7 +59,7 @@ class Trainer:
 
     @cached_property
     def model(self) -> Model:
-        """The model that `train` changes in place."""
+        """The model that `train` changes in place. Of a run that was finished before, its result."""
         return self._load_model()
 
     @property
@@ -70,25 +70,28 @@ class Trainer:
         """Train or resume. On SIGINT or SIGTERM it saves, and then raises KeyboardInterrupt."""
         directory = self._directory
         with held_by_primary(directory.claimed(self._settings.identity)):
-            exported = directory.record.get("exported_step", 0)
-            if exported >= max(self.total_steps, directory.saved_step):
-                notice(f"{directory.path} is finished at step {exported}. A higher step or epoch count extends it.")
+            if directory.is_finished(self.total_steps):
+                step = directory.exported_step
+                notice(f"{directory.path} is finished at step {step}. A higher step or epoch count extends it.")
             else:
-                self._check_resumable(exported)
+                self._check_resumable()
                 step = self._fit()
                 self._write_results(self.model)
                 on_primary(partial(directory.update, exported_step=step))
-        last = read_metrics(directory.metrics)[-1]
-        return TrainResult(last["step"], last["loss"], last.get("eval_loss"), directory.path)
+        # A run that is ended at the step where it was stopped may have logged nothing.
+        last = [{"loss": math.nan}, *read_metrics(directory.metrics, step)][-1]
+        return TrainResult(step, last["loss"], last.get("eval_loss"), directory.path)
 
-    def _check_resumable(self, exported: int) -> None:
+    def _check_resumable(self) -> None:
         path, saved = self._directory.path, self._directory.saved_step
-        if exported and not saved:
+        if self._directory.exported_step and not saved:
             raise TrainingError(f"{path} has a model and no checkpoint to extend. Choose another save_directory.")
         if saved > self.total_steps:
             raise TrainingError(f"{path} is at step {saved} already, beyond the {self.total_steps} steps asked for.")
 
     def _fit(self) -> int:
+        if self._config.use_wandb:
+            on_primary(log_in_to_wandb)  # Before the weights load.
         stage = Stage(self.model, self._load_companions(self.model), self._config)
         learner = Learner(self.model, self._objective, self._config, self._objective.constants(stage))
         step = self._directory.saved_step

@@ -63,3 +63,25 @@ def test_auto_splits_the_weights_only_when_they_need_it(large, llama):
         facts = preflight(elm.load_config(large, "sharding=auto"))
     assert (facts["mesh"]["tp"], facts["mesh"]["fsdp"], facts["fits"]) == (4, 1, True)
     assert facts["memory"]["kv_pool"] > 0
+
+
+def test_a_plan_for_grpo_counts_the_pool_of_its_rollouts(large):
+    settings = "trainer={trainer_type: grpo, lora: {rank: 4}, max_length: 512, rewards: [{length: 9}]}"
+    with assuming(CARD):
+        facts = preflight(elm.load_config(large, settings, "sharding=tp"))
+    # 32 sequences; keys and values in 80 layers, for one head of 128 on each device, in bf16.
+    assert facts["memory"]["kv_pool"] == 32 * 512 * 2 * 80 * 128 * 2
+
+
+def test_a_plan_refuses_what_training_would(llama, chats, tmp_path):
+    teacher = f"teacher_model.name_or_path={write_llama(tmp_path / 'wide', vocab_size=384)}"
+    with pytest.raises(elm.ConfigError, match="a vocabulary of 384 tokens"):
+        preflight(run_config(llama, chats, tmp_path / "run", "trainer.trainer_type=distillation", teacher))
+
+
+def test_auto_makes_room_for_a_large_teacher(large, llama):
+    settings = "trainer={trainer_type: distillation, max_length: 128}", f"teacher_model.name_or_path={large}"
+    with assuming(CARD):
+        facts = preflight(elm.load_config(str(llama), *settings, "sharding=auto"))
+    assert facts["fits"]
+    assert facts["memory"]["weights"] > 2 * 70e9 / 8

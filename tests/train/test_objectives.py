@@ -15,7 +15,7 @@ from tests.families import write_config
 from tests.judged import PAIRS, VERDICTS, builder, encoded, learnable
 from tests.reference import llama_logits, log_softmax
 from tests.runs import assert_same_tensors, logged
-from tests.tokenizer import write_tokenizer
+from tests.tokenizer import TEMPLATE, write_tokenizer
 
 pytestmark = pytest.mark.usefixtures("one_device")
 GRPO = "trainer_type: grpo, num_generations: 4, max_completion_length: 8"
@@ -113,8 +113,14 @@ def test_dpo_learns_with_the_bare_base_as_its_reference(llama, tmp_path):
 def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama, tmp_path):
     rows = [row | {"rejected": [row["rejected"], "ZZ"][: 1 + at % 2]} for at, row in enumerate(learnable(40, 0))]
     settings = "trainer_type: reward, lora: {rank: 4}, max_training_steps: 20"
-    builder(llama, rows, tmp_path, settings, eval_rows=learnable(20, 1)).build().train()
+    # As in Llama 3, the last token is EOS, which also pads.
+    (template := tmp_path / "chat.jinja").write_text(TEMPLATE.replace("<|im_end|>\n", "<|im_end|>"))
+    builder(
+        llama, rows, tmp_path, settings, f"model.chat_template={template}", eval_rows=learnable(20, 1)
+    ).build().train()
     assert logged(tmp_path, "eval_accuracy")[0] > 0.9
+    assert json.loads((tmp_path / "model/config.json").read_text())["pad_token_id"] == 0
+    assert elm.build_tokenizer(str(tmp_path / "model")).pad_token == "<|endoftext|>"
 
     run = builder(llama, rows, tmp_path / "grpo", GRPO, f"reward_model.name_or_path={tmp_path / 'model'}")
     run.build()
@@ -170,6 +176,9 @@ def test_a_classifier_learns_its_labels_and_reports_macro_f1(tmp_path):
     assert json.loads((tmp_path / "model/config.json").read_text())["id2label"] == {"0": "chosen", "1": "rejected"}
     again = builder(tmp_path / "model", [{"text": "a", "label": 1}], tmp_path / "again", "seed: 0")
     assert (again.config.trainer.trainer_type, again.models.labels) == ("classification", ("chosen", "rejected"))
+    held[0]["label"] = "unseen"
+    with pytest.raises(ConfigError, match=r'labels was \["chosen", "rejected"\]'):
+        builder(bert, rows, tmp_path, settings, "model.from_scratch=true", eval_rows=held).build()
 
 
 def test_distillation_from_a_quantized_teacher_on_another_mesh_lowers_the_held_out_kl(
@@ -221,6 +230,7 @@ def test_grpo_raises_its_reward_and_resumes_exactly(llama, tmp_path):
         ("trainer_type: dpo", "reference_model.name_or_path=SHORT", "numbers 20 tokens differently"),
         ("trainer_type: reward", "model.task=causal-lm", "does not train a model for causal-lm"),
         ("trainer_type: classification", "", "and no label"),
+        ("lora: {target_modules: []}", "", "target_modules is empty"),
         (GRPO, "", "trainer.rewards is empty"),
         (GRPO, "reward_model.name_or_path=WIDE", "a classifier with one label"),
         (GRPO, "trainer.rewards=[{exact_answer: answer}]", "and no answer"),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 import elm
@@ -15,7 +16,7 @@ from elm.train.monitor import read_metrics
 from elm.train.run_directory import RunDirectory
 from tests.checkpoints import write_chats, write_llama
 from tests.conftest import ONE_DEVICE
-from tests.runs import assert_same_tensors, logged, run_config, train
+from tests.runs import assert_same_tensors, logged, run_config, tensors, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -60,14 +61,17 @@ def test_a_signal_saves_first(llama, chats, tmp_path, monkeypatch, number):
         "elm.train.monitor.Monitor.show", lambda _, step, *__: step == 3 and os.kill(os.getpid(), number)
     )
     with pytest.raises(KeyboardInterrupt):
-        train(llama, chats, tmp_path)
+        train(llama, chats, tmp_path, "trainer.log_steps=10")
     assert RunDirectory(tmp_path).saved_step == 3
+    assert elm.build_trainer(run_config(llama, chats, tmp_path, "trainer.max_training_steps=3")).train().step == 3
 
 
 def test_a_finished_run_does_nothing_and_more_steps_extend_it(llama, chats, tmp_path):
     out = train(llama, chats, tmp_path / "run", "trainer.scheduler=constant")
     before = snapshot(out)
-    assert elm.build_trainer(out / "config.yaml").train().step == 4
+    again = elm.build_trainer(out / "config.yaml")
+    assert again.train().step == 4
+    np.testing.assert_array_equal(again.model.head.weight.get_value(), tensors(out / "model")["lm_head.weight"])
     assert snapshot(out) == before
     longer = "trainer.scheduler=constant", "trainer.max_training_steps=7"
     assert_same_tensors(
@@ -96,6 +100,11 @@ def test_a_folder_of_other_things_or_in_use_is_left_alone(llama, chats, tmp_path
     write_llama(tmp_path / "model")
     with pytest.raises(elm.ConfigError, match="would overwrite"):
         train(llama, chats, tmp_path)
+    for name in ("run.json", "samples.json"):
+        (folder := tmp_path / f"with-{name}").mkdir()
+        (folder / name).write_text('{"mine": 1}')
+        with pytest.raises(elm.ConfigError, match=f"holds a {name} that no run of elm wrote"):
+            train(llama, chats, folder)
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(llama, chats, tmp_path, monkeypatch):

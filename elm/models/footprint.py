@@ -1,0 +1,22 @@
+"""What a model's weights take on one device. They may be abstract."""
+
+import math
+
+import jax
+
+from elm.layers.weights import named_weights, weight_sharding
+from elm.models.base import Model
+from elm.parallel.layout import Layout
+
+
+def shards(model: Model, layout: Layout) -> list[tuple[str, int, int]]:
+    """For each array, its weight's name, its values on one device, and the bytes of each."""
+    return [
+        (name, math.prod(weight_sharding(weight, layout).shard_shape(part.shape)), part.dtype.itemsize)
+        for name, weight in named_weights(model)
+        for part in jax.tree.leaves(weight)
+    ]
+
+
+def weight_bytes(model: Model, layout: Layout) -> int:
+    return sum(count * size for _, count, size in shards(model, layout))
