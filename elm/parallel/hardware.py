@@ -59,9 +59,9 @@ def device_memory(device: jax.Device) -> int:
     if (assumed := _assumed.get()) is not None:
         return assumed.memory
     if device.platform != "cpu":
-        if not (limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")):
+        if not (size := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")):
             raise ConfigError("JAX does not tell how much memory the devices have. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
-        return limit
+        return size
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdigit():

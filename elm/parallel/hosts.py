@@ -59,9 +59,9 @@ def join_hosts(config: DistributedConfig | None) -> None:
 
 def _keep_stdout_for_python() -> None:
     """Gloo announces each connection on file descriptor 1, and has no setting against it."""
-    if sys.stdout is sys.__stdout__:
-        sys.stdout.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    if (stdout := sys.__stdout__) is not None and stdout is sys.stdout:
+        stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=stdout.encoding, errors=stdout.errors)
         os.dup2(2, 1)
 
 
