@@ -7,6 +7,7 @@ from typing import Any
 
 from elm.builders import build_engine
 from elm.builders.model import ModelBuilder
+from elm.builders.objective import with_objective_settled
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
 from elm.console import warn
@@ -38,8 +39,10 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
             raise ConfigError(
                 f"is {config.eval.max_length}, and the model has {positions} positions.", "eval.max_length"
             )
+        # A fraction is cut as training cuts it, which is at the last position that the model has learned.
+        trainer = with_objective_settled(config).trainer if isinstance(config.data.eval, float) else None
         size = 2 * models.layout.ways("batch")
-        windows = perplexity_windows(config.data, chat, config.eval.max_length, size=size, trainer=config.trainer)
+        windows = perplexity_windows(config.data, chat, config.eval.max_length, size=size, trainer=trainer)
     results: Results = {}
     if others:
         results = _run_harness(config, others, chat, longest_request(config.inference, architecture), model)
