@@ -4,8 +4,10 @@ PEERS ?= .venv-peers
 MERGEKIT ?= .venv-mergekit
 # The folder of public data sets and reference outputs that the peer tests and benchmarks read.
 export ELM_SHARED ?= $(abspath ../shared)
+# Without its bytecode cache, Python would compile JAX and PyTorch anew in every process.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-peers lint bench bench-gpu
+.PHONY: install demo test test-examples test-peers lint bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -18,8 +20,8 @@ $(VENV)/.installed: pyproject.toml
 # PyTorch has an environment of its own, so that `make test` proves that elm runs without it.
 $(PEERS)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install --quiet uv torch==2.13.0
-	$(PEERS)/bin/uv pip install --quiet --compile-bytecode --python $(PEERS) --editable . --group test --group peers
+	$(PEERS)/bin/pip install --quiet --no-compile uv torch==2.13.0
+	$(PEERS)/bin/uv pip install --quiet --python $(PEERS) --editable . --group test --group peers
 	touch $@
 
 # mergekit pins versions of its own. The merge benchmark runs it as a program.
@@ -40,6 +42,9 @@ demo: install
 # Compiling is most of these tests' time, and LLVM's optimizer a third of that. The peer tests run with it.
 test: install
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-examples: install
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(VENV)/bin/pytest -q -n 2 --dist loadfile tests/examples $(ARGS)
 
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(ARGS)
