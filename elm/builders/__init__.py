@@ -41,10 +41,12 @@ def build_engine(config: ConfigSource, model: Any = None) -> Any:
 
 def builder_for_engine(config: RunConfig, model: Any = None) -> Any:
     from elm.builders.engine import EngineBuilder
+    from elm.builders.model import ModelBuilder
     from elm.builders.predictor import TASKS, PredictorBuilder
 
-    task = detect_task(config.model) if model is None else model.task
-    return (PredictorBuilder if task in TASKS else EngineBuilder)(config, model)
+    models = ModelBuilder.of(config)
+    task = models.description.task if model is None else model.task
+    return (PredictorBuilder if task in TASKS else EngineBuilder)(config, models, model)
 
 
 def detect_task(model: ModelConfig) -> str:

@@ -17,16 +17,16 @@ from elm.models.causal_lm import CausalLM
 
 
 class EngineBuilder:
-    def __init__(self, config: RunConfig, model: CausalLM | None = None) -> None:
+    def __init__(self, config: RunConfig, models: ModelBuilder, model: CausalLM | None = None) -> None:
         """With a `model`, the engine runs on its weights, and none are loaded."""
-        self.config, self._model, self._models = config.inference, model, ModelBuilder.of(config)
+        self.config, self._model, self._models = config.inference, model, models
         self._int8_cache = config.quantization is not None and config.quantization.kv_cache == "int8"
         shaped: list[Any] = [self._models.abstract() if model is None else model]
         _check(shaped[0])
         description = shaped[0].description
         if description.task == "seq2seq":
             refuse_settings(config, description.task, "max_num_batched_tokens")
-        self._drafts = self._draft_builder(description.architecture.vocab_size)
+        self._drafts = draft_builder(self.config, self._models, description.architecture.vocab_size)
         shaped += [] if self._drafts is None else [self._drafts.abstract()]
         if description.task == "seq2seq":
             self.capacity = Capacity.in_cohorts(self.config, description.architecture)
@@ -45,17 +45,18 @@ class EngineBuilder:
         guesses = self.config.speculation.tokens if self.config.speculation else 0
         return Engine(model, self.intake, self.capacity, guesses=guesses, int8_cache=self._int8_cache, draft=draft)
 
-    def _draft_builder(self, vocab_size: int) -> ModelBuilder | None:
-        if self.config.speculation is None or (name := self.config.speculation.draft_model) is None:
-            return None
-        builder = replace(self._models, model=ModelConfig(name_or_path=name))
-        task, size = builder.description.task, builder.description.architecture.vocab_size
-        if (task, size) != ("causal-lm", vocab_size):
-            raise ConfigError(
-                f"must be a causal-lm with the model's {vocab_size} tokens, and is a {task} with {size}.",
-                "inference.speculation.draft_model",
-            )
-        return builder
+
+def draft_builder(config: InferenceConfig, models: ModelBuilder, vocab_size: int) -> ModelBuilder | None:
+    if config.speculation is None or (name := config.speculation.draft_model) is None:
+        return None
+    builder = replace(models, model=ModelConfig(name_or_path=name))
+    task, size = builder.description.task, builder.description.architecture.vocab_size
+    if (task, size) != ("causal-lm", vocab_size):
+        raise ConfigError(
+            f"must be a causal-lm with the model's {vocab_size} tokens, and is a {task} with {size}.",
+            "inference.speculation.draft_model",
+        )
+    return builder
 
 
 def _check(model: Any) -> None:

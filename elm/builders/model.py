@@ -80,7 +80,8 @@ class ModelBuilder:
         if self.sharding.axis_dims != "auto":
             return self.sharding
         names = self.sharding.axis_names
-        any_dims = tuple(-1 if name == min(names) else 1 for name in names)
+        spread = min(names, key=lambda name: name == "pp")  # Only stages must divide the model.
+        any_dims = tuple(-1 if name == spread else 1 for name in names)
         model = replace(self, sharding=self.sharding.model_copy(update={"axis_dims": any_dims})).abstract(adapted=True)
         chosen = choose_mesh(self.sharding, model, self.trainer)
         notice_once(f"Chose sharding.axis_dims={list(chosen.axis_dims)} for [{', '.join(names)}].")
@@ -101,7 +102,10 @@ class ModelBuilder:
         if dtype == "auto":
             dtype = "bf16" if has_bf16_units(self.layout.mesh.devices.flat[0]) else "fp32"
         weights_train = self.trainer is not None and self.trainer.lora is None
-        choices = {"dtype": dtype, "param_dtype": "fp32" if weights_train else dtype, "attention": "flash"}
+        attention = "flash" if self.description.architecture.encoder is None else "vanilla"
+        if self.loader.attention == "flash" != attention:
+            raise ConfigError("cannot be flash, as this model adds a bias to each score. Use auto.", "loader.attention")
+        choices = {"dtype": dtype, "param_dtype": "fp32" if weights_train else dtype, "attention": attention}
         chosen = {key: value for key, value in choices.items() if getattr(self.loader, key) == "auto"}
         if chosen:
             notice_once("Chose " + ", ".join(f"loader.{key}={value}" for key, value in chosen.items()) + ".")

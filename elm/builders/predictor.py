@@ -16,8 +16,8 @@ BATCHED_TOKENS = 8192
 
 
 class PredictorBuilder:
-    def __init__(self, config: RunConfig, model: Any = None) -> None:
-        self.config, self._model, self._models = config.inference, model, ModelBuilder.of(config)
+    def __init__(self, config: RunConfig, models: ModelBuilder, model: Any = None) -> None:
+        self.config, self._model, self._models = config.inference, model, models
         description = (model or self._models).description
         require_one_host()
         refuse_settings(config, description.task, "extra_stops")

@@ -75,7 +75,8 @@ def beside_training(config: InferenceConfig, length: int) -> InferenceConfig:
 
 def _engine_builder(config: RunConfig, models: ModelBuilder, length: int) -> EngineBuilder:
     model: Any = models.abstract()
-    return EngineBuilder(config.model_copy(update={"inference": beside_training(config.inference, length)}), model)
+    config = config.model_copy(update={"inference": beside_training(config.inference, length)})
+    return EngineBuilder(config, models, model)
 
 
 def _in_compute_dtype(model: Any) -> Any:

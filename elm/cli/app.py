@@ -10,7 +10,7 @@ from types import ModuleType
 
 from elm.cli.commands import COMMANDS
 from elm.config.faults import suggestion
-from elm.console import notice
+from elm.console import console, notice
 from elm.errors import ElmError
 
 DONE, FAILED, USER_FAULT = 0, 1, 2
@@ -44,6 +44,7 @@ def exit_status(action: Callable[[], int | None]) -> int:
         sys.stdout.flush()
         return status
     except ElmError as error:
+        console.quiet = False  # Only the first of several hosts speaks, but a fault may be this one's alone.
         notice(str(error))
         return USER_FAULT
     except KeyboardInterrupt:

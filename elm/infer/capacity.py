@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import jax
-
 from elm.config import InferenceConfig
 from elm.console import notice
 from elm.errors import ConfigError
 from elm.infer.pool import PoolFormat
 from elm.layers.architecture import Architecture
 from elm.models.causal_lm import CausalLM
+from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
 
 
@@ -74,8 +73,7 @@ def longest_request(config: InferenceConfig, architecture: Architecture) -> int:
 
 def _pages_that_fit(config: InferenceConfig, models: Sequence[CausalLM], int8: bool) -> int:
     layout = models[0].runtime.layout
-    ways = layout.ways("embed") * layout.ways("heads") if layout.shard_weights else 1
-    weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(models)) / ways
+    weights = sum(weight_bytes(model, layout) for model in models)
     share = config.hbm_utilization or (0.25 if layout.platform == "cpu" else 0.8)
     room = share * (device_memory(layout.mesh.devices.flat[0]) - weights)
     page = sum(PoolFormat(model, int8).bytes_per_token for model in models) * config.page_size

@@ -26,6 +26,8 @@ def read_rope(config: dict[str, Any], head_size: int, layer_type: str | None = N
         raise CheckpointError(f"its rope scaling {name!r} is not one of {', '.join(KINDS)}.")
     if unknown := sorted(given.keys() & {"short_mscale", "long_mscale", "mrope_section", "alpha"}):
         raise CheckpointError(f"its rope scaling sets {unknown[0]}, which elm does not compute.")
+    if texts := sorted(key for key, value in given.items() if isinstance(value, str) and not key.endswith("type")):
+        raise CheckpointError(f"its {texts[0]} is the text {given[texts[0]]!r}, and must be a number.")
     original = config.get("original_max_position_embeddings") or given.get("original_max_position_embeddings")
     settings = {"beta_fast": 32, "beta_slow": 1, "truncate": True} | given
     settings |= {

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from elm.builders.engine import draft_builder
 from elm.builders.model import ModelBuilder
 from elm.builders.rollouts import beside_training
 from elm.builders.trainer import TrainerBuilder
@@ -16,7 +17,6 @@ from elm.config import RunConfig, TrainerConfig
 from elm.infer.capacity import Capacity
 from elm.infer.pool import PoolFormat
 from elm.layers.weights import named_weights
-from elm.models.base import Model
 from elm.models.causal_lm import CausalLM
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
@@ -46,16 +46,17 @@ def _training(config: RunConfig) -> Facts:
             gradients = min(scratch, memory.gradients)
             memory, method = memory._replace(gradients=gradients, activations=scratch - gradients), "compiled"
     rollouts = config.model_copy(update={"inference": beside_training(config.inference, trainer.max_length)})
-    pool = _pool_bytes(rollouts, fit.model) if "rollout" in builder.objective.needs else 0
+    pool = _pool_bytes(rollouts, [fit.model]) if "rollout" in builder.objective.needs else 0
     summary = _summary(builder.models, memory, pool, method)
     return summary | {"purpose": trainer.trainer_type, "advice": [] if summary["fits"] else fit.advice(memory), **facts}
 
 
 def _inference(config: RunConfig) -> Facts:
     models = ModelBuilder.of(config)
-    model = models.abstract()
-    memory = Memory(weight_bytes(model, models.layout))
-    summary = _summary(models, memory, _pool_bytes(config, model), "estimated")
+    drafts = draft_builder(config.inference, models, models.description.architecture.vocab_size)
+    shaped = [builder.abstract() for builder in (models, drafts) if builder is not None]
+    memory = Memory(sum(weight_bytes(model, models.layout) for model in shaped))
+    summary = _summary(models, memory, _pool_bytes(config, shaped), "estimated")
     advice = ["Quantize with quantization=int8 or nf4, or split the weights over more devices with sharding=tp."]
     return summary | {"purpose": "inference", "advice": [] if summary["fits"] else advice}
 
@@ -81,14 +82,14 @@ def _summary(models: ModelBuilder, memory: Memory, pool: int, method: str) -> Fa
     }
 
 
-def _pool_bytes(config: RunConfig, model: Model) -> int:
-    layout = model.runtime.layout
-    has_room = weight_bytes(model, layout) < 0.95 * device_memory(layout.mesh.devices.flat[0])
-    if not (has_room and isinstance(model, CausalLM)):
+def _pool_bytes(config: RunConfig, models: list[Any]) -> int:
+    layout = models[0].runtime.layout
+    has_room = sum(weight_bytes(model, layout) for model in models) < 0.95 * device_memory(layout.mesh.devices.flat[0])
+    if not (has_room and isinstance(models[0], CausalLM)):
         return 0
     int8 = config.quantization is not None and config.quantization.kv_cache == "int8"
-    capacity = Capacity.plan(config.inference, [model], int8)
-    return capacity.pages * capacity.page_size * PoolFormat(model, int8).bytes_per_token
+    capacity = Capacity.plan(config.inference, models, int8)
+    return capacity.pages * capacity.page_size * sum(PoolFormat(model, int8).bytes_per_token for model in models)
 
 
 def _sample(builder: TrainerBuilder) -> list[Facts]:

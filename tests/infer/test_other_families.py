@@ -11,8 +11,9 @@ def engine_of(folder, **inference):
     return elm.build_engine({"model": {"name_or_path": str(folder)}, "inference": inference}, random_model(folder))
 
 
-def test_a_sequence_that_outgrows_its_rope_is_computed_again(tmp_path, one_device):
-    settings = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "page_size": 4, "speculation": {"tokens": 2}}
+@pytest.mark.parametrize("ahead", [{"speculation": {"tokens": 2}}, {"decode_steps": 3}])
+def test_a_sequence_that_outgrows_its_rope_is_computed_again(tmp_path, one_device, ahead):
+    settings = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "page_size": 4, **ahead}
     engine = engine_of(write_config(tmp_path, "phi3"), **settings)
     params = elm.SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)
     # The second prompt begins as the first, and must not take its pages from before the change.
@@ -37,3 +38,5 @@ def test_an_encoder_decoder_generates_what_its_forward_pass_predicts(tmp_path, o
         np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
     with pytest.raises(elm.ConfigError, match="speculation does nothing"):
         engine_of(tmp_path, speculation={"tokens": 2})
+    with pytest.raises(elm.ConfigError, match="cannot be flash"):
+        random_model(tmp_path, "loader.attention=flash")

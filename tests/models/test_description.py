@@ -37,6 +37,7 @@ def test_every_spelling_of_rope_is_read(tmp_path, spelling):
     ("config", "message"),
     [
         ({"rope_scaling": {"type": "wobbly"}}, "wobbly"),
+        ({"rope_theta": "500000.5"}, "rope_theta"),
         ({"model_type": "vit"}, "vit.*llama"),
         ({"hidden_act": "mish"}, "mish"),
         ({"model_type": "whisper", "num_mel_bins": 80}, "a speech model"),

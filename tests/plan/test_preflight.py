@@ -36,6 +36,13 @@ def test_a_plan_needs_no_weights_and_counts_what_a_run_would_hold(llama, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
+def test_a_draft_model_counts_with_its_pool(llama, one_device):
+    alone = elm.load_config(str(llama), "inference.num_pages=8")
+    both = elm.load_config(alone, f"inference.speculation.draft_model={llama}")
+    alone, both = preflight(alone)["memory"], preflight(both)["memory"]
+    assert (both["weights"], both["kv_pool"]) == (2 * alone["weights"], 2 * alone["kv_pool"])
+
+
 def test_a_70b_model_is_planned_for_64_cards(large):
     command = [sys.executable, "-m", "elm", "plan", large, "trainer.total_batch_size=64", "sharding=auto"]
     result = subprocess.run(

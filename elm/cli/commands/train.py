@@ -33,7 +33,11 @@ def run(arguments: Namespace) -> int | None:
     if arguments.multirun:
         return run_sweep(Training(arguments.config), arguments.overrides)
     with open_config(arguments.config, arguments.overrides) as config:
-        print(_train(config).model)
+        model = _train(config).model
+    from elm.parallel.hosts import is_primary
+
+    if is_primary():
+        print(model)
     return None
 
 
