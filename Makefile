@@ -39,12 +39,12 @@ demo: install
 	@echo "After:"
 	@$(VENV)/bin/elm generate runs/demo/model $(QUESTION)
 
-# Compiling is most of these tests' time, and LLVM's optimizer a third of that. The peer tests run with it.
+# These tests compile without XLA's optimizers. The peer tests keep them, as users do.
 test: install
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-examples: install
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(VENV)/bin/pytest -q -n 2 --dist loadfile tests/examples $(ARGS)
+	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile tests/examples $(ARGS)
 
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(ARGS)

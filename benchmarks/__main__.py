@@ -2,11 +2,19 @@
 
 import argparse
 import json
+import os
+import platform
+import re
 from pathlib import Path
 
 from benchmarks.harness import MODEL, cases_of, measure
 
 SUITES = ("training", "post_training", "generation", "decoding", "merging", "planning")
+
+
+def processor() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} x {name[1] if name else platform.machine()}"
 
 
 def main() -> None:
@@ -26,7 +34,8 @@ def main() -> None:
             for who, figures in medians.items():
                 ratio = "" if who == "elm" else f"  elm is {medians['elm']['rate'] / figures['rate']:.2f}x"
                 print(f"  {who:24}", *(f"{key} {value:.4g} " for key, value in figures.items()), ratio, flush=True)
-            arguments.out.write_text(json.dumps({"model": MODEL, "results": results}, indent=2))
+            record = {"model": MODEL, "processor": processor(), "rounds": arguments.rounds, "results": results}
+            arguments.out.write_text(json.dumps(record, indent=2))
 
 
 main()

@@ -33,6 +33,11 @@ class Case:
     """What bounds it: `fp32`, `bf16` or `memory`. elm then reports its `work` for each unit of the rate."""
 
 
+def training_dtype() -> str:
+    """TRL trains in bf16 by default. Without bf16 units PyTorch only emulates it, which would be no fair peer."""
+    return "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
+
+
 def shared_file(name: str) -> Path:
     path = Path(os.environ.get("ELM_SHARED", "../shared"), name)
     if not path.exists():

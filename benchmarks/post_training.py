@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import MODEL, Case, Figures, shared_file
+from benchmarks.harness import MODEL, Case, Figures, shared_file, training_dtype
 
 STEPS, PAIRS, ANSWERS = 3, 4, 8
 DPO = {"beta": 0.1, "max_length": 256, "learning_rate": 1e-6}
@@ -55,7 +55,7 @@ def elm_run(kind: str) -> Figures:
     clock = patch("elm.train.monitor.Monitor.show", lambda *_: marks.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder, clock:
         trainer |= {"trainer_type": kind, "shuffle_train_dataset": False, "save_directory": folder}
-        config = {"model": {"name_or_path": MODEL}, "loader": {"dtype": "bf16"}, "trainer": trainer}
+        config = {"model": {"name_or_path": MODEL}, "loader": {"dtype": training_dtype()}, "trainer": trainer}
         elm.build_trainer(config, train_dataset=rows).train()
     return {"rate": 60 / float(np.diff(marks).mean())}
 
@@ -75,6 +75,7 @@ def trl_run(kind: str) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         # Neither side recomputes.
         shared = {"max_steps": STEPS, "use_cpu": True, "save_strategy": "no", "gradient_checkpointing": False}
+        shared |= {"bf16": training_dtype() == "bf16"}
         if kind == "dpo":
             config = trl.DPOConfig(folder, per_device_train_batch_size=PAIRS, **DPO, **shared)
             rows, make = preferences(), partial(trl.DPOTrainer, args=config)

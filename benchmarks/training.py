@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import MODEL, Case, Figures, shared_file
+from benchmarks.harness import MODEL, Case, Figures, shared_file, training_dtype
 
 ROWS, LENGTH, DENSE_STEPS = 4, 256, 5
 LORA = {"rank": 16, "alpha": 32}
@@ -30,7 +30,7 @@ def elm_gsm8k(lora: bool) -> Figures:
         "train": str(shared_file("data/gsm8k_train.jsonl")),
         "columns": {"prompt": "question", "completion": "answer"},
     }
-    return elm_run(data, "bf16", max_training_steps=3, lora=LORA if lora else None)
+    return elm_run(data, training_dtype(), max_training_steps=3, lora=LORA if lora else None)
 
 
 def trl_gsm8k(lora: bool, steps: int = 5, **options: Any) -> Figures:
@@ -55,6 +55,7 @@ def trl_gsm8k(lora: bool, steps: int = 5, **options: Any) -> Figures:
                 marks.append((logs["num_tokens"], time.perf_counter()))
 
     adapter = peft.LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules="all-linear") if lora else None
+    options |= {"bf16": training_dtype() == "bf16"}
     with tempfile.TemporaryDirectory() as folder:
         config = trl.SFTConfig(folder, max_steps=steps, use_cpu=True, logging_steps=1, save_strategy="no", **options)
         data = datasets.Dataset.from_list(chats)

@@ -15,6 +15,10 @@ def warn(message: str) -> None:
     console.print(f"warning: {message}", style="yellow")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 @cache
 def notice_once(message: str) -> None:
     notice(message)

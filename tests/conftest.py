@@ -1,6 +1,8 @@
 """Tests see 8 simulated devices. A model uses them all unless its test asks for `one_device`."""
 
+import gc
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 os.environ |= {
@@ -8,6 +10,13 @@ os.environ |= {
     "ELM_CACHE": str(Path(__file__).parent.parent / ".cache"),
     "WANDB_MODE": "offline",
 }
+if os.environ.get("ELM_QUICK_COMPILE"):
+    # Compiling is most of the tests' time. These cut it to a quarter, and later versions of XLA refuse the last.
+    flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+    flags += ["--xla_cpu_parallel_codegen_split_count=1"]
+    flags += ["--xla_cpu_use_fusion_emitters=false"] if version("jaxlib").startswith("0.10.") else []
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+gc.set_threshold(100_000)
 ONE_DEVICE = {**os.environ, "JAX_NUM_CPU_DEVICES": "1"}
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 

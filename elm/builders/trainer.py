@@ -16,7 +16,7 @@ from elm.builders.tokenizer import load_chat
 from elm.checkpoint.adapter import export_adapter, open_adapter
 from elm.checkpoint.export import export_model
 from elm.config import LoraConfig, RunConfig, dump_config
-from elm.console import notice, warn
+from elm.console import counted, notice, warn
 from elm.data import Chat, Datasets, load_datasets
 from elm.errors import ConfigError
 from elm.hub import Repository
@@ -31,6 +31,8 @@ from elm.train.objectives.classification import choose_labels
 from elm.train.run_directory import RunDirectory, RunSettings
 from elm.train.state import weights_of
 from elm.train.trainer import Trainer, total_steps
+
+_FEW_STEPS = 5
 
 
 class TrainerBuilder:
@@ -73,6 +75,7 @@ class TrainerBuilder:
         trainer, datasets = self.config.trainer, self.datasets
         if trainer.evaluation_steps and datasets.eval is None:
             raise ConfigError("is set, and there is no data.eval to evaluate on.", "trainer.evaluation_steps")
+        self._check_steps()
         count = trainer.sample_generations
         self._samples = Samples(self.config, self.models, datasets.train.sample_prompts(count)) if count else None
 
@@ -121,6 +124,17 @@ class TrainerBuilder:
                 f"trainer.total_batch_size {trainer.total_batch_size} does not divide over "
                 f"{layout.ways('batch')} devices, so batches are padded with rows of no weight."
             )
+
+    def _check_steps(self) -> None:
+        """Packing puts a small file into a step or two, and the run then seems to have done nothing."""
+        trainer = self.config.trainer
+        if (steps := total_steps(trainer, self.datasets.train)) < _FEW_STEPS and not trainer.max_training_steps:
+            warn(
+                f"This run has only {counted(steps, 'step')}, so the model will change little. "
+                "Raise trainer.num_train_epochs, or lower total_batch_size or max_length."
+            )
+        if trainer.warmup_steps >= steps:
+            warn(f"trainer.warmup_steps is {trainer.warmup_steps}, so this run ends before it reaches its rate.")
 
     def _needs_recomputation(self) -> bool:
         short = self.fit.needs_recomputation()

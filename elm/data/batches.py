@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from elm.console import counted
 from elm.data.mixture import Mixture
 from elm.data.packing import pack
 from elm.data.tokens import Tokens
@@ -37,8 +38,8 @@ class Summary:
     """Rows of the batches, padding aside."""
 
     def __str__(self) -> str:
-        text = f"{self.examples:,} examples from {self.rows:,} rows, in {self.sequences:,} sequences"
-        text += f" with {self.tokens:,} tokens"
+        text = f"{counted(self.examples, 'example')} from {counted(self.rows, 'row')}"
+        text += f", in {counted(self.sequences, 'sequence')} with {counted(self.tokens, 'token')}"
         text += f", {self.trained_tokens:,} of them trained." if self.trained_tokens else "."
         text += f" {self.cut:,} cut at max_length." if self.cut else ""
         return text + (f" {self.dropped:,} dropped, with nothing to train within max_length." if self.dropped else "")

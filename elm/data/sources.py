@@ -35,7 +35,7 @@ class Source:
 def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
     """`purpose` is `train` or `eval`."""
     columns = config.columns or columns
-    files = _find_files(config.path)
+    files = _find_files(config.path, f"data.{purpose}")
     if files and (config.name or config.split):
         raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", f"data.{purpose}")
     if not (files := files or _files_of_split(config, purpose)):
@@ -85,18 +85,19 @@ def _file_digest(path: Path) -> str:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def _find_files(name: str) -> list[Path]:
+def _find_files(name: str, key: str) -> list[Path]:
     """No files means a data set for the `datasets` library: a folder or a hub id."""
     path = Path(name).expanduser()
     if path.exists():
         return [] if path.is_dir() else [path]
+    mend = f"Set {key} to a file in the working directory or beside the config, or to a whole path."
     if re.search(r"[*?[]", name):
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if files := [match for match in matches if match.is_file()]:
             return files
-        raise DataError(f"No file matches {name}.")
+        raise DataError(f"No file matches {name}. {mend}")
     if file_type(path) in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise DataError(f"{name} does not exist.")
+        raise DataError(f"{name} does not exist. {mend}")
     return []
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.progress import MofNCompleteColumn, Progress
 
-from elm.console import console, notice
+from elm.console import console, counted, notice
 from elm.data.messages import read_messages, read_text
 from elm.data.readers import read_file
 from elm.errors import DataError, RequestError
@@ -70,7 +70,7 @@ def write_answers(engine: Engine, batch: Batch, output: Path) -> None:
                 print(json.dumps({**row, **_answer(row, request)}, ensure_ascii=False, default=str), file=file)
     except OSError as error:
         raise DataError(f"Could not write {output}: {error.strerror}.") from error
-    notice(f"Wrote {batch.size:,} rows to {output}.")
+    notice(f"Wrote {counted(batch.size, 'row')} to {output}.")
 
 
 def _request(row: Any, intake: Intake, params: SamplingParams, as_prompt: Callable[[str], Prompt]) -> Request:

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from elm.console import notice
+from elm.console import counted, notice
 from elm.data.messages import read_messages, read_text
 from elm.data.readers import read_file
 from elm.errors import DataError, RequestError
@@ -48,7 +48,7 @@ def write_predictions(predictor: Predictor, rows: Iterator[Row], output: Path) -
                 kept = {"reference": row["label"]} if "label" in row and "label" in result else {}
                 print(json.dumps({**row, **result, **kept}, ensure_ascii=False, default=str), file=file)
             count += len(part)
-    notice(f"Wrote {count:,} rows to {output}.")
+    notice(f"Wrote {counted(count, 'row')} to {output}.")
 
 
 def _input(row: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import codecs
 import hmac
+import posixpath
 from typing import TypeVar
 
 from fastapi import Request
@@ -43,7 +44,8 @@ async def read_body(http: Request, kind: type[Body]) -> Body:
 
 
 def require_model(name: str, served: str) -> None:
-    if name != served:
+    # A folder is served under its whole path, and clients name it as it was typed: `runs/sft/model`.
+    if name != served and not (served.startswith("/") and served.endswith(f"/{posixpath.normpath(name)}")):
         raise ApiError(
             404, f"The model {name!r:.200} does not exist. This server has {served!r}.", "model", "model_not_found"
         )

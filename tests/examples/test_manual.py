@@ -53,7 +53,13 @@ def files(stand_ins, tmp_path_factory):
         shutil.copy(write_chats(Path("chats.jsonl"), 4), "prompts.jsonl")
         Path("texts.jsonl").write_text('{"text": "A fine film."}\n')
         Path("book.txt").write_text("Once upon a time. " * 100)
-        write_llama(Path("checkpoints/vicuna"), model_type="vicuna", hidden_act="silu", initializer_range=0.02, architectures=["VicunaForCausalLM"])
+        write_llama(
+            Path("checkpoints/vicuna"),
+            model_type="vicuna",
+            hidden_act="silu",
+            initializer_range=0.02,
+            architectures=["VicunaForCausalLM"],
+        )
         add_attention_biases(Path("checkpoints/vicuna/model.safetensors"))
         for name, family, kind in [
             ("google/flan-t5-small", "t5", "T5ForConditionalGeneration"),

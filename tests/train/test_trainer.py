@@ -99,3 +99,12 @@ def test_the_export_stops_at_the_end_of_turn_token_that_was_trained(one_device, 
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"eos_token": "<|endoftext|>"}))
     out = train(settings.parent, chats, tmp_path / "run")
     assert json.loads((out / "model/generation_config.json").read_text())["eos_token_id"] == [0, 2]
+
+
+def test_a_run_too_short_to_learn_draws_a_warning(llama, chats, tmp_path, capsys):
+    settings = "trainer={max_training_steps: null, total_batch_size: 8, warmup_steps: 3}"
+    elm.build_trainer(run_config(llama, chats, tmp_path, settings))
+    warnings = capsys.readouterr().err
+    assert "only 1 step," in warnings and "before it reaches its rate" in warnings
+    elm.build_trainer(run_config(llama, chats, tmp_path, settings, "trainer.num_train_epochs=5"))
+    assert "warning" not in capsys.readouterr().err
