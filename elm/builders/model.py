@@ -26,6 +26,7 @@ from elm.models.description import Description, describe, numbered_labels
 from elm.models.lora import attach_lora
 from elm.models.quantizer import Quantizer, apply_plan
 from elm.models.tasks import MODELS
+from elm.ops.native.library import available
 from elm.ops.runtime import Runtime
 from elm.parallel.hardware import has_bf16_units, prepare_process
 from elm.parallel.hosts import join_hosts
@@ -101,15 +102,27 @@ class ModelBuilder:
         dtype = self.loader.dtype
         if dtype == "auto":
             dtype = "bf16" if has_bf16_units(self.layout.mesh.devices.flat[0]) else "fp32"
-        weights_train = self.trainer is not None and self.trainer.lora is None
         attention = "flash" if self.description.architecture.encoder is None else "vanilla"
         if self.loader.attention == "flash" != attention:
             raise ConfigError("cannot be flash, as this model adds a bias to each score. Use auto.", "loader.attention")
-        choices = {"dtype": dtype, "param_dtype": "fp32" if weights_train else dtype, "attention": attention}
+        choices = {"dtype": dtype, "param_dtype": self._storage_for(dtype), "attention": attention}
         chosen = {key: value for key, value in choices.items() if getattr(self.loader, key) == "auto"}
         if chosen:
             notice_once("Chose " + ", ".join(f"loader.{key}={value}" for key, value in chosen.items()) + ".")
         return self.loader.model_copy(update=chosen)
+
+    def _storage_for(self, dtype: str) -> str:
+        if self.trainer is not None:
+            return "fp32" if self.trainer.lora is None else dtype
+        # The CPU kernels widen bf16 as they read it, which gives the same sums from half the bytes.
+        config = self.description.config
+        is_bf16 = "bfloat16" in (config.get("dtype"), config.get("torch_dtype")) and not self.model.from_scratch
+        is_free = self.loader.dtype == "auto" and self._use_kernel
+        return "bf16" if is_bf16 and is_free and available(self.layout.platform) else dtype
+
+    @property
+    def _use_kernel(self) -> bool:
+        return self.quantization is None or self.quantization.use_kernel
 
     @cached_property
     def source(self) -> TensorSource:
@@ -152,8 +165,7 @@ class ModelBuilder:
         layout, loader = self.layout, self.resolved_loader
         assert loader.attention != "auto"
         dtypes = DTYPES[loader.dtype], DTYPES[loader.param_dtype]
-        use_kernel = self.quantization is None or self.quantization.use_kernel
-        runtime = Runtime(layout, *dtypes, loader.precision, loader.attention, use_kernel)
+        runtime = Runtime(layout, *dtypes, loader.precision, loader.attention, self._use_kernel)
         model = MODELS[description.task](description, runtime)
         if not self.model.from_scratch:
             apply_plan(model, stored_plan(description))

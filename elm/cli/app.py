@@ -1,5 +1,6 @@
 """Parsing the command line, and turning outcomes into exit statuses."""
 
+import atexit
 import gc
 import os
 import sys
@@ -19,6 +20,7 @@ DONE, FAILED, USER_FAULT = 0, 1, 2
 def main(argv: Sequence[str] | None = None) -> int:
     # Imports and tracing make millions of objects that stay, and the collector would go over them again and again.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     words = list(sys.argv[1:] if argv is None else argv)
     # Flags may stand before the command too.
     name = next((word for word in words if word in COMMANDS), None)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from elm.config import InferenceConfig
@@ -30,6 +30,8 @@ class Capacity:
     """Sequences are admitted only in a step that begins with so many."""
     steps: int = 1
     """The most that one dispatch takes."""
+    ahead_tokens: int = 2**30
+    """The most that a dispatch of several steps draws, over all its sequences."""
 
     @classmethod
     def in_cohorts(cls, config: InferenceConfig, architecture: Architecture) -> Self:
@@ -51,8 +53,13 @@ class Capacity:
         buckets = (*(count for count in (1, *(2**power for power in range(2, 20))) if count < budget), budget)
         samples = max(config.max_num_seqs, 1 + (config.speculation.tokens if config.speculation else 0))
         padding = 24 if on_cpu else 256
-        steps = config.decode_steps or (1 if on_cpu or config.speculation else 8)
-        return cls(pages, size, min(length, pages * size), config.max_num_seqs, samples, buckets, padding, steps=steps)
+        capacity = cls(pages, size, min(length, pages * size), config.max_num_seqs, samples, buckets, padding)
+        if config.decode_steps or config.speculation:
+            return replace(capacity, steps=config.decode_steps or 1)
+        # Streams and new requests wait for a dispatch, so it reads no more than takes about a tenth of a second.
+        readable = 2e9 if on_cpu else 1e11
+        steps = min(max(int(readable // weight_bytes(models[0], models[0].runtime.layout)), 1), 8)
+        return replace(capacity, steps=steps, ahead_tokens=4 * steps if on_cpu else capacity.ahead_tokens)
 
     def bucket(self, tokens: int) -> int:
         return next(bucket for bucket in self.buckets if bucket >= tokens)

@@ -50,8 +50,8 @@ class Scheduler:
 
     def steps_ahead(self, chunks: list[Chunk]) -> int:
         """How many steps the device may take without the host: more than one only while all merely decode."""
-        count = self.capacity.steps
-        if count == 1 or (self.waiting and self._slots):
+        count = min(self.capacity.steps, self.capacity.ahead_tokens // max(len(chunks), 1))
+        if count <= 1 or (self.waiting and self._slots):
             return 1
         for chunk in chunks:
             sequence, length = chunk.sequence, len(chunk.sequence.tokens)

@@ -1,13 +1,14 @@
 import json
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import elm
 from tests.checkpoints import write_llama
-from tests.runs import model_of, tensors
+from tests.runs import IDS, model_of, tensors
 
 
 def test_shards_load_like_one_file(llama, tmp_path):
@@ -49,3 +50,14 @@ def test_new_weights_follow_the_seed_and_not_the_mesh(llama):
     np.testing.assert_array_equal(head(), head("sharding.axis_dims=[2,2,1,2,1]"))
     assert not np.array_equal(head(), head("trainer.seed=1"))
     assert head().std() == pytest.approx(0.02, rel=0.05)
+
+
+def test_a_bf16_checkpoint_stays_bf16_without_bf16_units_and_gives_fp32_logits(tmp_path, one_device, monkeypatch):
+    monkeypatch.setattr("elm.builders.model.has_bf16_units", lambda _: False)
+    rounded = {
+        name: w.astype(ml_dtypes.bfloat16) for name, w in tensors(write_llama(tmp_path, dtype="bfloat16")).items()
+    }
+    save_file(rounded, tmp_path / "model.safetensors")
+    half, full = elm.build_model(str(tmp_path)), model_of(tmp_path)
+    assert [{leaf.dtype.name for leaf in jax.tree.leaves(each)} for each in (half, full)] == [{"bfloat16"}, {"float32"}]
+    np.testing.assert_allclose(half(IDS).logits, full(IDS).logits, atol=1e-5)

@@ -66,12 +66,12 @@ def test_speculation_leaves_the_output_alone(make_engine, engine, llama, tmp_pat
 
 
 def test_several_steps_in_a_dispatch_leave_the_output_alone(make_engine, engine, prompts, expected, monkeypatch):
-    fast = make_engine(inference={"decode_steps": 5, "max_num_batched_tokens": 4})
+    fast, single = engine, make_engine(inference={"decode_steps": 1, "max_num_batched_tokens": 4})
     stop_text = engine.tokenizer.decode(expected[4][8:10])
     params = [greedy(24, stop_token_ids=[expected[0][7]]), SamplingParams(max_tokens=21, seed=1, logprobs=1)]
     params += [greedy(23, frequency_penalty=1), greedy(6, json_schema={"type": "object"})]
     params += [greedy(24, stop=stop_text), greedy(24)]
-    for ours, theirs in zip(fast.generate(prompts, params), engine.generate(prompts, params), strict=True):
+    for ours, theirs in zip(fast.generate(prompts, params), single.generate(prompts, params), strict=True):
         ours, theirs = ours.outputs[0], theirs.outputs[0]
         assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)
         assert [entry.logprob for entry in ours.logprobs or ()] == pytest.approx(
@@ -81,7 +81,7 @@ def test_several_steps_in_a_dispatch_leave_the_output_alone(make_engine, engine,
     monkeypatch.setattr(fast.runner, "run", lambda *plan: taken.append(len((result := run(*plan))[0])) or result)
     assert expected[0].index(expected[0][7]) == 7
     assert tokens(fast.generate(prompts[0], params[0])) == [expected[0][:8]]
-    assert (taken, fast.scheduler.pages.free) == ([1, 5, 2], 24)
+    assert (taken, fast.scheduler.pages.free) == ([1, 7], 24)
 
 
 def test_penalties_and_bias_follow_their_definitions_through_preemption(engine, prompts, continuation):

@@ -34,7 +34,7 @@ class InferenceConfig(Section):
     speculation: SpeculationConfig | None = None
     """Speculative decoding. It leaves the output as it is."""
     decode_steps: Annotated[int, Field(ge=1, le=64)] | None = None
-    """Steps that the device may take in one dispatch. By default 8, and 1 on a CPU or with `speculation`."""
+    """Steps that the device may take in one dispatch. By default up to 8, and fewer where steps are slow."""
     served_model_name: str | None = None
     """The name that clients ask for. By default `model.name_or_path`."""
     api_key: SecretStr | None = None

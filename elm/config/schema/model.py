@@ -36,7 +36,10 @@ class LoaderConfig(Section):
     dtype: DType = "auto"
     """The type of the arithmetic. `auto` is bf16 where the hardware has units for it, else fp32."""
     param_dtype: DType = "auto"
-    """The type that weights are stored in. `auto` is fp32 for weights that train, else `dtype`."""
+    """The type that weights are stored in. `auto` is fp32 for weights that train, else `dtype`.
+
+    Outside training, if `dtype` is `auto` too, a bf16 checkpoint stays bf16 on any CPU.
+    """
     precision: Annotated[Literal["default", "high", "highest"], word(fastest="default")] = "default"
     """How exactly accelerators multiply fp32 matrices."""
     attention: Annotated[Literal["auto", "vanilla", "flash"], word()] = "auto"
