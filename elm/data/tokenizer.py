@@ -41,11 +41,12 @@ def import_transformers(*, without_torch: bool = False) -> ModuleType:
     return transformers
 
 
-def load_tokenizer(model: ModelConfig, checkpoint: Repository | None = None) -> Tokenizer:
-    """`checkpoint` is the model's repository, where it is open already."""
+def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:
+    """If `opened` is the tokenizer's repository, the hub is not asked about it again."""
     template = _read_template(model.chat_template) if model.chat_template else None
-    checkpoint = checkpoint or Repository(model.name_or_path, model.revision)
-    repository = Repository(model.tokenizer) if model.tokenizer else checkpoint
+    repository = Repository(model.tokenizer) if model.tokenizer else Repository(model.name_or_path, model.revision)
+    if opened == repository:
+        repository = opened
     # A missing vocabulary would otherwise give a tokenizer that knows its special tokens alone.
     if not VOCABULARY_FILES & repository.files:
         raise CheckpointError(f"{repository.name} has no tokenizer.json. Set model.tokenizer to one that has.")
