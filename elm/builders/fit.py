@@ -7,7 +7,7 @@ from elm.builders.mesh import SAFE_SHARE, choose_mesh
 from elm.config import RunConfig, ShardingConfig
 from elm.errors import ConfigError
 from elm.models.base import Model
-from elm.models.footprint import weight_bytes
+from elm.models.footprint import shards, weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh
@@ -36,7 +36,15 @@ class Fit:
             weight_bytes(each, layout if each.runtime.layout == present else each.runtime.layout)
             for each in self.companions
         )
-        return own._replace(weights=own.weights + sum(beside))
+        return own._replace(weights=own.weights + sum(beside) + self._rollout_bytes(layout))
+
+    def _rollout_bytes(self, layout: Layout) -> int:
+        """GRPO's engine keeps a copy of the weights that are wider than the arithmetic."""
+        runtime = self.model.runtime
+        if self.config.trainer.trainer_type != "grpo" or runtime.param_dtype.itemsize <= runtime.dtype.itemsize:
+            return 0
+        wide = sum(count for _, count, size in shards(self.model, layout) if size == runtime.param_dtype.itemsize)
+        return wide * runtime.dtype.itemsize
 
     def best_mesh(self, *, remat: bool) -> ShardingConfig:
         config = self.config

@@ -80,6 +80,12 @@ def test_a_plan_for_grpo_counts_the_pool_of_its_rollouts(large):
     assert facts["memory"]["kv_pool"] == 32 * 512 * 2 * 80 * 128 * 2
 
 
+def test_a_plan_for_grpo_counts_the_engines_bf16_copy_of_fp32_weights(llama, one_device):
+    settings = "trainer={trainer_type: grpo, max_length: 512, rewards: [{length: 9}]}", "loader.dtype=bf16"
+    facts = preflight(elm.load_config(str(llama), *settings))
+    assert facts["memory"]["weights"] == (4 + 2) * facts["parameters"]
+
+
 def test_a_plan_refuses_what_training_would(llama, chats, tmp_path):
     teacher = f"teacher_model.name_or_path={write_llama(tmp_path / 'wide', vocab_size=384)}"
     with pytest.raises(elm.ConfigError, match="a vocabulary of 384 tokens"):

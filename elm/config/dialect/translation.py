@@ -90,6 +90,10 @@ def _translate_quantization(document: Document) -> None:
         document.fault(("quantization", "apply_quantization"), "must be true or false.")
     if switch == "none" and peek(document, "quantization.model"):
         notice_once("quantization.model has no effect without quantization.apply_quantization: true.")
+    if switch == "true" and not (peek(document, "quantization.model") or peek(document, "quantization.dtype")):
+        notice_once(
+            "quantization.apply_quantization turns on only a quantization.model of its own file, which has none."
+        )
     is_off = switch == "false" or (switch == "none" and peek(document, "quantization.model"))
     move(document, "quantization.model", "quantization")
     section = document.tree["quantization"]
