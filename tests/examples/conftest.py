@@ -20,7 +20,7 @@ def stand_ins(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def a_laptop():
     import jax
 
