@@ -37,7 +37,7 @@ def assert_near(result, expected, tolerance):
 @pytest.mark.parametrize("kind", KINDS)
 def test_kernels_multiply_any_shape(kernel_form, kind):
     assert available("cpu")
-    for rows, columns, block in [(100, 160, 64), (65, 3, 64), (12, 45, 7)]:
+    for rows, columns, block in [(100, 160, 64), (65, 3, 64), (12, 45, 7), (4, 1856, 64)]:
         weights = [Indexed(stored(kind, 2, count, columns, block=block), jnp.int32(1)) for count in (rows, 8)]
         inputs = [normal(tokens, columns) for tokens in (1, 7, 20, 131)]
         results = jax.jit(lambda xs, w: [[native.matmul(x, w, half) for half in (False, True)] for x in xs])(

@@ -14,6 +14,8 @@ constexpr int kStreamRows = kLanes == 16 ? 4 : 2, kStreamTokens = 4;
 // Up to this many tokens the memory bus is the limit, and each weight is decoded as it streams past.
 constexpr Size kFewTokens = 8;
 constexpr Size kPanelRows = 96, kPrefetchBytes = 4096;
+// So many words of a strip stay in the second-level cache while a panel's rows pass over them.
+constexpr Size kStripWords = 896;
 
 template <int Bits, int Tokens>
 void stream_rows(const float* x, Size depth, const Weights& w, Size first, float* y) {
@@ -106,6 +108,8 @@ template <class Word, int Bits>
 void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<Product>& products) {
   Size words = depth / Word::kPerWord, strips = ceil_div(tokens, kTileColumns);
   Size width = std::min<Size>(kTileColumns, ceil_div(tokens, kLanes) * kLanes);
+  // A single strip waits for the weights to arrive, which they do fastest in whole rows.
+  Size run = strips == 1 ? words : ceil_div(words, ceil_div(words, kStripWords));
   thread_local Scratch strip_memory, row_memory, panel_memory, sum_memory;
   float* packed = strip_memory.floats(strips * words * width);
 
@@ -126,7 +130,10 @@ void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<
     else for (Size row = begin; row < end; row++) unpack_row<Word, Bits>(w, row, depth, panel[row - begin]);
     for (Size strip = 0; strip < strips; strip++) {
       Size count = std::min(width, tokens - strip * width), columns = ceil_div(count, kLanes) * kLanes;
-      multiply<Word>(sums, panel, {packed + strip * words * width, width}, end - begin, columns, words, false);
+      for (Size word = 0; word < words; word += run) {
+        Rows part{panel.data + word, words}, features{packed + (strip * words + word) * width, width};
+        multiply<Word>(sums, part, features, end - begin, columns, std::min(run, words - word), word > 0);
+      }
       transpose(sums.data, width, product.y + strip * width * w.rows + begin, w.rows, end - begin, count);
     }
   });
