@@ -28,7 +28,7 @@ class Repository:
         import huggingface_hub as hub
 
         with self._named_faults():
-            return hub.resolve_revision(self.name, revision=self.revision)
+            return hub.resolve_revision(self.name, revision=self.revision, local_files_only=hub.is_offline_mode())
 
     @cached_property
     def files(self) -> frozenset[str]:

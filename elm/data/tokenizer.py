@@ -1,6 +1,7 @@
 """Loading a checkpoint's tokenizer, with the chat template that the config asks for."""
 
 import logging
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,10 @@ Tokenizer = Any
 
 END_OF_TURN = {"chatml": "<|im_end|>", "llama3": "<|eot_id|>"}
 VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"}
+_ITS_FILES = re.compile(
+    r"(config|tokenizer[^/]*|vocab|tekken|special_tokens_map|added_tokens|chat_template)\.json"
+    r"|(vocab|merges)\.txt|[^/]*\.model|(chat_template|additional_chat_templates/[^/]*)\.jinja"
+)
 
 
 def import_transformers(*, without_torch: bool = False) -> ModuleType:
@@ -50,10 +55,9 @@ def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Toke
     # A missing vocabulary would otherwise give a tokenizer that knows its special tokens alone.
     if not VOCABULARY_FILES & repository.files:
         raise CheckpointError(f"{repository.name} has no tokenizer.json. Set model.tokenizer to one that has.")
+    folder = repository.name if repository.is_local else _download(repository)
     try:
-        tokenizer = import_transformers().AutoTokenizer.from_pretrained(
-            repository.name, revision=repository.commit, trust_remote_code=False
-        )
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises bare exceptions.
         cause = "it needs code of its own, which elm never runs" if "trust_remote_code" in str(error) else error
         raise CheckpointError(
@@ -64,6 +68,12 @@ def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Toke
     if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():
         warn(f"{repository.name} has no token {end}, so {model.chat_template}'s turn markers are spelled out as text.")
     return tokenizer
+
+
+def _download(repository: Repository) -> str:
+    """Given a hub id, transformers would ask the hub for each file that is not there, in every run."""
+    paths = {file: repository.path(file) for file in repository.files if _ITS_FILES.fullmatch(file)}
+    return str(paths[min(VOCABULARY_FILES & repository.files)].parent)
 
 
 def _read_template(name: str) -> str:
