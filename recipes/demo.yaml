@@ -1,4 +1,4 @@
-# Teach a small chat model to answer like a pirate. `make demo` runs this in about a minute on two cores.
+# Teach a small chat model to answer like a pirate. `make demo` runs this in a minute or two on two cores.
 model:
   name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
