@@ -21,10 +21,8 @@ class Repository:
         return Path(self.name).is_dir()
 
     @cached_property
-    def commit(self) -> str | None:
+    def commit(self) -> str:
         """Where `revision` points on the hub. All files then come from one commit, and cached ones need no request."""
-        if self.is_local:
-            return None
         import huggingface_hub as hub
 
         with self._named_faults():

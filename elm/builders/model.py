@@ -103,7 +103,7 @@ class ModelBuilder:
         if dtype == "auto":
             dtype = "bf16" if has_bf16_units(self.layout.mesh.devices.flat[0]) else "fp32"
         attention = "flash" if self.description.architecture.encoder is None else "vanilla"
-        if self.loader.attention == "flash" != attention:
+        if self.loader.attention == "flash" and attention != "flash":
             raise ConfigError("cannot be flash, as this model adds a bias to each score. Use auto.", "loader.attention")
         choices = {"dtype": dtype, "param_dtype": self._storage_for(dtype), "attention": attention}
         chosen = {key: value for key, value in choices.items() if getattr(self.loader, key) == "auto"}

@@ -169,21 +169,22 @@ def _copy_pooling(repository: Repository, folder: Path) -> None:
             write_json(folder / file, repository.read_json(file))
 
 
-def all_stop_ids(description: Description, more: Collection[int] = ()) -> list[int]:
+def all_stop_ids(description: Description, more: Collection[int]) -> list[int]:
     """The checkpoint's own end tokens, and then those of `more` that it lacks."""
-    generation = description.repository.read_optional_json("generation_config.json")
-    own = generation.get("eos_token_id", description.config.get("eos_token_id"))
-    own = [] if own is None else np.atleast_1d(own).tolist()
-    return [*own, *sorted({*more} - {*own})]
+    return _stop_ids(description, _generation_config(description, more))
 
 
 def _generation_config(description: Description, ends: Collection[Any]) -> dict[str, Any]:
     """The checkpoint's own, which must also stop at the end tokens that the model was trained to write."""
-    generation, stops = (
-        description.repository.read_optional_json("generation_config.json"),
-        all_stop_ids(description, ends),
-    )
-    return generation if stops == all_stop_ids(description) else generation | {"eos_token_id": stops}
+    generation = description.repository.read_optional_json("generation_config.json")
+    own = _stop_ids(description, generation)
+    added = sorted({*ends} - {*own})
+    return generation | {"eos_token_id": [*own, *added]} if added else generation
+
+
+def _stop_ids(description: Description, generation: dict[str, Any]) -> list[int]:
+    ids = generation.get("eos_token_id", description.config.get("eos_token_id"))
+    return [] if ids is None else np.atleast_1d(ids).tolist()
 
 
 def _drift(model: Model, folder: Path) -> float | None:

@@ -52,8 +52,7 @@ def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows:
     # Each layer keeps its input and, unless it is recomputed, its products. A stage keeps those of its idle turns too.
     products = (hidden + heads + 2 * inner) * size
     kept = layers / stages * (count + stages - 1) * tokens * (4 * hidden + (0 if remat else products))
-    whole_scores = runtime.attention == "vanilla" or architecture.encoder is not None
-    scores = 3 * architecture.heads / tp * config.max_length if whole_scores else 0
+    scores = 3 * architecture.heads / tp * config.max_length if runtime.attention == "vanilla" else 0
     one_layer = tokens * 4 * (8 * hidden + 2 * heads + 5 * inner + scores)
     vocab = architecture.vocab_size / tp if model.task in ("causal-lm", "seq2seq") else 0
     head = 4 * vocab * (2 * min(CHUNK_TOKENS[layout.platform], tokens * count) + (0 if config.lora else hidden))
