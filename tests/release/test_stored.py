@@ -1,0 +1,61 @@
+"""What a release stored still resumes and loads, and gives the numbers that the release gave."""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import elm
+from tests.release.cases import ARCHIVE, EXPORTS, FRESH_RUNS, LAST_STEP, RUNS, logits_of, losses_of, run_config
+
+pytestmark = pytest.mark.usefixtures("one_device")
+# Room for another processor's order of summation.
+TOLERANCE = 1e-4
+# That order flips a few roundings to bf16, and decides near ties in NF4's search for each block's scale.
+WIDER_TOLERANCES = {"bf16": 1e-3, "qlora": 3e-2, "qlora_some_layers": 3e-2}
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def expected(unpacked, monkeypatch):
+    monkeypatch.chdir(unpacked)
+    with np.load("expected.npz") as arrays:
+        yield arrays
+
+
+def distance(actual, desired):
+    assert actual.shape == desired.shape
+    return np.linalg.norm(actual - desired) / np.linalg.norm(desired)
+
+
+def assert_run_ends_as_released(case, folder, expected, tolerance):
+    assert elm.build_trainer(run_config(case, folder)).train().step == LAST_STEP
+    np.testing.assert_allclose(losses_of(folder), expected[f"{folder}/losses"], rtol=tolerance)
+    assert distance(logits_of(f"{folder}/model"), expected[f"{folder}/logits"]) < tolerance
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stopped_run_resumes_to_the_released_losses_and_logits(name, expected, capsys):
+    tolerance = WIDER_TOLERANCES.get(name, TOLERANCE)
+    assert_run_ends_as_released(RUNS[name], f"stopped/{name}", expected, tolerance)
+    # A run that began again would reach the same numbers.
+    assert "from step 2" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize("name", FRESH_RUNS)
+def test_a_seed_draws_the_released_weights(name, expected):
+    assert_run_ends_as_released(FRESH_RUNS[name], f"fresh/{name}", expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_packed_export_gives_the_released_logits(name, expected):
+    assert b".weight_codes" in Path(f"exports/{name}/model.safetensors").read_bytes()
+    assert distance(logits_of(f"exports/{name}"), expected[f"exports/{name}/logits"]) < TOLERANCE
