@@ -46,13 +46,16 @@ def elm_config(folder: str, *overrides: str) -> Any:
 def elm_train() -> Figures:
     import jax
 
-    from elm.builders.trainer import TrainerBuilder
+    from elm.builders.backend import start_backend
+    from elm.builders.training import resolve_training
     from elm.train.learner import Learner
 
     ceiling = measure_ceilings(128 if TINY else 8192)["bf16"]
     with tempfile.TemporaryDirectory() as folder:
-        builder = TrainerBuilder(elm_config(folder, f"trainer={{total_batch_size: {ROWS}, max_length: {LENGTH}}}"))
-        learner = Learner(builder.models.build(), builder.objective, builder.config.trainer)
+        config = elm_config(folder, f"trainer={{total_batch_size: {ROWS}, max_length: {LENGTH}}}")
+        start_backend(config.sharding)
+        plan = resolve_training(config, dry_run=True)
+        learner = Learner(plan.model.build(), plan.objective, plan.config.trainer)
     learner.start()
     positions = np.indices(BATCH.shape, np.int32)[1]
     batch = {"input_ids": BATCH, "positions": positions, "segment_ids": np.ones_like(BATCH), "trained": positions > 0}

@@ -67,12 +67,12 @@ def trl_gsm8k(lora: bool, steps: int = 5, **options: Any) -> Figures:
 def elm_dense(dtype: str) -> Figures:
     import jax
 
-    from elm.builders.model import ModelBuilder
+    from elm.builders.model import resolve_model
     from elm.config import load_config
 
     data = {"train": str(shared_file("data/wikitext2_test.txt"))}
     figures = elm_run(data, dtype, max_training_steps=DENSE_STEPS, total_batch_size=ROWS, max_length=LENGTH)
-    weights = jax.tree.leaves(ModelBuilder.of(load_config(MODEL)).abstract())
+    weights = jax.tree.leaves(resolve_model(load_config(MODEL)).abstract())
     return figures | {"work": 6 * sum(weight.size for weight in weights)}
 
 

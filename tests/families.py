@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 import elm
-from elm.builders.model import ModelBuilder
+from elm.builders.backend import start_backend
+from elm.builders.model import resolve_model
 from elm.layers.weights import named_weights, weight_sharding
 from tests.tokenizer import write_tokenizer
 
@@ -31,7 +32,9 @@ def write_config(folder, family, **changes):
 
 def random_model(folder, *overrides):
     """Drawn in NumPy, since `model.from_scratch` compiles a program for each weight."""
-    model = ModelBuilder.of(elm.load_config(str(folder), "loader.dtype=fp32", *overrides)).abstract()
+    config = elm.load_config(str(folder), "loader.dtype=fp32", *overrides)
+    start_backend(config.sharding)
+    model = resolve_model(config).abstract()
     random = np.random.default_rng(0)
     for _, weight in named_weights(model):
         values = random.normal(weight.start == "ones", 0.2, weight.get_value().shape).astype(np.float32)

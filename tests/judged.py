@@ -3,7 +3,9 @@
 import numpy as np
 
 import elm
-from elm.builders.trainer import TrainerBuilder
+from elm.builders.backend import start_backend
+from elm.builders.companions import CompanionsLoader
+from elm.builders.training import resolve_training
 from tests.runs import run_config
 
 PAIRS = [
@@ -18,10 +20,16 @@ VERDICTS = [
 ]
 
 
-def builder(model, rows, out, trainer, *overrides, eval_rows=None):
+def train_plan(model, rows, out, trainer, *overrides, eval_rows=None):
     """Of a run that takes four rows a step, in their order."""
     base = "trainer={total_batch_size: 4, shuffle_train_dataset: false, max_training_steps: 1}"
-    return TrainerBuilder(run_config(model, "unused", out, base, f"trainer={{{trainer}}}", *overrides), rows, eval_rows)
+    config = run_config(model, "unused", out, base, f"trainer={{{trainer}}}", *overrides)
+    start_backend(config.sharding)
+    return resolve_training(config, rows, eval_rows)
+
+
+def companions_of(plan, policy):
+    return CompanionsLoader(plan.companions, plan.config.trainer, plan.inputs.rollout_engine).load(policy)
 
 
 def encoded(model, rows, field):

@@ -1,4 +1,8 @@
-"""Compile a config into a model, a trainer or an engine. Wiring, and no arithmetic."""
+"""From a config to a model, a trainer or an engine, in three steps.
+
+`start_backend` sets JAX up and joins the cluster. A `resolve_*` function decides every `auto`, makes every check that
+needs no weights, and returns a frozen plan. The plan's `build` loads the weights.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,9 +16,12 @@ if TYPE_CHECKING:
 
 def build_model(config: ConfigSource) -> "Model":
     """A Flax NNX module, sharded and quantized as configured."""
-    from elm.builders.model import ModelBuilder
+    from elm.builders.backend import start_backend
+    from elm.builders.model import resolve_model
 
-    return ModelBuilder.of(load_config(config)).build()
+    config = load_config(config)
+    start_backend(config.sharding)
+    return resolve_model(config).build()
 
 
 def build_tokenizer(config: ConfigSource) -> Any:
@@ -26,9 +33,12 @@ def build_tokenizer(config: ConfigSource) -> Any:
 
 def build_trainer(config: ConfigSource, train_dataset: Any = None, eval_dataset: Any = None) -> "Trainer":
     """Check the whole run and prepare its data. The data sets, lists of rows or `datasets.Dataset`, replace `data`."""
-    from elm.builders.trainer import TrainerBuilder
+    from elm.builders.backend import start_backend
+    from elm.builders.training import resolve_training
 
-    return TrainerBuilder(load_config(config), train_dataset, eval_dataset).build()
+    config = load_config(config)
+    start_backend(config.sharding)
+    return resolve_training(config, train_dataset, eval_dataset).build()
 
 
 def build_engine(config: ConfigSource, model: Any = None) -> Any:
@@ -36,21 +46,18 @@ def build_engine(config: ConfigSource, model: Any = None) -> Any:
 
     Given a `model`, it runs on those weights and loads none.
     """
-    return builder_for_engine(load_config(config), model).build()
+    from elm.builders.backend import start_backend
+    from elm.builders.inference import resolve_engine_for, resolve_inference
 
-
-def builder_for_engine(config: RunConfig, model: Any = None) -> Any:
-    from elm.builders.engine import EngineBuilder
-    from elm.builders.model import ModelBuilder
-    from elm.builders.predictor import TASKS, PredictorBuilder
-
-    models = ModelBuilder.of(config)
-    task = models.description.task if model is None else model.task
-    return (PredictorBuilder if task in TASKS else EngineBuilder)(config, models, model)
+    config = load_config(config)
+    if model is not None:
+        return resolve_engine_for(config, model).build(model)
+    start_backend(config.sharding)
+    return resolve_inference(config).build()
 
 
 def detect_task(model: ModelConfig) -> str:
-    from elm.builders.model import describe_model
+    from elm.builders.description import describe_model
 
     return describe_model(model).task
 

@@ -1,105 +1,137 @@
-"""The reference, teacher and reward models, rewards and rollouts of a run. All are checked before any weights load."""
+"""The reference, teacher and reward models of a run, and its rewards. All are checked before any weights load."""
 
 import hashlib
-from functools import cached_property
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from elm.builders.model import CLASSIFICATION, ModelBuilder
+from elm.builders.description import CLASSIFICATION, describe_model
+from elm.builders.engine import EnginePlan
+from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
 from elm.builders.rollouts import Rollouts
 from elm.builders.tokenizer import load_chat
-from elm.config import CompanionConfig, ModelConfig, RunConfig
+from elm.config import CompanionConfig, ModelConfig, RunConfig, TrainerConfig
 from elm.data import Chat
 from elm.errors import ConfigError
 from elm.models.base import Model
+from elm.parallel.layout import Layout
 from elm.train.companions import Companions, without_adapter
 from elm.train.objectives.base import Objective
 from elm.train.rewards import model_reward, open_reward
 
+# The config's section for each of `Objective.needs`.
 _SECTIONS = {"reference": "reference_model", "teacher": "teacher_model", "rewards": "reward_model"}
 
 
-class CompanionBuilder:
-    def __init__(self, config: RunConfig, objective: Objective, models: ModelBuilder) -> None:
-        """`config.loader` is resolved, and `models` builds the model that trains."""
-        self._config, self._needs = config, objective.needs
-        self.models: dict[str, ModelBuilder] = {}
-        """Each model that takes memory of its own, by its section's name."""
-        self._policy = models
-        for need, name in _SECTIONS.items():
-            if (section := getattr(config, name)) is not None:
-                if need not in self._needs:
-                    raise ConfigError(f"has no use in {config.trainer.trainer_type} as it is set. Remove it.", name)
-                self.models[name] = self._builder(name, section)
-        if "reference" in self._needs and config.trainer.lora is None:
-            self.models.setdefault("reference_model", models)
-        if "teacher" in self._needs and config.teacher_model is None:
-            raise ConfigError("is not set, and distillation learns from it.", "teacher_model.name_or_path")
-        if "rewards" in self._needs and not (config.trainer.rewards or config.reward_model):
-            raise ConfigError(
-                "is empty. Add a reward, such as {exact_answer: answer}, or a reward_model.", "trainer.rewards"
-            )
+@dataclass(frozen=True)
+class CompanionsPlan:
+    needs: tuple[str, ...]
+    models: Mapping[str, ModelPlan]
+    """Each model that takes memory of its own, by its section's name."""
+    configured: frozenset[str]
+    """The models that have a section. A reference without one is a second copy of the policy's checkpoint."""
+    own_mesh: frozenset[str]
+    """The models whose section has a `sharding`. The others share the policy's mesh."""
 
-    def check(self, chat: Chat) -> None:
-        for name, builder in self.models.items():
-            if name == "reward_model":
-                _check_scores(builder)
-            elif builder is not self._policy:
-                self._check_predicts_alike(name, builder, chat)
-        self._rollouts = Rollouts(self._config, self._policy) if "rollout" in self._needs else None
+    def on_layout(self, layout: Layout) -> Self:
+        """Follow the policy to another mesh."""
+        moved = {name: replace(plan, layout=layout) for name, plan in self.models.items() if name not in self.own_mesh}
+        return replace(self, models={**self.models, **moved})
 
-    def fingerprints(self) -> dict[str, str]:
-        """For the run's identity. This imports the reward functions, and then downloads the models."""
-        marks = {}
-        if self._rewards:
-            marks["trainer.rewards"] = hashlib.sha256("".join(mark for _, mark in self._rewards).encode()).hexdigest()
-        if "reward_model" in self.models:
-            marks["reward_model.tokenizer"] = self._reward_chat.fingerprint
-        return marks | {name: each.fingerprint() for name, each in self.models.items() if each is not self._policy}
 
-    def build(self, model: Model) -> Companions:
-        built: dict[str, Any] = {name: builder.build() for name, builder in self.models.items()}
-        if "reference" in self._needs and "reference_model" not in built:
-            built["reference_model"] = without_adapter(model)
-        rewards = [reward for reward, _ in self._rewards]
-        if "reward_model" in built:
-            rewards.append(model_reward(built["reward_model"], self._reward_chat, self._config.trainer))
-        return Companions(built.get("reference_model"), built.get("teacher_model"), self._rollouts, tuple(rewards))
-
-    @cached_property
-    def _rewards(self) -> list[Any]:
-        return [open_reward(reward) for reward in self._config.trainer.rewards or ()]
-
-    @cached_property
-    def _reward_chat(self) -> Chat:
-        builder = self.models["reward_model"]
-        return load_chat(builder.model, builder.description)
-
-    def _builder(self, name: str, section: CompanionConfig) -> ModelBuilder:
-        config = self._config
+def resolve_companions(config: RunConfig, objective: Objective, policy: ModelPlan) -> CompanionsPlan:
+    trainer, needs = config.trainer, objective.needs
+    sections: dict[str, CompanionConfig] = {}
+    for need, name in _SECTIONS.items():
+        if (section := getattr(config, name)) is None:
+            continue
+        if need not in needs:
+            raise ConfigError(f"has no use in {trainer.trainer_type} as it is set. Remove it.", name)
         if section.sharding is not None and section.sharding.distributed is not None:
             raise ConfigError("belongs to the whole run. Move it to sharding.", f"{name}.sharding.distributed")
-        model = ModelConfig.model_construct(**{key: getattr(section, key) for key in ModelConfig.model_fields})
-        loader = section.loader or config.loader.model_copy(update={"param_dtype": config.loader.dtype})
-        return ModelBuilder(
-            model, loader, section.sharding or config.sharding, section.quantization, config.trainer.seed
-        )
+        sections[name] = section
+    if "teacher" in needs and config.teacher_model is None:
+        raise ConfigError("is not set, and distillation learns from it.", "teacher_model.name_or_path")
+    if "rewards" in needs and not (trainer.rewards or config.reward_model):
+        message = "is empty. Add a reward, such as {exact_answer: answer}, or a reward_model."
+        raise ConfigError(message, "trainer.rewards")
 
-    def _check_predicts_alike(self, name: str, builder: ModelBuilder, chat: Chat) -> None:
-        if builder.description.task != "causal-lm":
-            raise ConfigError(f"must be a causal-lm, and is a model for {builder.description.task}.", name)
-        if builder.model.chat_template or builder.model.chat_template_kwargs:
-            raise ConfigError("reads the text that model.chat_template writes. Remove its own template settings.", name)
-        builder.abstract()
-        mend = "Choose a model with the same vocabulary."
-        own, wanted = (each.description.architecture.vocab_size for each in (builder, self._policy))
-        if own != wanted:
-            raise ConfigError(f"has a vocabulary of {own:,} tokens, and the model has {wanted:,}. {mend}", name)
-        theirs = load_chat(builder.model, builder.description).tokenizer.get_vocab()
-        if moved := [token for token, at in chat.tokenizer.get_vocab().items() if theirs.get(token) != at]:
-            raise ConfigError(f"numbers {len(moved):,} tokens differently, {min(moved)!r} among them. {mend}", name)
+    models = {name: _resolve_section(config, section, policy) for name, section in sections.items()}
+    if "reference" in needs and trainer.lora is None:
+        models.setdefault("reference_model", policy)
+    own_mesh = frozenset(name for name, section in sections.items() if section.sharding is not None)
+    return CompanionsPlan(needs, models, frozenset(sections), own_mesh)
 
 
-def _check_scores(builder: ModelBuilder) -> None:
-    model: Any = builder.abstract()
-    if model.task != CLASSIFICATION or len(model.labels) != 1:
+def check_companions(plan: CompanionsPlan, policy: ModelPlan, chat: Chat) -> None:
+    for name, model in plan.models.items():
+        if name == "reward_model":
+            _check_reward_model(model)
+        elif name in plan.configured:
+            _check_same_vocabulary(name, model, policy, chat)
+
+
+class CompanionsLoader:
+    """Making one imports the user's reward functions, which resolving a config never does."""
+
+    def __init__(self, plan: CompanionsPlan, trainer: TrainerConfig, rollout_engine: EnginePlan | None) -> None:
+        self._plan = plan
+        self._trainer = trainer
+        self._rollout_engine = rollout_engine
+        self._rewards = [open_reward(reward) for reward in trainer.rewards or ()]
+        scorer = plan.models.get("reward_model")
+        self._reward_chat = None if scorer is None else load_chat(scorer.config, scorer.description)
+
+    def fingerprints(self) -> dict[str, str]:
+        """For the run's identity. It downloads the models."""
+        fingerprints = {}
+        if self._rewards:
+            joined = "".join(fingerprint for _, fingerprint in self._rewards)
+            fingerprints["trainer.rewards"] = hashlib.sha256(joined.encode()).hexdigest()
+        if self._reward_chat is not None:
+            fingerprints["reward_model.tokenizer"] = self._reward_chat.fingerprint
+        for name, model in self._plan.models.items():
+            if name in self._plan.configured:
+                fingerprints[name] = model.fingerprint()
+        return fingerprints
+
+    def load(self, policy: Model) -> Companions:
+        models: dict[str, Any] = {name: model.build() for name, model in self._plan.models.items()}
+        if "reference" in self._plan.needs and "reference_model" not in models:
+            models["reference_model"] = without_adapter(policy)
+        rewards = [reward for reward, _ in self._rewards]
+        if self._reward_chat is not None:
+            rewards.append(model_reward(models["reward_model"], self._reward_chat, self._trainer))
+        rollouts = None if self._rollout_engine is None else Rollouts(self._rollout_engine, self._trainer)
+        return Companions(models.get("reference_model"), models.get("teacher_model"), rollouts, tuple(rewards))
+
+
+def _resolve_section(config: RunConfig, section: CompanionConfig, policy: ModelPlan) -> ModelPlan:
+    model = ModelConfig.model_construct(**{key: getattr(section, key) for key in ModelConfig.model_fields})
+    # Frozen weights need no more precision than the arithmetic.
+    loader = section.loader or policy.loader.model_copy(update={"param_dtype": policy.loader.dtype})
+    config = config.model_copy(update={"model": model, "loader": loader, "quantization": section.quantization})
+    if section.sharding is None:
+        return resolve_on_layout(config, describe_model(model), policy.layout)
+    return resolve_model(config.model_copy(update={"sharding": section.sharding}))
+
+
+def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat: Chat) -> None:
+    """A reference or a teacher is handed the policy's token ids."""
+    if model.description.task != "causal-lm":
+        raise ConfigError(f"must be a causal-lm, and is a model for {model.description.task}.", name)
+    if model.config.chat_template or model.config.chat_template_kwargs:
+        raise ConfigError("reads the text that model.chat_template writes. Remove its own template settings.", name)
+    remedy = "Choose a model with the same vocabulary."
+    size, policy_size = (plan.description.architecture.vocab_size for plan in (model, policy))
+    if size != policy_size:
+        raise ConfigError(f"has a vocabulary of {size:,} tokens, and the model has {policy_size:,}. {remedy}", name)
+    token_ids = load_chat(model.config, model.description).tokenizer.get_vocab()
+    moved = [token for token, token_id in chat.tokenizer.get_vocab().items() if token_ids.get(token) != token_id]
+    if moved:
+        raise ConfigError(f"numbers {len(moved):,} tokens differently, {min(moved)!r} among them. {remedy}", name)
+
+
+def _check_reward_model(model: ModelPlan) -> None:
+    if model.description.task != CLASSIFICATION or len(model.description.labels) != 1:
         raise ConfigError("must be a classifier with one label, as trainer_type reward writes.", "reward_model")

@@ -6,7 +6,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from elm.builders import build_engine
-from elm.builders.model import ModelBuilder
+from elm.builders.backend import start_backend
+from elm.builders.description import describe_model
+from elm.builders.model import resolve_model
 from elm.builders.objective import with_objective_settled
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
@@ -21,17 +23,20 @@ _HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 
 def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> Results:
-    models, tasks = ModelBuilder.of(config), list(dict.fromkeys(config.eval.tasks))
+    tasks = list(dict.fromkeys(config.eval.tasks))
     others = [task for task in tasks if task != "perplexity"]
     if others and find_spec("lm_eval") is None:
         message = f"has {others[0]}. Tasks other than perplexity need lm-eval: install elm with its `eval` extra."
         raise ConfigError(message, "eval.tasks")
     if not others and (idle := [key for key in _HARNESS_KEYS if getattr(config.eval, key)]):
         warn(f"eval.{idle[0]} has no effect on perplexity.")
-    if models.description.task != "causal-lm":
-        raise ConfigError(f"is {models.description.task}, and `elm eval` scores a causal-lm.", "model.task")
-    chat, architecture = load_chat(config.model, models.description), models.description.architecture
-    model: Callable[[], Any] = cache(load_model or models.build)
+    description = describe_model(config.model)
+    if description.task != "causal-lm":
+        raise ConfigError(f"is {description.task}, and `elm eval` scores a causal-lm.", "model.task")
+    chat, architecture = load_chat(config.model, description), description.architecture
+    start_backend(config.sharding)
+    plan = resolve_model(config, description)
+    model: Callable[[], Any] = cache(load_model or plan.build)
 
     windows = None
     if "perplexity" in tasks:
@@ -41,7 +46,7 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
             )
         # A fraction is cut as training cuts it, which is at the last position that the model has learned.
         trainer = with_objective_settled(config).trainer if isinstance(config.data.eval, float) else None
-        size = 2 * models.layout.ways("batch")
+        size = 2 * plan.layout.ways("batch")
         windows = perplexity_windows(config.data, chat, config.eval.max_length, size=size, trainer=trainer)
     results: Results = {}
     if others:

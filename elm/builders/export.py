@@ -1,15 +1,17 @@
 """From a config to an exported model. Whatever would refuse the export does so before the weights load."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from elm.builders.model import ModelBuilder
+from elm.builders.backend import start_backend
+from elm.builders.description import describe_model
+from elm.builders.model import open_checkpoint, resolve_model
 from elm.builders.tokenizer import load_chat
 from elm.checkpoint.export import export_model
-from elm.config import RunConfig
+from elm.config import ModelConfig, RunConfig
 from elm.console import warn
 from elm.data import Chat
 from elm.data.tokenizer import VOCABULARY_FILES
+from elm.description import Description
 from elm.errors import CheckpointError
 from elm.files import atomic_file, atomic_folder, require_vacant
 from elm.models.pooling import Pooling
@@ -17,16 +19,17 @@ from elm.models.pooling import Pooling
 
 def export_hf(config: RunConfig, folder: Path) -> Path:
     require_vacant(folder)
-    models = ModelBuilder.of(config)
-    if models.description.task == "embedding":
-        Pooling.read(models.description)  # It refuses modules whose weights the export would lose.
-    if config.model.tokenizer or config.model.chat_template or VOCABULARY_FILES & models.description.repository.files:
-        chat = load_chat(config.model, models.description)
-        tokenizer, stop_ids = chat.tokenizer, _new_stop_ids(models, chat)
+    description = describe_model(config.model)
+    if description.task == "embedding":
+        Pooling.read(description)  # It refuses modules whose weights the export would lose.
+    if config.model.tokenizer or config.model.chat_template or VOCABULARY_FILES & description.repository.files:
+        chat = load_chat(config.model, description)
+        tokenizer, stop_ids = chat.tokenizer, _new_stop_ids(config.model, description, chat)
     else:
         tokenizer, stop_ids = None, frozenset()
         warn(f"{config.model.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
-    export_model(models.build(), tokenizer, folder, stop_ids=stop_ids)
+    start_backend(config.sharding)
+    export_model(resolve_model(config, description).build(), tokenizer, folder, stop_ids=stop_ids)
     return folder
 
 
@@ -42,16 +45,17 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
         raise CheckpointError(f"{out} already exists. Choose another name, or remove it.")
     if config.quantization is not None and config.quantization.dtype != "none":
         warn("The weights are rounded twice, by `quantization` and by --gguf-type. quantization=none avoids it.")
-    models = ModelBuilder.of(config)
-    check_gguf(models.description)
-    chat = load_chat(config.model, models.description)
-    tokenizer, stop_ids = GgufTokenizer.of(chat.tokenizer), _new_stop_ids(models, chat)
+    description = describe_model(config.model)
+    check_gguf(description)
+    chat = load_chat(config.model, description)
+    tokenizer, stop_ids = GgufTokenizer.of(chat.tokenizer), _new_stop_ids(config.model, description, chat)
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
         # `auto` could round the weights to bf16 on their way to a finer type.
-        stored = {info.dtype.name for info in models.source.tensors.values()}
+        stored = {info.dtype.name for info in open_checkpoint(description).tensors.values()}
         exact = "bf16" if stored == {"bfloat16"} else "fp32"
-        models = replace(models, loader=config.loader.model_copy(update={"param_dtype": exact}))
-    model = models.build()
+        config = config.model_copy(update={"loader": config.loader.model_copy(update={"param_dtype": exact})})
+    start_backend(config.sharding)
+    model = resolve_model(config, description).build()
     if not is_file:
         with atomic_folder(out) as draft:
             write_gguf(model, tokenizer, draft / f"model-{kind}.gguf", kind, stop_ids)
@@ -61,7 +65,7 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     return out
 
 
-def _new_stop_ids(models: ModelBuilder, chat: Chat) -> frozenset[int]:
+def _new_stop_ids(model: ModelConfig, description: Description, chat: Chat) -> frozenset[int]:
     """Another template, or an adapter, may end replies with a token at which the checkpoint does not stop."""
-    changed = models.model.chat_template or models.model.tokenizer or models.model.adapter
-    return chat.stop_ids if changed and models.description.task == "causal-lm" else frozenset()
+    changed = model.chat_template or model.tokenizer or model.adapter
+    return chat.stop_ids if changed and description.task == "causal-lm" else frozenset()

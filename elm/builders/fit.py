@@ -1,26 +1,26 @@
 """Whether a run fits in memory, and what to change if not."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
-from elm.builders.mesh import SAFE_SHARE, choose_mesh
+from elm.builders.mesh import SAFE_SHARE, layout_of, training_mesh
 from elm.config import RunConfig, ShardingConfig
 from elm.errors import ConfigError
 from elm.models.base import Model
 from elm.models.footprint import shards, weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.parallel.layout import Layout
-from elm.parallel.mesh import build_mesh
 from elm.train.memory import Memory, training_memory
 
 
 @dataclass(frozen=True)
 class Fit:
-    """`model` and `companions` are abstract."""
+    """All its models are abstract."""
 
     config: RunConfig
     model: Model
-    companions: Collection[Model]
+    on_same_mesh: tuple[Model, ...]
+    """The companions that share the model's mesh."""
+    on_own_mesh: tuple[Model, ...]
     rows_per_example: int
 
     @property
@@ -28,15 +28,12 @@ class Fit:
         return device_memory(self.model.runtime.layout.mesh.devices.flat[0])
 
     def memory(self, *, remat: bool, layout: Layout | None = None) -> Memory:
-        """Companions that share the model's layout move to `layout` with it."""
-        present = self.model.runtime.layout
-        layout = layout or present
-        own = training_memory(self.model, self.config.trainer, layout, self.rows_per_example, remat)
-        beside = (
-            weight_bytes(each, layout if each.runtime.layout == present else each.runtime.layout)
-            for each in self.companions
-        )
-        return own._replace(weights=own.weights + sum(beside) + self._rollout_bytes(layout))
+        """Bytes on each device, on `layout` or else on the model's own."""
+        layout = layout or self.model.runtime.layout
+        memory = training_memory(self.model, self.config.trainer, layout, self.rows_per_example, remat)
+        frozen = sum(weight_bytes(each, layout) for each in self.on_same_mesh)
+        frozen += sum(weight_bytes(each, each.runtime.layout) for each in self.on_own_mesh)
+        return memory._replace(weights=memory.weights + frozen + self._rollout_bytes(layout))
 
     def _rollout_bytes(self, layout: Layout) -> int:
         """GRPO's engine keeps a copy of the weights that are wider than the arithmetic."""
@@ -47,8 +44,10 @@ class Fit:
         return wide * runtime.dtype.itemsize
 
     def best_mesh(self, *, remat: bool) -> ShardingConfig:
-        config = self.config
-        return choose_mesh(config.sharding, self.model, config.trainer, lambda on: self.memory(remat=remat, layout=on))
+        def run_memory(layout: Layout) -> Memory:
+            return self.memory(remat=remat, layout=layout)
+
+        return training_mesh(self.config.sharding, self.model, self.config.trainer, run_memory)
 
     def needs_recomputation(self) -> bool:
         return sum(self.memory(remat=False)) > SAFE_SHARE * self.available
@@ -63,11 +62,12 @@ class Fit:
             )
 
     def advice(self, memory: Memory) -> list[str]:
-        trainer, sharding, room = self.config.trainer, self.config.sharding, SAFE_SHARE * self.available
+        trainer, room = self.config.trainer, SAFE_SHARE * self.available
         steps = []
         best = self.best_mesh(remat=True)
-        if sum(self.memory(remat=True, layout=Layout(build_mesh(best), sharding.auto_shard_model))) <= room:
-            if build_mesh(best) != self.model.runtime.layout.mesh:
+        best_layout = layout_of(best)
+        if sum(self.memory(remat=True, layout=best_layout)) <= room:
+            if best_layout.mesh != self.model.runtime.layout.mesh:
                 steps.append(f"Set sharding.axis_dims to {list(best.axis_dims)}.")
             if trainer.gradient_checkpointing is False:
                 steps.append("Set trainer.gradient_checkpointing=true.")

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 
 from elm.config import ShardingConfig, TrainerConfig
+from elm.console import notice_once
 from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh, slice_size
-from elm.train.memory import Memory, training_memory
+from elm.train.memory import Memory
 
 # Estimates are rough, and allocators lose some memory to fragments.
 SAFE_SHARE = 0.85
@@ -18,32 +19,51 @@ _WEIGHTS_SHARE = 0.6
 _GENERATING_TOKENS = 32
 
 
-def choose_mesh(
-    config: ShardingConfig,
-    model: Model,
-    trainer: TrainerConfig | None,
-    whole_run: Callable[[Layout], Memory] | None = None,
+def layout_of(config: ShardingConfig) -> Layout:
+    return Layout(build_mesh(config), config.auto_shard_model)
+
+
+def initial_layout(config: ShardingConfig) -> Layout:
+    """The configured layout. For `auto` it is a stand-in, on which to build the abstract models that decide."""
+    if config.axis_dims != "auto":
+        return layout_of(config)
+    # Any axis but pp can take all devices, whatever the model's sizes.
+    widest = min(config.axis_names, key=lambda name: name == "pp")
+    dims = tuple(-1 if name == widest else 1 for name in config.axis_names)
+    return layout_of(config.model_copy(update={"axis_dims": dims}))
+
+
+def inference_mesh(config: ShardingConfig, model: Model) -> ShardingConfig:
+    """`model` is abstract, on any mesh. Where nothing fits, the mesh that comes nearest is chosen."""
+
+    def cost(candidate: ShardingConfig) -> tuple[float, ...]:
+        layout = layout_of(candidate)
+        memory = Memory(weight_bytes(model, layout))
+        excess = max(0, memory.weights - _WEIGHTS_SHARE * device_memory(layout.mesh.devices.flat[0]))
+        return excess, _exchanged(model, layout, memory, _GENERATING_TOKENS)
+
+    return min(_candidates(config, model, None), key=cost)
+
+
+def training_mesh(
+    config: ShardingConfig, model: Model, trainer: TrainerConfig, run_memory: Callable[[Layout], Memory]
 ) -> ShardingConfig:
-    """`model` is abstract, on any mesh. Where nothing fits, the mesh that comes nearest is chosen.
+    """As `inference_mesh`. `run_memory` counts all that the run holds on a device, its companions included."""
 
-    `whole_run` counts the memory of an objective that takes more than supervised training of `model` does.
-    """
-
-    def rank(candidate: ShardingConfig) -> tuple[float, ...]:
-        layout = Layout(build_mesh(candidate), config.auto_shard_model)
-        memory = device_memory(layout.mesh.devices.flat[0])
-        if trainer is None:
-            weights = Memory(weight_bytes(model, layout))
-            excess = max(0, weights.weights - _WEIGHTS_SHARE * memory)
-            return excess, _exchanged(model, layout, weights, _GENERATING_TOKENS)
-        remat = trainer.gradient_checkpointing is not False
-        needs = whole_run(layout) if whole_run else training_memory(model, trainer, layout, 1, remat)
-        rows = -(-trainer.total_batch_size // layout.ways("batch"))
+    def cost(candidate: ShardingConfig) -> tuple[float, ...]:
+        layout = layout_of(candidate)
+        memory = run_memory(layout)
+        excess = max(0, sum(memory) - SAFE_SHARE * device_memory(layout.mesh.devices.flat[0]))
+        rows = math.ceil(trainer.total_batch_size / layout.ways("batch"))
         padding = rows * layout.ways("batch") - trainer.total_batch_size
         tokens = rows * trainer.max_length / layout.ways("seq")
-        return max(0, sum(needs) - SAFE_SHARE * memory), padding, _exchanged(model, layout, needs, tokens)
+        return excess, padding, _exchanged(model, layout, memory, tokens)
 
-    return min(_candidates(config, model, trainer), key=rank)
+    return min(_candidates(config, model, trainer), key=cost)
+
+
+def announce_mesh(chosen: ShardingConfig) -> None:
+    notice_once(f"Chose sharding.axis_dims={list(chosen.axis_dims)} for [{', '.join(chosen.axis_names)}].")
 
 
 def _candidates(config: ShardingConfig, model: Model, trainer: TrainerConfig | None) -> Iterator[ShardingConfig]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from elm.builders.model import CLASSIFICATION, describe_model
+from elm.builders.description import CLASSIFICATION, describe_model
 from elm.config import RunConfig, TrainerConfig
 from elm.console import notice
 from elm.errors import ConfigError
@@ -30,9 +30,9 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
     if trainer.trainer_type in _OBJECTIVES[CLASSIFICATION] and model.task == "auto":
         model = model.model_copy(update={"task": CLASSIFICATION})
     description = describe_model(model)
-    if description.architecture.first_position is not None and trainer.max_length > (
-        limit := description.architecture.max_positions
-    ):
+    architecture = description.architecture
+    limit = architecture.max_positions
+    if architecture.first_position is not None and trainer.max_length > limit:
         notice(f"Chose trainer.max_length={limit}, as the model has learned only that many positions.")
         trainer = trainer.model_copy(update={"max_length": limit})
     if trainer.trainer_type == "sft" and description.task == CLASSIFICATION:
@@ -45,6 +45,8 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
 def build_objective(trainer: TrainerConfig, task: str) -> Objective:
     kind, kinds = trainer.trainer_type, _OBJECTIVES.get(task, {})
     if kind not in kinds:
-        mend = f"Choose among {', '.join(kinds)}" if kinds else "Choose classification or reward, with model.task auto"
-        raise ConfigError(f"is {kind}, which does not train a model for {task}. {mend}.", "trainer.trainer_type")
+        remedy = (
+            f"Choose among {', '.join(kinds)}" if kinds else "Choose classification or reward, with model.task auto"
+        )
+        raise ConfigError(f"is {kind}, which does not train a model for {task}. {remedy}.", "trainer.trainer_type")
     return kinds[kind](**trainer.objective_settings)

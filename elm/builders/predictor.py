@@ -1,32 +1,37 @@
-"""From a config to the engine of a classifier or an embedder. All but the weights is checked before they load."""
+"""From a config to the engine of a classifier or an embedder. All but the weights is checked when it is resolved."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from elm.builders.engine import refuse_settings, require_one_host
-from elm.builders.model import ModelBuilder
+from elm.builders.engine import refuse_paged_settings, require_one_host
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
 from elm.infer.capacity import longest_request
 from elm.infer.inputs import InputReader
 from elm.infer.predictor import Predictor
+from elm.models.description import Description
 from elm.models.pooling import Pooling
 
-TASKS = ("sequence-classification", "embedding")
+PREDICTOR_TASKS = ("sequence-classification", "embedding")
 BATCHED_TOKENS = 8192
 
 
-class PredictorBuilder:
-    def __init__(self, config: RunConfig, models: ModelBuilder, model: Any = None) -> None:
-        self.config, self._model, self._models = config.inference, model, models
-        description = (model or self._models).description
-        require_one_host()
-        refuse_settings(config, description.task, "extra_stops")
-        self._pooling = Pooling.read(description) if description.task == "embedding" else None
-        length = longest_request(self.config, description.architecture)
-        self.reader = InputReader(load_chat(config.model, description), description, length)
+@dataclass(frozen=True)
+class PredictorPlan:
+    reader: InputReader
+    pooling: Pooling | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
 
-    def build(self) -> Predictor:
-        tokens = self.config.max_num_batched_tokens or BATCHED_TOKENS
-        return Predictor(
-            self._model or self._models.build(), self.reader, self._pooling, self.config.max_num_seqs, tokens
-        )
+    def build(self, model: Any) -> Predictor:
+        return Predictor(model, self.reader, self.pooling, self.max_num_seqs, self.max_num_batched_tokens)
+
+
+def resolve_predictor(config: RunConfig, description: Description) -> PredictorPlan:
+    require_one_host()
+    refuse_paged_settings(config, description.task, "extra_stops")
+    inference = config.inference
+    pooling = Pooling.read(description) if description.task == "embedding" else None
+    max_length = longest_request(inference, description.architecture)
+    reader = InputReader(load_chat(config.model, description), description, max_length)
+    return PredictorPlan(reader, pooling, inference.max_num_seqs, inference.max_num_batched_tokens or BATCHED_TOKENS)

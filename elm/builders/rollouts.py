@@ -1,6 +1,7 @@
 """Generation during a run, by the engine, on the weights that are training."""
 
 import json
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from elm.builders.engine import EngineBuilder
-from elm.builders.model import ModelBuilder
-from elm.config import InferenceConfig, RunConfig
+from elm.builders.engine import EnginePlan, resolve_engine
+from elm.builders.model import ModelPlan
+from elm.config import RunConfig, TrainerConfig
+from elm.data import Batches
 from elm.errors import ConfigError
 from elm.files import write_text
 from elm.infer.engine import Engine
@@ -26,18 +28,14 @@ SAMPLE_TOKENS = 48
 class Rollouts:
     """GRPO's `Rollout`. The answers to one prompt share its pages."""
 
-    def __init__(self, config: RunConfig, models: ModelBuilder) -> None:
-        self._trainer = trainer = config.trainer
-        if trainer.max_length > (limit := models.description.architecture.max_positions):
-            raise ConfigError(
-                f"is {trainer.max_length}, and the model has only {limit} positions.", "trainer.max_length"
-            )
-        self._engines = _engine_builder(config, models, trainer.max_length)
+    def __init__(self, plan: EnginePlan, trainer: TrainerConfig) -> None:
+        self._plan = plan
+        self._trainer = trainer
         self._engine: Engine | None = None
 
     def __call__(self, model: Any, prompts: list[list[int]], seeds: list[int]) -> list[Answer]:
         model, trainer = _in_compute_dtype(model), self._trainer
-        self._engine = self._engine or self._engines.build(model)
+        self._engine = self._engine or self._plan.build(model)
         self._engine.set_weights(model)
         # The checkpoint's own defaults would draw from another distribution than the one that is trained.
         unbiased = partial(SamplingParams, top_k=0, top_p=1, min_p=0, repetition_penalty=1)
@@ -47,20 +45,17 @@ class Rollouts:
         return [Answer(output.token_ids, output.text) for result in results for output in result.outputs]
 
 
-class Samples:
+@dataclass(frozen=True)
+class SamplesPlan:
     """The trained model's greedy answers to the first prompts of its data, for the report."""
 
-    def __init__(self, config: RunConfig, models: ModelBuilder, prompts: list[list[int]]) -> None:
-        if (task := models.description.task) != "causal-lm":
-            raise ConfigError(f"needs a causal-lm, and this model is for {task}.", "trainer.sample_generations")
-        limit = models.description.architecture.max_positions
-        self._tokens = min(SAMPLE_TOKENS, limit // 2)
-        self._prompts = [prompt[self._tokens - limit :] for prompt in prompts]
-        self._engines = _engine_builder(config, models, max(map(len, self._prompts)) + self._tokens)
+    engine: EnginePlan
+    prompts: list[list[int]]
+    max_tokens: int
 
     def write(self, model: Any, path: Path) -> None:
-        engine = self._engines.build(model)
-        results = engine.generate(self._prompts, SamplingParams(max_tokens=self._tokens, temperature=0))
+        engine = self.engine.build(model)
+        results = engine.generate(self.prompts, SamplingParams(max_tokens=self.max_tokens, temperature=0))
         samples = [
             {"prompt": engine.tokenizer.decode(result.prompt_token_ids), "output": result.outputs[0].text}
             for result in results
@@ -68,15 +63,30 @@ class Samples:
         write_text(path, json.dumps(samples, indent=2) + "\n")
 
 
-def beside_training(config: InferenceConfig, length: int) -> InferenceConfig:
-    """With a pool that leaves most of the memory to training."""
-    return config.model_copy(update={"max_model_len": length, "hbm_utilization": config.hbm_utilization or 0.2})
+def resolve_rollouts(config: RunConfig, model: ModelPlan) -> EnginePlan:
+    max_length, positions = config.trainer.max_length, model.description.architecture.max_positions
+    if max_length > positions:
+        raise ConfigError(f"is {max_length}, and the model has only {positions} positions.", "trainer.max_length")
+    return resolve_engine(beside_training(config, max_length), model.abstract())
 
 
-def _engine_builder(config: RunConfig, models: ModelBuilder, length: int) -> EngineBuilder:
-    model: Any = models.abstract()
-    config = config.model_copy(update={"inference": beside_training(config.inference, length)})
-    return EngineBuilder(config, models, model)
+def resolve_samples(config: RunConfig, model: ModelPlan, batches: Batches) -> SamplesPlan | None:
+    if not config.trainer.sample_generations:
+        return None
+    if (task := model.description.task) != "causal-lm":
+        raise ConfigError(f"needs a causal-lm, and this model is for {task}.", "trainer.sample_generations")
+    positions = model.description.architecture.max_positions
+    max_tokens = min(SAMPLE_TOKENS, positions // 2)
+    longest_prompt = positions - max_tokens
+    prompts = [prompt[-longest_prompt:] for prompt in batches.sample_prompts(config.trainer.sample_generations)]
+    max_length = max(map(len, prompts)) + max_tokens
+    return SamplesPlan(resolve_engine(beside_training(config, max_length), model.abstract()), prompts, max_tokens)
+
+
+def beside_training(config: RunConfig, max_length: int) -> RunConfig:
+    """The config of an engine whose pool leaves most of the memory to training."""
+    settings = {"max_model_len": max_length, "hbm_utilization": config.inference.hbm_utilization or 0.2}
+    return config.model_copy(update={"inference": config.inference.model_copy(update=settings)})
 
 
 def _in_compute_dtype(model: Any) -> Any:

@@ -1,9 +1,12 @@
 """What the commands that generate have in common."""
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from elm.config import RunConfig
+
+if TYPE_CHECKING:
+    from elm.builders.inference import InferencePlan
 
 FLAGS = {
     "max_tokens": (int, "N", "the most tokens in an answer"),
@@ -29,16 +32,12 @@ def opening_turns(arguments: Namespace) -> list[dict[str, str]]:
     return [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
 
 
-def engine_builder(config: RunConfig) -> Any:
-    from elm.builders import builder_for_engine
+def inference_plan(config: RunConfig) -> "InferencePlan":
     from elm.data import import_transformers
 
     import_transformers(without_torch=True)
-    return builder_for_engine(config)
+    from elm.builders.backend import start_backend
+    from elm.builders.inference import resolve_inference
 
-
-def predicts(builder: Any) -> bool:
-    """Whether its model classifies or embeds, and does not generate."""
-    from elm.builders.predictor import PredictorBuilder
-
-    return isinstance(builder, PredictorBuilder)
+    start_backend(config.sharding)
+    return resolve_inference(config)

@@ -1,4 +1,4 @@
-"""What the devices can do, and the process-wide settings that get the most from them."""
+"""What the devices can do, and the cache of the programs that are compiled for them."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ import jax
 
 from elm.errors import ConfigError
 from elm.files import cache_directory
-from elm.parallel.heap import use_one_arena
 
 
 @cache
@@ -70,9 +69,12 @@ def device_memory(device: jax.Device) -> int:
 
 
 @cache
-def prepare_process() -> None:
-    """Keep compiled programs between runs. Call it before the first use of a device."""
-    use_one_arena()
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+def enable_compile_cache() -> None:
+    """Keep compiled programs between runs, unless the user has turned JAX's cache off or given it a folder.
+
+    The settings stay, because a model or an engine compiles long after it was built.
+    """
+    settings = jax.config.values
+    if settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_directory("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -1,1 +1,1 @@
-"""Preflight: what a config would do and take, found through the builders with no weights read."""
+"""Preflight: what a config would do and take, found from its resolved plan with no weights read."""

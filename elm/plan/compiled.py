@@ -2,21 +2,22 @@
 
 import jax
 
-from elm.builders.trainer import TrainerBuilder
+from elm.builders.trainer import TrainPlan
+from elm.data import Batches
 from elm.layers.weights import named_weights, weight_sharding
 from elm.models.base import Model
 from elm.train.learner import Learner
 
 
-def scratch_bytes(builder: TrainerBuilder) -> int | None:
+def scratch_bytes(plan: TrainPlan, batches: Batches) -> int | None:
     """Gradients and activations on one device. None where a batch cannot be made without running a model."""
-    objective, trainer, model = builder.objective, builder.config.trainer, builder.models.abstract(adapted=True)
-    layout = model.runtime.layout
-    if objective.prepares or layout.platform != jax.default_backend():
+    objective, trainer = plan.objective, plan.config.trainer
+    if objective.prepares or plan.model.layout.platform != jax.default_backend():
         return None
-    batches = builder.datasets.train
-    longest = max(map(batches.__getitem__, range(min(64, batches.steps_per_epoch))), key=lambda b: b["input_ids"].size)
-    return Learner(_placed(model), objective, trainer).compile(longest).memory_analysis().temp_size_in_bytes
+    first_batches = (batches[step] for step in range(min(64, batches.steps_per_epoch)))
+    longest = max(first_batches, key=lambda batch: batch["input_ids"].size)
+    learner = Learner(_placed(plan.model.abstract(trainer.lora)), objective, trainer)
+    return learner.compile(longest).memory_analysis().temp_size_in_bytes
 
 
 def _placed(model: Model) -> Model:

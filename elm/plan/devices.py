@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import jax
 
 from elm.errors import ConfigError
-from elm.parallel.hardware import Hardware, assuming, prepare_process
+from elm.parallel.hardware import Hardware, assuming
 
 MOST_DEVICES = 4096
 _GIB = 2**30
@@ -23,7 +23,6 @@ def simulating(devices: str | None, gpu_share: float) -> Iterator[None]:
         yield
         return
     count, name = _parse(devices)
-    prepare_process()
     if (jax.config.values["jax_platforms"], jax.config.values["jax_num_cpu_devices"]) != ("cpu", count):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", count)

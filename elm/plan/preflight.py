@@ -1,6 +1,5 @@
 """The facts that `elm plan` prints."""
 
-import math
 import resource
 import sys
 from dataclasses import asdict
@@ -9,14 +8,14 @@ from typing import Any
 
 import jax
 
-from elm.builders.engine import draft_builder
-from elm.builders.model import ModelBuilder
+from elm.builders.engine import has_int8_cache, resolve_draft
+from elm.builders.model import ModelPlan, count_parameters, resolve_model
 from elm.builders.rollouts import beside_training
-from elm.builders.trainer import TrainerBuilder
+from elm.builders.trainer import TrainInputs
+from elm.builders.training import resolve_training
 from elm.config import RunConfig, TrainerConfig
 from elm.infer.capacity import Capacity
 from elm.infer.pool import PoolFormat
-from elm.layers.weights import named_weights
 from elm.models.causal_lm import CausalLM
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
@@ -35,45 +34,51 @@ def preflight(config: RunConfig) -> Facts:
 
 
 def _training(config: RunConfig) -> Facts:
-    builder = TrainerBuilder(config)
-    trainer, fit = builder.config.trainer, builder.fit
-    memory, method, facts = fit.memory(remat=trainer.gradient_checkpointing is True), "estimated", {}
-    if config.data.train is not None:
-        builder.check()
-        batches = builder.datasets.train
-        facts = {"steps": total_steps(trainer, batches), "data": asdict(batches.summary), "sample": _sample(builder)}
-        if (scratch := scratch_bytes(builder)) is not None:
+    plan = resolve_training(config, dry_run=True)
+    trainer, fit = plan.config.trainer, plan.fit
+    memory = fit.memory(remat=trainer.gradient_checkpointing is True)
+    method, facts = "estimated", {}
+    if plan.inputs is not None:
+        batches = plan.inputs.datasets.train
+        facts = {
+            "steps": total_steps(trainer, batches),
+            "data": asdict(batches.summary),
+            "sample": _sample(plan.inputs),
+        }
+        if (scratch := scratch_bytes(plan, batches)) is not None:
             gradients = min(scratch, memory.gradients)
-            memory, method = memory._replace(gradients=gradients, activations=scratch - gradients), "compiled"
-    rollouts = config.model_copy(update={"inference": beside_training(config.inference, trainer.max_length)})
-    pool = _pool_bytes(rollouts, [fit.model]) if "rollout" in builder.objective.needs else 0
-    summary = _summary(builder.models, memory, pool, method)
+            memory = memory._replace(gradients=gradients, activations=scratch - gradients)
+            method = "compiled"
+    pool = 0
+    if "rollout" in plan.objective.needs:
+        pool = _pool_bytes(beside_training(config, trainer.max_length), [fit.model])
+    summary = _summary(config, plan.model, memory, pool, method)
     return summary | {"purpose": trainer.trainer_type, "advice": [] if summary["fits"] else fit.advice(memory), **facts}
 
 
 def _inference(config: RunConfig) -> Facts:
-    models = ModelBuilder.of(config)
-    drafts = draft_builder(config.inference, models, models.description.architecture.vocab_size)
-    shaped = [builder.abstract() for builder in (models, drafts) if builder is not None]
-    memory = Memory(sum(weight_bytes(model, models.layout) for model in shaped))
-    summary = _summary(models, memory, _pool_bytes(config, shaped), "estimated")
+    plan = resolve_model(config)
+    model = plan.abstract()
+    draft = resolve_draft(config, model)
+    models = [model] if draft is None else [model, draft.abstract()]
+    memory = Memory(sum(weight_bytes(each, plan.layout) for each in models))
+    summary = _summary(config, plan, memory, _pool_bytes(config, models), "estimated")
     advice = ["Quantize with quantization=int8 or nf4, or split the weights over more devices with sharding=tp."]
     return summary | {"purpose": "inference", "advice": [] if summary["fits"] else advice}
 
 
-def _summary(models: ModelBuilder, memory: Memory, pool: int, method: str) -> Facts:
-    layout = models.layout
+def _summary(config: RunConfig, model: ModelPlan, memory: Memory, pool: int, method: str) -> Facts:
+    layout = model.layout
     parts = memory._asdict() | {"kv_pool": pool}
     if layout.platform == "cpu":
         # A CPU's memory also holds Python, its libraries and the compiler, which this process has by now as well.
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         parts["process"] = peak // jax.local_device_count()
     available = device_memory(layout.mesh.devices.flat[0])
-    weights = [weight for _, weight in named_weights(models.abstract())]
     return {
-        "task": models.description.task,
-        "parameters": sum(math.prod(weight.get_value().shape) for weight in weights),
-        "mesh": {name: layout.mesh.shape[name] for name in models.sharding.axis_names},
+        "task": model.description.task,
+        "parameters": count_parameters(model.abstract()),
+        "mesh": {name: layout.mesh.shape[name] for name in config.sharding.axis_names},
         "bytes_per_device": sum(parts.values()),
         "fits": sum(parts.values()) <= available,
         "device_bytes": available,
@@ -87,15 +92,15 @@ def _pool_bytes(config: RunConfig, models: list[Any]) -> int:
     has_room = sum(weight_bytes(model, layout) for model in models) < 0.95 * device_memory(layout.mesh.devices.flat[0])
     if not (has_room and isinstance(models[0], CausalLM)):
         return 0
-    int8 = config.quantization is not None and config.quantization.kv_cache == "int8"
+    int8 = has_int8_cache(config)
     capacity = Capacity.plan(config.inference, models, int8)
     return capacity.pages * capacity.page_size * sum(PoolFormat(model, int8).bytes_per_token for model in models)
 
 
-def _sample(builder: TrainerBuilder) -> list[Facts]:
+def _sample(inputs: TrainInputs) -> list[Facts]:
     """The first sequence of the first batch, in runs of tokens that are trained or not."""
-    batch = builder.datasets.train[0]
+    batch = inputs.datasets.train[0]
     first = batch["segment_ids"][0] == 1
     tokens = zip(batch["trained"][0, first].tolist(), batch["input_ids"][0, first].tolist(), strict=True)
     runs = ((trained, [token for _, token in run]) for trained, run in groupby(tokens, lambda token: token[0]))
-    return [{"text": builder.chat.tokenizer.decode(ids), "trained": trained} for trained, ids in runs]
+    return [{"text": inputs.chat.tokenizer.decode(ids), "trained": trained} for trained, ids in runs]

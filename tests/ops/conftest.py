@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from elm.ops.runtime import Runtime
-from elm.parallel.hardware import cpu_features, prepare_process
+from elm.parallel.hardware import cpu_features, enable_compile_cache
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import AXES
 
@@ -20,7 +20,7 @@ def kernel_form(request, monkeypatch):
 @pytest.fixture
 def runtime_on():
     def build(dtype="float32", attention="flash", **sizes):
-        prepare_process()
+        enable_compile_cache()
         shape = [sizes.get(axis, 1) for axis in AXES]
         mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), AXES)
         return Runtime(Layout(mesh), jax.numpy.dtype(dtype), jax.numpy.dtype(dtype), attention=attention)

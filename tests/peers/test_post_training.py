@@ -18,7 +18,7 @@ from elm.train.companions import Answer
 from elm.train.objectives.base import Stage
 from elm.train.state import weights_of, with_weights
 from tests.checkpoints import write_llama
-from tests.judged import PAIRS, VERDICTS, builder, encoded
+from tests.judged import PAIRS, VERDICTS, companions_of, encoded, train_plan
 from tests.runs import logged
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -50,8 +50,8 @@ def peer_trainer(trainer, config, model, rows, out, settings, **parts):
 def first_step(run, companions=lambda built: built):
     """The loss, and its gradients by Hugging Face name."""
     model, objective = run.build().model, run.objective
-    stage = Stage(model, companions(run.companions.build(model)), run.config.trainer)
-    batch = objective.prepare(stage, run.datasets.train, 0).batch | objective.constants(stage)
+    stage = Stage(model, companions(companions_of(run, model)), run.config.trainer)
+    batch = objective.prepare(stage, run.inputs.datasets.train, 0).batch | objective.constants(stage)
 
     def loss(weights, batch):
         return objective(with_weights(model, weights), batch, False).loss / objective.weight(batch)
@@ -81,7 +81,7 @@ def pair_ids(model):
 
 @pytest.mark.parametrize("loss_type", ["sigmoid", "ipo"])
 def test_dpo(llama, other, tmp_path, loss_type):
-    run = builder(
+    run = train_plan(
         llama, PAIRS, tmp_path, f"trainer_type: dpo, loss_type: {loss_type}", f"reference_model.name_or_path={other}"
     )
     trainer = peer_trainer(
@@ -114,13 +114,13 @@ def test_losses_with_no_reference(llama, tmp_path, ours, classes, settings):
                 "labels": [-100] * len(prompt) + reply + [-100],
             }
             examples[-1] |= {f"{side}_{name}": array for name, array in arrays.items()}
-    assert_alike(first_step(builder(llama, PAIRS, tmp_path, ours)), loss_of(trainer, examples), trainer.model)
+    assert_alike(first_step(train_plan(llama, PAIRS, tmp_path, ours)), loss_of(trainer, examples), trainer.model)
 
 
 @pytest.mark.parametrize("swapped", [False, True], ids=["one way", "the other way, so that one KL is above 0"])
 def test_kto(llama, other, tmp_path, swapped):
     policy, reference = (other, llama) if swapped else (llama, other)
-    run = builder(
+    run = train_plan(
         policy,
         VERDICTS,
         tmp_path,
@@ -152,7 +152,7 @@ def test_kto(llama, other, tmp_path, swapped):
 def test_grpo(llama, other, tmp_path):
     settings = {"beta": 0.05, "temperature": 0.8, "num_generations": 4, "max_completion_length": 40}
     ours = f"trainer_type: grpo, rewards: [{{length: 1}}], {str(settings)[1:-1].replace(chr(39), '')}"
-    run = builder(llama, PAIRS, tmp_path, ours, f"reference_model.name_or_path={other}")
+    run = train_plan(llama, PAIRS, tmp_path, ours, f"reference_model.name_or_path={other}")
     prompts, replies = zip(*encoded(llama, PAIRS, "chosen"), strict=True)
     result = first_step(run, lambda built: replace(built, rollout=lambda *_: [Answer(ids, "") for ids in replies]))
 
@@ -178,7 +178,7 @@ def test_grpo(llama, other, tmp_path):
 
 
 def test_distillation_beside_pytorchs_kl(llama, other, tmp_path):
-    run = builder(
+    run = train_plan(
         llama, VERDICTS, tmp_path, "trainer_type: distillation, temperature: 2", f"teacher_model.name_or_path={other}"
     )
     models, ids = (peer(llama), peer(other)), encoded(llama, VERDICTS, "completion")
@@ -191,7 +191,7 @@ def test_distillation_beside_pytorchs_kl(llama, other, tmp_path):
 
 
 def test_an_exported_reward_model_has_trls_loss(llama, tmp_path):
-    builder(llama, PAIRS, tmp_path, "trainer_type: reward").build().train()
+    train_plan(llama, PAIRS, tmp_path, "trainer_type: reward").build().train()
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
     model.get_input_embeddings().padding_idx = None  # Or the row of EOS, which pads too, would get no gradient.
     rows = [
@@ -202,7 +202,7 @@ def test_an_exported_reward_model_has_trls_loss(llama, tmp_path):
         for row in PAIRS
     ]
     trainer = peer_trainer(trl.RewardTrainer, trl.RewardConfig, model, rows, tmp_path, {})
-    ours = first_step(builder(tmp_path / "model", rows, tmp_path / "again", "trainer_type: reward"))
+    ours = first_step(train_plan(tmp_path / "model", rows, tmp_path / "again", "trainer_type: reward"))
     assert_alike(ours, loss_of(trainer, list(trainer.train_dataset)), trainer.model)
 
 
@@ -218,7 +218,7 @@ def test_an_exported_reward_model_has_trls_loss(llama, tmp_path):
 def test_the_shared_files_train_as_they_are(llama, tmp_path, name, kind):
     if not (path := Path(os.environ.get("ELM_SHARED", "../shared"), f"data/{name}.json")).exists():
         pytest.skip(f"{path} is missing. Set ELM_SHARED.")
-    run = builder(llama, None, tmp_path, f"trainer_type: {kind}, max_length: 512", f"data.train={path}")
+    run = train_plan(llama, None, tmp_path, f"trainer_type: {kind}, max_length: 512", f"data.train={path}")
     run.build().train()
-    assert run.datasets.train.summary.rows == 100
+    assert run.inputs.datasets.train.summary.rows == 100
     assert 0 < logged(tmp_path, "grad_norm")[0] < np.inf

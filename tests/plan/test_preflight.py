@@ -1,15 +1,20 @@
 import json
 import subprocess
 import sys
+from dataclasses import FrozenInstanceError
 
 import pytest
 
 import elm
+from elm.builders.inference import resolve_inference
+from elm.builders.training import resolve_training
+from elm.console import notice_once
 from elm.parallel.hardware import Hardware, assuming
 from elm.plan.preflight import preflight
 from tests.checkpoints import LLAMA, write_llama
 from tests.conftest import ONE_DEVICE
 from tests.runs import run_config, tensors
+from tests.tokenizer import write_tokenizer
 
 LLAMA_70B = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -98,3 +103,39 @@ def test_auto_makes_room_for_a_large_teacher(large, llama):
         facts = preflight(elm.load_config(str(llama), *settings, "sharding=auto"))
     assert facts["fits"]
     assert facts["memory"]["weights"] > 2 * 70e9 / 8
+
+
+def test_the_mesh_is_chosen_once_and_only_companions_without_their_own_follow_it(large, llama, capsys):
+    notice_once.cache_clear()
+    settings = "trainer={trainer_type: distillation, max_length: 128}", f"teacher_model.name_or_path={large}"
+    shared = elm.load_config(str(llama), *settings, "sharding=auto")
+    with assuming(CARD):
+        plan = resolve_training(shared, dry_run=True)
+        assert capsys.readouterr().err.count("Chose sharding.axis_dims") == 1
+        apart = resolve_training(elm.load_config(shared, "teacher_model.sharding.axis_dims=[1,1,1,8,1]"), dry_run=True)
+    assert plan.companions.models["teacher_model"].layout == plan.model.layout
+    assert plan.model.layout.mesh.shape["dp"] < apart.model.layout.mesh.shape["dp"]
+    assert apart.companions.models["teacher_model"].layout.mesh.shape["tp"] == 8
+
+
+def test_resolving_joins_no_cluster_and_runs_no_user_code(llama, chats, tmp_path, one_device, monkeypatch):
+    monkeypatch.setattr("jax.distributed.initialize", lambda *_, **__: pytest.fail("It joined the cluster."))
+    (tmp_path / "mine.py").write_text("raise RuntimeError('imported')")
+    settings = "trainer={trainer_type: grpo, num_generations: 2, max_completion_length: 8}"
+    rewards = f"trainer.rewards=[{{function: '{tmp_path}/mine.py:reward'}}]"
+    hosts = "sharding.distributed={coordinator_address: '127.0.0.1:1', num_processes: 2, process_id: 0}"
+    plan = resolve_training(run_config(llama, chats, tmp_path / "run", settings, rewards, hosts))
+    with pytest.raises(FrozenInstanceError):
+        plan.config = None
+    with pytest.raises(RuntimeError, match="imported"):
+        plan.build()
+
+
+def test_a_draft_model_shares_the_chosen_mesh(large, tmp_path):
+    (draft := tmp_path / "draft").mkdir()
+    (draft / "config.json").write_text(json.dumps(LLAMA | {"vocab_size": LLAMA_70B["vocab_size"]}))
+    write_tokenizer(large)
+    with assuming(CARD):
+        plan = resolve_inference(elm.load_config(large, "sharding=auto", f"inference.speculation.draft_model={draft}"))
+    assert plan.model.layout.mesh.shape["tp"] == 4
+    assert plan.engine.draft.layout == plan.model.layout

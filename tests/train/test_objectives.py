@@ -12,7 +12,7 @@ from elm.errors import ConfigError, DataError
 from elm.train.companions import Answer, tokens_of
 from tests.checkpoints import write_llama
 from tests.families import write_config
-from tests.judged import PAIRS, VERDICTS, builder, encoded, learnable
+from tests.judged import PAIRS, VERDICTS, companions_of, encoded, learnable, train_plan
 from tests.reference import llama_logits, log_softmax
 from tests.runs import assert_same_tensors, logged
 from tests.tokenizer import TEMPLATE, write_tokenizer
@@ -97,13 +97,13 @@ def distillation(model, other):
 def test_an_accumulated_loss_is_the_formulas(llama, other, tmp_path, formula, settings, companion, rows):
     overrides = [f"{companion}.name_or_path={other}"] if companion else []
     cut = "trainer={total_batch_size: 2, gradient_accumulation_steps: 2}"
-    result = builder(llama, rows, tmp_path, settings, cut, *overrides).build().train()
+    result = train_plan(llama, rows, tmp_path, settings, cut, *overrides).build().train()
     assert result.loss == pytest.approx(formula(llama, other), rel=2e-5)
 
 
 def test_dpo_learns_with_the_bare_base_as_its_reference(llama, tmp_path):
     settings = "trainer_type: dpo, lora: {rank: 4}, max_training_steps: 10"
-    run = builder(llama, learnable(40, 0), tmp_path, settings, eval_rows=learnable(20, 1))
+    run = train_plan(llama, learnable(40, 0), tmp_path, settings, eval_rows=learnable(20, 1))
     assert not run.companions.models
     run.build().train()
     assert logged(tmp_path)[0] == pytest.approx(np.log(2), abs=1e-5)
@@ -115,23 +115,23 @@ def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama
     settings = "trainer_type: reward, lora: {rank: 4}, max_training_steps: 20"
     # As in Llama 3, the last token is EOS, which also pads.
     (template := tmp_path / "chat.jinja").write_text(TEMPLATE.replace("<|im_end|>\n", "<|im_end|>"))
-    builder(
+    train_plan(
         llama, rows, tmp_path, settings, f"model.chat_template={template}", eval_rows=learnable(20, 1)
     ).build().train()
     assert logged(tmp_path, "eval_accuracy")[0] > 0.9
     assert json.loads((tmp_path / "model/config.json").read_text())["pad_token_id"] == 0
     assert elm.build_tokenizer(str(tmp_path / "model")).pad_token == "<|endoftext|>"
 
-    run = builder(llama, rows, tmp_path / "grpo", GRPO, f"reward_model.name_or_path={tmp_path / 'model'}")
+    run = train_plan(llama, rows, tmp_path / "grpo", GRPO, f"reward_model.name_or_path={tmp_path / 'model'}")
     run.build()
-    (reward,) = run.companions.build(None).rewards
+    (reward,) = companions_of(run, None).rewards
     good, bad = reward.score([{"prompt": "??!!.."}] * 2, [Answer([], "012340"), Answer([], "VWXYZV")])
     assert good > bad
 
 
 def test_a_seq2seq_loss_is_the_targets_mean_and_falls(tmp_path):
     folder, settings = write_config(tmp_path / "t5", "t5", initializer_factor=1.0), "max_training_steps: 12"
-    trainer = builder(folder, VERDICTS, tmp_path / "run", settings, "model.from_scratch=true").build()
+    trainer = train_plan(folder, VERDICTS, tmp_path / "run", settings, "model.from_scratch=true").build()
     encode, scores = elm.build_tokenizer(str(folder)).encode, []
     for row in VERDICTS:
         source, target = encode(row["prompt"]), encode(row["completion"])
@@ -144,15 +144,17 @@ def test_a_seq2seq_loss_is_the_targets_mean_and_falls(tmp_path):
 
 
 def test_the_balance_loss_of_experts_is_added(tmp_path):
-    run = builder(write_config(tmp_path, "mixtral"), VERDICTS, tmp_path / "run", "seed: 0", "model.from_scratch=true")
-    batch = run.datasets.train[0]
+    run = train_plan(
+        write_config(tmp_path, "mixtral"), VERDICTS, tmp_path / "run", "seed: 0", "model.from_scratch=true"
+    )
+    batch = run.inputs.datasets.train[0]
 
     @jax.jit
     def parts(model):
         output = model.forward(tokens_of(batch))
         return run.objective(model, batch, False).loss, output.balance_loss, model.vocabulary_head()(output.hidden)
 
-    loss, balance, logits = jax.device_get(parts(run.models.build()))
+    loss, balance, logits = jax.device_get(parts(run.model.build()))
     scores = np.take_along_axis(log_softmax(logits[:, :-1].astype(float)), batch["input_ids"][:, 1:, None], -1)
     assert balance > 0.1
     assert loss / batch["trained"].sum() == pytest.approx(balance - scores[batch["trained"][:, 1:]].mean(), rel=1e-4)
@@ -166,19 +168,22 @@ def test_a_classifier_learns_its_labels_and_reports_macro_f1(tmp_path):
     held[0]["label"] = "rejected"
     settings = "trainer_type: classification, max_training_steps: 40"
     bert, rows = write_config(tmp_path / "bert", "bert", initializer_range=0.1), labelled(learnable(40, 0))
-    run = builder(
+    run = train_plan(
         bert, [*rows, rows[0] | {"text": "01234" * 40}], tmp_path, settings, "model.from_scratch=true", eval_rows=held
     )
     run.build().train()
-    assert (run.config.trainer.max_length, run.datasets.train.summary.cut) == (64, 1)
+    assert (run.config.trainer.max_length, run.inputs.datasets.train.summary.cut) == (64, 1)
     assert logged(tmp_path, "eval_accuracy") == pytest.approx([11 / 12])
     assert logged(tmp_path, "eval_f1") == pytest.approx([(10 / 11 + 12 / 13) / 2])
     assert json.loads((tmp_path / "model/config.json").read_text())["id2label"] == {"0": "chosen", "1": "rejected"}
-    again = builder(tmp_path / "model", [{"text": "a", "label": 1}], tmp_path / "again", "seed: 0")
-    assert (again.config.trainer.trainer_type, again.models.labels) == ("classification", ("chosen", "rejected"))
+    again = train_plan(tmp_path / "model", [{"text": "a", "label": 1}], tmp_path / "again", "seed: 0")
+    assert (again.config.trainer.trainer_type, again.model.description.labels) == (
+        "classification",
+        ("chosen", "rejected"),
+    )
     held[0]["label"] = "unseen"
     with pytest.raises(ConfigError, match=r'labels was \["chosen", "rejected"\]'):
-        builder(bert, rows, tmp_path, settings, "model.from_scratch=true", eval_rows=held).build()
+        train_plan(bert, rows, tmp_path, settings, "model.from_scratch=true", eval_rows=held).build()
 
 
 def test_distillation_from_a_quantized_teacher_on_another_mesh_lowers_the_held_out_kl(
@@ -189,7 +194,7 @@ def test_distillation_from_a_quantized_teacher_on_another_mesh_lowers_the_held_o
         f"teacher_model={{name_or_path: {other}, quantization: {{dtype: int8}}, sharding: {{axis_dims: [1,1,1,2,1]}}}}"
     )
     settings = "trainer_type: distillation, max_training_steps: 12, evaluation_steps: 3, sample_generations: 2"
-    builder(llama, None, tmp_path, settings, teacher, f"data={{train: {chats}, eval: 0.25}}").build().train()
+    train_plan(llama, None, tmp_path, settings, teacher, f"data={{train: {chats}, eval: 0.25}}").build().train()
     first, *_, last = logged(tmp_path, "eval_loss")
     assert last < 0.7 * first
     assert [sample["prompt"].count("Count to") for sample in json.loads((tmp_path / "samples.json").read_text())] == [
@@ -207,14 +212,15 @@ def test_grpo_raises_its_reward_and_resumes_exactly(llama, tmp_path):
     settings = f"{GRPO}, total_batch_size: 16, beta: 0.01, scheduler: constant, learning_rate: 0.01"
     rewards = f"trainer.rewards=[{{function: '{tmp_path}/mine.py:low'}}]"
     for name, steps in [("whole", 16), ("parts", 5), ("parts", 16)]:
-        builder(llama, PAIRS, tmp_path / name, settings, rewards, f"trainer.max_training_steps={steps}").build().train()
+        plan = train_plan(llama, PAIRS, tmp_path / name, settings, rewards, f"trainer.max_training_steps={steps}")
+        plan.build().train()
     earned, kl = (logged(tmp_path / "whole", name) for name in ("reward", "kl"))
     assert np.mean(earned[-3:]) > np.mean(earned[:3]) + 0.1
     assert abs(kl[0]) < 1e-3 < kl[-1]
     assert_same_tensors(tmp_path / "whole/model", tmp_path / "parts/model")
     (tmp_path / "mine.py").write_text("def low(**_): ...")
     with pytest.raises(ConfigError, match=r"the content of trainer\.rewards has changed"):
-        builder(llama, PAIRS, tmp_path / "parts", settings, rewards).build()
+        train_plan(llama, PAIRS, tmp_path / "parts", settings, rewards).build()
 
 
 @pytest.mark.parametrize(
@@ -242,4 +248,4 @@ def test_a_mistake_is_named_before_weights_load(llama, tmp_path, settings, overr
     wide, short = write_llama(tmp_path / "wide", vocab_size=384), write_tokenizer(write_llama(tmp_path / "short"), 300)
     override = override.replace("WIDE", str(wide)).replace("SHORT", str(short))
     with pytest.raises((ConfigError, DataError), match=re.escape(message)):
-        builder(llama, PAIRS, tmp_path / "run", settings, *filter(None, [override])).build()
+        train_plan(llama, PAIRS, tmp_path / "run", settings, *filter(None, [override])).build()

@@ -12,7 +12,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from elm.cli.arguments import add_config, open_config
-from elm.cli.generation import add_sampling, engine_builder, opening_turns, predicts, sampling_fields
+from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
 from elm.console import notice
 from elm.errors import ConfigError, DataError, RequestError
 
@@ -27,12 +27,14 @@ def run(arguments: Namespace) -> None:
 
     params = SamplingParams(**sampling_fields(arguments))
     with open_config(arguments.config, arguments.overrides) as config:
-        builder = engine_builder(config)
-        if predicts(builder):
+        plan = inference_plan(config)
+        from elm.builders.engine import EnginePlan
+
+        if not isinstance(plan.engine, EnginePlan):
             raise ConfigError("is not one that writes text. `elm generate` prints the model's result.", "model.task")
-        if not builder.chat.has_template:
+        if not plan.engine.intake.chat.has_template:
             raise ConfigError("is needed, as the tokenizer has none: chatml, llama3 or a file.", "model.chat_template")
-        engine = builder.build()
+        engine = plan.build()
     notice("/clear starts afresh, /exit leaves.")
     turns = opening_turns(arguments)
     while (line := _read_line()) != "/exit":

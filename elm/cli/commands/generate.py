@@ -12,11 +12,12 @@ examples:
 
 import json
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from elm.cli.arguments import add_config, open_config
-from elm.cli.generation import add_sampling, engine_builder, opening_turns, predicts, sampling_fields
+from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
 from elm.console import notice_once
 from elm.errors import ElmError
 
@@ -38,12 +39,15 @@ def run(arguments: Namespace) -> None:
         raise ElmError("--input and --output go together.")
     params = SamplingParams(**sampling_fields(arguments))
     with open_config(arguments.config, arguments.overrides) as config:
-        builder = engine_builder(config)
-        if predicts(builder):
-            return _predict(builder, arguments)
+        plan = inference_plan(config)
+        from elm.builders.engine import EnginePlan
+
+        if not isinstance(plan.engine, EnginePlan):
+            return _predict(plan.build, plan.engine.reader, arguments)
+        intake = plan.engine.intake
 
         def as_prompt(text: str) -> Any:
-            if builder.chat.has_template and not arguments.raw:
+            if intake.chat.has_template and not arguments.raw:
                 return [*opening_turns(arguments), {"role": "user", "content": text}]
             if arguments.system is not None:
                 raise ElmError("--system needs the chat template, and this prompt is sent without one.")
@@ -54,24 +58,24 @@ def run(arguments: Namespace) -> None:
         if arguments.input is not None:
             from elm.infer.batch import read_batch, write_answers
 
-            batch = read_batch(arguments.input, arguments.output, builder.intake, params, as_prompt)
-            write_answers(builder.build(), batch, arguments.output)
+            batch = read_batch(arguments.input, arguments.output, intake, params, as_prompt)
+            write_answers(plan.build(), batch, arguments.output)
             return
-        request = builder.intake.request(as_prompt(arguments.prompt), params)
-        for piece in builder.build().follow(request):
+        request = intake.request(as_prompt(arguments.prompt), params)
+        for piece in plan.build().follow(request):
             print(piece.text, end="", flush=True)
         print()
 
 
-def _predict(builder: Any, arguments: Namespace) -> None:
+def _predict(build: Callable[[], Any], reader: Any, arguments: Namespace) -> None:
     from elm.infer.predictions import predictions, read_inputs, write_predictions
 
     flags = sampling_fields(arguments) | {"system": arguments.system}
     if given := [name for name, value in flags.items() if value is not None]:
         raise ElmError(f"--{given[0].replace('_', '-')} is for models that write text, and this one does not.")
     if arguments.input is not None:
-        rows = read_inputs(arguments.input, arguments.output, builder.reader)
-        write_predictions(builder.build(), rows, arguments.output)
+        rows = read_inputs(arguments.input, arguments.output, reader)
+        write_predictions(build(), rows, arguments.output)
         return
-    encoded = builder.reader.read(arguments.prompt)
-    print(json.dumps(predictions(builder.build(), [encoded])[0], ensure_ascii=False))
+    encoded = reader.read(arguments.prompt)
+    print(json.dumps(predictions(build(), [encoded])[0], ensure_ascii=False))

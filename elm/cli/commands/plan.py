@@ -28,12 +28,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     with open_config(arguments.config, arguments.overrides) as config:
+        from elm.builders.backend import start_backend
         from elm.plan.devices import simulating
         from elm.plan.preflight import preflight
 
         # One process plans for all of them.
         config = config.model_copy(update={"sharding": config.sharding.model_copy(update={"distributed": None})})
         with simulating(arguments.devices, float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))):
+            start_backend(config.sharding)
             facts = preflight(config)
     print(json.dumps(facts, indent=2) if arguments.json else _text(facts))
 

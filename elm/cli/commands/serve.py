@@ -10,7 +10,7 @@ examples:
 from argparse import ArgumentParser, Namespace
 
 from elm.cli.arguments import add_config, open_config
-from elm.cli.generation import engine_builder
+from elm.cli.generation import inference_plan
 from elm.config import RunConfig
 
 
@@ -26,12 +26,12 @@ def run(arguments: Namespace) -> None:
 
 
 def serve_model(config: RunConfig, host: str, port: int) -> None:
-    builder = engine_builder(config)
+    plan = inference_plan(config)
     from elm.serve.app import create_app
     from elm.serve.server import bind, serve
 
     listener = bind(host, port)
-    engine = builder.build()
+    engine = plan.build()
     engine.warm_up()
     name = config.inference.served_model_name or config.model.name_or_path
     serve(create_app(engine, config.inference, name), listener)

@@ -1,0 +1,167 @@
+"""From a config to a `TrainPlan`, for `elm train` and `elm plan` alike. It reads no weights and runs no user code."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from elm.builders.companions import CompanionsPlan, check_companions, resolve_companions
+from elm.builders.description import CLASSIFICATION, describe_model
+from elm.builders.fit import Fit
+from elm.builders.identity import with_choices
+from elm.builders.mesh import announce_mesh, initial_layout, layout_of
+from elm.builders.model import ModelPlan, resolve_on_layout
+from elm.builders.objective import build_objective, with_objective_settled
+from elm.builders.rollouts import resolve_rollouts, resolve_samples
+from elm.builders.tokenizer import load_chat
+from elm.builders.trainer import TrainInputs, TrainPlan
+from elm.checkpoint.adapter import open_adapter
+from elm.config import LoraConfig, RunConfig, TrainerConfig
+from elm.console import counted, notice, warn
+from elm.data import Chat, Datasets, load_datasets
+from elm.errors import ConfigError
+from elm.hub import Repository
+from elm.models.description import Description
+from elm.ops.stored import is_stored
+from elm.train.objectives.base import Objective
+from elm.train.objectives.classification import choose_labels
+from elm.train.run_directory import RunDirectory
+from elm.train.state import weights_of
+from elm.train.trainer import total_steps
+
+_FEW_STEPS = 5
+
+
+def resolve_training(
+    config: RunConfig, train_rows: Any = None, eval_rows: Any = None, *, dry_run: bool = False
+) -> TrainPlan:
+    """Decide each `auto` and check the whole run. A `dry_run` need not fit in memory, and need not have data."""
+    directory = RunDirectory(Path(config.trainer.save_directory))
+    config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
+    description = describe_model(config.model)
+    objective = build_objective(config.trainer, description.task)
+    layout = initial_layout(config.sharding)
+    load_data = partial(_load_datasets, config, objective, train_rows, eval_rows)
+
+    # Data are read last, as that is slow, unless they decide the size of the model's head.
+    chat, datasets = None, None
+    if config.trainer.trainer_type == "classification":
+        chat = load_chat(config.model, description)
+        datasets = load_data(chat)
+    if description.task == CLASSIFICATION:
+        description = describe_model(config.model, _choose_labels(description, datasets))
+
+    model = resolve_on_layout(config, description, layout, training=True)
+    sharding = config.sharding.model_copy(update={"distributed": None})
+    config = config.model_copy(update={"loader": model.loader, "sharding": sharding})
+    companions = resolve_companions(config, objective, model)
+    if sharding.axis_dims == "auto":
+        config, model, companions = _on_best_mesh(config, objective, model, companions)
+    _check_model(config, model)
+
+    fit = _fit_of(config, objective, model, companions)
+    config = _with_gradient_checkpointing(config, fit)
+    fit = replace(fit, config=config)
+    if not dry_run:
+        fit.require()
+
+    inputs = None
+    if not dry_run or config.data.train is not None or train_rows is not None:
+        chat = chat or load_chat(config.model, description)
+        check_companions(companions, model, chat)
+        rollout_engine = resolve_rollouts(config, model) if "rollout" in objective.needs else None
+        datasets = datasets or load_data(chat)
+        _check_schedule(config.trainer, datasets)
+        inputs = TrainInputs(chat, datasets, rollout_engine, resolve_samples(config, model, datasets.train))
+    return TrainPlan(config, directory, objective, model, companions, fit, inputs)
+
+
+def _load_datasets(config: RunConfig, objective: Objective, train_rows: Any, eval_rows: Any, chat: Chat) -> Datasets:
+    trainer = config.trainer
+    size = objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
+    return load_datasets(
+        config.data, trainer, chat, objective.encoder, size=size, train_rows=train_rows, eval_rows=eval_rows
+    )
+
+
+def _choose_labels(description: Description, labelled: Datasets | None) -> tuple[str, ...]:
+    """Without `labelled` data the classifier is a reward model."""
+    if labelled is None:
+        return description.labels if len(description.labels) == 1 else ("reward",)
+    splits = filter(None, (labelled.train, labelled.eval))
+    return choose_labels({label for split in splits for label in split.distinct("label")}, description.labels)
+
+
+def _fit_of(config: RunConfig, objective: Objective, model: ModelPlan, companions: CompanionsPlan) -> Fit:
+    frozen = {name: plan.abstract() for name, plan in companions.models.items()}
+    return Fit(
+        config,
+        model.abstract(config.trainer.lora),
+        on_same_mesh=tuple(each for name, each in frozen.items() if name not in companions.own_mesh),
+        on_own_mesh=tuple(each for name, each in frozen.items() if name in companions.own_mesh),
+        rows_per_example=objective.rows_per_example,
+    )
+
+
+def _on_best_mesh(
+    config: RunConfig, objective: Objective, model: ModelPlan, companions: CompanionsPlan
+) -> tuple[RunConfig, ModelPlan, CompanionsPlan]:
+    remat = config.trainer.gradient_checkpointing is not False
+    sharding = _fit_of(config, objective, model, companions).best_mesh(remat=remat)
+    announce_mesh(sharding)
+    layout = layout_of(sharding)
+    return config.model_copy(update={"sharding": sharding}), replace(model, layout=layout), companions.on_layout(layout)
+
+
+def _with_gradient_checkpointing(config: RunConfig, fit: Fit) -> RunConfig:
+    if config.trainer.gradient_checkpointing != "auto":
+        return config
+    remat = fit.needs_recomputation()
+    notice(f"Chose trainer.gradient_checkpointing={str(remat).lower()}.")
+    return with_choices(config, {"trainer.gradient_checkpointing": remat})
+
+
+def _check_model(config: RunConfig, model: ModelPlan) -> None:
+    trainer = config.trainer
+    positions = model.description.architecture.max_positions
+    if trainer.max_length > positions:
+        warn(f"trainer.max_length is {trainer.max_length}, and the model was made for {positions} positions.")
+    if config.model.adapter is not None:
+        _check_lora_matches(config.model.adapter, trainer.lora)
+    if trainer.lora is None and any(map(is_stored, weights_of(model.abstract()).values())):
+        raise ConfigError(
+            "packs the weights, and packed weights cannot train. Add trainer.lora for QLoRA, "
+            "or set quantization.simulate for quantization-aware training.",
+            "quantization",
+        )
+    batch_shards = model.layout.ways("batch")
+    if trainer.total_batch_size % batch_shards:
+        notice(
+            f"trainer.total_batch_size {trainer.total_batch_size} does not divide over "
+            f"{batch_shards} devices, so batches are padded with rows of no weight."
+        )
+
+
+def _check_lora_matches(adapter: str, lora: LoraConfig | None) -> None:
+    stored, _ = open_adapter(Repository(adapter))
+    rank, alpha, targets = stored["r"], stored["lora_alpha"], set(stored["target_modules"])
+    if lora is None or (lora.rank, lora.alpha, set(lora.target_modules or targets)) != (rank, alpha, targets):
+        raise ConfigError(
+            f"does not match trainer.lora. To continue training this adapter, set trainer.lora.rank={rank} and "
+            f"alpha={alpha}, and leave target_modules unset. For anything else, merge it first with `elm export`.",
+            "model.adapter",
+        )
+
+
+def _check_schedule(trainer: TrainerConfig, datasets: Datasets) -> None:
+    if trainer.evaluation_steps and datasets.eval is None:
+        raise ConfigError("is set, and there is no data.eval to evaluate on.", "trainer.evaluation_steps")
+    steps = total_steps(trainer, datasets.train)
+    # Packing puts a small file into a step or two, and the run then seems to have done nothing.
+    if steps < _FEW_STEPS and not trainer.max_training_steps:
+        warn(
+            f"This run has only {counted(steps, 'step')}, so the model will change little. "
+            "Raise trainer.num_train_epochs, or lower total_batch_size or max_length."
+        )
+    if trainer.warmup_steps >= steps:
+        warn(f"trainer.warmup_steps is {trainer.warmup_steps}, so this run ends before it reaches its rate.")
