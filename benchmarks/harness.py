@@ -85,6 +85,9 @@ def _contest(suite: str, name: str, who: str, result: str) -> None:
     if who.startswith("elm"):
         # elm's users have no PyTorch, and transformers would import the peers'.
         sys.modules["torch"] = None  # type: ignore[assignment]
+        from elm.process import own_process
+
+        own_process()  # The contestants stand for elm's commands.
     contestant = {"elm": case.elm, "prepare": case.prepare, "ceilings": measure_ceilings, **case.peers}[who]
     Path(result).write_text(json.dumps(contestant() or {}))
 

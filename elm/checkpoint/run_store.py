@@ -4,22 +4,23 @@ import errno
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 
 from elm.errors import CheckpointError
+from elm.process import owns_process, without_basic_config
+
+with without_basic_config():  # Orbax logs through absl as it is imported.
+    import orbax.checkpoint as ocp
 
 FORMAT_VERSION = 1
 
 
 class RunStore:
     def __init__(self, folder: Path, keep: int | None) -> None:
-        _report_failures_once()
         self._folder = folder
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
         with self._named_faults():
@@ -73,12 +74,32 @@ class RunStore:
             ) from error
 
 
-@cache
-def _report_failures_once() -> None:
+@contextmanager
+def open_store(folder: Path, keep: int | None) -> Iterator[RunStore]:
+    """Leaving the block waits for the last save."""
+    with without_basic_config(), _without_repeated_failures(), closing(RunStore(folder, keep)) as store:
+        yield store
+
+
+@contextmanager
+def _without_repeated_failures() -> Iterator[None]:
     """Orbax logs a failure before it raises it, and closes its event loop while other writes are still to call back."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    report = sys.unraisablehook
-    sys.unraisablehook = lambda fault: None if str(fault.exc_value) == "Event loop is closed" else report(fault)
+    logger = logging.getLogger("absl")
+    level, hook = logger.level, sys.unraisablehook
+
+    def ignore_closed_loop(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            hook(unraisable)
+
+    logger.setLevel(logging.CRITICAL)
+    sys.unraisablehook = ignore_closed_loop
+    try:
+        yield
+    finally:
+        # A failed save may call back after the store is closed, so a command keeps both settings.
+        if not owns_process():
+            logger.setLevel(level)
+            sys.unraisablehook = hook
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

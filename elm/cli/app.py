@@ -1,7 +1,5 @@
 """Parsing the command line, and turning outcomes into exit statuses."""
 
-import atexit
-import gc
 import os
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
@@ -13,14 +11,13 @@ from elm.cli.commands import COMMANDS
 from elm.config.faults import suggestion
 from elm.console import console, notice
 from elm.errors import ElmError
+from elm.process import own_process
 
 DONE, FAILED, USER_FAULT = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Imports and tracing make millions of objects that stay, and the collector would go over them again and again.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    own_process()
     words = list(sys.argv[1:] if argv is None else argv)
     # Flags may stand before the command too.
     name = next((word for word in words if word in COMMANDS), None)

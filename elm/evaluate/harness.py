@@ -1,13 +1,14 @@
 """Run tasks of lm-evaluation-harness."""
 
-import os
+import random
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
 from lm_eval.tasks import TaskManager
@@ -16,13 +17,17 @@ from elm.config import EvalConfig
 from elm.config.faults import suggestion
 from elm.errors import ConfigError, DataError
 from elm.evaluate import Metrics, Results
+from elm.process import environment_variable
 
 
 def run_tasks(model: LM, names: Sequence[str], config: EvalConfig) -> Results:
-    # The harness would fork to bootstrap its standard errors, which can deadlock a process that has JAX's threads.
-    os.environ["DISABLE_MULTIPROC"] = "1"
-    # The harness prints some of its progress.
-    with redirect_stdout(sys.stderr):
+    with (
+        # The harness would fork to bootstrap its standard errors, which can deadlock a process with JAX's threads.
+        environment_variable("DISABLE_MULTIPROC", "1"),
+        # The harness prints some of its progress.
+        redirect_stdout(sys.stderr),
+        _restoring_random_state(),
+    ):
         report: Any = simple_evaluate(
             model,
             tasks=list(names),
@@ -36,6 +41,17 @@ def run_tasks(model: LM, names: Sequence[str], config: EvalConfig) -> Results:
         )
     order = dict.fromkeys([*names, *report["results"]])
     return {name: metrics for name in order if (metrics := _metrics(report["results"].get(name, {})))}
+
+
+@contextmanager
+def _restoring_random_state() -> Iterator[None]:
+    """The harness seeds the global generators of Python and NumPy."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 class _Tasks(TaskManager):

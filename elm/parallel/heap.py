@@ -1,4 +1,7 @@
-"""XLA's CPU back end allocates each call's scratch space anew. Kept by glibc, it is not faulted in again."""
+"""Make glibc keep freed memory, since XLA's CPU back end allocates each call's scratch space anew.
+
+Only a process that elm owns is tuned. `mallopt` cannot be read back, and any call ends glibc's adaptive thresholds.
+"""
 
 import ctypes
 import time
@@ -7,6 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+
+from elm.process import owns_process
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _SMALL_BYTES, _PATIENCE_SECONDS = 2**27, 1.0
@@ -42,13 +47,13 @@ class Heap:
 
 def use_one_arena() -> None:
     """Only the main arena can keep large blocks, and threads choose theirs early."""
-    if _IS_GLIBC:
+    if _IS_GLIBC and owns_process():
         _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 @contextmanager
 def keeping_freed_memory(platform: str, memory: int) -> Iterator[Heap]:
-    if not _IS_GLIBC or platform != "cpu":
+    if not (_IS_GLIBC and owns_process() and platform == "cpu"):
         yield Heap()
         return
     _libc.mallinfo2.restype = _Usage

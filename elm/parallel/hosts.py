@@ -15,6 +15,7 @@ from elm.config import DistributedConfig
 from elm.console import console
 from elm.errors import ConfigError
 from elm.files import atomic_folder, draft_of
+from elm.process import owns_process
 
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ def join_hosts(config: DistributedConfig | None) -> None:
         shutdown_timeout_seconds=config.timeout_seconds,
     )
     console.quiet = not is_primary()
-    if jax.default_backend() == "cpu":
+    if owns_process() and jax.default_backend() == "cpu":
         _keep_stdout_for_python()
 
 

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +12,7 @@ import jax
 import numpy as np
 import yaml
 
-from elm.checkpoint.run_store import RunStore
+from elm.checkpoint.run_store import RunStore, open_store
 from elm.config import TrainerConfig
 from elm.console import notice
 from elm.data import Batch, Batches, Datasets
@@ -101,7 +100,7 @@ class Trainer:
             self._datasets.train.read_only(partial(local_rows, config=self._config, layout=self.model.runtime.layout))
         with (
             deferred_interrupts() as interrupted,
-            closing(RunStore(self._directory.checkpoints, self._config.save_total_limit)) as store,
+            open_store(self._directory.checkpoints, self._config.save_total_limit) as store,
         ):
             if step:
                 notice(f"Resuming {self._directory.path} from step {step}.")

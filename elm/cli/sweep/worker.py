@@ -13,6 +13,7 @@ from dataclasses import replace
 from elm.cli.sweep.job import STOPPED
 from elm.console import notice
 from elm.errors import ElmError, TrainingError
+from elm.process import own_process
 
 
 def _stop_when_input_ends() -> None:
@@ -22,6 +23,7 @@ def _stop_when_input_ends() -> None:
 
 
 def main() -> None:
+    own_process()
     # The sweep that started this process wrote the pickle.
     task, overrides, root, record = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_stop_when_input_ends, daemon=True).start()
