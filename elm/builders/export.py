@@ -11,9 +11,9 @@ from elm.config import ModelConfig, RunConfig
 from elm.console import warn
 from elm.data import Chat
 from elm.data.tokenizer import VOCABULARY_FILES
-from elm.description import Description
 from elm.errors import CheckpointError
 from elm.files import atomic_file, atomic_folder, require_vacant
+from elm.models.description import Description
 from elm.models.pooling import Pooling
 
 
