@@ -34,7 +34,7 @@ def test_the_adapter_the_merged_model_and_the_trained_one_agree(one_device, llam
 
 def test_an_adapter_trains_on_only_with_its_own_settings(one_device, llama, chats, tmp_path):
     adapter = train(llama, chats, tmp_path / "first", "trainer.lora.rank=4") / "adapter"
-    with pytest.raises(elm.ConfigError, match="trainer.lora.rank=4 and alpha=32"):
+    with pytest.raises(elm.ConfigError, match="rank=4 and alpha=32"):
         elm.build_trainer(run_config(llama, chats, tmp_path / "no", f"model.adapter={adapter}", "trainer.lora.rank=8"))
     trainer = elm.build_trainer(
         run_config(llama, chats, tmp_path / "on", f"model.adapter={adapter}", "trainer.lora.rank=4")
