@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from elm.config import ShardingConfig
-from elm.ops.attention import attend
-from elm.ops.experts import mix_experts
-from elm.ops.matmul import matmul, reference
-from elm.ops.paged_attention import paged_reference
-from elm.ops.paged_kernels import choose_kernel, trial_step
+from elm.ops.attention import paged_reference
+from elm.ops.attention.backends import choose_backends
+from elm.ops.attention.self_checks import sample_step
+from elm.ops.attention.sequences import attend
+from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
+from elm.ops.matmul.products import matmul, reference
+from elm.ops.moe.experts import mix_experts
 from elm.ops.runtime import Runtime
-from elm.ops.scoring import NO_WINDOW, Scoring
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh
 from elm.quant.format import format_named
@@ -35,7 +36,7 @@ def flash(segments: list[int], window: int) -> tuple[Any, Any]:
     ids = np.repeat(np.arange(1, len(segments) + 1, dtype=np.int32), segments)[None]
 
     def run(form: str, q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
-        rest = ids, jnp.int32(window), Scoring(0.125), runtime(form), (window,)
+        rest = ids, Scoring(0.125, window=window), runtime(form)
         mixed, back = jax.vjp(lambda *qkv: attend(*qkv, *rest), q, k, v)
         return mixed, back(q.astype(mixed.dtype))
 
@@ -43,13 +44,13 @@ def flash(segments: list[int], window: int) -> tuple[Any, Any]:
     return jax.jit(partial(run, "flash"))(*inputs), jax.jit(partial(run, "vanilla"))(*inputs)
 
 
-def paged() -> tuple[Any, Any]:
-    q, cache = trial_step(8, BF16, (16, 4, 64), False)
-    kernel = choose_kernel(jax.default_backend(), paged_reference, q, cache, Scoring(0.125), "default")
-    fixed = {"scoring": Scoring(0.125), "precision": "default"}
+def paged(**features: Any) -> tuple[Any, Any]:
+    sizes = {"heads": 8, "kv_heads": 2, "head_size": 64, "page_size": 16}
+    spec = CallSpec(platform=jax.default_backend(), dtype=BF16, precision="default", **sizes, **features)
+    q, *rest = sample_step(spec)
     ours, expected = (
-        jax.jit(lambda *inputs, form=form: form(*inputs, *fixed.values()))(q, cache, 1, NO_WINDOW)
-        for form in (kernel, paged_reference)
+        jax.jit(lambda q, *rest, form=form: form(spec, q, (), *rest)[0][0])(q, *rest)
+        for form in (choose_backends(spec)[0].attend, paged_reference.attend)
     )
     return ours, expected
 
@@ -60,10 +61,14 @@ def quantized(name: str) -> tuple[Any, Any]:
     return ours, jax.jit(partial(reference, runtime=runtime()))(x, weights)
 
 
+def reglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.relu(gate) * up
+
+
 def experts() -> tuple[Any, Any]:
     x, weights = normal(1, 64, 128), [normal(4, 128, 128, seed=seed) / 4 for seed in range(3)]
     choices = np.random.default_rng(0).random((1, 64, 4)).argsort()[..., :2].astype(np.int32)
-    ours = jax.jit(lambda x, w: mix_experts(x, choices, jnp.ones(choices.shape), w, jax.nn.relu, runtime()))(x, weights)
+    ours = jax.jit(lambda x, w: mix_experts(x, choices, jnp.ones(choices.shape), w, reglu, runtime()))(x, weights)
     tokens, (gate, up, down) = np.float32(x[0]), (np.float32(weight)[choices[0]] for weight in weights)
     inner = np.einsum("ti,tcoi->tco", tokens, gate).clip(0) * np.einsum("ti,tcoi->tco", tokens, up)
     return ours[0], np.einsum("tci,tcoi->to", inner, down)
@@ -72,7 +77,8 @@ def experts() -> tuple[Any, Any]:
 CHECKS = {
     "flash attention": partial(flash, [256], NO_WINDOW),
     "flash attention, packed with a window": partial(flash, [100, 30, 126], 48),
-    "paged attention": paged,
+    "paged attention": partial(paged, scoring=Scoring(0.125)),
+    "paged attention, window and bias": partial(paged, scoring=Scoring(0.125, window=19), biased=True),
     **{f"{name} product": partial(quantized, name) for name in ("int8", "nf4", "ternary", "binary")},
     "experts": experts,
 }

@@ -123,7 +123,7 @@ def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat:
     if model.config.chat_template or model.config.chat_template_kwargs:
         raise ConfigError("reads the text that model.chat_template writes. Remove its own template settings.", name)
     remedy = "Choose a model with the same vocabulary."
-    size, policy_size = (plan.description.architecture.vocab_size for plan in (model, policy))
+    size, policy_size = (plan.description.spec.vocab_size for plan in (model, policy))
     if size != policy_size:
         raise ConfigError(f"has a vocabulary of {size:,} tokens, and the model has {policy_size:,}. {remedy}", name)
     token_ids = load_chat(model.config, model.description).tokenizer.get_vocab()

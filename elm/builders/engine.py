@@ -8,7 +8,7 @@ import jax
 from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.tokenizer import load_chat
-from elm.config import InferenceConfig, ModelConfig, RunConfig
+from elm.config import ModelConfig, RunConfig
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity
 from elm.infer.engine import Engine
@@ -29,7 +29,12 @@ class EnginePlan:
         """`model` holds the weights of the model that the plan was resolved for."""
         draft: Any = None if self.draft is None else self.draft.build()
         return Engine(
-            model, self.intake, self.capacity, guesses=self.draft_tokens, int8_cache=self.int8_cache, draft=draft
+            model,
+            self.intake,
+            self.capacity,
+            num_draft_tokens=self.draft_tokens,
+            int8_cache=self.int8_cache,
+            draft=draft,
         )
 
 
@@ -37,17 +42,11 @@ def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
     """`model` may be abstract."""
     _check_generates(model)
     inference, description, int8_cache = config.inference, model.description, has_int8_cache(config)
-    if description.task == "seq2seq":
-        refuse_paged_settings(config, description.task, "max_num_batched_tokens")
-        draft = None
-        capacity = Capacity.in_cohorts(inference, description.architecture)
-    else:
-        draft = resolve_draft(config, model)
-        models: list[Any] = [model] if draft is None else [model, draft.abstract()]
-        capacity = Capacity.plan(inference, models, int8_cache)
+    draft = resolve_draft(config, model)
+    capacity = Capacity.plan(inference, [model] if draft is None else [model, draft.abstract()], int8_cache)
     defaults = Defaults.read(description.repository.read_optional_json("generation_config.json"), description.config)
     chat = load_chat(config.model, description)
-    intake = Intake(chat, inference, defaults, description.architecture, capacity.max_length)
+    intake = Intake(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
     draft_tokens = inference.speculation.tokens if inference.speculation else 0
     return EnginePlan(draft, intake, capacity, draft_tokens, int8_cache)
 
@@ -59,10 +58,10 @@ def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
         return None
     draft = ModelConfig(name_or_path=speculation.draft_model)
     description = describe_model(draft)
-    size, target_size = (each.architecture.vocab_size for each in (description, target.description))
-    if (description.task, size) != ("causal-lm", target_size):
+    size, target_size = (each.spec.vocab_size for each in (description, target.description))
+    if (description.task, size) != (target.task, target_size):
         raise ConfigError(
-            f"must be a causal-lm with the model's {target_size} tokens, and is a {description.task} with {size}.",
+            f"must be a {target.task} with the model's {target_size} tokens, and is a {description.task} with {size}.",
             "inference.speculation.draft_model",
         )
     return resolve_on_layout(config.model_copy(update={"model": draft}), description, target.runtime.layout)
@@ -70,15 +69,6 @@ def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
 
 def has_int8_cache(config: RunConfig) -> bool:
     return config.quantization is not None and config.quantization.kv_cache == "int8"
-
-
-def refuse_paged_settings(config: RunConfig, task: str, *more: str) -> None:
-    """Refuse the settings that only a causal-lm's engine uses, and `more` keys of `inference`."""
-    for key in ("speculation", "decode_steps", "num_pages", "hbm_utilization", "page_size", *more):
-        if getattr(config.inference, key) != InferenceConfig.model_fields[key].default:
-            raise ConfigError(f"does nothing for the task {task}. Remove it.", f"inference.{key}")
-    if config.quantization is not None and config.quantization.kv_cache is not None:
-        raise ConfigError(f"does nothing for the task {task}. Remove it.", "quantization.kv_cache")
 
 
 def require_one_host() -> None:

@@ -33,14 +33,14 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
     description = describe_model(config.model)
     if description.task != "causal-lm":
         raise ConfigError(f"is {description.task}, and `elm eval` scores a causal-lm.", "model.task")
-    chat, architecture = load_chat(config.model, description), description.architecture
+    chat, spec = load_chat(config.model, description), description.spec
     start_backend(config.sharding)
     plan = resolve_model(config, description)
     model: Callable[[], Any] = cache(load_model or plan.build)
 
     windows = None
     if "perplexity" in tasks:
-        if config.eval.max_length > (positions := architecture.max_positions):
+        if config.eval.max_length > (positions := spec.max_positions):
             raise ConfigError(
                 f"is {config.eval.max_length}, and the model has {positions} positions.", "eval.max_length"
             )
@@ -50,7 +50,7 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
         windows = perplexity_windows(config.data, chat, config.eval.max_length, size=size, trainer=trainer)
     results: Results = {}
     if others:
-        results = _run_harness(config, others, chat, longest_request(config.inference, architecture), model)
+        results = _run_harness(config, others, chat, longest_request(config.inference, spec), model)
     if windows is not None:
         results["perplexity"] = perplexity(model(), windows)
     return {task: results[task] for task in tasks if task in results} | results

@@ -14,7 +14,7 @@ def resolve_loader(config: RunConfig, description: Description, layout: Layout, 
     dtype = loader.dtype
     if dtype == "auto":
         dtype = "bf16" if has_bf16_units(layout.mesh.devices.flat[0]) else "fp32"
-    attention = "flash" if description.architecture.encoder is None else "vanilla"
+    attention = "flash" if description.spec.relative_bias is None else "vanilla"
     if loader.attention == "flash" and attention != "flash":
         raise ConfigError("cannot be flash, as this model adds a bias to each score. Use auto.", "loader.attention")
     if training:

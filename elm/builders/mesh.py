@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from elm.config import ShardingConfig, TrainerConfig
 from elm.console import notice_once
+from elm.layers.periods import find_sections
 from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
@@ -67,13 +68,13 @@ def announce_mesh(chosen: ShardingConfig) -> None:
 
 
 def _candidates(config: ShardingConfig, model: Model, trainer: TrainerConfig | None) -> Iterator[ShardingConfig]:
-    architecture, count = model.description.architecture, slice_size(config)
+    spec, count = model.description.spec, slice_size(config)
     # What each axis must divide, if it is to split any work.
     wholes = {
-        "tp": architecture.heads,
-        "ep": architecture.experts.count if architecture.experts else 1,
+        "tp": spec.parallel_units,
+        "ep": spec.router.num_experts if spec.router else 1,
         "sp": trainer.max_length if trainer else 1,
-        "pp": len(architecture.layers) if trainer else 1,
+        "pp": max(section.repeats for section in find_sections(spec.blocks)) if trainer else 1,
     }
     names = config.axis_names
     found = list(_factorings(count, [wholes.get(name, count) for name in names]))
@@ -92,14 +93,13 @@ def _factorings(count: int, wholes: list[int]) -> Iterator[tuple[int, ...]]:
 
 def _exchanged(model: Model, layout: Layout, memory: Memory, tokens: float) -> float:
     """Bytes that one device sends in a pass of `tokens` of its own, with collectives that run in rings."""
-    architecture, sizes = model.description.architecture, layout.mesh.shape
-    directions = 2 if memory.gradients else 1
-    stream = tokens * architecture.hidden_size * model.runtime.dtype.itemsize * directions
-    layers, copies = len(architecture.layers) / sizes["pp"], sizes["dp"] * sizes["sp"]
-    key_share = 2 * architecture.kv_heads * architecture.head_size / architecture.hidden_size / sizes["tp"]
+    spec, sizes = model.description.spec, layout.mesh.shape
+    directions, copies = 2 if memory.gradients else 1, sizes["dp"] * sizes["sp"]
+    stream = spec.hidden_size * (4 * (1 - 1 / sizes["tp"]) + 2 * (sizes["ep"] - 1))
+    along_sequence = sum(block.cost(1).gathered for block in spec.blocks) / sizes["tp"] * (sizes["sp"] - 1)
+    values = (len(spec.blocks) * stream + along_sequence) / sizes["pp"] + spec.hidden_size * (sizes["pp"] > 1)
     return (
         2 * (1 - 1 / copies) * memory.gradients
         + (sizes["fsdp"] - 1) * (directions * memory.weights + memory.gradients)
-        + layers * stream * (4 * (1 - 1 / sizes["tp"]) + 2 * (sizes["ep"] - 1) + key_share * (sizes["sp"] - 1))
-        + stream * (sizes["pp"] > 1)
+        + directions * tokens * values * model.runtime.dtype.itemsize
     )

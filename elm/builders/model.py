@@ -19,7 +19,8 @@ from elm.checkpoint.source import TensorSource, fingerprint, open_weights
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
 from elm.hub import Repository
-from elm.layers.weights import initialize, named_weights
+from elm.layers.initialize import initialize
+from elm.layers.weights import named_weights
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.lora import attach_lora

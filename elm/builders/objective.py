@@ -30,9 +30,9 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
     if trainer.trainer_type in _OBJECTIVES[CLASSIFICATION] and model.task == "auto":
         model = model.model_copy(update={"task": CLASSIFICATION})
     description = describe_model(model)
-    architecture = description.architecture
-    limit = architecture.max_positions
-    if architecture.first_position is not None and trainer.max_length > limit:
+    spec = description.spec
+    limit = spec.max_positions
+    if spec.embedding.first_position is not None and trainer.max_length > limit:
         notice(f"Chose trainer.max_length={limit}, as the model has learned only that many positions.")
         trainer = trainer.model_copy(update={"max_length": limit})
     if trainer.trainer_type == "sft" and description.task == CLASSIFICATION:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from elm.builders.engine import refuse_paged_settings, require_one_host
+from elm.builders.engine import require_one_host
 from elm.builders.tokenizer import load_chat
-from elm.config import RunConfig
+from elm.config import InferenceConfig, RunConfig
+from elm.errors import ConfigError
 from elm.infer.capacity import longest_request
 from elm.infer.inputs import InputReader
 from elm.infer.predictor import Predictor
@@ -29,9 +30,17 @@ class PredictorPlan:
 
 def resolve_predictor(config: RunConfig, description: Description) -> PredictorPlan:
     require_one_host()
-    refuse_paged_settings(config, description.task, "extra_stops")
+    _refuse_generation_settings(config, description.task)
     inference = config.inference
     pooling = Pooling.read(description) if description.task == "embedding" else None
-    max_length = longest_request(inference, description.architecture)
+    max_length = longest_request(inference, description.spec)
     reader = InputReader(load_chat(config.model, description), description, max_length)
     return PredictorPlan(reader, pooling, inference.max_num_seqs, inference.max_num_batched_tokens or BATCHED_TOKENS)
+
+
+def _refuse_generation_settings(config: RunConfig, task: str) -> None:
+    for key in ("speculation", "decode_steps", "num_pages", "hbm_utilization", "page_size", "extra_stops"):
+        if getattr(config.inference, key) != InferenceConfig.model_fields[key].default:
+            raise ConfigError(f"does nothing for the task {task}. Remove it.", f"inference.{key}")
+    if config.quantization is not None and config.quantization.kv_cache is not None:
+        raise ConfigError(f"does nothing for the task {task}. Remove it.", "quantization.kv_cache")

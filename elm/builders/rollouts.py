@@ -18,7 +18,7 @@ from elm.files import write_text
 from elm.infer.engine import Engine
 from elm.infer.params import SamplingParams
 from elm.layers.weights import named_weights
-from elm.ops.stored import is_stored
+from elm.ops.matmul.stored import is_stored
 from elm.train.companions import Answer
 from elm.train.state import with_weights
 
@@ -64,7 +64,7 @@ class SamplesPlan:
 
 
 def resolve_rollouts(config: RunConfig, model: ModelPlan) -> EnginePlan:
-    max_length, positions = config.trainer.max_length, model.description.architecture.max_positions
+    max_length, positions = config.trainer.max_length, model.description.spec.max_positions
     if max_length > positions:
         raise ConfigError(f"is {max_length}, and the model has only {positions} positions.", "trainer.max_length")
     return resolve_engine(beside_training(config, max_length), model.abstract())
@@ -75,7 +75,7 @@ def resolve_samples(config: RunConfig, model: ModelPlan, batches: Batches) -> Sa
         return None
     if (task := model.description.task) != "causal-lm":
         raise ConfigError(f"needs a causal-lm, and this model is for {task}.", "trainer.sample_generations")
-    positions = model.description.architecture.max_positions
+    positions = model.description.spec.max_positions
     max_tokens = min(SAMPLE_TOKENS, positions // 2)
     longest_prompt = positions - max_tokens
     prompts = [prompt[-longest_prompt:] for prompt in batches.sample_prompts(config.trainer.sample_generations)]

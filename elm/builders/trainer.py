@@ -16,9 +16,9 @@ from elm.checkpoint.export import export_model
 from elm.config import RunConfig, dump_config
 from elm.console import notice
 from elm.data import Chat, Datasets
-from elm.layers.weights import initialize
+from elm.layers.initialize import initialize
 from elm.models.base import Model
-from elm.models.lora import adapted_parts, attach_lora
+from elm.models.lora import adapted_parts, attach_lora, set_dropout
 from elm.models.quantizer import plan_of, without_simulation
 from elm.parallel.hosts import on_primary
 from elm.report import write_run_report
@@ -78,6 +78,8 @@ class TrainPlan:
         if trainer.lora is not None and not adapted_parts(model):
             attach_lora(model, trainer.lora)
             initialize(model, self.model.layout, trainer.seed)
+        elif trainer.lora is not None:
+            set_dropout(model, trainer.lora.dropout)
         return model
 
     def _write_results(self, inputs: TrainInputs, model: Model) -> None:

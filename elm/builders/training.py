@@ -22,7 +22,7 @@ from elm.data import Chat, Datasets, load_datasets
 from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.models.description import Description
-from elm.ops.stored import is_stored
+from elm.ops.matmul.stored import is_stored
 from elm.train.objectives.base import Objective
 from elm.train.objectives.classification import choose_labels
 from elm.train.run_directory import RunDirectory
@@ -123,7 +123,7 @@ def _with_gradient_checkpointing(config: RunConfig, fit: Fit) -> RunConfig:
 
 def _check_model(config: RunConfig, model: ModelPlan) -> None:
     trainer = config.trainer
-    positions = model.description.architecture.max_positions
+    positions = model.description.spec.max_positions
     if trainer.max_length > positions:
         warn(f"trainer.max_length is {trainer.max_length}, and the model was made for {positions} positions.")
     if config.model.adapter is not None:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from elm.checkpoint.export import fetch
-from elm.checkpoint.load import Binding, bindings, load_bindings
+from elm.checkpoint.load import Binding, load_bindings
 from elm.checkpoint.source import SafetensorsSource, TensorSource
+from elm.checkpoint.tensors import fetch
 from elm.checkpoint.writer import write_json, write_safetensors
 from elm.errors import CheckpointError
 from elm.files import atomic_folder
 from elm.hub import Repository
-from elm.layers.linear import Lora
+from elm.layers.lora import Lora
 from elm.models.base import Model
 from elm.models.description import Description, numbered_labels
 from elm.models.lora import adapted_parts, linear_parts
@@ -58,10 +58,10 @@ def load_adapter(model: Model, repository: Repository) -> None:
     rank = config["r"]
     scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
     wanted = [head for head in _head_bindings(model) if head.tensors[0] in source.tensors]
-    for module, paths, _ in linear_parts(model):
+    for module, paths, *_ in linear_parts(model):
         present = [any(_tensor(path, half) in source.tensors for half in "AB") for path in paths]
         if any(present):
-            module.lora = Lora(module, rank, scale)
+            module.lora = Lora(module.weight, rank, scale)
             for half, weight in (("A", module.lora.a), ("B", module.lora.b)):
                 names = [_tensor(path, half) if found else None for path, found in zip(paths, present, strict=True)]
                 wanted.append(Binding(weight, names))
@@ -89,10 +89,10 @@ def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None
         "revision": model.description.repository.revision,
         "r": rank,
         "lora_alpha": round(lora.scale * rank, 9),
-        "lora_dropout": 0.0,
+        "lora_dropout": float(lora.dropout),
         "bias": "none",
         "target_modules": _shortest_targets(model),
-        "fan_in_fan_out": model.description.architecture.transposed,
+        "fan_in_fan_out": model.description.transposed,
         "modules_to_save": _saved_modules(model) or None,
     }
     if not is_primary():
@@ -105,7 +105,9 @@ def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None
 
 
 def _head_bindings(model: Model) -> list[Binding]:
-    return [Binding(head.weight, [f"{_PREFIX}{head.tensors[0]}"]) for head in bindings(model.head_parts())]
+    heads = [part.module for part in model.head_parts()]
+    own = (each for each in model.parameters() if any(each.module is head for head in heads))
+    return [Binding(parameter.variable, [f"{_PREFIX}{parameter.names[0]}"]) for parameter in own]
 
 
 def _saved_modules(model: Model) -> list[str]:

@@ -3,19 +3,17 @@
 from collections import deque
 from collections.abc import Collection, Iterator
 from copy import deepcopy
-from functools import partial
 from itertools import chain
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
-import jax
 import numpy as np
 
 from elm.checkpoint.load import bindings, check_tensors, load_weights
 from elm.checkpoint.names import Renamed, with_stored_head
-from elm.checkpoint.quantized import CODES, CONFIG_KEY, SCALES, plan_to_json, stored_plan
+from elm.checkpoint.quantized import CONFIG_KEY, plan_to_json, stored_plan
 from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
+from elm.checkpoint.tensors import model_tensors
 from elm.checkpoint.writer import write_json, write_weights
 from elm.console import notice, warn
 from elm.errors import CheckpointError
@@ -24,11 +22,9 @@ from elm.models.base import Model
 from elm.models.description import Description, describe
 from elm.models.footprint import weight_bytes
 from elm.models.lora import adapted_parts
-from elm.models.quantizer import Plan, apply_plan, plan_of
-from elm.ops.stored import dense
+from elm.models.quantizer import apply_plan, plan_of
 from elm.parallel.hardware import device_memory
 from elm.parallel.hosts import is_primary, on_any_host, shared_draft, to_host, wait_for_all
-from elm.quant.packed import Packed, pack
 
 # The largest relative distance between the logits before and after. Only merging or unpacking causes any.
 _TOLERANCE = {4: 1e-3, 2: 0.1}
@@ -54,7 +50,7 @@ def export_model(
     plan = plan_of(model) if packed else {}
     config = {key: value for key, value in model.description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
     config |= _task_config(model.description)
-    reads_last_token = model.description.labels and model.description.architecture.causal
+    reads_last_token = model.description.labels and model.description.spec.causal
     if reads_last_token and tokenizer is not None and config.get("pad_token_id") in (None, *stop_ids):
         tokenizer = _with_padding(tokenizer, stop_ids)
         config["pad_token_id"] = tokenizer.pad_token_id
@@ -89,53 +85,11 @@ def export_model(
     return drift
 
 
-def model_tensors(
-    model: Model, packed: Plan = MappingProxyType({}), *, rounded: bool = True
-) -> Iterator[tuple[str, np.ndarray]]:
-    """The weights that the model computes with, by Hugging Face name. Only those in `packed` come as codes.
-
-    Merging and unpacking give fp32, which is `rounded` to the parameters' type.
-    """
-    dtype = model.runtime.param_dtype
-    for part in model.parts():
-        module = part.module
-        for place, path in part.places():
-            weight = _effective_weight(module, place)
-            if path in packed:
-                weight = weight if isinstance(weight, Packed) else pack(weight, packed[path])
-                yield f"{path}.weight{CODES}", np.asarray(weight.codes)
-                yield f"{path}.weight{SCALES}", np.asarray(weight.scales)
-            else:
-                values = np.asarray(dense(weight), dtype if rounded else None)
-                yield f"{path}.weight", values.T if getattr(module, "transposed", False) else values
-            if (bias := getattr(module, "bias", None)) is not None:
-                yield f"{path}.bias", fetch(bias.get_value(), place).astype(dtype, copy=False)
-
-
-def _effective_weight(module: Any, place: tuple[int, ...]) -> Any:
-    weight = jax.tree.map(partial(fetch, place=place), module.weight.get_value())
-    if (scheme := getattr(module, "simulated", None)) is not None:
-        weight = pack(weight, scheme)
-    if (lora := getattr(module, "lora", None)) is None:
-        return weight
-    change = fetch(lora.b.get_value(), place) @ fetch(lora.a.get_value(), place)
-    return np.asarray(dense(weight), np.float32) + lora.scale * change
-
-
-def fetch(array: jax.Array, place: tuple[int, ...]) -> np.ndarray:
-    """Bring a weight, or one layer or expert of a stacked one, to the host."""
-    if not place:
-        return to_host(array)
-    # On one CPU device this is a view, while a slice would be a copy.
-    on_host = len(array.devices()) == 1 and next(iter(array.devices())).platform == "cpu"
-    return np.asarray(array)[place] if on_host else to_host(array[place])
-
-
 def _task_config(description: Description) -> dict[str, Any]:
     config: dict[str, Any] = {"architectures": [description.family.classes[description.task]]}
     if description.task == "causal-lm":
         # A stored head may have overruled the config, and other loaders go by the config alone.
-        config["tie_word_embeddings"] = description.architecture.tied_head
+        config["tie_word_embeddings"] = description.spec.head.tied
     if labels := description.labels:
         config |= {"id2label": dict(enumerate(labels)), "label2id": {name: at for at, name in enumerate(labels)}}
         config |= dict.fromkeys(description.config.keys() & {"num_labels", "_num_labels"}, len(labels))
@@ -196,14 +150,14 @@ def _drift(model: Model, folder: Path) -> float | None:
     layout = model.runtime.layout
     both = weight_bytes(model, layout) + weight_bytes(written, layout)
     if on_any_host(both > _READ_BACK_SHARE * device_memory(layout.mesh.devices.flat[0])):
-        for binding in bindings(written.parts()):
+        for binding in bindings(written.parameters()):
             check_tensors(binding.shapes(source), source)
         return None
     load_weights(written, source)
-    architecture = model.description.architecture
+    spec = model.description.spec
     # A reward model has one logit in a row, which may by chance be near 0.
-    shape = 8 if model.description.labels else 1, min(16, architecture.max_positions)
-    probe = np.random.default_rng(0).integers(architecture.vocab_size, size=shape)
+    shape = 8 if model.description.labels else 1, min(16, spec.max_positions)
+    probe = np.random.default_rng(0).integers(spec.vocab_size, size=shape)
     target = {"decoder_input_ids": probe} if model.task == "seq2seq" else {}
     before, after = (to_host(each(probe, **target)[0]) for each in (model, written))
     return float(np.linalg.norm(after - before) / np.linalg.norm(before))

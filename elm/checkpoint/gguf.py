@@ -10,11 +10,12 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter
 
-from elm.checkpoint.export import all_stop_ids, model_tensors
+from elm.checkpoint.export import all_stop_ids
 from elm.checkpoint.gguf_tokenizer import GgufTokenizer
+from elm.checkpoint.tensors import model_tensors
 from elm.console import notice_once
 from elm.errors import CheckpointError
-from elm.layers.architecture import Architecture
+from elm.layers.spec import ModelSpec
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.ops.rope import Rope
@@ -27,15 +28,16 @@ _BLOCK_VALUES = 2**22
 
 def check_gguf(description: Description) -> None:
     """Refuse a model that llama.cpp's Llama would compute differently."""
-    architecture, config = description.architecture, description.config
+    mlp: Any = description.spec.blocks[0].feed_forward
+    config = description.config
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope_kind = rope.get("rope_type", rope.get("type", "default"))
     if description.family.model_type not in _FAMILIES:
         cause = f"it is a {description.family.model_type} model, and elm writes only {' and '.join(_FAMILIES)}"
     elif description.task != "causal-lm":
         cause = f"its task is {description.task}"
-    elif architecture.activation != "silu":
-        cause = f"its activation is {architecture.activation}, and llama.cpp's Llama has silu"
+    elif mlp.activation != "silu":
+        cause = f"its activation is {mlp.activation}, and llama.cpp's Llama has silu"
     elif rope_kind not in _ROPE_KINDS:
         cause = f"its rope scaling is {rope_kind}, and elm writes only {', '.join(_ROPE_KINDS)}"
     else:
@@ -45,8 +47,9 @@ def check_gguf(description: Description) -> None:
 
 def write_gguf(model: Model, tokenizer: GgufTokenizer, path: Path, kind: str, stop_ids: Collection[int]) -> None:
     """`kind` is f16, bf16, q8_0 or q4_0."""
-    description, architecture = model.description, model.description.architecture
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(architecture.layers))
+    description, spec = model.description, model.description.spec
+    attention: Any = spec.blocks[0].mixer
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(spec.blocks))
     writer = GGUFWriter(path, "llama", use_temp_file=True)
     # The list of tensors precedes their data, which waits here. The library's own choice, /tmp, is often memory.
     with closing(writer), tempfile.TemporaryFile(dir=path.parent) as waiting:
@@ -54,36 +57,36 @@ def write_gguf(model: Model, tokenizer: GgufTokenizer, path: Path, kind: str, st
         writer.add_name(Path(description.repository.name).name)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _write_architecture(writer, architecture)
-        tokenizer.write(writer, architecture.vocab_size, all_stop_ids(description, stop_ids))
+        _write_architecture(writer, spec)
+        tokenizer.write(writer, spec.vocab_size, all_stop_ids(description, stop_ids))
         for source, value in model_tensors(model, rounded=False):
             name: Any = names.get_name(source, (".weight", ".bias"))
             if ".attn_q." in name or ".attn_k." in name:
-                value = _interleaved(value, architecture.head_size)
-            stored = _stored_type(name, value.shape, kind, architecture.tied_head)
+                value = _interleaved(value, attention.head_size)
+            stored = _stored_type(name, value.shape, kind, spec.head.tied)
             writer.add_tensor(name, _encoded(value, stored), raw_dtype=stored)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
 
 
-def _write_architecture(writer: GGUFWriter, architecture: Architecture) -> None:
-    layer = architecture.layers[0]
-    assert layer.rope is not None
+def _write_architecture(writer: GGUFWriter, spec: ModelSpec) -> None:
+    attention: Any = spec.blocks[0].mixer
+    mlp: Any = spec.blocks[0].feed_forward
     # llama.cpp's Llama has no sliding window, and within the window there is no difference.
-    writer.add_context_length(min(architecture.max_positions, layer.window or architecture.max_positions))
-    writer.add_block_count(len(architecture.layers))
-    writer.add_vocab_size(architecture.vocab_size)
-    writer.add_embedding_length(architecture.hidden_size)
-    writer.add_feed_forward_length(architecture.mlp_size)
-    writer.add_head_count(architecture.heads)
-    writer.add_head_count_kv(architecture.kv_heads)
-    writer.add_key_length(architecture.head_size)
-    writer.add_value_length(architecture.head_size)
-    writer.add_layer_norm_rms_eps(architecture.norm_eps)
-    writer.add_rope_dimension_count(layer.rope.size)
-    writer.add_rope_freq_base(layer.rope.theta)
-    slowing = Rope(layer.rope.size, layer.rope.theta).frequencies() / layer.rope.frequencies()
+    writer.add_context_length(min(spec.max_positions, attention.window or spec.max_positions))
+    writer.add_block_count(len(spec.blocks))
+    writer.add_vocab_size(spec.vocab_size)
+    writer.add_embedding_length(spec.hidden_size)
+    writer.add_feed_forward_length(mlp.size)
+    writer.add_head_count(attention.heads)
+    writer.add_head_count_kv(attention.kv_heads)
+    writer.add_key_length(attention.head_size)
+    writer.add_value_length(attention.head_size)
+    writer.add_layer_norm_rms_eps(spec.norm.eps)
+    writer.add_rope_dimension_count(attention.rope.size)
+    writer.add_rope_freq_base(attention.rope.theta)
+    slowing = Rope(attention.rope.size, attention.rope.theta).frequencies() / attention.rope.frequencies()
     if (slowing != 1).any():
         writer.add_tensor("rope_freqs.weight", slowing.astype(np.float32))
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,9 @@ from elm.checkpoint.source import Index, TensorSource
 from elm.console import notice, warn
 from elm.errors import CheckpointError
 from elm.layers.weights import stack_shape, weight_sharding
-from elm.models.base import Model, Part
+from elm.models.base import Model
+from elm.models.parameters import Parameter, Part
+from elm.models.rules import Rule
 from elm.ops.runtime import Runtime
 from elm.quant.packed import Packed, pack
 
@@ -29,43 +32,45 @@ class Binding(NamedTuple):
 
     weight: nnx.Variable
     tensors: Sequence[str | None]
-    transposed: bool = False
+    rules: Mapping[str, Rule] = MappingProxyType({})
+    """For those of `tensors` that are stored in another form. Packed weights never are."""
 
     def is_stored_packed(self, source: TensorSource) -> bool:
         return isinstance(self.weight.get_value(), Packed) and f"{self.tensors[0]}{CODES}" in source.tensors
 
     def shapes(self, source: TensorSource) -> dict[str, tuple[int, ...]]:
+        """The stored tensors that it needs."""
         value, stacked = self.weight.get_value(), len(stack_shape(self.weight))
-        if self.transposed and not self.is_stored_packed(source):
-            return {name: value.shape[stacked:][::-1] for name in self.tensors if name}
+        if self.rules and not self.is_stored_packed(source):
+            return {str(rule.tensor): rule.locate(value.shape[stacked:])[0] for rule in self.rules.values()}
         parts = {CODES: value.codes, SCALES: value.scales} if self.is_stored_packed(source) else {"": value}
         return {name + end: part.shape[stacked:] for name in self.tensors if name for end, part in parts.items()}
 
     def read(self, source: TensorSource, tensor: str, index: Index) -> np.ndarray:
-        if self.transposed and not self.is_stored_packed(source):
-            return source.read(tensor, index[::-1]).T
-        return source.read(tensor, index)
+        if (rule := self.rules.get(tensor)) is None:
+            return source.read(tensor, index)
+        _, stored = rule.locate(self.weight.get_value().shape[-len(index) :], index)
+        box = source.read(str(rule.tensor), tuple(slice(part.start, part.stop) for part in stored))
+        return rule.load(box[tuple(slice(None, None, part.step) for part in stored)])
 
 
-def bindings(parts: Iterable[Part]) -> Iterator[Binding]:
-    for module, paths, _ in parts:
-        for name in ("weight", "bias"):
-            if (weight := getattr(module, name, None)) is not None:
-                transposed = name == "weight" and getattr(module, "transposed", False)
-                yield Binding(weight, [f"{path}.{name}" for path in paths], transposed)
+def bindings(parameters: Iterable[Parameter]) -> list[Binding]:
+    return [Binding(parameter.variable, parameter.names, parameter.rules) for parameter in parameters]
 
 
 def load_weights(model: Model, source: TensorSource, *, resize_head: bool = False) -> None:
     """Fill the weights that are abstract. A head that is missing, or with `resize_head` of another size, stays so."""
-    source = Renamed(source, model.description, {path for part in model.parts() for path in part.paths})
-    used = {name for binding in bindings(model.parts()) for name in binding.shapes(source)}
-    new = [part.paths for part in model.head_parts() if _needs_making(part, source, resize_head)]
-    kept = bindings(part for part in model.parts() if part.paths not in new)
+    parameters = list(model.parameters())
+    paths = {name.rpartition(".")[0] for parameter in parameters for name in (*parameter.names, *parameter.tensors)}
+    source = Renamed(source, model.description, paths)
+    used = {name for binding in bindings(parameters) for name in binding.shapes(source)}
+    new = [part for part in model.head_parts() if _needs_making(part, source, resize_head)]
+    kept = bindings(each for each in parameters if not any(each.module is part.module for part in new))
     load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime)
     if new:
         notice(
             f"{source.name} has no head for {len(model.description.labels)} labels, so "
-            f"{' and '.join(paths[0] for paths in new)} is new and random. Train it before use."
+            f"{' and '.join(part.paths[0] for part in new)} is new and random. Train it before use."
         )
     if unused := sorted(name for name in source.tensors.keys() - used if not is_spare(name, model.description)):
         more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""

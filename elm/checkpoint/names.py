@@ -9,6 +9,7 @@ import numpy as np
 from elm.checkpoint.source import Index, TensorSource
 from elm.console import notice_once
 from elm.models.description import Description
+from elm.models.family import Family
 
 _LEGACY = {"gamma": "weight", "beta": "bias"}
 _BUFFERS = r"(.*\.)?(inv_freq|position_ids|token_type_ids)"
@@ -20,11 +21,12 @@ class Renamed:
     def __init__(self, source: TensorSource, description: Description, paths: Collection[str]) -> None:
         self.name, self._source = source.name, source
         prefix, aliases = f"{description.family.prefix}.", dict(description.family.aliases)
-        if description.architecture.tied_head and "head" in description.family.names:
+        if description.spec.head.tied and "head" in description.family.names:
             aliases[description.hugging_face_path("head")] = description.hugging_face_path("embedding")
         self._stored = {name: name for name in source.tensors}
         for stored in source.tensors:
             path, _, leaf = stored.rpartition(".")
+            path = _with_usual_prefix(path, description.family)
             spellings = path, prefix + path, path.removeprefix(prefix), aliases.get(path)
             if own := next((spelling for spelling in spellings if spelling in paths), None):
                 name = f"{own}.{_LEGACY.get(leaf, leaf)}"
@@ -34,6 +36,13 @@ class Renamed:
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
         return self._source.read(self._stored[tensor], index)
+
+
+def _with_usual_prefix(path: str, family: Family) -> str:
+    for other in family.other_prefixes:
+        if path.startswith(f"{other}."):
+            return family.prefix + path.removeprefix(other)
+    return path
 
 
 def is_spare(tensor: str, description: Description) -> bool:
@@ -47,9 +56,10 @@ def is_spare(tensor: str, description: Description) -> bool:
 
 def with_stored_head(description: Description, source: TensorSource) -> Description:
     """A stored head that differs from the token table is used whatever the config says, as transformers does."""
-    if description.task not in ("causal-lm", "seq2seq") or not description.architecture.tied_head:
+    if description.task not in ("causal-lm", "seq2seq") or not description.spec.head.tied:
         return description
-    untied = replace(description, architecture=replace(description.architecture, tied_head=False))
+    spec = description.spec
+    untied = replace(description, spec=replace(spec, head=replace(spec.head, tied=False)))
     head, table = (description.hugging_face_path(name) for name in ("head", "embedding"))
     source = Renamed(source, untied, (head, table))
     if not any(name.startswith(f"{head}.") for name in source.tensors):

@@ -5,7 +5,7 @@ from typing import Any
 
 from elm.errors import CheckpointError
 from elm.models.description import Description
-from elm.models.quantizer import Plan
+from elm.models.quantizer import QuantPlan
 from elm.quant.format import format_named
 from elm.quant.packed import Scheme
 
@@ -15,7 +15,7 @@ CONFIG_KEY = "quantization_config"
 CODES, SCALES = "_codes", "_scales"
 
 
-def plan_to_json(plan: Plan) -> dict[str, Any]:
+def plan_to_json(plan: QuantPlan) -> dict[str, Any]:
     modules = defaultdict(list)
     for path, scheme in plan.items():
         modules[scheme].append(path)
@@ -26,7 +26,7 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
     return {"quant_method": "elm", "format_version": FORMAT_VERSION, "groups": groups}
 
 
-def stored_plan(description: Description) -> Plan:
+def stored_plan(description: Description) -> QuantPlan:
     name, stored = description.repository.name, description.config.get(CONFIG_KEY)
     if not stored:
         return {}

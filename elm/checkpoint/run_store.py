@@ -10,13 +10,14 @@ from typing import Any
 
 import jax
 
+from elm.checkpoint.restack import RunLayers, as_stored, restack, stacks_of, version_1_stacks
 from elm.errors import CheckpointError
 from elm.process import owns_process, without_basic_config
 
 with without_basic_config():  # Orbax logs through absl as it is imported.
     import orbax.checkpoint as ocp
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class RunStore:
@@ -29,29 +30,33 @@ class RunStore:
     def latest_step(self) -> int | None:
         return self._manager.latest_step()
 
-    def save(self, step: int, state: Any) -> None:
+    def save(self, step: int, state: Any, runs: RunLayers) -> None:
         """The step is also the data position, and with the seed it is the random state."""
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_name(state)),
-            progress=ocp.args.JsonSave({"format_version": FORMAT_VERSION, "step": step}),
+            progress=ocp.args.JsonSave({"format_version": FORMAT_VERSION, "step": step, "layers": dict(runs)}),
         )
         with self._named_faults():
             self._manager.save(step, args=items, force=True)
 
-    def restore(self, step: int, abstract: Any) -> Any:
-        """Read the state onto the shardings of `abstract`, whatever mesh wrote it."""
+    def restore(self, step: int, abstract: Any, runs: RunLayers) -> Any:
+        """Read the state onto the shardings of `abstract`, whatever mesh and stacking of layers wrote it."""
         names = _by_name(abstract)
         try:
             progress = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore())).progress
             if progress["format_version"] > FORMAT_VERSION:
                 raise CheckpointError(f"{self._folder} was written by a newer elm. Upgrade to resume it.")
-            state = self._manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore(names))).state
+            wanted, shapes = stacks_of(names, runs), self._stored_shapes(step)
+            stored = stacks_of(shapes, progress["layers"]) if "layers" in progress else version_1_stacks(shapes, wanted)
+            targets = ocp.args.StandardRestore(as_stored(names, wanted, stored))
+            state = dict(self._manager.restore(step, args=ocp.args.Composite(state=targets)).state)
         except CheckpointError:
             raise
         except Exception as error:  # Orbax wraps a failed read in a bare Exception.
             raise CheckpointError(
                 f"{self._folder / str(step)} is damaged. Remove it to resume from the one before. ({error})"
             ) from error
+        restack(state, names, wanted, stored)
         return jax.tree.unflatten(jax.tree.structure(abstract), [state[name] for name in names])
 
     def wait(self) -> None:
@@ -61,6 +66,10 @@ class RunStore:
     def close(self) -> None:
         with self._named_faults():
             self._manager.close()
+
+    def _stored_shapes(self, step: int) -> dict[str, Any]:
+        with closing(ocp.StandardCheckpointHandler()) as handler:
+            return handler.metadata(self._manager.directory / str(step) / "state").tree
 
     @contextmanager
     def _named_faults(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from elm.data.batches import Batch, Batches, Summary
 from elm.data.chat import Chat
-from elm.data.encoders import SFT, Encoder, Example
+from elm.data.encoders import SFT, Example, RowEncoder
 from elm.data.loading import Datasets, load_datasets, perplexity_windows
 from elm.data.tokenizer import import_transformers, load_tokenizer
 from elm.data.tokens import Tokens
@@ -13,8 +13,8 @@ __all__ = [
     "Batches",
     "Chat",
     "Datasets",
-    "Encoder",
     "Example",
+    "RowEncoder",
     "Summary",
     "Tokens",
     "import_transformers",

@@ -28,7 +28,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class RowEncoder:
     name: str
     """Part of the cache's key, so it must change with any setting that changes the examples."""
     encode: Callable[[Row, Chat, int], Iterator[Example]]
@@ -135,5 +135,5 @@ def _all_trained(ids: np.ndarray) -> Example:
 
 
 _SFT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
-SFT = Encoder("sft", _encode_sft, _SFT_FIELDS, packs=True)
-PERPLEXITY = Encoder("perplexity", _encode_perplexity, _SFT_FIELDS, packs=True)
+SFT = RowEncoder("sft", _encode_sft, _SFT_FIELDS, packs=True)
+PERPLEXITY = RowEncoder("perplexity", _encode_perplexity, _SFT_FIELDS, packs=True)

@@ -11,7 +11,7 @@ from elm.config.schema.trainer import TrainerConfig
 from elm.console import notice
 from elm.data.batches import Batches
 from elm.data.chat import Chat
-from elm.data.encoders import PERPLEXITY, SFT, Encoder
+from elm.data.encoders import PERPLEXITY, SFT, RowEncoder
 from elm.data.mixture import Mixture, hold_out, mix
 from elm.data.sources import Rows, Source, memory_source, open_source
 from elm.data.store import load_store
@@ -28,7 +28,7 @@ def load_datasets(
     data: DataConfig,
     trainer: TrainerConfig,
     chat: Chat,
-    encoder: Encoder = SFT,
+    encoder: RowEncoder = SFT,
     *,
     train_rows: Rows | None = None,
     eval_rows: Rows | None = None,
@@ -96,7 +96,7 @@ def _sources(data: DataConfig, purpose: str, rows: Rows | None = None) -> list[S
 
 
 def _load(
-    sources: list[Source], chat: Chat, encoder: Encoder, max_length: int, seed: int, fraction: float | None = None
+    sources: list[Source], chat: Chat, encoder: RowEncoder, max_length: int, seed: int, fraction: float | None = None
 ) -> tuple[Mixture, Mixture | None]:
     """The sources' mixture, and the `fraction` that was held out of it before any example was repeated."""
     for field in (field for source in sources for field in source.columns if field not in encoder.fields):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from elm.data.chat import Chat
-from elm.data.encoders import ALPACA_GAP, SFT, Encoder, Example, encode_plain, encode_text
+from elm.data.encoders import ALPACA_GAP, SFT, Example, RowEncoder, encode_plain, encode_text
 from elm.data.messages import Message, read_text
 from elm.data.replies import shared_length
 from elm.data.rows import (
@@ -113,6 +113,6 @@ def _encode_reply(prompt: list[Message], reply: list[Message], row: Row, chat: C
 
 
 _FIELDS = ("chosen", "rejected", *PROMPT_FIELDS)
-PAIRS = Encoder("pairs", _encode_pairs, _FIELDS)
-RANKINGS = Encoder("rankings", _encode_ranking, _FIELDS)
-VERDICTS = Encoder("verdicts", _encode_verdicts, ("label", "chosen", "rejected", *SFT.fields), scalars=("label",))
+PAIRS = RowEncoder("pairs", _encode_pairs, _FIELDS)
+RANKINGS = RowEncoder("rankings", _encode_ranking, _FIELDS)
+VERDICTS = RowEncoder("verdicts", _encode_verdicts, ("label", "chosen", "rejected", *SFT.fields), scalars=("label",))

@@ -13,7 +13,7 @@ import numpy as np
 
 from elm.console import notice
 from elm.data.chat import Chat
-from elm.data.encoders import Encoder, Example
+from elm.data.encoders import Example, RowEncoder
 from elm.data.rows import name_fields
 from elm.data.sources import Source
 from elm.data.tokens import Tokens
@@ -54,7 +54,7 @@ class Store:
         return self._arrays["index"][name][example : example + 2].tolist()
 
 
-def load_store(source: Source, chat: Chat, encoder: Encoder, max_length: int) -> Store:
+def load_store(source: Source, chat: Chat, encoder: RowEncoder, max_length: int) -> Store:
     from filelock import FileLock
 
     settings = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, max_length]
@@ -80,7 +80,7 @@ def load_store(source: Source, chat: Chat, encoder: Encoder, max_length: int) ->
     return store
 
 
-def _write(folder: Path, source: Source, chat: Chat, encoder: Encoder, max_length: int) -> None:
+def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_length: int) -> None:
     facts = {"rows": 0, "dropped": 0}
 
     def examples() -> Iterator[Example]:

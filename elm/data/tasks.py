@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from elm.data.chat import Chat
-from elm.data.encoders import SFT, Encoder, Example, encode_text
+from elm.data.encoders import SFT, Example, RowEncoder, encode_text
 from elm.data.labels import read_label, review_labels
 from elm.data.messages import read_text
 from elm.data.rows import (
@@ -70,12 +70,14 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
         yield Example((Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)),), values)
 
 
-def prompt_encoder(room: int, columns: tuple[str, ...]) -> Encoder:
+def prompt_encoder(room: int, columns: tuple[str, ...]) -> RowEncoder:
     """Prompts that leave `room` tokens for an answer. Each row has `columns`, and keeps all of its own as values."""
-    return Encoder(
+    return RowEncoder(
         f"prompts {room} {columns}", partial(_encode_prompt, room, columns), (*PROMPT_FIELDS, "completion", *columns)
     )
 
 
-LABELLED = Encoder("labelled", _encode_labelled, ("label", *SFT.fields), review=review_labels)
-TRANSLATIONS = Encoder("translations", _encode_translation, ("prompt", "completion", "instruction", "input", "output"))
+LABELLED = RowEncoder("labelled", _encode_labelled, ("label", *SFT.fields), review=review_labels)
+TRANSLATIONS = RowEncoder(
+    "translations", _encode_translation, ("prompt", "completion", "instruction", "input", "output")
+)

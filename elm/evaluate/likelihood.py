@@ -11,7 +11,7 @@ from rich.progress import track
 
 from elm.console import console
 from elm.data.packing import pack
-from elm.models.base import Tokens
+from elm.layers.inputs import Inputs
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import log_prob
 from elm.ops.token_chunks import map_tokens
@@ -50,15 +50,15 @@ def log_likelihoods(
                 places[index] = (row, slice(max(start, end - len(pairs[index][1])), end))
                 scored[places[index]] = True
         arrays = [layout.put(array, "batch") for array in (ids, positions, segments, targets, scored)]
-        log_probs, greedy = map(to_host, _score(model, Tokens(*arrays[:3]), *arrays[3:]))
+        log_probs, greedy = map(to_host, _score(model, Inputs(*arrays[:3]), *arrays[3:]))
         for index, place in places.items():
             results[index] = (float(log_probs[place].sum(dtype=np.float64)), bool(greedy[place].all()))
     return results
 
 
 @jax.jit
-def _score(model: CausalLM, tokens: Tokens, targets: Array, scored: Array) -> list[Array]:
-    hidden, head = model.hidden_states(tokens)[0], model.vocabulary_head()
+def _score(model: CausalLM, tokens: Inputs, targets: Array, scored: Array) -> list[Array]:
+    hidden, head = model.forward(tokens).hidden, model.vocabulary_head()
     return [map_tokens(each, head, hidden, targets, scored, model.runtime.layout) for each in (log_prob, _is_greedy)]
 
 

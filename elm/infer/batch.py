@@ -24,14 +24,14 @@ IN_FLIGHT = 1024
 
 
 @dataclass(frozen=True)
-class Batch:
+class PromptFile:
     size: int
     rows: Iterator[tuple[Mapping[str, Any], Request]]
 
 
 def read_batch(
     path: Path, output: Path, intake: Intake, params: SamplingParams, as_prompt: Callable[[str], Prompt]
-) -> Batch:
+) -> PromptFile:
     """Every row is checked now, and read again when its turn comes."""
 
     def rows() -> Iterator[tuple[Mapping[str, Any], Request]]:
@@ -44,7 +44,7 @@ def read_batch(
     require_new_file(output)
     if not (size := sum(1 for _ in rows())):
         raise DataError(f"{path} has no rows.")
-    return Batch(size, rows())
+    return PromptFile(size, rows())
 
 
 def require_new_file(output: Path) -> None:
@@ -54,7 +54,7 @@ def require_new_file(output: Path) -> None:
         raise DataError(f"{output.parent} is not a folder. Make it, or choose another --output.")
 
 
-def write_answers(engine: Engine, batch: Batch, output: Path) -> None:
+def write_answers(engine: Engine, batch: PromptFile, output: Path) -> None:
     """Rows are written in order as they finish, so a run that is interrupted keeps them."""
     running: deque[tuple[Mapping[str, Any], Request]] = deque()
     progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)

@@ -1,23 +1,33 @@
 """How much the engine holds and runs at once, from the `inference` section and the devices' memory."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from elm.config import InferenceConfig
 from elm.console import notice
 from elm.errors import ConfigError
-from elm.infer.pool import PoolFormat
-from elm.layers.architecture import Architecture
-from elm.models.causal_lm import CausalLM
+from elm.infer.state_layout import StateLayout
+from elm.layers.spec import ModelSpec
+from elm.layers.state import RECURRENT, StateKind
+from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
 
+# A sequence that goes on from a snapshot reads one slot and writes another.
+_SLOTS_PER_SEQUENCE = 2
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Capacity:
-    pages: int
+    pages: Mapping[StateKind, int]
+    """The size of each kind's pool. A recurrent state's pages are its slots."""
+    page_bytes: Mapping[StateKind, int]
+    """On one device, for the model and its draft together."""
+    scratch_bytes: int = 0
+    """A recurrent draft model has one more slot for each sequence, for its draft tokens."""
     page_size: int
     max_length: int
     seqs: int
@@ -26,40 +36,48 @@ class Capacity:
     buckets: tuple[int, ...]
     """The token counts for which a step is compiled."""
     tolerated_padding: int
-    least_free_slots: int = 1
-    """Sequences are admitted only in a step that begins with so many."""
     steps: int = 1
     """The most that one dispatch takes."""
     ahead_tokens: int = 2**30
     """The most that a dispatch of several steps draws, over all its sequences."""
 
     @classmethod
-    def in_cohorts(cls, config: InferenceConfig, architecture: Architecture) -> Self:
-        """For a runner with a cache of its own, whose sequences share a pass only if they begin together."""
-        length, seqs = longest_request(config, architecture), config.max_num_seqs
-        return cls(seqs, length + 1, length, seqs, seqs, (seqs,), seqs, max(seqs // 2, 1))
-
-    @classmethod
-    def plan(cls, config: InferenceConfig, models: Sequence[CausalLM], int8: bool) -> Self:
+    def plan(cls, config: InferenceConfig, models: Sequence[Model], int8: bool) -> Self:
         """`models` are the model and its draft, if it has one. Their weights need not be loaded."""
-        on_cpu, size = models[0].runtime.layout.platform == "cpu", config.page_size
-        length = longest_request(config, models[0].description.architecture)
-        pages = config.num_pages or min(
-            _pages_that_fit(config, models, int8), config.max_num_seqs * math.ceil(length / size)
-        )
-        if pages * size < length:
-            notice(f"The KV pool holds {pages * size:,} tokens, so that is the longest request, and not {length:,}.")
+        layout, size = models[0].runtime.layout, config.page_size
+        on_cpu, layouts = layout.platform == "cpu", [StateLayout(model, int8) for model in models]
+        kinds = dict.fromkeys(kind for each in layouts for kind in each.kinds)
         budget = config.max_num_batched_tokens or max(256 if on_cpu else 2048, config.max_num_seqs)
-        buckets = (*(count for count in (1, *(2**power for power in range(2, 20))) if count < budget), budget)
-        samples = max(config.max_num_seqs, 1 + (config.speculation.tokens if config.speculation else 0))
-        padding = 24 if on_cpu else 256
-        capacity = cls(pages, size, min(length, pages * size), config.max_num_seqs, samples, buckets, padding)
-        if config.decode_steps or config.speculation:
-            return replace(capacity, steps=config.decode_steps or 1)
-        # Streams and new requests wait for a dispatch, so it reads no more than takes about a tenth of a second.
-        readable = 2e9 if on_cpu else 1e11
-        steps = min(max(int(readable // weight_bytes(models[0], models[0].runtime.layout)), 1), 8)
-        return replace(capacity, steps=steps, ahead_tokens=4 * steps if on_cpu else capacity.ahead_tokens)
+        steps = config.decode_steps or (1 if config.speculation else _default_steps(models[0]))
+        chosen_steps = config.decode_steps or config.speculation
+        capacity = cls(
+            pages={},
+            page_bytes={kind: sum(each.bytes_per_page(kind, size) for each in layouts) for kind in kinds},
+            scratch_bytes=config.max_num_seqs * sum(each.bytes_per_page(RECURRENT, size) for each in layouts[1:]),
+            page_size=size,
+            max_length=longest_request(config, models[0].description.spec),
+            seqs=config.max_num_seqs,
+            samples=max(config.max_num_seqs, 1 + (config.speculation.tokens if config.speculation else 0)),
+            buckets=(*(count for count in (1, *(2**power for power in range(2, 20))) if count < budget), budget),
+            tolerated_padding=24 if on_cpu else 256,
+            steps=steps,
+            ahead_tokens=4 * steps if on_cpu and not chosen_steps else cls.ahead_tokens,
+        )
+        pages = {kind: capacity._wanted_pages(kind, config) for kind in kinds}
+        if config.num_pages:
+            pages |= {kind: config.num_pages for kind in kinds if kind != RECURRENT}
+        else:
+            pages = capacity._pages_that_fit(pages, config, models)
+        held = min(capacity._longest_held(kind, count) for kind, count in pages.items())
+        if held < capacity.max_length:
+            notice(
+                f"The KV pool holds {held:,} tokens, so that is the longest request, and not {capacity.max_length:,}."
+            )
+        return replace(capacity, pages=pages, max_length=held)
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.scratch_bytes + sum(count * self.page_bytes[kind] for kind, count in self.pages.items())
 
     def bucket(self, tokens: int) -> int:
         return next(bucket for bucket in self.buckets if bucket >= tokens)
@@ -70,24 +88,61 @@ class Capacity:
             return tokens
         return max((bucket for bucket in self.buckets if fixed < bucket < tokens), default=tokens)
 
+    def _wanted_pages(self, kind: StateKind, config: InferenceConfig) -> int:
+        """With so many, no sequence ever waits for a page."""
+        if kind == RECURRENT:
+            return _SLOTS_PER_SEQUENCE * self.seqs
+        whole = self.seqs * math.ceil(self.max_length / self.page_size)
+        if kind.window is None:
+            return whole
+        # A state that cannot be rewound takes the accepted draft tokens again in the next step.
+        ahead = 2 * config.speculation.tokens + 1 if config.speculation else self.steps
+        prefill = math.ceil(self.buckets[-1] / self.page_size)
+        return min(whole, self.seqs * self._window_pages(kind.window, ahead) + prefill)
 
-def longest_request(config: InferenceConfig, architecture: Architecture) -> int:
-    positions = architecture.max_positions
+    def _window_pages(self, window: int, tokens: int) -> int:
+        """What a step of so many `tokens` can see. It need not begin on a page's edge."""
+        return math.ceil((window - 1 + tokens) / self.page_size) + 1
+
+    def _longest_held(self, kind: StateKind, pages: int) -> int:
+        slides = kind.window is not None and pages >= self._window_pages(kind.window, self.buckets[-1])
+        return self.max_length if slides or kind == RECURRENT else min(pages * self.page_size, self.max_length)
+
+    def _pages_that_fit(
+        self, wanted: Mapping[StateKind, int], config: InferenceConfig, models: Sequence[Model]
+    ) -> dict[StateKind, int]:
+        """Recurrent slots take half of the room at most. The other pools get one count, or less if that will do."""
+        layout = models[0].runtime.layout
+        weights = sum(weight_bytes(model, layout) for model in models)
+        share = config.hbm_utilization or (0.25 if layout.platform == "cpu" else 0.8)
+        room = share * (device_memory(layout.mesh.devices.flat[0]) - weights)
+        slots = {}
+        if RECURRENT in wanted:
+            affordable = int(room / min(len(wanted), 2) // self.page_bytes[RECURRENT])
+            slots[RECURRENT] = min(wanted[RECURRENT], max(affordable, _SLOTS_PER_SEQUENCE))
+
+        def capped(most: int) -> dict[StateKind, int]:
+            return {kind: min(count, most) for kind, count in wanted.items()} | slots
+
+        counts = range(1, max(wanted.values()) + 1)
+        if not (most := bisect_right(counts, room, key=lambda most: replace(self, pages=capped(most)).pool_bytes)):
+            raise ConfigError(
+                f"of {share} leaves no room for keys and values beside {weights / 1e9:.1f} GB of weights on each "
+                "device. Raise it, quantize, or use more devices.",
+                "inference.hbm_utilization",
+            )
+        return capped(most)
+
+
+def longest_request(config: InferenceConfig, spec: ModelSpec) -> int:
+    positions = spec.max_positions
     if (length := config.max_model_len or positions) > positions:
         raise ConfigError(f"is {length}, and the model has only {positions} positions.", "inference.max_model_len")
     return length
 
 
-def _pages_that_fit(config: InferenceConfig, models: Sequence[CausalLM], int8: bool) -> int:
-    layout = models[0].runtime.layout
-    weights = sum(weight_bytes(model, layout) for model in models)
-    share = config.hbm_utilization or (0.25 if layout.platform == "cpu" else 0.8)
-    room = share * (device_memory(layout.mesh.devices.flat[0]) - weights)
-    page = sum(PoolFormat(model, int8).bytes_per_token for model in models) * config.page_size
-    if room < page:
-        raise ConfigError(
-            f"of {share} leaves no room for keys and values beside {weights / 1e9:.1f} GB of weights on each device. "
-            "Raise it, quantize, or use more devices.",
-            "inference.hbm_utilization",
-        )
-    return int(room // page)
+def _default_steps(model: Model) -> int:
+    """Streams and new requests wait for a dispatch, so it reads no more than takes about a tenth of a second."""
+    layout = model.runtime.layout
+    readable = 2e9 if layout.platform == "cpu" else 1e11
+    return min(max(int(readable // weight_bytes(model, layout)), 1), 8)

@@ -15,11 +15,9 @@ from elm.infer.params import SamplingParams
 from elm.infer.results import Completion, FinishReason, Generation
 from elm.infer.runner import Runner, read_report
 from elm.infer.scheduler import Scheduler
-from elm.infer.seq2seq import Seq2SeqRunner
 from elm.infer.sequence import Chunk, Request
-from elm.infer.speculation import add_guesses
-from elm.models.causal_lm import CausalLM
-from elm.models.seq2seq import Seq2Seq
+from elm.infer.speculation import add_draft_tokens
+from elm.infer.step import LanguageModel
 
 Params = SamplingParams | list[SamplingParams] | None
 
@@ -29,21 +27,21 @@ class Engine:
 
     def __init__(
         self,
-        model: CausalLM | Seq2Seq,
+        model: LanguageModel,
         intake: Intake,
         capacity: Capacity,
         *,
-        guesses: int = 0,
+        num_draft_tokens: int = 0,
         int8_cache: bool = False,
-        draft: CausalLM | None = None,
+        draft: LanguageModel | None = None,
     ) -> None:
         self.tokenizer = intake.chat.tokenizer
         self.intake = intake
         self.scheduler = Scheduler(capacity)
-        self.runner: Any = Seq2SeqRunner(model) if isinstance(model, Seq2Seq) else Runner(model, capacity, int8_cache)
-        self._draft = None if draft is None else Runner(draft, capacity, int8_cache)
+        self.runner = Runner(model, capacity, int8_cache)
+        self._draft = None if draft is None else Runner(draft, capacity, int8_cache, drafts=True)
         self._runners = [self.runner, *filter(None, [self._draft])]
-        self._guesses = guesses
+        self._num_draft_tokens = num_draft_tokens
         self._lock = threading.RLock()
 
     def generate(self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None) -> list[Generation]:
@@ -97,13 +95,13 @@ class Engine:
             for runner in self._runners:
                 runner.warm_up()
 
-    def set_weights(self, model: CausalLM) -> None:
+    def set_weights(self, model: LanguageModel) -> None:
         """Use the weights of a model of the same build, where they lie. The prefix cache is dropped."""
         with self._lock:
             if self.busy:
                 raise RequestError("Weights cannot change while requests are running.")
             self.runner.set_weights(model)
-            self.scheduler.pages.forget_names()
+            self.scheduler.state.reset_prefix_cache()
 
     @property
     def busy(self) -> bool:
@@ -132,10 +130,10 @@ class Engine:
 
     def _step(self) -> None:
         chunks, admitted = self.scheduler.schedule()
-        for sequence in admitted:
-            self.runner.admit(sequence)
-        if self._guesses:
-            add_guesses(chunks, self.scheduler, self._guesses, self._draft)
+        for runner in self._runners if admitted else ():
+            runner.admit(admitted)
+        if self._num_draft_tokens:
+            add_draft_tokens(chunks, self.scheduler, self._num_draft_tokens, self._draft)
         (reports, *later), hidden = self.runner.run(chunks, self.scheduler.steps_ahead(chunks))
         row = offset = 0
         for chunk in chunks:
@@ -146,12 +144,13 @@ class Engine:
         for reports in later:
             for row, sequence in enumerate(chunk.sequence for chunk in chunks):
                 if not sequence.output.finish_reason:
-                    self._advance(Chunk(sequence, sequence.computed, sequence.tokens[-1:], 1), reports[row : row + 1])
+                    decode = Chunk(sequence, sequence.num_computed, sequence.tokens[-1:], 1)
+                    self._advance(decode, reports[row : row + 1])
 
     def _advance(self, chunk: Chunk, reports: np.ndarray) -> None:
         sequence, top = chunk.sequence, chunk.sequence.request.params.logprobs
         sure = len(chunk.tokens) - max(chunk.samples - 1, 0)
-        sequence.computed = chunk.start + sure
+        sequence.num_computed = chunk.start + sure
         for at, token in enumerate(reports[:, 0].tolist()):
             sequence.accept(token, None if top is None else read_report(reports[at], top))
             if sequence.output.finish_reason:
@@ -159,7 +158,9 @@ class Engine:
                 return
             if chunk.tokens[sure + at : sure + at + 1] != [token]:
                 return
-            sequence.computed += 1
+            # A state that cannot be rewound has not taken the draft token in, and gets it again in the next step.
+            if self.scheduler.state.rewindable:
+                sequence.num_computed += 1
 
     def _score_prompt(self, chunk: Chunk, hidden: np.ndarray) -> None:
         request = chunk.sequence.request
@@ -169,7 +170,7 @@ class Engine:
         scored += self.runner.score(hidden[len(scored) - 1 - chunk.start :], targets, request.params.prompt_logprobs)
 
     def _recover(self) -> None:
-        """A step broke off, perhaps by Ctrl-C, so neither the pool nor its books can be trusted."""
+        """A step broke off, perhaps by Ctrl-C, so neither the pools nor their page tables can be trusted."""
         old, self.scheduler = self.scheduler, Scheduler(self.scheduler.capacity)
         self.scheduler.waiting, self.scheduler.preemptions = old.waiting, old.preemptions
         for sequence in old.running:

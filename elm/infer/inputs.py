@@ -19,7 +19,7 @@ class Encoded(NamedTuple):
 
 class InputReader:
     def __init__(self, chat: Chat, description: Description, max_length: int) -> None:
-        self.chat, self.max_length, self._architecture = chat, max_length, description.architecture
+        self.chat, self.max_length, self._spec = chat, max_length, description.spec
         embeds = description.task == "embedding"
         settings = description.repository.read_optional_json("sentence_bert_config.json") if embeds else {}
         self._cut_at, self._lower = settings.get("max_seq_length"), settings.get("do_lower_case")
@@ -44,7 +44,7 @@ class InputReader:
                 f"{len(encoded.ids)}. Shorten it.",
                 "input",
             )
-        if outside := [token for token in encoded.ids if not 0 <= token < self._architecture.vocab_size]:
+        if outside := [token for token in encoded.ids if not 0 <= token < self._spec.vocab_size]:
             raise RequestError(f"The token id {outside[0]} is outside the model's vocabulary.", "input")
         return encoded
 
@@ -58,7 +58,7 @@ class InputReader:
         if not all(isinstance(text, str) for text in texts):
             raise RequestError("An input is a text, token ids, a list of turns, or `text` with `text_pair`.", "input")
         texts = [require_unicode(text.lower() if self._lower else text) for text in texts]
-        typed = is_pair and self._architecture.token_types > 1
+        typed = is_pair and self._spec.embedding.token_types > 1
         tokens = self.chat.tokenizer(*texts, return_token_type_ids=typed, verbose=False)
         if self._cut_at and len(tokens["input_ids"]) > self._cut_at:
             notice_once(f"Texts are cut to {self._cut_at} tokens, as the checkpoint's max_seq_length asks.")

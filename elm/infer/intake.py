@@ -15,7 +15,7 @@ from elm.infer.params import Defaults, SamplingParams
 from elm.infer.results import Completion, Generation
 from elm.infer.sequence import Request, Sequence
 from elm.infer.text import TextStream
-from elm.layers.architecture import Architecture
+from elm.layers.spec import ModelSpec
 
 Prompt = Any
 """Plain text, token ids, or a conversation as a list of turns."""
@@ -24,12 +24,19 @@ CONTEXT_TOKENS = 6
 
 class Intake:
     def __init__(
-        self, chat: Chat, config: InferenceConfig, defaults: Defaults, architecture: Architecture, max_length: int
+        self,
+        chat: Chat,
+        config: InferenceConfig,
+        defaults: Defaults,
+        spec: ModelSpec,
+        max_length: int,
+        adapter: str | None,
     ) -> None:
-        self.chat, self.max_length, vocab_size = chat, max_length, architecture.vocab_size
-        self._rotary_era = architecture.rotary_era if architecture.rotary_era(max_length) else None
-        self._start_id = None if architecture.encoder is None else architecture.encoder.start_id
+        self.chat, self.max_length, vocab_size = chat, max_length, spec.vocab_size
+        self._rotary_era = spec.rotary_era if spec.rotary_era(max_length) else None
+        self._start_id = None if spec.encoder is None else spec.encoder.start_id
         self._config, self._defaults, self._vocab_size = config, defaults, vocab_size
+        self._adapter = adapter
         self._eos_ids = defaults.eos_ids | chat.stop_ids
         self._leading_ids = chat.leading_ids
         self.grammars = Grammars(chat.tokenizer, vocab_size, self._eos_ids)
@@ -54,6 +61,7 @@ class Intake:
             b"" if self._config.enable_prefix_caching else secrets.token_bytes(16),
             self._rotary_era,
             self._start_id,
+            self._adapter,
         )
         seed = secrets.randbits(64) if params.seed is None else params.seed
         matcher = None if params.json_schema is None else self.grammars.matcher(params.json_schema)

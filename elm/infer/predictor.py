@@ -10,7 +10,8 @@ from jax import Array
 
 from elm.errors import RequestError
 from elm.infer.inputs import Encoded, InputReader
-from elm.models.base import Tokens, padded_batch, rounded_up
+from elm.layers.inputs import Inputs
+from elm.models.base import padded_batch, rounded_up
 from elm.models.pooling import Pooling
 
 
@@ -48,12 +49,10 @@ class Predictor:
         while rest:
             count = min(max(self._tokens // rounded_up(len(inputs[rest[0]].ids)), 1), self._rows)
             places, rest = rest[:count], rest[count:]
-            tokens = padded_batch([inputs[at].ids for at in places])
             types = padded_batch([inputs[at].types or [0] * len(inputs[at].ids) for at in places]).ids
+            batch = padded_batch([inputs[at].ids for at in places])._replace(token_types=types)
             with self._lock:
-                results.update(
-                    zip(places, np.asarray(_predict(self.model, tokens, types, self._pooling)), strict=False)
-                )
+                results.update(zip(places, np.asarray(_predict(self.model, batch, self._pooling)), strict=False))
         return np.stack([results[at] for at in range(len(inputs))])
 
     def warm_up(self) -> None:
@@ -65,7 +64,7 @@ class Predictor:
             raise RequestError(f"The model's task is {self.model.task}. For this, set model.task={task}.")
 
 
-@jax.jit(static_argnums=3)
-def _predict(model: Any, tokens: Tokens, types: Array, pooling: Pooling | None) -> Array:
-    hidden = model.forward(tokens, token_types=types).hidden
-    return model.read_out(hidden, tokens) if pooling is None else pooling(hidden, tokens)
+@jax.jit(static_argnums=2)
+def _predict(model: Any, inputs: Inputs, pooling: Pooling | None) -> Array:
+    hidden = model.forward(inputs).hidden
+    return model.read_out(hidden, inputs) if pooling is None else pooling(hidden, inputs)

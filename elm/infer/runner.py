@@ -1,5 +1,6 @@
-"""A model with its pool and its compiled steps: the one place where the host meets the device."""
+"""A model with its pools and its compiled steps: the one place where the host meets the device."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -9,46 +10,59 @@ import numpy as np
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity
 from elm.infer.params import MAX_TOP_LOGPROBS, SamplingParams
-from elm.infer.pool import PoolFormat, allocate
 from elm.infer.results import Logprob
 from elm.infer.sampler import SlotState, pack_settings
 from elm.infer.sequence import Chunk, Sequence
-from elm.infer.step import Plan, PlanShape, State, score, set_slot, steps
-from elm.models.causal_lm import CausalLM
+from elm.infer.state_layout import StateLayout, allocate
+from elm.infer.step import DeviceState, LanguageModel, StepInputs, StepShape, encode, score, set_slot, steps
+from elm.layers.state import CROSS, RECURRENT
+from elm.models.base import padded_batch, rounded_up
 
 SCORED_AT_ONCE = 64
+# The most pairs of source tokens that are encoded at once, which bounds the score matrices.
+MAX_SOURCE_PAIRS = 2**24
 IDLE = pack_settings(SamplingParams(temperature=0), np.zeros(2, np.uint32), adjusted=False, masked=False)
 
 
 class Program(NamedTuple):
     run: Any
     flat: np.ndarray
-    plan: Plan
+    inputs: StepInputs
 
 
 class Runner:
-    def __init__(self, model: CausalLM, capacity: Capacity, int8: bool) -> None:
+    def __init__(self, model: LanguageModel, capacity: Capacity, int8: bool, *, drafts: bool = False) -> None:
         self.model, self.capacity = model, capacity
         self._structure: Any
         self._weights, self._structure = jax.tree.flatten(model)
         self._whole = whole = model.runtime.layout.sharding()
-        self._vocab = model.description.architecture.vocab_size
+        self._vocab = model.description.spec.vocab_size
         shape = (capacity.seqs, self._vocab)
         slots = SlotState._make(jax.ShapeDtypeStruct(shape, dtype, sharding=whole) for dtype in (np.int32, np.float32))
-        self._abstract = State(*PoolFormat(model, int8).abstract(capacity.pages, capacity.page_size), slots)
+        layout, pages = StateLayout(model, int8), dict(capacity.pages)
+        if drafts and RECURRENT in pages:
+            pages[RECURRENT] += capacity.seqs
+        self._kinds = layout.kinds
+        self._abstract = DeviceState(layout.abstract(pages, capacity.page_size), slots)
+        self._shardings = jax.tree.map(lambda array: array.sharding, self._abstract)
         self._masks = np.zeros((capacity.seqs, -(-self._vocab // 32)), np.int32)
         self._no_masks = jax.device_put(self._masks.copy(), whole)
         self._programs: dict[int, Program] = {}
         self._set_slot = jax.jit(set_slot, donate_argnums=0, out_shardings=whole)
         self._score = jax.jit(lambda weights, *inputs: score(self._structure.unflatten(weights), *inputs))
+        self._encode = jax.jit(
+            lambda weights, *inputs: encode(self._structure.unflatten(weights), *inputs),
+            donate_argnums=1,
+            out_shardings=self._shardings.pools,
+        )
         self.reset()
 
     def reset(self) -> None:
-        """Start with a new pool. A step that failed may have taken the old one with it."""
+        """Start with new pools. A step that failed may have taken the old ones with it."""
         self._state: Any = None
         self._state = jax.tree.map(allocate, self._abstract)
 
-    def set_weights(self, model: CausalLM) -> None:
+    def set_weights(self, model: LanguageModel) -> None:
         weights, structure = jax.tree.flatten(model)
         if self._structure != structure or any(
             (new.shape, new.dtype) != (old.shape, old.dtype) for new, old in zip(weights, self._weights, strict=True)
@@ -57,7 +71,7 @@ class Runner:
         self.model, self._weights = model, jax.device_put(weights, [old.sharding for old in self._weights])
 
     def warm_up(self) -> None:
-        """Compile all that any request can need. XLA compiles one bucket while Python traces the next."""
+        """Compile all but the longer sources. XLA compiles one bucket while Python traces the next."""
         with ThreadPoolExecutor(4) as threads:
             missing = [bucket for bucket in self.capacity.buckets if bucket not in self._programs]
             compiling = [threads.submit(self._compile, bucket, self.lower(bucket)) for bucket in missing]
@@ -65,48 +79,53 @@ class Runner:
             job.result()
         self.score(np.asarray(self.run([])[1]), [0], 0)
         self._write_slot(0, np.zeros(self._vocab, np.int32), np.zeros(self._vocab, np.float32))
+        if CROSS in self._kinds:
+            self._write_sources([[0]], [[]])
 
     def lower(self, bucket: int) -> Any:
         shape, whole = self._shape(bucket), self._whole
 
-        def run(weights: list[Any], state: State, flat: Any, masks: Any) -> Any:
+        def run(weights: list[Any], state: DeviceState, flat: Any, masks: Any) -> Any:
             return steps(self._structure.unflatten(weights), state, shape.split(flat), masks, self.capacity.steps)
 
-        places = jax.tree.map(lambda array: array.sharding, self._abstract)
         flat = jax.ShapeDtypeStruct((shape.size,), np.int32, sharding=whole)
-        compiled = jax.jit(run, donate_argnums=1, out_shardings=(places, whole, whole))
+        compiled = jax.jit(run, donate_argnums=1, out_shardings=(self._shardings, whole, whole))
         return compiled.lower(self._weights, self._abstract, flat, self._no_masks)
 
-    def admit(self, sequence: Sequence) -> None:
-        if sequence.adjusted:
-            self._write_slot(sequence.slot, *slot_row(sequence, self._vocab))
+    def admit(self, sequences: list[Sequence]) -> None:
+        """Write what new sequences need before their first step: their penalties, and their encoded sources."""
+        for sequence in sequences:
+            if sequence.adjusted:
+                self._write_slot(sequence.slot, *_slot_row(sequence, self._vocab))
+        for group in _by_source_length([sequence for sequence in sequences if sequence.needs_encoding]):
+            self._write_sources([each.source for each in group], [each.pages[CROSS] for each in group])
 
     def run(self, chunks: list[Chunk], step_count: int = 1) -> tuple[np.ndarray, jax.Array]:
         """For each step taken, a report for each sample, in order. And each token's hidden state."""
         ids = [token for chunk in chunks for token in chunk.tokens]
         bucket = self.capacity.bucket(len(ids))
-        run, flat, plan = self._programs.get(bucket) or self._compile(bucket, self.lower(bucket))
-        plan.ids[: len(ids)] = ids
+        run, flat, inputs = self._programs.get(bucket) or self._compile(bucket, self.lower(bucket))
+        inputs.ids[: len(ids)] = ids
         masks: Any = self._no_masks
         end = row = 0
         for at, chunk in enumerate(chunks):
             sequence, length = chunk.sequence, chunk.start + len(chunk.tokens)
             end += len(chunk.tokens)
-            plan.whole_lengths[at], plan.kv_lengths[at], plan.query_starts[at + 1] = len(sequence.tokens), length, end
-            plan.page_table[at, : len(sequence.pages)] = sequence.pages
+            inputs.query_starts[at + 1] = end
+            self._place(chunk, inputs, at)
             for back in range(chunk.samples, 0, -1):
-                settings = plan.settings[row]
+                settings = inputs.settings[row]
                 settings[0], settings[1], settings[2:] = sequence.slot, length - back, sequence.settings
-                plan.sampled_tokens[row] = end - back
+                inputs.sampled_tokens[row] = end - back
                 row += 1
             if chunk.samples and sequence.matcher is not None:
                 masks = self._masks
                 masks[sequence.slot] = np.frombuffer(sequence.matcher.compute_bitmask(), np.int32, masks.shape[1])
-        plan.kv_lengths[len(chunks) :], plan.query_starts[len(chunks) + 1 :] = 0, end
-        plan.sample_count[0], plan.step_count[0], plan.settings[row:, 2:] = row, step_count, IDLE
+        inputs.kv_lengths[len(chunks) :], inputs.query_starts[len(chunks) + 1 :] = 0, end
+        inputs.sample_count[0], inputs.step_count[0], inputs.settings[row:, 2:] = row, step_count, IDLE
         if step_count > 1:
-            plan.stop_ids[:] = -1
-            for own, chunk in zip(plan.stop_ids, chunks, strict=False):
+            inputs.stop_ids[:] = -1
+            for own, chunk in zip(inputs.stop_ids, chunks, strict=False):
                 stop_ids = list(chunk.sequence.request.stop_ids)[: len(own)]
                 own[: len(stop_ids)] = stop_ids
         self._state, drawn, hidden = run(self._weights, self._state, flat, masks)
@@ -123,10 +142,36 @@ class Runner:
             scored += [read_report(report, top) for report in reports[: len(ids)]]
         return scored
 
-    def _shape(self, bucket: int) -> PlanShape:
+    def _place(self, chunk: Chunk, inputs: StepInputs, at: int) -> None:
+        """Tell the step where the chunk's sequence keeps its state."""
+        sequence, count = chunk.sequence, len(chunk.tokens)
+        inputs.whole_lengths[at], inputs.kv_lengths[at] = len(sequence.tokens), chunk.start + count
+        inputs.source_lengths[at] = len(sequence.source)
+        for kind, table in inputs.page_tables.items():
+            pages = sequence.pages[kind]
+            table[at, : len(pages)] = pages
+        if RECURRENT not in inputs.page_tables:
+            return
+        known = len(sequence.tokens) - chunk.start
+        inputs.commit_lengths[at] = min(count, known) if known > 0 else count
+        if known <= 0:
+            # A draft model goes on in a scratch slot, so that the sequence's own holds no draft tokens.
+            scratch = self.capacity.pages[RECURRENT] + sequence.slot
+            inputs.page_tables[RECURRENT][at] = scratch if known else sequence.pages[RECURRENT][1], scratch
+
+    def _write_sources(self, sources: list[list[int]], pages: list[list[int]]) -> None:
+        batch = padded_batch(sources)
+        rows, length = batch.ids.shape
+        # Padding goes to a page past the pool's end, and so nowhere.
+        table = np.full((rows, -(-length // self.capacity.page_size)), self.capacity.pages[CROSS], np.int32)
+        for row, own in zip(table, pages, strict=False):
+            row[: len(own)] = own
+        self._state = self._state._replace(pools=self._encode(self._weights, self._state.pools, batch, table))
+
+    def _shape(self, bucket: int) -> StepShape:
         capacity = self.capacity
         pages = -(-capacity.max_length // capacity.page_size)
-        return PlanShape(bucket, min(bucket, capacity.seqs), min(bucket, capacity.samples), pages)
+        return StepShape(bucket, min(bucket, capacity.seqs), min(bucket, capacity.samples), pages, self._kinds)
 
     def _compile(self, bucket: int, lowered: Any) -> Program:
         shape = self._shape(bucket)
@@ -139,7 +184,15 @@ class Runner:
         self._state = self._state._replace(slots=slots)
 
 
-def slot_row(sequence: Sequence, vocab: int) -> Any:
+def _by_source_length(sequences: list[Sequence]) -> Iterator[list[Sequence]]:
+    rest = sorted(sequences, key=lambda sequence: -len(sequence.source))
+    while rest:
+        count = max(MAX_SOURCE_PAIRS // rounded_up(len(rest[0].source)) ** 2, 1)
+        yield rest[:count]
+        rest = rest[count:]
+
+
+def _slot_row(sequence: Sequence, vocab: int) -> Any:
     seen = 2 * np.bincount(np.array(sequence.output.token_ids, int), minlength=vocab).astype(np.int32)
     seen[sequence.tokens[: sequence.prompt_length]] |= 1
     bias, given = np.zeros(vocab, np.float32), sequence.request.params.logit_bias

@@ -140,17 +140,17 @@ def _truncate(weights: Logits, settings: Settings) -> Logits:
     """Top-k, then top-p of what is left, then min-p. The largest weight is 1, and tokens that tie stay together."""
 
     def top_k() -> Array:
-        return _heaviest(weights, 1.0, settings.top_k)
+        return _above_threshold(weights, 1.0, settings.top_k)
 
     def top_p() -> Array:
-        return _heaviest(kept, kept, settings.top_p * kept.sum(-1, keepdims=True))
+        return _above_threshold(kept, kept, settings.top_p * kept.sum(-1, keepdims=True))
 
     kept = _when(settings.top_k > 0, top_k, weights)
     return jnp.where(weights >= settings.min_p, _when(settings.top_p < 1, top_p, kept), 0)
 
 
-def _heaviest(weights: Logits, worth: Array | float, needed: Array) -> Logits:
-    """The fewest heaviest weights that are together worth `needed`. Their floor is found bit by bit, with no sort."""
+def _above_threshold(weights: Logits, worth: Array | float, needed: Array) -> Logits:
+    """Binary-search the top-k or top-p threshold: the highest at which the kept weights' `worth` reaches `needed`."""
     bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
 
     def try_bit(step: Array, floor: Array) -> Array:

@@ -1,17 +1,17 @@
 """A request, and the sequences that answer it."""
 
-import hashlib
-from array import array
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from elm.infer.block_hashes import BlockHashes, MediaSpan
 from elm.infer.params import SamplingParams
 from elm.infer.results import Completion, FinishReason, Generation, Logprob
 from elm.infer.sampler import pack_settings
 from elm.infer.text import TextStream
+from elm.layers.state import StateKind
 
 
 @dataclass(eq=False)
@@ -25,6 +25,8 @@ class Request:
     """Where the model's rope depends on a sequence's length, the era of each length."""
     start_id: int | None = None
     """Where an encoder reads the prompt, the token that the decoder begins with."""
+    adapter: str | None = None
+    media: tuple[MediaSpan, ...] = ()
     sequences: list["Sequence"] = field(default_factory=list)
     listener: Callable[[Completion], None] | None = None
     """Is called with each new piece."""
@@ -50,13 +52,16 @@ class Sequence:
         )
         key = np.random.SeedSequence([seed % 2**64, index]).generate_state(2)
         self.settings = pack_settings(params, key, self.adjusted, matcher is not None)
-        self.computed = 0
-        """Tokens whose keys and values are in the pool."""
-        self.pages: list[int] = []
-        self.named_pages = 0
+        self.source = [] if request.start_id is None else request.result.prompt_token_ids
+        """The tokens that an encoder reads."""
+        self.needs_encoding = False
+        self.num_computed = 0
+        """Tokens that the stored state has taken in."""
+        self.pages: dict[StateKind, list[int]] = {}
+        """While it runs, its row of each kind's page table."""
         self.slot = -1
         self.era = self.era_at(self.prompt_length)
-        self._names: list[bytes] = []
+        self.block_hashes = self._new_hashes()
 
     def era_at(self, length: int) -> int:
         return 0 if self.request.rotary_era is None else self.request.rotary_era(length)
@@ -65,20 +70,13 @@ class Sequence:
         """Whether the last token began a new era, in which all keys and values must be computed again."""
         before, self.era = self.era, self.era_at(len(self.tokens))
         if self.era != before:
-            self._names.clear()
+            self.block_hashes = self._new_hashes()
         return self.era != before
 
     @property
     def scores_prompt(self) -> bool:
         scored = self.request.result.prompt_logprobs
         return scored is not None and self.output.index == 0 and len(scored) < self.prompt_length
-
-    def page_name(self, page: int, page_size: int) -> bytes:
-        while (count := len(self._names)) <= page:
-            tokens = array("i", self.tokens[count * page_size : (count + 1) * page_size]).tobytes()
-            before = self._names[-1] if count else self.request.cache_salt + self.era.to_bytes(4)
-            self._names.append(hashlib.sha256(before + tokens).digest())
-        return self._names[page]
 
     def accept(self, token: int, logprob: Logprob | None) -> None:
         if len(self.tokens) == self.max_length:
@@ -97,6 +95,10 @@ class Sequence:
 
     def end(self, reason: FinishReason) -> None:
         self._emit(Completion(self.output.index, finish_reason=reason))
+
+    def _new_hashes(self) -> BlockHashes:
+        request = self.request
+        return BlockHashes(self.tokens, request.media, request.cache_salt, request.adapter, self.era, self.source)
 
     def _emit(self, piece: Completion) -> None:
         output = self.output
@@ -119,4 +121,4 @@ class Chunk:
     start: int
     tokens: list[int]
     samples: int
-    """How many of the last tokens have their successor drawn: none in mid-prompt, more than one with guesses."""
+    """How many of the last tokens have their successor drawn: none in mid-prefill, several with draft tokens."""

@@ -1,52 +1,56 @@
-"""Guesses of the next tokens, which the model checks in the step that it takes anyway.
+"""Draft tokens, which the model verifies in the step that it takes anyway.
 
-A guess is kept only if it is the token that the sampler draws there, so the output is the same as without guesses.
+A draft token is accepted only if the sampler draws it there, so the output is the same as without speculation.
 """
 
 import numpy as np
 
 from elm.infer.runner import Runner
 from elm.infer.scheduler import Scheduler
-from elm.infer.sequence import Chunk
+from elm.infer.sequence import Chunk, Sequence
 
 LONGEST_MATCH, SHORTEST_MATCH = 4, 2
 
 
-def add_guesses(chunks: list[Chunk], scheduler: Scheduler, most: int, draft: Runner | None) -> None:
-    """Guesses take only the room that the step has left, so they give way under load."""
+def add_draft_tokens(chunks: list[Chunk], scheduler: Scheduler, most: int, draft: Runner | None) -> None:
+    """They take only the room that the step has left, so they give way under load."""
     capacity = scheduler.capacity
     room = min(
         capacity.buckets[-1] - sum(len(chunk.tokens) for chunk in chunks),
         capacity.samples - sum(chunk.samples for chunk in chunks),
     )
-    # Penalties and masks depend on each token before, which the sampler cannot know for a guess.
+    # Penalties and masks depend on each token before, which the sampler cannot know for a draft.
     open_ended = [c for c in chunks if c.samples and not c.sequence.adjusted and c.sequence.matcher is None]
     allowed = {}
-    for chunk in open_ended:
-        length = len(chunk.sequence.tokens)
-        count = min(most, room // len(open_ended), chunk.sequence.max_length - length - 1)
-        same_era = chunk.sequence.era_at(length + count) == chunk.sequence.era
-        if count > 0 and same_era and scheduler.reserve(chunk.sequence, length + count):
-            allowed[chunk.sequence] = count
+    for sequence in (chunk.sequence for chunk in open_ended):
+        length = len(sequence.tokens)
+        count = min(most, room // len(open_ended), sequence.max_length - length - 1)
+        same_era = sequence.era_at(length + count) == sequence.era
+        if count > 0 and same_era and scheduler.state.reserve(sequence, length + count):
+            allowed[sequence] = count
     if draft is None:
-        guesses = {sequence: look_up(sequence.tokens, count) for sequence, count in allowed.items()}
+        proposed = {sequence: look_up(sequence.tokens, count) for sequence, count in allowed.items()}
     else:
-        guesses = {sequence: [] for sequence in allowed}
-        # The draft sees every token, its last guess too, so that its pool is as complete as the model's.
-        steps = [Chunk(c.sequence, c.start, c.tokens, int(c.sequence in allowed)) for c in chunks]
-        while steps:
-            drawn = zip(
-                [step.sequence for step in steps if step.samples], draft.run(steps)[0][0, :, 0].tolist(), strict=True
-            )
-            steps = []
-            for sequence, token in drawn:
-                (own := guesses[sequence]).append(token)
-                steps.append(
-                    Chunk(sequence, len(sequence.tokens) + len(own) - 1, [token], int(len(own) < allowed[sequence]))
-                )
+        proposed = _run_draft_model(draft, chunks, allowed)
     for chunk in open_ended:
-        chunk.tokens += (own := guesses.get(chunk.sequence, []))
-        chunk.samples += len(own)
+        draft_tokens = proposed.get(chunk.sequence, [])
+        chunk.tokens += draft_tokens
+        chunk.samples += len(draft_tokens)
+
+
+def _run_draft_model(draft: Runner, chunks: list[Chunk], allowed: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+    """It sees every token, its last draft too, so that its pools are as complete as the model's."""
+    proposed: dict[Sequence, list[int]] = {sequence: [] for sequence in allowed}
+    steps = [Chunk(chunk.sequence, chunk.start, chunk.tokens, int(chunk.sequence in allowed)) for chunk in chunks]
+    while steps:
+        drawn = draft.run(steps)[0][0, :, 0].tolist()
+        sampled, steps = [step.sequence for step in steps if step.samples], []
+        for sequence, token in zip(sampled, drawn, strict=True):
+            own = proposed[sequence]
+            position = len(sequence.tokens) + len(own)
+            own.append(token)
+            steps.append(Chunk(sequence, position, [token], int(len(own) < allowed[sequence])))
+    return proposed
 
 
 def look_up(tokens: list[int], count: int) -> list[int]:

@@ -9,121 +9,154 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from elm.infer.sampler import REPORT_WIDTH, Settings, SlotState, report, sample
-from elm.models.base import Tokens
+from elm.infer.state_layout import Pools
+from elm.layers.inputs import Inputs, States
+from elm.layers.stack import pool_layers
+from elm.layers.state import CROSS, RECURRENT, StateKind
 from elm.models.causal_lm import CausalLM
-from elm.ops.kv_cache import KVCache, locate_tokens
+from elm.models.seq2seq import Seq2Seq
+from elm.ops.attention.kv_cache import KVCache
+from elm.ops.ragged import locate_tokens
+from elm.ops.recurrent.slots import SlotCache
 
-# Further ones still end their answer, but only once its dispatch is over.
+# Stop ids beyond the first four are checked on the host.
 STOPS_ON_DEVICE = 4
 
+LanguageModel = CausalLM | Seq2Seq
 
-class State(NamedTuple):
+
+class DeviceState(NamedTuple):
     """What stays on the device between steps. It is donated to each."""
 
-    pool: Any
-    scales: Any
+    pools: Pools
     slots: SlotState
 
 
-class Plan(NamedTuple):
+class StepInputs(NamedTuple):
     """A step's integers: views into one flat array, on the host and on the device alike."""
 
     ids: Any
     whole_lengths: Any
     kv_lengths: Any
+    commit_lengths: Any
+    source_lengths: Any
     query_starts: Any
-    page_table: Any
     sample_count: Any
     sampled_tokens: Any
     settings: Any
     step_count: Any
     stop_ids: Any
+    page_tables: dict[StateKind, Any]
 
 
 @dataclass(frozen=True)
-class PlanShape:
+class StepShape:
     tokens: int
     seqs: int
     samples: int
     pages: int
+    kinds: tuple[StateKind, ...]
 
     @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
-        by_seq = (self.seqs,), (self.seqs,), (self.seqs + 1,), (self.seqs, self.pages)
+    def shapes(self) -> list[tuple[int, ...]]:
+        """In the order of `StepInputs`."""
+        by_seq = *[(self.seqs,)] * 4, (self.seqs + 1,)
         by_sample = (self.samples,), (self.samples, len(Settings._fields))
-        return (self.tokens,), *by_seq, (1,), *by_sample, (1,), (self.samples, STOPS_ON_DEVICE)
+        tables = [(self.seqs, 2 if kind == RECURRENT else self.pages) for kind in self.kinds]
+        return [(self.tokens,), *by_seq, (1,), *by_sample, (1,), (self.samples, STOPS_ON_DEVICE), *tables]
 
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
 
-    def split(self, flat: Any) -> Plan:
-        parts, end = [], 0
+    def split(self, flat: Any) -> StepInputs:
+        parts, start = [], 0
         for shape in self.shapes:
-            parts.append(flat[end : (end := end + math.prod(shape))].reshape(shape))
-        return Plan(*parts)
+            end = start + math.prod(shape)
+            parts.append(flat[start:end].reshape(shape))
+            start = end
+        first_table = len(parts) - len(self.kinds)
+        return StepInputs._make([*parts[:first_table], dict(zip(self.kinds, parts[first_table:], strict=True))])
 
 
 def steps(
-    model: CausalLM, state: State, plan: Plan, masks: Array, most: int
-) -> tuple[State, Int[Array, "most samples report"], Float[Array, "tokens embed"]]:
-    """Take `plan.step_count` steps, or fewer if an answer ends. The reports of those not taken are -1.
+    model: LanguageModel, state: DeviceState, inputs: StepInputs, masks: Array, most: int
+) -> tuple[DeviceState, Int[Array, "most samples report"], Float[Array, "tokens embed"]]:
+    """Take `inputs.step_count` steps, or fewer if an answer ends. The reports of those not taken are -1.
 
     Above one step, each sequence has one token, and its next is the one just drawn.
     """
     if most == 1:
-        state, reports, hidden = step(model, state, plan, masks)
+        state, reports, hidden = step(model, state, inputs, masks)
         return state, reports[None], hidden
-    samples = len(plan.sampled_tokens)
+    samples = len(inputs.sampled_tokens)
     position = jnp.arange(len(Settings._fields)) == Settings._fields.index("position")
 
-    def goes_on(carry: tuple[Array, Array, State, Array, Array]) -> Array:
+    def goes_on(carry: tuple[Array, Array, DeviceState, Array, Array]) -> Array:
         taken, ids = carry[:2]
-        return (taken == 0) | ((taken < plan.step_count[0]) & (ids[:samples, None] != plan.stop_ids).all())
+        return (taken == 0) | ((taken < inputs.step_count[0]) & (ids[:samples, None] != inputs.stop_ids).all())
 
-    def advance(carry: tuple[Array, Array, State, Array, Array]) -> tuple[Array, Array, State, Array, Array]:
+    def advance(
+        carry: tuple[Array, Array, DeviceState, Array, Array],
+    ) -> tuple[Array, Array, DeviceState, Array, Array]:
         taken, ids, state, reports, _ = carry
-        moved = plan._replace(
+        tables = dict(inputs.page_tables)
+        if RECURRENT in tables:
+            # Later steps read the slot that the first one wrote.
+            tables[RECURRENT] = jnp.where(taken > 0, tables[RECURRENT][:, 1:], tables[RECURRENT])
+        moved = inputs._replace(
             ids=ids,
-            whole_lengths=plan.whole_lengths + taken,
-            kv_lengths=plan.kv_lengths + taken * (plan.kv_lengths > 0),
-            settings=plan.settings + taken * position,
+            whole_lengths=inputs.whole_lengths + taken,
+            kv_lengths=inputs.kv_lengths + taken * (inputs.kv_lengths > 0),
+            settings=inputs.settings + taken * position,
+            page_tables=tables,
         )
         state, drawn, hidden = step(model, state, moved, masks)
         return taken + 1, ids.at[:samples].set(drawn[:, 0]), state, reports.at[taken].set(drawn), hidden
 
     reports = jnp.full((most, samples, REPORT_WIDTH), -1, jnp.int32)
-    hidden = jnp.zeros((len(plan.ids), model.description.architecture.hidden_size), jnp.float32)
-    return jax.lax.while_loop(goes_on, advance, (jnp.int32(0), plan.ids, state, reports, hidden))[2:]
+    hidden = jnp.zeros((len(inputs.ids), model.description.spec.hidden_size), jnp.float32)
+    return jax.lax.while_loop(goes_on, advance, (jnp.int32(0), inputs.ids, state, reports, hidden))[2:]
 
 
 def step(
-    model: CausalLM, state: State, plan: Plan, masks: Array
-) -> tuple[State, Int[Array, "samples report"], Float[Array, "tokens embed"]]:
-    cache = KVCache(state.pool, state.scales, plan.page_table, plan.kv_lengths, plan.query_starts)
-    seqs, positions = (column[None] for column in locate_tokens(cache, len(plan.ids)))
-    tokens = Tokens(plan.ids[None], positions.clip(0), (positions >= 0).astype(jnp.int32))
-    hidden, written, _ = model.forward(tokens, cache, lengths=plan.whole_lengths[seqs])
+    model: LanguageModel, state: DeviceState, inputs: StepInputs, masks: Array
+) -> tuple[DeviceState, Int[Array, "samples report"], Float[Array, "tokens embed"]]:
+    seqs, positions = (
+        column[None] for column in locate_tokens(inputs.query_starts, inputs.kv_lengths, len(inputs.ids))
+    )
+    real = (positions >= 0).astype(jnp.int32)
+    row = Inputs(inputs.ids[None], positions.clip(0), real, lengths=inputs.whole_lengths[seqs])
+    hidden, written, _ = model.forward(row, _caches(model, state.pools, inputs))
     assert written is not None
-    logits = _logits(model, hidden[0, plan.sampled_tokens])
-    count, rows = plan.sample_count[0], len(logits)
+    logits = _logits(model, hidden[0, inputs.sampled_tokens])
+    count, rows = inputs.sample_count[0], len(logits)
 
     def sample_row(row: Array, reports: Array) -> Array:
-        own = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in (logits, plan.settings))
+        own = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in (logits, inputs.settings))
         return jax.lax.dynamic_update_slice_in_dim(reports, sample(*own, state.slots, masks), row, 0)
 
     if rows > 1 and model.runtime.layout.platform == "cpu":
         # One row at a time stays in cache, skips padding, and pays only for the stages that it asks for.
         reports = jax.lax.fori_loop(0, count, sample_row, jnp.zeros((rows, REPORT_WIDTH), jnp.int32))
     else:
-        reports = sample(logits, plan.settings, state.slots, masks)
-    settings = Settings.unpack(plan.settings)
+        reports = sample(logits, inputs.settings, state.slots, masks)
+    settings = Settings.unpack(inputs.settings)
     seen = state.slots.seen.at[settings.slot[:, 0], reports[:, 0]].add(2 * settings.adjusted[:, 0])
-    return State(written.pool, written.scales, state.slots._replace(seen=seen)), reports, hidden[0]
+    return DeviceState(_pools(written), state.slots._replace(seen=seen)), reports, hidden[0]
+
+
+def encode(model: Seq2Seq, pools: Pools, source: Inputs, page_table: Int[Array, "rows pages"]) -> Pools:
+    """Write the keys and values of each row of `source`, padding included, to that row's pages."""
+    rows, length = source.ids.shape
+    lengths, starts = jnp.full(rows, length), jnp.arange(rows + 1) * length
+    cross = (state.key for state in pool_layers(model.description.spec.blocks) if state.kind == CROSS)
+    caches = {key: KVCache._make((*pools[key], page_table, lengths, starts)) for key in cross}
+    return pools | _pools(model.store_source(source, caches))
 
 
 def score(
-    model: CausalLM, hidden: Float[Array, "rows embed"], targets: Int[Array, "rows"], with_top: Array
+    model: LanguageModel, hidden: Float[Array, "rows embed"], targets: Int[Array, "rows"], with_top: Array
 ) -> Int[Array, "rows report"]:
     return report(_logits(model, hidden), targets[:, None], with_top)
 
@@ -132,5 +165,21 @@ def set_slot(state: SlotState, slot: Array, row: SlotState) -> SlotState:
     return jax.tree.map(lambda table, values: table.at[slot].set(values), state, row)
 
 
-def _logits(model: CausalLM, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
+def _caches(model: LanguageModel, pools: Pools, inputs: StepInputs) -> States:
+    caches: States = {}
+    for state in pool_layers(model.description.spec.blocks):
+        pool, table = pools[state.key], inputs.page_tables[state.kind]
+        if state.kind == RECURRENT:
+            caches[state.key] = SlotCache(pool, table[:, 0], table[:, 1], inputs.commit_lengths, inputs.query_starts)
+        else:
+            lengths = inputs.source_lengths if state.kind == CROSS else inputs.kv_lengths
+            caches[state.key] = KVCache._make((*pool, table, lengths, inputs.query_starts))
+    return caches
+
+
+def _pools(caches: States) -> Pools:
+    return {key: cache.pools if isinstance(cache, SlotCache) else cache[:2] for key, cache in caches.items()}
+
+
+def _logits(model: LanguageModel, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
     return model.runtime.layout.constrain(model.vocabulary_head()(hidden[None])[0], None, None)

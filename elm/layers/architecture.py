@@ -1,14 +1,26 @@
-"""Everything that tells one family's arithmetic from another's."""
+"""A shorthand for plain transformers, whose blocks differ only in rope, window and experts.
 
-from dataclasses import dataclass
+It is how a family was first written, and its fields stay. Add none: anything else is written as block specs.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from elm.layers.attention import AttentionSpec
+from elm.layers.block import BlockSpec, Norms
+from elm.layers.cross_attention import CrossAttentionSpec
+from elm.layers.mlp import FeedForwardSpec, MlpSpec
+from elm.layers.moe import MoESpec
+from elm.layers.norm import NormSpec
+from elm.layers.relative_bias import RelativeBiasSpec
+from elm.layers.router import RouterSpec
+from elm.layers.spec import EmbeddingSpec, EncoderSpec, HeadSpec, ModelSpec
 from elm.ops.rope import Rope
 
 
 @dataclass(frozen=True)
 class LayerKind:
-    """What may differ between layers. Those that differ only in rope or window share one scan."""
+    """What may differ between layers."""
 
     rope: Rope | None = None
     window: int | None = None
@@ -82,6 +94,84 @@ class Architecture:
     experts: Experts | None = None
     encoder: Encoder | None = None
 
-    def rotary_era(self, length: int) -> int:
-        """Sequences whose lengths are of one era are rotated alike, and so can share keys and values."""
-        return max(rope.era(length) if rope else 0 for rope in {kind.rope for kind in self.layers})
+    def spec(self) -> ModelSpec:
+        """The same model as block specs, which is all that the rest of elm reads."""
+        spec = ModelSpec(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            max_positions=self.max_positions,
+            init_std=self.init_std,
+            blocks=tuple(map(self._block, self.layers)),
+            norm=NormSpec(self.norm_eps, self.norm),
+            embedding=EmbeddingSpec(
+                scale=self.embedding_scale,
+                first_position=self.first_position,
+                token_types=self.token_types,
+                normalized=self.norm_place == "sum",
+            ),
+            head=HeadSpec(
+                tied=self.tied_head,
+                scale=self.logit_scale,
+                soft_cap=self.logit_cap,
+                pooler_activation=self.pooler_activation,
+            ),
+        )
+        return spec if self.encoder is None else self._with_encoder(spec, self.encoder)
+
+    def _block(self, kind: LayerKind) -> BlockSpec:
+        norm, place = NormSpec(self.norm_eps, self.norm), self.norm_place
+        norms = Norms(norm if place in ("input", "both") else None, None if place == "input" else norm, place == "sum")
+        attention = AttentionSpec(
+            hidden_size=self.hidden_size,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            rope=kind.rope,
+            window=kind.window,
+            causal=self.causal,
+            scale=self.attention_scale,
+            soft_cap=self.attention_cap,
+            qkv=self.qkv,
+            qkv_bias=self.qkv_bias,
+            output_bias=self.output_bias,
+            qk_norm=norm if self.qk_norm else None,
+            qk_norm_over=self.qk_norm or "each_head",
+        )
+        return BlockSpec(
+            mixer=attention,
+            mixer_norms=norms,
+            feed_forward=self._feed_forward(self.experts if kind.sparse else None),
+            feed_forward_norms=norms,
+            parallel_residual=self.parallel_residual,
+            residual_scale=self.residual_scale,
+        )
+
+    def _feed_forward(self, experts: Experts | None) -> FeedForwardSpec:
+        hidden, activation = self.hidden_size, self.activation
+        if experts is None:
+            return MlpSpec(
+                hidden_size=hidden, size=self.mlp_size, activation=activation, form=self.mlp, bias=self.mlp_bias
+            )
+        router = RouterSpec(
+            num_experts=experts.count,
+            top_k=experts.chosen,
+            normalized=experts.normalized,
+            balance_weight=experts.balance_weight,
+        )
+        return MoESpec(hidden_size=hidden, size=experts.mlp_size, activation=activation, router=router)
+
+    def _with_encoder(self, decoder: ModelSpec, encoder: Encoder) -> ModelSpec:
+        bias = RelativeBiasSpec(
+            heads=self.heads, buckets=encoder.buckets, max_distance=encoder.max_distance, causal=True
+        )
+        reading = replace(self, causal=False)._block(LayerKind())
+        cross = CrossAttentionSpec(**vars(reading.mixer))
+        return replace(
+            decoder,
+            blocks=tuple(replace(block, cross_attention=cross) for block in decoder.blocks),
+            embedding=replace(decoder.embedding, init_std=1.0),
+            relative_bias=bias,
+            encoder=EncoderSpec(
+                blocks=(reading,) * encoder.layers, relative_bias=replace(bias, causal=False), start_id=encoder.start_id
+            ),
+        )

@@ -1,87 +1,145 @@
 """Self-attention with grouped keys and values."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from elm.layers.architecture import Architecture
+from elm.errors import CheckpointError
+from elm.layers.cost import Cost, mean_keys
+from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear, project
-from elm.layers.norm import Norm
-from elm.ops.attention import attend
-from elm.ops.paged_attention import KVCache, attend_paged
-from elm.ops.rope import Rotation, rotate
+from elm.layers.mixer import MixerSpec
+from elm.layers.norm import Norm, NormSpec, optional_norm, unit_rms
+from elm.layers.state import PAGED, KVState, StateKind
+from elm.layers.weights import declare
+from elm.ops.attention.kv_cache import KVCache
+from elm.ops.attention.paged import attend_paged
+from elm.ops.attention.sequences import attend
+from elm.ops.attention.spec import NO_WINDOW, Scoring
+from elm.ops.rope import rotate
 from elm.ops.runtime import Runtime
-from elm.ops.scoring import NO_WINDOW, Scoring
 
 
-class Biases(NamedTuple):
-    """What an encoder-decoder's layers add to their scores, masks included, and the encoder's output."""
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(MixerSpec):
+    name = "attention"
 
-    own: Float[Array, "batch heads queries keys"]
-    source: Float[Array, "batch 1 queries source"] | None = None
-    encoded: Float[Array, "batch source embed"] | None = None
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None = None
+    scale: float | None = None
+    """In place of 1/√head_size."""
+    soft_cap: float | None = None
+    sinks: bool = False
+    """A learned score for each head, which takes part in the softmax and has no value."""
 
+    qkv: Literal["apart", "fused", "fused_by_head", "keys_as_values"] = "apart"
+    qkv_bias: bool = False
+    output_bias: bool = False
+    output_gate: bool = False
+    """The queries' projection gives each head a second half, whose sigmoid scales that head's output."""
+    qk_norm: NormSpec | None = None
+    qk_norm_over: Literal["each_head", "all_heads"] = "each_head"
+    value_norm_eps: float | None = None
+    """Set where values are normalised, with no weight."""
 
-class Context(NamedTuple):
-    """What one layer knows about its tokens and its place."""
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise CheckpointError(f"its {self.kv_heads} KV heads do not divide its {self.heads} heads.")
 
-    layer: Int[Array, ""]
-    segment_ids: Int[Array, "batch seq"]
-    rotation: Rotation | None
-    window: Int[Array, ""]
-    biases: Biases | None = None
+    @property
+    def scoring(self) -> Scoring:
+        scale = self.head_size**-0.5 if self.scale is None else self.scale
+        return Scoring(scale, self.causal, self.soft_cap, self.window or NO_WINDOW)
+
+    @property
+    def state(self) -> KVState:
+        kind = StateKind("windowed", self.window) if self.window else PAGED
+        return KVState(kind, self.heads, self.kv_heads, self.head_size)
+
+    @property
+    def parallel_units(self) -> int:
+        return self.heads
+
+    def cost(self, length: int) -> Cost:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        projected_keys = 0 if self.reuses_state else keys if self.qkv == "keys_as_values" else 2 * keys
+        width = (2 + self.output_gate) * queries + projected_keys
+        flops = 2 * self.hidden_size * width + 4 * queries * mean_keys(length, self.window, self.causal)
+        return Cost(flops=flops, kept=width, working=2 * width, scores=self.heads * length, gathered=2 * keys)
+
+    def build(self, runtime: Runtime, init_std: float) -> "Attention":
+        return Attention(self, runtime, init_std)
 
 
 class Attention(nnx.Module):
-    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
-        hidden, size = architecture.hidden_size, architecture.head_size
-        queries, keys = architecture.heads * size, architecture.kv_heads * size
-        linear = partial(Linear, runtime=runtime, std=architecture.init_std, transposed=architecture.transposed)
-        to_heads = partial(linear, hidden, axes=("heads", "embed"), bias=architecture.qkv_bias)
-        self.runtime = runtime
-        self.head_size, self.qkv, self.qk_norm = size, architecture.qkv, architecture.qk_norm
-        self.splits = queries, queries + keys
-        scale = size**-0.5 if architecture.attention_scale is None else architecture.attention_scale
-        self.scoring = Scoring(scale, architecture.causal, architecture.attention_cap)
-        self.windows = tuple(sorted({kind.window or NO_WINDOW for kind in architecture.layers}))
-        if self.qkv == "apart":
-            self.q_proj, self.k_proj, self.v_proj = to_heads(queries), to_heads(keys), to_heads(keys)
-        else:
+    def __init__(self, spec: AttentionSpec, runtime: Runtime, init_std: float) -> None:
+        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        linear = partial(Linear, runtime=runtime, std=init_std)
+        to_heads = partial(linear, spec.hidden_size, axes=("heads", "embed"), bias=spec.qkv_bias)
+        each_head = spec.qk_norm_over == "each_head"
+        self.spec, self.runtime = spec, runtime
+        if spec.qkv in ("fused", "fused_by_head"):
             self.qkv_proj = to_heads(queries + 2 * keys)
-        if self.qk_norm is not None:
-            self.q_norm = Norm(size if self.qk_norm == "each_head" else queries, architecture, runtime)
-            self.k_norm = Norm(size if self.qk_norm == "each_head" else keys, architecture, runtime)
-        self.o_proj = linear(queries, hidden, ("embed", "heads"), bias=architecture.output_bias)
+        else:
+            self.q_proj = to_heads(2 * queries if spec.output_gate else queries)
+            self.k_proj: Any = nnx.data(None if spec.reuses_state else to_heads(keys))
+            self.v_proj: Any = nnx.data(None if spec.reuses_state or spec.qkv == "keys_as_values" else to_heads(keys))
+        self.q_norm = optional_norm(spec.qk_norm, spec.head_size if each_head else queries, runtime)
+        key_norm = None if spec.reuses_state else spec.qk_norm
+        self.k_norm = optional_norm(key_norm, spec.head_size if each_head else keys, runtime)
+        self.sinks = nnx.data(declare((spec.heads,), runtime.param_dtype, (None,), init_std) if spec.sinks else None)
+        self.o_proj = linear(queries, spec.hidden_size, ("embed", "heads"), bias=spec.output_bias)
 
     def __call__(
-        self, x: Float[Array, "batch seq embed"], context: Context, cache: KVCache | None
-    ) -> tuple[Float[Array, "batch seq embed"], KVCache | None]:
-        q, k, v = map(self.heads, self._project(x))
-        if self.qk_norm is not None:
-            q, k = self._normed(q, self.q_norm), self._normed(k, self.k_norm)
-        if context.rotation is not None:
-            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
-        if cache is None:
-            mixed = attend(q, k, v, context.segment_ids, context.window, self.scoring, self.runtime, self.windows)
-        else:
-            mixed, cache = attend_paged(
-                q[0], k[0], v[0], cache, context.layer, context.window, self.scoring, self.runtime
-            )
-        return self.o_proj(mixed.reshape(*x.shape[:2], -1)), cache
+        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: Any
+    ) -> tuple[Float[Array, "batch seq embed"], Any]:
+        """Without a cache, `state` holds the keys and values that later layers reuse, if any do."""
+        spec = self.spec
+        q, *new = self._project(x)
+        if spec.output_gate:
+            q, gate = jnp.split(q.reshape(*x.shape[:2], spec.heads, -1), 2, axis=-1)
+        q = self._positioned(self.heads(q), self.q_norm, context)
+        if new:
+            k, v = self.heads(new[0]), self.heads(new[-1])
+            if spec.value_norm_eps is not None:
+                v = unit_rms(v, spec.value_norm_eps).astype(v.dtype)
+            new = [self._positioned(k, self.k_norm, context), v]
 
-    def heads(self, x: Float[Array, "batch seq features"]) -> Float[Array, "batch seq heads dim"]:
-        return self.runtime.layout.constrain(x.reshape(*x.shape[:2], -1, self.head_size), "batch", "seq", "heads", None)
+        options = {"sinks": None if self.sinks is None else self.sinks.get_value(), "bias": context.shared.bias}
+        if isinstance(state, KVCache):
+            rows, layer = tuple(part[0] for part in new), context.pool_layers[spec.state.key]
+            output, state = attend_paged(q[0], rows, state, layer, spec.scoring, self.runtime, **options)
+        else:
+            k, v = new or state
+            output = attend(q, k, v, context.shared.inputs.segment_ids, spec.scoring, self.runtime, **options)
+            state = None if state is None else (k, v)
+        if spec.output_gate:
+            output = output * jax.nn.sigmoid(gate.astype(jnp.float32))
+        return self.o_proj(output.reshape(*x.shape[:2], -1)), state
+
+    def heads(self, x: Array) -> Float[Array, "batch seq heads dim"]:
+        x = x.reshape(*x.shape[:2], -1, self.spec.head_size)
+        return self.runtime.layout.constrain(x, "batch", "seq", "heads", None)
 
     def _project(self, x: Array) -> list[Array]:
-        if self.qkv == "apart":
-            return project(x, [self.q_proj, self.k_proj, self.v_proj])
-        if self.qkv == "fused":
-            return jnp.split(self.qkv_proj(x), self.splits, axis=-1)
-        return jnp.split(self.qkv_proj(x).reshape(*x.shape[:2], -1, 3 * self.head_size), 3, axis=-1)
+        """The queries, and then the keys and the values as far as the layer has its own."""
+        spec = self.spec
+        if spec.qkv == "fused":
+            ends = [heads * spec.head_size for heads in (spec.heads, spec.heads + spec.kv_heads)]
+            return jnp.split(self.qkv_proj(x), ends, axis=-1)
+        if spec.qkv == "fused_by_head":
+            return jnp.split(self.qkv_proj(x).reshape(*x.shape[:2], -1, 3 * spec.head_size), 3, axis=-1)
+        return project(x, [linear for linear in (self.q_proj, self.k_proj, self.v_proj) if linear is not None])
 
-    def _normed(self, x: Float[Array, "batch seq heads dim"], norm: Norm) -> Float[Array, "batch seq heads dim"]:
-        normed = norm(x if self.qk_norm == "each_head" else x.reshape(*x.shape[:2], -1))
-        return normed.reshape(x.shape).astype(x.dtype)
+    def _positioned(self, x: Float[Array, "batch seq heads dim"], norm: Norm | None, context: LayerContext) -> Array:
+        if norm is not None:
+            over = x if self.spec.qk_norm_over == "each_head" else x.reshape(*x.shape[:2], -1)
+            x = norm(over).reshape(x.shape).astype(x.dtype)
+        return x if context.rotation is None else rotate(x, context.rotation)

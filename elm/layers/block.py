@@ -1,57 +1,109 @@
-"""One transformer layer."""
+"""One layer: a mixer and a feed-forward part, each added to the residual stream."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from elm.layers.architecture import Architecture
-from elm.layers.attention import Attention, Context
-from elm.layers.biased_attention import BiasedAttention, CrossAttention
-from elm.layers.mixture import Load, Mixture
-from elm.layers.mlp import Mlp
-from elm.layers.norm import Norm
+from elm.layers.cost import Cost
+from elm.layers.inputs import LayerContext, States
+from elm.layers.mixer import MixerSpec
+from elm.layers.mlp import FeedForwardSpec
+from elm.layers.norm import Norm, NormSpec, normed, optional_norm
+from elm.layers.per_layer import PerLayerGate, PerLayerSpec
+from elm.layers.router import Load
+from elm.layers.weights import Buffer, declare
 from elm.ops.runtime import Runtime
 
 
+@dataclass(frozen=True)
+class Norms:
+    """Where a part of a block is normalised."""
+
+    input: NormSpec | None = None
+    output: NormSpec | None = None
+    after_sum: bool = False
+    """Whether `output` takes the residual stream with the part added, and not the part alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec:
+    mixer: MixerSpec
+    mixer_norms: Norms
+    feed_forward: FeedForwardSpec
+    feed_forward_norms: Norms
+    cross_attention: MixerSpec | None = None
+    """It comes after the mixer, and is normalised like it."""
+    parallel_residual: bool = False
+    """The mixer and the feed-forward part both read the block's input."""
+    residual_scale: float = 1
+    per_layer: PerLayerSpec | None = None
+    output_scale: bool = False
+    """The block's output is multiplied by a stored number."""
+
+    @property
+    def mixers(self) -> tuple[MixerSpec, ...]:
+        return (self.mixer,) if self.cross_attention is None else (self.mixer, self.cross_attention)
+
+    def cost(self, length: int) -> Cost:
+        own = self.feed_forward.cost() + (self.per_layer.cost() if self.per_layer else Cost())
+        return sum((mixer.cost(length) for mixer in self.mixers), own)
+
+    def build(self, runtime: Runtime, init_std: float) -> "Block":
+        return Block(self, runtime, init_std)
+
+
 class Block(nnx.Module):
-    def __init__(self, architecture: Architecture, runtime: Runtime, sparse: bool = False) -> None:
-        place = architecture.norm_place
-        crosses = architecture.encoder is not None and architecture.causal
+    """The names of its modules are keys of stored runs and of families' `names`, and so must stay."""
 
-        def norm(wanted: bool) -> Any:
-            return nnx.data(Norm(architecture.hidden_size, architecture, runtime) if wanted else None)
+    def __init__(self, spec: BlockSpec, runtime: Runtime, init_std: float) -> None:
+        def norm(own: NormSpec | None) -> Any:
+            return optional_norm(own, spec.mixer.hidden_size, runtime)
 
-        self.runtime = runtime
-        self.norms_sum, self.parallel = place == "sum", architecture.parallel_residual
-        self.residual_scale = architecture.residual_scale
-        self.attention_norm = norm(place in ("input", "both"))
-        self.attention = (Attention if architecture.encoder is None else BiasedAttention)(architecture, runtime)
-        self.attention_output_norm = norm(place != "input")
-        self.cross_norm = norm(crosses)
-        self.cross_attention = nnx.data(CrossAttention(architecture, runtime) if crosses else None)
-        self.mlp_norm = norm(place in ("input", "both"))
-        self.mlp = Mixture(architecture, runtime) if sparse else Mlp(architecture, runtime)
-        self.mlp_output_norm = norm(place != "input")
+        self.spec, self.runtime = spec, runtime
+        for mixer in spec.mixers:
+            setattr(self, mixer.name, mixer.build(runtime, init_std))
+        self.attention_norm = norm(spec.mixer_norms.input)
+        self.attention_output_norm = norm(spec.mixer_norms.output)
+        self.cross_norm = norm(spec.mixer_norms.input if spec.cross_attention else None)
+        self.cross_output_norm = norm(spec.mixer_norms.output if spec.cross_attention else None)
+        self.mlp = spec.feed_forward.build(runtime, init_std)
+        self.mlp_norm = norm(spec.feed_forward_norms.input)
+        self.mlp_output_norm = norm(spec.feed_forward_norms.output)
+        self.per_layer: Any = nnx.data(PerLayerGate(spec.per_layer, runtime, init_std) if spec.per_layer else None)
+        self.output_scale = nnx.data(
+            declare((1,), runtime.param_dtype, (None,), "ones", Buffer) if spec.output_scale else None
+        )
 
     def __call__(
-        self, x: Float[Array, "batch seq embed"], context: Context, cache: Any
-    ) -> tuple[Float[Array, "batch seq embed"], Any, Load | None]:
-        start = self.runtime.layout.constrain(x, "batch", "seq", None)
-        mixed, cache = self.attention(_normed(start, self.attention_norm), context, cache)
-        x = self.runtime.layout.constrain(self._add(start, mixed, self.attention_output_norm), "batch", "seq", None)
-        if self.cross_attention is not None:
-            x += self.cross_attention(self.cross_norm(x), context, cache)[0]
-        inputs = _normed(start if self.parallel else x, self.mlp_norm)
-        fed, load = self.mlp(inputs, context.segment_ids) if isinstance(self.mlp, Mixture) else (self.mlp(inputs), None)
-        return self._add(x, fed, self.mlp_output_norm), cache, load
+        self, x: Float[Array, "batch seq embed"], context: LayerContext, states: States
+    ) -> tuple[Float[Array, "batch seq embed"], States, Load | None]:
+        spec, constrain = self.spec, self.runtime.layout.constrain
+        start = constrain(x, "batch", "seq", None)
+        change, states = self._mix(spec.mixer, normed(start, self.attention_norm), context, states)
+        x = constrain(self._add(start, change, self.attention_output_norm, spec.mixer_norms), "batch", "seq", None)
+        if spec.cross_attention is not None:
+            change, states = self._mix(spec.cross_attention, normed(x, self.cross_norm), context, states)
+            x = self._add(x, change, self.cross_output_norm, spec.mixer_norms)
+        with jax.named_scope("feed_forward"):
+            inputs = normed(start if spec.parallel_residual else x, self.mlp_norm)
+            change, load = self.mlp(inputs, context.shared.inputs.segment_ids)
+        x = self._add(x, change, self.mlp_output_norm, spec.feed_forward_norms)
+        if context.shared.per_layer is not None:
+            with jax.named_scope("per_layer"):
+                x += self.per_layer(x, context.shared.per_layer[:, :, context.layer])
+        return x if self.output_scale is None else x * self.output_scale.get_value(), states, load
 
-    def _add(self, x: Array, change: Array, norm: Norm | None) -> Array:
-        if self.norms_sum:
-            return _normed(x + change, norm)
-        change = _normed(change, norm)
-        return x + (change if self.residual_scale == 1 else change.astype(x.dtype) * self.residual_scale)
+    def _mix(self, mixer: MixerSpec, x: Array, context: LayerContext, states: States) -> tuple[Array, States]:
+        key = mixer.state.key
+        with jax.named_scope(mixer.name):
+            output, state = getattr(self, mixer.name)(x, context, states.get(key))
+        return output, states | {key: state} if key in states else states
 
-
-def _normed(x: Array, norm: Norm | None) -> Array:
-    return x if norm is None else norm(x)
+    def _add(self, x: Array, change: Array, norm: Norm | None, norms: Norms) -> Array:
+        if norms.after_sum:
+            return normed(x + change, norm)
+        change, scale = normed(change, norm), self.spec.residual_scale
+        return x + (change if scale == 1 else change.astype(x.dtype) * scale)

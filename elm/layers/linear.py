@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from elm.layers.lora import Lora
 from elm.layers.weights import declare
-from elm.ops.matmul import matmul
+from elm.ops.matmul.products import matmul
+from elm.ops.matmul.stored import Indexed, Stored, dense
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
-from elm.ops.stored import Indexed, Stored, dense
 from elm.parallel.layout import Axes
 from elm.quant.packed import Scheme, simulate
 
@@ -20,8 +21,6 @@ class Matrix(nnx.Module):
 
     quantizable = False
     """Whether `quantization.pattern` may choose it."""
-    transposed = False
-    """Whether checkpoints store it as [in, out]."""
 
     def __init__(self, shape: tuple[int, ...], axes: Axes, runtime: Runtime, std: float) -> None:
         self.runtime = runtime
@@ -51,11 +50,9 @@ class Linear(Matrix):
         *,
         std: float,
         bias: bool = False,
-        transposed: bool = False,
     ) -> None:
         """`axes` name the outputs and then the inputs."""
         super().__init__((outputs, inputs), axes, runtime, std)
-        self.transposed = transposed
         self.bias = nnx.data(declare((outputs,), runtime.param_dtype, axes[:1], "zeros") if bias else None)
         self.lora: Lora | None = nnx.data(None)
 
@@ -67,6 +64,11 @@ class Linear(Matrix):
             product += self.lora(x, self.runtime)
         return product if self.bias is None else product + self.bias.get_value()
 
+    def merged(self) -> Float[Array, "out in"]:
+        """The weight unpacked and with its adapter added, for a product of another form than `x @ weight.T`."""
+        weight = dense(self.stored())
+        return weight if self.lora is None else weight + self.lora.delta()
+
 
 def project(x: Float[Array, "... in"], linears: Sequence[Linear]) -> list[Float[Array, "... out"]]:
     """Apply layers that have the same logical axes to one input. A kernel then reads that input once."""
@@ -77,21 +79,6 @@ def project(x: Float[Array, "... in"], linears: Sequence[Linear]) -> list[Float[
     ]
     generating = isinstance(first.weight.get_value(), Indexed)
     return outputs if generating else [keep(y, runtime.dtype) for y in outputs]
-
-
-class Lora(nnx.Module):
-    """Adds `scale * b @ a` to a linear layer's weight. It is kept in fp32, whatever the weight is."""
-
-    def __init__(self, linear: Linear, rank: int, scale: float) -> None:
-        *stack, outputs, inputs = linear.weight.get_value().shape
-        output_axis, input_axis = linear.weight.axes
-        self.scale = scale
-        self.a = declare((*stack, rank, inputs), jnp.float32, (None, input_axis), "fan_in", nnx.LoRAParam)
-        self.b = declare((*stack, outputs, rank), jnp.float32, (output_axis, None), "zeros", nnx.LoRAParam)
-
-    def __call__(self, x: Float[Array, "... in"], runtime: Runtime) -> Float[Array, "... out"]:
-        inner = keep(matmul(x, [self.a.get_value()], self.a.axes, runtime)[0] * self.scale, runtime.dtype)
-        return matmul(inner, [self.b.get_value()], self.b.axes, runtime)[0]
 
 
 class Embedding(Matrix):

@@ -1,14 +1,18 @@
-"""The feed-forward half of a block."""
+"""The plain feed-forward part of a block."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from elm.layers.architecture import Architecture
+from elm.errors import CheckpointError
+from elm.layers.cost import Cost
 from elm.layers.linear import Linear, project
 from elm.ops.runtime import Runtime
 
@@ -24,33 +28,67 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def check_activation(name: str) -> None:
+    if name not in ACTIVATIONS:
+        raise CheckpointError(f"its activation {name!r} is not one of {', '.join(ACTIVATIONS)}.")
+
+
+class FeedForwardSpec(ABC):
+    """Its module is called with `(x, segment_ids)`, and returns the output and the experts' load, if it has any."""
+
+    @property
+    def moe(self) -> Any:
+        """The spec of its experts, or None."""
+        return None
+
+    @abstractmethod
+    def cost(self) -> Cost: ...
+
+    @abstractmethod
+    def build(self, runtime: Runtime, init_std: float) -> Any: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec(FeedForwardSpec):
+    hidden_size: int
+    size: int
+    activation: str
+    form: Literal["gated", "fused", "plain"] = "gated"
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        check_activation(self.activation)
+
+    def cost(self) -> Cost:
+        matrices = 2 if self.form == "plain" else 3
+        return Cost(flops=2 * matrices * self.hidden_size * self.size, kept=2 * self.size, working=5 * self.size)
+
+    def build(self, runtime: Runtime, init_std: float) -> "Mlp":
+        return Mlp(self, runtime, init_std)
+
+
 class Mlp(nnx.Module):
-    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
-        hidden, inner = architecture.hidden_size, architecture.mlp_size
-        linear = partial(
-            Linear,
-            runtime=runtime,
-            std=architecture.init_std,
-            bias=architecture.mlp_bias,
-            transposed=architecture.transposed,
-        )
-        self.runtime = runtime
-        self.activation, self.form = architecture.activation, architecture.mlp
-        if self.form == "fused":
+    def __init__(self, spec: MlpSpec, runtime: Runtime, init_std: float) -> None:
+        hidden, inner = spec.hidden_size, spec.size
+        linear = partial(Linear, runtime=runtime, std=init_std, bias=spec.bias)
+        self.spec, self.runtime = spec, runtime
+        if spec.form == "fused":
             self.gate_up_proj = linear(hidden, 2 * inner, ("mlp", "embed"))
-        elif self.form == "gated":
+        elif spec.form == "gated":
             self.gate_proj = linear(hidden, inner, ("mlp", "embed"))
             self.up_proj = linear(hidden, inner, ("mlp", "embed"))
         else:
             self.in_proj = linear(hidden, inner, ("mlp", "embed"))
         self.down_proj = linear(inner, hidden, ("embed", "mlp"))
 
-    def __call__(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq embed"]:
-        activation = ACTIVATIONS[self.activation]
-        if self.form == "plain":
+    def __call__(
+        self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]
+    ) -> tuple[Float[Array, "batch seq embed"], None]:
+        activation = ACTIVATIONS[self.spec.activation]
+        if self.spec.form == "plain":
             inner = activation(self.in_proj(x).astype(jnp.float32))
         else:
-            fused = self.form == "fused"
+            fused = self.spec.form == "fused"
             gate, up = jnp.split(self.gate_up_proj(x), 2, -1) if fused else project(x, [self.gate_proj, self.up_proj])
             inner = activation(gate.astype(jnp.float32)) * up
-        return self.down_proj(self.runtime.layout.constrain(inner, "batch", "seq", "mlp"))
+        return self.down_proj(self.runtime.layout.constrain(inner, "batch", "seq", "mlp")), None

@@ -1,130 +1,190 @@
 """The layers of a model. Their weights are stacked and scanned, so that compile time does not grow with depth."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from elm.errors import ConfigError
-from elm.layers.architecture import Architecture
-from elm.layers.attention import Biases, Context
-from elm.layers.block import Block
-from elm.layers.mixture import Load
+from elm.layers.block import Block, BlockSpec
+from elm.layers.inputs import Context, LayerContext, States
+from elm.layers.lora import with_inputs
+from elm.layers.periods import Section, find_sections
+from elm.layers.router import Load
+from elm.layers.state import KVState, StateSpec
+from elm.ops.matmul.stored import Indexed, is_stored
 from elm.ops.residuals import KEPT_ONLY
 from elm.ops.runtime import Runtime
-from elm.ops.scoring import NO_WINDOW
-from elm.ops.stored import Indexed, is_stored
 from elm.parallel.pipeline import pipeline
 
-
-class Rows(NamedTuple):
-    """What the layers know about each row of the batch."""
-
-    positions: Int[Array, "batch seq"]
-    segment_ids: Int[Array, "batch seq"]
-    lengths: Int[Array, "batch seq"] | None
-    biases: Biases | None
+Carry = tuple[Array, States]
+ApplyBlock = Callable[[Block, Array, Carry], tuple[Carry, Load | None]]
 
 
 class LayerStack(nnx.Module):
-    """Runs of blocks. The blocks of one run have weights of the same shapes and formats; most models have one run."""
+    """Each of `runs` stacks like layers: those that take the same place in every period of a section."""
 
-    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
-        self.kinds = architecture.layers
-        alike = [list(run) for _, run in groupby(range(len(self.kinds)), lambda layer: self.kinds[layer].sparse)]
-        self.spans = tuple(range(run[0], run[-1] + 1) for run in alike)
+    def __init__(self, blocks: tuple[BlockSpec, ...], runtime: Runtime, init_std: float) -> None:
+        if (stages := runtime.layout.ways("layers")) > len(blocks):
+            raise ConfigError(
+                f"has {stages} pipeline stages, and the model {len(blocks)} layers.", "sharding.axis_dims"
+            )
+        self.blocks, self.runtime = blocks, runtime
+        self.sections = tuple(find_sections(blocks))
         self.runs = nnx.List(
-            [_stacked(Block(architecture, runtime, self.kinds[span.start].sparse), len(span)) for span in self.spans]
+            [_stacked(blocks[layers[0]].build(runtime, init_std), len(layers)) for layers in self.layers_of_runs()]
         )
-        self._check_stages()
+        has_experts = [block.feed_forward.moe is not None for block in blocks]
+        self.seed_starts = frozenset(
+            at for at in range(len(blocks)) if not at or has_experts[at] != has_experts[at - 1]
+        )
+        """New weights are drawn for the layers from one of these to the next, so the periods do not change them."""
+
+    def layers_of_runs(self) -> list[tuple[int, ...]]:
+        return [layers for section in self.sections for layers in section.layers_of_runs()]
 
     def __call__(
-        self,
-        x: Float[Array, "batch seq embed"],
-        positions: Int[Array, "batch seq"],
-        segment_ids: Int[Array, "batch seq"],
-        cache: Any = None,
-        remat: bool = False,
-        *,
-        lengths: Int[Array, "batch seq"] | None = None,
-        biases: Biases | None = None,
-    ) -> tuple[Float[Array, "batch seq embed"], Any, Load | None]:
-        """Also gives the experts' load, summed over the layers, where there are experts and no cache."""
-        rows = Rows(positions, segment_ids, lengths, biases)
-        loads = []
-        for span, run in zip(self.spans, self.runs, strict=True):
-            if cache is not None:
-                x, cache = self._run_cached(run, span, x, rows, cache)
-                continue
-            stage, layers, layout = partial(self._run, remat), (run, np.array(span, np.int32)), run.runtime.layout
-            x, load = stage(layers, x, rows) if layout.ways("layers") == 1 else pipeline(stage, layers, x, rows, layout)
-            loads += [] if load is None else [load]
-        return x, cache, jnp.concatenate(loads).sum(0) if loads else None
+        self, x: Float[Array, "batch seq embed"], context: Context, states: States | None, remat: bool
+    ) -> tuple[Float[Array, "batch seq embed"], States | None, Load | None]:
+        """`states` are the engine's. Without them, the experts' load is given too, summed over the layers."""
+        if states is not None:
+            apply, carry = self._applier(context), (x, states)
+            for section, runs in self._by_section():
+                carry = _run_in_place(apply, section, runs, carry)
+            return *carry, None
+        carry, loads, layout = (x, self._shared_kv(x)), [], self.runtime.layout
+        for section, runs in self._by_section():
+            scan, periods = partial(self._scan, remat), _in_periods(section, runs)
+            if layout.ways("layers") > 1 and section.repeats > 1:
+                carry, load = pipeline(scan, periods, carry, context, layout)
+            else:
+                carry, load = scan(periods, None, carry, context)
+            loads += jax.tree.leaves(load)
+        by_layer = [load.reshape(-1, *load.shape[-2:]) for load in loads]
+        return carry[0], None, jnp.concatenate(by_layer).sum(0) if loads else None
 
-    def _run(self, remat: bool, layers: tuple[Block, Any], x: Array, rows: Rows) -> tuple[Array, Load | None]:
-        context_of = self._contexts(rows)
+    def each_block(self, visit: Callable[[Block, Array, Any], Any], carry: Any) -> Any:
+        """Call `visit(block, layer, carry)` for every layer in order, with its weights where they lie."""
+        for section, runs in self._by_section():
+            carry = _run_in_place(lambda *arguments: (visit(*arguments), None), section, runs, carry)
+        return carry
+
+    def regroup(self, labels: Sequence[Hashable]) -> None:
+        """Split the runs so that each has one of the layers' `labels`, and so can take a format of its own."""
+        sections, runs = [], []
+        for section, own in self._by_section():
+            held = section.layers_of_runs()
+            source = {layer: number for number, layers in enumerate(held) for layer in layers}
+            for part in find_sections([(source[layer], labels[layer]) for layer in section.span], section.start):
+                sections.append(part)
+                for layers in part.layers_of_runs():
+                    run, old = own[source[layers[0]]], held[source[layers[0]]]
+                    runs.append(
+                        run if layers == old else jax.tree.map(partial(_take, np.searchsorted(old, layers)), run)
+                    )
+        self.sections, self.runs = tuple(sections), nnx.List(runs)
+
+    def _by_section(self) -> Iterator[tuple[Section, list[Block]]]:
+        runs = iter(self.runs)
+        return ((section, [next(runs) for _ in section.counts]) for section in self.sections)
+
+    def _scan(
+        self, remat: bool, periods: Any, active: Array | None, carry: Carry, context: Context
+    ) -> tuple[Carry, Any]:
+        """A period that is not `active` only fills up a pipeline stage, and changes nothing."""
+        apply = self._applier(context)
 
         @partial(jax.checkpoint, prevent_cse=False, policy=None if remat else KEPT_ONLY)
-        def apply(x: Array, block_and_layer: tuple[Block, Array]) -> tuple[Array, Load | None]:
-            block, layer = block_and_layer
-            x, _, load = block(x, context_of(layer), None)
-            return x, load
+        def run_block(carry: Carry, block_and_layer: tuple[Block, Array]) -> tuple[Carry, Load | None]:
+            return apply(*block_and_layer, carry)
 
-        return jax.lax.scan(apply, x, layers)
+        def run_period(start: Carry, period_and_active: Any) -> tuple[Carry, Any]:
+            period, is_active = period_and_active
+            carry, loads = start, []
+            for blocks, layers in period:
+                run = run_block if layers.ndim == 0 else partial(jax.lax.scan, run_block)
+                carry, load = run(carry, (blocks, layers))
+                loads.append(load)
+            if is_active is None:
+                return carry, loads
+            idle = start, jax.tree.map(jnp.zeros_like, loads)
+            return jax.tree.map(partial(jnp.where, is_active), (carry, loads), idle)
 
-    def _run_cached(self, run: Block, span: range, x: Array, rows: Rows, cache: Any) -> tuple[Array, Any]:
-        context_of = self._contexts(rows)
+        return jax.lax.scan(run_period, carry, (periods, active))
 
-        def apply(layer: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            block = _layer_of(run, layer - span.start if span.start else layer)
-            return block(carry[0], context_of(layer), carry[1])[:2]
-
-        return jax.lax.fori_loop(span.start, span.stop, apply, (x, cache))
-
-    def _contexts(self, rows: Rows) -> Callable[[Array], Context]:
-        ropes = list(dict.fromkeys(kind.rope for kind in self.kinds))
-        rotations = jax.tree.map(
-            lambda *tables: jnp.stack(tables), *(rope and rope.rotation(rows.positions, rows.lengths) for rope in ropes)
-        )
-        rope_of_layer = jnp.array([ropes.index(kind.rope) for kind in self.kinds])
-        windows = [kind.window or NO_WINDOW for kind in self.kinds]
-
-        def context_of(layer: Array) -> Context:
-            rope = rope_of_layer[layer] if len(ropes) > 1 else 0
-            rotation = jax.tree.map(lambda tables: tables[rope], rotations)
-            window = jnp.asarray(windows)[layer] if len(set(windows)) > 1 else jnp.int32(windows[0])
-            return Context(layer, rows.segment_ids, rotation, window, rows.biases)
-
-        return context_of
-
-    def _check_stages(self) -> None:
-        stages = self.runs[0].runtime.layout.ways("layers")
-        if uneven := [span for span in self.spans if len(span) % stages]:
-            raise ConfigError(
-                f"has {stages} pipeline stages, which do not divide the {len(uneven[0])} like layers "
-                f"from layer {uneven[0].start} on.",
-                "sharding.axis_dims",
+    def _applier(self, context: Context) -> ApplyBlock:
+        """The rotations are computed here, once for all layers."""
+        inputs, places = context.inputs, pool_layers(self.blocks)
+        rotations = {
+            rope: rope.rotation(
+                inputs.positions if inputs.rope_positions is None else inputs.rope_positions, inputs.lengths
             )
+            for rope in dict.fromkeys(block.mixer.rope for block in self.blocks)
+            if rope is not None
+        }
 
-    def split(self, starts: Collection[int]) -> None:
-        """Begin a new run at each of these layers, so that it can take another format than the one before."""
-        spans, runs = [], []
-        for span, run in zip(self.spans, self.runs, strict=True):
-            for start, stop in pairwise([*(layer for layer in span if layer in (*starts, span.start)), span.stop]):
-                rows = slice(start - span.start, stop - span.start)
-                spans.append(range(start, stop))
-                runs.append(run if spans[-1] == span else jax.tree.map(partial(_take, rows), run))
-        self.spans, self.runs = tuple(spans), nnx.List(runs)
-        self._check_stages()
+        def apply(block: Block, layer: Array, carry: Carry) -> tuple[Carry, Load | None]:
+            rope, own = block.spec.mixer.rope, {}
+            for state in (mixer.state for mixer in block.spec.mixers):
+                in_every_layer = places[state][-1] + 1 == len(self.blocks)
+                own[state.key] = layer if in_every_layer else jnp.asarray(places[state])[layer]
+            layer_context = LayerContext(context, layer, rotations[rope] if rope else None, own)
+            x, states, load = with_inputs(block, inputs, layer)(carry[0], layer_context, carry[1])
+            return (x, states), load
+
+        return apply
+
+    def _shared_kv(self, x: Array) -> States:
+        """Room for the keys and values that some layers reuse. Each layer of their group that has its own fills it."""
+        shared = {}
+        for state in (block.mixer.state for block in self.blocks if block.mixer.reuses_state):
+            assert isinstance(state, KVState)
+            zeros = jnp.zeros((*x.shape[:2], state.kv_heads, state.head_size), self.runtime.activation_dtype)
+            shared[state.key] = zeros, zeros
+        return shared
 
 
-def _take(rows: slice, leaf: Any) -> Any:
+def pool_layers(blocks: Sequence[BlockSpec]) -> dict[StateSpec, np.ndarray]:
+    """For each group of like states, every layer's place in its pool: that of the last layer so far that wrote one."""
+    writes: dict[StateSpec, np.ndarray] = {}
+    for layer, block in enumerate(blocks):
+        for mixer in block.mixers:
+            writes.setdefault(mixer.state, np.zeros(len(blocks), np.int32))[layer] = not mixer.reuses_state
+    return {state: written.cumsum(dtype=np.int32) - 1 for state, written in writes.items()}
+
+
+def _in_periods(section: Section, runs: list[Block]) -> list[tuple[Block, Array]]:
+    """Each run's weights and layer numbers as [repeats, ...], or as [repeats, count, ...] if a period has several."""
+    periods = []
+    for run, layers, count in zip(runs, section.layers_of_runs(), section.counts, strict=True):
+        own = run, jnp.array(layers, jnp.int32)
+        periods.append(own if count == 1 else jax.tree.map(lambda x, n=count: x.reshape(-1, n, *x.shape[1:]), own))
+    return periods
+
+
+def _run_in_place(apply: Callable[..., Any], section: Section, runs: list[Block], carry: Any) -> Any:
+    """The loops carry the engine's pools, and index the weights. A scan would copy both."""
+
+    def run_period(repeat: Array, carry: Any) -> Any:
+        first = section.start + repeat * sum(section.counts)
+        for run, count in zip(runs, section.counts, strict=True):
+
+            def run_block(at: Any, carry: Any, run: Block = run, count: int = count, first: Array = first) -> Any:
+                return apply(_layer_of(run, repeat * count + at), first + at, carry)[0]
+
+            carry = run_block(0, carry) if count == 1 else jax.lax.fori_loop(0, count, run_block, carry)
+            first += count
+        return carry
+
+    return jax.lax.fori_loop(0, section.repeats, run_period, carry)
+
+
+def _take(rows: np.ndarray, leaf: Any) -> Any:
     return jax.eval_shape(lambda x: x[rows], leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf[rows]
 
 
@@ -139,14 +199,11 @@ def _stacked(block: Block, count: int) -> Block:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), block)
 
 
-def weighted_modules(root: nnx.Module) -> Iterator[tuple[str, range | None, Any]]:
-    """Each module that has a `weight`: its path, with `{layer}` for the layer's number, and the layers it stacks."""
-    nodes: dict[Any, Any] = dict(nnx.iter_modules(root))
-    for path, module in nodes.items():
-        if not hasattr(module, "weight"):
-            continue
-        names, span = list(map(str, path)), None
-        if "runs" in path:
-            at = path.index("runs")
-            names[at : at + 2], span = ["{layer}"], nodes[path[:at]].spans[path[at + 1]]
-        yield ".".join(names), span, module
+def stacked_runs(root: nnx.Module) -> dict[str, tuple[LayerStack, tuple[int, ...]]]:
+    """Each run by its path, such as `layers.runs.0`, with its stack and its layers."""
+    return {
+        ".".join((*map(str, path), "runs", str(number))): (stack, layers)
+        for path, stack in nnx.iter_modules(root)
+        if isinstance(stack, LayerStack)
+        for number, layers in enumerate(stack.layers_of_runs())
+    }

@@ -2,29 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int
 
 from elm.errors import DataError
+from elm.layers.inputs import Inputs
 from elm.layers.linear import Embedding
-from elm.layers.stack import weighted_modules
-from elm.layers.weights import stack_shape
 from elm.models.description import Description
+from elm.models.parameters import Parameter, Part, parameters_of, parts_of
 from elm.ops.runtime import Runtime
-
-
-class Tokens(NamedTuple):
-    """Tokens see only their own segment. Segment 0 is padding."""
-
-    ids: Int[Array, "batch seq"]
-    positions: Int[Array, "batch seq"]
-    segment_ids: Int[Array, "batch seq"]
 
 
 def rounded_up(length: int) -> int:
@@ -32,24 +23,13 @@ def rounded_up(length: int) -> int:
     return max(1 << (length - 1).bit_length(), 32)
 
 
-def padded_batch(rows: Sequence[Sequence[int]]) -> Tokens:
+def padded_batch(rows: Sequence[Sequence[int]]) -> Inputs:
     """Padded on the right, and with empty rows up to a power of two."""
-    ids, mask = np.zeros((2, 1 << (len(rows) - 1).bit_length(), rounded_up(max(map(len, rows)))), np.int32)
+    arrays: Any = np.zeros((2, 1 << (len(rows) - 1).bit_length(), rounded_up(max(map(len, rows)))), np.int32)
+    ids, mask = arrays
     for at, row in enumerate(rows):
         ids[at, : len(row)], mask[at, : len(row)] = row, 1
-    return Tokens._make((ids, (mask.cumsum(-1, np.int32) - 1).clip(0), mask))
-
-
-class Part(NamedTuple):
-    """A module that has a weight, with its Hugging Face path for each layer and expert that it stacks."""
-
-    module: Any
-    paths: tuple[str, ...]
-    span: range | None
-
-    def places(self) -> Iterator[tuple[tuple[int, ...], str]]:
-        """Each path, after its index in the stacked weight."""
-        return zip(np.ndindex(stack_shape(self.module.weight)), self.paths, strict=True)
+    return Inputs(ids, (mask.cumsum(-1, np.int32) - 1).clip(0), mask)
 
 
 class Model(nnx.Module):
@@ -75,13 +55,14 @@ class Model(nnx.Module):
         self.set_attributes(runtime=runtime, raise_if_not_found=False)
 
     def parts(self) -> Iterator[Part]:
-        for path, span, module in weighted_modules(self):
-            template = self.description.hugging_face_path(path)
-            experts = range(stack_shape(module.weight)[-1] if "experts" in module.weight.axes else 1)
-            paths = (template.format(layer=layer, expert=expert) for layer in span or [None] for expert in experts)
-            yield Part(module, tuple(paths), span)
+        return parts_of(self, self.description)
 
-    def as_tokens(self, input_ids: ArrayLike, attention_mask: ArrayLike | None) -> Tokens:
+    def parameters(self) -> Iterator[Parameter]:
+        return parameters_of(self, self.description)
+
+    def as_inputs(
+        self, input_ids: ArrayLike, attention_mask: ArrayLike | None, token_type_ids: ArrayLike | None = None
+    ) -> Inputs:
         """Read a caller's batch, padded on either side."""
         if not isinstance(input_ids, jax.core.Tracer):
             input_ids = np.asarray(input_ids)
@@ -92,25 +73,23 @@ class Model(nnx.Module):
             raise DataError(f"attention_mask has the shape {mask.shape}, and input_ids has {ids.shape}.")
         if not isinstance(mask, jax.core.Tracer) and (np.diff(np.asarray(mask), prepend=0) == 1).sum(-1).max() > 1:
             raise DataError("attention_mask has a gap between tokens. Pad at the left or the right only.")
-        architecture = self.description.architecture
-        if architecture.first_position is not None and ids.shape[1] > architecture.max_positions:
-            raise DataError(
-                f"input_ids has {ids.shape[1]} columns, and the model {architecture.max_positions} positions."
-            )
-        return Tokens(ids, (mask.cumsum(-1) - 1).clip(0), mask)
+        spec = self.description.spec
+        if spec.embedding.first_position is not None and ids.shape[1] > spec.max_positions:
+            raise DataError(f"input_ids has {ids.shape[1]} columns, and the model {spec.max_positions} positions.")
+        return Inputs(ids, (mask.cumsum(-1) - 1).clip(0), mask, self._token_types(token_type_ids, ids.shape))
 
-    def as_token_types(self, token_type_ids: ArrayLike | None, tokens: Tokens) -> Array | None:
+    def _token_types(self, token_type_ids: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
         if token_type_ids is None:
             return None
-        types, count = jnp.asarray(token_type_ids, jnp.int32), max(self.description.architecture.token_types, 1)
+        types, count = jnp.asarray(token_type_ids, jnp.int32), max(self.description.spec.embedding.token_types, 1)
         outside = not isinstance(types, jax.core.Tracer) and not np.isin(types, range(count)).all()
-        if outside or types.shape != tokens.ids.shape:
+        if outside or types.shape != shape:
             raise DataError(f"token_type_ids must have the shape of input_ids, and values from 0 to {count - 1}.")
         return types
 
     def _check_ids(self, ids: np.ndarray) -> None:
         if ids.ndim != 2 or ids.size == 0 or ids.dtype.kind not in "iu":
             raise DataError(f"input_ids must be integers of shape [batch, length], not {ids.dtype} {list(ids.shape)}.")
-        size = self.description.architecture.vocab_size
+        size = self.description.spec.vocab_size
         if (outside := ids[(ids < 0) | (ids >= size)]).size:
             raise DataError(f"The token id {outside[0]} is outside the model's vocabulary of {size}.")

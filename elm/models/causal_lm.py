@@ -8,9 +8,9 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from elm.layers.architecture import Architecture
+from elm.layers.inputs import Inputs
 from elm.layers.linear import Embedding, Linear
-from elm.models.base import Tokens
+from elm.layers.spec import HeadSpec, ModelSpec
 from elm.models.description import Description
 from elm.models.transformer import Transformer
 from elm.ops.runtime import Runtime
@@ -23,39 +23,39 @@ class LogitsOutput(NamedTuple):
 class VocabularyHead(nnx.Module):
     """Hidden states to fp32 logits. It holds no other weights, so that a loss can take its gradient in chunks."""
 
-    def __init__(self, projection: Linear | Embedding, architecture: Architecture) -> None:
+    def __init__(self, projection: Linear | Embedding, spec: HeadSpec) -> None:
         self.projection = projection
-        self.scale, self.cap = architecture.logit_scale, architecture.logit_cap
+        self.scale, self.cap = spec.scale, spec.soft_cap
 
+    @jax.named_scope("head")
     def __call__(self, hidden: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq vocab"]:
         logits = self.projection.in_fp32(hidden if self.scale == 1 else hidden * self.scale)
         logits = self.projection.runtime.layout.constrain(logits, "batch", "seq", "vocab")
         return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
 
-def untied_head(architecture: Architecture, runtime: Runtime) -> Linear | None:
-    if architecture.tied_head:
+def untied_head(spec: ModelSpec, runtime: Runtime) -> Linear | None:
+    if spec.head.tied:
         return None
-    vocab, hidden = architecture.vocab_size, architecture.hidden_size
-    return Linear(hidden, vocab, ("vocab", "embed"), runtime, std=architecture.init_std)
+    return Linear(spec.hidden_size, spec.vocab_size, ("vocab", "embed"), runtime, std=spec.init_std)
 
 
 class CausalLM(Transformer):
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
-        self.head = untied_head(description.architecture, runtime)
+        self.head = untied_head(description.spec, runtime)
 
     def __call__(self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> LogitsOutput:
-        return LogitsOutput(_logits(self, self.as_tokens(input_ids, attention_mask)))
+        return LogitsOutput(_logits(self, self.as_inputs(input_ids, attention_mask)))
 
     @property
     def tied_table(self) -> Embedding | None:
         return self.embedding if self.head is None else None
 
     def vocabulary_head(self) -> VocabularyHead:
-        return VocabularyHead(self.embedding if self.head is None else self.head, self.description.architecture)
+        return VocabularyHead(self.embedding if self.head is None else self.head, self.description.spec.head)
 
 
 @jax.jit
-def _logits(model: CausalLM, tokens: Tokens) -> Array:
-    return model.vocabulary_head()(model.hidden_states(tokens)[0])
+def _logits(model: CausalLM, inputs: Inputs) -> Array:
+    return model.vocabulary_head()(model.forward(inputs).hidden)

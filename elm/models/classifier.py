@@ -8,12 +8,13 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from elm.layers.inputs import Inputs
 from elm.layers.linear import Linear
 from elm.layers.mlp import ACTIVATIONS
 from elm.layers.weights import named_weights
-from elm.models.base import Part, Tokens
 from elm.models.causal_lm import LogitsOutput
 from elm.models.description import Description
+from elm.models.parameters import Part
 from elm.models.transformer import Transformer, end_token
 from elm.ops.runtime import Runtime
 
@@ -32,32 +33,29 @@ class HeadLayer(Linear):
 class SequenceClassifier(Transformer):
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
-        hidden, std = description.architecture.hidden_size, description.architecture.init_std
-        pooled = description.architecture.pooler_activation is not None
+        hidden, std = description.spec.hidden_size, description.spec.init_std
+        pooled = description.spec.head.pooler_activation is not None
         self.pooler = nnx.data(HeadLayer(hidden, hidden, runtime, std=std, bias=True) if pooled else None)
         self.classifier = HeadLayer(hidden, len(description.labels), runtime, std=std, bias=pooled)
 
     def __call__(
         self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, token_type_ids: ArrayLike | None = None
     ) -> LogitsOutput:
-        tokens = self.as_tokens(input_ids, attention_mask)
-        return LogitsOutput(_scores(self, tokens, self.as_token_types(token_type_ids, tokens)))
+        return LogitsOutput(_scores(self, self.as_inputs(input_ids, attention_mask, token_type_ids)))
 
     @property
     def labels(self) -> tuple[str, ...]:
         return self.description.labels
 
-    def scores(
-        self, tokens: Tokens, *, remat: bool = False, token_types: Array | None = None
-    ) -> Float[Array, "batch labels"]:
+    def scores(self, inputs: Inputs) -> Float[Array, "batch labels"]:
         """For rows that hold one sequence each."""
-        return self.read_out(self.forward(tokens, remat=remat, token_types=token_types).hidden, tokens)
+        return self.read_out(self.forward(inputs).hidden, inputs)
 
-    def read_out(self, hidden: Float[Array, "batch seq embed"], tokens: Tokens) -> Float[Array, "batch labels"]:
-        architecture = self.description.architecture
-        pooled = end_token(hidden, tokens, last=architecture.causal)
+    def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch labels"]:
+        spec = self.description.spec
+        pooled = end_token(hidden, inputs, last=spec.causal)
         if self.pooler is not None:
-            pooled = ACTIVATIONS[str(architecture.pooler_activation)](self.pooler.in_fp32(pooled))
+            pooled = ACTIVATIONS[str(spec.head.pooler_activation)](self.pooler.in_fp32(pooled))
         return self.classifier.in_fp32(pooled)
 
     def head_parts(self) -> list[Part]:
@@ -68,5 +66,5 @@ class SequenceClassifier(Transformer):
 
 
 @jax.jit
-def _scores(model: SequenceClassifier, tokens: Tokens, token_types: Array | None) -> Array:
-    return model.scores(tokens, token_types=token_types)
+def _scores(model: SequenceClassifier, inputs: Inputs) -> Array:
+    return model.scores(inputs)

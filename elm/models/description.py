@@ -10,7 +10,7 @@ from elm.data import import_transformers
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 from elm.layers.architecture import Architecture
-from elm.layers.mlp import ACTIVATIONS
+from elm.layers.spec import ModelSpec
 from elm.models.family import Family, families
 
 # How the name of a transformers class ends, and the task that elm builds it for.
@@ -29,22 +29,27 @@ _ENDINGS = {
 @dataclass(frozen=True)
 class Description:
     family: Family
-    architecture: Architecture
+    spec: ModelSpec
     task: str
     repository: Repository = field(compare=False)
     config: dict[str, Any] = field(compare=False)
     """`config.json` as it was written."""
     labels: tuple[str, ...] = ()
     """A classifier's, in the order of its outputs."""
+    transposed: bool = False
+    """Whether the checkpoint stores the blocks' matrices as [in, out]."""
 
     def hugging_face_path(self, path: str) -> str:
-        """Translate a module's path by the longest beginning that the family names."""
+        """Translate the path of a module or a parameter by the longest beginning that the family names."""
         names = self.family.names
         if not (starts := [name for name in names if f"{path}.".startswith(f"{name}.")]):
             raise CheckpointError(f"The family {self.family.model_type} has no name for {path}. Add it to its names.")
         start = max(starts, key=len)
-        whole = names[start] + path.removeprefix(start)
-        return whole.removeprefix(f"{self.family.prefix}.") if self.task == "embedding" else whole
+        return self.in_checkpoint(names[start] + path.removeprefix(start))
+
+    def in_checkpoint(self, path: str) -> str:
+        """A model without a head has no prefix."""
+        return path.removeprefix(f"{self.family.prefix}.") if self.task == "embedding" else path
 
 
 def describe(repository: Repository, task: str = "auto", overrides: dict[str, Any] | None = None) -> Description:
@@ -54,14 +59,15 @@ def describe(repository: Repository, task: str = "auto", overrides: dict[str, An
         config = _overridden(config, overrides) if overrides else config
         complete = _with_defaults(config)
         architecture = family.architecture(complete)
-        _check(architecture)
+        spec = architecture.spec() if isinstance(architecture, Architecture) else architecture
     except CheckpointError as error:
         raise CheckpointError(f"{repository.name} cannot be loaded: {error}") from error
     except KeyError as error:
         raise CheckpointError(f"{repository.name}/config.json lacks the key {error}.") from error
     task = _task(repository, config, family, task)
     labels = _labels(complete) if task == "sequence-classification" else ()
-    return Description(family, architecture, task, repository, config, labels)
+    transposed = isinstance(architecture, Architecture) and architecture.transposed
+    return Description(family, spec, task, repository, config, labels, transposed)
 
 
 def numbered_labels(count: int) -> tuple[str, ...]:
@@ -104,15 +110,6 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
         raise CheckpointError(f"its config.json is not valid: {error}") from error
     # transformers overwrites this key for some families, and then decides by the weights that it finds.
     return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
-
-
-def _check(architecture: Architecture) -> None:
-    if architecture.activation not in ACTIVATIONS:
-        raise CheckpointError(f"its activation {architecture.activation!r} is not one of {', '.join(ACTIVATIONS)}.")
-    if architecture.heads % architecture.kv_heads:
-        raise CheckpointError(f"its {architecture.kv_heads} KV heads do not divide its {architecture.heads} heads.")
-    if (experts := architecture.experts) and not 0 < experts.chosen <= experts.count:
-        raise CheckpointError(f"it chooses {experts.chosen} of {experts.count} experts.")
 
 
 def _task(repository: Repository, config: dict[str, Any], family: Family, wanted: str) -> str:

@@ -6,7 +6,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from elm.models.base import Tokens
+from elm.layers.inputs import Inputs
 from elm.models.transformer import Transformer
 
 
@@ -18,10 +18,9 @@ class Embedder(Transformer):
     def __call__(
         self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, token_type_ids: ArrayLike | None = None
     ) -> HiddenOutput:
-        tokens = self.as_tokens(input_ids, attention_mask)
-        return HiddenOutput(_hidden(self, tokens, self.as_token_types(token_type_ids, tokens)))
+        return HiddenOutput(_hidden(self, self.as_inputs(input_ids, attention_mask, token_type_ids)))
 
 
 @jax.jit
-def _hidden(model: Embedder, tokens: Tokens, token_types: Array | None) -> Array:
-    return model.forward(tokens, token_types=token_types).hidden
+def _hidden(model: Embedder, inputs: Inputs) -> Array:
+    return model.forward(inputs).hidden

@@ -6,20 +6,24 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from elm.errors import CheckpointError
 from elm.layers.architecture import Architecture
+from elm.layers.spec import ModelSpec
+from elm.models.rules import Rule
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     model_type: str
     """As in `config.json`."""
-    architecture: Callable[[dict[str, Any]], Architecture]
+    architecture: Callable[[dict[str, Any]], ModelSpec | Architecture]
     """Reads a `config.json` whose omitted keys have been filled in."""
     names: Mapping[str, str]
-    """From a module's path in elm to its path in Hugging Face's model. It drives import and export alike."""
+    """From the path of a module or a parameter in elm to Hugging Face's. It drives import and export alike."""
     classes: Mapping[str, str]
     """The tasks that it supports, the usual one first, each with the name of its class in transformers."""
     prefix: str = "model"
@@ -28,6 +32,10 @@ class Family:
     """Other paths under which checkpoints store a module, each with the path that `names` gives it."""
     spare: tuple[str, ...] = ()
     """Patterns for the buffers and other tasks' heads that checkpoints hold, without the prefix."""
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    """By its path in elm, each parameter that is not stored as elm holds it."""
+    other_prefixes: tuple[str, ...] = ()
+    """What some checkpoints have in place of `prefix`."""
 
     def __hash__(self) -> int:
         return hash(self.model_type)
@@ -46,6 +54,13 @@ def refuse_unless(config: Mapping[str, Any], **computed: Any) -> None:
     for key, value in computed.items():
         if config.get(key) not in (None, value):
             raise CheckpointError(f"it sets {key} to {json.dumps(config[key])}, which elm does not compute.")
+
+
+def by_layer_type(config: Mapping[str, Any], **choices: T) -> list[T]:
+    """For each layer, the choice that `layer_types` names."""
+    if unknown := set(config["layer_types"]) - choices.keys():
+        raise CheckpointError(f"it has layers of the type {min(unknown)}, which elm does not compute.")
+    return [choices[kind] for kind in config["layer_types"]]
 
 
 _families: dict[str, Family] = {}

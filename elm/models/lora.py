@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from elm.config import LoraConfig
 from elm.errors import ConfigError
-from elm.layers.linear import Linear, Lora
-from elm.models.base import Model, Part
+from elm.layers.linear import Linear
+from elm.layers.lora import Lora
+from elm.models.base import Model
+from elm.models.parameters import Part
 
 
 def linear_parts(model: Model) -> list[Part]:
@@ -22,8 +24,18 @@ def attach_lora(model: Model, config: LoraConfig) -> None:
     parts = [part for part in linear_parts(model) if part.paths not in heads]
     if (targets := config.target_modules) == ():
         raise ConfigError("is empty. Name some layers, or leave it out for all.", "trainer.lora.target_modules")
-    for part in [part for part in parts if part.span] if targets is None else list(_targeted(parts, targets)):
-        part.module.lora = Lora(part.module, config.rank, config.alpha / config.rank)
+    for part in [part for part in parts if part.layers] if targets is None else list(_targeted(parts, targets)):
+        part.module.lora = Lora(part.module.weight, config.rank, config.alpha / config.rank)
+    set_dropout(model, config.dropout)
+
+
+def set_dropout(model: Model, rate: float) -> None:
+    for part in adapted_parts(model):
+        if rate and not part.layers:
+            raise ConfigError(
+                f"applies only within the blocks, and {part.paths[0]} is a target.", "trainer.lora.dropout"
+            )
+        part.module.lora.dropout = rate
 
 
 def _targeted(parts: Sequence[Part], targets: Sequence[str]) -> Iterator[Part]:

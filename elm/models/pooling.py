@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from elm.console import notice_once
 from elm.errors import CheckpointError
-from elm.models.base import Tokens
+from elm.layers.inputs import Inputs
 from elm.models.description import Description
 from elm.models.transformer import end_token
 
@@ -38,7 +38,7 @@ class Pooling:
                 f"{repository.name}/modules.json has a {unknown[0]} module, which elm does not compute."
             )
         if "Pooling" not in modules:
-            mode = "lasttoken" if description.architecture.causal else "mean"
+            mode = "lasttoken" if description.spec.causal else "mean"
             notice_once(f"{repository.name} names no pooling, so it is {mode}.")
             return cls((mode,), "Normalize" in modules)
         config = repository.read_json(file := f"{modules['Pooling']}/config.json")
@@ -50,17 +50,17 @@ class Pooling:
             raise CheckpointError(f"{repository.name}/{file} must choose among the modes {', '.join(_MODES)}.")
         return cls(modes, "Normalize" in modules)
 
-    def __call__(self, hidden: Float[Array, "batch seq embed"], tokens: Tokens) -> Float[Array, "batch size"]:
-        pooled = jnp.concatenate([_pool(mode, hidden, tokens) for mode in self.modes], axis=-1)
+    def __call__(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch size"]:
+        pooled = jnp.concatenate([_pool(mode, hidden, inputs) for mode in self.modes], axis=-1)
         return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True).clip(1e-12) if self.normalized else pooled
 
 
-def _pool(mode: str, hidden: Array, tokens: Tokens) -> Array:
-    real = tokens.segment_ids[..., None] != 0
+def _pool(mode: str, hidden: Array, inputs: Inputs) -> Array:
+    real = inputs.segment_ids[..., None] != 0
     if mode in ("cls", "lasttoken"):
-        return end_token(hidden, tokens, last=mode == "lasttoken")
+        return end_token(hidden, inputs, last=mode == "lasttoken")
     if mode == "max":
         return jnp.where(real, hidden, -jnp.inf).max(1)
-    weights = real * (tokens.positions[..., None] + 1 if mode == "weightedmean" else 1)
+    weights = real * (inputs.positions[..., None] + 1 if mode == "weightedmean" else 1)
     total = weights.sum(1).clip(1)
     return (hidden * weights).sum(1) / (jnp.sqrt(total) if mode == "mean_sqrt_len_tokens" else total)

@@ -8,23 +8,23 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import ArrayLike
 
 from elm.config import QuantizationConfig
 from elm.console import notice
 from elm.errors import ConfigError
 from elm.layers.linear import Matrix
-from elm.layers.stack import LayerStack
+from elm.layers.stack import stacked_runs
 from elm.layers.weights import weight_sharding
-from elm.models.base import Model, Part
+from elm.models.base import Model
+from elm.models.parameters import Part
 from elm.quant import packed
 from elm.quant.format import format_named
 from elm.quant.packed import Packed, Scheme
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 # A scheme for each Hugging Face path that is quantized.
-Plan = Mapping[str, Scheme]
+QuantPlan = Mapping[str, Scheme]
 
 
 class Quantizer:
@@ -56,7 +56,7 @@ class Quantizer:
         return model
 
 
-def plan_quantization(model: Model, config: QuantizationConfig) -> Plan:
+def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
     if config.dtype == "none":
         return {}
     scheme = Scheme(format_named(config.dtype), config.block_size)
@@ -77,16 +77,9 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> Plan:
     return plan
 
 
-def apply_plan(model: Model, plan: Plan, *, simulate: bool = False) -> None:
+def apply_plan(model: Model, plan: QuantPlan, *, simulate: bool = False) -> None:
     """Weights that are still abstract become abstract packed ones, for the loader to fill."""
-    starts = set()
-    for part in model.parts():
-        if part.span is not None:
-            schemes = _layer_schemes(part, plan)
-            starts |= {layer for layer, (a, b) in zip(part.span[1:], pairwise(schemes), strict=True) if a != b}
-    for _, module in list(nnx.iter_modules(model)):
-        if isinstance(module, LayerStack):
-            module.split(starts)
+    _regroup(model, plan)
     chosen = [(part, plan[part.paths[0]]) for part in model.parts() if part.paths[0] in plan]
     for part, scheme in chosen:
         if isinstance(value := part.module.weight.get_value(), Packed) and (simulate or value.scheme != scheme):
@@ -101,8 +94,28 @@ def apply_plan(model: Model, plan: Plan, *, simulate: bool = False) -> None:
             _pack_weight(part.module, scheme)
 
 
-def _layer_schemes(part: Part, plan: Plan) -> list[Scheme | None]:
-    experts = len(part.paths) // len(part.span or [0])
+def _regroup(model: Model, plan: QuantPlan) -> None:
+    """The layers of a run share their arrays, so each run must have one scheme for each of its weights."""
+    stacks = {path.rpartition(".runs.")[0]: stack for path, (stack, _) in stacked_runs(model).items()}
+    schemes: dict[str, list[dict[str, Scheme | None]]] = {path: [{} for _ in s.blocks] for path, s in stacks.items()}
+    for part in model.parts():
+        if part.layers is not None:
+            for layer, scheme in zip(part.layers, _layer_schemes(part, plan), strict=True):
+                schemes[part.name.partition(".{layer}")[0]][layer][part.name] = scheme
+    changes = {
+        layer
+        for own in schemes.values()
+        for layer, (before, after) in enumerate(pairwise(own), 1)
+        if any(before[name] != after[name] for name in before.keys() & after.keys())
+    }
+    for path, stack in stacks.items():
+        stack.regroup([frozenset(own.items()) for own in schemes[path]])
+        # Every change of scheme, in any stack, begins a new draw. The seeds of stored runs depend on it.
+        stack.seed_starts |= {layer for layer in changes if layer < len(stack.blocks)}
+
+
+def _layer_schemes(part: Part, plan: QuantPlan) -> list[Scheme | None]:
+    experts = len(part.paths) // len(part.layers or [0])
     for at, path in enumerate(part.paths):
         if plan.get(path) != plan.get(first := part.paths[at - at % experts]):
             raise ConfigError(
@@ -112,12 +125,13 @@ def _layer_schemes(part: Part, plan: Plan) -> list[Scheme | None]:
     return [plan.get(path) for path in part.paths[::experts]]
 
 
-def plan_of(model: Model) -> Plan:
+def plan_of(model: Model) -> QuantPlan:
     """The layers that are packed or simulated."""
     plan: dict[str, Scheme] = {}
-    for module, paths, _ in model.parts():
+    for module, paths, *_ in model.parts():
         value = module.weight.get_value()
-        if scheme := value.scheme if isinstance(value, Packed) else getattr(module, "simulated", None):
+        scheme = value.scheme if isinstance(value, Packed) else getattr(module, "simulated", None)
+        if scheme is not None:
             plan |= dict.fromkeys(paths, scheme)
     return plan
 
@@ -148,7 +162,7 @@ def size_of(model: Model) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
 
 
-def describe_quantization(config: QuantizationConfig, plan: Plan, before: int, after: int) -> str:
+def describe_quantization(config: QuantizationConfig, plan: QuantPlan, before: int, after: int) -> str:
     if config.simulate:
         return f"Simulating {config.dtype} in {len(plan)} layers. The weights keep their {before / 1e6:,.1f} MB."
     return (

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from elm.errors import CheckpointError
-from elm.ops.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Rope, YarnRope
+from elm.ops.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, ProportionalRope, Rope, YarnRope
 
 KINDS: dict[str, type[Rope]] = {
     "default": Rope,
@@ -14,6 +14,7 @@ KINDS: dict[str, type[Rope]] = {
     "llama3": Llama3Rope,
     "yarn": YarnRope,
     "longrope": LongRope,
+    "proportional": ProportionalRope,
 }
 
 
@@ -35,10 +36,12 @@ def read_rope(config: dict[str, Any], head_size: int, layer_type: str | None = N
         "theta": given["rope_theta"],
         "original_max_position_embeddings": positions if name == "dynamic" else original or positions,
     }
+    if name == "proportional":
+        settings = {"factor": 1} | settings | {"size": head_size, "proportion": given.get("partial_rotary_factor", 1)}
     if name in ("yarn", "longrope"):
         settings.setdefault("factor", positions / settings["original_max_position_embeddings"])
         settings.setdefault("attention_factor", _attention_factor(name, settings))
-    values = (settings[field.name] for field in fields(KINDS[name]))
+    values = (settings[field.name] for field in fields(KINDS[name]) if not field.kw_only)
     rope = KINDS[name](*(tuple(value) if isinstance(value, list) else value for value in values))  # type: ignore[arg-type]
     if isinstance(rope, LongRope) and {len(rope.short_factor), len(rope.long_factor)} != {rope.size // 2}:
         raise CheckpointError(f"its short_factor and long_factor must have {rope.size // 2} numbers each.")

@@ -7,85 +7,105 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from elm.errors import DataError
+from elm.layers.inputs import Context, Inputs, States
 from elm.layers.linear import Embedding
-from elm.layers.mixture import balance_loss
-from elm.layers.norm import Norm
+from elm.layers.per_layer import PerLayerEmbedding
 from elm.layers.stack import LayerStack
-from elm.models.base import Model, Tokens
+from elm.models.base import Model
 from elm.models.description import Description
-from elm.ops.paged_attention import KVCache
 from elm.ops.runtime import Runtime
+
+
+class Embeddings(NamedTuple):
+    tokens: Float[Array, "batch seq embed"]
+    per_layer: Float[Array, "batch seq layers size"] | None = None
 
 
 class Forward(NamedTuple):
     hidden: Float[Array, "batch seq embed"]
-    cache: KVCache | None
+    states: States | None
     balance_loss: Float[Array, ""] | float
-    """Over real tokens, and times `router_aux_loss_coef`. It is 0.0 with no experts, or with a cache."""
+    """Over real tokens, and times `router_aux_loss_coef`. It is 0.0 with no experts, and in generation."""
 
 
-class Transformer(Model):
+class TextModel(Model):
+    """The tables, and the first half of the forward pass. A subclass adds the layers, and `decode`."""
+
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
-        architecture = description.architecture
-        first = architecture.first_position
+        spec, own = description.spec, description.spec.embedding
 
         def table(rows: int) -> Any:
             return nnx.data(
-                Embedding(rows, architecture.hidden_size, runtime, std=architecture.init_std) if rows else None
+                Embedding(rows, spec.hidden_size, runtime, std=own.init_std or spec.init_std) if rows else None
             )
 
-        self.embedding: Embedding = table(architecture.vocab_size)
-        self.position_embedding = table(0 if first is None else first + architecture.max_positions)
-        self.type_embedding = table(architecture.token_types)
-        self.layers = LayerStack(architecture, runtime)
-        self.norm = Norm(architecture.hidden_size, architecture, runtime)
+        self.embedding: Embedding = table(spec.vocab_size)
+        self.position_embedding = table(0 if own.first_position is None else own.first_position + spec.max_positions)
+        self.type_embedding = table(own.token_types)
+        self.per_layer: Any = nnx.data(None)
+        if (per_layer := spec.blocks[0].per_layer) is not None:
+            self.per_layer = PerLayerEmbedding(per_layer, spec.vocab_size, len(spec.blocks), runtime, spec.init_std)
 
-    def forward(
-        self,
-        tokens: Tokens,
-        cache: KVCache | None = None,
-        *,
-        remat: bool = False,
-        token_types: Int[Array, "batch seq"] | None = None,
-        lengths: Int[Array, "batch seq"] | None = None,
-    ) -> Forward:
-        """The one forward pass, for training, scoring and generation.
+    def forward(self, inputs: Inputs, states: States | None = None, *, remat: bool = False) -> Forward:
+        """The one forward pass, for training, scoring and generation. `states` are the engine's."""
+        return self.decode(self.embed(inputs), Context(inputs), states, remat=remat)
 
-        `lengths` are those of each token's whole sequence, where `tokens` hold only a part of it.
-        """
-        architecture = self.description.architecture
-        x = self.embedding(tokens.ids)
-        if architecture.embedding_scale != 1:
-            x *= architecture.embedding_scale
-        if architecture.first_position is not None:
-            x += self.position_embedding(tokens.positions + architecture.first_position)
+    @jax.named_scope("embed")
+    def embed(self, inputs: Inputs) -> Embeddings:
+        spec = self.description.spec.embedding
+        x = self.embedding(inputs.ids)
+        if spec.scale != 1:
+            x *= spec.scale
+        if inputs.media is not None:
+            assert inputs.media_index is not None
+            places = inputs.media_index[..., None]
+            x = jnp.where(places >= 0, jnp.take_along_axis(inputs.media, places.clip(0), axis=1), x)
+        if spec.first_position is not None:
+            x += self.position_embedding(inputs.positions + spec.first_position)
         if self.type_embedding is not None:
-            x += self.type_embedding(jnp.zeros((1, 1), jnp.int32) if token_types is None else token_types)
-        norm_first = architecture.norm_place == "sum"
-        if lengths is None and architecture.rotary_era(2**30):
-            lengths = _segment_lengths(tokens)
-        x, cache, load = self.layers(
-            self.norm(x) if norm_first else x, tokens.positions, tokens.segment_ids, cache, remat, lengths=lengths
-        )
-        balance = 0.0 if load is None or architecture.experts is None else balance_loss(load, architecture.experts)
-        return Forward(x if norm_first else self.norm(x), cache, balance)
+            x += self.type_embedding(jnp.zeros((1, 1), jnp.int32) if inputs.token_types is None else inputs.token_types)
+        return Embeddings(x, None if self.per_layer is None else self.per_layer(inputs.ids, x))
 
-    def hidden_states(
-        self, tokens: Tokens, cache: KVCache | None = None, *, remat: bool = False
-    ) -> tuple[Float[Array, "batch seq embed"], KVCache | None]:
-        return self.forward(tokens, cache, remat=remat)[:2]
+    def decode(
+        self, embeddings: Embeddings, context: Context, states: States | None = None, *, remat: bool = False
+    ) -> Forward:
+        raise NotImplementedError
 
 
-def end_token(hidden: Float[Array, "batch seq embed"], tokens: Tokens, *, last: bool) -> Float[Array, "batch embed"]:
+class Transformer(TextModel):
+    def __init__(self, description: Description, runtime: Runtime) -> None:
+        super().__init__(description, runtime)
+        spec = description.spec
+        self.layers = LayerStack(spec.blocks, runtime, spec.init_std)
+        self.norm = spec.norm.build(spec.hidden_size, runtime)
+
+    @jax.named_scope("decode")
+    def decode(
+        self, embeddings: Embeddings, context: Context, states: States | None = None, *, remat: bool = False
+    ) -> Forward:
+        spec, inputs = self.description.spec, context.inputs
+        if inputs.rope_positions is not None and not any(b.mixer.rope and b.mixer.rope.axes for b in spec.blocks):
+            raise DataError("The inputs have positions on several axes, and this model's rope has one.")
+        if inputs.lengths is None and spec.rotary_era(2**30):
+            inputs = inputs._replace(lengths=_segment_lengths(inputs))
+        context = context._replace(inputs=inputs, per_layer=embeddings.per_layer)
+        x = self.norm(embeddings.tokens) if spec.embedding.normalized else embeddings.tokens
+        x, states, load = self.layers(x, context, states, remat)
+        balance = 0.0 if load is None or spec.router is None else spec.router.balance_loss(load)
+        return Forward(x if spec.embedding.normalized else self.norm(x), states, balance)
+
+
+def end_token(hidden: Float[Array, "batch seq embed"], inputs: Inputs, *, last: bool) -> Float[Array, "batch embed"]:
     """The state of each row's first or last real token."""
-    real = tokens.segment_ids != 0
+    real = inputs.segment_ids != 0
     places = (real * jnp.arange(real.shape[1]) if last else real).argmax(1)
     return jnp.take_along_axis(hidden, places[:, None, None], axis=1)[:, 0]
 
 
-def _segment_lengths(tokens: Tokens) -> Int[Array, "batch seq"]:
-    count = tokens.ids.shape[1]
-    is_last = tokens.segment_ids != jnp.roll(tokens.segment_ids, -1, axis=1)
+def _segment_lengths(inputs: Inputs) -> Int[Array, "batch seq"]:
+    count = inputs.ids.shape[1]
+    is_last = inputs.segment_ids != jnp.roll(inputs.segment_ids, -1, axis=1)
     lasts = jax.lax.cummin(jnp.where(is_last, jnp.arange(count), count - 1), axis=1, reverse=True)
-    return jnp.take_along_axis(tokens.positions, lasts, axis=1) + 1
+    return jnp.take_along_axis(inputs.positions, lasts, axis=1) + 1

@@ -1,1 +1,1 @@
-"""Pure array functions. Each kernel stands beside its plain XLA reference."""
+"""Pure array functions. Each folder holds one operation, with its XLA reference and its kernels."""

@@ -1,6 +1,6 @@
 """Rotary position embeddings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ class Rope:
 
     size: int
     theta: float
+    axes: tuple[int, ...] = field(default=(), kw_only=True)
+    """Where positions have several axes, such as time, height and width: the axis that turns each frequency."""
 
     def frequencies(self) -> np.ndarray:
         return self.theta ** -(np.arange(0, self.size, 2) / self.size)
@@ -29,15 +31,27 @@ class Rope:
         """The length that the scaling extends the model to, where the config's own limit may not say so."""
         return 0
 
-    def rotation(self, positions: Int[Array, "batch seq"], lengths: Any = None) -> Rotation:
+    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Any = None) -> Rotation:
         """`lengths` are those of each token's sequence. Only the kinds that have eras need them."""
-        return _rotation(positions, self.frequencies())
+        return self._rotation(positions, self.frequencies())
+
+    def _rotation(self, positions: Array, frequencies: Any, amplitude: float = 1) -> Rotation:
+        by_frequency = positions[..., None] if positions.ndim == 2 else positions[..., np.array(self.axes)]
+        angles = by_frequency.astype(jnp.float32) * frequencies.astype(np.float32)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        return (cos, sin) if amplitude == 1 else (cos * amplitude, sin * amplitude)
 
 
-def _rotation(positions: Array, frequencies: Any, amplitude: float = 1) -> Rotation:
-    angles = positions[..., None].astype(jnp.float32) * frequencies.astype(np.float32)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    return (cos, sin) if amplitude == 1 else (cos * amplitude, sin * amplitude)
+@dataclass(frozen=True)
+class ProportionalRope(Rope):
+    """Has the frequencies of a whole head, and stops all but the fastest `proportion` of them."""
+
+    proportion: float
+    factor: float
+
+    def frequencies(self) -> np.ndarray:
+        turning = np.arange(self.size // 2) < self.proportion * self.size // 2
+        return super().frequencies() * turning / self.factor
 
 
 @dataclass(frozen=True)
@@ -61,10 +75,10 @@ class DynamicRope(Rope):
     def reach(self) -> int:
         return int(self.factor * self.original_max_position_embeddings)
 
-    def rotation(self, positions: Int[Array, "batch seq"], lengths: Any = None) -> Rotation:
+    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Any = None) -> Rotation:
         excess = jnp.maximum(lengths[..., None] / self.original_max_position_embeddings - 1, 0)
         slowing = (1 + self.factor * excess) ** (np.arange(0, self.size, 2) / (self.size - 2))
-        return _rotation(positions, self.frequencies() / slowing)
+        return self._rotation(positions, self.frequencies() / slowing)
 
 
 @dataclass(frozen=True)
@@ -90,8 +104,8 @@ class YarnRope(Rope):
     def reach(self) -> int:
         return int(self.factor * self.original_max_position_embeddings)
 
-    def rotation(self, positions: Int[Array, "batch seq"], lengths: Any = None) -> Rotation:
-        return _rotation(positions, self.frequencies(), self.attention_factor)
+    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Any = None) -> Rotation:
+        return self._rotation(positions, self.frequencies(), self.attention_factor)
 
 
 @dataclass(frozen=True)
@@ -106,10 +120,10 @@ class LongRope(Rope):
     def era(self, length: int) -> int:
         return int(length > self.original_max_position_embeddings)
 
-    def rotation(self, positions: Int[Array, "batch seq"], lengths: Any = None) -> Rotation:
+    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Any = None) -> Rotation:
         short, long = (self.frequencies() / np.array(factors) for factors in (self.short_factor, self.long_factor))
         is_long = lengths[..., None] > self.original_max_position_embeddings
-        return _rotation(positions, jnp.where(is_long, long, short), self.attention_factor)
+        return self._rotation(positions, jnp.where(is_long, long, short), self.attention_factor)
 
 
 @dataclass(frozen=True)

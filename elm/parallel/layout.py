@@ -51,7 +51,17 @@ class Layout:
         return NamedSharding(self.mesh, self.spec(axes, shape))
 
     def weight_sharding(self, axes: Axes, shape: Sequence[int]) -> NamedSharding:
-        return self.sharding(axes, shape) if self.shard_weights else self.sharding()
+        """A stack that the pipeline's stages do not divide is stored split along its width instead."""
+        if not self.shard_weights:
+            return self.sharding()
+        spec = list(self.spec(axes, shape))
+        if "layers" in axes and shape[0] % self.ways("layers"):
+            for at in reversed(range(1, len(shape))):
+                names = (*RULES.get(axes[at] or "", ()) * (spec[at] is not None), *RULES["layers"])
+                if shape[at] % math.prod(self.mesh.shape[name] for name in names) == 0:
+                    spec[at] = tuple(name for name in names if self.mesh.shape[name] > 1)
+                    break
+        return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
         if self.mesh.size == 1:

@@ -15,8 +15,7 @@ from elm.builders.trainer import TrainInputs
 from elm.builders.training import resolve_training
 from elm.config import RunConfig, TrainerConfig
 from elm.infer.capacity import Capacity
-from elm.infer.pool import PoolFormat
-from elm.models.causal_lm import CausalLM
+from elm.layers.state import RECURRENT
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.plan.compiled import scratch_bytes
@@ -49,10 +48,13 @@ def _training(config: RunConfig) -> Facts:
             gradients = min(scratch, memory.gradients)
             memory = memory._replace(gradients=gradients, activations=scratch - gradients)
             method = "compiled"
-    pool = 0
+    capacity = None
     if "rollout" in plan.objective.needs:
-        pool = _pool_bytes(beside_training(config, trainer.max_length), [fit.model])
-    summary = _summary(config, plan.model, memory, pool, method)
+        capacity = _capacity(beside_training(config, trainer.max_length), [fit.model])
+    summary = _summary(config, plan.model, memory, capacity, method)
+    summary["flops_per_token"] = round(
+        fit.model.description.spec.flops_per_token(trainer.max_length, with_head=_has_head(fit.model))
+    )
     return summary | {"purpose": trainer.trainer_type, "advice": [] if summary["fits"] else fit.advice(memory), **facts}
 
 
@@ -62,14 +64,14 @@ def _inference(config: RunConfig) -> Facts:
     draft = resolve_draft(config, model)
     models = [model] if draft is None else [model, draft.abstract()]
     memory = Memory(sum(weight_bytes(each, plan.layout) for each in models))
-    summary = _summary(config, plan, memory, _pool_bytes(config, models), "estimated")
+    summary = _summary(config, plan, memory, _capacity(config, models), "estimated")
     advice = ["Quantize with quantization=int8 or nf4, or split the weights over more devices with sharding=tp."]
     return summary | {"purpose": "inference", "advice": [] if summary["fits"] else advice}
 
 
-def _summary(config: RunConfig, model: ModelPlan, memory: Memory, pool: int, method: str) -> Facts:
+def _summary(config: RunConfig, model: ModelPlan, memory: Memory, capacity: Capacity | None, method: str) -> Facts:
     layout = model.layout
-    parts = memory._asdict() | {"kv_pool": pool}
+    parts = memory._asdict() | {"kv_pool": 0 if capacity is None else capacity.pool_bytes}
     if layout.platform == "cpu":
         # A CPU's memory also holds Python, its libraries and the compiler, which this process has by now as well.
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -84,17 +86,32 @@ def _summary(config: RunConfig, model: ModelPlan, memory: Memory, pool: int, met
         "device_bytes": available,
         "memory": parts,
         "method": method,
+        "state": [] if capacity is None else _state(capacity),
     }
 
 
-def _pool_bytes(config: RunConfig, models: list[Any]) -> int:
+def _capacity(config: RunConfig, models: list[Any]) -> Capacity | None:
     layout = models[0].runtime.layout
     has_room = sum(weight_bytes(model, layout) for model in models) < 0.95 * device_memory(layout.mesh.devices.flat[0])
-    if not (has_room and isinstance(models[0], CausalLM)):
-        return 0
-    int8 = has_int8_cache(config)
-    capacity = Capacity.plan(config.inference, models, int8)
-    return capacity.pages * capacity.page_size * sum(PoolFormat(model, int8).bytes_per_token for model in models)
+    return (
+        Capacity.plan(config.inference, models, has_int8_cache(config)) if has_room and _has_head(models[0]) else None
+    )
+
+
+def _has_head(model: Any) -> bool:
+    return model.task in ("causal-lm", "seq2seq")
+
+
+def _state(capacity: Capacity) -> list[Facts]:
+    """What the engine keeps of each kind of state, on one device."""
+    state = []
+    for kind, pages in capacity.pages.items():
+        size, facts = capacity.page_bytes[kind], {"kind": kind.name} | ({"window": kind.window} if kind.window else {})
+        if kind == RECURRENT:
+            state.append(facts | {"bytes_per_sequence": size, "slots": pages})
+        else:
+            state.append(facts | {"bytes_per_token": size // capacity.page_size, "tokens": pages * capacity.page_size})
+    return state
 
 
 def _sample(inputs: TrainInputs) -> list[Facts]:

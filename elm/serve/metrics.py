@@ -14,8 +14,8 @@ class Metrics:
         for name, meaning, read in (
             ("sequences_running", "Sequences in the batch.", lambda: len(engine.scheduler.running)),
             ("sequences_waiting", "Sequences in the queue.", lambda: len(engine.scheduler.waiting)),
-            ("kv_pages", "Pages of the KV pool.", lambda: engine.scheduler.pages.count),
-            ("kv_pages_free", "Pages that no sequence holds.", lambda: engine.scheduler.pages.free),
+            ("kv_pages", "Pages of the KV pools.", lambda: engine.scheduler.state.num_pages),
+            ("kv_pages_free", "Pages that no sequence holds.", lambda: engine.scheduler.state.num_free_pages),
             ("preemptions", "Times that a sequence gave up its pages.", lambda: engine.scheduler.preemptions),
         ):
             Gauge(f"elm_{name}", meaning, registry=registry).set_function(read)

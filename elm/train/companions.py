@@ -11,16 +11,19 @@ from jax import Array
 
 from elm.config import TrainerConfig
 from elm.data import Batch
+from elm.layers.inputs import Inputs
 from elm.layers.weights import named_weights, weight_sharding
-from elm.models.base import Model, Tokens
+from elm.models.base import Model
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import token_log_probs
 from elm.models.lora import adapted_parts
 from elm.parallel.hosts import to_host
 from elm.parallel.layout import Layout
-from elm.train.passes import examples_per_pass
+from elm.train.microbatches import examples_per_microbatch
 
 DeviceBatch = dict[str, Array]
+# What a batch calls each field of `Inputs`.
+_INPUT_KEYS = ("input_ids", *Inputs._fields[1:])
 
 
 class Answer(NamedTuple):
@@ -50,22 +53,22 @@ class Companions:
     rewards: tuple[Reward, ...] = ()
 
 
-def tokens_of(batch: DeviceBatch, prefix: str = "") -> Tokens:
-    return Tokens(*(batch[prefix + name] for name in ("input_ids", "positions", "segment_ids")))
+def inputs_of(batch: DeviceBatch, prefix: str = "") -> Inputs:
+    return Inputs._make(batch.get(prefix + name) for name in _INPUT_KEYS)
 
 
 def log_probs_of(model: CausalLM, batch: DeviceBatch) -> Array:
-    hidden, _ = model.hidden_states(tokens_of(batch))
+    hidden = model.forward(inputs_of(batch)).hidden
     return token_log_probs(model, hidden, batch["input_ids"], batch["trained"])
 
 
 def map_rows(
     function: Callable[[Any, DeviceBatch], Array], model: Model, batch: Batch, config: TrainerConfig, *, packed: bool
 ) -> np.ndarray:
-    """The function's value for each row, pass by pass. Passes of padding are not run, and get zeros."""
+    """The function's value for each row, a microbatch at a time. Microbatches of padding are not run, and get zeros."""
     layout, (rows, length) = model.runtime.layout, batch["input_ids"].shape
-    size = examples_per_pass(config, layout, length, packed)
-    inputs = {name: batch[name] for name in ("input_ids", "positions", "segment_ids", "trained")}
+    size = examples_per_microbatch(config, layout, length, packed)
+    inputs = {name: batch[name] for name in (*_INPUT_KEYS, "trained") if name in batch}
     parts = []
     for start in range(0, np.flatnonzero(batch["segment_ids"].any(1))[-1] + 1, size):
         part = {name: layout.put(_filled(array[start : start + size], size), "batch") for name, array in inputs.items()}

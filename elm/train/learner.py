@@ -11,10 +11,11 @@ import numpy as np
 from elm.checkpoint.run_store import RunStore
 from elm.config import TrainerConfig
 from elm.data import Batch
+from elm.layers.stack import stacked_runs
 from elm.models.base import Model
+from elm.train.microbatches import into_microbatches
 from elm.train.objectives.base import DeviceBatch, Objective
 from elm.train.optimizer import build_optimizer
-from elm.train.passes import into_passes
 from elm.train.state import TrainState, abstract_state, assign, fresh_state, trained_axes, weights_of, with_weights
 from elm.train.step import Step
 
@@ -30,6 +31,7 @@ class Learner:
         self._config = config
         self._constants = constants or {}
         self._axes = trained_axes(model, adapters_only=config.lora is not None)
+        self._runs = {path: layers for path, (_, layers) in stacked_runs(model).items()}
         self._frozen = with_weights(model, dict.fromkeys(self._axes))
         optimizer, scaled = build_optimizer(config, self._axes), model.runtime.dtype == jnp.float16
         self.abstract = abstract_state(self._weights(), optimizer, scaled, model.runtime.layout)
@@ -44,25 +46,30 @@ class Learner:
     def start(self) -> None:
         self._adopt(self._start(self._weights()))
 
+    def save(self, store: RunStore, step: int) -> None:
+        store.save(step, self.state, self._runs)
+
     def restore(self, store: RunStore, step: int) -> None:
         assign(self.model, self.abstract.weights)  # Frees the starting weights first.
-        self._adopt(store.restore(step, self.abstract))
+        self._adopt(store.restore(step, self.abstract, self._runs))
 
     def train(self, batch: Batch, step: int, rate: float) -> dict[str, jax.Array]:
         key = jax.random.fold_in(jax.random.key(self._config.seed), step)
-        state, metrics = self._train(
-            self.state, self._frozen, self._passes(batch), np.float32(rate), key, self._constants
-        )
+        microbatches = self._microbatches(batch | self._dropout_keys(batch, step))
+        state, metrics = self._train(self.state, self._frozen, microbatches, np.float32(rate), key, self._constants)
         self._adopt(state)
         return metrics
 
     def compile(self, batch: Batch) -> Any:
         """The program that `train` would run. The weights may be abstract."""
-        inputs = self._passes(batch), np.float32(0), jax.random.key(0), self._constants
+        microbatches = self._microbatches(batch | self._dropout_keys(batch, 0))
+        inputs = microbatches, np.float32(0), jax.random.key(0), self._constants
         return self._train.lower(self.abstract, self._frozen, *inputs).compile()
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        sums = jax.device_get([self._evaluate(self.model, self._passes(batch), self._constants) for batch in batches])
+        sums = jax.device_get(
+            [self._evaluate(self.model, self._microbatches(batch), self._constants) for batch in batches]
+        )
         terms, weight = jax.tree.map(lambda *values: np.sum(values, axis=0, dtype=np.float64), *sums)
         totals = {"loss": terms.loss, **terms.metrics}
         return self._objective.report({name: total / max(weight, 1) for name, total in totals.items()})
@@ -73,8 +80,18 @@ class Learner:
     def _weights(self) -> dict[str, jax.Array]:
         return {name: weight for name, weight in weights_of(self.model).items() if name in self._axes}
 
-    def _passes(self, batch: Batch) -> DeviceBatch:
-        return into_passes(batch, self._objective.packs_step, self._config, self.model.runtime.layout)
+    def _dropout_keys(self, batch: Batch, step: int) -> Batch:
+        """A key for each row of each input, such as an encoder-decoder's source and target."""
+        if self._config.lora is None or not self._config.lora.dropout:
+            return {}
+        keys = {}
+        for number, name in enumerate(sorted(name for name in batch if name.endswith("input_ids"))):
+            words = np.random.SeedSequence([self._config.seed, step, number]).generate_state(2 * len(batch[name]))
+            keys[name.removesuffix("input_ids") + "dropout_keys"] = words.reshape(-1, 2)
+        return keys
+
+    def _microbatches(self, batch: Batch) -> DeviceBatch:
+        return into_microbatches(batch, self._objective.packs_step, self._config, self.model.runtime.layout)
 
     def _adopt(self, state: TrainState) -> None:
         self.state = state

@@ -1,14 +1,16 @@
 """The bytes that training takes on one device, counted from shapes alone."""
 
+import math
 from typing import NamedTuple
 
 from elm.config import TrainerConfig
+from elm.layers.stack import stacked_runs
 from elm.models.base import Model
 from elm.models.footprint import shards, weight_bytes
 from elm.ops.token_chunks import CHUNK_TOKENS
 from elm.parallel.layout import Layout
-from elm.parallel.pipeline import micro_batches
-from elm.train.passes import examples_per_pass
+from elm.parallel.pipeline import pipeline_microbatches
+from elm.train.microbatches import examples_per_microbatch
 from elm.train.state import trained_axes
 
 _MOMENTS = {"adamw": 2, "lion": 1, "muon": 1, "adafactor": 0}
@@ -25,39 +27,47 @@ def training_memory(model: Model, config: TrainerConfig, layout: Layout, rows_pe
     """`layout` may be another than the model's own."""
     names = trained_axes(model, adapters_only=config.lora is not None)
     trained = 4 * sum(count for name, count, _ in shards(model, layout) if name in names)
-    examples = examples_per_pass(config, layout, rows_per_example * config.max_length)
-    several_passes = examples < config.total_batch_size * config.gradient_accumulation_steps
+    examples = examples_per_microbatch(config, layout, rows_per_example * config.max_length)
+    several_microbatches = examples < config.total_batch_size * config.gradient_accumulation_steps
     activations = _activation_bytes(model, config, layout, examples * rows_per_example, remat)
-    # With several passes, one's gradient stands beside the sum of those before.
+    # With several microbatches, one's gradient stands beside the sum of those before.
     return Memory(
-        weight_bytes(model, layout), trained * (1 + several_passes), trained * _MOMENTS[config.optimizer], activations
+        weight_bytes(model, layout),
+        trained * (1 + several_microbatches),
+        trained * _MOMENTS[config.optimizer],
+        activations,
     )
 
 
 def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, remat: bool) -> int:
-    architecture, runtime = model.description.architecture, model.runtime
-    hidden, size, tp, stages = (
-        architecture.hidden_size,
-        runtime.dtype.itemsize,
-        layout.ways("heads"),
-        layout.ways("layers"),
-    )
-    experts = architecture.experts
-    inner = (architecture.mlp_size if experts is None else experts.mlp_size * experts.chosen) / tp
-    heads = 2 * (architecture.heads + architecture.kv_heads) * architecture.head_size / tp
-    layers = len(architecture.layers) + (architecture.encoder.layers if architecture.encoder else 0)
-    count = micro_batches(rows, layout) if stages > 1 else 1
+    spec, runtime = model.description.spec, model.runtime
+    hidden, tp, stages = spec.hidden_size, layout.ways("heads"), layout.ways("layers")
+    costs = [block.cost(config.max_length) for block in spec.all_blocks]
+    count = pipeline_microbatches(rows, layout) if stages > 1 else 1
     tokens = rows * config.max_length / (layout.ways("batch") * layout.ways("seq") * count)
 
     # Each layer keeps its input and, unless it is recomputed, its products. A stage keeps those of its idle turns too.
-    products = (hidden + heads + 2 * inner) * size
-    kept = layers / stages * (count + stages - 1) * tokens * (4 * hidden + (0 if remat else products))
-    scores = 3 * architecture.heads / tp * config.max_length if runtime.attention == "vanilla" else 0
-    one_layer = tokens * 4 * (8 * hidden + 2 * heads + 5 * inner + scores)
-    vocab = architecture.vocab_size / tp if model.task in ("causal-lm", "seq2seq") else 0
+    products = 0 if remat else sum(hidden + cost.kept / tp for cost in costs) * runtime.dtype.itemsize
+    kept = (count + stages - 1) / stages * tokens * (4 * hidden * len(costs) + products)
+    score_copies = 3 if runtime.attention == "vanilla" else 0
+    one_layer = tokens * 4 * (8 * hidden + max(cost.working + score_copies * cost.scores for cost in costs) / tp)
+    vocab = spec.vocab_size / tp if model.task in ("causal-lm", "seq2seq") else 0
     head = 4 * vocab * (2 * min(CHUNK_TOKENS[layout.platform], tokens * count) + (0 if config.lora else hidden))
     # What fsdp has split is gathered one layer at a time, the next while this one runs.
-    gathered = (
-        3 * layout.ways("embed") * weight_bytes(model, layout) * stages / layers if layout.ways("embed") > 1 else 0
-    )
-    return int(kept + max(one_layer, head) + gathered)
+    layer_bytes = layout.ways("embed") * weight_bytes(model, layout) * stages / len(costs)
+    gathered = 3 * layer_bytes if layout.ways("embed") > 1 else 0
+    return int(kept + max(one_layer, head) + gathered + _restaged_bytes(model, config, layout))
+
+
+def _restaged_bytes(model: Model, config: TrainerConfig, layout: Layout) -> float:
+    """Where the stages do not divide a section, each step copies its weights to them, and their gradients back."""
+    stages, total = layout.ways("layers"), 0.0
+    arrays, trained = shards(model, layout), trained_axes(model, adapters_only=config.lora is not None)
+    for path, (stack, layers) in stacked_runs(model).items():
+        repeats = next(section.repeats for section in stack.sections if layers[0] in section.span)
+        if repeats % stages:
+            own = (
+                count * (size + 4 * (name in trained)) for name, count, size in arrays if name.startswith(f"{path}.")
+            )
+            total += sum(own) * stages * math.ceil(repeats / stages) / repeats
+    return total

@@ -21,7 +21,7 @@ from elm.data.batches import assemble, bucket
 from elm.data.encoders import encode_text
 from elm.data.tokens import Tokens
 from elm.errors import ConfigError, TrainingError
-from elm.train.companions import Answer, DeviceBatch, Reward, map_rows, tokens_of
+from elm.train.companions import Answer, DeviceBatch, Reward, inputs_of, map_rows
 
 Rows = list[dict[str, Any]]
 
@@ -110,7 +110,7 @@ def _call(function: Callable[..., Any], rows: Rows, answers: list[Answer]) -> An
 
 def model_reward(model: Any, chat: Chat, config: TrainerConfig) -> Reward:
     """A classifier's one score, for the conversation as its own tokenizer and template write it."""
-    limit = model.description.architecture.max_positions
+    limit = model.description.spec.max_positions
 
     def encode(row: dict[str, Any], answer: Answer) -> Tokens:
         turns = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
@@ -129,4 +129,4 @@ def model_reward(model: Any, chat: Chat, config: TrainerConfig) -> Reward:
 
 
 def _scores(model: Any, batch: DeviceBatch) -> Any:
-    return model.scores(tokens_of(batch))
+    return model.scores(inputs_of(batch))

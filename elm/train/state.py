@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from elm.layers.weights import named_weights
+from elm.layers.weights import Buffer, named_weights
 from elm.models.base import Model
 from elm.parallel.layout import Axes, Layout
 
@@ -38,7 +38,8 @@ def trained_axes(model: Model, adapters_only: bool) -> dict[str, Axes]:
     """The names and logical axes of the weights that train. A classifier's head always does."""
     kind = nnx.LoRAParam if adapters_only else nnx.Param
     head: Collection[str] = getattr(model, "head_weights", tuple)()
-    return {name: weight.axes for name, weight in named_weights(model) if isinstance(weight, kind) or name in head}
+    trainable = ((name, weight) for name, weight in named_weights(model) if not isinstance(weight, Buffer))
+    return {name: weight.axes for name, weight in trainable if isinstance(weight, kind) or name in head}
 
 
 def weights_of(model: Model) -> Weights:

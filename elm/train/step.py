@@ -23,10 +23,16 @@ class Step:
     config: TrainerConfig
 
     def train(
-        self, state: TrainState, frozen: Model, passes: DeviceBatch, rate: Array, key: Array, constants: dict[str, Any]
+        self,
+        state: TrainState,
+        frozen: Model,
+        microbatches: DeviceBatch,
+        rate: Array,
+        key: Array,
+        constants: dict[str, Any],
     ) -> tuple[TrainState, dict[str, Array]]:
-        """`frozen` is the model without the weights that train. `constants` join the batch of each pass."""
-        weight = jax.vmap(self.objective.weight)(passes).sum().clip(1)
+        """`frozen` is the model without the weights that train. `constants` join the batch of each microbatch."""
+        weight = jax.vmap(self.objective.weight)(microbatches).sum().clip(1)
         scale = 1.0 if state.loss_scale is None else state.loss_scale.value
 
         # XLA's CPU back end would convert the whole stack of 16-bit gradients, twice, to store each layer's.
@@ -37,25 +43,25 @@ class Step:
             terms = self.objective(with_weights(frozen, weights), batch | constants, remat)
             return terms.loss * (scale / weight), terms
 
-        def run_pass(batch: DeviceBatch) -> tuple[Weights, Terms]:
+        def run_microbatch(batch: DeviceBatch) -> tuple[Weights, Terms]:
             gradients, terms = jax.grad(share_of_loss, has_aux=True)(weights, batch)
             return in_fp32(gradients), terms
 
-        gradients, terms = sum_over_passes(run_pass, passes)
+        gradients, terms = sum_over_microbatches(run_microbatch, microbatches)
         norm = optax.tree.norm(gradients) / scale
         clipping = 1.0 if self.config.clip_grad is None else (self.config.clip_grad / (norm + 1e-6)).clip(max=1)
         updated = self._update(state, optax.tree.scale(clipping / scale, gradients), rate, key)
         metrics = {name: total / weight for name, total in {"loss": terms.loss, **terms.metrics}.items()}
-        metrics |= {"grad_norm": norm, "tokens": jnp.count_nonzero(passes["segment_ids"])}
+        metrics |= {"grad_norm": norm, "tokens": jnp.count_nonzero(microbatches["segment_ids"])}
         if state.loss_scale is not None:
             finite = jnp.isfinite(norm)
             updated = optax.tree.where(finite, updated, state)._replace(loss_scale=state.loss_scale.after(finite))
             metrics["loss_scale"] = state.loss_scale.value
         return updated, metrics
 
-    def evaluate(self, model: Model, passes: DeviceBatch, constants: dict[str, Any]) -> tuple[Terms, Array]:
-        return sum_over_passes(
-            lambda batch: (self.objective(model, batch | constants, False), self.objective.weight(batch)), passes
+    def evaluate(self, model: Model, microbatches: DeviceBatch, constants: dict[str, Any]) -> tuple[Terms, Array]:
+        return sum_over_microbatches(
+            lambda batch: (self.objective(model, batch | constants, False), self.objective.weight(batch)), microbatches
         )
 
     def _update(self, state: TrainState, gradients: Weights, rate: Array, key: Array) -> TrainState:
@@ -68,16 +74,16 @@ class Step:
         return TrainState(weights, optimizer, state.loss_scale)
 
 
-def sum_over_passes(function: Callable[[DeviceBatch], Any], passes: DeviceBatch) -> Any:
-    """Passes that hold only padding, as at the end of an epoch, are not run."""
+def sum_over_microbatches(function: Callable[[DeviceBatch], Any], microbatches: DeviceBatch) -> Any:
+    """Microbatches that hold only padding, as at the end of an epoch, are not run."""
 
     def take(index: Any) -> DeviceBatch:
-        return {name: array[index] for name, array in passes.items()}
+        return {name: array[index] for name, array in microbatches.items()}
 
-    if len(passes["segment_ids"]) == 1:
+    if len(microbatches["segment_ids"]) == 1:
         return function(take(0))
     function = jax.jit(function)  # Traced once for both its shapes and the loop.
     zeros = optax.tree.zeros_like(jax.eval_shape(function, take(0)))
-    filled = passes["segment_ids"].any((1, 2))
+    filled = microbatches["segment_ids"].any((1, 2))
     count = jnp.where(filled, jnp.arange(len(filled)) + 1, 0).max()
     return jax.lax.fori_loop(0, count, lambda index, total: optax.tree.add(total, function(take(index))), zeros)

@@ -24,10 +24,10 @@ from elm.parallel.hosts import held_by_primary, on_any_host, on_primary
 from elm.train.companions import Companions
 from elm.train.interrupts import deferred_interrupts
 from elm.train.learner import Learner
+from elm.train.microbatches import local_rows
 from elm.train.monitor import Monitor, log_in_to_wandb, monitoring, read_metrics
 from elm.train.objectives.base import Objective, Stage
 from elm.train.optimizer import learning_rate
-from elm.train.passes import local_rows
 from elm.train.run_directory import RunDirectory, RunSettings
 
 
@@ -147,7 +147,7 @@ class Trainer:
                 if stopping or self._is_due(step, config.save_steps):
                     self._check_weights(step, learner)
                     heap.release()
-                    store.save(step, learner.state)
+                    learner.save(store, step)
                 if stopping:
                     break
         return step

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from elm.data import Encoder, Example, Tokens
+from elm.data import Example, RowEncoder, Tokens
 
 ROWS = [{"prompt": f"{number}?", "completion": "1" * (number * 7 % 90)} for number in range(41)]
 
@@ -54,7 +54,7 @@ def test_examples_of_several_sequences_and_scalars(load):
         yield Example(tuple(Tokens(np.array(ids), np.ones(len(ids), bool)) for ids in row["ids"]), row)
 
     rows = [{"ids": [[5, 6], [7]], "label": 0.5}, {"ids": [[8]], "label": True}]
-    encoder = Encoder("pairs", encode, fields=(), scalars=("label",))
+    encoder = RowEncoder("pairs", encode, fields=(), scalars=("label",))
     batches = load(rows, encoder=encoder, packing=True, total_batch_size=3).train
     assert batches[0]["input_ids"][:, :2].tolist() == [[5, 6], [7, 0], [8, 0], [0, 0], [0, 0], [0, 0]]
     assert batches[0]["label"].tolist() == [0.5, 0.5, 1, 1, 0, 0]

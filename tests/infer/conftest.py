@@ -28,10 +28,10 @@ def shared_engine(make_engine):
 
 @pytest.fixture
 def engine(shared_engine):
-    shared_engine.scheduler.pages.forget_names()
+    shared_engine.scheduler.state.reset_prefix_cache()
     yield shared_engine
     assert not shared_engine.busy
-    assert shared_engine.scheduler.pages.free == SMALL["num_pages"]
+    assert shared_engine.scheduler.state.num_free_pages == SMALL["num_pages"]
 
 
 @pytest.fixture(scope="session")

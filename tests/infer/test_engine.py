@@ -62,7 +62,7 @@ def test_speculation_leaves_the_output_alone(make_engine, engine, llama, tmp_pat
         monkeypatch.setattr("elm.infer.speculation.look_up", guess)
     assert tokens(fast.generate(prompts[0], greedy(90))) == tokens(looping)
     assert draft == "other" or len(steps) < 30
-    assert fast.scheduler.pages.free == 24
+    assert fast.scheduler.state.num_free_pages == 24
 
 
 def test_several_steps_in_a_dispatch_leave_the_output_alone(make_engine, engine, prompts, expected, monkeypatch):
@@ -81,7 +81,7 @@ def test_several_steps_in_a_dispatch_leave_the_output_alone(make_engine, engine,
     monkeypatch.setattr(fast.runner, "run", lambda *plan: taken.append(len((result := run(*plan))[0])) or result)
     assert expected[0].index(expected[0][7]) == 7
     assert tokens(fast.generate(prompts[0], params[0])) == [expected[0][:8]]
-    assert (taken, fast.scheduler.pages.free) == ([1, 7], 24)
+    assert (taken, fast.scheduler.state.num_free_pages) == ([1, 7], 24)
 
 
 def test_penalties_and_bias_follow_their_definitions_through_preemption(engine, prompts, continuation):
@@ -131,7 +131,7 @@ def test_siblings_share_the_pages_of_their_prompt(engine, prompts, expected, cac
     engine.submit(request)
     while len(engine.scheduler.running) < 4:
         engine.step()
-    assert engine.scheduler.pages.free == 24 - 9 - 4
+    assert engine.scheduler.state.num_free_pages == 24 - 9 - 4
     while engine.busy:
         engine.step()
     assert tokens([request.result]) == [expected[1][:8]] * 4
@@ -190,7 +190,7 @@ def test_the_pool_is_never_copied(make_engine, prompts, logits_of, sections):
     entries = engine.generate(prompts[2], greedy(0, prompt_logprobs=0))[0].prompt_logprobs[1:]
     exact = log_softmax(logits_of(prompts[2]), -1)[np.arange(7), prompts[2][1:]]
     np.testing.assert_allclose([entry.logprob for entry in entries], exact, atol=0.15)
-    memory, pool = engine.runner._programs[4].run.memory_analysis(), engine.runner._state.pool
+    memory, pool = engine.runner._programs[4].run.memory_analysis(), jax.tree.leaves(engine.runner._state.pools)[0]
     assert pool.dtype.itemsize == (2 if "loader" in sections else 1 if sections else 4)
     assert memory.alias_size_in_bytes >= pool.nbytes > 50 * memory.temp_size_in_bytes
 

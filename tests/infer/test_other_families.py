@@ -36,7 +36,5 @@ def test_an_encoder_decoder_generates_what_its_forward_pass_predicts(tmp_path, o
         logits = np.asarray(engine.runner.model(np.resize(prompt, (1, 16)), mask, decoder_input_ids=target).logits)[0]
         expected = (logits - np.logaddexp.reduce(logits, -1, keepdims=True))[np.arange(count), answer.token_ids]
         np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
-    with pytest.raises(elm.ConfigError, match="speculation does nothing"):
-        engine_of(tmp_path, speculation={"tokens": 2})
     with pytest.raises(elm.ConfigError, match="cannot be flash"):
         random_model(tmp_path, "loader.attention=flash")

@@ -41,7 +41,7 @@ def test_slices_are_renumbered_and_the_result_loads(merge, weights, one_device):
     np.testing.assert_array_equal(result[UP.format(3)], 4 * b[UP.format(2)])
     np.testing.assert_array_equal(result["model.embed_tokens.weight"], a["model.embed_tokens.weight"])
     np.testing.assert_array_equal(result["lm_head.weight"], b["lm_head.weight"])
-    assert len(elm.build_model(merge.folder).description.architecture.layers) == 4
+    assert len(elm.build_model(merge.folder).description.spec.blocks) == 4
     assert SLICES in (merge.folder / "README.md").read_text()
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import elm
-from elm.models.base import Tokens
+from elm.layers.inputs import Inputs
 from tests.checkpoints import write_llama
 from tests.reference import llama_logits
 from tests.runs import IDS, model_of
@@ -27,10 +27,10 @@ def test_any_mesh_gives_the_same_logits_even_with_an_odd_vocabulary(tmp_path, di
 
 def test_a_packed_row_cannot_see_its_neighbour(one_device, llama):
     model = model_of(llama)
-    run = jax.jit(lambda model, tokens: model.vocabulary_head()(model.hidden_states(tokens)[0]))
+    run = jax.jit(lambda model, tokens: model.vocabulary_head()(model.forward(tokens).hidden))
     second = IDS[0, 10:]
     places = np.r_[:10, :14][None], np.repeat([1, 2], [10, 14])[None]
-    logits = [run(model, Tokens(np.r_[first, second][None], *places))[0, 10:] for first in IDS[:, :10]]
+    logits = [run(model, Inputs(np.r_[first, second][None], *places))[0, 10:] for first in IDS[:, :10]]
     np.testing.assert_array_equal(*logits)
     np.testing.assert_allclose(logits[0], llama_logits(llama, second), atol=1e-4)
 

@@ -10,15 +10,20 @@ from elm.ops.rope import Llama3Rope, Rope
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
 
-def architecture(folder, **config):
+def spec_of(folder, **config):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", **config}))
-    return describe(Repository(str(folder))).architecture
+    return describe(Repository(str(folder))).spec
 
 
 def test_omitted_keys_take_the_familys_defaults(tmp_path):
-    found = architecture(tmp_path)
-    assert (found.hidden_size, found.kv_heads, found.norm_eps, found.tied_head) == (4096, 32, 1e-6, False)
-    assert found.layers[0].rope == Rope(128, 10000.0)
+    found = spec_of(tmp_path)
+    assert (found.hidden_size, found.blocks[0].mixer.kv_heads, found.norm.eps, found.head.tied) == (
+        4096,
+        32,
+        1e-6,
+        False,
+    )
+    assert found.blocks[0].mixer.rope == Rope(128, 10000.0)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +35,7 @@ def test_omitted_keys_take_the_familys_defaults(tmp_path):
     ],
 )
 def test_every_spelling_of_rope_is_read(tmp_path, spelling):
-    assert architecture(tmp_path, **spelling).layers[0].rope == Llama3Rope(128, 5e5, **LLAMA3)
+    assert spec_of(tmp_path, **spelling).blocks[0].mixer.rope == Llama3Rope(128, 5e5, **LLAMA3)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +53,7 @@ def test_every_spelling_of_rope_is_read(tmp_path, spelling):
 )
 def test_what_elm_cannot_compute_is_refused(tmp_path, config, message):
     with pytest.raises(elm.CheckpointError, match=message):
-        architecture(tmp_path, **config)
+        spec_of(tmp_path, **config)
 
 
 @pytest.mark.parametrize(

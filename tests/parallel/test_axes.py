@@ -55,8 +55,8 @@ def test_each_axis_gives_the_single_device_gradients_and_splits_the_work(measure
         assert split.argument_size_in_bytes < 0.5 * whole.argument_size_in_bytes
 
 
-def test_stages_must_divide_the_layers(llama):
-    with pytest.raises(elm.ConfigError, match="8 pipeline stages, which do not divide the 2"):
+def test_more_stages_than_layers_are_refused(llama):
+    with pytest.raises(elm.ConfigError, match="8 pipeline stages, and the model 2 layers"):
         model_of(llama, "sharding.axis_names=[pp]", "sharding.axis_dims=[8]")
 
 

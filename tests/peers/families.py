@@ -41,6 +41,35 @@ DECODERS = {
     | {"num_hidden_layers": 3, "mlp_only_layers": [0], "moe_intermediate_size": 32, "router_aux_loss_coef": 0.5}
     | {"num_experts": 6, "num_experts_per_tok": 3},
 }
+HYBRID = ["linear_attention", "linear_attention", "full_attention"] * 2 + ["linear_attention"]
+LATENT = PLAIN | {"num_key_value_heads": 4, "kv_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+LATENT |= {"v_head_dim": 12, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+LATENT |= {"num_hidden_layers": 4, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2, "q_lora_rank": 16}
+GEMMA4 = GROUPED | WINDOW | {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": 320}
+# These need more than one kind of block or of state. A name after a dash is a variant.
+NEWER = {
+    "qwen3_5_text": GROUPED
+    | {"num_hidden_layers": 7, "layer_types": HYBRID, "head_dim": 16, "linear_num_key_heads": 2}
+    | {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 12}
+    | {"rope_parameters": {"rope_theta": 1e3, "partial_rotary_factor": 0.75, "mrope_section": [3, 2, 1]}},
+    "deepseek_v3": LATENT | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}},
+    "deepseek_v3-lite": LATENT
+    | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "kv_lora_rank": 12, "n_group": 1}
+    | {"topk_group": 1, "norm_topk_prob": False, "n_shared_experts": 2, "num_hidden_layers": 2},
+    "gpt_oss": GROUPED
+    | WINDOW
+    | {"num_hidden_layers": 4, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0}
+    | {"rope_scaling": YARN | {"truncate": False}, "router_aux_loss_coef": 0.5},
+    "gemma4_text": GEMMA4
+    | {"num_hidden_layers": 8, "layer_types": ALTERNATING["layer_types"] * 4, "num_kv_shared_layers": 4}
+    | {"hidden_size_per_layer_input": 8, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0},
+    "gemma4_text-moe": GEMMA4
+    | ALTERNATING
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    "lfm2": GROUPED | {"num_hidden_layers": 5, "full_attn_idxs": [2, 4], "conv_bias": True, "block_multiple_of": 16},
+}
+DECODERS |= NEWER
 ENCODERS = {"bert": PLAIN, "roberta": PLAIN, "distilbert": SIZES | {"hidden_dim": 64}}
 SEQ2SEQ = {"t5": T5, "t5-gated": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}}
 AUTO = {
@@ -63,6 +92,9 @@ def write_checkpoint(folder, name, task):
         weight.data = (
             weight.data + 0.2 * torch.randn_like(weight) if weight.ndim == 1 else 0.2 * torch.randn_like(weight)
         )
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer += 0.2 * torch.randn_like(buffer)
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):
             module.padding_idx = None  # Or its row would get no gradient.

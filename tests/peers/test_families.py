@@ -12,9 +12,10 @@ from safetensors.numpy import load_file
 
 import elm
 from elm.checkpoint.adapter import export_adapter
-from elm.checkpoint.export import export_model, model_tensors
+from elm.checkpoint.export import export_model
+from elm.checkpoint.tensors import model_tensors
 from elm.config import LoraConfig
-from elm.layers.weights import initialize
+from elm.layers.initialize import initialize
 from elm.models.lora import adapted_parts, attach_lora
 from tests.peers.families import DECODERS, ENCODERS, SEQ2SEQ, reload, write_checkpoint
 from tests.runs import model_of
@@ -75,6 +76,9 @@ def test_outputs_and_gradients_match(case, tmp_path):
         twin.get_parameter(name).data = torch.zeros_like(weight) if weight.grad is None else weight.grad
     twin.save_pretrained(tmp_path)
     wanted, found = load_file(tmp_path / "model.safetensors"), dict(model_tensors(gradients))
+    # Buffers do not train, and what was saved in place of their gradients is their values.
+    buffers = dict(twin.named_buffers())
+    wanted, found = ({k: v for k, v in each.items() if k not in buffers} for each in (wanted, found))
     assert all(name in found or not gradient.any() for name, gradient in wanted.items())
     for name, gradient in found.items():
         np.testing.assert_allclose(gradient, wanted[name], atol=1e-4 * np.abs(wanted[name]).max() + 1e-7, err_msg=name)
@@ -92,12 +96,9 @@ def test_the_export_reloads_in_transformers(case, tmp_path):
     "case", [case for case in CASES if case[1] in ("causal-lm", "seq2seq")], indirect=True, ids=" ".join
 )
 def test_cached_decoding_equals_uncached(case):
-    inference = {"max_num_seqs": 2} | (
-        {"max_num_batched_tokens": 4, "page_size": 4} if case.task == "causal-lm" else {}
-    )
+    inference = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "page_size": 4}
     engine = elm.build_engine({"model": {"name_or_path": str(case.folder)}, "inference": inference}, case.model)
-    if case.task == "causal-lm":
-        engine.runner.capacity.__dict__["buckets"] = (4,)  # One compile.
+    engine.runner.capacity.__dict__["buckets"] = (4,)  # One compile.
     prompts = [IDS[0, :13].tolist(), IDS[0, :19].tolist()]
     params = elm.SamplingParams(max_tokens=7, temperature=0, ignore_eos=True, logprobs=0)
     for prompt, result in zip(prompts, engine.generate(prompts, params), strict=True):
@@ -113,11 +114,11 @@ def test_cached_decoding_equals_uncached(case):
             assert entry.logprob == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
 def test_the_balance_loss_matches(name, tmp_path, one_device):
     peer, model = write_checkpoint(tmp_path, name, "causal-lm"), model_of(tmp_path)
     expected = peer(torch.tensor(IDS[:2]), torch.tensor(MASK[:2]), output_router_logits=True).aux_loss.item()
-    found = jax.jit(lambda model: model.forward(model.as_tokens(IDS[:2], MASK[:2])).balance_loss)(model)
+    found = jax.jit(lambda model: model.forward(model.as_inputs(IDS[:2], MASK[:2])).balance_loss)(model)
     assert found == pytest.approx(0.5 * expected, rel=1e-5)
 
 

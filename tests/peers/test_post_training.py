@@ -13,7 +13,7 @@ import transformers
 import trl
 from trl.experimental import cpo, orpo
 
-from elm.checkpoint.export import model_tensors
+from elm.checkpoint.tensors import model_tensors
 from elm.train.companions import Answer
 from elm.train.objectives.base import Stage
 from elm.train.state import weights_of, with_weights

@@ -9,7 +9,7 @@ import pytest
 
 import elm
 from elm.errors import ConfigError, DataError
-from elm.train.companions import Answer, tokens_of
+from elm.train.companions import Answer, inputs_of
 from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.judged import PAIRS, VERDICTS, companions_of, encoded, learnable, train_plan
@@ -151,7 +151,7 @@ def test_the_balance_loss_of_experts_is_added(tmp_path):
 
     @jax.jit
     def parts(model):
-        output = model.forward(tokens_of(batch))
+        output = model.forward(inputs_of(batch))
         return run.objective(model, batch, False).loss, output.balance_loss, model.vocabulary_head()(output.hidden)
 
     loss, balance, logits = jax.device_get(parts(run.model.build()))

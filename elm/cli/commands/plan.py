@@ -51,9 +51,12 @@ def _text(facts: dict[str, Any]) -> str:
         f"memory        for each device, {facts['method']}",
         *(f"  {part.replace('_', ' '):12}{size(count)}" for part, count in facts["memory"].items() if count),
         f"  total       {size(facts['bytes_per_device'])} of {size(facts['device_bytes']).strip()}",
+        *map(_state_line, facts["state"]),
         f"fits          {'yes' if facts['fits'] else 'no'}",
         *(f"  {step}" for step in facts["advice"]),
     ]
+    if flops := facts.get("flops_per_token"):
+        lines.append(f"arithmetic    {flops / 1e9:,.2f} GFLOP for each token of a forward pass")
     if data := facts.get("data"):
         sample = "".join(f"«{run['text']}»" if run["trained"] else run["text"] for run in facts["sample"])
         # A row's control characters would command the terminal.
@@ -64,3 +67,10 @@ def _text(facts: dict[str, Any]) -> str:
             f"sample        with trained tokens in «»\n{sample}",
         ]
     return "\n".join(lines)
+
+
+def _state_line(state: dict[str, Any]) -> str:
+    if "slots" in state:
+        return f"state         recurrent: {state['bytes_per_sequence']:,} bytes a sequence, in {state['slots']:,} slots"
+    kept = f"each of the last {state['window']:,} tokens" if "window" in state else "a token"
+    return f"state         {state['kind']}: {state['bytes_per_token']:,} bytes for {kept}, room for {state['tokens']:,}"

@@ -9,9 +9,9 @@ from elm.config.schema.base import InputPath, Section
 
 class SpeculationConfig(Section):
     tokens: int = Field(3, ge=1, le=16)
-    """Tokens guessed ahead in each step."""
+    """Tokens drafted in each step."""
     draft_model: InputPath | None = None
-    """A smaller model with the same tokenizer. Without one, guesses are looked up in the text so far."""
+    """A smaller model with the same tokenizer. Without one, draft tokens are looked up in the text so far."""
 
 
 class InferenceConfig(Section):
@@ -49,9 +49,9 @@ class InferenceConfig(Section):
 
     @field_validator("decode_steps")
     @classmethod
-    def _leaves_room_for_guesses(cls, steps: int | None, info: ValidationInfo) -> int | None:
+    def _suits_speculation(cls, steps: int | None, info: ValidationInfo) -> int | None:
         if (steps or 1) > 1 and info.data.get("speculation"):
-            raise ValueError("must be 1 with inference.speculation, which guesses anew after each step. Keep one.")
+            raise ValueError("must be 1 with inference.speculation, which drafts anew after each step. Keep one.")
         return steps
 
     @field_validator("api_key")

@@ -17,6 +17,8 @@ class LoraConfig(Section):
     """Adapters are scaled by `alpha / rank`."""
     target_modules: tuple[str, ...] | None = None
     """Endings of Hugging Face paths, such as `[q_proj, v_proj]`. By default, every linear layer of the blocks."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of each adapter's inputs that training zeroes. The draws depend on the seed and the step alone."""
 
 
 class TrainerConfig(Section):

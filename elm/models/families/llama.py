@@ -1,10 +1,16 @@
 """Llama 1 to 3, and the many models in its shape."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from elm.errors import CheckpointError
 from elm.layers.architecture import Architecture, LayerKind
+from elm.layers.block import BlockSpec, Norms
+from elm.layers.mixer import MixerSpec
+from elm.layers.mlp import FeedForwardSpec, MlpSpec
+from elm.layers.norm import NormSpec
+from elm.layers.spec import HeadSpec, ModelSpec
 from elm.models.family import Family, decoder_classes
 from elm.models.rope_config import read_rope
 
@@ -52,6 +58,29 @@ def with_attention_bias(config: dict[str, Any], *, window: int | None = None) ->
 
 def architecture(config: dict[str, Any]) -> Architecture:
     return replace(with_attention_bias(config), mlp_bias=config["mlp_bias"])
+
+
+def mlp(config: dict[str, Any]) -> MlpSpec:
+    return MlpSpec(hidden_size=config["hidden_size"], size=config["intermediate_size"], activation=config["hidden_act"])
+
+
+def block(mixer: MixerSpec, feed_forward: FeedForwardSpec, norm: NormSpec) -> BlockSpec:
+    """With a norm before each part."""
+    return BlockSpec(mixer=mixer, mixer_norms=Norms(norm), feed_forward=feed_forward, feed_forward_norms=Norms(norm))
+
+
+def decoder(config: dict[str, Any], blocks: Sequence[BlockSpec], norm: NormSpec) -> ModelSpec:
+    """Llama's table, last norm and head around other blocks."""
+    reaches = [each.mixer.rope.reach() for each in blocks if each.mixer.rope]
+    return ModelSpec(
+        vocab_size=config["vocab_size"],
+        hidden_size=config["hidden_size"],
+        max_positions=max([config["max_position_embeddings"], *reaches]),
+        init_std=config["initializer_range"],
+        blocks=tuple(blocks),
+        norm=norm,
+        head=HeadSpec(tied=config["tie_word_embeddings"]),
+    )
 
 
 FAMILY = Family(model_type="llama", architecture=architecture, names=NAMES, classes=decoder_classes("Llama"))

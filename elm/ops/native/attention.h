@@ -35,6 +35,7 @@ class QueryBlock {
 
   Size columns() const { return ceil_div(count, kLanes) * kLanes; }
   Size row(Size query) const { return rows_[query]; }
+  Size position(Size query) const { return last_[query] - 1; }
 
   INLINE Ints sees(Size column, int32_t key) const {
     return (read<Ints>(first_ + column) <= key) & (key < read<Ints>(last_ + column));
@@ -61,10 +62,10 @@ struct KeysAndValues {
   Strided keys, values;
 };
 
-// `fetch(first, count)` gives that run of keys and values. `log_totals` may be null.
-template <class Fetch>
-void attend_block(const QueryBlock& block, Scoring scoring, const float* q, const Fetch& fetch, float* mixed,
-                  float* log_totals) {
+// `fetch(first, count)` gives that run of keys and values. `add_bias(products, first, count)` may change its products.
+template <class Fetch, class AddBias>
+void attend_block(const QueryBlock& block, Scoring scoring, const float* q, const Fetch& fetch, const AddBias& add_bias,
+                  float* mixed, float* lse) {
   thread_local Scratch memory;
   Size size = block.size, columns = block.columns();
   Rows plain{memory.floats((3 * size + kKeys) * kQueries), size}, queries{plain[kQueries], kQueries};
@@ -78,6 +79,7 @@ void attend_block(const QueryBlock& block, Scoring scoring, const float* q, cons
     Size count = std::min(kKeys, block.end - first);
     KeysAndValues run = fetch(first, count);
     multiply(scores, run.keys, queries, count, columns, size, false);
+    add_bias(scores, first, count);
     for (Size column = 0, v = 0; column < columns; column += kLanes, v++) {
       Vec peak = peaks[v], total = {};
       for (Size key = 0; key < count; key++) {
@@ -102,9 +104,9 @@ void attend_block(const QueryBlock& block, Scoring scoring, const float* q, cons
     for (Size d = 0; d < size; d++) store(sums[d] + column, load(sums[d] + column) * inverse);
   }
   block.scatter(sums, plain, mixed);
-  for (Size query = 0; log_totals && query < block.count; query++) {
+  for (Size query = 0; query < block.count; query++) {
     Size v = query / kLanes, lane = query % kLanes;
-    log_totals[block.row(query)] = peaks[v][lane] + std::log(totals[v][lane]);
+    lse[block.row(query)] = peaks[v][lane] + std::log(totals[v][lane]);
   }
 }
 
@@ -138,16 +140,16 @@ struct Sequences {
   }
 };
 
-inline void attention_forward(const Sequences& s, float* mixed, float* log_totals) {
+inline void attention_forward(const Sequences& s, float* mixed, float* lse) {
   pool->run(s.batch * s.kv_heads * s.blocks(), [&](Size task) {
     Size stream = task / s.blocks();
     auto fetch = [&](Size key, Size) { return s.run(stream, key); };
-    attend_block(s.block(stream, task % s.blocks()), s.scoring, s.q, fetch, mixed, log_totals);
+    attend_block(s.block(stream, task % s.blocks()), s.scoring, s.q, fetch, [](Rows, Size, Size) {}, mixed, lse);
   });
 }
 
 struct Gradients {
-  const float *mixed, *log_totals, *d_mixed;
+  const float *mixed, *lse, *d_mixed, *d_lse;
   float *dq, *dk, *dv;
 };
 
@@ -159,11 +161,12 @@ inline void backward_block(const Sequences& s, Size stream, const QueryBlock& bl
   Rows weights{dq[size], kQueries}, d_scores{weights[kKeys], kQueries};
   block.gather(s.q, q, q_flipped);
   block.gather(g.d_mixed, d_out, d_out_flipped);
-  float log_totals[kQueries] = {}, baselines[kQueries] = {};
+  float lse[kQueries] = {}, baselines[kQueries] = {};
   for (Size query = 0; query < block.count; query++) {
     Vec product = {};
     for (Size d = 0; d < size; d += kLanes) product += load(d_out[query] + d) * load(g.mixed + block.row(query) * size + d);
-    baselines[query] = sum(product), log_totals[query] = g.log_totals[block.row(query)];
+    baselines[query] = sum(product) - g.d_lse[block.row(query)];
+    lse[query] = g.lse[block.row(query)];
   }
 
   for (Size first = block.begin; first < block.end; first += kKeys) {
@@ -174,7 +177,7 @@ inline void backward_block(const Sequences& s, Size stream, const QueryBlock& bl
     for (Size key = 0; key < count; key++) {
       for (Size column = 0; column < columns; column += kLanes) {
         Vec score = s.scoring(load(weights[key] + column));
-        Vec weight = choose(block.sees(column, first + key), exp(score - load(log_totals + column)), Vec{});
+        Vec weight = choose(block.sees(column, first + key), exp(score - load(lse + column)), Vec{});
         Vec d_score = weight * (load(d_scores[key] + column) - load(baselines + column));
         store(weights[key] + column, weight);
         store(d_scores[key] + column, d_score * s.scoring.slope(score));

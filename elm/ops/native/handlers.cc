@@ -92,40 +92,53 @@ Sequences sequences(const Call& call, Scoring scoring) {
           from_end(q, 4), from_end(q, 3), from_end(k, 3), from_end(q, 2), from_end(k, 2), from_end(q, 1), scoring};
 }
 
-// (q, k, v, first, last) -> (mixed, log_totals)
+// (q, k, v, first, last) -> (mixed, lse)
 ffi::Error AttentionForward(ffi::RemainingArgs arguments, ffi::RemainingRets results, float scale, float soft_cap) {
   Call call{arguments, results};
   attention_forward(sequences(call, {scale, soft_cap}), data<float>(call.out(0)), data<float>(call.out(1)));
   return ffi::Error::Success();
 }
 
-// (q, k, v, first, last, mixed, log_totals, d_mixed) -> (dq, dk, dv)
+// (q, k, v, first, last, mixed, lse, d_mixed, d_lse) -> (dq, dk, dv)
 ffi::Error AttentionBackward(ffi::RemainingArgs arguments, ffi::RemainingRets results, float scale, float soft_cap) {
   Call call{arguments, results};
-  Gradients gradients{data<float>(call.in(5)),  data<float>(call.in(6)),  data<float>(call.in(7)),
+  Gradients gradients{data<float>(call.in(5)),  data<float>(call.in(6)),  data<float>(call.in(7)), data<float>(call.in(8)),
                       data<float>(call.out(0)), data<float>(call.out(1)), data<float>(call.out(2))};
   attention_backward(sequences(call, {scale, soft_cap}), gradients, from_end(call.out(1), 5));
   return ffi::Error::Success();
 }
 
+const float* floats_or_null(const Buffer& buffer) { return buffer.element_count() ? data<float>(buffer) : nullptr; }
+
 template <class Stored>
-void attend_paged(const Call& call, Scoring scoring) {
-  Buffer q = call.in(0), table = call.in(3), pages = call.out(1);
-  Size layer = *data<int32_t>(call.in(6)), size = from_end(q, 1);
-  Size rows = layer * from_end(pages, 4) * from_end(pages, 3) * from_end(pages, 2);
-  float* scales = Paged<Stored>::kScaled ? data<float>(call.out(2)) + rows : nullptr;
-  Paged<Stored>{data<float>(q), data<float>(call.in(1)), data<float>(call.in(2)), data<Stored>(pages) + rows * size, scales,
-                data<int32_t>(table), data<int32_t>(call.in(4)), data<int32_t>(call.in(5)),
-                from_end(q, 3), from_end(q, 2), from_end(pages, 2) / 2, size, from_end(table, 2), from_end(table, 1),
-                from_end(pages, 3), *data<int32_t>(call.in(7)), scoring, data<float>(call.out(0))}
-      .run();
+void attend_paged(const Call& call, Scoring scoring, Size window, bool causal) {
+  Buffer q = call.in(0), table = call.in(3), bias = call.in(7), pages = call.out(2);
+  Size layer = *data<int32_t>(call.in(6)), token_rows = from_end(pages, 2);
+  Size first_row = layer * from_end(pages, 4) * from_end(pages, 3) * token_rows;
+  Paged<Stored> paged;
+  paged.tokens = from_end(q, 3), paged.heads = from_end(q, 2), paged.size = from_end(q, 1);
+  paged.q = data<float>(q), paged.k = floats_or_null(call.in(1)), paged.v = floats_or_null(call.in(2));
+  paged.bias = floats_or_null(bias), paged.distances = from_end(bias, 1);
+  paged.pages = data<Stored>(pages) + first_row * paged.size;
+  paged.scales = Paged<Stored>::kScaled ? data<float>(call.out(3)) + first_row : nullptr;
+  paged.page_size = from_end(pages, 3);
+  paged.rows_per_head = token_rows == 1 ? 1 : 2;
+  paged.kv_heads = token_rows / paged.rows_per_head;
+  paged.page_table = data<int32_t>(table), paged.sequences = from_end(table, 2), paged.table_width = from_end(table, 1);
+  paged.kv_lengths = data<int32_t>(call.in(4)), paged.query_starts = data<int32_t>(call.in(5));
+  paged.scoring = scoring, paged.window = window, paged.causal = causal;
+  paged.mixed = data<float>(call.out(0)), paged.lse = data<float>(call.out(1));
+  paged.run();
 }
 
-// (q, k, v, page_table, kv_lengths, query_starts, layer, window, pool[, scales]) -> (mixed, pool[, scales]), in place
-ffi::Error PagedAttention(ffi::RemainingArgs arguments, ffi::RemainingRets results, float scale, float soft_cap) {
+// (q, k, v, page_table, kv_lengths, query_starts, layer, bias, pool[, scales]) -> (mixed, lse, pool[, scales]), in place.
+// k, v and bias may be empty.
+ffi::Error PagedAttention(ffi::RemainingArgs arguments, ffi::RemainingRets results, float scale, float soft_cap,
+                          Size window, bool causal) {
   Call call{arguments, results};
-  size_t width = ffi::ByteWidth(call.out(1).element_type());
-  (width == 4 ? attend_paged<float> : width == 2 ? attend_paged<Bf16> : attend_paged<int8_t>)(call, {scale, soft_cap});
+  size_t width = ffi::ByteWidth(call.out(2).element_type());
+  auto attend = width == 4 ? attend_paged<float> : width == 2 ? attend_paged<Bf16> : attend_paged<int8_t>;
+  attend(call, {scale, soft_cap}, window, causal);
   return ffi::Error::Success();
 }
 
@@ -142,5 +155,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_input_gradient, InputGradient, stored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_weight_gradient, WeightGradient, buffers().Attr<bool>("in_bf16"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_forward, AttentionForward, scored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_backward, AttentionBackward, scored());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_paged_attention, PagedAttention, scored());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_paged_attention, PagedAttention, scored().Attr<Size>("window").Attr<bool>("causal"));
 #pragma GCC visibility pop

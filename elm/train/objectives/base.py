@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from elm.config import TrainerConfig
-from elm.data import SFT, Batch, Batches, Encoder
-from elm.train.companions import Companions, DeviceBatch, tokens_of
+from elm.data import SFT, Batch, Batches, RowEncoder
+from elm.train.companions import Companions, DeviceBatch, inputs_of
 
-__all__ = ["DeviceBatch", "Objective", "Prepared", "Stage", "Terms", "tokens_of"]
+__all__ = ["DeviceBatch", "Objective", "Prepared", "Stage", "Terms", "inputs_of"]
 
 
 class Terms(NamedTuple):
-    """Sums over one pass. The trainer adds up the passes of a step, and divides by the step's weight."""
+    """Sums over one microbatch. The trainer adds up the microbatches of a step, and divides by the step's weight."""
 
     loss: Array
     metrics: dict[str, Array]
@@ -23,7 +23,7 @@ class Terms(NamedTuple):
 
 class Prepared(NamedTuple):
     batch: Batch
-    """Each array has an entry for each row, or one for each example where a pass must keep its rows together."""
+    """Each array has an entry for each row, or one for each example where a microbatch must keep its rows together."""
     metrics: Mapping[str, float] = {}
     """Means over the step's examples that are known before it runs."""
 
@@ -44,7 +44,7 @@ class Objective(ABC):
     """Whether `prepare` packs the step's examples with `pack_step`."""
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> RowEncoder:
         return SFT
 
     @property
@@ -61,7 +61,7 @@ class Objective(ABC):
         return sequences
 
     def constants(self, stage: Stage) -> dict[str, Any]:
-        """Arrays on the model's mesh that join the batch of every pass."""
+        """Arrays on the model's mesh that join the batch of every microbatch."""
         return {}
 
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from elm.data import Batches, Encoder
+from elm.data import Batches, RowEncoder
 from elm.data.tasks import LABELLED
 from elm.errors import DataError
 from elm.models.classifier import SequenceClassifier
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, tokens_of
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
 
 MAX_LABELS = 100_000
 
@@ -35,7 +35,7 @@ def _numbering(labels: tuple[str, ...]) -> dict[str, int]:
 @dataclass(frozen=True)
 class Classification(Objective):
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> RowEncoder:
         return LABELLED
 
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
@@ -47,8 +47,8 @@ class Classification(Objective):
         return batch["segment_ids"].any(1).sum()
 
     def __call__(self, model: SequenceClassifier, batch: DeviceBatch, remat: bool) -> Terms:
-        output = model.forward(tokens_of(batch), remat=remat)
-        scores, real = model.read_out(output.hidden, tokens_of(batch)), batch["segment_ids"].any(1, keepdims=True)
+        output = model.forward(inputs_of(batch), remat=remat)
+        scores, real = model.read_out(output.hidden, inputs_of(batch)), batch["segment_ids"].any(1, keepdims=True)
         classes = jnp.arange(scores.shape[1])
         actual, predicted = (real & (classes == chosen[:, None]) for chosen in (batch["label"], scores.argmax(1)))
         counts = jnp.stack([(actual & predicted).sum(0), actual.sum(0) + predicted.sum(0)])

@@ -11,7 +11,7 @@ from elm.data import Batches
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.ops.token_chunks import sum_tokens
 from elm.train.companions import head_on, map_rows
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, tokens_of
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Distillation(Objective):
         return batch["trained"].sum()
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
-        output = model.forward(tokens_of(batch), remat=remat)
+        output = model.forward(inputs_of(batch), remat=remat)
         heads = model.vocabulary_head(), batch["teacher_head"]
         student, teacher = (jnp.roll(hidden, 1, axis=1) for hidden in (output.hidden, batch["teacher"]))
         extras = teacher, batch["input_ids"]
@@ -55,4 +55,4 @@ class Distillation(Objective):
 
 
 def _hidden_states(teacher: CausalLM, batch: DeviceBatch) -> Array:
-    return teacher.hidden_states(tokens_of(batch))[0].astype(teacher.runtime.dtype)
+    return teacher.forward(inputs_of(batch)).hidden.astype(teacher.runtime.dtype)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from jax.nn import log_sigmoid
 
-from elm.data import Batches, Encoder
+from elm.data import Batches, RowEncoder
 from elm.data.preferences import PAIRS
 from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import token_log_probs
-from elm.train.objectives.base import DeviceBatch, Prepared, Stage, Terms, tokens_of
+from elm.train.objectives.base import DeviceBatch, Prepared, Stage, Terms, inputs_of
 from elm.train.objectives.sequences import SequenceObjective
 
 
@@ -22,7 +22,7 @@ class Dpo(SequenceObjective):
     rows_per_example = 2
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> RowEncoder:
         return PAIRS
 
     @property
@@ -33,7 +33,7 @@ class Dpo(SequenceObjective):
         return Prepared(self.pack(stage, batches[step]))
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
-        output = model.forward(tokens_of(batch), remat=remat)
+        output = model.forward(inputs_of(batch), remat=remat)
         gains = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch.get("reference", 0)
         rewards = self.beta * (self.sums if self.loss_type == "sigmoid" else self.means)(batch, gains)
         margin = rewards[:, 0] - rewards[:, 1] - self.simpo_gamma

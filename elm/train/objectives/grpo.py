@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 
 from elm.config.schema.objectives import RewardConfig
-from elm.data import Batches, Encoder, Tokens
+from elm.data import Batches, RowEncoder, Tokens
 from elm.data.batches import assemble
 from elm.data.tasks import prompt_encoder
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import log_prob
 from elm.ops.token_chunks import map_tokens, sum_tokens
 from elm.train.companions import map_rows
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, tokens_of
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
 from elm.train.rewards import total_rewards
 from elm.train.rows import pack_step
 
@@ -32,7 +32,7 @@ class Grpo(Objective):
     packs_step = True
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> RowEncoder:
         columns = tuple(reward.exact_answer.lower() for reward in self.rewards if reward.exact_answer)
         return prompt_encoder(self.max_completion_length, columns)
 
@@ -72,7 +72,7 @@ class Grpo(Objective):
         return batch["trained"].sum()
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
-        output, trained = model.forward(tokens_of(batch), remat=remat), batch["trained"]
+        output, trained = model.forward(inputs_of(batch), remat=remat), batch["trained"]
         before, extras = (
             jnp.roll(output.hidden, 1, axis=1),
             (batch["input_ids"], batch["advantage"], batch.get("reference")),
@@ -93,5 +93,5 @@ class Grpo(Objective):
         return log_prob(tempered, hidden, targets)
 
     def _log_probs(self, model: CausalLM, batch: DeviceBatch) -> Array:
-        before, head = jnp.roll(model.hidden_states(tokens_of(batch))[0], 1, axis=1), model.vocabulary_head()
+        before, head = jnp.roll(model.forward(inputs_of(batch)).hidden, 1, axis=1), model.vocabulary_head()
         return map_tokens(self._log_prob, head, before, batch["input_ids"], batch["trained"], model.runtime.layout)

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import sigmoid
 
-from elm.data import Batch, Batches, Encoder, Tokens
+from elm.data import Batch, Batches, RowEncoder, Tokens
 from elm.data.batches import assemble
 from elm.data.preferences import VERDICTS
 from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import token_log_probs
 from elm.train.companions import log_probs_of, map_rows
-from elm.train.objectives.base import DeviceBatch, Prepared, Stage, Terms, tokens_of
+from elm.train.objectives.base import DeviceBatch, Prepared, Stage, Terms, inputs_of
 from elm.train.objectives.sequences import SequenceObjective
 
 
@@ -23,7 +23,7 @@ class Kto(SequenceObjective):
     undesirable_weight: float
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> RowEncoder:
         return VERDICTS
 
     @property
@@ -51,7 +51,7 @@ class Kto(SequenceObjective):
         return max(0.0, float((policy - mismatched["reference"]).sum() / count))
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
-        output = model.forward(tokens_of(batch), remat=remat)
+        output = model.forward(inputs_of(batch), remat=remat)
         gains = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch["reference"]
         gain, good = self.sums(batch, gains)[:, 0], self.sums(batch, batch["label"])[:, 0] > 0
         sign = jnp.where(good, self.beta, -self.beta)

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid
 
-from elm.data import Batches, Encoder
+from elm.data import Batches, RowEncoder
 from elm.data.preferences import PAIRS
 from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import token_log_probs
-from elm.train.objectives.base import DeviceBatch, Prepared, Stage, Terms, tokens_of
+from elm.train.objectives.base import DeviceBatch, Prepared, Stage, Terms, inputs_of
 from elm.train.objectives.sequences import SequenceObjective
 
 
@@ -21,7 +21,7 @@ class Orpo(SequenceObjective):
     rows_per_example = 2
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> RowEncoder:
         return PAIRS
 
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
@@ -33,7 +33,7 @@ class Orpo(SequenceObjective):
         return Prepared(self.pack(stage, batch | {"shares": shares}))
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
-        output = model.forward(tokens_of(batch), remat=remat)
+        output = model.forward(inputs_of(batch), remat=remat)
         log_probs = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"] | (batch["shares"] > 0))
         means = self.means(batch, log_probs)
         odds = means - jnp.log(-jnp.expm1(means.clip(max=-1e-7)))

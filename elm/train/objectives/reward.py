@@ -4,17 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from elm.data import Batches, Encoder
+from elm.data import Batches, RowEncoder
 from elm.data.preferences import RANKINGS
 from elm.models.classifier import SequenceClassifier
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, tokens_of
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
 
 
 class Ranking(Objective):
     rows_per_example = 2
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> RowEncoder:
         return RANKINGS
 
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
@@ -25,7 +25,7 @@ class Ranking(Objective):
         return batch["present"][:, 0].sum()
 
     def __call__(self, model: SequenceClassifier, batch: DeviceBatch, remat: bool) -> Terms:
-        present, tokens = batch["present"], tokens_of(batch)
+        present, tokens = batch["present"], inputs_of(batch)
         output = model.forward(tokens, remat=remat)
         scores = jnp.where(present, model.read_out(output.hidden, tokens).reshape(present.shape), -1e9)
         margin = scores[:, 0] - scores[:, 1:].max(1)

@@ -3,20 +3,20 @@
 import numpy as np
 from jax import Array
 
-from elm.data import Batch, Batches, Encoder
+from elm.data import Batch, Batches, RowEncoder
 from elm.data.batches import bucket
 from elm.data.tasks import TRANSLATIONS
 from elm.models.log_probs import log_prob
 from elm.models.seq2seq import Seq2Seq
 from elm.ops.token_chunks import sum_tokens
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, tokens_of
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
 
 
 class Translation(Objective):
     rows_per_example = 2
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> RowEncoder:
         return TRANSLATIONS
 
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
@@ -32,6 +32,6 @@ class Translation(Objective):
         return (batch["target_segment_ids"] > 0).sum()
 
     def __call__(self, model: Seq2Seq, batch: DeviceBatch, remat: bool) -> Terms:
-        hidden = model.decoder_states(tokens_of(batch), tokens_of(batch, "target_"), remat=remat)
+        hidden = model.decoder_states(inputs_of(batch), inputs_of(batch, "target_"), remat=remat)
         scored, layout = batch["target_segment_ids"] > 0, model.runtime.layout
         return Terms(-sum_tokens(log_prob, model.vocabulary_head(), hidden, batch["labels"], scored, layout), {})

@@ -4,7 +4,7 @@ from jax import Array
 
 from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import total_log_prob
-from elm.train.objectives.base import DeviceBatch, Objective, Terms, tokens_of
+from elm.train.objectives.base import DeviceBatch, Objective, Terms, inputs_of
 
 
 class Sft(Objective):
@@ -12,6 +12,6 @@ class Sft(Objective):
         return batch["trained"].sum()
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
-        output = model.forward(tokens_of(batch), remat=remat)
+        output = model.forward(inputs_of(batch), remat=remat)
         likelihood = total_log_prob(model, output.hidden, batch["input_ids"], batch["trained"])
         return Terms(output.balance_loss * self.weight(batch) - likelihood, {})

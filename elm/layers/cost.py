@@ -1,0 +1,30 @@
+"""What a part of a block takes, for estimates that are made before anything is compiled."""
+
+from dataclasses import astuple, dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """For one token. The counts of values are those that `tp` splits."""
+
+    flops: float = 0
+    """Of the products in a forward pass."""
+    kept: float = 0
+    """Values that are kept for the backward pass, unless the block is recomputed."""
+    working: float = 0
+    """Values that the backward pass holds while it is in this block."""
+    scores: float = 0
+    """Values of a whole score matrix, where one is built."""
+    gathered: float = 0
+    """Values that `sp` gathers along the sequence."""
+
+    def __add__(self, other: "Cost") -> "Cost":
+        sums = map(sum, zip(astuple(self), astuple(other), strict=True))
+        return Cost(**dict(zip(self.__dataclass_fields__, sums, strict=True)))
+
+
+def mean_keys(length: int, window: int | None, causal: bool) -> float:
+    """How many keys a query sees on average, in a sequence of `length`."""
+    reach = min(window or length, length)
+    behind = reach - reach * (reach - 1) / (2 * length)
+    return behind if causal else 2 * behind - 1

@@ -1,0 +1,117 @@
+"""Gated DeltaNet (Yang et al., 2024): linear attention whose state decays, and replaces what a key recalled before."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from elm.errors import CheckpointError
+from elm.layers.cost import Cost
+from elm.layers.inputs import LayerContext
+from elm.layers.linear import Linear, project
+from elm.layers.mixer import MixerSpec
+from elm.layers.mlp import ACTIVATIONS, check_activation
+from elm.layers.norm import NormSpec
+from elm.layers.short_conv import CausalConv
+from elm.layers.state import RECURRENT, RecurrentState
+from elm.layers.weights import declare
+from elm.ops.recurrent.chunk import Gated
+from elm.ops.recurrent.linear_attention import CHUNK, linear_attention, linear_attention_in_slots
+from elm.ops.recurrent.slots import SlotCache
+from elm.ops.runtime import Runtime
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec(MixerSpec):
+    name = "linear_attention"
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    activation: str
+    norm: NormSpec
+
+    def __post_init__(self) -> None:
+        check_activation(self.activation)
+        if self.value_heads % self.key_heads:
+            raise CheckpointError(f"its {self.key_heads} key heads do not divide its {self.value_heads} value heads.")
+
+    @property
+    def channels(self) -> int:
+        """Of the queries, keys and values together."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def state(self) -> RecurrentState:
+        matrices = self.value_heads, self.key_size, self.value_size
+        return RecurrentState(RECURRENT, (self.taps - 1, self.channels), matrices)
+
+    @property
+    def parallel_units(self) -> int:
+        return self.value_heads
+
+    def cost(self, length: int) -> Cost:
+        values = self.value_heads * self.value_size
+        width = self.channels + 2 * values + 2 * self.value_heads
+        flops = 2 * self.hidden_size * width + 2 * self.taps * self.channels + 6 * values * self.key_size
+        # The backward pass holds each chunk's state, its square matrices, and some copies of the keys and values.
+        in_chunks = self.value_heads * (self.key_size * self.value_size / CHUNK + 6 * CHUNK + 8 * self.key_size)
+        return Cost(flops=flops, kept=width, working=3 * width + in_chunks, gathered=self.channels)
+
+    def build(self, runtime: Runtime, init_std: float) -> "DeltaNet":
+        return DeltaNet(self, runtime, init_std)
+
+
+class DeltaNet(nnx.Module):
+    def __init__(self, spec: DeltaNetSpec, runtime: Runtime, init_std: float) -> None:
+        heads, values = spec.value_heads, spec.value_heads * spec.value_size
+        to_heads = partial(Linear, spec.hidden_size, axes=("heads", "embed"), runtime=runtime, std=init_std)
+        self.spec, self.runtime = spec, runtime
+        self.in_proj_qkv, self.in_proj_z = to_heads(spec.channels), to_heads(values)
+        self.in_proj_a, self.in_proj_b = to_heads(heads), to_heads(heads)
+        self.conv1d = CausalConv(spec.state, runtime, init_std, bias=False)
+        # In fp32, since these two pass through exponentials.
+        self.A_log = declare((heads,), jnp.float32, (None,), "log_rates")
+        self.dt_bias = declare((heads,), jnp.float32, (None,), "ones")
+        self.norm = spec.norm.build(spec.value_size, runtime)
+        self.out_proj = Linear(values, spec.hidden_size, ("embed", "heads"), runtime, std=init_std)
+
+    def __call__(
+        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: SlotCache | None
+    ) -> tuple[Float[Array, "batch seq embed"], SlotCache | None]:
+        spec, keys = self.spec, self.spec.key_heads * self.spec.key_size
+        qkv, gate = project(x, [self.in_proj_qkv, self.in_proj_z])
+        a, b = (part.astype(jnp.float32) for part in project(x, [self.in_proj_a, self.in_proj_b]))
+        qkv, state = self.conv1d(qkv, context, state)
+        q, k, v = jnp.split(ACTIVATIONS[spec.activation](qkv), [keys, 2 * keys], axis=-1)
+        tokens = Gated(
+            q=self._unit_heads(q) * spec.key_size**-0.5,
+            k=self._unit_heads(k),
+            v=v.reshape(*x.shape[:2], spec.value_heads, -1),
+            log_decay=-jnp.exp(self.A_log.get_value()) * jax.nn.softplus(a + self.dt_bias.get_value()),
+            beta=jax.nn.sigmoid(b),
+        )
+        output, state = recur(tokens, context, state, spec.state, self.runtime)
+        output = self.norm(output).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
+        return self.out_proj(output), state
+
+    def _unit_heads(self, x: Array) -> Float[Array, "batch seq value_heads key"]:
+        x = x.reshape(*x.shape[:2], self.spec.key_heads, -1)
+        x *= jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
+        return jnp.repeat(x, self.spec.value_heads // self.spec.key_heads, axis=2)
+
+
+def recur(
+    tokens: Gated, context: LayerContext, state: SlotCache | None, spec: RecurrentState, runtime: Runtime
+) -> tuple[Float[Array, "batch seq heads value"], SlotCache | None]:
+    """The matrices are the second pool of the layer's `state`."""
+    if state is None:
+        return linear_attention(tokens, context.shared.inputs.segment_ids, runtime), None
+    flat = jax.tree.map(lambda part: part[0], tokens)
+    output, pool = linear_attention_in_slots(flat, state.pools[1], state, context.pool_layers[spec.key], runtime)
+    return output[None], state._replace(pools=(state.pools[0], pool))

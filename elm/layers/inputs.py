@@ -1,0 +1,54 @@
+"""What a model is given, and what its layers know."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxtyping import Array, Float, Int, UInt32
+
+from elm.ops.rope import Rotation
+
+
+class Inputs(NamedTuple):
+    """One tree for the policy and its companions, in training and generation. Each array has an entry for each row."""
+
+    ids: Int[Array, "batch seq"]
+    positions: Int[Array, "batch seq"]
+    segment_ids: Int[Array, "batch seq"]
+    """Tokens see only their own segment. Segment 0 is padding."""
+    token_types: Int[Array, "batch seq"] | None = None
+    lengths: Int[Array, "batch seq"] | None = None
+    """Of each token's whole sequence, where the row holds only a part of it."""
+    rope_positions: Int[Array, "batch seq axes"] | None = None
+    """In place of `positions`, for a rope with several axes."""
+    media: Float[Array, "batch items embed"] | None = None
+    media_index: Int[Array, "batch seq"] | None = None
+    """Which item of `media` takes the place of each token's embedding, or -1 for none."""
+    adapter_ids: Int[Array, "batch seq"] | None = None
+    """0 where a token passes through the base's blocks alone, and 1 where their adapter applies. By default 1."""
+    dropout_keys: UInt32[Array, "batch 2"] | None = None
+    """A key for each row, so that the draws do not depend on the mesh or the microbatches. Without them none drops."""
+
+
+class Context(NamedTuple):
+    """What all layers of a stack share."""
+
+    inputs: Inputs
+    bias: Array | None = None
+    """For self-attention's scores: [1, heads, queries, keys], or with a cache [heads, distances]."""
+    encoded: Float[Array, "batch source embed"] | None = None
+    encoded_segment_ids: Int[Array, "batch source"] | None = None
+    per_layer: Float[Array, "batch seq layers size"] | None = None
+
+
+class LayerContext(NamedTuple):
+    """What one layer knows beside that."""
+
+    shared: Context
+    layer: Int[Array, ""]
+    rotation: Rotation | None
+    pool_layers: Mapping[str, Int[Array, ""]]
+    """The layer's place in the pool of each state that it uses."""
+
+
+# By `StateSpec.key`: a `KVCache` or `SlotCache` in generation, and otherwise the keys and values that layers share.
+States = dict[str, Any]

@@ -1,0 +1,137 @@
+"""A mixture of experts in place of the MLP, or beside it. Every token reaches all the experts that it chose."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from elm.layers.cost import Cost
+from elm.layers.linear import Matrix
+from elm.layers.mlp import ACTIVATIONS, FeedForwardSpec, MlpSpec, check_activation
+from elm.layers.norm import NormSpec
+from elm.layers.router import Load, Router, RouterSpec
+from elm.layers.weights import declare
+from elm.ops.contract import contract
+from elm.ops.matmul.stored import dense
+from elm.ops.moe.experts import mix_experts
+from elm.ops.runtime import Runtime
+from elm.parallel.layout import Axes
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """A SwiGLU with a steeper gate, bounded inputs, and 1 added to its linear half."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        gate = jnp.minimum(gate, self.limit)
+        return gate * jax.nn.sigmoid(self.alpha * gate) * (up.clip(-self.limit, self.limit) + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoESpec(FeedForwardSpec):
+    hidden_size: int
+    size: int
+    """Of each expert."""
+    activation: str | ClampedSwiglu
+    router: RouterSpec
+    bias: bool = False
+    shared: MlpSpec | None = None
+    """An expert that every token passes through."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.activation, str):
+            check_activation(self.activation)
+
+    @property
+    def moe(self) -> "MoESpec":
+        return self
+
+    def glu(self, gate: Array, up: Array) -> Array:
+        return (
+            ACTIVATIONS[self.activation](gate) * up if isinstance(self.activation, str) else self.activation(gate, up)
+        )
+
+    def cost(self) -> Cost:
+        inner = self.router.top_k * self.size
+        flops = 2 * self.hidden_size * (3 * inner + self.router.num_experts)
+        return Cost(flops=flops, kept=2 * inner, working=5 * inner) + (self.shared.cost() if self.shared else Cost())
+
+    def build(self, runtime: Runtime, init_std: float) -> "MoE":
+        return MoE(self, runtime, init_std)
+
+
+class ExpertMatrices(Matrix):
+    """The same projection of every expert, in one array."""
+
+    quantizable = True
+
+    def __init__(self, shape: tuple[int, ...], axes: Axes, runtime: Runtime, std: float, bias: bool) -> None:
+        super().__init__(shape, axes, runtime, std)
+        self.bias = nnx.data(declare(shape[:2], runtime.param_dtype, axes[:2], "zeros") if bias else None)
+
+
+class MoE(nnx.Module):
+    def __init__(self, spec: MoESpec, runtime: Runtime, init_std: float) -> None:
+        count, inner, hidden = spec.router.num_experts, spec.size, spec.hidden_size
+        matrices = partial(ExpertMatrices, runtime=runtime, std=init_std, bias=spec.bias)
+        self.spec, self.runtime = spec, runtime
+        self.router = Router(spec.router, hidden, runtime, init_std)
+        self.gate_experts = matrices((count, inner, hidden), ("experts", "mlp", "embed"))
+        self.up_experts = matrices((count, inner, hidden), ("experts", "mlp", "embed"))
+        self.down_experts = matrices((count, hidden, inner), ("experts", "embed", "mlp"))
+        self.shared_experts = nnx.data(spec.shared.build(runtime, init_std) if spec.shared else None)
+
+    def __call__(
+        self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"], routed_by: Array | None = None
+    ) -> tuple[Float[Array, "batch seq embed"], Load]:
+        choices, shares, load = self.router(x if routed_by is None else routed_by, segment_ids)
+        parts = self.gate_experts, self.up_experts, self.down_experts
+        biases = [dense(part.bias.get_value()) for part in parts if part.bias is not None]
+        output = mix_experts(x, choices, shares, [p.stored() for p in parts], self.spec.glu, self.runtime, biases[:2])
+        if biases:
+            share_of_each = (jax.nn.one_hot(choices, self.spec.router.num_experts) * shares[..., None]).sum(2)
+            output += contract("bse,ed->bsd", share_of_each, biases[2].astype(jnp.float32), self.runtime.precision)
+        if self.shared_experts is not None:
+            output += self.shared_experts(x, segment_ids)[0]
+        return output, load
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpBesideMoESpec(FeedForwardSpec):
+    """The sum of an MLP and experts. Each of the two, and the router, normalises the residual stream for itself."""
+
+    mlp: MlpSpec
+    experts: MoESpec
+    norm: NormSpec
+
+    @property
+    def moe(self) -> MoESpec:
+        return self.experts
+
+    def cost(self) -> Cost:
+        return self.mlp.cost() + self.experts.cost()
+
+    def build(self, runtime: Runtime, init_std: float) -> "MlpBesideMoE":
+        return MlpBesideMoE(self, runtime, init_std)
+
+
+class MlpBesideMoE(nnx.Module):
+    def __init__(self, spec: MlpBesideMoESpec, runtime: Runtime, init_std: float) -> None:
+        norm = partial(spec.norm.build, spec.mlp.hidden_size, runtime)
+        self.dense, self.moe = spec.mlp.build(runtime, init_std), spec.experts.build(runtime, init_std)
+        self.dense_norm, self.dense_output_norm = norm(), norm()
+        self.moe_norm, self.moe_output_norm = norm(), norm()
+        self.router_norm = norm()
+
+    def __call__(
+        self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]
+    ) -> tuple[Float[Array, "batch seq embed"], Load]:
+        dense, _ = self.dense(self.dense_norm(x), segment_ids)
+        routed, load = self.moe(self.moe_norm(x), segment_ids, self.router_norm(x) * x.shape[-1] ** -0.5)
+        return self.dense_output_norm(dense) + self.moe_output_norm(routed), load

@@ -1,0 +1,82 @@
+"""A short causal convolution: a mixer by itself, and the first step of the linear attentions."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from elm.layers.cost import Cost
+from elm.layers.inputs import LayerContext
+from elm.layers.linear import Linear
+from elm.layers.mixer import MixerSpec
+from elm.layers.state import RECURRENT, RecurrentState
+from elm.layers.weights import declare
+from elm.ops.matmul.stored import dense
+from elm.ops.recurrent.conv import causal_conv, causal_conv_in_slots
+from elm.ops.recurrent.slots import SlotCache
+from elm.ops.runtime import Runtime
+
+
+class CausalConv(nnx.Module):
+    """Its last inputs are the first pool of the layer's `state`."""
+
+    def __init__(self, state: RecurrentState, runtime: Runtime, init_std: float, bias: bool) -> None:
+        history, channels = state.conv
+        self.key = state.key
+        self.weight = declare((channels, history + 1), runtime.param_dtype, (None, None), init_std)
+        self.bias = nnx.data(declare((channels,), runtime.param_dtype, (None,), "zeros") if bias else None)
+
+    def __call__(
+        self, x: Float[Array, "batch seq channels"], context: LayerContext, state: SlotCache | None
+    ) -> tuple[Float[Array, "batch seq channels"], SlotCache | None]:
+        x, weight = x.astype(jnp.float32), dense(self.weight.get_value()).astype(jnp.float32)
+        if state is None:
+            output = causal_conv(x, weight, context.shared.inputs.segment_ids)
+        else:
+            output, pool = causal_conv_in_slots(x[0], weight, state.pools[0], state, context.pool_layers[self.key])
+            output, state = output[None], state._replace(pools=(pool, *state.pools[1:]))
+        return output if self.bias is None else output + self.bias.get_value(), state
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvSpec(MixerSpec):
+    """The convolution between two gates."""
+
+    name = "conv"
+
+    taps: int
+    bias: bool = False
+
+    @property
+    def state(self) -> RecurrentState:
+        return RecurrentState(RECURRENT, (self.taps - 1, self.hidden_size))
+
+    @property
+    def parallel_units(self) -> int:
+        return self.hidden_size
+
+    def cost(self, length: int) -> Cost:
+        hidden = self.hidden_size
+        return Cost(flops=2 * hidden * (4 * hidden + self.taps), kept=3 * hidden, working=8 * hidden)
+
+    def build(self, runtime: Runtime, init_std: float) -> "ShortConv":
+        return ShortConv(self, runtime, init_std)
+
+
+class ShortConv(nnx.Module):
+    def __init__(self, spec: ShortConvSpec, runtime: Runtime, init_std: float) -> None:
+        linear = partial(Linear, runtime=runtime, std=init_std, bias=spec.bias)
+        self.runtime = runtime
+        self.in_proj = linear(spec.hidden_size, 3 * spec.hidden_size, ("mlp", "embed"))
+        self.conv = CausalConv(spec.state, runtime, init_std, spec.bias)
+        self.out_proj = linear(spec.hidden_size, spec.hidden_size, ("embed", "mlp"))
+
+    def __call__(
+        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: SlotCache | None
+    ) -> tuple[Float[Array, "batch seq embed"], SlotCache | None]:
+        parts = jnp.split(self.in_proj(x).astype(jnp.float32), 3, axis=-1)
+        input_gate, output_gate, values = (self.runtime.layout.constrain(p, "batch", "seq", "mlp") for p in parts)
+        output, state = self.conv(input_gate * values, context, state)
+        return self.out_proj(output_gate * output), state

@@ -1,0 +1,91 @@
+"""A whole model as plain values: a tuple of block specs, and what comes before and after them."""
+
+import math
+from dataclasses import dataclass
+
+from elm.errors import CheckpointError
+from elm.layers.block import BlockSpec
+from elm.layers.norm import NormSpec
+from elm.layers.relative_bias import RelativeBiasSpec
+from elm.layers.router import RouterSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingSpec:
+    scale: float = 1
+    init_std: float | None = None
+    """In place of the model's."""
+    first_position: int | None = None
+    """Where positions are learned, the row of their table that the first token takes."""
+    token_types: int = 0
+    normalized: bool = False
+    """The model's `norm` takes the embeddings, and not the last block's output."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSpec:
+    tied: bool = False
+    scale: float = 1
+    soft_cap: float | None = None
+    pooler_activation: str | None = None
+    """An encoder's classifier passes the first token through one more layer, with this activation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec:
+    """The stack that reads an encoder-decoder's source."""
+
+    blocks: tuple[BlockSpec, ...]
+    relative_bias: RelativeBiasSpec | None = None
+    start_id: int
+    """The token with which the decoder begins."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    init_std: float
+    blocks: tuple[BlockSpec, ...]
+    norm: NormSpec
+    embedding: EmbeddingSpec = EmbeddingSpec()
+    head: HeadSpec = HeadSpec()
+    relative_bias: RelativeBiasSpec | None = None
+    encoder: EncoderSpec | None = None
+
+    def __post_init__(self) -> None:
+        if not self.blocks:
+            raise CheckpointError("it has no layers.")
+        written = set()
+        for layer, block in enumerate(self.blocks):
+            if block.mixer.reuses_state and block.mixer.state not in written:
+                raise CheckpointError(f"its layer {layer} reuses keys and values, and no layer before it has its kind.")
+            written.add(block.mixer.state)
+
+    @property
+    def all_blocks(self) -> tuple[BlockSpec, ...]:
+        return self.blocks if self.encoder is None else self.encoder.blocks + self.blocks
+
+    @property
+    def causal(self) -> bool:
+        return self.blocks[0].mixer.causal
+
+    @property
+    def router(self) -> RouterSpec | None:
+        """All layers with experts route alike."""
+        return next((block.feed_forward.moe.router for block in self.blocks if block.feed_forward.moe), None)
+
+    @property
+    def parallel_units(self) -> int:
+        """What `tp` must divide to split the work of every block."""
+        return math.gcd(*(mixer.parallel_units for block in self.all_blocks for mixer in block.mixers))
+
+    def flops_per_token(self, length: int, *, with_head: bool) -> float:
+        """Of a forward pass over sequences of `length`."""
+        head = 2 * self.hidden_size * self.vocab_size if with_head else 0
+        return sum(block.cost(length).flops for block in self.all_blocks) + head
+
+    def rotary_era(self, length: int) -> int:
+        """Sequences whose lengths are of one era are rotated alike, and so can share keys and values."""
+        return max(rope.era(length) if rope else 0 for rope in {block.mixer.rope for block in self.blocks})

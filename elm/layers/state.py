@@ -1,0 +1,102 @@
+"""What a layer remembers of a sequence between steps of generation."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from elm.ops.attention.kv_cache import kv_head_copies, pool_dtype
+from elm.ops.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class StateKind:
+    """How the state grows. All layers of one kind share one page table, whatever their shapes.
+
+    - paged: a page for every `page_size` tokens.
+    - windowed: the same, and pages are freed once the window has passed them.
+    - recurrent: one slot, which each step overwrites.
+    - cross: pages for the encoder's tokens, written once.
+    """
+
+    name: Literal["paged", "windowed", "recurrent", "cross"]
+    window: int | None = None
+
+    @property
+    def shareable(self) -> bool:
+        """Whether a sequence's state holds that of each of its prefixes. If not, the prefix cache takes snapshots."""
+        return self.name != "recurrent"
+
+    @property
+    def rewindable(self) -> bool:
+        """Whether rejected draft tokens can be forgotten. If not, they are kept out of the stored state."""
+        return self.name != "recurrent"
+
+
+PAGED, RECURRENT, CROSS = StateKind("paged"), StateKind("recurrent"), StateKind("cross")
+
+
+@dataclass(frozen=True)
+class StateSpec(ABC):
+    """Layers with equal specs are a group, and share one pool."""
+
+    kind: StateKind
+
+    @property
+    def key(self) -> str:
+        return repr(self)
+
+    @abstractmethod
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+        """The group's pool, as shapes with shardings. A recurrent state has a slot for each of the `pages`."""
+
+
+@dataclass(frozen=True)
+class KVState(StateSpec):
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+        layout = runtime.layout
+        rows = 2 * self.kv_heads * kv_head_copies(self.heads, self.kv_heads, layout.ways("heads"))
+        split = layout.spec(("heads",), (self.heads,))[0]
+        return _pages((layers, pages, page_size, rows, self.head_size), split, runtime, int8)
+
+
+@dataclass(frozen=True)
+class LatentState(StateSpec):
+    size: int
+
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+        return _pages((layers, pages, page_size, 1, self.size), None, runtime, int8)
+
+
+@dataclass(frozen=True)
+class RecurrentState(StateSpec):
+    """A convolution's last inputs and, for linear attention, a matrix for each head. Both are kept in fp32."""
+
+    conv: tuple[int, int]
+    matrices: tuple[int, int, int] | None = None
+
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+        parts = [(self.conv, (None, None)), (self.matrices, ("heads", None, None))]
+        return tuple(
+            jax.ShapeDtypeStruct(
+                (layers, pages, *shape),
+                jnp.float32,
+                sharding=runtime.layout.sharding((None, None, *axes), (1, 1, *shape)),
+            )
+            for shape, axes in parts
+            if shape is not None
+        )
+
+
+def _pages(shape: tuple[int, ...], split: Any, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+    """The pool and its scales."""
+    sharding = NamedSharding(runtime.layout.mesh, PartitionSpec(None, None, None, split))
+    scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32, sharding=sharding) if int8 else None
+    return jax.ShapeDtypeStruct(shape, pool_dtype(runtime, int8), sharding=sharding), scales

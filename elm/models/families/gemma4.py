@@ -1,0 +1,111 @@
+"""Gemma 4's text models: wider heads in the global layers, shared keys and values, and per-layer embeddings."""
+
+from dataclasses import replace
+from typing import Any
+
+from elm.errors import CheckpointError
+from elm.layers.attention import AttentionSpec
+from elm.layers.block import BlockSpec, Norms
+from elm.layers.mlp import FeedForwardSpec
+from elm.layers.moe import MlpBesideMoESpec, MoESpec
+from elm.layers.norm import NormSpec
+from elm.layers.per_layer import PerLayerSpec
+from elm.layers.router import RouterSpec
+from elm.layers.spec import EmbeddingSpec, ModelSpec
+from elm.models.families import gemma2, llama
+from elm.models.family import Family, by_layer_type, refuse_unless
+from elm.models.rope_config import read_rope
+from elm.models.rules import Rule, Split, Stack
+
+_IN_LAYER = {
+    "output_scale": "layer_scalar",
+    "per_layer.gate": "per_layer_input_gate",
+    "per_layer.projection": "per_layer_projection",
+    "per_layer.norm": "post_per_layer_input_norm",
+    "mlp.dense": "mlp",
+    "mlp.dense_norm": "pre_feedforward_layernorm",
+    "mlp.dense_output_norm": "post_feedforward_layernorm_1",
+    "mlp.moe_norm": "pre_feedforward_layernorm_2",
+    "mlp.moe_output_norm": "post_feedforward_layernorm_2",
+    "mlp.router_norm": "router.norm",
+    "mlp.router_norm.weight": "router.scale",
+    "mlp.moe.router": "router.proj",
+    "mlp.moe.router.expert_scales": "router.per_expert_scale",
+    **{f"mlp.moe.{name}_experts": f"experts.{{expert}}.{name}_proj" for name in ("gate", "up", "down")},
+}
+NAMES = gemma2.NAMES | {"layers.{layer}." + own: "model.layers.{layer}." + path for own, path in _IN_LAYER.items()}
+NAMES |= {
+    "per_layer.table": "model.embed_tokens_per_layer",
+    "per_layer.projection": "model.per_layer_model_projection",
+    "per_layer.norm": "model.per_layer_projection_norm",
+}
+_EXPERTS = "model.layers.{layer}.experts"
+RULES = {
+    "layers.{layer}.mlp.moe.gate_experts.weight": Rule((Stack(), Split(0, 2)), f"{_EXPERTS}.gate_up_proj"),
+    "layers.{layer}.mlp.moe.up_experts.weight": Rule((Stack(), Split(1, 2)), f"{_EXPERTS}.gate_up_proj"),
+    "layers.{layer}.mlp.moe.down_experts.weight": Rule((Stack(),), f"{_EXPERTS}.down_proj"),
+}
+
+
+def _block(config: dict[str, Any], layer: int, window: int | None) -> BlockSpec:
+    hidden, norm, kind = config["hidden_size"], NormSpec(config["rms_norm_eps"]), config["layer_types"][layer]
+    reuses = layer >= config["num_hidden_layers"] - config["num_kv_shared_layers"]
+    attention = AttentionSpec(
+        hidden_size=hidden,
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_size=config["head_dim"],
+        rope=read_rope(config, config["head_dim"], kind),
+        window=window,
+        scale=1,
+        qkv="keys_as_values" if config["attention_k_eq_v"] and kind == "full_attention" else "apart",
+        qkv_bias=config["attention_bias"],
+        output_bias=config["attention_bias"],
+        qk_norm=norm,
+        value_norm_eps=norm.eps,
+        reuses_state=reuses,
+    )
+    mlp = llama.mlp(config)
+    mlp = replace(mlp, size=2 * mlp.size) if reuses and config["use_double_wide_mlp"] else mlp
+    feed_forward: FeedForwardSpec = mlp
+    if config["enable_moe_block"]:
+        router = RouterSpec(num_experts=config["num_experts"], top_k=config["top_k_experts"], expert_scales=True)
+        moe = MoESpec(
+            hidden_size=hidden, size=config["moe_intermediate_size"], activation=mlp.activation, router=router
+        )
+        feed_forward = MlpBesideMoESpec(mlp=mlp, experts=moe, norm=norm)
+    size = config["hidden_size_per_layer_input"]
+    return BlockSpec(
+        mixer=attention,
+        mixer_norms=Norms(norm, norm),
+        feed_forward=feed_forward,
+        feed_forward_norms=Norms(None if feed_forward.moe else norm, norm),
+        per_layer=PerLayerSpec(hidden_size=hidden, size=size, activation=mlp.activation, norm=norm) if size else None,
+        output_scale=True,
+    )
+
+
+def architecture(config: dict[str, Any]) -> ModelSpec:
+    refuse_unless(config, use_bidirectional_attention="vision")
+    if config["hidden_size_per_layer_input"]:
+        refuse_unless(config, vocab_size_per_layer_input=config["vocab_size"])
+    config = config | {"hidden_act": config["hidden_activation"]}
+    overrides = {int(layer): own for layer, own in (config.get("per_layer_config") or {}).items()}
+    if others := {key for own in overrides.values() for key in own} - {"head_dim", "num_key_value_heads"}:
+        raise CheckpointError(f"its per_layer_config sets {min(others)}, which elm does not compute.")
+    windows = by_layer_type(config, full_attention=None, sliding_attention=config["sliding_window"])
+    blocks = [_block(config | overrides.get(layer, {}), layer, window) for layer, window in enumerate(windows)]
+    spec = llama.decoder(config, blocks, NormSpec(config["rms_norm_eps"]))
+    head = replace(spec.head, soft_cap=config["final_logit_softcapping"])
+    return replace(spec, embedding=EmbeddingSpec(scale=config["hidden_size"] ** 0.5), head=head)
+
+
+FAMILY = Family(
+    model_type="gemma4_text",
+    architecture=architecture,
+    names=NAMES,
+    rules=RULES,
+    classes={"causal-lm": "Gemma4ForCausalLM", "embedding": "Gemma4TextModel"},
+    # Published checkpoints hold these for the layers that reuse another's too.
+    spare=(r"layers\.\d+\.self_attn\.[kv]_(proj|norm)",),
+)

@@ -1,0 +1,65 @@
+"""gpt-oss: attention sinks, a window in every other layer, and experts with biases."""
+
+from dataclasses import replace
+from typing import Any
+
+from elm.layers.attention import AttentionSpec
+from elm.layers.moe import ClampedSwiglu, MoESpec
+from elm.layers.norm import NormSpec
+from elm.layers.router import RouterSpec
+from elm.layers.spec import ModelSpec
+from elm.models.families import llama, qwen3_moe
+from elm.models.family import Family, by_layer_type, decoder_classes
+from elm.models.rope_config import read_rope
+from elm.models.rules import Rule, Split, Stack, Transform, Transpose
+
+NAMES = qwen3_moe.NAMES | {"layers.{layer}.mlp.router": "model.layers.{layer}.mlp.router"}
+
+
+def _rules(own: str, stored: str, *split: Transform) -> dict[str, Rule]:
+    own, stored = "layers.{layer}.mlp." + own, "model.layers.{layer}.mlp.experts." + stored
+    return {
+        f"{own}.weight": Rule((Stack(), Transpose(), *split), stored),
+        f"{own}.bias": Rule((Stack(), *split), f"{stored}_bias"),
+    }
+
+
+RULES = {
+    **_rules("gate_experts", "gate_up_proj", Split(0, 2, interleaved=True)),
+    **_rules("up_experts", "gate_up_proj", Split(1, 2, interleaved=True)),
+    **_rules("down_experts", "down_proj"),
+}
+
+
+def architecture(config: dict[str, Any]) -> ModelSpec:
+    attention = AttentionSpec(
+        hidden_size=config["hidden_size"],
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_size=config["head_dim"],
+        rope=read_rope(config, config["head_dim"]),
+        qkv_bias=config["attention_bias"],
+        output_bias=config["attention_bias"],
+        sinks=True,
+    )
+    router = RouterSpec(
+        num_experts=config["num_local_experts"],
+        top_k=config["num_experts_per_tok"],
+        bias=True,
+        balance_weight=config["router_aux_loss_coef"],
+    )
+    moe = MoESpec(
+        hidden_size=config["hidden_size"],
+        size=config["intermediate_size"],
+        activation=ClampedSwiglu(config["swiglu_alpha"], config["swiglu_limit"]),
+        router=router,
+        bias=True,
+    )
+    norm, sliding = NormSpec(config["rms_norm_eps"]), replace(attention, window=config["sliding_window"])
+    mixers = by_layer_type(config, full_attention=attention, sliding_attention=sliding)
+    return llama.decoder(config, [llama.block(mixer, moe, norm) for mixer in mixers], norm)
+
+
+FAMILY = Family(
+    model_type="gpt_oss", architecture=architecture, names=NAMES, rules=RULES, classes=decoder_classes("GptOss")
+)

@@ -1,0 +1,58 @@
+"""LFM2: gated short convolutions, with attention in some layers."""
+
+from typing import Any
+
+from elm.layers.attention import AttentionSpec
+from elm.layers.mlp import MlpSpec
+from elm.layers.norm import NormSpec
+from elm.layers.short_conv import ShortConvSpec
+from elm.layers.spec import ModelSpec
+from elm.models.families import llama
+from elm.models.family import Family, by_layer_type
+from elm.models.rope_config import read_rope
+from elm.models.rules import Rule, Squeeze
+
+NAMES = llama.NAMES | {
+    "norm": "model.embedding_norm",
+    "layers.{layer}.attention_norm": "model.layers.{layer}.operator_norm",
+    "layers.{layer}.attention.q_norm": "model.layers.{layer}.self_attn.q_layernorm",
+    "layers.{layer}.attention.k_norm": "model.layers.{layer}.self_attn.k_layernorm",
+    "layers.{layer}.attention.o_proj": "model.layers.{layer}.self_attn.out_proj",
+    "layers.{layer}.conv": "model.layers.{layer}.conv",
+    "layers.{layer}.mlp_norm": "model.layers.{layer}.ffn_norm",
+    "layers.{layer}.mlp.gate_proj": "model.layers.{layer}.feed_forward.w1",
+    "layers.{layer}.mlp.up_proj": "model.layers.{layer}.feed_forward.w3",
+    "layers.{layer}.mlp.down_proj": "model.layers.{layer}.feed_forward.w2",
+}
+RULES = {"layers.{layer}.conv.conv.weight": Rule((Squeeze(1),))}
+
+
+def mlp_size(config: dict[str, Any]) -> int:
+    size = config["intermediate_size"]
+    if not config["block_auto_adjust_ff_dim"]:
+        return size
+    size = 2 * size // 3
+    if (multiplier := config["block_ffn_dim_multiplier"]) is None:
+        return size
+    return -(-int(multiplier * size) // config["block_multiple_of"]) * config["block_multiple_of"]
+
+
+def architecture(config: dict[str, Any]) -> ModelSpec:
+    hidden, norm = config["hidden_size"], NormSpec(config["norm_eps"])
+    head_size = config.get("head_dim") or hidden // config["num_attention_heads"]
+    attention = AttentionSpec(
+        hidden_size=hidden,
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_size=head_size,
+        rope=read_rope(config, head_size),
+        qk_norm=norm,
+    )
+    conv = ShortConvSpec(hidden_size=hidden, taps=config["conv_L_cache"], bias=config["conv_bias"])
+    mlp = MlpSpec(hidden_size=hidden, size=mlp_size(config), activation="silu")
+    mixers = by_layer_type(config, full_attention=attention, conv=conv)
+    return llama.decoder(config, [llama.block(mixer, mlp, norm) for mixer in mixers], norm)
+
+
+CLASSES = {"causal-lm": "Lfm2ForCausalLM", "embedding": "Lfm2Model"}
+FAMILY = Family(model_type="lfm2", architecture=architecture, names=NAMES, rules=RULES, classes=CLASSES)

@@ -1,0 +1,91 @@
+"""A model's weights, matched to the tensors of a Hugging Face checkpoint."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from elm.layers.linear import Linear
+from elm.layers.stack import stacked_runs
+from elm.layers.weights import stack_shape
+from elm.models.description import Description
+from elm.models.rules import Rule, Transpose
+
+
+class Part(NamedTuple):
+    """A module that has a `weight`, with its Hugging Face path for each layer and expert that it stacks."""
+
+    module: Any
+    paths: tuple[str, ...]
+    name: str
+    """Its path in elm, with `{layer}` for the layer's number."""
+    layers: tuple[int, ...] | None
+
+    def places(self) -> Iterator[tuple[tuple[int, ...], str]]:
+        """Each path, after its index in the stacked weight."""
+        return zip(np.ndindex(stack_shape(self.module.weight)), self.paths, strict=True)
+
+
+class Parameter(NamedTuple):
+    """Any array of the base model, with a name for each layer and expert that it stacks."""
+
+    module: Any
+    attribute: str
+    names: tuple[str, ...]
+    rules: Mapping[str, Rule]
+    """By name, for those that are not stored as elm holds them. Each names its tensor."""
+
+    @property
+    def variable(self) -> nnx.Variable:
+        return getattr(self.module, self.attribute)
+
+    @property
+    def tensors(self) -> list[str]:
+        """The names under which it is stored, unless it is packed."""
+        return [str(self.rules[name].tensor) if name in self.rules else name for name in self.names]
+
+
+def parts_of(root: nnx.Module, description: Description) -> Iterator[Part]:
+    for name, layers, module in _modules(root):
+        if hasattr(module, "weight"):
+            template = description.hugging_face_path(name)
+            yield Part(
+                module, tuple(template.format(**place) for place in _places(module.weight, layers)), name, layers
+            )
+
+
+def parameters_of(root: nnx.Module, description: Description) -> Iterator[Parameter]:
+    for module_name, layers, module in _modules(root):
+        for attribute, variable in vars(module).items():
+            if not isinstance(variable, nnx.Param) or isinstance(variable, nnx.LoRAParam):
+                continue
+            name = f"{module_name}.{attribute}"
+            template, rule = description.hugging_face_path(name), description.family.rules.get(name)
+            if description.transposed and attribute == "weight" and layers and isinstance(module, Linear):
+                rule = Rule((Transpose(),))
+            places, rules = _places(variable, layers), {}
+            for place in places if rule else ():
+                assert rule is not None
+                tensor = description.in_checkpoint(rule.tensor or template).format(**place)
+                own = rule.for_expert(place["expert"], places[-1]["expert"] + 1)
+                rules[template.format(**place)] = replace(own, tensor=tensor)
+            yield Parameter(module, attribute, tuple(template.format(**place) for place in places), rules)
+
+
+def _modules(root: nnx.Module) -> Iterator[tuple[str, tuple[int, ...] | None, Any]]:
+    """Each module with its path, where `{layer}` stands for a run of a stack, and that run's layers."""
+    runs = stacked_runs(root)
+    for path, module in nnx.iter_modules(root):
+        names, layers = list(map(str, path)), None
+        if "runs" in path[:-1]:
+            at = path.index("runs")
+            layers = runs[".".join(names[: at + 2])][1]
+            names[at : at + 2] = ["{layer}"]
+        yield ".".join(names), layers, module
+
+
+def _places(variable: nnx.Variable, layers: tuple[int, ...] | None) -> list[dict[str, Any]]:
+    experts = range(stack_shape(variable)[-1] if "experts" in variable.axes else 1)
+    return [{"layer": layer, "expert": expert} for layer in layers or [None] for expert in experts]

@@ -1,0 +1,120 @@
+"""How a checkpoint stores a parameter, where that is not how elm holds it.
+
+Each transform can be undone, so one rule drives import and export alike. It maps an index to the stored tensor's, so
+that a device reads only its own part.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Index = tuple[slice, ...]
+
+
+class Transform(Protocol):
+    def stored_shape(self, shape: Shape) -> Shape: ...
+
+    def stored_index(self, index: Index, shape: Shape) -> Index: ...
+
+    def load(self, piece: np.ndarray) -> np.ndarray: ...
+
+    def store(self, piece: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """The matrix is stored as [in, out]."""
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        return shape[::-1]
+
+    def stored_index(self, index: Index, shape: Shape) -> Index:
+        return index[::-1]
+
+    def load(self, piece: np.ndarray) -> np.ndarray:
+        return piece.T
+
+    store = load
+
+
+@dataclass(frozen=True)
+class Split:
+    """The parameter is one of several equal `parts` of the tensor's rows, which follow one another or alternate."""
+
+    part: int
+    parts: int
+    interleaved: bool = False
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        return shape[0] * self.parts, *shape[1:]
+
+    def stored_index(self, index: Index, shape: Shape) -> Index:
+        first, step = (self.part, self.parts) if self.interleaved else (self.part * shape[0], 1)
+        rows = range(first, first + shape[0] * step, step)[index[0]]
+        return slice(rows[0], rows[-1] + 1, rows.step), *index[1:]
+
+    def load(self, piece: np.ndarray) -> np.ndarray:
+        return piece
+
+    store = load
+
+
+@dataclass(frozen=True)
+class Squeeze:
+    """The tensor has one more axis. The parameter is at `place` on it."""
+
+    axis: int
+    place: int = 0
+    size: int = 1
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        return *shape[: self.axis], self.size, *shape[self.axis :]
+
+    def stored_index(self, index: Index, shape: Shape) -> Index:
+        return *index[: self.axis], slice(self.place, self.place + 1), *index[self.axis :]
+
+    def load(self, piece: np.ndarray) -> np.ndarray:
+        return piece.squeeze(self.axis)
+
+    def store(self, piece: np.ndarray) -> np.ndarray:
+        return np.expand_dims(piece, self.axis)
+
+
+@dataclass(frozen=True)
+class Stack(Squeeze):
+    """The tensor holds all of a layer's experts along its first axis."""
+
+    axis: int = 0
+
+
+@dataclass(frozen=True)
+class Rule:
+    transforms: tuple[Transform, ...]
+    """In the order that leads from the stored tensor to the parameter."""
+    tensor: str | None = None
+    """The stored tensor's name, if the family's `names` do not give it. It may hold `{layer}`."""
+
+    def for_expert(self, expert: int, experts: int) -> "Rule":
+        own = (
+            replace(each, place=expert, size=experts) if isinstance(each, Stack) else each for each in self.transforms
+        )
+        return replace(self, transforms=tuple(own))
+
+    def locate(self, shape: Shape, index: Index = ()) -> tuple[Shape, Index]:
+        """The shape of the stored tensor, and where a part of the parameter lies in it."""
+        index = index or tuple(slice(0, size) for size in shape)
+        for transform in reversed(self.transforms):
+            shape, index = transform.stored_shape(shape), transform.stored_index(index, shape)
+        return shape, index
+
+    def load(self, piece: np.ndarray) -> np.ndarray:
+        for transform in self.transforms:
+            piece = transform.load(piece)
+        return piece
+
+    def store(self, piece: np.ndarray) -> np.ndarray:
+        for transform in reversed(self.transforms):
+            piece = transform.store(piece)
+        return piece

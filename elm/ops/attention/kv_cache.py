@@ -1,0 +1,74 @@
+"""The pool of keys and values, and how a step's tokens find their places in it."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from elm.ops.ragged import locate_tokens
+from elm.ops.runtime import Runtime
+
+# What a step adds to the pool: keys and values, a latent alone, or nothing where another layer has written.
+NewRows = tuple[Float[Array, "tokens kv_heads dim"], ...]
+
+
+class KVCache(NamedTuple):
+    """The pool, and the sequences of one step. Those in use come first."""
+
+    pool: Array
+    """[layers, pages, page_size, rows, head_size]. Head h has its keys in row 2h and its values in row 2h + 1.
+
+    A pool of latents has one row.
+    """
+    scales: Float[Array, "layers pages page_size rows"] | None
+    """absmax / 127, when the pool is int8."""
+    page_table: Int[Array, "seqs max_pages"]
+    kv_lengths: Int[Array, "seqs"]
+    """Counting this step's tokens. 0 for an unused slot."""
+    query_starts: Int[Array, "seqs+1"]
+    """Cumulative. Tokens from the last entry on are padding."""
+
+
+def pool_dtype(runtime: Runtime, int8: bool) -> np.dtype:
+    if int8:
+        return np.dtype(np.int8)
+    # XLA's CPU back end would convert a whole 16-bit float buffer to fp32 around each update.
+    return np.dtype(np.uint16) if runtime.layout.platform == "cpu" and runtime.dtype.itemsize == 2 else runtime.dtype
+
+
+def kv_head_copies(heads: int, kv_heads: int, ways: int) -> int:
+    """How often each KV head is repeated, so that every device has those of its own query heads."""
+    return 1 if heads % ways else math.lcm(kv_heads, ways) // kv_heads
+
+
+def write(cache: KVCache, layer: Int[Array, ""], new: NewRows, dtype: np.dtype) -> KVCache:
+    """Pages past the pool's end are not written."""
+    if not new:
+        return cache
+    pages, page_size = cache.pool.shape[1:3]
+    seqs, positions = locate_tokens(cache.query_starts, cache.kv_lengths, len(new[0]))
+    place = (
+        layer,
+        jnp.where(positions < 0, pages, cache.page_table[seqs, positions // page_size]),
+        positions % page_size,
+    )
+    rows = jnp.stack(new, axis=2).reshape(len(seqs), *cache.pool.shape[3:]).astype(dtype)
+    if cache.scales is not None:
+        rows = rows.astype(jnp.float32)
+        scales = jnp.abs(rows).max(-1) / 127
+        rows = jnp.round(rows / jnp.where(scales > 0, scales, 1)[..., None]).astype(jnp.int8)
+        cache = cache._replace(scales=cache.scales.at[place].set(scales, mode="drop"))
+    rows = jax.lax.bitcast_convert_type(rows, cache.pool.dtype)
+    return cache._replace(pool=cache.pool.at[place].set(rows, mode="drop"))
+
+
+def read(cache: KVCache, layer: Array, pages: Int[Array, "pages"], dtype: np.dtype) -> Float[Array, "keys rows dim"]:
+    rows = cache.pool.at[layer, pages].get(mode="promise_in_bounds")
+    if cache.scales is None:
+        rows = jax.lax.bitcast_convert_type(rows, dtype)
+    else:
+        rows = (rows * cache.scales[layer, pages][..., None]).astype(dtype)
+    return rows.reshape(-1, *rows.shape[2:])

@@ -1,0 +1,91 @@
+"""Paged attention in plain XLA. Its loops run as far as the real lengths."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from elm.ops.attention.kv_cache import KVCache, NewRows, read, write
+from elm.ops.attention.spec import MASKED, Attended, CallSpec
+from elm.ops.contract import contract
+
+QUERY_BLOCK, KEY_BLOCK = 64, 128
+Results = tuple[Array, Array]
+
+
+def supports(spec: CallSpec) -> bool:
+    return spec.paged
+
+
+def attend(
+    spec: CallSpec, q: Float[Array, "tokens heads dim"], new: NewRows, cache: KVCache, layer: Array, bias: Array | None
+) -> tuple[Attended, KVCache]:
+    cache = write(cache, layer, new, spec.dtype)
+    count, wide = len(q), min(len(q), QUERY_BLOCK)
+    padded = jnp.pad(q.astype(spec.dtype), ((0, wide), (0, 0), (0, 0)))
+
+    def attend_block(size: int, seq: Array, block: Array, results: Results) -> Results:
+        start, end = cache.query_starts[seq] + block * size, cache.query_starts[seq + 1]
+        queries = jax.lax.dynamic_slice_in_dim(padded, start, size)
+        positions = cache.kv_lengths[seq] - end + start + jnp.arange(size)
+        output, lse = _attend_queries(spec, queries, positions, cache, seq, layer, bias)
+        # What lies past the sequence's end belongs to a later one, which overwrites it, or is padding.
+        own = (start + jnp.arange(size) < end)[:, None]
+        parts = jnp.where(own[..., None], output, 0), jnp.where(own, lse, 0)
+        return jax.tree.map(partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0), results, parts)
+
+    def attend_sequence(seq: Array, results: Results) -> Results:
+        length = cache.query_starts[seq + 1] - cache.query_starts[seq]
+        results = jax.lax.fori_loop(0, (length == 1).astype(jnp.int32), partial(attend_block, 1, seq), results)
+        if wide == 1:
+            return results
+        return jax.lax.fori_loop(0, -(-length // wide) * (length > 1), partial(attend_block, wide, seq), results)
+
+    used = (cache.query_starts[:-1] < cache.query_starts[-1]).sum()
+    output, lse = jax.lax.fori_loop(0, used, attend_sequence, (jnp.zeros(padded.shape), jnp.zeros(padded.shape[:-1])))
+    return (output[:count].astype(spec.dtype), lse[:count]), cache
+
+
+def _attend_queries(
+    spec: CallSpec,
+    q: Float[Array, "queries heads dim"],
+    positions: Int[Array, "queries"],
+    cache: KVCache,
+    seq: Array,
+    layer: Array,
+    bias: Array | None,
+) -> Results:
+    scoring, page_size, length = spec.scoring, cache.pool.shape[2], cache.kv_lengths[seq]
+    pages = max(KEY_BLOCK // page_size, 1)
+    size = pages * page_size
+    if not scoring.causal:
+        positions = jnp.full_like(positions, length - 1)
+    first_key = (positions[0] + 1 - scoring.window).clip(0)
+    last_key = jnp.minimum(positions[-1], length - 1)
+    grouped = q.reshape(len(q), spec.kv_heads, -1, spec.head_size).swapaxes(0, 1)
+
+    def add_keys(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, total, output = state
+        keys = block * size + jnp.arange(size)
+        rows = read(cache, layer, cache.page_table.at[seq, block * pages + jnp.arange(pages)].get(mode="clip"), q.dtype)
+        # Past the sequence's end and before its window a page holds anything, and a weight of 0 would not cancel a NaN.
+        rows = jnp.where(((first_key <= keys) & (keys < length))[:, None, None], rows, 0)
+        rows = rows.reshape(size, spec.kv_heads, -1, spec.head_size).transpose(2, 1, 0, 3)
+        k, v = rows[0], rows[-1]
+        distance = positions[:, None] - keys
+        scores = scoring(contract("hqgd,hkd->hqgk", grouped, k, spec.precision))
+        if bias is not None:
+            by_head = bias[:, distance.clip(0, bias.shape[1] - 1)]
+            scores += by_head.reshape(spec.kv_heads, -1, *distance.shape).swapaxes(1, 2)
+        scores = jnp.where(((distance >= 0) & (distance < scoring.window))[:, None], scores, MASKED)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        output = output * decay + contract("hqgk,hkd->hqgd", weights.astype(q.dtype), v, spec.precision)
+        return new_peak, total * decay + weights.sum(-1, keepdims=True), output
+
+    column = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
+    start = column + MASKED, column, jnp.zeros(grouped.shape, jnp.float32)
+    peak, total, output = jax.lax.fori_loop(first_key // size, last_key // size + 1, add_keys, start)
+    lse = peak + jnp.log(total)
+    return (output / total).swapaxes(0, 1).reshape(q.shape), lse.swapaxes(0, 1).reshape(q.shape[:-1])

@@ -1,0 +1,88 @@
+"""What an attention call computes, as far as that is known before it is compiled."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+NO_WINDOW = 2**30
+# Finite, so that a query with nothing to see gives numbers and not NaN.
+MASKED = -1e30
+# For each query, the first key that it sees and the one after the last.
+Spans = tuple[Int[Array, "batch queries"], Int[Array, "batch queries"]]
+# The output, and the log-sum-exp of each query's scores where the back end gives it.
+Attended = tuple[Float[Array, "... heads dim"], Float[Array, "... heads"] | None]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a query scores a key, and which keys it sees."""
+
+    scale: float
+    causal: bool = True
+    soft_cap: float | None = None
+    window: int = NO_WINDOW
+
+    def __call__(self, products: Array) -> Array:
+        scores = products * self.scale
+        return scores if self.soft_cap is None else self.soft_cap * jnp.tanh(scores / self.soft_cap)
+
+    def spans(self, segment_ids: Int[Array, "batch seq"]) -> Spans:
+        """A token sees its own segment, as far as the window reaches. Padding sees itself alone, which costs least."""
+        length = segment_ids.shape[1]
+        places = jnp.arange(length)
+        starts_run = (segment_ids != jnp.roll(segment_ids, 1, axis=1)) | (segment_ids == 0)
+        first = jax.lax.cummax(jnp.where(starts_run, places, 0), axis=1)
+        ends_run = jnp.roll(starts_run, -1, axis=1) | self.causal
+        end = jax.lax.cummin(jnp.where(ends_run, places + 1, length), axis=1, reverse=True)
+        return jnp.maximum(first, places + 1 - self.window), jnp.minimum(end, places + self.window)
+
+
+class Mask(NamedTuple):
+    """The same mask in two forms, since back ends differ in which they take, and a bias for the scores."""
+
+    spans: Spans
+    segment_ids: Int[Array, "batch queries"]
+    bias: Float[Array, "batch heads queries keys"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallSpec:
+    """One device's share of a call. Each back end says whether it supports it."""
+
+    platform: str
+    dtype: np.dtype
+    precision: str
+    heads: int
+    kv_heads: int
+    head_size: int
+    scoring: Scoring
+    biased: bool = False
+    needs_lse: bool = False
+
+    flash: bool = True
+    """False where `loader.attention` asks for the whole score matrix."""
+    length: int | None = None
+    """Of a row, where its queries and keys are the same tokens."""
+
+    page_size: int | None = None
+    """Set where the keys lie in pages."""
+    int8: bool = False
+    latent: bool = False
+    """Each token has one row in the pool, which is both its key and its value."""
+
+    @property
+    def paged(self) -> bool:
+        return self.page_size is not None
+
+
+def with_sinks(attended: Attended, sinks: Float[Array, "heads"] | None) -> Array:
+    """A sink is one more score in each softmax, with no value. It only scales the output down."""
+    output, lse = attended
+    if sinks is None:
+        return output
+    assert lse is not None
+    return (output * jax.nn.sigmoid(lse - sinks.astype(jnp.float32))[..., None]).astype(output.dtype)

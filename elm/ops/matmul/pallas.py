@@ -1,0 +1,109 @@
+"""A fused product with a packed weight on GPU and TPU: each tile is unpacked on chip and never written to memory."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from elm.ops.contract import contract
+from elm.ops.matmul.stored import Stored, one_layer
+from elm.ops.self_check import self_check
+from elm.quant.format import look_up
+from elm.quant.packed import Packed, Scheme, pack
+
+_ROWS, _BYTES, _TOKENS = 128, 128, 16
+# With more tokens than this, unpacking once for the vendor's own product costs less than unpacking for each tile.
+_MOST_TOKENS = 64
+
+
+def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], precision: str) -> list[Array]:
+    products = []
+    for weight in map(one_layer, weights):
+        assert isinstance(weight, Packed)
+        usable = (
+            x.size <= _MOST_TOKENS * x.shape[-1] and fits_tiles(weight) and _works(weight.scheme, x.dtype, precision)
+        )
+        products.append((fused_product if usable else _unpacked_product)(x, weight, precision))
+    return products
+
+
+def fits_tiles(weight: Packed) -> bool:
+    rows, columns = weight.shape
+    tile = _BYTES * 8 // weight.scheme.format.bits
+    return (
+        rows % _ROWS == 0
+        and columns % tile == 0
+        and tile % weight.scheme.block_size == 0
+        and weight.scheme.block_size >= 32
+    )
+
+
+def fused_product(x: Float[Array, "... in"], weight: Packed, precision: str, interpret: bool = False) -> Array:
+    from jax.experimental import pallas as pl
+
+    (rows, width), per_byte = weight.codes.shape, 8 // weight.scheme.format.bits
+    flat = x.reshape(-1, width, per_byte)
+    # Plane p holds the inputs that meet each byte's p-th code, so that the kernel never has to interleave.
+    planes = jnp.pad(flat, ((0, -len(flat) % _TOKENS), (0, 0), (0, 0))).transpose(2, 0, 1)
+    scales = weight.scales.reshape(rows, width // _BYTES, -1).swapaxes(0, 1)
+    products = pl.pallas_call(
+        partial(_kernel, scheme=weight.scheme, precision=precision),
+        jax.ShapeDtypeStruct((planes.shape[1], rows), jnp.float32),
+        grid=(planes.shape[1] // _TOKENS, rows // _ROWS),
+        in_specs=[
+            pl.BlockSpec((per_byte, _TOKENS, width), lambda token, row: (0, token, 0)),
+            pl.BlockSpec((_ROWS, width), lambda token, row: (row, 0)),
+            pl.BlockSpec((len(scales), _ROWS, scales.shape[2]), lambda token, row: (0, row, 0)),
+        ],
+        out_specs=pl.BlockSpec((_TOKENS, _ROWS), lambda token, row: (token, row)),
+        compiler_params=_compiler_params(),
+        interpret=interpret,
+        name="packed_product",
+    )(planes, weight.codes, scales)
+    return products[: len(flat)].reshape(*x.shape[:-1], rows)
+
+
+def _compiler_params() -> Any:
+    if jax.default_backend() != "gpu":
+        return None
+    from jax.experimental.pallas import triton
+
+    return triton.CompilerParams(num_warps=8, num_stages=2)
+
+
+def _kernel(planes: Any, codes: Any, scales: Any, products: Any, *, scheme: Scheme, precision: str) -> None:
+    from jax.experimental import pallas as pl
+
+    bits, levels, blocks = scheme.format.bits, scheme.format.levels, scales.shape[2]
+    block, byte = (jax.lax.broadcasted_iota(jnp.int32, (1, blocks, _BYTES), axis) for axis in (1, 2))
+    in_block = byte // (_BYTES // blocks) == block
+
+    def add_tile(tile: Array, total: Array) -> Array:
+        span = pl.ds(pl.multiple_of(tile * _BYTES, _BYTES), _BYTES)
+        packed = codes[:, span].astype(jnp.int32)
+        scale = jnp.where(in_block, scales[tile][:, :, None], 0).sum(1)
+        for plane in range(8 // bits):
+            code = (packed >> plane * bits) & (2**bits - 1)
+            level = ((code ^ 128) - 128).astype(jnp.float32) if levels is None else look_up(levels, code)
+            total += contract("ti,oi->to", planes[plane, :, span], (level * scale).astype(planes.dtype), precision)
+        return total
+
+    products[...] = jax.lax.fori_loop(0, scales.shape[0], add_tile, jnp.zeros(products.shape, jnp.float32))
+
+
+def _unpacked_product(x: Array, weight: Packed, precision: str) -> Array:
+    return contract("...i,oi->...o", x, weight.dequantize().astype(x.dtype), precision)
+
+
+@cache
+def _works(scheme: Scheme, dtype: np.dtype, precision: str) -> bool:
+    def packing(product: Any) -> Any:
+        return lambda x, weight: product(x.astype(dtype), pack(weight, scheme), precision)
+
+    random = np.random.default_rng(0)
+    inputs = tuple(random.normal(size=(rows, 3072)).astype(np.float32) for rows in (19, 2 * _ROWS))
+    return self_check(f"{scheme.format.name} product", packing(fused_product), packing(_unpacked_product), inputs, 2e-2)

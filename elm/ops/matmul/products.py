@@ -1,0 +1,89 @@
+"""Products of activations and weights stored [out, in], as Hugging Face stores them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float
+
+from elm.ops.contract import contract
+from elm.ops.matmul import cpu, pallas
+from elm.ops.matmul.stored import Stored, dense, dividing_shape, is_stored, storage
+from elm.ops.runtime import Runtime
+from elm.parallel.layout import Axes
+from elm.quant.packed import Packed
+
+Kernel = Callable[[Array, Sequence[Stored]], list[Array]]
+
+
+def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
+    """Multiply by each weight in the runtime's dtype, and return the fp32 sums. The weights share their `axes`."""
+    if len({cpu.encoding(weight) for weight in weights}) > 1:
+        return [matmul(x, [weight], axes, runtime)[0] for weight in weights]
+    return _products(x.astype(runtime.activation_dtype), list(weights), axes, runtime)
+
+
+def reference(x: Array, weights: Sequence[Stored], runtime: Runtime) -> list[Array]:
+    return [_in_xla("...i,oi->...o", x, dense(weight), runtime) for weight in weights]
+
+
+def _in_xla(spec: str, a: Array, b: Array, runtime: Runtime) -> Array:
+    return contract(spec, a.astype(runtime.dtype), b.astype(runtime.dtype), runtime.precision)
+
+
+def _kernel(weights: Sequence[Stored], runtime: Runtime) -> Kernel | None:
+    # Across devices XLA does better with plain weights, since it overlaps their exchange with the work.
+    worthwhile = runtime.layout.mesh.size == 1 or is_stored(weights[0])
+    if runtime.cpu_kernels and worthwhile and cpu.encoding(weights[0]):
+        return partial(cpu.matmul, in_bf16=runtime.dtype == jnp.bfloat16)
+    if runtime.use_kernel and runtime.layout.platform != "cpu" and isinstance(storage(weights[0]), Packed):
+        return partial(pallas.matmul, precision=runtime.precision)
+    return None
+
+
+def _on_shards(kernel: Kernel, x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
+    """Each device multiplies its tensor-parallel part, after gathering what fsdp has split."""
+    layout = runtime.layout
+    axes = tuple(None if axis == "embed" else axis for axis in axes)
+    outputs, inputs = zip(*(layout.spec(axes, dividing_shape(weight)) for weight in weights), strict=True)
+    tokens = layout.spec(("batch", "seq", *[None] * x.ndim)[: x.ndim - 1], x.shape[:-1])
+
+    def spec(output: tuple[str, ...] | None, part: Array) -> PartitionSpec:
+        return PartitionSpec(*(*[None] * part.ndim, output, inputs[0])[2:]) if part.ndim else PartitionSpec()
+
+    def multiply(x: Array, weights: list[Stored]) -> list[Array]:
+        products = list(kernel(x, weights))
+        return jax.lax.psum(products, inputs[0]) if inputs[0] else products
+
+    parts = [jax.tree.map(partial(spec, output), weight) for output, weight in zip(outputs, weights, strict=True)]
+    results = [PartitionSpec(*tokens, output) for output in outputs]
+    return layout.on_shards(multiply, (PartitionSpec(*tokens, inputs[0]), parts), results)(x, weights)
+
+
+# Left to itself, autodiff would multiply the fp32 cotangent as it is, at half the speed or less.
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _products(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
+    kernel = _kernel(weights, runtime)
+    return reference(x, weights, runtime) if kernel is None else _on_shards(kernel, x, weights, axes, runtime)
+
+
+def _forward(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> tuple[list[Array], tuple]:
+    return _products.fun(x, weights, axes, runtime), (x, weights)
+
+
+def _backward(_: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array]) -> tuple[Array, list[Array | None]]:
+    x, weights = saved
+    if runtime.cpu_kernels and runtime.layout.mesh.size == 1 and cpu.has_gradients(weights):
+        dx = cpu.input_gradient(cotangents, weights, runtime.dtype == jnp.bfloat16)
+        d_weights = cpu.weight_gradients(x, cotangents, runtime.dtype == jnp.bfloat16)
+    else:
+        pairs = zip(cotangents, weights, strict=True)
+        dx = jnp.asarray(sum(_in_xla("...o,oi->...i", dy, dense(weight), runtime) for dy, weight in pairs))
+        d_weights = [_in_xla("...o,...i->oi", dy, x, runtime) for dy in cotangents]
+    pairs = zip(d_weights, weights, strict=True)
+    return dx.astype(x.dtype), [dw.astype(weight.dtype) if isinstance(weight, Array) else None for dw, weight in pairs]
+
+
+_products.defvjp(_forward, _backward)

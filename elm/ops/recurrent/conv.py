@@ -1,0 +1,50 @@
+"""A causal convolution of each channel by itself. The last tap of `weight` meets the token itself."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from elm.ops.ragged import locate_tokens
+from elm.ops.recurrent.slots import SlotCache, read_state
+
+
+def causal_conv(
+    x: Float[Array, "batch seq channels"], weight: Float[Array, "channels taps"], segment_ids: Int[Array, "batch seq"]
+) -> Float[Array, "batch seq channels"]:
+    """A token sees no other segment than its own."""
+    length, taps = x.shape[1], weight.shape[1]
+    padded = jnp.pad(x, ((0, 0), (taps - 1, 0), (0, 0)))
+    padded_ids = jnp.pad(segment_ids, ((0, 0), (taps - 1, 0)))
+    output = x * weight[:, -1]
+    for tap in range(taps - 1):
+        same = padded_ids[:, tap : tap + length] == segment_ids
+        output += jnp.where(same[..., None], padded[:, tap : tap + length], 0) * weight[:, tap]
+    return output
+
+
+def causal_conv_in_slots(
+    x: Float[Array, "tokens channels"],
+    weight: Float[Array, "channels taps"],
+    pool: Float[Array, "layers slots taps-1 channels"],
+    cache: SlotCache,
+    layer: Int[Array, ""],
+) -> tuple[Float[Array, "tokens channels"], Array]:
+    """For one step of the engine. `pool` holds each sequence's last inputs, and is returned with the new ones."""
+    count, kept = len(x), pool.shape[2]
+    lengths = jnp.diff(cache.query_starts)
+    history = read_state(pool, layer, cache.read_slots)
+    rows = jnp.concatenate([x, history.reshape(-1, x.shape[1])])
+
+    def inputs_at(seqs: Array, offsets: Array) -> Array:
+        """Offsets count from a sequence's first token in this step, so negative ones lie in its history."""
+        return rows[jnp.where(offsets >= 0, cache.query_starts[seqs] + offsets, count + (seqs + 1) * kept + offsets)]
+
+    seqs, offsets = locate_tokens(cache.query_starts, lengths, count)
+    output = x * weight[:, -1]
+    for tap in range(kept):
+        output += inputs_at(seqs, offsets.clip(0) - kept + tap) * weight[:, tap]
+    output = jnp.where(offsets[:, None] >= 0, output, 0)
+    new = inputs_at(jnp.arange(len(lengths))[:, None], cache.commit_lengths[:, None] + jnp.arange(-kept, 0))
+    # All reads must be over before the write, or XLA copies the pool.
+    output, new = jax.lax.optimization_barrier((output, new))
+    return output, pool.at[layer, jnp.where(lengths > 0, cache.write_slots, pool.shape[1])].set(new, mode="drop")

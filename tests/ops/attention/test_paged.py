@@ -1,0 +1,66 @@
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from elm.ops.attention.kv_cache import KVCache, kv_head_copies, pool_dtype
+from elm.ops.attention.paged import attend_paged
+from elm.ops.attention.spec import NO_WINDOW, Scoring
+
+HEADS, SIZE, PAGE, SPARE_PAGE = 4, 16, 8, 80
+PLAIN = {"dtype": "float32", "int8": False, "tp": 1, "window": NO_WINDOW, "soft_cap": None, "causal": True}
+PLAIN |= {"sinks": None, "bias": None, "latent": False, "tolerance": 1e-5}
+CASES = {
+    "plain": {},
+    "window, cap and sinks on four devices": {"tp": 4, "window": 21, "soft_cap": 2.0, "sinks": np.arange(4.0)},
+    "bf16": {"dtype": "bfloat16", "window": 130, "tolerance": 3e-2},
+    "int8": {"int8": True, "tp": 2, "tolerance": 4e-2},
+    "latent": {"latent": True, "tp": 2},
+    "bias": {"bias": np.random.default_rng(1).normal(size=(HEADS, 9)), "tp": 2},
+    "both ways": {"causal": False},
+}
+
+
+def by_definition(case, q, *rows):
+    q, k, v = (np.asarray(x, np.float64).repeat(HEADS // x.shape[1], axis=1) for x in (q, rows[0], rows[-1]))
+    scores = np.einsum("qhd,khd->hqk", q, k) / 4
+    scores = scores if case.soft_cap is None else case.soft_cap * np.tanh(scores / case.soft_cap)
+    distance = np.arange(len(q))[:, None] - np.arange(len(q))
+    scores += 0 if case.bias is None else case.bias[:, distance.clip(0, 8)]
+    weights = np.exp(scores) * (((distance >= 0) | (not case.causal)) & (distance < case.window))
+    total = weights.sum(-1, keepdims=True) + (0 if case.sinks is None else np.exp(case.sinks)[:, None, None])
+    return np.einsum("hqk,khd->qhd", weights / total, v)
+
+
+@pytest.mark.parametrize("kernels", ["native", "none"])
+@pytest.mark.parametrize("name", CASES)
+def test_ragged_steps_equal_dense_attention(runtime_on, monkeypatch, name, kernels):
+    monkeypatch.setenv("ELM_KERNELS", kernels)
+    case, random = SimpleNamespace(**PLAIN | CASES[name]), np.random.default_rng(0)
+    runtime, steps = runtime_on(case.dtype, tp=case.tp), np.array([[150, 1, 7], [1, 70, 1], [9, 2, 1]])
+    widths = (HEADS, 1) if case.latent else (HEADS, 2, 2)
+    sequences = [[random.normal(size=(n, w, SIZE)).astype(runtime.dtype) for w in widths] for n in steps.sum(0)]
+    shape = (2, SPARE_PAGE + 1, PAGE, 1 if case.latent else 4 * kv_head_copies(HEADS, 2, case.tp), SIZE)
+    # All bits set is NaN in every float format: what has not been written, or has been freed, must never count.
+    pool = np.full(shape, -1, f"i{pool_dtype(runtime, case.int8).itemsize}").view(pool_dtype(runtime, case.int8))
+    scales = np.full(shape[:-1], np.nan, np.float32) if case.int8 else None
+    table, untouched = random.permutation(SPARE_PAGE).reshape(4, 20), pool[0].tobytes()
+    scoring = Scoring(0.25, case.causal, case.soft_cap, case.window)
+    extras = {key: value.astype(np.float32) for key in ("sinks", "bias") if (value := getattr(case, key)) is not None}
+    attend = jax.jit(lambda q, new, cache: attend_paged(q, new, cache, 1, scoring, runtime, **extras))
+    for counts, ends in zip(steps, steps.cumsum(0), strict=True):
+        parts = [slice(end - count, end) for count, end in zip(counts, ends, strict=True)]
+
+        def flat(arrays, parts=parts):
+            joined = np.concatenate([array[part] for array, part in zip(arrays, parts, strict=True)])
+            return np.pad(joined, ((0, 160 - len(joined)), (0, 0), (0, 0)))
+
+        for row, part in zip(table, parts, strict=False):
+            row[: max(part.start + 1 - case.window, 0) // PAGE] = SPARE_PAGE
+        cache = KVCache(pool, scales, table.copy(), np.append(ends, 0), np.cumsum([0, *counts, 0]))
+        q, *new = map(flat, zip(*sequences, strict=True))
+        output, (pool, scales, *_) = attend(q, tuple(new), cache)
+        expected = [by_definition(case, *(x[:end] for x in own)) for own, end in zip(sequences, ends, strict=True)]
+        np.testing.assert_allclose(np.asarray(output, np.float64), flat(expected), atol=case.tolerance)
+    assert np.asarray(pool[0]).tobytes() == untouched

@@ -1,0 +1,70 @@
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
+
+from elm.ops.attention import paged_reference, paged_tpu, paged_triton
+from elm.ops.attention.backends import choose_backends
+from elm.ops.attention.self_checks import sample_step
+from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
+
+SIZES = {"heads": 4, "kv_heads": 2, "head_size": 16, "page_size": 8}
+SPEC = CallSpec(platform="gpu", dtype=np.dtype(np.float32), precision="default", scoring=Scoring(0.2), **SIZES)
+
+
+def compiled(attend, spec):
+    return jax.jit(lambda q, *rest: attend(spec, q, (), *rest)[0])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"heads": 6, "head_size": 24, "scoring": Scoring(0.2, soft_cap=2.0, window=21)},
+        {"heads": 2, "int8": True, "biased": True},
+        {"scoring": Scoring(0.2, causal=False)},
+    ],
+    ids=str,
+)
+def test_the_triton_kernel_equals_the_reference(changes):
+    inputs = sample_step(spec := replace(SPEC, **changes))
+    found = compiled(partial(paged_triton.attend, interpret=True), spec)(*inputs)
+    for actual, expected in zip(found, compiled(paged_reference.attend, spec)(*inputs), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("window", [NO_WINDOW, 21])
+def test_the_tpu_call_means_what_the_reference_does(window, monkeypatch):
+    """Pallas cannot interpret JAX's kernel, which reshapes a ref, so JAX's own reference for it stands in."""
+
+    def stand_in(q, *tables, num_kv_pages_per_block, num_queries_per_block, **options):
+        output = ref_ragged_paged_attention(q, *tables, **options)
+        return np.pad(output, ((0, len(q) - len(output)), (0, 0), (0, 0)), constant_values=np.nan)
+
+    monkeypatch.setattr(paged_tpu, "ragged_paged_attention", stand_in)
+    monkeypatch.setattr("jax.lax.cond", lambda chosen, first, second: first() if chosen else second())
+    spec = replace(SPEC, scoring=Scoring(0.1, soft_cap=3.0, window=window))
+    q, *rest = jax.device_put(sample_step(spec))
+    (actual, _), _ = paged_tpu.attend(spec, q, (), *rest)
+    np.testing.assert_allclose(actual, compiled(paged_reference.attend, spec)(q, *rest)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("platform", "kind", "module", "changes"),
+    [("cuda", "NVIDIA H100", paged_triton, {"int8": True, "biased": True}), ("tpu", "TPU v5", paged_tpu, {})],
+)
+def test_each_kernel_lowers_for_its_platform(platform, kind, module, changes):
+    sizes = {"heads": 8, "head_size": 128, "page_size": 16, "dtype": jnp.dtype(jnp.bfloat16)}
+    spec = replace(SPEC, scoring=Scoring(0.1, soft_cap=30.0, window=5), **sizes, **changes)
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(kind, 1, platform))
+    with jax.sharding.use_abstract_mesh(mesh):
+        lowered = compiled(module.attend, spec).trace(*sample_step(spec)).lower(lowering_platforms=(platform,))
+    assert "custom_call" in lowered.as_text()
+
+
+def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):
+    assert [backend.attend for backend in choose_backends(SPEC)] == [paged_reference.attend]
+    assert "paged attention kernel failed its self-check" in capsys.readouterr().err

@@ -1,0 +1,23 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from elm.ops.matmul import pallas
+from tests.ops.matmul.test_products import assert_near, exact, normal, stored
+
+
+@pytest.mark.parametrize("kind", ["int8", "nf4", "ternary", "binary"])
+def test_the_kernel_in_interpret_mode(kind):
+    x, weight = normal(2, 9, 2048), stored(kind, 256, 2048)
+    assert pallas.fits_tiles(weight)
+    product = jax.jit(partial(pallas.fused_product, precision="highest", interpret=True))(x, weight)
+    assert_near(product, x @ exact(weight).T, 1e-5)
+
+
+def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):
+    x, weight = normal(3, 256), stored("int8", 128, 256)
+    (product,) = pallas.matmul(jax.numpy.asarray(x), [weight], "highest")
+    np.testing.assert_allclose(product, x @ exact(weight).T, atol=1e-4)
+    assert "failed its self_check" in capsys.readouterr().err

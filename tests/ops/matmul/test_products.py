@@ -1,0 +1,80 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from elm.ops.matmul import cpu
+from elm.ops.matmul.products import matmul
+from elm.ops.matmul.stored import Indexed, dense
+from elm.ops.native.library import available
+from elm.quant.format import format_named
+from elm.quant.packed import Scheme, pack
+from tests.conftest import ONE_DEVICE
+
+KINDS = ["float32", "bfloat16", "int8", "nf4", "ternary", "binary"]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def stored(kind, *shape, block=64):
+    weight = normal(*shape, seed=1)
+    return jnp.asarray(weight, kind) if "float" in kind else pack(weight, Scheme(format_named(kind), block))
+
+
+def exact(weight):
+    return np.asarray(jax.jit(dense)(weight), np.float64)
+
+
+def assert_near(result, expected, tolerance):
+    assert np.abs(np.asarray(result) - expected).max() <= tolerance * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kernels_multiply_any_shape(kernel_form, kind):
+    assert available("cpu")
+    for rows, columns, block in [(100, 160, 64), (65, 3, 64), (12, 45, 7), (4, 1856, 64)]:
+        weights = [Indexed(stored(kind, 2, count, columns, block=block), jnp.int32(1)) for count in (rows, 8)]
+        inputs = [normal(tokens, columns) for tokens in (1, 7, 20, 131)]
+        results = jax.jit(lambda xs, w: [[cpu.matmul(x, w, half) for half in (False, True)] for x in xs])(
+            inputs, weights
+        )
+        for x, (full, half) in zip(inputs, results, strict=True):
+            for weight, y_full, y_half in zip(weights, full, half, strict=True):
+                assert_near(y_full, x @ exact(weight).T, 1e-5)
+                assert_near(y_half, x @ exact(weight).T, 1e-2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kernels_give_both_gradients(kernel_form, kind):
+    assert available("cpu")
+    weights = [stored(kind, rows, 96, block=32) for rows in (832, 32)]
+    x, cotangents = normal(801, 96), [normal(801, 832), normal(801, 32)]
+    for half, tolerance in [(False, 1e-5), (True, 1e-2)]:
+        dx = cpu.input_gradient(cotangents, weights, half)
+        assert_near(dx, sum(dy @ exact(weight) for dy, weight in zip(cotangents, weights, strict=True)), tolerance)
+        for dw, dy in zip(cpu.weight_gradients(x, cotangents, half), cotangents, strict=True):
+            assert_near(dw, dy.T.astype(float) @ x, tolerance)
+
+
+@pytest.mark.parametrize("axes", [("mlp", "embed"), ("embed", "mlp")])
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_kernels_work_on_shards(runtime_on, kind, axes):
+    runtime = runtime_on(fsdp=2, tp=2)
+    weights = [Indexed(stored(kind, 2, 24, columns), jnp.int32(1)) for columns in (128, 100)]
+    inputs = [normal(2, 3, columns) for columns in (128, 100)]
+    multiply = jax.jit(lambda *pairs: [matmul(x, [w], axes, runtime)[0] for x, w in zip(*pairs, strict=True)])
+    assert "elm_matmul" in multiply.lower(inputs, weights).as_text()
+    for y, x, weight in zip(multiply(inputs, weights), inputs, weights, strict=True):
+        assert_near(y, x @ exact(weight).T, 1e-5)
+
+
+def test_without_a_compiler_it_says_so_once_and_uses_xla(llama, tmp_path):
+    script = f"import elm; m = elm.build_model(elm.load_config('{llama}', 'quantization=int8')); m([[3]]); m([[3, 4]])"
+    environment = ONE_DEVICE | {"CXX": str(tmp_path / "missing")}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert result.stderr.count("could not be built") == 1
