@@ -9,6 +9,7 @@ import elm
 from elm.builders.backend import start_backend
 from elm.builders.model import resolve_model
 from elm.layers.weights import named_weights, weight_sharding
+from tests.tiny_configs import COMMON, NEWER
 from tests.tokenizer import write_tokenizer
 
 SIZES = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -21,11 +22,14 @@ CONFIGS = {
     "t5": {"vocab_size": 320, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
     | {"tie_word_embeddings": False},
 }
+CONFIGS |= {name: COMMON | config for name, config in NEWER.items()}
 
 
 def write_config(folder, family, **changes):
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps({"model_type": family} | CONFIGS[family] | changes))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": family.partition("-")[0]} | CONFIGS[family] | changes)
+    )
     write_tokenizer(folder)
     return folder
 

@@ -15,11 +15,11 @@ from elm.layers.linear import Linear, project
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import ACTIVATIONS, check_activation
 from elm.layers.norm import NormSpec
+from elm.layers.recurrence import chunk_values, recur
 from elm.layers.short_conv import CausalConv
 from elm.layers.state import RECURRENT, RecurrentState
 from elm.layers.weights import declare
 from elm.ops.recurrent.chunk import Gated
-from elm.ops.recurrent.linear_attention import CHUNK, linear_attention, linear_attention_in_slots
 from elm.ops.recurrent.slots import SlotCache
 from elm.ops.runtime import Runtime
 
@@ -59,9 +59,7 @@ class DeltaNetSpec(MixerSpec):
         values = self.value_heads * self.value_size
         width = self.channels + 2 * values + 2 * self.value_heads
         flops = 2 * self.hidden_size * width + 2 * self.taps * self.channels + 6 * values * self.key_size
-        # The backward pass holds each chunk's state, its square matrices, and some copies of the keys and values.
-        in_chunks = self.value_heads * (self.key_size * self.value_size / CHUNK + 6 * CHUNK + 8 * self.key_size)
-        return Cost(flops=flops, kept=width, working=3 * width + in_chunks, gathered=self.channels)
+        return Cost(flops=flops, kept=width, working=3 * width + chunk_values(self.state), gathered=self.channels)
 
     def build(self, runtime: Runtime, init_std: float) -> "DeltaNet":
         return DeltaNet(self, runtime, init_std)
@@ -104,14 +102,3 @@ class DeltaNet(nnx.Module):
         x = x.reshape(*x.shape[:2], self.spec.key_heads, -1)
         x *= jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
         return jnp.repeat(x, self.spec.value_heads // self.spec.key_heads, axis=2)
-
-
-def recur(
-    tokens: Gated, context: LayerContext, state: SlotCache | None, spec: RecurrentState, runtime: Runtime
-) -> tuple[Float[Array, "batch seq heads value"], SlotCache | None]:
-    """The matrices are the second pool of the layer's `state`."""
-    if state is None:
-        return linear_attention(tokens, context.shared.inputs.segment_ids, runtime), None
-    flat = jax.tree.map(lambda part: part[0], tokens)
-    output, pool = linear_attention_in_slots(flat, state.pools[1], state, context.pool_layers[spec.key], runtime)
-    return output[None], state._replace(pools=(state.pools[0], pool))

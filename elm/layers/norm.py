@@ -16,6 +16,8 @@ from elm.ops.runtime import Runtime
 class NormSpec:
     eps: float
     kind: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    groups: int = 1
+    """So many equal parts of the features are each scaled by their own root mean square."""
 
     def build(self, size: int, runtime: Runtime) -> "Norm":
         return Norm(self, size, runtime)
@@ -31,7 +33,8 @@ class Norm(nnx.Module):
         x, weight = x.astype(jnp.float32), self.weight.get_value()
         if self.bias is not None:
             x -= x.mean(-1, keepdims=True)
-        x = unit_rms(x, self.spec.eps)
+        groups = self.spec.groups
+        x = unit_rms(x if groups == 1 else x.reshape(*x.shape[:-1], groups, -1), self.spec.eps).reshape(x.shape)
         x *= weight.astype(jnp.float32) + 1 if self.spec.kind == "rms_plus_one" else weight
         return x if self.bias is None else x + self.bias.get_value()
 

@@ -1,6 +1,5 @@
 """What a checkpoint holds, from its `config.json` alone."""
 
-import copy
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -105,11 +104,16 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     if config["model_type"] not in transformers.CONFIG_MAPPING:
         return config
     try:
-        complete = transformers.AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
+        complete = transformers.AutoConfig.for_model(**json.loads(json.dumps(config), object_hook=_untagged)).to_dict()
     except Exception as error:  # transformers' validators raise many types.
         raise CheckpointError(f"its config.json is not valid: {error}") from error
     # transformers overwrites this key for some families, and then decides by the weights that it finds.
     return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+
+
+def _untagged(entry: dict[str, Any]) -> Any:
+    """transformers writes infinity as `{"__float__": "Infinity"}`, since JSON has none."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
 def _task(repository: Repository, config: dict[str, Any], family: Family, wanted: str) -> str:

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -38,3 +39,17 @@ def test_an_encoder_decoder_generates_what_its_forward_pass_predicts(tmp_path, o
         np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
     with pytest.raises(elm.ConfigError, match="cannot be flash"):
         random_model(tmp_path, "loader.attention=flash")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3", "gemma4_text"])
+def test_each_kind_of_state_follows_the_forward_pass_and_is_never_copied(tmp_path, one_device, family):
+    settings = {"max_num_seqs": 2000, "max_num_batched_tokens": 4, "page_size": 4, "num_pages": 50_000}
+    engine = engine_of(write_config(tmp_path, family), **settings)
+    engine.runner.capacity.__dict__["buckets"] = (4,)  # One compile.
+    params = elm.SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=0, n=2)
+    for answer in engine.generate(PROMPT, params)[0].outputs:
+        logits = np.asarray(engine.runner.model(np.array([PROMPT + answer.token_ids])).logits)[0, 15:-1]
+        expected = logits.max(-1) - np.logaddexp.reduce(logits, -1)
+        np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
+    smallest = min(pool.nbytes for pool in jax.tree.leaves(engine.runner._state.pools))
+    assert engine.runner._programs[4].run.memory_analysis().temp_size_in_bytes < smallest / 4

@@ -17,8 +17,9 @@ from elm.checkpoint.tensors import model_tensors
 from elm.config import LoraConfig
 from elm.layers.initialize import initialize
 from elm.models.lora import adapted_parts, attach_lora
-from tests.peers.families import DECODERS, ENCODERS, SEQ2SEQ, reload, write_checkpoint
+from tests.peers.families import reload, write_checkpoint
 from tests.runs import model_of
+from tests.tiny_configs import DECODERS, ENCODERS, SEQ2SEQ
 
 CASES = [(name, "causal-lm") for name in DECODERS] + [(name, "seq2seq") for name in SEQ2SEQ]
 CASES += [(name, "sequence-classification") for name in (*ENCODERS, "gpt2")] + [("bert", "embedding")]

@@ -1,6 +1,5 @@
 """A causal convolution of each channel by itself. The last tap of `weight` meets the token itself."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -45,6 +44,4 @@ def causal_conv_in_slots(
         output += inputs_at(seqs, offsets.clip(0) - kept + tap) * weight[:, tap]
     output = jnp.where(offsets[:, None] >= 0, output, 0)
     new = inputs_at(jnp.arange(len(lengths))[:, None], cache.commit_lengths[:, None] + jnp.arange(-kept, 0))
-    # All reads must be over before the write, or XLA copies the pool.
-    output, new = jax.lax.optimization_barrier((output, new))
     return output, pool.at[layer, jnp.where(lengths > 0, cache.write_slots, pool.shape[1])].set(new, mode="drop")

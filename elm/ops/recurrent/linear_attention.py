@@ -74,9 +74,7 @@ def _decode(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, layer
         seqs = jax.lax.dynamic_slice_in_dim(order, turn * together, together)
         places = cache.query_starts[seqs]
         own = jax.tree.map(lambda x: x[places], tokens)
-        new = jax.vmap(jax.vmap(step))(own, read_state(pool, layer, cache.read_slots[seqs]))
-        # All reads must be over before the write, or XLA copies the pool.
-        values, states = jax.lax.optimization_barrier(new)
+        values, states = jax.vmap(jax.vmap(step))(own, read_state(pool, layer, cache.read_slots[seqs]))
         output = output.at[jnp.where(single[seqs], places, len(output))].set(values, mode="drop")
         slots = jnp.where(single[seqs], cache.write_slots[seqs], pool.shape[1])
         return output, pool.at[layer, slots].set(states, mode="drop")

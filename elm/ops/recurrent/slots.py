@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -20,5 +21,11 @@ class SlotCache(NamedTuple):
 
 
 def read_state(pool: Array, layer: Int[Array, ""], slots: Int[Array, "..."]) -> Array:
-    states = pool.at[layer, slots.clip(0)].get(mode="promise_in_bounds")
-    return jnp.where((slots >= 0).reshape(slots.shape + (1,) * (pool.ndim - 2)), states, 0)
+    """Zeros where the slot is -1."""
+
+    def read() -> Array:
+        states = pool.at[layer, slots.clip(0)].get(mode="promise_in_bounds")
+        return jnp.where((slots >= 0).reshape(slots.shape + (1,) * (pool.ndim - 2)), states, 0)
+
+    # The branch keeps XLA from fusing the read into its users. It would then copy the pool before each write.
+    return jax.lax.cond((slots >= 0).any(), read, lambda: jnp.zeros(slots.shape + pool.shape[2:], pool.dtype))

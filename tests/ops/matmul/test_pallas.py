@@ -20,4 +20,4 @@ def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):
     x, weight = normal(3, 256), stored("int8", 128, 256)
     (product,) = pallas.matmul(jax.numpy.asarray(x), [weight], "highest")
     np.testing.assert_allclose(product, x @ exact(weight).T, atol=1e-4)
-    assert "failed its self_check" in capsys.readouterr().err
+    assert "failed its self-check" in capsys.readouterr().err

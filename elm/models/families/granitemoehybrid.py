@@ -1,0 +1,89 @@
+"""Granite 4: Mamba2 with attention in a few layers, and a shared MLP with or without experts beside it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from elm.layers.attention import AttentionSpec
+from elm.layers.mamba2 import Mamba2Spec
+from elm.layers.mlp import FeedForwardSpec
+from elm.layers.moe import MoESpec
+from elm.layers.norm import NormSpec
+from elm.layers.router import RouterSpec
+from elm.layers.spec import EmbeddingSpec, ModelSpec
+from elm.models.families import llama
+from elm.models.family import Family, by_layer_type
+from elm.models.rope_config import read_rope
+from elm.models.rules import Rule, Split, Squeeze, Stack
+
+_MOE, _SHARED = "model.layers.{layer}.block_sparse_moe", "model.layers.{layer}.shared_mlp"
+NAMES = llama.NAMES | {
+    "layers.{layer}.mamba": "model.layers.{layer}.mamba",
+    "layers.{layer}.mlp.gate_up_proj": f"{_SHARED}.input_linear",
+    "layers.{layer}.mlp.down_proj": f"{_SHARED}.output_linear",
+    "layers.{layer}.mlp.shared_experts.gate_up_proj": f"{_SHARED}.input_linear",
+    "layers.{layer}.mlp.shared_experts.down_proj": f"{_SHARED}.output_linear",
+    "layers.{layer}.mlp.router": f"{_MOE}.router.layer",
+    "layers.{layer}.mlp.gate_experts": _MOE + ".experts.{expert}.gate_proj",
+    "layers.{layer}.mlp.up_experts": _MOE + ".experts.{expert}.up_proj",
+    "layers.{layer}.mlp.down_experts": _MOE + ".experts.{expert}.down_proj",
+}
+RULES = {
+    "layers.{layer}.mamba.conv1d.weight": Rule((Squeeze(1),)),
+    "layers.{layer}.mlp.gate_experts.weight": Rule((Stack(), Split(0, 2)), f"{_MOE}.input_linear.weight"),
+    "layers.{layer}.mlp.up_experts.weight": Rule((Stack(), Split(1, 2)), f"{_MOE}.input_linear.weight"),
+    "layers.{layer}.mlp.down_experts.weight": Rule((Stack(),), f"{_MOE}.output_linear.weight"),
+}
+
+
+def _feed_forward(config: dict[str, Any]) -> FeedForwardSpec:
+    shared = replace(llama.mlp(config), size=config["shared_intermediate_size"], form="fused")
+    if not config["num_local_experts"]:
+        return shared
+    router = RouterSpec(
+        num_experts=config["num_local_experts"],
+        top_k=config["num_experts_per_tok"],
+        balance_weight=config["router_aux_loss_coef"],
+    )
+    size, activation = config["intermediate_size"], config["hidden_act"]
+    return MoESpec(hidden_size=config["hidden_size"], size=size, activation=activation, router=router, shared=shared)
+
+
+def architecture(config: dict[str, Any]) -> ModelSpec:
+    hidden, norm = config["hidden_size"], NormSpec(config["rms_norm_eps"])
+    head_size = config.get("head_dim") or hidden // config["num_attention_heads"]
+    attention = AttentionSpec(
+        hidden_size=hidden,
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_size=head_size,
+        rope=read_rope(config, head_size) if config["position_embedding_type"] == "rope" else None,
+        scale=config["attention_multiplier"],
+        qkv_bias=config["attention_bias"],
+        output_bias=config["attention_bias"],
+    )
+    shortest, longest = config["time_step_limit"] or (0, math.inf)
+    mamba = Mamba2Spec(
+        hidden_size=hidden,
+        heads=config["mamba_n_heads"],
+        head_size=config["mamba_d_head"],
+        state_size=config["mamba_d_state"],
+        groups=config["mamba_n_groups"],
+        taps=config["mamba_d_conv"],
+        activation=config["hidden_act"],
+        norm=replace(norm, groups=config["mamba_n_groups"]),
+        bias=config["mamba_proj_bias"],
+        conv_bias=config["mamba_conv_bias"],
+        step_limits=(shortest, longest),
+    )
+    blocks = [
+        replace(llama.block(mixer, _feed_forward(config), norm), residual_scale=config["residual_multiplier"])
+        for mixer in by_layer_type(config, full_attention=attention, linear_attention=mamba)
+    ]
+    spec = llama.decoder(config, blocks, norm)
+    head = replace(spec.head, scale=1 / config["logits_scaling"])
+    return replace(spec, embedding=EmbeddingSpec(scale=config["embedding_multiplier"]), head=head)
+
+
+CLASSES = {"causal-lm": "GraniteMoeHybridForCausalLM", "embedding": "GraniteMoeHybridModel"}
+FAMILY = Family(model_type="granitemoehybrid", architecture=architecture, names=NAMES, rules=RULES, classes=CLASSES)
