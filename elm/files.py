@@ -1,20 +1,40 @@
 """Writing results so that a reader, or a rerun after a crash, never meets half of one."""
 
+import fcntl
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
-from elm.errors import CheckpointError
+from elm.console import notice_once
+from elm.errors import CheckpointError, ElmError
 
 
 def cache_directory(name: str) -> Path:
     """A folder for what can be made again: compiled programs, kernels, token stores."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "elm"
-    folder = Path(os.environ.get("ELM_CACHE") or default) / name
-    folder.mkdir(parents=True, exist_ok=True)
+    root = os.environ.get("ELM_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elm")
+    folder = Path(os.path.expanduser(root), name)  # noqa: PTH111  Path's own raises for a user who has no home.
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        cause = f"The cache {folder} cannot be made: {error.strerror}."
+        raise ElmError(f"{cause} Set ELM_CACHE to a folder that can be written.") from error
     return folder
+
+
+def lock_file(file: IO[str], *, wait: bool) -> bool:
+    """False if another process holds the lock. It ends when the file is closed, however its process ends."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except OSError as error:  # Lustre and mounted buckets often have none.
+        folder = Path(file.name).parent
+        notice_once(f"Files in {folder} cannot be locked ({error.strerror}), so keep other runs out of it yourself.")
+    return True
 
 
 def draft_of(path: Path) -> Path:
@@ -22,9 +42,8 @@ def draft_of(path: Path) -> Path:
 
 
 def write_text(path: Path, text: str) -> None:
-    draft = draft_of(path)
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    with atomic_file(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def require_vacant(folder: Path) -> None:
@@ -55,9 +74,9 @@ def atomic_folder(folder: Path, *, replace: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield the name of a draft that becomes `path` when the block succeeds."""
-    draft = draft_of(path)
+def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
+    """Yield the name of a draft that becomes `path` when the block succeeds. Others may write a `shared` one too."""
+    draft = draft_of(path.with_name(uuid.uuid4().hex) if shared else path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,15 @@ class Repository:
         import huggingface_hub as hub
 
         with self._named_faults():
-            return hub.resolve_revision(self.name, revision=self.revision, local_files_only=hub.is_offline_mode())
+            resolve = partial(hub.resolve_revision, self.name, revision=self.revision)
+            try:
+                return resolve(local_files_only=hub.is_offline_mode())
+            except hub.errors.HfHubHTTPError as error:
+                if not _is_busy(error):
+                    raise
+                with suppress(hub.errors.RevisionResolutionError):
+                    return resolve(local_files_only=True)
+                raise
 
     @cached_property
     def files(self) -> frozenset[str]:
@@ -39,7 +47,9 @@ class Repository:
             with self._named_faults():
                 try:
                     return frozenset(hub.list_repo_files(self.name, revision=self.commit))
-                except (hub.errors.OfflineModeIsEnabled, httpx2.TransportError):
+                except (hub.errors.OfflineModeIsEnabled, httpx2.TransportError, hub.errors.HfHubHTTPError) as error:
+                    if isinstance(error, hub.errors.HfHubHTTPError) and not _is_busy(error):
+                        raise
                     root = self.path("config.json").parent
         return frozenset(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
 
@@ -87,7 +97,17 @@ class Repository:
         except errors.EntryNotFoundError as error:
             raise CheckpointError(f"{self.name} has no {file}.") from error
         except errors.HfHubHTTPError as error:
+            if _is_busy(error):
+                raise CheckpointError(
+                    f"{self.name} is not a folder, is not cached, and the hub is busy "
+                    f"(status {error.response.status_code}). Try again later."
+                ) from error
             raise CheckpointError(
                 f"{self.name} is not a folder, and the hub refused it with status {error.response.status_code}. "
                 "Check the spelling; a gated or private repository needs `hf auth login`."
             ) from error
+
+
+def _is_busy(error: Any) -> bool:
+    """Such an answer says nothing about the repository, so the cache stands in."""
+    return error.response.status_code == 429 or error.response.status_code >= 500

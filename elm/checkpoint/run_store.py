@@ -3,7 +3,8 @@
 import errno
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 import jax
 
 from elm.checkpoint.restack import RunLayers, as_stored, restack, stacks_of, version_1_stacks
+from elm.checkpoint.steps import commit_step, draft_of_step, remove_drafts
 from elm.errors import CheckpointError
+from elm.parallel.hosts import is_primary, on_primary
 from elm.process import owns_process, without_basic_config
 
 with without_basic_config():  # Orbax logs through absl as it is imported.
@@ -22,34 +25,37 @@ FORMAT_VERSION = 2
 
 class RunStore:
     def __init__(self, folder: Path, keep: int | None) -> None:
-        self._folder = folder
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self._folder, self._keep = folder, keep
+        self._root = folder.resolve()  # Orbax takes no relative path.
+        self._committer = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         with self._named_faults():
-            self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+            folder.mkdir(exist_ok=True)
+            on_primary(lambda: remove_drafts(folder))
 
-    def latest_step(self) -> int | None:
-        return self._manager.latest_step()
-
-    def save(self, step: int, state: Any, runs: RunLayers) -> None:
-        """The step is also the data position, and with the seed it is the random state."""
+    def save(self, step: int, state: Any, runs: RunLayers, files: Mapping[str, bytes]) -> None:
+        """The step is also the data position, and with the seed it is the random state. `files` lie beside it."""
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_name(state)),
             progress=ocp.args.JsonSave({"format_version": FORMAT_VERSION, "step": step, "layers": dict(runs)}),
         )
+        self.wait()
         with self._named_faults():
-            self._manager.save(step, args=items, force=True)
+            self._checkpointer.save(draft_of_step(self._root, step), args=items)
+        self._pending = self._committer.submit(self._commit, step, files)
 
     def restore(self, step: int, abstract: Any, runs: RunLayers) -> Any:
         """Read the state onto the shardings of `abstract`, whatever mesh and stacking of layers wrote it."""
         names = _by_name(abstract)
         try:
-            progress = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore())).progress
+            progress = self._read(step, progress=ocp.args.JsonRestore()).progress
             if progress["format_version"] > FORMAT_VERSION:
                 raise CheckpointError(f"{self._folder} was written by a newer elm. Upgrade to resume it.")
             wanted, shapes = stacks_of(names, runs), self._stored_shapes(step)
             stored = stacks_of(shapes, progress["layers"]) if "layers" in progress else version_1_stacks(shapes, wanted)
             targets = ocp.args.StandardRestore(as_stored(names, wanted, stored))
-            state = dict(self._manager.restore(step, args=ocp.args.Composite(state=targets)).state)
+            state = dict(self._read(step, state=targets).state)
         except CheckpointError:
             raise
         except Exception as error:  # Orbax wraps a failed read in a bare Exception.
@@ -60,16 +66,30 @@ class RunStore:
         return jax.tree.unflatten(jax.tree.structure(abstract), [state[name] for name in names])
 
     def wait(self) -> None:
-        with self._named_faults():
-            self._manager.wait_until_finished()
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            with self._named_faults():
+                pending.result()
 
     def close(self) -> None:
+        with self._committer:
+            self.wait()
         with self._named_faults():
-            self._manager.close()
+            self._checkpointer.close()
+
+    def _commit(self, step: int, files: Mapping[str, bytes]) -> None:
+        self._checkpointer.wait_until_finished()
+        if is_primary():
+            for name, content in files.items():
+                (draft_of_step(self._root, step) / name).write_bytes(content)
+            commit_step(self._root, step, self._keep)
+
+    def _read(self, step: int, **items: Any) -> Any:
+        return self._checkpointer.restore(self._root / str(step), args=ocp.args.Composite(**items))
 
     def _stored_shapes(self, step: int) -> dict[str, Any]:
         with closing(ocp.StandardCheckpointHandler()) as handler:
-            return handler.metadata(self._manager.directory / str(step) / "state").tree
+            return handler.metadata(self._root / str(step) / "state").tree
 
     @contextmanager
     def _named_faults(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Parsing the command line, and turning outcomes into exit statuses."""
 
+import errno
 import os
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
@@ -14,6 +15,7 @@ from elm.errors import ElmError
 from elm.process import own_process
 
 DONE, FAILED, USER_FAULT = 0, 1, 2
+_STORAGE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,6 +55,12 @@ def exit_status(action: Callable[[], int | None]) -> int:
         # The reader, such as `head`, has gone. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
+    except OSError as error:
+        if error.errno not in _STORAGE_FAULTS:
+            raise
+        console.quiet = False
+        notice(f"{error.filename or 'A file'} cannot be read or written: {error.strerror}.")
+        return USER_FAULT
 
 
 def _command(name: str) -> ModuleType:

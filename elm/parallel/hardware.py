@@ -1,4 +1,4 @@
-"""What the devices can do, and the cache of the programs that are compiled for them."""
+"""What the devices can do."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 
 from elm.errors import ConfigError
-from elm.files import cache_directory
 
 
 @cache
@@ -19,10 +18,6 @@ def cpu_features() -> frozenset[str]:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     return frozenset(next((line for line in lines if line.startswith(("flags", "Features"))), "").split())
-
-
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Hardware(NamedTuple):
@@ -66,15 +61,3 @@ def device_memory(device: jax.Device) -> int:
     if container.exists() and (limit := container.read_text().strip()).isdigit():
         host = min(host, int(limit))
     return host // jax.local_device_count()
-
-
-@cache
-def enable_compile_cache() -> None:
-    """Keep compiled programs between runs, unless the user has turned JAX's cache off or given it a folder.
-
-    The settings stay, because a model or an engine compiles long after it was built.
-    """
-    settings = jax.config.values
-    if settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_directory("xla")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -37,22 +37,24 @@ def join_hosts(config: DistributedConfig | None) -> None:
         return
     config = config or DistributedConfig()
     explicit = config.process_id is not None
-    if not explicit and launcher() is None and jax.config.values["jax_platforms"] != "tpu":
-        raise ConfigError(
-            "needs coordinator_address, num_processes and process_id, as no Slurm, Open MPI or TPU job is running.",
-            "sharding.distributed",
-        )
     address = config.coordinator_address or ""
-    jax.distributed.initialize(
-        config.coordinator_address,
-        config.num_processes,
-        config.process_id,
-        cluster_detection_method="deactivate" if explicit else None,
-        # JAX would listen on every interface.
-        coordinator_bind_address=address if address.startswith(("127.", "localhost:")) else None,
-        heartbeat_timeout_seconds=config.timeout_seconds,
-        shutdown_timeout_seconds=config.timeout_seconds,
-    )
+    try:
+        jax.distributed.initialize(
+            config.coordinator_address,
+            config.num_processes,
+            config.process_id,
+            cluster_detection_method="deactivate" if explicit else None,
+            # JAX would listen on every interface.
+            coordinator_bind_address=address if address.startswith(("127.", "localhost:")) else None,
+            heartbeat_timeout_seconds=config.timeout_seconds,
+            shutdown_timeout_seconds=config.timeout_seconds,
+        )
+    except ValueError as error:
+        raise ConfigError(
+            "needs coordinator_address, num_processes and process_id, as JAX found no Slurm, Open MPI, "
+            f"Kubernetes or TPU job: {error}",
+            "sharding.distributed",
+        ) from error
     console.quiet = not is_primary()
     if owns_process() and jax.default_backend() == "cpu":
         _keep_stdout_for_python()

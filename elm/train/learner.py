@@ -1,6 +1,6 @@
 """A model in training: its optimizer's state, and the compiled programs that advance and score it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -46,8 +46,8 @@ class Learner:
     def start(self) -> None:
         self._adopt(self._start(self._weights()))
 
-    def save(self, store: RunStore, step: int) -> None:
-        store.save(step, self.state, self._runs)
+    def save(self, store: RunStore, step: int, files: Mapping[str, bytes]) -> None:
+        store.save(step, self.state, self._runs, files)
 
     def restore(self, store: RunStore, step: int) -> None:
         assign(self.model, self.abstract.weights)  # Frees the starting weights first.

@@ -11,16 +11,20 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from elm.console import console, notice
-from elm.errors import ConfigError
+from elm.console import console, notice, warn
+from elm.errors import ConfigError, TrainingError
 from elm.files import write_text
-from elm.parallel.hosts import is_primary, on_primary
+from elm.parallel.hosts import is_primary
+from elm.report.metrics import read_metrics
 
 
-def read_metrics(path: Path, last_step: float = math.inf) -> list[dict[str, Any]]:
-    """A last line that a kill cut short is left out."""
-    lines = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
-    return [line for line in lines if line["step"] <= last_step]
+def rewind_metrics(path: Path, saved: Path, step: int) -> None:
+    """Later steps will be run again. `saved` is the checkpoint's copy of the file, which version 1 lacks."""
+    if not saved.exists():
+        return write_text(path, "".join(json.dumps(line) + "\n" for line in read_metrics(path, step)))
+    if not path.exists() or not path.read_bytes().startswith(saved.read_bytes()):
+        warn(f"{path} is damaged or has gone, and is restored from the checkpoint.")
+    write_text(path, saved.read_text())
 
 
 class Monitor:
@@ -38,8 +42,13 @@ class Monitor:
             return
         # JSON has no infinity, and that is the gradient norm of a step that fp16 skipped.
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        try:
+            with self._path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        except OSError as error:
+            raise TrainingError(
+                f"Could not write {self._path}: {error.strerror}. The last checkpoint stays."
+            ) from error
         if self._wandb_run is not None:
             self._wandb_run.log(dict(metrics), step=step)
         if not console.is_terminal or "eval_loss" in metrics:
@@ -51,9 +60,6 @@ class Monitor:
 
 @contextmanager
 def monitoring(path: Path, step: int, total_steps: int, wandb_config: dict[str, Any] | None) -> Iterator[Monitor]:
-    """Go on after `step`. Later lines are of steps that will be run again."""
-    kept = "".join(json.dumps(line) + "\n" for line in read_metrics(path, step))
-    on_primary(lambda: write_text(path, kept))
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     progress = Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600)
     progress.add_task("compiling", total=total_steps, completed=step)

@@ -1,6 +1,6 @@
 """A run's `save_directory`: what it holds, and whether a config may go on with it."""
 
-import fcntl
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from elm.checkpoint.steps import saved_steps
 from elm.errors import CheckpointError, ConfigError
-from elm.files import write_text
+from elm.files import lock_file, write_text
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
@@ -41,10 +42,14 @@ class RunDirectory:
             record = json.loads(file.read_bytes())
         except ValueError as error:
             raise CheckpointError(f"{file} is damaged: {error}.") from error
-        if not isinstance(record, dict) or "format_version" not in record:
+        if not isinstance(record, dict) or not record.keys() & {"format_version", "identity"}:
             raise self._foreign(_RECORD)
-        if record["format_version"] > FORMAT_VERSION:
-            raise CheckpointError(f"{self.path} was written by a newer elm. Upgrade to resume it.")
+        if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
+            raise CheckpointError(f"{file} was written by a newer elm. Upgrade to resume it.")
+        # Records of the first release have no checksum.
+        checksum = record.pop("checksum", None)
+        if version != FORMAT_VERSION or checksum not in (None, _checksum(record)):
+            raise CheckpointError(f"{file} is damaged. If you edited it on purpose, remove its checksum.")
         return record if (self.path / "model").exists() or self.saved_step else {}
 
     @property
@@ -53,10 +58,23 @@ class RunDirectory:
 
     @property
     def saved_step(self) -> int:
-        return max((int(step.name) for step in self.checkpoints.glob("*") if step.name.isdigit()), default=0)
+        return max(saved_steps(self.checkpoints), default=0)
+
+    @property
+    def result_checksums(self) -> dict[str, str]:
+        return self.record.get("results", {})
+
+    @property
+    def missing_results(self) -> list[Path]:
+        """The exported folders that have gone."""
+        has_adapter = self.record.get("identity", {}).get("trainer.lora")
+        folders = [self.path / "model", *([self.path / "adapter"] if has_adapter else [])]
+        return [folder for folder in folders if not any(folder.glob("*"))] if self.exported_step else []
 
     def is_finished(self, total_steps: int) -> bool:
-        return self.exported_step >= max(total_steps, self.saved_step)
+        # Without a checkpoint nothing can be exported again, and what is left stays the result.
+        exports_again = self.missing_results and self.saved_step
+        return self.exported_step >= max(total_steps, self.saved_step) and not exports_again
 
     def check(self, identity: Mapping[str, Any]) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -81,10 +99,8 @@ class RunDirectory:
         except OSError as error:
             raise self._refusal(f"cannot be written: {error.strerror}.") from error
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise self._refusal("is in use by a run that is still going.") from None
+            if not lock_file(lock, wait=False):
+                raise self._refusal("is in use by a run that is still going.")
             self.check(identity)
             yield
 
@@ -94,13 +110,18 @@ class RunDirectory:
 
     def update(self, **facts: Any) -> None:
         record = {**self.record, **facts, "format_version": FORMAT_VERSION}
-        write_text(self.path / _RECORD, json.dumps(record, indent=2) + "\n")
+        write_text(self.path / _RECORD, json.dumps(record | {"checksum": _checksum(record)}, indent=2) + "\n")
 
     def _foreign(self, name: str) -> ConfigError:
-        return self._refusal(f"holds a {name} that no run of elm wrote, and training would overwrite it.")
+        lost = "" if name == _RECORD else f" If a run did write it, its {_RECORD} has gone."
+        return self._refusal(f"holds a {name} that no run of elm wrote, and training would overwrite it.{lost}")
 
     def _refusal(self, reason: str) -> ConfigError:
         return ConfigError(f"{self.path} {reason} Choose another folder.", "trainer.save_directory")
+
+
+def _checksum(record: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
 def _change(key: str, before: Any, after: Any) -> str:

@@ -13,21 +13,24 @@ import numpy as np
 import yaml
 
 from elm.checkpoint.run_store import RunStore, open_store
+from elm.checkpoint.steps import set_damaged_steps_aside
 from elm.config import TrainerConfig
 from elm.console import notice
 from elm.data import Batch, Batches, Datasets
-from elm.errors import TrainingError
+from elm.errors import CheckpointError, TrainingError
 from elm.models.base import Model
 from elm.parallel.hardware import device_memory
 from elm.parallel.heap import keeping_freed_memory
 from elm.parallel.hosts import held_by_primary, on_any_host, on_primary
+from elm.report.metrics import read_metrics
 from elm.train.companions import Companions
 from elm.train.interrupts import deferred_interrupts
 from elm.train.learner import Learner
 from elm.train.microbatches import local_rows
-from elm.train.monitor import Monitor, log_in_to_wandb, monitoring, read_metrics
+from elm.train.monitor import Monitor, log_in_to_wandb, monitoring, rewind_metrics
 from elm.train.objectives.base import Objective, Stage
 from elm.train.optimizer import learning_rate
+from elm.train.results import check_results, require_unchanged_folders, result_checksums
 from elm.train.run_directory import RunDirectory, RunSettings
 
 
@@ -71,15 +74,29 @@ class Trainer:
         with held_by_primary(directory.claimed(self._settings.identity)):
             if directory.is_finished(self.total_steps):
                 step = directory.exported_step
+                on_primary(self._check_finished)
                 notice(f"{directory.path} is finished at step {step}. A higher step or epoch count extends it.")
             else:
+                on_primary(self._check_stored)
                 self._check_resumable()
                 step = self._fit()
                 self._write_results(self.model)
-                on_primary(partial(directory.update, exported_step=step))
+                on_primary(lambda: directory.update(exported_step=step, results=result_checksums(directory.path)))
         # A run that is ended at the step where it was stopped may have logged nothing.
-        last = [{"loss": math.nan}, *read_metrics(directory.metrics, step)][-1]
-        return TrainResult(step, last["loss"], last.get("eval_loss"), directory.path)
+        last = [{}, *read_metrics(directory.metrics, step)][-1]
+        return TrainResult(step, last.get("loss", math.nan), last.get("eval_loss"), directory.path)
+
+    def _check_finished(self) -> None:
+        if missing := self._directory.missing_results:
+            raise CheckpointError(f"{missing[0]} has gone, and the run has no checkpoint to export it from.")
+        check_results(self._directory.path, self._directory.result_checksums)
+
+    def _check_stored(self) -> None:
+        directory = self._directory
+        if directory.missing_results and directory.exported_step >= self.total_steps:
+            require_unchanged_folders(directory.path, directory.result_checksums)
+            notice(f"{directory.missing_results[0]} has gone, so it is exported again.")
+        set_damaged_steps_aside(directory.checkpoints)
 
     def _check_resumable(self) -> None:
         path, saved = self._directory.path, self._directory.saved_step
@@ -107,7 +124,9 @@ class Trainer:
                 learner.restore(store, step)
             else:
                 learner.start()
-            with monitoring(self._directory.metrics, step, self.total_steps, wandb_config) as monitor:
+            metrics = self._directory.metrics
+            on_primary(partial(rewind_metrics, metrics, self._directory.checkpoints / str(step) / metrics.name, step))
+            with monitoring(metrics, step, self.total_steps, wandb_config) as monitor:
                 step = self._loop(learner, stage, store, monitor, step, interrupted)
         if step < self.total_steps:
             notice(f"Stopped at step {step}. Run the same command to resume.")
@@ -147,7 +166,7 @@ class Trainer:
                 if stopping or self._is_due(step, config.save_steps):
                     self._check_weights(step, learner)
                     heap.release()
-                    learner.save(store, step)
+                    learner.save(store, step, {self._directory.metrics.name: self._directory.metrics.read_bytes()})
                 if stopping:
                     break
         return step

@@ -2,8 +2,10 @@ import jax
 import numpy as np
 import pytest
 
+from elm.ops.native.library import available
 from elm.ops.runtime import Runtime
-from elm.parallel.hardware import cpu_features, enable_compile_cache
+from elm.parallel.compile_cache import enable_compile_cache
+from elm.parallel.hardware import cpu_features
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import AXES
 
@@ -15,6 +17,13 @@ def kernel_form(request, monkeypatch):
     if not NEEDS[request.param] <= cpu_features():
         pytest.skip(f"this processor lacks {request.param}")
     monkeypatch.setenv("ELM_KERNELS", request.param)
+    assert available("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _built_kernels():
+    """Without them, elm would fall back to XLA, and a kernel's test would compare the reference with itself."""
+    assert available("cpu")
 
 
 @pytest.fixture

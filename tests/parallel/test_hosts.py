@@ -2,12 +2,13 @@ import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
 import elm
-from elm.config import dump_config
-from elm.parallel.hosts import launcher
+from elm.config import DistributedConfig, dump_config
+from elm.parallel.hosts import join_hosts, launcher
 from elm.train.run_directory import RunDirectory
 from tests.conftest import ONE_DEVICE
 from tests.runs import logged, run_config, tensors, train
@@ -76,6 +77,26 @@ def test_only_a_launcher_of_several_tasks_counts(monkeypatch, variables, expecte
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert launcher() == expected
+
+
+def test_with_the_section_given_jax_detects_the_cluster(monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *given, **options: calls.append((given, options)))
+    monkeypatch.setattr("elm.parallel.hosts.owns_process", lambda: False)
+    join_hosts(None)
+    assert not calls
+    join_hosts(DistributedConfig())
+    [(given, options)] = calls
+    assert given == (None, None, None) and options["cluster_detection_method"] is None
+
+
+def test_a_cluster_that_jax_does_not_find_is_named(monkeypatch):
+    def find_nothing(*_, **__):
+        raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", find_nothing)
+    with pytest.raises(elm.ConfigError, match="found no Slurm, Open MPI, Kubernetes or TPU job"):
+        join_hosts(DistributedConfig())
 
 
 def test_half_an_address_is_refused(llama):

@@ -87,7 +87,7 @@ def test_packed_rows_give_transformers_loss_on_every_axis(case, devices):
     def measure(**sizes):
         devices(np.prod(list(sizes.values())))
         axes = f"sharding={{axis_names: {list(sizes)}, axis_dims: {list(sizes.values())}}}"
-        model = model_of(case.folder, axes, "model.config_overrides.router_aux_loss_coef=0" if balanced else axes)
+        model = model_of(case.folder, axes, "model.config_overrides.router_aux_loss_coef=0.0" if balanced else axes)
         batch = {name: model.runtime.layout.put(array, "batch") for name, array in BATCH.items()}
         step = jax.value_and_grad(lambda model, batch: Sft()(model, batch, False).loss)
         loss, gradients = jax.jit(step)(model, batch)

@@ -12,7 +12,7 @@ import pytest
 
 import elm
 from elm.config import dump_config
-from elm.train.monitor import read_metrics
+from elm.report.metrics import read_metrics
 from elm.train.run_directory import RunDirectory
 from tests.checkpoints import write_chats, write_llama
 from tests.conftest import ONE_DEVICE

@@ -1,6 +1,5 @@
 """One job of a sweep, as the launcher sees it: skipped if it is finished, else run in a process of its own."""
 
-import fcntl
 import hashlib
 import math
 import os
@@ -20,7 +19,7 @@ from elm.cli.sweep.task import Score, Task, fingerprint
 from elm.config.validation import validate
 from elm.console import notice
 from elm.errors import ElmError
-from elm.files import write_text
+from elm.files import lock_file, write_text
 
 RECORDS = ".sweep"
 STOPPED = "It was stopped. The same command resumes it."
@@ -43,7 +42,10 @@ class Record:
 
     @classmethod
     def read(cls, path: Path) -> "Record":
-        return TypeAdapter(cls).validate_json(path.read_bytes())
+        try:
+            return TypeAdapter(cls).validate_json(path.read_bytes())
+        except ValueError as error:
+            raise ElmError(f"{path} is damaged. Remove it, and its job is settled again.") from error
 
     def path(self, root: Path) -> Path:
         return root / RECORDS / f"{self.name}.json"
@@ -73,7 +75,7 @@ class JobRunner:
         record = Record(job_name(overrides), tuple(overrides), self.launch)
         with record.path(self.root).with_suffix(".lock").open("w") as lock:
             # A search may propose the same values twice at once.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock_file(lock, wait=True)
             record = self._settle(record, lock)
             record.write(self.root)
         if record.score is None:

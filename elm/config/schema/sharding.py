@@ -11,7 +11,7 @@ AxisName = Annotated[Literal["dp", "fsdp", "ep", "tp", "sp", "pp"], word()]
 
 class DistributedConfig(Section):
     coordinator_address: Annotated[str, Field(pattern=r".+:\d+$")] | None = None
-    """`host:port` of process 0. Under Slurm, Open MPI and on TPUs it is found without being given."""
+    """`host:port` of process 0. Under Slurm, Open MPI, Kubernetes and on TPUs it is found without being given."""
     num_processes: PositiveInt | None = None
     """Processes in the run, on all hosts."""
     process_id: NonNegativeInt | None = None

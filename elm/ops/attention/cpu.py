@@ -12,7 +12,7 @@ from elm.ops.attention.kv_cache import KVCache, NewRows
 from elm.ops.attention.spec import Attended, CallSpec, Mask, Scoring, Spans
 from elm.ops.native.library import available, kernel
 from elm.ops.residuals import keep_residual
-from elm.parallel.hardware import cpu_count
+from elm.parallel.threads import cpu_count
 
 _ABSENT = np.zeros(0, np.float32)
 
@@ -82,9 +82,9 @@ def attend_paged(
     unscaled_bias = _ABSENT if bias is None else bias.astype(jnp.float32) / scoring.scale
     inputs = [*_fp32(q), k, v, cache.page_table, cache.kv_lengths, cache.query_starts, layer, unscaled_bias]
     stores = [cache.pool] if cache.scales is None else [cache.pool, cache.scales]
-    results = _floats(q.shape, q.shape[:-1]) + [jax.ShapeDtypeStruct(store.shape, store.dtype) for store in stores]
-    in_place = {len(inputs) + at: 2 + at for at in range(len(stores))}
+    results = [jax.ShapeDtypeStruct(store.shape, store.dtype) for store in stores] + _floats(q.shape, q.shape[:-1])
+    in_place = {len(inputs) + at: at for at in range(len(stores))}
     call = kernel("paged_attention", results, input_output_aliases=in_place)
     attributes = {"window": np.int64(scoring.window), "causal": scoring.causal, **_attributes(scoring)}
-    output, lse, *stores = call(*inputs, *stores, **attributes)
+    *stores, output, lse = call(*inputs, *stores, **attributes)
     return (output.astype(q.dtype), lse), cache._replace(**dict(zip(("pool", "scales"), stores, strict=False)))

@@ -31,12 +31,16 @@ def has_gradients(weights: Sequence[Stored]) -> bool:
 
 def matmul(x: Array, weights: Sequence[Stored], in_bf16: bool) -> list[Array]:
     results = [jax.ShapeDtypeStruct((*x.shape[:-1], weight.shape[0]), jnp.float32) for weight in weights]
-    return _call_with_weights("matmul", results, [x], weights, in_bf16)
+    table, attributes = _format(weights[0], in_bf16)
+    stored = [array for weight in weights for array in _arrays(weight)]
+    return list(kernel("matmul", results)(x, table, *stored, **attributes))
 
 
 def input_gradient(cotangents: Sequence[Array], weights: Sequence[Stored], in_bf16: bool) -> Array:
     result = jax.ShapeDtypeStruct((*cotangents[0].shape[:-1], weights[0].shape[1]), jnp.float32)
-    return _call_with_weights("input_gradient", result, cotangents, weights, in_bf16)
+    table, attributes = _format(weights[0], in_bf16)
+    pairs = [array for dy, weight in zip(cotangents, weights, strict=True) for array in (dy, *_arrays(weight))]
+    return kernel("input_gradient", result)(table, *pairs, **attributes)
 
 
 def weight_gradients(x: Array, cotangents: Sequence[Array], in_bf16: bool) -> list[Array]:
@@ -44,13 +48,15 @@ def weight_gradients(x: Array, cotangents: Sequence[Array], in_bf16: bool) -> li
     return kernel("weight_gradient", results)(x, *cotangents, in_bf16=in_bf16)
 
 
-def _call_with_weights(
-    name: str, results: Any, inputs: Sequence[Array], weights: Sequence[Stored], in_bf16: bool
-) -> Any:
-    bits, block, levels = encoding(weights[0]) or (0, 0, ())
+def _arrays(weight: Stored) -> list[Any]:
+    """Each weight has its own layer: one that was rounded on the way comes alone, beside others that are stacks."""
+    layer = weight.layer if isinstance(weight, Indexed) else np.int32(0)
+    return [layer, *jax.tree.leaves(storage(weight))]
+
+
+def _format(weight: Stored, in_bf16: bool) -> tuple[np.ndarray, dict[str, Any]]:
+    """The table of levels, and the call's attributes."""
+    bits, block, levels = encoding(weight) or (0, 0, ())
     table = np.zeros(2 ** min(bits, 4), np.float32)
     table[: len(levels)] = levels
-    layer = weights[0].layer if isinstance(weights[0], Indexed) else np.int32(0)
-    arrays = jax.tree.leaves([storage(weight) for weight in weights])
-    attributes = {"bits": np.int64(bits), "block": np.int64(block), "in_bf16": in_bf16}
-    return kernel(name, results)(*inputs, layer, np.resize(table, 16), *arrays, **attributes)
+    return np.resize(table, 16), {"bits": np.int64(bits), "block": np.int64(block), "in_bf16": in_bf16}

@@ -1,43 +1,28 @@
-// The entry points that XLA calls. `library.py` builds this file, and its callers check the shapes.
+// The entry points that XLA calls. They check every shape and index, so the kernels behind them need not.
+#include "call.h"
 #include "gradients.h"
 #include "paged.h"
-#include "xla/ffi/api/ffi.h"
-
-namespace ffi = xla::ffi;
-using Buffer = ffi::AnyBuffer;
 
 namespace {
 
-Size from_end(const Buffer& buffer, size_t place) { return buffer.dimensions()[buffer.dimensions().size() - place]; }
-
-template <class T>
-T* data(const Buffer& buffer) {
-  return static_cast<T*>(buffer.untyped_data());
-}
-
-struct Call {
-  ffi::RemainingArgs arguments;
-  ffi::RemainingRets results;
-  Buffer in(size_t index) const { return arguments.get<Buffer>(index).value(); }
-  Buffer out(size_t index) const { return *results.get<Buffer>(index).value(); }
-};
-
-// Reads (layer, table, then codes and, below 16 bits, scales for each weight), from argument `next` to the last.
-std::vector<Product> stored_weights(const Call& call, size_t next, Size columns, Size bits, Size block) {
-  Size layer = *data<int32_t>(call.in(next++));
-  const float* table = data<float>(call.in(next++));
-  std::vector<Product> products;
-  while (next < call.arguments.size()) {
-    Buffer codes = call.in(next++);
-    Size rows = from_end(codes, 2), row_bytes = from_end(codes, 1) * ffi::ByteWidth(codes.element_type());
-    Weights w{data<uint8_t>(codes) + layer * rows * row_bytes, nullptr, table, rows, row_bytes, 1, columns, int(bits)};
-    if (bits <= 8) {
-      Buffer scales = call.in(next++);
-      w.blocks = from_end(scales, 1), w.block = block, w.scales = data<float>(scales) + layer * rows * w.blocks;
-    }
-    products.push_back({w, nullptr});
-  }
-  return products;
+// Reads (layer, codes and, below 16 bits, scales). The codes are those of one layer, or a stack of them.
+Weights stored_weights(Call& call, const float* table, Size columns, Size bits, Size block) {
+  require(bits >= 1 && bits <= 32 && 32 % bits == 0, "bits", "must be 1, 2, 4, 8, 16 or 32");
+  Size layer = *call.input("layer").as<int32_t>({1});
+  Buffer codes = call.input("weight");
+  Size layers = codes.leading(2), rows = codes[-2], row_bytes = codes[-1] * codes.item_bytes();
+  require(layer >= 0 && layer < layers, "layer", "is outside the weight's stack");
+  codes.check(codes.item_bytes() == ceil_div(bits, 8), "has the wrong type");
+  // Only packed rows are padded, to whole blocks.
+  codes.check(bits > 8 ? codes[-1] == columns : row_bytes * 8 >= columns * bits, "has the wrong shape");
+  Weights w{codes.bytes() + layer * rows * row_bytes, nullptr, table, rows, row_bytes, 1, columns, int(bits)};
+  if (bits > 8) return w;
+  Buffer scales = call.input("scales");
+  w.block = block;
+  w.blocks = scales[-1];
+  scales.check(block > 0 && w.blocks * block >= columns, "do not cover a row");
+  w.scales = scales.as<float>({layers, rows, w.blocks}) + layer * rows * w.blocks;
+  return w;
 }
 
 // Calls `visit` with `bits` as a constant.
@@ -47,99 +32,175 @@ void with_bits(Size bits, const Visit& visit) {
   else if constexpr (Bits > 1) with_bits<Bits / 2>(bits, visit);
 }
 
-// (x, stored weights) -> y for each weight
-ffi::Error Matmul(ffi::RemainingArgs arguments, ffi::RemainingRets results, Size bits, Size block, bool in_bf16) {
-  Call call{arguments, results};
-  Buffer x = call.in(0);
-  Size columns = from_end(x, 1), tokens = x.element_count() / columns;
-  std::vector<Product> products = stored_weights(call, 1, columns, bits, block);
-  for (size_t index = 0; index < products.size(); index++) products[index].y = data<float>(call.out(index));
-  with_bits(bits, [&](auto known) { matmul<known.value>(data<float>(x), tokens, columns, products, in_bf16); });
-  return ffi::Error::Success();
+void require_strides(Size size, const char* name) {
+  require(size > 0 && size % kStride == 0, name, "must have sizes that are multiples of 32");
 }
 
-// (dy for each weight, stored weights) -> dx
-ffi::Error InputGradient(ffi::RemainingArgs arguments, ffi::RemainingRets results, Size bits, Size block, bool in_bf16) {
-  Call call{arguments, results};
-  Buffer dx = call.out(0);
-  Size columns = from_end(dx, 1), tokens = dx.element_count() / columns;
-  size_t count = (arguments.size() - 2) / (bits > 8 ? 2 : 3);
-  std::vector<Product> products = stored_weights(call, count, columns, bits, block);
-  for (size_t index = 0; index < count; index++) products[index].y = data<float>(call.in(index));
+// (x, table, stored weights) -> y for each weight
+void Matmul(Call& call, Size bits, Size block, bool in_bf16) {
+  Buffer input = call.input("x");
+  Size tokens = input.leading(1), columns = input[-1];
+  input.check(columns > 0, "has no features");
+  const float *x = input.as<float>({tokens, columns}), *table = call.input("table").as<float>({16});
+  std::vector<Product> products;
+  do {
+    Weights w = stored_weights(call, table, columns, bits, block);
+    products.push_back({w, call.output("y").as<float>({tokens, w.rows})});
+  } while (call.inputs_left() || call.outputs_left());
+  if (tokens) with_bits(bits, [&](auto known) { matmul<known.value>(x, tokens, columns, products, in_bf16); });
+}
+
+// (table, then dy and the stored weights of each) -> dx
+void InputGradient(Call& call, Size bits, Size block, bool in_bf16) {
+  Buffer output = call.output("dx");
+  Size tokens = output.leading(1), columns = output[-1];
+  float* dx = output.as<float>({tokens, columns});
+  const float* table = call.input("table").as<float>({16});
+  std::vector<Product> products;
+  do {
+    Buffer dy = call.input("dy");
+    Weights w = stored_weights(call, table, columns, bits, block);
+    for (Size size : {w.rows, w.block, columns}) require_strides(size, "weight");
+    products.push_back({w, dy.as<float>({tokens, w.rows})});
+  } while (call.inputs_left());
+  if (!tokens) return;
   with_bits(bits, [&](auto known) {
-    (in_bf16 ? input_gradient<Pairs, known.value> : input_gradient<Floats, known.value>)(data<float>(dx), tokens, columns, products);
+    (in_bf16 ? input_gradient<Pairs, known.value> : input_gradient<Floats, known.value>)(dx, tokens, columns, products);
   });
-  return ffi::Error::Success();
 }
 
 // (x, dy for each weight) -> dw for each weight
-ffi::Error WeightGradient(ffi::RemainingArgs arguments, ffi::RemainingRets results, bool in_bf16) {
-  Call call{arguments, results};
-  Buffer x = call.in(0);
-  Size columns = from_end(x, 1), tokens = x.element_count() / columns;
+void WeightGradient(Call& call, bool in_bf16) {
+  Buffer x = call.input("x");
+  Size tokens = x.leading(1), columns = x[-1];
+  x.check(tokens > 0, "has no tokens");
   std::vector<Product> products;
-  for (size_t index = 0; index < results.size(); index++) {
-    Size rows = from_end(call.out(index), 2);
-    products.push_back({as_weights(data<float>(call.in(1 + index)), rows, rows), data<float>(call.out(index))});
+  while (call.inputs_left() || call.outputs_left()) {
+    Buffer dy = call.input("dy");
+    Size rows = dy[-1];
+    for (Size size : {rows, columns}) require_strides(size, "dw");
+    Weights cotangents = as_weights(dy.as<float>({tokens, rows}), rows, rows);
+    products.push_back({cotangents, call.output("dw").as<float>({rows, columns})});
   }
-  (in_bf16 ? weight_gradient<Pairs> : weight_gradient<Floats>)(data<float>(x), tokens, columns, products);
-  return ffi::Error::Success();
+  (in_bf16 ? weight_gradient<Pairs> : weight_gradient<Floats>)(x.as<float>({tokens, columns}), tokens, columns, products);
 }
 
-Sequences sequences(const Call& call, Scoring scoring) {
-  Buffer q = call.in(0), k = call.in(1);
-  return {data<float>(q), data<float>(k), data<float>(call.in(2)), data<int32_t>(call.in(3)), data<int32_t>(call.in(4)),
-          from_end(q, 4), from_end(q, 3), from_end(k, 3), from_end(q, 2), from_end(k, 2), from_end(q, 1), scoring};
+void check_heads(Size heads, Size kv_heads, Size size) {
+  require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "q", "must have a whole group of heads for each KV head");
+  require(size > 0 && size % kLanes == 0, "q", "must have heads of whole vectors");
 }
 
-// (q, k, v, first, last) -> (mixed, lse)
-ffi::Error AttentionForward(ffi::RemainingArgs arguments, ffi::RemainingRets results, float scale, float soft_cap) {
-  Call call{arguments, results};
-  attention_forward(sequences(call, {scale, soft_cap}), data<float>(call.out(0)), data<float>(call.out(1)));
-  return ffi::Error::Success();
+// Reads (q, k, v, first, last).
+Sequences sequences(Call& call, Scoring scoring) {
+  Buffer q = call.input("q"), k = call.input("k");
+  Sequences s;
+  s.batch = q[-4], s.queries = q[-3], s.heads = q[-2], s.size = q[-1];
+  s.keys = k[-3], s.kv_heads = k[-2];
+  check_heads(s.heads, s.kv_heads, s.size);
+  s.scoring = scoring;
+  s.q = q.as<float>({s.batch, s.queries, s.heads, s.size});
+  s.k = k.as<float>({s.batch, s.keys, s.kv_heads, s.size});
+  s.v = call.input("v").as<float>({s.batch, s.keys, s.kv_heads, s.size});
+  s.first = call.input("first").as<int32_t>({s.batch, s.queries});
+  s.last = call.input("last").as<int32_t>({s.batch, s.queries});
+  for (Size token = 0; token < s.batch * s.queries; token++) {
+    bool inside = 0 <= s.first[token] && s.first[token] < s.last[token] && s.last[token] <= s.keys;
+    require(inside, "a span", "is empty or outside the keys");
+  }
+  return s;
 }
 
-// (q, k, v, first, last, mixed, lse, d_mixed, d_lse) -> (dq, dk, dv)
-ffi::Error AttentionBackward(ffi::RemainingArgs arguments, ffi::RemainingRets results, float scale, float soft_cap) {
-  Call call{arguments, results};
-  Gradients gradients{data<float>(call.in(5)),  data<float>(call.in(6)),  data<float>(call.in(7)), data<float>(call.in(8)),
-                      data<float>(call.out(0)), data<float>(call.out(1)), data<float>(call.out(2))};
-  attention_backward(sequences(call, {scale, soft_cap}), gradients, from_end(call.out(1), 5));
-  return ffi::Error::Success();
+float* per_feature(const Buffer& buffer, const Sequences& s) { return buffer.as<float>({s.batch, s.queries, s.heads, s.size}); }
+float* per_head(const Buffer& buffer, const Sequences& s) { return buffer.as<float>({s.batch, s.queries, s.heads}); }
+
+// (q, k, v, first, last) -> (output, lse)
+void AttentionForward(Call& call, float scale, float soft_cap) {
+  Sequences s = sequences(call, {scale, soft_cap});
+  float* output = per_feature(call.output("output"), s);
+  attention_forward(s, output, per_head(call.output("lse"), s));
 }
 
-const float* floats_or_null(const Buffer& buffer) { return buffer.element_count() ? data<float>(buffer) : nullptr; }
+// (q, k, v, first, last, output, lse, d_output, d_lse) -> (dq, dk, dv)
+void AttentionBackward(Call& call, float scale, float soft_cap) {
+  Sequences s = sequences(call, {scale, soft_cap});
+  Gradients g;
+  g.mixed = per_feature(call.input("output"), s);
+  g.lse = per_head(call.input("lse"), s);
+  g.d_mixed = per_feature(call.input("d_output"), s);
+  g.d_lse = per_head(call.input("d_lse"), s);
+  g.dq = per_feature(call.output("dq"), s);
+  Buffer dk = call.output("dk");
+  Size splits = dk[-5];
+  dk.check(splits > 0, "is empty");
+  g.dk = dk.as<float>({splits, s.batch, s.keys, s.kv_heads, s.size});
+  g.dv = call.output("dv").as<float>({splits, s.batch, s.keys, s.kv_heads, s.size});
+  attention_backward(s, g, splits);
+}
+
+// Only pages that are read or written count, since a sliding layer has freed those before its window.
+template <class Stored>
+void check_pages(const Paged<Stored>& p, Size pages) {
+  require(p.query_starts[0] == 0 && p.query_starts[p.sequences] <= p.tokens, "query_starts", "are outside the tokens");
+  for (Size sequence = 0; sequence < p.sequences; sequence++) {
+    Size count = Size(p.query_starts[sequence + 1]) - p.query_starts[sequence], length = p.kv_lengths[sequence];
+    require(count >= 0, "query_starts", "must not decrease");
+    if (!count) continue;
+    Size first_end = p.causal ? length - count + 1 : length;
+    Size first_written = p.k ? length - count : length;
+    bool fits = first_end > 0 && first_written >= 0 && length <= p.table_width * p.page_size;
+    require(fits, "kv_lengths", "do not fit the queries or the page table");
+    Size first = std::clamp<Size>(first_end - p.window, 0, first_written);
+    const int32_t* row = p.page_table + sequence * p.table_width;
+    for (Size at = first / p.page_size; at < ceil_div(length, p.page_size); at++) {
+      require(row[at] >= 0 && row[at] < pages, "page_table", "names a page outside the pool");
+    }
+  }
+}
 
 template <class Stored>
-void attend_paged(const Call& call, Scoring scoring, Size window, bool causal) {
-  Buffer q = call.in(0), table = call.in(3), bias = call.in(7), pages = call.out(2);
-  Size layer = *data<int32_t>(call.in(6)), token_rows = from_end(pages, 2);
-  Size first_row = layer * from_end(pages, 4) * from_end(pages, 3) * token_rows;
-  Paged<Stored> paged;
-  paged.tokens = from_end(q, 3), paged.heads = from_end(q, 2), paged.size = from_end(q, 1);
-  paged.q = data<float>(q), paged.k = floats_or_null(call.in(1)), paged.v = floats_or_null(call.in(2));
-  paged.bias = floats_or_null(bias), paged.distances = from_end(bias, 1);
-  paged.pages = data<Stored>(pages) + first_row * paged.size;
-  paged.scales = Paged<Stored>::kScaled ? data<float>(call.out(3)) + first_row : nullptr;
-  paged.page_size = from_end(pages, 3);
-  paged.rows_per_head = token_rows == 1 ? 1 : 2;
-  paged.kv_heads = token_rows / paged.rows_per_head;
-  paged.page_table = data<int32_t>(table), paged.sequences = from_end(table, 2), paged.table_width = from_end(table, 1);
-  paged.kv_lengths = data<int32_t>(call.in(4)), paged.query_starts = data<int32_t>(call.in(5));
-  paged.scoring = scoring, paged.window = window, paged.causal = causal;
-  paged.mixed = data<float>(call.out(0)), paged.lse = data<float>(call.out(1));
-  paged.run();
+void attend_paged(Call& call, Buffer pool, Scoring scoring, Size window, bool causal) {
+  Paged<Stored> p;
+  p.scoring = scoring, p.window = window, p.causal = causal;
+  Buffer q = call.input("q");
+  p.tokens = q[-3], p.heads = q[-2], p.size = q[-1];
+  Size layers = pool[-5], pages = pool[-4], token_rows = pool[-2];
+  p.page_size = pool[-3];
+  p.rows_per_head = token_rows == 1 ? 1 : 2;
+  p.kv_heads = token_rows / p.rows_per_head;
+  check_heads(p.heads, p.kv_heads, p.size);
+  require(window > 0 && p.page_size > 0, "window and page size", "must be positive");
+
+  p.q = q.as<float>({p.tokens, p.heads, p.size});
+  p.k = call.input("k").optional({p.tokens, p.kv_heads, p.size});
+  p.v = call.input("v").optional({p.tokens, p.kv_heads, p.size});
+  require(bool(p.v) == (p.k && p.rows_per_head == 2), "v", "must come with k, unless the pool holds latents");
+  Buffer table = call.input("page_table");
+  p.sequences = table[-2], p.table_width = table[-1];
+  p.page_table = table.as<int32_t>({p.sequences, p.table_width});
+  p.kv_lengths = call.input("kv_lengths").as<int32_t>({p.sequences});
+  p.query_starts = call.input("query_starts").as<int32_t>({p.sequences + 1});
+  Size layer = *call.input("layer").as<int32_t>({1});
+  require(layer >= 0 && layer < layers, "layer", "is outside the pool");
+  Buffer bias = call.input("bias");
+  p.distances = bias[-1];
+  p.bias = bias.optional({p.heads, p.distances});
+  check_pages(p, pages);
+
+  Size first_row = layer * pages * p.page_size * token_rows;
+  p.pages = pool.as<Stored>({layers, pages, p.page_size, p.kv_heads * p.rows_per_head, p.size}) + first_row * p.size;
+  p.scales = nullptr;
+  if (p.kScaled) p.scales = call.output("scales").template as<float>({layers, pages, p.page_size, token_rows}) + first_row;
+  p.mixed = call.output("output").as<float>({p.tokens, p.heads, p.size});
+  p.lse = call.output("lse").as<float>({p.tokens, p.heads});
+  p.run();
 }
 
-// (q, k, v, page_table, kv_lengths, query_starts, layer, bias, pool[, scales]) -> (mixed, lse, pool[, scales]), in place.
+// (q, k, v, page_table, kv_lengths, query_starts, layer, bias, pool[, scales]) -> (pool[, scales], output, lse), in place.
 // k, v and bias may be empty.
-ffi::Error PagedAttention(ffi::RemainingArgs arguments, ffi::RemainingRets results, float scale, float soft_cap,
-                          Size window, bool causal) {
-  Call call{arguments, results};
-  size_t width = ffi::ByteWidth(call.out(2).element_type());
-  auto attend = width == 4 ? attend_paged<float> : width == 2 ? attend_paged<Bf16> : attend_paged<int8_t>;
-  attend(call, {scale, soft_cap}, window, causal);
-  return ffi::Error::Success();
+void PagedAttention(Call& call, float scale, float soft_cap, Size window, bool causal) {
+  Buffer pool = call.output("pool");
+  auto attend = pool.item_bytes() == 4 ? attend_paged<float> : pool.item_bytes() == 2 ? attend_paged<Bf16> : attend_paged<int8_t>;
+  attend(call, pool, {scale, soft_cap}, window, causal);
 }
 
 auto buffers() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets(); }
@@ -150,10 +211,11 @@ auto scored() { return buffers().Attr<float>("scale").Attr<float>("soft_cap"); }
 
 #pragma GCC visibility push(default)
 extern "C" void elm_start(int threads) { pool = new Pool(threads); }
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_matmul, Matmul, stored());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_input_gradient, InputGradient, stored());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_weight_gradient, WeightGradient, buffers().Attr<bool>("in_bf16"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_forward, AttentionForward, scored());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_backward, AttentionBackward, scored());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_paged_attention, PagedAttention, scored().Attr<Size>("window").Attr<bool>("causal"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_matmul, (handle<Matmul, Size, Size, bool>), stored());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_input_gradient, (handle<InputGradient, Size, Size, bool>), stored());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_weight_gradient, (handle<WeightGradient, bool>), buffers().Attr<bool>("in_bf16"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_forward, (handle<AttentionForward, float, float>), scored());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_backward, (handle<AttentionBackward, float, float>), scored());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_paged_attention, (handle<PagedAttention, float, float, Size, bool>),
+                              scored().Attr<Size>("window").Attr<bool>("causal"));
 #pragma GCC visibility pop

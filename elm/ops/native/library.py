@@ -4,7 +4,9 @@ import ctypes
 import hashlib
 import os
 import platform
+import shlex
 import subprocess
+import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,8 +16,9 @@ import jax
 
 from elm.console import notice, warn
 from elm.errors import ElmError
-from elm.files import cache_directory
-from elm.parallel.hardware import cpu_count, cpu_features
+from elm.files import atomic_file, cache_directory
+from elm.parallel.hardware import cpu_features
+from elm.parallel.threads import cpu_count
 
 _FOLDER = Path(__file__).parent
 _KERNELS = ("matmul", "input_gradient", "weight_gradient", "attention_forward", "attention_backward", "paged_attention")
@@ -47,9 +50,8 @@ def _form() -> str:
 def _load(form: str) -> bool:
     try:
         library = ctypes.CDLL(str(_build(form)))
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = str(getattr(error, "stderr", None) or error).strip().splitlines()[-1]
-        warn(f"The CPU kernels could not be built, so elm uses XLA, which is slower. They need a C++ compiler: {cause}")
+    except (OSError, ElmError) as error:
+        warn(f"elm uses XLA in place of its CPU kernels, which is slower. {error}")
         return False
     library.elm_start(cpu_count())
     for name in _KERNELS:
@@ -58,14 +60,29 @@ def _load(form: str) -> bool:
 
 
 def _build(form: str) -> Path:
-    command = [os.environ.get("CXX", "c++"), *_FLAGS, *_FORMS[form]]
+    command = [os.environ.get("CXX", "c++"), *_FLAGS, *_FORMS[form], *shlex.split(os.environ.get("ELM_CXXFLAGS", ""))]
     sources = [path.read_text() for path in sorted(_FOLDER.iterdir()) if path.suffix in (".h", ".cc")]
     key = hashlib.sha256(repr((command, sources, jax.__version__, sorted(cpu_features()))).encode()).hexdigest()
     path = cache_directory("kernels") / f"{key[:24]}.so"
-    if not path.exists():
-        notice("Compiling the CPU kernels. This happens once.")
-        draft = path.with_suffix(f".{os.getpid()}")
-        command += ["-I", jax.ffi.include_dir(), str(_FOLDER / "handlers.cc"), "-o", str(draft)]
-        subprocess.run(command, check=True, capture_output=True, text=True)
-        draft.replace(path)
+    # Loading a library that is cut short would end the process, so each has its checksum beside it.
+    if path.exists() and _checksum_file(path, path).exists():
+        return path
+    notice("Compiling the CPU kernels. This happens once.")
+    with atomic_file(path, shared=True) as draft:
+        draft.touch()  # A cache that cannot be written is named before the compiler runs.
+        _compile([*command, "-I", jax.ffi.include_dir(), str(_FOLDER / "handlers.cc"), "-o", str(draft)])
+        _checksum_file(path, draft).touch()
     return path
+
+
+def _checksum_file(path: Path, content: Path) -> Path:
+    """It is empty, with the checksum in its name, so processes that build at once cannot mix theirs up."""
+    return path.with_suffix(f".crc-{zlib.crc32(content.read_bytes()):08x}")
+
+
+def _compile(command: list[str]) -> None:
+    try:
+        subprocess.run(command, check=True, capture_output=True, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = str(getattr(error, "stderr", None) or error).strip().splitlines()[-1]
+        raise ElmError(f"They need a C++ compiler, and could not be built: {cause}") from error

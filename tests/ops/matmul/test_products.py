@@ -9,7 +9,6 @@ import pytest
 from elm.ops.matmul import cpu
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import Indexed, dense
-from elm.ops.native.library import available
 from elm.quant.format import format_named
 from elm.quant.packed import Scheme, pack
 from tests.conftest import ONE_DEVICE
@@ -36,7 +35,6 @@ def assert_near(result, expected, tolerance):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_kernels_multiply_any_shape(kernel_form, kind):
-    assert available("cpu")
     for rows, columns, block in [(100, 160, 64), (65, 3, 64), (12, 45, 7), (4, 1856, 64)]:
         weights = [Indexed(stored(kind, 2, count, columns, block=block), jnp.int32(1)) for count in (rows, 8)]
         inputs = [normal(tokens, columns) for tokens in (1, 7, 20, 131)]
@@ -51,7 +49,6 @@ def test_kernels_multiply_any_shape(kernel_form, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_kernels_give_both_gradients(kernel_form, kind):
-    assert available("cpu")
     weights = [stored(kind, rows, 96, block=32) for rows in (832, 32)]
     x, cotangents = normal(801, 96), [normal(801, 832), normal(801, 32)]
     for half, tolerance in [(False, 1e-5), (True, 1e-2)]:
@@ -59,6 +56,13 @@ def test_kernels_give_both_gradients(kernel_form, kind):
         assert_near(dx, sum(dy @ exact(weight) for dy, weight in zip(cotangents, weights, strict=True)), tolerance)
         for dw, dy in zip(cpu.weight_gradients(x, cotangents, half), cotangents, strict=True):
             assert_near(dw, dy.T.astype(float) @ x, tolerance)
+
+
+def test_each_weight_of_a_call_has_its_own_layer():
+    alone, stack, x = stored("float32", 8, 64), stored("float32", 3, 8, 64), normal(2, 64)
+    for weights in ([alone, Indexed(stack, jnp.int32(2))], [Indexed(stack, jnp.int32(2)), alone]):
+        for y, weight in zip(cpu.matmul(x, weights, False), weights, strict=True):
+            assert_near(y, x @ exact(weight).T, 1e-5)
 
 
 @pytest.mark.parametrize("axes", [("mlp", "embed"), ("embed", "mlp")])

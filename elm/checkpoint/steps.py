@@ -1,0 +1,95 @@
+"""The step folders of a run's `checkpoints`: which there are, which are whole, and which may go."""
+
+import json
+import os
+import shutil
+from itertools import count
+from pathlib import Path
+
+from elm.checkpoint.checksums import changed_files, checksums
+from elm.console import warn
+from elm.errors import CheckpointError
+
+_CHECKSUMS = "checksums.json"
+_PROGRESS = "progress/metadata"
+_DRAFT = ".partial"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def draft_of_step(folder: Path, step: int) -> Path:
+    return folder / f"{step}{_DRAFT}"
+
+
+def remove_drafts(folder: Path) -> None:
+    """What a killed run left. Orbax adds a suffix of its own while it writes."""
+    for draft in {*folder.glob(f"*{_DRAFT}*"), *folder.glob("*.orbax-checkpoint-tmp*")}:
+        shutil.rmtree(draft)
+
+
+def commit_step(folder: Path, step: int, keep: int | None) -> None:
+    """Read the draft back for its checksums, and put it in place. Only then do the oldest steps go."""
+    draft = draft_of_step(folder, step)
+    (draft / _CHECKSUMS).write_text(json.dumps(checksums(draft), indent=2) + "\n")
+    for path in (*draft.rglob("*"), draft):
+        _flush_to_disk(path)
+    draft.rename(folder / str(step))
+    _flush_to_disk(folder)
+    for old in saved_steps(folder)[:-keep] if keep else []:
+        # Renamed first, so that a kill leaves no half of a step under a step's name.
+        shutil.rmtree((folder / str(old)).rename(draft_of_step(folder, old)))
+
+
+def damaged_file(checkpoint: Path) -> Path | None:
+    """Version 1 has no checksums, so damage to it shows only if Orbax cannot read it."""
+    listing = checkpoint / _CHECKSUMS
+    if not listing.exists():
+        return None if _read_mapping(checkpoint / _PROGRESS).get("format_version") == 1 else listing
+    expected = _read_mapping(listing)
+    return next(iter(changed_files(checkpoint, expected)), None) if _PROGRESS in expected else listing
+
+
+def set_damaged_steps_aside(folder: Path) -> None:
+    """Leave the newest whole checkpoint as the last. Nothing is deleted."""
+    damaged: dict[Path, Path] = {}
+    for step in reversed(saved_steps(folder)):
+        if (file := damaged_file(folder / str(step))) is None:
+            break
+        damaged[folder / str(step)] = file
+    else:
+        if damaged:
+            raise CheckpointError(
+                f"Every checkpoint is damaged: {', '.join(map(_described, damaged.values()))}. "
+                f"Restore one from a backup, or remove {folder} to train from the start."
+            )
+    for checkpoint, file in damaged.items():
+        names = (checkpoint.with_name(f"{checkpoint.name}.damaged{f'-{n}' if n else ''}") for n in count())
+        aside = checkpoint.rename(next(name for name in names if not name.exists()))
+        warn(f"A checkpoint is damaged: {_described(file)}. It is now {aside.name}, and is not used.")
+
+
+def _described(file: Path) -> str:
+    if file.name == _CHECKSUMS:
+        return f"{file} is missing or broken"
+    return f"{file} does not match its entry in {_CHECKSUMS}"
+
+
+def _read_mapping(path: Path) -> dict:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some mounts cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)

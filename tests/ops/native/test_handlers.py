@@ -1,0 +1,82 @@
+"""A call that would read or write outside a buffer is an error."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from elm.ops.attention import cpu as attention
+from elm.ops.attention.kv_cache import KVCache
+from elm.ops.attention.spec import CallSpec, Mask, Scoring
+from elm.ops.matmul import cpu as products
+from elm.ops.matmul.stored import Indexed
+from elm.quant.format import format_named
+from elm.quant.packed import Scheme, pack
+
+SPEC = CallSpec(
+    platform="cpu", dtype=np.float32, precision="highest", heads=2, kv_heads=1, head_size=16, scoring=Scoring(1.0)
+)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def packed(**changes):
+    return replace(pack(ones(8, 128), Scheme(format_named("nf4"), 64)), **changes)
+
+
+def multiply(x, weights):
+    return products.matmul(x, weights, False)
+
+
+def flash(first=(0, 0), last=(1, 2), v=(1, 2, 1, 16), heads=2):
+    mask = Mask((ints([first]), ints([last])), None)
+    return attention.attend(SPEC, ones(1, 2, heads, 16), ones(1, 2, 1, 16), ones(*v), mask)
+
+
+def paged(table=(0, 1), length=6, starts=(0, 2), layer=1, k=(2, 1, 16), pool=(2, 3, 4, 2, 16)):
+    cache = KVCache(ones(*pool), None, ints([table]), ints([length]), ints(starts))
+    return attention.attend_paged(SPEC, ones(2, 2, 16), (ones(*k), ones(2, 1, 16)), cache, ints(layer), None)
+
+
+FAULTS = {
+    "layer is outside the weight's stack": lambda: multiply(ones(1, 32), [Indexed(ones(2, 8, 32), ints(2))]),
+    "layer is outside the weight": lambda: multiply(ones(1, 32), [Indexed(ones(2, 8, 32), ints(-1))]),
+    "weight has the wrong shape": lambda: multiply(ones(1, 64), [ones(8, 32)]),
+    "weight has the wrong type": lambda: multiply(ones(1, 32), [ones(8, 32), ones(8, 32).astype("bfloat16")]),
+    "x has the wrong type": lambda: multiply(ones(1, 32).astype("bfloat16"), [ones(8, 32)]),
+    "scales do not cover a row": lambda: multiply(ones(1, 128), [packed(scales=ones(8, 1))]),
+    "scales has the wrong shape": lambda: multiply(ones(1, 128), [packed(scales=ones(4, 2))]),
+    "dy has the wrong shape": lambda: products.input_gradient([ones(3, 32)], [ones(64, 32)], False),
+    "weight must have sizes": lambda: products.input_gradient([ones(3, 40)], [ones(40, 32)], False),
+    "dy has the wrong": lambda: products.weight_gradients(ones(3, 32), [ones(2, 32)], False),
+    "a span is empty or outside": lambda: flash(last=(1, 3)),
+    "a span is empty": lambda: flash(first=(-1, 0)),
+    "v has the wrong shape": lambda: flash(v=(1, 1, 1, 16)),
+    "names a page outside the pool": lambda: paged(table=(0, 3)),
+    "names a page outside": lambda: paged(table=(-1, 1)),
+    "kv_lengths do not fit the queries or": lambda: paged(length=9),
+    "kv_lengths do not fit": lambda: paged(length=1),
+    "query_starts are outside the tokens": lambda: paged(starts=(0, 3)),
+    "layer is outside the pool": lambda: paged(layer=2),
+    "k has the wrong shape": lambda: paged(k=(1, 1, 16)),
+    "pool has the wrong shape": lambda: paged(pool=(2, 3, 4, 2, 32)),
+}
+
+
+def test_the_calls_without_their_faults_run():
+    np.testing.assert_allclose(flash()[0], 1)
+    np.testing.assert_allclose(paged()[0][0], 1)
+    np.testing.assert_allclose(multiply(ones(1, 128), [packed()])[0], 128)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_shape_or_index_is_an_error(fault):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=fault):
+        jax.block_until_ready(FAULTS[fault]())

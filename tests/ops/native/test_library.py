@@ -1,0 +1,29 @@
+import pytest
+
+from elm.errors import ElmError
+from elm.ops.native import library
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    """A stand-in that counts its calls, since a real build takes many seconds."""
+    script = tmp_path / "cxx"
+    script.write_text(f'#!/bin/sh\necho >> {tmp_path}/calls\nfor last; do :; done\necho "a library" > "$last"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CXX", str(script))
+    monkeypatch.setenv("ELM_CACHE", str(tmp_path / "cache"))
+    return lambda: len((tmp_path / "calls").read_text())
+
+
+@pytest.mark.parametrize("damaged", [b"", b"a lib", b"a librarx\n"])
+def test_a_damaged_library_is_built_again(compiler, damaged):
+    path = library._build("portable")
+    assert library._build("portable") == path and compiler() == 1
+    path.write_bytes(damaged)
+    assert library._build("portable").read_bytes() == b"a library\n" and compiler() == 2
+
+
+def test_a_cache_that_cannot_be_made_is_named(compiler, tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    with pytest.raises(ElmError, match=r"cannot be made: Not a directory\. Set ELM_CACHE"):
+        library._build("portable")
