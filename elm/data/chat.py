@@ -27,10 +27,13 @@ class Chat:
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
-    def prompt_ids(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> list[int]:
+    def prompt_text(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> str:
         """The conversation, ready for the assistant's next turn."""
         variables = self._check_variables(template_kwargs)
-        text = self._render(*self._prepare(messages, tools), add_generation_prompt=True, **variables)
+        return self._render(*self._prepare(messages, tools), add_generation_prompt=True, **variables)
+
+    def prompt_ids(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> list[int]:
+        text = self.prompt_text(messages, tools, **template_kwargs)
         return self.tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
 
     def rendered_ids(self, messages: Any, tools: Any = None) -> list[int]:

@@ -11,6 +11,7 @@ from elm.data import Chat
 from elm.data.tokens import require_unicode
 from elm.errors import RequestError
 from elm.infer.grammar import Grammars
+from elm.infer.length import start_beyond
 from elm.infer.params import Defaults, SamplingParams
 from elm.infer.results import Completion, Generation
 from elm.infer.sequence import Request, Sequence
@@ -19,7 +20,6 @@ from elm.layers.spec import ModelSpec
 
 Prompt = Any
 """Plain text, token ids, or a conversation as a list of turns."""
-CONTEXT_TOKENS = 6
 
 
 class Intake:
@@ -51,7 +51,10 @@ class Intake:
         if variables and (taken := sorted(variables.keys() & {"self", "messages", "tools"})):
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}. Remove it.", "chat_template_kwargs")
         is_chat = bool(prompt) and isinstance(prompt[0], Mapping)
-        ids = self.chat.prompt_ids(prompt, tools, **variables or {}) if is_chat else self._plain_ids(prompt)
+        if is_chat:
+            ids = self._encode(self.chat.prompt_text(prompt, tools, **variables or {}), "messages")
+        else:
+            ids = self._plain_ids(prompt)
         params = self._complete(params or SamplingParams(), ids, "messages" if is_chat else "prompt")
         outputs = [Completion(index, logprobs=None if params.logprobs is None else []) for index in range(params.n)]
         request = Request(
@@ -67,7 +70,7 @@ class Intake:
         matcher = None if params.json_schema is None else self.grammars.matcher(params.json_schema)
         decode = partial(self.chat.tokenizer.backend_tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         continues = not is_chat and self._start_id is None
-        context, stops = ids[-CONTEXT_TOKENS:] if continues else [], (*params.stop, *self._config.extra_stops)
+        context, stops = ids if continues else [], (*params.stop, *self._config.extra_stops)
         for index in range(params.n):
             text = TextStream(decode, context, stops)
             request.sequences.append(Sequence(request, index, seed, text, matcher and matcher.deep_copy()))
@@ -75,13 +78,24 @@ class Intake:
 
     def _plain_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str) and self._start_id is not None:
-            return self.chat.tokenizer.encode(require_unicode(prompt), verbose=False)
+            return self._encode(prompt, "prompt", add_special_tokens=True)
         if isinstance(prompt, str):
-            ids = self.chat.tokenizer.encode(require_unicode(prompt), add_special_tokens=False, verbose=False)
+            ids = self._encode(prompt, "prompt")
             return ids if ids[: len(self._leading_ids)] == self._leading_ids else self._leading_ids + ids
+        if len(prompt) > self.max_length:
+            raise self._too_long("prompt", str(len(prompt)))
         if not all(issubclass(kind, Integral) for kind in set(map(type, prompt))):
             raise RequestError("Token ids must be whole numbers.", "prompt")
         return list(map(int, prompt))
+
+    def _encode(self, text: str, source: str, add_special_tokens: bool = False) -> list[int]:
+        if start_beyond(self.chat.tokenizer, text, self.max_length):
+            raise self._too_long(source, "more than that")
+        return self.chat.tokenizer.encode(require_unicode(text), add_special_tokens=add_special_tokens, verbose=False)
+
+    def _too_long(self, source: str, size: str, advice: str = "") -> RequestError:
+        limit = f"This model's maximum context length is {self.max_length} tokens."
+        return RequestError(f"{limit} The prompt has {size}. Shorten the prompt{advice}.", source)
 
     def _complete(self, params: SamplingParams, ids: list[int], source: str) -> SamplingParams:
         if not ids:
@@ -92,11 +106,8 @@ class Intake:
                 raise RequestError("An encoder-decoder gives its prompt no probabilities.", "prompt_logprobs")
             room = self.max_length if room >= 0 else -1
         if wanted > room:
-            raise RequestError(
-                f"This model's maximum context length is {self.max_length} tokens. The prompt has {len(ids)}, and the "
-                f"answer needs {wanted}. Shorten the prompt{' or lower max_tokens' if room > 0 else ''}.",
-                source,
-            )
+            size = f"{len(ids)}, and the answer needs {wanted}"
+            raise self._too_long(source, size, " or lower max_tokens" if room > 0 else "")
         for name, tokens in (
             (source, ids),
             ("logit_bias", params.logit_bias),

@@ -1,18 +1,23 @@
 """Tokens into text as they come, holding back half characters and what may become a stop string."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 
 REPLACEMENT = "\ufffd"
+_CONTEXT_TOKENS = 6
+_CHARACTER_BYTES = 4
 
 
 class TextStream:
+    """tokenizers' DecodeStream fails for good once a model writes bytes that are no UTF-8, so it is not used."""
+
     def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int], stops: Sequence[str]) -> None:
-        """`context` is the end of the prompt, without which some tokenizers would drop a leading space."""
+        """`context` is the prompt, without whose end some tokenizers would drop a leading space."""
         self.stopped = False
         self._decode, self._stops = decode, stops
-        self._window = list(context)
+        self._window, known = _whole_characters(decode, context)
         self._read = len(self._window)
-        self._known = len(decode(self._window).rstrip(REPLACEMENT))
+        self._known = max(len(known), len(decode(self._window).rstrip(REPLACEMENT)))
         self._held = ""
 
     def add(self, token: int) -> str:
@@ -38,6 +43,18 @@ class TextStream:
         safe = min(partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
+
+
+def _whole_characters(decode: Callable[[list[int]], str], prompt: Sequence[int]) -> tuple[list[int], str]:
+    """The prompt's last tokens from the start of a character on, and their text without a half character at its end.
+
+    Byte fallback decodes a whole run of bytes as U+FFFD if it begins or ends within a character.
+    """
+    for cut, extra in product(range(_CHARACTER_BYTES), repeat=2):
+        window = list(prompt[-_CONTEXT_TOKENS - extra :])
+        if REPLACEMENT not in (text := decode(window[: len(window) - cut])):
+            return window, text
+    return list(prompt[-_CONTEXT_TOKENS:]), ""
 
 
 def partial_match(text: str, marker: str) -> int:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from fastapi import Depends, FastAPI
 from starlette.exceptions import HTTPException
@@ -32,6 +32,9 @@ def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: 
     else:
         app, routers = FastAPI(lifespan=_with_worker, openapi_url=None), _GENERATION
         app.state.service = Service(engine, config)
+        # Building it holds the GIL for up to seconds. If it fails, only requests that need it do.
+        with suppress(ElmError):
+            _ = engine.intake.grammars.vocabulary
         app.state.registry, app.state.max_length = app.state.service.metrics.registry, engine.intake.max_length
     app.state.config, app.state.model_name, app.state.started = config, model_name, int(time.time())
 

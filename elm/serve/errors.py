@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from elm.errors import ElmError
 
+JSON = "application/json"
 SERVER_FAULT = "The server failed while answering. Its log has the cause."
 
 
@@ -18,7 +19,7 @@ class ApiError(ElmError):
 
 
 def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
-    return Response(json.dumps(content), status, headers, "application/json")
+    return Response(json.dumps(content), status, headers, JSON)
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:

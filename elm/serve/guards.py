@@ -3,6 +3,7 @@
 import codecs
 import hmac
 import posixpath
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request
@@ -12,8 +13,10 @@ from starlette.requests import ClientDisconnect
 
 from elm.infer.params import request_error
 from elm.serve.errors import ApiError
+from elm.serve.offload import in_bulk
 
 MAX_BODY_BYTES = 8 * 2**20
+_SMALL_BODY_BYTES = 2**18
 Body = TypeVar("Body", bound=BaseModel)
 
 
@@ -28,13 +31,18 @@ async def require_key(http: Request) -> None:
 
 async def read_body(http: Request, kind: type[Body]) -> Body:
     """The JSON body, whatever its content type says. A field that is null counts as absent."""
+    content = await _read_bytes(http)
+    parse = partial(_parse, content, kind, http.app.state.model_name)
+    return await in_bulk(parse, large=len(content) > _SMALL_BODY_BYTES)
+
+
+def _parse(content: bytes, kind: type[Body], served: str) -> Body:
     try:
-        fields = from_json((await _read_bytes(http)).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    served = http.app.state.model_name
     try:
         body = kind.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:

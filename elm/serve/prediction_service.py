@@ -1,6 +1,5 @@
 """A classifier or an embedder as the routes see it."""
 
-import asyncio
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from elm.config import InferenceConfig
 from elm.infer.predictor import Predictor
 from elm.serve.errors import ApiError
 from elm.serve.metrics import SECONDS
+from elm.serve.offload import on_thread
 
 MAX_INPUTS = 2048
 
@@ -31,8 +31,8 @@ class PredictionService:
         self._load += count
         try:
             with self._duration.time():
-                encoded = await asyncio.to_thread(self.predictor.reader.read_all, inputs)
-                results = await asyncio.to_thread(self.predictor.run, encoded)
+                encoded = await on_thread(lambda: self.predictor.reader.read_all(inputs))
+                results = await on_thread(lambda: self.predictor.run(encoded))
         finally:
             self._load -= count
         self._tokens.inc(tokens := sum(len(each.ids) for each in encoded))

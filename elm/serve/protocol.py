@@ -3,7 +3,8 @@
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -12,10 +13,16 @@ from starlette.responses import Response, StreamingResponse
 from elm.errors import RequestError
 from elm.infer.grammar import Grammars
 from elm.infer.params import SamplingParams
-from elm.serve.errors import ApiError, describe, json_response
+from elm.infer.results import Completion
+from elm.infer.sequence import Request
+from elm.serve.errors import JSON, ApiError, describe
+from elm.serve.offload import dumps, in_bulk, with_list
 from elm.serve.service import Job
 
 Choice = dict[str, Any]
+Writer = Callable[[int, Request, Completion], Iterable[Choice]]
+"""From a piece of the choice with that number to what the client gets of it."""
+_SMALL_PIECE_TOKENS = 256
 # OpenAI's value for a token that is all but impossible. JSON has no infinity.
 LEAST_LOGPROB = -9999.0
 
@@ -57,6 +64,7 @@ class GenerationBody(Fields):
     metadata: dict[str, Any] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
     service_tier: Literal["auto", "default"] = "auto"
     store: Literal[False] = False
 
@@ -79,27 +87,58 @@ def finite(logprob: float) -> float:
 
 
 async def respond(
-    body: GenerationBody, job: Job, choices: AsyncIterator[Choice], *, model: str, kind: str, id_prefix: str
+    body: GenerationBody,
+    job: Job,
+    write: Writer,
+    opening: Iterable[Choice] = (),
+    *,
+    model: str,
+    kind: str,
+    id_prefix: str,
 ) -> Response:
+    """`opening` begins a stream."""
     head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
     if not body.stream:
-        ordered = sorted([choice async for choice in choices], key=lambda choice: choice["index"])
-        return json_response({**head, "choices": ordered, "usage": job.usage()})
+        ordered = sorted([pair async for pair in _written(job, write)])
+        whole = partial(with_list, head | {"usage": job.usage()}, "choices", [text for _, text in ordered])
+        large = sum(len(text) for _, text in ordered) > 2**20
+        return Response(await in_bulk(lambda: whole().encode(), large=large), media_type=JSON)
 
     async def events() -> AsyncIterator[str]:
-        usage = {"usage": None} if body.stream_options.include_usage else {}
+        fields = head | ({"usage": None} if body.stream_options.include_usage else {})
         try:
-            async for choice in choices:
-                yield _event({**head, "choices": [choice], **usage})
-            if usage:
-                yield _event({**head, "choices": [], "usage": job.usage()})
+            for choice in opening:
+                yield _event(json.dumps(fields | {"choices": [choice]}))
+            async for _, text in _written(job, write):
+                yield _event(with_list(fields, "choices", [text]))
+            if body.stream_options.include_usage:
+                yield _event(json.dumps(head | {"choices": [], "usage": job.usage()}))
         except ApiError as error:
-            yield _event(describe(error)[1])
-        yield "data: [DONE]\n\n"
+            yield _event(json.dumps(describe(error)[1]))
+        yield _event("[DONE]")
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
 
 
-def _event(content: dict[str, Any]) -> str:
-    return f"data: {json.dumps(content)}\n\n"
+async def _written(job: Job, write: Writer) -> AsyncIterator[tuple[int, str]]:
+    """Each choice, or part of one, as JSON with its number."""
+
+    def serialise(dump: Callable[[Choice], str], *heard: Any) -> list[str]:
+        return list(map(dump, write(*heard)))
+
+    begun = set()
+    async for index, request, piece in job.pieces():
+        tokens = len(piece.token_ids)
+        if job.echoes and index not in begun:
+            tokens += len(request.result.prompt_token_ids)
+        begun.add(index)
+        large = tokens * (1 + (request.params.logprobs or 0)) > _SMALL_PIECE_TOKENS
+        for text in await in_bulk(
+            partial(serialise, dumps if large else json.dumps, index, request, piece), large=large
+        ):
+            yield index, text
+
+
+def _event(data: str) -> str:
+    return f"data: {data}\n\n"

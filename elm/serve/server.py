@@ -1,5 +1,6 @@
 """The socket, and the process's life on it."""
 
+import gc
 import ipaddress
 import signal
 import socket
@@ -37,6 +38,7 @@ def serve(app: FastAPI, listener: socket.socket) -> None:
     with _named_faults(host, port):
         listener.listen()  # Servers that start together can all bind, and only the first can listen.
     notice(f"Serving {app.state.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+    gc.freeze()  # A full collection would go over all of JAX's objects, and stop every thread meanwhile.
     server.run([listener])
 
 

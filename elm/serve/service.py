@@ -14,15 +14,23 @@ from elm.infer.results import Completion
 from elm.infer.sequence import Request
 from elm.serve.errors import SERVER_FAULT, ApiError
 from elm.serve.metrics import Metrics
+from elm.serve.offload import on_thread
 from elm.serve.worker import Worker
+
+MAX_REPLY_TOKENS = 2**22
+"""In all choices of a reply, counting echoed prompts and each token of `top_logprobs`."""
 
 
 class Job:
     """The engine's requests for one HTTP request. Its choices are numbered through all of them."""
 
-    def __init__(self, requests: list[Request], streams: bool, metrics: Metrics, arrival: float) -> None:
+    def __init__(self, requests: list[Request], streams: bool, echoes: bool, metrics: Metrics, arrival: float) -> None:
         self.requests, self.choices = requests, sum(request.params.n for request in requests)
         self._streams, self._metrics, self._arrival, self._begun = streams, metrics, arrival, False
+        self.echoes = echoes
+        self._room = MAX_REPLY_TOKENS - sum(_echoed_tokens(request) for request in requests if echoes)
+        if self._room < 0:
+            raise _too_large()
         self._loop = asyncio.get_running_loop()
         self._pieces: asyncio.Queue[tuple[int, Request, Completion]] = asyncio.Queue()
         for number, request in enumerate(requests):
@@ -33,6 +41,8 @@ class Job:
         unfinished = self.choices
         while unfinished:
             choice, request, piece = await self._pieces.get()
+            if self._room < 0:
+                raise _too_large()
             if piece.finish_reason == "abort":
                 raise ApiError(499, "The client has left.")
             if piece.finish_reason == "error":
@@ -59,9 +69,23 @@ class Job:
         if piece.finish_reason and request.finished:
             self._metrics.count(request.result)
             self._metrics.duration.observe(time.monotonic() - self._arrival)
-        if piece.finish_reason or (self._streams and (piece.text or piece.logprobs)):
+        self._room -= len(piece.token_ids) * (1 + (request.params.logprobs or 0))
+        if piece.finish_reason or self._room < 0 or (self._streams and (piece.text or piece.logprobs)):
             sent = piece if self._streams else request.result.outputs[piece.index]
             self._loop.call_soon_threadsafe(self._pieces.put_nowait, (first_choice + piece.index, request, sent))
+
+
+def _echoed_tokens(request: Request) -> int:
+    return request.params.n * len(request.result.prompt_token_ids) * (1 + (request.params.prompt_logprobs or 0))
+
+
+def _too_large() -> ApiError:
+    return ApiError(
+        400,
+        f"The reply would hold more than {MAX_REPLY_TOKENS:,} tokens, counting echoed prompts and the likeliest "
+        "tokens of logprobs. Lower n, max_tokens or logprobs.",
+        code="reply_too_large",
+    )
 
 
 class Service:
@@ -70,8 +94,16 @@ class Service:
         self._limit, self._load = config.max_num_seqs + config.max_queued_requests, 0
         self._watchers: set[asyncio.Task[None]] = set()
 
-    async def start(self, receive: Receive, choices: int, streams: bool, prepare: Callable[[], list[Request]]) -> Job:
-        """`prepare` renders and tokenizes, which can be slow, so it runs on a thread."""
+    async def start(
+        self,
+        receive: Receive,
+        choices: int,
+        prepare: Callable[[], list[Request]],
+        *,
+        streams: bool,
+        echoes: bool = False,
+    ) -> Job:
+        """`prepare` renders, tokenizes and builds grammars, which can be slow, so it runs on a thread."""
         if choices > self._limit:
             raise ApiError(
                 400, f"The request asks for {choices} answers, and the server takes {self._limit} at once.", "n"
@@ -81,7 +113,7 @@ class Service:
         self._load += choices
         arrival = time.monotonic()
         try:
-            job = Job(await asyncio.to_thread(prepare), streams, self.metrics, arrival)
+            job = Job(await on_thread(prepare), streams, echoes, self.metrics, arrival)
         except BaseException:
             self._load -= choices
             raise

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from elm.infer.text import partial_match
+from elm.serve.closed_schema import closed
 
 OPEN, CLOSE, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 _BETWEEN = re.compile(rf"(?:[\s;]|{OPEN}|{CLOSE}|{re.escape(PYTHON_TAG)})*")
@@ -86,7 +87,7 @@ def calls_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
     options = []
     for number, function in enumerate(functions):
         # An `$id` keeps the references of each function's schema pointing into that schema.
-        arguments = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+        arguments = {"type": "object", **closed(function.get("parameters") or {})}
         fields = {"name": {"const": function["name"]}, "arguments": {**arguments, "$id": f"urn:tool:{number}"}}
         options.append(
             {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}

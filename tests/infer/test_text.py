@@ -43,6 +43,16 @@ def test_the_prompt_keeps_the_space_that_sentencepiece_would_drop():
     assert "".join(pieces([1, 0], decode=tokenizer.decode)) == "two one"
 
 
+def test_a_prompt_that_ends_in_fallback_bytes_is_continued_cleanly():
+    tokenizer = Tokenizer(models.WordLevel({f"<0x{byte:02X}>": byte for byte in range(256)} | {"word": 256}))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    for prompt in ("😀😀", "é😀€😀", "😀😀😀"):
+        assert "".join(pieces([256], context=prompt.encode(), decode=tokenizer.decode)) == "word"
+        ids = [*f"{prompt}🙂".encode(), 256]
+        for cut in range(-5, -1):
+            assert "".join(pieces(ids[cut:], context=ids[:cut], decode=tokenizer.decode)) == "🙂word"
+
+
 def test_lookup_guesses_what_followed_the_longest_match():
     assert look_up([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], 2) == [4, 5]
     assert look_up([1, 2, 1, 2], 3) == [1, 2, 1]

@@ -1,6 +1,7 @@
 """POST /v1/completions"""
 
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
@@ -10,10 +11,11 @@ from starlette.responses import Response
 from elm.errors import RequestError
 from elm.infer.intake import Intake
 from elm.infer.params import TopCount
-from elm.infer.results import Logprob
+from elm.infer.results import Completion, Logprob
+from elm.infer.sequence import Request as EngineRequest
 from elm.serve.guards import read_body
-from elm.serve.protocol import Choice, GenerationBody, finite, respond, token_bytes
-from elm.serve.service import Job, Service
+from elm.serve.protocol import Choice, GenerationBody, Writer, finite, respond, token_bytes
+from elm.serve.service import Service
 
 router = APIRouter()
 
@@ -28,31 +30,35 @@ class CompletionBody(GenerationBody):
 
     def prompts(self) -> list[Any]:
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        prompts = self.prompt if many else [self.prompt]
-        if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in prompts):
+        return self.prompt if many else [self.prompt]
+
+    def requests(self, intake: Intake) -> list[EngineRequest]:
+        if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in self.prompts()):
             raise RequestError("prompt must be a string, token ids, or a list of either.", "prompt")
-        return prompts
+        scored = self.logprobs if self.echo else None
+        params = self.sampling(max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=scored)
+        return [intake.request(prompt, params) for prompt in self.prompts()]
 
 
 @router.post("/v1/completions")
 async def completions(http: Request) -> Response:
     service: Service = http.app.state.service
     body, intake = await read_body(http, CompletionBody), service.engine.intake
-    prompts, scored = body.prompts(), body.logprobs if body.echo else None
-    params = body.sampling(max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored)
+    choices = len(body.prompts()) * body.n
     job = await service.start(
-        http.receive, len(prompts) * body.n, body.stream, lambda: [intake.request(prompt, params) for prompt in prompts]
+        http.receive, choices, lambda: body.requests(intake), streams=body.stream, echoes=body.echo
     )
-    choices = _choices(body, prompts, job, intake)
-    return await respond(body, job, choices, model=http.app.state.model_name, kind="text_completion", id_prefix="cmpl")
+    write = _writer(body, intake)
+    return await respond(body, job, write, model=http.app.state.model_name, kind="text_completion", id_prefix="cmpl")
 
 
-async def _choices(body: CompletionBody, prompts: list[Any], job: Job, intake: Intake) -> AsyncIterator[Choice]:
+def _writer(body: CompletionBody, intake: Intake) -> Writer:
     offsets: dict[int, int] = {}
-    async for index, request, piece in job.pieces():
+
+    def write(index: int, request: EngineRequest, piece: Completion) -> Iterator[Choice]:
         text, entries = piece.text, list[Logprob | int](piece.logprobs or ())
         if body.echo and index not in offsets:
-            prompt, result = prompts[index // body.n], request.result
+            prompt, result = body.prompts()[index // body.n], request.result
             text = (prompt if isinstance(prompt, str) else intake.chat.tokenizer.decode(prompt)) + text
             entries[:0] = [entry or result.prompt_token_ids[0] for entry in result.prompt_logprobs or ()]
         logprobs, offsets[index] = _logprobs(entries, offsets.get(index, 0), intake)
@@ -63,10 +69,13 @@ async def _choices(body: CompletionBody, prompts: list[Any], job: Job, intake: I
             "finish_reason": piece.finish_reason,
         }
 
+    return write
+
 
 def _logprobs(entries: list[Logprob | int], offset: int, intake: Intake) -> tuple[dict[str, list[Any]], int]:
     """The columns, and the offset after them. A bare id is a prompt's first token, which has no probability."""
 
+    @cache
     def spell(token: int) -> str:
         try:
             return (raw := token_bytes(intake.grammars, token)).decode()

@@ -1,8 +1,10 @@
 """POST /v1/embeddings and /classify"""
 
 import base64
+import json
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -11,8 +13,9 @@ from pydantic import PositiveInt
 from starlette.responses import Response
 
 from elm.errors import RequestError
-from elm.serve.errors import json_response
+from elm.serve.errors import JSON
 from elm.serve.guards import read_body
+from elm.serve.offload import in_bulk, with_list
 from elm.serve.protocol import Fields
 
 embeddings, classify = APIRouter(), APIRouter()
@@ -43,20 +46,28 @@ async def embed(http: Request) -> Response:
             else base64.b64encode(vector.astype("<f4").tobytes()).decode()
         )
 
-    return _listing(http, [{"object": "embedding", "embedding": encoded(vector)} for vector in vectors], tokens)
+    return await _listing(http, vectors, lambda vector: {"object": "embedding", "embedding": encoded(vector)}, tokens)
 
 
 @classify.post("/classify")
 async def label(http: Request) -> Response:
     service = http.app.state.service
     scores, tokens = await service.predict((await read_body(http, PredictionBody)).input)
-    data = [service.predictor.classification(logits)._asdict() | {"num_classes": len(logits)} for logits in scores]
-    return _listing(http, data, tokens, id=f"classify-{uuid.uuid4().hex}", created=int(time.time()))
+
+    def entry(logits: np.ndarray) -> dict[str, Any]:
+        return service.predictor.classification(logits)._asdict() | {"num_classes": len(logits)}
+
+    return await _listing(http, scores, entry, tokens, id=f"classify-{uuid.uuid4().hex}", created=int(time.time()))
 
 
-def _listing(http: Request, data: list[dict[str, Any]], tokens: int, **head: Any) -> Response:
+async def _listing(
+    http: Request, rows: np.ndarray, entry: Callable[[np.ndarray], dict[str, Any]], tokens: int, **head: Any
+) -> Response:
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    numbered = [{"index": index, **entry} for index, entry in enumerate(data)]
-    return json_response(
-        {**head, "object": "list", "model": http.app.state.model_name, "data": numbered, "usage": usage}
-    )
+    fields = {**head, "object": "list", "model": http.app.state.model_name, "usage": usage}
+
+    def serialise() -> bytes:
+        data = [json.dumps({"index": index, **entry(row)}) for index, row in enumerate(rows)]
+        return with_list(fields, "data", data).encode()
+
+    return Response(await in_bulk(serialise, large=rows.size > 2**14), media_type=JSON)
