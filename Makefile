@@ -7,7 +7,7 @@ export ELM_SHARED ?= $(abspath ../shared)
 # Without its bytecode cache, Python would compile JAX and PyTorch anew in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-examples test-peers lint bench bench-gpu
+.PHONY: install demo test test-examples test-peers test-asan lint bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -48,6 +48,13 @@ test-examples: install
 
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(ARGS)
+
+# Python is not built with AddressSanitizer, so its runtime must load first, and the C++ library for its exceptions.
+test-asan: install
+	ELM_CXXFLAGS="-fsanitize=address -O1 -g" ELM_QUICK_COMPILE=1 ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(VENV)/bin/pytest -q --capture=sys tests/ops/native/test_handlers.py tests/ops/matmul/test_products.py \
+		tests/ops/attention/test_paged.py tests/ops/attention/test_sequences.py -k "not without_a_compiler" $(ARGS)
 
 # llama.cpp is built for this processor, which takes some minutes. A generic build would be no fair peer.
 $(PEERS)/.llama-cpp: | $(PEERS)/.installed

@@ -67,7 +67,7 @@ def map_rows(
 ) -> np.ndarray:
     """The function's value for each row, a microbatch at a time. Microbatches of padding are not run, and get zeros."""
     layout, (rows, length) = model.runtime.layout, batch["input_ids"].shape
-    size = examples_per_microbatch(config, layout, length, packed)
+    size = examples_per_microbatch(config, layout, length, packed=packed)
     inputs = {name: batch[name] for name in (*_INPUT_KEYS, "trained") if name in batch}
     parts = []
     for start in range(0, np.flatnonzero(batch["segment_ids"].any(1))[-1] + 1, size):

@@ -91,7 +91,7 @@ class Learner:
         return keys
 
     def _microbatches(self, batch: Batch) -> DeviceBatch:
-        return into_microbatches(batch, self._objective.packs_step, self._config, self.model.runtime.layout)
+        return into_microbatches(batch, self._objective.packs_step, self._config, self.model)
 
     def _adopt(self, state: TrainState) -> None:
         self.state = state

@@ -10,7 +10,7 @@ from elm.models.footprint import shards, weight_bytes
 from elm.ops.token_chunks import CHUNK_TOKENS
 from elm.parallel.layout import Layout
 from elm.parallel.pipeline import pipeline_microbatches
-from elm.train.microbatches import examples_per_microbatch
+from elm.train.microbatches import examples_per_microbatch, has_balance_loss
 from elm.train.state import trained_axes
 
 _MOMENTS = {"adamw": 2, "lion": 1, "muon": 1, "adafactor": 0}
@@ -27,7 +27,9 @@ def training_memory(model: Model, config: TrainerConfig, layout: Layout, rows_pe
     """`layout` may be another than the model's own."""
     names = trained_axes(model, adapters_only=config.lora is not None)
     trained = 4 * sum(count for name, count, _ in shards(model, layout) if name in names)
-    examples = examples_per_microbatch(config, layout, rows_per_example * config.max_length)
+    examples = examples_per_microbatch(
+        config, layout, rows_per_example * config.max_length, balanced=has_balance_loss(model)
+    )
     several_microbatches = examples < config.total_batch_size * config.gradient_accumulation_steps
     activations = _activation_bytes(model, config, layout, examples * rows_per_example, remat)
     # With several microbatches, one's gradient stands beside the sum of those before.

@@ -5,42 +5,56 @@ import numpy as np
 
 from elm.config import TrainerConfig
 from elm.data import Batch
+from elm.models.base import Model
 from elm.parallel.layout import Layout
 
 # A CPU is at full speed with this many tokens. More at once only costs memory, or recomputation to save it.
 _CPU_MICROBATCH_TOKENS = 1024
 
 
-def examples_per_microbatch(config: TrainerConfig, layout: Layout, example_tokens: int, packed: bool = False) -> int:
-    """A multiple of the devices that share the batch. The gradient is the same however the rows are cut.
+def has_balance_loss(model: Model) -> bool:
+    """That loss is no sum over rows. So each microbatch is one batch of `total_batch_size`, on every platform."""
+    router = model.description.spec.router
+    return router is not None and router.balance_weight != 0
+
+
+def examples_per_microbatch(
+    config: TrainerConfig, layout: Layout, example_tokens: int, *, packed: bool = False, balanced: bool = False
+) -> int:
+    """A multiple of the devices that share the batch. Unless `balanced`, the gradient is the same for any cut.
 
     Few of the rows that `pack_step` has `packed` are filled, so a CPU takes them one at a time and skips the rest.
     """
     ways = layout.ways("batch")
     per_device = -(-config.total_batch_size // ways)
-    if layout.platform == "cpu" and layout.ways("layers") == 1:
+    if layout.platform == "cpu" and layout.ways("layers") == 1 and not balanced:
         most = 1 if packed else max(1, _CPU_MICROBATCH_TOKENS // example_tokens)
         per_device = max(count for count in range(1, most + 1) if per_device % count == 0)
     return per_device * ways
 
 
-def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, layout: Layout) -> dict[str, jax.Array]:
+def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, model: Model) -> dict[str, jax.Array]:
     """Arrays of shape [microbatches, rows, ...] on the devices, filled up with rows of no weight."""
+    layout, balanced = model.runtime.layout, has_balance_loss(model)
     rows, length = batch["input_ids"].shape
     examples = min(map(len, batch.values()))
-    size = examples_per_microbatch(config, layout, rows // examples * length, packed)
-    count = -(-examples // size)
+    size = examples_per_microbatch(config, layout, rows // examples * length, packed=packed, balanced=balanced)
+    filled = config.total_batch_size if balanced else size
+    count = -(-examples // filled)
 
     def cut(array: np.ndarray) -> jax.Array:
-        filler = np.zeros((len(array) // examples * (count * size - examples), *array.shape[1:]), array.dtype)
-        return layout.put(np.concatenate([array, filler]).reshape(count, -1, *array.shape[1:]), None, "batch")
+        width, shape = len(array) // examples, array.shape[1:]
+        result = np.zeros((count, size * width, *shape), array.dtype)
+        result[np.divmod(np.arange(len(array)), filled * width)] = array
+        return layout.put(result, None, "batch")
 
     return {name: cut(array) for name, array in batch.items()}
 
 
-def local_rows(rows: int, length: int, config: TrainerConfig, layout: Layout) -> np.ndarray:
+def local_rows(rows: int, length: int, config: TrainerConfig, model: Model) -> np.ndarray:
     """Which rows of a step `into_microbatches` puts on this host's devices."""
-    local = np.zeros(examples_per_microbatch(config, layout, length), bool)
+    layout, balanced = model.runtime.layout, has_balance_loss(model)
+    local = np.zeros(examples_per_microbatch(config, layout, length, balanced=balanced), bool)
     for index in layout.sharding(("batch",), local.shape).addressable_devices_indices_map(local.shape).values():
         local[index] = True
-    return np.resize(local, rows)
+    return np.resize(local[: config.total_batch_size] if balanced else local, rows)

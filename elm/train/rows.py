@@ -11,20 +11,21 @@ from elm.config import TrainerConfig
 from elm.data import Batch
 from elm.data.batches import bucket
 from elm.data.packing import pack
-from elm.parallel.layout import Layout
+from elm.models.base import Model
+from elm.train.microbatches import has_balance_loss
 
 EXAMPLES_PER_ROW = 16
 # Shorter rows leave a CPU's products too thin. Longer ones make the step's last row, half empty, dearer.
 _CPU_ROW_TOKENS = 512
 
 
-def pack_step(batch: Batch, width: int, config: TrainerConfig, layout: Layout) -> Batch:
+def pack_step(batch: Batch, width: int, config: TrainerConfig, model: Model) -> Batch:
     """Join each example's `width` rows, and fill rows with examples. A row's scalar is spread over its tokens."""
     lengths = np.count_nonzero(batch["segment_ids"], axis=1).reshape(-1, width)
     totals = lengths.sum(1)
     filled = np.flatnonzero(totals)
-    length = totals.max()
-    if config.packing and layout.platform == "cpu":
+    layout, length = model.runtime.layout, totals.max()
+    if config.packing and layout.platform == "cpu" and not has_balance_loss(model):
         length = max(length, min(_CPU_ROW_TOKENS, totals.sum() // layout.ways("batch")))
     length = min(bucket(length), width * config.max_length)
     rows = np.split(filled, len(filled))

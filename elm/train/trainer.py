@@ -114,7 +114,7 @@ class Trainer:
         wandb_config = yaml.safe_load(self._settings.yaml) if self._config.use_wandb else None
         on_primary(partial(self._directory.begin, self._settings))
         if not self._objective.prepares:
-            self._datasets.train.read_only(partial(local_rows, config=self._config, layout=self.model.runtime.layout))
+            self._datasets.train.read_only(partial(local_rows, config=self._config, model=self.model))
         with (
             deferred_interrupts() as interrupted,
             open_store(self._directory.checkpoints, self._config.save_total_limit) as store,

@@ -32,7 +32,9 @@ def case(request, tmp_path_factory):
     peer = write_checkpoint(folder, request.param, "seq2seq" if seq2seq else "causal-lm")
     answers = []
     for prompt in PROMPTS:
-        ids = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=20, eos_token_id=None)
+        # transformers sizes T5's cache by the encoder's layers, and this decoder has more.
+        options = {"do_sample": False, "max_new_tokens": 20, "eos_token_id": None, "use_cache": not seq2seq}
+        ids = peer.generate(torch.tensor([prompt]), **options)
         answers.append(ids[0, -20:].tolist())
     return SimpleNamespace(folder=folder, peer=peer, answers=answers, seq2seq=seq2seq)
 
@@ -118,10 +120,10 @@ def test_media_and_positions_on_three_axes_match(tmp_path, one_device):
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3", "gpt_oss", "gemma4_text", "lfm2"])
 def test_the_specs_count_pytorchs_flops(name, tmp_path, one_device):
-    """For one token, so that PyTorch's whole score matrix holds only what is seen."""
+    """For one token, so that PyTorch's whole score matrix holds only what is seen. It convolves padding too."""
     peer = write_checkpoint(tmp_path, name, "causal-lm")
     peer.set_experts_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         peer(torch.tensor([[5]]))
     counted = model_of(tmp_path).description.spec.flops_per_token(1, with_head=True)
-    assert counted == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert counted == pytest.approx(counter.get_total_flops(), rel=0.03)

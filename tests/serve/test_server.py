@@ -53,6 +53,10 @@ MALFORMED = [
             {"n": 100},
             {"logit_bias": {"320": 1}},
             {"top_logprobs": 2},
+            {"modalities": ["audio"]},
+            {"verbosity": "low"},
+            {"reasoning_effort": "high"},
+            {"add_generation_prompt": False},
             {"tool_choice": "required"},
             {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
             {"chat_template_kwargs": {"tools": 1}},
@@ -210,6 +214,28 @@ def test_a_schema_and_a_forced_tool_hold_a_random_model(client):
         assert (json.loads(call.function.arguments) in allowed, choice.finish_reason) == (True, "tool_calls")
         assert not choice.message.content
     assert {choice.message.tool_calls[0].function.name for choice in streamed} == {"show"}
+
+
+def test_a_forced_call_has_only_the_declared_arguments(client, reference):
+    nested = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    parameters = {"type": "object", "properties": {"a": nested}, "required": ["a"]}
+    tools = [{"type": "function", "function": {"name": "log", "parameters": parameters}}]
+    # The bias makes the model write a comma, and so another argument, wherever it may.
+    eager = CHAT | {"max_tokens": 200, "logit_bias": {str(reference[0].convert_tokens_to_ids(",")): 100}}
+    (call,) = client.chat.completions.create(**eager, tools=tools, tool_choice="required").choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) in ({"a": {"ok": True}}, {"a": {"ok": False}})
+
+
+def test_fields_that_ask_for_what_is_done_anyway_are_accepted(http):
+    harmless = {"modalities": ["text"], "verbosity": "medium", "reasoning_effort": "none"}
+    harmless |= {"prompt_cache_retention": "in_memory", "add_generation_prompt": True}
+    plain, full = (http.post("/v1/chat/completions", json=body).json() for body in (CHAT, CHAT | harmless))
+    assert full["choices"] == plain["choices"]
+
+
+def test_a_reply_past_the_limit_is_refused(http):
+    body = {"prompt": [5] * 4000, "n": 64, "echo": True, "logprobs": 20}
+    assert http.post("/v1/completions", json=body).json()["error"]["code"] == "reply_too_large"
 
 
 def test_faults_have_openais_statuses_and_bodies(client, http):

@@ -5,6 +5,7 @@ import pytest
 import elm
 from elm.train.learner import Learner
 from elm.train.objectives.sft import Sft
+from tests.families import write_config
 from tests.runs import logged, run_config, train
 
 BATCH = "trainer.total_batch_size=3"
@@ -31,6 +32,21 @@ def test_a_mesh_gives_the_single_device_losses_and_each_device_holds_its_share(
     large = [leaf for leaf in jax.tree.leaves(learner.state) if leaf.size > 128]
     assert len(large) == 3 * 9
     assert {leaf.size // leaf.addressable_shards[0].data.size for leaf in large} == {ways}
+
+
+def test_the_balance_loss_is_the_same_however_a_platform_would_cut_the_step(chats, tmp_path, devices, monkeypatch):
+    folder = write_config(tmp_path / "moe", "mixtral", router_aux_loss_coef=1.0)
+    settings = BATCH, "trainer.gradient_accumulation_steps=2", "model.from_scratch=true", "trainer.max_length=64"
+
+    def loss(count, tokens):
+        devices(count)
+        monkeypatch.setattr("elm.train.microbatches._CPU_MICROBATCH_TOKENS", tokens)
+        config = run_config(folder, chats, tmp_path / "run", *settings, "trainer.packing=false")
+        trainer = elm.build_trainer(config)
+        return Learner(trainer.model, Sft(), config.trainer).evaluate([trainer._datasets.train[0]])["loss"]
+
+    # Uncut on one device, the microbatches are the two batches that transformers would run.
+    assert loss(2, 64) == pytest.approx(loss(1, 1024), rel=1e-6)
 
 
 def test_weights_can_be_left_whole(llama):

@@ -62,7 +62,7 @@ class Grpo(Objective):
             ids = np.array(prompts[at // group] + answer.token_ids)
             sequences[at].append(Tokens(ids, np.arange(len(ids)) >= len(prompts[at // group])))
         batch = assemble(sequences, config.max_length) | {"advantage": advantages}
-        batch = pack_step(batch, 1, config, stage.model.runtime.layout)
+        batch = pack_step(batch, 1, config, stage.model)
         if self.beta:
             batch["reference"] = map_rows(self._log_probs, stage.companions.reference, batch, config, packed=True)
         length = np.mean([len(answer.token_ids) for answer in answers])

@@ -16,7 +16,7 @@ class SequenceObjective(Objective):
 
     def pack(self, stage: Stage, batch: Batch) -> Batch:
         """With the reference's log-probability of each trained token, where there is a reference."""
-        batch = pack_step(batch, self.rows_per_example, stage.config, stage.model.runtime.layout)
+        batch = pack_step(batch, self.rows_per_example, stage.config, stage.model)
         if "reference" in self.needs:
             batch["reference"] = map_rows(log_probs_of, stage.companions.reference, batch, stage.config, packed=True)
         return batch
