@@ -12,9 +12,9 @@ from elm.builders.loader import resolve_loader
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
 from elm.checkpoint.adapter import load_adapter, open_adapter
 from elm.checkpoint.easydel import open_easydel
+from elm.checkpoint.importers import importer_of
 from elm.checkpoint.load import load_weights
 from elm.checkpoint.names import with_stored_head
-from elm.checkpoint.quantized import stored_plan
 from elm.checkpoint.source import TensorSource, fingerprint, open_weights
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
@@ -56,10 +56,12 @@ class ModelPlan:
     def build(self) -> Model:
         description, source = self.description, None
         if not self.config.from_scratch:
-            stored_plan(description)  # Refuses foreign packed weights before they download.
+            importer = importer_of(description)  # Refuses an unknown packing before the weights download.
+            if importer is not None and importer.rounds_activations:
+                notice_once(f"{description.repository.name} also asks for 8-bit activations. elm does not round them.")
             source = open_checkpoint(description)
             description = with_stored_head(description, source)
-        model = self._as_stored(description)
+        model = self._as_stored(description, source)
         parameters = count_parameters(model)
         if self.config.adapter is not None:
             load_adapter(model, Repository(self.config.adapter))
@@ -88,15 +90,15 @@ class ModelPlan:
             parts.append(fingerprint(adapter))
         return hashlib.sha256("".join(parts).encode()).hexdigest()
 
-    def _as_stored(self, description: Description) -> Model:
+    def _as_stored(self, description: Description, source: TensorSource | None = None) -> Model:
         loader = self.loader
         assert loader.attention != "auto"
         use_kernel = self.quantization is None or self.quantization.use_kernel
         dtypes = DTYPES[loader.dtype], DTYPES[loader.param_dtype]
         runtime = Runtime(self.layout, *dtypes, loader.precision, loader.attention, use_kernel)
         model = MODELS[description.task](description, runtime)
-        if not self.config.from_scratch:
-            apply_plan(model, stored_plan(description))
+        if not self.config.from_scratch and (importer := importer_of(description)):
+            apply_plan(model, importer.plan(model, source))
         return model
 
 

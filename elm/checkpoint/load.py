@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
-from elm.checkpoint.names import Renamed, is_spare
-from elm.checkpoint.quantized import CODES, SCALES
-from elm.checkpoint.source import Index, TensorSource
+from elm.checkpoint.importers import importer_of
+from elm.checkpoint.names import is_spare, renamed_for
+from elm.checkpoint.quantized import CODES, stored_parts
+from elm.checkpoint.source import Index, TensorSource, check_tensors
 from elm.console import notice, warn
-from elm.errors import CheckpointError
 from elm.layers.weights import stack_shape, weight_sharding
 from elm.models.base import Model
 from elm.models.parameters import Parameter, Part
@@ -43,7 +43,7 @@ class Binding(NamedTuple):
         value, stacked = self.weight.get_value(), len(stack_shape(self.weight))
         if self.rules and not self.is_stored_packed(source):
             return {str(rule.tensor): rule.locate(value.shape[stacked:])[0] for rule in self.rules.values()}
-        parts = {CODES: value.codes, SCALES: value.scales} if self.is_stored_packed(source) else {"": value}
+        parts = stored_parts(value) if self.is_stored_packed(source) else {"": value}
         return {name + end: part.shape[stacked:] for name in self.tensors if name for end, part in parts.items()}
 
     def read(self, source: TensorSource, tensor: str, index: Index) -> np.ndarray:
@@ -61,8 +61,9 @@ def bindings(parameters: Iterable[Parameter]) -> list[Binding]:
 def load_weights(model: Model, source: TensorSource, *, resize_head: bool = False) -> None:
     """Fill the weights that are abstract. A head that is missing, or with `resize_head` of another size, stays so."""
     parameters = list(model.parameters())
-    paths = {name.rpartition(".")[0] for parameter in parameters for name in (*parameter.names, *parameter.tensors)}
-    source = Renamed(source, model.description, paths)
+    source = renamed_for(model, source)
+    if importer := importer_of(model.description):
+        source = importer.translate(model, source)
     used = {name for binding in bindings(parameters) for name in binding.shapes(source)}
     new = [part for part in model.head_parts() if _needs_making(part, source, resize_head)]
     kept = bindings(each for each in parameters if not any(each.module is part.module for part in new))
@@ -92,18 +93,6 @@ def load_bindings(wanted: Sequence[Binding], source: TensorSource, runtime: Runt
         binding.weight.set_value(jax.block_until_ready(_load(binding, source, runtime)))
 
 
-def check_tensors(shapes: Mapping[str, tuple[int, ...]], source: TensorSource) -> None:
-    faults = []
-    for tensor, shape in shapes.items():
-        if tensor not in source.tensors:
-            faults.append(f"{tensor} is missing")
-        elif (found := source.tensors[tensor].shape) != shape:
-            faults.append(f"{tensor} has the shape {list(found)} and not {list(shape)}")
-    if faults:
-        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise CheckpointError(f"The weights of {source.name} do not fit the model: {'; '.join(faults[:5])}{more}.")
-
-
 def _load(binding: Binding, source: TensorSource, runtime: Runtime) -> jax.Array | Packed:
     abstract, sharding = binding.weight.get_value(), weight_sharding(binding.weight, runtime.layout)
 
@@ -119,7 +108,8 @@ def _load(binding: Binding, source: TensorSource, runtime: Runtime) -> jax.Array
     if not isinstance(abstract, Packed):
         return copy(abstract)
     if binding.is_stored_packed(source):
-        return Packed(copy(abstract.codes, CODES), copy(abstract.scales, SCALES), abstract.scheme, abstract.padding)
+        parts = [copy(part, ending) for ending, part in stored_parts(abstract).items()]
+        return jax.tree.unflatten(jax.tree.structure(abstract), parts)
     return _load_and_pack(binding, source, sharding, runtime.param_dtype)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from elm.checkpoint.source import Index, TensorSource
 from elm.console import notice_once
+from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.family import Family
 
@@ -25,7 +26,9 @@ class Renamed:
             aliases[description.hugging_face_path("head")] = description.hugging_face_path("embedding")
         self._stored = {name: name for name in source.tensors}
         for stored in source.tensors:
-            path, _, leaf = stored.rpartition(".")
+            # bitsandbytes names further tensors after the weight, as in `q_proj.weight.absmax`.
+            path, dot, rest = stored.partition(".weight.")
+            path, _, leaf = (path, dot, f"weight.{rest}") if dot else stored.rpartition(".")
             path = _with_usual_prefix(path, description.family)
             spellings = path, prefix + path, path.removeprefix(prefix), aliases.get(path)
             if own := next((spelling for spelling in spellings if spelling in paths), None):
@@ -36,6 +39,11 @@ class Renamed:
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
         return self._source.read(self._stored[tensor], index)
+
+
+def renamed_for(model: Model, source: TensorSource) -> Renamed:
+    names = (name for parameter in model.parameters() for name in (*parameter.names, *parameter.tensors))
+    return Renamed(source, model.description, {name.rpartition(".")[0] for name in names})
 
 
 def _with_usual_prefix(path: str, family: Family) -> str:

@@ -3,16 +3,15 @@
 from collections import defaultdict
 from typing import Any
 
-from elm.errors import CheckpointError
 from elm.models.description import Description
 from elm.models.quantizer import QuantPlan
 from elm.quant.format import format_named
-from elm.quant.packed import Scheme
+from elm.quant.packed import Packed, Scheme
 
 FORMAT_VERSION = 1
 CONFIG_KEY = "quantization_config"
 # Added to a weight's name. With no tensor under the plain name, no other loader takes codes for weights.
-CODES, SCALES = "_codes", "_scales"
+CODES, SCALES, ZEROS = "_codes", "_scales", "_zeros"
 
 
 def plan_to_json(plan: QuantPlan) -> dict[str, Any]:
@@ -26,17 +25,14 @@ def plan_to_json(plan: QuantPlan) -> dict[str, Any]:
     return {"quant_method": "elm", "format_version": FORMAT_VERSION, "groups": groups}
 
 
+def stored_parts(weight: Packed) -> dict[str, Any]:
+    """By the ending of its tensor's name, each array of a packed weight."""
+    return {CODES: weight.codes, SCALES: weight.scales} | ({} if weight.zeros is None else {ZEROS: weight.zeros})
+
+
 def stored_plan(description: Description) -> QuantPlan:
-    name, stored = description.repository.name, description.config.get(CONFIG_KEY)
-    if not stored:
-        return {}
-    if (method := stored.get("quant_method", "an unknown method")) != "elm":
-        raise CheckpointError(
-            f"{name} is already packed with {method}, which elm cannot read. "
-            "Use the full-precision checkpoint, with a `quantization` section."
-        )
-    if stored["format_version"] > FORMAT_VERSION:
-        raise CheckpointError(f"{name} was quantized by a newer elm. Upgrade to load it.")
+    """The plan of a folder that elm wrote."""
+    stored = description.config.get(CONFIG_KEY) or {"groups": []}
     return {
         path: Scheme(format_named(group["dtype"]), group["block_size"])
         for group in stored["groups"]

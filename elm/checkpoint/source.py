@@ -1,6 +1,7 @@
 """Named tensors that are read lazily, a slice at a time."""
 
 import hashlib
+import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -22,6 +23,7 @@ DTYPES = {
     "F32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "I64": np.int64,
     "I32": np.int32,
     "I8": np.int8,
@@ -49,6 +51,7 @@ class SafetensorsSource:
         self.name = name
         self.tensors: dict[str, TensorInfo] = {}
         self._files: dict[str, Path] = {}
+        self._offsets: dict[Path, dict[str, int]] = {}
         for file in files:
             try:
                 self._add(file)
@@ -65,9 +68,25 @@ class SafetensorsSource:
                 self._files[tensor] = file
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        if self.tensors[tensor].dtype == ml_dtypes.float8_e4m3fn:
+            return self._read_mapped(tensor, index)
         # Opened anew each time: the pages of a mapping that stayed open would count as the process's memory.
         with safe_open(self._files[tensor], "np") as content:
             return content.get_slice(tensor)[index] if index else content.get_tensor(tensor)
+
+    def _read_mapped(self, tensor: str, index: Index) -> np.ndarray:
+        """The safetensors library gives NumPy no 8-bit floats."""
+        file, (shape, dtype) = self._files[tensor], self.tensors[tensor]
+        if file not in self._offsets:
+            self._offsets[file] = _data_offsets(file)
+        return np.array(np.memmap(file, dtype, "r", self._offsets[file][tensor], shape)[index])
+
+
+def _data_offsets(file: Path) -> dict[str, int]:
+    with file.open("rb") as content:
+        header = json.loads(content.read(int.from_bytes(content.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {tensor: content.tell() + entry["data_offsets"][0] for tensor, entry in header.items()}
 
 
 def open_weights(repository: Repository) -> TensorSource:
@@ -84,6 +103,19 @@ def open_weights(repository: Repository) -> TensorSource:
     else:
         raise CheckpointError(f"{repository.name} has no {WEIGHTS_FILE}. For random weights, set model.from_scratch.")
     return SafetensorsSource(repository.name, [repository.path(file) for file in files])
+
+
+def check_tensors(shapes: Mapping[str, tuple[int, ...] | None], source: TensorSource) -> None:
+    """A shape of None stands for any."""
+    faults = []
+    for tensor, shape in shapes.items():
+        if tensor not in source.tensors:
+            faults.append(f"{tensor} is missing")
+        elif shape is not None and (found := source.tensors[tensor].shape) != shape:
+            faults.append(f"{tensor} has the shape {list(found)} and not {list(shape)}")
+    if faults:
+        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+        raise CheckpointError(f"The weights of {source.name} do not fit the model: {'; '.join(faults[:5])}{more}.")
 
 
 def fingerprint(source: TensorSource) -> str:

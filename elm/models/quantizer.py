@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -20,7 +21,7 @@ from elm.models.base import Model
 from elm.models.parameters import Part
 from elm.quant import packed
 from elm.quant.format import format_named
-from elm.quant.packed import Packed, Scheme
+from elm.quant.packed import Packed, Scheme, abstract_packed
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 # A scheme for each Hugging Face path that is quantized.
@@ -82,10 +83,11 @@ def apply_plan(model: Model, plan: QuantPlan, *, simulate: bool = False) -> None
     _regroup(model, plan)
     chosen = [(part, plan[part.paths[0]]) for part in model.parts() if part.paths[0] in plan]
     for part, scheme in chosen:
-        if isinstance(value := part.module.weight.get_value(), Packed) and (simulate or value.scheme != scheme):
+        value = part.module.weight.get_value()
+        if isinstance(value, Packed) and (simulate or replace(value.scheme, quant_method="elm") != scheme):
             raise ConfigError(
                 f"cannot be applied: {part.paths[0]} is {value.scheme.format.name} in blocks of "
-                f"{value.scheme.block_size} already. Start from the full-precision checkpoint.",
+                f"{value.scheme.block_size} already. Leave it out, or start from the full-precision checkpoint.",
                 "quantization",
             )
     for part, scheme in chosen:
@@ -136,6 +138,11 @@ def plan_of(model: Model) -> QuantPlan:
     return plan
 
 
+def own_plan_of(model: Model) -> QuantPlan:
+    """The layers that an export keeps packed. Those that another tool packed are written as their values."""
+    return {path: scheme for path, scheme in plan_of(model).items() if scheme.quant_method == "elm"}
+
+
 def without_simulation(model: AnyModel) -> AnyModel:
     copy = jax.tree.map(lambda leaf: leaf, model)
     copy.set_attributes(simulated=None, raise_if_not_found=False)
@@ -147,7 +154,7 @@ def _pack_weight(module: Matrix, scheme: Scheme) -> None:
     if isinstance(value, Packed):
         return
     pack = partial(_pack_layer_by_layer, scheme=scheme)
-    module.weight.set_value(jax.eval_shape(pack, value))
+    module.weight.set_value(abstract_packed(value.shape, scheme))
     if not isinstance(value, jax.ShapeDtypeStruct):
         module.weight.set_value(
             jax.jit(pack, out_shardings=weight_sharding(module.weight, module.runtime.layout))(value)

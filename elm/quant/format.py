@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, UInt8
 
 Blocks = Float[Array, "... block"]
@@ -13,17 +14,18 @@ Encoding = tuple[UInt8[Array, "... block"], Float[Array, "... 1"]]
 
 @dataclass(frozen=True)
 class QuantFormat:
-    """A weight is its block's scale times the level of its code."""
+    """A weight is its block's scale times the level of its code, less the block's zero point if it has one."""
 
     name: str
     bits: int
     levels: tuple[float, ...] | None
-    """By code. With None a code is a signed byte, and its own level."""
-    encode: Callable[[Blocks, Bool[Array, "... block"]], Encoding]
-    """From blocks, and which of their places are not padding."""
+    """By code. With None a code is its own level, read as `code_dtype`."""
+    encode: Callable[[Blocks, Bool[Array, "... block"]], Encoding] | None = None
+    """From blocks, and which of their places are not padding. A format that is only imported has none."""
+    code_dtype: DTypeLike = jnp.int8
 
     def decode(self, codes: UInt8[Array, "..."]) -> Float[Array, "..."]:
-        return codes.view(jnp.int8).astype(jnp.float32) if self.levels is None else look_up(self.levels, codes)
+        return codes.view(self.code_dtype).astype(jnp.float32) if self.levels is None else look_up(self.levels, codes)
 
 
 def format_named(name: str) -> QuantFormat:

@@ -13,7 +13,7 @@ from elm.ops.contract import contract
 from elm.ops.matmul.stored import Stored, one_layer
 from elm.ops.self_check import self_check
 from elm.quant.format import look_up
-from elm.quant.packed import Packed, Scheme, pack
+from elm.quant.packed import Packed, Scheme, abstract_packed
 
 _ROWS, _BYTES, _TOKENS = 128, 128, 16
 # With more tokens than this, unpacking once for the vendor's own product costs less than unpacking for each tile.
@@ -101,9 +101,11 @@ def _unpacked_product(x: Array, weight: Packed, precision: str) -> Array:
 
 @cache
 def _works(scheme: Scheme, dtype: np.dtype, precision: str) -> bool:
-    def packing(product: Any) -> Any:
-        return lambda x, weight: product(x.astype(dtype), pack(weight, scheme), precision)
+    random, abstract = np.random.default_rng(0), abstract_packed((2 * _ROWS, 3072), scheme)
+    codes: Any = random.integers(256, size=abstract.codes.shape, dtype=np.uint8)
 
-    random = np.random.default_rng(0)
-    inputs = tuple(random.normal(size=(rows, 3072)).astype(np.float32) for rows in (19, 2 * _ROWS))
+    def packing(product: Any) -> Any:
+        return lambda x, scales: product(x.astype(dtype), Packed(jnp.asarray(codes), scales, scheme, 0), precision)
+
+    inputs = tuple(random.normal(size=shape).astype(np.float32) for shape in ((19, 3072), abstract.scales.shape))
     return self_check(f"{scheme.format.name} product", packing(fused_product), packing(_unpacked_product), inputs, 2e-2)

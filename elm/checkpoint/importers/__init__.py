@@ -1,0 +1,58 @@
+"""Checkpoints whose weights are packed already. Each `quant_method` of `config.json` has one importer."""
+
+import json
+
+from pydantic import ValidationError
+
+from elm.checkpoint.importers.awq import Awq
+from elm.checkpoint.importers.base import Importer
+from elm.checkpoint.importers.bitsandbytes import BitsAndBytes
+from elm.checkpoint.importers.compressed_tensors import CompressedTensors
+from elm.checkpoint.importers.fp8 import Fp8
+from elm.checkpoint.importers.gptq import Gptq
+from elm.checkpoint.importers.mxfp4 import Mxfp4
+from elm.checkpoint.importers.own import Own
+from elm.checkpoint.quantized import CONFIG_KEY
+from elm.errors import CheckpointError
+from elm.models.description import Description
+
+IMPORTERS: dict[str, type[Importer]] = {
+    "elm": Own,
+    "mxfp4": Mxfp4,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "awq": Awq,
+    "bitsandbytes": BitsAndBytes,
+    "compressed-tensors": CompressedTensors,
+}
+_ADVICE = "Use the full-precision checkpoint, with a `quantization` section."
+
+
+def importer_of(description: Description) -> Importer | None:
+    """None if the weights are plain. A method or a variant that elm cannot read is refused."""
+    name, settings = description.repository.name, description.config.get(CONFIG_KEY)
+    if not settings:
+        return None
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if not isinstance(method, str) or method not in IMPORTERS:
+        raise CheckpointError(
+            f"{name} is already packed with {method or 'an unnamed method'}, which elm cannot read. "
+            f"It reads {', '.join(IMPORTERS)}. {_ADVICE}"
+        )
+    try:
+        return IMPORTERS[method].model_validate(settings)
+    except ValidationError as error:
+        raise CheckpointError(f"{name} is packed with {method}, and {_cause(error)}. {_ADVICE}") from error
+
+
+def _cause(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    key = ".".join(map(str, (CONFIG_KEY, *fault["loc"])))
+    if fault["type"] == "value_error":
+        return str(fault["ctx"]["error"])
+    if fault["type"] == "missing":
+        return f"its config.json lacks {key}"
+    if fault["type"] == "extra_forbidden":
+        return f"elm does not know the setting {key}"
+    allowed = f" (it reads {fault['ctx']['expected']})" if fault["type"] == "literal_error" else ""
+    return f"elm cannot read {key}={json.dumps(fault['input'])}{allowed}"

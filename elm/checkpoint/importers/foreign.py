@@ -1,0 +1,180 @@
+"""Another tool's packed tensors, shown in elm's stored form. Codes are moved a piece at a time, and never decoded."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from elm.checkpoint.importers.base import Importer
+from elm.checkpoint.names import renamed_for
+from elm.checkpoint.quantized import stored_parts
+from elm.checkpoint.source import Index, TensorInfo, TensorSource, check_tensors
+from elm.errors import CheckpointError
+from elm.layers.linear import Embedding, Matrix
+from elm.models.base import Model
+from elm.models.quantizer import QuantPlan, plan_of
+from elm.models.rules import Rule, Stack
+from elm.quant.packed import Scheme, abstract_packed
+
+FLOATS = ("float32", "float16", "bfloat16")
+
+
+class Weight(NamedTuple):
+    """One layer's or one expert's matrix."""
+
+    path: str
+    rows: int
+    columns: int
+    rule: Rule | None
+    is_linear: bool
+    """Whether transformers has it as a plain linear layer, which is what most tools pack."""
+    in_block: bool
+    has_bias: bool
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the checkpoint holds all of a layer's experts in one tensor."""
+        return self.rule is not None and any(isinstance(each, Stack) for each in self.rule.transforms)
+
+
+class Expected(NamedTuple):
+    shape: tuple[int, ...] | None
+    dtypes: tuple[str, ...]
+
+
+class ForeignImporter(Importer):
+    """Its readers are given a slice of the weight's rows. `starts` are the first columns of the blocks to be read."""
+
+    @abstractmethod
+    def packs(self, weight: Weight) -> bool:
+        """Whether the config implies that the weight is packed."""
+
+    @abstractmethod
+    def scheme(self, weight: Weight) -> Scheme | None:
+        """None if this method cannot have packed the weight."""
+
+    @abstractmethod
+    def tensors(self, weight: Weight) -> dict[str, Expected]:
+        """What a packed weight is stored as. A plain weight lacks the first of them."""
+
+    @abstractmethod
+    def codes(self, source: TensorSource, weight: Weight, rows: slice, span: slice) -> np.ndarray:
+        """That span of each row's bytes. It may stop short at the end of the row."""
+
+    @abstractmethod
+    def scales(self, source: TensorSource, weight: Weight, rows: slice, starts: np.ndarray) -> np.ndarray: ...
+
+    def zeros(self, source: TensorSource, weight: Weight, rows: slice, starts: np.ndarray) -> np.ndarray:
+        raise TypeError(f"{self.quant_method} has no zero points.")
+
+    def verify(self, source: TensorSource, weight: Weight) -> Iterable[str]:
+        """Check what only the small tensors can tell, and return the optional ones that were accounted for."""
+        return ()
+
+    def plan(self, model: Model, source: TensorSource | None) -> QuantPlan:
+        # Configs list the exceptions loosely, so the tensors decide once they are at hand.
+        stored = None if source is None else renamed_for(model, source).tensors
+        plan = {}
+        for weight in _weights(model):
+            if (scheme := self.scheme(weight)) is None:
+                continue
+            if self.packs(weight) if stored is None else next(iter(self.tensors(weight))) in stored:
+                plan[weight.path] = replace(scheme, quant_method=self.quant_method)
+        return plan
+
+    def translate(self, model: Model, source: TensorSource) -> TensorSource:
+        plan = {path: scheme for path, scheme in plan_of(model).items() if scheme.quant_method == self.quant_method}
+        return _Translated(self, source, [(each, plan[each.path]) for each in _weights(model) if each.path in plan])
+
+
+class _Translated:
+    def __init__(self, importer: ForeignImporter, source: TensorSource, packed: list[tuple[Weight, Scheme]]) -> None:
+        self.name, self.tensors = source.name, dict(source.tensors)
+        self._importer, self._source = importer, source
+        self._readers: dict[str, Callable[[Index], np.ndarray]] = {}
+        expected = {name: each for weight, _ in packed for name, each in importer.tensors(weight).items()}
+        _check(expected, source)
+        for name in expected:
+            del self.tensors[name]
+        for weight, scheme in packed:
+            for name in importer.verify(source, weight):
+                del self.tensors[name]
+            parts = stored_parts(abstract_packed((weight.rows, weight.columns), scheme))
+            by_block = (partial(self._blocks, read, weight, scheme) for read in (importer.scales, importer.zeros))
+            for (ending, part), read in zip(parts.items(), (partial(self._codes, weight), *by_block), strict=False):
+                self.tensors[f"{weight.path}.weight{ending}"] = TensorInfo(part.shape, part.dtype)
+                self._readers[f"{weight.path}.weight{ending}"] = read
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        if tensor not in self._readers:
+            return self._source.read(tensor, index)
+        return self._readers[tensor](index or tuple(slice(0, size) for size in self.tensors[tensor].shape))
+
+    def _codes(self, weight: Weight, index: Index) -> np.ndarray:
+        rows, span = index
+        codes = self._importer.codes(self._source, weight, rows, span)
+        return np.pad(codes, ((0, 0), (0, span.stop - span.start - codes.shape[1])))
+
+    def _blocks(self, read: Callable[..., np.ndarray], weight: Weight, scheme: Scheme, index: Index) -> np.ndarray:
+        rows, blocks = index
+        return read(self._source, weight, rows, np.arange(blocks.start, blocks.stop) * scheme.block_size)
+
+
+def _check(expected: dict[str, Expected], source: TensorSource) -> None:
+    check_tensors({name: each.shape for name, each in expected.items()}, source)
+    for name, each in expected.items():
+        if (dtype := source.tensors[name].dtype.name) not in each.dtypes:
+            raise CheckpointError(f"{source.name} stores {name} as {dtype}, and elm reads {' or '.join(each.dtypes)}.")
+
+
+def _weights(model: Model) -> Iterator[Weight]:
+    for parameter in model.parameters():
+        module = parameter.module
+        if parameter.attribute != "weight" or not isinstance(module, Matrix) or isinstance(module, Embedding):
+            continue
+        *stack, rows, columns = parameter.variable.get_value().shape
+        has_bias = getattr(module, "bias", None) is not None
+        for name in parameter.names:
+            path, rule = name.removesuffix(".weight"), parameter.rules.get(name)
+            yield Weight(path, rows, columns, rule, module.quantizable, bool(stack), has_bias)
+
+
+def is_listed(path: str, patterns: Iterable[str]) -> bool:
+    """Whether a list of modules names the path, or a module that holds it. `*` stands for anything."""
+    return any(fnmatchcase(f".{path}.", f"*.{pattern.strip('.')}.*") for pattern in patterns)
+
+
+def block_size(columns: int, group_size: int) -> int:
+    """A scale for a whole row is repeated in blocks, so that devices can split the row."""
+    if 0 < group_size < columns:
+        return group_size
+    return next((size for size in (128, 64, 32) if columns % size == 0), columns)
+
+
+def gather(source: TensorSource, tensor: str, *places: np.ndarray) -> np.ndarray:
+    """The outer product of rising `places` on each axis. Only the box around them is read."""
+    box = source.read(tensor, tuple(slice(int(each[0]), int(each[-1]) + 1) for each in places))
+    return box[np.ix_(*(each - each[0] for each in places))]
+
+
+def numbers(span: slice) -> np.ndarray:
+    return np.arange(span.start, span.stop)
+
+
+def clipped(span: slice, size: int) -> slice:
+    return slice(span.start, min(span.stop, size))
+
+
+def words_of(span: slice, count: int) -> tuple[slice, slice]:
+    """Of `count` 32-bit words, those that hold a span of bytes, and where the span lies in their bytes."""
+    words = clipped(slice(span.start // 4, -(-span.stop // 4)), count)
+    return words, slice(span.start % 4, span.stop - 4 * words.start)
+
+
+def field_of(words: np.ndarray, place: np.ndarray, bits: int) -> np.ndarray:
+    """The code at `place` in each 32-bit word, counted from its lowest bits."""
+    return (words.view(np.uint32) >> (place * bits).astype(np.uint32)).astype(np.uint8) & (2**bits - 1)
