@@ -22,7 +22,7 @@ from elm.models.base import Model
 from elm.models.description import Description, describe
 from elm.models.footprint import weight_bytes
 from elm.models.lora import adapted_parts
-from elm.models.quantizer import apply_plan, plan_of
+from elm.models.quantizer import apply_plan, own_plan_of
 from elm.parallel.hardware import device_memory
 from elm.parallel.hosts import is_primary, on_any_host, shared_draft, to_host, wait_for_all
 
@@ -47,7 +47,7 @@ def export_model(
     Quantized layers stay packed, or with `packed=False` are written as the values that they stand for.
     `stop_ids` are the tokens with which the model's texts end.
     """
-    plan = plan_of(model) if packed else {}
+    plan = own_plan_of(model) if packed else {}
     config = {key: value for key, value in model.description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
     config |= _task_config(model.description)
     reads_last_token = model.description.labels and model.description.spec.causal
