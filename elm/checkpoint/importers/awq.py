@@ -37,7 +37,7 @@ class Awq(ForeignImporter):
     backend: Literal["autoawq", "auto"] = "auto"
     """`llm-awq` has a layout of its own."""
     desc_act: Literal[False] = False
-    modules_to_not_convert: list[str] = []
+    modules_to_not_convert: tuple[str, ...] = ()
 
     def packs(self, weight: Weight) -> bool:
         return weight.is_linear and weight.in_block and not is_listed(weight.path, self.modules_to_not_convert)

@@ -60,7 +60,7 @@ class BitsAndBytes(ForeignImporter):
         for key, value in wanted.items():
             if state.get(key) != value:
                 raise CheckpointError(f"{source.name} packs {weight.path} with {key}={state.get(key)}, not {value}.")
-        if not np.array_equal(source.read(f"{weight.path}.weight.quant_map"), np.float32(LEVELS)):
+        if not np.array_equal(source.read(f"{weight.path}.weight.quant_map"), np.array(LEVELS, np.float32)):
             raise CheckpointError(f"{source.name} packs {weight.path} with other levels than NF4's.")
         return ()
 

@@ -70,7 +70,7 @@ class CompressedTensors(ForeignImporter):
     format: Format | Literal["mixed-precision"]
     config_groups: dict[str, Group]
     quantization_status: Literal["compressed", "frozen"] = "compressed"
-    ignore: list[str] = []
+    ignore: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _has_known_layouts(self) -> Self:

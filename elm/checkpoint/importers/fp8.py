@@ -30,8 +30,8 @@ class Fp8(ForeignImporter):
     scale_fmt: Literal["float", "ue8m0"] = "float"
     """With `ue8m0` the scales are powers of two. elm reads them where they are stored as wider floats."""
     expert_dtype: Literal["fp8"] = "fp8"
-    modules_to_not_convert: list[str] = []
-    ignored_layers: list[str] = []
+    modules_to_not_convert: tuple[str, ...] = ()
+    ignored_layers: tuple[str, ...] = ()
 
     @property
     def rounds_activations(self) -> bool:

@@ -46,9 +46,9 @@ class Gptq(ForeignImporter):
     pack_dtype: Literal["int32"] = "int32"
     is_marlin_format: Literal[False] = False
     lm_head: bool = False
-    modules_in_block_to_quantize: list[list[str]] = []
-    modules_to_not_convert: list[str] = []
-    dynamic: dict[str, object] = {}
+    modules_in_block_to_quantize: tuple[list[str], ...] = ()
+    modules_to_not_convert: tuple[str, ...] = ()
+    dynamic: dict[str, object] = Field(default_factory=dict)
     """By pattern, settings for some layers. A pattern that begins with `-:` leaves its layers plain."""
 
     @field_validator("dynamic")

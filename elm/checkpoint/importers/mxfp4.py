@@ -16,7 +16,7 @@ _BLOCK, _BLOCK_BYTES = 32, 16
 class Mxfp4(ForeignImporter):
     inert = frozenset({"dequantize"})
 
-    modules_to_not_convert: list[str] = []
+    modules_to_not_convert: tuple[str, ...] = ()
 
     def packs(self, weight: Weight) -> bool:
         return not is_listed(weight.path, self.modules_to_not_convert)
