@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
-from elm.checkpoint.adapter import load_adapter, open_adapter
+from elm.checkpoint.adapted_base import AdaptedBase, changes_to_base
+from elm.checkpoint.adapter import load_adapter, open_adapter, require_trainable
 from elm.checkpoint.easydel import open_easydel
 from elm.checkpoint.importers import importer_of
 from elm.checkpoint.load import load_weights
@@ -18,6 +19,7 @@ from elm.checkpoint.names import with_stored_head
 from elm.checkpoint.source import TensorSource, fingerprint, open_weights
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
+from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.layers.initialize import initialize
 from elm.layers.weights import named_weights
@@ -61,6 +63,8 @@ class ModelPlan:
                 notice_once(f"{description.repository.name} also asks for 8-bit activations. elm does not round them.")
             source = open_checkpoint(description)
             description = with_stored_head(description, source)
+        if self.config.adapter is not None:
+            source = self._with_adapter(Repository(self.config.adapter), description, source)
         model = self._as_stored(description, source)
         parameters = count_parameters(model)
         if self.config.adapter is not None:
@@ -90,6 +94,19 @@ class ModelPlan:
             parts.append(fingerprint(adapter))
         return hashlib.sha256("".join(parts).encode()).hexdigest()
 
+    def _with_adapter(
+        self, repository: Repository, description: Description, base: TensorSource | None
+    ) -> TensorSource | None:
+        config, adapter = open_adapter(repository)
+        changes = changes_to_base(adapter, description)
+        if not changes and not description.head_copies_table:
+            return base
+        if base is not None:
+            return AdaptedBase(self._as_stored(description), base, config, adapter)
+        if changes:
+            raise ConfigError(f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch")
+        return None
+
     def _as_stored(self, description: Description, source: TensorSource | None = None) -> Model:
         loader = self.loader
         assert loader.attention != "auto"
@@ -118,6 +135,8 @@ def resolve_on_layout(
 ) -> ModelPlan:
     """Plan a model on a given mesh, whatever `config.sharding` says."""
     loader = resolve_loader(config, description, layout, training=training)
+    if training and config.model.adapter is not None:
+        require_trainable(Repository(config.model.adapter), description)
     # Training takes a classifier's labels from the data.
     resize_head = bool(config.model.num_labels or (training and description.labels))
     return ModelPlan(config.model, description, loader, config.quantization, layout, config.trainer.seed, resize_head)

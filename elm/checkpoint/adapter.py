@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from elm.checkpoint.adapted_base import PREFIX, changes_to_base
+from elm.checkpoint.adapter_config import CONFIG_FILE, rank_and_scale, read_adapter_config
 from elm.checkpoint.load import Binding, load_bindings
-from elm.checkpoint.source import SafetensorsSource, TensorSource
+from elm.checkpoint.source import Index, SafetensorsSource, TensorSource, check_tensors
 from elm.checkpoint.tensors import fetch
 from elm.checkpoint.writer import write_json, write_safetensors
-from elm.errors import CheckpointError
+from elm.errors import CheckpointError, ConfigError
 from elm.files import atomic_folder
 from elm.hub import Repository
 from elm.layers.lora import Lora
@@ -18,7 +20,6 @@ from elm.models.description import Description, numbered_labels
 from elm.models.lora import adapted_parts, linear_parts
 from elm.parallel.hosts import is_primary
 
-CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 LABELS_FILE = "labels.json"
 TASK_TYPES = {
@@ -27,23 +28,16 @@ TASK_TYPES = {
     "seq2seq": "SEQ_2_SEQ_LM",
     "embedding": "FEATURE_EXTRACTION",
 }
-_PREFIX = "base_model.model."
-# Variants that compute something other than `weight + scale * b @ a` with one scale.
-_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
 
 
 def open_adapter(repository: Repository) -> tuple[dict[str, Any], TensorSource]:
-    config = repository.read_json(CONFIG_FILE)
-    if config.get("peft_type") != "LORA":
-        raise CheckpointError(f"{repository.name} is a {config.get('peft_type')} adapter, and elm reads only LORA.")
-    if used := [key for key in _UNSUPPORTED if config.get(key)]:
-        raise CheckpointError(f"{repository.name} sets {used[0]}, which elm cannot honour. Merge it with PEFT first.")
+    config = read_adapter_config(repository)
     return config, SafetensorsSource(repository.name, [repository.path(WEIGHTS_FILE)])
 
 
 def adapter_labels(repository: Repository, description: Description) -> tuple[str, ...]:
     """The labels of the classifier's head that an adapter brings, or else the model's own."""
-    head = open_adapter(repository)[1].tensors.get(f"{_PREFIX}{description.hugging_face_path('classifier')}.weight")
+    head = open_adapter(repository)[1].tensors.get(f"{PREFIX}{description.hugging_face_path('classifier')}.weight")
     if names := repository.read_optional_json(LABELS_FILE):
         return tuple(names)
     return (
@@ -53,23 +47,64 @@ def adapter_labels(repository: Repository, description: Description) -> tuple[st
     )
 
 
-def load_adapter(model: Model, repository: Repository) -> None:
+def require_trainable(repository: Repository, description: Description) -> None:
+    """A run saves one rank and scale, and nothing of the base."""
     config, source = open_adapter(repository)
-    rank = config["r"]
-    scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
+    patterns = [key for key in ("rank_pattern", "alpha_pattern") if config.get(key)]
+    if extras := [*patterns, *changes_to_base(source, description)]:
+        raise ConfigError(
+            f"has {extras[0].removeprefix(PREFIX)}, which a run could not save again. "
+            "Merge it with `elm export`, and train the result.",
+            "model.adapter",
+        )
+
+
+def load_adapter(model: Model, repository: Repository) -> None:
+    """Its factors of linear layers, and a classifier's head. `AdaptedBase` brings the rest."""
+    config, source = open_adapter(repository)
+    factors = _Factors(source, config)
     wanted = [head for head in _head_bindings(model) if head.tensors[0] in source.tensors]
     for module, paths, *_ in linear_parts(model):
-        present = [any(_tensor(path, half) in source.tensors for half in "AB") for path in paths]
-        if any(present):
-            module.lora = Lora(module.weight, rank, scale)
+        if adapted := [path for path in paths if any(_tensor(path, half) in source.tensors for half in "AB")]:
+            module.lora = Lora(module.weight, factors.stack(adapted, module.weight.get_value().shape), factors.scale)
             for half, weight in (("A", module.lora.a), ("B", module.lora.b)):
-                names = [_tensor(path, half) if found else None for path, found in zip(paths, present, strict=True)]
-                wanted.append(Binding(weight, names))
-    if left := sorted(set(source.tensors) - {name for binding in wanted for name in binding.tensors}):
+                wanted.append(Binding(weight, [_tensor(path, half) if path in adapted else None for path in paths]))
+    used = {*changes_to_base(source, model.description), *(name for binding in wanted for name in binding.tensors)}
+    if left := sorted(source.tensors.keys() - used):
         raise CheckpointError(
             f"{repository.name} holds {left[0]}, which adapts no linear layer of {model.description.repository.name}."
         )
-    load_bindings(wanted, source, model.runtime)
+    load_bindings(wanted, factors, model.runtime)
+
+
+class _Factors:
+    """The layers of a stack share one rank and scale. Lower ranks are padded with zeros, and B takes up the scale."""
+
+    def __init__(self, source: TensorSource, config: dict[str, Any]) -> None:
+        self.name, self.tensors = source.name, dict(source.tensors)
+        self.scale = rank_and_scale(config)[1]
+        self._source, self._config = source, config
+        self._gains: dict[str, float] = {}
+
+    def stack(self, paths: list[str], shape: tuple[int, ...]) -> int:
+        """Give these layers, whose weights have `shape`, a common rank, and return it."""
+        outputs, inputs = shape[-2:]
+        sizes = {path: rank_and_scale(self._config, path) for path in paths}
+        common = max(rank for rank, _ in sizes.values())
+        for path, (rank, scale) in sizes.items():
+            a, b = _tensor(path, "A"), _tensor(path, "B")
+            check_tensors({a: (rank, inputs), b: (outputs, rank)}, self._source)
+            self.tensors[a] = self.tensors[a]._replace(shape=(common, inputs))
+            self.tensors[b] = self.tensors[b]._replace(shape=(outputs, common))
+            self._gains |= {a: 1, b: scale / self.scale}
+        return common
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        if tensor not in self._gains:
+            return self._source.read(tensor, index)
+        values = self._source.read(tensor).astype(np.float32) * self._gains[tensor]
+        missing = np.subtract(self.tensors[tensor].shape, values.shape)
+        return np.pad(values, [(0, count) for count in missing])[index]
 
 
 def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None:
@@ -107,7 +142,7 @@ def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None
 def _head_bindings(model: Model) -> list[Binding]:
     heads = [part.module for part in model.head_parts()]
     own = (each for each in model.parameters() if any(each.module is head for head in heads))
-    return [Binding(parameter.variable, [f"{_PREFIX}{parameter.names[0]}"]) for parameter in own]
+    return [Binding(parameter.variable, [f"{PREFIX}{parameter.names[0]}"]) for parameter in own]
 
 
 def _saved_modules(model: Model) -> list[str]:
@@ -117,7 +152,7 @@ def _saved_modules(model: Model) -> list[str]:
 
 
 def _tensor(path: str, half: str) -> str:
-    return f"{_PREFIX}{path}.lora_{half}.weight"
+    return f"{PREFIX}{path}.lora_{half}.weight"
 
 
 def _shortest_targets(model: Model) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -16,8 +17,10 @@ from elm.checkpoint.names import is_spare, renamed_for
 from elm.checkpoint.quantized import CODES, stored_parts
 from elm.checkpoint.source import Index, TensorSource, check_tensors
 from elm.console import notice, warn
+from elm.errors import CheckpointError
 from elm.layers.weights import stack_shape, weight_sharding
 from elm.models.base import Model
+from elm.models.description import describe, head_of_another_task
 from elm.models.parameters import Parameter, Part
 from elm.models.rules import Rule
 from elm.ops.runtime import Runtime
@@ -64,26 +67,58 @@ def load_weights(model: Model, source: TensorSource, *, resize_head: bool = Fals
     source = renamed_for(model, source)
     if importer := importer_of(model.description):
         source = importer.translate(model, source)
-    used = {name for binding in bindings(parameters) for name in binding.shapes(source)}
-    new = [part for part in model.head_parts() if _needs_making(part, source, resize_head)]
+    foreign = head_of_another_task(model.description.config)
+    new = [part for part in model.head_parts() if _needs_making(part, source, resize_head, foreign is not None)]
     kept = bindings(each for each in parameters if not any(each.module is part.module for part in new))
+    _refuse_unused(model, source, {name for binding in kept for name in binding.shapes(source)})
     load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime)
     if new:
-        notice(
-            f"{source.name} has no head for {len(model.description.labels)} labels, so "
-            f"{' and '.join(part.paths[0] for part in new)} is new and random. Train it before use."
+        cause = f"has no head for {len(model.description.labels)} labels"
+        if foreign:
+            cause = f"is a {foreign}, whose head is for another task"
+        paths = " and ".join(part.paths[0] for part in new)
+        notice(f"{source.name} {cause}, so {paths} is new and random. Train it before use.")
+
+
+def _refuse_unused(model: Model, source: TensorSource, used: set[str]) -> None:
+    description, modules = model.description, set(map(_module_of, used))
+    # One more tensor in a module that the model uses, such as a bias, is never spare.
+    unused = {
+        name
+        for name in source.tensors.keys() - used
+        if not is_spare(name, description) or (name.endswith(".bias") and _module_of(name) in modules)
+    }
+    if unused and description.overridden:
+        whole = type(model)(replace(description, spec=describe(description.repository, model.task).spec), model.runtime)
+        own = {name for parameter in whole.parameters() for name in parameter.tensors}
+        lost = set(map(_module_of, own)) - modules
+        spellings = lost | {path.removeprefix(f"{description.family.prefix}.") for path in lost}
+        if left_out := {name for name in unused if name in own or _module_of(name) in spellings}:
+            warn(f"model.config_overrides leaves out {_some(left_out)} of {source.name}.")
+        unused -= left_out
+    if unused:
+        raise CheckpointError(
+            f"{source.name} holds {_some(unused)}, which its config.json has no place for. "
+            "The model would not compute what its author's does. Is the config.json its own?"
         )
-    if unused := sorted(name for name in source.tensors.keys() - used if not is_spare(name, model.description)):
-        more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
-        warn(f"{source.name} holds {', '.join(unused[:3])}{more}, which its config.json has no place for.")
+
+
+def _module_of(tensor: str) -> str:
+    return tensor.partition(".weight.")[0] if ".weight." in tensor else tensor.rpartition(".")[0]
+
+
+def _some(names: set[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _is_abstract(weight: nnx.Variable) -> bool:
     return isinstance(jax.tree.leaves(weight)[0], jax.ShapeDtypeStruct)
 
 
-def _needs_making(part: Part, source: TensorSource, resize: bool) -> bool:
+def _needs_making(part: Part, source: TensorSource, resize: bool, other_task: bool) -> bool:
     weight, stored = part.module.weight, source.tensors.get(f"{part.paths[0]}.weight")
+    if other_task and part.name == "classifier":
+        stored = None
     return _is_abstract(weight) and (stored is None or (resize and stored.shape != weight.get_value().shape))
 
 

@@ -13,7 +13,8 @@ from elm.models.description import Description
 from elm.models.family import Family
 
 _LEGACY = {"gamma": "weight", "beta": "bias"}
-_BUFFERS = r"(.*\.)?(inv_freq|position_ids|token_type_ids)"
+_BUFFERS = r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|token_type_ids)"
+_OTHER_HEADS = "classifier|classification_head|score|qa_outputs|v_head"
 
 
 class Renamed:
@@ -55,10 +56,13 @@ def _with_usual_prefix(path: str, family: Family) -> str:
 
 def is_spare(tensor: str, description: Description) -> bool:
     """Whether it is a buffer, a copy or another task's head, which a model has no use for."""
-    family = description.family
+    family, config = description.family, description.config
     heads = [family.names[name] for name in ("head", "pooler", "classifier") if name in family.names]
     paths = [re.escape(path.removeprefix(f"{family.prefix}.")) for path in (*heads, *family.aliases)]
-    pattern = "|".join((_BUFFERS, *paths, *family.spare))
+    # A head that drafts further tokens is stored as layers after the last.
+    layers = len(description.spec.blocks)
+    drafting = [rf"layers\.{layers + at}" for at in range(config.get("num_nextn_predict_layers") or 0)]
+    pattern = "|".join((_BUFFERS, _OTHER_HEADS, *paths, *drafting, *family.spare))
     return bool(re.fullmatch(rf"({pattern})(\..*)?", tensor.removeprefix(f"{family.prefix}.")))
 
 

@@ -10,6 +10,7 @@ from elm.data import Chat
 from elm.data.tokens import require_unicode
 from elm.errors import RequestError
 from elm.models.description import Description
+from elm.models.sentence_transformers import EmbeddingSettings
 
 
 class Encoded(NamedTuple):
@@ -21,8 +22,12 @@ class InputReader:
     def __init__(self, chat: Chat, description: Description, max_length: int) -> None:
         self.chat, self.max_length, self._spec = chat, max_length, description.spec
         embeds = description.task == "embedding"
-        settings = description.repository.read_optional_json("sentence_bert_config.json") if embeds else {}
-        self._cut_at, self._lower = settings.get("max_seq_length"), settings.get("do_lower_case")
+        settings = EmbeddingSettings.read(description.repository) if embeds else EmbeddingSettings()
+        self._cut_at, self._lower, self._prompt = settings.max_length, settings.lower_case, settings.prompt
+        if settings.cuts and not self._cut_at:
+            self._cut_at = min(chat.tokenizer.model_max_length, self._spec.max_positions)
+        if self._prompt:
+            notice_once(f"Each text is preceded by the checkpoint's default prompt, {self._prompt!r:.200}.")
         # A call that truncates changes the tokenizer's own settings.
         self._lock = threading.Lock()
 
@@ -57,11 +62,12 @@ class InputReader:
         texts = [given["text"], given["text_pair"]] if is_pair else [given]
         if not all(isinstance(text, str) for text in texts):
             raise RequestError("An input is a text, token ids, a list of turns, or `text` with `text_pair`.", "input")
+        texts[0] = self._prompt + texts[0]
         texts = [require_unicode(text.lower() if self._lower else text) for text in texts]
         typed = is_pair and self._spec.embedding.token_types > 1
         tokens = self.chat.tokenizer(*texts, return_token_type_ids=typed, verbose=False)
         if self._cut_at and len(tokens["input_ids"]) > self._cut_at:
-            notice_once(f"Texts are cut to {self._cut_at} tokens, as the checkpoint's max_seq_length asks.")
+            notice_once(f"Texts are cut to {self._cut_at} tokens, as the checkpoint asks.")
             tokens = self.chat.tokenizer(*texts, return_token_type_ids=typed, truncation=True, max_length=self._cut_at)
         return Encoded(tokens["input_ids"], tokens.get("token_type_ids"))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from elm.checkpoint.adapter_config import rank_and_scale
 from elm.checkpoint.source import TensorInfo, TensorSource, open_weights
 from elm.config.values import find_path
 from elm.errors import CheckpointError
@@ -79,8 +80,7 @@ class Adapter:
         from elm.checkpoint.adapter import open_adapter
 
         config, self._source = open_adapter(repository)
-        self._scale = config["lora_alpha"] / (config["r"] ** 0.5 if config.get("use_rslora") else config["r"])
-        self._factors: dict[str, tuple[str, str, bool]] = {}
+        self._factors: dict[str, tuple[str, str, bool, float]] = {}
         self._replacements: dict[str, str] = {}
         for name, (shape, _) in self._source.tensors.items():
             plain = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
@@ -91,7 +91,7 @@ class Adapter:
             else:
                 a, b = (re.sub(r"[AB](?=(\.weight)?$)", half, name) for half in "AB")
                 transposed = bool(factor[2] or config.get("fan_in_fan_out"))
-                self._factors[target] = (a, b, transposed)
+                self._factors[target] = (a, b, transposed, rank_and_scale(config, factor[1])[1])
                 shape = self._product_shape(a, b)[:: -1 if transposed else 1]
             if not target or shape != model.info(target).shape:
                 raise CheckpointError(f"{repository.name} holds {name}, which does not fit {model.repository.name}.")
@@ -101,9 +101,9 @@ class Adapter:
             value = self._source.read(self._replacements[name]).astype(value.dtype)
         if name not in self._factors:
             return value
-        a, b, transposed = self._factors[name]
+        a, b, transposed, scale = self._factors[name]
         change = self._source.read(b).astype(np.float32) @ self._source.read(a).astype(np.float32)
-        return (value + np.float32(self._scale) * (change.T if transposed else change)).astype(value.dtype)
+        return (value + np.float32(scale) * (change.T if transposed else change)).astype(value.dtype)
 
     def _product_shape(self, a: str, b: str) -> tuple[int, ...]:
         tensors = self._source.tensors

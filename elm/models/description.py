@@ -11,6 +11,7 @@ from elm.hub import Repository
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
 from elm.models.family import Family, families
+from elm.models.settings import name_unread_settings, refuse_general_settings
 
 # How the name of a transformers class ends, and the task that elm builds it for.
 _ENDINGS = {
@@ -37,6 +38,10 @@ class Description:
     """A classifier's, in the order of its outputs."""
     transposed: bool = False
     """Whether the checkpoint stores the blocks' matrices as [in, out]."""
+    head_copies_table: bool = False
+    """Whether the head is untied for an adapter's sake, and starts as the checkpoint's token table."""
+    overridden: bool = field(default=False, compare=False)
+    """Whether `model.config_overrides` changed the config."""
 
     def hugging_face_path(self, path: str) -> str:
         """Translate the path of a module or a parameter by the longest beginning that the family names."""
@@ -59,14 +64,25 @@ def describe(repository: Repository, task: str = "auto", overrides: dict[str, An
         complete = _with_defaults(config)
         architecture = family.architecture(complete)
         spec = architecture.spec() if isinstance(architecture, Architecture) else architecture
+        if fields := _fields(family):
+            refuse_general_settings(config, fields, spec.causal)
+            name_unread_settings(repository.name, config, fields)
     except CheckpointError as error:
         raise CheckpointError(f"{repository.name} cannot be loaded: {error}") from error
     except KeyError as error:
         raise CheckpointError(f"{repository.name}/config.json lacks the key {error}.") from error
     task = _task(repository, config, family, task)
     labels = _labels(complete) if task == "sequence-classification" else ()
+    if labels and head_of_another_task(config):
+        labels = numbered_labels(2)
     transposed = isinstance(architecture, Architecture) and architecture.transposed
-    return Description(family, spec, task, repository, config, labels, transposed)
+    return Description(family, spec, task, repository, config, labels, transposed, overridden=bool(overrides))
+
+
+def head_of_another_task(config: dict[str, Any]) -> str | None:
+    """The checkpoint's class, if its head has the name of a sequence classifier's and another meaning."""
+    name = (config.get("architectures") or [""])[0]
+    return name if name.endswith(("ForTokenClassification", "ForMultipleChoice")) else None
 
 
 def numbered_labels(count: int) -> tuple[str, ...]:
@@ -109,6 +125,17 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
         raise CheckpointError(f"its config.json is not valid: {error}") from error
     # transformers overwrites this key for some families, and then decides by the weights that it finds.
     return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+
+
+def _fields(family: Family) -> set[str]:
+    """The keys of its config class in transformers. Nothing is known of those that a user's family reads."""
+    if not getattr(family.architecture, "__module__", "").startswith("elm."):
+        return set()
+    mapping = import_transformers().CONFIG_MAPPING
+    if family.model_type not in mapping:
+        return set()
+    defaults = mapping[family.model_type]()
+    return {*defaults.to_dict(), *defaults.attribute_map, *defaults.attribute_map.values()}
 
 
 def _untagged(entry: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from elm.console import notice_once
 from elm.errors import CheckpointError
 from elm.layers.inputs import Inputs
 from elm.models.description import Description
+from elm.models.sentence_transformers import EmbeddingSettings
 from elm.models.transformer import end_token
 
 # Each mode with its older key, in the order in which several are joined.
@@ -27,10 +28,12 @@ _MODES = {
 class Pooling:
     modes: tuple[str, ...]
     normalized: bool
+    dimensions: int | None = None
 
     @classmethod
     def read(cls, description: Description) -> Self:
         repository = description.repository
+        settings = EmbeddingSettings.read(repository)
         listed = repository.read_optional_json("modules.json")
         modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
         if unknown := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
@@ -40,7 +43,7 @@ class Pooling:
         if "Pooling" not in modules:
             mode = "lasttoken" if description.spec.causal else "mean"
             notice_once(f"{repository.name} names no pooling, so it is {mode}.")
-            return cls((mode,), "Normalize" in modules)
+            return cls((mode,), "Normalize" in modules, settings.dimensions)
         config = repository.read_json(file := f"{modules['Pooling']}/config.json")
         modes = config.get("pooling_mode") or [
             mode for mode, key in _MODES.items() if config.get(f"pooling_mode_{key}")
@@ -48,11 +51,15 @@ class Pooling:
         modes = (modes,) if isinstance(modes, str) else tuple(modes)
         if not modes or not set(modes) <= _MODES.keys():
             raise CheckpointError(f"{repository.name}/{file} must choose among the modes {', '.join(_MODES)}.")
-        return cls(modes, "Normalize" in modules)
+        if settings.prompt and not config.get("include_prompt", True):
+            raise CheckpointError(f"{repository.name}/{file} sets include_prompt to false, which elm does not compute.")
+        return cls(modes, "Normalize" in modules, settings.dimensions)
 
     def __call__(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch size"]:
         pooled = jnp.concatenate([_pool(mode, hidden, inputs) for mode in self.modes], axis=-1)
-        return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True).clip(1e-12) if self.normalized else pooled
+        if self.normalized:
+            pooled /= jnp.linalg.norm(pooled, axis=-1, keepdims=True).clip(1e-12)
+        return pooled[:, : self.dimensions]
 
 
 def _pool(mode: str, hidden: Array, inputs: Inputs) -> Array:

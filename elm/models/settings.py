@@ -1,0 +1,46 @@
+"""The keys of a `config.json` that no family reads."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from elm.console import notice_once
+from elm.errors import CheckpointError
+from elm.models.family import refuse_unless
+
+# transformers turns these into the fields of its config classes.
+_OLDER_NAMES = {
+    *("rope_theta", "rope_scaling", "rope_local_base_freq", "rotary_emb_base", "rotary_pct", "partial_rotary_factor"),
+    *("original_max_position_embeddings", "sliding_window_pattern", "full_attention_interval", "head_dim"),
+    *("global_head_dim", "num_global_key_value_heads", "block_ff_dim", "tie_embedding", "torch_dtype", "num_labels"),
+}
+# elm reads these itself, or refuses other values than the one that it computes.
+_READ = {
+    *("quantization_config", "is_causal", "per_layer_config", "layer_types", "position_embedding_type"),
+    *("moe_layer_freq", "scoring_func", "topk_method", "tie_word_embeddings"),
+}
+# Notes by the tool that saved the model, and options of training or of generation.
+_NOTES = re.compile(
+    r"_.*|.*(_version|_token_id|dropout(_prob|_rate)?)|(unsloth|easydel|sbert|output|transformers\.js)_.*|is_\w+_config"
+    r"|auto_map|task_specific_params|finetuning_task|gradient_checkpointing|n_ctx|n_positions|tie_weights_|use_cache"
+    r"|tokenizer_class|cache_implementation|sentence_transformers|ep_size"
+)
+
+
+def refuse_general_settings(config: Mapping[str, Any], fields: Collection[str], causal: bool) -> None:
+    """Those that change a model of any family. `fields` are the keys that the family's own config class has."""
+    refuse_unless(config, is_causal=causal)
+    for key in ("per_layer_config", "compression_config", "sparsity_config", "quantization", "pruned_heads"):
+        if config.get(key) and key not in fields:
+            raise CheckpointError(f"it sets {key}, which elm does not compute.")
+
+
+def name_unread_settings(name: str, config: Mapping[str, Any], fields: Collection[str]) -> None:
+    """transformers computes without them too, so the result is still its result, and they are no error."""
+    known = {*fields, *_OLDER_NAMES, *_READ}
+    if unread := [key for key, value in config.items() if value and key not in known and not _NOTES.fullmatch(key)]:
+        more = f" and {len(unread) - 8} more" if len(unread) > 8 else ""
+        notice_once(
+            f"{name}/config.json sets {', '.join(unread[:8])}{more}, which {config['model_type']} does not have. "
+            "That has no effect, as in transformers."
+        )
