@@ -49,6 +49,8 @@ def import_transformers(*, without_torch: bool = False) -> ModuleType:
 def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:
     """If `opened` is the tokenizer's repository, the hub is not asked about it again."""
     template = _read_template(model.chat_template) if model.chat_template else None
+    if model.adapter and not (model.chat_template or model.tokenizer):
+        template = _template_of(Repository(model.adapter))
     repository = Repository(model.tokenizer) if model.tokenizer else Repository(model.name_or_path, model.revision)
     if opened == repository:
         repository = opened
@@ -74,6 +76,14 @@ def _download(repository: Repository) -> str:
     """Given a hub id, transformers would ask the hub for each file that is not there, in every run."""
     paths = {file: repository.path(file) for file in repository.files if _ITS_FILES.fullmatch(file)}
     return str(paths[min(VOCABULARY_FILES & repository.files)].parent)
+
+
+def _template_of(adapter: Repository) -> Any:
+    """The template that an adapter was saved with, if any, is the one that it was trained on."""
+    if "chat_template.jinja" in adapter.files:
+        return _read_template(str(adapter.path("chat_template.jinja")))
+    template = adapter.read_optional_json("tokenizer_config.json").get("chat_template")
+    return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
 
 
 def _read_template(name: str) -> str:
