@@ -8,10 +8,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from elm.config.document import Key, dotted, walk
+from elm.config.other_tools import ADVICE
 from elm.config.shapes import Shape
 
 
-def suggestion(word: str, options: Iterable[str], cutoff: float = 0.5) -> str:
+def suggestion(word: str, options: Iterable[str], cutoff: float = 0.6) -> str:
     matches = get_close_matches(word.lower(), list(options), n=1, cutoff=cutoff)
     return f" Did you mean {matches[0]}?" if matches else ""
 
@@ -54,11 +55,22 @@ def _unknown(key: Key, root: Shape) -> tuple[Key, str]:
         return key[:-1], f"needs a colon and a space after {name.replace('=', ':').partition(':')[0]}."
     if "." in name:
         return key, "is not a setting. In a file, each part of a dotted key is a level of its own."
-    if close := suggestion(name, siblings, cutoff=0.8):
-        return key, f"is not a setting.{close}"
+    # The table is for a run's config, and not for a merge's.
+    if name in ADVICE and not elsewhere and "trainer" in root.fields:
+        return key, f"is not a setting. {ADVICE[name]}"
+    if close := _misspelling(name, siblings):
+        return key, f"is not a setting. Did you mean {close}?"
+    if not elsewhere and (close := _misspelling(name, {other[-1] for other, _ in root.settings()})):
+        elsewhere = [dotted(other) for other, _ in root.settings() if other[-1] == close]
     if elsewhere:
         return key, f"is not a setting. Did you mean {min(elsewhere, key=len)}?"
-    return key, f"is not a setting.{suggestion(name, siblings) or f' The keys here are {_listed(siblings)}.'}"
+    return key, f"is not a setting. The keys here are {_listed(siblings)}."
+
+
+def _misspelling(name: str, options: Iterable[str]) -> str | None:
+    """The option that is a slip of the hand away. A word more or less, as in `min_learning_rate`, is another key."""
+    near = sorted(option for option in options if abs(len(option) - len(name)) <= 3)
+    return next(iter(get_close_matches(name.lower(), near, n=1, cutoff=0.75 if len(name) < 6 else 0.8)), None)
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import SecretStr
 
 from elm.config.document import Plain
-from elm.config.schema.base import PathRole
+from elm.config.schema.base import PathRole, is_url, url_refusal
 from elm.config.shapes import Shape
+from elm.errors import ConfigError
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,30}")
@@ -35,7 +36,7 @@ def typed(value: Any, shape: Shape, folder: Path | None) -> Any:
         return typed([value], shape, folder)
     value = _scalar(value, shape)
     if isinstance(value, str) and value:
-        if shape.marked(PathRole.OUTPUT):
+        if shape.marked(PathRole.OUTPUT) and not is_url(value):
             return os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111 (links stay as the user named them)
         if shape.marked(PathRole.INPUT):
             return find_path(value, folder)
@@ -43,6 +44,13 @@ def typed(value: Any, shape: Shape, folder: Path | None) -> Any:
             file, _, name = value.rpartition(":")
             return f"{find_path(file, folder)}:{name}"
     return value
+
+
+def output_path(path: str | os.PathLike[str]) -> Path:
+    """A place to write that is given outside a config, as a flag or an argument."""
+    if is_url(os.fspath(path)):
+        raise ConfigError(f"{os.fspath(path)} {url_refusal(path)}")
+    return Path(path).expanduser()
 
 
 def find_path(path: str, folder: Path | None) -> str:

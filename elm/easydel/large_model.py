@@ -3,11 +3,10 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 from elm import builders
-from elm.config import ConfigSource, RunConfig, TrainerConfig
+from elm.config import ConfigSource, RunConfig, TrainerConfig, values
 from elm.config.dialect import unwrap
 from elm.config.dialect.editing import peek
 from elm.config.document import Document, Plain, map_leaves, merged
@@ -118,10 +117,10 @@ class eLargeModel:
 
     def to_yaml(self, path: PathLike) -> None:
         """Save the resolved config, in elm's spelling and without the API key."""
-        save_config(self._resolved(), Path(path), as_json=False, replace=True)
+        save_config(self._resolved(), values.output_path(path), as_json=False, replace=True)
 
     def to_json(self, path: PathLike) -> None:
-        save_config(self._resolved(), Path(path), as_json=True, replace=True)
+        save_config(self._resolved(), values.output_path(path), as_json=True, replace=True)
 
     def build_model(self, force_rebuild: bool = False) -> Any:
         if self._model is None or force_rebuild:
@@ -158,10 +157,10 @@ class eLargeModel:
         if num_fewshot is not None:
             settings["num_fewshot"] = num_fewshot
         if output_path is not None:
-            require_new_file(Path(output_path))
+            require_new_file(values.output_path(output_path))
         results = evaluate(self._resolved({"eval": settings}), self.build_model)
         if output_path is not None:
-            save_results(results, Path(output_path))
+            save_results(results, values.output_path(output_path))
         return {"results": results}
 
     def _set(self, section: str, **keys: Any) -> Self:

@@ -11,6 +11,7 @@ from rich.progress import Progress
 
 from elm.checkpoint.writer import write_weights
 from elm.config.validation import validate
+from elm.config.values import output_path
 from elm.console import console, notice, warn
 from elm.files import atomic_folder, require_vacant
 from elm.merging.advice import advise
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 def merge(recipe: RecipeSource, out: str | os.PathLike[str], *overrides: str, seed: int | None = None) -> Path:
     """Run a mergekit file, or a dict of its content, with Hydra overrides. `out` must be new or empty."""
-    folder = Path(out).expanduser()
+    folder = output_path(out)
     require_vacant(folder)
     document = compose_recipe(recipe, [*overrides, *([] if seed is None else [f"seed={seed}"])])
     if isinstance(recipe, Mapping):

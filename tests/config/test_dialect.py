@@ -105,3 +105,47 @@ def test_apply_quantization_is_the_switch(tmp_path):
 def test_what_is_misspelt_or_cannot_be_honoured_is_an_error_at_its_line(tmp_path, right, wrong, message):
     with pytest.raises(elm.ConfigError, match=message):
         load(tmp_path, EASYDEL.replace(right, wrong))
+
+
+def test_each_key_of_a_dpo_pipeline_is_mapped_or_named_once(tmp_path, capsys):
+    config = load(
+        tmp_path,
+        """\
+model: {name_or_path: some/model, extra_kwargs: {trust_remote_code: true}}
+reward_model: {name_or_path: some/judge, extra_kwargs: {num_labels: 1}}
+mixture: {informs: [{type: json, data_files: p.json, content_field: prompt, additional_fields: [chosen, rejected]}]}
+trainer: {trainer_type: dpo, max_prompt_length: 200, max_completion_length: 100, resume_if_possible: false}
+eval: {max_new_tokens: 64}
+actions:
+  - eval: {tasks: [arc_easy], print_results: true}
+  - save_yaml: {path: saved.yaml}
+  - server: {port: 8342, log_level: info, tool_parser_name: hermes, require_api_key: false}
+""",
+    )
+    assert (config.trainer.max_length, config.reward_model.num_labels, config.data.train[0].columns) == (300, 1, {})
+    scores, saves, serves = config.actions
+    assert (scores.eval.tasks, saves.to_yaml[-10:], serves.serve.port) == (("arc_easy",), "saved.yaml", 8342)
+    said = capsys.readouterr().err
+    names = "trust_remote_code additional_fields max_prompt_length resume_if_possible max_new_tokens print_results"
+    assert {said.count(name) for name in (*names.split(), "log_level", "tool_parser_name")} == {1}
+
+
+def test_grpos_keys_are_mapped(tmp_path):
+    text = "model: {name_or_path: a/b}\nmixture: {informs: [{type: o/set, content_field: chosen}]}\n"
+    config = load(tmp_path, text + "trainer: {trainer_type: grpo, group_size: 4, kl_coef: 0.2}")
+    assert (config.trainer.num_generations, config.trainer.beta) == (4, 0.2)
+    assert config.data.train[0].columns == {"prompt": "chosen"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.extra_kwargs.rope_theta=5", "extra_kwargs.rope_theta is not a setting that elm can honour"),
+        ("trainer.center_rewards_coefficient=0.1", "no term that centres"),
+        ("trainer.quantization_mode=affine", "simulate: true"),
+        ("actions=[{serve: {require_api_key: true}}]", "inference.api_key"),
+    ],
+)
+def test_what_elm_lacks_is_refused_with_the_reason(tmp_path, setting, message):
+    with pytest.raises(elm.ConfigError, match=message):
+        load(tmp_path, ELM, setting)

@@ -48,7 +48,9 @@ def refuse_rest(document: Document, section: str, rest: Any, known: list[str]) -
     if rest is not None and not isinstance(rest, dict):
         document.fault(parse_key(section), "must be a mapping of keys to values.")
     for name in rest if isinstance(rest, dict) else ():
-        document.fault((*parse_key(section), name), f"is not a setting that elm can honour.{suggestion(name, known)}")
+        document.fault(
+            (*parse_key(section), name), f"is not a setting that elm can honour.{suggestion(name, known, cutoff=0.8)}"
+        )
 
 
 def word(value: Any) -> str:

@@ -36,8 +36,22 @@ RENAMED = {
     "mixture.seed": "trainer.seed",
     "mixture.pack_tokens": "trainer.packing",
     "mixture.pack_seq_length": "trainer.max_length",
+    "mixture.tokenization.max_length": "trainer.max_length",
     "esurge": "inference",
 }
+
+# Each has a meaning for one trainer_type.
+OF_ONE_OBJECTIVE = {
+    "trainer.group_size": ("grpo", "trainer.num_generations"),
+    "trainer.kl_coef": ("grpo", "trainer.beta"),
+    "trainer.lambda_orpo": ("orpo", "trainer.beta"),
+}
+ACTIONS = {"server": "serve", "show": "print", "config": "dump_config", "save_json": "to_json", "save_yaml": "to_yaml"}
+INERT_IN_ACTIONS = {
+    "eval": ("print_results", "engine"),
+    "serve": ("log_level", "workers", "reload", "enable_function_calling", "tool_parser_name", "oai_like_processor"),
+}
+MODELS = ("model", "reference_model", "teacher_model", "reward_model")
 
 # These mean something only together with the keys around them.
 NESTED = (
@@ -62,9 +76,13 @@ _INERT = {
     "esurge": """min_input_pad min_token_pad max_num_seq_buckets use_aot_forward bind_graphstate_for_aot compile_runner
         enable_window_aware_runtime_cap auto_shard_model async_scheduling runner_verbose verbose overlap_execution
         sampler_metrics data_parallelism_axis esurge_name destroy_pages_on_pause detokenizer_max_states silent_mode
-        worker_startup_timeout idle_reset_seconds idle_reset_min_interval long_prefill_token_threshold tool_parser""",
+        worker_startup_timeout idle_reset_seconds idle_reset_min_interval long_prefill_token_threshold tool_parser
+        tool_parser_name tokenizer_endpoint detokenizer_endpoint""",
+    "eval": "batch_size use_tqdm cache_requests",
+    "mixture.tokenization": "padding",
     "mixture": """streaming cache_dir batch_size shuffle_buffer_size prefetch_workers prefetch_buffer_size prefetch_size
-        pack_on_the_fly use_fast_loader use_sharded_source num_workers enable_caching""",
+        pack_on_the_fly use_fast_loader use_sharded_source num_workers enable_caching cache_remote_files
+        pack_shuffle pack_shuffle_buffer_factor block_mixture mixture_block_size""",
     "trainer": """eval_batch_size dataloader_num_workers dataloader_pin_memory remove_unused_columns use_grain verbose
         offload_dataset dataset_num_proc dataset_batch_size report_steps report_metrics log_all_workers log_grad_norms
         progress_bar_type metrics_to_show_in_rich_pbar weight_distribution_log_steps weight_distribution_pattern backend
@@ -73,9 +91,31 @@ _INERT = {
 }
 INERT = [f"{section}.{key}".lstrip(".") for section, keys in _INERT.items() for key in keys.split()]
 
+# elm does these jobs in a way of its own, which the notice gives.
+_REPLACED = {
+    "eval.max_new_tokens eval.temperature eval.top_p": "each task generates with its own settings",
+    "trainer.resume_if_possible": "a run resumes from its own checkpoints, and a new one needs another save_directory",
+    "trainer.step_start_point": "a new run and its schedule start at step 0",
+    "mixture.pack_eos_token_id": "packed rows end with the tokenizer's own end token",
+    "mixture.stop_strategy": "the weights alone decide how often each source is drawn",
+    "esurge.auto_cap_new_tokens esurge.strict_context esurge.truncate_mode": "a request that does not fit is refused",
+}
+REPLACED = {tuple(keys.split()): reason for keys, reason in _REPLACED.items()}
+
+# They ask for something that elm lacks.
+LACKING = {
+    "trainer.center_rewards_coefficient": "elm's reward loss has no term that centres the rewards. Remove it.",
+    "mixture.save": "elm keeps tokenized data in its own cache, and writes no data set. Remove it.",
+    "eval.system_instruction": "elm gives tasks no system message. Remove it.",
+    **dict.fromkeys(
+        ("trainer.quantization_mode", "trainer.quantization_bits", "trainer.quantization_group_size"),
+        "elm simulates only its own formats in training. Use `quantization: {dtype: nf4, simulate: true}`.",
+    ),
+}
+
 # They would change the result. Each may be null, or have the value here, which is what elm does anyway.
 FIXED = {
-    "model.extra_kwargs": "{}",
+    "mixture.tokenization.truncation": "true",
     "quantization.model.runtime_dtype": "null",
     "quantization.model.bits": "null",
     "esurge.reasoning_parser": "null",
@@ -85,7 +125,6 @@ FIXED = {
     "trainer.do_train": "true",
     "trainer.learning_rate_end": "0",
     "trainer.train_on_inputs": "false",
-    "trainer.resume_if_possible": "true",
     "trainer.is_fine_tuning": "true",
     "trainer.disable_dropout": "true",
     "trainer.reference_free": "false",
@@ -94,5 +133,4 @@ FIXED = {
     "trainer.loss_config": "{}",
     "trainer.frozen_parameters": "null",
     "trainer.training_time_limit": "null",
-    "trainer.max_prompt_length": "null",
 }

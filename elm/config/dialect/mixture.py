@@ -3,16 +3,20 @@
 from pathlib import PurePath
 from typing import Any
 
-from elm.config.dialect.editing import give, refuse_rest, take, word
+from elm.config.dialect.editing import give, peek, refuse_rest, take, word
 from elm.config.dialect.keys import FILE_TYPES, HUB_TYPES
 from elm.config.document import Document, parse_key
+from elm.console import notice_once
 
 _INFORM_KEYS = ["type", "data_files", "dataset_split_name", "split", "content_field", "num_rows", "format_fields"]
 _CHAT_FIELDS = ("messages", "conversations")
+_JUDGING = ("dpo", "orpo", "kto", "reward")
+_OWN_FIELDS = ("prompt", "chosen", "rejected")
 
 
 def translate_mixture(document: Document) -> None:
     informs, weights = take(document, "mixture.informs"), take(document, "mixture.mixture_weights")
+    refuse_rest(document, "mixture.tokenization", take(document, "mixture.tokenization"), ["max_length"])
     refuse_rest(document, "mixture", take(document, "mixture"), ["informs", "mixture_weights", "seed", "pack_tokens"])
     if not informs:
         return
@@ -33,9 +37,17 @@ def translate_mixture(document: Document) -> None:
 
 def _sources(document: Document, key: str, inform: dict[str, Any]) -> list[dict[str, Any]]:
     kind, files, name, split, content, rows, renames = (inform.pop(name, None) for name in _INFORM_KEYS)
+    if more := inform.pop("additional_fields", None):
+        notice_once(f"{key}.additional_fields has no effect: elm reads every column that the objective uses.")
     refuse_rest(document, key, {name: value for name, value in inform.items() if value is not None}, _INFORM_KEYS)
     if not isinstance(renames, dict | None):
         document.fault((*parse_key(key), "format_fields"), "must map each column to its new name.")
+    objective = word(peek(document, "trainer.trainer_type"))
+    judges = objective in _JUDGING or (isinstance(more, list) and "rejected" in more)
+    if content in _OWN_FIELDS and (judges or (objective, content) == ("grpo", "prompt")):
+        content = None  # The objective reads that column by its name.
+    elif content is not None and objective == "grpo" and content not in _CHAT_FIELDS and not renames:
+        content, renames = None, {content: "prompt"}
     source = {"columns": _columns(content, renames if isinstance(renames, dict) else {}), "num_rows": rows}
     files = [] if files is None else files if isinstance(files, list) else [files]
     if kind is not None and word(kind) not in FILE_TYPES:

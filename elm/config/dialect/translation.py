@@ -1,10 +1,10 @@
 """The rewriting itself. It leaves a config in elm's own spelling as it is."""
 
-from typing import Any
-
 from elm.config.dialect import keys
+from elm.config.dialect.actions import translate_actions
 from elm.config.dialect.editing import give, move, peek, refuse_rest, take, word
 from elm.config.dialect.mixture import translate_mixture
+from elm.config.dialect.objectives import translate_objective
 from elm.config.document import Document, parse_key
 from elm.config.faults import suggestion
 from elm.console import notice_once
@@ -13,9 +13,13 @@ from elm.console import notice_once
 def translate(document: Document) -> Document:
     unwrap(document)
     _drop_idle_keys(document)
+    translate_objective(document)
     for source, key in keys.RENAMED.items():
         move(document, source, key)
-    for section in ("model", "reference_model", "teacher_model", "reward_model"):
+    for section in keys.MODELS:
+        extra = f"{section}.extra_kwargs"
+        move(document, f"{extra}.num_labels", f"{section}.num_labels")
+        refuse_rest(document, extra, take(document, extra), ["num_labels", "trust_remote_code"])
         if (task := word(peek(document, f"{section}.task")).replace("_", "-")) in keys.TASKS:
             document.tree[section]["task"] = keys.TASKS[task]
     if peek(document, "trainer.scheduler") is not None and word(peek(document, "trainer.scheduler")) == "none":
@@ -26,8 +30,6 @@ def translate(document: Document) -> Document:
     _translate_base_config(document)
     _translate_quantization(document)
     translate_mixture(document)
-    if isinstance(actions := peek(document, "actions"), list):
-        actions[:] = map(_spelled_out, actions)
     return document
 
 
@@ -44,8 +46,15 @@ def unwrap(document: Document) -> None:
 
 
 def _drop_idle_keys(document: Document) -> None:
-    if idle := [key for key in keys.INERT if take(document, key) is not None]:
+    inert = (*keys.INERT, *(f"{section}.extra_kwargs.trust_remote_code" for section in keys.MODELS))
+    if idle := [key for key in inert if take(document, key) is not None] + translate_actions(document):
         notice_once(f"These tune only EasyDeL's internals, and have no effect: {', '.join(idle)}.")
+    for group, reason in keys.REPLACED.items():
+        if given := [key for key in group if take(document, key) is not None]:
+            notice_once(f"{' and '.join(given)} {'has' if len(given) == 1 else 'have'} no effect: {reason}.")
+    for key, reason in keys.LACKING.items():
+        if word(take(document, key)) not in ("none", "0"):
+            document.fault(parse_key(key), f"cannot be honoured: {reason}")
     for key, neutral in keys.FIXED.items():
         if (value := take(document, key)) is not None and word(value) != neutral:
             document.fault(parse_key(key), f"would change the result, and elm can honour only {neutral}.")
@@ -99,10 +108,3 @@ def _translate_quantization(document: Document) -> None:
     section = document.tree["quantization"]
     if switch != "true":
         section["dtype"] = "none" if is_off else section.get("dtype", "none")
-
-
-def _spelled_out(action: Any) -> Any:
-    """An action without settings may be a bare word, or a key with no value."""
-    if isinstance(action, dict) and len(action) == 1 and not any(action.values()):
-        action = next(iter(action))
-    return {str(action): {}} if action in ("eval", "serve") else action

@@ -1,9 +1,11 @@
 """What all sections share: strictness, words read in any case, and the marks of paths."""
 
+import os
+import re
 from enum import Enum, auto
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Section(BaseModel):
@@ -27,10 +29,27 @@ class PathRole(Enum):
     FUNCTION = auto()
 
 
+def is_url(path: str) -> bool:
+    """pathlib leaves one slash of the two, so that form counts too."""
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+]+:/", path))
+
+
+def url_refusal(path: str | os.PathLike[str]) -> str:
+    mounts = {"gs": "`gcsfuse BUCKET /mnt/bucket`", "s3": "`mount-s3 BUCKET /mnt/bucket`"}
+    tool = mounts.get(os.fspath(path).partition(":")[0].lower(), "`rclone mount`")
+    return f"is a URL, and elm writes only to folders. Mount the bucket, as with {tool}, and name a folder in it."
+
+
+def _not_a_url(path: str) -> str:
+    if is_url(path):
+        raise ValueError(url_refusal(path))
+    return path
+
+
 # Sought in the working directory, then beside the config. A value found in neither, such as a hub id, stays as it is.
 InputPath = Annotated[str, Field(min_length=1), PathRole.INPUT]
 # Counted from the working directory.
-OutputPath = Annotated[str, Field(min_length=1), PathRole.OUTPUT]
+OutputPath = Annotated[str, Field(min_length=1), PathRole.OUTPUT, AfterValidator(_not_a_url)]
 
 DType = Annotated[
     Literal["auto", "bf16", "fp16", "fp32"],
