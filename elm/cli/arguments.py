@@ -1,12 +1,15 @@
 """The arguments that commands share."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from elm.config import RunConfig
 from elm.config.load import compose_run
 from elm.config.validation import validate
+from elm.config.values import output_path
+from elm.errors import ConfigError
 
 
 def add_config(parser: ArgumentParser) -> None:
@@ -18,6 +21,13 @@ def add_config(parser: ArgumentParser) -> None:
         default=[],
         help="a setting such as trainer.learning_rate=1e-4, or a preset such as quantization=nf4",
     )
+
+
+def output_argument(text: str) -> Path:
+    try:
+        return output_path(text)
+    except ConfigError as error:
+        raise ArgumentTypeError(str(error)) from error
 
 
 def add_multirun(parser: ArgumentParser) -> None:

@@ -1,20 +1,21 @@
 """A file of prompts into a file of answers."""
 
-import json
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.progress import MofNCompleteColumn, Progress
 
-from elm.console import console, counted, notice
-from elm.data.messages import read_messages, read_text
-from elm.data.readers import read_file
-from elm.errors import DataError, RequestError
+from elm.config.schema.data import DataConfig
+from elm.console import console, counted, notice, notice_once
+from elm.data.messages import Message, read_text
+from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt
+from elm.errors import DataError
+from elm.infer.answer_file import answer_file, require_new_file
 from elm.infer.engine import Engine
+from elm.infer.input_file import InputFile, read_input_file
 from elm.infer.intake import Intake, Prompt
 from elm.infer.params import SamplingParams
 from elm.infer.sequence import Request
@@ -23,71 +24,75 @@ from elm.infer.sequence import Request
 IN_FLIGHT = 1024
 
 
-@dataclass(frozen=True)
-class PromptFile:
-    size: int
-    rows: Iterator[tuple[Mapping[str, Any], Request]]
+class Question(NamedTuple):
+    request: Request
+    reference: Any
+    """The row's own answer, where the result would replace it or it was cut from the turns."""
+
+
+class Prompting(NamedTuple):
+    as_prompt: Callable[[str], Prompt]
+    """For a row that has one text and no turns."""
+    opening: list[Message]
+    """Put before turns that have no system message."""
 
 
 def read_batch(
-    path: Path, output: Path, intake: Intake, params: SamplingParams, as_prompt: Callable[[str], Prompt]
-) -> PromptFile:
-    """Every row is checked now, and read again when its turn comes."""
-
-    def rows() -> Iterator[tuple[Mapping[str, Any], Request]]:
-        for place, row in read_file(path):
-            try:
-                yield row, _request(row, intake, params, as_prompt)
-            except (DataError, RequestError) as error:
-                raise DataError(f"{place}: {error}") from error
+    path: Path, output: Path, data: DataConfig, intake: Intake, params: SamplingParams, prompting: Prompting
+) -> InputFile[Question]:
+    def read(row: Row) -> Question:
+        own = {key: row[key] for key in row.keys() & SamplingParams.model_fields}
+        prompt, reference = _prompt(row, prompting)
+        if reference is not None and "reference" in row:
+            raise DataError("The row's own answer would be kept as `reference`, which it has too. Rename one.")
+        tools = None if isinstance(prompt, str) else row.get("tools")
+        return Question(intake.request(prompt, SamplingParams(**params.model_dump() | own), tools), reference)
 
     require_new_file(output)
-    if not (size := sum(1 for _ in rows())):
-        raise DataError(f"{path} has no rows.")
-    return PromptFile(size, rows())
+    return read_input_file(path, data, read)
 
 
-def require_new_file(output: Path) -> None:
-    if output.exists():
-        raise DataError(f"{output} already exists. Choose another --output, or remove it.")
-    if not output.parent.is_dir():
-        raise DataError(f"{output.parent} is not a folder. Make it, or choose another --output.")
-
-
-def write_answers(engine: Engine, batch: PromptFile, output: Path) -> None:
+def write_answers(engine: Engine, batch: InputFile[Question], output: Path) -> None:
     """Rows are written in order as they finish, so a run that is interrupted keeps them."""
-    running: deque[tuple[Mapping[str, Any], Request]] = deque()
+    running: deque[tuple[Mapping[str, Any], Question]] = deque()
     progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
-    try:
-        with output.open("x", encoding="utf-8", errors="backslashreplace", buffering=1) as file, progress:
-            for _ in progress.track(range(batch.size), description="Generating"):
-                for entry in islice(batch.rows, IN_FLIGHT - len(running)):
-                    running.append(entry)
-                    engine.submit(entry[1])
-                row, request = running.popleft()
-                while not request.finished:
-                    engine.step()
-                print(json.dumps({**row, **_answer(row, request)}, ensure_ascii=False, default=str), file=file)
-    except OSError as error:
-        raise DataError(f"Could not write {output}: {error.strerror}.") from error
+    with answer_file(output) as write, progress:
+        for _ in progress.track(range(batch.size), description="Generating"):
+            for entry in islice(batch.rows, IN_FLIGHT - len(running)):
+                running.append(entry)
+                engine.submit(entry[1].request)
+            row, (request, reference) = running.popleft()
+            while not request.finished:
+                engine.step()
+            reference = reference if row.get("completion") in (None, "") else row["completion"]
+            write({**row, **_answer(request), **({} if reference is None else {"reference": reference})})
     notice(f"Wrote {counted(batch.size, 'row')} to {output}.")
 
 
-def _request(row: Any, intake: Intake, params: SamplingParams, as_prompt: Callable[[str], Prompt]) -> Request:
-    given = {key: value for key, value in row.items() if value not in (None, "")} if isinstance(row, Mapping) else {}
-    if len(given.keys() & {"prompt", "messages"}) != 1:
-        raise DataError("A row needs either `prompt` or `messages`.")
-    if "reference" in given and "completion" in given:
-        raise DataError("The row's `completion` would be kept as `reference`, which it has too. Rename one.")
-    own = SamplingParams(
-        **params.model_dump() | {key: given[key] for key in given.keys() & SamplingParams.model_fields}
-    )
-    if "messages" in given:
-        return intake.request(read_messages(given["messages"]), own, given.get("tools"))
-    return intake.request(as_prompt(read_text(given["prompt"], "The prompt")), own)
+def _prompt(row: Row, prompting: Prompting) -> tuple[Prompt, Any]:
+    """What the model is given, and the row's own answer."""
+    if not has_prompt(row):
+        if "text" not in row:
+            raise DataError(
+                f"This row has {listing(row)}. It needs prompt, messages, conversations, instruction or text. "
+                "data.columns can name another column, as in {prompt: question}."
+            )
+        if prompting.opening:
+            raise DataError("A row of `text` is continued as it is, so --system has no place in it.")
+        return read_text(row["text"], "text"), row.get("completion")
+    is_chat = bool(row.keys() & SHAPES["chat"])
+    # As in training, turns win over a `prompt` beside them.
+    turns = read_prompt({field: value for field, value in row.items() if field != "prompt" or not is_chat})
+    reference = row.get("completion")
+    if len(turns) > 1 and turns[-1]["role"] == "assistant":
+        notice_once("Some rows end with a reply. The model writes its own, and theirs is kept as `reference`.")
+        reference = turns.pop()["content"]
+    if len(turns) == 1 and not is_chat and not is_turns(row.get("prompt")):
+        return prompting.as_prompt(turns[0]["content"]), reference
+    return (turns if turns[0]["role"] == "system" else [*prompting.opening, *turns]), reference
 
 
-def _answer(row: Mapping[str, Any], request: Request) -> dict[str, Any]:
+def _answer(request: Request) -> dict[str, Any]:
     """With `n` above 1, each field is a list."""
     outputs, scored = request.result.outputs, request.result.prompt_logprobs
     fields: dict[str, Any] = {
@@ -99,4 +104,4 @@ def _answer(row: Mapping[str, Any], request: Request) -> dict[str, Any]:
     answer = {name: values[0] if len(outputs) == 1 else values for name, values in fields.items()}
     if scored is not None:
         answer["prompt_token_logprobs"] = [entry and entry._asdict() for entry in scored]
-    return answer | ({} if row.get("completion") in (None, "") else {"reference": row["completion"]})
+    return answer

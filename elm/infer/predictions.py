@@ -1,21 +1,19 @@
-"""A classifier's or an embedder's results as JSON, for one input or a file of them."""
+"""A classifier's or an embedder's results, for one input or a file of them."""
 
-import json
-from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from elm.config.schema.data import DataConfig
 from elm.console import counted, notice
-from elm.data.messages import read_messages, read_text
-from elm.data.readers import read_file
-from elm.errors import DataError, RequestError
-from elm.files import atomic_file
-from elm.infer.batch import IN_FLIGHT, require_new_file
+from elm.data.messages import read_text
+from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_conversation, read_prompt
+from elm.errors import DataError
+from elm.infer.answer_file import TABLES, answer_file, require_new_file
+from elm.infer.batch import IN_FLIGHT
+from elm.infer.input_file import InputFile, read_input_file
 from elm.infer.inputs import Encoded, InputReader
 from elm.infer.predictor import Predictor
-
-Row = tuple[Mapping[str, Any], Encoded]
 
 
 def predictions(predictor: Predictor, inputs: list[Encoded]) -> list[dict[str, Any]]:
@@ -24,40 +22,37 @@ def predictions(predictor: Predictor, inputs: list[Encoded]) -> list[dict[str, A
     return [predictor.classification(logits)._asdict() for logits in predictor.run(inputs)]
 
 
-def read_inputs(path: Path, output: Path, reader: InputReader) -> Iterator[Row]:
-    """Every row is checked now, and read again when its turn comes."""
-
-    def rows() -> Iterator[Row]:
-        for place, row in read_file(path):
-            try:
-                yield row, reader.read(_input(row))
-            except (DataError, RequestError) as error:
-                raise DataError(f"{place}: {error}") from error
-
+def read_inputs(path: Path, output: Path, data: DataConfig, reader: InputReader) -> InputFile[Encoded]:
     require_new_file(output)
-    if not sum(1 for _ in rows()):
-        raise DataError(f"{path} has no rows.")
-    return rows()
+    return read_input_file(path, data, lambda row: reader.read(_input(row, reader.chat.has_template)))
 
 
-def write_predictions(predictor: Predictor, rows: Iterator[Row], output: Path) -> None:
-    count = 0
-    with atomic_file(output) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        while part := list(islice(rows, IN_FLIGHT)):
+def write_predictions(predictor: Predictor, inputs: InputFile[Encoded], output: Path) -> None:
+    with answer_file(output) as write:
+        while part := list(islice(inputs.rows, IN_FLIGHT)):
             for (row, _), result in zip(part, predictions(predictor, [each for _, each in part]), strict=True):
                 kept = {"reference": row["label"]} if "label" in row and "label" in result else {}
-                print(json.dumps({**row, **result, **kept}, ensure_ascii=False, default=str), file=file)
-            count += len(part)
-    notice(f"Wrote {counted(count, 'row')} to {output}.")
+                if "probs" in result and output.suffix.lower() in TABLES:
+                    names = (f"prob_{label}" for label in predictor.model.labels)
+                    result |= dict(zip(names, result.pop("probs"), strict=True))
+                write({**row, **result, **kept})
+    notice(f"Wrote {counted(inputs.size, 'row')} to {output}.")
 
 
-def _input(row: Any) -> Any:
-    given = {key: value for key, value in row.items() if value not in (None, "")} if isinstance(row, Mapping) else {}
-    if len(fields := given.keys() & {"text", "prompt", "messages"}) != 1:
-        raise DataError("A row needs one of `text`, `prompt` and `messages`.")
-    if given.keys() >= {"label", "reference"}:
+def _input(row: Row, has_template: bool) -> Any:
+    if row.keys() >= {"label", "reference"}:
         raise DataError("The row's `label` would be kept as `reference`, which it has too. Rename one.")
-    if "messages" in given:
-        return read_messages(given["messages"])
-    text = read_text(given[fields.pop()], "The text")
-    return {"text": text, "text_pair": read_text(given["text_pair"], "text_pair")} if "text_pair" in given else text
+    has_reply = any(row.keys() >= set(SHAPES[shape]) for shape in ("alpaca", "completion"))
+    if row.keys() & SHAPES["chat"] or (has_reply and has_template):
+        return read_conversation(row)
+    if len(fields := row.keys() & {"text", "prompt"}) > 1:
+        raise DataError("This row has both text and prompt. Name the one to read in data.columns, as `text`.")
+    if not fields or is_turns(row.get("prompt")):
+        if has_prompt(row):
+            return read_prompt(row)
+        raise DataError(
+            f"This row has {listing(row)}. It needs text, prompt, messages or conversations. "
+            "data.columns can name another column, as in {text: review}."
+        )
+    text = read_text(row[fields.pop()], "The text")
+    return {"text": text, "text_pair": read_text(row["text_pair"], "text_pair")} if "text_pair" in row else text

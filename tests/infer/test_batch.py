@@ -1,10 +1,16 @@
+import csv
 import io
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+import elm
 from elm import SamplingParams
 from elm.cli import main
+from tests.checkpoints import write_llama
+from tests.runs import model_of, tensors
 
 SETTINGS = ["loader.dtype=fp32", "inference.max_num_batched_tokens=1", "--temperature=0", "--max-tokens=6"]
 TURNS = [{"role": "user", "content": "hi"}]
@@ -51,3 +57,38 @@ def test_chat_remembers_until_it_is_cleared(command, engine, capsys, monkeypatch
     first = answer(engine, TURNS)
     second = answer(engine, [*TURNS, {"role": "assistant", "content": first}, *TURNS])
     assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
+
+
+def test_a_csv_is_read_by_data_columns_and_answered_as_a_csv(command, engine, tmp_path):
+    (source := tmp_path / "in.csv").write_text("id,Question\n007,hi\n")
+    columns = "data.columns={prompt: question, completion: answer}"
+    assert command("generate", columns, "--input", source, "--output", tmp_path / "out.csv") == 0
+    with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
+        written = list(csv.DictReader(file))
+    assert written == [{"id": "007", "Question": "hi", "completion": answer(engine, TURNS), "finish_reason": "length"}]
+
+
+def test_sharegpt_and_alpaca_rows_are_asked_without_their_replies(command, engine, tmp_path):
+    shared = {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "gold"}]}
+    rows = [shared, {"instruction": "hi", "input": "", "output": "gold"}]
+    (source := tmp_path / "in.json").write_text(json.dumps(rows))
+    assert command("generate", "--input", source, "--output", tmp_path / "out.json") == 0
+    result = {"completion": answer(engine, TURNS), "finish_reason": "length"}
+    expected = [rows[0] | result | {"reference": "gold"}, rows[1] | result]
+    assert json.loads((tmp_path / "out.json").read_bytes()) == expected
+
+
+def test_a_classifiers_table_names_its_classes(one_device, tmp_path):
+    names = {"0": "neg", "1": "pos"}
+    folder = write_llama(tmp_path / "model", architectures=["LlamaForSequenceClassification"], id2label=names)
+    head = np.random.default_rng(0).normal(0, 0.1, (2, 64)).astype(np.float32)
+    save_file(tensors(folder) | {"score.weight": head}, folder / "model.safetensors")
+    (source := tmp_path / "in.csv").write_text("review,label\nfine,pos\n")
+    words = [folder, "loader.dtype=fp32", "data.columns.text=review", "--input", source, "--output", tmp_path / "o.csv"]
+    assert main(["generate", *map(str, words)]) == 0
+    with (tmp_path / "o.csv").open(newline="") as file:
+        (row,) = csv.DictReader(file)
+    ids = elm.build_tokenizer(str(folder))("fine")["input_ids"]
+    odds = np.exp(model_of(folder)(np.array([ids])).logits[0])
+    np.testing.assert_allclose([float(row["prob_neg"]), float(row["prob_pos"])], odds / odds.sum(), atol=1e-5)
+    assert (row["label"], row["reference"]) == (names[str(odds.argmax())], "pos")

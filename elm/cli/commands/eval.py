@@ -18,8 +18,9 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from elm.cli.arguments import add_config, add_multirun, open_config
+from elm.cli.arguments import add_config, add_multirun, open_config, output_argument
 from elm.cli.sweep import Score, run_sweep
+from elm.cli.trained import mention_trained_model
 from elm.config import RunConfig
 from elm.config.document import Document
 from elm.config.load import compose_run
@@ -33,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
     add_multirun(parser)
     parser.add_argument("--json", action="store_true", help="print JSON that maps each task to its metrics")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="save that JSON in a new file")
+    parser.add_argument("--out", type=output_argument, metavar="FILE", help="save that JSON in a new file")
 
 
 def run(arguments: Namespace) -> int | None:
@@ -55,6 +56,7 @@ def _evaluate(config: str, overrides: Sequence[str]) -> Results:
     with open_config(config, overrides) as settings:
         from elm.builders.evaluation import evaluate
 
+        mention_trained_model(settings, "scores")
         return evaluate(settings)
 
 

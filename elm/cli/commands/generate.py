@@ -1,8 +1,8 @@
 """Complete one prompt, or a file of them.
 
-The completion alone is printed on stdout. Each row of --input has `prompt` or `messages`, and may have sampling
-fields such as `max_tokens`. --output gets the same rows in the same order, with `completion` and `finish_reason`.
-A classifier or an embedder prints its result as JSON, and its rows have `text` or `messages`.
+The completion alone is printed on stdout. --input is read as training data is, with data.columns, and a row may have
+sampling fields such as `max_tokens`. --output gets the same rows in the same order, with `completion` and
+`finish_reason`, in the format of its suffix. A classifier or an embedder prints its result as JSON.
 
 examples:
   elm generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?" --temperature 0
@@ -16,8 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from elm.cli.arguments import add_config, open_config
+from elm.cli.arguments import add_config, open_config, output_argument
 from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
+from elm.config.schema.data import DataConfig
 from elm.console import notice_once
 from elm.errors import ElmError
 
@@ -27,7 +28,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT")
     source.add_argument("--input", type=Path, metavar="FILE", help="rows in JSON Lines, JSON, CSV or Parquet")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="a new JSON Lines file for the answers to --input")
+    parser.add_argument(
+        "--output", type=output_argument, metavar="FILE", help="a new .jsonl, .json, .csv, .tsv or .parquet file"
+    )
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
     add_sampling(parser)
 
@@ -43,7 +46,7 @@ def run(arguments: Namespace) -> None:
         from elm.builders.engine import EnginePlan
 
         if not isinstance(plan.engine, EnginePlan):
-            return _predict(plan.build, plan.engine.reader, arguments)
+            return _predict(plan.build, plan.engine.reader, config.data, arguments)
         intake = plan.engine.intake
 
         def as_prompt(text: str) -> Any:
@@ -56,9 +59,10 @@ def run(arguments: Namespace) -> None:
             return text
 
         if arguments.input is not None:
-            from elm.infer.batch import read_batch, write_answers
+            from elm.infer.batch import Prompting, read_batch, write_answers
 
-            batch = read_batch(arguments.input, arguments.output, intake, params, as_prompt)
+            prompting = Prompting(as_prompt, opening_turns(arguments))
+            batch = read_batch(arguments.input, arguments.output, config.data, intake, params, prompting)
             write_answers(plan.build(), batch, arguments.output)
             return
         request = intake.request(as_prompt(arguments.prompt), params)
@@ -67,14 +71,14 @@ def run(arguments: Namespace) -> None:
         print()
 
 
-def _predict(build: Callable[[], Any], reader: Any, arguments: Namespace) -> None:
+def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments: Namespace) -> None:
     from elm.infer.predictions import predictions, read_inputs, write_predictions
 
     flags = sampling_fields(arguments) | {"system": arguments.system}
     if given := [name for name, value in flags.items() if value is not None]:
         raise ElmError(f"--{given[0].replace('_', '-')} is for models that write text, and this one does not.")
     if arguments.input is not None:
-        rows = read_inputs(arguments.input, arguments.output, reader)
+        rows = read_inputs(arguments.input, arguments.output, data, reader)
         write_predictions(build(), rows, arguments.output)
         return
     encoded = reader.read(arguments.prompt)

@@ -10,6 +10,7 @@ examples:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from elm.cli.arguments import output_argument
 from elm.config import load_config
 from elm.config.starter import starter_config
 from elm.console import notice
@@ -18,7 +19,9 @@ from elm.errors import ConfigError
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id or a checkpoint folder")
-    parser.add_argument("--out", type=Path, default=Path("elm.yaml"), metavar="FILE", help="default: elm.yaml")
+    parser.add_argument(
+        "--out", type=output_argument, default=Path("elm.yaml"), metavar="FILE", help="default: elm.yaml"
+    )
 
 
 def run(arguments: Namespace) -> None:

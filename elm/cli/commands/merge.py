@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from elm.cli.arguments import add_multirun
+from elm.cli.arguments import add_multirun, output_argument
 from elm.cli.sweep import Score, run_sweep
 from elm.config.document import Document
 from elm.merging.recipe import Recipe, compose_recipe
@@ -25,7 +25,7 @@ from elm.merging.recipe import Recipe, compose_recipe
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", metavar="MERGE.yaml", help="a merge file in mergekit's format")
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as parameters.t=0.3")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--out", type=output_argument, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--seed", type=int, metavar="N", help="for the random pruning of DARE and DELLA; default: 0")
     add_multirun(parser)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from elm.cli.arguments import add_config, open_config
 from elm.cli.commands.eval import as_table
 from elm.cli.commands.serve import serve_model
+from elm.cli.trained import mention_trained_model
 from elm.config import RunConfig, dump_config
 from elm.config.dump import save_config
 from elm.config.schema.actions import Action, EvalAction
@@ -59,6 +60,7 @@ def _train(config: RunConfig) -> RunConfig:
 def _evaluate(config: RunConfig, action: EvalAction) -> None:
     from elm.builders.evaluation import evaluate
 
+    mention_trained_model(config, "scores")
     settings = action.model_dump(exclude={"output_path"}, exclude_none=True)
     results = evaluate(config.model_copy(update={"eval": config.eval.model_copy(update=settings)}))
     print(as_table(results))

@@ -23,7 +23,7 @@ from elm.cli.sweep.job import RECORDS
 from elm.config.document import Plain, map_leaves, merged
 from elm.config.interpolation import escape
 from elm.config.overrides import is_hydras
-from elm.config.values import untyped
+from elm.config.values import output_path, untyped
 from elm.errors import ConfigError
 
 _NAME = "elm_sweep"
@@ -66,7 +66,7 @@ class HydraSweep:
                 raise ConfigError("elm names each job's folder itself. Remove hydra.sweep.subdir and hydra.job.chdir.")
             self.is_grid = hydra.runtime.choices["hydra/sweeper"] == "basic"
             self.is_serial = hydra.runtime.choices["hydra/launcher"] == "basic"
-            self.root = Path(hydra.sweep.dir).absolute() if hydra.sweep.dir else None
+            self.root = output_path(hydra.sweep.dir).absolute() if hydra.sweep.dir else None
 
     def take_params(self) -> list[str]:
         """`hydra.sweeper.params` as overrides. They come back through `run`, with those of the command line."""

@@ -1,0 +1,102 @@
+"""Rows of results into a new file, in the format that its suffix names."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from elm.console import notice
+from elm.errors import DataError
+from elm.files import atomic_file
+
+Rows = Callable[[], Iterator[dict[str, Any]]]
+TABLES = (".csv", ".tsv", ".parquet")
+_as_json = partial(json.dumps, ensure_ascii=False, default=str)
+
+
+def require_new_file(output: Path) -> None:
+    for path in (output, _lines_of(output)):
+        if path.exists():
+            raise DataError(f"{path} already exists. Choose another --output, or remove it.")
+    if not output.parent.is_dir():
+        raise DataError(f"{output.parent} is not a folder. Make it, or choose another --output.")
+    if output.suffix.lower() not in (*_CONVERTERS, ".jsonl", ".ndjson"):
+        notice(f"{output} will hold JSON Lines. The suffixes {', '.join(_CONVERTERS)} choose other formats.")
+
+
+@contextmanager
+def answer_file(output: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yield a function that writes one row. Rows go to JSON Lines as they come, so a killed run keeps them."""
+    lines = _lines_of(output)
+    try:
+        file = lines.open("x", encoding="utf-8", errors="backslashreplace", newline="\n", buffering=1)
+        try:
+            with file:
+                yield lambda row: print(_as_json(row), file=file)
+        finally:
+            if lines != output:
+                with atomic_file(output) as draft:
+                    _CONVERTERS[output.suffix.lower()](partial(_read, lines), draft)
+                lines.unlink()
+    except OSError as error:
+        raise DataError(f"Could not write {output}: {error.strerror}.") from error
+
+
+def _lines_of(output: Path) -> Path:
+    return output.with_name(f"{output.name}.partial.jsonl") if output.suffix.lower() in _CONVERTERS else output
+
+
+def _read(lines: Path) -> Iterator[dict[str, Any]]:
+    with lines.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def _columns(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(name for row in rows() for name in row))
+
+
+def _cell(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else _as_json(value)
+
+
+def _write_json(rows: Rows, path: Path) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.write("[")
+        file.writelines(f"{',' if at else ''}\n{_as_json(row)}" for at, row in enumerate(rows()))
+        file.write("\n]\n")
+
+
+def _write_table(rows: Rows, path: Path, delimiter: str) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.DictWriter(file, _columns(rows), delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows())
+
+
+def _write_parquet(rows: Rows, path: Path) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    def column(values: list[Any]) -> Any:
+        """One whose rows share no type of Parquet's becomes text, as in a CSV."""
+        try:
+            array = pyarrow.array(values)
+            pyarrow.parquet.write_table(pyarrow.table([array[:0]], ["probe"]), pyarrow.BufferOutputStream())
+        except (pyarrow.ArrowException, OverflowError):
+            return pyarrow.array(map(_cell, values), pyarrow.string())
+        return array
+
+    every = list(rows())
+    table = pyarrow.table({name: column([row.get(name) for row in every]) for name in _columns(rows)})
+    pyarrow.parquet.write_table(table, path)
+
+
+_CONVERTERS: dict[str, Callable[[Rows, Path], None]] = {
+    ".json": _write_json,
+    ".csv": partial(_write_table, delimiter=","),
+    ".tsv": partial(_write_table, delimiter="\t"),
+    ".parquet": _write_parquet,
+}

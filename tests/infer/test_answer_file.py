@@ -1,0 +1,28 @@
+import json
+
+import pyarrow.parquet
+import pytest
+
+from elm.data.readers import read_file
+from elm.infer.answer_file import answer_file
+
+ROWS = [{"id": 1, "text": 'a, "b"\nü', "more": {}}, {"id": "x", "text": "", "probs": [0.5]}]
+CELLS = [ROWS[0] | {"id": "1", "more": "{}", "probs": ""}, ROWS[1] | {"more": "", "probs": "[0.5]"}]
+TYPED = [ROWS[0] | {"id": "1", "more": "{}", "probs": None}, ROWS[1] | {"more": None}]
+READERS = {
+    "json": lambda path: json.loads(path.read_bytes()),
+    "parquet": lambda path: pyarrow.parquet.read_table(path).to_pylist(),
+}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "expected"), [("jsonl", ROWS), ("json", ROWS), ("csv", CELLS), ("tsv", CELLS), ("parquet", TYPED)]
+)
+def test_each_format_keeps_the_rows_of_an_interrupted_run(tmp_path, suffix, expected):
+    path = tmp_path / f"out.{suffix}"
+    with pytest.raises(KeyboardInterrupt), answer_file(path) as write:
+        for row in ROWS:
+            write(row)
+        raise KeyboardInterrupt
+    assert READERS.get(suffix, lambda path: [row for _, row in read_file(path)])(path) == expected
+    assert list(tmp_path.iterdir()) == [path]
