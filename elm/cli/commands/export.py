@@ -9,16 +9,19 @@ examples:
 """
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from elm.cli.arguments import add_config, open_config
+from elm.cli.arguments import add_config, open_config, output_argument
 from elm.errors import ConfigError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder; for GGUF, also NAME.gguf"
+        "--out",
+        type=output_argument,
+        required=True,
+        metavar="DIR",
+        help="a new or empty folder; for GGUF, also NAME.gguf",
     )
     parser.add_argument(
         "--format", type=str.lower, choices=("hf", "gguf"), help="hf, unless --out ends in .gguf or --gguf-type is set"
