@@ -51,6 +51,8 @@ def _encode_translation(row: Row, chat: Chat, max_length: int) -> Iterator[Examp
 
 
 def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    if not has_prompt(row) and is_turns(row.get("chosen")):
+        row["prompt"] = row["chosen"]  # A preference pair's prompt is its turns before the reply.
     if not has_prompt(row):
         raise DataError(
             f"This row has {listing(row)}. grpo reads prompt, messages, conversations or instruction. "
