@@ -10,14 +10,16 @@ import jax.numpy as jnp
 from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
-from elm.checkpoint.adapter import load_adapter, open_adapter
+from elm.checkpoint.adapted_base import AdaptedBase, changes_to_base
+from elm.checkpoint.adapter import load_adapter, open_adapter, require_trainable
 from elm.checkpoint.easydel import open_easydel
+from elm.checkpoint.importers import importer_of
 from elm.checkpoint.load import load_weights
 from elm.checkpoint.names import with_stored_head
-from elm.checkpoint.quantized import stored_plan
 from elm.checkpoint.source import TensorSource, fingerprint, open_weights
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
+from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.layers.initialize import initialize
 from elm.layers.weights import named_weights
@@ -56,10 +58,14 @@ class ModelPlan:
     def build(self) -> Model:
         description, source = self.description, None
         if not self.config.from_scratch:
-            stored_plan(description)  # Refuses foreign packed weights before they download.
+            importer = importer_of(description)  # Refuses an unknown packing before the weights download.
+            if importer is not None and importer.rounds_activations:
+                notice_once(f"{description.repository.name} also asks for 8-bit activations. elm does not round them.")
             source = open_checkpoint(description)
             description = with_stored_head(description, source)
-        model = self._as_stored(description)
+        if self.config.adapter is not None:
+            source = self._with_adapter(Repository(self.config.adapter), description, source)
+        model = self._as_stored(description, source)
         parameters = count_parameters(model)
         if self.config.adapter is not None:
             load_adapter(model, Repository(self.config.adapter))
@@ -88,15 +94,28 @@ class ModelPlan:
             parts.append(fingerprint(adapter))
         return hashlib.sha256("".join(parts).encode()).hexdigest()
 
-    def _as_stored(self, description: Description) -> Model:
+    def _with_adapter(
+        self, repository: Repository, description: Description, base: TensorSource | None
+    ) -> TensorSource | None:
+        config, adapter = open_adapter(repository)
+        changes = changes_to_base(adapter, description)
+        if not changes and not description.head_copies_table:
+            return base
+        if base is not None:
+            return AdaptedBase(self._as_stored(description), base, config, adapter)
+        if changes:
+            raise ConfigError(f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch")
+        return None
+
+    def _as_stored(self, description: Description, source: TensorSource | None = None) -> Model:
         loader = self.loader
         assert loader.attention != "auto"
         use_kernel = self.quantization is None or self.quantization.use_kernel
         dtypes = DTYPES[loader.dtype], DTYPES[loader.param_dtype]
         runtime = Runtime(self.layout, *dtypes, loader.precision, loader.attention, use_kernel)
         model = MODELS[description.task](description, runtime)
-        if not self.config.from_scratch:
-            apply_plan(model, stored_plan(description))
+        if not self.config.from_scratch and (importer := importer_of(description)):
+            apply_plan(model, importer.plan(model, source))
         return model
 
 
@@ -116,6 +135,8 @@ def resolve_on_layout(
 ) -> ModelPlan:
     """Plan a model on a given mesh, whatever `config.sharding` says."""
     loader = resolve_loader(config, description, layout, training=training)
+    if training and config.model.adapter is not None:
+        require_trainable(Repository(config.model.adapter), description)
     # Training takes a classifier's labels from the data.
     resize_head = bool(config.model.num_labels or (training and description.labels))
     return ModelPlan(config.model, description, loader, config.quantization, layout, config.trainer.seed, resize_head)
