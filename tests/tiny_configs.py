@@ -68,6 +68,77 @@ NEWER = {
     | {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 12, "mamba_chunk_size": 8, "mamba_proj_bias": True}
     | {"shared_intermediate_size": 48, "residual_multiplier": 0.5, "logits_scaling": 2.0, "attention_multiplier": 0.2},
 }
-DECODERS |= NEWER
+BIASED = GROUPED | {"attention_bias": True, "head_dim": 16}
+GROWING = {
+    "rope_parameters": YARN | {"rope_theta": 1e3, "llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 6}
+}
+NEAR_LLAMA = {
+    "gemma": BIASED,
+    "phi": GROUPED | {"qk_layernorm": True},
+    "glm4": BIASED,
+    "olmo3": GROUPED | ALTERNATING | {"rope_scaling": YARN},
+    "smollm3": GROUPED | {"no_rope_layer_interval": 2, "mlp_bias": True},
+    "cohere2": GROUPED | ALTERNATING | {"attention_bias": True, "logit_scale": 0.5},
+    "ministral": GROUPED | ALTERNATING | {"head_dim": 16},
+    "ministral3": GROUPED | GROWING | {"head_dim": 16},
+    "seed_oss": BIASED | {"mlp_bias": True},
+    "apertus": GROUPED | {"rope_scaling": LLAMA3},
+    "exaone4": GROUPED | ALTERNATING,
+    "nemotron": BIASED | {"mlp_bias": True},
+    "arcee": BIASED | {"rope_scaling": YARN},
+    "hunyuan_v1_dense": BIASED | {"rope_scaling": {"rope_type": "dynamic", "alpha": 50.0, "factor": 1.0}},
+    "gemma4_unified_text": GROUPED | ALTERNATING | {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True},
+}
+FEW = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SHARED = FEW | {"num_experts": 4, "shared_expert_intermediate_size": 48, "router_aux_loss_coef": 0.5}
+SHALLOW_LATENT = LATENT | {"num_hidden_layers": 2, "routed_scaling_factor": 1.5}
+EXPERTS = {
+    "qwen2_moe": GROUPED | SHARED | WINDOW | {"use_sliding_window": True, "mlp_only_layers": [0]},
+    "granitemoe": DECODERS["granite"] | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
+    "deepseek_v2": SHALLOW_LATENT
+    | {"topk_method": "group_limited_greedy", "mlp_bias": True}
+    | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "glm4_moe": BIASED | FEW | {"n_routed_experts": 4, "use_qk_norm": True, "routed_scaling_factor": 1.5},
+    "glm4_moe_lite": SHALLOW_LATENT | {"v_head_dim": 16},
+    "minimax_m2": GROUPED
+    | {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"router_aux_loss_coef": 0.5},
+    "mistral4": SHALLOW_LATENT | GROWING,
+    "ernie4_5_moe": GROUPED
+    | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32, "router_aux_loss_coef": 0.5},
+    "llama4_text": GROUPED
+    | {"head_dim": 16, "intermediate_size_mlp": 96, "num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"interleave_moe_layer_step": 2, "no_rope_layer_interval": 2, "attention_chunk_size": 6, "floor_scale": 5},
+}
+DELTA = GROUPED | SHARED | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+DELTA |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 12,
+}
+MAMBA = {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 12, "mamba_chunk_size": 8, "mamba_proj_bias": True}
+HYBRIDS = {
+    "qwen3_next": DELTA,
+    "qwen3_5_moe_text": DELTA | {"rope_parameters": NEWER["qwen3_5_text"]["rope_parameters"]},
+    "kimi_linear": {key: value for key, value in SHALLOW_LATENT.items() if key != "n_routed_experts"}
+    | {"num_experts": 8, "q_lora_rank": None}
+    | {"linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2], "head_dim": 16, "num_heads": 2}},
+    "lfm2_moe": GROUPED | FEW | {"layer_types": ["full_attention", "conv"], "num_dense_layers": 1, "num_experts": 4},
+    "nemotron_h": GROUPED
+    | FEW
+    | {"num_hidden_layers": 6, "hybrid_override_pattern": "M-M-*E", "head_dim": 16, "mlp_bias": True}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 6, "n_groups": 2, "ssm_state_size": 12, "chunk_size": 8}
+    | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 48, "moe_latent_size": 16},
+    "falcon_h1": GROUPED
+    | MAMBA
+    | {"mamba_d_ssm": 48, "mamba_rms_norm": True, "mlp_multipliers": [0.7, 0.6]}
+    | {"ssm_multipliers": [0.5, 0.6, 0.7, 0.8, 0.9], "ssm_in_multiplier": 1.2, "ssm_out_multiplier": 0.4}
+    | {"attention_in_multiplier": 1.1, "attention_out_multiplier": 0.3, "key_multiplier": 0.45}
+    | {"embedding_multiplier": 3.0, "lm_head_multiplier": 0.8},
+}
+DECODERS |= NEWER | NEAR_LLAMA | EXPERTS | HYBRIDS
+# transformers has a head for it only in its multimodal wrapper.
+HEADLESS = {"muse_glimmer_text": BIASED | ALTERNATING | {"layer_rope_theta": [10000.0, 0]}}
 ENCODERS = {"bert": PLAIN, "roberta": PLAIN, "distilbert": SIZES | {"hidden_dim": 64}}
 SEQ2SEQ = {"t5": T5, "t5-gated": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}}

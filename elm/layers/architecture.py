@@ -165,7 +165,7 @@ class Architecture:
             heads=self.heads, buckets=encoder.buckets, max_distance=encoder.max_distance, causal=True
         )
         reading = replace(self, causal=False)._block(LayerKind())
-        cross = CrossAttentionSpec(**vars(reading.mixer))
+        cross = CrossAttentionSpec(**vars(reading.mixers[0]))
         return replace(
             decoder,
             blocks=tuple(replace(block, cross_attention=cross) for block in decoder.blocks),

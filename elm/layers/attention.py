@@ -21,7 +21,7 @@ from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import NO_WINDOW, Scoring
-from elm.ops.rope import rotate
+from elm.ops.rope import QueryScale, rotate, rotate_pairs
 from elm.ops.runtime import Runtime
 
 
@@ -33,6 +33,11 @@ class AttentionSpec(MixerSpec):
     kv_heads: int
     head_size: int
     window: int | None = None
+    chunked: bool = False
+    """The window does not slide: a token sees back to the last position that is a multiple of `window`."""
+    interleaved: bool = False
+    """Whether the rope turns neighbouring features together, and not the two halves."""
+    query_scale: QueryScale | None = None
     scale: float | None = None
     """In place of 1/√head_size."""
     soft_cap: float | None = None
@@ -42,10 +47,11 @@ class AttentionSpec(MixerSpec):
     qkv: Literal["apart", "fused", "fused_by_head", "keys_as_values"] = "apart"
     qkv_bias: bool = False
     output_bias: bool = False
-    output_gate: bool = False
-    """The queries' projection gives each head a second half, whose sigmoid scales that head's output."""
+    output_gate: Literal["beside_queries", "apart"] | None = None
+    """Its sigmoid scales the output. It is the second half of each head of the queries, or has its own projection."""
     qk_norm: NormSpec | None = None
     qk_norm_over: Literal["each_head", "all_heads"] = "each_head"
+    qk_norm_after_rope: bool = False
     value_norm_eps: float | None = None
     """Set where values are normalised, with no weight."""
 
@@ -56,7 +62,7 @@ class AttentionSpec(MixerSpec):
     @property
     def scoring(self) -> Scoring:
         scale = self.head_size**-0.5 if self.scale is None else self.scale
-        return Scoring(scale, self.causal, self.soft_cap, self.window or NO_WINDOW)
+        return Scoring(scale, self.causal, self.soft_cap, self.window or NO_WINDOW, self.chunked)
 
     @property
     def state(self) -> KVState:
@@ -70,7 +76,7 @@ class AttentionSpec(MixerSpec):
     def cost(self, length: int) -> Cost:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         projected_keys = 0 if self.reuses_state else keys if self.qkv == "keys_as_values" else 2 * keys
-        width = (2 + self.output_gate) * queries + projected_keys
+        width = (2 + bool(self.output_gate)) * queries + projected_keys
         flops = 2 * self.hidden_size * width + 4 * queries * mean_keys(length, self.window, self.causal)
         return Cost(flops=flops, kept=width, working=2 * width, scores=self.heads * length, gathered=2 * keys)
 
@@ -88,9 +94,11 @@ class Attention(nnx.Module):
         if spec.qkv in ("fused", "fused_by_head"):
             self.qkv_proj = to_heads(queries + 2 * keys)
         else:
-            self.q_proj = to_heads(2 * queries if spec.output_gate else queries)
+            self.q_proj = to_heads(2 * queries if spec.output_gate == "beside_queries" else queries)
             self.k_proj: Any = nnx.data(None if spec.reuses_state else to_heads(keys))
             self.v_proj: Any = nnx.data(None if spec.reuses_state or spec.qkv == "keys_as_values" else to_heads(keys))
+        if spec.output_gate == "apart":
+            self.gate_proj = to_heads(queries, bias=False)
         self.q_norm = optional_norm(spec.qk_norm, spec.head_size if each_head else queries, runtime)
         key_norm = None if spec.reuses_state else spec.qk_norm
         self.k_norm = optional_norm(key_norm, spec.head_size if each_head else keys, runtime)
@@ -103,9 +111,13 @@ class Attention(nnx.Module):
         """Without a cache, `state` holds the keys and values that later layers reuse, if any do."""
         spec = self.spec
         q, *new = self._project(x)
-        if spec.output_gate:
+        if spec.output_gate == "beside_queries":
             q, gate = jnp.split(q.reshape(*x.shape[:2], spec.heads, -1), 2, axis=-1)
-        q = self._positioned(self.heads(q), self.q_norm, context)
+        elif spec.output_gate == "apart":
+            gate = self.heads(self.gate_proj(x))
+        q, inputs = self._positioned(self.heads(q), self.q_norm, context), context.shared.inputs
+        if spec.query_scale is not None:
+            q = spec.query_scale(q, inputs.positions)
         if new:
             k, v = self.heads(new[0]), self.heads(new[-1])
             if spec.value_norm_eps is not None:
@@ -118,7 +130,8 @@ class Attention(nnx.Module):
             output, state = attend_paged(q[0], rows, state, layer, spec.scoring, self.runtime, **options)
         else:
             k, v = new or state
-            output = attend(q, k, v, context.shared.inputs.segment_ids, spec.scoring, self.runtime, **options)
+            segment_ids, scoring = spec.scoring.with_chunks_as_segments(inputs.segment_ids, inputs.positions)
+            output = attend(q, k, v, segment_ids, scoring, self.runtime, **options)
             state = None if state is None else (k, v)
         if spec.output_gate:
             output = output * jax.nn.sigmoid(gate.astype(jnp.float32))
@@ -139,7 +152,15 @@ class Attention(nnx.Module):
         return project(x, [linear for linear in (self.q_proj, self.k_proj, self.v_proj) if linear is not None])
 
     def _positioned(self, x: Float[Array, "batch seq heads dim"], norm: Norm | None, context: LayerContext) -> Array:
-        if norm is not None:
-            over = x if self.spec.qk_norm_over == "each_head" else x.reshape(*x.shape[:2], -1)
-            x = norm(over).reshape(x.shape).astype(x.dtype)
-        return x if context.rotation is None else rotate(x, context.rotation)
+        spec = self.spec
+        if not spec.qk_norm_after_rope:
+            x = self._normed(x, norm)
+        if context.rotation is not None:
+            x = (rotate_pairs if spec.interleaved else rotate)(x, context.rotation)
+        return self._normed(x, norm) if spec.qk_norm_after_rope else x
+
+    def _normed(self, x: Float[Array, "batch seq heads dim"], norm: Norm | None) -> Array:
+        if norm is None:
+            return x
+        over = x if self.spec.qk_norm_over == "each_head" else x.reshape(*x.shape[:2], -1)
+        return norm(over).reshape(x.shape).astype(x.dtype)

@@ -9,12 +9,14 @@ from jaxtyping import Array, Float
 
 from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext, States
+from elm.layers.linear import scaled
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import FeedForwardSpec
 from elm.layers.norm import Norm, NormSpec, normed, optional_norm
 from elm.layers.per_layer import PerLayerGate, PerLayerSpec
 from elm.layers.router import Load
 from elm.layers.weights import Buffer, declare
+from elm.ops.rope import Rope
 from elm.ops.runtime import Runtime
 
 
@@ -30,14 +32,18 @@ class Norms:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
-    mixer: MixerSpec
-    mixer_norms: Norms
-    feed_forward: FeedForwardSpec
-    feed_forward_norms: Norms
+    """It may lack the mixer or the feed-forward part."""
+
+    mixer: MixerSpec | None = None
+    mixer_norms: Norms = Norms()
+    feed_forward: FeedForwardSpec | None = None
+    feed_forward_norms: Norms = Norms()
+    parallel_mixer: MixerSpec | None = None
+    """It reads the mixer's input, and adds to its output."""
     cross_attention: MixerSpec | None = None
     """It comes after the mixer, and is normalised like it."""
     parallel_residual: bool = False
-    """The mixer and the feed-forward part both read the block's input."""
+    """The feed-forward part reads the block's input too, through its own norm or else the mixer's."""
     residual_scale: float = 1
     per_layer: PerLayerSpec | None = None
     output_scale: bool = False
@@ -45,10 +51,23 @@ class BlockSpec:
 
     @property
     def mixers(self) -> tuple[MixerSpec, ...]:
-        return (self.mixer,) if self.cross_attention is None else (self.mixer, self.cross_attention)
+        return tuple(mixer for mixer in (self.mixer, self.parallel_mixer, self.cross_attention) if mixer)
+
+    @property
+    def hidden_size(self) -> int:
+        return next(part.hidden_size for part in (self.mixer, self.feed_forward) if part)
+
+    @property
+    def rope(self) -> Rope | None:
+        return self.mixer.rope if self.mixer else None
+
+    @property
+    def moe(self) -> Any:
+        """The spec of its experts, or None."""
+        return self.feed_forward.moe if self.feed_forward else None
 
     def cost(self, length: int) -> Cost:
-        own = self.feed_forward.cost() + (self.per_layer.cost() if self.per_layer else Cost())
+        own = sum((part.cost() for part in (self.feed_forward, self.per_layer) if part), Cost())
         return sum((mixer.cost(length) for mixer in self.mixers), own)
 
     def build(self, runtime: Runtime, init_std: float) -> "Block":
@@ -60,7 +79,7 @@ class Block(nnx.Module):
 
     def __init__(self, spec: BlockSpec, runtime: Runtime, init_std: float) -> None:
         def norm(own: NormSpec | None) -> Any:
-            return optional_norm(own, spec.mixer.hidden_size, runtime)
+            return optional_norm(own, spec.hidden_size, runtime)
 
         self.spec, self.runtime = spec, runtime
         for mixer in spec.mixers:
@@ -69,7 +88,7 @@ class Block(nnx.Module):
         self.attention_output_norm = norm(spec.mixer_norms.output)
         self.cross_norm = norm(spec.mixer_norms.input if spec.cross_attention else None)
         self.cross_output_norm = norm(spec.mixer_norms.output if spec.cross_attention else None)
-        self.mlp = spec.feed_forward.build(runtime, init_std)
+        self.mlp: Any = nnx.data(spec.feed_forward and spec.feed_forward.build(runtime, init_std))
         self.mlp_norm = norm(spec.feed_forward_norms.input)
         self.mlp_output_norm = norm(spec.feed_forward_norms.output)
         self.per_layer: Any = nnx.data(PerLayerGate(spec.per_layer, runtime, init_std) if spec.per_layer else None)
@@ -81,16 +100,23 @@ class Block(nnx.Module):
         self, x: Float[Array, "batch seq embed"], context: LayerContext, states: States
     ) -> tuple[Float[Array, "batch seq embed"], States, Load | None]:
         spec, constrain = self.spec, self.runtime.layout.constrain
-        start = constrain(x, "batch", "seq", None)
-        change, states = self._mix(spec.mixer, normed(start, self.attention_norm), context, states)
-        x = constrain(self._add(start, change, self.attention_output_norm, spec.mixer_norms), "batch", "seq", None)
+        x = start = constrain(x, "batch", "seq", None)
+        mixer_input, load = normed(start, self.attention_norm), None
+        if spec.mixer is not None:
+            change, states = self._mix(spec.mixer, mixer_input, context, states)
+            if spec.parallel_mixer is not None:
+                beside, states = self._mix(spec.parallel_mixer, mixer_input, context, states)
+                change += beside
+            x = constrain(self._add(start, change, self.attention_output_norm, spec.mixer_norms), "batch", "seq", None)
         if spec.cross_attention is not None:
             change, states = self._mix(spec.cross_attention, normed(x, self.cross_norm), context, states)
             x = self._add(x, change, self.cross_output_norm, spec.mixer_norms)
-        with jax.named_scope("feed_forward"):
-            inputs = normed(start if spec.parallel_residual else x, self.mlp_norm)
-            change, load = self.mlp(inputs, context.shared.inputs.segment_ids)
-        x = self._add(x, change, self.mlp_output_norm, spec.feed_forward_norms)
+        if spec.feed_forward is not None:
+            with jax.named_scope("feed_forward"):
+                inputs = normed(start if spec.parallel_residual else x, self.mlp_norm)
+                inputs = mixer_input if spec.parallel_residual and self.mlp_norm is None else inputs
+                change, load = self.mlp(inputs, context.shared.inputs.segment_ids)
+            x = self._add(x, change, self.mlp_output_norm, spec.feed_forward_norms)
         if context.shared.per_layer is not None:
             with jax.named_scope("per_layer"):
                 x += self.per_layer(x, context.shared.per_layer[:, :, context.layer])
@@ -99,11 +125,10 @@ class Block(nnx.Module):
     def _mix(self, mixer: MixerSpec, x: Array, context: LayerContext, states: States) -> tuple[Array, States]:
         key = mixer.state.key
         with jax.named_scope(mixer.name):
-            output, state = getattr(self, mixer.name)(x, context, states.get(key))
-        return output, states | {key: state} if key in states else states
+            output, state = getattr(self, mixer.name)(scaled(x, mixer.input_scale), context, states.get(key))
+        return scaled(output, mixer.output_scale), states | {key: state} if key in states else states
 
     def _add(self, x: Array, change: Array, norm: Norm | None, norms: Norms) -> Array:
         if norms.after_sum:
             return normed(x + change, norm)
-        change, scale = normed(change, norm), self.spec.residual_scale
-        return x + (change if scale == 1 else change.astype(x.dtype) * scale)
+        return x + scaled(normed(change, norm), self.spec.residual_scale)

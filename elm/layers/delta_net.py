@@ -15,7 +15,7 @@ from elm.layers.linear import Linear, project
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import ACTIVATIONS, check_activation
 from elm.layers.norm import NormSpec
-from elm.layers.recurrence import chunk_values, recur
+from elm.layers.recurrence import chunk_values, recur, unit_length
 from elm.layers.short_conv import CausalConv
 from elm.layers.state import RECURRENT, RecurrentState
 from elm.layers.weights import declare
@@ -35,6 +35,8 @@ class DeltaNetSpec(MixerSpec):
     taps: int
     activation: str
     norm: NormSpec
+    fused: bool = False
+    """Whether two projections give all six inputs, one key head after another."""
 
     def __post_init__(self) -> None:
         check_activation(self.activation)
@@ -70,8 +72,11 @@ class DeltaNet(nnx.Module):
         heads, values = spec.value_heads, spec.value_heads * spec.value_size
         to_heads = partial(Linear, spec.hidden_size, axes=("heads", "embed"), runtime=runtime, std=init_std)
         self.spec, self.runtime = spec, runtime
-        self.in_proj_qkv, self.in_proj_z = to_heads(spec.channels), to_heads(values)
-        self.in_proj_a, self.in_proj_b = to_heads(heads), to_heads(heads)
+        if spec.fused:
+            self.in_proj_qkvz, self.in_proj_ba = to_heads(spec.channels + values), to_heads(2 * heads)
+        else:
+            self.in_proj_qkv, self.in_proj_z = to_heads(spec.channels), to_heads(values)
+            self.in_proj_a, self.in_proj_b = to_heads(heads), to_heads(heads)
         self.conv1d = CausalConv(spec.state, runtime, init_std, bias=False)
         # In fp32, since these two pass through exponentials.
         self.A_log = declare((heads,), jnp.float32, (None,), "log_rates")
@@ -83,8 +88,7 @@ class DeltaNet(nnx.Module):
         self, x: Float[Array, "batch seq embed"], context: LayerContext, state: SlotCache | None
     ) -> tuple[Float[Array, "batch seq embed"], SlotCache | None]:
         spec, keys = self.spec, self.spec.key_heads * self.spec.key_size
-        qkv, gate = project(x, [self.in_proj_qkv, self.in_proj_z])
-        a, b = (part.astype(jnp.float32) for part in project(x, [self.in_proj_a, self.in_proj_b]))
+        qkv, gate, a, b = (part.astype(jnp.float32) for part in self._project(x))
         qkv, state = self.conv1d(qkv, context, state)
         q, k, v = jnp.split(ACTIVATIONS[spec.activation](qkv), [keys, 2 * keys], axis=-1)
         tokens = Gated(
@@ -95,10 +99,21 @@ class DeltaNet(nnx.Module):
             beta=jax.nn.sigmoid(b),
         )
         output, state = recur(tokens, context, state, spec.state, self.runtime)
-        output = self.norm(output).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
+        output = self.norm(output).reshape(gate.shape) * jax.nn.silu(gate)
         return self.out_proj(output), state
 
+    def _project(self, x: Array) -> list[Array]:
+        spec = self.spec
+        if not spec.fused:
+            return [*project(x, [self.in_proj_qkv, self.in_proj_z]), *project(x, [self.in_proj_a, self.in_proj_b])]
+        qkvz, ba = (
+            y.reshape(*x.shape[:2], spec.key_heads, -1) for y in project(x, [self.in_proj_qkvz, self.in_proj_ba])
+        )
+        qk, vz = jnp.split(qkvz, [2 * spec.key_size], axis=-1)
+        halves = (half for pair in (qk, vz, ba) for half in jnp.split(pair, 2, axis=-1))
+        q, k, v, z, b, a = (half.reshape(*x.shape[:2], -1) for half in halves)
+        return [jnp.concatenate([q, k, v], axis=-1), z, a, b]
+
     def _unit_heads(self, x: Array) -> Float[Array, "batch seq value_heads key"]:
-        x = x.reshape(*x.shape[:2], self.spec.key_heads, -1)
-        x *= jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
+        x = unit_length(x.reshape(*x.shape[:2], self.spec.key_heads, -1))
         return jnp.repeat(x, self.spec.value_heads // self.spec.key_heads, axis=2)

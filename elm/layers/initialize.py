@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from elm.layers.stack import LayerStack, stacked_runs
-from elm.layers.weights import Start, named_weights, weight_sharding
+from elm.layers.weights import Constant, Start, named_weights, weight_sharding
 from elm.parallel.layout import Layout
 
 
@@ -57,6 +57,8 @@ def _random(key: jax.Array, shape: tuple[int, ...], start: Start) -> jax.Array:
         return jax.random.uniform(key, shape, minval=-1) * shape[-1] ** -0.5
     if start == "log_rates":
         return jnp.log(jax.random.uniform(key, shape, minval=1, maxval=16))
+    if isinstance(start, Constant):
+        return jnp.full(shape, start.value, jnp.float32)
     if isinstance(start, str):
         return jnp.full(shape, start == "ones", jnp.float32)
     return jax.random.normal(key, shape) * start

@@ -18,7 +18,7 @@ from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import Scoring
 from elm.ops.contract import contract
-from elm.ops.rope import rotate
+from elm.ops.rope import QueryScale, rotate, rotate_pairs
 from elm.ops.runtime import Runtime
 
 
@@ -39,6 +39,7 @@ class LatentAttentionSpec(MixerSpec):
     interleaved: bool
     """Whether the rope turns neighbouring features together, and not the two halves."""
     bias: bool = False
+    query_scale: QueryScale | None = None
 
     @property
     def state(self) -> LatentState:
@@ -82,7 +83,10 @@ class LatentAttention(nnx.Module):
     ) -> tuple[Float[Array, "batch seq embed"], KVCache | None]:
         spec, scoring = self.spec, Scoring(self.spec.scale, self.spec.causal)
         q = self.q_proj(x) if spec.q_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
-        q_nope, q_rope = jnp.split(self._heads(q), [spec.nope_size], axis=-1)
+        q = self._heads(q)
+        if spec.query_scale is not None:
+            q = spec.query_scale(q, context.shared.inputs.positions)
+        q_nope, q_rope = jnp.split(q, [spec.nope_size], axis=-1)
         latent, k_rope = jnp.split(self.kv_a_proj_with_mqa(x), [spec.kv_rank], axis=-1)
         latent = self.kv_a_layernorm(latent).astype(q.dtype)
         q_rope, k_rope = self._rotated(q_rope, context), self._rotated(k_rope[:, :, None], context)
@@ -110,7 +114,6 @@ class LatentAttention(nnx.Module):
         )
 
     def _rotated(self, x: Float[Array, "batch seq heads dim"], context: LayerContext) -> Array:
-        if self.spec.interleaved:
-            # Queries and keys are reordered alike, which leaves their products as they are.
-            x = x.reshape(*x.shape[:-1], -1, 2).swapaxes(-1, -2).reshape(x.shape)
-        return x if context.rotation is None else rotate(x, context.rotation)
+        if context.rotation is None:
+            return x
+        return (rotate_pairs if self.spec.interleaved else rotate)(x, context.rotation)

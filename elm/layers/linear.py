@@ -81,6 +81,11 @@ def project(x: Float[Array, "... in"], linears: Sequence[Linear]) -> list[Float[
     return outputs if generating else [keep(y, runtime.dtype) for y in outputs]
 
 
+def scaled(x: Array, factor: float) -> Array:
+    """In fp32, so that the factor is not rounded."""
+    return x if factor == 1 else x.astype(jnp.float32) * factor
+
+
 class Embedding(Matrix):
     """A table of tokens. `in_fp32` makes it a tied output head."""
 

@@ -1,10 +1,12 @@
 """Mamba2 (Dao and Gu, 2024): linear attention whose state decays by a step size that each token chooses."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -14,7 +16,7 @@ from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import ACTIVATIONS, check_activation
-from elm.layers.norm import NormSpec
+from elm.layers.norm import NormSpec, normed, optional_norm
 from elm.layers.recurrence import chunk_values, recur
 from elm.layers.short_conv import CausalConv
 from elm.layers.state import RECURRENT, RecurrentState
@@ -22,6 +24,11 @@ from elm.layers.weights import declare
 from elm.ops.recurrent.chunk import Gated
 from elm.ops.recurrent.slots import SlotCache
 from elm.ops.runtime import Runtime
+
+
+def step_limits(limits: Sequence[float] | None) -> tuple[float, float]:
+    """From a config's `time_step_limit`."""
+    return (limits[0], limits[1]) if limits else (0, math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +42,12 @@ class Mamba2Spec(MixerSpec):
     """The heads of a group share B and C, which act as its keys and queries."""
     taps: int
     activation: str
-    norm: NormSpec
-    bias: bool = False
+    norm: NormSpec | None
+    norm_before_gate: bool = False
+    input_bias: bool = False
+    output_bias: bool = False
+    projection_scales: tuple[float, ...] | None = None
+    """On the gate, x, B, C and the step size."""
     conv_bias: bool = True
     step_limits: tuple[float, float] = (0, math.inf)
 
@@ -75,20 +86,23 @@ class Mamba2(nnx.Module):
     def __init__(self, spec: Mamba2Spec, runtime: Runtime, init_std: float) -> None:
         hidden, inner, projected = spec.hidden_size, spec.inner_size, spec.inner_size + spec.channels + spec.heads
         self.spec, self.runtime = spec, runtime
-        self.in_proj = Linear(hidden, projected, ("heads", "embed"), runtime, std=init_std, bias=spec.bias)
+        self.in_proj = Linear(hidden, projected, ("heads", "embed"), runtime, std=init_std, bias=spec.input_bias)
         self.conv1d = CausalConv(spec.state, runtime, init_std, spec.conv_bias)
         # In fp32, since these two pass through exponentials.
         self.A_log = declare((spec.heads,), jnp.float32, (None,), "log_rates")
         self.dt_bias = declare((spec.heads,), jnp.float32, (None,), "ones")
         self.D = declare((spec.heads,), runtime.param_dtype, (None,), "ones")
-        self.norm = spec.norm.build(inner, runtime)
-        self.out_proj = Linear(inner, hidden, ("embed", "heads"), runtime, std=init_std, bias=spec.bias)
+        self.norm = optional_norm(spec.norm, inner, runtime)
+        self.out_proj = Linear(inner, hidden, ("embed", "heads"), runtime, std=init_std, bias=spec.output_bias)
 
     def __call__(
         self, x: Float[Array, "batch seq embed"], context: LayerContext, state: SlotCache | None
     ) -> tuple[Float[Array, "batch seq embed"], SlotCache | None]:
         spec, inner = self.spec, self.spec.inner_size
-        gate, xbc, dt = jnp.split(self.in_proj(x).astype(jnp.float32), [inner, inner + spec.channels], axis=-1)
+        projected, b_size = self.in_proj(x).astype(jnp.float32), spec.groups * spec.state_size
+        if spec.projection_scales is not None:
+            projected *= np.repeat(spec.projection_scales, [inner, inner, b_size, b_size, spec.heads])
+        gate, xbc, dt = jnp.split(projected, [inner, inner + spec.channels], axis=-1)
         xbc, state = self.conv1d(xbc, context, state)
         values, bc = jnp.split(ACTIVATIONS[spec.activation](xbc), [inner], axis=-1)
         values = values.reshape(*x.shape[:2], spec.heads, -1)
@@ -98,4 +112,6 @@ class Mamba2(nnx.Module):
         tokens = Gated(q=by_head[:, :, 1], k=by_head[:, :, 0], v=values * step[..., None], log_decay=log_decay)
         output, state = recur(tokens, context, state, spec.state, self.runtime)
         output += values * self.D.get_value()[:, None]
-        return self.out_proj(self.norm(output.reshape(gate.shape) * jax.nn.silu(gate))), state
+        output, gate = output.reshape(gate.shape), jax.nn.silu(gate)
+        output = normed(output, self.norm) * gate if spec.norm_before_gate else normed(output * gate, self.norm)
+        return self.out_proj(output), state

@@ -20,6 +20,8 @@ class MixerSpec(ABC):
     hidden_size: int
     rope: Rope | None = None
     causal: bool = True
+    input_scale: float = 1
+    output_scale: float = 1
     reuses_state: bool = False
     """It reads the state of the last layer before it in its group, and has none of its own."""
 

@@ -13,13 +13,15 @@ from jaxtyping import Array, Float, Int
 
 from elm.errors import CheckpointError
 from elm.layers.cost import Cost
-from elm.layers.linear import Linear, project
+from elm.layers.linear import Linear, project, scaled
+from elm.layers.xielu import Xielu
 from elm.ops.runtime import Runtime
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "tanh": jnp.tanh,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
@@ -35,6 +37,8 @@ def check_activation(name: str) -> None:
 
 class FeedForwardSpec(ABC):
     """Its module is called with `(x, segment_ids)`, and returns the output and the experts' load, if it has any."""
+
+    hidden_size: int
 
     @property
     def moe(self) -> Any:
@@ -55,9 +59,12 @@ class MlpSpec(FeedForwardSpec):
     activation: str
     form: Literal["gated", "fused", "plain"] = "gated"
     bias: bool = False
+    gate_scale: float = 1
+    output_scale: float = 1
 
     def __post_init__(self) -> None:
-        check_activation(self.activation)
+        if self.activation != "xielu":
+            check_activation(self.activation)
 
     def cost(self) -> Cost:
         matrices = 2 if self.form == "plain" else 3
@@ -79,16 +86,18 @@ class Mlp(nnx.Module):
             self.up_proj = linear(hidden, inner, ("mlp", "embed"))
         else:
             self.in_proj = linear(hidden, inner, ("mlp", "embed"))
+        self.act_fn: Any = nnx.data(Xielu() if spec.activation == "xielu" else None)
         self.down_proj = linear(inner, hidden, ("embed", "mlp"))
 
     def __call__(
         self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]
     ) -> tuple[Float[Array, "batch seq embed"], None]:
-        activation = ACTIVATIONS[self.spec.activation]
+        activation = self.act_fn or ACTIVATIONS[self.spec.activation]
         if self.spec.form == "plain":
             inner = activation(self.in_proj(x).astype(jnp.float32))
         else:
             fused = self.spec.form == "fused"
             gate, up = jnp.split(self.gate_up_proj(x), 2, -1) if fused else project(x, [self.gate_proj, self.up_proj])
-            inner = activation(gate.astype(jnp.float32)) * up
-        return self.down_proj(self.runtime.layout.constrain(inner, "batch", "seq", "mlp")), None
+            inner = activation(scaled(gate.astype(jnp.float32), self.spec.gate_scale)) * up
+        output = self.down_proj(self.runtime.layout.constrain(inner, "batch", "seq", "mlp"))
+        return scaled(output, self.spec.output_scale), None

@@ -9,14 +9,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from elm.layers.cost import Cost
-from elm.layers.linear import Matrix
+from elm.layers.linear import Linear, Matrix
 from elm.layers.mlp import ACTIVATIONS, FeedForwardSpec, MlpSpec, check_activation
 from elm.layers.norm import NormSpec
 from elm.layers.router import Load, Router, RouterSpec
 from elm.layers.weights import declare
 from elm.ops.contract import contract
 from elm.ops.matmul.stored import dense
-from elm.ops.moe.experts import mix_experts
+from elm.ops.moe.experts import Experts, mix_experts
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
 
@@ -43,6 +43,15 @@ class MoESpec(FeedForwardSpec):
     bias: bool = False
     shared: MlpSpec | None = None
     """An expert that every token passes through."""
+    shared_gate: bool = False
+    """Whether the sigmoid of one more output of the input scales the shared expert."""
+    gated: bool = True
+    """False where an expert has no gate projection."""
+    scales_inputs: bool = False
+    """Whether a token's share scales the expert's input, and not its output."""
+    latent_size: int | None = None
+    """Set where the experts work in a narrower space, between two projections."""
+    latent_bias: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.activation, str):
@@ -52,14 +61,17 @@ class MoESpec(FeedForwardSpec):
     def moe(self) -> "MoESpec":
         return self
 
-    def glu(self, gate: Array, up: Array) -> Array:
-        return (
-            ACTIVATIONS[self.activation](gate) * up if isinstance(self.activation, str) else self.activation(gate, up)
-        )
+    def activate(self, *projected: Array) -> Array:
+        """From the gate's and the up projection's outputs, or from the up projection's alone."""
+        if not isinstance(self.activation, str):
+            return self.activation(*projected)
+        activated = ACTIVATIONS[self.activation](projected[0])
+        return activated * projected[1] if self.gated else activated
 
     def cost(self) -> Cost:
-        inner = self.router.top_k * self.size
-        flops = 2 * self.hidden_size * (3 * inner + self.router.num_experts)
+        inner, width = self.router.top_k * self.size, self.latent_size or self.hidden_size
+        around = self.router.num_experts + self.shared_gate + 2 * (self.latent_size or 0)
+        flops = 2 * width * (2 + self.gated) * inner + 2 * self.hidden_size * around
         return Cost(flops=flops, kept=2 * inner, working=5 * inner) + (self.shared.cost() if self.shared else Cost())
 
     def build(self, runtime: Runtime, init_std: float) -> "MoE":
@@ -82,30 +94,48 @@ class MoE(nnx.Module):
         matrices = partial(ExpertMatrices, runtime=runtime, std=init_std, bias=spec.bias)
         self.spec, self.runtime = spec, runtime
         self.router = Router(spec.router, hidden, runtime, init_std)
-        self.gate_experts = matrices((count, inner, hidden), ("experts", "mlp", "embed"))
-        self.up_experts = matrices((count, inner, hidden), ("experts", "mlp", "embed"))
-        self.down_experts = matrices((count, hidden, inner), ("experts", "embed", "mlp"))
+        width = spec.latent_size or hidden
+        if spec.gated:
+            self.gate_experts = matrices((count, inner, width), ("experts", "mlp", "embed"))
+        self.up_experts = matrices((count, inner, width), ("experts", "mlp", "embed"))
+        self.down_experts = matrices((count, width, inner), ("experts", "embed", "mlp"))
         self.shared_experts = nnx.data(spec.shared.build(runtime, init_std) if spec.shared else None)
+        if spec.shared_gate:
+            self.shared_expert_gate = Matrix((1, hidden), (None, "embed"), runtime, init_std)
+        if spec.latent_size:
+            self.to_latent = Linear(hidden, width, (None, "embed"), runtime, std=init_std, bias=spec.latent_bias)
+            self.from_latent = Linear(width, hidden, ("embed", None), runtime, std=init_std, bias=spec.latent_bias)
 
     def __call__(
         self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"], routed_by: Array | None = None
     ) -> tuple[Float[Array, "batch seq embed"], Load]:
+        spec = self.spec
         choices, shares, load = self.router(x if routed_by is None else routed_by, segment_ids)
-        parts = self.gate_experts, self.up_experts, self.down_experts
+        output = self._routed(self.to_latent(x) if spec.latent_size else x, choices, shares)
+        if spec.latent_size:
+            output = self.from_latent(output)
+        if self.shared_experts is not None:
+            shared, _ = self.shared_experts(x, segment_ids)
+            output += shared * jax.nn.sigmoid(self.shared_expert_gate.in_fp32(x)) if spec.shared_gate else shared
+        return output, load
+
+    def _routed(self, x: Array, choices: Array, shares: Array) -> Array:
+        spec = self.spec
+        parts = [*([self.gate_experts] if spec.gated else []), self.up_experts, self.down_experts]
         biases = [dense(part.bias.get_value()) for part in parts if part.bias is not None]
-        output = mix_experts(x, choices, shares, [p.stored() for p in parts], self.spec.glu, self.runtime, biases[:2])
+        experts = Experts([part.stored() for part in parts], biases[:-1])
+        output = mix_experts(x, choices, shares, experts, spec.activate, self.runtime, spec.scales_inputs)
         if biases:
             share_of_each = (jax.nn.one_hot(choices, self.spec.router.num_experts) * shares[..., None]).sum(2)
-            output += contract("bse,ed->bsd", share_of_each, biases[2].astype(jnp.float32), self.runtime.precision)
-        if self.shared_experts is not None:
-            output += self.shared_experts(x, segment_ids)[0]
-        return output, load
+            output += contract("bse,ed->bsd", share_of_each, biases[-1].astype(jnp.float32), self.runtime.precision)
+        return output
 
 
 @dataclass(frozen=True, kw_only=True)
 class MlpBesideMoESpec(FeedForwardSpec):
     """The sum of an MLP and experts. Each of the two, and the router, normalises the residual stream for itself."""
 
+    hidden_size: int
     mlp: MlpSpec
     experts: MoESpec
     norm: NormSpec

@@ -1,6 +1,7 @@
 """Normalisation. It works in fp32, and so does the residual stream that it reads."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -15,7 +16,8 @@ from elm.ops.runtime import Runtime
 @dataclass(frozen=True)
 class NormSpec:
     eps: float
-    kind: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    kind: Literal["rms", "rms_plus_one", "rms_no_weight", "layer", "layer_plus_one", "layer_no_bias"] = "rms"
+    """`layer` takes the mean away first, and adds a bias last. `plus_one` stores the weight less 1."""
     groups: int = 1
     """So many equal parts of the features are each scaled by their own root mean square."""
 
@@ -26,16 +28,20 @@ class NormSpec:
 class Norm(nnx.Module):
     def __init__(self, spec: NormSpec, size: int, runtime: Runtime) -> None:
         self.spec = spec
-        self.weight = declare((size,), runtime.param_dtype, (None,), "zeros" if spec.kind == "rms_plus_one" else "ones")
-        self.bias = nnx.data(declare((size,), runtime.param_dtype, (None,), "zeros") if spec.kind == "layer" else None)
+        vector = partial(declare, (size,), runtime.param_dtype, (None,))
+        if spec.kind != "rms_no_weight":
+            self.weight = vector("zeros" if spec.kind.endswith("plus_one") else "ones")
+        self.bias = nnx.data(vector("zeros") if spec.kind in ("layer", "layer_plus_one") else None)
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        x, weight = x.astype(jnp.float32), self.weight.get_value()
-        if self.bias is not None:
+        x, kind, groups = x.astype(jnp.float32), self.spec.kind, self.spec.groups
+        if kind.startswith("layer"):
             x -= x.mean(-1, keepdims=True)
-        groups = self.spec.groups
         x = unit_rms(x if groups == 1 else x.reshape(*x.shape[:-1], groups, -1), self.spec.eps).reshape(x.shape)
-        x *= weight.astype(jnp.float32) + 1 if self.spec.kind == "rms_plus_one" else weight
+        if kind == "rms_no_weight":
+            return x
+        weight = self.weight.get_value()
+        x *= weight.astype(jnp.float32) + 1 if kind.endswith("plus_one") else weight
         return x if self.bias is None else x + self.bias.get_value()
 
 

@@ -1,6 +1,7 @@
 """What the linear attentions share."""
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from elm.layers.inputs import LayerContext
@@ -20,6 +21,10 @@ def recur(
     flat = jax.tree.map(lambda part: part[0], tokens)
     output, pool = linear_attention_in_slots(flat, state.pools[1], state, context.pool_layers[spec.key], runtime)
     return output[None], state._replace(pools=(state.pools[0], pool))
+
+
+def unit_length(x: Array) -> Array:
+    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
 
 
 def chunk_values(spec: RecurrentState) -> float:

@@ -32,7 +32,8 @@ class RouterSpec:
     """A learned factor on each expert's share."""
     groups: int = 1
     top_groups: int = 1
-    """Experts are chosen only from so many groups: those whose two best scores add up highest."""
+    """Experts are chosen only from so many groups: those whose `group_scorers` best scores add up highest."""
+    group_scorers: int = 2
     balance_weight: float = 0
 
     def __post_init__(self) -> None:
@@ -80,8 +81,14 @@ class Router(Matrix):
             shares *= self.expert_scales.get_value()[choices]
         # Padding goes to an expert that does not exist, and so costs nothing.
         choices = jnp.where(real, choices, spec.num_experts)
-        counts = jax.nn.one_hot(choices, spec.num_experts).sum((0, 1, 2))
-        return Routing(choices, shares * spec.scale, jnp.stack([counts, (scores * real).sum((0, 1))]))
+        return Routing(choices, shares * spec.scale, self._load(logits, real))
+
+    def _load(self, logits: Float[Array, "batch seq experts"], real: Array) -> Load:
+        """As transformers counts it: by a plain softmax, however the router scores and chooses."""
+        probabilities = jax.nn.softmax(logits)
+        likeliest = jax.lax.top_k(jax.lax.stop_gradient(probabilities), self.spec.top_k)[1]
+        counts = jax.nn.one_hot(likeliest, self.spec.num_experts).sum(2)
+        return (jnp.stack([counts, probabilities]) * real).sum((1, 2))
 
     def _choose(self, scores: Float[Array, "batch seq experts"]) -> Int[Array, "batch seq top_k"]:
         spec = self.spec
@@ -89,7 +96,7 @@ class Router(Matrix):
             scores += self.selection_bias.get_value()
         if spec.top_groups < spec.groups:
             grouped = scores.reshape(*scores.shape[:2], spec.groups, -1)
-            group_scores = jax.lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(-1)
+            group_scores = jax.lax.top_k(grouped, min(spec.group_scorers, grouped.shape[-1]))[0].sum(-1)
             allowed = (jax.lax.top_k(group_scores, spec.top_groups)[1][..., None] == jnp.arange(spec.groups)).any(-2)
             scores = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
         return jax.lax.top_k(scores, spec.top_k)[1]

@@ -19,25 +19,37 @@ from elm.ops.recurrent.slots import SlotCache
 from elm.ops.runtime import Runtime
 
 
-class CausalConv(nnx.Module):
-    """Its last inputs are the first pool of the layer's `state`."""
+class ConvTaps(nnx.Module):
+    def __init__(self, channels: int, taps: int, runtime: Runtime, init_std: float) -> None:
+        self.weight = declare((channels, taps), runtime.param_dtype, (None, None), init_std)
 
+    def taps(self) -> Float[Array, "channels taps"]:
+        return dense(self.weight.get_value()).astype(jnp.float32)
+
+
+class CausalConv(ConvTaps):
     def __init__(self, state: RecurrentState, runtime: Runtime, init_std: float, bias: bool) -> None:
         history, channels = state.conv
+        super().__init__(channels, history + 1, runtime, init_std)
         self.key = state.key
-        self.weight = declare((channels, history + 1), runtime.param_dtype, (None, None), init_std)
         self.bias = nnx.data(declare((channels,), runtime.param_dtype, (None,), "zeros") if bias else None)
 
     def __call__(
         self, x: Float[Array, "batch seq channels"], context: LayerContext, state: SlotCache | None
     ) -> tuple[Float[Array, "batch seq channels"], SlotCache | None]:
-        x, weight = x.astype(jnp.float32), dense(self.weight.get_value()).astype(jnp.float32)
-        if state is None:
-            output = causal_conv(x, weight, context.shared.inputs.segment_ids)
-        else:
-            output, pool = causal_conv_in_slots(x[0], weight, state.pools[0], state, context.pool_layers[self.key])
-            output, state = output[None], state._replace(pools=(pool, *state.pools[1:]))
+        output, state = convolve(x, self.taps(), context, state, self.key)
         return output if self.bias is None else output + self.bias.get_value(), state
+
+
+def convolve(
+    x: Float[Array, "batch seq channels"], taps: Array, context: LayerContext, state: SlotCache | None, key: str
+) -> tuple[Float[Array, "batch seq channels"], SlotCache | None]:
+    """The last inputs are the first pool of the layer's `state`, which `key` names."""
+    x = x.astype(jnp.float32)
+    if state is None:
+        return causal_conv(x, taps, context.shared.inputs.segment_ids), None
+    output, pool = causal_conv_in_slots(x[0], taps, state.pools[0], state, context.pool_layers[key])
+    return output[None], state._replace(pools=(pool, *state.pools[1:]))
 
 
 @dataclass(frozen=True, kw_only=True)

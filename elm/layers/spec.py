@@ -8,6 +8,7 @@ from elm.layers.block import BlockSpec
 from elm.layers.norm import NormSpec
 from elm.layers.relative_bias import RelativeBiasSpec
 from elm.layers.router import RouterSpec
+from elm.layers.state import StateSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,8 @@ class EmbeddingSpec:
     first_position: int | None = None
     """Where positions are learned, the row of their table that the first token takes."""
     token_types: int = 0
+    unit_rms_eps: float | None = None
+    """Set where each token's row is scaled to a root mean square of 1."""
     normalized: bool = False
     """The model's `norm` takes the embeddings, and not the last block's output."""
 
@@ -25,6 +28,7 @@ class EmbeddingSpec:
 @dataclass(frozen=True, kw_only=True)
 class HeadSpec:
     tied: bool = False
+    bias: bool = False
     scale: float = 1
     soft_cap: float | None = None
     pooler_activation: str | None = None
@@ -57,11 +61,11 @@ class ModelSpec:
     def __post_init__(self) -> None:
         if not self.blocks:
             raise CheckpointError("it has no layers.")
-        written = set()
+        written: set[StateSpec] = set()
         for layer, block in enumerate(self.blocks):
-            if block.mixer.reuses_state and block.mixer.state not in written:
+            if any(mixer.reuses_state and mixer.state not in written for mixer in block.mixers):
                 raise CheckpointError(f"its layer {layer} reuses keys and values, and no layer before it has its kind.")
-            written.add(block.mixer.state)
+            written.update(mixer.state for mixer in block.mixers)
 
     @property
     def all_blocks(self) -> tuple[BlockSpec, ...]:
@@ -69,12 +73,12 @@ class ModelSpec:
 
     @property
     def causal(self) -> bool:
-        return self.blocks[0].mixer.causal
+        return all(block.mixer.causal for block in self.blocks if block.mixer)
 
     @property
     def router(self) -> RouterSpec | None:
         """All layers with experts route alike."""
-        return next((block.feed_forward.moe.router for block in self.blocks if block.feed_forward.moe), None)
+        return next((block.moe.router for block in self.blocks if block.moe), None)
 
     @property
     def parallel_units(self) -> int:
@@ -88,4 +92,4 @@ class ModelSpec:
 
     def rotary_era(self, length: int) -> int:
         """Sequences whose lengths are of one era are rotated alike, and so can share keys and values."""
-        return max(rope.era(length) if rope else 0 for rope in {block.mixer.rope for block in self.blocks})
+        return max(rope.era(length) if rope else 0 for rope in {block.rope for block in self.blocks})

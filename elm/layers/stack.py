@@ -39,7 +39,7 @@ class LayerStack(nnx.Module):
         self.runs = nnx.List(
             [_stacked(blocks[layers[0]].build(runtime, init_std), len(layers)) for layers in self.layers_of_runs()]
         )
-        has_experts = [block.feed_forward.moe is not None for block in blocks]
+        has_experts = [block.moe is not None for block in blocks]
         self.seed_starts = frozenset(
             at for at in range(len(blocks)) if not at or has_experts[at] != has_experts[at - 1]
         )
@@ -124,12 +124,12 @@ class LayerStack(nnx.Module):
             rope: rope.rotation(
                 inputs.positions if inputs.rope_positions is None else inputs.rope_positions, inputs.lengths
             )
-            for rope in dict.fromkeys(block.mixer.rope for block in self.blocks)
+            for rope in dict.fromkeys(block.rope for block in self.blocks)
             if rope is not None
         }
 
         def apply(block: Block, layer: Array, carry: Carry) -> tuple[Carry, Load | None]:
-            rope, own = block.spec.mixer.rope, {}
+            rope, own = block.spec.rope, {}
             for state in (mixer.state for mixer in block.spec.mixers):
                 in_every_layer = places[state][-1] + 1 == len(self.blocks)
                 own[state.key] = layer if in_every_layer else jnp.asarray(places[state])[layer]
@@ -142,7 +142,7 @@ class LayerStack(nnx.Module):
     def _shared_kv(self, x: Array) -> States:
         """Room for the keys and values that some layers reuse. Each layer of their group that has its own fills it."""
         shared = {}
-        for state in (block.mixer.state for block in self.blocks if block.mixer.reuses_state):
+        for state in (mixer.state for block in self.blocks for mixer in block.mixers if mixer.reuses_state):
             assert isinstance(state, KVState)
             zeros = jnp.zeros((*x.shape[:2], state.kv_heads, state.head_size), self.runtime.activation_dtype)
             shared[state.key] = zeros, zeros

@@ -1,7 +1,7 @@
 """Weights begin as shapes with logical axes. A checkpoint, or `initialize`, fills them in later."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 from flax import nnx
@@ -10,9 +10,14 @@ from jax.sharding import NamedSharding
 from elm.ops.matmul.stored import dividing_shape
 from elm.parallel.layout import Axes, Layout
 
+
+class Constant(NamedTuple):
+    value: float
+
+
 # A number is the deviation of a normal distribution. "fan_in" is uniform within ±1/√inputs.
 # "log_rates" are the logarithms of rates of decay, uniform from 1 to 16.
-Start = Literal["zeros", "ones", "fan_in", "log_rates"] | float
+Start = Literal["zeros", "ones", "fan_in", "log_rates"] | float | Constant
 
 
 class Buffer(nnx.Param):

@@ -37,7 +37,9 @@ class VocabularyHead(nnx.Module):
 def untied_head(spec: ModelSpec, runtime: Runtime) -> Linear | None:
     if spec.head.tied:
         return None
-    return Linear(spec.hidden_size, spec.vocab_size, ("vocab", "embed"), runtime, std=spec.init_std)
+    return Linear(
+        spec.hidden_size, spec.vocab_size, ("vocab", "embed"), runtime, std=spec.init_std, bias=spec.head.bias
+    )
 
 
 class CausalLM(Transformer):

@@ -45,6 +45,11 @@ def decoder_classes(stem: str, language_model: str = "ForCausalLM") -> dict[str,
     return {"causal-lm": stem + language_model} | encoder_classes(stem)
 
 
+def generator_classes(stem: str) -> dict[str, str]:
+    """For a decoder that transformers has no classifier of."""
+    return {"causal-lm": f"{stem}ForCausalLM", "embedding": f"{stem}Model"}
+
+
 def encoder_classes(stem: str) -> dict[str, str]:
     return {"embedding": f"{stem}Model", "sequence-classification": f"{stem}ForSequenceClassification"}
 

@@ -118,3 +118,13 @@ class Rule:
         for transform in reversed(self.transforms):
             piece = transform.store(piece)
         return piece
+
+
+def fused_experts(module: str, stored: str, *, transposed: bool = False) -> dict[str, Rule]:
+    """For the experts of `module`, where `stored` holds all of them as `gate_up_proj` and `down_proj`."""
+    one: tuple[Transform, ...] = (Stack(), Transpose()) if transposed else (Stack(),)
+    return {
+        f"{module}.gate_experts.weight": Rule((*one, Split(0, 2)), f"{stored}.gate_up_proj"),
+        f"{module}.up_experts.weight": Rule((*one, Split(1, 2)), f"{stored}.gate_up_proj"),
+        f"{module}.down_experts.weight": Rule(one, f"{stored}.down_proj"),
+    }

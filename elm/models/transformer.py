@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from elm.errors import DataError
 from elm.layers.inputs import Context, Inputs, States
 from elm.layers.linear import Embedding
+from elm.layers.norm import unit_rms
 from elm.layers.per_layer import PerLayerEmbedding
 from elm.layers.stack import LayerStack
 from elm.models.base import Model
@@ -58,6 +59,8 @@ class TextModel(Model):
         x = self.embedding(inputs.ids)
         if spec.scale != 1:
             x *= spec.scale
+        if spec.unit_rms_eps is not None:
+            x = unit_rms(x, spec.unit_rms_eps)
         if inputs.media is not None:
             assert inputs.media_index is not None
             places = inputs.media_index[..., None]
@@ -86,7 +89,7 @@ class Transformer(TextModel):
         self, embeddings: Embeddings, context: Context, states: States | None = None, *, remat: bool = False
     ) -> Forward:
         spec, inputs = self.description.spec, context.inputs
-        if inputs.rope_positions is not None and not any(b.mixer.rope and b.mixer.rope.axes for b in spec.blocks):
+        if inputs.rope_positions is not None and not any(b.rope and b.rope.axes for b in spec.blocks):
             raise DataError("The inputs have positions on several axes, and this model's rope has one.")
         if inputs.lengths is None and spec.rotary_era(2**30):
             inputs = inputs._replace(lengths=_segment_lengths(inputs))

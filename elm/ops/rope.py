@@ -142,6 +142,25 @@ class Llama3Rope(Rope):
         return plain * (kept + (1 - kept) / self.factor)
 
 
+@dataclass(frozen=True)
+class QueryScale:
+    """Sharpens attention at far positions: queries grow with the logarithm of the count of `period`s before them."""
+
+    beta: float
+    period: int
+    offset: int = 0
+
+    def __call__(self, q: Float[Array, "batch seq heads dim"], positions: Int[Array, "batch seq"]) -> Array:
+        factor = 1 + self.beta * jnp.log1p((positions + self.offset) // self.period)
+        return (q * factor[:, :, None, None]).astype(q.dtype)
+
+
+def rotate_pairs(x: Float[Array, "batch seq heads dim"], rotation: Rotation) -> Float[Array, "batch seq heads dim"]:
+    """Turn neighbouring features together. They come back as two halves, which changes no product of two results."""
+    turned, rest = jnp.split(x, [2 * rotation[0].shape[-1]], axis=-1)
+    return rotate(jnp.concatenate([turned[..., ::2], turned[..., 1::2], rest], axis=-1), rotation)
+
+
 @jax.custom_vjp
 def rotate(x: Float[Array, "batch seq heads dim"], rotation: Rotation) -> Float[Array, "batch seq heads dim"]:
     cos, sin = (table[:, :, None, :] for table in rotation)

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from tests.tiny_configs import COMMON, DECODERS, ENCODERS, SEQ2SEQ
+from tests.tiny_configs import COMMON, DECODERS, ENCODERS, HEADLESS, SEQ2SEQ
 from tests.tokenizer import write_tokenizer
 
 AUTO = {
@@ -16,10 +16,10 @@ AUTO = {
 
 def write_checkpoint(folder, name, task):
     """Return transformers' model. No norm or bias keeps its trivial starting value."""
-    settings = COMMON | (DECODERS | ENCODERS | SEQ2SEQ)[name] | {"num_labels": 3}
+    settings = COMMON | (DECODERS | HEADLESS | ENCODERS | SEQ2SEQ)[name] | {"num_labels": 3}
     config = transformers.AutoConfig.for_model(name.partition("-")[0], **settings)
     torch.manual_seed(0)
-    model = AUTO[task].from_config(config, attn_implementation="eager").eval()
+    model = AUTO[task].from_config(config, attn_implementation="eager").float().eval()
     if name == "t5-gated":
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     for weight in model.parameters():
@@ -27,7 +27,7 @@ def write_checkpoint(folder, name, task):
             weight.data + 0.2 * torch.randn_like(weight) if weight.ndim == 1 else 0.2 * torch.randn_like(weight)
         )
     for name, buffer in model.named_buffers():
-        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+        if name.endswith(("e_score_correction_bias", "layer_scalar", "expert_bias")):
             buffer += 0.2 * torch.randn_like(buffer)
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):

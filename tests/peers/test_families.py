@@ -19,10 +19,12 @@ from elm.layers.initialize import initialize
 from elm.models.lora import adapted_parts, attach_lora
 from tests.peers.families import reload, write_checkpoint
 from tests.runs import model_of
-from tests.tiny_configs import DECODERS, ENCODERS, SEQ2SEQ
+from tests.tiny_configs import DECODERS, ENCODERS, HEADLESS, SEQ2SEQ
 
 CASES = [(name, "causal-lm") for name in DECODERS] + [(name, "seq2seq") for name in SEQ2SEQ]
-CASES += [(name, "sequence-classification") for name in (*ENCODERS, "gpt2")] + [("bert", "embedding")]
+CASES += [(name, "sequence-classification") for name in (*ENCODERS, "gpt2")] + [
+    (name, "embedding") for name in ("bert", *HEADLESS)
+]
 RANDOM = np.random.default_rng(0)
 IDS, TARGET = RANDOM.integers(3, 320, (3, 24)), RANDOM.integers(3, 320, (3, 20))
 # Rows are padded on either side, and one is shorter than the trained length of the scaled ropes.

@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from elm.layers.latent_attention import LatentAttentionSpec
+from elm.layers.mixer import MixerSpec
+from elm.layers.mlp import FeedForwardSpec
 from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
@@ -18,9 +20,10 @@ NAMES = qwen3_moe.NAMES | {
 }
 
 
-def latent_attention(config: dict[str, Any]) -> LatentAttentionSpec:
-    rope, scale = config["rope_parameters"], (config["qk_nope_head_dim"] + config["qk_rope_head_dim"]) ** -0.5
-    if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
+def latent_attention(config: dict[str, Any], *, rotary: bool = True) -> LatentAttentionSpec:
+    refuse_unless(config, num_key_value_heads=config["num_attention_heads"])
+    scale = (config["qk_nope_head_dim"] + config["qk_rope_head_dim"]) ** -0.5
+    if rotary and (rope := config["rope_parameters"])["rope_type"] != "default" and rope.get("mscale_all_dim"):
         scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
     return LatentAttentionSpec(
         hidden_size=config["hidden_size"],
@@ -31,41 +34,51 @@ def latent_attention(config: dict[str, Any]) -> LatentAttentionSpec:
         rope_size=config["qk_rope_head_dim"],
         value_size=config["v_head_dim"],
         scale=scale,
-        rope=read_rope(config, config["qk_rope_head_dim"]),
-        interleaved=bool(config["rope_interleave"]),
+        rope=read_rope(config, config["qk_rope_head_dim"]) if rotary else None,
+        interleaved=bool(config.get("rope_interleave", True)),
         # transformers gives the latents' norms this epsilon, whatever the config says.
         norm=NormSpec(1e-6),
         bias=config["attention_bias"],
     )
 
 
-def architecture(config: dict[str, Any]) -> ModelSpec:
-    refuse_unless(config, num_key_value_heads=config["num_attention_heads"], moe_layer_freq=1)
-    refuse_unless(config, scoring_func="sigmoid", topk_method="noaux_tc")
-    router = RouterSpec(
+def router(config: dict[str, Any], **settings: Any) -> RouterSpec:
+    return RouterSpec(
         num_experts=config["n_routed_experts"],
         top_k=config["num_experts_per_tok"],
-        scoring="sigmoid",
         normalized=bool(config["norm_topk_prob"]),
         scale=config["routed_scaling_factor"],
-        selection_bias=True,
         groups=config["n_group"] or 1,
         top_groups=config["topk_group"] or 1,
+        **{"scoring": "sigmoid", "selection_bias": True} | settings,
     )
-    mlp, size, shared = llama.mlp(config), config["moe_intermediate_size"], config["n_shared_experts"]
+
+
+def feed_forwards(config: dict[str, Any], routing: RouterSpec, bias: bool = False) -> list[FeedForwardSpec]:
+    """Each layer's, by `mlp_layer_types` or else `first_k_dense_replace`. `bias` is not for the routed experts."""
+    mlp, size, shared = llama.mlp(config, bias=bias), config["moe_intermediate_size"], config["n_shared_experts"]
     moe = MoESpec(
         hidden_size=config["hidden_size"],
         size=size,
         activation=config["hidden_act"],
-        router=router,
+        router=routing,
         shared=replace(mlp, size=shared * size) if shared else None,
     )
-    attention, norm = latent_attention(config), NormSpec(config["rms_norm_eps"])
-    blocks = [
-        llama.block(attention, mlp if layer < config["first_k_dense_replace"] else moe, norm)
-        for layer in range(config["num_hidden_layers"])
-    ]
-    return llama.decoder(config, blocks, norm)
+    if kinds := config.get("mlp_layer_types"):
+        return [moe if kind == "sparse" else mlp for kind in kinds]
+    return [mlp if layer < config["first_k_dense_replace"] else moe for layer in range(config["num_hidden_layers"])]
+
+
+def decoder(config: dict[str, Any], mixer: MixerSpec, routing: RouterSpec, bias: bool = False) -> ModelSpec:
+    norm = NormSpec(config["rms_norm_eps"])
+    return llama.decoder(
+        config, [llama.block(mixer, each, norm) for each in feed_forwards(config, routing, bias)], norm
+    )
+
+
+def architecture(config: dict[str, Any]) -> ModelSpec:
+    refuse_unless(config, moe_layer_freq=1, scoring_func="sigmoid", topk_method="noaux_tc")
+    return decoder(config, latent_attention(config), router(config))
 
 
 FAMILY = Family(

@@ -13,9 +13,9 @@ from elm.layers.per_layer import PerLayerSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
 from elm.models.families import gemma2, llama
-from elm.models.family import Family, by_layer_type, refuse_unless
+from elm.models.family import Family, refuse_unless
 from elm.models.rope_config import read_rope
-from elm.models.rules import Rule, Split, Stack
+from elm.models.rules import fused_experts
 
 _IN_LAYER = {
     "output_scale": "layer_scalar",
@@ -39,12 +39,7 @@ NAMES |= {
     "per_layer.projection": "model.per_layer_model_projection",
     "per_layer.norm": "model.per_layer_projection_norm",
 }
-_EXPERTS = "model.layers.{layer}.experts"
-RULES = {
-    "layers.{layer}.mlp.moe.gate_experts.weight": Rule((Stack(), Split(0, 2)), f"{_EXPERTS}.gate_up_proj"),
-    "layers.{layer}.mlp.moe.up_experts.weight": Rule((Stack(), Split(1, 2)), f"{_EXPERTS}.gate_up_proj"),
-    "layers.{layer}.mlp.moe.down_experts.weight": Rule((Stack(),), f"{_EXPERTS}.down_proj"),
-}
+RULES = fused_experts("layers.{layer}.mlp.moe", "model.layers.{layer}.experts")
 
 
 def _block(config: dict[str, Any], layer: int, window: int | None) -> BlockSpec:
@@ -73,7 +68,7 @@ def _block(config: dict[str, Any], layer: int, window: int | None) -> BlockSpec:
         moe = MoESpec(
             hidden_size=hidden, size=config["moe_intermediate_size"], activation=mlp.activation, router=router
         )
-        feed_forward = MlpBesideMoESpec(mlp=mlp, experts=moe, norm=norm)
+        feed_forward = MlpBesideMoESpec(hidden_size=hidden, mlp=mlp, experts=moe, norm=norm)
     size = config["hidden_size_per_layer_input"]
     return BlockSpec(
         mixer=attention,
@@ -93,7 +88,7 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     overrides = {int(layer): own for layer, own in (config.get("per_layer_config") or {}).items()}
     if others := {key for own in overrides.values() for key in own} - {"head_dim", "num_key_value_heads"}:
         raise CheckpointError(f"its per_layer_config sets {min(others)}, which elm does not compute.")
-    windows = by_layer_type(config, full_attention=None, sliding_attention=config["sliding_window"])
+    windows = llama.windows(config)
     blocks = [_block(config | overrides.get(layer, {}), layer, window) for layer, window in enumerate(windows)]
     spec = llama.decoder(config, blocks, NormSpec(config["rms_norm_eps"]))
     head = replace(spec.head, soft_cap=config["final_logit_softcapping"])

@@ -1,39 +1,28 @@
 """Granite 4: Mamba2 with attention in a few layers, and a shared MLP with or without experts beside it."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
-from elm.layers.attention import AttentionSpec
-from elm.layers.mamba2 import Mamba2Spec
+from elm.layers.mamba2 import Mamba2Spec, step_limits
 from elm.layers.mlp import FeedForwardSpec
 from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
-from elm.models.families import llama
-from elm.models.family import Family, by_layer_type
+from elm.models.families import granitemoe, llama
+from elm.models.family import Family, by_layer_type, generator_classes
 from elm.models.rope_config import read_rope
-from elm.models.rules import Rule, Split, Squeeze, Stack
+from elm.models.rules import Rule, Squeeze
 
-_MOE, _SHARED = "model.layers.{layer}.block_sparse_moe", "model.layers.{layer}.shared_mlp"
-NAMES = llama.NAMES | {
+_SHARED = "model.layers.{layer}.shared_mlp"
+NAMES = granitemoe.NAMES | {
     "layers.{layer}.mamba": "model.layers.{layer}.mamba",
     "layers.{layer}.mlp.gate_up_proj": f"{_SHARED}.input_linear",
     "layers.{layer}.mlp.down_proj": f"{_SHARED}.output_linear",
     "layers.{layer}.mlp.shared_experts.gate_up_proj": f"{_SHARED}.input_linear",
     "layers.{layer}.mlp.shared_experts.down_proj": f"{_SHARED}.output_linear",
-    "layers.{layer}.mlp.router": f"{_MOE}.router.layer",
-    "layers.{layer}.mlp.gate_experts": _MOE + ".experts.{expert}.gate_proj",
-    "layers.{layer}.mlp.up_experts": _MOE + ".experts.{expert}.up_proj",
-    "layers.{layer}.mlp.down_experts": _MOE + ".experts.{expert}.down_proj",
 }
-RULES = {
-    "layers.{layer}.mamba.conv1d.weight": Rule((Squeeze(1),)),
-    "layers.{layer}.mlp.gate_experts.weight": Rule((Stack(), Split(0, 2)), f"{_MOE}.input_linear.weight"),
-    "layers.{layer}.mlp.up_experts.weight": Rule((Stack(), Split(1, 2)), f"{_MOE}.input_linear.weight"),
-    "layers.{layer}.mlp.down_experts.weight": Rule((Stack(),), f"{_MOE}.output_linear.weight"),
-}
+RULES = granitemoe.RULES | {"layers.{layer}.mamba.conv1d.weight": Rule((Squeeze(1),))}
 
 
 def _feed_forward(config: dict[str, Any]) -> FeedForwardSpec:
@@ -52,17 +41,8 @@ def _feed_forward(config: dict[str, Any]) -> FeedForwardSpec:
 def architecture(config: dict[str, Any]) -> ModelSpec:
     hidden, norm = config["hidden_size"], NormSpec(config["rms_norm_eps"])
     head_size = config.get("head_dim") or hidden // config["num_attention_heads"]
-    attention = AttentionSpec(
-        hidden_size=hidden,
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_key_value_heads"],
-        head_size=head_size,
-        rope=read_rope(config, head_size) if config["position_embedding_type"] == "rope" else None,
-        scale=config["attention_multiplier"],
-        qkv_bias=config["attention_bias"],
-        output_bias=config["attention_bias"],
-    )
-    shortest, longest = config["time_step_limit"] or (0, math.inf)
+    rope = read_rope(config, head_size) if config["position_embedding_type"] == "rope" else None
+    attention = llama.attention(config, rope=rope, scale=config["attention_multiplier"])
     mamba = Mamba2Spec(
         hidden_size=hidden,
         heads=config["mamba_n_heads"],
@@ -72,9 +52,10 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
         taps=config["mamba_d_conv"],
         activation=config["hidden_act"],
         norm=replace(norm, groups=config["mamba_n_groups"]),
-        bias=config["mamba_proj_bias"],
+        input_bias=config["mamba_proj_bias"],
+        output_bias=config["mamba_proj_bias"],
         conv_bias=config["mamba_conv_bias"],
-        step_limits=(shortest, longest),
+        step_limits=step_limits(config["time_step_limit"]),
     )
     blocks = [
         replace(llama.block(mixer, _feed_forward(config), norm), residual_scale=config["residual_multiplier"])
@@ -85,5 +66,5 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     return replace(spec, embedding=EmbeddingSpec(scale=config["embedding_multiplier"]), head=head)
 
 
-CLASSES = {"causal-lm": "GraniteMoeHybridForCausalLM", "embedding": "GraniteMoeHybridModel"}
+CLASSES = generator_classes("GraniteMoeHybrid")
 FAMILY = Family(model_type="granitemoehybrid", architecture=architecture, names=NAMES, rules=RULES, classes=CLASSES)

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from elm.layers.attention import AttentionSpec
-from elm.layers.mlp import MlpSpec
+from elm.layers.mixer import MixerSpec
 from elm.layers.norm import NormSpec
 from elm.layers.short_conv import ShortConvSpec
 from elm.layers.spec import ModelSpec
 from elm.models.families import llama
-from elm.models.family import Family, by_layer_type
-from elm.models.rope_config import read_rope
+from elm.models.family import Family, by_layer_type, generator_classes
 from elm.models.rules import Rule, Squeeze
 
 NAMES = llama.NAMES | {
@@ -37,22 +35,17 @@ def mlp_size(config: dict[str, Any]) -> int:
     return -(-int(multiplier * size) // config["block_multiple_of"]) * config["block_multiple_of"]
 
 
+def mixers(config: dict[str, Any]) -> list[MixerSpec]:
+    attention = llama.attention(config, qk_norm=NormSpec(config["norm_eps"]))
+    conv = ShortConvSpec(hidden_size=config["hidden_size"], taps=config["conv_L_cache"], bias=config["conv_bias"])
+    return by_layer_type(config, full_attention=attention, conv=conv)
+
+
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    hidden, norm = config["hidden_size"], NormSpec(config["norm_eps"])
-    head_size = config.get("head_dim") or hidden // config["num_attention_heads"]
-    attention = AttentionSpec(
-        hidden_size=hidden,
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_key_value_heads"],
-        head_size=head_size,
-        rope=read_rope(config, head_size),
-        qk_norm=norm,
-    )
-    conv = ShortConvSpec(hidden_size=hidden, taps=config["conv_L_cache"], bias=config["conv_bias"])
-    mlp = MlpSpec(hidden_size=hidden, size=mlp_size(config), activation="silu")
-    mixers = by_layer_type(config, full_attention=attention, conv=conv)
-    return llama.decoder(config, [llama.block(mixer, mlp, norm) for mixer in mixers], norm)
+    norm, mlp = NormSpec(config["norm_eps"]), llama.mlp(config, size=mlp_size(config), activation="silu")
+    return llama.decoder(config, [llama.block(mixer, mlp, norm) for mixer in mixers(config)], norm)
 
 
-CLASSES = {"causal-lm": "Lfm2ForCausalLM", "embedding": "Lfm2Model"}
-FAMILY = Family(model_type="lfm2", architecture=architecture, names=NAMES, rules=RULES, classes=CLASSES)
+FAMILY = Family(
+    model_type="lfm2", architecture=architecture, names=NAMES, rules=RULES, classes=generator_classes("Lfm2")
+)

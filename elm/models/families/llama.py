@@ -6,12 +6,13 @@ from typing import Any
 
 from elm.errors import CheckpointError
 from elm.layers.architecture import Architecture, LayerKind
+from elm.layers.attention import AttentionSpec
 from elm.layers.block import BlockSpec, Norms
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import FeedForwardSpec, MlpSpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import HeadSpec, ModelSpec
-from elm.models.family import Family, decoder_classes
+from elm.models.family import Family, by_layer_type, decoder_classes
 from elm.models.rope_config import read_rope
 
 NAMES = {
@@ -24,6 +25,7 @@ NAMES = {
     "head": "lm_head",
     "classifier": "score",
 }
+PLAIN_MLP_NAMES = {"layers.{layer}.mlp.in_proj": "model.layers.{layer}.mlp.up_proj"}
 
 
 def shape(config: dict[str, Any], *, window: int | None = None, partial_rotary: bool = False) -> Architecture:
@@ -60,8 +62,30 @@ def architecture(config: dict[str, Any]) -> Architecture:
     return replace(with_attention_bias(config), mlp_bias=config["mlp_bias"])
 
 
-def mlp(config: dict[str, Any]) -> MlpSpec:
-    return MlpSpec(hidden_size=config["hidden_size"], size=config["intermediate_size"], activation=config["hidden_act"])
+def attention(config: dict[str, Any], *, partial_rotary: bool = False, **settings: Any) -> AttentionSpec:
+    """`attention_bias` is for all four projections. `settings` go before what the config says."""
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    if "rope" not in settings:
+        settings["rope"] = read_rope(config, head_size)
+        if not partial_rotary and settings["rope"].size != head_size:
+            raise CheckpointError("it sets partial_rotary_factor, which its family does not have.")
+    bias = config.get("attention_bias", False)
+    return AttentionSpec(
+        hidden_size=config["hidden_size"],
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_size=head_size,
+        **{"qkv_bias": bias, "output_bias": bias} | settings,
+    )
+
+
+def windows(config: dict[str, Any]) -> list[int | None]:
+    return by_layer_type(config, full_attention=None, sliding_attention=config["sliding_window"])
+
+
+def mlp(config: dict[str, Any], **settings: Any) -> MlpSpec:
+    settings = {"size": config.get("intermediate_size"), "activation": config.get("hidden_act")} | settings
+    return MlpSpec(hidden_size=config["hidden_size"], **settings)
 
 
 def block(mixer: MixerSpec, feed_forward: FeedForwardSpec, norm: NormSpec) -> BlockSpec:
@@ -69,9 +93,9 @@ def block(mixer: MixerSpec, feed_forward: FeedForwardSpec, norm: NormSpec) -> Bl
     return BlockSpec(mixer=mixer, mixer_norms=Norms(norm), feed_forward=feed_forward, feed_forward_norms=Norms(norm))
 
 
-def decoder(config: dict[str, Any], blocks: Sequence[BlockSpec], norm: NormSpec) -> ModelSpec:
+def decoder(config: dict[str, Any], blocks: Sequence[BlockSpec], norm: NormSpec, **head: Any) -> ModelSpec:
     """Llama's table, last norm and head around other blocks."""
-    reaches = [each.mixer.rope.reach() for each in blocks if each.mixer.rope]
+    reaches = [each.rope.reach() for each in blocks if each.rope]
     return ModelSpec(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
@@ -79,7 +103,7 @@ def decoder(config: dict[str, Any], blocks: Sequence[BlockSpec], norm: NormSpec)
         init_std=config["initializer_range"],
         blocks=tuple(blocks),
         norm=norm,
-        head=HeadSpec(tied=config["tie_word_embeddings"]),
+        head=HeadSpec(tied=config["tie_word_embeddings"], **head),
     )
 
 

@@ -1,39 +1,36 @@
 """Qwen3.5's text models: three layers of gated DeltaNet to one of gated attention."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from elm.layers.attention import AttentionSpec
 from elm.layers.delta_net import DeltaNetSpec
+from elm.layers.mlp import FeedForwardSpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
 from elm.models.families import llama
 from elm.models.family import Family, by_layer_type
 from elm.models.rope_config import read_rope
 from elm.models.rules import Rule, Squeeze
+from elm.ops.rope import Rope
 
 NAMES = llama.NAMES | {"layers.{layer}.linear_attention": "model.layers.{layer}.linear_attn"}
 RULES = {"layers.{layer}.linear_attention.conv1d.weight": Rule((Squeeze(1),))}
 
 
-def architecture(config: dict[str, Any]) -> ModelSpec:
-    norm = NormSpec(config["rms_norm_eps"], "rms_plus_one")
+def multi_axis_rope(config: dict[str, Any]) -> Rope:
     parameters = dict(config["rope_parameters"])
     sections = parameters.pop("mrope_section", (11, 11, 10))
     rope = read_rope(config | {"rope_parameters": parameters}, config["head_dim"])
     # Time, height and width take the frequencies in turn, and time takes all that are left.
-    axes = tuple(at % 3 if at < 3 * sections[at % 3] else 0 for at in range(rope.size // 2))
-    attention = AttentionSpec(
-        hidden_size=config["hidden_size"],
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_key_value_heads"],
-        head_size=config["head_dim"],
-        rope=replace(rope, axes=axes),
-        qkv_bias=config["attention_bias"],
-        output_bias=config["attention_bias"],
-        output_gate=True,
-        qk_norm=norm,
-    )
+    return replace(rope, axes=tuple(at % 3 if at < 3 * sections[at % 3] else 0 for at in range(rope.size // 2)))
+
+
+def hybrid(
+    config: dict[str, Any], rope: Rope, feed_forwards: Sequence[FeedForwardSpec], fused: bool = False
+) -> ModelSpec:
+    norm = NormSpec(config["rms_norm_eps"], "rms_plus_one")
+    attention = llama.attention(config, rope=rope, output_gate="beside_queries", qk_norm=norm)
     delta_net = DeltaNetSpec(
         hidden_size=config["hidden_size"],
         key_heads=config["linear_num_key_heads"],
@@ -43,9 +40,14 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
         taps=config["linear_conv_kernel_dim"],
         activation=config["hidden_act"],
         norm=NormSpec(config["rms_norm_eps"]),
+        fused=fused,
     )
     mixers = by_layer_type(config, full_attention=attention, linear_attention=delta_net)
-    return llama.decoder(config, [llama.block(mixer, llama.mlp(config), norm) for mixer in mixers], norm)
+    return llama.decoder(config, [llama.block(*parts, norm) for parts in zip(mixers, feed_forwards, strict=True)], norm)
+
+
+def architecture(config: dict[str, Any]) -> ModelSpec:
+    return hybrid(config, multi_axis_rope(config), [llama.mlp(config)] * config["num_hidden_layers"])
 
 
 FAMILY = Family(

@@ -30,11 +30,13 @@ def _imported_on_use(module: str) -> Callable[..., Any]:
 
 def _triton_supports(spec: CallSpec) -> bool:
     # A latent is too wide for one program's registers.
-    return spec.platform == "gpu" and spec.paged and not spec.latent
+    return spec.platform == "gpu" and spec.paged and not (spec.latent or spec.scoring.chunked)
 
 
 def _tpu_supports(spec: CallSpec) -> bool:
-    plain = spec.scoring.causal and not (spec.int8 or spec.latent or spec.biased or spec.needs_lse)
+    plain = spec.scoring.causal and not (
+        spec.int8 or spec.latent or spec.biased or spec.needs_lse or spec.scoring.chunked
+    )
     return spec.platform == "tpu" and spec.paged and plain
 
 

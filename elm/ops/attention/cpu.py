@@ -85,6 +85,6 @@ def attend_paged(
     results = [jax.ShapeDtypeStruct(store.shape, store.dtype) for store in stores] + _floats(q.shape, q.shape[:-1])
     in_place = {len(inputs) + at: at for at in range(len(stores))}
     call = kernel("paged_attention", results, input_output_aliases=in_place)
-    attributes = {"window": np.int64(scoring.window), "causal": scoring.causal, **_attributes(scoring)}
-    *stores, output, lse = call(*inputs, *stores, **attributes)
+    attributes = {"window": np.int64(scoring.window), "causal": scoring.causal, "chunked": scoring.chunked}
+    *stores, output, lse = call(*inputs, *stores, **attributes, **_attributes(scoring))
     return (output.astype(q.dtype), lse), cache._replace(**dict(zip(("pool", "scales"), stores, strict=False)))

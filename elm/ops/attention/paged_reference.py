@@ -61,7 +61,7 @@ def _attend_queries(
     size = pages * page_size
     if not scoring.causal:
         positions = jnp.full_like(positions, length - 1)
-    first_key = (positions[0] + 1 - scoring.window).clip(0)
+    first_key = scoring.first_key(positions[0])
     last_key = jnp.minimum(positions[-1], length - 1)
     grouped = q.reshape(len(q), spec.kv_heads, -1, spec.head_size).swapaxes(0, 1)
 
@@ -78,7 +78,8 @@ def _attend_queries(
         if bias is not None:
             by_head = bias[:, distance.clip(0, bias.shape[1] - 1)]
             scores += by_head.reshape(spec.kv_heads, -1, *distance.shape).swapaxes(1, 2)
-        scores = jnp.where(((distance >= 0) & (distance < scoring.window))[:, None], scores, MASKED)
+        seen = (distance >= 0) & (keys >= scoring.first_key(positions)[:, None])
+        scores = jnp.where(seen[:, None], scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         output = output * decay + contract("hqgk,hkd->hqgd", weights.astype(q.dtype), v, spec.precision)

@@ -1,6 +1,6 @@
 """What an attention call computes, as far as that is known before it is compiled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -25,10 +25,23 @@ class Scoring:
     causal: bool = True
     soft_cap: float | None = None
     window: int = NO_WINDOW
+    chunked: bool = False
+    """The window begins at the last multiple of its size. Only calls over pages take this."""
 
     def __call__(self, products: Array) -> Array:
         scores = products * self.scale
         return scores if self.soft_cap is None else self.soft_cap * jnp.tanh(scores / self.soft_cap)
+
+    def first_key(self, positions: Array) -> Array:
+        return positions // self.window * self.window if self.chunked else (positions + 1 - self.window).clip(0)
+
+    def with_chunks_as_segments(self, segment_ids: Array, positions: Array) -> tuple[Array, "Scoring"]:
+        """For a call over rows. No token sees another chunk, so every back end can take each as a segment."""
+        if not self.chunked:
+            return segment_ids, self
+        begins = (segment_ids != jnp.roll(segment_ids, 1, axis=1)) | (positions % self.window == 0)
+        numbers = (begins & (segment_ids != 0)).at[:, 0].set(segment_ids[:, 0] != 0).cumsum(1)
+        return jnp.where(segment_ids != 0, numbers, 0), replace(self, window=NO_WINDOW, chunked=False)
 
     def spans(self, segment_ids: Int[Array, "batch seq"]) -> Spans:
         """A token sees its own segment, as far as the window reaches. Padding sees itself alone, which costs least."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,26 +15,31 @@ from elm.ops.moe.grouped_matmul import grouped_matmul
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 
-# (gate, up) -> the input of the down projection
-Glu = Callable[[Array, Array], Array]
+# The outputs of the projections before the last -> the input of the last
+Activation = Callable[..., Array]
+
+
+class Experts(NamedTuple):
+    weights: list[Stored]
+    """The gate projection if there is one, the up projection, and the down projection."""
+    biases: list[Array]
+    """None, or one for each projection but the last."""
 
 
 def mix_experts(
     x: Float[Array, "batch seq embed"],
     choices: Int[Array, "batch seq top_k"],
     shares: Float[Array, "batch seq top_k"],
-    weights: Sequence[Stored],
-    glu: Glu,
+    experts: Experts,
+    activation: Activation,
     runtime: Runtime,
-    biases: Sequence[Array] = (),
+    scales_inputs: bool = False,
 ) -> Float[Array, "batch seq embed"]:
-    """`weights` are the gate, up and down projections, and `biases` are those of the first two.
-
-    Each device applies its experts to its ep group's tokens.
-    """
+    """Each device applies its experts to its ep group's tokens."""
+    weights, biases = experts
     layout = runtime.layout
     tokens = layout.spec(("batch", "seq", None), x.shape)
-    ep, _, tp = layout.spec(("experts", None, "mlp"), dividing_shape(weights[2]))
+    ep, _, tp = layout.spec(("experts", None, "mlp"), dividing_shape(weights[-1]))
     exchanged = ep is not None and tokens[0] is not None
 
     def mix_shard(x: Array, choices: Array, shares: Array, weights: list[Stored], biases: list[Array]) -> Array:
@@ -43,7 +48,7 @@ def mix_experts(
         if ep is not None:
             choices -= jax.lax.axis_index(ep) * weights[0].shape[0]
         flat = (part.reshape(-1, part.shape[-1]) for part in (x, choices, shares))
-        mixed = _mix(weights, biases, glu, _one_device(runtime), *flat).reshape(x.shape)
+        mixed = _mix(weights, biases, activation, scales_inputs, _one_device(runtime), *flat).reshape(x.shape)
         if ep is not None:
             mixed = jax.lax.psum_scatter(mixed, ep, tiled=True) if exchanged else jax.lax.psum(mixed, ep)
         return mixed if tp is None else jax.lax.psum(mixed, tp)
@@ -51,7 +56,7 @@ def mix_experts(
     def spec(split: tuple[Any, ...], part: Array) -> PartitionSpec:
         return PartitionSpec(*[None] * (part.ndim - 3), *split) if part.ndim else PartitionSpec()
 
-    splits = (ep, tp, None), (ep, tp, None), (ep, None, tp)
+    splits = [(ep, tp, None)] * (len(weights) - 1) + [(ep, None, tp)]
     parts = [jax.tree.map(partial(spec, split), weight) for split, weight in zip(splits, weights, strict=True)]
     mix = layout.on_shards(mix_shard, (tokens, tokens, tokens, parts, PartitionSpec(ep, tp)), tokens)
     return mix(x.astype(runtime.activation_dtype), choices, shares, list(weights), list(biases))
@@ -60,7 +65,8 @@ def mix_experts(
 def _mix(
     weights: Sequence[Stored],
     biases: Sequence[Array],
-    glu: Glu,
+    activation: Activation,
+    scales_inputs: bool,
     runtime: Runtime,
     x: Float[Array, "tokens embed"],
     choices: Int[Array, "tokens top_k"],
@@ -76,12 +82,14 @@ def _mix(
         return product if isinstance(weight, Indexed) else keep(product, runtime.dtype)
 
     rows = x[order // choices.shape[1]]
-    gate, up = multiply(rows, weights[0]), multiply(rows, weights[1])
+    projected = [multiply(rows, weight) for weight in weights[:-1]]
+    if scales_inputs:
+        projected = [product * shares.ravel()[order, None] for product in projected]
     if biases:
         owners = experts[order].clip(max=count - 1)
-        gate, up = gate + biases[0][owners], up + biases[1][owners]
-    outputs = multiply(glu(gate, up), weights[2])
-    return (outputs[jnp.argsort(order)].reshape(*choices.shape, -1) * shares[..., None]).sum(1)
+        projected = [product + bias[owners] for product, bias in zip(projected, biases, strict=True)]
+    outputs = multiply(activation(*projected), weights[-1])[jnp.argsort(order)].reshape(*choices.shape, -1)
+    return (outputs if scales_inputs else outputs * shares[..., None]).sum(1)
 
 
 def _one_device(runtime: Runtime) -> Runtime:

@@ -149,7 +149,7 @@ void check_pages(const Paged<Stored>& p, Size pages) {
     Size first_written = p.k ? length - count : length;
     bool fits = first_end > 0 && first_written >= 0 && length <= p.table_width * p.page_size;
     require(fits, "kv_lengths", "do not fit the queries or the page table");
-    Size first = std::clamp<Size>(first_end - p.window, 0, first_written);
+    Size first = std::min(p.first_key(first_end), first_written);
     const int32_t* row = p.page_table + sequence * p.table_width;
     for (Size at = first / p.page_size; at < ceil_div(length, p.page_size); at++) {
       require(row[at] >= 0 && row[at] < pages, "page_table", "names a page outside the pool");
@@ -158,9 +158,9 @@ void check_pages(const Paged<Stored>& p, Size pages) {
 }
 
 template <class Stored>
-void attend_paged(Call& call, Buffer pool, Scoring scoring, Size window, bool causal) {
+void attend_paged(Call& call, Buffer pool, Scoring scoring, Size window, bool causal, bool chunked) {
   Paged<Stored> p;
-  p.scoring = scoring, p.window = window, p.causal = causal;
+  p.scoring = scoring, p.window = window, p.causal = causal, p.chunked = chunked;
   Buffer q = call.input("q");
   p.tokens = q[-3], p.heads = q[-2], p.size = q[-1];
   Size layers = pool[-5], pages = pool[-4], token_rows = pool[-2];
@@ -197,10 +197,10 @@ void attend_paged(Call& call, Buffer pool, Scoring scoring, Size window, bool ca
 
 // (q, k, v, page_table, kv_lengths, query_starts, layer, bias, pool[, scales]) -> (pool[, scales], output, lse), in place.
 // k, v and bias may be empty.
-void PagedAttention(Call& call, float scale, float soft_cap, Size window, bool causal) {
+void PagedAttention(Call& call, float scale, float soft_cap, Size window, bool causal, bool chunked) {
   Buffer pool = call.output("pool");
   auto attend = pool.item_bytes() == 4 ? attend_paged<float> : pool.item_bytes() == 2 ? attend_paged<Bf16> : attend_paged<int8_t>;
-  attend(call, pool, {scale, soft_cap}, window, causal);
+  attend(call, pool, {scale, soft_cap}, window, causal, chunked);
 }
 
 auto buffers() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets(); }
@@ -216,6 +216,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_input_gradient, (handle<InputGradient, Size, S
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_weight_gradient, (handle<WeightGradient, bool>), buffers().Attr<bool>("in_bf16"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_forward, (handle<AttentionForward, float, float>), scored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_backward, (handle<AttentionBackward, float, float>), scored());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_paged_attention, (handle<PagedAttention, float, float, Size, bool>),
-                              scored().Attr<Size>("window").Attr<bool>("causal"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_paged_attention, (handle<PagedAttention, float, float, Size, bool, bool>),
+                              scored().Attr<Size>("window").Attr<bool>("causal").Attr<bool>("chunked"));
 #pragma GCC visibility pop

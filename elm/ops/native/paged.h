@@ -17,9 +17,12 @@ struct Paged {
   const int32_t *page_table, *kv_lengths, *query_starts;
   Size tokens, heads, kv_heads, size, sequences, table_width, page_size, window, distances;
   Size rows_per_head;  // 2 for a key and a value, or 1 for a latent that is both.
-  bool causal;
+  bool causal, chunked;
   Scoring scoring;
   float *mixed, *lse;
+
+  // For the query whose last key comes just before `end`.
+  Size first_key(Size end) const { return chunked ? (end - 1) / window * window : std::max<Size>(0, end - window); }
 
   void run() const {
     std::vector<std::pair<Size, Size>> blocks;
@@ -80,7 +83,7 @@ struct Paged {
     Size count = query_count(sequence);
     for (Size at = start; at < std::min(count * group(), start + kQueries); at++) {
       Size token = at / group(), end = kv_lengths[sequence] - (causal ? count - token - 1 : 0);
-      block.add((query_starts[sequence] + token) * heads + head * group() + at % group(), std::max<Size>(0, end - window), end);
+      block.add((query_starts[sequence] + token) * heads + head * group() + at % group(), first_key(end), end);
     }
     thread_local Scratch memory;
     Rows both{memory.floats(2 * kKeys * size), 2 * size};
@@ -116,7 +119,7 @@ struct Paged {
   // One token has too few queries to fill a vector, so here vectors run along the features.
   template <int Heads>
   void decode(Size sequence, Size head, Size query_row) const {
-    Size end = kv_lengths[sequence], first = std::max<Size>(0, end - window), count = end - first;
+    Size end = kv_lengths[sequence], first = first_key(end), count = end - first;
     thread_local Scratch memory;
     thread_local std::vector<Size> row_memory;
     Size padded = ceil_div(count, kLanes) * kLanes;

@@ -23,12 +23,12 @@ class Gated(NamedTuple):
     q: Float[Array, "... key"]
     k: Float[Array, "... key"]
     v: Float[Array, "... value"]
-    log_decay: Float[Array, "..."]
+    log_decay: Float[Array, "..."] | Float[Array, "... key"]
     beta: Float[Array, "..."] | None = None
 
 
 def step(token: Gated, state: State) -> tuple[Float[Array, "value"], State]:
-    state = state * jnp.exp(token.log_decay)
+    state = state * jnp.exp(token.log_decay)[..., None]
     written = token.v if token.beta is None else token.beta * (token.v - (token.k[:, None] * state).sum(0))
     state += token.k[:, None] * written
     return (token.q[:, None] * state).sum(0), state
@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
     queries: Float[Array, "chunk key"]
     scores: Float[Array, "chunk chunk"]
     keys: Float[Array, "chunk key"]
-    decay: Float[Array, ""]
+    decay: Float[Array, "#key 1"]
 
 
 def prepare(tokens: Gated, restarts: Bool[Array, "chunk"]) -> Chunk:
@@ -52,14 +52,18 @@ def prepare(tokens: Gated, restarts: Bool[Array, "chunk"]) -> Chunk:
     run = restarts.cumsum()
     sees = jnp.tril(run[:, None] == run)
     # Summed within each run alone, so that not even a rounding error crosses from one example to the next.
-    total = jnp.where(sees, log_decay, 0).sum(-1)
-    decays = jnp.exp(jnp.where(sees, total[:, None] - total, -jnp.inf))
-    from_state = jnp.where(run == 0, jnp.exp(total), 0)[:, None]
+    total = _dot(sees.astype(log_decay.dtype), log_decay.reshape(len(q), -1))
+    decays = jnp.exp(jnp.where(sees[..., None], total[:, None] - total, -jnp.inf))
+    from_state = jnp.where(run[:, None] == 0, jnp.exp(total), 0)
+
+    def scores(x: Array) -> Array:
+        return _dot(x, k.T) * decays[..., 0] if log_decay.ndim == 1 else (x[:, None] * k * decays).sum(-1)
+
     recall = None
     if beta is not None:
-        solve = _unit_lower_inverse(jnp.tril(beta[:, None] * _dot(k, k.T) * decays, -1)) * beta
+        solve = _unit_lower_inverse(jnp.tril(beta[:, None] * scores(k), -1)) * beta
         v, recall = _dot(solve, v), _dot(solve, k * from_state)
-    return Chunk(v, recall, q * from_state, _dot(q, k.T) * decays, k * decays[-1][:, None], from_state[-1, 0])
+    return Chunk(v, recall, q * from_state, scores(q), k * decays[-1], from_state[-1, :, None])
 
 
 def advance(chunk: Chunk, state: State) -> tuple[Float[Array, "chunk value"], State]:

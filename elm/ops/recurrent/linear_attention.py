@@ -13,6 +13,8 @@ from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 
 CHUNK = 64
+# With a decay for each feature, a chunk's scores are no matrix product, and take memory for each feature.
+SHORT_CHUNK = 16
 _prepare_heads = jax.vmap(prepare, (1, None))
 _advance_heads = jax.vmap(advance, out_axes=(1, 0))
 
@@ -22,7 +24,7 @@ def linear_attention(
 ) -> Float[Array, "batch seq heads value"]:
     """`tokens` are [batch, seq, heads, ...]. The state restarts with each segment."""
     layout, length = runtime.layout, segment_ids.shape[1]
-    size = min(CHUNK, length)
+    size = min(_chunk_size(tokens), length)
 
     def in_chunks(x: Array) -> Array:
         x = jnp.pad(x, [(0, -length % size)] + [(0, 0)] * (x.ndim - 1))
@@ -50,7 +52,7 @@ def linear_attention_in_slots(
     together = 1 if layout.platform == "cpu" else len(cache.read_slots)
 
     def on_shard(tokens: Gated, pool: Array, cache: SlotCache, layer: Array) -> tuple[Array, Array]:
-        count, size = len(tokens.v), min(CHUNK, len(tokens.v))
+        count, size = len(tokens.v), min(_chunk_size(tokens), len(tokens.v))
         tokens = jax.tree.map(lambda x: jnp.pad(x, [(0, size)] + [(0, 0)] * (x.ndim - 1)), tokens)
         results = jnp.zeros(tokens.v.shape), pool
         if count > 1:
@@ -62,6 +64,10 @@ def linear_attention_in_slots(
     pools = PartitionSpec(None, None, heads[1])
     sharded = layout.on_shards(on_shard, (heads, pools, whole, whole), (heads, pools))
     return sharded(tokens, pool, cache._replace(pools=()), layer)
+
+
+def _chunk_size(tokens: Gated) -> int:
+    return SHORT_CHUNK if tokens.log_decay.ndim == tokens.k.ndim else CHUNK
 
 
 def _decode(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, layer: Array, together: int) -> Any:

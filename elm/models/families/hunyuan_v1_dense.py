@@ -1,0 +1,28 @@
+"""Hunyuan's dense models: queries and keys are normalised after a rope with a raised base."""
+
+from typing import Any
+
+from elm.layers.norm import NormSpec
+from elm.layers.spec import ModelSpec
+from elm.models.families import llama
+from elm.models.family import Family, decoder_classes
+
+NAMES = llama.NAMES | {
+    "layers.{layer}.attention.q_norm": "model.layers.{layer}.self_attn.query_layernorm",
+    "layers.{layer}.attention.k_norm": "model.layers.{layer}.self_attn.key_layernorm",
+}
+
+
+def architecture(config: dict[str, Any]) -> ModelSpec:
+    norm, rope = NormSpec(config["rms_norm_eps"]), config["rope_parameters"]
+    if rope["rope_type"] == "dynamic" and rope.get("alpha"):
+        # With `alpha`, nothing about it is dynamic.
+        theta = rope["rope_theta"] * rope["alpha"] ** (config["head_dim"] / (config["head_dim"] - 2))
+        config = config | {"rope_parameters": {"rope_type": "default", "rope_theta": theta}}
+    block = llama.block(llama.attention(config, qk_norm=norm, qk_norm_after_rope=True), llama.mlp(config), norm)
+    return llama.decoder(config, [block] * config["num_hidden_layers"], norm)
+
+
+FAMILY = Family(
+    model_type="hunyuan_v1_dense", architecture=architecture, names=NAMES, classes=decoder_classes("HunYuanDenseV1")
+)
