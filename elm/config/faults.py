@@ -105,5 +105,5 @@ def _misfit(value: Any, shape: Shape, details: list[ErrorDetails]) -> str:
         given = "what is given"
     else:
         given = "null" if value is None else f"`{str(value).lower() if isinstance(value, bool) else str(value)[:60]}`"
-    close = suggestion(value, shape.words) if isinstance(value, str) else ""
+    close = suggestion(value, shape.words, cutoff=0.75) if isinstance(value, str) else ""
     return f"takes {shape.describe()}, not {given}.{close}"

@@ -8,6 +8,7 @@ from jax import numpy as jnp
 
 import elm
 import elm.easydel as ed
+from elm.builders.training import resolve_training
 from elm.cli import main
 from tests.checkpoints import write_llama
 from tests.reference import llama_logits
@@ -107,3 +108,13 @@ def test_elm_run_carries_out_the_actions_in_order(llama, chats, tmp_path, monkey
     )
     assert after < before / 2
     assert elm.load_config("c.yaml").trainer.max_length == 128
+
+
+def test_grpo_takes_its_prompts_from_preference_pairs(one_device, llama, tmp_path):
+    question = [{"role": "user", "content": "hi"}]
+    pair = {side: [*question, {"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
+    settings = "trainer={trainer_type: grpo, group_size: 2, rewards: [{length: 4}], max_length: 300}"
+    config = elm.load_config(str(llama), settings, f"trainer.save_directory={tmp_path}")
+    inputs = resolve_training(config, [pair] * 4).inputs
+    batch = inputs.datasets.train[0]
+    assert batch["input_ids"][0][batch["segment_ids"][0] > 0].tolist() == inputs.chat.prompt_ids(question)

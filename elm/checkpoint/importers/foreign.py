@@ -132,8 +132,12 @@ def _check(expected: dict[str, Expected], source: TensorSource) -> None:
 
 
 def _weights(model: Model) -> Iterator[Weight]:
+    """A classifier's head trains in full, so it is never held packed."""
+    heads = [part.module for part in model.head_parts()]
     for parameter in model.parameters():
         module = parameter.module
+        if any(module is head for head in heads):
+            continue
         if parameter.attribute != "weight" or not isinstance(module, Matrix) or isinstance(module, Embedding):
             continue
         *stack, rows, columns = parameter.variable.get_value().shape
