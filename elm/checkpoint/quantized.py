@@ -31,8 +31,10 @@ def stored_parts(weight: Packed) -> dict[str, Any]:
 
 
 def stored_plan(description: Description) -> QuantPlan:
-    """The plan of a folder that elm wrote."""
-    stored = description.config.get(CONFIG_KEY) or {"groups": []}
+    """The layers that elm itself packed. For another tool's, ask its importer."""
+    stored = description.config.get(CONFIG_KEY) or {}
+    if stored.get("quant_method") != "elm":
+        return {}
     return {
         path: Scheme(format_named(group["dtype"]), group["block_size"])
         for group in stored["groups"]
