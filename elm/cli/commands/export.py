@@ -9,6 +9,7 @@ examples:
 """
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from elm.cli.arguments import add_config, open_config, output_argument
 from elm.errors import ConfigError
@@ -30,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    out = arguments.out.expanduser()
+    out: Path = arguments.out
     implies_gguf = arguments.gguf_type is not None or out.suffix.lower() == ".gguf"
     if implies_gguf and arguments.format == "hf":
         raise ConfigError("--format hf takes neither --gguf-type nor an --out that ends in .gguf.")
