@@ -8,11 +8,13 @@ import numpy as np
 
 from elm.checkpoint.source import Index, TensorSource
 from elm.console import notice_once
+from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.family import Family
 
 _LEGACY = {"gamma": "weight", "beta": "bias"}
-_BUFFERS = r"(.*\.)?(inv_freq|position_ids|token_type_ids)"
+_BUFFERS = r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|token_type_ids)"
+_OTHER_HEADS = "classifier|classification_head|score|qa_outputs|v_head"
 
 
 class Renamed:
@@ -25,7 +27,9 @@ class Renamed:
             aliases[description.hugging_face_path("head")] = description.hugging_face_path("embedding")
         self._stored = {name: name for name in source.tensors}
         for stored in source.tensors:
-            path, _, leaf = stored.rpartition(".")
+            # bitsandbytes names further tensors after the weight, as in `q_proj.weight.absmax`.
+            path, dot, rest = stored.partition(".weight.")
+            path, _, leaf = (path, dot, f"weight.{rest}") if dot else stored.rpartition(".")
             path = _with_usual_prefix(path, description.family)
             spellings = path, prefix + path, path.removeprefix(prefix), aliases.get(path)
             if own := next((spelling for spelling in spellings if spelling in paths), None):
@@ -38,6 +42,11 @@ class Renamed:
         return self._source.read(self._stored[tensor], index)
 
 
+def renamed_for(model: Model, source: TensorSource) -> Renamed:
+    names = (name for parameter in model.parameters() for name in (*parameter.names, *parameter.tensors))
+    return Renamed(source, model.description, {name.rpartition(".")[0] for name in names})
+
+
 def _with_usual_prefix(path: str, family: Family) -> str:
     for other in family.other_prefixes:
         if path.startswith(f"{other}."):
@@ -47,10 +56,13 @@ def _with_usual_prefix(path: str, family: Family) -> str:
 
 def is_spare(tensor: str, description: Description) -> bool:
     """Whether it is a buffer, a copy or another task's head, which a model has no use for."""
-    family = description.family
+    family, config = description.family, description.config
     heads = [family.names[name] for name in ("head", "pooler", "classifier") if name in family.names]
     paths = [re.escape(path.removeprefix(f"{family.prefix}.")) for path in (*heads, *family.aliases)]
-    pattern = "|".join((_BUFFERS, *paths, *family.spare))
+    # A head that drafts further tokens is stored as layers after the last.
+    layers = len(description.spec.blocks)
+    drafting = [rf"layers\.{layers + at}" for at in range(config.get("num_nextn_predict_layers") or 0)]
+    pattern = "|".join((_BUFFERS, _OTHER_HEADS, *paths, *drafting, *family.spare))
     return bool(re.fullmatch(rf"({pattern})(\..*)?", tensor.removeprefix(f"{family.prefix}.")))
 
 
