@@ -5,31 +5,44 @@ from pathlib import Path
 from elm.builders.backend import start_backend
 from elm.builders.description import describe_model
 from elm.builders.model import open_checkpoint, resolve_model
-from elm.builders.tokenizer import load_chat
+from elm.builders.reading import spelled_by
+from elm.builders.run_checkpoint import RunCheckpoint
+from elm.builders.tokenizer import load_chat, resolve_portable
 from elm.checkpoint.export import export_model
 from elm.config import ModelConfig, RunConfig
 from elm.console import warn
 from elm.data import Chat
+from elm.data.portable import PortableTokenizer, spelled_in
 from elm.data.tokenizer import VOCABULARY_FILES
 from elm.errors import CheckpointError
 from elm.files import atomic_file, atomic_folder, require_vacant
+from elm.hub import Repository
 from elm.models.description import Description
 from elm.models.pooling import Pooling
 
+_TEMPLATE_FILE = "chat_template.jinja"
 
-def export_hf(config: RunConfig, folder: Path) -> Path:
+
+def export_hf(config: RunConfig, folder: Path, checkpoint: RunCheckpoint | None = None) -> Path:
+    """With a `checkpoint`, `config` is that of its run."""
     require_vacant(folder)
-    description = describe_model(config.model)
+    description = checkpoint.describe(config) if checkpoint else describe_model(config.model)
     if description.task == "embedding":
         Pooling.read(description)  # It refuses modules whose weights the export would lose.
     if config.model.tokenizer or config.model.chat_template or VOCABULARY_FILES & description.repository.files:
         chat = load_chat(config.model, description)
-        tokenizer, stop_ids = chat.tokenizer, _new_stop_ids(config.model, description, chat)
+        portable = resolve_portable(config.model, description, chat, _spelled(config.model, chat, checkpoint))
+        stop_ids = _new_stop_ids(config.model, description, chat, checkpoint)
+        if checkpoint and description.labels:  # A classifier must not pad with the token that ends its texts.
+            stop_ids = frozenset(sample.ids[-1] for sample in portable.samples)
     else:
-        tokenizer, stop_ids = None, frozenset()
+        portable, stop_ids = PortableTokenizer(None), frozenset()
         warn(f"{config.model.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
     start_backend(config.sharding)
-    export_model(resolve_model(config, description).build(), tokenizer, folder, stop_ids=stop_ids)
+    model = checkpoint.load(config, description) if checkpoint else resolve_model(config, description).build()
+    # A checkpoint is written as its run's model/ would be.
+    packed = checkpoint is None
+    export_model(model, portable.tokenizer, folder, packed=packed, stop_ids=stop_ids, samples=portable.samples)
     return folder
 
 
@@ -48,7 +61,8 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     description = describe_model(config.model)
     check_gguf(description)
     chat = load_chat(config.model, description)
-    tokenizer, stop_ids = GgufTokenizer.of(chat.tokenizer), _new_stop_ids(config.model, description, chat)
+    portable = PortableTokenizer.of(chat, _spelled(config.model, chat))
+    tokenizer, stop_ids = GgufTokenizer.of(portable.tokenizer), _new_stop_ids(config.model, description, chat)
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
         # `auto` could round the weights to bf16 on their way to a finer type.
         stored = {info.dtype.name for info in open_checkpoint(description).tensors.values()}
@@ -65,7 +79,19 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     return out
 
 
-def _new_stop_ids(model: ModelConfig, description: Description, chat: Chat) -> frozenset[int]:
+def _spelled(model: ModelConfig, chat: Chat, checkpoint: RunCheckpoint | None = None) -> list[str]:
+    """What training rewrote for the chat template. A run records it, and its adapter has the template that does it."""
+    if checkpoint is not None:
+        return spelled_by(checkpoint.directory)
+    if model.adapter is None or _TEMPLATE_FILE not in (adapter := Repository(model.adapter)).files:
+        return []
+    template = adapter.path(_TEMPLATE_FILE).read_text(encoding="utf-8", errors="replace")
+    return [] if template == chat.tokenizer.chat_template else spelled_in(template)
+
+
+def _new_stop_ids(
+    model: ModelConfig, description: Description, chat: Chat, checkpoint: RunCheckpoint | None = None
+) -> frozenset[int]:
     """Another template, or an adapter, may end replies with a token at which the checkpoint does not stop."""
-    changed = model.chat_template or model.tokenizer or model.adapter
+    changed = model.chat_template or model.tokenizer or model.adapter or checkpoint
     return chat.stop_ids if changed and description.task == "causal-lm" else frozenset()

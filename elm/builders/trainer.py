@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from functools import partial
+from shlex import quote
+from typing import Any
 
 from elm.builders import with_trained_model
 from elm.builders.companions import CompanionsLoader, CompanionsPlan
@@ -13,9 +15,12 @@ from elm.builders.model import ModelPlan, resolve_model
 from elm.builders.rollouts import SamplesPlan
 from elm.checkpoint.adapter import export_adapter
 from elm.checkpoint.export import export_model
+from elm.checkpoint.quantized import stored_plan
 from elm.config import RunConfig, dump_config
 from elm.console import notice
 from elm.data import Chat, Datasets
+from elm.data.portable import PortableTokenizer
+from elm.files import write_text
 from elm.layers.initialize import initialize
 from elm.models.base import Model
 from elm.models.lora import adapted_parts, attach_lora, set_dropout
@@ -35,6 +40,9 @@ class TrainInputs:
     datasets: Datasets
     rollout_engine: EnginePlan | None
     samples: SamplesPlan | None
+    portable: PortableTokenizer
+    reading: dict[str, Any]
+    """For the run's identity."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,7 @@ class TrainPlan:
         fingerprints |= {"model": self.model.fingerprint(), "data.train": inputs.datasets.train.fingerprint}
         # The labels come from the evaluation data too, which may otherwise change.
         identity = run_identity(config, fingerprints) | {"labels": list(self.model.description.labels)}
+        identity |= inputs.reading
         self.directory.check(identity)
         return Trainer(
             config.trainer,
@@ -88,14 +97,26 @@ class TrainPlan:
             inputs.samples.write(model, path / "samples.json")
         if self.config.trainer.lora is not None:
             export_adapter(model, path / "adapter", replace=True)
+            template = inputs.portable.tokenizer.chat_template
+            if isinstance(template, str) and template != inputs.chat.tokenizer.chat_template:
+                on_primary(partial(write_text, path / "adapter" / "chat_template.jinja", template))
             if quantized:
-                notice("The adapter is merged into the quantized base that it trained on, unpacked, not the original.")
+                notice(self._merge_notice())
         elif quantized:
             notice("The weights are saved unrounded. `elm export` with the same `quantization` packs them.")
             model = without_simulation(model)
         on_primary(partial(write_run_report, path))
         stop_ids = _stop_ids(model.task, inputs)
-        export_model(model, inputs.chat.tokenizer, path / "model", replace=True, packed=False, stop_ids=stop_ids)
+        tokenizer, samples = inputs.portable.tokenizer, inputs.portable.samples
+        export_model(model, tokenizer, path / "model", replace=True, packed=False, stop_ids=stop_ids, samples=samples)
+
+    def _merge_notice(self) -> str:
+        path = self.directory.path
+        text = "The adapter is merged into the quantized base that it trained on, unpacked, not the original."
+        base = " model.name_or_path=ORIGINAL" if stored_plan(self.model.description) else ""
+        adapter = quote(f"model.adapter={path / 'adapter'}")
+        command = f"elm export {quote(str(path / 'config.yaml'))}{base} {adapter} quantization=none --out FOLDER"
+        return f"{text} To merge it into the original, which often scores better, run `{command}`."
 
 
 def _stop_ids(task: str, inputs: TrainInputs) -> frozenset[int]:

@@ -12,8 +12,9 @@ from elm.builders.identity import with_choices
 from elm.builders.mesh import announce_mesh, initial_layout, layout_of
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.objective import build_objective, with_objective_settled
+from elm.builders.reading import explaining_refusals, is_from_0_1, reading_identity
 from elm.builders.rollouts import resolve_rollouts, resolve_samples
-from elm.builders.tokenizer import load_chat
+from elm.builders.tokenizer import load_chat, resolve_portable
 from elm.builders.trainer import TrainInputs, TrainPlan
 from elm.checkpoint.adapter import open_adapter
 from elm.config import LoraConfig, RunConfig, TrainerConfig
@@ -24,7 +25,7 @@ from elm.hub import Repository
 from elm.models.description import Description
 from elm.ops.matmul.stored import is_stored
 from elm.train.objectives.base import Objective
-from elm.train.objectives.classification import choose_labels
+from elm.train.objectives.classification import Classification, choose_labels
 from elm.train.run_directory import RunDirectory
 from elm.train.state import weights_of
 from elm.train.trainer import total_steps
@@ -40,8 +41,11 @@ def resolve_training(
     config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
     description = describe_model(config.model)
     objective = build_objective(config.trainer, description.task)
+    # elm 0.1 gave such a model a head of classes.
+    if isinstance(objective, Classification) and len(description.labels) == 1 and not is_from_0_1(directory):
+        objective = Classification(one_logit=True)
     layout = initial_layout(config.sharding)
-    load_data = partial(_load_datasets, config, objective, train_rows, eval_rows)
+    load_data = partial(_load_datasets, config, directory, objective, train_rows, eval_rows)
 
     # Data are read last, as that is slow, unless they decide the size of the model's head.
     chat, datasets = None, None
@@ -49,7 +53,7 @@ def resolve_training(
         chat = load_chat(config.model, description)
         datasets = load_data(chat)
     if description.task == CLASSIFICATION:
-        description = describe_model(config.model, _choose_labels(description, datasets))
+        description = describe_model(config.model, _choose_labels(description, objective, datasets))
 
     model = resolve_on_layout(config, description, layout, training=True)
     sharding = config.sharding.model_copy(update={"distributed": None})
@@ -72,24 +76,32 @@ def resolve_training(
         rollout_engine = resolve_rollouts(config, model) if "rollout" in objective.needs else None
         datasets = datasets or load_data(chat)
         _check_schedule(config.trainer, datasets)
-        inputs = TrainInputs(chat, datasets, rollout_engine, resolve_samples(config, model, datasets.train))
+        reading = reading_identity(directory, datasets.train, total_steps(config.trainer, datasets.train))
+        portable = resolve_portable(config.model, description, chat, datasets.train.spelled)
+        samples = resolve_samples(config, model, datasets.train)
+        inputs = TrainInputs(chat, datasets, rollout_engine, samples, portable, reading)
     return TrainPlan(config, directory, objective, model, companions, fit, inputs)
 
 
-def _load_datasets(config: RunConfig, objective: Objective, train_rows: Any, eval_rows: Any, chat: Chat) -> Datasets:
+def _load_datasets(
+    config: RunConfig, directory: RunDirectory, objective: Objective, train_rows: Any, eval_rows: Any, chat: Chat
+) -> Datasets:
     trainer = config.trainer
     size = objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
-    return load_datasets(
-        config.data, trainer, chat, objective.encoder, size=size, train_rows=train_rows, eval_rows=eval_rows
-    )
+    with explaining_refusals(directory):
+        return load_datasets(
+            config.data, trainer, chat, objective.encoder, size=size, train_rows=train_rows, eval_rows=eval_rows
+        )
 
 
-def _choose_labels(description: Description, labelled: Datasets | None) -> tuple[str, ...]:
+def _choose_labels(description: Description, objective: Objective, labelled: Datasets | None) -> tuple[str, ...]:
     """Without `labelled` data the classifier is a reward model."""
     if labelled is None:
         return description.labels if len(description.labels) == 1 else ("reward",)
-    splits = filter(None, (labelled.train, labelled.eval))
-    return choose_labels({label for split in splits for label in split.distinct("label")}, description.labels)
+    splits = [split for split in (labelled.train, labelled.eval) if split]
+    found = {label for split in splits for label in split.distinct("label")}
+    declared = next((ledger.class_names for ledger in labelled.train.ledgers if ledger.class_names), [])
+    return choose_labels(found, description.labels, declared, one_logit=objective == Classification(one_logit=True))
 
 
 def _fit_of(config: RunConfig, objective: Objective, model: ModelPlan, companions: CompanionsPlan) -> Fit:

@@ -16,6 +16,7 @@ from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
 from elm.checkpoint.tensors import model_tensors
 from elm.checkpoint.writer import write_json, write_weights
 from elm.console import notice, warn
+from elm.data.portable import PortableTokenizer, Sample
 from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.models.base import Model
@@ -41,18 +42,19 @@ def export_model(
     replace: bool = False,
     packed: bool = True,
     stop_ids: Collection[int] = (),
+    samples: tuple[Sample, ...] = (),
 ) -> float | None:
     """Write the folder atomically, read it back if there is room, and return how far its logits are from the model's.
 
     Quantized layers stay packed, or with `packed=False` are written as the values that they stand for.
-    `stop_ids` are the tokens with which the model's texts end.
+    `stop_ids` are the tokens with which the model's texts end. The saved tokenizer must reproduce the `samples`.
     """
     plan = plan_of(model) if packed else {}
     config = {key: value for key, value in model.description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
     config |= _task_config(model.description)
     reads_last_token = model.description.labels and model.description.spec.causal
     if reads_last_token and tokenizer is not None and config.get("pad_token_id") in (None, *stop_ids):
-        tokenizer = _with_padding(tokenizer, stop_ids)
+        tokenizer = _with_padding(tokenizer, stop_ids, model.description.spec.vocab_size)
         config["pad_token_id"] = tokenizer.pad_token_id
     config |= {"dtype": model.runtime.param_dtype.name} | ({CONFIG_KEY: plan_to_json(plan)} if plan else {})
     tolerance = _TOLERANCE[min(model.runtime.dtype.itemsize, model.runtime.param_dtype.itemsize)]
@@ -72,6 +74,8 @@ def export_model(
         else:
             deque(tensors, maxlen=0)  # Each tensor is gathered from all hosts.
         wait_for_all()
+        if tokenizer is not None:
+            PortableTokenizer(tokenizer, samples).check_saved(draft)
         drift = _drift(model, draft)
         if drift is None:
             outcome = "Two copies do not fit in memory, so only the names and shapes of its tensors were read back."
@@ -98,10 +102,11 @@ def _task_config(description: Description) -> dict[str, Any]:
     return config
 
 
-def _with_padding(tokenizer: Any, ends: Collection[int]) -> Any:
+def _with_padding(tokenizer: Any, ends: Collection[int], vocab_size: int) -> Any:
     """transformers scores a decoder at the last token that is not the pad token, so no text may end with that."""
     special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
-    usable = [token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, *special) if token is not None]
+    candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, *special)
+    usable = [token for token in candidates if token is not None and token < vocab_size]
     tokenizer = deepcopy(tokenizer)
     tokenizer.pad_token_id = min(usable, key=lambda token: token in ends, default=None)
     return tokenizer

@@ -71,11 +71,16 @@ class Batches:
         self._order = lru_cache(maxsize=2)(self._shuffle)
         self._ready: dict[int, Batch] = {}
         self._wanted = np.ones(size, bool)
+        self.ledgers = [store.ledger for store in mixture.stores]
+        self.notes = [message for store in mixture.stores for message in store.notes]
+        """What was left out of the rows or changed in them, with counts."""
+        self.spelled = sorted({kind for ledger in self.ledgers for kind in ledger.spelled})
+        """What was rewritten for the chat template."""
         self.width = int(sequences.max())
         self.steps_per_epoch = -(-self._slots // size)
         self.summary = Summary(
-            rows=sum(store.rows for store in mixture.stores),
-            dropped=sum(store.dropped for store in mixture.stores),
+            rows=sum(store.ledger.rows for store in mixture.stores),
+            dropped=sum(store.ledger.dropped for store in mixture.stores),
             examples=len(mixture),
             cut=int(mixture.counts("cut").sum()),
             tokens=int(lengths.sum()),

@@ -4,62 +4,79 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from elm.console import notice_once
-from elm.data.messages import Message, Tool, read_messages, read_tools
-from elm.data.replies import ReplyFormat
+from elm.data.marks import render_marked
+from elm.data.messages import TOOL_FIELDS, Message, Tool, read_messages, read_tools, with_more_tools
+from elm.data.notes import is_collecting, note, note_rereading
+from elm.data.replies import Replies
+from elm.data.reply_format import ReplyFormat
+from elm.data.spelling import Spelling
 from elm.data.tokenizer import Tokenizer
-from elm.data.tokens import Tokens, require_unicode, tokenize_spans
-from elm.data.tools import ToolSupport
+from elm.data.tokens import Tokens, head_of, require_unicode, tokenize_spans
 from elm.errors import DataError
+
+_MAX_VARIANTS = 64
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer, template_kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template_kwargs: Mapping[str, Any] | None = None, vocab_size: int | None = None
+    ) -> None:
+        """`vocab_size` is that of the model's table, where there is a model."""
         self.tokenizer = tokenizer
         self.template_kwargs = self._check_variables(template_kwargs or {})
-        self.notices: set[str] = set()
-        """What the user has been told about their rows, kept so that a cached store can tell it again."""
+        self.vocab_size = vocab_size
+        self._variants: dict[str, Chat] = {}
 
     @property
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
+    def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
+        """For a row that has template variables of its own."""
+        key = json.dumps(variables, default=str)
+        if key not in self._variants:
+            if len(self._variants) == _MAX_VARIANTS:
+                self._variants.popitem()
+            self._variants[key] = Chat(self.tokenizer, {**self.template_kwargs, **variables}, self.vocab_size)
+        return self._variants[key]
+
     def prompt_ids(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> list[int]:
         """The conversation, ready for the assistant's next turn."""
+        return self._ids(self.prompt_text(messages, tools, **template_kwargs))
+
+    def prompt_text(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> str:
         variables = self._check_variables(template_kwargs)
-        text = self._render(*self._prepare(messages, tools), add_generation_prompt=True, **variables)
-        return self.tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
+        # Most templates drop earlier reasoning from a prompt on purpose.
+        messages, tools = self._prepare(messages, tools, reasoning=False)
+        return self._render_noting(messages, tools, add_generation_prompt=True, **variables)
 
-    def rendered_ids(self, messages: Any, tools: Any = None) -> list[int]:
-        """The whole conversation, as a classifier reads it."""
-        text = self._render(*self._prepare(messages, tools))
-        return self.tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
+    def rendered_ids(self, messages: Any, tools: Any = None, max_length: int | None = None) -> list[int]:
+        """The whole conversation, as a classifier reads it. Of a long one, only somewhat more than `max_length` ids."""
+        return self._ids(head_of(self.tokenizer, self._render_noting(*self._prepare(messages, tools)), max_length))
 
-    def encode(self, messages: Any, tools: Any = None) -> Tokens:
-        """The whole conversation. Each reply and its end-of-turn token are trained, unless its `weight` is 0."""
+    def encode(
+        self, messages: Any, tools: Any = None, max_length: int | None = None, *, scored: bool = False
+    ) -> Tokens:
+        """Each reply and its end-of-turn token are trained, unless its `weight` is 0. See `tokenize_spans`.
+
+        A `scored` conversation gets no end that the template does not write, as a reward model will never see one.
+        """
         messages, tools = self._prepare(messages, tools)
-        empty = {turn["role"] for turn in messages if not turn["content"].strip() and "tool_calls" not in turn}
-        if "assistant" in empty:
-            self.notice("Some replies are empty. They teach the model to end its turn at once.")
-        if "user" in empty:
-            self.notice("Some prompts are empty, so their replies answer nothing.")
-        text, replies = self._reply_format.locate(self._render, messages, tools)
-        return tokenize_spans(self.tokenizer, text, replies)
-
-    def notice(self, message: str) -> None:
-        self.notices.add(message)
-        notice_once(message)
+        replies = Replies(self._reply_format, self._render, messages, tools)
+        if not scored and not replies.were_found_in_0_1:
+            note_rereading("all of each reply is trained, with its end")
+        text = replies.text if scored else replies.text + replies.added
+        return tokenize_spans(self.tokenizer, text, replies.spans, max_length)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end a reply: EOS, and the template's own."""
         vocabulary = self.tokenizer.get_added_vocab()
-        endings = self._reply_format.endings if self.has_template else ()
-        ids = {vocabulary.get(ending) for ending in endings if ending.strip()} | {self.tokenizer.eos_token_id}
-        return frozenset(ids - {None})
+        stops = self._reply_format.stops if self.has_template else ()
+        return frozenset({*map(vocabulary.get, stops), self.tokenizer.eos_token_id} - {None})
 
     @cached_property
     def leading_ids(self) -> list[int]:
@@ -76,23 +93,40 @@ class Chat:
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self._render, str(self.tokenizer.chat_template))
+
+    @cached_property
     def _reply_format(self) -> ReplyFormat:
         return ReplyFormat.probe(self._render, self.tokenizer.get_added_vocab(), self.tokenizer.eos_token)
 
-    @cached_property
-    def _tool_support(self) -> ToolSupport:
-        return ToolSupport.probe(self._render)
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
 
-    def _prepare(self, turns: Any, schemas: Any) -> tuple[list[Message], list[Tool] | None]:
+    def _prepare(self, turns: Any, schemas: Any, *, reasoning: bool = True) -> tuple[list[Message], list[Tool] | None]:
         messages, tools = read_messages(turns), read_tools(schemas)
         if not self.has_template:
             raise DataError("The tokenizer has no chat template. Set model.chat_template: chatml, llama3 or a file.")
-        if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            spelled = self._tool_support.spell_out(messages, tools)
-            if spelled != messages:
-                self.notice("The chat template has no place for tools, so they are written as text, in Hermes form.")
-            return spelled, tools
-        return messages, None
+        for message in messages:
+            if not message["content"].strip() and "tool_calls" not in message:
+                note_empty(message["role"])
+            for key in TOOL_FIELDS:
+                if message.get(key) and not self.spelling.writes_field(key, message):
+                    tools = with_more_tools(tools, message.pop(key))
+        if reasoning:
+            messages = self.spelling.with_reasoning(messages)
+        return self.spelling.with_system(self.spelling.with_tools(messages, tools)), tools
+
+    def _render_noting(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str:
+        """For rows in which no reply is trained. What the template loses of them is named, and not refused."""
+        render = partial(self._render, **options)
+        text = render(messages, tools)
+        if is_collecting():
+            try:
+                render_marked(render, messages, tools)
+            except DataError as error:
+                note(str(error))
+        return text
 
     def _render(self, messages: list[Message], tools: list[Tool] | None = None, **options: Any) -> str:
         """transformers runs the template in Jinja's immutable sandbox."""
@@ -109,3 +143,10 @@ class Chat:
             if taken := sorted(variables.keys() & (reserved | {"messages", "self"})):
                 raise DataError(f"chat_template_kwargs cannot set {taken[0]}. Remove it.")
         return dict(variables)
+
+
+def note_empty(role: str) -> None:
+    if role == "assistant":
+        note("Some replies are empty. They teach the model to end its turn at once.")
+    elif role == "user":
+        note("Some prompts are empty, so their replies answer nothing.")

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.chat import Chat
-from elm.data.messages import read_text
+from elm.data.chat import Chat, note_empty
+from elm.data.notes import note
+from elm.data.parts import read_text
 from elm.data.readers.text import Document
-from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of
-from elm.data.tokens import PIECE, Tokens, require_unicode, tokenize_spans, tokenize_stream, windows
+from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of, tools_of
+from elm.data.tokens import PIECE, Tokens, head_of, require_unicode, tokenize_spans, tokenize_stream, windows
 from elm.errors import DataError
 
 ALPACA_GAP = "\n\n"
@@ -52,26 +53,35 @@ def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
     if shape_of(row) == "text":
         yield from _encode_document(row["text"], chat, max_length)
         return
-    if row.get("label") is False:
-        chat.notice("Some rows have label: false. sft trains on them like any other; trainer_type kto reads labels.")
+    if dict(row).get("label") is False:
+        note("Some rows have label: false. sft trains on them like any other; trainer_type kto reads labels.")
     if not chat.has_template and is_plain_pair(row):
-        ids, trained = _encode_pair(row, chat)
+        ids, trained = _encode_pair(row, chat, max_length)
     else:
         messages = read_conversation(row)
         if not any(message["role"] == "assistant" for message in messages):
             raise DataError("This conversation has no assistant turn to train on. Add one, or remove the row.")
-        ids, trained = chat.encode(messages, row.get("tools"))
+        ids, trained = chat.encode(messages, tools_of(row), max_length)
     if trained[1:max_length].any():
         yield Example((Tokens(ids[:max_length], trained[:max_length]),), cut=bool(trained[max_length:].any()))
 
 
-def _encode_pair(row: Row, chat: Chat) -> Tokens:
+def _encode_pair(row: Row, chat: Chat, max_length: int) -> Tokens:
     prompt, reply = read_pair(row)
-    return encode_plain(prompt + (ALPACA_GAP if shape_of(row) == "alpaca" else ""), reply, chat)
+    note_empty_texts(prompt, reply)
+    return encode_plain(prompt + (ALPACA_GAP if shape_of(row) == "alpaca" else ""), reply, chat, max_length)
+
+
+def note_empty_texts(prompt: str, *replies: str) -> None:
+    if not prompt.strip():
+        note_empty("user")
+    if not all(reply.strip() for reply in replies):
+        note_empty("assistant")
 
 
 def encode_text(text: str, chat: Chat, max_length: int | None = None) -> Tokens:
     """With the tokens that the tokenizer puts around a text, which a cut at `max_length` spares."""
+    text = head_of(chat.tokenizer, text, max_length)
     encoded = chat.tokenizer(require_unicode(text), return_special_tokens_mask=True, verbose=False)
     ids, content = np.array(encoded["input_ids"], np.int32), np.flatnonzero(np.equal(encoded["special_tokens_mask"], 0))
     if max_length is not None and len(ids) > max_length:
@@ -79,37 +89,58 @@ def encode_text(text: str, chat: Chat, max_length: int | None = None) -> Tokens:
     return Tokens(ids, np.ones(len(ids), bool))
 
 
-def encode_plain(prompt: str, reply: str, chat: Chat) -> Tokens:
+def is_cut(text: str, chat: Chat, max_length: int) -> bool:
+    return len(encode_text(text, chat, max_length + 1).ids) > max_length
+
+
+def encode_plain(prompt: str, reply: str, chat: Chat, max_length: int | None = None) -> Tokens:
     """Joined with no template. The reply and its EOS are trained."""
-    ids, trained = tokenize_spans(chat.tokenizer, prompt + reply, [(len(prompt), len(prompt + reply))])
+    ids, trained = tokenize_spans(chat.tokenizer, prompt + reply, [(len(prompt), len(prompt + reply))], max_length)
     before, after = _missing_start(ids, chat), _missing_end(ids, chat)
     mask = np.concatenate([np.zeros(len(before), bool), trained, np.ones(len(after), bool)])
     return Tokens(np.concatenate([before, ids, after]), mask)
 
 
 def _encode_document(text: Any, chat: Chat, max_length: int) -> Iterator[Example]:
-    def framed() -> Iterator[np.ndarray]:
-        last = None
-        for ids in filter(len, tokenize_stream(chat.tokenizer, _pieces(text))):
-            if last is None:
-                yield _missing_start(ids, chat)
-            yield (last := ids)
-        if last is not None:
-            yield _missing_end(last, chat)
-
     previous = np.empty(0, np.int32)
-    for window in windows(framed(), max_length):
+    for window in windows(_framed(text, chat), max_length):
         # A last window of one token would predict nothing, so it repeats the token before it.
         previous = window if len(window) > 1 else np.concatenate([previous[-1:], window])
         if 1 < len(previous) <= max_length:
             yield _all_trained(previous)
 
 
+def _framed(text: Any, chat: Chat) -> Iterator[np.ndarray]:
+    """The text's ids, a part at a time, between BOS and EOS."""
+    last = None
+    for ids in filter(len, tokenize_stream(chat.tokenizer, _pieces(text))):
+        if last is None:
+            yield _missing_start(ids, chat)
+        yield (last := ids)
+    if last is not None:
+        yield _missing_end(last, chat)
+
+
 def _encode_perplexity(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    if isinstance(document := row.get("text"), Document):
-        pieces = windows(tokenize_stream(chat.tokenizer, document), max_length)
-        return (_all_trained(window) for window in pieces if len(window) == max_length)
-    return _encode_sft(row, chat, max_length)
+    """Each window of a text starts with BOS, where the tokenizer has one. Gemma's predictions are noise without it."""
+    leading = np.array(chat.leading_ids, np.int32)
+    room = max_length - len(leading)
+    if shape_of(row) != "text" or room < 1:
+        yield from _encode_sft(row, chat, max_length)
+    elif isinstance(text := row["text"], Document):
+        whole = (window for window in windows(tokenize_stream(chat.tokenizer, text), room) if len(window) == room)
+        yield from (_all_trained(np.concatenate([leading, window])) for window in whole)
+    elif len(leading):
+        for window in windows(_without_start(_framed(text, chat), len(leading)), room):
+            yield _all_trained(np.concatenate([leading, window]))
+    else:
+        yield from _encode_document(text, chat, max_length)
+
+
+def _without_start(parts: Iterator[np.ndarray], count: int) -> Iterator[np.ndarray]:
+    for part in parts:
+        yield part[count:]
+        count = max(0, count - len(part))
 
 
 def _pieces(text: Any) -> Iterator[str]:

@@ -3,10 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from elm.data.chat import Chat
-from elm.data.encoders import ALPACA_GAP, SFT, Example, RowEncoder, encode_plain, encode_text
-from elm.data.messages import Message, read_text
-from elm.data.replies import shared_length
+from elm.data.encoders import ALPACA_GAP, SFT, Example, RowEncoder, encode_plain, encode_text, note_empty_texts
+from elm.data.labels import ClassName
+from elm.data.messages import BOOLEANS, Message
+from elm.data.notes import note, note_rereading
+from elm.data.parts import read_text
+from elm.data.reply_format import shared_length
 from elm.data.rows import (
     PROMPT_FIELDS,
     Row,
@@ -18,22 +23,38 @@ from elm.data.rows import (
     read_conversation,
     read_prompt,
     require,
+    tools_of,
     with_system,
 )
-from elm.data.tokens import Tokens
+from elm.data.tokens import Tokens, head_of
 from elm.errors import DataError
 
-_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+# A reply that starts later than this after the sides part follows turns that are not judged.
+_MAX_TOKENS_OF_WORD = 8
 
 
 def _encode_pairs(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    chosen, *rejected = _judged(row, chat)
+    chosen, *rejected = _judged(row, chat, max_length)
     for other in rejected:
-        yield from _if_trained((chosen, other), max_length)
+        yield from _if_trained(_from_first_difference(chosen, other), max_length)
+
+
+def _from_first_difference(*pair: Tokens) -> tuple[Tokens, ...]:
+    """Where the sides part inside a token, as "Sure thing" and "Surely" do, both are scored from that token."""
+    split = shared_length(*(ids.tolist() for ids, _ in pair))
+    starts = [int(trained.argmax()) for _, trained in pair]
+    if not 0 < max(starts) - split <= _MAX_TOKENS_OF_WORD:
+        return pair
+    note_rereading("both sides of a pair are scored from the first token in which they differ")
+    widened = []
+    for (ids, trained), start in zip(pair, starts, strict=True):
+        places = np.arange(len(ids))
+        widened.append(Tokens(ids, trained | ((split <= places) & (places < start))))
+    return tuple(widened)
 
 
 def _encode_ranking(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    whole = _judged(row, chat, scored=True)
+    whole = _judged(row, chat, max_length, scored=True)
     chosen, *rejected = (Tokens(ids[:max_length], trained[:max_length]) for ids, trained in whole)
     if rejected := [other for other in rejected if other.ids.tolist() != chosen.ids.tolist()]:
         yield Example((chosen, *rejected), cut=any(len(ids) > max_length for ids, _ in whole))
@@ -41,17 +62,23 @@ def _encode_ranking(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
 
 def _encode_verdicts(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
     if "label" not in row and "chosen" in row:
-        for at, sequence in enumerate(_judged(row, chat)):
+        for at, sequence in enumerate(_judged(row, chat, max_length)):
             yield from _if_trained((sequence,), max_length, label=at == 0)
         return
     require(row, ["label"], "kto reads messages, or prompt and completion, with a label; or chosen and rejected")
-    if (label := _LABELS.get(str(row["label"]).strip().lower())) is None:
+    given = row["label"]
+    label = BOOLEANS.get(str(given).strip().lower())
+    if isinstance(given, ClassName):  # Names such as bad and good count by their numbers.
+        if label is not None and label != given.number:
+            note_rereading("a ClassLabel column gives its names in place of numbers")
+        label = BOOLEANS.get(str(given.number)) if label is None else label
+    if label is None:
         raise DataError(f"label must be true or false for kto, and is {row['label']!r:.60}.")
     if "text" in row and not has_prompt(row):
-        sequence = encode_plain("", read_text(row["text"], "text"), chat)
+        sequence = encode_plain("", read_text(row["text"], "text"), chat, max_length)
     else:
         *prompt, reply = read_conversation(row)
-        sequence = _encode_reply(prompt, [reply], row, chat)
+        sequence = _encode_reply(prompt, [reply], row, chat, max_length)
     yield from _if_trained((sequence,), max_length, label=label)
 
 
@@ -61,7 +88,7 @@ def _if_trained(whole: tuple[Tokens, ...], max_length: int, **values: Any) -> It
         yield Example(kept, values, cut=any(trained[max_length:].any() for _, trained in whole))
 
 
-def _judged(row: Row, chat: Chat, *, scored: bool = False) -> list[Tokens]:
+def _judged(row: Row, chat: Chat, max_length: int, *, scored: bool = False) -> list[Tokens]:
     """The chosen sequence, then the rejected ones. A `scored` text ends as the tokenizer ends it, with no added EOS."""
     require(row, ["chosen", "rejected"], "Expected chosen and rejected, as turns, or as text with a prompt")
     replies = [parse_turns(row["chosen"], "chosen"), *_alternatives(parse_turns(row["rejected"], "rejected"))]
@@ -73,23 +100,25 @@ def _judged(row: Row, chat: Chat, *, scored: bool = False) -> list[Tokens]:
     else:
         prompt = read_prompt(row) if has_prompt(row) else []
     if any(map(is_turns, replies)) or (prompt and (chat.has_template or len(prompt) > 1)):
-        return [_encode_reply(prompt, side, row, chat) for side in sides]
+        return [_encode_reply(prompt, side, row, chat, max_length, scored) for side in sides]
     opening = prompt[0]["content"] + ("" if "prompt" in row else ALPACA_GAP) if prompt else ""
-    texts = [opening + side[0]["content"] for side in sides]
+    texts = [opening + read_text(reply, "chosen or rejected") for reply in replies]
     start = len(opening) if prompt else shared_length(*texts)
-    if not prompt:
-        _check_whole_texts(row, chat, has_start=scored or start > 0)
+    if prompt:
+        note_empty_texts(opening, *(text[start:] for text in texts))
+    else:
+        _check_whole_texts(row, has_start=scored or start > 0)
     if scored:
-        return [encode_text(text, chat) for text in texts]
-    return [encode_plain(text[:start], text[start:], chat) for text in texts]
+        return [encode_text(head_of(chat.tokenizer, text, max_length), chat) for text in texts]
+    return [encode_plain(text[:start], text[start:], chat, max_length) for text in texts]
 
 
-def _check_whole_texts(row: Row, chat: Chat, *, has_start: bool) -> None:
+def _check_whole_texts(row: Row, *, has_start: bool) -> None:
     """Pairs whose prompt is missing, or is in a column such as `question`, look just like whole texts."""
     mend = f"Such a row has {listing(row)}. data.columns can name the prompt's column, as in {{prompt: question}}."
     if not has_start:
         raise DataError(f"There is no prompt, and chosen and rejected share no beginning to serve as one. {mend}")
-    chat.notice(f"Some rows have no prompt, so chosen and rejected are read as whole texts. {mend}")
+    note(f"Some rows have no prompt, so chosen and rejected are read as whole texts. {mend}")
 
 
 def _alternatives(rejected: Any) -> list[Any]:
@@ -102,14 +131,19 @@ def _alternatives(rejected: Any) -> list[Any]:
     return rejected if replies else [rejected]
 
 
-def _encode_reply(prompt: list[Message], reply: list[Message], row: Row, chat: Chat) -> Tokens:
+def _encode_reply(
+    prompt: list[Message], reply: list[Message], row: Row, chat: Chat, max_length: int, scored: bool = False
+) -> Tokens:
     if not prompt and reply[0]["role"] == "assistant":
         raise DataError("This row has a reply and no prompt. Add prompt, messages or conversations.")
     if reply[-1]["role"] != "assistant":
         raise DataError(f"What is judged must end with an assistant turn, and this ends with {reply[-1]['role']}.")
     if not chat.has_template and len(prompt) == len(reply) == 1 and isinstance(row.get("prompt"), str):
-        return encode_plain(prompt[0]["content"], reply[0]["content"], chat)
-    return chat.encode([{**turn, "weight": 0} for turn in prompt] + reply, row.get("tools"))
+        note_empty_texts(prompt[0]["content"], reply[0]["content"])
+        for key in reply[0].keys() - {"role", "content"}:
+            note(f"Without a chat template, the field {key!r:.40} of a turn is not used.")
+        return encode_plain(prompt[0]["content"], reply[0]["content"], chat, max_length)
+    return chat.encode([{**turn, "weight": 0} for turn in prompt] + reply, tools_of(row), max_length, scored=scored)
 
 
 _FIELDS = ("chosen", "rejected", *PROMPT_FIELDS)

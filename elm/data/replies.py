@@ -1,127 +1,140 @@
 """Finding the assistant's replies in a rendered conversation.
 
-Templates rewrite earlier turns, so the rendering of a prefix is no guide, and a reply's text may also occur in a
-prompt. The whole conversation is therefore rendered a second time with a mark at the end of each turn's text. A reply
-starts after the first role header that follows the turn before it, and ends with the end-of-turn token after its mark.
+A reply starts after the first role header that follows the turn before it. It ends with the end-of-turn token that
+follows its text, reasoning and calls.
 """
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
+from elm.data.marks import MARK, TEXT, THINK_TEXT, render_marked, split_think_text
 from elm.data.messages import Message, Tool
+from elm.data.notes import note
+from elm.data.reply_format import ReplyFormat, shared_length
+from elm.data.spelling import Render
 from elm.data.tokens import Span
-from elm.data.tools import CALL, Render
 from elm.errors import DataError
 
-# Unicode reserves these two noncharacters for a program's own use.
-MARK = re.compile("\ufdd0([0-9]+)\ufdd1")
-ASKED, ANSWERED = "\ufdd0asked", "\ufdd0answered"
 
+class Replies:
+    """One conversation's `text`, and the `spans` of its trained replies."""
 
-@dataclass(frozen=True)
-class ReplyFormat:
-    header: str
-    """What comes before every reply."""
-    prefill: str
-    """What the generation prompt adds after the header, such as an empty `<think>` block."""
-    endings: tuple[str, ...]
-    """What may close a reply."""
+    def __init__(self, form: ReplyFormat, render: Render, messages: list[Message], tools: list[Tool] | None) -> None:
+        self._form, self._render, self._messages, self._tools = form, render, messages, tools
+        self._marked = render_marked(render, messages, tools)
+        self._ending = _any_of(form.endings)
+        self.text = self._marked.text
+        self.spans: list[Span] = []
+        self.added = ""
+        """An end for the last reply, where the template writes none. The last span covers it."""
+        self.were_found_in_0_1 = True
+        self._locate()
 
-    @classmethod
-    def probe(cls, render: Render, special_tokens: Collection[str], eos: str | None) -> "ReplyFormat":
-        question, answer = {"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED}
-        plain = render([question]).partition(ASKED)[2]
-        prompt = render([question], add_generation_prompt=True).partition(ASKED)[2]
-        between, found, _ = render([question, answer, question]).partition(ASKED)[2].partition(ANSWERED)
-        if not found:
-            raise DataError("The chat template does not write the turns' text. Set model.chat_template to another.")
-        shared = shared_length(prompt, between)
-        header, prefill = prompt[shared_length(plain, prompt[:shared]) : shared], prompt[shared:]
-        if not header.strip():  # There is no generation prompt, as in Mistral's templates.
-            header, prefill = between.rstrip(" "), ""
-
-        def specials(text: str) -> list[str]:
-            return sorted((token for token in special_tokens if token.strip() and token in text), key=text.find)
-
-        tail = render([question, answer]).partition(ANSWERED)[2]
-        endings = [tail.strip() or tail]
-        if closers := specials(tail):
-            endings = [tail[: tail.find(closers[0])].lstrip() + closers[0], closers[0]]
-        with suppress(DataError):  # A call may end with a token of its own, as in Llama 3.1.
-            after_call = render([question, CALL]).rstrip()
-            endings += [token for token in specials(after_call) if after_call.endswith(token)]
-        return cls(header, prefill, tuple(dict.fromkeys(filter(None, [*endings, eos]))))
-
-    def locate(self, render: Render, messages: list[Message], tools: list[Tool] | None) -> tuple[str, list[Span]]:
-        """The rendered conversation, and the characters of each reply that is trained."""
-        text = render(messages, tools)
-        marks = _find_marks(render, messages, tools, text)
-        positions = [*sorted(marks.values()), len(text)]
-        ending = re.compile("|".join(map(re.escape, self.endings)))
-        spans, cursor = [], 0
-        for index, message in enumerate(messages):
-            mark = marks.get(index)
+    def _locate(self) -> None:
+        marks = self._marked.marks
+        positions = [*sorted(position for own in marks for position in own.values()), len(self.text)]
+        cursor = 0
+        for index, message in enumerate(self._messages):
+            own = marks[index].values()
             if message["role"] != "assistant":
                 # Some templates move the system prompt into a later turn.
-                cursor = cursor if mark is None or message["role"] == "system" else max(cursor, mark)
+                cursor = cursor if message["role"] == "system" else max(cursor, marks[index].get(TEXT, 0))
                 continue
-            following = positions[bisect_right(positions, cursor if mark is None else mark, hi=len(positions) - 1)]
-            start = self._start(text, message["content"].strip(), cursor, following if mark is None else mark)
-            end = start if mark is None else mark
-            closed = ending.search(text, end, following) if end is not None else None
-            if start is None or end is None or ("tool_calls" in message and not closed):
-                raise DataError(f"Turn {index + 1} cannot be found in the chat template's text.")
-            if closed and ("tool_calls" in message or not text[end : closed.start()].strip()):
-                end = closed.end()
-            if any(call["function"]["name"] not in text[start:end] for call in message.get("tool_calls", ())):
-                raise DataError(f"The chat template leaves a tool call out of turn {index + 1}. Give it its own turn.")
+            following = positions[bisect_right(positions, max(own, default=cursor), hi=len(positions) - 1)]
+            start = self._start(index, cursor, min(own, default=following))
+            end = self._end(index, start, following)
             if message.get("weight") != 0:
-                spans.append((start, end))
-            cursor = end if mark is None else mark
-        return text, spans
+                self._check_whole(index, start, end, positions)
+                self.were_found_in_0_1 &= (start, end) == self._span_in_0_1(index, cursor, following)
+                self.spans.append((start, end))
+            cursor = marks[index].get(TEXT, end)
 
-    def _start(self, text: str, content: str, cursor: int, limit: int) -> int | None:
-        if (start := text.find(self.header, cursor, limit)) < 0:
-            # Templates with no assistant header, such as Mistral's, put a reply straight after a tool's result.
-            return limit - len(content) if content and text.endswith(content, cursor, limit) else None
-        start += len(self.header)
-        return start + len(self.prefill) if text.startswith(self.prefill, start) else start
+    def _start(self, index: int, cursor: int, limit: int) -> int:
+        form, text = self._form, self.text
+        if (start := text.find(form.header, cursor, limit)) >= 0:
+            start += len(form.header)
+            return start + len(form.prefill) if text.startswith(form.prefill, start) else start
+        # Templates such as Mistral's put a reply straight after a tool's result, so it starts where its prompt ends.
+        if index and self._messages[index - 1]["role"] != "assistant":
+            with suppress(DataError):
+                prompt = self._render(self._marked.messages[:index], self._tools, add_generation_prompt=True)
+                closing = MARK.split(prompt)[-1]
+                start = cursor + shared_length(closing, text[cursor:limit])
+                # Two different special tokens may begin alike.
+                cut = (
+                    text.find(token, max(cursor, start - len(token) + 1), start + len(token) - 1)
+                    for token in form.special_tokens
+                )
+                return min((at for at in cut if 0 <= at < start), default=start)
+        content = self._messages[index]["content"].strip()
+        if content and text.endswith(content, cursor, limit):
+            return limit - len(content)
+        raise _not_found(index)
 
+    def _end(self, index: int, start: int, limit: int) -> int:
+        message, marks, text = self._messages[index], self._marked.marks[index], self.text
+        end = max(marks.values(), default=start)
+        calls = message.get("tool_calls", ())
+        for call in calls:
+            if (at := text.find(name := call["function"]["name"], end, limit)) >= 0:
+                end = at + len(name)
+        closed = self._ending.search(text, end, limit)
+        if closed and (calls or TEXT not in marks or not text[end : closed.start()].strip()):
+            return closed.end()
+        added = self._form.missing_call_end if calls else self._form.missing_end
+        if added and index == len(self._messages) - 1:
+            self.added = added if message.get("weight") != 0 else ""
+            return len(text) + len(added)
+        if calls:
+            raise _not_found(index)
+        note("The chat template writes no token at the end of some replies, so they do not teach the model to stop.")
+        return end
 
-def _find_marks(render: Render, messages: list[Message], tools: list[Tool] | None, text: str) -> dict[int, int]:
-    """Where in `text` each turn's content ends. Blank turns get no mark, since templates test for them."""
-    marked = [_mark(message, index) for index, message in enumerate(messages)]
-    parts = MARK.split(render(marked, tools))
-    if "".join(parts[::2]) != text:
-        raise DataError("The chat template rewrites this conversation so that its replies cannot be found.")
-    marks, position = {}, 0
-    for part, number in zip(parts[::2], parts[1::2], strict=False):
-        position += len(part)
-        marks[int(number)] = position
-    for index, message in enumerate(messages):
-        if index not in marks and message["content"].strip():
-            raise DataError(
-                f"The chat template leaves out the text of turn {index + 1} ({message['role']}). "
-                "Remove that text, or set model.chat_template to another."
+    def _check_whole(self, index: int, start: int, end: int, positions: list[int]) -> None:
+        """The span holds all of the reply, and nothing of another turn."""
+        message, marks, reply = self._messages[index], self._marked.marks[index], self.text[start:end]
+        mend = "Give it its own turn, or set model.chat_template to another."
+        if bisect_right(positions, end, hi=len(positions) - 1) - bisect_right(positions, start) > len(marks):
+            raise DataError(f"The chat template writes another turn before the text of turn {index + 1}. {mend}")
+        for call in message.get("tool_calls", ()):
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            keys = (
+                [key for key in arguments if key.isascii() and key.isidentifier()]
+                if isinstance(arguments, dict)
+                else []
             )
-    return marks
+            if any(word not in reply for word in (name, *keys)):
+                raise DataError(f"The chat template leaves a tool call out of turn {index + 1}. {mend}")
+        is_last = all(later["role"] != "assistant" for later in self._messages[index + 1 :])
+        if is_last and split_think_text(message)[0] and THINK_TEXT not in marks:
+            raise DataError(
+                f"The chat template removes the <think> reasoning of turn {index + 1}, the last reply, so it would "
+                "not be trained. Set model.chat_template to one that keeps it, or remove it from the data."
+            )
+
+    def _span_in_0_1(self, index: int, cursor: int, following: int) -> Span | None:
+        """What elm 0.1 trained. Its runs resume only where that is the same."""
+        form, text, message = self._form, self.text, self._messages[index]
+        marks, content = self._marked.marks[index], message["content"].strip()
+        mark = marks.get(TEXT)
+        if mark is None and content and not message.get("tool_calls"):  # The reply ends with </think>.
+            mark = text.find("</think>", marks.get(THINK_TEXT, cursor)) + len("</think>")
+        limit = following if mark is None else mark
+        if (start := text.find(form.header, cursor, limit)) >= 0:
+            start += len(form.header)
+            start += len(form.prefill) * text.startswith(form.prefill, start)
+        else:
+            start = limit - len(content)
+        end = start if mark is None else mark
+        closed = _any_of(form.final_endings).search(text, end, following)
+        is_closed = closed and ("tool_calls" in message or not text[end : closed.start()].strip())
+        return start, closed.end() if closed and is_closed else end
 
 
-def _mark(message: Message, index: int) -> Message:
-    content = message["content"]
-    if not (end := len(content.rstrip())):
-        return message
-    # Qwen3 tells a tool's result from a question by this ending, so the mark goes before it.
-    if message["role"] != "assistant":
-        end = len(content[:end].removesuffix("</tool_response>"))
-    return {**message, "content": f"{content[:end]}\ufdd0{index}\ufdd1{content[end:]}"}
+def _any_of(texts: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
 
-def shared_length(first: Sequence[Any], *others: Sequence[Any]) -> int:
-    """Of the beginning that all have in common."""
-    shortest = min(map(len, (first, *others)))
-    return next((at for at in range(shortest) if any(other[at] != first[at] for other in others)), shortest)
+def _not_found(index: int) -> DataError:
+    return DataError(f"Turn {index + 1} cannot be found in the chat template's text.")

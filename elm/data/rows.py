@@ -4,7 +4,19 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from elm.data.messages import ROLES, Message, from_json, read_messages, read_text
+from elm.data.messages import (
+    MEDIA_FIELDS,
+    ROLES,
+    TOOL_FIELDS,
+    Message,
+    Tool,
+    read_messages,
+    read_tools,
+    read_turn,
+    with_more_tools,
+)
+from elm.data.notes import note
+from elm.data.parts import from_json, is_blank, read_text
 from elm.errors import DataError
 
 Row = dict[str, Any]
@@ -19,9 +31,35 @@ SHAPES = {
 PROMPT_FIELDS = ("prompt", "messages", "conversations", "instruction", "input", "system", "history", "tools")
 _TURNS_OPEN = re.compile(r"""[\s[]*\{\s*["'](role|from|content|value)["']\s*:""")
 _ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
+_ALIASES = {"chosen": "chosen_messages", "rejected": "rejected_messages"}
+_PLACEHOLDER = re.compile("<(image|video|audio)>")
+_ROW_WEIGHTS = ("loss_weight", "sample_weight", "loss_mask")
 
 
-def name_fields(row: Any, columns: Mapping[str, str]) -> Row:
+class TrackedRow(dict[str, Any]):
+    """A row that knows which of its fields were read, so that no encoder can pass one over in silence."""
+
+    def __init__(self, fields: Mapping[str, Any], aside: Sequence[str], renamed: Mapping[str, str]) -> None:
+        """The columns that were put `aside` are never read. `renamed` gives the column of a field."""
+        super().__init__(fields)
+        self.read: set[str] = set()
+        self._aside, self._renamed = aside, renamed
+
+    def __getitem__(self, field: str) -> Any:
+        self.read.add(field)
+        return super().__getitem__(field)
+
+    def get(self, field: str, default: Any = None) -> Any:
+        self.read.add(field)
+        return super().get(field, default)
+
+    def unused_columns(self) -> set[str]:
+        unread = {field for field, value in self.items() if field not in self.read and not is_blank(value)}
+        columns = {self._renamed.get(field, field) for field in unread} | {*self._aside}
+        return columns - {self._renamed.get(field) for field in self.read}
+
+
+def name_fields(row: Any, columns: Mapping[str, str]) -> TrackedRow:
     """Give a row's columns their fields' names, in lower case. Nulls are left out."""
     if not isinstance(row, Mapping):
         raise DataError(f"A row must be an object with named fields, and this is {row!r:.60}.")
@@ -31,18 +69,45 @@ def name_fields(row: Any, columns: Mapping[str, str]) -> Row:
     for column in columns.values():
         if _fold(column) not in named:
             raise DataError(f"There is no column {column}, which data.columns names. The row has {listing(row)}.")
-    chosen = {field: named[_fold(column)] for field, column in columns.items()}
+    renamed = {field: alias for field, alias in _ALIASES.items() if alias in named and field not in named}
+    renamed |= {field: _fold(column) for field, column in columns.items()}
+    chosen = {field: named[column] for field, column in renamed.items()}
+    others: set[str] = set()
     if any(field in columns for fields in SHAPES.values() for field in fields):
         # The user has said which shape they mean, so the fields of the others must not compete.
         others = {field for fields in SHAPES.values() if not columns.keys() & fields for field in fields}
-        named = {field: value for field, value in named.items() if field not in others}
+    aside = [field for field, value in named.items() if (field in others or field in chosen) and not is_blank(value)]
+    named = {field: value for field, value in named.items() if field not in others}
     named = {field: value for field, value in (named | chosen).items() if value is not None}
     # After a plain prompt, a completion that looks like turns is JSON that the model is meant to write.
     if is_turns(prompt := parse_turns(named.get("prompt"), "prompt")):
         named["prompt"] = prompt
         if "completion" in named:
             named["completion"] = parse_turns(named["completion"], "completion")
-    return named
+    return TrackedRow(named, aside, renamed)
+
+
+def refuse_unused(row: TrackedRow, column: str, *, has_columns: bool) -> None:
+    """Some columns change what a row means, so that training without them would be wrong."""
+    value = dict(row).get(column)
+    # Whoever names the columns has chosen the text alone, unless that text points at the media.
+    if column in MEDIA_FIELDS and (not has_columns or _PLACEHOLDER.search(str(row))):
+        raise DataError(
+            f"This row has {column}, and this model reads only text. "
+            "If the text can stand alone, name its columns in data.columns."
+        )
+    if column in _ROW_WEIGHTS and str(value).strip() not in ("1", "1.0"):
+        raise DataError(f"This row has {column}: {value!r:.40}, and elm weighs all rows alike. Remove that column.")
+
+
+def tools_of(row: Row) -> list[Tool] | None:
+    tools = read_tools(row.get("tools"))
+    for field in TOOL_FIELDS[1:]:
+        try:
+            tools = with_more_tools(tools, row.get(field))
+        except DataError:  # In a data set of code, `functions` may be something else.
+            note(f"The column {field!r} is not used, as it holds no JSON schemas of tools.")
+    return tools
 
 
 def shape_of(row: Row) -> str:
@@ -61,33 +126,42 @@ def shape_of(row: Row) -> str:
 
 def is_plain_pair(row: Row) -> bool:
     """Whether the row is one prompt and one reply, and so can be trained without a chat template."""
-    extras = any(row.get(field) for field in ("system", "history", "tools"))
+    extras = row.get("system") or dict(row).get("history") or tools_of(row)
     return shape_of(row) != "chat" and not extras and not is_turns(row.get("prompt"))
 
 
 def read_pair(row: Row) -> tuple[str, str]:
     if shape_of(row) == "completion":
         return read_text(row["prompt"], "prompt"), read_text(row["completion"], "completion")
+    return _instruction(row), read_text(row["output"], "output")
+
+
+def _instruction(row: Row) -> str:
     parts = [read_text(row.get(field, ""), field) for field in ("instruction", "input")]
-    return "\n\n".join(part for part in parts if part.strip()), read_text(row["output"], "output")
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def _alpaca_prompt(row: Row) -> list[Message]:
+    history = from_json(row.get("history") or [], "history")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise DataError("history must be a list of [question, answer] pairs.")
+    earlier = [
+        {"role": role, "content": read_text(text, "history")}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return [*earlier, {"role": "user", "content": _instruction(row)}]
 
 
 def read_conversation(row: Row) -> list[Message]:
     if shape_of(row) == "chat":
-        messages = read_messages(row.get("messages", row.get("conversations")))
+        messages = read_messages(row["messages" if "messages" in row else "conversations"])
     elif shape_of(row) == "completion":
         # Replies inside the prompt are context, and are not trained.
         prompt = [{**message, "weight": 0} for message in as_turns(row["prompt"], "prompt", "user")]
         messages = prompt + as_turns(row["completion"], "completion", "assistant")
     else:
-        history = from_json(row.get("history") or [], "history")
-        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise DataError("history must be a list of [question, answer] pairs.")
-        messages = [
-            {"role": role, "content": read_text(text, "history")}
-            for pair in (*history, read_pair(row))
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
+        messages = _alpaca_prompt(row) + read_turn({"role": "assistant", "content": row["output"]}, "output")
     return with_system(row, messages)
 
 
@@ -99,7 +173,7 @@ def read_prompt(row: Row) -> list[Message]:
     """The turns of a row whose reply is elsewhere, or is yet to be written."""
     if "prompt" in row:
         return with_system(row, as_turns(row["prompt"], "prompt", "user"))
-    return read_conversation(row) if row.keys() & SHAPES["chat"] else read_conversation({**row, "output": ""})[:-1]
+    return read_conversation(row) if row.keys() & SHAPES["chat"] else with_system(row, _alpaca_prompt(row))
 
 
 def require(row: Row, fields: Sequence[str], expected: str) -> None:
@@ -132,7 +206,7 @@ def parse_turns(value: Any, field: str) -> Any:
 def as_turns(value: Any, field: str, role: str) -> list[Message]:
     if is_turns(value):
         return read_messages(value if isinstance(value, list) else [value])
-    return [{"role": role, "content": read_text(value, field)}]
+    return read_turn({"role": role, "content": value}, field)
 
 
 def _fold(name: Any) -> str:

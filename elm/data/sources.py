@@ -4,7 +4,7 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from elm.config.schema.data import SourceConfig
+from elm.data.labels import with_class_names
 from elm.data.readers import READERS, read_file
 from elm.data.readers.arrow import from_arrow
 from elm.data.readers.text import Located, file_type
@@ -30,6 +31,8 @@ class Source:
     """Of the content alone, so that a moved or touched file is the same source."""
     columns: Mapping[str, str]
     weight: float | None = None
+    classes: Mapping[str, Sequence[str]] | None = None
+    """The names of each `ClassLabel` column, where the digest is of their numbers."""
 
 
 def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
@@ -39,30 +42,41 @@ def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) 
     if files and (config.name or config.split):
         raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", f"data.{purpose}")
     if not (files := files or _files_of_split(config, purpose)):
-        rows = _load_dataset(config, purpose)
-        if config.num_rows:
-            rows = rows.select(range(min(config.num_rows, len(rows))))
-        return memory_source(config.path, rows, columns, config.weight)
+        dataset = _load_dataset(config, purpose)
+        if not config.num_rows:
+            return memory_source(config.path, dataset, columns, config.weight)
+        with _named_faults(config):
+            rows = [from_arrow(row) for row in islice(dataset, config.num_rows)]
+        return memory_source(config.path, rows, columns, config.weight, dataset.features)
 
     def read() -> Located:
-        return islice(chain.from_iterable(map(read_file, files)), config.num_rows)
+        return islice(chain.from_iterable(read_file(file, columns.values()) for file in files), config.num_rows)
 
     digest = _digest([config.num_rows, *map(_file_digest, files)])
     return Source(config.path, read, digest, columns, config.weight)
 
 
-def memory_source(name: str, rows: Rows, columns: Mapping[str, str], weight: float | None = None) -> Source:
+def memory_source(
+    name: str, rows: Rows, columns: Mapping[str, str], weight: float | None = None, features: Any = None
+) -> Source:
+    """`features` are those of the data set that `rows` were taken from."""
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
         raise DataError(f"{name} must be a list of rows or a datasets.Dataset, and is a {type(rows).__name__}.")
     is_arrow = hasattr(rows, "features")
     if iter(rows) is rows:  # Rows are read twice, to find the cache and to fill it.
         rows = list(rows)
 
-    def read() -> Located:
-        for number, row in enumerate(rows, 1):
-            yield f"{name}, row {number}", from_arrow(row) if is_arrow else row
+    features = getattr(rows, "features", features) or {}
+    classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
 
-    return Source(name, read, _digest(row for _, row in read()), columns, weight)
+    def plain() -> Iterator[Any]:
+        return (from_arrow(row) if is_arrow else row for row in rows)
+
+    def read() -> Located:
+        for number, row in enumerate(plain(), 1):
+            yield f"{name}, row {number}", with_class_names(row, classes) if classes else row
+
+    return Source(name, read, _digest(plain()), columns, weight, classes)
 
 
 def _digest(values: Iterable[Any]) -> str:
@@ -122,8 +136,10 @@ def _load_dataset(config: SourceConfig, purpose: str) -> Any:
         if saved := _is_saved(folder):
             loaded = datasets.load_from_disk(str(folder))
         else:
-            loaded = datasets.load_dataset(str(folder), config.name, split=config.split)
-    if isinstance(loaded, datasets.DatasetDict):
+            # The first rows of a large data set are read without downloading the rest.
+            options = {"streaming": True} if config.num_rows else {}
+            loaded = datasets.load_dataset(str(folder), config.name, split=config.split, **options)
+    if isinstance(loaded, datasets.DatasetDict | datasets.IterableDatasetDict):
         return _split_of(loaded, config, purpose)
     if saved and (config.name or config.split):
         raise ConfigError(f"gives {config.path} a name or split, and it has none.", f"data.{purpose}")

@@ -3,36 +3,38 @@
 import hashlib
 import json
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from elm.console import notice
+from elm.console import counted, notice, notice_once
+from elm.data.cache import ensure_folder
 from elm.data.chat import Chat
-from elm.data.encoders import Example, RowEncoder
-from elm.data.rows import name_fields
+from elm.data.encoders import RowEncoder
+from elm.data.ledger import Ledger
+from elm.data.notes import collecting
 from elm.data.sources import Source
 from elm.data.tokens import Tokens
 from elm.errors import DataError
-from elm.files import atomic_folder, cache_directory
+from elm.files import cache_directory
 
 INDEX = np.dtype([(name, np.int64) for name in ("sequences", "tokens", "trained", "value_bytes", "cut")])
 """Running totals: entry `i` is the sum over the examples before example `i`."""
 ARRAYS: dict[str, Any] = {"ids": np.int32, "trained": bool, "offsets": np.int64, "values": np.uint8, "index": INDEX}
 PROGRESS_SECONDS = 10
+_LEDGER = "facts.json"
 
 
 class Store:
-    def __init__(self, folder: Path, fingerprint: str) -> None:
+    def __init__(self, folder: Path, fingerprint: str, name: str) -> None:
         self.fingerprint = fingerprint
-        facts = json.loads((folder / "facts.json").read_bytes())
-        self.rows: int = facts["rows"]
-        self.dropped: int = facts["dropped"]
-        self.notices: list[str] = facts["notices"]
+        self.ledger = ledger = Ledger(**json.loads((folder / _LEDGER).read_bytes()))
+        total = counted(ledger.rows, "row")
+        self.notes = [f"{name}, {count:,} of {total}: {message}" for message, count in ledger.notes.items()]
         self._arrays = {name: _map(folder / name, dtype) for name, dtype in ARRAYS.items()}
 
     def __len__(self) -> int:
@@ -55,48 +57,39 @@ class Store:
 
 
 def load_store(source: Source, chat: Chat, encoder: RowEncoder, max_length: int) -> Store:
-    from filelock import FileLock
-
     settings = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, max_length]
     fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+    key = hashlib.sha256(json.dumps([fingerprint, source.classes]).encode()).hexdigest()
     try:
-        folder = cache_directory("tokens") / f"{fingerprint[:32]}-{_code_version()}"
-        with FileLock(folder.with_suffix(".lock")):  # The jobs of a sweep may want the same store at once.
-            if not folder.is_dir():
-                with atomic_folder(folder) as draft:
-                    _write(draft, source, chat, encoder, max_length)
-        store = Store(folder, fingerprint)
+        folder = cache_directory("tokens") / f"{key[:32]}-{_code_version()}"
+        ensure_folder(folder, [*ARRAYS, _LEDGER], lambda draft: _write(draft, source, chat, encoder, max_length))
+        store = Store(folder, fingerprint, source.name)
     except OSError as error:
         raise DataError(f"The token cache cannot be used: {error}. Set ELM_CACHE to another folder.") from error
-    for message in store.notices:
-        chat.notice(message)
-    if not store.rows:
+    ledger = store.ledger
+    for message in store.notes:
+        notice_once(message)
+    if not ledger.rows:
         raise DataError(f"{source.name} has no rows.")
     if not len(store):
         raise DataError(
-            f"{source.name} leaves no token to train on or score at a max_length of {max_length}: all {store.rows:,} "
-            "rows are empty, have a longer prompt, or fill no whole window. Change max_length."
+            f"{source.name} leaves no token to train on or score at a max_length of {max_length}: all {ledger.rows:,} "
+            "rows are empty, have a longer prompt, have no reply that is marked as trained, or fill no whole window. "
+            "Change max_length."
+        )
+    if chat.vocab_size is not None and ledger.largest_id >= chat.vocab_size:
+        token = chat.tokenizer.convert_ids_to_tokens(ledger.largest_id)
+        raise DataError(
+            f"{ledger.largest_id_place}: The token {token!r} has the id {ledger.largest_id}, and the model's table has "
+            f"only {chat.vocab_size} rows. Use the model's own tokenizer, or a checkpoint resized for this one."
         )
     return store
 
 
 def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_length: int) -> None:
-    facts = {"rows": 0, "dropped": 0}
-
-    def examples() -> Iterator[Example]:
-        for place, row in source.rows():
-            kept = False
-            try:
-                for example in encoder.encode(name_fields(row, source.columns), chat, max_length):
-                    kept = True
-                    yield example
-            except DataError as error:
-                raise DataError(str(error) if str(error).startswith(place) else f"{place}: {error}") from error
-            facts["rows"] += 1
-            facts["dropped"] += not kept
-
-    chat.notices.clear()
+    ledger = Ledger()
     with ExitStack() as stack:
+        notes = stack.enter_context(collecting())
         files = {name: stack.enter_context((folder / name).open("wb", buffering=1 << 20)) for name in ARRAYS}
         totals = dict.fromkeys(INDEX.names or (), 0)
 
@@ -106,7 +99,7 @@ def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_le
         append("offsets", 0)
         append("index", tuple(totals.values()))
         reported = time.monotonic()
-        for example in examples():
+        for example in ledger.encode(source, chat, encoder, max_length, notes):
             for ids, trained in example.sequences:
                 totals["tokens"] += len(ids)
                 totals["trained"] += int(np.count_nonzero(trained[1:]))
@@ -119,9 +112,9 @@ def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_le
             totals["cut"] += example.cut
             append("index", tuple(totals.values()))
             if time.monotonic() - reported > PROGRESS_SECONDS:
-                notice(f"Tokenizing {source.name}: {facts['rows']:,} rows and {totals['tokens']:,} tokens so far.")
+                notice(f"Tokenizing {source.name}: {ledger.rows:,} rows and {totals['tokens']:,} tokens so far.")
                 reported = time.monotonic()
-    (folder / "facts.json").write_text(json.dumps({**facts, "notices": sorted(chat.notices)}))
+    (folder / _LEDGER).write_text(json.dumps(asdict(ledger)))
 
 
 def _map(path: Path, dtype: Any) -> np.ndarray:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from elm.data.chat import Chat
-from elm.data.encoders import SFT, Example, RowEncoder, encode_text
-from elm.data.labels import read_label, review_labels
-from elm.data.messages import read_text
+from elm.data.encoders import SFT, Example, RowEncoder, encode_text, is_cut, note_empty_texts
+from elm.data.labels import ClassName, read_label, read_score, review_labels
+from elm.data.notes import note_rereading
+from elm.data.parts import read_text
 from elm.data.rows import (
     PROMPT_FIELDS,
     Row,
@@ -21,32 +23,51 @@ from elm.data.rows import (
     read_prompt,
     require,
     shape_of,
+    tools_of,
 )
-from elm.data.tokens import Tokens
+from elm.data.tokens import Tokens, head_of, require_unicode, tokenize
 from elm.errors import DataError
 
 
-def _encode_labelled(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+def _encode_labelled(scores: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
     require(row, ["label"], "A classifier reads text or messages, with a label")
-    label = read_label(row["label"])
-    if shape_of(row) == "text":
-        if not (text := read_text(row["text"], "text")).strip():
-            return
-        whole, kept = encode_text(text, chat).ids, encode_text(text, chat, max_length).ids
+    label = row["label"]
+    # Numbers are what a head with one logit learns, whatever they are called.
+    is_binary = scores and isinstance(label, ClassName) and len(label.names) == 2
+    values: dict[str, Any] = {"label": (read_score if scores else read_label)(label.number if is_binary else label)}
+    if shape_of(row) != "text":
+        ids = np.array(chat.rendered_ids(read_conversation(row), tools_of(row), max_length), np.int32)
+        ids, cut = ids[:max_length], len(ids) > max_length
+    elif pair := read_text(row.get("text_pair", ""), "text_pair"):
+        ids, values["second_text"], cut = _encode_text_pair(read_text(row["text"], "text"), pair, chat, max_length)
+    elif (text := read_text(row["text"], "text")).strip():
+        ids, cut = encode_text(text, chat, max_length).ids, is_cut(text, chat, max_length)
     else:
-        whole = np.array(chat.rendered_ids(read_conversation(row), row.get("tools")), np.int32)
-        kept = whole[:max_length]
-    if len(kept):
-        yield Example((Tokens(kept, np.ones(len(kept), bool)),), {"label": label}, cut=len(whole) > len(kept))
+        return
+    if len(ids):
+        yield Example((Tokens(ids, np.ones(len(ids), bool)),), values, cut=cut)
+
+
+def _encode_text_pair(first: str, second: str, chat: Chat, max_length: int) -> tuple[np.ndarray, int, bool]:
+    """The ids, where token type 1 starts in them, and whether the longer text was cut."""
+    note_rereading("text_pair is read with text")
+    texts = [require_unicode(head_of(chat.tokenizer, text, max_length)) for text in (first, second)]
+    encode = partial(chat.tokenizer, *texts, return_token_type_ids=True, verbose=False)
+    encoded = encode()
+    if cut := len(encoded["input_ids"]) > max_length:
+        encoded = encode(truncation=True, max_length=max_length)
+    ids = np.array(encoded["input_ids"][:max_length], np.int32)
+    return ids, [*encoded["token_type_ids"], 1].index(1), cut
 
 
 def _encode_translation(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
     if shape_of(row) == "text" or not is_plain_pair(row):
         raise DataError(f"This row has {listing(row)}. seq2seq reads prompt and completion, or instruction and output.")
     texts = read_pair(row)
+    note_empty_texts(*texts)
     source, target = (encode_text(text, chat, max_length) for text in texts)
     if len(source.ids) and len(target.ids):
-        cut = any(len(encode_text(text, chat).ids) > max_length for text in texts)
+        cut = any(is_cut(text, chat, max_length) for text in texts)
         yield Example((Tokens(source.ids, ~source.trained), target), cut=cut)
 
 
@@ -62,11 +83,14 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
         turns.pop()
     is_text = len(turns) == 1 and not (is_turns(row.get("prompt")) or row.keys() & {"messages", "conversations"})
     if is_text and not chat.has_template:
-        ids = chat.leading_ids + chat.tokenizer.encode(turns[0]["content"], add_special_tokens=False, verbose=False)
+        leading, text = chat.leading_ids, turns[0]["content"]
+        note_empty_texts(text)
     else:
-        ids = chat.prompt_ids(turns, row.get("tools"))
+        leading, text = [], chat.prompt_text(turns, tools_of(row))
+    ids = leading + tokenize(chat.tokenizer, head_of(chat.tokenizer, text, max_length))[0].tolist()
+    # The rewards are handed every column.
+    values = {field: row[field] for field in row} | {"prompt": turns[0]["content"] if is_text else turns}
     if 0 < len(ids) <= max_length - room:
-        values = {**row, "prompt": turns[0]["content"] if is_text else turns}
         yield Example((Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)),), values)
 
 
@@ -77,7 +101,9 @@ def prompt_encoder(room: int, columns: tuple[str, ...]) -> RowEncoder:
     )
 
 
-LABELLED = RowEncoder("labelled", _encode_labelled, ("label", *SFT.fields), review=review_labels)
+_LABELLED_FIELDS = ("label", "text_pair", *SFT.fields)
+LABELLED = RowEncoder("labelled", partial(_encode_labelled, False), _LABELLED_FIELDS, review=review_labels)
+SCORED = RowEncoder("scored", partial(_encode_labelled, True), _LABELLED_FIELDS, review=review_labels)
 TRANSLATIONS = RowEncoder(
     "translations", _encode_translation, ("prompt", "completion", "instruction", "input", "output")
 )

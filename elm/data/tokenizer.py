@@ -57,7 +57,7 @@ def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Toke
         raise CheckpointError(f"{repository.name} has no tokenizer.json. Set model.tokenizer to one that has.")
     folder = repository.name if repository.is_local else _download(repository)
     try:
-        tokenizer = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = read_tokenizer(folder)
     except Exception as error:  # The tokenizers library raises bare exceptions.
         cause = "it needs code of its own, which elm never runs" if "trust_remote_code" in str(error) else error
         raise CheckpointError(
@@ -68,6 +68,11 @@ def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Toke
     if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():
         warn(f"{repository.name} has no token {end}, so {model.chat_template}'s turn markers are spelled out as text.")
     return tokenizer
+
+
+def read_tokenizer(folder: str | Path) -> Tokenizer:
+    """Where mistral-common is installed, transformers would choose its tokenizer, which has no offsets or template."""
+    return import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
 
 def _download(repository: Repository) -> str:

@@ -16,6 +16,7 @@ PIECE = 1 << 17
 CONTEXT = 1 << 11
 """Characters seen on each side of a cut between pieces, so that the cut changes no token."""
 WORD_END = re.compile(r"(?<=\S)\s")
+_CHARACTERS_PER_TOKEN = 6
 
 
 class Tokens(NamedTuple):
@@ -45,11 +46,30 @@ def tokenize(tokenizer: Tokenizer, text: str) -> tuple[np.ndarray, np.ndarray, n
     return np.array(encoded["input_ids"], np.int32), starts, ends
 
 
-def tokenize_spans(tokenizer: Tokenizer, text: str, spans: Iterable[Span]) -> Tokens:
-    """Train each token that holds part of a span."""
-    ids, starts, ends = tokenize(tokenizer, text)
+def head_of(tokenizer: Tokenizer, text: str, max_length: int | None) -> str:
+    """A beginning of the text that has its first `max_length` tokens and some more, or all of it."""
+    if max_length is None:
+        return text
+    size = _CHARACTERS_PER_TOKEN * max_length + 2 * CONTEXT
+    while 2 * size < len(text):
+        _, _, ends = tokenize(tokenizer, text[:size])
+        if np.count_nonzero(ends <= size - CONTEXT) > max_length:
+            return require_unicode(text)[:size]
+        size *= 2
+    return text
+
+
+def tokenize_spans(tokenizer: Tokenizer, text: str, spans: Iterable[Span], max_length: int | None = None) -> Tokens:
+    """Train each token that holds part of a span.
+
+    A long text is tokenized only to somewhat past `max_length`. Its last token then stands for all the rest.
+    """
+    head = head_of(tokenizer, text, max_length)
+    ids, starts, ends = tokenize(tokenizer, head)
     trained = np.zeros(len(ids), bool)
     for start, end in spans:
+        if len(head) < min(end, len(text)):
+            trained[-1] = True
         first = int(np.searchsorted(ends, start, "right"))
         # Some tokenizers let a role's token swallow the white space after it.
         if first < len(ids) and starts[first] < start and int(ids[first]) in tokenizer.added_tokens_decoder:

@@ -38,10 +38,11 @@ def _training(config: RunConfig) -> Facts:
     memory = fit.memory(remat=trainer.gradient_checkpointing is True)
     method, facts = "estimated", {}
     if plan.inputs is not None:
-        batches = plan.inputs.datasets.train
+        batches, held_out = plan.inputs.datasets.train, plan.inputs.datasets.eval
         facts = {
             "steps": total_steps(trainer, batches),
             "data": asdict(batches.summary),
+            "left_out": list(dict.fromkeys(batches.notes + (held_out.notes if held_out else []))),
             "sample": _sample(plan.inputs),
         }
         if (scratch := scratch_bytes(plan, batches)) is not None:

@@ -1,4 +1,4 @@
-"""Tool calls in a model's text: Hermes and Qwen put them in tags, and Llama 3 answers with bare JSON."""
+"""Tool calls in a model's text: Hermes and Qwen put them in tags, Llama 3 writes bare JSON, and Mistral a list."""
 
 import json
 import re
@@ -9,7 +9,10 @@ from typing import Any
 from elm.infer.text import partial_match
 
 OPEN, CLOSE, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
-_BETWEEN = re.compile(rf"(?:[\s;]|{OPEN}|{CLOSE}|{re.escape(PYTHON_TAG)})*")
+MISTRAL_TAG = "[TOOL_CALLS]"
+# How a reply that consists of calls begins. Decoding may have removed the tag, as it is a special token.
+_OPENINGS = ("{", "[{", PYTHON_TAG, MISTRAL_TAG)
+_BETWEEN = re.compile(rf"(?:[\s;]|{OPEN}|{CLOSE}|{re.escape(PYTHON_TAG)}|{re.escape(MISTRAL_TAG)})*")
 
 Call = dict[str, Any]
 
@@ -38,10 +41,9 @@ class ToolCallReader:
 
     def _release_text(self) -> str:
         start = self._held.lstrip()
-        if self._in_call or (not self._has_spoken and PYTHON_TAG.startswith(start)):
-            return ""
-        if not self._has_spoken and start.startswith(("{", PYTHON_TAG)):
+        if not self._has_spoken and start.startswith(_OPENINGS):
             self._in_call = True
+        if self._in_call or (not self._has_spoken and any(opening.startswith(start) for opening in _OPENINGS)):
             return ""
         self._in_call = OPEN in self._held
         end = self._held.find(OPEN) if self._in_call else partial_match(self._held, OPEN)

@@ -4,6 +4,7 @@ The path of the result is printed on stdout. Nothing is ever overwritten.
 
 examples:
   elm export sft.yaml model.adapter=runs/sft/adapter --out merged
+  elm export runs/sft/checkpoints/200 --out step-200
   elm export runs/sft/model quantization=nf4 --out small
   elm export runs/sft/model --format gguf --gguf-type q8_0 --out sft.gguf
 """
@@ -31,10 +32,14 @@ def run(arguments: Namespace) -> None:
     implies_gguf = arguments.gguf_type is not None or out.suffix.lower() == ".gguf"
     if implies_gguf and arguments.format == "hf":
         raise ConfigError("--format hf takes neither --gguf-type nor an --out that ends in .gguf.")
-    with open_config(arguments.config, arguments.overrides) as config:
+    is_gguf, checkpoint = implies_gguf or arguments.format == "gguf", None
+    if Path(arguments.config).parent.name == "checkpoints":
+        from elm.builders.run_checkpoint import RunCheckpoint
+
+        checkpoint = RunCheckpoint.at(arguments.config)
+    if checkpoint and is_gguf:
+        raise ConfigError("A run's checkpoint exports as a Hugging Face folder. Export that folder to GGUF.")
+    with open_config(str(checkpoint.config_file) if checkpoint else arguments.config, arguments.overrides) as config:
         from elm.builders.export import export_gguf, export_hf
 
-        if implies_gguf or arguments.format == "gguf":
-            print(export_gguf(config, out, arguments.gguf_type or "f16"))
-        else:
-            print(export_hf(config, out))
+        print(export_gguf(config, out, arguments.gguf_type or "f16") if is_gguf else export_hf(config, out, checkpoint))

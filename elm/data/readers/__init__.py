@@ -1,6 +1,6 @@
 """Rows from files, one at a time, each with the place to name if it is at fault."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from elm.data.readers.arrow import read_parquet
@@ -21,7 +21,9 @@ READERS: dict[str, Callable[[Path], Located]] = {
 }
 
 
-def read_file(path: Path) -> Located:
+def read_file(path: Path, columns: Iterable[str] = ()) -> Located:
+    """The names of `columns` that the user expects help to find a table's header."""
     if file_type(path) not in READERS:
         raise DataError(f"{path} is not of a type that elm reads: {', '.join(READERS)}.")
-    return READERS[file_type(path)](path)
+    reader = READERS[file_type(path)]
+    return read_table(path, columns) if reader is read_table else reader(path)

@@ -5,11 +5,20 @@ import re
 from pathlib import Path
 from typing import Any, TextIO
 
+from elm.data.notes import note
 from elm.data.readers.text import MAX_ROW_CHARACTERS, TOO_LARGE, Located, open_text
 from elm.data.tokens import PIECE
 from elm.errors import DataError
 
 NOT_SPACE = re.compile(r"\S")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key in {key for key, value in pairs if value is not fields[key]}:
+            note(f"The key {key!r:.40} is given twice in one object, and only its last value is used.")
+    return fields
 
 
 class _JsonScanner:
@@ -18,7 +27,7 @@ class _JsonScanner:
     def __init__(self, path: Path, file: TextIO) -> None:
         self.path, self.file = path, file
         self.text, self.position, self.line = "", 0, 1
-        self.decoder = json.JSONDecoder()
+        self.decoder = json.JSONDecoder(object_pairs_hook=_object)
 
     def peek(self) -> str:
         """The next character after white space, or nothing at the end."""

@@ -2,24 +2,33 @@
 
 import csv
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
+from elm.console import notice_once
+from elm.data.notes import note
 from elm.data.readers.text import MAX_ROW_CHARACTERS, TOO_LARGE, Located, file_type, open_text
+from elm.data.rows import PROMPT_FIELDS
 from elm.errors import DataError
 
+_FIELDS = {*PROMPT_FIELDS, "completion", "output", "text", "text_pair", "label", "chosen", "rejected"}
+_MAX_TITLE_LINES = 20
 
-def read_table(path: Path) -> Located:
+
+def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(path) as file:
         lines = _bounded_lines(path, file)
         skipped, first = next(((count, line) for count, line in enumerate(lines) if line.strip(",; \t\n")), (0, ""))
         if declared := re.fullmatch(r"sep=(.)\n", first):  # Excel's way to name the separator.
-            skipped, separator = skipped + 1, declared[1]
-        else:
-            separator, lines = _separator(path, first), chain([first], lines)
+            skipped, first = skipped + 1, next(lines, "")
+        top = [first, *islice(lines, _MAX_TITLE_LINES)]
+        if titles := _count_title_lines(top, _FIELDS | {column.strip().lower() for column in columns}):
+            notice_once(f"{path}: The header is on line {skipped + titles + 1}, and the lines above it are not used.")
+        skipped, first, lines = skipped + titles, top[titles], chain(top[titles:], lines)
+        separator = declared[1] if declared else _separator(path, first)
         # Whoever types a space after each separator does so in the header too. Otherwise it is part of the cell.
         is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")
         reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True), skipped + 1
@@ -38,6 +47,8 @@ def read_table(path: Path) -> Located:
                             f"{path}:{line}: This row has {len(cells)} cells, and the header on line {skipped + 1} "
                             f"has {width}. Start the file with its header, and quote cells that hold {separator!r}."
                         )
+                    if any(cell.strip() and not name for name, cell in zip(header, cells, strict=False)):
+                        note("A column that has no name in the header is not used.")
                     yield f"{path}:{line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
@@ -46,6 +57,19 @@ def read_table(path: Path) -> Located:
             raise DataError(
                 f"{path}:{line}: {error}. Put a cell that has quotes in quotes, and double those inside it."
             ) from error
+
+
+def _count_title_lines(lines: list[str], names: set[str]) -> int:
+    """The header is the first line, unless a later one has more of the expected `names` and looks no less like one."""
+    cells = [[cell for part in re.split(r"[,;\t|]", line) if (cell := part.strip('" \n').lower())] for line in lines]
+    known = [sum(cell in names for cell in row) for row in cells]
+    if known[0] and (len(cells[0]) > 1 or max(known) < 2):
+        return 0
+    for number in range(1, len(lines)):
+        is_widest = all(len(above) < len(cells[number]) for above in cells[:number])
+        if known[number] > known[0] and (known[number] >= min(2, len(cells[number])) or is_widest):
+            return number
+    return 0
 
 
 def _bounded_lines(path: Path, file: TextIO) -> Iterator[str]:

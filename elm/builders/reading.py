@@ -1,0 +1,56 @@
+"""A run of elm 0.1 resumes only if its data are still read as they were then."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from elm.data import Batches
+from elm.errors import ConfigError, DataError
+from elm.train.run_directory import RunDirectory
+
+_READING, _SPELLED = "data.reading", "data.train.spelled"
+_VERSION = 2
+
+
+def is_from_0_1(directory: RunDirectory) -> bool:
+    identity = directory.record.get("identity", {})
+    return bool(identity) and _READING not in identity
+
+
+def reading_identity(directory: RunDirectory, train: Batches, steps: int) -> dict[str, Any]:
+    """What the run's identity holds of how its data are read. It refuses to train further on another reading."""
+    causes = {cause: place for ledger in reversed(train.ledgers) for cause, place in ledger.rereadings.items()}
+    if not (causes and is_from_0_1(directory)):
+        return {_READING: _VERSION, _SPELLED: train.spelled}
+    is_same_data = directory.record["identity"].get("data.train.fingerprint") == train.fingerprint
+    if is_same_data and steps > max(directory.saved_step, directory.exported_step):
+        changes = "; ".join(f"{cause} (first at {place})" for cause, place in causes.items())
+        raise ConfigError(
+            f"{directory.path} holds a run of elm 0.1, and its data are now read differently: {changes}. "
+            f"Choose another folder to train anew.{_how_to_export(directory)}",
+            "trainer.save_directory",
+        )
+    return {}
+
+
+def spelled_by(directory: RunDirectory) -> list[str]:
+    """What the run rewrote for its chat template. elm 0.1 did not record it."""
+    return directory.record.get("identity", {}).get(_SPELLED, [])
+
+
+@contextmanager
+def explaining_refusals(directory: RunDirectory) -> Iterator[None]:
+    """elm 0.1 trained on some rows that are now refused."""
+    try:
+        yield
+    except DataError as error:
+        if not is_from_0_1(directory):
+            raise
+        cause = f"{directory.path} holds a run of elm 0.1, which read its data less strictly."
+        raise DataError(f"{error} {cause}{_how_to_export(directory)}") from error
+
+
+def _how_to_export(directory: RunDirectory) -> str:
+    if not (step := directory.saved_step):
+        return ""
+    return f" `elm export {directory.checkpoints / str(step)} --out FOLDER` writes what it has learned."

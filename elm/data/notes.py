@@ -1,0 +1,55 @@
+"""What reading a row leaves out or changes. Whoever reads rows collects it, and names each thing once with a count."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from elm.console import notice_once
+
+
+@dataclass
+class Notes:
+    messages: set[str] = field(default_factory=set)
+    rereadings: set[str] = field(default_factory=set)
+    """Why the row gives other tokens or targets than it gave in elm 0.1."""
+    spelled: set[str] = field(default_factory=set)
+    """What was rewritten for the chat template. An exported template has to do the same."""
+
+    def clear(self) -> None:
+        for found in (self.messages, self.rereadings, self.spelled):
+            found.clear()
+
+
+_NOTES: ContextVar[Notes | None] = ContextVar("notes", default=None)
+
+
+@contextmanager
+def collecting() -> Iterator[Notes]:
+    token = _NOTES.set(notes := Notes())
+    try:
+        yield notes
+    finally:
+        _NOTES.reset(token)
+
+
+def is_collecting() -> bool:
+    return _NOTES.get() is not None
+
+
+def note(message: str, *, always: bool = False) -> None:
+    """With `always`, it is printed where nobody collects, as in a server. It must then quote nothing of a request."""
+    if notes := _NOTES.get():
+        notes.messages.add(message)
+    elif always:
+        notice_once(message)
+
+
+def note_rereading(cause: str) -> None:
+    if notes := _NOTES.get():
+        notes.rereadings.add(cause)
+
+
+def note_spelled(kind: str) -> None:
+    if notes := _NOTES.get():
+        notes.spelled.add(kind)
