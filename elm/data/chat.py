@@ -12,7 +12,7 @@ from elm.data.messages import TOOL_FIELDS, Message, Tool, read_messages, read_to
 from elm.data.notes import is_collecting, note, note_rereading
 from elm.data.replies import Replies
 from elm.data.reply_format import ReplyFormat
-from elm.data.spelling import Spelling
+from elm.data.spelling import Render, Spelling
 from elm.data.tokenizer import Tokenizer
 from elm.data.tokens import Tokens, head_of, require_unicode, tokenize_spans
 from elm.errors import DataError
@@ -119,7 +119,7 @@ class Chat:
 
     def _render_noting(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str:
         """For rows in which no reply is trained. What the template loses of them is named, and not refused."""
-        render = partial(self._render, **options)
+        render: Render = partial(self._render, **options)
         text = render(messages, tools)
         if is_collecting():
             try:

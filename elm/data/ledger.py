@@ -7,9 +7,9 @@ from typing import Any
 from elm.data.chat import Chat
 from elm.data.encoders import Example, RowEncoder
 from elm.data.labels import ClassName
-from elm.data.notes import Notes, note, note_rereading
+from elm.data.notes import Notes, note_rereading
 from elm.data.parts import from_json, is_blank
-from elm.data.rows import TrackedRow, name_fields, refuse_unused
+from elm.data.rows import TrackedRow, name_fields, note_unused, refuse_media
 from elm.data.sources import Source
 from elm.errors import DataError
 
@@ -42,21 +42,20 @@ class Ledger:
             kept = False
             try:
                 row = name_fields(given, source.columns)
+                refuse_media(row, has_columns=bool(source.columns))
                 for example in encoder.encode(row, _chat_for(row, chat), max_length):
                     kept = True
                     self._count_ids(example, place)
                     yield example
-                self._account(row, encoder, has_columns=bool(source.columns))
+                note_unused(row)
+                self._note_class_names(row, encoder)
             except DataError as error:
                 raise DataError(str(error) if str(error).startswith(place) else f"{place}: {error}") from error
             self.rows += 1
             self.dropped += not kept
             self._count_notes(notes, place)
 
-    def _account(self, row: TrackedRow, encoder: RowEncoder, *, has_columns: bool) -> None:
-        for column in sorted(row.unused_columns()):
-            refuse_unused(row, column, has_columns=has_columns)
-            note(f"The column {column!r:.40} is not used.")
+    def _note_class_names(self, row: TrackedRow, encoder: RowEncoder) -> None:
         for name, value in row.items():
             if isinstance(value, ClassName) and name in row.read and name not in encoder.scalars:
                 if value != str(value.number):
@@ -70,7 +69,7 @@ class Ledger:
             self.largest_id, self.largest_id_place = largest, place
 
     def _count_notes(self, notes: Notes, place: str) -> None:
-        messages = set()
+        messages: set[str] = set()
         for message in sorted(notes.messages):
             is_listed = message in self.notes or len(self.notes) + len(messages) < MAX_NOTES
             messages.add(message if is_listed else _FURTHER_NOTES)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from elm.data.chat import Chat
 from elm.data.messages import Message, Tool
 from elm.data.notes import collecting
-from elm.data.spelling import TOOLS
+from elm.data.spelling import PROBE, TOOLS
 from elm.data.tokenizer import Tokenizer, read_tokenizer
 from elm.errors import CheckpointError, DataError
 
@@ -18,7 +18,7 @@ SPELLINGS = ("reasoning", "call_ids", "tools", "system")
 """In the order in which they are applied."""
 OPENING = "{#- With the lines down to the end mark, this template writes what elm trained the model on. #}\n"
 END_MARK = "{#- The end of elm's lines. #}\n"
-_TRAITS = ("writes_tools", "writes_calls", "writes_results", "writes_system", "reasoning_field")
+_TRAITS = ("writes_tools", "writes_calls", "writes_results", "writes_system", "drops_text_of_calls", "reasoning_field")
 _TEXT = " It's 12,345.6 °C,\tcafé 雪 🙂\n\n  x_y();"
 
 
@@ -105,7 +105,7 @@ def _samples(chat: Chat, spelled: Collection[str]) -> tuple[Sample, ...]:
         return {"role": role, "content": content, **fields}
 
     system, question, answer = turn("system", "Be brief."), turn("user", _TEXT), turn("assistant", "Yes, 雪.")
-    function = {"name": TOOLS[0]["function"]["name"], "arguments": {"key": "é", "count": [1, None]}}
+    function = {"name": PROBE, "arguments": {"key": "é", "count": [1, None]}}
     call = turn("assistant", "", tool_calls=[{"id": "call_0123456789", "type": "function", "function": function}])
     result = turn("tool", "42", tool_call_id="call_0123456789")
     conversations: list[tuple[list[Message], Any]] = [

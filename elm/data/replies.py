@@ -16,6 +16,9 @@ from elm.data.spelling import Render
 from elm.data.tokens import Span
 from elm.errors import DataError
 
+# Two different tags begin alike.
+_HALF_A_TAG = re.compile(r"[<[][^]<>[]*$")
+
 
 class Replies:
     """One conversation's `text`, and the `spans` of its trained replies."""
@@ -36,19 +39,35 @@ class Replies:
         positions = [*sorted(position for own in marks for position in own.values()), len(self.text)]
         cursor = 0
         for index, message in enumerate(self._messages):
-            own = marks[index].values()
             if message["role"] != "assistant":
                 # Some templates move the system prompt into a later turn.
                 cursor = cursor if message["role"] == "system" else max(cursor, marks[index].get(TEXT, 0))
                 continue
+            late = self._take_late_text(index)
+            own = marks[index].values()
             following = positions[bisect_right(positions, max(own, default=cursor), hi=len(positions) - 1)]
             start = self._start(index, cursor, min(own, default=following))
             end = self._end(index, start, following)
             if message.get("weight") != 0:
-                self._check_whole(index, start, end, positions)
-                self.were_found_in_0_1 &= (start, end) == self._span_in_0_1(index, cursor, following)
-                self.spans.append((start, end))
-            cursor = marks[index].get(TEXT, end)
+                self._check_whole(index, start, end, positions, has_late_text=bool(late))
+                self.were_found_in_0_1 &= not late and (start, end) == self._span_in_0_1(index, cursor, following)
+                self.spans += [(start, end), *late]
+            cursor = late[0][1] if late else marks[index].get(TEXT, end)
+
+    def _take_late_text(self, index: int) -> list[Span]:
+        """Gemma 4 writes the text of a turn that calls tools after their results. Its marks are taken out."""
+        marks, content = self._marked.marks[index], self._messages[index]["content"].strip()
+        mark = marks.get(TEXT, marks.get(THINK_TEXT))
+        if mark is None or "tool_calls" not in self._messages[index] or index + 1 == len(self._messages):
+            return []
+        if not 0 < (result := self._marked.marks[index + 1].get(TEXT, 0)) < mark:
+            return []
+        if (start := self.text.find(content, max(result, mark - len(content)))) < 0:
+            raise _not_found(index)
+        for kind in (TEXT, THINK_TEXT):
+            marks.pop(kind, None)
+        closed = self._ending.match(self.text, start + len(content))
+        return [(start, closed.end() if closed else start + len(content))]
 
     def _start(self, index: int, cursor: int, limit: int) -> int:
         form, text = self._form, self.text
@@ -60,13 +79,8 @@ class Replies:
             with suppress(DataError):
                 prompt = self._render(self._marked.messages[:index], self._tools, add_generation_prompt=True)
                 closing = MARK.split(prompt)[-1]
-                start = cursor + shared_length(closing, text[cursor:limit])
-                # Two different special tokens may begin alike.
-                cut = (
-                    text.find(token, max(cursor, start - len(token) + 1), start + len(token) - 1)
-                    for token in form.special_tokens
-                )
-                return min((at for at in cut if 0 <= at < start), default=start)
+                shared = closing[: shared_length(closing, text[cursor:limit])]
+                return cursor + len(shared if shared == closing else _HALF_A_TAG.sub("", shared))
         content = self._messages[index]["content"].strip()
         if content and text.endswith(content, cursor, limit):
             return limit - len(content)
@@ -87,16 +101,16 @@ class Replies:
             self.added = added if message.get("weight") != 0 else ""
             return len(text) + len(added)
         if calls:
-            raise _not_found(index)
+            raise _lost_call(index)
         note("The chat template writes no token at the end of some replies, so they do not teach the model to stop.")
         return end
 
-    def _check_whole(self, index: int, start: int, end: int, positions: list[int]) -> None:
+    def _check_whole(self, index: int, start: int, end: int, positions: list[int], *, has_late_text: bool) -> None:
         """The span holds all of the reply, and nothing of another turn."""
         message, marks, reply = self._messages[index], self._marked.marks[index], self.text[start:end]
-        mend = "Give it its own turn, or set model.chat_template to another."
         if bisect_right(positions, end, hi=len(positions) - 1) - bisect_right(positions, start) > len(marks):
-            raise DataError(f"The chat template writes another turn before the text of turn {index + 1}. {mend}")
+            raise _not_found(index)
+        names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         for call in message.get("tool_calls", ()):
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             keys = (
@@ -104,10 +118,10 @@ class Replies:
                 if isinstance(arguments, dict)
                 else []
             )
-            if any(word not in reply for word in (name, *keys)):
-                raise DataError(f"The chat template leaves a tool call out of turn {index + 1}. {mend}")
+            if reply.count(name) < names.count(name) or any(key not in reply for key in keys):
+                raise _lost_call(index)
         is_last = all(later["role"] != "assistant" for later in self._messages[index + 1 :])
-        if is_last and split_think_text(message)[0] and THINK_TEXT not in marks:
+        if is_last and split_think_text(message)[0] and THINK_TEXT not in marks and not has_late_text:
             raise DataError(
                 f"The chat template removes the <think> reasoning of turn {index + 1}, the last reply, so it would "
                 "not be trained. Set model.chat_template to one that keeps it, or remove it from the data."
@@ -138,3 +152,7 @@ def _any_of(texts: tuple[str, ...]) -> re.Pattern[str]:
 
 def _not_found(index: int) -> DataError:
     return DataError(f"Turn {index + 1} cannot be found in the chat template's text.")
+
+
+def _lost_call(index: int) -> DataError:
+    return DataError(f"The chat template leaves a tool call out of turn {index + 1}. Give each call its own turn.")

@@ -27,7 +27,6 @@ class ReplyFormat:
     missing_end: str
     """What to add after a last reply that the template leaves open, as GLM's does."""
     missing_call_end: str
-    special_tokens: tuple[str, ...]
 
     @classmethod
     def probe(cls, render: Render, special_tokens: Collection[str], eos: str | None) -> "ReplyFormat":
@@ -73,9 +72,7 @@ class ReplyFormat:
         inside = thinking.partition(PROBE)[2].partition(_ANSWERED)[0] if _ANSWERED in thinking else ""
         stops = tuple(token for token in endings if token in special_tokens and token.strip() and token not in inside)
         endings.sort(key=len, reverse=True)
-        return cls(
-            header, prefill, final_endings, tuple(endings), stops, missing_end, missing_call_end, tuple(special_tokens)
-        )
+        return cls(header, prefill, final_endings, tuple(endings), stops, missing_end, missing_call_end)
 
 
 def _opening(render: Render, between: str) -> tuple[str, str]:

@@ -87,17 +87,23 @@ def name_fields(row: Any, columns: Mapping[str, str]) -> TrackedRow:
     return TrackedRow(named, aside, renamed)
 
 
-def refuse_unused(row: TrackedRow, column: str, *, has_columns: bool) -> None:
-    """Some columns change what a row means, so that training without them would be wrong."""
-    value = dict(row).get(column)
-    # Whoever names the columns has chosen the text alone, unless that text points at the media.
-    if column in MEDIA_FIELDS and (not has_columns or _PLACEHOLDER.search(str(row))):
-        raise DataError(
-            f"This row has {column}, and this model reads only text. "
-            "If the text can stand alone, name its columns in data.columns."
-        )
-    if column in _ROW_WEIGHTS and str(value).strip() not in ("1", "1.0"):
-        raise DataError(f"This row has {column}: {value!r:.40}, and elm weighs all rows alike. Remove that column.")
+def refuse_media(row: Row, *, has_columns: bool) -> None:
+    """Whoever names the columns has chosen the text alone, unless that text points at the media."""
+    media = [field for field, value in row.items() if field in MEDIA_FIELDS and not is_blank(value)]
+    if media and (not has_columns or _PLACEHOLDER.search(str(row))):
+        mend = "" if has_columns else " If the text can stand alone, name its columns in data.columns."
+        raise DataError(f"This row has {media[0]}, and this model reads only text.{mend}")
+
+
+def note_unused(row: TrackedRow) -> None:
+    for column in sorted(row.unused_columns()):
+        if column in _ROW_WEIGHTS and str(value := dict(row).get(column)).strip() not in ("1", "1.0"):
+            raise DataError(f"This row has {column}: {value!r:.40}, and elm weighs all rows alike. Remove that column.")
+        mend = ""
+        if column in ("input", "context") and {"prompt", "completion"} <= row.read:
+            columns = f"{{instruction: prompt, input: {column}, output: completion}}"
+            mend = f" To add it to the prompt, set data.columns: {columns}."
+        note(f"The column {column!r:.40} is not used.{mend}")
 
 
 def tools_of(row: Row) -> list[Tool] | None:

@@ -48,6 +48,10 @@ class Spelling:
         return self._shows(ARGUMENT, [QUESTION, CALL], TOOLS)
 
     @cached_property
+    def drops_text_of_calls(self) -> bool:
+        return self.writes_calls and not self._shows(RETURNED, [QUESTION, {**CALL, "content": RETURNED}], TOOLS)
+
+    @cached_property
     def writes_results(self) -> bool:
         return self._shows(RETURNED, [QUESTION, CALL, RESULT], TOOLS)
 
@@ -134,7 +138,10 @@ class Spelling:
         given = [key for key in REASONING_FIELDS if isinstance(message.get(key), str) and message[key].strip()]
         if message["role"] != "assistant" or not given or self.reasoning_field in given:
             return message
-        if not (self.reasoning_field or self.takes_think_text):
+        has_place = self.reasoning_field or (
+            self.takes_think_text and not ("tool_calls" in message and self.drops_text_of_calls)
+        )
+        if not has_place:
             return message
         note_spelled("reasoning")
         note_rereading("a reply's reasoning is trained")

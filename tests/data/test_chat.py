@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from elm.data import Chat
+from elm.data.notes import Notes, collecting
 from elm.errors import DataError
 
 HEADER = "<|im_start|>assistant\n"
@@ -57,6 +58,10 @@ def test_exactly_the_replies_are_trained(tokenizer, template, written):
     for _ in range(100):
         contents = ["".join(rng.choices(words, k=rng.randint(0, 4))) for _ in range(2 * rng.randint(1, 3))]
         messages = turns(*contents)
+        if "</think>" in contents[-1] and "</think>" not in written(contents[-1]):
+            with pytest.raises(DataError, match=f"removes the <think> reasoning of turn {len(contents)}"):
+                chat.encode(messages)
+            continue
         assert replies(chat, messages) == [written(text) + "<|im_end|>" for text in contents[1::2]], contents
         assert chat.encode(messages).ids.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
 
@@ -88,8 +93,9 @@ def test_text_parts_and_arguments_as_text(tokenizer):
         [CALLING[0], call, CALLING[2]], tools=TOOLS, add_generation_prompt=True, return_dict=False
     )
     assert chat.prompt_ids([{"role": "user", "content": parts}, *CALLING[1:3]], TOOLS) == expected
-    assert replies(chat, CALLING, TOOLS) == [CALL + "<|im_end|>", "done<|im_end|>"]
-    assert not chat.notices
+    with collecting() as notes:
+        assert replies(chat, CALLING, TOOLS) == [CALL + "<|im_end|>", "done<|im_end|>"]
+    assert notes == Notes()
 
 
 @pytest.mark.parametrize("template", [chatml(), INST])

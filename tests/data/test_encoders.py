@@ -5,10 +5,13 @@ import pytest
 
 from elm.config.schema.data import DataConfig
 from elm.console import notice_once
-from elm.data import Chat, perplexity_windows
+from elm.data import SFT, Chat, perplexity_windows
+from elm.data.preferences import PAIRS, RANKINGS
+from elm.data.tasks import LABELLED, TRANSLATIONS
 from elm.errors import ConfigError, DataError
 
 QUESTION, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "7"}
+LONG = "the cat sat. " * 50_000
 
 
 @pytest.mark.parametrize(
@@ -107,10 +110,45 @@ def test_wrong_columns(load):
         load([{"a": "b"}], columns={"text": "b"})
 
 
-def test_perplexity_windows(tokenizer_with_bos, tmp_path):
+@pytest.mark.parametrize("start", [[], [0]], ids=["plain", "bos"])
+def test_each_perplexity_window_starts_as_the_tokenizer_starts_a_text(request, start, tmp_path):
+    tokenizer, room = request.getfixturevalue("tokenizer_with_bos" if start else "tokenizer"), 32 - len(start)
     (path := tmp_path / "a.txt").write_text(text := "the cat sat\n" * 21)
-    ids = tokenizer_with_bos.encode(text, add_special_tokens=False)
-    expected = np.reshape(ids[: len(ids) // 32 * 32], (-1, 32))
-    (batch,) = perplexity_windows(DataConfig(eval=str(path)), Chat(tokenizer_with_bos), 32, size=len(expected))
-    assert len(ids) % 32 and np.array_equal(batch["input_ids"], expected)
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    expected = [start + ids[at : at + room] for at in range(0, len(ids) - room + 1, room)]
+    (batch,) = perplexity_windows(DataConfig(eval=str(path)), Chat(tokenizer), 32, size=len(expected))
+    assert len(ids) % room and batch["input_ids"].tolist() == expected
     assert batch["trained"][:, 1:].all() and not batch["trained"][:, 0].any()
+
+
+def test_so_does_each_window_of_a_long_row(tokenizer_with_bos, texts, tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "0123456"}')
+    batches = perplexity_windows(DataConfig(eval=str(path)), Chat(tokenizer_with_bos), 4)
+    assert texts(batches) == ["<|endoftext|>012", "<|endoftext|>345", "<|endoftext|>6<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("encoder", "row"),
+    [
+        (SFT, {"prompt": "q", "completion": LONG}),
+        (PAIRS, {"prompt": "q", "chosen": LONG, "rejected": "no"}),
+        (RANKINGS, {"chosen": LONG, "rejected": "no"}),
+        (LABELLED, {"text": LONG, "label": 1}),
+        (LABELLED, {"text": LONG, "text_pair": LONG, "label": 1}),
+        (LABELLED, {"prompt": LONG, "completion": "a", "label": 1}),
+        (TRANSLATIONS, {"prompt": LONG, "completion": "a"}),
+    ],
+)
+def test_a_long_row_costs_what_its_kept_tokens_cost(load, tokenizer, monkeypatch, encoder, row):
+    short = {field: LONG[:1000] if value == LONG else value for field, value in row.items()}
+    expected = load([short], encoder=encoder, max_length=64).train
+    sizes, encode = [], tokenizer._encode_plus
+
+    def measured(text, *arguments, **options):
+        sizes.append(len(text))
+        return encode(text, *arguments, **options)
+
+    monkeypatch.setattr(tokenizer, "_encode_plus", measured)
+    batches = load([row], encoder=encoder, max_length=64).train
+    np.testing.assert_equal(batches[0], expected[0])
+    assert batches.summary.cut == 1 and 0 < max(sizes) < 10_000

@@ -7,6 +7,7 @@ from elm.config.schema.data import DataConfig
 from elm.config.schema.model import ModelConfig
 from elm.config.schema.trainer import TrainerConfig
 from elm.data import Chat, load_datasets, load_tokenizer, perplexity_windows
+from elm.data.tasks import LABELLED
 from elm.errors import ConfigError, DataError
 from tests.tokenizer import write_tokenizer
 
@@ -121,3 +122,21 @@ def test_faults_are_named(load, write, tmp_path):
     ]:
         with pytest.raises((ConfigError, DataError), match=cause):
             load(train, **settings)
+
+
+def test_num_rows_of_a_hub_data_set_are_streamed(load, monkeypatch):
+    import datasets
+
+    def endless():
+        for number in range(1000):
+            assert number < 3, "Rows beyond num_rows were read."
+            yield {"text": f"A{number}", "label": number % 2}
+
+    def load_dataset(path, name, split, streaming=False):
+        assert streaming
+        features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes"]))
+        return datasets.IterableDatasetDict(train=datasets.IterableDataset.from_generator(endless, features))
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    batches = load(({"path": "org/set", "num_rows": 3},), encoder=LABELLED).train
+    assert [values["label"] for values in batches.values(0)] == ["no", "yes", "no"]

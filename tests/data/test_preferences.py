@@ -94,3 +94,16 @@ def test_a_pair_whose_prompt_fills_max_length_is_dropped(tiny_chat):
 def test_a_row_that_does_not_suit_is_explained(tiny_chat, encoder, row, message):
     with pytest.raises(DataError, match=message):
         texts(encoder, row, tiny_chat)
+
+
+def test_a_pair_that_parts_inside_a_token_is_scored_from_that_token(tiny_chat):
+    # " b" is one token, and " 2" is two.
+    (pair,) = texts(PAIRS, {"chosen": "1 b", "rejected": "1 2"}, tiny_chat)
+    assert [trained for _, trained in pair] == [" b<|im_end|>", " 2<|im_end|>"]
+
+
+def test_whole_conversations_under_llama_factorys_names(load, tokenizer):
+    row = {"chosen_messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD]}
+    batches = load([row], encoder=PAIRS).train
+    assert tokenizer.decode(batches[0]["input_ids"][batches[0]["trained"]]) == "good<|im_end|>bad<|im_end|>"
+    assert not batches.notes

@@ -99,3 +99,31 @@ def test_a_large_array_is_streamed(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 10_000 and peak < path.stat().st_size / 10
+
+
+@pytest.mark.parametrize("title", ["Support chats\n", "Exported on 1 May; by Ada,\n\n", "Text\n", "sep=,\nChats,\n"])
+def test_the_header_is_found_below_a_title(tmp_path, title):
+    (path := tmp_path / "a.csv").write_text(title + "Prompt,Completion\ntext,label\n")
+    assert read(path) == [{"Prompt": "text", "Completion": "label"}]
+
+
+def test_the_users_own_columns_show_the_header_too(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Quiz\nfrage;antwort\na;b\n")
+    assert list(readers.read_file(path, ["Frage"])) == [(f"{path}:3", {"frage": "a", "antwort": "b"})]
+
+
+@pytest.mark.parametrize("content", ["text,id\ninput,label\n", "word,kind\ntext,noun\n", "text\nlabel\n"])
+def test_a_row_is_not_taken_for_the_header(tmp_path, content):
+    (path := tmp_path / "a.csv").write_text(content)
+    header, cells = (line.split(",") for line in content.splitlines())
+    assert read(path) == [dict(zip(header, cells, strict=True))]
+
+
+@pytest.mark.parametrize("size", [MAX_ROW_CHARACTERS + 1, 9 * MAX_ROW_CHARACTERS])
+def test_the_row_limit_holds_for_parquet(tmp_path, size):
+    import pyarrow.parquet
+
+    table = pyarrow.table({"text": ["a", "x" * size]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", compression="zstd")
+    with pytest.raises(DataError, match=r"row [12]: A row is longer than 8,000,000"):
+        read(tmp_path / "a.parquet")

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from elm.config.schema.model import ModelConfig
-from elm.data import Chat, load_tokenizer
+from elm.data import Chat, import_transformers, load_tokenizer
 from elm.errors import CheckpointError, ConfigError
 from tests.tokenizer import write_tokenizer
 
@@ -61,3 +61,29 @@ def test_loading_is_quiet_and_needs_no_jax(tokenizer_folder):
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("False\n", "")
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
+    import sentencepiece
+
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        lines = iter(["the cat sat on the mat", "a dog ate that hat"])
+        options = {"model_type": "bpe", "vocab_size": 290, "byte_fallback": True, "normalization_rule_name": "identity"}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, minloglevel=2, **options)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode("that cat 雪")
+    tokenizer = load_tokenizer(ModelConfig(name_or_path=str(tmp_path)))
+    assert tokenizer.encode("that cat 雪", add_special_tokens=False) == expected
+
+
+def test_mistral_commons_tokenizer_is_never_chosen(tmp_path, monkeypatch):
+    """Where that package is installed, transformers prefers it for a checkpoint with tekken.json."""
+    import_transformers()
+    from transformers.integrations.mistral import tokenizer as mistral
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+
+    monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    monkeypatch.setattr(mistral, "resolve_mistral_format", lambda *_, **__: (True, None))
+    (write_tokenizer(tmp_path) / "config.json").write_text('{"model_type": "mistral"}')
+    tokenizer = load_tokenizer(ModelConfig(name_or_path=str(tmp_path)))
+    assert tokenizer.decode(Chat(tokenizer).prompt_ids(HELLO)).startswith("<|im_start|>user\n hi ")

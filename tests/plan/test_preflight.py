@@ -8,6 +8,7 @@ import pytest
 import elm
 from elm.builders.inference import resolve_inference
 from elm.builders.training import resolve_training
+from elm.cli import main
 from elm.console import notice_once
 from elm.parallel.hardware import Hardware, assuming
 from elm.plan.preflight import preflight
@@ -139,3 +140,18 @@ def test_a_draft_model_shares_the_chosen_mesh(large, tmp_path):
         plan = resolve_inference(elm.load_config(large, "sharding=auto", f"inference.speculation.draft_model={draft}"))
     assert plan.model.layout.mesh.shape["tp"] == 4
     assert plan.engine.draft.layout == plan.model.layout
+
+
+def test_a_plan_prints_what_was_left_out_and_refuses_a_token_beyond_the_table(tmp_path, one_device, capsys):
+    base, data = write_llama(tmp_path / "base"), tmp_path / "a.jsonl"
+    tokenizer = elm.build_tokenizer(str(base))
+    tokenizer.add_tokens(["<city>"])
+    tokenizer.save_pretrained(base)
+    (base / "model.safetensors").unlink()
+    command = ["plan", str(base), f"data.train={data}", "trainer.trainer_type=kto"]
+    data.write_text('{"id": 7, "prompt": "q", "completion": "a", "label": true}')
+    assert main(command) == 0
+    assert f"left out      {data}, 1 of 1 row: The column 'id' is not used." in capsys.readouterr().out
+    data.write_text('{"prompt": "q", "completion": "<city>", "label": true}')
+    assert main(command) == 2
+    assert "a.jsonl:1: The token '<city>' has the id 320" in capsys.readouterr().err

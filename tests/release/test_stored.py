@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 
 import elm
-from tests.release.cases import ARCHIVE, EXPORTS, FRESH_RUNS, LAST_STEP, RUNS, logits_of, losses_of, run_config
+from elm.cli import main
+from tests.release.cases import (
+    ARCHIVE,
+    EXPORTS,
+    FRESH_RUNS,
+    LAST_STEP,
+    RUNS,
+    STOPPED_STEP,
+    logits_of,
+    losses_of,
+    run_config,
+)
+from tests.runs import assert_same_tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")
 # Room for another processor's order of summation.
@@ -59,3 +71,19 @@ def test_a_seed_draws_the_released_weights(name, expected):
 def test_a_packed_export_gives_the_released_logits(name, expected):
     assert b".weight_codes" in Path(f"exports/{name}/model.safetensors").read_bytes()
     assert distance(logits_of(f"exports/{name}"), expected[f"exports/{name}/logits"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["lora", "classifier"])
+def test_a_released_checkpoint_exports_without_its_data(name, tmp_path, monkeypatch):
+    folder = f"stopped/{name}"
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(
+            tmp_path, [m for m in archive if m.name.startswith(("bases", "data", folder))], filter="data"
+        )
+    monkeypatch.chdir(tmp_path)
+    Path("data").rename("moved")
+    base = f"model.name_or_path={Path('bases', RUNS[name][0]).resolve()}"
+    assert main(["export", f"{folder}/checkpoints/{STOPPED_STEP}", base, "--out", "out"]) == 0
+    Path("moved").rename("data")
+    elm.build_trainer(run_config((*RUNS[name], f"trainer.max_training_steps={STOPPED_STEP}"), folder)).train()
+    assert_same_tensors(Path("out"), Path(folder, "model"))
