@@ -16,6 +16,7 @@ from elm.data.spelling import Render
 from elm.data.tokens import Span
 from elm.errors import DataError
 
+_NO_END = "The chat template writes no token at the end of some replies, so they do not teach the model to stop."
 # Two different tags begin alike.
 _HALF_A_TAG = re.compile(r"[<[][^]<>[]*$")
 
@@ -95,6 +96,8 @@ class Replies:
                 end = at + len(name)
         closed = self._ending.search(text, end, limit)
         if closed and (calls or TEXT not in marks or not text[end : closed.start()].strip()):
+            if closed.group().isspace():
+                note(_NO_END)
             return closed.end()
         added = self._form.missing_call_end if calls else self._form.missing_end
         if added and index == len(self._messages) - 1:
@@ -102,7 +105,7 @@ class Replies:
             return len(text) + len(added)
         if calls:
             raise _lost_call(index)
-        note("The chat template writes no token at the end of some replies, so they do not teach the model to stop.")
+        note(_NO_END)
         return end
 
     def _check_whole(self, index: int, start: int, end: int, positions: list[int], *, has_late_text: bool) -> None:

@@ -79,6 +79,10 @@ def name_fields(row: Any, columns: Mapping[str, str]) -> TrackedRow:
     aside = [field for field, value in named.items() if (field in others or field in chosen) and not is_blank(value)]
     named = {field: value for field, value in named.items() if field not in others}
     named = {field: value for field, value in (named | chosen).items() if value is not None}
+    # EasyDeL's `content_field` names a column without saying whether it holds text or turns.
+    if "text" in columns and is_turns(named.get("text")):
+        named["messages"] = named.pop("text")
+        renamed["messages"] = renamed.pop("text")
     # After a plain prompt, a completion that looks like turns is JSON that the model is meant to write.
     if is_turns(prompt := parse_turns(named.get("prompt"), "prompt")):
         named["prompt"] = prompt

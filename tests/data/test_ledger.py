@@ -182,3 +182,9 @@ def test_a_class_label_column_gives_its_names(load, tmp_path, form):
         assert batches.ledgers[0].class_names == names and "ClassLabel" in causes(batches)
     verdicts = load(source(["bad", "good"]), encoder=VERDICTS).train
     assert verdicts[0]["label"][:2].tolist() == [1, 0] and not causes(verdicts)
+
+
+@pytest.mark.parametrize("column", ["messages", "content"])
+def test_a_text_column_that_holds_turns_counts_as_used(load, texts, column):
+    batches = load([{column: [ASKED, reply("a")]}], columns={"text": column}).train
+    assert texts(batches, trained=True) == [f"a{END}"] and not batches.notes

@@ -119,3 +119,12 @@ def test_a_model_that_is_trained_again_keeps_the_exported_template(tokenizer):
     with collecting() as notes:
         assert replies(Chat(exported), CALLING, TOOLS) == [CALL + END, f"done{END}"]
     assert PortableTokenizer.of(Chat(exported), notes.spelled).tokenizer is exported
+
+
+@pytest.mark.parametrize("ending", ["\n", ""])
+def test_a_template_that_never_ends_a_reply_is_named(tokenizer, ending):
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content + ending }}{% endfor %}"
+    chat = chat_with(tokenizer, template + "{% if add_generation_prompt %}[assistant]{% endif %}", ending=ending)
+    with collecting() as notes:
+        assert replies(chat, turns("a", "1", "c", "2")) == [f"1{ending}", f"2{ending or END}"]
+    assert ["writes no token at the end" in message for message in notes.messages] == [True]

@@ -3,8 +3,11 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
+import time
 
+import httpx2
 import numpy as np
 import pytest
 import torch
@@ -13,7 +16,11 @@ from transformers import AutoModelForCausalLM, LlamaTokenizer, PreTrainedTokeniz
 
 import elm
 from elm.cli import main
+from elm.data import Chat
+from elm.data.notes import collecting
+from elm.data.portable import PortableTokenizer
 from tests.checkpoints import write_llama
+from tests.data.test_spelling import MISTRAL, chatml
 
 TEXT = "It's 2024:  12345 cafés, I'LL say…\n\n  naïve HTTPServer 你好 🙂 x=1+2;\tdone  7 times"
 LLAMA3 = (
@@ -118,3 +125,42 @@ def test_each_kind_of_tokenizer_keeps_its_ids(llama_cpp, tmp_path, make):
     folder = write_llama(tmp_path / "model")
     make().save_pretrained(folder)
     assert token_ids(llama_cpp, export(folder, tmp_path / "out"), TEXT) == elm.build_tokenizer(folder).encode(TEXT)
+
+
+@pytest.mark.parametrize("template", [chatml(), MISTRAL], ids=["chatml", "mistral"])
+def test_an_exported_template_writes_tools_as_training_did(llama_cpp, tmp_path, template):
+    function = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
+    call = {"id": "call_0123456789", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    tools, messages = (
+        [{"type": "function", "function": function}],
+        [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": "Go."},
+            {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+            {"role": "tool", "content": "42", "tool_call_id": call["id"]},
+        ],
+    )
+    folder = write_llama(tmp_path / "model")
+    tokenizer = elm.build_tokenizer(folder)
+    tokenizer.chat_template = "{{ start }}" + template
+    chat = Chat(tokenizer, {"start": "!"})
+    with collecting() as notes:
+        expected = tokenizer.decode(chat.rendered_ids(messages, tools))
+    PortableTokenizer.of(chat, notes.spelled).tokenizer.save_pretrained(folder)
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = shutil.which("llama-server", path=os.environ.get("LLAMA_CPP_BIN"))
+    command = [program, "-m", export(folder, tmp_path / "out"), "--jinja", "--host", "127.0.0.1", "--port", str(port)]
+    transport = httpx2.HTTPTransport(retries=8)
+    with (
+        subprocess.Popen([*command, "-t", "1"]) as server,
+        httpx2.Client(transport=transport, trust_env=False) as client,
+    ):
+        try:
+            while client.get(f"http://127.0.0.1:{port}/health").status_code == 503:
+                time.sleep(0.1)
+            answer = client.post(f"http://127.0.0.1:{port}/apply-template", json={"messages": messages, "tools": tools})
+        finally:
+            server.terminate()
+    assert answer.json()["prompt"].removesuffix("<|im_start|>assistant\n") == expected
