@@ -42,7 +42,7 @@ def export_hf(config: RunConfig, folder: Path, checkpoint: RunCheckpoint | None 
     model = checkpoint.load(config, description) if checkpoint else resolve_model(config, description).build()
     # A checkpoint is written as its run's model/ would be.
     packed = checkpoint is None
-    export_model(model, portable.tokenizer, folder, packed=packed, stop_ids=stop_ids, samples=portable.samples)
+    export_model(model, portable.tokenizer, folder, packed=packed, stop_ids=stop_ids, portable=portable)
     return folder
 
 

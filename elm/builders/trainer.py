@@ -107,8 +107,10 @@ class TrainPlan:
             model = without_simulation(model)
         on_primary(partial(write_run_report, path))
         stop_ids = _stop_ids(model.task, inputs)
-        tokenizer, samples = inputs.portable.tokenizer, inputs.portable.samples
-        export_model(model, tokenizer, path / "model", replace=True, packed=False, stop_ids=stop_ids, samples=samples)
+        portable = inputs.portable
+        export_model(
+            model, portable.tokenizer, path / "model", replace=True, packed=False, stop_ids=stop_ids, portable=portable
+        )
 
     def _merge_notice(self) -> str:
         path = self.directory.path

@@ -16,7 +16,7 @@ from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
 from elm.checkpoint.tensors import model_tensors
 from elm.checkpoint.writer import write_json, write_weights
 from elm.console import notice, warn
-from elm.data.portable import PortableTokenizer, Sample
+from elm.data.portable import PortableTokenizer
 from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.models.base import Model
@@ -42,12 +42,12 @@ def export_model(
     replace: bool = False,
     packed: bool = True,
     stop_ids: Collection[int] = (),
-    samples: tuple[Sample, ...] = (),
+    portable: PortableTokenizer | None = None,
 ) -> float | None:
     """Write the folder atomically, read it back if there is room, and return how far its logits are from the model's.
 
     Quantized layers stay packed, or with `packed=False` are written as the values that they stand for.
-    `stop_ids` are the tokens with which the model's texts end. The saved tokenizer must reproduce the `samples`.
+    `stop_ids` are the tokens with which the model's texts end. The saved tokenizer is checked against `portable`.
     """
     plan = plan_of(model) if packed else {}
     config = {key: value for key, value in model.description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
@@ -75,7 +75,7 @@ def export_model(
             deque(tensors, maxlen=0)  # Each tensor is gathered from all hosts.
         wait_for_all()
         if tokenizer is not None:
-            PortableTokenizer(tokenizer, samples).check_saved(draft)
+            (portable or PortableTokenizer(tokenizer)).check_saved(draft)
         drift = _drift(model, draft)
         if drift is None:
             outcome = "Two copies do not fit in memory, so only the names and shapes of its tensors were read back."

@@ -32,7 +32,9 @@ class Sample(NamedTuple):
 @dataclass(frozen=True)
 class PortableTokenizer:
     tokenizer: Tokenizer
-    samples: tuple[Sample, ...] = ()
+    chat: Chat | None = None
+    """What encoded the training data."""
+    spelled: Collection[str] = ()
 
     @classmethod
     def of(cls, chat: Chat, spelled: Collection[str] = ()) -> "PortableTokenizer":
@@ -44,16 +46,22 @@ class PortableTokenizer:
             tokenizer, own = copy(tokenizer), tokenizer.chat_template
             is_named = isinstance(own, dict)
             tokenizer.chat_template = {name: lines + text for name, text in own.items()} if is_named else lines + own
-        return cls(tokenizer, _samples(chat, spelled))
+        return cls(tokenizer, chat, spelled)
+
+    @property
+    def samples(self) -> tuple[Sample, ...]:
+        """Encoded anew each time, since some templates write the date."""
+        return () if self.chat is None else _samples(self.chat, self.spelled)
 
     def check_saved(self, folder: Path) -> None:
         """What transformers loads from the folder must give the ids that were trained."""
+        samples = self.samples
         try:
             saved = read_tokenizer(folder)
             same_text = saved.encode(_TEXT, verbose=False) == self.tokenizer.encode(_TEXT, verbose=False)
             same_chats = all(
                 saved.apply_chat_template(messages, tools=tools, return_dict=False) == ids
-                for messages, tools, ids in self.samples
+                for messages, tools, ids in samples
             )
         except Exception as error:  # Neither the tokenizers library nor a template has a class for its faults.
             raise CheckpointError(

@@ -56,6 +56,7 @@ def _encode_text_pair(first: str, second: str, chat: Chat, max_length: int) -> t
     encoded = encode()
     if cut := len(encoded["input_ids"]) > max_length:
         encoded = encode(truncation=True, max_length=max_length)
+        chat.tokenizer.backend_tokenizer.no_truncation()  # It would be saved with the tokenizer.
     ids = np.array(encoded["input_ids"][:max_length], np.int32)
     return ids, [*encoded["token_type_ids"], 1].index(1), cut
 

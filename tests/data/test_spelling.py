@@ -1,5 +1,7 @@
 """Templates that would lose part of a conversation, and the exported ones that write it as training did."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from elm.data import Chat
@@ -128,3 +130,15 @@ def test_a_template_that_never_ends_a_reply_is_named(tokenizer, ending):
     with collecting() as notes:
         assert replies(chat, turns("a", "1", "c", "2")) == [f"1{ending}", f"2{ending or END}"]
     assert ["writes no token at the end" in message for message in notes.messages] == [True]
+
+
+def test_a_template_that_writes_the_time_passes_the_check_after_a_long_run(tokenizer, tmp_path, monkeypatch):
+    day = ["Monday"]
+    monkeypatch.setattr(
+        "transformers.utils.chat_template_utils.datetime", Mock(now=lambda: Mock(strftime=lambda _: day[0]))
+    )
+    portable = PortableTokenizer.of(chat_with(tokenizer, "{{ strftime_now('%A') }}" + chatml()))
+    day[0] = "Friday"
+    portable.tokenizer.save_pretrained(tmp_path)
+    portable.check_saved(tmp_path)
+    assert tokenizer.decode(portable.samples[0].ids).startswith("Friday")
