@@ -22,8 +22,9 @@ def reading_identity(directory: RunDirectory, train: Batches, steps: int) -> dic
     causes = {cause: place for ledger in reversed(train.ledgers) for cause, place in ledger.rereadings.items()}
     if not (causes and is_from_0_1(directory)):
         return {_READING: _VERSION, _SPELLED: train.spelled}
-    is_same_data = directory.record["identity"].get("data.train.fingerprint") == train.fingerprint
-    if is_same_data and steps > max(directory.saved_step, directory.exported_step):
+    # The fingerprint covers the choice of examples, so it changes where a row now gives none.
+    has_same_examples = directory.record["identity"].get("data.train.fingerprint") == train.fingerprint
+    if not has_same_examples or steps > max(directory.saved_step, directory.exported_step):
         changes = "; ".join(f"{cause} (first at {place})" for cause, place in causes.items())
         raise ConfigError(
             f"{directory.path} holds a run of elm 0.1, and its data are now read differently: {changes}. "

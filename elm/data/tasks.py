@@ -89,7 +89,8 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
     else:
         leading, text = [], chat.prompt_text(turns, tools_of(row))
     ids = leading + tokenize(chat.tokenizer, head_of(chat.tokenizer, text, max_length))[0].tolist()
-    # The rewards are handed every column.
+    # The rewards are handed every column, and a class as its number, as in TRL.
+    row.update({field: value.number for field, value in row.items() if isinstance(value, ClassName)})
     values = {field: row[field] for field in row} | {"prompt": turns[0]["content"] if is_text else turns}
     if 0 < len(ids) <= max_length - room:
         yield Example((Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)),), values)

@@ -35,6 +35,12 @@ def test_a_released_run_stops_with_the_cause_and_its_checkpoint_exports(llama, t
     assert f"elm export {run}/checkpoints/1 --out" in str(stop.value)
     assert elm.build_trainer(run_config(llama, data, run, "trainer.max_training_steps=1")).train().step == 1
 
+    # A row with no trained reply now gives no example, which changes the data's fingerprint too.
+    record["identity"]["data.train.fingerprint"] = "of more examples"
+    (run / "run.json").write_text(json.dumps(record))
+    with pytest.raises(ConfigError, match="read differently"):
+        elm.build_trainer(run_config(llama, data, run, "trainer.max_training_steps=1"))
+
     with pytest.raises(DataError, match=r"weight: 0\.2.*elm 0\.1.*elm export"):
         elm.build_trainer(run_config(llama, write_rows(data, weight=0.2), run))
     assert main(["export", str(run / "checkpoints/1"), "--out", str(tmp_path / "out")]) == 0

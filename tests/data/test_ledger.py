@@ -144,10 +144,11 @@ def test_empty_prompts_are_counted_without_a_template_too(load, tokenizer_with_b
     assert batches.notes == [f"{path}, 2 of 3 rows: Some prompts are empty, so their replies answer nothing."]
 
 
-def test_a_nameless_column_and_a_repeated_key_are_named(load, tmp_path):
-    (tmp_path / "a.csv").write_text(",text\n0,a\n")
+def test_a_title_a_nameless_column_and_a_repeated_key_are_named(load, tmp_path):
+    (tmp_path / "a.csv").write_text("Notes\n,text\n0,a\n")
     (tmp_path / "a.jsonl").write_text('{"text": "a", "text": "b"}')
-    first, second = load((str(tmp_path / "a.csv"), str(tmp_path / "a.jsonl"))).train.notes
+    first, title, second = load((str(tmp_path / "a.csv"), str(tmp_path / "a.jsonl"))).train.notes
+    assert "The header is on line 2" in title
     assert "has no name in the header" in first and "'text' is given twice" in second
 
 
@@ -182,6 +183,8 @@ def test_a_class_label_column_gives_its_names(load, tmp_path, form):
         assert batches.ledgers[0].class_names == names and "ClassLabel" in causes(batches)
     verdicts = load(source(["bad", "good"]), encoder=VERDICTS).train
     assert verdicts[0]["label"][:2].tolist() == [1, 0] and not causes(verdicts)
+    prompts = load(source(["bad", "good"]), columns={"prompt": "text"}, encoder=prompt_encoder(8, ())).train
+    assert [values["label"] for values in prompts.values(0)] == [1, 0] and not causes(prompts)
 
 
 @pytest.mark.parametrize("column", ["messages", "content"])

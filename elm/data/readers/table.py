@@ -7,7 +7,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
-from elm.console import notice_once
 from elm.data.notes import note
 from elm.data.readers.text import MAX_ROW_CHARACTERS, TOO_LARGE, Located, file_type, open_text
 from elm.data.rows import PROMPT_FIELDS
@@ -26,7 +25,7 @@ def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
             skipped, first = skipped + 1, next(lines, "")
         top = [first, *islice(lines, _MAX_TITLE_LINES)]
         if titles := _count_title_lines(top, _FIELDS | {column.strip().lower() for column in columns}):
-            notice_once(f"{path}: The header is on line {skipped + titles + 1}, and the lines above it are not used.")
+            note(f"The header is on line {skipped + titles + 1}, and the lines above it are not used.", always=True)
         skipped, first, lines = skipped + titles, top[titles], chain(top[titles:], lines)
         separator = declared[1] if declared else _separator(path, first)
         # Whoever types a space after each separator does so in the header too. Otherwise it is part of the cell.
