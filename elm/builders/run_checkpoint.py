@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from elm.builders.description import describe_model
 from elm.builders.mesh import initial_layout
 from elm.builders.model import resolve_on_layout
 from elm.builders.objective import build_objective
 from elm.checkpoint.run_store import open_store
+from elm.checkpoint.steps import require_whole
 from elm.config import RunConfig
 from elm.errors import CheckpointError
 from elm.layers.initialize import initialize
@@ -45,6 +45,7 @@ class RunCheckpoint:
 
     def load(self, config: RunConfig, description: Description) -> Model:
         """The base supplies the weights that did not train, so it must be the one that the run began with."""
+        require_whole(self.directory.checkpoints / str(self.step))
         trainer = config.trainer
         plan = resolve_on_layout(config, description, initial_layout(config.sharding), training=True)
         if plan.fingerprint() != self.directory.record["identity"]["model.fingerprint"]:
@@ -55,11 +56,6 @@ class RunCheckpoint:
         if trainer.lora is not None and not adapted_parts(model):
             attach_lora(model, trainer.lora)
             initialize(model, plan.layout, trainer.seed)
-        # Opening the run's own folder would clear away a save that the run is still writing.
-        with TemporaryDirectory() as scratch, open_store(Path(scratch), None) as store:
-            Path(scratch, str(self.step)).symlink_to((self.directory.checkpoints / str(self.step)).resolve())
-            try:
-                Learner(model, build_objective(trainer, description.task), trainer).restore(store, self.step)
-            except CheckpointError as error:
-                raise CheckpointError(str(error).replace(scratch, str(self.directory.checkpoints))) from error
+        with open_store(self.directory.checkpoints, None) as store:
+            Learner(model, build_objective(trainer, description.task), trainer).restore(store, self.step)
         return model if trainer.lora is not None else without_simulation(model)

@@ -15,7 +15,6 @@ from elm.builders.model import ModelPlan, resolve_model
 from elm.builders.rollouts import SamplesPlan
 from elm.checkpoint.adapter import export_adapter
 from elm.checkpoint.export import export_model
-from elm.checkpoint.quantized import stored_plan
 from elm.config import RunConfig, dump_config
 from elm.console import notice
 from elm.data import Chat, Datasets
@@ -115,7 +114,7 @@ class TrainPlan:
     def _merge_notice(self) -> str:
         path = self.directory.path
         text = "The adapter is merged into the quantized base that it trained on, unpacked, not the original."
-        base = " model.name_or_path=ORIGINAL" if stored_plan(self.model.description) else ""
+        base = " model.name_or_path=ORIGINAL" if self.model.description.config.get("quantization_config") else ""
         adapter = quote(f"model.adapter={path / 'adapter'}")
         command = f"elm export {quote(str(path / 'config.yaml'))}{base} {adapter} quantization=none --out FOLDER"
         return f"{text} To merge it into the original, which often scores better, run `{command}`."

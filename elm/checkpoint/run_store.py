@@ -30,9 +30,12 @@ class RunStore:
         self._committer = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def prepare_to_save(self) -> None:
+        """Only the run itself may call this, since it clears away any save that is not finished."""
         with self._named_faults():
-            folder.mkdir(exist_ok=True)
-            on_primary(lambda: remove_drafts(folder))
+            self._folder.mkdir(exist_ok=True)
+            on_primary(lambda: remove_drafts(self._folder))
 
     def save(self, step: int, state: Any, runs: RunLayers, files: Mapping[str, bytes]) -> None:
         """The step is also the data position, and with the seed it is the random state. `files` lie beside it."""

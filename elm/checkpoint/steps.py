@@ -51,6 +51,11 @@ def damaged_file(checkpoint: Path) -> Path | None:
     return next(iter(changed_files(checkpoint, expected)), None) if _PROGRESS in expected else listing
 
 
+def require_whole(checkpoint: Path) -> None:
+    if (file := damaged_file(checkpoint)) is not None:
+        raise CheckpointError(f"The checkpoint is damaged: {_described(file)}.")
+
+
 def set_damaged_steps_aside(folder: Path) -> None:
     """Leave the newest whole checkpoint as the last. Nothing is deleted."""
     damaged: dict[Path, Path] = {}

@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from elm.config.schema.data import DataConfig
 from elm.console import console, counted, notice, notice_once
 from elm.data.messages import Message, read_text
-from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt
+from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt, tools_of
 from elm.errors import DataError
 from elm.infer.answer_file import answer_file, require_new_file
 from elm.infer.engine import Engine
@@ -45,7 +45,7 @@ def read_batch(
         prompt, reference = _prompt(row, prompting)
         if reference is not None and "reference" in row:
             raise DataError("The row's own answer would be kept as `reference`, which it has too. Rename one.")
-        tools = None if isinstance(prompt, str) else row.get("tools")
+        tools = None if isinstance(prompt, str) else tools_of(row)
         return Question(intake.request(prompt, SamplingParams(**params.model_dump() | own), tools), reference)
 
     require_new_file(output)

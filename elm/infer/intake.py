@@ -8,10 +8,9 @@ from typing import Any
 
 from elm.config import InferenceConfig
 from elm.data import Chat
-from elm.data.tokens import require_unicode
+from elm.data.tokens import head_of, require_unicode
 from elm.errors import RequestError
 from elm.infer.grammar import Grammars
-from elm.infer.length import start_beyond
 from elm.infer.params import Defaults, SamplingParams
 from elm.infer.results import Completion, Generation
 from elm.infer.sequence import Request, Sequence
@@ -89,7 +88,7 @@ class Intake:
         return list(map(int, prompt))
 
     def _encode(self, text: str, source: str, add_special_tokens: bool = False) -> list[int]:
-        if start_beyond(self.chat.tokenizer, text, self.max_length):
+        if len(head_of(self.chat.tokenizer, text, self.max_length)) < len(text):
             raise self._too_long(source, "more than that")
         return self.chat.tokenizer.encode(require_unicode(text), add_special_tokens=add_special_tokens, verbose=False)
 

@@ -119,6 +119,7 @@ class Trainer:
             deferred_interrupts() as interrupted,
             open_store(self._directory.checkpoints, self._config.save_total_limit) as store,
         ):
+            store.prepare_to_save()
             if step:
                 notice(f"Resuming {self._directory.path} from step {step}.")
                 learner.restore(store, step)

@@ -9,7 +9,7 @@ import pytest
 from starlette.testclient import TestClient
 
 import elm
-from elm.infer.length import PIECE
+from elm.data import tokens
 from elm.serve.app import create_app
 from elm.serve.closed_schema import closed
 from elm.serve.offload import dumps
@@ -32,7 +32,7 @@ def http(llama):
 @pytest.mark.parametrize(
     ("stage", "body", "count"),
     [
-        ("elm.infer.intake.start_beyond", {"prompt": "text"}, 40),
+        ("elm.infer.intake.head_of", {"prompt": "text"}, 40),
         ("elm.infer.grammar.Grammars.matcher", SHORT | {"response_format": {"type": "json_object"}}, 40),
         ("elm.serve.protocol.dumps", {"prompt": [5] * 30, "echo": True, "logprobs": 20}, 1),
     ],
@@ -55,15 +55,16 @@ def test_others_are_answered_while_requests_are_tokenized_compiled_or_serialised
 
 
 @pytest.mark.parametrize("chat", [False, True])
-def test_a_long_prompt_is_refused_after_its_first_piece(http, monkeypatch, chat):
-    tokenizer, lengths = http.app.state.service.engine.tokenizer, []
-    encode = tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda text, **flags: lengths.append(len(text)) or encode(text, **flags))
+def test_a_long_prompt_is_refused_by_its_start(http, monkeypatch, chat):
+    lengths, tokenize = [], tokens.tokenize
+    monkeypatch.setattr(
+        tokens, "tokenize", lambda tokenizer, text: lengths.append(len(text)) or tokenize(tokenizer, text)
+    )
     text = "many words " * 200_000
     body = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
     reply = http.post(f"/v1/{'chat/' * chat}completions", json=body)
-    assert "maximum context length" in reply.json()["error"]["message"]
-    assert lengths == [PIECE]
+    assert "The prompt has more than that" in reply.json()["error"]["message"]
+    assert 0 < sum(lengths) < len(text) / 100
 
 
 @pytest.mark.parametrize("stream", [False, True])
