@@ -31,6 +31,7 @@ class Case:
     """Makes files that the contestants need, in a process of its own that is not measured."""
     ceiling: str | None = None
     """What bounds it: `fp32`, `bf16` or `memory`. elm then reports its `work` for each unit of the rate."""
+    model: str = MODEL
 
 
 def training_dtype() -> str:
@@ -72,7 +73,8 @@ def cases_of(suite: str) -> Mapping[str, Case]:
 def _run_apart(suite: str, name: str, who: str) -> Figures:
     with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, "-m", "benchmarks.harness", suite, name, who, result.name]
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+        model = MODEL if who == "prepare" else cases_of(suite)[name].model
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"ELM_BENCH_MODEL": model})
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             log.seek(0)

@@ -22,7 +22,7 @@ from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.layers.initialize import initialize
-from elm.layers.weights import named_weights
+from elm.layers.weights import Buffer, named_weights
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.lora import attach_lora
@@ -148,9 +148,6 @@ def open_checkpoint(description: Description) -> TensorSource:
 
 
 def count_parameters(model: Model) -> int:
-    return sum(math.prod(weight.get_value().shape) for _, weight in named_weights(model))
-
-
-def _devices_of(layout: Layout) -> str:
-    axes = " ".join(f"{name}={size}" for name, size in layout.mesh.shape.items() if size > 1)
-    return f"{layout.mesh.size} {layout.platform} " + (f"devices ({axes})" if axes else "device")
+    """As transformers counts them, without buffers."""
+    counted = (weight for _, weight in named_weights(model) if type(weight) is not Buffer)
+    return sum(math.prod(weight.get_value().shape) for weight in counted)

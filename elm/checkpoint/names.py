@@ -12,6 +12,7 @@ from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.family import Family
 
+# Old checkpoints' names for the parameters of a layer norm.
 _LEGACY = {"gamma": "weight", "beta": "bias"}
 _BUFFERS = r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|token_type_ids)"
 _OTHER_HEADS = "classifier|classification_head|score|qa_outputs|v_head"
@@ -33,7 +34,7 @@ class Renamed:
             path = _with_usual_prefix(path, description.family)
             spellings = path, prefix + path, path.removeprefix(prefix), aliases.get(path)
             if own := next((spelling for spelling in spellings if spelling in paths), None):
-                name = f"{own}.{_LEGACY.get(leaf, leaf)}"
+                name = f"{own}.{_LEGACY.get(leaf, leaf) if 'norm' in own.lower() else leaf}"
                 if name not in self._stored:
                     self._stored[name] = self._stored.pop(stored)
         self.tensors = {name: source.tensors[stored] for name, stored in self._stored.items()}

@@ -1,4 +1,4 @@
-"""Multi-head latent attention (DeepSeek-V2, 2024). All heads' keys and values are expanded from one small latent."""
+"""Multi-head latent attention (Liu et al., 2024). All heads' keys and values are expanded from one small latent."""
 
 from dataclasses import dataclass
 from functools import partial

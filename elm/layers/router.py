@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.errors import CheckpointError
 from elm.layers.linear import Matrix
-from elm.layers.weights import Buffer, declare
+from elm.layers.weights import Buffer, Frozen, declare
 from elm.ops.runtime import Runtime
 
 # For each expert, over real tokens: how often it was chosen, and the sum of its probabilities.
@@ -28,6 +28,8 @@ class RouterSpec:
     bias: bool = False
     selection_bias: bool = False
     """A buffer that is added to the scores to choose the experts, and does not enter their shares."""
+    selection_bias_is_parameter: bool = False
+    """Whether transformers counts it as one. It does not train either way."""
     expert_scales: bool = False
     """A learned factor on each expert's share."""
     groups: int = 1
@@ -65,8 +67,9 @@ class Router(Matrix):
         self.bias = nnx.data(declare(shape, dtype, (None,), "zeros") if spec.bias else None)
         self.expert_scales = nnx.data(declare(shape, dtype, (None,), "ones") if spec.expert_scales else None)
         # In fp32, since the biases of a trained model differ by less than a step of bf16.
+        kind = Frozen if spec.selection_bias_is_parameter else Buffer
         self.selection_bias = nnx.data(
-            declare(shape, jnp.float32, (None,), "zeros", Buffer) if spec.selection_bias else None
+            declare(shape, jnp.float32, (None,), "zeros", kind) if spec.selection_bias else None
         )
 
     def __call__(self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]) -> Routing:

@@ -24,6 +24,10 @@ class Buffer(nnx.Param):
     """A weight that checkpoints hold and training leaves alone."""
 
 
+class Frozen(Buffer):
+    """A buffer that transformers counts among the parameters."""
+
+
 def declare(shape: tuple[int, ...], dtype: Any, axes: Axes, start: Start, kind: type = nnx.Param) -> nnx.Param:
     """`axes` name the last dimensions. In a layer stack one more dimension comes before them."""
     return kind(jax.ShapeDtypeStruct(shape, dtype), axes=axes, start=start)

@@ -102,10 +102,13 @@ def _family(config: Any) -> Family:
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    known = {*config, *_with_defaults(config), "rope_theta", "rope_scaling"}
+    defaults = _with_defaults(config)
+    known = {*config, *defaults, "rope_theta", "rope_scaling"}
     for key in overrides.keys() - known:
         raise ConfigError(f"is not a key of this config.json.{suggestion(key, known)}", f"model.config_overrides.{key}")
-    config = config | overrides
+    # transformers refuses a whole number, such as 0, where it wants a float.
+    whole = [key for key, value in overrides.items() if type(value) is int and type(defaults.get(key)) is float]
+    config = config | overrides | {key: float(overrides[key]) for key in whole}
     # The old spelling of rope would lose to the new one, where a checkpoint has that.
     if "rope_theta" in (rope := config.get("rope_parameters") or {}):
         rope = rope | {key: overrides[key] for key in overrides.keys() & {"rope_theta"}}
@@ -120,9 +123,11 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     if config["model_type"] not in transformers.CONFIG_MAPPING:
         return config
     try:
-        complete = transformers.AutoConfig.for_model(**json.loads(json.dumps(config), object_hook=_untagged)).to_dict()
+        parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config), object_hook=_untagged))
     except Exception as error:  # transformers' validators raise many types.
         raise CheckpointError(f"its config.json is not valid: {error}") from error
+    complete = parsed.to_dict()
+    complete = {alias: complete[key] for alias, key in parsed.attribute_map.items() if key in complete} | complete
     # transformers overwrites this key for some families, and then decides by the weights that it finds.
     return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
 

@@ -13,11 +13,14 @@ _OLDER_NAMES = {
     *("rope_theta", "rope_scaling", "rope_local_base_freq", "rotary_emb_base", "rotary_pct", "partial_rotary_factor"),
     *("original_max_position_embeddings", "sliding_window_pattern", "full_attention_interval", "head_dim"),
     *("global_head_dim", "num_global_key_value_heads", "block_ff_dim", "tie_embedding", "torch_dtype", "num_labels"),
+    *("rotary_dim", "hybrid_override_pattern", "mtp_hybrid_override_pattern", "linear_attn_config"),
+    *("first_k_dense_replace", "mamba_n_groups", "mamba_d_conv", "mamba_dt_limit", "mamba_conv_bias"),
 }
 # elm reads these itself, or refuses other values than the one that it computes.
 _READ = {
     *("quantization_config", "is_causal", "per_layer_config", "layer_types", "position_embedding_type"),
     *("moe_layer_freq", "scoring_func", "topk_method", "tie_word_embeddings"),
+    *("use_qk_norm", "use_routing_bias", "mla_use_nope", "moe_router_activation_func"),
 }
 # Notes by the tool that saved the model, and options of training or of generation.
 _NOTES = re.compile(

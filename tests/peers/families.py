@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+from elm.models.family import families
 from tests.tiny_configs import COMMON, DECODERS, ENCODERS, HEADLESS, SEQ2SEQ
 from tests.tokenizer import write_tokenizer
 
@@ -14,12 +15,19 @@ AUTO = {
 }
 
 
+def class_of(config, task):
+    """transformers' auto classes lack a few that it has."""
+    if type(config) in AUTO[task]._model_mapping:
+        return AUTO[task]._model_mapping[type(config)]
+    return getattr(transformers, families()[config.model_type].classes[task])
+
+
 def write_checkpoint(folder, name, task):
     """Return transformers' model. No norm or bias keeps its trivial starting value."""
     settings = COMMON | (DECODERS | HEADLESS | ENCODERS | SEQ2SEQ)[name] | {"num_labels": 3}
     config = transformers.AutoConfig.for_model(name.partition("-")[0], **settings)
     torch.manual_seed(0)
-    model = AUTO[task].from_config(config, attn_implementation="eager").float().eval()
+    model = class_of(config, task)._from_config(config, attn_implementation="eager").float().eval()
     if name == "t5-gated":
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     for weight in model.parameters():
@@ -37,7 +45,8 @@ def write_checkpoint(folder, name, task):
     return model
 
 
-def reload(folder, task):
-    model, report = AUTO[task].from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+def reload(folder, task, **options):
+    kind = class_of(transformers.AutoConfig.from_pretrained(folder), task)
+    model, report = kind.from_pretrained(folder, attn_implementation="eager", output_loading_info=True, **options)
     assert not any(report.values()), report
     return model

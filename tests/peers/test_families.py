@@ -16,6 +16,7 @@ from elm.checkpoint.export import export_model
 from elm.checkpoint.tensors import model_tensors
 from elm.config import LoraConfig
 from elm.layers.initialize import initialize
+from elm.layers.inputs import Inputs
 from elm.models.lora import adapted_parts, attach_lora
 from tests.peers.families import reload, write_checkpoint
 from tests.runs import model_of
@@ -39,6 +40,11 @@ def case(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("elm.parallel.mesh.all_devices", lambda: jax.devices()[:1])
         yield SimpleNamespace(folder=folder, peer=peer, task=task, model=model_of(folder))
+
+
+def only(case, *tasks):
+    if case.task not in tasks:
+        pytest.skip(f"not for {case.task}")
 
 
 def peer_outputs(peer, task):
@@ -80,8 +86,8 @@ def test_outputs_and_gradients_match(case, tmp_path):
     twin.save_pretrained(tmp_path)
     wanted, found = load_file(tmp_path / "model.safetensors"), dict(model_tensors(gradients))
     # Buffers do not train, and what was saved in place of their gradients is their values.
-    buffers = dict(twin.named_buffers())
-    wanted, found = ({k: v for k, v in each.items() if k not in buffers} for each in (wanted, found))
+    buffers = {name.rpartition(".")[2] for name, _ in twin.named_buffers()} - {"bias"}
+    wanted, found = ({k: v for k, v in each.items() if k.rpartition(".")[2] not in buffers} for each in (wanted, found))
     assert all(name in found or not gradient.any() for name, gradient in wanted.items())
     for name, gradient in found.items():
         np.testing.assert_allclose(gradient, wanted[name], atol=1e-4 * np.abs(wanted[name]).max() + 1e-7, err_msg=name)
@@ -95,10 +101,34 @@ def test_the_export_reloads_in_transformers(case, tmp_path):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if case[1] in ("causal-lm", "seq2seq")], indirect=True, ids=" ".join
-)
+def test_packed_examples_with_an_adapter_give_what_peft_gives_for_each_alone(case, tmp_path):
+    only(case, "causal-lm")
+    model = jax.tree.map(lambda leaf: leaf, case.model)
+    attach_lora(model, LoraConfig(rank=2, alpha=4))
+    initialize(model, model.runtime.layout, 0)
+    for part in adapted_parts(model):
+        part.module.lora.b.set_value(jnp.asarray(RANDOM.normal(0, 0.1, part.module.lora.b.get_value().shape), "f4"))
+    export_adapter(model, tmp_path / "adapter")
+    peer = peft.PeftModel.from_pretrained(reload(case.folder, case.task), tmp_path / "adapter")
+    expected = torch.cat([peer(input_ids=torch.tensor(ids))[0] for ids in np.split(IDS[:1], [9], axis=1)], dim=1)
+    positions = np.r_[:9, :15][None]
+    packed = Inputs(IDS[:1], positions, (positions == 0).cumsum(1))
+    logits = jax.jit(lambda model: model.vocabulary_head()(model.forward(packed).hidden))(model)
+    np.testing.assert_allclose(logits, expected.detach(), atol=2e-4)
+
+
+def test_bf16_is_as_near_to_fp32_as_transformers_own(case):
+    """By the median, since in either a near tie may send a token to other experts."""
+    only(case, "causal-lm")
+    ids = torch.tensor(IDS)
+    with torch.no_grad():
+        exact, theirs = (reload(case.folder, case.task, dtype=dtype)(ids)[0].float().numpy() for dtype in ("float32", "bfloat16"))
+    ours = model_of(case.folder, "loader=bf16")(IDS)[0]
+    assert np.median(np.abs(ours - exact)) <= 2 * np.median(np.abs(theirs - exact))
+
+
 def test_cached_decoding_equals_uncached(case):
+    only(case, "causal-lm", "seq2seq")
     inference = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "page_size": 4}
     engine = elm.build_engine({"model": {"name_or_path": str(case.folder)}, "inference": inference}, case.model)
     engine.runner.capacity.__dict__["buckets"] = (4,)  # One compile.
@@ -117,7 +147,7 @@ def test_cached_decoding_equals_uncached(case):
             assert entry.logprob == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", "qwen2_moe", "minimax_m2", "ernie4_5_moe"])
 def test_the_balance_loss_matches(name, tmp_path, one_device):
     peer, model = write_checkpoint(tmp_path, name, "causal-lm"), model_of(tmp_path)
     expected = peer(torch.tensor(IDS[:2]), torch.tensor(MASK[:2]), output_router_logits=True).aux_loss.item()

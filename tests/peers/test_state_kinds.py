@@ -16,7 +16,7 @@ from tests.peers.families import write_checkpoint
 from tests.runs import model_of
 from tests.tiny_configs import NEWER
 
-FAMILIES = [name for name in NEWER if "-" not in name]
+FAMILIES = [name for name in NEWER if "-" not in name] + ["llama4_text", "kimi_linear", "nemotron_h", "falcon_h1"]
 RANDOM = np.random.default_rng(0)
 PROMPTS = [RANDOM.integers(3, 320, length).tolist() for length in (27, 3, 18, 22)]
 PROMPTS.append(PROMPTS[0][:14] + PROMPTS[2][:9])
@@ -89,7 +89,7 @@ def test_packed_rows_give_transformers_loss_on_every_axis(case, devices):
     def measure(**sizes):
         devices(np.prod(list(sizes.values())))
         axes = f"sharding={{axis_names: {list(sizes)}, axis_dims: {list(sizes.values())}}}"
-        model = model_of(case.folder, axes, "model.config_overrides.router_aux_loss_coef=0.0" if balanced else axes)
+        model = model_of(case.folder, axes, "model.config_overrides.router_aux_loss_coef=0" if balanced else axes)
         batch = {name: model.runtime.layout.put(array, "batch") for name, array in BATCH.items()}
         step = jax.value_and_grad(lambda model, batch: Sft()(model, batch, False).loss)
         loss, gradients = jax.jit(step)(model, batch)

@@ -43,6 +43,7 @@ def latent_attention(config: dict[str, Any], *, rotary: bool = True) -> LatentAt
 
 
 def router(config: dict[str, Any], **settings: Any) -> RouterSpec:
+    settings = {"scoring": "sigmoid", "selection_bias": True} | settings
     return RouterSpec(
         num_experts=config["n_routed_experts"],
         top_k=config["num_experts_per_tok"],
@@ -50,7 +51,7 @@ def router(config: dict[str, Any], **settings: Any) -> RouterSpec:
         scale=config["routed_scaling_factor"],
         groups=config["n_group"] or 1,
         top_groups=config["topk_group"] or 1,
-        **{"scoring": "sigmoid", "selection_bias": True} | settings,
+        **settings,
     )
 
 

@@ -22,6 +22,7 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
         num_experts=config["moe_num_experts"],
         top_k=config["moe_k"],
         selection_bias=True,
+        selection_bias_is_parameter=True,
         balance_weight=config["router_aux_loss_coef"],
     )
     shared = replace(mlp, size=size * config["moe_num_shared_experts"]) if config["moe_num_shared_experts"] else None

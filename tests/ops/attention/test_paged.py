@@ -10,7 +10,7 @@ from elm.ops.attention.spec import NO_WINDOW, Scoring
 
 HEADS, SIZE, PAGE, SPARE_PAGE = 4, 16, 8, 80
 PLAIN = {"dtype": "float32", "int8": False, "tp": 1, "window": NO_WINDOW, "soft_cap": None, "causal": True}
-PLAIN |= {"sinks": None, "bias": None, "latent": False, "tolerance": 1e-5}
+PLAIN |= {"sinks": None, "bias": None, "latent": False, "chunked": False, "tolerance": 1e-5}
 CASES = {
     "plain": {},
     "window, cap and sinks on four devices": {"tp": 4, "window": 21, "soft_cap": 2.0, "sinks": np.arange(4.0)},
@@ -18,6 +18,7 @@ CASES = {
     "int8": {"int8": True, "tp": 2, "tolerance": 4e-2},
     "latent": {"latent": True, "tp": 2},
     "bias": {"bias": np.random.default_rng(1).normal(size=(HEADS, 9)), "tp": 2},
+    "chunks": {"window": 21, "chunked": True},
     "both ways": {"causal": False},
 }
 
@@ -29,6 +30,7 @@ def by_definition(case, q, *rows):
     distance = np.arange(len(q))[:, None] - np.arange(len(q))
     scores += 0 if case.bias is None else case.bias[:, distance.clip(0, 8)]
     weights = np.exp(scores) * (((distance >= 0) | (not case.causal)) & (distance < case.window))
+    weights *= (distance <= np.arange(len(q))[:, None] % case.window) | (not case.chunked)
     total = weights.sum(-1, keepdims=True) + (0 if case.sinks is None else np.exp(case.sinks)[:, None, None])
     return np.einsum("hqk,khd->qhd", weights / total, v)
 
@@ -46,7 +48,7 @@ def test_ragged_steps_equal_dense_attention(runtime_on, monkeypatch, name, kerne
     pool = np.full(shape, -1, f"i{pool_dtype(runtime, case.int8).itemsize}").view(pool_dtype(runtime, case.int8))
     scales = np.full(shape[:-1], np.nan, np.float32) if case.int8 else None
     table, untouched = random.permutation(SPARE_PAGE).reshape(4, 20), pool[0].tobytes()
-    scoring = Scoring(0.25, case.causal, case.soft_cap, case.window)
+    scoring = Scoring(0.25, case.causal, case.soft_cap, case.window, case.chunked)
     extras = {key: value.astype(np.float32) for key in ("sinks", "bias") if (value := getattr(case, key)) is not None}
     attend = jax.jit(lambda q, new, cache: attend_paged(q, new, cache, 1, scoring, runtime, **extras))
     for counts, ends in zip(steps, steps.cumsum(0), strict=True):

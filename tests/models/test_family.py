@@ -1,0 +1,18 @@
+import re
+from pathlib import Path
+
+import elm
+from elm.models.family import families
+from tests.tiny_configs import DECODERS, ENCODERS, HEADLESS, SEQ2SEQ
+
+
+def test_every_family_has_a_tiny_config_for_the_peer_tests():
+    tested = {name.partition("-")[0] for name in DECODERS | ENCODERS | HEADLESS | SEQ2SEQ}
+    assert tested == {name for name, family in families().items() if family.architecture.__module__.startswith("elm.")}
+
+
+def test_the_core_names_no_family():
+    names = re.compile(rf"\b({'|'.join(families())})\b")
+    core = [path for name in ("layers", "ops", "infer", "train") for path in Path(elm.__path__[0], name).rglob("*.py")]
+    assert core
+    assert [path for path in core if names.search(path.read_text())] == []
