@@ -9,7 +9,17 @@ from pathlib import Path
 
 from benchmarks.harness import MODEL, cases_of, measure
 
-SUITES = ("training", "post_training", "generation", "decoding", "merging", "planning", "compiling", "hybrid", "release")
+SUITES = (
+    "training",
+    "post_training",
+    "generation",
+    "decoding",
+    "merging",
+    "planning",
+    "compiling",
+    "hybrid",
+    "release",
+)
 
 
 def processor() -> str:

@@ -151,3 +151,8 @@ def count_parameters(model: Model) -> int:
     """As transformers counts them, without buffers."""
     counted = (weight for _, weight in named_weights(model) if type(weight) is not Buffer)
     return sum(math.prod(weight.get_value().shape) for weight in counted)
+
+
+def _devices_of(layout: Layout) -> str:
+    axes = " ".join(f"{name}={size}" for name, size in layout.mesh.shape.items() if size > 1)
+    return f"{layout.mesh.size} {layout.platform} " + (f"devices ({axes})" if axes else "device")

@@ -122,7 +122,9 @@ def test_bf16_is_as_near_to_fp32_as_transformers_own(case):
     only(case, "causal-lm")
     ids = torch.tensor(IDS)
     with torch.no_grad():
-        exact, theirs = (reload(case.folder, case.task, dtype=dtype)(ids)[0].float().numpy() for dtype in ("float32", "bfloat16"))
+        exact, theirs = (
+            reload(case.folder, case.task, dtype=dtype)(ids)[0].float().numpy() for dtype in ("float32", "bfloat16")
+        )
     ours = model_of(case.folder, "loader=bf16")(IDS)[0]
     assert np.median(np.abs(ours - exact)) <= 2 * np.median(np.abs(theirs - exact))
 

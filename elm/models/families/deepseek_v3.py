@@ -43,7 +43,8 @@ def latent_attention(config: dict[str, Any], *, rotary: bool = True) -> LatentAt
 
 
 def router(config: dict[str, Any], **settings: Any) -> RouterSpec:
-    settings = {"scoring": "sigmoid", "selection_bias": True} | settings
+    settings.setdefault("scoring", "sigmoid")
+    settings.setdefault("selection_bias", True)
     return RouterSpec(
         num_experts=config["n_routed_experts"],
         top_k=config["num_experts_per_tok"],
