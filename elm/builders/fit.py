@@ -9,7 +9,7 @@ from elm.models.base import Model
 from elm.models.footprint import shards, weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.parallel.layout import Layout
-from elm.train.memory import Memory, training_memory
+from elm.train.memory import Memory, offloaded_bytes, training_memory
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,11 @@ class Fit:
     @property
     def available(self) -> int:
         return device_memory(self.model.runtime.layout.mesh.devices.flat[0])
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """What one device keeps in its host's memory."""
+        return offloaded_bytes(self.model, self.config.trainer, self.rows_per_example)
 
     def memory(self, *, remat: bool, layout: Layout | None = None) -> Memory:
         """Bytes on each device, on `layout` or else on the model's own."""

@@ -46,6 +46,7 @@ class ModelPlan:
     seed: int
     resize_head: bool
     """Whether a stored classifier's head of another size is made new, and not refused."""
+    offload_activations: bool = False
 
     def abstract(self, lora: LoraConfig | None = None) -> Model:
         """The model with shapes in place of weights."""
@@ -112,7 +113,9 @@ class ModelPlan:
         assert loader.attention != "auto"
         use_kernel = self.quantization is None or self.quantization.use_kernel
         dtypes = DTYPES[loader.dtype], DTYPES[loader.param_dtype]
-        runtime = Runtime(self.layout, *dtypes, loader.precision, loader.attention, use_kernel)
+        runtime = Runtime(
+            self.layout, *dtypes, loader.precision, loader.attention, use_kernel, self.offload_activations
+        )
         model = MODELS[description.task](description, runtime)
         if not self.config.from_scratch and (importer := importer_of(description)):
             apply_plan(model, importer.plan(model, source))

@@ -56,6 +56,7 @@ def resolve_training(
         description = describe_model(config.model, _choose_labels(description, objective, datasets))
 
     model = resolve_on_layout(config, description, layout, training=True)
+    model = _with_offload(config.trainer, model)
     sharding = config.sharding.model_copy(update={"distributed": None})
     config = config.model_copy(update={"loader": model.loader, "sharding": sharding})
     companions = resolve_companions(config, objective, model)
@@ -102,6 +103,13 @@ def _choose_labels(description: Description, objective: Objective, labelled: Dat
     found = {label for split in splits for label in split.distinct("label")}
     declared = next((ledger.class_names for ledger in labelled.train.ledgers if ledger.class_names), [])
     return choose_labels(found, description.labels, declared, one_logit=objective == Classification(one_logit=True))
+
+
+def _with_offload(trainer: TrainerConfig, model: ModelPlan) -> ModelPlan:
+    if trainer.offload and model.layout.platform == "cpu":
+        notice("trainer.offload has no effect on a CPU, where everything is in host memory.")
+        return model
+    return replace(model, offload_activations="activations" in trainer.offload)
 
 
 def _fit_of(config: RunConfig, objective: Objective, model: ModelPlan, companions: CompanionsPlan) -> Fit:

@@ -46,7 +46,7 @@ class Runner:
         self._abstract = DeviceState(layout.abstract(pages, capacity.page_size), slots)
         self._shardings = jax.tree.map(lambda array: array.sharding, self._abstract)
         self._masks = np.zeros((capacity.seqs, -(-self._vocab // 32)), np.int32)
-        self._no_masks = jax.device_put(self._masks.copy(), whole)
+        self._no_masks = model.runtime.layout.put(self._masks.copy())
         self._programs: dict[int, Program] = {}
         self._set_slot = jax.jit(set_slot, donate_argnums=0, out_shardings=whole)
         self._score = jax.jit(lambda weights, *inputs: score(self._structure.unflatten(weights), *inputs))

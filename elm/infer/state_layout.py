@@ -11,6 +11,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from elm.layers.stack import pool_layers
 from elm.layers.state import StateKind
 from elm.models.base import Model
+from elm.parallel.hardware import compile_targets
 
 # By `StateSpec.key`.
 Pools = dict[str, tuple[Any, ...]]
@@ -35,9 +36,11 @@ class StateLayout:
         return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
 
-def allocate(array: jax.ShapeDtypeStruct) -> jax.Array:
+def allocate(array: jax.ShapeDtypeStruct) -> Any:
     """Memory of unknown content. On a CPU it is left unwritten, and so is not resident until it is used."""
     sharding = array.sharding
+    if compile_targets():
+        return array
     if sharding.mesh.devices.flat[0].platform != "cpu":
         return jnp.zeros(array.shape, array.dtype, device=sharding)
     unwritten = buffer_callback(lambda *_: None, jax.ShapeDtypeStruct(sharding.shard_shape(array.shape), array.dtype))

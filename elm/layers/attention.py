@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from elm.errors import CheckpointError
-from elm.layers.cost import Cost, mean_keys
+from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear, project
 from elm.layers.mixer import MixerSpec
@@ -20,7 +20,7 @@ from elm.layers.weights import declare
 from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.sequences import attend
-from elm.ops.attention.spec import NO_WINDOW, Scoring
+from elm.ops.attention.spec import NO_WINDOW, Scoring, mean_keys
 from elm.ops.rope import QueryScale, rotate, rotate_pairs
 from elm.ops.runtime import Runtime
 
@@ -73,7 +73,7 @@ class AttentionSpec(MixerSpec):
     def parallel_units(self) -> int:
         return self.heads
 
-    def cost(self, length: int) -> Cost:
+    def cost(self, length: float) -> Cost:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         projected_keys = 0 if self.reuses_state else keys if self.qkv == "keys_as_values" else 2 * keys
         width = (2 + bool(self.output_gate)) * queries + projected_keys

@@ -1,12 +1,14 @@
 """One layer: a mixer and a feed-forward part, each added to the residual stream."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
+from elm.layers.chunks import in_chunks
 from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext, States
 from elm.layers.linear import scaled
@@ -66,7 +68,7 @@ class BlockSpec:
         """The spec of its experts, or None."""
         return self.feed_forward.moe if self.feed_forward else None
 
-    def cost(self, length: int) -> Cost:
+    def cost(self, length: float) -> Cost:
         own = sum((part.cost() for part in (self.feed_forward, self.per_layer) if part), Cost())
         return sum((mixer.cost(length) for mixer in self.mixers), own)
 
@@ -115,7 +117,8 @@ class Block(nnx.Module):
             with jax.named_scope("feed_forward"):
                 inputs = normed(start if spec.parallel_residual else x, self.mlp_norm)
                 inputs = mixer_input if spec.parallel_residual and self.mlp_norm is None else inputs
-                change, load = self.mlp(inputs, context.shared.inputs.segment_ids)
+                feed_forward = partial(in_chunks, self.mlp, self.runtime) if context.recomputed else self.mlp
+                change, load = feed_forward(inputs, context.shared.inputs.segment_ids)
             x = self._add(x, change, self.mlp_output_norm, spec.feed_forward_norms)
         if context.shared.per_layer is not None:
             with jax.named_scope("per_layer"):

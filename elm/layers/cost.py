@@ -21,10 +21,3 @@ class Cost:
     def __add__(self, other: "Cost") -> "Cost":
         sums = map(sum, zip(astuple(self), astuple(other), strict=True))
         return Cost(**dict(zip(self.__dataclass_fields__, sums, strict=True)))
-
-
-def mean_keys(length: int, window: int | None, causal: bool) -> float:
-    """How many keys a query sees on average, in a sequence of `length`."""
-    reach = min(window or length, length)
-    behind = reach - reach * (reach - 1) / (2 * length)
-    return behind if causal else 2 * behind - 1

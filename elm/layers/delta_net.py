@@ -57,7 +57,7 @@ class DeltaNetSpec(MixerSpec):
     def parallel_units(self) -> int:
         return self.value_heads
 
-    def cost(self, length: int) -> Cost:
+    def cost(self, length: float) -> Cost:
         values = self.value_heads * self.value_size
         width = self.channels + 2 * values + 2 * self.value_heads
         flops = 2 * self.hidden_size * width + 2 * self.taps * self.channels + 6 * values * self.key_size

@@ -48,6 +48,8 @@ class LayerContext(NamedTuple):
     rotation: Rotation | None
     pool_layers: Mapping[str, Int[Array, ""]]
     """The layer's place in the pool of each state that it uses."""
+    recomputed: bool = False
+    """Whether the backward pass computes the layer again."""
 
 
 # By `StateSpec.key`: a `KVCache` or `SlotCache` in generation, and otherwise the keys and values that layers share.

@@ -46,7 +46,7 @@ class KdaSpec(MixerSpec):
     def parallel_units(self) -> int:
         return self.heads
 
-    def cost(self, length: int) -> Cost:
+    def cost(self, length: float) -> Cost:
         inner = self.heads * self.head_size
         weights = self.hidden_size * (4 * inner + 2 * self.head_size + self.heads) + 2 * self.head_size * inner
         flops = 2 * weights + 6 * inner * (self.taps + self.head_size)

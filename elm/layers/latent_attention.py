@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from elm.layers.cost import Cost, mean_keys
+from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear
 from elm.layers.mixer import MixerSpec
@@ -16,7 +16,7 @@ from elm.layers.state import PAGED, LatentState
 from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.sequences import attend
-from elm.ops.attention.spec import Scoring
+from elm.ops.attention.spec import Scoring, mean_keys
 from elm.ops.contract import contract
 from elm.ops.rope import QueryScale, rotate, rotate_pairs
 from elm.ops.runtime import Runtime
@@ -49,7 +49,7 @@ class LatentAttentionSpec(MixerSpec):
     def parallel_units(self) -> int:
         return self.heads
 
-    def cost(self, length: int) -> Cost:
+    def cost(self, length: float) -> Cost:
         queries, values = self.heads * (self.nope_size + self.rope_size), self.heads * self.value_size
         expanded = self.heads * self.nope_size + values
         weights = self.hidden_size * queries if self.q_rank is None else self.q_rank * (self.hidden_size + queries)

@@ -8,12 +8,13 @@ from jaxtyping import Array, Float, Int
 
 from elm.layers.lora import Lora
 from elm.layers.weights import declare
+from elm.ops.lookup import look_up_rows
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import Indexed, Stored, dense
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
-from elm.quant.packed import Scheme, simulate
+from elm.quant.packed import Packed, Scheme, simulate
 
 
 class Matrix(nnx.Module):
@@ -93,5 +94,7 @@ class Embedding(Matrix):
         super().__init__((rows, size), ("vocab", "embed"), runtime, std)
 
     def __call__(self, ids: Int[Array, "..."]) -> Float[Array, "... embed"]:
-        rows = dense(self.weight.get_value()[ids]).astype(jnp.float32)
+        table = self.weight.get_value()
+        is_batch = ids.ndim == 2 and not isinstance(table, Packed)
+        rows = (look_up_rows(table, ids, self.runtime.layout) if is_batch else dense(table[ids])).astype(jnp.float32)
         return rows if self.simulated is None else simulate(rows, self.simulated)

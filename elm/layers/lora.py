@@ -1,6 +1,6 @@
 """Low-rank adapters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import TypeVar
 
@@ -58,6 +58,15 @@ class _MaskedLora:
 
             x = jnp.where(jax.vmap(draw)(self.keys), x / (1 - rate), 0)
         return self.lora(x, runtime)
+
+
+def for_chunk(module: Module, number: Int[Array, ""]) -> Module:
+    """The module for one chunk of a sequence, with dropout draws of its own."""
+
+    def moved(node: object) -> object:
+        return replace(node, place=node.place + (number << 20)) if isinstance(node, _MaskedLora) else node
+
+    return jax.tree.map(moved, module)
 
 
 def with_inputs(block: Module, inputs: Inputs, layer: Int[Array, ""]) -> Module:

@@ -73,7 +73,7 @@ class Mamba2Spec(MixerSpec):
     def parallel_units(self) -> int:
         return self.heads
 
-    def cost(self, length: int) -> Cost:
+    def cost(self, length: float) -> Cost:
         width = self.channels + 2 * self.inner_size + self.heads
         flops = 2 * self.hidden_size * width + 2 * self.taps * self.channels + 4 * self.inner_size * self.state_size
         return Cost(flops=flops, kept=width, working=3 * width + chunk_values(self.state), gathered=self.channels)

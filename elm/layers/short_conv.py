@@ -69,7 +69,7 @@ class ShortConvSpec(MixerSpec):
     def parallel_units(self) -> int:
         return self.hidden_size
 
-    def cost(self, length: int) -> Cost:
+    def cost(self, length: float) -> Cost:
         hidden = self.hidden_size
         return Cost(flops=2 * hidden * (4 * hidden + self.taps), kept=3 * hidden, working=8 * hidden)
 

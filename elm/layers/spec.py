@@ -85,7 +85,7 @@ class ModelSpec:
         """What `tp` must divide to split the work of every block."""
         return math.gcd(*(mixer.parallel_units for block in self.all_blocks for mixer in block.mixers))
 
-    def flops_per_token(self, length: int, *, with_head: bool) -> float:
+    def flops_per_token(self, length: float, *, with_head: bool) -> float:
         """Of a forward pass over sequences of `length`."""
         head = 2 * self.hidden_size * self.vocab_size if with_head else 0
         return sum(block.cost(length).flops for block in self.all_blocks) + head

@@ -18,7 +18,7 @@ from elm.layers.periods import Section, find_sections
 from elm.layers.router import Load
 from elm.layers.state import KVState, StateSpec
 from elm.ops.matmul.stored import Indexed, is_stored
-from elm.ops.residuals import KEPT_ONLY
+from elm.ops.residuals import block_input, block_policy
 from elm.ops.runtime import Runtime
 from elm.parallel.pipeline import pipeline
 
@@ -57,7 +57,8 @@ class LayerStack(nnx.Module):
             for section, runs in self._by_section():
                 carry = _run_in_place(apply, section, runs, carry)
             return *carry, None
-        carry, loads, layout = (x, self._shared_kv(x)), [], self.runtime.layout
+        layout, loads = self.runtime.layout, []
+        carry = layout.constrain(x.astype(self.runtime.exchange_dtype), "batch", "seq", None), self._shared_kv(x)
         for section, runs in self._by_section():
             scan, periods = partial(self._scan, remat), _in_periods(section, runs)
             if layout.ways("layers") > 1 and section.repeats > 1:
@@ -66,7 +67,7 @@ class LayerStack(nnx.Module):
                 carry, load = scan(periods, None, carry, context)
             loads += jax.tree.leaves(load)
         by_layer = [load.reshape(-1, *load.shape[-2:]) for load in loads]
-        return carry[0], None, jnp.concatenate(by_layer).sum(0) if loads else None
+        return carry[0].astype(x.dtype), None, jnp.concatenate(by_layer).sum(0) if loads else None
 
     def each_block(self, visit: Callable[[Block, Array, Any], Any], carry: Any) -> Any:
         """Call `visit(block, layer, carry)` for every layer in order, with its weights where they lie."""
@@ -97,11 +98,13 @@ class LayerStack(nnx.Module):
         self, remat: bool, periods: Any, active: Array | None, carry: Carry, context: Context
     ) -> tuple[Carry, Any]:
         """A period that is not `active` only fills up a pipeline stage, and changes nothing."""
-        apply = self._applier(context)
+        apply = self._applier(context, recomputed=remat)
 
-        @partial(jax.checkpoint, prevent_cse=False, policy=None if remat else KEPT_ONLY)
+        @partial(jax.checkpoint, prevent_cse=False, policy=block_policy(remat, self.runtime.offload_activations))
         def run_block(carry: Carry, block_and_layer: tuple[Block, Array]) -> tuple[Carry, Load | None]:
-            return apply(*block_and_layer, carry)
+            x, shared = carry
+            (output, shared), load = apply(*block_and_layer, (block_input(x).astype(jnp.float32), shared))
+            return (output.astype(x.dtype), shared), load
 
         def run_period(start: Carry, period_and_active: Any) -> tuple[Carry, Any]:
             period, is_active = period_and_active
@@ -117,7 +120,7 @@ class LayerStack(nnx.Module):
 
         return jax.lax.scan(run_period, carry, (periods, active))
 
-    def _applier(self, context: Context) -> ApplyBlock:
+    def _applier(self, context: Context, recomputed: bool = False) -> ApplyBlock:
         """The rotations are computed here, once for all layers."""
         inputs, places = context.inputs, pool_layers(self.blocks)
         rotations = {
@@ -133,7 +136,7 @@ class LayerStack(nnx.Module):
             for state in (mixer.state for mixer in block.spec.mixers):
                 in_every_layer = places[state][-1] + 1 == len(self.blocks)
                 own[state.key] = layer if in_every_layer else jnp.asarray(places[state])[layer]
-            layer_context = LayerContext(context, layer, rotations[rope] if rope else None, own)
+            layer_context = LayerContext(context, layer, rotations[rope] if rope else None, own, recomputed)
             x, states, load = with_inputs(block, inputs, layer)(carry[0], layer_context, carry[1])
             return (x, states), load
 

@@ -1,7 +1,7 @@
 """Weights begin as shapes with logical axes. A checkpoint, or `initialize`, fills them in later."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 from flax import nnx
@@ -9,6 +9,8 @@ from jax.sharding import NamedSharding
 
 from elm.ops.matmul.stored import dividing_shape
 from elm.parallel.layout import Axes, Layout
+
+Module = TypeVar("Module", bound=nnx.Module)
 
 
 class Constant(NamedTuple):
@@ -46,6 +48,14 @@ def weight_sharding(weight: nnx.Variable, layout: Layout) -> NamedSharding:
     """A packed weight's codes and scales both take it."""
     axes = ("layers", *weight.axes) if is_stacked(weight) else weight.axes
     return layout.weight_sharding(axes, dividing_shape(weight.get_value()))
+
+
+def place_abstract(module: Module, layout: Layout) -> Module:
+    """Give abstract weights their shardings, so that programs can be compiled for them."""
+    for _, weight in named_weights(module):
+        sharding = weight_sharding(weight, layout)
+        weight.set_value(jax.tree.map(lambda part, s=sharding: part.update(sharding=s), weight.get_value()))
+    return module
 
 
 def named_weights(module: nnx.Module) -> Iterator[tuple[str, nnx.Param]]:

@@ -42,6 +42,10 @@ class Model(nnx.Module):
         return self.description.task
 
     @property
+    def has_vocabulary_head(self) -> bool:
+        return self.task in ("causal-lm", "seq2seq")
+
+    @property
     def tied_table(self) -> Embedding | None:
         """The token table, where it is also the output head."""
         return None

@@ -1,12 +1,27 @@
 """What a block keeps for its backward pass. All else, norms and activations above all, is cheap to compute again."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-KEPT_ONLY = jax.checkpoint_policies.save_only_these_names("kept")
+
+def block_policy(remat: bool, offload: bool) -> Callable[..., Any]:
+    """A block's input is kept either way. To be offloaded it must pass through `block_input`."""
+    return jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[] if remat else ["kept"],
+        names_which_can_be_offloaded=["block_input"] if offload else [],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+
+def block_input(x: Array) -> Array:
+    return checkpoint_name(x, "block_input")
 
 
 def keep_residual(x: Array, dtype: np.dtype) -> Array:

@@ -18,10 +18,18 @@ class Runtime:
     attention: Literal["vanilla", "flash"] = "vanilla"
     use_kernel: bool = True
     """Whether products may use a kernel in place of XLA."""
+    offload_activations: bool = False
+    """Whether training keeps each layer's input in host memory."""
 
     @property
     def cpu_kernels(self) -> bool:
         return self.use_kernel and self.dtype != np.float16 and available(self.layout.platform)
+
+    @property
+    def exchange_dtype(self) -> np.dtype:
+        """Of what training stores between layers, and of sums that cross devices. fp16 would overflow in both."""
+        narrow = self.layout.platform != "cpu" and self.dtype != np.float16
+        return self.dtype if narrow else np.dtype(np.float32)
 
     @property
     def activation_dtype(self) -> np.dtype:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Bool, Float
 
+from elm.ops.scopes import trips_scope
 from elm.parallel.layout import Layout
 
 # (weights, hidden [groups, chunk, embed], extras [groups, chunk, ...]) -> [groups, chunk]
@@ -62,8 +63,10 @@ def _chosen_first(tokens: Any, chosen: Array, layout: Layout) -> tuple[Array, in
     return order, size, jax.tree.map(arrange, tokens)
 
 
-def _chunk_count(chosen: Array, size: int) -> Array:
-    return -(-chosen.sum(1).max() // size)
+def _over_chunks(chosen: Array, size: int, visit: Callable[[Array, Any], Any], start: Any) -> Any:
+    count = -(-chosen.sum(1).max() // size)
+    with trips_scope(chosen.shape[1] // size):
+        return jax.lax.fori_loop(0, count, visit, start)
 
 
 def _chunk(tokens: Any, index: Array, size: int) -> Any:
@@ -75,7 +78,7 @@ def _values(function: TokenFunction, size: int, weights: Any, hidden: Array, ext
         chunk = function(weights, *_chunk((hidden, extras), index, size))
         return jax.lax.dynamic_update_slice_in_dim(values, chunk, index * size, axis=1)
 
-    values = jax.lax.fori_loop(0, _chunk_count(chosen, size), add_chunk, jnp.zeros(chosen.shape, jnp.float32))
+    values = _over_chunks(chosen, size, add_chunk, jnp.zeros(chosen.shape, jnp.float32))
     return jnp.where(chosen, values, 0)
 
 
@@ -108,7 +111,7 @@ def _gradients(
         )
 
     zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), perturbed, hidden))
-    return jax.lax.fori_loop(0, _chunk_count(chosen, size), add_chunk, zeros)
+    return _over_chunks(chosen, size, add_chunk, zeros)
 
 
 _map = jax.custom_vjp(_values, nondiff_argnums=(0, 1))

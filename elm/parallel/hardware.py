@@ -12,6 +12,13 @@ import jax
 
 from elm.errors import ConfigError
 
+# Dense bf16, from the makers' data sheets. The first name that a device's kind contains counts.
+_PEAK_TFLOPS = {
+    **{"GB200": 2500, "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989},
+    **{"A100": 312, "L40S": 362, "L40": 181, "L4": 121, "RTX A6000": 155, "RTX 4090": 165, "RTX 3090": 71},
+    **{"TPU v4": 275, "TPU v5 lite": 197, "TPU v5": 459, "TPU v6 lite": 918},
+}
+
 
 @cache
 def cpu_features() -> frozenset[str]:
@@ -23,6 +30,8 @@ def cpu_features() -> frozenset[str]:
 class Hardware(NamedTuple):
     platform: str
     memory: int
+    devices: tuple[jax.Device, ...] = ()
+    """To compile for. Without them, CPU devices stand in."""
 
 
 _assumed: ContextVar[Hardware | None] = ContextVar("assumed_hardware", default=None)
@@ -36,6 +45,21 @@ def assuming(hardware: Hardware | None) -> Iterator[None]:
         yield
     finally:
         _assumed.reset(token)
+
+
+def compile_targets() -> tuple[jax.Device, ...]:
+    """The assumed devices, on which nothing can run."""
+    return assumed.devices if (assumed := _assumed.get()) else ()
+
+
+def compute_capability() -> float:
+    """Of the NVIDIA cards that programs are made for: 8 is Ampere, 9 Hopper and 10 Blackwell. Otherwise 0."""
+    device = (compile_targets() or jax.local_devices())[0]
+    return float(device.compute_capability) if "NVIDIA" in device.device_kind else 0
+
+
+def peak_flops(device: jax.Device) -> float | None:
+    return next((1e12 * peak for kind, peak in _PEAK_TFLOPS.items() if kind in device.device_kind), None)
 
 
 def platform_of(device: jax.Device) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from elm.parallel.hardware import platform_of
+from elm.parallel.hardware import compile_targets, platform_of
 
 Axes = tuple[str | None, ...]
 
@@ -35,6 +36,15 @@ class Layout:
     @property
     def platform(self) -> str:
         return platform_of(self.mesh.devices.flat[0])
+
+    @property
+    def only_compiles(self) -> bool:
+        """Whether its devices are planned for, and hold no arrays."""
+        return self.mesh.devices.flat[0] in compile_targets()
+
+    def compiling(self) -> AbstractContextManager[Any]:
+        """Pallas asks the abstract mesh which card it lowers for, where that is not the one at hand."""
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if self.only_compiles else nullcontext()
 
     def ways(self, axis: str) -> int:
         return math.prod(self.mesh.shape[name] for name in RULES[axis])
@@ -64,14 +74,18 @@ class Layout:
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
-        if self.mesh.size == 1:
-            return x
-        return jax.lax.with_sharding_constraint(x, NamedSharding(self._current_mesh(), self.spec(axes, x.shape)))
+        return x if self.mesh.size == 1 else self.constrain_to(x, self.spec(axes, x.shape))
 
-    def put(self, array: np.ndarray, *axes: str | None) -> jax.Array:
+    def constrain_to(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self._current_mesh(), spec))
+
+    def put(self, array: np.ndarray, *axes: str | None) -> Any:
         """Place a host array. Dimensions beyond `axes` are replicated."""
         axes = (*axes, *[None] * array.ndim)[: array.ndim]
-        return jax.make_array_from_callback(array.shape, self.sharding(axes, array.shape), array.__getitem__)
+        sharding = self.sharding(axes, array.shape)
+        if self.only_compiles:
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
     def on_shards(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         """Run `function` on each device's part, for kernels and loops that the compiler cannot split itself."""

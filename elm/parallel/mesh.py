@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh
 
 from elm.config import ShardingConfig
 from elm.errors import ConfigError
+from elm.parallel.hardware import compile_targets
 
 AXES = ("dp", "fsdp", "ep", "tp", "sp", "pp")
 
@@ -44,7 +45,7 @@ def _fitting_dims(names: Sequence[str], dims: Sequence[int], device_count: int) 
 
 
 def all_devices() -> Sequence[jax.Device]:
-    return jax.devices()
+    return compile_targets() or jax.devices()
 
 
 def slice_size(config: ShardingConfig) -> int:

@@ -1,24 +1,46 @@
 """Hardware to plan for, by name."""
 
+import mmap
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, distribution
+from typing import NamedTuple
 
 import jax
+from jax.experimental import topologies
 
 from elm.errors import ConfigError
 from elm.parallel.hardware import Hardware, assuming
 
 MOST_DEVICES = 4096
 _GIB = 2**30
-# JAX takes three quarters of a GPU, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
-_CARDS = {"h100": 80 * _GIB, "h200": 141 * _GIB, "a100": 80 * _GIB, "a100-40gb": 40 * _GIB}
+_CARDS_PER_HOST = 8
+
+
+class Card(NamedTuple):
+    target: str
+    """The name of XLA's description of it, or of a card near it."""
+    memory: int
+
+
+_CARDS = {
+    "h100": Card("NVIDIA H100 80GB HBM3", 80 * _GIB),
+    "h200": Card("NVIDIA H200 141GB HBM3e", 141 * _GIB),
+    "b200": Card("NVIDIA B200", 178 * _GIB),
+    "a100": Card("NVIDIA A100-SXM4-80GB", 80 * _GIB),
+    "a100-40gb": Card("NVIDIA A100-SXM4-40GB", 40 * _GIB),
+    **dict.fromkeys(("24gb", "rtx3090", "rtx4090"), Card("NVIDIA RTX A6000", 24 * _GIB)),
+}
 _CHIPS = {"v5e": 16 * _GIB, "v5p": 95 * _GIB, "v6e": 32 * _GIB}
 
 
 @contextmanager
-def simulating(devices: str | None, gpu_share: float) -> Iterator[None]:
-    """Stand in for `devices`, such as `8xH100`. Enter it before the first use of a device."""
+def simulating(devices: str | None, gpu_share: float, *, compiled: bool = True) -> Iterator[None]:
+    """Stand in for `devices`, such as `8xH100`. Enter it before the first use of a device.
+
+    JAX takes `gpu_share` of a card. With the `cuda` extra, programs can be `compiled` for cards, though not run.
+    """
     if devices is None:
         yield
         return
@@ -26,10 +48,35 @@ def simulating(devices: str | None, gpu_share: float) -> Iterator[None]:
     if (jax.config.values["jax_platforms"], jax.config.values["jax_num_cpu_devices"]) != ("cpu", count):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", count)
-    known = {card: Hardware("gpu", int(memory * gpu_share)) for card, memory in _CARDS.items()}
-    known |= {chip: Hardware("tpu", memory) for chip, memory in _CHIPS.items()}
-    with assuming(known.get(name)):
+    hardware = Hardware("tpu", _CHIPS[name]) if name in _CHIPS else None
+    if name in _CARDS:
+        hardware = gpus(name, count if compiled else 0, gpu_share)
+    with assuming(hardware):
         yield
+
+
+def gpus(name: str, count: int, share: float = 0.75) -> Hardware:
+    """With `count` devices to compile for, if the `cuda` extra is installed."""
+    card = _CARDS[name]
+    memory = int(card.memory * share)
+    if not count or (description := _description(card.target)) is None:
+        return Hardware("gpu", memory)
+    # XLA schedules a program to fit this.
+    description = re.sub(r"device_memory_size: \d+", f"device_memory_size: {memory}", description)
+    topology = f"1x{-(-count // _CARDS_PER_HOST)}x{min(count, _CARDS_PER_HOST)}"
+    found = topologies.get_topology_desc("", "cuda", target_config=description, topology=topology)
+    return Hardware("gpu", memory, tuple(found.devices[:count]))
+
+
+def _description(target: str) -> str | None:
+    """XLA's own, which the plugin holds as text and offers no call for."""
+    try:
+        path = distribution("jax-cuda13-pjrt").locate_file("jax_plugins/xla_cuda13/xla_cuda_plugin.so")
+    except PackageNotFoundError:
+        return None
+    with open(str(path), "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as plugin:  # noqa: PTH123
+        at = plugin.find(f'device_description_str: "{target}"'.encode())
+        return plugin[plugin.rfind(b"\0", 0, at) + 1 : plugin.find(b"\0", at)].decode() if at >= 0 else None
 
 
 def _parse(devices: str) -> tuple[int, str]:

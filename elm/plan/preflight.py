@@ -16,27 +16,29 @@ from elm.builders.training import resolve_training
 from elm.config import RunConfig, TrainerConfig
 from elm.infer.capacity import Capacity
 from elm.layers.state import RECURRENT
+from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
-from elm.plan.compiled import scratch_bytes
+from elm.plan.compiled import Compiled, can_compile, compile_inference, compile_training
+from elm.train.flops import training_flops_per_token
 from elm.train.memory import Memory
 from elm.train.trainer import total_steps
 
 Facts = dict[str, Any]
 
 
-def preflight(config: RunConfig) -> Facts:
+def preflight(config: RunConfig, *, compiled: bool = True) -> Facts:
     """For training if the config has training data or trainer settings, and else for inference."""
     plain = TrainerConfig(save_directory=config.trainer.save_directory, seed=config.trainer.seed)
     trains = config.data.train is not None or config.trainer.model_dump() != plain.model_dump()
-    return _training(config) if trains else _inference(config)
+    return _training(config, compiled) if trains else _inference(config, compiled)
 
 
-def _training(config: RunConfig) -> Facts:
+def _training(config: RunConfig, compiled: bool) -> Facts:
     plan = resolve_training(config, dry_run=True)
     trainer, fit = plan.config.trainer, plan.fit
     memory = fit.memory(remat=trainer.gradient_checkpointing is True)
-    method, facts = "estimated", {}
+    facts: Facts = {}
     if plan.inputs is not None:
         batches, held_out = plan.inputs.datasets.train, plan.inputs.datasets.eval
         facts = {
@@ -45,29 +47,62 @@ def _training(config: RunConfig) -> Facts:
             "left_out": list(dict.fromkeys(batches.notes + (held_out.notes if held_out else []))),
             "sample": _sample(plan.inputs),
         }
-        if (scratch := scratch_bytes(plan, batches)) is not None:
-            gradients = min(scratch, memory.gradients)
-            memory = memory._replace(gradients=gradients, activations=scratch - gradients)
-            method = "compiled"
+    program = compile_training(plan) if compiled and can_compile(plan.model.layout) else None
+    if program is not None:
+        assert program.batch is not None
+        gradients = min(program.scratch_bytes, memory.gradients)
+        memory = memory._replace(gradients=gradients, activations=program.scratch_bytes - gradients)
+        tokens = program.batch["input_ids"].size / plan.model.layout.mesh.size
+        length = min(trainer.max_length, program.batch["input_ids"].shape[1])
+        facts |= _work(program, tokens * training_flops_per_token(fit.model, trainer, length))
+    if trainer.offload:
+        facts["offloaded_bytes"] = fit.offloaded_bytes
     capacity = None
     if "rollout" in plan.objective.needs:
         capacity = _capacity(beside_training(config, trainer.max_length), [fit.model])
-    summary = _summary(config, plan.model, memory, capacity, method)
+    summary = _summary(config, plan.model, memory, capacity, "compiled" if program else "estimated")
     summary["flops_per_token"] = round(
-        fit.model.description.spec.flops_per_token(trainer.max_length, with_head=_has_head(fit.model))
+        fit.model.description.spec.flops_per_token(trainer.max_length, with_head=fit.model.has_vocabulary_head)
     )
     return summary | {"purpose": trainer.trainer_type, "advice": [] if summary["fits"] else fit.advice(memory), **facts}
 
 
-def _inference(config: RunConfig) -> Facts:
+def _inference(config: RunConfig, compiled: bool) -> Facts:
     plan = resolve_model(config)
     model = plan.abstract()
     draft = resolve_draft(config, model)
     models = [model] if draft is None else [model, draft.abstract()]
     memory = Memory(sum(weight_bytes(each, plan.layout) for each in models))
-    summary = _summary(config, plan, memory, _capacity(config, models), "estimated")
+    capacity, facts = _capacity(config, models), {}
+    # A CPU's steps take little scratch space, and long to compile.
+    if capacity is not None and compiled and can_compile(plan.layout) and plan.layout.platform != "cpu":
+        program = compile_inference(models, capacity, has_int8_cache(config))
+        memory = memory._replace(activations=program.scratch_bytes)
+        facts = _work(program, _step_flops(model, capacity) / plan.layout.mesh.size)
+    summary = _summary(config, plan, memory, capacity, "compiled" if facts else "estimated") | facts
     advice = ["Quantize with quantization=int8 or nf4, or split the weights over more devices with sharding=tp."]
     return summary | {"purpose": "inference", "advice": [] if summary["fits"] else advice}
+
+
+def _step_flops(model: Model, capacity: Capacity) -> float:
+    """Of the largest step, without its attention, whose cost depends on the sequences' lengths."""
+    spec, tokens = model.description.spec, capacity.buckets[-1]
+    layers, with_head = (spec.flops_per_token(1, with_head=head) for head in (False, True))
+    return tokens * layers + min(tokens, capacity.samples) * (with_head - layers)
+
+
+def _work(program: Compiled, model_flops: float) -> Facts:
+    """For one device in one step."""
+    work = program.work
+    return {
+        "flops": round(work.flops),
+        "recomputed_flops": round(work.recomputed_flops),
+        "model_flops": round(model_flops),
+        "collective_bytes": sum(work.bytes_by_collective.values()),
+        "collectives": work.bytes_by_collective,
+        "kernels": sorted(work.kernels),
+        "stand_ins": sorted(work.stand_ins),
+    }
 
 
 def _summary(config: RunConfig, model: ModelPlan, memory: Memory, capacity: Capacity | None, method: str) -> Facts:
@@ -94,13 +129,8 @@ def _summary(config: RunConfig, model: ModelPlan, memory: Memory, capacity: Capa
 def _capacity(config: RunConfig, models: list[Any]) -> Capacity | None:
     layout = models[0].runtime.layout
     has_room = sum(weight_bytes(model, layout) for model in models) < 0.95 * device_memory(layout.mesh.devices.flat[0])
-    return (
-        Capacity.plan(config.inference, models, has_int8_cache(config)) if has_room and _has_head(models[0]) else None
-    )
-
-
-def _has_head(model: Any) -> bool:
-    return model.task in ("causal-lm", "seq2seq")
+    generates = models[0].has_vocabulary_head
+    return Capacity.plan(config.inference, models, has_int8_cache(config)) if has_room and generates else None
 
 
 def _state(capacity: Capacity) -> list[Facts]:

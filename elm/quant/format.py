@@ -33,11 +33,11 @@ def format_named(name: str) -> QuantFormat:
 
 
 def look_up(levels: tuple[float, ...], codes: Array) -> Array:
-    """By selection, which fuses and vectorises where a gather would not."""
-    values = jnp.full(codes.shape, levels[0], jnp.float32)
-    for code, level in enumerate(levels[1:], 1):
-        values = jnp.where(codes == code, level, values)
-    return values
+    """By comparison, which fuses and vectorises where a gather would not.
+
+    `jnp.where` would broadcast each level, and JAX moves those arrays out of a scan, where they take memory.
+    """
+    return jnp.asarray(sum((codes == code).astype(jnp.float32) * level for code, level in enumerate(levels)))
 
 
 def in_units(blocks: Blocks, scales: Array) -> Blocks:

@@ -18,6 +18,8 @@ _TITLES = {
     "loss": "Loss",
     "eval_loss": "Evaluation loss",
     "tokens_per_second": "Tokens a second",
+    "mfu": "Model FLOPs utilization",
+    "tflops_per_device": "TFLOP/s on each device",
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
 }
@@ -67,7 +69,7 @@ def write_sweep_report(directory: Path) -> Path:
             [Series(f"#{at + 1}", job["curves"].get(name, []), at) for at, job in enumerate(finished[:_JOBS_DRAWN])],
         )
         for name, title in _TITLES.items()
-        if name != "grad_norm"
+        if name not in ("grad_norm", "tflops_per_device")
     ]
     # A single run may share the folder, and keeps its report.
     name = "sweep.html" if (directory / "config.yaml").exists() else "report.html"
@@ -97,6 +99,8 @@ def _run_figures(curves: dict[str, list[Point]]) -> list[tuple[str, str, str]]:
             figures.append((_TITLES[name], number(points[-1][1]), start))
     if speed := _speed(curves):
         figures.append((_TITLES["tokens_per_second"], speed, "median"))
+    if points := curves.get("mfu"):
+        figures.append(("MFU", f"{median(value for _, value in points):.1%}", "median"))
     return figures
 
 

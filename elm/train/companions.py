@@ -12,7 +12,7 @@ from jax import Array
 from elm.config import TrainerConfig
 from elm.data import Batch
 from elm.layers.inputs import Inputs
-from elm.layers.weights import named_weights, weight_sharding
+from elm.layers.weights import named_weights, place_abstract, weight_sharding
 from elm.models.base import Model
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import token_log_probs
@@ -98,6 +98,8 @@ def head_on(layout: Layout, model: CausalLM) -> VocabularyHead:
     """A copy of the model's head for a program on another mesh."""
     head = jax.tree.map(lambda leaf: leaf, model.vocabulary_head())
     head.set_attributes(runtime=replace(model.runtime, layout=layout), raise_if_not_found=False)
+    if isinstance(jax.tree.leaves(head)[0], jax.ShapeDtypeStruct):
+        return place_abstract(head, layout)
     for _, weight in named_weights(head):
         weight.set_value(jax.device_put(weight.get_value(), weight_sharding(weight, layout)))
     return head

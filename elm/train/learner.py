@@ -13,8 +13,10 @@ from elm.config import TrainerConfig
 from elm.data import Batch
 from elm.layers.stack import stacked_runs
 from elm.models.base import Model
+from elm.parallel.xla_options import training_options
 from elm.train.microbatches import into_microbatches
 from elm.train.objectives.base import DeviceBatch, Objective
+from elm.train.offload import offloaded_optimizer, on_host
 from elm.train.optimizer import build_optimizer
 from elm.train.state import TrainState, abstract_state, assign, fresh_state, trained_axes, weights_of, with_weights
 from elm.train.step import Step
@@ -35,11 +37,15 @@ class Learner:
         self._frozen = with_weights(model, dict.fromkeys(self._axes))
         optimizer, scaled = build_optimizer(config, self._axes), model.runtime.dtype == jnp.float16
         self.abstract = abstract_state(self._weights(), optimizer, scaled, model.runtime.layout)
+        if "optimizer" in config.offload and model.runtime.layout.platform != "cpu":
+            optimizer = offloaded_optimizer(config, self._axes)
+            self.abstract = self.abstract._replace(optimizer=on_host(self.abstract.optimizer))
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
         step = Step(objective, optimizer, config)
         start = partial(fresh_state, optimizer=optimizer, scaled=scaled)
+        options = training_options(model.runtime.layout)
         self._start = jax.jit(start, out_shardings=shardings)
-        self._train = jax.jit(step.train, donate_argnums=0, out_shardings=(shardings, None))
+        self._train = jax.jit(step.train, donate_argnums=0, out_shardings=(shardings, None), compiler_options=options)
         self._evaluate = jax.jit(step.evaluate)
         self.state: TrainState
 
@@ -63,7 +69,7 @@ class Learner:
     def compile(self, batch: Batch) -> Any:
         """The program that `train` would run. The weights may be abstract."""
         microbatches = self._microbatches(batch | self._dropout_keys(batch, 0))
-        inputs = microbatches, np.float32(0), jax.random.key(0), self._constants
+        inputs = microbatches, np.float32(0), jax.eval_shape(jax.random.key, 0), self._constants
         return self._train.lower(self.abstract, self._frozen, *inputs).compile()
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:

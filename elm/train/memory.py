@@ -25,35 +25,74 @@ class Memory(NamedTuple):
 
 def training_memory(model: Model, config: TrainerConfig, layout: Layout, rows_per_example: int, remat: bool) -> Memory:
     """`layout` may be another than the model's own."""
-    names = trained_axes(model, adapters_only=config.lora is not None)
-    trained = 4 * sum(count for name, count, _ in shards(model, layout) if name in names)
-    examples = examples_per_microbatch(
-        config, layout, rows_per_example * config.max_length, balanced=has_balance_loss(model)
-    )
+    trained = _trained_bytes(model, config, layout)
+    examples = _examples(model, config, layout, rows_per_example)
     several_microbatches = examples < config.total_batch_size * config.gradient_accumulation_steps
-    activations = _activation_bytes(model, config, layout, examples * rows_per_example, remat)
-    # With several microbatches, one's gradient stands beside the sum of those before.
+    # Offloaded moments come to the device one weight at a time.
+    with_moments = max(trained) if _offloads("optimizer", config, layout) else sum(trained)
     return Memory(
         weight_bytes(model, layout),
-        trained * (1 + several_microbatches),
-        trained * _MOMENTS[config.optimizer],
-        activations,
+        # With several microbatches, one's gradient stands beside the sum of those before.
+        sum(trained) * (1 + several_microbatches),
+        with_moments * _MOMENTS[config.optimizer],
+        _activation_bytes(model, config, layout, examples * rows_per_example, remat),
     )
+
+
+def offloaded_bytes(model: Model, config: TrainerConfig, rows_per_example: int) -> int:
+    layout = model.runtime.layout
+    moments = sum(_trained_bytes(model, config, layout)) * _MOMENTS[config.optimizer]
+    rows = _examples(model, config, layout, rows_per_example) * rows_per_example
+    inputs = _kept_tokens(rows, config, layout) * _input_bytes(model)
+    return int(moments * _offloads("optimizer", config, layout) + inputs * _offloads("activations", config, layout))
+
+
+def _offloads(part: str, config: TrainerConfig, layout: Layout) -> bool:
+    return part in config.offload and layout.platform != "cpu"
+
+
+def _trained_bytes(model: Model, config: TrainerConfig, layout: Layout) -> list[int]:
+    """Of each weight that trains, in fp32."""
+    names = trained_axes(model, adapters_only=config.lora is not None)
+    return [4 * count for name, count, _ in shards(model, layout) if name in names]
+
+
+def _examples(model: Model, config: TrainerConfig, layout: Layout, rows_per_example: int) -> int:
+    tokens = rows_per_example * config.max_length
+    return examples_per_microbatch(config, layout, tokens, balanced=has_balance_loss(model))
+
+
+def _input_bytes(model: Model) -> int:
+    """Of all layers, for one token."""
+    spec = model.description.spec
+    return len(spec.all_blocks) * spec.hidden_size * model.runtime.exchange_dtype.itemsize
+
+
+def _kept_tokens(rows: int, config: TrainerConfig, layout: Layout) -> float:
+    """For which a device keeps activations, as if it had all layers. A stage keeps those of its idle turns too."""
+    stages, count = layout.ways("layers"), _pipeline_count(rows, layout)
+    tokens = rows * config.max_length / (layout.ways("batch") * layout.ways("seq"))
+    return tokens * (count + stages - 1) / (count * stages)
+
+
+def _pipeline_count(rows: int, layout: Layout) -> int:
+    return pipeline_microbatches(rows, layout) if layout.ways("layers") > 1 else 1
 
 
 def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, remat: bool) -> int:
     spec, runtime = model.description.spec, model.runtime
     hidden, tp, stages = spec.hidden_size, layout.ways("heads"), layout.ways("layers")
     costs = [block.cost(config.max_length) for block in spec.all_blocks]
-    count = pipeline_microbatches(rows, layout) if stages > 1 else 1
+    count = _pipeline_count(rows, layout)
     tokens = rows * config.max_length / (layout.ways("batch") * layout.ways("seq") * count)
 
-    # Each layer keeps its input and, unless it is recomputed, its products. A stage keeps those of its idle turns too.
+    # Each layer keeps its input and, unless it is recomputed, its products.
+    inputs = 0 if _offloads("activations", config, layout) else _input_bytes(model)
     products = 0 if remat else sum(hidden + cost.kept / tp for cost in costs) * runtime.dtype.itemsize
-    kept = (count + stages - 1) / stages * tokens * (4 * hidden * len(costs) + products)
+    kept = _kept_tokens(rows, config, layout) * (inputs + products)
     score_copies = 3 if runtime.attention == "vanilla" else 0
     one_layer = tokens * 4 * (8 * hidden + max(cost.working + score_copies * cost.scores for cost in costs) / tp)
-    vocab = spec.vocab_size / tp if model.task in ("causal-lm", "seq2seq") else 0
+    vocab = spec.vocab_size / tp if model.has_vocabulary_head else 0
     head = 4 * vocab * (2 * min(CHUNK_TOKENS[layout.platform], tokens * count) + (0 if config.lora else hidden))
     # What fsdp has split is gathered one layer at a time, the next while this one runs.
     layer_bytes = layout.ways("embed") * weight_bytes(model, layout) * stages / len(costs)

@@ -11,6 +11,7 @@ from jax import Array
 
 from elm.config import TrainerConfig
 from elm.models.base import Model
+from elm.ops.scopes import trips_scope
 from elm.train.objectives.base import DeviceBatch, Objective, Terms
 from elm.train.optimizer import round_stochastically
 from elm.train.state import TrainState, Weights, in_fp32, with_weights
@@ -53,6 +54,7 @@ class Step:
         updated = self._update(state, optax.tree.scale(clipping / scale, gradients), rate, key)
         metrics = {name: total / weight for name, total in {"loss": terms.loss, **terms.metrics}.items()}
         metrics |= {"grad_norm": norm, "tokens": jnp.count_nonzero(microbatches["segment_ids"])}
+        metrics["positions"] = microbatches["positions"].sum(dtype=jnp.float32)
         if state.loss_scale is not None:
             finite = jnp.isfinite(norm)
             updated = optax.tree.where(finite, updated, state)._replace(loss_scale=state.loss_scale.after(finite))
@@ -64,6 +66,7 @@ class Step:
             lambda batch: (self.objective(model, batch | constants, False), self.objective.weight(batch)), microbatches
         )
 
+    @jax.named_scope("optimizer")
     def _update(self, state: TrainState, gradients: Weights, rate: Array, key: Array) -> TrainState:
         exact = in_fp32(state.weights)
         direction, optimizer = self.optimizer.update(gradients, state.optimizer, exact)
@@ -86,4 +89,5 @@ def sum_over_microbatches(function: Callable[[DeviceBatch], Any], microbatches: 
     zeros = optax.tree.zeros_like(jax.eval_shape(function, take(0)))
     filled = microbatches["segment_ids"].any((1, 2))
     count = jnp.where(filled, jnp.arange(len(filled)) + 1, 0).max()
-    return jax.lax.fori_loop(0, count, lambda index, total: optax.tree.add(total, function(take(index))), zeros)
+    with trips_scope(len(filled)):
+        return jax.lax.fori_loop(0, count, lambda index, total: optax.tree.add(total, function(take(index))), zeros)

@@ -24,12 +24,14 @@ from elm.parallel.heap import keeping_freed_memory
 from elm.parallel.hosts import held_by_primary, on_any_host, on_primary
 from elm.report.metrics import read_metrics
 from elm.train.companions import Companions
+from elm.train.flops import utilization
 from elm.train.interrupts import deferred_interrupts
 from elm.train.learner import Learner
 from elm.train.microbatches import local_rows
 from elm.train.monitor import Monitor, log_in_to_wandb, monitoring, rewind_metrics
 from elm.train.objectives.base import Objective, Stage
 from elm.train.optimizer import learning_rate
+from elm.train.profiler import Profiler
 from elm.train.results import check_results, require_unchanged_folders, result_checksums
 from elm.train.run_directory import RunDirectory, RunSettings
 
@@ -138,16 +140,22 @@ class Trainer:
         self, learner: Learner, stage: Stage, store: RunStore, monitor: Monitor, step: int, interrupted: Event
     ) -> int:
         config, batches = self._config, self._datasets.train
-        first, tokens, seconds, device = step + 1, 0, 0.0, jax.local_devices()[0]
-        with keeping_freed_memory(device.platform, device_memory(device)) as heap:
+        first, device = step + 1, jax.local_devices()[0]
+        tokens, positions, seconds = 0, 0.0, 0.0
+        with (
+            keeping_freed_memory(device.platform, device_memory(device)) as heap,
+            Profiler(config.profile_steps, self._directory.path / "profile") as profiler,
+        ):
             while step < self.total_steps:
                 began = time.perf_counter()
                 rate = learning_rate(config, step, self.total_steps)
-                batch, known = self._objective.prepare(stage, batches, step)
-                pending = learner.train(batch, step, rate)
-                step += 1
-                batches.prefetch(step)  # While the devices work.
-                metrics = {**self._objective.report(jax.device_get(pending)), **known}
+                with profiler.step(step + 1):
+                    batch, known = self._objective.prepare(stage, batches, step)
+                    pending = learner.train(batch, step, rate)
+                    step += 1
+                    batches.prefetch(step)  # While the devices work.
+                    metrics = {**self._objective.report(jax.device_get(pending)), **known}
+                positions += metrics.pop("positions")
                 tokens += int(metrics.pop("tokens"))
                 heap.await_scratch()
                 seconds += time.perf_counter() - began
@@ -161,8 +169,8 @@ class Trainer:
                 if self._datasets.eval is not None and self._is_due(step, config.evaluation_steps):
                     metrics |= self._evaluate(learner, stage, self._datasets.eval)
                 if "eval_loss" in metrics or self._is_due(step, config.log_steps):
-                    monitor.log(step, metrics)
-                    tokens, seconds = 0, 0.0
+                    monitor.log(step, metrics | utilization(self.model, config, tokens, positions, seconds))
+                    tokens, positions, seconds = 0, 0.0, 0.0
                 stopping = on_any_host(interrupted.is_set())
                 if stopping or self._is_due(step, config.save_steps):
                     self._check_weights(step, learner)

@@ -21,8 +21,9 @@ _SAMPLE_CHARACTERS = 2000
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
-    kinds = "H100, H200, A100, A100-40GB, v5e, v5p, v6e or cpu"
+    kinds = "H100, H200, B200, A100, A100-40GB, 24GB, v5e, v5p, v6e or cpu"
     parser.add_argument("--devices", metavar="NxKIND", help=f"plan for other hardware, such as 8xH100: {kinds}")
+    parser.add_argument("--estimate", action="store_true", help="count from the shapes, and compile nothing")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -34,9 +35,10 @@ def run(arguments: Namespace) -> None:
 
         # One process plans for all of them.
         config = config.model_copy(update={"sharding": config.sharding.model_copy(update={"distributed": None})})
-        with simulating(arguments.devices, float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))):
+        gpu_share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))
+        with simulating(arguments.devices, gpu_share, compiled=not arguments.estimate):
             start_backend(config.sharding)
-            facts = preflight(config)
+            facts = preflight(config, compiled=not arguments.estimate)
     print(json.dumps(facts, indent=2) if arguments.json else _text(facts))
 
 
@@ -51,12 +53,15 @@ def _text(facts: dict[str, Any]) -> str:
         f"memory        for each device, {facts['method']}",
         *(f"  {part.replace('_', ' '):12}{size(count)}" for part, count in facts["memory"].items() if count),
         f"  total       {size(facts['bytes_per_device'])} of {size(facts['device_bytes']).strip()}",
+        *([f"  on the host {size(facts['offloaded_bytes'])}"] if "offloaded_bytes" in facts else []),
         *map(_state_line, facts["state"]),
         f"fits          {'yes' if facts['fits'] else 'no'}",
         *(f"  {step}" for step in facts["advice"]),
     ]
     if flops := facts.get("flops_per_token"):
         lines.append(f"arithmetic    {flops / 1e9:,.2f} GFLOP for each token of a forward pass")
+    if "flops" in facts:
+        lines += _step_lines(facts)
     if data := facts.get("data"):
         sample = "".join(f"«{run['text']}»" if run["trained"] else run["text"] for run in facts["sample"])
         # A row's control characters would command the terminal.
@@ -68,6 +73,17 @@ def _text(facts: dict[str, Any]) -> str:
             f"sample        with trained tokens in «»\n{sample}",
         ]
     return "\n".join(lines)
+
+
+def _step_lines(facts: dict[str, Any]) -> list[str]:
+    executed, repeated, needed = (facts[name] / 1e12 for name in ("flops", "recomputed_flops", "model_flops"))
+    exchanged = ", ".join(f"{kind} {size / 1e9:,.2f} GB" for kind, size in sorted(facts["collectives"].items()))
+    return [
+        f"each step     {executed:,.2f} TFLOP on a device, {repeated:,.2f} of them recomputed. The model needs {needed:,.2f}",
+        f"sends         {exchanged or 'nothing'}",
+        f"kernels       {', '.join(facts['kernels']) or 'none'}",
+        *(f"  {name} needs the driver, so a call with its buffers and FLOPs stood in" for name in facts["stand_ins"]),
+    ]
 
 
 def _state_line(state: dict[str, Any]) -> str:

@@ -42,6 +42,8 @@ class TrainerConfig(Section):
     """Passes in one optimizer step."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
     """Recompute each block in the backward pass. `auto` does so only where memory is short."""
+    offload: tuple[Annotated[Literal["activations", "optimizer"], word()], ...] = ()
+    """What accelerators keep in host memory: each layer's input, and the optimizer's moments."""
     max_length: PositiveInt = 1024
     """Tokens in a sequence."""
     packing: bool = True
@@ -58,6 +60,10 @@ class TrainerConfig(Section):
     """Train low-rank adapters and leave the weights as they are."""
     log_steps: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`. The last step is always logged."""
+    profile_steps: tuple[PositiveInt, ...] = ()
+    """Steps of which a JAX profile is written to `profile/`, such as `[10, 11, 12]`."""
+    peak_tflops: PositiveFloat | None = None
+    """Of one device, for `mfu`. By default the dense bf16 rate of a known GPU or TPU."""
     evaluation_steps: PositiveInt | None = None
     """Steps between evaluations on `data.eval`. The last step is always evaluated."""
     save_steps: PositiveInt = 500

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from elm.console import notice_once
-from elm.ops.attention import blockwise, cpu, cudnn, paged_reference, reference, self_checks, splash
+from elm.ops.attention import blockwise, cpu, cudnn, paged_reference, reference, self_checks, splash, stand_in
 from elm.ops.attention.spec import CallSpec
+from elm.parallel.hardware import compile_targets
 
 
 class Backend(NamedTuple):
@@ -63,6 +64,8 @@ def choose_backends(spec: CallSpec) -> list[Backend]:
     for backend in BACKENDS:
         if not backend.supports(spec):
             continue
+        if backend.supports is cudnn.supports and compile_targets():
+            return [Backend(backend.name, backend.supports, stand_in.attend)]
         if backend.self_check is not None and not backend.self_check(backend.name, backend.attend, spec):
             continue
         chosen.append(backend)

@@ -8,6 +8,7 @@ from elm.ops.attention.backends import choose_backends
 from elm.ops.attention.kv_cache import KVCache, NewRows, kv_head_copies, write
 from elm.ops.attention.spec import CallSpec, Scoring, with_sinks
 from elm.ops.runtime import Runtime
+from elm.ops.scopes import kernel_scope
 
 
 def attend_paged(
@@ -46,7 +47,8 @@ def attend_paged(
             latent=latent,
         )
         (backend,) = choose_backends(spec)
-        attended, cache = backend.attend(spec, q, new, cache, layer, bias)
+        with kernel_scope(backend.name):
+            attended, cache = backend.attend(spec, q, new, cache, layer, bias)
         return with_sinks(attended, sinks), cache
 
     heads, whole = layout.spec((None, "heads", None), q.shape), PartitionSpec()

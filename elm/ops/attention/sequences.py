@@ -11,6 +11,7 @@ from elm.ops.attention.backends import choose_backends
 from elm.ops.attention.kv_cache import kv_head_copies
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask, Scoring, Spans, with_sinks
 from elm.ops.runtime import Runtime
+from elm.ops.scopes import kernel_scope
 
 
 def attend(
@@ -70,7 +71,8 @@ def _run(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask, sinks: Array 
         lambda *inputs, backend=backend: with_sinks(backend.attend(spec, *inputs), sinks) for backend in backends
     ]
     if not conditional:
-        return with_sinks(fallback.attend(spec, q, k, v, mask), sinks)
+        with kernel_scope(fallback.name):
+            return with_sinks(fallback.attend(spec, q, k, v, mask), sinks)
     accepted = [backend.accepts(mask.segment_ids) for backend in conditional if backend.accepts]
     return jax.lax.switch(jnp.array([*accepted, True]).argmax(), branches, q, k, v, mask)
 

@@ -1,5 +1,6 @@
 """What an attention call computes, as far as that is known before it is compiled."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -90,6 +91,18 @@ class CallSpec:
     @property
     def paged(self) -> bool:
         return self.page_size is not None
+
+    def forward_flops(self, shape: tuple[int, ...]) -> float:
+        """Of the two products, for queries of this shape in rows that are one sequence each."""
+        window = None if self.scoring.window == NO_WINDOW else self.scoring.window
+        return 4 * math.prod(shape) * mean_keys(shape[1], window, self.scoring.causal)
+
+
+def mean_keys(length: float, window: int | None, causal: bool) -> float:
+    """How many keys a query sees on average, in a sequence of `length`."""
+    reach = min(window or length, length)
+    behind = reach - reach * (reach - 1) / (2 * length)
+    return behind if causal else 2 * behind - 1
 
 
 def with_sinks(attended: Attended, sinks: Float[Array, "heads"] | None) -> Array:

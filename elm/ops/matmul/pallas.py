@@ -10,7 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from elm.ops.contract import contract
+from elm.ops.matmul import unpacked
 from elm.ops.matmul.stored import Stored, one_layer
+from elm.ops.scopes import flops_scope, kernel_scope
 from elm.ops.self_check import self_check
 from elm.quant.format import look_up
 from elm.quant.packed import Packed, Scheme, abstract_packed
@@ -27,7 +29,11 @@ def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], precision: str)
         usable = (
             x.size <= _MOST_TOKENS * x.shape[-1] and fits_tiles(weight) and _works(weight.scheme, x.dtype, precision)
         )
-        products.append((fused_product if usable else _unpacked_product)(x, weight, precision))
+        if usable:
+            with kernel_scope("fused packed product"), flops_scope(2 * x.size * weight.shape[0]):
+                products.append(fused_product(x, weight, precision))
+        else:
+            products.append(unpacked.product(x, weight, precision))
     return products
 
 
@@ -95,10 +101,6 @@ def _kernel(planes: Any, codes: Any, scales: Any, products: Any, *, scheme: Sche
     products[...] = jax.lax.fori_loop(0, scales.shape[0], add_tile, jnp.zeros(products.shape, jnp.float32))
 
 
-def _unpacked_product(x: Array, weight: Packed, precision: str) -> Array:
-    return contract("...i,oi->...o", x, weight.dequantize().astype(x.dtype), precision)
-
-
 @cache
 def _works(scheme: Scheme, dtype: np.dtype, precision: str) -> bool:
     random, abstract = np.random.default_rng(0), abstract_packed((2 * _ROWS, 3072), scheme)
@@ -108,4 +110,4 @@ def _works(scheme: Scheme, dtype: np.dtype, precision: str) -> bool:
         return lambda x, scales: product(x.astype(dtype), Packed(jnp.asarray(codes), scales, scheme, 0), precision)
 
     inputs = tuple(random.normal(size=shape).astype(np.float32) for shape in ((19, 3072), abstract.scales.shape))
-    return self_check(f"{scheme.format.name} product", packing(fused_product), packing(_unpacked_product), inputs, 2e-2)
+    return self_check(f"{scheme.format.name} product", packing(fused_product), packing(unpacked.product), inputs, 2e-2)

@@ -9,8 +9,17 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from elm.ops.contract import contract
-from elm.ops.matmul import cpu, pallas
-from elm.ops.matmul.stored import Stored, dense, dividing_shape, is_stored, needs_xla, storage, with_fp32_scales
+from elm.ops.matmul import cpu, pallas, unpacked
+from elm.ops.matmul.stored import (
+    Indexed,
+    Stored,
+    dense,
+    dividing_shape,
+    is_stored,
+    needs_xla,
+    storage,
+    with_fp32_scales,
+)
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
 from elm.quant.packed import Packed
@@ -31,12 +40,18 @@ def _kind(weight: Stored) -> Hashable:
     return stored.scheme if isinstance(stored, Packed) else cpu.encoding(weight)
 
 
-def reference(x: Array, weights: Sequence[Stored], runtime: Runtime) -> list[Array]:
-    return [_in_xla("...i,oi->...o", x, dense(weight), runtime) for weight in weights]
+def reference(x: Array, weights: Sequence[Stored], runtime: Runtime, ways: int = 1) -> list[Array]:
+    return [_in_xla("...i,oi->...o", x, dense(weight), runtime, ways).astype(jnp.float32) for weight in weights]
 
 
-def _in_xla(spec: str, a: Array, b: Array, runtime: Runtime) -> Array:
-    return contract(spec, a.astype(runtime.dtype), b.astype(runtime.dtype), runtime.precision)
+def _in_xla(spec: str, a: Array, b: Array, runtime: Runtime, ways: int) -> Array:
+    """`ways` devices each hold a part of the sum."""
+    dtype = runtime.exchange_dtype if ways > 1 else jnp.float32
+    return contract(spec, a.astype(runtime.dtype), b.astype(runtime.dtype), runtime.precision, dtype)
+
+
+def _tp_ways(axis: str | None, runtime: Runtime) -> int:
+    return 1 if axis in (None, "embed") else runtime.layout.ways(str(axis))
 
 
 def _kernel(weights: Sequence[Stored], runtime: Runtime) -> Kernel | None:
@@ -63,7 +78,9 @@ def _on_shards(kernel: Kernel, x: Array, weights: list[Stored], axes: Axes, runt
 
     def multiply(x: Array, weights: list[Stored]) -> list[Array]:
         products = list(kernel(x, [with_fp32_scales(weight) for weight in weights]))
-        return jax.lax.psum(products, inputs[0]) if inputs[0] else products
+        if not inputs[0]:
+            return products
+        return [jax.lax.psum(each.astype(runtime.exchange_dtype), inputs[0]).astype(jnp.float32) for each in products]
 
     parts = [jax.tree.map(partial(spec, output), weight) for output, weight in zip(outputs, weights, strict=True)]
     results = [PartitionSpec(*tokens, output) for output in outputs]
@@ -74,15 +91,30 @@ def _on_shards(kernel: Kernel, x: Array, weights: list[Stored], axes: Axes, runt
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _products(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
     kernel = _kernel(weights, runtime)
-    return reference(x, weights, runtime) if kernel is None else _on_shards(kernel, x, weights, axes, runtime)
+    if kernel is None:
+        return reference(x, weights, runtime, _tp_ways(axes[1], runtime))
+    return _on_shards(kernel, x, weights, axes, runtime)
 
 
 def _forward(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> tuple[list[Array], tuple]:
-    return _products.fun(x, weights, axes, runtime), (x, weights)
+    used = [_gathered(weight, axes, runtime) for weight in weights]
+    # Empty arrays, to tell the backward pass the types of the weights' gradients.
+    like = [jnp.zeros(0, weight.dtype) if isinstance(weight, Array) else None for weight in weights]
+    return _products.fun(x, used, axes, runtime), (x, used, like)
 
 
-def _backward(_: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array]) -> tuple[Array, list[Array | None]]:
-    x, weights = saved
+def _gathered(weight: Stored, axes: Axes, runtime: Runtime) -> Stored:
+    """What fsdp has split, whole. A recomputed layer then gathers it once for its forward and backward products."""
+    layout = runtime.layout
+    if layout.platform == "cpu" or layout.ways("embed") == 1 or isinstance(weight, Indexed):
+        return weight
+    kept = layout.spec(tuple(None if axis == "embed" else axis for axis in axes), dividing_shape(weight))
+    narrow = weight if isinstance(weight, Packed) else weight.astype(runtime.dtype)
+    return jax.tree.map(lambda part: layout.constrain_to(part, kept), narrow)
+
+
+def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array]) -> tuple[Array, list[Array | None]]:
+    x, weights, like = saved
     on_one_cpu = runtime.cpu_kernels and runtime.layout.mesh.size == 1
     if on_one_cpu and cpu.has_gradients(weights) and not needs_xla(weights[0]):
         widened = [with_fp32_scales(weight) for weight in weights]
@@ -90,10 +122,18 @@ def _backward(_: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array]) 
         d_weights = cpu.weight_gradients(x, cotangents, runtime.dtype == jnp.bfloat16)
     else:
         pairs = zip(cotangents, weights, strict=True)
-        dx = jnp.asarray(sum(_in_xla("...o,oi->...i", dy, dense(weight), runtime) for dy, weight in pairs))
-        d_weights = [_in_xla("...o,...i->oi", dy, x, runtime) for dy in cotangents]
-    pairs = zip(d_weights, weights, strict=True)
-    return dx.astype(x.dtype), [dw.astype(weight.dtype) if isinstance(weight, Array) else None for dw, weight in pairs]
+        dx = jnp.asarray(sum(_input_gradient(dy, weight, axes, runtime) for dy, weight in pairs))
+        sharing = runtime.layout.ways("batch") * runtime.layout.ways("seq")
+        d_weights = [_in_xla("...o,...i->oi", dy, x, runtime, sharing) for dy in cotangents]
+    typed = [None if own is None else dw.astype(own.dtype) for dw, own in zip(d_weights, like, strict=True)]
+    return dx.astype(x.dtype), typed
+
+
+def _input_gradient(dy: Array, weight: Stored, axes: Axes, runtime: Runtime) -> Array:
+    ways = _tp_ways(axes[0], runtime)
+    if isinstance(weight, Packed) and unpacked.is_large(weight) and ways == 1:
+        return unpacked.input_gradient(dy.astype(runtime.dtype), weight, runtime.precision)
+    return _in_xla("...o,oi->...i", dy, dense(weight), runtime, ways)
 
 
 _products.defvjp(_forward, _backward)

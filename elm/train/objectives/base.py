@@ -1,17 +1,19 @@
 """What the trainer asks of an objective. Its dataclass fields are its settings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from elm.config import TrainerConfig
 from elm.data import SFT, Batch, Batches, RowEncoder
+from elm.data.batches import assemble
 from elm.train.companions import Companions, DeviceBatch, inputs_of
 
-__all__ = ["DeviceBatch", "Objective", "Prepared", "Stage", "Terms", "inputs_of"]
+__all__ = ["DeviceBatch", "Objective", "Prepared", "Stage", "Terms", "empty_batch", "inputs_of"]
 
 
 class Terms(NamedTuple):
@@ -35,6 +37,13 @@ class Stage:
     model: Any
     companions: Companions
     config: TrainerConfig
+
+
+def empty_batch(config: TrainerConfig, rows_per_example: int = 1, packed: int = 1, floats: Iterable[str] = ()) -> Batch:
+    """One step's. A row holds `packed` sequences, and `floats` name further values of each token."""
+    rows = config.total_batch_size * config.gradient_accumulation_steps * rows_per_example
+    batch = assemble([[]] * rows, packed * config.max_length)
+    return batch | {name: np.zeros(batch["input_ids"].shape, np.float32) for name in floats}
 
 
 class Objective(ABC):
@@ -67,6 +76,10 @@ class Objective(ABC):
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
         """The work that needs no gradient. It must depend only on the step, the seed and the weights."""
         return Prepared(batches[step])
+
+    def largest_batch(self, stage: Stage) -> Batch:
+        """Zeros in the largest shapes that `prepare` can give, to compile a step without running any model."""
+        return empty_batch(stage.config, self.rows_per_example)
 
     @abstractmethod
     def weight(self, batch: DeviceBatch) -> Array:

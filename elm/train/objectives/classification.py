@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from elm.data import Batches, RowEncoder
+from elm.data import Batch, Batches, RowEncoder
 from elm.data.labels import read_label, score_of
 from elm.data.tasks import LABELLED, SCORED
 from elm.errors import DataError
@@ -67,6 +67,13 @@ class Classification(Objective):
             is_second = (batch["positions"] >= starts[:, None]) & (batch["segment_ids"] > 0)
             batch["token_types"] = is_second.astype(np.int32)
         return Prepared(batch | {"label": np.pad(labels, padding)})
+
+    def largest_batch(self, stage: Stage) -> Batch:
+        batch = super().largest_batch(stage)
+        if stage.model.description.spec.embedding.token_types > 1:
+            batch["token_types"] = batch["input_ids"]
+        dtype = np.float32 if len(stage.model.labels) == 1 else np.int32
+        return batch | {"label": np.zeros(len(batch["input_ids"]), dtype)}
 
     def weight(self, batch: DeviceBatch) -> Array:
         return batch["segment_ids"].any(1).sum()

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.nn import log_softmax
 
-from elm.data import Batches
+from elm.data import Batch, Batches
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.ops.token_chunks import sum_tokens
 from elm.train.companions import head_on, map_rows
@@ -31,6 +32,11 @@ class Distillation(Objective):
         batch = batches[step]
         states = map_rows(_hidden_states, stage.companions.teacher, batch, stage.config, packed=False)
         return Prepared(batch | {"teacher": states})
+
+    def largest_batch(self, stage: Stage) -> Batch:
+        batch, teacher = super().largest_batch(stage), stage.companions.teacher
+        shape = *batch["input_ids"].shape, teacher.description.spec.hidden_size
+        return batch | {"teacher": np.zeros(shape, teacher.runtime.dtype)}
 
     def weight(self, batch: DeviceBatch) -> Array:
         return batch["trained"].sum()

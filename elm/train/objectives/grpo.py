@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 
 from elm.config.schema.objectives import RewardConfig
-from elm.data import Batches, RowEncoder, Tokens
+from elm.data import Batch, Batches, RowEncoder, Tokens
 from elm.data.batches import assemble
 from elm.data.tasks import prompt_encoder
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import log_prob
 from elm.ops.token_chunks import map_tokens, sum_tokens
 from elm.train.companions import map_rows
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, empty_batch, inputs_of
 from elm.train.rewards import total_rewards
 from elm.train.rows import pack_step
 
@@ -67,6 +67,9 @@ class Grpo(Objective):
             batch["reference"] = map_rows(self._log_probs, stage.companions.reference, batch, config, packed=True)
         length = np.mean([len(answer.token_ids) for answer in answers])
         return Prepared(batch, metrics | {"reward_std": float(spread.mean()), "completion_length": float(length)})
+
+    def largest_batch(self, stage: Stage) -> Batch:
+        return empty_batch(stage.config, floats=("advantage", "reference") if self.beta else ("advantage",))
 
     def weight(self, batch: DeviceBatch) -> Array:
         return batch["trained"].sum()

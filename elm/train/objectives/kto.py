@@ -22,6 +22,8 @@ class Kto(SequenceObjective):
     desirable_weight: float
     undesirable_weight: float
 
+    token_values = ("label", "kl")
+
     @property
     def encoder(self) -> RowEncoder:
         return VERDICTS

@@ -19,6 +19,7 @@ class Orpo(SequenceObjective):
     beta: float
 
     rows_per_example = 2
+    token_values = ("shares",)
 
     @property
     def encoder(self) -> RowEncoder:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from elm.data import Batches, RowEncoder
+from elm.data import Batch, Batches, RowEncoder
 from elm.data.preferences import RANKINGS
 from elm.models.classifier import SequenceClassifier
 from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
@@ -20,6 +20,10 @@ class Ranking(Objective):
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
         batch = batches[step]
         return Prepared(batch | {"present": batch["segment_ids"].any(1).reshape(-1, batches.width)})
+
+    def largest_batch(self, stage: Stage) -> Batch:
+        batch = super().largest_batch(stage)
+        return batch | {"present": batch["segment_ids"].any(1).reshape(-1, self.rows_per_example)}
 
     def weight(self, batch: DeviceBatch) -> Array:
         return batch["present"][:, 0].sum()

@@ -9,7 +9,7 @@ from elm.data.tasks import TRANSLATIONS
 from elm.models.log_probs import log_prob
 from elm.models.seq2seq import Seq2Seq
 from elm.ops.token_chunks import sum_tokens
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, empty_batch, inputs_of
 
 
 class Translation(Objective):
@@ -27,6 +27,10 @@ class Translation(Objective):
         sides["labels"] = sides["target_input_ids"]
         sides["target_input_ids"] = np.insert(sides["labels"][:, :-1], 0, stage.model.start_id, axis=1)
         return Prepared(sides)
+
+    def largest_batch(self, stage: Stage) -> Batch:
+        side = {name: array for name, array in empty_batch(stage.config).items() if name != "trained"}
+        return side | {f"target_{name}": array for name, array in side.items()} | {"labels": side["input_ids"]}
 
     def weight(self, batch: DeviceBatch) -> Array:
         return (batch["target_segment_ids"] > 0).sum()

@@ -1,11 +1,13 @@
 """What objectives that judge whole sequences share."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 
 from elm.data import Batch
 from elm.train.companions import log_probs_of, map_rows
-from elm.train.objectives.base import DeviceBatch, Objective, Stage
+from elm.train.objectives.base import DeviceBatch, Objective, Stage, empty_batch
 from elm.train.rows import pack_step, per_sequence
 
 
@@ -13,6 +15,12 @@ class SequenceObjective(Objective):
     """A mean over examples, which are packed anew in each step."""
 
     packs_step = True
+    token_values: ClassVar[tuple[str, ...]] = ()
+    """What `prepare` adds for each token, beside the reference's log-probability."""
+
+    def largest_batch(self, stage: Stage) -> Batch:
+        floats = (*self.token_values, *(need for need in self.needs if need == "reference"))
+        return empty_batch(stage.config, packed=self.rows_per_example, floats=floats)
 
     def pack(self, stage: Stage, batch: Batch) -> Batch:
         """With the reference's log-probability of each trained token, where there is a reference."""

@@ -1,0 +1,28 @@
+"""Rows of a table that is split over devices. Left to itself, XLA gathers the whole batch for the table's gradient."""
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from elm.parallel.layout import Layout
+
+
+def look_up_rows(
+    table: Float[Array, "vocab embed"], ids: Int[Array, "batch seq"], layout: Layout
+) -> Float[Array, "batch seq embed"]:
+    """Each device reads its columns for the tokens of its whole fsdp group, and the group then trades them."""
+    tokens, (tp, fsdp) = layout.spec(("batch", "seq"), ids.shape), layout.spec(("vocab", "embed"), table.shape)
+    if fsdp is None or tokens[0] is None or not layout.shard_weights:
+        return table[ids]
+
+    def on_shard(table: Array, ids: Array) -> Array:
+        ids = jax.lax.all_gather(ids, fsdp, tiled=True)
+        if tp is not None:
+            ids -= jax.lax.axis_index(tp) * len(table)
+        is_here = (ids >= 0) & (ids < len(table))
+        rows = jnp.where(is_here[..., None], table[ids.clip(0, len(table) - 1)], 0)
+        rows = jax.lax.all_to_all(rows, fsdp, split_axis=0, concat_axis=2, tiled=True)
+        return rows if tp is None else jax.lax.psum(rows, tp)
+
+    return layout.on_shards(on_shard, (PartitionSpec(tp, fsdp), tokens), PartitionSpec(*tokens, None))(table, ids)

@@ -1,0 +1,156 @@
+"""Count what a compiled program does on one device, from its optimized HLO. XLA's own analysis omits GPU products."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*\{$")
+_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)$")
+_ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,]*)\]")
+_CALLED = re.compile(r"(?:calls|body|to_apply|true_computation|false_computation)=%([^\s,]+)")
+# In a ring of n devices, each sends this many times (n - 1) / n of the whole array.
+_RING_PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1, "ragged-all-to-all": 1}
+# cuDNN's backward pass computes the scores again.
+_CUDNN_BACKWARD = 2.5
+
+
+class Array(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> float:
+        bits = re.search(r"\d+", self.dtype)
+        return math.prod(self.shape) * (int(bits[0]) / 8 if bits else 1)
+
+
+class Collective(NamedTuple):
+    kind: str
+    arrays: list[Array]
+    """Whole, as an all-gather gives them and a reduce-scatter takes them."""
+    devices: int
+    count: float
+    scope: str
+
+    @property
+    def sent_bytes(self) -> float:
+        share = _RING_PASSES[self.kind] * (1 - 1 / self.devices) if self.kind in _RING_PASSES else 1
+        return self.count * share * sum(array.nbytes for array in self.arrays)
+
+
+@dataclass
+class Work:
+    flops: float = 0
+    """Of products."""
+    recomputed_flops: float = 0
+    """Those of `flops` that the backward pass repeats from the forward pass."""
+    collectives: list[Collective] = field(default_factory=list)
+    kernels: set[str] = field(default_factory=set)
+    stand_ins: set[str] = field(default_factory=set)
+
+    @property
+    def bytes_by_collective(self) -> dict[str, int]:
+        totals = Counter[str]()
+        for collective in self.collectives:
+            totals[collective.kind] += round(collective.sent_bytes)
+        return dict(totals)
+
+
+class _Instruction(NamedTuple):
+    opcode: str
+    results: list[Array]
+    operands: list[Array]
+    attributes: str
+
+    def find(self, pattern: str) -> str:
+        found = re.search(pattern, self.attributes)
+        return found[1] if found else ""
+
+    @property
+    def scope(self) -> str:
+        return self.find(r'op_name="([^"]*)"')
+
+
+def count_work(hlo: str, devices: int) -> Work:
+    """Each branch of a conditional counts. A loop counts once if neither XLA nor a `trips_scope` knows its trips."""
+    entry = re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0]
+    work = Work()
+    for instruction, count in _executed(_parse(hlo), entry, 1):
+        scope, kind = instruction.scope, instruction.opcode.removesuffix("-start")
+        flops = count * _flops(instruction)
+        work.flops += flops
+        work.recomputed_flops += flops * ("rematted_computation" in scope)
+        work.kernels.update(re.findall(r"kernel=([^/();]+)", scope))
+        work.stand_ins.update(re.findall(r"stand_in=([^/();]+)", scope))
+        if kind in (*_RING_PASSES, "collective-permute"):
+            work.collectives.append(_collective(kind, instruction, count, devices))
+    return work
+
+
+def _parse(hlo: str) -> dict[str, list[_Instruction]]:
+    computations: dict[str, list[_Instruction]] = {}
+    results: dict[str, list[Array]] = {}
+    for line in hlo.splitlines():
+        if header := _COMPUTATION.match(line):
+            instructions = computations[header[1]] = []
+        elif found := _INSTRUCTION.match(line):
+            name, result, opcode, operands, attributes = found.groups()
+            results[name] = [Array(dtype, _numbers(sizes)) for dtype, sizes in _ARRAY.findall(result)]
+            arrays = [array for operand in re.findall(r"%([^\s,]+)", operands) for array in results.get(operand, ())]
+            instructions.append(_Instruction(opcode, results[name], arrays, attributes))
+    return computations
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _executed(
+    computations: dict[str, list[_Instruction]], name: str, count: float
+) -> Iterator[tuple[_Instruction, float]]:
+    for instruction in computations[name]:
+        yield instruction, count
+        if instruction.opcode.endswith(("-done", "-update")):
+            continue
+        branches = re.findall(r"%([^\s,]+)", instruction.find(r"branch_computations=\{(.*?)\}"))
+        for called in (*_CALLED.findall(instruction.attributes), *branches):
+            yield from _executed(computations, called, count * _trips(instruction))
+
+
+def _trips(instruction: _Instruction) -> float:
+    if instruction.opcode != "while":
+        return 1
+    known = instruction.find(r'"known_trip_count":\{"n":"(\d+)"')
+    return float(known or instruction.find(r'trips=([\d.]+)\)*/while"') or 1)
+
+
+def _flops(instruction: _Instruction) -> float:
+    target = instruction.find(r'custom_call_target="([^"]*)"')
+    if instruction.opcode == "dot" or target.startswith("__cublas"):
+        contracted = _numbers(instruction.find(r'lhs_contracting_dim\w+"?[=:][{\[](.*?)[}\]]'))
+        depth = math.prod(instruction.operands[0].shape[axis] for axis in contracted)
+        return 2 * depth * math.prod(instruction.results[0].shape)
+    if instruction.opcode == "custom-call" and (stated := re.findall(r"flops=(\d+)", instruction.scope)):
+        return int(stated[-1]) * (_CUDNN_BACKWARD if "Backward" in target else 1)
+    return 0
+
+
+def _collective(kind: str, instruction: _Instruction, count: float, devices: int) -> Collective:
+    arrays = instruction.operands[:1] if kind == "ragged-all-to-all" else instruction.operands
+    if kind == "all-gather":
+        arrays = instruction.results[-len(arrays) :]
+    return Collective(kind, arrays, _group_size(instruction) or devices, count, instruction.scope)
+
+
+def _group_size(instruction: _Instruction) -> int:
+    """Groups are listed, or the rows of a reshaped range, or named axes of a mesh."""
+    if listed := instruction.find(r"replica_groups=\{\{(.*?)\}"):
+        return len(_numbers(listed))
+    if shape := instruction.find(r"replica_groups=\[(.*?)\]<="):
+        return _numbers(shape)[-1]
+    sizes = dict(re.findall(r"'(\w+)'=(\d+)", instruction.find(r"replica_groups=mesh\[(.*?)\]")))
+    axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", instruction.find(r"replica_groups=mesh\[.*?\{(.*?)\}"))
+    return math.prod(int(part or sizes[name]) for name, part in axes) if axes else 0
