@@ -177,8 +177,11 @@ def _place(shape: tuple[int, ...], sharding: Sharding, read_shard: Callable[[Ind
 def _pieces(binding: Binding, index: Index) -> Iterator[tuple[Any, str, Index]]:
     """Cover a shard: for each piece, its place in the shard, its tensor, and its index in that tensor."""
     stack = stack_shape(binding.weight)
-    rows, *columns = index[len(stack) :]
     tensors: Any = np.array(binding.tensors, object).reshape(stack)
+    if len(index) == len(stack):  # Each tensor is one number.
+        yield from ((at, tensor, ()) for at, tensor in np.ndenumerate(tensors[(*index, ...)]))
+        return
+    rows, *columns = index[len(stack) :]
     step = max(1, _PIECE_VALUES // math.prod(part.stop - part.start for part in columns))
     for at, tensor in np.ndenumerate(tensors[(*index[: len(stack)], ...)]):
         for start in range(rows.start, rows.stop, step):

@@ -40,6 +40,8 @@ class Matrix(nnx.Module):
 
 class Linear(Matrix):
     quantizable = True
+    default_target = True
+    """Whether LoRA adapts it in a block, where `target_modules` is not set."""
 
     def __init__(
         self,

@@ -24,7 +24,8 @@ def attach_lora(model: Model, config: LoraConfig) -> None:
     parts = [part for part in linear_parts(model) if part.paths not in heads]
     if (targets := config.target_modules) == ():
         raise ConfigError("is empty. Name some layers, or leave it out for all.", "trainer.lora.target_modules")
-    for part in [part for part in parts if part.layers] if targets is None else list(_targeted(parts, targets)):
+    defaults = [part for part in parts if part.layers and part.module.default_target]
+    for part in defaults if targets is None else list(_targeted(parts, targets)):
         part.module.lora = Lora(part.module.weight, config.rank, config.alpha / config.rank)
     set_dropout(model, config.dropout)
 

@@ -100,7 +100,8 @@ def test_packed_rows_give_transformers_loss_on_every_axis(case, devices):
     expected = sum(case.peer(ids, labels=ids).loss.item() * ids[:, 1:].numel() for ids in examples)
     loss, single = measure(dp=1)
     assert loss == pytest.approx(expected, rel=1e-5)
-    for sizes in ({"fsdp": 2, "ep": 2, "tp": 2}, {"sp": 2, "pp": 3}, {"fsdp": 2, "tp": 2, "pp": 2}):
+    uneven = min(3, case.peer.config.num_hidden_layers)
+    for sizes in ({"fsdp": 2, "ep": 2, "tp": 2}, {"sp": 2, "pp": uneven}, {"fsdp": 2, "tp": 2, "pp": 2}):
         loss, gradients = measure(**sizes)
         assert loss == pytest.approx(expected, rel=1e-5), sizes
         for name, wanted in single.items():
