@@ -1,13 +1,15 @@
 PYTHON ?= python3
+CUDA_PYTHON ?= python3.12
 VENV ?= .venv
 PEERS ?= .venv-peers
+CUDA ?= .venv-cuda
 MERGEKIT ?= .venv-mergekit
 # The folder of public data sets and reference outputs that the peer tests and benchmarks read.
 export ELM_SHARED ?= $(abspath ../shared)
 # Without its bytecode cache, Python would compile JAX and PyTorch anew in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-examples test-peers test-asan lint bench bench-gpu
+.PHONY: install demo test test-examples test-peers test-asan test-gpu lint bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -22,6 +24,12 @@ $(PEERS)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --no-compile uv torch==2.13.0
 	$(PEERS)/bin/uv pip install --quiet --python $(PEERS) --editable . --group test --group peers
+	touch $@
+
+# XLA compiles for a GPU without one, from jax 0.12 on, which needs Python 3.12.
+$(CUDA)/.installed: pyproject.toml | install
+	$(VENV)/bin/uv venv --quiet --clear --python $(CUDA_PYTHON) $(CUDA)
+	$(VENV)/bin/uv pip install --quiet --python $(CUDA) --editable '.[cuda]' pytest pytest-xdist
 	touch $@
 
 # mergekit pins versions of its own. The merge benchmark runs it as a program.
@@ -48,6 +56,9 @@ test-examples: install
 
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(ARGS)
+
+test-gpu: $(CUDA)/.installed
+	$(CUDA)/bin/pytest -q -n 2 tests/gpu $(ARGS)
 
 # Python is not built with AddressSanitizer, so its runtime must load first, and the C++ library for its exceptions.
 test-asan: install

@@ -109,6 +109,8 @@ def _with_offload(trainer: TrainerConfig, model: ModelPlan) -> ModelPlan:
     if trainer.offload and model.layout.platform == "cpu":
         notice("trainer.offload has no effect on a CPU, where everything is in host memory.")
         return model
+    if "optimizer" in trainer.offload and model.loader.dtype == "fp16":
+        raise ConfigError("cannot hold the optimizer in fp16, which undoes some steps. Use bf16.", "trainer.offload")
     return replace(model, offload_activations="activations" in trainer.offload)
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -61,8 +62,8 @@ def gpus(name: str, count: int, share: float = 0.75) -> Hardware:
     memory = int(card.memory * share)
     if not count or (description := _description(card.target)) is None:
         return Hardware("gpu", memory)
-    # XLA schedules a program to fit this.
-    description = re.sub(r"device_memory_size: \d+", f"device_memory_size: {memory}", description)
+    # XLA schedules a program to fit 80% of this.
+    description = re.sub(r"device_memory_size: \d+", f"device_memory_size: {int(memory / 0.8)}", description)
     topology = f"1x{-(-count // _CARDS_PER_HOST)}x{min(count, _CARDS_PER_HOST)}"
     found = topologies.get_topology_desc("", "cuda", target_config=description, topology=topology)
     return Hardware("gpu", memory, tuple(found.devices[:count]))
@@ -74,7 +75,7 @@ def _description(target: str) -> str | None:
         path = distribution("jax-cuda13-pjrt").locate_file("jax_plugins/xla_cuda13/xla_cuda_plugin.so")
     except PackageNotFoundError:
         return None
-    with open(str(path), "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as plugin:  # noqa: PTH123
+    with Path(str(path)).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as plugin:
         at = plugin.find(f'device_description_str: "{target}"'.encode())
         return plugin[plugin.rfind(b"\0", 0, at) + 1 : plugin.find(b"\0", at)].decode() if at >= 0 else None
 

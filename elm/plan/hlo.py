@@ -32,13 +32,13 @@ class Collective(NamedTuple):
     arrays: list[Array]
     """Whole, as an all-gather gives them and a reduce-scatter takes them."""
     devices: int
-    count: float
+    times: float
     scope: str
 
     @property
     def sent_bytes(self) -> float:
         share = _RING_PASSES[self.kind] * (1 - 1 / self.devices) if self.kind in _RING_PASSES else 1
-        return self.count * share * sum(array.nbytes for array in self.arrays)
+        return self.times * share * sum(array.nbytes for array in self.arrays)
 
 
 @dataclass

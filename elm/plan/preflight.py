@@ -52,6 +52,8 @@ def _training(config: RunConfig, compiled: bool) -> Facts:
         assert program.batch is not None
         gradients = min(program.scratch_bytes, memory.gradients)
         memory = memory._replace(gradients=gradients, activations=program.scratch_bytes - gradients)
+        if "optimizer" in trainer.offload and plan.model.layout.platform != "cpu":
+            memory = memory._replace(optimizer=0)  # Moments on their way are scratch space.
         tokens = program.batch["input_ids"].size / plan.model.layout.mesh.size
         length = min(trainer.max_length, program.batch["input_ids"].shape[1])
         facts |= _work(program, tokens * training_flops_per_token(fit.model, trainer, length))

@@ -53,7 +53,7 @@ class Monitor:
             self._wandb_run.log(dict(metrics), step=step)
         if not console.is_terminal or "eval_loss" in metrics:
             task = self._progress.tasks[0]
-            figures = "  ".join(f"{name} {value:.5g}" for name, value in metrics.items())
+            figures = "  ".join(f"{name} {value:.5g}" for name, value in metrics.items() if name != "tflops_per_device")
             left = f"  {task.time_remaining:.0f} s left" if task.time_remaining else ""
             notice(f"step {step}/{task.total}  {figures}{left}")
 

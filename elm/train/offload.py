@@ -27,7 +27,7 @@ def offloaded_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> opta
 
     def update(gradients: Weights, state: optax.OptState, weights: Any = None) -> tuple[Weights, optax.OptState]:
         directions: Weights = {}
-        states = []
+        states: list[optax.OptState] = []
         for name, gradient in gradients.items():
             own = jax.tree.map(lambda x, n=name: {n: x[n]} if is_by_weight(x) else x, state, is_leaf=is_by_weight)
             if states:

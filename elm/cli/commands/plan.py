@@ -79,7 +79,7 @@ def _step_lines(facts: dict[str, Any]) -> list[str]:
     executed, repeated, needed = (facts[name] / 1e12 for name in ("flops", "recomputed_flops", "model_flops"))
     exchanged = ", ".join(f"{kind} {size / 1e9:,.2f} GB" for kind, size in sorted(facts["collectives"].items()))
     return [
-        f"each step     {executed:,.2f} TFLOP on a device, {repeated:,.2f} of them recomputed. The model needs {needed:,.2f}",
+        f"each step     {executed:,.2f} TFLOP on a device ({repeated:,.2f} recomputed); the model needs {needed:,.2f}",
         f"sends         {exchanged or 'nothing'}",
         f"kernels       {', '.join(facts['kernels']) or 'none'}",
         *(f"  {name} needs the driver, so a call with its buffers and FLOPs stood in" for name in facts["stand_ins"]),

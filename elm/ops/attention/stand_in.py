@@ -23,8 +23,8 @@ def _attend(spec: CallSpec, q: Array, k: Array, v: Array) -> Array:
 
 
 def _forward(spec: CallSpec, q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, ...]]:
-    lse = jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32)
-    output, lse = _call(spec.forward_flops(q.shape), [q, lse], q, k, v)
+    shapes = q, jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32)
+    output, lse = _call(spec.forward_flops(q.shape), shapes, q, k, v)
     return output, (q, k, v, output, lse)
 
 
@@ -32,10 +32,10 @@ def _backward(spec: CallSpec, saved: tuple[Array, ...], d_output: Array) -> tupl
     q = saved[0]
     # cuDNN sums dq in fp32, and has dk and dv for each query head.
     workspace = jax.ShapeDtypeStruct((2, *q.shape), jnp.float32)
-    return tuple(_call(2.5 * spec.forward_flops(q.shape), [*saved[:3], workspace], *saved, d_output)[:3])
+    return tuple(_call(2.5 * spec.forward_flops(q.shape), (*saved[:3], workspace), *saved, d_output)[:3])
 
 
-def _call(flops: float, like: list, *inputs: Array) -> list[Array]:
+def _call(flops: float, like: tuple, *inputs: Array) -> list[Array]:
     with stand_in_scope("cuDNN attention"), flops_scope(flops):
         return list(jax.ffi.ffi_call(_HANDLER, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like])(*inputs))
 

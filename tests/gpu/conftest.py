@@ -1,0 +1,30 @@
+"""These tests compile for GPUs that are not here, which takes the `cuda` extra. Nothing runs."""
+
+import json
+
+import pytest
+
+import elm
+from elm.parallel.hardware import assuming
+from elm.plan import compiled
+from elm.plan.devices import gpus
+from elm.plan.preflight import preflight
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """From `config.json`, a count and kind of cards, and overrides to `elm plan`'s facts, with the step's `work`."""
+    count_work, works = compiled.count_work, []
+    monkeypatch.setattr(compiled, "count_work", lambda *arguments: works.append(count_work(*arguments)) or works[-1])
+
+    def run(checkpoint, count, *overrides, card="h100"):
+        (tmp_path / "config.json").write_text(json.dumps(checkpoint))
+        config = elm.load_config(str(tmp_path), "loader.dtype=bf16", *overrides)
+        works.clear()
+        with assuming(gpus(card, count)):
+            facts = preflight(config)
+            estimate = preflight(config, compiled=False)["bytes_per_device"]
+        assert facts["method"] == "compiled"
+        return facts | {"work": works[0], "estimate": estimate}
+
+    return run

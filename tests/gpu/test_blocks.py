@@ -1,0 +1,56 @@
+"""Training and decoding for H100s, on each kind of block."""
+
+import math
+
+import pytest
+
+from tests.gpu.models import BLOCKS, LLAMA
+
+ROWS, LENGTH = 8, 2048
+TRAINING = f"trainer={{total_batch_size: {ROWS}, max_length: {LENGTH}, gradient_checkpointing: true}}"
+
+
+def executed_share(facts):
+    return (facts["flops"] - facts["recomputed_flops"]) / facts["model_flops"]
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_training_wastes_no_memory_arithmetic_or_exchange(plan, block):
+    checkpoint = BLOCKS[block]
+    dims = [1, 2, 2, 1, 1] if block in ("experts", "sinks") else [1, 2, 1, 2, 1]
+    facts = plan(checkpoint, 4, TRAINING, f"sharding.axis_dims={dims}")
+    assert facts["bytes_per_device"] < 1.3 * facts["estimate"]
+    assert 0.95 < executed_share(facts) < 1.15
+    assert "blockwise attention" not in facts["kernels"]
+    for collective in facts["work"].collectives:
+        for array in collective.arrays:
+            assert array.shape != (ROWS, LENGTH, checkpoint["hidden_size"]), collective
+            # Only the token table and small things cross in fp32.
+            assert array.dtype != "f32" or math.prod(array.shape) < 2**20 or "embed" in collective.scope, collective
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_decoding_copies_no_pool_and_multiplies_what_it_needs(plan, block):
+    facts = plan(BLOCKS[block], 1, "inference={max_num_seqs: 64, max_num_batched_tokens: 64, max_model_len: 8192}")
+    assert facts["memory"]["activations"] < 0.2 * facts["memory"]["kv_pool"]
+    assert facts["collective_bytes"] == 0
+    assert "XLA paged attention" not in facts["kernels"]
+    assert facts["flops"] > 0.95 * facts["model_flops"]
+
+
+def test_a_long_sequence_takes_little_beside_the_layers_inputs_and_offload_moves_those(plan):
+    deep, tokens = LLAMA | {"num_hidden_layers": 32}, 65536
+    settings = (
+        TRAINING,
+        "trainer=lora",
+        "quantization=nf4",
+        "trainer.total_batch_size=1",
+        f"trainer.max_length={tokens}",
+    )
+    inputs = 32 * tokens * deep["hidden_size"] * 2
+    kept, offloaded = (
+        plan(deep, 1, *settings, f"trainer.offload={parts}", card="24gb") for parts in ("[]", "[activations]")
+    )
+    assert inputs < kept["memory"]["activations"] < 1.7 * inputs
+    assert offloaded["memory"]["activations"] < kept["memory"]["activations"] - 0.9 * inputs
+    assert offloaded["offloaded_bytes"] == inputs
