@@ -79,6 +79,10 @@ class Fit:
             return steps
         if memory.activations > 0.2 * room:
             steps.append("Lower trainer.total_batch_size and raise gradient_accumulation_steps, or lower max_length.")
+        large = {"activations": memory.activations, "optimizer": memory.optimizer}
+        movable = [part for part, size in large.items() if size > 0.2 * room and part not in trainer.offload]
+        if movable and self.model.runtime.layout.platform != "cpu":
+            steps.append(f"trainer.offload=[{','.join((*trainer.offload, *movable))}] moves some to host memory.")
         if trainer.lora is None:
             steps.append(f"trainer=lora saves about {(memory.gradients + memory.optimizer) / 1e9:,.1f} GB.")
         if self.config.quantization is None and memory.weights > 0.2 * room:

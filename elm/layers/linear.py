@@ -98,5 +98,5 @@ class Embedding(Matrix):
     def __call__(self, ids: Int[Array, "..."]) -> Float[Array, "... embed"]:
         table = self.weight.get_value()
         is_batch = ids.ndim == 2 and not isinstance(table, Packed)
-        rows = (look_up_rows(table, ids, self.runtime.layout) if is_batch else dense(table[ids])).astype(jnp.float32)
+        rows = (look_up_rows(table, ids, self.runtime) if is_batch else dense(table[ids])).astype(jnp.float32)
         return rows if self.simulated is None else simulate(rows, self.simulated)

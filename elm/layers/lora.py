@@ -30,6 +30,7 @@ class Lora(nnx.Module):
         self.a = declare((*stack, rank, inputs), jnp.float32, (None, input_axis), "fan_in", nnx.LoRAParam)
         self.b = declare((*stack, outputs, rank), jnp.float32, (output_axis, None), "zeros", nnx.LoRAParam)
 
+    @jax.named_scope("lora")
     def __call__(self, x: Float[Array, "... in"], runtime: Runtime) -> Float[Array, "... out"]:
         inner = keep(matmul(x, [self.a.get_value()], self.a.axes, runtime)[0] * self.scale, runtime.dtype)
         return matmul(inner, [self.b.get_value()], self.b.axes, runtime)[0]

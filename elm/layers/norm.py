@@ -33,6 +33,7 @@ class Norm(nnx.Module):
             self.weight = vector("zeros" if spec.kind.endswith("plus_one") else "ones")
         self.bias = nnx.data(vector("zeros") if spec.kind in ("layer", "layer_plus_one") else None)
 
+    @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
         x, kind, groups = x.astype(jnp.float32), self.spec.kind, self.spec.groups
         if kind.startswith("layer"):

@@ -12,6 +12,7 @@ from elm.ops.recurrent.slots import SlotCache
 from elm.ops.runtime import Runtime
 
 
+@jax.named_scope("recurrence")
 def recur(
     tokens: Gated, context: LayerContext, state: SlotCache | None, spec: RecurrentState, runtime: Runtime
 ) -> tuple[Float[Array, "batch seq heads value"], SlotCache | None]:

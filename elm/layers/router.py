@@ -72,6 +72,7 @@ class Router(Matrix):
             declare(shape, jnp.float32, (None,), "zeros", kind) if spec.selection_bias else None
         )
 
+    @jax.named_scope("router")
     def __call__(self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]) -> Routing:
         spec, real = self.spec, segment_ids[..., None] != 0
         logits = self.in_fp32(x) if self.bias is None else self.in_fp32(x) + self.bias.get_value()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
@@ -41,6 +42,7 @@ class CausalConv(ConvTaps):
         return output if self.bias is None else output + self.bias.get_value(), state
 
 
+@jax.named_scope("convolution")
 def convolve(
     x: Float[Array, "batch seq channels"], taps: Array, context: LayerContext, state: SlotCache | None, key: str
 ) -> tuple[Float[Array, "batch seq channels"], SlotCache | None]:

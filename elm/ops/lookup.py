@@ -5,13 +5,14 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from elm.parallel.layout import Layout
+from elm.ops.runtime import Runtime
 
 
 def look_up_rows(
-    table: Float[Array, "vocab embed"], ids: Int[Array, "batch seq"], layout: Layout
+    table: Float[Array, "vocab embed"], ids: Int[Array, "batch seq"], runtime: Runtime
 ) -> Float[Array, "batch seq embed"]:
     """Each device reads its columns for the tokens of its whole fsdp group, and the group then trades them."""
+    layout = runtime.layout
     tokens, (tp, fsdp) = layout.spec(("batch", "seq"), ids.shape), layout.spec(("vocab", "embed"), table.shape)
     if fsdp is None or tokens[0] is None or not layout.shard_weights:
         return table[ids]
@@ -21,7 +22,7 @@ def look_up_rows(
         if tp is not None:
             ids -= jax.lax.axis_index(tp) * len(table)
         is_here = (ids >= 0) & (ids < len(table))
-        rows = jnp.where(is_here[..., None], table[ids.clip(0, len(table) - 1)], 0)
+        rows = jnp.where(is_here[..., None], table[ids.clip(0, len(table) - 1)], 0).astype(runtime.exchange_dtype)
         rows = jax.lax.all_to_all(rows, fsdp, split_axis=0, concat_axis=2, tiled=True)
         return rows if tp is None else jax.lax.psum(rows, tp)
 

@@ -162,6 +162,7 @@ def rotate_pairs(x: Float[Array, "batch seq heads dim"], rotation: Rotation) -> 
 
 
 @jax.custom_vjp
+@jax.named_scope("rope")
 def rotate(x: Float[Array, "batch seq heads dim"], rotation: Rotation) -> Float[Array, "batch seq heads dim"]:
     cos, sin = (table[:, :, None, :] for table in rotation)
     half = cos.shape[-1]

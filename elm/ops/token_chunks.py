@@ -23,6 +23,7 @@ TokenFunction = Callable[[Any, Array, Any], Array]
 CHUNK_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 2048}
 
 
+@jax.named_scope("loss")
 def map_tokens(
     function: TokenFunction,
     weights: Any,
@@ -37,6 +38,7 @@ def map_tokens(
     return jnp.take_along_axis(values, jnp.argsort(order), axis=1).reshape(chosen.shape)
 
 
+@jax.named_scope("loss")
 def sum_tokens(
     function: TokenFunction,
     weights: Any,

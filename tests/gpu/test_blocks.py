@@ -1,6 +1,7 @@
 """Training and decoding for H100s, on each kind of block."""
 
 import math
+import re
 
 import pytest
 
@@ -25,8 +26,16 @@ def test_training_wastes_no_memory_arithmetic_or_exchange(plan, block):
     for collective in facts["work"].collectives:
         for array in collective.arrays:
             assert array.shape != (ROWS, LENGTH, checkpoint["hidden_size"]), collective
-            # Only the token table and small things cross in fp32.
-            assert array.dtype != "f32" or math.prod(array.shape) < 2**20 or "embed" in collective.scope, collective
+            # Only small things cross in fp32, such as the gradients of norms.
+            assert array.dtype != "f32" or math.prod(array.shape) < 2**20, collective
+
+
+def test_weights_are_gathered_while_products_run(plan):
+    hlo = plan(LLAMA | {"num_hidden_layers": 8}, 4, TRAINING, overlap=True)["hlo"]
+    # The program is in the order of its schedule.
+    starts = re.finditer(r"(%\S+) = .* all-gather-start\(.*decode\)+/while/body", hlo)
+    during = [hlo[start.end() : hlo.index(f"all-gather-done({start[1]})")] for start in starts]
+    assert sum("__cublas" in work for work in during) > 0.7 * len(during) > 0
 
 
 @pytest.mark.parametrize("block", BLOCKS)

@@ -106,10 +106,11 @@ def _forward(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> t
 def _gathered(weight: Stored, axes: Axes, runtime: Runtime) -> Stored:
     """What fsdp has split, whole. A recomputed layer then gathers it once for its forward and backward products."""
     layout = runtime.layout
-    if layout.platform == "cpu" or layout.ways("embed") == 1 or isinstance(weight, Indexed):
+    if layout.platform == "cpu" or layout.ways("embed") == 1 or not layout.shard_weights or isinstance(weight, Indexed):
         return weight
     kept = layout.spec(tuple(None if axis == "embed" else axis for axis in axes), dividing_shape(weight))
-    narrow = weight if isinstance(weight, Packed) else weight.astype(runtime.dtype)
+    # Rounded while it is still split, or XLA may gather it in fp32.
+    narrow = weight if isinstance(weight, Packed) else layout.constrain(weight.astype(runtime.dtype), *axes)
     return jax.tree.map(lambda part: layout.constrain_to(part, kept), narrow)
 
 
@@ -123,10 +124,15 @@ def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array
     else:
         pairs = zip(cotangents, weights, strict=True)
         dx = jnp.asarray(sum(_input_gradient(dy, weight, axes, runtime) for dy, weight in pairs))
-        sharing = runtime.layout.ways("batch") * runtime.layout.ways("seq")
-        d_weights = [_in_xla("...o,...i->oi", dy, x, runtime, sharing) for dy in cotangents]
+        d_weights = [_weight_gradient(dy, x, axes, runtime) for dy in cotangents]
     typed = [None if own is None else dw.astype(own.dtype) for dw, own in zip(d_weights, like, strict=True)]
     return dx.astype(x.dtype), typed
+
+
+def _weight_gradient(dy: Array, x: Array, axes: Axes, runtime: Runtime) -> Array:
+    layout = runtime.layout
+    gradient = _in_xla("...o,...i->oi", dy, x, runtime, layout.ways("batch") * layout.ways("seq"))
+    return layout.constrain(gradient, *axes) if layout.shard_weights else gradient
 
 
 def _input_gradient(dy: Array, weight: Stored, axes: Axes, runtime: Runtime) -> Array:
