@@ -46,3 +46,9 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     return write_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl")
+
+
+@pytest.fixture
+def no_read_back(monkeypatch):
+    """Exports check the names and shapes of their tensors, and compile no forward pass."""
+    monkeypatch.setattr("elm.checkpoint.export._READ_BACK_SHARE", 0)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from elm.checkpoint.adapted_base import untied_for
-from elm.checkpoint.adapter import TASK_TYPES, adapter_labels, open_adapter
+from elm.checkpoint.adapter import TASK_TYPES, adapter_labels, open_adapter, open_adapter_for, with_adapted_tower
 from elm.config import ModelConfig
 from elm.errors import ConfigError
 from elm.hub import Repository
@@ -24,8 +24,10 @@ def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -
     if count and task != CLASSIFICATION:
         raise ConfigError(f"is {task}, which has no labels. Use {CLASSIFICATION}.", "model.task")
     description = describe(Repository(config.name_or_path, config.revision), task, config.config_overrides)
+    if adapter is not None:
+        description = with_adapted_tower(adapter, description)
     if description.task != CLASSIFICATION:
-        return description if adapter is None else untied_for(open_adapter(adapter)[1], description)
+        return description if adapter is None else untied_for(open_adapter_for(adapter, description)[1], description)
     stored = description.labels if adapter is None else adapter_labels(adapter, description)
     if not labels:
         labels = numbered_labels(count) if count and count != len(stored) else stored

@@ -8,7 +8,7 @@ from elm.builders.model import open_checkpoint, resolve_model
 from elm.builders.reading import spelled_by
 from elm.builders.run_checkpoint import RunCheckpoint
 from elm.builders.tokenizer import load_chat, resolve_portable
-from elm.checkpoint.export import export_model
+from elm.checkpoint.export import export_model, require_plain_towers
 from elm.config import ModelConfig, RunConfig
 from elm.console import warn
 from elm.data import Chat
@@ -27,6 +27,7 @@ def export_hf(config: RunConfig, folder: Path, checkpoint: RunCheckpoint | None 
     """With a `checkpoint`, `config` is that of its run."""
     require_vacant(folder)
     description = checkpoint.describe(config) if checkpoint else describe_model(config.model)
+    require_plain_towers(description)
     if description.task == "embedding":
         Pooling.read(description)  # It refuses modules whose weights the export would lose.
     if config.model.tokenizer or config.model.chat_template or VOCABULARY_FILES & description.repository.files:

@@ -11,11 +11,12 @@ from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
 from elm.checkpoint.adapted_base import AdaptedBase, changes_to_base
-from elm.checkpoint.adapter import load_adapter, open_adapter, require_trainable
+from elm.checkpoint.adapter import load_adapter, open_adapter, open_adapter_for, require_trainable
+from elm.checkpoint.carried import announce_towers
 from elm.checkpoint.easydel import open_easydel
 from elm.checkpoint.importers import importer_of
 from elm.checkpoint.load import load_weights
-from elm.checkpoint.names import with_stored_head
+from elm.checkpoint.names import as_stored
 from elm.checkpoint.source import TensorSource, fingerprint, open_weights
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
@@ -62,7 +63,8 @@ class ModelPlan:
             if importer is not None and importer.rounds_activations:
                 notice_once(f"{description.repository.name} also asks for 8-bit activations. elm does not round them.")
             source = open_checkpoint(description)
-            description = with_stored_head(description, source)
+            description = as_stored(description, source)
+            announce_towers(description)
         if self.config.adapter is not None:
             source = self._with_adapter(Repository(self.config.adapter), description, source)
         model = self._as_stored(description, source)
@@ -97,7 +99,7 @@ class ModelPlan:
     def _with_adapter(
         self, repository: Repository, description: Description, base: TensorSource | None
     ) -> TensorSource | None:
-        config, adapter = open_adapter(repository)
+        config, adapter = open_adapter_for(repository, description)
         changes = changes_to_base(adapter, description)
         if not changes and not description.head_copies_table:
             return base

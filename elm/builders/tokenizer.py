@@ -27,7 +27,7 @@ def resolve_portable(
     portable = PortableTokenizer.of(chat, spelled)
     if config.tokenizer or portable.tokenizer is not chat.tokenizer:
         with TemporaryDirectory() as scratch:
-            write_json(Path(scratch, "config.json"), description.config)
+            write_json(Path(scratch, "config.json"), description.wrapper_config or description.config)
             portable.tokenizer.save_pretrained(scratch)
             portable.check_saved(Path(scratch))
     return portable

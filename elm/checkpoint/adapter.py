@@ -1,5 +1,6 @@
 """LoRA adapters in PEFT's format."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 from elm.checkpoint.adapted_base import PREFIX, changes_to_base
 from elm.checkpoint.adapter_config import CONFIG_FILE, rank_and_scale, read_adapter_config
 from elm.checkpoint.load import Binding, load_bindings
-from elm.checkpoint.source import Index, SafetensorsSource, TensorSource, check_tensors
+from elm.checkpoint.source import Index, SafetensorsSource, TensorSource, View, check_tensors
 from elm.checkpoint.tensors import fetch
 from elm.checkpoint.writer import write_json, write_safetensors
+from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
 from elm.files import atomic_folder
 from elm.hub import Repository
@@ -18,6 +20,7 @@ from elm.layers.lora import Lora
 from elm.models.base import Model
 from elm.models.description import Description, numbered_labels
 from elm.models.lora import adapted_parts, linear_parts
+from elm.models.wrapper import with_text_paths
 from elm.parallel.hosts import is_primary
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -35,9 +38,38 @@ def open_adapter(repository: Repository) -> tuple[dict[str, Any], TensorSource]:
     return config, SafetensorsSource(repository.name, [repository.path(WEIGHTS_FILE)])
 
 
+def open_adapter_for(repository: Repository, description: Description) -> tuple[dict[str, Any], TensorSource]:
+    """What it holds for the text model, by the names that elm uses."""
+    config, source = open_adapter(repository)
+    names = {}
+    for stored in source.tensors:
+        path = stored.removeprefix(PREFIX)
+        if not description.is_in_tower(path):
+            usual = description.usual_name(path)
+            names[stored if usual == path else PREFIX + description.in_checkpoint(usual)] = stored
+    if description.wrapper:
+        for key in ("rank_pattern", "alpha_pattern"):
+            patterns = with_text_paths(config.get(key) or {})
+            config[key] = {description.in_checkpoint(pattern): value for pattern, value in patterns.items()}
+    return config, View(source, names)
+
+
+def with_adapted_tower(repository: Repository, description: Description) -> Description:
+    """Training on text alone leaves a tower's B factors at zero, and then the adapter changes nothing there."""
+    _, source = open_adapter(repository)
+    in_towers = [name for name in sorted(source.tensors) if description.is_in_tower(name.removeprefix(PREFIX))]
+    changes = (name for name in in_towers if ".lora_A." not in name)
+    changed = next((name for name in changes if ".lora_B." not in name or source.read(name).any()), None)
+    if in_towers:
+        effect = "They do not affect text" if changed else "They are untrained, and change nothing"
+        notice_once(f"{repository.name} has {len(in_towers)} tensors for towers, which elm does not load. {effect}.")
+    return replace(description, adapted_tower=changed and changed.removeprefix(PREFIX))
+
+
 def adapter_labels(repository: Repository, description: Description) -> tuple[str, ...]:
     """The labels of the classifier's head that an adapter brings, or else the model's own."""
-    head = open_adapter(repository)[1].tensors.get(f"{PREFIX}{description.hugging_face_path('classifier')}.weight")
+    _, source = open_adapter_for(repository, description)
+    head = source.tensors.get(f"{PREFIX}{description.hugging_face_path('classifier')}.weight")
     if names := repository.read_optional_json(LABELS_FILE):
         return tuple(names)
     return (
@@ -49,7 +81,12 @@ def adapter_labels(repository: Repository, description: Description) -> tuple[st
 
 def require_trainable(repository: Repository, description: Description) -> None:
     """A run saves one rank and scale, and nothing of the base."""
-    config, source = open_adapter(repository)
+    if description.adapted_tower:
+        raise ConfigError(
+            f"has {description.adapted_tower}, which a run could not save again. Merge it with PEFT first.",
+            "model.adapter",
+        )
+    config, source = open_adapter_for(repository, description)
     patterns = [key for key in ("rank_pattern", "alpha_pattern") if config.get(key)]
     if extras := [*patterns, *changes_to_base(source, description)]:
         raise ConfigError(
@@ -61,7 +98,7 @@ def require_trainable(repository: Repository, description: Description) -> None:
 
 def load_adapter(model: Model, repository: Repository) -> None:
     """Its factors of linear layers, and a classifier's head. `AdaptedBase` brings the rest."""
-    config, source = open_adapter(repository)
+    config, source = open_adapter_for(repository, model.description)
     factors = _Factors(source, config)
     wanted = [head for head in _head_bindings(model) if head.tensors[0] in source.tensors]
     for module, paths, *_ in linear_parts(model):
@@ -113,7 +150,7 @@ def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None
     for part in parts:
         for place, path in part.places():
             for half, weight in (("A", part.module.lora.a), ("B", part.module.lora.b)):
-                tensors[_tensor(path, half)] = fetch(weight.get_value(), place)
+                tensors[_tensor(_in_peft(model, path), half)] = fetch(weight.get_value(), place)
     tensors |= {str(head.tensors[0]): fetch(head.weight.get_value(), ()) for head in _head_bindings(model)}
     lora = parts[0].module.lora
     rank = lora.a.get_value().shape[-2]
@@ -130,6 +167,9 @@ def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None
         "fan_in_fan_out": model.description.transposed,
         "modules_to_save": _saved_modules(model) or None,
     }
+    if wrapper := model.description.task_wrapper:
+        # Towers have layers of the same names.
+        config["exclude_modules"] = wrapper.tower_pattern
     if not is_primary():
         return
     with atomic_folder(folder, replace=replace) as draft:
@@ -151,6 +191,11 @@ def _saved_modules(model: Model) -> list[str]:
     return sorted({path if path.startswith(inside) else path.partition(".")[0] for path in paths})
 
 
+def _in_peft(model: Model, path: str) -> str:
+    wrapper = model.description.task_wrapper
+    return wrapper.module_path(path, model.task) if wrapper else path
+
+
 def _tensor(path: str, half: str) -> str:
     return f"{PREFIX}{path}.lora_{half}.weight"
 
@@ -158,5 +203,5 @@ def _tensor(path: str, half: str) -> str:
 def _shortest_targets(model: Model) -> list[str]:
     """Last names, as servers expect, except where a layer with no adapter has the same one."""
     plain = {part.paths[0].rpartition(".")[2] for part in linear_parts(model) if part.module.lora is None}
-    paths = [path for part in adapted_parts(model) for path in part.paths]
+    paths = [_in_peft(model, path) for part in adapted_parts(model) for path in part.paths]
     return sorted({path if (last := path.rpartition(".")[2]) in plain else last for path in paths})

@@ -1,5 +1,6 @@
 """Write a model as a Hugging Face folder, with any adapter merged in."""
 
+import shutil
 from collections import deque
 from collections.abc import Collection, Iterator
 from copy import deepcopy
@@ -9,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from elm.checkpoint.carried import carried_tensors
+from elm.checkpoint.layout import Spelling, keeps_wrapper
 from elm.checkpoint.load import bindings, check_tensors, load_weights
-from elm.checkpoint.names import Renamed, with_stored_head
+from elm.checkpoint.names import Renamed, as_stored, renamed_for
 from elm.checkpoint.quantized import CONFIG_KEY, plan_to_json, stored_plan
 from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
 from elm.checkpoint.tensors import model_tensors
-from elm.checkpoint.writer import write_json, write_weights
+from elm.checkpoint.writer import PROCESSOR_FILES, write_json, write_weights
 from elm.console import notice, warn
 from elm.data.portable import PortableTokenizer
 from elm.errors import CheckpointError
@@ -49,6 +52,7 @@ def export_model(
     Quantized layers stay packed, or with `packed=False` are written as the values that they stand for.
     `stop_ids` are the tokens with which the model's texts end. The saved tokenizer is checked against `portable`.
     """
+    require_plain_towers(model.description)
     plan = own_plan_of(model) if packed else {}
     config = {key: value for key, value in model.description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
     config |= _task_config(model.description)
@@ -59,10 +63,11 @@ def export_model(
     config |= {"dtype": model.runtime.param_dtype.name} | ({CONFIG_KEY: plan_to_json(plan)} if plan else {})
     tolerance = _TOLERANCE[min(model.runtime.dtype.itemsize, model.runtime.param_dtype.itemsize)]
     with shared_draft(folder, replace=replace) as draft:
-        tensors = chain(model_tensors(model, plan), _unused_pooler(model))
+        spelling = Spelling(model.description)
+        tensors = ((spelling(name), value) for name, value in model_tensors(model, plan))
         if is_primary():
-            write_weights(draft, tensors)
-            write_json(draft / "config.json", config)
+            write_weights(draft, chain(tensors, _unused_pooler(model), carried_tensors(model)))
+            write_json(draft / "config.json", _rewrapped(model.description, config))
             if model.task == "embedding":
                 _copy_pooling(model.description.repository, draft)
             if model.task in ("causal-lm", "seq2seq"):
@@ -71,6 +76,8 @@ def export_model(
                     write_json(draft / "generation_config.json", generation)
             if tokenizer is not None:
                 tokenizer.save_pretrained(draft)
+            if keeps_wrapper(model.description):
+                _copy_processor(model.description.repository, draft)
         else:
             deque(tensors, maxlen=0)  # Each tensor is gathered from all hosts.
         wait_for_all()
@@ -87,6 +94,31 @@ def export_model(
             raise CheckpointError(f"{folder} was not written: read back, its logits were off by {drift:.2%}.")
     notice(f"Saved {folder}. {outcome}")
     return drift
+
+
+def require_plain_towers(description: Description) -> None:
+    if description.adapted_tower and description.task_wrapper:
+        raise CheckpointError(
+            f"The adapter holds {description.adapted_tower}, and elm cannot merge it into a tower. Merge it with PEFT."
+        )
+
+
+def _rewrapped(description: Description, config: dict[str, Any]) -> dict[str, Any]:
+    if (wrapper := description.wrapper) is None:
+        return config
+    if keeps_wrapper(description):
+        classes = {"architectures": [wrapper.classes[description.task]]}
+        return wrapper.wrap(description.wrapper_config, config | classes)
+    cause = f"{wrapper.model_type} has no class for {description.task}"
+    notice(f"The export is the text model alone, as {cause if description.storage else 'no towers were loaded'}.")
+    return config
+
+
+def _copy_processor(repository: Repository, folder: Path) -> None:
+    # A processor prefers its older template file to the one that the tokenizer has saved.
+    older = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
+    for file in repository.files & {*PROCESSOR_FILES, *older}:
+        shutil.copyfile(repository.path(file), folder / file)
 
 
 def _task_config(description: Description) -> dict[str, Any]:
@@ -150,11 +182,12 @@ def _drift(model: Model, folder: Path) -> float | None:
     """None where the folder's weights would not fit beside the model's, as after QLoRA on a full card."""
     repository = Repository(str(folder))
     source = open_weights(repository)
-    written = type(model)(with_stored_head(describe(repository, model.task), source), model.runtime)
+    written = type(model)(as_stored(describe(repository, model.task), source), model.runtime)
     apply_plan(written, stored_plan(written.description))
     layout = model.runtime.layout
     both = weight_bytes(model, layout) + weight_bytes(written, layout)
     if on_any_host(both > _READ_BACK_SHARE * device_memory(layout.mesh.devices.flat[0])):
+        source = renamed_for(written, source)
         for binding in bindings(written.parameters()):
             check_tensors(binding.shapes(source), source)
         return None

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from elm.checkpoint.layout import with_stored_layout
 from elm.checkpoint.source import Index, TensorSource
 from elm.console import notice_once
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.family import Family
 
 # Old checkpoints' names for the parameters of a layer norm.
 _LEGACY = {"gamma": "weight", "beta": "bias"}
@@ -26,12 +26,16 @@ class Renamed:
         prefix, aliases = f"{description.family.prefix}.", dict(description.family.aliases)
         if description.spec.head.tied and "head" in description.family.names:
             aliases[description.hugging_face_path("head")] = description.hugging_face_path("embedding")
-        self._stored = {name: name for name in source.tensors}
+        self._stored: dict[str, str] = {}
         for stored in source.tensors:
+            usual = description.usual_name(stored)
+            # Of two spellings of one tensor, one keeps its name, and is refused for it.
+            is_taken = usual in source.tensors or usual in self._stored
+            self._stored[stored if is_taken else usual] = stored
+        for stored in list(self._stored):
             # bitsandbytes names further tensors after the weight, as in `q_proj.weight.absmax`.
             path, dot, rest = stored.partition(".weight.")
             path, _, leaf = (path, dot, f"weight.{rest}") if dot else stored.rpartition(".")
-            path = _with_usual_prefix(path, description.family)
             spellings = path, prefix + path, path.removeprefix(prefix), aliases.get(path)
             if own := next((spelling for spelling in spellings if spelling in paths), None):
                 name = f"{own}.{_LEGACY.get(leaf, leaf) if 'norm' in own.lower() else leaf}"
@@ -48,23 +52,19 @@ def renamed_for(model: Model, source: TensorSource) -> Renamed:
     return Renamed(source, model.description, {name.rpartition(".")[0] for name in names})
 
 
-def _with_usual_prefix(path: str, family: Family) -> str:
-    for other in family.other_prefixes:
-        if path.startswith(f"{other}."):
-            return family.prefix + path.removeprefix(other)
-    return path
-
-
 def is_spare(tensor: str, description: Description) -> bool:
-    """Whether it is a buffer, a copy or another task's head, which a model has no use for."""
-    family, config = description.family, description.config
+    """Whether it is a buffer, a copy, a tower or another task's head, which a model has no use for."""
+    family = description.family
     heads = [family.names[name] for name in ("head", "pooler", "classifier") if name in family.names]
     paths = [re.escape(path.removeprefix(f"{family.prefix}.")) for path in (*heads, *family.aliases)]
-    # A head that drafts further tokens is stored as layers after the last.
-    layers = len(description.spec.blocks)
-    drafting = [rf"layers\.{layers + at}" for at in range(config.get("num_nextn_predict_layers") or 0)]
-    pattern = "|".join((_BUFFERS, _OTHER_HEADS, *paths, *drafting, *family.spare))
-    return bool(re.fullmatch(rf"({pattern})(\..*)?", tensor.removeprefix(f"{family.prefix}.")))
+    pattern = "|".join((_BUFFERS, _OTHER_HEADS, *paths, *family.spare))
+    bare = tensor.removeprefix(f"{family.prefix}.")
+    return description.is_carried(tensor) or bool(re.fullmatch(rf"({pattern})(\..*)?", bare))
+
+
+def as_stored(description: Description, source: TensorSource) -> Description:
+    """The description with what the tensors tell: their layout, and whether the head is tied."""
+    return with_stored_layout(with_stored_head(description, source), source)
 
 
 def with_stored_head(description: Description, source: TensorSource) -> Description:

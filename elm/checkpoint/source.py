@@ -82,6 +82,17 @@ class SafetensorsSource:
         return np.array(np.memmap(file, dtype, "r", self._offsets[file][tensor], shape)[index])
 
 
+class View:
+    """Some of a source's tensors under other names. `stored` has each one's name in the source."""
+
+    def __init__(self, source: TensorSource, stored: Mapping[str, str]) -> None:
+        self.name, self._source, self._stored = source.name, source, stored
+        self.tensors = {name: source.tensors[original] for name, original in stored.items()}
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        return self._source.read(self._stored[tensor], index)
+
+
 def _data_offsets(file: Path) -> dict[str, int]:
     with file.open("rb") as content:
         header = json.loads(content.read(int.from_bytes(content.read(8), "little")))

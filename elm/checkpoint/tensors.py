@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from elm.checkpoint.layout import for_export
 from elm.checkpoint.quantized import CODES, SCALES
 from elm.layers.linear import Matrix
 from elm.layers.weights import stack_shape
 from elm.models.base import Model
-from elm.models.parameters import Parameter
+from elm.models.parameters import Parameter, parameters_of
 from elm.models.quantizer import QuantPlan
 from elm.ops.matmul.stored import dense
 from elm.parallel.hosts import to_host
@@ -37,7 +38,7 @@ def model_tensors(
     """
     dtype = model.runtime.param_dtype if rounded else None
     pieces_of: dict[str, list[_Piece]] = defaultdict(list)
-    for parameter in model.parameters():
+    for parameter in parameters_of(model, for_export(model.description)):
         places = np.ndindex(stack_shape(parameter.variable))
         for place, name, tensor in zip(places, parameter.names, parameter.tensors, strict=True):
             if (scheme := packed.get(name.removesuffix(".weight"))) is None:

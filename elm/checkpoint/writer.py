@@ -10,6 +10,7 @@ import numpy as np
 
 from elm.checkpoint.source import DTYPES, INDEX_FILE, WEIGHTS_FILE
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 SHARD_BYTES = 2 * 1024**3
 # A file begins with its header, which is known last. This much is left for it, and the format lets spaces fill it.
 _HEADER_ROOM = 128 * 1024

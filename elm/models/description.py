@@ -1,8 +1,10 @@
 """What a checkpoint holds, from its `config.json` alone."""
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from elm.config.faults import suggestion
 from elm.data import import_transformers
@@ -10,8 +12,10 @@ from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
-from elm.models.family import Family, families
+from elm.models.family import Family, families, refuse_unless, wrappers
+from elm.models.rules import Rule
 from elm.models.settings import name_unread_settings, refuse_general_settings
+from elm.models.wrapper import TEXT_CONFIG, Wrapper, text_path
 
 # How the name of a transformers class ends, and the task that elm builds it for.
 _ENDINGS = {
@@ -26,6 +30,15 @@ _ENDINGS = {
 }
 
 
+class Storage(NamedTuple):
+    """What only the checkpoint's tensors tell."""
+
+    names: Mapping[str, str]
+    """Each tensor's stored name, by its usual one."""
+    relaid: frozenset[str]
+    """The parameters that are stored by the family's `alternatives`."""
+
+
 @dataclass(frozen=True)
 class Description:
     family: Family
@@ -33,7 +46,7 @@ class Description:
     task: str
     repository: Repository = field(compare=False)
     config: dict[str, Any] = field(compare=False)
-    """`config.json` as it was written."""
+    """`config.json` as it was written. Of a wrapper, it is what the text model would have by itself."""
     labels: tuple[str, ...] = ()
     """A classifier's, in the order of its outputs."""
     transposed: bool = False
@@ -42,6 +55,45 @@ class Description:
     """Whether the head is untied for an adapter's sake, and starts as the checkpoint's token table."""
     overridden: bool = field(default=False, compare=False)
     """Whether `model.config_overrides` changed the config."""
+    stored_depth: int = field(default=0, compare=False)
+    """The number of layers before `model.config_overrides`."""
+    wrapper: Wrapper | None = field(default=None, compare=False)
+    wrapper_config: dict[str, Any] = field(default_factory=dict, compare=False)
+    """A wrapper's whole `config.json`, as it was written."""
+    storage: Storage | None = field(default=None, compare=False)
+    """None until the weights are opened."""
+    adapted_tower: str | None = field(default=None, compare=False)
+    """A tensor with which `model.adapter` changes a tower."""
+
+    @property
+    def task_wrapper(self) -> Wrapper | None:
+        """The wrapper, if transformers has a class of it for the task."""
+        return self.wrapper if self.wrapper and self.task in self.wrapper.classes else None
+
+    def rule(self, parameter: str) -> Rule | None:
+        is_relaid = self.storage is not None and parameter in self.storage.relaid
+        return self.family.alternatives()[parameter] if is_relaid else self.family.rules.get(parameter)
+
+    def usual_name(self, stored: str) -> str:
+        """What the text model's published checkpoints call a tensor or a module."""
+        name = text_path(stored) if self.wrapper else stored
+        for other in self.family.other_prefixes:
+            if name.startswith(f"{other}."):
+                name = self.family.prefix + name.removeprefix(other)
+        for pattern, published in self.family.renames.items():
+            name = re.sub(pattern, published, name)
+        return name
+
+    def is_in_tower(self, name: str) -> bool:
+        return self.wrapper is not None and bool(re.fullmatch(self.wrapper.tower_pattern, name))
+
+    def is_carried(self, name: str) -> bool:
+        """Whether other tools need the tensor even if elm has no use for it."""
+        # A head that drafts further tokens may be stored as layers after the last.
+        count = self.config.get("num_nextn_predict_layers") or self.config.get("num_mtp_layers") or 0
+        patterns = [*self.family.carried, *(rf"layers\.{self.stored_depth + at}" for at in range(count))]
+        bare = name.removeprefix(f"{self.family.prefix}.")
+        return self.is_in_tower(name) or any(re.fullmatch(rf"({pattern})(\..*)?", bare) for pattern in patterns)
 
     def hugging_face_path(self, path: str) -> str:
         """Translate the path of a module or a parameter by the longest beginning that the family names."""
@@ -57,11 +109,20 @@ class Description:
 
 
 def describe(repository: Repository, task: str = "auto", overrides: dict[str, Any] | None = None) -> Description:
-    config = repository.read_json("config.json")
+    return describe_config(repository, repository.read_json("config.json"), task, overrides)
+
+
+def describe_config(
+    repository: Repository, written: Any, task: str = "auto", overrides: dict[str, Any] | None = None
+) -> Description:
+    """With `written` in place of the repository's `config.json`."""
     try:
-        family = _family(config)
-        config = _overridden(config, overrides) if overrides else config
-        complete = _with_defaults(config)
+        wrapper = wrappers().get(str(written.get("model_type"))) if isinstance(written, dict) else None
+        stored = wrapper.unwrap(written) if wrapper else written
+        family = _family(stored, wrapper)
+        config = _overridden(stored, overrides, wrapper) if overrides else stored
+        complete = with_defaults(config)
+        refuse_unless(complete, **dict.fromkeys(wrapper.unread if wrapper else ()))
         architecture = family.architecture(complete)
         spec = architecture.spec() if isinstance(architecture, Architecture) else architecture
         if fields := _fields(family):
@@ -71,12 +132,25 @@ def describe(repository: Repository, task: str = "auto", overrides: dict[str, An
         raise CheckpointError(f"{repository.name} cannot be loaded: {error}") from error
     except KeyError as error:
         raise CheckpointError(f"{repository.name}/config.json lacks the key {error}.") from error
-    task = _task(repository, config, family, task)
+    task = _task(repository, config, family, wrapper, task)
     labels = _labels(complete) if task == "sequence-classification" else ()
     if labels and head_of_another_task(config):
         labels = numbered_labels(2)
     transposed = isinstance(architecture, Architecture) and architecture.transposed
-    return Description(family, spec, task, repository, config, labels, transposed, overridden=bool(overrides))
+    depth = len(spec.blocks)
+    return Description(
+        family,
+        spec,
+        task,
+        repository,
+        config,
+        labels,
+        transposed,
+        overridden=bool(overrides),
+        stored_depth=with_defaults(stored).get("num_hidden_layers", depth) if overrides else depth,
+        wrapper=wrapper,
+        wrapper_config=written if wrapper else {},
+    )
 
 
 def head_of_another_task(config: dict[str, Any]) -> str | None:
@@ -89,23 +163,33 @@ def numbered_labels(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{number}" for number in range(count))
 
 
-def _family(config: Any) -> Family:
+def _family(config: Any, wrapper: Wrapper | None) -> Family:
     model_type: Any = config.get("model_type") if isinstance(config, dict) else None
+    if wrapper is not None:
+        inside = [name for name, family in families().items() if wrapper in family.wrappers]
+        if model_type not in inside:
+            raise CheckpointError(
+                f"its {TEXT_CONFIG} is of the type {json.dumps(model_type)}. "
+                f"Inside {wrapper.model_type}, elm supports {', '.join(inside)}."
+            )
     if not isinstance(model_type, str) or model_type not in families():
         keys = set(config) if isinstance(config, dict) else set()
         kind = ", a vision model" if keys & {"vision_config", "image_size", "num_channels"} else ""
         kind = ", a speech model" if keys & {"audio_config", "num_mel_bins", "conv_stride"} else kind
         raise CheckpointError(
-            f"its model_type is {json.dumps(model_type)}{kind}. elm supports {', '.join(families())}."
+            f"its model_type is {json.dumps(model_type)}{kind}. elm supports {', '.join([*families(), *wrappers()])}."
         )
     return families()[model_type]
 
 
-def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    defaults = _with_defaults(config)
+def _overridden(config: dict[str, Any], overrides: dict[str, Any], wrapper: Wrapper | None) -> dict[str, Any]:
+    if wrapper and isinstance(nested := overrides.get(TEXT_CONFIG), dict):
+        overrides = {key: value for key, value in overrides.items() if key != TEXT_CONFIG} | nested
+    defaults = with_defaults(config)
+    place = f"this config.json's {TEXT_CONFIG}" if wrapper else "this config.json"
     known = {*config, *defaults, "rope_theta", "rope_scaling"}
     for key in overrides.keys() - known:
-        raise ConfigError(f"is not a key of this config.json.{suggestion(key, known)}", f"model.config_overrides.{key}")
+        raise ConfigError(f"is not a key of {place}.{suggestion(key, known)}", f"model.config_overrides.{key}")
     # transformers refuses a whole number, such as 0, where it wants a float.
     whole = [key for key, value in overrides.items() if type(value) is int and type(defaults.get(key)) is float]
     config = config | overrides | {key: float(overrides[key]) for key in whole}
@@ -118,7 +202,7 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
     return config
 
 
-def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     transformers = import_transformers()
     if config["model_type"] not in transformers.CONFIG_MAPPING:
         return config
@@ -148,7 +232,7 @@ def _untagged(entry: dict[str, Any]) -> Any:
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
-def _task(repository: Repository, config: dict[str, Any], family: Family, wanted: str) -> str:
+def _task(repository: Repository, config: dict[str, Any], family: Family, wrapper: Wrapper | None, wanted: str) -> str:
     supported = f"{family.model_type} supports {', '.join(family.classes)}"
     if wanted != "auto":
         if wanted not in family.classes:
@@ -156,6 +240,8 @@ def _task(repository: Repository, config: dict[str, Any], family: Family, wanted
         return wanted
     name = (config.get("architectures") or list(family.classes.values()))[0]
     task = next((task for ending, task in _ENDINGS.items() if name.endswith(ending)), None)
+    if name == (wrapper or family).classes.get("causal-lm"):
+        task = "causal-lm"
     if task == "causal-lm" and "1_Pooling/config.json" in repository.files:
         task = "embedding"
     if task is None or task not in family.classes:

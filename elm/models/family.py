@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from elm.errors import CheckpointError
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
-from elm.models.rules import Rule
+from elm.models.rules import Rule, Stack, fused_experts
+from elm.models.wrapper import Wrapper
 
 T = TypeVar("T")
 
@@ -36,9 +37,28 @@ class Family:
     """By its path in elm, each parameter that is not stored as elm holds it."""
     other_prefixes: tuple[str, ...] = ()
     """What some checkpoints have in place of `prefix`."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Patterns in the names that transformers writes today, each with what the published names have in its place."""
+    other_rules: Mapping[str, Rule] = field(default_factory=dict)
+    """How transformers stores a parameter today, where `rules` differ. Experts need no entry."""
+    carried: tuple[str, ...] = ()
+    """Patterns like `spare`, for tensors that other tools need. An export carries them over."""
+    wrappers: tuple[Wrapper, ...] = ()
+    """The multimodal models that may hold it."""
 
     def __hash__(self) -> int:
         return hash(self.model_type)
+
+    def alternatives(self) -> dict[str, Rule | None]:
+        """The other way to store a parameter: experts are fused, or with None one by one."""
+        found: dict[str, Rule | None] = {}
+        for name, path in self.names.items():
+            if name.endswith(".down_experts"):
+                module = name.removesuffix(".down_experts")
+                gated = f"{module}.gate_experts" in self.names
+                found |= fused_experts(module, path.partition(".{expert}")[0], gated=gated)
+        fused = [name for name, rule in self.rules.items() if any(isinstance(one, Stack) for one in rule.transforms)]
+        return found | dict.fromkeys(fused) | dict(self.other_rules)
 
 
 def decoder_classes(stem: str, language_model: str = "ForCausalLM") -> dict[str, str]:
@@ -81,6 +101,10 @@ def register_family(family: Family) -> Family:
 def families() -> Mapping[str, Family]:
     _import_built_in()
     return _families
+
+
+def wrappers() -> Mapping[str, Wrapper]:
+    return {wrapper.model_type: wrapper for family in families().values() for wrapper in family.wrappers}
 
 
 @cache

@@ -62,7 +62,7 @@ def parameters_of(root: nnx.Module, description: Description) -> Iterator[Parame
             if not isinstance(variable, nnx.Param) or isinstance(variable, nnx.LoRAParam):
                 continue
             name = f"{module_name}.{attribute}"
-            template, rule = description.hugging_face_path(name), description.family.rules.get(name)
+            template, rule = description.hugging_face_path(name), description.rule(name)
             if description.transposed and attribute == "weight" and layers and isinstance(module, Linear):
                 rule = Rule((Transpose(),))
             places, rules = _places(variable, layers), {}

@@ -120,9 +120,11 @@ class Rule:
         return piece
 
 
-def fused_experts(module: str, stored: str, *, transposed: bool = False) -> dict[str, Rule]:
+def fused_experts(module: str, stored: str, *, transposed: bool = False, gated: bool = True) -> dict[str, Rule]:
     """For the experts of `module`, where `stored` holds all of them as `gate_up_proj` and `down_proj`."""
     one: tuple[Transform, ...] = (Stack(), Transpose()) if transposed else (Stack(),)
+    if not gated:
+        return {f"{module}.{name}_experts.weight": Rule(one, f"{stored}.{name}_proj") for name in ("up", "down")}
     return {
         f"{module}.gate_experts.weight": Rule((*one, Split(0, 2)), f"{stored}.gate_up_proj"),
         f"{module}.up_experts.weight": Rule((*one, Split(1, 2)), f"{stored}.gate_up_proj"),

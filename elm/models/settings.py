@@ -20,13 +20,13 @@ _OLDER_NAMES = {
 _READ = {
     *("quantization_config", "is_causal", "per_layer_config", "layer_types", "position_embedding_type"),
     *("moe_layer_freq", "scoring_func", "topk_method", "tie_word_embeddings"),
-    *("use_qk_norm", "use_routing_bias", "mla_use_nope", "moe_router_activation_func"),
+    *("use_qk_norm", "use_routing_bias", "mla_use_nope", "moe_router_activation_func", "num_nextn_predict_layers"),
 }
 # Notes by the tool that saved the model, and options of training or of generation.
 _NOTES = re.compile(
     r"_.*|.*(_version|_token_id|dropout(_prob|_rate)?)|(unsloth|easydel|sbert|output|transformers\.js)_.*|is_\w+_config"
     r"|auto_map|task_specific_params|finetuning_task|gradient_checkpointing|n_ctx|n_positions|tie_weights_|use_cache"
-    r"|tokenizer_class|cache_implementation|sentence_transformers|ep_size"
+    r"|tokenizer_class|cache_implementation|sentence_transformers|ep_size|mtp_\w+|num_mtp_\w+|use_mtp"
 )
 
 

@@ -88,7 +88,11 @@ class ForeignImporter(Importer):
 
     def translate(self, model: Model, source: TensorSource) -> TensorSource:
         plan = {path: scheme for path, scheme in plan_of(model).items() if scheme.quant_method == self.quant_method}
-        return _Translated(self, source, [(each, plan[each.path]) for each in _weights(model) if each.path in plan])
+        packed = [(each, plan[each.path]) for each in _weights(model) if each.path in plan]
+        return self.translate_weights(source, packed)
+
+    def translate_weights(self, source: TensorSource, packed: list[tuple[Weight, Scheme]]) -> TensorSource:
+        return _Translated(self, source, packed)
 
 
 class _Translated:

@@ -89,5 +89,5 @@ FAMILY = Family(
     names=NAMES,
     classes=decoder_classes("DeepseekV3"),
     # The published checkpoints keep their multi-token head as one more layer.
-    spare=(r"layers\.61",),
+    carried=(r"layers\.61",),
 )

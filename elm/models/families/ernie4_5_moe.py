@@ -40,5 +40,6 @@ FAMILY = Family(
     names=NAMES,
     rules={_BIAS: Rule((Squeeze(0),))},
     classes=generator_classes("Ernie4_5_Moe"),
-    spare=(r"mtp_\w+",),
+    carried=(r"mtp_\w+",),
+    renames={r"\.gate\.moe_statics\.": ".moe_statics."},
 )

@@ -6,6 +6,7 @@ from typing import Any
 from elm.layers.architecture import Architecture
 from elm.models.families import gemma2
 from elm.models.family import Family, decoder_classes, refuse_unless
+from elm.models.wrapper import Wrapper, wrapper_classes
 
 
 def architecture(config: dict[str, Any]) -> Architecture:
@@ -14,4 +15,18 @@ def architecture(config: dict[str, Any]) -> Architecture:
 
 
 CLASSES = decoder_classes("Gemma3Text") | {"causal-lm": "Gemma3ForCausalLM"}
-FAMILY = Family(model_type="gemma3_text", architecture=architecture, names=gemma2.NAMES, classes=CLASSES)
+WRAPPER = Wrapper(
+    model_type="gemma3",
+    text_type="gemma3_text",
+    classes=wrapper_classes("Gemma3", classifier=True),
+    towers=("vision_tower", "multi_modal_projector"),
+    renames={r"vision_tower\.vision_model\.": "vision_tower."},
+    unread=("final_logit_softcapping",),
+)
+FAMILY = Family(
+    model_type="gemma3_text",
+    architecture=architecture,
+    names=gemma2.NAMES,
+    classes=CLASSES,
+    wrappers=(WRAPPER,),
+)

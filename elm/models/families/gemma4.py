@@ -16,6 +16,7 @@ from elm.models.families import gemma2, llama
 from elm.models.family import Family, refuse_unless
 from elm.models.rope_config import read_rope
 from elm.models.rules import fused_experts
+from elm.models.wrapper import Wrapper, wrapper_classes
 
 _IN_LAYER = {
     "output_scale": "layer_scalar",
@@ -95,6 +96,12 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     return replace(spec, embedding=EmbeddingSpec(scale=config["hidden_size"] ** 0.5), head=head)
 
 
+WRAPPER = Wrapper(
+    model_type="gemma4",
+    text_type="gemma4_text",
+    classes=wrapper_classes("Gemma4"),
+    towers=("vision_tower", "audio_tower", "embed_vision", "embed_audio"),
+)
 FAMILY = Family(
     model_type="gemma4_text",
     architecture=architecture,
@@ -102,5 +109,6 @@ FAMILY = Family(
     rules=RULES,
     classes={"causal-lm": "Gemma4ForCausalLM", "embedding": "Gemma4TextModel"},
     # Published checkpoints hold these for the layers that reuse another's too.
-    spare=(r"layers\.\d+\.self_attn\.[kv]_(proj|norm)",),
+    carried=(r"layers\.\d+\.self_attn\.[kv]_(proj|norm)",),
+    wrappers=(WRAPPER,),
 )

@@ -20,6 +20,11 @@ RULES = {
     "layers.{layer}.mlp.up_experts.weight": Rule((Stack(), Split(1, 2)), f"{_MOE}.input_linear.weight"),
     "layers.{layer}.mlp.down_experts.weight": Rule((Stack(),), f"{_MOE}.output_linear.weight"),
 }
+RENAMES = {
+    r"\.experts\.gate_up_proj$": ".input_linear.weight",
+    r"\.experts\.down_proj$": ".output_linear.weight",
+    r"\.router\.weight$": ".router.layer.weight",
+}
 
 
 def architecture(config: dict[str, Any]) -> Architecture:
@@ -34,4 +39,5 @@ FAMILY = Family(
     names=NAMES,
     rules=RULES,
     classes=generator_classes("GraniteMoe"),
+    renames=RENAMES,
 )

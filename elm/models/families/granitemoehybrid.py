@@ -67,4 +67,11 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
 
 
 CLASSES = generator_classes("GraniteMoeHybrid")
-FAMILY = Family(model_type="granitemoehybrid", architecture=architecture, names=NAMES, rules=RULES, classes=CLASSES)
+FAMILY = Family(
+    model_type="granitemoehybrid",
+    architecture=architecture,
+    names=NAMES,
+    rules=RULES,
+    classes=CLASSES,
+    renames=granitemoe.RENAMES,
+)

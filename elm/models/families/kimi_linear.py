@@ -7,7 +7,7 @@ from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
 from elm.models.families import deepseek_v3, llama, mixtral
 from elm.models.family import Family, by_layer_type, generator_classes, refuse_unless
-from elm.models.rules import Rule, Squeeze
+from elm.models.rules import Rule, Split, Squeeze
 
 _MOE, _KDA = "model.layers.{layer}.block_sparse_moe", "layers.{layer}.linear_attention"
 NAMES = mixtral.NAMES | {
@@ -17,6 +17,12 @@ NAMES = mixtral.NAMES | {
 }
 RULES = {f"{_KDA}.{name}_conv1d.weight": Rule((Squeeze(1),)) for name in "qkv"}
 RULES[f"{_KDA}.A_log"] = Rule((Squeeze(0), Squeeze(0), Squeeze(1)))
+FUSED_CONV = {
+    f"{_KDA}.{name}_conv1d.weight": Rule((Squeeze(1), Split(at, 3)), "model.layers.{layer}.self_attn.conv1d.weight")
+    for at, name in enumerate("qkv")
+}
+# When transformers restores the published names, it also moves the plain MLPs.
+RENAMES = mixtral.RENAMES | {r"\.forget_gate\.": ".", r"\.block_sparse_moe\.(?=\w+_proj\.)": ".mlp."}
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
@@ -43,4 +49,6 @@ FAMILY = Family(
     names=NAMES,
     rules=RULES,
     classes=generator_classes("KimiLinear"),
+    renames=RENAMES,
+    other_rules=FUSED_CONV,
 )

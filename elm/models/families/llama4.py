@@ -11,6 +11,7 @@ from elm.layers.spec import ModelSpec
 from elm.models.families import llama
 from elm.models.family import Family, by_layer_type
 from elm.models.rules import fused_experts
+from elm.models.wrapper import Wrapper
 from elm.ops.rope import QueryScale
 
 _MOE = "model.layers.{layer}.feed_forward"
@@ -51,10 +52,18 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     return llama.decoder(config, blocks, norm)
 
 
+WRAPPER = Wrapper(
+    model_type="llama4",
+    text_type="llama4_text",
+    classes={"causal-lm": "Llama4ForConditionalGeneration"},
+    towers=("vision_model", "multi_modal_projector"),
+    holds_causal_lm=True,
+)
 FAMILY = Family(
     model_type="llama4_text",
     architecture=architecture,
     names=NAMES,
     rules=fused_experts("layers.{layer}.mlp", f"{_MOE}.experts", transposed=True),
     classes={"causal-lm": "Llama4ForCausalLM", "embedding": "Llama4TextModel"},
+    wrappers=(WRAPPER,),
 )

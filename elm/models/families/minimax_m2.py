@@ -30,4 +30,10 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     return llama.decoder(config, [llama.block(attention, moe, norm)] * config["num_hidden_layers"], norm)
 
 
-FAMILY = Family(model_type="minimax_m2", architecture=architecture, names=NAMES, classes=generator_classes("MiniMaxM2"))
+FAMILY = Family(
+    model_type="minimax_m2",
+    architecture=architecture,
+    names=NAMES,
+    classes=generator_classes("MiniMaxM2"),
+    renames=mixtral.RENAMES,
+)

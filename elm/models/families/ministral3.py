@@ -4,7 +4,7 @@ from typing import Any
 
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
-from elm.models.families import llama
+from elm.models.families import llama, mistral
 from elm.models.family import Family, decoder_classes
 from elm.ops.rope import QueryScale
 
@@ -21,5 +21,9 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
 
 
 FAMILY = Family(
-    model_type="ministral3", architecture=architecture, names=llama.NAMES, classes=decoder_classes("Ministral3")
+    model_type="ministral3",
+    architecture=architecture,
+    names=llama.NAMES,
+    classes=decoder_classes("Ministral3"),
+    wrappers=(mistral.WRAPPER,),
 )

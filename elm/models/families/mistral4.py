@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from elm.layers.spec import ModelSpec
-from elm.models.families import deepseek_v3, ministral3, qwen3_moe
+from elm.models.families import deepseek_v3, ministral3, mistral, qwen3_moe
 from elm.models.family import Family, decoder_classes
 from elm.models.rules import fused_experts
 
@@ -23,4 +23,5 @@ FAMILY = Family(
     names=qwen3_moe.NAMES,
     rules=fused_experts("layers.{layer}.mlp", "model.layers.{layer}.mlp.experts"),
     classes=decoder_classes("Mistral4"),
+    wrappers=(mistral.WRAPPER,),
 )

@@ -13,6 +13,7 @@ NAMES = llama.NAMES | {
     "layers.{layer}.mlp.up_experts": "model.layers.{layer}.block_sparse_moe.experts.{expert}.w3",
     "layers.{layer}.mlp.down_experts": "model.layers.{layer}.block_sparse_moe.experts.{expert}.w2",
 }
+RENAMES = {r"\.mlp\.(?=(gate|experts|shared_experts)\.|e_score)": ".block_sparse_moe."}
 
 
 def read_experts(config: dict[str, Any], mlp_size: int, normalized: bool) -> Experts:
@@ -31,4 +32,10 @@ def architecture(config: dict[str, Any]) -> Architecture:
     return replace(dense, layers=layers, experts=read_experts(config, dense.mlp_size, normalized=True))
 
 
-FAMILY = Family(model_type="mixtral", architecture=architecture, names=NAMES, classes=decoder_classes("Mixtral"))
+FAMILY = Family(
+    model_type="mixtral",
+    architecture=architecture,
+    names=NAMES,
+    classes=decoder_classes("Mixtral"),
+    renames=RENAMES,
+)

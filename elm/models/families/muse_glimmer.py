@@ -9,6 +9,7 @@ from elm.layers.norm import NormSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
 from elm.models.families import gemma2, llama
 from elm.models.family import Family
+from elm.models.wrapper import Wrapper, wrapper_classes
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
@@ -33,4 +34,16 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
 
 # transformers has a head for it only in the multimodal wrapper.
 CLASSES = {"causal-lm": "MuseGlimmerForConditionalGeneration", "embedding": "MuseGlimmerTextModel"}
-FAMILY = Family(model_type="muse_glimmer_text", architecture=architecture, names=gemma2.NAMES, classes=CLASSES)
+WRAPPER = Wrapper(
+    model_type="muse_glimmer",
+    text_type="muse_glimmer_text",
+    classes=wrapper_classes("MuseGlimmer"),
+    towers=("vision_tower", "vision_adapter", "vision_projection"),
+)
+FAMILY = Family(
+    model_type="muse_glimmer_text",
+    architecture=architecture,
+    names=gemma2.NAMES,
+    classes=CLASSES,
+    wrappers=(WRAPPER,),
+)

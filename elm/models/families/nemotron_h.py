@@ -77,5 +77,5 @@ FAMILY = Family(
     classes=generator_classes("NemotronH"),
     prefix="backbone",
     other_prefixes=("model",),
-    spare=("mtp",),
+    carried=("mtp",),
 )

@@ -12,6 +12,7 @@ from elm.models.families import llama
 from elm.models.family import Family, by_layer_type
 from elm.models.rope_config import read_rope
 from elm.models.rules import Rule, Squeeze
+from elm.models.wrapper import Wrapper, wrapper_classes
 from elm.ops.rope import Rope
 
 NAMES = llama.NAMES | {"layers.{layer}.linear_attention": "model.layers.{layer}.linear_attn"}
@@ -50,6 +51,12 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     return hybrid(config, multi_axis_rope(config), [llama.mlp(config)] * config["num_hidden_layers"])
 
 
+WRAPPER = Wrapper(
+    model_type="qwen3_5",
+    text_type="qwen3_5_text",
+    classes=wrapper_classes("Qwen3_5", classifier=True),
+    towers=("visual",),
+)
 FAMILY = Family(
     model_type="qwen3_5_text",
     architecture=architecture,
@@ -61,5 +68,7 @@ FAMILY = Family(
         "sequence-classification": "Qwen3_5TextForSequenceClassification",
     },
     other_prefixes=("model.language_model",),
-    spare=("mtp",),
+    spare=("visual",),
+    carried=("mtp",),
+    wrappers=(WRAPPER,),
 )

@@ -18,5 +18,5 @@ FAMILY = Family(
     names=qwen3_5.NAMES | qwen2_moe.NAMES,
     rules=qwen3_5.RULES,
     classes=decoder_classes("Qwen3Next"),
-    spare=("mtp",),
+    carried=("mtp",),
 )

@@ -1,0 +1,95 @@
+"""A multimodal model around a text family: how its config and its tensors' names differ from the text model's own."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from elm.data import import_transformers
+from elm.errors import CheckpointError
+
+TEXT_CONFIG = "text_config"
+_TIED = "tie_word_embeddings"
+# Keys that transformers reads at the top level only, and those that either level may set.
+_OUTER_KEYS = {"architectures", "quantization_config", "id2label", "label2id", "num_labels", "problem_type"}
+_SHARED_KEYS = {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", _TIED}
+# The dots may be escaped, since lists of modules also hold regular expressions.
+_BEFORE_HEAD = re.compile(r"\b(model\\?\.)?language_model\\?\.(?=lm_head\b)")
+_TEXT_MODEL = re.compile(r"\b(model\\?\.)?language_model(\\?\.model)?\b")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wrapper:
+    model_type: str
+    """As in `config.json`."""
+    text_type: str
+    """The family of a `text_config` that names none."""
+    classes: Mapping[str, str]
+    """Each task for which transformers has a class with the towers."""
+    towers: tuple[str, ...]
+    """The modules beside the text model, with their projectors."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Patterns in the towers' published names, each with what transformers holds in its place."""
+    holds_causal_lm: bool = False
+    """Whether the head is inside `language_model`, and not beside it."""
+    unread: tuple[str, ...] = ()
+    """Keys of the text family that the wrapper's head does not apply."""
+
+    def __hash__(self) -> int:
+        return hash(self.model_type)
+
+    @property
+    def tower_pattern(self) -> str:
+        """Matches the whole path of a tower, or of anything in one."""
+        return rf"(model\.)?({'|'.join(self.towers)})(\..*)?"
+
+    def module_path(self, path: str, task: str) -> str:
+        """Where transformers holds a module of the text model, which is how PEFT names it."""
+        if task == "embedding":
+            return f"language_model.{path}"
+        return f"language_model.{path}" if self.holds_causal_lm else re.sub(r"^model\.", "model.language_model.", path)
+
+    def unwrap(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The config that the text model would have by itself."""
+        if not isinstance(text := config.get(TEXT_CONFIG), dict):
+            raise CheckpointError(f"it is a {self.model_type} model with no {TEXT_CONFIG}.")
+        lifted = _OUTER_KEYS | (_SHARED_KEYS - {_TIED} if self.holds_causal_lm else _SHARED_KEYS)
+        defaults = {
+            "model_type": self.text_type,
+            _TIED: getattr(import_transformers().CONFIG_MAPPING[self.model_type], _TIED, False),
+        }
+        own = defaults | text | {key: value for key, value in config.items() if key in lifted and value is not None}
+        own["architectures"] = config.get("architectures")
+        if "quantization_config" in own:
+            own["quantization_config"] = with_text_paths(own["quantization_config"])
+        return own
+
+    def wrap(self, config: Mapping[str, Any], text: Mapping[str, Any]) -> dict[str, Any]:
+        """`config` with what `text` changes in it, each key at the level where other loaders seek it."""
+        before = self.unwrap(config)
+        changes = {key: value for key, value in text.items() if key == _TIED or before.get(key, ...) != value}
+        removed = before.keys() - text.keys()
+        inner = {key: value for key, value in config[TEXT_CONFIG].items() if key not in removed | _OUTER_KEYS}
+        inner |= {key: value for key, value in changes.items() if key not in _OUTER_KEYS}
+        outer = {key: value for key, value in config.items() if key not in removed}
+        outer |= {key: value for key, value in text.items() if key in _OUTER_KEYS}
+        return outer | {key: changes[key] for key in changes if key in _SHARED_KEYS} | {TEXT_CONFIG: inner}
+
+
+def wrapper_classes(stem: str, *, classifier: bool = False) -> dict[str, str]:
+    classes = {"causal-lm": f"{stem}ForConditionalGeneration", "embedding": f"{stem}Model"}
+    return classes | ({"sequence-classification": f"{stem}ForSequenceClassification"} if classifier else {})
+
+
+def text_path(path: str) -> str:
+    """A path, or a pattern for one, as the text model would have it by itself."""
+    return _TEXT_MODEL.sub("model", _BEFORE_HEAD.sub("", path))
+
+
+def with_text_paths(settings: Any) -> Any:
+    """Another tool's settings, with `text_path` applied to every text in them."""
+    if isinstance(settings, dict):
+        return {text_path(key): with_text_paths(value) for key, value in settings.items()}
+    if isinstance(settings, list):
+        return [with_text_paths(value) for value in settings]
+    return text_path(settings) if isinstance(settings, str) else settings

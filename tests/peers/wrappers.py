@@ -1,0 +1,88 @@
+"""Tiny checkpoints of the multimodal wrappers, written by transformers."""
+
+import json
+
+import numpy as np
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+
+from elm.checkpoint.tensors import model_tensors
+from tests.tiny_configs import COMMON, DECODERS, HEADLESS
+from tests.tokenizer import write_tokenizer
+
+TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+IMAGES = {"image_size": 28, "patch_size": 14}
+PIXTRAL = {"vision_config": TOWER | IMAGES | {"model_type": "pixtral", "head_dim": 8}}
+QWEN = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2}
+LLAMA4 = {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+# For each wrapper, its text model's tiny config and its own settings. A name after a dash is a variant.
+WRAPPERS = {
+    "gemma3": ("gemma3_text", {"vision_config": TOWER | IMAGES, "mm_tokens_per_image": 4}),
+    "gemma4": (
+        "gemma4_text-moe",
+        {
+            "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+            "audio_config": TOWER | {"subsampling_conv_channels": [8, 4], "output_proj_dims": 16},
+        },
+    ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {
+            "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16},
+            "audio_config": {"audio_embed_dim": 16},
+        },
+    ),
+    "mistral3": ("ministral3", PIXTRAL | {"tie_word_embeddings": False}),
+    "mistral3-experts": ("mistral4", PIXTRAL),
+    "llama4": ("llama4_text", {"vision_config": TOWER | IMAGES | LLAMA4}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN}),
+    "muse_glimmer": (
+        "muse_glimmer_text",
+        {"vision_config": TOWER | {"patch_size": 2}, "out_hidden_size": 64, "projector_hidden_size": 16},
+    ),
+}
+AUTO = transformers.AutoModelForImageTextToText
+IDS = np.random.default_rng(0).integers(11, 320, (2, 16))
+
+
+def write_wrapper(folder, name, seed=0, auto=AUTO, text=None, **saving):
+    """Return transformers' model."""
+    family, settings = WRAPPERS[name]
+    family = text or family
+    inner = COMMON | (DECODERS | HEADLESS)[family] | {"model_type": family.partition("-")[0]}
+    config = transformers.AutoConfig.for_model(name.partition("-")[0], text_config=inner, **settings)
+    torch.manual_seed(seed)
+    model = auto.from_config(config, attn_implementation="eager").float().eval()
+    for weight in model.parameters():
+        weight.data = 0.2 * torch.randn_like(weight) + (weight.data if weight.ndim == 1 else 0)
+    model.save_pretrained(folder, **saving)
+    write_tokenizer(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"do_resize": False}))
+    return model
+
+
+def reload(folder, auto=AUTO):
+    model, report = auto.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def outputs_of(peer):
+    with torch.no_grad():
+        return peer(input_ids=torch.tensor(IDS))[0].numpy()
+
+
+def add_tensors(folder, tensors):
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_same_weights(first, second):
+    """Two of elm's models."""
+    np.testing.assert_equal(dict(model_tensors(first)), dict(model_tensors(second)))
