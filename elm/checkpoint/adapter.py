@@ -83,7 +83,7 @@ def require_trainable(repository: Repository, description: Description) -> None:
     """A run saves one rank and scale, and nothing of the base."""
     if description.adapted_tower:
         raise ConfigError(
-            f"has {description.adapted_tower}, which a run could not save again. Merge it with PEFT first.",
+            f"has {description.adapted_tower}, which a run could not save again. Merge it with `elm merge` first.",
             "model.adapter",
         )
     config, source = open_adapter_for(repository, description)

@@ -99,7 +99,8 @@ def export_model(
 def require_plain_towers(description: Description) -> None:
     if description.adapted_tower and description.task_wrapper:
         raise CheckpointError(
-            f"The adapter holds {description.adapted_tower}, and elm cannot merge it into a tower. Merge it with PEFT."
+            f"The adapter holds {description.adapted_tower}, and an export leaves the towers as they are. "
+            "Merge it with `elm merge`, as a passthrough of BASE+ADAPTER."
         )
 
 

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from elm.checkpoint.writer import PROCESSOR_FILES
 from elm.errors import ConfigError
 from elm.merging import names
 from elm.merging.chat_template import TEMPLATE_FILE
 from elm.merging.inputs import Checkpoint
+from elm.merging.layers import set_layers
 from elm.merging.plan import Step
-from elm.merging.spans import Span, Spans
+from elm.merging.spans import Spans
 
 if TYPE_CHECKING:
     from elm.merging.vocabulary import Vocabulary
@@ -21,35 +23,39 @@ Files = dict[str, bytes]
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt")
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_PER_LAYER_KEYS = ("layer_types", "mlp_layer_types", "no_rope_layers")
 _TOKEN_TRAITS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
 def config_files(spans: Spans, steps: Sequence[Step], dtype: str, vocabulary: "Vocabulary | None") -> Files:
     donor = spans.donor
     config = copy.deepcopy(donor.config)
+    text = config.get("text_config") or config
     config |= dict.fromkeys({"dtype", "torch_dtype"} & set(config) or {"dtype"}, dtype)
+    text |= dict.fromkeys({"dtype", "torch_dtype"} & set(text), dtype)
     for stack, runs in spans.stacks.items():
-        _set_layers(config, donor, stack, runs)
+        set_layers(config, donor, stack, runs)
     heads = [stored for step in steps if names.is_head(step.name) for stored in step.inputs]
-    if any(one.checkpoint.config.get("tie_word_embeddings") is False for one in heads) or (
-        config.get("tie_word_embeddings") and any(names.is_embedding(one.name) for one in heads)
+    if any(_is_tied(one.checkpoint) is False for one in heads) or (
+        _is_tied(donor) and any(names.is_embedding(one.name) for one in heads)
     ):
-        config["tie_word_embeddings"] = False
+        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
     contents = {"config.json": config}
     if generation := donor.repository.read_optional_json("generation_config.json"):
         contents["generation_config.json"] = generation
     if vocabulary:
-        config.get("text_config", config)["vocab_size"] = vocabulary.size
-        for content in contents.values():
+        text["vocab_size"] = vocabulary.size
+        if text.get("vocab_size_per_layer_input"):
+            text["vocab_size_per_layer_input"] = vocabulary.size
+        for content in (*contents.values(), *([] if text is config else [text])):
             _renumber_tokens(content, donor, vocabulary)
-    return {name: _json(content) for name, content in contents.items()} | _copied(donor, _PROCESSOR_FILES)
+    return {name: _json(content) for name, content in contents.items()} | _copied(donor, PROCESSOR_FILES)
 
 
 def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template: str | None) -> Files:
     owner = vocabulary.owner if vocabulary else donor
     files = _copied(owner, _VOCABULARY_FILES + _TOKENIZER_FILES)
+    if template is None:
+        files |= _copied(owner, ["chat_template.json"])  # Where older processors keep theirs.
     changes: dict[str, Any] = {}
     if vocabulary:
         files.pop("added_tokens.json", None)
@@ -89,22 +95,9 @@ def model_card(spans: Spans, text: str, overrides: Sequence[str]) -> Files:
     return {"README.md": ("\n".join(lines) + "\n").encode()}
 
 
-def _set_layers(config: dict[str, Any], donor: Checkpoint, stack: str, runs: list[Span]) -> None:
-    layers = [span.members[0].start + at for span in runs for at in range(span.length)]
-    count, module = len(donor.stacks[stack]), names.module_of(stack)
-    if layers == list(range(count)):
-        return
-    inner = {"text_decoder": "text_config", "vision_tower": "vision_config"}.get(module, "")
-    section = config.get(inner, config)
-    if "num_layers" in section and module in ("encoder", "decoder"):
-        # T5's decoder is as deep as its encoder unless the config says otherwise.
-        section.setdefault("num_decoder_layers", section["num_layers"])
-    keys = (f"num_{module}_layers", f"{module}_layers", "num_hidden_layers", "n_layer", "n_layers", "num_layers")
-    section[next((key for key in keys if key in section), "num_hidden_layers")] = len(layers)
-    sources = [span.members[0].checkpoint.config for span in runs for _ in range(span.length)]
-    for key in (key for key in _PER_LAYER_KEYS if section.get(key)):
-        kinds = [source.get(inner, source).get(key) or section[key] for source in sources]
-        section[key] = [kind[layer % len(kind)] for kind, layer in zip(kinds, layers, strict=True)]
+def _is_tied(checkpoint: Checkpoint) -> bool | None:
+    """None if the config does not say."""
+    return checkpoint.config.get("tie_word_embeddings", checkpoint.text_config.get("tie_word_embeddings"))
 
 
 def _renumber_tokens(config: dict[str, Any], donor: Checkpoint, vocabulary: "Vocabulary") -> None:
@@ -112,7 +105,7 @@ def _renumber_tokens(config: dict[str, Any], donor: Checkpoint, vocabulary: "Voc
     if vocabulary.owner is donor:
         return
     moved = {index: vocabulary.ids.get(text) for text, index in vocabulary.ids_of(donor).items()}
-    for key in [key for key in config if key.endswith("_token_id")]:
+    for key in [key for key in config if key.endswith(("_token_id", "_token_index"))]:
         old = config[key] if isinstance(config[key], list) else [config[key]]
         new = [moved[index] for index in old if moved.get(index) is not None]
         config[key] = (new if isinstance(config[key], list) else new[0]) if new else vocabulary.owner.config.get(key)

@@ -3,31 +3,70 @@
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from elm.checkpoint.adapter_config import rank_and_scale
 from elm.checkpoint.source import TensorInfo, TensorSource, open_weights
 from elm.config.values import find_path
-from elm.errors import CheckpointError
+from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 from elm.merging import names
+
+if TYPE_CHECKING:
+    from elm.models.description import Description
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 
 
 class Checkpoint:
-    def __init__(self, repository: Repository, adapter: Repository | None) -> None:
-        self.repository, self.adapter = repository, adapter
+    """Its tensors have the names and the layout of the `donor`'s."""
+
+    def __init__(self, repository: Repository, adapter: Repository | None, donor: "Checkpoint | None" = None) -> None:
+        self.repository, self.adapter, self._donor = repository, adapter, donor
         self.name = repository.name + (f"+{adapter.name}" if adapter else "")
         self.config: dict[str, Any] = repository.read_json("config.json")
         if not isinstance(self.config, dict):
             raise CheckpointError(f"{repository.name}/config.json must hold a mapping.")
 
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or self.config
+
+    @cached_property
+    def description(self) -> "Description | None":
+        """None for a family that elm lacks, which merges by its names alone. Most merges need none, nor its imports."""
+        from elm.checkpoint.layout import with_stored_layout
+        from elm.models.description import describe
+
+        try:
+            description = describe(self.repository)
+        except (CheckpointError, ConfigError):
+            return None
+        return with_stored_layout(description, self._stored)
+
+    @cached_property
+    def complete_config(self) -> dict[str, Any]:
+        """The text model's, with the keys that it omits."""
+        from elm.models.description import with_defaults
+
+        return with_defaults(self.description.config) if self.description else self.text_config
+
     @cached_property
     def source(self) -> TensorSource:
+        donor = self._donor
+        if donor is None or _kinds_in(self._stored) == _kinds_in(donor.source):
+            return self._stored
+        if self.description is None or donor.description is None or self.description.family != donor.description.family:
+            return self._stored
+        from elm.merging.layouts import Relaid
+
+        return Relaid(self._stored, self.description, donor.description)
+
+    @cached_property
+    def _stored(self) -> TensorSource:
         source = open_weights(self.repository)
         for name, info in source.tensors.items():
             if info.dtype.name not in _FLOATS and not names.is_buffer(name):
@@ -42,10 +81,31 @@ class Checkpoint:
         return {names.bare(name): name for name in sorted(self.source.tensors) if not names.is_buffer(name)}
 
     @cached_property
+    def drafting(self) -> set[str]:
+        """The tensors of a multi-token head. Some families store it as layers after the last."""
+        config = self.text_config
+        has_layers = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")
+        depth = config.get("num_hidden_layers") if has_layers else None
+
+        def is_drafting(name: str) -> bool:
+            place = names.in_layer(name)
+            return names.is_multi_token_head(name) or bool(depth and place and place.layer >= depth)
+
+        return set(filter(is_drafting, self.tensors.values()))
+
+    @cached_property
+    def towers(self) -> set[str]:
+        """The tensors beside a multimodal model's text model."""
+        stored = set(self.tensors.values()) - self.drafting
+        is_wrapped = any("language_model." in name for name in stored)
+        return {name for name in stored if is_wrapped and not names.is_text(name)}
+
+    @cached_property
     def stacks(self) -> dict[str, list[list[names.InLayer]]]:
         """The tensors of each layer of each stack."""
         found: dict[str, dict[int, list[names.InLayer]]] = {}
-        for place in filter(None, map(names.in_layer, self.tensors.values())):
+        stored = (name for name in self.tensors.values() if name not in self.drafting)
+        for place in filter(None, map(names.in_layer, stored)):
             found.setdefault(names.bare(place.stack), {}).setdefault(place.layer, []).append(place)
         for stack, layers in found.items():
             if gap := next((f"{stack}.{at}" for at in range(len(layers)) if at not in layers), None):
@@ -61,6 +121,22 @@ class Checkpoint:
             return found
         raise CheckpointError(f"{self.name} has no {name}, which another model has. Are they of one architecture?")
 
+    def find_adapted(self, name: str) -> str:
+        """The tensor that PEFT calls `name`, which is transformers' name for it in memory. Empty if there is none."""
+        if (found := self.tensors.get(names.bare(name), "")) or self.description is None:
+            return found
+        from elm.merging.layouts import common_name
+
+        return self._by_common_name.get(common_name(self.description, name), "")
+
+    @cached_property
+    def _by_common_name(self) -> dict[str, str]:
+        from elm.merging.layouts import common_name
+
+        description = (self._donor and self._donor.description) or self.description
+        assert description is not None
+        return {common_name(description, name): name for name in self.tensors.values()}
+
     def info(self, name: str) -> TensorInfo:
         return self.source.tensors[name]
 
@@ -71,6 +147,12 @@ class Checkpoint:
     @cached_property
     def lora(self) -> "Adapter | None":
         return Adapter(self.adapter, self) if self.adapter else None
+
+
+def _kinds_in(source: TensorSource) -> set[str]:
+    """Its names without their numbers, apart from what models of one layout may lack."""
+    kept = (name for name in source.tensors if not names.is_head(name) and not names.is_buffer(name))
+    return {re.sub(r"\.\d+\.", ".", names.bare(name)) for name in kept}
 
 
 class Adapter:
@@ -85,7 +167,7 @@ class Adapter:
         for name, (shape, _) in self._source.tensors.items():
             plain = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
             factor = _FACTOR.fullmatch(plain)
-            target = model.tensors.get(names.bare(f"{factor[1]}.weight" if factor else plain), "")
+            target = model.find_adapted(f"{factor[1]}.weight" if factor else plain)
             if factor is None:
                 self._replacements[target] = name
             else:
@@ -113,7 +195,10 @@ class Adapter:
 
 
 class Checkpoints:
-    """Opens `path[@revision][+lora]` once, however it is spelled. Paths are also sought in the folder `beside`."""
+    """Opens `path[@revision][+lora]` once, however it is spelled. The first is the donor.
+
+    Paths are also sought in the folder `beside`.
+    """
 
     def __init__(self, beside: Path | None) -> None:
         self._beside = beside
@@ -123,7 +208,7 @@ class Checkpoints:
         model, _, adapter = (reference, "", "") if self._is_folder(reference) else reference.partition("+")
         key = self._repository(model), self._repository(adapter) if adapter else None
         if key not in self.opened:
-            self.opened[key] = Checkpoint(*key)
+            self.opened[key] = Checkpoint(*key, donor=next(iter(self.opened.values()), None))
         return self.opened[key]
 
     def _is_folder(self, text: str) -> bool:

@@ -4,13 +4,18 @@ import re
 from typing import NamedTuple
 
 # A checkpoint of the bare model lacks the prefix that one with a head has.
-_WRAPPER = re.compile(r"^(model|transformer|gpt_neox|bert|roberta|distilbert)\.")
+_WRAPPER = re.compile(r"^(model|transformer|gpt_neox|bert|roberta|distilbert|backbone)\.")
 _LAYER = re.compile(r"((?:.*?\.)??(?:layers?|blocks?|h))\.(\d+)\.(.+)")
 # Older checkpoints store these, though the config alone determines them.
 _BUFFER = re.compile(r"(\.inv_freq|\.(attn|attention)\.(masked_)?bias|\.position_ids)$")
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight$")
+_EMBEDDING = re.compile(
+    r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight$|^(\w+\.)?embeddings\.weight$"
+)
+_OTHER_TABLE = re.compile(r"(embed_tokens_per_layer|shared_head\.head)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|cls\.predictions)(\.decoder)?\.(weight|bias)$")
-_FRONT = re.compile(r"embed(?!_out)|(^|\.)(wte|wpe|shared)\.")
+_FRONT = re.compile(r"embed(?!_out|ding_norm)|(^|\.)(wte|wpe|shared)\.|\.per_layer_")
+_MULTI_TOKEN_HEAD = re.compile(r"(^|\.)mtp[._]")
+_TEXT = re.compile(r"(^|\.)(language_model|lm_head|score)\.")
 
 
 class InLayer(NamedTuple):
@@ -44,6 +49,19 @@ def is_embedding(name: str) -> bool:
 
 def is_head(name: str) -> bool:
     return bool(_HEAD.search(name))
+
+
+def has_token_rows(name: str) -> bool:
+    return is_embedding(name) or is_head(name) or bool(_OTHER_TABLE.search(name))
+
+
+def is_multi_token_head(name: str) -> bool:
+    return bool(_MULTI_TOKEN_HEAD.search(name))
+
+
+def is_text(name: str) -> bool:
+    """Of a multimodal model's tensors, those that are in no tower."""
+    return bool(_TEXT.search(name))
 
 
 def is_before_layers(name: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from elm.config.document import dotted
+from elm.console import warn
 from elm.errors import CheckpointError, ConfigError
 from elm.merging import names
 from elm.merging.inputs import Checkpoint
@@ -37,11 +38,12 @@ class Step:
 
     @property
     def has_token_rows(self) -> bool:
-        return names.is_embedding(self.name) or names.is_head(self.name)
+        return names.has_token_rows(self.name)
 
 
 def plan_steps(spans: Spans, *, aligns_tokens: bool) -> list[Step]:
     steps = [step for stack in spans.stacks for step in _stack_steps(spans, stack)]
+    steps += _steps_beside(spans)
     for step in steps:
         first, skipped = step.inputs[0], int(aligns_tokens and step.has_token_rows)
         if other := next((one for one in step.inputs if one.shape[skipped:] != first.shape[skipped:]), None):
@@ -76,12 +78,13 @@ def _stack_steps(spans: Spans, stack: str) -> Iterator[Step]:
 
 def _outside_layers(spans: Spans, stack: str, span: Span, *, before: bool) -> list[str]:
     """The embeddings, or else the final norm and the head, that any of the span's models stores for this stack."""
-    stored = {bare: name for member in span.members for bare, name in member.checkpoint.tensors.items()}
+    stored: dict[str, str] = {}
+    for member in span.members:
+        beside = spans.beside(member.checkpoint)
+        stored |= {bare: name for bare, name in member.checkpoint.tensors.items() if name not in beside}
     # What belongs to no stack's module, such as a shared embedding, goes with the decoder.
     owners = {names.module_of(one): one for one in spans.stacks}
-    main = next(
-        (owners[module] for module in ("text_decoder", "decoder") if module in owners), next(iter(spans.stacks))
-    )
+    main = _main_stack(spans)
     return [
         spans.donor.tensors.get(bare, name)
         for bare, name in sorted(stored.items())
@@ -89,6 +92,35 @@ def _outside_layers(spans: Spans, stack: str, span: Span, *, before: bool) -> li
         and names.is_before_layers(name) == before
         and owners.get(names.module_of(name), main) == stack
     ]
+
+
+def _main_stack(spans: Spans) -> str:
+    decoders = (stack for stack in spans.stacks if names.module_of(stack) in ("text_decoder", "decoder"))
+    return next(decoders, next(iter(spans.stacks)))
+
+
+def _steps_beside(spans: Spans) -> Iterator[Step]:
+    """Towers go with the first slice, and a multi-token head with the last. What a model there lacks is the donor's."""
+    donor, stack = spans.donor, _main_stack(spans)
+    runs = spans.stacks[stack]
+    last = replace(runs[-1], members=runs[-1].members[: len(runs[0].members)])
+    added = sum(span.length for span in runs) - len(donor.stacks[stack])
+    for stored, span in (spans.beside(donor) - donor.drafting, runs[0]), (donor.drafting, last):
+        lacking = (
+            one.checkpoint for one in span.members if not set(map(names.bare, stored)) <= one.checkpoint.tensors.keys()
+        )
+        if other := next(lacking, None):
+            warn(f"{other.name} lacks tensors such as {min(stored)}, so the result has those of {donor.name} unmerged.")
+        for source in sorted(stored):
+            name, position = source, 0.0
+            if (place := names.in_layer(source)) and names.bare(place.stack) == stack:
+                name, position = f"{place.stack}.{place.layer + added}.{place.rest}", 1.0
+            elif place and source in donor.towers:
+                position = place.layer / max(len(donor.stacks[names.bare(place.stack)]) - 1, 1)
+            if other:
+                yield Step(name, Stored(donor, source), [], [], {})
+            else:
+                yield _step(spans, span, name, [source] * len(span.members), position)
 
 
 def _step(spans: Spans, span: Span, name: str, sources: list[str], position: float) -> Step:

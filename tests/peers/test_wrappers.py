@@ -129,8 +129,10 @@ def test_an_adapter_of_the_tower_is_never_dropped_silently(trained, tmp_path, ca
         np.testing.assert_allclose(outputs_of(reload(tmp_path / "out")), outputs_of(peer), atol=1e-4)
         return
     np.testing.assert_allclose(model(IDS)[0], outputs_of(peer), atol=1e-4)
-    with pytest.raises(elm.CheckpointError, match=r"vision_tower.*Merge it with PEFT"):
+    with pytest.raises(elm.CheckpointError, match=r"vision_tower.*elm merge"):
         export_model(model, None, tmp_path / "out")
+    merged = elm.merge({"merge_method": "passthrough", "models": [{"model": f"{base}+{adapter}"}]}, tmp_path / "out")
+    torch.testing.assert_close(reload(merged).state_dict(), peer.merge_and_unload().state_dict())
     data = write_chats(tmp_path / "chats.jsonl")
     with pytest.raises(elm.ConfigError, match=r"vision_tower.*could not save again"):
         train(base, data, tmp_path / "run", f"model.adapter={adapter}", "trainer.lora.rank=2")
