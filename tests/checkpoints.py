@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from tests.tokenizer import write_tokenizer
 
@@ -63,3 +63,15 @@ def write_chats(path, count=24, seed=0):
     ]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_mistral3(folder, **changes):
+    """`write_llama`'s tensors as Mistral 3 publishes its text model, beside a tower of one tensor."""
+    text = load_file(write_llama(folder) / "model.safetensors")
+    tensors = {f"language_model.{name}": value for name, value in text.items()}
+    tensors["vision_tower.ln_pre.weight"] = np.arange(4, dtype=np.float16)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    inner = {key: value for key, value in LLAMA.items() if key != "architectures"} | {"model_type": "mistral"}
+    config = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"], "text_config": inner}
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder

@@ -65,6 +65,9 @@ def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Toke
         raise CheckpointError(
             f"The tokenizer of {repository.name} cannot be loaded: {cause}. Set model.tokenizer to another."
         ) from error
+    if template is None and tokenizer.chat_template is None:
+        # Some multimodal checkpoints keep theirs only in the processor's file.
+        template = repository.read_optional_json("chat_template.json").get("chat_template")
     if template is not None:
         tokenizer.chat_template = template
     if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():

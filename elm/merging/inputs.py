@@ -57,7 +57,7 @@ class Checkpoint:
     @cached_property
     def source(self) -> TensorSource:
         donor = self._donor
-        if donor is None or _kinds_in(self._stored) == _kinds_in(donor.source):
+        if donor is None or _is_spelled_alike(self._stored, donor.source):
             return self._stored
         if self.description is None or donor.description is None or self.description.family != donor.description.family:
             return self._stored
@@ -149,10 +149,11 @@ class Checkpoint:
         return Adapter(self.adapter, self) if self.adapter else None
 
 
-def _kinds_in(source: TensorSource) -> set[str]:
-    """Its names without their numbers, apart from what models of one layout may lack."""
-    kept = (name for name in source.tensors if not names.is_head(name) and not names.is_buffer(name))
-    return {re.sub(r"\.\d+\.", ".", names.bare(name)) for name in kept}
+def _is_spelled_alike(*sources: TensorSource) -> bool:
+    """Whether their names differ only in numbers, in buffers, or in that a tied model stores no head."""
+    first, second = ({re.sub(r"\.\d+\.", ".", names.bare(name)) for name in source.tensors} for source in sources)
+    differences = {name for name in first ^ second if not names.is_buffer(name)}
+    return all(map(names.is_head, differences)) and (differences <= first or differences <= second)
 
 
 class Adapter:

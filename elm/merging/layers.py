@@ -59,7 +59,7 @@ def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[Span]) 
     is_known = all(descriptions) and module in ("layers", "text_decoder")
     complete = {one: one.complete_config if is_known else {} for one, _ in layers}
     for key in (*_LISTS, _PATTERN):
-        own = {
+        own: dict[Checkpoint, Any] = {
             one: _section(one.config, module).get(key) or complete[one].get(key) or section.get(key) for one in complete
         }
         if all(own.values()):

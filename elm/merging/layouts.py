@@ -28,7 +28,8 @@ def common_name(description: Description, stored: str) -> str:
     name = description.usual_name(stored)
     for pattern, current in description.wrapper.renames.items() if description.wrapper else ():
         name = re.sub(pattern, current, name)
-    return bare(name)
+    module, _, leaf = name.rpartition(".")
+    return bare(f"{description.family.aliases.get(module, module)}.{leaf}")
 
 
 class Relaid:

@@ -1,5 +1,7 @@
 """Tiny checkpoints of every family, written by transformers."""
 
+from copy import deepcopy
+
 import torch
 import transformers
 
@@ -25,7 +27,7 @@ def class_of(config, task):
 def write_checkpoint(folder, name, task):
     """Return transformers' model. No norm or bias keeps its trivial starting value."""
     settings = COMMON | (DECODERS | HEADLESS | ENCODERS | SEQ2SEQ)[name] | {"num_labels": 3}
-    config = transformers.AutoConfig.for_model(name.partition("-")[0], **settings)
+    config = transformers.AutoConfig.for_model(name.partition("-")[0], **deepcopy(settings))
     torch.manual_seed(0)
     model = class_of(config, task)._from_config(config, attn_implementation="eager").float().eval()
     if name == "t5-gated":

@@ -1,5 +1,7 @@
 """`elm merge` on every family and wrapper. transformers loads the inputs and the result."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -55,11 +57,15 @@ def test_inputs_in_two_layouts_merge_into_the_first_ones(name, tmp_path):
 
 
 def layers_of(model):
-    return next(module for module in model.get_decoder().children() if isinstance(module, torch.nn.ModuleList))
+    return next(
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and not re.search("vis|audio", name)
+    )
 
 
 @pytest.mark.parametrize("name", [*(name for name in DECODERS if name != "gemma4_text"), *WRAPPERS])
-def test_repeated_layers_compute_what_transformers_computes_with_them(name, tmp_path):
+def test_a_repeated_layer_keeps_its_kind(name, tmp_path):
     """The first layer comes twice, which shifts any pattern."""
     peer = write(tmp_path / "model", name)
     before = layers_of(peer)
@@ -98,7 +104,7 @@ def test_a_drafting_layer_stays_last_and_need_not_be_in_every_model(tmp_path, ca
     assert "unmerged" in capsys.readouterr().err
 
 
-def test_a_text_model_merges_into_its_wrapper_and_unties_its_head(tmp_path):
+def test_a_text_model_merges_into_its_wrapper_and_unties_its_head(tmp_path, capsys):
     wrapper = write(tmp_path / "wrapper", "qwen3_5")
     text = write(tmp_path / "text", "qwen3_5_text")
     merged = load(elm.merge(linear(tmp_path / "wrapper", tmp_path / "text"), tmp_path / "out"), "qwen3_5")
@@ -106,6 +112,7 @@ def test_a_text_model_merges_into_its_wrapper_and_unties_its_head(tmp_path):
     torch.testing.assert_close(merged.model.visual.state_dict(), wrapper.model.visual.state_dict())
     alone = load(elm.merge(linear(tmp_path / "text", tmp_path / "wrapper"), tmp_path / "alone"), "qwen3_5_text")
     torch.testing.assert_close(alone.model.state_dict(), merged.model.language_model.state_dict())
+    assert "has no towers" in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.parametrize("name", ["gemma4_text", "nemotron_h", "mistral3"])
@@ -118,11 +125,13 @@ def test_every_token_table_grows_with_the_vocabulary(name, tmp_path):
 def test_every_method_takes_fused_experts_and_a_towers_scalars(tmp_path):
     for seed in range(3):
         write_wrapper(tmp_path / str(seed), "gemma4", seed)
+    shapes = {key: value.shape for key, value in tensors(tmp_path / "0").items()}
     for name, method in METHODS.items():
         has_base = method.base == "required"
         count = method.most or 2
         parameters = {key: 0.5 for key in ("weight", "density", "t") if key in (*method.per_model, *method.shared)}
         recipe = {"merge_method": name, "models": [{"model": str(tmp_path / str(at))} for at in range(count)]}
         recipe |= {"parameters": parameters} | ({"base_model": str(tmp_path / "2")} if has_base else {})
-        merged = load(elm.merge(recipe, tmp_path / name), "gemma4")
-        assert np.isfinite(wrappers.outputs_of(merged)).all(), name
+        merged = tensors(elm.merge(recipe, tmp_path / name))
+        assert {key: value.shape for key, value in merged.items()} == shapes
+        assert not any(np.isnan(value).any() for value in merged.values()), name

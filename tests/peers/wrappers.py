@@ -1,6 +1,7 @@
 """Tiny checkpoints of the multimodal wrappers, written by transformers."""
 
 import json
+from copy import deepcopy
 
 import numpy as np
 import torch
@@ -47,14 +48,14 @@ AUTO = transformers.AutoModelForImageTextToText
 IDS = np.random.default_rng(0).integers(11, 320, (2, 16))
 
 
-def write_wrapper(folder, name, seed=0, auto=AUTO, text=None, **saving):
+def write_wrapper(folder, name, seed=0, **saving):
     """Return transformers' model."""
     family, settings = WRAPPERS[name]
-    family = text or family
     inner = COMMON | (DECODERS | HEADLESS)[family] | {"model_type": family.partition("-")[0]}
-    config = transformers.AutoConfig.for_model(name.partition("-")[0], text_config=inner, **settings)
+    # Some config classes write into the rope's settings, which the tiny configs share.
+    config = transformers.AutoConfig.for_model(name.partition("-")[0], text_config=deepcopy(inner), **settings)
     torch.manual_seed(seed)
-    model = auto.from_config(config, attn_implementation="eager").float().eval()
+    model = AUTO.from_config(config, attn_implementation="eager").float().eval()
     for weight in model.parameters():
         weight.data = 0.2 * torch.randn_like(weight) + (weight.data if weight.ndim == 1 else 0)
     model.save_pretrained(folder, **saving)

@@ -49,6 +49,10 @@ class Expected(NamedTuple):
 class ForeignImporter(Importer):
     """Its readers are given a slice of the weight's rows. `starts` are the first columns of the blocks to be read."""
 
+    def translate_weights(self, source: TensorSource, packed: list[tuple[Weight, Scheme]]) -> TensorSource:
+        """As `translate`, for weights that are in no model."""
+        return _Translated(self, source, packed)
+
     @abstractmethod
     def packs(self, weight: Weight) -> bool:
         """Whether the config implies that the weight is packed."""
@@ -88,11 +92,7 @@ class ForeignImporter(Importer):
 
     def translate(self, model: Model, source: TensorSource) -> TensorSource:
         plan = {path: scheme for path, scheme in plan_of(model).items() if scheme.quant_method == self.quant_method}
-        packed = [(each, plan[each.path]) for each in _weights(model) if each.path in plan]
-        return self.translate_weights(source, packed)
-
-    def translate_weights(self, source: TensorSource, packed: list[tuple[Weight, Scheme]]) -> TensorSource:
-        return _Translated(self, source, packed)
+        return _Translated(self, source, [(each, plan[each.path]) for each in _weights(model) if each.path in plan])
 
 
 class _Translated:
