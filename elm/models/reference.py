@@ -10,7 +10,7 @@ def markdown_families() -> str:
     built_in = [family for _, family in sorted(families().items()) if family.architecture.__module__.startswith("elm.")]
     lines = [
         "# Families\n",
-        "`python -m elm.models.reference` writes this page from the registry. [models.md](models.md) explains the tasks.\n",
+        "`python -m elm.models.reference` writes this page from the registry. See also [models.md](models.md).\n",
         f"## {len(built_in)} text families\n",
         "| `model_type` | Models | Tasks |",
         "|---|---|---|",
