@@ -53,7 +53,9 @@ class Wrapper:
         """The config that the text model would have by itself."""
         if not isinstance(text := config.get(TEXT_CONFIG), dict):
             raise CheckpointError(f"it is a {self.model_type} model with no {TEXT_CONFIG}.")
-        lifted = _OUTER_KEYS | (_SHARED_KEYS - {_TIED} if self.holds_causal_lm else _SHARED_KEYS)
+        # transformers' classifiers take the pad token from the text config alone.
+        from_text = {"pad_token_id", _TIED} if self.holds_causal_lm else {"pad_token_id"}
+        lifted = _OUTER_KEYS | (_SHARED_KEYS - from_text)
         defaults = {
             "model_type": self.text_type,
             _TIED: getattr(import_transformers().CONFIG_MAPPING[self.model_type], _TIED, False),
