@@ -85,6 +85,7 @@ def test_outputs_and_gradients_match(case, tmp_path):
         twin.get_parameter(name).data = torch.zeros_like(weight) if weight.grad is None else weight.grad
     twin.save_pretrained(tmp_path)
     wanted, found = load_file(tmp_path / "model.safetensors"), dict(model_tensors(gradients))
+    wanted = {case.model.description.usual_name(name): gradient for name, gradient in wanted.items()}
     # Buffers do not train, and what was saved in place of their gradients is their values.
     buffers = {name.rpartition(".")[2] for name, _ in twin.named_buffers()} - {"bias"}
     wanted, found = ({k: v for k, v in each.items() if k.rpartition(".")[2] not in buffers} for each in (wanted, found))
