@@ -126,5 +126,5 @@ def _without_unreadable(source: TensorSource, names: list[str]) -> list[str]:
 
 
 def _unpacked(source: TensorSource, name: str, abstract: Packed, dtype: np.dtype) -> np.ndarray:
-    parts = [source.read(name + ending).astype(part.dtype) for ending, part in stored_parts(abstract).items()]
+    parts = [source.read(name + ending) for ending in stored_parts(abstract)]
     return np.asarray(dense(jax.tree.unflatten(jax.tree.structure(abstract), parts)), dtype)
