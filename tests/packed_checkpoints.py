@@ -39,6 +39,9 @@ def gptq(random, shape, settings):
     stored_zeros = zeros if settings.get("checkpoint_format") == "gptq_v2" else zeros - 1
     stored = {"qweight": words(codes, bits).T, "qzeros": words(stored_zeros.T, bits), "scales": scales.T}
     groups = np.arange(shape[1], dtype=np.int32) // (shape[1] if group == -1 else group)
+    if settings["desc_act"]:
+        order = random.permutation(shape[1])
+        stored["qweight"], groups, values = words(codes[:, order], bits).T, groups[order], values[:, order]
     return stored | {"g_idx": groups, "bias": np.zeros(shape[0], np.float16)}, values
 
 
@@ -48,15 +51,16 @@ def awq(random, shape, settings):
     return {"qweight": words(codes.T, 4, order), "qzeros": words(zeros.T, 4, order), "scales": scales.T}, values
 
 
-def floats(random, shape, tile):
+def floats(random, shape, tile, dtype=np.float32):
     codes = (100 * random.normal(size=shape)).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
-    scales = random.uniform(1e-3, 2e-3, (-(-shape[0] // tile[0]), -(-shape[1] // tile[1]))).astype(np.float32)
+    scales = random.uniform(1e-3, 2e-3, (-(-shape[0] // tile[0]), -(-shape[1] // tile[1]))).astype(dtype)
     return codes, scales, codes.astype(np.float64) * spread(scales, shape, tile)
 
 
 def fp8(random, shape, settings):
-    codes, scales, values = floats(random, shape, settings["weight_block_size"])
-    return {"weight": codes, "weight_scale_inv": scales}, values
+    codes, scales, values = floats(random, shape, settings["weight_block_size"] or shape)
+    stored = {"weight": codes, "weight_scale_inv": scales if settings["weight_block_size"] else scales.reshape(())}
+    return stored | ({"activation_scale": np.ones(())} if settings["activation_scheme"] == "static" else {}), values
 
 
 def bitsandbytes(random, shape, settings):
@@ -78,13 +82,18 @@ def bitsandbytes(random, shape, settings):
 def compressed_tensors(random, shape, settings):
     args = settings["config_groups"]["group_0"]["weights"]
     if args["type"] == "float":
-        codes, scales, values = floats(random, shape, shape if args["strategy"] == "tensor" else (1, shape[1]))
+        tile = shape if args["strategy"] == "tensor" else (1, shape[1])
+        codes, scales, values = floats(random, shape, tile, ml_dtypes.bfloat16)
         return {"weight": codes, "weight_scale": scales[0] if args["strategy"] == "tensor" else scales}, values
     bits = args["num_bits"]
     codes, zeros, scales, values = integers(random, shape, bits, args.get("group_size", -1), args["symmetric"])
     if settings["format"] == "int-quantized":
         return {"weight": (codes - 128).astype(np.int8), "weight_scale": scales}, values
     stored = {"weight_packed": words(codes, bits), "weight_scale": scales, "weight_shape": np.array(shape)}
+    if args.get("actorder") == "group":
+        order = random.permutation(shape[1]).astype(np.int32)
+        stored |= {"weight_packed": words(codes[:, order], bits), "weight_g_idx": order // args["group_size"]}
+        values = values[:, order]
     return stored | ({} if args["symmetric"] else {"weight_zero_point": words(zeros.T, bits).T}), values
 
 

@@ -158,13 +158,15 @@ def _load_and_pack(binding: Binding, source: TensorSource, sharding: Sharding, d
         for place, tensor, piece in _pieces(binding, (*rows, slice(0, abstract.shape[-1]))):
             # Rounded as a loaded weight would be, so that quantizing now or later gives the same codes.
             packed = pack(binding.read(source, tensor, piece).astype(dtype).astype(np.float32), abstract.scheme)
-            parts[0][place], parts[1][place] = packed.codes, packed.scales
+            for part, values in zip(parts, jax.tree.leaves(packed), strict=True):
+                part[place] = values
         return parts
 
     def place(number: int, shape: tuple[int, ...]) -> jax.Array:
         return _place(shape, sharding, lambda at: pack_rows(*((s.start, s.stop) for s in at[:-1]))[number][..., at[-1]])
 
-    return Packed(place(0, abstract.codes.shape), place(1, abstract.scales.shape), abstract.scheme, abstract.padding)
+    leaves, structure = jax.tree.flatten(abstract)
+    return jax.tree.unflatten(structure, [place(number, part.shape) for number, part in enumerate(leaves)])
 
 
 def _place(shape: tuple[int, ...], sharding: Sharding, read_shard: Callable[[Index], np.ndarray]) -> jax.Array:

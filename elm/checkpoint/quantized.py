@@ -5,13 +5,12 @@ from typing import Any
 
 from elm.models.description import Description
 from elm.models.quantizer import QuantPlan
-from elm.quant.format import format_named
-from elm.quant.packed import Packed, Scheme
+from elm.quant.packed import Packed, scheme_named
 
 FORMAT_VERSION = 1
 CONFIG_KEY = "quantization_config"
 # Added to a weight's name. With no tensor under the plain name, no other loader takes codes for weights.
-CODES, SCALES, ZEROS = "_codes", "_scales", "_zeros"
+CODES, SCALES, ZEROS, ORDER = "_codes", "_scales", "_zeros", "_order"
 
 
 def plan_to_json(plan: QuantPlan) -> dict[str, Any]:
@@ -27,7 +26,8 @@ def plan_to_json(plan: QuantPlan) -> dict[str, Any]:
 
 def stored_parts(weight: Packed) -> dict[str, Any]:
     """By the ending of its tensor's name, each array of a packed weight."""
-    return {CODES: weight.codes, SCALES: weight.scales} | ({} if weight.zeros is None else {ZEROS: weight.zeros})
+    parts = {CODES: weight.codes, SCALES: weight.scales, ZEROS: weight.zeros, ORDER: weight.order}
+    return {ending: part for ending, part in parts.items() if part is not None}
 
 
 def stored_plan(description: Description) -> QuantPlan:
@@ -36,7 +36,7 @@ def stored_plan(description: Description) -> QuantPlan:
     if stored.get("quant_method") != "elm":
         return {}
     return {
-        path: Scheme(format_named(group["dtype"]), group["block_size"])
+        path: scheme_named(group["dtype"], group["block_size"])
         for group in stored["groups"]
         for path in group["modules"]
     }

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from elm.checkpoint.quantized import CODES, SCALES
+from elm.checkpoint.quantized import stored_parts
 from elm.layers.linear import Matrix
 from elm.layers.weights import stack_shape
 from elm.models.base import Model
@@ -45,8 +45,8 @@ def model_tensors(
                 continue
             weight = _effective_weight(parameter.module, place)
             weight = weight if isinstance(weight, Packed) else pack(weight, scheme)
-            yield name + CODES, np.asarray(weight.codes)
-            yield name + SCALES, np.asarray(weight.scales)
+            for ending, part in stored_parts(weight).items():
+                yield name + ending, np.asarray(part)
     for tensor, pieces in pieces_of.items():
         yield tensor, _assemble(pieces, dtype)
 

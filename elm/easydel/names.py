@@ -33,6 +33,7 @@ class MoEMethods(StrEnum):
 
 class QuantizationType(StrEnum):
     NF4 = "nf4"
+    MXFP4 = "mxfp4"
     INT8 = "int8"
     TERNARY = "ternary"
     BINARY = "binary"

@@ -15,15 +15,17 @@ class EasyDeLQuantizationConfig(QuantizationConfig):
     def __init__(
         self,
         dtype: str = _DEFAULTS.dtype,
-        block_size: int = _DEFAULTS.block_size,
+        block_size: int | None = None,
         simulate: bool = False,
         use_kernel: bool = True,
         pattern: str = _DEFAULTS.pattern,
         *,
         group_size: int | None = None,
     ) -> None:
-        given = {"dtype": dtype, "block_size": group_size or block_size, "pattern": pattern}
-        super().__init__(**dict(_checked(given | {"simulate": simulate, "use_kernel": use_kernel})))
+        given = {"dtype": dtype, "pattern": pattern, "simulate": simulate, "use_kernel": use_kernel}
+        if (size := group_size or block_size) is not None:
+            given["block_size"] = size
+        super().__init__(**dict(_checked(given)))
 
 
 class EasyQuantizer(Quantizer):

@@ -20,8 +20,7 @@ from elm.layers.weights import weight_sharding
 from elm.models.base import Model
 from elm.models.parameters import Part
 from elm.quant import packed
-from elm.quant.format import format_named
-from elm.quant.packed import Packed, Scheme, abstract_packed
+from elm.quant.packed import Packed, Scheme, abstract_packed, scheme_named
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 # A scheme for each Hugging Face path that is quantized.
@@ -41,7 +40,7 @@ class Quantizer:
         """
         if self.config is None or self.config.dtype == "none":
             return array
-        array, scheme = jnp.asarray(array), Scheme(format_named(self.config.dtype), self.config.block_size)
+        array, scheme = jnp.asarray(array), scheme_named(self.config.dtype, self.config.block_size)
         if simulate or self.config.simulate:
             return packed.simulate(jnp.atleast_1d(array), scheme).astype(array.dtype).reshape(array.shape)
         return packed.pack(jnp.atleast_1d(array), scheme)
@@ -60,9 +59,9 @@ class Quantizer:
 def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
     if config.dtype == "none":
         return {}
-    scheme = Scheme(format_named(config.dtype), config.block_size)
+    scheme = scheme_named(config.dtype, config.block_size)
     # Fewer bits in a table that is both input and output double the damage.
-    tied_scheme = Scheme(format_named("int8"), config.block_size)
+    tied_scheme = scheme_named("int8", config.block_size)
     candidates, plan = [], {}
     for part in model.parts():
         tied = part.module is model.tied_table

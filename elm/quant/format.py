@@ -1,15 +1,24 @@
 """What a format is, and the table of them."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, UInt8
+from jaxtyping import Array, Bool, Float, Int8, UInt8
 
 Blocks = Float[Array, "... block"]
-Encoding = tuple[UInt8[Array, "... block"], Float[Array, "... 1"]]
+# A scale that is a byte is the exponent of an fp32 number, and so a power of two.
+E8M0 = "uint8"
+
+
+class Encoding(NamedTuple):
+    codes: UInt8[Array, "... block"]
+    scales: Array
+    zeros: Int8[Array, "... 1"] | None = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,9 @@ class QuantFormat:
     encode: Callable[[Blocks, Bool[Array, "... block"]], Encoding] | None = None
     """From blocks, and which of their places are not padding. A format that is only imported has none."""
     code_dtype: DTypeLike = jnp.int8
+    scale_dtype: str = "float32"
+    zero_point: bool = False
+    """These two say what `encode` returns. Another tool may store the same codes otherwise."""
 
     def decode(self, codes: UInt8[Array, "..."]) -> Float[Array, "..."]:
         return codes.view(self.code_dtype).astype(jnp.float32) if self.levels is None else look_up(self.levels, codes)
@@ -38,6 +50,14 @@ def look_up(levels: tuple[float, ...], codes: Array) -> Array:
     for code, level in enumerate(levels[1:], 1):
         values = jnp.where(codes == code, level, values)
     return values
+
+
+def nearest(units: Array, levels: Sequence[float], outcomes: Sequence[float]) -> Array:
+    """For each value, the outcome that goes with the nearest of the rising `levels`."""
+    result = jnp.full_like(units, outcomes[0])
+    for (below, above), outcome in zip(pairwise(levels), outcomes[1:], strict=True):
+        result = jnp.where(units > (below + above) / 2, outcome, result)
+    return result
 
 
 def in_units(blocks: Blocks, scales: Array) -> Blocks:

@@ -1,17 +1,15 @@
 """Weights in blocks along their last axis, packed to their format's bits."""
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Int8, Int32, UInt8
 
-from elm.quant.format import QuantFormat
-
-# A scale that is a byte is the exponent of an fp32 number, and so a power of two.
-E8M0 = "uint8"
+from elm.quant.format import E8M0, QuantFormat, format_named
 
 
 @dataclass(frozen=True)
@@ -20,8 +18,16 @@ class Scheme:
     block_size: int
     scale_dtype: str = "float32"
     zero_point: bool = False
+    reordered: bool = False
+    """Whether a block's columns lie all over the row, as GPTQ's `desc_act` leaves them."""
     quant_method: str = "elm"
     """What packed the weight. It does not change how the weight is computed."""
+
+
+def scheme_named(dtype: str, block_size: int) -> Scheme:
+    """How elm itself packs a `quantization.dtype`."""
+    form = format_named(dtype)
+    return Scheme(form, block_size, form.scale_dtype, form.zero_point)
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +39,9 @@ class Packed:
     scales: Float[Array, "... blocks"]
     scheme: Scheme = field(metadata={"static": True})
     padding: int = field(metadata={"static": True})
-    zeros: UInt8[Array, "... blocks"] | None = None
+    zeros: Int8[Array, "... blocks"] | None = None
+    order: Int32[Array, "... copies columns"] | None = None
+    """The column of each code in a row. It is repeated, so that it splits over devices as the rows do."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,7 +61,10 @@ class Packed:
         levels = self.scheme.format.decode(codes)
         if self.zeros is not None:
             levels = levels - self.zeros[..., None].astype(jnp.float32)
-        return (levels * self.fp32_scales()[..., None]).reshape(*rows, -1)[..., :columns]
+        values = (levels * self.fp32_scales()[..., None]).reshape(*rows, -1)[..., :columns]
+        if self.order is None:
+            return values
+        return jnp.take_along_axis(jnp.asarray(values), jnp.argsort(self.order[..., :1, :]), -1)
 
     def fp32_scales(self) -> Float[Array, "... blocks"]:
         if self.scheme.scale_dtype == E8M0:
@@ -70,8 +81,17 @@ def abstract_packed(shape: tuple[int, ...], scheme: Scheme) -> Packed:
     def part(size: int, dtype: str) -> Any:
         return jax.ShapeDtypeStruct((*rows, size), dtype)
 
-    zeros = part(blocks, "uint8") if scheme.zero_point else None
-    return Packed(part(width, "uint8"), part(blocks, scheme.scale_dtype), scheme, -columns % scheme.block_size, zeros)
+    codes, scales = part(width, "uint8"), part(blocks, scheme.scale_dtype)
+    zeros = part(blocks, "int8") if scheme.zero_point else None
+    order: Any = None
+    if scheme.reordered:
+        order = jax.ShapeDtypeStruct((*rows[:-1], order_copies(rows[-1]), columns), "int32")
+    return Packed(codes, scales, scheme, -columns % scheme.block_size, zeros, order)
+
+
+def order_copies(rows: int) -> int:
+    """And so the most devices that can share the rows of a reordered weight."""
+    return math.gcd(rows, 8)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -79,10 +99,12 @@ def pack(weight: Float[Array, "... columns"], scheme: Scheme) -> Packed:
     assert scheme.format.encode is not None
     *rows, columns = weight.shape
     blocks = _in_groups(weight.astype(jnp.float32), scheme.block_size)
-    codes, scales = scheme.format.encode(blocks, _in_groups(jnp.ones(columns, bool), scheme.block_size))
+    codes, scales, zeros = scheme.format.encode(blocks, _in_groups(jnp.ones(columns, bool), scheme.block_size))
     shifts = _shifts(scheme.format.bits)
     packed = (_in_groups(codes.reshape(*rows, -1), len(shifts)) << shifts).sum(-1, dtype=jnp.uint8)
-    return Packed(packed, scales[..., 0], scheme, -columns % scheme.block_size)
+    return Packed(
+        packed, scales[..., 0], scheme, -columns % scheme.block_size, None if zeros is None else zeros[..., 0]
+    )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -1,6 +1,7 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -34,12 +35,17 @@ VARIANTS = {
     "gptq-asymmetric": GPTQ | {"sym": False},
     "gptq-8-bit-rows": GPTQ | {"bits": 8, "group_size": -1, "desc_act": True},
     "gptq-2-bit-v2-padded": GPTQ | {"bits": 2, "sym": False, "checkpoint_format": "gptq_v2", "group_size": 48},
+    "gptq-8-bit-asymmetric": GPTQ | {"bits": 8, "sym": False},
+    "gptq-desc-act": GPTQ | {"desc_act": True, "sym": False},
+    "gptq-2-bit-desc-act-padded": GPTQ | {"bits": 2, "desc_act": True, "group_size": 48},
     "awq": AWQ,
     "fp8": FP8,
+    "fp8-static": FP8 | {"weight_block_size": None, "activation_scheme": "static"},
     "nf4": NF4 | {"bnb_4bit_use_double_quant": False},
     "nf4-double": NF4 | {"bnb_4bit_use_double_quant": True},
     "w4a16": compressed("pack-quantized", num_bits=4, strategy="group", group_size=32),
     "w4a16-asymmetric": compressed("pack-quantized", num_bits=4, strategy="group", group_size=32, symmetric=False),
+    "w4a16-actorder": compressed("pack-quantized", num_bits=4, strategy="group", group_size=32, actorder="group"),
     "w8a16": compressed("pack-quantized", num_bits=8, strategy="channel"),
     "w8a8": compressed("int-quantized", {"dynamic": True, "strategy": "token"}, num_bits=8, strategy="channel"),
     "fp8-tensor": compressed("float-quantized", type="float", strategy="tensor"),
@@ -70,13 +76,13 @@ def test_each_variant_stays_packed_and_holds_its_values(one_device, original, tm
     assert size_of(resolve_model(elm.load_config(str(packed), "loader.dtype=fp32")).abstract()) == size_of(model)
 
 
-@pytest.mark.parametrize(("variant", "has_kernel"), [("gptq", True), ("awq", False), ("fp8", False)])
-def test_a_kernel_takes_only_what_it_computes(one_device, original, tmp_path, variant, has_kernel):
+@pytest.mark.parametrize("variant", ["gptq-desc-act", "gptq-8-bit-asymmetric", "fp8"])
+def test_the_kernels_compute_them(one_device, original, tmp_path, variant):
     packed, plain = write_pair(original, tmp_path, VARIANTS[variant])
     model = model_of(packed)
     np.testing.assert_allclose(model(IDS).logits, [llama_logits(plain, ids) for ids in IDS], atol=2e-4)
     block = jax.tree.map(lambda stack: stack[0], model.layers.runs[0].mlp.up_proj)
-    assert ("elm_matmul" in jax.jit(lambda m: m(np.ones((1, 64)))).lower(block).as_text()) == has_kernel
+    assert "elm_matmul" in jax.jit(lambda m: m(jnp.ones((1, 64)))).lower(block).as_text()
 
 
 @pytest.mark.parametrize("variant", ["gptq-asymmetric", "awq", "nf4-double", "w4a16-asymmetric"])
@@ -90,13 +96,44 @@ def test_each_device_reads_its_own_part(llama, tmp_path, variant):
     assert_holds(jax.device_put(model, jax.devices()[0]), plain)
 
 
+def test_reordered_groups_split_by_rows_only(llama, tmp_path):
+    packed, plain = write_pair(llama, tmp_path, VARIANTS["gptq-desc-act"])
+    model = model_of(packed, "sharding.axis_dims=[1,4,1,2,1]")
+    for part in jax.tree.leaves(model.layers.runs[0].mlp.down_proj):
+        assert part.addressable_shards[0].data.shape[1:] == (part.shape[1] // 4, part.shape[2])
+    np.testing.assert_allclose(model(IDS).logits, [llama_logits(plain, ids) for ids in IDS], atol=2e-4)
+
+
 def test_lora_trains_as_on_the_values_and_the_export_is_plain(one_device, llama, chats, tmp_path):
-    packed, plain = write_pair(llama, tmp_path, AWQ)
+    packed, plain = write_pair(llama, tmp_path, VARIANTS["gptq-desc-act"])
     runs = [train(base, chats, base / "run", "trainer.lora.rank=4") for base in (packed, plain)]
     np.testing.assert_allclose(logged(runs[0]), logged(runs[1]), rtol=1e-4)
     export_model(model_of(packed), None, tmp_path / "out")
     assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
     assert_holds(model_of(tmp_path / "out"), plain)
+
+
+@pytest.mark.parametrize(
+    ("settings", "layers"),
+    [
+        (FP8 | {"weight_per_tensor": False, "act_per_tensor": False, "fmt": "float8_e4m3fn"}, 14),
+        (AWQ | {"method": "awq", "lm_head": False, "pack_dtype": "int32", "zero_point": True}, 14),
+        (GPTQ | {"dynamic": {"lm_head": {}, "model.layers": {}, "-:.*attn.*": {}}}, 6),
+        (VARIANTS["w8a8"] | {"sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}}, 14),
+    ],
+)
+def test_spellings_of_published_configs(tmp_path, settings, layers):
+    folder = write_llama(tmp_path, quantization_config=settings)
+    assert len(plan_of(resolve_model(elm.load_config(str(folder))).abstract())) == layers
+
+
+def test_codes_whose_scales_have_another_name_are_refused(one_device, llama, tmp_path):
+    def rename(stored):
+        for name in [name for name in stored if name.endswith("_scale_inv")]:
+            stored[name.removesuffix("_inv")] = stored.pop(name)
+
+    with pytest.raises(elm.CheckpointError, match="float8_e4m3fn, in a layout of fp8 that elm cannot read"):
+        model_of(write_pair(llama, tmp_path, FP8, rename)[0])
 
 
 def test_mxfp4_experts(one_device, tmp_path):
@@ -115,17 +152,18 @@ def test_mxfp4_experts(one_device, tmp_path):
     [
         ({"quant_method": "hqq"}, "packed with hqq, which elm cannot read"),
         (GPTQ | {"bits": 3}, r"quantization_config.bits=3 \(it reads 2, 4 or 8\)"),
-        (GPTQ | {"desc_act": True}, "desc_act"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ | {"rotation": "hadamard"}, "does not know the setting quantization_config.rotation"),
         (AWQ | {"version": "gemv"}, "gemv"),
-        (FP8 | {"activation_scheme": "static"}, "static"),
-        (FP8 | {"weight_block_size": None}, "lacks quantization_config.weight_block_size"),
+        (FP8 | {"fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "gptq"}, "lacks quantization_config.bits"),
         (NF4 | {"bnb_4bit_quant_type": "fp4"}, "fp4"),
         (NF4 | {"load_in_8bit": True}, "load_in_8bit"),
         (compressed("nvfp4-pack-quantized"), "nvfp4"),
-        (compressed("pack-quantized", strategy="group", actorder="group"), "actorder"),
         (VARIANTS["w8a16"] | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        (VARIANTS["w8a16"] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "settings of its own"),
+        (FP8 | {"weight_per_tensor": True}, "both weight_per_tensor"),
         ({"quant_method": "elm", "format_version": 2}, "newer elm"),
     ],
 )
@@ -149,5 +187,19 @@ def test_other_variants_are_refused_from_the_config_alone(tmp_path, settings, ca
 def test_tensors_that_belie_the_config_are_refused(one_device, llama, tmp_path, ending, change, cause):
     name = f"model.layers.1.mlp.up_proj.{ending}"
     packed, _ = write_pair(llama, tmp_path, GPTQ, lambda stored: stored.update({name: change(stored[name])}))
+    with pytest.raises(elm.CheckpointError, match=cause):
+        model_of(packed)
+
+
+@pytest.mark.parametrize(
+    ("variant", "ending", "change", "cause"),
+    [
+        ("gptq-desc-act", "g_idx", np.zeros_like, "does not make groups of 32"),
+        ("fp8-static", "weight_scale_inv", lambda scale: np.tile(scale, 2), "several scales"),
+    ],
+)
+def test_groups_and_scales_that_do_not_fit_are_refused(one_device, llama, tmp_path, variant, ending, change, cause):
+    name = f"model.layers.1.mlp.up_proj.{ending}"
+    packed, _ = write_pair(llama, tmp_path, VARIANTS[variant], lambda held: held.update({name: change(held[name])}))
     with pytest.raises(elm.CheckpointError, match=cause):
         model_of(packed)

@@ -93,7 +93,7 @@ def test_apply_quantization_is_the_switch(tmp_path):
         ("flash_attn2", "flash_attn", r"run.yaml:10: .*Did you mean flash_attn2"),
         ("do_train: yes", "learning_rate_end: 1e-6", "run.yaml:19: trainer.learning_rate_end would change the result"),
         ("do_train: yes", "max_length: 8", "means trainer.max_length, which is set to something else"),
-        ("8bit", "mxfp4", r"run.yaml:7: .*mxfp4"),
+        ("8bit", "nvfp4", r"run.yaml:7: .*nvfp4"),
         ("a.jsonl", "a.csv", "by its ending"),
         ("type: jsonl", "type: jsonn", "run.yaml:14: .*type must be one of json"),
         ("type: o/gsm8k", "type: hf, data_files: [a/b, c/d]", "must name one hub data set"),

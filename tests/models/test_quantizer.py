@@ -10,7 +10,7 @@ from tests.checkpoints import write_llama
 from tests.reference import llama_logits
 from tests.runs import IDS, assert_same_tensors, logged, model_of, run_config, tensors, train
 
-DTYPES = ["nf4", "int8", "ternary", "binary"]
+DTYPES = ["nf4", "int8", "ternary", "binary", "int4", "fp8", "mxfp4"]
 
 
 def rounded_checkpoint(source, folder, dtype, chosen):
@@ -65,7 +65,7 @@ def test_an_export_reloads_bit_for_bit(one_device, llama, tmp_path, dtype):
     assert_same_tensors(tmp_path / "first", tmp_path / "second")
     assert tensors(tmp_path / "first")["lm_head.weight_codes"].dtype == np.uint8
     with pytest.raises(elm.ConfigError, match="already"):
-        model_of(tmp_path / "first", "quantization.block_size=32")
+        model_of(tmp_path / "first", "quantization.dtype=int8", "quantization.block_size=32")
 
 
 def test_qlora_learns_and_leaves_the_base_bit_identical(one_device, llama, chats, tmp_path):

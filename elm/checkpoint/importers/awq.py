@@ -5,19 +5,10 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from elm.checkpoint.importers.foreign import (
-    FLOATS,
-    Expected,
-    ForeignImporter,
-    Weight,
-    block_size,
-    field_of,
-    gather,
-    is_listed,
-    numbers,
-)
+from elm.checkpoint.importers.foreign import FLOATS, Expected, ForeignImporter, Weight, block_size, is_listed
+from elm.checkpoint.importers.reading import field_of, gather, numbers
 from elm.checkpoint.source import TensorSource
-from elm.quant.imported import unsigned
+from elm.quant.imported import integers
 from elm.quant.packed import Scheme
 
 # Where each of eight outputs lies in their word.
@@ -26,11 +17,14 @@ Gemm = Annotated[Literal["gemm"], BeforeValidator(lambda name: str(name).lower()
 
 
 class Awq(ForeignImporter):
-    inert = frozenset({"do_fuse", "fuse_max_seq_len", "modules_to_fuse", "exllama_config", "meta"})
+    # This layout stores its zero points even where they are all in the middle.
+    inert = frozenset({"zero_point", "sym", "do_fuse", "fuse_max_seq_len", "modules_to_fuse", "exllama_config", "meta"})
 
     bits: Literal[4] = 4
     group_size: Annotated[int, Field(gt=0, multiple_of=2)] | Literal[-1] = 128
-    zero_point: Literal[True] = True
+    method: Literal["awq"] = "awq"
+    pack_dtype: Literal["int32"] = "int32"
+    lm_head: bool = False
     version: Gemm = "gemm"
     format: Gemm = "gemm"
     checkpoint_format: Gemm = "gemm"
@@ -40,11 +34,12 @@ class Awq(ForeignImporter):
     modules_to_not_convert: tuple[str, ...] = ()
 
     def packs(self, weight: Weight) -> bool:
-        return weight.is_linear and weight.in_block and not is_listed(weight.path, self.modules_to_not_convert)
+        skipped = is_listed(weight.path, self.modules_to_not_convert)
+        return weight.is_linear and (weight.in_block or self.lm_head) and not skipped
 
     def scheme(self, weight: Weight) -> Scheme | None:
         size = block_size(weight.columns, self.group_size)
-        return None if weight.is_fused else Scheme(unsigned(4), size, zero_point=True)
+        return None if weight.is_fused else Scheme(integers(4, symmetric=False), size, "float16", zero_point=True)
 
     def tensors(self, weight: Weight) -> dict[str, Expected]:
         groups, words = -(-weight.columns // self._group(weight)), -(-weight.rows // 8)

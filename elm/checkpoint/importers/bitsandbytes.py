@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from elm.checkpoint.importers.foreign import Expected, ForeignImporter, Weight, is_listed, numbers
+from elm.checkpoint.importers.foreign import Expected, ForeignImporter, Weight, is_listed
+from elm.checkpoint.importers.reading import numbers
 from elm.checkpoint.source import TensorSource
 from elm.errors import CheckpointError
 from elm.quant.formats.nf4 import FORMAT, LEVELS

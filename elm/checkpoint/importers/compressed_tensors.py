@@ -8,21 +8,12 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from elm.checkpoint.importers.base import Settings
-from elm.checkpoint.importers.foreign import (
-    FLOATS,
-    Expected,
-    ForeignImporter,
-    Weight,
-    block_size,
-    clipped,
-    field_of,
-    gather,
-    numbers,
-    words_of,
-)
+from elm.checkpoint.importers.foreign import FLOATS, Expected, ForeignImporter, Weight, block_size
+from elm.checkpoint.importers.reading import by_group, clipped, field_of, gather, numbers, present, signed, words_of
 from elm.checkpoint.source import TensorSource
 from elm.errors import CheckpointError
-from elm.quant.imported import FP8, symmetric, unsigned
+from elm.quant.formats.fp8 import FORMAT as FP8
+from elm.quant.imported import integers
 from elm.quant.packed import Scheme
 
 Format = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
@@ -38,8 +29,12 @@ class Weights(Settings):
     group_size: Annotated[int, Field(gt=0, multiple_of=4)] | Literal[-1] = -1
     block_structure: tuple[PositiveInt, PositiveInt] = (1, 1)
     dynamic: Literal[False] = False
-    actorder: Literal["weight", "static", False] = False
-    """These only change the order of calibration. `group` reorders the stored groups."""
+    actorder: Literal["weight", "static", "group", "dynamic"] | bool = False
+
+    @property
+    def is_reordered(self) -> bool:
+        """The other kinds of `actorder` only change the order of calibration."""
+        return self.strategy == "group" and self.actorder in ("group", "dynamic", True)
 
     def tile(self, weight: Weight) -> tuple[int, int]:
         """The rows and columns that share a scale."""
@@ -50,11 +45,11 @@ class Weights(Settings):
 
 
 class Activations(Settings):
-    """Scales that are found as the model runs have no tensors, so the weights stand without them."""
+    """elm keeps activations whole. Unless they are `dynamic`, their scales are tensors, which it then leaves."""
 
     inert = Weights.inert | (Weights.model_fields.keys() - {"dynamic"})
 
-    dynamic: Literal[True]
+    dynamic: bool = False
 
 
 class Group(Settings):
@@ -64,6 +59,14 @@ class Group(Settings):
     format: Format | None = None
 
 
+class Sparsity(Settings):
+    """Pruned weights that are stored in full, zeros and all, need nothing more."""
+
+    inert = frozenset({"global_sparsity", "sparsity_structure", "registry_requires_subclass", "targets", "ignore"})
+
+    format: Literal["dense"]
+
+
 class CompressedTensors(ForeignImporter):
     inert = frozenset({"global_compression_ratio", "version"})
 
@@ -71,6 +74,7 @@ class CompressedTensors(ForeignImporter):
     config_groups: dict[str, Group]
     quantization_status: Literal["compressed", "frozen"] = "compressed"
     ignore: tuple[str, ...] = ()
+    sparsity_config: Sparsity | None = None
 
     @model_validator(mode="after")
     def _has_known_layouts(self) -> Self:
@@ -97,9 +101,8 @@ class CompressedTensors(ForeignImporter):
             return None
         args = self._groups(weight)[0].weights
         size = block_size(weight.columns, args.tile(weight)[1])
-        if not args.symmetric:
-            return Scheme(unsigned(args.num_bits), size, zero_point=True)
-        return Scheme(FP8 if args.type == "float" else symmetric(args.num_bits), size)
+        form = FP8 if args.type == "float" else integers(args.num_bits, args.symmetric)
+        return Scheme(form, size, "bfloat16", not args.symmetric, args.is_reordered)
 
     def tensors(self, weight: Weight) -> dict[str, Expected]:
         group, name = self._groups(weight)[0], f"{weight.path}.weight"
@@ -107,6 +110,8 @@ class CompressedTensors(ForeignImporter):
         height, width = args.tile(weight)
         tiles = -(-weight.rows // height), -(-weight.columns // width)
         tensors = {f"{name}_scale": Expected(None if args.strategy == "tensor" else tiles, FLOATS)}
+        if args.is_reordered:
+            tensors[f"{name}_g_idx"] = Expected((weight.columns,), ("int32",))
         if not self._in_words(group):
             dtype = "float8_e4m3fn" if args.type == "float" else "int8"
             return tensors | {name: Expected((weight.rows, weight.columns), (dtype,))}
@@ -124,6 +129,9 @@ class CompressedTensors(ForeignImporter):
         zeros = f"{name}_zero_point"
         if args.symmetric and zeros in source.tensors and not source.read(zeros).any():
             yield zeros
+        activations = self._groups(weight)[0].input_activations
+        if activations is not None and not activations.dynamic:
+            yield from present(source, f"{weight.path}.input_scale", f"{weight.path}.input_zero_point")
 
     def codes(self, source: TensorSource, weight: Weight, rows: slice, span: slice) -> np.ndarray:
         group, name = self._groups(weight)[0], f"{weight.path}.weight"
@@ -131,7 +139,7 @@ class CompressedTensors(ForeignImporter):
             return source.read(name, (rows, clipped(span, weight.columns))).view(np.uint8)
         words, within = words_of(span, source.tensors[f"{name}_packed"].shape[1])
         codes = source.read(f"{name}_packed", (rows, words)).view(np.uint8)[:, within]
-        return codes ^ 128 if group.weights.symmetric and group.weights.num_bits == 8 else codes
+        return signed(codes, group.weights.num_bits)
 
     def scales(self, source: TensorSource, weight: Weight, rows: slice, starts: np.ndarray) -> np.ndarray:
         args, name = self._groups(weight)[0].weights, f"{weight.path}.weight_scale"
@@ -144,7 +152,10 @@ class CompressedTensors(ForeignImporter):
         args = self._groups(weight)[0].weights
         word, place = np.divmod(numbers(rows), 32 // args.num_bits)
         words = gather(source, f"{weight.path}.weight_zero_point", word, starts // args.tile(weight)[1])
-        return field_of(words, place[:, None], args.num_bits)
+        return signed(field_of(words, place[:, None], args.num_bits), args.num_bits)
+
+    def order(self, source: TensorSource, weight: Weight) -> np.ndarray:
+        return by_group(source, f"{weight.path}.weight_g_idx", self._groups(weight)[0].weights.tile(weight)[1])
 
     def _groups(self, weight: Weight) -> list[Group]:
         """Those that target the weight. One that names its path comes before one that names its class."""

@@ -1,7 +1,7 @@
 """Another tool's packed tensors, shown in elm's stored form. Codes are moved a piece at a time, and never decoded."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from elm.checkpoint.importers.base import Importer
+from elm.checkpoint.importers.reading import numbers, take_codes
 from elm.checkpoint.names import renamed_for
-from elm.checkpoint.quantized import stored_parts
+from elm.checkpoint.quantized import CODES, ORDER, SCALES, ZEROS, stored_parts
 from elm.checkpoint.source import Index, TensorInfo, TensorSource, check_tensors
 from elm.errors import CheckpointError
 from elm.layers.linear import Embedding, Matrix
@@ -71,6 +72,10 @@ class ForeignImporter(Importer):
     def zeros(self, source: TensorSource, weight: Weight, rows: slice, starts: np.ndarray) -> np.ndarray:
         raise TypeError(f"{self.quant_method} has no zero points.")
 
+    def order(self, source: TensorSource, weight: Weight) -> np.ndarray:
+        """The columns, sorted by their group."""
+        raise TypeError(f"{self.quant_method} does not reorder its groups.")
+
     def verify(self, source: TensorSource, weight: Weight) -> Iterable[str]:
         """Check what only the small tensors can tell, and return the optional ones that were accounted for."""
         return ()
@@ -82,13 +87,24 @@ class ForeignImporter(Importer):
         for weight in _weights(model):
             if (scheme := self.scheme(weight)) is None:
                 continue
-            if self.packs(weight) if stored is None else next(iter(self.tensors(weight))) in stored:
-                plan[weight.path] = replace(scheme, quant_method=self.quant_method)
+            expected = self.tensors(weight)
+            if self.packs(weight) if stored is None else next(iter(expected)) in stored:
+                scale_dtype = _scale_dtype(expected, stored or {}) or scheme.scale_dtype
+                plan[weight.path] = replace(scheme, scale_dtype=scale_dtype, quant_method=self.quant_method)
         return plan
 
     def translate(self, model: Model, source: TensorSource) -> TensorSource:
         plan = {path: scheme for path, scheme in plan_of(model).items() if scheme.quant_method == self.quant_method}
-        return _Translated(self, source, [(each, plan[each.path]) for each in _weights(model) if each.path in plan])
+        packed = [(each, plan[each.path]) for each in _weights(model) if each.path in plan]
+        translated = _Translated(self, source, packed)
+        # Read as plain weights, codes would lose their scales.
+        for name in (name for parameter in model.parameters() for name in parameter.tensors):
+            if name in translated.tensors and (dtype := translated.tensors[name].dtype).itemsize == 1:
+                raise CheckpointError(
+                    f"{source.name} stores {name} as {dtype.name}, in a layout of {self.quant_method} "
+                    "that elm cannot read. Use the full-precision checkpoint, with a `quantization` section."
+                )
+        return translated
 
 
 class _Translated:
@@ -102,26 +118,42 @@ class _Translated:
             del self.tensors[name]
         for weight, scheme in packed:
             for name in importer.verify(source, weight):
-                del self.tensors[name]
-            parts = stored_parts(abstract_packed((weight.rows, weight.columns), scheme))
-            by_block = (partial(self._blocks, read, weight, scheme) for read in (importer.scales, importer.zeros))
-            for (ending, part), read in zip(parts.items(), (partial(self._codes, weight), *by_block), strict=False):
+                self.tensors.pop(name, None)  # A layer's experts may share it.
+            readers = {CODES: self._codes, SCALES: self._scales, ZEROS: self._zeros, ORDER: self._order}
+            for ending, part in stored_parts(abstract_packed((weight.rows, weight.columns), scheme)).items():
                 self.tensors[f"{weight.path}.weight{ending}"] = TensorInfo(part.shape, part.dtype)
-                self._readers[f"{weight.path}.weight{ending}"] = read
+                self._readers[f"{weight.path}.weight{ending}"] = partial(readers[ending], weight, scheme)
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
         if tensor not in self._readers:
             return self._source.read(tensor, index)
         return self._readers[tensor](index or tuple(slice(0, size) for size in self.tensors[tensor].shape))
 
-    def _codes(self, weight: Weight, index: Index) -> np.ndarray:
+    def _codes(self, weight: Weight, scheme: Scheme, index: Index) -> np.ndarray:
         rows, span = index
-        codes = self._importer.codes(self._source, weight, rows, span)
+        if scheme.reordered:
+            bits, order = scheme.format.bits, self._importer.order(self._source, weight)
+            whole = self._importer.codes(self._source, weight, rows, slice(0, -(-weight.columns * bits // 8)))
+            codes = take_codes(whole, order, bits)[:, span]
+        else:
+            codes = self._importer.codes(self._source, weight, rows, span)
         return np.pad(codes, ((0, 0), (0, span.stop - span.start - codes.shape[1])))
 
-    def _blocks(self, read: Callable[..., np.ndarray], weight: Weight, scheme: Scheme, index: Index) -> np.ndarray:
-        rows, blocks = index
-        return read(self._source, weight, rows, np.arange(blocks.start, blocks.stop) * scheme.block_size)
+    def _scales(self, weight: Weight, scheme: Scheme, index: Index) -> np.ndarray:
+        return self._importer.scales(self._source, weight, index[0], numbers(index[1]) * scheme.block_size)
+
+    def _zeros(self, weight: Weight, scheme: Scheme, index: Index) -> np.ndarray:
+        return self._importer.zeros(self._source, weight, index[0], numbers(index[1]) * scheme.block_size).view(np.int8)
+
+    def _order(self, weight: Weight, _: Scheme, index: Index) -> np.ndarray:
+        copies, columns = index
+        return np.tile(self._importer.order(self._source, weight)[columns], (copies.stop - copies.start, 1))
+
+
+def _scale_dtype(expected: dict[str, Expected], stored: Mapping[str, TensorInfo]) -> str | None:
+    """Scales that may be any float are held as they are stored."""
+    dtypes = (stored[name].dtype.name for name, each in expected.items() if each.dtypes == FLOATS and name in stored)
+    return next((dtype for dtype in dtypes if dtype in FLOATS), None)
 
 
 def _check(expected: dict[str, Expected], source: TensorSource) -> None:
@@ -157,28 +189,3 @@ def block_size(columns: int, group_size: int) -> int:
     if 0 < group_size < columns:
         return group_size
     return next((size for size in (128, 64, 32) if columns % size == 0), columns)
-
-
-def gather(source: TensorSource, tensor: str, *places: np.ndarray) -> np.ndarray:
-    """The outer product of rising `places` on each axis. Only the box around them is read."""
-    box = source.read(tensor, tuple(slice(int(each[0]), int(each[-1]) + 1) for each in places))
-    return box[np.ix_(*(each - each[0] for each in places))]
-
-
-def numbers(span: slice) -> np.ndarray:
-    return np.arange(span.start, span.stop)
-
-
-def clipped(span: slice, size: int) -> slice:
-    return slice(span.start, min(span.stop, size))
-
-
-def words_of(span: slice, count: int) -> tuple[slice, slice]:
-    """Of `count` 32-bit words, those that hold a span of bytes, and where the span lies in their bytes."""
-    words = clipped(slice(span.start // 4, -(-span.stop // 4)), count)
-    return words, slice(span.start % 4, span.stop - 4 * words.start)
-
-
-def field_of(words: np.ndarray, place: np.ndarray, bits: int) -> np.ndarray:
-    """The code at `place` in each 32-bit word, counted from its lowest bits."""
-    return (words.view(np.uint32) >> (place * bits).astype(np.uint32)).astype(np.uint8) & (2**bits - 1)

@@ -2,29 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
-from elm.checkpoint.importers.foreign import (
-    FLOATS,
-    Expected,
-    ForeignImporter,
-    Weight,
-    block_size,
-    field_of,
-    gather,
-    is_listed,
-    numbers,
-    words_of,
-)
+from elm.checkpoint.importers.foreign import FLOATS, Expected, ForeignImporter, Weight, block_size, is_listed
+from elm.checkpoint.importers.reading import by_group, field_of, gather, numbers, signed, words_of
 from elm.checkpoint.source import TensorSource
 from elm.errors import CheckpointError
-from elm.quant.imported import symmetric, unsigned
+from elm.quant.imported import integers
 from elm.quant.packed import Scheme
-
-_REORDERED = "its groups are not runs of columns (desc_act), which elm cannot read"
 
 
 class Gptq(ForeignImporter):
@@ -54,16 +42,10 @@ class Gptq(ForeignImporter):
     @field_validator("dynamic")
     @classmethod
     def _only_excludes(cls, dynamic: dict[str, object]) -> dict[str, object]:
-        for pattern in dynamic:
-            if not pattern.startswith("-:"):
+        for pattern, settings in dynamic.items():
+            if settings and not pattern.startswith("-:"):
                 raise ValueError(f"its `dynamic` gives {pattern} settings of its own, which elm cannot read")
-        return dynamic
-
-    @model_validator(mode="after")
-    def _groups_are_runs(self) -> Self:
-        if self.desc_act and not self.static_groups and self.group_size != -1:
-            raise ValueError(_REORDERED)
-        return self
+        return {pattern: settings for pattern, settings in dynamic.items() if pattern.startswith("-:")}
 
     def packs(self, weight: Weight) -> bool:
         if not weight.in_block:
@@ -77,23 +59,27 @@ class Gptq(ForeignImporter):
         if weight.is_fused:
             return None
         size = block_size(weight.columns, self.group_size)
-        return Scheme(symmetric(self.bits), size) if self.sym else Scheme(unsigned(self.bits), size, zero_point=True)
+        return Scheme(integers(self.bits, self.sym), size, "float16", not self.sym, self._is_reordered)
 
     def tensors(self, weight: Weight) -> dict[str, Expected]:
         per_word, groups = 32 // self.bits, -(-weight.columns // self._group(weight))
-        return {
+        tensors = {
             f"{weight.path}.qweight": Expected((-(-weight.columns // per_word), weight.rows), ("int32",)),
             f"{weight.path}.qzeros": Expected((groups, -(-weight.rows // per_word)), ("int32",)),
             f"{weight.path}.scales": Expected((groups, weight.rows), FLOATS),
         }
+        if self._is_reordered:
+            tensors[f"{weight.path}.g_idx"] = Expected((weight.columns,), ("int32",))
+        return tensors
 
     def verify(self, source: TensorSource, weight: Weight) -> Iterator[str]:
         columns, group = np.arange(weight.columns), self._group(weight)
-        if (groups := f"{weight.path}.g_idx") in source.tensors:
+        if not self._is_reordered and (groups := f"{weight.path}.g_idx") in source.tensors:
             if not np.array_equal(source.read(groups), columns // group):
-                raise CheckpointError(f"{source.name} is packed with gptq, and by {groups} {_REORDERED}.")
+                raise CheckpointError(f"{source.name} has reordered groups in {groups}, against its desc_act.")
             yield groups
-        if self.sym and (self.zeros(source, weight, slice(0, weight.rows), columns[::group]) != self._middle).any():
+        middle = 0 if self.bits == 8 else 2 ** (self.bits - 1)
+        if self.sym and (self.zeros(source, weight, slice(0, weight.rows), columns[::group]) != middle).any():
             raise CheckpointError(f"{source.name} says sym=true, and {weight.path}.qzeros are not all in the middle.")
         # AutoGPTQ gave every layer a bias, of zeros where the model has none.
         if not weight.has_bias and (bias := f"{weight.path}.bias") in source.tensors and not source.read(bias).any():
@@ -103,7 +89,7 @@ class Gptq(ForeignImporter):
         name = f"{weight.path}.qweight"
         words, within = words_of(span, source.tensors[name].shape[0])
         codes = np.ascontiguousarray(source.read(name, (words, rows)).T).view(np.uint8)[:, within]
-        return codes ^ 128 if self.sym and self.bits == 8 else codes
+        return signed(codes, self.bits)
 
     def scales(self, source: TensorSource, weight: Weight, rows: slice, starts: np.ndarray) -> np.ndarray:
         return gather(source, f"{weight.path}.scales", starts // self._group(weight), numbers(rows)).T
@@ -114,11 +100,14 @@ class Gptq(ForeignImporter):
         if (self.checkpoint_format or self.format) == "gptq":
             # The first version stores each zero point less 1. GPTQModel subtracts that from whole words.
             words = words + np.uint32(0xFFFFFFFF // (2**self.bits - 1))
-        return field_of(words, place, self.bits).T
+        return signed(field_of(words, place, self.bits).T, self.bits)
+
+    def order(self, source: TensorSource, weight: Weight) -> np.ndarray:
+        return by_group(source, f"{weight.path}.g_idx", self._group(weight))
 
     @property
-    def _middle(self) -> int:
-        return 2 ** (self.bits - 1)
+    def _is_reordered(self) -> bool:
+        return self.desc_act and not self.static_groups and self.group_size != -1
 
     def _group(self, weight: Weight) -> int:
         return weight.columns if self.group_size == -1 else self.group_size

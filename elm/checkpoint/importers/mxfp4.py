@@ -7,8 +7,7 @@ import numpy as np
 from elm.checkpoint.importers.foreign import Expected, ForeignImporter, Weight, is_listed
 from elm.checkpoint.source import TensorSource
 from elm.models.rules import Rule, Transpose
-from elm.quant.imported import FP4
-from elm.quant.packed import E8M0, Scheme
+from elm.quant.packed import Scheme, scheme_named
 
 _BLOCK, _BLOCK_BYTES = 32, 16
 
@@ -22,7 +21,7 @@ class Mxfp4(ForeignImporter):
         return not is_listed(weight.path, self.modules_to_not_convert)
 
     def scheme(self, weight: Weight) -> Scheme | None:
-        return Scheme(FP4, _BLOCK, E8M0) if weight.is_fused and weight.columns % _BLOCK == 0 else None
+        return scheme_named("mxfp4", _BLOCK) if weight.is_fused and weight.columns % _BLOCK == 0 else None
 
     def tensors(self, weight: Weight) -> dict[str, Expected]:
         rule = _rule(weight)

@@ -12,7 +12,7 @@ from elm.models.quantizer import QuantPlan
 
 
 class Group(Settings):
-    dtype: Literal["nf4", "int8", "ternary", "binary"]
+    dtype: Literal["nf4", "int4", "mxfp4", "int8", "fp8", "ternary", "binary"]
     block_size: PositiveInt
     modules: list[str]
 

@@ -3,16 +3,18 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import PositiveInt, ValidationInfo, field_validator, model_validator
 
 from elm.config.schema.base import Section, word
 
+MX_BLOCK_SIZE = 32
+
 
 class QuantizationConfig(Section):
-    dtype: Annotated[Literal["nf4", "int8", "ternary", "binary", "none"], word()] = "nf4"
+    dtype: Annotated[Literal["nf4", "int4", "mxfp4", "int8", "fp8", "ternary", "binary", "none"], word()] = "nf4"
     """The format of the weights."""
     block_size: PositiveInt = 64
-    """Weights that share one scale."""
+    """Weights that share one scale. For mxfp4 it is always 32."""
     pattern: str = r"^(?!.*(?:embedding|norm)).*$"
     """A regular expression, searched in each linear layer's Hugging Face path."""
     simulate: bool = False
@@ -26,6 +28,19 @@ class QuantizationConfig(Section):
     @classmethod
     def _cache_alone_keeps_weights(cls, given: Any) -> Any:
         return {**given, "dtype": "none"} if isinstance(given, dict) and set(given) == {"kv_cache"} else given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mxfp4_has_its_own_default(cls, given: Any) -> Any:
+        is_mxfp4 = isinstance(given, dict) and str(given.get("dtype")).lower() == "mxfp4"
+        return {"block_size": MX_BLOCK_SIZE, **given} if is_mxfp4 else given
+
+    @field_validator("block_size")
+    @classmethod
+    def _suits_the_format(cls, size: int, info: ValidationInfo) -> int:
+        if info.data.get("dtype") == "mxfp4" and size != MX_BLOCK_SIZE:
+            raise ValueError(f"must be {MX_BLOCK_SIZE} for mxfp4, which is defined on blocks of that size.")
+        return size
 
     @field_validator("pattern")
     @classmethod

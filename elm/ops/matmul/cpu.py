@@ -1,7 +1,8 @@
 """A linear layer's three products on the CPU kernels. Activations go in and come out in fp32."""
 
 from collections.abc import Sequence
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +17,34 @@ from elm.quant.packed import Packed
 _STRIDE = 32
 
 
-def encoding(weight: Stored) -> tuple[int, int, tuple[float, ...]] | None:
-    """Bits, block size and levels, or None for a type that the kernels do not read. One call takes one encoding."""
+class Codes(IntEnum):
+    """As `Codes` in `native/weights.h`."""
+
+    TABLE1, TABLE2, TABLE4, INT8, FP8, BF16, FP32 = range(7)
+
+
+class Encoding(NamedTuple):
+    codes: Codes
+    block_size: int = 0
+    levels: tuple[float, ...] = ()
+
+
+def encoding(weight: Stored) -> Encoding | None:
+    """None for a type that the kernels do not read. One call takes one encoding."""
     stored = storage(weight)
-    if isinstance(stored, Packed):
-        return stored.scheme.format.bits, stored.scheme.block_size, stored.scheme.format.levels or ()
-    return (8 * stored.dtype.itemsize, 0, ()) if stored.dtype in (jnp.float32, jnp.bfloat16) else None
+    if not isinstance(stored, Packed):
+        return {"float32": Encoding(Codes.FP32), "bfloat16": Encoding(Codes.BF16)}.get(stored.dtype.name)
+    form, size = stored.scheme.format, stored.scheme.block_size
+    if form.bits == 8:
+        return Encoding(Codes.INT8 if form.code_dtype == jnp.int8 else Codes.FP8, size)
+    levels = form.levels or tuple(range(2**form.bits))
+    return Encoding(Codes[f"TABLE{form.bits}"], size, levels + (0,) * (2**form.bits - len(levels)))
 
 
 def has_gradients(weights: Sequence[Stored]) -> bool:
-    block = (encoding(weights[0]) or (0, 1))[1]
-    return all(size % _STRIDE == 0 for weight in weights for size in (*weight.shape, block))
+    if (known := encoding(weights[0])) is None:
+        return False
+    return all(size % _STRIDE == 0 for weight in weights for size in (*weight.shape, known.block_size))
 
 
 def matmul(x: Array, weights: Sequence[Stored], in_bf16: bool) -> list[Array]:
@@ -51,12 +69,15 @@ def weight_gradients(x: Array, cotangents: Sequence[Array], in_bf16: bool) -> li
 def _arrays(weight: Stored) -> list[Any]:
     """Each weight has its own layer: one that was rounded on the way comes alone, beside others that are stacks."""
     layer = weight.layer if isinstance(weight, Indexed) else np.int32(0)
-    return [layer, *jax.tree.leaves(storage(weight))]
+    stored = storage(weight)
+    if not isinstance(stored, Packed):
+        return [layer, stored]
+    return [layer, stored.codes, stored.scales, np.zeros(0, np.int8) if stored.zeros is None else stored.zeros]
 
 
 def _format(weight: Stored, in_bf16: bool) -> tuple[np.ndarray, dict[str, Any]]:
     """The table of levels, and the call's attributes."""
-    bits, block, levels = encoding(weight) or (0, 0, ())
-    table = np.zeros(2 ** min(bits, 4), np.float32)
-    table[: len(levels)] = levels
-    return np.resize(table, 16), {"bits": np.int64(bits), "block": np.int64(block), "in_bf16": in_bf16}
+    known = encoding(weight)
+    assert known is not None
+    attributes = {"codes": np.int64(known.codes), "block": np.int64(known.block_size), "in_bf16": in_bf16}
+    return np.resize(np.array(known.levels, np.float32), 16), attributes

@@ -1,6 +1,7 @@
 """A fused product with a packed weight on GPU and TPU: each tile is unpacked on chip and never written to memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float
 from elm.ops.contract import contract
 from elm.ops.matmul.stored import Stored, one_layer
 from elm.ops.self_check import self_check
-from elm.quant.format import look_up
+from elm.quant.format import QuantFormat, look_up
 from elm.quant.packed import Packed, Scheme, abstract_packed
 
 _ROWS, _BYTES, _TOKENS = 128, 128, 16
@@ -49,7 +50,8 @@ def fused_product(x: Float[Array, "... in"], weight: Packed, precision: str, int
     flat = x.reshape(-1, width, per_byte)
     # Plane p holds the inputs that meet each byte's p-th code, so that the kernel never has to interleave.
     planes = jnp.pad(flat, ((0, -len(flat) % _TOKENS), (0, 0), (0, 0))).transpose(2, 0, 1)
-    scales = weight.scales.reshape(rows, width // _BYTES, -1).swapaxes(0, 1)
+    by_block = [weight.fp32_scales()] + ([] if weight.zeros is None else [weight.zeros.astype(jnp.float32)])
+    by_tile = [part.reshape(rows, width // _BYTES, -1).swapaxes(0, 1) for part in by_block]
     products = pl.pallas_call(
         partial(_kernel, scheme=weight.scheme, precision=precision),
         jax.ShapeDtypeStruct((planes.shape[1], rows), jnp.float32),
@@ -57,13 +59,13 @@ def fused_product(x: Float[Array, "... in"], weight: Packed, precision: str, int
         in_specs=[
             pl.BlockSpec((per_byte, _TOKENS, width), lambda token, row: (0, token, 0)),
             pl.BlockSpec((_ROWS, width), lambda token, row: (row, 0)),
-            pl.BlockSpec((len(scales), _ROWS, scales.shape[2]), lambda token, row: (0, row, 0)),
+            [pl.BlockSpec((len(part), _ROWS, part.shape[2]), lambda token, row: (0, row, 0)) for part in by_tile],
         ],
         out_specs=pl.BlockSpec((_TOKENS, _ROWS), lambda token, row: (token, row)),
         compiler_params=_compiler_params(),
         interpret=interpret,
         name="packed_product",
-    )(planes, weight.codes, scales)
+    )(planes, weight.codes, by_tile)
     return products[: len(flat)].reshape(*x.shape[:-1], rows)
 
 
@@ -75,24 +77,36 @@ def _compiler_params() -> Any:
     return triton.CompilerParams(num_warps=8, num_stages=2)
 
 
-def _kernel(planes: Any, codes: Any, scales: Any, products: Any, *, scheme: Scheme, precision: str) -> None:
+def _kernel(planes: Any, codes: Any, by_tile: list[Any], products: Any, *, scheme: Scheme, precision: str) -> None:
     from jax.experimental import pallas as pl
 
-    bits, levels, blocks = scheme.format.bits, scheme.format.levels, scales.shape[2]
+    bits, (tiles, _, blocks) = scheme.format.bits, by_tile[0].shape
     block, byte = (jax.lax.broadcasted_iota(jnp.int32, (1, blocks, _BYTES), axis) for axis in (1, 2))
     in_block = byte // (_BYTES // blocks) == block
 
     def add_tile(tile: Array, total: Array) -> Array:
         span = pl.ds(pl.multiple_of(tile * _BYTES, _BYTES), _BYTES)
         packed = codes[:, span].astype(jnp.int32)
-        scale = jnp.where(in_block, scales[tile][:, :, None], 0).sum(1)
+        scale, *zero = (jnp.where(in_block, part[tile][:, :, None], 0).sum(1) for part in by_tile)
         for plane in range(8 // bits):
-            code = (packed >> plane * bits) & (2**bits - 1)
-            level = ((code ^ 128) - 128).astype(jnp.float32) if levels is None else look_up(levels, code)
+            level = _levels(scheme.format, (packed >> plane * bits) & (2**bits - 1))
+            level = level - zero[0] if zero else level
             total += contract("ti,oi->to", planes[plane, :, span], (level * scale).astype(planes.dtype), precision)
         return total
 
-    products[...] = jax.lax.fori_loop(0, scales.shape[0], add_tile, jnp.zeros(products.shape, jnp.float32))
+    products[...] = jax.lax.fori_loop(0, tiles, add_tile, jnp.zeros(products.shape, jnp.float32))
+
+
+def _levels(form: QuantFormat, codes: Array) -> Array:
+    """From 32-bit integers, since not every accelerator has narrower types."""
+    if form.levels is not None:
+        return look_up(form.levels, codes)
+    if form.code_dtype == jnp.int8:
+        return ((codes ^ 128) - 128).astype(jnp.float32)
+    # E4M3: a mantissa of 3 bits, with a leading 1 unless the exponent is 0.
+    exponent, mantissa = (codes >> 3) & 15, codes & 7
+    magnitude = jnp.where(exponent == 0, 2 * mantissa, (mantissa + 8) << exponent).astype(jnp.float32) / 1024
+    return jnp.where(codes < 128, magnitude, -magnitude)
 
 
 def _unpacked_product(x: Array, weight: Packed, precision: str) -> Array:
@@ -101,11 +115,19 @@ def _unpacked_product(x: Array, weight: Packed, precision: str) -> Array:
 
 @cache
 def _works(scheme: Scheme, dtype: np.dtype, precision: str) -> bool:
-    random, abstract = np.random.default_rng(0), abstract_packed((2 * _ROWS, 3072), scheme)
-    codes: Any = random.integers(256, size=abstract.codes.shape, dtype=np.uint8)
+    random = np.random.default_rng(0)
+    scheme = replace(scheme, scale_dtype="float32", reordered=False)
+    abstract = abstract_packed((2 * _ROWS, 3072), scheme)
+    # E4M3 has no number at the codes 127 and 255.
+    codes = random.choice(np.setdiff1d(range(255), 127), abstract.codes.shape).astype(np.uint8)
+    zeros = random.integers(4, size=abstract.scales.shape, dtype=np.int8) if scheme.zero_point else None
 
     def packing(product: Any) -> Any:
-        return lambda x, scales: product(x.astype(dtype), Packed(jnp.asarray(codes), scales, scheme, 0), precision)
+        def run(x: Array, scales: Array) -> Array:
+            weight = jax.tree.map(jnp.asarray, replace(abstract, codes=codes, scales=scales, zeros=zeros))
+            return product(x.astype(dtype), weight, precision)
+
+        return run
 
     inputs = tuple(random.normal(size=shape).astype(np.float32) for shape in ((19, 3072), abstract.scales.shape))
     return self_check(f"{scheme.format.name} product", packing(fused_product), packing(_unpacked_product), inputs, 2e-2)

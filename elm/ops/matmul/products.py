@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from elm.ops.contract import contract
 from elm.ops.matmul import cpu, pallas
-from elm.ops.matmul.stored import Stored, dense, dividing_shape, is_stored, needs_xla, storage, with_fp32_scales
+from elm.ops.matmul.stored import Stored, dense, dividing_shape, in_stored_order, is_reordered, is_stored, storage
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
 from elm.quant.packed import Packed
@@ -20,8 +20,9 @@ Kernel = Callable[[Array, Sequence[Stored]], list[Array]]
 
 def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
     """Multiply by each weight in the runtime's dtype, and return the fp32 sums. The weights share their `axes`."""
-    if len({_kind(weight) for weight in weights}) > 1:
-        return [matmul(x, [weight], axes, runtime)[0] for weight in weights]
+    if len({_kind(weight) for weight in weights}) > 1 or any(map(is_reordered, weights)):
+        pairs = (in_stored_order(x, weight) for weight in weights)
+        return [matmul(features, [weight], axes, runtime)[0] for features, weight in pairs]
     return _products(x.astype(runtime.activation_dtype), list(weights), axes, runtime)
 
 
@@ -40,8 +41,6 @@ def _in_xla(spec: str, a: Array, b: Array, runtime: Runtime) -> Array:
 
 
 def _kernel(weights: Sequence[Stored], runtime: Runtime) -> Kernel | None:
-    if needs_xla(weights[0]):
-        return None
     # Across devices XLA does better with plain weights, since it overlaps their exchange with the work.
     worthwhile = runtime.layout.mesh.size == 1 or is_stored(weights[0])
     if runtime.cpu_kernels and worthwhile and cpu.encoding(weights[0]):
@@ -62,7 +61,7 @@ def _on_shards(kernel: Kernel, x: Array, weights: list[Stored], axes: Axes, runt
         return PartitionSpec(*(*[None] * part.ndim, output, inputs[0])[2:]) if part.ndim else PartitionSpec()
 
     def multiply(x: Array, weights: list[Stored]) -> list[Array]:
-        products = list(kernel(x, [with_fp32_scales(weight) for weight in weights]))
+        products = list(kernel(x, weights))
         return jax.lax.psum(products, inputs[0]) if inputs[0] else products
 
     parts = [jax.tree.map(partial(spec, output), weight) for output, weight in zip(outputs, weights, strict=True)]
@@ -84,9 +83,8 @@ def _forward(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> t
 def _backward(_: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array]) -> tuple[Array, list[Array | None]]:
     x, weights = saved
     on_one_cpu = runtime.cpu_kernels and runtime.layout.mesh.size == 1
-    if on_one_cpu and cpu.has_gradients(weights) and not needs_xla(weights[0]):
-        widened = [with_fp32_scales(weight) for weight in weights]
-        dx = cpu.input_gradient(cotangents, widened, runtime.dtype == jnp.bfloat16)
+    if on_one_cpu and cpu.has_gradients(weights):
+        dx = cpu.input_gradient(cotangents, weights, runtime.dtype == jnp.bfloat16)
         d_weights = cpu.weight_gradients(x, cotangents, runtime.dtype == jnp.bfloat16)
     else:
         pairs = zip(cotangents, weights, strict=True)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from elm.quant.packed import Packed
+from elm.quant.packed import Packed, order_copies
 
 
 @jax.tree_util.register_dataclass
@@ -43,22 +43,20 @@ def dense(weight: Stored) -> Array:
     return weight.dequantize() if isinstance(weight, Packed) else weight
 
 
-def needs_xla(weight: Stored) -> bool:
-    """The kernels compute a scale times a level from a table or a signed byte, and no other packed weight."""
+def is_reordered(weight: Stored) -> bool:
     packed = storage(weight)
-    if not isinstance(packed, Packed):
-        return False
-    form = packed.scheme.format
-    return packed.scheme.zero_point or (form.levels is None and form.code_dtype != jnp.int8)
+    return isinstance(packed, Packed) and packed.order is not None
 
 
-def with_fp32_scales(weight: Stored) -> Stored:
-    """As the kernels read them. Narrower scales are widened for one layer, which copies that layer's codes."""
+def in_stored_order(x: Array, weight: Stored) -> tuple[Array, Stored]:
+    """The same product, with the features of `x` in the order of the weight's codes."""
     packed = storage(weight)
-    if not isinstance(packed, Packed) or packed.scheme.scale_dtype == "float32":
-        return weight
-    layer = packed[weight.layer] if isinstance(weight, Indexed) else packed
-    return replace(layer, scales=layer.fp32_scales(), scheme=replace(layer.scheme, scale_dtype="float32"))
+    if not isinstance(packed, Packed) or packed.order is None:
+        return x, weight
+    plain = replace(packed, order=None)
+    if isinstance(weight, Indexed):
+        return jnp.take(x, packed.order[weight.layer, 0], axis=-1), Indexed(plain, weight.layer)
+    return jnp.take(x, packed.order[0], axis=-1), plain
 
 
 def dividing_shape(weight: Stored) -> tuple[int, ...]:
@@ -66,5 +64,8 @@ def dividing_shape(weight: Stored) -> tuple[int, ...]:
     packed = storage(weight)
     if not isinstance(packed, Packed):
         return weight.shape
+    if packed.scheme.reordered:
+        # A run of its codes meets inputs from all over the row, so only its rows are split.
+        return *weight.shape[:-2], order_copies(weight.shape[-2]), 1
     whole = not packed.padding and packed.scheme.block_size * packed.scheme.format.bits % 8 == 0
     return *weight.shape[:-1], packed.scales.shape[-1] if whole else 1

@@ -20,6 +20,7 @@ class Buffer {
 
   Size rank() const { return buffer_.dimensions().size(); }
   Size count() const { return buffer_.element_count(); }
+  ffi::DataType type() const { return buffer_.element_type(); }
   Size item_bytes() const { return ffi::ByteWidth(buffer_.element_type()); }
   void check(bool condition, const char* fault) const { require(condition, name_, fault); }
 
@@ -37,12 +38,16 @@ class Buffer {
   }
 
   // Leading axes may be flattened into the first of `shape`.
-  template <class T>
-  T* as(Shape shape) const {
+  void check_shape(Shape shape) const {
     Size axis = 1 - Size(shape.size());
     bool fits = leading(-axis) == *shape.begin();
     for (const Size* size = shape.begin() + 1; size < shape.end(); size++) fits &= (*this)[axis++] == *size;
     check(fits, "has the wrong shape");
+  }
+
+  template <class T>
+  T* as(Shape shape) const {
+    check_shape(shape);
     check(holds<T>(), "has the wrong type");
     return static_cast<T*>(buffer_.untyped_data());
   }

@@ -7,10 +7,12 @@
 constexpr Size kDepthWords = 384, kGradientRows = 96;
 
 // Packs kStride columns, from row `row` on, into one word each. Pairs take two rows, with zeros past the last.
-template <class Word, int Bits>
-INLINE void pack_columns(const Weights& w, Size row, Size column, float* words) {
+// `blocks` begin with those of `row`.
+template <class Word, Codes Type>
+INLINE void pack_columns(const Weights& w, Blocks blocks, Size row, Size column, float* words) {
   auto decode = [&](Size from, int v) {
-    return Decoder<Bits>(w.table, Bits > 8 ? 1 : w.scale(from, column / w.block))(w.row(from) + column * Bits / 8, v * kLanes);
+    Decoder<Type> decoder(w.table, blocks, (from - row) * w.blocks + column / w.block);
+    return decoder(w.row(from) + column * bits_of(Type) / 8, v * kLanes);
   };
   UNROLL for (int v = 0; v < kStride / kLanes; v++) {
     Vec packed = decode(row, v);
@@ -26,16 +28,18 @@ INLINE void pack_columns(const Weights& w, Size row, Size column, float* words) 
 }
 
 // Rows `first` and on of the right side, cut into strips [words][kTileColumns].
-template <class Word, int Bits>
+template <class Word, Codes Type>
 const float* pack_strips(const Weights& w, Size columns, Size first, Size words) {
   thread_local Scratch memory;
   float* strips = memory.floats(ceil_div(columns, kTileColumns) * kTileColumns * words);
   pool->run(ceil_div(words, 32), [&](Size run) {
     for (Size word = run * 32; word < std::min(words, run * 32 + 32); word++) {
+      Size row = first + word * Word::kPerWord;
+      Blocks blocks = blocks_of<Type>(w, row, std::min<Size>(Word::kPerWord, w.rows - row));
       for (Size column = 0; column < columns; column += kStride) {
         float packed[kStride];
         constexpr int piece = std::min(kStride, kTileColumns);
-        pack_columns<Word, Bits>(w, first + word * Word::kPerWord, column, packed);
+        pack_columns<Word, Type>(w, blocks, row, column, packed);
         UNROLL for (Size at = column; at < column + kStride; at += piece) {
           float* strip = strips + at / kTileColumns * words * kTileColumns;
           std::memcpy(strip + word * kTileColumns + at % kTileColumns, packed + at - column, 4 * piece);
@@ -63,7 +67,7 @@ void for_depth_runs(Size depth, const Visit& visit) {
 }
 
 // dx[tokens][columns] = the sum over all products of dy[tokens][rows] * weights[rows][columns]. Here `y` is dy.
-template <class Word, int Bits>
+template <class Word, Codes Type>
 void input_gradient(float* dx, Size tokens, Size columns, const std::vector<Product>& products) {
   thread_local Scratch memory;
   Size height = std::min(kGradientRows, ceil_div(tokens, 2 * pool->size * kTileRows) * kTileRows);
@@ -71,12 +75,12 @@ void input_gradient(float* dx, Size tokens, Size columns, const std::vector<Prod
   for (const Product& product : products) {
     Size depth = product.weights.rows;
     for_depth_runs<Word>(depth, [&](Size first, Size words) {
-      const float* strips = pack_strips<Word, Bits>(product.weights, columns, first, words);
+      const float* strips = pack_strips<Word, Type>(product.weights, columns, first, words);
       Weights dy = as_weights(product.y + first, tokens, depth);
       pool->run(ceil_div(tokens, height), [&](Size run) {
         Size top = run * height, count = std::min(height, tokens - top);
         Rows panel{memory.floats(height * (words + kLanes)), words + kLanes};
-        for (Size t = 0; t < count; t++) unpack_row<Word, 32>(dy, top + t, words * Word::kPerWord, panel[t]);
+        for (Size t = 0; t < count; t++) unpack_row<Word, kFp32>(dy, top + t, words * Word::kPerWord, panel[t]);
         multiply_strips<Word>({dx + top * columns, columns}, panel, strips, count, columns, words, add);
       });
       add = true;
@@ -89,7 +93,7 @@ template <class Word>
 void weight_gradient(const float* x, Size tokens, Size columns, const std::vector<Product>& products) {
   thread_local Scratch memory;
   for_depth_runs<Word>(tokens, [&](Size first, Size words) {
-    const float* strips = pack_strips<Word, 32>(as_weights(x, tokens, columns), columns, first, words);
+    const float* strips = pack_strips<Word, kFp32>(as_weights(x, tokens, columns), columns, first, words);
     for_row_runs(products, kGradientRows, [&](const Product& product, Size begin, Size end) {
       Weights dy = product.weights;
       dy.rows = tokens;
@@ -100,7 +104,7 @@ void weight_gradient(const float* x, Size tokens, Size columns, const std::vecto
           UNROLL for (int line = 0; line < 2 * Word::kPerWord; line++) {
             __builtin_prefetch(dy.row(token + 8 + line / 2) + 4 * row + line % 2 * 64);
           }
-          pack_columns<Word, 32>(dy, token, row, panel[word] + row - begin);
+          pack_columns<Word, kFp32>(dy, {}, token, row, panel[word] + row - begin);
         }
       }
       Rows dw{product.y + begin * columns, columns};

@@ -5,31 +5,47 @@
 
 namespace {
 
-// Reads (layer, codes and, below 16 bits, scales). The codes are those of one layer, or a stack of them.
-Weights stored_weights(Call& call, const float* table, Size columns, Size bits, Size block) {
-  require(bits >= 1 && bits <= 32 && 32 % bits == 0, "bits", "must be 1, 2, 4, 8, 16 or 32");
-  Size layer = *call.input("layer").as<int32_t>({1});
+Scales scale_type(const Buffer& scales) {
+  switch (scales.type()) {
+    case ffi::BF16: return Scales::kBf16;
+    case ffi::F16: return Scales::kFp16;
+    case ffi::U8: return Scales::kE8M0;
+    default: scales.check(scales.type() == ffi::F32, "has the wrong type"); return Scales::kFp32;
+  }
+}
+
+// Reads (layer, codes and, below 16 bits, scales and zeros). The codes are those of one layer, or a stack of them.
+// The zeros are empty for a weight that has none.
+Weights stored_weights(Call& call, const float* table, Size columns, Size type, Size block) {
+  require(type >= kTable1 && type <= kFp32, "codes", "are of no known type");
+  Size bits = bits_of(Codes(type)), layer = *call.input("layer").as<int32_t>({1});
   Buffer codes = call.input("weight");
   Size layers = codes.leading(2), rows = codes[-2], row_bytes = codes[-1] * codes.item_bytes();
   require(layer >= 0 && layer < layers, "layer", "is outside the weight's stack");
   codes.check(codes.item_bytes() == ceil_div(bits, 8), "has the wrong type");
   // Only packed rows are padded, to whole blocks.
   codes.check(bits > 8 ? codes[-1] == columns : row_bytes * 8 >= columns * bits, "has the wrong shape");
-  Weights w{codes.bytes() + layer * rows * row_bytes, nullptr, table, rows, row_bytes, 1, columns, int(bits)};
+  Weights w{codes.bytes() + layer * rows * row_bytes, rows, row_bytes, 1, columns, Codes(type), table};
   if (bits > 8) return w;
-  Buffer scales = call.input("scales");
+  Buffer scales = call.input("scales"), zeros = call.input("zeros");
   w.block = block;
   w.blocks = scales[-1];
   scales.check(block > 0 && w.blocks * block >= columns, "do not cover a row");
-  w.scales = scales.as<float>({layers, rows, w.blocks}) + layer * rows * w.blocks;
+  scales.check_shape({layers, rows, w.blocks});
+  Size first = layer * rows * w.blocks;
+  w.scale_type = scale_type(scales);
+  w.scales = scales.bytes() + first * scales.item_bytes();
+  if (!zeros.count()) return w;
+  zeros.check(type != kFp8, "cannot go with FP8 codes");
+  w.zeros = zeros.as<int8_t>({layers, rows, w.blocks}) + first;
   return w;
 }
 
-// Calls `visit` with `bits` as a constant.
-template <int Bits = 32, class Visit>
-void with_bits(Size bits, const Visit& visit) {
-  if (bits == Bits) visit(std::integral_constant<int, Bits>{});
-  else if constexpr (Bits > 1) with_bits<Bits / 2>(bits, visit);
+// Calls `visit` with `type` as a constant.
+template <Codes Type = kFp32, class Visit>
+void with_codes(Size type, const Visit& visit) {
+  if (type == Type) visit(std::integral_constant<Codes, Type>{});
+  else if constexpr (Type > kTable1) with_codes<Codes(Type - 1)>(type, visit);
 }
 
 void require_strides(Size size, const char* name) {
@@ -37,21 +53,21 @@ void require_strides(Size size, const char* name) {
 }
 
 // (x, table, stored weights) -> y for each weight
-void Matmul(Call& call, Size bits, Size block, bool in_bf16) {
+void Matmul(Call& call, Size type, Size block, bool in_bf16) {
   Buffer input = call.input("x");
   Size tokens = input.leading(1), columns = input[-1];
   input.check(columns > 0, "has no features");
   const float *x = input.as<float>({tokens, columns}), *table = call.input("table").as<float>({16});
   std::vector<Product> products;
   do {
-    Weights w = stored_weights(call, table, columns, bits, block);
+    Weights w = stored_weights(call, table, columns, type, block);
     products.push_back({w, call.output("y").as<float>({tokens, w.rows})});
   } while (call.inputs_left() || call.outputs_left());
-  if (tokens) with_bits(bits, [&](auto known) { matmul<known.value>(x, tokens, columns, products, in_bf16); });
+  if (tokens) with_codes(type, [&](auto known) { matmul<known.value>(x, tokens, columns, products, in_bf16); });
 }
 
 // (table, then dy and the stored weights of each) -> dx
-void InputGradient(Call& call, Size bits, Size block, bool in_bf16) {
+void InputGradient(Call& call, Size type, Size block, bool in_bf16) {
   Buffer output = call.output("dx");
   Size tokens = output.leading(1), columns = output[-1];
   float* dx = output.as<float>({tokens, columns});
@@ -59,12 +75,12 @@ void InputGradient(Call& call, Size bits, Size block, bool in_bf16) {
   std::vector<Product> products;
   do {
     Buffer dy = call.input("dy");
-    Weights w = stored_weights(call, table, columns, bits, block);
+    Weights w = stored_weights(call, table, columns, type, block);
     for (Size size : {w.rows, w.block, columns}) require_strides(size, "weight");
     products.push_back({w, dy.as<float>({tokens, w.rows})});
   } while (call.inputs_left());
   if (!tokens) return;
-  with_bits(bits, [&](auto known) {
+  with_codes(type, [&](auto known) {
     (in_bf16 ? input_gradient<Pairs, known.value> : input_gradient<Floats, known.value>)(dx, tokens, columns, products);
   });
 }
@@ -204,7 +220,7 @@ void PagedAttention(Call& call, float scale, float soft_cap, Size window, bool c
 }
 
 auto buffers() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets(); }
-auto stored() { return buffers().Attr<Size>("bits").Attr<Size>("block").Attr<bool>("in_bf16"); }
+auto stored() { return buffers().Attr<Size>("codes").Attr<Size>("block").Attr<bool>("in_bf16"); }
 auto scored() { return buffers().Attr<float>("scale").Attr<float>("soft_cap"); }
 
 }  // namespace

@@ -17,17 +17,17 @@ constexpr Size kPanelRows = 96, kPrefetchBytes = 4096;
 // So many words of a strip stay in the second-level cache while a panel's rows pass over them.
 constexpr Size kStripWords = 896;
 
-template <int Bits, int Tokens>
-void stream_rows(const float* x, Size depth, const Weights& w, Size first, float* y) {
+template <Codes Type, int Tokens>
+void stream_rows(const float* x, Size depth, const Weights& w, Blocks blocks, Size first, float* y) {
   // With few tokens, alternate vectors go to separate sums, to keep enough of them in flight.
-  constexpr int kSums = Tokens <= 2 ? 2 : 1, kStepBytes = kStride * Bits / 8;
+  constexpr int kSums = Tokens <= 2 ? 2 : 1, kStepBytes = kStride * bits_of(Type) / 8;
   Vec total[kStreamRows][Tokens][kSums] = {};
   const uint8_t *codes = w.row(first), *ahead = codes + kStreamRows * w.row_bytes + kPrefetchBytes;
   for (Size k = 0, block = 0; k < depth; block++) {
-    Decoder<Bits> decode[kStreamRows];
-    if constexpr (Bits <= 8) {
-      UNROLL for (int r = 0; r < kStreamRows; r++) decode[r] = {w.table, w.scales[(first + r) * w.blocks + block]};
-      __builtin_prefetch(w.scales + (first + 32) * w.blocks + block * kStreamRows);
+    Decoder<Type> decode[kStreamRows];
+    if constexpr (bits_of(Type) <= 8) {
+      UNROLL for (int r = 0; r < kStreamRows; r++) decode[r] = {w.table, blocks, r * w.blocks + block};
+      __builtin_prefetch(blocks.scales + 32 * w.blocks + block * kStreamRows);
     }
     for (Size end = std::min(depth, k + w.block); k < end; k += kStride, codes += kStepBytes) {
       UNROLL for (int line = 0; line < kStreamRows * kStepBytes; line += 64) __builtin_prefetch(ahead + line);
@@ -47,16 +47,17 @@ void stream_rows(const float* x, Size depth, const Weights& w, Size first, float
   }
 }
 
-template <int Bits>
+template <Codes Type>
 void stream(const float* x, Size tokens, Size depth, const Product& product, Size begin, Size end) {
   const Weights& w = product.weights;
   for (Size row = begin; row < end; row += kStreamRows) {
+    Blocks blocks = blocks_of<Type>(w, row, kStreamRows);
     Size t = 0;
     for (; t + kStreamTokens <= tokens; t += kStreamTokens) {
-      stream_rows<Bits, kStreamTokens>(x + t * depth, depth, w, row, product.y + t * w.rows);
+      stream_rows<Type, kStreamTokens>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
     }
-    for (; t + 2 <= tokens; t += 2) stream_rows<Bits, 2>(x + t * depth, depth, w, row, product.y + t * w.rows);
-    if (t < tokens) stream_rows<Bits, 1>(x + t * depth, depth, w, row, product.y + t * w.rows);
+    for (; t + 2 <= tokens; t += 2) stream_rows<Type, 2>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
+    if (t < tokens) stream_rows<Type, 1>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
   }
 }
 
@@ -70,21 +71,29 @@ INLINE void store_words(float* to, const Vec (&values)[kStride / kLanes]) {
 
 inline bool fits_vectors(const Weights& w, Size depth) { return depth % kStride == 0 && w.block % kStride == 0; }
 
-template <class Word, int Bits>
+__attribute__((noinline)) inline void unpack_one_by_one(const Weights& w, Blocks blocks, Size row, Size depth, float* to) {
+  for (Size k = 0; k < depth; k++) {
+    to[k] = w.level(row, k);
+    if (blocks.scales) to[k] = to[k] * blocks.scales[k / w.block] + blocks.offsets[k / w.block];
+  }
+}
+
+template <class Word, Codes Type>
 void unpack_row(const Weights& w, Size row, Size depth, float* words) {
+  Blocks blocks = blocks_of<Type>(w, row, 1);
   if constexpr (Word::kPerWord == 1) {
     if (!fits_vectors(w, depth)) {
-      for (Size k = 0; k < depth; k++) words[k] = w.at(row, k);
+      unpack_one_by_one(w, blocks, row, depth, words);
       return;
     }
   }
   for (Size k = 0, block = 0; k < depth; block++) {
-    Decoder<Bits> decode(w.table, w.scale(row, block));
+    Decoder<Type> decode(w.table, blocks, block);
     for (Size end = std::min(depth, k + w.block); k < end; k += kStride) {
-      const uint8_t* codes = w.row(row) + k * Bits / 8;
+      const uint8_t* codes = w.row(row) + k * bits_of(Type) / 8;
       Vec values[kStride / kLanes];
       __builtin_prefetch(codes + kPrefetchBytes);
-      if constexpr (Bits == 32) __builtin_prefetch(codes + kPrefetchBytes + 64);
+      if constexpr (Type == kFp32) __builtin_prefetch(codes + kPrefetchBytes + 64);
       UNROLL for (int v = 0; v < kStride / kLanes; v++) values[v] = decode(codes, v * kLanes);
       store_words<Word>(words + k / Word::kPerWord, values);
     }
@@ -104,7 +113,7 @@ void for_row_runs(const std::vector<Product>& products, Size step, const Visit& 
 }
 
 // Many tokens: they are transposed once into strips, so that a vector holds one feature of several tokens.
-template <class Word, int Bits>
+template <class Word, Codes Type>
 void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<Product>& products) {
   Size words = depth / Word::kPerWord, strips = ceil_div(tokens, kTileColumns);
   Size width = std::min<Size>(kTileColumns, ceil_div(tokens, kLanes) * kLanes);
@@ -117,7 +126,7 @@ void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<
     Size first = group * kLanes, count = std::min<Size>(kLanes, tokens - first);
     Weights source = as_weights(x, tokens, depth);
     Rows rows{row_memory.floats(kLanes * words), words};
-    for (Size t = 0; t < count; t++) unpack_row<Word, 32>(source, first + t, depth, rows[t]);
+    for (Size t = 0; t < count; t++) unpack_row<Word, kFp32>(source, first + t, depth, rows[t]);
     std::fill(rows[count], rows[kLanes], 0.f);
     transpose(rows.data, words, packed + first / width * words * width + first % width, width, kLanes, words);
   });
@@ -126,8 +135,8 @@ void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<
     const Weights& w = product.weights;
     Rows panel{panel_memory.floats(kPanelRows * words), words}, sums{sum_memory.floats(kPanelRows * width), width};
     // Weights that are words already are used where they lie.
-    if (Bits * Word::kPerWord == 32) panel.data = reinterpret_cast<float*>(const_cast<uint8_t*>(w.row(begin)));
-    else for (Size row = begin; row < end; row++) unpack_row<Word, Bits>(w, row, depth, panel[row - begin]);
+    if (bits_of(Type) * Word::kPerWord == 32) panel.data = reinterpret_cast<float*>(const_cast<uint8_t*>(w.row(begin)));
+    else for (Size row = begin; row < end; row++) unpack_row<Word, Type>(w, row, depth, panel[row - begin]);
     for (Size strip = 0; strip < strips; strip++) {
       Size count = std::min(width, tokens - strip * width), columns = ceil_div(count, kLanes) * kLanes;
       for (Size word = 0; word < words; word += run) {
@@ -139,7 +148,7 @@ void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<
   });
 }
 
-template <int Bits>
+template <Codes Type>
 void matmul(const float* x, Size tokens, Size depth, const std::vector<Product>& products, bool in_bf16) {
   bool vectors = fits_vectors(products[0].weights, depth), whole_tiles = true;
   Size rows = 0;
@@ -151,9 +160,9 @@ void matmul(const float* x, Size tokens, Size depth, const std::vector<Product>&
     // Long runs keep the prefetch useful. A few for each thread even out their speeds.
     Size step = std::min<Size>(1024, ceil_div(rows, pool->size * 4 * kStreamRows) * kStreamRows);
     for_row_runs(products, step, [&](const Product& product, Size begin, Size end) {
-      stream<Bits>(x, tokens, depth, product, begin, end);
+      stream<Type>(x, tokens, depth, product, begin, end);
     });
     return;
   }
-  (in_bf16 && vectors ? multiply_panels<Pairs, Bits> : multiply_panels<Floats, Bits>)(x, tokens, depth, products);
+  (in_bf16 && vectors ? multiply_panels<Pairs, Type> : multiply_panels<Floats, Type>)(x, tokens, depth, products);
 }

@@ -10,7 +10,7 @@
 #define ELM_AVX512
 #include <immintrin.h>
 constexpr int kLanes = 16;
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define ELM_AVX2
 #include <immintrin.h>
 constexpr int kLanes = 8;

@@ -1,53 +1,132 @@
 // Reading weights of 32, 16, 8, 4, 2 or 1 bits. Codes below 8 bits fill each byte from its lowest bit, and index a table.
+// A packed weight is its block's scale times its level, less the block's zero point if it has one.
 #pragma once
+
+#include <array>
 
 #include "simd.h"
 
+enum Codes { kTable1, kTable2, kTable4, kInt8, kFp8, kBf16, kFp32 };
+enum class Scales { kFp32, kBf16, kFp16, kE8M0 };
+
+constexpr int bits_of(Codes type) { return type <= kInt8 ? 1 << type : 8 << (type - kFp8); }
+
+// A finite float of `Bits` bits. Its subnormals go through an integer, since XLA's threads flush those of fp32.
+template <int Bits, int Mantissa>
+INLINE float widen(int32_t code) {
+  constexpr int bias = (1 << (Bits - Mantissa - 2)) - 1;
+  int32_t magnitude = code & ((1 << (Bits - 1)) - 1), normal = (magnitude << (23 - Mantissa)) + ((127 - bias) << 23);
+  float small = magnitude * (1.f / (1 << (bias + Mantissa - 1)));
+  // Masks in place of branches let the compiler vectorise a loop of these.
+  int32_t is_small = -(magnitude < 1 << Mantissa);
+  uint32_t wide = (read<int32_t>(&small) & is_small) | (normal & ~is_small) | uint32_t(code >> (Bits - 1)) << 31;
+  return read<float>(&wide);
+}
+
+// For a run of blocks: weight = level * scale + offset.
+struct Blocks {
+  const float *scales, *offsets;
+};
+
 struct Weights {
   const uint8_t* codes;
-  const float* scales;  // One for each `block` weights of a row. Floats have none.
-  const float* table;   // 16 entries. A shorter table repeats, so that stray high bits of an index do no harm.
   Size rows, row_bytes, blocks, block;
-  int bits;
+  Codes type;
+  const float* table = nullptr;     // 16 entries. A shorter table repeats, so that stray high bits of an index do no harm.
+  const uint8_t* scales = nullptr;  // One for each `block` weights of a row. Floats of 16 and 32 bits have none.
+  Scales scale_type = Scales::kFp32;
+  const int8_t* zeros = nullptr;
 
   const uint8_t* row(Size index) const { return codes + index * row_bytes; }
-  float scale(Size index, Size block_index) const { return bits > 8 ? 1 : scales[index * blocks + block_index]; }
 
-  float at(Size index, Size k) const {
+  float level(Size index, Size k) const {
+    int bits = bits_of(type);
     const uint8_t* place = row(index) + k * bits / 8;
     if (bits > 8) return bits == 32 ? read<float>(place) : float(read<Bf16>(place));
-    float level = bits == 8 ? int8_t(*place) : table[*place >> (k * bits % 8) & ((1 << bits) - 1)];
-    return level * scale(index, k / block);
+    if (bits == 8) return type == kFp8 ? widen<8, 3>(*place) : int8_t(*place);
+    return table[*place >> (k * bits % 8) & ((1 << bits) - 1)];
   }
 };
 
 inline Weights as_weights(const float* data, Size rows, Size columns) {
-  return {reinterpret_cast<const uint8_t*>(data), nullptr, nullptr, rows, columns * 4, 1, columns, 32};
+  return {reinterpret_cast<const uint8_t*>(data), rows, columns * 4, 1, columns, kFp32};
+}
+
+constexpr Size kPrefetchScales = 512;
+
+// The blocks of a few rows in fp32, so that no inner loop depends on how they are stored. They last until the thread's next call.
+__attribute__((noinline)) inline Blocks packed_blocks(const Weights& w, Size row, Size rows) {
+  thread_local Scratch widened_memory, offset_memory, zero_memory;
+  Size first = row * w.blocks, count = rows * w.blocks;
+  auto widened = [&](auto* stored, auto convert) {
+    float* scales = widened_memory.floats(count);
+    for (Size at = 0; at < count; at += 32) __builtin_prefetch(stored + first + count + kPrefetchScales + at);
+    for (Size at = 0; at < count; at++) scales[at] = convert(stored[first + at]);
+    return scales;
+  };
+  auto shifted = [](uint32_t wide) { return read<float>(&wide); };
+  auto* halves = reinterpret_cast<const uint16_t*>(w.scales);
+  const float* scales;
+  switch (w.scale_type) {
+    case Scales::kBf16: scales = widened(halves, [&](uint32_t code) { return shifted(code << 16); }); break;
+    case Scales::kFp16: scales = widened(halves, [](int32_t code) { return widen<16, 10>(code); }); break;
+    case Scales::kE8M0: scales = widened(w.scales, [&](uint32_t code) { return shifted(code << 23); }); break;
+    default: scales = reinterpret_cast<const float*>(w.scales) + first;
+  }
+  if (!w.zeros) return {scales, zero_memory.floats(count)};  // It starts as zeros, and is never written.
+  float* offsets = offset_memory.floats(count);
+  const int8_t* zeros = w.zeros + first;
+  for (Size at = 0; at < count; at += 64) __builtin_prefetch(zeros + count + kPrefetchScales + at);
+  for (Size at = 0; at < count; at++) offsets[at] = -zeros[at] * scales[at];
+  return {scales, offsets};
+}
+
+template <Codes Type>
+INLINE Blocks blocks_of(const Weights& w, Size row, Size rows) {
+  if constexpr (bits_of(Type) > 8) return {};
+  else return packed_blocks(w, row, rows);
 }
 
 // Vector code reads this many weights at a time. Rows and blocks of other sizes are read one weight at a time.
 constexpr int kStride = 32;
 
 // Turns the codes of one block into weights.
-template <int Bits>
+template <Codes Type>
 class Decoder {
+  static constexpr int Bits = bits_of(Type);
+
  public:
   Decoder() = default;
-  INLINE Decoder(const float* table, float scale) : table_(table), scale_(splat(scale)) {
-    if constexpr (Bits < 8 && kLanes > 4) levels_ = load(table) * scale_;
+  INLINE Decoder(const float* table, Blocks blocks, Size block) : table_(table) {
+    if constexpr (Bits <= 8) {
+      scale_ = splat(blocks.scales[block] * (Type == kFp8 ? kFp8Unit : 1));
+      offset_ = splat(blocks.offsets[block]);
+    }
+    if constexpr (Bits < 8 && kLanes > 4) levels_ = scaled(load(table));
   }
 
   // The vector that starts `offset` weights after `codes`.
   INLINE Vec operator()(const uint8_t* codes, int offset) const {
     const uint8_t* place = codes + offset * Bits / 8;
-    if constexpr (Bits == 32) return read<Vec>(place);
-    else if constexpr (Bits == 16) return load(reinterpret_cast<const Bf16*>(place));
-    else if constexpr (Bits == 8) return load(reinterpret_cast<const int8_t*>(place)) * scale_;
+    if constexpr (Type == kFp32) return read<Vec>(place);
+    else if constexpr (Type == kBf16) return load(reinterpret_cast<const Bf16*>(place));
+    else if constexpr (Type == kFp8) return load_fp8(place) * scale_;
+    else if constexpr (Type == kInt8) return scaled(load(reinterpret_cast<const int8_t*>(place)));
     else return look_up(place, offset);
   }
 
  private:
+  INLINE Vec scaled(Vec levels) const { return levels * scale_ + offset_; }
+
+  // An E4M3 code whose bits are moved into an fp16's places reads as its value over 256, subnormals included.
+  static constexpr float kFp8Unit = kLanes > 4 ? 256 : 1;
+
 #if defined(ELM_AVX512)
+  static INLINE Vec load_fp8(const uint8_t* place) {
+    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(place)), 7);
+    return _mm512_cvtph_ps(halves & _mm256_set1_epi16(~0x4000));
+  }
+
   INLINE Vec look_up(const uint8_t* place, int) const {
     const Ints lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     if constexpr (Bits == 1) return _mm512_mask_blend_ps(read<uint16_t>(place), splat(levels_[0]), splat(levels_[1]));
@@ -64,23 +143,38 @@ class Decoder {
     return _mm512_permutexvar_ps((__m512i)index, levels_);
   }
 #elif defined(ELM_AVX2)
+  static INLINE Vec load_fp8(const uint8_t* place) {
+    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(place))), 7);
+    return _mm256_cvtph_ps(halves & _mm_set1_epi16(~0x4000));
+  }
+
   INLINE Vec look_up(const uint8_t* place, int) const {
     int32_t word = 0;
     std::memcpy(&word, place, Bits);
     Ints index = (word + Ints{}) >> (Ints{0, 1, 2, 3, 4, 5, 6, 7} * Bits);
     Vec low = _mm256_permutevar8x32_ps(levels_, (__m256i)index);
     if constexpr (Bits < 4) return low;
-    return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(table_ + 8) * scale_, (__m256i)index), (Vec)(index << 28));
+    return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(scaled(load(table_ + 8)), (__m256i)index), (Vec)(index << 28));
   }
 #else
+  static inline const std::array<float, 256> kFp8Levels = [] {
+    std::array<float, 256> levels;
+    for (int code = 0; code < 256; code++) levels[code] = widen<8, 3>(code);
+    return levels;
+  }();
+
+  static INLINE Vec load_fp8(const uint8_t* p) {
+    return Vec{kFp8Levels[p[0]], kFp8Levels[p[1]], kFp8Levels[p[2]], kFp8Levels[p[3]]};
+  }
+
   INLINE Vec look_up(const uint8_t* place, int offset) const {
     int word = (Bits == 4 ? place[0] | place[1] << 8 : place[0]) >> (offset * Bits % 8);
     Vec levels;
     UNROLL for (int lane = 0; lane < kLanes; lane++) levels[lane] = table_[word >> (lane * Bits) & 15];
-    return levels * scale_;
+    return scaled(levels);
   }
 #endif
 
   const float* table_;
-  Vec scale_, levels_;
+  Vec scale_, offset_, levels_;
 };

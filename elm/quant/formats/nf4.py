@@ -1,12 +1,10 @@
 """NormalFloat 4, the code book of QLoRA (Dettmers et al., 2023), with a scale that is searched for."""
 
-from itertools import pairwise
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from elm.quant.format import Blocks, Encoding, QuantFormat, in_units
+from elm.quant.format import Blocks, Encoding, QuantFormat, in_units, nearest
 
 LEVELS = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
@@ -17,13 +15,6 @@ LEVELS = (
 _TRIALS = (1.0, -1.0, 0.95, -0.95, 1.05, -1.05)
 
 
-def _nearest(units: Array, outcomes: tuple[float, ...]) -> Array:
-    result = jnp.full_like(units, outcomes[0])
-    for (below, above), outcome in zip(pairwise(LEVELS), outcomes[1:], strict=True):
-        result = jnp.where(units > (below + above) / 2, outcome, result)
-    return result
-
-
 def encode(blocks: Blocks, _: Array) -> Encoding:
     peak = jnp.abs(blocks).max(-1, keepdims=True)
     units = in_units(blocks, peak)
@@ -31,15 +22,15 @@ def encode(blocks: Blocks, _: Array) -> Encoding:
     importance = jnp.square(units)
 
     def attempt(trial: Array) -> tuple[Array, Array]:
-        levels = _nearest(units * (1 / trial), LEVELS)
+        levels = nearest(units * (1 / trial), LEVELS, LEVELS)
         overlap, norm = ((importance * levels * other).sum(-1, keepdims=True) for other in (units, levels))
         fitted = in_units(overlap, norm)
         return fitted, fitted * overlap
 
     fitted, explained = jax.lax.map(attempt, jnp.array(_TRIALS))
     best = explained.argmax(0)
-    codes = _nearest(units * (1 / jnp.array(_TRIALS)[best]), tuple(range(16))).astype(jnp.uint8)
-    return codes, peak * jnp.take_along_axis(fitted, best[None], axis=0)[0]
+    codes = nearest(units * (1 / jnp.array(_TRIALS)[best]), LEVELS, range(16)).astype(jnp.uint8)
+    return Encoding(codes, peak * jnp.take_along_axis(fitted, best[None], axis=0)[0])
 
 
 FORMAT = QuantFormat("nf4", 4, LEVELS, encode)

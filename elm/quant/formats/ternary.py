@@ -8,7 +8,7 @@ from elm.quant.format import Blocks, Encoding, QuantFormat, in_units, mean_magni
 
 def encode(blocks: Blocks, real: Array) -> Encoding:
     scales = mean_magnitude(blocks, real)
-    return (jnp.round(in_units(blocks, scales)).clip(-1, 1) + 1).astype(jnp.uint8), scales
+    return Encoding((jnp.round(in_units(blocks, scales)).clip(-1, 1) + 1).astype(jnp.uint8), scales)
 
 
 FORMAT = QuantFormat("ternary", 2, (-1.0, 0.0, 1.0), encode)

@@ -1,17 +1,12 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import pytest
 
 from elm.ops.matmul import pallas
-from elm.ops.matmul.pallas import fused_product
-from elm.ops.matmul.stored import with_fp32_scales
-from elm.quant.imported import FP4
-from elm.quant.packed import E8M0, Packed, Scheme
 from tests.ops.matmul.test_products import assert_near, exact, normal, stored
+from tests.packed_weights import SCHEMES, random_packed
 
 
 @pytest.mark.parametrize("kind", ["int8", "nf4", "ternary", "binary"])
@@ -29,11 +24,8 @@ def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):
     assert "failed its self-check" in capsys.readouterr().err
 
 
-def test_mxfp4_reaches_the_kernel_with_its_scales_widened():
-    random = np.random.default_rng(0)
-    codes, exponents = random.integers(16, size=(128, 256), dtype=np.uint8), random.integers(120, 130, (128, 8))
-    weight = Packed(codes[:, ::2] | codes[:, 1::2] << 4, jnp.uint8(exponents), Scheme(FP4, 32, E8M0), 0)
-    values = codes.view(ml_dtypes.float4_e2m1fn).astype(float) * 2.0 ** (exponents.repeat(32, 1) - 127)
-    x = random.normal(size=(3, 256)).astype(np.float32)
-    product = fused_product(x, with_fp32_scales(weight), "highest", interpret=True)
-    np.testing.assert_allclose(product, x @ values.T, atol=1e-3)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_zero_points_fp8_and_narrow_scales_in_interpret_mode(scheme):
+    x, (weight, values) = normal(3, 512), random_packed(scheme, (128, 512), 32)
+    assert pallas.fits_tiles(weight)
+    assert_near(pallas.fused_product(x, weight, "highest", interpret=True), x @ values.T, 1e-5)

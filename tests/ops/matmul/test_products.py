@@ -9,9 +9,9 @@ import pytest
 from elm.ops.matmul import cpu
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import Indexed, dense
-from elm.quant.format import format_named
-from elm.quant.packed import Scheme, pack
+from elm.quant.packed import pack, scheme_named
 from tests.conftest import ONE_DEVICE
+from tests.packed_weights import SCHEMES, random_packed
 
 KINDS = ["float32", "bfloat16", "int8", "nf4", "ternary", "binary"]
 
@@ -22,7 +22,7 @@ def normal(*shape, seed=0):
 
 def stored(kind, *shape, block=64):
     weight = normal(*shape, seed=1)
-    return jnp.asarray(weight, kind) if "float" in kind else pack(weight, Scheme(format_named(kind), block))
+    return jnp.asarray(weight, kind) if "float" in kind else pack(weight, scheme_named(kind, block))
 
 
 def exact(weight):
@@ -58,6 +58,30 @@ def test_kernels_give_both_gradients(kernel_form, kind):
             assert_near(dw, dy.T.astype(float) @ x, tolerance)
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_kernels_read_every_code_scale_and_zero_point(kernel_form, scheme):
+    for rows, columns, block in [(64, 352, 32), (64, 256, 128), (5, 45, 12)]:
+        stack, values = random_packed(scheme, (2, rows, columns), block)
+        weights = [Indexed(stack, np.int32(1))]
+        inputs, dy = [normal(tokens, columns) for tokens in (1, 7, 20)], normal(9, rows)
+
+        def products(inputs, dy, weights, half):
+            gradient = cpu.input_gradient([dy], weights, half) if cpu.has_gradients(weights) else None
+            return [cpu.matmul(x, weights, half)[0] for x in inputs], gradient
+
+        both = jax.jit(lambda *arrays: [products(*arrays, half) for half in (False, True)])(inputs, dy, weights)
+        for (outputs, dx), tolerance in zip(both, (1e-5, 1e-2), strict=True):
+            for x, y in zip(inputs, outputs, strict=True):
+                assert_near(y, x @ values[1].T, tolerance)
+            if block % 32 == 0:
+                assert_near(dx, dy @ values[1], tolerance)
+
+
+def test_each_fp8_code_is_exact(kernel_form):
+    weight, values = random_packed("fp8", (64, 64), 64)
+    np.testing.assert_allclose(cpu.matmul(np.eye(64, dtype=np.float32), [weight], False)[0], values.T, rtol=1e-6)
+
+
 def test_each_weight_of_a_call_has_its_own_layer():
     alone, stack, x = stored("float32", 8, 64), stored("float32", 3, 8, 64), normal(2, 64)
     for weights in ([alone, Indexed(stack, jnp.int32(2))], [Indexed(stack, jnp.int32(2)), alone]):
@@ -66,7 +90,7 @@ def test_each_weight_of_a_call_has_its_own_layer():
 
 
 @pytest.mark.parametrize("axes", [("mlp", "embed"), ("embed", "mlp")])
-@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("kind", [*KINDS[1:], "int4"])
 def test_kernels_work_on_shards(runtime_on, kind, axes):
     runtime = runtime_on(fsdp=2, tp=2)
     weights = [Indexed(stored(kind, 2, 24, columns), jnp.int32(1)) for columns in (128, 100)]

@@ -1,0 +1,2 @@
+# 8-bit floats (E4M3).
+dtype: fp8
