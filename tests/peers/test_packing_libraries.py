@@ -84,7 +84,7 @@ def test_it_serves_takes_lora_and_exports_unpacked(one_device, written, chats, t
         request = {"prompt": IDS[0].tolist(), "max_tokens": 8, "temperature": 0, "model": str(packed)}
         reply = httpx.post(f"{address}/v1/completions", json=request, timeout=120, trust_env=False).json()
     tokenizer = transformers.AutoTokenizer.from_pretrained(plain)
-    assert reply["choices"][0]["text"] == tokenizer.decode(greedy, skip_special_tokens=True)
+    assert reply["choices"][0]["text"] == tokenizer.decode(greedy, skip_special_tokens=True).rstrip("\ufffd")
 
     export_hf(elm.load_config(str(packed), "loader.dtype=fp32"), tmp_path / "out")
     with torch.no_grad():

@@ -36,7 +36,7 @@ Weights stored_weights(Call& call, const float* table, Size columns, Size type, 
   w.scale_type = scale_type(scales);
   w.scales = scales.bytes() + first * scales.item_bytes();
   if (!zeros.count()) return w;
-  zeros.check(type != kFp8, "cannot go with FP8 codes");
+  zeros.check(takes_zeros(w.type), "cannot go with these codes");
   w.zeros = zeros.as<int8_t>({layers, rows, w.blocks}) + first;
   return w;
 }

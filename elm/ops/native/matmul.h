@@ -17,14 +17,14 @@ constexpr Size kPanelRows = 96, kPrefetchBytes = 4096;
 // So many words of a strip stay in the second-level cache while a panel's rows pass over them.
 constexpr Size kStripWords = 896;
 
-template <Codes Type, int Tokens>
-void stream_rows(const float* x, Size depth, const Weights& w, Blocks blocks, Size first, float* y) {
+template <Codes Type, bool Offsets, int Tokens>
+NOINLINE void stream_rows(const float* x, Size depth, const Weights& w, Blocks blocks, Size first, float* y) {
   // With few tokens, alternate vectors go to separate sums, to keep enough of them in flight.
   constexpr int kSums = Tokens <= 2 ? 2 : 1, kStepBytes = kStride * bits_of(Type) / 8;
   Vec total[kStreamRows][Tokens][kSums] = {};
   const uint8_t *codes = w.row(first), *ahead = codes + kStreamRows * w.row_bytes + kPrefetchBytes;
   for (Size k = 0, block = 0; k < depth; block++) {
-    Decoder<Type> decode[kStreamRows];
+    Decoder<Type, Offsets> decode[kStreamRows];
     if constexpr (bits_of(Type) <= 8) {
       UNROLL for (int r = 0; r < kStreamRows; r++) decode[r] = {w.table, blocks, r * w.blocks + block};
       __builtin_prefetch(blocks.scales + 32 * w.blocks + block * kStreamRows);
@@ -47,17 +47,21 @@ void stream_rows(const float* x, Size depth, const Weights& w, Blocks blocks, Si
   }
 }
 
-template <Codes Type>
+template <Codes Type, bool Offsets = false>
 void stream(const float* x, Size tokens, Size depth, const Product& product, Size begin, Size end) {
   const Weights& w = product.weights;
+  // Looking for offsets in each block would slow the narrowest formats by a quarter.
+  if constexpr (takes_zeros(Type) && !Offsets) {
+    if (w.zeros) return stream<Type, true>(x, tokens, depth, product, begin, end);
+  }
   for (Size row = begin; row < end; row += kStreamRows) {
     Blocks blocks = blocks_of<Type>(w, row, kStreamRows);
     Size t = 0;
     for (; t + kStreamTokens <= tokens; t += kStreamTokens) {
-      stream_rows<Type, kStreamTokens>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
+      stream_rows<Type, Offsets, kStreamTokens>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
     }
-    for (; t + 2 <= tokens; t += 2) stream_rows<Type, 2>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
-    if (t < tokens) stream_rows<Type, 1>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
+    for (; t + 2 <= tokens; t += 2) stream_rows<Type, Offsets, 2>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
+    if (t < tokens) stream_rows<Type, Offsets, 1>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
   }
 }
 
@@ -71,10 +75,11 @@ INLINE void store_words(float* to, const Vec (&values)[kStride / kLanes]) {
 
 inline bool fits_vectors(const Weights& w, Size depth) { return depth % kStride == 0 && w.block % kStride == 0; }
 
-__attribute__((noinline)) inline void unpack_one_by_one(const Weights& w, Blocks blocks, Size row, Size depth, float* to) {
+NOINLINE inline void unpack_one_by_one(const Weights& w, Blocks blocks, Size row, Size depth, float* to) {
   for (Size k = 0; k < depth; k++) {
     to[k] = w.level(row, k);
-    if (blocks.scales) to[k] = to[k] * blocks.scales[k / w.block] + blocks.offsets[k / w.block];
+    if (blocks.scales) to[k] *= blocks.scales[k / w.block];
+    if (blocks.offsets) to[k] += blocks.offsets[k / w.block];
   }
 }
 

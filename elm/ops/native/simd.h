@@ -19,6 +19,7 @@ constexpr int kLanes = 4;
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 using Size = int64_t;

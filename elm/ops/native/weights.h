@@ -10,6 +10,7 @@ enum Codes { kTable1, kTable2, kTable4, kInt8, kFp8, kBf16, kFp32 };
 enum class Scales { kFp32, kBf16, kFp16, kE8M0 };
 
 constexpr int bits_of(Codes type) { return type <= kInt8 ? 1 << type : 8 << (type - kFp8); }
+constexpr bool takes_zeros(Codes type) { return type >= kTable2 && type <= kInt8; }
 
 // A finite float of `Bits` bits. Its subnormals go through an integer, since XLA's threads flush those of fp32.
 template <int Bits, int Mantissa>
@@ -23,7 +24,7 @@ INLINE float widen(int32_t code) {
   return read<float>(&wide);
 }
 
-// For a run of blocks: weight = level * scale + offset.
+// For a run of blocks: weight = level * scale + offset. Without zero points, `offsets` is null.
 struct Blocks {
   const float *scales, *offsets;
 };
@@ -55,8 +56,8 @@ inline Weights as_weights(const float* data, Size rows, Size columns) {
 constexpr Size kPrefetchScales = 512;
 
 // The blocks of a few rows in fp32, so that no inner loop depends on how they are stored. They last until the thread's next call.
-__attribute__((noinline)) inline Blocks packed_blocks(const Weights& w, Size row, Size rows) {
-  thread_local Scratch widened_memory, offset_memory, zero_memory;
+NOINLINE inline Blocks packed_blocks(const Weights& w, Size row, Size rows) {
+  thread_local Scratch widened_memory, offset_memory;
   Size first = row * w.blocks, count = rows * w.blocks;
   auto widened = [&](auto* stored, auto convert) {
     float* scales = widened_memory.floats(count);
@@ -73,7 +74,7 @@ __attribute__((noinline)) inline Blocks packed_blocks(const Weights& w, Size row
     case Scales::kE8M0: scales = widened(w.scales, [&](uint32_t code) { return shifted(code << 23); }); break;
     default: scales = reinterpret_cast<const float*>(w.scales) + first;
   }
-  if (!w.zeros) return {scales, zero_memory.floats(count)};  // It starts as zeros, and is never written.
+  if (!w.zeros) return {scales, nullptr};
   float* offsets = offset_memory.floats(count);
   const int8_t* zeros = w.zeros + first;
   for (Size at = 0; at < count; at += 64) __builtin_prefetch(zeros + count + kPrefetchScales + at);
@@ -84,14 +85,15 @@ __attribute__((noinline)) inline Blocks packed_blocks(const Weights& w, Size row
 template <Codes Type>
 INLINE Blocks blocks_of(const Weights& w, Size row, Size rows) {
   if constexpr (bits_of(Type) > 8) return {};
-  else return packed_blocks(w, row, rows);
+  if (w.scale_type != Scales::kFp32 || w.zeros) return packed_blocks(w, row, rows);
+  return {reinterpret_cast<const float*>(w.scales) + row * w.blocks, nullptr};
 }
 
 // Vector code reads this many weights at a time. Rows and blocks of other sizes are read one weight at a time.
 constexpr int kStride = 32;
 
-// Turns the codes of one block into weights.
-template <Codes Type>
+// Turns the codes of one block into weights. Without `Offsets` it assumes that there are none.
+template <Codes Type, bool Offsets = true>
 class Decoder {
   static constexpr int Bits = bits_of(Type);
 
@@ -100,7 +102,7 @@ class Decoder {
   INLINE Decoder(const float* table, Blocks blocks, Size block) : table_(table) {
     if constexpr (Bits <= 8) {
       scale_ = splat(blocks.scales[block] * (Type == kFp8 ? kFp8Unit : 1));
-      offset_ = splat(blocks.offsets[block]);
+      if constexpr (Offsets) offset_ = splat(blocks.offsets ? blocks.offsets[block] : 0);
     }
     if constexpr (Bits < 8 && kLanes > 4) levels_ = scaled(load(table));
   }
@@ -116,7 +118,10 @@ class Decoder {
   }
 
  private:
-  INLINE Vec scaled(Vec levels) const { return levels * scale_ + offset_; }
+  INLINE Vec scaled(Vec levels) const {
+    if constexpr (Offsets) return levels * scale_ + offset_;
+    else return levels * scale_;
+  }
 
   // An E4M3 code whose bits are moved into an fp16's places reads as its value over 256, subnormals included.
   static constexpr float kFp8Unit = kLanes > 4 ? 256 : 1;
