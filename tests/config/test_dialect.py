@@ -80,6 +80,11 @@ def test_the_two_spellings_may_share_a_file(tmp_path):
     assert (quantization.dtype, quantization.kv_cache) == ("int8", "int8")
 
 
+def test_mxfp4_has_its_own_block_size(tmp_path):
+    quantization = load(tmp_path, EASYDEL.replace("8bit, group_size: 128", "mxfp4")).quantization
+    assert (quantization.dtype, quantization.block_size) == ("mxfp4", 32)
+
+
 def test_apply_quantization_is_the_switch(tmp_path):
     quantization = load(tmp_path, EASYDEL.replace("apply_quantization: true", "apply_quantization: false")).quantization
     assert (quantization.dtype, quantization.kv_cache) == ("none", "int8")

@@ -5,8 +5,10 @@ from safetensors.numpy import save_file
 
 import elm
 from elm.checkpoint.export import export_model
+from elm.checkpoint.tensors import model_tensors
 from elm.models.quantizer import plan_of
 from tests.checkpoints import write_llama
+from tests.families import random_model, write_config
 from tests.reference import llama_logits
 from tests.runs import IDS, assert_same_tensors, logged, model_of, run_config, tensors, train
 
@@ -66,6 +68,17 @@ def test_an_export_reloads_bit_for_bit(one_device, llama, tmp_path, dtype):
     assert tensors(tmp_path / "first")["lm_head.weight_codes"].dtype == np.uint8
     with pytest.raises(elm.ConfigError, match="already"):
         model_of(tmp_path / "first", "quantization.dtype=int8", "quantization.block_size=32")
+
+
+def test_experts_are_packed_on_a_mesh_and_reload(tmp_path):
+    folder = write_config(tmp_path / "original", "mixtral")
+    weights = {name: np.ascontiguousarray(value) for name, value in model_tensors(random_model(folder))}
+    save_file(weights, folder / "model.safetensors")
+    mesh, section = "sharding.axis_dims=[1,2,2,2,1]", "quantization={dtype: int4, block_size: 32}"
+    model = model_of(folder, section, mesh)
+    for part in jax.tree.leaves(model.layers.runs[0].mlp.down_experts.weight.get_value()):
+        assert part.addressable_shards[0].data.size == part.size // 8
+    assert export_model(model, None, tmp_path / "packed") == 0
 
 
 def test_qlora_learns_and_leaves_the_base_bit_identical(one_device, llama, chats, tmp_path):

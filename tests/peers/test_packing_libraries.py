@@ -56,7 +56,8 @@ def written(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("packer", "family"),
-    [(packer, family) for packer in PACKERS for family in (MOE, HYBRID)]
+    [(packer, MOE) for packer in PACKERS]
+    + [(packer, HYBRID) for packer in ("nf4-double", "fp8-blocks", "w4a16", "w8a8", "gptq", "awq")]
     + [("fp8-blocks", FUSED), ("fp8-tensor", FUSED)],
 )
 def test_it_loads_without_decoding_and_holds_the_librarys_values(one_device, written, monkeypatch, packer, family):

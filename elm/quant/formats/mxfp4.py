@@ -17,9 +17,11 @@ def encode(blocks: Blocks, _: Array) -> Encoding:
         return magnitudes * ((254 - exponent) << 23).view(jnp.float32)
 
     def error(units: Array) -> Array:
-        return jnp.square(nearest(units, _MAGNITUDES, _MAGNITUDES) - units).sum(-1, keepdims=True)
+        # Errors in large weights cost a model most, so they count most.
+        return jnp.square(units * (nearest(units, _MAGNITUDES, _MAGNITUDES) - units)).sum(-1, keepdims=True)
 
-    exponent = standard + (4 * error(units(standard + 1)) < error(units(standard)))
+    # The error is in the fourth power of its units, and the next scale halves those.
+    exponent = standard + (16 * error(units(standard + 1)) < error(units(standard)))
     codes = nearest(units(exponent), _MAGNITUDES, range(8)) + 8 * (blocks < 0)
     return Encoding(codes.astype(jnp.uint8), exponent.astype(E8M0))
 
