@@ -67,8 +67,8 @@ def test_simulation_has_the_packed_values_and_a_straight_gradient(dtype):
     np.testing.assert_array_equal(back(2 * WEIGHT)[0], 2 * WEIGHT)
 
 
-def errors(values, size=64):
-    return np.square(values.reshape(WEIGHT.shape) - WEIGHT).reshape(-1, size).sum(1)
+def errors(values):
+    return np.square(values - BLOCKS)
 
 
 def nibbles(codes):
@@ -107,7 +107,10 @@ def test_mxfp4_is_e2m1_with_e8m0_scales_and_no_block_is_worse_than_the_standards
     np.testing.assert_array_equal(levels * scales, with_scales(scales))
     np.testing.assert_array_equal(rounded("mxfp4").reshape(-1, 32), levels * scales)
     standard = 2 ** (np.floor(np.log2(abs(blocks).max(1, keepdims=True))) - 2)
-    assert (errors(levels * scales, 32) <= errors(with_scales(standard), 32)).all()
+    assert np.isin(scales / standard, (1, 2)).all()
+    ours, theirs = (np.square(blocks * (each - blocks)).sum(1) for each in (levels * scales, with_scales(standard)))
+    assert (ours <= theirs).all()
+    assert ours.sum() < theirs.sum()
 
 
 @pytest.mark.parametrize("dtype", NEWER_BITS)

@@ -119,8 +119,8 @@ def _works(scheme: Scheme, dtype: np.dtype, precision: str) -> bool:
     scheme = replace(scheme, scale_dtype="float32", reordered=False)
     abstract = abstract_packed((2 * _ROWS, 3072), scheme)
     # E4M3 has no number at the codes 127 and 255.
-    codes = random.choice(np.setdiff1d(range(255), 127), abstract.codes.shape).astype(np.uint8)
-    zeros = random.integers(4, size=abstract.scales.shape, dtype=np.int8) if scheme.zero_point else None
+    codes: Any = random.choice(np.setdiff1d(range(255), 127), abstract.codes.shape).astype(np.uint8)
+    zeros: Any = random.integers(4, size=abstract.scales.shape, dtype=np.int8) if scheme.zero_point else None
 
     def packing(product: Any) -> Any:
         def run(x: Array, scales: Array) -> Array:

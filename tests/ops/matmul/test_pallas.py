@@ -24,6 +24,12 @@ def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):
     assert "failed its self-check" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("scheme", ["int4", "fp8"])
+def test_a_kernel_that_runs_passes_its_self_check(monkeypatch, scheme):
+    monkeypatch.setattr(pallas, "fused_product", partial(pallas.fused_product, interpret=True))
+    assert pallas._works.__wrapped__(random_packed(scheme, (1, 128), 128)[0].scheme, np.dtype("float32"), "highest")
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_zero_points_fp8_and_narrow_scales_in_interpret_mode(scheme):
     x, (weight, values) = normal(3, 512), random_packed(scheme, (128, 512), 32)
