@@ -50,6 +50,10 @@ class Expected(NamedTuple):
 class ForeignImporter(Importer):
     """Its readers are given a slice of the weight's rows. `starts` are the first columns of the blocks to be read."""
 
+    def translate_weights(self, source: TensorSource, packed: list[tuple[Weight, Scheme]]) -> TensorSource:
+        """As `translate`, for weights that are in no model."""
+        return _Translated(self, source, packed)
+
     @abstractmethod
     def packs(self, weight: Weight) -> bool:
         """Whether the config implies that the weight is packed."""
