@@ -138,7 +138,7 @@ class Llama3Rope(Rope):
     def frequencies(self) -> np.ndarray:
         plain = super().frequencies()
         turns = self.original_max_position_embeddings * plain / (2 * np.pi)
-        kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
+        kept = np.interp(turns, (self.low_freq_factor, self.high_freq_factor), (0, 1))
         return plain * (kept + (1 - kept) / self.factor)
 
 

@@ -16,3 +16,8 @@ def test_the_core_names_no_family():
     core = [path for name in ("layers", "ops", "infer", "train") for path in Path(elm.__path__[0], name).rglob("*.py")]
     assert core
     assert [path for path in core if names.search(path.read_text())] == []
+
+
+def test_a_family_takes_at_most_100_lines():
+    files = Path(elm.__path__[0], "models", "families").glob("*.py")
+    assert [path.name for path in files if len(path.read_text().splitlines()) > 100] == []

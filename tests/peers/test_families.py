@@ -102,6 +102,7 @@ def test_the_export_reloads_in_transformers(case, tmp_path):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("error:.*adapter keys")
 def test_packed_examples_with_an_adapter_give_what_peft_gives_for_each_alone(case, tmp_path):
     only(case, "causal-lm")
     model = jax.tree.map(lambda leaf: leaf, case.model)

@@ -11,7 +11,8 @@ from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
-from elm.models.families import llama, qwen3_moe
+from elm.models import common
+from elm.models.families import qwen3_moe
 from elm.models.family import Family, decoder_classes, refuse_unless
 from elm.models.rope_config import read_rope
 
@@ -58,7 +59,7 @@ def router(config: dict[str, Any], **settings: Any) -> RouterSpec:
 
 def feed_forwards(config: dict[str, Any], routing: RouterSpec, bias: bool = False) -> list[FeedForwardSpec]:
     """Each layer's, by `mlp_layer_types` or else `first_k_dense_replace`. `bias` is not for the routed experts."""
-    mlp, size, shared = llama.mlp(config, bias=bias), config["moe_intermediate_size"], config["n_shared_experts"]
+    mlp, size, shared = common.mlp(config, bias=bias), config["moe_intermediate_size"], config["n_shared_experts"]
     moe = MoESpec(
         hidden_size=config["hidden_size"],
         size=size,
@@ -73,8 +74,8 @@ def feed_forwards(config: dict[str, Any], routing: RouterSpec, bias: bool = Fals
 
 def decoder(config: dict[str, Any], mixer: MixerSpec, routing: RouterSpec, bias: bool = False) -> ModelSpec:
     norm = NormSpec(config["rms_norm_eps"])
-    return llama.decoder(
-        config, [llama.block(mixer, each, norm) for each in feed_forwards(config, routing, bias)], norm
+    return common.decoder(
+        config, [common.block(mixer, each, norm) for each in feed_forwards(config, routing, bias)], norm
     )
 
 

@@ -7,7 +7,8 @@ from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
-from elm.models.families import llama, qwen3_moe
+from elm.models import common
+from elm.models.families import qwen3_moe
 from elm.models.family import Family, generator_classes, refuse_unless
 from elm.models.rules import Rule, Squeeze
 
@@ -17,7 +18,7 @@ NAMES = qwen3_moe.NAMES | {_BIAS: "model.layers.{layer}.mlp.moe_statics.e_score_
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
     refuse_unless(config, use_bias=False)
-    norm, mlp, size = NormSpec(config["rms_norm_eps"]), llama.mlp(config), config["moe_intermediate_size"]
+    norm, mlp, size = NormSpec(config["rms_norm_eps"]), common.mlp(config), config["moe_intermediate_size"]
     router = RouterSpec(
         num_experts=config["moe_num_experts"],
         top_k=config["moe_k"],
@@ -29,9 +30,9 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     moe = MoESpec(hidden_size=config["hidden_size"], size=size, activation=mlp.activation, router=router, shared=shared)
     span = range(config["moe_layer_start_index"], config["moe_layer_end_index"] + 1)
     sparse = {layer for layer in span if (layer + 1) % config["moe_layer_interval"] == 0}
-    attention = llama.attention(config, interleaved=True)
-    blocks = [llama.block(attention, moe if at in sparse else mlp, norm) for at in range(config["num_hidden_layers"])]
-    return llama.decoder(config, blocks, norm)
+    attention = common.attention(config, interleaved=True)
+    blocks = [common.block(attention, moe if at in sparse else mlp, norm) for at in range(config["num_hidden_layers"])]
+    return common.decoder(config, blocks, norm)
 
 
 FAMILY = Family(

@@ -6,6 +6,7 @@ from typing import Any
 from elm.layers.mamba2 import Mamba2Spec, step_limits
 from elm.layers.norm import NormSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
+from elm.models import common
 from elm.models.families import llama
 from elm.models.family import Family, generator_classes
 from elm.models.rules import Rule, Squeeze
@@ -21,7 +22,7 @@ RULES = {"layers.{layer}.mamba.conv1d.weight": Rule((Squeeze(1),))}
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
     norm = NormSpec(config["rms_norm_eps"])
-    attention = llama.attention(
+    attention = common.attention(
         config, input_scale=config["attention_in_multiplier"], output_scale=config["attention_out_multiplier"]
     )
     attention = replace(attention, scale=config["key_multiplier"] * attention.head_size**-0.5)
@@ -44,9 +45,9 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
         output_scale=config["ssm_out_multiplier"],
     )
     gate_scale, output_scale = config["mlp_multipliers"]
-    mlp = llama.mlp(config, bias=config["mlp_bias"], gate_scale=gate_scale, output_scale=output_scale)
-    blocks = [replace(llama.block(attention, mlp, norm), parallel_mixer=mamba)] * config["num_hidden_layers"]
-    spec = llama.decoder(config, blocks, norm, scale=config["lm_head_multiplier"])
+    mlp = common.mlp(config, bias=config["mlp_bias"], gate_scale=gate_scale, output_scale=output_scale)
+    blocks = [replace(common.block(attention, mlp, norm), parallel_mixer=mamba)] * config["num_hidden_layers"]
+    spec = common.decoder(config, blocks, norm, scale=config["lm_head_multiplier"])
     return replace(spec, embedding=EmbeddingSpec(scale=config["embedding_multiplier"]))
 
 

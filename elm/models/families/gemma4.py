@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from elm.errors import CheckpointError
-from elm.layers.attention import AttentionSpec
 from elm.layers.block import BlockSpec, Norms
 from elm.layers.mlp import FeedForwardSpec
 from elm.layers.moe import MlpBesideMoESpec, MoESpec
@@ -12,7 +11,8 @@ from elm.layers.norm import NormSpec
 from elm.layers.per_layer import PerLayerSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
-from elm.models.families import gemma2, llama
+from elm.models import common
+from elm.models.families import gemma2
 from elm.models.family import Family, refuse_unless
 from elm.models.rope_config import read_rope
 from elm.models.rules import fused_experts
@@ -46,29 +46,18 @@ RULES = fused_experts("layers.{layer}.mlp.moe", "model.layers.{layer}.experts")
 def _block(config: dict[str, Any], layer: int, window: int | None) -> BlockSpec:
     hidden, norm, kind = config["hidden_size"], NormSpec(config["rms_norm_eps"]), config["layer_types"][layer]
     reuses = layer >= config["num_hidden_layers"] - config["num_kv_shared_layers"]
-    attention = AttentionSpec(
-        hidden_size=hidden,
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_key_value_heads"],
-        head_size=config["head_dim"],
-        rope=read_rope(config, config["head_dim"], kind),
-        window=window,
-        scale=1,
-        qkv="keys_as_values" if config["attention_k_eq_v"] and kind == "full_attention" else "apart",
-        qkv_bias=config["attention_bias"],
-        output_bias=config["attention_bias"],
-        qk_norm=norm,
-        value_norm_eps=norm.eps,
-        reuses_state=reuses,
+    rope = read_rope(config, config["head_dim"], kind)
+    qkv = "keys_as_values" if config["attention_k_eq_v"] and kind == "full_attention" else "apart"
+    attention = common.attention(
+        config, rope=rope, window=window, scale=1, qkv=qkv, qk_norm=norm, value_norm_eps=norm.eps, reuses_state=reuses
     )
-    mlp = llama.mlp(config)
+    mlp = common.mlp(config, activation=config["hidden_activation"])
     mlp = replace(mlp, size=2 * mlp.size) if reuses and config["use_double_wide_mlp"] else mlp
     feed_forward: FeedForwardSpec = mlp
     if config["enable_moe_block"]:
         router = RouterSpec(num_experts=config["num_experts"], top_k=config["top_k_experts"], expert_scales=True)
-        moe = MoESpec(
-            hidden_size=hidden, size=config["moe_intermediate_size"], activation=mlp.activation, router=router
-        )
+        size = config["moe_intermediate_size"]
+        moe = MoESpec(hidden_size=hidden, size=size, activation=mlp.activation, router=router)
         feed_forward = MlpBesideMoESpec(hidden_size=hidden, mlp=mlp, experts=moe, norm=norm)
     size = config["hidden_size_per_layer_input"]
     return BlockSpec(
@@ -85,23 +74,17 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     refuse_unless(config, use_bidirectional_attention="vision")
     if config["hidden_size_per_layer_input"]:
         refuse_unless(config, vocab_size_per_layer_input=config["vocab_size"])
-    config = config | {"hidden_act": config["hidden_activation"]}
     overrides = {int(layer): own for layer, own in (config.get("per_layer_config") or {}).items()}
     if others := {key for own in overrides.values() for key in own} - {"head_dim", "num_key_value_heads"}:
         raise CheckpointError(f"its per_layer_config sets {min(others)}, which elm does not compute.")
-    windows = llama.windows(config)
+    windows = common.windows(config)
     blocks = [_block(config | overrides.get(layer, {}), layer, window) for layer, window in enumerate(windows)]
-    spec = llama.decoder(config, blocks, NormSpec(config["rms_norm_eps"]))
-    head = replace(spec.head, soft_cap=config["final_logit_softcapping"])
-    return replace(spec, embedding=EmbeddingSpec(scale=config["hidden_size"] ** 0.5), head=head)
+    spec = common.decoder(config, blocks, NormSpec(config["rms_norm_eps"]), soft_cap=config["final_logit_softcapping"])
+    return replace(spec, embedding=EmbeddingSpec(scale=config["hidden_size"] ** 0.5))
 
 
-WRAPPER = Wrapper(
-    model_type="gemma4",
-    text_type="gemma4_text",
-    classes=wrapper_classes("Gemma4"),
-    towers=("vision_tower", "audio_tower", "embed_vision", "embed_audio"),
-)
+TOWERS = "vision_tower", "audio_tower", "embed_vision", "embed_audio"
+WRAPPER = Wrapper(model_type="gemma4", text_type="gemma4_text", classes=wrapper_classes("Gemma4"), towers=TOWERS)
 FAMILY = Family(
     model_type="gemma4_text",
     architecture=architecture,

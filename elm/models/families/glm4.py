@@ -5,6 +5,7 @@ from typing import Any
 from elm.layers.block import BlockSpec, Norms
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
+from elm.models import common
 from elm.models.families import llama
 from elm.models.family import Family, decoder_classes
 
@@ -17,12 +18,12 @@ NAMES = llama.NAMES | {
 def architecture(config: dict[str, Any]) -> ModelSpec:
     norm = NormSpec(config["rms_norm_eps"])
     block = BlockSpec(
-        mixer=llama.attention(config, partial_rotary=True, interleaved=True, output_bias=False),
+        mixer=common.attention(config, partial_rotary=True, interleaved=True, output_bias=False),
         mixer_norms=Norms(norm, norm),
-        feed_forward=llama.mlp(config, form="fused"),
+        feed_forward=common.mlp(config, form="fused"),
         feed_forward_norms=Norms(norm, norm),
     )
-    return llama.decoder(config, [block] * config["num_hidden_layers"], norm)
+    return common.decoder(config, [block] * config["num_hidden_layers"], norm)
 
 
 FAMILY = Family(model_type="glm4", architecture=architecture, names=NAMES, classes=decoder_classes("Glm4"))

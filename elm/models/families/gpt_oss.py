@@ -8,7 +8,8 @@ from elm.layers.moe import ClampedSwiglu, MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
-from elm.models.families import llama, qwen3_moe
+from elm.models import common
+from elm.models.families import qwen3_moe
 from elm.models.family import Family, by_layer_type, decoder_classes
 from elm.models.rope_config import read_rope
 from elm.models.rules import Rule, Split, Stack, Transform, Transpose
@@ -57,7 +58,7 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     )
     norm, sliding = NormSpec(config["rms_norm_eps"]), replace(attention, window=config["sliding_window"])
     mixers = by_layer_type(config, full_attention=attention, sliding_attention=sliding)
-    return llama.decoder(config, [llama.block(mixer, moe, norm) for mixer in mixers], norm)
+    return common.decoder(config, [common.block(mixer, moe, norm) for mixer in mixers], norm)
 
 
 FAMILY = Family(

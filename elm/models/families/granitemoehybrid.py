@@ -9,7 +9,8 @@ from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
-from elm.models.families import granitemoe, llama
+from elm.models import common
+from elm.models.families import granitemoe
 from elm.models.family import Family, by_layer_type, generator_classes
 from elm.models.rope_config import read_rope
 from elm.models.rules import Rule, Squeeze
@@ -26,7 +27,7 @@ RULES = granitemoe.RULES | {"layers.{layer}.mamba.conv1d.weight": Rule((Squeeze(
 
 
 def _feed_forward(config: dict[str, Any]) -> FeedForwardSpec:
-    shared = replace(llama.mlp(config), size=config["shared_intermediate_size"], form="fused")
+    shared = replace(common.mlp(config), size=config["shared_intermediate_size"], form="fused")
     if not config["num_local_experts"]:
         return shared
     router = RouterSpec(
@@ -42,7 +43,7 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     hidden, norm = config["hidden_size"], NormSpec(config["rms_norm_eps"])
     head_size = config.get("head_dim") or hidden // config["num_attention_heads"]
     rope = read_rope(config, head_size) if config["position_embedding_type"] == "rope" else None
-    attention = llama.attention(config, rope=rope, scale=config["attention_multiplier"])
+    attention = common.attention(config, rope=rope, scale=config["attention_multiplier"])
     mamba = Mamba2Spec(
         hidden_size=hidden,
         heads=config["mamba_n_heads"],
@@ -58,10 +59,10 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
         step_limits=step_limits(config["time_step_limit"]),
     )
     blocks = [
-        replace(llama.block(mixer, _feed_forward(config), norm), residual_scale=config["residual_multiplier"])
+        replace(common.block(mixer, _feed_forward(config), norm), residual_scale=config["residual_multiplier"])
         for mixer in by_layer_type(config, full_attention=attention, linear_attention=mamba)
     ]
-    spec = llama.decoder(config, blocks, norm)
+    spec = common.decoder(config, blocks, norm)
     head = replace(spec.head, scale=1 / config["logits_scaling"])
     return replace(spec, embedding=EmbeddingSpec(scale=config["embedding_multiplier"]), head=head)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
+from elm.models import common
 from elm.models.families import llama
 from elm.models.family import Family, decoder_classes
 
@@ -19,8 +20,8 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
         # With `alpha`, nothing about it is dynamic.
         theta = rope["rope_theta"] * rope["alpha"] ** (config["head_dim"] / (config["head_dim"] - 2))
         config = config | {"rope_parameters": {"rope_type": "default", "rope_theta": theta}}
-    block = llama.block(llama.attention(config, qk_norm=norm, qk_norm_after_rope=True), llama.mlp(config), norm)
-    return llama.decoder(config, [block] * config["num_hidden_layers"], norm)
+    block = common.block(common.attention(config, qk_norm=norm, qk_norm_after_rope=True), common.mlp(config), norm)
+    return common.decoder(config, [block] * config["num_hidden_layers"], norm)
 
 
 FAMILY = Family(

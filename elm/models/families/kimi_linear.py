@@ -5,7 +5,8 @@ from typing import Any
 from elm.layers.kda import KdaSpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
-from elm.models.families import deepseek_v3, llama, mixtral
+from elm.models import common
+from elm.models.families import deepseek_v3, mixtral
 from elm.models.family import Family, by_layer_type, generator_classes, refuse_unless
 from elm.models.rules import Rule, Split, Squeeze
 
@@ -40,7 +41,7 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     mixers = by_layer_type(config, full_attention=attention, linear_attention=kda)
     router = deepseek_v3.router(config | {"n_routed_experts": config["num_experts"]})
     parts = zip(mixers, deepseek_v3.feed_forwards(config, router), strict=True)
-    return llama.decoder(config, [llama.block(*pair, norm) for pair in parts], norm)
+    return common.decoder(config, [common.block(*pair, norm) for pair in parts], norm)
 
 
 FAMILY = Family(

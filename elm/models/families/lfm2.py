@@ -6,6 +6,7 @@ from elm.layers.mixer import MixerSpec
 from elm.layers.norm import NormSpec
 from elm.layers.short_conv import ShortConvSpec
 from elm.layers.spec import ModelSpec
+from elm.models import common
 from elm.models.families import llama
 from elm.models.family import Family, by_layer_type, generator_classes
 from elm.models.rules import Rule, Squeeze
@@ -36,14 +37,14 @@ def mlp_size(config: dict[str, Any]) -> int:
 
 
 def mixers(config: dict[str, Any]) -> list[MixerSpec]:
-    attention = llama.attention(config, qk_norm=NormSpec(config["norm_eps"]))
+    attention = common.attention(config, qk_norm=NormSpec(config["norm_eps"]))
     conv = ShortConvSpec(hidden_size=config["hidden_size"], taps=config["conv_L_cache"], bias=config["conv_bias"])
     return by_layer_type(config, full_attention=attention, conv=conv)
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    norm, mlp = NormSpec(config["norm_eps"]), llama.mlp(config, size=mlp_size(config), activation="silu")
-    return llama.decoder(config, [llama.block(mixer, mlp, norm) for mixer in mixers(config)], norm)
+    norm, mlp = NormSpec(config["norm_eps"]), common.mlp(config, size=mlp_size(config), activation="silu")
+    return common.decoder(config, [common.block(mixer, mlp, norm) for mixer in mixers(config)], norm)
 
 
 FAMILY = Family(

@@ -6,7 +6,8 @@ from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
-from elm.models.families import lfm2, llama
+from elm.models import common
+from elm.models.families import lfm2
 from elm.models.family import Family, generator_classes
 
 _MOE = "model.layers.{layer}.feed_forward"
@@ -20,7 +21,7 @@ NAMES = lfm2.NAMES | {
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    norm, mlp = NormSpec(config["norm_eps"]), llama.mlp(config, activation="silu")
+    norm, mlp = NormSpec(config["norm_eps"]), common.mlp(config, activation="silu")
     router = RouterSpec(
         num_experts=config["num_experts"],
         top_k=config["num_experts_per_tok"],
@@ -32,10 +33,10 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     size = config["moe_intermediate_size"]
     moe = MoESpec(hidden_size=config["hidden_size"], size=size, activation="silu", router=router)
     blocks = [
-        llama.block(mixer, mlp if layer < config["num_dense_layers"] else moe, norm)
+        common.block(mixer, mlp if layer < config["num_dense_layers"] else moe, norm)
         for layer, mixer in enumerate(lfm2.mixers(config))
     ]
-    return llama.decoder(config, blocks, norm)
+    return common.decoder(config, blocks, norm)
 
 
 FAMILY = Family(

@@ -8,6 +8,7 @@ from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
+from elm.models import common
 from elm.models.families import llama
 from elm.models.family import Family, by_layer_type
 from elm.models.rules import fused_experts
@@ -25,7 +26,7 @@ NAMES = llama.NAMES | {
 
 
 def _attention(config: dict[str, Any], rotary: bool, chunk: int | None) -> AttentionSpec:
-    attention = llama.attention(config, window=chunk, chunked=chunk is not None, interleaved=True)
+    attention = common.attention(config, window=chunk, chunked=chunk is not None, interleaved=True)
     if rotary:
         qk_norm = NormSpec(config["rms_norm_eps"], "rms_no_weight") if config["use_qk_norm"] else None
         return replace(attention, qk_norm=qk_norm, qk_norm_after_rope=True)
@@ -34,7 +35,7 @@ def _attention(config: dict[str, Any], rotary: bool, chunk: int | None) -> Atten
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    norm, shared = NormSpec(config["rms_norm_eps"]), llama.mlp(config)
+    norm, shared = NormSpec(config["rms_norm_eps"]), common.mlp(config)
     experts, top_k = config["num_local_experts"], config["num_experts_per_tok"]
     moe = MoESpec(
         hidden_size=config["hidden_size"],
@@ -48,8 +49,8 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     chunks = by_layer_type(config, full_attention=None, chunked_attention=config["attention_chunk_size"])
     # Despite its name, `no_rope_layers` has a 1 for each layer with a rope.
     mixers = [_attention(config, config["no_rope_layers"][layer], chunk) for layer, chunk in enumerate(chunks)]
-    blocks = [llama.block(mixer, moe if at in config["moe_layers"] else mlp, norm) for at, mixer in enumerate(mixers)]
-    return llama.decoder(config, blocks, norm)
+    blocks = [common.block(mixer, moe if at in config["moe_layers"] else mlp, norm) for at, mixer in enumerate(mixers)]
+    return common.decoder(config, blocks, norm)
 
 
 WRAPPER = Wrapper(

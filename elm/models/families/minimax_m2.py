@@ -6,7 +6,8 @@ from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
-from elm.models.families import llama, mixtral
+from elm.models import common
+from elm.models.families import mixtral
 from elm.models.family import Family, generator_classes, refuse_unless
 
 NAMES = mixtral.NAMES | {
@@ -26,8 +27,8 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     )
     size, activation = config["intermediate_size"], config["hidden_act"]
     moe = MoESpec(hidden_size=config["hidden_size"], size=size, activation=activation, router=router)
-    attention = llama.attention(config, partial_rotary=True, qk_norm=norm, qk_norm_over="all_heads")
-    return llama.decoder(config, [llama.block(attention, moe, norm)] * config["num_hidden_layers"], norm)
+    attention = common.attention(config, partial_rotary=True, qk_norm=norm, qk_norm_over="all_heads")
+    return common.decoder(config, [common.block(attention, moe, norm)] * config["num_hidden_layers"], norm)
 
 
 FAMILY = Family(

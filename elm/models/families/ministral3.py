@@ -4,6 +4,7 @@ from typing import Any
 
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
+from elm.models import common
 from elm.models.families import llama, mistral
 from elm.models.family import Family, decoder_classes
 from elm.ops.rope import QueryScale
@@ -16,8 +17,10 @@ def query_scale(config: dict[str, Any]) -> QueryScale:
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
     norm = NormSpec(config["rms_norm_eps"])
-    attention = llama.attention(config, window=config["sliding_window"], query_scale=query_scale(config))
-    return llama.decoder(config, [llama.block(attention, llama.mlp(config), norm)] * config["num_hidden_layers"], norm)
+    attention = common.attention(config, window=config["sliding_window"], query_scale=query_scale(config))
+    return common.decoder(
+        config, [common.block(attention, common.mlp(config), norm)] * config["num_hidden_layers"], norm
+    )
 
 
 FAMILY = Family(

@@ -4,6 +4,7 @@ from typing import Any
 
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
+from elm.models import common
 from elm.models.families import llama
 from elm.models.family import Family, decoder_classes
 
@@ -11,9 +12,12 @@ NAMES = llama.NAMES | llama.PLAIN_MLP_NAMES
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    norm, mlp = NormSpec(config["norm_eps"], "layer_plus_one"), llama.mlp(config, form="plain", bias=config["mlp_bias"])
-    block = llama.block(llama.attention(config, partial_rotary=True), mlp, norm)
-    return llama.decoder(config, [block] * config["num_hidden_layers"], norm)
+    norm, mlp = (
+        NormSpec(config["norm_eps"], "layer_plus_one"),
+        common.mlp(config, form="plain", bias=config["mlp_bias"]),
+    )
+    block = common.block(common.attention(config, partial_rotary=True), mlp, norm)
+    return common.decoder(config, [block] * config["num_hidden_layers"], norm)
 
 
 FAMILY = Family(model_type="nemotron", architecture=architecture, names=NAMES, classes=decoder_classes("Nemotron"))

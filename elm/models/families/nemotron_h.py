@@ -8,7 +8,8 @@ from elm.layers.mamba2 import Mamba2Spec, step_limits
 from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
-from elm.models.families import deepseek_v3, llama
+from elm.models import common
+from elm.models.families import deepseek_v3
 from elm.models.family import Family, by_layer_type, generator_classes, refuse_unless
 from elm.models.rules import Rule, Squeeze
 
@@ -48,7 +49,7 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
         conv_bias=config["use_conv_bias"],
         step_limits=step_limits(config["time_step_limit"]),
     )
-    mlp = llama.mlp(config, activation=config["mlp_hidden_act"], form="plain", bias=config["mlp_bias"])
+    mlp = common.mlp(config, activation=config["mlp_hidden_act"], form="plain", bias=config["mlp_bias"])
     moe = MoESpec(
         hidden_size=config["hidden_size"],
         size=config["moe_intermediate_size"],
@@ -62,11 +63,11 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     blocks = by_layer_type(
         {"layer_types": config["layers_block_type"]},
         linear_attention=BlockSpec(mixer=mamba, mixer_norms=Norms(norm)),
-        full_attention=BlockSpec(mixer=llama.attention(config, rope=None), mixer_norms=Norms(norm)),
+        full_attention=BlockSpec(mixer=common.attention(config, rope=None), mixer_norms=Norms(norm)),
         mlp=BlockSpec(feed_forward=mlp, feed_forward_norms=Norms(norm)),
         moe=BlockSpec(feed_forward=moe, feed_forward_norms=Norms(norm)),
     )
-    return llama.decoder(config, blocks, norm)
+    return common.decoder(config, blocks, norm)
 
 
 FAMILY = Family(

@@ -5,6 +5,7 @@ from typing import Any
 from elm.layers.block import BlockSpec, Norms
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
+from elm.models import common
 from elm.models.families import llama
 from elm.models.family import Family, decoder_classes, refuse_unless
 
@@ -23,12 +24,12 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     norm = NormSpec(config["layer_norm_eps"], "layer")
     qk_norm = norm if config["qk_layernorm"] else None
     block = BlockSpec(
-        mixer=llama.attention(config, partial_rotary=True, qkv_bias=True, output_bias=True, qk_norm=qk_norm),
+        mixer=common.attention(config, partial_rotary=True, qkv_bias=True, output_bias=True, qk_norm=qk_norm),
         mixer_norms=Norms(norm),
-        feed_forward=llama.mlp(config, form="plain", bias=True),
+        feed_forward=common.mlp(config, form="plain", bias=True),
         parallel_residual=True,
     )
-    return llama.decoder(config, [block] * config["num_hidden_layers"], norm, bias=True)
+    return common.decoder(config, [block] * config["num_hidden_layers"], norm, bias=True)
 
 
 FAMILY = Family(model_type="phi", architecture=architecture, names=NAMES, classes=decoder_classes("Phi"))

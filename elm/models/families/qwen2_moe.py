@@ -8,7 +8,8 @@ from elm.layers.moe import MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
-from elm.models.families import llama, qwen3_moe
+from elm.models import common
+from elm.models.families import qwen3_moe
 from elm.models.family import Family, decoder_classes
 
 NAMES = qwen3_moe.NAMES | {"layers.{layer}.mlp.shared_experts": "model.layers.{layer}.mlp.shared_expert"}
@@ -26,7 +27,7 @@ def experts(config: dict[str, Any], normalized: bool) -> MoESpec:
         size=config["moe_intermediate_size"],
         activation=config["hidden_act"],
         router=router,
-        shared=llama.mlp(config, size=config["shared_expert_intermediate_size"]),
+        shared=common.mlp(config, size=config["shared_expert_intermediate_size"]),
         shared_gate=True,
     )
 
@@ -37,19 +38,19 @@ def feed_forwards(config: dict[str, Any]) -> list[FeedForwardSpec]:
         return in_step and config["num_experts"] > 0 and layer not in config["mlp_only_layers"]
 
     return [
-        experts(config, config["norm_topk_prob"]) if is_sparse(layer) else llama.mlp(config)
+        experts(config, config["norm_topk_prob"]) if is_sparse(layer) else common.mlp(config)
         for layer in range(config["num_hidden_layers"])
     ]
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
     norm = NormSpec(config["rms_norm_eps"])
-    attention = llama.attention(config, qkv_bias=config["qkv_bias"], output_bias=False)
+    attention = common.attention(config, qkv_bias=config["qkv_bias"], output_bias=False)
     blocks = [
-        llama.block(replace(attention, window=window), feed_forward, norm)
-        for window, feed_forward in zip(llama.windows(config), feed_forwards(config), strict=True)
+        common.block(replace(attention, window=window), feed_forward, norm)
+        for window, feed_forward in zip(common.windows(config), feed_forwards(config), strict=True)
     ]
-    return llama.decoder(config, blocks, norm)
+    return common.decoder(config, blocks, norm)
 
 
 FAMILY = Family(model_type="qwen2_moe", architecture=architecture, names=NAMES, classes=decoder_classes("Qwen2Moe"))

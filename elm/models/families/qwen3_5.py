@@ -8,6 +8,7 @@ from elm.layers.delta_net import DeltaNetSpec
 from elm.layers.mlp import FeedForwardSpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
+from elm.models import common
 from elm.models.families import llama
 from elm.models.family import Family, by_layer_type
 from elm.models.rope_config import read_rope
@@ -31,7 +32,7 @@ def hybrid(
     config: dict[str, Any], rope: Rope, feed_forwards: Sequence[FeedForwardSpec], fused: bool = False
 ) -> ModelSpec:
     norm = NormSpec(config["rms_norm_eps"], "rms_plus_one")
-    attention = llama.attention(config, rope=rope, output_gate="beside_queries", qk_norm=norm)
+    attention = common.attention(config, rope=rope, output_gate="beside_queries", qk_norm=norm)
     delta_net = DeltaNetSpec(
         hidden_size=config["hidden_size"],
         key_heads=config["linear_num_key_heads"],
@@ -44,11 +45,13 @@ def hybrid(
         fused=fused,
     )
     mixers = by_layer_type(config, full_attention=attention, linear_attention=delta_net)
-    return llama.decoder(config, [llama.block(*parts, norm) for parts in zip(mixers, feed_forwards, strict=True)], norm)
+    return common.decoder(
+        config, [common.block(*parts, norm) for parts in zip(mixers, feed_forwards, strict=True)], norm
+    )
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    return hybrid(config, multi_axis_rope(config), [llama.mlp(config)] * config["num_hidden_layers"])
+    return hybrid(config, multi_axis_rope(config), [common.mlp(config)] * config["num_hidden_layers"])
 
 
 WRAPPER = Wrapper(
