@@ -80,6 +80,11 @@ def test_the_two_spellings_may_share_a_file(tmp_path):
     assert (quantization.dtype, quantization.kv_cache) == ("int8", "int8")
 
 
+def test_mxfp4_has_its_own_block_size(tmp_path):
+    quantization = load(tmp_path, EASYDEL.replace("8bit, group_size: 128", "mxfp4")).quantization
+    assert (quantization.dtype, quantization.block_size) == ("mxfp4", 32)
+
+
 def test_apply_quantization_is_the_switch(tmp_path):
     quantization = load(tmp_path, EASYDEL.replace("apply_quantization: true", "apply_quantization: false")).quantization
     assert (quantization.dtype, quantization.kv_cache) == ("none", "int8")
@@ -93,7 +98,7 @@ def test_apply_quantization_is_the_switch(tmp_path):
         ("flash_attn2", "flash_attn", r"run.yaml:10: .*Did you mean flash_attn2"),
         ("do_train: yes", "learning_rate_end: 1e-6", "run.yaml:19: trainer.learning_rate_end would change the result"),
         ("do_train: yes", "max_length: 8", "means trainer.max_length, which is set to something else"),
-        ("8bit", "mxfp4", r"run.yaml:7: .*mxfp4"),
+        ("8bit", "nvfp4", r"run.yaml:7: .*nvfp4"),
         ("a.jsonl", "a.csv", "by its ending"),
         ("type: jsonl", "type: jsonn", "run.yaml:14: .*type must be one of json"),
         ("type: o/gsm8k", "type: hf, data_files: [a/b, c/d]", "must name one hub data set"),
