@@ -1,6 +1,5 @@
 """What an attention call computes, as far as that is known before it is compiled."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -79,23 +78,48 @@ class CallSpec:
 
     flash: bool = True
     """False where `loader.attention` asks for the whole score matrix."""
-    length: int | None = None
-    """Of a row, where its queries and keys are the same tokens."""
+    value_size: int | None = None
+    """Where it is less than `head_size`."""
+    rows: int = 1
+    queries: int = 1
+    """In each row. Over pages, the tokens of the step."""
+    keys: int = 1
+    """In each row. They are more than the queries under `sp`, and other tokens in cross-attention."""
+    same_tokens: bool = True
+    """Whether a row's queries and keys are the same tokens."""
+    one_sequence: bool = False
+    """Whether each row is known to be one sequence, with any padding at its right."""
 
     page_size: int | None = None
     """Set where the keys lie in pages."""
     int8: bool = False
     latent: bool = False
     """Each token has one row in the pool, which is both its key and its value."""
+    pool_pages: tuple[int, int] = (1, 1)
+    """The pool's layers, and the pages in each."""
+    table_shape: tuple[int, int] = (1, 1)
 
     @property
     def paged(self) -> bool:
         return self.page_size is not None
 
-    def forward_flops(self, shape: tuple[int, ...]) -> float:
-        """Of the two products, for queries of this shape in rows that are one sequence each."""
+    @property
+    def pool_shape(self) -> tuple[int, ...]:
+        assert self.page_size is not None
+        return *self.pool_pages, self.page_size, 1 if self.latent else 2 * self.kv_heads, self.head_size
+
+    def mean_keys(self) -> float:
+        """That a query sees, in rows that are one sequence each."""
         window = None if self.scoring.window == NO_WINDOW else self.scoring.window
-        return 4 * math.prod(shape) * mean_keys(shape[1], window, self.scoring.causal)
+        return mean_keys(self.keys, window, True) if self.scoring.causal else min(self.keys, 2 * self.scoring.window)
+
+    def scores(self) -> float:
+        """How many the call needs."""
+        return self.rows * self.heads * self.queries * self.mean_keys()
+
+
+def pad_tokens(x: Array, multiple: int, mode: str = "constant") -> Array:
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2), mode)
 
 
 def mean_keys(length: float, window: int | None, causal: bool) -> float:

@@ -1,0 +1,248 @@
+"""Flash attention (Dao, 2023) as Pallas kernels for GPUs. Each query sees a span of keys, and other blocks are skipped.
+
+One kernel gives the output, one dq, and one dk and dv, so that no two programs add to the same place.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from elm.ops.attention.spec import MASKED, Attended, CallSpec, Mask, Scoring, Spans, pad_tokens
+from elm.ops.attention.tiles import Blocking, Ref, Tile, Tiles
+from elm.ops.residuals import keep_residual
+from elm.ops.scopes import flops_scope
+
+# Every blocking divides this.
+_TOKENS = 64
+# The fp32 sums that fit in a program's registers. A wider result takes several passes.
+_SUMMED_COLUMNS = 256
+# The output so far, and each row's sum of weights and largest score.
+Softmax = tuple[Array, Array, Array]
+
+
+def attend(tiles: Tiles, spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
+    def padded(x: Array) -> Array:
+        extra = tiles.padded_width(x.shape[-1]) - x.shape[-1]
+        return jnp.pad(pad_tokens(x.astype(spec.dtype), _TOKENS), [(0, 0)] * 3 + [(0, extra)])
+
+    first, end = (pad_tokens(x.astype(jnp.int32), _TOKENS, "edge") for x in mask.spans)
+    output, lse = _attend(tiles, spec, padded(q), padded(k), padded(v), (first, end))
+    return output[:, : q.shape[1], :, : v.shape[-1]], lse.swapaxes(1, 2)[:, : q.shape[1]]
+
+
+def column_passes(width: int) -> list[slice]:
+    size = next(size for size in range(min(width, _SUMMED_COLUMNS), 0, -64) if width % size == 0)
+    return [slice(start, start + size) for start in range(0, width, size)]
+
+
+def spread(vector: Array, shape: tuple[int, ...], axis: int = 0) -> Array:
+    return jax.lax.broadcast_in_dim(vector, shape, [axis])
+
+
+def _masked(scores: Array, keys: Array, spans: Spans, query_axis: int = 0) -> Array:
+    first, end = (spread(x, scores.shape, query_axis) for x in spans)
+    return jnp.where((first <= keys) & (keys < end), scores, MASKED)
+
+
+def start_softmax(tiles: Tiles, rows: int, columns: slice) -> Softmax:
+    return tiles.full((rows, columns.stop - columns.start), 0), tiles.full((rows,), 0), tiles.full((rows,), MASKED)
+
+
+def add_keys(
+    tiles: Tiles, scores: Array, first_key: Array, spans: Spans, values: Tile, columns: slice, sums: Softmax
+) -> Softmax:
+    output, total, peak = sums
+    scores = _masked(scores, first_key + tiles.iota(scores.shape, 1), spans)
+    new_peak = jnp.maximum(peak, scores.max(1))
+    weights, decay = jnp.exp(scores - spread(new_peak, scores.shape)), jnp.exp(peak - new_peak)
+    output = tiles.accumulate(output * spread(decay, output.shape), weights, values, columns)
+    return output, total * decay + weights.sum(1), new_peak
+
+
+def finish_softmax(sums: Softmax) -> tuple[Array, Array]:
+    output, total, peak = sums
+    # The largest weight is 1, unless there were no keys.
+    total = jnp.maximum(total, 1.0)
+    return output * spread(1 / total, output.shape), peak + jnp.log(total)
+
+
+def _key_blocks(spans: Spans, queries: int, keys: int) -> Spans:
+    """For each block of `queries`, its span in blocks of `keys`."""
+    first, end = (x.reshape(len(x), -1, queries) for x in spans)
+    return first.min(-1) // keys, -(-end.max(-1) // keys)
+
+
+def _query_blocks(spans: Spans, queries: int, keys: int, length: int) -> Spans:
+    """For each block of `keys`, the span of the blocks of `queries` that see it."""
+    first, end = (x[:, None] for x in _key_blocks(spans, queries, keys))
+    blocks = jnp.arange(length // keys)[:, None]
+    seen, places = (first <= blocks) & (blocks < end), jnp.arange(first.shape[-1])
+    end = jnp.where(seen, places + 1, 0).max(-1)
+    return jnp.where(seen, places, end[..., None]).min(-1), end
+
+
+def _launch(
+    kernel: Any, tiles: Tiles, spec: CallSpec, blocking: Blocking, columns: int, outputs: list[Any], *inputs: Array
+) -> list[Array]:
+    """A program for each block and head of the first output. `columns` are multiplied for each query and key."""
+    rows, length, heads, _ = outputs[0].shape
+    body = partial(kernel, tiles, spec.scoring, blocking)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+    with flops_scope(2 * columns * spec.scores()):
+        return tiles.launch(body, (length // blocking.rows, heads, rows), shapes, blocking)(*inputs)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(tiles: Tiles, spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tuple[Array, Array]:
+    return _forward(tiles, spec, q, k, v, spans)[0]
+
+
+def _forward(tiles: Tiles, spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tuple[tuple, tuple]:
+    (rows, length, heads, size), value_size = q.shape, v.shape[-1]
+    blocking = tiles.blocking(size, size + value_size, q.dtype)
+    shapes = [
+        jax.ShapeDtypeStruct((rows, length, heads, value_size), q.dtype),
+        jax.ShapeDtypeStruct((rows, heads, length), jnp.float32),
+    ]
+    columns = size * len(column_passes(value_size)) + value_size
+    blocks = _key_blocks(spans, blocking.rows, blocking.block)
+    results = _launch(_output_kernel, tiles, spec, blocking, columns, shapes, q, k, v, *spans, *blocks)
+    output, lse = (keep_residual(x, x.dtype) for x in results)
+    return (output, lse), (q, k, v, spans, output, lse)
+
+
+def _backward(tiles: Tiles, spec: CallSpec, saved: tuple, cotangents: tuple) -> tuple[Array, Array, Array, None]:
+    q, k, v, spans, output, lse = saved
+    d_output, d_lse = cotangents
+    delta = (d_output.astype(jnp.float32) * output).sum(-1).swapaxes(1, 2) - d_lse
+    inputs = q, k, v, d_output, lse, delta, *spans
+    size, both = q.shape[-1], q.shape[-1] + v.shape[-1]
+    blocking = tiles.blocking(both, both, q.dtype)
+
+    blocks = _key_blocks(spans, blocking.rows, blocking.block)
+    columns = both * len(column_passes(size)) + size
+    (dq,) = _launch(_dq_kernel, tiles, spec, blocking, columns, [q], *inputs, *blocks)
+
+    blocks = _query_blocks(spans, blocking.block, blocking.rows, k.shape[1])
+    columns = both + sum(both if "k" in wanted else size for wanted in _dkv_passes(size, v.shape[-1]))
+    dk, dv = _launch(_dkv_kernel, tiles, spec, blocking, columns, [k, v], *inputs, *blocks)
+    return dq, dk, dv, None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+class _QueryProgram:
+    """The place of a program that keeps a block of one head's queries, and visits their keys."""
+
+    def __init__(self, place: list[Array], blocking: Blocking, q: Ref, k: Ref, v: Ref, blocks: list[Ref]) -> None:
+        block, self.head, self.row = place
+        # Late queries see the most keys, so they start first.
+        block = q.shape[1] // blocking.rows - 1 - block
+        self.tokens = pl.ds(block * blocking.rows, blocking.rows)
+        self.first_block = blocks[0][self.row, block]
+        self.steps = blocks[1][self.row, block] - self.first_block
+        self.kv_head = jax.lax.div(self.head, q.shape[2] // k.shape[2])
+        self.block, self.keys_values = blocking.block, (k, v)
+
+    def first_key(self, index: Array) -> Array:
+        return (self.first_block + index) * self.block
+
+    def visited(self, index: Array) -> list[list[Ref]]:
+        keys = pl.ds(self.first_key(index), self.block)
+        return [[ref.at[self.row, keys, self.kv_head]] for ref in self.keys_values]
+
+
+def _output_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
+    q, k, v, first, end, *blocks, output_ref, lse_ref = refs
+    own = _QueryProgram(place, blocking, q, k, v, blocks)
+    spans: Any = [tiles.vector(ref.at[own.row, own.tokens], 0) for ref in (first, end)]
+
+    def step(columns: slice, index: Array, kept: Any, visited: Any, sums: Softmax) -> Softmax:
+        scores = scoring(tiles.scores(kept[0], visited[0]))
+        return add_keys(tiles, scores, own.first_key(index), spans, visited[1], columns, sums)
+
+    kept = [q.at[own.row, own.tokens, own.head]]
+    for columns in column_passes(v.shape[-1]):
+        start = start_softmax(tiles, blocking.rows, columns)
+        output, lse = finish_softmax(tiles.sweep(kept, own.visited, own.steps, partial(step, columns), start, blocking))
+        tiles.store(output_ref.at[own.row, own.tokens, own.head, columns], output)
+    tiles.store(lse_ref.at[own.row, own.head, own.tokens], lse)
+
+
+def _d_products(scoring: Scoring, scores: Array, d_scores: Array) -> Array:
+    if scoring.soft_cap is None:
+        return d_scores * scoring.scale
+    return d_scores * (scoring.scale - scores * scores * (scoring.scale / scoring.soft_cap**2))
+
+
+def _dq_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
+    q, k, v, d_output, lse_ref, delta_ref, first, end, *blocks, dq_ref = refs
+    own = _QueryProgram(place, blocking, q, k, v, blocks)
+    spans: Any = [tiles.vector(ref.at[own.row, own.tokens], 0) for ref in (first, end)]
+    lse, delta = (tiles.vector(ref.at[own.row, own.head, own.tokens], 0) for ref in (lse_ref, delta_ref))
+    shape = blocking.rows, blocking.block
+
+    def step(columns: slice, index: Array, kept: Any, visited: Any, dq: Array) -> Array:
+        scores = scoring(tiles.scores(kept[0], visited[0]))
+        keys = own.first_key(index) + tiles.iota(shape, 1)
+        weights = jnp.exp(_masked(scores, keys, spans) - spread(lse, shape))
+        d_scores = weights * (tiles.scores(kept[1], visited[1]) - spread(delta, shape))
+        return tiles.accumulate(dq, _d_products(scoring, scores, d_scores), visited[0], columns)
+
+    kept = [ref.at[own.row, own.tokens, own.head] for ref in (q, d_output)]
+    for columns in column_passes(q.shape[-1]):
+        start = tiles.full((blocking.rows, columns.stop - columns.start), 0)
+        dq = tiles.sweep(kept, own.visited, own.steps, partial(step, columns), start, blocking)
+        tiles.store(dq_ref.at[own.row, own.tokens, own.head, columns], dq)
+
+
+def _dkv_passes(size: int, value_size: int) -> list[dict[str, slice]]:
+    """The columns of dk and of dv that each pass sums."""
+    if size + value_size <= _SUMMED_COLUMNS:
+        return [{"k": slice(0, size), "v": slice(0, value_size)}]
+    return [{name: columns} for name, width in (("k", size), ("v", value_size)) for columns in column_passes(width)]
+
+
+def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
+    """It keeps a block of keys, and visits the queries of every head in their group. Scores are [keys, queries]."""
+    q, k, v, d_output, lse_ref, delta_ref, first, end, first_blocks, end_blocks, dk_ref, dv_ref = refs
+    block, kv_head, row = place
+    group, shape = q.shape[2] // k.shape[2], (blocking.rows, blocking.block)
+    own = row, pl.ds(block * blocking.rows, blocking.rows), kv_head
+    first_block = first_blocks[row, block]
+    steps = (end_blocks[row, block] - first_block) * group
+
+    def locate(index: Array) -> tuple[Any, Array]:
+        start = (first_block + jax.lax.div(index, group)) * blocking.block
+        return pl.ds(start, blocking.block), kv_head * group + jax.lax.rem(index, group)
+
+    def visited(index: Array) -> list[list[Ref]]:
+        return [[ref.at[row, *locate(index)]] for ref in (q, d_output)]
+
+    def step(wanted: dict[str, slice], index: Array, kept: Any, visited: Any, sums: dict[str, Array]) -> Any:
+        tokens, head = locate(index)
+        spans: Any = [tiles.vector(ref.at[row, tokens], 1) for ref in (first, end)]
+        lse = tiles.vector(lse_ref.at[row, head, tokens], 1)
+        scores = scoring(tiles.scores(kept[0], visited[0]))
+        keys = block * blocking.rows + tiles.iota(shape, 0)
+        weights = jnp.exp(_masked(scores, keys, spans, 1) - spread(lse, shape, 1))
+        added = {}
+        if "v" in wanted:
+            added["v"] = tiles.accumulate(sums["v"], weights, visited[1], wanted["v"])
+        if "k" in wanted:
+            delta = tiles.vector(delta_ref.at[row, head, tokens], 1)
+            d_scores = weights * (tiles.scores(kept[1], visited[1]) - spread(delta, shape, 1))
+            added["k"] = tiles.accumulate(sums["k"], _d_products(scoring, scores, d_scores), visited[0], wanted["k"])
+        return added
+
+    for wanted in _dkv_passes(k.shape[-1], v.shape[-1]):
+        start = {name: tiles.full((blocking.rows, part.stop - part.start), 0) for name, part in wanted.items()}
+        sums = tiles.sweep([k.at[own], v.at[own]], visited, steps, partial(step, wanted), start, blocking)
+        for name, columns in wanted.items():
+            ref = dk_ref if name == "k" else dv_ref
+            tiles.store(ref.at[*own, columns], sums[name])
