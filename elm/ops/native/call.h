@@ -53,7 +53,7 @@ class Buffer {
   }
 
   // Null for an empty buffer, which stands for an absent one.
-  const float* optional(Shape shape) const { return count() ? as<float>(shape) : nullptr; }
+  float* optional(Shape shape) const { return count() ? as<float>(shape) : nullptr; }
 
   const uint8_t* bytes() const { return static_cast<const uint8_t*>(buffer_.untyped_data()); }
 

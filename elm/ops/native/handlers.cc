@@ -2,6 +2,7 @@
 #include "call.h"
 #include "gradients.h"
 #include "paged.h"
+#include "recurrent.h"
 
 namespace {
 
@@ -219,6 +220,83 @@ void PagedAttention(Call& call, float scale, float soft_cap, Size window, bool c
   attend(call, pool, {scale, soft_cap}, window, causal, chunked);
 }
 
+// Reads (q, k, v, log_decay, beta), which have the shapes of `r`, with `next`. beta may be empty.
+template <class Next>
+Gated gated(const Recurrence& r, Size tokens, const Next& next) {
+  Gated g;
+  g.q = next("q").template as<float>({tokens, r.heads, r.keys});
+  g.k = next("k").template as<float>({tokens, r.heads, r.keys});
+  g.v = next("v").template as<float>({tokens, r.heads, r.values});
+  g.log_decay = next("log_decay").template as<float>({tokens, r.heads, r.decays});
+  g.beta = next("beta").optional({tokens, r.heads});
+  return g;
+}
+
+// Returns the number of tokens.
+Size read_recurrence(Call& call, Recurrence& r) {
+  Call ahead = call;
+  Buffer q = ahead.input("q");
+  ahead.input("k");
+  r.heads = q[-2], r.keys = q[-1];
+  r.values = ahead.input("v")[-1];
+  r.decays = ahead.input("log_decay")[-1];
+  require(r.keys > 0 && r.values % kLanes == 0, "v", "must have heads of whole vectors");
+  require(r.decays == 1 || r.decays == r.keys, "log_decay", "must be one for each head or each key");
+  r.in = gated(r, q.leading(2), [&](const char* name) { return call.input(name); });
+  return q.leading(2);
+}
+
+// Reads (q, k, v, log_decay, beta, restarts).
+RecurrentRows recurrent_rows(Call& call) {
+  RecurrentRows r;
+  Size tokens = read_recurrence(call, r);
+  Buffer restarts = call.input("restarts");
+  r.rows = restarts[-2], r.length = restarts[-1];
+  restarts.check(r.rows * r.length == tokens, "has the wrong shape");
+  r.restarts = restarts.as<int32_t>({r.rows, r.length});
+  return r;
+}
+
+// (q, k, v, log_decay, beta, restarts) -> output
+void RecurrentForward(Call& call) {
+  RecurrentRows r = recurrent_rows(call);
+  r.forward(call.output("output").as<float>({r.rows * r.length, r.heads, r.values}));
+}
+
+// (q, k, v, log_decay, beta, restarts, d_output) -> the gradients of the first five
+void RecurrentBackward(Call& call) {
+  RecurrentRows r = recurrent_rows(call);
+  Gated d = gated(r, r.rows * r.length, [&](const char* name) { return call.output(name); });
+  require(bool(d.beta) == bool(r.in.beta), "beta", "must come with its gradient");
+  r.backward(call.input("d_output").as<float>({r.rows * r.length, r.heads, r.values}), d);
+}
+
+// (q, k, v, log_decay, beta, read_slots, write_slots, commit_lengths, query_starts, layer, pool) -> (output, pool), in place.
+void RecurrentInSlots(Call& call) {
+  RecurrentSlots r;
+  r.tokens = read_recurrence(call, r);
+  Buffer read_slots = call.input("read_slots");
+  r.sequences = read_slots[-1];
+  r.read_slots = read_slots.as<int32_t>({r.sequences});
+  r.write_slots = call.input("write_slots").as<int32_t>({r.sequences});
+  r.commit_lengths = call.input("commit_lengths").as<int32_t>({r.sequences});
+  r.query_starts = call.input("query_starts").as<int32_t>({r.sequences + 1});
+  Size layer = *call.input("layer").as<int32_t>({1});
+  float* output = call.output("output").as<float>({r.tokens, r.heads, r.values});
+  Buffer pool = call.output("pool");
+  Size layers = pool[-5], slots = pool[-4];
+  require(layer >= 0 && layer < layers, "layer", "is outside the pool");
+  r.states = pool.as<float>({layers, slots, r.heads, r.keys, r.values}) + layer * slots * r.heads * r.state_size();
+  require(r.query_starts[0] == 0 && r.query_starts[r.sequences] <= r.tokens, "query_starts", "are outside the tokens");
+  for (Size at = 0; at < r.sequences; at++) {
+    require(r.query_starts[at] <= r.query_starts[at + 1], "query_starts", "must not decrease");
+    if (r.query_starts[at] == r.query_starts[at + 1]) continue;
+    require(r.read_slots[at] < slots && r.write_slots[at] >= 0 && r.write_slots[at] < slots, "a slot", "is outside the pool");
+    require(r.commit_lengths[at] > 0, "commit_lengths", "must be positive");
+  }
+  r.run(output);
+}
+
 auto buffers() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets(); }
 auto stored() { return buffers().Attr<Size>("codes").Attr<Size>("block").Attr<bool>("in_bf16"); }
 auto scored() { return buffers().Attr<float>("scale").Attr<float>("soft_cap"); }
@@ -234,4 +312,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_forward, (handle<AttentionForward, f
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_backward, (handle<AttentionBackward, float, float>), scored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_paged_attention, (handle<PagedAttention, float, float, Size, bool, bool>),
                               scored().Attr<Size>("window").Attr<bool>("causal").Attr<bool>("chunked"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_recurrent_forward, handle<RecurrentForward>, buffers());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_recurrent_backward, handle<RecurrentBackward>, buffers());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_recurrent_slots, handle<RecurrentInSlots>, buffers());
 #pragma GCC visibility pop

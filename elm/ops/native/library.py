@@ -21,7 +21,11 @@ from elm.parallel.hardware import cpu_features
 from elm.parallel.threads import cpu_count
 
 _FOLDER = Path(__file__).parent
-_KERNELS = ("matmul", "input_gradient", "weight_gradient", "attention_forward", "attention_backward", "paged_attention")
+_KERNELS = (
+    *("matmul", "input_gradient", "weight_gradient"),
+    *("attention_forward", "attention_backward", "paged_attention"),
+    *("recurrent_forward", "recurrent_backward", "recurrent_slots"),
+)
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-DNDEBUG")
 _FORMS = {
     "native": ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"],

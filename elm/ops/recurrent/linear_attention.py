@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from elm.ops.recurrent import cpu
 from elm.ops.recurrent.chunk import Gated, advance, prepare, step
 from elm.ops.recurrent.slots import SlotCache, read_state
 from elm.ops.residuals import keep
@@ -30,8 +31,7 @@ def linear_attention(
         x = jnp.pad(x, [(0, -length % size)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(-1, size, *x.shape[1:])
 
-    def over_row(tokens: Gated, segment_ids: Array) -> Array:
-        restarts = jnp.diff(segment_ids, prepend=0) != 0
+    def over_row(tokens: Gated, restarts: Array) -> Array:
         chunks = jax.vmap(_prepare_heads)(*jax.tree.map(in_chunks, (tokens, restarts)))
         state = jnp.zeros((*tokens.k.shape[1:], tokens.v.shape[-1]))
         _, outputs = jax.lax.scan(lambda state, chunk: _advance_heads(chunk, state)[::-1], state, chunks)
@@ -39,7 +39,9 @@ def linear_attention(
 
     # The state passes along the whole row, so `sp` does not split it.
     split = layout.spec(("batch", None, "heads"), tokens.v.shape[:3])
-    output = layout.on_shards(jax.vmap(over_row), (split, PartitionSpec(split[0])), split)(tokens, segment_ids)
+    over_rows = cpu.over_rows if cpu.supports(tokens, runtime) else jax.vmap(over_row)
+    restarts = jnp.diff(segment_ids, prepend=0) != 0
+    output = layout.on_shards(over_rows, (split, PartitionSpec(split[0])), split)(tokens, restarts)
     return keep(output, runtime.dtype)
 
 
@@ -62,7 +64,8 @@ def linear_attention_in_slots(
 
     heads, whole = layout.spec((None, "heads"), tokens.v.shape[:2]), PartitionSpec()
     pools = PartitionSpec(None, None, heads[1])
-    sharded = layout.on_shards(on_shard, (heads, pools, whole, whole), (heads, pools))
+    run = cpu.in_slots if cpu.supports(tokens, runtime) else on_shard
+    sharded = layout.on_shards(run, (heads, pools, whole, whole), (heads, pools))
     return sharded(tokens, pool, cache._replace(pools=()), layer)
 
 

@@ -11,6 +11,9 @@ from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.spec import CallSpec, Mask, Scoring
 from elm.ops.matmul import cpu as products
 from elm.ops.matmul.stored import Indexed
+from elm.ops.recurrent import cpu as recurrent
+from elm.ops.recurrent.chunk import Gated
+from elm.ops.recurrent.slots import SlotCache
 from elm.quant.format import format_named
 from elm.quant.packed import Scheme, pack
 
@@ -45,7 +48,25 @@ def paged(table=(0, 1), length=6, starts=(0, 2), layer=1, k=(2, 1, 16), pool=(2,
     return attention.attend_paged(SPEC, ones(2, 2, 16), (ones(*k), ones(2, 1, 16)), cache, ints(layer), None)
 
 
+def recur(v=(1, 2, 1, 16), decay=(1, 2, 1), restarts=(1, 2)):
+    return recurrent.over_rows(
+        Gated(ones(1, 2, 1, 4), ones(1, 2, 1, 4), ones(*v), ones(*decay)), np.ones(restarts, bool)
+    )
+
+
+def in_slots(read=0, write=1, starts=(0, 2)):
+    tokens = Gated(ones(2, 1, 4), ones(2, 1, 4), ones(2, 1, 16), ones(2, 1))
+    cache = SlotCache((), ints([read]), ints([write]), ints([1]), ints(starts))
+    return recurrent.in_slots(tokens, ones(1, 2, 1, 4, 16), cache, ints(0))
+
+
 FAULTS = {
+    "v has the wrong": lambda: recur(v=(1, 1, 1, 16)),
+    "log_decay must be one for each": lambda: recur(decay=(1, 2, 1, 2)),
+    "restarts has the wrong shape": lambda: recur(restarts=(1, 3)),
+    "a slot is outside the pool": lambda: in_slots(read=2),
+    "a slot is outside": lambda: in_slots(write=-1),
+    "query_starts are outside": lambda: in_slots(starts=(0, 3)),
     "layer is outside the weight's stack": lambda: multiply(ones(1, 32), [Indexed(ones(2, 8, 32), ints(2))]),
     "layer is outside the weight": lambda: multiply(ones(1, 32), [Indexed(ones(2, 8, 32), ints(-1))]),
     "weight has the wrong shape": lambda: multiply(ones(1, 64), [ones(8, 32)]),
@@ -75,6 +96,8 @@ FAULTS = {
 
 def test_the_calls_without_their_faults_run():
     np.testing.assert_allclose(flash()[0], 1)
+    np.testing.assert_allclose(recur(), 4)
+    assert np.isfinite(in_slots()[0]).all()
     np.testing.assert_allclose(paged()[0][0], 1)
     np.testing.assert_allclose(multiply(ones(1, 128), [packed()])[0], 128)
 
