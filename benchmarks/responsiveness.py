@@ -49,12 +49,12 @@ def main() -> None:
         status_of(completions, json.dumps(ECHO | {"prompt": [5, 6]}).encode())
         for name, bodies in HEAVY.items():
             encoded = [json.dumps(body).encode() for body in bodies]
+            start = time.perf_counter()
             heavy = [clients.submit(status_of, completions, body) for body in encoded]
             answer = clients.submit(longest_wait, completions, short, heavy)
             health = longest_wait(address.replace("/v1", "/health"), None, heavy)
-            print(
-                f"{name}: status {heavy[0].result()}, /health {health:.2f} s, a short request {answer.result():.2f} s"
-            )
+            print(f"{name}: status {heavy[0].result()} after {time.perf_counter() - start:.0f} s")
+            print(f"  /health {health:.2f} s, a short request {answer.result():.2f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -64,19 +64,19 @@ def trl_gsm8k(lora: bool, steps: int = 5, **options: Any) -> Figures:
     return {"rate": float(np.median(tokens / seconds))}
 
 
-def elm_dense(dtype: str) -> Figures:
+def elm_dense(dtype: str, steps: int = DENSE_STEPS) -> Figures:
     import jax
 
     from elm.builders.model import resolve_model
     from elm.config import load_config
 
     data = {"train": str(shared_file("data/wikitext2_test.txt"))}
-    figures = elm_run(data, dtype, max_training_steps=DENSE_STEPS, total_batch_size=ROWS, max_length=LENGTH)
+    figures = elm_run(data, dtype, max_training_steps=steps, total_batch_size=ROWS, max_length=LENGTH)
     weights = jax.tree.leaves(resolve_model(load_config(MODEL)).abstract())
     return figures | {"work": 6 * sum(weight.size for weight in weights)}
 
 
-def torch_dense(dtype: str) -> Figures:
+def torch_dense(dtype: str, steps: int = DENSE_STEPS) -> Figures:
     import torch
     import transformers
 
@@ -86,7 +86,7 @@ def torch_dense(dtype: str) -> Figures:
         shared_file("data/wikitext2_test.txt").read_text()
     ).input_ids
     marks = []
-    for batch in torch.tensor(ids[: DENSE_STEPS * ROWS * LENGTH]).view(DENSE_STEPS, ROWS, LENGTH):
+    for batch in torch.tensor(ids[: steps * ROWS * LENGTH]).view(steps, ROWS, LENGTH):
         with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bf16"):
             loss = model(batch, labels=batch, use_cache=False).loss
         loss.backward()
