@@ -9,7 +9,7 @@ export ELM_SHARED ?= $(abspath ../shared)
 # Without its bytecode cache, Python would compile JAX and PyTorch anew in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-examples test-peers test-asan test-gpu lint bench bench-gpu
+.PHONY: install demo test test-examples test-peers test-gptq test-asan test-gpu lint bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -56,6 +56,13 @@ test-examples: install
 
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(ARGS)
+
+# GPTQModel pins an older NumPy and patches transformers, so it has a folder and a process of its own.
+test-gptq: $(PEERS)/.installed
+	$(PEERS)/bin/uv pip install --quiet --python $(PEERS) --no-deps --target $(PEERS)/gptqmodel \
+		gptqmodel==7.6.0 defuser device-smi logbar ninja pillow pypcre tokenicer torchao
+	PYTHONPATH=$(PEERS)/gptqmodel $(PEERS)/bin/python -c "import gptqmodel"
+	PYTHONPATH=$(PEERS)/gptqmodel $(PEERS)/bin/pytest -q tests/peers/test_packing_libraries.py -k "gptq or awq" $(ARGS)
 
 test-gpu: $(CUDA)/.installed
 	$(CUDA)/bin/pytest -q -n 2 tests/gpu $(ARGS)
