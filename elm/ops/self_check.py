@@ -1,12 +1,16 @@
 """A kernel's first run on real hardware, beside its reference."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
 from elm.console import notice_once
 from elm.parallel.hardware import compile_targets
@@ -25,19 +29,46 @@ def self_check(
         results = (jax.tree.leaves(jax.jit(function)(*inputs)) for function in (kernel, reference))
         for pair in zip(*results, strict=True):
             actual, expected = (np.asarray(result, np.float32) for result in pair)
-            error = np.abs(actual - expected).max() / np.abs(expected).max()
+            error = np.abs(actual - expected).max() / (np.abs(expected).max() or 1)
             if not error <= tolerance:
                 raise ValueError(f"its result is off by {error:.1e}")
 
-    def only_compile() -> None:
-        mesh = jax.sharding.Mesh(compile_targets()[:1], ("device",))
+    return compiles(name, kernel, inputs) if compile_targets() else _succeeds(name, compare)
+
+
+def compiles(name: str, kernel: Callable[..., Any], inputs: tuple[Any, ...]) -> bool:
+    """Whether `kernel` compiles. `inputs` may be only shapes, so this takes no memory."""
+
+    def compile_only() -> None:
+        mesh = jax.sharding.Mesh((compile_targets() or jax.local_devices())[:1], ("device",))
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             jax.jit(kernel, in_shardings=jax.NamedSharding(mesh, jax.P())).lower(*inputs).compile()
 
+    return _succeeds(name, compile_only)
+
+
+def noise(seed: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Large inputs are made on the device: normal floats, or integers of any bits. It needs no scratch space."""
+    mixed = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + seed * jnp.uint32(0x9E3779B9)
+    # MurmurHash3's finalizer.
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        mixed = (mixed ^ (mixed >> shift)) * jnp.uint32(factor)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return mixed.astype(dtype)
+    return (math.sqrt(2) * jax.lax.erf_inv(((mixed >> 16) + 0.5) / 2**15 - 1)).astype(dtype)
+
+
+def free_bytes() -> int:
+    """On this process's first device, or 0 where JAX does not tell."""
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return max(memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0), 0)
+
+
+def _succeeds(name: str, check: Callable[[], None]) -> bool:
     # A new thread is outside the caller's trace and mesh.
     with ThreadPoolExecutor(1) as thread:
-        failure = thread.submit(copy_context().run, only_compile if compile_targets() else compare).exception()
+        failure = thread.submit(copy_context().run, check).exception()
     if failure is not None:
         cause = (str(failure).strip() or type(failure).__name__).splitlines()[0][:200].rstrip(".")
-        notice_once(f"The {name} kernel failed its self-check, so XLA takes its place: {cause}.")
+        notice_once(f"The {name} kernel failed its self-check, so a slower form takes its place: {cause}.")
     return failure is None

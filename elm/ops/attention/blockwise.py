@@ -1,14 +1,17 @@
 """Flash attention in plain XLA. Memory is linear in the length, and blocks that no query can see are skipped."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from elm.ops.attention.spec import MASKED, Attended, CallSpec, Mask, Scoring, Spans
+from elm.ops.attention.spec import MASKED, Attended, CallSpec, Mask, Scoring, Spans, pad_tokens
 from elm.ops.contract import contract
 from elm.ops.residuals import keep_residual
+from elm.ops.scopes import trips_scope
 
 BLOCK = 128
 
@@ -18,13 +21,11 @@ def supports(spec: CallSpec) -> bool:
 
 
 def attend(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
-    def padded(x: Array, mode: str = "constant") -> Array:
-        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % BLOCK)] + [(0, 0)] * (x.ndim - 2), mode)
-
+    padded = partial(pad_tokens, multiple=BLOCK)
     q, k, v = (x.astype(spec.dtype) for x in (q, k, v))
     grouped = padded(q).reshape(len(q), -1, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
-    spans = padded(mask.spans[0], "edge"), padded(mask.spans[1], "edge")
-    output, lse = _attend(spec.scoring, spec.precision, grouped, padded(k), padded(v), spans)
+    spans = padded(mask.spans[0], mode="edge"), padded(mask.spans[1], mode="edge")
+    output, lse = _attend(spec, grouped, padded(k), padded(v), spans)
     return output[:, : q.shape[1]].reshape(q.shape), lse[:, : q.shape[1]].reshape(q.shape[:-1])
 
 
@@ -36,8 +37,10 @@ def _joined(blocks: Array) -> Array:
     return blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1, *blocks.shape[3:])
 
 
-def _key_blocks(spans: Spans) -> tuple[Array, Array]:
-    return spans[0].min() // BLOCK, -(-spans[1].max() // BLOCK)
+def _over_key_blocks(spec: CallSpec, spans: Spans, visit: Callable[[Array, Any], Any], start: Any) -> Any:
+    first, end = spans[0].min() // BLOCK, -(-spans[1].max() // BLOCK)
+    with trips_scope(max(spec.mean_keys() / BLOCK + spec.scoring.causal / 2, 1)):
+        return jax.lax.fori_loop(first, end, visit, start)
 
 
 def _scores(scoring: Scoring, products: Array, spans: Spans, key_block: Array) -> Array:
@@ -46,27 +49,27 @@ def _scores(scoring: Scoring, products: Array, spans: Spans, key_block: Array) -
     return jnp.where(visible[:, :, None, None], scoring(products), MASKED)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(scoring: Scoring, precision: str, q: Array, k: Array, v: Array, spans: Spans) -> tuple[Array, Array]:
-    return _forward(scoring, precision, q, k, v, spans)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tuple[Array, Array]:
+    return _forward(spec, q, k, v, spans)[0]
 
 
-def _forward(scoring: Scoring, precision: str, q: Array, k: Array, v: Array, spans: Spans) -> tuple[tuple, tuple]:
+def _forward(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tuple[tuple, tuple]:
     def attend_block(index: Array) -> tuple[Array, Array]:
         queries, seen = jax.tree.map(partial(_block, index=index), (q, spans))
 
         def add_keys(key_block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             output, total, peak = sums
-            products = contract("bqhgd,bkhd->bqhgk", queries, _block(k, key_block), precision)
-            scores = _scores(scoring, products, seen, key_block)
+            products = contract("bqhgd,bkhd->bqhgk", queries, _block(k, key_block), spec.precision)
+            scores = _scores(spec.scoring, products, seen, key_block)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, kept = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            added = contract("bqhgk,bkhd->bqhgd", weights.astype(v.dtype), _block(v, key_block), precision)
+            added = contract("bqhgk,bkhd->bqhgd", weights.astype(v.dtype), _block(v, key_block), spec.precision)
             return output * kept + added, total * kept + weights.sum(-1, keepdims=True), new_peak
 
         column = jnp.zeros((*queries.shape[:-1], 1))
         start = jnp.zeros(queries.shape), column, column + MASKED
-        output, total, peak = jax.lax.fori_loop(*_key_blocks(seen), add_keys, start)
+        output, total, peak = _over_key_blocks(spec, seen, add_keys, start)
         return (output / total).astype(q.dtype), peak + jnp.log(total)
 
     output, lse = (
@@ -75,7 +78,7 @@ def _forward(scoring: Scoring, precision: str, q: Array, k: Array, v: Array, spa
     return (output, lse), (q, k, v, spans, output, lse)
 
 
-def _backward(scoring: Scoring, precision: str, saved: tuple, cotangents: tuple) -> tuple[Array, Array, Array, None]:
+def _backward(spec: CallSpec, saved: tuple, cotangents: tuple) -> tuple[Array, Array, Array, None]:
     q, k, v, spans, output, lse = saved
     d_output, d_lse = cotangents
     expected = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True) - d_lse
@@ -90,17 +93,17 @@ def _backward(scoring: Scoring, precision: str, saved: tuple, cotangents: tuple)
 
         def visit_keys(key_block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             keys, values = _block(k, key_block), _block(v, key_block)
-            products = contract("bqhgd,bkhd->bqhgk", queries, keys, precision)
-            scores, to_products = jax.vjp(lambda x: _scores(scoring, x, seen, key_block), products)
+            products = contract("bqhgd,bkhd->bqhgk", queries, keys, spec.precision)
+            scores, to_products = jax.vjp(lambda x: _scores(spec.scoring, x, seen, key_block), products)
             weights = jnp.exp(scores - normalizer)
-            d_weights = contract("bqhgd,bkhd->bqhgk", d_out, values, precision)
+            d_weights = contract("bqhgd,bkhd->bqhgk", d_out, values, spec.precision)
             d_products = to_products(weights * (d_weights - baseline))[0].astype(q.dtype)
-            dk = contract("bqhgk,bqhgd->bkhd", d_products, queries, precision)
-            dv = contract("bqhgk,bqhgd->bkhd", weights.astype(q.dtype), d_out, precision)
-            dq = contract("bqhgk,bkhd->bqhgd", d_products, keys, precision)
+            dk = contract("bqhgk,bqhgd->bkhd", d_products, queries, spec.precision)
+            dv = contract("bqhgk,bqhgd->bkhd", weights.astype(q.dtype), d_out, spec.precision)
+            dq = contract("bqhgk,bkhd->bqhgd", d_products, keys, spec.precision)
             return sums[0] + dq, add_to_block(sums[1], key_block, dk), add_to_block(sums[2], key_block, dv)
 
-        dq, dk, dv = jax.lax.fori_loop(*_key_blocks(seen), visit_keys, (jnp.zeros(queries.shape), *d_kv))
+        dq, dk, dv = _over_key_blocks(spec, seen, visit_keys, (jnp.zeros(queries.shape), *d_kv))
         return (dk, dv), dq
 
     (dk, dv), dq = jax.lax.scan(visit_block, (jnp.zeros(k.shape), jnp.zeros(v.shape)), jnp.arange(q.shape[1] // BLOCK))

@@ -4,7 +4,7 @@ One kernel gives the output, one dq, and one dk and dv, so that no two programs 
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -85,15 +85,35 @@ def _query_blocks(spans: Spans, queries: int, keys: int, length: int) -> Spans:
     return jnp.where(seen, places, end[..., None]).min(-1), end
 
 
+class _Heads(NamedTuple):
+    """[rows, tokens, heads, size], with the heads side by side. Ampere copies tiles only from the last two axes."""
+
+    ref: Ref
+    shape: tuple[int, ...]
+
+    def tile(self, row: Array, tokens: Any, head: Array, columns: slice = slice(None)) -> Ref:
+        start, stop, _ = columns.indices(self.shape[3])
+        return self.ref.at[row, tokens, pl.ds(head * self.shape[3] + start, stop - start)]
+
+
 def _launch(
     kernel: Any, tiles: Tiles, spec: CallSpec, blocking: Blocking, columns: int, outputs: list[Any], *inputs: Array
 ) -> list[Array]:
     """A program for each block and head of the first output. `columns` are multiplied for each query and key."""
+
+    def flat(x: Any) -> tuple[int, ...]:
+        return (*x.shape[:2], x.shape[2] * x.shape[3]) if x.ndim == 4 else x.shape
+
+    def body(place: list[Array], *refs: Ref) -> None:
+        pairs = zip(refs, (*inputs, *outputs), strict=True)
+        kernel(tiles, spec.scoring, blocking, place, *(_Heads(ref, x.shape) if x.ndim == 4 else ref for ref, x in pairs))
+
     rows, length, heads, _ = outputs[0].shape
-    body = partial(kernel, tiles, spec.scoring, blocking)
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+    shapes = [jax.ShapeDtypeStruct(flat(x), x.dtype) for x in outputs]
+    call = tiles.launch(body, (length // blocking.rows, heads, rows), shapes, blocking)
     with flops_scope(2 * columns * spec.scores()):
-        return tiles.launch(body, (length // blocking.rows, heads, rows), shapes, blocking)(*inputs)
+        results = call(*(x.reshape(flat(x)) for x in inputs))
+    return [result.reshape(x.shape) for result, x in zip(results, outputs, strict=True)]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -154,7 +174,7 @@ class _QueryProgram:
 
     def visited(self, index: Array) -> list[list[Ref]]:
         keys = pl.ds(self.first_key(index), self.block)
-        return [[ref.at[self.row, keys, self.kv_head]] for ref in self.keys_values]
+        return [[ref.tile(self.row, keys, self.kv_head)] for ref in self.keys_values]
 
 
 def _output_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
@@ -166,11 +186,11 @@ def _output_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: li
         scores = scoring(tiles.scores(kept[0], visited[0]))
         return add_keys(tiles, scores, own.first_key(index), spans, visited[1], columns, sums)
 
-    kept = [q.at[own.row, own.tokens, own.head]]
+    kept = [q.tile(own.row, own.tokens, own.head)]
     for columns in column_passes(v.shape[-1]):
         start = start_softmax(tiles, blocking.rows, columns)
         output, lse = finish_softmax(tiles.sweep(kept, own.visited, own.steps, partial(step, columns), start, blocking))
-        tiles.store(output_ref.at[own.row, own.tokens, own.head, columns], output)
+        tiles.store(output_ref.tile(own.row, own.tokens, own.head, columns), output)
     tiles.store(lse_ref.at[own.row, own.head, own.tokens], lse)
 
 
@@ -194,11 +214,11 @@ def _dq_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[A
         d_scores = weights * (tiles.scores(kept[1], visited[1]) - spread(delta, shape))
         return tiles.accumulate(dq, _d_products(scoring, scores, d_scores), visited[0], columns)
 
-    kept = [ref.at[own.row, own.tokens, own.head] for ref in (q, d_output)]
+    kept = [ref.tile(own.row, own.tokens, own.head) for ref in (q, d_output)]
     for columns in column_passes(q.shape[-1]):
         start = tiles.full((blocking.rows, columns.stop - columns.start), 0)
         dq = tiles.sweep(kept, own.visited, own.steps, partial(step, columns), start, blocking)
-        tiles.store(dq_ref.at[own.row, own.tokens, own.head, columns], dq)
+        tiles.store(dq_ref.tile(own.row, own.tokens, own.head, columns), dq)
 
 
 def _dkv_passes(size: int, value_size: int) -> list[dict[str, slice]]:
@@ -222,7 +242,7 @@ def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[
         return pl.ds(start, blocking.block), kv_head * group + jax.lax.rem(index, group)
 
     def visited(index: Array) -> list[list[Ref]]:
-        return [[ref.at[row, *locate(index)]] for ref in (q, d_output)]
+        return [[ref.tile(row, *locate(index))] for ref in (q, d_output)]
 
     def step(wanted: dict[str, slice], index: Array, kept: Any, visited: Any, sums: dict[str, Array]) -> Any:
         tokens, head = locate(index)
@@ -242,7 +262,7 @@ def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[
 
     for wanted in _dkv_passes(k.shape[-1], v.shape[-1]):
         start = {name: tiles.full((blocking.rows, part.stop - part.start), 0) for name, part in wanted.items()}
-        sums = tiles.sweep([k.at[own], v.at[own]], visited, steps, partial(step, wanted), start, blocking)
+        sums = tiles.sweep([k.tile(*own), v.tile(*own)], visited, steps, partial(step, wanted), start, blocking)
         for name, columns in wanted.items():
             ref = dk_ref if name == "k" else dv_ref
-            tiles.store(ref.at[*own, columns], sums[name])
+            tiles.store(ref.tile(*own, columns), sums[name])

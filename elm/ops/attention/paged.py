@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from elm.ops.attention.backends import choose_backends
+from elm.ops.attention.backends import choose_backend
 from elm.ops.attention.kv_cache import KVCache, NewRows, kv_head_copies, write
 from elm.ops.attention.spec import CallSpec, Scoring, with_sinks
 from elm.ops.runtime import Runtime
@@ -45,8 +45,11 @@ def attend_paged(
             page_size=cache.pool.shape[2],
             int8=cache.scales is not None,
             latent=latent,
+            queries=len(q),
+            pool_pages=cache.pool.shape[:2],
+            table_shape=cache.page_table.shape,
         )
-        (backend,) = choose_backends(spec)
+        backend = choose_backend(spec)
         with kernel_scope(backend.name):
             attended, cache = backend.attend(spec, q, new, cache, layer, bias)
         return with_sinks(attended, sinks), cache

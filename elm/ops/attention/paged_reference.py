@@ -11,6 +11,8 @@ from elm.ops.attention.spec import MASKED, Attended, CallSpec
 from elm.ops.contract import contract
 
 QUERY_BLOCK, KEY_BLOCK = 64, 128
+# Of all sequences together, in one trip of the batched loop.
+_GATHERED_KEYS = 2**15
 Results = tuple[Array, Array]
 
 
@@ -19,17 +21,25 @@ def supports(spec: CallSpec) -> bool:
 
 
 def attend(
-    spec: CallSpec, q: Float[Array, "tokens heads dim"], new: NewRows, cache: KVCache, layer: Array, bias: Array | None
+    spec: CallSpec,
+    q: Float[Array, "tokens heads dim"],
+    new: NewRows,
+    cache: KVCache,
+    layer: Array,
+    bias: Array | None,
+    batched: bool = False,
 ) -> tuple[Attended, KVCache]:
+    """`batched` suits accelerators, where each trip of a loop is dear: all decodes run at once, in larger blocks."""
     cache = write(cache, layer, new, spec.dtype)
-    count, wide = len(q), min(len(q), QUERY_BLOCK)
+    query_block, key_block = (256, 1024) if batched else (QUERY_BLOCK, KEY_BLOCK)
+    count, wide = len(q), min(len(q), query_block)
     padded = jnp.pad(q.astype(spec.dtype), ((0, wide), (0, 0), (0, 0)))
 
     def attend_block(size: int, seq: Array, block: Array, results: Results) -> Results:
         start, end = cache.query_starts[seq] + block * size, cache.query_starts[seq + 1]
         queries = jax.lax.dynamic_slice_in_dim(padded, start, size)
         positions = cache.kv_lengths[seq] - end + start + jnp.arange(size)
-        output, lse = _attend_queries(spec, queries, positions, cache, seq, layer, bias)
+        output, lse = _attend_queries(spec, key_block, cache, layer, bias, queries, positions, seq)
         # What lies past the sequence's end belongs to a later one, which overwrites it, or is padding.
         own = (start + jnp.arange(size) < end)[:, None]
         parts = jnp.where(own[..., None], output, 0), jnp.where(own, lse, 0)
@@ -37,27 +47,48 @@ def attend(
 
     def attend_sequence(seq: Array, results: Results) -> Results:
         length = cache.query_starts[seq + 1] - cache.query_starts[seq]
-        results = jax.lax.fori_loop(0, (length == 1).astype(jnp.int32), partial(attend_block, 1, seq), results)
+        if not batched:
+            results = jax.lax.fori_loop(0, (length == 1).astype(jnp.int32), partial(attend_block, 1, seq), results)
         if wide == 1:
             return results
         return jax.lax.fori_loop(0, -(-length // wide) * (length > 1), partial(attend_block, wide, seq), results)
 
-    used = (cache.query_starts[:-1] < cache.query_starts[-1]).sum()
-    output, lse = jax.lax.fori_loop(0, used, attend_sequence, (jnp.zeros(padded.shape), jnp.zeros(padded.shape[:-1])))
-    return (output[:count].astype(spec.dtype), lse[:count]), cache
+    results = jnp.zeros(padded.shape), jnp.zeros(padded.shape[:-1])
+    if batched:
+        prefills = jnp.diff(cache.query_starts) > 1
+        seqs = jnp.flatnonzero(prefills, size=len(prefills))
+        results = jax.lax.fori_loop(0, prefills.sum(), lambda at, sums: attend_sequence(seqs[at], sums), results)
+        results = _with_decodes(spec, cache, layer, bias, padded, results)
+    else:
+        used = (cache.query_starts[:-1] < cache.query_starts[-1]).sum()
+        results = jax.lax.fori_loop(0, used, attend_sequence, results)
+    return (results[0][:count].astype(spec.dtype), results[1][:count]), cache
+
+
+def _with_decodes(spec: CallSpec, cache: KVCache, layer: Array, bias: Array | None, q: Array, results: Results) -> Results:
+    decodes = jnp.diff(cache.query_starts) == 1
+    # A sequence has a token at least, and those in use come first.
+    seqs = jnp.arange(min(len(decodes), len(q)))
+    tokens = jnp.where(decodes[seqs], cache.query_starts[seqs], len(q))
+    cache = cache._replace(kv_lengths=cache.kv_lengths * decodes)
+    key_block = min(max(_GATHERED_KEYS // len(seqs), KEY_BLOCK), 2048)
+    attend_each = jax.vmap(partial(_attend_queries, spec, key_block, cache, layer, bias))
+    parts = attend_each(q.at[tokens, None].get(mode="clip"), cache.kv_lengths[seqs, None] - 1, seqs)
+    return jax.tree.map(lambda result, part: result.at[tokens].set(part[:, 0], mode="drop"), results, parts)
 
 
 def _attend_queries(
     spec: CallSpec,
-    q: Float[Array, "queries heads dim"],
-    positions: Int[Array, "queries"],
+    key_block: int,
     cache: KVCache,
-    seq: Array,
     layer: Array,
     bias: Array | None,
+    q: Float[Array, "queries heads dim"],
+    positions: Int[Array, "queries"],
+    seq: Array,
 ) -> Results:
     scoring, page_size, length = spec.scoring, cache.pool.shape[2], cache.kv_lengths[seq]
-    pages = max(KEY_BLOCK // page_size, 1)
+    pages = max(key_block // page_size, 1)
     size = pages * page_size
     if not scoring.causal:
         positions = jnp.full_like(positions, length - 1)

@@ -10,8 +10,8 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array, Float
 
 from elm.ops.attention.kv_cache import KVCache, NewRows, write
+from elm.ops.attention.query_blocks import QueryBlocks
 from elm.ops.attention.spec import MASKED, Attended, CallSpec
-from elm.ops.ragged import locate_tokens
 
 KEY_BLOCK = 64
 
@@ -26,53 +26,33 @@ def attend(
     interpret: bool = False,
 ) -> tuple[Attended, KVCache]:
     cache, q = write(cache, layer, new, spec.dtype), q.astype(spec.dtype)
-    count, seqs, pages = len(q), len(cache.kv_lengths), cache.pool.shape[1]
-    kv_heads, group, size = spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size
-    # A block's rows are its tokens times the heads of one group. Triton wants powers of two, of 16 at least.
-    rows, width = max(16 if count <= seqs else 64, pl.next_power_of_2(group)), max(16, pl.next_power_of_2(size))
-    span = rows // group
-    blocks = min(count, count // span + seqs)
-
-    per_seq = -(-jnp.diff(cache.query_starts) // span)
-    first_block = per_seq.cumsum() - per_seq
-    seq = (jnp.arange(blocks)[:, None] >= first_block[1:]).sum(-1)
-    start, end = cache.query_starts[seq] + (jnp.arange(blocks) - first_block[seq]) * span, cache.query_starts[seq + 1]
-    position = cache.kv_lengths[seq] - end + start if spec.scoring.causal else cache.kv_lengths[seq] - 1
-    stop = jnp.where(start < end, jnp.minimum(position + span, cache.kv_lengths[seq]), 0)
-    facts = jnp.stack(jnp.broadcast_arrays(seq, position, stop, layer * pages), axis=-1).astype(jnp.int32)
-
-    queries = q[(start[:, None] + jnp.arange(span)).clip(max=count - 1)].reshape(blocks, span, kv_heads, group, size)
-    queries = queries.swapaxes(1, 2).reshape(blocks, kv_heads, span * group, size)
-    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, rows - span * group), (0, width - size)))
-    tables = [facts, cache.page_table, cache.pool.reshape(-1, size)]
+    pages, size = cache.pool.shape[1], spec.head_size
+    # Triton wants powers of two, of 16 at least.
+    rows = max(16 if len(q) <= len(cache.kv_lengths) else 64, pl.next_power_of_2(spec.heads // spec.kv_heads))
+    width = max(16, pl.next_power_of_2(size))
+    blocks = QueryBlocks(spec, cache, len(q), rows)
+    queries = jnp.pad(blocks.gather(q), [(0, 0)] * 3 + [(0, width - size)])
+    facts = jnp.stack(jnp.broadcast_arrays(blocks.seq, blocks.position, blocks.stop, layer * pages), axis=-1)
+    tables = [facts.astype(jnp.int32), blocks.spans[0], cache.page_table, cache.pool.reshape(-1, size)]
     tables += [] if cache.scales is None else [cache.scales.reshape(-1)]
     tables += [] if bias is None else [bias.astype(jnp.float32)]
     own_lse = pl.BlockSpec((None, None, rows), lambda block, head: (block, head, 0))
     own = pl.BlockSpec((None, None, rows, width), lambda block, head: (block, head, 0, 0))
-    results = pl.pallas_call(
+    output, lse = pl.pallas_call(
         partial(_kernel, spec=spec),
         [jax.ShapeDtypeStruct(queries.shape, q.dtype), jax.ShapeDtypeStruct(queries.shape[:-1], jnp.float32)],
-        grid=(blocks, kv_heads),
+        grid=queries.shape[:2],
         in_specs=[own, *[pl.no_block_spec] * len(tables)],
         out_specs=[own, own_lse],
         compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name="paged_attention",
     )(queries, *tables)
-
-    owner, positions = locate_tokens(cache.query_starts, cache.kv_lengths, count)
-    offset = jnp.arange(count) - cache.query_starts[owner]
-
-    def by_token(result: Array) -> Array:
-        result = result[:, :, : span * group].reshape(blocks, kv_heads, span, group, -1)
-        result = result[first_block[owner] + offset // span, :, offset % span].reshape(count, spec.heads, -1)
-        return jnp.where((positions >= 0)[:, None, None], result, 0)
-
-    return (by_token(results[0][..., :size]), by_token(results[1])[..., 0]), cache
+    return blocks.by_token(output[..., :size], lse), cache
 
 
 def _kernel(*refs: Any, spec: CallSpec) -> None:
-    q_ref, facts, table, pool, *optional, out, lse = refs
+    q_ref, facts, first_keys, table, pool, *optional, out, lse = refs
     scales = optional[0] if spec.int8 else None
     bias = optional[-1] if spec.biased else None
     assert spec.page_size is not None
@@ -81,7 +61,7 @@ def _kernel(*refs: Any, spec: CallSpec) -> None:
     seq, position, stop, first_page = (facts[block, column] for column in range(4))
     q = q_ref[...]
     positions = position + jax.lax.div(jnp.arange(q.shape[0]), group) * int(scoring.causal)
-    first_key = jnp.maximum(position + 1 - scoring.window, 0)
+    first_key, own_first_key = first_keys[block, 0], first_keys[block, :]
     # Indices are clamped, not masked: the padding of `q` is zero, and surplus keys and columns are dropped.
     columns = jnp.minimum(jnp.arange(q.shape[1]), pool.shape[1] - 1)
     product = partial(jnp.dot, precision=spec.precision, preferred_element_type=jnp.float32)
@@ -101,7 +81,7 @@ def _kernel(*refs: Any, spec: CallSpec) -> None:
         if bias is not None:
             heads = head * group + jax.lax.rem(jnp.arange(q.shape[0]), group)
             scores += bias[heads[:, None], jnp.minimum(jnp.maximum(distance, 0), bias.shape[1] - 1)]
-        scores = jnp.where((distance >= 0) & (distance < scoring.window), scores, MASKED)
+        scores = jnp.where((distance >= 0) & (keys[None, :] >= own_first_key[:, None]), scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(-1))
         weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
         output = output * decay[:, None] + product(weights.astype(q.dtype), load(rows + 1))

@@ -1,8 +1,9 @@
-"""Small inputs on which an attention kernel is compared with XLA before its first use."""
+"""An attention kernel beside XLA before its first use, at the shapes of the run."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,54 +14,102 @@ from jaxtyping import Array
 from elm.ops.attention import blockwise, paged_reference
 from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask
-from elm.ops.self_check import self_check
+from elm.ops.self_check import compiles, free_bytes, noise, self_check
+from elm.parallel.hardware import compile_targets
 
 Attend = Callable[..., Any]
 _TOLERANCE = 3e-2
+# The last queries of each row, which are all that the slow reference computes.
+_COMPARED = 384
+_checked: dict[Any, list[tuple[tuple[int, ...], bool]]] = {}
 
 
-def over_rows(name: str, attend: Attend, spec: CallSpec, segments: tuple[int, ...]) -> bool:
-    """`segments` are the lengths of left padding, two sequences and right padding in one row."""
-    return _over_rows(name, attend, replace(_with_window(spec, 70), length=sum(segments)), segments)
+def passes(name: str, attend: Attend, spec: CallSpec) -> bool:
+    """A pass also holds for smaller calls of the same kind, and a failure for larger ones."""
+    sizes = spec.rows, spec.queries, spec.keys, *spec.pool_pages, *spec.table_shape
+    kind = replace(spec, rows=1, queries=1, keys=1, pool_pages=(1, 1), table_shape=(1, 1))
+    if spec.paged:
+        # The size of a step only sets the grid, and the check has steps of its own.
+        sizes = sizes[3:]
+    known = _checked.setdefault((attend, kind, compile_targets()[:1]), [])
+    for earlier, passed in known:
+        if np.all(np.less_equal(sizes, earlier) if passed else np.less_equal(earlier, sizes)):
+            return passed
+    passed = (_over_pages if spec.paged else _over_rows)(name, attend, spec)
+    known.append((sizes, passed))
+    return passed
 
 
-def over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
-    return _over_pages(name, attend, _with_window(spec, 19))
+def _sample_segments(spec: CallSpec) -> np.ndarray:
+    """For the keys. Unless rows are one sequence, the last has padding at both ends and three sequences."""
+    segment_ids, tail = np.ones((spec.rows, spec.keys), np.int32), min(spec.keys, _COMPARED)
+    if not spec.one_sequence:
+        segment_ids[-1, : tail // 40] = 0
+        segment_ids[-1, spec.keys - tail * 3 // 5 :] = 2
+        segment_ids[-1, spec.keys - tail // 4 :] = 3
+    segment_ids[-1, spec.keys - tail // 20 :] = 0
+    return segment_ids
 
 
-def _with_window(spec: CallSpec, window: int) -> CallSpec:
-    """A model's own window would reach past these inputs, and so go unchecked."""
-    return spec if spec.scoring.window == NO_WINDOW else replace(spec, scoring=replace(spec.scoring, window=window))
+def _over_rows(name: str, attend: Attend, spec: CallSpec) -> bool:
+    size, value_size, tail = spec.head_size, spec.value_size or spec.head_size, slice(-_COMPARED, None)
+
+    def reference(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Any:
+        v = jnp.pad(v, [(0, 0)] * 3 + [(0, size - value_size)])
+        output, lse = blockwise.attend(spec, q[:, tail], k, v, jax.tree.map(lambda x: x[:, tail], mask))
+        return output[..., :value_size], lse
+
+    def with_gradients(attend: Attend, seed: Array, segment_ids: Array) -> list[Array]:
+        q = noise(seed, (spec.rows, spec.queries, spec.heads, size), spec.dtype)
+        k = noise(seed + 1, (spec.rows, spec.keys, spec.kv_heads, size), spec.dtype)
+        v = noise(seed + 2, (spec.rows, spec.keys, spec.kv_heads, value_size), spec.dtype)
+        # Each query has the mask of the key that is as far from its row's end.
+        places = jnp.arange(spec.keys - spec.queries, spec.keys).clip(0)
+        mask = jax.tree.map(lambda x: x[:, places], Mask(spec.scoring.spans(segment_ids), segment_ids))
+        real = mask.segment_ids[:, tail, None] > 0
+
+        def compared(*qkv: Array) -> list[Array]:
+            output, lse = attend(spec, *qkv, mask)
+            return [output[:, tail] * real[..., None], *([lse[:, tail] * real] if spec.needs_lse else [])]
+
+        results, back = jax.vjp(compared, q, k, v)
+        dq, dk, dv = back([noise(seed + 3, x.shape, x.dtype) for x in results])
+        return [*results, dq[:, tail], dk, dv]
+
+    inputs = np.uint32(0), _sample_segments(spec)
+    return self_check(name, partial(with_gradients, attend), partial(with_gradients, reference), inputs, _TOLERANCE)
 
 
-@cache
-def _over_rows(name: str, attend: Attend, spec: CallSpec, segments: tuple[int, ...]) -> bool:
-    packed = np.repeat(np.array([0, 1, 2, 0], np.int32), segments)
-    segment_ids: Any = np.stack([packed, np.ones_like(packed)])
-    real = (segment_ids > 0)[..., None, None]
-
-    def with_gradients(attend: Attend, q: Array, k: Array, v: Array) -> list[Array]:
-        mask = Mask(spec.scoring.spans(segment_ids), segment_ids)
-        output, back = jax.vjp(lambda *qkv: attend(spec, *qkv, mask)[0], q, k, v)
-        return [output * real, *back(q * real)]
-
-    random = np.random.default_rng(0)
-    shapes = [(2, len(packed), heads, spec.head_size) for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-    inputs = tuple(random.normal(size=shape).astype(spec.dtype) for shape in shapes)
-    kernel, reference = partial(with_gradients, attend), partial(with_gradients, blockwise.attend)
-    return self_check(name, kernel, reference, inputs, _TOLERANCE)
-
-
-@cache
 def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
-    def steps(attend: Attend, q: Array, cache: KVCache, layer: Array, bias: Array | None) -> list[Any]:
+    """The pool itself leaves no room for a second, so values are compared at the far end of as large a one as fits."""
+    _, sample, layer, bias = sample_step(spec)
+    seqs, sample_pages = spec.table_shape[0], math.prod(sample.pool.shape[:2])
+
+    def own_step(q: Array, cache: KVCache, layer: Array, bias: Array | None) -> Any:
+        return attend(spec, q, (), cache, layer, bias)[0]
+
+    shape = jax.ShapeDtypeStruct
+    stores: Any = shape(spec.pool_shape, sample.pool.dtype), shape(spec.pool_shape[:-1], jnp.float32) if spec.int8 else None
+    tables: Any = (shape(size, jnp.int32) for size in (spec.table_shape, (seqs,), (seqs + 1,)))
+    queries = shape((spec.queries, spec.heads, spec.head_size), spec.dtype)
+    if not compiles(name, own_step, (queries, KVCache(*stores, *tables), layer, bias)):
+        return False
+    if compile_targets():
+        return True
+
+    # A model's own window would reach past the sample, and so go unchecked.
+    short = spec if spec.scoring.window == NO_WINDOW else replace(spec, scoring=replace(spec.scoring, window=19))
+    pages = min(math.prod(spec.pool_pages), free_bytes() // 3 // sample.pool[0, 0].nbytes)
+
+    def steps(attend: Attend, skipped: int, q: Array, cache: KVCache, layer: Array, bias: Array | None) -> list[Any]:
+        pool, scales = jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (skipped, 0)] + [(0, 0)] * (x.ndim - 2)), cache[:2])
+        cache = cache._replace(pool=pool, scales=scales, page_table=cache.page_table + skipped)
         decoding = cache._replace(query_starts=jnp.array([0, 1, 2, 3, 3]))
-        results = [attend(spec, q, (), cache, layer, bias)[0], attend(spec, q[:4], (), decoding, layer, bias)[0]]
+        results = [attend(short, q, (), cache, layer, bias)[0], attend(short, q[:4], (), decoding, layer, bias)[0]]
         return results if spec.needs_lse else [output for output, _ in results]
 
-    return self_check(
-        name, partial(steps, attend), partial(steps, paged_reference.attend), sample_step(spec), _TOLERANCE
-    )
+    kernel = partial(steps, attend, max(pages - sample_pages, 0) // len(sample.pool))
+    return self_check(name, kernel, partial(steps, paged_reference.attend, 0), sample_step(spec), _TOLERANCE)
 
 
 def sample_step(spec: CallSpec) -> tuple[np.ndarray, KVCache, np.int32, np.ndarray | None]:

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from elm.ops.attention.backends import choose_backends
+from elm.ops.attention.backends import choose_backend
 from elm.ops.attention.kv_cache import kv_head_copies
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask, Scoring, Spans, with_sinks
 from elm.ops.runtime import Runtime
@@ -25,8 +24,12 @@ def attend(
     sinks: Float[Array, "heads"] | None = None,
     bias: Float[Array, "batch heads queries keys"] | None = None,
     key_segment_ids: Int[Array, "batch keys"] | None = None,
+    one_sequence: bool = False,
 ) -> Float[Array, "batch queries heads value_dim"]:
-    """Each token sees its own segment, which is contiguous. With `key_segment_ids` the keys are another row's."""
+    """Each token sees its own segment, which is contiguous. With `key_segment_ids` the keys are another row's.
+
+    `one_sequence` promises that each row is one segment, with any padding at its right.
+    """
     layout = runtime.layout
     if scoring.window >= k.shape[1]:
         scoring = replace(scoring, window=NO_WINDOW)
@@ -43,15 +46,19 @@ def attend(
             biased=bias is not None,
             needs_lse=sinks is not None,
             flash=runtime.attention == "flash",
-            length=q.shape[1] if key_segment_ids is None and q.shape[1] == k.shape[1] else None,
+            value_size=v.shape[3],
+            rows=len(q),
+            queries=q.shape[1],
+            keys=k.shape[1],
+            same_tokens=key_segment_ids is None and q.shape[1] == k.shape[1],
+            one_sequence=one_sequence,
         )
-        return _run(spec, q, k, v, mask, sinks)
+        backend = choose_backend(spec)
+        with kernel_scope(backend.name):
+            return with_sinks(backend.attend(spec, q, k, v, mask), sinks)
 
     copies = kv_head_copies(q.shape[2], k.shape[2], layout.ways("heads"))
     k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
-    # The kernels take one size for all three.
-    value_size = v.shape[-1]
-    v = jnp.pad(v, [(0, 0)] * 3 + [(0, q.shape[-1] - value_size)])
     spans = scoring.spans(segment_ids) if key_segment_ids is None else _cross_spans(segment_ids, key_segment_ids)
 
     # Queries are split along the sequence, and each part sees all the keys.
@@ -61,20 +68,7 @@ def attend(
     biases = None if bias is None else layout.spec(("batch", "heads", "seq", None), bias.shape)
     masks = Mask((tokens, tokens), tokens, biases)  # type: ignore[arg-type]
     sharded = layout.on_shards(attend_shard, (queries, keys, keys, masks, PartitionSpec(queries[2])), queries)
-    return sharded(q, k, v, Mask(spans, segment_ids, bias), sinks)[..., :value_size]
-
-
-def _run(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask, sinks: Array | None) -> Array:
-    """Some kernels take only some batches, which shows only when the program runs."""
-    *conditional, fallback = backends = choose_backends(spec)
-    branches = [
-        lambda *inputs, backend=backend: with_sinks(backend.attend(spec, *inputs), sinks) for backend in backends
-    ]
-    if not conditional:
-        with kernel_scope(fallback.name):
-            return with_sinks(fallback.attend(spec, q, k, v, mask), sinks)
-    accepted = [backend.accepts(mask.segment_ids) for backend in conditional if backend.accepts]
-    return jax.lax.switch(jnp.array([*accepted, True]).argmax(), branches, q, k, v, mask)
+    return sharded(q, k, v, Mask(spans, segment_ids, bias), sinks)
 
 
 def _cross_spans(segment_ids: Int[Array, "batch queries"], key_segment_ids: Int[Array, "batch keys"]) -> Spans:

@@ -79,7 +79,7 @@ class CallSpec:
     flash: bool = True
     """False where `loader.attention` asks for the whole score matrix."""
     value_size: int | None = None
-    """Where it is less than `head_size`."""
+    """By default `head_size`, which is the most that it may be."""
     rows: int = 1
     queries: int = 1
     """In each row. Over pages, the tokens of the step."""
@@ -95,9 +95,10 @@ class CallSpec:
     int8: bool = False
     latent: bool = False
     """Each token has one row in the pool, which is both its key and its value."""
-    pool_pages: tuple[int, int] = (1, 1)
+    pool_pages: tuple[int, ...] = (1, 1)
     """The pool's layers, and the pages in each."""
-    table_shape: tuple[int, int] = (1, 1)
+    table_shape: tuple[int, ...] = (1, 1)
+    """The sequences of a step, and the pages that each may have."""
 
     @property
     def paged(self) -> bool:

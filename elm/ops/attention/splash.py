@@ -6,19 +6,20 @@ from typing import Any
 import jax
 from jax import Array
 
-from elm.ops.attention.spec import NO_WINDOW, Attended, CallSpec, Mask
+from elm.ops.attention.spec import NO_WINDOW, Attended, CallSpec, Mask, pad_tokens
 
 
 def supports(spec: CallSpec) -> bool:
-    whole_tiles = spec.length is not None and spec.length % 128 == 0
     plain = spec.scoring.causal and not (spec.biased or spec.needs_lse)
-    return spec.platform == "tpu" and spec.flash and whole_tiles and plain
+    return spec.platform == "tpu" and spec.flash and spec.same_tokens and plain
 
 
 def attend(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask, interpret: bool = False) -> Attended:
     from jax.experimental.pallas.ops.tpu import splash_attention as library
 
-    q, k, v = (x.astype(spec.dtype) for x in (q, k, v))
+    # The padding comes last, where a causal mask hides it.
+    tokens, segment_ids = q.shape[1], pad_tokens(mask.segment_ids, 128)
+    q, k, v = (pad_tokens(x.astype(spec.dtype), 128) for x in (q, k, v))
     length, scoring = q.shape[1], spec.scoring
     local = library.LocalMask((length, length), (None if scoring.window == NO_WINDOW else scoring.window - 1, 0), 0)
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
@@ -31,4 +32,5 @@ def attend(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask, interpret: 
         interpret=interpret,
     )
     by_head = (x.swapaxes(1, 2) for x in (q * scoring.scale, k, v))
-    return jax.vmap(kernel)(*by_head, library.SegmentIds(mask.segment_ids, mask.segment_ids)).swapaxes(1, 2), None
+    output = jax.vmap(kernel)(*by_head, library.SegmentIds(segment_ids, segment_ids))
+    return output.swapaxes(1, 2)[:, :tokens], None

@@ -58,3 +58,8 @@ class Tiles(Protocol):
         """In fp32: a matrix, or one number for each row."""
 
     def iota(self, shape: tuple[int, ...], axis: int) -> Array: ...
+
+
+def shared_bytes(capability: float) -> int:
+    """The shared memory that a program may fill with tiles, by NVIDIA's table of compute capabilities."""
+    return 1024 * (226 if 9 <= capability < 12 else 162 if capability == 8 else 98)

@@ -1,4 +1,4 @@
-"""Tiles on Mosaic GPU, for Hopper. A program is one warpgroup, which multiplies tiles in shared memory."""
+"""Tiles on Mosaic GPU. A program is one warpgroup, and its tiles lie in shared memory."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,24 +11,27 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from elm.ops.attention.tiles import Blocking, Ref, Tile
+from elm.ops.attention.tiles import Blocking, Ref, Tile, shared_bytes
 
 # A warpgroup's product has 64 rows, and 64 columns of 16 bits fill the widest swizzle.
 ROWS = COLUMNS = 64
-_SHARED_BYTES = 220 * 1024
 
 
 @dataclass(frozen=True)
 class MosaicTiles:
+    capability: float
+    """Hopper multiplies with wgmma, and other cards with mma. From Hopper on the TMA copies, and before it cp.async."""
     interpret: Any = None
 
     def padded_width(self, width: int) -> int:
         return width + -width % COLUMNS
 
     def blocking(self, kept_width: int, visited_width: int, dtype: np.dtype) -> Blocking:
-        room = _SHARED_BYTES // dtype.itemsize - ROWS * kept_width
-        block = 64 if room >= 64 * visited_width else 32
-        return Blocking(ROWS, block, min(2, room // (block * visited_width)))
+        room = shared_bytes(self.capability) // dtype.itemsize - ROWS * (kept_width + (0 if self._wgmma else COLUMNS))
+        for block, stages in ((64, 2), (32, 2), (32, 1)):
+            if stages * block * visited_width <= room:
+                return Blocking(ROWS, block, stages)
+        return Blocking(ROWS, 16, 1)
 
     def launch(self, body: Callable[..., None], grid: tuple[int, ...], outputs: Any, blocking: Blocking) -> Any:
         names = tuple(f"grid_{axis}" for axis in range(len(grid)))
@@ -51,8 +54,9 @@ class MosaicTiles:
         blocking: Blocking,
     ) -> Any:
         stages, first_tiles = blocking.stages, visited(jnp.int32(0))
+        copies = sum(map(len, first_tiles))
 
-        def run(kept_tiles: list[Ref], buffers: list[Ref], kept_arrived: Ref, arrived: Ref) -> Any:
+        def run(kept_tiles: list[Ref], buffers: list[Ref], kept_arrived: Ref = None, arrived: Ref = None) -> Any:
             def fetch(index: Array) -> None:
                 @pl.when(index < steps)
                 def _() -> None:
@@ -60,45 +64,71 @@ class MosaicTiles:
                     for pieces, buffer in zip(visited(index), buffers, strict=True):
                         for at, piece in enumerate(pieces):
                             rows = pl.ds(at * piece.shape[0], piece.shape[0])
-                            plgpu.copy_gmem_to_smem(piece, buffer.at[slot, rows], arrived.at[slot])
+                            _copy(piece, buffer.at[slot, rows], None if arrived is None else arrived.at[slot])
 
             def visit(index: Array, carry: Any) -> Any:
                 slot = jax.lax.rem(index, stages)
-                plgpu.barrier_wait(arrived.at[slot])
+                if arrived is None:
+                    pl.when(index + stages <= steps)(lambda: plgpu.wait_gmem_to_smem(copies * (stages - 1)))
+                    pl.when(index + stages > steps)(lambda: plgpu.wait_gmem_to_smem(0))
+                else:
+                    plgpu.barrier_wait(arrived.at[slot])
                 carry = step(index, kept_tiles, [buffer.at[slot] for buffer in buffers], carry)
+                if arrived is not None and not self._wgmma:
+                    # The TMA must not overwrite what the threads are still reading.
+                    plgpu.commit_smem()
                 fetch(index + stages)
                 return carry
 
             for ref, tile in zip(kept, kept_tiles, strict=True):
-                plgpu.copy_gmem_to_smem(ref, tile, kept_arrived)
+                _copy(ref, tile, kept_arrived)
+            if kept_arrived is None:
+                plgpu.wait_gmem_to_smem(0)
             for index in range(stages):
                 fetch(jnp.int32(index))
-            plgpu.barrier_wait(kept_arrived)
+            if kept_arrived is not None:
+                plgpu.barrier_wait(kept_arrived)
             return jax.lax.fori_loop(0, steps, visit, carry)
 
+        # wgmma sums over whole swizzles.
+        swizzled = blocking.block if self._wgmma else COLUMNS
+        barriers = plgpu.Barrier(num_arrivals=len(kept)), plgpu.Barrier(num_arrivals=copies, num_barriers=stages)
         return pl.run_scoped(
             run,
-            [_shared(ref.shape, ref.dtype) for ref in kept],
-            [_shared((stages, blocking.block, piece.shape[1]), piece.dtype) for piece, *_ in first_tiles],
-            plgpu.Barrier(num_arrivals=len(kept)),
-            plgpu.Barrier(num_arrivals=sum(map(len, first_tiles)), num_barriers=stages),
+            [_shared(ref.shape, ref.dtype, swizzled) for ref in kept],
+            [_shared((stages, blocking.block, piece.shape[1]), piece.dtype, swizzled) for piece, *_ in first_tiles],
+            *(barriers if self.capability >= 9 else ()),
         )
 
     def scores(self, kept: Tile, visited: Tile) -> Array:
+        shape = kept.shape[0], visited.shape[0]
+
         def multiply(total: Ref) -> Array:
             plgpu.wgmma(total, kept, visited.transpose((1, 0)))
             return total[...]
 
-        return pl.run_scoped(multiply, plgpu.ACC((kept.shape[0], visited.shape[0]), jnp.float32))
+        if self._wgmma:
+            return pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
+        total = self.full(shape, 0)
+        for start in range(0, kept.shape[1], COLUMNS):
+            columns = pl.ds(start, COLUMNS)
+            total = _mma(total, kept.at[:, columns], visited.at[:, columns].transpose((1, 0)))
+        return total
 
     def accumulate(self, total: Array, weights: Array, visited: Tile, columns: slice) -> Array:
-        def multiply(total: Ref) -> None:
-            plgpu.wgmma(total, weights.astype(visited.dtype), visited.at[:, columns])
+        weights, values = weights.astype(visited.dtype), visited.at[:, columns]
+        if self._wgmma:
+            return pl.run_state(lambda total: plgpu.wgmma(total, weights, values))(plgpu.ACC.init(total))
 
-        return pl.run_state(multiply)(plgpu.ACC.init(total))
+        # Mosaic cannot turn a product into an operand of mma within registers.
+        def through(buffer: Ref) -> Array:
+            buffer[...] = weights
+            return _mma(total, buffer, values)
+
+        return pl.run_scoped(through, _shared(weights.shape, weights.dtype, weights.shape[1]))
 
     def vector(self, ref: Ref, axis: int) -> Array:
-        return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+        return plgpu.load(ref, layout=self._layout.reduce(1 - axis), optimized=False)
 
     def store(self, ref: Ref, value: Array) -> None:
         def through(buffer: Ref) -> None:
@@ -107,15 +137,49 @@ class MosaicTiles:
             plgpu.copy_smem_to_gmem(buffer, ref)
             plgpu.wait_smem_to_gmem(0)
 
-        pl.run_scoped(through, (_shared if value.ndim == 2 else plgpu.SMEM)(ref.shape, ref.dtype))
+        if self.capability < 9:
+            plgpu.store(ref, value.astype(ref.dtype), optimized=False)
+        else:
+            pl.run_scoped(through, (_shared if value.ndim == 2 else plgpu.SMEM)(ref.shape, ref.dtype))
+
+    def keep_rows(self, tile: Tile, columns: slice, first: Array, end: Array) -> None:
+        """Set the other rows to zero, in these columns."""
+        # With fewer rows than a product has, the warps share out the columns.
+        layout = self._layout if tile.shape[0] == ROWS else plgpu.Layout.MMA_ACC(tile.dtype, m_warps=tile.shape[0] // 16)
+        for start in range(columns.start, columns.stop, COLUMNS):
+            part = tile.at[:, pl.ds(start, COLUMNS)]
+            rows = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=layout)
+            part[...] = jnp.where((first <= rows) & (rows < end), plgpu.load(part, layout=layout), 0)
+        plgpu.commit_smem()
 
     def full(self, shape: tuple[int, ...], value: float) -> Array:
-        layout = plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(1)
+        layout = self._layout if len(shape) == 2 else self._layout.reduce(1)
         return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
     def iota(self, shape: tuple[int, ...], axis: int) -> Array:
-        return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+        return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=self._layout)
+
+    @property
+    def _wgmma(self) -> bool:
+        return 9 <= self.capability < 10
+
+    @property
+    def _layout(self) -> Any:
+        return plgpu.Layout.WGMMA if self._wgmma else plgpu.Layout.MMA_ACC(jnp.bfloat16)
 
 
-def _shared(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, COLUMNS)), plgpu.SwizzleTransform(128)))
+def _shared(shape: tuple[int, ...], dtype: np.dtype, columns: int = COLUMNS) -> Any:
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns)))
+
+
+def _copy(source: Ref, tile: Ref, barrier: Ref | None) -> None:
+    if barrier is None:
+        plgpu.copy_gmem_to_smem(source, tile, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+    else:
+        plgpu.copy_gmem_to_smem(source, tile, barrier)
+
+
+def _mma(total: Array, left: Ref, right: Ref) -> Array:
+    a = plgpu.load(left, layout=plgpu.Layout.MMA_LHS(left.dtype))
+    b = plgpu.load(right, layout=plgpu.Layout.MMA_RHS(right.dtype))
+    return plgpu.mma(total, a, b)

@@ -14,7 +14,8 @@ from elm.ops.contract import contract
 from elm.ops.matmul import unpacked
 from elm.ops.matmul.stored import Stored, one_layer
 from elm.ops.scopes import flops_scope, kernel_scope
-from elm.ops.self_check import self_check
+from elm.ops.self_check import noise, self_check
+from elm.parallel.hardware import compute_capability
 from elm.quant.format import QuantFormat, look_up
 from elm.quant.packed import Packed, Scheme, abstract_packed
 
@@ -27,10 +28,8 @@ def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], precision: str)
     products = []
     for weight in map(one_layer, weights):
         assert isinstance(weight, Packed)
-        usable = (
-            x.size <= _MOST_TOKENS * x.shape[-1] and fits_tiles(weight) and _works(weight.scheme, x.dtype, precision)
-        )
-        if usable:
+        suits = x.size <= _MOST_TOKENS * x.shape[-1] and fits_tiles(weight)
+        if suits and _works(weight.scheme, weight.shape, x.dtype, precision):
             with kernel_scope("fused packed product"), flops_scope(2 * x.size * weight.shape[0]):
                 products.append(fused_product(x, weight, precision))
         else:
@@ -46,6 +45,8 @@ def fits_tiles(weight: Packed) -> bool:
         and columns % tile == 0
         and tile % weight.scheme.block_size == 0
         and weight.scheme.block_size >= 32
+        # Triton's offsets have 32 bits.
+        and weight.codes.size <= 2**31
     )
 
 
@@ -76,7 +77,7 @@ def fused_product(x: Float[Array, "... in"], weight: Packed, precision: str, int
 
 
 def _compiler_params() -> Any:
-    if jax.default_backend() != "gpu":
+    if not compute_capability():
         return None
     from jax.experimental.pallas import triton
 
@@ -116,20 +117,21 @@ def _levels(form: QuantFormat, codes: Array) -> Array:
 
 
 @cache
-def _works(scheme: Scheme, dtype: np.dtype, precision: str) -> bool:
-    random = np.random.default_rng(0)
+def _works(scheme: Scheme, shape: tuple[int, ...], dtype: np.dtype, precision: str) -> bool:
+    """On a weight of the run's own shape. The number of tokens only sets the grid."""
     scheme = replace(scheme, scale_dtype="float32", reordered=False)
-    abstract = abstract_packed((2 * _ROWS, 3072), scheme)
-    # E4M3 has no number at the codes 127 and 255.
-    codes: Any = random.choice(np.setdiff1d(range(255), 127), abstract.codes.shape).astype(np.uint8)
-    zeros: Any = random.integers(4, size=abstract.scales.shape, dtype=np.int8) if scheme.zero_point else None
+    abstract = abstract_packed(shape, scheme)
 
-    def packing(product: Any) -> Any:
-        def run(x: Array, scales: Array) -> Array:
-            weight = jax.tree.map(jnp.asarray, replace(abstract, codes=codes, scales=scales, zeros=zeros))
-            return product(x.astype(dtype), weight, precision)
+    def run(product: Any, rows: slice, seed: Array) -> Array:
+        codes = noise(seed, abstract.codes.shape, jnp.uint8)
+        # E4M3 has no number at the codes 127 and 255.
+        codes = jnp.where(codes & 127 == 127, 0, codes)
+        scales = noise(seed + 1, abstract.scales.shape, jnp.float32)
+        zeros = noise(seed + 2, scales.shape, jnp.int8) & 3 if scheme.zero_point else None
+        weight = replace(abstract, codes=codes, scales=scales, zeros=zeros)
+        return product(noise(seed + 3, (19, shape[1]), dtype), weight[rows], precision)[:, last]
 
-        return run
-
-    inputs = tuple(random.normal(size=shape).astype(np.float32) for shape in ((19, 3072), abstract.scales.shape))
-    return self_check(f"{scheme.format.name} product", packing(fused_product), packing(unpacked.product), inputs, 2e-2)
+    # The reference unpacks only the rows that lie farthest in.
+    last = slice(-2 * _ROWS, None)
+    kernel, reference = partial(run, fused_product, slice(None)), partial(run, unpacked.product, last)
+    return self_check(f"{scheme.format.name} product", kernel, reference, (np.uint32(0),), 2e-2)

@@ -1,0 +1,53 @@
+"""Which calls elm's own kernels for GPUs take.
+
+Pallas is slow to import. It is imported on use, so a JAX without one of its back ends fails a self-check and not the run.
+"""
+
+import math
+from typing import Any
+
+from elm.ops.attention.spec import CallSpec
+from elm.parallel.hardware import compute_capability
+
+
+def triton_supports(spec: CallSpec) -> bool:
+    return spec.platform == "gpu" and spec.flash and not spec.paged and not spec.biased
+
+
+def mosaic_supports(spec: CallSpec) -> bool:
+    return triton_supports(spec) and _fits_mosaic(spec)
+
+
+def triton_supports_paged(spec: CallSpec) -> bool:
+    # A latent is too wide for one program's registers.
+    if spec.platform != "gpu" or not spec.paged or spec.latent:
+        return False
+    # Pallas counts elements in signed 32 bits unless an array has over 4 GiB, and int8 has more elements than those hold.
+    return not (spec.int8 and 2**31 < math.prod(spec.pool_shape) <= 2**32)
+
+
+def mosaic_supports_paged(spec: CallSpec) -> bool:
+    if spec.platform != "gpu" or spec.page_size is None or spec.int8 or spec.biased:
+        return False
+    whole_tiles = spec.head_size % 64 == 0 and (spec.page_size in (8, 16, 32) or spec.page_size % 64 == 0)
+    return whole_tiles and _fits_mosaic(spec)
+
+
+def _fits_mosaic(spec: CallSpec) -> bool:
+    return spec.dtype.itemsize == 2 and compute_capability() >= 8
+
+
+def mosaic(spec: CallSpec, *arguments: Any) -> Any:
+    from elm.ops.attention import flash, paged_mosaic
+    from elm.ops.attention.tiles_mosaic import MosaicTiles
+
+    return (paged_mosaic if spec.paged else flash).attend(MosaicTiles(compute_capability()), spec, *arguments)
+
+
+def triton(spec: CallSpec, *arguments: Any) -> Any:
+    from elm.ops.attention import flash, paged_triton
+    from elm.ops.attention.tiles_triton import TritonTiles
+
+    if spec.paged:
+        return paged_triton.attend(spec, *arguments)
+    return flash.attend(TritonTiles(spec.precision), spec, *arguments)
