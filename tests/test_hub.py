@@ -31,6 +31,7 @@ def busy_hub(request, tmp_path, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)  # Between its retries.
         yield
         server.shutdown()
 

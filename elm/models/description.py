@@ -218,7 +218,7 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 def _fields(family: Family) -> set[str]:
     """The keys of its config class in transformers. Nothing is known of those that a user's family reads."""
-    if not getattr(family.architecture, "__module__", "").startswith("elm."):
+    if not str(getattr(family.architecture, "__module__", None)).startswith("elm."):
         return set()
     mapping = import_transformers().CONFIG_MAPPING
     if family.model_type not in mapping:

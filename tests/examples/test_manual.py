@@ -20,7 +20,7 @@ from tests.families import write_config
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need the hub's data sets, a gated model or a second host.
-OUT_OF_REACH = re.compile(r"arc_easy|llama_70b_pod|sharding\.distributed")
+OUT_OF_REACH = re.compile(r"arc_easy|recipes/(llama|qwen3)_|sharding\.distributed")
 
 
 def blocks(language):
