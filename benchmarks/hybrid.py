@@ -30,5 +30,7 @@ def case(unit: str, elm: Callable[[str], Figures], peer: Callable[[str], Figures
 CASES = {
     "stream_fp32": case(generation.UNIT, generation.elm_stream, generation.torch_stream, "fp32"),
     "stream_bf16": case(generation.UNIT, generation.elm_stream, generation.torch_stream, "bf16"),
-    "dense_fp32": case(training.UNIT, partial(training.elm_dense, steps=4), partial(training.torch_dense, steps=4), "fp32"),
+    "dense_fp32": case(
+        training.UNIT, partial(training.elm_dense, steps=4), partial(training.torch_dense, steps=4), "fp32"
+    ),
 }

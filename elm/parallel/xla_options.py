@@ -11,8 +11,12 @@ import jax
 
 from elm.parallel.layout import Layout
 
-# cuBLAS multiplies a training step's large matrices as fast as Triton, and needs no compiling.
-_PRODUCTS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+_ALWAYS: dict[str, Any] = {
+    # cuBLAS multiplies a training step's large matrices as fast as Triton, and needs no compiling.
+    "xla_gpu_enable_triton_gemm": False,
+    # This pass overcounts a scan's memory, and then repeats products for nothing.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 # A program that will never run needs no tuned machine code. Its buffers and exchanges stay the same.
 _QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 _PIPELINED = ("all_gather", "reduce_scatter", "all_reduce")
@@ -31,7 +35,7 @@ def training_options(layout: Layout) -> dict[str, Any]:
     """Without those that the user has set in `XLA_FLAGS`."""
     if layout.mesh.devices.flat[0].platform != "gpu":
         return {}
-    options = _PRODUCTS | (_OVERLAP if layout.mesh.size > 1 else {})
+    options = _ALWAYS | (_OVERLAP if layout.mesh.size > 1 else {})
     options |= _QUICK if layout.only_compiles else {}
     given = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
     return {name: value for name, value in options.items() if name not in given and _is_known(name, value)}

@@ -4,6 +4,8 @@ import math
 from typing import NamedTuple
 
 from elm.config import TrainerConfig
+from elm.layers.block import BlockSpec
+from elm.layers.chunks import chunk_count
 from elm.layers.stack import stacked_runs
 from elm.models.base import Model
 from elm.models.footprint import shards, weight_bytes
@@ -68,11 +70,14 @@ def _input_bytes(model: Model) -> int:
     return len(spec.all_blocks) * spec.hidden_size * model.runtime.exchange_dtype.itemsize
 
 
+def _device_tokens(rows: int, config: TrainerConfig, layout: Layout) -> float:
+    return rows * config.max_length / (layout.ways("batch") * layout.ways("seq"))
+
+
 def _kept_tokens(rows: int, config: TrainerConfig, layout: Layout) -> float:
     """For which a device keeps activations, as if it had all layers. A stage keeps those of its idle turns too."""
     stages, count = layout.ways("layers"), _pipeline_count(rows, layout)
-    tokens = rows * config.max_length / (layout.ways("batch") * layout.ways("seq"))
-    return tokens * (count + stages - 1) / (count * stages)
+    return _device_tokens(rows, config, layout) * (count + stages - 1) / (count * stages)
 
 
 def _pipeline_count(rows: int, layout: Layout) -> int:
@@ -80,24 +85,58 @@ def _pipeline_count(rows: int, layout: Layout) -> int:
 
 
 def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, remat: bool) -> int:
-    spec, runtime = model.description.spec, model.runtime
-    hidden, tp, stages = spec.hidden_size, layout.ways("heads"), layout.ways("layers")
-    costs = [block.cost(config.max_length) for block in spec.all_blocks]
-    count = _pipeline_count(rows, layout)
-    tokens = rows * config.max_length / (layout.ways("batch") * layout.ways("seq") * count)
-
+    spec, tp = model.description.spec, layout.ways("heads")
     # Each layer keeps its input and, unless it is recomputed, its products.
     inputs = 0 if _offloads("activations", config, layout) else _input_bytes(model)
-    products = 0 if remat else sum(hidden + cost.kept / tp for cost in costs) * runtime.dtype.itemsize
-    kept = _kept_tokens(rows, config, layout) * (inputs + products)
-    score_copies = 3 if runtime.attention == "vanilla" else 0
-    one_layer = tokens * 4 * (8 * hidden + max(cost.working + score_copies * cost.scores for cost in costs) / tp)
-    vocab = spec.vocab_size / tp if model.has_vocabulary_head else 0
-    head = 4 * vocab * (2 * min(CHUNK_TOKENS[layout.platform], tokens * count) + (0 if config.lora else hidden))
-    # What fsdp has split is gathered one layer at a time, the next while this one runs.
-    layer_bytes = layout.ways("embed") * weight_bytes(model, layout) * stages / len(costs)
-    gathered = 3 * layer_bytes if layout.ways("embed") > 1 else 0
-    return int(kept + max(one_layer, head) + gathered + _restaged_bytes(model, config, layout))
+    products = sum(spec.hidden_size + block.cost(config.max_length).kept / tp for block in spec.all_blocks)
+    kept = _kept_tokens(rows, config, layout) * (inputs + (0 if remat else products * model.runtime.dtype.itemsize))
+    working = _cpu_working_bytes if layout.platform == "cpu" else _accelerator_working_bytes
+    return int(kept + working(model, config, layout, rows, remat) + _restaged_bytes(model, config, layout))
+
+
+def _cpu_working_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, _: bool) -> float:
+    """The most that the head or one layer holds at once."""
+    spec, tokens = model.description.spec, _device_tokens(rows, config, layout)
+    widest = max(_working_values(model, block, config) for block in spec.all_blocks) / layout.ways("heads")
+    one_layer = tokens / _pipeline_count(rows, layout) * 4 * (8 * spec.hidden_size + widest)
+    head = 4 * _vocab(model, layout) * (2 * min(CHUNK_TOKENS["cpu"], tokens) + (0 if config.lora else spec.hidden_size))
+    return max(one_layer, head) + _gathered_bytes(model, layout)
+
+
+def _accelerator_working_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, remat: bool) -> float:
+    """As on a CPU, with factors that are fitted to compiled programs. Fusion keeps fewer values, and most in 16 bits."""
+    spec, tokens, count = model.description.spec, _device_tokens(rows, config, layout), _pipeline_count(rows, layout)
+    hidden, value_bytes = spec.hidden_size, 1 + model.runtime.dtype.itemsize
+    chunks = chunk_count(rows // count, config.max_length, layout) if remat else 1
+
+    def widest(block: BlockSpec) -> float:
+        feed_forward = block.feed_forward.cost().working if block.feed_forward else 0
+        return _working_values(model, block, config) - feed_forward * (1 - 1 / chunks)
+
+    one_layer = tokens / count * (20 * hidden + value_bytes * max(map(widest, spec.all_blocks)) / layout.ways("heads"))
+    vocab = _vocab(model, layout)
+    head = 10 * vocab * min(CHUNK_TOKENS[layout.platform], tokens) + 8 * hidden * tokens
+    if config.lora is None:
+        # The head's gradient is the only one that exists by then.
+        head += 4 * vocab * hidden - sum(_trained_bytes(model, config, layout))
+    return max(one_layer + _gathered_bytes(model, layout), head)
+
+
+def _working_values(model: Model, block: BlockSpec, config: TrainerConfig) -> float:
+    cost = block.cost(config.max_length)
+    return cost.working + (3 * cost.scores if model.runtime.attention == "vanilla" else 0)
+
+
+def _vocab(model: Model, layout: Layout) -> float:
+    return model.description.spec.vocab_size / layout.ways("heads") if model.has_vocabulary_head else 0
+
+
+def _gathered_bytes(model: Model, layout: Layout) -> float:
+    """What fsdp has split is gathered one layer at a time, the next while this one runs."""
+    if layout.ways("embed") == 1:
+        return 0
+    layers = len(model.description.spec.all_blocks) / layout.ways("layers")
+    return 3 * layout.ways("embed") * weight_bytes(model, layout) / layers
 
 
 def _restaged_bytes(model: Model, config: TrainerConfig, layout: Layout) -> float:
