@@ -131,7 +131,8 @@ class Attention(nnx.Module):
         else:
             k, v = new or state
             segment_ids, scoring = spec.scoring.with_chunks_as_segments(inputs.segment_ids, inputs.positions)
-            output = attend(q, k, v, segment_ids, scoring, self.runtime, **options)
+            one_sequence = inputs.one_sequence is not None and not spec.chunked
+            output = attend(q, k, v, segment_ids, scoring, self.runtime, one_sequence=one_sequence, **options)
             state = None if state is None else (k, v)
         if spec.output_gate:
             output = output * jax.nn.sigmoid(gate.astype(jnp.float32))

@@ -1,11 +1,19 @@
 """What a model is given, and what its layers know."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 from jaxtyping import Array, Float, Int, UInt32
 
 from elm.ops.rope import Rotation
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class OneSequence:
+    """A promise that each row is one segment, with any padding at its right. It is known when compiling."""
 
 
 class Inputs(NamedTuple):
@@ -27,6 +35,7 @@ class Inputs(NamedTuple):
     """0 where a token passes through the base's blocks alone, and 1 where their adapter applies. By default 1."""
     dropout_keys: UInt32[Array, "batch 2"] | None = None
     """A key for each row, so that the draws do not depend on the mesh or the microbatches. Without them none drops."""
+    one_sequence: OneSequence | None = None
 
 
 class Context(NamedTuple):

@@ -12,12 +12,19 @@ from jax.ad_checkpoint import checkpoint_name
 
 def block_policy(remat: bool, offload: bool) -> Callable[..., Any]:
     """A block's input is kept either way. To be offloaded it must pass through `block_input`."""
-    return jax.checkpoint_policies.save_and_offload_only_these_names(
+    by_name = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[] if remat else ["kept"],
         names_which_can_be_offloaded=["block_input"] if offload else [],
         offload_src="device",
         offload_dst="pinned_host",
     )
+
+    def policy(primitive: Any, *inputs: Any, **params: Any) -> Any:
+        # JAX's rule for cuDNN's attention gives its results no names.
+        is_cudnn = primitive.name == "dot_product_attention_fwd_wrapper"
+        return (is_cudnn and not remat) or by_name(primitive, *inputs, **params)
+
+    return policy
 
 
 def block_input(x: Array) -> Array:

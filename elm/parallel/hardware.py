@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -42,9 +42,18 @@ def assuming(hardware: Hardware | None) -> Iterator[None]:
     """Let simulated devices stand for accelerators that are not here, to plan for them. Nothing can run meanwhile."""
     token = _assumed.set(hardware)
     try:
-        yield
+        with _mosaic_target() if compile_targets() else nullcontext():
+            yield
     finally:
         _assumed.reset(token)
+
+
+def _mosaic_target() -> AbstractContextManager[object]:
+    """Mosaic GPU takes any card that is not here for a Hopper."""
+    from unittest.mock import patch
+
+    version = divmod(round(10 * compute_capability()), 10)
+    return patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: version, create=True)
 
 
 def compile_targets() -> tuple[jax.Device, ...]:

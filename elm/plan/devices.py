@@ -64,6 +64,8 @@ def gpus(name: str, count: int, share: float = 0.75) -> Hardware:
         return Hardware("gpu", memory)
     # XLA schedules a program to fit 80% of this.
     description = re.sub(r"device_memory_size: \d+", f"device_memory_size: {int(memory / 0.8)}", description)
+    # Pallas knows cards that are not here by name, and the A10 has the A6000's chip.
+    description = description.replace("NVIDIA RTX A6000", "NVIDIA A10 or RTX A6000")
     topology = f"1x{-(-count // _CARDS_PER_HOST)}x{min(count, _CARDS_PER_HOST)}"
     found = topologies.get_topology_desc("", "cuda", target_config=description, topology=topology)
     return Hardware("gpu", memory, tuple(found.devices[:count]))

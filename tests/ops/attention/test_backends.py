@@ -6,21 +6,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from elm.ops.attention import backends, cudnn, splash
+from elm.ops.attention import backends, blockwise, cudnn, gpu, self_checks, splash
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask, Scoring
+from elm.ops.residuals import block_policy
 from elm.parallel.hardware import Hardware, assuming
 
-SEGMENTS = np.array([np.repeat([0, 1, 2, 0], [8, 100, 140, 8]), np.ones(256)], np.int32)
-SIZES = {"heads": 4, "kv_heads": 2, "head_size": 64, "length": 256}
+SEGMENTS = np.array([np.repeat([0, 1, 2, 0], [8, 100, 134, 8]), np.ones(250)], np.int32)
+SIZES = {"heads": 4, "kv_heads": 2, "head_size": 64, "queries": 250, "keys": 250}
 SPEC = CallSpec(platform="gpu", dtype=jnp.dtype(jnp.bfloat16), precision="default", scoring=Scoring(0.1), **SIZES)
 
 
 def check_on(platform, window, runtime):
-    q, k, v = (np.random.default_rng(n).normal(size=(2, 256, 2 - n // 2, 128)).astype(jnp.bfloat16) for n in (1, 2, 3))
+    q, k, v = (np.random.default_rng(n).normal(size=(2, 250, 2 - n // 2, 128)).astype(jnp.bfloat16) for n in (1, 2, 3))
     with assuming(Hardware(platform, 2**30)):
         output = jax.jit(lambda *qkv: attend(*qkv, SEGMENTS, Scoring(0.1, window=window), runtime))(q, k, v)
-    distance = np.subtract.outer(np.arange(256), np.arange(256))
+    distance = np.subtract.outer(np.arange(250), np.arange(250))
     seen = (SEGMENTS[:, :, None] == SEGMENTS[:, None]) & (distance >= 0) & (distance < window)
     expected = jax.nn.dot_product_attention(*(np.float32(x) for x in (q, k, v)), mask=seen[:, None], scale=0.1)
     np.testing.assert_allclose(np.float32(output)[SEGMENTS > 0], expected[SEGMENTS > 0], atol=0.04)
@@ -29,69 +30,75 @@ def check_on(platform, window, runtime):
 @pytest.mark.parametrize(
     ("changes", "first"),
     [
-        ({}, "cuDNN attention"),
-        ({"needs_lse": True}, "blockwise attention"),
-        ({"scoring": Scoring(0.1, soft_cap=30.0)}, "blockwise attention"),
-        ({"dtype": np.dtype(np.float32)}, "blockwise attention"),
-        ({"length": None}, "blockwise attention"),
+        ({"one_sequence": True}, "cuDNN attention"),
+        ({}, "Mosaic GPU attention"),
+        ({"one_sequence": True, "needs_lse": True}, "Mosaic GPU attention"),
+        ({"one_sequence": True, "scoring": Scoring(0.1, soft_cap=30.0)}, "Mosaic GPU attention"),
+        ({"one_sequence": True, "same_tokens": False}, "Mosaic GPU attention"),
+        ({"one_sequence": True, "head_size": 512}, "Mosaic GPU attention"),
+        ({"dtype": np.dtype(np.float32)}, "Triton attention"),
         ({"biased": True}, "plain attention"),
         ({"flash": False}, "plain attention"),
         ({"platform": "tpu"}, "splash attention"),
         ({"platform": "cpu"}, "CPU attention"),
         ({"platform": "cpu", "head_size": 24}, "blockwise attention"),
-        ({"page_size": 16, "length": None, "needs_lse": True}, "Triton paged attention"),
-        ({"page_size": 16, "length": None, "latent": True}, "XLA paged attention"),
-        ({"page_size": 16, "length": None, "platform": "tpu"}, "ragged paged attention"),
-        ({"page_size": 16, "length": None, "platform": "tpu", "int8": True}, "XLA paged attention"),
-        ({"page_size": 16, "length": None, "platform": "cpu", "latent": True}, "CPU paged attention"),
+        ({"page_size": 16, "latent": True}, "Mosaic GPU paged attention"),
+        ({"page_size": 16, "int8": True}, "Triton paged attention"),
+        # Pools of 3 and of 5 GiB.
+        ({"page_size": 16, "int8": True, "pool_pages": (3, 2**18)}, "batched XLA paged attention"),
+        ({"page_size": 16, "int8": True, "pool_pages": (5, 2**18)}, "Triton paged attention"),
+        ({"page_size": 16, "platform": "tpu"}, "ragged paged attention"),
+        ({"page_size": 16, "platform": "tpu", "int8": True}, "batched XLA paged attention"),
+        ({"page_size": 16, "platform": "cpu", "latent": True}, "CPU paged attention"),
     ],
     ids=str,
 )
-def test_the_first_back_end_that_supports_a_call(changes, first):
+def test_the_first_back_end_that_supports_a_call(monkeypatch, changes, first):
+    for module in (cudnn, gpu):
+        monkeypatch.setattr(module, "compute_capability", lambda: 9)
     assert next(each.name for each in backends.BACKENDS if each.supports(replace(SPEC, **changes))) == first
 
 
 def test_splash_passes_its_self_check_and_attends_in_interpret_mode(monkeypatch, capsys, runtime_on):
     interpreted = partial(splash.attend, interpret=True)
-    table = [each._replace(attend=interpreted) if each.attend is splash.attend else each for each in backends.BACKENDS]
+    table = [each._replace(attend=interpreted) if each.supports is splash.supports else each for each in backends.BACKENDS]
     monkeypatch.setattr(backends, "BACKENDS", table)
     check_on("tpu", 50, runtime_on("bfloat16"))
     assert capsys.readouterr().err == "Using splash attention.\n"
 
 
-def test_without_cudnn_the_blockwise_form_takes_over_with_a_notice(capsys, runtime_on):
+def test_without_a_kernel_the_blockwise_form_takes_over_with_a_notice(capsys, runtime_on):
     check_on("gpu", NO_WINDOW, runtime_on("bfloat16"))
-    assert "packed cuDNN attention kernel failed its self-check" in capsys.readouterr().err
+    assert "Triton attention kernel failed its self-check" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("row", "taken"), [([1, 1, 0], "first"), ([1, 2, 2], "second")])
-def test_a_kernel_takes_only_the_batches_that_it_accepts(monkeypatch, runtime_on, row, taken):
-    def filling(value):
-        return lambda spec, q, k, v, mask: (jnp.full_like(q, value), None)
+def test_a_self_check_meets_faults_of_long_rows_and_is_not_repeated_for_shorter_ones():
+    lengths = []
 
-    first = backends.Backend("first", lambda _: True, filling(1), accepts=cudnn.is_plain)
-    monkeypatch.setattr(backends, "BACKENDS", (first, backends.Backend("second", lambda _: True, filling(2))))
-    x = jnp.zeros((1, 3, 1, 16))
-    assert (attend(x, x, x, np.array([row]), Scoring(1.0), runtime_on()) == 1 + (taken == "second")).all()
+    def wrong_when_long(spec, q, k, v, mask):
+        lengths.append(q.shape[1])
+        return blockwise.attend(spec, q, k, v.at[:, 500:].set(0), mask)
 
-
-def test_segments_are_listed_as_cudnn_wants_them():
-    lengths, offsets = cudnn.segment_table(SEGMENTS)
-    assert lengths[:, :5].tolist() == [[8, 100, 140, 8, -1], [256, -1, -1, -1, -1]]
-    assert offsets[:, :5].tolist() == [[0, 8, 108, 248, -1], [0, -1, -1, -1, -1]]
-    assert not cudnn.is_plain(np.array([[0, 1, 1]]))
-    assert not cudnn.fits_packed(np.arange(40)[None])
+    specs = (replace(SPEC, heads=2, head_size=8, queries=length, keys=length) for length in (100, 50, 600, 700))
+    assert [self_checks.passes("test", wrong_when_long, spec) for spec in specs] == [True, True, False, False]
+    assert lengths == [100, 600]
 
 
-@pytest.mark.parametrize("kernel", [cudnn.plain, cudnn.packed])
-def test_the_cudnn_calls_lower_for_cuda(monkeypatch, kernel):
+@pytest.mark.parametrize("remat", [False, True])
+def test_cudnn_lowers_for_cuda_and_runs_forward_again_only_with_checkpointing(monkeypatch, remat):
     for check, answer in [
         ("check_cudnn_version", 91500),
         ("check_compute_capability", True),
         ("is_cuda_compute_capability_equal", True),
     ]:
         monkeypatch.setattr(f"jax._src.cudnn.fused_attention_stablehlo.{check}", lambda *_, answer=answer: answer)
-    q, k = (jax.ShapeDtypeStruct((2, 256, heads, 64), jnp.bfloat16) for heads in (4, 2))
+    q, k = (jax.ShapeDtypeStruct((2, 250, heads, 64), jnp.bfloat16) for heads in (4, 2))
     spec = replace(SPEC, scoring=Scoring(0.1, window=50))
-    gradient = jax.grad(lambda *qkv: kernel(spec, *qkv, Mask(None, SEGMENTS))[0].sum(), (0, 1, 2))
-    assert "fmhaSoftmaxBackward" in jax.jit(gradient).trace(q, k, k).lower(lowering_platforms=("cuda",)).as_text()
+
+    @partial(jax.checkpoint, policy=block_policy(remat, offload=False))
+    def block(*qkv):
+        return cudnn.attend(spec, *qkv, Mask(None, SEGMENTS))[0].sum()
+
+    lowered = jax.jit(jax.value_and_grad(block, (0, 1, 2))).trace(q, k, k).lower(lowering_platforms=("cuda",))
+    assert "fmhaSoftmaxBackward" in lowered.as_text()
+    assert lowered.as_text().count('fmhaSoftmax"') == 1 + remat

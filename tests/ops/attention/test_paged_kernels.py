@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
-from elm.ops.attention import paged_reference, paged_tpu, paged_triton
-from elm.ops.attention.backends import choose_backends
+from elm.ops.attention import paged_reference, paged_tpu, paged_triton, self_checks
+from elm.ops.attention.backends import choose_backend
 from elm.ops.attention.self_checks import sample_step
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
 
@@ -26,29 +26,41 @@ def compiled(attend, spec):
         {"heads": 6, "head_size": 24, "scoring": Scoring(0.2, soft_cap=2.0, window=21)},
         {"heads": 2, "int8": True, "biased": True},
         {"scoring": Scoring(0.2, causal=False)},
+        {"scoring": Scoring(0.2, window=48, chunked=True)},
     ],
     ids=str,
 )
-def test_the_triton_kernel_equals_the_reference(changes):
+def test_the_triton_kernel_and_the_batched_loop_equal_the_reference(changes):
     inputs = sample_step(spec := replace(SPEC, **changes))
-    found = compiled(partial(paged_triton.attend, interpret=True), spec)(*inputs)
-    for actual, expected in zip(found, compiled(paged_reference.attend, spec)(*inputs), strict=True):
-        np.testing.assert_allclose(actual, expected, atol=1e-5)
+    expected = compiled(paged_reference.attend, spec)(*inputs)
+    for form in (partial(paged_triton.attend, interpret=True), partial(paged_reference.attend, batched=True)):
+        jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), compiled(form, spec)(*inputs), expected)
 
 
-@pytest.mark.parametrize("window", [NO_WINDOW, 21])
-def test_the_tpu_call_means_what_the_reference_does(window, monkeypatch):
+@pytest.mark.parametrize(("reach", "passes"), [(1000, True), (900, False)])
+def test_a_self_check_reads_the_far_end_of_the_pool(monkeypatch, reach, passes):
+    def kernel(spec, q, new, cache, *rest):
+        return paged_reference.attend(spec, q, new, cache._replace(page_table=cache.page_table % reach), *rest)
+
+    monkeypatch.setattr(self_checks, "free_bytes", lambda: 2**30)
+    assert self_checks.passes("test", kernel, replace(SPEC, pool_pages=(2, 1000))) == passes
+
+
+@pytest.mark.parametrize(("window", "table_entries"), [(NO_WINDOW, 1000), (21, 40)])
+def test_the_tpu_call_means_what_the_reference_does(window, table_entries, monkeypatch):
     """Pallas cannot interpret JAX's kernel, which reshapes a ref, so JAX's own reference for it stands in."""
 
     def stand_in(q, *tables, num_kv_pages_per_block, num_queries_per_block, **options):
+        assert tables[2].size <= table_entries
         output = ref_ragged_paged_attention(q, *tables, **options)
         return np.pad(output, ((0, len(q) - len(output)), (0, 0), (0, 0)), constant_values=np.nan)
 
     monkeypatch.setattr(paged_tpu, "ragged_paged_attention", stand_in)
-    monkeypatch.setattr("jax.lax.cond", lambda chosen, first, second: first() if chosen else second())
+    monkeypatch.setattr(paged_tpu, "_TABLE_ENTRIES", table_entries)
     spec = replace(SPEC, scoring=Scoring(0.1, soft_cap=3.0, window=window))
     q, *rest = jax.device_put(sample_step(spec))
-    (actual, _), _ = paged_tpu.attend(spec, q, (), *rest)
+    with jax.disable_jit():
+        (actual, _), _ = paged_tpu.attend(spec, q, (), *rest)
     np.testing.assert_allclose(actual, compiled(paged_reference.attend, spec)(q, *rest)[0], atol=1e-5)
 
 
@@ -66,5 +78,5 @@ def test_each_kernel_lowers_for_its_platform(platform, kind, module, changes):
 
 
 def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):
-    assert [backend.attend for backend in choose_backends(SPEC)] == [paged_reference.attend]
+    assert choose_backend(SPEC).name == "batched XLA paged attention"
     assert "paged attention kernel failed its self-check" in capsys.readouterr().err
