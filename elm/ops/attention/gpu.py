@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from elm.ops.attention.spec import CallSpec
+from elm.ops.attention.tiles import shared_bytes
 from elm.parallel.hardware import compute_capability
 
 
@@ -15,7 +16,8 @@ def triton_supports(spec: CallSpec) -> bool:
 
 
 def mosaic_supports(spec: CallSpec) -> bool:
-    return triton_supports(spec) and _fits_mosaic(spec)
+    width = spec.head_size + (spec.value_size or spec.head_size)
+    return triton_supports(spec) and _fits_mosaic(spec, width, width)
 
 
 def triton_supports_paged(spec: CallSpec) -> bool:
@@ -30,11 +32,15 @@ def mosaic_supports_paged(spec: CallSpec) -> bool:
     if spec.platform != "gpu" or spec.page_size is None or spec.int8 or spec.biased:
         return False
     whole_tiles = spec.head_size % 64 == 0 and (spec.page_size in (8, 16, 32) or spec.page_size % 64 == 0)
-    return whole_tiles and _fits_mosaic(spec)
+    # Before Hopper, each of four warps copies whole tiles of 8 by 64.
+    even_copies = compute_capability() >= 9 or min(spec.page_size, 32) * spec.head_size % (4 * 8 * 64) == 0
+    return whole_tiles and even_copies and _fits_mosaic(spec, spec.head_size, spec.head_size * (2 - spec.latent))
 
 
-def _fits_mosaic(spec: CallSpec) -> bool:
-    return spec.dtype.itemsize == 2 and compute_capability() >= 8
+def _fits_mosaic(spec: CallSpec, kept_width: int, visited_width: int) -> bool:
+    # The smallest blocking: 64 kept tokens with their weights, and 16 visited ones.
+    fits = 2 * (64 * (kept_width + 64) + 16 * visited_width) <= shared_bytes(compute_capability())
+    return fits and spec.dtype.itemsize == 2 and compute_capability() >= 8
 
 
 def mosaic(spec: CallSpec, *arguments: Any) -> Any:

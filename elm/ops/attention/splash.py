@@ -11,7 +11,7 @@ from elm.ops.attention.spec import NO_WINDOW, Attended, CallSpec, Mask, pad_toke
 
 def supports(spec: CallSpec) -> bool:
     plain = spec.scoring.causal and not (spec.biased or spec.needs_lse)
-    return spec.platform == "tpu" and spec.flash and spec.same_tokens and plain
+    return spec.platform == "tpu" and spec.flash and spec.same_tokens and not spec.paged and plain
 
 
 def attend(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask, interpret: bool = False) -> Attended:

@@ -150,7 +150,8 @@ class MosaicTiles:
             part = tile.at[:, pl.ds(start, COLUMNS)]
             rows = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=layout)
             part[...] = jnp.where((first <= rows) & (rows < end), plgpu.load(part, layout=layout), 0)
-        plgpu.commit_smem()
+        if self.capability >= 9:
+            plgpu.commit_smem()
 
     def full(self, shape: tuple[int, ...], value: float) -> Array:
         layout = self._layout if len(shape) == 2 else self._layout.reduce(1)

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -100,5 +101,5 @@ def test_cudnn_lowers_for_cuda_and_runs_forward_again_only_with_checkpointing(mo
         return cudnn.attend(spec, *qkv, Mask(None, SEGMENTS))[0].sum()
 
     lowered = jax.jit(jax.value_and_grad(block, (0, 1, 2))).trace(q, k, k).lower(lowering_platforms=("cuda",))
-    assert "fmhaSoftmaxBackward" in lowered.as_text()
-    assert lowered.as_text().count('fmhaSoftmax"') == 1 + remat
+    calls = re.findall(r"custom_call @\W*__cudnn\$(\w+)", lowered.as_text())
+    assert sorted(calls) == ["fmhaSoftmax"] * (1 + remat) + ["fmhaSoftmaxBackward"]
