@@ -106,7 +106,9 @@ def _launch(
 
     def body(place: list[Array], *refs: Ref) -> None:
         pairs = zip(refs, (*inputs, *outputs), strict=True)
-        kernel(tiles, spec.scoring, blocking, place, *(_Heads(ref, x.shape) if x.ndim == 4 else ref for ref, x in pairs))
+        kernel(
+            tiles, spec.scoring, blocking, place, *(_Heads(ref, x.shape) if x.ndim == 4 else ref for ref, x in pairs)
+        )
 
     rows, length, heads, _ = outputs[0].shape
     shapes = [jax.ShapeDtypeStruct(flat(x), x.dtype) for x in outputs]

@@ -65,7 +65,9 @@ def attend(
     return (results[0][:count].astype(spec.dtype), results[1][:count]), cache
 
 
-def _with_decodes(spec: CallSpec, cache: KVCache, layer: Array, bias: Array | None, q: Array, results: Results) -> Results:
+def _with_decodes(
+    spec: CallSpec, cache: KVCache, layer: Array, bias: Array | None, q: Array, results: Results
+) -> Results:
     decodes = jnp.diff(cache.query_starts) == 1
     # A sequence has a token at least, and those in use come first.
     seqs = jnp.arange(min(len(decodes), len(q)))

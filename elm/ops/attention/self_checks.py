@@ -89,7 +89,10 @@ def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
         return attend(spec, q, (), cache, layer, bias)[0]
 
     shape = jax.ShapeDtypeStruct
-    stores: Any = shape(spec.pool_shape, sample.pool.dtype), shape(spec.pool_shape[:-1], jnp.float32) if spec.int8 else None
+    stores: Any = (
+        shape(spec.pool_shape, sample.pool.dtype),
+        shape(spec.pool_shape[:-1], jnp.float32) if spec.int8 else None,
+    )
     tables: Any = (shape(size, jnp.int32) for size in (spec.table_shape, (seqs,), (seqs + 1,)))
     queries = shape((spec.queries, spec.heads, spec.head_size), spec.dtype)
     if not compiles(name, own_step, (queries, KVCache(*stores, *tables), layer, bias)):

@@ -145,7 +145,9 @@ class MosaicTiles:
     def keep_rows(self, tile: Tile, columns: slice, first: Array, end: Array) -> None:
         """Set the other rows to zero, in these columns."""
         # With fewer rows than a product has, the warps share out the columns.
-        layout = self._layout if tile.shape[0] == ROWS else plgpu.Layout.MMA_ACC(tile.dtype, m_warps=tile.shape[0] // 16)
+        layout = (
+            self._layout if tile.shape[0] == ROWS else plgpu.Layout.MMA_ACC(tile.dtype, m_warps=tile.shape[0] // 16)
+        )
         for start in range(columns.start, columns.stop, COLUMNS):
             part = tile.at[:, pl.ds(start, COLUMNS)]
             rows = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=layout)
@@ -170,7 +172,9 @@ class MosaicTiles:
 
 
 def _shared(shape: tuple[int, ...], dtype: np.dtype, columns: int = COLUMNS) -> Any:
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns)))
+    return plgpu.SMEM(
+        shape, dtype, transforms=(plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns))
+    )
 
 
 def _copy(source: Ref, tile: Ref, barrier: Ref | None) -> None:

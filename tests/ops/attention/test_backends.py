@@ -62,7 +62,9 @@ def test_the_first_back_end_that_supports_a_call(monkeypatch, changes, first):
 
 def test_splash_passes_its_self_check_and_attends_in_interpret_mode(monkeypatch, capsys, runtime_on):
     interpreted = partial(splash.attend, interpret=True)
-    table = [each._replace(attend=interpreted) if each.supports is splash.supports else each for each in backends.BACKENDS]
+    table = [
+        each._replace(attend=interpreted) if each.supports is splash.supports else each for each in backends.BACKENDS
+    ]
     monkeypatch.setattr(backends, "BACKENDS", table)
     check_on("tpu", 50, runtime_on("bfloat16"))
     assert capsys.readouterr().err == "Using splash attention.\n"

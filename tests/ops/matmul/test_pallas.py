@@ -27,7 +27,9 @@ def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):
 @pytest.mark.parametrize("scheme", ["int4", "fp8"])
 def test_a_kernel_that_runs_passes_its_self_check(monkeypatch, scheme):
     monkeypatch.setattr(pallas, "fused_product", partial(pallas.fused_product, interpret=True))
-    assert pallas._works.__wrapped__(random_packed(scheme, (1, 128), 128)[0].scheme, (384, 1024), np.dtype("float32"), "highest")
+    assert pallas._works.__wrapped__(
+        random_packed(scheme, (1, 128), 128)[0].scheme, (384, 1024), np.dtype("float32"), "highest"
+    )
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
