@@ -1,6 +1,6 @@
 """Which calls elm's own kernels for GPUs take.
 
-Pallas is slow to import. It is imported on use, so a JAX without one of its back ends fails a self-check and not the run.
+Pallas is imported on use: it is slow to import, and a JAX without one of its back ends then only fails a self-check.
 """
 
 import math
@@ -24,7 +24,7 @@ def triton_supports_paged(spec: CallSpec) -> bool:
     # A latent is too wide for one program's registers.
     if spec.platform != "gpu" or not spec.paged or spec.latent:
         return False
-    # Pallas counts elements in signed 32 bits unless an array has over 4 GiB, and int8 has more elements than those hold.
+    # Up to 4 GiB, Pallas counts an array's elements in signed 32 bits, which int8 overflows.
     return not (spec.int8 and 2**31 < math.prod(spec.pool_shape) <= 2**32)
 
 

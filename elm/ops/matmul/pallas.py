@@ -15,7 +15,7 @@ from elm.ops.matmul import unpacked
 from elm.ops.matmul.stored import Stored, one_layer
 from elm.ops.scopes import flops_scope, kernel_scope
 from elm.ops.self_check import noise, self_check
-from elm.parallel.hardware import compute_capability
+from elm.parallel.hardware import compile_targets
 from elm.quant.format import QuantFormat, look_up
 from elm.quant.packed import Packed, Scheme, abstract_packed
 
@@ -77,7 +77,7 @@ def fused_product(x: Float[Array, "... in"], weight: Packed, precision: str, int
 
 
 def _compiler_params() -> Any:
-    if not compute_capability():
+    if jax.default_backend() != "gpu" and not compile_targets():
         return None
     from jax.experimental.pallas import triton
 
