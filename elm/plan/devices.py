@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
+from elm.console import notice
 from elm.errors import ConfigError
 from elm.parallel.hardware import Hardware, assuming
 
@@ -52,6 +53,8 @@ def simulating(devices: str | None, gpu_share: float, *, compiled: bool = True) 
     hardware = Hardware("tpu", _CHIPS[name]) if name in _CHIPS else None
     if name in _CARDS:
         hardware = gpus(name, count if compiled else 0, gpu_share)
+        if compiled and not hardware.devices:
+            notice("This is an estimate. To compile for these cards, install elm's cuda extra on Python 3.12 or newer.")
     with assuming(hardware):
         yield
 
@@ -70,7 +73,7 @@ def gpus(name: str, count: int, share: float = 0.75) -> Hardware:
 
 
 def _description(target: str) -> str | None:
-    """XLA's own, which the plugin holds as text and offers no call for."""
+    """XLA's own, which the plugin holds as text and offers no call for. That of jax 0.10 has none."""
     try:
         path = distribution("jax-cuda13-pjrt").locate_file("jax_plugins/xla_cuda13/xla_cuda_plugin.so")
     except PackageNotFoundError:

@@ -104,7 +104,7 @@ def _cpu_working_bytes(model: Model, config: TrainerConfig, layout: Layout, rows
 
 
 def _accelerator_working_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, remat: bool) -> float:
-    """As on a CPU, with factors that are fitted to compiled programs. Fusion keeps fewer values, and most in 16 bits."""
+    """As on a CPU, with factors fitted to compiled programs. Fusion keeps fewer values, and most in 16 bits."""
     spec, tokens, count = model.description.spec, _device_tokens(rows, config, layout), _pipeline_count(rows, layout)
     hidden, value_bytes = spec.hidden_size, 1 + model.runtime.dtype.itemsize
     chunks = chunk_count(rows // count, config.max_length, layout) if remat else 1

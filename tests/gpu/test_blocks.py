@@ -47,6 +47,15 @@ def test_decoding_copies_no_pool_and_multiplies_what_it_needs(plan, block):
     assert facts["flops"] > 0.95 * facts["model_flops"]
 
 
+def test_an_offloaded_optimizer_has_one_weights_moments_on_the_card(plan):
+    deep, short = LLAMA | {"num_hidden_layers": 64}, "trainer.max_length=128"
+    facts = plan(deep, 2, TRAINING, short, "trainer.offload=[optimizer]")
+    weights = facts["memory"]["weights"]
+    assert facts["offloaded_bytes"] == 2 * weights
+    # The weights and their gradients. Each matrix of the MLP is about a quarter of the model.
+    assert facts["bytes_per_device"] < 3.2 * weights
+
+
 def test_a_long_sequence_takes_little_beside_the_layers_inputs_and_offload_moves_those(plan):
     deep, tokens = LLAMA | {"num_hidden_layers": 32}, 65536
     settings = (

@@ -52,11 +52,11 @@ def test_a_draft_model_counts_with_its_pool(llama, one_device):
 def test_a_70b_model_is_planned_for_64_cards(large):
     command = [sys.executable, "-m", "elm", "plan", large, "trainer.total_batch_size=64", "sharding=auto"]
     result = subprocess.run(
-        [*command, "--devices", "64xH100", "--json"], env=ONE_DEVICE, capture_output=True, check=True
+        [*command, "--devices", "64xH100", "--estimate", "--json"], env=ONE_DEVICE, capture_output=True, check=True
     )
     facts = json.loads(result.stdout)
     assert facts["parameters"] == 70_553_706_496  # As its model card says.
-    assert facts["fits"]
+    assert (facts["fits"], facts["method"]) == (True, "estimated")
     assert facts["memory"]["optimizer"] < 0.25 * facts["device_bytes"] * 2
 
 
