@@ -1,5 +1,8 @@
 """Tiles on Mosaic GPU. A program is one warpgroup, and its tiles lie in shared memory."""
 
+# It needs jax 0.12, and types are checked with 0.10 too.
+# mypy: disable-error-code="attr-defined, call-arg"
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
