@@ -54,8 +54,11 @@ test: install
 test-examples: install
 	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile tests/examples $(ARGS)
 
+# Those that go through every family compile hundreds of programs, and so do without the optimizers too.
+test-peers: EVERY_FAMILY = $(foreach name,families state_kinds wrappers layouts merged_families,tests/peers/test_$(name).py)
 test-peers: $(PEERS)/.installed
-	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(ARGS)
+	ELM_QUICK_COMPILE=1 $(PEERS)/bin/pytest -q -n 2 --dist loadfile $(EVERY_FAMILY) $(ARGS)
+	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(addprefix --ignore=,$(EVERY_FAMILY)) $(ARGS)
 
 # GPTQModel pins an older NumPy and patches transformers, so it has a folder and a process of its own.
 test-gptq: $(PEERS)/.installed

@@ -25,6 +25,9 @@ def offloaded_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> opta
     def is_by_weight(node: Any) -> bool:
         return isinstance(node, dict) and bool(node) and node.keys() <= axes.keys()
 
+    def init(weights: Weights) -> optax.OptState:
+        return _move(build_optimizer(config, axes).init(weights), jax.memory.Space.Host)
+
     def update(gradients: Weights, state: optax.OptState, weights: Any = None) -> tuple[Weights, optax.OptState]:
         directions: Weights = {}
         states: list[optax.OptState] = []
@@ -44,7 +47,7 @@ def offloaded_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> opta
     def join(*nodes: Any) -> Any:
         return {name: x for node in nodes for name, x in node.items()} if is_by_weight(nodes[0]) else nodes[0]
 
-    return optax.GradientTransformation(build_optimizer(config, axes).init, update)
+    return optax.GradientTransformation(init, update)
 
 
 def _move(state: optax.OptState, space: Any) -> optax.OptState:
