@@ -16,7 +16,8 @@ from elm.layers.router import Load, Router, RouterSpec
 from elm.layers.weights import declare
 from elm.ops.contract import contract
 from elm.ops.matmul.stored import dense
-from elm.ops.moe.experts import Experts, mix_experts
+from elm.ops.moe.experts import mix_experts
+from elm.ops.moe.weights import Experts
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
 
@@ -123,8 +124,8 @@ class MoE(nnx.Module):
         spec = self.spec
         parts = [*([self.gate_experts] if spec.gated else []), self.up_experts, self.down_experts]
         biases = [dense(part.bias.get_value()) for part in parts if part.bias is not None]
-        experts = Experts([part.stored() for part in parts], biases[:-1])
-        output = mix_experts(x, choices, shares, experts, spec.activate, self.runtime, spec.scales_inputs)
+        experts = Experts([part.stored() for part in parts], biases[:-1], spec.activate, spec.scales_inputs)
+        output = mix_experts(x, choices, shares, experts, self.runtime)
         if biases:
             share_of_each = (jax.nn.one_hot(choices, self.spec.router.num_experts) * shares[..., None]).sum(2)
             output += contract("bse,ed->bsd", share_of_each, biases[-1].astype(jnp.float32), self.runtime.precision)

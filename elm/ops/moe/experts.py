@@ -1,95 +1,91 @@
 """Send each token through its chosen experts, wherever they lie."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from elm.ops.matmul.stored import Indexed, Stored, dividing_shape
-from elm.ops.moe.grouped_matmul import grouped_matmul
-from elm.ops.residuals import keep
+from elm.ops.matmul.stored import Indexed, Stored, dividing_shape, is_stored, one_layer
+from elm.ops.moe import accelerator, cpu
+from elm.ops.moe.weights import Experts
 from elm.ops.runtime import Runtime
 
-# The outputs of the projections before the last -> the input of the last
-Activation = Callable[..., Array]
 
-
-class Experts(NamedTuple):
-    weights: list[Stored]
-    """The gate projection if there is one, the up projection, and the down projection."""
-    biases: list[Array]
-    """None, or one for each projection but the last."""
-
-
+@jax.named_scope("experts")
 def mix_experts(
     x: Float[Array, "batch seq embed"],
     choices: Int[Array, "batch seq top_k"],
     shares: Float[Array, "batch seq top_k"],
     experts: Experts,
-    activation: Activation,
     runtime: Runtime,
-    scales_inputs: bool = False,
 ) -> Float[Array, "batch seq embed"]:
     """Each device applies its experts to its ep group's tokens."""
-    weights, biases = experts
-    layout = runtime.layout
+    layout, on_cpu = runtime.layout, runtime.layout.platform == "cpu"
     tokens = layout.spec(("batch", "seq", None), x.shape)
-    ep, _, tp = layout.spec(("experts", None, "mlp"), dividing_shape(weights[-1]))
+    ep, _, tp = layout.spec(("experts", None, "mlp"), dividing_shape(experts.weights[-1]))
+    # Otherwise every device of the group has all its tokens.
     exchanged = ep is not None and tokens[0] is not None
+    fsdp = layout.spec(("embed",), x.shape[-1:])[0] if layout.shard_weights and not on_cpu else None
+    weights = experts.weights if on_cpu else [_to_exchange(weight, fsdp, runtime) for weight in experts.weights]
+    embed_axes = [2] * (len(weights) - 1) + [1]
+
+    def gathered(weight: Stored, axis: int) -> Stored:
+        """Here and not by XLA, so that the gradient is a reduce-scatter."""
+        return jax.lax.all_gather(weight, fsdp, axis=axis, tiled=True) if fsdp and not is_stored(weight) else weight
 
     def mix_shard(x: Array, choices: Array, shares: Array, weights: list[Stored], biases: list[Array]) -> Array:
-        if exchanged:
-            x, choices, shares = jax.lax.all_gather((x, choices, shares), ep, tiled=True)
-        if ep is not None:
-            choices -= jax.lax.axis_index(ep) * weights[0].shape[0]
-        flat = (part.reshape(-1, part.shape[-1]) for part in (x, choices, shares))
-        mixed = _mix(weights, biases, activation, scales_inputs, _one_device(runtime), *flat).reshape(x.shape)
-        if ep is not None:
-            mixed = jax.lax.psum_scatter(mixed, ep, tiled=True) if exchanged else jax.lax.psum(mixed, ep)
+        own = replace(experts, weights=list(map(gathered, weights, embed_axes)), biases=biases)
+        mixed = _mix_in_group(x, choices, shares, own, _one_device(runtime), ep, exchanged)
         return mixed if tp is None else jax.lax.psum(mixed, tp)
 
-    def spec(split: tuple[Any, ...], part: Array) -> PartitionSpec:
-        return PartitionSpec(*[None] * (part.ndim - 3), *split) if part.ndim else PartitionSpec()
+    def specs(weight: Stored, embed_axis: int) -> Any:
+        embed = None if is_stored(weight) else fsdp
+        split = (ep, tp, embed) if embed_axis == 2 else (ep, embed, tp)
+        return jax.tree.map(partial(_spec, split), weight)
 
-    splits = [(ep, tp, None)] * (len(weights) - 1) + [(ep, None, tp)]
-    parts = [jax.tree.map(partial(spec, split), weight) for split, weight in zip(splits, weights, strict=True)]
-    mix = layout.on_shards(mix_shard, (tokens, tokens, tokens, parts, PartitionSpec(ep, tp)), tokens)
-    return mix(x.astype(runtime.activation_dtype), choices, shares, list(weights), list(biases))
+    in_specs = tokens, tokens, tokens, list(map(specs, weights, embed_axes)), PartitionSpec(ep, tp)
+    x = x.astype(runtime.activation_dtype if on_cpu else runtime.exchange_dtype)
+    mixed = layout.on_shards(mix_shard, in_specs, tokens)(x, choices, shares, weights, experts.biases)
+    return mixed.astype(jnp.float32)
 
 
-def _mix(
-    weights: Sequence[Stored],
-    biases: Sequence[Array],
-    activation: Activation,
-    scales_inputs: bool,
-    runtime: Runtime,
-    x: Float[Array, "tokens embed"],
-    choices: Int[Array, "tokens top_k"],
-    shares: Float[Array, "tokens top_k"],
-) -> Float[Array, "tokens embed"]:
-    """A choice outside these experts adds nothing."""
-    count = weights[0].shape[0]
-    experts = jnp.where(choices < 0, count, choices).clip(max=count).ravel()
-    order, sizes = jnp.argsort(experts), jnp.bincount(experts, length=count + 1)[:count]
+def _spec(split: tuple[Any, ...], part: Array) -> PartitionSpec:
+    return PartitionSpec(*[None] * (part.ndim - 3), *split) if part.ndim else PartitionSpec()
 
-    def multiply(rows: Array, weight: Stored) -> Array:
-        product = grouped_matmul(rows, weight, sizes, runtime)
-        return product if isinstance(weight, Indexed) else keep(product, runtime.dtype)
 
-    rows = x[order // choices.shape[1]]
-    projected = [multiply(rows, weight) for weight in weights[:-1]]
-    if scales_inputs:
-        projected = [product * shares.ravel()[order, None] for product in projected]
-    if biases:
-        owners = experts[order].clip(max=count - 1)
-        projected = [product + bias[owners] for product, bias in zip(projected, biases, strict=True)]
-    outputs = multiply(activation(*projected), weights[-1])[jnp.argsort(order)].reshape(*choices.shape, -1)
-    return (outputs if scales_inputs else outputs * shares[..., None]).sum(1)
+def _to_exchange(weight: Stored, fsdp: Any, runtime: Runtime) -> Stored:
+    """Of a stack that fsdp has split, only this layer is gathered."""
+    weight = one_layer(weight) if fsdp and isinstance(weight, Indexed) else weight
+    return weight.astype(runtime.exchange_dtype) if isinstance(weight, Array) else weight
+
+
+def _mix_in_group(
+    x: Array, choices: Array, shares: Array, experts: Experts, runtime: Runtime, ep: Any, exchanged: bool
+) -> Array:
+    on_cpu = runtime.layout.platform == "cpu"
+    if exchanged and not on_cpu:
+        return accelerator.mix_across(*_by_token(x, choices, shares), experts, runtime, ep).reshape(x.shape)
+    if exchanged:  # A CPU has no ragged all-to-all.
+        x, choices, shares = jax.lax.all_gather((x, choices, shares), ep, tiled=True)
+    if ep is not None:
+        choices -= jax.lax.axis_index(ep) * experts.count
+    if on_cpu:
+        mixed = cpu.mix(*_by_token(x, choices, shares), experts, runtime)
+    else:
+        mixed = accelerator.mix(*_by_token(x, choices, shares), experts, runtime, jax.lax.axis_size(ep) if ep else 1)
+    mixed = mixed.reshape(x.shape)
+    if ep is None:
+        return mixed
+    return jax.lax.psum_scatter(mixed, ep, tiled=True) if exchanged else jax.lax.psum(mixed, ep)
+
+
+def _by_token(x: Array, choices: Array, shares: Array) -> tuple[Array, Array, Array]:
+    top_k = choices.shape[-1]
+    return x.reshape(-1, x.shape[-1]), choices.reshape(-1, top_k), shares.reshape(-1, top_k)
 
 
 def _one_device(runtime: Runtime) -> Runtime:

@@ -1,91 +1,89 @@
-"""Rows that are sorted by expert, each multiplied by its own expert's weight, on one device."""
+"""Rows in groups, each multiplied by its own expert's weight, on one GPU or TPU."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jaxtyping import Array, Float
 
-from elm.ops.matmul.products import matmul
-from elm.ops.matmul.stored import Indexed, Stored, dense, one_layer
+from elm.ops.matmul.stored import Stored, storage
+from elm.ops.moe import loop, self_checks
+from elm.ops.moe.groups import Groups, Tiling
+from elm.ops.moe.weights import expert_weights
 from elm.ops.runtime import Runtime
-
-MAX_TILE = 128
-
-
-def grouped_matmul(
-    x: Float[Array, "rows in"], weights: Stored, sizes: Int[Array, "experts"], runtime: Runtime
-) -> Float[Array, "rows out"]:
-    """`weights` are [experts, out, in]. Rows past the last group give zeros."""
-    # On a CPU, ragged_dot multiplies every row by every expert.
-    multiply = tiled if runtime.layout.platform == "cpu" else ragged
-    return multiply(x, weights, sizes, runtime)
+from elm.ops.scopes import flops_scope, kernel_scope
+from elm.parallel.hardware import compute_capability
+from elm.quant.packed import Packed
 
 
-def ragged(x: Array, weights: Stored, sizes: Array, runtime: Runtime) -> Array:
-    used = (jnp.arange(len(x)) < sizes.sum())[:, None]
-    x, matrices = jnp.where(used, x, 0).astype(runtime.dtype), dense(weights).astype(runtime.dtype).swapaxes(1, 2)
-    precision: Any = runtime.precision
-    return jnp.where(used, jax.lax.ragged_dot(x, matrices, sizes, precision, jnp.float32), 0)
+def choose_tiling(weights: Sequence[Stored], balanced_rows: float, runtime: Runtime) -> Tiling:
+    """For rows that meet all of `weights`. The loop takes any tile, so a kernel has the say."""
+    backend = next(filter(None, (_kernels(weight, runtime) for weight in weights)), loop)
+    experts = weights[0].shape[0]
+    return Tiling(backend.tile_size(balanced_rows / experts), experts, balanced_rows)
+
+
+def _kernels(weights: Stored, runtime: Runtime) -> ModuleType | None:
+    """Imported on use, since Pallas is slow to import."""
+    stored, platform = storage(weights), runtime.layout.platform
+    if not runtime.use_kernel or isinstance(stored, Packed) or not stored.dtype == runtime.dtype == jnp.bfloat16:
+        return None
+    if platform != "tpu" and int(compute_capability()) != 9:
+        return None
+    kernels = import_module("elm.ops.moe.megablox" if platform == "tpu" else "elm.ops.moe.hopper")
+    return kernels if kernels.supports(*weights.shape[1:]) else None
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
-def tiled(x: Array, weights: Stored, sizes: Array, runtime: Runtime) -> Array:
-    """A loop over as many tiles as the groups fill. It has no transpose, so its gradient is written out."""
-
-    def visit(expert: Array, start: Array, tiles: list[Array], products: Array) -> Array:
-        product = _product(runtime, tiles[0], _expert(weights, expert))
-        return jax.lax.dynamic_update_slice_in_dim(products, product, start, 0)
-
-    return _over_tiles(visit, [x], sizes, jnp.zeros((len(x) + _tile(x, sizes), weights.shape[1])))[: len(x)]
+def grouped_matmul(
+    x: Float[Array, "rows in"], weights: Stored, groups: Groups, runtime: Runtime
+) -> Float[Array, "rows out"]:
+    """`weights` are [experts, out, in], and rows are in `exchange_dtype`. Past the last group they hold anything."""
+    return _product(x, weights, groups, False, runtime)
 
 
-def _backward(runtime: Runtime, saved: tuple, cotangent: Array) -> tuple[Array, Array | None, None]:
-    x, weights, sizes = saved
-
-    def visit(expert: Array, start: Array, tiles: list[Array], sums: tuple[Array, Any]) -> tuple[Array, Any]:
-        weight = one_layer(_expert(weights, expert))
-        d_rows, d_weight = jax.vjp(partial(_product, runtime), tiles[0], weight)[1](tiles[1])
-        dx = jax.lax.dynamic_update_slice_in_dim(sums[0], d_rows, start, 0)
-        return dx, None if sums[1] is None else sums[1].at[expert].add(d_weight)
-
-    d_weights = jnp.zeros(weights.shape) if isinstance(weights, Array) else None
-    dx = jnp.zeros((len(x) + _tile(x, sizes), x.shape[1]), x.dtype)
-    dx, d_weights = _over_tiles(visit, [x, cotangent], sizes, (dx, d_weights))
-    return dx[: len(x)], None if d_weights is None else d_weights.astype(weights.dtype), None
+def _product(x: Array, weights: Stored, groups: Groups, transposed: bool, runtime: Runtime) -> Array:
+    x, kernels = x.astype(runtime.dtype), _kernels(weights, runtime)
+    if kernels and self_checks.product_works(kernels, len(x), weights.shape, groups.tiling, transposed, runtime):
+        place = expert_weights(weights, jnp.int32(0))
+        with kernel_scope(kernels.NAME), flops_scope(_flops(weights, groups.tiling)):
+            return kernels.product(x, place.stack, place.layer, groups, transposed)
+    with kernel_scope(loop.NAME):
+        return loop.product(x, weights, groups, transposed, runtime)
 
 
-tiled.defvjp(lambda x, weights, sizes, runtime: (tiled.fun(x, weights, sizes, runtime), (x, weights, sizes)), _backward)
+def _weight_gradient(dy: Array, x: Array, weights: Array, groups: Groups, runtime: Runtime) -> Array:
+    dy, x, kernels = dy.astype(runtime.dtype), x.astype(runtime.dtype), _kernels(weights, runtime)
+    if kernels and self_checks.weight_gradient_works(kernels, len(x), weights.shape, groups.tiling, runtime):
+        with kernel_scope(kernels.NAME), flops_scope(_flops(weights, groups.tiling)):
+            return kernels.weight_gradient(dy, x, groups)
+    with kernel_scope(loop.NAME):
+        return loop.weight_gradient(dy, x, groups, runtime).astype(weights.dtype)
 
 
-def _tile(x: Array, sizes: Array) -> int:
-    return min(MAX_TILE, 1 << (len(x) // (2 * len(sizes))).bit_length())
+def _flops(weights: Stored, tiling: Tiling) -> float:
+    return 2 * tiling.balanced_tiles * tiling.tile * weights.shape[1] * weights.shape[2]
 
 
-def _over_tiles(visit: Callable[..., Any], arrays: list[Array], sizes: Array, state: Any) -> Any:
-    """A tile's rows past the end of its group are zeros. Tiles come in order, so the next group overwrites them."""
-    size = _tile(arrays[0], sizes)
-    counts, ends = -(-sizes // size), sizes.cumsum()
-    tile_ends, padded = counts.cumsum(), [jnp.pad(array, ((0, size), (0, 0))) for array in arrays]
-
-    def visit_tile(tile: Array, state: Any) -> Any:
-        expert = (tile >= tile_ends).sum()
-        start = ends[expert] - sizes[expert] + (tile - tile_ends[expert] + counts[expert]) * size
-        own = (start + jnp.arange(size) < ends[expert])[:, None]
-        tiles = [jnp.where(own, jax.lax.dynamic_slice_in_dim(array, start, size), 0) for array in padded]
-        return visit(expert, start, tiles, state)
-
-    return jax.lax.fori_loop(0, tile_ends[-1], visit_tile, state)
+def _forward(x: Any, weights: Any, groups: Any, runtime: Runtime) -> tuple[Array, tuple]:
+    trains = any(leaf.perturbed for leaf in jax.tree.leaves(weights))
+    x, weights, groups = custom_vjp_primal_tree_values((x, weights, groups))
+    # Only a weight's gradient needs the rows.
+    rows = x if trains and isinstance(weights, Array) else None
+    return _product(x, weights, groups, False, runtime), (rows, weights, groups)
 
 
-def _expert(weights: Stored, expert: Array) -> Indexed:
-    if not isinstance(weights, Indexed):
-        return Indexed(weights, expert)
-    every_layer = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), weights.stack)
-    return Indexed(every_layer, weights.layer * weights.shape[0] + expert)
+def _backward(runtime: Runtime, saved: tuple, dy: Any) -> tuple[Array | None, Array | None, None]:
+    x, weights, groups = saved
+    if isinstance(dy, SymbolicZero):
+        return None, None, None
+    d_weights = None if x is None else _weight_gradient(dy, x, weights, groups, runtime)
+    return _product(dy, weights, groups, True, runtime), d_weights, None
 
 
-def _product(runtime: Runtime, rows: Array, weight: Stored) -> Array:
-    return matmul(rows, [weight], (None, None), runtime)[0]
+grouped_matmul.defvjp(_forward, _backward, symbolic_zeros=True)

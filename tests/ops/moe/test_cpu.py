@@ -1,17 +1,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from elm.config import ShardingConfig
-from elm.ops.moe.grouped_matmul import ragged, tiled
+from elm.ops.moe.cpu import tiled
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh
 
 
-@pytest.mark.parametrize("multiply", [tiled, ragged])
-def test_each_row_meets_its_own_expert(multiply, one_device):
+def test_each_row_meets_its_own_expert(one_device):
     runtime = Runtime(Layout(build_mesh(ShardingConfig())), np.dtype(np.float32), np.dtype(np.float32))
     random, sizes = np.random.default_rng(0), np.array([19, 0, 1, 8])
     x, weights, dy = (random.normal(size=shape).astype(np.float32) for shape in ((33, 32), (4, 64, 32), (33, 64)))
@@ -19,7 +17,7 @@ def test_each_row_meets_its_own_expert(multiply, one_device):
 
     @jax.jit
     def run(x, weights):
-        y, back = jax.vjp(lambda x, weights: multiply(x, weights, jnp.asarray(sizes), runtime), x, weights)
+        y, back = jax.vjp(lambda x, weights: tiled(x, weights, jnp.asarray(sizes), runtime), x, weights)
         return y, *back(dy)
 
     y, dx, d_weights = run(x, weights)

@@ -1,0 +1,128 @@
+"""Under `ep`, rows travel to their experts' devices and back.
+
+Each device numbers the rows that it is to get: by expert, then by sender, with each group's padding. A round serves
+as many of them as a buffer holds. Skewed routing thus takes more rounds, and neither drops a row nor takes more memory.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jaxtyping import Array, Int
+
+from elm.ops.moe.groups import Groups, Tiling, starts
+from elm.ops.moe.weights import Experts
+from elm.ops.scopes import trips_scope
+
+# The buffer's rows, as a multiple of those that balanced routing brings
+CAPACITY_FACTOR = 1.5
+
+Rows = tuple[Array, ...]
+Counts = Int[Array, "senders receivers experts"]
+
+
+class Exchange(NamedTuple):
+    axis: tuple[str, ...]
+    tiling: Tiling
+    apply: Callable[[Rows, Experts, Groups], Array]
+    """One device's experts. Its result is shaped like the first of the rows."""
+
+    @property
+    def capacity(self) -> int:
+        return self.tiling.room(round(CAPACITY_FACTOR * self.tiling.balanced_rows))
+
+
+class _Round(NamedTuple):
+    axis: tuple[str, ...]
+    capacity: int
+    groups: Groups
+    sizes: Counts
+    at_sender: Counts
+    at_receiver: Counts
+
+    def send(self, rows: Array) -> Array:
+        buffer = jnp.zeros((self.capacity, rows.shape[1]), rows.dtype)
+        return self._move(rows, buffer, self.at_sender, self.at_receiver, self.sizes)
+
+    def send_back(self, rows: Array, buffer: Array) -> Array:
+        return self._move(
+            rows, buffer, *(part.swapaxes(0, 1) for part in (self.at_receiver, self.at_sender, self.sizes))
+        )
+
+    @jax.named_scope("all_to_all")
+    def _move(self, rows: Array, buffer: Array, sources: Array, targets: Array, sizes: Array) -> Array:
+        own = jax.lax.axis_index(self.axis)
+        slices = (part.ravel() for part in (sources[own], sizes[own], targets[own], sizes[:, own]))
+        return jax.lax.ragged_all_to_all(rows, buffer, *slices, axis_name=self.axis)
+
+
+def apply_remotely(exchange: Exchange, rows: Rows, experts: Experts, sizes: Int[Array, "all_experts"]) -> Array:
+    """`rows` are sorted by expert, with `sizes` of them for each."""
+    counts = jax.lax.all_gather(sizes.reshape(-1, experts.count), exchange.axis)
+    return _in_rounds(exchange, rows, experts, counts)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _in_rounds(exchange: Exchange, rows: Rows, experts: Experts, counts: Counts) -> Array:
+    def serve(turn: _Round, outputs: Array) -> Array:
+        received = tuple(map(turn.send, rows))
+        return turn.send_back(exchange.apply(received, experts, turn.groups), outputs)
+
+    return _each_round(serve, exchange, counts, jnp.zeros_like(rows[0]))
+
+
+def _forward(exchange: Exchange, rows: Any, experts: Any, counts: Any) -> tuple[Array, tuple]:
+    trained = {at: leaf.value for at, leaf in enumerate(jax.tree.leaves(experts)) if leaf.perturbed}
+    arguments = custom_vjp_primal_tree_values((rows, experts, counts))
+    return _in_rounds.fun(exchange, *arguments), (*arguments, trained)
+
+
+def _backward(exchange: Exchange, saved: tuple, cotangent: Any) -> tuple[Rows | None, Experts | None, None]:
+    """The number of rounds is data, so none keeps anything, and each is computed again."""
+    rows, experts, counts, trained = saved
+    if isinstance(cotangent, SymbolicZero):
+        return None, None, None
+    leaves, structure = jax.tree.flatten(experts)
+
+    def serve(turn: _Round, sums: tuple[Rows, dict[int, Array]]) -> tuple[Rows, dict[int, Array]]:
+        @partial(jax.checkpoint, prevent_cse=False)
+        def apply(received: Rows, trained: dict[int, Array]) -> Array:
+            whole = structure.unflatten(trained.get(at, leaf) for at, leaf in enumerate(leaves))
+            return exchange.apply(received, whole, turn.groups)
+
+        _, back = jax.vjp(apply, tuple(map(turn.send, rows)), trained)
+        d_received, d_trained = back(turn.send(cotangent))
+        return tuple(map(turn.send_back, d_received, sums[0])), jax.tree.map(jnp.add, sums[1], d_trained)
+
+    d_rows, d_trained = _each_round(serve, exchange, counts, jax.tree.map(jnp.zeros_like, (rows, trained)))
+    return d_rows, structure.unflatten(map(d_trained.get, range(len(leaves)))), None
+
+
+_in_rounds.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _each_round(serve: Callable[[_Round, Any], Any], exchange: Exchange, counts: Counts, state: Any) -> Any:
+    """All devices have all `counts`, and so agree on the rounds."""
+    axis, tiling, capacity = exchange.axis, exchange.tiling, exchange.capacity
+    group_sizes = tiling.padded(counts.sum(0))
+    group_starts = starts(group_sizes, axis=1)
+    at_sender = starts(counts.reshape(len(counts), -1), axis=1).reshape(counts.shape)
+    at_receiver = group_starts + starts(counts)
+
+    def serve_round(number: Array, state: Any) -> Any:
+        def within(first: Array, size: Array) -> tuple[Array, Array]:
+            """The start in this round's buffer, and the size, of what it holds of a run of rows."""
+            start, end = ((edge - number * capacity).clip(0, capacity) for edge in (first, first + size))
+            return start, end - start
+
+        offsets, sizes = within(at_receiver, counts)
+        sent_before = (number * capacity - at_receiver).clip(0, counts)
+        groups = Groups(within(group_starts, group_sizes)[1][jax.lax.axis_index(axis)], tiling)
+        return serve(_Round(axis, capacity, groups, sizes, at_sender + sent_before, offsets), state)
+
+    rounds = -(-group_sizes.sum(1).max() // capacity)
+    with trips_scope(1):
+        return jax.lax.fori_loop(0, rounds, serve_round, state)

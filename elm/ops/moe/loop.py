@@ -1,0 +1,72 @@
+"""Grouped products in XLA. Each step of a loop reads, and unpacks, only the experts of a few tiles."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from elm.ops.contract import contract
+from elm.ops.matmul.stored import Stored, dense
+from elm.ops.matmul.unpacked import BLOCK_VALUES
+from elm.ops.moe.groups import Groups
+from elm.ops.moe.weights import expert_weights
+from elm.ops.runtime import Runtime
+from elm.ops.scopes import trips_scope
+
+NAME = "tiled experts"
+
+
+def tile_size(rows_per_expert: float) -> int:
+    """With few rows, reading the weights is the cost, and a tile takes a whole group. With many, padding is."""
+    whole_group = 2 ** math.ceil(math.log2(max(1, 2 * rows_per_expert)))
+    half_a_group = whole_group // 4
+    return min(whole_group, max(64, half_a_group), 512)
+
+
+def product(x: Array, weights: Stored, groups: Groups, transposed: bool, runtime: Runtime) -> Array:
+    tiles = x.reshape(-1, groups.tiling.tile, x.shape[1])
+    spec, width = ("nto,noi->nti", weights.shape[2]) if transposed else ("nti,noi->nto", weights.shape[1])
+
+    def write(first: Array, owners: Array, products: Array) -> Array:
+        matrices = dense(expert_weights(weights, owners.clip(max=weights.shape[0] - 1))).astype(x.dtype)
+        own = jax.lax.dynamic_slice_in_dim(tiles, first, len(owners))
+        own = contract(spec, own, matrices, runtime.precision).astype(products.dtype)
+        return jax.lax.dynamic_update_slice_in_dim(products, own, first, 0)
+
+    products = jnp.zeros((*tiles.shape[:2], width), runtime.exchange_dtype)
+    return _over_tiles(write, groups, len(x), weights.shape, products, repeats=True).reshape(len(x), width)
+
+
+def weight_gradient(dy: Array, x: Array, groups: Groups, runtime: Runtime) -> Float[Array, "experts out in"]:
+    shape = groups.tiling.experts, dy.shape[1], x.shape[1]
+    tiles = [rows.reshape(-1, groups.tiling.tile, rows.shape[1]) for rows in (dy, x)]
+
+    def add(first: Array, owners: Array, sums: Array) -> Array:
+        own_dy, own_x = (jax.lax.dynamic_slice_in_dim(each, first, len(owners)) for each in tiles)
+        return sums.at[owners].add(contract("nto,nti->noi", own_dy, own_x, runtime.precision), mode="drop")
+
+    return _over_tiles(add, groups, len(x), shape, jnp.zeros(shape), repeats=False).astype(runtime.exchange_dtype)
+
+
+def _over_tiles(
+    visit: Callable[..., Array], groups: Groups, rows: int, shape: tuple[int, ...], total: Array, repeats: bool
+) -> Array:
+    """The last step may overlap the one before. Unless it `repeats` those tiles, they have no owner."""
+    experts, outputs, inputs = shape
+    owners = groups.owners(rows)
+    # A GPU waits for the host after each step, so small experts go several at a time.
+    batch = max(1, min(BLOCK_VALUES // (outputs * inputs), experts // 8, len(owners)))
+
+    def step(number: Array, total: Array) -> Array:
+        first = jnp.minimum(number * batch, len(owners) - batch)
+        own = jax.lax.dynamic_slice_in_dim(owners, first, batch)
+        is_new = first + jnp.arange(batch) >= number * batch
+        return visit(first, own if repeats else jnp.where(is_new, own, experts), total)
+
+    if batch == len(owners):
+        return visit(0, owners, total)
+    steps = -(-groups.used_tiles // batch)
+    with trips_scope(math.ceil(groups.tiling.balanced_tiles / batch)):
+        return jax.lax.fori_loop(0, steps, step, total)
