@@ -14,14 +14,16 @@ from elm.ops.attention.self_checks import sample_step
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
 from elm.ops.matmul.products import matmul, reference
+from elm.ops.matmul.stored import dense
 from elm.ops.moe.experts import mix_experts
+from elm.ops.moe.weights import Experts
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh
-from elm.quant.format import format_named
-from elm.quant.packed import Scheme, pack
+from elm.quant.packed import pack, scheme_named
 
 BF16, TOLERANCE = jnp.dtype(jnp.bfloat16), 3e-2
+FORMATS = "int8", "fp8", "nf4", "int4", "mxfp4", "ternary", "binary"
 
 
 def normal(*shape: int, seed: int = 0) -> jax.Array:
@@ -56,22 +58,39 @@ def paged(**features: Any) -> tuple[Any, Any]:
 
 
 def quantized(name: str) -> tuple[Any, Any]:
-    x, weights = normal(4, 1024), [pack(normal(256, 1024), Scheme(format_named(name), 64))]
+    x, weights = normal(4, 1024), [pack(normal(256, 1024), scheme_named(name, 32 if name == "mxfp4" else 64))]
     ours = jax.jit(lambda x, weights: matmul(x, weights, (None, None), runtime()))(x, weights)
     return ours, jax.jit(partial(reference, runtime=runtime()))(x, weights)
 
 
-def reglu(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return jax.nn.relu(gate) * up
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
 
 
-def experts() -> tuple[Any, Any]:
-    x, weights = normal(1, 64, 128), [normal(4, 128, 128, seed=seed) / 4 for seed in range(3)]
-    choices = np.random.default_rng(0).random((1, 64, 4)).argsort()[..., :2].astype(np.int32)
-    ours = jax.jit(lambda x, w: mix_experts(x, choices, jnp.ones(choices.shape), w, reglu, runtime()))(x, weights)
-    tokens, (gate, up, down) = np.float32(x[0]), (np.float32(weight)[choices[0]] for weight in weights)
-    inner = np.einsum("ti,tcoi->tco", tokens, gate).clip(0) * np.einsum("ti,tcoi->tco", tokens, up)
-    return ours[0], np.einsum("tci,tcoi->to", inner, down)
+def experts(packing: str | None = None, axis: str = "fsdp", skewed: bool = False) -> tuple[Any, Any]:
+    """Values and gradients, with `axis` over all devices, against every token through every expert."""
+    rows = jax.device_count()
+    count, layout = 4 * rows, Layout(build_mesh(ShardingConfig(axis_names=(axis,), axis_dims=(-1,))))
+    x, weights = normal(rows, 512, 256), [normal(count, 256, 256, seed=seed) / 4 for seed in range(3)]
+    packed: Any = packing and [pack(weight, scheme_named(packing, 32)) for weight in weights]
+    ranks = np.random.default_rng(0).random((rows, 512, 2 if skewed else count)).argsort()
+    choices, shares = ranks[..., :2].astype(np.int32), normal(rows, 512, 2).astype(jnp.float32)
+
+    def grouped(x: jax.Array, shares: jax.Array, weights: Any) -> jax.Array:
+        return mix_experts(x, choices, shares, Experts(packed or weights, [], swiglu), Runtime(layout, BF16, BF16))
+
+    def plain(x: jax.Array, shares: jax.Array, weights: Any) -> jax.Array:
+        gate, up, down = (dense(weight).astype(jnp.float32) for weight in packed or weights)
+        inner = swiglu(*(jnp.einsum("bsi,eoi->bseo", x, weight) for weight in (gate, up)))
+        share_of_each = (jax.nn.one_hot(choices, count) * shares[..., None]).sum(2)
+        return jnp.einsum("bsei,eoi->bso", inner * share_of_each[..., None], down)
+
+    def run(function: Any, x: jax.Array, *rest: Any) -> Any:
+        mixed, back = jax.vjp(function, x, *rest)
+        return mixed, back(x.astype(mixed.dtype))
+
+    inputs = x, shares, None if packed else weights
+    return jax.jit(partial(run, grouped))(*inputs), jax.jit(partial(run, plain))(*inputs)
 
 
 CHECKS = {
@@ -79,8 +98,11 @@ CHECKS = {
     "flash attention, packed with a window": partial(flash, [100, 30, 126], 48),
     "paged attention": partial(paged, scoring=Scoring(0.125)),
     "paged attention, window and bias": partial(paged, scoring=Scoring(0.125, window=19), biased=True),
-    **{f"{name} product": partial(quantized, name) for name in ("int8", "nf4", "ternary", "binary")},
+    **{f"{name} product": partial(quantized, name) for name in FORMATS},
     "experts": experts,
+    "mxfp4 experts": partial(experts, "mxfp4"),
+    "experts under ep": partial(experts, axis="ep"),
+    "experts under ep, all tokens to two": partial(experts, axis="ep", skewed=True),
 }
 
 

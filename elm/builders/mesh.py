@@ -95,7 +95,9 @@ def _exchanged(model: Model, layout: Layout, memory: Memory, tokens: float) -> f
     """Bytes that one device sends in a pass of `tokens` of its own, with collectives that run in rings."""
     spec, sizes = model.description.spec, layout.mesh.shape
     directions, copies = 2 if memory.gradients else 1, sizes["dp"] * sizes["sp"]
-    stream = spec.hidden_size * (4 * (1 - 1 / sizes["tp"]) + 2 * (sizes["ep"] - 1))
+    # On CPUs a token goes to every device of its ep group, and elsewhere to each expert that it chose.
+    destinations = spec.router.top_k if spec.router and layout.platform != "cpu" else sizes["ep"]
+    stream = spec.hidden_size * (4 * (1 - 1 / sizes["tp"]) + 2 * destinations * (1 - 1 / sizes["ep"]))
     along_sequence = sum(block.cost(1).gathered for block in spec.blocks) / sizes["tp"] * (sizes["sp"] - 1)
     values = (len(spec.blocks) * stream + along_sequence) / sizes["pp"] + spec.hidden_size * (sizes["pp"] > 1)
     return (

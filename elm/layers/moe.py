@@ -73,7 +73,10 @@ class MoESpec(FeedForwardSpec):
         inner, width = self.router.top_k * self.size, self.latent_size or self.hidden_size
         around = self.router.num_experts + self.shared_gate + 2 * (self.latent_size or 0)
         flops = 2 * width * (2 + self.gated) * inner + 2 * self.hidden_size * around
-        return Cost(flops=flops, kept=2 * inner, working=5 * inner) + (self.shared.cost() if self.shared else Cost())
+        # Each choice has a copy of its token, and a gradient for it.
+        copies = 2 * self.router.top_k * width
+        routed = Cost(flops=flops, kept=(1 + self.gated) * inner, working=5 * inner + copies)
+        return routed + self.shared.cost() if self.shared else routed
 
     def build(self, runtime: Runtime, init_std: float) -> "MoE":
         return MoE(self, runtime, init_std)
@@ -116,7 +119,8 @@ class MoE(nnx.Module):
         if spec.latent_size:
             output = self.from_latent(output)
         if self.shared_experts is not None:
-            shared, _ = self.shared_experts(x, segment_ids)
+            with jax.named_scope("shared_experts"):
+                shared, _ = self.shared_experts(x, segment_ids)
             output += shared * jax.nn.sigmoid(self.shared_expert_gate.in_fp32(x)) if spec.shared_gate else shared
         return output, load
 

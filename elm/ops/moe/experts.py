@@ -33,12 +33,8 @@ def mix_experts(
     weights = experts.weights if on_cpu else [_to_exchange(weight, fsdp, runtime) for weight in experts.weights]
     embed_axes = [2] * (len(weights) - 1) + [1]
 
-    def gathered(weight: Stored, axis: int) -> Stored:
-        """Here and not by XLA, so that the gradient is a reduce-scatter."""
-        return jax.lax.all_gather(weight, fsdp, axis=axis, tiled=True) if fsdp and not is_stored(weight) else weight
-
     def mix_shard(x: Array, choices: Array, shares: Array, weights: list[Stored], biases: list[Array]) -> Array:
-        own = replace(experts, weights=list(map(gathered, weights, embed_axes)), biases=biases)
+        own = replace(experts, weights=list(map(partial(_gathered, fsdp), weights, embed_axes)), biases=biases)
         mixed = _mix_in_group(x, choices, shares, own, _one_device(runtime), ep, exchanged)
         return mixed if tp is None else jax.lax.psum(mixed, tp)
 
@@ -61,6 +57,15 @@ def _to_exchange(weight: Stored, fsdp: Any, runtime: Runtime) -> Stored:
     """Of a stack that fsdp has split, only this layer is gathered."""
     weight = one_layer(weight) if fsdp and isinstance(weight, Indexed) else weight
     return weight.astype(runtime.exchange_dtype) if isinstance(weight, Array) else weight
+
+
+def _gathered(fsdp: Any, weight: Stored, axis: int) -> Stored:
+    """Here and not by XLA, so that the gradient is a reduce-scatter."""
+    if not fsdp or not isinstance(weight, Array):
+        return weight
+    # Along a new first axis. For any other, XLA makes a transposed copy of every layer's weights.
+    parts = jnp.moveaxis(jax.lax.all_gather(weight, fsdp), 0, axis)
+    return jax.lax.collapse(parts, axis, axis + 2)
 
 
 def _mix_in_group(

@@ -129,5 +129,10 @@ def _write(accumulate: Callable[[Any], None], target: Any) -> None:
 def _launcher(kernel: Callable[..., None], result: jax.ShapeDtypeStruct, programs: int, interpret: Any) -> Any:
     parameters = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup)
     return plgpu.kernel(
-        kernel, out_type=result, grid=(programs,), grid_names=("program",), compiler_params=parameters, interpret=interpret
+        kernel,
+        out_type=result,
+        grid=(programs,),
+        grid_names=("program",),
+        compiler_params=parameters,
+        interpret=interpret,
     )

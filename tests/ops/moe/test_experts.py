@@ -116,10 +116,9 @@ def test_tokens_are_exchanged_within_pipeline_stages(as_gpus, runtime_on, monkey
 
 def test_packed_experts_pass_gradients_and_decode_from_their_stack(as_gpus, runtime_on):
     runtime, choices, (x, shares, weights, biases) = runtime_on(ep=2), routings(2)[0], sample(2)
-    stacks = [pack(np.stack([-weight, weight]), scheme_named("nf4", 32)) for weight in weights]
-    packed = [stack[1] for stack in stacks]
+    stacks = [pack(np.stack([-weight, weight]), scheme_named("int8", 32)) for weight in weights]
+    packed, unpacked = jax.jit(lambda: ([stack[1] for stack in stacks], [stack[1].dequantize() for stack in stacks]))()
     found = with_gradients(partial(ours, runtime, weights=packed, biases=biases))
-    unpacked = [weight.dequantize() for weight in packed]
     expected = with_gradients(partial(reference, weights=unpacked, biases=biases))(choices, x, shares)
     assert_close(found(choices, x, shares), expected)
     indexed = [Indexed(stack, jnp.int32(1)) for stack in stacks]

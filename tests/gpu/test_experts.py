@@ -1,0 +1,101 @@
+"""The experts alone, at the sizes of Qwen3-30B-A3B."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+
+from elm.config import ShardingConfig
+from elm.ops.matmul.stored import Indexed
+from elm.ops.moe import hopper
+from elm.ops.moe.experts import mix_experts
+from elm.ops.moe.weights import Experts
+from elm.ops.runtime import Runtime
+from elm.parallel.hardware import assuming
+from elm.parallel.layout import Layout
+from elm.parallel.mesh import build_mesh
+from elm.plan.devices import gpus
+from elm.plan.hlo import count_work
+from elm.quant.packed import abstract_packed, scheme_named
+from tests.ops.moe.grouped import check_kernels
+
+COUNT, TOP_K, WIDTH, INNER = 128, 8, 2048, 768
+BF16 = jnp.dtype(jnp.bfloat16)
+PROJECTION_BYTES = 2 * COUNT * WIDTH * INNER
+FLOPS_PER_TOKEN = 2 * TOP_K * 3 * WIDTH * INNER
+
+
+def compile_experts(card, tokens, trained=None, packing=None, fsdp=1, ep=1):
+    """The scratch bytes and the work of the gradients of the `trained` arguments, or else of decoding from a stack."""
+    stacked = () if trained else (4,)
+    with assuming(gpus(card, fsdp * ep)):
+        layout = Layout(build_mesh(ShardingConfig(axis_names=("fsdp", "ep"), axis_dims=(fsdp, ep))))
+
+        def placed(part, *axes):
+            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=layout.sharding(axes, part.shape))
+
+        def by_token(width, dtype):
+            return placed(jax.ShapeDtypeStruct((fsdp * ep, tokens, width), dtype), "batch", None, None)
+
+        def weight(outputs, inputs):
+            shape = *stacked, COUNT, outputs, inputs
+            stored = abstract_packed(shape, scheme_named(packing, 64)) if packing else jax.ShapeDtypeStruct(shape, BF16)
+            axes = *[None] * len(stacked), "experts", *(("embed", "mlp") if outputs == WIDTH else ("mlp", "embed"))
+            return jax.tree.map(lambda part: placed(part, *axes), stored)
+
+        def mix(x, shares, weights, choices):
+            weights = [Indexed(stack, choices[0, 0, 0] % 4) for stack in weights] if stacked else weights
+            experts = Experts(weights, [], lambda gate, up: jax.nn.silu(gate) * up)
+            return jnp.square(mix_experts(x, choices, shares, experts, Runtime(layout, BF16, BF16))).sum()
+
+        weights = [weight(INNER, WIDTH), weight(INNER, WIDTH), weight(WIDTH, INNER)]
+        inputs = by_token(WIDTH, BF16), by_token(TOP_K, jnp.float32), weights, by_token(TOP_K, jnp.int32)
+        with layout.compiling():
+            lowered = jax.jit(jax.grad(mix, trained) if trained else mix).lower(*inputs)
+            program = lowered.compile({"xla_gpu_enable_triton_gemm": False})
+    return program.memory_analysis().temp_size_in_bytes, count_work(program.as_text(), fsdp * ep)
+
+
+@pytest.mark.parametrize(("tile", "outputs", "inputs"), [(64, 192, 512), (128, 256, 128)])
+def test_the_kernels_equal_numpy_when_interpreted(tile, outputs, inputs):
+    check_kernels(hopper, tile, outputs, inputs, InterpretGPUParams())
+
+
+@pytest.mark.parametrize(
+    ("card", "packing", "trained", "passes", "backend"),
+    [
+        ("h100", None, (0, 1), 2, "Mosaic GPU experts"),
+        ("h100", "nf4", (0, 1), 2, "tiled experts"),
+        ("a100", None, (0, 1, 2), 3, "tiled experts"),
+    ],
+)
+def test_training_multiplies_each_row_by_one_expert(card, packing, trained, passes, backend):
+    scratch, work = compile_experts(card, 4096, trained, packing)
+    assert work.kernels == {backend}
+    # Groups of 256 rows, each with half a tile of padding
+    assert 1 <= work.flops / (passes * 4096 * FLOPS_PER_TOKEN) <= 1.25
+    # The loop sums one projection's gradient in fp32.
+    weight_sums = 2 * PROJECTION_BYTES * (2 in trained)
+    assert scratch < 7 * 4096 * TOP_K * WIDTH * 2 + weight_sums
+
+
+@pytest.mark.parametrize(("packing", "tokens"), [(None, 64), ("nf4", 1), ("nf4", 64)])
+def test_decoding_neither_copies_nor_unpacks_a_layer(packing, tokens):
+    scratch, work = compile_experts("h100", tokens, packing=packing)
+    assert work.kernels == {"tiled experts" if packing else "Mosaic GPU experts"}
+    assert scratch < PROJECTION_BYTES / 5
+
+
+def test_ep_sends_rows_by_all_to_all_and_everything_large_in_bf16():
+    scratch, work = compile_experts("h100", 4096, (0, 1, 2), fsdp=2, ep=4)
+    assert work.kernels == {"Mosaic GPU experts"}
+    assert 1 <= (work.flops - work.recomputed_flops) / (3 * 4096 * FLOPS_PER_TOKEN) < 1.1
+    assert work.recomputed_flops < 0.75 * 4096 * FLOPS_PER_TOKEN
+    large = [(each.kind, array) for each in work.collectives for array in each.arrays if array.nbytes > 2**20]
+    assert {array.dtype for _, array in large} == {"bf16"}
+    assert {kind for kind, _ in large} == {"ragged-all-to-all", "all-gather", "reduce-scatter"}
+    for kind, array in large:
+        assert kind == "ragged-all-to-all" or math.prod(array.shape) == COUNT // 4 * INNER * WIDTH
+    assert scratch < 16 * 4096 * TOP_K * WIDTH * 2
