@@ -90,7 +90,7 @@ def _backward(exchange: Exchange, saved: tuple, cotangent: Any) -> tuple[Rows | 
     def serve(turn: _Round, sums: tuple[Rows, dict[int, Array]]) -> tuple[Rows, dict[int, Array]]:
         @partial(jax.checkpoint, prevent_cse=False)
         def apply(received: Rows, trained: dict[int, Array]) -> Array:
-            whole = structure.unflatten(trained.get(at, leaf) for at, leaf in enumerate(leaves))
+            whole = jax.tree.unflatten(structure, [trained.get(at, leaf) for at, leaf in enumerate(leaves)])
             return exchange.apply(received, whole, turn.groups)
 
         _, back = jax.vjp(apply, tuple(map(turn.send, rows)), trained)
@@ -98,7 +98,7 @@ def _backward(exchange: Exchange, saved: tuple, cotangent: Any) -> tuple[Rows | 
         return tuple(map(turn.send_back, d_received, sums[0])), jax.tree.map(jnp.add, sums[1], d_trained)
 
     d_rows, d_trained = _each_round(serve, exchange, counts, jax.tree.map(jnp.zeros_like, (rows, trained)))
-    return d_rows, structure.unflatten(map(d_trained.get, range(len(leaves)))), None
+    return d_rows, jax.tree.unflatten(structure, map(d_trained.get, range(len(leaves)))), None
 
 
 _in_rounds.defvjp(_forward, _backward, symbolic_zeros=True)
