@@ -132,7 +132,9 @@ class MoE(nnx.Module):
         output = mix_experts(x, choices, shares, experts, self.runtime)
         if biases:
             share_of_each = (jax.nn.one_hot(choices, self.spec.router.num_experts) * shares[..., None]).sum(2)
-            output += contract("bse,ed->bsd", share_of_each, biases[-1].astype(jnp.float32), self.runtime.precision)
+            # Whole on every device, or XLA moves the batch to where the biases lie.
+            down_biases = self.runtime.layout.constrain(biases[-1].astype(jnp.float32), None, None)
+            output += contract("bse,ed->bsd", share_of_each, down_biases, self.runtime.precision)
         return output
 
 

@@ -17,7 +17,12 @@ def look_up_rows(
     if fsdp is None or tokens[0] is None or not layout.shard_weights:
         return table[ids]
 
+    # The gradient is summed over tokens in the table's type, and over the table's copies in the narrower one.
+    stored = table.dtype
+    table = table.astype(min(stored, runtime.exchange_dtype, key=lambda dtype: dtype.itemsize))
+
     def on_shard(table: Array, ids: Array) -> Array:
+        table = table.astype(stored)
         ids = jax.lax.all_gather(ids, fsdp, tiled=True)
         if tp is not None:
             ids -= jax.lax.axis_index(tp) * len(table)
