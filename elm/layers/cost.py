@@ -11,6 +11,8 @@ class Cost:
     """Of the products in a forward pass."""
     kept: float = 0
     """Values that are kept for the backward pass, unless the block is recomputed."""
+    kept_by_experts: float = 0
+    """Those of `kept` that accelerators compute again under `ep`."""
     working: float = 0
     """Values that the backward pass holds while it is in this block."""
     scores: float = 0

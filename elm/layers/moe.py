@@ -75,7 +75,8 @@ class MoESpec(FeedForwardSpec):
         flops = 2 * width * (2 + self.gated) * inner + 2 * self.hidden_size * around
         # Each choice has a copy of its token, and a gradient for it.
         copies = 2 * self.router.top_k * width
-        routed = Cost(flops=flops, kept=(1 + self.gated) * inner, working=5 * inner + copies)
+        kept = (1 + self.gated) * inner
+        routed = Cost(flops=flops, kept=kept, kept_by_experts=kept, working=5 * inner + copies)
         return routed + self.shared.cost() if self.shared else routed
 
     def build(self, runtime: Runtime, init_std: float) -> "MoE":

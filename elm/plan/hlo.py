@@ -139,7 +139,9 @@ def _flops(instruction: _Instruction) -> float:
 
 
 def _collective(kind: str, instruction: _Instruction, count: float, devices: int) -> Collective:
-    arrays = instruction.operands[:1] if kind == "ragged-all-to-all" else instruction.operands
+    arrays = instruction.operands
+    if kind == "ragged-all-to-all":  # One of its two buffers has room for uneven routing.
+        arrays = [min(arrays[:2], key=lambda array: array.nbytes)]
     if kind == "all-gather":
         arrays = instruction.results[-len(arrays) :]
     return Collective(kind, arrays, _group_size(instruction) or devices, count, instruction.scope)

@@ -88,7 +88,9 @@ def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows:
     spec, tp = model.description.spec, layout.ways("heads")
     # Each layer keeps its input and, unless it is recomputed, its products.
     inputs = 0 if _offloads("activations", config, layout) else _input_bytes(model)
-    products = sum(spec.hidden_size + block.cost(config.max_length).kept / tp for block in spec.all_blocks)
+    repeats_experts = layout.platform != "cpu" and layout.ways("experts") > 1
+    costs = (block.cost(config.max_length) for block in spec.all_blocks)
+    products = sum(spec.hidden_size + (cost.kept - repeats_experts * cost.kept_by_experts) / tp for cost in costs)
     kept = _kept_tokens(rows, config, layout) * (inputs + (0 if remat else products * model.runtime.dtype.itemsize))
     working = _cpu_working_bytes if layout.platform == "cpu" else _accelerator_working_bytes
     return int(kept + working(model, config, layout, rows, remat) + _restaged_bytes(model, config, layout))
@@ -119,7 +121,8 @@ def _accelerator_working_bytes(model: Model, config: TrainerConfig, layout: Layo
     if config.lora is None:
         # The head's gradient is the only one that exists by then.
         head += 4 * vocab * hidden - sum(_trained_bytes(model, config, layout))
-    return max(one_layer + _gathered_bytes(model, layout), head)
+    narrowing = min(1, model.runtime.dtype.itemsize / model.runtime.param_dtype.itemsize)
+    return max(one_layer + narrowing * _gathered_bytes(model, layout), head)
 
 
 def _working_values(model: Model, block: BlockSpec, config: TrainerConfig) -> float:
