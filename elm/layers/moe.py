@@ -16,7 +16,8 @@ from elm.layers.router import Load, Router, RouterSpec
 from elm.layers.weights import declare
 from elm.ops.contract import contract
 from elm.ops.matmul.stored import dense
-from elm.ops.moe.experts import Experts, mix_experts
+from elm.ops.moe.experts import mix_experts
+from elm.ops.moe.weights import Experts
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
 
@@ -72,7 +73,11 @@ class MoESpec(FeedForwardSpec):
         inner, width = self.router.top_k * self.size, self.latent_size or self.hidden_size
         around = self.router.num_experts + self.shared_gate + 2 * (self.latent_size or 0)
         flops = 2 * width * (2 + self.gated) * inner + 2 * self.hidden_size * around
-        return Cost(flops=flops, kept=2 * inner, working=5 * inner) + (self.shared.cost() if self.shared else Cost())
+        # Each choice has a copy of its token, and a gradient for it.
+        copies = 2 * self.router.top_k * width
+        kept = (1 + self.gated) * inner
+        routed = Cost(flops=flops, kept=kept, kept_by_experts=kept, working=5 * inner + copies)
+        return routed + self.shared.cost() if self.shared else routed
 
     def build(self, runtime: Runtime, init_std: float) -> "MoE":
         return MoE(self, runtime, init_std)
@@ -115,7 +120,8 @@ class MoE(nnx.Module):
         if spec.latent_size:
             output = self.from_latent(output)
         if self.shared_experts is not None:
-            shared, _ = self.shared_experts(x, segment_ids)
+            with jax.named_scope("shared_experts"):
+                shared, _ = self.shared_experts(x, segment_ids)
             output += shared * jax.nn.sigmoid(self.shared_expert_gate.in_fp32(x)) if spec.shared_gate else shared
         return output, load
 
@@ -123,11 +129,13 @@ class MoE(nnx.Module):
         spec = self.spec
         parts = [*([self.gate_experts] if spec.gated else []), self.up_experts, self.down_experts]
         biases = [dense(part.bias.get_value()) for part in parts if part.bias is not None]
-        experts = Experts([part.stored() for part in parts], biases[:-1])
-        output = mix_experts(x, choices, shares, experts, spec.activate, self.runtime, spec.scales_inputs)
+        experts = Experts([part.stored() for part in parts], biases[:-1], spec.activate, spec.scales_inputs)
+        output = mix_experts(x, choices, shares, experts, self.runtime)
         if biases:
             share_of_each = (jax.nn.one_hot(choices, self.spec.router.num_experts) * shares[..., None]).sum(2)
-            output += contract("bse,ed->bsd", share_of_each, biases[-1].astype(jnp.float32), self.runtime.precision)
+            # Whole on every device, or XLA moves the batch to where the biases lie.
+            down_biases = self.runtime.layout.constrain(biases[-1].astype(jnp.float32), None, None)
+            output += contract("bse,ed->bsd", share_of_each, down_biases, self.runtime.precision)
         return output
 
 
