@@ -54,8 +54,8 @@ test: install
 test-examples: install
 	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile tests/examples $(ARGS)
 
-# Those that go through every family compile hundreds of programs, and so do without the optimizers too.
-test-peers: EVERY_FAMILY = $(foreach name,families state_kinds wrappers layouts merged_families,tests/peers/test_$(name).py)
+# Those that go through every family or format compile hundreds of programs, and so do without the optimizers too.
+test-peers: EVERY_FAMILY = $(foreach name,families state_kinds wrappers layouts merged_families packed_checkpoints packing_libraries,tests/peers/test_$(name).py)
 test-peers: $(PEERS)/.installed
 	ELM_QUICK_COMPILE=1 $(PEERS)/bin/pytest -q -n 2 --dist loadfile $(EVERY_FAMILY) $(ARGS)
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(addprefix --ignore=,$(EVERY_FAMILY)) $(ARGS)
@@ -65,7 +65,7 @@ test-gptq: $(PEERS)/.installed
 	$(PEERS)/bin/uv pip install --quiet --python $(PEERS) --no-deps --target $(PEERS)/gptqmodel \
 		gptqmodel==7.6.0 defuser device-smi logbar ninja pillow pypcre tokenicer torchao
 	PYTHONPATH=$(PEERS)/gptqmodel $(PEERS)/bin/python -c "import gptqmodel"
-	PYTHONPATH=$(PEERS)/gptqmodel $(PEERS)/bin/pytest -q tests/peers/test_packing_libraries.py -k "gptq or awq" $(ARGS)
+	ELM_QUICK_COMPILE=1 PYTHONPATH=$(PEERS)/gptqmodel $(PEERS)/bin/pytest -q tests/peers/test_packing_libraries.py -k "gptq or awq" $(ARGS)
 
 test-gpu: $(CUDA)/.installed
 	$(CUDA)/bin/pytest -q -n 2 tests/gpu $(ARGS)

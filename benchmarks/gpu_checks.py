@@ -9,10 +9,10 @@ import numpy as np
 
 from elm.config import ShardingConfig
 from elm.ops.attention import paged_reference
-from elm.ops.attention.backends import choose_backends
+from elm.ops.attention.backends import choose_backend
 from elm.ops.attention.self_checks import sample_step
 from elm.ops.attention.sequences import attend
-from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
+from elm.ops.attention.spec import CallSpec, Scoring
 from elm.ops.matmul.products import matmul, reference
 from elm.ops.matmul.stored import dense
 from elm.ops.moe.experts import mix_experts
@@ -34,25 +34,28 @@ def runtime(attention: Any = "flash") -> Runtime:
     return Runtime(Layout(build_mesh(ShardingConfig())), BF16, BF16, attention=attention)
 
 
-def flash(segments: list[int], window: int) -> tuple[Any, Any]:
+def flash(
+    segments: list[int], size: int = 64, value_size: int = 64, sinks: bool = False, **scoring: Any
+) -> tuple[Any, Any]:
     ids = np.repeat(np.arange(1, len(segments) + 1, dtype=np.int32), segments)[None]
+    options: dict[str, Any] = {"one_sequence": len(segments) == 1, "sinks": normal(8) if sinks else None}
 
     def run(form: str, q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
-        rest = ids, Scoring(0.125, window=window), runtime(form)
-        mixed, back = jax.vjp(lambda *qkv: attend(*qkv, *rest), q, k, v)
-        return mixed, back(q.astype(mixed.dtype))
+        rest = ids, Scoring(size**-0.5, **scoring), runtime(form)
+        mixed, back = jax.vjp(lambda *qkv: attend(*qkv, *rest, **options), q, k, v)
+        return mixed, back(q[..., :value_size].astype(mixed.dtype))
 
-    inputs = normal(1, 256, 8, 64), normal(1, 256, 2, 64), normal(1, 256, 2, 64, seed=1)
+    inputs = normal(1, 256, 8, size), normal(1, 256, 2, size), normal(1, 256, 2, value_size, seed=1)
     return jax.jit(partial(run, "flash"))(*inputs), jax.jit(partial(run, "vanilla"))(*inputs)
 
 
 def paged(**features: Any) -> tuple[Any, Any]:
     sizes = {"heads": 8, "kv_heads": 2, "head_size": 64, "page_size": 16}
-    spec = CallSpec(platform=jax.default_backend(), dtype=BF16, precision="default", **sizes, **features)
+    spec = CallSpec(platform=jax.default_backend(), dtype=BF16, precision="default", **sizes | features)
     q, *rest = sample_step(spec)
     ours, expected = (
         jax.jit(lambda q, *rest, form=form: form(spec, q, (), *rest)[0][0])(q, *rest)
-        for form in (choose_backends(spec)[0].attend, paged_reference.attend)
+        for form in (choose_backend(spec).attend, paged_reference.attend)
     )
     return ours, expected
 
@@ -94,10 +97,15 @@ def experts(packing: str | None = None, axis: str = "fsdp", skewed: bool = False
 
 
 CHECKS = {
-    "flash attention": partial(flash, [256], NO_WINDOW),
-    "flash attention, packed with a window": partial(flash, [100, 30, 126], 48),
+    "flash attention": partial(flash, [256]),
+    "flash attention, packed with a window": partial(flash, [100, 30, 126], window=48),
+    "flash attention, soft cap and sinks": partial(flash, [100, 156], sinks=True, soft_cap=1.0),
+    "flash attention, latent sizes": partial(flash, [100, 156], 192, 128),
+    "flash attention, heads of 512": partial(flash, [100, 156], 512, 512),
     "paged attention": partial(paged, scoring=Scoring(0.125)),
     "paged attention, window and bias": partial(paged, scoring=Scoring(0.125, window=19), biased=True),
+    "paged attention, int8": partial(paged, scoring=Scoring(0.125), int8=True),
+    "paged attention, latent": partial(paged, scoring=Scoring(0.125), kv_heads=1, head_size=576, latent=True),
     **{f"{name} product": partial(quantized, name) for name in FORMATS},
     "experts": experts,
     "mxfp4 experts": partial(experts, "mxfp4"),

@@ -43,7 +43,7 @@ def test_decoding_copies_no_pool_and_multiplies_what_it_needs(plan, block):
     facts = plan(BLOCKS[block], 1, "inference={max_num_seqs: 64, max_num_batched_tokens: 64, max_model_len: 8192}")
     assert facts["memory"]["activations"] < 0.2 * facts["memory"]["kv_pool"]
     assert facts["collective_bytes"] == 0
-    assert "XLA paged attention" not in facts["kernels"]
+    assert not [name for name in facts["kernels"] if "XLA" in name]
     assert facts["flops"] > 0.95 * facts["model_flops"]
 
 
@@ -66,9 +66,7 @@ def test_a_long_sequence_takes_little_beside_the_layers_inputs_and_offload_moves
         f"trainer.max_length={tokens}",
     )
     inputs = 32 * tokens * deep["hidden_size"] * 2
-    kept, offloaded = (
-        plan(deep, 1, *settings, f"trainer.offload={parts}", card="24gb") for parts in ("[]", "[activations]")
-    )
+    kept, offloaded = (plan(deep, 1, *settings, f"trainer.offload={parts}") for parts in ("[]", "[activations]"))
     assert inputs < kept["memory"]["activations"] < 1.7 * inputs
     assert offloaded["memory"]["activations"] < kept["memory"]["activations"] - 0.9 * inputs
     assert offloaded["offloaded_bytes"] == inputs

@@ -78,7 +78,3 @@ def choose_backend(spec: CallSpec) -> Backend:
     if spec.platform != "cpu":
         notice_once(f"Using {backend.name}.")
     return backend
-
-
-def choose_backends(spec: CallSpec) -> list[Backend]:
-    return [choose_backend(spec)]
