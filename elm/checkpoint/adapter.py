@@ -203,7 +203,11 @@ def _tensor(path: str, half: str) -> str:
 def _shortest_targets(model: Model) -> list[str]:
     """Last names, as servers expect, except where a layer or an expert with no adapter has the same one."""
     plain = {part.paths[0].rpartition(".")[2] for part in linear_parts(model) if part.module.lora is None}
-    if model.description.spec.router is not None:
-        plain |= {"gate_proj", "up_proj", "down_proj"}
-    paths = [_in_peft(model, path) for part in adapted_parts(model) for path in part.paths]
-    return sorted({path if (last := path.rpartition(".")[2]) in plain else last for path in paths})
+    experts = {"gate_proj", "up_proj", "down_proj"} if model.description.spec.router else set()
+
+    def target(path: str) -> str:
+        names = path.split(".")
+        # No more than two, since transformers renames the modules further up in some families.
+        return path if names[-1] in plain else ".".join(names[-2 if names[-1] in experts else -1 :])
+
+    return sorted({target(_in_peft(model, path)) for part in adapted_parts(model) for path in part.paths})
