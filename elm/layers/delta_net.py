@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from elm.errors import CheckpointError
 from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext
-from elm.layers.linear import Linear, project
+from elm.layers.linear import Linear, project, split_features
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import ACTIVATIONS, check_activation
 from elm.layers.norm import NormSpec
@@ -90,7 +90,7 @@ class DeltaNet(nnx.Module):
         spec, keys = self.spec, self.spec.key_heads * self.spec.key_size
         qkv, gate, a, b = (part.astype(jnp.float32) for part in self._project(x))
         qkv, state = self.conv1d(qkv, context, state)
-        q, k, v = jnp.split(ACTIVATIONS[spec.activation](qkv), [keys, 2 * keys], axis=-1)
+        q, k, v = split_features(ACTIVATIONS[spec.activation](qkv), [keys, 2 * keys], self.runtime)
         tokens = Gated(
             q=self._unit_heads(q) * spec.key_size**-0.5,
             k=self._unit_heads(k),
@@ -103,7 +103,8 @@ class DeltaNet(nnx.Module):
         return self.out_proj(output), state
 
     def _project(self, x: Array) -> list[Array]:
-        spec = self.spec
+        # Rounded once, so that the gradients of all projections cross `tp` as one narrow sum.
+        spec, x = self.spec, x.astype(self.runtime.activation_dtype)
         if not spec.fused:
             return [*project(x, [self.in_proj_qkv, self.in_proj_z]), *project(x, [self.in_proj_a, self.in_proj_b])]
         qkvz, ba = (

@@ -84,6 +84,13 @@ def project(x: Float[Array, "... in"], linears: Sequence[Linear]) -> list[Float[
     return outputs if generating else [keep(y, runtime.dtype) for y in outputs]
 
 
+def split_features(x: Array, sections: int | Sequence[int], runtime: Runtime) -> list[Array]:
+    """`jnp.split` into fp32 parts. Under `tp` the parts change devices, and do so in the type for exchanges."""
+    if runtime.layout.ways("heads") > 1:
+        x = x.astype(runtime.exchange_dtype)
+    return [part.astype(jnp.float32) for part in jnp.split(x, sections, axis=-1)]
+
+
 def scaled(x: Array, factor: float) -> Array:
     """In fp32, so that the factor is not rounded."""
     return x if factor == 1 else x.astype(jnp.float32) * factor

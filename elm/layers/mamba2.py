@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from elm.errors import CheckpointError
 from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext
-from elm.layers.linear import Linear
+from elm.layers.linear import Linear, split_features
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import ACTIVATIONS, check_activation
 from elm.layers.norm import NormSpec, normed, optional_norm
@@ -104,9 +104,9 @@ class Mamba2(nnx.Module):
         projected, b_size = self.in_proj(x).astype(jnp.float32), spec.groups * spec.state_size
         if spec.projection_scales is not None:
             projected *= np.repeat(spec.projection_scales, [inner, inner, b_size, b_size, spec.heads])
-        gate, xbc, dt = jnp.split(projected, [inner, inner + spec.channels], axis=-1)
+        gate, xbc, dt = split_features(projected, [inner, inner + spec.channels], self.runtime)
         xbc, state = self.conv1d(xbc, context, state)
-        values, bc = jnp.split(ACTIVATIONS[spec.activation](xbc), [inner], axis=-1)
+        values, bc = split_features(ACTIVATIONS[spec.activation](xbc), [inner], self.runtime)
         values = values.reshape(*x.shape[:2], spec.heads, -1)
         by_head = jnp.repeat(bc.reshape(*x.shape[:2], 2, spec.groups, -1), spec.heads // spec.groups, axis=3)
         step = jax.nn.softplus(dt + self.dt_bias.get_value()).clip(*spec.step_limits)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext
-from elm.layers.linear import Linear
+from elm.layers.linear import Linear, split_features
 from elm.layers.mixer import MixerSpec
 from elm.layers.state import RECURRENT, RecurrentState
 from elm.layers.weights import declare
@@ -90,7 +90,7 @@ class ShortConv(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch seq embed"], context: LayerContext, state: SlotCache | None
     ) -> tuple[Float[Array, "batch seq embed"], SlotCache | None]:
-        parts = jnp.split(self.in_proj(x).astype(jnp.float32), 3, axis=-1)
+        parts = split_features(self.in_proj(x), 3, self.runtime)
         input_gate, output_gate, values = (self.runtime.layout.constrain(p, "batch", "seq", "mlp") for p in parts)
         output, state = self.conv(input_gate * values, context, state)
         return self.out_proj(output_gate * output), state

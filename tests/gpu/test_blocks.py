@@ -26,8 +26,8 @@ def test_training_wastes_no_memory_arithmetic_or_exchange(plan, block):
     for collective in facts["work"].collectives:
         for array in collective.arrays:
             assert array.shape != (ROWS, LENGTH, checkpoint["hidden_size"]), collective
-            # Only small things cross in fp32, such as the gradients of norms.
-            assert array.dtype != "f32" or math.prod(array.shape) < 2**20, collective
+            # Only small things cross in fp32, such as the gradients of norms and of Mamba's shared B and C.
+            assert array.dtype != "f32" or math.prod(array.shape) < 2**22, collective
 
 
 def test_weights_are_gathered_while_products_run(plan):
