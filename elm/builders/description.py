@@ -7,7 +7,8 @@ from elm.checkpoint.adapter import TASK_TYPES, adapter_labels, open_adapter, ope
 from elm.config import ModelConfig
 from elm.errors import ConfigError
 from elm.hub import Repository
-from elm.models.description import Description, describe, numbered_labels
+from elm.models.description import Description, describe
+from elm.models.detection import numbered_labels
 
 CLASSIFICATION = "sequence-classification"
 

@@ -77,7 +77,7 @@ def require_one_host() -> None:
 
 
 def _check_generates(model: Model) -> None:
-    if model.task not in ("causal-lm", "seq2seq"):
+    if not model.description.generates:
         raise ConfigError(
             f"is {model.task}, and the engine generates from a causal-lm or a seq2seq model.", "model.task"
         )

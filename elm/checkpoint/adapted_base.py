@@ -28,7 +28,7 @@ def changes_to_base(adapter: TensorSource, description: Description) -> list[str
 def untied_for(adapter: TensorSource, description: Description) -> Description:
     """PEFT changes a tied head and its table apart, so the model then needs both."""
     spec = description.spec
-    if description.task not in ("causal-lm", "seq2seq") or not spec.head.tied:
+    if not description.generates or not spec.head.tied:
         return description
     paths = tuple(f"{PREFIX}{description.hugging_face_path(name)}." for name in ("head", "embedding"))
     if not any(name.startswith(paths) for name in adapter.tensors):

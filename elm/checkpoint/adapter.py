@@ -18,18 +18,25 @@ from elm.files import atomic_folder
 from elm.hub import Repository
 from elm.layers.lora import Lora
 from elm.models.base import Model
-from elm.models.description import Description, numbered_labels
+from elm.models.description import Description
+from elm.models.detection import numbered_labels
 from elm.models.lora import adapted_parts, linear_parts
 from elm.models.wrapper import with_text_paths
 from elm.parallel.hosts import is_primary
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 LABELS_FILE = "labels.json"
-TASK_TYPES = {
+TASK_TYPES: dict[str, str | None] = {
     "causal-lm": "CAUSAL_LM",
     "sequence-classification": "SEQ_CLS",
     "seq2seq": "SEQ_2_SEQ_LM",
     "embedding": "FEATURE_EXTRACTION",
+    "image-text-to-text": "CAUSAL_LM",
+    "token-classification": "TOKEN_CLS",
+    "question-answering": "QUESTION_ANS",
+    # PEFT has no type for these.
+    "speech-to-text": None,
+    "image-classification": None,
 }
 
 

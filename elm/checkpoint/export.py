@@ -2,8 +2,7 @@
 
 import shutil
 from collections import deque
-from collections.abc import Collection, Iterator
-from copy import deepcopy
+from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,10 @@ import numpy as np
 from elm.checkpoint.carried import carried_tensors
 from elm.checkpoint.layout import Spelling, keeps_wrapper
 from elm.checkpoint.load import bindings, check_tensors, load_weights
-from elm.checkpoint.names import Renamed, as_stored, renamed_for
+from elm.checkpoint.names import as_stored, renamed_for
 from elm.checkpoint.quantized import CONFIG_KEY, plan_to_json, stored_plan
-from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
+from elm.checkpoint.source import open_weights
+from elm.checkpoint.task_files import copy_pooling, task_config, unused_pooler, with_padding
 from elm.checkpoint.tensors import model_tensors
 from elm.checkpoint.writer import PROCESSOR_FILES, write_json, write_weights
 from elm.console import notice, warn
@@ -34,7 +34,6 @@ from elm.parallel.hosts import is_primary, on_any_host, shared_draft, to_host, w
 _TOLERANCE = {4: 1e-3, 2: 0.1}
 # The share of a device that a model and its copy may fill. A run's rollouts still hold their pool.
 _READ_BACK_SHARE = 0.7
-_POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
 def export_model(
@@ -55,10 +54,10 @@ def export_model(
     require_plain_towers(model.description)
     plan = own_plan_of(model) if packed else {}
     config = {key: value for key, value in model.description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
-    config |= _task_config(model.description)
+    config |= task_config(model.description)
     reads_last_token = model.description.labels and model.description.spec.causal
     if reads_last_token and tokenizer is not None and config.get("pad_token_id") in (None, *stop_ids):
-        tokenizer = _with_padding(tokenizer, stop_ids, model.description.spec.vocab_size)
+        tokenizer = with_padding(tokenizer, stop_ids, model.description.spec.vocab_size)
         config["pad_token_id"] = tokenizer.pad_token_id
     config |= {"dtype": model.runtime.param_dtype.name} | ({CONFIG_KEY: plan_to_json(plan)} if plan else {})
     tolerance = _TOLERANCE[min(model.runtime.dtype.itemsize, model.runtime.param_dtype.itemsize)]
@@ -66,17 +65,17 @@ def export_model(
         spelling = Spelling(model.description)
         tensors = ((spelling(name), value) for name, value in model_tensors(model, plan))
         if is_primary():
-            write_weights(draft, chain(tensors, _unused_pooler(model), carried_tensors(model)))
+            write_weights(draft, chain(tensors, unused_pooler(model), carried_tensors(model)))
             write_json(draft / "config.json", _rewrapped(model.description, config))
             if model.task == "embedding":
-                _copy_pooling(model.description.repository, draft)
-            if model.task in ("causal-lm", "seq2seq"):
+                copy_pooling(model.description.repository, draft)
+            if model.description.generates:
                 ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
                 if generation := _generation_config(model.description, ends):
                     write_json(draft / "generation_config.json", generation)
             if tokenizer is not None:
                 tokenizer.save_pretrained(draft)
-            if keeps_wrapper(model.description):
+            if keeps_wrapper(model.description) or model.description.reads_media:
                 _copy_processor(model.description.repository, draft)
         else:
             deque(tensors, maxlen=0)  # Each tensor is gathered from all hosts.
@@ -122,45 +121,6 @@ def _copy_processor(repository: Repository, folder: Path) -> None:
         shutil.copyfile(repository.path(file), folder / file)
 
 
-def _task_config(description: Description) -> dict[str, Any]:
-    config: dict[str, Any] = {"architectures": [description.family.classes[description.task]]}
-    if description.task == "causal-lm":
-        # A stored head may have overruled the config, and other loaders go by the config alone.
-        config["tie_word_embeddings"] = description.spec.head.tied
-    if labels := description.labels:
-        config |= {"id2label": dict(enumerate(labels)), "label2id": {name: at for at, name in enumerate(labels)}}
-        config |= dict.fromkeys(description.config.keys() & {"num_labels", "_num_labels"}, len(labels))
-        if len(labels) != len(description.config.get("id2label") or labels):
-            config["problem_type"] = None
-    return config
-
-
-def _with_padding(tokenizer: Any, ends: Collection[int], vocab_size: int) -> Any:
-    """transformers scores a decoder at the last token that is not the pad token, so no text may end with that."""
-    special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
-    candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, *special)
-    usable = [token for token in candidates if token is not None and token < vocab_size]
-    tokenizer = deepcopy(tokenizer)
-    tokenizer.pad_token_id = min(usable, key=lambda token: token in ends, default=None)
-    return tokenizer
-
-
-def _unused_pooler(model: Model) -> Iterator[tuple[str, np.ndarray]]:
-    """No embedding depends on it, but transformers would report it as missing."""
-    description = model.description
-    if model.task == "embedding" and {WEIGHTS_FILE, INDEX_FILE} & description.repository.files:
-        source = Renamed(open_weights(description.repository), description, ["pooler.dense"])
-        for name in sorted(source.tensors.keys() & {"pooler.dense.weight", "pooler.dense.bias"}):
-            yield name, source.read(name).astype(model.runtime.param_dtype)
-
-
-def _copy_pooling(repository: Repository, folder: Path) -> None:
-    for file in repository.files:
-        if file in _POOLING_FILES or file.endswith("_Pooling/config.json"):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            write_json(folder / file, repository.read_json(file))
-
-
 def all_stop_ids(description: Description, more: Collection[int]) -> list[int]:
     """The checkpoint's own end tokens, and then those of `more` that it lacks."""
     return _stop_ids(description, _generation_config(description, more))
@@ -193,10 +153,6 @@ def _drift(model: Model, folder: Path) -> float | None:
             check_tensors(binding.shapes(source), source)
         return None
     load_weights(written, source)
-    spec = model.description.spec
-    # A reward model has one logit in a row, which may by chance be near 0.
-    shape = 8 if model.description.labels else 1, min(16, spec.max_positions)
-    probe = np.random.default_rng(0).integers(spec.vocab_size, size=shape)
-    target = {"decoder_input_ids": probe} if model.task == "seq2seq" else {}
-    before, after = (to_host(each(probe, **target)[0]) for each in (model, written))
+    probe = model.probe()
+    before, after = (to_host(each(**probe)[0]) for each in (model, written))
     return float(np.linalg.norm(after - before) / np.linalg.norm(before))

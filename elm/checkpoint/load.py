@@ -20,7 +20,8 @@ from elm.console import notice, warn
 from elm.errors import CheckpointError
 from elm.layers.weights import stack_shape, weight_sharding
 from elm.models.base import Model
-from elm.models.description import describe, head_of_another_task
+from elm.models.description import describe
+from elm.models.detection import head_of_another_task
 from elm.models.parameters import Parameter, Part
 from elm.models.rules import Rule
 from elm.ops.runtime import Runtime

@@ -69,7 +69,7 @@ def as_stored(description: Description, source: TensorSource) -> Description:
 
 def with_stored_head(description: Description, source: TensorSource) -> Description:
     """A stored head that differs from the token table is used whatever the config says, as transformers does."""
-    if description.task not in ("causal-lm", "seq2seq") or not description.spec.head.tied:
+    if not description.generates or not description.spec.head.tied:
         return description
     spec = description.spec
     untied = replace(description, spec=replace(spec, head=replace(spec.head, tied=False)))

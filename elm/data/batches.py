@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from elm.console import counted
+from elm.data.media import Media
 from elm.data.mixture import Mixture
 from elm.data.packing import pack
 from elm.data.tokens import Tokens
@@ -120,6 +121,11 @@ class Batches:
         """The `values` of the step's examples, in order."""
         members = np.concatenate(self._members_at(step))
         return [store.values(example) for store, example in map(self._mixture.__getitem__, members)]
+
+    def media(self, step: int) -> list[list[Media]]:
+        """The images or sounds of the step's examples, in order. They are not decoded."""
+        members = np.concatenate(self._members_at(step))
+        return [store.media(example) for store, example in map(self._mixture.__getitem__, members)]
 
     def distinct(self, name: str) -> set[Any]:
         """What the examples have for one of their `values`."""

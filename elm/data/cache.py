@@ -15,10 +15,12 @@ _CHECKSUMS = "checksums.json"
 _BLOCK = 1 << 22
 
 
-def ensure_folder(folder: Path, names: Iterable[str], write: Callable[[Path], None]) -> None:
-    """Make sure that `folder` holds the files as `write` left them. A sound folder is only read."""
+def ensure_folder(
+    folder: Path, names: Iterable[str], write: Callable[[Path], None], is_current: Callable[[Path], bool] = bool
+) -> None:
+    """Make sure that `folder` holds the files as `write` left them. A sound, current folder is only read."""
     names = sorted(names)
-    if _is_sound(folder, names):
+    if _is_sound(folder, names) and is_current(folder):
         return
     # The jobs of a sweep may want the same folder at once. The lock only spares them from doing the work twice.
     with folder.with_suffix(".lock").open("w") as lock:
@@ -26,10 +28,11 @@ def ensure_folder(folder: Path, names: Iterable[str], write: Callable[[Path], No
             fcntl.flock(lock, fcntl.LOCK_EX)
             for abandoned in folder.parent.glob(f".{folder.name}.*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-        if _is_sound(folder, names):
+        if (is_sound := _is_sound(folder, names)) and is_current(folder):
             return
         if folder.exists():
-            notice(f"The token cache {folder} is damaged, so the data are tokenized again.")
+            if not is_sound:
+                notice(f"The token cache {folder} is damaged, so the data are tokenized again.")
             shutil.rmtree(folder, ignore_errors=True)
         draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
         try:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from elm.data.chat import Chat, note_empty
+from elm.data.media import Media
 from elm.data.notes import note
 from elm.data.parts import read_text
 from elm.data.readers.text import Document
@@ -26,6 +27,7 @@ class Example:
     """Whatever JSON can hold, such as a label, or the columns that a reward function reads."""
     cut: bool = False
     """Whether tokens beyond `max_length` were left out."""
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class RowEncoder:
     """Whether examples, of one sequence and no scalars, may share a row."""
     review: Callable[[Iterator[Mapping[str, Any]]], None] | None = None
     """Is shown the `values` of all examples, to tell the user what no single row reveals."""
+    media_fields: tuple[str, ...] = ()
+    """Those of `MEDIA_FIELDS` that it reads. A row with another is refused."""
 
 
 def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:

@@ -33,6 +33,8 @@ class Ledger:
     """Of a `ClassLabel` column that holds the labels, in its order."""
     largest_id: int = -1
     largest_id_place: str = ""
+    media_digest: str = ""
+    """Of the content of all images and sounds."""
 
     def encode(
         self, source: Source, chat: Chat, encoder: RowEncoder, max_length: int, notes: Notes
@@ -42,7 +44,8 @@ class Ledger:
             kept = False
             try:
                 row = name_fields(given, source.columns)
-                refuse_media(row, has_columns=bool(source.columns))
+                row.folder = getattr(place, "folder", row.folder)
+                refuse_media(row, encoder.media_fields, has_columns=bool(source.columns))
                 for example in encoder.encode(row, _chat_for(row, chat), max_length):
                     kept = True
                     self._count_ids(example, place)
@@ -64,7 +67,7 @@ class Ledger:
                     self.class_names = list(value.names)
 
     def _count_ids(self, example: Example, place: str) -> None:
-        largest = max(int(ids.max(initial=-1)) for ids, _ in example.sequences)
+        largest = max((int(ids.max(initial=-1)) for ids, _ in example.sequences), default=-1)
         if largest > self.largest_id:
             self.largest_id, self.largest_id_place = largest, place
 

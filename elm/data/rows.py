@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from elm.data.messages import (
@@ -43,6 +44,8 @@ class TrackedRow(dict[str, Any]):
         """The columns that were put `aside` are never read. `renamed` gives the column of a field."""
         super().__init__(fields)
         self.read: set[str] = set()
+        self.folder = Path()
+        """Where the files that it names are sought."""
         self._aside, self._renamed = aside, renamed
 
     def __getitem__(self, field: str) -> Any:
@@ -91,12 +94,14 @@ def name_fields(row: Any, columns: Mapping[str, str]) -> TrackedRow:
     return TrackedRow(named, aside, renamed)
 
 
-def refuse_media(row: Row, *, has_columns: bool) -> None:
+def refuse_media(row: Row, readable: Sequence[str], *, has_columns: bool) -> None:
     """Whoever names the columns has chosen the text alone, unless that text points at the media."""
     media = [field for field, value in row.items() if field in MEDIA_FIELDS and not is_blank(value)]
+    media = [field for field in media if field not in readable]
     if media and (not has_columns or _PLACEHOLDER.search(str(row))):
+        cause = "elm reads no video" if "video" in media[0] else f"this model reads only {[*readable, 'text'][0]}"
         mend = "" if has_columns else " If the text can stand alone, name its columns in data.columns."
-        raise DataError(f"This row has {media[0]}, and this model reads only text.{mend}")
+        raise DataError(f"This row has {media[0]}, and {cause}.{mend}")
 
 
 def note_unused(row: TrackedRow) -> None:

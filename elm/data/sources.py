@@ -23,6 +23,12 @@ Rows = Iterable[Mapping[str, Any]]
 SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 
 
+class Place(str):
+    """Where a row stands, for messages. It knows the folder of its file."""
+
+    folder: Path
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -33,6 +39,8 @@ class Source:
     weight: float | None = None
     classes: Mapping[str, Sequence[str]] | None = None
     """The names of each `ClassLabel` column, where the digest is of their numbers."""
+    media_key: Callable[[], Any] = list
+    """What decides the rows' images and sounds, beside `digest`: where paths start, and what memory holds."""
 
 
 def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
@@ -50,10 +58,18 @@ def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) 
         return memory_source(config.path, rows, columns, config.weight, dataset.features)
 
     def read() -> Located:
-        return islice(chain.from_iterable(read_file(file, columns.values()) for file in files), config.num_rows)
+        return islice(chain.from_iterable(_with_folder(file, columns) for file in files), config.num_rows)
 
     digest = _digest([config.num_rows, *map(_file_digest, files)])
-    return Source(config.path, read, digest, columns, config.weight)
+    folders = [str(file.parent.resolve()) for file in files]
+    return Source(config.path, read, digest, columns, config.weight, media_key=lambda: folders)
+
+
+def _with_folder(file: Path, columns: Mapping[str, str]) -> Located:
+    for text, row in read_file(file, columns.values()):
+        place = Place(text)
+        place.folder = file.parent
+        yield place, row
 
 
 def memory_source(
@@ -70,20 +86,32 @@ def memory_source(
     classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
 
     def plain() -> Iterator[Any]:
-        return (from_arrow(row) if is_arrow else row for row in rows)
+        return (from_arrow(row) if is_arrow else row for row in _undecoded(rows))
 
     def read() -> Located:
         for number, row in enumerate(plain(), 1):
             yield f"{name}, row {number}", with_class_names(row, classes) if classes else row
 
-    return Source(name, read, _digest(plain()), columns, weight, classes)
+    return Source(name, read, _digest(plain()), columns, weight, classes, lambda: _digest(plain(), _with_content))
 
 
-def _digest(values: Iterable[Any]) -> str:
+def _undecoded(rows: Any) -> Rows:
+    """The library would decode each image and sound, which elm does only when a batch needs them."""
+    if not re.search(r"\b(Image|Audio|Video)\(", repr(getattr(rows, "features", None))):
+        return rows
+    return (row for table in rows.with_format("arrow").iter(batch_size=16) for row in table.to_pylist())
+
+
+def _digest(values: Iterable[Any], plain: Callable[[Any], Any] | None = None) -> str:
     digest = hashlib.sha256()
     for value in values:
-        digest.update(json.dumps(value, default=_plain).encode())
+        digest.update(json.dumps(value, default=plain or _plain).encode())
     return digest.hexdigest()
+
+
+def _with_content(value: Any) -> Any:
+    """The `repr` of an image or a long array does not show what it holds."""
+    return hashlib.sha256(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else _plain(value)
 
 
 def _plain(value: Any) -> Any:

@@ -5,17 +5,19 @@ import json
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from elm.console import counted, notice, notice_once
+from elm.data import media_store
 from elm.data.cache import ensure_folder
 from elm.data.chat import Chat
 from elm.data.encoders import RowEncoder
 from elm.data.ledger import Ledger
+from elm.data.media import Media
 from elm.data.notes import collecting
 from elm.data.sources import Source
 from elm.data.tokens import Tokens
@@ -24,15 +26,22 @@ from elm.files import cache_directory
 
 INDEX = np.dtype([(name, np.int64) for name in ("sequences", "tokens", "trained", "value_bytes", "cut")])
 """Running totals: entry `i` is the sum over the examples before example `i`."""
-ARRAYS: dict[str, Any] = {"ids": np.int32, "trained": bool, "offsets": np.int64, "values": np.uint8, "index": INDEX}
+ARRAYS: dict[str, Any] = {
+    "ids": np.int32,
+    "trained": bool,
+    "offsets": np.int64,
+    "values": np.uint8,
+    "blobs": np.uint8,
+    "index": INDEX,
+}
 PROGRESS_SECONDS = 10
 _LEDGER = "facts.json"
 
 
 class Store:
     def __init__(self, folder: Path, fingerprint: str, name: str) -> None:
-        self.fingerprint = fingerprint
         self.ledger = ledger = Ledger(**json.loads((folder / _LEDGER).read_bytes()))
+        self.fingerprint = fingerprint + ledger.media_digest
         total = counted(ledger.rows, "row")
         self.notes = [f"{name}, {count:,} of {total}: {message}" for message, count in ledger.notes.items()]
         self._arrays = {name: _map(folder / name, dtype) for name, dtype in ARRAYS.items()}
@@ -50,6 +59,13 @@ class Store:
         return [Tokens(ids[span], trained[span]) for span in spans]
 
     def values(self, example: int) -> dict[str, Any]:
+        return {name: value for name, value in self._stored(example).items() if name != media_store.KEY}
+
+    def media(self, example: int) -> list[Media]:
+        entries = self._stored(example).get(media_store.KEY, ())
+        return [media_store.stored_media(entry, self._arrays["blobs"]) for entry in entries]
+
+    def _stored(self, example: int) -> dict[str, Any]:
         return json.loads(self._arrays["values"][slice(*self._span(example, "value_bytes"))].tobytes() or b"{}")
 
     def _span(self, example: int, name: str) -> list[int]:
@@ -59,10 +75,12 @@ class Store:
 def load_store(source: Source, chat: Chat, encoder: RowEncoder, max_length: int) -> Store:
     settings = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, max_length]
     fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
-    key = hashlib.sha256(json.dumps([fingerprint, source.classes]).encode()).hexdigest()
+    media_key = [str(Path.cwd()), source.media_key()] if encoder.media_fields else None
+    key = hashlib.sha256(json.dumps([fingerprint, source.classes, media_key]).encode()).hexdigest()
     try:
         folder = cache_directory("tokens") / f"{key[:32]}-{_code_version()}"
-        ensure_folder(folder, [*ARRAYS, _LEDGER], lambda draft: _write(draft, source, chat, encoder, max_length))
+        write = partial(_write, source=source, chat=chat, encoder=encoder, max_length=max_length)
+        ensure_folder(folder, [*ARRAYS, _LEDGER, media_store.FILES], write, media_store.files_are_unchanged)
         store = Store(folder, fingerprint, source.name)
     except OSError as error:
         raise DataError(f"The token cache cannot be used: {error}. Set ELM_CACHE to another folder.") from error
@@ -91,6 +109,7 @@ def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_le
     with ExitStack() as stack:
         notes = stack.enter_context(collecting())
         files = {name: stack.enter_context((folder / name).open("wb", buffering=1 << 20)) for name in ARRAYS}
+        media = media_store.MediaWriter(files["blobs"])
         totals = dict.fromkeys(INDEX.names or (), 0)
 
         def append(name: str, values: Any) -> None:
@@ -106,14 +125,18 @@ def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_le
                 append("ids", ids)
                 append("trained", trained)
                 append("offsets", totals["tokens"])
-            if example.values:
-                totals["value_bytes"] += files["values"].write(json.dumps(dict(example.values), default=str).encode())
+            values = dict(example.values)
+            if example.media:
+                values[media_store.KEY] = list(map(media.add, example.media))
+            if values:
+                totals["value_bytes"] += files["values"].write(json.dumps(values, default=str).encode())
             totals["sequences"] += len(example.sequences)
             totals["cut"] += example.cut
             append("index", tuple(totals.values()))
             if time.monotonic() - reported > PROGRESS_SECONDS:
                 notice(f"Tokenizing {source.name}: {ledger.rows:,} rows and {totals['tokens']:,} tokens so far.")
                 reported = time.monotonic()
+        ledger.media_digest = media.finish(folder)
     (folder / _LEDGER).write_text(json.dumps(asdict(ledger)))
 
 

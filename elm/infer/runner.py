@@ -1,6 +1,5 @@
 """A model with its pools and its compiled steps: the one place where the host meets the device."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -13,14 +12,12 @@ from elm.infer.params import MAX_TOP_LOGPROBS, SamplingParams
 from elm.infer.results import Logprob
 from elm.infer.sampler import SlotState, pack_settings
 from elm.infer.sequence import Chunk, Sequence
+from elm.infer.sources import SourceWriter
 from elm.infer.state_layout import StateLayout, allocate
-from elm.infer.step import DeviceState, LanguageModel, StepInputs, StepShape, encode, score, set_slot, steps
+from elm.infer.step import DeviceState, LanguageModel, StepInputs, StepShape, score, set_slot, steps
 from elm.layers.state import CROSS, RECURRENT
-from elm.models.base import padded_batch, rounded_up
 
 SCORED_AT_ONCE = 64
-# The most pairs of source tokens that are encoded at once, which bounds the score matrices.
-MAX_SOURCE_PAIRS = 2**24
 IDLE = pack_settings(SamplingParams(temperature=0), np.zeros(2, np.uint32), adjusted=False, masked=False)
 
 
@@ -50,11 +47,7 @@ class Runner:
         self._programs: dict[int, Program] = {}
         self._set_slot = jax.jit(set_slot, donate_argnums=0, out_shardings=whole)
         self._score = jax.jit(lambda weights, *inputs: score(self._structure.unflatten(weights), *inputs))
-        self._encode = jax.jit(
-            lambda weights, *inputs: encode(self._structure.unflatten(weights), *inputs),
-            donate_argnums=1,
-            out_shardings=self._shardings.pools,
-        )
+        self._sources = SourceWriter(self._structure, capacity, self._shardings.pools) if CROSS in pages else None
         self.reset()
 
     def reset(self) -> None:
@@ -79,8 +72,8 @@ class Runner:
             job.result()
         self.score(np.asarray(self.run([])[1]), [0], 0)
         self._write_slot(0, np.zeros(self._vocab, np.int32), np.zeros(self._vocab, np.float32))
-        if CROSS in self._kinds:
-            self._write_sources([[0]], [[]])
+        if self._sources is not None:
+            self._state = self._state._replace(pools=self._sources.warm_up(self._weights, self._state.pools))
 
     def lower(self, bucket: int) -> Any:
         shape, whole = self._shape(bucket), self._whole
@@ -97,8 +90,8 @@ class Runner:
         for sequence in sequences:
             if sequence.adjusted:
                 self._write_slot(sequence.slot, *_slot_row(sequence, self._vocab))
-        for group in _by_source_length([sequence for sequence in sequences if sequence.needs_encoding]):
-            self._write_sources([each.source for each in group], [each.pages[CROSS] for each in group])
+        if self._sources is not None:
+            self._state = self._state._replace(pools=self._sources.write(self._weights, self._state.pools, sequences))
 
     def run(self, chunks: list[Chunk], step_count: int = 1) -> tuple[np.ndarray, jax.Array]:
         """For each step taken, a report for each sample, in order. And each token's hidden state."""
@@ -159,15 +152,6 @@ class Runner:
             scratch = self.capacity.pages[RECURRENT] + sequence.slot
             inputs.page_tables[RECURRENT][at] = scratch if known else sequence.pages[RECURRENT][1], scratch
 
-    def _write_sources(self, sources: list[list[int]], pages: list[list[int]]) -> None:
-        batch = padded_batch(sources)
-        rows, length = batch.ids.shape
-        # Padding goes to a page past the pool's end, and so nowhere.
-        table = np.full((rows, -(-length // self.capacity.page_size)), self.capacity.pages[CROSS], np.int32)
-        for row, own in zip(table, pages, strict=False):
-            row[: len(own)] = own
-        self._state = self._state._replace(pools=self._encode(self._weights, self._state.pools, batch, table))
-
     def _shape(self, bucket: int) -> StepShape:
         capacity = self.capacity
         pages = -(-capacity.max_length // capacity.page_size)
@@ -182,14 +166,6 @@ class Runner:
     def _write_slot(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
         slots = self._set_slot(self._state.slots, np.int32(slot), SlotState._make((seen, bias)))
         self._state = self._state._replace(slots=slots)
-
-
-def _by_source_length(sequences: list[Sequence]) -> Iterator[list[Sequence]]:
-    rest = sorted(sequences, key=lambda sequence: -len(sequence.source))
-    while rest:
-        count = max(MAX_SOURCE_PAIRS // rounded_up(len(rest[0].source)) ** 2, 1)
-        yield rest[:count]
-        rest = rest[count:]
 
 
 def _slot_row(sequence: Sequence, vocab: int) -> Any:

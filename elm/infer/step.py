@@ -143,16 +143,7 @@ def step(
         reports = sample(logits, inputs.settings, state.slots, masks)
     settings = Settings.unpack(inputs.settings)
     seen = state.slots.seen.at[settings.slot[:, 0], reports[:, 0]].add(2 * settings.adjusted[:, 0])
-    return DeviceState(_pools(written), state.slots._replace(seen=seen)), reports, hidden[0]
-
-
-def encode(model: Seq2Seq, pools: Pools, source: Inputs, page_table: Int[Array, "rows pages"]) -> Pools:
-    """Write the keys and values of each row of `source`, padding included, to that row's pages."""
-    rows, length = source.ids.shape
-    lengths, starts = jnp.full(rows, length), jnp.arange(rows + 1) * length
-    cross = (state.key for state in pool_layers(model.description.spec.blocks) if state.kind == CROSS)
-    caches = {key: KVCache._make((*pools[key], page_table, lengths, starts)) for key in cross}
-    return pools | _pools(model.store_source(source, caches))
+    return DeviceState(pools_of(written), state.slots._replace(seen=seen)), reports, hidden[0]
 
 
 def score(
@@ -177,7 +168,7 @@ def _caches(model: LanguageModel, pools: Pools, inputs: StepInputs) -> States:
     return caches
 
 
-def _pools(caches: States) -> Pools:
+def pools_of(caches: States) -> Pools:
     return {key: cache.pools if isinstance(cache, SlotCache) else cache[:2] for key, cache in caches.items()}
 
 

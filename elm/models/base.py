@@ -43,7 +43,7 @@ class Model(nnx.Module):
 
     @property
     def has_vocabulary_head(self) -> bool:
-        return self.task in ("causal-lm", "seq2seq")
+        return self.description.generates
 
     @property
     def tied_table(self) -> Embedding | None:
@@ -53,6 +53,13 @@ class Model(nnx.Module):
     def head_parts(self) -> list[Part]:
         """The layers that a checkpoint made for another task may lack."""
         return []
+
+    def probe(self) -> dict[str, Any]:
+        """The arguments of a small call, by which an export is compared with its model."""
+        spec = self.description.spec
+        # A reward model has one logit in a row, which may by chance be near 0.
+        shape = 8 if self.description.labels else 1, min(16, spec.max_positions)
+        return {"input_ids": np.random.default_rng(0).integers(spec.vocab_size, size=shape)}
 
     def set_runtime(self, **changes: Any) -> None:
         runtime = replace(self.runtime, **changes)

@@ -12,22 +12,11 @@ from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
+from elm.models.detection import detect_task, labels_for
 from elm.models.family import Family, families, refuse_unless, wrappers
 from elm.models.rules import Rule
 from elm.models.settings import name_unread_settings, refuse_general_settings
 from elm.models.wrapper import TEXT_CONFIG, Wrapper, text_path
-
-# How the name of a transformers class ends, and the task that elm builds it for.
-_ENDINGS = {
-    "ForSequenceClassification": "sequence-classification",
-    "ForConditionalGeneration": "seq2seq",
-    "WithLMHeadModel": "seq2seq",
-    "ForCausalLM": "causal-lm",
-    "HeadModel": "causal-lm",
-    "ForMaskedLM": "embedding",
-    "ForPreTraining": "embedding",
-    "Model": "embedding",
-}
 
 
 class Storage(NamedTuple):
@@ -64,6 +53,19 @@ class Description:
     """None until the weights are opened."""
     adapted_tower: str | None = field(default=None, compare=False)
     """A tensor with which `model.adapter` changes a tower."""
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether it continues its prompt."""
+        return self.task in ("causal-lm", "image-text-to-text")
+
+    @property
+    def generates(self) -> bool:
+        return self.is_decoder or self.task in ("seq2seq", "speech-to-text")
+
+    @property
+    def reads_media(self) -> bool:
+        return self.task in ("image-text-to-text", "image-classification", "speech-to-text")
 
     @property
     def task_wrapper(self) -> Wrapper | None:
@@ -132,10 +134,7 @@ def describe_config(
         raise CheckpointError(f"{repository.name} cannot be loaded: {error}") from error
     except KeyError as error:
         raise CheckpointError(f"{repository.name}/config.json lacks the key {error}.") from error
-    task = _task(repository, config, family, wrapper, task)
-    labels = _labels(complete) if task == "sequence-classification" else ()
-    if labels and head_of_another_task(config):
-        labels = numbered_labels(2)
+    task = detect_task(repository, config, family, wrapper, task)
     transposed = isinstance(architecture, Architecture) and architecture.transposed
     depth = len(spec.blocks)
     return Description(
@@ -144,23 +143,13 @@ def describe_config(
         task,
         repository,
         config,
-        labels,
+        labels_for(task, complete),
         transposed,
         overridden=bool(overrides),
         stored_depth=with_defaults(stored).get("num_hidden_layers", depth) if overrides else depth,
         wrapper=wrapper,
         wrapper_config=written if wrapper else {},
     )
-
-
-def head_of_another_task(config: dict[str, Any]) -> str | None:
-    """The checkpoint's class, if its head has the name of a sequence classifier's and another meaning."""
-    name = (config.get("architectures") or [""])[0]
-    return name if name.endswith(("ForTokenClassification", "ForMultipleChoice")) else None
-
-
-def numbered_labels(count: int) -> tuple[str, ...]:
-    return tuple(f"LABEL_{number}" for number in range(count))
 
 
 def _family(config: Any, wrapper: Wrapper | None) -> Family:
@@ -230,25 +219,3 @@ def _fields(family: Family) -> set[str]:
 def _untagged(entry: dict[str, Any]) -> Any:
     """transformers writes infinity as `{"__float__": "Infinity"}`, since JSON has none."""
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
-
-
-def _task(repository: Repository, config: dict[str, Any], family: Family, wrapper: Wrapper | None, wanted: str) -> str:
-    supported = f"{family.model_type} supports {', '.join(family.classes)}"
-    if wanted != "auto":
-        if wanted not in family.classes:
-            raise ConfigError(f"is {wanted}, and {supported}.", "model.task")
-        return wanted
-    name = (config.get("architectures") or list(family.classes.values()))[0]
-    task = next((task for ending, task in _ENDINGS.items() if name.endswith(ending)), None)
-    if name == (wrapper or family).classes.get("causal-lm"):
-        task = "causal-lm"
-    if task == "causal-lm" and "1_Pooling/config.json" in repository.files:
-        task = "embedding"
-    if task is None or task not in family.classes:
-        raise ConfigError(f"cannot be detected: {repository.name} is a {name}, and {supported}. Set one.", "model.task")
-    return task
-
-
-def _labels(config: dict[str, Any]) -> tuple[str, ...]:
-    names = {int(number): str(name) for number, name in (config.get("id2label") or {}).items()}
-    return tuple(names[number] for number in sorted(names)) or numbered_labels(config.get("num_labels", 2))

@@ -63,6 +63,10 @@ class Seq2Seq(TextModel):
     def tied_table(self) -> Embedding | None:
         return self.embedding if self.head is None else None
 
+    def probe(self) -> dict[str, Any]:
+        source = super().probe()
+        return source | {"decoder_input_ids": source["input_ids"]}
+
     def vocabulary_head(self) -> VocabularyHead:
         return VocabularyHead(self.embedding if self.head is None else self.head, self.description.spec.head)
 

@@ -53,11 +53,11 @@ def read_only(monkeypatch):
 @pytest.mark.parametrize("damage", [cut, flip, Path.unlink])
 def test_each_damaged_file_is_written_anew(load, tokens, damage, capsys):
     expected = content_of(load(ROWS, encoder=LABELLED).train)
-    files = sorted(tokens.glob("*/*"))
+    files = sorted(file for file in tokens.glob("*/*") if file.stat().st_size)
     for file in files:
         damage(file)
         np.testing.assert_equal(content_of(load(ROWS, encoder=LABELLED).train), expected)
-    assert capsys.readouterr().err.count("is damaged") == len(files) == 7
+    assert capsys.readouterr().err.count("is damaged") == len(files) == 8
 
 
 def test_a_warm_cache_needs_no_writing_and_a_cold_one_names_the_cause(load, texts, tokens, read_only):

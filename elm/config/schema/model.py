@@ -6,7 +6,17 @@ from pydantic import PositiveInt
 
 from elm.config.schema.base import DType, InputPath, Section, word
 
-Task = Literal["causal-lm", "sequence-classification", "seq2seq", "embedding"]
+Task = Literal[
+    "causal-lm",
+    "sequence-classification",
+    "seq2seq",
+    "embedding",
+    "image-text-to-text",
+    "image-classification",
+    "speech-to-text",
+    "token-classification",
+    "question-answering",
+]
 
 
 class ModelConfig(Section):

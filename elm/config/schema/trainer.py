@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from elm.config.schema.base import OutputPath, Section, word
 from elm.config.schema.objectives import DEFAULTS, DPO_LOSS_DEFAULTS, RewardConfig
 
-TrainerType = Literal["sft", "dpo", "orpo", "kto", "reward", "grpo", "distillation", "classification"]
+TrainerType = Literal["sft", "dpo", "orpo", "kto", "reward", "grpo", "distillation", "classification", "contrastive"]
 
 
 class LoraConfig(Section):

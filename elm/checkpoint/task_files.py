@@ -1,0 +1,56 @@
+"""What an export holds for its task: the config's keys, the pad token, and an embedder's files."""
+
+from collections.abc import Collection, Iterator
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from elm.checkpoint.names import Renamed
+from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
+from elm.checkpoint.writer import write_json
+from elm.hub import Repository
+from elm.models.base import Model
+from elm.models.description import Description
+
+_POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+
+
+def task_config(description: Description) -> dict[str, Any]:
+    config: dict[str, Any] = {"architectures": [description.family.classes[description.task]]}
+    if description.is_decoder:
+        # A stored head may have overruled the config, and other loaders go by the config alone.
+        config["tie_word_embeddings"] = description.spec.head.tied
+    if labels := description.labels:
+        config |= {"id2label": dict(enumerate(labels)), "label2id": {name: at for at, name in enumerate(labels)}}
+        config |= dict.fromkeys(description.config.keys() & {"num_labels", "_num_labels"}, len(labels))
+        if len(labels) != len(description.config.get("id2label") or labels):
+            config["problem_type"] = None
+    return config
+
+
+def with_padding(tokenizer: Any, ends: Collection[int], vocab_size: int) -> Any:
+    """transformers scores a decoder at the last token that is not the pad token, so no text may end with that."""
+    special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
+    candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, *special)
+    usable = [token for token in candidates if token is not None and token < vocab_size]
+    tokenizer = deepcopy(tokenizer)
+    tokenizer.pad_token_id = min(usable, key=lambda token: token in ends, default=None)
+    return tokenizer
+
+
+def unused_pooler(model: Model) -> Iterator[tuple[str, np.ndarray]]:
+    """No embedding depends on it, but transformers would report it as missing."""
+    description = model.description
+    if model.task == "embedding" and {WEIGHTS_FILE, INDEX_FILE} & description.repository.files:
+        source = Renamed(open_weights(description.repository), description, ["pooler.dense"])
+        for name in sorted(source.tensors.keys() & {"pooler.dense.weight", "pooler.dense.bias"}):
+            yield name, source.read(name).astype(model.runtime.param_dtype)
+
+
+def copy_pooling(repository: Repository, folder: Path) -> None:
+    for file in repository.files:
+        if file in _POOLING_FILES or file.endswith("_Pooling/config.json"):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            write_json(folder / file, repository.read_json(file))

@@ -1,0 +1,68 @@
+"""An encoder-decoder's sources: encoded once, into the pages that its decoder attends to."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from elm.infer.capacity import Capacity
+from elm.infer.sequence import Sequence
+from elm.infer.state_layout import Pools
+from elm.infer.step import pools_of
+from elm.layers.inputs import Inputs
+from elm.layers.stack import pool_layers
+from elm.layers.state import CROSS
+from elm.models.base import padded_batch, rounded_up
+from elm.models.seq2seq import Seq2Seq
+from elm.ops.attention.kv_cache import KVCache
+
+# The most pairs of source tokens that are encoded at once, which bounds the score matrices.
+MAX_SOURCE_PAIRS = 2**24
+
+
+class SourceWriter:
+    def __init__(self, structure: Any, capacity: Capacity, shardings: Any) -> None:
+        """`structure` makes a model of its weights, and `shardings` are those of the pools."""
+        self._capacity = capacity
+        self._encode = jax.jit(
+            lambda weights, *inputs: encode(structure.unflatten(weights), *inputs),
+            donate_argnums=1,
+            out_shardings=shardings,
+        )
+
+    def warm_up(self, weights: list[Any], pools: Pools) -> Pools:
+        return self._write(weights, pools, [[0]], [[]])
+
+    def write(self, weights: list[Any], pools: Pools, sequences: list[Sequence]) -> Pools:
+        for group in _by_source_length([sequence for sequence in sequences if sequence.needs_encoding]):
+            pools = self._write(weights, pools, [each.source for each in group], [each.pages[CROSS] for each in group])
+        return pools
+
+    def _write(self, weights: list[Any], pools: Pools, sources: list[list[int]], pages: list[list[int]]) -> Pools:
+        batch = padded_batch(sources)
+        rows, length = batch.ids.shape
+        # Padding goes to a page past the pool's end, and so nowhere.
+        table = np.full((rows, -(-length // self._capacity.page_size)), self._capacity.pages[CROSS], np.int32)
+        for row, own in zip(table, pages, strict=False):
+            row[: len(own)] = own
+        return self._encode(weights, pools, batch, table)
+
+
+def encode(model: Seq2Seq, pools: Pools, source: Inputs, page_table: Int[Array, "rows pages"]) -> Pools:
+    """Write the keys and values of each row of `source`, padding included, to that row's pages."""
+    rows, length = source.ids.shape
+    lengths, starts = jnp.full(rows, length), jnp.arange(rows + 1) * length
+    cross = (state.key for state in pool_layers(model.description.spec.blocks) if state.kind == CROSS)
+    caches = {key: KVCache._make((*pools[key], page_table, lengths, starts)) for key in cross}
+    return pools | pools_of(model.store_source(source, caches))
+
+
+def _by_source_length(sequences: list[Sequence]) -> Iterator[list[Sequence]]:
+    rest = sorted(sequences, key=lambda sequence: -len(sequence.source))
+    while rest:
+        count = max(MAX_SOURCE_PAIRS // rounded_up(len(rest[0].source)) ** 2, 1)
+        yield rest[:count]
+        rest = rest[count:]
