@@ -140,5 +140,11 @@ HYBRIDS = {
 DECODERS |= NEWER | NEAR_LLAMA | EXPERTS | HYBRIDS
 # transformers has a head for it only in its multimodal wrapper.
 HEADLESS = {"muse_glimmer_text": BIASED | ALTERNATING | {"layer_rope_theta": [10000.0, 0]}}
+# These are published only inside their wrappers, and are tested there.
+SECTIONS = {"head_dim": 8, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+WRAPPED = dict.fromkeys(["qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"], GROUPED | SECTIONS)
+WRAPPED["qwen3_vl_moe_text"] = (
+    GROUPED | SECTIONS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+)
 ENCODERS = {"bert": PLAIN, "roberta": PLAIN, "distilbert": SIZES | {"hidden_dim": 64}}
 SEQ2SEQ = {"t5": T5, "t5-gated": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}}

@@ -71,6 +71,14 @@ def check_companions(plan: CompanionsPlan, policy: ModelPlan, chat: Chat) -> Non
             _check_same_vocabulary(name, model, policy, chat)
 
 
+def check_same_images(plan: CompanionsPlan, policy: ModelPlan) -> None:
+    """A reference or a teacher is handed the policy's tiles."""
+    own = policy.description.vision
+    for name, model in plan.models.items():
+        if own and (model.description.vision is None or model.description.vision.form != own.form):
+            raise ConfigError("does not read images as the model does, and the data has some.", name)
+
+
 class CompanionsLoader:
     """Making one imports the user's reward functions, which resolving a config never does."""
 
@@ -118,7 +126,7 @@ def _resolve_section(config: RunConfig, section: CompanionConfig, policy: ModelP
 
 def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat: Chat) -> None:
     """A reference or a teacher is handed the policy's token ids."""
-    if model.description.task != "causal-lm":
+    if not model.description.is_decoder:
         raise ConfigError(f"must be a causal-lm, and is a model for {model.description.task}.", name)
     if model.config.chat_template or model.config.chat_template_kwargs:
         raise ConfigError("reads the text that model.chat_template writes. Remove its own template settings.", name)

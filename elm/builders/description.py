@@ -25,6 +25,7 @@ def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -
     if count and task != CLASSIFICATION:
         raise ConfigError(f"is {task}, which has no labels. Use {CLASSIFICATION}.", "model.task")
     description = describe(Repository(config.name_or_path, config.revision), task, config.config_overrides)
+    description = replace(description, processor_overrides=config.processor_overrides)
     if adapter is not None:
         description = with_adapted_tower(adapter, description)
     if description.task != CLASSIFICATION:

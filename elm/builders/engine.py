@@ -43,10 +43,19 @@ def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
     _check_generates(model)
     inference, description, int8_cache = config.inference, model.description, has_int8_cache(config)
     draft = resolve_draft(config, model)
-    capacity = Capacity.plan(inference, [model] if draft is None else [model, draft.abstract()], int8_cache)
+    models = [model] if draft is None else [model, draft.abstract()]
+    capacity = Capacity.plan(inference, models, int8_cache)
+    image_tokens = description.vision.tokens_in_one_step if description.vision else 0
+    if (
+        not inference.max_num_batched_tokens
+        and (budget := image_tokens + inference.max_num_seqs) > capacity.buckets[-1]
+    ):
+        capacity = Capacity.plan(inference.model_copy(update={"max_num_batched_tokens": budget}), models, int8_cache)
     defaults = Defaults.read(description.repository.read_optional_json("generation_config.json"), description.config)
     chat = load_chat(config.model, description)
     intake = Intake(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
+    if image_tokens:
+        intake.most_image_tokens = capacity.buckets[-1]
     draft_tokens = inference.speculation.tokens if inference.speculation else 0
     return EnginePlan(draft, intake, capacity, draft_tokens, int8_cache)
 
@@ -59,7 +68,8 @@ def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
     draft = ModelConfig(name_or_path=speculation.draft_model)
     description = describe_model(draft)
     size, target_size = (each.spec.vocab_size for each in (description, target.description))
-    if (description.task, size) != (target.task, target_size):
+    is_alike = description.task == target.task or (description.is_decoder and target.description.is_decoder)
+    if not is_alike or size != target_size:
         raise ConfigError(
             f"must be a {target.task} with the model's {target_size} tokens, and is a {description.task} with {size}.",
             "inference.speculation.draft_model",

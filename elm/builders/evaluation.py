@@ -31,7 +31,7 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
     if not others and (idle := [key for key in _HARNESS_KEYS if getattr(config.eval, key)]):
         warn(f"eval.{idle[0]} has no effect on perplexity.")
     description = describe_model(config.model)
-    if description.task != "causal-lm":
+    if not description.is_decoder:
         raise ConfigError(f"is {description.task}, and `elm eval` scores a causal-lm.", "model.task")
     chat, spec = load_chat(config.model, description), description.spec
     start_backend(config.sharding)

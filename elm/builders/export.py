@@ -60,6 +60,8 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     if config.quantization is not None and config.quantization.dtype != "none":
         warn("The weights are rounded twice, by `quantization` and by --gguf-type. quantization=none avoids it.")
     description = describe_model(config.model)
+    if description.vision is not None and config.model.task == "auto":
+        description = describe_model(config.model.model_copy(update={"task": "causal-lm"}))
     check_gguf(description)
     chat = load_chat(config.model, description)
     portable = PortableTokenizer.of(chat, _spelled(config.model, chat))
@@ -95,4 +97,4 @@ def _new_stop_ids(
 ) -> frozenset[int]:
     """Another template, or an adapter, may end replies with a token at which the checkpoint does not stop."""
     changed = model.chat_template or model.tokenizer or model.adapter or checkpoint
-    return chat.stop_ids if changed and description.task == "causal-lm" else frozenset()
+    return chat.stop_ids if changed and description.is_decoder else frozenset()

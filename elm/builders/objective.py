@@ -43,7 +43,7 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
 
 
 def build_objective(trainer: TrainerConfig, task: str) -> Objective:
-    kind, kinds = trainer.trainer_type, _OBJECTIVES.get(task, {})
+    kind, kinds = trainer.trainer_type, _OBJECTIVES.get("causal-lm" if task == "image-text-to-text" else task, {})
     if kind not in kinds:
         remedy = (
             f"Choose among {', '.join(kinds)}" if kinds else "Choose classification or reward, with model.task auto"

@@ -73,7 +73,8 @@ def resolve_rollouts(config: RunConfig, model: ModelPlan) -> EnginePlan:
 def resolve_samples(config: RunConfig, model: ModelPlan, batches: Batches) -> SamplesPlan | None:
     if not config.trainer.sample_generations:
         return None
-    if (task := model.description.task) != "causal-lm":
+    if not model.description.is_decoder:
+        task = model.description.task
         raise ConfigError(f"needs a causal-lm, and this model is for {task}.", "trainer.sample_generations")
     positions = model.description.spec.max_positions
     max_tokens = min(SAMPLE_TOKENS, positions // 2)

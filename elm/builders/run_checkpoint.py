@@ -7,6 +7,7 @@ from elm.builders.description import describe_model
 from elm.builders.mesh import initial_layout
 from elm.builders.model import resolve_on_layout
 from elm.builders.objective import build_objective
+from elm.builders.vision import with_trained_vision
 from elm.checkpoint.run_store import open_store
 from elm.checkpoint.steps import require_whole
 from elm.config import RunConfig
@@ -41,7 +42,8 @@ class RunCheckpoint:
         return self.directory.path / "config.yaml"
 
     def describe(self, config: RunConfig) -> Description:
-        return describe_model(config.model, tuple(self.directory.record["identity"]["labels"]) or None)
+        description = describe_model(config.model, tuple(self.directory.record["identity"]["labels"]) or None)
+        return with_trained_vision(description, config.trainer)
 
     def load(self, config: RunConfig, description: Description) -> Model:
         """The base supplies the weights that did not train, so it must be the one that the run began with."""

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from elm.checkpoint.writer import write_json
 from elm.config import ModelConfig
 from elm.data import Chat, load_tokenizer
+from elm.data.image_reader import ImageReader
 from elm.data.portable import PortableTokenizer
 from elm.errors import ConfigError
 from elm.models.description import Description
@@ -17,7 +18,12 @@ def load_chat(config: ModelConfig, description: Description) -> Chat:
     # Added tokens may lie beyond the table, as Gemma 3's image token does, and do no harm until they are used.
     if tokenizer.vocab_size > rows:
         raise ConfigError(f"has {tokenizer.vocab_size} tokens, and the model has only {rows}.", "model.tokenizer")
-    return Chat(tokenizer, config.chat_template_kwargs, rows)
+    images = None
+    if description.vision is not None:
+        images = ImageReader(description.vision.form, tokenizer, description.repository, config.processor_overrides)
+    elif config.processor_overrides and not description.reads_media:
+        raise ConfigError(f"does nothing for the task {description.task}. Remove it.", "model.processor_overrides")
+    return Chat(tokenizer, config.chat_template_kwargs, rows, images)
 
 
 def resolve_portable(

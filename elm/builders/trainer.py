@@ -22,6 +22,7 @@ from elm.data.portable import PortableTokenizer
 from elm.files import write_text
 from elm.layers.initialize import initialize
 from elm.models.base import Model
+from elm.models.description import Description
 from elm.models.lora import adapted_parts, attach_lora, set_dropout
 from elm.models.quantizer import plan_of, without_simulation
 from elm.parallel.hosts import on_primary
@@ -105,7 +106,7 @@ class TrainPlan:
             notice("The weights are saved unrounded. `elm export` with the same `quantization` packs them.")
             model = without_simulation(model)
         on_primary(partial(write_run_report, path))
-        stop_ids = _stop_ids(model.task, inputs)
+        stop_ids = _stop_ids(model.description, inputs)
         portable = inputs.portable
         export_model(
             model, portable.tokenizer, path / "model", replace=True, packed=False, stop_ids=stop_ids, portable=portable
@@ -120,10 +121,10 @@ class TrainPlan:
         return f"{text} To merge it into the original, which often scores better, run `{command}`."
 
 
-def _stop_ids(task: str, inputs: TrainInputs) -> frozenset[int]:
+def _stop_ids(description: Description, inputs: TrainInputs) -> frozenset[int]:
     """The tokens with which the model's texts end."""
-    if task != CLASSIFICATION:
-        return inputs.chat.stop_ids if task == "causal-lm" else frozenset()
+    if description.task != CLASSIFICATION:
+        return inputs.chat.stop_ids if description.is_decoder else frozenset()
     batch = inputs.datasets.train[0]
     rows = (ids[segments > 0] for ids, segments in zip(batch["input_ids"], batch["segment_ids"], strict=True))
     return frozenset(int(ids[-1]) for ids in rows if len(ids))

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from elm.builders.companions import CompanionsPlan, check_companions, resolve_companions
+from elm.builders.companions import CompanionsPlan, check_companions, check_same_images, resolve_companions
 from elm.builders.description import CLASSIFICATION, describe_model
 from elm.builders.fit import Fit
 from elm.builders.identity import with_choices
@@ -16,6 +16,7 @@ from elm.builders.reading import explaining_refusals, is_from_0_1, reading_ident
 from elm.builders.rollouts import resolve_rollouts, resolve_samples
 from elm.builders.tokenizer import load_chat, resolve_portable
 from elm.builders.trainer import TrainInputs, TrainPlan
+from elm.builders.vision import check_images, with_trained_vision
 from elm.checkpoint.adapter import open_adapter
 from elm.config import LoraConfig, RunConfig, TrainerConfig
 from elm.console import counted, notice, warn
@@ -39,7 +40,7 @@ def resolve_training(
     """Decide each `auto` and check the whole run. A `dry_run` need not fit in memory, and need not have data."""
     directory = RunDirectory(Path(config.trainer.save_directory))
     config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
-    description = describe_model(config.model)
+    description = with_trained_vision(describe_model(config.model), config.trainer)
     objective = build_objective(config.trainer, description.task)
     # elm 0.1 gave such a model a head of classes.
     if isinstance(objective, Classification) and len(description.labels) == 1 and not is_from_0_1(directory):
@@ -77,6 +78,9 @@ def resolve_training(
         rollout_engine = resolve_rollouts(config, model) if "rollout" in objective.needs else None
         datasets = datasets or load_data(chat)
         _check_schedule(config.trainer, datasets)
+        check_images(config.trainer, description, datasets)
+        if datasets.train.has_media:
+            check_same_images(companions, model)
         reading = reading_identity(directory, datasets.train, total_steps(config.trainer, datasets.train))
         portable = resolve_portable(config.model, description, chat, datasets.train.spelled)
         samples = resolve_samples(config, model, datasets.train)

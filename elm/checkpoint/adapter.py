@@ -51,7 +51,7 @@ def open_adapter_for(repository: Repository, description: Description) -> tuple[
     names = {}
     for stored in source.tensors:
         path = stored.removeprefix(PREFIX)
-        if not description.is_in_tower(path):
+        if not description.is_in_idle_tower(path):
             usual = description.usual_name(path)
             names[stored if usual == path else PREFIX + description.in_checkpoint(usual)] = stored
     if description.wrapper:
@@ -64,7 +64,7 @@ def open_adapter_for(repository: Repository, description: Description) -> tuple[
 def with_adapted_tower(repository: Repository, description: Description) -> Description:
     """Training on text alone leaves a tower's B factors at zero, and then the adapter changes nothing there."""
     _, source = open_adapter(repository)
-    in_towers = [name for name in sorted(source.tensors) if description.is_in_tower(name.removeprefix(PREFIX))]
+    in_towers = [name for name in sorted(source.tensors) if description.is_in_idle_tower(name.removeprefix(PREFIX))]
     changes = (name for name in in_towers if ".lora_A." not in name)
     changed = next((name for name in changes if ".lora_B." not in name or source.read(name).any()), None)
     if in_towers:
@@ -176,7 +176,10 @@ def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None
     }
     if wrapper := model.description.task_wrapper:
         # Towers have layers of the same names.
-        config["exclude_modules"] = wrapper.tower_pattern
+        if any(model.description.is_in_tower(part.paths[0]) for part in parts):
+            config["target_modules"] = sorted(_in_peft(model, path) for part in parts for path in part.paths)
+        else:
+            config["exclude_modules"] = wrapper.tower_pattern
     if not is_primary():
         return
     with atomic_folder(folder, replace=replace) as draft:
@@ -209,7 +212,8 @@ def _tensor(path: str, half: str) -> str:
 
 def _shortest_targets(model: Model) -> list[str]:
     """Last names, as servers expect, except where a layer or an expert with no adapter has the same one."""
-    plain = {part.paths[0].rpartition(".")[2] for part in linear_parts(model) if part.module.lora is None}
+    text = (part for part in linear_parts(model) if not model.description.is_in_tower(part.paths[0]))
+    plain = {part.paths[0].rpartition(".")[2] for part in text if part.module.lora is None}
     experts = {"gate_proj", "up_proj", "down_proj"} if model.description.spec.router else set()
 
     def target(path: str) -> str:

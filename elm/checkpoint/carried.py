@@ -27,8 +27,11 @@ _PACKED_TYPES = ("float8_e4m3fn", "uint8", "int8", "int32")
 
 def announce_towers(description: Description) -> None:
     names = description.storage.names if description.storage else ()
-    if towers := sorted({_component(name) for name in names if description.is_in_tower(name)}):
-        notice_once(f"elm runs the text model of {description.repository.name}, and does not load {', '.join(towers)}.")
+    # Of a tower that is loaded, the layers after the one that is read need no word.
+    loaded = {_component(path) for path in description.vision.names.values()} if description.vision else set()
+    if towers := sorted({_component(name) for name in names if description.is_in_idle_tower(name)} - loaded):
+        read = "the text and images" if description.vision else "the text model"
+        notice_once(f"elm runs {read} of {description.repository.name}, and does not load {', '.join(towers)}.")
 
 
 def carried_tensors(model: Model) -> Iterator[tuple[str, np.ndarray]]:
@@ -64,8 +67,8 @@ def _carried_names(model: Model) -> list[str]:
 
     def is_carried(name: str) -> bool:
         if description.is_in_tower(name):
-            return keeps_wrapper(description)
-        if description.task != "causal-lm" or not description.is_carried(name):
+            return keeps_wrapper(description) and description.is_in_idle_tower(name)
+        if not description.is_decoder or not description.is_carried(name):
             return False
         layer = _LAYER.match(name)
         module = re.sub(r"\.(weight\..*|\w+)$", "", name)

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -77,6 +77,7 @@ def export_model(
                 tokenizer.save_pretrained(draft)
             if keeps_wrapper(model.description) or model.description.reads_media:
                 _copy_processor(model.description.repository, draft)
+                _override_processor(draft, model.description.processor_overrides)
         else:
             deque(tensors, maxlen=0)  # Each tensor is gathered from all hosts.
         wait_for_all()
@@ -119,6 +120,19 @@ def _copy_processor(repository: Repository, folder: Path) -> None:
     older = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
     for file in repository.files & {*PROCESSOR_FILES, *older}:
         shutil.copyfile(repository.path(file), folder / file)
+
+
+def _override_processor(folder: Path, overrides: Mapping[str, Any]) -> None:
+    """transformers prefers the settings inside the processor's file to the image processor's own."""
+    if not overrides:
+        return
+    saved = Repository(str(folder))
+    if "image_processor" in (nested := saved.read_optional_json("processor_config.json")):
+        write_json(
+            folder / "processor_config.json", nested | {"image_processor": nested["image_processor"] | overrides}
+        )
+    if own := saved.read_optional_json("preprocessor_config.json"):
+        write_json(folder / "preprocessor_config.json", own | overrides)
 
 
 def all_stop_ids(description: Description, more: Collection[int]) -> list[int]:

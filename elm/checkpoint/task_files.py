@@ -18,7 +18,7 @@ _POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_
 
 
 def task_config(description: Description) -> dict[str, Any]:
-    config: dict[str, Any] = {"architectures": [description.family.classes[description.task]]}
+    config: dict[str, Any] = {"architectures": [description.class_name]}
     if description.is_decoder:
         # A stored head may have overruled the config, and other loaders go by the config alone.
         config["tie_word_embeddings"] = description.spec.head.tied

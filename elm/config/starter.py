@@ -16,6 +16,11 @@ _DATA = {"train": "train.jsonl", "eval": 0.05, "columns": {}}
 # For each task: the command to run next, a word on its data, and the settings worth a first look.
 _STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "causal-lm": ("train", _CHATS, {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA}}),
+    "image-text-to-text": (
+        "train",
+        'Rows hold "messages", or "prompt" and "completion", and may have "images".',
+        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 2048}},
+    ),
     "seq2seq": (
         "train",
         'Rows hold "prompt" and "completion".',

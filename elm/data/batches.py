@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from elm.console import counted
+from elm.data.image_reader import ImageReader
+from elm.data.image_rows import image_arrays
 from elm.data.media import Media
 from elm.data.mixture import Mixture
 from elm.data.packing import pack
@@ -19,6 +21,7 @@ Batch = dict[str, np.ndarray]
 
 `input_ids`; `positions`, from 0 in each segment; `segment_ids`, from 1, with 0 for the padding at the right; and
 `trained`, true where a token is a target, predicted from the one before it. An encoder's scalars are float32 [rows].
+Where there are images, `tiles` holds each token's `Tile`, or 0.
 """
 
 SHORTEST_BUCKET = 64
@@ -61,6 +64,7 @@ class Batches:
         packing: bool,
         seed: int | None = None,
         scalars: tuple[str, ...] = (),
+        images: ImageReader | None = None,
     ) -> None:
         self._mixture, self._size, self._max_length = mixture, size, max_length
         self._packing, self._seed, self._scalars = packing, seed, scalars
@@ -77,6 +81,8 @@ class Batches:
         """What was left out of the rows or changed in them, with counts."""
         self.spelled = sorted({kind for ledger in self.ledgers for kind in ledger.spelled})
         """What was rewritten for the chat template."""
+        self._images = images
+        self.has_media = any(ledger.media_digest for ledger in self.ledgers)
         self.width = int(sequences.max())
         self.steps_per_epoch = -(-self._slots // size)
         self.summary = Summary(
@@ -97,21 +103,24 @@ class Batches:
 
     def read_only(self, choose: Callable[[int, int], np.ndarray]) -> None:
         """Leave other hosts' rows empty. Only packed batches can, as their length does not depend on the rows."""
-        if self._packing:
+        if self._packing and not self.has_media:
             self._wanted = choose(self._size, self._max_length)
 
     def _make(self, step: int) -> Batch:
         rows: list[list[Tokens]] = [[] for _ in range(self._size * self.width)]
+        media: list[list[list[Media]]] = [[] for _ in rows]
+        images = self._images if self.has_media else None
         for slot, members in enumerate(self._members_at(step)):
             for store, example in map(self._mixture.__getitem__, members if self._wanted[slot] else ()):
                 for offset, sequence in enumerate(store.sequences(example)):
                     rows[slot * self.width + offset].append(sequence)
+                    media[slot * self.width + offset].append(store.media(example) if images else [])
         longest = max(sum(len(sequence.ids) for sequence in row) for row in rows)
         batch = assemble(rows, self._max_length if self._packing else min(bucket(longest), self._max_length))
         for name in self._scalars:
             column = np.repeat(np.array([values[name] for values in self.values(step)], np.float32), self.width)
             batch[name] = np.pad(column, (0, len(rows) - len(column)))
-        return batch
+        return batch | (image_arrays(images, batch, media) if images else {})
 
     def __iter__(self) -> Iterator[Batch]:
         """The first epoch."""

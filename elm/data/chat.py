@@ -4,15 +4,18 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping
+from copy import copy
 from functools import cached_property, partial
 from typing import Any
 
+from elm.data.image_reader import ImageReader
 from elm.data.marks import render_marked
 from elm.data.messages import TOOL_FIELDS, Message, Tool, read_messages, read_tools, with_more_tools
 from elm.data.notes import is_collecting, note, note_rereading
+from elm.data.pictures import MARKER, NEXT_IMAGE, Pictures, as_parts
 from elm.data.replies import Replies
 from elm.data.reply_format import ReplyFormat
-from elm.data.spelling import Render, Spelling
+from elm.data.spelling import PROBE, Render, Spelling
 from elm.data.tokenizer import Tokenizer
 from elm.data.tokens import Tokens, head_of, require_unicode, tokenize_spans
 from elm.errors import DataError
@@ -22,12 +25,18 @@ _MAX_VARIANTS = 64
 
 class Chat:
     def __init__(
-        self, tokenizer: Tokenizer, template_kwargs: Mapping[str, Any] | None = None, vocab_size: int | None = None
+        self,
+        tokenizer: Tokenizer,
+        template_kwargs: Mapping[str, Any] | None = None,
+        vocab_size: int | None = None,
+        images: ImageReader | None = None,
     ) -> None:
-        """`vocab_size` is that of the model's table, where there is a model."""
+        """`vocab_size` is that of the model's table, where there is a model. `images` is set if it reads any."""
         self.tokenizer = tokenizer
         self.template_kwargs = self._check_variables(template_kwargs or {})
         self.vocab_size = vocab_size
+        self.images = images
+        self._pictures: Pictures | None = None
         self._variants: dict[str, Chat] = {}
 
     @property
@@ -40,8 +49,18 @@ class Chat:
         if key not in self._variants:
             if len(self._variants) == _MAX_VARIANTS:
                 self._variants.popitem()
-            self._variants[key] = Chat(self.tokenizer, {**self.template_kwargs, **variables}, self.vocab_size)
+            self._variants[key] = Chat(
+                self.tokenizer, {**self.template_kwargs, **variables}, self.vocab_size, self.images
+            )
         return self._variants[key]
+
+    def with_pictures(self, pictures: Pictures) -> "Chat":
+        """For one row or request, whose turns have markers. Its prompts still need to be `expanded`."""
+        if self.has_template:
+            _ = self.spelling, self._reply_format, self._takes_parts  # Found once, and not for each copy.
+        chat = copy(self)
+        chat._pictures = pictures
+        return chat
 
     def prompt_ids(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> list[int]:
         """The conversation, ready for the assistant's next turn."""
@@ -69,7 +88,11 @@ class Chat:
         if not scored and not replies.were_found_in_0_1:
             note_rereading("all of each reply is trained, with its end")
         text = replies.text if scored else replies.text + replies.added
-        return tokenize_spans(self.tokenizer, text, replies.spans, max_length)
+        if self._pictures is None:
+            return tokenize_spans(self.tokenizer, text, replies.spans, max_length)
+        tokens = tokenize_spans(self.tokenizer, *self._pictures.expanded(text, replies.spans, None), max_length)
+        self._pictures.count_within(tokens.ids[:max_length])
+        return tokens
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -90,6 +113,7 @@ class Chat:
         # `leading_ids` comes first, since a call clears the truncation and padding that `to_str` would record.
         parts = [self.leading_ids, tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]
         parts += [tokenizer.split_special_tokens, tokenizer.chat_template, self.template_kwargs]
+        parts += [self.images.settings] if self.images else []
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     @cached_property
@@ -107,6 +131,8 @@ class Chat:
         messages, tools = read_messages(turns), read_tools(schemas)
         if not self.has_template:
             raise DataError("The tokenizer has no chat template. Set model.chat_template: chatml, llama3 or a file.")
+        if self._pictures is not None:
+            messages = self._pictures.placed(messages)
         for message in messages:
             if not message["content"].strip() and "tool_calls" not in message:
                 note_empty(message["role"])
@@ -128,7 +154,37 @@ class Chat:
                 note(str(error))
         return text
 
+    def for_template(self, messages: list[Message]) -> list[Message]:
+        """A turn with images becomes a list of parts, and so does any turn where the template reads no plain text."""
+        if self.images is None:
+            return messages
+
+        def written(content: str) -> Any:
+            if not MARKER.search(content):
+                return content if self._takes_text else as_parts(content)
+            return as_parts(content) if self._takes_parts else MARKER.sub(lambda _: images.placeholder, content)
+
+        images = self.images
+        return [{**message, "content": written(message["content"])} for message in messages]
+
+    @cached_property
+    def _takes_text(self) -> bool:
+        return PROBE in self._try(PROBE)
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        return self.images is not None and self.images.placeholder in self._try(as_parts(NEXT_IMAGE + PROBE))
+
+    def _try(self, content: Any) -> str:
+        try:
+            return self._apply([{"role": "user", "content": content}], None)
+        except DataError:
+            return ""
+
     def _render(self, messages: list[Message], tools: list[Tool] | None = None, **options: Any) -> str:
+        return self._apply(self.for_template(messages), tools, **options)
+
+    def _apply(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str:
         """transformers runs the template in Jinja's immutable sandbox."""
         options = self.template_kwargs | options
         try:

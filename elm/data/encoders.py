@@ -46,6 +46,8 @@ class RowEncoder:
     """Is shown the `values` of all examples, to tell the user what no single row reveals."""
     media_fields: tuple[str, ...] = ()
     """Those of `MEDIA_FIELDS` that it reads. A row with another is refused."""
+    takes_images: bool = False
+    """Whether its conversations may show images, to a model that reads them."""
 
 
 def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
@@ -170,5 +172,5 @@ def _all_trained(ids: np.ndarray) -> Example:
 
 
 _SFT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
-SFT = RowEncoder("sft", _encode_sft, _SFT_FIELDS, packs=True)
-PERPLEXITY = RowEncoder("perplexity", _encode_perplexity, _SFT_FIELDS, packs=True)
+SFT = RowEncoder("sft", _encode_sft, _SFT_FIELDS, packs=True, takes_images=True)
+PERPLEXITY = RowEncoder("perplexity", _encode_perplexity, _SFT_FIELDS, packs=True, takes_images=True)

@@ -48,7 +48,7 @@ class Ledger:
                 refuse_media(row, encoder.media_fields, has_columns=bool(source.columns))
                 for example in encoder.encode(row, _chat_for(row, chat), max_length):
                     kept = True
-                    self._count_ids(example, place)
+                    self._count_ids(example, place, chat.images.form.image_id if chat.images and example.media else -1)
                     yield example
                 note_unused(row)
                 self._note_class_names(row, encoder)
@@ -66,8 +66,9 @@ class Ledger:
                 if name == "label" and not self.class_names:
                     self.class_names = list(value.names)
 
-    def _count_ids(self, example: Example, place: str) -> None:
-        largest = max((int(ids.max(initial=-1)) for ids, _ in example.sequences), default=-1)
+    def _count_ids(self, example: Example, place: str, image_id: int) -> None:
+        """An image's token is never looked up, and may lie beyond the table."""
+        largest = max((int(ids.max(initial=-1, where=ids != image_id)) for ids, _ in example.sequences), default=-1)
         if largest > self.largest_id:
             self.largest_id, self.largest_id_place = largest, place
 

@@ -12,6 +12,7 @@ from elm.console import notice
 from elm.data.batches import Batches
 from elm.data.chat import Chat
 from elm.data.encoders import PERPLEXITY, SFT, RowEncoder
+from elm.data.image_rows import with_images
 from elm.data.mixture import Mixture, hold_out, mix
 from elm.data.sources import Rows, Source, memory_source, open_source
 from elm.data.store import load_store
@@ -35,6 +36,7 @@ def load_datasets(
     size: int | None = None,
 ) -> Datasets:
     """`train_rows` and `eval_rows` take the place of `data.train` and `data.eval`, and `size` that of a step's."""
+    encoder = _for_model(encoder, chat)
     load = partial(_load, chat=chat, encoder=encoder, max_length=trainer.max_length, seed=trainer.seed)
     batches = partial(
         Batches,
@@ -42,6 +44,7 @@ def load_datasets(
         max_length=trainer.max_length,
         packing=trainer.packing and encoder.packs,
         scalars=encoder.scalars,
+        images=chat.images,
     )
     fraction = data.eval if isinstance(data.eval, float) and eval_rows is None else None
     train_sources = _sources(data, "train", train_rows)
@@ -74,13 +77,17 @@ def perplexity_windows(
         trainer = trainer or TrainerConfig()
         max_length = trainer.max_length
         notice(f"Scoring the examples that training holds out, at trainer.max_length {max_length}.")
-        _, mixture = _load(_sources(data, "train"), chat, SFT, max_length, trainer.seed, data.eval)
+        _, mixture = _load(_sources(data, "train"), chat, _for_model(SFT, chat), max_length, trainer.seed, data.eval)
     else:
-        mixture, _ = _load(_sources(data, "eval"), chat, PERPLEXITY, max_length, seed=0)
+        mixture, _ = _load(_sources(data, "eval"), chat, _for_model(PERPLEXITY, chat), max_length, seed=0)
     assert mixture is not None
-    batches = Batches(mixture, size=size, max_length=max_length, packing=True)
+    batches = Batches(mixture, size=size, max_length=max_length, packing=True, images=chat.images)
     notice(f"Evaluation data: {batches.summary}")
     return batches
+
+
+def _for_model(encoder: RowEncoder, chat: Chat) -> RowEncoder:
+    return with_images(encoder) if chat.images and encoder.takes_images else encoder
 
 
 def _sources(data: DataConfig, purpose: str, rows: Rows | None = None) -> list[Source]:

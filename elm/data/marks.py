@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from elm.data.messages import REASONING_FIELDS, Message, Tool
 from elm.data.notes import is_collecting, note
 from elm.data.parts import is_blank
+from elm.data.pictures import MARKER
 from elm.data.spelling import Render
 from elm.errors import DataError
 
 TEXT, THINK_TEXT = "content", "think"
 # Unicode reserves these two noncharacters for a program's own use.
 MARK = re.compile("\ufdd0([a-z_]+[0-9]+)\ufdd1")
+_LAST_IMAGES = re.compile(rf"({MARKER.pattern}\s*)+$")
 _THINK_END = "</think>"
 _STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", "weight"}
 
@@ -55,7 +57,7 @@ def render_marked(render: Render, messages: list[Message], tools: list[Tool] | N
 def split_think_text(message: Message) -> tuple[str, str]:
     """The reasoning that a reply's own text begins with, and the rest."""
     if message["role"] != "assistant":
-        return "", message["content"]
+        return "", MARKER.sub("", message["content"])
     thought, _, answer = message["content"].rpartition(_THINK_END)
     return thought.strip().removeprefix("<think>").strip(), answer
 
@@ -68,7 +70,8 @@ def _check_turn(message: Message, marks: dict[str, int], index: int, text: str) 
             "Remove that text, or set model.chat_template to another."
         )
     # Many templates write a tool's result as a JSON string.
-    if message["role"] != "tool" and said.strip() not in text:
+    pieces = MARKER.split(message["content"])[::2] if MARKER.search(message["content"]) else [said]
+    if message["role"] != "tool" and any(piece.strip() not in text for piece in pieces):
         note(f"The chat template changes the text of some {message['role']} turns, or leaves part of it out.")
     fields = _reasoning_fields(message)
     if (thought and THINK_TEXT not in marks) or (fields and not marks.keys() & fields):
@@ -112,7 +115,8 @@ def _mark(message: Message, index: int) -> Message:
     if said.strip():
         # Qwen3 tells a tool's result from a question by this ending, so the mark goes before it.
         ending = "" if message["role"] == "assistant" else "</tool_response>"
-        content = insert(content, len(content.rstrip().removesuffix(ending)), TEXT)
+        # After a last image it would be a part of its own.
+        content = insert(content, len(_LAST_IMAGES.sub("", content.rstrip()).removesuffix(ending)), TEXT)
     if thought:
         content = insert(content, content.rindex(_THINK_END), THINK_TEXT)
     fields = {key: insert(message[key], len(message[key]), key) for key in _reasoning_fields(message)}

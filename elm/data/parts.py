@@ -49,7 +49,8 @@ def read_content(value: Any, name: str) -> Content:
         elif kind == "tool_result":
             content.results.append(part)
         elif any(word in kind for word in _MEDIA_WORDS):
-            raise DataError(f"{name} has a part of type {kind:.40}, and this model reads only text.")
+            cause = "elm reads no video" if "video" in kind else "only text is read here"
+            raise DataError(f"{name} has a part of type {kind:.40}, and {cause}.")
         else:
             raise DataError(f"{name} has a part whose type is not text, reasoning or tool_call: {part!r:.60}.")
         note_rereading("each part of a turn is read by its type")

@@ -128,5 +128,5 @@ def _samples(chat: Chat, spelled: Collection[str]) -> tuple[Sample, ...]:
         with collecting() as notes, suppress(DataError):
             ids = chat.rendered_ids(messages, tools)
             if notes.spelled <= {*spelled}:
-                samples.append(Sample(messages, tools, ids))
+                samples.append(Sample(chat.for_template(messages), tools, ids))
     return tuple(samples)

@@ -147,6 +147,6 @@ def _encode_reply(
 
 
 _FIELDS = ("chosen", "rejected", *PROMPT_FIELDS)
-PAIRS = RowEncoder("pairs", _encode_pairs, _FIELDS)
+PAIRS = RowEncoder("pairs", _encode_pairs, _FIELDS, takes_images=True)
 RANKINGS = RowEncoder("rankings", _encode_ranking, _FIELDS)
 VERDICTS = RowEncoder("verdicts", _encode_verdicts, ("label", "chosen", "rejected", *SFT.fields), scalars=("label",))

@@ -99,7 +99,7 @@ def refuse_media(row: Row, readable: Sequence[str], *, has_columns: bool) -> Non
     media = [field for field, value in row.items() if field in MEDIA_FIELDS and not is_blank(value)]
     media = [field for field in media if field not in readable]
     if media and (not has_columns or _PLACEHOLDER.search(str(row))):
-        cause = "elm reads no video" if "video" in media[0] else f"this model reads only {[*readable, 'text'][0]}"
+        cause = "elm reads no video" if "video" in media[0] else f"this run reads only {[*readable, 'text'][0]}"
         mend = "" if has_columns else " If the text can stand alone, name its columns in data.columns."
         raise DataError(f"This row has {media[0]}, and {cause}.{mend}")
 

@@ -65,7 +65,7 @@ def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Toke
         raise CheckpointError(
             f"The tokenizer of {repository.name} cannot be loaded: {cause}. Set model.tokenizer to another."
         ) from error
-    if template is None and tokenizer.chat_template is None:
+    if template is None and (tokenizer.chat_template is None or _has_template_for_images(repository)):
         # Some multimodal checkpoints keep theirs only in the processor's file.
         template = repository.read_optional_json("chat_template.json").get("chat_template")
     if template is not None:
@@ -73,6 +73,12 @@ def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Toke
     if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():
         warn(f"{repository.name} has no token {end}, so {model.chat_template}'s turn markers are spelled out as text.")
     return tokenizer
+
+
+def _has_template_for_images(repository: Repository) -> bool:
+    """The tokenizer's own may then be that of the text model."""
+    is_older = "chat_template.json" in repository.files and "chat_template.jinja" not in repository.files
+    return is_older and "vision_config" in repository.read_optional_json("config.json")
 
 
 def read_tokenizer(folder: str | Path) -> Tokenizer:

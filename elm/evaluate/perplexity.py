@@ -11,6 +11,7 @@ from elm.evaluate import Metrics
 from elm.layers.inputs import Inputs
 from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import token_log_probs
+from elm.models.media_batch import with_image_arrays
 from elm.parallel.hosts import to_host
 
 
@@ -19,11 +20,9 @@ def perplexity(model: CausalLM, windows: Batches) -> Metrics:
     for batch in track(
         windows, "perplexity", windows.steps_per_epoch, console=console, transient=True, disable=not console.is_terminal
     ):
-        ids, positions, segments, scored = (
-            model.runtime.layout.put(batch[name], "batch")
-            for name in ("input_ids", "positions", "segment_ids", "trained")
-        )
-        total += to_host(_log_probs(model, Inputs(ids, positions, segments), scored)).sum(dtype=np.float64)
+        arrays = {name: model.runtime.layout.put(x, "batch") for name, x in with_image_arrays(model, batch).items()}
+        ids, scored = arrays.pop("input_ids"), arrays.pop("trained")
+        total += to_host(_log_probs(model, Inputs(ids, **arrays), scored)).sum(dtype=np.float64)
         count += int(batch["trained"].sum())
     return {"perplexity": float(np.exp(-total / count)), "tokens": count}
 

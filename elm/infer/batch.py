@@ -10,6 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from elm.config.schema.data import DataConfig
 from elm.console import console, counted, notice, notice_once
+from elm.data.image_rows import IMAGE_FIELDS, pictures_of
 from elm.data.messages import Message, read_text
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt, tools_of
 from elm.errors import DataError
@@ -42,14 +43,19 @@ def read_batch(
 ) -> InputFile[Question]:
     def read(row: Row) -> Question:
         own = {key: row[key] for key in row.keys() & SamplingParams.model_fields}
+        pictures = pictures_of(row, intake.chat.images) if intake.chat.images else None
         prompt, reference = _prompt(row, prompting)
+        if pictures and pictures.any and isinstance(prompt, str):
+            raise DataError("Images need a prompt that goes through the chat template.")
         if reference is not None and "reference" in row:
             raise DataError("The row's own answer would be kept as `reference`, which it has too. Rename one.")
         tools = None if isinstance(prompt, str) else tools_of(row)
-        return Question(intake.request(prompt, SamplingParams(**params.model_dump() | own), tools), reference)
+        return Question(
+            intake.request(prompt, SamplingParams(**params.model_dump() | own), tools, pictures=pictures), reference
+        )
 
     require_new_file(output)
-    return read_input_file(path, data, read)
+    return read_input_file(path, data, read, IMAGE_FIELDS if intake.chat.images else ())
 
 
 def write_answers(engine: Engine, batch: InputFile[Question], output: Path) -> None:

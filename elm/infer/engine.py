@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Engine:
 
     def generate(self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None) -> list[Generation]:
         """One result for each prompt, in order. `sampling_params` serve all, or are a list with one for each."""
-        return self.complete([self.intake.request(*pair) for pair in _pair_up(prompts, sampling_params)])
+        return self.complete([self.intake.request(*pair, folder=Path()) for pair in _pair_up(prompts, sampling_params)])
 
     def chat(
         self, messages: Any, sampling_params: Params = None, tools: Any = None, **template_kwargs: Any
@@ -57,11 +58,11 @@ class Engine:
             raise RequestError(
                 'A conversation is a list of turns such as {"role": "user", "content": "Hi"}.', "messages"
             )
-        return self.complete([self.intake.request(*pair, tools, template_kwargs) for pair in pairs])
+        return self.complete([self.intake.request(*pair, tools, template_kwargs, folder=Path()) for pair in pairs])
 
     def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Iterator[Completion]:
         """The answer in pieces, one for each token. Closing the iterator ends the request."""
-        return self.follow(self.intake.request(prompt, sampling_params))
+        return self.follow(self.intake.request(prompt, sampling_params, folder=Path()))
 
     def follow(self, request: Request) -> Iterator[Completion]:
         pieces: deque[Completion] = deque()

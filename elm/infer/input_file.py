@@ -1,13 +1,13 @@
 """The rows of `elm generate --input`, with their fields named as training names them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from elm.config.schema.data import DataConfig
 from elm.data.readers import read_file
-from elm.data.rows import Row, name_fields
+from elm.data.rows import Row, TrackedRow, name_fields, refuse_media
 from elm.errors import DataError, RequestError
 
 T = TypeVar("T")
@@ -20,14 +20,14 @@ class InputFile(Generic[T]):
     """Each as it was written, with what it asks for."""
 
 
-def read_input_file(path: Path, data: DataConfig, read: Callable[[Row], T]) -> InputFile[T]:
-    """Every row is checked now, and read again when its turn comes."""
+def read_input_file(path: Path, data: DataConfig, read: Callable[[Row], T], media: Sequence[str] = ()) -> InputFile[T]:
+    """Every row is checked now, and read again when its turn comes. `media` are the fields of those it reads."""
     columns = _columns(data)
 
     def rows() -> Iterator[tuple[Mapping[str, Any], T]]:
         for place, row in read_file(path):
             try:
-                yield row, read(_fields(row, columns))
+                yield row, read(_fields(row, columns, path.parent, media))
             except (DataError, RequestError) as error:
                 raise DataError(f"{place}: {error}") from error
 
@@ -42,8 +42,11 @@ def _columns(data: DataConfig) -> Mapping[str, str]:
     return data.columns or next(filter(None, (getattr(source, "columns", None) for source in sources)), {})
 
 
-def _fields(row: Any, columns: Mapping[str, str]) -> Row:
+def _fields(row: Any, columns: Mapping[str, str], folder: Path, media: Sequence[str]) -> Row:
     """A file of questions lacks the training data's column of answers, so only the columns that it has are mapped."""
     names = {str(name).strip().lower() for name in row} if isinstance(row, Mapping) else set()
     present = {field: column for field, column in columns.items() if column.strip().lower() in names}
-    return {field: value for field, value in name_fields(row, present).items() if value != ""}
+    fields = TrackedRow({field: value for field, value in name_fields(row, present).items() if value != ""}, (), {})
+    fields.folder = folder
+    refuse_media(fields, media, has_columns=bool(present))
+    return fields

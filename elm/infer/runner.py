@@ -14,10 +14,11 @@ from elm.infer.sampler import SlotState, pack_settings
 from elm.infer.sequence import Chunk, Sequence
 from elm.infer.sources import SourceWriter
 from elm.infer.state_layout import StateLayout, allocate
-from elm.infer.step import DeviceState, LanguageModel, StepInputs, StepShape, score, set_slot, steps
+from elm.infer.step import DeviceState, LanguageModel, StepImages, StepInputs, StepShape, score, set_slot, steps
 from elm.layers.state import CROSS, RECURRENT
 
 SCORED_AT_ONCE = 64
+_SMALLEST_IMAGE_STEP = 128
 IDLE = pack_settings(SamplingParams(temperature=0), np.zeros(2, np.uint32), adjusted=False, masked=False)
 
 
@@ -44,7 +45,10 @@ class Runner:
         self._shardings = jax.tree.map(lambda array: array.sharding, self._abstract)
         self._masks = np.zeros((capacity.seqs, -(-self._vocab // 32)), np.int32)
         self._no_masks = model.runtime.layout.put(self._masks.copy())
-        self._programs: dict[int, Program] = {}
+        self._programs: dict[tuple[int, bool], Program] = {}
+        """By bucket, and by whether the step has images."""
+        # A draft model guesses without the images.
+        self._reads_images = model.description.vision is not None and not drafts
         self._set_slot = jax.jit(set_slot, donate_argnums=0, out_shardings=whole)
         self._score = jax.jit(lambda weights, *inputs: score(self._structure.unflatten(weights), *inputs))
         self._sources = SourceWriter(self._structure, capacity, self._shardings.pools) if CROSS in pages else None
@@ -64,10 +68,13 @@ class Runner:
         self.model, self._weights = model, jax.device_put(weights, [old.sharding for old in self._weights])
 
     def warm_up(self) -> None:
-        """Compile all but the longer sources. XLA compiles one bucket while Python traces the next."""
+        """Compile all but towers and the longer sources. XLA compiles one bucket while Python traces the next."""
         with ThreadPoolExecutor(4) as threads:
-            missing = [bucket for bucket in self.capacity.buckets if bucket not in self._programs]
-            compiling = [threads.submit(self._compile, bucket, self.lower(bucket)) for bucket in missing]
+            kinds = [(bucket, False) for bucket in self.capacity.buckets]
+            kinds += [(bucket, True) for bucket in self._image_buckets() if self._reads_images]
+            compiling = [
+                threads.submit(self._compile, key, self.lower(*key)) for key in kinds if key not in self._programs
+            ]
         for job in compiling:
             job.result()
         self.score(np.asarray(self.run([])[1]), [0], 0)
@@ -75,15 +82,18 @@ class Runner:
         if self._sources is not None:
             self._state = self._state._replace(pools=self._sources.warm_up(self._weights, self._state.pools))
 
-    def lower(self, bucket: int) -> Any:
+    def lower(self, bucket: int, with_images: bool = False) -> Any:
         shape, whole = self._shape(bucket), self._whole
 
-        def run(weights: list[Any], state: DeviceState, flat: Any, masks: Any) -> Any:
-            return steps(self._structure.unflatten(weights), state, shape.split(flat), masks, self.capacity.steps)
+        def run(weights: list[Any], state: DeviceState, flat: Any, masks: Any, images: Any) -> Any:
+            model = self._structure.unflatten(weights)
+            return steps(model, state, shape.split(flat), masks, self.capacity.steps, images)
 
         flat = jax.ShapeDtypeStruct((shape.size,), np.int32, sharding=whole)
         compiled = jax.jit(run, donate_argnums=1, out_shardings=(self._shardings, whole, whole))
-        return compiled.lower(self._weights, self._abstract, flat, self._no_masks)
+        images = self._no_images(bucket) if with_images else None
+        images = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), images)
+        return compiled.lower(self._weights, self._abstract, flat, self._no_masks, images)
 
     def admit(self, sequences: list[Sequence]) -> None:
         """Write what new sequences need before their first step: their penalties, and their encoded sources."""
@@ -96,8 +106,12 @@ class Runner:
     def run(self, chunks: list[Chunk], step_count: int = 1) -> tuple[np.ndarray, jax.Array]:
         """For each step taken, a report for each sample, in order. And each token's hidden state."""
         ids = [token for chunk in chunks for token in chunk.tokens]
-        bucket = self.capacity.bucket(len(ids))
-        run, flat, inputs = self._programs.get(bucket) or self._compile(bucket, self.lower(bucket))
+        bucket, images = self.capacity.bucket(len(ids)), None
+        if self._reads_images and any(map(_has_images, chunks)):
+            bucket = next(each for each in self._image_buckets() if each >= bucket)
+            images = self._images_of(chunks, bucket)
+        key = bucket, images is not None
+        run, flat, inputs = self._programs.get(key) or self._compile(key, self.lower(*key))
         inputs.ids[: len(ids)] = ids
         masks: Any = self._no_masks
         end = row = 0
@@ -121,7 +135,7 @@ class Runner:
             for own, chunk in zip(inputs.stop_ids, chunks, strict=False):
                 stop_ids = list(chunk.sequence.request.stop_ids)[: len(own)]
                 own[: len(stop_ids)] = stop_ids
-        self._state, drawn, hidden = run(self._weights, self._state, flat, masks)
+        self._state, drawn, hidden = run(self._weights, self._state, flat, masks, images)
         reports = np.asarray(drawn)
         return reports[reports[:, 0, 0] >= 0, :row], hidden
 
@@ -140,6 +154,7 @@ class Runner:
         sequence, count = chunk.sequence, len(chunk.tokens)
         inputs.whole_lengths[at], inputs.kv_lengths[at] = len(sequence.tokens), chunk.start + count
         inputs.source_lengths[at] = len(sequence.source)
+        inputs.shifts[at] = images.shift_at(chunk.start) if (images := sequence.request.images) else 0
         for kind, table in inputs.page_tables.items():
             pages = sequence.pages[kind]
             table[at, : len(pages)] = pages
@@ -157,20 +172,47 @@ class Runner:
         pages = -(-capacity.max_length // capacity.page_size)
         return StepShape(bucket, min(bucket, capacity.seqs), min(bucket, capacity.samples), pages, self._kinds)
 
-    def _compile(self, bucket: int, lowered: Any) -> Program:
-        shape = self._shape(bucket)
+    def _compile(self, key: tuple[int, bool], lowered: Any) -> Program:
+        shape = self._shape(key[0])
         flat = np.zeros(shape.size, np.int32)
-        self._programs[bucket] = Program(lowered.compile(), flat, shape.split(flat))
-        return self._programs[bucket]
+        self._programs[key] = Program(lowered.compile(), flat, shape.split(flat))
+        return self._programs[key]
+
+    def _image_buckets(self) -> list[int]:
+        *smaller, largest = self.capacity.buckets
+        return [*(bucket for bucket in smaller if bucket >= _SMALLEST_IMAGE_STEP), largest]
+
+    def _no_images(self, bucket: int) -> StepImages:
+        model: Any = self.model
+        media = np.zeros((bucket, model.vision.width), model.runtime.exchange_dtype)
+        return StepImages(media, np.zeros(bucket, bool), np.zeros((bucket, 3), np.int32))
+
+    def _images_of(self, chunks: list[Chunk], bucket: int) -> StepImages:
+        model: Any = self.model
+        step, offset = self._no_images(bucket), 0
+        for chunk in chunks:
+            start, stop, images = chunk.start, chunk.start + len(chunk.tokens), chunk.sequence.request.images
+            own = slice(offset, offset + stop - start)
+            step.positions[own] = images.positions(start, stop) if images else np.arange(start, stop)[:, None]
+            if images and images.lie_in(start, stop):
+                places, features = images.features(start, stop, model.vision.features)
+                step.media[own][places - start], step.is_image[own][places - start] = features, True
+            offset = own.stop
+        return step
 
     def _write_slot(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
         slots = self._set_slot(self._state.slots, np.int32(slot), SlotState._make((seen, bias)))
         self._state = self._state._replace(slots=slots)
 
 
+def _has_images(chunk: Chunk) -> bool:
+    images = chunk.sequence.request.images
+    return images is not None and images.lie_in(chunk.start, chunk.start + len(chunk.tokens))
+
+
 def _slot_row(sequence: Sequence, vocab: int) -> Any:
     seen = 2 * np.bincount(np.array(sequence.output.token_ids, int), minlength=vocab).astype(np.int32)
-    seen[sequence.tokens[: sequence.prompt_length]] |= 1
+    seen[[token for token in sequence.tokens[: sequence.prompt_length] if token < vocab]] |= 1
     bias, given = np.zeros(vocab, np.float32), sequence.request.params.logit_bias
     bias[list(given)] = list(given.values())
     return SlotState._make((seen, bias))

@@ -3,6 +3,7 @@
 from collections import deque
 
 from elm.infer.capacity import Capacity
+from elm.infer.prompt_images import PromptImages
 from elm.infer.sequence import Chunk, Sequence
 from elm.infer.state_manager import StateManager
 
@@ -39,6 +40,10 @@ class Scheduler:
             end = min(stop, start + budget - used)
             if end - start > 1 and sequence is self.running[-1] and not self._can_start_another:
                 end = start + self.capacity.without_waste(used + end - start, used) - used
+            if (images := sequence.request.images) and sequence.request.whole_images:
+                end = self._end_outside_image(images, start, end, start + budget - used)
+                if end == start:
+                    break
             if not self.state.reserve(sequence, end):
                 # The youngest gives up its pages, and later computes again whichever of them have been reused.
                 self._requeue(self.running[-1])
@@ -52,6 +57,11 @@ class Scheduler:
                 break
         return chunks, admitted
 
+    def _end_outside_image(self, images: PromptImages, start: int, end: int, limit: int) -> int:
+        """A step that would end inside an image takes the rest of it if that is within `limit`, and else none."""
+        span = next((span for span in images.spans if span.start < end < span.stop), None)
+        return end if span is None else span.stop if span.stop <= limit else max(span.start, start)
+
     def steps_ahead(self, chunks: list[Chunk]) -> int:
         """How many steps the device may take without the host: more than one only while all sequences decode."""
         count = min(self.capacity.steps, self.capacity.ahead_tokens // max(len(chunks), 1))
@@ -60,6 +70,8 @@ class Scheduler:
         for chunk in chunks:
             sequence, length = chunk.sequence, len(chunk.sequence.tokens)
             # A first token is not kept waiting, and the host makes each mask of a grammar.
+            if (images := sequence.request.images) and images.lie_in(chunk.start, length):
+                return 1
             if chunk.start + 1 != length or length == sequence.prompt_length or sequence.matcher is not None:
                 return 1
             count = min(count, sequence.max_length - length)

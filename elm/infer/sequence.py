@@ -8,6 +8,7 @@ import numpy as np
 
 from elm.infer.block_hashes import BlockHashes, MediaSpan
 from elm.infer.params import SamplingParams
+from elm.infer.prompt_images import PromptImages
 from elm.infer.results import Completion, FinishReason, Generation, Logprob
 from elm.infer.sampler import pack_settings
 from elm.infer.text import TextStream
@@ -27,6 +28,9 @@ class Request:
     """Where an encoder reads the prompt, the token that the decoder begins with."""
     adapter: str | None = None
     media: tuple[MediaSpan, ...] = ()
+    images: PromptImages | None = None
+    whole_images: bool = False
+    """Whether no step may end inside an image."""
     sequences: list["Sequence"] = field(default_factory=list)
     listener: Callable[[Completion], None] | None = None
     """Is called with each new piece."""

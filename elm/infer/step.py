@@ -40,6 +40,8 @@ class StepInputs(NamedTuple):
     kv_lengths: Any
     commit_lengths: Any
     source_lengths: Any
+    shifts: Any
+    """From each sequence's places to its rotary positions. An image may take fewer of those than it has tokens."""
     query_starts: Any
     sample_count: Any
     sampled_tokens: Any
@@ -47,6 +49,14 @@ class StepInputs(NamedTuple):
     step_count: Any
     stop_ids: Any
     page_tables: dict[StateKind, Any]
+
+
+class StepImages(NamedTuple):
+    """For each token of a step that has images."""
+
+    media: Any
+    is_image: Any
+    positions: Any
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,7 @@ class StepShape:
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """In the order of `StepInputs`."""
-        by_seq = *[(self.seqs,)] * 4, (self.seqs + 1,)
+        by_seq = *[(self.seqs,)] * 5, (self.seqs + 1,)
         by_sample = (self.samples,), (self.samples, len(Settings._fields))
         tables = [(self.seqs, 2 if kind == RECURRENT else self.pages) for kind in self.kinds]
         return [(self.tokens,), *by_seq, (1,), *by_sample, (1,), (self.samples, STOPS_ON_DEVICE), *tables]
@@ -80,14 +90,19 @@ class StepShape:
 
 
 def steps(
-    model: LanguageModel, state: DeviceState, inputs: StepInputs, masks: Array, most: int
+    model: LanguageModel,
+    state: DeviceState,
+    inputs: StepInputs,
+    masks: Array,
+    most: int,
+    images: StepImages | None = None,
 ) -> tuple[DeviceState, Int[Array, "most samples report"], Float[Array, "tokens embed"]]:
     """Take `inputs.step_count` steps, or fewer if an answer ends. The reports of those not taken are -1.
 
     Above one step, each sequence has one token, and its next is the one just drawn.
     """
-    if most == 1:
-        state, reports, hidden = step(model, state, inputs, masks)
+    if most == 1 or images is not None:
+        state, reports, hidden = step(model, state, inputs, masks, images)
         return state, reports[None], hidden
     samples = len(inputs.sampled_tokens)
     position = jnp.arange(len(Settings._fields)) == Settings._fields.index("position")
@@ -120,13 +135,20 @@ def steps(
 
 
 def step(
-    model: LanguageModel, state: DeviceState, inputs: StepInputs, masks: Array
+    model: LanguageModel, state: DeviceState, inputs: StepInputs, masks: Array, images: StepImages | None = None
 ) -> tuple[DeviceState, Int[Array, "samples report"], Float[Array, "tokens embed"]]:
     seqs, positions = (
         column[None] for column in locate_tokens(inputs.query_starts, inputs.kv_lengths, len(inputs.ids))
     )
     real = (positions >= 0).astype(jnp.int32)
     row = Inputs(inputs.ids[None], positions.clip(0), real, lengths=inputs.whole_lengths[seqs])
+    vision = model.description.vision
+    if vision and vision.form.grid_positions:
+        shifted = (row.positions + inputs.shifts[seqs])[..., None].repeat(3, axis=-1)
+        row = row._replace(rope_positions=shifted if images is None else images.positions[None])
+    if images is not None:
+        index = jnp.where(images.is_image, jnp.arange(len(inputs.ids)), -1)
+        row = row._replace(segment_ids=real * (seqs + 1), media=images.media[None], media_index=index[None])
     hidden, written, _ = model.forward(row, _caches(model, state.pools, inputs))
     assert written is not None
     logits = _logits(model, hidden[0, inputs.sampled_tokens])

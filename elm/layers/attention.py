@@ -17,6 +17,7 @@ from elm.layers.mixer import MixerSpec
 from elm.layers.norm import Norm, NormSpec, optional_norm, unit_rms
 from elm.layers.state import PAGED, KVState, StateKind
 from elm.layers.weights import declare
+from elm.ops.attention.ahead import image_ends
 from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.sequences import attend
@@ -37,6 +38,10 @@ class AttentionSpec(MixerSpec):
     """The window does not slide: a token sees back to the last position that is a multiple of `window`."""
     interleaved: bool = False
     """Whether the rope turns neighbouring features together, and not the two halves."""
+    rope_by_axis: bool = False
+    """Each axis of the positions turns the two halves of its own half of the head."""
+    sees_whole_images: bool = False
+    """An image's tokens see its later ones too."""
     query_scale: QueryScale | None = None
     scale: float | None = None
     """In place of 1/√head_size."""
@@ -124,7 +129,13 @@ class Attention(nnx.Module):
                 v = unit_rms(v, spec.value_norm_eps).astype(v.dtype)
             new = [self._positioned(k, self.k_norm, context), v]
 
-        options = {"sinks": None if self.sinks is None else self.sinks.get_value(), "bias": context.shared.bias}
+        options: dict[str, Any] = {
+            "sinks": None if self.sinks is None else self.sinks.get_value(),
+            "bias": context.shared.bias,
+        }
+        if spec.sees_whole_images and inputs.media_index is not None:
+            ends = image_ends(inputs.media_index >= 0, inputs.segment_ids)
+            options["ends"] = ends[0] if isinstance(state, KVCache) else ends
         if isinstance(state, KVCache):
             rows, layer = tuple(part[0] for part in new), context.pool_layers[spec.state.key]
             output, state = attend_paged(q[0], rows, state, layer, spec.scoring, self.runtime, **options)
@@ -156,6 +167,8 @@ class Attention(nnx.Module):
         spec = self.spec
         if not spec.qk_norm_after_rope:
             x = self._normed(x, norm)
+        if spec.rope_by_axis:
+            x = x.reshape(*x.shape[:-1], 2, 2, -1).swapaxes(-3, -2).reshape(x.shape)
         if context.rotation is not None:
             x = (rotate_pairs if spec.interleaved else rotate)(x, context.rotation)
         return self._normed(x, norm) if spec.qk_norm_after_rope else x

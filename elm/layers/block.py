@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from elm.layers.chunks import in_chunks
 from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext, States
-from elm.layers.linear import scaled
+from elm.layers.linear import Bounds, Linear, scaled
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import FeedForwardSpec
 from elm.layers.norm import Norm, NormSpec, normed, optional_norm
@@ -50,6 +51,8 @@ class BlockSpec:
     per_layer: PerLayerSpec | None = None
     output_scale: bool = False
     """The block's output is multiplied by a stored number."""
+    bounded: bool = False
+    """Each linear layer clips its inputs and outputs to stored bounds."""
 
     @property
     def mixers(self) -> tuple[MixerSpec, ...]:
@@ -97,6 +100,9 @@ class Block(nnx.Module):
         self.output_scale = nnx.data(
             declare((1,), runtime.param_dtype, (None,), "ones", Buffer) if spec.output_scale else None
         )
+        for _, module in list(nnx.iter_modules(self)) if spec.bounded else ():
+            if isinstance(module, Linear):
+                module.bounds = nnx.data(Bounds(runtime))
 
     def __call__(
         self, x: Float[Array, "batch seq embed"], context: LayerContext, states: States
@@ -123,6 +129,9 @@ class Block(nnx.Module):
         if context.shared.per_layer is not None:
             with jax.named_scope("per_layer"):
                 x += self.per_layer(x, context.shared.per_layer[:, :, context.layer])
+        if (added := context.shared.added) is not None:
+            count = added.shape[2]
+            x += jnp.where(context.layer < count, added[:, :, jnp.minimum(context.layer, count - 1)], 0)
         return x if self.output_scale is None else x * self.output_scale.get_value(), states, load
 
     def _mix(self, mixer: MixerSpec, x: Array, context: LayerContext, states: States) -> tuple[Array, States]:

@@ -16,6 +16,15 @@ class OneSequence:
     """A promise that each row is one segment, with any padding at its right. It is known when compiling."""
 
 
+class Patches(NamedTuple):
+    """Rows of tiles, as a vision tower reads them."""
+
+    pixels: Float[Array, "batch patches values"]
+    places: Int[Array, "batch patches 5"]
+    """As in `Tile`."""
+    segment_ids: Int[Array, "batch patches"]
+
+
 class Inputs(NamedTuple):
     """One tree for the policy and its companions, in training and generation. Each array has an entry for each row."""
 
@@ -29,6 +38,7 @@ class Inputs(NamedTuple):
     rope_positions: Int[Array, "batch seq axes"] | None = None
     """In place of `positions`, for a rope with several axes."""
     media: Float[Array, "batch items embed"] | None = None
+    """Where items are wider than an embedding, the further parts are added after the first layers."""
     media_index: Int[Array, "batch seq"] | None = None
     """Which item of `media` takes the place of each token's embedding, or -1 for none."""
     adapter_ids: Int[Array, "batch seq"] | None = None
@@ -36,6 +46,8 @@ class Inputs(NamedTuple):
     dropout_keys: UInt32[Array, "batch 2"] | None = None
     """A key for each row, so that the draws do not depend on the mesh or the microbatches. Without them none drops."""
     one_sequence: OneSequence | None = None
+    patches: Patches | None = None
+    """What the model makes its `media` of."""
 
 
 class Context(NamedTuple):
@@ -47,6 +59,8 @@ class Context(NamedTuple):
     encoded: Float[Array, "batch source embed"] | None = None
     encoded_segment_ids: Int[Array, "batch source"] | None = None
     per_layer: Float[Array, "batch seq layers size"] | None = None
+    added: Float[Array, "batch seq layers embed"] | None = None
+    """To the outputs of the first layers."""
 
 
 class LayerContext(NamedTuple):

@@ -1,13 +1,15 @@
 """Linear layers, plain or quantized, with or without a low-rank adapter, and token tables."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from elm.layers.lora import Lora
-from elm.layers.weights import declare
+from elm.layers.weights import Buffer, Constant, declare
 from elm.ops.lookup import look_up_rows
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import Indexed, Stored, dense
@@ -39,10 +41,24 @@ class Matrix(nnx.Module):
         return product
 
 
+class Bounds(nnx.Module):
+    def __init__(self, runtime: Runtime) -> None:
+        def bound(value: float) -> nnx.Param:
+            return declare((), runtime.param_dtype, (), Constant(value), Buffer)
+
+        self.input_min, self.input_max = bound(-math.inf), bound(math.inf)
+        self.output_min, self.output_max = bound(-math.inf), bound(math.inf)
+
+    def around(self, linear: "Linear", x: Array) -> Array:
+        y = _project(x.clip(self.input_min.get_value(), self.input_max.get_value()), [linear])[0]
+        return y.clip(self.output_min.get_value(), self.output_max.get_value()).astype(y.dtype)
+
+
 class Linear(Matrix):
     quantizable = True
     default_target = True
     """Whether LoRA adapts it in a block, where `target_modules` is not set."""
+    bounds: Any = None
 
     def __init__(
         self,
@@ -75,6 +91,12 @@ class Linear(Matrix):
 
 def project(x: Float[Array, "... in"], linears: Sequence[Linear]) -> list[Float[Array, "... out"]]:
     """Apply layers that have the same logical axes to one input. A kernel then reads that input once."""
+    if linears[0].bounds is not None:
+        return [linear.bounds.around(linear, x) for linear in linears]
+    return _project(x, linears)
+
+
+def _project(x: Array, linears: Sequence[Linear]) -> list[Array]:
     first, runtime = linears[0], linears[0].runtime
     products = matmul(x, [linear.stored() for linear in linears], first.weight.axes, runtime)
     outputs = [

@@ -22,6 +22,7 @@ from elm.ops.residuals import block_input, block_policy
 from elm.ops.runtime import Runtime
 from elm.parallel.pipeline import pipeline
 
+_TAPS = "taps"
 Carry = tuple[Array, States]
 ApplyBlock = Callable[[Block, Array, Carry], tuple[Carry, Load | None]]
 
@@ -57,8 +58,18 @@ class LayerStack(nnx.Module):
             for section, runs in self._by_section():
                 carry = _run_in_place(apply, section, runs, carry)
             return *carry, None
+        x, _, load = self._over_rows(x, context, self._shared_kv(x), remat)
+        return x, None, load
+
+    def tapped(self, x: Array, context: Context, layers: Sequence[int], remat: bool) -> tuple[Array, list[Array]]:
+        """The last layer's output, and those of `layers`."""
+        taps = {layer: jnp.zeros_like(x) for layer in layers}
+        x, shared, _ = self._over_rows(x, context, self._shared_kv(x) | {_TAPS: taps}, remat)
+        return x, [shared[_TAPS][layer] for layer in layers]
+
+    def _over_rows(self, x: Array, context: Context, shared: States, remat: bool) -> tuple[Array, States, Load | None]:
         layout, loads = self.runtime.layout, []
-        carry = layout.constrain(x.astype(self.runtime.exchange_dtype), "batch", "seq", None), self._shared_kv(x)
+        carry = layout.constrain(x.astype(self.runtime.exchange_dtype), "batch", "seq", None), shared
         for section, runs in self._by_section():
             scan, periods = partial(self._scan, remat), _in_periods(section, runs)
             if layout.ways("layers") > 1 and section.repeats > 1:
@@ -67,7 +78,7 @@ class LayerStack(nnx.Module):
                 carry, load = scan(periods, None, carry, context)
             loads += jax.tree.leaves(load)
         by_layer = [load.reshape(-1, *load.shape[-2:]) for load in loads]
-        return carry[0].astype(x.dtype), None, jnp.concatenate(by_layer).sum(0) if loads else None
+        return carry[0].astype(x.dtype), carry[1], jnp.concatenate(by_layer).sum(0) if loads else None
 
     def each_block(self, visit: Callable[[Block, Array, Any], Any], carry: Any) -> Any:
         """Call `visit(block, layer, carry)` for every layer in order, with its weights where they lie."""
@@ -138,6 +149,8 @@ class LayerStack(nnx.Module):
                 own[state.key] = layer if in_every_layer else jnp.asarray(places[state])[layer]
             layer_context = LayerContext(context, layer, rotations[rope] if rope else None, own, recomputed)
             x, states, load = with_inputs(block, inputs, layer)(carry[0], layer_context, carry[1])
+            if taps := states.get(_TAPS):
+                states = states | {_TAPS: {at: jnp.where(layer == at, x, tap) for at, tap in taps.items()}}
             return (x, states), load
 
         return apply

@@ -48,7 +48,7 @@ class CausalLM(Transformer):
         self.head = untied_head(description.spec, runtime)
 
     def __call__(self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> LogitsOutput:
-        return LogitsOutput(_logits(self, self.as_inputs(input_ids, attention_mask)))
+        return LogitsOutput(logits_of(self, self.as_inputs(input_ids, attention_mask)))
 
     @property
     def tied_table(self) -> Embedding | None:
@@ -59,5 +59,5 @@ class CausalLM(Transformer):
 
 
 @jax.jit
-def _logits(model: CausalLM, inputs: Inputs) -> Array:
+def logits_of(model: CausalLM, inputs: Inputs) -> Array:
     return model.vocabulary_head()(model.forward(inputs).hidden)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from elm.config.faults import suggestion
+from elm.console import notice_once
 from elm.data import import_transformers
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
@@ -16,6 +17,7 @@ from elm.models.detection import detect_task, labels_for
 from elm.models.family import Family, families, refuse_unless, wrappers
 from elm.models.rules import Rule
 from elm.models.settings import name_unread_settings, refuse_general_settings
+from elm.models.vision import MODULE, Vision
 from elm.models.wrapper import TEXT_CONFIG, Wrapper, text_path
 
 
@@ -53,6 +55,11 @@ class Description:
     """None until the weights are opened."""
     adapted_tower: str | None = field(default=None, compare=False)
     """A tensor with which `model.adapter` changes a tower."""
+    vision: Vision | None = None
+    """Set where the model reads images."""
+    processor_overrides: dict[str, Any] = field(default_factory=dict, compare=False)
+    train_vision: bool | str = False
+    """As `trainer.train_vision`."""
 
     @property
     def is_decoder(self) -> bool:
@@ -72,12 +79,21 @@ class Description:
         """The wrapper, if transformers has a class of it for the task."""
         return self.wrapper if self.wrapper and self.task in self.wrapper.classes else None
 
+    @property
+    def class_name(self) -> str:
+        """In transformers, without any wrapper."""
+        return self.family.classes["causal-lm" if self.vision and self.wrapper else self.task]
+
     def rule(self, parameter: str) -> Rule | None:
+        if self.vision is not None and parameter.startswith(f"{MODULE}."):
+            return self.vision.rules.get(parameter.removeprefix(f"{MODULE}."))
         is_relaid = self.storage is not None and parameter in self.storage.relaid
         return self.family.alternatives()[parameter] if is_relaid else self.family.rules.get(parameter)
 
     def usual_name(self, stored: str) -> str:
         """What the text model's published checkpoints call a tensor or a module."""
+        if self.wrapper and self.vision and self.is_in_tower(stored):
+            return self.wrapper.tower_path(stored)
         name = text_path(stored) if self.wrapper else stored
         for other in self.family.other_prefixes:
             if name.startswith(f"{other}."):
@@ -86,8 +102,20 @@ class Description:
             name = re.sub(pattern, published, name)
         return name
 
+    def is_frozen(self, path: str) -> bool:
+        """Whether training leaves the module or weight at this path in elm alone."""
+        frozen = {False: f"{MODULE}.", "projector": f"{MODULE}.tower."}.get(self.train_vision)
+        return frozen is not None and path.startswith(frozen)
+
     def is_in_tower(self, name: str) -> bool:
         return self.wrapper is not None and bool(re.fullmatch(self.wrapper.tower_pattern, name))
+
+    def is_in_idle_tower(self, name: str) -> bool:
+        """Whether it is in a part of the towers that the model does not compute."""
+        if self.wrapper is None or self.vision is None or not self.is_in_tower(name):
+            return self.is_in_tower(name)
+        path = self.wrapper.tower_path(name)
+        return any(re.fullmatch(rf"model\.({pattern})(\..*)?", path) for pattern in self.vision.unused)
 
     def is_carried(self, name: str) -> bool:
         """Whether other tools need the tensor even if elm has no use for it."""
@@ -95,11 +123,13 @@ class Description:
         count = self.config.get("num_nextn_predict_layers") or self.config.get("num_mtp_layers") or 0
         patterns = [*self.family.carried, *(rf"layers\.{self.stored_depth + at}" for at in range(count))]
         bare = name.removeprefix(f"{self.family.prefix}.")
-        return self.is_in_tower(name) or any(re.fullmatch(rf"({pattern})(\..*)?", bare) for pattern in patterns)
+        return self.is_in_idle_tower(name) or any(re.fullmatch(rf"({pattern})(\..*)?", bare) for pattern in patterns)
 
     def hugging_face_path(self, path: str) -> str:
         """Translate the path of a module or a parameter by the longest beginning that the family names."""
         names = self.family.names
+        if self.vision is not None and path.startswith(f"{MODULE}."):
+            names, path = self.vision.names, path.removeprefix(f"{MODULE}.")
         if not (starts := [name for name in names if f"{path}.".startswith(f"{name}.")]):
             raise CheckpointError(f"The family {self.family.model_type} has no name for {path}. Add it to its names.")
         start = max(starts, key=len)
@@ -134,7 +164,14 @@ def describe_config(
         raise CheckpointError(f"{repository.name} cannot be loaded: {error}") from error
     except KeyError as error:
         raise CheckpointError(f"{repository.name}/config.json lacks the key {error}.") from error
-    task = detect_task(repository, config, family, wrapper, task)
+    wanted, vision = task, None
+    if wanted in ("auto", "image-text-to-text") and wrapper and wrapper.vision:
+        task = detect_task(repository, config, family, wrapper, wanted) if wanted == "auto" else wanted
+        if task in ("causal-lm", "image-text-to-text"):
+            vision = _vision(repository.name, wrapper, written, complete, required=wanted != "auto")
+            task, spec = ("image-text-to-text", vision.text_spec(spec)) if vision else ("causal-lm", spec)
+    else:
+        task = detect_task(repository, config, family, wrapper, wanted)
     transposed = isinstance(architecture, Architecture) and architecture.transposed
     depth = len(spec.blocks)
     return Description(
@@ -149,7 +186,22 @@ def describe_config(
         stored_depth=with_defaults(stored).get("num_hidden_layers", depth) if overrides else depth,
         wrapper=wrapper,
         wrapper_config=written if wrapper else {},
+        vision=vision,
     )
+
+
+def _vision(name: str, wrapper: Wrapper, written: Any, text: dict[str, Any], *, required: bool) -> Vision | None:
+    """A tower that elm cannot compute need not keep anyone from the text model."""
+    assert wrapper.vision is not None
+    try:
+        if written.get("vision_config") is None:
+            raise CheckpointError("it has no vision_config.")
+        return wrapper.vision(with_defaults(written) | {TEXT_CONFIG: text})
+    except CheckpointError as error:
+        if required:
+            raise CheckpointError(f"{name} cannot read images: {error}") from error
+        notice_once(f"{name} is loaded for text alone, as {error}")
+        return None
 
 
 def _family(config: Any, wrapper: Wrapper | None) -> Family:

@@ -63,7 +63,11 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
     # Fewer bits in a table that is both input and output double the damage.
     tied_scheme = scheme_named("int8", config.block_size)
     candidates, plan = [], {}
+    # A tower is small and suffers most, so only a pattern of the user's own reaches it.
+    spares_towers = config.pattern == QuantizationConfig.model_fields["pattern"].default
     for part in model.parts():
+        if spares_towers and model.description.is_in_tower(part.paths[0]):
+            continue
         tied = part.module is model.tied_table
         for path in part.paths if tied or (isinstance(part.module, Matrix) and part.module.quantizable) else ():
             candidates.append(model.description.hugging_face_path("head") if tied else path)

@@ -48,6 +48,18 @@ def read_rope(config: dict[str, Any], head_size: int, layer_type: str | None = N
     return rope
 
 
+def without_sections(config: dict[str, Any], default: tuple[int, ...]) -> tuple[dict[str, Any], tuple[int, ...]]:
+    """For positions on several axes: the config as if there were one, and how many frequencies each axis turns."""
+    parameters = dict(config["rope_parameters"])
+    sections = parameters.pop("mrope_section", default)
+    return config | {"rope_parameters": parameters}, tuple(sections)
+
+
+def axes_in_turn(sections: tuple[int, ...], count: int) -> tuple[int, ...]:
+    """Time, height and width take the frequencies in turn, and time takes all that are left."""
+    return tuple(at % 3 if at < 3 * sections[at % 3] else 0 for at in range(count))
+
+
 def _attention_factor(name: str, settings: dict[str, Any]) -> float:
     stretch = math.log(max(settings["factor"], 1))
     if name == "longrope":

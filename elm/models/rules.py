@@ -83,6 +83,25 @@ class Squeeze:
 
 
 @dataclass(frozen=True)
+class Flatten:
+    """A convolution's kernel is stored with this shape, and held as one axis, which is never split."""
+
+    shape: Shape
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        return shape[0], *self.shape
+
+    def stored_index(self, index: Index, shape: Shape) -> Index:
+        return index[0], *(slice(0, size) for size in self.shape)
+
+    def load(self, piece: np.ndarray) -> np.ndarray:
+        return piece.reshape(len(piece), -1)
+
+    def store(self, piece: np.ndarray) -> np.ndarray:
+        return piece.reshape(len(piece), *self.shape)
+
+
+@dataclass(frozen=True)
 class Stack(Squeeze):
     """The tensor holds all of a layer's experts along its first axis."""
 

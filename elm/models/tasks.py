@@ -5,9 +5,11 @@ from elm.models.causal_lm import CausalLM
 from elm.models.classifier import SequenceClassifier
 from elm.models.embedder import Embedder
 from elm.models.seq2seq import Seq2Seq
+from elm.models.vision_language import VisionLanguageModel
 
 MODELS: dict[str, type[Model]] = {
     "causal-lm": CausalLM,
+    "image-text-to-text": VisionLanguageModel,
     "sequence-classification": SequenceClassifier,
     "seq2seq": Seq2Seq,
     "embedding": Embedder,

@@ -21,6 +21,7 @@ from elm.ops.runtime import Runtime
 class Embeddings(NamedTuple):
     tokens: Float[Array, "batch seq embed"]
     per_layer: Float[Array, "batch seq layers size"] | None = None
+    added: Float[Array, "batch seq layers embed"] | None = None
 
 
 class Forward(NamedTuple):
@@ -61,15 +62,19 @@ class TextModel(Model):
             x *= spec.scale
         if spec.unit_rms_eps is not None:
             x = unit_rms(x, spec.unit_rms_eps)
+        added = None
         if inputs.media is not None:
             assert inputs.media_index is not None
             places = inputs.media_index[..., None]
-            x = jnp.where(places >= 0, jnp.take_along_axis(inputs.media, places.clip(0), axis=1), x)
+            media = jnp.where(places >= 0, jnp.take_along_axis(inputs.media, places.clip(0), axis=1), 0)
+            media = media.reshape(*x.shape[:2], -1, x.shape[-1])
+            x = jnp.where(places >= 0, media[:, :, 0], x)
+            added = media[:, :, 1:] if media.shape[2] > 1 else None
         if spec.first_position is not None:
             x += self.position_embedding(inputs.positions + spec.first_position)
         if self.type_embedding is not None:
             x += self.type_embedding(jnp.zeros((1, 1), jnp.int32) if inputs.token_types is None else inputs.token_types)
-        return Embeddings(x, None if self.per_layer is None else self.per_layer(inputs.ids, x))
+        return Embeddings(x, None if self.per_layer is None else self.per_layer(inputs.ids, x), added)
 
     def decode(
         self, embeddings: Embeddings, context: Context, states: States | None = None, *, remat: bool = False
@@ -93,7 +98,7 @@ class Transformer(TextModel):
             raise DataError("The inputs have positions on several axes, and this model's rope has one.")
         if inputs.lengths is None and spec.rotary_era(2**30):
             inputs = inputs._replace(lengths=_segment_lengths(inputs))
-        context = context._replace(inputs=inputs, per_layer=embeddings.per_layer)
+        context = context._replace(inputs=inputs, per_layer=embeddings.per_layer, added=embeddings.added)
         x = self.norm(embeddings.tokens) if spec.embedding.normalized else embeddings.tokens
         x, states, load = self.layers(x, context, states, remat)
         balance = 0.0 if load is None or spec.router is None else spec.router.balance_loss(load)

@@ -1,12 +1,13 @@
 """A multimodal model around a text family: how its config and its tensors' names differ from the text model's own."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from elm.data import import_transformers
 from elm.errors import CheckpointError
+from elm.models.vision import Vision
 
 TEXT_CONFIG = "text_config"
 _TIED = "tie_word_embeddings"
@@ -15,7 +16,8 @@ _OUTER_KEYS = {"architectures", "quantization_config", "id2label", "label2id", "
 _SHARED_KEYS = {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", _TIED}
 # The dots may be escaped, since lists of modules also hold regular expressions.
 _BEFORE_HEAD = re.compile(r"\b(model\\?\.)?language_model\\?\.(?=lm_head\b)")
-_TEXT_MODEL = re.compile(r"\b(model\\?\.)?language_model(\\?\.model)?\b")
+_TEXT_MODEL = re.compile(r"\b(model\\?\.)?(language|text)_model(\\?\.model)?\b")
+_VISION_KEYS = re.compile(r"model_type|vision_.*|(image|video)_token_id")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,15 @@ class Wrapper:
     """Whether the head is inside `language_model`, and not beside it."""
     unread: tuple[str, ...] = ()
     """Keys of the text family that the wrapper's head does not apply."""
+    text_module: str = "language_model"
+    may_be_flat: bool = False
+    """Whether published configs have the text model's keys at the top level."""
+    vision: Callable[[dict[str, Any]], Vision] | None = None
+    """Reads the whole config, with its omitted keys filled in. Without it the model is loaded for text alone."""
+
+    def __post_init__(self) -> None:
+        if self.vision is not None:
+            object.__setattr__(self, "classes", {**self.classes, "image-text-to-text": self.classes["causal-lm"]})
 
     def __hash__(self) -> int:
         return hash(self.model_type)
@@ -45,13 +56,24 @@ class Wrapper:
 
     def module_path(self, path: str, task: str) -> str:
         """Where transformers holds a module of the text model, which is how PEFT names it."""
-        if task == "embedding":
-            return f"language_model.{path}"
-        return f"language_model.{path}" if self.holds_causal_lm else re.sub(r"^model\.", "model.language_model.", path)
+        if re.fullmatch(self.tower_pattern, path):
+            return path
+        if task == "embedding" or self.holds_causal_lm:
+            return f"{self.text_module}.{path}"
+        return re.sub(r"^model\.", f"model.{self.text_module}.", path)
+
+    def tower_path(self, stored: str) -> str:
+        """Where transformers holds a tensor of a tower, however the checkpoint spells it."""
+        for pattern, current in self.renames.items():
+            stored = re.sub(pattern, current, stored)
+        return f"model.{stored.removeprefix('model.')}"
 
     def unwrap(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """The config that the text model would have by itself."""
-        if not isinstance(text := config.get(TEXT_CONFIG), dict):
+        text = config.get(TEXT_CONFIG)
+        if self.may_be_flat and text is None:
+            text = {key: value for key, value in config.items() if not _VISION_KEYS.fullmatch(key)}
+        if not isinstance(text, dict):
             raise CheckpointError(f"it is a {self.model_type} model with no {TEXT_CONFIG}.")
         # transformers' classifiers take the pad token from the text config alone.
         from_text = {"pad_token_id", _TIED} if self.holds_causal_lm else {"pad_token_id"}
@@ -71,6 +93,8 @@ class Wrapper:
         before = self.unwrap(config)
         changes = {key: value for key, value in text.items() if key == _TIED or before.get(key, ...) != value}
         removed = before.keys() - text.keys()
+        if config.get(TEXT_CONFIG) is None:
+            return {key: value for key, value in config.items() if key not in removed} | changes
         inner = {key: value for key, value in config[TEXT_CONFIG].items() if key not in removed | _OUTER_KEYS}
         inner |= {key: value for key, value in changes.items() if key not in _OUTER_KEYS}
         outer = {key: value for key, value in config.items() if key not in removed}

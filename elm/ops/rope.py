@@ -43,6 +43,22 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class AxialRope(Rope):
+    """For patches. Rows turn one half of the frequencies, and columns the other."""
+
+    alternating: bool
+    """Whether they take a whole head's frequencies in turn, and do not each have those of half a head."""
+
+    @classmethod
+    def over(cls, size: int, theta: float, *, axes: tuple[int, int] = (0, 1), alternating: bool = False) -> "AxialRope":
+        return cls(size, theta, alternating, axes=tuple(axis for axis in axes for _ in range(size // 4)))
+
+    def frequencies(self) -> np.ndarray:
+        whole = super().frequencies()
+        return np.concatenate([whole[::2], whole[int(self.alternating) :: 2]])
+
+
+@dataclass(frozen=True)
 class ProportionalRope(Rope):
     """Has the frequencies of a whole head, and stops all but the fastest `proportion` of them."""
 

@@ -11,12 +11,13 @@ from jax import Array
 
 from elm.config import TrainerConfig
 from elm.data import Batch
-from elm.layers.inputs import Inputs
+from elm.layers.inputs import Inputs, Patches
 from elm.layers.weights import named_weights, place_abstract, weight_sharding
 from elm.models.base import Model
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import token_log_probs
 from elm.models.lora import adapted_parts
+from elm.models.media_batch import with_image_arrays
 from elm.parallel.hosts import to_host
 from elm.parallel.layout import Layout
 from elm.train.microbatches import examples_per_microbatch
@@ -54,7 +55,10 @@ class Companions:
 
 
 def inputs_of(batch: DeviceBatch, prefix: str = "") -> Inputs:
-    return Inputs._make(batch.get(prefix + name) for name in _INPUT_KEYS)
+    inputs = Inputs._make(batch.get(prefix + name) for name in _INPUT_KEYS)
+    if f"{prefix}patch_pixels" not in batch:
+        return inputs
+    return inputs._replace(patches=Patches._make(batch[f"{prefix}patch_{name}"] for name in Patches._fields))
 
 
 def log_probs_of(model: CausalLM, batch: DeviceBatch) -> Array:
@@ -66,6 +70,7 @@ def map_rows(
     function: Callable[[Any, DeviceBatch], Array], model: Model, batch: Batch, config: TrainerConfig, *, packed: bool
 ) -> np.ndarray:
     """The function's value for each row, a microbatch at a time. Microbatches of padding are not run, and get zeros."""
+    batch = with_image_arrays(model, batch)
     layout, (rows, length) = model.runtime.layout, batch["input_ids"].shape
     size = examples_per_microbatch(config, layout, length, packed=packed)
     inputs = {name: batch[name] for name in (*_INPUT_KEYS, "trained") if name in batch}

@@ -13,6 +13,7 @@ from elm.config import TrainerConfig
 from elm.data import Batch
 from elm.layers.stack import stacked_runs
 from elm.models.base import Model
+from elm.models.media_batch import with_image_arrays
 from elm.parallel.xla_options import training_options
 from elm.train.microbatches import into_microbatches
 from elm.train.objectives.base import DeviceBatch, Objective
@@ -97,6 +98,7 @@ class Learner:
         return keys
 
     def _microbatches(self, batch: Batch) -> DeviceBatch:
+        batch = with_image_arrays(self.model, batch, trains=True)
         return into_microbatches(batch, self._objective.packs_step, self._config, self.model)
 
     def _adopt(self, state: TrainState) -> None:

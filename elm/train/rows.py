@@ -32,7 +32,7 @@ def pack_step(batch: Batch, width: int, config: TrainerConfig, model: Model) -> 
     if config.packing:
         members, bounds = pack(np.maximum(totals[filled], length // EXAMPLES_PER_ROW + 1), length)
         rows = np.split(filled[members], bounds[1:-1])
-    packed = {name: np.zeros((len(totals), length), array.dtype) for name, array in batch.items()}
+    packed = {name: np.zeros((len(totals), length, *array.shape[2:]), array.dtype) for name, array in batch.items()}
     for row, examples in enumerate(rows):
         end = 0
         for segment, source in enumerate((examples[:, None] * width + np.arange(width)).ravel(), 1):

@@ -39,6 +39,7 @@ def trained_axes(model: Model, adapters_only: bool) -> dict[str, Axes]:
     kind = nnx.LoRAParam if adapters_only else nnx.Param
     head: Collection[str] = getattr(model, "head_weights", tuple)()
     trainable = ((name, weight) for name, weight in named_weights(model) if not isinstance(weight, Buffer))
+    trainable = ((name, weight) for name, weight in trainable if not model.description.is_frozen(name))
     return {name: weight.axes for name, weight in trainable if isinstance(weight, kind) or name in head}
 
 

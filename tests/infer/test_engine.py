@@ -190,7 +190,10 @@ def test_the_pool_is_never_copied(make_engine, prompts, logits_of, sections):
     entries = engine.generate(prompts[2], greedy(0, prompt_logprobs=0))[0].prompt_logprobs[1:]
     exact = log_softmax(logits_of(prompts[2]), -1)[np.arange(7), prompts[2][1:]]
     np.testing.assert_allclose([entry.logprob for entry in entries], exact, atol=0.15)
-    memory, pool = engine.runner._programs[4].run.memory_analysis(), jax.tree.leaves(engine.runner._state.pools)[0]
+    memory, pool = (
+        engine.runner._programs[4, False].run.memory_analysis(),
+        jax.tree.leaves(engine.runner._state.pools)[0],
+    )
     assert pool.dtype.itemsize == (2 if "loader" in sections else 1 if sections else 4)
     assert memory.alias_size_in_bytes >= pool.nbytes > 50 * memory.temp_size_in_bytes
 

@@ -52,4 +52,4 @@ def test_each_kind_of_state_follows_the_forward_pass_and_is_never_copied(tmp_pat
         expected = logits.max(-1) - np.logaddexp.reduce(logits, -1)
         np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
     smallest = min(pool.nbytes for pool in jax.tree.leaves(engine.runner._state.pools))
-    assert engine.runner._programs[4].run.memory_analysis().temp_size_in_bytes < smallest / 4
+    assert engine.runner._programs[4, False].run.memory_analysis().temp_size_in_bytes < smallest / 4

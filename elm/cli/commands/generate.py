@@ -6,6 +6,7 @@ sampling fields such as `max_tokens`. --output gets the same rows in the same or
 
 examples:
   elm generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?" --temperature 0
+  elm generate HuggingFaceTB/SmolVLM-256M-Instruct --image photo.jpg --prompt "What is this?"
   elm generate sft.yaml --raw --prompt "Once upon a time" --max-tokens 64
   elm generate sft.yaml --input prompts.jsonl --output answers.jsonl
 """
@@ -31,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=output_argument, metavar="FILE", help="a new .jsonl, .json, .csv, .tsv or .parquet file"
     )
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="show it; may be repeated")
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
     add_sampling(parser)
 
@@ -40,6 +42,8 @@ def run(arguments: Namespace) -> None:
 
     if (arguments.input is None) != (arguments.output is None):
         raise ElmError("--input and --output go together.")
+    if arguments.image and arguments.input is not None:
+        raise ElmError("--image is for one prompt. The rows of --input name their own, in `images`.")
     params = SamplingParams(**sampling_fields(arguments))
     with open_config(arguments.config, arguments.overrides) as config:
         plan = inference_plan(config)
@@ -65,7 +69,13 @@ def run(arguments: Namespace) -> None:
             batch = read_batch(arguments.input, arguments.output, config.data, intake, params, prompting)
             write_answers(plan.build(), batch, arguments.output)
             return
-        request = intake.request(as_prompt(arguments.prompt), params)
+        prompt = as_prompt(arguments.prompt)
+        if arguments.image:
+            if intake.chat.images is None or isinstance(prompt, str):
+                raise ElmError("--image needs a model that reads images, and its chat template.")
+            images = [{"type": "image", "path": path} for path in arguments.image]
+            prompt[-1]["content"] = [*images, {"type": "text", "text": arguments.prompt}]
+        request = intake.request(prompt, params, folder=Path())
         for piece in plan.build().follow(request):
             print(piece.text, end="", flush=True)
         print()

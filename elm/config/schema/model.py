@@ -32,6 +32,8 @@ class ModelConfig(Section):
     """Variables handed to the chat template."""
     config_overrides: dict[str, Any] = {}
     """Values that replace those of `config.json`. Exports keep them."""
+    processor_overrides: dict[str, Any] = {}
+    """Settings of the image processor, such as `{do_image_splitting: false}`. Exports keep them."""
     task: Annotated[Literal["auto", Task], word()] = "auto"
     """What the model is built for. `auto` reads it from `config.json`."""
     num_labels: PositiveInt | None = None

@@ -18,7 +18,7 @@ class LoraConfig(Section):
     target_modules: tuple[str, ...] | None = None
     """Endings of Hugging Face paths, such as `[q_proj, v_proj]`. By default, every linear layer of the blocks."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of each adapter's inputs that training zeroes. The draws depend on the seed and the step alone."""
+    """The share of adapters' inputs that training zeroes, by the seed and the step alone. Not in a vision tower."""
 
 
 class TrainerConfig(Section):
@@ -58,6 +58,8 @@ class TrainerConfig(Section):
     """Decides the data order and all new weights."""
     lora: LoraConfig | None = None
     """Train low-rank adapters and leave the weights as they are."""
+    train_vision: bool | Literal["projector"] = False
+    """Whether a vision-language model's tower and projector train too, or with `projector` that alone."""
     log_steps: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`. The last step is always logged."""
     profile_steps: tuple[PositiveInt, ...] = ()

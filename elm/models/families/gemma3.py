@@ -6,6 +6,7 @@ from typing import Any
 from elm.layers.architecture import Architecture
 from elm.models.families import gemma2
 from elm.models.family import Family, decoder_classes, refuse_unless
+from elm.models.towers.gemma3 import vision
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 
@@ -22,6 +23,7 @@ WRAPPER = Wrapper(
     towers=("vision_tower", "multi_modal_projector"),
     renames={r"vision_tower\.vision_model\.": "vision_tower."},
     unread=("final_logit_softcapping",),
+    vision=vision,
 )
 FAMILY = Family(
     model_type="gemma3_text",

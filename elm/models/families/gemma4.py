@@ -16,7 +16,7 @@ from elm.models.families import gemma2
 from elm.models.family import Family, refuse_unless
 from elm.models.rope_config import read_rope
 from elm.models.rules import fused_experts
-from elm.models.wrapper import Wrapper, wrapper_classes
+from elm.models.towers.gemma4 import WRAPPER
 
 _IN_LAYER = {
     "output_scale": "layer_scalar",
@@ -83,8 +83,6 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     return replace(spec, embedding=EmbeddingSpec(scale=config["hidden_size"] ** 0.5))
 
 
-TOWERS = "vision_tower", "audio_tower", "embed_vision", "embed_audio"
-WRAPPER = Wrapper(model_type="gemma4", text_type="gemma4_text", classes=wrapper_classes("Gemma4"), towers=TOWERS)
 FAMILY = Family(
     model_type="gemma4_text",
     architecture=architecture,

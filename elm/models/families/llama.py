@@ -7,6 +7,7 @@ from elm.errors import CheckpointError
 from elm.layers.architecture import Architecture, LayerKind
 from elm.models.family import Family, decoder_classes
 from elm.models.rope_config import read_rope
+from elm.models.towers import idefics3, llava
 
 NAMES = {
     "embedding": "model.embed_tokens",
@@ -55,4 +56,10 @@ def architecture(config: dict[str, Any]) -> Architecture:
     return replace(with_attention_bias(config), mlp_bias=config["mlp_bias"])
 
 
-FAMILY = Family(model_type="llama", architecture=architecture, names=NAMES, classes=decoder_classes("Llama"))
+FAMILY = Family(
+    model_type="llama",
+    architecture=architecture,
+    names=NAMES,
+    classes=decoder_classes("Llama"),
+    wrappers=(llava.WRAPPER, *idefics3.WRAPPERS),
+)

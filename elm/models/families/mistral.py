@@ -5,6 +5,7 @@ from typing import Any
 from elm.layers.architecture import Architecture
 from elm.models.families import llama
 from elm.models.family import Family, decoder_classes
+from elm.models.towers import llava, pixtral
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 
@@ -17,11 +18,12 @@ WRAPPER = Wrapper(
     text_type="mistral",
     classes=wrapper_classes("Mistral3"),
     towers=("vision_tower", "multi_modal_projector"),
+    vision=pixtral.vision,
 )
 FAMILY = Family(
     model_type="mistral",
     architecture=architecture,
     names=llama.NAMES,
     classes=decoder_classes("Mistral"),
-    wrappers=(WRAPPER,),
+    wrappers=(WRAPPER, llava.WRAPPER),
 )

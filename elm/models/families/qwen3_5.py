@@ -11,8 +11,9 @@ from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models.families import llama
 from elm.models.family import Family, by_layer_type
-from elm.models.rope_config import read_rope
+from elm.models.rope_config import axes_in_turn, read_rope, without_sections
 from elm.models.rules import Rule, Squeeze
+from elm.models.towers import qwen
 from elm.models.wrapper import Wrapper, wrapper_classes
 from elm.ops.rope import Rope
 
@@ -21,11 +22,9 @@ RULES = {"layers.{layer}.linear_attention.conv1d.weight": Rule((Squeeze(1),))}
 
 
 def multi_axis_rope(config: dict[str, Any]) -> Rope:
-    parameters = dict(config["rope_parameters"])
-    sections = parameters.pop("mrope_section", (11, 11, 10))
-    rope = read_rope(config | {"rope_parameters": parameters}, config["head_dim"])
-    # Time, height and width take the frequencies in turn, and time takes all that are left.
-    return replace(rope, axes=tuple(at % 3 if at < 3 * sections[at % 3] else 0 for at in range(rope.size // 2)))
+    config, sections = without_sections(config, (11, 11, 10))
+    rope = read_rope(config, config["head_dim"])
+    return replace(rope, axes=axes_in_turn(sections, rope.size // 2))
 
 
 def hybrid(
@@ -59,6 +58,7 @@ WRAPPER = Wrapper(
     text_type="qwen3_5_text",
     classes=wrapper_classes("Qwen3_5", classifier=True),
     towers=("visual",),
+    vision=qwen.without_taps,
 )
 FAMILY = Family(
     model_type="qwen3_5_text",

@@ -5,6 +5,7 @@ from typing import Any
 
 from elm.layers.spec import ModelSpec
 from elm.models.families import qwen2_moe, qwen3_5
+from elm.models.towers import qwen
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 
@@ -18,6 +19,7 @@ WRAPPER = Wrapper(
     text_type="qwen3_5_moe_text",
     classes=wrapper_classes("Qwen3_5Moe"),
     towers=("visual",),
+    vision=qwen.without_taps,
 )
 FAMILY = replace(
     qwen3_5.FAMILY,

@@ -25,10 +25,12 @@ def attend(
     bias: Float[Array, "batch heads queries keys"] | None = None,
     key_segment_ids: Int[Array, "batch keys"] | None = None,
     one_sequence: bool = False,
+    ends: Int[Array, "batch queries"] | None = None,
 ) -> Float[Array, "batch queries heads value_dim"]:
     """Each token sees its own segment, which is contiguous. With `key_segment_ids` the keys are another row's.
 
     `one_sequence` promises that each row is one segment, with any padding at its right.
+    With `ends`, each token sees its segment up to there.
     """
     layout = runtime.layout
     if scoring.window >= k.shape[1]:
@@ -60,6 +62,10 @@ def attend(
     copies = kv_head_copies(q.shape[2], k.shape[2], layout.ways("heads"))
     k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
     spans = scoring.spans(segment_ids) if key_segment_ids is None else _cross_spans(segment_ids, key_segment_ids)
+
+    if ends is not None:
+        # Kernels with a causal mask of their own must stand aside.
+        spans, scoring, one_sequence = (spans[0], ends), replace(scoring, causal=False), False
 
     # Queries are split along the sequence, and each part sees all the keys.
     queries = layout.spec(("batch", "seq", "heads", None), q.shape)

@@ -1,0 +1,109 @@
+"""A vision tower: patches through a stack of the usual blocks."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from elm.layers.block import BlockSpec
+from elm.layers.inputs import Context, Inputs, Patches
+from elm.layers.linear import Matrix
+from elm.layers.norm import NormSpec, normed, optional_norm
+from elm.layers.stack import LayerStack
+from elm.layers.weights import declare
+from elm.ops.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class PositionSpec:
+    """Learned positions, for `side` rows and columns of patches."""
+
+    kind: Literal["fixed", "stretched", "by_axis"]
+    """`fixed` takes that one size. `stretched` interpolates. `by_axis` adds a column's vector to a row's."""
+    side: int
+    taken: tuple[int, ...] | None = None
+    """For each row or column, the one whose vector it takes, where that is not its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerSpec:
+    hidden_size: int
+    patch_values: int
+    blocks: tuple[BlockSpec, ...]
+    init_std: float = 0.02
+    patch_bias: bool = True
+    positions: PositionSpec | None = None
+    class_token: bool = False
+    input_norm: NormSpec | None = None
+    output_norm: NormSpec | None = None
+    taps: tuple[int, ...] = ()
+    """The layers whose outputs are given too."""
+
+    @property
+    def fixed_patches(self) -> int | None:
+        """Of every tile, where the tower takes one size."""
+        return self.positions.side**2 if self.positions and self.positions.kind == "fixed" else None
+
+
+class PlainProjection(Matrix):
+    """A product that transformers does not hold as a linear layer, so no adapter or packing applies to it."""
+
+    def __init__(self, inputs: int, outputs: int, runtime: Runtime, *, std: float, bias: bool) -> None:
+        super().__init__((outputs, inputs), (None, None), runtime, std)
+        self.bias = nnx.data(declare((outputs,), runtime.param_dtype, (None,), "zeros") if bias else None)
+
+    def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
+        return self.in_fp32(x) if self.bias is None else self.in_fp32(x) + self.bias.get_value()
+
+
+class Tower(nnx.Module):
+    def __init__(self, spec: TowerSpec, runtime: Runtime) -> None:
+        size, std, dtype = spec.hidden_size, spec.init_std, runtime.param_dtype
+        self.spec = spec
+        self.patch_embedding = PlainProjection(spec.patch_values, size, runtime, std=std, bias=spec.patch_bias)
+        self.class_token: Any = nnx.data(declare((size,), dtype, (None,), std) if spec.class_token else None)
+        self.positions: Any = nnx.data(None)
+        if (positions := spec.positions) is not None:
+            rows = (2, positions.side) if positions.kind == "by_axis" else (positions.side**2 + spec.class_token,)
+            self.positions = declare((*rows, size), dtype, (None,) * (len(rows) + 1), std)
+        self.input_norm = optional_norm(spec.input_norm, size, runtime)
+        self.layers = LayerStack(spec.blocks, runtime, std)
+        self.output_norm = optional_norm(spec.output_norm, size, runtime)
+
+    @jax.named_scope("tower")
+    def __call__(self, patches: Patches, *, remat: bool = False) -> list[Float[Array, "rows patches embed"]]:
+        """The last layer's output and then the taps', after any class token. A fixed size takes one tile in a row."""
+        x = self.patch_embedding(patches.pixels)
+        segment_ids, places = patches.segment_ids, patches.places
+        if self.positions is not None:
+            x += self._learned_positions(places)
+        if self.class_token is not None:
+            first = self.class_token.get_value().astype(jnp.float32) + self.positions.get_value()[0]
+            x = jnp.concatenate([jnp.broadcast_to(first, x[:, :1].shape), x], axis=1)
+            segment_ids, places = (jnp.concatenate([each[:, :1], each], axis=1) for each in (segment_ids, places))
+        inputs = Inputs(segment_ids, places[..., 4], segment_ids, rope_positions=places[..., :2])
+        x, taps = self.layers.tapped(normed(x, self.input_norm), Context(inputs), self.spec.taps, remat)
+        return [normed(x, self.output_norm), *taps]
+
+    def _learned_positions(self, places: Int[Array, "rows patches 5"]) -> Float[Array, "rows patches embed"]:
+        spec, table = self.spec.positions, self.positions.get_value().astype(jnp.float32)
+        assert spec is not None
+        cell = places[..., :2] if spec.taken is None else jnp.array(spec.taken)[places[..., :2]]
+        if spec.kind == "by_axis":
+            return table[0, cell[..., 1]] + table[1, cell[..., 0]]
+        grid = table[int(self.spec.class_token) :].reshape(spec.side, spec.side, -1)
+        if spec.kind == "fixed":
+            return grid[cell[..., 0], cell[..., 1]]
+        # Bilinear, with the corners of the tile on those of the table.
+        point = cell * (spec.side - 1) / (places[..., 2:4] - 1).clip(1)
+        low = jnp.floor(point).astype(jnp.int32)
+        corners = (low, 1 - (point - low)), ((low + 1).clip(max=spec.side - 1), point - low)
+        parts = [
+            grid[rows[..., 0], columns[..., 1]] * (row_shares[..., :1] * column_shares[..., 1:])
+            for rows, row_shares in corners
+            for columns, column_shares in corners
+        ]
+        return sum(parts[1:], parts[0])

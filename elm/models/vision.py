@@ -1,0 +1,53 @@
+"""What a multimodal wrapper's config says of its vision tower."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from elm.data.image_reader import ImageFormat
+from elm.layers.attention import AttentionSpec
+from elm.layers.block import BlockSpec
+from elm.layers.projector import ProjectorSpec
+from elm.layers.spec import ModelSpec
+from elm.layers.vision import TowerSpec
+from elm.models.rules import Rule
+
+MODULE = "vision"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vision:
+    tower: TowerSpec
+    projectors: tuple[ProjectorSpec, ...]
+    """One for the tower's output, and one for each of its taps. Tap `k` is added after the text model's layer `k`."""
+    form: ImageFormat
+    whole_images: Literal["never", "in_windows", "always"] = "never"
+    """In which layers of the text model an image's tokens also see its later ones."""
+    filler_id: int = 0
+    """The token that an image's places are looked up as."""
+    names: Mapping[str, str] = field(compare=False)
+    """As a family's, from paths within `VisionEncoder` to those of transformers' modules."""
+    rules: Mapping[str, Rule] = field(default_factory=dict, compare=False)
+    unused: tuple[str, ...] = field(default=(), compare=False)
+    """Patterns for the modules of the wrapper's towers that images do not pass through. An export carries them over."""
+
+    @property
+    def tokens_in_one_step(self) -> int:
+        """Of an image that the engine cannot split: all of a fixed size, or else more than is usual."""
+        if self.whole_images == "never":
+            return 0
+        return self.tower.fixed_patches // self.form.merge**2 if self.tower.fixed_patches else 320
+
+    def text_spec(self, spec: ModelSpec) -> ModelSpec:
+        def seeing(block: BlockSpec) -> BlockSpec:
+            mixer = block.mixer
+            if not isinstance(mixer, AttentionSpec) or (self.whole_images == "in_windows" and not mixer.window):
+                return block
+            return replace(block, mixer=replace(mixer, sees_whole_images=True))
+
+        return spec if self.whole_images == "never" else replace(spec, blocks=tuple(map(seeing, spec.blocks)))
+
+
+def within(own: str, stored: str, names: Mapping[str, str]) -> dict[str, str]:
+    """`names` with these paths before them."""
+    return {f"{own}.{name}": f"{stored}.{path}" for name, path in names.items()}
