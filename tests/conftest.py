@@ -23,6 +23,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 import pytest  # noqa: E402
 
 from tests.checkpoints import write_chats, write_llama  # noqa: E402
+from tests.pictures import write_vision_model  # noqa: E402
 
 
 @pytest.fixture
@@ -41,6 +42,11 @@ def one_device(devices):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    return write_vision_model(tmp_path_factory.mktemp("vlm") / "model")
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import write_llama
+from tests.pictures import noise, write_vision_model
 
 ROOT = Path(__file__).parent.parent.parent
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,6 +18,9 @@ def stand_ins(tmp_path_factory):
     for seed, name in enumerate(names):
         write_llama(folder / name, seed, max_position_embeddings=1024)
         (folder / name / "generation_config.json").write_text('{"max_new_tokens": 8}')
+    vision = write_vision_model(folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    (vision / "generation_config.json").write_text('{"max_new_tokens": 8}')
+    noise(20, 12).save(folder / "photo.jpg")
     return folder
 
 

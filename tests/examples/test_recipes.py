@@ -1,6 +1,8 @@
 """Each recipe for a CPU takes two steps, on its own bundled rows."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 
@@ -19,3 +21,10 @@ def test_a_recipe_trains(recipe, stand_ins, monkeypatch):
     out = stand_ins / "runs" / recipe.stem
     assert logged(out, "step")[-1] == 2 and math.isfinite(logged(out)[-1])
     assert (out / "model/model.safetensors").is_file()
+
+
+def test_the_vision_recipe_trains_on_what_its_script_draws(stand_ins, monkeypatch):
+    monkeypatch.chdir(stand_ins)
+    subprocess.run([sys.executable, ROOT / "recipes/draw_gauges.py"], check=True)
+    assert main(["train", str(ROOT / "recipes/vision_lora.yaml"), "trainer.max_training_steps=2"]) == 0
+    assert math.isfinite(logged(stand_ins / "runs/vision_lora", "eval_loss")[-1])

@@ -1,4 +1,4 @@
-"""Multimodal checkpoints as text models, against transformers and PEFT."""
+"""Multimodal checkpoints as text models alone, against transformers and PEFT."""
 
 import json
 import re
@@ -40,20 +40,30 @@ from tests.peers.wrappers import (
     reload,
     write_wrapper,
 )
-from tests.runs import assert_same_tensors, model_of, tensors, train
+from tests.runs import assert_same_tensors, tensors, train
+from tests.runs import model_of as any_model_of
 from tests.tokenizer import write_tokenizer
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
 
-@pytest.fixture(scope="module", params=WRAPPERS)
+TEXT = "model.task=causal-lm"
+# test_vision_language.py has these, and they spell their tensors as others here do.
+ALIKE = {"gemma4-whole", "smolvlm", "llava", "qwen2_5_vl", "qwen3_vl"}
+
+
+def model_of(folder, *overrides):
+    return any_model_of(folder, *[TEXT] * (not any("model.task" in each for each in overrides)), *overrides)
+
+
+@pytest.fixture(scope="module", params=[name for name in WRAPPERS if name not in ALIKE])
 def case(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     return SimpleNamespace(name=request.param, folder=folder, peer=write_wrapper(folder, request.param))
 
 
 def is_text(name):
-    return "language_model" in name or "lm_head" in name
+    return bool(re.search(r"language_model|text_model|lm_head|^model\.(layers|norm|embed_tokens)", name))
 
 
 def config_of(folder):
@@ -87,7 +97,7 @@ def test_an_export_is_the_checkpoint_again_in_either_spelling(case, tmp_path, no
 
 def test_the_plan_counts_the_text_models_parameters(case):
     expected = sum(weight.numel() for name, weight in case.peer.named_parameters() if is_text(name))
-    assert preflight(elm.load_config(str(case.folder)))["parameters"] == expected
+    assert preflight(elm.load_config(str(case.folder), TEXT))["parameters"] == expected
 
 
 def with_random_adapter(model):
@@ -135,7 +145,7 @@ def test_an_adapter_of_the_tower_is_never_dropped_silently(trained, tmp_path, ca
     torch.testing.assert_close(reload(merged).state_dict(), peer.merge_and_unload().state_dict())
     data = write_chats(tmp_path / "chats.jsonl")
     with pytest.raises(elm.ConfigError, match=r"vision_tower.*could not save again"):
-        train(base, data, tmp_path / "run", f"model.adapter={adapter}", "trainer.lora.rank=2")
+        train(base, data, tmp_path / "run", TEXT, f"model.adapter={adapter}", "trainer.lora.rank=2")
 
 
 def test_gradients_and_greedy_tokens_of_a_family_that_has_a_head_only_in_its_wrapper(tmp_path):
@@ -221,8 +231,9 @@ def test_what_an_fp8_checkpoint_carries_is_unpacked_with_the_rest(tmp_path, no_r
     packing = {"quant_method": "fp8", "weight_block_size": [16, 16], "modules_to_not_convert": skipped}
     edit_config(base, quantization_config=packing)
     model = model_of(base)
-    planned = resolve_model(elm.load_config(str(base))).abstract()
+    planned = resolve_model(elm.load_config(str(base), TEXT)).abstract()
     assert plan_of(planned) == plan_of(model)
+    assert any("vision_tower" in path for path in plan_of(any_model_of(base)))
     export_model(model, None, tmp_path / "out")
     torch.testing.assert_close(load_torch(tmp_path / "out" / "model.safetensors"), expected)
     reload(tmp_path / "out")
