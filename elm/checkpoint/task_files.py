@@ -10,9 +10,11 @@ import numpy as np
 from elm.checkpoint.names import Renamed
 from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
 from elm.checkpoint.writer import write_json
-from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import Description
+from elm.models.detection import MULTI_LABEL, REGRESSION
+from elm.models.pooling import pooling_config
+from elm.models.sentence_transformers import score_activation
 
 _POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
@@ -25,8 +27,12 @@ def task_config(description: Description) -> dict[str, Any]:
     if labels := description.labels:
         config |= {"id2label": dict(enumerate(labels)), "label2id": {name: at for at, name in enumerate(labels)}}
         config |= dict.fromkeys(description.config.keys() & {"num_labels", "_num_labels"}, len(labels))
-        if len(labels) != len(description.config.get("id2label") or labels):
+        suits_head = description.config.get("problem_type") == (REGRESSION if len(labels) == 1 else MULTI_LABEL)
+        if len(labels) != len(description.config.get("id2label") or labels) and not suits_head:
             config["problem_type"] = None
+        if len(labels) == 1 and (activation := score_activation(description.repository, description.config)):
+            named = description.config.get("sentence_transformers") or {}
+            config["sentence_transformers"] = named | {"activation_fn": activation}
     return config
 
 
@@ -49,8 +55,18 @@ def unused_pooler(model: Model) -> Iterator[tuple[str, np.ndarray]]:
             yield name, source.read(name).astype(model.runtime.param_dtype)
 
 
-def copy_pooling(repository: Repository, folder: Path) -> None:
+def copy_pooling(description: Description, folder: Path) -> None:
+    repository = description.repository
     for file in repository.files:
         if file in _POOLING_FILES or file.endswith("_Pooling/config.json"):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             write_json(folder / file, repository.read_json(file))
+    if "modules.json" not in repository.files and description.spec.causal:
+        # Without these files sentence-transformers would take the mean, as it does rightly for an encoder.
+        modules = [
+            {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for at, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+        ]
+        write_json(folder / "modules.json", modules)
+        (folder / "1_Pooling").mkdir(exist_ok=True)
+        write_json(folder / "1_Pooling/config.json", pooling_config(description))

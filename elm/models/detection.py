@@ -10,6 +10,8 @@ from elm.models.wrapper import Wrapper
 # How the name of a transformers class ends, and the task that elm builds it for.
 _ENDINGS = {
     "ForSequenceClassification": "sequence-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
     "ForConditionalGeneration": "seq2seq",
     "WithLMHeadModel": "seq2seq",
     "ForCausalLM": "causal-lm",
@@ -18,6 +20,15 @@ _ENDINGS = {
     "ForPreTraining": "embedding",
     "Model": "embedding",
 }
+LABELLED_TASKS = ("sequence-classification", "token-classification")
+# The modules that a task's head may have. The last gives the logits.
+HEAD_MODULES = {
+    "sequence-classification": ("pooler", "pooler_norm", "classifier"),
+    "token-classification": ("pooler", "pooler_norm", "token_classifier"),
+    "question-answering": ("pooler", "pooler_norm", "span_classifier"),
+}
+# transformers' values of `problem_type`.
+SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 
 
 def detect_task(
@@ -45,15 +56,16 @@ def stored_labels(config: dict[str, Any]) -> tuple[str, ...]:
 
 def labels_for(task: str, config: dict[str, Any]) -> tuple[str, ...]:
     """`config` has its defaults filled in."""
-    if task != "sequence-classification":
+    if task not in LABELLED_TASKS:
         return ()
-    return numbered_labels(2) if head_of_another_task(config) else stored_labels(config)
+    return numbered_labels(2) if head_of_another_task(config, task) else stored_labels(config)
 
 
-def head_of_another_task(config: dict[str, Any]) -> str | None:
-    """The checkpoint's class, if its head has the name of a sequence classifier's and another meaning."""
+def head_of_another_task(config: dict[str, Any], task: str) -> str | None:
+    """The checkpoint's class, if its head may have the name of this task's and another meaning."""
     name = (config.get("architectures") or [""])[0]
-    return name if name.endswith(("ForTokenClassification", "ForMultipleChoice")) else None
+    others = [ending for ending, own in _ENDINGS.items() if own in HEAD_MODULES and own != task]
+    return name if name.endswith((*others, "ForMultipleChoice")) else None
 
 
 def numbered_labels(count: int) -> tuple[str, ...]:

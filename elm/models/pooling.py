@@ -1,17 +1,20 @@
 """From hidden states to one vector for each text, as a checkpoint's sentence-transformers files ask."""
 
+import re
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from elm.console import notice_once
 from elm.errors import CheckpointError
 from elm.layers.inputs import Inputs
+from elm.models.dense import read_dense
 from elm.models.description import Description
-from elm.models.sentence_transformers import EmbeddingSettings
-from elm.models.transformer import end_token
+from elm.models.sentence_transformers import EmbeddingSettings, listed_modules
 
 # Each mode with its older key, in the order in which several are joined.
 _MODES = {
@@ -34,14 +37,18 @@ class Pooling:
     def read(cls, description: Description) -> Self:
         repository = description.repository
         settings = EmbeddingSettings.read(repository)
-        listed = repository.read_optional_json("modules.json")
-        modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
-        if unknown := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
+        modules = dict(listed := listed_modules(repository))
+        if unknown := sorted(modules.keys() - {"Transformer", "Pooling", "Dense", "Normalize"}):
             raise CheckpointError(
                 f"{repository.name}/modules.json has a {unknown[0]} module, which elm does not compute."
             )
+        dense, order = read_dense(repository), " ".join(kind for kind, _ in listed if kind != "Transformer")
+        if dense and not re.fullmatch(r"Pooling( Dense)+( Normalize)?", order):
+            raise CheckpointError(
+                f"{repository.name}/modules.json must have Pooling, Dense and Normalize in that order."
+            )
         if "Pooling" not in modules:
-            mode = "lasttoken" if description.spec.causal else "mean"
+            mode = default_mode(description)
             notice_once(f"{repository.name} names no pooling, so it is {mode}.")
             return cls((mode,), "Normalize" in modules, settings.dimensions)
         config = repository.read_json(file := f"{modules['Pooling']}/config.json")
@@ -51,23 +58,56 @@ class Pooling:
         modes = (modes,) if isinstance(modes, str) else tuple(modes)
         if not modes or not set(modes) <= _MODES.keys():
             raise CheckpointError(f"{repository.name}/{file} must choose among the modes {', '.join(_MODES)}.")
-        if settings.prompt and not config.get("include_prompt", True):
-            raise CheckpointError(f"{repository.name}/{file} sets include_prompt to false, which elm does not compute.")
+        size = len(modes) * description.spec.hidden_size
+        for spec in dense:
+            if spec.in_features != size:
+                raise CheckpointError(
+                    f"{repository.name}/{spec.folder} takes {spec.in_features} values, and gets {size}."
+                )
+            size = spec.out_features
         return cls(modes, "Normalize" in modules, settings.dimensions)
 
-    def __call__(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch size"]:
-        pooled = jnp.concatenate([_pool(mode, hidden, inputs) for mode in self.modes], axis=-1)
-        if self.normalized:
-            pooled /= jnp.linalg.norm(pooled, axis=-1, keepdims=True).clip(1e-12)
-        return pooled[:, : self.dimensions]
+    def __call__(
+        self, model: Any, hidden: Float[Array, "batch seq embed"], inputs: Inputs, segments: int = 1
+    ) -> Float[Array, "texts size"]:
+        """A vector for each of the `segments` that a row may hold."""
+        pooled = jnp.concatenate([pool(mode, hidden, inputs, segments) for mode in self.modes], axis=-1)
+        pooled = model.through_dense(pooled)
+        return (unit_length(pooled) if self.normalized else pooled)[:, : self.dimensions]
 
 
-def _pool(mode: str, hidden: Array, inputs: Inputs) -> Array:
-    real = inputs.segment_ids[..., None] != 0
-    if mode in ("cls", "lasttoken"):
-        return end_token(hidden, inputs, last=mode == "lasttoken")
+def default_mode(description: Description) -> str:
+    return "lasttoken" if description.spec.causal else "mean"
+
+
+def pooling_config(description: Description) -> dict[str, Any]:
+    """The default pooling, in the keys that every version of sentence-transformers reads."""
+    chosen = {f"pooling_mode_{key}": mode == default_mode(description) for mode, key in _MODES.items()}
+    return {"word_embedding_dimension": description.spec.hidden_size, **chosen}
+
+
+def unit_length(vectors: Array) -> Array:
+    # The bound is under the root, whose gradient at zero is infinite.
+    return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True).clip(1e-24))
+
+
+def pool(
+    mode: str, hidden: Float[Array, "batch seq embed"], inputs: Inputs, segments: int = 1
+) -> Float[Array, "texts embed"]:
+    """Row by row, for the segments from 1 to `segments`. One that has no tokens gets zeros."""
+    pooled = jax.vmap(partial(_pool_row, mode, segments))(hidden, inputs.segment_ids - 1, inputs.positions)
+    return pooled.reshape(-1, hidden.shape[-1])
+
+
+def _pool_row(mode: str, segments: int, hidden: Array, owners: Array, positions: Array) -> Array:
+    members = owners == jnp.arange(segments)[:, None]
     if mode == "max":
-        return jnp.where(real, hidden, -jnp.inf).max(1)
-    weights = real * (inputs.positions[..., None] + 1 if mode == "weightedmean" else 1)
-    total = weights.sum(1).clip(1)
-    return (hidden * weights).sum(1) / (jnp.sqrt(total) if mode == "mean_sqrt_len_tokens" else total)
+        pooled = jax.ops.segment_max(hidden, owners, segments)
+    elif mode in ("cls", "lasttoken"):
+        pooled = hidden[(members * jnp.arange(1, len(owners) + 1) if mode == "lasttoken" else members).argmax(1)]
+    else:
+        weights = (members * (positions + 1 if mode == "weightedmean" else 1)).astype(hidden.dtype)
+        total = weights.sum(1, keepdims=True).clip(1)
+        pooled = jnp.matmul(weights, hidden, precision="highest")
+        pooled /= jnp.sqrt(total) if mode == "mean_sqrt_len_tokens" else total
+    return jnp.where(members.any(1, keepdims=True), pooled, 0)

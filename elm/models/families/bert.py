@@ -12,6 +12,8 @@ NAMES = {
     "norm": "bert.embeddings.LayerNorm",
     "pooler": "bert.pooler.dense",
     "classifier": "classifier",
+    "token_classifier": "classifier",
+    "span_classifier": "qa_outputs",
     "layers.{layer}.attention.q_proj": "bert.encoder.layer.{layer}.attention.self.query",
     "layers.{layer}.attention.k_proj": "bert.encoder.layer.{layer}.attention.self.key",
     "layers.{layer}.attention.v_proj": "bert.encoder.layer.{layer}.attention.self.value",
@@ -21,6 +23,11 @@ NAMES = {
     "layers.{layer}.mlp.down_proj": "bert.encoder.layer.{layer}.output.dense",
     "layers.{layer}.mlp_output_norm": "bert.encoder.layer.{layer}.output.LayerNorm",
 }
+
+
+def classes(stem: str) -> dict[str, str]:
+    of_tokens = {"token-classification": "ForTokenClassification", "question-answering": "ForQuestionAnswering"}
+    return encoder_classes(stem) | {task: stem + ending for task, ending in of_tokens.items()}
 
 
 def architecture(config: dict[str, Any]) -> Architecture:
@@ -55,7 +62,7 @@ FAMILY = Family(
     model_type="bert",
     architecture=architecture,
     names=NAMES,
-    classes=encoder_classes("Bert"),
+    classes=classes("Bert"),
     prefix="bert",
     spare=("cls", "qa_outputs"),
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from elm.layers.architecture import Architecture
 from elm.models.families import bert
-from elm.models.family import Family, encoder_classes
+from elm.models.family import Family
 
 NAMES = {
     "embedding": "distilbert.embeddings.word_embeddings",
@@ -13,6 +13,8 @@ NAMES = {
     "norm": "distilbert.embeddings.LayerNorm",
     "pooler": "pre_classifier",
     "classifier": "classifier",
+    "token_classifier": "classifier",
+    "span_classifier": "qa_outputs",
     "layers.{layer}.attention.q_proj": "distilbert.transformer.layer.{layer}.attention.q_lin",
     "layers.{layer}.attention.k_proj": "distilbert.transformer.layer.{layer}.attention.k_lin",
     "layers.{layer}.attention.v_proj": "distilbert.transformer.layer.{layer}.attention.v_lin",
@@ -41,7 +43,7 @@ FAMILY = Family(
     model_type="distilbert",
     architecture=architecture,
     names=NAMES,
-    classes=encoder_classes("DistilBert"),
+    classes=bert.classes("DistilBert"),
     prefix="distilbert",
     spare=("vocab_(transform|layer_norm|projector)", "qa_outputs"),
 )

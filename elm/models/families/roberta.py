@@ -5,7 +5,7 @@ from typing import Any
 
 from elm.layers.architecture import Architecture
 from elm.models.families import bert
-from elm.models.family import Family, encoder_classes
+from elm.models.family import Family
 
 NAMES = {own: path.replace("bert.", "roberta.") for own, path in bert.NAMES.items()}
 NAMES |= {"pooler": "classifier.dense", "classifier": "classifier.out_proj"}
@@ -22,7 +22,7 @@ FAMILY = Family(
     model_type="roberta",
     architecture=architecture,
     names=NAMES,
-    classes=encoder_classes("Roberta"),
+    classes=bert.classes("Roberta"),
     prefix="roberta",
     spare=("lm_head", "pooler", "classifier", "qa_outputs"),
 )
