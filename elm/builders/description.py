@@ -3,12 +3,19 @@
 from dataclasses import replace
 
 from elm.checkpoint.adapted_base import untied_for
-from elm.checkpoint.adapter import TASK_TYPES, adapter_labels, open_adapter, open_adapter_for, with_adapted_tower
+from elm.checkpoint.adapter import (
+    HEAD_FILE,
+    TASK_TYPES,
+    adapter_labels,
+    open_adapter,
+    open_adapter_for,
+    with_adapted_tower,
+)
 from elm.config import ModelConfig
 from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.models.description import Description, describe
-from elm.models.detection import numbered_labels
+from elm.models.detection import HEAD_MODULES, LABELLED_TASKS, numbered_labels
 
 CLASSIFICATION = "sequence-classification"
 
@@ -19,15 +26,16 @@ def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -
     count = len(labels) if labels else config.num_labels
     if config.num_labels not in (None, count):
         raise ConfigError(f"is {config.num_labels}, and the run needs {count}.", "model.num_labels")
-    task = config.task
-    if task == "auto" and (count or _is_classifier(adapter)):
-        task = "sequence-classification"
-    if count and task != CLASSIFICATION:
+    task: str = config.task
+    if task == "auto":
+        task = _task_of_head(adapter) or (CLASSIFICATION if count else task)
+    if count and task not in LABELLED_TASKS:
         raise ConfigError(f"is {task}, which has no labels. Use {CLASSIFICATION}.", "model.task")
-    description = describe(Repository(config.name_or_path, config.revision), task, config.config_overrides)
+    overrides = _problem_type(adapter) | config.config_overrides
+    description = describe(Repository(config.name_or_path, config.revision), task, overrides)
     if adapter is not None:
         description = with_adapted_tower(adapter, description)
-    if description.task != CLASSIFICATION:
+    if description.task not in LABELLED_TASKS:
         return description if adapter is None else untied_for(open_adapter_for(adapter, description)[1], description)
     stored = description.labels if adapter is None else adapter_labels(adapter, description)
     if not labels:
@@ -35,5 +43,11 @@ def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -
     return replace(description, labels=labels)
 
 
-def _is_classifier(adapter: Repository | None) -> bool:
-    return adapter is not None and open_adapter(adapter)[0].get("task_type") == TASK_TYPES[CLASSIFICATION]
+def _task_of_head(adapter: Repository | None) -> str | None:
+    kind = adapter and open_adapter(adapter)[0].get("task_type")
+    return next((task for task in HEAD_MODULES if kind and TASK_TYPES[task] == kind), None)
+
+
+def _problem_type(adapter: Repository | None) -> dict[str, str]:
+    stored = {} if adapter is None else adapter.read_optional_json(HEAD_FILE)
+    return {key: stored[key] for key in ("problem_type",) if key in stored}

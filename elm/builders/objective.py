@@ -1,13 +1,19 @@
 """From `trainer.trainer_type` and the model's task to an objective."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from elm.builders.description import CLASSIFICATION, describe_model
 from elm.config import RunConfig, TrainerConfig
 from elm.console import notice
 from elm.errors import ConfigError
+from elm.models.description import Description
+from elm.models.pooling import Pooling
+from elm.models.sentence_transformers import EmbeddingSettings
+from elm.train.objectives.answering import Answering
 from elm.train.objectives.base import Objective
 from elm.train.objectives.classification import Classification
+from elm.train.objectives.contrastive import Contrastive
 from elm.train.objectives.distillation import Distillation
 from elm.train.objectives.dpo import Dpo
 from elm.train.objectives.grpo import Grpo
@@ -16,11 +22,15 @@ from elm.train.objectives.orpo import Orpo
 from elm.train.objectives.reward import Ranking
 from elm.train.objectives.seq2seq import Translation
 from elm.train.objectives.sft import Sft
+from elm.train.objectives.tagging import Tagging
 
 _OBJECTIVES: dict[str, dict[str, Callable[..., Objective]]] = {
     "causal-lm": {"sft": Sft, "dpo": Dpo, "orpo": Orpo, "kto": Kto, "grpo": Grpo, "distillation": Distillation},
     CLASSIFICATION: {"classification": Classification, "reward": Ranking},
     "seq2seq": {"sft": Translation},
+    "token-classification": {"sft": Tagging, "classification": Tagging},
+    "question-answering": {"sft": Answering},
+    "embedding": {"contrastive": Contrastive},
 }
 
 
@@ -29,7 +39,11 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
     model, trainer = config.model, config.trainer
     if trainer.trainer_type in _OBJECTIVES[CLASSIFICATION] and model.task == "auto":
         model = model.model_copy(update={"task": CLASSIFICATION})
+    if trainer.trainer_type == "contrastive" and model.task == "auto":
+        model = model.model_copy(update={"task": "embedding"})
     description = describe_model(model)
+    if description.task == "token-classification":  # With `auto`, the run's labels would ask for a sequence's head.
+        model = model.model_copy(update={"task": description.task})
     spec = description.spec
     limit = spec.max_positions
     if spec.embedding.first_position is not None and trainer.max_length > limit:
@@ -45,8 +59,22 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
 def build_objective(trainer: TrainerConfig, task: str) -> Objective:
     kind, kinds = trainer.trainer_type, _OBJECTIVES.get(task, {})
     if kind not in kinds:
-        remedy = (
-            f"Choose among {', '.join(kinds)}" if kinds else "Choose classification or reward, with model.task auto"
-        )
+        remedy = f"Choose among {', '.join(kinds)}"
+        if task == "embedding":
+            remedy = (
+                "Choose contrastive; or classification or reward, with model.task auto; "
+                "or set model.task to token-classification or question-answering"
+            )
         raise ConfigError(f"is {kind}, which does not train a model for {task}. {remedy}.", "trainer.trainer_type")
     return kinds[kind](**trainer.objective_settings)
+
+
+def for_checkpoint(objective: Objective, description: Description) -> Objective:
+    """An embedder trains on the vectors that it will give, so with its checkpoint's pooling and prompts."""
+    if not isinstance(objective, Contrastive):
+        return objective
+    style = EmbeddingSettings.read(description.repository).style
+    if style.query_prompt or style.document_prompt:
+        prompts = f"{style.query_prompt!r:.100}, and the other texts by {style.document_prompt!r:.100}"
+        notice(f"As the checkpoint asks, anchors are preceded by {prompts}.")
+    return replace(objective, pooling=Pooling.read(description), style=style)

@@ -11,6 +11,7 @@ from elm.config.shapes import Shape
 _CHATS = 'Rows hold "messages", or "prompt" and "completion", or "text"; as JSON Lines, JSON, CSV or Parquet.'
 _TRAINING = {"num_train_epochs": 1, "total_batch_size": 8, "max_length": 1024}
 _LORA = {"learning_rate": 2e-4, **_TRAINING, "lora": {"rank": 16, "alpha": 32}}
+_IN_BATCH = {"total_batch_size": 32, "max_length": 256}
 _DATA = {"train": "train.jsonl", "eval": 0.05, "columns": {}}
 
 # For each task: the command to run next, a word on its data, and the settings worth a first look.
@@ -23,13 +24,31 @@ _STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
     ),
     "sequence-classification": (
         "train",
-        'Rows hold "text" or "messages", and "label".',
+        'Rows hold "text" or "messages", and "label": a class, a list of classes or a number.',
         {
             "data": _DATA,
             "trainer": {"trainer_type": "classification", "learning_rate": 2e-5, **_TRAINING, "max_length": 512},
         },
     ),
-    "embedding": ("serve", "The server turns texts into vectors.", {"inference": {"max_num_seqs": 32}}),
+    "token-classification": (
+        "train",
+        'Rows hold "tokens", a list of words, and "tags", a tag for each.',
+        {"data": _DATA, "trainer": {"learning_rate": 5e-5, **_TRAINING, "max_length": 512}},
+    ),
+    "question-answering": (
+        "train",
+        'Rows hold "question", "context" and "answers", as in SQuAD.',
+        {"data": _DATA, "trainer": {"learning_rate": 3e-5, **_TRAINING, "max_length": 384}},
+    ),
+    "embedding": (
+        "train",
+        'Rows hold "anchor", "positive" and an optional "negative". `elm serve` needs no data.',
+        {
+            "data": _DATA,
+            "trainer": {"trainer_type": "contrastive", "learning_rate": 2e-5, **_TRAINING, **_IN_BATCH},
+            "inference": {"max_num_seqs": 32},
+        },
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """Encoders for labelled texts, for sources with their targets, and for prompts that the model answers itself."""
 
+import hashlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from elm.data.chat import Chat
 from elm.data.encoders import SFT, Example, RowEncoder, encode_text, is_cut, note_empty_texts
-from elm.data.labels import ClassName, read_label, read_score, review_labels
+from elm.data.labels import ClassName, class_numbers, read_target, review_labels
 from elm.data.notes import note_rereading
 from elm.data.parts import read_text
 from elm.data.rows import (
@@ -30,16 +31,20 @@ from elm.errors import DataError
 
 
 def _encode_labelled(scores: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    require(row, ["label"], "A classifier reads text or messages, with a label")
-    label = row["label"]
+    field = "labels" if "labels" in row and "label" not in row else "label"
+    if "tokens" in row and "text" not in row and row.keys() & {"tags", "ner_tags"}:
+        raise DataError("This row has tokens with tags. For those, set model.task=token-classification.")
+    require(row, [field], "A classifier reads text or messages, with a label")
+    label = row[field]
     # Numbers are what a head with one logit learns, whatever they are called.
     is_binary = scores and isinstance(label, ClassName) and len(label.names) == 2
-    values: dict[str, Any] = {"label": (read_score if scores else read_label)(label.number if is_binary else label)}
+    values: dict[str, Any] = {"label": read_target(label.number if is_binary else label)}
     if shape_of(row) != "text":
         ids = np.array(chat.rendered_ids(read_conversation(row), tools_of(row), max_length), np.int32)
         ids, cut = ids[:max_length], len(ids) > max_length
     elif pair := read_text(row.get("text_pair", ""), "text_pair"):
         ids, values["second_text"], cut = _encode_text_pair(read_text(row["text"], "text"), pair, chat, max_length)
+        values["query"] = hashlib.sha256(ascii(row["text"]).encode()).hexdigest()[:16]
     elif (text := read_text(row["text"], "text")).strip():
         ids, cut = encode_text(text, chat, max_length).ids, is_cut(text, chat, max_length)
     else:
@@ -92,7 +97,7 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
         leading, text = [], chat.prompt_text(turns, tools_of(row))
     ids = leading + tokenize(chat.tokenizer, head_of(chat.tokenizer, text, max_length))[0].tolist()
     # The rewards are handed every column, and a class as its number, as in TRL.
-    row.update({field: value.number for field, value in row.items() if isinstance(value, ClassName)})
+    row.update({field: class_numbers(value) for field, value in row.items()})
     values = {field: row[field] for field in row} | {"prompt": turns[0]["content"] if is_text else turns}
     if 0 < len(ids) <= max_length - room:
         yield Example((Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)),), values)

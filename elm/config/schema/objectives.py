@@ -13,6 +13,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "kto": {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
     "grpo": {"beta": 0.0, "num_generations": 8, "max_completion_length": 256, "temperature": 1.0, "rewards": ()},
     "distillation": {"temperature": 1.0, "alpha": 1.0},
+    "contrastive": {"temperature": 0.05},
 }
 DPO_LOSS_DEFAULTS: dict[str, dict[str, Any]] = {
     "sigmoid": {"label_smoothing": 0.0},

@@ -1,4 +1,4 @@
-"""Cross-entropy over a classifier's labels, with accuracy and macro F1. For one logit it is binary cross-entropy."""
+"""A sequence classifier's losses: for one class, for several at once, and for a number."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from elm.data import Batch, Batches, RowEncoder
-from elm.data.labels import read_label, score_of
+from elm.data.labels import label_sets, numbering, read_label, score_of
 from elm.data.tasks import LABELLED, SCORED
 from elm.errors import DataError
 from elm.models.classifier import SequenceClassifier
@@ -32,7 +32,7 @@ def choose_labels(
         if scores := sorted(label for label in found if score_of(label) not in (None, 0, 1)):
             other = min(label for label in found if score_of(label) is None)
             raise DataError(f"The labels have both the score {scores[0]} and {other!r:.40}. Scores lie from 0 to 1.")
-    if len(own) > 1 and set(found) <= _numbering(own).keys():
+    if len(own) > 1 and set(found) <= numbering(own).keys():
         return own
     if len(names := tuple(dict.fromkeys(map(read_label, declared)))) > 1 and set(found) <= set(names):
         return names
@@ -41,13 +41,20 @@ def choose_labels(
     return tuple(sorted(found, key=lambda name: (len(name) if name.isdecimal() else 0, name)))
 
 
-def _numbering(labels: tuple[str, ...]) -> dict[str, int]:
-    names = {name: at for at, name in enumerate(labels)}
-    return names if any(map(str.isdecimal, labels)) else {str(at): at for at in names.values()} | names
+def with_row_values(stage: Stage, batch: Batch, examples: Sequence[Mapping[str, Any]], **arrays: np.ndarray) -> Batch:
+    """The batch with its token types, and with `arrays`, which have an entry for each example, filled up."""
+    padding = (0, len(batch["input_ids"]) - len(examples))
+    if stage.model.description.spec.embedding.token_types > 1:
+        starts = np.pad([values.get("second_text", stage.config.max_length) for values in examples], padding)
+        is_second = (batch["positions"] >= starts[:, None]) & (batch["segment_ids"] > 0)
+        batch = batch | {"token_types": is_second.astype(np.int32)}
+    return batch | {name: np.pad(array, [padding, *[(0, 0)] * (array.ndim - 1)]) for name, array in arrays.items()}
 
 
 @dataclass(frozen=True)
 class Classification(Objective):
+    """Cross-entropy, with accuracy and macro F1. For one logit it is binary cross-entropy."""
+
     one_logit: bool = False
     """Whether the checkpoint's head has one logit, as a cross-encoder's has. Labels may then be scores."""
 
@@ -56,24 +63,12 @@ class Classification(Objective):
         return SCORED if self.one_logit else LABELLED
 
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
-        batch, examples, numbers = batches[step], batches.values(step), _numbering(stage.model.labels)
-        padding = (0, len(batch["input_ids"]) - len(examples))
-        if len(stage.model.labels) == 1:
-            labels = np.array([score_of(values["label"]) for values in examples], np.float32)
-        else:
-            labels = np.array([numbers[values["label"]] for values in examples], np.int32)
-        if stage.model.description.spec.embedding.token_types > 1:
-            starts = np.pad([values.get("second_text", stage.config.max_length) for values in examples], padding)
-            is_second = (batch["positions"] >= starts[:, None]) & (batch["segment_ids"] > 0)
-            batch["token_types"] = is_second.astype(np.int32)
-        return Prepared(batch | {"label": np.pad(labels, padding)})
+        examples = batches.values(step)
+        targets = self.targets([values["label"] for values in examples], stage.model.labels)
+        return Prepared(with_row_values(stage, batches[step], examples, label=targets))
 
     def largest_batch(self, stage: Stage) -> Batch:
-        batch = super().largest_batch(stage)
-        if stage.model.description.spec.embedding.token_types > 1:
-            batch["token_types"] = batch["input_ids"]
-        dtype = np.float32 if len(stage.model.labels) == 1 else np.int32
-        return batch | {"label": np.zeros(len(batch["input_ids"]), dtype)}
+        return with_row_values(stage, super().largest_batch(stage), [], label=self.targets([], stage.model.labels))
 
     def weight(self, batch: DeviceBatch) -> Array:
         return batch["segment_ids"].any(1).sum()
@@ -81,21 +76,63 @@ class Classification(Objective):
     def __call__(self, model: SequenceClassifier, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
         scores, real = model.read_out(output.hidden, inputs_of(batch)), batch["segment_ids"].any(1, keepdims=True)
-        labels = batch["label"]
+        loss, metrics = self.terms(scores, batch["label"], real)
+        return Terms(output.balance_loss * self.weight(batch) + loss, metrics)
+
+    def targets(self, found: Sequence[str], labels: tuple[str, ...]) -> np.ndarray:
+        if len(labels) == 1:
+            return np.array(list(map(score_of, found)), np.float32)
+        numbers = numbering(labels)
+        return np.array([numbers[label] for label in found], np.int32)
+
+    def terms(self, scores: Array, labels: Array, real: Array) -> Terms:
         if scores.shape[1] == 1:  # The logit of the class 1, against 0 for the class 0.
             scores, targets = jnp.pad(scores, ((0, 0), (1, 0))), jnp.stack([1 - labels, labels], 1)
         else:
             targets = jax.nn.one_hot(labels, scores.shape[1])
         classes = jnp.arange(scores.shape[1])
-        actual, predicted = (real & (classes == each.argmax(1)[:, None]) for each in (targets, scores))
-        counts = jnp.stack([(actual & predicted).sum(0), actual.sum(0) + predicted.sum(0)])
-        likelihood = jnp.where(real, targets * jax.nn.log_softmax(scores), 0).sum()
-        return Terms(output.balance_loss * self.weight(batch) - likelihood, {"counts": counts})
+        actual, predicted = (classes == each.argmax(1)[:, None] for each in (targets, scores))
+        return Terms(-jnp.where(real, targets * jax.nn.log_softmax(scores), 0).sum(), _counts(actual, predicted, real))
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         """F1 is the mean over the labels that occur or are predicted."""
         figures = dict(means)
         right, named = figures.pop("counts")
-        return super().report(
-            figures | {"accuracy": right.sum(), "f1": np.mean(2 * right[named > 0] / named[named > 0])}
-        )
+        return super().report(figures | {"f1": np.mean(2 * right[named > 0] / named[named > 0]) if named.any() else 0})
+
+
+@dataclass(frozen=True)
+class MultiLabel(Classification):
+    """The mean of each label's binary cross-entropy. Accuracy counts the rows that are wholly right."""
+
+    multi_hot: bool = False
+
+    def targets(self, found: Sequence[str], labels: tuple[str, ...]) -> np.ndarray:
+        return label_sets(found, labels, self.multi_hot)
+
+    def terms(self, scores: Array, labels: Array, real: Array) -> Terms:
+        losses = jax.nn.softplus(jnp.where(labels, -scores, scores))
+        return Terms(jnp.where(real, losses, 0).mean(1).sum(), _counts(labels, scores > 0, real))
+
+
+@dataclass(frozen=True)
+class Regression(Classification):
+    """The squared error, with the mean absolute error."""
+
+    def targets(self, found: Sequence[str], labels: tuple[str, ...]) -> np.ndarray:
+        return np.array(list(map(float, found)), np.float32)
+
+    def terms(self, scores: Array, labels: Array, real: Array) -> Terms:
+        errors = jnp.where(real, scores - labels[:, None], 0)
+        return Terms(jnp.square(errors).sum(), {"mae": jnp.abs(errors).sum()})
+
+    def report(self, means: Mapping[str, Any]) -> dict[str, float]:
+        return Objective.report(self, means)
+
+
+def _counts(actual: Array, predicted: Array, real: Array) -> dict[str, Array]:
+    actual, predicted = actual & real, predicted & real
+    return {
+        "accuracy": (real[:, 0] & (actual == predicted).all(1)).sum(),
+        "counts": jnp.stack([(actual & predicted).sum(0), actual.sum(0) + predicted.sum(0)]),
+    }
