@@ -13,7 +13,7 @@ from elm.infer.predictor import Predictor
 from elm.models.description import Description
 from elm.models.pooling import Pooling
 
-PREDICTOR_TASKS = ("sequence-classification", "embedding")
+PREDICTOR_TASKS = ("sequence-classification", "embedding", "token-classification", "question-answering")
 BATCHED_TOKENS = 8192
 
 

@@ -1,7 +1,7 @@
 """From what a caller gives a classifier or an embedder to tokens that are known to fit."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -10,8 +10,11 @@ from elm.console import notice_once
 from elm.data import Chat
 from elm.data.tokens import head_of, require_unicode
 from elm.errors import RequestError
+from elm.infer.spans import read_question_to_answer, read_text_to_tag
 from elm.models.description import Description
 from elm.models.sentence_transformers import EmbeddingSettings
+
+_WINDOWED = {"token-classification": read_text_to_tag, "question-answering": read_question_to_answer}
 
 
 class Encoded(NamedTuple):
@@ -24,11 +27,11 @@ class InputReader:
         self.chat, self.max_length, self._spec = chat, max_length, description.spec
         embeds = description.task == "embedding"
         settings = EmbeddingSettings.read(description.repository) if embeds else EmbeddingSettings()
-        self._cut_at, self._lower, self._prompt = settings.max_length, settings.lower_case, settings.prompt
+        self.task, self.settings, self._cut_at = description.task, settings, settings.max_length
         if settings.cuts and not self._cut_at:
             self._cut_at = min(chat.tokenizer.model_max_length, self._spec.max_positions)
-        if self._prompt:
-            notice_once(f"Each text is preceded by the checkpoint's default prompt, {self._prompt!r:.200}.")
+        if settings.prompt:
+            notice_once(f"Each text is preceded by the checkpoint's default prompt, {settings.prompt!r:.200}.")
         # Truncating changes a tokenizer's own settings. With one for each way, threads need not take turns.
         self._cutting = None
         if self._cut_at:
@@ -36,15 +39,52 @@ class InputReader:
             self._cutting("")
         chat.tokenizer("")
 
-    def read_all(self, inputs: Any) -> list[Encoded]:
+    def read_all(self, inputs: Any, prompt_name: str | None = None) -> list[Any]:
         """One input, or a list of them."""
         inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs
-        is_list = isinstance(inputs, list | tuple) and inputs and not _is_ids(inputs) and not _is_turns(inputs)
-        return [self.read(each) for each in (inputs if is_list else [inputs])]
+        is_list = isinstance(inputs, list | tuple) and inputs
+        if self.task not in _WINDOWED:
+            is_list = is_list and not _is_ids(inputs) and not _is_turns(inputs)
+        return [self.read(each, prompt_name) for each in (inputs if is_list else [inputs])]
 
-    def read(self, given: Any) -> Encoded:
-        """A text, token ids, a list of turns, or `{"text": ..., "text_pair": ...}`."""
-        encoded = self._encode(given)
+    def read(self, given: Any, prompt_name: str | None = None) -> Any:
+        """A text, token ids, a list of turns, or `{"text": ..., "text_pair": ...}`. Some tasks have their own forms."""
+        prompt = self.settings.prompt_named(prompt_name)
+        if self.task in _WINDOWED:
+            windowed = _WINDOWED[self.task](given, self.chat.tokenizer, self.max_length)
+            self._require_known(windowed.ids)
+            return windowed
+        if isinstance(given, list | tuple) and (_is_ids(given) or _is_turns(given)):
+            if prompt_name is not None:
+                raise RequestError("prompt_name applies only to texts.", "prompt_name")
+            ids = list(map(int, given)) if _is_ids(given) else self.chat.rendered_ids(given, max_length=self.max_length)
+            return self._checked(Encoded(ids))
+        is_pair = isinstance(given, Mapping) and given.keys() == {"text", "text_pair"}
+        texts = [given["text"], given["text_pair"]] if is_pair else [given]
+        if not all(isinstance(text, str) for text in texts):
+            raise RequestError("An input is a text, token ids, a list of turns, or `text` with `text_pair`.", "input")
+        return self.read_texts([prompt + texts[0], *texts[1:]])
+
+    def read_texts(self, texts: Sequence[str], cut_at: int | None = None) -> Encoded:
+        """One text or a pair, with no prompt added. The last loses what is beyond `cut_at` tokens in all."""
+        texts = [require_unicode(self._head(text.lower() if self.settings.lower_case else text)) for text in texts]
+        typed = len(texts) == 2 and self._spec.embedding.token_types > 1
+        tokens = self.chat.tokenizer(*texts, return_token_type_ids=typed, verbose=False)
+        if self._cutting and len(tokens["input_ids"]) > (self._cut_at or 0):
+            notice_once(f"Texts are cut to {self._cut_at} tokens, as the checkpoint asks.")
+            tokens = self._cutting(*texts, return_token_type_ids=typed)
+        ids, types = tokens["input_ids"], tokens.get("token_type_ids")
+        if cut_at is not None and (excess := len(ids) - cut_at) > 0:
+            last = [at for at, number in enumerate(tokens.sequence_ids()) if number == len(texts) - 1]
+            if excess >= len(last):
+                raise RequestError(
+                    f"A cut at {cut_at} tokens leaves nothing of a document. Shorten the query.", "query"
+                )
+            for each in filter(None, (ids, types)):
+                del each[last[-excess] : last[-1] + 1]
+        return self._checked(Encoded(ids, types))
+
+    def _checked(self, encoded: Encoded) -> Encoded:
         if not encoded.ids:
             raise RequestError("An input is empty.", "input")
         if len(encoded.ids) > self.max_length:
@@ -53,27 +93,12 @@ class InputReader:
                 f"{len(encoded.ids)}. Shorten it.",
                 "input",
             )
-        if outside := [token for token in encoded.ids if not 0 <= token < self._spec.vocab_size]:
-            raise RequestError(f"The token id {outside[0]} is outside the model's vocabulary.", "input")
+        self._require_known(encoded.ids)
         return encoded
 
-    def _encode(self, given: Any) -> Encoded:
-        if isinstance(given, list | tuple) and _is_ids(given):
-            return Encoded(list(map(int, given)))
-        if isinstance(given, list | tuple) and _is_turns(given):
-            return Encoded(self.chat.rendered_ids(given, max_length=self.max_length))
-        is_pair = isinstance(given, Mapping) and given.keys() == {"text", "text_pair"}
-        texts = [given["text"], given["text_pair"]] if is_pair else [given]
-        if not all(isinstance(text, str) for text in texts):
-            raise RequestError("An input is a text, token ids, a list of turns, or `text` with `text_pair`.", "input")
-        texts[0] = self._prompt + texts[0]
-        texts = [require_unicode(self._head(text.lower() if self._lower else text)) for text in texts]
-        typed = is_pair and self._spec.embedding.token_types > 1
-        tokens = self.chat.tokenizer(*texts, return_token_type_ids=typed, verbose=False)
-        if self._cutting and len(tokens["input_ids"]) > (self._cut_at or 0):
-            notice_once(f"Texts are cut to {self._cut_at} tokens, as the checkpoint asks.")
-            tokens = self._cutting(*texts, return_token_type_ids=typed)
-        return Encoded(tokens["input_ids"], tokens.get("token_type_ids"))
+    def _require_known(self, ids: list[int]) -> None:
+        if outside := [token for token in ids if not 0 <= token < self._spec.vocab_size]:
+            raise RequestError(f"The token id {outside[0]} is outside the model's vocabulary.", "input")
 
     def _head(self, text: str) -> str:
         """No more of a long text than is kept, or shows that it is too long."""

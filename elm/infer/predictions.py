@@ -1,5 +1,6 @@
-"""A classifier's or an embedder's results, for one input or a file of them."""
+"""The results of a model that writes no text, for one input or a file of them."""
 
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from elm.config.schema.data import DataConfig
 from elm.console import counted, notice
 from elm.data.messages import read_text
-from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_conversation, read_prompt
+from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_conversation, read_prompt, require
 from elm.errors import DataError
 from elm.infer.answer_file import TABLES, answer_file, require_new_file
 from elm.infer.batch import IN_FLIGHT
@@ -15,28 +16,49 @@ from elm.infer.input_file import InputFile, read_input_file
 from elm.infer.inputs import Encoded, InputReader
 from elm.infer.predictor import Predictor
 
+# Fields of a result that a row may have too, as the right answer, and the names that they are then kept under.
+_REFERENCES = {
+    "label": "reference",
+    **{name: f"reference_{name}" for name in ("labels", "score", "tags", "entities", "answer")},
+}
+
 
 def predictions(predictor: Predictor, inputs: list[Encoded]) -> list[dict[str, Any]]:
-    if predictor.model.task == "embedding":
-        return [{"embedding": vector.tolist()} for vector in predictor.run(inputs)]
-    return [predictor.classification(logits)._asdict() for logits in predictor.run(inputs)]
+    return predictor.results(inputs)
+
+
+def read_prompt_flags(reader: InputReader, prompt: str, context: str | None) -> Any:
+    """`--prompt`, which with `--context` is a question."""
+    if context is None and reader.task == "question-answering":
+        raise DataError("This model answers a question from a text. Give that with --context.")
+    return reader.read(prompt if context is None else {"question": prompt, "context": context})
 
 
 def read_inputs(path: Path, output: Path, data: DataConfig, reader: InputReader) -> InputFile[Encoded]:
     require_new_file(output)
-    return read_input_file(path, data, lambda row: reader.read(_input(row, reader.chat.has_template)))
+    return read_input_file(path, data, partial(_read, reader))
 
 
 def write_predictions(predictor: Predictor, inputs: InputFile[Encoded], output: Path) -> None:
     with answer_file(output) as write:
         while part := list(islice(inputs.rows, IN_FLIGHT)):
             for (row, _), result in zip(part, predictions(predictor, [each for _, each in part]), strict=True):
-                kept = {"reference": row["label"]} if "label" in row and "label" in result else {}
+                kept = {new: row[name] for name, new in _REFERENCES.items() if name in row and name in result}
                 if "probs" in result and output.suffix.lower() in TABLES:
                     names = (f"prob_{label}" for label in predictor.model.labels)
                     result |= dict(zip(names, result.pop("probs"), strict=True))
                 write({**row, **result, **kept})
     notice(f"Wrote {counted(inputs.size, 'row')} to {output}.")
+
+
+def _read(reader: InputReader, row: Row) -> Any:
+    if reader.task == "question-answering":
+        require(row, fields := ("question", "context"), "Question answering reads question and context")
+        return reader.read({field: read_text(row[field], field) for field in fields})
+    if reader.task == "token-classification" and "tokens" in row:
+        return reader.read({"tokens": row["tokens"]})
+    prompt_name = read_text(row["prompt_name"], "prompt_name") if "prompt_name" in row else None
+    return reader.read(_input(row, reader.chat.has_template), prompt_name)
 
 
 def _input(row: Row, has_template: bool) -> Any:

@@ -1,7 +1,7 @@
-"""The engine of a classifier or an embedder: one forward pass for each input, in batches of similar lengths."""
+"""The engine of the tasks that write no text: one forward pass for each input, in batches of similar lengths."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,12 @@ from jax import Array
 
 from elm.errors import RequestError
 from elm.infer.inputs import Encoded, InputReader
+from elm.infer.packing import SHORTEST_TEXT, packed_batches
+from elm.infer.reranking import read_candidates, relevance
+from elm.infer.spans import Answer, Entity, Windowed, find_answer, find_entities
 from elm.layers.inputs import Inputs
 from elm.models.base import padded_batch, rounded_up
+from elm.models.detection import MULTI_LABEL, REGRESSION
 from elm.models.pooling import Pooling
 
 
@@ -34,30 +38,90 @@ class Predictor:
         self._require("sequence-classification")
         return [self.classification(logits) for logits in self.run(self.reader.read_all(inputs))]
 
-    def embed(self, inputs: Any) -> np.ndarray:
-        """One fp32 row for each input."""
+    def embed(self, inputs: Any, prompt_name: str | None = None) -> np.ndarray:
+        """One fp32 row for each input. `prompt_name` picks one of the checkpoint's prompts."""
         self._require("embedding")
-        return self.run(self.reader.read_all(inputs))
+        return self.run(self.reader.read_all(inputs, prompt_name))
+
+    def rerank(self, query: str, documents: Sequence[str]) -> np.ndarray:
+        """Each document's relevance, in the documents' order."""
+        description = self.model.description
+        return relevance(description, self.run(read_candidates(self.reader, description, query, documents)))
+
+    def tag(self, inputs: Any) -> list[list[Entity]]:
+        """The entities of each input: a text, or `{"tokens": [...]}`."""
+        self._require("token-classification")
+        return [find_entities(*each, self.model.labels)[0] for each in self._by_window(self.reader.read_all(inputs))]
+
+    def answer(self, inputs: Any) -> list[Answer]:
+        """One for each `{"question": ..., "context": ...}`."""
+        self._require("question-answering")
+        return [find_answer(*each) for each in self._by_window(self.reader.read_all(inputs))]
+
+    def results(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
+        """For what the reader gave, the task's results as JSON holds them."""
+        if self.model.task == "embedding":
+            return [{"embedding": vector.tolist()} for vector in self.run(inputs)]
+        if self.model.task == "question-answering":
+            return [find_answer(*each)._asdict() for each in self._by_window(inputs)]
+        if self.model.task == "token-classification":
+            return [self._tagged(*each) for each in self._by_window(inputs)]
+        return [self.classified(logits) for logits in self.run(inputs)]
 
     def classification(self, logits: np.ndarray) -> Classification:
-        apart = len(logits) == 1 or self.model.description.config.get("problem_type") == "multi_label_classification"
+        apart = len(logits) == 1 or self.model.description.config.get("problem_type") == MULTI_LABEL
         probs = np.exp(logits - (np.logaddexp(logits, 0) if apart else np.logaddexp.reduce(logits)))
         return Classification(self.model.labels[logits.argmax()], probs.tolist(), logits.tolist())
 
+    def classified(self, logits: np.ndarray) -> dict[str, Any]:
+        """The classification, with all the `labels` that apply or a regression's `score`."""
+        result, problem = self.classification(logits)._asdict(), self.model.description.config.get("problem_type")
+        if problem == MULTI_LABEL:
+            result["labels"] = [self.model.labels[at] for at in np.flatnonzero(logits > 0)]
+        if problem == REGRESSION and len(logits) == 1:
+            result["score"] = float(logits[0])
+        return result
+
     def run(self, inputs: Sequence[Encoded]) -> np.ndarray:
-        rest, results = sorted(range(len(inputs)), key=lambda at: -len(inputs[at].ids)), dict[int, np.ndarray]()
+        """A vector or the logits of each input."""
+        return np.stack(self._outputs(inputs))
+
+    def warm_up(self) -> None:
+        """Only for one short input. Other shapes compile when they first come."""
+        self.run([Encoded([0])])
+
+    def _outputs(self, inputs: Sequence[Encoded]) -> list[np.ndarray]:
+        outputs = dict(self._padded(inputs) if self._pooling is None else self._packed(inputs))
+        return [outputs[at] for at in range(len(inputs))]
+
+    def _padded(self, inputs: Sequence[Encoded]) -> Iterator[tuple[int, np.ndarray]]:
+        rest = sorted(range(len(inputs)), key=lambda at: -len(inputs[at].ids))
         while rest:
             count = min(max(self._tokens // rounded_up(len(inputs[rest[0]].ids)), 1), self._rows)
             places, rest = rest[:count], rest[count:]
             types = padded_batch([inputs[at].types or [0] * len(inputs[at].ids) for at in places]).ids
             batch = padded_batch([inputs[at].ids for at in places])._replace(token_types=types)
-            with self._lock:
-                results.update(zip(places, np.asarray(_predict(self.model, batch, self._pooling)), strict=False))
-        return np.stack([results[at] for at in range(len(inputs))])
+            yield from zip(places, self._pass(batch), strict=False)
 
-    def warm_up(self) -> None:
-        """Only for one short input. Other shapes compile when they first come."""
-        self.run([Encoded([0])])
+    def _packed(self, inputs: Sequence[Encoded]) -> Iterator[tuple[int, np.ndarray]]:
+        for batch, rows in packed_batches(inputs, self._rows, self._tokens):
+            for places, vectors in zip(rows, self._pass(batch), strict=False):
+                yield from zip(places.tolist(), vectors[: len(places)].copy(), strict=True)
+
+    def _pass(self, batch: Inputs) -> np.ndarray:
+        with self._lock:
+            return np.asarray(_predict(self.model, batch, self._pooling))
+
+    def _by_window(self, inputs: Sequence[Windowed]) -> list[tuple[Windowed, list[np.ndarray]]]:
+        """Each input with the logits of its windows."""
+        typed = self.model.description.spec.embedding.token_types > 1
+        framed = (each.passage.framed(window) for each in inputs for window in each.windows)
+        logits = iter(self._outputs([Encoded(ids, types if typed else None) for ids, types in framed]))
+        return [(each, [next(logits) for _ in each.windows]) for each in inputs]
+
+    def _tagged(self, text: Windowed, logits: list[np.ndarray]) -> dict[str, Any]:
+        entities, tags = find_entities(text, logits, self.model.labels)
+        return {"entities": [entity._asdict() for entity in entities]} | ({} if text.words is None else {"tags": tags})
 
     def _require(self, task: str) -> None:
         if self.model.task != task:
@@ -67,4 +131,7 @@ class Predictor:
 @jax.jit(static_argnums=2)
 def _predict(model: Any, inputs: Inputs, pooling: Pooling | None) -> Array:
     hidden = model.forward(inputs).hidden
-    return model.read_out(hidden, inputs) if pooling is None else pooling(hidden, inputs)
+    if pooling is None:
+        return model.read_out(hidden, inputs)
+    rows, length = inputs.ids.shape
+    return pooling(model, hidden, inputs, length // SHORTEST_TEXT).reshape(rows, length // SHORTEST_TEXT, -1)

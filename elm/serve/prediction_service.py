@@ -1,8 +1,8 @@
 """A classifier or an embedder as the routes see it."""
 
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from elm.config import InferenceConfig
@@ -12,6 +12,7 @@ from elm.serve.metrics import SECONDS
 from elm.serve.offload import on_thread
 
 MAX_INPUTS = 2048
+Step = Callable[[Any], Any]
 
 
 class PredictionService:
@@ -21,8 +22,8 @@ class PredictionService:
         self._tokens = Counter("elm_prompt_tokens", "Tokens of inputs.", registry=self.registry)
         self._duration = Histogram("elm_request_seconds", "Time to an answer.", buckets=SECONDS, registry=self.registry)
 
-    async def predict(self, inputs: Any) -> tuple[np.ndarray, int]:
-        """A row for each input, and the count of their tokens."""
+    async def predict(self, inputs: Any, read: Step | None = None, run: Step | None = None) -> tuple[Any, int]:
+        """A result for each input, and the count of their tokens. By default it is a vector or the logits."""
         count = len(inputs) if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else 1
         if count > MAX_INPUTS:
             raise ApiError(400, f"The request has {count} inputs, and the server takes {MAX_INPUTS} at once.", "input")
@@ -31,8 +32,8 @@ class PredictionService:
         self._load += count
         try:
             with self._duration.time():
-                encoded = await on_thread(lambda: self.predictor.reader.read_all(inputs))
-                results = await on_thread(lambda: self.predictor.run(encoded))
+                encoded = await on_thread(lambda: (read or self.predictor.reader.read_all)(inputs))
+                results = await on_thread(lambda: (run or self.predictor.run)(encoded))
         finally:
             self._load -= count
         self._tokens.inc(tokens := sum(len(each.ids) for each in encoded))

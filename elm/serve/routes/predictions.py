@@ -1,10 +1,11 @@
-"""POST /v1/embeddings and /classify"""
+"""POST /v1/embeddings, /classify, /token-classification and /question-answering"""
 
 import base64
 import json
 import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +19,7 @@ from elm.serve.guards import read_body
 from elm.serve.offload import in_bulk, with_list
 from elm.serve.protocol import Fields
 
-embeddings, classify = APIRouter(), APIRouter()
+embeddings, classify, tag, answer = APIRouter(), APIRouter(), APIRouter(), APIRouter()
 
 
 class PredictionBody(Fields):
@@ -30,12 +31,14 @@ class PredictionBody(Fields):
 class EmbeddingBody(PredictionBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
+    prompt_name: str | None = None
 
 
 @embeddings.post("/v1/embeddings")
 async def embed(http: Request) -> Response:
-    body = await read_body(http, EmbeddingBody)
-    vectors, tokens = await http.app.state.service.predict(body.input)
+    body, service = await read_body(http, EmbeddingBody), http.app.state.service
+    read = partial(service.predictor.reader.read_all, prompt_name=body.prompt_name)
+    vectors, tokens = await service.predict(body.input, read)
     if body.dimensions not in (None, vectors.shape[1]):
         raise RequestError(f"dimensions: This model's embeddings have {vectors.shape[1]}.", "dimensions")
 
@@ -55,13 +58,21 @@ async def label(http: Request) -> Response:
     scores, tokens = await service.predict((await read_body(http, PredictionBody)).input)
 
     def entry(logits: np.ndarray) -> dict[str, Any]:
-        return service.predictor.classification(logits)._asdict() | {"num_classes": len(logits)}
+        return service.predictor.classified(logits) | {"num_classes": len(logits)}
 
     return await _listing(http, scores, entry, tokens, id=f"classify-{uuid.uuid4().hex}", created=int(time.time()))
 
 
+@tag.post("/token-classification")
+@answer.post("/question-answering")
+async def find_spans(http: Request) -> Response:
+    body, service = await read_body(http, PredictionBody), http.app.state.service
+    results, tokens = await service.predict(body.input, run=service.predictor.results)
+    return await _listing(http, results, dict, tokens)
+
+
 async def _listing(
-    http: Request, rows: np.ndarray, entry: Callable[[np.ndarray], dict[str, Any]], tokens: int, **head: Any
+    http: Request, rows: Any, entry: Callable[[Any], dict[str, Any]], tokens: int, **head: Any
 ) -> Response:
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     fields = {**head, "object": "list", "model": http.app.state.model_name, "usage": usage}
@@ -70,4 +81,5 @@ async def _listing(
         data = [json.dumps({"index": index, **entry(row)}) for index, row in enumerate(rows)]
         return with_list(fields, "data", data).encode()
 
-    return Response(await in_bulk(serialise, large=rows.size > 2**14), media_type=JSON)
+    size = rows.size if isinstance(rows, np.ndarray) else tokens
+    return Response(await in_bulk(serialise, large=size > 2**14), media_type=JSON)
