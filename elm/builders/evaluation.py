@@ -8,21 +8,29 @@ from typing import Any
 from elm.builders import build_engine
 from elm.builders.backend import start_backend
 from elm.builders.description import describe_model
+from elm.builders.inference import resolve_engine_for
 from elm.builders.model import resolve_model
 from elm.builders.objective import with_objective_settled
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
+from elm.config.schema.evaluation import EvalConfig
 from elm.console import warn
 from elm.data import Chat, perplexity_windows
+from elm.data.loading import evaluation_batches
 from elm.errors import ConfigError
-from elm.evaluate import Results
+from elm.evaluate import Metrics, Results
 from elm.evaluate.perplexity import perplexity
+from elm.evaluate.tasks import SCORINGS
 from elm.infer.capacity import longest_request
+from elm.models.description import Description
 
 _HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 
 def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> Results:
+    description = describe_model(config.model)
+    if description.task in SCORINGS:
+        return {description.task: _own_metrics(config, description, load_model)}
     tasks = list(dict.fromkeys(config.eval.tasks))
     others = [task for task in tasks if task != "perplexity"]
     if others and find_spec("lm_eval") is None:
@@ -30,9 +38,9 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
         raise ConfigError(message, "eval.tasks")
     if not others and (idle := [key for key in _HARNESS_KEYS if getattr(config.eval, key)]):
         warn(f"eval.{idle[0]} has no effect on perplexity.")
-    description = describe_model(config.model)
     if description.task != "causal-lm":
-        raise ConfigError(f"is {description.task}, and `elm eval` scores a causal-lm.", "model.task")
+        scored = ", ".join(["causal-lm", *SCORINGS])
+        raise ConfigError(f"is {description.task}, and `elm eval` scores {scored}.", "model.task")
     chat, spec = load_chat(config.model, description), description.spec
     start_backend(config.sharding)
     plan = resolve_model(config, description)
@@ -54,6 +62,24 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
     if windows is not None:
         results["perplexity"] = perplexity(model(), windows)
     return {task: results[task] for task in tasks if task in results} | results
+
+
+def _own_metrics(config: RunConfig, description: Description, load_model: Callable[[], Any] | None) -> Metrics:
+    task, scoring = description.task, SCORINGS[description.task]
+    # `perplexity` is the default, which a run's config.yaml spells out.
+    if others := [name for name in config.eval.tasks if name not in ("perplexity", task)]:
+        raise ConfigError(f"has {others[0]}, which scores a causal-lm. This model's task is {task}.", "eval.tasks")
+    for key in (*_HARNESS_KEYS, "max_length"):
+        if getattr(config.eval, key) != EvalConfig.model_fields[key].default:
+            raise ConfigError(f"does nothing for the task {task}. Remove it.", f"eval.{key}")
+    start_backend(config.sharding)
+    plan = resolve_model(config, description)
+    engine = resolve_engine_for(config, plan.abstract())
+    trainer = with_objective_settled(config).trainer if isinstance(config.data.eval, float) else None
+    chat, max_length = load_chat(config.model, description), longest_request(config.inference, description.spec)
+    batches = evaluation_batches(config.data, chat, scoring.encoder(description), max_length, trainer)
+    score = scoring.prepare(description, batches)
+    return score(engine.build((load_model or plan.build)()))
 
 
 def _run_harness(config: RunConfig, tasks: Sequence[str], chat: Chat, length: int, model: Callable[[], Any]) -> Results:

@@ -1,4 +1,4 @@
-"""Scoring a model: perplexity, and the tasks of lm-evaluation-harness."""
+"""Scoring a model: perplexity, each task's own metrics, and the tasks of lm-evaluation-harness."""
 
 import json
 from pathlib import Path

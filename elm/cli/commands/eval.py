@@ -1,7 +1,7 @@
 """Score a model on the tasks in eval.tasks.
 
-`perplexity` reads data.eval. Other names are tasks of lm-evaluation-harness. A sweep ranks its jobs by the first
-metric of the first task.
+`perplexity` reads data.eval. Other names are tasks of lm-evaluation-harness. A model of another task, such as a
+classifier, is scored on data.eval by that task's metrics. A sweep ranks its jobs by the first metric of the first task.
 
 examples:
   elm eval HuggingFaceTB/SmolLM2-135M data.eval=book.txt
@@ -27,7 +27,7 @@ from elm.config.load import compose_run
 from elm.errors import ConfigError
 from elm.evaluate import Results, require_new_file, save_results
 
-_LOWER_IS_BETTER = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter")
+_LOWER_IS_BETTER = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter", "mse")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
