@@ -12,9 +12,12 @@ from elm.infer.inputs import InputReader
 from elm.infer.predictor import Predictor
 from elm.models.description import Description
 from elm.models.pooling import Pooling
+from elm.parallel.threads import cpu_count
 
 PREDICTOR_TASKS = ("sequence-classification", "embedding", "token-classification", "question-answering")
 BATCHED_TOKENS = 8192
+# A CPU is at full speed with this many. Small passes stay in its cache, and leave few rows empty.
+_PACKED_TOKENS_PER_CORE = 256
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,13 @@ class PredictorPlan:
     reader: InputReader
     pooling: Pooling | None
     max_num_seqs: int
-    max_num_batched_tokens: int
+    max_num_batched_tokens: int | None
 
     def build(self, model: Any) -> Predictor:
-        return Predictor(model, self.reader, self.pooling, self.max_num_seqs, self.max_num_batched_tokens)
+        tokens = BATCHED_TOKENS
+        if self.pooling is not None and model.runtime.layout.platform == "cpu":
+            tokens = min(tokens, _PACKED_TOKENS_PER_CORE * cpu_count())
+        return Predictor(model, self.reader, self.pooling, self.max_num_seqs, self.max_num_batched_tokens or tokens)
 
 
 def resolve_predictor(config: RunConfig, description: Description) -> PredictorPlan:
@@ -35,7 +41,7 @@ def resolve_predictor(config: RunConfig, description: Description) -> PredictorP
     pooling = Pooling.read(description) if description.task == "embedding" else None
     max_length = longest_request(inference, description.spec)
     reader = InputReader(load_chat(config.model, description), description, max_length)
-    return PredictorPlan(reader, pooling, inference.max_num_seqs, inference.max_num_batched_tokens or BATCHED_TOKENS)
+    return PredictorPlan(reader, pooling, inference.max_num_seqs, inference.max_num_batched_tokens)
 
 
 def _refuse_generation_settings(config: RunConfig, task: str) -> None:

@@ -84,7 +84,7 @@ def mean_metrics(each: Sequence[Metrics]) -> Metrics:
     return {name: float(np.mean([metrics[name] for metrics in each])) for name in each[0]}
 
 
-def _share(part: float, whole: float) -> float:
+def _share(part: float, whole: float | np.number) -> float:
     return float(part / whole) if whole else 0.0
 
 

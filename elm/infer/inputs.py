@@ -42,7 +42,7 @@ class InputReader:
     def read_all(self, inputs: Any, prompt_name: str | None = None) -> list[Any]:
         """One input, or a list of them."""
         inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs
-        is_list = isinstance(inputs, list | tuple) and inputs
+        is_list = isinstance(inputs, list | tuple) and len(inputs) > 0
         if self.task not in _WINDOWED:
             is_list = is_list and not _is_ids(inputs) and not _is_turns(inputs)
         return [self.read(each, prompt_name) for each in (inputs if is_list else [inputs])]
