@@ -21,10 +21,10 @@ def timed(embed: Callable[[list[str]], Any], count: int, request: int) -> Figure
     corpus, seconds = texts(count), []
     for _ in range(2):
         start = time.perf_counter()
-        for at in range(0, count, request):
+        for at in range(0, len(corpus), request):
             embed(corpus[at : at + request])
         seconds.append(time.perf_counter() - start)
-    return {"rate": count / seconds[1], "first_pass_s": seconds[0]}
+    return {"rate": len(corpus) / seconds[1], "first_pass_s": seconds[0]}
 
 
 def elm_embed(dtype: str, count: int, request: int) -> Figures:
@@ -48,7 +48,7 @@ def case(model: str, dtype: str, count: int, request: int) -> Case:
 
 
 CASES = {
-    "minilm_corpus": case("all-MiniLM-L6-v2", "fp32", 256, 256),
-    "minilm_requests": case("all-MiniLM-L6-v2", "fp32", 256, 32),
-    "mpnet_requests": case("all-mpnet-base-v2", "fp32", 32, 32),
+    "minilm_corpus": case("all-MiniLM-L6-v2", "fp32", 128, 128),
+    "minilm_requests": case("all-MiniLM-L6-v2", "fp32", 128, 32),
+    "mpnet_requests": case("all-mpnet-base-v2", "fp32", 16, 16),
 }

@@ -9,6 +9,8 @@ import pytest
 import elm
 from elm.builders.training import resolve_training
 from elm.data.cells import parsed_cell
+from elm.train.companions import Companions
+from elm.train.objectives.base import Stage
 from tests.encoders import TAGS, write_bert, write_rows
 from tests.runs import run_config
 
@@ -114,3 +116,21 @@ def test_a_bad_row_is_named(plan, setting, row, cause):
 def test_a_fraction_among_names_is_named(plan):
     with pytest.raises(elm.DataError, match=r"the score 0.5 and 'no'. At .*:2, a label is a fraction"):
         plan([{"text": "a", "label": label} for label in ("no", 0.5)], CLASSES)
+
+
+@pytest.mark.parametrize(
+    ("setting", "row"),
+    [
+        (TAGGING, {"tokens": ["a", "b"], "tags": ["O", "B-X"]}),
+        (ANSWERING, {"question": "q", "context": "a b", "answers": "b"}),
+        (CONTRAST, {"anchor": "a", "positive": "b", "negative": "c"}),
+        (CLASSES, {"text": "a", "label": ["x", "y"]}),
+        (CLASSES, {"text": "a", "label": 2.5}),
+    ],
+)
+def test_a_plan_compiles_for_the_batch_that_training_makes(plan, setting, row):
+    found = plan([row], setting)
+    stage = Stage(found.model.abstract(), Companions(), found.config.trainer)
+    batches = found.objective.largest_batch(stage), found.objective.prepare(stage, found.inputs.datasets.train, 0).batch
+    largest, real = ({name: (array.shape, array.dtype) for name, array in batch.items()} for batch in batches)
+    assert largest == real

@@ -77,7 +77,8 @@ def test_a_new_head_of_tags_with_lora_loads_in_peft(tmp_path):
     write_checkpoint(base := tmp_path / "base", "modernbert", "sequence-classification")
     write_wordpiece(base)
     rows = write_rows(tmp_path / "rows.jsonl", TAGGED)
-    out = train(base, rows, tmp_path / "out", *ONE_STEP, LORA, "model.task=token-classification")
+    targets = "trainer.lora.target_modules=[Wqkv]"
+    out = train(base, rows, tmp_path / "out", *ONE_STEP, LORA, "model.task=token-classification", targets)
     assert_results_load(base, out, "token-classification", num_labels=5, ignore_mismatched_sizes=True)
 
 
