@@ -141,4 +141,7 @@ DECODERS |= NEWER | NEAR_LLAMA | EXPERTS | HYBRIDS
 # transformers has a head for it only in its multimodal wrapper.
 HEADLESS = {"muse_glimmer_text": BIASED | ALTERNATING | {"layer_rope_theta": [10000.0, 0]}}
 ENCODERS = {"bert": PLAIN, "roberta": PLAIN, "distilbert": SIZES | {"hidden_dim": 64}}
+ENCODERS |= {"xlm-roberta": PLAIN, "mpnet": PLAIN}
+ENCODERS["modernbert"] = PLAIN | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 8}
+ENCODERS["modernbert"] |= {"classifier_pooling": "mean", "cls_token_id": 1, "sep_token_id": 2}
 SEQ2SEQ = {"t5": T5, "t5-gated": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}}

@@ -8,10 +8,11 @@ from typing import Any
 from elm.builders.companions import CompanionsPlan, check_companions, resolve_companions
 from elm.builders.description import CLASSIFICATION, describe_model
 from elm.builders.fit import Fit
+from elm.builders.head import choose_head, choose_tags, with_problem_type
 from elm.builders.identity import with_choices
 from elm.builders.mesh import announce_mesh, initial_layout, layout_of
 from elm.builders.model import ModelPlan, resolve_on_layout
-from elm.builders.objective import build_objective, with_objective_settled
+from elm.builders.objective import build_objective, for_checkpoint, with_objective_settled
 from elm.builders.reading import explaining_refusals, is_from_0_1, reading_identity
 from elm.builders.rollouts import resolve_rollouts, resolve_samples
 from elm.builders.tokenizer import load_chat, resolve_portable
@@ -22,10 +23,9 @@ from elm.console import counted, notice, warn
 from elm.data import Chat, Datasets, load_datasets
 from elm.errors import ConfigError
 from elm.hub import Repository
-from elm.models.description import Description
 from elm.ops.matmul.stored import is_stored
 from elm.train.objectives.base import Objective
-from elm.train.objectives.classification import Classification, choose_labels
+from elm.train.objectives.classification import Classification
 from elm.train.run_directory import RunDirectory
 from elm.train.state import weights_of
 from elm.train.trainer import total_steps
@@ -40,7 +40,7 @@ def resolve_training(
     directory = RunDirectory(Path(config.trainer.save_directory))
     config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
     description = describe_model(config.model)
-    objective = build_objective(config.trainer, description.task)
+    objective = for_checkpoint(build_objective(config.trainer, description.task), description)
     # elm 0.1 gave such a model a head of classes.
     if isinstance(objective, Classification) and len(description.labels) == 1 and not is_from_0_1(directory):
         objective = Classification(one_logit=True)
@@ -49,11 +49,17 @@ def resolve_training(
 
     # Data are read last, as that is slow, unless they decide the size of the model's head.
     chat, datasets = None, None
-    if config.trainer.trainer_type == "classification":
-        chat = load_chat(config.model, description)
-        datasets = load_data(chat)
-    if description.task == CLASSIFICATION:
-        description = describe_model(config.model, _choose_labels(description, objective, datasets))
+    has_data = not dry_run or config.data.train is not None or train_rows is not None
+    if isinstance(objective, Classification):
+        datasets = load_data(chat := load_chat(config.model, description))
+        problem, objective, labels = choose_head(config, description, objective, datasets, is_from_0_1(directory))
+        config = with_problem_type(config, description, problem)
+        description = describe_model(config.model, labels)
+    elif description.task == CLASSIFICATION:  # A reward model.
+        description = describe_model(config.model, description.labels if len(description.labels) == 1 else ("reward",))
+    elif description.task == "token-classification" and has_data:
+        datasets = load_data(chat := load_chat(config.model, description))
+        description = describe_model(config.model, choose_tags(description, datasets))
 
     model = resolve_on_layout(config, description, layout, training=True)
     model = _with_offload(config.trainer, model)
@@ -71,7 +77,7 @@ def resolve_training(
         fit.require()
 
     inputs = None
-    if not dry_run or config.data.train is not None or train_rows is not None:
+    if has_data:
         chat = chat or load_chat(config.model, description)
         check_companions(companions, model, chat)
         rollout_engine = resolve_rollouts(config, model) if "rollout" in objective.needs else None
@@ -93,16 +99,6 @@ def _load_datasets(
         return load_datasets(
             config.data, trainer, chat, objective.encoder, size=size, train_rows=train_rows, eval_rows=eval_rows
         )
-
-
-def _choose_labels(description: Description, objective: Objective, labelled: Datasets | None) -> tuple[str, ...]:
-    """Without `labelled` data the classifier is a reward model."""
-    if labelled is None:
-        return description.labels if len(description.labels) == 1 else ("reward",)
-    splits = [split for split in (labelled.train, labelled.eval) if split]
-    found = {label for split in splits for label in split.distinct("label")}
-    declared = next((ledger.class_names for ledger in labelled.train.ledgers if ledger.class_names), [])
-    return choose_labels(found, description.labels, declared, one_logit=objective == Classification(one_logit=True))
 
 
 def _with_offload(trainer: TrainerConfig, model: ModelPlan) -> ModelPlan:

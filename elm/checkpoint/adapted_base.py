@@ -12,6 +12,7 @@ from elm.checkpoint.source import Index, TensorSource, check_tensors
 from elm.errors import CheckpointError
 from elm.models.base import Model
 from elm.models.description import Description
+from elm.models.detection import HEAD_MODULES
 
 PREFIX = "base_model.model."
 _LINEAR_FACTOR = re.compile(r".*\.lora_[AB]\.weight")
@@ -20,7 +21,7 @@ _TABLE_FACTOR = re.compile(r"(.*)\.lora_embedding_[AB]")
 
 def changes_to_base(adapter: TensorSource, description: Description) -> list[str]:
     """The adapter's tensors, apart from the factors of linear layers and a classifier's head."""
-    heads = [name for name in ("pooler", "classifier") if description.labels and name in description.family.names]
+    heads = [name for name in HEAD_MODULES.get(description.task, ()) if name in description.family.names]
     in_head = tuple(f"{PREFIX}{description.hugging_face_path(name)}." for name in heads)
     return sorted(name for name in adapter.tensors if not (_LINEAR_FACTOR.fullmatch(name) or name.startswith(in_head)))
 

@@ -10,6 +10,7 @@ from elm.checkpoint.adapted_base import PREFIX, changes_to_base
 from elm.checkpoint.adapter_config import CONFIG_FILE, rank_and_scale, read_adapter_config
 from elm.checkpoint.load import Binding, load_bindings
 from elm.checkpoint.source import Index, SafetensorsSource, TensorSource, View, check_tensors
+from elm.checkpoint.task_files import task_config
 from elm.checkpoint.tensors import fetch
 from elm.checkpoint.writer import write_json, write_safetensors
 from elm.console import notice_once
@@ -19,13 +20,14 @@ from elm.hub import Repository
 from elm.layers.lora import Lora
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.detection import numbered_labels
+from elm.models.detection import HEAD_MODULES, numbered_labels
 from elm.models.lora import adapted_parts, linear_parts
 from elm.models.wrapper import with_text_paths
 from elm.parallel.hosts import is_primary
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 LABELS_FILE = "labels.json"
+HEAD_FILE = "head.json"
 TASK_TYPES: dict[str, str | None] = {
     "causal-lm": "CAUSAL_LM",
     "sequence-classification": "SEQ_CLS",
@@ -76,7 +78,7 @@ def with_adapted_tower(repository: Repository, description: Description) -> Desc
 def adapter_labels(repository: Repository, description: Description) -> tuple[str, ...]:
     """The labels of the classifier's head that an adapter brings, or else the model's own."""
     _, source = open_adapter_for(repository, description)
-    head = source.tensors.get(f"{PREFIX}{description.hugging_face_path('classifier')}.weight")
+    head = source.tensors.get(f"{PREFIX}{description.hugging_face_path(HEAD_MODULES[description.task][-1])}.weight")
     if names := repository.read_optional_json(LABELS_FILE):
         return tuple(names)
     return (
@@ -184,6 +186,10 @@ def export_adapter(model: Model, folder: Path, *, replace: bool = False) -> None
         write_json(draft / CONFIG_FILE, config)
         if labels := model.description.labels:
             write_json(draft / LABELS_FILE, labels)
+            if problem := task_config(model.description).get(
+                "problem_type", model.description.config.get("problem_type")
+            ):
+                write_json(draft / HEAD_FILE, {"problem_type": problem})
 
 
 def _head_bindings(model: Model) -> list[Binding]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from elm.checkpoint.carried import carried_tensors
+from elm.checkpoint.dense import without_dense
 from elm.checkpoint.layout import Spelling, keeps_wrapper
 from elm.checkpoint.load import bindings, check_tensors, load_weights
 from elm.checkpoint.names import as_stored, renamed_for
@@ -65,10 +66,11 @@ def export_model(
         spelling = Spelling(model.description)
         tensors = ((spelling(name), value) for name, value in model_tensors(model, plan))
         if is_primary():
-            write_weights(draft, chain(tensors, unused_pooler(model), carried_tensors(model)))
+            own = without_dense(tensors, model.description, draft)
+            write_weights(draft, chain(own, unused_pooler(model), carried_tensors(model)))
             write_json(draft / "config.json", _rewrapped(model.description, config))
             if model.task == "embedding":
-                copy_pooling(model.description.repository, draft)
+                copy_pooling(model.description, draft)
             if model.description.generates:
                 ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
                 if generation := _generation_config(model.description, ends):

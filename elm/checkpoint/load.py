@@ -68,13 +68,14 @@ def load_weights(model: Model, source: TensorSource, *, resize_head: bool = Fals
     source = renamed_for(model, source)
     if importer := importer_of(model.description):
         source = importer.translate(model, source)
-    foreign = head_of_another_task(model.description.config)
+    foreign = head_of_another_task(model.description.config, model.task)
     new = [part for part in model.head_parts() if _needs_making(part, source, resize_head, foreign is not None)]
     kept = bindings(each for each in parameters if not any(each.module is part.module for part in new))
     _refuse_unused(model, source, {name for binding in kept for name in binding.shapes(source)})
     load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime)
     if new:
-        cause = f"has no head for {len(model.description.labels)} labels"
+        count = len(model.description.labels)
+        cause = f"has no head for {f'{count} labels' if count else model.task}"
         if foreign:
             cause = f"is a {foreign}, whose head is for another task"
         paths = " and ".join(part.paths[0] for part in new)
@@ -118,7 +119,7 @@ def _is_abstract(weight: nnx.Variable) -> bool:
 
 def _needs_making(part: Part, source: TensorSource, resize: bool, other_task: bool) -> bool:
     weight, stored = part.module.weight, source.tensors.get(f"{part.paths[0]}.weight")
-    if other_task and part.name == "classifier":
+    if other_task and part.name.endswith("classifier"):
         stored = None
     return _is_abstract(weight) and (stored is None or (resize and stored.shape != weight.get_value().shape))
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from elm.checkpoint.dense import WithDense
 from elm.checkpoint.layout import with_stored_layout
 from elm.checkpoint.source import Index, TensorSource
 from elm.console import notice_once
@@ -49,6 +50,7 @@ class Renamed:
 
 def renamed_for(model: Model, source: TensorSource) -> Renamed:
     names = (name for parameter in model.parameters() for name in (*parameter.names, *parameter.tensors))
+    source = WithDense(source, model.description) if model.description.dense else source
     return Renamed(source, model.description, {name.rpartition(".")[0] for name in names})
 
 

@@ -83,6 +83,21 @@ def perplexity_windows(
     return batches
 
 
+def evaluation_batches(
+    data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int, trainer: TrainerConfig | None
+) -> Batches:
+    """`data.eval`, one example to a row. A fraction is what a run with `trainer` holds out."""
+    if trainer is not None and isinstance(data.eval, float):
+        max_length = trainer.max_length
+        _, mixture = _load(_sources(data, "train"), chat, encoder, max_length, trainer.seed, data.eval)
+    else:
+        mixture, _ = _load(_sources(data, "eval"), chat, encoder, max_length, seed=0)
+    assert mixture is not None
+    batches = Batches(mixture, size=32, max_length=max_length, packing=False)
+    notice(f"Evaluation data: {batches.summary}")
+    return batches
+
+
 def _sources(data: DataConfig, purpose: str, rows: Rows | None = None) -> list[Source]:
     if rows is not None:
         return [memory_source(f"{purpose}_dataset", rows, data.columns)]

@@ -83,7 +83,8 @@ def memory_source(
         rows = list(rows)
 
     features = getattr(rows, "features", features) or {}
-    classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}
+    items = {column: getattr(feature, "feature", feature) for column, feature in features.items()}
+    classes = {column: feature.names for column, feature in items.items() if hasattr(feature, "int2str")}
 
     def plain() -> Iterator[Any]:
         return (from_arrow(row) if is_arrow else row for row in _undecoded(rows))

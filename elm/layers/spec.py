@@ -23,6 +23,8 @@ class EmbeddingSpec:
     """Set where each token's row is scaled to a root mean square of 1."""
     normalized: bool = False
     """The model's `norm` takes the embeddings, and not the last block's output."""
+    norm: NormSpec | None = None
+    """The embeddings' own, where the last block's output has one too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,11 @@ class HeadSpec:
     soft_cap: float | None = None
     pooler_activation: str | None = None
     """An encoder's classifier passes the first token through one more layer, with this activation."""
+    pooler_bias: bool = True
+    pooler_norm: NormSpec | None = None
+    """It follows that layer. Where there is one, heads that score each token pass through both too."""
+    pools_mean: bool = False
+    """A classifier reads the mean of all tokens, and not the first."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
+from elm.models.dense import DenseSpec, readable_dense
 from elm.models.detection import detect_task, labels_for
 from elm.models.family import Family, families, refuse_unless, wrappers
 from elm.models.rules import Rule
@@ -53,6 +54,8 @@ class Description:
     """None until the weights are opened."""
     adapted_tower: str | None = field(default=None, compare=False)
     """A tensor with which `model.adapter` changes a tower."""
+    dense: tuple[DenseSpec, ...] = ()
+    """An embedder's layers after its pooling."""
 
     @property
     def is_decoder(self) -> bool:
@@ -99,7 +102,7 @@ class Description:
 
     def hugging_face_path(self, path: str) -> str:
         """Translate the path of a module or a parameter by the longest beginning that the family names."""
-        names = self.family.names
+        names = {**self.family.names, **{f"dense.{at}": f"{each.folder}.linear" for at, each in enumerate(self.dense)}}
         if not (starts := [name for name in names if f"{path}.".startswith(f"{name}.")]):
             raise CheckpointError(f"The family {self.family.model_type} has no name for {path}. Add it to its names.")
         start = max(starts, key=len)
@@ -149,6 +152,7 @@ def describe_config(
         stored_depth=with_defaults(stored).get("num_hidden_layers", depth) if overrides else depth,
         wrapper=wrapper,
         wrapper_config=written if wrapper else {},
+        dense=readable_dense(repository) if task == "embedding" else (),
     )
 
 

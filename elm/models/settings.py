@@ -15,6 +15,7 @@ _OLDER_NAMES = {
     *("global_head_dim", "num_global_key_value_heads", "block_ff_dim", "tie_embedding", "torch_dtype", "num_labels"),
     *("rotary_dim", "hybrid_override_pattern", "mtp_hybrid_override_pattern", "linear_attn_config"),
     *("first_k_dense_replace", "mamba_n_groups", "mamba_d_conv", "mamba_dt_limit", "mamba_conv_bias"),
+    *("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
 }
 # elm reads these itself, or refuses other values than the one that it computes.
 _READ = {

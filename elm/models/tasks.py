@@ -5,10 +5,13 @@ from elm.models.causal_lm import CausalLM
 from elm.models.classifier import SequenceClassifier
 from elm.models.embedder import Embedder
 from elm.models.seq2seq import Seq2Seq
+from elm.models.token_heads import QuestionAnswerer, TokenClassifier
 
 MODELS: dict[str, type[Model]] = {
     "causal-lm": CausalLM,
     "sequence-classification": SequenceClassifier,
     "seq2seq": Seq2Seq,
     "embedding": Embedder,
+    "token-classification": TokenClassifier,
+    "question-answering": QuestionAnswerer,
 }

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from elm.errors import DataError
 from elm.layers.inputs import Context, Inputs, States
 from elm.layers.linear import Embedding
-from elm.layers.norm import unit_rms
+from elm.layers.norm import normed, optional_norm, unit_rms
 from elm.layers.per_layer import PerLayerEmbedding
 from elm.layers.stack import LayerStack
 from elm.models.base import Model
@@ -83,6 +83,8 @@ class Transformer(TextModel):
         spec = description.spec
         self.layers = LayerStack(spec.blocks, runtime, spec.init_std)
         self.norm = spec.norm.build(spec.hidden_size, runtime)
+        self.embedding_norm = optional_norm(spec.embedding.norm, spec.hidden_size, runtime)
+        self.relative_bias: Any = nnx.data(spec.relative_bias and spec.relative_bias.build(runtime, spec.init_std))
 
     @jax.named_scope("decode")
     def decode(
@@ -94,7 +96,9 @@ class Transformer(TextModel):
         if inputs.lengths is None and spec.rotary_era(2**30):
             inputs = inputs._replace(lengths=_segment_lengths(inputs))
         context = context._replace(inputs=inputs, per_layer=embeddings.per_layer)
-        x = self.norm(embeddings.tokens) if spec.embedding.normalized else embeddings.tokens
+        if self.relative_bias is not None:
+            context = context._replace(bias=self.relative_bias.matrix(inputs.ids.shape[1]))
+        x = normed(embeddings.tokens, self.norm if spec.embedding.normalized else self.embedding_norm)
         x, states, load = self.layers(x, context, states, remat)
         balance = 0.0 if load is None or spec.router is None else spec.router.balance_loss(load)
         return Forward(x if spec.embedding.normalized else self.norm(x), states, balance)

@@ -14,13 +14,15 @@ from elm.infer.predictor import Predictor
 from elm.serve.errors import ApiError, error_response
 from elm.serve.guards import require_key
 from elm.serve.prediction_service import PredictionService
-from elm.serve.routes import chat, completions, models, predictions, status
+from elm.serve.routes import chat, completions, models, predictions, rerank, status
 from elm.serve.service import Service
 
 _GENERATION = {"/v1/completions": completions.router, "/v1/chat/completions": chat.router}
 _PREDICTION = {
-    "sequence-classification": {"/classify": predictions.classify},
-    "embedding": {"/v1/embeddings": predictions.embeddings},
+    "sequence-classification": {"/classify": predictions.classify, "/v1/rerank": rerank.router},
+    "embedding": {"/v1/embeddings": predictions.embeddings, "/v1/rerank": rerank.router},
+    "token-classification": {"/token-classification": predictions.tag},
+    "question-answering": {"/question-answering": predictions.answer},
 }
 
 

@@ -18,6 +18,11 @@ def has_balance_loss(model: Model) -> bool:
     return router is not None and router.balance_weight != 0
 
 
+def _stays_whole(config: TrainerConfig, balanced: bool) -> bool:
+    """In-batch negatives, like the balance loss, tie each row's loss to the rest of its batch."""
+    return balanced or config.trainer_type == "contrastive"
+
+
 def examples_per_microbatch(
     config: TrainerConfig, layout: Layout, example_tokens: int, *, packed: bool = False, balanced: bool = False
 ) -> int:
@@ -27,7 +32,7 @@ def examples_per_microbatch(
     """
     ways = layout.ways("batch")
     per_device = -(-config.total_batch_size // ways)
-    if layout.platform == "cpu" and layout.ways("layers") == 1 and not balanced:
+    if layout.platform == "cpu" and layout.ways("layers") == 1 and not _stays_whole(config, balanced):
         most = 1 if packed else max(1, _CPU_MICROBATCH_TOKENS // example_tokens)
         per_device = max(count for count in range(1, most + 1) if per_device % count == 0)
     return per_device * ways
@@ -39,7 +44,7 @@ def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, model: 
     rows, length = batch["input_ids"].shape
     examples = min(map(len, batch.values()))
     size = examples_per_microbatch(config, layout, rows // examples * length, packed=packed, balanced=balanced)
-    filled = config.total_batch_size if balanced else size
+    filled = config.total_batch_size if _stays_whole(config, balanced) else size
     count = -(-examples // filled)
 
     def cut(array: np.ndarray) -> jax.Array:

@@ -45,7 +45,7 @@ def test_an_embedder_is_refused_if_a_module_would_be_lost(tmp_path, capsys):
     modules = [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]
     (write_config(tmp_path, "bert") / "modules.json").write_text(json.dumps(modules))
     assert export(tmp_path, tmp_path / "out") == 2
-    assert "has a Dense module" in capsys.readouterr().err
+    assert "has no model.safetensors for its Dense module" in capsys.readouterr().err
 
 
 def test_an_adapter_below_one_step_of_bf16_reaches_an_f16_file(llama, tmp_path):

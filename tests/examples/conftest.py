@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import write_llama
+from tests.encoders import write_stand_ins
 
 ROOT = Path(__file__).parent.parent.parent
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,6 +18,7 @@ def stand_ins(tmp_path_factory):
     for seed, name in enumerate(names):
         write_llama(folder / name, seed, max_position_embeddings=1024)
         (folder / name / "generation_config.json").write_text('{"max_new_tokens": 8}')
+    write_stand_ins(folder)
     return folder
 
 

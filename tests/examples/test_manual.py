@@ -64,7 +64,6 @@ def files(stand_ins, tmp_path_factory):
         for name, family, kind in [
             ("google/flan-t5-small", "t5", "T5ForConditionalGeneration"),
             ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "bert", "BertForSequenceClassification"),
-            ("sentence-transformers/all-MiniLM-L6-v2", "bert", "BertModel"),
         ]:
             shape = write_config(folder.parent / kind, family, architectures=[kind])
             assert main(["export", str(shape), "model.from_scratch=true", "--out", name]) == 0

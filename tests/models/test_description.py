@@ -63,7 +63,8 @@ def test_what_elm_cannot_compute_is_refused(tmp_path, config, message):
         ("qwen3", "Qwen3ForSequenceClassification", "sequence-classification"),
         ("roberta", "RobertaForMaskedLM", "embedding"),
         ("t5", "T5WithLMHeadModel", "seq2seq"),
-        ("bert", "BertForTokenClassification", None),
+        ("bert", "BertForTokenClassification", "token-classification"),
+        ("bert", "BertForMultipleChoice", None),
         ("t5", "T5EncoderModel", None),
     ],
 )

@@ -14,6 +14,8 @@ AUTO = {
     "sequence-classification": transformers.AutoModelForSequenceClassification,
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "embedding": transformers.AutoModel,
+    "token-classification": transformers.AutoModelForTokenClassification,
+    "question-answering": transformers.AutoModelForQuestionAnswering,
 }
 
 
@@ -27,7 +29,10 @@ def class_of(config, task):
 def write_checkpoint(folder, name, task):
     """Return transformers' model. No norm or bias keeps its trivial starting value."""
     settings = COMMON | (DECODERS | HEADLESS | ENCODERS | SEQ2SEQ)[name] | {"num_labels": 3}
-    config = transformers.AutoConfig.for_model(name.partition("-")[0], **deepcopy(settings))
+    settings |= {"num_labels": 2} if task == "question-answering" else {}
+    config = transformers.AutoConfig.for_model(
+        name if name in families() else name.partition("-")[0], **deepcopy(settings)
+    )
     torch.manual_seed(0)
     model = class_of(config, task)._from_config(config, attn_implementation="eager").float().eval()
     if name == "t5-gated":

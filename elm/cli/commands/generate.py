@@ -31,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=output_argument, metavar="FILE", help="a new .jsonl, .json, .csv, .tsv or .parquet file"
     )
+    parser.add_argument("--context", metavar="TEXT", help="question answering: the text that answers --prompt")
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
     add_sampling(parser)
 
@@ -45,6 +46,8 @@ def run(arguments: Namespace) -> None:
         plan = inference_plan(config)
         from elm.builders.engine import EnginePlan
 
+        if arguments.context is not None and (arguments.input or plan.model.description.task != "question-answering"):
+            raise ElmError("--context goes with --prompt, for a question-answering model.")
         if not isinstance(plan.engine, EnginePlan):
             return _predict(plan.build, plan.engine.reader, config.data, arguments)
         intake = plan.engine.intake
@@ -72,7 +75,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments: Namespace) -> None:
-    from elm.infer.predictions import predictions, read_inputs, write_predictions
+    from elm.infer.predictions import predictions, read_inputs, read_prompt_flags, write_predictions
 
     flags = sampling_fields(arguments) | {"system": arguments.system}
     if given := [name for name, value in flags.items() if value is not None]:
@@ -81,5 +84,5 @@ def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments:
         rows = read_inputs(arguments.input, arguments.output, data, reader)
         write_predictions(build(), rows, arguments.output)
         return
-    encoded = reader.read(arguments.prompt)
+    encoded = read_prompt_flags(reader, arguments.prompt, arguments.context)
     print(json.dumps(predictions(build(), [encoded])[0], ensure_ascii=False))

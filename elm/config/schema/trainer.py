@@ -95,7 +95,7 @@ class TrainerConfig(Section):
     rewards: tuple[RewardConfig, ...] | None = None
     """grpo: what answers earn, beside the score of any `reward_model`."""
     temperature: Annotated[float, Field(gt=0, le=100)] | None = None
-    """grpo: of sampling. distillation: of both models' distributions. By default 1."""
+    """grpo: of sampling. distillation: of both models' distributions. By default 1. contrastive: by default 0.05."""
     alpha: Annotated[float, Field(ge=0, le=1)] | None = None
     """distillation: the teacher's share of the loss, by default 1. The data's own tokens get the rest."""
 

@@ -41,9 +41,10 @@ def read_parquet(path: Path) -> Located:
 def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, list[str]]:
     """The `datasets` library records its features in the files that it writes."""
     features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    items = {column: each.get("feature", each) for column, each in features.items() if isinstance(each, dict)}
     return {
         column: feature["names"]
-        for column, feature in features.items()
+        for column, feature in items.items()
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and "names" in feature
     }
 
