@@ -19,6 +19,7 @@ SUITES = (
     "compiling",
     "hybrid",
     "vision",
+    "embedding",
     "release",
 )
 

@@ -147,4 +147,7 @@ WRAPPED["qwen3_vl_moe_text"] = (
     GROUPED | SECTIONS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 )
 ENCODERS = {"bert": PLAIN, "roberta": PLAIN, "distilbert": SIZES | {"hidden_dim": 64}}
+ENCODERS |= {"xlm-roberta": PLAIN, "mpnet": PLAIN}
+ENCODERS["modernbert"] = PLAIN | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 8}
+ENCODERS["modernbert"] |= {"classifier_pooling": "mean", "cls_token_id": 1, "sep_token_id": 2}
 SEQ2SEQ = {"t5": T5, "t5-gated": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}}

@@ -13,6 +13,7 @@ from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
+from elm.models.dense import DenseSpec, readable_dense
 from elm.models.detection import detect_task, labels_for
 from elm.models.family import Family, families, refuse_unless, wrappers
 from elm.models.rules import Rule
@@ -60,6 +61,8 @@ class Description:
     processor_overrides: dict[str, Any] = field(default_factory=dict, compare=False)
     train_vision: bool | str = False
     """As `trainer.train_vision`."""
+    dense: tuple[DenseSpec, ...] = ()
+    """An embedder's layers after its pooling."""
 
     @property
     def is_decoder(self) -> bool:
@@ -127,9 +130,9 @@ class Description:
 
     def hugging_face_path(self, path: str) -> str:
         """Translate the path of a module or a parameter by the longest beginning that the family names."""
-        names = self.family.names
+        names = {**self.family.names, **{f"dense.{at}": f"{each.folder}.linear" for at, each in enumerate(self.dense)}}
         if self.vision is not None and path.startswith(f"{MODULE}."):
-            names, path = self.vision.names, path.removeprefix(f"{MODULE}.")
+            names, path = dict(self.vision.names), path.removeprefix(f"{MODULE}.")
         if not (starts := [name for name in names if f"{path}.".startswith(f"{name}.")]):
             raise CheckpointError(f"The family {self.family.model_type} has no name for {path}. Add it to its names.")
         start = max(starts, key=len)
@@ -187,6 +190,7 @@ def describe_config(
         wrapper=wrapper,
         wrapper_config=written if wrapper else {},
         vision=vision,
+        dense=readable_dense(repository) if task == "embedding" else (),
     )
 
 

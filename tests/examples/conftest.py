@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import write_llama
+from tests.encoders import write_stand_ins
 from tests.pictures import noise, write_vision_model
 
 ROOT = Path(__file__).parent.parent.parent
@@ -21,6 +22,7 @@ def stand_ins(tmp_path_factory):
     vision = write_vision_model(folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
     (vision / "generation_config.json").write_text('{"max_new_tokens": 8}')
     noise(20, 12).save(folder / "photo.jpg")
+    write_stand_ins(folder)
     return folder
 
 
