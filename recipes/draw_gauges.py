@@ -1,4 +1,4 @@
-"""Draw gauges for recipes/vision_lora.yaml: `python recipes/draw_gauges.py` writes the folder gauges/."""
+"""Draw gauges for two recipes: `python recipes/draw_gauges.py` writes the folder gauges/."""
 
 import json
 import random
@@ -26,8 +26,10 @@ def write(folder: Path, name: str, count: int) -> None:
     chance, rows = random.Random(name), []
     for number in range(count):
         level = number % len(READINGS)
-        draw(level, chance).save(folder / f"{name}-{number}.png")
-        rows.append({"images": [f"{name}-{number}.png"], "prompt": f"<image>{QUESTION}", "completion": READINGS[level]})
+        path = f"{name}/{READINGS[level]}/{number}.png"
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        draw(level, chance).save(folder / path)
+        rows.append({"images": [path], "prompt": f"<image>{QUESTION}", "completion": READINGS[level]})
     (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 

@@ -41,8 +41,6 @@ def write_image_tokenizer(folder, placeholder="<image>"):
 
 def write_vision_model(folder, model_type="idefics3"):
     """Random weights, a tokenizer and an image processor."""
-    import jax
-
     text = {key: value for key, value in LLAMA.items() if key not in ("architectures", "model_type")}
     text |= {"max_position_embeddings": 256, "initializer_range": 0.2}
     tower = {"hidden_size": 16, "intermediate_size": 32, "patch_size": 2}
@@ -60,10 +58,23 @@ def write_vision_model(folder, model_type="idefics3"):
     config = {"model_type": model_type, "text_config": text, "vision_config": tower, "image_token_id": IMAGE_ID}
     (shape / "config.json").write_text(json.dumps(config | {"architectures": ["AnyForCausalLM"]}))
     (shape / "preprocessor_config.json").write_text(json.dumps(processor))
-    with (
-        patch("elm.checkpoint.export._READ_BACK_SHARE", 0),
-        patch("elm.parallel.mesh.all_devices", lambda: jax.devices()[:1]),
-    ):
+    return _with_random_weights(shape, folder)
+
+
+def write_vit(folder):
+    (shape := folder.with_name(f"{folder.name}-shape")).mkdir(parents=True)
+    config = {"model_type": "vit", "architectures": ["ViTModel"], "image_size": 8, "patch_size": 2, "hidden_size": 16}
+    config |= {"intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
+    (shape / "config.json").write_text(json.dumps(config))
+    (shape / "preprocessor_config.json").write_text('{"size": 8}')
+    return _with_random_weights(shape, folder)
+
+
+def _with_random_weights(shape, folder):
+    import jax
+
+    one_device = patch("elm.parallel.mesh.all_devices", lambda: jax.devices()[:1])
+    with one_device, patch("elm.checkpoint.export._READ_BACK_SHARE", 0):
         assert main(["export", str(shape), "model.from_scratch=true", "loader.dtype=fp32", "--out", str(folder)]) == 0
     return folder
 

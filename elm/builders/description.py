@@ -16,8 +16,10 @@ from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.models.description import Description, describe
 from elm.models.detection import HEAD_MODULES, LABELLED_TASKS, numbered_labels
+from elm.models.family import families
 
 CLASSIFICATION = "sequence-classification"
+IMAGE_CLASSIFICATION = "image-classification"
 
 
 def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -> Description:
@@ -28,7 +30,7 @@ def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -
         raise ConfigError(f"is {config.num_labels}, and the run needs {count}.", "model.num_labels")
     task: str = config.task
     if task == "auto":
-        task = _task_of_head(adapter) or (CLASSIFICATION if count else task)
+        task = _task_of_head(adapter) or (classifier_task(config) if count else task)
     if count and task not in LABELLED_TASKS:
         raise ConfigError(f"is {task}, which has no labels. Use {CLASSIFICATION}.", "model.task")
     overrides = _problem_type(adapter) | config.config_overrides
@@ -42,6 +44,13 @@ def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -
     if not labels:
         labels = numbered_labels(count) if count and count != len(stored) else stored
     return replace(description, labels=labels)
+
+
+def classifier_task(config: ModelConfig) -> str:
+    """What labels ask for: the class of a text, unless the model reads only images."""
+    written = Repository(config.name_or_path, config.revision).read_json("config.json")
+    family = families().get(str(written.get("model_type"))) if isinstance(written, dict) else None
+    return IMAGE_CLASSIFICATION if family and IMAGE_CLASSIFICATION in family.classes else CLASSIFICATION
 
 
 def _task_of_head(adapter: Repository | None) -> str | None:

@@ -28,7 +28,7 @@ def export_hf(config: RunConfig, folder: Path, checkpoint: RunCheckpoint | None 
     require_vacant(folder)
     description = checkpoint.describe(config) if checkpoint else describe_model(config.model)
     require_plain_towers(description)
-    if description.task == "embedding":
+    if description.task == "embedding" and description.vision is None:
         Pooling.read(description)  # It refuses modules whose weights the export would lose.
     if config.model.tokenizer or config.model.chat_template or VOCABULARY_FILES & description.repository.files:
         chat = load_chat(config.model, description)
@@ -38,7 +38,8 @@ def export_hf(config: RunConfig, folder: Path, checkpoint: RunCheckpoint | None 
             stop_ids = frozenset(sample.ids[-1] for sample in portable.samples)
     else:
         portable, stop_ids = PortableTokenizer(None), frozenset()
-        warn(f"{config.model.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
+        if description.task != "image-classification":
+            warn(f"{config.model.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
     start_backend(config.sharding)
     model = checkpoint.load(config, description) if checkpoint else resolve_model(config, description).build()
     # A checkpoint is written as its run's model/ would be.

@@ -38,7 +38,7 @@ def choose_head(
     if problem == REGRESSION:
         if others := sorted(label for label in found if number_of(label) is None):
             raise _mixture(datasets, FRACTION, f"Regression needs numbers, and one label is {others[0]!r:.40}")
-        return problem, Regression(objective.one_logit), own if len(own) == 1 else ("score",)
+        return problem, Regression(objective.one_logit, objective.images), own if len(own) == 1 else ("score",)
     if fractions := sorted(filter(is_fraction, found)):
         if problem == SINGLE_LABEL and objective.one_logit and all(score_of(label) is not None for label in found):
             return problem, objective, own
@@ -47,8 +47,16 @@ def choose_head(
     if problem == MULTI_LABEL:
         if is_multi_hot(found):
             count = len(labels_in(min(found)))
-            return problem, MultiLabel(multi_hot=True), own if len(own) == count else numbered_labels(count)
-        return problem, MultiLabel(), choose_labels({name for label in found for name in labels_in(label)}, own)
+            return (
+                problem,
+                MultiLabel(images=objective.images, multi_hot=True),
+                own if len(own) == count else numbered_labels(count),
+            )
+        return (
+            problem,
+            MultiLabel(images=objective.images),
+            choose_labels({name for label in found for name in labels_in(label)}, own),
+        )
     if any(labels_in(label) != [label] for label in found):
         raise _mixture(datasets, LIST, f"problem_type is {problem}, and some labels are lists")
     return problem, objective, choose_labels(found, own, declared, one_logit=objective.one_logit)

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from elm.builders.description import CLASSIFICATION, describe_model
+from elm.builders.description import CLASSIFICATION, IMAGE_CLASSIFICATION, classifier_task, describe_model
 from elm.config import RunConfig, TrainerConfig
 from elm.console import notice
 from elm.errors import ConfigError
@@ -27,6 +28,7 @@ from elm.train.objectives.tagging import Tagging
 _OBJECTIVES: dict[str, dict[str, Callable[..., Objective]]] = {
     "causal-lm": {"sft": Sft, "dpo": Dpo, "orpo": Orpo, "kto": Kto, "grpo": Grpo, "distillation": Distillation},
     CLASSIFICATION: {"classification": Classification, "reward": Ranking},
+    IMAGE_CLASSIFICATION: {"classification": partial(Classification, images=True)},
     "seq2seq": {"sft": Translation},
     "token-classification": {"sft": Tagging, "classification": Tagging},
     "question-answering": {"sft": Answering},
@@ -38,7 +40,7 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
     """The task and the objective imply one another, and settings get the defaults that suit them."""
     model, trainer = config.model, config.trainer
     if trainer.trainer_type in _OBJECTIVES[CLASSIFICATION] and model.task == "auto":
-        model = model.model_copy(update={"task": CLASSIFICATION})
+        model = model.model_copy(update={"task": classifier_task(model)})
     if trainer.trainer_type == "contrastive" and model.task == "auto":
         model = model.model_copy(update={"task": "embedding"})
     description = describe_model(model)
@@ -49,7 +51,9 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
     if spec.embedding.first_position is not None and trainer.max_length > limit:
         notice(f"Chose trainer.max_length={limit}, as the model has learned only that many positions.")
         trainer = trainer.model_copy(update={"max_length": limit})
-    if trainer.trainer_type == "sft" and description.task == CLASSIFICATION:
+    if description.task == IMAGE_CLASSIFICATION:  # Each patch counts as a token.
+        trainer = trainer.model_copy(update={"max_length": limit})
+    if trainer.trainer_type == "sft" and description.task in (CLASSIFICATION, IMAGE_CLASSIFICATION):
         notice("Chose trainer.trainer_type=classification, as the model is a classifier.")
         trainer = trainer.model_copy(update={"trainer_type": "classification"})
     trainer = trainer.model_copy(update=trainer.objective_settings)
@@ -73,6 +77,8 @@ def for_checkpoint(objective: Objective, description: Description) -> Objective:
     """An embedder trains on the vectors that it will give, so with its checkpoint's pooling and prompts."""
     if not isinstance(objective, Contrastive):
         return objective
+    if description.vision is not None:
+        raise ConfigError("is contrastive, which trains embedders of text alone.", "trainer.trainer_type")
     style = EmbeddingSettings.read(description.repository).style
     if style.query_prompt or style.document_prompt:
         prompts = f"{style.query_prompt!r:.100}, and the other texts by {style.document_prompt!r:.100}"

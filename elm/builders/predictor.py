@@ -8,13 +8,20 @@ from elm.builders.tokenizer import load_chat
 from elm.config import InferenceConfig, RunConfig
 from elm.errors import ConfigError
 from elm.infer.capacity import longest_request
+from elm.infer.image_predictor import ImageInputReader, ImagePredictor
 from elm.infer.inputs import InputReader
 from elm.infer.predictor import Predictor
 from elm.models.description import Description
 from elm.models.pooling import Pooling
 from elm.parallel.threads import cpu_count
 
-PREDICTOR_TASKS = ("sequence-classification", "embedding", "token-classification", "question-answering")
+PREDICTOR_TASKS = (
+    "sequence-classification",
+    "embedding",
+    "token-classification",
+    "question-answering",
+    "image-classification",
+)
 BATCHED_TOKENS = 8192
 # A CPU is at full speed with this many. Small passes stay in its cache, and leave few rows empty.
 _PACKED_TOKENS_PER_CORE = 256
@@ -31,16 +38,19 @@ class PredictorPlan:
         tokens = BATCHED_TOKENS
         if self.pooling is not None and model.runtime.layout.platform == "cpu":
             tokens = min(tokens, _PACKED_TOKENS_PER_CORE * cpu_count())
-        return Predictor(model, self.reader, self.pooling, self.max_num_seqs, self.max_num_batched_tokens or tokens)
+        kind = ImagePredictor if isinstance(self.reader, ImageInputReader) else Predictor
+        return kind(model, self.reader, self.pooling, self.max_num_seqs, self.max_num_batched_tokens or tokens)
 
 
 def resolve_predictor(config: RunConfig, description: Description) -> PredictorPlan:
     require_one_host()
     _refuse_generation_settings(config, description.task)
     inference = config.inference
-    pooling = Pooling.read(description) if description.task == "embedding" else None
+    pooling = Pooling.read(description) if description.task == "embedding" and not description.vision else None
     max_length = longest_request(inference, description.spec)
-    reader = InputReader(load_chat(config.model, description), description, max_length)
+    reader = (ImageInputReader if description.vision else InputReader)(
+        load_chat(config.model, description), description, max_length
+    )
     return PredictorPlan(reader, pooling, inference.max_num_seqs, inference.max_num_batched_tokens)
 
 

@@ -8,12 +8,20 @@ from elm.checkpoint.writer import write_json
 from elm.config import ModelConfig
 from elm.data import Chat, load_tokenizer
 from elm.data.image_reader import ImageReader
+from elm.data.labelled_images import NoText
 from elm.data.portable import PortableTokenizer
 from elm.errors import ConfigError
 from elm.models.description import Description
 
 
 def load_chat(config: ModelConfig, description: Description) -> Chat:
+    if description.task == "image-classification":
+        assert description.vision is not None
+        for key in ("tokenizer", "chat_template", "chat_template_kwargs"):
+            if getattr(config, key):
+                raise ConfigError("does nothing for a model that reads no text. Remove it.", f"model.{key}")
+        reader = ImageReader(description.vision.form, None, description.repository, config.processor_overrides)
+        return NoText(None, images=reader)
     tokenizer, rows = load_tokenizer(config, description.repository), description.spec.vocab_size
     # Added tokens may lie beyond the table, as Gemma 3's image token does, and do no harm until they are used.
     if tokenizer.vocab_size > rows:

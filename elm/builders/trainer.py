@@ -97,7 +97,7 @@ class TrainPlan:
             inputs.samples.write(model, path / "samples.json")
         if self.config.trainer.lora is not None:
             export_adapter(model, path / "adapter", replace=True)
-            template = inputs.portable.tokenizer.chat_template
+            template = getattr(inputs.portable.tokenizer, "chat_template", None)
             if isinstance(template, str) and template != inputs.chat.tokenizer.chat_template:
                 on_primary(partial(write_text, path / "adapter" / "chat_template.jinja", template))
             if quantized:

@@ -44,7 +44,7 @@ def resolve_training(
     objective = for_checkpoint(build_objective(config.trainer, description.task), description)
     # elm 0.1 gave such a model a head of classes.
     if isinstance(objective, Classification) and len(description.labels) == 1 and not is_from_0_1(directory):
-        objective = Classification(one_logit=True)
+        objective = replace(objective, one_logit=True)
     layout = initial_layout(config.sharding)
     load_data = partial(_load_datasets, config, directory, objective, train_rows, eval_rows)
 

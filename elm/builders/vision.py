@@ -9,7 +9,7 @@ from elm.models.description import Description
 
 
 def with_trained_vision(description: Description, trainer: TrainerConfig) -> Description:
-    if trainer.train_vision and description.vision is None:
+    if trainer.train_vision and description.task != "image-text-to-text":
         raise ConfigError(f"is for image-text-to-text, and the task is {description.task}.", "trainer.train_vision")
     return replace(description, train_vision=trainer.train_vision)
 

@@ -69,7 +69,7 @@ def export_model(
             own = without_dense(tensors, model.description, draft)
             write_weights(draft, chain(own, unused_pooler(model), carried_tensors(model)))
             write_json(draft / "config.json", _rewrapped(model.description, config))
-            if model.task == "embedding":
+            if model.task == "embedding" and model.description.vision is None:
                 copy_pooling(model.description, draft)
             if model.description.generates:
                 ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}

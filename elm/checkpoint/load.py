@@ -71,7 +71,7 @@ def load_weights(model: Model, source: TensorSource, *, resize_head: bool = Fals
     foreign = head_of_another_task(model.description.config, model.task)
     new = [part for part in model.head_parts() if _needs_making(part, source, resize_head, foreign is not None)]
     kept = bindings(each for each in parameters if not any(each.module is part.module for part in new))
-    if model.description.vision and not any(map(model.description.is_in_tower, source.tensors)):
+    if model.task == "image-text-to-text" and not any(map(model.description.is_in_tower, source.tensors)):
         raise CheckpointError(f"{source.name} has no vision tower. Set model.task to causal-lm, for its text model.")
     _refuse_unused(model, source, {name for binding in kept for name in binding.shapes(source)})
     load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime)

@@ -22,6 +22,14 @@ _STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
         'Rows hold "messages", or "prompt" and "completion", and may have "images".',
         {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 2048}},
     ),
+    "image-classification": (
+        "train",
+        'Name a folder with a folder of images for each class, or rows of "image" and "label".',
+        {
+            "data": {"train": "images", "eval": 0.05},
+            "trainer": {"trainer_type": "classification", "learning_rate": 5e-5, "total_batch_size": 16},
+        },
+    ),
     "seq2seq": (
         "train",
         'Rows hold "prompt" and "completion".',

@@ -10,7 +10,7 @@ from elm.config.faults import suggestion
 from elm.data.images import decode_image
 from elm.data.media import Media
 from elm.data.tiles import Tile, cut_into_patches, make_tile
-from elm.data.tokenizer import Tokenizer, import_transformers
+from elm.data.tokenizer import Tokenizer, import_transformers, without_torch_advice
 from elm.errors import CheckpointError, ConfigError, DataError
 from elm.hub import Repository
 
@@ -107,7 +107,8 @@ class ImageReader:
         image = decode_image(media)
         if (layout := self._layouts.get(image.size)) is None:
             tiles, arrays = self._process(image, media.name)
-            layout = Layout(self.form.spell(self._tokenizer, tiles, arrays), tuple(tile.grid for tile in tiles))
+            text = "" if self._tokenizer is None else self.form.spell(self._tokenizer, tiles, arrays)
+            layout = Layout(text, tuple(tile.grid for tile in tiles))
             if len(self._layouts) < _REMEMBERED_SIZES:
                 self._layouts[image.size] = layout
         return layout
@@ -125,11 +126,13 @@ class ImageReader:
 
 
 def load_image_processor(repository: Repository, overrides: Mapping[str, Any]) -> Any:
+    repository.path("config.json")  # Older settings name no class, which is then found by the model's type.
     if not (files := [repository.path(file) for file in _SETTINGS_FILES if file in repository.files]):
         raise CheckpointError(f"{repository.name} has no {_SETTINGS_FILES[0]}, which says how to read images.")
-    auto = import_transformers().AutoImageProcessor
     try:
-        processor = auto.from_pretrained(files[0].parent, backend="pil", trust_remote_code=False, **overrides)
+        with without_torch_advice():
+            auto = import_transformers().AutoImageProcessor
+            processor = auto.from_pretrained(files[0].parent, backend="pil", trust_remote_code=False, **overrides)
     except Exception as error:  # transformers has no class for these faults.
         raise CheckpointError(f"The image processor of {repository.name} cannot be loaded: {error}") from error
     known = processor.valid_kwargs.__annotations__.keys() - {"return_tensors", "device"}

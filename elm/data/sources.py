@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from elm.config.schema.data import SourceConfig
 from elm.data.labels import with_class_names
 from elm.data.readers import READERS, read_file
 from elm.data.readers.arrow import from_arrow
+from elm.data.readers.class_folders import read_class_folders
 from elm.data.readers.text import Located, file_type
 from elm.errors import ConfigError, DataError
 
@@ -49,6 +50,14 @@ def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) 
     files = _find_files(config.path, f"data.{purpose}")
     if files and (config.name or config.split):
         raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", f"data.{purpose}")
+    splits = (config.split,) if config.split else (*SPLITS[purpose], *(("val", "valid") if purpose == "eval" else ()))
+    if not files and (images := read_class_folders(Path(config.path).expanduser(), splits)):
+        # A sample of the first rows would hold one class alone.
+        if config.num_rows or config.name:
+            raise ConfigError(
+                f"gives {config.path} num_rows or a name, which a folder of classes lacks.", f"data.{purpose}"
+            )
+        return replace(memory_source(config.path, images, columns, config.weight), digest=_labels_digest(images))
     if not (files := files or _files_of_split(config, purpose)):
         dataset = _load_dataset(config, purpose)
         if not config.num_rows:
@@ -63,6 +72,11 @@ def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) 
     digest = _digest([config.num_rows, *map(_file_digest, files)])
     folders = [str(file.parent.resolve()) for file in files]
     return Source(config.path, read, digest, columns, config.weight, media_key=lambda: folders)
+
+
+def _labels_digest(images: list[dict[str, str]]) -> str:
+    """Without the paths, so that a moved folder is the same source. The images' content counts apart."""
+    return _digest(row["label"] for row in images)
 
 
 def _with_folder(file: Path, columns: Mapping[str, str]) -> Located:

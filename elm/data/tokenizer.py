@@ -3,6 +3,8 @@
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,21 +31,30 @@ def import_transformers(*, without_torch: bool = False) -> ModuleType:
     Where PyTorch is installed, `without_torch` saves the seconds of importing it, but transformers then offers no
     models for the rest of the process. It is for commands, which own their process.
     """
+    hidden = without_torch and not sys.modules.keys() & {"torch", "transformers"}
+    if hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        with without_torch_advice():
+            import transformers
+    finally:
+        if hidden:
+            del sys.modules["torch"]
+    return transformers
+
+
+@contextmanager
+def without_torch_advice() -> Iterator[None]:
+    """transformers gives it on import, and its processors import it again."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()
 
-    hidden = without_torch and not sys.modules.keys() & {"torch", "transformers"}
     logging.getLogger("transformers").addFilter(is_news)
-    if hidden:
-        sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        import transformers
+        yield
     finally:
         logging.getLogger("transformers").removeFilter(is_news)
-        if hidden:
-            del sys.modules["torch"]
-    return transformers
 
 
 def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:

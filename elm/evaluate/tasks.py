@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from elm.data import Batches, RowEncoder
+from elm.data.labelled_images import LABELLED_IMAGES
 from elm.data.labels import is_multi_hot, label_sets, labels_in, number_of, numbering, score_of
 from elm.data.questions import QUESTION_ROWS
 from elm.data.retrieval import pair_encoder
@@ -91,6 +92,17 @@ def _classification(description: Description, batches: Batches) -> Scorer:
     return score
 
 
+def _image_classification(description: Description, batches: Batches) -> Scorer:
+    score_logits = label_scorer(description, [values["label"] for values in _values(batches)])
+
+    def score(predictor: Predictor) -> Metrics:
+        shown = ([image for (image,) in batches.media(step)] for step in range(batches.steps_per_epoch))
+        logits = np.concatenate([predictor.run(predictor.reader.read_all(images)) for images in shown])
+        return score_logits(logits) | {"examples": len(logits)}
+
+    return score
+
+
 def _reranking(examples: list[dict[str, Any]], scores: np.ndarray) -> Metrics:
     """Pairs that share their first text are one query's documents."""
     gains = np.array([max(score_of(each["label"]) or number_of(each["label"]) or 0, 0) for each in examples])
@@ -153,6 +165,7 @@ SCORINGS: dict[str, TaskScoring] = {
     "sequence-classification": TaskScoring(
         lambda model: SCORED if len(model.labels) == 1 else LABELLED, _classification
     ),
+    "image-classification": TaskScoring(lambda _: LABELLED_IMAGES, _image_classification),
     "token-classification": TaskScoring(lambda _: TAGGED_ROWS, _tagging),
     "question-answering": TaskScoring(lambda _: QUESTION_ROWS, _answering),
     "embedding": TaskScoring(lambda model: pair_encoder(EmbeddingSettings.read(model.repository).style), _retrieval),

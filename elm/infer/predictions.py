@@ -7,11 +7,14 @@ from typing import Any
 
 from elm.config.schema.data import DataConfig
 from elm.console import counted, notice
+from elm.data.image_rows import IMAGE_FIELDS
+from elm.data.labelled_images import image_of
 from elm.data.messages import read_text
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_conversation, read_prompt, require
 from elm.errors import DataError
 from elm.infer.answer_file import TABLES, answer_file, require_new_file
 from elm.infer.batch import IN_FLIGHT
+from elm.infer.image_predictor import ImageInputReader
 from elm.infer.input_file import InputFile, read_input_file
 from elm.infer.inputs import Encoded, InputReader
 from elm.infer.predictor import Predictor
@@ -27,8 +30,14 @@ def predictions(predictor: Predictor, inputs: list[Encoded]) -> list[dict[str, A
     return predictor.results(inputs)
 
 
-def read_prompt_flags(reader: InputReader, prompt: str, context: str | None) -> Any:
-    """`--prompt`, which with `--context` is a question."""
+def read_prompt_flags(reader: InputReader, prompt: str | None, context: str | None, images: list[str]) -> Any:
+    """`--prompt`, which with `--context` is a question, or else `--image`."""
+    if images or reader.task == "image-classification":
+        if not isinstance(reader, ImageInputReader):
+            raise DataError("--image needs a model that reads images.")
+        if len(images) != 1 or prompt is not None:
+            raise DataError("This model takes one --image, with no --prompt beside it. --input takes a file of many.")
+        return reader.read({"image": images[0]}, folder=Path())
     if context is None and reader.task == "question-answering":
         raise DataError("This model answers a question from a text. Give that with --context.")
     return reader.read(prompt if context is None else {"question": prompt, "context": context})
@@ -36,7 +45,9 @@ def read_prompt_flags(reader: InputReader, prompt: str, context: str | None) -> 
 
 def read_inputs(path: Path, output: Path, data: DataConfig, reader: InputReader) -> InputFile[Encoded]:
     require_new_file(output)
-    return read_input_file(path, data, partial(_read, reader))
+    return read_input_file(
+        path, data, partial(_read, reader), IMAGE_FIELDS if isinstance(reader, ImageInputReader) else ()
+    )
 
 
 def write_predictions(predictor: Predictor, inputs: InputFile[Encoded], output: Path) -> None:
@@ -52,6 +63,10 @@ def write_predictions(predictor: Predictor, inputs: InputFile[Encoded], output: 
 
 
 def _read(reader: InputReader, row: Row) -> Any:
+    if reader.task == "image-classification" or (isinstance(reader, ImageInputReader) and row.keys() & IMAGE_FIELDS):
+        if reader.task == "embedding" and "text" in row:
+            raise DataError("This row has an image and a text, and each has a vector of its own. Give each a row.")
+        return reader.read({"image": image_of(row)})
     if reader.task == "question-answering":
         require(row, fields := ("question", "context"), "Question answering reads question and context")
         return reader.read({field: read_text(row[field], field) for field in fields})

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.layers.block import BlockSpec
 from elm.layers.inputs import Context, Inputs, Patches
-from elm.layers.linear import Matrix
+from elm.layers.linear import Linear, Matrix
 from elm.layers.norm import NormSpec, normed, optional_norm
 from elm.layers.stack import LayerStack
 from elm.layers.weights import declare
@@ -74,7 +74,9 @@ class Tower(nnx.Module):
         self.output_norm = optional_norm(spec.output_norm, size, runtime)
 
     @jax.named_scope("tower")
-    def __call__(self, patches: Patches, *, remat: bool = False) -> list[Float[Array, "rows patches embed"]]:
+    def __call__(
+        self, patches: Patches, *, remat: bool = False, dropout_keys: Any = None
+    ) -> list[Float[Array, "rows patches embed"]]:
         """The last layer's output and then the taps', after any class token. A fixed size takes one tile in a row."""
         x = self.patch_embedding(patches.pixels)
         segment_ids, places = patches.segment_ids, patches.places
@@ -84,7 +86,9 @@ class Tower(nnx.Module):
             first = self.class_token.get_value().astype(jnp.float32) + self.positions.get_value()[0]
             x = jnp.concatenate([jnp.broadcast_to(first, x[:, :1].shape), x], axis=1)
             segment_ids, places = (jnp.concatenate([each[:, :1], each], axis=1) for each in (segment_ids, places))
-        inputs = Inputs(segment_ids, places[..., 4], segment_ids, rope_positions=places[..., :2])
+        inputs = Inputs(
+            segment_ids, places[..., 4], segment_ids, rope_positions=places[..., :2], dropout_keys=dropout_keys
+        )
         x, taps = self.layers.tapped(normed(x, self.input_norm), Context(inputs), self.spec.taps, remat)
         return [normed(x, self.output_norm), *taps]
 
@@ -107,3 +111,26 @@ class Tower(nnx.Module):
             for columns, column_shares in corners
         ]
         return sum(parts[1:], parts[0])
+
+
+class AttentionPool(nnx.Module):
+    """One learned query attends to all patches, in a block of the tower's shape."""
+
+    def __init__(self, tower: TowerSpec, runtime: Runtime) -> None:
+        block: Any = tower.blocks[-1]
+        size, std = tower.hidden_size, tower.init_std
+        self.heads = block.mixer.heads
+        self.probe = declare((size,), runtime.param_dtype, (None,), std)
+        self.qkv_proj = PlainProjection(size, 3 * size, runtime, std=std, bias=True)
+        self.o_proj = Linear(size, size, (None, "embed"), runtime, std=std, bias=True)
+        self.norm = block.feed_forward_norms.input.build(size, runtime)
+        self.mlp = block.feed_forward.build(runtime, std)
+
+    def __call__(self, x: Float[Array, "rows patches embed"]) -> Float[Array, "rows embed"]:
+        probe = jnp.broadcast_to(self.probe.get_value().astype(x.dtype), x[:, :1].shape)
+        joined = self.qkv_proj(jnp.concatenate([probe, x], axis=1)).reshape(
+            len(x), -1, 3, self.heads, x.shape[-1] // self.heads
+        )
+        attended = jax.nn.dot_product_attention(joined[:, :1, 0], joined[:, 1:, 1], joined[:, 1:, 2])
+        pooled = self.o_proj(attended.reshape(len(x), 1, -1)).astype(jnp.float32)
+        return (pooled + self.mlp(self.norm(pooled), None)[0])[:, 0]

@@ -75,7 +75,7 @@ class Description:
 
     @property
     def reads_media(self) -> bool:
-        return self.task in ("image-text-to-text", "image-classification", "speech-to-text")
+        return self.vision is not None or self.task == "speech-to-text"
 
     @property
     def task_wrapper(self) -> Wrapper | None:
@@ -108,7 +108,7 @@ class Description:
     def is_frozen(self, path: str) -> bool:
         """Whether training leaves the module or weight at this path in elm alone."""
         frozen = {False: f"{MODULE}.", "projector": f"{MODULE}.tower."}.get(self.train_vision)
-        return frozen is not None and path.startswith(frozen)
+        return self.wrapper is not None and frozen is not None and path.startswith(frozen)
 
     def is_in_tower(self, name: str) -> bool:
         return self.wrapper is not None and bool(re.fullmatch(self.wrapper.tower_pattern, name))
@@ -160,6 +160,7 @@ def describe_config(
         refuse_unless(complete, **dict.fromkeys(wrapper.unread if wrapper else ()))
         architecture = family.architecture(complete)
         spec = architecture.spec() if isinstance(architecture, Architecture) else architecture
+        vision = family.vision(complete) if family.vision else None
         if fields := _fields(family):
             refuse_general_settings(config, fields, spec.causal)
             name_unread_settings(repository.name, config, fields)
@@ -167,7 +168,7 @@ def describe_config(
         raise CheckpointError(f"{repository.name} cannot be loaded: {error}") from error
     except KeyError as error:
         raise CheckpointError(f"{repository.name}/config.json lacks the key {error}.") from error
-    wanted, vision = task, None
+    wanted = task
     if wanted in ("auto", "image-text-to-text") and wrapper and wrapper.vision:
         task = detect_task(repository, config, family, wrapper, wanted) if wanted == "auto" else wanted
         if task in ("causal-lm", "image-text-to-text"):

@@ -20,9 +20,10 @@ _ENDINGS = {
     "ForPreTraining": "embedding",
     "Model": "embedding",
 }
-LABELLED_TASKS = ("sequence-classification", "token-classification")
+LABELLED_TASKS = ("sequence-classification", "token-classification", "image-classification")
 # The modules that a task's head may have. The last gives the logits.
 HEAD_MODULES = {
+    "image-classification": ("classifier",),
     "sequence-classification": ("pooler", "pooler_norm", "classifier"),
     "token-classification": ("pooler", "pooler_norm", "token_classifier"),
     "question-answering": ("pooler", "pooler_norm", "span_classifier"),
@@ -44,6 +45,8 @@ def detect_task(
     task = next((own for own, of_task in (wrapper or family).classes.items() if of_task == name), task)
     if task == "causal-lm" and "1_Pooling/config.json" in repository.files:
         task = "embedding"
+    if task == "embedding" and "image-classification" in family.classes:
+        task = "image-classification"  # An image encoder with no head is published to be given one.
     if task is None or task not in family.classes:
         raise ConfigError(f"cannot be detected: {repository.name} is a {name}, and {supported}. Set one.", "model.task")
     return task

@@ -12,6 +12,7 @@ from elm.errors import CheckpointError
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
 from elm.models.rules import Rule, Stack, fused_experts
+from elm.models.vision import Vision
 from elm.models.wrapper import Wrapper
 
 T = TypeVar("T")
@@ -45,6 +46,8 @@ class Family:
     """Patterns like `spare`, for tensors that other tools need. An export carries them over."""
     wrappers: tuple[Wrapper, ...] = ()
     """The multimodal models that may hold it."""
+    vision: Callable[[dict[str, Any]], Vision] | None = None
+    """Reads the same config, where the model has a tower and no wrapper."""
 
     def __hash__(self) -> int:
         return hash(self.model_type)

@@ -34,7 +34,7 @@ def attach_lora(model: Model, config: LoraConfig) -> None:
 
 def set_dropout(model: Model, rate: float) -> None:
     for part in adapted_parts(model):
-        if _is_vision(part):
+        if model.description.wrapper and _is_vision(part):
             continue
         if rate and not part.layers:
             raise ConfigError(

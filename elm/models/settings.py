@@ -28,6 +28,7 @@ _NOTES = re.compile(
     r"_.*|.*(_version|_token_id|dropout(_prob|_rate)?)|(unsloth|easydel|sbert|output|transformers\.js)_.*|is_\w+_config"
     r"|auto_map|task_specific_params|finetuning_task|gradient_checkpointing|n_ctx|n_positions|tie_weights_|use_cache"
     r"|tokenizer_class|cache_implementation|sentence_transformers|ep_size|mtp_\w+|num_mtp_\w+|use_mtp"
+    r"|(max|min)_length|num_(beams|beam_groups|return_sequences)|(length|repetition)_penalty|temperature|top_[kp]|typical_p"
 )
 
 

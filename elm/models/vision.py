@@ -1,4 +1,4 @@
-"""What a multimodal wrapper's config says of its vision tower."""
+"""What a config says of its model's vision tower."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -15,12 +15,25 @@ from elm.models.rules import Rule
 MODULE = "vision"
 
 
+@dataclass(frozen=True)
+class Readout:
+    """How a model of texts and images makes one vector of each."""
+
+    size: int
+    end_id: int | None
+    """A text is read at this token, and an image at its class token.
+
+    With None, a text is padded to full length and read at its end, and an image is pooled by attention.
+    """
+
+
 @dataclass(frozen=True, kw_only=True)
 class Vision:
     tower: TowerSpec
     projectors: tuple[ProjectorSpec, ...]
     """One for the tower's output, and one for each of its taps. Tap `k` is added after the text model's layer `k`."""
     form: ImageFormat
+    readout: Readout | None = None
     whole_images: Literal["never", "in_windows", "always"] = "never"
     """In which layers of the text model an image's tokens also see its later ones."""
     filler_id: int = 0

@@ -149,6 +149,8 @@ def _state(capacity: Capacity) -> list[Facts]:
 
 def _sample(inputs: TrainInputs) -> list[Facts]:
     """The first sequence of the first batch, in runs of tokens that are trained or not."""
+    if inputs.chat.tokenizer is None:
+        return [{"text": inputs.datasets.train.media(0)[0][0].name, "trained": False}]
     batch = inputs.datasets.train[0]
     first = batch["segment_ids"][0] == 1
     tokens = zip(batch["trained"][0, first].tolist(), batch["input_ids"][0, first].tolist(), strict=True)

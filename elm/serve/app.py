@@ -21,6 +21,7 @@ _GENERATION = {"/v1/completions": completions.router, "/v1/chat/completions": ch
 _PREDICTION = {
     "sequence-classification": {"/classify": predictions.classify, "/v1/rerank": rerank.router},
     "embedding": {"/v1/embeddings": predictions.embeddings, "/v1/rerank": rerank.router},
+    "image-classification": {"/classify": predictions.classify},
     "token-classification": {"/token-classification": predictions.tag},
     "question-answering": {"/question-answering": predictions.answer},
 }

@@ -6,7 +6,7 @@ import pytest
 
 from tests.checkpoints import write_llama
 from tests.encoders import write_stand_ins
-from tests.pictures import noise, write_vision_model
+from tests.pictures import noise, write_vision_model, write_vit
 
 ROOT = Path(__file__).parent.parent.parent
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +21,7 @@ def stand_ins(tmp_path_factory):
         (folder / name / "generation_config.json").write_text('{"max_new_tokens": 8}')
     vision = write_vision_model(folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
     (vision / "generation_config.json").write_text('{"max_new_tokens": 8}')
+    write_vit(folder / "google/vit-base-patch16-224")
     noise(20, 12).save(folder / "photo.jpg")
     write_stand_ins(folder)
     return folder

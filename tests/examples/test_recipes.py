@@ -23,8 +23,9 @@ def test_a_recipe_trains(recipe, stand_ins, monkeypatch):
     assert (out / "model/model.safetensors").is_file()
 
 
-def test_the_vision_recipe_trains_on_what_its_script_draws(stand_ins, monkeypatch):
+def test_the_vision_recipes_train_on_what_their_script_draws(stand_ins, monkeypatch):
     monkeypatch.chdir(stand_ins)
     subprocess.run([sys.executable, ROOT / "recipes/draw_gauges.py"], check=True)
-    assert main(["train", str(ROOT / "recipes/vision_lora.yaml"), "trainer.max_training_steps=2"]) == 0
-    assert math.isfinite(logged(stand_ins / "runs/vision_lora", "eval_loss")[-1])
+    for name in "vision_lora", "image_classification":
+        assert main(["train", str(ROOT / f"recipes/{name}.yaml"), "trainer.max_training_steps=2"]) == 0
+        assert math.isfinite(logged(stand_ins / "runs" / name, "eval_loss")[-1])

@@ -8,6 +8,7 @@ from tests.tiny_configs import DECODERS, ENCODERS, HEADLESS, SEQ2SEQ, WRAPPED
 
 def test_every_family_has_a_tiny_config_for_the_peer_tests():
     tested = {name.partition("-")[0] for name in DECODERS | HEADLESS | SEQ2SEQ | WRAPPED} | ENCODERS.keys()
+    tested |= {"vit", "clip", "siglip"}  # In peers/test_image_models.py.
     assert tested == {name for name, family in families().items() if family.architecture.__module__.startswith("elm.")}
 
 

@@ -26,7 +26,7 @@ from elm.errors import ElmError
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
-    source = parser.add_mutually_exclusive_group(required=True)
+    source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT")
     source.add_argument("--input", type=Path, metavar="FILE", help="rows in JSON Lines, JSON, CSV or Parquet")
     parser.add_argument(
@@ -41,6 +41,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from elm.infer.params import SamplingParams
 
+    if arguments.prompt is None and arguments.input is None and not arguments.image:
+        raise ElmError("Give --prompt, --input, --image or --audio.")
     if (arguments.input is None) != (arguments.output is None):
         raise ElmError("--input and --output go together.")
     if arguments.image and arguments.input is not None:
@@ -72,12 +74,12 @@ def run(arguments: Namespace) -> None:
             batch = read_batch(arguments.input, arguments.output, config.data, intake, params, prompting)
             write_answers(plan.build(), batch, arguments.output)
             return
-        prompt = as_prompt(arguments.prompt)
+        prompt = as_prompt(arguments.prompt or "")
         if arguments.image:
             if intake.chat.images is None or isinstance(prompt, str):
                 raise ElmError("--image needs a model that reads images, and its chat template.")
             images = [{"type": "image", "path": path} for path in arguments.image]
-            prompt[-1]["content"] = [*images, {"type": "text", "text": arguments.prompt}]
+            prompt[-1]["content"] = [*images, {"type": "text", "text": arguments.prompt or ""}]
         request = intake.request(prompt, params, folder=Path())
         for piece in plan.build().follow(request):
             print(piece.text, end="", flush=True)
@@ -94,5 +96,5 @@ def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments:
         rows = read_inputs(arguments.input, arguments.output, data, reader)
         write_predictions(build(), rows, arguments.output)
         return
-    encoded = read_prompt_flags(reader, arguments.prompt, arguments.context)
+    encoded = read_prompt_flags(reader, arguments.prompt, arguments.context, arguments.image)
     print(json.dumps(predictions(build(), [encoded])[0], ensure_ascii=False))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from elm.data import Batch, Batches, RowEncoder
+from elm.data.labelled_images import LABELLED_IMAGES
 from elm.data.labels import label_sets, numbering, read_label, score_of
 from elm.data.tasks import LABELLED, SCORED
 from elm.errors import DataError
@@ -57,10 +58,11 @@ class Classification(Objective):
 
     one_logit: bool = False
     """Whether the checkpoint's head has one logit, as a cross-encoder's has. Labels may then be scores."""
+    images: bool = False
 
     @property
     def encoder(self) -> RowEncoder:
-        return SCORED if self.one_logit else LABELLED
+        return LABELLED_IMAGES if self.images else SCORED if self.one_logit else LABELLED
 
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
         examples = batches.values(step)
@@ -68,7 +70,10 @@ class Classification(Objective):
         return Prepared(with_row_values(stage, batches[step], examples, label=targets))
 
     def largest_batch(self, stage: Stage) -> Batch:
-        return with_row_values(stage, super().largest_batch(stage), [], label=self.targets([], stage.model.labels))
+        batch = super().largest_batch(stage)
+        if self.images:
+            batch |= stage.model.vision.as_patches(np.zeros(batch["input_ids"].shape, object))
+        return with_row_values(stage, batch, [], label=self.targets([], stage.model.labels))
 
     def weight(self, batch: DeviceBatch) -> Array:
         return batch["segment_ids"].any(1).sum()
