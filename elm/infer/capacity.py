@@ -11,7 +11,7 @@ from elm.console import notice
 from elm.errors import ConfigError
 from elm.infer.state_layout import StateLayout
 from elm.layers.spec import ModelSpec
-from elm.layers.state import RECURRENT, StateKind
+from elm.layers.state import CROSS, RECURRENT, StateKind
 from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
@@ -30,6 +30,8 @@ class Capacity:
     """A recurrent draft model has one more slot for each sequence, for its draft tokens."""
     page_size: int
     max_length: int
+    source_length: int = 0
+    """Set where all sources have one length, which `max_length` does not bound."""
     seqs: int
     samples: int
     """Tokens that one step can draw."""
@@ -56,6 +58,7 @@ class Capacity:
             scratch_bytes=config.max_num_seqs * sum(each.bytes_per_page(RECURRENT, size) for each in layouts[1:]),
             page_size=size,
             max_length=longest_request(config, models[0].description.spec),
+            source_length=models[0].description.spec.audio_positions,
             seqs=config.max_num_seqs,
             samples=max(config.max_num_seqs, 1 + (config.speculation.tokens if config.speculation else 0)),
             buckets=(*(count for count in (1, *(2**power for power in range(2, 20))) if count < budget), budget),
@@ -68,6 +71,9 @@ class Capacity:
             pages |= {kind: config.num_pages for kind in kinds if kind != RECURRENT}
         else:
             pages = capacity._pages_that_fit(pages, config, models)
+        if (cross := pages.get(CROSS, 0)) < capacity._source_pages:
+            key = "inference.num_pages" if config.num_pages else "inference.hbm_utilization"
+            raise ConfigError(f"gives {cross} pages, and one sound needs {capacity._source_pages}. Raise it.", key)
         held = min(capacity._longest_held(kind, count) for kind, count in pages.items())
         if held < capacity.max_length:
             notice(
@@ -78,6 +84,15 @@ class Capacity:
     @property
     def pool_bytes(self) -> int:
         return self.scratch_bytes + sum(count * self.page_bytes[kind] for kind, count in self.pages.items())
+
+    @property
+    def table_width(self) -> int:
+        """The most pages of one kind that a sequence holds."""
+        return max(math.ceil(self.max_length / self.page_size), self._source_pages)
+
+    @property
+    def _source_pages(self) -> int:
+        return math.ceil(self.source_length / self.page_size)
 
     def bucket(self, tokens: int) -> int:
         return next(bucket for bucket in self.buckets if bucket >= tokens)
@@ -92,6 +107,8 @@ class Capacity:
         """With so many, no sequence ever waits for a page."""
         if kind == RECURRENT:
             return _SLOTS_PER_SEQUENCE * self.seqs
+        if kind == CROSS and self.source_length:
+            return self.seqs * self._source_pages
         whole = self.seqs * math.ceil(self.max_length / self.page_size)
         if kind.window is None:
             return whole
@@ -105,6 +122,8 @@ class Capacity:
         return math.ceil((window - 1 + tokens) / self.page_size) + 1
 
     def _longest_held(self, kind: StateKind, pages: int) -> int:
+        if kind == CROSS and self.source_length:
+            return self.max_length
         slides = kind.window is not None and pages >= self._window_pages(kind.window, self.buckets[-1])
         return self.max_length if slides or kind == RECURRENT else min(pages * self.page_size, self.max_length)
 

@@ -1,11 +1,14 @@
 """What a request asks of the sampler, and what the checkpoint says where it does not."""
 
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from elm.errors import CheckpointError, RequestError
+from elm.infer.token_rules import RuleMatcher, TokenRules, name_unapplied
+from elm.layers.spec import ModelSpec
 
 MAX_TOP_LOGPROBS = 20
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -66,18 +69,24 @@ class Defaults:
 
     params: SamplingParams
     eos_ids: frozenset[int]
+    rules: TokenRules = field(default_factory=TokenRules)
 
     @classmethod
-    def read(cls, generation_config: Any, model_config: dict[str, Any]) -> Self:
+    def read(cls, generation_config: Any, model_config: dict[str, Any], spec: ModelSpec) -> Self:
         if not isinstance(generation_config, dict):
             raise CheckpointError("generation_config.json must hold a JSON object.")
+        rules = TokenRules()
+        if spec.encoder is not None:
+            # Older checkpoints keep these settings in config.json.
+            generation_config = _of_encoder_decoder(generation_config or model_config, spec)
+            rules = TokenRules.read(generation_config)
         fields = {name: generation_config.get(name) for name in _DEFAULTED}
         if generation_config.get("do_sample") is False:
             fields["temperature"] = 0
         eos = generation_config.get("eos_token_id", model_config.get("eos_token_id"))
         try:
             ends = SamplingParams(stop_token_ids=[eos] if isinstance(eos, int) else eos).stop_token_ids
-            return cls(SamplingParams(max_tokens=generation_config.get("max_new_tokens"), **fields), ends)
+            return cls(SamplingParams(max_tokens=generation_config.get("max_new_tokens"), **fields), ends, rules)
         except RequestError as error:
             raise CheckpointError(f"generation_config.json cannot be used. {error}") from error
 
@@ -87,3 +96,22 @@ class Defaults:
         if params.max_tokens is None:
             missing["max_tokens"] = min(self.params.max_tokens or room, room)
         return params.model_copy(update=missing)
+
+    def matcher(self, params: SamplingParams, start_id: int, eos_ids: Set[int], vocab_size: int) -> RuleMatcher | None:
+        """For an encoder-decoder's answer, if the checkpoint has rules for it. `params` have been filled."""
+        if self.rules == TokenRules():
+            return None
+        ends = frozenset() if params.ignore_eos else eos_ids
+        return RuleMatcher(self.rules, vocab_size, [start_id], params.max_tokens or 0, ends)
+
+
+def _of_encoder_decoder(settings: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
+    """The settings as elm applies them. Those that it does not are named."""
+    applied = {"max_length", "forced_decoder_ids"} if spec.audio else set()
+    # Alone, max_length is mostly transformers' old default of 20. With a forced end it is the length of a summary.
+    if settings.get("forced_eos_token_id") is not None and isinstance(length := settings.get("max_length"), int):
+        applied.add("max_length")
+        settings = {"max_new_tokens": length - 1} | settings
+    name_unapplied(settings, applied)
+    # Greedy decoding is the nearest to a beam search.
+    return settings if settings.get("num_beams") in (None, 1) else {"do_sample": False} | settings

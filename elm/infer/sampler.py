@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     adjusted: Array
     masked: Array
     logprobs: Array
+    first_timestamp: Array
     temperature: Array
     top_p: Array
     min_p: Array
@@ -51,10 +52,12 @@ class SlotState(NamedTuple):
     bias: Float[Array, "slots vocab"]
 
 
-def pack_settings(params: SamplingParams, key: np.ndarray, adjusted: bool, masked: bool) -> np.ndarray:
+def pack_settings(
+    params: SamplingParams, key: np.ndarray, adjusted: bool, masked: bool, first_timestamp: int = 0
+) -> np.ndarray:
     """The columns of `Settings` that do not change from step to step."""
     logprobs = -1 if params.logprobs is None else params.logprobs
-    whole = [min(max(params.top_k or 0, 0), 2**30), adjusted, masked, logprobs]
+    whole = [min(max(params.top_k or 0, 0), 2**30), adjusted, masked, logprobs, first_timestamp]
     temperature, top_p = (1 if value is None else value for value in (params.temperature, params.top_p))
     floats = [temperature, top_p, params.min_p or 0, params.repetition_penalty or 1]
     floats += [params.presence_penalty, params.frequency_penalty]
@@ -66,7 +69,8 @@ def sample(logits: Logits, table: Array, state: SlotState, masks: Array) -> Int[
     settings = Settings.unpack(table)
     adjusted = _when(settings.adjusted > 0, lambda: _adjust(logits, settings, state), logits)
     masked = _when(settings.masked > 0, lambda: _mask(adjusted, masks[settings.slot[:, 0]]), adjusted)
-    tokens = _choose(masked, settings)
+    timed = _when(settings.first_timestamp > 0, lambda: _prefer_timestamps(masked, settings), masked)
+    tokens = _choose(timed, settings)
     bare = jnp.pad(tokens, ((0, 0), (0, REPORT_WIDTH - 1)))
     return _when(settings.logprobs >= 0, lambda: report(logits, tokens, (settings.logprobs > 0).any()), bare)
 
@@ -100,6 +104,14 @@ def _adjust(logits: Logits, settings: Settings, state: SlotState) -> Logits:
 def _mask(logits: Logits, words: Int[Array, "rows words"]) -> Logits:
     allowed = (words[..., None] >> jnp.arange(32)) & 1
     return jnp.where(allowed.reshape(len(logits), -1)[:, : logits.shape[1]] > 0, logits, -jnp.inf)
+
+
+def _prefer_timestamps(logits: Logits, settings: Settings) -> Logits:
+    """Neighbouring timestamps split their probability, so one is drawn if together they beat every other token."""
+    is_text = jnp.arange(logits.shape[1]) < settings.first_timestamp
+    best_text = jnp.where(is_text, logits, -jnp.inf).max(-1, keepdims=True)
+    timestamps = jax.nn.logsumexp(jnp.where(is_text, -jnp.inf, logits), -1, keepdims=True)
+    return jnp.where(is_text & (timestamps > best_text), -jnp.inf, logits)
 
 
 def _choose(logits: Logits, settings: Settings) -> Int[Array, "rows 1"]:

@@ -12,11 +12,13 @@ from elm.infer.capacity import Capacity
 from elm.infer.sequence import Sequence
 from elm.infer.state_layout import Pools
 from elm.infer.step import pools_of
+from elm.layers.audio import AudioSpec
 from elm.layers.inputs import Inputs
 from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS
 from elm.models.base import padded_batch, rounded_up
-from elm.models.seq2seq import Seq2Seq
+from elm.models.seq2seq import EncoderDecoder
+from elm.models.speech import SpeechToText
 from elm.ops.attention.kv_cache import KVCache
 
 # The most pairs of source tokens that are encoded at once, which bounds the score matrices.
@@ -24,9 +26,9 @@ MAX_SOURCE_PAIRS = 2**24
 
 
 class SourceWriter:
-    def __init__(self, structure: Any, capacity: Capacity, shardings: Any) -> None:
+    def __init__(self, structure: Any, capacity: Capacity, shardings: Any, audio: AudioSpec | None) -> None:
         """`structure` makes a model of its weights, and `shardings` are those of the pools."""
-        self._capacity = capacity
+        self._capacity, self._audio = capacity, audio
         self._encode = jax.jit(
             lambda weights, *inputs: encode(structure.unflatten(weights), *inputs),
             donate_argnums=1,
@@ -34,16 +36,25 @@ class SourceWriter:
         )
 
     def warm_up(self, weights: list[Any], pools: Pools) -> Pools:
-        return self._write(weights, pools, [[0]], [[]])
+        if self._audio is None:
+            return self._write(weights, pools, padded_batch([[0]]), [[]])
+        return self._write(weights, pools, np.zeros((1, self._audio.mel_bins, self._audio.frames), np.float32), [[]])
 
     def write(self, weights: list[Any], pools: Pools, sequences: list[Sequence]) -> Pools:
-        for group in _by_source_length([sequence for sequence in sequences if sequence.needs_encoding]):
-            pools = self._write(weights, pools, [each.source for each in group], [each.pages[CROSS] for each in group])
+        new = [sequence for sequence in sequences if sequence.needs_encoding]
+        if self._audio is not None:
+            # One sound is work enough for a device, so one shape is compiled.
+            for sequence in new:
+                pools = self._write(weights, pools, sequence.source.features[None], [sequence.pages[CROSS]])
+            return pools
+        for group in _by_source_length(new):
+            batch = padded_batch([each.source for each in group])
+            pools = self._write(weights, pools, batch, [each.pages[CROSS] for each in group])
         return pools
 
-    def _write(self, weights: list[Any], pools: Pools, sources: list[list[int]], pages: list[list[int]]) -> Pools:
-        batch = padded_batch(sources)
-        rows, length = batch.ids.shape
+    def _write(self, weights: list[Any], pools: Pools, batch: Any, pages: list[list[int]]) -> Pools:
+        """`batch` is rows of tokens, or spectrograms."""
+        rows, length = batch.ids.shape if self._audio is None else (len(batch), self._audio.positions)
         # Padding goes to a page past the pool's end, and so nowhere.
         table = np.full((rows, -(-length // self._capacity.page_size)), self._capacity.pages[CROSS], np.int32)
         for row, own in zip(table, pages, strict=False):
@@ -51,8 +62,11 @@ class SourceWriter:
         return self._encode(weights, pools, batch, table)
 
 
-def encode(model: Seq2Seq, pools: Pools, source: Inputs, page_table: Int[Array, "rows pages"]) -> Pools:
+def encode(model: EncoderDecoder, pools: Pools, source: Inputs | Array, page_table: Int[Array, "rows pages"]) -> Pools:
     """Write the keys and values of each row of `source`, padding included, to that row's pages."""
+    if not isinstance(source, Inputs):
+        assert isinstance(model, SpeechToText)
+        source = model.as_source(source)
     rows, length = source.ids.shape
     lengths, starts = jnp.full(rows, length), jnp.arange(rows + 1) * length
     cross = (state.key for state in pool_layers(model.description.spec.blocks) if state.kind == CROSS)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from elm.errors import CheckpointError
+from elm.layers.audio import AudioSpec
 from elm.layers.block import BlockSpec
 from elm.layers.norm import NormSpec
 from elm.layers.relative_bias import RelativeBiasSpec
@@ -29,6 +30,8 @@ class EmbeddingSpec:
 class HeadSpec:
     tied: bool = False
     bias: bool = False
+    fixed_bias: bool = False
+    """An encoder-decoder adds a stored vector to its logits, which does not train. A checkpoint may lack it."""
     scale: float = 1
     soft_cap: float | None = None
     pooler_activation: str | None = None
@@ -43,6 +46,10 @@ class EncoderSpec:
     relative_bias: RelativeBiasSpec | None = None
     start_id: int
     """The token with which the decoder begins."""
+    end_id: int | None = None
+    """The token at which a classifier reads the decoder."""
+    audio: AudioSpec | None = None
+    """Set where the source is a spectrogram."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +79,15 @@ class ModelSpec:
         return self.blocks if self.encoder is None else self.encoder.blocks + self.blocks
 
     @property
+    def audio(self) -> AudioSpec | None:
+        return self.encoder.audio if self.encoder else None
+
+    @property
+    def audio_positions(self) -> int:
+        """The length of every source, or 0 where sources are no sounds."""
+        return self.audio.positions if self.audio else 0
+
+    @property
     def causal(self) -> bool:
         return all(block.mixer.causal for block in self.blocks if block.mixer)
 
@@ -85,10 +101,17 @@ class ModelSpec:
         """What `tp` must divide to split the work of every block."""
         return math.gcd(*(mixer.parallel_units for block in self.all_blocks for mixer in block.mixers))
 
-    def flops_per_token(self, length: float, *, with_head: bool) -> float:
-        """Of a forward pass over sequences of `length`."""
+    def flops_per_token(self, length: float, *, with_head: bool, attention: bool = True) -> float:
+        """Of a forward pass over sequences of `length`. Without `attention`, a token sees only itself."""
         head = 2 * self.hidden_size * self.vocab_size if with_head else 0
-        return sum(block.cost(length).flops for block in self.all_blocks) + head
+
+        def flops(blocks: tuple[BlockSpec, ...], tokens: float) -> float:
+            return sum(block.cost(tokens if attention else 1).flops for block in blocks)
+
+        if self.encoder is None or not (source := self.audio_positions):
+            return flops(self.all_blocks, length) + head
+        # A transcript's tokens share the cost of their sound.
+        return flops(self.blocks, length) + flops(self.encoder.blocks, source) * source / length + head
 
     def rotary_era(self, length: int) -> int:
         """Sequences whose lengths are of one era are rotated alike, and so can share keys and values."""

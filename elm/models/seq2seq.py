@@ -10,10 +10,11 @@ from jaxtyping import Array, Float
 
 from elm.layers.block import BlockSpec
 from elm.layers.inputs import Context, Inputs, States
-from elm.layers.linear import Embedding
+from elm.layers.linear import Embedding, Linear, scaled
 from elm.layers.relative_bias import RelativeBiasSpec
-from elm.layers.spec import ModelSpec
+from elm.layers.spec import HeadSpec, ModelSpec
 from elm.layers.stack import LayerStack, pool_layers
+from elm.layers.weights import Buffer, declare
 from elm.models.causal_lm import LogitsOutput, VocabularyHead, untied_head
 from elm.models.description import Description
 from elm.models.transformer import Embeddings, Forward, TextModel
@@ -30,49 +31,80 @@ class Half(nnx.Module):
         self.distance_bias = nnx.data(bias.build(runtime, spec.init_std) if bias else None)
         self.layers = LayerStack(blocks, runtime, spec.init_std)
         self.norm = spec.norm.build(spec.hidden_size, runtime)
+        self.norm_first = spec.embedding.normalized
 
     def __call__(self, x: Array, context: Context, states: States | None, remat: bool) -> Forward:
         if (bias := self.distance_bias) is not None:
             context = context._replace(bias=bias.matrix(x.shape[1]) if states is None else bias.by_distance_back())
-        x, states, _ = self.layers(x, context, states, remat)
-        return Forward(self.norm(x), states, 0.0)
+        x, states, _ = self.layers(self.norm(x) if self.norm_first else x, context, states, remat)
+        return Forward(x if self.norm_first else self.norm(x), states, 0.0)
 
 
-class Seq2Seq(TextModel):
+class Encoder(Half):
+    """It shares the decoder's token table. Where positions are learned, it has its own."""
+
+    def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
+        assert spec.encoder is not None
+        super().__init__(spec.encoder.blocks, spec.encoder.relative_bias, spec, runtime)
+        self.spec, self.scale = spec.encoder, spec.embedding.scale
+        self.first_position = None if spec.audio else spec.embedding.first_position
+        self.position_embedding: Any = nnx.data(None)
+        if self.first_position is not None:
+            rows = self.first_position + spec.max_positions
+            self.position_embedding = Embedding(rows, spec.hidden_size, runtime, std=spec.init_std)
+
+    @jax.named_scope("embed")
+    def embed(self, table: Embedding, source: Inputs) -> Float[Array, "batch source embed"]:
+        x = scaled(table(source.ids), self.scale)
+        if self.first_position is None:
+            return x
+        return x + self.position_embedding(source.positions + self.first_position)
+
+
+class FixedBias(nnx.Module):
+    def __init__(self, size: int, runtime: Runtime) -> None:
+        self.bias = declare((size,), runtime.param_dtype, ("vocab",), "zeros", Buffer)
+
+
+class BiasedHead(VocabularyHead):
+    def __init__(self, projection: Linear | Embedding, spec: HeadSpec, fixed: FixedBias) -> None:
+        super().__init__(projection, spec)
+        self.fixed = fixed
+
+    def __call__(self, hidden: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq vocab"]:
+        return super().__call__(hidden) + self.fixed.bias.get_value()
+
+
+class EncoderDecoder(TextModel):
+    """A subclass says how its source is given and embedded."""
+
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
         spec = description.spec
         assert spec.encoder is not None
         self.start_id = spec.encoder.start_id
-        self.encoder = Half(spec.encoder.blocks, spec.encoder.relative_bias, spec, runtime)
+        self.encoder = Encoder(spec, runtime)
         self.decoder = Half(spec.blocks, spec.relative_bias, spec, runtime)
         self.head = untied_head(spec, runtime)
-
-    def __call__(
-        self,
-        input_ids: ArrayLike,
-        attention_mask: ArrayLike | None = None,
-        *,
-        decoder_input_ids: ArrayLike,
-        decoder_attention_mask: ArrayLike | None = None,
-    ) -> LogitsOutput:
-        source = self.as_inputs(input_ids, attention_mask)
-        return LogitsOutput(_logits(self, source, self.as_inputs(decoder_input_ids, decoder_attention_mask)))
+        self.logits_bias = nnx.data(FixedBias(spec.vocab_size, runtime) if spec.head.fixed_bias else None)
 
     @property
     def tied_table(self) -> Embedding | None:
         return self.embedding if self.head is None else None
 
-    def probe(self) -> dict[str, Any]:
-        source = super().probe()
-        return source | {"decoder_input_ids": source["input_ids"]}
-
     def vocabulary_head(self) -> VocabularyHead:
-        return VocabularyHead(self.embedding if self.head is None else self.head, self.description.spec.head)
+        parts = self.embedding if self.head is None else self.head, self.description.spec.head
+        return VocabularyHead(*parts) if self.logits_bias is None else BiasedHead(*parts, self.logits_bias)
+
+    def logits(self, source: Inputs, target: Inputs) -> Float[Array, "batch seq vocab"]:
+        return _logits(self, source, target)
+
+    def embed_source(self, source: Inputs) -> Float[Array, "batch source embed"]:
+        raise NotImplementedError
 
     @jax.named_scope("encode")
     def encode(self, source: Inputs, *, remat: bool = False) -> Float[Array, "batch source embed"]:
-        return self.encoder(self.embed(source).tokens, Context(source), None, remat).hidden
+        return self.encoder(self.embed_source(source), Context(source), None, remat).hidden
 
     @jax.named_scope("decode")
     def decode(
@@ -99,6 +131,26 @@ class Seq2Seq(TextModel):
         return self.decoder.layers.each_block(store, states)
 
 
+class Seq2Seq(EncoderDecoder):
+    def __call__(
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        decoder_input_ids: ArrayLike,
+        decoder_attention_mask: ArrayLike | None = None,
+    ) -> LogitsOutput:
+        source = self.as_inputs(input_ids, attention_mask)
+        return LogitsOutput(self.logits(source, self.as_inputs(decoder_input_ids, decoder_attention_mask)))
+
+    def embed_source(self, source: Inputs) -> Float[Array, "batch source embed"]:
+        return self.encoder.embed(self.embedding, source)
+
+    def probe(self) -> dict[str, Any]:
+        source = super().probe()
+        return source | {"decoder_input_ids": source["input_ids"]}
+
+
 @jax.jit
-def _logits(model: Seq2Seq, source: Inputs, target: Inputs) -> Array:
+def _logits(model: EncoderDecoder, source: Inputs, target: Inputs) -> Array:
     return model.vocabulary_head()(model.decoder_states(source, target))

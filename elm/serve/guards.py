@@ -3,12 +3,14 @@
 import codecs
 import hmac
 import posixpath
+from collections.abc import AsyncGenerator
 from functools import partial
 from typing import TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from elm.infer.params import request_error
@@ -31,9 +33,23 @@ async def require_key(http: Request) -> None:
 
 async def read_body(http: Request, kind: type[Body]) -> Body:
     """The JSON body, whatever its content type says. A field that is null counts as absent."""
-    content = await _read_bytes(http)
+    content = await _read_bytes(http, MAX_BODY_BYTES)
     parse = partial(_parse, content, kind, http.app.state.model_name)
     return await in_bulk(parse, large=len(content) > _SMALL_BODY_BYTES)
+
+
+async def read_form(http: Request, limit: int) -> list[tuple[str, str | bytes]]:
+    """The fields of a multipart body of at most `limit` bytes. A file is its bytes."""
+    if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise ApiError(400, "The body must be multipart/form-data.")
+    try:
+        form = await MultiPartParser(http.headers, _stream(http, limit), max_files=1, max_fields=64).parse()
+    except (MultiPartException, ValueError) as error:
+        raise ApiError(400, f"The body is not a valid form: {error}") from error
+    try:
+        return [(name, value if isinstance(value, str) else await value.read()) for name, value in form.multi_items()]
+    finally:
+        await form.close()
 
 
 def _parse(content: bytes, kind: type[Body], served: str) -> Body:
@@ -59,16 +75,20 @@ def require_model(name: str, served: str) -> None:
         )
 
 
-async def _read_bytes(http: Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def _read_bytes(http: Request, limit: int) -> bytes:
+    return b"".join([part async for part in _stream(http, limit)])
+
+
+async def _stream(http: Request, limit: int) -> AsyncGenerator[bytes, None]:
+    too_large = ApiError(413, f"The body is larger than {limit // 2**20} MiB.")
+    if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = bytearray()
+    size = 0
     try:
         async for part in http.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
+            size += len(part)
+            if size > limit:
                 raise too_large
+            yield part
     except ClientDisconnect as error:
         raise ApiError(400, "The client left before the body ended.") from error
-    return bytes(body)

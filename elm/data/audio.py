@@ -1,0 +1,77 @@
+"""Sound files into mono samples at a model's rate."""
+
+import io
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from elm.data.media import Media, read_media
+from elm.errors import DataError
+
+MAX_MINUTES = 30
+# FFmpeg also reads playlists and scripts, which name other files and hosts. It gets these containers, and no protocol.
+_ONLY_SOUND = {"format_whitelist": "wav,mp3,flac,mov,ogg,matroska,aac,aiff", "protocol_whitelist": "none"}
+_FORMATS = "WAV, MP3, FLAC, M4A, Ogg, WebM, AAC and AIFF"
+
+
+def read_audio(value: Any, folder: Path | None, name: str = "audio") -> Media:
+    """What `read_media` takes, or decoded samples as `{"array": ..., "sampling_rate": ...}`."""
+    if isinstance(value, Mapping) and value.get("array") is not None:
+        return Media(name, _as_wav(value["array"], value.get("sampling_rate"), name))
+    if isinstance(value, np.ndarray):
+        raise DataError(f'{name} is an array with no rate. Give {{"array": samples, "sampling_rate": rate}}.')
+    return read_media(value, name, folder)
+
+
+def decode_audio(media: Media, rate: int) -> np.ndarray:
+    """fp32 samples, the mean of the channels."""
+    import av
+
+    try:
+        with av.open(io.BytesIO(media.read()), container_options=_ONLY_SOUND, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise DataError(f"{media.name} has no audio track.")
+            _check_length(media, (container.duration or 0) / av.time_base)
+            parts = [frame.to_ndarray().mean(0) for frame in _resampled(media, container, rate)]
+    except (av.FFmpegError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"{media.name} is broken, or is no sound file: {cause}. elm reads {_FORMATS}.") from error
+    if not parts:
+        raise DataError(f"{media.name} holds no sound.")
+    samples = np.concatenate(parts)
+    if not np.isfinite(samples).all():
+        raise DataError(f"{media.name} has samples that are NaN or infinite.")
+    return samples
+
+
+def _resampled(media: Media, container: Any, rate: int) -> Iterator[Any]:
+    import av
+
+    resampler, seconds = av.AudioResampler("fltp", rate=rate), 0.0
+    for frame in container.decode(audio=0):
+        seconds += frame.samples / frame.sample_rate
+        _check_length(media, seconds)  # A header need not give the length, or the true one.
+        yield from resampler.resample(frame)
+    yield from resampler.resample(None)
+
+
+def _check_length(media: Media, seconds: float) -> None:
+    if seconds > 60 * MAX_MINUTES:
+        raise DataError(f"{media.name} is longer than the limit of {MAX_MINUTES} minutes. Cut it into parts.")
+
+
+def _as_wav(array: Any, rate: Any, name: str) -> bytes:
+    """With fp32 samples, so that nothing is lost."""
+    samples = np.asarray(array)
+    if samples.ndim != 1 or samples.dtype.kind != "f":
+        raise DataError(f"{name}.array must be one channel of floats, and is {samples.dtype} {list(samples.shape)}.")
+    if not isinstance(rate, int | np.integer) or not 0 < rate < 2**24:
+        raise DataError(f"{name}.sampling_rate must be a whole number of samples a second, and is {rate!r:.40}.")
+    data = samples.astype("<f4").tobytes()
+    form = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, rate, 4 * rate, 4, 32)
+    return (
+        struct.pack("<4sI4s", b"RIFF", 36 + len(data), b"WAVE") + form + struct.pack("<4sI", b"data", len(data)) + data
+    )

@@ -1,0 +1,69 @@
+"""A speech model's engine as its route sees it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+
+from starlette.types import Receive
+
+from elm.config import InferenceConfig
+from elm.infer.speech_intake import Steps
+from elm.infer.transcriber import Transcriber, Transcription
+from elm.infer.transcripts import Transcript
+from elm.serve.errors import SERVER_FAULT, ApiError
+from elm.serve.metrics import Metrics
+from elm.serve.offload import on_thread
+from elm.serve.worker import Worker
+
+# The spectrogram of a long sound takes a gigabyte while it is computed.
+_DECODED_AT_ONCE = 2
+
+
+class TranscriptionService:
+    def __init__(self, engine: Transcriber, config: InferenceConfig) -> None:
+        self.engine, self.worker, self.metrics = engine, Worker(engine), Metrics(engine)
+        self._limit, self._load = config.max_num_seqs + config.max_queued_requests, 0
+        # The others wait as the files that they came as, which are smaller.
+        self._decoded = asyncio.Semaphore(config.max_num_seqs + _DECODED_AT_ONCE)
+        self._decoding = asyncio.Semaphore(_DECODED_AT_ONCE)
+
+    async def transcribe(self, receive: Receive, prepare: Callable[[], Steps]) -> Transcript:
+        """`prepare` decodes the sound, so it runs on a thread. The work ends if the client leaves."""
+        if self._load >= self._limit:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
+        self._load += 1
+        arrival = time.monotonic()
+        work, departure = asyncio.create_task(self._run(prepare)), asyncio.create_task(_departure(receive))
+        try:
+            await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise ApiError(499, "The client has left.")
+            transcript = work.result()
+        finally:
+            self._load -= 1
+            work.cancel()
+            departure.cancel()
+        self.metrics.duration.observe(time.monotonic() - arrival)
+        return transcript
+
+    async def _run(self, prepare: Callable[[], Steps]) -> Transcript:
+        async with self._decoded:
+            async with self._decoding:
+                steps = await on_thread(prepare)
+            finished = asyncio.Event()
+            wake = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.set)
+            job = Transcription(steps, wake, lambda request: self.metrics.count(request.result))
+            self.worker.call(partial(self.engine.start, job))
+            try:
+                await finished.wait()
+            finally:
+                self.worker.call(partial(self.engine.cancel, job))
+        if job.result is None:
+            raise ApiError(500, SERVER_FAULT)
+        return job.result
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

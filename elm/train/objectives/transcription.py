@@ -1,0 +1,61 @@
+"""Supervised fine-tuning of a speech model: the mean negative log-likelihood of the transcript's tokens."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from elm.data import Batch, Batches, RowEncoder
+from elm.data.speech import Spectrograms, SpeechTokens, speech_encoder
+from elm.models.log_probs import total_log_prob
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, empty_batch, inputs_of
+
+Scorer = Callable[[Any, Batches], dict[str, float]]
+"""From the model and held-out rows to the error rates of its transcripts."""
+_DECODER = ThreadPoolExecutor(1, "audio")
+
+
+class SpeechSft(Objective):
+    def __init__(self, spectrograms: Spectrograms, tokens: SpeechTokens, rows_per_example: int, score: Scorer) -> None:
+        self._spectrograms, self._tokens, self._score = spectrograms, tokens, score
+        self.rows_per_example = rows_per_example
+        self._ahead: dict[Batches, tuple[int, Future[list[np.ndarray]]]] = {}
+
+    @property
+    def encoder(self) -> RowEncoder:
+        return speech_encoder(self._spectrograms, self._tokens)
+
+    def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
+        """The next step's sounds are decoded while this one runs."""
+        ready, pending = self._ahead.get(batches, (None, None))
+        features = pending.result() if pending and ready == step else self._features(batches, step)
+        self._ahead[batches] = step + 1, _DECODER.submit(self._features, batches, step + 1)
+        batch = _with_features(stage, batches[step])
+        batch["input_features"][: len(features)] = features
+        return Prepared(batch)
+
+    def largest_batch(self, stage: Stage) -> Batch:
+        return _with_features(stage, empty_batch(stage.config))
+
+    def weight(self, batch: DeviceBatch) -> Array:
+        return batch["trained"].sum()
+
+    def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms:
+        target, source = inputs_of(batch), model.as_source(batch["input_features"])
+        if target.dropout_keys is not None:
+            source = source._replace(dropout_keys=~target.dropout_keys)
+        hidden = model.decoder_states(source, target, remat=remat)
+        return Terms(-total_log_prob(model, hidden, target.ids, batch["trained"]), {})
+
+    def score_outputs(self, stage: Stage, batches: Batches) -> dict[str, float]:
+        return self._score(stage.model, batches)
+
+    def _features(self, batches: Batches, step: int) -> list[np.ndarray]:
+        return [self._spectrograms.of_file(audio) for (audio,) in batches.media(step)]
+
+
+def _with_features(stage: Stage, batch: Batch) -> Batch:
+    shape = len(batch["input_ids"]), stage.model.audio.mel_bins, stage.model.audio.frames
+    return batch | {"input_features": np.zeros(shape, np.float32)}

@@ -1,0 +1,67 @@
+import av
+import numpy as np
+import pytest
+
+from elm.data import import_transformers
+from elm.data.audio import decode_audio, read_audio
+from elm.data.speech import Spectrograms
+from elm.errors import DataError
+from elm.hub import Repository
+from tests.speech import melody, write_wav, write_whisper
+
+
+def tone(rate):
+    return np.sin(2 * np.pi * 440 * np.arange(rate) / rate).astype(np.float32)
+
+
+def decoded(value, folder=None):
+    return decode_audio(read_audio(value, folder), 16000)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec", "rate"),
+    [("wav", "pcm_u8", 8000), ("mp3", "mp3", 44100), ("flac", "flac", 96000), ("m4a", "aac", 48000)],
+)
+def test_a_stereo_file_becomes_the_mean_of_its_channels(suffix, codec, rate, tmp_path):
+    with av.open(tmp_path / f"a.{suffix}", "w") as file:
+        stream = file.add_stream(codec, rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.stack([0.6 * tone(rate), 0.2 * tone(rate)]), "fltp", "stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    samples = decoded(f"a.{suffix}", tmp_path)
+    assert len(samples) == pytest.approx(16000, abs=400)
+    assert np.abs(samples[2000:14000] - 0.4 * tone(16000)[2000:14000]).mean() < 0.02
+
+
+def test_decoded_samples_pass_unchanged():
+    np.testing.assert_array_equal(decoded({"array": tone(16000), "sampling_rate": 16000}), tone(16000))
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("gone.wav", "does not exist"),
+        (b"", "no sound file"),
+        (b"RIFF" + bytes(100), "no sound file"),
+        (b"ffconcat version 1.0\nfile real.wav\n", "no sound file"),
+        (b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nreal.wav\n#EXT-X-ENDLIST\n", "no sound file"),
+        (np.zeros(9), "no rate"),
+        ({"array": np.zeros(9, int), "sampling_rate": 8000}, "floats"),
+        ({"array": np.full(9, np.nan), "sampling_rate": 16000}, "NaN"),
+        ({"array": np.zeros(0), "sampling_rate": 16000}, "no sound"),
+        ({"array": np.zeros(31 * 60 * 10), "sampling_rate": 10}, "limit of 30 minutes"),
+    ],
+)
+def test_what_is_no_usable_sound_is_refused(value, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_wav(tmp_path / "real.wav", melody(1))
+    with pytest.raises(DataError, match=message):
+        decoded(value, tmp_path)
+
+
+@pytest.mark.parametrize("seconds", [0.001, 0.7, 1.97, 2, 3.33])
+def test_skipping_the_silence_leaves_the_extractors_features(seconds, tmp_path):
+    extractor = import_transformers().WhisperFeatureExtractor.from_pretrained(write_whisper(tmp_path))
+    samples, whole = melody(seconds), {"truncation": False, "padding": "longest"} if seconds > 2 else {}
+    expected = extractor(samples, sampling_rate=16000, return_tensors="np", **whole).input_features[0]
+    np.testing.assert_allclose(Spectrograms(Repository(str(tmp_path)), 16, 200)(samples), expected, atol=1e-6)

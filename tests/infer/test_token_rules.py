@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from elm.errors import CheckpointError
+from elm.infer.token_rules import RuleMatcher, TokenRules, name_unapplied
+from elm.infer.transcripts import split_window
+
+
+def allowed(answer, first_timestamp=0, **rules):
+    """Of ten tokens, of which 3 ends an answer of six at most."""
+    matcher = RuleMatcher(TokenRules.read(rules), 10, [4], 6, {3}, (), first_timestamp, tuple(answer))
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")).tolist()
+
+
+@pytest.mark.parametrize(
+    ("answer", "rules", "banned"),
+    [
+        ([], {"forced_bos_token_id": 0}, range(1, 10)),
+        ([0] * 5, {"forced_eos_token_id": 9}, range(9)),
+        ([], {"suppress_tokens": [1], "begin_suppress_tokens": [2, 99]}, [1, 2]),
+        ([0], {"suppress_tokens": [1], "begin_suppress_tokens": [2]}, [1]),
+        ([0], {"min_length": 3}, [3]),
+        ([0, 0], {"min_length": 3}, []),
+        ([1, 2, 5, 1, 2], {"no_repeat_ngram_size": 3}, [5]),
+    ],
+)
+def test_a_rule_bans_its_tokens(answer, rules, banned):
+    assert allowed(answer, **rules) == [token for token in range(10) if token not in banned]
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [([], [6, 7]), ([7], [0, 1, 2, 3, 4]), ([7, 0], [0, 1, 2, 3, 4, 8, 9]), ([7, 0, 8], [3, 4, 8, 9])],
+)
+def test_timestamps_come_in_rising_pairs(answer, expected):
+    assert allowed(answer, 6, max_initial_timestamp_index=1) == expected
+
+
+@pytest.mark.parametrize(
+    ("tokens", "times", "resume"),
+    [
+        ([1, 2], [(0, 50)], None),
+        ([100, 1, 120], [(0, 20)], None),
+        ([100, 1, 120, 125, 2, 140], [(0, 20), (25, 40)], None),
+        ([100, 1, 120, 125, 2], [(0, 20)], 20),
+    ],
+)
+def test_a_window_is_heard_again_from_its_last_whole_segment(tokens, times, resume):
+    spans, found = split_window(tokens, 100, 50)
+    assert ([span[:2] for span in spans], found) == (times, resume)
+
+
+def test_other_settings_are_named_and_bad_ones_refused(capsys):
+    name_unapplied({"num_beams": 4, "length_penalty": 1.0, "bad_words_ids": [[1]], "max_length": 9}, {"max_length"})
+    assert "have num_beams, bad_words_ids, which" in capsys.readouterr().err
+    with pytest.raises(CheckpointError, match="min_length"):
+        TokenRules.read({"min_length": "long"})
