@@ -24,7 +24,7 @@ GENERATION = IDS | {
     "no_timestamps_token_id": TOKEN["notimestamps"],
     "prev_sot_token_id": TOKEN["startofprev"],
     "max_initial_timestamp_index": 20,
-    "max_length": 12,
+    "max_new_tokens": 12,
     "suppress_tokens": [*range(94, 220), *range(221, 256), *range(TOKEN["startoftranscript"], TOKEN["notimestamps"])],
     "begin_suppress_tokens": [*range(40), TOKEN["endoftext"]],
 }

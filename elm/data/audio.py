@@ -31,7 +31,9 @@ def decode_audio(media: Media, rate: int) -> np.ndarray:
     import av
 
     try:
-        with av.open(io.BytesIO(media.read()), container_options=_ONLY_SOUND, metadata_errors="ignore") as container:
+        with av.open(
+            io.BytesIO(media.read()), "r", container_options=_ONLY_SOUND, metadata_errors="ignore"
+        ) as container:
             if not container.streams.audio:
                 raise DataError(f"{media.name} has no audio track.")
             _check_length(media, (container.duration or 0) / av.time_base)

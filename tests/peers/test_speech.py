@@ -74,7 +74,7 @@ def assert_same_transcripts(
 
 
 def test_logits_and_gradients_match_on_a_sharded_mesh(whisper):
-    model, peer = model_of(whisper, "sharding.axis_dims=[1,2,2,1,2,1]"), peer_of(whisper)
+    model, peer = model_of(whisper, "sharding.axis_dims=[2,2,1,2,1]"), peer_of(whisper)
     expected = peer(**TORCH_INPUTS).logits
     direction = RANDOM.normal(size=expected.shape).astype("f4")
     (expected * torch.tensor(direction)).mean().backward()
