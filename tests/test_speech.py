@@ -159,7 +159,13 @@ def test_what_a_speech_model_cannot_do_is_refused(whisper, engine):
 def test_training_learns_the_transcripts_and_reports_wer(whisper, tmp_path, no_read_back, monkeypatch):
     monkeypatch.setattr("elm.infer.capacity.Capacity.bucket", lambda self, tokens: 16)
     rows, out = write_speech_rows(tmp_path / "rows.jsonl"), tmp_path / "run"
-    settings = ["max_training_steps=20", "total_batch_size=3", "evaluation_steps=4", "learning_rate=2e-2"]
+    settings = [
+        "max_training_steps=20",
+        "max_length=16",
+        "total_batch_size=3",
+        "evaluation_steps=4",
+        "learning_rate=2e-2",
+    ]
     config = run_config(whisper, rows, out, f"data.eval={rows}", *(f"trainer.{each}" for each in settings))
     trainer = elm.build_trainer(config)
     trainer.train()

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from starlette.types import Receive
@@ -13,7 +14,6 @@ from elm.infer.transcriber import Transcriber, Transcription
 from elm.infer.transcripts import Transcript
 from elm.serve.errors import SERVER_FAULT, ApiError
 from elm.serve.metrics import Metrics
-from elm.serve.offload import on_thread
 from elm.serve.worker import Worker
 
 # The spectrogram of a long sound takes a gigabyte while it is computed.
@@ -26,7 +26,7 @@ class TranscriptionService:
         self._limit, self._load = config.max_num_seqs + config.max_queued_requests, 0
         # The others wait as the files that they came as, which are smaller.
         self._decoded = asyncio.Semaphore(config.max_num_seqs + _DECODED_AT_ONCE)
-        self._decoding = asyncio.Semaphore(_DECODED_AT_ONCE)
+        self._decoders = ThreadPoolExecutor(_DECODED_AT_ONCE, "audio")
 
     async def transcribe(self, receive: Receive, prepare: Callable[[], Steps]) -> Transcript:
         """`prepare` decodes the sound, so it runs on a thread. The work ends if the client leaves."""
@@ -48,11 +48,11 @@ class TranscriptionService:
         return transcript
 
     async def _run(self, prepare: Callable[[], Steps]) -> Transcript:
+        loop = asyncio.get_running_loop()
         async with self._decoded:
-            async with self._decoding:
-                steps = await on_thread(prepare)
+            steps = await loop.run_in_executor(self._decoders, prepare)
             finished = asyncio.Event()
-            wake = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.set)
+            wake = partial(loop.call_soon_threadsafe, finished.set)
             job = Transcription(steps, wake, lambda request: self.metrics.count(request.result))
             self.worker.call(partial(self.engine.start, job))
             try:

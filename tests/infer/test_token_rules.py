@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+import elm
 from elm.errors import CheckpointError
 from elm.infer.token_rules import RuleMatcher, TokenRules, name_unapplied
 from elm.infer.transcripts import split_window
+from tests.speech import write_bart
 
 
 def allowed(answer, first_timestamp=0, **rules):
@@ -55,3 +57,13 @@ def test_other_settings_are_named_and_bad_ones_refused(capsys):
     assert "have num_beams, bad_words_ids, which" in capsys.readouterr().err
     with pytest.raises(CheckpointError, match="min_length"):
         TokenRules.read({"min_length": "long"})
+
+
+def test_an_encoder_decoder_answers_by_its_checkpoints_rules(tmp_path, one_device):
+    rules = {"forced_bos_token_id": 1, "forced_eos_token_id": 2, "no_repeat_ngram_size": 1}
+    write_bart(tmp_path, **rules, max_length=9, min_length=9, num_beams=4)
+    sizes = "inference.max_num_seqs=1", "inference.max_num_batched_tokens=1"
+    first, again = elm.build_engine(elm.load_config(str(tmp_path), "loader.dtype=fp32", *sizes)).generate(["Hi", "Hi"])
+    ids = first.outputs[0].token_ids
+    assert (ids[0], ids[-1], len(ids), len(set(ids))) == (1, 2, 8, 8)
+    assert again.outputs[0].token_ids == ids
