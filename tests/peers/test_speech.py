@@ -91,7 +91,7 @@ def test_logits_and_gradients_match_on_a_sharded_mesh(whisper):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"timestamps": True}, {"language": "german", "task": "translate"}, {"prompt": "Ahoy"}], ids=str
+    "options", [{}, {"timestamps": True}, {"language": "german", "task": "translate", "prompt": "Ahoy"}], ids=str
 )
 def test_transcripts_match(tiny, options):
     assert_same_transcripts(*tiny, [melody(seconds, seed) for seed, seconds in enumerate((0.8, 2, 5.3))], **options)
