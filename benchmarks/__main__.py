@@ -18,6 +18,7 @@ SUITES = (
     "planning",
     "compiling",
     "hybrid",
+    "transcription",
     "release",
 )
 

@@ -141,4 +141,11 @@ DECODERS |= NEWER | NEAR_LLAMA | EXPERTS | HYBRIDS
 # transformers has a head for it only in its multimodal wrapper.
 HEADLESS = {"muse_glimmer_text": BIASED | ALTERNATING | {"layer_rope_theta": [10000.0, 0]}}
 ENCODERS = {"bert": PLAIN, "roberta": PLAIN, "distilbert": SIZES | {"hidden_dim": 64}}
+HALVES = {"d_model": 32, "encoder_layers": 2, "decoder_layers": 3, "encoder_ffn_dim": 48, "decoder_ffn_dim": 64}
+HALVES |= {"encoder_attention_heads": 2, "decoder_attention_heads": 4}
+BART = HALVES | {"max_position_embeddings": 64, "scale_embedding": True, "decoder_start_token_id": 0}
+WHISPER = HALVES | {"num_mel_bins": 16, "max_source_positions": 100, "max_target_positions": 64}
+# tests/peers/test_speech.py compares these.
+SPEECH = {"whisper": WHISPER}
 SEQ2SEQ = {"t5": T5, "t5-gated": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}}
+SEQ2SEQ |= {"bart": BART}

@@ -9,11 +9,13 @@ from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.tokenizer import load_chat
 from elm.config import ModelConfig, RunConfig
+from elm.console import warn
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity
 from elm.infer.engine import Engine
 from elm.infer.intake import Intake
 from elm.infer.params import Defaults
+from elm.infer.token_rules import TokenRules
 from elm.models.base import Model
 
 
@@ -44,7 +46,10 @@ def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
     inference, description, int8_cache = config.inference, model.description, has_int8_cache(config)
     draft = resolve_draft(config, model)
     capacity = Capacity.plan(inference, [model] if draft is None else [model, draft.abstract()], int8_cache)
-    defaults = Defaults.read(description.repository.read_optional_json("generation_config.json"), description.config)
+    generation = description.repository.read_optional_json("generation_config.json")
+    defaults = Defaults.read(generation, description.config, description.spec)
+    if inference.speculation and defaults.rules != TokenRules():
+        warn("inference.speculation has no effect, as the checkpoint's rules for generation mask each token.")
     chat = load_chat(config.model, description)
     intake = Intake(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
     draft_tokens = inference.speculation.tokens if inference.speculation else 0

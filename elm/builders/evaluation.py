@@ -10,6 +10,7 @@ from elm.builders.backend import start_backend
 from elm.builders.description import describe_model
 from elm.builders.model import resolve_model
 from elm.builders.objective import with_objective_settled
+from elm.builders.speech import SPEECH, evaluate_speech
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
 from elm.console import warn
@@ -23,6 +24,9 @@ _HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 
 def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> Results:
+    description = describe_model(config.model)
+    if description.task == SPEECH:
+        return evaluate_speech(with_objective_settled(config), description, load_model)
     tasks = list(dict.fromkeys(config.eval.tasks))
     others = [task for task in tasks if task != "perplexity"]
     if others and find_spec("lm_eval") is None:
@@ -30,7 +34,6 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
         raise ConfigError(message, "eval.tasks")
     if not others and (idle := [key for key in _HARNESS_KEYS if getattr(config.eval, key)]):
         warn(f"eval.{idle[0]} has no effect on perplexity.")
-    description = describe_model(config.model)
     if description.task != "causal-lm":
         raise ConfigError(f"is {description.task}, and `elm eval` scores a causal-lm.", "model.task")
     chat, spec = load_chat(config.model, description), description.spec

@@ -28,7 +28,7 @@ from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.lora import attach_lora
 from elm.models.quantizer import Quantizer, apply_plan
-from elm.models.tasks import MODELS
+from elm.models.tasks import model_class
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Layout
 
@@ -118,7 +118,7 @@ class ModelPlan:
         runtime = Runtime(
             self.layout, *dtypes, loader.precision, loader.attention, use_kernel, self.offload_activations
         )
-        model = MODELS[description.task](description, runtime)
+        model = model_class(description)(description, runtime)
         if not self.config.from_scratch and (importer := importer_of(description)):
             apply_plan(model, importer.plan(model, source))
         return model

@@ -15,7 +15,7 @@ from elm.models.description import Description
 def load_chat(config: ModelConfig, description: Description) -> Chat:
     tokenizer, rows = load_tokenizer(config, description.repository), description.spec.vocab_size
     # Added tokens may lie beyond the table, as Gemma 3's image token does, and do no harm until they are used.
-    if tokenizer.vocab_size > rows:
+    if set(range(rows, tokenizer.vocab_size)) - tokenizer.added_tokens_decoder.keys():
         raise ConfigError(f"has {tokenizer.vocab_size} tokens, and the model has only {rows}.", "model.tokenizer")
     return Chat(tokenizer, config.chat_template_kwargs, rows)
 

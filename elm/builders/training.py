@@ -14,6 +14,7 @@ from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.objective import build_objective, with_objective_settled
 from elm.builders.reading import explaining_refusals, is_from_0_1, reading_identity
 from elm.builders.rollouts import resolve_rollouts, resolve_samples
+from elm.builders.speech import SPEECH, speech_objective
 from elm.builders.tokenizer import load_chat, resolve_portable
 from elm.builders.trainer import TrainInputs, TrainPlan
 from elm.checkpoint.adapter import open_adapter
@@ -40,7 +41,10 @@ def resolve_training(
     directory = RunDirectory(Path(config.trainer.save_directory))
     config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
     description = describe_model(config.model)
-    objective = build_objective(config.trainer, description.task)
+    is_speech = description.task == SPEECH
+    objective = (
+        speech_objective(config, description) if is_speech else build_objective(config.trainer, description.task)
+    )
     # elm 0.1 gave such a model a head of classes.
     if isinstance(objective, Classification) and len(description.labels) == 1 and not is_from_0_1(directory):
         objective = Classification(one_logit=True)

@@ -64,6 +64,9 @@ def is_spare(tensor: str, description: Description) -> bool:
 
 def as_stored(description: Description, source: TensorSource) -> Description:
     """The description with what the tensors tell: their layout, and whether the head is tied."""
+    spec = description.spec
+    if spec.head.fixed_bias and description.hugging_face_path("logits_bias.bias") not in source.tensors:
+        description = replace(description, spec=replace(spec, head=replace(spec.head, fixed_bias=False)))
     return with_stored_layout(with_stored_head(description, source), source)
 
 

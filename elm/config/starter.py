@@ -29,6 +29,11 @@ _STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
             "trainer": {"trainer_type": "classification", "learning_rate": 2e-5, **_TRAINING, "max_length": 512},
         },
     ),
+    "speech-to-text": (
+        "train",
+        'Rows hold "audio", "text" and "language".',
+        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 128}},
+    ),
     "embedding": ("serve", "The server turns texts into vectors.", {"inference": {"max_num_seqs": 32}}),
 }
 

@@ -83,6 +83,14 @@ def perplexity_windows(
     return batches
 
 
+def evaluation_batches(data: DataConfig, trainer: TrainerConfig, chat: Chat, encoder: RowEncoder) -> Batches:
+    """`data.eval`, in order. A fraction is the examples that a run with `trainer` held out."""
+    fraction = data.eval if isinstance(data.eval, float) else None
+    sources = _sources(data, "eval" if fraction is None else "train")
+    whole, held = _load(sources, chat, encoder, trainer.max_length, trainer.seed, fraction)
+    return Batches(held or whole, size=trainer.total_batch_size, max_length=trainer.max_length, packing=False)
+
+
 def _sources(data: DataConfig, purpose: str, rows: Rows | None = None) -> list[Source]:
     if rows is not None:
         return [memory_source(f"{purpose}_dataset", rows, data.columns)]

@@ -34,8 +34,9 @@ class Intake:
         self.chat, self.max_length, vocab_size = chat, max_length, spec.vocab_size
         self._rotary_era = spec.rotary_era if spec.rotary_era(max_length) else None
         self._start_id = None if spec.encoder is None else spec.encoder.start_id
-        self._config, self._defaults, self._vocab_size = config, defaults, vocab_size
+        self._config, self.defaults, self._vocab_size = config, defaults, vocab_size
         self._adapter = adapter
+        self._reads_audio = spec.audio is not None
         self._eos_ids = defaults.eos_ids | chat.stop_ids
         self._leading_ids = chat.leading_ids
         self.grammars = Grammars(chat.tokenizer, vocab_size, self._eos_ids)
@@ -44,6 +45,8 @@ class Intake:
         self, prompt: Prompt, params: SamplingParams | None, tools: Any = None, variables: Any = None
     ) -> Request:
         """`tools` and `variables` are for the template of a conversation."""
+        if self._reads_audio:
+            raise RequestError("This model reads sound, and not prompts. Use `transcribe`.", "prompt")
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
             raise RequestError("A prompt must be text, token ids or a list of turns.", "prompt")
@@ -67,6 +70,8 @@ class Intake:
         )
         seed = secrets.randbits(64) if params.seed is None else params.seed
         matcher = None if params.json_schema is None else self.grammars.matcher(params.json_schema)
+        if matcher is None and self._start_id is not None:
+            matcher = self.defaults.matcher(params, self._start_id, self._eos_ids, self._vocab_size)
         decode = partial(self.chat.tokenizer.backend_tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         continues = not is_chat and self._start_id is None
         context, stops = ids if continues else [], (*params.stop, *self._config.extra_stops)
@@ -116,4 +121,4 @@ class Intake:
                 raise RequestError(
                     f"{name}: {outside[0]} is outside the vocabulary of {self._vocab_size} tokens.", name
                 )
-        return self._defaults.fill(params, room)
+        return self.defaults.fill(params, room)

@@ -47,7 +47,10 @@ class Runner:
         self._programs: dict[int, Program] = {}
         self._set_slot = jax.jit(set_slot, donate_argnums=0, out_shardings=whole)
         self._score = jax.jit(lambda weights, *inputs: score(self._structure.unflatten(weights), *inputs))
-        self._sources = SourceWriter(self._structure, capacity, self._shardings.pools) if CROSS in pages else None
+        audio = model.description.spec.audio
+        self._sources = (
+            SourceWriter(self._structure, capacity, self._shardings.pools, audio) if CROSS in pages else None
+        )
         self.reset()
 
     def reset(self) -> None:
@@ -154,7 +157,7 @@ class Runner:
 
     def _shape(self, bucket: int) -> StepShape:
         capacity = self.capacity
-        pages = -(-capacity.max_length // capacity.page_size)
+        pages = capacity.table_width
         return StepShape(bucket, min(bucket, capacity.seqs), min(bucket, capacity.samples), pages, self._kinds)
 
     def _compile(self, bucket: int, lowered: Any) -> Program:

@@ -27,6 +27,8 @@ class Request:
     """Where an encoder reads the prompt, the token that the decoder begins with."""
     adapter: str | None = None
     media: tuple[MediaSpan, ...] = ()
+    source: Any = None
+    """What an encoder reads, where that is a sound. The prompt is then the decoder's."""
     sequences: list["Sequence"] = field(default_factory=list)
     listener: Callable[[Completion], None] | None = None
     """Is called with each new piece."""
@@ -51,9 +53,11 @@ class Sequence:
             or params.logit_bias
         )
         key = np.random.SeedSequence([seed % 2**64, index]).generate_state(2)
-        self.settings = pack_settings(params, key, self.adjusted, matcher is not None)
-        self.source = [] if request.start_id is None else request.result.prompt_token_ids
-        """The tokens that an encoder reads."""
+        self.settings = pack_settings(
+            params, key, self.adjusted, matcher is not None, getattr(matcher, "first_timestamp", 0)
+        )
+        self.source: Any = (request.source or []) if request.start_id is None else request.result.prompt_token_ids
+        """The tokens or the sound that an encoder reads."""
         self.needs_encoding = False
         self.num_computed = 0
         """Tokens that the stored state has taken in."""

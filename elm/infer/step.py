@@ -14,7 +14,7 @@ from elm.layers.inputs import Inputs, States
 from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS, RECURRENT, StateKind
 from elm.models.causal_lm import CausalLM
-from elm.models.seq2seq import Seq2Seq
+from elm.models.seq2seq import EncoderDecoder
 from elm.ops.attention.kv_cache import KVCache
 from elm.ops.ragged import locate_tokens
 from elm.ops.recurrent.slots import SlotCache
@@ -22,7 +22,7 @@ from elm.ops.recurrent.slots import SlotCache
 # Stop ids beyond the first four are checked on the host.
 STOPS_ON_DEVICE = 4
 
-LanguageModel = CausalLM | Seq2Seq
+LanguageModel = CausalLM | EncoderDecoder
 
 
 class DeviceState(NamedTuple):

@@ -46,6 +46,8 @@ class AttentionSpec(MixerSpec):
 
     qkv: Literal["apart", "fused", "fused_by_head", "keys_as_values"] = "apart"
     qkv_bias: bool = False
+    key_bias: bool = True
+    """Whether `qkv_bias` is for the keys too, where they have their own projection."""
     output_bias: bool = False
     output_gate: Literal["beside_queries", "apart"] | None = None
     """Its sigmoid scales the output. It is the second half of each head of the queries, or has its own projection."""
@@ -95,7 +97,8 @@ class Attention(nnx.Module):
             self.qkv_proj = to_heads(queries + 2 * keys)
         else:
             self.q_proj = to_heads(2 * queries if spec.output_gate == "beside_queries" else queries)
-            self.k_proj: Any = nnx.data(None if spec.reuses_state else to_heads(keys))
+            key_bias = spec.qkv_bias and spec.key_bias
+            self.k_proj: Any = nnx.data(None if spec.reuses_state else to_heads(keys, bias=key_bias))
             self.v_proj: Any = nnx.data(None if spec.reuses_state or spec.qkv == "keys_as_values" else to_heads(keys))
         if spec.output_gate == "apart":
             self.gate_proj = to_heads(queries, bias=False)

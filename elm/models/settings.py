@@ -22,6 +22,11 @@ _READ = {
     *("moe_layer_freq", "scoring_func", "topk_method", "tie_word_embeddings"),
     *("use_qk_norm", "use_routing_bias", "mla_use_nope", "moe_router_activation_func", "num_nextn_predict_layers"),
 }
+# An older encoder-decoder keeps its settings for generation here. The engine applies or names them.
+_GENERATION = {
+    *("max_length", "min_length", "num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size"),
+    *("forced_decoder_ids", "force_bos_token_to_be_generated"),
+}
 # Notes by the tool that saved the model, and options of training or of generation.
 _NOTES = re.compile(
     r"_.*|.*(_version|_token_id|dropout(_prob|_rate)?)|(unsloth|easydel|sbert|output|transformers\.js)_.*|is_\w+_config"
@@ -40,7 +45,7 @@ def refuse_general_settings(config: Mapping[str, Any], fields: Collection[str], 
 
 def name_unread_settings(name: str, config: Mapping[str, Any], fields: Collection[str]) -> None:
     """transformers computes without them too, so the result is still its result, and they are no error."""
-    known = {*fields, *_OLDER_NAMES, *_READ}
+    known = {*fields, *_OLDER_NAMES, *_READ, *(_GENERATION if config.get("is_encoder_decoder") else ())}
     if unread := [key for key, value in config.items() if value and key not in known and not _NOTES.fullmatch(key)]:
         more = f" and {len(unread) - 8} more" if len(unread) > 8 else ""
         notice_once(

@@ -89,8 +89,8 @@ def _inference(config: RunConfig, compiled: bool) -> Facts:
 def _step_flops(model: Model, capacity: Capacity) -> float:
     """Of the largest step, without its attention, whose cost depends on the sequences' lengths."""
     spec, tokens = model.description.spec, capacity.buckets[-1]
-    layers, with_head = (spec.flops_per_token(1, with_head=head) for head in (False, True))
-    return tokens * layers + min(tokens, capacity.samples) * (with_head - layers)
+    layers = sum(block.cost(1).flops for block in spec.blocks)
+    return tokens * layers + min(tokens, capacity.samples) * 2 * spec.hidden_size * spec.vocab_size
 
 
 def _work(program: Compiled, model_flops: float) -> Facts:

@@ -11,13 +11,16 @@ from elm.config import InferenceConfig
 from elm.errors import ElmError
 from elm.infer.engine import Engine
 from elm.infer.predictor import Predictor
+from elm.infer.transcriber import Transcriber
 from elm.serve.errors import ApiError, error_response
 from elm.serve.guards import require_key
 from elm.serve.prediction_service import PredictionService
-from elm.serve.routes import chat, completions, models, predictions, status
+from elm.serve.routes import chat, completions, models, predictions, status, transcriptions
 from elm.serve.service import Service
+from elm.serve.transcription_service import TranscriptionService
 
 _GENERATION = {"/v1/completions": completions.router, "/v1/chat/completions": chat.router}
+_SPEECH = {"/v1/audio/transcriptions": transcriptions.router}
 _PREDICTION = {
     "sequence-classification": {"/classify": predictions.classify},
     "embedding": {"/v1/embeddings": predictions.embeddings},
@@ -29,6 +32,10 @@ def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: 
         app, routers = FastAPI(openapi_url=None), _PREDICTION[engine.model.task]
         app.state.service = service = PredictionService(engine, config)
         app.state.registry, app.state.max_length = service.registry, engine.reader.max_length
+    elif isinstance(engine, Transcriber):
+        app, routers = FastAPI(lifespan=_with_worker, openapi_url=None), _SPEECH
+        app.state.service = TranscriptionService(engine, config)
+        app.state.registry, app.state.max_length = app.state.service.metrics.registry, engine.intake.max_length
     else:
         app, routers = FastAPI(lifespan=_with_worker, openapi_url=None), _GENERATION
         app.state.service = Service(engine, config)
@@ -44,7 +51,7 @@ def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: 
     app.include_router(status.router)
     for router in (*routers.values(), models.router):
         app.include_router(router, dependencies=[Depends(require_key)])
-    for path in {path for paths in (_GENERATION, *_PREDICTION.values()) for path in paths} - routers.keys():
+    for path in {path for paths in (_GENERATION, _SPEECH, *_PREDICTION.values()) for path in paths} - routers.keys():
         app.add_api_route(path, other_task, methods=["POST"], dependencies=[Depends(require_key)])
     for kind in (ElmError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)

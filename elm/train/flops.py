@@ -13,7 +13,8 @@ from elm.parallel.hardware import peak_flops
 def training_flops_per_token(model: Model, config: TrainerConfig, length: float) -> float:
     """Forward and backward over sequences of `length`, without recomputation. Frozen weights need no gradient."""
     spec = model.description.spec
-    forward, without_attention = (spec.flops_per_token(n, with_head=model.has_vocabulary_head) for n in (length, 1))
+    forward = spec.flops_per_token(length, with_head=model.has_vocabulary_head)
+    without_attention = spec.flops_per_token(length, with_head=model.has_vocabulary_head, attention=False)
     if config.lora is None:
         return 3 * forward
     adapters = (weight.get_value() for _, weight in named_weights(model) if isinstance(weight, nnx.LoRAParam))

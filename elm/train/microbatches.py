@@ -37,6 +37,7 @@ def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, model: 
     """Arrays of shape [microbatches, rows, ...] on the devices, filled up with rows of no weight."""
     layout, balanced = model.runtime.layout, has_balance_loss(model)
     rows, length = batch["input_ids"].shape
+    length += model.description.spec.audio_positions
     examples = min(map(len, batch.values()))
     size = examples_per_microbatch(config, layout, rows // examples * length, packed=packed, balanced=balanced)
     filled = config.total_batch_size if balanced else size

@@ -190,7 +190,8 @@ class Trainer:
                     known[name] = known.get(name, 0) + mean * len(batches.values(step)) / batches.summary.examples
                 yield batch
 
-        return {f"eval_{name}": value for name, value in (learner.evaluate(prepared()) | known).items()}
+        figures = learner.evaluate(prepared()) | known | self._objective.score_outputs(stage, batches)
+        return {f"eval_{name}": value for name, value in figures.items()}
 
     def _is_due(self, step: int, period: int | None) -> bool:
         return step == self.total_steps or (period is not None and step % period == 0)

@@ -17,6 +17,7 @@ from elm.cli import main
 from tests.checkpoints import write_chats, write_llama
 from tests.examples.conftest import CHAT_MODEL, ROOT
 from tests.families import write_config
+from tests.speech import melody, write_speech_rows, write_wav, write_whisper
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need the hub's data sets, a gated model or a second host.
@@ -60,6 +61,10 @@ def files(stand_ins, tmp_path_factory):
             initializer_range=0.02,
             architectures=["VicunaForCausalLM"],
         )
+        write_whisper(Path("openai/whisper-tiny"))
+        write_wav(Path("talk.wav"), melody(1))
+        for rows in ("sounds.jsonl", "runs/speech/train.jsonl", "runs/speech/test.jsonl"):
+            write_speech_rows(Path(rows))
         add_attention_biases(Path("checkpoints/vicuna/model.safetensors"))
         for name, family, kind in [
             ("google/flan-t5-small", "t5", "T5ForConditionalGeneration"),

@@ -45,7 +45,7 @@ def test_every_spelling_of_rope_is_read(tmp_path, spelling):
         ({"rope_theta": "500000.5"}, "rope_theta"),
         ({"model_type": "vit"}, "vit.*llama"),
         ({"hidden_act": "mish"}, "mish"),
-        ({"model_type": "whisper", "num_mel_bins": 80}, "a speech model"),
+        ({"model_type": "speech_to_text", "num_mel_bins": 80}, "a speech model"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative_key"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),

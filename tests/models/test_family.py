@@ -3,11 +3,11 @@ from pathlib import Path
 
 import elm
 from elm.models.family import families
-from tests.tiny_configs import DECODERS, ENCODERS, HEADLESS, SEQ2SEQ
+from tests.tiny_configs import DECODERS, ENCODERS, HEADLESS, SEQ2SEQ, SPEECH
 
 
 def test_every_family_has_a_tiny_config_for_the_peer_tests():
-    tested = {name.partition("-")[0] for name in DECODERS | ENCODERS | HEADLESS | SEQ2SEQ}
+    tested = {name.partition("-")[0] for name in DECODERS | ENCODERS | HEADLESS | SEQ2SEQ | SPEECH}
     assert tested == {name for name, family in families().items() if family.architecture.__module__.startswith("elm.")}
 
 

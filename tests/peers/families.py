@@ -37,7 +37,7 @@ def write_checkpoint(folder, name, task):
             weight.data + 0.2 * torch.randn_like(weight) if weight.ndim == 1 else 0.2 * torch.randn_like(weight)
         )
     for name, buffer in model.named_buffers():
-        if name.endswith(("e_score_correction_bias", "layer_scalar", "expert_bias")):
+        if name.endswith(("e_score_correction_bias", "layer_scalar", "expert_bias", "final_logits_bias")):
             buffer += 0.2 * torch.randn_like(buffer)
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):

@@ -23,11 +23,12 @@ from tests.runs import model_of
 from tests.tiny_configs import DECODERS, ENCODERS, HEADLESS, SEQ2SEQ
 
 CASES = [(name, "causal-lm") for name in DECODERS] + [(name, "seq2seq") for name in SEQ2SEQ]
-CASES += [(name, "sequence-classification") for name in (*ENCODERS, "gpt2")] + [
+CASES += [(name, "sequence-classification") for name in (*ENCODERS, "gpt2", "bart")] + [
     (name, "embedding") for name in ("bert", *HEADLESS)
 ]
 RANDOM = np.random.default_rng(0)
 IDS, TARGET = RANDOM.integers(3, 320, (3, 24)), RANDOM.integers(3, 320, (3, 20))
+IDS[[0, 1, 2], [23, 12, 23]] = 2  # An encoder-decoder's classifier reads the end token.
 # Rows are padded on either side, and one is shorter than the trained length of the scaled ropes.
 MASK = np.array([[1] * 24, [1] * 13 + [0] * 11, [0] * 4 + [1] * 20])
 
@@ -53,7 +54,7 @@ def peer_outputs(peer, task):
     for row, (ids, mask) in enumerate(zip(IDS, MASK, strict=True)):
         target = {"decoder_input_ids": torch.tensor(TARGET[row : row + 1])} if task == "seq2seq" else {}
         # A dynamic rope remembers the longest sequence so far, until it sees a short one.
-        peer(input_ids=torch.tensor([[5]]), **target)
+        peer(input_ids=torch.tensor([[2]]), **target)
         outputs.append(peer(input_ids=torch.tensor(ids[None, mask == 1]), **target)[0][0])
     return torch.cat(outputs)
 
@@ -159,7 +160,7 @@ def test_the_balance_loss_matches(name, tmp_path, one_device):
     assert found == pytest.approx(0.5 * expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bert", "roberta"])
+@pytest.mark.parametrize("name", ["gpt2", "bert", "roberta", "bart"])
 def test_peft_reads_an_adapter_with_its_head(name, tmp_path, one_device):
     task = "sequence-classification"
     peer, model = write_checkpoint(tmp_path, name, task), model_of(tmp_path)

@@ -27,7 +27,7 @@ from elm.config.load import compose_run
 from elm.errors import ConfigError
 from elm.evaluate import Results, require_new_file, save_results
 
-_LOWER_IS_BETTER = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter")
+_LOWER_IS_BETTER = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter", "wer")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 
 from elm.cli.arguments import add_config, open_config, output_argument
 from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
+from elm.cli.transcription import SPEECH_FLAGS, add_speech, refuse_flags, transcribe
 from elm.config.schema.data import DataConfig
 from elm.console import notice_once
 from elm.errors import ElmError
@@ -27,12 +28,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT")
+    source.add_argument("--audio", metavar="FILE", help="a sound for a speech model to transcribe")
     source.add_argument("--input", type=Path, metavar="FILE", help="rows in JSON Lines, JSON, CSV or Parquet")
     parser.add_argument(
         "--output", type=output_argument, metavar="FILE", help="a new .jsonl, .json, .csv, .tsv or .parquet file"
     )
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
     add_sampling(parser)
+    add_speech(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -44,7 +47,11 @@ def run(arguments: Namespace) -> None:
     with open_config(arguments.config, arguments.overrides) as config:
         plan = inference_plan(config)
         from elm.builders.engine import EnginePlan
+        from elm.builders.speech import TranscriberPlan
 
+        if isinstance(plan.engine, TranscriberPlan):
+            return transcribe(plan, config.data, arguments)
+        refuse_flags(arguments, SPEECH_FLAGS, "is for speech models, and this is none")
         if not isinstance(plan.engine, EnginePlan):
             return _predict(plan.build, plan.engine.reader, config.data, arguments)
         intake = plan.engine.intake

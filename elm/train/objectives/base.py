@@ -88,6 +88,10 @@ class Objective(ABC):
     @abstractmethod
     def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms: ...
 
+    def score_outputs(self, stage: Stage, batches: Batches) -> dict[str, float]:
+        """Figures of an evaluation that are no mean of `Terms`, such as those of generated text."""
+        return {}
+
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         """The figures to log, from the means of `Terms`."""
         return {name: float(value) for name, value in means.items()}
