@@ -20,6 +20,7 @@ SUITES = (
     "hybrid",
     "vision",
     "embedding",
+    "transcription",
     "release",
 )
 

@@ -9,11 +9,13 @@ from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.tokenizer import load_chat
 from elm.config import ModelConfig, RunConfig
+from elm.console import warn
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity
 from elm.infer.engine import Engine
 from elm.infer.intake import Intake
 from elm.infer.params import Defaults
+from elm.infer.token_rules import TokenRules
 from elm.models.base import Model
 
 
@@ -46,12 +48,13 @@ def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
     models = [model] if draft is None else [model, draft.abstract()]
     capacity = Capacity.plan(inference, models, int8_cache)
     image_tokens = description.vision.tokens_in_one_step if description.vision else 0
-    if (
-        not inference.max_num_batched_tokens
-        and (budget := image_tokens + inference.max_num_seqs) > capacity.buckets[-1]
-    ):
+    budget = image_tokens + inference.max_num_seqs
+    if not inference.max_num_batched_tokens and budget > capacity.buckets[-1]:
         capacity = Capacity.plan(inference.model_copy(update={"max_num_batched_tokens": budget}), models, int8_cache)
-    defaults = Defaults.read(description.repository.read_optional_json("generation_config.json"), description.config)
+    generation = description.repository.read_optional_json("generation_config.json")
+    defaults = Defaults.read(generation, description.config, description.spec)
+    if inference.speculation and defaults.rules != TokenRules():
+        warn("inference.speculation has no effect, as the checkpoint's rules for generation mask each token.")
     chat = load_chat(config.model, description)
     intake = Intake(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
     if image_tokens:

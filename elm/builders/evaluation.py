@@ -11,6 +11,7 @@ from elm.builders.description import describe_model
 from elm.builders.inference import resolve_engine_for
 from elm.builders.model import resolve_model
 from elm.builders.objective import with_objective_settled
+from elm.builders.speech import SPEECH, evaluate_speech
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
 from elm.config.schema.evaluation import EvalConfig
@@ -31,6 +32,8 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
     description = describe_model(config.model)
     if description.task in SCORINGS:
         return {description.task: _own_metrics(config, description, load_model)}
+    if description.task == SPEECH:
+        return evaluate_speech(with_objective_settled(config), description, load_model)
     tasks = list(dict.fromkeys(config.eval.tasks))
     others = [task for task in tasks if task != "perplexity"]
     if others and find_spec("lm_eval") is None:
@@ -39,7 +42,7 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
     if not others and (idle := [key for key in _HARNESS_KEYS if getattr(config.eval, key)]):
         warn(f"eval.{idle[0]} has no effect on perplexity.")
     if not description.is_decoder:
-        scored = ", ".join(["causal-lm", *SCORINGS])
+        scored = ", ".join(["causal-lm", SPEECH, *SCORINGS])
         raise ConfigError(f"is {description.task}, and `elm eval` scores {scored}.", "model.task")
     chat, spec = load_chat(config.model, description), description.spec
     start_backend(config.sharding)

@@ -24,7 +24,7 @@ def load_chat(config: ModelConfig, description: Description) -> Chat:
         return NoText(None, images=reader)
     tokenizer, rows = load_tokenizer(config, description.repository), description.spec.vocab_size
     # Added tokens may lie beyond the table, as Gemma 3's image token does, and do no harm until they are used.
-    if tokenizer.vocab_size > rows:
+    if set(range(rows, tokenizer.vocab_size)) - tokenizer.added_tokens_decoder.keys():
         raise ConfigError(f"has {tokenizer.vocab_size} tokens, and the model has only {rows}.", "model.tokenizer")
     images = None
     if description.vision is not None:

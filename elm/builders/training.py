@@ -15,6 +15,7 @@ from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.objective import build_objective, for_checkpoint, with_objective_settled
 from elm.builders.reading import explaining_refusals, is_from_0_1, reading_identity
 from elm.builders.rollouts import resolve_rollouts, resolve_samples
+from elm.builders.speech import SPEECH, speech_objective
 from elm.builders.tokenizer import load_chat, resolve_portable
 from elm.builders.trainer import TrainInputs, TrainPlan
 from elm.builders.vision import check_images, with_trained_vision
@@ -41,7 +42,10 @@ def resolve_training(
     directory = RunDirectory(Path(config.trainer.save_directory))
     config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
     description = with_trained_vision(describe_model(config.model), config.trainer)
-    objective = for_checkpoint(build_objective(config.trainer, description.task), description)
+    if description.task == SPEECH:
+        objective: Objective = speech_objective(config, description)
+    else:
+        objective = for_checkpoint(build_objective(config.trainer, description.task), description)
     # elm 0.1 gave such a model a head of classes.
     if isinstance(objective, Classification) and len(description.labels) == 1 and not is_from_0_1(directory):
         objective = replace(objective, one_logit=True)

@@ -62,6 +62,11 @@ _STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
             "inference": {"max_num_seqs": 32},
         },
     ),
+    "speech-to-text": (
+        "train",
+        'Rows hold "audio", "text" and "language".',
+        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 128}},
+    ),
 }
 
 

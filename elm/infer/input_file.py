@@ -48,5 +48,6 @@ def _fields(row: Any, columns: Mapping[str, str], folder: Path, media: Sequence[
     present = {field: column for field, column in columns.items() if column.strip().lower() in names}
     fields = TrackedRow({field: value for field, value in name_fields(row, present).items() if value != ""}, (), {})
     fields.folder = folder
-    refuse_media(fields, media, has_columns=bool(present))
+    if media:  # For a model of text, such a column is only copied to the output.
+        refuse_media(fields, media, has_columns=bool(present))
     return fields

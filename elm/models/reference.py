@@ -11,7 +11,7 @@ def markdown_families() -> str:
     lines = [
         "# Families\n",
         "`python -m elm.models.reference` writes this page from the registry. See also [models.md](models.md).\n",
-        f"## {len(built_in)} text families\n",
+        f"## {len(built_in)} families\n",
         "| `model_type` | Models | Tasks |",
         "|---|---|---|",
         *(f"| `{family.model_type}` | {_summary(family)} | {_listed(family.classes)} |" for family in built_in),

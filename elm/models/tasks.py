@@ -7,6 +7,8 @@ from elm.models.description import Description
 from elm.models.embedder import Embedder
 from elm.models.image_models import DualEncoder, ImageClassifier
 from elm.models.seq2seq import Seq2Seq
+from elm.models.seq2seq_classifier import Seq2SeqClassifier
+from elm.models.speech import SpeechToText
 from elm.models.token_heads import QuestionAnswerer, TokenClassifier
 from elm.models.vision_language import VisionLanguageModel
 
@@ -19,8 +21,13 @@ _MODELS: dict[str, type[Model]] = {
     "embedding": Embedder,
     "token-classification": TokenClassifier,
     "question-answering": QuestionAnswerer,
+    "speech-to-text": SpeechToText,
 }
 
 
 def model_class(description: Description) -> type[Model]:
-    return DualEncoder if description.vision and description.vision.readout else _MODELS[description.task]
+    if description.vision and description.vision.readout:
+        return DualEncoder
+    if description.task == "sequence-classification" and description.spec.encoder is not None:
+        return Seq2SeqClassifier
+    return _MODELS[description.task]

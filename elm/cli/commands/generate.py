@@ -19,6 +19,7 @@ from typing import Any
 
 from elm.cli.arguments import add_config, open_config, output_argument
 from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
+from elm.cli.transcription import SPEECH_FLAGS, add_speech, refuse_flags, transcribe
 from elm.config.schema.data import DataConfig
 from elm.console import notice_once
 from elm.errors import ElmError
@@ -28,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT")
+    source.add_argument("--audio", metavar="FILE", help="a sound for a speech model to transcribe")
     source.add_argument("--input", type=Path, metavar="FILE", help="rows in JSON Lines, JSON, CSV or Parquet")
     parser.add_argument(
         "--output", type=output_argument, metavar="FILE", help="a new .jsonl, .json, .csv, .tsv or .parquet file"
@@ -36,24 +38,29 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--context", metavar="TEXT", help="question answering: the text that answers --prompt")
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
     add_sampling(parser)
+    add_speech(parser)
 
 
 def run(arguments: Namespace) -> None:
     from elm.infer.params import SamplingParams
 
-    if arguments.prompt is None and arguments.input is None and not arguments.image:
+    if (arguments.prompt, arguments.input, arguments.audio) == (None, None, None) and not arguments.image:
         raise ElmError("Give --prompt, --input, --image or --audio.")
     if (arguments.input is None) != (arguments.output is None):
         raise ElmError("--input and --output go together.")
-    if arguments.image and arguments.input is not None:
-        raise ElmError("--image is for one prompt. The rows of --input name their own, in `images`.")
+    if arguments.image and (arguments.input or arguments.audio):
+        raise ElmError("--image goes only with --prompt. The rows of --input name their own, in `images`.")
     params = SamplingParams(**sampling_fields(arguments))
     with open_config(arguments.config, arguments.overrides) as config:
         plan = inference_plan(config)
         from elm.builders.engine import EnginePlan
+        from elm.builders.speech import TranscriberPlan
 
         if arguments.context is not None and (arguments.input or plan.model.description.task != "question-answering"):
             raise ElmError("--context goes with --prompt, for a question-answering model.")
+        if isinstance(plan.engine, TranscriberPlan):
+            return transcribe(plan, config.data, arguments)
+        refuse_flags(arguments, SPEECH_FLAGS, "is for speech models, and this is none")
         if not isinstance(plan.engine, EnginePlan):
             return _predict(plan.build, plan.engine.reader, config.data, arguments)
         intake = plan.engine.intake
