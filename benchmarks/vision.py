@@ -1,4 +1,4 @@
-"""LoRA on a vision-language model beside transformers and PEFT, with the tower frozen. Each image is seen once."""
+"""LoRA on a vision-language model beside transformers and PEFT, with the tower frozen. Nothing is kept between steps."""
 
 import tempfile
 import time
@@ -36,14 +36,15 @@ def elm_run() -> Figures:
     marks: list[float] = []
     clock = patch("elm.train.monitor.Monitor.show", lambda *_: marks.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder, clock, patch("elm.builders.trainer.export_model"):
-        # A packed row holds about as many examples as a batch of the peer.
+        # After the first step, which compiles, both sides go through all rows once, in as many steps.
         trainer = {"total_batch_size": 1, "max_length": 704, "lora": {"rank": 16}, "save_directory": f"{folder}/run"}
+        trainer |= {"max_training_steps": 1 + STEPS, "shuffle_train_dataset": False}
         model = {"name_or_path": MODEL, "processor_overrides": PROCESSOR}
         config = {"model": model, "loader": {"dtype": training_dtype()}, "trainer": trainer}
         run = elm.build_trainer(config, train_dataset=write_rows(Path(folder)))
-        counts = [len(run._datasets.train.media(step)) for step in range(run.total_steps)]
+        assert run._datasets.train.steps_per_epoch == STEPS
         run.train()
-    return {"rate": 60 * sum(counts[1:]) / (marks[-1] - marks[0])}
+    return {"rate": 60 * ROWS * STEPS / (marks[-1] - marks[0])}
 
 
 def peer_run() -> Figures:
@@ -60,7 +61,7 @@ def peer_run() -> Figures:
     marks = []
     with tempfile.TemporaryDirectory() as folder:
         rows = write_rows(Path(folder))
-        for start in range(0, len(rows), ROWS):
+        for start in [0, *range(0, len(rows), ROWS)]:
             batch = rows[start : start + ROWS]
             texts = [processor.apply_chat_template(row["messages"]) for row in batch]
             images = [[Image.open(row["images"][0])] for row in batch]
@@ -73,7 +74,7 @@ def peer_run() -> Figures:
             optimizer.step()
             optimizer.zero_grad()
             marks.append(time.perf_counter())
-    return {"rate": 60 * ROWS * (STEPS - 1) / (marks[-1] - marks[0])}
+    return {"rate": 60 * ROWS * STEPS / (marks[-1] - marks[0])}
 
 
 CASES = {"lora": Case("images/min", elm_run, {"PEFT": peer_run}, model="HuggingFaceTB/SmolVLM-256M-Instruct")}
