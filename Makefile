@@ -55,7 +55,7 @@ test-examples: install
 	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile tests/examples $(ARGS)
 
 # Those that go through every family or format compile hundreds of programs, and so do without the optimizers too.
-test-peers: EVERY_FAMILY = $(foreach name,families state_kinds wrappers layouts merged_families packed_checkpoints packing_libraries,tests/peers/test_$(name).py)
+test-peers: EVERY_FAMILY = $(foreach name,families state_kinds wrappers vision_language layouts merged_families packed_checkpoints packing_libraries,tests/peers/test_$(name).py)
 test-peers: $(PEERS)/.installed
 	ELM_QUICK_COMPILE=1 $(PEERS)/bin/pytest -q -n 2 --dist loadfile $(EVERY_FAMILY) $(ARGS)
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(addprefix --ignore=,$(EVERY_FAMILY)) $(ARGS)
