@@ -1,4 +1,4 @@
-"""LoRA on a vision-language model beside transformers and PEFT, with the tower frozen. Nothing is kept between steps."""
+"""LoRA on a vision-language model beside transformers and PEFT. The tower is frozen, and runs in every step."""
 
 import tempfile
 import time

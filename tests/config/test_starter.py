@@ -10,4 +10,6 @@ from elm.config.starter import starter_config
 def test_each_task_has_a_starter_that_validates(load, task):
     config = load(starter_config("my: model #1", task, "sft.yaml"))
     assert (config.model.name_or_path, config.model.task) == ("my: model #1", task)
-    assert (config.trainer.trainer_type == "classification") == (task == "sequence-classification")
+    assert (config.trainer.trainer_type == "classification") == (
+        task in ("sequence-classification", "image-classification")
+    )

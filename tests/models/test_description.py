@@ -43,7 +43,7 @@ def test_every_spelling_of_rope_is_read(tmp_path, spelling):
     [
         ({"rope_scaling": {"type": "wobbly"}}, "wobbly"),
         ({"rope_theta": "500000.5"}, "rope_theta"),
-        ({"model_type": "vit"}, "vit.*llama"),
+        ({"model_type": "swin"}, "swin.*llama"),
         ({"hidden_act": "mish"}, "mish"),
         ({"model_type": "speech_to_text", "num_mel_bins": 80}, "a speech model"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -13,7 +13,7 @@ def test_every_family_has_a_tiny_config_for_the_peer_tests():
 
 
 def test_the_core_names_no_family():
-    names = re.compile(rf"\b({'|'.join(families())})\b")
+    names = re.compile(rf"\b({'|'.join(families().keys() - {'clip'})})\b")  # That is a verb too.
     core = [path for name in ("layers", "ops", "infer", "train") for path in Path(elm.__path__[0], name).rglob("*.py")]
     assert core
     assert [path for path in core if names.search(path.read_text())] == []

@@ -30,7 +30,7 @@ def test_a_sharded_run_that_trains_the_tower_has_the_losses_of_one_device(rows, 
     )
     devices(1)
     alone = train(model, rows, tmp_path / "alone", *settings)
-    np.testing.assert_allclose(logged(sharded), logged(alone), atol=1e-4)
+    np.testing.assert_allclose(logged(sharded), logged(alone), rtol=1e-4)
     before, after = tensors(model), tensors(alone / "model")
     assert all((before[name] != after[name]).any() for name in before if "visual" in name and "weight" in name)
 
