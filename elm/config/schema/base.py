@@ -46,6 +46,15 @@ def _not_a_url(path: str) -> str:
     return path
 
 
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}.") from None
+    return pattern
+
+
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]
 # Sought in the working directory, then beside the config. A value found in neither, such as a hub id, stays as it is.
 InputPath = Annotated[str, Field(min_length=1), PathRole.INPUT]
 # Counted from the working directory.

@@ -30,6 +30,10 @@ class ModelConfig(Section):
     """`chatml`, `llama3` or a Jinja file, in place of the tokenizer's own. Exports keep it."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables handed to the chat template."""
+    added_tokens: tuple[str, ...] = ()
+    """New tokens. The table grows, and their rows train, under LoRA too."""
+    special_tokens: dict[str, str | tuple[str, ...]] = {}
+    """Tokens by role, such as `{pad_token: "<pad>"}`. Those that the tokenizer lacks are added."""
     config_overrides: dict[str, Any] = {}
     """Values that replace those of `config.json`. Exports keep them."""
     processor_overrides: dict[str, Any] = {}

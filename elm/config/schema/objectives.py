@@ -11,7 +11,19 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "dpo": {"beta": 0.1, "loss_type": "sigmoid"},
     "orpo": {"beta": 0.1},
     "kto": {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
-    "grpo": {"beta": 0.0, "num_generations": 8, "max_completion_length": 256, "temperature": 1.0, "rewards": ()},
+    "grpo": {
+        "beta": 0.0,
+        "num_generations": 8,
+        "max_completion_length": 256,
+        "temperature": 1.0,
+        "rewards": (),
+        "loss_type": "dapo",
+        "num_iterations": 1,
+        "epsilon": 0.2,
+        "epsilon_high": None,
+        "scale_rewards": "group",
+        "mask_truncated_completions": False,
+    },
     "distillation": {"temperature": 1.0, "alpha": 1.0},
     "contrastive": {"temperature": 0.05},
 }
@@ -20,6 +32,7 @@ DPO_LOSS_DEFAULTS: dict[str, dict[str, Any]] = {
     "ipo": {},
     "simpo": {"label_smoothing": 0.0, "simpo_gamma": 0.5},
 }
+GRPO_LOSSES = ("dapo", "grpo", "dr_grpo", "gspo")
 
 
 class RewardConfig(Section):

@@ -4,10 +4,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from elm.config.schema.base import OutputPath, Section, word
-from elm.config.schema.objectives import DEFAULTS, DPO_LOSS_DEFAULTS, RewardConfig
+from elm.config.schema.base import OutputPath, Pattern, Section, word
+from elm.config.schema.objectives import DEFAULTS, DPO_LOSS_DEFAULTS, GRPO_LOSSES, RewardConfig
 
 TrainerType = Literal["sft", "dpo", "orpo", "kto", "reward", "grpo", "distillation", "classification", "contrastive"]
+LossType = Literal["sigmoid", "ipo", "simpo", "dapo", "grpo", "dr_grpo", "gspo"]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+# Each pair says one thing in two ways.
+_ALTERNATIVES = {
+    "warmup_ratio": "warmup_steps",
+    "evaluations_per_epoch": "evaluation_steps",
+}
 
 
 class LoraConfig(Section):
@@ -15,9 +23,18 @@ class LoraConfig(Section):
     """The inner size of each adapter."""
     alpha: PositiveFloat = 32.0
     """Adapters are scaled by `alpha / rank`."""
-    target_modules: tuple[str, ...] | None = None
-    """Endings of Hugging Face paths, such as `[q_proj, v_proj]`. By default, every linear layer of the blocks."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    use_rslora: bool = False
+    """Scale by `alpha / sqrt(rank)` instead."""
+    use_dora: bool = False
+    """Train the length of each output's weights apart from their direction."""
+    target_modules: tuple[str, ...] | Pattern | None = None
+    """Endings of Hugging Face paths, such as `[q_proj, v_proj]`; `all-linear`; or a regular expression for whole paths.
+
+    By default, every linear layer of the blocks but the experts.
+    """
+    modules_to_save: tuple[str, ...] = ()
+    """Endings of the paths of modules that train whole beside the adapters, such as `[embed_tokens, lm_head]`."""
+    dropout: Share = 0.0
     """The share of adapters' inputs that training zeroes, by the seed and the step alone. Not in a vision tower."""
 
 
@@ -26,12 +43,22 @@ class TrainerConfig(Section):
     """The objective. For a classifier, `sft` means `classification`."""
     learning_rate: NonNegativeFloat = 2e-5
     """The peak rate."""
-    optimizer: Annotated[Literal["adamw", "adafactor", "lion", "muon"], word()] = "adamw"
-    """AdamW has betas 0.9 and 0.999 and eps 1e-8. Muon leaves tables and vectors to AdamW."""
+    optimizer: Annotated[Literal["adamw", "adamw_8bit", "adafactor", "lion", "muon"], word()] = "adamw"
+    """`adamw_8bit` keeps each moment in one byte. Muon leaves tables and vectors to AdamW."""
+    adam_beta1: Share = 0.9
+    """AdamW's decay of the mean gradient."""
+    adam_beta2: Share = 0.999
+    """AdamW's decay of the mean squared gradient."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """What AdamW adds to the root of that."""
     scheduler: Annotated[Literal["constant", "linear", "cosine"], word()] = "cosine"
-    """How the rate falls to zero after the warm-up."""
+    """How the rate falls after the warm-up."""
+    min_learning_rate_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the peak rate that it falls to."""
     warmup_steps: NonNegativeInt = 0
     """Steps in which the rate rises from zero."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The same as a share of all steps, rounded up."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled decay. Norms and biases take none."""
     clip_grad: PositiveFloat | None = 1.0
@@ -58,6 +85,10 @@ class TrainerConfig(Section):
     """Decides the data order and all new weights."""
     lora: LoraConfig | None = None
     """Train low-rank adapters and leave the weights as they are."""
+    frozen: Pattern | None = None
+    """A regular expression. Weights in whose Hugging Face path it is found do not train."""
+    dropout: bool = False
+    """Apply the dropout rates of `config.json`, by the seed and the step alone."""
     train_vision: bool | Literal["projector"] = False
     """Whether a vision-language model's tower and projector train too, or with `projector` that alone."""
     log_steps: PositiveInt = 10
@@ -67,21 +98,31 @@ class TrainerConfig(Section):
     peak_tflops: PositiveFloat | None = None
     """Of one device, for `mfu`. By default the dense bf16 rate of a known GPU or TPU."""
     evaluation_steps: PositiveInt | None = None
-    """Steps between evaluations on `data.eval`. The last step is always evaluated."""
+    """Steps between evaluations on `data.eval`. The start and the last step are always evaluated."""
+    evaluations_per_epoch: PositiveInt | None = None
+    """The same, as a count in each epoch."""
+    keep_best: Annotated[str, Field(pattern=r"^eval_\w+$")] | None = None
+    """A metric, such as `eval_loss`. The checkpoint where it was best is never removed, and becomes `model/`."""
+    early_stopping_patience: PositiveInt | None = None
+    """Stop after so many evaluations in a row without a better `keep_best`, or else `eval_loss`."""
     save_steps: PositiveInt = 500
     """Steps between checkpoints."""
+    saves_per_epoch: PositiveInt | None = None
+    """Checkpoints in each epoch, beside those."""
     save_total_limit: PositiveInt | None = 2
-    """Checkpoints to keep."""
+    """Checkpoints to keep, beside the best."""
     save_directory: OutputPath = "runs/elm"
     """Where the run is kept. By default `runs/` and the config file's stem."""
+    report_to: tuple[Annotated[Literal["wandb", "tensorboard"], word()], ...] = ()
+    """Where metrics go, beside `metrics.jsonl`."""
     use_wandb: bool = False
-    """Log to Weights & Biases too."""
+    """The same as `wandb` in `report_to`."""
     sample_generations: Annotated[int, Field(ge=0, le=64)] = 0
-    """Prompts of the data that the trained model answers, for the report."""
+    """Prompts of the data that the model answers before and after training, for the report."""
     beta: NonNegativeFloat | None = None
     """dpo, orpo and kto: the scale of rewards, by default 0.1. grpo: the weight of the KL penalty, by default 0."""
-    loss_type: Annotated[Literal["sigmoid", "ipo", "simpo"], word()] | None = None
-    """dpo: by default `sigmoid`. `simpo` needs no reference."""
+    loss_type: Annotated[LossType, word()] | None = None
+    """dpo: `sigmoid` (the default), `ipo` or `simpo`. grpo: `dapo` (the default), `grpo`, `dr_grpo` or `gspo`."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] | None = None
     """dpo with `sigmoid` or `simpo`: the share of pairs taken to be judged wrongly, by default 0."""
     simpo_gamma: NonNegativeFloat | None = None
@@ -94,6 +135,16 @@ class TrainerConfig(Section):
     """grpo: answers to each prompt, by default 8. Each is one of the step's sequences."""
     max_completion_length: PositiveInt | None = None
     """grpo: tokens in an answer, by default 256. Prompts get the rest of `max_length`."""
+    num_iterations: Annotated[int, Field(ge=1, le=64)] | None = None
+    """grpo: steps that train on each batch of answers, by default 1."""
+    epsilon: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """grpo: how far a probability's ratio to that at sampling may fall before it is clipped, by default 0.2."""
+    epsilon_high: PositiveFloat | None = None
+    """grpo: how far it may rise, by default `epsilon`."""
+    scale_rewards: Annotated[Literal["group", "batch", "none"], word()] | None = None
+    """grpo: whose standard deviation divides the advantages, by default the `group`'s."""
+    mask_truncated_completions: bool | None = None
+    """grpo: leave answers that reach `max_completion_length` out of the loss. By default they count."""
     rewards: tuple[RewardConfig, ...] | None = None
     """grpo: what answers earn, beside the score of any `reward_model`."""
     temperature: Annotated[float, Field(gt=0, le=100)] | None = None
@@ -106,14 +157,29 @@ class TrainerConfig(Section):
         """Those that apply to `trainer_type`, with their defaults."""
         defaults = DEFAULTS.get(self.trainer_type, {})
         if self.trainer_type == "dpo":
-            defaults = defaults | DPO_LOSS_DEFAULTS[self.loss_type or "sigmoid"]
+            defaults = defaults | DPO_LOSS_DEFAULTS.get(self.loss_type or "sigmoid", {})
         return {
             name: default if getattr(self, name) is None else getattr(self, name) for name, default in defaults.items()
         }
 
     @model_validator(mode="after")
+    def _says_each_thing_once(self) -> Self:
+        for name, other in _ALTERNATIVES.items():
+            if getattr(self, name) is not None and getattr(self, other):
+                raise ValueError(f"{name} and {other} are both set. Keep one.")
+        for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+            if self.optimizer in ("adafactor", "lion") and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} has no use in {self.optimizer}. Remove it, or choose adamw.")
+        if self.min_learning_rate_ratio and self.scheduler == "constant":
+            raise ValueError("min_learning_rate_ratio has no use with a constant scheduler.")
+        return self
+
+    @model_validator(mode="after")
     def _suits_the_objective(self) -> Self:
         kind, settings = self.trainer_type, self.objective_settings
+        losses = {"dpo": tuple(DPO_LOSS_DEFAULTS), "grpo": GRPO_LOSSES}.get(kind)
+        if losses and settings["loss_type"] not in losses:
+            raise ValueError(f"loss_type {self.loss_type} is not one of {kind}'s: {', '.join(losses)}.")
         for owner, names in (
             DEFAULTS | {f"dpo with {loss}": names for loss, names in DPO_LOSS_DEFAULTS.items()}
         ).items():
