@@ -7,15 +7,14 @@ from elm.builders.description import describe_model
 from elm.builders.mesh import initial_layout
 from elm.builders.model import resolve_on_layout
 from elm.builders.objective import build_objective
+from elm.builders.trainable import build_trainable
 from elm.builders.vision import with_trained_vision
 from elm.checkpoint.run_store import open_store
 from elm.checkpoint.steps import require_whole
 from elm.config import RunConfig
 from elm.errors import CheckpointError
-from elm.layers.initialize import initialize
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.lora import adapted_parts, attach_lora
 from elm.models.quantizer import without_simulation
 from elm.train.learner import Learner
 from elm.train.run_directory import RunDirectory
@@ -54,10 +53,7 @@ class RunCheckpoint:
             raise CheckpointError(
                 f"{config.model.name_or_path} is not the model that {self.directory.path} began with."
             )
-        model = plan.build()
-        if trainer.lora is not None and not adapted_parts(model):
-            attach_lora(model, trainer.lora)
-            initialize(model, plan.layout, trainer.seed)
+        model = build_trainable(plan, trainer)
         with open_store(self.directory.checkpoints, None) as store:
             Learner(model, build_objective(trainer, description.task), trainer).restore(store, self.step)
         return model if trainer.lora is not None else without_simulation(model)

@@ -13,6 +13,7 @@ from elm.builders.fit import Fit
 from elm.builders.identity import choices_of, run_identity
 from elm.builders.model import ModelPlan, resolve_model
 from elm.builders.rollouts import SamplesPlan
+from elm.builders.trainable import build_trainable
 from elm.checkpoint.adapter import export_adapter
 from elm.checkpoint.export import export_model
 from elm.config import RunConfig, dump_config
@@ -20,10 +21,8 @@ from elm.console import notice
 from elm.data import Chat, Datasets
 from elm.data.portable import PortableTokenizer
 from elm.files import write_text
-from elm.layers.initialize import initialize
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.lora import adapted_parts, attach_lora, set_dropout
 from elm.models.quantizer import plan_of, without_simulation
 from elm.parallel.hosts import on_primary
 from elm.report import write_run_report
@@ -83,13 +82,7 @@ class TrainPlan:
         trainer = self.config.trainer
         if self.directory.is_finished(total_steps(trainer, inputs.datasets.train)):
             return resolve_model(with_trained_model(self.config)).build()
-        model = self.model.build()
-        if trainer.lora is not None and not adapted_parts(model):
-            attach_lora(model, trainer.lora)
-            initialize(model, self.model.layout, trainer.seed)
-        elif trainer.lora is not None:
-            set_dropout(model, trainer.lora.dropout)
-        return model
+        return build_trainable(self.model, trainer)
 
     def _write_results(self, inputs: TrainInputs, model: Model) -> None:
         path, quantized = self.directory.path, bool(plan_of(model))

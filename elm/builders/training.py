@@ -17,19 +17,16 @@ from elm.builders.reading import explaining_refusals, is_from_0_1, reading_ident
 from elm.builders.rollouts import resolve_rollouts, resolve_samples
 from elm.builders.speech import SPEECH, speech_objective
 from elm.builders.tokenizer import load_chat, resolve_portable
+from elm.builders.trainable import check_trainable
 from elm.builders.trainer import TrainInputs, TrainPlan
 from elm.builders.vision import check_images, with_trained_vision
-from elm.checkpoint.adapter import open_adapter
-from elm.config import LoraConfig, RunConfig, TrainerConfig
+from elm.config import RunConfig, TrainerConfig
 from elm.console import counted, notice, warn
 from elm.data import Chat, Datasets, load_datasets
 from elm.errors import ConfigError
-from elm.hub import Repository
-from elm.ops.matmul.stored import is_stored
 from elm.train.objectives.base import Objective
 from elm.train.objectives.classification import Classification
 from elm.train.run_directory import RunDirectory
-from elm.train.state import weights_of
 from elm.train.trainer import total_steps
 
 _FEW_STEPS = 5
@@ -152,30 +149,12 @@ def _check_model(config: RunConfig, model: ModelPlan) -> None:
     positions = model.description.spec.max_positions
     if trainer.max_length > positions:
         warn(f"trainer.max_length is {trainer.max_length}, and the model was made for {positions} positions.")
-    if config.model.adapter is not None:
-        _check_lora_matches(config.model.adapter, trainer.lora)
-    if trainer.lora is None and any(map(is_stored, weights_of(model.abstract()).values())):
-        raise ConfigError(
-            "packs the weights, and packed weights cannot train. Add trainer.lora for QLoRA, "
-            "or set quantization.simulate for quantization-aware training.",
-            "quantization",
-        )
+    check_trainable(config, model)
     batch_shards = model.layout.ways("batch")
     if trainer.total_batch_size % batch_shards:
         notice(
             f"trainer.total_batch_size {trainer.total_batch_size} does not divide over "
             f"{batch_shards} devices, so batches are padded with rows of no weight."
-        )
-
-
-def _check_lora_matches(adapter: str, lora: LoraConfig | None) -> None:
-    stored, _ = open_adapter(Repository(adapter))
-    rank, alpha, targets = stored["r"], stored["lora_alpha"], set(stored["target_modules"])
-    if lora is None or (lora.rank, lora.alpha, set(lora.target_modules or targets)) != (rank, alpha, targets):
-        raise ConfigError(
-            f"does not match trainer.lora. To continue training this adapter, set trainer.lora.rank={rank} and "
-            f"alpha={alpha}, and leave target_modules unset. For anything else, merge it first with `elm export`.",
-            "model.adapter",
         )
 
 

@@ -15,12 +15,14 @@ from elm.layers.stack import stacked_runs
 from elm.models.base import Model
 from elm.models.media_batch import with_image_arrays
 from elm.parallel.xla_options import training_options
+from elm.train.dropout import dropout_keys
 from elm.train.microbatches import into_microbatches
 from elm.train.objectives.base import DeviceBatch, Objective
 from elm.train.offload import offloaded_optimizer, on_host
 from elm.train.optimizer import build_optimizer
-from elm.train.state import TrainState, abstract_state, assign, fresh_state, trained_axes, weights_of, with_weights
+from elm.train.state import TrainState, abstract_state, assign, fresh_state, weights_of, with_weights
 from elm.train.step import Step
+from elm.train.trainable import trained_axes
 
 
 class Learner:
@@ -33,7 +35,7 @@ class Learner:
         self._objective = objective
         self._config = config
         self._constants = constants or {}
-        self._axes = trained_axes(model, adapters_only=config.lora is not None)
+        self._axes = trained_axes(model, config)
         self._runs = {path: layers for path, (_, layers) in stacked_runs(model).items()}
         self._frozen = with_weights(model, dict.fromkeys(self._axes))
         optimizer, scaled = build_optimizer(config, self._axes), model.runtime.dtype == jnp.float16
@@ -62,14 +64,14 @@ class Learner:
 
     def train(self, batch: Batch, step: int, rate: float) -> dict[str, jax.Array]:
         key = jax.random.fold_in(jax.random.key(self._config.seed), step)
-        microbatches = self._microbatches(batch | self._dropout_keys(batch, step))
+        microbatches = self._microbatches(batch | dropout_keys(self._config, batch, step))
         state, metrics = self._train(self.state, self._frozen, microbatches, np.float32(rate), key, self._constants)
         self._adopt(state)
         return metrics
 
     def compile(self, batch: Batch) -> Any:
         """The program that `train` would run. The weights may be abstract."""
-        microbatches = self._microbatches(batch | self._dropout_keys(batch, 0))
+        microbatches = self._microbatches(batch | dropout_keys(self._config, batch, 0))
         inputs = microbatches, np.float32(0), jax.eval_shape(jax.random.key, 0), self._constants
         return self._train.lower(self.abstract, self._frozen, *inputs).compile()
 
@@ -86,16 +88,6 @@ class Learner:
 
     def _weights(self) -> dict[str, jax.Array]:
         return {name: weight for name, weight in weights_of(self.model).items() if name in self._axes}
-
-    def _dropout_keys(self, batch: Batch, step: int) -> Batch:
-        """A key for each row of each input, such as an encoder-decoder's source and target."""
-        if self._config.lora is None or not self._config.lora.dropout:
-            return {}
-        keys = {}
-        for number, name in enumerate(sorted(name for name in batch if name.endswith("input_ids"))):
-            words = np.random.SeedSequence([self._config.seed, step, number]).generate_state(2 * len(batch[name]))
-            keys[name.removesuffix("input_ids") + "dropout_keys"] = words.reshape(-1, 2)
-        return keys
 
     def _microbatches(self, batch: Batch) -> DeviceBatch:
         batch = with_image_arrays(self.model, batch, trains=True)

@@ -13,7 +13,7 @@ from elm.ops.token_chunks import CHUNK_TOKENS
 from elm.parallel.layout import Layout
 from elm.parallel.pipeline import pipeline_microbatches
 from elm.train.microbatches import examples_per_microbatch, has_balance_loss
-from elm.train.state import trained_axes
+from elm.train.trainable import trained_axes
 
 _MOMENTS = {"adamw": 2, "lion": 1, "muon": 1, "adafactor": 0}
 
@@ -55,7 +55,7 @@ def _offloads(part: str, config: TrainerConfig, layout: Layout) -> bool:
 
 def _trained_bytes(model: Model, config: TrainerConfig, layout: Layout) -> list[int]:
     """Of each weight that trains, in fp32."""
-    names = trained_axes(model, adapters_only=config.lora is not None)
+    names = trained_axes(model, config)
     return [4 * count for name, count, _ in shards(model, layout) if name in names]
 
 
@@ -145,7 +145,7 @@ def _gathered_bytes(model: Model, layout: Layout) -> float:
 def _restaged_bytes(model: Model, config: TrainerConfig, layout: Layout) -> float:
     """Where the stages do not divide a section, each step copies its weights to them, and their gradients back."""
     stages, total = layout.ways("layers"), 0.0
-    arrays, trained = shards(model, layout), trained_axes(model, adapters_only=config.lora is not None)
+    arrays, trained = shards(model, layout), trained_axes(model, config)
     for path, (stack, layers) in stacked_runs(model).items():
         repeats = next(section.repeats for section in stack.sections if layers[0] in section.span)
         if repeats % stages:

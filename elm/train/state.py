@@ -1,17 +1,15 @@
 """What changes during training, apart from what does not."""
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jax import Array
 
-from elm.layers.weights import Buffer, named_weights
+from elm.layers.weights import named_weights
 from elm.models.base import Model
-from elm.parallel.layout import Axes, Layout
+from elm.parallel.layout import Layout
 
 Weights = dict[str, Any]
 
@@ -32,15 +30,6 @@ class TrainState(NamedTuple):
     weights: Weights
     optimizer: optax.OptState
     loss_scale: LossScale | None
-
-
-def trained_axes(model: Model, adapters_only: bool) -> dict[str, Axes]:
-    """The names and logical axes of the weights that train. A classifier's head always does."""
-    kind = nnx.LoRAParam if adapters_only else nnx.Param
-    head: Collection[str] = getattr(model, "head_weights", tuple)()
-    trainable = ((name, weight) for name, weight in named_weights(model) if not isinstance(weight, Buffer))
-    trainable = ((name, weight) for name, weight in trainable if not model.description.is_frozen(name))
-    return {name: weight.axes for name, weight in trainable if isinstance(weight, kind) or name in head}
 
 
 def weights_of(model: Model) -> Weights:
