@@ -4,6 +4,7 @@
 needs no weights, and returns a frozen plan. The plan's `build` loads the weights.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ from elm.config import ConfigSource, ModelConfig, RunConfig, load_config
 
 if TYPE_CHECKING:
     from elm.models.base import Model
+    from elm.train.loop import Callback
+    from elm.train.objectives.base import Loss
     from elm.train.trainer import Trainer
 
 
@@ -31,14 +34,25 @@ def build_tokenizer(config: ConfigSource) -> Any:
     return load_tokenizer(load_config(config).model)
 
 
-def build_trainer(config: ConfigSource, train_dataset: Any = None, eval_dataset: Any = None) -> "Trainer":
-    """Check the whole run and prepare its data. The data sets, lists of rows or `datasets.Dataset`, replace `data`."""
+def build_trainer(
+    config: ConfigSource,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    *,
+    callbacks: Sequence["Callback"] = (),
+    objective: "Loss | None" = None,
+) -> "Trainer":
+    """Check the whole run and prepare its data. The data sets replace `data`.
+
+    Each callback is called with a step and its metrics, and may return True to end the run.
+    `objective` is a JAX function from logits and labels to a loss for each label.
+    """
     from elm.builders.backend import start_backend
     from elm.builders.training import resolve_training
 
     config = load_config(config)
     start_backend(config.sharding)
-    return resolve_training(config, train_dataset, eval_dataset).build()
+    return resolve_training(config, train_dataset, eval_dataset, loss=objective).build(callbacks)
 
 
 def build_engine(config: ConfigSource, model: Any = None) -> Any:

@@ -17,6 +17,7 @@ from elm.hub import Repository
 from elm.models.description import Description, describe
 from elm.models.detection import HEAD_MODULES, LABELLED_TASKS, numbered_labels
 from elm.models.family import families
+from elm.train.run_directory import RunDirectory
 
 CLASSIFICATION = "sequence-classification"
 IMAGE_CLASSIFICATION = "image-classification"
@@ -25,6 +26,8 @@ IMAGE_CLASSIFICATION = "image-classification"
 def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -> Description:
     """Asking for labels, or an adapter that has a classifier's head, makes a classifier of any checkpoint."""
     adapter = None if config.adapter is None else Repository(config.adapter)
+    if config.checkpoint is not None:
+        labels = labels or RunDirectory.of_checkpoint(config.checkpoint).labels
     count = len(labels) if labels else config.num_labels
     if config.num_labels not in (None, count):
         raise ConfigError(f"is {config.num_labels}, and the run needs {count}.", "model.num_labels")

@@ -6,10 +6,10 @@ from elm.builders.backend import start_backend
 from elm.builders.description import describe_model
 from elm.builders.model import open_checkpoint, resolve_model
 from elm.builders.reading import spelled_by
-from elm.builders.run_checkpoint import RunCheckpoint
 from elm.builders.tokenizer import load_chat, resolve_portable
 from elm.checkpoint.export import export_model, require_plain_towers
 from elm.config import ModelConfig, RunConfig
+from elm.config.checkpoints import run_config_of
 from elm.console import warn
 from elm.data import Chat
 from elm.data.portable import PortableTokenizer, spelled_in
@@ -19,21 +19,22 @@ from elm.files import atomic_file, atomic_folder, require_vacant
 from elm.hub import Repository
 from elm.models.description import Description
 from elm.models.pooling import Pooling
+from elm.models.quantizer import without_simulation
+from elm.train.run_directory import RunDirectory
 
 _TEMPLATE_FILE = "chat_template.jinja"
 
 
-def export_hf(config: RunConfig, folder: Path, checkpoint: RunCheckpoint | None = None) -> Path:
-    """With a `checkpoint`, `config` is that of its run."""
+def export_hf(config: RunConfig, folder: Path) -> Path:
     require_vacant(folder)
-    description = checkpoint.describe(config) if checkpoint else describe_model(config.model)
+    description, checkpoint = describe_model(config.model), config.model.checkpoint
     require_plain_towers(description)
     if description.task == "embedding" and description.vision is None:
         Pooling.read(description)  # It refuses modules whose weights the export would lose.
     if config.model.tokenizer or config.model.chat_template or VOCABULARY_FILES & description.repository.files:
         chat = load_chat(config.model, description)
-        portable = resolve_portable(config.model, description, chat, _spelled(config.model, chat, checkpoint))
-        stop_ids = _new_stop_ids(config.model, description, chat, checkpoint)
+        portable = resolve_portable(config.model, description, chat, _spelled(config.model, chat))
+        stop_ids = _new_stop_ids(config.model, description, chat)
         if checkpoint and description.labels:  # A classifier must not pad with the token that ends its texts.
             stop_ids = frozenset(sample.ids[-1] for sample in portable.samples)
     else:
@@ -41,9 +42,10 @@ def export_hf(config: RunConfig, folder: Path, checkpoint: RunCheckpoint | None 
         if description.task != "image-classification":
             warn(f"{config.model.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
     start_backend(config.sharding)
-    model = checkpoint.load(config, description) if checkpoint else resolve_model(config, description).build()
-    # A checkpoint is written as its run's model/ would be.
-    packed = checkpoint is None
+    model, packed = resolve_model(config, description).build(), True
+    if checkpoint and (run := run_config_of(checkpoint)).quantization == config.quantization:
+        # As its run's model/ would be.
+        model, packed = model if run.trainer.lora else without_simulation(model), False
     export_model(model, portable.tokenizer, folder, packed=packed, stop_ids=stop_ids, portable=portable)
     return folder
 
@@ -70,7 +72,7 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
         # `auto` could round the weights to bf16 on their way to a finer type.
         stored = {info.dtype.name for info in open_checkpoint(description).tensors.values()}
-        exact = "bf16" if stored == {"bfloat16"} else "fp32"
+        exact = "bf16" if stored == {"bfloat16"} and not config.model.checkpoint else "fp32"
         config = config.model_copy(update={"loader": config.loader.model_copy(update={"param_dtype": exact})})
     start_backend(config.sharding)
     model = resolve_model(config, description).build()
@@ -83,19 +85,17 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     return out
 
 
-def _spelled(model: ModelConfig, chat: Chat, checkpoint: RunCheckpoint | None = None) -> list[str]:
+def _spelled(model: ModelConfig, chat: Chat) -> list[str]:
     """What training rewrote for the chat template. A run records it, and its adapter has the template that does it."""
-    if checkpoint is not None:
-        return spelled_by(checkpoint.directory)
+    if model.checkpoint is not None:
+        return spelled_by(RunDirectory.of_checkpoint(model.checkpoint))
     if model.adapter is None or _TEMPLATE_FILE not in (adapter := Repository(model.adapter)).files:
         return []
     template = adapter.path(_TEMPLATE_FILE).read_text(encoding="utf-8", errors="replace")
     return [] if template == chat.tokenizer.chat_template else spelled_in(template)
 
 
-def _new_stop_ids(
-    model: ModelConfig, description: Description, chat: Chat, checkpoint: RunCheckpoint | None = None
-) -> frozenset[int]:
+def _new_stop_ids(model: ModelConfig, description: Description, chat: Chat) -> frozenset[int]:
     """Another template, or an adapter, may end replies with a token at which the checkpoint does not stop."""
-    changed = model.chat_template or model.tokenizer or model.adapter or checkpoint
+    changed = model.chat_template or model.tokenizer or model.adapter or model.checkpoint
     return chat.stop_ids if changed and description.is_decoder else frozenset()

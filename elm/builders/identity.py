@@ -5,6 +5,7 @@ from typing import Any
 
 from elm.config import RunConfig
 
+_SOURCES = ("name_or_path", "revision", "tokenizer", "chat_template", "adapter", "checkpoint")
 # These do not change what a step computes, or count through the fingerprint of what they point at.
 _FREE_KEYS = (
     "actions",
@@ -16,7 +17,7 @@ _FREE_KEYS = (
     *(
         f"{section}.{key}"
         for section in ("model", "reference_model", "teacher_model", "reward_model")
-        for key in ("name_or_path", "revision", "tokenizer", "chat_template", "adapter", "sharding", "loader.attention")
+        for key in (*_SOURCES, "sharding", "loader.attention")
     ),
     "trainer.rewards",
     "trainer.sample_generations",
@@ -28,7 +29,11 @@ _FREE_KEYS = (
     "trainer.profile_steps",
     "trainer.peak_tflops",
     "trainer.evaluation_steps",
+    "trainer.evaluations_per_epoch",
+    "trainer.early_stopping_patience",
     "trainer.save_steps",
+    "trainer.saves_per_epoch",
+    "trainer.report_to",
     "trainer.save_total_limit",
     "trainer.save_directory",
     "trainer.use_wandb",
@@ -42,6 +47,8 @@ def run_identity(config: RunConfig, fingerprints: Mapping[str, str]) -> dict[str
         for key, value in _flatten(config.model_dump(mode="json")).items()
         if not any(f"{key}.".startswith(f"{free}.") for free in _FREE_KEYS)
     }
+    if settings["trainer.loss_type"] == "dapo":  # GRPO's only loss in elm 0.1, whose runs record none.
+        settings["trainer.loss_type"] = None
     return settings | {f"{name}.fingerprint": value for name, value in fingerprints.items()}
 
 

@@ -144,7 +144,15 @@ def resolve_on_layout(
         require_trainable(Repository(config.model.adapter), description)
     # Training takes a classifier's labels from the data.
     resize_head = bool(config.model.num_labels or (training and description.labels))
-    return ModelPlan(config.model, description, loader, config.quantization, layout, config.trainer.seed, resize_head)
+    plan = ModelPlan(config.model, description, loader, config.quantization, layout, config.trainer.seed, resize_head)
+    if config.model.checkpoint is None:
+        return plan
+    from elm.builders.run_checkpoint import CheckpointPlan  # It builds on this module, and imports Orbax.
+
+    step = CheckpointPlan.of(plan, config.model.checkpoint)
+    if training:
+        step.check_trains_on(config)
+    return step
 
 
 def open_checkpoint(description: Description) -> TensorSource:

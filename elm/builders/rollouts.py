@@ -1,9 +1,6 @@
 """Generation during a run, by the engine, on the weights that are training."""
 
-import json
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,17 +9,13 @@ from flax import nnx
 from elm.builders.engine import EnginePlan, resolve_engine
 from elm.builders.model import ModelPlan
 from elm.config import RunConfig, TrainerConfig
-from elm.data import Batches
 from elm.errors import ConfigError
-from elm.files import write_text
 from elm.infer.engine import Engine
 from elm.infer.params import SamplingParams
 from elm.layers.weights import named_weights
 from elm.ops.matmul.stored import is_stored
 from elm.train.companions import Answer
 from elm.train.state import with_weights
-
-SAMPLE_TOKENS = 48
 
 
 class Rollouts:
@@ -42,25 +35,8 @@ class Rollouts:
         length, group, temperature = trainer.max_completion_length, trainer.num_generations, trainer.temperature
         params = [unbiased(max_tokens=length, n=group, temperature=temperature, seed=seed) for seed in seeds]
         results = self._engine.generate(prompts, params)
-        return [Answer(output.token_ids, output.text) for result in results for output in result.outputs]
-
-
-@dataclass(frozen=True)
-class SamplesPlan:
-    """The trained model's greedy answers to the first prompts of its data, for the report."""
-
-    engine: EnginePlan
-    prompts: list[list[int]]
-    max_tokens: int
-
-    def write(self, model: Any, path: Path) -> None:
-        engine = self.engine.build(model)
-        results = engine.generate(self.prompts, SamplingParams(max_tokens=self.max_tokens, temperature=0))
-        samples = [
-            {"prompt": engine.tokenizer.decode(result.prompt_token_ids), "output": result.outputs[0].text}
-            for result in results
-        ]
-        write_text(path, json.dumps(samples, indent=2) + "\n")
+        outputs = [output for result in results for output in result.outputs]
+        return [Answer(output.token_ids, output.text, output.finish_reason == "length") for output in outputs]
 
 
 def resolve_rollouts(config: RunConfig, model: ModelPlan) -> EnginePlan:
@@ -68,20 +44,6 @@ def resolve_rollouts(config: RunConfig, model: ModelPlan) -> EnginePlan:
     if max_length > positions:
         raise ConfigError(f"is {max_length}, and the model has only {positions} positions.", "trainer.max_length")
     return resolve_engine(beside_training(config, max_length), model.abstract())
-
-
-def resolve_samples(config: RunConfig, model: ModelPlan, batches: Batches) -> SamplesPlan | None:
-    if not config.trainer.sample_generations:
-        return None
-    if not model.description.is_decoder:
-        task = model.description.task
-        raise ConfigError(f"needs a causal-lm, and this model is for {task}.", "trainer.sample_generations")
-    positions = model.description.spec.max_positions
-    max_tokens = min(SAMPLE_TOKENS, positions // 2)
-    longest_prompt = positions - max_tokens
-    prompts = [prompt[-longest_prompt:] for prompt in batches.sample_prompts(config.trainer.sample_generations)]
-    max_length = max(map(len, prompts)) + max_tokens
-    return SamplesPlan(resolve_engine(beside_training(config, max_length), model.abstract()), prompts, max_tokens)
 
 
 def beside_training(config: RunConfig, max_length: int) -> RunConfig:

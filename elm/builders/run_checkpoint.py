@@ -1,59 +1,92 @@
-"""The model that one of a run's checkpoints holds. The run's data are not read."""
+"""The model that one of a run's checkpoints holds. The run's data and its optimizer's state are not read."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from elm.builders.description import describe_model
-from elm.builders.mesh import initial_layout
-from elm.builders.model import resolve_on_layout
-from elm.builders.objective import build_objective
+from elm.builders.model import ModelPlan
 from elm.builders.trainable import build_trainable
 from elm.builders.vision import with_trained_vision
 from elm.checkpoint.run_store import open_store
-from elm.checkpoint.steps import require_whole
-from elm.config import RunConfig
-from elm.errors import CheckpointError
+from elm.checkpoint.steps import being_read, require_whole, step_checksums
+from elm.config import LoraConfig, RunConfig
+from elm.config.checkpoints import is_checkpoint, run_config_of
+from elm.console import notice_once
+from elm.errors import CheckpointError, ConfigError
 from elm.models.base import Model
-from elm.models.description import Description
-from elm.models.quantizer import without_simulation
-from elm.train.learner import Learner
+from elm.models.quantizer import Quantizer, without_simulation
+from elm.train.learner import restore_weights
 from elm.train.run_directory import RunDirectory
 
 
-@dataclass(frozen=True)
-class RunCheckpoint:
-    directory: RunDirectory
-    step: int
+@dataclass(frozen=True, kw_only=True)
+class CheckpointPlan(ModelPlan):
+    path: Path
+    run: RunConfig
 
     @classmethod
-    def at(cls, name: str) -> "RunCheckpoint | None":
-        """None unless `name` has the form RUN/checkpoints/STEP."""
-        path = Path(name).expanduser()
-        directory = RunDirectory(path.parent.parent)
-        if path.parent.name != "checkpoints" or not path.name.isdecimal() or not directory.record:
-            return None
-        if not path.is_dir():
-            raise CheckpointError(f"{path} does not exist. The run's last checkpoint is {directory.saved_step}.")
-        return cls(directory, int(path.name))
+    def of(cls, plan: ModelPlan, checkpoint: str) -> "CheckpointPlan":
+        if not is_checkpoint(checkpoint):
+            raise ConfigError(f"is {checkpoint}, which is no RUN/checkpoints/STEP.", "model.checkpoint")
+        return cls(**_fields_of(plan), path=Path(checkpoint), run=run_config_of(checkpoint))
 
     @property
-    def config_file(self) -> Path:
-        return self.directory.path / "config.yaml"
+    def directory(self) -> RunDirectory:
+        return RunDirectory.of_checkpoint(self.path)
 
-    def describe(self, config: RunConfig) -> Description:
-        description = describe_model(config.model, tuple(self.directory.record["identity"]["labels"]) or None)
-        return with_trained_vision(description, config.trainer)
+    def abstract(self, lora: LoraConfig | None = None) -> Model:
+        return super().abstract(lora or self.run.trainer.lora)
 
-    def load(self, config: RunConfig, description: Description) -> Model:
+    def build(self) -> Model:
         """The base supplies the weights that did not train, so it must be the one that the run began with."""
-        require_whole(self.directory.checkpoints / str(self.step))
-        trainer = config.trainer
-        plan = resolve_on_layout(config, description, initial_layout(config.sharding), training=True)
-        if plan.fingerprint() != self.directory.record["identity"]["model.fingerprint"]:
-            raise CheckpointError(
-                f"{config.model.name_or_path} is not the model that {self.directory.path} began with."
+        trainer, base = self.run.trainer, self._base()
+        with being_read(self.path):
+            is_checkpoint(self.path)  # Its run may have removed it by now.
+            require_whole(self.path)
+            if base.fingerprint() != self.directory.record["identity"]["model.fingerprint"]:
+                raise CheckpointError(
+                    f"{self.config.name_or_path} is not the model that {self.directory.path} began with."
+                )
+            model = build_trainable(base, trainer)
+            with open_store(self.path.parent, None) as store:
+                restore_weights(model, trainer, store, int(self.path.name))
+        notice_once(f"Took the trained weights from {self.path}.")
+        if base.quantization == self.quantization:
+            return model
+        return Quantizer(self.quantization).quantize_linears(without_simulation(model))
+
+    def fingerprint(self) -> str:
+        parts = self.directory.record["identity"], self.path.name, step_checksums(self.path)
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def check_trains_on(self, config: RunConfig) -> None:
+        """A new run may start from the checkpoint."""
+        if Path(config.trainer.save_directory).resolve() == self.directory.path.resolve():
+            raise ConfigError(
+                f"holds {self.path}. `elm train {self.directory.path / 'config.yaml'}` resumes that run. "
+                "To start a new one from this step, choose another folder.",
+                "trainer.save_directory",
             )
-        model = build_trainable(plan, trainer)
-        with open_store(self.directory.checkpoints, None) as store:
-            Learner(model, build_objective(trainer, description.task), trainer).restore(store, self.step)
-        return model if trainer.lora is not None else without_simulation(model)
+        if self.run.trainer.lora not in (None, config.trainer.lora):
+            raise ConfigError(
+                f"differs from that of {self.path}. Give the same to train its adapter on, or `elm export` it first.",
+                "trainer.lora",
+            )
+
+    def _base(self) -> ModelPlan:
+        """As the run built it. Adapters go over any quantization, while whole weights are quantized afterwards."""
+        earlier = self.run.model.checkpoint
+        plan = replace(
+            ModelPlan(**_fields_of(self)),
+            config=self.config.model_copy(update={"checkpoint": earlier}),
+            description=with_trained_vision(self.description, self.run.trainer),
+            quantization=self.quantization if self.run.trainer.lora else self.run.quantization,
+            seed=self.run.trainer.seed,
+            resize_head=bool(self.description.labels),
+        )
+        return plan if earlier is None else self.of(plan, earlier)
+
+
+def _fields_of(plan: ModelPlan) -> dict:
+    return {field.name: getattr(plan, field.name) for field in fields(ModelPlan)}

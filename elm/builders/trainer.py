@@ -1,5 +1,6 @@
 """From a `TrainPlan` to a trainer, with the steps that load its model and write its results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from shlex import quote
@@ -12,7 +13,7 @@ from elm.builders.engine import EnginePlan
 from elm.builders.fit import Fit
 from elm.builders.identity import choices_of, run_identity
 from elm.builders.model import ModelPlan, resolve_model
-from elm.builders.rollouts import SamplesPlan
+from elm.builders.samples import SamplesPlan
 from elm.builders.trainable import build_trainable
 from elm.checkpoint.adapter import export_adapter
 from elm.checkpoint.export import export_model
@@ -20,15 +21,17 @@ from elm.config import RunConfig, dump_config
 from elm.console import notice
 from elm.data import Chat, Datasets
 from elm.data.portable import PortableTokenizer
+from elm.errors import ConfigError
 from elm.files import write_text
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.quantizer import plan_of, without_simulation
 from elm.parallel.hosts import on_primary
 from elm.report import write_run_report
+from elm.train.loop import Callback
 from elm.train.objectives.base import Objective
 from elm.train.run_directory import RunDirectory, RunSettings
-from elm.train.trainer import Trainer, total_steps
+from elm.train.trainer import Outcome, Trainer
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,12 @@ class TrainPlan:
     inputs: TrainInputs | None
     """None for a dry run without data, which cannot be built."""
 
-    def build(self) -> Trainer:
+    def build(self, callbacks: Sequence[Callback] = ()) -> Trainer:
         """Import the reward functions and download the weights. They load when the trainer first needs them."""
         config, inputs = self.config, self.inputs
         assert inputs is not None
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            raise ConfigError("callbacks must be a list of functions, each of a step and its metrics.")
         companions = CompanionsLoader(self.companions, config.trainer, inputs.rollout_engine)
         fingerprints = companions.fingerprints()
         fingerprints |= {"model": self.model.fingerprint(), "data.train": inputs.datasets.train.fingerprint}
@@ -73,21 +78,26 @@ class TrainPlan:
             inputs.datasets,
             self.directory,
             RunSettings(identity, choices_of(config), dump_config(config)),
-            partial(self._load_model, inputs),
+            self._load_model,
             companions.load,
+            partial(self._write_start, inputs),
             partial(self._write_results, inputs),
+            tuple(callbacks),
         )
 
-    def _load_model(self, inputs: TrainInputs) -> Model:
-        trainer = self.config.trainer
-        if self.directory.is_finished(total_steps(trainer, inputs.datasets.train)):
+    def _load_model(self, is_finished: bool) -> Model:
+        if is_finished:
             return resolve_model(with_trained_model(self.config)).build()
-        return build_trainable(self.model, trainer)
+        return build_trainable(self.model, self.config.trainer)
 
-    def _write_results(self, inputs: TrainInputs, model: Model) -> None:
-        path, quantized = self.directory.path, bool(plan_of(model))
+    def _write_start(self, inputs: TrainInputs, model: Model) -> None:
         if inputs.samples is not None:
-            inputs.samples.write(model, path / "samples.json")
+            inputs.samples.write_before(model, self.directory.path / "samples.json")
+
+    def _write_results(self, inputs: TrainInputs, outcome: Outcome) -> None:
+        model, path, quantized = outcome.model, self.directory.path, bool(plan_of(outcome.model))
+        if inputs.samples is not None:
+            inputs.samples.write_after(model, path / "samples.json")
         if self.config.trainer.lora is not None:
             export_adapter(model, path / "adapter", replace=True)
             template = getattr(inputs.portable.tokenizer, "chat_template", None)
@@ -98,7 +108,7 @@ class TrainPlan:
         elif quantized:
             notice("The weights are saved unrounded. `elm export` with the same `quantization` packs them.")
             model = without_simulation(model)
-        on_primary(partial(write_run_report, path))
+        on_primary(partial(write_run_report, path, outcome.step, model.description.labels, outcome.confusion))
         stop_ids = _stop_ids(model.description, inputs)
         portable = inputs.portable
         export_model(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from elm.builders.companions import CompanionsPlan, check_companions, check_same_images, resolve_companions
+from elm.builders.custom_loss import with_loss
 from elm.builders.description import CLASSIFICATION, describe_model
 from elm.builders.fit import Fit
 from elm.builders.head import choose_head, choose_tags, with_problem_type
@@ -14,26 +15,26 @@ from elm.builders.mesh import announce_mesh, initial_layout, layout_of
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.objective import build_objective, for_checkpoint, with_objective_settled
 from elm.builders.reading import explaining_refusals, is_from_0_1, reading_identity
-from elm.builders.rollouts import resolve_rollouts, resolve_samples
+from elm.builders.rollouts import resolve_rollouts
+from elm.builders.samples import resolve_samples
+from elm.builders.schedule import with_schedule_checked
 from elm.builders.speech import SPEECH, speech_objective
 from elm.builders.tokenizer import load_chat, resolve_portable
 from elm.builders.trainable import check_trainable
 from elm.builders.trainer import TrainInputs, TrainPlan
 from elm.builders.vision import check_images, with_trained_vision
 from elm.config import RunConfig, TrainerConfig
-from elm.console import counted, notice, warn
+from elm.console import notice, warn
 from elm.data import Chat, Datasets, load_datasets
 from elm.errors import ConfigError
-from elm.train.objectives.base import Objective
+from elm.train.objectives.base import Loss, Objective
 from elm.train.objectives.classification import Classification
 from elm.train.run_directory import RunDirectory
-from elm.train.trainer import total_steps
-
-_FEW_STEPS = 5
+from elm.train.schedule import total_steps
 
 
 def resolve_training(
-    config: RunConfig, train_rows: Any = None, eval_rows: Any = None, *, dry_run: bool = False
+    config: RunConfig, train_rows: Any = None, eval_rows: Any = None, *, dry_run: bool = False, loss: Loss | None = None
 ) -> TrainPlan:
     """Decide each `auto` and check the whole run. A `dry_run` need not fit in memory, and need not have data."""
     directory = RunDirectory(Path(config.trainer.save_directory))
@@ -63,6 +64,9 @@ def resolve_training(
         datasets = load_data(chat := load_chat(config.model, description))
         description = describe_model(config.model, choose_tags(description, datasets))
 
+    loss_fingerprint = ""
+    if loss is not None:
+        objective, loss_fingerprint = with_loss(objective, loss, description)
     model = resolve_on_layout(config, description, layout, training=True)
     model = _with_offload(config.trainer, model)
     sharding = config.sharding.model_copy(update={"distributed": None})
@@ -84,14 +88,16 @@ def resolve_training(
         check_companions(companions, model, chat)
         rollout_engine = resolve_rollouts(config, model) if "rollout" in objective.needs else None
         datasets = datasets or load_data(chat)
-        _check_schedule(config.trainer, datasets)
+        config = with_schedule_checked(config, objective, datasets)
         check_images(config.trainer, description, datasets)
         if datasets.train.has_media:
             check_same_images(companions, model)
         reading = reading_identity(directory, datasets.train, total_steps(config.trainer, datasets.train))
         portable = resolve_portable(config.model, description, chat, datasets.train.spelled)
         samples = resolve_samples(config, model, datasets.train)
-        inputs = TrainInputs(chat, datasets, rollout_engine, samples, portable, reading)
+        inputs = TrainInputs(
+            chat, datasets, rollout_engine, samples, portable, reading | {"objective.fingerprint": loss_fingerprint}
+        )
     return TrainPlan(config, directory, objective, model, companions, fit, inputs)
 
 
@@ -156,17 +162,3 @@ def _check_model(config: RunConfig, model: ModelPlan) -> None:
             f"trainer.total_batch_size {trainer.total_batch_size} does not divide over "
             f"{batch_shards} devices, so batches are padded with rows of no weight."
         )
-
-
-def _check_schedule(trainer: TrainerConfig, datasets: Datasets) -> None:
-    if trainer.evaluation_steps and datasets.eval is None:
-        raise ConfigError("is set, and there is no data.eval to evaluate on.", "trainer.evaluation_steps")
-    steps = total_steps(trainer, datasets.train)
-    # Packing puts a small file into a step or two, and the run then seems to have done nothing.
-    if steps < _FEW_STEPS and not trainer.max_training_steps:
-        warn(
-            f"This run has only {counted(steps, 'step')}, so the model will change little. "
-            "Raise trainer.num_train_epochs, or lower total_batch_size or max_length."
-        )
-    if trainer.warmup_steps >= steps:
-        warn(f"trainer.warmup_steps is {trainer.warmup_steps}, so this run ends before it reaches its rate.")

@@ -37,8 +37,11 @@ class RunStore:
             self._folder.mkdir(exist_ok=True)
             on_primary(lambda: remove_drafts(self._folder))
 
-    def save(self, step: int, state: Any, runs: RunLayers, files: Mapping[str, bytes]) -> None:
-        """The step is also the data position, and with the seed it is the random state. `files` lie beside it."""
+    def save(self, step: int, state: Any, runs: RunLayers, files: Mapping[str, bytes], best: int | None) -> None:
+        """The step is also the data position, and with the seed it is the random state. `files` lie beside it.
+
+        The step `best` is kept, however old it is.
+        """
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_name(state)),
             progress=ocp.args.JsonSave({"format_version": FORMAT_VERSION, "step": step, "layers": dict(runs)}),
@@ -46,9 +49,9 @@ class RunStore:
         self.wait()
         with self._named_faults():
             self._checkpointer.save(draft_of_step(self._root, step), args=items)
-        self._pending = self._committer.submit(self._commit, step, files)
+        self._pending = self._committer.submit(self._commit, step, files, best)
 
-    def restore(self, step: int, abstract: Any, runs: RunLayers) -> Any:
+    def restore(self, step: int, abstract: Any, runs: RunLayers, *, in_part: bool = False) -> Any:
         """Read the state onto the shardings of `abstract`, whatever mesh and stacking of layers wrote it."""
         names = _by_name(abstract)
         try:
@@ -56,9 +59,14 @@ class RunStore:
             if progress["format_version"] > FORMAT_VERSION:
                 raise CheckpointError(f"{self._folder} was written by a newer elm. Upgrade to resume it.")
             wanted, shapes = stacks_of(names, runs), self._stored_shapes(step)
+            if in_part:
+                shapes = {name: shape for name, shape in shapes.items() if name.partition(".")[0] in abstract}
             stored = stacks_of(shapes, progress["layers"]) if "layers" in progress else version_1_stacks(shapes, wanted)
-            targets = ocp.args.StandardRestore(as_stored(names, wanted, stored))
-            state = dict(self._read(step, state=targets).state)
+            targets = as_stored(names, wanted, stored)
+            if in_part:
+                state = self._read_part(step, targets)
+            else:
+                state = dict(self._read(step, state=ocp.args.StandardRestore(targets)).state)
         except CheckpointError:
             raise
         except Exception as error:  # Orbax wraps a failed read in a bare Exception.
@@ -80,15 +88,21 @@ class RunStore:
         with self._named_faults():
             self._checkpointer.close()
 
-    def _commit(self, step: int, files: Mapping[str, bytes]) -> None:
+    def _commit(self, step: int, files: Mapping[str, bytes], best: int | None) -> None:
         self._checkpointer.wait_until_finished()
         if is_primary():
             for name, content in files.items():
                 (draft_of_step(self._root, step) / name).write_bytes(content)
-            commit_step(self._root, step, self._keep)
+            commit_step(self._root, step, self._keep, best)
 
     def _read(self, step: int, **items: Any) -> Any:
         return self._checkpointer.restore(self._root / str(step), args=ocp.args.Composite(**items))
+
+    def _read_part(self, step: int, targets: dict[str, Any]) -> dict[str, Any]:
+        placement = ocp.checkpoint_utils.construct_restore_args(targets)
+        args = ocp.args.PyTreeRestore(targets, restore_args=placement, partial_restore=True)
+        with closing(ocp.PyTreeCheckpointHandler()) as handler:
+            return dict(handler.restore(self._root / str(step) / "state", args))
 
     def _stored_shapes(self, step: int) -> dict[str, Any]:
         with closing(ocp.StandardCheckpointHandler()) as handler:

@@ -1,14 +1,18 @@
 """The step folders of a run's `checkpoints`: which there are, which are whole, and which may go."""
 
+import fcntl
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from elm.checkpoint.checksums import changed_files, checksums
 from elm.console import warn
 from elm.errors import CheckpointError
+from elm.files import lock_file
 
 _CHECKSUMS = "checksums.json"
 _PROGRESS = "progress/metadata"
@@ -29,7 +33,7 @@ def remove_drafts(folder: Path) -> None:
         shutil.rmtree(draft)
 
 
-def commit_step(folder: Path, step: int, keep: int | None) -> None:
+def commit_step(folder: Path, step: int, keep: int | None, best: int | None) -> None:
     """Read the draft back for its checksums, and put it in place. Only then do the oldest steps go."""
     draft = draft_of_step(folder, step)
     (draft / _CHECKSUMS).write_text(json.dumps(checksums(draft), indent=2) + "\n")
@@ -38,8 +42,27 @@ def commit_step(folder: Path, step: int, keep: int | None) -> None:
     draft.rename(folder / str(step))
     _flush_to_disk(folder)
     for old in saved_steps(folder)[:-keep] if keep else []:
+        if old != best:
+            _remove_unless_read(folder, old)
+
+
+@contextmanager
+def being_read(checkpoint: Path) -> Iterator[None]:
+    """A run that goes on leaves the checkpoint until a later save."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # The checks that follow name a file that is missing.
+            fcntl.flock(stack.enter_context((checkpoint / _PROGRESS).open()), fcntl.LOCK_SH)
+        yield
+
+
+def _remove_unless_read(folder: Path, step: int) -> None:
+    with ExitStack() as stack:
+        with suppress(FileNotFoundError):
+            if not lock_file(stack.enter_context((folder / str(step) / _PROGRESS).open("r+")), wait=False):
+                return
         # Renamed first, so that a kill leaves no half of a step under a step's name.
-        shutil.rmtree((folder / str(old)).rename(draft_of_step(folder, old)))
+        doomed = (folder / str(step)).rename(draft_of_step(folder, step))
+    shutil.rmtree(doomed)
 
 
 def damaged_file(checkpoint: Path) -> Path | None:
@@ -49,6 +72,10 @@ def damaged_file(checkpoint: Path) -> Path | None:
         return None if _read_mapping(checkpoint / _PROGRESS).get("format_version") == 1 else listing
     expected = _read_mapping(listing)
     return next(iter(changed_files(checkpoint, expected)), None) if _PROGRESS in expected else listing
+
+
+def step_checksums(checkpoint: Path) -> dict:
+    return _read_mapping(checkpoint / _CHECKSUMS)
 
 
 def require_whole(checkpoint: Path) -> None:

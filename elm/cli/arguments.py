@@ -6,14 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from elm.config import RunConfig
-from elm.config.load import compose_run
-from elm.config.validation import validate
+from elm.config.load import compose_run, validate_run
 from elm.config.values import output_path
 from elm.errors import ConfigError
 
 
 def add_config(parser: ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML or JSON file, a hub id or a checkpoint folder")
+    parser.add_argument(
+        "config", metavar="CONFIG", help="a YAML or JSON file, a hub id, a model's folder or a run's checkpoint"
+    )
     parser.add_argument(
         "overrides",
         metavar="KEY=VALUE",
@@ -39,4 +40,4 @@ def open_config(config: str, overrides: Sequence[str]) -> Iterator[RunConfig]:
     """Load a config. A `ConfigError` raised in the block gets the file and line where its key was set."""
     document = compose_run(config, overrides)
     with document.locating_errors():
-        yield validate(document, RunConfig)
+        yield validate_run(document)

@@ -9,7 +9,7 @@ from elm.console import notice_once
 def mention_trained_model(config: RunConfig, verb: str) -> None:
     run, model = Path(config.trainer.save_directory), config.model
     uses_run = any(Path(name).is_relative_to(run) for name in (model.name_or_path, model.adapter) if name)
-    if uses_run or not (run / "model").is_dir():
+    if uses_run or model.checkpoint or not (run / "model").is_dir():
         return
     other = f", or model.adapter={run / 'adapter'}" if (run / "adapter").is_dir() else ""
     unset = " model.adapter=null" if model.adapter else ""

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from elm.config.checkpoints import document_of, is_checkpoint, with_checkpoints_opened
 from elm.config.document import COMMAND_LINE, Document, Key, map_leaves, merged, nested
 from elm.config.dump import as_tree
 from elm.config.overrides import parse_override
@@ -23,7 +24,11 @@ def load_config(config: ConfigSource, *overrides: str) -> RunConfig:
     """Compose and validate a YAML or JSON file, a dict, a hub id or a checkpoint folder, with Hydra overrides."""
     if isinstance(config, RunConfig) and not overrides:
         return config
-    return validate(compose_run(config, overrides), RunConfig)
+    return validate_run(compose_run(config, overrides))
+
+
+def validate_run(document: Document) -> RunConfig:
+    return with_checkpoints_opened(validate(document, RunConfig))
 
 
 def compose_run(config: ConfigSource, overrides: Sequence[str]) -> Document:
@@ -50,6 +55,8 @@ def read_source(config: ConfigSource) -> Document:
         given = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
         return Document(map_leaves(_python_value, given))
     path = Path(config)
+    if is_checkpoint(path):
+        return document_of(path)
     if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on text too long for a name)
         if path.suffix.lower() in SUFFIXES:
             return read_document(path)

@@ -22,7 +22,7 @@ from elm.parallel.hardware import device_memory
 from elm.plan.compiled import Compiled, can_compile, compile_inference, compile_training
 from elm.train.flops import training_flops_per_token
 from elm.train.memory import Memory
-from elm.train.trainer import total_steps
+from elm.train.schedule import total_steps
 
 Facts = dict[str, Any]
 

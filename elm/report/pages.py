@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -27,7 +28,9 @@ _TITLES = {
 _JOBS_DRAWN = 8
 
 
-def write_run_report(directory: Path) -> Path:
+def write_run_report(
+    directory: Path, kept_step: int | None = None, labels: Sequence[str] = (), confusion: list[list[int]] | None = None
+) -> Path:
     """Write `report.html` from the folder's `config.yaml`, `metrics.jsonl` and, if it is there, `samples.json`."""
     config_text = (directory / "config.yaml").read_text(encoding="utf-8")
     config, curves = yaml.safe_load(config_text), read_curves(directory)
@@ -41,7 +44,8 @@ def write_run_report(directory: Path) -> Path:
         "run.html.jinja",
         title=directory.resolve().name,
         subtitle=" · ".join(filter(None, method)),
-        figures=_run_figures(curves),
+        figures=_run_figures(curves) + _best_figure(curves, trainer.get("keep_best"), kept_step),
+        confusion=confusion and _confusion(labels, confusion),
         charts=_run_charts(curves),
         samples=_samples(directory),
         config=config_text,
@@ -86,6 +90,7 @@ def write_sweep_report(directory: Path) -> Path:
         metrics=list(dict.fromkeys(job["metric"] for job in finished if job["metric"])),
         drawn=_JOBS_DRAWN,
         charts=list(filter(None, charts)),
+        confusion=None,
         samples=_samples(best),
         config=(best / "config.yaml").read_text(encoding="utf-8") if (best / "config.yaml").exists() else None,
     )
@@ -102,6 +107,20 @@ def _run_figures(curves: dict[str, list[Point]]) -> list[tuple[str, str, str]]:
     if points := curves.get("mfu"):
         figures.append(("MFU", f"{median(value for _, value in points):.1%}", "median"))
     return figures
+
+
+def _best_figure(curves: dict[str, list[Point]], metric: str | None, step: int | None) -> list[tuple[str, str, str]]:
+    points = curves.get(metric or "", [])
+    return [(f"Best {metric}", number(value), f"at step {at:,}, which is kept") for at, value in points if at == step]
+
+
+def _confusion(labels: Sequence[str], counts: list[list[int]]) -> list[tuple[str, list[tuple[int, int]]]]:
+    """For each actual label, each count with its percentage of the row. One logit stands for two classes."""
+    names = labels if len(labels) == len(counts) else ("false", "true")
+    return [
+        (name, [(count, round(100 * count / max(sum(row), 1))) for count in row])
+        for name, row in zip(names, counts, strict=True)
+    ]
 
 
 def _run_charts(curves: dict[str, list[Point]]) -> list[Chart]:

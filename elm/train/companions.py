@@ -30,6 +30,7 @@ _INPUT_KEYS = ("input_ids", *Inputs._fields[1:])
 class Answer(NamedTuple):
     token_ids: list[int]
     text: str
+    truncated: bool = False
 
 
 Rollout = Callable[[Any, list[list[int]], list[int]], list[Answer]]

@@ -1,6 +1,6 @@
-"""A model in training: its optimizer's state, and the compiled programs that advance and score it."""
+"""A model in training: its optimizer's state, and the compiled program that advances it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from elm.checkpoint.restack import RunLayers
 from elm.checkpoint.run_store import RunStore
 from elm.config import TrainerConfig
 from elm.data import Batch
 from elm.layers.stack import stacked_runs
 from elm.models.base import Model
-from elm.models.media_batch import with_image_arrays
 from elm.parallel.xla_options import training_options
 from elm.train.dropout import dropout_keys
-from elm.train.microbatches import into_microbatches
+from elm.train.microbatches import to_devices
 from elm.train.objectives.base import DeviceBatch, Objective
 from elm.train.offload import offloaded_optimizer, on_host
 from elm.train.optimizer import build_optimizer
@@ -36,7 +36,7 @@ class Learner:
         self._config = config
         self._constants = constants or {}
         self._axes = trained_axes(model, config)
-        self._runs = {path: layers for path, (_, layers) in stacked_runs(model).items()}
+        self._runs = _run_layers(model)
         self._frozen = with_weights(model, dict.fromkeys(self._axes))
         optimizer, scaled = build_optimizer(config, self._axes), model.runtime.dtype == jnp.float16
         self.abstract = abstract_state(self._weights(), optimizer, scaled, model.runtime.layout)
@@ -49,14 +49,13 @@ class Learner:
         options = training_options(model.runtime.layout)
         self._start = jax.jit(start, out_shardings=shardings)
         self._train = jax.jit(step.train, donate_argnums=0, out_shardings=(shardings, None), compiler_options=options)
-        self._evaluate = jax.jit(step.evaluate)
         self.state: TrainState
 
     def start(self) -> None:
         self._adopt(self._start(self._weights()))
 
-    def save(self, store: RunStore, step: int, files: Mapping[str, bytes]) -> None:
-        store.save(step, self.state, self._runs, files)
+    def save(self, store: RunStore, step: int, files: Mapping[str, bytes], best: int | None = None) -> None:
+        store.save(step, self.state, self._runs, files, best)
 
     def restore(self, store: RunStore, step: int) -> None:
         assign(self.model, self.abstract.weights)  # Frees the starting weights first.
@@ -75,14 +74,6 @@ class Learner:
         inputs = microbatches, np.float32(0), jax.eval_shape(jax.random.key, 0), self._constants
         return self._train.lower(self.abstract, self._frozen, *inputs).compile()
 
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        sums = jax.device_get(
-            [self._evaluate(self.model, self._microbatches(batch), self._constants) for batch in batches]
-        )
-        terms, weight = jax.tree.map(lambda *values: np.sum(values, axis=0, dtype=np.float64), *sums)
-        totals = {"loss": terms.loss, **terms.metrics}
-        return self._objective.report({name: total / max(weight, 1) for name, total in totals.items()})
-
     def is_finite(self) -> bool:
         return bool(_all_finite(self.state.weights))
 
@@ -90,12 +81,27 @@ class Learner:
         return {name: weight for name, weight in weights_of(self.model).items() if name in self._axes}
 
     def _microbatches(self, batch: Batch) -> DeviceBatch:
-        batch = with_image_arrays(self.model, batch, trains=True)
-        return into_microbatches(batch, self._objective.packs_step, self._config, self.model)
+        return to_devices(batch, self._objective.packs_step, self._config, self.model)
 
     def _adopt(self, state: TrainState) -> None:
         self.state = state
         assign(self.model, state.weights)
+
+
+def restore_weights(model: Model, config: TrainerConfig, store: RunStore, step: int) -> None:
+    """Give the model a checkpoint's weights in place of those that train. The optimizer's state is not read."""
+    names = trained_axes(model, config)
+    abstract = {
+        name: jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=weight.sharding)
+        for name, weight in weights_of(model).items()
+        if name in names
+    }
+    assign(model, abstract)  # Frees the present ones first.
+    assign(model, store.restore(step, {"weights": abstract}, _run_layers(model), in_part=True)["weights"])
+
+
+def _run_layers(model: Model) -> RunLayers:
+    return {path: layers for path, (_, layers) in stacked_runs(model).items()}
 
 
 @jax.jit

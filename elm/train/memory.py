@@ -15,7 +15,8 @@ from elm.parallel.pipeline import pipeline_microbatches
 from elm.train.microbatches import examples_per_microbatch, has_balance_loss
 from elm.train.trainable import trained_axes
 
-_MOMENTS = {"adamw": 2, "lion": 1, "muon": 1, "adafactor": 0}
+# In fp32 values for each weight.
+_MOMENTS = {"adamw": 2, "adamw_8bit": 0.5, "lion": 1, "muon": 1, "adafactor": 0}
 
 
 class Memory(NamedTuple):
@@ -36,7 +37,7 @@ def training_memory(model: Model, config: TrainerConfig, layout: Layout, rows_pe
         weight_bytes(model, layout),
         # With several microbatches, one's gradient stands beside the sum of those before.
         sum(trained) * (1 + several_microbatches),
-        with_moments * _MOMENTS[config.optimizer],
+        int(with_moments * _MOMENTS[config.optimizer]),
         _activation_bytes(model, config, layout, examples * rows_per_example, remat),
     )
 

@@ -6,6 +6,7 @@ import numpy as np
 from elm.config import TrainerConfig
 from elm.data import Batch
 from elm.models.base import Model
+from elm.models.media_batch import with_image_arrays
 from elm.parallel.layout import Layout
 
 # A CPU is at full speed with this many tokens. More at once only costs memory, or recomputation to save it.
@@ -36,6 +37,10 @@ def examples_per_microbatch(
         most = 1 if packed else max(1, _CPU_MICROBATCH_TOKENS // example_tokens)
         per_device = max(count for count in range(1, most + 1) if per_device % count == 0)
     return per_device * ways
+
+
+def to_devices(batch: Batch, packed: bool, config: TrainerConfig, model: Model) -> dict[str, jax.Array]:
+    return into_microbatches(with_image_arrays(model, batch, trains=True), packed, config, model)
 
 
 def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, model: Model) -> dict[str, jax.Array]:

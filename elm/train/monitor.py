@@ -1,10 +1,10 @@
-"""Where a run's figures go: the progress bar, `metrics.jsonl` and wandb."""
+"""Where a run's figures go: the progress bar, `metrics.jsonl`, wandb and TensorBoard."""
 
 import json
 import math
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,13 @@ from elm.files import write_text
 from elm.parallel.hosts import is_primary
 from elm.report.metrics import read_metrics
 
+Tracker = Callable[[dict[str, float], int], None]
+
 
 def rewind_metrics(path: Path, saved: Path, step: int) -> None:
     """Later steps will be run again. `saved` is the checkpoint's copy of the file, which version 1 lacks."""
+    if not step:
+        return write_text(path, "")
     if not saved.exists():
         return write_text(path, "".join(json.dumps(line) + "\n" for line in read_metrics(path, step)))
     if not path.exists() or not path.read_bytes().startswith(saved.read_bytes()):
@@ -28,10 +32,10 @@ def rewind_metrics(path: Path, saved: Path, step: int) -> None:
 
 
 class Monitor:
-    def __init__(self, path: Path, progress: Progress, wandb_run: Any) -> None:
+    def __init__(self, path: Path, progress: Progress, trackers: Sequence[Tracker]) -> None:
         self._path = path
         self._progress = progress
-        self._wandb_run = wandb_run
+        self._trackers = trackers
 
     def show(self, step: int, loss: float, tokens_per_second: float) -> None:
         figures = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s"
@@ -49,8 +53,8 @@ class Monitor:
             raise TrainingError(
                 f"Could not write {self._path}: {error.strerror}. The last checkpoint stays."
             ) from error
-        if self._wandb_run is not None:
-            self._wandb_run.log(dict(metrics), step=step)
+        for tracker in self._trackers:
+            tracker(dict(metrics), step)
         if not console.is_terminal or "eval_loss" in metrics:
             task = self._progress.tasks[0]
             figures = "  ".join(f"{name} {value:.5g}" for name, value in metrics.items() if name != "tflops_per_device")
@@ -59,15 +63,33 @@ class Monitor:
 
 
 @contextmanager
-def monitoring(path: Path, step: int, total_steps: int, wandb_config: dict[str, Any] | None) -> Iterator[Monitor]:
+def monitoring(
+    path: Path, step: int, total_steps: int, names: Collection[str], config: dict[str, Any]
+) -> Iterator[Monitor]:
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     progress = Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600)
     progress.add_task("compiling", total=total_steps, completed=step)
     with ExitStack() as stack:
-        run = None
-        if wandb_config is not None and is_primary():
-            run = stack.enter_context(_start_wandb(path.parent, step, wandb_config))
-        yield Monitor(path, stack.enter_context(progress), run)
+        trackers: list[Tracker] = []
+        if "wandb" in names and is_primary():
+            trackers.append(stack.enter_context(_start_wandb(path.parent, step, config)).log)
+        if "tensorboard" in names and is_primary():
+            trackers.append(stack.enter_context(_tensorboard(path.parent / "tensorboard", step)))
+        yield Monitor(path, stack.enter_context(progress), trackers)
+
+
+@contextmanager
+def _tensorboard(folder: Path, step: int) -> Iterator[Tracker]:
+    from tensorboardX import SummaryWriter
+
+    def log(metrics: dict[str, float], step: int) -> None:
+        for name, value in metrics.items():
+            writer.add_scalar(f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}", value, step)
+        writer.flush()
+
+    # What a killed run logged after its last checkpoint is hidden.
+    with SummaryWriter(str(folder.resolve()), purge_step=step + 1 if step else 0) as writer:
+        yield log
 
 
 def log_in_to_wandb() -> None:
@@ -101,6 +123,5 @@ def _wandb() -> Iterator[Any]:
         yield wandb
     except wandb.Error as error:
         raise ConfigError(
-            f"is on, and wandb did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.",
-            "trainer.use_wandb",
+            f"The run reports to wandb, which did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
         ) from error

@@ -1,6 +1,5 @@
-"""Optimizers and schedules. The rate is applied outside the optimizer, so a sweep of it compiles only once."""
+"""Optimizers. The rate is applied outside the optimizer, so a sweep of it compiles only once."""
 
-import math
 from collections.abc import Mapping
 
 import jax
@@ -10,15 +9,7 @@ from jax import Array
 
 from elm.config import TrainerConfig
 from elm.parallel.layout import Axes
-
-
-def learning_rate(config: TrainerConfig, step: int, total_steps: int) -> float:
-    """The rate of the step that follows `step` finished ones, as in transformers."""
-    if step < config.warmup_steps:
-        return config.learning_rate * step / config.warmup_steps
-    progress = (step - config.warmup_steps) / max(1, total_steps - config.warmup_steps)
-    shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return config.learning_rate * shapes[config.scheduler]
+from elm.train.adam_8bit import scale_by_adam_8bit
 
 
 def build_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> optax.GradientTransformation:
@@ -26,13 +17,15 @@ def build_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> optax.Gr
     matrices = {name: len(own) > 1 for name, own in axes.items()}
     match config.optimizer:
         case "adamw":
-            direction = optax.scale_by_adam(b1=0.9, b2=0.999, eps=1e-8)
+            direction = optax.scale_by_adam(config.adam_beta1, config.adam_beta2, config.adam_epsilon)
+        case "adamw_8bit":
+            direction = scale_by_adam_8bit(config.adam_beta1, config.adam_beta2, config.adam_epsilon, axes)
         case "lion":
             direction = optax.scale_by_lion(b1=0.9, b2=0.99)
         case "adafactor":
             direction = optax.chain(optax.scale_by_factored_rms(), _clip_each_layer(axes))
         case "muon":
-            direction = _muon({name: matrices[name] and "vocab" not in own for name, own in axes.items()})
+            direction = _muon(config, {name: matrices[name] and "vocab" not in own for name, own in axes.items()})
     decay = optax.add_decayed_weights(config.weight_decay, matrices) if config.weight_decay else optax.identity()
     return optax.chain(direction, decay, optax.scale(-1.0))
 
@@ -47,11 +40,18 @@ def _clip_each_layer(axes: Mapping[str, Axes]) -> optax.GradientTransformation:
     return optax.stateless(lambda updates, _: {name: clip(name, update) for name, update in updates.items()})
 
 
-def _muon(orthogonalized: Mapping[str, bool]) -> optax.GradientTransformation:
+def _muon(config: TrainerConfig, orthogonalized: Mapping[str, bool]) -> optax.GradientTransformation:
     last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-1, output_axis=-2)
     dimensions = {name: last_two if chosen else None for name, chosen in orthogonalized.items()}
     # Updates as large as AdamW's let both share a rate. Optax negates by the rate, which -1 undoes.
-    return optax.contrib.muon(-1.0, consistent_rms=0.2, muon_weight_dimension_numbers=lambda _: dimensions)
+    return optax.contrib.muon(
+        -1.0,
+        adam_b1=config.adam_beta1,
+        adam_b2=config.adam_beta2,
+        eps=config.adam_epsilon,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda _: dimensions,
+    )
 
 
 def round_stochastically(value: Array, dtype: jnp.dtype, key: Array) -> Array:

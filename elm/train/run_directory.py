@@ -11,6 +11,7 @@ from typing import Any
 from elm.checkpoint.steps import saved_steps
 from elm.errors import CheckpointError, ConfigError
 from elm.files import lock_file, write_text
+from elm.report.metrics import read_metrics
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
@@ -31,6 +32,14 @@ class RunDirectory:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: str | Path) -> "RunDirectory":
+        return cls(Path(checkpoint).parent.parent)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(self.record.get("identity", {}).get("labels", ()))
 
     @property
     def record(self) -> dict[str, Any]:
@@ -59,6 +68,13 @@ class RunDirectory:
     @property
     def saved_step(self) -> int:
         return max(saved_steps(self.checkpoints), default=0)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """What was logged up to the last checkpoint. That holds a copy, which users do not edit."""
+        step = self.saved_step or self.exported_step
+        copy = self.checkpoints / str(step) / self.metrics.name
+        return read_metrics(copy if copy.exists() else self.metrics, step) if step else []
 
     @property
     def result_checksums(self) -> dict[str, str]:

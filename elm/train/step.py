@@ -64,11 +64,6 @@ class Step:
             metrics["loss_scale"] = state.loss_scale.value
         return updated, metrics
 
-    def evaluate(self, model: Model, microbatches: DeviceBatch, constants: dict[str, Any]) -> tuple[Terms, Array]:
-        return sum_over_microbatches(
-            lambda batch: (self.objective(model, batch | constants, False), self.objective.weight(batch)), microbatches
-        )
-
     @jax.named_scope("optimizer")
     def _update(self, state: TrainState, gradients: Weights, rate: Array, key: Array) -> TrainState:
         exact = in_fp32(state.weights)

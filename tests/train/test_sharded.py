@@ -43,7 +43,7 @@ def test_the_balance_loss_is_the_same_however_a_platform_would_cut_the_step(chat
         monkeypatch.setattr("elm.train.microbatches._CPU_MICROBATCH_TOKENS", tokens)
         config = run_config(folder, chats, tmp_path / "run", *settings, "trainer.packing=false")
         trainer = elm.build_trainer(config)
-        return Learner(trainer.model, Sft(), config.trainer).evaluate([trainer._datasets.train[0]])["loss"]
+        return trainer._evaluator(trainer._datasets.train).metrics["eval_loss"]
 
     # Uncut on one device, the microbatches are the two batches that transformers would run.
     assert loss(2, 64) == pytest.approx(loss(1, 1024), rel=1e-6)

@@ -36,14 +36,8 @@ def run(arguments: Namespace) -> None:
     implies_gguf = arguments.gguf_type is not None or out.suffix.lower() == ".gguf"
     if implies_gguf and arguments.format == "hf":
         raise ConfigError("--format hf takes neither --gguf-type nor an --out that ends in .gguf.")
-    is_gguf, checkpoint = implies_gguf or arguments.format == "gguf", None
-    if Path(arguments.config).parent.name == "checkpoints":
-        from elm.builders.run_checkpoint import RunCheckpoint
-
-        checkpoint = RunCheckpoint.at(arguments.config)
-    if checkpoint and is_gguf:
-        raise ConfigError("A run's checkpoint exports as a Hugging Face folder. Export that folder to GGUF.")
-    with open_config(str(checkpoint.config_file) if checkpoint else arguments.config, arguments.overrides) as config:
+    is_gguf = implies_gguf or arguments.format == "gguf"
+    with open_config(arguments.config, arguments.overrides) as config:
         from elm.builders.export import export_gguf, export_hf
 
-        print(export_gguf(config, out, arguments.gguf_type or "f16") if is_gguf else export_hf(config, out, checkpoint))
+        print(export_gguf(config, out, arguments.gguf_type or "f16") if is_gguf else export_hf(config, out))

@@ -33,5 +33,5 @@ def serve_model(config: RunConfig, host: str, port: int) -> None:
     listener = bind(host, port)
     engine = plan.build()
     engine.warm_up()
-    name = config.inference.served_model_name or config.model.name_or_path
+    name = config.inference.served_model_name or config.model.checkpoint or config.model.name_or_path
     serve(create_app(engine, config.inference, name), listener)

@@ -21,7 +21,9 @@ Task = Literal[
 
 class ModelConfig(Section):
     name_or_path: InputPath
-    """A hub id or a checkpoint folder."""
+    """A hub id, a model's folder, or a run's `checkpoints/STEP`."""
+    checkpoint: InputPath | None = None
+    """A `checkpoints/STEP` of a run that began with this model. Naming one as the model or the config sets it."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     tokenizer: InputPath | None = None

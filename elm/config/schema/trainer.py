@@ -162,6 +162,10 @@ class TrainerConfig(Section):
             name: default if getattr(self, name) is None else getattr(self, name) for name, default in defaults.items()
         }
 
+    @property
+    def trackers(self) -> set[str]:
+        return {*self.report_to, *(["wandb"] if self.use_wandb else [])}
+
     @model_validator(mode="after")
     def _says_each_thing_once(self) -> Self:
         for name, other in _ALTERNATIVES.items():

@@ -13,6 +13,8 @@ from elm.train.objectives.classification import with_row_values
 
 
 class Answering(Objective):
+    metrics = ("accuracy",)
+
     @property
     def encoder(self) -> RowEncoder:
         return QUESTIONS

@@ -1,9 +1,9 @@
 """What the trainer asks of an objective. Its dataclass fields are its settings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -11,9 +11,29 @@ from jax import Array
 from elm.config import TrainerConfig
 from elm.data import SFT, Batch, Batches, RowEncoder
 from elm.data.batches import assemble
+from elm.models.log_probs import log_prob
+from elm.ops.token_chunks import TokenFunction
 from elm.train.companions import Companions, DeviceBatch, inputs_of
 
-__all__ = ["DeviceBatch", "Objective", "Prepared", "Stage", "Terms", "empty_batch", "inputs_of"]
+__all__ = [
+    "CONFUSION",
+    "DeviceBatch",
+    "Loss",
+    "Objective",
+    "Prepared",
+    "Stage",
+    "Terms",
+    "empty_batch",
+    "for_each_token",
+    "inputs_of",
+    "token_loss",
+]
+
+CONFUSION = "confusion"
+"""The one of `Terms.metrics` that is a table, and is not logged."""
+
+Loss = Callable[[Array, Array], Array]
+"""A user's loss for each item, in place of an objective's own."""
 
 
 class Terms(NamedTuple):
@@ -46,11 +66,26 @@ def empty_batch(config: TrainerConfig, rows_per_example: int = 1, packed: int = 
     return batch | {name: np.zeros(batch["input_ids"].shape, np.float32) for name in floats}
 
 
+def for_each_token(loss: Loss, logits: Array, labels: Array) -> Array:
+    """A user's loss sees one axis of tokens."""
+    return loss(logits.reshape(-1, logits.shape[-1]), labels.ravel()).reshape(labels.shape)
+
+
+def token_loss(loss: Loss | None) -> TokenFunction:
+    """From the head, hidden states and labels. By default, the cross-entropy."""
+    if loss is None:
+        return lambda head, hidden, labels: -log_prob(head, hidden, labels)
+    return lambda head, hidden, labels: for_each_token(loss, head(hidden), labels)
+
+
 class Objective(ABC):
     rows_per_example = 1
     """The sequences of one example, for estimates of memory."""
     packs_step = False
     """Whether `prepare` packs the step's examples with `pack_step`."""
+    has_confusion = False
+    metrics: ClassVar[tuple[str, ...]] = ()
+    """What an evaluation gives beside the loss, of which the best value marks the best model."""
 
     @property
     def encoder(self) -> RowEncoder:
@@ -94,4 +129,4 @@ class Objective(ABC):
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         """The figures to log, from the means of `Terms`."""
-        return {name: float(value) for name, value in means.items()}
+        return {name: float(value) for name, value in means.items() if name != CONFUSION}

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from elm.data.labels import label_sets, numbering, read_label, score_of
 from elm.data.tasks import LABELLED, SCORED
 from elm.errors import DataError
 from elm.models.classifier import SequenceClassifier
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
+from elm.train.objectives.base import CONFUSION, DeviceBatch, Loss, Objective, Prepared, Stage, Terms, inputs_of
 
 MAX_LABELS = 100_000
+# No page shows a larger matrix.
+MAX_CONFUSED_LABELS = 100
 
 
 def choose_labels(
@@ -59,6 +61,11 @@ class Classification(Objective):
     one_logit: bool = False
     """Whether the checkpoint's head has one logit, as a cross-encoder's has. Labels may then be scores."""
     images: bool = False
+    loss: Loss | None = None
+    """In place of the cross-entropy."""
+
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "f1")
+    has_confusion = True
 
     @property
     def encoder(self) -> RowEncoder:
@@ -82,6 +89,8 @@ class Classification(Objective):
         output = model.forward(inputs_of(batch), remat=remat)
         scores, real = model.read_out(output.hidden, inputs_of(batch)), batch["segment_ids"].any(1, keepdims=True)
         loss, metrics = self.terms(scores, batch["label"], real)
+        if self.loss is not None:
+            loss = jnp.where(real[:, 0], self.loss(scores, batch["label"]), 0).sum()
         return Terms(output.balance_loss * self.weight(batch) + loss, metrics)
 
     def targets(self, found: Sequence[str], labels: tuple[str, ...]) -> np.ndarray:
@@ -97,7 +106,8 @@ class Classification(Objective):
             targets = jax.nn.one_hot(labels, scores.shape[1])
         classes = jnp.arange(scores.shape[1])
         actual, predicted = (classes == each.argmax(1)[:, None] for each in (targets, scores))
-        return Terms(-jnp.where(real, targets * jax.nn.log_softmax(scores), 0).sum(), _counts(actual, predicted, real))
+        metrics = _counts(actual, predicted, real) | confusion(targets.argmax(1), scores, real[:, 0])
+        return Terms(-jnp.where(real, targets * jax.nn.log_softmax(scores), 0).sum(), metrics)
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         """F1 is the mean over the labels that occur or are predicted."""
@@ -112,6 +122,8 @@ class MultiLabel(Classification):
 
     multi_hot: bool = False
 
+    has_confusion = False
+
     def targets(self, found: Sequence[str], labels: tuple[str, ...]) -> np.ndarray:
         return label_sets(found, labels, self.multi_hot)
 
@@ -124,6 +136,9 @@ class MultiLabel(Classification):
 class Regression(Classification):
     """The squared error, with the mean absolute error."""
 
+    metrics = ("mae",)
+    has_confusion = False
+
     def targets(self, found: Sequence[str], labels: tuple[str, ...]) -> np.ndarray:
         return np.array(list(map(float, found)), np.float32)
 
@@ -133,6 +148,13 @@ class Regression(Classification):
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         return Objective.report(self, means)
+
+
+def confusion(actual: Array, logits: Array, real: Array) -> dict[str, Array]:
+    if (labels := logits.shape[-1]) > MAX_CONFUSED_LABELS:
+        return {}
+    rows, columns = (jax.nn.one_hot(each.ravel(), labels) for each in (jnp.where(real, actual, -1), logits.argmax(-1)))
+    return {CONFUSION: rows.T @ columns}
 
 
 def _counts(actual: Array, predicted: Array, real: Array) -> dict[str, Array]:

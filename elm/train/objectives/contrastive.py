@@ -25,6 +25,7 @@ class Contrastive(Objective):
     style: TextStyle = _PLAIN
 
     rows_per_example = 3
+    metrics = ("accuracy",)
 
     @property
     def encoder(self) -> RowEncoder:

@@ -8,7 +8,7 @@ from elm.data import Batches, RowEncoder
 from elm.data.preferences import PAIRS
 from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import token_log_probs
-from elm.train.objectives.base import DeviceBatch, Prepared, Stage, Terms, inputs_of
+from elm.train.objectives.base import DeviceBatch, Loss, Prepared, Stage, Terms, inputs_of
 from elm.train.objectives.sequences import SequenceObjective
 
 
@@ -18,6 +18,8 @@ class Dpo(SequenceObjective):
     loss_type: str
     label_smoothing: float = 0.0
     simpo_gamma: float = 0.0
+    loss: Loss | None = None
+    """Of the rewards of the chosen and the rejected."""
 
     rows_per_example = 2
 
@@ -37,7 +39,9 @@ class Dpo(SequenceObjective):
         gains = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch.get("reference", 0)
         rewards = self.beta * (self.sums if self.loss_type == "sigmoid" else self.means)(batch, gains)
         margin = rewards[:, 0] - rewards[:, 1] - self.simpo_gamma
-        if self.loss_type == "ipo":
+        if self.loss is not None:
+            losses = self.loss(rewards[:, 0] - self.simpo_gamma, rewards[:, 1])
+        elif self.loss_type == "ipo":
             losses = ((margin - 0.5) / self.beta) ** 2
         else:
             losses = -(1 - self.label_smoothing) * log_sigmoid(margin) - self.label_smoothing * log_sigmoid(-margin)

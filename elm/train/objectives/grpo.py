@@ -1,4 +1,4 @@
-"""Group relative policy optimization (Shao et al., 2024), with one update for each rollout and a mean over tokens."""
+"""Group relative policy optimization (Shao et al., 2024), with the losses of DAPO, Dr. GRPO and GSPO."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +12,13 @@ from elm.config.schema.objectives import RewardConfig
 from elm.data import Batch, Batches, RowEncoder, Tokens
 from elm.data.batches import assemble
 from elm.data.tasks import prompt_encoder
-from elm.models.causal_lm import CausalLM, VocabularyHead
+from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import log_prob
-from elm.ops.token_chunks import map_tokens, sum_tokens
+from elm.ops.token_chunks import map_tokens
 from elm.train.companions import map_rows
 from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, empty_batch, inputs_of
 from elm.train.rewards import total_rewards
-from elm.train.rows import pack_step
+from elm.train.rows import pack_step, per_sequence
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,15 @@ class Grpo(Objective):
     max_completion_length: int
     temperature: float
     rewards: tuple[RewardConfig, ...]
+    loss_type: str
+    num_iterations: int
+    epsilon: float
+    epsilon_high: float | None
+    scale_rewards: str
+    mask_truncated_completions: bool
 
     packs_step = True
+    metrics = ("reward",)
 
     @property
     def encoder(self) -> RowEncoder:
@@ -53,48 +60,79 @@ class Grpo(Objective):
         rows = [row for row in batches.values(step) for _ in range(group)]
         rewards, metrics = total_rewards(stage.companions.rewards, rows, answers)
         grouped = rewards.reshape(-1, group)
-        spread = grouped.std(1, ddof=1, keepdims=True)
         advantages = np.zeros(len(batch["input_ids"]) * group, np.float32)
-        advantages[: len(answers)] = ((grouped - grouped.mean(1, keepdims=True)) / (spread + 1e-4)).ravel()
+        advantages[: len(answers)] = self._advantages(grouped).ravel()
 
         sequences: list[list[Tokens]] = [[] for _ in advantages]
         for at, answer in enumerate(answers):
             ids = np.array(prompts[at // group] + answer.token_ids)
-            sequences[at].append(Tokens(ids, np.arange(len(ids)) >= len(prompts[at // group])))
+            counts = not (self.mask_truncated_completions and answer.truncated)
+            sequences[at].append(Tokens(ids, counts & (np.arange(len(ids)) >= len(prompts[at // group]))))
         batch = assemble(sequences, config.max_length) | {"advantage": advantages}
         batch = pack_step(batch, 1, config, stage.model)
         if self.beta:
             batch["reference"] = map_rows(self._log_probs, stage.companions.reference, batch, config, packed=True)
-        length = np.mean([len(answer.token_ids) for answer in answers])
-        return Prepared(batch, metrics | {"reward_std": float(spread.mean()), "completion_length": float(length)})
+        if self.num_iterations > 1:
+            batch["sampled"] = map_rows(self._log_probs, stage.model, batch, config, packed=True)
+        figures = {
+            "reward_std": float(grouped.std(1, ddof=1).mean()),
+            "completion_length": float(np.mean([len(answer.token_ids) for answer in answers])),
+        }
+        return Prepared(batch, metrics | figures)
 
     def largest_batch(self, stage: Stage) -> Batch:
-        return empty_batch(stage.config, floats=("advantage", "reference") if self.beta else ("advantage",))
+        wanted = {"advantage": True, "reference": self.beta, "sampled": self.num_iterations > 1}
+        return empty_batch(stage.config, floats=[name for name in wanted if wanted[name]])
 
     def weight(self, batch: DeviceBatch) -> Array:
-        return batch["trained"].sum()
+        if self.loss_type == "dapo":
+            return batch["trained"].sum()
+        return ((batch["segment_ids"] > 0) & (batch["positions"] == 0)).sum()
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
-        output, trained = model.forward(inputs_of(batch), remat=remat), batch["trained"]
-        before, extras = (
-            jnp.roll(output.hidden, 1, axis=1),
-            (batch["input_ids"], batch["advantage"], batch.get("reference")),
-        )
-        loss = sum_tokens(self._token_loss, model.vocabulary_head(), before, extras, trained, model.runtime.layout)
-        # Each ratio is 1, so whatever the loss holds beside the advantages is the penalty.
-        metrics = {"kl": (loss + (batch["advantage"] * trained).sum()) / self.beta} if self.beta else {}
+        output, advantage = model.forward(inputs_of(batch), remat=remat), batch["advantage"]
+        policy = self._token_log_probs(model, output.hidden, batch)
+        log_ratio = policy - batch.get("sampled", jax.lax.stop_gradient(policy))
+        ratio = jnp.exp(_answer_means(log_ratio, batch) if self.loss_type == "gspo" else log_ratio)
+        clipped = ratio.clip(1 - self.epsilon, 1 + (self.epsilon_high or self.epsilon))
+        is_clipped = clipped * advantage < ratio * advantage
+        loss = -self._total(jnp.where(is_clipped, clipped, ratio) * advantage, batch)
+        metrics = {"clip_ratio": self._total(is_clipped, batch)} if self.num_iterations > 1 else {}
+        if self.beta:
+            gap = batch["reference"] - policy
+            metrics["kl"] = self._total(jnp.exp(log_ratio) * (jnp.expm1(gap) - gap), batch)
+            loss += self.beta * metrics["kl"]
         return Terms(loss + output.balance_loss * self.weight(batch), metrics)
 
-    def _token_loss(self, head: VocabularyHead, hidden: Array, extras: Any) -> Array:
-        targets, advantage, reference = extras
-        policy = self._log_prob(head, hidden, targets)
-        penalty = self.beta * (jnp.expm1(reference - policy) - (reference - policy)) if self.beta else 0
-        return jnp.exp(policy - jax.lax.stop_gradient(policy)) * (penalty - advantage)
+    def _advantages(self, rewards: np.ndarray) -> np.ndarray:
+        """`rewards` has a row for each prompt."""
+        centred = rewards - rewards.mean(1, keepdims=True)
+        if self.scale_rewards == "none":
+            return centred
+        return centred / (rewards.std(1 if self.scale_rewards == "group" else None, ddof=1, keepdims=True) + 1e-4)
+
+    def _total(self, values: Array, batch: DeviceBatch) -> Array:
+        """Over the answers' tokens. The losses differ in what each token counts for."""
+        if self.loss_type == "dapo":
+            return jnp.where(batch["trained"], values, 0.0).sum()
+        lengths = per_sequence(batch["trained"], batch["segment_ids"], 1).clip(1)
+        sums = per_sequence(jnp.where(batch["trained"], values, 0.0), batch["segment_ids"], 1)
+        return (sums / (self.max_completion_length if self.loss_type == "dr_grpo" else lengths)).sum()
 
     def _log_prob(self, head: Any, hidden: Array, targets: Array) -> Array:
         tempered: Any = lambda states: head(states) / self.temperature  # noqa: E731
         return log_prob(tempered, hidden, targets)
 
     def _log_probs(self, model: CausalLM, batch: DeviceBatch) -> Array:
-        before, head = jnp.roll(model.forward(inputs_of(batch)).hidden, 1, axis=1), model.vocabulary_head()
+        return self._token_log_probs(model, model.forward(inputs_of(batch)).hidden, batch)
+
+    def _token_log_probs(self, model: CausalLM, hidden: Array, batch: DeviceBatch) -> Array:
+        before, head = jnp.roll(hidden, 1, axis=1), model.vocabulary_head()
         return map_tokens(self._log_prob, head, before, batch["input_ids"], batch["trained"], model.runtime.layout)
+
+
+def _answer_means(values: Array, batch: DeviceBatch) -> Array:
+    """At each token, the mean over its answer. `values` are 0 outside the answers."""
+    segments = batch["segment_ids"]
+    means = per_sequence(values, segments, 1) / per_sequence(batch["trained"], segments, 1).clip(1)
+    return jnp.take_along_axis(means.reshape(len(segments), -1), (segments - 1).clip(0), axis=1)

@@ -12,6 +12,7 @@ from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, T
 
 class Ranking(Objective):
     rows_per_example = 2
+    metrics = ("accuracy", "margin")
 
     @property
     def encoder(self) -> RowEncoder:

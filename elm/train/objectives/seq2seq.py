@@ -1,18 +1,33 @@
 """Supervised fine-tuning of an encoder-decoder: the mean negative log-likelihood of the target's tokens."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from jax import Array
 
 from elm.data import Batch, Batches, RowEncoder
 from elm.data.batches import bucket
 from elm.data.tasks import TRANSLATIONS
-from elm.models.log_probs import log_prob
 from elm.models.seq2seq import Seq2Seq
 from elm.ops.token_chunks import sum_tokens
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, empty_batch, inputs_of
+from elm.train.objectives.base import (
+    DeviceBatch,
+    Loss,
+    Objective,
+    Prepared,
+    Stage,
+    Terms,
+    empty_batch,
+    inputs_of,
+    token_loss,
+)
 
 
+@dataclass(frozen=True)
 class Translation(Objective):
+    loss: Loss | None = None
+    """In place of the cross-entropy."""
+
     rows_per_example = 2
 
     @property
@@ -38,4 +53,5 @@ class Translation(Objective):
     def __call__(self, model: Seq2Seq, batch: DeviceBatch, remat: bool) -> Terms:
         hidden = model.decoder_states(inputs_of(batch), inputs_of(batch, "target_"), remat=remat)
         scored, layout = batch["target_segment_ids"] > 0, model.runtime.layout
-        return Terms(-sum_tokens(log_prob, model.vocabulary_head(), hidden, batch["labels"], scored, layout), {})
+        head = model.vocabulary_head()
+        return Terms(sum_tokens(token_loss(self.loss), head, hidden, batch["labels"], scored, layout), {})

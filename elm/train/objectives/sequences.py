@@ -15,6 +15,7 @@ class SequenceObjective(Objective):
     """A mean over examples, which are packed anew in each step."""
 
     packs_step = True
+    metrics = ("accuracy", "margin")
     token_values: ClassVar[tuple[str, ...]] = ()
     """What `prepare` adds for each token, beside the reference's log-probability."""
 

@@ -1,6 +1,7 @@
 """Token classification: cross-entropy at the first token of each word, with accuracy and entity F1."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,10 +13,18 @@ from elm.data import Batch, Batches, RowEncoder
 from elm.data.labels import numbering
 from elm.data.tags import OUTSIDE, TAGGED, parse_tag
 from elm.models.token_heads import TokenClassifier
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
+from elm.train.objectives.base import DeviceBatch, Loss, Objective, Prepared, Stage, Terms, for_each_token, inputs_of
+from elm.train.objectives.classification import confusion
 
 
+@dataclass(frozen=True)
 class Tagging(Objective):
+    loss: Loss | None = None
+    """In place of the cross-entropy."""
+
+    metrics = ("accuracy", "f1")
+    has_confusion = True
+
     @property
     def encoder(self) -> RowEncoder:
         return TAGGED
@@ -43,7 +52,8 @@ class Tagging(Objective):
         actual, found = (_entities(each, tagged, model.labels) for each in (tags, predicted))
         counts = jnp.stack([((actual == found) & (actual >= 0)).sum(), (actual >= 0).sum() + (found >= 0).sum()])
         metrics = {"accuracy": (tagged & (predicted == tags)).sum(), "counts": counts}
-        return Terms(-jnp.where(tagged, log_probs, 0).sum(), metrics)
+        losses = -log_probs if self.loss is None else for_each_token(self.loss, logits, tags)
+        return Terms(jnp.where(tagged, losses, 0).sum(), metrics | confusion(tags, logits, tagged))
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         figures = dict(means)

@@ -18,6 +18,8 @@ _DECODER = ThreadPoolExecutor(1, "audio")
 
 
 class SpeechSft(Objective):
+    metrics = ("wer", "cer")
+
     def __init__(self, spectrograms: Spectrograms, tokens: SpeechTokens, rows_per_example: int, score: Scorer) -> None:
         self._spectrograms, self._tokens, self._score = spectrograms, tokens, score
         self.rows_per_example = rows_per_example

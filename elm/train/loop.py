@@ -1,0 +1,139 @@
+"""The steps of a run, with its evaluations, logs and checkpoints."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from threading import Event
+
+import jax
+import numpy as np
+
+from elm.checkpoint.run_store import RunStore
+from elm.console import notice
+from elm.errors import TrainingError
+from elm.parallel.hardware import device_memory
+from elm.parallel.heap import keeping_freed_memory
+from elm.parallel.hosts import on_any_host
+from elm.train.best import BestTracker
+from elm.train.evaluation import Evaluation
+from elm.train.feed import Feed
+from elm.train.flops import utilization
+from elm.train.learner import Learner
+from elm.train.monitor import Monitor
+from elm.train.objectives.base import Objective
+from elm.train.profiler import Profiler
+from elm.train.run_directory import RunDirectory
+from elm.train.schedule import Schedule
+
+Callback = Callable[[int, dict[str, float]], bool | None]
+"""Called with each finished step and its metrics. True ends the run there."""
+
+
+@dataclass
+class Loop:
+    schedule: Schedule
+    objective: Objective
+    feed: Feed
+    learner: Learner
+    evaluate: Callable[[], Evaluation] | None
+    best: BestTracker
+    callbacks: Sequence[Callback]
+    directory: RunDirectory
+    store: RunStore
+    monitor: Monitor
+    evaluations: dict[int, Evaluation] = field(default_factory=dict)
+
+    def run(self, step: int, interrupted: Event) -> tuple[int, bool]:
+        """Go on after `step`. Returns the last step, and whether the run has come to its end."""
+        schedule, config = self.schedule, self.schedule.config
+        first, device = step + 1, jax.local_devices()[0]
+        tokens, positions, seconds = 0, 0.0, 0.0
+        if step == 0 and (start := self._evaluate(0)):
+            self.monitor.log(0, start)
+        ends, stopping = step >= schedule.total_steps or self.best.is_out_of_patience, False
+        with (
+            keeping_freed_memory(device.platform, device_memory(device)) as heap,
+            Profiler(config.profile_steps, self.directory.path / "profile") as profiler,
+        ):
+            while not (ends or stopping):
+                began = time.perf_counter()
+                rate = schedule.learning_rate(step)
+                with profiler.step(step + 1):
+                    metrics = self._train(step, rate)
+                step += 1
+                positions += metrics.pop("positions")
+                tokens += int(metrics.pop("tokens"))
+                heap.await_scratch()
+                seconds += time.perf_counter() - began
+                self._check_finite(step, metrics)
+                if step == first:
+                    # Compiling leaves blocks all over the heap, so later steps may find their scratch space elsewhere.
+                    heap.release()
+
+                self.monitor.show(step, metrics["loss"], tokens / seconds)
+                metrics |= {"learning_rate": rate, "tokens_per_second": tokens / seconds}
+                ends = self._review(step, metrics)
+                if ends or step in self.evaluations or schedule.logs(step):
+                    self.monitor.log(
+                        step, metrics | utilization(self.learner.model, config, tokens, positions, seconds)
+                    )
+                    tokens, positions, seconds = 0, 0.0, 0.0
+                stopping = on_any_host(interrupted.is_set())
+                best = self.best.step if config.keep_best else None
+                if ends or stopping or step == best or schedule.saves(step):
+                    self._check_weights(step)
+                    heap.release()
+                    self._save(step, best)
+        return step, ends
+
+    def _train(self, step: int, rate: float) -> dict[str, float]:
+        batch, known = self.feed[step]
+        pending = self.learner.train(batch, step, rate)
+        self.feed.prefetch(step + 1)  # While the devices work.
+        return {**self.objective.report(jax.device_get(pending)), **known}
+
+    def _review(self, step: int, metrics: dict[str, float]) -> bool:
+        """Add any evaluation to the metrics, and decide whether this step is the last."""
+        if self.schedule.evaluates(step):
+            metrics |= self._evaluate(step)
+        answers = [callback(step, dict(metrics)) for callback in self.callbacks]
+        if step == self.schedule.total_steps:
+            return True
+        if self.best.is_out_of_patience:
+            notice(f"Stopping early at step {step}: {self.best.metric} has not improved since step {self.best.step}.")
+            return True
+        if answers and on_any_host(any(isinstance(answer, bool | np.bool_) and answer for answer in answers)):
+            notice(f"A callback ended the run at step {step}.")
+            metrics |= {} if step in self.evaluations else self._evaluate(step)
+            return True
+        return False
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        if self.evaluate is None:
+            return {}
+        self.evaluations[step] = self.evaluate()
+        metrics = self.evaluations[step].metrics
+        if self.best.metric not in metrics:
+            raise TrainingError(f"trainer.keep_best is {self.best.metric}, and this run logs {', '.join(metrics)}.")
+        self.best.add(step, metrics)
+        return metrics
+
+    def _save(self, step: int, best: int | None) -> None:
+        files = {self.directory.metrics.name: self.directory.metrics.read_bytes(), **self.feed.files(step)}
+        self.learner.save(self.store, step, files, best)
+
+    def _check_finite(self, step: int, metrics: Mapping[str, float]) -> None:
+        # An overflow in fp16 only skips the step, until no smaller scale can help.
+        for name in ("loss",) if metrics.get("loss_scale", 0) > 1 else ("loss", "grad_norm"):
+            if not math.isfinite(metrics[name]):
+                raise self._divergence(f"The {name} became {metrics[name]} at step {step}")
+
+    def _check_weights(self, step: int) -> None:
+        """A loss shows a ruinous update only one step later, and by then it would have replaced a good checkpoint."""
+        if not self.learner.is_finite():
+            raise self._divergence(f"Weights became NaN or infinite at step {step}")
+
+    def _divergence(self, cause: str) -> TrainingError:
+        fp16 = ", or use bf16 in place of fp16" if self.learner.model.runtime.dtype == np.float16 else ""
+        return TrainingError(f"{cause}. Earlier checkpoints stay. Lower trainer.learning_rate{fp16}.")
