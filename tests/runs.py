@@ -1,11 +1,17 @@
 """Short ways to configure and read tiny runs."""
 
 import json
+import subprocess
+import sys
+import time
 
 import numpy as np
 from safetensors.numpy import load_file
 
 import elm
+from elm.config import dump_config
+from elm.report.metrics import read_metrics
+from tests.conftest import ONE_DEVICE
 
 IDS = np.random.default_rng(0).integers(3, 320, (2, 24))
 
@@ -28,6 +34,18 @@ def run_config(model, data, out, *overrides):
 def train(model, data, out, *overrides):
     elm.build_trainer(run_config(model, data, out, *overrides)).train()
     return out
+
+
+def start(config, folder, **options):
+    (folder / "run.yaml").write_text(dump_config(config))
+    command = [sys.executable, "-m", "elm", "train", folder / "run.yaml"]
+    return subprocess.Popen(command, env=ONE_DEVICE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_for_step(process, out, step):
+    while max((line["step"] for line in read_metrics(out / "metrics.jsonl")), default=0) < step:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
 
 
 def logged(out, name="loss"):

@@ -28,9 +28,8 @@ def with_schedule_checked(config: RunConfig, objective: Objective, datasets: Dat
             "Raise trainer.num_train_epochs, or lower total_batch_size or max_length."
         )
     if schedule.warmup_steps >= steps:
-        warn(
-            f"The warm-up takes {counted(schedule.warmup_steps, 'step')}, so this run ends before it reaches its rate."
-        )
+        key = "warmup_steps" if trainer.warmup_steps else "warmup_ratio"
+        warn(f"trainer.{key} is {getattr(trainer, key)}, so this run ends before it reaches its rate.")
     compares = trainer.keep_best or trainer.early_stopping_patience
     if not compares or trainer.evaluation_steps or trainer.evaluations_per_epoch:
         return config

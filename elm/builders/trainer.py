@@ -43,8 +43,8 @@ class TrainInputs:
     rollout_engine: EnginePlan | None
     samples: SamplesPlan | None
     portable: PortableTokenizer
-    reading: dict[str, Any]
-    """For the run's identity."""
+    identity: dict[str, Any]
+    """What the run's identity holds beside its config."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class TrainPlan:
         fingerprints |= {"model": self.model.fingerprint(), "data.train": inputs.datasets.train.fingerprint}
         # The labels come from the evaluation data too, which may otherwise change.
         identity = run_identity(config, fingerprints) | {"labels": list(self.model.description.labels)}
-        identity |= inputs.reading
+        identity |= inputs.identity
         self.directory.check(identity)
         return Trainer(
             config.trainer,

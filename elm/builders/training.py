@@ -95,9 +95,8 @@ def resolve_training(
         reading = reading_identity(directory, datasets.train, total_steps(config.trainer, datasets.train))
         portable = resolve_portable(config.model, description, chat, datasets.train.spelled)
         samples = resolve_samples(config, model, datasets.train)
-        inputs = TrainInputs(
-            chat, datasets, rollout_engine, samples, portable, reading | {"objective.fingerprint": loss_fingerprint}
-        )
+        identity = reading | {"objective.fingerprint": loss_fingerprint}
+        inputs = TrainInputs(chat, datasets, rollout_engine, samples, portable, identity)
     return TrainPlan(config, directory, objective, model, companions, fit, inputs)
 
 

@@ -102,7 +102,7 @@ class RunStore:
         placement = ocp.checkpoint_utils.construct_restore_args(targets)
         args = ocp.args.PyTreeRestore(targets, restore_args=placement, partial_restore=True)
         with closing(ocp.PyTreeCheckpointHandler()) as handler:
-            return dict(handler.restore(self._root / str(step) / "state", args))
+            return dict(handler.restore(self._root / str(step) / "state", args=args))
 
     def _stored_shapes(self, step: int) -> dict[str, Any]:
         with closing(ocp.StandardCheckpointHandler()) as handler:

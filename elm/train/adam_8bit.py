@@ -1,7 +1,7 @@
 """Adam with each moment in one byte.
 
 A moment is a float with 3 bits of mantissa, whose exponent counts down from the largest of its row. Rows, unlike blocks
-of a flattened weight, are the same on every mesh. A step changes the second moment by far less than the distance between
+of a flattened weight, are the same on every mesh. A step changes the second moment by far less than the gap between
 two codes, so rounding is stochastic: it is right on average, where rounding to the nearest would never move.
 """
 
@@ -93,7 +93,7 @@ def _row_axis(shape: tuple[int, ...], own_axes: int) -> tuple[int, ...]:
 
 
 def _noise(shape: tuple[int, ...], steps: Array, name: str) -> tuple[Array, Array]:
-    """Two draws for the dropped bits, hashed from the place and the step. JAX's generator costs more than the update."""
+    """Two draws for the dropped bits, hashed from the place and step. JAX's generator costs more than the update."""
     word = (steps.astype(jnp.uint32) ^ np.uint32(zlib.crc32(name.encode()))) * np.uint32(0x9E3779B1)
     for axis in range(len(shape)):
         word = (word + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)) * np.uint32(0x85EBCA6B)

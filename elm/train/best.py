@@ -24,7 +24,7 @@ class BestTracker:
 
     @property
     def ranking(self) -> list[int]:
-        """The evaluated steps, best first and of equals the earliest. The start is no checkpoint, and not among them."""
+        """The evaluated steps, best first and of equals the earliest. Step 0 has no checkpoint, and is left out."""
         return sorted(filter(None, self.values), key=self._cost)
 
     @property

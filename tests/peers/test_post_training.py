@@ -47,8 +47,8 @@ def peer_trainer(trainer, config, model, rows, out, settings, **parts):
     return trainer(model=model, args=arguments, train_dataset=data, processing_class=tokenizer, **parts)
 
 
-def first_step(run, companions=lambda built: built):
-    """The loss, and its gradients by Hugging Face name."""
+def first_step(run, companions=lambda built: built, scale=1):
+    """The loss, and its gradients by Hugging Face name. The weights are scaled once the batch is prepared."""
     model, objective = run.build().model, run.objective
     stage = Stage(model, companions(companions_of(run, model)), run.config.trainer)
     batch = objective.prepare(stage, run.inputs.datasets.train, 0).batch | objective.constants(stage)
@@ -56,7 +56,7 @@ def first_step(run, companions=lambda built: built):
     def loss(weights, batch):
         return objective(with_weights(model, weights), batch, False).loss / objective.weight(batch)
 
-    value, gradients = jax.jit(jax.value_and_grad(loss))(weights_of(model), batch)
+    value, gradients = jax.jit(jax.value_and_grad(loss))(jax.tree.map(lambda x: x * scale, weights_of(model)), batch)
     return float(value), dict(model_tensors(with_weights(model, gradients)))
 
 
@@ -149,32 +149,49 @@ def test_kto(llama, other, tmp_path, swapped):
     assert_alike(first_step(run), loss_of(trainer, examples), trainer.model)
 
 
-def test_grpo(llama, other, tmp_path):
-    settings = {"beta": 0.05, "temperature": 0.8, "num_generations": 4, "max_completion_length": 40}
-    ours = f"trainer_type: grpo, rewards: [{{length: 1}}], {str(settings)[1:-1].replace(chr(39), '')}"
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"num_iterations": 2, "epsilon_high": 0.28, "mask_truncated_completions": True},
+        {"num_iterations": 2, "loss_type": "grpo", "scale_rewards": "batch", "mask_truncated_completions": True},
+        {"num_iterations": 2, "loss_type": "dr_grpo", "scale_rewards": "none"},
+        {"num_iterations": 2, "loss_type": "gspo", "epsilon": 0.01},
+    ],
+)
+def test_grpo(llama, other, tmp_path, changes):
+    """TRL scores and weighs the same answers. Where they are reused, the weights have moved since they were drawn."""
+    settings = {"beta": 0.05, "temperature": 0.8, "num_generations": 2, "max_completion_length": 40} | changes
+    ours = "trainer_type: grpo, rewards: [{length: 1}], " + ", ".join(f"{k}: {v}" for k, v in settings.items())
     run = train_plan(llama, PAIRS, tmp_path, ours, f"reference_model.name_or_path={other}")
-    prompts, replies = zip(*encoded(llama, PAIRS, "chosen"), strict=True)
-    result = first_step(run, lambda built: replace(built, rollout=lambda *_: [Answer(ids, "") for ids in replies]))
+    prompts = [encoded(llama, PAIRS, "chosen")[at][0] for at in (0, 0, 1, 1)]
+    replies = [reply for _, reply in encoded(llama, PAIRS, "chosen")]
+    replies[2] = replies[2][:-1]  # It has no end.
+    answers = [Answer(ids, "", truncated=at == 2) for at, ids in enumerate(replies)]
+    scale = 1.1 if "num_iterations" in changes else 1
+    result = first_step(run, lambda built: replace(built, rollout=lambda *_: answers), scale)
 
+    if changes.get("loss_type") == "gspo":
+        settings |= {"loss_type": "grpo", "importance_sampling_level": "sequence"}
     trainer = peer_trainer(
-        trl.GRPOTrainer, trl.GRPOConfig, peer(llama), PAIRS, tmp_path, settings, reward_funcs=lambda **_: []
+        trl.GRPOTrainer,
+        trl.GRPOConfig,
+        peer(llama),
+        PAIRS,
+        tmp_path,
+        settings,
+        reward_funcs=lambda completion_ids, **_: [1.0 - len(ids) for ids in completion_ids],
     )
-    completions = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, replies)), batch_first=True)
-    prompt, mask = torch.tensor([prompts[0]] * 4), (completions > 0).long()
-    logits = peer(other)(torch.cat([prompt, completions], 1)).logits[:, prompt.shape[1] - 1 : -1].detach()
-    rewards = 1.0 - mask.sum(1)
-    inputs = {
-        "prompt_ids": prompt,
-        "prompt_mask": torch.ones_like(prompt),
-        "completion_ids": completions,
-        "completion_mask": mask,
-        "advantages": (rewards - rewards.mean()) / (rewards.std() + 1e-4),
-        "ref_per_token_logps": (logits / 0.8).log_softmax(-1).gather(-1, completions[..., None])[..., 0],
-        "num_items_in_batch": mask.sum(),
-    }
+    trainer.ref_model = peer(other)
+    trainer._tokenize_prompts = lambda *_: (prompts, None, {})
+    trainer._generate_single_turn = lambda *_, **__: (replies, None, None)
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
+    inputs = trainer._generate_and_score_completions([{"prompt": "unused"}] * 4)
+    for weight in trainer.model.parameters():
+        weight.data *= scale
     assert_alike(result, trainer.compute_loss(trainer.model, inputs), trainer.model)
+    assert scale == 1 or 0 < trainer._metrics["train"]["clip_ratio/region_mean"][0] < 1
 
 
 def test_distillation_beside_pytorchs_kl(llama, other, tmp_path):

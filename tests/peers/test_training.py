@@ -3,6 +3,7 @@ import peft
 import pytest
 import torch
 import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import elm
 from tests.checkpoints import write_llama
@@ -39,8 +40,12 @@ def test_smollm2_logits():
 
 
 def test_ten_adamw_steps_give_pytorchs_losses_and_transformers_loads_the_result(llama, chats, tmp_path):
-    settings = "trainer={max_training_steps: 10, warmup_steps: 2, weight_decay: 0.1, packing: false}"
-    trainer = elm.build_trainer(run_config(llama, chats, tmp_path, settings))
+    settings = (
+        "trainer={max_training_steps: 10, weight_decay: 0.1, packing: false, report_to: [tensorboard]}",
+        "trainer={warmup_ratio: 0.15, min_learning_rate_ratio: 0.1}",
+        "trainer={adam_beta1: 0.8, adam_beta2: 0.9, adam_epsilon: 1e-4}",
+    )
+    trainer = elm.build_trainer(run_config(llama, chats, tmp_path, *settings))
     trainer.train()
 
     model, losses = peer(llama), []
@@ -48,8 +53,8 @@ def test_ten_adamw_steps_give_pytorchs_losses_and_transformers_loads_the_result(
         {"params": [p for p in model.parameters() if p.ndim == rank], "weight_decay": decay}
         for rank, decay in [(2, 0.1), (1, 0.0)]
     ]
-    optimizer = torch.optim.AdamW(groups, lr=3e-3)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, 2, 10)
+    optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.8, 0.9), eps=1e-4)
+    schedule = transformers.get_scheduler("cosine_with_min_lr", optimizer, 2, 10, {"min_lr_rate": 0.1})
     for step in range(10):
         batch = {name: torch.tensor(array) for name, array in trainer._datasets.train[step].items()}
         ids = batch["input_ids"].long()
@@ -61,6 +66,8 @@ def test_ten_adamw_steps_give_pytorchs_losses_and_transformers_loads_the_result(
         optimizer.zero_grad()
         losses.append(loss.item())
     np.testing.assert_allclose(logged(tmp_path), losses, atol=1e-4)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    np.testing.assert_allclose([event.value for event in events.Scalars("train/loss")], losses, atol=1e-4)
     np.testing.assert_allclose(peer_logits(peer(tmp_path / "model")), trainer.model(IDS).logits, atol=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model").chat_template
 

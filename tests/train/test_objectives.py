@@ -173,8 +173,8 @@ def test_a_classifier_learns_its_labels_and_reports_macro_f1(tmp_path):
     )
     run.build().train()
     assert (run.config.trainer.max_length, run.inputs.datasets.train.summary.cut) == (64, 1)
-    assert logged(tmp_path, "eval_accuracy") == pytest.approx([11 / 12])
-    assert logged(tmp_path, "eval_f1") == pytest.approx([(10 / 11 + 12 / 13) / 2])
+    assert logged(tmp_path, "eval_accuracy")[1:] == pytest.approx([11 / 12])
+    assert logged(tmp_path, "eval_f1")[1:] == pytest.approx([(10 / 11 + 12 / 13) / 2])
     assert json.loads((tmp_path / "model/config.json").read_text())["id2label"] == {"0": "chosen", "1": "rejected"}
     again = train_plan(tmp_path / "model", [{"text": "a", "label": 1}], tmp_path / "again", "seed: 0")
     assert (again.config.trainer.trainer_type, again.model.description.labels) == (
@@ -209,9 +209,9 @@ def test_grpo_raises_its_reward_and_resumes_exactly(llama, tmp_path):
         "    assert len(prompts) == len(completions) == len(chosen) == 16\n"
         "    return [sum(token < 160 for token in ids) / len(ids) for ids in completion_ids]\n"
     )
-    settings = f"{GRPO}, total_batch_size: 16, beta: 0.01, scheduler: constant, learning_rate: 0.01"
+    settings = f"{GRPO}, total_batch_size: 16, beta: 0.01, scheduler: constant, learning_rate: 0.01, num_iterations: 2"
     rewards = f"trainer.rewards=[{{function: '{tmp_path}/mine.py:low'}}]"
-    for name, steps in [("whole", 16), ("parts", 5), ("parts", 16)]:
+    for name, steps in [("whole", 16), ("parts", 5), ("parts", 16)]:  # Step 6 reuses the answers of step 5.
         plan = train_plan(llama, PAIRS, tmp_path / name, settings, rewards, f"trainer.max_training_steps={steps}")
         plan.build().train()
     earned, kl = (logged(tmp_path / "whole", name) for name in ("reward", "kl"))

@@ -3,34 +3,17 @@ import random
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import numpy as np
 import pytest
 
 import elm
-from elm.config import dump_config
-from elm.report.metrics import read_metrics
 from elm.train.run_directory import RunDirectory
 from tests.checkpoints import write_chats, write_llama
-from tests.conftest import ONE_DEVICE
-from tests.runs import assert_same_tensors, logged, run_config, tensors, train
+from tests.runs import assert_same_tensors, logged, run_config, start, tensors, train, wait_for_step
 
 pytestmark = pytest.mark.usefixtures("one_device")
-
-
-def start(config, folder, **options):
-    (folder / "run.yaml").write_text(dump_config(config))
-    command = [sys.executable, "-m", "elm", "train", folder / "run.yaml"]
-    return subprocess.Popen(command, env=ONE_DEVICE, stderr=subprocess.PIPE, text=True, **options)
-
-
-def wait_for_step(process, out, step):
-    while max((line["step"] for line in read_metrics(out / "metrics.jsonl")), default=0) < step:
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.005)
 
 
 def snapshot(folder):
