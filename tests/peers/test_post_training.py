@@ -182,7 +182,7 @@ def test_grpo(llama, other, tmp_path, changes):
         settings,
         reward_funcs=lambda completion_ids, **_: [1.0 - len(ids) for ids in completion_ids],
     )
-    trainer.ref_model = peer(other)
+    trainer.ref_model.load_state_dict(peer(other).state_dict())
     trainer._tokenize_prompts = lambda *_: (prompts, None, {})
     trainer._generate_single_turn = lambda *_, **__: (replies, None, None)
     trainer.model.train()
