@@ -72,6 +72,11 @@ class Chat:
         messages, tools = self._prepare(messages, tools, reasoning=False)
         return self._render_noting(messages, tools, add_generation_prompt=True, **variables)
 
+    def open_text(self, messages: Any, tools: Any, variables: Mapping[str, Any], *, continues: bool) -> str:
+        """With no prompt for a reply. If it `continues`, it ends with the text of its last turn."""
+        messages, tools = self._prepare(messages, tools, reasoning=False)
+        return self._render(messages, tools, continue_final_message=continues, **self._check_variables(variables))
+
     def rendered_ids(self, messages: Any, tools: Any = None, max_length: int | None = None) -> list[int]:
         """The whole conversation, as a classifier reads it. Of a long one, only somewhat more than `max_length` ids."""
         return self._ids(head_of(self.tokenizer, self._render_noting(*self._prepare(messages, tools)), max_length))

@@ -11,8 +11,9 @@ import numpy as np
 
 from elm.errors import RequestError
 from elm.infer.capacity import Capacity
-from elm.infer.intake import Intake, Prompt
+from elm.infer.intake import Intake
 from elm.infer.params import SamplingParams
+from elm.infer.prompts import Prompt
 from elm.infer.results import Completion, FinishReason, Generation
 from elm.infer.runner import Runner, read_report
 from elm.infer.scheduler import Scheduler

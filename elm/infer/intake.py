@@ -1,27 +1,26 @@
 """From what a caller asks to a request that is known to be possible. It touches nothing that a step uses."""
 
 import secrets
-from collections.abc import Mapping
-from functools import partial
-from numbers import Integral
+from collections.abc import Callable, Set
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from elm.config import InferenceConfig
 from elm.data import Chat
+from elm.data.parts import read_content
 from elm.data.pictures import Pictures
-from elm.data.tokens import head_of, require_unicode
 from elm.errors import RequestError
 from elm.infer.grammar import Grammars
+from elm.infer.length_limits import LengthLimits, ReasoningBudget
 from elm.infer.params import Defaults, SamplingParams
 from elm.infer.prompt_images import PromptImages
+from elm.infer.prompts import ChatOptions, EncodedPrompt, Prompt, PromptEncoder
+from elm.infer.reply_syntax import Opening, ReplySyntax
 from elm.infer.results import Completion, Generation
 from elm.infer.sequence import Request, Sequence
 from elm.infer.text import TextStream
 from elm.layers.spec import ModelSpec
-
-Prompt = Any
-"""Plain text, token ids, or a conversation as a list of turns."""
 
 
 class Intake:
@@ -43,8 +42,12 @@ class Intake:
         """Set where an image must fit in one step."""
         self._reads_audio = spec.audio is not None
         self._eos_ids = defaults.eos_ids | chat.stop_ids
-        self._leading_ids = chat.leading_ids
+        self.encode = PromptEncoder(chat, max_length, has_encoder=self._start_id is not None)
         self.grammars = Grammars(chat.tokenizer, vocab_size, self._eos_ids)
+
+    @cached_property
+    def syntax(self) -> ReplySyntax:
+        return ReplySyntax(self.chat.tokenizer)
 
     def request(
         self,
@@ -57,26 +60,41 @@ class Intake:
         folder: Path | None = None,
     ) -> Request:
         """`tools` and `variables` are for the template of a conversation. Only with a `folder` are paths opened."""
+        params = params or SamplingParams()
+        encoded = self._prompt(prompt, ChatOptions(tools, variables or {}, pictures=pictures, folder=folder), params)
+        return self._request(encoded, params)
+
+    def reply(self, messages: list[Any], params: SamplingParams, options: ChatOptions, *, calls: bool) -> Request:
+        """For a reply that will be parsed. Its text keeps the markers of reasoning, and with `calls` theirs."""
+        encoded = self._prompt(messages, options, params)
+        begun = None
+        if options.ending == "continue":
+            begun = read_content(messages[-1].get("content") or "", "The last turn").text
+        opening = self.syntax.opening(encoded.text or "", begun)
+        return self._request(encoded, params, opening, self.syntax.markers(calls=calls))
+
+    def _prompt(self, prompt: Prompt, options: ChatOptions, params: SamplingParams) -> EncodedPrompt:
         if self._reads_audio:
             raise RequestError("This model reads sound, and not prompts. Use `transcribe`.", "prompt")
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(prompt, str | list | tuple):
-            raise RequestError("A prompt must be text, token ids or a list of turns.", "prompt")
-        if variables and (taken := sorted(variables.keys() & {"self", "messages", "tools"})):
-            raise RequestError(f"chat_template_kwargs cannot set {taken[0]}. Remove it.", "chat_template_kwargs")
-        is_chat = bool(prompt) and isinstance(prompt[0], Mapping)
-        images = None
-        if is_chat and (reader := self.chat.images):
-            pictures = pictures or Pictures(reader, None, folder)
-            turns = pictures.marked(prompt)
-            text = self.chat.with_pictures(pictures).prompt_text(turns, tools, **variables or {})
-            ids = self._encode(pictures.expanded(text, (), self.max_length)[0] if pictures.shown else text, "messages")
-            images = self._checked(PromptImages(reader, pictures, ids)) if pictures.shown else None
-        elif is_chat:
-            ids = self._encode(self.chat.prompt_text(prompt, tools, **variables or {}), "messages")
-        else:
-            ids = self._plain_ids(prompt)
-        params = self._complete(params or SamplingParams(), ids, images, "messages" if is_chat else "prompt")
+        kept = params.truncate_prompt_tokens
+        encoded = self.encode(prompt, options, must_fit=kept is None)
+        if kept == -1:
+            kept = max(1, self.max_length - (0 if self._start_id is not None else params.max_tokens or 1))
+        if kept is None or len(encoded.ids) <= kept:
+            return encoded
+        if encoded.images is not None:
+            raise RequestError("truncate_prompt_tokens cannot cut a prompt with images.", "truncate_prompt_tokens")
+        return encoded._replace(ids=encoded.ids[-kept:])
+
+    def _request(
+        self,
+        prompt: EncodedPrompt,
+        params: SamplingParams,
+        opening: Opening | None = None,
+        markers: Set[int] = frozenset(),
+    ) -> Request:
+        ids, images = prompt.ids, prompt.images and self._checked(prompt.images)
+        params = self._complete(params, ids, images, prompt.source)
         outputs = [Completion(index, logprobs=None if params.logprobs is None else []) for index in range(params.n)]
         request = Request(
             params,
@@ -86,15 +104,14 @@ class Intake:
             self._rotary_era,
             self._start_id,
             self._adapter,
+            opening=opening,
         )
         if images is not None:
             request.images, request.media, request.whole_images = images, images.spans, bool(self.most_image_tokens)
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        matcher = None if params.json_schema is None else self.grammars.matcher(params.json_schema)
-        if matcher is None and self._start_id is not None:
-            matcher = self.defaults.matcher(params, self._start_id, self._eos_ids, self._vocab_size)
-        decode = partial(self.chat.tokenizer.backend_tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
-        continues = not is_chat and self._start_id is None
+        matcher, decode = self._matcher(request, prompt), self._decoder(params, markers)
+        is_begun = prompt.text is None or (opening is not None and opening.has_content)
+        continues = is_begun and self._start_id is None
         context, stops = ids if continues else [], (*params.stop, *self._config.extra_stops)
         for index in range(params.n):
             stream = TextStream(decode, context, stops)
@@ -111,26 +128,41 @@ class Intake:
             )
         return images
 
-    def _plain_ids(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str) and self._start_id is not None:
-            return self._encode(prompt, "prompt", add_special_tokens=True)
-        if isinstance(prompt, str):
-            ids = self._encode(prompt, "prompt")
-            return ids if ids[: len(self._leading_ids)] == self._leading_ids else self._leading_ids + ids
-        if len(prompt) > self.max_length:
-            raise self._too_long("prompt", str(len(prompt)))
-        if not all(issubclass(kind, Integral) for kind in set(map(type, prompt))):
-            raise RequestError("Token ids must be whole numbers.", "prompt")
-        return list(map(int, prompt))
+    def _matcher(self, request: Request, prompt: EncodedPrompt) -> Any:
+        params, constraint = request.params, request.params.constraint
+        matcher = None if constraint is None else self.grammars.matcher(constraint, request.opening)
+        if matcher is None and self._start_id is not None:
+            matcher = self.defaults.matcher(params, self._start_id, self._eos_ids, self._vocab_size)
+        budget = None
+        if params.thinking_token_budget is not None:
+            if prompt.text is None:
+                raise RequestError("thinking_token_budget is for conversations.", "thinking_token_budget")
+            budget = self._budget(
+                params.thinking_token_budget, request.opening or self.syntax.opening(prompt.text, None)
+            )
+        if budget is None and not params.min_tokens:
+            return matcher
+        return LengthLimits(matcher, self._vocab_size, params.min_tokens, request.stop_ids, budget)
 
-    def _encode(self, text: str, source: str, add_special_tokens: bool = False) -> list[int]:
-        if len(head_of(self.chat.tokenizer, text, self.max_length)) < len(text):
-            raise self._too_long(source, "more than that")
-        return self.chat.tokenizer.encode(require_unicode(text), add_special_tokens=add_special_tokens, verbose=False)
+    def _budget(self, tokens: int, opening: Opening) -> ReasoningBudget | None:
+        if opening.has_content:
+            return None
+        reasoning = opening.reasoning
+        opener = "" if opening.is_reasoning else reasoning.open.strip()
+        closing_ids = self.chat.tokenizer.encode(reasoning.close + reasoning.answer, add_special_tokens=False)
+        bytes_of = self.grammars.vocabulary.decode_bytes
+        return ReasoningBudget(tokens, opener.encode(), reasoning.close.encode(), closing_ids, bytes_of)
 
-    def _too_long(self, source: str, size: str, advice: str = "") -> RequestError:
-        limit = f"This model's maximum context length is {self.max_length} tokens."
-        return RequestError(f"{limit} The prompt has {size}. Shorten the prompt{advice}.", source)
+    def _decoder(self, params: SamplingParams, markers: Set[int]) -> Callable[[list[int]], str]:
+        decode = self.chat.tokenizer.backend_tokenizer.decode
+        if not (markers and params.skip_special_tokens):
+            return partial(decode, skip_special_tokens=params.skip_special_tokens)
+        special = self._special_ids
+        return lambda ids: decode([at for at in ids if at in markers or at not in special], skip_special_tokens=False)
+
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        return frozenset(at for at, token in self.chat.tokenizer.added_tokens_decoder.items() if token.special)
 
     def _complete(self, params: SamplingParams, ids: list[int], images: Any, source: str) -> SamplingParams:
         if not ids:
@@ -142,7 +174,7 @@ class Intake:
             room = self.max_length if room >= 0 else -1
         if wanted > room:
             size = f"{len(ids)}, and the answer needs {wanted}"
-            raise self._too_long(source, size, " or lower max_tokens" if room > 0 else "")
+            raise self.encode.too_long(source, size, " or lower max_tokens" if room > 0 else "")
         for name, tokens in (
             # An image's token is never looked up, and may lie beyond the table.
             (source, {*ids} - {ids[images.spans[0].start]} if images else ids),
@@ -153,4 +185,9 @@ class Intake:
                 raise RequestError(
                     f"{name}: {outside[0]} is outside the vocabulary of {self._vocab_size} tokens.", name
                 )
-        return self.defaults.fill(params, room)
+        params = self.defaults.fill(params, room)
+        if params.min_tokens > (params.max_tokens or 0):
+            raise RequestError(
+                f"min_tokens is above the {params.max_tokens} tokens that the answer may have.", "min_tokens"
+            )
+        return params

@@ -2,9 +2,18 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from elm.errors import CheckpointError, RequestError
 from elm.infer.token_rules import RuleMatcher, TokenRules, name_unapplied
@@ -15,6 +24,25 @@ _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class StructuredOutputs(BaseModel):
+    """What the answer must be, by vLLM's names."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, populate_by_name=True)
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    choice: tuple[str, ...] | None = Field(None, min_length=1)
+    regex: str | None = None
+    grammar: str | None = None
+    """GBNF or Lark."""
+
+    @model_validator(mode="after")
+    def _has_one_kind(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("give one of json, json_object, choice, regex and grammar")
+        return self
 
 
 class SamplingParams(BaseModel):
@@ -41,12 +69,27 @@ class SamplingParams(BaseModel):
     """Give each output token's log-probability, and those of this many of the likeliest tokens."""
     prompt_logprobs: TopCount | None = None
     json_schema: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    min_tokens: NonNegativeInt = 0
+    """Nothing stops the answer before it has so many."""
+    truncate_prompt_tokens: PositiveInt | Literal[-1] | None = None
+    """Keep only so many of the prompt's last tokens, or with -1 as many as fit."""
+    thinking_token_budget: NonNegativeInt | None = None
+    """After so many tokens of a chat reply, its reasoning is closed."""
 
     def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**{name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
             raise request_error(error) from None
+        if self.json_schema is not None and self.structured_outputs is not None:
+            raise RequestError(
+                "structured_outputs cannot go with a JSON schema or a forced call.", "structured_outputs"
+            )
+
+    @property
+    def constraint(self) -> StructuredOutputs | None:
+        return self.structured_outputs if self.json_schema is None else StructuredOutputs(json=self.json_schema)
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -9,6 +9,7 @@ import numpy as np
 from elm.infer.block_hashes import BlockHashes, MediaSpan
 from elm.infer.params import SamplingParams
 from elm.infer.prompt_images import PromptImages
+from elm.infer.reply_syntax import Opening
 from elm.infer.results import Completion, FinishReason, Generation, Logprob
 from elm.infer.sampler import pack_settings
 from elm.infer.text import TextStream
@@ -37,6 +38,8 @@ class Request:
     listener: Callable[[Completion], None] | None = None
     """Is called with each new piece."""
     error: str | None = None
+    opening: Opening | None = None
+    """Where a reply that will be parsed begins."""
 
     @property
     def finished(self) -> bool:
@@ -46,7 +49,7 @@ class Request:
 class Sequence:
     def __init__(self, request: Request, index: int, seed: int, text: TextStream, matcher: Any) -> None:
         params = request.params
-        self.request, self.output, self.text, self.matcher = request, request.result.outputs[index], text, matcher
+        self.request, self.output, self.text = request, request.result.outputs[index], text
         self.tokens = list(request.result.prompt_token_ids) if request.start_id is None else [request.start_id]
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + (params.max_tokens or 0)
@@ -56,10 +59,8 @@ class Sequence:
             or params.repetition_penalty not in (None, 1)
             or params.logit_bias
         )
-        key = np.random.SeedSequence([seed % 2**64, index]).generate_state(2)
-        self.settings = pack_settings(
-            params, key, self.adjusted, matcher is not None, getattr(matcher, "first_timestamp", 0)
-        )
+        self._key = np.random.SeedSequence([seed % 2**64, index]).generate_state(2)
+        self._set_matcher(matcher)
         self.source: Any = (request.source or []) if request.start_id is None else request.result.prompt_token_ids
         """The tokens or the sound that an encoder reads."""
         self.needs_encoding = False
@@ -90,9 +91,12 @@ class Sequence:
         if len(self.tokens) == self.max_length:
             return self.end("length")
         if self.matcher is not None and not self.matcher.consume_token(token):
-            self.request.error = f"The JSON schema could not be followed: {self.matcher.get_error()[:500]}"
+            self.request.error = f"The schema or grammar could not be followed: {self.matcher.get_error()[:500]}"
             return self.end("error")
         self.tokens.append(token)
+        if getattr(self.matcher, "is_spent", False):
+            self._set_matcher(self.matcher.grammar)
+        self.text.may_stop = len(self.tokens) - self.prompt_length > self.request.params.min_tokens
         is_stop = token in self.request.stop_ids
         piece = Completion(self.output.index, "" if is_stop else self.text.add(token), [token], logprob and [logprob])
         if is_stop or self.text.stopped or (self.matcher is not None and self.matcher.is_stopped()):
@@ -103,6 +107,12 @@ class Sequence:
 
     def end(self, reason: FinishReason) -> None:
         self._emit(Completion(self.output.index, finish_reason=reason))
+
+    def _set_matcher(self, matcher: Any) -> None:
+        self.matcher, first_timestamp = matcher, getattr(matcher, "first_timestamp", 0)
+        self.settings = pack_settings(
+            self.request.params, self._key, self.adjusted, matcher is not None, first_timestamp
+        )
 
     def _new_hashes(self) -> BlockHashes:
         request = self.request

@@ -13,7 +13,9 @@ class TextStream:
 
     def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int], stops: Sequence[str]) -> None:
         """`context` is the prompt, without whose end some tokenizers would drop a leading space."""
-        self.stopped = False
+        self.stopped = ""
+        """The stop string that was found."""
+        self.may_stop = True
         self._decode, self._stops = decode, stops
         self._window, known = _whole_characters(decode, context)
         self._read = len(self._window)
@@ -37,10 +39,14 @@ class TextStream:
         return held
 
     def _release(self, text: str) -> str:
-        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min(partial_match(text, stop) for stop in self._stops)
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found and self.may_stop:
+            _, start, self.stopped = min(found)
+            self._held = ""
+            return text[:start]
+        # A stop string that came too early is text, and must not be found again.
+        read = max((text.rfind(stop) + len(stop) for *_, stop in found), default=0)
+        safe = max(read, min(partial_match(text, stop) for stop in self._stops))
         self._held = text[safe:]
         return text[:safe]
 

@@ -15,11 +15,28 @@ from elm.infer.transcriber import Transcriber
 from elm.serve.errors import ApiError, error_response
 from elm.serve.guards import require_key
 from elm.serve.prediction_service import PredictionService
-from elm.serve.routes import chat, completions, models, predictions, rerank, status, transcriptions
+from elm.serve.routes import (
+    chat,
+    completions,
+    messages,
+    models,
+    predictions,
+    rerank,
+    responses,
+    status,
+    tokens,
+    transcriptions,
+)
 from elm.serve.service import Service
 from elm.serve.transcription_service import TranscriptionService
 
-_GENERATION = {"/v1/completions": completions.router, "/v1/chat/completions": chat.router}
+_GENERATION = {
+    "/v1/completions": completions.router,
+    "/v1/chat/completions": chat.router,
+    "/v1/responses": responses.router,
+    "/v1/messages": messages.router,
+    "/tokenize": tokens.router,
+}
 _SPEECH = {"/v1/audio/transcriptions": transcriptions.router}
 _PREDICTION = {
     "sequence-classification": {"/classify": predictions.classify, "/v1/rerank": rerank.router},
@@ -42,7 +59,8 @@ def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: 
     else:
         app, routers = FastAPI(lifespan=_with_worker, openapi_url=None), _GENERATION
         app.state.service = Service(engine, config)
-        # Building it holds the GIL for up to seconds. If it fails, only requests that need it do.
+        # Building these holds the GIL for up to seconds. If the second fails, only requests that need it do.
+        engine.intake.syntax.markers(calls=True)
         with suppress(ElmError):
             _ = engine.intake.grammars.vocabulary
         app.state.registry, app.state.max_length = app.state.service.metrics.registry, engine.intake.max_length

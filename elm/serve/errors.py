@@ -1,4 +1,4 @@
-"""Faults in the form that OpenAI's clients read."""
+"""Faults in the form that OpenAI's and Anthropic's clients read."""
 
 import json
 from typing import Any
@@ -10,6 +10,12 @@ from elm.errors import ElmError
 
 JSON = "application/json"
 SERVER_FAULT = "The server failed while answering. Its log has the cause."
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(ElmError):
@@ -34,7 +40,13 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": str(error), "type": kind, **details}}
 
 
-async def error_response(_: Any, error: Exception) -> Response:
+def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = describe(error)
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+
+
+async def error_response(http: Any, error: Exception) -> Response:
+    status, body = (describe_for_anthropic if http.scope["path"].startswith("/v1/messages") else describe)(error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
     return json_response(body, status, headers or getattr(error, "headers", None))

@@ -26,9 +26,11 @@ Body = TypeVar("Body", bound=BaseModel)
 async def require_key(http: Request) -> None:
     if (key := http.app.state.config.api_key) is None:
         return
-    scheme, _, given = http.headers.get("authorization", "").partition(" ")
-    matches = hmac.compare_digest(given.strip().encode("latin-1"), key.get_secret_value().strip().encode())
-    if scheme.lower() != "bearer" or not matches:
+    scheme, _, token = http.headers.get("authorization", "").partition(" ")
+    # Anthropic's clients send the second.
+    given = token if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", "")
+    secret = key.get_secret_value().strip().encode()
+    if not any(hmac.compare_digest(each.strip().encode("latin-1"), secret) for each in given):
         raise ApiError(401, "Incorrect API key. Send it as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
 

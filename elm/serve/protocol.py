@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.responses import Response, StreamingResponse
 
 from elm.errors import RequestError
 from elm.infer.grammar import Grammars
-from elm.infer.params import SamplingParams
 from elm.infer.results import Completion
 from elm.infer.sequence import Request
 from elm.serve.errors import JSON, ApiError, describe
@@ -29,6 +28,43 @@ LEAST_LOGPROB = -9999.0
 
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """A client that sends an answer back writes null for each field of its own type that elm did not set."""
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class Labelled(Fields):
+    """These label a request for OpenAI's own books, and ask nothing of the answer."""
+
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
+    service_tier: Literal["auto", "default"] = "auto"
+
+
+class SamplingFields(Fields):
+    """What the Responses and Messages APIs take alike, vLLM's additions included."""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def sampling(self) -> dict[str, Any]:
+        return self.model_dump(include=SamplingFields.model_fields.keys() - {"chat_template_kwargs"})
+
+
+def as_text_part(kind: str) -> Callable[[Any], Any]:
+    """A validator, for content that may be plain text in place of a list of parts."""
+    return lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given
 
 
 class StreamOptions(Fields):
@@ -48,7 +84,7 @@ class ResponseFormat(Fields):
     json_schema: NamedSchema | None = None
 
 
-class GenerationBody(Fields):
+class GenerationBody(Labelled):
     """Fields that are not named here go to `SamplingParams`, which refuses those that it does not know."""
 
     model_config = ConfigDict(extra="allow")
@@ -59,23 +95,17 @@ class GenerationBody(Fields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
-    # These label a request for OpenAI's own books, and ask nothing of the answer.
-    user: str | None = None
-    metadata: dict[str, Any] | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
-    service_tier: Literal["auto", "default"] = "auto"
     store: Literal[False] = False
 
-    def sampling(self, **own: Any) -> SamplingParams:
+    def sampling(self, **own: Any) -> dict[str, Any]:
+        """Fields of `SamplingParams`."""
         extra, form = self.model_extra or {}, self.response_format
         if hidden := sorted(extra.keys() & {"json_schema", "prompt_logprobs"}):
             raise RequestError(f"{hidden[0]}: This parameter is not supported.", hidden[0])
         if (form.type == "json_schema") != (form.json_schema is not None):
             raise RequestError("response_format: json_schema goes with the type json_schema.", "response_format")
         schema = {"type": "object"} if form.type == "json_object" else form.json_schema and form.json_schema.definition
-        return SamplingParams(**{"json_schema": schema, **extra, **own}, n=self.n, temperature=self.temperature)
+        return {"json_schema": schema, **extra, **own, "n": self.n, "temperature": self.temperature}
 
 
 def token_bytes(grammars: Grammars, token: int) -> bytes:
@@ -117,8 +147,12 @@ async def respond(
             yield _event(json.dumps(describe(error)[1]))
         yield _event("[DONE]")
 
+    return event_stream(events())
+
+
+def event_stream(events: AsyncIterator[str]) -> Response:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
+    return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
 
 async def _written(job: Job, write: Writer) -> AsyncIterator[tuple[int, str]]:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.types import Receive
 
@@ -17,6 +17,7 @@ from elm.serve.metrics import Metrics
 from elm.serve.offload import on_thread
 from elm.serve.worker import Worker
 
+T = TypeVar("T")
 MAX_REPLY_TOKENS = 2**22
 """In all choices of a reply, counting echoed prompts and each token of `top_logprobs`."""
 
@@ -104,13 +105,7 @@ class Service:
         echoes: bool = False,
     ) -> Job:
         """`prepare` renders, tokenizes and builds grammars, which can be slow, so it runs on a thread."""
-        if choices > self._limit:
-            raise ApiError(
-                400, f"The request asks for {choices} answers, and the server takes {self._limit} at once.", "n"
-            )
-        if self._load + choices > self._limit:
-            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
-        self._load += choices
+        self._admit(choices)
         arrival = time.monotonic()
         try:
             job = Job(await on_thread(prepare), streams, echoes, self.metrics, arrival)
@@ -121,6 +116,23 @@ class Service:
         self._watchers.add(watcher := asyncio.create_task(self._watch(receive, job)))
         watcher.add_done_callback(self._watchers.discard)
         return job
+
+    async def beside(self, work: Callable[[], T]) -> T:
+        """Run work that needs no step, such as counting tokens. It takes a place in the queue."""
+        self._admit(1)
+        try:
+            return await on_thread(work)
+        finally:
+            self._load -= 1
+
+    def _admit(self, choices: int) -> None:
+        if choices > self._limit:
+            raise ApiError(
+                400, f"The request asks for {choices} answers, and the server takes {self._limit} at once.", "n"
+            )
+        if self._load + choices > self._limit:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
+        self._load += choices
 
     async def _watch(self, receive: Receive, job: Job) -> None:
         """ASGI reports a disconnect both when the client leaves and when the response is complete."""

@@ -1,87 +1,60 @@
-"""Tool calls in a model's text: Hermes and Qwen put them in tags, Llama 3 writes bare JSON, and Mistral a list."""
+"""Tool calls in one form, from what models write, and the schema that forces one."""
 
+import ast
 import json
 import re
 import uuid
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from elm.infer.text import partial_match
 from elm.serve.closed_schema import closed
 
-OPEN, CLOSE, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
-MISTRAL_TAG = "[TOOL_CALLS]"
-# How a reply that consists of calls begins. Decoding may have removed the tag, as it is a special token.
-_OPENINGS = ("{", "[{", PYTHON_TAG, MISTRAL_TAG)
-_BETWEEN = re.compile(rf"(?:[\s;]|{OPEN}|{CLOSE}|{re.escape(PYTHON_TAG)}|{re.escape(MISTRAL_TAG)})*")
+# Decoding removes the tag where it is a special token.
+_PYTHON_TAG = "<|python_tag|>"
+BARE_OPENINGS = ("{", "[{", _PYTHON_TAG)
+_BETWEEN = re.compile(rf"(?:[\s;]|{re.escape(_PYTHON_TAG)})*")
+_CALL_START = re.compile(r'\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]*)(?P<end>"?)')
+_NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 
-Call = dict[str, Any]
+Functions = Mapping[str, Mapping[str, Any]]
+"""Their declarations, by name."""
 
 
-class ToolCallReader:
-    """Passes text on until a call may have begun. If what it held is no call after all, that is text too."""
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
-    def __init__(self, names: Collection[str]) -> None:
-        self._names, self._held, self._has_spoken, self._in_call = names, "", False, False
-        self.calls: list[Call] = []
-        """Those that are complete so far."""
+    @property
+    def arguments_json(self) -> str:
+        return json.dumps(self.arguments, ensure_ascii=False)
 
-    def feed(self, piece: str) -> str:
-        if not self._names:
-            return piece
-        self._held += piece
-        text = self._release_text()
-        if self._in_call and ("}" in piece or "]" in piece):
-            self._read_calls()
-        return text
+    def as_openai(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments_json}}
 
-    def finish(self) -> str:
-        """The text that was held back, less the calls in it."""
-        rest = self._read_calls()
-        return rest.rstrip() if self.calls else self._held
 
-    def _release_text(self) -> str:
-        start = self._held.lstrip()
-        if not self._has_spoken and start.startswith(_OPENINGS):
-            self._in_call = True
-        if self._in_call or (not self._has_spoken and any(opening.startswith(start) for opening in _OPENINGS)):
-            return ""
-        self._in_call = OPEN in self._held
-        end = self._held.find(OPEN) if self._in_call else partial_match(self._held, OPEN)
-        # White space before a call belongs to the call.
-        text = self._held[:end].rstrip()
-        self._held, self._has_spoken = self._held[len(text) :], self._has_spoken or bool(text)
-        return text
+def calls_in(value: Any, functions: Functions) -> list[Call]:
+    """Of a parsed call or list of calls. None at all, if any is no call."""
+    calls = [_as_call(item, functions) for item in (value if isinstance(value, list) else [value])]
+    return [call for call in calls if call] if all(calls) else []
 
-    def _read_calls(self) -> str:
-        """Add the new calls of the held text to `calls`, and return the prose around them."""
-        text, calls, rest = self._held, [], ""
-        while text:
-            found, text = self._leading_calls(text)
-            calls += found
-            # Prose may stand between tagged calls.
-            end = text.find(OPEN, 0 if found else 1)
-            rest, text = (rest + text, "") if end < 0 else (rest + text[:end], text[end:])
-        self.calls += calls[len(self.calls) :]
-        return rest
 
-    def _leading_calls(self, text: str) -> tuple[list[Call], str]:
-        """JSON is read by its own rules, so a tag inside a string ends nothing."""
-        calls: list[Call] = []
-        end, tagged = 0, text.lstrip().startswith(OPEN)
-        while True:
-            try:
-                value, after = json.JSONDecoder().raw_decode(text, _skip_between(text, end))
-            except (ValueError, RecursionError):
-                break
-            found = [_as_call(item) for item in (value if isinstance(value, list) else [value])]
-            if not found or not all(call and (tagged or call["function"]["name"] in self._names) for call in found):
-                break
-            calls, end = calls + found, after
-        rest = text[end:]
-        if calls and _skip_between(rest, 0) == len(rest):
-            return calls, ""
-        return calls, rest.lstrip().removeprefix(CLOSE) if calls else rest
+def read_bare_calls(text: str, functions: Functions) -> tuple[list[Call], str]:
+    """The calls that the text begins with, and the rest. Without markup, only a known name makes JSON a call."""
+    calls: list[Call] = []
+    end = 0
+    while (start := _skip_between(text, end)) < len(text):
+        try:
+            value, after = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            return calls, "" if _is_cut_call(text[start:], functions) else text[end:]
+        found = calls_in(value, functions)
+        if not found or any(call.name not in functions for call in found):
+            return calls, text[end:]
+        calls += found
+        end = after
+    return calls, ""
 
 
 def calls_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
@@ -103,11 +76,45 @@ def _skip_between(text: str, at: int) -> int:
     return match.end()
 
 
-def _as_call(value: Any) -> Call:
-    """Empty if `value` is no call."""
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return {}
-    arguments = value.get("arguments", value.get("parameters", {}))
-    written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    function = {"name": value["name"], "arguments": written}
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+def _is_cut_call(text: str, functions: Functions) -> bool:
+    if (start := _CALL_START.match(text)) is None:
+        return len(compact := "".join(text.split()).removeprefix("[")) > 1 and '{"name":'.startswith(compact)
+    return start["name"] in functions if start["end"] else any(name.startswith(start["name"]) for name in functions)
+
+
+def _as_call(value: Any, functions: Functions) -> Call | None:
+    function = value.get("function", value) if isinstance(value, dict) else None
+    if not isinstance(function, dict):
+        return None
+    name = next((function[key] for key in _NAME_KEYS if key in function), None)
+    arguments = next((function[key] for key in _ARGUMENT_KEYS if key in function), {})
+    if name is None and len(function) == 1:  # Apertus writes {NAME: ARGUMENTS}.
+        ((name, arguments),) = function.items()
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else {} if arguments is None else arguments
+        if not isinstance(name, str) or not isinstance(arguments, dict):
+            return None
+        declared = (functions.get(name, {}).get("parameters") or {}).get("properties")
+        if "function" in value and isinstance(declared, dict):
+            arguments = {key: _as_declared(given, declared.get(key)) for key, given in arguments.items()}
+        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return None
+    own_id = value.get("id") if "function" in value else None
+    return Call(own_id if isinstance(own_id, str) else f"call_{uuid.uuid4().hex[:24]}", name, arguments)
+
+
+def _as_declared(given: Any, schema: Any) -> Any:
+    """XML has only text. The parser casts by a plain `type`, and reads neither references nor Python's literals."""
+    if not isinstance(given, str) or not isinstance(schema, dict) or not given.startswith(("{", "[")):
+        return given
+    options = [
+        schema,
+        *(each for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for each in schema[key]),
+    ]
+    kinds = str([option.get("type", "$ref" in option and "object") for option in options if isinstance(option, dict)])
+    if "string" not in kinds and ("object" in kinds or "array" in kinds):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return json.loads(json.dumps(parse(given)))
+    return given

@@ -32,7 +32,7 @@ def http(llama):
 @pytest.mark.parametrize(
     ("stage", "body", "count"),
     [
-        ("elm.infer.intake.head_of", {"prompt": "text"}, 40),
+        ("elm.infer.prompts.head_of", {"prompt": "text"}, 40),
         ("elm.infer.grammar.Grammars.matcher", SHORT | {"response_format": {"type": "json_object"}}, 40),
         ("elm.serve.protocol.dumps", {"prompt": [5] * 30, "echo": True, "logprobs": 20}, 1),
     ],
@@ -82,7 +82,7 @@ def test_json_in_parts_is_the_same_json():
 
 def test_reasoning_effort_reaches_a_template_by_the_name_that_it_knows():
     def variables(effort, template):
-        return ChatBody(messages=[{}], reasoning_effort=effort).variables(template)
+        return ChatBody(messages=[{}], reasoning_effort=effort).conversation().template_variables(template)
 
     assert variables("none", "{% if enable_thinking %}") == {"enable_thinking": False}
     assert variables("low", "{{ reasoning_effort }}") == {"reasoning_effort": "low"}

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from elm.errors import RequestError
 from elm.infer.intake import Intake
-from elm.infer.params import TopCount
+from elm.infer.params import SamplingParams, TopCount
 from elm.infer.results import Completion, Logprob
 from elm.infer.sequence import Request as EngineRequest
 from elm.serve.guards import read_body
@@ -36,7 +36,9 @@ class CompletionBody(GenerationBody):
         if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in self.prompts()):
             raise RequestError("prompt must be a string, token ids, or a list of either.", "prompt")
         scored = self.logprobs if self.echo else None
-        params = self.sampling(max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=scored)
+        params = SamplingParams(
+            **self.sampling(max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=scored)
+        )
         return [intake.request(prompt, params) for prompt in self.prompts()]
 
 
@@ -59,7 +61,8 @@ def _writer(body: CompletionBody, intake: Intake) -> Writer:
         text, entries = piece.text, list[Logprob | int](piece.logprobs or ())
         if body.echo and index not in offsets:
             prompt, result = body.prompts()[index // body.n], request.result
-            text = (prompt if isinstance(prompt, str) else intake.chat.tokenizer.decode(prompt)) + text
+            is_whole = isinstance(prompt, str) and request.params.truncate_prompt_tokens is None
+            text = (prompt if is_whole else intake.chat.tokenizer.decode(result.prompt_token_ids)) + text
             entries[:0] = [entry or result.prompt_token_ids[0] for entry in result.prompt_logprobs or ()]
         logprobs, offsets[index] = _logprobs(entries, offsets.get(index, 0), intake)
         yield {

@@ -1,0 +1,96 @@
+"""POST /tokenize and /detokenize, as in vLLM"""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import Field, NonNegativeInt
+from starlette.responses import Response
+
+from elm.data.tokens import require_unicode
+from elm.errors import RequestError
+from elm.infer.intake import Intake
+from elm.infer.prompts import ChatOptions
+from elm.serve.conversation import Conversation
+from elm.serve.errors import JSON
+from elm.serve.guards import read_body
+from elm.serve.offload import dumps
+from elm.serve.protocol import Fields
+from elm.serve.routes.chat import Tool
+
+router = APIRouter()
+
+
+class TokenizeBody(Fields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = Field(None, min_length=1, max_length=10_000)
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    tools: list[Tool] = Field([], max_length=128)
+    chat_template_kwargs: dict[str, Any] = {}
+    return_token_strs: bool = False
+
+    def token_ids(self, intake: Intake) -> list[int]:
+        """Those that the completion routes would read."""
+        if (self.prompt is None) == (self.messages is None):
+            raise RequestError("Give either prompt or messages.", "prompt")
+        if self.messages is not None:
+            return self._conversation(self.messages).token_ids(intake)
+        if self.tools or self.chat_template_kwargs or self.continue_final_message:
+            raise RequestError("tools, chat_template_kwargs and continue_final_message go with messages.", "prompt")
+        if self.add_special_tokens is False:
+            return intake.chat.tokenizer.encode(
+                require_unicode(self.prompt or ""), add_special_tokens=False, verbose=False
+            )
+        return intake.encode(self.prompt, ChatOptions(), must_fit=False).ids
+
+    def _conversation(self, messages: list[dict[str, Any]]) -> Conversation:
+        if self.add_special_tokens:
+            raise RequestError("add_special_tokens: The chat template writes those.", "add_special_tokens")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError(
+                "add_generation_prompt must be false with continue_final_message.", "add_generation_prompt"
+            )
+        return Conversation(
+            messages,
+            tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
+            variables=self.chat_template_kwargs,
+            ending="continue"
+            if self.continue_final_message
+            else "none"
+            if self.add_generation_prompt is False
+            else "prompt",
+        )
+
+
+class DetokenizeBody(Fields):
+    model: str | None = None
+    tokens: list[NonNegativeInt]
+
+
+@router.post("/tokenize")
+async def tokenize(http: Request) -> Response:
+    body, service = await read_body(http, TokenizeBody), http.app.state.service
+    intake: Intake = service.engine.intake
+
+    def answer() -> str:
+        ids = body.token_ids(intake)
+        spelled = intake.chat.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+        return dumps({"count": len(ids), "max_model_len": intake.max_length, "tokens": ids, "token_strs": spelled})
+
+    return Response(await service.beside(answer), media_type=JSON)
+
+
+@router.post("/detokenize")
+async def detokenize(http: Request) -> Response:
+    body, service = await read_body(http, DetokenizeBody), http.app.state.service
+    tokenizer = service.engine.tokenizer
+
+    def answer() -> str:
+        if (largest := max(body.tokens, default=0)) >= len(tokenizer):
+            raise RequestError(f"tokens: {largest} is outside the vocabulary of {len(tokenizer)} tokens.", "tokens")
+        # Unlike `decode`, this lets other threads run.
+        return dumps({"prompt": tokenizer.backend_tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]})
+
+    return Response(await service.beside(answer), media_type=JSON)
