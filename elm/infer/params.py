@@ -89,7 +89,7 @@ class SamplingParams(BaseModel):
 
     @property
     def constraint(self) -> StructuredOutputs | None:
-        return self.structured_outputs if self.json_schema is None else StructuredOutputs(json=self.json_schema)
+        return self.structured_outputs if self.json_schema is None else StructuredOutputs(json_schema=self.json_schema)
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""An answer as named events, which is how the Responses and Messages APIs stream. Without a stream, it is their result."""
+"""An answer as named events, as the Responses and Messages APIs stream it. Without a stream, it is their result."""
 
 import json
 from abc import ABC, abstractmethod
@@ -23,7 +23,10 @@ _SMALL_PIECE_TOKENS = 256
 
 
 class EventWriter(ABC):
-    """A reply is a row of blocks: runs of reasoning or of content, and calls. Each event is serialised before the next is made."""
+    """A reply is a row of blocks: runs of reasoning or of content, and calls.
+
+    Events may share objects that change later, so each is serialised before the next is made.
+    """
 
     job: Job
 

@@ -87,7 +87,7 @@ def _as_call(value: Any, functions: Functions) -> Call | None:
     if not isinstance(function, dict):
         return None
     name = next((function[key] for key in _NAME_KEYS if key in function), None)
-    arguments = next((function[key] for key in _ARGUMENT_KEYS if key in function), {})
+    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if key in function), {})
     if name is None and len(function) == 1:  # Apertus writes {NAME: ARGUMENTS}.
         ((name, arguments),) = function.items()
     try:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from elm.errors import RequestError
-from elm.infer.reply_syntax import REASONING
 from elm.serve.conversation import Conversation, Effort, Message, add_turn
 from elm.serve.protocol import Fields, SamplingFields, as_text_part
 
@@ -139,7 +138,7 @@ class PromptBody(Cacheable):
                     call = {"id": each.id, "function": {"name": each.name, "arguments": each.input}}
                     add_turn(turns, turn.role, tool_calls=[call])
                 elif isinstance(each, ThinkingBlock):
-                    add_turn(turns, turn.role, **{REASONING: each.thinking})
+                    add_turn(turns, turn.role, reasoning_content=each.thinking)
                 else:
                     parts.append(_part(each))
             if parts or not turn.content:

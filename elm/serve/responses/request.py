@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
-from elm.infer.reply_syntax import REASONING
 from elm.serve.conversation import Conversation, Effort, Message, add_turn
 from elm.serve.protocol import Fields, Labelled, NamedSchema, SamplingFields, as_text_part
 
@@ -161,7 +160,9 @@ class ResponsesBody(Labelled, SamplingFields):
             if isinstance(item, MessageItem):
                 add_turn(turns, item.role.replace("developer", "system"), _parts(item.content))
             elif isinstance(item, ReasoningItem):
-                add_turn(turns, "assistant", **{REASONING: "".join(part.text for part in item.content or item.summary)})
+                add_turn(
+                    turns, "assistant", reasoning_content="".join(part.text for part in item.content or item.summary)
+                )
             elif isinstance(item, CallItem):
                 call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
                 add_turn(turns, "assistant", tool_calls=[call])
