@@ -13,7 +13,7 @@ from elm.infer.inputs import InputReader
 from elm.infer.predictor import Predictor
 from elm.models.description import Description
 from elm.models.pooling import Pooling
-from elm.parallel.threads import cpu_count
+from elm.threads import cpu_count
 
 PREDICTOR_TASKS = (
     "sequence-classification",

@@ -12,7 +12,7 @@ from elm.ops.attention.kv_cache import KVCache, NewRows
 from elm.ops.attention.spec import Attended, CallSpec, Mask, Scoring, Spans
 from elm.ops.native.library import available, kernel
 from elm.ops.residuals import keep_residual
-from elm.parallel.threads import cpu_count
+from elm.threads import cpu_count
 
 _ABSENT = np.zeros(0, np.float32)
 

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
+from elm import threads
 from elm.errors import ElmError
-from elm.parallel import threads
 
 
 @pytest.mark.parametrize(
