@@ -21,6 +21,7 @@ SUITES = (
     "vision",
     "embedding",
     "transcription",
+    "tokenizing",
     "release",
 )
 

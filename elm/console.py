@@ -1,8 +1,13 @@
 """Notices and progress. They go to stderr, so that stdout holds results alone."""
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from rich.console import Console
+
+LOG_SECONDS = 10
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -22,3 +27,27 @@ def counted(count: int, noun: str) -> str:
 @cache
 def notice_once(message: str) -> None:
     notice(message)
+
+
+@contextmanager
+def showing_progress(describe: Callable[[], str]) -> Iterator[Callable[[], None]]:
+    """For work of unknown length, which calls the given function as it goes.
+
+    A terminal shows a line that updates and then goes. A log gets a line now and then.
+    """
+    from rich.live import Live
+    from rich.text import Text
+
+    due = time.monotonic() + LOG_SECONDS
+
+    def advance() -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            notice(describe())
+            due = time.monotonic() + LOG_SECONDS
+
+    if not console.is_interactive or console.quiet:
+        yield advance
+        return
+    with Live(console=console, get_renderable=lambda: Text(describe()), transient=True, redirect_stdout=False):
+        yield lambda: None

@@ -36,12 +36,20 @@ class Chat:
         self.template_kwargs = self._check_variables(template_kwargs or {})
         self.vocab_size = vocab_size
         self.images = images
+        self._uses_template = True
         self._pictures: Pictures | None = None
         self._variants: dict[str, Chat] = {}
 
     @property
     def has_template(self) -> bool:
-        return bool(self.tokenizer.chat_template)
+        return self._uses_template and bool(self.tokenizer.chat_template)
+
+    @cached_property
+    def without_template(self) -> "Chat":
+        """For rows of plain text that are joined as they are."""
+        chat = Chat(self.tokenizer, self.template_kwargs, self.vocab_size, self.images)
+        chat._uses_template = False
+        return chat
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
         """For a row that has template variables of its own."""

@@ -1,7 +1,8 @@
 """Encoders turn a row into the examples that an objective trains on."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from elm.data.notes import note
 from elm.data.parts import read_text
 from elm.data.readers.text import Document
 from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of, tools_of
+from elm.data.tokenized import TOKENIZED_FIELDS, is_tokenized, read_tokens
 from elm.data.tokens import PIECE, Tokens, head_of, require_unicode, tokenize_spans, tokenize_stream, windows
-from elm.errors import DataError
+from elm.errors import ConfigError, DataError
 
 ALPACA_GAP = "\n\n"
 """Between an instruction and its reply, where no chat template parts them."""
@@ -50,7 +52,15 @@ class RowEncoder:
     """Whether its conversations may show images, to a model that reads them."""
 
 
-def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+def has_ids(row: Row) -> bool:
+    return is_tokenized(row, getattr(row, "renamed", {}))
+
+
+def _encode_sft(row: Row, chat: Chat, max_length: int, whole: Collection[str] = ()) -> Iterator[Example]:
+    """Rows of the shapes in `whole` are trained on their prompts too."""
+    if has_ids(row):
+        yield from _cut(read_tokens(row, chat), max_length)
+        return
     if "chosen" in row and "rejected" in row and not row.keys() & {"messages", "completion", "output", "text"}:
         raise DataError(
             "This row has chosen and rejected, which trainer_type dpo, orpo and reward read. "
@@ -68,6 +78,14 @@ def _encode_sft(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
         if not any(message["role"] == "assistant" for message in messages):
             raise DataError("This conversation has no assistant turn to train on. Add one, or remove the row.")
         ids, trained = chat.encode(messages, tools_of(row), max_length)
+    if shape_of(row) in whole:
+        # An image's token is no text to predict.
+        trained = ids != (chat.images.form.image_id if chat.images else -1)
+    yield from _cut(Tokens(ids, trained), max_length)
+
+
+def _cut(tokens: Tokens, max_length: int) -> Iterator[Example]:
+    ids, trained = tokens
     if trained[1:max_length].any():
         yield Example((Tokens(ids[:max_length], trained[:max_length]),), cut=bool(trained[max_length:].any()))
 
@@ -127,12 +145,12 @@ def _framed(text: Any, chat: Chat) -> Iterator[np.ndarray]:
         yield _missing_end(last, chat)
 
 
-def _encode_perplexity(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+def _encode_perplexity(row: Row, chat: Chat, max_length: int, whole: Collection[str] = ()) -> Iterator[Example]:
     """Each window of a text starts with BOS, where the tokenizer has one. Gemma's predictions are noise without it."""
     leading = np.array(chat.leading_ids, np.int32)
     room = max_length - len(leading)
-    if shape_of(row) != "text" or room < 1:
-        yield from _encode_sft(row, chat, max_length)
+    if has_ids(row) or shape_of(row) != "text" or room < 1:
+        yield from _encode_sft(row, chat, max_length, whole)
     elif isinstance(text := row["text"], Document):
         whole = (window for window in windows(tokenize_stream(chat.tokenizer, text), room) if len(window) == room)
         yield from (_all_trained(np.concatenate([leading, window])) for window in whole)
@@ -171,6 +189,18 @@ def _all_trained(ids: np.ndarray) -> Example:
     return Example((Tokens(ids, np.ones(len(ids), bool)),))
 
 
-_SFT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
+TEXT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
+_SFT_FIELDS = (*TEXT_FIELDS, *TOKENIZED_FIELDS)
 SFT = RowEncoder("sft", _encode_sft, _SFT_FIELDS, packs=True, takes_images=True)
 PERPLEXITY = RowEncoder("perplexity", _encode_perplexity, _SFT_FIELDS, packs=True, takes_images=True)
+
+
+def with_inputs_trained(encoder: RowEncoder, which: bool | str) -> RowEncoder:
+    """`which` is `data.train_on_inputs`."""
+    if not which:
+        return encoder
+    if encoder not in (SFT, PERPLEXITY):
+        raise ConfigError("has a use only in sft and distillation of a causal model.", "data.train_on_inputs")
+    whole = ("chat",) if which == "conversations" else tuple(SHAPES)
+    encode: Callable[..., Iterator[Example]] = encoder.encode
+    return replace(encoder, name=f"{encoder.name} whole {whole}", encode=partial(encode, whole=whole))

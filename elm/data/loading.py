@@ -11,7 +11,7 @@ from elm.config.schema.trainer import TrainerConfig
 from elm.console import notice
 from elm.data.batches import Batches
 from elm.data.chat import Chat
-from elm.data.encoders import PERPLEXITY, SFT, RowEncoder
+from elm.data.encoders import PERPLEXITY, SFT, RowEncoder, with_inputs_trained
 from elm.data.image_rows import with_images
 from elm.data.mixture import Mixture, hold_out, mix
 from elm.data.sources import Rows, Source, memory_source, open_source
@@ -36,7 +36,7 @@ def load_datasets(
     size: int | None = None,
 ) -> Datasets:
     """`train_rows` and `eval_rows` take the place of `data.train` and `data.eval`, and `size` that of a step's."""
-    encoder = _for_model(encoder, chat)
+    encoder = _fitted(encoder, data, chat)
     load = partial(_load, chat=chat, encoder=encoder, max_length=trainer.max_length, seed=trainer.seed)
     batches = partial(
         Batches,
@@ -77,16 +77,17 @@ def perplexity_windows(
         trainer = trainer or TrainerConfig()
         max_length = trainer.max_length
         notice(f"Scoring the examples that training holds out, at trainer.max_length {max_length}.")
-        _, mixture = _load(_sources(data, "train"), chat, _for_model(SFT, chat), max_length, trainer.seed, data.eval)
+        _, mixture = _load(_sources(data, "train"), chat, _fitted(SFT, data, chat), max_length, trainer.seed, data.eval)
     else:
-        mixture, _ = _load(_sources(data, "eval"), chat, _for_model(PERPLEXITY, chat), max_length, seed=0)
+        mixture, _ = _load(_sources(data, "eval"), chat, _fitted(PERPLEXITY, data, chat), max_length, seed=0)
     assert mixture is not None
     batches = Batches(mixture, size=size, max_length=max_length, packing=True, images=chat.images)
     notice(f"Evaluation data: {batches.summary}")
     return batches
 
 
-def _for_model(encoder: RowEncoder, chat: Chat) -> RowEncoder:
+def _fitted(encoder: RowEncoder, data: DataConfig, chat: Chat) -> RowEncoder:
+    encoder = with_inputs_trained(encoder, data.train_on_inputs)
     return with_images(encoder) if chat.images and encoder.takes_images else encoder
 
 

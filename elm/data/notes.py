@@ -16,9 +16,16 @@ class Notes:
     spelled: set[str] = field(default_factory=set)
     """What was rewritten for the chat template. An exported template has to do the same."""
 
-    def clear(self) -> None:
-        for found in (self.messages, self.rereadings, self.spelled):
-            found.clear()
+    def take(self) -> "Notes":
+        """What was noted since the last time."""
+        taken = Notes(self.messages, self.rereadings, self.spelled)
+        self.messages, self.rereadings, self.spelled = set(), set(), set()
+        return taken
+
+    def update(self, other: "Notes") -> None:
+        self.messages |= other.messages
+        self.rereadings |= other.rereadings
+        self.spelled |= other.spelled
 
 
 _NOTES: ContextVar[Notes | None] = ContextVar("notes", default=None)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from elm.data.chat import Chat
-from elm.data.encoders import ALPACA_GAP, SFT, Example, RowEncoder, encode_plain, encode_text, note_empty_texts
+from elm.data.encoders import ALPACA_GAP, TEXT_FIELDS, Example, RowEncoder, encode_plain, encode_text, note_empty_texts
 from elm.data.labels import ClassName
 from elm.data.messages import BOOLEANS, Message
 from elm.data.notes import note, note_rereading
@@ -149,4 +149,4 @@ def _encode_reply(
 _FIELDS = ("chosen", "rejected", *PROMPT_FIELDS)
 PAIRS = RowEncoder("pairs", _encode_pairs, _FIELDS, takes_images=True)
 RANKINGS = RowEncoder("rankings", _encode_ranking, _FIELDS)
-VERDICTS = RowEncoder("verdicts", _encode_verdicts, ("label", "chosen", "rejected", *SFT.fields), scalars=("label",))
+VERDICTS = RowEncoder("verdicts", _encode_verdicts, ("label", "chosen", "rejected", *TEXT_FIELDS), scalars=("label",))

@@ -46,7 +46,7 @@ class TrackedRow(dict[str, Any]):
         self.read: set[str] = set()
         self.folder = Path()
         """Where the files that it names are sought."""
-        self._aside, self._renamed = aside, renamed
+        self._aside, self.renamed = aside, renamed
 
     def __getitem__(self, field: str) -> Any:
         self.read.add(field)
@@ -56,10 +56,16 @@ class TrackedRow(dict[str, Any]):
         self.read.add(field)
         return super().get(field, default)
 
+    def put_aside(self, *fields: str) -> None:
+        """Hide them from the encoder. Those that were not read by now are unused."""
+        for field in fields:
+            if not is_blank(self.pop(field, None)) and field not in self.read:
+                self._aside = [*self._aside, self.renamed.get(field, field)]
+
     def unused_columns(self) -> set[str]:
         unread = {field for field, value in self.items() if field not in self.read and not is_blank(value)}
-        columns = {self._renamed.get(field, field) for field in unread} | {*self._aside}
-        return columns - {self._renamed.get(field) for field in self.read}
+        columns = {self.renamed.get(field, field) for field in unread} | {*self._aside}
+        return columns - {self.renamed.get(field) for field in self.read}
 
 
 def name_fields(row: Any, columns: Mapping[str, str]) -> TrackedRow:
@@ -112,6 +118,8 @@ def note_unused(row: TrackedRow) -> None:
         if column in ("input", "context") and {"prompt", "completion"} <= row.read:
             columns = f"{{instruction: prompt, input: {column}, output: completion}}"
             mend = f" To add it to the prompt, set data.columns: {columns}."
+        elif column == "input_ids":
+            mend = " For sft on the ids in place of the text, set data.columns: {input_ids: input_ids}."
         note(f"The column {column!r:.40} is not used.{mend}")
 
 

@@ -4,16 +4,18 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from elm.config.schema.data import SourceConfig
 from elm.data.labels import with_class_names
-from elm.data.readers import READERS, read_file
+from elm.data.objects import as_rows, with_listed_ids
+from elm.data.prompt_style import PromptStyle
+from elm.data.readers import READERS, WORKBOOKS, read_file
 from elm.data.readers.arrow import from_arrow
 from elm.data.readers.class_folders import read_class_folders
 from elm.data.readers.text import Located, file_type
@@ -42,13 +44,20 @@ class Source:
     """The names of each `ClassLabel` column, where the digest is of their numbers."""
     media_key: Callable[[], Any] = list
     """What decides the rows' images and sounds, beside `digest`: where paths start, and what memory holds."""
+    style: PromptStyle = field(default_factory=PromptStyle)
+    size: int | None = None
+    """The count of rows, where it is known without reading them."""
 
 
 def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
     """`purpose` is `train` or `eval`."""
-    columns = config.columns or columns
+    return replace(_open(config, config.columns or columns, purpose), style=PromptStyle.of(config))
+
+
+def _open(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
     files = _find_files(config.path, f"data.{purpose}")
-    if files and (config.name or config.split):
+    sheet = config.name if files and all(file_type(file) in WORKBOOKS for file in files) else None
+    if files and ((config.name and not sheet) or config.split):
         raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", f"data.{purpose}")
     splits = (config.split,) if config.split else (*SPLITS[purpose], *(("val", "valid") if purpose == "eval" else ()))
     if not files and (images := read_class_folders(Path(config.path).expanduser(), splits)):
@@ -67,9 +76,9 @@ def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) 
         return memory_source(config.path, rows, columns, config.weight, dataset.features)
 
     def read() -> Located:
-        return islice(chain.from_iterable(_with_folder(file, columns) for file in files), config.num_rows)
+        return islice(chain.from_iterable(_with_folder(file, columns, sheet) for file in files), config.num_rows)
 
-    digest = _digest([config.num_rows, *map(_file_digest, files)])
+    digest = _digest([config.num_rows, *map(_file_digest, files), *filter(None, [sheet])])
     folders = [str(file.parent.resolve()) for file in files]
     return Source(config.path, read, digest, columns, config.weight, media_key=lambda: folders)
 
@@ -79,8 +88,8 @@ def _labels_digest(images: list[dict[str, str]]) -> str:
     return _digest(row["label"] for row in images)
 
 
-def _with_folder(file: Path, columns: Mapping[str, str]) -> Located:
-    for text, row in read_file(file, columns.values()):
+def _with_folder(file: Path, columns: Mapping[str, str], sheet: str | None) -> Located:
+    for text, row in read_file(file, columns.values(), sheet):
         place = Place(text)
         place.folder = file.parent
         yield place, row
@@ -90,24 +99,23 @@ def memory_source(
     name: str, rows: Rows, columns: Mapping[str, str], weight: float | None = None, features: Any = None
 ) -> Source:
     """`features` are those of the data set that `rows` were taken from."""
-    if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
-        raise DataError(f"{name} must be a list of rows or a datasets.Dataset, and is a {type(rows).__name__}.")
-    is_arrow = hasattr(rows, "features")
-    if iter(rows) is rows:  # Rows are read twice, to find the cache and to fill it.
-        rows = list(rows)
-
-    features = getattr(rows, "features", features) or {}
+    rows = as_rows(name, rows)
+    # An object of the user's own may have `features` that mean something else.
+    is_arrow = isinstance(getattr(rows, "features", ()), Mapping | None)
+    features = (getattr(rows, "features", None) if is_arrow else features) or {}
     items = {column: getattr(feature, "feature", feature) for column, feature in features.items()}
     classes = {column: feature.names for column, feature in items.items() if hasattr(feature, "int2str")}
 
     def plain() -> Iterator[Any]:
-        return (from_arrow(row) if is_arrow else row for row in _undecoded(rows))
+        return (with_listed_ids(from_arrow(row) if is_arrow else row, columns) for row in _undecoded(rows))
 
     def read() -> Located:
         for number, row in enumerate(plain(), 1):
             yield f"{name}, row {number}", with_class_names(row, classes) if classes else row
 
-    return Source(name, read, _digest(plain()), columns, weight, classes, lambda: _digest(plain(), _with_content))
+    size = len(rows) if isinstance(rows, Sized) else None
+    digest = _digest(plain())
+    return Source(name, read, digest, columns, weight, classes, lambda: _digest(plain(), _with_content), size=size)
 
 
 def _undecoded(rows: Any) -> Rows:
@@ -150,12 +158,17 @@ def _find_files(name: str, key: str) -> list[Path]:
     mend = f"Set {key} to a file in the working directory or beside the config, or to a whole path."
     if re.search(r"[*?[]", name):
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if files := [match for match in matches if match.is_file()]:
+        if files := [match for match in matches if match.is_file() and not _is_lock(match)]:
             return files
         raise DataError(f"No file matches {name}. {mend}")
     if file_type(path) in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise DataError(f"{name} does not exist. {mend}")
     return []
+
+
+def _is_lock(path: Path) -> bool:
+    """Excel keeps one beside each workbook that is open."""
+    return path.name.startswith("~$") and file_type(path) in WORKBOOKS
 
 
 def _files_of_split(config: SourceConfig, purpose: str) -> list[Path]:

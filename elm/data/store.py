@@ -2,23 +2,25 @@
 
 import hashlib
 import json
-import time
-from contextlib import ExitStack
-from dataclasses import asdict
+from contextlib import ExitStack, closing
+from dataclasses import asdict, astuple
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from elm.console import counted, notice, notice_once
+from elm.console import counted, notice_once, showing_progress
 from elm.data import media_store
 from elm.data.cache import ensure_folder
 from elm.data.chat import Chat
 from elm.data.encoders import RowEncoder
+from elm.data.encoding import Encoding
 from elm.data.ledger import Ledger
 from elm.data.media import Media
 from elm.data.notes import collecting
+from elm.data.prompt_style import PromptStyle
+from elm.data.sharing import encode_rows
 from elm.data.sources import Source
 from elm.data.tokens import Tokens
 from elm.errors import DataError
@@ -34,7 +36,6 @@ ARRAYS: dict[str, Any] = {
     "blobs": np.uint8,
     "index": INDEX,
 }
-PROGRESS_SECONDS = 10
 _LEDGER = "facts.json"
 
 
@@ -74,6 +75,8 @@ class Store:
 
 def load_store(source: Source, chat: Chat, encoder: RowEncoder, max_length: int) -> Store:
     settings = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, max_length]
+    if source.style != PromptStyle():
+        settings.append(astuple(source.style))
     fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
     media_key = [str(Path.cwd()), source.media_key()] if encoder.media_fields else None
     key = hashlib.sha256(json.dumps([fingerprint, source.classes, media_key]).encode()).hexdigest()
@@ -117,8 +120,14 @@ def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_le
 
         append("offsets", 0)
         append("index", tuple(totals.values()))
-        reported = time.monotonic()
-        for example in ledger.encode(source, chat, encoder, max_length, notes):
+
+        def done() -> str:
+            of = f" of {source.size:,}" if source.size else ""
+            return f"Tokenizing {source.name}: {ledger.rows:,}{of} rows and {totals['tokens']:,} tokens so far."
+
+        advance = stack.enter_context(showing_progress(done))
+        encoding = Encoding(chat, encoder, max_length, dict(source.columns), source.style)
+        for example in stack.enter_context(closing(encode_rows(source.rows(), encoding, ledger, notes))):
             for ids, trained in example.sequences:
                 totals["tokens"] += len(ids)
                 totals["trained"] += int(np.count_nonzero(trained[1:]))
@@ -133,9 +142,7 @@ def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_le
             totals["sequences"] += len(example.sequences)
             totals["cut"] += example.cut
             append("index", tuple(totals.values()))
-            if time.monotonic() - reported > PROGRESS_SECONDS:
-                notice(f"Tokenizing {source.name}: {ledger.rows:,} rows and {totals['tokens']:,} tokens so far.")
-                reported = time.monotonic()
+            advance()
         ledger.media_digest = media.finish(folder)
     (folder / _LEDGER).write_text(json.dumps(asdict(ledger)))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from elm.data.chat import Chat
-from elm.data.encoders import SFT, Example, RowEncoder, encode_text, is_cut, note_empty_texts
+from elm.data.encoders import TEXT_FIELDS, Example, RowEncoder, encode_text, has_ids, is_cut, note_empty_texts
 from elm.data.labels import ClassName, class_numbers, read_target, review_labels
 from elm.data.notes import note_rereading
 from elm.data.parts import read_text
@@ -26,6 +26,7 @@ from elm.data.rows import (
     shape_of,
     tools_of,
 )
+from elm.data.tokenized import read_source_and_target
 from elm.data.tokens import Tokens, head_of, require_unicode, tokenize
 from elm.errors import DataError
 
@@ -67,6 +68,9 @@ def _encode_text_pair(first: str, second: str, chat: Chat, max_length: int) -> t
 
 
 def _encode_translation(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    if has_ids(row):
+        yield from _encode_tokenized_translation(row, chat, max_length)
+        return
     if shape_of(row) == "text" or not is_plain_pair(row):
         raise DataError(f"This row has {listing(row)}. seq2seq reads prompt and completion, or instruction and output.")
     texts = read_pair(row)
@@ -75,6 +79,14 @@ def _encode_translation(row: Row, chat: Chat, max_length: int) -> Iterator[Examp
     if len(source.ids) and len(target.ids):
         cut = any(is_cut(text, chat, max_length) for text in texts)
         yield Example((Tokens(source.ids, ~source.trained), target), cut=cut)
+
+
+def _encode_tokenized_translation(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    whole = read_source_and_target(row, chat)
+    source, target = (ids[:max_length] for ids in whole)
+    if len(source) and len(target):
+        sequences = Tokens(source, np.zeros(len(source), bool)), Tokens(target, np.ones(len(target), bool))
+        yield Example(sequences, cut=max(map(len, whole)) > max_length)
 
 
 def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
@@ -110,9 +122,11 @@ def prompt_encoder(room: int, columns: tuple[str, ...]) -> RowEncoder:
     )
 
 
-_LABELLED_FIELDS = ("label", "text_pair", *SFT.fields)
+_LABELLED_FIELDS = ("label", "text_pair", *TEXT_FIELDS)
 LABELLED = RowEncoder("labelled", partial(_encode_labelled, False), _LABELLED_FIELDS, review=review_labels)
 SCORED = RowEncoder("scored", partial(_encode_labelled, True), _LABELLED_FIELDS, review=review_labels)
 TRANSLATIONS = RowEncoder(
-    "translations", _encode_translation, ("prompt", "completion", "instruction", "input", "output")
+    "translations",
+    _encode_translation,
+    ("prompt", "completion", "instruction", "input", "output", "input_ids", "labels", "attention_mask"),
 )

@@ -69,7 +69,7 @@ def test_parquet_adds_no_null_keys(tmp_path):
         ("a.csv", b'a,b\n"open,2\n3,4', "a.csv:2: .*quotes"),
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
         ("a.jsonl.gz", b"plain", "cannot be read"),
-        ("a.xlsx", b"", "not of a type"),
+        ("a.docx", b"", "not of a type"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )

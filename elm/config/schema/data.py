@@ -1,8 +1,8 @@
 """The `data` section."""
 
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from elm.config.schema.base import InputPath, Section
 
@@ -13,13 +13,28 @@ class SourceConfig(Section):
     weight: PositiveFloat | None = None
     """This source's share of the rows in a mixture. Without weights, sources are joined as they are."""
     name: str | None = None
-    """The subset of a hub data set."""
+    """The subset of a hub data set, or the sheet of a workbook."""
     split: str | None = None
     """The split of a hub data set."""
     columns: dict[str, str] = {}
     """As `data.columns`, for this source."""
     num_rows: PositiveInt | None = None
     """Take only the first rows."""
+    use_chat_template: bool = True
+    """False joins a prompt and a reply of plain text as they are. Conversations take the template all the same."""
+    prompt_format: str | None = None
+    """The prompt of a row of instructions, with `{instruction}` and `{input}` where those go."""
+    no_input_format: str | None = None
+    """The same, for rows with no input."""
+
+    @model_validator(mode="after")
+    def _formats_hold_the_instruction(self) -> Self:
+        if self.no_input_format is not None and self.prompt_format is None:
+            raise ValueError("no_input_format needs a prompt_format beside it.")
+        for name in ("prompt_format", "no_input_format"):
+            if (form := getattr(self, name)) is not None and "{instruction}" not in form:
+                raise ValueError(f"{name} must hold {{instruction}}.")
+        return self
 
 
 Sources = InputPath | SourceConfig | tuple[InputPath | SourceConfig, ...]
@@ -32,3 +47,5 @@ class DataConfig(Section):
     """The same, or the fraction of `train` to hold out."""
     columns: dict[str, str] = {}
     """Which column holds each field, such as `{prompt: question, completion: answer}`."""
+    train_on_inputs: bool | Literal["conversations"] = False
+    """sft: train on prompts as well as replies. `conversations` does so only in rows of `messages`."""

@@ -8,12 +8,9 @@ from pathlib import Path
 from typing import TextIO
 
 from elm.data.notes import note
+from elm.data.readers.header import MAX_TITLE_LINES, Header, count_title_lines
 from elm.data.readers.text import MAX_ROW_CHARACTERS, TOO_LARGE, Located, file_type, open_text
-from elm.data.rows import PROMPT_FIELDS
 from elm.errors import DataError
-
-_FIELDS = {*PROMPT_FIELDS, "completion", "output", "text", "text_pair", "label", "chosen", "rejected"}
-_MAX_TITLE_LINES = 20
 
 
 def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
@@ -23,8 +20,8 @@ def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
         skipped, first = next(((count, line) for count, line in enumerate(lines) if line.strip(",; \t\n")), (0, ""))
         if declared := re.fullmatch(r"sep=(.)\n", first):  # Excel's way to name the separator.
             skipped, first = skipped + 1, next(lines, "")
-        top = [first, *islice(lines, _MAX_TITLE_LINES)]
-        if titles := _count_title_lines(top, _FIELDS | {column.strip().lower() for column in columns}):
+        top = [first, *islice(lines, MAX_TITLE_LINES)]
+        if titles := count_title_lines([re.split(r"[,;\t|]", line) for line in top], columns):
             note(f"The header is on line {skipped + titles + 1}, and the lines above it are not used.", always=True)
         skipped, first, lines = skipped + titles, top[titles], chain(top[titles:], lines)
         separator = declared[1] if declared else _separator(path, first)
@@ -32,23 +29,16 @@ def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
         is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")
         reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True), skipped + 1
         try:
-            header = [name.strip() for name in next(reader, [])]
-            if twice := [name for name in header if name and header.count(name) > 1]:
-                raise DataError(f"{path}:{line}: Two columns are named {twice[0]!r:.60}. Rename one.")
-            width = max((number for number, name in enumerate(header, 1) if name), default=0)
+            header = Header(next(reader, []), f"{path}:{line}")
             line = skipped + reader.line_num + 1
             for cells in reader:
-                # Joined files repeat their header. In a single column, the same word may be a row.
-                is_header = width > 1 and [cell.strip("\ufeff ") for cell in cells] == header
-                if "".join(cells).strip() and not is_header:
-                    if len(cells) < width or "".join(cells[width:]).strip():
+                if header.is_row(cells):
+                    if not header.fits(cells):
                         raise DataError(
-                            f"{path}:{line}: This row has {len(cells)} cells, and the header on line {skipped + 1} "
-                            f"has {width}. Start the file with its header, and quote cells that hold {separator!r}."
+                            f"{path}:{line}: This row has {len(cells)} cells, and the header on line {skipped + 1} has "
+                            f"{header.width}. Start the file with its header, and quote cells that hold {separator!r}."
                         )
-                    if any(cell.strip() and not name for name, cell in zip(header, cells, strict=False)):
-                        note("A column that has no name in the header is not used.")
-                    yield f"{path}:{line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                    yield f"{path}:{line}", header.named(cells)
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
@@ -56,19 +46,6 @@ def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
             raise DataError(
                 f"{path}:{line}: {error}. Put a cell that has quotes in quotes, and double those inside it."
             ) from error
-
-
-def _count_title_lines(lines: list[str], names: set[str]) -> int:
-    """The header is the first line, unless a later one has more of the expected `names` and looks no less like one."""
-    cells = [[cell for part in re.split(r"[,;\t|]", line) if (cell := part.strip('" \n').lower())] for line in lines]
-    known = [sum(cell in names for cell in row) for row in cells]
-    if known[0] and (len(cells[0]) > 1 or max(known) < 2):
-        return 0
-    for number in range(1, len(lines)):
-        is_widest = all(len(above) < len(cells[number]) for above in cells[:number])
-        if known[number] > known[0] and (known[number] >= min(2, len(cells[number])) or is_widest):
-            return number
-    return 0
 
 
 def _bounded_lines(path: Path, file: TextIO) -> Iterator[str]:

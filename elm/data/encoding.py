@@ -1,0 +1,76 @@
+"""One row into its examples and the facts that the ledger keeps. It needs no other row, so any process can do it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from elm.data.chat import Chat
+from elm.data.encoders import Example, RowEncoder
+from elm.data.labels import ClassName
+from elm.data.notes import Notes, note_rereading
+from elm.data.parts import from_json, is_blank
+from elm.data.prompt_style import PromptStyle
+from elm.data.rows import TrackedRow, name_fields, note_unused, refuse_media
+from elm.errors import DataError
+
+
+@dataclass
+class Facts:
+    notes: Notes
+    kept: bool = False
+    largest_id: int = -1
+    class_names: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    chat: Chat
+    encoder: RowEncoder
+    max_length: int
+    columns: Mapping[str, str]
+    style: PromptStyle
+
+    def examples(self, place: str, given: Any, facts: Facts, notes: Notes) -> Iterator[Example]:
+        """`facts` are complete after the last one. `notes` is what the caller is `collecting`."""
+        try:
+            row = name_fields(given, self.columns)
+            row.folder = getattr(place, "folder", row.folder)
+            refuse_media(row, self.encoder.media_fields, has_columns=bool(self.columns))
+            chat = self.chat.without_template if self.style.skips_template(row) else self.chat
+            self.style.write_prompt(row)
+            for example in self.encoder.encode(row, _chat_for(row, chat), self.max_length):
+                facts.kept = True
+                facts.largest_id = max(facts.largest_id, self._largest_id(example))
+                yield example
+            note_unused(row)
+            facts.class_names = self._class_names(row)
+        except DataError as error:
+            raise DataError(str(error) if str(error).startswith(place) else f"{place}: {error}") from error
+        facts.notes.update(notes.take())
+
+    def _class_names(self, row: TrackedRow) -> list[str]:
+        names: list[str] = []
+        for name, value in row.items():
+            if isinstance(value, ClassName) and name in row.read and name not in self.encoder.scalars:
+                if value != str(value.number):
+                    note_rereading("a ClassLabel column gives its names in place of numbers")
+                if name == "label":
+                    names = list(value.names)
+        return names
+
+    def _largest_id(self, example: Example) -> int:
+        """An image's token is never looked up, and may lie beyond the table."""
+        image_id = self.chat.images.form.image_id if self.chat.images and example.media else -1
+        return max((int(ids.max(initial=-1, where=ids != image_id)) for ids, _ in example.sequences), default=-1)
+
+
+def _chat_for(row: TrackedRow, chat: Chat) -> Chat:
+    """A row may have template variables of its own, as in TRL."""
+    if not chat.has_template or is_blank(given := row.get("chat_template_kwargs")):
+        return chat
+    variables: Any = from_json(given, "chat_template_kwargs")
+    if not isinstance(variables, Mapping):
+        raise DataError(f"chat_template_kwargs must be an object, and is {variables!r:.60}.")
+    if any(chat.template_kwargs.get(name) != value for name, value in variables.items()):
+        note_rereading("a row's chat_template_kwargs are applied")
+    return chat.with_variables(variables)

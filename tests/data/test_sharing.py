@@ -1,0 +1,133 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import asdict, replace
+
+import pytest
+
+from elm.data import SFT, Chat, sharing
+from elm.data.sources import SourceConfig, memory_source, open_source
+from elm.data.store import load_store
+from elm.data.workers import Workers
+from elm.errors import DataError
+
+ROWS = [{"prompt": f"count {n}", "completion": "one " * (n % 7), f"extra{n % 60}": n} for n in range(90)]
+
+
+@pytest.fixture(scope="module")
+def pool(tokenizer_folder):
+    """Two real workers, which all of these tests share, as each takes seconds to start."""
+    from elm.config import ModelConfig
+    from elm.data import load_tokenizer
+    from elm.data.encoding import Encoding
+    from elm.data.prompt_style import PromptStyle
+
+    chat = Chat(load_tokenizer(ModelConfig(name_or_path=tokenizer_folder)))
+    workers = Workers()
+    workers.start(Encoding(chat, SFT, 64, {}, PromptStyle()), 2)
+    while workers.ready < 2 and not workers.has_failed:
+        time.sleep(0.02)
+    yield workers
+    Workers.close(workers)
+    assert None not in [process.poll() for process in workers._processes]
+
+
+@pytest.fixture
+def both(pool, tokenizer, tmp_path, monkeypatch):
+    """What a file gives alone and with workers, and the chunks that those did."""
+
+    def outcome(path, cache):
+        monkeypatch.setenv("ELM_CACHE", str(tmp_path / cache))
+        try:
+            store = load_store(open_source(SourceConfig(path=str(path)), {}, "train"), Chat(tokenizer), SFT, 64)
+        except DataError as error:
+            return str(error)
+        files = {file.name: file.read_bytes() for file in (tmp_path / cache).glob("tokens/*/*")}
+        return store.fingerprint, asdict(store.ledger), files
+
+    def both(lines):
+        (path := tmp_path / "rows.jsonl").write_text("\n".join(lines))
+        monkeypatch.setenv("ELM_THREADS", "1")
+        alone, futures = outcome(path, "alone"), []
+        monkeypatch.setattr(sharing, "CHUNK_ROWS", 4)
+        monkeypatch.setattr(sharing, "Workers", lambda: pool)
+        monkeypatch.setattr(pool, "close", lambda: None)
+        monkeypatch.setattr(pool, "submit", lambda rows: futures.append(Workers.submit(pool, rows)) or futures[-1])
+        return alone, outcome(path, "shared"), sum(future.result() is not None for future in futures)
+
+    return both
+
+
+def test_workers_write_the_same_bytes_and_ledger(both):
+    lines = [*map(json.dumps, ROWS), '{"text": "a", "text": "' + "a long text " * 40 + '"}']
+    alone, shared, chunks = both(lines[-1:] + lines)
+    assert shared == alone
+    assert (alone[1]["rows"], len(alone[1]["notes"]), chunks) == (92, 51, 23)
+
+
+@pytest.mark.parametrize(("first", "second"), [('{"prompt": "no reply"}', "{broken"), ("{broken", '{"prompt": "x"}')])
+def test_the_first_fault_is_raised_whoever_meets_it(both, first, second):
+    lines = list(map(json.dumps, ROWS))
+    lines[41], lines[46] = first, second
+    alone, shared, chunks = both(lines)
+    assert shared == alone
+    assert "rows.jsonl:42: " in alone and chunks >= 10
+
+
+def test_a_killed_worker_loses_no_row(both, pool, capsys):
+    for process in pool._processes:
+        process.kill()
+    alone, shared, chunks = both(list(map(json.dumps, ROWS)))
+    assert (shared, chunks) == (alone, 0)
+    assert "did it alone" in capsys.readouterr().err
+
+
+def test_small_data_start_no_process(load, monkeypatch):
+    monkeypatch.setenv("ELM_THREADS", "4")
+    monkeypatch.setattr(Workers, "start", lambda *_: pytest.fail("Workers were started."))
+    assert load(ROWS[:5]).train.ledgers[0].rows == 5
+
+
+def test_an_encoder_that_cannot_be_sent_runs_here(tokenizer, monkeypatch):
+    monkeypatch.setenv("ELM_THREADS", "2")
+    monkeypatch.setattr(sharing, "ALONE_SECONDS", 0)
+    encoder = replace(SFT, encode=lambda *given: SFT.encode(*given))
+    assert len(load_store(memory_source("rows", ROWS, {}), Chat(tokenizer), encoder, 64)) == 90
+
+
+SCRIPT = """
+import os, signal, sys
+from elm.config import ModelConfig
+from elm.data import SFT, Chat, load_tokenizer, sharing
+from elm.data.sources import Source
+from elm.data.store import load_store
+
+print("started")
+sharing.ALONE_SECONDS = 0
+sharing.Workers = lambda workers=sharing.Workers(): workers
+
+def rows():
+    while not sharing.Workers().ready:
+        yield "row", {"text": "waiting"}
+    yield from [("row", {"text": "shared"})] * 300
+    os.killpg(0, signal.SIGINT)
+
+try:
+    load_store(Source("rows", rows, "", {}), Chat(load_tokenizer(ModelConfig(name_or_path=sys.argv[1]))), SFT, 64)
+except KeyboardInterrupt:
+    print([process.returncode for process in sharing.Workers()._processes])
+"""
+
+
+def test_a_script_with_no_main_guard_runs_once_and_ctrl_c_ends_its_workers(tokenizer_folder, tmp_path):
+    (tmp_path / "script.py").write_text("import signal; signal.signal(2, signal.default_int_handler)" + SCRIPT)
+    command, environment = (
+        [sys.executable, tmp_path / "script.py", tokenizer_folder],
+        {**os.environ, "ELM_THREADS": "2"},
+    )
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, start_new_session=True, timeout=120)
+    assert done.stdout == "started\n[-9, -9]\n"
+    assert "Traceback" not in done.stderr
+    assert [path.suffix for path in (tmp_path / "cache/tokens").iterdir()] == [".lock"]
