@@ -1,6 +1,7 @@
 """From what the user names as a config to a `RunConfig`."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 from elm.config.checkpoints import document_of, is_checkpoint, with_checkpoints_opened
 from elm.config.document import COMMAND_LINE, Document, Key, map_leaves, merged, nested
 from elm.config.dump import as_tree
+from elm.config.other_tools import tool_of
 from elm.config.overrides import parse_override
 from elm.config.presets import compose
 from elm.config.reading import SUFFIXES, read_document
@@ -59,7 +61,7 @@ def read_source(config: ConfigSource) -> Document:
         return document_of(path)
     if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on text too long for a name)
         if path.suffix.lower() in SUFFIXES:
-            return read_document(path)
+            return _own_document(path)
         if os.path.exists(path):  # noqa: PTH110
             raise ConfigError(
                 f"{path} is not a config. Name a .yaml, .yml or .json file, a model's folder or a hub id."
@@ -67,6 +69,14 @@ def read_source(config: ConfigSource) -> Document:
         if "=" in str(config):
             raise ConfigError(f"Name a config file or a model before the override of {str(config).partition('=')[0]}.")
     return Document({"model": {"name_or_path": os.fspath(config)}}, {(): COMMAND_LINE})
+
+
+def _own_document(path: Path) -> Document:
+    document = read_document(path)
+    if tool := tool_of(document.tree):
+        command = f"elm init --from {shlex.quote(str(path))} --out elm.yaml"
+        raise ConfigError(f"{path} is a config of {tool}. Convert it first: {command}")
+    return document
 
 
 def _python_value(_: Key, leaf: Any) -> Any:

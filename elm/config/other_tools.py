@@ -1,4 +1,16 @@
-"""What Axolotl, LLaMA-Factory, TRL and vLLM call elm's settings, for the message about an unknown key."""
+"""Whose config a file is, and what Axolotl, LLaMA-Factory, TRL and vLLM call elm's settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+AXOLOTL, LLAMA_FACTORY, LLAMA_FACTORY_V1, TRL = "Axolotl", "LLaMA-Factory", "LLaMA-Factory v1", "TRL"
+# A file is the first tool's of which it has a key.
+_TELLING_KEYS = {
+    AXOLOTL: "base_model sequence_len",
+    LLAMA_FACTORY: "stage finetuning_type template dataset dataset_dir cutoff_len lora_rank",
+    TRL: "model_name_or_path dataset_name per_device_train_batch_size",
+}
+_ELM_SECTIONS = ("model", "trainer", "data", "defaults")
 
 _NAMES = {
     "model.name_or_path": "base_model model_name_or_path model_name model_id model_path pretrained_model_name_or_path",
@@ -29,7 +41,15 @@ _NAMES = {
     "trainer.log_steps": "logging_steps",
     "trainer.evaluation_steps": "eval_steps",
     "trainer.save_directory": "output_dir out_dir save_dir",
-    "trainer.use_wandb": "report_to wandb_project",
+    "trainer.report_to": "wandb_project use_tensorboard",
+    "trainer.evaluations_per_epoch": "evals_per_epoch",
+    "trainer.keep_best": "load_best_model_at_end metric_for_best_model",
+    "trainer.min_learning_rate_ratio": "cosine_min_lr_ratio min_lr_rate",
+    "trainer.lora.modules_to_save": "lora_modules_to_save additional_target",
+    "trainer.lora.use_rslora": "peft_use_rslora",
+    "trainer.lora.use_dora": "peft_use_dora",
+    "model.added_tokens": "tokens add_tokens",
+    "data.train_on_inputs": "train_on_prompt assistant_only_loss completion_only_loss",
     "trainer.beta": "pref_beta rl_beta dpo_beta",
     "trainer.loss_type": "pref_loss",
     "trainer.lora": "finetuning_type use_peft peft_config",
@@ -44,8 +64,6 @@ _NEEDLESS = {
     "resume_from_checkpoint": "A run goes on from the last checkpoint in trainer.save_directory by itself.",
     "overwrite_output_dir": "elm never overwrites a run. Choose another trainer.save_directory.",
     "trust_remote_code": "elm never runs a checkpoint's code.",
-    "train_on_inputs": "Only replies are trained. Rows of `text` are trained whole.",
-    "warmup_ratio": "Give a count of steps in trainer.warmup_steps.",
 }
 
 ADVICE = {
@@ -53,3 +71,14 @@ ADVICE = {
     **dict.fromkeys(_PER_DEVICE.split(), "In elm it is trainer.total_batch_size, which counts over all devices."),
     **_NEEDLESS,
 }
+
+
+def tool_of(tree: Mapping[str, Any]) -> str | None:
+    """None for a file of elm's own, even one with some keys of another tool."""
+    if isinstance(tree.get("model"), str) and tree.keys() & {"train_dataset", "peft_config", "model_class"}:
+        return LLAMA_FACTORY_V1
+    if "merge_method" in tree and "datasets" not in tree:  # A merge has a base_model too.
+        return None
+    if any(isinstance(tree.get(name), dict | list) for name in _ELM_SECTIONS):
+        return None
+    return next((tool for tool, keys in _TELLING_KEYS.items() if tree.keys() & keys.split()), None)

@@ -27,6 +27,10 @@ def read_document(path: Path) -> Document:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    return read_text(text, path)
+
+
+def read_text(text: str, path: Path) -> Document:
     return _Reader(text, path).read()
 
 

@@ -152,8 +152,8 @@ def _encode_perplexity(row: Row, chat: Chat, max_length: int, whole: Collection[
     if has_ids(row) or shape_of(row) != "text" or room < 1:
         yield from _encode_sft(row, chat, max_length, whole)
     elif isinstance(text := row["text"], Document):
-        whole = (window for window in windows(tokenize_stream(chat.tokenizer, text), room) if len(window) == room)
-        yield from (_all_trained(np.concatenate([leading, window])) for window in whole)
+        full = (window for window in windows(tokenize_stream(chat.tokenizer, text), room) if len(window) == room)
+        yield from (_all_trained(np.concatenate([leading, window])) for window in full)
     elif len(leading):
         for window in windows(_without_start(_framed(text, chat), len(leading)), room):
             yield _all_trained(np.concatenate([leading, window]))

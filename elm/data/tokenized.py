@@ -85,7 +85,7 @@ def _integers(row: Row, field: str, length: int | None = None) -> np.ndarray:
 
 
 def _whole(item: Any, field: str) -> int:
-    if isinstance(item, bool) or not isinstance(item, int | float | np.number) or item % 1:
+    if isinstance(item, bool) or not isinstance(item, int | float | np.integer | np.floating) or item % 1:
         raise DataError(f"{field} must be one flat list of whole numbers, and holds {item!r:.40}.")
     return int(item)
 

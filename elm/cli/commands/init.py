@@ -1,10 +1,12 @@
-"""Write a commented starter config for a model.
+"""Write a starter config for a model, or convert another tool's.
 
-The file is fitted to the model's task. An existing file is never overwritten.
+A starter is fitted to the model's task. --from takes a config of Axolotl, LLaMA-Factory or TRL, and names each of its
+keys that elm does not support. An existing file is never overwritten.
 
 examples:
   elm init HuggingFaceTB/SmolLM2-135M-Instruct
   elm init ./my-checkpoint --out sft.yaml
+  elm init --from axolotl.yml --devices 4
 """
 
 from argparse import ArgumentParser, Namespace
@@ -12,34 +14,76 @@ from pathlib import Path
 
 from elm.cli.arguments import output_argument
 from elm.config import load_config
+from elm.config.convert import Fate, as_yaml, convert, unsupported_lines
+from elm.config.convert.conversion import shown
+from elm.config.convert.trl import OBJECTIVES
 from elm.config.starter import starter_config
-from elm.console import notice
+from elm.console import counted, notice, warn
 from elm.errors import ConfigError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id or a checkpoint folder")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a checkpoint folder")
     parser.add_argument(
         "--out", type=output_argument, default=Path("elm.yaml"), metavar="FILE", help="default: elm.yaml"
     )
+    parser.add_argument("--from", dest="original", type=Path, metavar="FILE", help="another tool's config")
+    parser.add_argument("--devices", type=int, metavar="N", help="with --from: how many devices that run used")
+    parser.add_argument("--trainer-type", choices=OBJECTIVES, help="with --from: which of TRL's commands read it")
+    parser.add_argument("--strict", action="store_true", help="with --from: fail if a key is unsupported")
 
 
 def run(arguments: Namespace) -> None:
     path: Path = arguments.out
+    if (arguments.model is None) == (arguments.original is None):
+        raise ConfigError("Name either a MODEL or, with --from, another tool's config.")
     if path.suffix.lower() not in (".yaml", ".yml"):
         raise ConfigError(f"--out {path} must end in .yaml or .yml.")
     if path.exists():
         raise ConfigError(f"{path} already exists. Name another file with --out.")
-    model = load_config({"model": {"name_or_path": arguments.model}}).model
+    if arguments.original is not None:
+        _convert(arguments, path)
+    elif arguments.devices is not None or arguments.trainer_type or arguments.strict:
+        raise ConfigError("--devices, --trainer-type and --strict have a use only with --from.")
+    else:
+        _start(arguments.model, path)
+    print(path)
+
+
+def _start(name: str, path: Path) -> None:
+    model = load_config({"model": {"name_or_path": name}}).model
     from elm.builders import detect_task
 
     task = detect_task(model)
-    text = starter_config(model.name_or_path, task, path.name)
+    _write(path, starter_config(model.name_or_path, task, path.name))
+    notice(f"Wrote a starter config for this {task} model. Its first lines say what to run next.")
+
+
+def _convert(arguments: Namespace, path: Path) -> None:
+    if arguments.devices is not None and arguments.devices < 1:
+        raise ConfigError("--devices must be 1 or more.")
+    conversion = convert(arguments.original.expanduser(), arguments.devices, arguments.trainer_type)
+    unsupported = unsupported_lines(conversion)
+    if unsupported and arguments.strict:
+        raise ConfigError("\n".join([*unsupported, "Nothing was written, because of --strict."]))
+    _write(path, as_yaml(conversion))
+    if idle := conversion.with_fate(Fate.NO_EFFECT):
+        notice(f"No effect in elm: {', '.join(map(shown, idle))}.")
+    for difference in conversion.differences:
+        notice(difference)
+    for line in unsupported:
+        warn(line)
+    notice(
+        f"Converted {counted(len(conversion.fates), 'key')} of {conversion.tool}: "
+        f"{len(conversion.with_fate(Fate.TRANSLATED))} translated, {len(idle)} with no effect, "
+        f"{len(unsupported)} unsupported. The top of the file has the same account."
+    )
+
+
+def _write(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
         raise ConfigError(f"{path} cannot be written: {error.strerror}.") from error
-    notice(f"Wrote a starter config for this {task} model. Its first lines say what to run next.")
-    print(path)

@@ -1,0 +1,81 @@
+"""A conversion as a commented YAML file, and as the lines that the command prints."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from elm.config.convert.conversion import Conversion, Fate, shown
+from elm.config.document import Key, merged, nested
+from elm.config.dump import inline
+from elm.config.schema.run import RunConfig
+from elm.config.shapes import Shape
+
+_WIDTH = 118
+
+
+def unsupported_lines(run: Conversion) -> list[str]:
+    """Values are never shown, since an unknown one may be a secret."""
+    found = sorted((run.document.origin(key), key, why) for key, why in run.with_fate(Fate.UNSUPPORTED).items())
+    return [f"{origin}: {shown(key)} is unsupported. {why}" for origin, key, why in found]
+
+
+def as_yaml(run: Conversion) -> str:
+    return "\n".join([*_heading(run), *_lines(run, (), as_tree(run), "")]) + "\n"
+
+
+def as_tree(run: Conversion) -> dict[str, Any]:
+    """Lists of sections are still mappings from their places."""
+    tree: dict[str, Any] = {}
+    for key, setting in run.settings.items():
+        tree = merged(tree, nested(key, setting.value))
+    return tree
+
+
+def _heading(run: Conversion) -> Iterator[str]:
+    idle: dict[str, list[str]] = {}
+    for key, reason in run.with_fate(Fate.NO_EFFECT).items():
+        idle.setdefault(reason, []).append(shown(key))
+    cited = {key for setting in run.settings.values() for key in setting.keys}
+    implied = [shown(key) for key in run.with_fate(Fate.TRANSLATED) if key not in cited]
+    parts = {
+        "UNSUPPORTED, so the run may differ from the original": unsupported_lines(run),
+        "Other differences": run.differences,
+        "No effect in elm": [f"{', '.join(names)}: {reason}" for reason, names in idle.items()],
+        "Translated, with nothing to write": [", ".join(implied)] if implied else [],
+    }
+    yield f"# Converted from a config of {run.tool}. Each comment names the keys that a setting comes from."
+    for title, lines in parts.items():
+        if lines:
+            yield f"#\n# {title}:"
+        for line in lines:
+            printable = "".join(character if character.isprintable() else "?" for character in line)
+            yield from textwrap.wrap(
+                printable,
+                _WIDTH,
+                initial_indent="#   - ",
+                subsequent_indent="#     ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+
+
+def _lines(run: Conversion, key: Key, section: dict[str, Any], indent: str) -> Iterator[str]:
+    order = {name: at for at, name in enumerate(Shape.of(RunConfig).at(key).fields)}
+    for name in sorted(section, key=lambda name: order.get(name, len(order))):
+        inner, value = (*key, name), section[name]
+        if not key:
+            yield ""
+        if inner in run.settings or not any(other[: len(inner)] == inner for other in run.settings):
+            yield f"{indent}{inline(name)}: {inline(value)}{_comment(run, inner)}"
+        elif name.isdecimal():
+            first, *rest = _lines(run, inner, value, f"{indent}  ")
+            yield from [f"{indent}- {first.lstrip()}", *rest]
+        else:
+            yield f"{indent}{name}:"
+            yield from _lines(run, inner, value, f"{indent}  ")
+
+
+def _comment(run: Conversion, key: Key) -> str:
+    if key not in run.settings:
+        return ""
+    return f"  # {', '.join(map(shown, run.settings[key].keys)) or f'as in {run.tool}'}"
