@@ -91,6 +91,12 @@ def test_a_formula_gives_its_stored_value_and_is_refused_without(write):
     assert read(write(table, value=zero, calculated=(b' fullCalcOnLoad="1"', b""))) == [{"text": "0"}]
 
 
+def test_a_sheet_of_notes_is_passed_over_and_named(write, load):
+    path = write(TABLE, lambda sheet: sheet.parent.create_sheet("Read me", 0).append(["Collected in May"]))
+    assert read(path) == ROWS
+    assert list(load(str(path)).train.ledgers[0].notes) == ["Only the sheet 'Sheet' is used, and not 'Read me'."]
+
+
 def test_one_of_several_sheets_is_named(write, load, texts, tmp_path):
     def add(sheet, state="visible"):
         sheet.parent.create_sheet("Empty")

@@ -10,9 +10,13 @@ MAX_TITLE_LINES = 20
 _FIELDS = {*PROMPT_FIELDS, "completion", "output", "text", "text_pair", "label", "chosen", "rejected", "input_ids"}
 
 
+def expected_names(columns: Iterable[str]) -> set[str]:
+    return _FIELDS | {column.strip().lower() for column in columns}
+
+
 def count_title_lines(lines: Sequence[Sequence[str]], columns: Iterable[str]) -> int:
     """The header is the first line, unless a later one has more of the expected names and looks no less like one."""
-    names = _FIELDS | {column.strip().lower() for column in columns}
+    names = expected_names(columns)
     cells = [[cell for part in line if (cell := part.strip('" \n').lower())] for line in lines]
     known = [sum(cell in names for cell in row) for row in cells]
     if known[0] and (len(cells[0]) > 1 or max(known) < 2):

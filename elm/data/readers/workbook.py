@@ -10,7 +10,7 @@ from typing import Any
 
 from elm.data.notes import note
 from elm.data.readers.cell_text import cell_text
-from elm.data.readers.header import MAX_TITLE_LINES, Header, count_title_lines
+from elm.data.readers.header import MAX_TITLE_LINES, Header, count_title_lines, expected_names
 from elm.data.readers.sheet_survey import Survey, Surveyor, awaits_calculation, check_size
 from elm.data.readers.text import MAX_ROW_CHARACTERS, TOO_LARGE, Located
 from elm.errors import DataError
@@ -30,7 +30,7 @@ def read_workbook(path: Path, columns: Iterable[str] = (), sheet_name: str | Non
             check_size(path, archive)
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
             stack.enter_context(closing(book))
-            sheet, survey = _choose_sheet(path, book, sheet_name, awaits_calculation(archive))
+            sheet, survey = _choose_sheet(path, book, sheet_name, columns, awaits_calculation(archive))
         if survey.rows:
             yield from _read_sheet(path, sheet, survey, columns)
 
@@ -48,7 +48,7 @@ def _named_faults(path: Path) -> Iterator[None]:
         raise DataError(f"{path} is damaged, or is no .xlsx workbook: {str(error)[:200].rstrip('.')}.") from error
 
 
-def _choose_sheet(path: Path, book: Any, name: str | None, is_uncalculated: bool) -> tuple[Any, Survey]:
+def _choose_sheet(path: Path, book: Any, name: str | None, columns: Iterable[str], is_uncalculated: bool) -> tuple[Any, Survey]:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
 
     def survey_of(title: str) -> Survey:
@@ -63,13 +63,22 @@ def _choose_sheet(path: Path, book: Any, name: str | None, is_uncalculated: bool
     filled = {title: survey for title in sheets if (survey := survey_of(title)).rows}
     visible = [title for title in filled if sheets[title].sheet_state == "visible"] or list(filled)
     if len(visible) > 1:
-        raise DataError(
-            f"{path} has the sheets {_listed(visible)}. "
-            f"Save one alone, or name it in the source: {{path: {path.name}, name: {visible[0]!r}}}."
-        )
-    if hidden := [title for title in filled if title not in visible]:
-        note(f"The hidden sheets {_listed(hidden)} are not used.", always=True)
+        # A sheet of notes has no header of fields.
+        tables = [title for title in visible if _has_fields(path, sheets[title], filled[title], columns)]
+        if len(tables) != 1:
+            raise DataError(
+                f"{path} has the sheets {_listed(visible)}. "
+                f"Save one alone, or name it in the source: {{path: {path.name}, name: {(tables or visible)[0]!r}}}."
+            )
+        visible = tables
+    if others := [title for title in filled if title not in visible]:
+        note(f"Only the sheet {visible[0]!r} is used, and not {_listed(others)}.", always=True)
     return (sheets[visible[0]], filled[visible[0]]) if visible else (None, Survey())
+
+
+def _has_fields(path: Path, sheet: Any, survey: Survey, columns: Iterable[str]) -> bool:
+    top = islice(_cells(path, sheet, survey), MAX_TITLE_LINES + 1)
+    return bool(expected_names(columns) & {name.strip().lower() for _, cells in top for name in _names(cells)})
 
 
 def _listed(titles: Iterable[str]) -> str:
