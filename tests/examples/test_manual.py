@@ -47,6 +47,7 @@ def files(stand_ins, tmp_path_factory):
     shutil.copytree(stand_ins, folder, ignore=shutil.ignore_patterns("runs"))
     with chdir(folder):
         Path("sft.yaml").write_text(blocks("yaml")["README-0"])
+        Path("axolotl.yml").write_text(blocks("yaml")["migrating-0"])
         shutil.copytree(ROOT / "recipes", "recipes")
         shutil.copy("recipes/merge_slerp.yaml", "slerp.yaml")
         tuned = [{"model": name, "parameters": {"density": 0.5, "weight": 0.5}} for name in ("MODEL", "SMALLER")]
