@@ -48,7 +48,9 @@ def _named_faults(path: Path) -> Iterator[None]:
         raise DataError(f"{path} is damaged, or is no .xlsx workbook: {str(error)[:200].rstrip('.')}.") from error
 
 
-def _choose_sheet(path: Path, book: Any, name: str | None, columns: Iterable[str], is_uncalculated: bool) -> tuple[Any, Survey]:
+def _choose_sheet(
+    path: Path, book: Any, name: str | None, columns: Iterable[str], is_uncalculated: bool
+) -> tuple[Any, Survey]:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
 
     def survey_of(title: str) -> Survey:
