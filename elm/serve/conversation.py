@@ -111,7 +111,10 @@ class Reply:
 
     def read(self, piece: Completion) -> list[Part]:
         parts = []
-        for part in self._reader.feed(piece.text) + (self._reader.finish() if piece.finish_reason else []):
+        found = self._reader.feed(piece.text)
+        if piece.finish_reason:
+            found += self._reader.finish(is_cut=piece.finish_reason == "length")
+        for part in found:
             if not isinstance(part, Call) or self._parallel or not self.call_count:
                 parts.append(part)
                 self.call_count += isinstance(part, Call)

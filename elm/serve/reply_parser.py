@@ -10,8 +10,6 @@ from elm.infer.reply_syntax import CALLS, CONTENT, REASONING, Opening
 Event = dict[str, Any]
 # Patterns look back no further.
 _LOOKBEHIND = 64
-# How much of a marker, at the very end of a reply, still passes for text.
-_TEXT_LIKE = 3
 _MAX_QUOTED_CLOSERS = 64
 _QUOTES = re.compile(r'\\.|(")', re.DOTALL)
 # These fail on a part of a call, where XML would give some of its arguments.
@@ -24,7 +22,7 @@ class ReplyParser(ResponseParser):
     def __init__(self, template: Any, opening: Opening, tools: list[Any]) -> None:
         super().__init__(template, prefix="", tools=tools)
         self._opener, self._call, self._call_end, self._quoted_closers = "", list[str](), 0, 0
-        self._has_ended = False
+        self._has_ended, self._text_like = False, 0
         if opening.is_reasoning:
             self._current, self._opened = REASONING, True
         if opening.is_reasoning or opening.has_content:  # What must open a reply can no longer match.
@@ -36,9 +34,10 @@ class ReplyParser(ResponseParser):
             self._buffer, self._pos, self._call_end = self._buffer[read:], _LOOKBEHIND, self._call_end - read
         return events
 
-    def finish(self) -> list[Event]:
+    def finish(self, text_like: int) -> list[Event]:
+        """The start of a marker at the very end passes for text, if it has at most `text_like` characters."""
         events: list[Event] = []
-        self._has_ended = True
+        self._has_ended, self._text_like = True, text_like
         self._process(events, eos=True)
         return events
 
@@ -48,7 +47,7 @@ class ReplyParser(ResponseParser):
             self._call_end = self._pos + len(text)
             return
         is_cut_marker = (
-            self._has_ended and self._pos + len(text) == len(self._buffer) and len(text.strip()) > _TEXT_LIKE
+            self._has_ended and self._pos + len(text) == len(self._buffer) and len(text.strip()) > self._text_like
         )
         if not is_cut_marker:
             events.append({"field": self._current, "text": text})

@@ -7,6 +7,9 @@ from elm.infer.reply_syntax import CALLS, CONTENT, REASONING, Opening, ReplySynt
 from elm.serve.reply_parser import Event, ReplyParser
 from elm.serve.tool_calls import BARE_OPENINGS, Call, calls_in, read_bare_calls
 
+# A reply may well end with `<` or `[`, and not with more of a marker than this.
+_TEXT_LIKE = 3
+
 
 class Text(NamedTuple):
     field: str
@@ -36,8 +39,12 @@ class ReplyReader:
     def feed(self, text: str) -> list[Part]:
         return list(self._parts(self._parser.feed(text)))
 
-    def finish(self) -> list[Part]:
-        parts = [*self._parts(self._parser.finish()), *self._release_bare(has_ended=True)]
+    def finish(self, *, is_cut: bool) -> list[Part]:
+        """`is_cut` says that the model would have gone on."""
+        expects_markup = is_cut and bool(self._functions or self._after_markup or self._begun - {CONTENT})
+        parts = list(self._parts(self._parser.finish(0 if expects_markup else _TEXT_LIKE)))
+        if not (is_cut and "".join(self._bare or ()).strip() in ("{", "[", "[{")):
+            parts += self._release_bare(has_ended=True)
         if not (self._has_called or (self._after_markup and CONTENT not in self._begun)) and self._space[CONTENT]:
             parts.append(Text(CONTENT, "".join(self._space[CONTENT])))
         return parts

@@ -35,13 +35,13 @@ WHOLE = [
 PLAIN = [{"role": turn["role"], "content": turn["content"]} for turn in (*WHOLE[1:4], WHOLE[6])]
 # What the real tokenizers have as tokens of their own.
 SPECIAL = re.compile(
-    r"<\|[\w\"]+\|>|<｜[^｜<>]+｜>|<\|\w+>|<\w+\|>|<\w+_of_\w+>|</?(?:think|tool_call|tool_response|assistant)>"  # noqa: RUF001
+    r"<\|[\w\"]+\|>|<｜[^｜<>]+｜>|<\|\w+>|<\w+\|>|<\w+_of_\w+>|</?(?:think|tool_call|tool_response|assistant)>"
     r"|\[/?[A-Z_]{4,}\]"
 )
 # By each family's documentation: the token at which a reply stops, and the one at which a call does.
 ENDS = {
     "cohere": ("<|END_OF_TURN_TOKEN|>",) * 2,
-    "deepseek": ("<｜end▁of▁sentence｜>",) * 2,  # noqa: RUF001
+    "deepseek": ("<｜end▁of▁sentence｜>",) * 2,
     "diffusion_gemma|gemma4": ("<turn|>", "<|tool_response>"),
     "gemma": ("<end_of_turn>",) * 2,
     "glm": ("<|user|>", "<|observation|>"),
