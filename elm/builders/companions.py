@@ -32,11 +32,12 @@ class CompanionsPlan:
     """The models that have a section. A reference without one is a second copy of the policy's checkpoint."""
     own_mesh: frozenset[str]
     """The models whose section has a `sharding`. The others share the policy's mesh."""
+    policy: ModelPlan
 
     def on_layout(self, layout: Layout) -> Self:
         """Follow the policy to another mesh."""
         moved = {name: replace(plan, layout=layout) for name, plan in self.models.items() if name not in self.own_mesh}
-        return replace(self, models={**self.models, **moved})
+        return replace(self, models={**self.models, **moved}, policy=replace(self.policy, layout=layout))
 
 
 def resolve_companions(config: RunConfig, objective: Objective, policy: ModelPlan) -> CompanionsPlan:
@@ -60,7 +61,7 @@ def resolve_companions(config: RunConfig, objective: Objective, policy: ModelPla
     if "reference" in needs and trainer.lora is None:
         models.setdefault("reference_model", policy)
     own_mesh = frozenset(name for name, section in sections.items() if section.sharding is not None)
-    return CompanionsPlan(needs, models, frozenset(sections), own_mesh)
+    return CompanionsPlan(needs, models, frozenset(sections), own_mesh, policy)
 
 
 def check_companions(plan: CompanionsPlan, policy: ModelPlan, chat: Chat) -> None:
@@ -106,7 +107,7 @@ class CompanionsLoader:
     def load(self, policy: Model) -> Companions:
         models: dict[str, Any] = {name: model.build() for name, model in self._plan.models.items()}
         if "reference" in self._plan.needs and "reference_model" not in models:
-            models["reference_model"] = without_adapter(policy)
+            models["reference_model"] = self._plan.policy.with_original_weights(without_adapter(policy))
         rewards = [reward for reward, _ in self._rewards]
         if self._reward_chat is not None:
             rewards.append(model_reward(models["reward_model"], self._reward_chat, self._trainer))
@@ -131,6 +132,8 @@ def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat:
     if model.config.chat_template or model.config.chat_template_kwargs:
         raise ConfigError("reads the text that model.chat_template writes. Remove its own template settings.", name)
     remedy = "Choose a model with the same vocabulary."
+    if policy.description.tokens.additions:
+        remedy = "Give it the model's added_tokens and special_tokens, or choose one with the same vocabulary."
     size, policy_size = (plan.description.spec.vocab_size for plan in (model, policy))
     if size != policy_size:
         raise ConfigError(f"has a vocabulary of {size:,} tokens, and the model has {policy_size:,}. {remedy}", name)

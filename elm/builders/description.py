@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from elm.builders.new_tokens import with_new_tokens
 from elm.checkpoint.adapted_base import untied_for
-from elm.checkpoint.adapter import (
+from elm.checkpoint.adapter_folder import (
     HEAD_FILE,
     TASK_TYPES,
     adapter_labels,
@@ -34,7 +35,9 @@ def describe_model(config: ModelConfig, labels: tuple[str, ...] | None = None) -
     if count and task not in LABELLED_TASKS:
         raise ConfigError(f"is {task}, which has no labels. Use {CLASSIFICATION}.", "model.task")
     overrides = _problem_type(adapter) | config.config_overrides
-    description = describe(Repository(config.name_or_path, config.revision), task, overrides)
+    repository = Repository(config.name_or_path, config.revision)
+    description = describe(repository, task, overrides)
+    description = with_new_tokens(config, description, lambda more: describe(repository, task, overrides | more))
     description = replace(description, processor_overrides=config.processor_overrides)
     if adapter is not None:
         description = with_adapted_tower(adapter, description)

@@ -9,7 +9,9 @@ from elm.parallel.hardware import has_bf16_units
 from elm.parallel.layout import Layout
 
 
-def resolve_loader(config: RunConfig, description: Description, layout: Layout, *, training: bool) -> LoaderConfig:
+def resolve_loader(
+    config: RunConfig, description: Description, layout: Layout, *, training: bool, drops_attention: bool = False
+) -> LoaderConfig:
     loader = config.loader
     dtype = loader.dtype
     if dtype == "auto":
@@ -17,6 +19,12 @@ def resolve_loader(config: RunConfig, description: Description, layout: Layout, 
     attention = "flash" if description.spec.relative_bias is None else "vanilla"
     if loader.attention == "flash" and attention != "flash":
         raise ConfigError("cannot be flash, as this model adds a bias to each score. Use auto.", "loader.attention")
+    if drops_attention:
+        if loader.attention == "flash":
+            raise ConfigError(
+                "cannot be flash, as trainer.dropout drops attention's weights. Use auto.", "loader.attention"
+            )
+        attention = "vanilla"
     if training:
         param_dtype = "fp32" if config.trainer.lora is None else dtype
     else:

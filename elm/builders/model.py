@@ -3,33 +3,41 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 
 from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
+from elm.builders.saving import save_model
 from elm.checkpoint.adapted_base import AdaptedBase, changes_to_base
-from elm.checkpoint.adapter import load_adapter, open_adapter, open_adapter_for, require_trainable
+from elm.checkpoint.adapter_folder import open_adapter, open_adapter_for, require_trainable
+from elm.checkpoint.adapter_load import declare_adapter, load_adapter
 from elm.checkpoint.carried import announce_towers
 from elm.checkpoint.easydel import open_easydel
+from elm.checkpoint.grown import Grown
 from elm.checkpoint.importers import importer_of
 from elm.checkpoint.load import load_weights
 from elm.checkpoint.names import as_stored
-from elm.checkpoint.source import TensorSource, fingerprint, open_weights
+from elm.checkpoint.source import SafetensorsSource, TensorSource, fingerprint, open_weights
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.layers.initialize import initialize
-from elm.layers.weights import Buffer, named_weights
+from elm.layers.weights import Buffer, Saved, named_weights
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.lora import attach_lora
+from elm.models.dropout import dropout_rates
+from elm.models.frozen import freeze, frozen_tensors
+from elm.models.lora import attach_lora, attach_token_rows, prepare_lora, set_dropout, untied_for_lora
+from elm.models.lora_values import initialize_adapter
 from elm.models.quantizer import Quantizer, apply_plan
 from elm.models.tasks import model_class
-from elm.ops.runtime import Runtime
+from elm.ops.runtime import DropoutRates, Runtime
 from elm.parallel.layout import Layout
 
 DTYPES = {"bf16": jnp.dtype(jnp.bfloat16), "fp16": jnp.dtype(jnp.float16), "fp32": jnp.dtype(jnp.float32)}
@@ -48,16 +56,21 @@ class ModelPlan:
     resize_head: bool
     """Whether a stored classifier's head of another size is made new, and not refused."""
     offload_activations: bool = False
+    trains: bool = False
+    frozen: str | None = None
+    """As `trainer.frozen`."""
+    dropout: DropoutRates = field(default_factory=DropoutRates)
 
     def abstract(self, lora: LoraConfig | None = None) -> Model:
         """The model with shapes in place of weights."""
-        model = self._as_stored(self.description)
+        model = self._prepare(self._as_stored(self.description), lora)
         Quantizer(self.quantization).quantize_linears(model, verbose=False)
         if lora is not None:
-            attach_lora(model, lora)
+            self._attach(model, lora)
         return model
 
-    def build(self) -> Model:
+    def build(self, lora: LoraConfig | None = None) -> Model:
+        """With `lora`, the model has the adapter that will train: a new one, or `model.adapter`."""
         description, source = self.description, None
         if not self.config.from_scratch:
             importer = importer_of(description)  # Refuses an unknown packing before the weights download.
@@ -66,10 +79,11 @@ class ModelPlan:
             source = open_checkpoint(description)
             description = as_stored(description, source)
             announce_towers(description)
-        if self.config.adapter is not None:
-            source = self._with_adapter(Repository(self.config.adapter), description, source)
+        description = replace(description, save=partial(save_model, self.config, trains=self.trains))
+        source = self._changed(description, source, self.config.adapter)
         model = self._as_stored(description, source)
         parameters = count_parameters(model)
+        self._prepare(model, lora)
         if self.config.adapter is not None:
             load_adapter(model, Repository(self.config.adapter))
         quantizer = Quantizer(self.quantization)
@@ -81,10 +95,29 @@ class ModelPlan:
             load_weights(quantizer.quantize_linears(model), source, resize_head=self.resize_head)
             if model.head_parts():
                 initialize(model, self.layout, self.seed)
+        if lora is not None:
+            self._attach(model, lora)
+            initialize_adapter(model, self.seed)
         notice_once(
             f"Loaded {self.config.name_or_path}: {model.task}, {parameters / 1e6:,.1f}M parameters, "
             f"on {_devices_of(self.layout)}."
         )
+        _announce_rows(description, self.layout)
+        return model
+
+    def with_original_weights(self, model: Model) -> Model:
+        """Load the checkpoint's own weights again, in place of those that the model's adapter holds whole."""
+        saved = [weight for _, weight in named_weights(model) if isinstance(weight, Saved)]
+        saved = [weight for weight in saved if self.config.adapter or not isinstance(weight, Buffer)]
+        if not saved:
+            return model
+        for weight in saved:
+            weight.set_value(jax.ShapeDtypeStruct(weight.get_value().shape, weight.get_value().dtype))
+        base = None if self.config.from_scratch else open_checkpoint(model.description)
+        if (source := self._changed(model.description, base, None)) is None:
+            initialize(model, self.layout, self.seed)
+        else:
+            load_weights(model, source)
         return model
 
     def fingerprint(self) -> str:
@@ -97,18 +130,40 @@ class ModelPlan:
             parts.append(fingerprint(adapter))
         return hashlib.sha256("".join(parts).encode()).hexdigest()
 
-    def _with_adapter(
-        self, repository: Repository, description: Description, base: TensorSource | None
-    ) -> TensorSource | None:
-        config, adapter = open_adapter_for(repository, description)
-        changes = changes_to_base(adapter, description)
-        if not changes and not description.head_copies_table:
-            return base
-        if base is not None:
-            return AdaptedBase(self._as_stored(description), base, config, adapter)
-        if changes:
-            raise ConfigError(f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch")
-        return None
+    def _prepare(self, model: Model, lora: LoraConfig | None) -> Model:
+        """What changes how the weights are stacked and stored, and so comes before they load."""
+        if self.config.adapter is not None:
+            declare_adapter(model, Repository(self.config.adapter), trains=self.trains)
+        if self.frozen is not None:
+            freeze(model, frozen_tensors(model, self.frozen))
+        if lora is not None and self.config.adapter is None:
+            prepare_lora(model, lora)
+        return model
+
+    def _attach(self, model: Model, lora: LoraConfig) -> None:
+        if self.config.adapter is None:
+            attach_lora(model, lora)
+        else:
+            set_dropout(model, lora.dropout)
+        attach_token_rows(model)
+
+    def _changed(self, description: Description, base: TensorSource | None, adapter: str | None) -> TensorSource | None:
+        """The checkpoint with rows for new tokens, any untied head, and the adapter's whole weights."""
+        held: TensorSource = SafetensorsSource("", [])
+        if adapter is not None:
+            _, held = open_adapter_for(Repository(adapter), description)
+        changes = changes_to_base(held, description)
+        if base is None:
+            if changes:
+                raise ConfigError(
+                    f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch"
+                )
+            return None
+        if description.tokens.rows:
+            base = Grown(self._as_stored(description), base)
+        if changes or description.head_copies_table:
+            base = AdaptedBase(self._as_stored(description), base, held)
+        return base
 
     def _as_stored(self, description: Description, source: TensorSource | None = None) -> Model:
         loader = self.loader
@@ -116,7 +171,7 @@ class ModelPlan:
         use_kernel = self.quantization is None or self.quantization.use_kernel
         dtypes = DTYPES[loader.dtype], DTYPES[loader.param_dtype]
         runtime = Runtime(
-            self.layout, *dtypes, loader.precision, loader.attention, use_kernel, self.offload_activations
+            self.layout, *dtypes, loader.precision, loader.attention, use_kernel, self.offload_activations, self.dropout
         )
         model = model_class(description)(description, runtime)
         if not self.config.from_scratch and (importer := importer_of(description)):
@@ -139,12 +194,17 @@ def resolve_on_layout(
     config: RunConfig, description: Description, layout: Layout, *, training: bool = False
 ) -> ModelPlan:
     """Plan a model on a given mesh, whatever `config.sharding` says."""
-    loader = resolve_loader(config, description, layout, training=training)
+    trainer = config.trainer
+    dropout = dropout_rates(description) if training and trainer.dropout else DropoutRates()
+    loader = resolve_loader(config, description, layout, training=training, drops_attention=dropout.attention > 0)
     if training and config.model.adapter is not None:
         require_trainable(Repository(config.model.adapter), description)
+    elif training and trainer.lora is not None:
+        description = untied_for_lora(description, trainer.lora)
     # Training takes a classifier's labels from the data.
     resize_head = bool(config.model.num_labels or (training and description.labels))
-    return ModelPlan(config.model, description, loader, config.quantization, layout, config.trainer.seed, resize_head)
+    plan = ModelPlan(config.model, description, loader, config.quantization, layout, trainer.seed, resize_head)
+    return replace(plan, trains=True, frozen=trainer.frozen, dropout=dropout) if training else plan
 
 
 def open_checkpoint(description: Description) -> TensorSource:
@@ -156,6 +216,16 @@ def count_parameters(model: Model) -> int:
     """As transformers counts them, without buffers."""
     counted = (weight for _, weight in named_weights(model) if type(weight) is not Buffer)
     return sum(math.prod(weight.get_value().shape) for weight in counted)
+
+
+def _announce_rows(description: Description, layout: Layout) -> None:
+    if not (rows := description.tokens.rows):
+        return
+    size, ways = description.spec.vocab_size, layout.ways("vocab")
+    notice_once(f"The token table has {size:,} rows, {len(rows):,} of them new.")
+    if size % ways:
+        padded = f"model.config_overrides.vocab_size={size + -size % ways}"
+        notice_once(f"tp={ways} does not divide them, so it does not split the table or the head. {padded} lets it.")
 
 
 def _devices_of(layout: Layout) -> str:

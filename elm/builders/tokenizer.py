@@ -39,7 +39,7 @@ def resolve_portable(
 ) -> PortableTokenizer:
     """The tokenizer to export. One that is not the checkpoint's own is saved and read back now, before any work."""
     portable = PortableTokenizer.of(chat, spelled)
-    if config.tokenizer or portable.tokenizer is not chat.tokenizer:
+    if config.tokenizer or description.tokens.additions or portable.tokenizer is not chat.tokenizer:
         with TemporaryDirectory() as scratch:
             write_json(Path(scratch, "config.json"), description.wrapper_config or description.config)
             portable.tokenizer.save_pretrained(scratch)

@@ -1,32 +1,31 @@
 """Ready a model for training: its adapters, and what else the trainer's settings ask of it."""
 
 from elm.builders.model import ModelPlan
-from elm.checkpoint.adapter import open_adapter
+from elm.checkpoint.adapter_folder import open_adapter
 from elm.config import LoraConfig, RunConfig, TrainerConfig
 from elm.errors import ConfigError
 from elm.hub import Repository
-from elm.layers.initialize import initialize
+from elm.layers.weights import Frozen
 from elm.models.base import Model
-from elm.models.lora import adapted_parts, attach_lora, set_dropout
+from elm.models.lora import adapted_parts
+from elm.models.targets import is_inside, saved_paths, target_paths
 from elm.ops.matmul.stored import is_stored
 from elm.train.state import weights_of
+from elm.train.trainable import trained_axes
 
 
 def build_trainable(plan: ModelPlan, trainer: TrainerConfig) -> Model:
-    model = plan.build()
-    if trainer.lora is not None and not adapted_parts(model):
-        attach_lora(model, trainer.lora)
-        initialize(model, plan.layout, trainer.seed)
-    elif trainer.lora is not None:
-        set_dropout(model, trainer.lora.dropout)
-    return model
+    return plan.build(trainer.lora)
 
 
 def check_trainable(config: RunConfig, plan: ModelPlan) -> None:
     lora = config.trainer.lora
+    model = plan.abstract(lora)
     if config.model.adapter is not None:
-        _check_lora_matches(config.model.adapter, lora)
-    if lora is None and any(map(is_stored, weights_of(plan.abstract()).values())):
+        _check_lora_matches(config.model.adapter, lora, model)
+    if not trained_axes(model, config.trainer):
+        raise ConfigError(f"{config.trainer.frozen!r} leaves no weight to train.", "trainer.frozen")
+    if lora is None and any(map(is_stored, weights_of(model).values())):
         raise ConfigError(
             "packs the weights, and packed weights cannot train. Add trainer.lora for QLoRA, "
             "or set quantization.simulate for quantization-aware training.",
@@ -34,12 +33,36 @@ def check_trainable(config: RunConfig, plan: ModelPlan) -> None:
         )
 
 
-def _check_lora_matches(adapter: str, lora: LoraConfig | None) -> None:
+def _check_lora_matches(adapter: str, lora: LoraConfig | None, model: Model) -> None:
     stored, _ = open_adapter(Repository(adapter))
-    rank, alpha, targets = stored["r"], stored["lora_alpha"], set(stored["target_modules"])
-    if lora is None or (lora.rank, lora.alpha, set(lora.target_modules or targets)) != (rank, alpha, targets):
-        raise ConfigError(
-            f"does not match trainer.lora. To continue training this adapter, set trainer.lora.rank={rank} and "
-            f"alpha={alpha}, and leave target_modules unset. For anything else, merge it first with `elm export`.",
-            "model.adapter",
-        )
+    wanted = {"rank": stored["r"], "alpha": stored["lora_alpha"]}
+    wanted |= {key: bool(stored.get(key)) for key in ("use_rslora", "use_dora")}
+    if (
+        lora is not None
+        and all(getattr(lora, key) == value for key, value in wanted.items())
+        and _names_the_same(lora, model)
+    ):
+        return
+    shown = [f"{key}={str(value).lower()}" for key, value in wanted.items() if value or getattr(lora, key, False)]
+    raise ConfigError(
+        f"does not match trainer.lora. To continue training this adapter, set trainer.lora.{' and '.join(shown)}, "
+        "and leave target_modules and modules_to_save unset. For anything else, merge it first with `elm export`.",
+        "model.adapter",
+    )
+
+
+def _names_the_same(lora: LoraConfig, model: Model) -> bool:
+    """Layers are compared by their names in elm, since an adapter may have only some layers of a stack."""
+    parts = list(model.parts())
+    if lora.modules_to_save:
+        named = saved_paths(model, lora)
+        heads = [head.paths for head in model.head_parts()]
+        own = (part for part in parts if part.paths not in heads)
+        free = [part.paths[0] for part in own if not isinstance(part.module.weight, Frozen)]
+        if any(is_inside(path, named) != is_inside(path, model.saved_modules) for path in free):
+            return False
+    if lora.target_modules is None:
+        return True
+    targets = target_paths(model, lora.model_copy(update={"modules_to_save": model.saved_modules}))
+    adapted = {part.name for part in adapted_parts(model) if not isinstance(part.module.weight, Frozen)}
+    return adapted == {part.name for part in parts if targets.intersection(part.paths)}

@@ -10,6 +10,7 @@ from elm.hub import Repository
 
 CONFIG_FILE = "adapter_config.json"
 _HONOURED = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
+_HONOURED |= {"use_dora", "trainable_token_indices", "target_parameters"}
 # These chose what was trained, which the adapter's tensors tell.
 _SHOWN_BY_TENSORS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
@@ -23,9 +24,8 @@ _INERT = {
 }
 # Variants that compute something other than `weight + scale * b @ a`.
 _VARIANTS = {
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
-    *("trainable_token_indices", "target_parameters", "megatron_config"),
-    *("arrow_config", "velora_config", "monteclora_config", "kasa_config"),
+    *("use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
+    *("megatron_config", "arrow_config", "velora_config", "monteclora_config", "kasa_config"),
 }
 # Other starts, such as PiSSA's, take the adapter's first value out of the base's weights.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
@@ -48,6 +48,7 @@ def read_adapter_config(repository: Repository) -> dict[str, Any]:
     if unknown := [key for key in others if key not in _VARIANTS and config[key] is not None]:
         notice_once(f"{name} has settings that elm does not know, and takes to be off: {', '.join(unknown)}.")
     _check_sizes(name, config)
+    _check_lists(name, config)
     return config
 
 
@@ -62,6 +63,17 @@ def _check_sizes(name: str, config: dict[str, Any]) -> None:
                 re.compile(pattern)
             except re.error as error:
                 raise CheckpointError(f"{name}: {pattern} in {patterns} is not a regular expression.") from error
+
+
+def _check_lists(name: str, config: dict[str, Any]) -> None:
+    for key in ("target_parameters", "modules_to_save"):
+        if not isinstance(paths := config.get(key) or [], list) or not all(isinstance(path, str) for path in paths):
+            raise CheckpointError(f"{name}/{CONFIG_FILE} needs a list of paths for {key}.")
+    indices = config.get("trainable_token_indices") or []
+    for ids in indices.values() if isinstance(indices, dict) else [indices]:
+        are_ids = isinstance(ids, list) and all(isinstance(each, int) and each >= 0 for each in ids)
+        if not are_ids or len(set(ids)) < len(ids):
+            raise CheckpointError(f"{name}/{CONFIG_FILE} needs distinct token ids in trainable_token_indices.")
 
 
 def rank_and_scale(config: dict[str, Any], path: str | None = None) -> tuple[int, float]:

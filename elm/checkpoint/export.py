@@ -73,7 +73,7 @@ def export_model(
                 copy_pooling(model.description, draft)
             if model.description.generates:
                 ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
-                if generation := _generation_config(model.description, ends):
+                if generation := generation_config(model.description, ends):
                     write_json(draft / "generation_config.json", generation)
             if tokenizer is not None:
                 tokenizer.save_pretrained(draft)
@@ -139,14 +139,16 @@ def _override_processor(folder: Path, overrides: Mapping[str, Any]) -> None:
 
 def all_stop_ids(description: Description, more: Collection[int]) -> list[int]:
     """The checkpoint's own end tokens, and then those of `more` that it lacks."""
-    return _stop_ids(description, _generation_config(description, more))
+    return _stop_ids(description, generation_config(description, more))
 
 
-def _generation_config(description: Description, ends: Collection[Any]) -> dict[str, Any]:
+def generation_config(description: Description, ends: Collection[Any]) -> dict[str, Any]:
     """The checkpoint's own, which must also stop at the end tokens that the model was trained to write."""
     generation = description.repository.read_optional_json("generation_config.json")
+    roles = description.tokens.role_ids
+    generation |= {key: roles[key] for key in ("bos_token_id", "pad_token_id") if key in roles and key in generation}
     own = _stop_ids(description, generation)
-    added = sorted({*ends} - {*own})
+    added = sorted({*ends, *([roles["eos_token_id"]] if "eos_token_id" in roles else [])} - {*own})
     return generation | {"eos_token_id": [*own, *added]} if added else generation
 
 

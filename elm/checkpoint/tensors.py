@@ -1,17 +1,20 @@
 """A model's weights on the host, as the tensors of a Hugging Face checkpoint."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 
 from elm.checkpoint.layout import for_export
 from elm.checkpoint.quantized import stored_parts
 from elm.layers.linear import Matrix
+from elm.layers.lora import SHORTEST
+from elm.layers.moe import MoE
 from elm.layers.weights import stack_shape
 from elm.models.base import Model
 from elm.models.parameters import Parameter, parameters_of
@@ -29,6 +32,9 @@ class _Piece(NamedTuple):
     name: str
 
 
+Reader = Callable[[_Piece], np.ndarray]
+
+
 def model_tensors(
     model: Model, packed: QuantPlan = MappingProxyType({}), *, rounded: bool = True
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -37,25 +43,48 @@ def model_tensors(
     Merging and unpacking give fp32, which is `rounded` to the parameters' type.
     """
     dtype = model.runtime.param_dtype if rounded else None
-    pieces_of: dict[str, list[_Piece]] = defaultdict(list)
-    for parameter in parameters_of(model, for_export(model.description)):
-        places = np.ndindex(stack_shape(parameter.variable))
-        for place, name, tensor in zip(places, parameter.names, parameter.tensors, strict=True):
-            if (scheme := packed.get(name.removesuffix(".weight"))) is None:
-                pieces_of[tensor].append(_Piece(parameter, place, name))
-                continue
+    plain = []
+    for parameter in parameters_of(_with_own_factors(model), for_export(model.description)):
+        if parameter.names[0].removesuffix(".weight") not in packed:
+            plain.append(parameter)
+            continue
+        for place, name in zip(np.ndindex(stack_shape(parameter.variable)), parameter.names, strict=True):
             weight = _effective_weight(parameter.module, place)
-            weight = weight if isinstance(weight, Packed) else pack(weight, scheme)
+            weight = weight if isinstance(weight, Packed) else pack(weight, packed[name.removesuffix(".weight")])
             for ending, part in stored_parts(weight).items():
                 yield name + ending, np.asarray(part)
+    yield from _assembled(plain, partial(_values, dtype=dtype))
+
+
+def stored_tensors(parameters: Iterable[Parameter]) -> Iterator[tuple[str, np.ndarray]]:
+    """Plain weights as they are, with no adapter merged in."""
+    return _assembled(parameters, lambda piece: fetch(piece.parameter.variable.get_value(), piece.place))
+
+
+def _with_own_factors(model: Model) -> Model:
+    """A copy in which the experts' gates have the factor that they share."""
+    model = jax.tree.map(lambda leaf: leaf, model)
+    for moe in [module for _, module in nnx.iter_modules(model) if isinstance(module, MoE) and module.spec.gated]:
+        if (lora := moe.gate_experts.lora) is not None and lora.a is None:
+            assert moe.up_experts.lora is not None
+            lora.a = moe.up_experts.lora.a.copy()
+    return model
+
+
+def _assembled(parameters: Iterable[Parameter], read: Reader) -> Iterator[tuple[str, np.ndarray]]:
+    pieces_of: dict[str, list[_Piece]] = defaultdict(list)
+    for parameter in parameters:
+        places = np.ndindex(stack_shape(parameter.variable))
+        for place, name, tensor in zip(places, parameter.names, parameter.tensors, strict=True):
+            pieces_of[tensor].append(_Piece(parameter, place, name))
     for tensor, pieces in pieces_of.items():
-        yield tensor, _assemble(pieces, dtype)
+        yield tensor, _assemble(pieces, read)
 
 
-def _assemble(pieces: list[_Piece], dtype: np.dtype | None) -> np.ndarray:
+def _assemble(pieces: list[_Piece], read: Reader) -> np.ndarray:
     tensor: Any = None
     for piece in pieces:
-        values, rule = _values(piece, dtype), piece.parameter.rules.get(piece.name)
+        values, rule = read(piece), piece.parameter.rules.get(piece.name)
         if rule is None:
             return values
         shape, index = rule.locate(values.shape)
@@ -77,10 +106,17 @@ def _effective_weight(module: Matrix, place: tuple[int, ...]) -> Any:
     weight = jax.tree.map(partial(fetch, place=place), module.weight.get_value())
     if module.simulated is not None:
         weight = pack(weight, module.simulated)
-    if (lora := getattr(module, "lora", None)) is None:
+    if module.lora is None and module.token_rows is None:
         return weight
-    change = fetch(lora.b.get_value(), place) @ fetch(lora.a.get_value(), place)
-    return np.asarray(dense(weight), np.float32) + lora.scale * change
+    weight = np.array(dense(weight), np.float32)
+    if (lora := module.lora) is not None:
+        weight += lora.scale * (fetch(lora.b.get_value(), place) @ fetch(lora.a.get_value(), place))
+        if lora.magnitude is not None:
+            lengths = np.linalg.norm(weight, axis=0 if lora.is_table else 1, keepdims=True)
+            weight *= fetch(lora.magnitude.get_value(), place).reshape(lengths.shape) / lengths.clip(SHORTEST)
+    if (rows := module.token_rows) is not None:
+        weight[list(rows.ids)] = fetch(rows.values.get_value(), ())
+    return weight
 
 
 def fetch(array: jax.Array, place: tuple[int, ...]) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 
 from elm.config.schema.model import ModelConfig
 from elm.console import warn
+from elm.data.new_tokens import TOKENS_FILE, additions_of
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 
@@ -59,10 +60,23 @@ def without_torch_advice() -> Iterator[None]:
 
 def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:
     """If `opened` is the tokenizer's repository, the hub is not asked about it again."""
+    tokenizer = load_stored_tokenizer(model, opened)
+    for addition in additions_of(model):
+        addition.apply(tokenizer)
+    if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():
+        name = model.tokenizer or model.name_or_path
+        warn(f"{name} has no token {end}, so {model.chat_template}'s turn markers are spelled out as text.")
+    return tokenizer
+
+
+def load_stored_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:
+    """Before any tokens are added."""
     template = _read_template(model.chat_template) if model.chat_template else None
     if model.adapter and not (model.chat_template or model.tokenizer):
         template = _template_of(Repository(model.adapter))
     repository = Repository(model.tokenizer) if model.tokenizer else Repository(model.name_or_path, model.revision)
+    if model.adapter and not model.tokenizer and _trained_its_tokens(adapter := Repository(model.adapter)):
+        repository = adapter
     if opened == repository:
         repository = opened
     # A missing vocabulary would otherwise give a tokenizer that knows its special tokens alone.
@@ -81,9 +95,14 @@ def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Toke
         template = repository.read_optional_json("chat_template.json").get("chat_template")
     if template is not None:
         tokenizer.chat_template = template
-    if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():
-        warn(f"{repository.name} has no token {end}, so {model.chat_template}'s turn markers are spelled out as text.")
     return tokenizer
+
+
+def _trained_its_tokens(adapter: Repository) -> bool:
+    """Only the tokenizer beside an adapter of PEFT's tells which tokens its trained rows are for."""
+    config = adapter.read_optional_json("adapter_config.json")
+    has_rows = isinstance(config, dict) and bool(config.get("trainable_token_indices"))
+    return has_rows and TOKENS_FILE not in adapter.files and bool(VOCABULARY_FILES & adapter.files)
 
 
 def _has_template_for_images(repository: Repository) -> bool:

@@ -16,6 +16,7 @@ from elm.infer.sources import SourceWriter
 from elm.infer.state_layout import StateLayout, allocate
 from elm.infer.step import DeviceState, LanguageModel, StepImages, StepInputs, StepShape, score, set_slot, steps
 from elm.layers.state import CROSS, RECURRENT
+from elm.models.lora_values import with_settled_dora
 
 SCORED_AT_ONCE = 64
 _SMALLEST_IMAGE_STEP = 128
@@ -32,7 +33,7 @@ class Runner:
     def __init__(self, model: LanguageModel, capacity: Capacity, int8: bool, *, drafts: bool = False) -> None:
         self.model, self.capacity = model, capacity
         self._structure: Any
-        self._weights, self._structure = jax.tree.flatten(model)
+        self._weights, self._structure = jax.tree.flatten(with_settled_dora(model))
         self._whole = whole = model.runtime.layout.sharding()
         self._vocab = model.description.spec.vocab_size
         shape = (capacity.seqs, self._vocab)
@@ -63,7 +64,7 @@ class Runner:
         self._state = jax.tree.map(allocate, self._abstract)
 
     def set_weights(self, model: LanguageModel) -> None:
-        weights, structure = jax.tree.flatten(model)
+        weights, structure = jax.tree.flatten(with_settled_dora(model))
         if self._structure != structure or any(
             (new.shape, new.dtype) != (old.shape, old.dtype) for new, old in zip(weights, self._weights, strict=True)
         ):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from elm.errors import CheckpointError
 from elm.layers.cost import Cost
+from elm.layers.dropout import Dropout
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear, project
 from elm.layers.mixer import MixerSpec
@@ -146,6 +147,7 @@ class Attention(nnx.Module):
             k, v = new or state
             segment_ids, scoring = spec.scoring.with_chunks_as_segments(inputs.segment_ids, inputs.positions)
             one_sequence = inputs.one_sequence is not None and not spec.chunked
+            options["dropout"] = attention_dropout(q, k, context, self.runtime)
             output = attend(q, k, v, segment_ids, scoring, self.runtime, one_sequence=one_sequence, **options)
             state = None if state is None else (k, v)
         if spec.output_gate:
@@ -181,3 +183,10 @@ class Attention(nnx.Module):
             return x
         over = x if self.spec.qk_norm_over == "each_head" else x.reshape(*x.shape[:2], -1)
         return norm(over).reshape(x.shape).astype(x.dtype)
+
+
+def attention_dropout(
+    q: Array, k: Array, context: LayerContext, runtime: Runtime, *, cross: bool = False
+) -> Array | None:
+    dropout = Dropout(runtime, context.shared.inputs, context.layer)
+    return dropout.scales("attention", (q.shape[2], q.shape[1], k.shape[1]), cross=cross)

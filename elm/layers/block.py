@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from elm.layers.chunks import in_chunks
 from elm.layers.cost import Cost
+from elm.layers.dropout import Dropout
 from elm.layers.inputs import LayerContext, States
 from elm.layers.linear import Bounds, Linear, scaled
 from elm.layers.mixer import MixerSpec
@@ -109,23 +110,27 @@ class Block(nnx.Module):
     ) -> tuple[Float[Array, "batch seq embed"], States, Load | None]:
         spec, constrain = self.spec, self.runtime.layout.constrain
         x = start = constrain(x, "batch", "seq", None)
+        dropout = Dropout(self.runtime, context.shared.inputs, context.layer)
         mixer_input, load = normed(start, self.attention_norm), None
         if spec.mixer is not None:
             change, states = self._mix(spec.mixer, mixer_input, context, states)
             if spec.parallel_mixer is not None:
                 beside, states = self._mix(spec.parallel_mixer, mixer_input, context, states)
                 change += beside
+            change = dropout("mixer_output", change)
             x = constrain(self._add(start, change, self.attention_output_norm, spec.mixer_norms), "batch", "seq", None)
         if spec.cross_attention is not None:
             change, states = self._mix(spec.cross_attention, normed(x, self.cross_norm), context, states)
-            x = self._add(x, change, self.cross_output_norm, spec.mixer_norms)
+            x = self._add(x, dropout("mixer_output", change, cross=True), self.cross_output_norm, spec.mixer_norms)
         if spec.feed_forward is not None:
             with jax.named_scope("feed_forward"):
                 inputs = normed(start if spec.parallel_residual else x, self.mlp_norm)
                 inputs = mixer_input if spec.parallel_residual and self.mlp_norm is None else inputs
                 feed_forward = partial(in_chunks, self.mlp, self.runtime) if context.recomputed else self.mlp
+                if dropout.is_on("activation"):  # Chunks follow the mesh, and the draws must not.
+                    feed_forward = partial(self.mlp, dropout=dropout)
                 change, load = feed_forward(inputs, context.shared.inputs.segment_ids)
-            x = self._add(x, change, self.mlp_output_norm, spec.feed_forward_norms)
+            x = self._add(x, dropout("feed_forward_output", change), self.mlp_output_norm, spec.feed_forward_norms)
         if context.shared.per_layer is not None:
             with jax.named_scope("per_layer"):
                 x += self.per_layer(x, context.shared.per_layer[:, :, context.layer])

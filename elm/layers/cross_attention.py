@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from jaxtyping import Array, Float
 
-from elm.layers.attention import Attention, AttentionSpec
+from elm.layers.attention import Attention, AttentionSpec, attention_dropout
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import project
 from elm.layers.state import CROSS, KVState
@@ -42,7 +42,8 @@ class CrossAttention(Attention):
             assert shared.encoded is not None
             k, v = self.keys_values(shared.encoded)
             segment_ids, source_ids = shared.inputs.segment_ids, shared.encoded_segment_ids
-            output = attend(q, k, v, segment_ids, scoring, self.runtime, key_segment_ids=source_ids)
+            dropout = attention_dropout(q, k, context, self.runtime, cross=True)
+            output = attend(q, k, v, segment_ids, scoring, self.runtime, key_segment_ids=source_ids, dropout=dropout)
         return self.o_proj(output.reshape(*x.shape[:2], -1)), state
 
     def keys_values(self, encoded: Float[Array, "batch source embed"]) -> list[Float[Array, "batch source heads dim"]]:

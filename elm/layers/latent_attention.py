@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from elm.layers.attention import attention_dropout
 from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear
@@ -94,7 +95,8 @@ class LatentAttention(nnx.Module):
             k_nope, v = jnp.split(self._heads(self.kv_b_proj(latent)), [spec.nope_size], axis=-1)
             k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
             q = jnp.concatenate([q_nope, q_rope], axis=-1)
-            output = attend(q, k, v, context.shared.inputs.segment_ids, scoring, self.runtime)
+            dropout = attention_dropout(q, k, context, self.runtime)
+            output = attend(q, k, v, context.shared.inputs.segment_ids, scoring, self.runtime, dropout=dropout)
         else:
             # The expansion moves onto the queries and the output, so that the heads attend to the latents as they are.
             expansion = self.kv_b_proj.merged().astype(self.runtime.dtype).reshape(spec.heads, -1, spec.kv_rank)

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from elm.layers.lora import Lora
+from elm.layers.token_rows import TokenRows
 from elm.layers.weights import Buffer, Constant, declare
 from elm.ops.lookup import look_up_rows
 from elm.ops.matmul.products import matmul
@@ -29,16 +30,24 @@ class Matrix(nnx.Module):
         self.runtime = runtime
         self.weight = declare(shape, runtime.param_dtype, axes, std)
         self.simulated: Scheme | None = None
+        self.lora: Lora | None = nnx.data(None)
+        self.token_rows: TokenRows | None = nnx.data(None)
 
     def stored(self) -> Stored:
         weight = self.weight.get_value()
         return weight if self.simulated is None else simulate(dense(weight), self.simulated)
 
+    def product(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
+        """With the weight alone."""
+        return matmul(x, [self.stored()], self.weight.axes, self.runtime)[0]
+
     def in_fp32(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
-        return self.finish(x, matmul(x, [self.stored()], self.weight.axes, self.runtime)[0])
+        return self.finish(x, self.product(x))
 
     def finish(self, x: Float[Array, "... in"], product: Float[Array, "... out"]) -> Float[Array, "... out"]:
-        return product
+        if self.lora is not None:
+            product = self.lora.adapt(x, product, self)
+        return product if self.token_rows is None else self.token_rows.in_logits(x, product, self.runtime)
 
 
 class Bounds(nnx.Module):
@@ -73,20 +82,17 @@ class Linear(Matrix):
         """`axes` name the outputs and then the inputs."""
         super().__init__((outputs, inputs), axes, runtime, std)
         self.bias = nnx.data(declare((outputs,), runtime.param_dtype, axes[:1], "zeros") if bias else None)
-        self.lora: Lora | None = nnx.data(None)
 
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
         return project(x, [self])[0]
 
     def finish(self, x: Float[Array, "... in"], product: Float[Array, "... out"]) -> Float[Array, "... out"]:
-        if self.lora is not None:
-            product += self.lora(x, self.runtime)
+        product = super().finish(x, product)
         return product if self.bias is None else product + self.bias.get_value()
 
     def merged(self) -> Float[Array, "out in"]:
         """The weight unpacked and with its adapter added, for a product of another form than `x @ weight.T`."""
-        weight = dense(self.stored())
-        return weight if self.lora is None else weight + self.lora.delta()
+        return dense(self.stored()) if self.lora is None else self.lora.merged(self)
 
 
 def project(x: Float[Array, "... in"], linears: Sequence[Linear]) -> list[Float[Array, "... out"]]:
@@ -128,4 +134,8 @@ class Embedding(Matrix):
         table = self.weight.get_value()
         is_batch = ids.ndim == 2 and not isinstance(table, Packed)
         rows = (look_up_rows(table, ids, self.runtime) if is_batch else dense(table[ids])).astype(jnp.float32)
-        return rows if self.simulated is None else simulate(rows, self.simulated)
+        if self.simulated is not None:
+            rows = simulate(rows, self.simulated)
+        if self.lora is not None:
+            rows = self.lora.adapt_rows(ids, rows, self)
+        return rows if self.token_rows is None else self.token_rows.in_lookup(ids, rows)

@@ -2,41 +2,109 @@
 
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, UInt32
 
+from elm.errors import DataError
+from elm.layers.dropout import draw_kept
 from elm.layers.inputs import Inputs
-from elm.layers.weights import declare
+from elm.layers.weights import Start, declare
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import dense
+from elm.ops.moe.weights import Factors
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
+from elm.parallel.layout import Axes
+
+if TYPE_CHECKING:
+    from elm.layers.linear import Matrix
 
 Module = TypeVar("Module")
+# DoRA divides by no shorter length. A padded head has rows of zeros.
+SHORTEST = 1e-12
 
 
 class Lora(nnx.Module):
-    """Adds `scale * b @ a` to a linear layer's weight. It is kept in fp32, whatever the weight is."""
+    """Adds `scale * b @ a` to a weight. It is kept in fp32, whatever the weight is.
 
-    def __init__(self, weight: nnx.Variable, rank: int, scale: float) -> None:
+    With a `magnitude` it is DoRA (Liu et al., 2024): each output's weights are then scaled to that length.
+    """
+
+    def __init__(
+        self,
+        weight: nnx.Variable,
+        rank: int,
+        scale: float,
+        *,
+        rslora: bool = False,
+        dora: bool = False,
+        is_table: bool = False,
+        shares_a: bool = False,
+    ) -> None:
+        """A table's outputs are its columns. With `shares_a`, the experts' gate uses their up projection's `a`."""
         *stack, outputs, inputs = weight.get_value().shape
-        output_axis, input_axis = weight.axes
-        self.scale = scale
+        *experts, output_axis, input_axis = weight.axes
+
+        def factor(shape: tuple[int, ...], axes: Axes, start: Start) -> Any:
+            return declare((*stack, *shape), jnp.float32, (*experts, *axes), start, nnx.LoRAParam)
+
+        self.scale, self.rslora, self.is_table = scale, rslora, is_table
         self.dropout = 0.0
-        self.a = declare((*stack, rank, inputs), jnp.float32, (None, input_axis), "fan_in", nnx.LoRAParam)
-        self.b = declare((*stack, outputs, rank), jnp.float32, (output_axis, None), "zeros", nnx.LoRAParam)
+        self.settled = False
+        """Whether `magnitude` has been divided by the lengths, which generation then need not compute."""
+        a = factor((rank, inputs), (None, input_axis), 1.0 if is_table else "fan_in")
+        self.a: Any = nnx.data(None if shares_a else a)
+        self.b = factor((outputs, rank), (output_axis, None), "zeros")
+        size, axis = (inputs, input_axis) if is_table else (outputs, output_axis)
+        self.magnitude: Any = nnx.data(factor((size,), (axis,), "ones") if dora else None)
+
+    @property
+    def rank(self) -> int:
+        return self.b.get_value().shape[-1]
+
+    @property
+    def alpha(self) -> float:
+        return round(self.scale * (self.rank**0.5 if self.rslora else self.rank), 9)
 
     @jax.named_scope("lora")
     def __call__(self, x: Float[Array, "... in"], runtime: Runtime) -> Float[Array, "... out"]:
         inner = keep(matmul(x, [self.a.get_value()], self.a.axes, runtime)[0] * self.scale, runtime.dtype)
         return matmul(inner, [self.b.get_value()], self.b.axes, runtime)[0]
 
-    def delta(self) -> Float[Array, "out in"]:
-        return self.scale * jnp.matmul(dense(self.b.get_value()), dense(self.a.get_value()), precision="highest")
+    def adapt(self, x: Float[Array, "... in"], product: Float[Array, "... out"], base: "Matrix") -> Array:
+        """From the base's `product` to the adapted layer's."""
+        product += self(x, base.runtime)
+        return product if self.magnitude is None else product * self.gain(base)
+
+    @jax.named_scope("lora")
+    def adapt_rows(self, ids: Int[Array, "..."], rows: Float[Array, "... embed"], base: "Matrix") -> Array:
+        rows += self.scale * jnp.matmul(self.b.get_value()[ids], self.a.get_value(), precision="highest")
+        return rows if self.magnitude is None else rows * self.gain(base)
+
+    def factors(self) -> Factors:
+        return Factors(None if self.a is None else self.a.get_value(), self.b.get_value(), self.scale)
+
+    def merged(self, base: "Matrix") -> Float[Array, "out in"]:
+        weight = self._summed(base)
+        return weight if self.magnitude is None else weight * self.gain(base)[:, None]
+
+    def lengths(self, base: "Matrix") -> Float[Array, "out"]:
+        return jnp.linalg.norm(self._summed(base), axis=0 if self.is_table else 1)
+
+    @jax.named_scope("dora")
+    def gain(self, base: "Matrix") -> Float[Array, "out"]:
+        """As in the paper, no gradient flows through the lengths."""
+        if self.settled:
+            return self.magnitude.get_value()
+        return self.magnitude.get_value() / jax.lax.stop_gradient(self.lengths(base)).clip(SHORTEST)
+
+    def _summed(self, base: "Matrix") -> Float[Array, "out in"]:
+        change = jnp.matmul(dense(self.b.get_value()), dense(self.a.get_value()), precision="highest")
+        return dense(base.stored()) + self.scale * change
 
 
 @dataclass(frozen=True)
@@ -49,16 +117,29 @@ class _MaskedLora:
     place: Int[Array, ""]
 
     def __call__(self, x: Float[Array, "batch seq in"], runtime: Runtime) -> Float[Array, "batch seq out"]:
+        return self.lora(self._masked(x), runtime)
+
+    def adapt(self, x: Float[Array, "batch seq in"], product: Float[Array, "batch seq out"], base: "Matrix") -> Array:
+        if self.lora.magnitude is None:
+            return product + self(x, base.runtime)
+        # As in PEFT, all that DoRA adds comes from the masked input, which takes a second product with the base.
+        if self.adapter_ids is None and not self.lora.dropout:
+            return self.lora.adapt(x, product, base)
+        masked = self._masked(x)
+        of_masked = base.product(masked)
+        return product - of_masked + self.lora.adapt(masked, of_masked, base)
+
+    def factors(self) -> Factors:
+        if self.adapter_ids is not None:
+            raise DataError("adapter_ids cannot turn off the adapters of experts.")
+        return self.lora.factors()
+
+    def _masked(self, x: Array) -> Array:
         if self.adapter_ids is not None:
             x = jnp.where(self.adapter_ids[..., None] > 0, x, 0)
         if self.keys is not None and (rate := self.lora.dropout):
-
-            def draw(words: Array) -> Array:
-                key = jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), self.place)
-                return jax.random.bernoulli(key, 1 - rate, x.shape[1:])
-
-            x = jnp.where(jax.vmap(draw)(self.keys), x / (1 - rate), 0)
-        return self.lora(x, runtime)
+            x = jnp.where(draw_kept(self.keys, self.place, rate, x.shape[1:]), x / (1 - rate), 0)
+        return x
 
 
 def for_chunk(module: Module, number: Int[Array, ""]) -> Module:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.errors import CheckpointError
 from elm.layers.cost import Cost
+from elm.layers.dropout import Dropout
 from elm.layers.linear import Linear, project, scaled
 from elm.layers.xielu import Xielu
 from elm.ops.runtime import Runtime
@@ -91,7 +92,7 @@ class Mlp(nnx.Module):
         self.down_proj = linear(inner, hidden, ("embed", "mlp"))
 
     def __call__(
-        self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]
+        self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"], dropout: Dropout | None = None
     ) -> tuple[Float[Array, "batch seq embed"], None]:
         activation = self.act_fn or ACTIVATIONS[self.spec.activation]
         if self.spec.form == "plain":
@@ -100,5 +101,7 @@ class Mlp(nnx.Module):
             fused = self.spec.form == "fused"
             gate, up = jnp.split(self.gate_up_proj(x), 2, -1) if fused else project(x, [self.gate_proj, self.up_proj])
             inner = activation(scaled(gate.astype(jnp.float32), self.spec.gate_scale)) * up
+        if dropout is not None:
+            inner = dropout("activation", inner)
         output = self.down_proj(self.runtime.layout.constrain(inner, "batch", "seq", "mlp"))
         return scaled(output, self.spec.output_scale), None

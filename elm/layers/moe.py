@@ -129,7 +129,8 @@ class MoE(nnx.Module):
         spec = self.spec
         parts = [*([self.gate_experts] if spec.gated else []), self.up_experts, self.down_experts]
         biases = [dense(part.bias.get_value()) for part in parts if part.bias is not None]
-        experts = Experts([part.stored() for part in parts], biases[:-1], spec.activate, spec.scales_inputs)
+        adapters = {at: part.lora.factors() for at, part in enumerate(parts) if part.lora is not None}
+        experts = Experts([part.stored() for part in parts], biases[:-1], spec.activate, spec.scales_inputs, adapters)
         output = mix_experts(x, choices, shares, experts, self.runtime)
         if biases:
             share_of_each = (jax.nn.one_hot(choices, self.spec.router.num_experts) * shares[..., None]).sum(2)

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from elm.layers.block import BlockSpec
+from elm.layers.dropout import Dropout
 from elm.layers.inputs import Context, Inputs, Patches
 from elm.layers.linear import Linear, Matrix
 from elm.layers.norm import NormSpec, normed, optional_norm
@@ -89,7 +90,8 @@ class Tower(nnx.Module):
         inputs = Inputs(
             segment_ids, places[..., 4], segment_ids, rope_positions=places[..., :2], dropout_keys=dropout_keys
         )
-        x, taps = self.layers.tapped(normed(x, self.input_norm), Context(inputs), self.spec.taps, remat)
+        x = Dropout(self.layers.runtime, inputs)("embedding", normed(x, self.input_norm))
+        x, taps = self.layers.tapped(x, Context(inputs), self.spec.taps, remat)
         return [normed(x, self.output_norm), *taps]
 
     def _learned_positions(self, places: Int[Array, "rows patches 5"]) -> Float[Array, "rows patches embed"]:

@@ -27,7 +27,19 @@ class Buffer(nnx.Param):
 
 
 class Frozen(Buffer):
-    """A buffer that transformers counts among the parameters."""
+    """A buffer that transformers counts among the parameters, or a weight that `trainer.frozen` names."""
+
+
+class Saved(nnx.Param):
+    """A weight that the adapter holds whole, and that trains beside it. It is never quantized."""
+
+
+class SavedBuffer(Saved, Buffer):
+    """A weight that the adapter holds whole, and that does not train."""
+
+
+class FrozenLoraParam(nnx.LoRAParam, Buffer):
+    """Of a loaded adapter, in a layer that is frozen."""
 
 
 def declare(shape: tuple[int, ...], dtype: Any, axes: Axes, start: Start, kind: type = nnx.Param) -> nnx.Param:
@@ -62,3 +74,9 @@ def named_weights(module: nnx.Module) -> Iterator[tuple[str, nnx.Param]]:
     for path, node in nnx.iter_graph(module):
         if isinstance(node, nnx.Param):
             yield ".".join(map(str, path)), node
+
+
+def retype(module: nnx.Module, attribute: str, kind: type) -> None:
+    """Make a weight of the module one of another kind."""
+    old = getattr(module, attribute)
+    setattr(module, attribute, kind(old.get_value(), axes=old.axes, start=old.start))

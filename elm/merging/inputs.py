@@ -160,7 +160,7 @@ class Adapter:
     """A PEFT LoRA adapter that is known to fit `model`."""
 
     def __init__(self, repository: Repository, model: Checkpoint) -> None:
-        from elm.checkpoint.adapter import open_adapter
+        from elm.checkpoint.adapter_folder import open_adapter
 
         config, self._source = open_adapter(repository)
         self._factors: dict[str, tuple[str, str, bool, float]] = {}

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,12 +12,14 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from elm.errors import DataError
+from elm.errors import CheckpointError, DataError
 from elm.layers.inputs import Inputs
 from elm.layers.linear import Embedding
 from elm.models.description import Description
 from elm.models.parameters import Parameter, Part, parameters_of, parts_of
 from elm.ops.runtime import Runtime
+
+VOCABULARY_MODULES = ("embedding", "head", "per_layer.table")
 
 
 def rounded_up(length: int) -> int:
@@ -36,6 +40,8 @@ class Model(nnx.Module):
     def __init__(self, description: Description, runtime: Runtime) -> None:
         self.description = description
         self.runtime = runtime
+        self.saved_modules: tuple[str, ...] = ()
+        """The Hugging Face paths of the modules that its adapter holds whole."""
 
     @property
     def task(self) -> str:
@@ -60,6 +66,19 @@ class Model(nnx.Module):
         # A reward model has one logit in a row, which may by chance be near 0.
         shape = 8 if self.description.labels else 1, min(16, spec.max_positions)
         return {"input_ids": np.random.default_rng(0).integers(spec.vocab_size, size=shape)}
+
+    def save_pretrained(self, folder: str | PathLike[str]) -> None:
+        """Write a Hugging Face folder with the tokenizer. It must be new or empty.
+
+        Any adapter is merged in and packed weights are unpacked, so that transformers loads it.
+        """
+        if self.description.save is None:
+            raise CheckpointError("This model has no weights to save. Build one with elm.build_model.")
+        self.description.save(self, Path(folder).expanduser())
+
+    def vocabulary_parts(self) -> list[Part]:
+        """The tables and the head, which have a row for each token."""
+        return [part for part in self.parts() if part.name in VOCABULARY_MODULES]
 
     def set_runtime(self, **changes: Any) -> None:
         runtime = replace(self.runtime, **changes)

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from elm.layers.dropout import Dropout
 from elm.layers.inputs import Inputs
 from elm.layers.linear import Linear
 from elm.layers.mlp import ACTIVATIONS
@@ -60,11 +61,13 @@ class Classifier(Transformer):
     def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch ... labels"]:
         raise NotImplementedError
 
-    def through_pooler(self, x: Float[Array, "... embed"]) -> Float[Array, "... embed"]:
-        if self.pooler is None:
-            return x
-        activation = ACTIVATIONS[str(self.description.spec.head.pooler_activation)]
-        return normed(activation(self.pooler.in_fp32(x)), self.pooler_norm)
+    def through_head(self, name: str, x: Float[Array, "batch ... embed"], inputs: Inputs) -> Array:
+        """The pooler, if there is one, and then the last layer, which has this `name`."""
+        dropout = Dropout(self.runtime, inputs)
+        if self.pooler is not None:
+            activation = ACTIVATIONS[str(self.description.spec.head.pooler_activation)]
+            x = normed(activation(self.pooler.in_fp32(dropout("pooler", x))), self.pooler_norm)
+        return getattr(self, name).in_fp32(dropout(name, x))
 
     def head_parts(self) -> list[Part]:
         return [part for part in self.parts() if part.name in HEAD_MODULES[self.task]]
@@ -87,7 +90,7 @@ class SequenceClassifier(Classifier):
     def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch labels"]:
         spec = self.description.spec
         pooled = pool("mean", hidden, inputs) if spec.head.pools_mean else end_token(hidden, inputs, last=spec.causal)
-        return self.classifier.in_fp32(self.through_pooler(pooled))
+        return self.through_head("classifier", pooled, inputs)
 
 
 def _in_fp32(runtime: Runtime) -> Runtime:

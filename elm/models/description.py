@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from elm.config.faults import suggestion
 from elm.console import notice_once
 from elm.data import import_transformers
+from elm.data.new_tokens import NewTokens
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 from elm.layers.architecture import Architecture
@@ -63,6 +65,9 @@ class Description:
     """As `trainer.train_vision`."""
     dense: tuple[DenseSpec, ...] = ()
     """An embedder's layers after its pooling."""
+    tokens: NewTokens = field(default=NewTokens(), compare=False)
+    save: Callable[[Any, Path], object] | None = field(default=None, compare=False)
+    """What `Model.save_pretrained` calls. The builder sets it, since it knows the tokenizer."""
 
     @property
     def is_decoder(self) -> bool:
@@ -138,6 +143,16 @@ class Description:
         start = max(starts, key=len)
         return self.in_checkpoint(names[start] + path.removeprefix(start))
 
+    def peft_path(self, path: str) -> str:
+        """Where transformers holds a module or a parameter of a loaded model, which is how PEFT names it."""
+        for pattern, held in self.family.held.items():
+            path = re.sub(pattern, held, path)
+        return self.task_wrapper.module_path(path, self.task) if self.task_wrapper else path
+
+    def spellings(self, path: str) -> set[str]:
+        """What a user may know a path as."""
+        return {path, self.peft_path(path)}
+
     def in_checkpoint(self, path: str) -> str:
         """A model without a head has no prefix."""
         return path.removeprefix(f"{self.family.prefix}.") if self.task == "embedding" else path
@@ -161,7 +176,7 @@ def describe_config(
         architecture = family.architecture(complete)
         spec = architecture.spec() if isinstance(architecture, Architecture) else architecture
         vision = family.vision(complete) if family.vision else None
-        if fields := _fields(family):
+        if fields := config_fields(family):
             refuse_general_settings(config, fields, spec.causal)
             name_unread_settings(repository.name, config, fields)
     except CheckpointError as error:
@@ -262,7 +277,7 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
 
 
-def _fields(family: Family) -> set[str]:
+def config_fields(family: Family) -> set[str]:
     """The keys of its config class in transformers. Nothing is known of those that a user's family reads."""
     if not str(getattr(family.architecture, "__module__", None)).startswith("elm."):
         return set()

@@ -48,6 +48,12 @@ class Family:
     """The multimodal models that may hold it."""
     vision: Callable[[dict[str, Any]], Vision] | None = None
     """Reads the same config, where the model has a tower and no wrapper."""
+    held: Mapping[str, str] = field(default_factory=dict)
+    """Patterns in the published paths of modules, each with what transformers, and so PEFT, has in its place."""
+    swaps_expert_factors: bool = False
+    """Whether PEFT takes the experts' outputs for their inputs, so that its A is elm's B."""
+    dropout: Mapping[str, str | tuple[str, ...]] = field(default_factory=lambda: {"attention": "attention_dropout"})
+    """For fields of `DropoutRates`, the key in `config.json`. Of several keys, the first that is set counts."""
 
     def __hash__(self) -> int:
         return hash(self.model_type)

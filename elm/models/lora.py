@@ -1,59 +1,163 @@
-"""Choose the linear layers that get an adapter."""
+"""Give a model its adapter: low-rank factors, the modules that train whole, and the rows of new tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
 
 from elm.config import LoraConfig
+from elm.console import notice_once
 from elm.errors import ConfigError
-from elm.layers.linear import Linear
+from elm.layers.linear import Embedding
 from elm.layers.lora import Lora
+from elm.layers.moe import ExpertMatrices
+from elm.layers.token_rows import TokenRows
+from elm.layers.weights import Buffer, Frozen, Saved, SavedBuffer, retype
 from elm.models.base import Model
-from elm.models.parameters import Part
-from elm.models.vision import MODULE
-
-
-def linear_parts(model: Model) -> list[Part]:
-    return [part for part in model.parts() if isinstance(part.module, Linear)]
+from elm.models.description import Description
+from elm.models.parameters import Parameter, Part, split_runs
+from elm.models.targets import ALL_LINEAR, is_inside, is_vision, names_path, saved_paths, target_paths
+from elm.ops.matmul.stored import is_stored
 
 
 def adapted_parts(model: Model) -> list[Part]:
-    return [part for part in linear_parts(model) if part.module.lora is not None]
+    return [part for part in model.parts() if getattr(part.module, "lora", None) is not None]
+
+
+def untied(description: Description) -> Description:
+    """PEFT changes a tied head and its table apart, so the model then needs both."""
+    spec = description.spec
+    if not description.generates or not spec.head.tied:
+        return description
+    return replace(description, spec=replace(spec, head=replace(spec.head, tied=False)), head_copies_table=True)
+
+
+def untied_for_lora(description: Description, config: LoraConfig) -> Description:
+    if not description.generates:
+        return description
+
+    def is_changed(name: str) -> bool:
+        if name not in description.family.names:
+            return False
+        path, targets = description.hugging_face_path(name), config.target_modules or ()
+        is_target = targets != ALL_LINEAR and names_path(description, targets, path)
+        return is_target or names_path(description, config.modules_to_save, path)
+
+    return untied(description) if is_changed("embedding") or is_changed("head") else description
+
+
+def prepare_lora(model: Model, config: LoraConfig) -> None:
+    """What must come before the weights are packed and loaded."""
+    targets, saved = target_paths(model, config), saved_paths(model, config)
+    _check_table(model, targets | saved)
+    split_runs(model, model.description, {f"{path}.weight" for path in targets})
+    save_modules(model, saved, trains=True)
+    # PEFT keeps no single rows beside factors, so the adapter brings the whole weight that has them.
+    grown = [
+        part.module for part in model.vocabulary_parts() if model.description.tokens.rows and part.paths[0] in targets
+    ]
+    for parameter in list(model.parameters()):
+        if any(parameter.module is module for module in grown):
+            retype(parameter.module, parameter.attribute, SavedBuffer)
 
 
 def attach_lora(model: Model, config: LoraConfig) -> None:
-    """Add adapters whose weights are still abstract."""
-    heads = [part.paths for part in model.head_parts()]
-    parts = [part for part in linear_parts(model) if part.paths not in heads]
-    parts = [part for part in parts if not model.description.is_frozen(part.name)]
-    if (targets := config.target_modules) == ():
-        raise ConfigError("is empty. Name some layers, or leave it out for all.", "trainer.lora.target_modules")
-    defaults = [part for part in parts if (part.layers or _is_vision(part)) and part.module.default_target]
-    for part in defaults if targets is None else list(_targeted(parts, targets)):
-        part.module.lora = Lora(part.module.weight, config.rank, config.alpha / config.rank)
+    """Add factors whose weights are still abstract."""
+    targets = target_paths(model, config)
+    split_runs(model, model.description, {f"{path}.weight" for path in targets})
+    scale = config.alpha / (config.rank**0.5 if config.use_rslora else config.rank)
+    for part in [part for part in model.parts() if part.paths[0] in targets]:
+        part.module.lora = Lora(
+            part.module.weight,
+            config.rank,
+            scale,
+            rslora=config.use_rslora,
+            dora=config.use_dora,
+            is_table=isinstance(part.module, Embedding),
+            shares_a=part.name.endswith(".gate_experts"),
+        )
     set_dropout(model, config.dropout)
+
+
+def attach_token_rows(model: Model) -> None:
+    """The rows of new tokens train, unless factors or the whole weight do."""
+    if not (ids := model.description.tokens.rows):
+        return
+    for part in model.vocabulary_parts():
+        module = part.module
+        if module.token_rows is not None and not set(ids) <= set(module.token_rows.ids):
+            raise ConfigError("was trained with other new tokens. Merge it with `elm export` first.", "model.adapter")
+        trains_whole = type(module.weight) is Saved
+        if (
+            module.token_rows is None
+            and module.lora is None
+            and not (trains_whole or isinstance(module.weight, Frozen))
+        ):
+            module.token_rows = TokenRows(module.weight, ids)
+            if getattr(module, "bias", None) is not None:
+                retype(module, "bias", SavedBuffer)
+    table = next(part for part in model.vocabulary_parts() if part.name == "embedding")
+    if model.description.head_copies_table and table.module.token_rows is not None:
+        raise ConfigError(
+            f"changes the tied head and not the table, and PEFT cannot load that beside new tokens. "
+            f"Name {table.paths[0].rpartition('.')[2]} too, or neither.",
+            "trainer.lora",
+        )
+
+
+def save_modules(model: Model, paths: Collection[str], *, trains: bool) -> None:
+    """Mark the weights of these modules, which are still abstract. A classifier's head is saved anyway."""
+    if not paths:
+        return
+    heads = [part.module for part in model.head_parts()]
+
+    def inside() -> list[Parameter]:
+        own = (each for each in model.parameters() if not any(each.module is head for head in heads))
+        return [each for each in own if any(is_inside(name, paths) for name in each.names)]
+
+    split_runs(model, model.description, {name for each in inside() for name in each.names if is_inside(name, paths)})
+    parameters = inside()
+    training = [name for each in parameters if not isinstance(each.variable, Buffer) for name in each.names]
+    kept = {path for path in paths if any(is_inside(name, [path]) for name in training)}
+    model.saved_modules = tuple(sorted(path for path in kept if not is_inside(path, kept - {path})))
+    for parameter in parameters:
+        if is_inside(parameter.names[0], kept):
+            _save(parameter, trains)
+
+
+def _save(parameter: Parameter, trains: bool) -> None:
+    value, key = parameter.variable.get_value(), "trainer.lora.modules_to_save"
+    if "experts" in parameter.variable.axes:
+        raise ConfigError(f"takes {parameter.names[0]}, and experts train only through target_modules.", key)
+    if is_stored(value):
+        raise ConfigError(f"takes {parameter.names[0]}, which the checkpoint holds packed, so it cannot train.", key)
+    is_buffer = isinstance(parameter.variable, Buffer)
+    retype(parameter.module, parameter.attribute, SavedBuffer if is_buffer else Saved)
+    if trains and not is_buffer:
+        parameter.variable.set_value(jax.ShapeDtypeStruct(value.shape, jnp.float32))
+
+
+def _check_table(model: Model, changed: Collection[str]) -> None:
+    table = model.description.family.names.get("embedding")
+    if table in changed and table in model.description.family.aliases.values():
+        raise ConfigError(
+            f"names {table}. In transformers the encoder and the decoder each have a module for that table, "
+            "which PEFT would leave as it is. Leave it out, or train without LoRA.",
+            "trainer.lora",
+        )
 
 
 def set_dropout(model: Model, rate: float) -> None:
     for part in adapted_parts(model):
-        if model.description.wrapper and _is_vision(part):
+        if model.description.wrapper and is_vision(part):
+            continue
+        if isinstance(part.module, ExpertMatrices | Embedding):
+            if rate:
+                notice_once("As in PEFT, trainer.lora.dropout is not for the adapters of experts and token tables.")
             continue
         if rate and not part.layers:
             raise ConfigError(
                 f"applies only within the blocks, and {part.paths[0]} is a target.", "trainer.lora.dropout"
             )
         part.module.lora.dropout = rate
-
-
-def _is_vision(part: Part) -> bool:
-    return part.name.startswith(f"{MODULE}.")
-
-
-def _targeted(parts: Sequence[Part], targets: Sequence[str]) -> Iterator[Part]:
-    for target in targets:
-        matching = [part for part in parts if all(f".{path}".endswith(f".{target}") for path in part.paths)]
-        if not matching:
-            known = ", ".join(sorted({part.paths[0].rpartition(".")[2] for part in parts}))
-            tied = " Its head is tied to its token table." if target == "lm_head" else ""
-            raise ConfigError(
-                f"names {target}, and this model's linear layers are {known}.{tied}", "trainer.lora.target_modules"
-            )
-        yield from matching

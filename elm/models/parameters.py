@@ -1,6 +1,7 @@
 """A model's weights, matched to the tensors of a Hugging Face checkpoint."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -36,6 +37,9 @@ class Parameter(NamedTuple):
     names: tuple[str, ...]
     rules: Mapping[str, Rule]
     """By name, for those that are not stored as elm holds them. Each names its tensor."""
+    name: str
+    """Its path in elm, with `{layer}` for the layer's number."""
+    layers: tuple[int, ...] | None
 
     @property
     def variable(self) -> nnx.Variable:
@@ -71,7 +75,22 @@ def parameters_of(root: nnx.Module, description: Description) -> Iterator[Parame
                 tensor = description.in_checkpoint(rule.tensor or template).format(**place)
                 own = rule.for_expert(place["expert"], places[-1]["expert"] + 1)
                 rules[template.format(**place)] = replace(own, tensor=tensor)
-            yield Parameter(module, attribute, tuple(template.format(**place) for place in places), rules)
+            yield Parameter(module, attribute, tuple(template.format(**place) for place in places), rules, name, layers)
+
+
+def split_runs(root: nnx.Module, description: Description, chosen: Collection[str]) -> None:
+    """Restack the layers so that each array has only tensors among the `chosen`, or none of them."""
+    labels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for parameter in parameters_of(root, description):
+        if parameter.layers is None:
+            continue
+        firsts = parameter.names[:: len(parameter.names) // len(parameter.layers)]
+        taken = [layer for layer, name in zip(parameter.layers, firsts, strict=True) if name in chosen]
+        for layer in taken if len(taken) < len(firsts) else ():
+            labels[parameter.name.partition(".{layer}")[0]][layer].add(parameter.name)
+    stacks = {path.rpartition(".runs.")[0]: stack for path, (stack, _) in stacked_runs(root).items()}
+    for path, own in labels.items():
+        stacks[path].regroup([frozenset(own[layer]) for layer in range(len(stacks[path].blocks))])
 
 
 def _modules(root: nnx.Module) -> Iterator[tuple[str, tuple[int, ...] | None, Any]]:

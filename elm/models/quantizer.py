@@ -16,7 +16,7 @@ from elm.console import notice
 from elm.errors import ConfigError
 from elm.layers.linear import Matrix
 from elm.layers.stack import stacked_runs
-from elm.layers.weights import weight_sharding
+from elm.layers.weights import Saved, weight_sharding
 from elm.models.base import Model
 from elm.models.parameters import Part
 from elm.quant import packed
@@ -67,6 +67,8 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
     spares_towers = config.pattern == QuantizationConfig.model_fields["pattern"].default
     for part in model.parts():
         if spares_towers and model.description.is_in_tower(part.paths[0]):
+            continue
+        if isinstance(part.module.weight, Saved):
             continue
         tied = part.module is model.tied_table
         for path in part.paths if tied or (isinstance(part.module, Matrix) and part.module.quantizable) else ():

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from elm.layers.block import BlockSpec
+from elm.layers.dropout import Dropout
 from elm.layers.inputs import Context, Inputs, States
 from elm.layers.linear import Embedding, Linear, scaled
 from elm.layers.relative_bias import RelativeBiasSpec
@@ -36,8 +37,10 @@ class Half(nnx.Module):
     def __call__(self, x: Array, context: Context, states: States | None, remat: bool) -> Forward:
         if (bias := self.distance_bias) is not None:
             context = context._replace(bias=bias.matrix(x.shape[1]) if states is None else bias.by_distance_back())
-        x, states, _ = self.layers(self.norm(x) if self.norm_first else x, context, states, remat)
-        return Forward(x if self.norm_first else self.norm(x), states, 0.0)
+        dropout = Dropout(self.layers.runtime, context.inputs)
+        x = dropout("embedding", self.norm(x) if self.norm_first else x)
+        x, states, _ = self.layers(x, context, states, remat)
+        return Forward(x if self.norm_first else dropout("output", self.norm(x)), states, 0.0)
 
 
 class Encoder(Half):

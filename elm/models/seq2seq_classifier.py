@@ -22,7 +22,8 @@ class Seq2SeqClassifier(SequenceClassifier):
         embedded = self.encoder.embed(self.embedding, inputs)
         encoded = self.encoder(embedded, Context(inputs), None, remat).hidden
         shifted = jnp.where(inputs.positions == 0, self.encoder.spec.start_id, jnp.roll(inputs.ids, 1, axis=1))
-        target = inputs._replace(ids=shifted)
+        keys = None if inputs.dropout_keys is None else ~inputs.dropout_keys
+        target = inputs._replace(ids=shifted, dropout_keys=keys)
         context = Context(target, encoded=encoded, encoded_segment_ids=inputs.segment_ids)
         return self.decode(self.embed(target), context, states, remat=remat)
 

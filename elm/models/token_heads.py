@@ -29,7 +29,7 @@ class TokenClassifier(Classifier):
         return LogitsOutput(self.logits(input_ids, attention_mask, token_type_ids))
 
     def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch seq labels"]:
-        return self.token_classifier.in_fp32(self.through_pooler(hidden))
+        return self.through_head("token_classifier", hidden, inputs)
 
 
 class QuestionAnswerer(Classifier):
@@ -43,4 +43,4 @@ class QuestionAnswerer(Classifier):
         return SpanOutput(*jnp.unstack(self.logits(input_ids, attention_mask, token_type_ids), axis=-1))
 
     def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch seq 2"]:
-        return self.span_classifier.in_fp32(self.through_pooler(hidden))
+        return self.through_head("span_classifier", hidden, inputs)

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from elm.errors import DataError
+from elm.layers.dropout import Dropout
 from elm.layers.inputs import Context, Inputs, States
 from elm.layers.linear import Embedding
 from elm.layers.norm import normed, optional_norm, unit_rms
@@ -104,6 +105,7 @@ class Transformer(TextModel):
         if self.relative_bias is not None:
             context = context._replace(bias=self.relative_bias.matrix(inputs.ids.shape[1]))
         x = normed(embeddings.tokens, self.norm if spec.embedding.normalized else self.embedding_norm)
+        x = Dropout(self.runtime, inputs)("embedding", x)
         x, states, load = self.layers(x, context, states, remat)
         balance = 0.0 if load is None or spec.router is None else spec.router.balance_loss(load)
         return Forward(x if spec.embedding.normalized else self.norm(x), states, balance)

@@ -10,6 +10,26 @@ from elm.parallel.layout import Layout
 
 
 @dataclass(frozen=True)
+class DropoutRates:
+    """The share of values that training zeroes at each site, for inputs that have `dropout_keys`."""
+
+    embedding: float = 0
+    attention: float = 0
+    """Of the softmax's weights."""
+    mixer_output: float = 0
+    activation: float = 0
+    """Before an MLP's last projection."""
+    feed_forward_output: float = 0
+    output: float = 0
+    """After the last norm of an encoder-decoder's halves."""
+    pooler: float = 0
+    """Of the input of that layer of a head, as are the three below."""
+    classifier: float = 0
+    token_classifier: float = 0
+    span_classifier: float = 0
+
+
+@dataclass(frozen=True)
 class Runtime:
     layout: Layout
     dtype: np.dtype
@@ -20,6 +40,7 @@ class Runtime:
     """Whether products may use a kernel in place of XLA."""
     offload_activations: bool = False
     """Whether training keeps each layer's input in host memory."""
+    dropout: DropoutRates = DropoutRates()
 
     @property
     def cpu_kernels(self) -> bool:

@@ -8,7 +8,7 @@ from elm.data import Batch
 
 def dropout_keys(config: TrainerConfig, batch: Batch, step: int) -> Batch:
     """A key for each row of each input, such as an encoder-decoder's source and target."""
-    if config.lora is None or not config.lora.dropout:
+    if not (config.dropout or (config.lora is not None and config.lora.dropout)):
         return {}
     keys = {}
     for number, name in enumerate(sorted(name for name in batch if name.endswith("input_ids"))):

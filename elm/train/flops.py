@@ -5,8 +5,11 @@ import math
 from flax import nnx
 
 from elm.config import TrainerConfig
-from elm.layers.weights import named_weights
+from elm.layers.linear import Embedding, Matrix
+from elm.layers.moe import ExpertMatrices
+from elm.layers.weights import Frozen, Saved, SavedBuffer, named_weights
 from elm.models.base import Model
+from elm.models.vision import MODULE
 from elm.parallel.hardware import peak_flops
 
 
@@ -16,9 +19,24 @@ def training_flops_per_token(model: Model, config: TrainerConfig, length: float)
     forward = spec.flops_per_token(length, with_head=model.has_vocabulary_head)
     without_attention = spec.flops_per_token(length, with_head=model.has_vocabulary_head, attention=False)
     if config.lora is None:
-        return 3 * forward
-    adapters = (weight.get_value() for _, weight in named_weights(model) if isinstance(weight, nnx.LoRAParam))
-    return 3 * forward - without_attention + 6 * sum(math.prod(adapter.shape) for adapter in adapters)
+        return 3 * forward - 2 * _values_met(model, Frozen)
+    whole = _values_met(model, Saved) - _values_met(model, SavedBuffer)
+    return 3 * forward - without_attention + 2 * whole + 6 * _values_met(model, nnx.LoRAParam)
+
+
+def _values_met(model: Model, kind: type) -> float:
+    """How many values of this kind a token is multiplied by. It meets only the experts that it chose."""
+    router, total = model.description.spec.router, 0.0
+    for path, module in nnx.iter_modules(model):
+        if not isinstance(module, Matrix) or (isinstance(module, Embedding) and module is not model.tied_table):
+            continue
+        # `forward` has no towers.
+        if path[0] == MODULE and model.description.wrapper and kind is not nnx.LoRAParam:
+            continue
+        share = router.top_k / router.num_experts if router and isinstance(module, ExpertMatrices) else 1
+        own = (weight for name, weight in named_weights(module) if isinstance(weight, kind) and name != "bias")
+        total += share * sum(math.prod(weight.get_value().shape) for weight in own)
+    return total
 
 
 def utilization(

@@ -25,6 +25,10 @@ CASES = {
     "tied-saved-head": ("qwen3", {"modules_to_save": ["lm_head"]}),
     "kept-tied-saved": ("qwen3", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "kept-tied-table": ("qwen3", {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True}),
+    "dora": ("gemma2", {"use_dora": True, "target_modules": ["q_proj", "embed_tokens"]}),
+    "token-rows": ("qwen3", {"trainable_token_indices": [int(IDS[0, 0]), 4]}),
+    "experts-and-routers": ("qwen3_moe", {"target_modules": "all-linear"}),
+    "swapped-experts": ("llama4_text", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
 }
 
 

@@ -1,8 +1,9 @@
 """The `model` and `loader` sections."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
 from elm.config.schema.base import DType, InputPath, Section, word
 
@@ -17,6 +18,10 @@ Task = Literal[
     "token-classification",
     "question-answering",
 ]
+
+TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# transformers' old and new names for the special tokens that have no role.
+TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 
 class ModelConfig(Section):
@@ -46,6 +51,27 @@ class ModelConfig(Section):
     """A PEFT LoRA folder or hub id."""
     from_scratch: bool = False
     """Random weights in the checkpoint's architecture."""
+
+    @field_validator("added_tokens")
+    @classmethod
+    def _are_distinct(cls, tokens: tuple[str, ...]) -> tuple[str, ...]:
+        if "" in tokens:
+            raise ValueError("has an empty token.")
+        if repeated := [token for token, count in Counter(tokens).items() if count > 1]:
+            raise ValueError(f"has {repeated[0]!r} twice.")
+        return tokens
+
+    @field_validator("special_tokens")
+    @classmethod
+    def _have_roles(cls, tokens: dict[str, Any]) -> dict[str, Any]:
+        for role, value in tokens.items():
+            if role not in (*TOKEN_ROLES, *TOKEN_LISTS):
+                raise ValueError(f"has the role {role}. The roles are {', '.join((*TOKEN_ROLES, *TOKEN_LISTS))}.")
+            if isinstance(value, str) != (role in TOKEN_ROLES):
+                raise ValueError(f"needs {'one token' if role in TOKEN_ROLES else 'a list of tokens'} for {role}.")
+            if "" in ([value] if isinstance(value, str) else value):
+                raise ValueError(f"has an empty token for {role}.")
+        return tokens
 
 
 class LoaderConfig(Section):

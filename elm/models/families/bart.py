@@ -60,6 +60,11 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     )
 
 
+DROPOUT = {
+    "attention": "attention_dropout",
+    "activation": "activation_dropout",
+    **dict.fromkeys(("embedding", "mixer_output", "feed_forward_output"), "dropout"),
+}
 FAMILY = Family(
     model_type="bart",
     architecture=architecture,
@@ -85,4 +90,5 @@ FAMILY = Family(
     },
     spare=(r"(en|de)coder\.version", "final_logits_bias"),
     rules={"logits_bias.bias": Rule((Squeeze(0),))},
+    dropout=DROPOUT | dict.fromkeys(("pooler", "classifier"), "classifier_dropout"),
 )

@@ -58,6 +58,11 @@ def architecture(config: dict[str, Any]) -> Architecture:
     )
 
 
+DROPOUT: dict[str, Any] = {
+    "attention": "attention_probs_dropout_prob",
+    **dict.fromkeys(("embedding", "mixer_output", "feed_forward_output"), "hidden_dropout_prob"),
+    **dict.fromkeys(("classifier", "token_classifier"), ("classifier_dropout", "hidden_dropout_prob")),
+}
 FAMILY = Family(
     model_type="bert",
     architecture=architecture,
@@ -65,4 +70,5 @@ FAMILY = Family(
     classes=classes("Bert"),
     prefix="bert",
     spare=("cls", "qa_outputs"),
+    dropout=DROPOUT,
 )

@@ -46,4 +46,10 @@ FAMILY = Family(
     classes=bert.classes("DistilBert"),
     prefix="distilbert",
     spare=("vocab_(transform|layer_norm|projector)", "qa_outputs"),
+    dropout={
+        "attention": "attention_dropout",
+        "classifier": "seq_classif_dropout",
+        "span_classifier": "qa_dropout",
+        **dict.fromkeys(("embedding", "feed_forward_output", "token_classifier"), "dropout"),
+    },
 )

@@ -54,4 +54,9 @@ FAMILY = Family(
     classes=decoder_classes("GPT2", "LMHeadModel"),
     prefix="transformer",
     spare=(r"h\.\d+\.attn\.(masked_)?bias", "multiple_choice_head"),
+    dropout={
+        "embedding": "embd_pdrop",
+        "attention": "attn_pdrop",
+        **dict.fromkeys(("mixer_output", "feed_forward_output"), "resid_pdrop"),
+    },
 )

@@ -43,4 +43,9 @@ FAMILY = Family(
     prefix="gpt_neox",
     aliases={"lm_head": "embed_out"},
     spare=(r"layers\.\d+\.attention\.(masked_)?bias",),
+    dropout={
+        "attention": "attention_dropout",
+        "token_classifier": "classifier_dropout",
+        **dict.fromkeys(("embedding", "mixer_output", "feed_forward_output"), "hidden_dropout"),
+    },
 )

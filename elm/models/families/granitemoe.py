@@ -33,6 +33,7 @@ def architecture(config: dict[str, Any]) -> Architecture:
     return replace(dense, layers=layers, experts=mixtral.read_experts(config, dense.mlp_size, normalized=True))
 
 
+HELD = {r"\.router\.layer\b": ".router"}
 FAMILY = Family(
     model_type="granitemoe",
     architecture=architecture,
@@ -40,4 +41,5 @@ FAMILY = Family(
     rules=RULES,
     classes=generator_classes("GraniteMoe"),
     renames=RENAMES,
+    held=HELD,
 )

@@ -75,4 +75,5 @@ FAMILY = Family(
     rules=RULES,
     classes=CLASSES,
     renames=granitemoe.RENAMES,
+    held=granitemoe.HELD,
 )

@@ -52,4 +52,5 @@ FAMILY = Family(
     classes=generator_classes("KimiLinear"),
     renames=RENAMES,
     other_rules=FUSED_CONV,
+    held=mixtral.HELD | {r"\.(?=f_[ab]_proj\b)": ".forget_gate."},
 )

@@ -67,4 +67,5 @@ FAMILY = Family(
     rules=fused_experts("layers.{layer}.mlp", f"{_MOE}.experts", transposed=True),
     classes={"causal-lm": "Llama4ForCausalLM", "embedding": "Llama4TextModel"},
     wrappers=(WRAPPER,),
+    swaps_expert_factors=True,
 )

@@ -37,4 +37,5 @@ FAMILY = Family(
     names=NAMES,
     classes=generator_classes("MiniMaxM2"),
     renames=mixtral.RENAMES,
+    held=mixtral.HELD,
 )

@@ -14,6 +14,7 @@ NAMES = llama.NAMES | {
     "layers.{layer}.mlp.down_experts": "model.layers.{layer}.block_sparse_moe.experts.{expert}.w2",
 }
 RENAMES = {r"\.mlp\.(?=(gate|experts|shared_experts)\.|e_score)": ".block_sparse_moe."}
+HELD = {r"\.block_sparse_moe\b": ".mlp"}
 
 
 def read_experts(config: dict[str, Any], mlp_size: int, normalized: bool) -> Experts:
@@ -38,4 +39,5 @@ FAMILY = Family(
     names=NAMES,
     classes=decoder_classes("Mixtral"),
     renames=RENAMES,
+    held=HELD,
 )

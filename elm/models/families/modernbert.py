@@ -59,4 +59,10 @@ FAMILY = Family(
     names=NAMES,
     classes=bert.classes("ModernBert"),
     spare=("head", "decoder"),
+    dropout={
+        "embedding": "embedding_dropout",
+        "activation": "mlp_dropout",
+        **dict.fromkeys(("attention", "mixer_output"), "attention_dropout"),
+        **dict.fromkeys(("classifier", "token_classifier", "span_classifier"), "classifier_dropout"),
+    },
 )

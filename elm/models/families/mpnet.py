@@ -31,4 +31,5 @@ FAMILY = Family(
     classes=bert.classes("MPNet"),
     prefix="mpnet",
     spare=roberta.FAMILY.spare,
+    dropout=bert.DROPOUT | dict.fromkeys(("pooler", "classifier", "token_classifier"), "hidden_dropout_prob"),
 )

@@ -79,4 +79,5 @@ FAMILY = Family(
     prefix="backbone",
     other_prefixes=("model",),
     carried=("mtp",),
+    held={r"^backbone\b": "model"},
 )

@@ -32,4 +32,14 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     return common.decoder(config, [block] * config["num_hidden_layers"], norm, bias=True)
 
 
-FAMILY = Family(model_type="phi", architecture=architecture, names=NAMES, classes=decoder_classes("Phi"))
+FAMILY = Family(
+    model_type="phi",
+    architecture=architecture,
+    names=NAMES,
+    classes=decoder_classes("Phi"),
+    dropout={
+        "embedding": "embd_pdrop",
+        "attention": "attention_dropout",
+        **dict.fromkeys(("mixer_output", "feed_forward_output"), "resid_pdrop"),
+    },
+)

@@ -13,4 +13,10 @@ def architecture(config: dict[str, Any]) -> Architecture:
     return replace(shape, qkv="fused", mlp="fused")
 
 
-FAMILY = Family(model_type="phi3", architecture=architecture, names=llama.NAMES, classes=decoder_classes("Phi3"))
+FAMILY = Family(
+    model_type="phi3",
+    architecture=architecture,
+    names=llama.NAMES,
+    classes=decoder_classes("Phi3"),
+    dropout={"attention": "attention_dropout", **dict.fromkeys(("mixer_output", "feed_forward_output"), "resid_pdrop")},
+)

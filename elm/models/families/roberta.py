@@ -25,4 +25,5 @@ FAMILY = Family(
     classes=bert.classes("Roberta"),
     prefix="roberta",
     spare=("lm_head", "pooler", "classifier", "qa_outputs"),
+    dropout=bert.DROPOUT | {"pooler": bert.DROPOUT["classifier"]},
 )

@@ -12,4 +12,13 @@ def architecture(config: dict[str, Any]) -> Architecture:
     return replace(llama.architecture(config), output_bias=config["attention_out_bias"])
 
 
-FAMILY = Family(model_type="seed_oss", architecture=architecture, names=llama.NAMES, classes=decoder_classes("SeedOss"))
+FAMILY = Family(
+    model_type="seed_oss",
+    architecture=architecture,
+    names=llama.NAMES,
+    classes=decoder_classes("SeedOss"),
+    dropout={
+        "attention": "attention_dropout",
+        **dict.fromkeys(("mixer_output", "feed_forward_output"), "residual_dropout"),
+    },
+)

@@ -59,6 +59,7 @@ def architecture(config: dict[str, Any]) -> Architecture:
     )
 
 
+_DROPPED = "embedding", "attention", "mixer_output", "activation", "feed_forward_output", "output"
 FAMILY = Family(
     model_type="t5",
     architecture=architecture,
@@ -66,4 +67,5 @@ FAMILY = Family(
     classes={"seq2seq": "T5ForConditionalGeneration"},
     aliases={"encoder.embed_tokens": "shared", "decoder.embed_tokens": "shared"},
     spare=(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias",),
+    dropout=dict.fromkeys(_DROPPED, "dropout_rate") | {"classifier": "classifier_dropout"},
 )

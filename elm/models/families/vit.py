@@ -59,4 +59,8 @@ FAMILY = Family(
     prefix="vit",
     renames=RENAMES,
     spare=("pooler", r"embeddings\.mask_token"),
+    dropout={
+        "attention": "attention_probs_dropout_prob",
+        **dict.fromkeys(("embedding", "mixer_output", "feed_forward_output"), "hidden_dropout_prob"),
+    },
 )

@@ -5,7 +5,7 @@ from typing import Any
 from elm.layers.audio import AudioSpec
 from elm.layers.block import Norms
 from elm.layers.spec import EmbeddingSpec, EncoderSpec, HeadSpec, ModelSpec
-from elm.models.families.bart import NORM, block_names, blocks
+from elm.models.families.bart import DROPOUT, NORM, block_names, blocks
 from elm.models.family import Family, refuse_unless
 
 
@@ -43,4 +43,5 @@ FAMILY = Family(
         **block_names("decoder.layers", "decoder", "norm"),
     },
     classes={"speech-to-text": "WhisperForConditionalGeneration"},
+    dropout=DROPOUT,
 )

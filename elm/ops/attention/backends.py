@@ -50,6 +50,7 @@ def _batched_supports(spec: CallSpec) -> bool:
     return spec.paged and spec.platform != "cpu"
 
 
+PLAIN = Backend("plain attention", reference.supports, _with_wide_values(reference.attend))
 BACKENDS = (
     Backend("CPU attention", cpu.supports, _with_wide_values(cpu.attend)),
     Backend("cuDNN attention", cudnn.supports, cudnn.attend, unproven=True),
@@ -57,7 +58,7 @@ BACKENDS = (
     Backend("Triton attention", gpu.triton_supports, gpu.triton, unproven=True),
     Backend("splash attention", splash.supports, _with_wide_values(splash.attend), unproven=True),
     Backend("blockwise attention", blockwise.supports, _with_wide_values(blockwise.attend)),
-    Backend("plain attention", reference.supports, _with_wide_values(reference.attend)),
+    PLAIN,
     Backend("CPU paged attention", cpu.supports_paged, cpu.attend_paged),
     Backend("Mosaic GPU paged attention", gpu.mosaic_supports_paged, gpu.mosaic, unproven=True),
     Backend("Triton paged attention", gpu.triton_supports_paged, gpu.triton, unproven=True),

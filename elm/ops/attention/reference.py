@@ -28,6 +28,9 @@ def attend(
     if mask.bias is not None:
         scores += mask.bias.reshape(-1, *scores.shape[1:])
     scores = jnp.where(visible[:, None, None], scores, MASKED)
-    output = contract("bhgqk,bkhd->bqhgd", jax.nn.softmax(scores).astype(v.dtype), v, spec.precision)
+    weights = jax.nn.softmax(scores)
+    if mask.dropout is not None:
+        weights *= mask.dropout.reshape(scores.shape)
+    output = contract("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v, spec.precision)
     lse = jax.nn.logsumexp(scores, -1).reshape(len(q), spec.heads, -1).swapaxes(1, 2)
     return keep(output.reshape(q.shape).astype(spec.dtype), spec.dtype), lse

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from elm.ops.attention.backends import choose_backend
+from elm.ops.attention.backends import PLAIN, choose_backend
 from elm.ops.attention.kv_cache import kv_head_copies
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask, Scoring, Spans, with_sinks
 from elm.ops.runtime import Runtime
@@ -26,11 +26,12 @@ def attend(
     key_segment_ids: Int[Array, "batch keys"] | None = None,
     one_sequence: bool = False,
     ends: Int[Array, "batch queries"] | None = None,
+    dropout: Float[Array, "batch heads queries keys"] | None = None,
 ) -> Float[Array, "batch queries heads value_dim"]:
     """Each token sees its own segment, which is contiguous. With `key_segment_ids` the keys are another row's.
 
     `one_sequence` promises that each row is one segment, with any padding at its right.
-    With `ends`, each token sees its segment up to there.
+    With `ends`, each token sees its segment up to there. `dropout` multiplies the softmax's weights.
     """
     layout = runtime.layout
     if scoring.window >= k.shape[1]:
@@ -55,7 +56,7 @@ def attend(
             same_tokens=key_segment_ids is None and q.shape[1] == k.shape[1],
             one_sequence=one_sequence,
         )
-        backend = choose_backend(spec)
+        backend = choose_backend(spec) if dropout is None else PLAIN
         with kernel_scope(backend.name):
             return with_sinks(backend.attend(spec, q, k, v, mask), sinks)
 
@@ -72,9 +73,10 @@ def attend(
     keys = layout.spec(("batch", None, "heads", None), k.shape)
     tokens = layout.spec(("batch", "seq"), segment_ids.shape)
     biases = None if bias is None else layout.spec(("batch", "heads", "seq", None), bias.shape)
-    masks = Mask((tokens, tokens), tokens, biases)  # type: ignore[arg-type]
+    scales = None if dropout is None else layout.spec(("batch", "heads", "seq", None), dropout.shape)
+    masks = Mask((tokens, tokens), tokens, biases, scales)  # type: ignore[arg-type]
     sharded = layout.on_shards(attend_shard, (queries, keys, keys, masks, PartitionSpec(queries[2])), queries)
-    return sharded(q, k, v, Mask(spans, segment_ids, bias), sinks)
+    return sharded(q, k, v, Mask(spans, segment_ids, bias, dropout), sinks)
 
 
 def _cross_spans(segment_ids: Int[Array, "batch queries"], key_segment_ids: Int[Array, "batch keys"]) -> Spans:

@@ -60,6 +60,8 @@ class Mask(NamedTuple):
     spans: Spans
     segment_ids: Int[Array, "batch queries"]
     bias: Float[Array, "batch heads queries keys"] | None = None
+    dropout: Float[Array, "batch heads queries keys"] | None = None
+    """Multiplies the softmax's weights. Only the reference takes it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from elm.ops.matmul.stored import Indexed
+from elm.ops.matmul.stored import Indexed, Stored
 from elm.ops.moe.all_to_all import Exchange, Rows, apply_remotely
 from elm.ops.moe.grouped_matmul import choose_tiling, grouped_matmul
 from elm.ops.moe.groups import Groups, Tiling
@@ -25,7 +25,7 @@ def mix(
     ways: int,
 ) -> Float[Array, "tokens embed"]:
     """These experts are one of `ways` shares of all. A choice outside them adds nothing."""
-    tiling = choose_tiling(experts.weights, choices.size / ways, runtime)
+    tiling = choose_tiling(experts.matrices, choices.size / ways, runtime)
     permutation, sizes = sort_by_expert(choices, tiling)
     groups = Groups(tiling.padded(sizes), tiling)
     return combine(_apply(runtime, _rows(x, shares, permutation), experts, groups), permutation)
@@ -37,7 +37,7 @@ def mix_across(
     """As `mix`, where each device along `axis` has tokens and experts of its own."""
     unpadded = Tiling(1, experts.count * jax.lax.axis_size(axis), choices.size)
     permutation, sizes = sort_by_expert(choices, unpadded)
-    exchange = Exchange(axis, choose_tiling(experts.weights, choices.size, runtime), partial(_apply, runtime))
+    exchange = Exchange(axis, choose_tiling(experts.matrices, choices.size, runtime), partial(_apply, runtime))
     return combine(apply_remotely(exchange, _rows(x, shares, permutation), experts, sizes), permutation)
 
 
@@ -47,17 +47,24 @@ def _rows(x: Array, shares: Array, permutation: Permutation) -> Rows:
 
 def _apply(runtime: Runtime, rows: Rows, experts: Experts, groups: Groups) -> Array:
     x, shares = rows
+
+    def multiply(rows: Array, weight: Stored) -> Array:
+        return grouped_matmul(rows, weight, groups, runtime)
+
+    def multiply_and_keep(rows: Array, weight: Stored) -> Array:
+        product = multiply(rows, weight)
+        return product if isinstance(weight, Indexed) else keep(product, runtime.dtype)
+
+    with jax.named_scope("gate_up"):
+        products = experts.project(multiply_and_keep, x)
     projected = []
-    for at, weight in enumerate(experts.weights[:-1]):
-        with jax.named_scope("gate_up"):
-            product = grouped_matmul(x, weight, groups, runtime)
-        product = product if isinstance(weight, Indexed) else keep(product, runtime.dtype)
+    for at, product in enumerate(products):
         product = product.astype(jnp.float32) * (shares if experts.scales_inputs else 1)
         projected.append(_with_bias(product, experts.biases[at], groups) if experts.biases else product)
     # Scaled before the last product, whose result the backward pass then does not need.
     inner = experts.activation(*projected) * (1 if experts.scales_inputs else shares)
     with jax.named_scope("down"):
-        return grouped_matmul(inner.astype(x.dtype), experts.weights[-1], groups, runtime)
+        return experts.project_down(multiply, inner.astype(x.dtype))
 
 
 def _with_bias(rows: Array, biases: Float[Array, "experts out"], groups: Groups) -> Array:

@@ -34,13 +34,13 @@ def mix(
         return product if isinstance(weight, Indexed) else keep(product, runtime.dtype)
 
     rows = x[order // choices.shape[1]]
-    projected = [multiply(rows, weight) for weight in experts.weights[:-1]]
+    projected = experts.project(multiply, rows)
     if experts.scales_inputs:
         projected = [product * shares.ravel()[order, None] for product in projected]
     if experts.biases:
         owners = chosen[order].clip(max=count - 1)
         projected = [product + bias[owners] for product, bias in zip(projected, experts.biases, strict=True)]
-    outputs = multiply(experts.activation(*projected), experts.weights[-1])
+    outputs = experts.project_down(multiply, experts.activation(*projected))
     outputs = outputs[jnp.argsort(order)].reshape(*choices.shape, -1)
     return (outputs if experts.scales_inputs else outputs * shares[..., None]).sum(1)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.ops.matmul.stored import Indexed, Stored, dividing_shape, is_stored, one_layer
 from elm.ops.moe import accelerator, cpu
-from elm.ops.moe.weights import Experts
+from elm.ops.moe.weights import Experts, Factors
 from elm.ops.runtime import Runtime
 
 
@@ -33,8 +33,20 @@ def mix_experts(
     weights = experts.weights if on_cpu else [_to_exchange(weight, fsdp, runtime) for weight in experts.weights]
     embed_axes = [2] * (len(weights) - 1) + [1]
 
-    def mix_shard(x: Array, choices: Array, shares: Array, weights: list[Stored], biases: list[Array]) -> Array:
-        own = replace(experts, weights=list(map(partial(_gathered, fsdp), weights, embed_axes)), biases=biases)
+    adapters = (
+        experts.adapters if on_cpu else jax.tree.map(partial(_narrowed, runtime), experts.adapters, is_leaf=is_stored)
+    )
+
+    def mix_shard(
+        x: Array,
+        choices: Array,
+        shares: Array,
+        weights: list[Stored],
+        biases: list[Array],
+        adapters: dict[int, Factors],
+    ) -> Array:
+        weights = list(map(partial(_gathered, fsdp), weights, embed_axes))
+        own = replace(experts, weights=weights, biases=biases, adapters=adapters)
         mixed = _mix_in_group(x, choices, shares, own, _one_device(runtime), ep, exchanged)
         return mixed if tp is None else jax.lax.psum(mixed, tp)
 
@@ -43,9 +55,15 @@ def mix_experts(
         split = (ep, tp, embed) if embed_axis == 2 else (ep, embed, tp)
         return jax.tree.map(partial(_spec, split), weight)
 
-    in_specs = tokens, tokens, tokens, list(map(specs, weights, embed_axes)), PartitionSpec(ep, tp)
+    def factor_specs(at: int, factors: Factors) -> Factors:
+        inputs, outputs = (None, tp) if embed_axes[at] == 2 else (tp, None)
+        a = jax.tree.map(partial(_spec, (ep, None, inputs)), factors.a)
+        return replace(factors, a=a, b=jax.tree.map(partial(_spec, (ep, outputs, None)), factors.b))
+
+    adapter_specs = {at: factor_specs(at, factors) for at, factors in adapters.items()}
+    in_specs = tokens, tokens, tokens, list(map(specs, weights, embed_axes)), PartitionSpec(ep, tp), adapter_specs
     x = x.astype(runtime.activation_dtype if on_cpu else runtime.exchange_dtype)
-    mixed = layout.on_shards(mix_shard, in_specs, tokens)(x, choices, shares, weights, experts.biases)
+    mixed = layout.on_shards(mix_shard, in_specs, tokens)(x, choices, shares, weights, experts.biases, adapters)
     return mixed.astype(jnp.float32)
 
 
@@ -56,6 +74,10 @@ def _spec(split: tuple[Any, ...], part: Array) -> PartitionSpec:
 def _to_exchange(weight: Stored, fsdp: Any, runtime: Runtime) -> Stored:
     """Of a stack that fsdp has split, only this layer is gathered."""
     weight = one_layer(weight) if fsdp and isinstance(weight, Indexed) else weight
+    return _narrowed(runtime, weight)
+
+
+def _narrowed(runtime: Runtime, weight: Stored) -> Stored:
     return weight.astype(runtime.exchange_dtype) if isinstance(weight, Array) else weight
 
 

@@ -1,12 +1,27 @@
 """The experts of one layer, as the products take them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import jax
 from jax import Array
 
 from elm.ops.matmul.stored import Indexed, Stored
+
+# Each row by the matrix of its own expert.
+Multiply = Callable[[Array, Stored], Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Factors:
+    """Adds `scale * b @ a` to each expert's weight."""
+
+    a: Stored | None
+    """[experts, rank, in]. None for a gate that shares the up projection's."""
+    b: Stored
+    """[experts, out, rank]"""
+    scale: float = field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -20,10 +35,34 @@ class Experts:
     """From the outputs of the projections before the last to the input of the last."""
     scales_inputs: bool = field(default=False, metadata={"static": True})
     """Whether a token's share scales the expert's input, and not its output."""
+    adapters: dict[int, Factors] = field(default_factory=dict)
+    """By the place of their projection in `weights`."""
 
     @property
     def count(self) -> int:
         return self.weights[0].shape[0]
+
+    @property
+    def matrices(self) -> list[Stored]:
+        """All that rows are multiplied by."""
+        factors = [factor for own in self.adapters.values() for factor in (own.a, own.b) if factor is not None]
+        return [*self.weights, *factors]
+
+    def project(self, multiply: Multiply, rows: Array) -> list[Array]:
+        """The outputs of the projections before the last."""
+        return self._products(multiply, rows, range(len(self.weights) - 1))
+
+    def project_down(self, multiply: Multiply, rows: Array) -> Array:
+        return self._products(multiply, rows, [len(self.weights) - 1])[0]
+
+    def _products(self, multiply: Multiply, rows: Array, places: Sequence[int]) -> list[Array]:
+        """An adapter is two more grouped products, so no expert's weight is unpacked or copied for it."""
+        adapters = {at: self.adapters[at] for at in places if at in self.adapters}
+        inner = {at: multiply(rows, own.a) * own.scale for at, own in adapters.items() if own.a is not None}
+        products = {at: multiply(rows, self.weights[at]) for at in places}
+        for at, own in adapters.items():
+            products[at] += multiply(inner[at + 1 if own.a is None else at], own.b)
+        return list(products.values())
 
 
 def expert_weights(weights: Stored, experts: Array) -> Indexed:

@@ -1,0 +1,76 @@
+"""From `model.added_tokens`, `model.special_tokens` and an adapter's own to the size of the token table."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from elm.checkpoint.adapter_folder import open_adapter_for
+from elm.checkpoint.adapter_tensors import table_rows_in, token_indices
+from elm.config import ModelConfig
+from elm.data.new_tokens import Addition, NewTokens, additions_of, stored_vocab_size
+from elm.data.tokenizer import load_stored_tokenizer
+from elm.errors import ConfigError
+from elm.hub import Repository
+from elm.models.description import Description, with_defaults
+
+_ROLES_IN_CONFIG = ("bos_token", "eos_token", "pad_token")
+
+
+def with_new_tokens(
+    config: ModelConfig, description: Description, describe: Callable[[dict[str, Any]], Description]
+) -> Description:
+    """`describe` reads the checkpoint again, with more overrides."""
+    additions = additions_of(config)
+    least = _rows_of_adapter(Repository(config.adapter), description) if config.adapter else 0
+    if not additions and not least:
+        return description
+    key = "model.added_tokens" if config.added_tokens else "model.special_tokens"
+    if description.task == "image-classification":
+        raise ConfigError("does nothing for a model that reads no text. Remove it.", key)
+    stored = _stored_rows(description)
+    ids, role_ids = _number_tokens(config, description, additions, stored) if additions else (set(), {})
+    if ids and description.task == "speech-to-text":
+        raise ConfigError("cannot add to this vocabulary, whose last ids all stand for timestamps.", key)
+    size = max(description.spec.vocab_size, least, *(token + 1 for token in ids))
+    if size != description.spec.vocab_size:
+        has_second_table = description.spec.blocks[0].per_layer is not None
+        description = describe(
+            {"vocab_size": size} | ({"vocab_size_per_layer_input": size} if has_second_table else {})
+        )
+    tokens = NewTokens(additions, tuple(sorted({*ids, *range(stored, size)})), role_ids)
+    # Other models compute with these ids: RoBERTa counts its positions from the pad token's.
+    is_decoder_only = description.spec.causal and description.spec.encoder is None
+    return replace(description, tokens=tokens, config=description.config | (role_ids if is_decoder_only else {}))
+
+
+def _number_tokens(
+    config: ModelConfig, description: Description, additions: tuple[Addition, ...], stored_rows: int
+) -> tuple[set[int], dict[str, int]]:
+    """The ids of the tokens that are new to the model, and those of the roles that were set."""
+    tokenizer = load_stored_tokenizer(config, description.repository)
+    known = tokenizer.get_vocab()
+    for addition in additions:
+        addition.apply(tokenizer)
+    numbered = {token: tokenizer.convert_tokens_to_ids(token) for each in additions for token in each.tokens}
+    new = {token_id for token, token_id in numbered.items() if token not in known or token_id >= stored_rows}
+    roles = [role for role in _ROLES_IN_CONFIG if any(role in each.special_tokens for each in additions)]
+    return new, {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in roles}
+
+
+def _stored_rows(description: Description) -> int:
+    """Before `model.config_overrides`."""
+    written = description.repository.read_json("config.json")
+    own = description.wrapper.unwrap(written) if description.wrapper else written
+    return with_defaults(own).get("vocab_size", description.spec.vocab_size)
+
+
+def _rows_of_adapter(adapter: Repository, description: Description) -> int:
+    """The least that it needs, or 0 if it says nothing of new tokens."""
+    if "embedding" not in description.family.names:
+        return 0
+    settings, source = open_adapter_for(adapter, description)
+    whole = table_rows_in(source, description)
+    if indices := [index for own in token_indices(settings).values() for index in own]:
+        return max(stored_vocab_size(adapter), whole, max(indices) + 1)
+    # A larger table is taken only with a word from the user, who must also name its tokenizer.
+    return stored_vocab_size(adapter) or (whole if whole == description.spec.vocab_size else 0)

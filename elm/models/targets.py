@@ -1,0 +1,143 @@
+"""What `target_modules` and `modules_to_save` name in a model."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate
+
+from elm.config import LoraConfig
+from elm.console import notice_once
+from elm.errors import ConfigError
+from elm.layers.linear import Linear
+from elm.layers.moe import ExpertMatrices
+from elm.layers.weights import Frozen
+from elm.models.base import Model
+from elm.models.description import Description
+from elm.models.parameters import Part
+from elm.models.vision import MODULE
+
+ALL_LINEAR = "all-linear"
+_KEY = "trainer.lora.target_modules"
+
+
+def names_path(description: Description, targets: str | Sequence[str], path: str) -> bool:
+    """As in PEFT, a text is a regular expression for the whole path, and a list holds endings."""
+    spellings = description.spellings(path)
+    if isinstance(targets, str):
+        return any(re.fullmatch(targets, each) for each in spellings)
+    return any(f".{each}".endswith(f".{target}") for each in spellings for target in targets)
+
+
+def is_inside(path: str, modules: Iterable[str]) -> bool:
+    return f"{path}.".startswith(tuple(f"{module}." for module in modules))
+
+
+def is_vision(part: Part) -> bool:
+    return part.name.startswith(f"{MODULE}.")
+
+
+def experts_path(path: str) -> str:
+    """From one expert's projection to the module that holds all experts in transformers."""
+    return path.rsplit(".", 2)[0]
+
+
+def fused_name(model: Model, part: Part) -> str:
+    """transformers' parameter that holds this projection of all experts."""
+    module, _, own = part.name.rpartition(".")
+    if own == "down_experts":
+        return "down_proj"
+    return "gate_up_proj" if f"{module}.gate_experts" in model.description.family.names else "up_proj"
+
+
+def modules_named(model: Model, endings: Sequence[str]) -> dict[str, set[str]]:
+    """For each ending, the paths of the modules that have it."""
+    parameters = (each for each in model.parameters() if not model.description.is_frozen(each.name)) if endings else ()
+    joined = (accumulate(name.split(".")[:-1], "{}.{}".format) for each in parameters for name in each.names)
+    paths = {path for own in joined for path in own}
+    return {ending: {path for path in paths if names_path(model.description, [ending], path)} for ending in endings}
+
+
+def saved_paths(model: Model, config: LoraConfig) -> set[str]:
+    named = modules_named(model, config.modules_to_save)
+    if missing := [ending for ending, paths in named.items() if not paths]:
+        tables = [part.paths[0] for part in model.vocabulary_parts()]
+        hint = f" Its tables and head are {', '.join(tables)}." if tables else ""
+        hint += " A tower needs trainer.train_vision." if model.description.wrapper else ""
+        raise ConfigError(f"names {missing[0]}, and no path of a module ends so.{hint}", "trainer.lora.modules_to_save")
+    return {path for paths in named.values() for path in paths}
+
+
+def target_paths(model: Model, config: LoraConfig) -> set[str]:
+    """The paths that get an adapter: of each layer, and each expert. None is frozen or saved whole."""
+    parts, targets = _candidates(model), config.target_modules
+    if targets == ():
+        raise ConfigError("is empty. Name some layers, or leave it out for all.", _KEY)
+    if targets in (None, ALL_LINEAR):
+        chosen = {path for part in parts if _is_default(part, targets == ALL_LINEAR) for path in part.paths}
+    elif isinstance(targets, str):
+        chosen = _matching(model, parts, targets)
+        if not chosen:
+            example = parts[len(parts) // 2].paths[0]
+            raise ConfigError(
+                f"{targets!r} matches no whole path, such as {example}. To name endings, give a list.", _KEY
+            )
+    else:
+        chosen = {path for target in targets or () for path in _ending_in(model, parts, target)}
+    saved = saved_paths(model, config)
+    chosen -= {path for part in parts if isinstance(part.module.weight, Frozen) for path in part.paths}
+    chosen = {path for path in chosen if not is_inside(path, saved)}
+    if not chosen:
+        raise ConfigError("has no layer left beside trainer.frozen and modules_to_save.", _KEY)
+    _check_experts(model, parts, chosen, config)
+    return chosen
+
+
+def _candidates(model: Model) -> list[Part]:
+    heads = [part.paths for part in model.head_parts()]
+    parts = (part for part in model.parts() if part.paths not in heads and not model.description.is_frozen(part.name))
+    return [part for part in parts if isinstance(part.module, Linear | ExpertMatrices) or part.name == "embedding"]
+
+
+def _is_default(part: Part, with_experts: bool) -> bool:
+    if isinstance(part.module, ExpertMatrices):
+        return with_experts
+    return bool(part.layers or is_vision(part)) and part.module.default_target
+
+
+def _matching(model: Model, parts: Iterable[Part], targets: str | Sequence[str]) -> set[str]:
+    def names(part: Part, path: str) -> list[str]:
+        if not isinstance(part.module, ExpertMatrices):
+            return [path]
+        module, role = experts_path(path), part.name.rpartition(".")[2].replace("experts", "proj")
+        return [path, module, *(f"{module}.{own}" for own in (role, path.rpartition(".")[2], fused_name(model, part)))]
+
+    description = model.description
+    places = ((part, path) for part in parts for path in part.paths)
+    return {path for part, path in places if any(names_path(description, targets, each) for each in names(part, path))}
+
+
+def _ending_in(model: Model, parts: Sequence[Part], target: str) -> set[str]:
+    """A name that plain layers have means those alone, as it always has."""
+    experts = [part for part in parts if isinstance(part.module, ExpertMatrices)]
+    plain = _matching(model, (part for part in parts if not isinstance(part.module, ExpertMatrices)), [target])
+    of_experts = _matching(model, experts, [target])
+    if plain and of_experts:
+        notice_once(f"The target {target} names plain layers, and not the experts. experts.{target} names those.")
+    if not plain and not of_experts:
+        known = ", ".join(sorted({part.paths[0].rpartition(".")[2] for part in parts}))
+        raise ConfigError(f"names {target}, and this model's layers that take an adapter are {known}.", _KEY)
+    return plain or of_experts
+
+
+def _check_experts(model: Model, parts: Sequence[Part], chosen: Collection[str], config: LoraConfig) -> None:
+    """PEFT has one adapter for each parameter of transformers, which fuses all experts, and their gates and ups."""
+    fused: dict[str, list[str]] = {}
+    for part in (part for part in parts if isinstance(part.module, ExpertMatrices)):
+        for path in part.paths:
+            fused.setdefault(f"{experts_path(path)}.{fused_name(model, part)}", []).append(path)
+    for name, paths in fused.items():
+        if not (taken := [path for path in paths if path in chosen]):
+            continue
+        if left := [path for path in paths if path not in chosen]:
+            raise ConfigError(f"takes {taken[0]} and not {left[0]}. PEFT adapts them as one, {name}.", _KEY)
+        if config.use_dora:
+            raise ConfigError("is not for experts in PEFT. Leave them out of target_modules.", "trainer.lora.use_dora")
