@@ -89,7 +89,8 @@ class TrainPlan:
         if inputs.samples is not None:
             inputs.samples.write(model, path / "samples.json")
         if self.config.trainer.lora is not None:
-            export_adapter(model, path / "adapter", replace=True)
+            ends = _stop_ids(model.description, inputs)
+            export_adapter(model, path / "adapter", replace=True, tokenizer=inputs.portable.tokenizer, stop_ids=ends)
             template = getattr(inputs.portable.tokenizer, "chat_template", None)
             if isinstance(template, str) and template != inputs.chat.tokenizer.chat_template:
                 on_primary(partial(write_text, path / "adapter" / "chat_template.jinja", template))
