@@ -2,10 +2,18 @@
 
 import json
 
+import jax
 import numpy as np
+from flax import nnx
 from safetensors.numpy import load_file
 
 import elm
+from elm.builders.backend import start_backend
+from elm.builders.description import describe_model
+from elm.builders.mesh import initial_layout
+from elm.builders.model import resolve_on_layout
+from elm.builders.trainable import check_trainable
+from elm.layers.weights import Buffer, Saved, named_weights
 
 IDS = np.random.default_rng(0).integers(3, 320, (2, 24))
 
@@ -43,3 +51,23 @@ def assert_same_tensors(first, second):
     first, second = tensors(first), tensors(second)
     assert first.keys() == second.keys()
     assert [name for name in first if first[name].tobytes() != second[name].tobytes()] == []
+
+
+def trainable_plan(folder, *overrides):
+    config = elm.load_config(str(folder), "loader.dtype=fp32", *overrides)
+    start_backend(config.sharding)
+    plan = resolve_on_layout(config, describe_model(config.model), initial_layout(config.sharding), training=True)
+    check_trainable(config, plan)
+    return plan, config.trainer
+
+
+def with_moved_adapter(model):
+    """As if it had trained."""
+    random = np.random.default_rng(0)
+    for _, weight in named_weights(model):
+        if isinstance(weight, nnx.LoRAParam | Saved) and not isinstance(weight, Buffer):
+            old = weight.get_value()
+            weight.set_value(
+                jax.device_put(np.asarray(old) + np.float32(random.normal(0, 0.05, old.shape)), old.sharding)
+            )
+    return model

@@ -79,7 +79,7 @@ class ModelPlan:
             source = open_checkpoint(description)
             description = as_stored(description, source)
             announce_towers(description)
-        description = replace(description, save=partial(save_model, self.config, trains=self.trains))
+        description = replace(description, save=partial(save_model, self.config))
         source = self._changed(description, source, self.config.adapter)
         model = self._as_stored(description, source)
         parameters = count_parameters(model)

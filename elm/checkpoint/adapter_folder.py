@@ -42,13 +42,19 @@ def open_adapter_for(repository: Repository, description: Description) -> tuple[
     for stored in source.tensors:
         path = stored.removeprefix(PREFIX)
         if not description.is_in_idle_tower(path):
-            usual = description.usual_name(path)
+            usual = _with_published_head(description, description.usual_name(path))
             names[stored if usual == path else PREFIX + description.in_checkpoint(usual)] = stored
     if description.wrapper:
         for key in ("rank_pattern", "alpha_pattern"):
             patterns = with_text_paths(config.get(key) or {})
             config[key] = {description.in_checkpoint(pattern): value for pattern, value in patterns.items()}
     return config, View(source, names)
+
+
+def _with_published_head(description: Description, name: str) -> str:
+    head = description.family.names.get("head")
+    module, dot, rest = name.partition(".")
+    return head + dot + rest if head and description.family.aliases.get(module) == head else name
 
 
 def with_adapted_tower(repository: Repository, description: Description) -> Description:

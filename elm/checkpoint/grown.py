@@ -61,7 +61,9 @@ class Grown:
     def _mean_row(self, tensor: str) -> np.ndarray:
         """Of the rows before the first new one, since those after it are padding."""
         axis = self._axes[tensor]
-        count = min(int(self._new.min()), self._base.tensors[tensor].shape[axis])
+        if axis:  # BART's row of fixed biases, which transformers grows with zeros.
+            return np.zeros((1, 1))
+        count = min(int(self._new.min()), self._base.tensors[tensor].shape[0])
         pieces = (slice(start, min(start + _PIECE_ROWS, count)) for start in range(0, count, _PIECE_ROWS))
-        rows = (self._base.read(tensor, (*[slice(None)] * axis, piece)).astype(np.float64) for piece in pieces)
-        return np.sum([each.sum(axis, keepdims=True) for each in rows], axis=0) / count
+        rows = (self._base.read(tensor, (piece,)).astype(np.float64) for piece in pieces)
+        return np.sum([each.sum(0, keepdims=True) for each in rows], axis=0) / count

@@ -104,6 +104,11 @@ def attach_token_rows(model: Model) -> None:
             f"Name {table.paths[0].rpartition('.')[2]} too, or neither.",
             "trainer.lora",
         )
+    if _has_table_in_each_half(model) and model.description.generates and model.tied_table is None:
+        notice_once(
+            "transformers takes this model's head for its token table when it resizes them, so PEFT cannot load an "
+            "adapter with new tokens rightly. elm can, and transformers loads the merged model."
+        )
 
 
 def save_modules(model: Model, paths: Collection[str], *, trains: bool) -> None:
@@ -138,9 +143,14 @@ def _save(parameter: Parameter, trains: bool) -> None:
         parameter.variable.set_value(jax.ShapeDtypeStruct(value.shape, jnp.float32))
 
 
+def _has_table_in_each_half(model: Model) -> bool:
+    family = model.description.family
+    return family.names.get("embedding") in family.aliases.values()
+
+
 def _check_table(model: Model, changed: Collection[str]) -> None:
     table = model.description.family.names.get("embedding")
-    if table in changed and table in model.description.family.aliases.values():
+    if table in changed and _has_table_in_each_half(model):
         raise ConfigError(
             f"names {table}. In transformers the encoder and the decoder each have a module for that table, "
             "which PEFT would leave as it is. Leave it out, or train without LoRA.",

@@ -42,6 +42,7 @@ FAMILY = Family(
     classes=decoder_classes("GPTNeoX"),
     prefix="gpt_neox",
     aliases={"lm_head": "embed_out"},
+    held={r"^embed_out\b": "lm_head"},
     spare=(r"layers\.\d+\.attention\.(masked_)?bias",),
     dropout={
         "attention": "attention_dropout",

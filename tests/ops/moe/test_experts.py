@@ -11,7 +11,7 @@ from elm.config import ShardingConfig
 from elm.ops.matmul.stored import Indexed
 from elm.ops.moe import loop, megablox
 from elm.ops.moe.experts import mix_experts
-from elm.ops.moe.weights import Experts
+from elm.ops.moe.weights import Experts, Factors
 from elm.ops.runtime import Runtime
 from elm.parallel.hardware import Hardware, assuming
 from elm.parallel.layout import Layout
@@ -136,3 +136,22 @@ def test_a_kernel_that_fails_gives_way_to_the_loop(runtime_on, monkeypatch):
         found = with_gradients(partial(ours, runtime_on(jnp.bfloat16, dp=1)))(choices, *inputs)
     assert_close(found, with_gradients(reference)(choices, *inputs), 3e-2)
     assert ["is off by" in notice for notice in notices] == [True, False, True]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_adapters_on_packed_experts_equal_their_merged_weights(request, runtime_on, platform):
+    if platform == "gpu":
+        request.getfixturevalue("as_gpus")
+    runtime, choices, (x, shares, weights, biases) = runtime_on(ep=2, tp=2), routings(2)[0], sample(2)
+    packed = [pack(weight, scheme_named("int8", 32)) for weight in weights]
+    factors = [weight[:, :3] for weight in weights[1:]], [weight[..., 3:6] for weight in weights]
+
+    def adapted(choices, x, a, b):
+        adapters = {at: Factors([None, *a][at], b[at], 0.5) for at in range(3)}
+        return mix_experts(x, choices, shares, Experts(packed, biases, swiglu, adapters=adapters), runtime)
+
+    def merged(choices, x, a, b):
+        whole = [packed[at].dequantize() + 0.5 * b[at] @ [a[0], *a][at] for at in range(3)]
+        return reference(choices, x, shares, whole, biases)
+
+    assert_close(with_gradients(adapted)(choices, x, *factors), with_gradients(merged)(choices, x, *factors))
