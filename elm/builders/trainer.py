@@ -1,7 +1,8 @@
 """From a `TrainPlan` to a trainer, with the steps that load its model and write its results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from shlex import quote
 from typing import Any
 
@@ -82,7 +83,9 @@ class TrainPlan:
         trainer = self.config.trainer
         if self.directory.is_finished(total_steps(trainer, inputs.datasets.train)):
             return resolve_model(with_trained_model(self.config)).build()
-        return build_trainable(self.model, trainer)
+        model = build_trainable(self.model, trainer)
+        model.description = replace(model.description, save=partial(_save_pretrained, inputs))
+        return model
 
     def _write_results(self, inputs: TrainInputs, model: Model) -> None:
         path, quantized = self.directory.path, bool(plan_of(model))
@@ -113,6 +116,12 @@ class TrainPlan:
         adapter = quote(f"model.adapter={path / 'adapter'}")
         command = f"elm export {quote(str(path / 'config.yaml'))}{base} {adapter} quantization=none --out FOLDER"
         return f"{text} To merge it into the original, which often scores better, run `{command}`."
+
+
+def _save_pretrained(inputs: TrainInputs, model: Model, folder: Path) -> None:
+    """With the chat template and the end tokens that the run's own export has."""
+    portable, stop_ids = inputs.portable, _stop_ids(model.description, inputs)
+    export_model(model, portable.tokenizer, folder, packed=False, stop_ids=stop_ids, portable=portable)
 
 
 def _stop_ids(description: Description, inputs: TrainInputs) -> frozenset[int]:
