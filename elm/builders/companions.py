@@ -17,6 +17,7 @@ from elm.models.base import Model
 from elm.parallel.layout import Layout
 from elm.train.companions import Companions, without_adapter
 from elm.train.objectives.base import Objective
+from elm.train.state import weights_of, with_weights
 from elm.train.rewards import model_reward, open_reward
 
 # The config's section for each of `Objective.needs`.
@@ -33,6 +34,13 @@ class CompanionsPlan:
     own_mesh: frozenset[str]
     """The models whose section has a `sharding`. The others share the policy's mesh."""
     policy: ModelPlan
+
+    def originals(self, policy: Model) -> tuple[Model, ...]:
+        """For counting memory: what a reference under LoRA does not share with the abstract `policy`."""
+        if "reference" not in self.needs or "reference_model" in self.models:
+            return ()
+        shared = weights_of(policy).keys() - self.policy.changed_weights(policy).keys()
+        return (with_weights(policy, dict.fromkeys(shared)),)
 
     def on_layout(self, layout: Layout) -> Self:
         """Follow the policy to another mesh."""

@@ -8,6 +8,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader
@@ -105,11 +106,14 @@ class ModelPlan:
         _announce_rows(description, self.layout)
         return model
 
+    def changed_weights(self, model: Model) -> dict[str, nnx.Variable]:
+        """Those that its adapter holds whole, and that differ from the checkpoint's or will."""
+        saved = {name: weight for name, weight in named_weights(model) if isinstance(weight, Saved)}
+        return {name: each for name, each in saved.items() if self.config.adapter or not isinstance(each, Buffer)}
+
     def with_original_weights(self, model: Model) -> Model:
         """Load the checkpoint's own weights again, in place of those that the model's adapter holds whole."""
-        saved = [weight for _, weight in named_weights(model) if isinstance(weight, Saved)]
-        saved = [weight for weight in saved if self.config.adapter or not isinstance(weight, Buffer)]
-        if not saved:
+        if not (saved := self.changed_weights(model).values()):
             return model
         for weight in saved:
             weight.set_value(jax.ShapeDtypeStruct(weight.get_value().shape, weight.get_value().dtype))
@@ -133,7 +137,8 @@ class ModelPlan:
     def _prepare(self, model: Model, lora: LoraConfig | None) -> Model:
         """What changes how the weights are stacked and stored, and so comes before they load."""
         if self.config.adapter is not None:
-            declare_adapter(model, Repository(self.config.adapter), trains=self.trains)
+            by_layer = lora is not None and isinstance(lora.target_modules, str)
+            declare_adapter(model, Repository(self.config.adapter), trains=self.trains, by_layer=by_layer)
         if self.frozen is not None:
             freeze(model, frozen_tensors(model, self.frozen))
         if lora is not None and self.config.adapter is None:

@@ -52,7 +52,6 @@ def _check_lora_matches(adapter: str, lora: LoraConfig | None, model: Model) -> 
 
 
 def _names_the_same(lora: LoraConfig, model: Model) -> bool:
-    """Layers are compared by their names in elm, since an adapter may have only some layers of a stack."""
     parts = list(model.parts())
     if lora.modules_to_save:
         named = saved_paths(model, lora)
@@ -64,5 +63,5 @@ def _names_the_same(lora: LoraConfig, model: Model) -> bool:
     if lora.target_modules is None:
         return True
     targets = target_paths(model, lora.model_copy(update={"modules_to_save": model.saved_modules}))
-    adapted = {part.name for part in adapted_parts(model) if not isinstance(part.module.weight, Frozen)}
-    return adapted == {part.name for part in parts if targets.intersection(part.paths)}
+    adapted = (part for part in adapted_parts(model) if not isinstance(part.module.weight, Frozen))
+    return targets == {path for part in adapted for path in part.paths}

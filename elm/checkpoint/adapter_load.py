@@ -24,14 +24,17 @@ from elm.models.targets import modules_named, names_path
 from elm.ops.matmul.stored import is_stored
 
 
-def declare_adapter(model: Model, repository: Repository, *, trains: bool) -> None:
-    """Add its modules to an abstract model, and mark the weights that it holds whole."""
+def declare_adapter(model: Model, repository: Repository, *, trains: bool, by_layer: bool = False) -> None:
+    """Add its modules to an abstract model, and mark the weights that it holds whole.
+
+    In a stack, zeros stand in for the factors that some layers lack. `by_layer` splits the stack instead.
+    """
     config, source = open_adapter_for(repository, model.description)
     check_changes(model, source)
     _mark_saved(model, config, source, trains)
     factors = PlainFactors(model, source, config)
     dora = bool(config.get("use_dora"))
-    if dora:  # Zeros stand in for the factors that a layer lacks, and nothing does for its magnitudes.
+    if by_layer or dora:  # Nothing stands in for magnitudes.
         split_runs(
             model, model.description, {f"{path}.weight" for part in _adaptable(model) for path in factors.find(part)}
         )

@@ -11,6 +11,8 @@ import elm
 from elm.checkpoint.adapter import export_adapter
 from elm.train.companions import without_adapter
 from elm.train.trainable import trained_axes
+from elm.models.footprint import weight_bytes
+from tests.judged import PAIRS, train_plan
 from tests.reference import llama_logits, log_softmax
 from tests.runs import IDS, trainable_plan, with_moved_adapter
 
@@ -80,3 +82,8 @@ def test_a_merge_refuses_what_it_would_not_apply(folder, tmp_path):
     recipe = {"merge_method": "passthrough", "models": [{"model": f"{folder}/base+{folder}/adapter"}]}
     with pytest.raises(elm.CheckpointError, match="does not fit"):
         elm.merge(recipe, tmp_path / "out")
+
+
+def test_a_plan_counts_the_saved_modules_of_a_reference(one_device, llama, tmp_path):
+    fit = train_plan(llama, PAIRS, tmp_path, "trainer_type: dpo, lora: {modules_to_save: [lm_head]}").fit
+    assert [weight_bytes(each, fit.model.runtime.layout) for each in fit.on_same_mesh] == [4 * 320 * 64]
