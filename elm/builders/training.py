@@ -117,10 +117,12 @@ def _with_offload(trainer: TrainerConfig, model: ModelPlan) -> ModelPlan:
 
 def _fit_of(config: RunConfig, objective: Objective, model: ModelPlan, companions: CompanionsPlan) -> Fit:
     frozen = {name: plan.abstract() for name, plan in companions.models.items()}
+    policy = model.abstract(config.trainer.lora)
+    beside = (each for name, each in frozen.items() if name not in companions.own_mesh)
     return Fit(
         config,
-        model.abstract(config.trainer.lora),
-        on_same_mesh=tuple(each for name, each in frozen.items() if name not in companions.own_mesh),
+        policy,
+        on_same_mesh=(*beside, *companions.originals(policy)),
         on_own_mesh=tuple(each for name, each in frozen.items() if name in companions.own_mesh),
         rows_per_example=objective.rows_per_example,
     )
