@@ -17,8 +17,8 @@ from elm.models.base import Model
 from elm.parallel.layout import Layout
 from elm.train.companions import Companions, without_adapter
 from elm.train.objectives.base import Objective
-from elm.train.state import weights_of, with_weights
 from elm.train.rewards import model_reward, open_reward
+from elm.train.state import weights_of, with_weights
 
 # The config's section for each of `Objective.needs`.
 _SECTIONS = {"reference": "reference_model", "teacher": "teacher_model", "rewards": "reward_model"}

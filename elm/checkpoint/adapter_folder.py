@@ -1,5 +1,6 @@
 """Open a LoRA adapter in PEFT's format, and read what it says of its model."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from elm.models.wrapper import with_text_paths
 WEIGHTS_FILE = "adapter_model.safetensors"
 LABELS_FILE = "labels.json"
 HEAD_FILE = "head.json"
+# Beside a resized table that it saved whole, PEFT writes its wrapper's two copies, and never reads them.
+_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 TASK_TYPES: dict[str, str | None] = {
     "causal-lm": "CAUSAL_LM",
     "sequence-classification": "SEQ_CLS",
@@ -41,7 +44,8 @@ def open_adapter_for(repository: Repository, description: Description) -> tuple[
     names = {}
     for stored in source.tensors:
         path = stored.removeprefix(PREFIX)
-        if not description.is_in_idle_tower(path):
+        is_copy = (plain := _COPY.sub(".", stored)) != stored and plain in source.tensors
+        if not is_copy and not description.is_in_idle_tower(path):
             usual = _with_published_head(description, description.usual_name(path))
             names[stored if usual == path else PREFIX + description.in_checkpoint(usual)] = stored
     if description.wrapper:

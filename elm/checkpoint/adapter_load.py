@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from elm.checkpoint.adapted_base import changes_to_base, check_changes
 from elm.checkpoint.adapter_factors import PlainFactors
 from elm.checkpoint.adapter_folder import open_adapter_for
@@ -54,6 +56,7 @@ def declare_adapter(model: Model, repository: Repository, *, trains: bool, by_la
         if f"{PREFIX}{part.paths[0]}.{TOKEN_ROWS}" in source.tensors:
             module.token_rows = TokenRows(module.weight, _token_ids(model, part, config, source.name))
     used = {name for binding in _bindings(model, factors) for name in binding.tensors}
+    used |= _tied_rows(model, source)
     if left := sorted(source.tensors.keys() - used - factors.used - {*changes_to_base(source, model.description)}):
         raise CheckpointError(
             f"{repository.name} holds {left[0]}, which adapts no layer of {model.description.repository.name}."
@@ -130,6 +133,17 @@ def _mark_saved(model: Model, config: dict[str, Any], source: TensorSource, trai
             raise _cannot_train(parameter.names[0])
         if not is_stored(parameter.variable.get_value()):
             retype(parameter.module, parameter.attribute, SavedBuffer)
+
+
+def _tied_rows(model: Model, source: TensorSource) -> set[str]:
+    """PEFT may write a tied table's trained rows once more, under the head's name."""
+    if model.tied_table is None:
+        return set()
+    head, table = (
+        f"{PREFIX}{model.description.hugging_face_path(name)}.{TOKEN_ROWS}" for name in ("head", "embedding")
+    )
+    is_copy = {head, table} <= source.tensors.keys() and np.array_equal(source.read(head), source.read(table))
+    return {head} if is_copy else set()
 
 
 def _token_ids(model: Model, part: Part, config: dict[str, Any], name: str) -> tuple[int, ...]:

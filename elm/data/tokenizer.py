@@ -3,15 +3,16 @@
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
 from elm.config.schema.model import ModelConfig
 from elm.console import warn
-from elm.data.new_tokens import TOKENS_FILE, additions_of
+from elm.data.new_tokens import TOKENS_FILE, Addition, additions_of
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 
@@ -61,12 +62,25 @@ def without_torch_advice() -> Iterator[None]:
 def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:
     """If `opened` is the tokenizer's repository, the hub is not asked about it again."""
     tokenizer = load_stored_tokenizer(model, opened)
-    for addition in additions_of(model):
-        addition.apply(tokenizer)
+    if additions := additions_of(model):
+        tokenizer = with_additions(tokenizer, additions)
     if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():
         name = model.tokenizer or model.name_or_path
         warn(f"{name} has no token {end}, so {model.chat_template}'s turn markers are spelled out as text.")
     return tokenizer
+
+
+def with_additions(tokenizer: Tokenizer, additions: Sequence[Addition]) -> Tokenizer:
+    around = {role: getattr(tokenizer, role) for role in ("bos_token", "eos_token", "cls_token", "sep_token")}
+    for addition in additions:
+        addition.apply(tokenizer)
+    replaced = {token for role, token in around.items() if token != getattr(tokenizer, role)}
+    if replaced.isdisjoint(tokenizer.convert_ids_to_tokens(tokenizer.encode(""))):
+        return tokenizer
+    # What goes around each text is settled when a tokenizer loads, so an export would differ from this one.
+    with TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        return read_tokenizer(scratch)
 
 
 def load_stored_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:

@@ -64,3 +64,26 @@ def test_a_start_that_changes_the_base_is_refused(tmp_path, start):
     write_adapter(tmp_path, "llama", {"init_lora_weights": start})
     with pytest.raises(elm.CheckpointError, match=start):
         model_of(tmp_path / "base", f"model.adapter={tmp_path}/adapter")
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_adapter_for_a_resized_table_loads_with_its_tokenizer(tmp_path, whole):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    write_checkpoint(base, "qwen3", "causal-lm")
+    model, tokenizer = reload(base, "causal-lm"), elm.build_tokenizer(str(base))
+    tokenizer.add_tokens(["<a>", "<b>"])
+    model.resize_token_embeddings(322)
+    trained = {"modules_to_save": ["embed_tokens", "lm_head"]} if whole else {"trainable_token_indices": [321, 320]}
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], **trained))
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(adapter)
+    tokenizer.save_pretrained(adapter)
+    settings = [
+        f"model.adapter={adapter}",
+        *["model.config_overrides.vocab_size=322", f"model.tokenizer={adapter}"] * whole,
+    ]
+    ids = np.where(np.arange(24) == 3, 321, IDS)
+    expected = model.eval().requires_grad_(False)(torch.tensor(ids)).logits
+    np.testing.assert_allclose(model_of(base, *settings)(ids).logits, expected, atol=2e-4)
+    assert elm.build_tokenizer(elm.load_config(str(base), *settings)).encode("<b>") == [321]

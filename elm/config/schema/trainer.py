@@ -30,7 +30,7 @@ class LoraConfig(Section):
     target_modules: tuple[str, ...] | Pattern | None = None
     """Endings of Hugging Face paths, such as `[q_proj, v_proj]`; `all-linear`; or a regular expression for whole paths.
 
-    By default, every linear layer of the blocks but the experts.
+    By default, every linear layer of the blocks but the experts. `all-linear` takes those too.
     """
     modules_to_save: tuple[str, ...] = ()
     """Endings of the paths of modules that train whole beside the adapters, such as `[embed_tokens, lm_head]`."""
