@@ -17,7 +17,7 @@ from elm.layers.weights import Buffer, Frozen, Saved, SavedBuffer, retype
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.parameters import Parameter, Part, split_runs
-from elm.models.targets import ALL_LINEAR, is_inside, is_vision, names_path, saved_paths, target_paths
+from elm.models.targets import ALL_LINEAR, enclosing, is_inside, is_vision, names_path, saved_paths, target_paths
 from elm.ops.matmul.stored import is_stored
 
 
@@ -124,7 +124,7 @@ def save_modules(model: Model, paths: Collection[str], *, trains: bool) -> None:
     split_runs(model, model.description, {name for each in inside() for name in each.names if is_inside(name, paths)})
     parameters = inside()
     training = [name for each in parameters if not isinstance(each.variable, Buffer) for name in each.names]
-    kept = {path for path in paths if any(is_inside(name, [path]) for name in training)}
+    kept = {path for name in training for path in enclosing(name) if path in paths}
     model.saved_modules = tuple(sorted(path for path in kept if not is_inside(path, kept - {path})))
     for parameter in parameters:
         if is_inside(parameter.names[0], kept):

@@ -1,7 +1,8 @@
 """What `target_modules` and `modules_to_save` name in a model."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import accumulate
 
 from elm.config import LoraConfig
@@ -27,8 +28,13 @@ def names_path(description: Description, targets: str | Sequence[str], path: str
     return any(f".{each}".endswith(f".{target}") for each in spellings for target in targets)
 
 
-def is_inside(path: str, modules: Iterable[str]) -> bool:
-    return f"{path}.".startswith(tuple(f"{module}." for module in modules))
+def enclosing(path: str) -> Iterator[str]:
+    """The path itself, and those of the modules around it."""
+    return accumulate(path.split("."), "{}.{}".format)
+
+
+def is_inside(path: str, modules: Collection[str]) -> bool:
+    return bool(modules) and any(each in modules for each in enclosing(path))
 
 
 def is_vision(part: Part) -> bool:
@@ -51,8 +57,7 @@ def fused_name(model: Model, part: Part) -> str:
 def modules_named(model: Model, endings: Sequence[str]) -> dict[str, set[str]]:
     """For each ending, the paths of the modules that have it."""
     parameters = (each for each in model.parameters() if not model.description.is_frozen(each.name)) if endings else ()
-    joined = (accumulate(name.split(".")[:-1], "{}.{}".format) for each in parameters for name in each.names)
-    paths = {path for own in joined for path in own}
+    paths = {path for each in parameters for name in each.names for path in enclosing(name.rpartition(".")[0])}
     return {ending: {path for path in paths if names_path(model.description, [ending], path)} for ending in endings}
 
 
@@ -110,9 +115,8 @@ def _matching(model: Model, parts: Iterable[Part], targets: str | Sequence[str])
         module, role = experts_path(path), part.name.rpartition(".")[2].replace("experts", "proj")
         return [path, module, *(f"{module}.{own}" for own in (role, path.rpartition(".")[2], fused_name(model, part)))]
 
-    description = model.description
-    places = ((part, path) for part in parts for path in part.paths)
-    return {path for part, path in places if any(names_path(description, targets, each) for each in names(part, path))}
+    is_named = cache(partial(names_path, model.description, targets))
+    return {path for part in parts for path in part.paths if any(map(is_named, names(part, path)))}
 
 
 def _ending_in(model: Model, parts: Sequence[Part], target: str) -> set[str]:
