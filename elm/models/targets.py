@@ -120,7 +120,7 @@ def _matching(model: Model, parts: Iterable[Part], targets: str | Sequence[str])
 
 
 def _ending_in(model: Model, parts: Sequence[Part], target: str) -> set[str]:
-    """A name that plain layers have means those alone, as it always has."""
+    """A name that plain layers have means those alone, so that stored runs keep their adapters."""
     experts = [part for part in parts if isinstance(part.module, ExpertMatrices)]
     plain = _matching(model, (part for part in parts if not isinstance(part.module, ExpertMatrices)), [target])
     of_experts = _matching(model, experts, [target])
