@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from elm.builders.backend import start_backend
+from elm.builders.card import export_card
 from elm.builders.description import describe_model
 from elm.builders.model import open_checkpoint, resolve_model
 from elm.builders.reading import spelled_by
@@ -41,12 +42,13 @@ def export_hf(config: RunConfig, folder: Path) -> Path:
         portable, stop_ids = PortableTokenizer(None), frozenset()
         if description.task != "image-classification":
             warn(f"{config.model.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
+    card = export_card(config, description)
     start_backend(config.sharding)
     model, packed = resolve_model(config, description).build(), True
     if checkpoint and (run := run_config_of(checkpoint)).quantization == config.quantization:
         # As its run's model/ would be.
         model, packed = model if run.trainer.lora else without_simulation(model), False
-    export_model(model, portable.tokenizer, folder, packed=packed, stop_ids=stop_ids, portable=portable)
+    export_model(model, portable.tokenizer, folder, packed=packed, stop_ids=stop_ids, portable=portable, card=card)
     return folder
 
 

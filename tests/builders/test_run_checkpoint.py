@@ -15,7 +15,9 @@ pytestmark = pytest.mark.usefixtures("one_device")
 EACH_STEP = "trainer={scheduler: constant, save_steps: 1, save_total_limit: null}"
 
 
-@pytest.mark.parametrize("settings", [[], ["trainer.lora.rank=4", "quantization=nf4"]])
+@pytest.mark.parametrize(
+    "settings", [["trainer.frozen=layers.0"], ["trainer.lora.rank=4", "quantization=nf4", "model.added_tokens=[new]"]]
+)
 def test_an_earlier_step_is_the_model_of_a_run_that_ended_there(llama, chats, tmp_path, capsys, settings):
     settings = EACH_STEP, "data.eval=0.2", *settings
     step = train(llama, chats, tmp_path / "long", *settings) / "checkpoints/2"
