@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from elm.checkpoint.writer import CARD
 from elm.config import ModelConfig, RunConfig
 from elm.config.checkpoints import run_config_of
 from elm.config.schema.data import SourceConfig
@@ -14,7 +15,6 @@ from elm.hub import Repository
 from elm.models.description import Description
 from elm.report.metrics import read_metrics
 
-CARD = "README.md"
 _MARK = "\nMade with elm from "
 _PIPELINES = {
     "causal-lm": "text-generation",

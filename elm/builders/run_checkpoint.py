@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from elm.builders.model import ModelPlan
-from elm.builders.trainable import build_trainable
 from elm.builders.vision import with_trained_vision
 from elm.checkpoint.run_store import open_store
 from elm.checkpoint.steps import being_read, require_whole, step_checksums
@@ -15,6 +14,7 @@ from elm.config.checkpoints import is_checkpoint, run_config_of
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
 from elm.models.base import Model
+from elm.models.lora import untied_for_lora
 from elm.models.quantizer import Quantizer, without_simulation
 from elm.train.learner import restore_weights
 from elm.train.run_directory import RunDirectory
@@ -36,9 +36,9 @@ class CheckpointPlan(ModelPlan):
         return RunDirectory.of_checkpoint(self.path)
 
     def abstract(self, lora: LoraConfig | None = None) -> Model:
-        return super().abstract(lora or self.run.trainer.lora)
+        return replace(self._as_trained(), quantization=self.quantization).abstract(self.run.trainer.lora)
 
-    def build(self) -> Model:
+    def build(self, lora: LoraConfig | None = None) -> Model:
         """The base supplies the weights that did not train, so it must be the one that the run began with."""
         trainer, base = self.run.trainer, self._base()
         with being_read(self.path):
@@ -48,7 +48,7 @@ class CheckpointPlan(ModelPlan):
                 raise CheckpointError(
                     f"{self.config.name_or_path} is not the model that {self.directory.path} began with."
                 )
-            model = build_trainable(base, trainer)
+            model = base.build(trainer.lora)
             with open_store(self.path.parent, None) as store:
                 restore_weights(model, trainer, store, int(self.path.name))
         notice_once(f"Took the trained weights from {self.path}.")
@@ -68,24 +68,30 @@ class CheckpointPlan(ModelPlan):
                 "To start a new one from this step, choose another folder.",
                 "trainer.save_directory",
             )
-        if self.run.trainer.lora not in (None, config.trainer.lora):
-            raise ConfigError(
-                f"differs from that of {self.path}. Give the same to train its adapter on, or `elm export` it first.",
-                "trainer.lora",
-            )
+        for key in ("lora", "frozen"):
+            if getattr(self.run.trainer, key) != getattr(config.trainer, key):
+                message = f"differs from that of {self.path}. Give the same, or `elm export` that step and train on it."
+                raise ConfigError(message, f"trainer.{key}")
 
     def _base(self) -> ModelPlan:
+        plan = self._as_trained()
+        return plan if plan.config.checkpoint is None else self.of(plan, plan.config.checkpoint)
+
+    def _as_trained(self) -> ModelPlan:
         """As the run built it. Adapters go over any quantization, while whole weights are quantized afterwards."""
-        earlier = self.run.model.checkpoint
-        plan = replace(
+        trainer, description = self.run.trainer, with_trained_vision(self.description, self.run.trainer)
+        if trainer.lora is not None and self.config.adapter is None:
+            description = untied_for_lora(description, trainer.lora)
+        return replace(
             ModelPlan(**_fields_of(self)),
-            config=self.config.model_copy(update={"checkpoint": earlier}),
-            description=with_trained_vision(self.description, self.run.trainer),
-            quantization=self.quantization if self.run.trainer.lora else self.run.quantization,
-            seed=self.run.trainer.seed,
-            resize_head=bool(self.description.labels),
+            config=self.config.model_copy(update={"checkpoint": self.run.model.checkpoint}),
+            description=description,
+            quantization=self.quantization if trainer.lora else self.run.quantization,
+            seed=trainer.seed,
+            resize_head=bool(description.labels),
+            trains=True,
+            frozen=trainer.frozen,
         )
-        return plan if earlier is None else self.of(plan, earlier)
 
 
 def _fields_of(plan: ModelPlan) -> dict:

@@ -1,12 +1,14 @@
 """From a `TrainPlan` to a trainer, with the steps that load its model and write its results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from shlex import quote
 from typing import Any
 
 from elm.builders import with_trained_model
+from elm.builders.card import training_card
 from elm.builders.companions import CompanionsLoader, CompanionsPlan
 from elm.builders.description import CLASSIFICATION
 from elm.builders.engine import EnginePlan
@@ -14,7 +16,6 @@ from elm.builders.fit import Fit
 from elm.builders.identity import choices_of, run_identity
 from elm.builders.model import ModelPlan, resolve_model
 from elm.builders.samples import SamplesPlan
-from elm.builders.trainable import build_trainable
 from elm.checkpoint.adapter import export_adapter
 from elm.checkpoint.export import export_model
 from elm.config import RunConfig, dump_config
@@ -78,17 +79,19 @@ class TrainPlan:
             inputs.datasets,
             self.directory,
             RunSettings(identity, choices_of(config), dump_config(config)),
-            self._load_model,
+            partial(self._load_model, inputs),
             companions.load,
             partial(self._write_start, inputs),
             partial(self._write_results, inputs),
             tuple(callbacks),
         )
 
-    def _load_model(self, is_finished: bool) -> Model:
+    def _load_model(self, inputs: TrainInputs, is_finished: bool) -> Model:
         if is_finished:
             return resolve_model(with_trained_model(self.config)).build()
-        return build_trainable(self.model, self.config.trainer)
+        model = self.model.build(self.config.trainer.lora)
+        model.description = replace(model.description, save=partial(_save_pretrained, inputs))
+        return model
 
     def _write_start(self, inputs: TrainInputs, model: Model) -> None:
         if inputs.samples is not None:
@@ -96,10 +99,14 @@ class TrainPlan:
 
     def _write_results(self, inputs: TrainInputs, outcome: Outcome) -> None:
         model, path, quantized = outcome.model, self.directory.path, bool(plan_of(outcome.model))
+        portable, stop_ids = inputs.portable, _stop_ids(model.description, inputs)
         if inputs.samples is not None:
             inputs.samples.write_after(model, path / "samples.json")
         if self.config.trainer.lora is not None:
-            export_adapter(model, path / "adapter", replace=True)
+            card = self._card(outcome, "peft")
+            export_adapter(
+                model, path / "adapter", replace=True, tokenizer=portable.tokenizer, stop_ids=stop_ids, card=card
+            )
             template = getattr(inputs.portable.tokenizer, "chat_template", None)
             if isinstance(template, str) and template != inputs.chat.tokenizer.chat_template:
                 on_primary(partial(write_text, path / "adapter" / "chat_template.jinja", template))
@@ -109,11 +116,19 @@ class TrainPlan:
             notice("The weights are saved unrounded. `elm export` with the same `quantization` packs them.")
             model = without_simulation(model)
         on_primary(partial(write_run_report, path, outcome.step, model.description.labels, outcome.confusion))
-        stop_ids = _stop_ids(model.description, inputs)
-        portable = inputs.portable
         export_model(
-            model, portable.tokenizer, path / "model", replace=True, packed=False, stop_ids=stop_ids, portable=portable
+            model,
+            portable.tokenizer,
+            path / "model",
+            replace=True,
+            packed=False,
+            stop_ids=stop_ids,
+            portable=portable,
+            card=self._card(outcome, "transformers"),
         )
+
+    def _card(self, outcome: Outcome, library: str) -> str:
+        return training_card(self.config, self.model.description, self.directory.metrics, outcome.step, library)
 
     def _merge_notice(self) -> str:
         path = self.directory.path
@@ -122,6 +137,12 @@ class TrainPlan:
         adapter = quote(f"model.adapter={path / 'adapter'}")
         command = f"elm export {quote(str(path / 'config.yaml'))}{base} {adapter} quantization=none --out FOLDER"
         return f"{text} To merge it into the original, which often scores better, run `{command}`."
+
+
+def _save_pretrained(inputs: TrainInputs, model: Model, folder: Path) -> None:
+    """With the chat template and the end tokens that the run's own export has."""
+    portable, stop_ids = inputs.portable, _stop_ids(model.description, inputs)
+    export_model(model, portable.tokenizer, folder, packed=False, stop_ids=stop_ids, portable=portable)
 
 
 def _stop_ids(description: Description, inputs: TrainInputs) -> frozenset[int]:

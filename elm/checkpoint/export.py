@@ -18,7 +18,7 @@ from elm.checkpoint.quantized import CONFIG_KEY, plan_to_json, stored_plan
 from elm.checkpoint.source import open_weights
 from elm.checkpoint.task_files import copy_pooling, task_config, unused_pooler, with_padding
 from elm.checkpoint.tensors import model_tensors
-from elm.checkpoint.writer import PROCESSOR_FILES, write_json, write_weights
+from elm.checkpoint.writer import CARD, PROCESSOR_FILES, write_json, write_weights
 from elm.console import notice, warn
 from elm.data.portable import PortableTokenizer
 from elm.errors import CheckpointError
@@ -46,6 +46,7 @@ def export_model(
     packed: bool = True,
     stop_ids: Collection[int] = (),
     portable: PortableTokenizer | None = None,
+    card: str | None = None,
 ) -> float | None:
     """Write the folder atomically, read it back if there is room, and return how far its logits are from the model's.
 
@@ -69,11 +70,13 @@ def export_model(
             own = without_dense(tensors, model.description, draft)
             write_weights(draft, chain(own, unused_pooler(model), carried_tensors(model)))
             write_json(draft / "config.json", _rewrapped(model.description, config))
+            if card is not None:
+                (draft / CARD).write_text(card, encoding="utf-8", errors="replace")
             if model.task == "embedding" and model.description.vision is None:
                 copy_pooling(model.description, draft)
             if model.description.generates:
                 ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
-                if generation := _generation_config(model.description, ends):
+                if generation := generation_config(model.description, ends):
                     write_json(draft / "generation_config.json", generation)
             if tokenizer is not None:
                 tokenizer.save_pretrained(draft)
@@ -139,14 +142,16 @@ def _override_processor(folder: Path, overrides: Mapping[str, Any]) -> None:
 
 def all_stop_ids(description: Description, more: Collection[int]) -> list[int]:
     """The checkpoint's own end tokens, and then those of `more` that it lacks."""
-    return _stop_ids(description, _generation_config(description, more))
+    return _stop_ids(description, generation_config(description, more))
 
 
-def _generation_config(description: Description, ends: Collection[Any]) -> dict[str, Any]:
+def generation_config(description: Description, ends: Collection[Any]) -> dict[str, Any]:
     """The checkpoint's own, which must also stop at the end tokens that the model was trained to write."""
     generation = description.repository.read_optional_json("generation_config.json")
+    roles = description.tokens.role_ids
+    generation |= {key: roles[key] for key in ("bos_token_id", "pad_token_id") if key in roles and key in generation}
     own = _stop_ids(description, generation)
-    added = sorted({*ends} - {*own})
+    added = sorted({*ends, *([roles["eos_token_id"]] if "eos_token_id" in roles else [])} - {*own})
     return generation | {"eos_token_id": [*own, *added]} if added else generation
 
 

@@ -42,5 +42,11 @@ FAMILY = Family(
     classes=decoder_classes("GPTNeoX"),
     prefix="gpt_neox",
     aliases={"lm_head": "embed_out"},
+    held={r"^embed_out\b": "lm_head"},
     spare=(r"layers\.\d+\.attention\.(masked_)?bias",),
+    dropout={
+        "attention": "attention_dropout",
+        "token_classifier": "classifier_dropout",
+        **dict.fromkeys(("embedding", "mixer_output", "feed_forward_output"), "hidden_dropout"),
+    },
 )
