@@ -112,3 +112,9 @@ def test_another_schema_is_read_in_the_same_way():
 
     recipe = validate(Document({"name": Plain("no"), "weights": [Plain("1e-1")]}), Recipe)
     assert recipe == Recipe(name="no", weights=[0.1])
+
+
+def test_one_target_is_a_list_of_one_and_no_pattern():
+    for given, meant in [("q_proj", ("q_proj",)), (".*q_proj", ".*q_proj"), ("all-linear", "all-linear")]:
+        config = load_config({"model": {"name_or_path": "a/b"}, "trainer": {"lora": {"target_modules": given}}})
+        assert config.trainer.lora.target_modules == meant

@@ -1,8 +1,17 @@
 """The `trainer` section."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from elm.config.schema.base import OutputPath, Pattern, Section, word
 from elm.config.schema.objectives import DEFAULTS, DPO_LOSS_DEFAULTS, GRPO_LOSSES, RewardConfig
@@ -36,6 +45,11 @@ class LoraConfig(Section):
     """Endings of the paths of modules that train whole beside the adapters, such as `[embed_tokens, lm_head]`."""
     dropout: Share = 0.0
     """The share of adapters' inputs that training zeroes, by the seed and the step alone. Not in a vision tower."""
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _one_name_is_a_list(cls, targets: Any) -> Any:
+        return (targets,) if isinstance(targets, str) and re.fullmatch(r"[\w.]+", targets) else targets
 
 
 class TrainerConfig(Section):
