@@ -97,8 +97,11 @@ class Checkpoint:
     def towers(self) -> set[str]:
         """The tensors beside a multimodal model's text model."""
         stored = set(self.tensors.values()) - self.drafting
-        is_wrapped = any("language_model." in name for name in stored)
-        return {name for name in stored if is_wrapped and not names.is_text(name)}
+        if any("language_model." in name for name in stored):
+            return {name for name in stored if not names.is_text(name)}
+        # Idefics3 and Qwen2-VL have other names for their text model.
+        description = self.description if "vision_config" in self.config else None
+        return set(filter(description.is_in_tower, stored)) if description else set()
 
     @cached_property
     def stacks(self) -> dict[str, list[list[names.InLayer]]]:

@@ -56,7 +56,7 @@ def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[Span]) 
         return
     _set_count(section, module, len(layers))
     descriptions = [one.description for one in (donor, *(layer.checkpoint for layer in layers))]
-    is_known = all(descriptions) and module in ("layers", "text_decoder")
+    is_known = all(descriptions) and module in ("layers", "text_decoder", "text_model")
     complete = {one: one.complete_config if is_known else {} for one, _ in layers}
     for key in (*_LISTS, _PATTERN):
         own: dict[Checkpoint, Any] = {
@@ -71,7 +71,7 @@ def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[Span]) 
 
 
 def _section(config: Config, module: str) -> Config:
-    parts = {"text": "text_config", "vis": "vision_config", "audio": "audio_config"}
+    parts = {"text": "text_config", "layers": "text_config", "vis": "vision_config", "audio": "audio_config"}
     return next((config[key] for start, key in parts.items() if module.startswith(start) and key in config), config)
 
 

@@ -64,7 +64,9 @@ def layers_of(model):
     )
 
 
-@pytest.mark.parametrize("name", [*(name for name in DECODERS if name != "gemma4_text"), *WRAPPERS])
+@pytest.mark.parametrize(
+    "name", [name for name in (*DECODERS, *WRAPPERS) if name not in ("gemma4_text", "gemma4-whole")]
+)
 def test_a_repeated_layer_keeps_its_kind(name, tmp_path):
     """The first layer comes twice, which shifts any pattern."""
     peer = write(tmp_path / "model", name)

@@ -197,7 +197,7 @@ def test_other_tasks_keep_the_wrapper_where_it_has_a_class(name, task, is_wrappe
     peer = peft.PeftModel.from_pretrained(reload(tmp_path / "plain", auto), tmp_path / "adapter")
     np.testing.assert_allclose(model(IDS)[0], outputs_of(peer), atol=2e-4)
     write_tokenizer(tmp_path / "plain")
-    assert_same_weights(model_of(tmp_path / "plain", f"model.adapter={tmp_path / 'adapter'}"), model)
+    assert_same_weights(any_model_of(tmp_path / "plain", f"model.adapter={tmp_path / 'adapter'}"), model)
 
 
 def test_overrides_reach_the_text_config_and_a_packed_export_keeps_the_towers(tmp_path, no_read_back):
