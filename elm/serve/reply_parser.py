@@ -65,7 +65,7 @@ class ReplyParser(ResponseParser):
             return
         field, body = self._spec.fields[str(self._current)], "".join(self._call)
         closer = self._buffer[self._call_end : self._pos]
-        if not closer and field.content not in _SELF_DELIMITING:
+        if not closer and (field.content not in _SELF_DELIMITING or not body.strip()):
             self._reset_to_implicit()
             return
         self._body = f"[{','.join(body.strip().splitlines())}]" if field.content_args.get("one_on_each_line") else body

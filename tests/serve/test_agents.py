@@ -210,10 +210,10 @@ def test_min_tokens_holds_off_end_tokens_and_stop_strings(http):
 def test_a_last_turn_is_continued(http, claude):
     begun = LOOP[3] | {"content": "It is"}
     assert answer(http, messages=[*LOOP[:3], begun], continue_final_message=True)["content"] == " cold."
-    blocks = [{"type": "thinking", "thinking": "Ask.", "signature": ""}, {"type": "text", "text": "Wa"}]
+    blocks = [{"type": "thinking", "thinking": "Ask.", "signature": ""}, {"type": "text", "text": "W"}]
     turns = [QUESTION, {"role": "assistant", "content": blocks}]
     reply = claude.messages.create(**MESSAGES, messages=turns, stop_sequences=["."], extra_body=GREEDY)
-    assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("it", "stop_sequence", ".")
+    assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("ait", "stop_sequence", ".")
 
 
 def test_tokens_go_there_and_back_and_a_prompt_keeps_its_last_ones(http):
