@@ -47,6 +47,23 @@ def test_the_same_text_with_another_image_shares_no_page_after_it(client):
     assert scores[0] != pytest.approx(scores[1], abs=1e-5)
 
 
+def test_the_three_apis_read_an_image_alike(client):
+    url, text = data_url(noise(16, 8, 3)), "what is it?"
+    chat = ask(client, shown(url)).json()
+    parts = [{"type": "input_image", "image_url": url, "detail": "auto"}, {"type": "input_text", "text": text}]
+    body = {"input": [{"role": "user", "content": parts}], "max_output_tokens": 3, "temperature": 0}
+    response = client.post("/v1/responses", json=body).json()
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    parts = [{"type": "image", "source": source}, {"type": "text", "text": text}]
+    body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 3, "temperature": 0}
+    message = client.post("/v1/messages", json=body).json()
+    # Pages past the image are shared only if its bytes are the same.
+    assert message["usage"]["cache_read_input_tokens"] == response["usage"]["input_tokens_details"]["cached_tokens"] > 8
+    assert response["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"]
+    texts = (response["output"][0]["content"][0]["text"], message["content"][0]["text"])
+    assert texts == (chat["choices"][0]["message"]["content"],) * 2
+
+
 def test_text_alone_never_runs_the_tower(client, monkeypatch):
     monkeypatch.setattr("elm.models.vision_language._features", None)
     assert ask(client).status_code == 200
