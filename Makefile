@@ -4,12 +4,13 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 CUDA ?= .venv-cuda
 MERGEKIT ?= .venv-mergekit
+MARKS ?= not exhaustive
 # The folder of public data sets and reference outputs that the peer tests and benchmarks read.
 export ELM_SHARED ?= $(abspath ../shared)
 # Without its bytecode cache, Python would compile JAX and PyTorch anew in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-examples test-peers test-gptq test-asan test-gpu lint bench bench-gpu
+.PHONY: install demo test test-examples test-peers test-peers-all test-gptq test-asan test-gpu lint bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -57,26 +58,30 @@ test-examples: install
 # Those that go through every family or format compile hundreds of programs, and so do without the optimizers too.
 test-peers: EVERY_FAMILY = $(foreach name,families state_kinds wrappers vision_language layouts merged_families packed_checkpoints packing_libraries,tests/peers/test_$(name).py)
 test-peers: $(PEERS)/.installed
-	ELM_QUICK_COMPILE=1 $(PEERS)/bin/pytest -q -n 2 --dist loadfile $(EVERY_FAMILY) $(ARGS)
+	ELM_QUICK_COMPILE=1 $(PEERS)/bin/pytest -q -n 2 --dist loadfile $(EVERY_FAMILY) -m "$(MARKS)" $(ARGS)
 	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(addprefix --ignore=,$(EVERY_FAMILY)) $(ARGS)
+
+test-peers-all:
+	$(MAKE) test-peers test-gptq MARKS=
 
 # GPTQModel pins an older NumPy and patches transformers, so it has a folder and a process of its own.
 test-gptq: $(PEERS)/.installed
 	$(PEERS)/bin/uv pip install --quiet --python $(PEERS) --no-deps --target $(PEERS)/gptqmodel \
 		gptqmodel==7.6.0 defuser device-smi logbar ninja pillow pypcre tokenicer torchao
 	PYTHONPATH=$(PEERS)/gptqmodel $(PEERS)/bin/python -c "import gptqmodel"
-	ELM_QUICK_COMPILE=1 PYTHONPATH=$(PEERS)/gptqmodel $(PEERS)/bin/pytest -q tests/peers/test_packing_libraries.py -k "gptq or awq" $(ARGS)
+	ELM_QUICK_COMPILE=1 PYTHONPATH=$(PEERS)/gptqmodel $(PEERS)/bin/pytest -q tests/peers/test_packing_libraries.py -k "gptq or awq" -m "$(MARKS)" $(ARGS)
 
 test-gpu: $(CUDA)/.installed
 	$(CUDA)/bin/pytest -q -n 2 tests/gpu $(ARGS)
 
 # Python is not built with AddressSanitizer, so its runtime must load first, and the C++ library for its exceptions.
+# Checks as calls compile faster than inline ones. The native form is AVX-512 wherever that can run.
 test-asan: install
-	ELM_CXXFLAGS="-fsanitize=address -O1 -g" ELM_QUICK_COMPILE=1 ASAN_OPTIONS=detect_leaks=0 \
+	ELM_CXXFLAGS="-fsanitize=address -O1 -g1 --param=asan-instrumentation-with-call-threshold=0" ELM_QUICK_COMPILE=1 ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(VENV)/bin/pytest -q --capture=sys tests/ops/native/test_handlers.py tests/ops/matmul/test_products.py \
 		tests/ops/attention/test_paged.py tests/ops/attention/test_sequences.py tests/ops/recurrent/test_linear_attention.py \
-		-k "not without_a_compiler" $(ARGS)
+		-k "not without_a_compiler and not avx512" $(ARGS)
 
 # llama.cpp is built for this processor, which takes some minutes. A generic build would be no fair peer.
 $(PEERS)/.llama-cpp: | $(PEERS)/.installed

@@ -1,64 +1,35 @@
 """The official clients against a real server, whose tiny model has learned one tool loop by heart."""
 
 import json
+import os
 import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import anthropic
 import httpx
-import jax
 import openai
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-import elm
-from tests.checkpoints import write_llama
-from tests.runs import run_config
+from tests.agent import CHAT, GREEDY, LOOP, MESSAGES, QUESTION, RESPONSES, SCHEMA, write_agent
+from tests.serve.mixed import visit
 from tests.servers import running_server
-
-# The markers are special tokens, which decoding would skip.
-TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
-    "{% for m in messages %}<|im_start|>{{ m.role[0] }}"
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}"
-    "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}{% endfor %}"
-    "<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>a{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
-)
-SCHEMA = {"type": "object", "properties": {"at": {"enum": ["Oslo", "Rome"]}}, "required": ["at"]}
-TOOL = {"name": "temp", "parameters": SCHEMA}
-QUESTION = {"role": "user", "content": "Oslo?"}
-CALL = {"function": {"name": "temp", "arguments": {"at": "Oslo"}}}
-LOOP = [
-    QUESTION,
-    {"role": "assistant", "reasoning_content": "Ask.", "content": "Wait.", "tool_calls": [CALL]},
-    {"role": "tool", "content": "4"},
-    {"role": "assistant", "reasoning_content": "Low.", "content": "It is cold."},
-]
-CHAT = {"model": "tiny", "temperature": 0, "max_tokens": 80, "tools": [{"type": "function", "function": TOOL}]}
-RESPONSES = {"model": "tiny", "temperature": 0, "max_output_tokens": 80, "tools": [{"type": "function", **TOOL}]}
-MESSAGES = {"model": "tiny", "max_tokens": 80, "thinking": {"type": "adaptive"}}
-MESSAGES["tools"] = [{"name": "temp", "input_schema": SCHEMA}]
-GREEDY = {"temperature": 0}
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("agent")
-    base = write_llama(folder / "base", vocab_size=328)
-    tokenizer = elm.build_tokenizer(str(base))
-    tokenizer.add_tokens(["<think>", "</think>", "[TOOL_CALLS]", "[ARGS]"], special_tokens=True)
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained(base)
-    config = run_config(base, "unused", folder, "trainer={max_training_steps: 60, learning_rate: 0.01, log_steps: 99}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("elm.parallel.mesh.all_devices", lambda: jax.devices()[:1])
-        elm.build_trainer(config, [{"messages": LOOP, "tools": [TOOL]}]).train()
+def server(tmp_path_factory):
     settings = "inference={api_key: sesame, served_model_name: tiny, max_num_seqs: 8, max_num_batched_tokens: 16}"
-    with running_server(folder / "model", "loader.dtype=fp32", settings) as (_, address):
-        yield address
+    with running_server(write_agent(tmp_path_factory.mktemp("agent")), "loader.dtype=fp32", settings) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def url(server):
+    return server[1]
 
 
 @pytest.fixture(scope="module")
@@ -256,3 +227,18 @@ def test_anthropics_client_knows_a_wrong_key(claude):
     with pytest.raises(anthropic.AuthenticationError) as refusal:
         claude.with_options(api_key="wrong").messages.create(**MESSAGES, messages=[QUESTION])
     assert refusal.value.body["error"]["type"] == "authentication_error"
+
+
+def test_mixed_requests_with_faults_and_hang_ups_get_right_answers_in_flat_memory(server, http):
+    """ELM_MIXED_REQUESTS=10000 makes it a soak test."""
+    count, resident = int(os.environ.get("ELM_MIXED_REQUESTS", 400)), []
+    with ThreadPoolExecutor(32) as clients:
+        for start in range(0, count, count // 4):
+            list(clients.map(partial(visit, http), range(start, start + count // 4)))
+            resident.append(int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(server[0].pid)])) / 1024)
+    print(f"Resident MiB after each quarter: {resident}")
+    assert resident[-1] - resident[1] < 20
+    while "elm_sequences_running 0" not in (metrics := http.get("/metrics").text):
+        assert server[0].poll() is None
+    free, whole = (re.search(rf"^elm_kv_pages{name} (.*)", metrics, re.MULTILINE)[1] for name in ("_free", ""))
+    assert free == whole
