@@ -59,7 +59,7 @@ class Sequence:
             or params.repetition_penalty not in (None, 1)
             or params.logit_bias
         )
-        self._key = np.random.SeedSequence([seed % 2**64, index]).generate_state(2)
+        self.key = np.random.SeedSequence([seed % 2**64, index]).generate_state(2)
         self._set_matcher(matcher)
         self.source: Any = (request.source or []) if request.start_id is None else request.result.prompt_token_ids
         """The tokens or the sound that an encoder reads."""
@@ -108,10 +108,14 @@ class Sequence:
     def end(self, reason: FinishReason) -> None:
         self._emit(Completion(self.output.index, finish_reason=reason))
 
+    def set_key(self, key: np.ndarray) -> None:
+        self.key = key
+        self._set_matcher(self.matcher)
+
     def _set_matcher(self, matcher: Any) -> None:
         self.matcher, first_timestamp = matcher, getattr(matcher, "first_timestamp", 0)
         self.settings = pack_settings(
-            self.request.params, self._key, self.adjusted, matcher is not None, first_timestamp
+            self.request.params, self.key, self.adjusted, matcher is not None, first_timestamp
         )
 
     def _new_hashes(self) -> BlockHashes:
