@@ -15,6 +15,7 @@ from elm.layers.state import CROSS, RECURRENT, StateKind
 from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
+from elm.parallel.hosts import least_of_hosts
 
 # A sequence that goes on from a snapshot reads one slot and writes another.
 _SLOTS_PER_SEQUENCE = 2
@@ -134,7 +135,7 @@ class Capacity:
         layout = models[0].runtime.layout
         weights = sum(weight_bytes(model, layout) for model in models)
         share = config.hbm_utilization or (0.25 if layout.platform == "cpu" else 0.8)
-        room = share * (device_memory(layout.mesh.devices.flat[0]) - weights)
+        room = share * (least_of_hosts(device_memory(layout.mesh.devices.flat[0])) - weights)
         slots = {}
         if RECURRENT in wanted:
             affordable = int(room / min(len(wanted), 2) // self.page_bytes[RECURRENT])

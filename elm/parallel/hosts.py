@@ -1,5 +1,6 @@
 """Several processes that share one mesh and one file system. With one process, none of this does anything."""
 
+import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -45,7 +46,7 @@ def join_hosts(config: DistributedConfig | None) -> None:
             config.process_id,
             cluster_detection_method="deactivate" if explicit else None,
             # JAX would listen on every interface.
-            coordinator_bind_address=address if address.startswith(("127.", "localhost:")) else None,
+            coordinator_bind_address=address if is_loopback(address.rpartition(":")[0]) else None,
             heartbeat_timeout_seconds=config.timeout_seconds,
             shutdown_timeout_seconds=config.timeout_seconds,
         )
@@ -58,6 +59,10 @@ def join_hosts(config: DistributedConfig | None) -> None:
     console.quiet = not is_primary()
     if owns_process() and jax.default_backend() == "cpu":
         _keep_stdout_for_python()
+
+
+def is_loopback(host: str) -> bool:
+    return host == "localhost" or host.startswith("127.")
 
 
 def _keep_stdout_for_python() -> None:
@@ -81,6 +86,29 @@ def wait_for_all() -> None:
 def on_any_host(condition: bool) -> bool:
     """Every host must ask at the same point, and all get the same answer."""
     return condition if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.bool_(condition)).any())
+
+
+def from_all_hosts(array: np.ndarray) -> np.ndarray:
+    """Each host's array, stacked in their order. Every host must ask at the same point, with the same shape."""
+    if jax.process_count() == 1:
+        return array[None]
+    # As bytes, since JAX would round 64-bit values.
+    rows = multihost_utils.process_allgather(np.frombuffer(array.tobytes(), np.uint8))
+    return np.array(rows).view(array.dtype).reshape(-1, *array.shape)
+
+
+def from_primary(array: np.ndarray) -> np.ndarray:
+    return from_all_hosts(array)[0]
+
+
+def is_same_on_all_hosts(text: str) -> bool:
+    digests = from_all_hosts(np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint8))
+    return bool((digests == digests[0]).all())
+
+
+def least_of_hosts(size: int) -> int:
+    """For sizes that all hosts must agree on. Every host must ask at the same point."""
+    return int(from_all_hosts(np.array([size], np.int64)).min())
 
 
 def to_host(array: jax.Array) -> np.ndarray:
