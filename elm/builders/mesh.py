@@ -9,6 +9,7 @@ from elm.layers.periods import find_sections
 from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
+from elm.parallel.hosts import least_of_hosts
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh, slice_size
 from elm.train.memory import Memory
@@ -40,7 +41,7 @@ def inference_mesh(config: ShardingConfig, model: Model) -> ShardingConfig:
     def cost(candidate: ShardingConfig) -> tuple[float, ...]:
         layout = layout_of(candidate)
         memory = Memory(weight_bytes(model, layout))
-        excess = max(0, memory.weights - _WEIGHTS_SHARE * device_memory(layout.mesh.devices.flat[0]))
+        excess = max(0, memory.weights - _WEIGHTS_SHARE * _memory_of(layout))
         return excess, _exchanged(model, layout, memory, _GENERATING_TOKENS)
 
     return min(_candidates(config, model, None), key=cost)
@@ -54,7 +55,7 @@ def training_mesh(
     def cost(candidate: ShardingConfig) -> tuple[float, ...]:
         layout = layout_of(candidate)
         memory = run_memory(layout)
-        excess = max(0, sum(memory) - SAFE_SHARE * device_memory(layout.mesh.devices.flat[0]))
+        excess = max(0, sum(memory) - SAFE_SHARE * _memory_of(layout))
         rows = math.ceil(trainer.total_batch_size / layout.ways("batch"))
         padding = rows * layout.ways("batch") - trainer.total_batch_size
         tokens = rows * trainer.max_length / layout.ways("seq")
@@ -65,6 +66,11 @@ def training_mesh(
 
 def announce_mesh(chosen: ShardingConfig) -> None:
     notice_once(f"Chose sharding.axis_dims={list(chosen.axis_dims)} for [{', '.join(chosen.axis_names)}].")
+
+
+def _memory_of(layout: Layout) -> int:
+    """All hosts must choose the same mesh."""
+    return least_of_hosts(device_memory(layout.mesh.devices.flat[0]))
 
 
 def _candidates(config: ShardingConfig, model: Model, trainer: TrainerConfig | None) -> Iterator[ShardingConfig]:
