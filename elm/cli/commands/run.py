@@ -52,17 +52,23 @@ def run(arguments: Namespace) -> None:
 
 def _train(config: RunConfig) -> RunConfig:
     from elm.builders import build_trainer, with_trained_model
+    from elm.parallel.hosts import is_primary
 
-    print(build_trainer(config).train().directory / "model")
+    result = build_trainer(config).train()
+    if is_primary():
+        print(result.directory / "model")
     return with_trained_model(config)
 
 
 def _evaluate(config: RunConfig, action: EvalAction) -> None:
     from elm.builders.evaluation import evaluate
+    from elm.parallel.hosts import is_primary
 
     mention_trained_model(config, "scores")
     settings = action.model_dump(exclude={"output_path"}, exclude_none=True)
     results = evaluate(config.model_copy(update={"eval": config.eval.model_copy(update=settings)}))
+    if not is_primary():
+        return
     print(as_table(results))
     if action.output_path:
         save_results(results, Path(action.output_path))
