@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.tokenizer import load_chat
@@ -17,6 +15,7 @@ from elm.infer.intake import Intake
 from elm.infer.params import Defaults
 from elm.infer.token_rules import TokenRules
 from elm.models.base import Model
+from elm.parallel.hosts import is_same_on_all_hosts
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,8 @@ def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
     budget = image_tokens + inference.max_num_seqs
     if not inference.max_num_batched_tokens and budget > capacity.buckets[-1]:
         capacity = Capacity.plan(inference.model_copy(update={"max_num_batched_tokens": budget}), models, int8_cache)
+    if not is_same_on_all_hosts(repr(capacity)):
+        raise ConfigError("gives the hosts different engines. Start every process with the same config.", "inference")
     generation = description.repository.read_optional_json("generation_config.json")
     defaults = Defaults.read(generation, description.config, description.spec)
     if inference.speculation and defaults.rules != TokenRules():
@@ -84,11 +85,6 @@ def has_int8_cache(config: RunConfig) -> bool:
     return config.quantization is not None and config.quantization.kv_cache == "int8"
 
 
-def require_one_host() -> None:
-    if jax.process_count() > 1:
-        raise ConfigError(f"The engine runs on one host, and this job has {jax.process_count()}. Start one on each.")
-
-
 def _check_generates(model: Model) -> None:
     if not model.description.generates:
         raise ConfigError(
@@ -96,4 +92,3 @@ def _check_generates(model: Model) -> None:
         )
     if model.runtime.layout.ways("layers") > 1:
         raise ConfigError("has pipeline stages (pp), which the engine does not use. Use tp.", "sharding.axis_dims")
-    require_one_host()

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from elm.builders.engine import require_one_host
+import jax
+
 from elm.builders.tokenizer import load_chat
 from elm.config import InferenceConfig, RunConfig
 from elm.errors import ConfigError
@@ -43,7 +44,10 @@ class PredictorPlan:
 
 
 def resolve_predictor(config: RunConfig, description: Description) -> PredictorPlan:
-    require_one_host()
+    if (hosts := jax.process_count()) > 1:
+        raise ConfigError(
+            f"A model for {description.task} runs on one host, and this job has {hosts}. Start one on each."
+        )
     _refuse_generation_settings(config, description.task)
     inference = config.inference
     pooling = Pooling.read(description) if description.task == "embedding" and not description.vision else None

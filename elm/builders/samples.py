@@ -14,6 +14,7 @@ from elm.data import Batches
 from elm.errors import ConfigError
 from elm.files import write_text
 from elm.infer.params import SamplingParams
+from elm.parallel.hosts import is_primary
 
 SAMPLE_TOKENS = 48
 
@@ -57,4 +58,5 @@ def resolve_samples(config: RunConfig, model: ModelPlan, batches: Batches) -> Sa
 
 
 def _write(path: Path, samples: list[dict[str, str]]) -> None:
-    write_text(path, json.dumps(samples, indent=2) + "\n")
+    if is_primary():
+        write_text(path, json.dumps(samples, indent=2) + "\n")

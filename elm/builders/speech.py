@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from elm.builders.backend import start_backend
 from elm.builders.engine import EnginePlan, resolve_engine
 from elm.builders.model import resolve_model
@@ -102,8 +100,8 @@ class _TrainingScorer:
         self._engine: Transcriber | None = None
 
     def __call__(self, model: Any, batches: Batches) -> Metrics:
-        if jax.process_count() > 1 or model.runtime.layout.ways("layers") > 1:
-            notice_once("The engine runs on one host and without pp, so this run reports no WER. `elm eval` does.")
+        if model.runtime.layout.ways("layers") > 1:
+            notice_once("The engine runs without pp, so this run reports no WER. `elm eval` does.")
             return {}
         self._engine = self._engine or resolve_transcriber(self._config, model).build(model)
         self._engine.set_weights(model)

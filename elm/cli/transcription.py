@@ -3,6 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def refuse_flags(arguments: Namespace, names: tuple[str, ...], cause: str) -> No
             raise ElmError(f"--{name.replace('_', '-')} {cause}.")
 
 
-def transcribe(plan: Any, data: DataConfig, arguments: Namespace) -> None:
+def transcribe(speech: Any, build: Callable[[], Any], data: DataConfig, arguments: Namespace) -> None:
     """Every sound is decoded once before the weights load."""
     from elm.data.audio import read_audio
     from elm.infer.speech_intake import TranscriptionParams
@@ -36,14 +37,16 @@ def transcribe(plan: Any, data: DataConfig, arguments: Namespace) -> None:
     fields = {name: getattr(arguments, name) for name in ("language", "temperature", "seed", "max_tokens")}
     fields |= {"task": "translate" if arguments.translate else None, "timestamps": arguments.timestamps or None}
     if arguments.input is not None:
-        return _transcribe_file(plan, data, fields, arguments.input, arguments.output)
-    sound = plan.engine.speech.read(read_audio(arguments.audio, Path()), TranscriptionParams(**fields))
-    (transcript,) = plan.build().transcripts([sound])
+        return _transcribe_file(speech, build, data, fields, arguments.input, arguments.output)
+    sound = speech.read(read_audio(arguments.audio, Path()), TranscriptionParams(**fields))
+    (transcript,) = build().transcripts([sound])
     whole = {"text": transcript.text, "language": transcript.language, "segments": _segments(transcript)}
     print(json.dumps(whole, ensure_ascii=False) if arguments.timestamps else transcript.text)
 
 
-def _transcribe_file(plan: Any, data: DataConfig, fields: dict[str, Any], path: Path, output: Path) -> None:
+def _transcribe_file(
+    speech: Any, build: Callable[[], Any], data: DataConfig, fields: dict[str, Any], path: Path, output: Path
+) -> None:
     from rich.progress import track
 
     from elm.data.audio import read_audio
@@ -57,7 +60,7 @@ def _transcribe_file(plan: Any, data: DataConfig, fields: dict[str, Any], path: 
         if "completion" in row:
             raise DataError("The transcript is written as `completion`, which this row has. Rename it.")
         params = TranscriptionParams(**fields | {name: row[name] for name in _ROW_FIELDS if name in row})
-        return plan.engine.speech.read(read_audio(row["audio"], path.parent), params)
+        return speech.read(read_audio(row["audio"], path.parent), params)
 
     require_new_file(output)
     file, rows = read_input_file(path, data, read), deque[Any]()
@@ -67,7 +70,7 @@ def _transcribe_file(plan: Any, data: DataConfig, fields: dict[str, Any], path: 
             rows.append(row)
             yield sound
 
-    transcripts = plan.build().transcripts(sounds())
+    transcripts = build().transcripts(sounds())
     with answer_file(output) as write:
         for transcript in track(transcripts, "Transcribing", file.size, console=console):
             segments = {"segments": _segments(transcript)} if fields["timestamps"] else {}

@@ -7,11 +7,13 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from elm.errors import RequestError
 from elm.infer.capacity import Capacity
 from elm.infer.intake import Intake
+from elm.infer.lockstep import agree_on
 from elm.infer.params import SamplingParams
 from elm.infer.prompts import Prompt
 from elm.infer.results import Completion, FinishReason, Generation
@@ -106,6 +108,10 @@ class Engine:
             self.scheduler.state.reset_prefix_cache()
 
     @property
+    def runners(self) -> list[Runner]:
+        return self._runners
+
+    @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
@@ -132,6 +138,8 @@ class Engine:
 
     def _step(self) -> None:
         chunks, admitted = self.scheduler.schedule()
+        if admitted and self.runner.leader is None and jax.process_count() > 1:
+            agree_on(admitted, self.scheduler)
         for runner in self._runners if admitted else ():
             runner.admit(admitted)
         if self._num_draft_tokens:

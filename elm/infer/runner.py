@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from elm.data.tiles import Tile
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity
+from elm.infer.mirror import Leader, mirrored
 from elm.infer.params import MAX_TOP_LOGPROBS, SamplingParams
 from elm.infer.results import Logprob
 from elm.infer.sampler import SlotState, pack_settings
@@ -29,6 +31,9 @@ class Program(NamedTuple):
 
 
 class Runner:
+    leader: Leader | None = None
+    """Set where other hosts follow this one. So whatever uses the devices must be within a `mirrored` method."""
+
     def __init__(self, model: LanguageModel, capacity: Capacity, int8: bool, *, drafts: bool = False) -> None:
         self.model, self.capacity = model, capacity
         self._structure: Any
@@ -50,13 +55,16 @@ class Runner:
         # A draft model guesses without the images.
         self._reads_images = model.description.vision is not None and not drafts
         self._set_slot = jax.jit(set_slot, donate_argnums=0, out_shardings=whole)
-        self._score = jax.jit(lambda weights, *inputs: score(self._structure.unflatten(weights), *inputs))
+        self._score = jax.jit(
+            lambda weights, *inputs: score(self._structure.unflatten(weights), *inputs), out_shardings=whole
+        )
         audio = model.description.spec.audio
         self._sources = (
             SourceWriter(self._structure, capacity, self._shardings.pools, audio) if CROSS in pages else None
         )
         self.reset()
 
+    @mirrored
     def reset(self) -> None:
         """Start with new pools. A step that failed may have taken the old ones with it."""
         self._state: Any = None
@@ -70,6 +78,7 @@ class Runner:
             raise ConfigError("The new weights must have the architecture, dtypes, adapter and mesh of the old.")
         self.model, self._weights = model, jax.device_put(weights, [old.sharding for old in self._weights])
 
+    @mirrored
     def warm_up(self) -> None:
         """Compile all but towers and the longer sources. XLA compiles one bucket while Python traces the next."""
         with ThreadPoolExecutor(4) as threads:
@@ -104,7 +113,8 @@ class Runner:
             if sequence.adjusted:
                 self._write_slot(sequence.slot, *_slot_row(sequence, self._vocab))
         if self._sources is not None:
-            self._state = self._state._replace(pools=self._sources.write(self._weights, self._state.pools, sequences))
+            for batch, pages in self._sources.batches(sequences):
+                self._write_sources(batch, pages)
 
     def run(self, chunks: list[Chunk], step_count: int = 1) -> tuple[np.ndarray, jax.Array]:
         """For each step taken, a report for each sample, in order. And each token's hidden state."""
@@ -114,9 +124,9 @@ class Runner:
             bucket = next(each for each in self._image_buckets() if each >= bucket)
             images = self._images_of(chunks, bucket)
         key = bucket, images is not None
-        run, flat, inputs = self._programs.get(key) or self._compile(key, self.lower(*key))
+        _, flat, inputs = self._programs.get(key) or self._add_program(*key)
         inputs.ids[: len(ids)] = ids
-        masks: Any = self._no_masks
+        masks = None
         end = row = 0
         for at, chunk in enumerate(chunks):
             sequence, length = chunk.sequence, chunk.start + len(chunk.tokens)
@@ -138,8 +148,7 @@ class Runner:
             for own, chunk in zip(inputs.stop_ids, chunks, strict=False):
                 stop_ids = list(chunk.sequence.request.stop_ids)[: len(own)]
                 own[: len(stop_ids)] = stop_ids
-        self._state, drawn, hidden = run(self._weights, self._state, flat, masks, images)
-        reports = np.asarray(drawn)
+        reports, hidden = self._dispatch(bucket, flat, masks, images)
         return reports[reports[:, 0, 0] >= 0, :row], hidden
 
     def score(self, hidden: np.ndarray, targets: list[int], top: int) -> list[Logprob]:
@@ -148,9 +157,44 @@ class Runner:
             ids = np.array(targets[start : start + SCORED_AT_ONCE], np.int32)
             padding = (0, SCORED_AT_ONCE - len(ids))
             block = np.pad(hidden[start : start + len(ids)], (padding, (0, 0)))
-            reports = np.asarray(self._score(self._weights, block, np.pad(ids, padding), np.bool_(top)))
+            reports = self._score_block(block, np.pad(ids, padding), top)
             scored += [read_report(report, top) for report in reports[: len(ids)]]
         return scored
+
+    @mirrored
+    def _add_program(self, bucket: int, with_images: bool) -> Program:
+        return self._compile((bucket, with_images), self.lower(bucket, with_images))
+
+    @mirrored
+    def _dispatch(
+        self, bucket: int, flat: np.ndarray, masks: np.ndarray | None, images: StepImages | None
+    ) -> tuple[np.ndarray, jax.Array]:
+        run = self._programs[bucket, images is not None].run
+        self._state, drawn, hidden = run(
+            self._weights, self._state, flat, self._no_masks if masks is None else masks, images
+        )
+        return np.asarray(drawn), hidden
+
+    @mirrored
+    def _score_block(self, hidden: np.ndarray, targets: np.ndarray, top: int) -> np.ndarray:
+        return np.asarray(self._score(self._weights, hidden, targets, np.bool_(top)))
+
+    @mirrored
+    def _write_sources(self, batch: Any, pages: list[list[int]]) -> None:
+        assert self._sources is not None
+        self._state = self._state._replace(pools=self._sources.write(self._weights, self._state.pools, batch, pages))
+
+    @mirrored
+    def _run_tower(self, tiles: list[Tile]) -> None:
+        model: Any = self.model
+        model.vision.features(tiles)
+
+    def _image_features(self, tiles: list[Tile]) -> list[np.ndarray]:
+        model: Any = self.model
+        # A tile keeps its features, and followers must encode only those that this host does.
+        if self.leader is not None and (new := [tile for tile in dict.fromkeys(tiles) if not tile.features]):
+            self._run_tower(new)
+        return model.vision.features(tiles)
 
     def _place(self, chunk: Chunk, inputs: StepInputs, at: int) -> None:
         """Tell the step where the chunk's sequence keeps its state."""
@@ -191,18 +235,18 @@ class Runner:
         return StepImages(media, np.zeros(bucket, bool), np.zeros((bucket, 3), np.int32))
 
     def _images_of(self, chunks: list[Chunk], bucket: int) -> StepImages:
-        model: Any = self.model
         step, offset = self._no_images(bucket), 0
         for chunk in chunks:
             start, stop, images = chunk.start, chunk.start + len(chunk.tokens), chunk.sequence.request.images
             own = slice(offset, offset + stop - start)
             step.positions[own] = images.positions(start, stop) if images else np.arange(start, stop)[:, None]
             if images and images.lie_in(start, stop):
-                places, features = images.features(start, stop, model.vision.features)
+                places, features = images.features(start, stop, self._image_features)
                 step.media[own][places - start], step.is_image[own][places - start] = features, True
             offset = own.stop
         return step
 
+    @mirrored
     def _write_slot(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
         slots = self._set_slot(self._state.slots, np.int32(slot), SlotState._make((seen, bias)))
         self._state = self._state._replace(slots=slots)

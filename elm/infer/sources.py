@@ -37,22 +37,21 @@ class SourceWriter:
 
     def warm_up(self, weights: list[Any], pools: Pools) -> Pools:
         if self._audio is None:
-            return self._write(weights, pools, padded_batch([[0]]), [[]])
-        return self._write(weights, pools, np.zeros((1, self._audio.mel_bins, self._audio.frames), np.float32), [[]])
+            return self.write(weights, pools, padded_batch([[0]]), [[]])
+        return self.write(weights, pools, np.zeros((1, self._audio.mel_bins, self._audio.frames), np.float32), [[]])
 
-    def write(self, weights: list[Any], pools: Pools, sequences: list[Sequence]) -> Pools:
+    def batches(self, sequences: list[Sequence]) -> Iterator[tuple[Any, list[list[int]]]]:
+        """The sources that are not encoded yet, with each row's pages."""
         new = [sequence for sequence in sequences if sequence.needs_encoding]
         if self._audio is not None:
             # One sound is work enough for a device, so one shape is compiled.
             for sequence in new:
-                pools = self._write(weights, pools, sequence.source.features[None], [sequence.pages[CROSS]])
-            return pools
+                yield sequence.source.features[None], [sequence.pages[CROSS]]
+            return
         for group in _by_source_length(new):
-            batch = padded_batch([each.source for each in group])
-            pools = self._write(weights, pools, batch, [each.pages[CROSS] for each in group])
-        return pools
+            yield padded_batch([each.source for each in group]), [each.pages[CROSS] for each in group]
 
-    def _write(self, weights: list[Any], pools: Pools, batch: Any, pages: list[list[int]]) -> Pools:
+    def write(self, weights: list[Any], pools: Pools, batch: Any, pages: list[list[int]]) -> Pools:
         """`batch` is rows of tokens, or spectrograms."""
         rows, length = batch.ids.shape if self._audio is None else (len(batch), self._audio.positions)
         # Padding goes to a page past the pool's end, and so nowhere.

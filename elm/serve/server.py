@@ -4,6 +4,7 @@ import gc
 import ipaddress
 import signal
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,8 +27,8 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: FastAPI, listener: socket.socket) -> None:
-    """Return once SIGTERM or Ctrl-C has come and the requests under way are answered."""
+def serve(app: FastAPI, listener: socket.socket, stop: threading.Event | None = None) -> None:
+    """Return once SIGTERM, Ctrl-C or `stop` has come and the requests under way are answered."""
     host, port = listener.getsockname()[:2]
     if app.state.config.api_key is None and not ipaddress.ip_address(host).is_loopback:
         warn(f"Anyone who can reach {host} can use this server. Set inference.api_key.")
@@ -35,11 +36,18 @@ def serve(app: FastAPI, listener: socket.socket) -> None:
     # uvicorn raises the signal again after draining, which by default would end the process as a failure.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
+    if stop is not None:
+        threading.Thread(target=_exit_on, args=[stop, server], daemon=True).start()
     with _named_faults(host, port):
         listener.listen()  # Servers that start together can all bind, and only the first can listen.
     notice(f"Serving {app.state.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
     gc.freeze()  # A full collection would go over all of JAX's objects, and stop every thread meanwhile.
     server.run([listener])
+
+
+def _exit_on(stop: threading.Event, server: uvicorn.Server) -> None:
+    stop.wait()
+    server.should_exit = True
 
 
 @contextmanager

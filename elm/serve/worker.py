@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 from elm.console import warn
 from elm.infer.engine import Engine
+from elm.infer.mirror import HostLostError
 
 
 class Worker(threading.Thread):
@@ -28,5 +29,7 @@ class Worker(threading.Thread):
         while order := engine.step if engine.busy and orders.empty() else orders.get():
             try:
                 order()
+            except HostLostError:  # Each step now ends its requests with an error, until the server has stopped.
+                pass
             except Exception:  # The engine has ended the requests of that step, and can go on.
                 warn(traceback.format_exc())

@@ -21,6 +21,7 @@ from elm.data.batches import assemble, bucket
 from elm.data.encoders import encode_text
 from elm.data.tokens import Tokens
 from elm.errors import ConfigError, TrainingError
+from elm.parallel.hosts import from_primary
 from elm.train.companions import Answer, DeviceBatch, Reward, inputs_of, map_rows
 
 Rows = list[dict[str, Any]]
@@ -40,6 +41,8 @@ def total_rewards(rewards: Sequence[Reward], rows: Rows, answers: list[Answer]) 
             values = np.empty(0)
         if len(values) != len(answers) or not np.isfinite(values).all():
             raise TrainingError(f"The reward {name} must give {len(answers)} finite numbers, and gave {given!r:.200}.")
+        # A function may draw at random or ask a judge, and all hosts must train on the same figures.
+        values = from_primary(values.astype(np.float64))
         totals += weight * values
         means[f"reward_{at + 1}_{name}"] = float(values.mean())
     return totals, {"reward": float(totals.mean())} | (means if len(rewards) > 1 else {})

@@ -10,6 +10,7 @@ examples:
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from typing import Any
 
 from elm.cli.arguments import add_config, open_config
 from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
@@ -34,7 +35,12 @@ def run(arguments: Namespace) -> None:
             raise ConfigError("is not one that writes text. `elm generate` prints the model's result.", "model.task")
         if not plan.engine.intake.chat.has_template:
             raise ConfigError("is needed, as the tokenizer has none: chatml, llama3 or a file.", "model.chat_template")
-        engine = plan.build()
+        from elm.cli.hosts import run_on_hosts
+
+        run_on_hosts(config.sharding, plan.build, lambda build: _converse(build(), params, arguments))
+
+
+def _converse(engine: Any, params: Any, arguments: Namespace) -> None:
     notice("/clear starts afresh, /exit leaves.")
     turns = opening_turns(arguments)
     while (line := _read_line()) != "/exit":

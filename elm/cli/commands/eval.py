@@ -47,6 +47,10 @@ def run(arguments: Namespace) -> int | None:
     if out:
         require_new_file(out)
     results = _evaluate(arguments.config, arguments.overrides)
+    from elm.parallel.hosts import is_primary
+
+    if not is_primary():
+        return None
     print(json.dumps(results, indent=2) if arguments.json else as_table(results))
     if out:
         save_results(results, out)
@@ -86,7 +90,10 @@ class Evaluation:
 
     def run(self, overrides: Sequence[str], folder: Path) -> Score:
         results = _evaluate(self.config, overrides)
-        folder.mkdir(exist_ok=True)
-        save_results(results, folder / "eval.json")
+        from elm.parallel.hosts import is_primary
+
+        if is_primary():
+            folder.mkdir(exist_ok=True)
+            save_results(results, folder / "eval.json")
         metric, value = next(item for metrics in results.values() for item in metrics.items())
         return Score(metric, value, higher_is_better=metric.partition(",")[0] not in _LOWER_IS_BETTER)

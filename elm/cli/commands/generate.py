@@ -53,44 +53,50 @@ def run(arguments: Namespace) -> None:
     params = SamplingParams(**sampling_fields(arguments))
     with open_config(arguments.config, arguments.overrides) as config:
         plan = inference_plan(config)
-        from elm.builders.engine import EnginePlan
-        from elm.builders.speech import TranscriberPlan
+        from elm.cli.hosts import run_on_hosts
 
-        if arguments.context is not None and (arguments.input or plan.model.description.task != "question-answering"):
-            raise ElmError("--context goes with --prompt, for a question-answering model.")
-        if isinstance(plan.engine, TranscriberPlan):
-            return transcribe(plan, config.data, arguments)
-        refuse_flags(arguments, SPEECH_FLAGS, "is for speech models, and this is none")
-        if not isinstance(plan.engine, EnginePlan):
-            return _predict(plan.build, plan.engine.reader, config.data, arguments)
-        intake = plan.engine.intake
+        run_on_hosts(config.sharding, plan.build, lambda build: _generate(plan, build, config.data, params, arguments))
 
-        def as_prompt(text: str) -> Any:
-            if intake.chat.has_template and not arguments.raw:
-                return [*opening_turns(arguments), {"role": "user", "content": text}]
-            if arguments.system is not None:
-                raise ElmError("--system needs the chat template, and this prompt is sent without one.")
-            if not arguments.raw:
-                notice_once("The tokenizer has no chat template, so the prompt is continued as it is.")
-            return text
 
-        if arguments.input is not None:
-            from elm.infer.batch import Prompting, read_batch, write_answers
+def _generate(plan: Any, build: Callable[[], Any], data: DataConfig, params: Any, arguments: Namespace) -> None:
+    from elm.builders.engine import EnginePlan
+    from elm.builders.speech import TranscriberPlan
 
-            prompting = Prompting(as_prompt, opening_turns(arguments))
-            batch = read_batch(arguments.input, arguments.output, config.data, intake, params, prompting)
-            write_answers(plan.build(), batch, arguments.output)
-            return
-        prompt = as_prompt(arguments.prompt or "")
-        if arguments.image:
-            if intake.chat.images is None or isinstance(prompt, str):
-                raise ElmError("--image needs a model that reads images, and its chat template.")
-            images = [{"type": "image", "path": path} for path in arguments.image]
-            prompt[-1]["content"] = [*images, {"type": "text", "text": arguments.prompt or ""}]
-        request = intake.request(prompt, params, folder=Path())
-        for piece in plan.build().follow(request):
-            print(piece.text, end="", flush=True)
-        print()
+    if arguments.context is not None and (arguments.input or plan.model.description.task != "question-answering"):
+        raise ElmError("--context goes with --prompt, for a question-answering model.")
+    if isinstance(plan.engine, TranscriberPlan):
+        return transcribe(plan.engine.speech, build, data, arguments)
+    refuse_flags(arguments, SPEECH_FLAGS, "is for speech models, and this is none")
+    if not isinstance(plan.engine, EnginePlan):
+        return _predict(build, plan.engine.reader, data, arguments)
+    intake = plan.engine.intake
+
+    def as_prompt(text: str) -> Any:
+        if intake.chat.has_template and not arguments.raw:
+            return [*opening_turns(arguments), {"role": "user", "content": text}]
+        if arguments.system is not None:
+            raise ElmError("--system needs the chat template, and this prompt is sent without one.")
+        if not arguments.raw:
+            notice_once("The tokenizer has no chat template, so the prompt is continued as it is.")
+        return text
+
+    if arguments.input is not None:
+        from elm.infer.batch import Prompting, read_batch, write_answers
+
+        prompting = Prompting(as_prompt, opening_turns(arguments))
+        batch = read_batch(arguments.input, arguments.output, data, intake, params, prompting)
+        write_answers(build(), batch, arguments.output)
+        return
+    prompt = as_prompt(arguments.prompt or "")
+    if arguments.image:
+        if intake.chat.images is None or isinstance(prompt, str):
+            raise ElmError("--image needs a model that reads images, and its chat template.")
+        images = [{"type": "image", "path": path} for path in arguments.image]
+        prompt[-1]["content"] = [*images, {"type": "text", "text": arguments.prompt or ""}]
+    request = intake.request(prompt, params, folder=Path())
+    for piece in build().follow(request):
+        print(piece.text, end="", flush=True)
+    print()
 
 
 def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments: Namespace) -> None:

@@ -8,6 +8,7 @@ examples:
 """
 
 from argparse import ArgumentParser, Namespace
+from threading import Event
 
 from elm.cli.arguments import add_config, open_config
 from elm.cli.generation import inference_plan
@@ -27,11 +28,17 @@ def run(arguments: Namespace) -> None:
 
 def serve_model(config: RunConfig, host: str, port: int) -> None:
     plan = inference_plan(config)
+    from elm.cli.hosts import Build, run_on_hosts
     from elm.serve.app import create_app
     from elm.serve.server import bind, serve
 
-    listener = bind(host, port)
-    engine = plan.build()
-    engine.warm_up()
-    name = config.inference.served_model_name or config.model.checkpoint or config.model.name_or_path
-    serve(create_app(engine, config.inference, name), listener)
+    stop = Event()
+
+    def listen(build: Build) -> None:
+        listener = bind(host, port)
+        engine = build()
+        engine.warm_up()
+        name = config.inference.served_model_name or config.model.checkpoint or config.model.name_or_path
+        serve(create_app(engine, config.inference, name), listener, stop)
+
+    run_on_hosts(config.sharding, plan.build, listen, stop)
