@@ -133,7 +133,7 @@ def connect_hosts(timeout_seconds: float) -> dict[int, socket.socket]:
         peers = _invite(timeout_seconds) if is_primary() else {0: _answer(timeout_seconds)}
     except OSError as error:
         raise ElmError(
-            f"The processes could not connect: {error}. The others must reach process 0 on any TCP port."
+            f"The processes could not connect: {error}. No firewall may block the TCP ports of process 0."
         ) from error
     for peer in peers.values():
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
