@@ -13,6 +13,7 @@ SUITES = (
     "training",
     "post_training",
     "generation",
+    "adapters",
     "decoding",
     "merging",
     "planning",

@@ -1,10 +1,12 @@
 """From a config to an engine. Whatever can be checked without the weights is checked when it is resolved."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
+from elm.builders.adapters import announce_differences, with_abstract_adapters, with_loaded_adapters
 from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.tokenizer import load_chat
@@ -26,12 +28,13 @@ class EnginePlan:
     capacity: Capacity
     draft_tokens: int
     int8_cache: bool
+    adapters: Mapping[str, str]
 
     def build(self, model: Any) -> Engine:
         """`model` holds the weights of the model that the plan was resolved for."""
         draft: Any = None if self.draft is None else self.draft.build()
         return Engine(
-            model,
+            with_loaded_adapters(self.adapters, model),
             self.intake,
             self.capacity,
             num_draft_tokens=self.draft_tokens,
@@ -43,6 +46,7 @@ class EnginePlan:
 def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
     """`model` may be abstract."""
     _check_generates(model)
+    model = with_abstract_adapters(config, model)
     inference, description, int8_cache = config.inference, model.description, has_int8_cache(config)
     draft = resolve_draft(config, model)
     models = [model] if draft is None else [model, draft.abstract()]
@@ -56,11 +60,12 @@ def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
     if inference.speculation and defaults.rules != TokenRules():
         warn("inference.speculation has no effect, as the checkpoint's rules for generation mask each token.")
     chat = load_chat(config.model, description)
+    announce_differences(inference.adapters, model, chat.tokenizer)
     intake = Intake(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
     if image_tokens:
         intake.most_image_tokens = capacity.buckets[-1]
     draft_tokens = inference.speculation.tokens if inference.speculation else 0
-    return EnginePlan(draft, intake, capacity, draft_tokens, int8_cache)
+    return EnginePlan(draft, intake, capacity, draft_tokens, int8_cache, inference.adapters)
 
 
 def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:

@@ -21,7 +21,7 @@ class InferencePlan:
 
 
 def resolve_inference(config: RunConfig) -> InferencePlan:
-    model = resolve_model(config)
+    model = resolve_model(config, serves=True)
     return InferencePlan(model, resolve_engine_for(config, model.abstract()))
 
 

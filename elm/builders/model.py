@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from elm.builders.adapters import with_abstract_adapters
 from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
@@ -184,13 +185,17 @@ class ModelPlan:
         return model
 
 
-def resolve_model(config: RunConfig, description: Description | None = None) -> ModelPlan:
-    """Plan a model that does not train. Pass its `description` if that has been read already."""
+def resolve_model(config: RunConfig, description: Description | None = None, *, serves: bool = False) -> ModelPlan:
+    """Plan a model that does not train. Pass its `description` if that has been read already.
+
+    If it `serves`, the mesh is chosen with room for `inference.adapters`.
+    """
     description = description or describe_model(config.model)
     plan = resolve_on_layout(config, description, initial_layout(config.sharding))
     if config.sharding.axis_dims != "auto":
         return plan
-    sharding = inference_mesh(config.sharding, plan.abstract())
+    model = plan.abstract()
+    sharding = inference_mesh(config.sharding, with_abstract_adapters(config, model) if serves else model)
     announce_mesh(sharding)
     return replace(plan, layout=layout_of(sharding))
 

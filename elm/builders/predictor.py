@@ -58,5 +58,9 @@ def _refuse_generation_settings(config: RunConfig, task: str) -> None:
     for key in ("speculation", "decode_steps", "num_pages", "hbm_utilization", "page_size", "extra_stops"):
         if getattr(config.inference, key) != InferenceConfig.model_fields[key].default:
             raise ConfigError(f"does nothing for the task {task}. Remove it.", f"inference.{key}")
+    if config.inference.adapters:
+        raise ConfigError(
+            f"is for models that continue a prompt, and this is {task}. Use model.adapter.", "inference.adapters"
+        )
     if config.quantization is not None and config.quantization.kv_cache is not None:
         raise ConfigError(f"does nothing for the task {task}. Remove it.", "quantization.kv_cache")

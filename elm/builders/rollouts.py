@@ -48,7 +48,8 @@ def resolve_rollouts(config: RunConfig, model: ModelPlan) -> EnginePlan:
 
 def beside_training(config: RunConfig, max_length: int) -> RunConfig:
     """The config of an engine whose pool leaves most of the memory to training."""
-    settings = {"max_model_len": max_length, "hbm_utilization": config.inference.hbm_utilization or 0.2}
+    settings: dict[str, Any] = {"max_model_len": max_length, "hbm_utilization": config.inference.hbm_utilization or 0.2}
+    settings["adapters"] = {}  # It runs the weights that train.
     return config.model_copy(update={"inference": config.inference.model_copy(update=settings)})
 
 

@@ -87,7 +87,7 @@ def load_stored_tokenizer(model: ModelConfig, opened: Repository | None = None) 
     """Before any tokens are added."""
     template = _read_template(model.chat_template) if model.chat_template else None
     if model.adapter and not (model.chat_template or model.tokenizer):
-        template = _template_of(Repository(model.adapter))
+        template = template_of(Repository(model.adapter))
     repository = Repository(model.tokenizer) if model.tokenizer else Repository(model.name_or_path, model.revision)
     if model.adapter and not model.tokenizer and _trained_its_tokens(adapter := Repository(model.adapter)):
         repository = adapter
@@ -136,7 +136,7 @@ def _download(repository: Repository) -> str:
     return str(paths[min(VOCABULARY_FILES & repository.files)].parent)
 
 
-def _template_of(adapter: Repository) -> Any:
+def template_of(adapter: Repository) -> Any:
     """The template that an adapter was saved with, if any, is the one that it was trained on."""
     if "chat_template.jinja" in adapter.files:
         return _read_template(str(adapter.path("chat_template.jinja")))

@@ -50,9 +50,10 @@ def read_batch(
         if reference is not None and "reference" in row:
             raise DataError("The row's own answer would be kept as `reference`, which it has too. Rename one.")
         tools = None if isinstance(prompt, str) else tools_of(row)
-        return Question(
-            intake.request(prompt, SamplingParams(**params.model_dump() | own), tools, pictures=pictures), reference
-        )
+        # Without adapters, a column of that name is the user's own.
+        adapter = (row.get("adapter") or None) if intake.adapter_ids else None
+        sampling = SamplingParams(**params.model_dump() | own)
+        return Question(intake.request(prompt, sampling, tools, pictures=pictures, adapter=adapter), reference)
 
     require_new_file(output)
     return read_input_file(path, data, read, IMAGE_FIELDS if intake.chat.images else ())

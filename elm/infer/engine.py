@@ -22,6 +22,7 @@ from elm.infer.speculation import add_draft_tokens
 from elm.infer.step import LanguageModel
 
 Params = SamplingParams | list[SamplingParams] | None
+Adapters = str | list[str | None] | None
 
 
 class Engine:
@@ -46,12 +47,24 @@ class Engine:
         self._num_draft_tokens = num_draft_tokens
         self._lock = threading.RLock()
 
-    def generate(self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None) -> list[Generation]:
-        """One result for each prompt, in order. `sampling_params` serve all, or are a list with one for each."""
-        return self.complete([self.intake.request(*pair, folder=Path()) for pair in _pair_up(prompts, sampling_params)])
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, adapter: Adapters = None
+    ) -> list[Generation]:
+        """One result for each prompt, in order. `sampling_params` serve all, or are a list with one for each.
+
+        So is `adapter`: a name in `inference.adapters`, or None for the base.
+        """
+        pairs = _pair_up(prompts, sampling_params)
+        return self.complete(self._requests(pairs, adapter))
 
     def chat(
-        self, messages: Any, sampling_params: Params = None, tools: Any = None, **template_kwargs: Any
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        tools: Any = None,
+        *,
+        adapter: Adapters = None,
+        **template_kwargs: Any,
     ) -> list[Generation]:
         """`generate` for a conversation, or a list of them, with tools and variables for the template."""
         pairs = _pair_up(messages, sampling_params)
@@ -59,11 +72,28 @@ class Engine:
             raise RequestError(
                 'A conversation is a list of turns such as {"role": "user", "content": "Hi"}.', "messages"
             )
-        return self.complete([self.intake.request(*pair, tools, template_kwargs, folder=Path()) for pair in pairs])
+        return self.complete(self._requests(pairs, adapter, tools, template_kwargs))
 
-    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Iterator[Completion]:
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, adapter: str | None = None
+    ) -> Iterator[Completion]:
         """The answer in pieces, one for each token. Closing the iterator ends the request."""
-        return self.follow(self.intake.request(prompt, sampling_params, folder=Path()))
+        return self.follow(self.intake.request(prompt, sampling_params, folder=Path(), adapter=adapter))
+
+    def _requests(
+        self,
+        pairs: list[tuple[Prompt, SamplingParams | None]],
+        adapter: Adapters,
+        tools: Any = None,
+        variables: Any = None,
+    ) -> list[Request]:
+        names = adapter if isinstance(adapter, list | tuple) else [adapter] * len(pairs)
+        if len(names) != len(pairs):
+            raise RequestError(f"There are {len(pairs)} prompts and {len(names)} adapters.", "adapter")
+        return [
+            self.intake.request(prompt, params, tools, variables, folder=Path(), adapter=name)
+            for (prompt, params), name in zip(pairs, names, strict=True)
+        ]
 
     def follow(self, request: Request) -> Iterator[Completion]:
         pieces: deque[Completion] = deque()

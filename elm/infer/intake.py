@@ -38,6 +38,7 @@ class Intake:
         self._start_id = None if spec.encoder is None else spec.encoder.start_id
         self._config, self.defaults, self._vocab_size = config, defaults, vocab_size
         self._adapter = adapter
+        self.adapter_ids = {name: number for number, name in enumerate(config.adapters, 1)}
         self.most_image_tokens: int | None = None
         """Set where an image must fit in one step."""
         self._reads_audio = spec.audio is not None
@@ -58,20 +59,29 @@ class Intake:
         *,
         pictures: Pictures | None = None,
         folder: Path | None = None,
+        adapter: str | None = None,
     ) -> Request:
         """`tools` and `variables` are for the template of a conversation. Only with a `folder` are paths opened."""
         params = params or SamplingParams()
         encoded = self._prompt(prompt, ChatOptions(tools, variables or {}, pictures=pictures, folder=folder), params)
-        return self._request(encoded, params)
+        return self._request(encoded, params, adapter)
 
-    def reply(self, messages: list[Any], params: SamplingParams, options: ChatOptions, *, calls: bool) -> Request:
+    def reply(
+        self,
+        messages: list[Any],
+        params: SamplingParams,
+        options: ChatOptions,
+        *,
+        calls: bool,
+        adapter: str | None = None,
+    ) -> Request:
         """For a reply that will be parsed. Its text keeps the markers of reasoning, and with `calls` theirs."""
         encoded = self._prompt(messages, options, params)
         begun = None
         if options.ending == "continue":
             begun = read_content(messages[-1].get("content") or "", "The last turn").text
         opening = self.syntax.opening(encoded.text or "", begun)
-        return self._request(encoded, params, opening, self.syntax.markers(calls=calls))
+        return self._request(encoded, params, adapter, opening, self.syntax.markers(calls=calls))
 
     def _prompt(self, prompt: Prompt, options: ChatOptions, params: SamplingParams) -> EncodedPrompt:
         if self._reads_audio:
@@ -90,6 +100,7 @@ class Intake:
         self,
         prompt: EncodedPrompt,
         params: SamplingParams,
+        adapter: str | None,
         opening: Opening | None = None,
         markers: Set[int] = frozenset(),
     ) -> Request:
@@ -103,8 +114,9 @@ class Intake:
             b"" if self._config.enable_prefix_caching else secrets.token_bytes(16),
             self._rotary_era,
             self._start_id,
-            self._adapter,
+            adapter or self._adapter,
             opening=opening,
+            adapter_id=self._adapter_id(adapter),
         )
         if images is not None:
             request.images, request.media, request.whole_images = images, images.spans, bool(self.most_image_tokens)
@@ -117,6 +129,14 @@ class Intake:
             stream = TextStream(decode, context, stops)
             request.sequences.append(Sequence(request, index, seed, stream, matcher and matcher.deep_copy()))
         return request
+
+    def _adapter_id(self, name: str | None) -> int:
+        if name is None:
+            return 0
+        if not isinstance(name, str) or name not in self.adapter_ids:
+            known = ", ".join(self.adapter_ids) or "none"
+            raise RequestError(f"There is no adapter {name!r:.200}. inference.adapters has {known}.", "adapter")
+        return self.adapter_ids[name]
 
     def _checked(self, images: PromptImages) -> PromptImages:
         largest = max(span.stop - span.start for span in images.spans)

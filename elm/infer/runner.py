@@ -16,6 +16,7 @@ from elm.infer.sources import SourceWriter
 from elm.infer.state_layout import StateLayout, allocate
 from elm.infer.step import DeviceState, LanguageModel, StepImages, StepInputs, StepShape, score, set_slot, steps
 from elm.layers.state import CROSS, RECURRENT
+from elm.models.lora_banks import banks_of, with_banks
 from elm.models.lora_values import with_settled_dora
 
 SCORED_AT_ONCE = 64
@@ -42,6 +43,7 @@ class Runner:
         if drafts and RECURRENT in pages:
             pages[RECURRENT] += capacity.seqs
         self._kinds = layout.kinds
+        self._banks = banks_of(model)
         self._abstract = DeviceState(layout.abstract(pages, capacity.page_size), slots)
         self._shardings = jax.tree.map(lambda array: array.sharding, self._abstract)
         self._masks = np.zeros((capacity.seqs, -(-self._vocab // 32)), np.int32)
@@ -64,6 +66,7 @@ class Runner:
         self._state = jax.tree.map(allocate, self._abstract)
 
     def set_weights(self, model: LanguageModel) -> None:
+        model = with_banks(model, self._banks)
         weights, structure = jax.tree.flatten(with_settled_dora(model))
         if self._structure != structure or any(
             (new.shape, new.dtype) != (old.shape, old.dtype) for new, old in zip(weights, self._weights, strict=True)
@@ -159,6 +162,8 @@ class Runner:
         inputs.whole_lengths[at], inputs.kv_lengths[at] = len(sequence.tokens), chunk.start + count
         inputs.source_lengths[at] = len(sequence.source)
         inputs.shifts[at] = images.shift_at(chunk.start) if (images := sequence.request.images) else 0
+        if self._banks:
+            inputs.adapter_ids[at] = sequence.request.adapter_id
         for kind, table in inputs.page_tables.items():
             pages = sequence.pages[kind]
             table[at, : len(pages)] = pages
@@ -174,7 +179,8 @@ class Runner:
     def _shape(self, bucket: int) -> StepShape:
         capacity = self.capacity
         pages = capacity.table_width
-        return StepShape(bucket, min(bucket, capacity.seqs), min(bucket, capacity.samples), pages, self._kinds)
+        seqs, samples = min(bucket, capacity.seqs), min(bucket, capacity.samples)
+        return StepShape(bucket, seqs, samples, pages, self._kinds, bool(self._banks))
 
     def _compile(self, key: tuple[int, bool], lowered: Any) -> Program:
         shape = self._shape(key[0])

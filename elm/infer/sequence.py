@@ -40,6 +40,8 @@ class Request:
     error: str | None = None
     opening: Opening | None = None
     """Where a reply that will be parsed begins."""
+    adapter_id: int = 0
+    """The place of `adapter` in `inference.adapters`, from 1."""
 
     @property
     def finished(self) -> bool:

@@ -42,6 +42,8 @@ class StepInputs(NamedTuple):
     source_lengths: Any
     shifts: Any
     """From each sequence's places to its rotary positions. An image may take fewer of those than it has tokens."""
+    adapter_ids: Any
+    """Of each sequence. It is empty for a model without banks of adapters."""
     query_starts: Any
     sample_count: Any
     sampled_tokens: Any
@@ -66,11 +68,12 @@ class StepShape:
     samples: int
     pages: int
     kinds: tuple[StateKind, ...]
+    has_adapters: bool = False
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """In the order of `StepInputs`."""
-        by_seq = *[(self.seqs,)] * 5, (self.seqs + 1,)
+        by_seq = *[(self.seqs,)] * 5, (self.seqs if self.has_adapters else 0,), (self.seqs + 1,)
         by_sample = (self.samples,), (self.samples, len(Settings._fields))
         tables = [(self.seqs, 2 if kind == RECURRENT else self.pages) for kind in self.kinds]
         return [(self.tokens,), *by_seq, (1,), *by_sample, (1,), (self.samples, STOPS_ON_DEVICE), *tables]
@@ -142,6 +145,8 @@ def step(
     )
     real = (positions >= 0).astype(jnp.int32)
     row = Inputs(inputs.ids[None], positions.clip(0), real, lengths=inputs.whole_lengths[seqs])
+    if inputs.adapter_ids.size:
+        row = row._replace(adapter_ids=real * inputs.adapter_ids[seqs])
     vision = model.description.vision
     if vision and vision.form.grid_positions:
         shifted = (row.positions + inputs.shifts[seqs])[..., None].repeat(3, axis=-1)

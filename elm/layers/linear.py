@@ -68,6 +68,8 @@ class Linear(Matrix):
     default_target = True
     """Whether LoRA adapts it in a block, where `target_modules` is not set."""
     bounds: Any = None
+    bank: Any = None
+    """A `LoraBank`, in an engine with `inference.adapters`."""
 
     def __init__(
         self,
@@ -88,6 +90,8 @@ class Linear(Matrix):
 
     def finish(self, x: Float[Array, "... in"], product: Float[Array, "... out"]) -> Float[Array, "... out"]:
         product = super().finish(x, product)
+        if self.bank is not None:
+            product = self.bank.add(x, product, self.runtime)
         return product if self.bias is None else product + self.bias.get_value()
 
     def merged(self) -> Float[Array, "out in"]:

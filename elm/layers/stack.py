@@ -14,6 +14,7 @@ from elm.errors import ConfigError
 from elm.layers.block import Block, BlockSpec
 from elm.layers.inputs import Context, LayerContext, States
 from elm.layers.lora import with_inputs
+from elm.layers.lora_bank import with_adapter_ids
 from elm.layers.periods import Section, find_sections
 from elm.layers.router import Load
 from elm.layers.state import KVState, StateSpec
@@ -148,7 +149,8 @@ class LayerStack(nnx.Module):
                 in_every_layer = places[state][-1] + 1 == len(self.blocks)
                 own[state.key] = layer if in_every_layer else jnp.asarray(places[state])[layer]
             layer_context = LayerContext(context, layer, rotations[rope] if rope else None, own, recomputed)
-            x, states, load = with_inputs(block, inputs, layer)(carry[0], layer_context, carry[1])
+            block = with_adapter_ids(with_inputs(block, inputs, layer), inputs.adapter_ids)
+            x, states, load = block(carry[0], layer_context, carry[1])
             if taps := states.get(_TAPS):
                 states = states | {_TAPS: {at: jnp.where(layer == at, x, tap) for at, tap in taps.items()}}
             return (x, states), load

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from elm.builders.adapters import with_abstract_adapters
 from elm.builders.engine import has_int8_cache, resolve_draft
 from elm.builders.model import ModelPlan, count_parameters, resolve_model
 from elm.builders.rollouts import beside_training
@@ -70,8 +71,8 @@ def _training(config: RunConfig, compiled: bool) -> Facts:
 
 
 def _inference(config: RunConfig, compiled: bool) -> Facts:
-    plan = resolve_model(config)
-    model = plan.abstract()
+    plan = resolve_model(config, serves=True)
+    model = with_abstract_adapters(config, plan.abstract())
     draft = resolve_draft(config, model)
     models = [model] if draft is None else [model, draft.abstract()]
     memory = Memory(sum(weight_bytes(each, plan.layout) for each in models))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from fastapi import Request as HttpRequest
@@ -43,6 +44,7 @@ class Conversation:
     """It reaches only a template that has a switch for it."""
     effort: Effort | None = None
     ending: Literal["prompt", "continue", "none"] = "prompt"
+    adapter: str | None = None
 
     async def start(self, http: HttpRequest, *, streams: bool) -> Job:
         service: Service = http.app.state.service
@@ -56,7 +58,8 @@ class Conversation:
                 raise RequestError("tool_choice asks for a function that tools does not list.", "tool_choice")
             sampling["json_schema"] = calls_schema([tool["function"] for tool in tools])
         params, calls = SamplingParams(**sampling), bool(tools) and self.tool_choice == "auto"
-        return self._rendered(intake.chat, lambda turns, options: intake.reply(turns, params, options, calls=calls))
+        reply = partial(intake.reply, calls=calls, adapter=self.adapter)
+        return self._rendered(intake.chat, lambda turns, options: reply(turns, params, options))
 
     def token_ids(self, intake: Intake) -> list[int]:
         """Of the prompt, even if it is too long for the model."""

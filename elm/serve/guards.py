@@ -3,7 +3,7 @@
 import codecs
 import hmac
 import posixpath
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from functools import partial
 from typing import TypeVar
 
@@ -37,7 +37,7 @@ async def require_key(http: Request) -> None:
 async def read_body(http: Request, kind: type[Body]) -> Body:
     """The JSON body, whatever its content type says. A field that is null counts as absent."""
     content = await _read_bytes(http, MAX_IMAGES_BODY_BYTES if http.app.state.reads_images else MAX_BODY_BYTES)
-    parse = partial(_parse, content, kind, http.app.state.model_name)
+    parse = partial(_parse, content, kind, http.app.state.model_name, http.app.state.config.adapters)
     return await in_bulk(parse, large=len(content) > _SMALL_BODY_BYTES)
 
 
@@ -55,7 +55,7 @@ async def read_form(http: Request, limit: int) -> list[tuple[str, str | bytes]]:
         await form.close()
 
 
-def _parse(content: bytes, kind: type[Body], served: str) -> Body:
+def _parse(content: bytes, kind: type[Body], served: str, adapters: Collection[str]) -> Body:
     try:
         fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -66,16 +66,28 @@ def _parse(content: bytes, kind: type[Body], served: str) -> Body:
         body = kind.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
         raise request_error(error) from error
-    require_model(fields.get("model") or served, served)
+    require_model(fields.get("model") or served, served, adapters)
     return body
 
 
-def require_model(name: str, served: str) -> None:
+def require_model(name: str, served: str, adapters: Collection[str] = ()) -> None:
     # A folder is served under its whole path, and clients name it as it was typed: `runs/sft/model`.
-    if name != served and not (served.startswith("/") and served.endswith(f"/{posixpath.normpath(name)}")):
+    is_base = name == served or (served.startswith("/") and served.endswith(f"/{posixpath.normpath(name)}"))
+    if not is_base and name not in adapters:
+        known = ", ".join(map(repr, (served, *adapters)))
         raise ApiError(
-            404, f"The model {name!r:.200} does not exist. This server has {served!r}.", "model", "model_not_found"
+            404, f"The model {name!r:.200} does not exist. This server has {known}.", "model", "model_not_found"
         )
+
+
+def chosen_adapter(http: Request, model: str | None) -> str | None:
+    """The adapter that a body's `model` names, or None for the base."""
+    return model if model in http.app.state.config.adapters else None
+
+
+def answering_model(http: Request, model: str | None) -> str:
+    """The `model` of the reply."""
+    return chosen_adapter(http, model) or http.app.state.model_name
 
 
 async def _read_bytes(http: Request, limit: int) -> bytes:

@@ -35,6 +35,8 @@ class InferenceConfig(Section):
     """Speculative decoding. It leaves the output as it is."""
     decode_steps: Annotated[int, Field(ge=1, le=64)] | None = None
     """Steps that the device may take in one dispatch. By default up to 8, and fewer where steps are slow."""
+    adapters: dict[Annotated[str, Field(min_length=1)], InputPath] = {}
+    """LoRA adapters by name, each a PEFT folder or a hub id. A request's `model` picks one, or the base."""
     served_model_name: str | None = None
     """The name that clients ask for. By default `model.name_or_path`."""
     api_key: SecretStr | None = None

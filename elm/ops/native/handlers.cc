@@ -1,6 +1,7 @@
 // The entry points that XLA calls. They check every shape and index, so the kernels behind them need not.
 #include "call.h"
 #include "gradients.h"
+#include "lora.h"
 #include "paged.h"
 #include "recurrent.h"
 
@@ -100,6 +101,34 @@ void WeightGradient(Call& call, bool in_bf16) {
     products.push_back({cotangents, call.output("dw").as<float>({rows, columns})});
   }
   (in_bf16 ? weight_gradient<Pairs> : weight_gradient<Floats>)(x.as<float>({tokens, columns}), tokens, columns, products);
+}
+
+template <class T>
+void add_adapters(Call& call, const Buffer& a) {
+  Buffer b = call.input("b"), x = call.input("x"), starts = call.input("starts");
+  Size layers = a.leading(2), ranks = a[-2], layer = *call.input("layer").as<int32_t>({1});
+  require(layer >= 0 && layer < layers, "layer", "is outside the adapters' stack");
+  MultiLora<T> m;
+  m.tokens = x.leading(1), m.inputs = x[-1], m.outputs = b[-1], m.adapters = starts[-1] - 1;
+  starts.check(m.adapters > 0, "must have an adapter's start and end");
+  m.a = a.as<T>({layers, ranks, m.inputs}) + layer * ranks * m.inputs;
+  m.b = b.as<T>({layers, ranks, m.outputs}) + layer * ranks * m.outputs;
+  m.x = x.as<float>({m.tokens, m.inputs});
+  m.starts = starts.as<int32_t>({m.adapters + 1});
+  m.ids = call.input("ids").as<int32_t>({m.tokens});
+  m.y = call.output("y").as<float>({m.tokens, m.outputs});
+  starts.check(m.starts[0] >= 0 && m.starts[m.adapters] <= ranks, "are outside the factors");
+  starts.check(std::is_sorted(m.starts, m.starts + m.adapters + 1), "must not decrease");
+  for (Size token = 0; token < m.tokens; token++) {
+    require(m.ids[token] >= 0 && m.ids[token] < m.adapters, "an id", "is outside the adapters");
+  }
+  m.run();
+}
+
+// (a, b, x, starts, layer, ids, y) -> y, in place.
+void AddAdapters(Call& call) {
+  Buffer a = call.input("a");
+  (a.type() == ffi::BF16 ? add_adapters<Bf16> : add_adapters<float>)(call, a);
 }
 
 void check_heads(Size heads, Size kv_heads, Size size) {
@@ -308,6 +337,7 @@ extern "C" void elm_start(int threads) { pool = new Pool(threads); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_matmul, (handle<Matmul, Size, Size, bool>), stored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_input_gradient, (handle<InputGradient, Size, Size, bool>), stored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_weight_gradient, (handle<WeightGradient, bool>), buffers().Attr<bool>("in_bf16"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_multi_lora, handle<AddAdapters>, buffers());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_forward, (handle<AttentionForward, float, float>), scored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_attention_backward, (handle<AttentionBackward, float, float>), scored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_paged_attention, (handle<PagedAttention, float, float, Size, bool, bool>),

@@ -22,7 +22,7 @@ from elm.threads import cpu_count
 
 _FOLDER = Path(__file__).parent
 _KERNELS = (
-    *("matmul", "input_gradient", "weight_gradient"),
+    *("matmul", "input_gradient", "weight_gradient", "multi_lora"),
     *("attention_forward", "attention_backward", "paged_attention"),
     *("recurrent_forward", "recurrent_backward", "recurrent_slots"),
 )

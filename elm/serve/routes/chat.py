@@ -1,6 +1,7 @@
 """POST /v1/chat/completions"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
@@ -15,7 +16,7 @@ from elm.infer.reply_syntax import CONTENT, REASONING
 from elm.infer.results import Completion, Logprob
 from elm.infer.sequence import Request as EngineRequest
 from elm.serve.conversation import Conversation, Effort, Reply
-from elm.serve.guards import read_body
+from elm.serve.guards import answering_model, chosen_adapter, read_body
 from elm.serve.protocol import Choice, Fields, GenerationBody, Writer, finite, respond, token_bytes
 from elm.serve.reply_reader import Text
 from elm.serve.tool_calls import Call
@@ -76,13 +77,15 @@ class ChatBody(GenerationBody):
 @router.post("/v1/chat/completions")
 async def chat_completions(http: Request) -> Response:
     body = await read_body(http, ChatBody)
-    conversation = body.conversation()
+    conversation = replace(body.conversation(), adapter=chosen_adapter(http, body.model))
     job = await conversation.start(http, streams=body.stream)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
     opening = [{"index": index, **role} for index in range(body.n)]
     write = _writer(conversation, http.app.state.service.engine.intake, streams=body.stream)
-    return await respond(body, job, write, opening, model=http.app.state.model_name, kind=kind, id_prefix="chatcmpl")
+    return await respond(
+        body, job, write, opening, model=answering_model(http, body.model), kind=kind, id_prefix="chatcmpl"
+    )
 
 
 def _writer(conversation: Conversation, intake: Intake, *, streams: bool) -> Writer:

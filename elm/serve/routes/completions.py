@@ -13,7 +13,7 @@ from elm.infer.intake import Intake
 from elm.infer.params import SamplingParams, TopCount
 from elm.infer.results import Completion, Logprob
 from elm.infer.sequence import Request as EngineRequest
-from elm.serve.guards import read_body
+from elm.serve.guards import answering_model, chosen_adapter, read_body
 from elm.serve.protocol import Choice, GenerationBody, Writer, finite, respond, token_bytes
 from elm.serve.service import Service
 
@@ -32,14 +32,14 @@ class CompletionBody(GenerationBody):
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return self.prompt if many else [self.prompt]
 
-    def requests(self, intake: Intake) -> list[EngineRequest]:
+    def requests(self, intake: Intake, adapter: str | None) -> list[EngineRequest]:
         if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in self.prompts()):
             raise RequestError("prompt must be a string, token ids, or a list of either.", "prompt")
         scored = self.logprobs if self.echo else None
         params = SamplingParams(
             **self.sampling(max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=scored)
         )
-        return [intake.request(prompt, params) for prompt in self.prompts()]
+        return [intake.request(prompt, params, adapter=adapter) for prompt in self.prompts()]
 
 
 @router.post("/v1/completions")
@@ -47,11 +47,12 @@ async def completions(http: Request) -> Response:
     service: Service = http.app.state.service
     body, intake = await read_body(http, CompletionBody), service.engine.intake
     choices = len(body.prompts()) * body.n
+    adapter, model = chosen_adapter(http, body.model), answering_model(http, body.model)
     job = await service.start(
-        http.receive, choices, lambda: body.requests(intake), streams=body.stream, echoes=body.echo
+        http.receive, choices, lambda: body.requests(intake, adapter), streams=body.stream, echoes=body.echo
     )
     write = _writer(body, intake)
-    return await respond(body, job, write, model=http.app.state.model_name, kind="text_completion", id_prefix="cmpl")
+    return await respond(body, job, write, model=model, kind="text_completion", id_prefix="cmpl")
 
 
 def _writer(body: CompletionBody, intake: Intake) -> Writer:

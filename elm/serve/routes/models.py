@@ -4,19 +4,26 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from elm.serve.guards import require_model
+from elm.serve.guards import chosen_adapter, require_model
 
 router = APIRouter()
 
 
 @router.get("/v1/models")
 async def list_models(http: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [await retrieve_model(http, http.app.state.model_name)]}
+    names = http.app.state.model_name, *http.app.state.config.adapters
+    return {"object": "list", "data": [await retrieve_model(http, name) for name in names]}
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(http: Request, name: str) -> dict[str, Any]:
     state = http.app.state
-    require_model(name, state.model_name)
-    length = state.max_length
-    return {"id": name, "object": "model", "created": state.started, "owned_by": "elm", "max_model_len": length}
+    require_model(name, state.model_name, state.config.adapters)
+    return {
+        "id": name,
+        "object": "model",
+        "created": state.started,
+        "owned_by": "elm",
+        "max_model_len": state.max_length,
+        "parent": state.model_name if chosen_adapter(http, name) else None,
+    }

@@ -11,6 +11,8 @@ from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.spec import CallSpec, Mask, Scoring
 from elm.ops.matmul import cpu as products
 from elm.ops.matmul.stored import Indexed
+from elm.ops.multi_lora import cpu as multi_lora
+from elm.ops.multi_lora.factors import JoinedFactors
 from elm.ops.recurrent import cpu as recurrent
 from elm.ops.recurrent.chunk import Gated
 from elm.ops.recurrent.slots import SlotCache
@@ -32,6 +34,11 @@ def ints(values):
 
 def packed(**changes):
     return replace(pack(ones(8, 128), Scheme(format_named("nf4"), 64)), **changes)
+
+
+def adapt(ids=(0, 1), ranks=(0, 4), layer=1, b=(2, 4, 8), y=(2, 8)):
+    factors = JoinedFactors(Indexed(ones(2, 4, 16), ints(layer)), Indexed(ones(*b), ints(layer)), ranks)
+    return multi_lora.add(ones(*y), ones(2, 16), ints(ids), factors)
 
 
 def multiply(x, weights):
@@ -61,6 +68,14 @@ def in_slots(read=0, write=1, starts=(0, 2)):
 
 
 FAULTS = {
+    "an id is outside the adapters": lambda: adapt(ids=(0, 2)),
+    "an id is outside": lambda: adapt(ids=(-1, 1)),
+    "ids has the wrong shape": lambda: adapt(ids=(1,)),
+    "starts are outside the factors": lambda: adapt(ranks=(0, 5)),
+    "starts must not decrease": lambda: adapt(ranks=(0, 6, -2)),
+    "layer is outside the adapters' stack": lambda: adapt(layer=2),
+    "b has the wrong shape": lambda: adapt(b=(2, 3, 8)),
+    "y has the wrong shape": lambda: adapt(y=(2, 4)),
     "v has the wrong": lambda: recur(v=(1, 1, 1, 16)),
     "log_decay must be one for each": lambda: recur(decay=(1, 2, 1, 2)),
     "restarts has the wrong shape": lambda: recur(restarts=(1, 3)),
@@ -97,6 +112,7 @@ FAULTS = {
 def test_the_calls_without_their_faults_run():
     np.testing.assert_allclose(flash()[0], 1)
     np.testing.assert_allclose(recur(), 4)
+    np.testing.assert_allclose(adapt()[:, 0], [1, 65])
     assert np.isfinite(in_slots()[0]).all()
     np.testing.assert_allclose(paged()[0][0], 1)
     np.testing.assert_allclose(multiply(ones(1, 128), [packed()])[0], 128)

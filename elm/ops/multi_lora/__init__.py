@@ -1,0 +1,1 @@
+"""Low-rank products in which each token has its own adapter."""

@@ -1,0 +1,65 @@
+"""Two forms in XLA, with no loop. One's cost follows the sum of the ranks, and the other's the number of tokens."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from elm.ops.contract import contract
+from elm.ops.matmul.stored import dense
+from elm.ops.moe.groups import Groups, Tiling, starts
+from elm.ops.multi_lora.factors import JoinedFactors
+
+# About where an accelerator's product takes as long as reading its weight.
+_TOKENS_PER_READ = 256
+_LARGEST_TILE = 128
+
+
+def cheaper_form(tokens: int, ranks: tuple[int, ...]) -> Callable[..., Array]:
+    """Both costs are in rows read. A tile's rows are read, written and read again."""
+    tiling = _tiling(tokens, len(ranks))
+    tiles = tiling.room(tokens) // tiling.tile
+    gathered = tiles * max(ranks) * (1 if tiling.tile == 1 else 3)
+    return tiled if gathered < sum(ranks) * max(1, tokens / _TOKENS_PER_READ) else masked
+
+
+def masked(
+    x: Float[Array, "tokens in"], ids: Int[Array, "tokens"], factors: JoinedFactors, precision: str
+) -> Float[Array, "tokens out"]:
+    """Every token meets every row, and keeps its adapter's."""
+    owners = np.repeat(np.arange(len(factors.ranks), dtype=np.int32), factors.ranks)
+    inner = contract("ti,ri->tr", x, dense(factors.a), precision)
+    inner = jnp.where(ids[:, None] == owners, inner, 0).astype(x.dtype)
+    return contract("tr,ro->to", inner, dense(factors.b), precision)
+
+
+def tiled(
+    x: Float[Array, "tokens in"], ids: Int[Array, "tokens"], factors: JoinedFactors, precision: str
+) -> Float[Array, "tokens out"]:
+    """Tokens are sorted into tiles of one adapter, and each tile gathers its rows."""
+    tiling = _tiling(len(x), len(factors.ranks))
+    if tiling.tile == 1:
+        return _by_tile(x[:, None], ids, factors, precision)[:, 0]
+    is_own = (ids[:, None] == jnp.arange(tiling.experts)).astype(jnp.int32)
+    groups, room = Groups(tiling.padded(is_own.sum(0)), tiling), tiling.room(len(x))
+    places = starts(groups.sizes)[ids] + (starts(is_own) * is_own).sum(1)
+    sources = jnp.zeros(room, jnp.int32).at[places].set(jnp.arange(len(x)))
+    tiles = x[sources].reshape(-1, tiling.tile, x.shape[1])
+    owners = groups.owners(room).clip(max=tiling.experts - 1)
+    return _by_tile(tiles, owners, factors, precision).reshape(room, -1)[places]
+
+
+def _by_tile(tiles: Float[Array, "tiles tile in"], owners: Array, factors: JoinedFactors, precision: str) -> Array:
+    offsets = jnp.arange(max(factors.ranks))
+    is_used = offsets < jnp.asarray(factors.ranks)[owners][:, None]
+    # Rows past an adapter's rank are all row 0, which stays in cache.
+    rows = jnp.where(is_used, jnp.asarray(factors.starts)[owners][:, None] + offsets, 0)
+    a, b = (half.stack[half.layer, rows] for half in (factors.a, factors.b))
+    inner = jnp.where(is_used[:, None], contract("nti,nri->ntr", tiles, a, precision), 0)
+    return contract("ntr,nro->nto", inner.astype(tiles.dtype), b, precision)
+
+
+def _tiling(tokens: int, adapters: int) -> Tiling:
+    share = -(-tokens // adapters)
+    return Tiling(min(1 << (share - 1).bit_length(), _LARGEST_TILE), adapters, tokens)
