@@ -63,7 +63,7 @@ def test_each_row_gets_its_adapter_from_cached_pages_too(mixed, merged, prompts)
 
 
 def test_on_a_mesh(make, merged, prompts):
-    check_batch(make(devices=4, sharding={"axis_dims": [1, 1, 2, 1, 1, 2]}), merged, prompts[2])
+    check_batch(make(devices=4, sharding={"axis_dims": [1, 2, 1, 2, 1]}), merged, prompts[2])
 
 
 def test_with_a_draft_model(make, llama, merged, prompts):
