@@ -4,13 +4,14 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 CUDA ?= .venv-cuda
 MERGEKIT ?= .venv-mergekit
+# tests/tiers.py says which tests are slow, and which exhaustive.
 MARKS ?= not exhaustive
 # The folder of public data sets and reference outputs that the peer tests and benchmarks read.
 export ELM_SHARED ?= $(abspath ../shared)
 # Without its bytecode cache, Python would compile JAX and PyTorch anew in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-examples test-peers test-peers-all test-gptq test-asan test-gpu lint bench bench-gpu
+.PHONY: install demo test test-slow test-all test-examples test-peers test-gptq test-asan test-gpu lint bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -48,21 +49,25 @@ demo: install
 	@echo "After:"
 	@$(VENV)/bin/elm generate runs/demo/model $(QUESTION)
 
-# These tests compile without XLA's optimizers. The peer tests keep them, as users do.
+# Most tests compile without XLA's optimizers, which take most of the time.
 test: install
+	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile -m "not slow and not exhaustive" $(ARGS)
+
+test-slow: install
+	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile -m "slow and not exhaustive" $(ARGS)
+
+test-all: install
 	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(MAKE) test-examples test-peers test-gptq test-asan test-gpu MARKS=
 
 test-examples: install
 	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile tests/examples $(ARGS)
 
-# Those that go through every family or format compile hundreds of programs, and so do without the optimizers too.
-test-peers: EVERY_FAMILY = $(foreach name,families state_kinds wrappers vision_language layouts merged_families packed_checkpoints packing_libraries,tests/peers/test_$(name).py)
+# Those on published models keep the optimizers, as users do.
+test-peers: PUBLISHED = $(foreach name,real_checkpoints training generation llama_cpp,tests/peers/test_$(name).py)
 test-peers: $(PEERS)/.installed
-	ELM_QUICK_COMPILE=1 $(PEERS)/bin/pytest -q -n 2 --dist loadfile $(EVERY_FAMILY) -m "$(MARKS)" $(ARGS)
-	$(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(addprefix --ignore=,$(EVERY_FAMILY)) $(ARGS)
-
-test-peers-all:
-	$(MAKE) test-peers test-gptq MARKS=
+	ELM_QUICK_COMPILE=1 $(PEERS)/bin/pytest -q -n 2 --dist loadfile tests/peers $(addprefix --ignore=,$(PUBLISHED)) -m "$(MARKS)" $(ARGS)
+	$(PEERS)/bin/pytest -q -n 2 --dist loadfile $(PUBLISHED) -m "$(MARKS)" $(ARGS)
 
 # GPTQModel pins an older NumPy and patches transformers, so it has a folder and a process of its own.
 test-gptq: $(PEERS)/.installed
@@ -72,17 +77,17 @@ test-gptq: $(PEERS)/.installed
 	ELM_QUICK_COMPILE=1 PYTHONPATH=$(PEERS)/gptqmodel $(PEERS)/bin/pytest -q tests/peers/test_packing_libraries.py -k "gptq or awq" -m "$(MARKS)" $(ARGS)
 
 test-gpu: $(CUDA)/.installed
-	$(CUDA)/bin/pytest -q -n 2 tests/gpu $(ARGS)
+	$(CUDA)/bin/pytest -q -n 2 tests/gpu -m "$(MARKS)" $(ARGS)
 
 # Python is not built with AddressSanitizer, so its runtime must load first, and the C++ library for its exceptions.
-# Checks as calls compile faster than inline ones. The native form is AVX-512 wherever that can run.
+# Checks as calls compile faster than inline ones.
 test-asan: install
 	ELM_CXXFLAGS="-fsanitize=address -O1 -g1 --param=asan-instrumentation-with-call-threshold=0" ELM_QUICK_COMPILE=1 ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(VENV)/bin/pytest -q --capture=sys tests/ops/native/test_handlers.py tests/ops/matmul/test_products.py \
 		tests/ops/multi_lora/test_multi_lora.py \
 		tests/ops/attention/test_paged.py tests/ops/attention/test_sequences.py tests/ops/recurrent/test_linear_attention.py \
-		-k "not without_a_compiler and not avx512" $(ARGS)
+		-k "not without_a_compiler" -m "$(MARKS)" $(ARGS)
 
 # llama.cpp is built for this processor, which takes some minutes. A generic build would be no fair peer.
 $(PEERS)/.llama-cpp: | $(PEERS)/.installed

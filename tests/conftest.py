@@ -22,8 +22,15 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 
 import pytest  # noqa: E402
 
+from tests import tiers  # noqa: E402
 from tests.checkpoints import write_chats, write_llama  # noqa: E402
 from tests.pictures import write_vision_model  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        tiers.mark(item)
 
 
 @pytest.fixture

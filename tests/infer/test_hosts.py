@@ -14,6 +14,7 @@ from tests.pictures import write_vision_model, write_vit
 from tests.runs import logged
 from tests.speech import write_bart, write_whisper
 
+pytestmark = pytest.mark.slow
 # It differs between the hosts, as a judge's scores might.
 REWARD = """import jax
 def spread(completion_ids, **_):

@@ -26,7 +26,7 @@ def test_a_name_means_plain_layers_where_there_are_any(tmp_path):
 @pytest.mark.parametrize(
     ("lora", "cause"),
     [
-        ("{target_modules: q_proj}", "matches no whole path"),
+        ("{target_modules: '[qv]_proj'}", "matches no whole path"),
         ("{target_modules: [w1]}", "w1 and not .*w3. PEFT adapts them as one"),
         (r"{target_modules: '.*experts\.0\.w2'}", "0.w2 and not .*1.w2"),
         ("{target_modules: all-linear, use_dora: true}", "use_dora.*not for experts"),

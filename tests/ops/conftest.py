@@ -10,9 +10,11 @@ from elm.parallel.layout import Layout
 from elm.parallel.mesh import AXES
 
 NEEDS = {"native": set(), "avx512": {"avx512bw", "avx512vl", "avx512dq"}, "avx2": {"avx2", "fma"}, "portable": set()}
+# Each form is a build of its own. The native one is AVX-512 wherever that can run.
+TIERS = {"native": (), "avx512": pytest.mark.exhaustive, "avx2": pytest.mark.slow, "portable": pytest.mark.slow}
 
 
-@pytest.fixture(params=NEEDS)
+@pytest.fixture(params=[pytest.param(form, marks=marks) for form, marks in TIERS.items()])
 def kernel_form(request, monkeypatch):
     if not NEEDS[request.param] <= cpu_features():
         pytest.skip(f"this processor lacks {request.param}")

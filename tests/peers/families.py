@@ -21,7 +21,7 @@ AUTO = {
 
 def class_of(config, task):
     """transformers' auto classes lack a few that it has."""
-    if type(config) in AUTO[task]._model_mapping:
+    if task in AUTO and type(config) in AUTO[task]._model_mapping:
         return AUTO[task]._model_mapping[type(config)]
     return getattr(transformers, families()[config.model_type].classes[task])
 

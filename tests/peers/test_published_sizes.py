@@ -23,6 +23,8 @@ SIZES = {
     "nemotron_h": {"hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"}
     | {"hidden_size": 2688, "num_key_value_heads": 2, "mamba_num_heads": 64, "n_routed_experts": 128}
     | {"num_experts_per_tok": 6, "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
+    # Their wrappers hold this key.
+    **{name: {"tie_word_embeddings": False} for name in ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")},
     "seed_oss": {"hidden_size": 5120},
 }
 

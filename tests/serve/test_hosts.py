@@ -12,6 +12,7 @@ import pytest
 import elm
 from tests.hosts import TENSOR_PARALLEL, running_hosts
 
+pytestmark = pytest.mark.slow
 SETTINGS = ("loader.dtype=fp32", "inference={max_num_seqs: 1, max_num_batched_tokens: 1, decode_steps: 2}")
 LONG = {"prompt": [5], "max_tokens": 500, "ignore_eos": True}
 # With one sequence at a time, it outlasts any test.

@@ -47,7 +47,7 @@ def test_a_tagger_learns_and_eval_agrees_with_training(tmp_path, one_device, no_
     out = train(write_bert(tmp_path / "base"), data, tmp_path / "out", *settings)
     scores = evaluate(run_config(out / "model", data, out, f"data.eval={test}"))["token-classification"]
     assert scores == {"f1": 0.5, "precision": 0.5, "recall": 0.5, "accuracy": 0.6, "examples": 2}
-    assert logged(out, "eval_f1") == [0.5]
+    assert logged(out, "eval_f1")[-1] == 0.5
 
 
 def test_an_answerer_learns_to_point_and_to_decline(tmp_path, one_device, no_read_back):

@@ -27,7 +27,7 @@ def test_a_classifier_learns_from_folders_and_is_scored_and_served(tmp_path, cap
     write_classes(tmp_path / "data/val", (180, 230))
     settings = f"data.eval={tmp_path / 'data'}", "trainer.total_batch_size=6", "trainer.learning_rate=0.02"
     run = train(write_vit(tmp_path / "vit"), tmp_path / "data", tmp_path / "run", *settings)
-    assert logged(run, "eval_accuracy") == [1]
+    assert logged(run, "eval_accuracy")[-1] == 1
     devices(1)
     assert main(["plan", str(run / "config.yaml"), "sharding=auto"]) == 0
     capsys.readouterr()

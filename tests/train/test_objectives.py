@@ -107,7 +107,7 @@ def test_dpo_learns_with_the_bare_base_as_its_reference(llama, tmp_path):
     assert not run.companions.models
     run.build().train()
     assert logged(tmp_path)[0] == pytest.approx(np.log(2), abs=1e-5)
-    assert logged(tmp_path, "eval_accuracy")[0] > 0.9
+    assert logged(tmp_path, "eval_accuracy")[-1] > 0.9
 
 
 def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama, tmp_path):
@@ -118,7 +118,7 @@ def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama
     train_plan(
         llama, rows, tmp_path, settings, f"model.chat_template={template}", eval_rows=learnable(20, 1)
     ).build().train()
-    assert logged(tmp_path, "eval_accuracy")[0] > 0.9
+    assert logged(tmp_path, "eval_accuracy")[-1] > 0.9
     assert json.loads((tmp_path / "model/config.json").read_text())["pad_token_id"] == 0
     assert elm.build_tokenizer(str(tmp_path / "model")).pad_token == "<|endoftext|>"
 

@@ -91,7 +91,7 @@ def test_a_folder_of_other_things_or_in_use_is_left_alone(llama, chats, tmp_path
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(llama, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr("elm.train.trainer.learning_rate", lambda _, step, __: 1e-3 if step < 2 else float("nan"))
+    monkeypatch.setattr("elm.train.schedule.Schedule.learning_rate", lambda _, step: 1e-3 if step < 2 else float("nan"))
     for save_steps, cause in [(2, "loss became nan at step 4"), (1, "NaN or infinite at step 3")]:
         with pytest.raises(elm.TrainingError, match=cause):
             train(llama, chats, tmp_path, f"trainer.save_steps={save_steps}", "trainer.save_total_limit=1")

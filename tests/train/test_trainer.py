@@ -38,7 +38,7 @@ def test_a_run_leaves_what_the_manual_says(one_device, chats, tmp_path):
     overrides = "data.eval=0.25", "trainer={evaluation_steps: 3, save_steps: 1, warmup_steps: 2, scheduler: linear}"
     trainer = elm.build_trainer(run_config(tied, chats, out := tmp_path / "run", *overrides, "inference.api_key=hush"))
     result = trainer.train()
-    assert logged(out, "step") == [1, 2, 3, 4]
+    assert logged(out, "step") == [0, 1, 2, 3, 4]
     assert logged(out, "learning_rate") == pytest.approx([0, 1.5e-3, 3e-3, 1.5e-3])
     assert logged(out, "eval_loss")[1:] == [result.eval_loss]
     assert sorted(step.name for step in (out / "checkpoints").iterdir()) == ["3", "4"]
