@@ -50,6 +50,10 @@ EXHAUSTIVE = {
     "test_vit_trains_from_a_folder_for_each_class": ("True",),
     "test_a_published_embedder_matches": ("sentence-transformers/all-mpnet-base-v2",),
     "test_the_shared_files_train_as_they_are": ("preferences-dpo", "labelled_chats-kto"),
+    # tests/gpu
+    "test_training_wastes_no_memory_arithmetic_or_exchange": ("attention", "experts"),
+    "test_decoding_copies_no_pool_and_multiplies_what_it_needs": ("attention", "latent", "mamba"),
+    "test_an_objective_compiles": ("dpo",),
 }
 
 
