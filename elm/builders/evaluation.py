@@ -9,7 +9,7 @@ from elm.builders import build_engine
 from elm.builders.backend import start_backend
 from elm.builders.description import describe_model
 from elm.builders.inference import resolve_engine_for
-from elm.builders.model import resolve_model
+from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
 from elm.builders.objective import with_objective_settled
 from elm.builders.speech import SPEECH, evaluate_speech
 from elm.builders.tokenizer import load_chat
@@ -20,11 +20,13 @@ from elm.data import Chat, perplexity_windows
 from elm.data.loading import evaluation_batches
 from elm.errors import ConfigError
 from elm.evaluate import Metrics, Results
+from elm.evaluate.divergence import against
 from elm.evaluate.perplexity import perplexity
 from elm.evaluate.tasks import SCORINGS
 from elm.infer.capacity import longest_request
 from elm.models.description import Description
 
+_ON_WINDOWS = ("perplexity", "kl")
 _HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 
@@ -35,12 +37,14 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
     if description.task == SPEECH:
         return evaluate_speech(with_objective_settled(config), description, load_model)
     tasks = list(dict.fromkeys(config.eval.tasks))
-    others = [task for task in tasks if task != "perplexity"]
+    others = [task for task in tasks if task not in _ON_WINDOWS]
     if others and find_spec("lm_eval") is None:
-        message = f"has {others[0]}. Tasks other than perplexity need lm-eval: install elm with its `eval` extra."
+        message = (
+            f"has {others[0]}. Tasks other than perplexity and kl need lm-eval: install elm with its `eval` extra."
+        )
         raise ConfigError(message, "eval.tasks")
     if not others and (idle := [key for key in _HARNESS_KEYS if getattr(config.eval, key)]):
-        warn(f"eval.{idle[0]} has no effect on perplexity.")
+        warn(f"eval.{idle[0]} has no effect on {tasks[0]}.")
     if not description.is_decoder:
         scored = ", ".join(["causal-lm", SPEECH, *SCORINGS])
         raise ConfigError(f"is {description.task}, and `elm eval` scores {scored}.", "model.task")
@@ -49,8 +53,9 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
     plan = resolve_model(config, description)
     model: Callable[[], Any] = cache(load_model or plan.build)
 
-    windows = None
-    if "perplexity" in tasks:
+    original = _resolve_original(config, plan) if "kl" in tasks else None
+    windows: Any = None
+    if len(others) < len(tasks):
         if config.eval.max_length > (positions := spec.max_positions):
             raise ConfigError(
                 f"is {config.eval.max_length}, and the model has {positions} positions.", "eval.max_length"
@@ -60,11 +65,26 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
         size = 2 * plan.layout.ways("batch")
         windows = perplexity_windows(config.data, chat, config.eval.max_length, size=size, trainer=trainer)
     results: Results = {}
+    if original is not None:
+        unquantized: Any = original.build()
+        score = against(unquantized, windows)
+        del unquantized
+        results["kl"] = score(model())
     if others:
-        results = _run_harness(config, others, chat, longest_request(config.inference, spec), model)
-    if windows is not None:
+        results |= _run_harness(config, others, chat, longest_request(config.inference, spec), model)
+    if "perplexity" in tasks:
         results["perplexity"] = perplexity(model(), windows)
     return {task: results[task] for task in tasks if task in results} | results
+
+
+def _resolve_original(config: RunConfig, plan: ModelPlan) -> ModelPlan:
+    if config.quantization is None or config.quantization.dtype == "none":
+        raise ConfigError(
+            "has kl, which compares a quantized model with its original. "
+            "Name the unquantized checkpoint, and set a format, such as quantization=nf4.",
+            "eval.tasks",
+        )
+    return resolve_on_layout(config.model_copy(update={"quantization": None}), plan.description, plan.layout)
 
 
 def _own_metrics(config: RunConfig, description: Description, load_model: Callable[[], Any] | None) -> Metrics:

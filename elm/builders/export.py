@@ -54,8 +54,9 @@ def export_hf(config: RunConfig, folder: Path) -> Path:
 
 def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     """`out` is the file if it ends in .gguf, and else the folder for it."""
-    from elm.checkpoint.gguf import check_gguf, write_gguf
-    from elm.checkpoint.gguf_tokenizer import GgufTokenizer
+    from elm.checkpoint.gguf.header import Header
+    from elm.checkpoint.gguf.tokenizer import GgufTokenizer
+    from elm.checkpoint.gguf.writer import write_gguf
 
     is_file = out.suffix.lower() == ".gguf"
     if not is_file:
@@ -67,10 +68,11 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     description = describe_model(config.model)
     if description.vision is not None and config.model.task == "auto":
         description = describe_model(config.model.model_copy(update={"task": "causal-lm"}))
-    check_gguf(description)
+    header = Header.of(description)
     chat = load_chat(config.model, description)
     portable = PortableTokenizer.of(chat, _spelled(config.model, chat))
-    tokenizer, stop_ids = GgufTokenizer.of(portable.tokenizer), _new_stop_ids(config.model, description, chat)
+    tokenizer = GgufTokenizer.of(portable.tokenizer, header.architecture.name)
+    stop_ids = _new_stop_ids(config.model, description, chat)
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
         # `auto` could round the weights to bf16 on their way to a finer type.
         stored = {info.dtype.name for info in open_checkpoint(description).tensors.values()}
@@ -80,10 +82,10 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     model = resolve_model(config, description).build()
     if not is_file:
         with atomic_folder(out) as draft:
-            write_gguf(model, tokenizer, draft / f"model-{kind}.gguf", kind, stop_ids)
+            write_gguf(model, header, tokenizer, draft / f"model-{kind}.gguf", kind, stop_ids)
         return out / f"model-{kind}.gguf"
     with atomic_file(out) as draft:
-        write_gguf(model, tokenizer, draft, kind, stop_ids)
+        write_gguf(model, header, tokenizer, draft, kind, stop_ids)
     return out
 
 

@@ -35,14 +35,11 @@ class _Piece(NamedTuple):
 Reader = Callable[[_Piece], np.ndarray]
 
 
-def model_tensors(
-    model: Model, packed: QuantPlan = MappingProxyType({}), *, rounded: bool = True
-) -> Iterator[tuple[str, np.ndarray]]:
+def model_tensors(model: Model, packed: QuantPlan = MappingProxyType({})) -> Iterator[tuple[str, np.ndarray]]:
     """The weights that the model computes with, by Hugging Face name. Only those in `packed` come as codes.
 
-    Merging and unpacking give fp32, which is `rounded` to the parameters' type.
+    Merging and unpacking give fp32, which is rounded to the parameters' type.
     """
-    dtype = model.runtime.param_dtype if rounded else None
     plain = []
     for parameter in parameters_of(_with_own_factors(model), for_export(model.description)):
         if parameter.names[0].removesuffix(".weight") not in packed:
@@ -53,7 +50,19 @@ def model_tensors(
             weight = weight if isinstance(weight, Packed) else pack(weight, packed[name.removesuffix(".weight")])
             for ending, part in stored_parts(weight).items():
                 yield name + ending, np.asarray(part)
-    yield from _assembled(plain, partial(_values, dtype=dtype))
+    yield from _assembled(plain, partial(_values, dtype=model.runtime.param_dtype))
+
+
+def layer_tensors(model: Model) -> Iterator[tuple[Parameter, int | None, np.ndarray]]:
+    """The weights that the model computes with, as elm holds them, unrounded. A layer's experts are one array."""
+    for parameter in parameters_of(_with_own_factors(model), model.description):
+        places = np.ndindex(stack_shape(parameter.variable))
+        pieces = [_Piece(parameter, place, name) for place, name in zip(places, parameter.names, strict=True)]
+        layers = parameter.layers or (None,)
+        count = len(pieces) // len(layers)
+        for at, layer in enumerate(layers):
+            values = [_values(piece, None) for piece in pieces[at * count : (at + 1) * count]]
+            yield parameter, layer, np.stack(values) if "experts" in parameter.variable.axes else values[0]
 
 
 def stored_tensors(parameters: Iterable[Parameter]) -> Iterator[tuple[str, np.ndarray]]:

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from elm.checkpoint.gguf.encoding import encoded
 from elm.cli import main
 from tests.checkpoints import write_llama
+from tests.tiny_configs import COMMON, DECODERS
 from tests.tokenizer import TEMPLATE
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -30,6 +32,35 @@ def test_the_file_holds_the_weights_and_the_tokenizer(llama, tmp_path, kind, err
         reader.fields["tokenizer.ggml.tokens"].contents(reader.fields["tokenizer.ggml.eos_token_id"].contents())
         == "<|im_end|>"
     )
+
+
+@pytest.mark.parametrize(("name", "error"), [("Q4_K", 0.08), ("Q6_K", 0.02)])
+def test_the_library_decodes_k_quants_of_any_block(name, error):
+    kind, values = gguf.GGMLQuantizationType[name], np.random.default_rng(0).normal(size=(6, 3, 512)).astype("f4")
+    values[1], values[2], values[3], values[4] = 0, 0.3, -np.abs(values[3]), 1e-2 * values[4]
+    values[5, :, :32] = 0
+    for found, wanted in zip(gguf.dequantize(encoded(values, kind), kind), values, strict=True):
+        assert np.linalg.norm(found - wanted) <= error * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("gemma2", {}, "query_pre_attn_scalar is not 16"),
+        ("gpt_neox", {"attention_bias": False}, "needs biases"),
+        ("mistral", {}, "rope scaling, dynamic"),
+        ("olmo2", {"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ("qwen3_5_text", {}, "keys and values differ"),
+        ("qwen3_moe", {}, "layers have no experts"),
+        ("smollm3", {"mlp_bias": False}, "not each fourth"),
+        ("lfm2", {}, "it is a lfm2 model"),
+    ],
+)
+def test_what_llama_cpp_would_compute_differently_is_refused(tmp_path, capsys, family, changes, cause):
+    config = {"model_type": family} | COMMON | DECODERS[family] | changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["export", str(tmp_path), "--out", str(tmp_path / "m.gguf")]) == 2
+    assert cause in " ".join(capsys.readouterr().err.split())
 
 
 def test_rows_that_do_not_fill_blocks_stay_in_f16(tmp_path):

@@ -31,6 +31,21 @@ def test_perplexity_follows_its_definition(llama, model, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out) == json.loads((tmp_path / "scores.json").read_text()) == expected
 
 
+def test_kl_follows_its_definition(llama, model, tmp_path, capsys):
+    text = " ".join(f"word{number}" for number in range(40))
+    (tmp_path / "book.txt").write_text(text)
+    settings = [f"data.eval={tmp_path / 'book.txt'}", "eval.max_length=32", "loader.dtype=fp32", "quantization=nf4"]
+    assert main(["eval", str(llama), *settings, "eval.tasks=[kl]", "--json"]) == 0
+
+    ids = elm.build_tokenizer(llama).encode(text, add_special_tokens=False)
+    windows = np.array(ids[: len(ids) // 32 * 32]).reshape(-1, 32)
+    packed = elm.build_model(elm.load_config(llama, *settings))
+    wanted, found = (log_softmax(each, windows)[:, :-1] for each in (model, packed))
+    kl, same = (np.exp(wanted) * (wanted - found)).sum(-1), wanted.argmax(-1) == found.argmax(-1)
+    expected = {"kl": kl.mean(), "kl_p99": np.quantile(kl, 0.99), "same_top_token": same.mean(), "tokens": kl.size}
+    assert json.loads(capsys.readouterr().out) == {"kl": pytest.approx(expected, rel=1e-3)}
+
+
 def test_packed_continuations_score_as_they_do_alone(model):
     ids = np.random.default_rng(0).integers(320, size=(6, 24))
     ids[0, -1] = log_softmax(model, ids)[0, -2].argmax()
@@ -44,7 +59,12 @@ def test_packed_continuations_score_as_they_do_alone(model):
 
 
 @pytest.mark.parametrize(
-    ("setting", "message"), [("eval.max_length=64", "data.eval is not set"), ("eval.max_length=513", "512 positions")]
+    ("setting", "message"),
+    [
+        ("eval.max_length=64", "data.eval is not set"),
+        ("eval.max_length=513", "512 positions"),
+        ("eval.tasks=[kl]", "such as quantization=nf4"),
+    ],
 )
 def test_faults_are_named(llama, capsys, setting, message):
     assert main(["eval", str(llama), setting]) == 2

@@ -26,9 +26,9 @@ def class_of(config, task):
     return getattr(transformers, families()[config.model_type].classes[task])
 
 
-def write_checkpoint(folder, name, task):
+def write_checkpoint(folder, name, task, **changes):
     """Return transformers' model. No norm or bias keeps its trivial starting value."""
-    settings = COMMON | (DECODERS | HEADLESS | ENCODERS | SEQ2SEQ)[name] | {"num_labels": 3}
+    settings = COMMON | (DECODERS | HEADLESS | ENCODERS | SEQ2SEQ)[name] | {"num_labels": 3} | changes
     settings |= {"num_labels": 2} if task == "question-answering" else {}
     config = transformers.AutoConfig.for_model(
         name if name in families() else name.partition("-")[0], **deepcopy(settings)

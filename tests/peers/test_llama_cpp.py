@@ -7,12 +7,14 @@ import socket
 import subprocess
 import time
 
+import gguf
 import httpx2
 import numpy as np
 import pytest
 import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers import GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5
 
 import elm
 from elm.cli import main
@@ -21,13 +23,19 @@ from elm.data.notes import collecting
 from elm.data.portable import PortableTokenizer
 from tests.checkpoints import write_llama
 from tests.data.test_spelling import MISTRAL, chatml
+from tests.peers.families import write_checkpoint
+from tests.tiny_configs import LONGROPE, YARN
 
 TEXT = "It's 2024:  12345 cafés, I'LL say…\n\n  naïve HTTPServer 你好 🙂 x=1+2;\tdone  7 times"
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+O200K = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -75,18 +83,67 @@ def test_smollm2_keeps_its_ids_and_its_greedy_continuation(llama_cpp, tmp_path):
     assert np.asarray(model([ids + written]).logits)[0, len(ids) - 1 : -1].argmax(-1).tolist() == written
 
 
-@pytest.mark.parametrize(
-    "changes", [{"tie_word_embeddings": True}, {"rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}}]
-)
-def test_tied_heads_and_scaled_rope_continue_as_in_transformers(llama_cpp, tmp_path, changes):
-    folder, prompt = write_llama(tmp_path / "model", **changes), "a rather long prompt, so that the slow waves turn"
-    tokenizer = elm.build_tokenizer(folder)
+# Each tiny config, less what llama.cpp lacks.
+NO_WINDOW = {"sliding_window": None}
+FAMILIES = {
+    "llama": {},
+    "mistral": NO_WINDOW | {"rope_scaling": {"type": "linear", "factor": 2.0}, "max_position_embeddings": 256},
+    "mixtral": NO_WINDOW,
+    "qwen2": {"use_sliding_window": False, "rope_scaling": YARN | {"attention_factor": 1.5}},
+    "qwen3": {},
+    "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "qwen3_5_text": {"linear_value_head_dim": 16},
+    "gemma2": {"query_pre_attn_scalar": 16},
+    "gemma3_text": {"query_pre_attn_scalar": 16, "num_hidden_layers": 6, "layer_types": None},
+    "gemma4_text": {},
+    "gemma4_text-moe": {},
+    # llama.cpp chooses the factors by the size of its context, so both lists are the long one.
+    "phi3": NO_WINDOW | {"rope_scaling": LONGROPE | {"short_factor": LONGROPE["long_factor"]}},
+    "olmo2": {},
+    "granite": {},
+    "gpt2": {},
+    "gpt_neox": {},
+    "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "mlp_bias": False},
+}
+
+
+def last_logits(llama_cpp, file, prompt):
+    folder = file.parent / "logits"
+    llama_cpp(
+        "llama-debug", "-m", file, "-p", prompt, "-t", 1, "-c", 256, "--save-logits", "--logits-output-dir", folder
+    )
+    return np.fromfile(folder / f"llamacpp-{file.stem}.bin", np.float32)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_has_transformers_logits_and_greedy_text(llama_cpp, tmp_path, name):
+    folder, prompt = tmp_path / "model", "a rather long prompt, so that slow waves turn"
+    peer = write_checkpoint(folder, name, "causal-lm", **FAMILIES[name])
+    file, tokenizer = export(folder, tmp_path / "out"), elm.build_tokenizer(folder)
     ids = torch.tensor([tokenizer.encode(prompt)])
+    expected = peer(ids).logits[0, -1].detach().numpy()
+    assert np.linalg.norm(last_logits(llama_cpp, file, prompt) - expected) < 0.01 * np.linalg.norm(expected)
     # llama.cpp knows both of these as end tokens by their text, and is told to pass them over.
-    model = AutoModelForCausalLM.from_pretrained(folder)
-    expected = model.generate(ids, max_new_tokens=12, suppress_tokens=[0, 2])[0, ids.shape[1] :]
-    written = continuation(llama_cpp, export(folder, tmp_path / "out"), prompt, 12)
-    assert written.removesuffix("\n\n") == tokenizer.decode(expected, skip_special_tokens=True)
+    greedy = peer.generate(ids, max_new_tokens=6, suppress_tokens=[0, 2], do_sample=False)[0, ids.shape[1] :]
+    written = continuation(llama_cpp, file, prompt, 6)
+    # It prints C strings, which cannot hold a zero byte.
+    assert written.removesuffix("\n\n") == tokenizer.decode(greedy, skip_special_tokens=True).replace("\0", "")
+
+
+@pytest.mark.parametrize("kind", ["q4_k_m", "q6_k"])
+def test_k_quants_have_the_types_of_llama_quantize_and_lose_no_more(llama_cpp, tmp_path, kind):
+    sizes = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 9}
+    folder = write_llama(tmp_path / "model", **sizes)
+    exact, own = export(folder, tmp_path / "exact"), export(folder, tmp_path / "own", kind)
+    llama_cpp("llama-quantize", exact, theirs := tmp_path / "theirs.gguf", kind.upper(), 1)
+    files = [{one.name: one for one in gguf.GGUFReader(file).tensors} for file in (exact, own, theirs)]
+    errors = np.zeros(2)
+    for name, tensor in files[0].items():
+        assert files[1][name].tensor_type == files[2][name].tensor_type, name
+        values = [gguf.dequantize(file[name].data, file[name].tensor_type) for file in files[1:]]
+        errors += [np.square(each - tensor.data).sum() for each in values]
+    assert errors[0] < 1.02 * errors[1]
+    assert continuation(llama_cpp, own, "hello", 8).strip()
 
 
 @pytest.mark.parametrize("kind", ["bf16", "q8_0", "q4_0"])
@@ -104,11 +161,12 @@ def byte_level(*steps, use_regex):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>")
 
 
-def sentencepiece_style():
+def sentencepiece_style(kind=LlamaTokenizer):
     pieces = [*"▁acdefimnost", "▁t", "im", "es", "▁tim", "▁times", "on", "▁s", "▁sa", "done", "do", "ne"]
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
     merges = [(p[:at], p[at:]) for p in pieces for at in range(1, len(p)) if p[:at] in pieces and p[at:] in pieces]
-    return LlamaTokenizer({token: index for index, token in enumerate(tokens)}, merges, add_bos_token=True)
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": None, "mask_token": None}
+    return kind({token: index for index, token in enumerate(tokens)}, merges, add_bos_token=True, **special)
 
 
 @pytest.mark.parametrize(
@@ -117,13 +175,23 @@ def sentencepiece_style():
         lambda: byte_level(pre_tokenizers.Digits(individual_digits=True), use_regex=True),
         lambda: byte_level(pre_tokenizers.Split(Regex(LLAMA3), "isolated"), use_regex=False),
         lambda: byte_level(pre_tokenizers.Split(Regex(LLAMA3.replace("{1,3}", "")), "isolated"), use_regex=False),
+        lambda: byte_level(pre_tokenizers.Split(Regex(LLAMA3), "removed", invert=True), use_regex=False),
+        lambda: byte_level(pre_tokenizers.Split(Regex(QWEN3_5), "isolated"), use_regex=False),
+        lambda: byte_level(pre_tokenizers.Split(Regex(O200K), "isolated"), use_regex=False),
         sentencepiece_style,
+        lambda: sentencepiece_style(GemmaTokenizer),
     ],
-    ids=["smollm", "llama-bpe", "qwen2", "sentencepiece"],
+    ids=["smollm", "llama3", "qwen2", "olmo2", "qwen3.5", "o200k", "sentencepiece", "gemma"],
 )
 def test_each_kind_of_tokenizer_keeps_its_ids(llama_cpp, tmp_path, make):
     folder = write_llama(tmp_path / "model")
     make().save_pretrained(folder)
+    assert token_ids(llama_cpp, export(folder, tmp_path / "out"), TEXT) == elm.build_tokenizer(folder).encode(TEXT)
+
+
+def test_gemma_4s_tokenizer_keeps_its_ids(llama_cpp, tmp_path):
+    write_checkpoint(folder := tmp_path / "model", "gemma4_text", "causal-lm")
+    sentencepiece_style(GemmaTokenizer).save_pretrained(folder)
     assert token_ids(llama_cpp, export(folder, tmp_path / "out"), TEXT) == elm.build_tokenizer(folder).encode(TEXT)
 
 

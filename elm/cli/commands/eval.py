@@ -1,7 +1,8 @@
 """Score a model on the tasks in eval.tasks.
 
-`perplexity` reads data.eval. Other names are tasks of lm-evaluation-harness. A model of another task, such as a
-classifier, is scored on data.eval by that task's metrics. A sweep ranks its jobs by the first metric of the first task.
+`perplexity` reads data.eval, and so does `kl`, which compares a quantized model with its original. Other names are
+tasks of lm-evaluation-harness. A model of another task, such as a classifier, is scored on data.eval by that task's
+metrics. A sweep ranks its jobs by the first metric of the first task.
 
 examples:
   elm eval HuggingFaceTB/SmolLM2-135M data.eval=book.txt
@@ -28,7 +29,7 @@ from elm.errors import ConfigError
 from elm.evaluate import Results, require_new_file, save_results
 
 _LOWER_IS_BETTER = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score"}
-_LOWER_IS_BETTER |= {"ter", "mse", "wer"}
+_LOWER_IS_BETTER |= {"ter", "mse", "wer", "kl"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:

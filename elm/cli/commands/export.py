@@ -15,6 +15,8 @@ from pathlib import Path
 from elm.cli.arguments import add_config, open_config, output_argument
 from elm.errors import ConfigError
 
+GGUF_TYPES = ("f16", "bf16", "q8_0", "q6_k", "q4_k_m", "q4_0")
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
@@ -28,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--format", type=str.lower, choices=("hf", "gguf"), help="hf, unless --out ends in .gguf or --gguf-type is set"
     )
-    parser.add_argument("--gguf-type", type=str.lower, choices=("f16", "bf16", "q8_0", "q4_0"), help="default: f16")
+    parser.add_argument("--gguf-type", type=str.lower, choices=GGUF_TYPES, help="default: f16")
 
 
 def run(arguments: Namespace) -> None:

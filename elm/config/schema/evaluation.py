@@ -7,12 +7,12 @@ from elm.config.schema.base import InputPath, Section
 
 class EvalConfig(Section):
     tasks: tuple[str, ...] = Field(("perplexity",), min_length=1)
-    """`perplexity` reads `data.eval`. Other names are tasks, groups or tags of lm-evaluation-harness.
+    """`perplexity` and `kl` read `data.eval`. Other names are tasks, groups or tags of lm-evaluation-harness.
 
     A model that is no causal-lm is scored on `data.eval` by its own task's metrics.
     """
     max_length: int = Field(512, ge=2)
-    """Tokens in a window of `perplexity`. Other tasks have `inference.max_model_len`."""
+    """Tokens in a window of `perplexity` and `kl`. Other tasks have `inference.max_model_len`."""
     include_path: InputPath | None = None
     """A folder of your own lm-eval task files."""
     num_fewshot: int | None = Field(None, ge=0)

@@ -9,12 +9,21 @@ from gguf import GGUFWriter, TokenType
 
 from elm.errors import CheckpointError
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_O200K = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_WITH_MARKS = (
+    _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # llama.cpp's name for each way to cut text into words before the merges.
 _PRE_TOKENIZERS = {
@@ -22,9 +31,13 @@ _PRE_TOKENIZERS = {
     ("digits", "words"): "smollm",
     (_WORDS + r"\p{N}{1,3}" + _REST, "bytes"): "llama-bpe",
     (_WORDS + r"\p{N}" + _REST, "bytes"): "qwen2",
+    (_WITH_MARKS, "bytes"): "qwen35",
     (_TEKKEN, "bytes"): "tekken",
+    (_O200K, "bytes"): "gpt-4o",
 }
-_ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
+_ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>")
+# llama.cpp hides control tokens, and its parser of Gemma 4's replies must see these.
+_MARKERS = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>')
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,7 @@ class GgufTokenizer:
     """None for a SentencePiece-style vocabulary."""
 
     @classmethod
-    def of(cls, tokenizer: Any) -> "GgufTokenizer":
+    def of(cls, tokenizer: Any, architecture: str) -> "GgufTokenizer":
         """Refuses a tokenizer that llama.cpp would not reproduce."""
         backend = getattr(tokenizer, "backend_tokenizer", None)
         content = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
@@ -43,14 +56,16 @@ class GgufTokenizer:
         if model["type"] != "BPE":
             raise CheckpointError(f"The tokenizer is of the kind {model['type']}, and GGUF export takes only BPE.")
         steps = _steps(content["pre_tokenizer"])
-        if model["byte_fallback"] and set(steps) <= {"Metaspace"}:
-            return cls(tokenizer, model, None)
+        if model["byte_fallback"] and set(steps) <= {"Metaspace", "spaces"}:
+            return cls(tokenizer, model, "gemma4" if architecture == "gemma4" else None)
         if steps not in _PRE_TOKENIZERS:
             raise CheckpointError(
                 "The tokenizer cuts text into words in a way that elm knows no llama.cpp name for, so a GGUF file "
                 f"would give other token ids. These are known: {', '.join(_PRE_TOKENIZERS.values())}."
             )
-        return cls(tokenizer, model, _PRE_TOKENIZERS[steps])
+        name = _PRE_TOKENIZERS[steps]
+        # These two cut alike, but llama-bpe takes a word that is in the vocabulary whole, whatever the merges give.
+        return cls(tokenizer, model, "dbrx" if name == "llama-bpe" and not model["ignore_merges"] else name)
 
     def write(self, writer: GGUFWriter, rows: int, stops: list[int]) -> None:
         """`rows` is the size of the embedding table, and `stops` are the ids that end a generation."""
@@ -62,7 +77,7 @@ class GgufTokenizer:
         writer.add_token_types([self._type(by_id.get(index), added.get(index)) for index in range(rows)])
         writer.add_tokenizer_pre(self.pre_tokenizer or "default")
         if self.pre_tokenizer:
-            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_model("gemma4" if self.pre_tokenizer == "gemma4" else "gpt2")
             writer.add_token_merges([" ".join(pair) for pair in self.model["merges"]])
         else:
             writer.add_tokenizer_model("llama")
@@ -98,8 +113,9 @@ class GgufTokenizer:
         if token is None:
             return TokenType.UNUSED
         if added is not None:
-            return TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-        is_byte = self.pre_tokenizer is None and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
+            is_marker = self.pre_tokenizer == "gemma4" and _MARKERS.fullmatch(token)
+            return TokenType.CONTROL if added.special and not is_marker else TokenType.USER_DEFINED
+        is_byte = self.model["byte_fallback"] and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
         return TokenType.BYTE if is_byte else TokenType.NORMAL
 
 
@@ -115,4 +131,8 @@ def _steps(step: dict[str, Any] | None) -> tuple[str, ...]:
             return ("digits",)
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
             return (pattern,)
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+            return (pattern,)
+        case {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"}:
+            return ("spaces",)  # Gemma's, whose normalizer has replaced them all.
     return (step["type"],)
