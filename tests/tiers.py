@@ -51,9 +51,11 @@ EXHAUSTIVE = {
     "test_a_published_embedder_matches": ("sentence-transformers/all-mpnet-base-v2",),
     "test_the_shared_files_train_as_they_are": ("preferences-dpo", "labelled_chats-kto"),
     # tests/gpu
-    "test_training_wastes_no_memory_arithmetic_or_exchange": ("attention", "experts"),
-    "test_decoding_copies_no_pool_and_multiplies_what_it_needs": ("attention", "latent", "mamba"),
+    "test_training_wastes_no_memory_arithmetic_or_exchange": ("experts",),
+    "test_decoding_copies_no_pool_and_multiplies_what_it_needs": ("latent", "mamba"),
     "test_an_objective_compiles": ("dpo",),
+    "test_a_long_sequence_takes_little_beside_the_layers_inputs_and_offload_moves_those": (),
+    "test_weights_are_gathered_while_products_run": (),
 }
 
 

@@ -30,10 +30,10 @@ def decode_audio(media: Media, rate: int) -> np.ndarray:
     """fp32 samples, the mean of the channels."""
     import av
 
+    # Before version 19, PyAV by default fails on a tag that is not UTF-8.
+    options: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with av.open(
-            io.BytesIO(media.read()), "r", container_options=_ONLY_SOUND, metadata_errors="ignore"
-        ) as container:
+        with av.open(io.BytesIO(media.read()), "r", container_options=_ONLY_SOUND, **options) as container:
             if not container.streams.audio:
                 raise DataError(f"{media.name} has no audio track.")
             _check_length(media, (container.duration or 0) / av.time_base)

@@ -33,6 +33,13 @@ def test_a_stereo_file_becomes_the_mean_of_its_channels(suffix, codec, rate, tmp
     assert np.abs(samples[2000:14000] - 0.4 * tone(16000)[2000:14000]).mean() < 0.02
 
 
+def test_a_title_in_latin_1_does_no_harm(tmp_path):
+    write_wav(tmp_path / "a.wav", melody(1))
+    plain = (tmp_path / "a.wav").read_bytes()
+    tagged = plain.replace(b"data", b"LIST\x12\0\0\0INFOINAM\x06\0\0\0caf\xe9!\0data", 1)
+    np.testing.assert_array_equal(decoded(tagged), decoded(plain))
+
+
 def test_decoded_samples_pass_unchanged():
     np.testing.assert_array_equal(decoded({"array": tone(16000), "sampling_rate": 16000}), tone(16000))
 

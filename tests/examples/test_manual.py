@@ -99,7 +99,7 @@ def enter(files, tmp_path, monkeypatch):
     return copy_for
 
 
-def answer_once(app, listener):
+def answer_once(app, listener, stop):
     with listener, TestClient(app) as client:
         answer = client.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]})
     print(answer.json()["choices"])

@@ -39,7 +39,7 @@ def _packed(codes: np.ndarray, bits: int, run: int) -> np.ndarray:
     return np.bitwise_or.reduce(codes.reshape(-1, len(shifts), run) << shifts, axis=1).reshape(len(codes), -1)
 
 
-def _fit_blocks(fit: Callable[[Array], tuple[Array, ...]], rows: np.ndarray, group: int) -> list[np.ndarray]:
+def _fit_blocks(fit: Callable[..., tuple[Array, ...]], rows: np.ndarray, group: int) -> list[np.ndarray]:
     """Each of `fit`'s results, with a row for each block."""
     blocks = rows.reshape(-1, _BLOCK // group, group)
     padded = np.pad(blocks, ((0, -len(blocks) % _BLOCKS_AT_ONCE), (0, 0), (0, 0)))

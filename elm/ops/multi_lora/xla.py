@@ -55,7 +55,7 @@ def _by_tile(tiles: Float[Array, "tiles tile in"], owners: Array, factors: Joine
     is_used = offsets < jnp.asarray(factors.ranks)[owners][:, None]
     # Rows past an adapter's rank are all row 0, which stays in cache.
     rows = jnp.where(is_used, jnp.asarray(factors.starts)[owners][:, None] + offsets, 0)
-    a, b = (half.stack[half.layer, rows] for half in (factors.a, factors.b))
+    a, b = (dense(half.stack)[half.layer, rows] for half in (factors.a, factors.b))
     inner = jnp.where(is_used[:, None], contract("nti,nri->ntr", tiles, a, precision), 0)
     return contract("ntr,nro->nto", inner.astype(tiles.dtype), b, precision)
 
