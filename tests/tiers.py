@@ -60,7 +60,7 @@ EXHAUSTIVE = {
 
 
 def mark(item):
-    case = item.callspec.id.split()[0] if hasattr(item, "callspec") else None
+    case = item.callspec.id.partition(" ")[0] if hasattr(item, "callspec") else None
     for marker, table in ((pytest.mark.slow, SLOW), (pytest.mark.exhaustive, EXHAUSTIVE)):
         if item.originalname in table and case not in table[item.originalname]:
             item.add_marker(marker)

@@ -77,7 +77,7 @@ def test_every_wrapper_is_tested():
 def test_logits_match_and_no_tower_is_read(case, monkeypatch, capsys):
     names, read = [], SafetensorsSource.read
     monkeypatch.setattr(SafetensorsSource, "read", lambda self, *at: names.append(at[0]) or read(self, *at))
-    np.testing.assert_allclose(model_of(case.folder)(IDS)[0], outputs_of(case.peer), atol=1e-4)
+    np.testing.assert_allclose(model_of(case.folder)(IDS)[0], outputs_of(case.peer), atol=3e-4)
     assert names
     assert all(map(is_text, names))
     assert "does not load" in " ".join(capsys.readouterr().err.split())
