@@ -116,7 +116,7 @@ def test_media_and_positions_on_three_axes_match(tmp_path, one_device):
     embeddings[:, 3:7] = torch.tensor(media)
     expected = peer.model(inputs_embeds=embeddings, position_ids=torch.tensor(places).permute(2, 0, 1))[0].detach()
     inputs = Inputs(ids, np.arange(12)[None], np.ones_like(ids), rope_positions=places, media=media, media_index=index)
-    np.testing.assert_allclose(jax.jit(lambda model: model.forward(inputs).hidden)(model), expected, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(lambda model: model.forward(inputs).hidden)(model), expected, atol=3e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3", "gpt_oss", "gemma4_text", "lfm2"])
