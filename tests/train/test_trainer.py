@@ -40,7 +40,7 @@ def test_a_run_leaves_what_the_manual_says(one_device, chats, tmp_path):
     result = trainer.train()
     assert logged(out, "step") == [0, 1, 2, 3, 4]
     assert logged(out, "learning_rate") == pytest.approx([0, 1.5e-3, 3e-3, 1.5e-3])
-    assert logged(out, "eval_loss")[1:] == [result.eval_loss]
+    assert logged(out, "eval_loss")[2:] == [result.eval_loss]  # After those of steps 0 and 3.
     assert sorted(step.name for step in (out / "checkpoints").iterdir()) == ["3", "4"]
     assert json.loads((out / "model/generation_config.json").read_text())["eos_token_id"] == [0, 2]
     assert (out / "report.html").is_file()
