@@ -11,7 +11,7 @@ export ELM_SHARED ?= $(abspath ../shared)
 # Without its bytecode cache, Python would compile JAX and PyTorch anew in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-all test-examples test-peers test-gptq test-asan test-gpu lint bench bench-gpu
+.PHONY: install demo test test-slow test-all test-examples test-peers test-gptq test-asan test-arm test-gpu lint bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -58,7 +58,7 @@ test-slow: install
 
 test-all: install
 	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile $(ARGS)
-	$(MAKE) test-examples test-peers test-gptq test-asan test-gpu MARKS=
+	$(MAKE) test-examples test-peers test-gptq test-asan test-arm test-gpu MARKS=
 
 test-examples: install
 	ELM_QUICK_COMPILE=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile tests/examples $(ARGS)
@@ -85,9 +85,12 @@ test-asan: install
 	ELM_CXXFLAGS="-fsanitize=address -O1 -g1 --param=asan-instrumentation-with-call-threshold=0" ELM_QUICK_COMPILE=1 ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(VENV)/bin/pytest -q --capture=sys tests/ops/native/test_handlers.py tests/ops/matmul/test_products.py \
-		tests/ops/multi_lora/test_multi_lora.py \
+		tests/ops/matmul/test_integer_products.py tests/ops/multi_lora/test_multi_lora.py \
 		tests/ops/attention/test_paged.py tests/ops/attention/test_sequences.py tests/ops/recurrent/test_linear_attention.py \
 		-k "not without_a_compiler" -m "$(MARKS)" $(ARGS)
+
+test-arm: install
+	$(VENV)/bin/pytest -q tests/ops/native/test_arm.py $(ARGS)
 
 # llama.cpp is built for this processor, which takes some minutes. A generic build would be no fair peer.
 $(PEERS)/.llama-cpp: | $(PEERS)/.installed

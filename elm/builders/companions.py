@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from elm.builders.description import CLASSIFICATION, describe_model
 from elm.builders.engine import EnginePlan
+from elm.builders.loader import rounds_activations
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
 from elm.builders.rollouts import Rollouts
 from elm.builders.tokenizer import load_chat
@@ -129,8 +130,10 @@ def _resolve_section(config: RunConfig, section: CompanionConfig, policy: ModelP
     loader = section.loader or policy.loader.model_copy(update={"param_dtype": policy.loader.dtype})
     config = config.model_copy(update={"model": model, "loader": loader, "quantization": section.quantization})
     if section.sharding is None:
-        return resolve_on_layout(config, describe_model(model), policy.layout)
-    return resolve_model(config.model_copy(update={"sharding": section.sharding}))
+        plan = resolve_on_layout(config, describe_model(model), policy.layout)
+    else:
+        plan = resolve_model(config.model_copy(update={"sharding": section.sharding}))
+    return replace(plan, int8_activations=rounds_activations(config, training=True))
 
 
 def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat: Chat) -> None:

@@ -36,6 +36,11 @@ def resolve_loader(
     return loader.model_copy(update=chosen)
 
 
+def rounds_activations(config: RunConfig, *, training: bool) -> bool:
+    asked = "auto" if config.quantization is None else config.quantization.activations
+    return asked == "int8" or (asked == "auto" and not training and config.loader.dtype != "fp32")
+
+
 def _can_stay_bf16(config: RunConfig, description: Description, layout: Layout) -> bool:
     """The CPU kernels widen bf16 as they read it, which gives the same sums from half the bytes."""
     stored_dtypes = description.config.get("dtype"), description.config.get("torch_dtype")

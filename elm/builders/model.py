@@ -12,7 +12,7 @@ from flax import nnx
 
 from elm.builders.adapters import with_abstract_adapters
 from elm.builders.description import describe_model
-from elm.builders.loader import resolve_loader
+from elm.builders.loader import resolve_loader, rounds_activations
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
 from elm.builders.saving import save_model
 from elm.checkpoint.adapted_base import AdaptedBase, changes_to_base
@@ -58,6 +58,7 @@ class ModelPlan:
     resize_head: bool
     """Whether a stored classifier's head of another size is made new, and not refused."""
     offload_activations: bool = False
+    int8_activations: bool = False
     trains: bool = False
     frozen: str | None = None
     """As `trainer.frozen`."""
@@ -176,9 +177,8 @@ class ModelPlan:
         assert loader.attention != "auto"
         use_kernel = self.quantization is None or self.quantization.use_kernel
         dtypes = DTYPES[loader.dtype], DTYPES[loader.param_dtype]
-        runtime = Runtime(
-            self.layout, *dtypes, loader.precision, loader.attention, use_kernel, self.offload_activations, self.dropout
-        )
+        choices = use_kernel, self.offload_activations, self.dropout, self.int8_activations
+        runtime = Runtime(self.layout, *dtypes, loader.precision, loader.attention, *choices)
         model = model_class(description)(description, runtime)
         if not self.config.from_scratch and (importer := importer_of(description)):
             apply_plan(model, importer.plan(model, source))
@@ -214,6 +214,7 @@ def resolve_on_layout(
     # Training takes a classifier's labels from the data.
     resize_head = bool(config.model.num_labels or (training and description.labels))
     plan = ModelPlan(config.model, description, loader, config.quantization, layout, trainer.seed, resize_head)
+    plan = replace(plan, int8_activations=rounds_activations(config, training=training))
     if training:
         plan = replace(plan, trains=True, frozen=trainer.frozen, dropout=dropout)
     if config.model.checkpoint is None:

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from elm.checkpoint.carried import carried_tensors
@@ -162,6 +163,9 @@ def _stop_ids(description: Description, generation: dict[str, Any]) -> list[int]
 
 def _drift(model: Model, folder: Path) -> float | None:
     """None where the folder's weights would not fit beside the model's, as after QLoRA on a full card."""
+    # Rounded activations would hide a small fault, or look like one.
+    model = jax.tree.map(lambda leaf: leaf, model)
+    model.set_runtime(int8_activations=False)
     repository = Repository(str(folder))
     source = open_weights(repository)
     written = type(model)(as_stored(describe(repository, model.task), source), model.runtime)

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from elm.config import QuantizationConfig
-from elm.console import notice
+from elm.console import notice, warn
 from elm.errors import ConfigError
 from elm.layers.linear import Matrix
 from elm.layers.stack import stacked_runs
 from elm.layers.weights import Saved, weight_sharding
 from elm.models.base import Model
 from elm.models.parameters import Part
+from elm.ops.matmul.cpu import takes_int8
 from elm.quant import packed
 from elm.quant.packed import Packed, Scheme, abstract_packed, scheme_named
 
@@ -53,7 +54,18 @@ class Quantizer:
             model.set_runtime(use_kernel=self.config.use_kernel)
             if verbose:
                 notice(describe_quantization(self.config, plan, before, size_of(model)))
+        if self.config is not None and self.config.activations != "auto":
+            model.set_runtime(int8_activations=self.config.activations == "int8")
+            if verbose and self.config.activations == "int8" and not _takes_int8(model):
+                warn(
+                    "quantization.activations=int8 has no effect here. It needs the CPU kernels, "
+                    "and packed weights other than FP8 in blocks of a multiple of 32."
+                )
         return model
+
+
+def _takes_int8(model: Model) -> bool:
+    return model.runtime.cpu_kernels and any(takes_int8(part.module.weight.get_value()) for part in model.parts())
 
 
 def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:

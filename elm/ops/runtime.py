@@ -41,6 +41,8 @@ class Runtime:
     offload_activations: bool = False
     """Whether training keeps each layer's input in host memory."""
     dropout: DropoutRates = DropoutRates()
+    int8_activations: bool = False
+    """Whether the CPU kernels round the inputs of packed weights, and multiply in integers."""
 
     @property
     def cpu_kernels(self) -> bool:

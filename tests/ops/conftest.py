@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from elm.ops.native.library import available
+from elm.ops.native.library import available, has_integer_products
 from elm.ops.runtime import Runtime
 from elm.parallel.compile_cache import enable_compile_cache
 from elm.parallel.hardware import cpu_features
@@ -19,7 +19,7 @@ def kernel_form(request, monkeypatch):
     if not NEEDS[request.param] <= cpu_features():
         pytest.skip(f"this processor lacks {request.param}")
     monkeypatch.setenv("ELM_KERNELS", request.param)
-    assert available("cpu")
+    assert available("cpu") and has_integer_products()
 
 
 @pytest.fixture(autouse=True)

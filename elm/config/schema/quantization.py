@@ -21,13 +21,16 @@ class QuantizationConfig(Section):
     """Keep full weights and round them in each pass, for quantization-aware training."""
     use_kernel: bool = True
     """Multiply straight from packed weights. False unpacks them with XLA."""
+    activations: Annotated[Literal["auto", "exact", "int8"], word()] = "auto"
+    """How the CPU kernels read a packed weight's inputs. auto is int8, but exact in training and with fp32."""
     kv_cache: Annotated[Literal["int8"] | None, word()] = None
-    """The format of the engine's keys and values. As the only key given, it leaves the weights as they are."""
+    """The format of the engine's keys and values. Given alone, it and `activations` leave the weights as they are."""
 
     @model_validator(mode="before")
     @classmethod
-    def _cache_alone_keeps_weights(cls, given: Any) -> Any:
-        return {**given, "dtype": "none"} if isinstance(given, dict) and set(given) == {"kv_cache"} else given
+    def _other_keys_keep_weights(cls, given: Any) -> Any:
+        keeps = isinstance(given, dict) and given and set(given) <= {"kv_cache", "activations"}
+        return {**given, "dtype": "none"} if keeps else given
 
     @model_validator(mode="before")
     @classmethod

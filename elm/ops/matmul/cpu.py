@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from elm.ops.matmul.stored import Indexed, Stored, storage
-from elm.ops.native.library import kernel
+from elm.ops.native.library import has_integer_products, kernel
 from elm.quant.packed import Packed
 
-# The gradient kernels read rows and blocks in runs of this many values.
+# The gradient and integer kernels read rows and blocks in runs of this many values.
 _STRIDE = 32
 
 
@@ -47,11 +47,20 @@ def has_gradients(weights: Sequence[Stored]) -> bool:
     return all(size % _STRIDE == 0 for weight in weights for size in (*weight.shape, known.block_size))
 
 
-def matmul(x: Array, weights: Sequence[Stored], in_bf16: bool) -> list[Array]:
+def takes_int8(weight: Stored) -> bool:
+    """Whether rounded activations can multiply it. No byte holds the levels of FP8."""
+    known = encoding(weight)
+    if known is None or known.codes > Codes.INT8:
+        return False
+    return weight.shape[-1] % _STRIDE == 0 and known.block_size % _STRIDE == 0 and has_integer_products()
+
+
+def matmul(x: Array, weights: Sequence[Stored], in_bf16: bool, in_int8: bool = False) -> list[Array]:
     results = [jax.ShapeDtypeStruct((*x.shape[:-1], weight.shape[0]), jnp.float32) for weight in weights]
     table, attributes = _format(weights[0], in_bf16)
     stored = [array for weight in weights for array in _arrays(weight)]
-    return list(kernel("matmul", results)(x, table, *stored, **attributes))
+    in_int8 = in_int8 and takes_int8(weights[0])
+    return list(kernel("matmul", results)(x, table, *stored, **attributes, in_int8=in_int8))
 
 
 def input_gradient(cotangents: Sequence[Array], weights: Sequence[Stored], in_bf16: bool) -> Array:

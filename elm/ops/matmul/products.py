@@ -59,7 +59,7 @@ def _kernel(weights: Sequence[Stored], runtime: Runtime) -> Kernel | None:
     # Across devices XLA does better with plain weights, since it overlaps their exchange with the work.
     worthwhile = runtime.layout.mesh.size == 1 or is_stored(weights[0])
     if runtime.cpu_kernels and worthwhile and cpu.encoding(weights[0]):
-        return partial(cpu.matmul, in_bf16=runtime.dtype == jnp.bfloat16)
+        return partial(cpu.matmul, in_bf16=runtime.dtype == jnp.bfloat16, in_int8=runtime.int8_activations)
     if runtime.use_kernel and runtime.layout.platform != "cpu" and isinstance(storage(weights[0]), Packed):
         return partial(pallas.matmul, precision=runtime.precision)
     return None

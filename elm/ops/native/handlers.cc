@@ -4,6 +4,7 @@
 #include "lora.h"
 #include "paged.h"
 #include "recurrent.h"
+#include "self_check.h"
 
 namespace {
 
@@ -43,19 +44,12 @@ Weights stored_weights(Call& call, const float* table, Size columns, Size type, 
   return w;
 }
 
-// Calls `visit` with `type` as a constant.
-template <Codes Type = kFp32, class Visit>
-void with_codes(Size type, const Visit& visit) {
-  if (type == Type) visit(std::integral_constant<Codes, Type>{});
-  else if constexpr (Type > kTable1) with_codes<Codes(Type - 1)>(type, visit);
-}
-
 void require_strides(Size size, const char* name) {
   require(size > 0 && size % kStride == 0, name, "must have sizes that are multiples of 32");
 }
 
 // (x, table, stored weights) -> y for each weight
-void Matmul(Call& call, Size type, Size block, bool in_bf16) {
+void Matmul(Call& call, Size type, Size block, bool in_bf16, bool in_int8) {
   Buffer input = call.input("x");
   Size tokens = input.leading(1), columns = input[-1];
   input.check(columns > 0, "has no features");
@@ -65,7 +59,10 @@ void Matmul(Call& call, Size type, Size block, bool in_bf16) {
     Weights w = stored_weights(call, table, columns, type, block);
     products.push_back({w, call.output("y").as<float>({tokens, w.rows})});
   } while (call.inputs_left() || call.outputs_left());
-  if (tokens) with_codes(type, [&](auto known) { matmul<known.value>(x, tokens, columns, products, in_bf16); });
+  require(!in_int8 || (type <= kInt8 && fits_vectors(products[0].weights, columns)), "weight", "cannot take rounded inputs");
+  if (!tokens) return;
+  if (in_int8) integer_matmul(x, tokens, columns, products);
+  else with_codes(type, [&](auto known) { matmul<known.value>(x, tokens, columns, products, in_bf16); });
 }
 
 // (table, then dy and the stored weights of each) -> dx
@@ -334,7 +331,8 @@ auto scored() { return buffers().Attr<float>("scale").Attr<float>("soft_cap"); }
 
 #pragma GCC visibility push(default)
 extern "C" void elm_start(int threads) { pool = new Pool(threads); }
-XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_matmul, (handle<Matmul, Size, Size, bool>), stored());
+extern "C" int elm_products_are_right(int rounded) { return products_are_right(rounded); }
+XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_matmul, (handle<Matmul, Size, Size, bool, bool>), stored().Attr<bool>("in_int8"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_input_gradient, (handle<InputGradient, Size, Size, bool>), stored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_weight_gradient, (handle<WeightGradient, bool>), buffers().Attr<bool>("in_bf16"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_multi_lora, handle<AddAdapters>, buffers());

@@ -36,7 +36,11 @@ _FORMS = {
 
 
 def available(device_platform: str) -> bool:
-    return device_platform == "cpu" and _form() != "none" and _load(_form())
+    return device_platform == "cpu" and _form() != "none" and _load(_form()) is not None
+
+
+def has_integer_products() -> bool:
+    return _integers_are_right(_form())
 
 
 def kernel(name: str, results: Any, **options: Any) -> Callable[..., Any]:
@@ -51,16 +55,26 @@ def _form() -> str:
 
 
 @cache
-def _load(form: str) -> bool:
+def _load(form: str) -> ctypes.CDLL | None:
     try:
         library = ctypes.CDLL(str(_build(form)))
+        library.elm_start(cpu_count())
+        if not library.elm_products_are_right(False):
+            raise ElmError("They gave wrong products on this processor.")
     except (OSError, ElmError) as error:
         warn(f"elm uses XLA in place of its CPU kernels, which is slower. {error}")
-        return False
-    library.elm_start(cpu_count())
+        return None
     for name in _KERNELS:
         jax.ffi.register_ffi_target(f"elm_{name}_{form}", jax.ffi.pycapsule(library[f"elm_{name}"]), platform="cpu")
-    return True
+    return library
+
+
+@cache
+def _integers_are_right(form: str) -> bool:
+    library = _load(form)
+    if not (right := library is not None and bool(library.elm_products_are_right(True))):
+        warn("elm keeps activations exact, which is slower. Its integer products were wrong on this processor.")
+    return right
 
 
 def _build(form: str) -> Path:

@@ -117,6 +117,13 @@ void for_row_runs(const std::vector<Product>& products, Size step, const Visit& 
   });
 }
 
+// Long runs keep the prefetch useful. A few for each thread even out their speeds.
+inline Size stream_step(const std::vector<Product>& products, Size multiple) {
+  Size rows = 0;
+  for (const Product& product : products) rows += product.weights.rows;
+  return std::min<Size>(1024, ceil_div(rows, pool->size * 4 * multiple) * multiple);
+}
+
 // Many tokens: they are transposed once into strips, so that a vector holds one feature of several tokens.
 template <class Word, Codes Type>
 void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<Product>& products) {
@@ -156,15 +163,9 @@ void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<
 template <Codes Type>
 void matmul(const float* x, Size tokens, Size depth, const std::vector<Product>& products, bool in_bf16) {
   bool vectors = fits_vectors(products[0].weights, depth), whole_tiles = true;
-  Size rows = 0;
-  for (const Product& product : products) {
-    whole_tiles &= product.weights.rows % kStreamRows == 0;
-    rows += product.weights.rows;
-  }
+  for (const Product& product : products) whole_tiles &= product.weights.rows % kStreamRows == 0;
   if (tokens <= kFewTokens / (in_bf16 ? Pairs::kPerWord : 1) && vectors && whole_tiles) {
-    // Long runs keep the prefetch useful. A few for each thread even out their speeds.
-    Size step = std::min<Size>(1024, ceil_div(rows, pool->size * 4 * kStreamRows) * kStreamRows);
-    for_row_runs(products, step, [&](const Product& product, Size begin, Size end) {
+    for_row_runs(products, stream_step(products, kStreamRows), [&](const Product& product, Size begin, Size end) {
       stream<Type>(x, tokens, depth, product, begin, end);
     });
     return;

@@ -1,4 +1,4 @@
-// Vectors of floats in three forms: AVX-512, AVX2, and whatever the compiler makes of four lanes.
+// Vectors of floats in four forms: AVX-512, AVX2, NEON, and whatever the compiler makes of four lanes.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +14,10 @@ constexpr int kLanes = 16;
 #define ELM_AVX2
 #include <immintrin.h>
 constexpr int kLanes = 8;
+#elif defined(__aarch64__)
+#define ELM_NEON
+#include <arm_neon.h>
+constexpr int kLanes = 4;
 #else
 constexpr int kLanes = 4;
 #endif
@@ -67,16 +71,23 @@ INLINE Vec load(const int8_t* from) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
 }
 INLINE Vec load(const Bf16* from) { return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(from)), 16); }
+#elif defined(ELM_NEON)
+INLINE float sum(Vec v) { return vaddvq_f32(v); }
+INLINE int16x4_t widen_bytes(const void* from) { return vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))); }
+INLINE Vec load(const int8_t* from) { return vcvtq_f32_s32(vmovl_s16(widen_bytes(from))); }
+INLINE Vec load(const Bf16* from) { return (Vec)vshll_n_u16(read<uint16x4_t>(from), 16); }
 #else
 INLINE float sum(Vec v) { return (v[0] + v[1]) + (v[2] + v[3]); }
 INLINE Vec load(const int8_t* p) { return Vec{float(p[0]), float(p[1]), float(p[2]), float(p[3])}; }
 INLINE Vec load(const Bf16* p) { return Vec{p[0], p[1], p[2], p[3]}; }
 #endif
 
+// 1.5 * 2^23: adding it leaves the nearest integer in the low bits.
+constexpr float kRounder = 12582912.f;
+
 // Within 2 units of the last place, for x up to 88. Below -87 it gives 0.
 INLINE Vec exp(Vec x) {
-  const float rounder = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits.
-  Vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+  Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Vec series = splat(1.f / 5040);
   for (float coefficient : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + coefficient;

@@ -12,6 +12,13 @@ enum class Scales { kFp32, kBf16, kFp16, kE8M0 };
 constexpr int bits_of(Codes type) { return type <= kInt8 ? 1 << type : 8 << (type - kFp8); }
 constexpr bool takes_zeros(Codes type) { return type >= kTable2 && type <= kInt8; }
 
+// Calls `visit` with `type` as a constant.
+template <Codes Type = kFp32, class Visit>
+void with_codes(Size type, const Visit& visit) {
+  if (type == Type) visit(std::integral_constant<Codes, Type>{});
+  else if constexpr (Type > kTable1) with_codes<Codes(Type - 1)>(type, visit);
+}
+
 // A finite float of `Bits` bits. Its subnormals go through an integer, since XLA's threads flush those of fp32.
 template <int Bits, int Mantissa>
 INLINE float widen(int32_t code) {
@@ -124,7 +131,11 @@ class Decoder {
   }
 
   // An E4M3 code whose bits are moved into an fp16's places reads as its value over 256, subnormals included.
-  static constexpr float kFp8Unit = kLanes > 4 ? 256 : 1;
+#if defined(ELM_AVX512) || defined(ELM_AVX2) || defined(ELM_NEON)
+  static constexpr float kFp8Unit = 256;
+#else
+  static constexpr float kFp8Unit = 1;
+#endif
 
 #if defined(ELM_AVX512)
   static INLINE Vec load_fp8(const uint8_t* place) {
@@ -160,6 +171,18 @@ class Decoder {
     Vec low = _mm256_permutevar8x32_ps(levels_, (__m256i)index);
     if constexpr (Bits < 4) return low;
     return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(scaled(load(table_ + 8)), (__m256i)index), (Vec)(index << 28));
+  }
+#elif defined(ELM_NEON)
+  static INLINE Vec load_fp8(const uint8_t* place) {
+    return vcvt_f32_f16((float16x4_t)(vshl_n_s16(widen_bytes(place), 7) & vdup_n_s16(~0x4000)));
+  }
+
+  // The table is 64 bytes, and each lane asks for the four of its level.
+  INLINE Vec look_up(const uint8_t* place, int offset) const {
+    int word = (Bits == 4 ? read<uint16_t>(place) : place[0]) >> (offset * Bits % 8);
+    Ints index = (word + Ints{}) >> (Ints{0, 1, 2, 3} * Bits) & 15;
+    uint8x16x4_t table = vld1q_u8_x4(reinterpret_cast<const uint8_t*>(table_));
+    return scaled((Vec)vqtbl4q_u8(table, (uint8x16_t)(index * 0x04040404 + 0x03020100)));
   }
 #else
   static inline const std::array<float, 256> kFp8Levels = [] {

@@ -1,3 +1,6 @@
+from functools import cache
+from unittest.mock import MagicMock
+
 import pytest
 
 from elm.errors import ElmError
@@ -21,6 +24,18 @@ def test_a_damaged_library_is_built_again(compiler, damaged):
     assert library._build("portable") == path and compiler() == 1
     path.write_bytes(damaged)
     assert library._build("portable").read_bytes() == b"a library\n" and compiler() == 2
+
+
+@pytest.mark.parametrize(("floats", "message"), [(False, "uses XLA"), (True, "keeps activations exact")])
+def test_wrong_products_give_way_with_a_notice(monkeypatch, capsys, floats, message):
+    wrong = MagicMock(elm_products_are_right=lambda rounded: floats and not rounded)
+    monkeypatch.setattr(library.ctypes, "CDLL", lambda _: wrong)
+    monkeypatch.setattr(library.jax, "ffi", MagicMock())
+    for name in ("_load", "_integers_are_right"):
+        monkeypatch.setattr(library, name, cache(getattr(library, name).__wrapped__))
+    assert library.available("cpu") == floats
+    assert not library.has_integer_products()
+    assert message in capsys.readouterr().err
 
 
 def test_a_cache_that_cannot_be_made_is_named(compiler, tmp_path):

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import elm
+from elm.builders.model import resolve_model
+from elm.builders.training import resolve_training
+from tests.runs import IDS, logged, model_of, run_config, train
+
+
+@pytest.mark.parametrize(
+    ("settings", "rounds"),
+    [
+        ([], True),
+        (["loader.dtype=bf16"], True),
+        (["loader.dtype=fp32"], False),
+        (["quantization.activations=exact"], False),
+        (["loader.dtype=fp32", "quantization.activations=int8"], True),
+    ],
+)
+def test_activations_are_rounded_unless_fp32_or_exact_is_asked_for(one_device, llama, settings, rounds):
+    config = elm.load_config(str(llama), "quantization=int4", *settings)
+    assert resolve_model(config).abstract().runtime.int8_activations == rounds
+
+
+def test_rounded_activations_move_the_logits_a_little(one_device, llama):
+    exact, rounded = (
+        model_of(llama, "quantization=int4", f"quantization.activations={way}")(IDS).logits for way in ("exact", "int8")
+    )
+    assert 1e-4 < np.abs(rounded - exact).max() / np.abs(exact).max() < 0.05
+
+
+def test_training_and_its_teacher_are_exact_unless_asked(one_device, llama, chats, tmp_path):
+    teacher = f"teacher_model={{name_or_path: {llama}, quantization: {{dtype: int8}}, loader: {{dtype: bf16}}}}"
+    settings = "quantization=int4", "trainer.lora.rank=4", "loader.dtype=auto"
+    config = run_config(llama, chats, tmp_path / "unused", *settings, teacher, "trainer.trainer_type=distillation")
+    plan = resolve_training(config)
+    assert not plan.model.int8_activations and not plan.companions.models["teacher_model"].int8_activations
+    exact, rounded = (
+        logged(train(llama, chats, tmp_path / way, *settings, f"quantization.activations={way}"))
+        for way in ("auto", "int8")
+    )
+    assert rounded != exact and rounded == pytest.approx(exact, rel=0.01)
+
+
+def test_the_key_alone_packs_nothing_and_says_so(one_device, llama, capsys):
+    model_of(llama, "quantization.activations=int8")
+    assert "has no effect" in capsys.readouterr().err
