@@ -109,6 +109,8 @@ def _changed(config: RunConfig, *sections: str) -> dict[str, Any]:
     shown = config.model_dump(mode="json", include=set(sections), exclude_defaults=True)
     if config.quantization is not None:
         shown["quantization"] = {"dtype": config.quantization.dtype} | shown.get("quantization", {})
+        if (calibration := config.quantization.calibration) is not None:
+            shown["quantization"]["calibration"]["data"] = [_name(path) for path in _data_paths(calibration.data)]
     return shown
 
 

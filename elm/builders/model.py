@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from elm.builders.adapters import with_abstract_adapters
+from elm.builders.calibration import calibrate, calibration_samples
 from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader, rounds_activations
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
@@ -27,11 +29,13 @@ from elm.checkpoint.names import as_stored
 from elm.checkpoint.source import SafetensorsSource, TensorSource, fingerprint, open_weights
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
+from elm.data.batches import Batch
 from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.layers.initialize import initialize
 from elm.layers.weights import Buffer, Saved, named_weights
 from elm.models.base import Model
+from elm.models.causal_lm import CausalLM
 from elm.models.description import Description
 from elm.models.dropout import dropout_rates
 from elm.models.frozen import freeze, frozen_tensors
@@ -63,11 +67,12 @@ class ModelPlan:
     frozen: str | None = None
     """As `trainer.frozen`."""
     dropout: DropoutRates = field(default_factory=DropoutRates)
+    calibration: Sequence[Batch] = ()
 
     def abstract(self, lora: LoraConfig | None = None) -> Model:
         """The model with shapes in place of weights."""
         model = self._prepare(self._as_stored(self.description), lora)
-        Quantizer(self.quantization).quantize_linears(model, verbose=False)
+        self._quantizer().quantize_linears(model, verbose=False)
         if lora is not None:
             self._attach(model, lora)
         return model
@@ -89,7 +94,7 @@ class ModelPlan:
         self._prepare(model, lora)
         if self.config.adapter is not None:
             load_adapter(model, Repository(self.config.adapter))
-        quantizer = Quantizer(self.quantization)
+        quantizer = self._quantizer()
         if source is None:
             initialize(model, self.layout, self.seed)
             quantizer.quantize_linears(model)
@@ -98,6 +103,9 @@ class ModelPlan:
             load_weights(quantizer.quantize_linears(model), source, resize_head=self.resize_head)
             if model.head_parts():
                 initialize(model, self.layout, self.seed)
+            if self.calibration:
+                assert isinstance(model, CausalLM)
+                calibrate(model, source, self.calibration)
         if lora is not None:
             self._attach(model, lora)
             initialize_adapter(model, self.seed)
@@ -135,6 +143,9 @@ class ModelPlan:
             _, adapter = open_adapter(Repository(self.config.adapter))
             parts.append(fingerprint(adapter))
         return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+    def _quantizer(self) -> Quantizer:
+        return Quantizer(self.quantization and self.quantization.model_copy(update={"calibration": None}))
 
     def _prepare(self, model: Model, lora: LoraConfig | None) -> Model:
         """What changes how the weights are stacked and stored, and so comes before they load."""
@@ -214,7 +225,8 @@ def resolve_on_layout(
     # Training takes a classifier's labels from the data.
     resize_head = bool(config.model.num_labels or (training and description.labels))
     plan = ModelPlan(config.model, description, loader, config.quantization, layout, trainer.seed, resize_head)
-    plan = replace(plan, int8_activations=rounds_activations(config, training=training))
+    samples = calibration_samples(config, description, layout, training=training)
+    plan = replace(plan, int8_activations=rounds_activations(config, training=training), calibration=samples)
     if training:
         plan = replace(plan, trains=True, frozen=trainer.frozen, dropout=dropout)
     if config.model.checkpoint is None:

@@ -7,9 +7,10 @@ import numpy as np
 
 from elm.config.faults import suggestion
 from elm.config.schema.data import DataConfig, SourceConfig
+from elm.config.schema.quantization import CalibrationConfig
 from elm.config.schema.trainer import TrainerConfig
-from elm.console import notice
-from elm.data.batches import Batches
+from elm.console import counted, notice
+from elm.data.batches import Batch, Batches
 from elm.data.chat import Chat
 from elm.data.encoders import PERPLEXITY, SFT, RowEncoder, with_inputs_trained
 from elm.data.image_rows import with_images
@@ -84,6 +85,20 @@ def perplexity_windows(
     batches = Batches(mixture, size=size, max_length=max_length, packing=True, images=chat.images)
     notice(f"Evaluation data: {batches.summary}")
     return batches
+
+
+def calibration_batches(config: CalibrationConfig, chat: Chat, max_length: int, size: int) -> list[Batch]:
+    """Packed rows, drawn with a fixed seed. Images are refused."""
+    try:
+        mixture, _ = _load(_sources(DataConfig(train=config.data), "train"), chat, PERPLEXITY, max_length, seed=0)
+    except ConfigError as error:
+        raise ConfigError(str(error).removeprefix(f"{error.key} "), "quantization.calibration.data") from error
+    batches = Batches(mixture, size=size, max_length=max_length, packing=True, seed=0)
+    if (count := min(config.samples, batches.summary.sequences)) < config.samples:
+        notice(f"The calibration data fills only {counted(count, 'sample')} of {max_length} tokens.")
+    drawn = [batches[step] for step in range(-(-count // size))]
+    drawn[-1]["segment_ids"][count % size or size :] = 0
+    return drawn
 
 
 def _fitted(encoder: RowEncoder, data: DataConfig, chat: Chat) -> RowEncoder:

@@ -25,6 +25,8 @@ class Matrix(nnx.Module):
 
     quantizable = False
     """Whether `quantization.pattern` may choose it."""
+    observer: Any = None
+    """Calibration sets it, in a traced copy. It is called with the inputs."""
 
     def __init__(self, shape: tuple[int, ...], axes: Axes, runtime: Runtime, std: float) -> None:
         self.runtime = runtime
@@ -45,6 +47,8 @@ class Matrix(nnx.Module):
         return self.finish(x, self.product(x))
 
     def finish(self, x: Float[Array, "... in"], product: Float[Array, "... out"]) -> Float[Array, "... out"]:
+        if self.observer is not None:
+            self.observer(x)
         if self.lora is not None:
             product = self.lora.adapt(x, product, self)
         return product if self.token_rows is None else self.token_rows.in_logits(x, product, self.runtime)

@@ -128,6 +128,8 @@ class MoE(nnx.Module):
     def _routed(self, x: Array, choices: Array, shares: Array) -> Array:
         spec = self.spec
         parts = [*([self.gate_experts] if spec.gated else []), self.up_experts, self.down_experts]
+        for observer in (part.observer for part in parts if part.observer is not None):
+            observer(x, choices, shares)
         biases = [dense(part.bias.get_value()) for part in parts if part.bias is not None]
         adapters = {at: part.lora.factors() for at, part in enumerate(parts) if part.lora is not None}
         experts = Experts([part.stored() for part in parts], biases[:-1], spec.activate, spec.scales_inputs, adapters)

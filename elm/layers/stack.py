@@ -87,6 +87,17 @@ class LayerStack(nnx.Module):
             carry = _run_in_place(lambda *arguments: (visit(*arguments), None), section, runs, carry)
         return carry
 
+    def block_at(self, layer: int) -> Block:
+        """A copy of one layer, for a caller that takes its inputs from `first_carry` and `through` each in turn."""
+        run, layers = next(each for each in zip(self.runs, self.layers_of_runs(), strict=True) if layer in each[1])
+        return jax.tree.map(lambda stack: stack[layers.index(layer)], run)
+
+    def first_carry(self, x: Array) -> Carry:
+        return x.astype(jnp.float32), self._shared_kv(x)
+
+    def through(self, block: Block, layer: Array, carry: Carry, context: Context) -> Carry:
+        return self._applier(context)(block, layer, carry)[0]
+
     def regroup(self, labels: Sequence[Hashable]) -> None:
         """Split the runs so that each has one of the layers' `labels`, and so can take a format of its own."""
         sections, runs = [], []

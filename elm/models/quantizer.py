@@ -32,6 +32,9 @@ class Quantizer:
     """With no config, or with `dtype: none`, it changes nothing."""
 
     def __init__(self, config: QuantizationConfig | None = None) -> None:
+        if config is not None and config.calibration is not None:
+            message = "reads the checkpoint layer by layer, which a Quantizer cannot. Give it to elm.build_model."
+            raise ConfigError(message, "quantization.calibration")
         self.config = config
 
     def quantize_array(self, array: ArrayLike, simulate: bool = False) -> Any:

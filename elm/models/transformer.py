@@ -96,6 +96,12 @@ class Transformer(TextModel):
     def decode(
         self, embeddings: Embeddings, context: Context, states: States | None = None, *, remat: bool = False
     ) -> Forward:
+        x, states, load = self.layers(*self.enter(embeddings, context), states, remat)
+        router = self.description.spec.router
+        return Forward(self.leave(x), states, 0.0 if load is None or router is None else router.balance_loss(load))
+
+    def enter(self, embeddings: Embeddings, context: Context) -> tuple[Float[Array, "batch seq embed"], Context]:
+        """What the first layer is given."""
         spec, inputs = self.description.spec, context.inputs
         if inputs.rope_positions is not None and not any(b.rope and b.rope.axes for b in spec.blocks):
             raise DataError("The inputs have positions on several axes, and this model's rope has one.")
@@ -105,10 +111,10 @@ class Transformer(TextModel):
         if self.relative_bias is not None:
             context = context._replace(bias=self.relative_bias.matrix(inputs.ids.shape[1]))
         x = normed(embeddings.tokens, self.norm if spec.embedding.normalized else self.embedding_norm)
-        x = Dropout(self.runtime, inputs)("embedding", x)
-        x, states, load = self.layers(x, context, states, remat)
-        balance = 0.0 if load is None or spec.router is None else spec.router.balance_loss(load)
-        return Forward(x if spec.embedding.normalized else self.norm(x), states, balance)
+        return Dropout(self.runtime, inputs)("embedding", x), context
+
+    def leave(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq embed"]:
+        return x if self.description.spec.embedding.normalized else self.norm(x)
 
 
 def end_token(hidden: Float[Array, "batch seq embed"], inputs: Inputs, *, last: bool) -> Float[Array, "batch embed"]:

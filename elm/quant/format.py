@@ -39,6 +39,17 @@ class QuantFormat:
     def decode(self, codes: UInt8[Array, "..."]) -> Float[Array, "..."]:
         return codes.view(self.code_dtype).astype(jnp.float32) if self.levels is None else look_up(self.levels, codes)
 
+    def round(self, units: Float[Array, "..."]) -> UInt8[Array, "..."]:
+        """The code of the nearest level."""
+        if self.levels is not None:
+            levels, codes = zip(*sorted((level, code) for code, level in enumerate(self.levels)), strict=True)
+            return nearest(units, levels, codes).astype(jnp.uint8)
+        if jnp.issubdtype(self.code_dtype, jnp.floating):
+            top = float(jnp.finfo(self.code_dtype).max)
+            return units.clip(-top, top).astype(self.code_dtype).view(jnp.uint8)
+        low, high = (-127, 127) if self.bits == 8 else (0, 2**self.bits - 1)
+        return jnp.round(units).clip(low, high).astype(jnp.int8).view(jnp.uint8)
+
 
 def format_named(name: str) -> QuantFormat:
     return importlib.import_module(f"elm.quant.formats.{name}").FORMAT

@@ -67,9 +67,11 @@ class Packed:
         return jnp.take_along_axis(jnp.asarray(values), jnp.argsort(self.order[..., :1, :]), -1)
 
     def fp32_scales(self) -> Float[Array, "... blocks"]:
-        if self.scheme.scale_dtype == E8M0:
-            return (self.scales.astype(jnp.uint32) << 23).view(jnp.float32)
-        return self.scales.astype(jnp.float32)
+        return fp32_scales(self.scales)
+
+
+def fp32_scales(scales: Array) -> Array:
+    return (scales.astype(jnp.uint32) << 23).view(jnp.float32) if scales.dtype == E8M0 else scales.astype(jnp.float32)
 
 
 def abstract_packed(shape: tuple[int, ...], scheme: Scheme) -> Packed:
@@ -100,11 +102,18 @@ def pack(weight: Float[Array, "... columns"], scheme: Scheme) -> Packed:
     *rows, columns = weight.shape
     blocks = _in_groups(weight.astype(jnp.float32), scheme.block_size)
     codes, scales, zeros = scheme.format.encode(blocks, _in_groups(jnp.ones(columns, bool), scheme.block_size))
-    shifts = _shifts(scheme.format.bits)
-    packed = (_in_groups(codes.reshape(*rows, -1), len(shifts)) << shifts).sum(-1, dtype=jnp.uint8)
-    return Packed(
-        packed, scales[..., 0], scheme, -columns % scheme.block_size, None if zeros is None else zeros[..., 0]
+    return from_codes(
+        codes.reshape(*rows, -1), scales[..., 0], None if zeros is None else zeros[..., 0], scheme, columns
     )
+
+
+def from_codes(
+    codes: UInt8[Array, "... padded"], scales: Array, zeros: Array | None, scheme: Scheme, columns: int
+) -> Packed:
+    """From one code in each byte."""
+    shifts = _shifts(scheme.format.bits)
+    packed = (_in_groups(codes, len(shifts)) << shifts).sum(-1, dtype=jnp.uint8)
+    return Packed(packed, scales, scheme, -columns % scheme.block_size, zeros)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

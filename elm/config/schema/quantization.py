@@ -3,11 +3,21 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from elm.config.schema.base import Section, word
+from elm.config.schema.data import Sources
 
 MX_BLOCK_SIZE = 32
+
+
+class CalibrationConfig(Section):
+    data: Sources
+    """Texts or conversations like those that the model will see, in any form that `data.train` takes."""
+    samples: PositiveInt = 128
+    """How many rows of `max_length` tokens to draw from them."""
+    max_length: Annotated[int, Field(ge=2)] = 512
+    """Tokens in a sample. Short examples are packed."""
 
 
 class QuantizationConfig(Section):
@@ -23,6 +33,8 @@ class QuantizationConfig(Section):
     """Multiply straight from packed weights. False unpacks them with XLA."""
     activations: Annotated[Literal["auto", "exact", "int8"], word()] = "auto"
     """How the CPU kernels read a packed weight's inputs. auto is int8, but exact in training and with fp32."""
+    calibration: CalibrationConfig | None = None
+    """Make up for each weight's rounding in the others, as judged on these samples."""
     kv_cache: Annotated[Literal["int8"] | None, word()] = None
     """The format of the engine's keys and values. Given alone, it and `activations` leave the weights as they are."""
 
@@ -44,6 +56,13 @@ class QuantizationConfig(Section):
         if info.data.get("dtype") == "mxfp4" and size != MX_BLOCK_SIZE:
             raise ValueError(f"must be {MX_BLOCK_SIZE} for mxfp4, which is defined on blocks of that size.")
         return size
+
+    @field_validator("calibration")
+    @classmethod
+    def _has_weights_to_round(cls, given: CalibrationConfig | None, info: ValidationInfo) -> CalibrationConfig | None:
+        if given is not None and (info.data.get("dtype") == "none" or info.data.get("simulate")):
+            raise ValueError("needs weights to pack, so it cannot go with `dtype: none` or `simulate`.")
+        return given
 
     @field_validator("pattern")
     @classmethod

@@ -1,0 +1,143 @@
+"""`quantization.calibration`: round a loaded model's weights again, with one layer at a time in full precision."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from operator import attrgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from elm.builders.tokenizer import load_chat
+from elm.checkpoint.load import Binding, load_bindings
+from elm.checkpoint.names import renamed_for
+from elm.checkpoint.quantized import CONFIG_KEY
+from elm.checkpoint.source import TensorSource
+from elm.config import RunConfig
+from elm.console import notice, showing_progress
+from elm.data.batches import Batch
+from elm.data.loading import calibration_batches
+from elm.errors import CheckpointError, ConfigError
+from elm.layers.inputs import Inputs
+from elm.layers.stack import Carry
+from elm.layers.weights import weight_sharding
+from elm.models.causal_lm import CausalLM
+from elm.models.description import Description
+from elm.models.observed import first_carry, observe_block, observe_head
+from elm.models.parameters import Parameter
+from elm.parallel.hosts import to_host
+from elm.parallel.layout import Layout
+from elm.quant.gptq import Moments, feedback_of, pack_with_feedback
+from elm.quant.packed import Packed, Scheme
+
+_KEY = "quantization.calibration"
+_IN_BLOCKS = "layers.{layer}."
+# A head is rounded so many rows at a time.
+_ROWS = 8192
+
+
+def calibration_samples(config: RunConfig, description: Description, layout: Layout, *, training: bool) -> list[Batch]:
+    """Empty without `quantization.calibration`."""
+    if config.quantization is None or (calibration := config.quantization.calibration) is None:
+        return []
+    if training:
+        raise ConfigError("would run again at each resume. `elm export` the calibrated model, and train on that.", _KEY)
+    if config.model.checkpoint or config.model.from_scratch:
+        raise ConfigError("reads the weights from a Hugging Face folder. `elm export` the model first.", _KEY)
+    if description.config.get(CONFIG_KEY):
+        raise ConfigError("needs the full-precision checkpoint, and this one is packed already.", _KEY)
+    if not description.is_decoder:
+        raise ConfigError(f"is for decoders that generate text, and this model's task is {description.task}.", _KEY)
+    length = min(calibration.max_length, description.spec.max_positions)
+    return calibration_batches(calibration, load_chat(config.model, description), length, 2 * layout.ways("batch"))
+
+
+def calibrate(model: CausalLM, source: TensorSource, samples: Sequence[Batch]) -> None:
+    """Each layer sees the inputs that the full-precision model gives it. `source` is the model's checkpoint."""
+    layout, source = model.runtime.layout, renamed_for(model, source)
+    packed = [each for each in model.parameters() if isinstance(each.variable.get_value(), Packed)]
+    fields = "input_ids", "positions", "segment_ids"
+    batches = [Inputs(*(layout.put(batch[name], "batch") for name in fields)) for batch in samples]
+    carries, layer, layers = [first_carry(model, inputs) for inputs in batches], 0, len(model.layers.blocks)
+    done = 0
+    with showing_progress(lambda: f"Calibrating layer {layer + 1} of {layers}") as advance:
+        for layer in range(layers):
+            done += _calibrate_layer(model, layer, dict(_in_layer(packed, layer)), source, batches, carries)
+            advance()
+    for head in (each for each in packed if each.name == "head.weight"):
+        original = head.variable.copy()
+        _load_original(original, head, ..., source, model)
+        moments = reduce(partial(jax.tree.map, jnp.add), map(partial(observe_head, model), batches, carries))
+        done += _round_again(head, ..., original, moments, layout)
+    tokens = sum(int((batch["segment_ids"] != 0).sum()) for batch in samples)
+    notice(f"Calibrated {done} of {sum(len(each.names) for each in packed)} packed layers on {tokens:,} tokens.")
+
+
+def _calibrate_layer(
+    model: CausalLM,
+    layer: int,
+    own: dict[str, tuple[Parameter, int]],
+    source: TensorSource,
+    batches: list[Inputs],
+    carries: list[Carry],
+) -> int:
+    """The `carries` move on to the next layer."""
+    block = model.layers.block_at(layer)
+    originals = {path: attrgetter(path)(block).weight for path in own}
+    for path, (parameter, place) in own.items():
+        _load_original(originals[path], parameter, place, source, model)
+    sums: dict[str, Any] = dict.fromkeys(own)
+    for at, inputs in enumerate(batches):
+        carries[at], sums = observe_block(model, block, np.int32(layer), inputs, carries[at], sums)
+    seen = [path for path in own if sums[path] is not None]
+    return sum(_round_again(*own[path], originals[path], sums.pop(path), model.runtime.layout) for path in seen)
+
+
+def _in_layer(parameters: list[Parameter], layer: int) -> Iterator[tuple[str, tuple[Parameter, int]]]:
+    """By the path of its matrix in the block, each parameter that stacks the layer, and the layer's place in it."""
+    for each in parameters:
+        if each.name.startswith(_IN_BLOCKS) and each.layers and layer in each.layers:
+            yield each.name.removeprefix(_IN_BLOCKS).removesuffix(".weight"), (each, each.layers.index(layer))
+
+
+def _names(parameter: Parameter, place: Any) -> list[str]:
+    return np.reshape(parameter.names, (len(parameter.layers or [None]), -1))[place].ravel().tolist()
+
+
+def _load_original(into: nnx.Variable, parameter: Parameter, place: Any, source: TensorSource, model: CausalLM) -> None:
+    into.set_value(jax.ShapeDtypeStruct(into.get_value().shape, model.runtime.param_dtype))
+    load_bindings([Binding(into, _names(parameter, place), parameter.rules)], source, model.runtime)
+
+
+def _round_again(parameter: Parameter, place: Any, original: nnx.Variable, moments: Moments, layout: Layout) -> int:
+    """Return how many matrices that was. Every host rounds all of them, on one of its devices."""
+    stack, names = parameter.variable.get_value(), _names(parameter, place)
+    weight, moments = jax.tree.map(to_host, (original.get_value(), moments))
+    if not np.isfinite(moments.gram).all():
+        raise CheckpointError(f"The inputs of {names[0]} are not finite, so it cannot be calibrated. Try loader=fp32.")
+    if moments.gram.ndim == 2:
+        parts = [_pack_rows(weight.reshape(-1, weight.shape[-1]), moments, stack.scheme)]
+    else:
+        parts = [_pack_rows(own, Moments(*seen), stack.scheme) for own, *seen in zip(weight, *moments, strict=True)]
+    rounded = jax.tree.map(lambda *rows: layout.put(np.concatenate(rows).reshape(*weight.shape[:-1], -1)), *parts)
+    sharding = weight_sharding(parameter.variable, layout)
+    if place is ...:
+        parameter.variable.set_value(jax.device_put(rounded, sharding))
+    else:
+        parameter.variable.set_value(_with_layer(stack, np.int32(place), rounded, sharding))
+    return len(names)
+
+
+def _pack_rows(weight: np.ndarray, moments: Moments, scheme: Scheme) -> Packed:
+    feedback = feedback_of(moments, scheme.block_size)
+    parts = [pack_with_feedback(weight[row : row + _ROWS], feedback, scheme) for row in range(0, len(weight), _ROWS)]
+    return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+
+
+@partial(jax.jit, static_argnums=3, donate_argnums=0)
+def _with_layer(stack: Packed, place: Any, layer: Packed, sharding: Any) -> Packed:
+    return jax.lax.with_sharding_constraint(
+        jax.tree.map(lambda old, new: old.at[place].set(new), stack, layer), sharding
+    )

@@ -1,0 +1,69 @@
+import jax
+import numpy as np
+import pytest
+
+from elm.quant import gptq
+from elm.quant.format import format_named
+from elm.quant.packed import abstract_packed, pack, scheme_named
+
+DTYPES = ["int4", "nf4", "mxfp4", "int8", "fp8", "ternary", "binary"]
+
+
+def weight_and_inputs(columns, seed=0):
+    """The inputs are correlated, and differ widely in strength."""
+    random = np.random.default_rng(seed)
+    mixing = random.normal(size=(columns, columns)) / (1 + np.arange(columns))[:, None]
+    x = random.normal(size=(4000, columns)) @ mixing * np.exp(random.normal(size=columns))
+    return random.normal(size=(24, columns)).astype(np.float32), x.astype(np.float32)
+
+
+def error_on(x, packed, weight):
+    return np.square(x @ (packed.dequantize() - weight).T).sum()
+
+
+def calibrated(weight, x, scheme):
+    feedback = gptq.feedback_of(gptq.Moments(x.T @ x, np.float32(len(x))), scheme.block_size)
+    return gptq.pack_with_feedback(weight, feedback, scheme), feedback
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_it_is_stored_like_plain_rounding_and_errs_less_on_other_inputs(dtype):
+    weight, x = weight_and_inputs(150)
+    scheme = scheme_named(dtype, 32)
+    packed, _ = calibrated(weight, x[:3000], scheme)
+    assert jax.eval_shape(lambda: packed) == abstract_packed(weight.shape, scheme)
+    assert error_on(x[3000:], packed, weight) < 0.6 * error_on(x[3000:], pack(weight, scheme), weight)
+
+
+def test_the_codes_are_those_of_optimal_brain_quantization():
+    """The paper's first form: round a column, move the rest by the inverse Hessian, and take that column out."""
+    weight, x = weight_and_inputs(64)
+    packed, feedback = calibrated(weight, x, scheme_named("int4", 32))
+    hessian = x.T.astype(float) @ x
+    power = np.diag(hessian)
+    inverse = np.linalg.inv(hessian + np.diag((0.01 + 0.5 * 64 / len(x)) * (power + 1e-3 * np.median(power))))
+    scales, zeros = (np.repeat(np.asarray(part, float), 32, axis=1) for part in (packed.scales, packed.zeros))
+    moved = weight.astype(float)
+    for at in np.ravel(feedback.order):
+        level = (np.round(moved[:, at] / scales[:, at]) + zeros[:, at]).clip(0, 15) - zeros[:, at]
+        moved -= np.outer((moved[:, at] - level * scales[:, at]) / inverse[at, at], inverse[at])
+        inverse -= np.outer(inverse[:, at], inverse[at]) / inverse[at, at]
+    np.testing.assert_allclose(packed.dequantize(), moved, atol=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_few_inputs_or_none_do_no_harm(tokens):
+    weight, x = weight_and_inputs(64)
+    scheme = scheme_named("int4", 32)
+    ours, plain = calibrated(weight, x[:tokens], scheme)[0], pack(weight, scheme)
+    assert error_on(x, ours, weight) < 1.3 * error_on(x, plain, weight)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_format_rounds_to_its_nearest_level(dtype):
+    form = format_named(dtype)
+    levels = np.asarray(form.decode(np.arange(len(form.levels or range(2**form.bits)), dtype=np.uint8)))
+    levels = levels[np.isfinite(levels) & ((levels != -128) | (dtype != "int8"))]
+    units = np.random.default_rng(0).uniform(-1.2, 1.2, 500).astype(np.float32) * levels.max()
+    expected = levels[np.abs(units[:, None] - levels).argmin(1)]
+    np.testing.assert_array_equal(form.decode(form.round(units)), expected)
