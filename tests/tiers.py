@@ -22,6 +22,8 @@ SLOW = {
     "test_distillation_from_a_quantized_teacher_on_another_mesh_lowers_the_held_out_kl": (),
     "test_exchange_in_bf16_with_offload_follows_one_cpu_and_resumes_without_it": (),
     "test_lora_trains_as_on_the_values_and_the_export_is_plain": (),
+    "test_calibration_works_on_a_mesh": (),
+    "test_calibration_brings_the_logits_nearer_to_the_originals": ("llama",),
     "test_optuna_from_the_file_gets_the_losses_and_a_rerun_repeats_no_trial": (),
 }
 
@@ -30,6 +32,7 @@ EXHAUSTIVE = {
     "test_such_a_run_with_dropout_ends_the_same_if_it_is_killed": (),
     "test_a_sharded_run_that_trains_the_tower_has_the_losses_of_one_device": (),
     "test_ternary_aware_training_beats_quantizing_afterwards": (),
+    "test_calibration_brings_the_logits_nearer_to_the_originals": ("llama", "mixtral"),
     # tests/peers
     "test_packed_examples_with_an_adapter_give_what_peft_gives_for_each_alone": (*DECODERS, "gpt2", "gpt_oss"),
     "test_bf16_is_as_near_to_fp32_as_transformers_own": ("llama", "deepseek_v3", "qwen3_5_text", "t5", "bert"),

@@ -1,6 +1,6 @@
 """`quantization.calibration`: round a loaded model's weights again, with one layer at a time in full precision."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
@@ -21,11 +21,10 @@ from elm.data.batches import Batch
 from elm.data.loading import calibration_batches
 from elm.errors import CheckpointError, ConfigError
 from elm.layers.inputs import Inputs
-from elm.layers.stack import Carry
 from elm.layers.weights import weight_sharding
 from elm.models.causal_lm import CausalLM
 from elm.models.description import Description
-from elm.models.observed import first_carry, observe_block, observe_head
+from elm.models.observed import Layer, Stream, advance, observe, observe_head, stages, start
 from elm.models.parameters import Parameter
 from elm.parallel.hosts import to_host
 from elm.parallel.layout import Layout
@@ -55,44 +54,48 @@ def calibration_samples(config: RunConfig, description: Description, layout: Lay
 
 
 def calibrate(model: CausalLM, source: TensorSource, samples: Sequence[Batch]) -> None:
-    """Each layer sees the inputs that the full-precision model gives it. `source` is the model's checkpoint."""
+    """`source` is the model's checkpoint."""
     layout, source = model.runtime.layout, renamed_for(model, source)
     packed = [each for each in model.parameters() if isinstance(each.variable.get_value(), Packed)]
     fields = "input_ids", "positions", "segment_ids"
-    batches = [Inputs(*(layout.put(batch[name], "batch") for name in fields)) for batch in samples]
-    carries, layer, layers = [first_carry(model, inputs) for inputs in batches], 0, len(model.layers.blocks)
-    done = 0
-    with showing_progress(lambda: f"Calibrating layer {layer + 1} of {layers}") as advance:
+    streams = [start(model, Inputs(*(layout.put(batch[name], "batch") for name in fields))) for batch in samples]
+    done, layer, layers = 0, 0, len(model.layers.blocks)
+    with showing_progress(lambda: f"Calibrating layer {layer + 1} of {layers}") as report:
         for layer in range(layers):
-            done += _calibrate_layer(model, layer, dict(_in_layer(packed, layer)), source, batches, carries)
-            advance()
+            done += _calibrate_layer(model, layer, dict(_in_layer(packed, layer)), source, streams)
+            report()
     for head in (each for each in packed if each.name == "head.weight"):
         original = head.variable.copy()
         _load_original(original, head, ..., source, model)
-        moments = reduce(partial(jax.tree.map, jnp.add), map(partial(observe_head, model), batches, carries))
-        done += _round_again(head, ..., original, moments, layout)
+        done += _round_again(head, ..., original, _total(observe_head(model, each) for each in streams), layout)
     tokens = sum(int((batch["segment_ids"] != 0).sum()) for batch in samples)
     notice(f"Calibrated {done} of {sum(len(each.names) for each in packed)} packed layers on {tokens:,} tokens.")
 
 
 def _calibrate_layer(
-    model: CausalLM,
-    layer: int,
-    own: dict[str, tuple[Parameter, int]],
-    source: TensorSource,
-    batches: list[Inputs],
-    carries: list[Carry],
+    model: CausalLM, number: int, own: dict[str, tuple[Parameter, int]], source: TensorSource, streams: list[Stream]
 ) -> int:
-    """The `carries` move on to the next layer."""
-    block = model.layers.block_at(layer)
-    originals = {path: attrgetter(path)(block).weight for path in own}
+    """Each matrix sees the inputs that those before it give once they are rounded. The `streams` then move on."""
+    original, done = model.layers.block_at(number), 0
+    weights = {path: attrgetter(path)(original).weight for path in own}
     for path, (parameter, place) in own.items():
-        _load_original(originals[path], parameter, place, source, model)
-    sums: dict[str, Any] = dict.fromkeys(own)
-    for at, inputs in enumerate(batches):
-        carries[at], sums = observe_block(model, block, np.int32(layer), inputs, carries[at], sums)
-    seen = [path for path in own if sums[path] is not None]
-    return sum(_round_again(*own[path], originals[path], sums.pop(path), model.runtime.layout) for path in seen)
+        _load_original(weights[path], parameter, place, source, model)
+
+    def as_it_stands() -> Layer:
+        return Layer(model, np.int32(number), (model.layers.block_at(number), original))
+
+    for paths in stages(as_it_stands(), streams[0], list(own)):
+        moments = _total(map(partial(observe, as_it_stands(), path=paths[0]), streams))
+        done += sum(_round_again(*own[path], weights[path], moments, model.runtime.layout) for path in paths)
+    layer = as_it_stands()
+    for at, stream in enumerate(streams):
+        streams[at] = advance(layer, stream)
+    return done
+
+
+def _total(moments: Iterable[Moments]) -> Moments:
+    # Without the wait, many batches' moments could be in memory at once.
+    return reduce(lambda total, more: jax.block_until_ready(jax.tree.map(jnp.add, total, more)), moments)
 
 
 def _in_layer(parameters: list[Parameter], layer: int) -> Iterator[tuple[str, tuple[Parameter, int]]]:

@@ -188,8 +188,16 @@ class ModelPlan:
         assert loader.attention != "auto"
         use_kernel = self.quantization is None or self.quantization.use_kernel
         dtypes = DTYPES[loader.dtype], DTYPES[loader.param_dtype]
-        choices = use_kernel, self.offload_activations, self.dropout, self.int8_activations
-        runtime = Runtime(self.layout, *dtypes, loader.precision, loader.attention, *choices)
+        runtime = Runtime(
+            self.layout,
+            *dtypes,
+            loader.precision,
+            loader.attention,
+            use_kernel,
+            self.offload_activations,
+            self.dropout,
+            self.int8_activations,
+        )
         model = model_class(description)(description, runtime)
         if not self.config.from_scratch and (importer := importer_of(description)):
             apply_plan(model, importer.plan(model, source))

@@ -1,12 +1,13 @@
 """From the `data` section to batches."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from elm.config.faults import suggestion
-from elm.config.schema.data import DataConfig, SourceConfig
+from elm.config.schema.data import DataConfig, SourceConfig, Sources
 from elm.config.schema.quantization import CalibrationConfig
 from elm.config.schema.trainer import TrainerConfig
 from elm.console import counted, notice
@@ -15,7 +16,7 @@ from elm.data.chat import Chat
 from elm.data.encoders import PERPLEXITY, SFT, RowEncoder, with_inputs_trained
 from elm.data.image_rows import with_images
 from elm.data.mixture import Mixture, hold_out, mix
-from elm.data.sources import Rows, Source, memory_source, open_source
+from elm.data.sources import Rows, Source, key_of, memory_source, open_source
 from elm.data.store import load_store
 from elm.errors import ConfigError
 
@@ -88,11 +89,8 @@ def perplexity_windows(
 
 
 def calibration_batches(config: CalibrationConfig, chat: Chat, max_length: int, size: int) -> list[Batch]:
-    """Packed rows, drawn with a fixed seed. Images are refused."""
-    try:
-        mixture, _ = _load(_sources(DataConfig(train=config.data), "train"), chat, PERPLEXITY, max_length, seed=0)
-    except ConfigError as error:
-        raise ConfigError(str(error).removeprefix(f"{error.key} "), "quantization.calibration.data") from error
+    """Packed rows, drawn with a fixed seed."""
+    mixture, _ = _load(_open_all(config.data, {}, "calibration"), chat, PERPLEXITY, max_length, seed=0)
     batches = Batches(mixture, size=size, max_length=max_length, packing=True, seed=0)
     if (count := min(config.samples, batches.summary.sequences)) < config.samples:
         notice(f"The calibration data fills only {counted(count, 'sample')} of {max_length} tokens.")
@@ -124,13 +122,17 @@ def evaluation_batches(
 def _sources(data: DataConfig, purpose: str, rows: Rows | None = None) -> list[Source]:
     if rows is not None:
         return [memory_source(f"{purpose}_dataset", rows, data.columns)]
-    if not (entries := getattr(data, purpose)):
-        raise ConfigError("is not set. Name a file, a glob or a hub data set.", f"data.{purpose}")
+    return _open_all(getattr(data, purpose), data.columns, purpose)
+
+
+def _open_all(entries: Sources | None, columns: Mapping[str, str], purpose: str) -> list[Source]:
+    if not entries:
+        raise ConfigError("is not set. Name a file, a glob or a hub data set.", key_of(purpose))
     entries = entries if isinstance(entries, tuple) else (entries,)
     configs = [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in entries]
     if len({config.weight is None for config in configs}) > 1:
-        raise ConfigError("has weights on only some sources. Give each a weight, or none.", f"data.{purpose}")
-    return [open_source(config, data.columns, purpose) for config in configs]
+        raise ConfigError("has weights on only some sources. Give each a weight, or none.", key_of(purpose))
+    return [open_source(config, columns, purpose) for config in configs]
 
 
 def _load(

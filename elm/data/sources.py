@@ -23,7 +23,7 @@ from elm.errors import ConfigError, DataError
 
 Rows = Iterable[Mapping[str, Any]]
 
-SPLITS = {"train": ("train",), "eval": ("validation", "test")}
+SPLITS = {"train": ("train",), "eval": ("validation", "test"), "calibration": ("train",)}
 
 
 class Place(str):
@@ -49,22 +49,26 @@ class Source:
     """The count of rows, where it is known without reading them."""
 
 
+def key_of(purpose: str) -> str:
+    return "quantization.calibration.data" if purpose == "calibration" else f"data.{purpose}"
+
+
 def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
-    """`purpose` is `train` or `eval`."""
+    """`purpose` is one of `SPLITS`."""
     return replace(_open(config, config.columns or columns, purpose), style=PromptStyle.of(config))
 
 
 def _open(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
-    files = _find_files(config.path, f"data.{purpose}")
+    files = _find_files(config.path, key_of(purpose))
     sheet = config.name if files and all(file_type(file) in WORKBOOKS for file in files) else None
     if files and ((config.name and not sheet) or config.split):
-        raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", f"data.{purpose}")
+        raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", key_of(purpose))
     splits = (config.split,) if config.split else (*SPLITS[purpose], *(("val", "valid") if purpose == "eval" else ()))
     if not files and (images := read_class_folders(Path(config.path).expanduser(), splits)):
         # A sample of the first rows would hold one class alone.
         if config.num_rows or config.name:
             raise ConfigError(
-                f"gives {config.path} num_rows or a name, which a folder of classes lacks.", f"data.{purpose}"
+                f"gives {config.path} num_rows or a name, which a folder of classes lacks.", key_of(purpose)
             )
         return replace(memory_source(config.path, images, columns, config.weight), digest=_labels_digest(images))
     if not (files := files or _files_of_split(config, purpose)):
@@ -198,7 +202,7 @@ def _load_dataset(config: SourceConfig, purpose: str) -> Any:
     if isinstance(loaded, datasets.DatasetDict | datasets.IterableDatasetDict):
         return _split_of(loaded, config, purpose)
     if saved and (config.name or config.split):
-        raise ConfigError(f"gives {config.path} a name or split, and it has none.", f"data.{purpose}")
+        raise ConfigError(f"gives {config.path} a name or split, and it has none.", key_of(purpose))
     return loaded
 
 
@@ -210,7 +214,7 @@ def _split_of(splits: Mapping[Any, Any], config: SourceConfig, purpose: str) -> 
     for split in (config.split,) if config.split else SPLITS[purpose]:
         if split in splits:
             return splits[split]
-    raise ConfigError(f"needs a split of {config.path}. It has {', '.join(map(str, splits))}.", f"data.{purpose}")
+    raise ConfigError(f"needs a split of {config.path}. It has {', '.join(map(str, splits))}.", key_of(purpose))
 
 
 @contextmanager

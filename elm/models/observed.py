@@ -1,83 +1,116 @@
-"""Run one layer of a model, and gather the moments of its matrices' inputs."""
+"""Run one layer of a model beside its original, and gather the moments of its matrices' inputs."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from elm.layers.block import Block
 from elm.layers.inputs import Context, Inputs
-from elm.layers.moe import ExpertMatrices, MoE
+from elm.layers.moe import MoE
 from elm.layers.stack import Carry
 from elm.models.causal_lm import CausalLM
 from elm.ops.contract import contract
 from elm.ops.matmul.stored import dense
 from elm.quant.gptq import Moments
 
-
-@jax.jit
-def first_carry(model: CausalLM, inputs: Inputs) -> Carry:
-    return model.layers.first_carry(model.enter(model.embed(inputs), Context(inputs))[0])
+_INNER = "down_experts"
 
 
-@partial(jax.jit, donate_argnames=("carry", "sums"))
-def observe_block(
-    model: CausalLM, block: Block, layer: Array, inputs: Inputs, carry: Carry, sums: dict[str, Moments | None]
-) -> tuple[Carry, dict[str, Moments | None]]:
-    """`sums` are by each matrix's path in the block. One that the block never multiplies by keeps None."""
-    real, sums = inputs.segment_ids != 0, dict(sums)
+class Layer(NamedTuple):
+    """Each pair has the packed model's first, and then the original's."""
 
-    def add(path: str, moments: Moments) -> None:
-        sums[path] = moments if sums[path] is None else jax.tree.map(jnp.add, sums[path], moments)
+    model: CausalLM
+    number: Any
+    blocks: tuple[Block, Block]
 
-    for path in sums:
-        matrix = attrgetter(path)(block)
-        if isinstance(matrix, ExpertMatrices) and path.endswith("down_experts"):
-            moe = attrgetter(path.rpartition(".")[0])(block)
-            matrix.observer = lambda *routed, path=path, moe=moe: add(path, _inner_moments(moe, real, *routed))
-        else:
-            # Experts share the moments of all tokens here. Each one's own would take too much memory.
-            matrix.observer = lambda x, *_, path=path: add(path, _moments(x, real))
-    _, context = model.enter(model.embed(inputs), Context(inputs))
-    return model.layers.through(block, layer, carry, context), sums
+
+class Stream(NamedTuple):
+    """A batch on its way through the layers."""
+
+    inputs: Inputs
+    carries: tuple[Carry, Carry]
 
 
 @jax.jit
-def observe_head(model: CausalLM, inputs: Inputs, carry: Carry) -> Moments:
-    return _moments(model.leave(carry[0]), inputs.segment_ids != 0)
+def start(model: CausalLM, inputs: Inputs) -> Stream:
+    carry = model.layers.first_carry(model.enter(model.embed(inputs), Context(inputs))[0])
+    return Stream(inputs, (carry, carry))
 
 
-def _moments(x: Array, real: Bool[Array, "..."]) -> Moments:
-    real = jnp.broadcast_to(jnp.expand_dims(real, range(real.ndim, x.ndim - 1)), x.shape[:-1])
-    rows = jnp.where(real[..., None], x.astype(jnp.float32), 0).reshape(-1, x.shape[-1])
-    return Moments(contract("ti,tj->ij", rows, rows, "highest"), real.sum(dtype=jnp.float32))
+@jax.jit
+def advance(layer: Layer, stream: Stream) -> Stream:
+    (packed, _), (original, _) = (_run(layer, stream, side, ()) for side in range(2))
+    return Stream(stream.inputs, (packed, original))
 
 
-def _inner_moments(
-    moe: MoE,
-    real: Bool[Array, "batch seq"],
-    x: Float[Array, "batch seq embed"],
-    choices: Int[Array, "batch seq k"],
-    shares: Float[Array, "batch seq k"],
-) -> Moments:
-    """For each expert, of its activations on the tokens that chose it most, up to twice its even share of them."""
-    spec, x = moe.spec, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    count = spec.router.num_experts
+def stages(layer: Layer, stream: Stream, paths: Sequence[str]) -> list[list[str]]:
+    """Those of the block's matrices that it multiplies by, in order, grouped by the input that they share."""
+    groups = defaultdict(list)
+
+    def trace(layer: Layer, stream: Stream) -> None:
+        for path, (x, *routing) in _run(layer, stream, 0, paths)[1].items():
+            groups[id(x), len(routing), path.endswith(_INNER)].append(path)
+
+    jax.eval_shape(trace, layer, stream)
+    return list(groups.values())
+
+
+@partial(jax.jit, static_argnums=2)
+def observe(layer: Layer, stream: Stream, path: str) -> Moments:
+    """XLA drops all that the blocks compute after this matrix's input."""
+    (x, *routing), (wanted, *_) = (_run(layer, stream, side, [path])[1][path] for side in range(2))
+    real = stream.inputs.segment_ids != 0
+    if not path.endswith(_INNER):
+        # So experts share the moments of all tokens. Each one's own would take too much memory.
+        return _over_tokens(x, wanted, real)
+    packed, original = (attrgetter(path.rpartition(".")[0])(block) for block in layer.blocks)
+    choices, shares = routing
+    count, tokens = packed.spec.router.num_experts, real.size
     by_expert = (jax.nn.one_hot(choices, count) * (shares * real[..., None])[..., None]).sum(2).reshape(-1, count).T
-    taken = jax.lax.top_k(by_expert, min(len(x), -(-2 * len(x) * spec.router.top_k // count)))
-    inward = [*([moe.gate_experts] if spec.gated else []), moe.up_experts]
+    # Each expert takes the tokens that chose it most, up to twice its even share of them.
+    shares, taken = jax.lax.top_k(by_expert, min(tokens, -(-2 * choices.size // count)))
+    x, wanted = (each.reshape(tokens, -1)[taken] for each in (x, wanted))
+    return _moments(_activations(packed, x, shares), _activations(original, wanted, shares), shares > 0)
 
-    def of_expert(own: Any) -> Moments:
-        number, (share, tokens) = own
-        rows = x[tokens] * (share[:, None] if spec.scales_inputs else 1)
-        projected = [
-            contract("ti,oi->to", rows, dense(part.stored()[number]).astype(jnp.float32), "highest")
-            + (0 if part.bias is None else part.bias.get_value()[number])
-            for part in inward
-        ]
-        return _moments(spec.activate(*projected) * (1 if spec.scales_inputs else share[:, None]), share > 0)
 
-    return jax.lax.map(of_expert, (jnp.arange(count), taken))
+@jax.jit
+def observe_head(model: CausalLM, stream: Stream) -> Moments:
+    x, wanted = (model.leave(hidden) for hidden, _ in stream.carries)
+    return _over_tokens(x, wanted, stream.inputs.segment_ids != 0)
+
+
+def _run(layer: Layer, stream: Stream, side: int, paths: Sequence[str]) -> tuple[Carry, dict[str, tuple]]:
+    """The block's output, and what each of the matrices was given."""
+    model, block, seen = layer.model, layer.blocks[side], dict[str, tuple]()
+    for path in paths:
+        attrgetter(path)(block).observer = lambda *given, path=path: seen.setdefault(path, given)
+    _, context = model.enter(model.embed(stream.inputs), Context(stream.inputs))
+    return model.layers.through(block, layer.number, stream.carries[side], context), seen
+
+
+def _activations(moe: MoE, x: Float[Array, "experts tokens embed"], shares: Float[Array, "experts tokens"]) -> Array:
+    spec, shares = moe.spec, shares[..., None]
+    x = x.astype(jnp.float32) * (shares if spec.scales_inputs else 1)
+    projected = [
+        contract("eti,eoi->eto", x, dense(part.stored()).astype(jnp.float32), "highest")
+        + (0 if part.bias is None else part.bias.get_value()[:, None])
+        for part in [*([moe.gate_experts] if spec.gated else []), moe.up_experts]
+    ]
+    return spec.activate(*projected) * (1 if spec.scales_inputs else shares)
+
+
+def _over_tokens(x: Array, wanted: Array, real: Bool[Array, "batch seq"]) -> Moments:
+    size = x.shape[-1]
+    return _moments(x.reshape(-1, size), wanted.reshape(-1, size), real.repeat(x.size // size // real.size))
+
+
+def _moments(x: Array, wanted: Array, real: Bool[Array, "... tokens"]) -> Moments:
+    x, wanted = (jnp.where(real[..., None], each.astype(jnp.float32), 0) for each in (x, wanted))
+    gram, drift = (contract("...ti,...tj->...ij", each, x, "highest") for each in (x, wanted - x))
+    return Moments(gram, drift, real.sum(-1, dtype=jnp.float32))

@@ -1,5 +1,6 @@
 """Rounding that makes up for each column's error in the columns after it: GPTQ (Frantar et al., 2023).
 
+It also makes up for what earlier layers' rounding did to the inputs, as in QEP (Arai and Ichikawa, 2025).
 Columns are taken block by block, so the result is stored like any other packed weight.
 """
 
@@ -24,6 +25,8 @@ class Moments(NamedTuple):
     """Of a layer's inputs."""
 
     gram: Float[Array, "... in in"]
+    drift: Float[Array, "... in in"]
+    """What the inputs lack of the full-precision model's, times the inputs."""
     tokens: Float[Array, "..."]
 
 
@@ -35,6 +38,8 @@ class Feedback(NamedTuple):
     """For each column, how much it takes on of each earlier column's error."""
     costs: Float[Array, "blocks block"]
     """Of the square of the error that then remains."""
+    correction: Float[Array, "in in"]
+    """By least squares, from the inputs to what they lack."""
 
 
 @partial(jax.jit, static_argnums=1)
@@ -53,23 +58,30 @@ def feedback_of(moments: Moments, block_size: int) -> Feedback:
     correlation = gram / spread / spread[:, None] + damping * jnp.eye(len(gram))
     backwards = order.ravel()[::-1]
     root = (jnp.linalg.cholesky(correlation[backwards][:, backwards]) * spread[backwards, None])[::-1, ::-1]
+    drift = jnp.pad(moments.drift, (0, len(gram) - columns))[:, order.ravel()]
+    solved = jax.scipy.linalg.cho_solve((root[::-1, ::-1], True), drift.T[::-1])
+    correction = solved[jnp.argsort(backwards)].T[:columns, :columns]
     shares = jnp.triu(root / jnp.diag(root), 1).T
-    return Feedback(order, shares.reshape(*order.shape, -1), jnp.square(jnp.diag(root)).reshape(order.shape))
+    costs = jnp.square(jnp.diag(root)).reshape(order.shape)
+    return Feedback(order, shares.reshape(*order.shape, -1), costs, correction)
 
 
 @partial(jax.jit, static_argnums=2)
 def pack_with_feedback(weight: Float[Array, "out in"], feedback: Feedback, scheme: Scheme) -> Packed:
     (rows, columns), (blocks, size) = weight.shape, feedback.order.shape
-    ordered = jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, blocks * size - columns))).T[feedback.order]
+    weight = weight.astype(jnp.float32)
+    ordered = jnp.pad(weight + _dot(weight, feedback.correction), ((0, 0), (0, blocks * size - columns))).T[
+        feedback.order
+    ]
 
-    def round_block(errors: Array, own: tuple[Array, Array, Feedback]) -> tuple[Array, tuple]:
-        number, block, (order, shares, costs) = own
+    def round_block(errors: Array, own: tuple[Array, ...]) -> tuple[Array, tuple]:
+        number, block, order, shares, costs = own
         targets = block + _dot(shares, errors)
         within = jax.lax.dynamic_slice_in_dim(shares, number * size, size, axis=1)
         codes, scales, zeros, values = _best_rounding(block, targets, within, costs, order < columns, scheme)
         return jax.lax.dynamic_update_slice_in_dim(errors, block - values, number * size, 0), (codes, scales, zeros)
 
-    steps = jnp.arange(blocks), ordered, feedback
+    steps = jnp.arange(blocks), ordered, feedback.order, feedback.shares, feedback.costs
     _, (codes, scales, zeros) = jax.lax.scan(round_block, jnp.zeros((blocks * size, rows)), steps)
     codes = codes.reshape(-1, rows)[jnp.argsort(feedback.order.ravel())].T
     scales, zeros = jax.tree.map(lambda part: part[jnp.argsort(feedback.order[:, 0])].T, (scales, zeros))

@@ -21,8 +21,9 @@ def error_on(x, packed, weight):
     return np.square(x @ (packed.dequantize() - weight).T).sum()
 
 
-def calibrated(weight, x, scheme):
-    feedback = gptq.feedback_of(gptq.Moments(x.T @ x, np.float32(len(x))), scheme.block_size)
+def calibrated(weight, x, scheme, lost=0):
+    drift = (lost + 0 * x).T @ x
+    feedback = gptq.feedback_of(gptq.Moments(x.T @ x, drift, np.float32(len(x))), scheme.block_size)
     return gptq.pack_with_feedback(weight, feedback, scheme), feedback
 
 
@@ -49,6 +50,14 @@ def test_the_codes_are_those_of_optimal_brain_quantization():
         moved -= np.outer((moved[:, at] - level * scales[:, at]) / inverse[at, at], inverse[at])
         inverse -= np.outer(inverse[:, at], inverse[at]) / inverse[at, at]
     np.testing.assert_allclose(packed.dequantize(), moved, atol=1e-4)
+
+
+def test_it_makes_up_for_inputs_that_have_drifted():
+    weight, wanted = weight_and_inputs(70)
+    x = 0.8 * wanted + 0.1 * np.roll(wanted, 1, axis=1)
+    packed, _ = calibrated(weight, x, scheme_named("int8", 32), wanted - x)
+    before, after = (np.square(x @ each.T - wanted @ weight.T).sum() for each in (weight, packed.dequantize()))
+    assert after < 0.1 * before
 
 
 @pytest.mark.parametrize("tokens", [0, 3])
