@@ -64,11 +64,37 @@ def token_ids(llama_cpp, file, text):
     return json.loads(llama_cpp("llama-tokenize", "-m", file, "-p", text, "--ids", "--log-disable"))
 
 
-def continuation(llama_cpp, file, prompt, count):
-    flags = ("--temp", 0, "-no-cnv", "--no-display-prompt", "--no-warmup", "--ignore-eos", "-t", 1, "-c", 256)
-    # On a busy machine its output can come cut short, so the longest of a few greedy runs counts.
-    runs = [llama_cpp("llama-completion", "-m", file, "-p", prompt, "-n", count, *flags) for _ in range(4)]
-    return max(runs, key=len).decode(errors="replace")
+def ask_server(file, route, **request):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = shutil.which("llama-server", path=os.environ.get("LLAMA_CPP_BIN"))
+    command = [program, "-m", file, "--jinja", "--host", "127.0.0.1", "--port", str(port), "-t", "1", "-c", "256"]
+    transport = httpx2.HTTPTransport(retries=8)
+    with (
+        subprocess.Popen([*command, "--no-warmup", "--parallel", "1"]) as server,
+        httpx2.Client(transport=transport, trust_env=False, base_url=f"http://127.0.0.1:{port}", timeout=60) as client,
+    ):
+        try:
+            while client.get("/health").status_code == 503:
+                time.sleep(0.1)
+            answer = client.post(route, json=request)
+        finally:
+            server.terminate()
+    assert answer.is_success, answer.text
+    return answer.json()
+
+
+def parts_of_characters(folder):
+    """Random weights would string these tokens into bytes that are no UTF-8, and the server refuses to send those."""
+    tokenizer = elm.build_tokenizer(folder)
+    return [token for token in range(len(tokenizer)) if "\ufffd" in tokenizer.decode([token])]
+
+
+def continuation(file, prompt, count, banned=()):
+    """The greedy ids. On a busy machine, `llama-completion` exits before it has printed all of its text."""
+    request = {"n_predict": count, "temperature": 0, "ignore_eos": True, "return_tokens": True}
+    request["logit_bias"] = [[token, False] for token in banned]
+    return ask_server(file, "/completion", prompt=prompt, **request)["tokens"]
 
 
 def test_smollm2_keeps_its_ids_and_its_greedy_continuation(llama_cpp, tmp_path):
@@ -78,7 +104,7 @@ def test_smollm2_keeps_its_ids_and_its_greedy_continuation(llama_cpp, tmp_path):
     assert token_ids(llama_cpp, file, chat) == tokenizer.encode(chat)
 
     ids, model = tokenizer.encode(prompt), elm.build_model(elm.load_config(name, "loader.dtype=fp32"))
-    written = tokenizer.encode(continuation(llama_cpp, file, prompt, 16).removesuffix("\n\n"))
+    written = continuation(file, prompt, 16)
     assert len(written) == 16
     assert np.asarray(model([ids + written]).logits)[0, len(ids) - 1 : -1].argmax(-1).tolist() == written
 
@@ -123,11 +149,10 @@ def test_each_family_has_transformers_logits_and_greedy_text(llama_cpp, tmp_path
     ids = torch.tensor([tokenizer.encode(prompt)])
     expected = peer(ids).logits[0, -1].detach().numpy()
     assert np.linalg.norm(last_logits(llama_cpp, file, prompt) - expected) < 0.01 * np.linalg.norm(expected)
-    # llama.cpp knows both of these as end tokens by their text, and is told to pass them over.
-    greedy = peer.generate(ids, max_new_tokens=6, suppress_tokens=[0, 2], do_sample=False)[0, ids.shape[1] :]
-    written = continuation(llama_cpp, file, prompt, 6)
-    # It prints C strings, which cannot hold a zero byte.
-    assert written.removesuffix("\n\n") == tokenizer.decode(greedy, skip_special_tokens=True).replace("\0", "")
+    # llama.cpp knows the first two as end tokens by their text, and is told to pass them over.
+    banned = [0, 2, *parts_of_characters(folder)]
+    greedy = peer.generate(ids, max_new_tokens=6, suppress_tokens=banned, do_sample=False)[0, ids.shape[1] :]
+    assert continuation(file, prompt, 6, banned) == greedy.tolist()
 
 
 @pytest.mark.parametrize("kind", ["q4_k_m", "q6_k"])
@@ -143,12 +168,12 @@ def test_k_quants_have_the_types_of_llama_quantize_and_lose_no_more(llama_cpp, t
         values = [gguf.dequantize(file[name].data, file[name].tensor_type) for file in files[1:]]
         errors += [np.square(each - tensor.data).sum() for each in values]
     assert errors[0] < 1.02 * errors[1]
-    assert continuation(llama_cpp, own, "hello", 8).strip()
+    assert len(continuation(own, "hello", 8, parts_of_characters(folder))) == 8
 
 
 @pytest.mark.parametrize("kind", ["bf16", "q8_0", "q4_0"])
 def test_every_type_runs(llama_cpp, llama, tmp_path, kind):
-    assert continuation(llama_cpp, export(llama, tmp_path / "out", kind), "hello", 8).strip()
+    assert len(continuation(export(llama, tmp_path / "out", kind), "hello", 8, parts_of_characters(llama))) == 8
 
 
 def byte_level(*steps, use_regex):
@@ -215,20 +240,5 @@ def test_an_exported_template_writes_tools_as_training_did(llama_cpp, tmp_path, 
     with collecting() as notes:
         expected = tokenizer.decode(chat.rendered_ids(messages, tools))
     PortableTokenizer.of(chat, notes.spelled).tokenizer.save_pretrained(folder)
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    program = shutil.which("llama-server", path=os.environ.get("LLAMA_CPP_BIN"))
-    command = [program, "-m", export(folder, tmp_path / "out"), "--jinja", "--host", "127.0.0.1", "--port", str(port)]
-    transport = httpx2.HTTPTransport(retries=8)
-    with (
-        subprocess.Popen([*command, "-t", "1"]) as server,
-        httpx2.Client(transport=transport, trust_env=False) as client,
-    ):
-        try:
-            while client.get(f"http://127.0.0.1:{port}/health").status_code == 503:
-                time.sleep(0.1)
-            answer = client.post(f"http://127.0.0.1:{port}/apply-template", json={"messages": messages, "tools": tools})
-        finally:
-            server.terminate()
-    assert answer.json()["prompt"].removesuffix("<|im_start|>assistant\n") == expected
+    answer = ask_server(export(folder, tmp_path / "out"), "/apply-template", messages=messages, tools=tools)
+    assert answer["prompt"].removesuffix("<|im_start|>assistant\n") == expected
