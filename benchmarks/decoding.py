@@ -14,8 +14,11 @@ import numpy as np
 from benchmarks.harness import MODEL, Case, Figures
 
 PROMPT, OUTPUT, PREFILL, REPEATS = 16, 128, 256, 3
-FOLDER = Path("runs/benchmark-models", Path(MODEL).name)
-ELM_FORMATS = {"fp32": "loader=fp32", "bf16": "loader=bf16", "int8": "quantization=int8", "nf4": "quantization=nf4"}
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def gguf_file(model: str, kind: str) -> Path:
+    return Path("runs/benchmark-models", Path(model).name, f"{kind}.gguf")
 
 
 def figures(generate: Callable[[list[int], int], None]) -> Figures:
@@ -37,32 +40,32 @@ def elm_decode(name: str) -> Figures:
     import elm
     from elm.models.quantizer import size_of
 
-    engine = elm.build_engine(elm.load_config(MODEL, ELM_FORMATS[name], "inference.enable_prefix_caching=false"))
+    setting = f"loader={name}" if name in ("fp32", "bf16") else f"quantization={name}"
+    engine = elm.build_engine(elm.load_config(MODEL, setting, "inference.enable_prefix_caching=false"))
     greedy = partial(elm.SamplingParams, temperature=0, ignore_eos=True)
     speeds = figures(lambda prompt, count: engine.generate([prompt], greedy(max_tokens=count)))
     return speeds if name == "fp32" else speeds | {"work": size_of(engine.runner.model)}
 
 
-def prepare() -> None:
+def prepare(model: str, kind: str) -> None:
     """elm exports bf16, and llama.cpp's own quantizer makes the others from that."""
     import llama_cpp
 
-    if not (source := FOLDER / "BF16.gguf").exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        export = ["export", MODEL, "--format", "gguf", "--gguf-type", "bf16", "--out", str(source)]
+    if not (source := gguf_file(model, "BF16")).exists():
+        source.parent.mkdir(parents=True, exist_ok=True)
+        export = ["export", model, "--format", "gguf", "--gguf-type", "bf16", "--out", str(source)]
         subprocess.run([sys.executable, "-m", "elm", *export], check=True)
-    for kind in ("Q8_0", "IQ4_NL"):
-        if not (target := FOLDER / f"{kind}.gguf").exists():
-            settings = llama_cpp.llama_model_quantize_default_params()
-            settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-            llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings))
+    if not (target := gguf_file(model, kind)).exists():
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings))
 
 
 def llama_decode(kind: str) -> Figures:
     import llama_cpp
 
     threads = len(os.sched_getaffinity(0))
-    model = llama_cpp.Llama(str(FOLDER / f"{kind}.gguf"), n_threads=threads, n_threads_batch=threads, verbose=False)
+    model = llama_cpp.Llama(str(gguf_file(MODEL, kind)), n_threads=threads, n_threads_batch=threads, verbose=False)
 
     def generate(tokens: list[int], count: int) -> None:
         # The bare evaluation loop, without the binding's sampler, is the fastest that it offers.
@@ -75,18 +78,18 @@ def llama_decode(kind: str) -> Figures:
     return figures(generate)
 
 
-def case(name: str, kind: str, **others: Callable[[], Figures]) -> Case:
-    return Case(
-        "tokens/s",
-        partial(elm_decode, name),
-        {f"llama.cpp {kind}": partial(llama_decode, kind), **others},
-        prepare,
-        "memory",
-    )
+def case(name: str, kind: str, model: str = MODEL, **others: Callable[[], Figures]) -> Case:
+    peers = {f"llama.cpp {kind}": partial(llama_decode, kind), **others}
+    return Case("tokens/s", partial(elm_decode, name), peers, partial(prepare, model, kind), "memory", model)
 
 
 CASES = {
     "bf16": case("bf16", "BF16"),
     "int8": case("int8", "Q8_0", elm_fp32=partial(elm_decode, "fp32")),
     "nf4": case("nf4", "IQ4_NL"),
+    "int4": case(
+        "int4", "IQ4_NL", elm_ternary=partial(elm_decode, "ternary"), elm_binary=partial(elm_decode, "binary")
+    ),
+    "int8_large": case("int8", "Q8_0", LARGE),
+    "int4_large": case("int4", "Q4_K_M", LARGE),
 }
