@@ -30,9 +30,10 @@ def markdown_reference() -> str:
     root = Shape.of(RunConfig)
     described: dict[Any, Key] = {}
     parts = [_HEADING]
-    for name, info in root.fields.items():
+    # Keys are described where they first appear, and those of a source belong under `data`.
+    for name in dict.fromkeys(("model", "data", *root.fields)):
         parts.append(f"## {name}")
-        shape = root.at((name,))
+        info, shape = root.fields[name], root.at((name,))
         if info.description:
             parts.append(_one_line(info.description))
         if info.default is None:
