@@ -28,7 +28,7 @@ from elm.models.observed import Layer, Stream, advance, observe, observe_head, s
 from elm.models.parameters import Parameter
 from elm.parallel.hosts import to_host
 from elm.parallel.layout import Layout
-from elm.quant.gptq import Moments, feedback_of, pack_with_feedback
+from elm.quant.gptq import Feedback, Moments, feedback_of, pack_with_feedback
 from elm.quant.packed import Packed, Scheme
 
 _KEY = "quantization.calibration"
@@ -67,7 +67,7 @@ def calibrate(model: CausalLM, source: TensorSource, samples: Sequence[Batch]) -
     for head in (each for each in packed if each.name == "head.weight"):
         original = head.variable.copy()
         _load_original(original, head, ..., source, model)
-        done += _round_again(head, ..., original, _total(observe_head(model, each) for each in streams), layout)
+        done += _round_again([(head, ..., original)], _total(observe_head(model, each) for each in streams), layout)
     tokens = sum(int((batch["segment_ids"] != 0).sum()) for batch in samples)
     notice(f"Calibrated {done} of {sum(len(each.names) for each in packed)} packed layers on {tokens:,} tokens.")
 
@@ -86,7 +86,7 @@ def _calibrate_layer(
 
     for paths in stages(as_it_stands(), streams[0], list(own)):
         moments = _total(map(partial(observe, as_it_stands(), path=paths[0]), streams))
-        done += sum(_round_again(*own[path], weights[path], moments, model.runtime.layout) for path in paths)
+        done += _round_again([(*own[path], weights[path]) for path in paths], moments, model.runtime.layout)
     layer = as_it_stands()
     for at, stream in enumerate(streams):
         streams[at] = advance(layer, stream)
@@ -114,29 +114,39 @@ def _load_original(into: nnx.Variable, parameter: Parameter, place: Any, source:
     load_bindings([Binding(into, _names(parameter, place), parameter.rules)], source, model.runtime)
 
 
-def _round_again(parameter: Parameter, place: Any, original: nnx.Variable, moments: Moments, layout: Layout) -> int:
-    """Return how many matrices that was. Every host rounds all of them, on one of its devices."""
-    stack, names = parameter.variable.get_value(), _names(parameter, place)
-    weight, moments = jax.tree.map(to_host, (original.get_value(), moments))
+def _round_again(sharing: Sequence[tuple[Parameter, Any, nnx.Variable]], moments: Moments, layout: Layout) -> int:
+    """Round weights that share an input. Each comes with its place and its original.
+
+    Return how many matrices that was. Every host rounds all of them, on one of its devices.
+    """
+    names = [name for parameter, place, _ in sharing for name in _names(parameter, place)]
+    moments, scheme = jax.tree.map(to_host, moments), sharing[0][0].variable.get_value().scheme
     if not np.isfinite(moments.gram).all():
         raise CheckpointError(f"The inputs of {names[0]} are not finite, so it cannot be calibrated. Try loader=fp32.")
-    if moments.gram.ndim == 2:
-        parts = [_pack_rows(weight.reshape(-1, weight.shape[-1]), moments, stack.scheme)]
-    else:
-        parts = [_pack_rows(own, Moments(*seen), stack.scheme) for own, *seen in zip(weight, *moments, strict=True)]
-    rounded = jax.tree.map(lambda *rows: layout.put(np.concatenate(rows).reshape(*weight.shape[:-1], -1)), *parts)
-    sharding = weight_sharding(parameter.variable, layout)
-    if place is ...:
-        parameter.variable.set_value(jax.device_put(rounded, sharding))
-    else:
-        parameter.variable.set_value(_with_layer(stack, np.int32(place), rounded, sharding))
+    shared = feedback_of(moments, scheme.block_size) if moments.gram.ndim == 2 else None
+    for parameter, place, original in sharing:
+        weight = to_host(original.get_value())
+        if shared is not None:
+            parts = _pack_rows(weight.reshape(-1, weight.shape[-1]), shared, scheme)
+        else:
+            each = (feedback_of(Moments(*seen), scheme.block_size) for seen in zip(*moments, strict=True))
+            parts = [part for own in zip(weight, each, strict=True) for part in _pack_rows(*own, scheme)]
+        _store(parameter.variable, place, parts, weight.shape[:-1], layout)
     return len(names)
 
 
-def _pack_rows(weight: np.ndarray, moments: Moments, scheme: Scheme) -> Packed:
-    feedback = feedback_of(moments, scheme.block_size)
-    parts = [pack_with_feedback(weight[row : row + _ROWS], feedback, scheme) for row in range(0, len(weight), _ROWS)]
-    return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+def _pack_rows(weight: np.ndarray, feedback: Feedback, scheme: Scheme) -> list[Packed]:
+    starts = range(0, len(weight), _ROWS)
+    return [jax.device_get(pack_with_feedback(weight[row : row + _ROWS], feedback, scheme)) for row in starts]
+
+
+def _store(variable: nnx.Variable, place: Any, parts: list[Packed], rows: tuple[int, ...], layout: Layout) -> None:
+    rounded = jax.tree.map(lambda *own: layout.put(np.concatenate(own).reshape(*rows, -1)), *parts)
+    sharding = weight_sharding(variable, layout)
+    if place is ...:
+        variable.set_value(jax.device_put(rounded, sharding))
+    else:
+        variable.set_value(_with_layer(variable.get_value(), np.int32(place), rounded, sharding))
 
 
 @partial(jax.jit, static_argnums=3, donate_argnums=0)

@@ -125,9 +125,17 @@ class MoE(nnx.Module):
             output += shared * jax.nn.sigmoid(self.shared_expert_gate.in_fp32(x)) if spec.shared_gate else shared
         return output, load
 
+    def inward_experts(self) -> list[ExpertMatrices]:
+        """The projections before the activation."""
+        return [*([self.gate_experts] if self.spec.gated else []), self.up_experts]
+
+    def share_of_each(self, choices: Array, shares: Array) -> Float[Array, "batch seq experts"]:
+        """0 for the experts that a token did not choose."""
+        return (jax.nn.one_hot(choices, self.spec.router.num_experts) * shares[..., None]).sum(2)
+
     def _routed(self, x: Array, choices: Array, shares: Array) -> Array:
         spec = self.spec
-        parts = [*([self.gate_experts] if spec.gated else []), self.up_experts, self.down_experts]
+        parts = [*self.inward_experts(), self.down_experts]
         for observer in (part.observer for part in parts if part.observer is not None):
             observer(x, choices, shares)
         biases = [dense(part.bias.get_value()) for part in parts if part.bias is not None]
@@ -135,7 +143,7 @@ class MoE(nnx.Module):
         experts = Experts([part.stored() for part in parts], biases[:-1], spec.activate, spec.scales_inputs, adapters)
         output = mix_experts(x, choices, shares, experts, self.runtime)
         if biases:
-            share_of_each = (jax.nn.one_hot(choices, self.spec.router.num_experts) * shares[..., None]).sum(2)
+            share_of_each = self.share_of_each(choices, shares)
             # Whole on every device, or XLA moves the batch to where the biases lie.
             down_biases = self.runtime.layout.constrain(biases[-1].astype(jnp.float32), None, None)
             output += contract("bse,ed->bsd", share_of_each, down_biases, self.runtime.precision)

@@ -72,7 +72,7 @@ def observe(layer: Layer, stream: Stream, path: str) -> Moments:
     packed, original = (attrgetter(path.rpartition(".")[0])(block) for block in layer.blocks)
     choices, shares = routing
     count, tokens = packed.spec.router.num_experts, real.size
-    by_expert = (jax.nn.one_hot(choices, count) * (shares * real[..., None])[..., None]).sum(2).reshape(-1, count).T
+    by_expert = packed.share_of_each(choices, shares * real[..., None]).reshape(-1, count).T
     # Each expert takes the tokens that chose it most, up to twice its even share of them.
     shares, taken = jax.lax.top_k(by_expert, min(tokens, -(-2 * choices.size // count)))
     x, wanted = (each.reshape(tokens, -1)[taken] for each in (x, wanted))
@@ -100,7 +100,7 @@ def _activations(moe: MoE, x: Float[Array, "experts tokens embed"], shares: Floa
     projected = [
         contract("eti,eoi->eto", x, dense(part.stored()).astype(jnp.float32), "highest")
         + (0 if part.bias is None else part.bias.get_value()[:, None])
-        for part in [*([moe.gate_experts] if spec.gated else []), moe.up_experts]
+        for part in moe.inward_experts()
     ]
     return spec.activate(*projected) * (1 if spec.scales_inputs else shares)
 
