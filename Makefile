@@ -11,7 +11,7 @@ export ELM_SHARED ?= $(abspath ../shared)
 # Without its bytecode cache, Python would compile JAX and PyTorch anew in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-all test-examples test-peers test-gptq test-asan test-arm test-gpu lint bench bench-gpu
+.PHONY: install demo test test-slow test-all test-examples test-peers test-gptq test-asan test-arm test-gpu lint bench bench-avx2 bench-gpu
 
 install: $(VENV)/.installed
 
@@ -99,6 +99,15 @@ $(PEERS)/.llama-cpp: | $(PEERS)/.installed
 
 bench: $(PEERS)/.installed $(PEERS)/.llama-cpp $(MERGEKIT)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
+
+$(PEERS)/llama-avx2: | $(PEERS)/.installed
+	CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON -DLLAVA_BUILD=OFF" \
+	$(PEERS)/bin/pip install --quiet --no-cache-dir --no-deps --no-binary llama-cpp-python --target $@ llama-cpp-python
+
+# Both sides keep to AVX2, as on most laptops.
+bench-avx2: $(PEERS)/.llama-cpp $(PEERS)/llama-avx2
+	ELM_KERNELS=avx2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 PYTHONPATH=$(PEERS)/llama-avx2 $(PEERS)/bin/python -m benchmarks \
+		decoding.int4_large decoding.int8_large --out runs/benchmarks-avx2.json $(ARGS)
 
 # It installs nothing: $(PYTHON) needs elm with its `cuda` extra, and PyTorch for CUDA. ELM_BENCH_TINY=1 runs on a CPU.
 bench-gpu:

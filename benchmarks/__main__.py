@@ -25,6 +25,16 @@ SUITES = (
     "tokenizing",
     "release",
 )
+# The cases of the README's table.
+QUICK = (
+    "decoding.int4_large",
+    "decoding.int8_large",
+    "training.lora_large",
+    "decoding.nf4",
+    "training.dense_fp32",
+    "training.sft",
+    "generation.batch_fp32",
+)
 
 
 def processor() -> str:
@@ -34,22 +44,24 @@ def processor() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=SUITES)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--quick", action="store_true", help="the main cases, in one round")
+    parser.add_argument("--rounds", type=int)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks.json"))
     arguments = parser.parse_args()
+    rounds = arguments.rounds or (1 if arguments.quick else 3)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
 
     results = {}
-    for wanted in arguments.names:
+    for wanted in arguments.names or (QUICK if arguments.quick else SUITES):
         suite, _, only = wanted.partition(".")
         for name in [only] if only else cases_of(suite):
-            medians = results[f"{suite}.{name}"] = measure(suite, name, arguments.rounds)
+            medians = results[f"{suite}.{name}"] = measure(suite, name, rounds)
             print(f"{suite}.{name} ({cases_of(suite)[name].unit})")
             for who, figures in medians.items():
                 ratio = "" if who == "elm" else f"  elm is {medians['elm']['rate'] / figures['rate']:.2f}x"
                 print(f"  {who:24}", *(f"{key} {value:.4g} " for key, value in figures.items()), ratio, flush=True)
-            record = {"model": MODEL, "processor": processor(), "rounds": arguments.rounds, "results": results}
+            record = {"model": MODEL, "processor": processor(), "rounds": rounds, "results": results}
             arguments.out.write_text(json.dumps(record, indent=2))
 
 

@@ -11,10 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import MODEL, Case, Figures
+from benchmarks.harness import LARGE, MODEL, Case, Figures
 
 PROMPT, OUTPUT, PREFILL, REPEATS = 16, 128, 256, 3
-LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def gguf_file(model: str, kind: str) -> Path:

@@ -20,6 +20,7 @@ from benchmarks.ceilings import measure_ceilings
 
 Figures = dict[str, float]
 MODEL = os.environ.get("ELM_BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import MODEL, Case, Figures, shared_file, training_dtype
+from benchmarks.harness import LARGE, MODEL, Case, Figures, shared_file, training_dtype
 
 ROWS, LENGTH, DENSE_STEPS = 4, 256, 5
 LORA = {"rank": 16, "alpha": 32}
@@ -33,9 +33,14 @@ def elm_gsm8k(lora: bool) -> Figures:
     return elm_run(data, training_dtype(), max_training_steps=3, lora=LORA if lora else None)
 
 
+def peft_lora() -> Any:
+    import peft
+
+    return peft.LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules="all-linear")
+
+
 def trl_gsm8k(lora: bool, steps: int = 5, **options: Any) -> Figures:
     import datasets
-    import peft
     import transformers
     import trl
 
@@ -54,7 +59,7 @@ def trl_gsm8k(lora: bool, steps: int = 5, **options: Any) -> Figures:
             if "loss" in logs:
                 marks.append((logs["num_tokens"], time.perf_counter()))
 
-    adapter = peft.LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules="all-linear") if lora else None
+    adapter = peft_lora() if lora else None
     options |= {"bf16": training_dtype() == "bf16"}
     with tempfile.TemporaryDirectory() as folder:
         config = trl.SFTConfig(folder, max_steps=steps, use_cpu=True, logging_steps=1, save_strategy="no", **options)
@@ -64,29 +69,39 @@ def trl_gsm8k(lora: bool, steps: int = 5, **options: Any) -> Figures:
     return {"rate": float(np.median(tokens / seconds))}
 
 
+def elm_text(dtype: str, steps: int, rows: int, **trainer: Any) -> Figures:
+    data = {"train": str(shared_file("data/wikitext2_test.txt"))}
+    return elm_run(data, dtype, max_training_steps=steps, total_batch_size=rows, max_length=LENGTH, **trainer)
+
+
 def elm_dense(dtype: str, steps: int = DENSE_STEPS) -> Figures:
     import jax
 
     from elm.builders.model import resolve_model
     from elm.config import load_config
 
-    data = {"train": str(shared_file("data/wikitext2_test.txt"))}
-    figures = elm_run(data, dtype, max_training_steps=steps, total_batch_size=ROWS, max_length=LENGTH)
+    figures = elm_text(dtype, steps, ROWS)
     weights = jax.tree.leaves(resolve_model(load_config(MODEL)).abstract())
     return figures | {"work": 6 * sum(weight.size for weight in weights)}
 
 
-def torch_dense(dtype: str, steps: int = DENSE_STEPS) -> Figures:
+def torch_dense(dtype: str, steps: int = DENSE_STEPS, rows: int = ROWS, lora: bool = False) -> Figures:
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+    # A frozen base is held in the type that it computes in, which spares autocast a copy in each step.
+    stored = torch.bfloat16 if lora and dtype == "bf16" else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=stored).train()
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft_lora())
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
     ids = transformers.AutoTokenizer.from_pretrained(MODEL)(
         shared_file("data/wikitext2_test.txt").read_text()
     ).input_ids
     marks = []
-    for batch in torch.tensor(ids[: steps * ROWS * LENGTH]).view(steps, ROWS, LENGTH):
+    for batch in torch.tensor(ids[: steps * rows * LENGTH]).view(steps, rows, LENGTH):
         with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bf16"):
             loss = model(batch, labels=batch, use_cache=False).loss
         loss.backward()
@@ -94,7 +109,7 @@ def torch_dense(dtype: str, steps: int = DENSE_STEPS) -> Figures:
         optimizer.step()
         optimizer.zero_grad()
         marks.append(time.perf_counter())
-    return {"rate": float(ROWS * LENGTH / np.median(np.diff(marks)))}
+    return {"rate": float(rows * LENGTH / np.median(np.diff(marks)))}
 
 
 UNIT = "real tokens/s"
@@ -109,5 +124,11 @@ CASES = {
     ),
     "dense_bf16": Case(
         UNIT, partial(elm_dense, "bf16"), {"transformers": partial(torch_dense, "bf16")}, ceiling="bf16"
+    ),
+    "lora_large": Case(
+        UNIT,
+        partial(elm_text, training_dtype(), 4, 2, lora=LORA),
+        {"PEFT": partial(torch_dense, training_dtype(), 4, 2, lora=True)},
+        model=LARGE,
     ),
 }
