@@ -1,4 +1,4 @@
-"""Files of a model, whether it is a folder on disk or a repository on the Hugging Face hub."""
+"""Files of a model, whether it is a folder on disk, a repository on the Hugging Face hub, or a GGUF file."""
 
 import json
 from collections.abc import Iterator
@@ -6,9 +6,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from elm.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from elm.gguf_file.folder import GgufFolder
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,30 @@ class Repository:
     @property
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
+
+    @property
+    def is_gguf(self) -> bool:
+        if not self.name.lower().endswith(".gguf") or self.is_local:
+            return False
+        return self.name.count("/") != 1 or Path(self.name).exists()  # OWNER/NAME.gguf is a repository.
+
+    @property
+    def gguf(self) -> "GgufFolder":
+        from elm.gguf_file.folder import open_gguf
+
+        return open_gguf(self._gguf_paths)
+
+    @cached_property
+    def _gguf_paths(self) -> tuple[Path, ...]:
+        """A file on the hub is named as OWNER/REPOSITORY/FILE.gguf."""
+        from elm.gguf_file.container import parts_of
+
+        if Path(self.name).exists():
+            return tuple(map(Path, parts_of(self.name)))
+        owner, name, file = (*self.name.split("/", 2), "", "")[:3]
+        if not file or not owner.strip(".") or Path(owner).is_dir():
+            raise CheckpointError(f"{self.name} does not exist. On the hub, name a file as OWNER/REPOSITORY/FILE.gguf.")
+        return tuple(map(Repository(f"{owner}/{name}", self.revision).path, parts_of(file)))
 
     @cached_property
     def commit(self) -> str:
@@ -39,6 +66,8 @@ class Repository:
     @cached_property
     def files(self) -> frozenset[str]:
         """Every file's relative path. Nothing is downloaded."""
+        if self.is_gguf:
+            return self.gguf.files
         root = Path(self.name)
         if not self.is_local:
             import httpx2
@@ -55,9 +84,11 @@ class Repository:
 
     def path(self, file: str) -> Path:
         """Where `file` is on disk, after downloading it if need be."""
+        if self.is_gguf:
+            return self.gguf.path(file)
         if self.is_local:
             if not (path := Path(self.name, file)).is_file():
-                raise CheckpointError(f"{self.name} has no {file}.")
+                raise self._lacks(file)
             return path
         import huggingface_hub as hub
 
@@ -72,6 +103,10 @@ class Repository:
 
     def read_optional_json(self, file: str) -> Any:
         return self.read_json(file) if file in self.files else {}
+
+    def _lacks(self, file: str) -> CheckpointError:
+        advice = f" If it holds GGUF files, name one, as {self.name}/FILE.gguf." if file == "config.json" else ""
+        return CheckpointError(f"{self.name} has no {file}.{advice}")
 
     @contextmanager
     def _named_faults(self, file: str = "") -> Iterator[None]:
@@ -95,7 +130,7 @@ class Repository:
                 f"{self.name} is not a folder, is not cached, and the hub is out of reach."
             ) from error
         except errors.EntryNotFoundError as error:
-            raise CheckpointError(f"{self.name} has no {file}.") from error
+            raise self._lacks(file) from error
         except errors.HfHubHTTPError as error:
             if _is_busy(error):
                 raise CheckpointError(

@@ -14,8 +14,8 @@ from elm.config.checkpoints import run_config_of
 from elm.console import warn
 from elm.data import Chat
 from elm.data.portable import PortableTokenizer, spelled_in
-from elm.data.tokenizer import VOCABULARY_FILES
-from elm.errors import CheckpointError
+from elm.data.tokenizer import VOCABULARY_FILES, load_tokenizer
+from elm.errors import CheckpointError, ConfigError
 from elm.files import atomic_file, atomic_folder, require_vacant
 from elm.hub import Repository
 from elm.models.description import Description
@@ -61,13 +61,11 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     is_file = out.suffix.lower() == ".gguf"
     if not is_file:
         require_vacant(out)
-    elif out.exists():
-        raise CheckpointError(f"{out} already exists. Choose another name, or remove it.")
+    else:
+        _require_new(out)
     if config.quantization is not None and config.quantization.dtype != "none":
         warn("The weights are rounded twice, by `quantization` and by --gguf-type. quantization=none avoids it.")
-    description = describe_model(config.model)
-    if description.vision is not None and config.model.task == "auto":
-        description = describe_model(config.model.model_copy(update={"task": "causal-lm"}))
+    description = _describe_text_model(config.model)
     header = Header.of(description)
     chat = load_chat(config.model, description)
     portable = PortableTokenizer.of(chat, _spelled(config.model, chat))
@@ -87,6 +85,40 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     with atomic_file(out) as draft:
         write_gguf(model, header, tokenizer, draft, kind, stop_ids)
     return out
+
+
+def export_gguf_lora(config: RunConfig, out: Path) -> Path:
+    """The adapter alone. The base's weights are not read."""
+    from elm.checkpoint.gguf.header import Header
+    from elm.checkpoint.gguf.lora import write_lora
+
+    _require_new(out)
+    if config.model.adapter is None:
+        raise ConfigError("is not set, and --format gguf-lora writes it. Name a run's adapter/.", "model.adapter")
+    if config.model.checkpoint is not None:
+        raise ConfigError("is a run's checkpoint, and --format gguf-lora takes its adapter/.", "model.name_or_path")
+    description, adapter = _describe_text_model(config.model), Repository(config.model.adapter)
+    architecture = Header.of(description).architecture
+    start_backend(config.sharding)
+    model = resolve_model(config, description).abstract()
+    with atomic_file(out) as draft:
+        write_lora(model, adapter, architecture, draft)
+    own, base = (load_tokenizer(config.model.model_copy(update=update)) for update in ({}, {"adapter": None}))
+    if own.chat_template != base.chat_template:
+        warn(f"The adapter has its own chat template. Give llama.cpp its {_TEMPLATE_FILE} as --chat-template-file.")
+    return out
+
+
+def _require_new(file: Path) -> None:
+    if file.exists():
+        raise CheckpointError(f"{file} already exists. Choose another name, or remove it.")
+
+
+def _describe_text_model(config: ModelConfig) -> Description:
+    description = describe_model(config)
+    if description.vision is not None and config.task == "auto":
+        return describe_model(config.model_copy(update={"task": "causal-lm"}))
+    return description
 
 
 def _spelled(model: ModelConfig, chat: Chat) -> list[str]:

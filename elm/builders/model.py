@@ -177,6 +177,10 @@ class ModelPlan:
                     f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch"
                 )
             return None
+        if description.repository.is_gguf:
+            from elm.checkpoint.gguf.source import GgufSource
+
+            base = GgufSource(self._as_stored(description))
         if description.tokens.rows:
             base = Grown(self._as_stored(description), base)
         if changes or description.head_copies_table:
@@ -199,7 +203,13 @@ class ModelPlan:
             self.int8_activations,
         )
         model = model_class(description)(description, runtime)
-        if not self.config.from_scratch and (importer := importer_of(description)):
+        if self.config.from_scratch:
+            return model
+        if description.repository.is_gguf:
+            from elm.checkpoint.gguf.source import gguf_plan
+
+            apply_plan(model, gguf_plan(model))
+        elif importer := importer_of(description):
             apply_plan(model, importer.plan(model, source))
         return model
 
@@ -249,6 +259,10 @@ def resolve_on_layout(
 
 def open_checkpoint(description: Description) -> TensorSource:
     """Downloads the weights, unless they are on disk."""
+    if description.repository.is_gguf:
+        from elm.checkpoint.gguf.source import StoredBytes
+
+        return StoredBytes(description.repository)
     return open_easydel(description.repository) or open_weights(description.repository)
 
 

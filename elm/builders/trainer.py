@@ -133,9 +133,12 @@ class TrainPlan:
     def _merge_notice(self) -> str:
         path = self.directory.path
         text = "The adapter is merged into the quantized base that it trained on, unpacked, not the original."
+        export = f"elm export {quote(str(path / 'config.yaml'))}"
         base = " model.name_or_path=ORIGINAL" if self.model.description.config.get("quantization_config") else ""
         adapter = quote(f"model.adapter={path / 'adapter'}")
-        command = f"elm export {quote(str(path / 'config.yaml'))}{base} {adapter} quantization=none --out FOLDER"
+        if self.model.description.repository.is_gguf:
+            return f"{text} For llama.cpp's --lora, run `{export} {adapter} --format gguf-lora --out NAME.gguf`."
+        command = f"{export}{base} {adapter} quantization=none --out FOLDER"
         return f"{text} To merge it into the original, which often scores better, run `{command}`."
 
 

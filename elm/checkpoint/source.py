@@ -101,6 +101,8 @@ def _data_offsets(file: Path) -> dict[str, int]:
 
 
 def open_weights(repository: Repository) -> TensorSource:
+    if repository.is_gguf:
+        raise CheckpointError(f"{repository.name} is a GGUF file. Make a folder of it first, with `elm export`.")
     if WEIGHTS_FILE in repository.files:
         files = [WEIGHTS_FILE]
     elif INDEX_FILE in repository.files:

@@ -41,7 +41,7 @@ def model_tensors(model: Model, packed: QuantPlan = MappingProxyType({})) -> Ite
     Merging and unpacking give fp32, which is rounded to the parameters' type.
     """
     plain = []
-    for parameter in parameters_of(_with_own_factors(model), for_export(model.description)):
+    for parameter in parameters_of(with_own_factors(model), for_export(model.description)):
         if parameter.names[0].removesuffix(".weight") not in packed:
             plain.append(parameter)
             continue
@@ -55,7 +55,7 @@ def model_tensors(model: Model, packed: QuantPlan = MappingProxyType({})) -> Ite
 
 def layer_tensors(model: Model) -> Iterator[tuple[Parameter, int | None, np.ndarray]]:
     """The weights that the model computes with, as elm holds them, unrounded. A layer's experts are one array."""
-    for parameter in parameters_of(_with_own_factors(model), model.description):
+    for parameter in parameters_of(with_own_factors(model), model.description):
         places = np.ndindex(stack_shape(parameter.variable))
         pieces = [_Piece(parameter, place, name) for place, name in zip(places, parameter.names, strict=True)]
         layers = parameter.layers or (None,)
@@ -70,7 +70,7 @@ def stored_tensors(parameters: Iterable[Parameter]) -> Iterator[tuple[str, np.nd
     return _assembled(parameters, lambda piece: fetch(piece.parameter.variable.get_value(), piece.place))
 
 
-def _with_own_factors(model: Model) -> Model:
+def with_own_factors(model: Model) -> Model:
     """A copy in which the experts' gates have the factor that they share."""
     model = jax.tree.map(lambda leaf: leaf, model)
     for moe in [module for _, module in nnx.iter_modules(model) if isinstance(module, MoE) and module.spec.gated]:

@@ -62,9 +62,9 @@ def read_source(config: ConfigSource) -> Document:
     if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on text too long for a name)
         if path.suffix.lower() in SUFFIXES:
             return _own_document(path)
-        if os.path.exists(path):  # noqa: PTH110
+        if os.path.exists(path) and path.suffix.lower() != ".gguf":  # noqa: PTH110
             raise ConfigError(
-                f"{path} is not a config. Name a .yaml, .yml or .json file, a model's folder or a hub id."
+                f"{path} is not a config. Name a .yaml, .yml or .json file, a model's folder, a GGUF file or a hub id."
             )
         if "=" in str(config):
             raise ConfigError(f"Name a config file or a model before the override of {str(config).partition('=')[0]}.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int8, Int32, UInt8
+from jaxtyping import Array, Float, Int32, Real, UInt8
 
 from elm.quant.format import E8M0, QuantFormat, format_named
 
@@ -22,6 +22,8 @@ class Scheme:
     """Whether a block's columns lie all over the row, as GPTQ's `desc_act` leaves them."""
     quant_method: str = "elm"
     """What packed the weight. It does not change how the weight is computed."""
+    zero_dtype: str = "int8"
+    """float32 where a zero point may lie between two levels."""
 
 
 def scheme_named(dtype: str, block_size: int) -> Scheme:
@@ -39,7 +41,7 @@ class Packed:
     scales: Float[Array, "... blocks"]
     scheme: Scheme = field(metadata={"static": True})
     padding: int = field(metadata={"static": True})
-    zeros: Int8[Array, "... blocks"] | None = None
+    zeros: Real[Array, "... blocks"] | None = None
     order: Int32[Array, "... copies columns"] | None = None
     """The column of each code in a row. It is repeated, so that it splits over devices as the rows do."""
 
@@ -84,7 +86,7 @@ def abstract_packed(shape: tuple[int, ...], scheme: Scheme) -> Packed:
         return jax.ShapeDtypeStruct((*rows, size), dtype)
 
     codes, scales = part(width, "uint8"), part(blocks, scheme.scale_dtype)
-    zeros = part(blocks, "int8") if scheme.zero_point else None
+    zeros = part(blocks, scheme.zero_dtype) if scheme.zero_point else None
     order: Any = None
     if scheme.reordered:
         order = jax.ShapeDtypeStruct((*rows[:-1], order_copies(rows[-1]), columns), "int32")

@@ -75,6 +75,7 @@ def files(stand_ins, tmp_path_factory):
             assert main(["export", str(shape), "model.from_scratch=true", "--out", name]) == 0
             Path(name, "generation_config.json").write_text('{"max_new_tokens": 8}')
         assert main(["train", "sft.yaml"]) == 0
+        assert main(["export", "sft.yaml", "--gguf-type", "q4_0", "--out", "model.gguf"]) == 0
     return folder
 
 

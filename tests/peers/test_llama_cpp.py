@@ -1,4 +1,4 @@
-"""llama.cpp runs what `elm export --format gguf` writes. Its programs are sought in LLAMA_CPP_BIN, then on PATH."""
+"""llama.cpp runs the GGUF files that elm writes, and the reverse. Its programs are in LLAMA_CPP_BIN or on PATH."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import time
 import gguf
 import httpx2
 import numpy as np
+import peft
 import pytest
 import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
@@ -23,7 +24,9 @@ from elm.data.notes import collecting
 from elm.data.portable import PortableTokenizer
 from tests.checkpoints import write_llama
 from tests.data.test_spelling import MISTRAL, chatml
+from tests.gguf_files import exported
 from tests.peers.families import write_checkpoint
+from tests.runs import model_of
 from tests.tiny_configs import LONGROPE, YARN
 
 TEXT = "It's 2024:  12345 cafés, I'LL say…\n\n  naïve HTTPServer 你好 🙂 x=1+2;\tdone  7 times"
@@ -133,12 +136,15 @@ FAMILIES = {
 }
 
 
-def last_logits(llama_cpp, file, prompt):
+def last_logits(llama_cpp, file, prompt, *words):
     folder = file.parent / "logits"
-    llama_cpp(
-        "llama-debug", "-m", file, "-p", prompt, "-t", 1, "-c", 256, "--save-logits", "--logits-output-dir", folder
-    )
+    saving = "--save-logits", "--logits-output-dir", folder
+    llama_cpp("llama-debug", "-m", file, "-p", prompt, "-t", 1, "-c", 256, *saving, *words)
     return np.fromfile(folder / f"llamacpp-{file.stem}.bin", np.float32)
+
+
+def distance(found, expected):
+    return np.linalg.norm(np.asarray(found) - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -148,11 +154,41 @@ def test_each_family_has_transformers_logits_and_greedy_text(llama_cpp, tmp_path
     file, tokenizer = export(folder, tmp_path / "out"), elm.build_tokenizer(folder)
     ids = torch.tensor([tokenizer.encode(prompt)])
     expected = peer(ids).logits[0, -1].detach().numpy()
-    assert np.linalg.norm(last_logits(llama_cpp, file, prompt) - expected) < 0.01 * np.linalg.norm(expected)
+    assert distance(last_logits(llama_cpp, file, prompt), expected) < 0.01
+    assert distance(model_of(file)(ids.numpy()).logits[0, -1], expected) < 0.01
     # llama.cpp knows the first two as end tokens by their text, and is told to pass them over.
     banned = [0, 2, *parts_of_characters(folder)]
     greedy = peer.generate(ids, max_new_tokens=6, suppress_tokens=banned, do_sample=False)[0, ids.shape[1] :]
     assert continuation(file, prompt, 6, banned) == greedy.tolist()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "qwen3_moe", "gpt_neox"])
+def test_an_exported_adapter_gives_pefts_logits(llama_cpp, tmp_path, name):
+    folder, prompt = tmp_path / "model", "a rather long prompt, so that slow waves turn"
+    peer = write_checkpoint(folder, name, "causal-lm", **FAMILIES[name])
+    ids = torch.tensor([elm.build_tokenizer(folder).encode(prompt)])
+    before = peer(ids).logits[0, -1].detach().numpy()
+    linear = {
+        path.rpartition(".")[2] for path, each in peer.base_model.named_modules() if type(each) is torch.nn.Linear
+    }
+    experts = ["experts.gate_up_proj", "experts.down_proj"] if name == "qwen3_moe" else None
+    lora = peft.LoraConfig(r=4, lora_alpha=6, target_modules=linear, target_parameters=experts, init_lora_weights=False)
+    (peer := peft.get_peft_model(peer, lora)).save_pretrained(tmp_path / "adapter")
+    expected, base = peer(ids).logits[0, -1].detach().numpy(), export(folder, tmp_path / "out")
+    adapter = exported(base, tmp_path / "lora.gguf", f"model.adapter={tmp_path / 'adapter'}", "--format", "gguf-lora")
+    assert distance(last_logits(llama_cpp, base, prompt, "--lora", adapter), expected) < 0.01
+    assert distance(before, expected) > 0.1
+
+
+def test_a_file_of_llama_quantize_gives_llama_cpps_logits(llama_cpp, tmp_path):
+    changes = FAMILIES["qwen3_5_text"] | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4}
+    changes |= {"layer_types": None, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    write_checkpoint(folder := tmp_path / "model", "qwen3_5_text", "causal-lm", **changes)
+    llama_cpp("llama-quantize", export(folder, tmp_path / "out"), packed := tmp_path / "packed.gguf", "Q4_K_S", 1)
+    # On its values, llama.cpp does not round the activations.
+    llama_cpp("llama-quantize", "--allow-requantize", packed, plain := tmp_path / "plain.gguf", "F32", 1)
+    ids = elm.build_tokenizer(packed).encode(prompt := "a rather long prompt")
+    assert distance(model_of(packed)([ids]).logits[0, -1], last_logits(llama_cpp, plain, prompt)) < 0.05
 
 
 @pytest.mark.parametrize("kind", ["q4_k_m", "q6_k"])
@@ -174,6 +210,13 @@ def test_k_quants_have_the_types_of_llama_quantize_and_lose_no_more(llama_cpp, t
 @pytest.mark.parametrize("kind", ["bf16", "q8_0", "q4_0"])
 def test_every_type_runs(llama_cpp, llama, tmp_path, kind):
     assert len(continuation(export(llama, tmp_path / "out", kind), "hello", 8, parts_of_characters(llama))) == 8
+
+
+def assert_same_ids(llama_cpp, folder, file):
+    assert token_ids(llama_cpp, file, TEXT) == elm.build_tokenizer(folder).encode(TEXT)
+    read_back, marked = elm.build_tokenizer(file), f"{TEXT}</s>done"
+    assert token_ids(llama_cpp, file, marked) == read_back.encode(marked)
+    assert read_back.decode(read_back.encode(TEXT), skip_special_tokens=True) == TEXT
 
 
 def byte_level(*steps, use_regex):
@@ -211,13 +254,13 @@ def sentencepiece_style(kind=LlamaTokenizer):
 def test_each_kind_of_tokenizer_keeps_its_ids(llama_cpp, tmp_path, make):
     folder = write_llama(tmp_path / "model")
     make().save_pretrained(folder)
-    assert token_ids(llama_cpp, export(folder, tmp_path / "out"), TEXT) == elm.build_tokenizer(folder).encode(TEXT)
+    assert_same_ids(llama_cpp, folder, export(folder, tmp_path / "out"))
 
 
 def test_gemma_4s_tokenizer_keeps_its_ids(llama_cpp, tmp_path):
     write_checkpoint(folder := tmp_path / "model", "gemma4_text", "causal-lm")
     sentencepiece_style(GemmaTokenizer).save_pretrained(folder)
-    assert token_ids(llama_cpp, export(folder, tmp_path / "out"), TEXT) == elm.build_tokenizer(folder).encode(TEXT)
+    assert_same_ids(llama_cpp, folder, export(folder, tmp_path / "out"))
 
 
 @pytest.mark.parametrize("template", [chatml(), MISTRAL], ids=["chatml", "mistral"])

@@ -8,14 +8,13 @@ import numpy as np
 
 from elm.checkpoint.gguf.architectures import ARCHITECTURES, Architecture, Keys, UnsupportedError, attentions, require
 from elm.errors import CheckpointError
+from elm.gguf_file.config import STOPPED
 from elm.layers.moe import MlpBesideMoESpec
 from elm.layers.spec import ModelSpec
 from elm.models.description import Description
 from elm.ops.rope import LinearRope, Llama3Rope, LongRope, ProportionalRope, Rope, YarnRope
 
 Tensors = dict[str, np.ndarray]
-# Divided by this, a frequency stands still.
-_STOPPED = 1e30
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def _scaling(architecture: Architecture, rope: Rope) -> tuple[Keys, Tensors]:
             return {}, {}
         case _ if type(rope) in (Rope, LinearRope, Llama3Rope, ProportionalRope) and architecture.rope_tensor:
             speeds = rope.frequencies() / Rope(rope.size, rope.theta).frequencies()
-            return {}, {"rope_freqs.weight": 1 / speeds.clip(1 / _STOPPED)}
+            return {}, {"rope_freqs.weight": 1 / speeds.clip(1 / STOPPED)}
         case LinearRope():
             return {"type": "linear", "factor": float(rope.factor)}, {}
         case YarnRope(beta_fast=32, beta_slow=1, truncate=True) if not is_needed:
@@ -130,6 +129,8 @@ def _scaling(architecture: Architecture, rope: Rope) -> tuple[Keys, Tensors]:
                 "original_context_length": length,
                 "attn_factor": further,
             }, {}
+        case LongRope(attention_factor=1) if architecture.rope_tensor and rope.short_factor == rope.long_factor:
+            return {}, {"rope_freqs.weight": np.array(rope.long_factor)}
         case LongRope() if architecture.name == "phi3":
             factors = {"long": rope.long_factor, "short": rope.short_factor}
             length = rope.original_max_position_embeddings

@@ -11,6 +11,7 @@ from elm.layers.block import BlockSpec
 from elm.layers.delta_net import DeltaNetSpec
 from elm.layers.norm import Norm
 from elm.models.base import Model
+from elm.models.parameters import Parameter
 
 # By the path of a module, or of one parameter, in elm.
 _OUTSIDE = {
@@ -60,24 +61,38 @@ _IN_BLOCK = {
 
 
 def gguf_tensors(model: Model, architecture: Architecture) -> Iterator[tuple[str, np.ndarray]]:
-    in_block = _IN_BLOCK | ({"mlp_norm": "post_attention_norm"} if architecture.name == "qwen35" else {})
     for parameter, layer, value in layer_tensors(model):
-        if isinstance(parameter.module, Norm) and parameter.module.spec.kind == "rms_plus_one":
+        name = gguf_name(parameter.name, layer, architecture)
+        assert name is not None, parameter.name
+        if has_one_added(parameter):
             value = value.astype(np.float32) + 1
-        if layer is None:
-            yield _renamed(parameter.name, _OUTSIDE), value
-            continue
-        name = _renamed(parameter.name.removeprefix("layers.{layer}."), in_block)
-        block = model.description.spec.blocks[layer]
-        yield f"blk.{layer}.{name}", _arranged(name.partition(".")[0], value, block, architecture)
+        if name.endswith(".ssm_a"):
+            value = -np.exp(value)
+        block = None if layer is None else model.description.spec.blocks[layer]
+        yield name, reordered(name, value, block, architecture)
 
 
-def _renamed(path: str, names: dict[str, str]) -> str:
+def gguf_name(path: str, layer: int | None, architecture: Architecture) -> str | None:
+    """From a parameter's path in elm. None for one that llama.cpp lacks, such as a classifier's head."""
+    names, start = (_OUTSIDE, "") if layer is None else (_IN_BLOCK, f"blk.{layer}.")
+    if architecture.name == "qwen35":
+        names = names | {"mlp_norm": "post_attention_norm"}
+    path = path.removeprefix("layers.{layer}.")
     module, _, attribute = path.rpartition(".")
-    return names.get(path) or f"{names[module]}.{attribute}"
+    if path in names:
+        return start + names[path]
+    return f"{start}{names[module]}.{attribute}" if module in names else None
 
 
-def _arranged(name: str, value: np.ndarray, block: BlockSpec, architecture: Architecture) -> np.ndarray:
+def has_one_added(parameter: Parameter) -> bool:
+    return isinstance(parameter.module, Norm) and parameter.module.spec.kind == "rms_plus_one"
+
+
+def reordered(tensor: str, value: np.ndarray, block: BlockSpec | None, architecture: Architecture) -> np.ndarray:
+    """With its rows in llama.cpp's order. Of `ssm_out` alone, it is the columns that move."""
+    if block is None:
+        return value
+    name = tensor.split(".")[2]
     mixer: Any = block.mixer
     if isinstance(mixer, DeltaNetSpec):
         return _delta_net(name, value, mixer)
@@ -98,10 +113,8 @@ def _delta_net(name: str, value: np.ndarray, spec: DeltaNetSpec) -> np.ndarray:
         case "attn_qkv" | "ssm_conv1d":
             others, values = np.split(value, [2 * spec.key_heads * spec.key_size])
             return np.concatenate([others, tiled(values)])
-        case "attn_gate" | "ssm_alpha" | "ssm_beta" | "ssm_dt":
+        case "attn_gate" | "ssm_alpha" | "ssm_beta" | "ssm_dt" | "ssm_a":
             return tiled(value)
-        case "ssm_a":
-            return tiled(-np.exp(value))
         case "ssm_out":
             return tiled(value.T).T
     return value

@@ -8,34 +8,8 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from elm.errors import CheckpointError
+from elm.gguf_file.vocabularies import ENDS_OF_TURN, PRE_TOKENIZERS
 
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_WORDS = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_O200K = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_WITH_MARKS = (
-    _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# llama.cpp's name for each way to cut text into words before the merges.
-_PRE_TOKENIZERS = {
-    ("words",): "gpt-2",
-    ("digits", "words"): "smollm",
-    (_WORDS + r"\p{N}{1,3}" + _REST, "bytes"): "llama-bpe",
-    (_WORDS + r"\p{N}" + _REST, "bytes"): "qwen2",
-    (_WITH_MARKS, "bytes"): "qwen35",
-    (_TEKKEN, "bytes"): "tekken",
-    (_O200K, "bytes"): "gpt-4o",
-}
-_ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>")
 # llama.cpp hides control tokens, and its parser of Gemma 4's replies must see these.
 _MARKERS = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>')
 
@@ -58,12 +32,12 @@ class GgufTokenizer:
         steps = _steps(content["pre_tokenizer"])
         if model["byte_fallback"] and set(steps) <= {"Metaspace", "spaces"}:
             return cls(tokenizer, model, "gemma4" if architecture == "gemma4" else None)
-        if steps not in _PRE_TOKENIZERS:
+        if steps not in PRE_TOKENIZERS:
             raise CheckpointError(
                 "The tokenizer cuts text into words in a way that elm knows no llama.cpp name for, so a GGUF file "
-                f"would give other token ids. These are known: {', '.join(_PRE_TOKENIZERS.values())}."
+                f"would give other token ids. These are known: {', '.join(PRE_TOKENIZERS.values())}."
             )
-        name = _PRE_TOKENIZERS[steps]
+        name = PRE_TOKENIZERS[steps]
         # These two cut alike, but llama-bpe takes a word that is in the vocabulary whole, whatever the merges give.
         return cls(tokenizer, model, "dbrx" if name == "llama-bpe" and not model["ignore_merges"] else name)
 
@@ -94,7 +68,7 @@ class GgufTokenizer:
     def _write_special_tokens(self, writer: GGUFWriter, tokens: list[str], stops: list[int]) -> None:
         tokenizer = self.tokenizer
         other_stops = [stop for stop in stops if stop != tokenizer.eos_token_id and stop < len(tokens)]
-        other_stops.sort(key=lambda stop: tokens[stop] not in _ENDS_OF_TURN)
+        other_stops.sort(key=lambda stop: tokens[stop] not in ENDS_OF_TURN)
         for add, index in (
             # Without one, llama.cpp takes a default id for BOS, which is an ordinary token here.
             (writer.add_bos_token_id, tokenizer.bos_token_id if tokenizer.bos_token else tokenizer.eos_token_id),

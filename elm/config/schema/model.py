@@ -26,7 +26,7 @@ TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 class ModelConfig(Section):
     name_or_path: InputPath
-    """A hub id, a model's folder, or a run's `checkpoints/STEP`."""
+    """A hub id, a model's folder, a GGUF file, or a run's `checkpoints/STEP`."""
     checkpoint: InputPath | None = None
     """A `checkpoints/STEP` of a run that began with this model. Naming one as the model or the config sets it."""
     revision: str | None = None

@@ -40,7 +40,9 @@ Weights stored_weights(Call& call, const float* table, Size columns, Size type, 
   w.scales = scales.bytes() + first * scales.item_bytes();
   if (!zeros.count()) return w;
   zeros.check(takes_zeros(w.type), "cannot go with these codes");
-  w.zeros = zeros.as<int8_t>({layers, rows, w.blocks}) + first;
+  w.whole_zeros = zeros.type() != ffi::F32;
+  if (w.whole_zeros) w.zeros = zeros.as<int8_t>({layers, rows, w.blocks}) + first;
+  else w.zeros = zeros.as<float>({layers, rows, w.blocks}) + first;
   return w;
 }
 

@@ -43,7 +43,8 @@ struct Weights {
   const float* table = nullptr;     // 16 entries. A shorter table repeats, so that stray high bits of an index do no harm.
   const uint8_t* scales = nullptr;  // One for each `block` weights of a row. Floats of 16 and 32 bits have none.
   Scales scale_type = Scales::kFp32;
-  const int8_t* zeros = nullptr;
+  const void* zeros = nullptr;
+  bool whole_zeros = true;  // They are int8, or else fp32.
 
   const uint8_t* row(Size index) const { return codes + index * row_bytes; }
 
@@ -83,9 +84,12 @@ NOINLINE inline Blocks packed_blocks(const Weights& w, Size row, Size rows) {
   }
   if (!w.zeros) return {scales, nullptr};
   float* offsets = offset_memory.floats(count);
-  const int8_t* zeros = w.zeros + first;
-  for (Size at = 0; at < count; at += 64) __builtin_prefetch(zeros + count + kPrefetchScales + at);
-  for (Size at = 0; at < count; at++) offsets[at] = -zeros[at] * scales[at];
+  auto from_zeros = [&](auto* zeros) {
+    for (Size at = 0; at < count; at += 64 / sizeof *zeros) __builtin_prefetch(zeros + count + kPrefetchScales + at);
+    for (Size at = 0; at < count; at++) offsets[at] = -zeros[at] * scales[at];
+  };
+  if (w.whole_zeros) from_zeros(static_cast<const int8_t*>(w.zeros) + first);
+  else from_zeros(static_cast<const float*>(w.zeros) + first);
   return {scales, offsets};
 }
 

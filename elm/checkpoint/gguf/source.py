@@ -1,0 +1,188 @@
+"""A GGUF file's tensors, shown as a Hugging Face checkpoint's. Packed matrices stay packed."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import gguf
+import numpy as np
+
+from elm.checkpoint.gguf.architectures import ARCHITECTURES
+from elm.checkpoint.gguf.blocks import BLOCK, FLOATS, LAYOUTS, blocks_in, layout_of, scales_and_zeros
+from elm.checkpoint.gguf.tensors import gguf_name, has_one_added, reordered
+from elm.checkpoint.quantized import CODES, SCALES, stored_parts
+from elm.checkpoint.source import Index, TensorInfo
+from elm.console import notice_once
+from elm.errors import CheckpointError
+from elm.gguf_file.container import Tensor
+from elm.hub import Repository
+from elm.layers.linear import Embedding, Matrix
+from elm.models.base import Model
+from elm.models.description import Description
+from elm.models.parameters import Parameter
+from elm.models.quantizer import QuantPlan
+from elm.models.rules import Rule
+from elm.quant.packed import abstract_packed
+
+_VALUES_AT_ONCE = 2**20
+
+
+class StoredBytes:
+    """The file's tensors by its own names, as rows of bytes."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.name, self._stored = repository.name, repository.gguf.container.tensors
+        self.tensors = {
+            name: TensorInfo((math.prod(each.shape[:-1]), each.row_bytes), np.dtype(np.uint8))
+            for name, each in self._stored.items()
+        }
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        return np.array(self._stored[tensor].rows()[index])
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """One layer's or one expert's parameter."""
+
+    parameter: Parameter
+    name: str
+    stored_name: str
+    stored: Tensor
+    shape: tuple[int, ...]
+    first_row: int
+    reorder: Callable[[np.ndarray], np.ndarray]
+    stays_packed: bool
+
+    def part(self, ending: str, index: Index) -> np.ndarray:
+        """Its values, or an array of its packed form."""
+        if len(self.shape) == 1:
+            return self._vector()[index]
+        rows, *columns = index or (slice(None),)
+        places = self.first_row + self._order(axis=0)[rows]
+        pieces = np.array_split(places, max(1, len(places) * self.shape[1] // _VALUES_AT_ONCE))
+        return np.concatenate([self._decoded(ending, self.stored.rows()[own])[:, *columns] for own in pieces])
+
+    def _order(self, axis: int) -> np.ndarray:
+        """Where the file has each row or each column."""
+        places = np.arange(self.shape[axis])
+        if (axis == 1) != (".ssm_out." in self.stored_name):
+            return places
+        return np.argsort(self.reorder(np.expand_dims(places, 1 - axis)).ravel())
+
+    def _decoded(self, ending: str, rows: np.ndarray) -> np.ndarray:
+        columns = self._order(axis=1) if ".ssm_out." in self.stored_name else None
+        if not ending:
+            values = gguf.dequantize(rows, self.stored.type)
+            return values if columns is None else values[:, columns]
+        layout, blocks = layout_of(self.stored.type), blocks_in(rows, self.stored.type)
+        part = layout.codes(blocks) if ending == CODES else scales_and_zeros(layout, blocks)[ending != SCALES]
+        by_block = np.reshape(part, (len(rows), self.shape[1] // BLOCK, -1))  # type: ignore[arg-type]
+        part = (by_block if columns is None else by_block[:, columns[::BLOCK] // BLOCK]).reshape(len(rows), -1)
+        return part[:, ::2] | part[:, 1::2] << 4 if ending == CODES and layout.scheme.format.bits == 4 else part
+
+    def _vector(self) -> np.ndarray:
+        values = gguf.dequantize(np.array(self.stored.rows()), self.stored.type).ravel()
+        values = values[self._order(axis=0)] - has_one_added(self.parameter)
+        return np.log(-values) if self.stored_name.endswith(".ssm_a") else values
+
+
+def gguf_plan(model: Model) -> QuantPlan:
+    packed = (each for each in _weights(model) if each.stays_packed)
+    return {each.name.removesuffix(".weight"): layout_of(each.stored.type).scheme for each in packed}
+
+
+class GgufSource:
+    def __init__(self, model: Model) -> None:
+        description, weights = model.description, list(_weights(model))
+        self.name, stored = description.repository.name, StoredBytes(description.repository).tensors
+        used = {each.stored_name for each in weights}
+        # What is left keeps its name, and is refused for it.
+        self.tensors = {
+            name: info for name, info in stored.items() if name not in used and not _is_spare(name, description)
+        }
+        self._readers: dict[str, Callable[[Index], np.ndarray]] = {}
+        self._assembled = lru_cache(maxsize=1)(self._assemble)
+        self._pieces: dict[str, list[tuple[_Weight, Rule]]] = defaultdict(list)
+        for weight in weights:
+            self._add(weight)
+        rounded = {each.stored.type.name for each in weights if each.stays_packed and each.stored.type not in LAYOUTS}
+        if rounded:
+            notice_once(f"The {', '.join(sorted(rounded))} tensors of {self.name} are held as Q8_0, which is finer.")
+
+    def _add(self, weight: _Weight) -> None:
+        if weight.stays_packed:
+            packed = abstract_packed(weight.shape, layout_of(weight.stored.type).scheme)
+            parts = {ending: TensorInfo(part.shape, part.dtype) for ending, part in stored_parts(packed).items()}
+        elif rule := weight.parameter.rules.get(weight.name):
+            self.tensors[str(rule.tensor)] = TensorInfo(rule.locate(weight.shape)[0], np.dtype(np.float32))
+            self._pieces[str(rule.tensor)].append((weight, rule))
+            return
+        else:
+            parts = {"": TensorInfo(weight.shape, np.dtype(np.float32))}
+        for ending, info in parts.items():
+            self.tensors[weight.name + ending] = info
+            self._readers[weight.name + ending] = partial(weight.part, ending)
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        return self._readers[tensor](index) if tensor in self._readers else self._assembled(tensor)[index]
+
+    def _assemble(self, tensor: str) -> np.ndarray:
+        whole = np.zeros(*self.tensors[tensor])
+        for weight, rule in self._pieces[tensor]:
+            whole[rule.locate(weight.shape)[1]] = rule.store(weight.part("", ()))
+        return whole
+
+
+def _weights(model: Model) -> Iterator[_Weight]:
+    """Those that the file has."""
+    description = model.description
+    tensors, architecture = description.repository.gguf.container.tensors, ARCHITECTURES[description.family.model_type]
+    for parameter in model.parameters():
+        count = len(parameter.names) // len(parameter.layers or [0])
+        for at, layer in enumerate(parameter.layers or [None]):
+            own = gguf_name(parameter.name, layer, architecture) or ""
+            # llama.cpp's converter may put each expert's gate and up projection in one tensor.
+            name = own if own in tensors else re.sub("ffn_(gate|up)_exps", "ffn_gate_up_exps", own)
+            if (stored := tensors.get(name)) is None:
+                continue
+            has_experts, parts = "experts" in parameter.variable.axes, 1 if name == own else 2
+            if has_experts and stored.shape[:-2] != (count,):
+                raise CheckpointError(f"{description.repository.name} is damaged: {name} is not of {count} experts.")
+            shape = (stored.shape[1] // parts, stored.shape[2]) if has_experts else stored.shape
+            block = None if layer is None else description.spec.blocks[layer]
+            reorder = partial(reordered, own, block=block, architecture=architecture)
+            stays_packed = stored.type not in FLOATS and _may_be_packed(parameter, block, description)
+            for expert in range(count):
+                first_row = shape[0] * (expert * parts + (parts == 2 and "ffn_up" in own))
+                path = parameter.names[at * count + expert]
+                yield _Weight(parameter, path, name, stored, shape, first_row, reorder, stays_packed)
+
+
+def _may_be_packed(parameter: Parameter, block: Any, description: Description) -> bool:
+    module = parameter.module
+    if parameter.attribute != "weight" or not isinstance(module, Matrix):
+        return False
+    if block is None and (description.tokens.rows or description.head_copies_table):
+        return False  # The table and the head are rebuilt from their values.
+    if parameter.name.endswith("linear_attention.out_proj.weight"):
+        return block.mixer.value_size % BLOCK == 0  # Its columns move, a head at a time.
+    return module.quantizable or isinstance(module, Embedding)
+
+
+def _is_spare(name: str, description: Description) -> bool:
+    """The rope's factors, which the config holds, and what a folder's loader would leave too."""
+    if (match := re.match(r"blk\.(\d+)\.(\w+)", name)) is None:
+        return name.startswith(("rope_freqs.", "rope_factors_")) or (
+            name == "output.weight" and not description.generates
+        )
+    layer, keys = int(match[1]), description.repository.gguf.container.keys
+    if layer >= len(description.spec.blocks):
+        # Layers that draft further tokens follow the last one.
+        return description.stored_depth <= layer < keys[f"{keys['general.architecture']}.block_count"]
+    reuses_keys = getattr(description.spec.blocks[layer].mixer, "reuses_state", False)
+    return reuses_keys and match[2] in ("attn_k", "attn_v", "attn_k_norm")

@@ -1,0 +1,1 @@
+"""A GGUF file, read as the Hugging Face folder that it stands for."""
