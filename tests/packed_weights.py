@@ -7,23 +7,26 @@ from elm.quant.format import format_named
 from elm.quant.imported import integers
 from elm.quant.packed import Packed, Scheme
 
-# The format, the type of its scales, whether it has zero points, and the level of each code.
+# The format, the type of its scales, the type of its zero points if any, and the level of each code.
 SCHEMES = {
-    "uint2": (integers(2, symmetric=False), "float32", True, np.arange(4)),
-    "int4": (format_named("int4"), "bfloat16", True, np.arange(16)),
-    "symmetric-int4": (integers(4, symmetric=True), "float16", False, np.arange(-8, 8)),
-    "int8": (integers(8, symmetric=False), "float16", True, np.arange(256, dtype=np.uint8).view(np.int8)),
-    "fp8": (format_named("fp8"), "float32", False, np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)),
-    "mxfp4": (format_named("mxfp4"), "uint8", False, np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn)),
+    "uint2": (integers(2, symmetric=False), "float32", "int8", np.arange(4)),
+    "int4": (format_named("int4"), "bfloat16", "int8", np.arange(16)),
+    "int4-with-offsets": (integers(4, symmetric=False), "float32", "float32", np.arange(16)),
+    "symmetric-int4": (integers(4, symmetric=True), "float16", None, np.arange(-8, 8)),
+    "int8": (integers(8, symmetric=False), "float16", "int8", np.arange(256, dtype=np.uint8).view(np.int8)),
+    "fp8": (format_named("fp8"), "float32", None, np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)),
+    "mxfp4": (format_named("mxfp4"), "uint8", None, np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn)),
 }
 
 
 def random_packed(name, shape, block_size):
-    form, scale_dtype, zero_point, levels = SCHEMES[name]
+    form, scale_dtype, zero_dtype, levels = SCHEMES[name]
     random, levels = np.random.default_rng(0), levels.astype(float)
     blocks = *shape[:-1], -(-shape[-1] // block_size)
     codes = random.choice(np.flatnonzero(np.isfinite(levels)), (*blocks, block_size))
-    zeros = random.choice(levels, blocks).astype(np.int8) if zero_point else None
+    zeros = random.choice(levels, blocks).astype(zero_dtype) if zero_dtype else None
+    if zero_dtype == "float32":
+        zeros += random.random(blocks, np.float32)
     if scale_dtype == "uint8":
         scales = random.integers(120, 124, blocks, np.uint8)
         factors = scales.view(ml_dtypes.float8_e8m0fnu).astype(float)
@@ -31,7 +34,8 @@ def random_packed(name, shape, block_size):
         # As fp16, half of these are subnormal.
         scales = random.uniform(-1.2e-4, 1.2e-4, blocks).astype(scale_dtype)
         factors = scales.astype(float)
-    values = (levels[codes] - (zeros[..., None] if zero_point else 0)) * factors[..., None]
+    values = (levels[codes] - (zeros[..., None] if zero_dtype else 0)) * factors[..., None]
     in_bytes = (codes.reshape(*shape[:-1], -1, 8 // form.bits) << np.arange(0, 8, form.bits)).sum(-1).astype(np.uint8)
-    packed = Packed(in_bytes, scales, Scheme(form, block_size, scale_dtype, zero_point), -shape[-1] % block_size, zeros)
+    scheme = Scheme(form, block_size, scale_dtype, bool(zero_dtype), zero_dtype=zero_dtype or "int8")
+    packed = Packed(in_bytes, scales, scheme, -shape[-1] % block_size, zeros)
     return packed, values.reshape(*shape[:-1], -1)[..., : shape[-1]]

@@ -13,7 +13,7 @@ from elm.layers.token_rows import TokenRows
 from elm.layers.weights import Buffer, Constant, declare
 from elm.ops.lookup import look_up_rows
 from elm.ops.matmul.products import matmul
-from elm.ops.matmul.stored import Indexed, Stored, dense
+from elm.ops.matmul.stored import Indexed, Sliced, Stored, dense
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
@@ -74,6 +74,8 @@ class Linear(Matrix):
     bounds: Any = None
     bank: Any = None
     """A `LoraBank`, in an engine with `inference.adapters`."""
+    in_stack: Any = None
+    """Where the weight lies, as `Indexed`, in a scan that has the CPU kernels."""
 
     def __init__(
         self,
@@ -88,6 +90,11 @@ class Linear(Matrix):
         """`axes` name the outputs and then the inputs."""
         super().__init__((outputs, inputs), axes, runtime, std)
         self.bias = nnx.data(declare((outputs,), runtime.param_dtype, axes[:1], "zeros") if bias else None)
+
+    def stored(self) -> Stored:
+        if self.in_stack is None or self.simulated is not None:
+            return super().stored()
+        return Sliced(self.in_stack.stack, self.in_stack.layer, self.weight.get_value())
 
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
         return project(x, [self])[0]

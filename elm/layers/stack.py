@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from elm.errors import ConfigError
 from elm.layers.block import Block, BlockSpec
 from elm.layers.inputs import Context, LayerContext, States
+from elm.layers.linear import Linear
 from elm.layers.lora import with_inputs
 from elm.layers.lora_bank import with_adapter_ids
 from elm.layers.periods import Section, find_sections
@@ -25,6 +26,8 @@ from elm.parallel.pipeline import pipeline
 
 _TAPS = "taps"
 Carry = tuple[Array, States]
+Stacks = tuple[list[Any], tuple[int, ...]]
+"""The weights of a run's linear layers, and the numbers of its layers."""
 ApplyBlock = Callable[[Block, Array, Carry], tuple[Carry, Load | None]]
 
 
@@ -72,7 +75,7 @@ class LayerStack(nnx.Module):
         layout, loads = self.runtime.layout, []
         carry = layout.constrain(x.astype(self.runtime.exchange_dtype), "batch", "seq", None), shared
         for section, runs in self._by_section():
-            scan, periods = partial(self._scan, remat), _in_periods(section, runs)
+            scan, periods = partial(self._scan, remat, self._stacks(section, runs)), _in_periods(section, runs)
             if layout.ways("layers") > 1 and section.repeats > 1:
                 carry, load = pipeline(scan, periods, carry, context, layout)
             else:
@@ -117,23 +120,42 @@ class LayerStack(nnx.Module):
         runs = iter(self.runs)
         return ((section, [next(runs) for _ in section.counts]) for section in self.sections)
 
+    def _stacks(self, section: Section, runs: list[Block]) -> list[Stacks | None]:
+        """To slice a layer, XLA's CPU back end copies it, and converts the whole of a 16-bit stack to fp32."""
+        if not self.runtime.cpu_kernels or self.runtime.layout.mesh.size > 1:
+            return [None] * len(runs)
+        weights = ([jax.lax.stop_gradient(each.weight.get_value()) for each in _linears(run)] for run in runs)
+        return list(zip(weights, section.layers_of_runs(), strict=True))
+
     def _scan(
-        self, remat: bool, periods: Any, active: Array | None, carry: Carry, context: Context
+        self,
+        remat: bool,
+        stacks: list[Stacks | None],
+        periods: Any,
+        active: Array | None,
+        carry: Carry,
+        context: Context,
     ) -> tuple[Carry, Any]:
         """A period that is not `active` only fills up a pipeline stage, and changes nothing."""
         apply = self._applier(context, recomputed=remat)
 
-        @partial(jax.checkpoint, prevent_cse=False, policy=block_policy(remat, self.runtime.offload_activations))
-        def run_block(carry: Carry, block_and_layer: tuple[Block, Array]) -> tuple[Carry, Load | None]:
-            x, shared = carry
-            (output, shared), load = apply(*block_and_layer, (block_input(x).astype(jnp.float32), shared))
+        policy = block_policy(remat, self.runtime.offload_activations)
+
+        def run_block(
+            own: Stacks | None, carry: Carry, block_and_layer: tuple[Block, Array]
+        ) -> tuple[Carry, Load | None]:
+            (x, shared), (block, layer) = carry, block_and_layer
+            if own is not None:
+                _point_to(own, block, layer)
+            (output, shared), load = apply(block, layer, (block_input(x).astype(jnp.float32), shared))
             return (output.astype(x.dtype), shared), load
 
         def run_period(start: Carry, period_and_active: Any) -> tuple[Carry, Any]:
             period, is_active = period_and_active
             carry, loads = start, []
-            for blocks, layers in period:
-                run = run_block if layers.ndim == 0 else partial(jax.lax.scan, run_block)
+            for own, (blocks, layers) in zip(stacks, period, strict=True):
+                step = jax.checkpoint(partial(run_block, own), prevent_cse=False, policy=policy)
+                run = step if layers.ndim == 0 else partial(jax.lax.scan, step)
                 carry, load = run(carry, (blocks, layers))
                 loads.append(load)
             if is_active is None:
@@ -194,6 +216,17 @@ def _in_periods(section: Section, runs: list[Block]) -> list[tuple[Block, Array]
         own = run, jnp.array(layers, jnp.int32)
         periods.append(own if count == 1 else jax.tree.map(lambda x, n=count: x.reshape(-1, n, *x.shape[1:]), own))
     return periods
+
+
+def _linears(block: Block) -> list[Linear]:
+    return [module for _, module in nnx.iter_modules(block) if isinstance(module, Linear)]
+
+
+def _point_to(stacks: Stacks, block: Block, layer: Array) -> None:
+    weights, layers = stacks
+    place = (np.array(layers) < layer).sum(dtype=jnp.int32)
+    for linear, stack in zip(_linears(block), weights, strict=True):
+        linear.in_stack = nnx.data(Indexed(stack, place))
 
 
 def _run_in_place(apply: Callable[..., Any], section: Section, runs: list[Block], carry: Any) -> Any:

@@ -2,7 +2,10 @@ import jax
 import numpy as np
 import pytest
 
+import elm
+from elm.builders.model import resolve_model
 from elm.layers.inputs import Inputs
+from elm.models.quantizer import size_of
 from elm.train.state import weights_of
 from tests.families import random_model, write_config
 from tests.runs import IDS
@@ -27,6 +30,22 @@ def test_a_deep_hybrid_is_no_longer_a_program_than_a_shallow_one(tmp_path, one_d
         return jax.jit(gradient).lower(random_model(folder)).as_text().count("\n")
 
     assert lines(48) == lines(8)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_a_frozen_bf16_base_is_not_copied(tmp_path, one_device, remat):
+    sizes = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 8, "layer_types": None}
+    config = elm.load_config(str(write_config(tmp_path, "qwen3_5_text", **sizes)), "loader.dtype=bf16")
+    inputs = Inputs(IDS[:1, :2], np.arange(2)[None], np.ones((1, 2), int))
+
+    def loss(table, model):
+        model = jax.tree.map(lambda leaf: leaf, model)
+        model.embedding.weight.set_value(table)
+        return model.forward(inputs, remat=remat).hidden.sum()
+
+    model = resolve_model(config).abstract()
+    compiled = jax.jit(jax.grad(loss)).lower(model.embedding.weight.get_value(), model).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.25 * size_of(model)
 
 
 def test_uneven_stages_after_a_dense_layer_give_the_same_gradients_from_a_share_of_the_weights(tmp_path, devices):

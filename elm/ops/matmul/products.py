@@ -12,9 +12,11 @@ from elm.ops.contract import contract
 from elm.ops.matmul import cpu, pallas, unpacked
 from elm.ops.matmul.stored import (
     Indexed,
+    Sliced,
     Stored,
     dense,
     dividing_shape,
+    in_place,
     in_stored_order,
     is_reordered,
     is_stored,
@@ -25,6 +27,8 @@ from elm.parallel.layout import Axes
 from elm.quant.packed import Packed
 
 Kernel = Callable[[Array, Sequence[Stored]], list[Array]]
+Trainable = list[Array | None]
+"""For each weight, the array that takes its gradient."""
 
 
 def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
@@ -32,7 +36,9 @@ def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], axes: Axes, run
     if len({_kind(weight) for weight in weights}) > 1 or any(map(is_reordered, weights)):
         pairs = (in_stored_order(x, weight) for weight in weights)
         return [matmul(features, [weight], axes, runtime)[0] for features, weight in pairs]
-    return _products(x.astype(runtime.activation_dtype), list(weights), axes, runtime)
+    values = [weight.value if isinstance(weight, Sliced) else weight for weight in weights]
+    trainable = [value if isinstance(value, Array) else None for value in values]
+    return _products(x.astype(runtime.activation_dtype), list(map(in_place, weights)), trainable, axes, runtime)
 
 
 def _kind(weight: Stored) -> Hashable:
@@ -87,19 +93,21 @@ def _on_shards(kernel: Kernel, x: Array, weights: list[Stored], axes: Axes, runt
 
 
 # Left to itself, autodiff would multiply the fp32 cotangent as it is, at half the speed or less.
-@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _products(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _products(x: Array, weights: list[Stored], _: Trainable, axes: Axes, runtime: Runtime) -> list[Array]:
     kernel = _kernel(weights, runtime)
     if kernel is None:
         return reference(x, weights, runtime, _tp_ways(axes[1], runtime))
     return _on_shards(kernel, x, weights, axes, runtime)
 
 
-def _forward(x: Array, weights: list[Stored], axes: Axes, runtime: Runtime) -> tuple[list[Array], tuple]:
+def _forward(
+    x: Array, weights: list[Stored], trainable: Trainable, axes: Axes, runtime: Runtime
+) -> tuple[list[Array], tuple]:
     used = [_gathered(weight, axes, runtime) for weight in weights]
     # Empty arrays, to tell the backward pass the types of the weights' gradients.
-    like = [jnp.zeros(0, weight.dtype) if isinstance(weight, Array) else None for weight in weights]
-    return _products.fun(x, used, axes, runtime), (x, used, like)
+    like = [None if weight is None else jnp.zeros(0, weight.dtype) for weight in trainable]
+    return _products.fun(x, used, trainable, axes, runtime), (x, used, like)
 
 
 def _gathered(weight: Stored, axes: Axes, runtime: Runtime) -> Stored:
@@ -113,7 +121,7 @@ def _gathered(weight: Stored, axes: Axes, runtime: Runtime) -> Stored:
     return jax.tree.map(lambda part: layout.constrain_to(part, kept), narrow)
 
 
-def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array]) -> tuple[Array, list[Array | None]]:
+def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array]) -> tuple[Array, None, Trainable]:
     x, weights, like = saved
     on_one_cpu = runtime.cpu_kernels and runtime.layout.mesh.size == 1
     if on_one_cpu and cpu.has_gradients(weights):
@@ -124,7 +132,7 @@ def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array
         dx = jnp.asarray(sum(_input_gradient(dy, weight, axes, runtime) for dy, weight in pairs))
         d_weights = [_weight_gradient(dy, x, axes, runtime) for dy in cotangents]
     typed = [None if own is None else dw.astype(own.dtype) for dw, own in zip(d_weights, like, strict=True)]
-    return dx.astype(x.dtype), typed
+    return dx.astype(x.dtype), None, typed
 
 
 def _weight_gradient(dy: Array, x: Array, axes: Axes, runtime: Runtime) -> Array:

@@ -23,6 +23,14 @@ class Indexed:
         return self.stack.shape[1:]
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sliced(Indexed):
+    """One layer in training. The kernels still read the stack, so XLA drops `value`, which only takes the gradient."""
+
+    value: Array | Packed
+
+
 Stored = Array | Packed | Indexed
 
 
@@ -34,7 +42,13 @@ def storage(weight: Stored) -> Array | Packed:
     return weight.stack if isinstance(weight, Indexed) else weight
 
 
+def in_place(weight: Stored) -> Stored:
+    return Indexed(weight.stack, weight.layer) if isinstance(weight, Sliced) else weight
+
+
 def one_layer(weight: Stored) -> Array | Packed:
+    if isinstance(weight, Sliced):
+        return weight.value
     return weight.stack[weight.layer] if isinstance(weight, Indexed) else weight
 
 
