@@ -91,7 +91,7 @@ FAULTS = {
     "scales has the wrong shape": lambda: multiply(ones(1, 128), [packed(scales=ones(4, 2))]),
     "scales has the wrong type": lambda: multiply(ones(1, 128), [packed(scales=ints(ones(8, 2)))]),
     "zeros has the wrong shape": lambda: multiply(ones(1, 128), [packed(zeros=np.int8(ones(8, 1)))]),
-    "zeros has the wrong type": lambda: multiply(ones(1, 128), [packed(zeros=ones(8, 2))]),
+    "zeros has the wrong type": lambda: multiply(ones(1, 128), [packed(zeros=ints(ones(8, 2)))]),
     "dy has the wrong shape": lambda: products.input_gradient([ones(3, 32)], [ones(64, 32)], False),
     "weight must have sizes": lambda: products.input_gradient([ones(3, 40)], [ones(40, 32)], False),
     "dy has the wrong": lambda: products.weight_gradients(ones(3, 32), [ones(2, 32)], False),
