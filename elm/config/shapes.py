@@ -12,7 +12,7 @@ from elm.config.document import Key
 from elm.config.schema.base import PathRole
 
 _BOUNDS = {"gt": "above {}", "ge": "of at least {}", "lt": "below {}", "le": "of at most {}"}
-_NOUNS = {int: "a whole number", float: "a number", Any: "anything", NoneType: "null", dict: "a mapping"}
+_NOUNS = {int: "a whole number", float: "a number", Any: "anything", dict: "a mapping"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Form:
             return f"a mapping ({', '.join(list(self.fields)[:3])}{', ...' * (len(self.fields) > 3)})"
         if self.kind in (tuple, list):
             return "a list"
+        if self.kind is NoneType:
+            return "null"
         bounds = [
             words.format(getattr(mark, name))
             for mark in self.marks
