@@ -40,5 +40,9 @@ def llama_logits(folder, ids):
     return norm(x, "model.norm") @ weights.get("lm_head", weights["model.embed_tokens"]).T
 
 
+def distance(found, expected):
+    return np.linalg.norm(np.asarray(found) - expected) / np.linalg.norm(expected)
+
+
 def log_softmax(logits):
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))

@@ -180,7 +180,7 @@ class ModelPlan:
         if description.repository.is_gguf:
             from elm.checkpoint.gguf.source import GgufSource
 
-            base = GgufSource(self._as_stored(description))
+            base = GgufSource(self._as_stored(description), base)
         if description.tokens.rows:
             base = Grown(self._as_stored(description), base)
         if changes or description.head_copies_table:

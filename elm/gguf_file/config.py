@@ -43,8 +43,8 @@ class _Keys:
         if self(key, value) != value:
             self.unread.add(key)
 
-    def by_layer(self, key: str, default: Any = _REQUIRED) -> list[Any]:
-        value = self(key, default)
+    def by_layer(self, key: str) -> list[Any]:
+        value = self(key)
         return value if isinstance(value, list) else [value] * self.layers
 
     def numbers(self, tensor: str) -> list[float] | None:

@@ -10,14 +10,10 @@ from tests.adapters import write_adapter, write_merged
 from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.gguf_files import exported, random_blocks, rewritten, unpack_all
-from tests.reference import llama_logits
+from tests.reference import distance, llama_logits
 from tests.runs import IDS, logged, model_of, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
-
-
-def distance(found, expected):
-    return np.linalg.norm(np.asarray(found) - expected) / np.linalg.norm(expected)
 
 
 def logits(model, *overrides):

@@ -26,6 +26,7 @@ from tests.checkpoints import write_llama
 from tests.data.test_spelling import MISTRAL, chatml
 from tests.gguf_files import exported
 from tests.peers.families import write_checkpoint
+from tests.reference import distance
 from tests.runs import model_of
 from tests.tiny_configs import LONGROPE, YARN
 
@@ -141,10 +142,6 @@ def last_logits(llama_cpp, file, prompt, *words):
     saving = "--save-logits", "--logits-output-dir", folder
     llama_cpp("llama-debug", "-m", file, "-p", prompt, "-t", 1, "-c", 256, *saving, *words)
     return np.fromfile(folder / f"llamacpp-{file.stem}.bin", np.float32)
-
-
-def distance(found, expected):
-    return np.linalg.norm(np.asarray(found) - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

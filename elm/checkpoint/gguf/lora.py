@@ -11,7 +11,7 @@ from elm.checkpoint.adapted_base import changes_to_base
 from elm.checkpoint.adapter_folder import open_adapter_for
 from elm.checkpoint.adapter_load import load_adapter
 from elm.checkpoint.gguf.architectures import Architecture
-from elm.checkpoint.gguf.tensors import gguf_name, reordered
+from elm.checkpoint.gguf.tensors import gguf_name, moves_columns, reordered
 from elm.checkpoint.tensors import fetch, with_own_factors
 from elm.errors import CheckpointError
 from elm.hub import Repository
@@ -58,7 +58,7 @@ def _factors(model: Model, architecture: Architecture) -> Iterator[tuple[str, np
             name = str(gguf_name(f"{part.name}.weight", layer, architecture))
             a, b = (fetch(factor.get_value(), () if layer is None else (at,)) for factor in (lora.a, lora.b))
             block = None if layer is None else model.description.spec.blocks[layer]
-            if ".ssm_out." in name:
+            if moves_columns(name):
                 a = reordered(name, a, block, architecture)
             else:
                 b = reordered(name, b, block, architecture)

@@ -13,9 +13,9 @@ import numpy as np
 
 from elm.checkpoint.gguf.architectures import ARCHITECTURES
 from elm.checkpoint.gguf.blocks import BLOCK, FLOATS, LAYOUTS, blocks_in, layout_of, scales_and_zeros
-from elm.checkpoint.gguf.tensors import gguf_name, has_one_added, reordered
+from elm.checkpoint.gguf.tensors import gguf_name, has_one_added, moves_columns, reordered
 from elm.checkpoint.quantized import CODES, SCALES, stored_parts
-from elm.checkpoint.source import Index, TensorInfo
+from elm.checkpoint.source import Index, TensorInfo, TensorSource
 from elm.console import notice_once
 from elm.errors import CheckpointError
 from elm.gguf_file.container import Tensor
@@ -70,12 +70,12 @@ class _Weight:
     def _order(self, axis: int) -> np.ndarray:
         """Where the file has each row or each column."""
         places = np.arange(self.shape[axis])
-        if (axis == 1) != (".ssm_out." in self.stored_name):
+        if (axis == 1) != moves_columns(self.stored_name):
             return places
         return np.argsort(self.reorder(np.expand_dims(places, 1 - axis)).ravel())
 
     def _decoded(self, ending: str, rows: np.ndarray) -> np.ndarray:
-        columns = self._order(axis=1) if ".ssm_out." in self.stored_name else None
+        columns = self._order(axis=1) if moves_columns(self.stored_name) else None
         if not ending:
             values = gguf.dequantize(rows, self.stored.type)
             return values if columns is None else values[:, columns]
@@ -97,9 +97,9 @@ def gguf_plan(model: Model) -> QuantPlan:
 
 
 class GgufSource:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, file: TensorSource) -> None:
         description, weights = model.description, list(_weights(model))
-        self.name, stored = description.repository.name, StoredBytes(description.repository).tensors
+        self.name, stored = file.name, file.tensors
         used = {each.stored_name for each in weights}
         # What is left keeps its name, and is refused for it.
         self.tensors = {

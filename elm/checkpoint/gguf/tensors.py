@@ -88,8 +88,12 @@ def has_one_added(parameter: Parameter) -> bool:
     return isinstance(parameter.module, Norm) and parameter.module.spec.kind == "rms_plus_one"
 
 
+def moves_columns(tensor: str) -> bool:
+    return ".ssm_out." in tensor
+
+
 def reordered(tensor: str, value: np.ndarray, block: BlockSpec | None, architecture: Architecture) -> np.ndarray:
-    """With its rows in llama.cpp's order. Of `ssm_out` alone, it is the columns that move."""
+    """With its rows in llama.cpp's order, or its columns where it `moves_columns`."""
     if block is None:
         return value
     name = tensor.split(".")[2]
