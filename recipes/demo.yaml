@@ -1,11 +1,12 @@
-# Teach a small chat model to answer like a pirate. `make demo` runs this in a minute or two on two cores.
+# Teach a small chat model to turn a note into a calendar event. `make demo` trains this, and scores it with score_demo.py.
 model:
   name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: data/pirate.jsonl  # 24 model-written rows
+  train: data/events.jsonl  # 144 rows from model-written templates
 trainer:
-  learning_rate: 2e-4
+  lora: {rank: 16, alpha: 32}
+  learning_rate: 1e-3
+  warmup_steps: 3
   total_batch_size: 1
   max_length: 256
-  num_train_epochs: 3
-  log_steps: 3
+  log_steps: 5
