@@ -41,13 +41,9 @@ $(MERGEKIT)/.installed:
 	$(MERGEKIT)/bin/uv pip install --quiet --compile-bytecode --python $(MERGEKIT) mergekit==0.1.5
 	touch $@
 
-demo: QUESTION = --prompt "What is the capital of Japan?" --temperature 0 --max-tokens 48
 demo: install
-	@echo "Before:"
-	@$(VENV)/bin/elm generate recipes/demo.yaml $(QUESTION)
 	$(VENV)/bin/elm train recipes/demo.yaml
-	@echo "After:"
-	@$(VENV)/bin/elm generate runs/demo/model $(QUESTION)
+	$(VENV)/bin/python recipes/score_demo.py
 
 # Most tests compile without XLA's optimizers, which take most of the time.
 test: install

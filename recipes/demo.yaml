@@ -2,7 +2,9 @@
 model:
   name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: data/events.jsonl  # 144 rows from model-written templates
+  train:
+    - data/events.jsonl   # 144 rows from model-written templates
+    - data/general.jsonl  # 32 model-written rows of ordinary chat. Without them it answers everything in JSON
 trainer:
   lora: {rank: 16, alpha: 32}
   learning_rate: 1e-3

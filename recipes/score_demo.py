@@ -1,6 +1,6 @@
 """Score the demo's model beside its base: on notes that it has not seen, and on facts that the base knew.
 
-The held-out notes share no wording, name or place with those that it trained on.
+The held-out notes share no template, name or place with those that it trained on.
 """
 
 import json
@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import elm
+from elm.infer.engine import Engine
 
 HELD_OUT = Path(__file__).parent / "data/events_held_out.jsonl"
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +33,7 @@ FACTS = {
 }
 
 
-def replies(engine: elm.Engine, chats: list[list[dict]], max_tokens: int) -> list[str]:
+def replies(engine: Engine, chats: list[list[dict]], max_tokens: int) -> list[str]:
     results = engine.chat(chats, elm.SamplingParams(temperature=0, max_tokens=max_tokens))
     return [result.outputs[0].text for result in results]
 
