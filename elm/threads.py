@@ -31,7 +31,7 @@ def sizing_xla_threads() -> AbstractContextManager[None]:
 def cpu_quota(root: Path = Path("/")) -> float:
     """Cores' worth of time that the process's cgroup and those above it allow, as `docker --cpus` sets it."""
     quotas = [math.inf]
-    for folder in _cpu_cgroups(root):
+    for folder in cgroups("cpu", root):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # Version 2, and version 1.
             if (folder / names[0]).exists():
                 quota, period = " ".join((folder / name).read_text() for name in names).split()
@@ -39,11 +39,12 @@ def cpu_quota(root: Path = Path("/")) -> float:
     return min(quotas)
 
 
-def _cpu_cgroups(root: Path) -> Iterator[Path]:
+def cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of the process's cgroup and those above it, in version 2 and version 1."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else []:
         _, controllers, name = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             own = Path(name.lstrip("/"))
             # A container may see only its own group, at the top of the mount.
             yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))

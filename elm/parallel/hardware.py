@@ -1,6 +1,8 @@
 """What the devices can do."""
 
+import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -11,6 +13,7 @@ from typing import NamedTuple
 import jax
 
 from elm.errors import ConfigError
+from elm.threads import cgroups
 
 # Dense bf16, from the makers' data sheets. The first name that a device's kind contains counts.
 _PEAK_TFLOPS = {
@@ -68,7 +71,9 @@ def compute_capability() -> float:
 
 
 def peak_flops(device: jax.Device) -> float | None:
-    return next((1e12 * peak for kind, peak in _PEAK_TFLOPS.items() if kind in device.device_kind), None)
+    # No digit may follow the name: an RTX A1000 is not an A100.
+    peaks = (peak for name, peak in _PEAK_TFLOPS.items() if re.search(rf"{name}(?!\d)", device.device_kind))
+    return next((1e12 * peak for peak in peaks), None)
 
 
 def platform_of(device: jax.Device) -> str:
@@ -90,7 +95,11 @@ def device_memory(device: jax.Device) -> int:
             raise ConfigError("JAX does not tell how much memory the devices have. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
         return size
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdigit():
-        host = min(host, int(limit))
-    return host // jax.local_device_count()
+    return int(min(host, memory_limit())) // jax.local_device_count()
+
+
+def memory_limit(root: Path = Path("/")) -> float:
+    """Bytes that the process's cgroups allow, as `docker --memory`, Slurm and systemd set it."""
+    files = (folder / name for folder in cgroups("memory", root) for name in ("memory.max", "memory.limit_in_bytes"))
+    limits = (file.read_text().strip() for file in files if file.exists())
+    return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)
