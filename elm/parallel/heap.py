@@ -6,7 +6,7 @@ Only a process that elm owns is tuned. `mallopt` cannot be read back, and any ca
 import ctypes
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -59,10 +59,12 @@ def keeping_freed_memory(platform: str, memory: int) -> Iterator[Heap]:
     _libc.mallinfo2.restype = _Usage
     _libc.mallopt(_M_MMAP_MAX, 0)
     _libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    # None of this memory is touched. Small blocks will fill the hole before the fence and not split the scratch space,
-    # which comes to lie after it, on the huge pages that NumPy asked for.
-    hole, fence, scratch = (np.empty(memory // part, np.uint8) for part in (32, 32, 2))
-    del hole, scratch
+    # Lay out the heap without touching it: a hole for small blocks, a fence, and then the scratch space, on the huge
+    # pages that NumPy asks for. `ulimit -v` or strict overcommit may refuse so much, and training goes on without it.
+    fence = None
+    with suppress(MemoryError):
+        hole, fence, scratch = (np.empty(memory // part, np.uint8) for part in (32, 32, 2))
+        del hole, scratch
     try:
         yield Heap(_libc)
     finally:
