@@ -1,6 +1,7 @@
 """Several processes that share one mesh and one file system. With one process, none of this does anything."""
 
 import hashlib
+import ipaddress
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -62,7 +63,10 @@ def join_hosts(config: DistributedConfig | None) -> None:
 
 
 def is_loopback(host: str) -> bool:
-    return host == "localhost" or host.startswith("127.")
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _keep_stdout_for_python() -> None:

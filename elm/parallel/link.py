@@ -161,7 +161,7 @@ def _invite(timeout_seconds: float) -> dict[int, socket.socket]:
     """The port is open only until all have come."""
     host, token = _own_address(), secrets.token_hex(16)
     if is_loopback(host):
-        listener = socket.create_server((host, 0))
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     elif socket.has_dualstack_ipv6():
         listener = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
     else:

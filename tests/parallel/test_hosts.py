@@ -8,7 +8,7 @@ import pytest
 
 import elm
 from elm.config import DistributedConfig, dump_config
-from elm.parallel.hosts import join_hosts, launcher
+from elm.parallel.hosts import is_loopback, join_hosts, launcher
 from elm.train.run_directory import RunDirectory
 from tests.conftest import ONE_DEVICE
 from tests.runs import logged, run_config, tensors, train
@@ -102,3 +102,8 @@ def test_a_cluster_that_jax_does_not_find_is_named(monkeypatch):
 def test_half_an_address_is_refused(llama):
     with pytest.raises(elm.ConfigError, match="process_id needs coordinator_address"):
         elm.load_config(str(llama), "sharding.distributed.process_id=0")
+
+
+def test_loopback_is_known_in_each_spelling():
+    assert all(map(is_loopback, ["localhost", "127.0.0.2", "::1", "[::1]"]))
+    assert not any(map(is_loopback, ["", "10.0.0.1", "node1", "127.example", "[2001:db8::1]"]))
