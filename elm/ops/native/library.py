@@ -78,7 +78,10 @@ def _integers_are_right(form: str) -> bool:
 
 
 def _build(form: str) -> Path:
-    command = [os.environ.get("CXX", "c++"), *_FLAGS, *_FORMS[form], *shlex.split(os.environ.get("ELM_CXXFLAGS", ""))]
+    compiler = os.environ.get("CXX", "").strip() or "c++"
+    # As for make, it may be a command of several words, such as `ccache g++`.
+    program = [compiler] if Path(compiler).is_file() else shlex.split(compiler)
+    command = [*program, *_FLAGS, *_FORMS[form], *shlex.split(os.environ.get("ELM_CXXFLAGS", ""))]
     sources = [path.read_text() for path in sorted(_FOLDER.iterdir()) if path.suffix in (".h", ".cc")]
     key = hashlib.sha256(repr((command, sources, jax.__version__, sorted(cpu_features()))).encode()).hexdigest()
     path = cache_directory("kernels") / f"{key[:24]}.so"
@@ -102,5 +105,6 @@ def _compile(command: list[str]) -> None:
     try:
         subprocess.run(command, check=True, capture_output=True, text=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        cause = str(getattr(error, "stderr", None) or error).strip().splitlines()[-1]
+        lines = (getattr(error, "stderr", "").strip() or str(error)).splitlines()
+        cause = next((line for line in lines if "error:" in line), lines[-1])
         raise ElmError(f"They need a C++ compiler, and could not be built: {cause}") from error

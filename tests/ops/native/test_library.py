@@ -38,6 +38,18 @@ def test_wrong_products_give_way_with_a_notice(monkeypatch, capsys, floats, mess
     assert message in capsys.readouterr().err
 
 
+def test_the_compiler_may_be_a_command_of_several_words(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", f"sh {tmp_path}/cxx")
+    assert library._build("portable").read_bytes() == b"a library\n"
+
+
+def test_a_failed_build_shows_the_compilers_error(compiler, tmp_path):
+    message = "simd.h:3: fatal error: cstdint: No such file"
+    (tmp_path / "cxx").write_text(f"#!/bin/sh\necho '{message}' >&2\necho compilation terminated. >&2\nexit 1\n")
+    with pytest.raises(ElmError, match=message):
+        library._build("portable")
+
+
 def test_a_cache_that_cannot_be_made_is_named(compiler, tmp_path):
     (tmp_path / "cache").write_text("a file")
     with pytest.raises(ElmError, match=r"cannot be made: Not a directory\. Set ELM_CACHE"):
