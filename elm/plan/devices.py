@@ -1,9 +1,11 @@
 """Hardware to plan for, by name."""
 
+import math
 import mmap
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from elm.parallel.hardware import Hardware, assuming
 MOST_DEVICES = 4096
 _GIB = 2**30
 _CARDS_PER_HOST = 8
+_DEFAULT_SHARE = 0.75
 
 
 class Card(NamedTuple):
@@ -38,10 +41,10 @@ _CHIPS = {"v5e": 16 * _GIB, "v5p": 95 * _GIB, "v6e": 32 * _GIB}
 
 
 @contextmanager
-def simulating(devices: str | None, gpu_share: float, *, compiled: bool = True) -> Iterator[None]:
+def simulating(devices: str | None, *, compiled: bool = True) -> Iterator[None]:
     """Stand in for `devices`, such as `8xH100`. Enter it before the first use of a device.
 
-    JAX takes `gpu_share` of a card. With the `cuda` extra, programs can be `compiled` for cards, though not run.
+    With the `cuda` extra, programs can be `compiled` for cards, though not run.
     """
     if devices is None:
         yield
@@ -52,14 +55,26 @@ def simulating(devices: str | None, gpu_share: float, *, compiled: bool = True) 
         jax.config.update("jax_num_cpu_devices", count)
     hardware = Hardware("tpu", _CHIPS[name]) if name in _CHIPS else None
     if name in _CARDS:
-        hardware = gpus(name, count if compiled else 0, gpu_share)
+        hardware = gpus(name, count if compiled else 0, gpu_share())
         if compiled and not hardware.devices:
             notice("This is an estimate. To compile for these cards, install elm's cuda extra on Python 3.12 or newer.")
     with assuming(hardware):
         yield
 
 
-def gpus(name: str, count: int, share: float = 0.75) -> Hardware:
+def gpu_share() -> float:
+    """Of a card's memory, what JAX may fill. The second variable is the older name of the first."""
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        if not (text := os.environ.get(name)):
+            continue
+        with suppress(ValueError):
+            if 0 < (share := float(text)) < math.inf:
+                return share
+        raise ConfigError(f"{name} is {text!r}, and must be a positive number, such as 0.9.")
+    return _DEFAULT_SHARE
+
+
+def gpus(name: str, count: int, share: float = _DEFAULT_SHARE) -> Hardware:
     """With `count` devices to compile for, if the `cuda` extra is installed."""
     card = _CARDS[name]
     memory = int(card.memory * share)

@@ -9,7 +9,6 @@ examples:
 """
 
 import json
-import os
 import re
 from argparse import ArgumentParser, Namespace
 from typing import Any
@@ -35,8 +34,7 @@ def run(arguments: Namespace) -> None:
 
         # One process plans for all of them.
         config = config.model_copy(update={"sharding": config.sharding.model_copy(update={"distributed": None})})
-        gpu_share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))
-        with simulating(arguments.devices, gpu_share, compiled=not arguments.estimate):
+        with simulating(arguments.devices, compiled=not arguments.estimate):
             start_backend(config.sharding)
             facts = preflight(config, compiled=not arguments.estimate)
     print(json.dumps(facts, indent=2) if arguments.json else _text(facts))
