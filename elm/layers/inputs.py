@@ -42,10 +42,7 @@ class Inputs(NamedTuple):
     media_index: Int[Array, "batch seq"] | None = None
     """Which item of `media` takes the place of each token's embedding, or -1 for none."""
     adapter_ids: Int[Array, "batch seq"] | None = None
-    """0 where a token passes through the base's blocks alone, and 1 where their adapter applies. By default 1.
-
-    With `inference.adapters` it counts those from 1, and is 0 by default.
-    """
+    """Which of `inference.adapters` applies to each token, counted from 1. The default, 0, is the base."""
     dropout_keys: UInt32[Array, "batch 2"] | None = None
     """A key for each row, so that the draws do not depend on the mesh or the microbatches. Without them none drops."""
     one_sequence: OneSequence | None = None

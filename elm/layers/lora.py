@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, UInt32
 
-from elm.errors import DataError
 from elm.layers.dropout import draw_kept
-from elm.layers.inputs import Inputs
 from elm.layers.weights import Start, declare
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import dense
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
     from elm.layers.linear import Matrix
 
 Module = TypeVar("Module")
-# DoRA divides by no shorter length. A padded head has rows of zeros.
+# DoRA clips norms to this before it divides by them, since a padded head has rows of zeros.
 SHORTEST = 1e-12
 
 
@@ -108,58 +106,53 @@ class Lora(nnx.Module):
 
 
 @dataclass(frozen=True)
-class _MaskedLora:
-    """An adapter whose input is zeroed for the base's tokens, and by dropout."""
+class _DropoutLora:
+    """An adapter with dropout on its input."""
 
     lora: Lora
-    adapter_ids: Int[Array, "batch seq"] | None
-    keys: UInt32[Array, "batch 2"] | None
+    keys: UInt32[Array, "batch 2"]
     place: Int[Array, ""]
+    """Folded into the keys. From the lowest bit, it has 10 bits for the adapter, 10 for the layer, and the chunk."""
 
     def __call__(self, x: Float[Array, "batch seq in"], runtime: Runtime) -> Float[Array, "batch seq out"]:
-        return self.lora(self._masked(x), runtime)
+        return self.lora(self._dropped(x), runtime)
 
     def adapt(self, x: Float[Array, "batch seq in"], product: Float[Array, "batch seq out"], base: "Matrix") -> Array:
         if self.lora.magnitude is None:
             return product + self(x, base.runtime)
-        # As in PEFT, all that DoRA adds comes from the masked input, which takes a second product with the base.
-        if self.adapter_ids is None and not self.lora.dropout:
-            return self.lora.adapt(x, product, base)
-        masked = self._masked(x)
-        of_masked = base.product(masked)
-        return product - of_masked + self.lora.adapt(masked, of_masked, base)
+        # As in PEFT, all that DoRA adds comes from the dropped input, which takes a second product with the base.
+        dropped = self._dropped(x)
+        of_dropped = base.product(dropped)
+        return product - of_dropped + self.lora.adapt(dropped, of_dropped, base)
 
     def factors(self) -> Factors:
-        if self.adapter_ids is not None:
-            raise DataError("adapter_ids cannot turn off the adapters of experts.")
+        """As in PEFT, experts take no dropout."""
         return self.lora.factors()
 
-    def _masked(self, x: Array) -> Array:
-        if self.adapter_ids is not None:
-            x = jnp.where(self.adapter_ids[..., None] > 0, x, 0)
-        if self.keys is not None and (rate := self.lora.dropout):
-            x = jnp.where(draw_kept(self.keys, self.place, rate, x.shape[1:]), x / (1 - rate), 0)
-        return x
+    def _dropped(self, x: Array) -> Array:
+        rate = self.lora.dropout
+        return jnp.where(draw_kept(self.keys, self.place, rate, x.shape[1:]), x / (1 - rate), 0)
 
 
 def for_chunk(module: Module, number: Int[Array, ""]) -> Module:
     """The module for one chunk of a sequence, with dropout draws of its own."""
 
     def moved(node: object) -> object:
-        return replace(node, place=node.place + (number << 20)) if isinstance(node, _MaskedLora) else node
+        return replace(node, place=node.place + (number << 20)) if isinstance(node, _DropoutLora) else node
 
     return jax.tree.map(moved, module)
 
 
-def with_inputs(block: Module, inputs: Inputs, layer: Int[Array, ""]) -> Module:
-    """The block, with adapters that follow the inputs' `adapter_ids` and `dropout_keys`."""
-    if inputs.adapter_ids is None and inputs.dropout_keys is None:
+def with_lora_dropout(block: Module, keys: UInt32[Array, "batch 2"] | None, layer: Int[Array, ""]) -> Module:
+    """The block, with adapters that draw their dropout from `keys`."""
+    if keys is None:
         return block
     numbers = count()
 
-    def masked(node: object) -> object:
+    def wrapped(node: object) -> object:
         if not isinstance(node, Lora):
             return node
-        return _MaskedLora(node, inputs.adapter_ids, inputs.dropout_keys, (layer << 10) + next(numbers))
+        number = next(numbers)
+        return _DropoutLora(node, keys, (layer << 10) + number) if node.dropout else node
 
-    return jax.tree.map(masked, block, is_leaf=lambda node: isinstance(node, Lora))
+    return jax.tree.map(wrapped, block, is_leaf=lambda node: isinstance(node, Lora))

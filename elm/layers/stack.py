@@ -14,7 +14,7 @@ from elm.errors import ConfigError
 from elm.layers.block import Block, BlockSpec
 from elm.layers.inputs import Context, LayerContext, States
 from elm.layers.linear import Linear
-from elm.layers.lora import with_inputs
+from elm.layers.lora import with_lora_dropout
 from elm.layers.lora_bank import with_adapter_ids
 from elm.layers.periods import Section, find_sections
 from elm.layers.router import Load
@@ -182,7 +182,7 @@ class LayerStack(nnx.Module):
                 in_every_layer = places[state][-1] + 1 == len(self.blocks)
                 own[state.key] = layer if in_every_layer else jnp.asarray(places[state])[layer]
             layer_context = LayerContext(context, layer, rotations[rope] if rope else None, own, recomputed)
-            block = with_adapter_ids(with_inputs(block, inputs, layer), inputs.adapter_ids)
+            block = with_adapter_ids(with_lora_dropout(block, inputs.dropout_keys, layer), inputs.adapter_ids)
             x, states, load = block(carry[0], layer_context, carry[1])
             if taps := states.get(_TAPS):
                 states = states | {_TAPS: {at: jnp.where(layer == at, x, tap) for at, tap in taps.items()}}

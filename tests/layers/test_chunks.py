@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from elm.layers.chunks import in_chunks
-from elm.layers.inputs import Inputs
-from elm.layers.lora import Lora, with_inputs
+from elm.layers.lora import Lora, with_lora_dropout
 from elm.layers.mlp import MlpSpec
 from tests.families import random_model, write_config
 
@@ -37,7 +36,7 @@ def test_each_chunk_draws_its_own_dropout(tmp_path, monkeypatch):
     mlp.in_proj.lora.dropout = 0.5
     mlp = jax.tree.map(lambda leaf: jnp.eye(32), mlp)
     ones = np.ones((1, 8), np.int32)
-    masked = with_inputs(mlp, Inputs(ones, ones, ones, dropout_keys=np.ones((1, 2), np.uint32)), jnp.int32(0))
+    masked = with_lora_dropout(mlp, np.ones((1, 2), np.uint32), jnp.int32(0))
     output, _ = in_chunks(masked, runtime, jnp.ones((1, 8, 32)), ones)
     assert set(np.unique(output)) == {1, 3}
     assert len(np.unique(output[0], axis=0)) == 8

@@ -6,9 +6,9 @@ import pytest
 
 import elm
 from elm.config import LoraConfig
-from elm.layers.lora import Lora, with_inputs
+from elm.layers.lora import Lora, with_lora_dropout
 from elm.models.lora import attach_lora
-from tests.runs import IDS, assert_same_tensors, logged, model_of, run_config, train
+from tests.runs import assert_same_tensors, logged, model_of, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -19,20 +19,11 @@ def adapted(folder, **config):
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else random.normal(0, 0.2, x.shape).astype("f"), model)
 
 
-def test_adapter_ids_choose_between_the_base_and_the_adapter(llama):
-    model, run = adapted(llama), jax.jit(lambda model, inputs: model.forward(inputs).hidden)
-    inputs = model.as_inputs(IDS, None)
-    base, whole = run(model_of(llama), inputs), run(model, inputs)
-    mixed = run(model, inputs._replace(adapter_ids=np.repeat([[0], [1]], 24, axis=1)))
-    assert np.abs(base - whole).max() > 0.1
-    np.testing.assert_allclose(mixed, [base[0], whole[1]], atol=1e-5)
-
-
 def test_dropout_zeroes_its_share_of_the_inputs_and_keeps_the_mean(llama, monkeypatch):
     model = adapted(llama, dropout=0.25)
     monkeypatch.setattr(Lora, "__call__", lambda self, x, runtime: x)
-    inputs = model.as_inputs(IDS, None)._replace(dropout_keys=np.arange(4, dtype=np.uint32).reshape(2, 2))
-    blocks = [with_inputs(model.layers.runs[0], inputs, layer).mlp for layer in (0, 1)]
+    keys = np.arange(4, dtype=np.uint32).reshape(2, 2)
+    blocks = [with_lora_dropout(model.layers.runs[0], keys, layer).mlp for layer in (0, 1)]
     linears = blocks[0].up_proj, blocks[0].gate_proj, blocks[1].up_proj
     rows = np.concatenate([linear.lora(np.ones((2, 100, 100), np.float32), None) for linear in linears])
     assert np.unique(rows).tolist() == [0, pytest.approx(4 / 3)]
