@@ -20,8 +20,6 @@ _BATCHES_SEARCHED = 64
 class Compiled(NamedTuple):
     scratch_bytes: int
     """On one device, beside the weights, the optimizer and the pools."""
-    host_bytes: int
-    """The scratch space that is offloaded."""
     work: Work
     batch: Batch | None = None
 
@@ -64,6 +62,5 @@ def compile_inference(models: list[Model], capacity: Capacity, int8: bool) -> Co
 
 
 def _analyse(program: Any, layout: Layout) -> Compiled:
-    memory = program.memory_analysis()
     work = count_work(program.as_text(), layout.mesh.size)
-    return Compiled(memory.temp_size_in_bytes, memory.host_temp_size_in_bytes, work)
+    return Compiled(program.memory_analysis().temp_size_in_bytes, work)

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from elm.ops.attention.spec import BACKWARD_FLOPS_RATIO
+
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)$")
 _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,]*)\]")
 _CALLED = re.compile(r"(?:calls|body|to_apply|true_computation|false_computation)=%([^\s,]+)")
 # In a ring of n devices, each sends this many times (n - 1) / n of the whole array.
 _RING_PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1, "ragged-all-to-all": 1}
-# cuDNN's backward pass computes the scores again.
-_CUDNN_BACKWARD = 2.5
 
 
 class Array(NamedTuple):
@@ -134,7 +134,8 @@ def _flops(instruction: _Instruction) -> float:
         depth = math.prod(instruction.operands[0].shape[axis] for axis in contracted)
         return 2 * depth * math.prod(instruction.results[0].shape)
     if instruction.opcode == "custom-call" and (stated := re.findall(r"flops=(\d+)", instruction.scope)):
-        return int(stated[-1]) * (_CUDNN_BACKWARD if "Backward" in target else 1)
+        # JAX makes cuDNN's backward call, which therefore has the scope of the forward call.
+        return int(stated[-1]) * (BACKWARD_FLOPS_RATIO if "Backward" in target else 1)
     return 0
 
 

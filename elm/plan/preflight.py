@@ -83,8 +83,15 @@ def _inference(config: RunConfig, compiled: bool) -> Facts:
         memory = memory._replace(activations=program.scratch_bytes)
         facts = _work(program, _step_flops(model, capacity) / plan.layout.mesh.size)
     summary = _summary(config, plan, memory, capacity, "compiled" if facts else "estimated") | facts
-    advice = ["Quantize with quantization=int8 or nf4, or split the weights over more devices with sharding=tp."]
-    return summary | {"purpose": "inference", "advice": [] if summary["fits"] else advice}
+    return summary | {"purpose": "inference", "advice": [] if summary["fits"] else _inference_advice(config, summary)}
+
+
+def _inference_advice(config: RunConfig, summary: Facts) -> list[str]:
+    steps = []
+    if summary["bytes_per_device"] - summary["memory"]["kv_pool"] < summary["device_bytes"]:
+        key = "num_pages" if config.inference.num_pages else "hbm_utilization"
+        steps.append(f"Lower inference.{key}, for a smaller KV pool.")
+    return [*steps, "Quantize with quantization=int8 or nf4, or split the weights over more devices with sharding=tp."]
 
 
 def _step_flops(model: Model, capacity: Capacity) -> float:
@@ -131,7 +138,7 @@ def _summary(config: RunConfig, model: ModelPlan, memory: Memory, capacity: Capa
 
 def _capacity(config: RunConfig, models: list[Any]) -> Capacity | None:
     layout = models[0].runtime.layout
-    has_room = sum(weight_bytes(model, layout) for model in models) < 0.95 * device_memory(layout.mesh.devices.flat[0])
+    has_room = sum(weight_bytes(model, layout) for model in models) < device_memory(layout.mesh.devices.flat[0])
     generates = models[0].has_vocabulary_head
     return Capacity.plan(config.inference, models, has_int8_cache(config)) if has_room and generates else None
 

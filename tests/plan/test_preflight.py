@@ -14,6 +14,7 @@ from elm.parallel.hardware import Hardware, assuming
 from elm.plan.preflight import preflight
 from tests.checkpoints import LLAMA, write_llama
 from tests.conftest import ONE_DEVICE
+from tests.families import write_config
 from tests.runs import run_config, tensors
 from tests.tokenizer import write_tokenizer
 
@@ -42,6 +43,20 @@ def test_a_plan_needs_no_weights_and_counts_what_a_run_would_hold(llama, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "most"),
+    [
+        ("phi3", {"num_attention_heads": 2, "rope_scaling": None, "max_position_embeddings": 128}, 1.05),
+        ("mixtral", {"num_attention_heads": 2}, 1.5),
+        ("qwen3_5_text", {"head_dim": 16, "linear_value_head_dim": 16}, 1.05),
+    ],
+)
+def test_the_cpu_kernels_count_their_arithmetic(chats, tmp_path, one_device, family, changes, most):
+    facts = preflight(run_config(write_config(tmp_path / "model", family, **changes), chats, tmp_path / "run"))
+    # The model's count comes from its sizes. The step adds recomputed scores and the padding of experts' tiles.
+    assert 1 <= facts["flops"] / facts["model_flops"] < most
+
+
 def test_a_draft_model_counts_with_its_pool(llama, one_device):
     alone = elm.load_config(str(llama), "inference.num_pages=8")
     both = elm.load_config(alone, f"inference.speculation.draft_model={llama}")
@@ -58,6 +73,15 @@ def test_a_70b_model_is_planned_for_64_cards(large):
     assert facts["parameters"] == 70_553_706_496  # As its model card says.
     assert (facts["fits"], facts["method"]) == (True, "estimated")
     assert facts["memory"]["optimizer"] < 0.25 * facts["device_bytes"] * 2
+
+
+def test_weights_that_nearly_fill_a_card_are_planned_with_their_pool(large, one_device):
+    config = elm.load_config(large, "loader.param_dtype=bf16", "inference.num_pages=4096", "inference.page_size=16")
+    with assuming(Hardware("gpu", 146 * 10**9)):  # The weights take 97%.
+        facts = preflight(config)
+    assert facts["memory"]["kv_pool"] == 4096 * 16 * (80 * 2 * 8 * 128 * 2)
+    assert not facts["fits"]
+    assert "inference.num_pages" in facts["advice"][0]
 
 
 def test_a_run_that_cannot_fit_stops_early_and_says_what_would(large):

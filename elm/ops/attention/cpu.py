@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from elm.ops.attention.kv_cache import KVCache, NewRows
-from elm.ops.attention.spec import Attended, CallSpec, Mask, Scoring, Spans
+from elm.ops.attention.spec import BACKWARD_FLOPS_RATIO, Attended, CallSpec, Mask, Scoring, Spans
 from elm.ops.native.library import available, kernel
 from elm.ops.residuals import keep_residual
+from elm.ops.scopes import flops_scope
 from elm.threads import cpu_count
 
 _ABSENT = np.zeros(0, np.float32)
@@ -55,7 +56,8 @@ def _flash(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tuple[
 
 def _forward(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tuple[tuple[Array, Array], tuple]:
     call = kernel("attention_forward", _floats(q.shape, q.shape[:-1]))
-    output, lse = call(*_fp32(q, k, v), *spans, **_attributes(spec.scoring))
+    with flops_scope(spec.forward_flops()):
+        output, lse = call(*_fp32(q, k, v), *spans, **_attributes(spec.scoring))
     output = keep_residual(output.astype(q.dtype), spec.dtype)
     lse = keep_residual(lse, lse.dtype)
     return (output, lse), (q, k, v, spans, output, lse)
@@ -66,7 +68,8 @@ def _backward(spec: CallSpec, saved: tuple, cotangents: tuple[Array, Array]) -> 
     # Enough parts of each KV head to give every thread the same work.
     splits = min(8, cpu_count() // math.gcd(cpu_count(), k.shape[0] * k.shape[2]))
     call = kernel("attention_backward", _floats(q.shape, (splits, *k.shape), (splits, *v.shape)))
-    dq, dk, dv = call(*_fp32(q, k, v), *spans, *_fp32(output, lse, *cotangents), **_attributes(spec.scoring))
+    with flops_scope(BACKWARD_FLOPS_RATIO * spec.forward_flops()):
+        dq, dk, dv = call(*_fp32(q, k, v), *spans, *_fp32(output, lse, *cotangents), **_attributes(spec.scoring))
     return dq.astype(q.dtype), reduce(jnp.add, dk).astype(k.dtype), reduce(jnp.add, dv).astype(v.dtype), None
 
 

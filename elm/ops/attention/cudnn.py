@@ -4,6 +4,7 @@ import jax
 from jax import Array
 
 from elm.ops.attention.spec import NO_WINDOW, Attended, CallSpec, Mask, pad_tokens
+from elm.ops.scopes import flops_scope
 from elm.parallel.hardware import compute_capability
 
 
@@ -21,7 +22,8 @@ def attend(spec: CallSpec, q: Array, k: Array, v: Array, _: Mask) -> Attended:
     """The padding comes last, where a causal mask hides it."""
     padded = (pad_tokens(x.astype(spec.dtype), 128) for x in (q, k, v))
     reach = None if spec.scoring.window == NO_WINDOW else (spec.scoring.window - 1, 0)
-    output = jax.nn.dot_product_attention(
-        *padded, scale=spec.scoring.scale, is_causal=True, local_window_size=reach, implementation="cudnn"
-    )
+    with flops_scope(spec.forward_flops()):
+        output = jax.nn.dot_product_attention(
+            *padded, scale=spec.scoring.scale, is_causal=True, local_window_size=reach, implementation="cudnn"
+        )
     return output[:, : q.shape[1]], None

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, Int
 NO_WINDOW = 2**30
 # Finite, so that a query with nothing to see gives numbers and not NaN.
 MASKED = -1e30
+# Flash attention's backward pass computes the scores again, and so has five products to the forward pass's two.
+BACKWARD_FLOPS_RATIO = 2.5
 # For each query, the first key that it sees and the one after the last.
 Spans = tuple[Int[Array, "batch queries"], Int[Array, "batch queries"]]
 # The output, and the log-sum-exp of each query's scores where the back end gives it.
@@ -117,8 +119,11 @@ class CallSpec:
         return mean_keys(self.keys, window, True) if self.scoring.causal else min(self.keys, 2 * self.scoring.window)
 
     def scores(self) -> float:
-        """How many the call needs."""
+        """The number of query-key pairs that are not masked."""
         return self.rows * self.heads * self.queries * self.mean_keys()
+
+    def forward_flops(self) -> float:
+        return 4 * self.head_size * self.scores()
 
 
 def pad_tokens(x: Array, multiple: int, mode: str = "constant") -> Array:

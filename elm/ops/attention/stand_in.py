@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from elm.ops.attention.spec import Attended, CallSpec, Mask, pad_tokens
+from elm.ops.attention.spec import BACKWARD_FLOPS_RATIO, Attended, CallSpec, Mask, pad_tokens
 from elm.ops.residuals import keep_residual
 from elm.ops.scopes import flops_scope, stand_in_scope
 
@@ -25,7 +25,7 @@ def _attend(spec: CallSpec, q: Array, k: Array, v: Array) -> Array:
 
 def _forward(spec: CallSpec, q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, ...]]:
     shapes = q, jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32)
-    output, lse = (keep_residual(x, x.dtype) for x in _call(4 * spec.head_size * spec.scores(), shapes, q, k, v))
+    output, lse = (keep_residual(x, x.dtype) for x in _call(spec.forward_flops(), shapes, q, k, v))
     return output, (q, k, v, output, lse)
 
 
@@ -33,7 +33,7 @@ def _backward(spec: CallSpec, saved: tuple[Array, ...], d_output: Array) -> tupl
     q = saved[0]
     # cuDNN sums dq in fp32, and has dk and dv for each query head.
     workspace = jax.ShapeDtypeStruct((2, *q.shape), jnp.float32)
-    return tuple(_call(10 * spec.head_size * spec.scores(), (*saved[:3], workspace), *saved, d_output)[:3])
+    return tuple(_call(BACKWARD_FLOPS_RATIO * spec.forward_flops(), (*saved[:3], workspace), *saved, d_output)[:3])
 
 
 def _call(flops: float, like: tuple, *inputs: Array) -> list[Array]:

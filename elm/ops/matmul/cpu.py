@@ -11,6 +11,7 @@ from jax import Array
 
 from elm.ops.matmul.stored import Indexed, Stored, storage
 from elm.ops.native.library import has_integer_products, kernel
+from elm.ops.scopes import flops_scope
 from elm.quant.packed import Packed
 
 # The gradient and integer kernels read rows and blocks in runs of this many values.
@@ -60,19 +61,26 @@ def matmul(x: Array, weights: Sequence[Stored], in_bf16: bool, in_int8: bool = F
     table, attributes = _format(weights[0], in_bf16)
     stored = [array for weight in weights for array in _arrays(weight)]
     in_int8 = in_int8 and takes_int8(weights[0])
-    return list(kernel("matmul", results)(x, table, *stored, **attributes, in_int8=in_int8))
+    with flops_scope(_flops(x, results)):
+        return list(kernel("matmul", results)(x, table, *stored, **attributes, in_int8=in_int8))
 
 
 def input_gradient(cotangents: Sequence[Array], weights: Sequence[Stored], in_bf16: bool) -> Array:
     result = jax.ShapeDtypeStruct((*cotangents[0].shape[:-1], weights[0].shape[1]), jnp.float32)
     table, attributes = _format(weights[0], in_bf16)
     pairs = [array for dy, weight in zip(cotangents, weights, strict=True) for array in (dy, *_arrays(weight))]
-    return kernel("input_gradient", result)(table, *pairs, **attributes)
+    with flops_scope(_flops(result, cotangents)):
+        return kernel("input_gradient", result)(table, *pairs, **attributes)
 
 
 def weight_gradients(x: Array, cotangents: Sequence[Array], in_bf16: bool) -> list[Array]:
     results = [jax.ShapeDtypeStruct((cotangent.shape[-1], x.shape[-1]), jnp.float32) for cotangent in cotangents]
-    return kernel("weight_gradient", results)(x, *cotangents, in_bf16=in_bf16)
+    with flops_scope(_flops(x, cotangents)):
+        return kernel("weight_gradient", results)(x, *cotangents, in_bf16=in_bf16)
+
+
+def _flops(x: Any, outputs: Sequence[Any]) -> int:
+    return 2 * x.size * sum(output.shape[-1] for output in outputs)
 
 
 def _arrays(weight: Stored) -> list[Any]:

@@ -10,9 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import Indexed, Stored, one_layer
+from elm.ops.moe.groups import Tiling
 from elm.ops.moe.weights import Experts, expert_weights
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
+from elm.ops.scopes import trips_scope
 
 MAX_TILE = 128
 
@@ -91,7 +93,8 @@ def _over_tiles(visit: Callable[..., Any], arrays: list[Array], sizes: Array, st
         tiles = [jnp.where(own, jax.lax.dynamic_slice_in_dim(array, start, size), 0) for array in padded]
         return visit(expert, start, tiles, state)
 
-    return jax.lax.fori_loop(0, tile_ends[-1], visit_tile, state)
+    with trips_scope(Tiling(size, len(sizes), len(arrays[0])).balanced_tiles):
+        return jax.lax.fori_loop(0, tile_ends[-1], visit_tile, state)
 
 
 def _product(runtime: Runtime, rows: Array, weight: Stored) -> Array:

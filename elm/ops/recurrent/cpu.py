@@ -11,6 +11,7 @@ from elm.ops.native.library import kernel
 from elm.ops.recurrent.chunk import Gated
 from elm.ops.recurrent.slots import SlotCache
 from elm.ops.runtime import Runtime
+from elm.ops.scopes import flops_scope
 
 
 def supports(tokens: Gated, runtime: Runtime) -> bool:
@@ -20,14 +21,17 @@ def supports(tokens: Gated, runtime: Runtime) -> bool:
 
 @jax.custom_vjp
 def over_rows(tokens: Gated, restarts: Bool[Array, "batch seq"]) -> Array:
-    return kernel("recurrent_forward", _like(tokens.v))(*_arrays(tokens), restarts.astype(jnp.int32))
+    with flops_scope(_flops(tokens)):
+        return kernel("recurrent_forward", _like(tokens.v))(*_arrays(tokens), restarts.astype(jnp.int32))
 
 
 def _backward(saved: tuple[Gated, Array], d_output: Array) -> tuple[Gated, None]:
     tokens, restarts = saved
     arrays = _arrays(tokens)
     call = kernel("recurrent_backward", list(map(_like, arrays)))
-    dq, dk, dv, d_decay, d_beta = call(*arrays, restarts.astype(jnp.int32), d_output)
+    # It computes the states again, and then two gradients for each product.
+    with flops_scope(3 * _flops(tokens)):
+        dq, dk, dv, d_decay, d_beta = call(*arrays, restarts.astype(jnp.int32), d_output)
     return Gated(dq, dk, dv, d_decay.reshape(tokens.log_decay.shape), None if tokens.beta is None else d_beta), None
 
 
@@ -40,6 +44,11 @@ def in_slots(tokens: Gated, pool: Array, cache: SlotCache, layer: Array) -> tupl
     call = kernel("recurrent_slots", [_like(tokens.v), _like(pool)], input_output_aliases={len(inputs): 1})
     output, pool = call(*inputs, pool)
     return output, pool
+
+
+def _flops(tokens: Gated) -> int:
+    """Each token writes and reads the state. The delta rule reads it once more."""
+    return (4 if tokens.beta is None else 6) * tokens.k.size * tokens.v.shape[-1]
 
 
 def _arrays(tokens: Gated) -> list[Any]:

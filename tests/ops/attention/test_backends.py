@@ -96,7 +96,7 @@ def test_cudnn_lowers_for_cuda_and_runs_forward_again_only_with_checkpointing(mo
     ]:
         monkeypatch.setattr(f"jax._src.cudnn.fused_attention_stablehlo.{check}", lambda *_, answer=answer: answer)
     q, k = (jax.ShapeDtypeStruct((2, 250, heads, 64), jnp.bfloat16) for heads in (4, 2))
-    spec = replace(SPEC, scoring=Scoring(0.1, window=50))
+    spec = replace(SPEC, scoring=Scoring(0.1, window=50), rows=2, queries=250, keys=250, heads=4, head_size=64)
 
     @partial(jax.checkpoint, policy=block_policy(remat, offload=False))
     def block(*qkv):
@@ -105,3 +105,6 @@ def test_cudnn_lowers_for_cuda_and_runs_forward_again_only_with_checkpointing(mo
     lowered = jax.jit(jax.value_and_grad(block, (0, 1, 2))).trace(q, k, k).lower(lowering_platforms=("cuda",))
     calls = re.findall(r"custom_call @\W*__cudnn\$(\w+)", lowered.as_text())
     assert sorted(calls) == ["fmhaSoftmax"] * (1 + remat) + ["fmhaSoftmaxBackward"]
+    # For `elm plan`: two products over the pairs that the causal window leaves.
+    pairs = np.minimum(np.arange(250) + 1, 50).sum()
+    assert f"flops={2 * 2 * 64 * 2 * 4 * pairs}" in lowered.as_text(debug_info=True)
