@@ -1,6 +1,6 @@
 """A shorthand for plain transformers, whose blocks differ only in rope, window and experts.
 
-It is how a family was first written, and its fields stay. Add none: anything else is written as block specs.
+Its fields are public and stay. Add none: write any other model as block specs.
 """
 
 from dataclasses import dataclass, replace

@@ -19,7 +19,7 @@ STRIDE = 2
 class AudioSpec:
     mel_bins: int
     positions: int
-    """The encoder always reads exactly so many tokens."""
+    """The encoder's fixed sequence length."""
 
     @property
     def frames(self) -> int:

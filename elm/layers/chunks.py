@@ -11,7 +11,7 @@ from elm.layers.router import Load
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Layout
 
-# Of one device. Each chunk gathers or unpacks the weights again, which is little beside so many tokens' work.
+# Per device. Each chunk gathers or unpacks the weights again, which is cheap beside the products of so many tokens.
 CHUNK_TOKENS = 8192
 
 

@@ -103,7 +103,7 @@ class DeltaNet(nnx.Module):
         return self.out_proj(output), state
 
     def _project(self, x: Array) -> list[Array]:
-        # Rounded once, so that the gradients of all projections cross `tp` as one narrow sum.
+        # Cast once, so that under `tp` the projections' input gradients share one 16-bit all-reduce.
         spec, x = self.spec, x.astype(self.runtime.activation_dtype)
         if not spec.fused:
             return [*project(x, [self.in_proj_qkv, self.in_proj_z]), *project(x, [self.in_proj_a, self.in_proj_b])]

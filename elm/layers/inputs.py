@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
     """A key for each row, so that the draws do not depend on the mesh or the microbatches. Without them none drops."""
     one_sequence: OneSequence | None = None
     patches: Patches | None = None
-    """What the model makes its `media` of."""
+    """Raw patches, which the model's tower turns into `media`."""
 
 
 class Context(NamedTuple):
@@ -60,11 +60,11 @@ class Context(NamedTuple):
     encoded_segment_ids: Int[Array, "batch source"] | None = None
     per_layer: Float[Array, "batch seq layers size"] | None = None
     added: Float[Array, "batch seq layers embed"] | None = None
-    """To the outputs of the first layers."""
+    """Image features that are added to the outputs of the first layers, as in DeepStack."""
 
 
 class LayerContext(NamedTuple):
-    """What one layer knows beside that."""
+    """The shared context, and what is particular to one layer."""
 
     shared: Context
     layer: Int[Array, ""]

@@ -40,7 +40,7 @@ class Matrix(nnx.Module):
         return weight if self.simulated is None else simulate(dense(weight), self.simulated)
 
     def product(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
-        """With the weight alone."""
+        """`x @ weight.T`, without bias or adapter."""
         return matmul(x, [self.stored()], self.weight.axes, self.runtime)[0]
 
     def in_fp32(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
@@ -75,7 +75,7 @@ class Linear(Matrix):
     bank: Any = None
     """A `LoraBank`, in an engine with `inference.adapters`."""
     in_stack: Any = None
-    """Where the weight lies, as `Indexed`, in a scan that has the CPU kernels."""
+    """In a scan on the CPU kernels: the stacked weight and this layer's index, as `Indexed`."""
 
     def __init__(
         self,

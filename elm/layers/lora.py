@@ -53,7 +53,7 @@ class Lora(nnx.Module):
         self.scale, self.rslora, self.is_table = scale, rslora, is_table
         self.dropout = 0.0
         self.settled = False
-        """Whether `magnitude` has been divided by the lengths, which generation then need not compute."""
+        """Whether `magnitude` is already divided by the weight's norms, so that generation skips them."""
         a = factor((rank, inputs), (None, input_axis), 1.0 if is_table else "fan_in")
         self.a: Any = nnx.data(None if shares_a else a)
         self.b = factor((outputs, rank), (output_axis, None), "zeros")
@@ -74,7 +74,7 @@ class Lora(nnx.Module):
         return matmul(inner, [self.b.get_value()], self.b.axes, runtime)[0]
 
     def adapt(self, x: Float[Array, "... in"], product: Float[Array, "... out"], base: "Matrix") -> Array:
-        """From the base's `product` to the adapted layer's."""
+        """The adapted layer's output, given the base layer's `product`."""
         product += self(x, base.runtime)
         return product if self.magnitude is None else product * self.gain(base)
 

@@ -17,9 +17,9 @@ from elm.ops.runtime import Runtime
 class NormSpec:
     eps: float
     kind: Literal["rms", "rms_plus_one", "rms_no_weight", "layer", "layer_plus_one", "layer_no_bias"] = "rms"
-    """`layer` takes the mean away first, and adds a bias last. `plus_one` stores the weight less 1."""
+    """`layer` takes the mean away first, and adds a bias last. `plus_one` scales by 1 + weight."""
     groups: int = 1
-    """So many equal parts of the features are each scaled by their own root mean square."""
+    """Grouped RMSNorm: the number of equal parts of the features that are normalised separately."""
 
     def build(self, size: int, runtime: Runtime) -> "Norm":
         return Norm(self, size, runtime)

@@ -42,5 +42,5 @@ def find_sections(kinds: Sequence[Hashable], start: int = 0) -> list[Section]:
 
 
 def _expense(sections: list[Section]) -> tuple[int, int, int]:
-    """Runs are compiled. Among equals, more repeats divide better into pipeline stages."""
+    """Each run is compiled once, so fewer are better. Ties go to more repeats, which suit pipeline stages."""
     return sum(len(section.counts) for section in sections), len(sections), -max(s.repeats for s in sections)

@@ -34,7 +34,7 @@ class RouterSpec:
     """A learned factor on each expert's share."""
     groups: int = 1
     top_groups: int = 1
-    """Experts are chosen only from so many groups: those whose `group_scorers` best scores add up highest."""
+    """Group-limited routing: the groups that experts may come from, ranked by their `group_scorers` top scores."""
     group_scorers: int = 2
     balance_weight: float = 0
 

@@ -121,5 +121,5 @@ class ModelSpec:
         return flops(self.blocks, length) + flops(self.encoder.blocks, source) * source / length + head
 
     def rotary_era(self, length: int) -> int:
-        """Sequences whose lengths are of one era are rotated alike, and so can share keys and values."""
+        """Lengths with the same `Rope.era` have the same frequencies, and so can share cached keys."""
         return max(rope.era(length) if rope else 0 for rope in {block.rope for block in self.blocks})

@@ -48,7 +48,7 @@ class LayerStack(nnx.Module):
         self.seed_starts = frozenset(
             at for at in range(len(blocks)) if not at or has_experts[at] != has_experts[at - 1]
         )
-        """New weights are drawn for the layers from one of these to the next, so the periods do not change them."""
+        """Each range of layers from one of these to the next has one seed, so new weights do not depend on the runs."""
 
     def layers_of_runs(self) -> list[tuple[int, ...]]:
         return [layers for section in self.sections for layers in section.layers_of_runs()]
@@ -121,7 +121,7 @@ class LayerStack(nnx.Module):
         return ((section, [next(runs) for _ in section.counts]) for section in self.sections)
 
     def _stacks(self, section: Section, runs: list[Block]) -> list[Stacks | None]:
-        """To slice a layer, XLA's CPU back end copies it, and converts the whole of a 16-bit stack to fp32."""
+        """Whole stacks for the CPU kernels. A slice would copy the layer, and convert all of a 16-bit stack to fp32."""
         if not self.runtime.cpu_kernels or self.runtime.layout.mesh.size > 1:
             return [None] * len(runs)
         weights = ([jax.lax.stop_gradient(each.weight.get_value()) for each in _linears(run)] for run in runs)

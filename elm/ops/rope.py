@@ -24,7 +24,7 @@ class Rope:
         return self.theta ** -(np.arange(0, self.size, 2) / self.size)
 
     def era(self, length: int) -> int:
-        """It changes with a sequence's length wherever the frequencies do."""
+        """A key for the frequencies at this sequence length. It is constant unless they depend on the length."""
         return 0
 
     def reach(self) -> int:

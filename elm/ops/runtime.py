@@ -1,4 +1,4 @@
-"""How a model computes, as opposed to what."""
+"""How a model runs: its mesh, dtypes, kernels and dropout."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -50,7 +50,7 @@ class Runtime:
 
     @property
     def exchange_dtype(self) -> np.dtype:
-        """Of what training stores between layers, and of sums that cross devices. fp16 would overflow in both."""
+        """The dtype of activations saved between layers, and of all-reduces. fp16 would overflow in both."""
         narrow = self.layout.platform != "cpu" and self.dtype != np.float16
         return self.dtype if narrow else np.dtype(np.float32)
 

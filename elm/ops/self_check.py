@@ -1,4 +1,4 @@
-"""A kernel's first run on real hardware, beside its reference."""
+"""Compare a kernel with its reference before its first use on real hardware."""
 
 import math
 from collections.abc import Callable

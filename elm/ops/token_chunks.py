@@ -19,7 +19,7 @@ from elm.parallel.layout import Layout
 # (weights, hidden [groups, chunk, embed], extras [groups, chunk, ...]) -> [groups, chunk]
 TokenFunction = Callable[[Any, Array, Any], Array]
 
-# Each chunk adds a whole gradient of the head, which bounds them below; its logits bound them above.
+# Each chunk accumulates a whole gradient of the head, so small chunks are slow. Large ones take memory for logits.
 CHUNK_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 2048}
 
 

@@ -44,7 +44,7 @@ class Collective(NamedTuple):
 @dataclass
 class Work:
     flops: float = 0
-    """Of products."""
+    """Of matrix products only."""
     recomputed_flops: float = 0
     """Those of `flops` that the backward pass repeats from the forward pass."""
     collectives: list[Collective] = field(default_factory=list)

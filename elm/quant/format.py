@@ -34,7 +34,7 @@ class QuantFormat:
     code_dtype: DTypeLike = jnp.int8
     scale_dtype: str = "float32"
     zero_point: bool = False
-    """These two say what `encode` returns. Another tool may store the same codes otherwise."""
+    """With `scale_dtype`, it describes what `encode` returns. Another tool may store the same codes otherwise."""
 
     def decode(self, codes: UInt8[Array, "..."]) -> Float[Array, "..."]:
         return codes.view(self.code_dtype).astype(jnp.float32) if self.levels is None else look_up(self.levels, codes)

@@ -94,7 +94,7 @@ def abstract_packed(shape: tuple[int, ...], scheme: Scheme) -> Packed:
 
 
 def order_copies(rows: int) -> int:
-    """And so the most devices that can share the rows of a reordered weight."""
+    """How often `Packed.order` is repeated, which is the most ways that a reordered weight's rows can be split."""
     return math.gcd(rows, 8)
 
 

@@ -1,4 +1,4 @@
-"""Attention to later tokens of the same image, in a step over pages. Kernels look back, and this adds the rest."""
+"""Attention to later tokens of the same image, in a step over pages. Kernels are causal; this adds the rest."""
 
 from dataclasses import replace
 

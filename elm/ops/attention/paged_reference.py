@@ -11,7 +11,7 @@ from elm.ops.attention.spec import MASKED, Attended, CallSpec
 from elm.ops.contract import contract
 
 QUERY_BLOCK, KEY_BLOCK = 64, 128
-# Of all sequences together, in one trip of the batched loop.
+# Keys that one iteration of the batched loop gathers, over all sequences.
 _GATHERED_KEYS = 2**15
 Results = tuple[Array, Array]
 
@@ -29,7 +29,7 @@ def attend(
     bias: Array | None,
     batched: bool = False,
 ) -> tuple[Attended, KVCache]:
-    """`batched` suits accelerators, where each trip of a loop is dear: all decodes run at once, in larger blocks."""
+    """`batched` suits accelerators, where each loop iteration is costly: all decodes run at once, in larger blocks."""
     cache = write(cache, layer, new, spec.dtype)
     query_block, key_block = (256, 1024) if batched else (QUERY_BLOCK, KEY_BLOCK)
     count, wide = len(q), min(len(q), query_block)

@@ -1,4 +1,4 @@
-"""An attention kernel beside XLA before its first use, at the shapes of the run."""
+"""Compare an attention kernel with XLA before its first use, at the shapes of the run."""
 
 import math
 from collections.abc import Callable

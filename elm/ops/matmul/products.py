@@ -111,7 +111,7 @@ def _forward(
 
 
 def _gathered(weight: Stored, axes: Axes, runtime: Runtime) -> Stored:
-    """What fsdp has split, whole. A recomputed layer then gathers it once for its forward and backward products."""
+    """All-gather a weight over fsdp. A recomputed layer then does so once for its forward and backward products."""
     layout = runtime.layout
     if layout.platform == "cpu" or layout.ways("embed") == 1 or not layout.shard_weights or isinstance(weight, Indexed):
         return weight

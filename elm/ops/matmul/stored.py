@@ -74,7 +74,7 @@ def in_stored_order(x: Array, weight: Stored) -> tuple[Array, Stored]:
 
 
 def dividing_shape(weight: Stored) -> tuple[int, ...]:
-    """The weight's shape as far as splitting goes: a shard of a packed weight has whole blocks and whole bytes."""
+    """The shape that mesh axes must divide. A shard of a packed weight needs whole blocks and whole bytes."""
     packed = storage(weight)
     if not isinstance(packed, Packed):
         return weight.shape

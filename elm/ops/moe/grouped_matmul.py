@@ -22,7 +22,7 @@ from elm.quant.packed import Packed
 
 
 def choose_tiling(weights: Sequence[Stored], balanced_rows: float, runtime: Runtime) -> Tiling:
-    """For rows that meet all of `weights`. The loop takes any tile, so a kernel has the say."""
+    """One tiling for all of `weights`. The loop takes any tile size, so a kernel's choice wins."""
     backend = next(filter(None, (_kernels(weight, runtime) for weight in weights)), loop)
     experts = weights[0].shape[0]
     return Tiling(backend.tile_size(balanced_rows / experts), experts, balanced_rows)

@@ -47,5 +47,5 @@ class Groups:
 
 
 def starts(sizes: Array, axis: int = 0) -> Array:
-    """Of runs that follow one another."""
+    """The offsets of consecutive runs: an exclusive cumulative sum."""
     return sizes.cumsum(axis) - sizes

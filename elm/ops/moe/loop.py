@@ -19,7 +19,7 @@ NAME = "tiled experts"
 
 
 def tile_size(rows_per_expert: float) -> int:
-    """With few rows, reading the weights is the cost, and a tile takes a whole group. With many, padding is."""
+    """Few rows are bound by reading weights, so a tile holds a whole group. Many get smaller tiles, to pad less."""
     whole_group = 2 ** math.ceil(math.log2(max(1, 2 * rows_per_expert)))
     half_a_group = whole_group // 4
     return min(whole_group, max(64, half_a_group), 512)

@@ -1,4 +1,4 @@
-"""Each grouped kernel beside the loop, once for each shape that a run gives it."""
+"""Compare each grouped kernel with the XLA loop, once for each shape that a run gives it."""
 
 import math
 from functools import cache

@@ -1,4 +1,4 @@
-"""Build the kernels into the cache, and hand them to XLA. So the wheel stays pure, and they match jaxlib."""
+"""Build the kernels on first use and register them with XLA. The wheel stays pure Python, and they match jaxlib."""
 
 import ctypes
 import hashlib
