@@ -42,15 +42,12 @@ class Inputs(NamedTuple):
     media_index: Int[Array, "batch seq"] | None = None
     """Which item of `media` takes the place of each token's embedding, or -1 for none."""
     adapter_ids: Int[Array, "batch seq"] | None = None
-    """0 where a token passes through the base's blocks alone, and 1 where their adapter applies. By default 1.
-
-    With `inference.adapters` it counts those from 1, and is 0 by default.
-    """
+    """Which of `inference.adapters` applies to each token, counted from 1. The default, 0, is the base."""
     dropout_keys: UInt32[Array, "batch 2"] | None = None
     """A key for each row, so that the draws do not depend on the mesh or the microbatches. Without them none drops."""
     one_sequence: OneSequence | None = None
     patches: Patches | None = None
-    """What the model makes its `media` of."""
+    """Raw patches, which the model's tower turns into `media`."""
 
 
 class Context(NamedTuple):
@@ -63,11 +60,11 @@ class Context(NamedTuple):
     encoded_segment_ids: Int[Array, "batch source"] | None = None
     per_layer: Float[Array, "batch seq layers size"] | None = None
     added: Float[Array, "batch seq layers embed"] | None = None
-    """To the outputs of the first layers."""
+    """Image features that are added to the outputs of the first layers, as in DeepStack."""
 
 
 class LayerContext(NamedTuple):
-    """What one layer knows beside that."""
+    """The shared context, and what is particular to one layer."""
 
     shared: Context
     layer: Int[Array, ""]

@@ -14,7 +14,7 @@ from elm.errors import ConfigError
 from elm.layers.block import Block, BlockSpec
 from elm.layers.inputs import Context, LayerContext, States
 from elm.layers.linear import Linear
-from elm.layers.lora import with_inputs
+from elm.layers.lora import with_lora_dropout
 from elm.layers.lora_bank import with_adapter_ids
 from elm.layers.periods import Section, find_sections
 from elm.layers.router import Load
@@ -48,7 +48,7 @@ class LayerStack(nnx.Module):
         self.seed_starts = frozenset(
             at for at in range(len(blocks)) if not at or has_experts[at] != has_experts[at - 1]
         )
-        """New weights are drawn for the layers from one of these to the next, so the periods do not change them."""
+        """Each range of layers from one of these to the next has one seed, so new weights do not depend on the runs."""
 
     def layers_of_runs(self) -> list[tuple[int, ...]]:
         return [layers for section in self.sections for layers in section.layers_of_runs()]
@@ -121,7 +121,7 @@ class LayerStack(nnx.Module):
         return ((section, [next(runs) for _ in section.counts]) for section in self.sections)
 
     def _stacks(self, section: Section, runs: list[Block]) -> list[Stacks | None]:
-        """To slice a layer, XLA's CPU back end copies it, and converts the whole of a 16-bit stack to fp32."""
+        """Whole stacks for the CPU kernels. A slice would copy the layer, and convert all of a 16-bit stack to fp32."""
         if not self.runtime.cpu_kernels or self.runtime.layout.mesh.size > 1:
             return [None] * len(runs)
         weights = ([jax.lax.stop_gradient(each.weight.get_value()) for each in _linears(run)] for run in runs)
@@ -182,7 +182,7 @@ class LayerStack(nnx.Module):
                 in_every_layer = places[state][-1] + 1 == len(self.blocks)
                 own[state.key] = layer if in_every_layer else jnp.asarray(places[state])[layer]
             layer_context = LayerContext(context, layer, rotations[rope] if rope else None, own, recomputed)
-            block = with_adapter_ids(with_inputs(block, inputs, layer), inputs.adapter_ids)
+            block = with_adapter_ids(with_lora_dropout(block, inputs.dropout_keys, layer), inputs.adapter_ids)
             x, states, load = block(carry[0], layer_context, carry[1])
             if taps := states.get(_TAPS):
                 states = states | {_TAPS: {at: jnp.where(layer == at, x, tap) for at, tap in taps.items()}}
