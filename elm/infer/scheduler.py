@@ -1,6 +1,9 @@
-"""Who runs in the next step: first come, first served, within a budget of tokens and the pools' pages."""
+"""Who runs in the next step, within a budget of tokens and the pools' pages.
 
-from collections import deque
+The queue is first come, first served, except that an HTTP call with many sequences shares the slots with later calls.
+"""
+
+from collections import Counter, deque
 
 from elm.infer.capacity import Capacity
 from elm.infer.prompt_images import PromptImages
@@ -27,6 +30,7 @@ class Scheduler:
                 self._requeue(sequence)
             else:
                 self.state.advance(sequence)
+        self._free_slot_for_new_group()
         chunks: list[Chunk] = []
         admitted: list[Sequence] = []
         used, budget, admits = 0, self.capacity.buckets[-1], True
@@ -46,8 +50,7 @@ class Scheduler:
                     break
             if not self.state.reserve(sequence, end):
                 # The youngest gives up its pages, and later computes again whichever of them have been reused.
-                self._requeue(self.running[-1])
-                self.preemptions += 1
+                self._preempt(self.running[-1])
                 admits = False
                 continue
             chunks.append(Chunk(sequence, start, sequence.tokens[start:end], int(end == length)))
@@ -95,7 +98,7 @@ class Scheduler:
     def _admit(self, budget: int) -> bool:
         if not self._can_start_another:
             return False
-        sequence = self.waiting[0]
+        sequence = self._next_waiting(self._slots_by_group())
         is_new = not sequence.num_computed
         if not self.state.admit(sequence, budget):
             return False
@@ -103,8 +106,35 @@ class Scheduler:
             cached_source = 0 if sequence.needs_encoding else len(sequence.source)
             sequence.request.result.cached_tokens = sequence.num_computed + cached_source
         sequence.slot = self.free_slots.pop()
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return True
+
+    def _slots_by_group(self) -> Counter[object]:
+        return Counter(sequence.request.group for sequence in self.running if sequence.request.group is not None)
+
+    def _next_waiting(self, slots: Counter[object]) -> Sequence:
+        """The first in the queue, among those whose group holds the fewest slots."""
+        first = self.waiting[0]
+        if not slots[first.request.group]:  # The usual case, which must not scan a long queue.
+            return first
+        return min(self.waiting, key=lambda sequence: slots[sequence.request.group])
+
+    def _free_slot_for_new_group(self) -> None:
+        """If a waiting group holds no slot, the largest group gives up its youngest sequence, but never its last.
+
+        Its further sequences wait for slots that come free, since a preemption may cost a prefill.
+        """
+        if self.free_slots or not self.waiting:
+            return
+        slots = self._slots_by_group()
+        if max(slots.values(), default=0) < 2 or slots[self._next_waiting(slots).request.group]:
+            return
+        self._preempt(max(reversed(self.running), key=lambda sequence: slots[sequence.request.group]))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self.preemptions += 1
 
     def _requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)

@@ -42,6 +42,8 @@ class Request:
     """Where a reply that will be parsed begins."""
     adapter_id: int = 0
     """The place of `adapter` in `inference.adapters`, from 1."""
+    group: object = None
+    """The requests of one HTTP call have the same value. Groups share the slots, and None counts as no group."""
 
     @property
     def finished(self) -> bool:

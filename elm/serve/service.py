@@ -36,6 +36,7 @@ class Job:
         self._pieces: asyncio.Queue[tuple[int, Request, Completion]] = asyncio.Queue()
         for number, request in enumerate(requests):
             request.listener = partial(self._hear, number * request.params.n, request)
+            request.group = self
 
     async def pieces(self) -> AsyncIterator[tuple[int, Request, Completion]]:
         """Each piece with its choice's number. A job that does not stream gives each choice whole."""

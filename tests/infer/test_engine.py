@@ -35,6 +35,20 @@ def test_greedy_equals_the_uncached_model_alone_cached_and_preempted(engine, pro
     assert engine.scheduler.preemptions > before
 
 
+def test_a_sequence_that_gives_its_slot_to_another_group_ends_the_same(engine, prompts, expected):
+    many, short = engine.intake.request(prompts[0], greedy(16, n=6)), engine.intake.request(prompts[4], greedy(2))
+    many.group, short.group, before = "many", "short", engine.scheduler.preemptions
+    engine.submit(many)
+    engine.step()
+    engine.step()
+    assert tokens(engine.complete([short])) == [expected[4][:2]]
+    assert engine.scheduler.preemptions == before + 1
+    assert not any(output.finish_reason for output in many.result.outputs)
+    while engine.busy:
+        engine.step()
+    assert tokens([many.result]) == [expected[0][:16]] * 6
+
+
 def test_threads_share_an_engine(engine, prompts, expected):
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(lambda prompt: tokens(engine.generate(prompt, greedy(24)))[0], prompts)) == expected

@@ -116,6 +116,7 @@ def test_arrivals_hang_ups_and_preemptions_lose_no_page_and_share_no_wrong_one(m
             prompt = stems[random.integers(3)][: random.choice([1, 8, 17, 30])] + [1] * random.integers(3)
             request = {"start_id": 0 if CROSS in MODELS[model] else None, "adapter": random.choice([None, None, "a"])}
             request["media"] = (MediaSpan(6, 9, random.choice([b"cat", b"dog"])),) if random.random() < 0.3 else ()
+            request["group"] = len(sequences) if seed >= 3 else None
             for _ in range(random.choice([1, 1, 3])):
                 sequences.append(sequence_of(prompt, int(random.integers(1, 16)), **request))
                 scheduler.waiting.append(sequences[-1])
@@ -150,3 +151,33 @@ def test_a_recurrent_state_is_cached_where_prompts_part_and_for_siblings():
     system = [7] * 13
     assert [cached(system + [question] * 9) for question in (1, 2, 3)] == [[0], [0], [12]]
     assert cached([5] * 10, [5] * 10, [5] * 10) == [0, 8, 8]
+
+
+def test_a_new_group_starts_at_once_beside_one_that_fills_every_slot():
+    scheduler, device, random = scheduler_of({PAGED: 60}), Device(), np.random.default_rng(0)
+    scheduler.waiting.extend(many := [sequence_of([1] * 2, 20, group="many") for _ in range(10)])
+    for _ in range(3):
+        take_step(scheduler, device, random)
+    assert scheduler.running == many[:SEQS]
+
+    scheduler.waiting.extend(short := [sequence_of([2] * 2, 2, group="short") for _ in range(2)])
+    take_step(scheduler, device, random)
+    assert scheduler.running == [*many[: SEQS - 1], short[0]]
+    for _ in range(5):
+        take_step(scheduler, device, random)
+    assert [sequence.output.finish_reason for sequence in short] == ["length", "length"]
+    assert scheduler.preemptions == 1
+    assert not any(sequence.output.finish_reason for sequence in many)
+
+    while scheduler.running or scheduler.waiting:
+        take_step(scheduler, device, random)
+    assert [len(sequence.output.token_ids) for sequence in many] == [20] * 10
+
+
+@pytest.mark.parametrize("groups", [range(SEQS + 2), [None] * (SEQS + 2)])
+def test_single_sequences_and_those_without_a_group_wait_their_turn(groups):
+    scheduler, device = scheduler_of({PAGED: 60}), Device()
+    scheduler.waiting.extend(sequences := [sequence_of([1], 5, group=group) for group in groups])
+    for _ in range(4):
+        take_step(scheduler, device, np.random.default_rng(0))
+    assert (scheduler.running, scheduler.preemptions) == (sequences[:SEQS], 0)

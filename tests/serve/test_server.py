@@ -263,6 +263,14 @@ def test_a_full_queue_gives_429_and_hanging_up_frees_it(http, stream):
     assert http.post("/v1/chat/completions", json=CHAT).status_code == 200
 
 
+def test_a_short_request_does_not_wait_for_one_with_many_answers(client, http, reference):
+    with open_request(http, "/v1/completions", ENDLESS | {"n": 40}):
+        wait_for(http, running=8)
+        assert client.chat.completions.create(**CHAT).choices[0].message.content == greedy_text(reference, "hi", 20)
+        assert wait_for(http, running=8)["elm_sequences_waiting"] > 30
+    wait_for(http, running=0)
+
+
 def test_500_mixed_requests_from_32_clients(http, reference):
     cases = [("many words " * count, 3 + count * 2) for count in range(7)]
     expected = [greedy_text(reference, *case) for case in cases]
