@@ -123,6 +123,9 @@ class Defaults:
             # Older checkpoints keep these settings in config.json.
             generation_config = _of_encoder_decoder(generation_config or model_config, spec)
             rules = TokenRules.read(generation_config)
+        else:
+            # A decoder's max_length is mostly just its context length.
+            name_unapplied(generation_config, {"max_length"})
         fields = {name: generation_config.get(name) for name in _DEFAULTED}
         if generation_config.get("do_sample") is False:
             fields["temperature"] = 0
@@ -150,11 +153,12 @@ class Defaults:
 
 def _of_encoder_decoder(settings: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
     """The settings as elm applies them. Those that it does not are named."""
-    applied = {"max_length", "forced_decoder_ids"} if spec.audio else set()
+    applied = {*TokenRules.model_fields, *(("max_length", "forced_decoder_ids") if spec.audio else ())}
     # Alone, max_length is mostly transformers' old default of 20. With a forced end it is the length of a summary.
     if settings.get("forced_eos_token_id") is not None and isinstance(length := settings.get("max_length"), int):
         applied.add("max_length")
         settings = {"max_new_tokens": length - 1} | settings
+    if settings.get("num_beams") not in (None, 1):
+        settings = {"do_sample": False} | settings  # Greedy decoding is the nearest to a beam search.
     name_unapplied(settings, applied)
-    # Greedy decoding is the nearest to a beam search.
-    return settings if settings.get("num_beams") in (None, 1) else {"do_sample": False} | settings
+    return settings

@@ -23,9 +23,12 @@ _SETTINGS: dict[str, Any] = {
 
 
 def name_unapplied(settings: Mapping[str, Any], applied: Collection[str]) -> None:
+    """Tell the user which of the checkpoint's settings would change transformers' output, and do not change elm's."""
     changed = [key for key, idle in _SETTINGS.items() if settings.get(key) and settings[key] != idle]
+    changed += [key for key in TokenRules.model_fields if settings.get(key)]
     if names := ", ".join(key for key in changed if key not in applied):
-        beams = " It has no beam search, and decodes greedily by default." if "num_beams" in changed else ""
+        greedy = ", and decodes greedily by default" if settings.get("do_sample") is False else ""
+        beams = f" It has no beam search{greedy}." if "num_beams" in changed else ""
         notice_once(f"The checkpoint's settings for generation have {names}, which elm does not apply.{beams}")
 
 

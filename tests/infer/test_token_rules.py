@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import elm
 from elm.errors import CheckpointError
+from elm.infer.params import Defaults
 from elm.infer.token_rules import RuleMatcher, TokenRules, name_unapplied
 from elm.infer.transcripts import split_window
 from tests.speech import write_bart
@@ -57,6 +60,14 @@ def test_other_settings_are_named_and_bad_ones_refused(capsys):
     assert "have num_beams, bad_words_ids, which" in capsys.readouterr().err
     with pytest.raises(CheckpointError, match="min_length"):
         TokenRules.read({"min_length": "long"})
+
+
+def test_a_decoders_settings_that_are_not_applied_are_named(capsys):
+    settings = {"suppress_tokens": [5], "no_repeat_ngram_size": 3, "num_beams": 2, "max_length": 4096, "top_k": 7}
+    assert Defaults.read(settings, {}, SimpleNamespace(encoder=None)).params.top_k == 7
+    told = " ".join(capsys.readouterr().err.split())
+    assert "have num_beams, suppress_tokens, no_repeat_ngram_size, which" in told
+    assert "greedily" not in told
 
 
 def test_an_encoder_decoder_answers_by_its_checkpoints_rules(tmp_path, one_device):
