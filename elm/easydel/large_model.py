@@ -124,10 +124,7 @@ class eLargeModel:
 
     def build_model(self, force_rebuild: bool = False) -> Any:
         if self._model is None or force_rebuild:
-            config = self._resolved()
-            if self._finished_run:
-                config = builders.with_trained_model(config.model_copy(update={"trainer": self._finished_run}))
-            self._model = builders.build_model(config)
+            self._model = builders.build_model(self._after_training(self._resolved()))
         return self._model
 
     def build_tokenizer(self, force_rebuild: bool = False) -> Any:
@@ -158,10 +155,18 @@ class eLargeModel:
             settings["num_fewshot"] = num_fewshot
         if output_path is not None:
             require_new_file(values.output_path(output_path))
-        results = evaluate(self._resolved({"eval": settings}), self.build_model)
+        config = self._resolved({"eval": settings})
+        if "kl" in config.eval.tasks:  # It loads the unquantized model that the config names.
+            config = self._after_training(config)
+        results = evaluate(config, self.build_model)
         if output_path is not None:
             save_results(results, values.output_path(output_path))
         return {"results": results}
+
+    def _after_training(self, config: RunConfig) -> RunConfig:
+        if self._finished_run is None:
+            return config
+        return builders.with_trained_model(config.model_copy(update={"trainer": self._finished_run}))
 
     def _set(self, section: str, **keys: Any) -> Self:
         return self.update_config({section: {name: value for name, value in keys.items() if value is not None}})

@@ -75,7 +75,9 @@ def test_a_large_model_is_set_up_trained_scored_and_asked(llama, chats, tmp_path
     (result,) = large.build_esurge().generate("Count", sampling_params=ed.SamplingParams(max_tokens=3, ignore_eos=True))
     assert result.get_text() == result.outputs[0].text
     assert large.set_quantization("int8", 32).build_model().head.weight.get_value().scheme.block_size == 32
-    assert large.eval("perplexity")["results"]["perplexity"]["perplexity"] < before / 2
+    scores = large.eval(["perplexity", "kl"])["results"]
+    assert scores["perplexity"]["perplexity"] < before / 2
+    assert scores["kl"]["kl"] < 0.01  # int8 rounding alone. The untrained model is far off.
 
 
 def test_a_call_keeps_the_settings_that_it_does_not_name(monkeypatch):
