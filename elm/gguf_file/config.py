@@ -12,18 +12,19 @@ from elm.gguf_file.container import Container
 Config = dict[str, Any]
 MOST_LAYERS = 1024
 _REQUIRED = object()
-_ENDS = ("short", "long")
-# Divided by this, a frequency stands still.
-STOPPED = 1e30
+# A frequency that is divided by this does not rotate.
+NO_ROTATION = 1e30
+# No key holds Gemma's attention scale. llama.cpp recognises the 27B models, whose scale differs, by their depth.
+_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 
 
 class _Keys:
-    """Those of the file's architecture. It notes which have been read."""
+    """The keys of the file's architecture. It records which have been read, so that the rest can be refused."""
 
     def __init__(self, file: Container, architecture: str) -> None:
-        self.tensors, self._prefix = file.tensors, f"{architecture}."
+        self.architecture, self.tensors, self._prefix = architecture, file.tensors, f"{architecture}."
         self._own = {key.removeprefix(self._prefix): v for key, v in file.keys.items() if key.startswith(self._prefix)}
-        # The tensors tell the first, and the second only records how the model was made.
+        # The token table gives vocab_size, and `finetuned` is only a note.
         self.unread = self._own.keys() - {"vocab_size", "rope.scaling.finetuned"}
         self.layers = self("block_count") - self("nextn_predict_layers", 0)
         if not 0 < self.layers <= MOST_LAYERS:
@@ -32,6 +33,8 @@ class _Keys:
         self.head_size = self("attention.key_length", self("embedding_length") // self.heads)
         self.expect("attention.value_length", self.head_size)
         self.expect("attention.causal", True)
+        for key in ("expert_count", "expert_used_count", "expert_shared_feed_forward_length"):
+            self.expect(key, 0)  # Converters write 0 for parts that the model lacks.
 
     def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
         self.unread.discard(key)
@@ -56,7 +59,7 @@ class _Keys:
 
 def config_of(file: Container) -> Config:
     if (kind := file.keys.get("general.type", "model")) != "model":
-        raise CheckpointError(f"it is of the type {kind}, and no model.")
+        raise CheckpointError(f"it is of the type {kind}, and not a model.")
     if (architecture := str(file.keys.get("general.architecture"))) not in _READERS:
         raise CheckpointError(f"its architecture is {architecture}. From GGUF, elm reads {', '.join(_READERS)}.")
     if "token_embd.weight" not in file.tensors:
@@ -76,6 +79,11 @@ def config_of(file: Container) -> Config:
     }
 
 
+def gemma_query_scalar(architecture: str, layers: int, hidden_size: int, heads: int, head_size: int) -> int:
+    """The `query_pre_attn_scalar` that llama.cpp assumes."""
+    return hidden_size // heads if layers == _GEMMA_27B_LAYERS[architecture] else head_size
+
+
 def _rope(keys: _Keys, *, partial: bool = False) -> Config:
     rope = {"rope_type": "default", "rope_theta": keys("rope.freq_base", 10000.0)}
     if partial:
@@ -86,16 +94,24 @@ def _rope(keys: _Keys, *, partial: bool = False) -> Config:
     original = {
         "original_max_position_embeddings": keys("rope.scaling.original_context_length", keys("context_length"))
     }
+    # Llama 3's scaling is stored only as a divisor for each frequency.
+    divisors = keys.numbers("rope_freqs.weight")
+    short, long = (keys.numbers(f"rope_factors_{end}.weight") or divisors for end in ("short", "long"))
+    is_linear = kind == "linear" and factor not in (0, 1)
+    if kind not in ("none", "linear", "yarn", "longrope"):
+        raise CheckpointError(f"its rope scaling is {kind}, which elm does not compute.")
+    if long is not None and (is_linear or kind == "yarn"):
+        raise CheckpointError(
+            f"it has both {kind} rope scaling and a tensor of rope factors. elm computes one or the other."
+        )
     if kind == "yarn":
         strength = keys("rope.scaling.attn_factor", 1.0) * (1 + 0.1 * math.log(factor))
         betas = {
             f"beta_{end}": keys(f"rope.scaling.yarn_beta_{end}", at) for end, at in (("fast", 32.0), ("slow", 1.0))
         }
         return rope | original | betas | {"rope_type": kind, "factor": factor, "attention_factor": strength}
-    if kind == "linear" and factor not in (0, 1):
+    if is_linear:
         return rope | {"rope_type": kind, "factor": factor}
-    # Of Llama 3's scaling, only what divides each frequency is left.
-    short, long = (keys.numbers(f"rope_factors_{end}.weight") or keys.numbers("rope_freqs.weight") for end in _ENDS)
     if long is None:
         return rope
     strength, factor = keys("rope.scaling.attn_factor", 1.0), keys("context_length") / min(original.values())
@@ -163,7 +179,7 @@ def _qwen3_moe(keys: _Keys) -> Config:
 
 
 def _layer_types(keys: _Keys, pattern: int | list[bool], other: str) -> list[str]:
-    """A number makes each nth layer a full one, and a list marks the others."""
+    """A number n gives every nth layer full attention. A list is true for the layers of the `other` type."""
     marks = pattern if isinstance(pattern, list) else [(at + 1) % pattern for at in range(keys.layers)]
     return [other if mark else "full_attention" for mark in marks[: keys.layers]]
 
@@ -190,24 +206,24 @@ def _gemma(keys: _Keys, model_type: str, period: int, full: Config) -> Config:
     }
 
 
-def _attention_scale(keys: _Keys, layers_of_27b: int) -> Config:
-    size = keys("embedding_length") // keys.heads if keys.layers == layers_of_27b else keys.head_size
+def _attention_scale(keys: _Keys) -> Config:
+    size = gemma_query_scalar(keys.architecture, keys.layers, keys("embedding_length"), keys.heads, keys.head_size)
     return {"query_pre_attn_scalar": size, "attn_logit_softcapping": keys("attn_logit_softcapping", 0) or None}
 
 
 def _gemma2(keys: _Keys) -> Config:
-    config = _gemma(keys, "gemma2", 2, rope := _rope(keys)) | _attention_scale(keys, 46)
+    config = _gemma(keys, "gemma2", 2, rope := _rope(keys)) | _attention_scale(keys)
     keys.expect("rope.freq_base_swa", rope["rope_theta"])
     return config | {"rope_parameters": rope}
 
 
 def _gemma3(keys: _Keys) -> Config:
-    return _gemma(keys, "gemma3_text", 6, _rope(keys)) | _attention_scale(keys, 62)
+    return _gemma(keys, "gemma3_text", 6, _rope(keys)) | _attention_scale(keys)
 
 
 def _gemma4(keys: _Keys) -> Config:
     divisors = np.array(keys.numbers("rope_freqs.weight"), float)
-    turning = {"partial_rotary_factor": float((divisors < STOPPED / 2).mean()), "factor": float(divisors[0])}
+    turning = {"partial_rotary_factor": float((divisors < NO_ROTATION / 2).mean()), "factor": float(divisors[0])}
     config = _gemma(
         keys, "gemma4_text", 6, {"rope_type": "proportional", "rope_theta": keys("rope.freq_base")} | turning
     )

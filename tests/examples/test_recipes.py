@@ -28,7 +28,9 @@ def test_a_recipe_trains(recipe, stand_ins, monkeypatch):
 
 def test_the_demo_scores_a_model_beside_its_base(stand_ins, monkeypatch, capsys):
     monkeypatch.chdir(stand_ins)
-    assert main(["train", str(ROOT / "recipes/demo.yaml"), "trainer.max_training_steps=2", "trainer.max_length=256"]) == 0
+    assert (
+        main(["train", str(ROOT / "recipes/demo.yaml"), "trainer.max_training_steps=2", "trainer.max_length=256"]) == 0
+    )
     demo = runpy.run_path(str(ROOT / "recipes/score_demo.py"), run_name="__main__")
     assert re.search(r"wholly right +0/32 +0/32", capsys.readouterr().out)
     assert demo["fields"]('Here: {"who": "Ann", "day":"Friday"') == {"who": "Ann", "day": "Friday"}
@@ -43,7 +45,9 @@ def test_the_demo_is_scored_on_what_it_did_not_train_on():
 
     assert not values("events") & values("events_held_out")
     replies = " ".join(row["completion"] for row in rows("general"))
-    assert not [fact for fact in runpy.run_path(str(ROOT / "recipes/score_demo.py"))["FACTS"].values() if fact in replies]
+    assert not [
+        fact for fact in runpy.run_path(str(ROOT / "recipes/score_demo.py"))["FACTS"].values() if fact in replies
+    ]
 
 
 def test_the_vision_recipes_train_on_what_their_script_draws(stand_ins, monkeypatch):

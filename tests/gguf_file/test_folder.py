@@ -3,6 +3,7 @@ import shutil
 import huggingface_hub
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
 
 import elm
 from elm.checkpoint.gguf.source import StoredBytes
@@ -59,11 +60,26 @@ def test_a_file_on_the_hub_is_named_after_its_repository(file, monkeypatch):
         ({"llama.attention.head_count": "four"}, "is damaged"),
         ({"llama.attention.max_alibi_bias": 8.0}, "max_alibi_bias to 8.0, which elm does not compute"),
         ({"llama.rope.dimension_count": 8}, "dimension_count to 8"),
+        ({"llama.rope.scaling.type": "dynamic"}, "rope scaling is dynamic"),
+        ({"llama.expert_shared_feed_forward_length": 64}, "expert_shared_feed_forward_length to 64"),
     ],
 )
 def test_keys_that_elm_cannot_follow_are_named(file, tmp_path, keys, cause):
     with pytest.raises(CheckpointError, match=cause):
         content(rewritten(file, tmp_path / "m.gguf", keys))
+
+
+def test_a_shared_expert_of_size_0_is_no_shared_expert(file, tmp_path):
+    changed = rewritten(file, tmp_path / "m.gguf", {"llama.expert_shared_feed_forward_length": 0})
+    assert content(changed) == content(file)
+
+
+def test_rope_factors_beside_a_scaling_are_not_dropped(file, tmp_path):
+    def add_factors(tensors):
+        tensors["rope_freqs.weight"] = np.full(8, 3, np.float32), GGMLQuantizationType.F32
+
+    with pytest.raises(CheckpointError, match="both linear rope scaling and a tensor"):
+        content(rewritten(file, tmp_path / "m.gguf", {"llama.rope.scaling.factor": 2.0}, add_factors))
 
 
 def test_another_tokenizer_can_stand_in_for_one_that_is_unknown(file, llama, tmp_path):

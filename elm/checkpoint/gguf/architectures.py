@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import isclose
 from typing import Any
 
+from elm.gguf_file.config import gemma_query_scalar
 from elm.layers.attention import AttentionSpec
 from elm.layers.delta_net import DeltaNetSpec
 from elm.layers.spec import ModelSpec
@@ -27,12 +29,12 @@ class Architecture:
     own_keys: Callable[[ModelSpec], Keys] = lambda _: {}
     activations: tuple[str, ...] = SILU
     interleaved: bool = False
-    """Its rope turns neighbouring features together, where elm's turns the two halves of a head."""
+    """Whether its rope rotates adjacent pairs of features. elm's pairs the two halves of a head."""
     rope_tensor: bool = False
-    """It takes any frequencies from a tensor."""
+    """Whether it reads a divisor for each frequency from `rope_freqs.weight`."""
     windows: bool = False
     biases: bool | None = False
-    """Whether attention's output and the MLP have them. None where they may."""
+    """Whether attention's output and the MLP have them. None where they are optional."""
     tied: bool | None = None
     free_head_size: bool = True
     """False where the heads must add up to the hidden size."""
@@ -54,18 +56,15 @@ def _period(marked: Sequence[bool], what: str) -> int:
     return period
 
 
-def _gemma(layers_of_27b: int) -> Callable[[ModelSpec], Keys]:
-    def keys(spec: ModelSpec) -> Keys:
-        first = attentions(spec)[0]
-        # No key holds the scale. llama.cpp knows the one model that departs from the usual by its depth.
-        size = spec.hidden_size // first.heads if len(spec.blocks) == layers_of_27b else first.head_size
-        require(isclose(first.scale, size**-0.5), f"its query_pre_attn_scalar is not {size}")
-        if first.qk_norm is None:
-            require(first.soft_cap and spec.head.soft_cap, "it lacks a soft cap")
-        period = _period([each.window is None for each in attentions(spec)], "layers of full attention")
-        return {"attention.sliding_window_pattern": period, "attn_logit_softcapping": _real(first.soft_cap)}
-
-    return keys
+def _gemma(architecture: str, spec: ModelSpec) -> Keys:
+    first = attentions(spec)[0]
+    size = gemma_query_scalar(architecture, len(spec.blocks), spec.hidden_size, first.heads, first.head_size)
+    require(isclose(first.scale, size**-0.5), f"its query_pre_attn_scalar is not {size}")
+    if first.qk_norm is None:
+        require(first.soft_cap and spec.head.soft_cap, "it lacks a soft cap")
+    period = _period([each.window is None for each in attentions(spec)], "layers of full attention")
+    soft_cap = None if first.soft_cap is None else float(first.soft_cap)
+    return {"attention.sliding_window_pattern": period, "attn_logit_softcapping": soft_cap}
 
 
 def _gemma4(spec: ModelSpec) -> Keys:
@@ -134,14 +133,10 @@ def _smollm3(spec: ModelSpec) -> Keys:
     return {}
 
 
-def _real(number: float | None) -> float | None:
-    return None if number is None else float(number)
-
-
 _LLAMA = Architecture("llama", interleaved=True, rope_tensor=True, biases=None)
 ARCHITECTURES = {
-    "gemma2": Architecture("gemma2", _gemma(46), GELU, windows=True, tied=True),
-    "gemma3_text": Architecture("gemma3", _gemma(62), GELU, windows=True),
+    "gemma2": Architecture("gemma2", partial(_gemma, "gemma2"), GELU, windows=True, tied=True),
+    "gemma3_text": Architecture("gemma3", partial(_gemma, "gemma3"), GELU, windows=True),
     "gemma4_text": Architecture("gemma4", _gemma4, GELU, rope_tensor=True, windows=True),
     "gpt2": Architecture("gpt2", _gpt2, GELU, biases=True),
     "gpt_neox": Architecture("gptneox", _gpt_neox, GELU, biases=True, tied=False),

@@ -8,7 +8,7 @@ import numpy as np
 
 from elm.checkpoint.gguf.architectures import ARCHITECTURES, Architecture, Keys, UnsupportedError, attentions, require
 from elm.errors import CheckpointError
-from elm.gguf_file.config import STOPPED
+from elm.gguf_file.config import NO_ROTATION
 from elm.layers.moe import MlpBesideMoESpec
 from elm.layers.spec import ModelSpec
 from elm.models.description import Description
@@ -116,7 +116,7 @@ def _scaling(architecture: Architecture, rope: Rope) -> tuple[Keys, Tensors]:
             return {}, {}
         case _ if type(rope) in (Rope, LinearRope, Llama3Rope, ProportionalRope) and architecture.rope_tensor:
             speeds = rope.frequencies() / Rope(rope.size, rope.theta).frequencies()
-            return {}, {"rope_freqs.weight": 1 / speeds.clip(1 / STOPPED)}
+            return {}, {"rope_freqs.weight": 1 / speeds.clip(1 / NO_ROTATION)}
         case LinearRope():
             return {"type": "linear", "factor": float(rope.factor)}, {}
         case YarnRope(beta_fast=32, beta_slow=1, truncate=True) if not is_needed:
