@@ -1,6 +1,7 @@
 import gguf
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 import elm
 from elm.cli import main
@@ -61,6 +62,16 @@ def test_any_mix_of_types_stays_packed_and_has_the_librarys_values(wide, tmp_pat
     assert len(plan_of(model)) == 15 and {each.format.bits for each in plan_of(model).values()} == bits
     assert distance(model(IDS).logits, expected) < tolerance
     assert distance(logits(packed, "quantization.activations=int8"), expected) < 0.1
+
+
+def test_a_type_that_is_rounded_is_decoded_once(wide, tmp_path, monkeypatch):
+    blocks, kind = random_blocks("Q6_K", (320, 256), np.random.default_rng(0))
+    file = rewritten(wide, tmp_path / "m.gguf", change=lambda own: own.update({"token_embd.weight": (blocks, kind)}))
+    rounded = gguf.dequantize(gguf.quantize(gguf.dequantize(blocks, kind), Type.Q8_0), Type.Q8_0)
+    decoded, dequantize = [], gguf.dequantize
+    monkeypatch.setattr(gguf, "dequantize", lambda rows, of: decoded.extend([of] * len(rows)) or dequantize(rows, of))
+    np.testing.assert_array_equal(model_of(file).embedding.weight.get_value().dequantize(), rounded)
+    assert decoded.count(kind) == 320
 
 
 def test_packed_experts_load_from_one_tensor_onto_a_mesh(tmp_path, devices):

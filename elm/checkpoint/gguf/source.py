@@ -58,14 +58,29 @@ class _Weight:
     reorder: Callable[[np.ndarray], np.ndarray]
     stays_packed: bool
 
-    def part(self, ending: str, index: Index) -> np.ndarray:
-        """Its values, or an array of its packed form."""
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it is decoded and quantized again, to Q8_0."""
+        return self.stays_packed and self.stored.type not in LAYOUTS
+
+    def part(self, ending: str, index: Index, saved_scales: np.ndarray | None = None) -> np.ndarray:
+        """Its values, or an array of its packed form. Reading codes also fills those rows of `saved_scales`."""
         if len(self.shape) == 1:
             return self._vector()[index]
         rows, *columns = index or (slice(None),)
-        places = self.first_row + self._order(axis=0)[rows]
-        pieces = np.array_split(places, max(1, len(places) * self.shape[1] // _VALUES_AT_ONCE))
-        return np.concatenate([self._decoded(ending, self.stored.rows()[own])[:, *columns] for own in pieces])
+        if ending == SCALES and saved_scales is not None and not np.isnan(saved_scales[rows]).any():
+            return saved_scales[rows, *columns]
+        order, wanted, parts = self._order(axis=0), np.arange(self.shape[0])[rows], []
+        for piece in np.array_split(wanted, max(1, len(wanted) * self.shape[1] // _VALUES_AT_ONCE)):
+            stored = self.stored.rows()[self.first_row + order[piece]]
+            if not ending:
+                parts.append(self._values(stored)[:, *columns])
+                continue
+            blocks = blocks_in(stored, self.stored.type)
+            parts.append(self._packed(ending, blocks, len(piece))[:, *columns])
+            if saved_scales is not None:
+                saved_scales[piece] = self._packed(SCALES, blocks, len(piece))
+        return np.concatenate(parts)
 
     def _order(self, axis: int) -> np.ndarray:
         """Where the file has each row or each column."""
@@ -74,15 +89,17 @@ class _Weight:
             return places
         return np.argsort(self.reorder(np.expand_dims(places, 1 - axis)).ravel())
 
-    def _decoded(self, ending: str, rows: np.ndarray) -> np.ndarray:
-        columns = self._order(axis=1) if moves_columns(self.stored_name) else None
-        if not ending:
-            values = gguf.dequantize(rows, self.stored.type)
-            return values if columns is None else values[:, columns]
-        layout, blocks = layout_of(self.stored.type), blocks_in(rows, self.stored.type)
-        part = layout.codes(blocks) if ending == CODES else scales_and_zeros(layout, blocks)[ending != SCALES]
-        by_block = np.reshape(part, (len(rows), self.shape[1] // BLOCK, -1))  # type: ignore[arg-type]
-        part = (by_block if columns is None else by_block[:, columns[::BLOCK] // BLOCK]).reshape(len(rows), -1)
+    def _values(self, rows: np.ndarray) -> np.ndarray:
+        values = gguf.dequantize(rows, self.stored.type)
+        return values[:, self._order(axis=1)] if moves_columns(self.stored_name) else values
+
+    def _packed(self, ending: str, blocks: np.ndarray, rows: int) -> np.ndarray:
+        layout = layout_of(self.stored.type)
+        part: Any = layout.codes(blocks) if ending == CODES else scales_and_zeros(layout, blocks)[ending != SCALES]
+        part = part.reshape(rows, self.shape[1] // BLOCK, -1)
+        if moves_columns(self.stored_name):
+            part = part[:, self._order(axis=1)[::BLOCK] // BLOCK]
+        part = part.reshape(rows, -1)
         return part[:, ::2] | part[:, 1::2] << 4 if ending == CODES and layout.scheme.format.bits == 4 else part
 
     def _vector(self) -> np.ndarray:
@@ -101,17 +118,18 @@ class GgufSource:
         description, weights = model.description, list(_weights(model))
         self.name, stored = file.name, file.tensors
         used = {each.stored_name for each in weights}
-        # What is left keeps its name, and is refused for it.
+        # Unused tensors keep their GGUF names, under which the loader refuses them.
         self.tensors = {
             name: info for name, info in stored.items() if name not in used and not _is_spare(name, description)
         }
         self._readers: dict[str, Callable[[Index], np.ndarray]] = {}
         self._assembled = lru_cache(maxsize=1)(self._assemble)
         self._pieces: dict[str, list[tuple[_Weight, Rule]]] = defaultdict(list)
+        self._last_rounded: Parameter | None = None
+        self._scales: dict[str, np.ndarray] = {}
         for weight in weights:
             self._add(weight)
-        rounded = {each.stored.type.name for each in weights if each.stays_packed and each.stored.type not in LAYOUTS}
-        if rounded:
+        if rounded := {each.stored.type.name for each in weights if each.is_rounded}:
             notice_once(f"The {', '.join(sorted(rounded))} tensors of {self.name} are held as Q8_0, which is finer.")
 
     def _add(self, weight: _Weight) -> None:
@@ -126,10 +144,20 @@ class GgufSource:
             parts = {"": TensorInfo(weight.shape, np.dtype(np.float32))}
         for ending, info in parts.items():
             self.tensors[weight.name + ending] = info
-            self._readers[weight.name + ending] = partial(weight.part, ending)
+            self._readers[weight.name + ending] = partial(self._read_part, weight, ending)
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
         return self._readers[tensor](index) if tensor in self._readers else self._assembled(tensor)[index]
+
+    def _read_part(self, weight: _Weight, ending: str, index: Index) -> np.ndarray:
+        """The loader reads a parameter's codes and then its scales. Rounding gives both, so the scales are kept."""
+        if not weight.is_rounded:
+            return weight.part(ending, index)
+        if weight.parameter is not self._last_rounded:
+            self._last_rounded, self._scales = weight.parameter, {}
+        if weight.name not in self._scales:
+            self._scales[weight.name] = np.full(self.tensors[weight.name + SCALES].shape, np.nan, np.float16)
+        return weight.part(ending, index, self._scales[weight.name])
 
     def _assemble(self, tensor: str) -> np.ndarray:
         whole = np.zeros(*self.tensors[tensor])
@@ -139,7 +167,7 @@ class GgufSource:
 
 
 def _weights(model: Model) -> Iterator[_Weight]:
-    """Those that the file has."""
+    """The model's weights that the file holds."""
     description = model.description
     tensors, architecture = description.repository.gguf.container.tensors, ARCHITECTURES[description.family.model_type]
     for parameter in model.parameters():
@@ -175,14 +203,14 @@ def _may_be_packed(parameter: Parameter, block: Any, description: Description) -
 
 
 def _is_spare(name: str, description: Description) -> bool:
-    """The rope's factors, which the config holds, and what a folder's loader would leave too."""
+    """The rope's factors, which the config holds, and the tensors that a folder's loader would skip too."""
     if (match := re.match(r"blk\.(\d+)\.(\w+)", name)) is None:
         return name.startswith(("rope_freqs.", "rope_factors_")) or (
             name == "output.weight" and not description.generates
         )
     layer, keys = int(match[1]), description.repository.gguf.container.keys
     if layer >= len(description.spec.blocks):
-        # Layers that draft further tokens follow the last one.
+        # Multi-token prediction layers follow the last layer.
         return description.stored_depth <= layer < keys[f"{keys['general.architecture']}.block_count"]
     reuses_keys = getattr(description.spec.blocks[layer].mixer, "reuses_state", False)
     return reuses_keys and match[2] in ("attn_k", "attn_v", "attn_k_norm")
