@@ -14,7 +14,7 @@ from elm.config.checkpoints import run_config_of
 from elm.console import warn
 from elm.data import Chat
 from elm.data.portable import PortableTokenizer, spelled_in
-from elm.data.tokenizer import VOCABULARY_FILES, load_tokenizer
+from elm.data.tokenizer import VOCABULARY_FILES, load_stored_tokenizer, template_of
 from elm.errors import CheckpointError, ConfigError
 from elm.files import atomic_file, atomic_folder, require_vacant
 from elm.hub import Repository
@@ -46,7 +46,7 @@ def export_hf(config: RunConfig, folder: Path) -> Path:
     start_backend(config.sharding)
     model, packed = resolve_model(config, description).build(), True
     if checkpoint and (run := run_config_of(checkpoint)).quantization == config.quantization:
-        # As its run's model/ would be.
+        # Written as the run writes its model/: unpacked.
         model, packed = model if run.trainer.lora else without_simulation(model), False
     export_model(model, portable.tokenizer, folder, packed=packed, stop_ids=stop_ids, portable=portable, card=card)
     return folder
@@ -59,10 +59,10 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     from elm.checkpoint.gguf.writer import write_gguf
 
     is_file = out.suffix.lower() == ".gguf"
-    if not is_file:
-        require_vacant(out)
-    else:
+    if is_file:
         _require_new(out)
+    else:
+        require_vacant(out)
     if config.quantization is not None and config.quantization.dtype != "none":
         warn("The weights are rounded twice, by `quantization` and by --gguf-type. quantization=none avoids it.")
     description = _describe_text_model(config.model)
@@ -99,14 +99,21 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
         raise ConfigError("is a run's checkpoint, and --format gguf-lora takes its adapter/.", "model.name_or_path")
     description, adapter = _describe_text_model(config.model), Repository(config.model.adapter)
     architecture = Header.of(description).architecture
+    has_own_template = _has_own_template(config.model, description, adapter)
     start_backend(config.sharding)
     model = resolve_model(config, description).abstract()
     with atomic_file(out) as draft:
         write_lora(model, adapter, architecture, draft)
-    own, base = (load_tokenizer(config.model.model_copy(update=update)) for update in ({}, {"adapter": None}))
-    if own.chat_template != base.chat_template:
+    if has_own_template:
         warn(f"The adapter has its own chat template. Give llama.cpp its {_TEMPLATE_FILE} as --chat-template-file.")
     return out
+
+
+def _has_own_template(model: ModelConfig, description: Description, adapter: Repository) -> bool:
+    if model.chat_template or model.tokenizer or (template := template_of(adapter)) is None:
+        return False
+    base = load_stored_tokenizer(model.model_copy(update={"adapter": None}), description.repository)
+    return template != base.chat_template
 
 
 def _require_new(file: Path) -> None:
@@ -122,7 +129,7 @@ def _describe_text_model(config: ModelConfig) -> Description:
 
 
 def _spelled(model: ModelConfig, chat: Chat) -> list[str]:
-    """What training rewrote for the chat template. A run records it, and its adapter has the template that does it."""
+    """What training added to the chat template, such as tools: from the run's record, or its adapter's template."""
     if model.checkpoint is not None:
         return spelled_by(RunDirectory.of_checkpoint(model.checkpoint))
     if model.adapter is None or _TEMPLATE_FILE not in (adapter := Repository(model.adapter)).files:

@@ -1,3 +1,5 @@
+import shutil
+
 import gguf
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from tests.families import write_config
 from tests.gguf_files import exported, random_blocks, rewritten, unpack_all
 from tests.reference import distance, llama_logits
 from tests.runs import IDS, logged, model_of, train
+from tests.tokenizer import TEMPLATE
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -109,6 +112,18 @@ def test_the_adapters_factors_multiply_to_what_merging_adds(llama, tmp_path):
     for name in base:
         added = factors[f"{name}.lora_b"] @ factors[f"{name}.lora_a"] if f"{name}.lora_a" in factors else 0
         np.testing.assert_allclose(base[name] + added, merged[name], atol=1e-3)
+
+
+@pytest.mark.parametrize(("template", "warns"), [(None, False), (TEMPLATE, False), ("{{ messages }}", True)])
+def test_only_an_adapter_with_another_template_is_warned_of(llama, tmp_path, capsys, template, warns):
+    base = shutil.copytree(llama, tmp_path / "base")
+    adapter = write_adapter(base, tmp_path / "adapter", 2, ["q_proj"])
+    if template is None:
+        (base / "tokenizer.json").unlink()  # It is not needed then.
+    else:
+        (adapter / "chat_template.jinja").write_text(template)
+    exported(base, tmp_path / "a.gguf", f"model.adapter={adapter}", "--format", "gguf-lora")
+    assert ("--chat-template-file" in capsys.readouterr().err) == warns
 
 
 @pytest.mark.parametrize(
