@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from elm.config.faults import suggestion
 from elm.console import notice_once
-from elm.data import import_transformers
 from elm.data.new_tokens import NewTokens
-from elm.errors import CheckpointError, ConfigError
+from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
+from elm.models.config_json import config_fields, with_defaults, with_overrides
 from elm.models.dense import DenseSpec, readable_dense
 from elm.models.detection import detect_task, labels_for
 from elm.models.family import Family, families, refuse_unless, wrappers
@@ -170,7 +169,7 @@ def describe_config(
         wrapper = wrappers().get(str(written.get("model_type"))) if isinstance(written, dict) else None
         stored = wrapper.unwrap(written) if wrapper else written
         family = _family(stored, wrapper)
-        config = _overridden(stored, overrides, wrapper) if overrides else stored
+        config = with_overrides(stored, overrides, wrapper) if overrides else stored
         complete = with_defaults(config)
         refuse_unless(complete, **dict.fromkeys(wrapper.unread if wrapper else ()))
         architecture = family.architecture(complete)
@@ -241,53 +240,3 @@ def _family(config: Any, wrapper: Wrapper | None) -> Family:
             f"its model_type is {json.dumps(model_type)}{kind}. elm supports {', '.join([*families(), *wrappers()])}."
         )
     return families()[model_type]
-
-
-def _overridden(config: dict[str, Any], overrides: dict[str, Any], wrapper: Wrapper | None) -> dict[str, Any]:
-    if wrapper and isinstance(nested := overrides.get(TEXT_CONFIG), dict):
-        overrides = {key: value for key, value in overrides.items() if key != TEXT_CONFIG} | nested
-    defaults = with_defaults(config)
-    place = f"this config.json's {TEXT_CONFIG}" if wrapper else "this config.json"
-    known = {*config, *defaults, "rope_theta", "rope_scaling"}
-    for key in overrides.keys() - known:
-        raise ConfigError(f"is not a key of {place}.{suggestion(key, known)}", f"model.config_overrides.{key}")
-    # transformers refuses a whole number, such as 0, where it wants a float.
-    whole = [key for key, value in overrides.items() if type(value) is int and type(defaults.get(key)) is float]
-    config = config | overrides | {key: float(overrides[key]) for key in whole}
-    # The old spelling of rope would lose to the new one, where a checkpoint has that.
-    if "rope_theta" in (rope := config.get("rope_parameters") or {}):
-        rope = rope | {key: overrides[key] for key in overrides.keys() & {"rope_theta"}}
-        if scaling := overrides.get("rope_scaling"):
-            rope = {"rope_theta": rope["rope_theta"], **scaling}
-        config = {key: value for key, value in config.items() if key != "rope_scaling"} | {"rope_parameters": rope}
-    return config
-
-
-def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    transformers = import_transformers()
-    if config["model_type"] not in transformers.CONFIG_MAPPING:
-        return config
-    try:
-        parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config), object_hook=_untagged))
-    except Exception as error:  # transformers' validators raise many types.
-        raise CheckpointError(f"its config.json is not valid: {error}") from error
-    complete = parsed.to_dict()
-    complete = {alias: complete[key] for alias, key in parsed.attribute_map.items() if key in complete} | complete
-    # transformers overwrites this key for some families, and then decides by the weights that it finds.
-    return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
-
-
-def config_fields(family: Family) -> set[str]:
-    """The keys of its config class in transformers. Nothing is known of those that a user's family reads."""
-    if not str(getattr(family.architecture, "__module__", None)).startswith("elm."):
-        return set()
-    mapping = import_transformers().CONFIG_MAPPING
-    if family.model_type not in mapping:
-        return set()
-    defaults = mapping[family.model_type]()
-    return {*defaults.to_dict(), *defaults.attribute_map, *defaults.attribute_map.values()}
-
-
-def _untagged(entry: dict[str, Any]) -> Any:
-    """transformers writes infinity as `{"__float__": "Infinity"}`, since JSON has none."""
-    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry

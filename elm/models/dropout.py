@@ -6,7 +6,8 @@ from typing import Any
 
 from elm.console import notice_once
 from elm.errors import ConfigError
-from elm.models.description import Description, config_fields, with_defaults
+from elm.models.config_json import config_fields, with_defaults
+from elm.models.description import Description
 from elm.ops.runtime import DropoutRates
 
 _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")

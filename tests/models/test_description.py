@@ -4,10 +4,13 @@ import pytest
 
 import elm
 from elm.hub import Repository
-from elm.models.description import describe
-from elm.ops.rope import Llama3Rope, Rope
+from elm.models.description import describe, describe_config
+from elm.ops.rope import LinearRope, Llama3Rope, Rope
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+PARTIAL = {"rope_type": "default", "rope_theta": 5.0, "partial_rotary_factor": 0.5}
+BY_LAYER = {"full_attention": LINEAR | {"rope_theta": 5.0}, "sliding_attention": {"rope_theta": 6.0}}
 
 
 def spec_of(folder, **config):
@@ -75,3 +78,34 @@ def test_the_task_is_detected_or_named_as_unsupported(tmp_path, model_type, name
             describe(Repository(str(tmp_path)))
     else:
         assert describe(Repository(str(tmp_path))).task == task
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stored", "overrides", "rope"),
+    [
+        ("llama", LINEAR | {"rope_theta": 5.0}, {"rope_scaling": None}, Rope(128, 5.0)),
+        ("llama", LINEAR | {"rope_theta": 5.0}, {"rope_theta": 7}, LinearRope(128, 7.0, 2.0)),
+        ("gpt_neox", PARTIAL, {"rope_scaling": LINEAR}, LinearRope(48, 5.0, 2.0)),
+        ("phi", PARTIAL, {"partial_rotary_factor": 0.25}, Rope(16, 5.0)),
+    ],
+)
+def test_overrides_of_the_older_rope_keys_reach_rope_parameters(tmp_path, model_type, stored, overrides, rope):
+    config = {"model_type": model_type, "rope_parameters": stored}
+    if model_type == "phi":
+        config["partial_rotary_factor"] = 0.5  # transformers saves it at both levels.
+    assert describe_config(Repository(str(tmp_path)), config, overrides=overrides).spec.blocks[0].rope == rope
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "message"),
+    [
+        ({"model_type": "gpt2"}, {"rope_theta": 7.0}, "is not a key"),
+        ({"model_type": "llama"}, {"rope_scaling": "yarn"}, "must be a mapping"),
+        ({"model_type": "gpt_neox", "rotary_emb_base": 5}, {"rope_theta": 7.0}, "has no effect"),
+        ({"model_type": "gemma3_text", "rope_parameters": BY_LAYER}, {"rope_theta": 7.0}, "has no effect"),
+        ({"model_type": "gemma3_text", "rope_parameters": BY_LAYER}, {"rope_scaling": None}, "has no effect"),
+    ],
+)
+def test_a_rope_override_that_would_be_ignored_is_refused(tmp_path, config, overrides, message):
+    with pytest.raises(elm.ConfigError, match=message):
+        describe_config(Repository(str(tmp_path)), config, overrides=overrides)

@@ -1,0 +1,95 @@
+"""A `config.json` with transformers' defaults filled in, and with `model.config_overrides` applied."""
+
+import json
+from typing import Any
+
+from elm.config.faults import suggestion
+from elm.data import import_transformers
+from elm.errors import CheckpointError, ConfigError
+from elm.models.family import Family
+from elm.models.wrapper import TEXT_CONFIG, Wrapper
+
+_KEY = "model.config_overrides"
+# The keys of `rope_parameters` that another scaling leaves as they are.
+_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+
+
+def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    transformers = import_transformers()
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        return config
+    try:
+        parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config), object_hook=_untagged))
+    except Exception as error:  # transformers' validators raise many types.
+        raise CheckpointError(f"its config.json is not valid: {error}") from error
+    complete = parsed.to_dict()
+    complete = {alias: complete[key] for alias, key in parsed.attribute_map.items() if key in complete} | complete
+    # transformers overwrites this key for some families, and then decides by the weights that it finds.
+    return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+
+
+def config_fields(family: Family) -> set[str]:
+    """The keys of its config class in transformers. Nothing is known of those that a user's family reads."""
+    if not str(getattr(family.architecture, "__module__", None)).startswith("elm."):
+        return set()
+    mapping = import_transformers().CONFIG_MAPPING
+    if family.model_type not in mapping:
+        return set()
+    defaults = mapping[family.model_type]()
+    return {*defaults.to_dict(), *defaults.attribute_map, *defaults.attribute_map.values()}
+
+
+def _untagged(entry: dict[str, Any]) -> Any:
+    """transformers writes infinity as `{"__float__": "Infinity"}`, since JSON has none."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
+
+
+def with_overrides(config: dict[str, Any], overrides: dict[str, Any], wrapper: Wrapper | None) -> dict[str, Any]:
+    if wrapper and isinstance(nested := overrides.get(TEXT_CONFIG), dict):
+        overrides = {key: value for key, value in overrides.items() if key != TEXT_CONFIG} | nested
+    defaults = with_defaults(config)
+    place = f"this config.json's {TEXT_CONFIG}" if wrapper else "this config.json"
+    is_custom = config["model_type"] not in import_transformers().CONFIG_MAPPING
+    known = {*config, *defaults}
+    if is_custom or "rope_parameters" in defaults:
+        known |= {"rope_theta", "rope_scaling"}
+    for key in overrides.keys() - known:
+        raise ConfigError(f"is not a key of {place}.{suggestion(key, known)}", f"{_KEY}.{key}")
+    if not isinstance(overrides.get("rope_scaling") or {}, dict):
+        raise ConfigError(
+            "must be a mapping, such as {rope_type: linear, factor: 2.0}, or null.", f"{_KEY}.rope_scaling"
+        )
+    # transformers refuses a whole number, such as 0, where it wants a float.
+    whole = [key for key, value in overrides.items() if type(value) is int and type(defaults.get(key)) is float]
+    config = _with_rope(config | overrides | {key: float(overrides[key]) for key in whole}, overrides)
+    if not is_custom:
+        _check_rope(config, overrides)
+    return config
+
+
+def _with_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Move overrides of the older keys into `rope_parameters`, which transformers prefers to them."""
+    if "rope_theta" not in (rope := config.get("rope_parameters") or {}):
+        return config
+    rope = rope | {key: overrides[key] for key in _BESIDE_SCALING if key in overrides and key in rope}
+    if overrides.get("rope_scaling") or _removes_scaling(overrides):
+        kept = {key: rope[key] for key in _BESIDE_SCALING if key in rope}
+        rope = kept | (overrides["rope_scaling"] or {"rope_type": "default"})
+    return {key: value for key, value in config.items() if key != "rope_scaling"} | {"rope_parameters": rope}
+
+
+def _removes_scaling(overrides: dict[str, Any]) -> bool:
+    return "rope_scaling" in overrides and not overrides["rope_scaling"] and "rope_parameters" not in overrides
+
+
+def _check_rope(config: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """transformers ignores the older keys where a config has a rope for each type of layer, or other names for them."""
+    if not overrides.keys() & {"rope_theta", "rope_scaling"}:
+        return
+    parameters = with_defaults(config).get("rope_parameters") or {}
+    ropes = [each for each in parameters.values() if isinstance(each, dict)] or [parameters]
+    message = f"has no effect on this config.json, whose rope_parameters stay {json.dumps(parameters)}. Override those."
+    if "rope_theta" in overrides and all(rope.get("rope_theta") != overrides["rope_theta"] for rope in ropes):
+        raise ConfigError(message, f"{_KEY}.rope_theta")
+    if _removes_scaling(overrides) and any(rope.get("rope_type", "default") != "default" for rope in ropes):
+        raise ConfigError(message, f"{_KEY}.rope_scaling")
