@@ -25,6 +25,7 @@ from elm.data.portable import PortableTokenizer
 from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.models.base import Model
+from elm.models.config_json import config_fields
 from elm.models.description import Description, describe
 from elm.models.footprint import weight_bytes
 from elm.models.lora import adapted_parts
@@ -70,7 +71,8 @@ def export_model(
         if is_primary():
             own = without_dense(tensors, model.description, draft)
             write_weights(draft, chain(own, unused_pooler(model), carried_tensors(model)))
-            write_json(draft / "config.json", _rewrapped(model.description, config))
+            config = _without_remote_code(model.description, _rewrapped(model.description, config))
+            write_json(draft / "config.json", config)
             if card is not None:
                 (draft / CARD).write_text(card, encoding="utf-8", errors="replace")
             if model.task == "embedding" and model.description.vision is None:
@@ -119,6 +121,12 @@ def _rewrapped(description: Description, config: dict[str, Any]) -> dict[str, An
     cause = f"{wrapper.model_type} has no class for {description.task}"
     notice(f"The export is the text model alone, as {cause if description.storage else 'no towers were loaded'}.")
     return config
+
+
+def _without_remote_code(description: Description, config: dict[str, Any]) -> dict[str, Any]:
+    """`auto_map` names Python files that an export lacks, and loaders with `trust_remote_code` would look for them."""
+    is_in_transformers = bool(config_fields(description.family))
+    return {key: value for key, value in config.items() if key != "auto_map" or not is_in_transformers}
 
 
 def _copy_processor(repository: Repository, folder: Path) -> None:

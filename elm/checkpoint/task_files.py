@@ -14,7 +14,7 @@ from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.detection import MULTI_LABEL, REGRESSION
 from elm.models.pooling import pooling_config
-from elm.models.sentence_transformers import score_activation
+from elm.models.sentence_transformers import listed_modules, score_activation
 
 _POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
@@ -57,12 +57,13 @@ def unused_pooler(model: Model) -> Iterator[tuple[str, np.ndarray]]:
 
 def copy_pooling(description: Description, folder: Path) -> None:
     repository = description.repository
+    listed = [f"{path}/config.json" for kind, path in listed_modules(repository) if kind == "Pooling"]
     for file in repository.files:
-        if file in _POOLING_FILES or file.endswith("_Pooling/config.json"):
+        if file in (*_POOLING_FILES, *listed) or file.endswith("_Pooling/config.json"):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             write_json(folder / file, repository.read_json(file))
     if "modules.json" not in repository.files and description.spec.causal:
-        # Without these files sentence-transformers would take the mean, as it does rightly for an encoder.
+        # Without these files sentence-transformers would take the mean, which suits only an encoder.
         modules = [
             {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for at, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])

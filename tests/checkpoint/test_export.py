@@ -41,6 +41,21 @@ def test_the_configs_follow_a_stored_head_and_another_template(no_room, tmp_path
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [0, 2]
 
 
+def test_the_config_names_no_code_that_the_export_lacks(no_room, tmp_path):
+    folder = write_llama(tmp_path / "base", auto_map={"AutoConfig": "configuration_own.OwnConfig"})
+    assert export(folder, tmp_path / "out", "loader.dtype=fp32") == 0
+    assert "auto_map" not in json.loads((tmp_path / "out/config.json").read_text())
+
+
+def test_the_pooling_is_kept_in_a_folder_of_any_name(no_room, tmp_path):
+    folder = write_llama(tmp_path / "base")
+    (folder / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Pooling", "path": "pool"}]))
+    (folder / "pool").mkdir()
+    (folder / "pool/config.json").write_text(json.dumps({"pooling_mode": "max"}))
+    assert export(folder, tmp_path / "out", "loader.dtype=fp32", "model.task=embedding") == 0
+    assert json.loads((tmp_path / "out/pool/config.json").read_text()) == {"pooling_mode": "max"}
+
+
 def test_an_embedder_is_refused_if_a_module_would_be_lost(tmp_path, capsys):
     modules = [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]
     (write_config(tmp_path, "bert") / "modules.json").write_text(json.dumps(modules))
