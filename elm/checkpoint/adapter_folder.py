@@ -6,7 +6,7 @@ from typing import Any
 
 from elm.checkpoint.adapter_config import read_adapter_config
 from elm.checkpoint.adapter_tensors import PREFIX
-from elm.checkpoint.source import SafetensorsSource, TensorSource, View
+from elm.checkpoint.source import SafetensorsSource, TensorSource, View, only_pickled
 from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.hub import Repository
@@ -35,6 +35,8 @@ TASK_TYPES: dict[str, str | None] = {
 
 def open_adapter(repository: Repository) -> tuple[dict[str, Any], TensorSource]:
     config = read_adapter_config(repository)
+    if WEIGHTS_FILE not in repository.files and "adapter_model.bin" in repository.files:
+        raise only_pickled(repository)
     return config, SafetensorsSource(repository.name, [repository.path(WEIGHTS_FILE)])
 
 

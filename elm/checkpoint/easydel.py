@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.checkpoint.source import Index, SafetensorsSource, TensorInfo, TensorSource
+from elm.checkpoint.source import Index, SafetensorsSource, TensorInfo, TensorSource, shard_files
 from elm.errors import CheckpointError
 from elm.hub import Repository
 
@@ -19,8 +19,8 @@ def open_easydel(repository: Repository) -> TensorSource | None:
     if _INDEX in repository.files:
         stored: TensorSource = _ZarrSource(repository)
     elif _PARAMETERS_INDEX in repository.files:
-        files = set(repository.read_json(_PARAMETERS_INDEX).get("weight_map", {}).values())
-        stored = SafetensorsSource(repository.name, map(repository.path, sorted(files)))
+        files = shard_files(repository, _PARAMETERS_INDEX)
+        stored = SafetensorsSource(repository.name, map(repository.path, files))
     elif _PARAMETERS in repository.files:
         stored = SafetensorsSource(repository.name, [repository.path(_PARAMETERS)])
     else:

@@ -106,16 +106,29 @@ def open_weights(repository: Repository) -> TensorSource:
     if WEIGHTS_FILE in repository.files:
         files = [WEIGHTS_FILE]
     elif INDEX_FILE in repository.files:
-        files = sorted(set(repository.read_json(INDEX_FILE).get("weight_map", {}).values()))
-        if missing := [file for file in files if file not in repository.files]:
-            raise CheckpointError(f"{repository.name} lacks {missing[0]}, which {INDEX_FILE} lists.")
+        files = shard_files(repository, INDEX_FILE)
     elif any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) for file in repository.files):
-        raise CheckpointError(
-            f"{repository.name} has only pickled weights, which can run code when opened. Convert them to safetensors."
-        )
+        raise only_pickled(repository)
     else:
         raise CheckpointError(f"{repository.name} has no {WEIGHTS_FILE}. For random weights, set model.from_scratch.")
     return SafetensorsSource(repository.name, [repository.path(file) for file in files])
+
+
+def shard_files(repository: Repository, index_file: str) -> list[str]:
+    index = repository.read_json(index_file)
+    weight_map = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{repository.name}/{index_file} has no weight_map. Fetch it again.")
+    files = sorted(set(map(str, weight_map.values())))
+    if missing := [file for file in files if file not in repository.files]:
+        raise CheckpointError(f"{repository.name} lacks {missing[0]}, which {index_file} lists.")
+    return files
+
+
+def only_pickled(repository: Repository) -> CheckpointError:
+    return CheckpointError(
+        f"{repository.name} has only pickled weights, which can run code when opened. Convert them to safetensors."
+    )
 
 
 def check_tensors(shapes: Mapping[str, tuple[int, ...] | None], source: TensorSource) -> None:

@@ -36,6 +36,13 @@ def padded_batch(rows: Sequence[Sequence[int]]) -> Inputs:
     return Inputs(ids, (mask.cumsum(-1, np.int32) - 1).clip(0), mask)
 
 
+def _check_mask(mask: np.ndarray) -> None:
+    if not np.isin(mask, (0, 1)).all():
+        raise DataError("attention_mask must be 1 for tokens and 0 for padding.")
+    if (np.diff(mask, prepend=0) == 1).sum(-1).max() > 1:
+        raise DataError("attention_mask has a gap between tokens. Pad at the left or the right only.")
+
+
 class Model(nnx.Module):
     def __init__(self, description: Description, runtime: Runtime) -> None:
         self.description = description
@@ -101,8 +108,8 @@ class Model(nnx.Module):
         mask = jnp.ones_like(ids) if attention_mask is None else jnp.asarray(attention_mask, jnp.int32)
         if mask.shape != ids.shape:
             raise DataError(f"attention_mask has the shape {mask.shape}, and input_ids has {ids.shape}.")
-        if not isinstance(mask, jax.core.Tracer) and (np.diff(np.asarray(mask), prepend=0) == 1).sum(-1).max() > 1:
-            raise DataError("attention_mask has a gap between tokens. Pad at the left or the right only.")
+        if attention_mask is not None and not isinstance(mask, jax.core.Tracer):
+            _check_mask(np.asarray(mask))
         spec = self.description.spec
         if spec.embedding.first_position is not None and ids.shape[1] > spec.max_positions:
             raise DataError(f"input_ids has {ids.shape[1]} columns, and the model {spec.max_positions} positions.")

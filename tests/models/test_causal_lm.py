@@ -59,6 +59,7 @@ def test_precision_reaches_the_products(llama):
         ([1, 2], None, "shape"),
         ([[1.5]], None, "integers"),
         ([[1, 2, 3]], [[1, 0, 1]], "gap"),
+        ([[1, 2, 3]], [[0, 0, -10000]], "1 for tokens and 0 for padding"),
     ],
 )
 def test_bad_inputs_are_named(one_device, llama, ids, mask, message):
