@@ -1,10 +1,8 @@
 """What an adapter changes in the base itself: the weights that it holds whole."""
 
-import numpy as np
-
 from elm.checkpoint.adapter_tensors import ADDED, PREFIX, name_in_base, table_rows_in
 from elm.checkpoint.names import renamed_for
-from elm.checkpoint.source import Index, TensorSource
+from elm.checkpoint.source import Combined, Places, TensorSource
 from elm.errors import CheckpointError
 from elm.models.base import Model
 from elm.models.description import Description
@@ -20,7 +18,7 @@ def changes_to_base(adapter: TensorSource, description: Description) -> list[str
 
 
 def untied_for(adapter: TensorSource, description: Description) -> Description:
-    """Only single rows that train leave a head tied to its table."""
+    """An adapter that changes the table or the head unties them, unless it only trains single rows."""
     if not description.generates or not description.spec.head.tied:
         return description
     paths = tuple(f"{PREFIX}{description.hugging_face_path(name)}." for name in ("head", "embedding"))
@@ -28,26 +26,21 @@ def untied_for(adapter: TensorSource, description: Description) -> Description:
     return untied(description) if is_changed else description
 
 
-class AdaptedBase:
+class AdaptedBase(Combined):
     """The base's tensors with those changes, by the model's names, and with a copy of the table for an untied head."""
 
     def __init__(self, model: Model, base: TensorSource, adapter: TensorSource) -> None:
         description, base = model.description, renamed_for(model, base)
-        self.name = base.name
-        self._places: dict[str, tuple[TensorSource, str]] = {name: (base, name) for name in base.tensors}
+        places: Places = {name: (base, name) for name in base.tensors}
         changes = changes_to_base(adapter, description)
         # Beside its factors PEFT may save a layer's own weight, which a tied head then shares.
-        self._places |= {name_in_base(name): (adapter, name) for name in changes if ".base_layer." in name}
+        places |= {name_in_base(name): (adapter, name) for name in changes if ".base_layer." in name}
         if description.head_copies_table:
             head, table = (f"{description.hugging_face_path(name)}.weight" for name in ("head", "embedding"))
-            if table in self._places:
-                self._places.setdefault(head, self._places[table])
-        self._places |= {name_in_base(name): (adapter, name) for name in changes if ".base_layer." not in name}
-        self.tensors = {name: source.tensors[stored] for name, (source, stored) in self._places.items()}
-
-    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
-        source, stored = self._places[tensor]
-        return source.read(stored, index)
+            if table in places:
+                places.setdefault(head, places[table])
+        places |= {name_in_base(name): (adapter, name) for name in changes if ".base_layer." not in name}
+        super().__init__(base.name, places)
 
 
 def check_changes(model: Model, adapter: TensorSource) -> None:

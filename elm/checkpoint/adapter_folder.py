@@ -97,7 +97,9 @@ def require_trainable(repository: Repository, description: Description) -> None:
         )
     config, _ = open_adapter(repository)
     if patterns := [key for key in ("rank_pattern", "alpha_pattern") if config.get(key)]:
-        raise ConfigError(
-            f"has {patterns[0]}, which a run could not save again. Merge it with `elm export`, and train the result.",
-            "model.adapter",
-        )
+        raise cannot_train(patterns[0])
+
+
+def cannot_train(what: str) -> ConfigError:
+    message = f"has {what}, which a run could not save again. Merge it with `elm export`, and train the result."
+    return ConfigError(message, "model.adapter")

@@ -6,11 +6,11 @@ import numpy as np
 
 from elm.checkpoint.adapted_base import changes_to_base, check_changes
 from elm.checkpoint.adapter_factors import PlainFactors
-from elm.checkpoint.adapter_folder import open_adapter_for
+from elm.checkpoint.adapter_folder import cannot_train, open_adapter_for
 from elm.checkpoint.adapter_tensors import MAGNITUDE, PREFIX, TOKEN_ROWS, factor_name, name_in_base, token_indices
 from elm.checkpoint.load import Binding, load_bindings
 from elm.checkpoint.source import TensorSource
-from elm.errors import CheckpointError, ConfigError
+from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.layers.linear import Embedding, Matrix
 from elm.layers.lora import Lora
@@ -111,12 +111,7 @@ def _check_part(part: Part, path: str, factors: PlainFactors, trains: bool) -> N
         if f"{PREFIX}{path}.{MAGNITUDE}" not in factors.tensors:
             raise CheckpointError(f"{factors.name} sets use_dora, and has no {MAGNITUDE} for {path}.")
     if trains and (isinstance(part.module, Router) or (is_expert and not factors.is_fused(path))):
-        raise _cannot_train(f"factors for {path}")
-
-
-def _cannot_train(what: str) -> ConfigError:
-    message = f"has {what}, which a run could not save again. Merge it with `elm export`, and train the result."
-    return ConfigError(message, "model.adapter")
+        raise cannot_train(f"factors for {path}")
 
 
 def _mark_saved(model: Model, config: dict[str, Any], source: TensorSource, trains: bool) -> None:
@@ -130,7 +125,7 @@ def _mark_saved(model: Model, config: dict[str, Any], source: TensorSource, trai
         if parameter.names[0] not in changed or isinstance(parameter.variable, Saved):
             continue
         if trains and not any(parameter.module is table for table in tables):
-            raise _cannot_train(parameter.names[0])
+            raise cannot_train(parameter.names[0])
         if not is_stored(parameter.variable.get_value()):
             retype(parameter.module, parameter.attribute, SavedBuffer)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from elm.checkpoint.source import Index, SafetensorsSource, TensorSource
+from elm.checkpoint.source import Combined, Places, SafetensorsSource, TensorSource
 from elm.checkpoint.writer import write_json, write_safetensors
 from elm.models.dense import WEIGHTS_FILE
 from elm.models.description import Description
@@ -13,20 +13,13 @@ from elm.models.description import Description
 Tensors = Iterable[tuple[str, np.ndarray]]
 
 
-class WithDense:
-    """A source, and each module's tensors under the name of its folder."""
-
-    def __init__(self, source: TensorSource, description: Description) -> None:
-        self.name = source.name
-        self._places: dict[str, tuple[TensorSource, str]] = {name: (source, name) for name in source.tensors}
-        for spec in description.dense:
-            own = SafetensorsSource(source.name, [description.repository.path(f"{spec.folder}/{WEIGHTS_FILE}")])
-            self._places = {f"{spec.folder}.{name}": (own, name) for name in own.tensors} | self._places
-        self.tensors = {name: holder.tensors[stored] for name, (holder, stored) in self._places.items()}
-
-    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
-        holder, stored = self._places[tensor]
-        return holder.read(stored, index)
+def with_dense(source: TensorSource, description: Description) -> TensorSource:
+    """The source, and each module's tensors under the name of its folder."""
+    places: Places = {name: (source, name) for name in source.tensors}
+    for spec in description.dense:
+        own = SafetensorsSource(source.name, [description.repository.path(f"{spec.folder}/{WEIGHTS_FILE}")])
+        places = {f"{spec.folder}.{name}": (own, name) for name in own.tensors} | places
+    return Combined(source.name, places)
 
 
 def without_dense(tensors: Tensors, description: Description, folder: Path) -> Iterator[tuple[str, np.ndarray]]:

@@ -7,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from elm.checkpoint.carried import carried_tensors
@@ -24,7 +23,7 @@ from elm.console import notice, warn
 from elm.data.portable import PortableTokenizer
 from elm.errors import CheckpointError
 from elm.hub import Repository
-from elm.models.base import Model
+from elm.models.base import Model, shallow_copy
 from elm.models.config_json import config_fields
 from elm.models.description import Description, describe
 from elm.models.footprint import weight_bytes
@@ -172,7 +171,7 @@ def _stop_ids(description: Description, generation: dict[str, Any]) -> list[int]
 def _drift(model: Model, folder: Path) -> float | None:
     """None where the folder's weights would not fit beside the model's, as after QLoRA on a full card."""
     # Rounded activations would hide a small fault, or look like one.
-    model = jax.tree.map(lambda leaf: leaf, model)
+    model = shallow_copy(model)
     model.set_runtime(int8_activations=False)
     repository = Repository(str(folder))
     source = open_weights(repository)

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from elm.checkpoint.dense import WithDense
+from elm.checkpoint.dense import with_dense
 from elm.checkpoint.layout import with_stored_layout
-from elm.checkpoint.source import Index, TensorSource
+from elm.checkpoint.source import TensorSource, View
 from elm.console import notice_once
 from elm.models.base import Model
 from elm.models.description import Description
@@ -19,38 +19,34 @@ _BUFFERS = r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|token_ty
 _OTHER_HEADS = "classifier|classification_head|score|qa_outputs|v_head"
 
 
-class Renamed:
+class Renamed(View):
     """A source whose tensors have the names that the model asks for, given the paths of its modules."""
 
     def __init__(self, source: TensorSource, description: Description, paths: Collection[str]) -> None:
-        self.name, self._source = source.name, source
         prefix, aliases = f"{description.family.prefix}.", dict(description.family.aliases)
         if description.spec.head.tied and "head" in description.family.names:
             aliases[description.hugging_face_path("head")] = description.hugging_face_path("embedding")
-        self._stored: dict[str, str] = {}
+        names: dict[str, str] = {}
         for stored in source.tensors:
             usual = description.usual_name(stored)
-            # Of two spellings of one tensor, one keeps its name, and is refused for it.
-            is_taken = usual in source.tensors or usual in self._stored
-            self._stored[stored if is_taken else usual] = stored
-        for stored in list(self._stored):
+            # If a tensor is stored under two spellings, one stays as it is, and is refused as unused.
+            is_taken = usual in source.tensors or usual in names
+            names[stored if is_taken else usual] = stored
+        for stored in list(names):
             # bitsandbytes names further tensors after the weight, as in `q_proj.weight.absmax`.
             path, dot, rest = stored.partition(".weight.")
             path, _, leaf = (path, dot, f"weight.{rest}") if dot else stored.rpartition(".")
             spellings = path, prefix + path, path.removeprefix(prefix), aliases.get(path)
             if own := next((spelling for spelling in spellings if spelling in paths), None):
                 name = f"{own}.{_LEGACY.get(leaf, leaf) if 'norm' in own.lower() else leaf}"
-                if name not in self._stored:
-                    self._stored[name] = self._stored.pop(stored)
-        self.tensors = {name: source.tensors[stored] for name, stored in self._stored.items()}
-
-    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
-        return self._source.read(self._stored[tensor], index)
+                if name not in names:
+                    names[name] = names.pop(stored)
+        super().__init__(source, names)
 
 
 def renamed_for(model: Model, source: TensorSource) -> Renamed:
     names = (name for parameter in model.parameters() for name in (*parameter.names, *parameter.tensors))
-    source = WithDense(source, model.description) if model.description.dense else source
+    source = with_dense(source, model.description) if model.description.dense else source
     return Renamed(source, model.description, {name.rpartition(".")[0] for name in names})
 
 

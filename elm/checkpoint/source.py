@@ -82,15 +82,27 @@ class SafetensorsSource:
         return np.array(np.memmap(file, dtype, "r", self._offsets[file][tensor], shape)[index])
 
 
-class View:
+Places = dict[str, tuple[TensorSource, str]]
+"""For each tensor, the source that holds it and its name there."""
+
+
+class Combined:
+    """Tensors of several sources, under names of their own."""
+
+    def __init__(self, name: str, places: Places) -> None:
+        self.name, self._places = name, places
+        self.tensors = {tensor: source.tensors[stored] for tensor, (source, stored) in places.items()}
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        source, stored = self._places[tensor]
+        return source.read(stored, index)
+
+
+class View(Combined):
     """Some of a source's tensors under other names. `stored` has each one's name in the source."""
 
     def __init__(self, source: TensorSource, stored: Mapping[str, str]) -> None:
-        self.name, self._source, self._stored = source.name, source, stored
-        self.tensors = {name: source.tensors[original] for name, original in stored.items()}
-
-    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
-        return self._source.read(self._stored[tensor], index)
+        super().__init__(source.name, {name: (source, original) for name, original in stored.items()})
 
 
 def _data_offsets(file: Path) -> dict[str, int]:

@@ -16,7 +16,7 @@ from elm.layers.linear import Matrix
 from elm.layers.lora import SHORTEST
 from elm.layers.moe import MoE
 from elm.layers.weights import stack_shape
-from elm.models.base import Model
+from elm.models.base import Model, shallow_copy
 from elm.models.parameters import Parameter, parameters_of
 from elm.models.quantizer import QuantPlan
 from elm.ops.matmul.stored import dense
@@ -72,7 +72,7 @@ def stored_tensors(parameters: Iterable[Parameter]) -> Iterator[tuple[str, np.nd
 
 def with_own_factors(model: Model) -> Model:
     """A copy in which the experts' gates have the factor that they share."""
-    model = jax.tree.map(lambda leaf: leaf, model)
+    model = shallow_copy(model)
     for moe in [module for _, module in nnx.iter_modules(model) if isinstance(module, MoE) and module.spec.gated]:
         if (lora := moe.gate_experts.lora) is not None and lora.a is None:
             assert moe.up_experts.lora is not None

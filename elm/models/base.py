@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -130,3 +130,11 @@ class Model(nnx.Module):
         size = self.description.spec.vocab_size
         if (outside := ids[(ids < 0) | (ids >= size)]).size:
             raise DataError(f"The token id {outside[0]} is outside the model's vocabulary of {size}.")
+
+
+AnyModel = TypeVar("AnyModel", bound=Model)
+
+
+def shallow_copy(model: AnyModel) -> AnyModel:
+    """New modules and variables that share the model's arrays."""
+    return jax.tree.map(lambda leaf: leaf, model)

@@ -19,6 +19,7 @@ from elm.models.causal_lm import LogitsOutput
 from elm.models.classifier import HeadLayer
 from elm.models.description import Description
 from elm.models.parameters import Part
+from elm.models.pooling import unit_length
 from elm.models.transformer import Forward, Transformer
 from elm.models.vision_language import VisionEncoder
 from elm.ops.runtime import Runtime
@@ -111,15 +112,13 @@ class DualEncoder(Transformer):
         last = (real * jnp.arange(real.shape[1])).argmax(1)
         is_end = real & (inputs.ids == (-1 if self.readout.end_id is None else self.readout.end_id))
         places = jnp.where(is_end.any(1), is_end.argmax(1), last)
-        return _unit(self.text_head.in_fp32(jnp.take_along_axis(hidden, places[:, None, None], axis=1)[:, 0]))
+        return unit_length(self.text_head.in_fp32(jnp.take_along_axis(hidden, places[:, None, None], axis=1)[:, 0]))
 
     def of_images(self, patches: Patches) -> Float[Array, "batch size"]:
         hidden = self.vision.tower(patches)[0]
-        return _unit(self.image_head(hidden) if self.readout.end_id is None else self.image_head.in_fp32(hidden[:, 0]))
-
-
-def _unit(x: Array) -> Array:
-    return x / jnp.linalg.norm(x, axis=-1, keepdims=True).clip(1e-12)
+        return unit_length(
+            self.image_head(hidden) if self.readout.end_id is None else self.image_head.in_fp32(hidden[:, 0])
+        )
 
 
 def _patches(vision: VisionEncoder, pixel_values: ArrayLike) -> Patches:

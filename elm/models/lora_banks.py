@@ -1,15 +1,10 @@
 """The banks of adapters that an engine's model has."""
 
-from typing import TypeVar
-
-import jax
 from flax import nnx
 
 from elm.layers.linear import Linear
 from elm.layers.lora_bank import LoraBank
-from elm.models.base import Model
-
-AnyModel = TypeVar("AnyModel", bound=Model)
+from elm.models.base import AnyModel, Model, shallow_copy
 
 
 def banks_of(model: Model) -> dict[tuple[str, ...], LoraBank]:
@@ -22,7 +17,7 @@ def with_banks(model: AnyModel, banks: dict[tuple[str, ...], LoraBank]) -> AnyMo
     """A model that shares the weights of `model`, which stays as it is."""
     if not banks:
         return model
-    model = jax.tree.map(lambda leaf: leaf, model)
+    model = shallow_copy(model)
     for part in model.parts():
         if part.paths in banks:
             part.module.bank = nnx.data(banks[part.paths])

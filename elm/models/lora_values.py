@@ -1,7 +1,7 @@
 """An adapter's values that are computed from the base's weights."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,9 @@ import numpy as np
 from elm.layers.initialize import initialize
 from elm.layers.linear import Matrix
 from elm.layers.weights import is_stacked, weight_sharding
-from elm.models.base import Model
+from elm.models.base import AnyModel, Model, shallow_copy
 from elm.models.lora import adapted_parts
 from elm.ops.matmul.stored import dense
-
-AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 def initialize_adapter(model: Model, seed: int) -> None:
@@ -35,7 +33,7 @@ def with_settled_dora(model: AnyModel) -> AnyModel:
     """The model for generation, which would otherwise read each weight again for its lengths, at every token."""
     if not any(part.module.lora.magnitude is not None for part in adapted_parts(model)):
         return model
-    model = jax.tree.map(lambda leaf: leaf, model)
+    model = shallow_copy(model)
     for module in (part.module for part in adapted_parts(model)):
         if not isinstance(module.lora.magnitude.get_value(), jax.ShapeDtypeStruct):
             _fill(module.lora.magnitude, module, _gain)

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from elm.layers.linear import Linear
-from elm.layers.stack import stacked_runs
+from elm.layers.stack import LayerStack, stacked_runs
 from elm.layers.weights import stack_shape
 from elm.models.description import Description
 from elm.models.rules import Rule, Transpose
@@ -78,6 +78,11 @@ def parameters_of(root: nnx.Module, description: Description) -> Iterator[Parame
             yield Parameter(module, attribute, tuple(template.format(**place) for place in places), rules, name, layers)
 
 
+def layer_stacks(root: nnx.Module) -> dict[str, LayerStack]:
+    """By their paths in elm."""
+    return {path.rpartition(".runs.")[0]: stack for path, (stack, _) in stacked_runs(root).items()}
+
+
 def split_runs(root: nnx.Module, description: Description, chosen: Collection[str]) -> None:
     """Restack the layers so that each array has only tensors among the `chosen`, or none of them."""
     labels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
@@ -88,7 +93,7 @@ def split_runs(root: nnx.Module, description: Description, chosen: Collection[st
         taken = [layer for layer, name in zip(parameter.layers, firsts, strict=True) if name in chosen]
         for layer in taken if len(taken) < len(firsts) else ():
             labels[parameter.name.partition(".{layer}")[0]][layer].add(parameter.name)
-    stacks = {path.rpartition(".runs.")[0]: stack for path, (stack, _) in stacked_runs(root).items()}
+    stacks = layer_stacks(root)
     for path, own in labels.items():
         stacks[path].regroup([frozenset(own[layer]) for layer in range(len(stacks[path].blocks))])
 

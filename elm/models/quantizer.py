@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,13 @@ from elm.config import QuantizationConfig
 from elm.console import notice, warn
 from elm.errors import ConfigError
 from elm.layers.linear import Matrix
-from elm.layers.stack import stacked_runs
 from elm.layers.weights import Saved, weight_sharding
-from elm.models.base import Model
-from elm.models.parameters import Part
+from elm.models.base import AnyModel, Model, shallow_copy
+from elm.models.parameters import Part, layer_stacks
 from elm.ops.matmul.cpu import takes_int8
 from elm.quant import packed
 from elm.quant.packed import Packed, Scheme, abstract_packed, scheme_named
 
-AnyModel = TypeVar("AnyModel", bound=Model)
 # A scheme for each Hugging Face path that is quantized.
 QuantPlan = Mapping[str, Scheme]
 
@@ -118,7 +116,7 @@ def apply_plan(model: Model, plan: QuantPlan, *, simulate: bool = False) -> None
 
 def _regroup(model: Model, plan: QuantPlan) -> None:
     """The layers of a run share their arrays, so each run must have one scheme for each of its weights."""
-    stacks = {path.rpartition(".runs.")[0]: stack for path, (stack, _) in stacked_runs(model).items()}
+    stacks = layer_stacks(model)
     schemes: dict[str, list[dict[str, Scheme | None]]] = {path: [{} for _ in s.blocks] for path, s in stacks.items()}
     for part in model.parts():
         if part.layers is not None:
@@ -164,7 +162,7 @@ def own_plan_of(model: Model) -> QuantPlan:
 
 
 def without_simulation(model: AnyModel) -> AnyModel:
-    copy = jax.tree.map(lambda leaf: leaf, model)
+    copy = shallow_copy(model)
     copy.set_attributes(simulated=None, raise_if_not_found=False)
     return copy
 
