@@ -88,7 +88,7 @@ def _config(model: Model, fused: Fused) -> dict[str, Any]:
         "revision": description.repository.revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        # PEFT would refuse to load experts' adapters beside any.
+        # PEFT refuses dropout in an adapter that has target_parameters.
         "lora_dropout": 0.0 if fused else float(max(part.module.lora.dropout for part in parts)),
         "bias": "none",
         "target_modules": _shortest_targets(model),

@@ -60,7 +60,7 @@ class _Joined:
             factor = adapter.read(name) if self._half == "A" else adapter.read(name).T * adapter.scale
             own = values[first - rows.start : last - rows.start]
             own[:] = factor[first - start : last - start, columns]
-            # Times zero, such a value would still reach the tokens of other adapters.
+            # Masking multiplies by zero, so inf or NaN would reach the tokens of other adapters.
             if not np.isfinite(own).all():
                 raise CheckpointError(f"{adapter.name} has values in {name} that are not finite in {info.dtype}.")
         return values

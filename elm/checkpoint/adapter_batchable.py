@@ -15,7 +15,7 @@ from elm.models.parameters import Part
 
 
 def open_batchable(model: Model, repository: Repository) -> PlainFactors:
-    """Its factors, once each of its tensors has found a layer that takes a bank."""
+    """The adapter's factors. It is refused unless each tensor belongs to a layer that can take a bank."""
     name, description = repository.name, model.description
     config, source = open_adapter_for(repository, description)
     if (task := config.get("task_type")) not in (None, TASK_TYPES[model.task]):

@@ -11,7 +11,7 @@ from elm.hub import Repository
 CONFIG_FILE = "adapter_config.json"
 _HONOURED = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
 _HONOURED |= {"use_dora", "trainable_token_indices", "target_parameters"}
-# These chose what was trained, which the adapter's tensors tell.
+# These chose what was trained. elm reads that from the adapter's tensors instead.
 _SHOWN_BY_TENSORS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
     *("fan_in_fan_out", "ensure_weight_tying"),
@@ -27,8 +27,8 @@ _VARIANTS = {
     *("use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
     *("megatron_config", "arrow_config", "velora_config", "monteclora_config", "kasa_config"),
 }
-# Other starts, such as PiSSA's, take the adapter's first value out of the base's weights.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+# Other initializations, such as PiSSA, subtract the initial adapter from the base's weights.
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def read_adapter_config(repository: Repository) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def read_adapter_config(repository: Repository) -> dict[str, Any]:
         raise CheckpointError(f"{name}/{CONFIG_FILE} must hold a mapping.")
     if config.get("peft_type") != "LORA":
         raise CheckpointError(f"{name} is a {config.get('peft_type')} adapter, and elm reads only LORA.")
-    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+    if (start := config.get("init_lora_weights")) not in _PLAIN_INITS:
         raise CheckpointError(
             f"{name} sets init_lora_weights to {json.dumps(start)}, so it may belong on other weights than its "
             "base's. Merge it with PEFT first, or save it there with path_initial_model_for_weight_conversion."

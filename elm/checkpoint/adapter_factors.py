@@ -32,7 +32,7 @@ class PlainFactors:
         self.name, self.tensors = source.name, dict(source.tensors)
         self.scale = rank_and_scale(config)[1]
         self.used: set[str] = set()
-        """The stored tensors that have found their layer."""
+        """The stored tensors that have been matched to a layer."""
         self._model, self._source, self._config = model, source, config
         self._found: dict[str, _Found] = {}
         self._halves: dict[str, tuple[str, str]] = {}

@@ -36,7 +36,7 @@ def declare_adapter(model: Model, repository: Repository, *, trains: bool, by_la
     _mark_saved(model, config, source, trains)
     factors = PlainFactors(model, source, config)
     dora = bool(config.get("use_dora"))
-    if by_layer or dora:  # Nothing stands in for magnitudes.
+    if by_layer or dora:  # DoRA's magnitudes cannot be padded with zeros.
         split_runs(
             model, model.description, {f"{path}.weight" for part in _adaptable(model) for path in factors.find(part)}
         )

@@ -14,7 +14,7 @@ from elm.models.rules import Split
 PREFIX = "base_model.model."
 MAGNITUDE = "lora_magnitude_vector"
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
-# All that is no weight of the base.
+# The tensors that an adapter adds. Any other replaces a weight of the base.
 ADDED = re.compile(rf".*\.(lora_[AB]\.weight|lora_embedding_[AB]|{MAGNITUDE}|{re.escape(TOKEN_ROWS)})")
 _WRAPPED = re.compile(r"(\.token_adapter)?\.base_layer(?=\.)")
 

@@ -27,7 +27,7 @@ _PACKED_TYPES = ("float8_e4m3fn", "uint8", "int8", "int32")
 
 def announce_towers(description: Description) -> None:
     names = description.storage.names if description.storage else ()
-    # Of a tower that is loaded, the layers after the one that is read need no word.
+    # No notice for a loaded tower whose last layers are unused.
     loaded = {_component(path) for path in description.vision.names.values()} if description.vision else set()
     if towers := sorted({_component(name) for name in names if description.is_in_idle_tower(name)} - loaded):
         read = "the text and images" if description.vision else "the text model"
@@ -79,7 +79,7 @@ def _carried_names(model: Model) -> list[str]:
 
 
 def _renumbered(name: str, description: Description) -> str:
-    """A drafting layer follows the last one, and `model.config_overrides` may have moved that."""
+    """Multi-token prediction layers follow the last layer, which `model.config_overrides` may have moved."""
     layer: Any = _LAYER.match(name)
     number = int(layer[1])
     if number >= description.stored_depth:

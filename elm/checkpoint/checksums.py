@@ -1,4 +1,4 @@
-"""SHA-256 sums of files, to find those that a disk, a copy or a hand has changed since they were written."""
+"""SHA-256 sums of files, to find those that have changed since they were written."""
 
 import hashlib
 from collections.abc import Iterable, Mapping

@@ -21,7 +21,7 @@ def template_of(name: str) -> str:
 def with_stored_layout(description: Description, source: TensorSource) -> Description:
     family = description.family
     names = {description.usual_name(stored): stored for stored in source.tensors}
-    # elm's packed weights are one by one in any layout.
+    # elm stores packed experts one by one, whatever the layout.
     templates = {template_of(name) for name in names if not name.endswith(_OWN_PACKED)}
     shapes = {template_of(name): source.tensors[stored].shape for name, stored in names.items()}
     relaid = frozenset(

@@ -38,7 +38,7 @@ def version_1_stacks(stored: Mapping[str, Any], wanted: Stacks) -> Stacks:
 
 
 def as_stored(abstract: Mapping[str, Any], wanted: Stacks, stored: Stacks) -> dict[str, Any]:
-    """What to read: the stored stacks, each split like its successors apart from along the layers."""
+    """The arrays to restore: the stored stacks, sharded like the model's, except along the layer axis."""
     targets = dict(abstract)
     for key in _changed(wanted, stored):
         like, *_ = [targets.pop(name) for name in wanted[key]]

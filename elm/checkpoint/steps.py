@@ -48,7 +48,7 @@ def commit_step(folder: Path, step: int, keep: int | None, best: int | None) -> 
 
 @contextmanager
 def being_read(checkpoint: Path) -> Iterator[None]:
-    """A run that goes on leaves the checkpoint until a later save."""
+    """Lock the checkpoint, so that a live run does not delete it while it is read."""
     with ExitStack() as stack:
         with suppress(OSError):  # The checks that follow name a file that is missing.
             fcntl.flock(stack.enter_context((checkpoint / _PROGRESS).open()), fcntl.LOCK_SH)

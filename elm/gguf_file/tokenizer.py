@@ -91,7 +91,7 @@ def _scored_merges(keys: Keys) -> list[tuple[str, str]]:
 def _byte_level(keys: Keys) -> Tokenizer:
     if (name := keys.get("pre", "default")) not in _STEPS:
         raise CheckpointError(
-            f"its tokenizer cuts text as {name!r}, which elm does not know. Set model.tokenizer to the original's."
+            f"its pre-tokenizer is {name!r}, which elm does not know. Set model.tokenizer to the original's."
         )
     tokenizer = Tokenizer(models.BPE(_vocabulary(keys), _listed_merges(keys), ignore_merges=name in _LIKE_LLAMA3))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(map(_step, _STEPS[name])))

@@ -16,8 +16,8 @@ _WITH_MARKS = (
     _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# llama.cpp's name for each way to cut text into words before the merges.
-# A step is a pattern, or splits off `digits`, or maps to `bytes`, or does so for GPT-2's `words`.
+# llama.cpp's name for each pre-tokenizer, by its steps.
+# A step is a regex to split by, `digits`, `bytes` (ByteLevel), or `words` (ByteLevel with GPT-2's regex).
 PRE_TOKENIZERS = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",

@@ -23,7 +23,7 @@ VOCABULARY_MODULES = ("embedding", "head", "per_layer.table")
 
 
 def rounded_up(length: int) -> int:
-    """One of few lengths, since each is compiled."""
+    """The next power of two, and at least 32, so that few shapes are compiled."""
     return max(1 << (length - 1).bit_length(), 32)
 
 

@@ -45,7 +45,7 @@ class Description:
     transposed: bool = False
     """Whether the checkpoint stores the blocks' matrices as [in, out]."""
     head_copies_table: bool = False
-    """Whether the head is untied for an adapter's sake, and starts as the checkpoint's token table."""
+    """Whether the head was untied for an adapter, and starts as a copy of the checkpoint's token table."""
     overridden: bool = field(default=False, compare=False)
     """Whether `model.config_overrides` changed the config."""
     stored_depth: int = field(default=0, compare=False)
@@ -126,7 +126,7 @@ class Description:
 
     def is_carried(self, name: str) -> bool:
         """Whether other tools need the tensor even if elm has no use for it."""
-        # A head that drafts further tokens may be stored as layers after the last.
+        # A multi-token prediction head may be stored as layers after the last.
         count = self.config.get("num_nextn_predict_layers") or self.config.get("num_mtp_layers") or 0
         patterns = [*self.family.carried, *(rf"layers\.{self.stored_depth + at}" for at in range(count))]
         bare = name.removeprefix(f"{self.family.prefix}.")
@@ -149,7 +149,7 @@ class Description:
         return self.task_wrapper.module_path(path, self.task) if self.task_wrapper else path
 
     def spellings(self, path: str) -> set[str]:
-        """What a user may know a path as."""
+        """The path in the checkpoint, and in PEFT."""
         return {path, self.peft_path(path)}
 
     def in_checkpoint(self, path: str) -> str:
@@ -210,7 +210,7 @@ def describe_config(
 
 
 def _vision(name: str, wrapper: Wrapper, written: Any, text: dict[str, Any], *, required: bool) -> Vision | None:
-    """A tower that elm cannot compute need not keep anyone from the text model."""
+    """None, with a notice, if elm cannot compute the tower and it is not `required`."""
     assert wrapper.vision is not None
     try:
         if written.get("vision_config") is None:

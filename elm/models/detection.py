@@ -46,7 +46,7 @@ def detect_task(
     if task == "causal-lm" and "1_Pooling/config.json" in repository.files:
         task = "embedding"
     if task == "embedding" and "image-classification" in family.classes:
-        task = "image-classification"  # An image encoder with no head is published to be given one.
+        task = "image-classification"  # An image encoder with no head gets a new classifier.
     if task is None or task not in family.classes:
         raise ConfigError(f"cannot be detected: {repository.name} is a {name}, and {supported}. Set one.", "model.task")
     return task

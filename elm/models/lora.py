@@ -107,7 +107,7 @@ def attach_token_rows(model: Model) -> None:
     if _has_table_in_each_half(model) and model.description.generates and model.tied_table is None:
         notice_once(
             "transformers takes this model's head for its token table when it resizes them, so PEFT cannot load an "
-            "adapter with new tokens rightly. elm can, and transformers loads the merged model."
+            "adapter with new tokens correctly. elm can, and transformers loads the merged model."
         )
 
 

@@ -30,7 +30,7 @@ def initialize_adapter(model: Model, seed: int) -> None:
 
 
 def with_settled_dora(model: AnyModel) -> AnyModel:
-    """The model for generation, which would otherwise read each weight again for its lengths, at every token."""
+    """A copy with DoRA's weight norms precomputed. Generation would otherwise compute them for every token."""
     if not any(part.module.lora.magnitude is not None for part in adapted_parts(model)):
         return model
     model = shallow_copy(model)

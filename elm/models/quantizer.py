@@ -73,10 +73,10 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
     if config.dtype == "none":
         return {}
     scheme = scheme_named(config.dtype, config.block_size)
-    # Fewer bits in a table that is both input and output double the damage.
+    # A tied table stays at 8 bits, since its error affects both the inputs and the logits.
     tied_scheme = scheme_named("int8", config.block_size)
     candidates, plan = [], {}
-    # A tower is small and suffers most, so only a pattern of the user's own reaches it.
+    # Towers are small and sensitive, so the default pattern skips them.
     spares_towers = config.pattern == QuantizationConfig.model_fields["pattern"].default
     for part in model.parts():
         if spares_towers and model.description.is_in_tower(part.paths[0]):
@@ -130,7 +130,7 @@ def _regroup(model: Model, plan: QuantPlan) -> None:
     }
     for path, stack in stacks.items():
         stack.regroup([frozenset(own.items()) for own in schemes[path]])
-        # Every change of scheme, in any stack, begins a new draw. The seeds of stored runs depend on it.
+        # Each change of scheme, in any stack, starts a new random stream. Stored runs depend on these seeds.
         stack.seed_starts |= {layer for layer in changes if layer < len(stack.blocks)}
 
 

@@ -46,7 +46,7 @@ def refuse_general_settings(config: Mapping[str, Any], fields: Collection[str], 
 
 
 def name_unread_settings(name: str, config: Mapping[str, Any], fields: Collection[str]) -> None:
-    """transformers computes without them too, so the result is still its result, and they are no error."""
+    """A notice and not an error, since transformers ignores these keys too."""
     known = {*fields, *_OLDER_NAMES, *_READ, *(_GENERATION if config.get("is_encoder_decoder") else ())}
     if unread := [key for key, value in config.items() if value and key not in known and not _NOTES.fullmatch(key)]:
         more = f" and {len(unread) - 8} more" if len(unread) > 8 else ""

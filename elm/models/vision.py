@@ -46,7 +46,7 @@ class Vision:
 
     @property
     def tokens_in_one_step(self) -> int:
-        """Of an image that the engine cannot split: all of a fixed size, or else more than is usual."""
+        """The tokens of an image that must be prefilled in one step: its fixed size, or else a generous guess."""
         if self.whole_images == "never":
             return 0
         return self.tower.fixed_patches // self.form.merge**2 if self.tower.fixed_patches else 320

@@ -46,7 +46,7 @@ def scales_and_zeros(layout: Layout, blocks: np.ndarray) -> tuple[np.ndarray, np
     if layout.offsets is None:
         return scales, None
     offsets = layout.offsets(blocks)
-    # A block that is all offset gets a scale so small that its codes vanish beside the zero point.
+    # A zero point is offset / scale, so a block of scale 0 gets a tiny scale, at which its codes do not matter.
     scales = np.where(scales == 0, offsets * 2.0**-40, scales)
     return scales, -offsets / np.where(scales == 0, 1, scales)
 

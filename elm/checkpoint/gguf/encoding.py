@@ -36,7 +36,7 @@ def stored_type(name: str, shape: tuple[int, ...], kind: str, spec: ModelSpec) -
 
 
 def _in_medium_mix(role: str, layer: int | None, spec: ModelSpec) -> Type:
-    """Values and the MLP's output take six bits in the first and last eighth, and in each third layer between."""
+    """Q4_K_M: v_proj and down_proj are Q6_K in the first and last eighth of the layers, and every third between."""
     if spec.router and spec.router.num_experts == 8 and role in ("attn_k", "attn_v", "attn_output"):
         return Type.Q6_K if role == "attn_output" else Type.Q8_0
     if layer is None or role not in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps"):

@@ -65,7 +65,7 @@ def _sizes(architecture: Architecture, spec: ModelSpec) -> Keys:
     full = next((each for each in layers if not each.window), layers[0])
     window = next((each.window for each in layers if each.window), None)
     moe = next((block.moe for block in spec.blocks if block.moe), None)
-    # Within the window it makes no difference that llama.cpp lacks it.
+    # Where llama.cpp has no sliding window, the context is limited to the window's size.
     length = spec.max_positions if architecture.windows else min(spec.max_positions, window or spec.max_positions)
     epsilon = "layer_norm_epsilon" if spec.norm.kind == "layer" else "layer_norm_rms_epsilon"
     return {

@@ -34,11 +34,11 @@ class GgufTokenizer:
             return cls(tokenizer, model, "gemma4" if architecture == "gemma4" else None)
         if steps not in PRE_TOKENIZERS:
             raise CheckpointError(
-                "The tokenizer cuts text into words in a way that elm knows no llama.cpp name for, so a GGUF file "
+                "The tokenizer's pre-tokenizer is not one that elm can name for llama.cpp, so a GGUF file "
                 f"would give other token ids. These are known: {', '.join(PRE_TOKENIZERS.values())}."
             )
         name = PRE_TOKENIZERS[steps]
-        # These two cut alike, but llama-bpe takes a word that is in the vocabulary whole, whatever the merges give.
+        # These two split text alike, but llama-bpe implies `ignore_merges`.
         return cls(tokenizer, model, "dbrx" if name == "llama-bpe" and not model["ignore_merges"] else name)
 
     def write(self, writer: GGUFWriter, rows: int, stops: list[int]) -> None:

@@ -22,7 +22,7 @@ def write_gguf(
 ) -> None:
     description, spec, architecture = model.description, model.description.spec, header.architecture
     writer = GGUFWriter(path, architecture.name, use_temp_file=True)
-    # The list of tensors precedes their data, which waits here. The library's own choice, /tmp, is often memory.
+    # Tensor data is spooled until the header is known. The library would use /tmp, which is often in memory.
     with closing(writer), tempfile.TemporaryFile(dir=path.parent) as waiting:
         writer.temp_file = waiting  # type: ignore[assignment]
         writer.add_name(Path(description.repository.name).name)
