@@ -86,9 +86,10 @@ def _check_rope(config: dict[str, Any], overrides: dict[str, Any]) -> None:
     """transformers ignores the older keys where a config has a rope for each type of layer, or other names for them."""
     if not overrides.keys() & {"rope_theta", "rope_scaling"}:
         return
-    parameters = with_defaults(config).get("rope_parameters") or {}
+    if not (parameters := with_defaults(config).get("rope_parameters")):
+        raise ConfigError("leaves this model without a rope. Override rope_parameters.", f"{_KEY}.rope_scaling")
     ropes = [each for each in parameters.values() if isinstance(each, dict)] or [parameters]
-    message = f"has no effect on this config.json, whose rope_parameters stay {json.dumps(parameters)}. Override those."
+    message = f"has no effect here: rope_parameters would be {json.dumps(parameters)}. Override those instead."
     if "rope_theta" in overrides and all(rope.get("rope_theta") != overrides["rope_theta"] for rope in ropes):
         raise ConfigError(message, f"{_KEY}.rope_theta")
     if _removes_scaling(overrides) and any(rope.get("rope_type", "default") != "default" for rope in ropes):

@@ -101,6 +101,7 @@ def test_overrides_of_the_older_rope_keys_reach_rope_parameters(tmp_path, model_
     [
         ({"model_type": "gpt2"}, {"rope_theta": 7.0}, "is not a key"),
         ({"model_type": "llama"}, {"rope_scaling": "yarn"}, "must be a mapping"),
+        ({"model_type": "gemma4_text"}, {"rope_scaling": None}, "without a rope"),
         ({"model_type": "gpt_neox", "rotary_emb_base": 5}, {"rope_theta": 7.0}, "has no effect"),
         ({"model_type": "gemma3_text", "rope_parameters": BY_LAYER}, {"rope_theta": 7.0}, "has no effect"),
         ({"model_type": "gemma3_text", "rope_parameters": BY_LAYER}, {"rope_scaling": None}, "has no effect"),
