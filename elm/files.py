@@ -13,10 +13,15 @@ from elm.console import notice_once
 from elm.errors import CheckpointError, ElmError
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """`Path.expanduser` raises on a name such as `~draft.png`, and for a user who has no home."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_directory(name: str) -> Path:
     """A folder for what can be made again: compiled programs, kernels, token stores."""
     root = os.environ.get("ELM_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elm")
-    folder = Path(os.path.expanduser(root), name)  # noqa: PTH111  Path's own raises for a user who has no home.
+    folder = expand_home(root) / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

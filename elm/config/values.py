@@ -12,6 +12,7 @@ from elm.config.document import Plain
 from elm.config.schema.base import PathRole, is_url, url_refusal
 from elm.config.shapes import Shape
 from elm.errors import ConfigError
+from elm.files import expand_home
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,30}")
@@ -50,7 +51,7 @@ def output_path(path: str | os.PathLike[str]) -> Path:
     """A place to write that is given outside a config, as a flag or an argument."""
     if is_url(os.fspath(path)):
         raise ConfigError(f"{os.fspath(path)} {url_refusal(path)}")
-    return Path(path).expanduser()
+    return expand_home(path)
 
 
 def find_path(path: str, folder: Path | None) -> str:

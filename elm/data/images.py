@@ -27,8 +27,11 @@ def decode_image(media: Media) -> Any:
         if stored.format != "MPO" and getattr(stored, "is_animated", False):
             raise DataError(f"{media.name} has several frames, and elm reads no video. Save one frame of it.")
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):
+        # Pillow would clip deep pixels at 255. It opens a 16-bit PGM as 32-bit integers.
+        if image.mode.startswith("I;16") or (image.mode, stored.format) == ("I", "PPM"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode in ("I", "F"):
+            raise DataError(f"{media.name} has signed or 32-bit pixels, whose range is unknown. Save it with 8 bits.")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from elm.errors import DataError
+from elm.files import expand_home
 
 MAX_MEDIA_BYTES = 1 << 30
 
@@ -55,7 +56,7 @@ def read_media(value: Any, name: str, folder: Path | None) -> Media:
 
 def _find(name: str, folder: Path) -> Path:
     # A list made on Windows has backslashes.
-    paths = [Path(spelling).expanduser() for spelling in (name, name.replace("\\", "/"))]
+    paths = [expand_home(spelling) for spelling in (name, name.replace("\\", "/"))]
     for candidate in (base / path for base in (folder, Path.cwd()) for path in paths):
         try:
             if candidate.is_file():

@@ -5,13 +5,13 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from elm.config.schema.data import SourceConfig
+from elm.data.hf_datasets import files_of_split, first_rows, load_dataset, undecoded
 from elm.data.labels import with_class_names
 from elm.data.objects import as_rows, with_listed_ids
 from elm.data.prompt_style import PromptStyle
@@ -20,6 +20,7 @@ from elm.data.readers.arrow import from_arrow
 from elm.data.readers.class_folders import read_class_folders
 from elm.data.readers.text import Located, file_type
 from elm.errors import ConfigError, DataError
+from elm.files import expand_home
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -27,7 +28,7 @@ SPLITS = {"train": ("train",), "eval": ("validation", "test"), "calibration": ("
 
 
 class Place(str):
-    """Where a row stands, for messages. It knows the folder of its file."""
+    """A row's file and line, for messages. Media paths are relative to its `folder`."""
 
     folder: Path
 
@@ -43,7 +44,7 @@ class Source:
     classes: Mapping[str, Sequence[str]] | None = None
     """The names of each `ClassLabel` column, where the digest is of their numbers."""
     media_key: Callable[[], Any] = list
-    """What decides the rows' images and sounds, beside `digest`: where paths start, and what memory holds."""
+    """The cache key of the rows' images and sounds: their base folders, or a digest of those in memory."""
     style: PromptStyle = field(default_factory=PromptStyle)
     size: int | None = None
     """The count of rows, where it is known without reading them."""
@@ -59,25 +60,17 @@ def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) 
 
 
 def _open(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
-    files = _find_files(config.path, key_of(purpose))
+    key, splits = key_of(purpose), (config.split,) if config.split else SPLITS[purpose]
+    files = _find_files(config.path, key)
     sheet = config.name if files and all(file_type(file) in WORKBOOKS for file in files) else None
     if files and ((config.name and not sheet) or config.split):
-        raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", key_of(purpose))
-    splits = (config.split,) if config.split else (*SPLITS[purpose], *(("val", "valid") if purpose == "eval" else ()))
-    if not files and (images := read_class_folders(Path(config.path).expanduser(), splits)):
-        # A sample of the first rows would hold one class alone.
-        if config.num_rows or config.name:
-            raise ConfigError(
-                f"gives {config.path} num_rows or a name, which a folder of classes lacks.", key_of(purpose)
-            )
-        return replace(memory_source(config.path, images, columns, config.weight), digest=_labels_digest(images))
-    if not (files := files or _files_of_split(config, purpose)):
-        dataset = _load_dataset(config, purpose)
-        if not config.num_rows:
-            return memory_source(config.path, dataset, columns, config.weight)
-        with _named_faults(config):
-            rows = [from_arrow(row) for row in islice(dataset, config.num_rows)]
-        return memory_source(config.path, rows, columns, config.weight, dataset.features)
+        raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", key)
+    if not files and (source := _open_class_folders(config, columns, purpose)):
+        return source
+    if not (files := files or files_of_split(config, splits, key)):
+        dataset = load_dataset(config, splits, key)
+        rows = first_rows(dataset, config) if config.num_rows else dataset
+        return memory_source(config.path, rows, columns, config.weight, getattr(dataset, "features", None))
 
     def read() -> Located:
         return islice(chain.from_iterable(_with_folder(file, columns, sheet) for file in files), config.num_rows)
@@ -87,9 +80,16 @@ def _open(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Sou
     return Source(config.path, read, digest, columns, config.weight, media_key=lambda: folders)
 
 
-def _labels_digest(images: list[dict[str, str]]) -> str:
-    """Without the paths, so that a moved folder is the same source. The images' content counts apart."""
-    return _digest(row["label"] for row in images)
+def _open_class_folders(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source | None:
+    splits = (config.split,) if config.split else (*SPLITS[purpose], *(("val", "valid") if purpose == "eval" else ()))
+    if not (images := read_class_folders(expand_home(config.path), splits, needs_split=bool(config.split))):
+        return None
+    # The first rows would all be of one class.
+    if config.num_rows or config.name:
+        raise ConfigError(f"gives {config.path} num_rows or a name, which a folder of classes lacks.", key_of(purpose))
+    # Paths stay out of the digest, so that a moved folder is the same source. The store hashes the images.
+    digest = _digest(row["label"] for row in images)
+    return replace(memory_source(config.path, images, columns, config.weight), digest=digest)
 
 
 def _with_folder(file: Path, columns: Mapping[str, str], sheet: str | None) -> Located:
@@ -111,7 +111,7 @@ def memory_source(
     classes = {column: feature.names for column, feature in items.items() if hasattr(feature, "int2str")}
 
     def plain() -> Iterator[Any]:
-        return (with_listed_ids(from_arrow(row) if is_arrow else row, columns) for row in _undecoded(rows))
+        return (with_listed_ids(from_arrow(row) if is_arrow else row, columns) for row in undecoded(rows))
 
     def read() -> Located:
         for number, row in enumerate(plain(), 1):
@@ -120,13 +120,6 @@ def memory_source(
     size = len(rows) if isinstance(rows, Sized) else None
     digest = _digest(plain())
     return Source(name, read, digest, columns, weight, classes, lambda: _digest(plain(), _with_content), size=size)
-
-
-def _undecoded(rows: Any) -> Rows:
-    """The library would decode each image and sound, which elm does only when a batch needs them."""
-    if not re.search(r"\b(Image|Audio|Video)\(", repr(getattr(rows, "features", None))):
-        return rows
-    return (row for table in rows.with_format("arrow").iter(batch_size=16) for row in table.to_pylist())
 
 
 def _digest(values: Iterable[Any], plain: Callable[[Any], Any] | None = None) -> str:
@@ -156,7 +149,7 @@ def _file_digest(path: Path) -> str:
 
 def _find_files(name: str, key: str) -> list[Path]:
     """No files means a data set for the `datasets` library: a folder or a hub id."""
-    path = Path(name).expanduser()
+    path = expand_home(name)
     if path.exists():
         return [] if path.is_dir() else [path]
     mend = f"Set {key} to a file in the working directory or beside the config, or to a whole path."
@@ -173,53 +166,3 @@ def _find_files(name: str, key: str) -> list[Path]:
 def _is_lock(path: Path) -> bool:
     """Excel keeps one beside each workbook that is open."""
     return path.name.startswith("~$") and file_type(path) in WORKBOOKS
-
-
-def _files_of_split(config: SourceConfig, purpose: str) -> list[Path]:
-    """The library knows which files of a folder make a split. It would read the cell `007` as 7, so elm reads them."""
-    import datasets
-
-    folder = Path(config.path).expanduser()
-    if not folder.is_dir() or _is_saved(folder):
-        return []
-    with _named_faults(config):
-        splits = datasets.load_dataset_builder(str(folder), config.name).config.data_files
-    files = [Path(name) for name in _split_of(splits, config, purpose)]
-    return files if all(file_type(file) in READERS for file in files) else []
-
-
-def _load_dataset(config: SourceConfig, purpose: str) -> Any:
-    import datasets
-
-    folder = Path(config.path).expanduser()
-    with _named_faults(config):
-        if saved := _is_saved(folder):
-            loaded = datasets.load_from_disk(str(folder))
-        else:
-            # The first rows of a large data set are read without downloading the rest.
-            options = {"streaming": True} if config.num_rows else {}
-            loaded = datasets.load_dataset(str(folder), config.name, split=config.split, **options)
-    if isinstance(loaded, datasets.DatasetDict | datasets.IterableDatasetDict):
-        return _split_of(loaded, config, purpose)
-    if saved and (config.name or config.split):
-        raise ConfigError(f"gives {config.path} a name or split, and it has none.", key_of(purpose))
-    return loaded
-
-
-def _is_saved(folder: Path) -> bool:
-    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
-
-
-def _split_of(splits: Mapping[Any, Any], config: SourceConfig, purpose: str) -> Any:
-    for split in (config.split,) if config.split else SPLITS[purpose]:
-        if split in splits:
-            return splits[split]
-    raise ConfigError(f"needs a split of {config.path}. It has {', '.join(map(str, splits))}.", key_of(purpose))
-
-
-@contextmanager
-def _named_faults(config: SourceConfig) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The library has no base class for its faults.
-        raise DataError(f"{config.path} is not a file, and cannot be loaded as a data set: {error}") from error

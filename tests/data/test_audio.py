@@ -2,8 +2,10 @@ import av
 import numpy as np
 import pytest
 
+from elm.config import SourceConfig
 from elm.data import import_transformers
 from elm.data.audio import decode_audio, read_audio
+from elm.data.sources import open_source
 from elm.data.speech import Spectrograms
 from elm.errors import DataError
 from elm.hub import Repository
@@ -72,3 +74,19 @@ def test_skipping_the_silence_leaves_the_extractors_features(seconds, tmp_path):
     samples, whole = melody(seconds), {"truncation": False, "padding": "longest"} if seconds > 2 else {}
     expected = extractor(samples, sampling_rate=16000, return_tensors="np", **whole).input_features[0]
     np.testing.assert_allclose(Spectrograms(Repository(str(tmp_path)), 16, 200)(samples), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_num_rows_leaves_an_audio_column_encoded(is_streamed, tmp_path, monkeypatch):
+    import datasets
+
+    write_wav(tmp_path / "a.wav", melody(1))
+    wav = (tmp_path / "a.wav").read_bytes()
+    dataset = datasets.Dataset.from_list([{"audio": {"bytes": wav, "path": None}}] * 3)
+    dataset = dataset.cast_column("audio", datasets.Audio())
+    if is_streamed:
+        monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: dataset.to_iterable_dataset())
+    else:
+        dataset.save_to_disk(tmp_path / "saved")
+    config = SourceConfig(path="org/speech" if is_streamed else str(tmp_path / "saved"), num_rows=2)
+    assert [read_audio(row["audio"], None).read() for _, row in open_source(config, {}, "train").rows()] == [wav] * 2

@@ -66,3 +66,15 @@ def test_a_tiles_windows_are_adjacent_and_its_order_undoes_that():
 def test_text_after_an_image_goes_on_from_its_longer_side():
     positions = grid_positions(np.array([0, 1, 1, 1, 0], bool), [(1, 3)])
     assert positions.tolist() == [[0, 0, 0], [1, 1, 1], [1, 1, 2], [1, 1, 3], [4, 4, 4]]
+
+
+def test_a_16_bit_pgm_keeps_its_shades_and_floats_are_refused():
+    pgm = Media("x", b"P5 3 1 65535\n" + np.array([0, 0x8080, 0xFFFF], ">u2").tobytes())
+    assert np.asarray(decode_image(pgm))[0, :, 0].tolist() == [0, 128, 255]
+    with pytest.raises(DataError, match="32-bit pixels"):
+        decode_image(saved(Image.fromarray(np.full((2, 2), 0.5, np.float32)), "TIFF"))
+
+
+def test_a_name_may_begin_with_a_tilde(tmp_path):
+    noise(4, 4).save(tmp_path / "~draft.png")
+    assert read_media("~draft.png", "x", tmp_path).read() == (tmp_path / "~draft.png").read_bytes()

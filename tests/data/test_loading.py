@@ -3,12 +3,14 @@ from collections import Counter
 
 import pytest
 
-from elm.config.schema.data import DataConfig
+from elm.config.schema.data import DataConfig, SourceConfig
 from elm.config.schema.model import ModelConfig
 from elm.config.schema.trainer import TrainerConfig
 from elm.data import Chat, load_datasets, load_tokenizer, perplexity_windows
+from elm.data.sources import open_source
 from elm.data.tasks import LABELLED
 from elm.errors import ConfigError, DataError
+from tests.pictures import noise
 from tests.tokenizer import write_tokenizer
 
 
@@ -140,3 +142,24 @@ def test_num_rows_of_a_hub_data_set_are_streamed(load, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     batches = load(({"path": "org/set", "num_rows": 3},), encoder=LABELLED).train
     assert [values["label"] for values in batches.values(0)] == ["no", "yes", "no"]
+
+
+def test_a_folder_of_rows_and_their_images_is_no_folder_of_classes(write, tmp_path):
+    content = [{"image": "images/a.png", "prompt": "What?", "completion": "Noise."}]
+    write("set/train.jsonl", content)
+    (tmp_path / "set/images").mkdir()
+    noise(4, 4).save(tmp_path / "set/images/a.png")
+    assert [row for _, row in open_source(SourceConfig(path=str(tmp_path / "set")), {}, "train").rows()] == content
+
+
+def test_a_split_that_a_folder_of_classes_lacks_is_refused(tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / "pets" / name).mkdir(parents=True)
+        noise(4, 4).save(tmp_path / "pets" / name / "a.png")
+    with pytest.raises(DataError, match="has no split 'test'"):
+        open_source(SourceConfig(path=str(tmp_path / "pets"), split="test"), {}, "eval")
+
+
+def test_a_path_under_an_unknown_users_home_is_named(load):
+    with pytest.raises(DataError, match=r"~no-such-user/rows.jsonl does not exist"):
+        load("~no-such-user/rows.jsonl")

@@ -20,6 +20,7 @@ from elm.config.convert.trl import OBJECTIVES
 from elm.config.starter import starter_config
 from elm.console import counted, notice, warn
 from elm.errors import ConfigError
+from elm.files import expand_home
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -62,7 +63,7 @@ def _start(name: str, path: Path) -> None:
 def _convert(arguments: Namespace, path: Path) -> None:
     if arguments.devices is not None and arguments.devices < 1:
         raise ConfigError("--devices must be 1 or more.")
-    conversion = convert(arguments.original.expanduser(), arguments.devices, arguments.trainer_type)
+    conversion = convert(expand_home(arguments.original), arguments.devices, arguments.trainer_type)
     unsupported = unsupported_lines(conversion)
     if unsupported and arguments.strict:
         raise ConfigError("\n".join([*unsupported, "Nothing was written, because of --strict."]))

@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> int | None:
 
     if arguments.multirun:
         seed = [] if arguments.seed is None else [f"seed={arguments.seed}"]
-        return run_sweep(Merging(arguments.file, arguments.out.expanduser().absolute()), [*arguments.overrides, *seed])
+        return run_sweep(Merging(arguments.file, arguments.out.absolute()), [*arguments.overrides, *seed])
     print(merge(arguments.file, arguments.out, *arguments.overrides, seed=arguments.seed))
     return None
 

@@ -14,6 +14,7 @@ from elm.config.schema.run import RunConfig
 from elm.config.shapes import Shape
 from elm.config.values import untyped
 from elm.errors import ConfigError
+from elm.files import expand_home
 
 _UNKNOWN = "elm has no counterpart that it knows of."
 _OFF = "They are unset or off."
@@ -170,7 +171,7 @@ class Conversion:
 
     def find(self, name: str) -> Path | None:
         """These tools count from the working directory, which is often some folder above the config."""
-        folder, path = self.document.folder or Path(), Path(name).expanduser()
+        folder, path = self.document.folder or Path(), expand_home(name)
         try:
             return next((base / path for base in (Path(), folder, *folder.parents) if (base / path).exists()), None)
         except (OSError, ValueError):

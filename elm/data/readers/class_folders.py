@@ -4,17 +4,25 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from elm.console import counted, notice_once
+from elm.data.readers import READERS
+from elm.data.readers.text import file_type
 from elm.errors import DataError
 
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".avif", ".heic"}
+_ROW_FILES = READERS.keys() - {".txt", ".md"}
 
 
-def read_class_folders(folder: Path, splits: Sequence[str]) -> list[dict[str, str]]:
+def read_class_folders(folder: Path, splits: Sequence[str], *, needs_split: bool = False) -> list[dict[str, str]]:
     """No rows, if it is another kind of folder. The classes may lie in a folder for one of `splits`."""
     inner = (folder / split for split in splits if any((folder / split).glob("*/*")))
     root = next(inner, folder)
-    if any(root.glob("metadata.*")) or not any(path.suffix.lower() in _SUFFIXES for path in root.glob("*/*")):
+    classes = {path.parent for path in root.glob("*/*") if path.suffix.lower() in _SUFFIXES}
+    # One folder of images beside a file of rows holds the images that those rows name.
+    has_rows = len(classes) == 1 and any(file_type(path) in _ROW_FILES for path in root.iterdir())
+    if not classes or has_rows or any(root.glob("metadata.*")):
         return []
+    if needs_split and root == folder:
+        raise DataError(f"{folder} has no split {splits[0]!r}, which would be a folder of classes. Remove `split`.")
     # Hidden files and macOS's copies of them are no data.
     files = [path for path in sorted(root.rglob("*")) if path.is_file() and not _is_hidden(path.relative_to(root))]
     images = [path for path in files if path.suffix.lower() in _SUFFIXES]
