@@ -150,3 +150,10 @@ def test_job_names_are_safe_and_distinct():
     assert len(set(names)) == len(values)
     assert all(len(name) < 140 and not set(name) & set("/=, '") for name in names)
     assert job_name(["b=1", "a.c=2"]) == job_name(["a.c=2", "b=1"]) == "c-2_b-1"
+
+
+def test_overrides_of_one_mapping_are_joined_as_in_a_single_run():
+    done = sweep("data.columns={prompt:q}", "data.columns={completion:a}", "trainer.seed=9", "trainer.seed=choice(0)")
+    assert done.returncode == 0, done.stderr
+    config = yaml.safe_load(Path("runs/sft/seed-0/config.yaml").read_text())
+    assert (config["data"]["columns"], config["trainer"]["seed"]) == ({"prompt": "q", "completion": "a"}, 0)

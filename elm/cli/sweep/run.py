@@ -7,7 +7,7 @@ from pathlib import Path
 
 from elm.cli.sweep.job import RECORDS, JobRunner, Record
 from elm.cli.sweep.ranking import publish
-from elm.cli.sweep.space import check_jobs, spelled_out, without_secrets
+from elm.cli.sweep.space import check_jobs, spelled_out, without_overruled, without_secrets
 from elm.cli.sweep.task import Task
 from elm.config.overrides import is_hydras, parse_override
 from elm.config.shapes import Shape
@@ -20,8 +20,8 @@ def run_sweep(task: Task, overrides: Sequence[str]) -> int:
 
     shape = Shape.of(task.schema)
     given = without_secrets([parse_override(line) for line in overrides if not is_hydras(line)], shape)
-    given = list({override.get_key_element().lstrip("+"): override for override in given}.values())
-    # Values that all jobs share go round Hydra, which would respell them.
+    given = without_overruled(given)
+    # Values that all jobs share bypass Hydra, which would rewrite `1.10` as `1.1`.
     fixed = tuple(str(override.input_line) for override in given if not override.is_sweep_override())
     document = task.compose(fixed)
     hydra = HydraSweep(document.tree.get("hydra") or {}, list(filter(is_hydras, overrides)))

@@ -35,6 +35,13 @@ def without_secrets(overrides: Sequence["Override"], shape: Shape) -> list["Over
     return kept
 
 
+def without_overruled(overrides: Sequence["Override"]) -> list["Override"]:
+    """Of a swept key, only the last override counts. Others all apply in order, as in a single run."""
+    keys = [override.get_key_element().lstrip("+") for override in overrides]
+    swept = {key for key, override in zip(keys, overrides, strict=True) if override.is_sweep_override()}
+    return [one for at, one in enumerate(overrides) if keys[at] not in swept or keys[at] not in keys[at + 1 :]]
+
+
 def spelled_out(override: "Override", shape: Shape, beside: Path | None) -> "Override":
     """Turn `glob(*)` into its presets, and quote text such as `1.10` that a sweeper would hand back as a number."""
     from hydra.core.override_parser.types import Glob, ValueType
