@@ -133,6 +133,8 @@ def test_the_command_transcribes_rows_in_order(whisper, engine, tmp_path, monkey
     assert [json.loads(line)["completion"] for line in out.read_text().splitlines()] == expected
     assert main(["generate", str(whisper), "--audio", str(tmp_path / "rows-1.wav"), "--language", "English"]) == 0
     assert capsys.readouterr().out == expected[1] + "\n"
+    assert main(["generate", str(whisper), "--image", "a.png"]) == 2
+    assert "--image is not for a speech model" in capsys.readouterr().err
 
 
 def test_a_broken_file_is_named_with_its_row_before_the_weights_load(whisper, tmp_path, monkeypatch, capsys):

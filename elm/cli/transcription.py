@@ -12,7 +12,7 @@ from elm.console import console, counted, notice
 from elm.errors import DataError, ElmError
 
 SPEECH_FLAGS = ("audio", "language", "translate", "timestamps")
-_TEXT_FLAGS = ("prompt", "system", "raw", "top_k", "top_p", "stop")
+_TEXT_FLAGS = ("prompt", "image", "system", "raw", "top_k", "top_p", "stop")
 _ROW_FIELDS = ("language", "task", "prompt", "temperature", "seed", "max_tokens")
 
 
@@ -24,7 +24,7 @@ def add_speech(parser: ArgumentParser) -> None:
 
 def refuse_flags(arguments: Namespace, names: tuple[str, ...], cause: str) -> None:
     for name in names:
-        if (value := getattr(arguments, name)) is not None and value is not False:
+        if (value := getattr(arguments, name)) not in (None, []) and value is not False:
             raise ElmError(f"--{name.replace('_', '-')} {cause}.")
 
 

@@ -69,3 +69,5 @@ def test_a_classifier_answers_alike_everywhere(tmp_path, one_device, capsys):
     assert (written["reference"], written["logits"]) == ("no", first["logits"])
     assert main([*command, "--prompt", "a", "--temperature", "1"]) == 2
     assert "--temperature is for models that write" in capsys.readouterr().err
+    assert not main([*command, "--prompt", "a", "--raw"])
+    assert "--raw has no effect" in capsys.readouterr().err

@@ -105,6 +105,8 @@ def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments:
     flags = sampling_fields(arguments) | {"system": arguments.system}
     if given := [name for name, value in flags.items() if value is not None]:
         raise ElmError(f"--{given[0].replace('_', '-')} is for models that write text, and this one does not.")
+    if arguments.raw:
+        notice_once("--raw has no effect: it is for models that write text.")
     if arguments.input is not None:
         rows = read_inputs(arguments.input, arguments.output, data, reader)
         write_predictions(build(), rows, arguments.output)
