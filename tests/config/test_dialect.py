@@ -97,6 +97,7 @@ def test_apply_quantization_is_the_switch(tmp_path):
         ("content_field", "content_feld", r"run.yaml:14: .*Did you mean content_field"),
         ("flash_attn2", "flash_attn", r"run.yaml:10: .*Did you mean flash_attn2"),
         ("do_train: yes", "learning_rate_end: 1e-6", "run.yaml:19: trainer.learning_rate_end would change the result"),
+        ("do_train: yes", "train_on_inputs: true", "would change the result. In elm, set data.train_on_inputs"),
         ("do_train: yes", "max_length: 8", "means trainer.max_length, which is set to something else"),
         ("8bit", "nvfp4", r"run.yaml:7: .*nvfp4"),
         ("a.jsonl", "a.csv", "by its ending"),

@@ -134,3 +134,10 @@ FIXED = {
     "trainer.frozen_parameters": "null",
     "trainer.training_time_limit": "null",
 }
+# For these, elm has the feature under a key of its own.
+COUNTERPARTS = {
+    "trainer.learning_rate_end": "trainer.min_learning_rate_ratio",
+    "trainer.train_on_inputs": "data.train_on_inputs",
+    "trainer.disable_dropout": "trainer.dropout",
+    "trainer.frozen_parameters": "trainer.frozen",
+}

@@ -57,7 +57,10 @@ def _drop_idle_keys(document: Document) -> None:
             document.fault(parse_key(key), f"cannot be honoured: {reason}")
     for key, neutral in keys.FIXED.items():
         if (value := take(document, key)) is not None and word(value) != neutral:
-            document.fault(parse_key(key), f"would change the result, and elm can honour only {neutral}.")
+            if other := keys.COUNTERPARTS.get(key):
+                document.fault(parse_key(key), f"would change the result. In elm, set {other} instead.")
+            else:
+                document.fault(parse_key(key), f"would change the result, and elm can honour only {neutral}.")
 
 
 def _translate_base_config(document: Document) -> None:
