@@ -28,7 +28,6 @@ def save_config(config: BaseModel, path: Path, *, as_json: bool, replace: bool) 
     try:
         if path.exists() and not replace and path.read_bytes() != text.encode():
             raise ConfigError(f"{path} already exists, with other content. Choose another name, or remove it.")
-        path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, text)
     except OSError as error:
         raise ConfigError(f"Could not write {path}: {error.strerror}.") from error

@@ -64,17 +64,13 @@ def _unknown(key: Key, root: Shape) -> tuple[Key, str]:
         elsewhere = [dotted(other) for other, _ in root.settings() if other[-1] == close]
     if elsewhere:
         return key, f"is not a setting. Did you mean {min(elsewhere, key=len)}?"
-    return key, f"is not a setting. The keys here are {_listed(siblings)}."
+    return key, f"is not a setting. The keys here are {', '.join(siblings)}."
 
 
 def _misspelling(name: str, options: Iterable[str]) -> str | None:
     """The option that is a slip of the hand away. A word more or less, as in `min_learning_rate`, is another key."""
     near = sorted(option for option in options if abs(len(option) - len(name)) <= 3)
     return next(iter(get_close_matches(name.lower(), near, n=1, cutoff=0.75 if len(name) < 6 else 0.8)), None)
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(names)
 
 
 def _missing(key: Key, root: Shape, values: dict[Key, Any]) -> Iterator[tuple[Key, str]]:

@@ -14,16 +14,14 @@ _LORA = {"learning_rate": 2e-4, **_TRAINING, "lora": {"rank": 16, "alpha": 32}}
 _IN_BATCH = {"total_batch_size": 32, "max_length": 256}
 _DATA = {"train": "train.jsonl", "eval": 0.05, "columns": {}}
 
-# For each task: the command to run next, a word on its data, and the settings worth a first look.
-_STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "causal-lm": ("train", _CHATS, {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA}}),
+# For each task: a word on its data, and the settings worth a first look.
+_STARTERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "causal-lm": (_CHATS, {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA}}),
     "image-text-to-text": (
-        "train",
         'Rows hold "messages", or "prompt" and "completion", and may have "images".',
         {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 2048}},
     ),
     "image-classification": (
-        "train",
         'Name a folder with a folder of images for each class, or rows of "image" and "label".',
         {
             "data": {"train": "images", "eval": 0.05},
@@ -31,12 +29,10 @@ _STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
         },
     ),
     "seq2seq": (
-        "train",
         'Rows hold "prompt" and "completion".',
         {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 512}},
     ),
     "sequence-classification": (
-        "train",
         'Rows hold "text" or "messages", and "label": a class, a list of classes or a number.',
         {
             "data": _DATA,
@@ -44,17 +40,14 @@ _STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
         },
     ),
     "token-classification": (
-        "train",
         'Rows hold "tokens", a list of words, and "tags", a tag for each.',
         {"data": _DATA, "trainer": {"learning_rate": 5e-5, **_TRAINING, "max_length": 512}},
     ),
     "question-answering": (
-        "train",
         'Rows hold "question", "context" and "answers", as in SQuAD.',
         {"data": _DATA, "trainer": {"learning_rate": 3e-5, **_TRAINING, "max_length": 384}},
     ),
     "embedding": (
-        "train",
         'Rows hold "anchor", "positive" and an optional "negative". `elm serve` needs no data.',
         {
             "data": _DATA,
@@ -63,7 +56,6 @@ _STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
         },
     ),
     "speech-to-text": (
-        "train",
         'Rows hold "audio", "text" and "language".',
         {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 128}},
     ),
@@ -71,10 +63,10 @@ _STARTERS: dict[str, tuple[str, str, dict[str, Any]]] = {
 
 
 def starter_config(model: str, task: str, file_name: str) -> str:
-    command, about, settings = _STARTERS[task]
+    about, settings = _STARTERS[task]
     tree = {"model": {"name_or_path": model, "task": task}, "loader": {"dtype": "auto"}, **settings}
-    first = "Set data.train, then run" if "data" in settings else "Run"
-    heading = f"# {first}: elm {command} {shlex.quote(file_name)}\n# {about}\n# `elm schema --markdown` lists all keys."
+    command = f"elm train {shlex.quote(file_name)}"
+    heading = f"# Set data.train, then run: {command}\n# {about}\n# `elm schema --markdown` lists all keys."
     return "\n\n".join([heading, *("\n".join(_lines((name,), value)) for name, value in tree.items())]) + "\n"
 
 

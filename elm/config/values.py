@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from elm.config.document import Plain
+from elm.config.document import Plain, map_leaves
 from elm.config.schema.base import PathRole, is_url, url_refusal
 from elm.config.shapes import Shape
 from elm.errors import ConfigError
@@ -24,6 +24,11 @@ def untyped(text: str) -> Any:
     if _NUMBER.fullmatch(text) and not re.match(r"0[0-9]", text):
         return _number(text)
     return _SWITCHES.get(text.lower(), str(text))
+
+
+def untyped_tree(tree: Any) -> Any:
+    """`untyped` for each unquoted value."""
+    return map_leaves(lambda _, leaf: untyped(leaf) if isinstance(leaf, Plain) else leaf, tree)
 
 
 def typed(value: Any, shape: Shape, folder: Path | None) -> Any:

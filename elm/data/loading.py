@@ -79,10 +79,9 @@ def perplexity_windows(
         trainer = trainer or TrainerConfig()
         max_length = trainer.max_length
         notice(f"Scoring the examples that training holds out, at trainer.max_length {max_length}.")
-        _, mixture = _load(_sources(data, "train"), chat, _fitted(SFT, data, chat), max_length, trainer.seed, data.eval)
+        mixture = _held_out(data, chat, _fitted(SFT, data, chat), trainer, data.eval)
     else:
         mixture, _ = _load(_sources(data, "eval"), chat, _fitted(PERPLEXITY, data, chat), max_length, seed=0)
-    assert mixture is not None
     batches = Batches(mixture, size=size, max_length=max_length, packing=True, images=chat.images)
     notice(f"Evaluation data: {batches.summary}")
     return batches
@@ -110,13 +109,18 @@ def evaluation_batches(
     """`data.eval`, one example to a row. A fraction is what a run with `trainer` holds out."""
     if trainer is not None and isinstance(data.eval, float):
         max_length = trainer.max_length
-        _, mixture = _load(_sources(data, "train"), chat, encoder, max_length, trainer.seed, data.eval)
+        mixture = _held_out(data, chat, encoder, trainer, data.eval)
     else:
         mixture, _ = _load(_sources(data, "eval"), chat, encoder, max_length, seed=0)
-    assert mixture is not None
     batches = Batches(mixture, size=32, max_length=max_length, packing=False)
     notice(f"Evaluation data: {batches.summary}")
     return batches
+
+
+def _held_out(data: DataConfig, chat: Chat, encoder: RowEncoder, trainer: TrainerConfig, fraction: float) -> Mixture:
+    _, held = _load(_sources(data, "train"), chat, encoder, trainer.max_length, trainer.seed, fraction)
+    assert held is not None
+    return held
 
 
 def _sources(data: DataConfig, purpose: str, rows: Rows | None = None) -> list[Source]:

@@ -7,7 +7,7 @@ prompt. The whole conversation is therefore rendered a second time, with a mark 
 import re
 from dataclasses import dataclass
 
-from elm.data.messages import REASONING_FIELDS, Message, Tool
+from elm.data.messages import REASONING_FIELDS, Message, Tool, reasoning_fields
 from elm.data.notes import is_collecting, note
 from elm.data.parts import is_blank
 from elm.data.pictures import MARKER
@@ -73,7 +73,7 @@ def _check_turn(message: Message, marks: dict[str, int], index: int, text: str) 
     pieces = MARKER.split(message["content"])[::2] if MARKER.search(message["content"]) else [said]
     if message["role"] != "tool" and any(piece.strip() not in text for piece in pieces):
         note(f"The chat template changes the text of some {message['role']} turns, or leaves part of it out.")
-    fields = _reasoning_fields(message)
+    fields = reasoning_fields(message)
     if (thought and THINK_TEXT not in marks) or (fields and not marks.keys() & fields):
         note(
             "The chat template leaves out the reasoning of some replies. Most keep only that of the last round, "
@@ -96,13 +96,8 @@ def _note_unwritten_fields(render: Render, messages: list[Message], tools: list[
 
 def _other_fields(message: Message) -> list[str]:
     # A result's name repeats that of its call.
-    known = _STRUCTURE | {*_reasoning_fields(message)} | ({"name"} if message["role"] == "tool" else set())
+    known = _STRUCTURE | {*reasoning_fields(message)} | ({"name"} if message["role"] == "tool" else set())
     return [key for key, value in message.items() if key not in known and not is_blank(value)]
-
-
-def _reasoning_fields(message: Message) -> list[str]:
-    keys = REASONING_FIELDS if message["role"] == "assistant" else ()
-    return [key for key in keys if isinstance(message.get(key), str) and message[key].strip()]
 
 
 def _mark(message: Message, index: int) -> Message:
@@ -119,5 +114,5 @@ def _mark(message: Message, index: int) -> Message:
         content = insert(content, len(_LAST_IMAGES.sub("", content.rstrip()).removesuffix(ending)), TEXT)
     if thought:
         content = insert(content, content.rindex(_THINK_END), THINK_TEXT)
-    fields = {key: insert(message[key], len(message[key]), key) for key in _reasoning_fields(message)}
+    fields = {key: insert(message[key], len(message[key]), key) for key in reasoning_fields(message)}
     return {**message, "content": content, **fields}

@@ -95,6 +95,11 @@ def read_turn(turn: Any, name: str) -> list[Message]:
     return results if results and not content.text else [*results, {"role": role, "content": content.text, **fields}]
 
 
+def reasoning_fields(message: Message) -> list[str]:
+    keys = REASONING_FIELDS if message["role"] == "assistant" else ()
+    return [key for key in keys if isinstance(message.get(key), str) and message[key].strip()]
+
+
 def _take(fields: dict[str, Any], key: str, alias: str) -> Any:
     """Where both spellings hold something, the second stays, to be named as unused."""
     value = fields.pop(key, None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from elm.data.messages import REASONING_FIELDS, Message, Tool
+from elm.data.messages import REASONING_FIELDS, Message, Tool, reasoning_fields
 from elm.data.notes import note, note_rereading, note_spelled
 from elm.errors import DataError
 
@@ -135,8 +135,8 @@ class Spelling:
         return turns
 
     def _with_reasoning(self, message: Message) -> Message:
-        given = [key for key in REASONING_FIELDS if isinstance(message.get(key), str) and message[key].strip()]
-        if message["role"] != "assistant" or not given or self.reasoning_field in given:
+        given = reasoning_fields(message)
+        if not given or self.reasoning_field in given:
             return message
         has_place = self.reasoning_field or (
             self.takes_think_text and not ("tool_calls" in message and self.drops_text_of_calls)

@@ -20,10 +20,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from elm.cli.sweep.job import RECORDS
-from elm.config.document import Plain, map_leaves, merged
+from elm.config.document import merged
 from elm.config.interpolation import escape
 from elm.config.overrides import is_hydras
-from elm.config.values import output_path, untyped
+from elm.config.values import output_path, untyped_tree
 from elm.errors import ConfigError
 
 _NAME = "elm_sweep"
@@ -52,7 +52,7 @@ class HydraSweep:
         """`node` is the file's `hydra:` section, and `overrides` are those that begin with `hydra`."""
         if not isinstance(node, dict):
             raise ConfigError("takes a mapping with keys such as sweeper and launcher.", key="hydra")
-        node = map_leaves(lambda _, leaf: untyped(leaf) if isinstance(leaf, Plain) else leaf, node)
+        node = untyped_tree(node)
         choices = [{f"override {group}": name} for group, name in (_QUIET | node.pop("defaults", {})).items()]
         version.setbase("1.3")
         setup_globals()

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from elm.config.convert import reasons
-from elm.config.document import Document, Key, Plain, dotted, map_leaves
+from elm.config.document import Document, Key, Plain, dotted
 from elm.config.schema.run import RunConfig
 from elm.config.shapes import Shape
-from elm.config.values import untyped
+from elm.config.values import untyped, untyped_tree
 from elm.errors import ConfigError
 from elm.files import expand_home
 
@@ -96,7 +96,7 @@ class Conversion:
         """Or the tool's default. Quotes do not keep a number from being one, as the tools cast their values."""
         if (given := self.given(name)) is None:
             return self.defaults.get(dotted(self.key(name)))
-        return untyped(given) if isinstance(given, str) else map_leaves(_typed, given)
+        return untyped(given) if isinstance(given, str) else untyped_tree(given)
 
     def text(self, name: str) -> str:
         value = self.value(name) if self.given(name) is None else self.given(name)
@@ -215,7 +215,7 @@ class Conversion:
         else:
             reason = _reason(name, self.tables.unsupported)
             is_off = (reason or name in self.tables.neutral) and (
-                map_leaves(_typed, value) == self.tables.neutral.get(name, False)
+                untyped_tree(value) == self.tables.neutral.get(name, False)
             )
             yield key, (Fate.NO_EFFECT, _OFF) if is_off else (Fate.UNSUPPORTED, reason or _UNKNOWN)
 
@@ -230,10 +230,6 @@ def shown(key: Key) -> str:
 
 def _is_unset(value: Any) -> bool:
     return value in (None, "", [], {}) or (isinstance(value, Plain) and value == "None")
-
-
-def _typed(_: Key, leaf: Any) -> Any:
-    return untyped(leaf) if isinstance(leaf, Plain) else leaf
 
 
 def _reason(name: str, table: Mapping[str, str]) -> str | None:

@@ -81,10 +81,8 @@ def translate(run: Conversion, devices: int | None) -> None:
     translate_logging(run)
     translate_saving(run, "steps")
     run.put("loader.dtype", "bf16" if run.is_on("bf16") else "fp32", "bf16")
-    if run.word("quant_config.name") in ("bnb", "auto") and (bits := run.number("quant_config.quantization_bit")) in (
-        4,
-        8,
-    ):
+    bits = run.number("quant_config.quantization_bit")
+    if run.word("quant_config.name") in ("bnb", "auto") and bits in (4, 8):
         quantize(run, bits, "quant_config.name", "quant_config.quantization_bit")
     _translate_lora(run.within("peft_config"))
     translate_dropout(run, "peft_config.lora_dropout", is_disabled=False)

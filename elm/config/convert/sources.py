@@ -31,10 +31,8 @@ def new_source(entry: Conversion, purpose: str) -> Conversion:
 
 def open_sources(entry: Conversion, purpose: str) -> list[Conversion]:
     """From the arguments of `load_dataset`. Each of several files becomes a source."""
-    path, files = (
-        entry.text("path"),
-        entry.words("data_files") if not isinstance(entry.given("data_files"), dict) else [],
-    )
+    path = entry.text("path")
+    files = [] if isinstance(entry.given("data_files"), dict) else entry.words("data_files")
     if not path:
         entry.refuse("path", "is not set.")
     is_builder = path in _BUILDERS or (files and entry.find(path))
@@ -63,10 +61,10 @@ def _split_of_file(source: Conversion) -> None:
     source.translated("split")
 
 
-def name_columns(source: Conversion, columns: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> None:
+def name_columns(source: Conversion, columns: Mapping[str, str]) -> None:
     """`columns` has the key that names each of elm's fields. A column that has its field's name needs no entry."""
     for field, name in columns.items():
-        column = source.text(name) or (defaults or {}).get(field, field)
+        column = source.text(name) or field
         if column != field and (field, column) != ("messages", "conversations"):
             source.put(f"columns.{field}", column, name)
         source.translated(name)

@@ -38,8 +38,8 @@ def translate_dropout(run: Conversion, name: str, *, is_disabled: bool) -> None:
         run.copy(name, "trainer.lora.dropout")
 
 
-def quantize(run: Conversion, bits: int, *names: str, section: str = "quantization") -> None:
-    run.put(f"{section}.dtype", "nf4" if bits == 4 else "int8", *names)
+def quantize(run: Conversion, bits: int, *names: str) -> None:
+    run.put("quantization.dtype", "nf4" if bits == 4 else "int8", *names)
     if bits == 8:
         run.differs("elm's int8 has a scale for each block of weights, and none of bitsandbytes' outlier columns.")
 

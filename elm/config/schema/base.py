@@ -54,6 +54,7 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
+Regex = Annotated[str, AfterValidator(_compiles)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]
 # Sought in the working directory, then beside the config. A value found in neither, such as a hub id, stays as it is.
 InputPath = Annotated[str, Field(min_length=1), PathRole.INPUT]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from elm.config.schema.base import PathRole, Section
+from elm.config.schema.base import PathRole, Regex, Section
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "dpo": {"beta": 0.1, "loss_type": "sigmoid"},
@@ -38,7 +38,7 @@ GRPO_LOSSES = ("dapo", "grpo", "dr_grpo", "gspo")
 class RewardConfig(Section):
     exact_answer: Annotated[str, Field(min_length=1)] | None = None
     """The column with the right answer. An answer that ends with it earns 1, and any other 0."""
-    regex: str | None = None
+    regex: Regex | None = None
     """An answer in which this pattern is found earns 1, and any other 0."""
     length: PositiveInt | None = None
     """The ideal count of tokens. An answer loses its distance from that, as a share of it."""
@@ -57,8 +57,4 @@ class RewardConfig(Section):
             raise ValueError("needs exactly one of exact_answer, regex, length and function.")
         if self.function is not None and not re.fullmatch(r"[^.:].*:\w+|.+\.py:\w+", self.function):
             raise ValueError("function must be written as file.py:name or module:name.")
-        try:
-            re.compile(self.regex or "")
-        except re.error as error:
-            raise ValueError(f"regex is not a regular expression: {error}.") from None
         return self

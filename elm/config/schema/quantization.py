@@ -1,11 +1,10 @@
 """The `quantization` section."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from elm.config.schema.base import Section, word
+from elm.config.schema.base import Regex, Section, word
 from elm.config.schema.data import Sources
 
 MX_BLOCK_SIZE = 32
@@ -25,7 +24,7 @@ class QuantizationConfig(Section):
     """The format of the weights."""
     block_size: PositiveInt = 64
     """Weights that share one scale. For mxfp4 it is always 32."""
-    pattern: str = r"^(?!.*(?:embedding|norm)).*$"
+    pattern: Regex = r"^(?!.*(?:embedding|norm)).*$"
     """A regular expression, searched in each linear layer's Hugging Face path."""
     simulate: bool = False
     """Keep full weights and round them in each pass, for quantization-aware training."""
@@ -63,12 +62,3 @@ class QuantizationConfig(Section):
         if given is not None and (info.data.get("dtype") == "none" or info.data.get("simulate")):
             raise ValueError("needs weights to pack, so it cannot go with `dtype: none` or `simulate`.")
         return given
-
-    @field_validator("pattern")
-    @classmethod
-    def _compiles(cls, pattern: str) -> str:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"is not a regular expression: {error}.") from error
-        return pattern
