@@ -1,4 +1,4 @@
-"""Faults that the user can mend. The command line prints them without a traceback and exits with status 2."""
+"""Errors that the user can fix. The command line prints them without a traceback and exits with status 2."""
 
 
 class ElmError(Exception):

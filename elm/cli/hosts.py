@@ -21,7 +21,7 @@ from elm.parallel.link import Link, connect_hosts
 
 Build = Callable[[], Any]
 
-# After a loss, process 0 has so long to answer its clients.
+# How long process 0 has to answer its clients after a host is lost.
 GRACE_SECONDS = 5
 # JAX may end the process, without a word to clients, once half of the timeout has passed in silence.
 _SILENT_SHARE = 0.4

@@ -9,14 +9,14 @@ from typing import Any
 from elm.errors import ConfigError
 
 Key = tuple[str, ...]
-"""The way to a value. A place in a list is written as its digits."""
+"""The path to a value. A list index is written as its digits."""
 
 MAX_DEPTH = 32
 MAX_FAULTS_SHOWN = 30
 
 
 class Plain(str):
-    """Text that stood without quotes. The type of its field decides whether it is a number, a switch or text."""
+    """Unquoted text. The type of its field decides whether it is a number, a boolean or text."""
 
 
 @dataclass(frozen=True, order=True)

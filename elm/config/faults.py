@@ -1,4 +1,4 @@
-"""Pydantic's errors in the user's words: one for each key, with the mend."""
+"""Pydantic's errors as plain messages: one for each key, with a suggested fix."""
 
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
@@ -68,7 +68,7 @@ def _unknown(key: Key, root: Shape) -> tuple[Key, str]:
 
 
 def _misspelling(name: str, options: Iterable[str]) -> str | None:
-    """The option that is a slip of the hand away. A word more or less, as in `min_learning_rate`, is another key."""
+    """The option that `name` is a typo of. A word more or less, as in `min_learning_rate`, is another key."""
     near = sorted(option for option in options if abs(len(option) - len(name)) <= 3)
     return next(iter(get_close_matches(name.lower(), near, n=1, cutoff=0.75 if len(name) < 6 else 0.8)), None)
 

@@ -119,6 +119,6 @@ class _Composer:
         if header := re.search(r"^#\s*@package\s+(\S+)", path.read_text(encoding="utf-8-sig"), re.MULTILINE):
             under = () if header[1] == "_global_" else parse_key(header[1])
         if path.is_relative_to(preset_folders(None)[0]):
-            # The place to mend is where the preset was chosen, and not elm's own file.
+            # Errors point to where the preset was chosen, and not into elm's own file.
             preset.origins = dict.fromkeys(preset.origins, origin)
         self.add(preset, under)

@@ -14,7 +14,7 @@ from elm.config.shapes import Shape
 from elm.errors import ConfigError
 from elm.files import expand_home
 
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,30}")
 _NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
@@ -23,7 +23,7 @@ def untyped(text: str) -> Any:
     """What unquoted text means where the schema allows anything. `007` and dates stay text."""
     if _NUMBER.fullmatch(text) and not re.match(r"0[0-9]", text):
         return _number(text)
-    return _SWITCHES.get(text.lower(), str(text))
+    return _BOOLEANS.get(text.lower(), str(text))
 
 
 def untyped_tree(tree: Any) -> Any:
@@ -107,10 +107,10 @@ def _scalar(value: Any, shape: Shape) -> Any:
         return _number(value)
     if isinstance(value, Plain) and value not in shape.words:
         # `eval: false` is a mistake to name, and no file to look for.
-        if word in _SWITCHES and (
+        if word in _BOOLEANS and (
             shape.allows(bool) or (shape.allows(float) and shape.allows(str) and word in ("true", "false"))
         ):
-            return _SWITCHES[word]
+            return _BOOLEANS[word]
         if word == "none" and shape.allows(type(None)) and not shape.allows(SecretStr):
             return None
     return str(value)

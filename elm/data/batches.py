@@ -166,7 +166,7 @@ class Batches:
 
 
 def bucket(length: int) -> int:
-    """Each length is compiled for, so there are few."""
+    """Round up to a power of two, since each length needs its own compile."""
     return max(SHORTEST_BUCKET, 1 << int(length - 1).bit_length())
 
 

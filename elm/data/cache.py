@@ -18,9 +18,9 @@ _BLOCK = 1 << 22
 def ensure_folder(
     folder: Path, names: Iterable[str], write: Callable[[Path], None], is_current: Callable[[Path], bool] = bool
 ) -> None:
-    """Make sure that `folder` holds the files as `write` left them. A sound, current folder is only read."""
+    """Make sure that `folder` holds the files as `write` left them. An intact, current folder is only read."""
     names = sorted(names)
-    if _is_sound(folder, names) and is_current(folder):
+    if _is_intact(folder, names) and is_current(folder):
         return
     # The jobs of a sweep may want the same folder at once. The lock only spares them from doing the work twice.
     with folder.with_suffix(".lock").open("w") as lock:
@@ -28,10 +28,10 @@ def ensure_folder(
             fcntl.flock(lock, fcntl.LOCK_EX)
             for abandoned in folder.parent.glob(f".{folder.name}.*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-        if (is_sound := _is_sound(folder, names)) and is_current(folder):
+        if (is_intact := _is_intact(folder, names)) and is_current(folder):
             return
         if folder.exists():
-            if not is_sound:
+            if not is_intact:
                 notice(f"The token cache {folder} is damaged, so the data are tokenized again.")
             shutil.rmtree(folder, ignore_errors=True)
         draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
@@ -42,13 +42,13 @@ def ensure_folder(
             try:
                 draft.rename(folder)
             except OSError:
-                if not _is_sound(folder, names):  # Else a job that took no lock was quicker.
+                if not _is_intact(folder, names):  # Else a job that took no lock was quicker.
                     raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _is_sound(folder: Path, names: list[str]) -> bool:
+def _is_intact(folder: Path, names: list[str]) -> bool:
     try:
         return json.loads((folder / _CHECKSUMS).read_bytes()) == _checksums(folder, names)
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Fitting examples into as few rows as may be."""
+"""Bin packing of examples into rows."""
 
 from bisect import bisect_right
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from elm.console import counted
 from elm.data.image_reader import ImageReader, Layout
 from elm.data.media import Media, read_media
 from elm.data.messages import Message
@@ -141,4 +142,4 @@ def as_parts(content: str) -> list[dict[str, str]]:
 
 
 def _miscounted(placeholders: int, images: int) -> DataError:
-    return DataError(f"The placeholders for images number {placeholders}, and the images {images}. They must agree.")
+    return DataError(f"The text has {counted(placeholders, 'image placeholder')} for {counted(images, 'image')}.")

@@ -29,7 +29,7 @@ from elm.data.rows import (
 from elm.data.tokens import Tokens, head_of
 from elm.errors import DataError
 
-# A reply that starts later than this after the sides part follows turns that are not judged.
+# If the sides differ more tokens than this before the reply, they differ in earlier turns, and not within a word.
 _MAX_TOKENS_OF_WORD = 8
 
 
@@ -40,7 +40,7 @@ def _encode_pairs(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
 
 
 def _from_first_difference(*pair: Tokens) -> tuple[Tokens, ...]:
-    """Where the sides part inside a token, as "Sure thing" and "Surely" do, both are scored from that token."""
+    """Where the sides diverge inside a token, as "Sure thing" and "Surely" do, both are scored from that token."""
     split = shared_length(*(ids.tolist() for ids, _ in pair))
     starts = [int(trained.argmax()) for _, trained in pair]
     if not 0 < max(starts) - split <= _MAX_TOKENS_OF_WORD:

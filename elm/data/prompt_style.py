@@ -1,4 +1,4 @@
-"""How a source's prompts are written, where that is not the chat template's business alone."""
+"""A source's own prompt format, and whether it uses the chat template."""
 
 import re
 from dataclasses import dataclass

@@ -86,7 +86,7 @@ def _read_answers(given: Any) -> list[tuple[Any, Any]]:
         texts = _as_list(entry["text"])
         starts = [None] * len(texts) if entry.get("answer_start") is None else _as_list(entry["answer_start"])
         if len(texts) != len(starts):
-            raise DataError(f"answers has {len(texts)} of text and {len(starts)} of answer_start.")
+            raise DataError(f"answers has {len(texts)} entries in text and {len(starts)} in answer_start.")
         answers += zip(texts, starts, strict=True)
     return [(text, start) for text, start in answers if text != ""]
 

@@ -1,4 +1,4 @@
-"""Sharing a source's rows among the cores. Examples, notes and faults come in the rows' order all the same."""
+"""Tokenizing a source on several cores. Examples, notes and errors keep the rows' order."""
 
 import pickle
 import time
@@ -22,7 +22,7 @@ from elm.threads import cpu_count
 ALONE_SECONDS = 2.0
 """About what a worker takes to start. Data that are done by then start none."""
 MAX_WORKERS = 16
-"""One process reads and writes for all, and keeps about so many busy."""
+"""The parent does all reading and writing, and cannot keep more busy."""
 CHUNK_ROWS, CHUNK_BYTES = 128, 1 << 17
 _CHUNKS_PER_WORKER = 3
 _MAX_DOCUMENT_BYTES = 1 << 22
@@ -89,7 +89,7 @@ def _read_chunk(rows: Located, notes: Notes, *, is_shared: bool) -> _Chunk:
                 break
     except DataError as error:
         chunk.fault = error
-    notes.take()  # What was noted after the last row is about none.
+    notes.take()  # Notes after the last row belong to no row.
     return chunk
 
 

@@ -22,7 +22,7 @@ class Tile:
     order: np.ndarray
     """For each token as the text has them, its place in the tower's output."""
     features: dict[Any, np.ndarray] = field(default_factory=dict)
-    """What towers have made of it."""
+    """Cached outputs of vision towers."""
 
     @property
     def tokens(self) -> int:

@@ -29,7 +29,7 @@ def require_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise DataError(f"The text holds half a character, {text[error.start]!r}. Remove it.") from error
+        raise DataError(f"The text holds an unpaired surrogate, {text[error.start]!r}. Remove it.") from error
     return text
 
 

@@ -102,12 +102,12 @@ def _send(pipe: IO[bytes], message: bytes) -> None:
 
 
 def serve() -> None:
-    """A worker's whole life."""
+    """A worker's main loop."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not enter the pipe.
     import_transformers(without_torch=True)
     encoding: Encoding = pickle.loads(pickle.load(sys.stdin.buffer))
-    # Made anew, it shows that the tokenizer has arrived unchanged.
+    # Recompute the fingerprint, to check that the tokenizer survived pickling.
     vars(encoding.chat).pop("fingerprint", None)
     _send(answers, pickle.dumps(encoding.chat.fingerprint))
     while True:

@@ -124,7 +124,7 @@ def test_stop_ids_include_the_templates_own(tokenizer):
         (None, turns("q", "a"), "model.chat_template"),
         (chatml(), [{"role": "bot", "content": "s"}], "unknown role 'bot'"),
         (chatml(), turns([{"type": "image_url"}], "a"), "Turn 1 has a part"),
-        (chatml(), turns("q", "\ud83d"), "half a character"),
+        (chatml(), turns("q", "\ud83d"), "unpaired surrogate"),
         (chatml(), [], "one or more turns"),
     ],
 )

@@ -77,7 +77,7 @@ def test_text_alone_never_runs_the_tower(client, monkeypatch):
         (shown("data:image/png;base64,AAAA"), "no image"),
         (shown("data:image/png;base64,%"), "base64 is broken"),
         (shown(data_url(noise(8, 8)), detail="low"), "detail"),
-        ({"type": "image"}, "number 1, and the images 0"),
+        ({"type": "image"}, "1 image placeholder for 0 images"),
         ({"type": "video_url", "video_url": {"url": "data:,"}}, "reads no video"),
     ],
 )

@@ -57,5 +57,5 @@ class Merging:
     def run(self, overrides: Sequence[str], folder: Path) -> Score:
         from elm.merging.run import merge
 
-        # A merge has no score, which a metric without a name stands for.
+        # A merge has no score, so its metric has no name.
         return Score("", 0.0, model=str(merge(self.file, folder, *overrides)))

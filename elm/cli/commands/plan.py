@@ -62,7 +62,7 @@ def _text(facts: dict[str, Any]) -> str:
         lines += _step_lines(facts)
     if data := facts.get("data"):
         sample = "".join(f"«{run['text']}»" if run["trained"] else run["text"] for run in facts["sample"])
-        # A row's control characters would command the terminal.
+        # The terminal would interpret a row's control characters.
         sample = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", sample[:_SAMPLE_CHARACTERS])
         lines += [
             f"steps         {facts['steps']:,}",

@@ -45,7 +45,7 @@ class Record:
         try:
             return TypeAdapter(cls).validate_json(path.read_bytes())
         except ValueError as error:
-            raise ElmError(f"{path} is damaged. Remove it, and its job is settled again.") from error
+            raise ElmError(f"{path} is damaged. Remove it, and its job runs again.") from error
 
     def path(self, root: Path) -> Path:
         return root / RECORDS / f"{self.name}.json"
@@ -76,21 +76,22 @@ class JobRunner:
         with record.path(self.root).with_suffix(".lock").open("w") as lock:
             # A search may propose the same values twice at once.
             lock_file(lock, wait=True)
-            record = self._settle(record, lock)
+            record = self._run_unless_finished(record, lock)
             record.write(self.root)
         if record.score is None:
             notice(f"Job {record.name} failed. The sweep goes on.")
             return math.inf
         return record.score.cost
 
-    def _settle(self, record: Record, lock: IO[str]) -> Record:
+    def _run_unless_finished(self, record: Record, lock: IO[str]) -> Record:
         overrides = [*self.fixed, *record.overrides]
         try:
             config = validate(self.task.compose(overrides), self.task.schema)
         except ElmError as error:
             return replace(record, error=str(error), status=2)
         record, path = replace(record, fingerprint=fingerprint(config)), record.path(self.root)
-        if path.exists() and (earlier := Record.read(path)).fingerprint == record.fingerprint and self._stands(earlier):
+        earlier = Record.read(path) if path.exists() else None
+        if earlier and earlier.fingerprint == record.fingerprint and self._has_result(earlier):
             notice(f"Job {record.name} finished earlier, and is skipped.")
             return replace(earlier, launch=self.launch)
         unfinished = replace(record, error=STOPPED)
@@ -103,7 +104,7 @@ class JobRunner:
             return replace(record, error=f"Its process {ending}.", seconds=time.monotonic() - started)
         return ended
 
-    def _stands(self, earlier: Record) -> bool:
+    def _has_result(self, earlier: Record) -> bool:
         return earlier.score is not None and Path(earlier.score.model or self.root / earlier.name).exists()
 
     def _spawn(self, message: Any, record: Record, lock: IO[str]) -> int:

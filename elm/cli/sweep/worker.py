@@ -17,7 +17,7 @@ from elm.process import own_process
 
 
 def _stop_when_input_ends() -> None:
-    """The sweep closes the pipe when it is interrupted, and so does its death."""
+    """The pipe closes when the sweep is interrupted or dies."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
 

@@ -48,7 +48,7 @@ class Tables:
 class Setting:
     value: Any
     keys: tuple[Key, ...]
-    """Those of the file that it comes from. None means the tool's default."""
+    """The file's keys that it comes from. Empty for the tool's default."""
 
 
 class Conversion:
@@ -60,7 +60,7 @@ class Conversion:
         self.settings: dict[Key, Setting] = {}
         self.fates: dict[Key, tuple[Fate, str]] = {}
         self.differences: list[str] = []
-        """How the run will differ, through no key that was left out."""
+        """Differences from the original run that no unsupported key explains."""
         self._source: Key = ()
         self._target: Key = ()
 

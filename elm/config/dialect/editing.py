@@ -54,7 +54,7 @@ def refuse_rest(document: Document, section: str, rest: Any, known: list[str]) -
 
 
 def word(value: Any) -> str:
-    """A value as a word to compare: hyphen and underscore are alike, and so are the spellings of a switch."""
+    """A value in lower case, for comparing. Unquoted `yes`, `on`, `no` and `off` become `true` and `false`."""
     text = str(getattr(value, "value", value)).lower()
-    switches = {"yes": "true", "on": "true", "no": "false", "off": "false", "0.0": "0"}
-    return switches.get(text, text) if isinstance(value, Plain | float) else text
+    synonyms = {"yes": "true", "on": "true", "no": "false", "off": "false", "0.0": "0"}
+    return synonyms.get(text, text) if isinstance(value, Plain | float) else text

@@ -125,7 +125,7 @@ def _names(cells: Any) -> list[str]:
 def _texts(cells: Any, place: str) -> list[str]:
     for cell, _ in cells:
         if cell.data_type == "e":
-            raise DataError(f"{place}: The cell {cell.coordinate} holds the error {cell.value}. Mend or clear it.")
+            raise DataError(f"{place}: The cell {cell.coordinate} holds the error {cell.value}. Fix or clear it.")
     try:
         texts = [cell_text(cell.value, number_format) for cell, number_format in cells]
     except ArithmeticError as error:
