@@ -11,7 +11,8 @@ from elm.data.new_tokens import Addition, NewTokens, additions_of, stored_vocab_
 from elm.data.tokenizer import load_stored_tokenizer
 from elm.errors import ConfigError
 from elm.hub import Repository
-from elm.models.description import Description, with_defaults
+from elm.models.config_json import with_defaults
+from elm.models.description import Description
 
 _ROLES_IN_CONFIG = ("bos_token", "eos_token", "pad_token")
 

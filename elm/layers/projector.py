@@ -22,7 +22,7 @@ class ProjectorSpec:
     hidden_size: int
     """The tower's."""
     merge: int = 1
-    """One token is made of `merge` × `merge` patches."""
+    """One token is made of `merge` by `merge` patches."""
     merging: Literal["joined", "interleaved", "mean"] = "joined"
     """`interleaved` joins them feature by feature."""
     scale: float = 1

@@ -50,7 +50,7 @@ class Checkpoint:
     @cached_property
     def complete_config(self) -> dict[str, Any]:
         """The text model's, with the keys that it omits."""
-        from elm.models.description import with_defaults
+        from elm.models.config_json import with_defaults
 
         return with_defaults(self.description.config) if self.description else self.text_config
 

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from elm.config.faults import suggestion
+from elm.console import notice_once
 from elm.data import import_transformers
 from elm.errors import CheckpointError, ConfigError
 from elm.models.family import Family
@@ -49,10 +50,7 @@ def with_overrides(config: dict[str, Any], overrides: dict[str, Any], wrapper: W
         overrides = {key: value for key, value in overrides.items() if key != TEXT_CONFIG} | nested
     defaults = with_defaults(config)
     place = f"this config.json's {TEXT_CONFIG}" if wrapper else "this config.json"
-    is_custom = config["model_type"] not in import_transformers().CONFIG_MAPPING
-    known = {*config, *defaults}
-    if is_custom or "rope_parameters" in defaults:
-        known |= {"rope_theta", "rope_scaling"}
+    known = {*config, *defaults, "rope_theta", "rope_scaling"}
     for key in overrides.keys() - known:
         raise ConfigError(f"is not a key of {place}.{suggestion(key, known)}", f"{_KEY}.{key}")
     if not isinstance(overrides.get("rope_scaling") or {}, dict):
@@ -62,8 +60,8 @@ def with_overrides(config: dict[str, Any], overrides: dict[str, Any], wrapper: W
     # transformers refuses a whole number, such as 0, where it wants a float.
     whole = [key for key, value in overrides.items() if type(value) is int and type(defaults.get(key)) is float]
     config = _with_rope(config | overrides | {key: float(overrides[key]) for key in whole}, overrides)
-    if not is_custom:
-        _check_rope(config, overrides)
+    if config["model_type"] in import_transformers().CONFIG_MAPPING:
+        _check_rope(config, overrides, has_rope="rope_parameters" in defaults)
     return config
 
 
@@ -82,15 +80,24 @@ def _removes_scaling(overrides: dict[str, Any]) -> bool:
     return "rope_scaling" in overrides and not overrides["rope_scaling"] and "rope_parameters" not in overrides
 
 
-def _check_rope(config: dict[str, Any], overrides: dict[str, Any]) -> None:
-    """transformers ignores the older keys where a config has a rope for each type of layer, or other names for them."""
-    if not overrides.keys() & {"rope_theta", "rope_scaling"}:
+def _check_rope(config: dict[str, Any], overrides: dict[str, Any], has_rope: bool) -> None:
+    """transformers ignores the older keys where a config has a rope for each type of layer, or other names for them.
+
+    That is a notice and no error, since released configs may have such a key.
+    """
+    if not (keys := overrides.keys() & {"rope_theta", "rope_scaling"}):
         return
-    if not (parameters := with_defaults(config).get("rope_parameters")):
+    parameters = with_defaults(config).get("rope_parameters") or {}
+    if has_rope and not parameters:
         raise ConfigError("leaves this model without a rope. Override rope_parameters.", f"{_KEY}.rope_scaling")
     ropes = [each for each in parameters.values() if isinstance(each, dict)] or [parameters]
-    message = f"has no effect here: rope_parameters would be {json.dumps(parameters)}. Override those instead."
-    if "rope_theta" in overrides and all(rope.get("rope_theta") != overrides["rope_theta"] for rope in ropes):
-        raise ConfigError(message, f"{_KEY}.rope_theta")
-    if _removes_scaling(overrides) and any(rope.get("rope_type", "default") != "default" for rope in ropes):
-        raise ConfigError(message, f"{_KEY}.rope_scaling")
+    is_scaled = any(rope.get("rope_type", "default") != "default" for rope in ropes)
+    is_ignored = {
+        "rope_theta": all(rope.get("rope_theta") != overrides.get("rope_theta") for rope in ropes),
+        "rope_scaling": _removes_scaling(overrides) and is_scaled,
+    }
+    for key in sorted(keys):
+        if not has_rope:
+            notice_once(f"{_KEY}.{key} has no effect: this model has no rope.")
+        elif is_ignored[key]:
+            notice_once(f"{_KEY}.{key} has no effect: rope_parameters stay {json.dumps(parameters)}. Override those.")

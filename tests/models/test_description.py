@@ -99,14 +99,24 @@ def test_overrides_of_the_older_rope_keys_reach_rope_parameters(tmp_path, model_
 @pytest.mark.parametrize(
     ("config", "overrides", "message"),
     [
-        ({"model_type": "gpt2"}, {"rope_theta": 7.0}, "is not a key"),
         ({"model_type": "llama"}, {"rope_scaling": "yarn"}, "must be a mapping"),
         ({"model_type": "gemma4_text"}, {"rope_scaling": None}, "without a rope"),
-        ({"model_type": "gpt_neox", "rotary_emb_base": 5}, {"rope_theta": 7.0}, "has no effect"),
-        ({"model_type": "gemma3_text", "rope_parameters": BY_LAYER}, {"rope_theta": 7.0}, "has no effect"),
-        ({"model_type": "gemma3_text", "rope_parameters": BY_LAYER}, {"rope_scaling": None}, "has no effect"),
     ],
 )
-def test_a_rope_override_that_would_be_ignored_is_refused(tmp_path, config, overrides, message):
+def test_a_bad_rope_override_is_refused(tmp_path, config, overrides, message):
     with pytest.raises(elm.ConfigError, match=message):
         describe_config(Repository(str(tmp_path)), config, overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "value"),
+    [
+        ({"model_type": "gpt2"}, "rope_theta", 7.0),
+        ({"model_type": "gpt_neox", "rotary_emb_base": 5}, "rope_theta", 7.0),
+        ({"model_type": "gemma3_text", "rope_parameters": BY_LAYER}, "rope_theta", 7.0),
+        ({"model_type": "gemma3_text", "rope_parameters": BY_LAYER}, "rope_scaling", None),
+    ],
+)
+def test_a_rope_override_that_has_no_effect_is_named(tmp_path, capsys, config, key, value):
+    describe_config(Repository(str(tmp_path)), config, overrides={key: value})
+    assert f"config_overrides.{key} has no effect" in capsys.readouterr().err
