@@ -81,7 +81,8 @@ def with_trained_model(config: RunConfig) -> RunConfig:
     name = config.inference.served_model_name or config.model.name_or_path
     folder, lora = Path(config.trainer.save_directory), config.trainer.lora
     if lora is not None:
-        model = config.model.model_copy(update={"adapter": str(folder / "adapter")})
+        # The adapter also holds all that was trained up to a checkpoint that the run began at.
+        model = config.model.model_copy(update={"adapter": str(folder / "adapter"), "checkpoint": None})
     else:
         model = ModelConfig(name_or_path=str(folder / "model"), chat_template_kwargs=config.model.chat_template_kwargs)
     inference = config.inference.model_copy(update={"served_model_name": name})

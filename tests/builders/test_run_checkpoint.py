@@ -70,3 +70,11 @@ def test_what_cannot_be_used_is_named(llama, chats, tmp_path):
         elm.build_trainer(step)
     with pytest.raises(elm.ConfigError, match="lora differs"):
         train(step, chats, tmp_path / "new")
+
+
+def test_a_finished_lora_run_that_began_at_a_checkpoint_loads_its_result(llama, chats, tmp_path, no_read_back):
+    settings = "trainer.lora.rank=2", "trainer.max_training_steps=1"
+    step = train(llama, chats, tmp_path / "first", *settings) / "checkpoints/1"
+    second = train(step, chats, tmp_path / "second", *settings)
+    result = elm.build_trainer(second / "config.yaml").model
+    np.testing.assert_allclose(result(IDS).logits, model_of(second / "model")(IDS).logits, atol=1e-4)
