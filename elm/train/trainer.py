@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -67,6 +67,7 @@ class Trainer:
     _write_start: Callable[[Model], None]
     _write_results: Callable[[Outcome], None]
     _callbacks: Sequence[Callback] = ()
+    _has_trained: bool = field(default=False, init=False)
 
     @cached_property
     def model(self) -> Model:
@@ -150,7 +151,9 @@ class Trainer:
         config, directory, datasets = self._config, self._directory, self._datasets
         if "wandb" in config.trackers:
             on_primary(log_in_to_wandb)  # Before the weights load.
-        evaluator = self._evaluator
+        if self._has_trained and not directory.saved_step:
+            self._unload()  # An earlier call changed the weights, and left no checkpoint to resume from.
+        evaluator, self._has_trained = self._evaluator, True
         learner = Learner(self.model, self._objective, config, evaluator.constants)
         feed = Feed(self._objective, evaluator.stage, datasets.train)
         step = directory.saved_step
@@ -193,6 +196,10 @@ class Trainer:
             notice(f"Stopped at step {step}. Run the same command to resume.")
             raise KeyboardInterrupt
         return step, loop.evaluations
+
+    def _unload(self) -> None:
+        for name in ("model", "_evaluator"):
+            vars(self).pop(name, None)
 
     def _restore_best(self, last: int) -> int:
         """Give the model the weights of the best checkpoint, and return its step."""

@@ -28,6 +28,22 @@ def test_callbacks_see_each_step_and_may_end_the_run(llama, chats, tmp_path):
         elm.build_trainer(config, callbacks=[object()])
 
 
+def test_a_run_that_failed_before_its_first_checkpoint_restarts_from_the_base(llama, chats, tmp_path, no_read_back):
+    losses = []
+
+    def fail_once(step, metrics):
+        losses.append(metrics["loss"])
+        if len(losses) == 1:
+            raise ZeroDivisionError
+
+    config = run_config(llama, chats, tmp_path, "trainer.max_training_steps=1")
+    trainer = elm.build_trainer(config, callbacks=[fail_once])
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    trainer.train()
+    assert losses[1] == losses[0]
+
+
 def test_a_loss_of_ones_own_takes_the_place_of_the_cross_entropy(llama, chats, tmp_path):
     plain = train(llama, chats, tmp_path / "plain", "trainer.clip_grad=null")
     config = run_config(llama, chats, out := tmp_path / "own", "trainer.clip_grad=null")
