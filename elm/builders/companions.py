@@ -126,13 +126,17 @@ class CompanionsLoader:
 
 def _resolve_section(config: RunConfig, section: CompanionConfig, policy: ModelPlan) -> ModelPlan:
     model = ModelConfig.model_construct(**{key: getattr(section, key) for key in ModelConfig.model_fields})
+    description = describe_model(model)
     # Frozen weights need no more precision than the arithmetic.
-    loader = section.loader or policy.loader.model_copy(update={"param_dtype": policy.loader.dtype})
+    inherited: dict[str, str] = {"param_dtype": policy.loader.dtype}
+    if description.spec.relative_bias is not None:
+        inherited["attention"] = "vanilla"
+    loader = section.loader or policy.loader.model_copy(update=inherited)
     config = config.model_copy(update={"model": model, "loader": loader, "quantization": section.quantization})
     if section.sharding is None:
-        plan = resolve_on_layout(config, describe_model(model), policy.layout)
+        plan = resolve_on_layout(config, description, policy.layout)
     else:
-        plan = resolve_model(config.model_copy(update={"sharding": section.sharding}))
+        plan = resolve_model(config.model_copy(update={"sharding": section.sharding}), description)
     return replace(plan, int8_activations=rounds_activations(config, training=True))
 
 

@@ -8,6 +8,7 @@ from elm.errors import ConfigError
 from elm.models.base import Model
 from elm.models.footprint import shards, weight_bytes
 from elm.parallel.hardware import device_memory
+from elm.parallel.hosts import least_of_hosts
 from elm.parallel.layout import Layout
 from elm.train.memory import Memory, offloaded_bytes, training_memory
 
@@ -55,7 +56,8 @@ class Fit:
         return training_mesh(self.config.sharding, self.model, self.config.trainer, run_memory)
 
     def needs_recomputation(self) -> bool:
-        return sum(self.memory(remat=False)) > SAFE_SHARE * self.available
+        """All hosts must decide alike, as they run one program."""
+        return sum(self.memory(remat=False)) > SAFE_SHARE * least_of_hosts(self.available)
 
     def require(self) -> None:
         """Refuse only what clearly cannot fit: activations are the least certain part, so half of them count."""

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -45,3 +47,21 @@ def test_training_and_its_teacher_are_exact_unless_asked(one_device, llama, chat
 def test_the_key_alone_packs_nothing_and_says_so(one_device, llama, capsys):
     model_of(llama, "quantization.activations=int8")
     assert "has no effect" in capsys.readouterr().err
+
+
+def test_a_companion_with_a_position_bias_does_not_inherit_flash_attention(one_device, llama, chats, tmp_path):
+    scorer = {"model_type": "mpnet", "architectures": ["MPNetForSequenceClassification"], "id2label": {0: "score"}}
+    (tmp_path / "config.json").write_text(json.dumps(scorer))
+    settings = "trainer={trainer_type: grpo, num_generations: 2, max_completion_length: 8}", "data.train=null"
+    config = run_config(llama, chats, tmp_path / "run", *settings, f"reward_model.name_or_path={tmp_path}")
+    plan = resolve_training(config, dry_run=True)
+    assert (plan.model.loader.attention, plan.companions.models["reward_model"].loader.attention) == (
+        "flash",
+        "vanilla",
+    )
+
+
+def test_all_hosts_recompute_if_one_is_short_of_memory(one_device, llama, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr("elm.parallel.hosts.from_all_hosts", lambda own: np.stack([own, np.ones_like(own)]))
+    plan = resolve_training(run_config(llama, chats, tmp_path, "data.train=null"), dry_run=True)
+    assert plan.config.trainer.gradient_checkpointing is True
