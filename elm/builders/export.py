@@ -6,24 +6,20 @@ from elm.builders.backend import start_backend
 from elm.builders.card import export_card
 from elm.builders.description import describe_model
 from elm.builders.model import open_checkpoint, resolve_model
-from elm.builders.reading import spelled_by
-from elm.builders.tokenizer import load_chat, resolve_portable
+from elm.builders.saving import TEMPLATE_FILE, new_stop_ids, tokenizer_to_save, trained_spellings
+from elm.builders.tokenizer import load_chat
 from elm.checkpoint.export import export_model, require_plain_towers
 from elm.config import ModelConfig, RunConfig
 from elm.config.checkpoints import run_config_of
 from elm.console import warn
-from elm.data import Chat
-from elm.data.portable import PortableTokenizer, spelled_in
-from elm.data.tokenizer import VOCABULARY_FILES, load_stored_tokenizer, template_of
+from elm.data.portable import PortableTokenizer
+from elm.data.tokenizer import load_stored_tokenizer, template_of
 from elm.errors import CheckpointError, ConfigError
 from elm.files import atomic_file, atomic_folder, require_vacant
 from elm.hub import Repository
 from elm.models.description import Description
 from elm.models.pooling import Pooling
 from elm.models.quantizer import without_simulation
-from elm.train.run_directory import RunDirectory
-
-_TEMPLATE_FILE = "chat_template.jinja"
 
 
 def export_hf(config: RunConfig, folder: Path) -> Path:
@@ -32,16 +28,7 @@ def export_hf(config: RunConfig, folder: Path) -> Path:
     require_plain_towers(description)
     if description.task == "embedding" and description.vision is None:
         Pooling.read(description)  # It refuses modules whose weights the export would lose.
-    if config.model.tokenizer or config.model.chat_template or VOCABULARY_FILES & description.repository.files:
-        chat = load_chat(config.model, description)
-        portable = resolve_portable(config.model, description, chat, _spelled(config.model, chat))
-        stop_ids = _new_stop_ids(config.model, description, chat)
-        if checkpoint and description.labels:  # A classifier must not pad with the token that ends its texts.
-            stop_ids = frozenset(sample.ids[-1] for sample in portable.samples)
-    else:
-        portable, stop_ids = PortableTokenizer(None), frozenset()
-        if description.task != "image-classification":
-            warn(f"{config.model.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
+    portable, stop_ids = tokenizer_to_save(config.model, description)
     card = export_card(config, description)
     start_backend(config.sharding)
     model, packed = resolve_model(config, description).build(), True
@@ -68,9 +55,9 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     description = _describe_text_model(config.model)
     header = Header.of(description)
     chat = load_chat(config.model, description)
-    portable = PortableTokenizer.of(chat, _spelled(config.model, chat))
+    portable = PortableTokenizer.of(chat, trained_spellings(config.model, chat))
     tokenizer = GgufTokenizer.of(portable.tokenizer, header.architecture.name)
-    stop_ids = _new_stop_ids(config.model, description, chat)
+    stop_ids = new_stop_ids(config.model, description, chat)
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
         # `auto` could round the weights to bf16 on their way to a finer type.
         stored = {info.dtype.name for info in open_checkpoint(description).tensors.values()}
@@ -105,7 +92,7 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
     with atomic_file(out) as draft:
         write_lora(model, adapter, architecture, draft)
     if has_own_template:
-        warn(f"The adapter has its own chat template. Give llama.cpp its {_TEMPLATE_FILE} as --chat-template-file.")
+        warn(f"The adapter has its own chat template. Give llama.cpp its {TEMPLATE_FILE} as --chat-template-file.")
     return out
 
 
@@ -126,19 +113,3 @@ def _describe_text_model(config: ModelConfig) -> Description:
     if description.vision is not None and config.task == "auto":
         return describe_model(config.model_copy(update={"task": "causal-lm"}))
     return description
-
-
-def _spelled(model: ModelConfig, chat: Chat) -> list[str]:
-    """What training added to the chat template, such as tools: from the run's record, or its adapter's template."""
-    if model.checkpoint is not None:
-        return spelled_by(RunDirectory.of_checkpoint(model.checkpoint))
-    if model.adapter is None or _TEMPLATE_FILE not in (adapter := Repository(model.adapter)).files:
-        return []
-    template = adapter.path(_TEMPLATE_FILE).read_text(encoding="utf-8", errors="replace")
-    return [] if template == chat.tokenizer.chat_template else spelled_in(template)
-
-
-def _new_stop_ids(model: ModelConfig, description: Description, chat: Chat) -> frozenset[int]:
-    """Another template, or an adapter, may end replies with a token at which the checkpoint does not stop."""
-    changed = model.chat_template or model.tokenizer or model.adapter or model.checkpoint
-    return chat.stop_ids if changed and description.is_decoder else frozenset()

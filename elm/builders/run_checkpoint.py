@@ -3,9 +3,12 @@
 import hashlib
 import json
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from elm.builders.model import ModelPlan
+from elm.builders.saving import save_model
 from elm.builders.vision import with_trained_vision
 from elm.checkpoint.run_store import open_store
 from elm.checkpoint.steps import being_read, require_whole, step_checksums
@@ -51,6 +54,7 @@ class CheckpointPlan(ModelPlan):
             model = base.build(trainer.lora)
             with open_store(self.path.parent, None) as store:
                 restore_weights(model, trainer, store, int(self.path.name))
+        model.description = replace(model.description, save=partial(save_model, self.config))
         notice_once(f"Took the trained weights from {self.path}.")
         if base.quantization == self.quantization:
             return model
@@ -94,5 +98,5 @@ class CheckpointPlan(ModelPlan):
         )
 
 
-def _fields_of(plan: ModelPlan) -> dict:
+def _fields_of(plan: ModelPlan) -> dict[str, Any]:
     return {field.name: getattr(plan, field.name) for field in fields(ModelPlan)}

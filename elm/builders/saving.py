@@ -1,26 +1,54 @@
-"""`save_pretrained`, for a model that is loaded."""
+"""`save_pretrained`, and the tokenizer and stop tokens that it shares with `elm export`."""
 
 from pathlib import Path
 
+from elm.builders.reading import spelled_by
 from elm.builders.tokenizer import load_chat, resolve_portable
 from elm.checkpoint.export import export_model
 from elm.config import ModelConfig
 from elm.console import warn
-from elm.data.portable import PortableTokenizer
+from elm.data import Chat
+from elm.data.portable import PortableTokenizer, spelled_in
 from elm.data.tokenizer import VOCABULARY_FILES
 from elm.files import require_vacant
+from elm.hub import Repository
 from elm.models.base import Model
+from elm.models.description import Description
+from elm.train.run_directory import RunDirectory
+
+TEMPLATE_FILE = "chat_template.jinja"
 
 
 def save_model(config: ModelConfig, model: Model, folder: Path) -> None:
     require_vacant(folder)
-    description, portable, stop_ids = model.description, PortableTokenizer(None), frozenset[int]()
-    if config.tokenizer or VOCABULARY_FILES & description.repository.files:
-        chat = load_chat(config, description)
-        portable = resolve_portable(config, description, chat)
-        # Another template, or an adapter, may end replies with a token at which the checkpoint does not stop.
-        if description.is_decoder and (config.chat_template or config.tokenizer or config.adapter):
-            stop_ids = chat.stop_ids
-    elif description.task != "image-classification":
-        warn(f"{config.name_or_path} has no tokenizer, so {folder} gets none. model.tokenizer adds one.")
+    portable, stop_ids = tokenizer_to_save(config, model.description)
     export_model(model, portable.tokenizer, folder, packed=False, stop_ids=stop_ids, portable=portable)
+
+
+def tokenizer_to_save(config: ModelConfig, description: Description) -> tuple[PortableTokenizer, frozenset[int]]:
+    """The tokenizer, and the ids with which the model's texts end."""
+    if not (config.tokenizer or config.chat_template or VOCABULARY_FILES & description.repository.files):
+        if description.task != "image-classification":
+            warn(f"{config.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
+        return PortableTokenizer(None), frozenset()
+    chat = load_chat(config, description)
+    portable = resolve_portable(config, description, chat, trained_spellings(config, chat))
+    if config.checkpoint and description.labels:  # A classifier must not pad with the token that ends its texts.
+        return portable, frozenset(sample.ids[-1] for sample in portable.samples)
+    return portable, new_stop_ids(config, description, chat)
+
+
+def trained_spellings(config: ModelConfig, chat: Chat) -> list[str]:
+    """What training added to the chat template, such as tools: from the run's record, or its adapter's template."""
+    if config.checkpoint is not None:
+        return spelled_by(RunDirectory.of_checkpoint(config.checkpoint))
+    if config.adapter is None or TEMPLATE_FILE not in (adapter := Repository(config.adapter)).files:
+        return []
+    template = adapter.path(TEMPLATE_FILE).read_text(encoding="utf-8", errors="replace")
+    return [] if template == chat.tokenizer.chat_template else spelled_in(template)
+
+
+def new_stop_ids(config: ModelConfig, description: Description, chat: Chat) -> frozenset[int]:
+    """Another template, or an adapter, may end replies with a token at which the checkpoint does not stop."""
+    changed = config.chat_template or config.tokenizer or config.adapter or config.checkpoint
+    return chat.stop_ids if changed and description.is_decoder else frozenset()

@@ -16,6 +16,7 @@ from elm.builders.fit import Fit
 from elm.builders.identity import choices_of, run_identity
 from elm.builders.model import ModelPlan, resolve_model
 from elm.builders.samples import SamplesPlan
+from elm.builders.saving import TEMPLATE_FILE
 from elm.checkpoint.adapter import export_adapter
 from elm.checkpoint.export import export_model
 from elm.config import RunConfig, dump_config
@@ -107,9 +108,9 @@ class TrainPlan:
             export_adapter(
                 model, path / "adapter", replace=True, tokenizer=portable.tokenizer, stop_ids=stop_ids, card=card
             )
-            template = getattr(inputs.portable.tokenizer, "chat_template", None)
+            template = getattr(portable.tokenizer, "chat_template", None)
             if isinstance(template, str) and template != inputs.chat.tokenizer.chat_template:
-                on_primary(partial(write_text, path / "adapter" / "chat_template.jinja", template))
+                on_primary(partial(write_text, path / "adapter" / TEMPLATE_FILE, template))
             if quantized:
                 notice(self._merge_notice())
         elif quantized:

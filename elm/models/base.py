@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +12,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from elm.errors import CheckpointError, DataError
+from elm.files import expand_home
 from elm.layers.inputs import Inputs
 from elm.layers.linear import Embedding
 from elm.models.description import Description
@@ -81,7 +81,7 @@ class Model(nnx.Module):
         """
         if self.description.save is None:
             raise CheckpointError("This model has no weights to save. Build one with elm.build_model.")
-        self.description.save(self, Path(folder).expanduser())
+        self.description.save(self, expand_home(folder))
 
     def vocabulary_parts(self) -> list[Part]:
         """The tables and the head, which have a row for each token."""

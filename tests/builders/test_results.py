@@ -12,7 +12,7 @@ import elm
 from elm.cli import main
 from elm.data.tokenizer import read_tokenizer
 from tests.data.test_chat import CALLING, TOOLS
-from tests.runs import run_config, tensors
+from tests.runs import assert_same_tensors, model_of, run_config, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -28,10 +28,11 @@ def test_qlora_on_tools_exports_the_trained_template_and_names_the_other_merge(l
     (command,) = re.findall("`elm (export .*)`", capsys.readouterr().err)
     merged = tmp_path / "merged"
     assert main(shlex.split(command.replace("FOLDER", str(merged)))) == 0
+    elm.build_model(run / "checkpoints/1").save_pretrained(tmp_path / "saved")
 
     batch = trainer._datasets.train[0]
     trained = batch["input_ids"][batch["segment_ids"] > 0].tolist()
-    for folder in (run / "model", merged):
+    for folder in (run / "model", merged, tmp_path / "saved"):
         tokenizer = read_tokenizer(folder)
         assert tokenizer.apply_chat_template(messages, tools=TOOLS, return_dict=False) == trained
         assert '<tool_call>{"name": "f"' in tokenizer.decode(trained)
@@ -41,6 +42,12 @@ def test_qlora_on_tools_exports_the_trained_template_and_names_the_other_merge(l
     np.testing.assert_allclose(
         tensors(merged)[f"{name}.weight"], tensors(llama)[f"{name}.weight"] + up @ down, atol=1e-6
     )
+
+
+def test_a_folder_may_be_named_with_a_tilde(llama, tmp_path, monkeypatch, no_read_back):
+    monkeypatch.chdir(tmp_path)
+    model_of(llama).save_pretrained("~draft")
+    assert_same_tensors(tmp_path / "~draft", llama)
 
 
 def test_an_export_whose_tokenizer_reads_back_otherwise_is_not_kept(llama, tmp_path, monkeypatch, capsys):
