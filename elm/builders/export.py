@@ -5,9 +5,10 @@ from pathlib import Path
 from elm.builders.backend import start_backend
 from elm.builders.card import export_card
 from elm.builders.description import describe_model
-from elm.builders.model import open_checkpoint, resolve_model
+from elm.builders.model import resolve_model
 from elm.builders.saving import TEMPLATE_FILE, new_stop_ids, tokenizer_to_save, trained_spellings
 from elm.builders.tokenizer import load_chat
+from elm.builders.weights import open_checkpoint
 from elm.checkpoint.export import export_model, require_plain_towers
 from elm.config import ModelConfig, RunConfig
 from elm.config.checkpoints import run_config_of

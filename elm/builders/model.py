@@ -17,20 +17,17 @@ from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader, rounds_activations
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
 from elm.builders.saving import save_model
-from elm.checkpoint.adapted_base import AdaptedBase, changes_to_base
-from elm.checkpoint.adapter_folder import open_adapter, open_adapter_for, require_trainable
+from elm.builders.weights import open_checkpoint, packed_layers, tensors_to_load
+from elm.checkpoint.adapter_folder import open_adapter, require_trainable
 from elm.checkpoint.adapter_load import declare_adapter, load_adapter
 from elm.checkpoint.carried import announce_towers
-from elm.checkpoint.easydel import open_easydel
-from elm.checkpoint.grown import Grown
 from elm.checkpoint.importers import importer_of
 from elm.checkpoint.load import load_weights
 from elm.checkpoint.names import as_stored
-from elm.checkpoint.source import SafetensorsSource, TensorSource, fingerprint, open_weights
+from elm.checkpoint.source import TensorSource, fingerprint
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
 from elm.data.batches import Batch
-from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.layers.initialize import initialize
 from elm.layers.weights import Buffer, Saved, named_weights
@@ -88,7 +85,7 @@ class ModelPlan:
             description = as_stored(description, source)
             announce_towers(description)
         description = replace(description, save=partial(save_model, self.config))
-        source = self._changed(description, source, self.config.adapter)
+        source = tensors_to_load(partial(self._as_stored, description), description, source, self.config.adapter)
         model = self._as_stored(description, source)
         parameters = count_parameters(model)
         self._prepare(model, lora)
@@ -127,8 +124,9 @@ class ModelPlan:
             return model
         for weight in saved:
             weight.set_value(jax.ShapeDtypeStruct(weight.get_value().shape, weight.get_value().dtype))
-        base = None if self.config.from_scratch else open_checkpoint(model.description)
-        if (source := self._changed(model.description, base, None)) is None:
+        description = model.description
+        base = None if self.config.from_scratch else open_checkpoint(description)
+        if (source := tensors_to_load(partial(self._as_stored, description), description, base, None)) is None:
             initialize(model, self.layout, self.seed)
         else:
             load_weights(model, source)
@@ -165,28 +163,6 @@ class ModelPlan:
             set_dropout(model, lora.dropout)
         attach_token_rows(model)
 
-    def _changed(self, description: Description, base: TensorSource | None, adapter: str | None) -> TensorSource | None:
-        """The checkpoint with rows for new tokens, any untied head, and the adapter's whole weights."""
-        held: TensorSource = SafetensorsSource("", [])
-        if adapter is not None:
-            _, held = open_adapter_for(Repository(adapter), description)
-        changes = changes_to_base(held, description)
-        if base is None:
-            if changes:
-                raise ConfigError(
-                    f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch"
-                )
-            return None
-        if description.repository.is_gguf:
-            from elm.checkpoint.gguf.source import GgufSource
-
-            base = GgufSource(self._as_stored(description), base)
-        if description.tokens.rows:
-            base = Grown(self._as_stored(description), base)
-        if changes or description.head_copies_table:
-            base = AdaptedBase(self._as_stored(description), base, held)
-        return base
-
     def _as_stored(self, description: Description, source: TensorSource | None = None) -> Model:
         loader = self.loader
         assert loader.attention != "auto"
@@ -203,14 +179,8 @@ class ModelPlan:
             self.int8_activations,
         )
         model = model_class(description)(description, runtime)
-        if self.config.from_scratch:
-            return model
-        if description.repository.is_gguf:
-            from elm.checkpoint.gguf.source import gguf_plan
-
-            apply_plan(model, gguf_plan(model))
-        elif importer := importer_of(description):
-            apply_plan(model, importer.plan(model, source))
+        if not self.config.from_scratch and (packed := packed_layers(model, source)):
+            apply_plan(model, packed)
         return model
 
 
@@ -255,15 +225,6 @@ def resolve_on_layout(
     if training:
         step.check_trains_on(config)
     return step
-
-
-def open_checkpoint(description: Description) -> TensorSource:
-    """Downloads the weights, unless they are on disk."""
-    if description.repository.is_gguf:
-        from elm.checkpoint.gguf.source import StoredBytes
-
-        return StoredBytes(description.repository)
-    return open_easydel(description.repository) or open_weights(description.repository)
 
 
 def count_parameters(model: Model) -> int:
