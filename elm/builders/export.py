@@ -10,9 +10,10 @@ from elm.builders.saving import TEMPLATE_FILE, new_stop_ids, tokenizer_to_save, 
 from elm.builders.tokenizer import load_chat
 from elm.builders.weights import open_checkpoint
 from elm.checkpoint.export import export_model, require_plain_towers
+from elm.checkpoint.names import is_spare
 from elm.config import ModelConfig, RunConfig
 from elm.config.checkpoints import run_config_of
-from elm.console import warn
+from elm.console import notice, warn
 from elm.data.portable import PortableTokenizer
 from elm.data.tokenizer import load_stored_tokenizer, template_of
 from elm.errors import CheckpointError, ConfigError
@@ -60,9 +61,8 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     tokenizer = GgufTokenizer.of(portable.tokenizer, header.architecture.name)
     stop_ids = new_stop_ids(config.model, description, chat)
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
-        # `auto` could round the weights to bf16 on their way to a finer type.
-        stored = {info.dtype.name for info in open_checkpoint(description).tensors.values()}
-        exact = "bf16" if stored == {"bfloat16"} and not config.model.checkpoint else "fp32"
+        exact = "fp32" if config.model.checkpoint else _exact_dtype(description)
+        notice(f"Chose loader.param_dtype={exact}, which does not round the stored weights.")
         config = config.model_copy(update={"loader": config.loader.model_copy(update={"param_dtype": exact})})
     start_backend(config.sharding)
     model = resolve_model(config, description).build()
@@ -95,6 +95,13 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
     if has_own_template:
         warn(f"The adapter has its own chat template. Give llama.cpp its {TEMPLATE_FILE} as --chat-template-file.")
     return out
+
+
+def _exact_dtype(description: Description) -> str:
+    """The narrowest type that holds the weights. Unused buffers, such as Llama 2's fp32 `inv_freq`, do not count."""
+    tensors = open_checkpoint(description).tensors.items()
+    stored = {info.dtype.name for name, info in tensors if len(info.shape) == 2 or not is_spare(name, description)}
+    return {"bfloat16": "bf16", "float16": "fp16"}.get(stored.pop(), "fp32") if len(stored) == 1 else "fp32"
 
 
 def _has_own_template(model: ModelConfig, description: Description, adapter: Repository) -> bool:

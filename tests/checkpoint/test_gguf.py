@@ -3,7 +3,7 @@ import json
 import gguf
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from elm.checkpoint.gguf.encoding import encoded
 from elm.cli import main
@@ -61,6 +61,18 @@ def test_what_llama_cpp_would_compute_differently_is_refused(tmp_path, capsys, f
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main(["export", str(tmp_path), "--out", str(tmp_path / "m.gguf")]) == 2
     assert cause in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize(("norm_dtype", "loaded"), [(np.float16, "fp16"), (np.float32, "fp32")])
+def test_weights_load_in_the_narrowest_exact_type(tmp_path, capsys, norm_dtype, loaded):
+    file = write_llama(tmp_path / "model") / "model.safetensors"
+    weights = {name: x.astype(norm_dtype if x.ndim == 1 else np.float16) for name, x in load_file(file).items()}
+    save_file(weights | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, np.float32)}, file)
+    assert main(["export", str(file.parent), "--out", str(tmp_path / "m.gguf")]) == 0
+    assert f"loader.param_dtype={loaded}" in capsys.readouterr().err
+    found = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
+    np.testing.assert_array_equal(found["output_norm.weight"], weights["model.norm.weight"])
+    np.testing.assert_array_equal(found["blk.1.ffn_up.weight"], weights["model.layers.1.mlp.up_proj.weight"])
 
 
 def test_rows_that_do_not_fill_blocks_stay_in_f16(tmp_path):
