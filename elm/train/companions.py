@@ -14,7 +14,7 @@ from elm.data import Batch
 from elm.layers.inputs import Inputs, Patches
 from elm.layers.linear import Matrix
 from elm.layers.weights import named_weights, place_abstract, weight_sharding
-from elm.models.base import Model
+from elm.models.base import Model, shallow_copy
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import token_log_probs
 from elm.models.media_batch import with_image_arrays
@@ -94,7 +94,7 @@ def _on_every_device(function: Callable[[Any, DeviceBatch], Array], model: Model
 
 def without_adapter(model: Model) -> Model:
     """The model without factors and new rows, on the same buffers. Modules that the adapter holds whole stay."""
-    base = jax.tree.map(lambda leaf: leaf, model)
+    base = shallow_copy(model)
     for module in (part.module for part in base.parts() if isinstance(part.module, Matrix)):
         module.lora, module.token_rows = None, None
     return base

@@ -33,7 +33,7 @@ class Feed:
         if step % self._uses == 0:
             return {}
         arrays = io.BytesIO()
-        np.savez(arrays, allow_pickle=False, **self._prepared.batch)
+        np.savez(arrays, **self._prepared.batch)  # type: ignore[arg-type]
         return {_ARRAYS: arrays.getvalue(), _METRICS: json.dumps(self._prepared.metrics).encode()}
 
     def restore(self, checkpoint: Path, step: int) -> None:

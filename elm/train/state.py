@@ -8,14 +8,14 @@ import optax
 from jax import Array
 
 from elm.layers.weights import named_weights
-from elm.models.base import Model
+from elm.models.base import Model, shallow_copy
 from elm.parallel.layout import Layout
 
 Weights = dict[str, Any]
 
 
 class LossScale(NamedTuple):
-    """Keeps small fp16 gradients from vanishing. It halves on an overflow, and doubles after a calm stretch."""
+    """Keeps small fp16 gradients from vanishing. It halves on an overflow, and doubles after 2,000 finite steps."""
 
     value: Array
     calm_steps: Array
@@ -45,7 +45,7 @@ def assign(model: Model, weights: Weights) -> Model:
 
 def with_weights(model: Model, weights: Weights) -> Model:
     """A copy of the model's structure that holds `weights` in place of its own."""
-    return assign(jax.tree.map(lambda leaf: leaf, model), weights)
+    return assign(shallow_copy(model), weights)
 
 
 def in_fp32(weights: Weights) -> Weights:
