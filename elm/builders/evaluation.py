@@ -8,13 +8,13 @@ from typing import Any
 from elm.builders import build_engine
 from elm.builders.backend import start_backend
 from elm.builders.description import describe_model
+from elm.builders.eval_settings import HARNESS_KEYS, check_own_metrics
 from elm.builders.inference import resolve_engine_for
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
 from elm.builders.objective import with_objective_settled
 from elm.builders.speech import SPEECH, evaluate_speech
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
-from elm.config.schema.evaluation import EvalConfig
 from elm.console import warn
 from elm.data import Chat, perplexity_windows
 from elm.data.loading import evaluation_batches
@@ -27,7 +27,6 @@ from elm.infer.capacity import longest_request
 from elm.models.description import Description
 
 _ON_WINDOWS = ("perplexity", "kl")
-_HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 
 def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> Results:
@@ -43,7 +42,7 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
             f"has {others[0]}. Tasks other than perplexity and kl need lm-eval: install elm with its `eval` extra."
         )
         raise ConfigError(message, "eval.tasks")
-    if not others and (idle := [key for key in _HARNESS_KEYS if getattr(config.eval, key)]):
+    if not others and (idle := [key for key in HARNESS_KEYS if getattr(config.eval, key)]):
         warn(f"eval.{idle[0]} has no effect on {tasks[0]}.")
     if not description.is_decoder:
         scored = ", ".join(["causal-lm", SPEECH, *SCORINGS])
@@ -89,12 +88,7 @@ def _resolve_original(config: RunConfig, plan: ModelPlan) -> ModelPlan:
 
 def _own_metrics(config: RunConfig, description: Description, load_model: Callable[[], Any] | None) -> Metrics:
     task, scoring = description.task, SCORINGS[description.task]
-    # `perplexity` is the default, which a run's config.yaml spells out.
-    if others := [name for name in config.eval.tasks if name not in ("perplexity", task)]:
-        raise ConfigError(f"has {others[0]}, which scores a causal-lm. This model's task is {task}.", "eval.tasks")
-    for key in (*_HARNESS_KEYS, "max_length"):
-        if getattr(config.eval, key) != EvalConfig.model_fields[key].default:
-            raise ConfigError(f"does nothing for the task {task}. Remove it.", f"eval.{key}")
+    check_own_metrics(config.eval, task, task)
     start_backend(config.sharding)
     plan = resolve_model(config, description)
     engine = resolve_engine_for(config, plan.abstract())

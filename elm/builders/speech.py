@@ -7,6 +7,7 @@ from typing import Any
 
 from elm.builders.backend import start_backend
 from elm.builders.engine import EnginePlan, resolve_engine
+from elm.builders.eval_settings import check_own_metrics
 from elm.builders.model import resolve_model
 from elm.builders.tokenizer import load_chat
 from elm.config import InferenceConfig, RunConfig
@@ -46,7 +47,9 @@ def resolve_transcriber(config: RunConfig, model: Model) -> TranscriberPlan:
         if getattr(inference, key):
             raise ConfigError(f"is not for {SPEECH}. Remove it.", f"inference.{key}")
     if (inference.decode_steps or 1) > 1:
-        raise ConfigError(f"must be 1 for {SPEECH}, whose masks the host makes.", "inference.decode_steps")
+        raise ConfigError(
+            f"must be 1 for {SPEECH}, whose token masks are computed on the host.", "inference.decode_steps"
+        )
     spectrograms, tokens = _formats(description)
     single_steps = inference.model_copy(update={"decode_steps": 1})
     engine = resolve_engine(config.model_copy(update={"inference": single_steps}), model)
@@ -77,11 +80,7 @@ def speech_objective(config: RunConfig, description: Description) -> SpeechSft:
 
 def evaluate_speech(config: RunConfig, description: Description, load_model: Callable[[], Any] | None) -> Results:
     """`config.trainer` is settled, as a fraction is held out as training does it."""
-    if config.eval.tasks not in (("perplexity",), ("wer",)):
-        raise ConfigError(f"has {config.eval.tasks[-1]}, and a model for {SPEECH} is scored by wer.", "eval.tasks")
-    for key in ("include_path", "num_fewshot", "limit", "apply_chat_template"):
-        if getattr(config.eval, key):
-            raise ConfigError("is for the tasks of lm-eval, and has no effect on wer.", f"eval.{key}")
+    check_own_metrics(config.eval, SPEECH, "wer")
     encoder = speech_encoder(*_formats(description), trains=isinstance(config.data.eval, float))
     chat = load_chat(config.model, description)
     batches = evaluation_batches(config.data, chat, encoder, config.trainer.max_length, config.trainer)

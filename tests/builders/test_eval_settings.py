@@ -1,0 +1,14 @@
+import pytest
+
+from elm.builders.eval_settings import check_own_metrics
+from elm.config.schema.evaluation import EvalConfig
+from elm.errors import ConfigError
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"tasks": ("gsm8k", "wer")}, "has gsm8k"), ({"max_length": 64}, "max_length"), ({"num_fewshot": 0}, "fewshot")],
+)
+def test_a_setting_that_the_task_does_not_read_is_named(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        check_own_metrics(EvalConfig(**settings), "speech-to-text", "wer")
