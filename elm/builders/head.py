@@ -45,18 +45,12 @@ def choose_head(
         other = min((label for label in found if not is_fraction(label)), default=problem)
         raise _mixture(datasets, FRACTION, f"The labels have both the score {fractions[0]} and {other!r:.40}")
     if problem == MULTI_LABEL:
-        if is_multi_hot(found):
+        if multi_hot := is_multi_hot(found):
             count = len(labels_in(min(found)))
-            return (
-                problem,
-                MultiLabel(images=objective.images, multi_hot=True),
-                own if len(own) == count else numbered_labels(count),
-            )
-        return (
-            problem,
-            MultiLabel(images=objective.images),
-            choose_labels({name for label in found for name in labels_in(label)}, own),
-        )
+            labels = own if len(own) == count else numbered_labels(count)
+        else:
+            labels = choose_labels({name for label in found for name in labels_in(label)}, own)
+        return problem, MultiLabel(images=objective.images, multi_hot=multi_hot), labels
     if any(labels_in(label) != [label] for label in found):
         raise _mixture(datasets, LIST, f"problem_type is {problem}, and some labels are lists")
     return problem, objective, choose_labels(found, own, declared, one_logit=objective.one_logit)

@@ -54,9 +54,8 @@ def open_reward(config: RewardConfig) -> tuple[Reward, str]:
     if config.function is not None:
         function, source = _import(config.function)
         name = config.function.rpartition(":")[2]
-        return Reward(name, config.weight, partial(_call, function)), settings + name + hashlib.sha256(
-            source
-        ).hexdigest()
+        fingerprint = settings + name + hashlib.sha256(source).hexdigest()
+        return Reward(name, config.weight, partial(_call, function)), fingerprint
 
     def check(row: dict[str, Any], answer: Answer) -> float:
         if config.exact_answer is not None:
@@ -94,7 +93,7 @@ def _import(reference: str) -> tuple[Callable[..., Any], bytes]:
     except (ImportError, OSError, SyntaxError) as error:
         raise ConfigError(f"names {place}, which cannot be imported: {error}.", "trainer.rewards") from error
     if not callable(function := getattr(module, name, None)):
-        raise ConfigError(f"names {name}, which is no function of {place}.", "trainer.rewards")
+        raise ConfigError(f"names {name}, which is not a function in {place}.", "trainer.rewards")
     file = getattr(module, "__file__", None)
     return function, Path(file).read_bytes() if file else b""
 

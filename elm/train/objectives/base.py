@@ -27,6 +27,7 @@ __all__ = [
     "for_each_token",
     "inputs_of",
     "token_loss",
+    "with_presence",
 ]
 
 CONFUSION = "confusion"
@@ -64,6 +65,11 @@ def empty_batch(config: TrainerConfig, rows_per_example: int = 1, packed: int = 
     rows = config.total_batch_size * config.gradient_accumulation_steps * rows_per_example
     batch = assemble([[]] * rows, packed * config.max_length)
     return batch | {name: np.zeros(batch["input_ids"].shape, np.float32) for name in floats}
+
+
+def with_presence(batch: Batch, width: int) -> Batch:
+    """Add `present`, of shape [examples, width]: which of each example's rows are not padding."""
+    return batch | {"present": batch["segment_ids"].any(1).reshape(-1, width)}
 
 
 def for_each_token(loss: Loss, logits: Array, labels: Array) -> Array:

@@ -13,7 +13,7 @@ from elm.data import Batch, Batches, RowEncoder
 from elm.data.retrieval import TextStyle, pair_encoder
 from elm.models.embedder import Embedder
 from elm.models.pooling import Pooling, unit_length
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of, with_presence
 
 _MEAN, _PLAIN = Pooling(("mean",), normalized=False), TextStyle()
 
@@ -32,10 +32,10 @@ class Contrastive(Objective):
         return pair_encoder(self.style)
 
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
-        return Prepared(_with_presence(batches[step], batches.width))
+        return Prepared(with_presence(batches[step], batches.width))
 
     def largest_batch(self, stage: Stage) -> Batch:
-        return _with_presence(super().largest_batch(stage), self.rows_per_example)
+        return with_presence(super().largest_batch(stage), self.rows_per_example)
 
     def weight(self, batch: DeviceBatch) -> Array:
         return batch["present"][:, 0].sum()
@@ -51,7 +51,3 @@ class Contrastive(Objective):
         likelihood = jnp.where(present[:, 0], jnp.diagonal(jax.nn.log_softmax(scores)), 0).sum()
         right = present[:, 0] & (scores.argmax(1) == jnp.arange(len(scores)))
         return Terms(output.balance_loss * self.weight(batch) - likelihood, {"accuracy": right.sum()})
-
-
-def _with_presence(batch: Batch, width: int) -> Batch:
-    return batch | {"present": batch["segment_ids"].any(1).reshape(-1, width)}

@@ -7,7 +7,7 @@ from jax import Array
 from elm.data import Batch, Batches, RowEncoder
 from elm.data.preferences import RANKINGS
 from elm.models.classifier import SequenceClassifier
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of
+from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, inputs_of, with_presence
 
 
 class Ranking(Objective):
@@ -19,12 +19,10 @@ class Ranking(Objective):
         return RANKINGS
 
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
-        batch = batches[step]
-        return Prepared(batch | {"present": batch["segment_ids"].any(1).reshape(-1, batches.width)})
+        return Prepared(with_presence(batches[step], batches.width))
 
     def largest_batch(self, stage: Stage) -> Batch:
-        batch = super().largest_batch(stage)
-        return batch | {"present": batch["segment_ids"].any(1).reshape(-1, self.rows_per_example)}
+        return with_presence(super().largest_batch(stage), self.rows_per_example)
 
     def weight(self, batch: DeviceBatch) -> Array:
         return batch["present"][:, 0].sum()

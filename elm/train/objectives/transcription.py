@@ -12,7 +12,7 @@ from elm.data.speech import Spectrograms, SpeechTokens, speech_encoder
 from elm.models.log_probs import total_log_prob
 from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, empty_batch, inputs_of
 
-Scorer = Callable[[Any, Batches], dict[str, float]]
+TranscriptScorer = Callable[[Any, Batches], dict[str, float]]
 """From the model and held-out rows to the error rates of its transcripts."""
 _DECODER = ThreadPoolExecutor(1, "audio")
 
@@ -20,7 +20,9 @@ _DECODER = ThreadPoolExecutor(1, "audio")
 class SpeechSft(Objective):
     metrics = ("wer", "cer")
 
-    def __init__(self, spectrograms: Spectrograms, tokens: SpeechTokens, rows_per_example: int, score: Scorer) -> None:
+    def __init__(
+        self, spectrograms: Spectrograms, tokens: SpeechTokens, rows_per_example: int, score: TranscriptScorer
+    ) -> None:
         self._spectrograms, self._tokens, self._score = spectrograms, tokens, score
         self.rows_per_example = rows_per_example
         self._ahead: dict[Batches, tuple[int, Future[list[np.ndarray]]]] = {}
