@@ -1,4 +1,4 @@
-"""A user's function in place of an objective's loss. It is tried on made-up values before any weights load."""
+"""A user's function in place of an objective's loss. It is tried on dummy values before any weights load."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ def with_loss(objective: Objective, loss: Loss, description: Description) -> tup
         raise ConfigError("objective replaces the loss of sft on text, of classification or of dpo, and of no other.")
     if isinstance(objective, Dpo) and (objective.label_smoothing or objective.loss_type == "ipo"):
         raise ConfigError("objective replaces the loss, so remove trainer.label_smoothing and loss_type ipo.")
-    arguments = _made_up_arguments(objective, description)
+    arguments = _dummy_arguments(objective, description)
     try:
         values = jax.jit(loss)(*arguments)
     except (TypeError, ValueError, IndexError) as error:
@@ -35,7 +35,7 @@ def with_loss(objective: Objective, loss: Loss, description: Description) -> tup
     return replace(objective, loss=loss), f"{float(values.sum()):.4g}"  # type: ignore[type-var]
 
 
-def _made_up_arguments(objective: Objective, description: Description) -> tuple[Any, Any]:
+def _dummy_arguments(objective: Objective, description: Description) -> tuple[Any, Any]:
     random = np.random.default_rng(0)
     if isinstance(objective, Dpo):
         return random.standard_normal(_ITEMS, np.float32), random.standard_normal(_ITEMS, np.float32)

@@ -37,13 +37,17 @@ def choose_head(
         return None, objective, choose_labels(found, own, declared)
     if problem == REGRESSION:
         if others := sorted(label for label in found if number_of(label) is None):
-            raise _mixture(datasets, FRACTION, f"Regression needs numbers, and one label is {others[0]!r:.40}")
+            raise _mixed_labels_error(
+                datasets, FRACTION, f"Regression needs numbers, and one label is {others[0]!r:.40}"
+            )
         return problem, Regression(objective.one_logit, objective.images), own if len(own) == 1 else ("score",)
     if fractions := sorted(filter(is_fraction, found)):
         if problem == SINGLE_LABEL and objective.one_logit and all(score_of(label) is not None for label in found):
             return problem, objective, own
         other = min((label for label in found if not is_fraction(label)), default=problem)
-        raise _mixture(datasets, FRACTION, f"The labels have both the score {fractions[0]} and {other!r:.40}")
+        raise _mixed_labels_error(
+            datasets, FRACTION, f"The labels have both the score {fractions[0]} and {other!r:.40}"
+        )
     if problem == MULTI_LABEL:
         if multi_hot := is_multi_hot(found):
             count = len(labels_in(min(found)))
@@ -52,14 +56,14 @@ def choose_head(
             labels = choose_labels({name for label in found for name in labels_in(label)}, own)
         return problem, MultiLabel(images=objective.images, multi_hot=multi_hot), labels
     if any(labels_in(label) != [label] for label in found):
-        raise _mixture(datasets, LIST, f"problem_type is {problem}, and some labels are lists")
+        raise _mixed_labels_error(datasets, LIST, f"problem_type is {problem}, and some labels are lists")
     return problem, objective, choose_labels(found, own, declared, one_logit=objective.one_logit)
 
 
 def with_problem_type(config: RunConfig, description: Description, problem: str | None) -> RunConfig:
     """As an override, the choice reaches the run's `config.yaml` and every export."""
     stored = description.config.get("problem_type") or SINGLE_LABEL
-    # An export drops a type that its head of another size cannot have. transformers allows one logit no single label.
+    # transformers refuses single_label_classification for one logit, and an export drops a type that does not fit.
     if problem in (None, stored) or (problem == SINGLE_LABEL and len(description.labels) == 1):
         return config
     notice(f"Chose model.config_overrides.problem_type={problem}, from the labels.")
@@ -86,7 +90,7 @@ def _splits(datasets: Datasets) -> list[Batches]:
     return [split for split in (datasets.train, datasets.eval) if split]
 
 
-def _mixture(datasets: Datasets, kind: str, cause: str) -> DataError:
+def _mixed_labels_error(datasets: Datasets, kind: str, cause: str) -> DataError:
     places = (ledger.rereadings.get(kind) for split in _splits(datasets) for ledger in split.ledgers)
     place = next(filter(None, places), None)
     return DataError(f"{cause}." + (f" At {place}, {kind}." if place else "") + " Give labels of one kind.")

@@ -1,4 +1,4 @@
-"""Which settings make a run the run that it is. A resumed run must agree on all of them."""
+"""The settings that identify a run. A resumed run must agree on all of them."""
 
 from collections.abc import Mapping
 from typing import Any

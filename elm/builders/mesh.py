@@ -26,7 +26,7 @@ def layout_of(config: ShardingConfig) -> Layout:
 
 
 def initial_layout(config: ShardingConfig) -> Layout:
-    """The configured layout. For `auto` it is a stand-in, on which to build the abstract models that decide."""
+    """The configured layout. For `auto` it is a placeholder, on which to build the abstract models that decide."""
     if config.axis_dims != "auto":
         return layout_of(config)
     # Any axis but pp can take all devices, whatever the model's sizes.
@@ -42,7 +42,7 @@ def inference_mesh(config: ShardingConfig, model: Model) -> ShardingConfig:
         layout = layout_of(candidate)
         memory = Memory(weight_bytes(model, layout))
         excess = max(0, memory.weights - _WEIGHTS_SHARE * _memory_of(layout))
-        return excess, _exchanged(model, layout, memory, _GENERATING_TOKENS)
+        return excess, _bytes_sent(model, layout, memory, _GENERATING_TOKENS)
 
     return min(_candidates(config, model, None), key=cost)
 
@@ -59,7 +59,7 @@ def training_mesh(
         rows = math.ceil(trainer.total_batch_size / layout.ways("batch"))
         padding = rows * layout.ways("batch") - trainer.total_batch_size
         tokens = rows * trainer.max_length / layout.ways("seq")
-        return excess, padding, _exchanged(model, layout, memory, tokens)
+        return excess, padding, _bytes_sent(model, layout, memory, tokens)
 
     return min(_candidates(config, model, trainer), key=cost)
 
@@ -76,29 +76,29 @@ def _memory_of(layout: Layout) -> int:
 def _candidates(config: ShardingConfig, model: Model, trainer: TrainerConfig | None) -> Iterator[ShardingConfig]:
     spec, count = model.description.spec, slice_size(config)
     # What each axis must divide, if it is to split any work.
-    wholes = {
+    divisible = {
         "tp": spec.parallel_units,
         "ep": spec.router.num_experts if spec.router else 1,
         "sp": trainer.max_length if trainer else 1,
         "pp": max(section.repeats for section in find_sections(spec.blocks)) if trainer else 1,
     }
     names = config.axis_names
-    found = list(_factorings(count, [wholes.get(name, count) for name in names]))
+    found = list(_factorizations(count, [divisible.get(name, count) for name in names]))
     for dims in found or [(count, *[1] * (len(names) - 1))]:
         yield config.model_copy(update={"axis_dims": dims})
 
 
-def _factorings(count: int, wholes: list[int]) -> Iterator[tuple[int, ...]]:
-    if not wholes:
+def _factorizations(count: int, divisible: list[int]) -> Iterator[tuple[int, ...]]:
+    if not divisible:
         yield from [()] * (count == 1)
         return
     for size in range(1, count + 1):
-        if math.gcd(count, wholes[0]) % size == 0:
-            yield from ((size, *rest) for rest in _factorings(count // size, wholes[1:]))
+        if math.gcd(count, divisible[0]) % size == 0:
+            yield from ((size, *rest) for rest in _factorizations(count // size, divisible[1:]))
 
 
-def _exchanged(model: Model, layout: Layout, memory: Memory, tokens: float) -> float:
-    """Bytes that one device sends in a pass of `tokens` of its own, with collectives that run in rings."""
+def _bytes_sent(model: Model, layout: Layout, memory: Memory, tokens: float) -> float:
+    """What one device sends for a microbatch of `tokens` per device, assuming ring collectives."""
     spec, sizes = model.description.spec, layout.mesh.shape
     directions, copies = 2 if memory.gradients else 1, sizes["dp"] * sizes["sp"]
     # On CPUs a token goes to every device of its ep group, and elsewhere to each expert that it chose.

@@ -114,7 +114,7 @@ class ModelPlan:
         return model
 
     def changed_weights(self, model: Model) -> dict[str, nnx.Variable]:
-        """Those that its adapter holds whole, and that differ from the checkpoint's or will."""
+        """The weights that the adapter saves whole, and that differ from the checkpoint's or will after training."""
         saved = {name: weight for name, weight in named_weights(model) if isinstance(weight, Saved)}
         return {name: each for name, each in saved.items() if self.config.adapter or not isinstance(each, Buffer)}
 

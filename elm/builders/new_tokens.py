@@ -66,12 +66,12 @@ def _stored_rows(description: Description) -> int:
 
 
 def _rows_of_adapter(adapter: Repository, description: Description) -> int:
-    """The least that it needs, or 0 if it says nothing of new tokens."""
+    """The fewest rows of the token table that the adapter needs, or 0 if it has no new tokens."""
     if "embedding" not in description.family.names:
         return 0
     settings, source = open_adapter_for(adapter, description)
     whole = table_rows_in(source, description)
     if indices := [index for own in token_indices(settings).values() for index in own]:
         return max(stored_vocab_size(adapter), whole, max(indices) + 1)
-    # A larger table is taken only with a word from the user, who must also name its tokenizer.
+    # A larger table is not taken unless the user sets vocab_size, as they must also name its tokenizer.
     return stored_vocab_size(adapter) or (whole if whole == description.spec.vocab_size else 0)

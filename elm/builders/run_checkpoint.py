@@ -31,7 +31,7 @@ class CheckpointPlan(ModelPlan):
     @classmethod
     def of(cls, plan: ModelPlan, checkpoint: str) -> "CheckpointPlan":
         if not is_checkpoint(checkpoint):
-            raise ConfigError(f"is {checkpoint}, which is no RUN/checkpoints/STEP.", "model.checkpoint")
+            raise ConfigError(f"is {checkpoint}, which is not a RUN/checkpoints/STEP folder.", "model.checkpoint")
         return cls(**_fields_of(plan), path=Path(checkpoint), run=run_config_of(checkpoint))
 
     @property

@@ -18,7 +18,7 @@ def with_schedule_checked(config: RunConfig, objective: Objective, datasets: Dat
             raise ConfigError("is set, and there is no data.eval to evaluate on.", f"trainer.{key}")
     metrics = [f"eval_{name}" for name in ("loss", *objective.metrics)]
     if trainer.keep_best not in (None, *metrics):
-        raise ConfigError(f"is {trainer.keep_best}. This run can go by {' or '.join(metrics)}.", "trainer.keep_best")
+        raise ConfigError(f"is {trainer.keep_best}. This run can use {' or '.join(metrics)}.", "trainer.keep_best")
     schedule = Schedule.of(trainer, datasets.train)
     steps = schedule.total_steps
     # Packing puts a small file into a step or two, and the run then seems to have done nothing.

@@ -2,7 +2,7 @@
 
 A moment is a float with 3 bits of mantissa, whose exponent counts down from the largest of its row. Rows, unlike blocks
 of a flattened weight, are the same on every mesh. A step changes the second moment by far less than the gap between
-two codes, so rounding is stochastic: it is right on average, where rounding to the nearest would never move.
+two codes, so rounding is stochastic: it is unbiased, where rounding to the nearest would never move.
 """
 
 import zlib

@@ -77,23 +77,25 @@ def map_rows(
     inputs = {name: batch[name] for name in (*_INPUT_KEYS, "trained") if name in batch}
     parts = []
     for start in range(0, np.flatnonzero(batch["segment_ids"].any(1))[-1] + 1, size):
-        part = {name: layout.put(_filled(array[start : start + size], size), "batch") for name, array in inputs.items()}
-        parts.append(_on_every_device(function, model, part))
-    return _filled(np.concatenate([to_host(part) for part in parts])[:rows], rows)
+        part = {
+            name: layout.put(_pad_rows(array[start : start + size], size), "batch") for name, array in inputs.items()
+        }
+        parts.append(_run_replicated(function, model, part))
+    return _pad_rows(np.concatenate([to_host(part) for part in parts])[:rows], rows)
 
 
-def _filled(array: np.ndarray, rows: int) -> np.ndarray:
+def _pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
     return np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
 @partial(jax.jit, static_argnums=0)
-def _on_every_device(function: Callable[[Any, DeviceBatch], Array], model: Model, batch: DeviceBatch) -> Array:
+def _run_replicated(function: Callable[[Any, DeviceBatch], Array], model: Model, batch: DeviceBatch) -> Array:
     result = function(model, batch)
     return model.runtime.layout.constrain(result, *[None] * result.ndim)
 
 
 def without_adapter(model: Model) -> Model:
-    """The model without factors and new rows, on the same buffers. Modules that the adapter holds whole stay."""
+    """The model without LoRA factors and new token rows, on the same buffers. `modules_to_save` stay as they are."""
     base = shallow_copy(model)
     for module in (part.module for part in base.parts() if isinstance(part.module, Matrix)):
         module.lora, module.token_rows = None, None

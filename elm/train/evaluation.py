@@ -1,4 +1,4 @@
-"""An objective's figures on held-out data."""
+"""An objective's metrics on held-out data."""
 
 from typing import Any, NamedTuple
 

@@ -29,7 +29,7 @@ class Feed:
             self._batches.prefetch(step // self._uses)
 
     def files(self, step: int) -> dict[str, bytes]:
-        """For the checkpoint of `step`, as the weights that made the batch are gone by then."""
+        """The batch in use, for the checkpoint of `step`. A resumed run lacks the weights that sampled it."""
         if step % self._uses == 0:
             return {}
         arrays = io.BytesIO()

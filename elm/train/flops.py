@@ -1,4 +1,4 @@
-"""The arithmetic that a model needs to train, and the share of the devices' peak that a run reaches (MFU)."""
+"""Training FLOPs, and model FLOPs utilization (MFU)."""
 
 import math
 
@@ -19,13 +19,13 @@ def training_flops_per_token(model: Model, config: TrainerConfig, length: float)
     forward = spec.flops_per_token(length, with_head=model.has_vocabulary_head)
     without_attention = spec.flops_per_token(length, with_head=model.has_vocabulary_head, attention=False)
     if config.lora is None:
-        return 3 * forward - 2 * _values_met(model, Frozen)
-    whole = _values_met(model, Saved) - _values_met(model, SavedBuffer)
-    return 3 * forward - without_attention + 2 * whole + 6 * _values_met(model, nnx.LoRAParam)
+        return 3 * forward - 2 * _active_parameters(model, Frozen)
+    whole = _active_parameters(model, Saved) - _active_parameters(model, SavedBuffer)
+    return 3 * forward - without_attention + 2 * whole + 6 * _active_parameters(model, nnx.LoRAParam)
 
 
-def _values_met(model: Model, kind: type) -> float:
-    """How many values of this kind a token is multiplied by. It meets only the experts that it chose."""
+def _active_parameters(model: Model, kind: type) -> float:
+    """Parameters of this kind that a token is multiplied by. Only its top-k experts count."""
     router, total = model.description.spec.router, 0.0
     for path, module in nnx.iter_modules(model):
         if not isinstance(module, Matrix) or (isinstance(module, Embedding) and module is not model.tied_table):

@@ -26,7 +26,7 @@ from elm.train.trainable import trained_axes
 
 
 class Learner:
-    """`model` always holds the newest weights; each step takes over the buffers of the ones before."""
+    """`model` always holds the newest weights; each step donates the buffers of the old ones."""
 
     def __init__(
         self, model: Model, objective: Objective, config: TrainerConfig, constants: dict[str, Any] | None = None
@@ -52,20 +52,20 @@ class Learner:
         self.state: TrainState
 
     def start(self) -> None:
-        self._adopt(self._start(self._weights()))
+        self._set_state(self._start(self._weights()))
 
     def save(self, store: RunStore, step: int, files: Mapping[str, bytes], best: int | None = None) -> None:
         store.save(step, self.state, self._runs, files, best)
 
     def restore(self, store: RunStore, step: int) -> None:
         assign(self.model, self.abstract.weights)  # Frees the starting weights first.
-        self._adopt(store.restore(step, self.abstract, self._runs))
+        self._set_state(store.restore(step, self.abstract, self._runs))
 
     def train(self, batch: Batch, step: int, rate: float) -> dict[str, jax.Array]:
         key = jax.random.fold_in(jax.random.key(self._config.seed), step)
         microbatches = self._microbatches(batch | dropout_keys(self._config, batch, step))
         state, metrics = self._train(self.state, self._frozen, microbatches, np.float32(rate), key, self._constants)
-        self._adopt(state)
+        self._set_state(state)
         return metrics
 
     def compile(self, batch: Batch) -> Any:
@@ -83,7 +83,7 @@ class Learner:
     def _microbatches(self, batch: Batch) -> DeviceBatch:
         return to_devices(batch, self._objective.packs_step, self._config, self.model)
 
-    def _adopt(self, state: TrainState) -> None:
+    def _set_state(self, state: TrainState) -> None:
         self.state = state
         assign(self.model, state.weights)
 

@@ -45,7 +45,7 @@ class Loop:
     evaluations: dict[int, Evaluation] = field(default_factory=dict)
 
     def run(self, step: int, interrupted: Event) -> tuple[int, bool]:
-        """Go on after `step`. Returns the last step, and whether the run has come to its end."""
+        """Continue after `step`. Returns the last step, and whether the run finished."""
         schedule, config = self.schedule, self.schedule.config
         first, device = step + 1, jax.local_devices()[0]
         tokens, positions, seconds = 0, 0.0, 0.0
@@ -73,7 +73,7 @@ class Loop:
 
                 self.monitor.show(step, metrics["loss"], tokens / seconds)
                 metrics |= {"learning_rate": rate, "tokens_per_second": tokens / seconds}
-                ends = self._review(step, metrics)
+                ends = self._end_step(step, metrics)
                 if ends or step in self.evaluations or schedule.logs(step):
                     self.monitor.log(
                         step, metrics | utilization(self.learner.model, config, tokens, positions, seconds)
@@ -93,8 +93,8 @@ class Loop:
         self.feed.prefetch(step + 1)  # While the devices work.
         return {**self.objective.report(jax.device_get(pending)), **known}
 
-    def _review(self, step: int, metrics: dict[str, float]) -> bool:
-        """Add any evaluation to the metrics, and decide whether this step is the last."""
+    def _end_step(self, step: int, metrics: dict[str, float]) -> bool:
+        """Evaluate if that is due, call the callbacks, and return whether this step is the last."""
         if self.schedule.evaluates(step):
             metrics |= self._evaluate(step)
         answers = [callback(step, dict(metrics)) for callback in self.callbacks]
@@ -130,7 +130,7 @@ class Loop:
                 raise self._divergence(f"The {name} became {metrics[name]} at step {step}")
 
     def _check_weights(self, step: int) -> None:
-        """A loss shows a ruinous update only one step later, and by then it would have replaced a good checkpoint."""
+        """The loss shows a NaN update only a step later, when its checkpoint could have replaced a good one."""
         if not self.learner.is_finite():
             raise self._divergence(f"Weights became NaN or infinite at step {step}")
 

@@ -55,7 +55,7 @@ def _offloads(part: str, config: TrainerConfig, layout: Layout) -> bool:
 
 
 def _trained_bytes(model: Model, config: TrainerConfig, layout: Layout) -> list[int]:
-    """Of each weight that trains, in fp32."""
+    """The fp32 size of each weight that trains."""
     names = trained_axes(model, config)
     return [4 * count for name, count, _ in shards(model, layout) if name in names]
 
@@ -66,7 +66,7 @@ def _examples(model: Model, config: TrainerConfig, layout: Layout, rows_per_exam
 
 
 def _input_bytes(model: Model) -> int:
-    """Of all layers, for one token."""
+    """The size of all layers' inputs for one token."""
     spec = model.description.spec
     return len(spec.all_blocks) * spec.hidden_size * model.runtime.exchange_dtype.itemsize
 
@@ -76,7 +76,7 @@ def _device_tokens(rows: int, config: TrainerConfig, layout: Layout) -> float:
 
 
 def _kept_tokens(rows: int, config: TrainerConfig, layout: Layout) -> float:
-    """For which a device keeps activations, as if it had all layers. A stage keeps those of its idle turns too."""
+    """Tokens whose activations a device keeps, scaled as if it had all layers. Pipeline bubbles count too."""
     stages, count = layout.ways("layers"), _pipeline_count(rows, layout)
     return _device_tokens(rows, config, layout) * (count + stages - 1) / (count * stages)
 
@@ -87,7 +87,7 @@ def _pipeline_count(rows: int, layout: Layout) -> int:
 
 def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, remat: bool) -> int:
     spec, tp = model.description.spec, layout.ways("heads")
-    # Each layer keeps its input and, unless it is recomputed, its products.
+    # Each layer keeps its input and, unless it is recomputed, its matmuls' outputs.
     inputs = 0 if _offloads("activations", config, layout) else _input_bytes(model)
     repeats_experts = layout.platform != "cpu" and layout.ways("experts") > 1
     costs = (block.cost(config.max_length) for block in spec.all_blocks)

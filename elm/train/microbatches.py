@@ -14,12 +14,12 @@ _CPU_MICROBATCH_TOKENS = 1024
 
 
 def has_balance_loss(model: Model) -> bool:
-    """That loss is no sum over rows. So each microbatch is one batch of `total_batch_size`, on every platform."""
+    """The load-balancing loss is not a sum over rows, so each microbatch is then a whole `total_batch_size`."""
     router = model.description.spec.router
     return router is not None and router.balance_weight != 0
 
 
-def _stays_whole(config: TrainerConfig, balanced: bool) -> bool:
+def _needs_whole_batch(config: TrainerConfig, balanced: bool) -> bool:
     """In-batch negatives, like the balance loss, tie each row's loss to the rest of its batch."""
     return balanced or config.trainer_type == "contrastive"
 
@@ -33,7 +33,7 @@ def examples_per_microbatch(
     """
     ways = layout.ways("batch")
     per_device = -(-config.total_batch_size // ways)
-    if layout.platform == "cpu" and layout.ways("layers") == 1 and not _stays_whole(config, balanced):
+    if layout.platform == "cpu" and layout.ways("layers") == 1 and not _needs_whole_batch(config, balanced):
         most = 1 if packed else max(1, _CPU_MICROBATCH_TOKENS // example_tokens)
         per_device = max(count for count in range(1, most + 1) if per_device % count == 0)
     return per_device * ways
@@ -44,13 +44,13 @@ def to_devices(batch: Batch, packed: bool, config: TrainerConfig, model: Model) 
 
 
 def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, model: Model) -> dict[str, jax.Array]:
-    """Arrays of shape [microbatches, rows, ...] on the devices, filled up with rows of no weight."""
+    """Arrays of shape [microbatches, rows, ...] on the devices, padded with rows of zero weight."""
     layout, balanced = model.runtime.layout, has_balance_loss(model)
     rows, length = batch["input_ids"].shape
     length += model.description.spec.audio_positions
     examples = min(map(len, batch.values()))
     size = examples_per_microbatch(config, layout, rows // examples * length, packed=packed, balanced=balanced)
-    filled = config.total_batch_size if _stays_whole(config, balanced) else size
+    filled = config.total_batch_size if _needs_whole_batch(config, balanced) else size
     count = -(-examples // filled)
 
     def cut(array: np.ndarray) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Where a run's figures go: the progress bar, `metrics.jsonl`, wandb and TensorBoard."""
+"""Where a run's metrics go: the progress bar, `metrics.jsonl`, wandb and TensorBoard."""
 
 import json
 import math

@@ -13,7 +13,7 @@ from elm.train.adam_8bit import scale_by_adam_8bit
 
 
 def build_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> optax.GradientTransformation:
-    """The direction of descent for a rate of 1. `axes` are each weight's own, without that of the layer stack."""
+    """The update for a learning rate of 1. `axes` are each weight's own, without that of the layer stack."""
     matrices = {name: len(own) > 1 for name, own in axes.items()}
     match config.optimizer:
         case "adamw":
@@ -55,7 +55,7 @@ def _muon(config: TrainerConfig, orthogonalized: Mapping[str, bool]) -> optax.Gr
 
 
 def round_stochastically(value: Array, dtype: jnp.dtype, key: Array) -> Array:
-    """Round fp32 up or down at random, right on average, so that updates below one 16-bit step are not lost."""
+    """Unbiased stochastic rounding from fp32, so that updates smaller than a 16-bit ulp are not lost."""
     if dtype == jnp.float32:
         return value
     dropped = jnp.uint32(2 ** (jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant) - 1)

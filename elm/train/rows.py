@@ -15,7 +15,7 @@ from elm.models.base import Model
 from elm.train.microbatches import has_balance_loss
 
 EXAMPLES_PER_ROW = 16
-# Shorter rows leave a CPU's products too thin. Longer ones make the step's last row, half empty, dearer.
+# On a CPU, shorter rows make the matmuls too small, and longer ones waste more on the last row's padding.
 _CPU_ROW_TOKENS = 512
 
 

@@ -1,4 +1,4 @@
-"""A run's `save_directory`: what it holds, and whether a config may go on with it."""
+"""A run's `save_directory`: what it holds, and whether a config may resume it."""
 
 import hashlib
 import json
@@ -43,7 +43,7 @@ class RunDirectory:
 
     @property
     def record(self) -> dict[str, Any]:
-        """What is known of the run that is here. One that saved nothing is no run."""
+        """The content of `run.json`. Empty if there is no run here, or it has saved nothing."""
         file = self.path / _RECORD
         if not file.is_file():
             return {}

@@ -45,7 +45,7 @@ def plain_block(config: Mapping[str, Any], **settings: Any) -> BlockSpec:
 
 
 def square_tower(config: Mapping[str, Any], **settings: Any) -> TowerSpec:
-    """SigLIP's, or with `settings` a relative's."""
+    """SigLIP's tower. `settings` override its fields, for CLIP and others."""
     own = {
         "blocks": (plain_block(config),) * config["num_hidden_layers"],
         "positions": PositionSpec("fixed", config["image_size"] // config["patch_size"]),
@@ -66,7 +66,7 @@ def patch_values(config: Mapping[str, Any]) -> int:
 
 
 def convolution_rule(config: Mapping[str, Any]) -> Rule:
-    """For the patches' weight."""
+    """The patch embedding is stored as a convolution's kernel."""
     frames = (config["temporal_patch_size"],) if "temporal_patch_size" in config else ()
     return Rule((Flatten((3, *frames, config["patch_size"], config["patch_size"])),))
 

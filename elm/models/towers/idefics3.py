@@ -45,7 +45,7 @@ class CropsFormat(SquareFormat):
 
 
 def _buckets(side: int) -> tuple[int, ...]:
-    """transformers sorts fractions into buckets in fp32, so a row may take the vector of the one before."""
+    """Position ids. transformers bucketizes fractions in fp32, so a row may get the previous row's id."""
     fractions = np.arange(side, dtype=np.float32) * np.float32(1 / side)
     bounds = (1 / side + np.arange(side - 1) / side).astype(np.float32)
     return tuple(np.searchsorted(bounds, fractions, "right").tolist())

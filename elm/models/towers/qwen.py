@@ -67,12 +67,14 @@ def _mlp(own: dict[str, Any], **settings: Any) -> MlpSpec:
 
 
 def first(config: dict[str, Any]) -> Vision:
+    """Qwen2-VL."""
     own = config["vision_config"]
     mlp = _mlp(own, hidden_size=own["embed_dim"], size=int(own["embed_dim"] * own["mlp_ratio"]))
     return _vision(config, mlp, NormSpec(1e-6, "layer"), {"in_proj": "fc1", "down_proj": "fc2"})
 
 
 def windowed(config: dict[str, Any]) -> Vision:
+    """Qwen2.5-VL: windowed attention in most layers."""
     own = config["vision_config"]
     plain = _vision(config, _mlp(own, form="gated"), NormSpec(1e-6), {})
     window, whole = own["window_size"] // own["spatial_merge_size"] // own["patch_size"], plain.tower.blocks[0]
@@ -84,6 +86,7 @@ def windowed(config: dict[str, Any]) -> Vision:
 
 
 def with_learned_positions(config: dict[str, Any]) -> Vision:
+    """Qwen3-VL: learned positions, and DeepStack features from several layers."""
     own = config["vision_config"]
     plain = _vision(config, _mlp(own), NormSpec(1e-6, "layer"), {"in_proj": "linear_fc1", "down_proj": "linear_fc2"})
     taps, positions = own.get("deepstack_visual_indexes") or (), int(own["num_position_embeddings"] ** 0.5)
@@ -96,6 +99,7 @@ def with_learned_positions(config: dict[str, Any]) -> Vision:
 
 
 def without_taps(config: dict[str, Any]) -> Vision:
+    """Qwen3.5: as Qwen3-VL, without DeepStack."""
     return with_learned_positions(
         config | {"vision_config": config["vision_config"] | {"deepstack_visual_indexes": ()}}
     )

@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 CONFUSION = "confusion"
-"""The one of `Terms.metrics` that is a table, and is not logged."""
+"""The key of the confusion matrix in `Terms.metrics`. It is not logged."""
 
 Loss = Callable[[Array, Array], Array]
 """A user's loss for each item, in place of an objective's own."""
@@ -91,7 +91,7 @@ class Objective(ABC):
     """Whether `prepare` packs the step's examples with `pack_step`."""
     has_confusion = False
     metrics: ClassVar[tuple[str, ...]] = ()
-    """What an evaluation gives beside the loss, of which the best value marks the best model."""
+    """The evaluation metrics, beside the loss, that `keep_best` may name."""
 
     @property
     def encoder(self) -> RowEncoder:
@@ -124,15 +124,15 @@ class Objective(ABC):
 
     @abstractmethod
     def weight(self, batch: DeviceBatch) -> Array:
-        """How many things the loss is a mean over. Rows of padding count for nothing."""
+        """The loss's denominator, such as a count of tokens or pairs. Padding does not count."""
 
     @abstractmethod
     def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms: ...
 
     def score_outputs(self, stage: Stage, batches: Batches) -> dict[str, float]:
-        """Figures of an evaluation that are no mean of `Terms`, such as those of generated text."""
+        """Evaluation metrics that are not means of `Terms`, such as those of generated text."""
         return {}
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
-        """The figures to log, from the means of `Terms`."""
+        """The metrics to log, from the means of `Terms`."""
         return {name: float(value) for name, value in means.items() if name != CONFUSION}

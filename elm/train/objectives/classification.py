@@ -18,7 +18,7 @@ from elm.models.classifier import SequenceClassifier
 from elm.train.objectives.base import CONFUSION, DeviceBatch, Loss, Objective, Prepared, Stage, Terms, inputs_of
 
 MAX_LABELS = 100_000
-# No page shows a larger matrix.
+# The report shows no larger confusion matrix.
 MAX_CONFUSED_LABELS = 100
 
 
@@ -112,8 +112,10 @@ class Classification(Objective):
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         """F1 is the mean over the labels that occur or are predicted."""
         figures = dict(means)
-        right, named = figures.pop("counts")
-        return super().report(figures | {"f1": np.mean(2 * right[named > 0] / named[named > 0]) if named.any() else 0})
+        true_positives, totals = figures.pop("counts")
+        seen = totals > 0
+        f1 = np.mean(2 * true_positives[seen] / totals[seen]) if seen.any() else 0
+        return super().report(figures | {"f1": f1})
 
 
 @dataclass(frozen=True)

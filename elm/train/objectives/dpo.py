@@ -19,7 +19,7 @@ class Dpo(SequenceObjective):
     label_smoothing: float = 0.0
     simpo_gamma: float = 0.0
     loss: Loss | None = None
-    """Of the rewards of the chosen and the rejected."""
+    """A custom loss, from the chosen and the rejected rewards."""
 
     rows_per_example = 2
 
@@ -36,8 +36,10 @@ class Dpo(SequenceObjective):
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
-        gains = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch.get("reference", 0)
-        rewards = self.beta * (self.sums if self.loss_type == "sigmoid" else self.means)(batch, gains)
+        log_ratios = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch.get(
+            "reference", 0
+        )
+        rewards = self.beta * (self.sums if self.loss_type == "sigmoid" else self.means)(batch, log_ratios)
         margin = rewards[:, 0] - rewards[:, 1] - self.simpo_gamma
         if self.loss is not None:
             losses = self.loss(rewards[:, 0] - self.simpo_gamma, rewards[:, 1])

@@ -38,7 +38,7 @@ class Kto(SequenceObjective):
         return Prepared(self.pack(stage, batch | {"kl": np.full_like(batch["label"], kl)}), {"kl": kl})
 
     def _estimate_kl(self, stage: Stage, batch: Batch) -> float:
-        """From each prompt with the reply before it. It spans the whole step, so accumulation does not change it."""
+        """Pair each prompt with the previous row's reply. This spans the step, so accumulation does not change it."""
         lengths = np.count_nonzero(batch["segment_ids"], axis=1)
         starts, count, limit = batch["trained"].argmax(1), np.count_nonzero(lengths), stage.config.max_length
         if count < 2:
@@ -54,10 +54,10 @@ class Kto(SequenceObjective):
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
-        gains = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch["reference"]
-        gain, good = self.sums(batch, gains)[:, 0], self.sums(batch, batch["label"])[:, 0] > 0
+        log_ratios = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch["reference"]
+        log_ratio, good = self.sums(batch, log_ratios)[:, 0], self.sums(batch, batch["label"])[:, 0] > 0
         sign = jnp.where(good, self.beta, -self.beta)
         weights = jnp.where(good, self.desirable_weight, self.undesirable_weight)
-        losses = weights * sigmoid(sign * (self.means(batch, batch["kl"])[:, 0] - gain))
-        metrics = {"accuracy": self.total(batch, sign * gain > 0), "margin": self.total(batch, sign * gain)}
+        losses = weights * sigmoid(sign * (self.means(batch, batch["kl"])[:, 0] - log_ratio))
+        metrics = {"accuracy": self.total(batch, sign * log_ratio > 0), "margin": self.total(batch, sign * log_ratio)}
         return Terms(self.total(batch, losses + output.balance_loss), metrics)

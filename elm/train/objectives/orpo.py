@@ -28,16 +28,16 @@ class Orpo(SequenceObjective):
     def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
         """As in TRL, the likelihood is a mean over all tokens of the step's chosen sequences, prompts included."""
         batch = batches[step]
-        imitated = batch["positions"] > 0
-        imitated[1::2] = False
-        shares = imitated * np.float32(imitated.any(1).sum() / imitated.sum())
+        in_nll = batch["positions"] > 0
+        in_nll[1::2] = False
+        shares = in_nll * np.float32(in_nll.any(1).sum() / in_nll.sum())
         return Prepared(self.pack(stage, batch | {"shares": shares}))
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
         log_probs = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"] | (batch["shares"] > 0))
         means = self.means(batch, log_probs)
-        odds = means - jnp.log(-jnp.expm1(means.clip(max=-1e-7)))
+        log_odds = means - jnp.log(-jnp.expm1(means.clip(max=-1e-7)))
         nll = -(log_probs * batch["shares"]).sum()
-        losses = output.balance_loss - self.beta * log_sigmoid(odds[:, 0] - odds[:, 1])
+        losses = output.balance_loss - self.beta * log_sigmoid(log_odds[:, 0] - log_odds[:, 1])
         return Terms(nll + self.total(batch, losses), self.compare(batch, self.beta * means) | {"nll": nll})

@@ -57,8 +57,8 @@ class Tagging(Objective):
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         figures = dict(means)
-        right, named = figures.pop("counts")
-        return super().report(figures | {"f1": 2 * right / named if named else 0})
+        true_positives, total = figures.pop("counts")
+        return super().report(figures | {"f1": 2 * true_positives / total if total else 0})
 
 
 def _entities(tags: Array, tagged: Array, labels: Sequence[str]) -> Array:
