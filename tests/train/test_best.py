@@ -78,7 +78,7 @@ def test_such_a_run_with_dropout_ends_the_same_if_it_is_killed(llama, few, chats
     [
         (["trainer.keep_best=eval_loss"], "no data.eval"),
         (["trainer.early_stopping_patience=2"], "no data.eval"),
-        (["trainer.keep_best=eval_f1", "data.eval=0.2"], "can go by eval_loss"),
+        (["trainer.keep_best=eval_f1", "data.eval=0.2"], "can use eval_loss"),
         (["trainer={warmup_ratio: 0.1, warmup_steps: 2}"], "both set"),
         (["trainer={optimizer: lion, adam_beta2: 0.9}"], "no use in lion"),
     ],
