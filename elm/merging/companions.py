@@ -1,13 +1,14 @@
-"""The files beside the weights: config, tokenizer and model card."""
+"""The files beside the weights: config, tokenizer, an embedder's modules, and the model card."""
 
 import copy
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from elm.checkpoint.writer import PROCESSOR_FILES
+from elm.console import warn
 from elm.errors import ConfigError
 from elm.merging import names
 from elm.merging.chat_template import TEMPLATE_FILE
@@ -21,8 +22,15 @@ if TYPE_CHECKING:
 
 Files = dict[str, bytes]
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt")
+_VOCABULARY_FILES = (
+    *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
+# Older processors keep their template in the first, and named templates such as `tool_use` are in the second.
+_OTHER_TEMPLATES = re.compile(r"chat_template\.json|additional_chat_templates/[^/]+\.jinja")
+_EMBEDDER_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_MODULE_FILE = re.compile(r"\d+_[A-Z]\w+/[^/]+")
 _TOKEN_TRAITS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
@@ -55,10 +63,11 @@ def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template
     owner = vocabulary.owner if vocabulary else donor
     files = _copied(owner, _VOCABULARY_FILES + _TOKENIZER_FILES)
     if template is None:
-        files |= _copied(owner, ["chat_template.json"])  # Where older processors keep theirs.
+        files |= _copied(owner, filter(_OTHER_TEMPLATES.fullmatch, owner.repository.files))
     changes: dict[str, Any] = {}
     if vocabulary:
-        files.pop("added_tokens.json", None)
+        for outdated in ("added_tokens.json", "tekken.json"):
+            files.pop(outdated, None)
         files["tokenizer.json"] = vocabulary.tokenizer.to_str().encode()
         changes["added_tokens_decoder"] = {
             str(index): {trait: getattr(token, trait) for trait in _TOKEN_TRAITS}
@@ -71,6 +80,15 @@ def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template
     if changes:
         files["tokenizer_config.json"] = _json(owner.repository.read_optional_json("tokenizer_config.json") | changes)
     return files
+
+
+def embedder_files(donor: Checkpoint) -> Files:
+    """sentence-transformers' files. Without them the result would lose its pooling and its prompts."""
+    stored = donor.repository.files
+    of_modules = sorted(filter(_MODULE_FILE.fullmatch, stored)) if "modules.json" in stored else []
+    for folder in dict.fromkeys(Path(name).parent for name in of_modules if name.endswith((".safetensors", ".bin"))):
+        warn(f"The module {folder} is not merged. The result has that of {donor.name}.")
+    return _copied(donor, [*_EMBEDDER_FILES, *of_modules])
 
 
 def model_card(spans: Spans, text: str, overrides: Sequence[str]) -> Files:
@@ -111,7 +129,7 @@ def _renumber_tokens(config: dict[str, Any], donor: Checkpoint, vocabulary: "Voc
         config[key] = (new if isinstance(config[key], list) else new[0]) if new else vocabulary.owner.config.get(key)
 
 
-def _copied(checkpoint: Checkpoint, wanted: Sequence[str]) -> Files:
+def _copied(checkpoint: Checkpoint, wanted: Iterable[str]) -> Files:
     repository = checkpoint.repository
     return {name: repository.path(name).read_bytes() for name in wanted if name in repository.files}
 

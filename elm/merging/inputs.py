@@ -35,6 +35,11 @@ class Checkpoint:
     def text_config(self) -> dict[str, Any]:
         return self.config.get("text_config") or self.config
 
+    @property
+    def labels(self) -> dict[str, str] | None:
+        """A classifier's `id2label`. Other models often have a placeholder there."""
+        return self.config.get("id2label") if "Classification" in str(self.config.get("architectures")) else None
+
     @cached_property
     def description(self) -> "Description | None":
         """None for a family that elm lacks, which merges by its names alone. Most merges need none, nor its imports."""

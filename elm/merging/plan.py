@@ -105,7 +105,7 @@ def _steps_beside(spans: Spans) -> Iterator[Step]:
     runs = spans.stacks[stack]
     last = replace(runs[-1], members=runs[-1].members[: len(runs[0].members)])
     added = sum(span.length for span in runs) - len(donor.stacks[stack])
-    _warn_of_losses(spans)
+    _warn_of_differences(spans)
     for stored, span in (spans.beside(donor) - donor.drafting, runs[0]), (donor.drafting, last):
         lacking = (
             one.checkpoint for one in span.members if not set(map(names.bare, stored)) <= one.checkpoint.tensors.keys()
@@ -124,13 +124,15 @@ def _steps_beside(spans: Spans) -> Iterator[Step]:
                 yield _step(spans, span, name, [source] * len(span.members), position)
 
 
-def _warn_of_losses(spans: Spans) -> None:
+def _warn_of_differences(spans: Spans) -> None:
     donor = spans.donor
     for other in spans.checkpoints.opened.values():
         if other.drafting and not donor.drafting:
             warn(f"{donor.name} has no multi-token head, so that of {other.name} is left out.")
         if other.text_config is not other.config and donor.text_config is donor.config:
             warn(f"{donor.name} has no towers, so those of {other.name} are left out.")
+        if donor.labels and other.labels and other.labels != donor.labels:
+            warn(f"{other.name} and {donor.name} differ in id2label. Their classes are merged by number, not by name.")
 
 
 def _step(spans: Spans, span: Span, name: str, sources: list[str], position: float) -> Step:

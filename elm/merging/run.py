@@ -16,7 +16,7 @@ from elm.console import console, notice, warn
 from elm.files import atomic_folder, require_vacant
 from elm.merging.advice import advise
 from elm.merging.chat_template import choose_template
-from elm.merging.companions import config_files, model_card, tokenizer_files
+from elm.merging.companions import config_files, embedder_files, model_card, tokenizer_files
 from elm.merging.inputs import Checkpoints
 from elm.merging.plan import Step, plan_steps
 from elm.merging.recipe import Recipe, RecipeSource, Tokenizer, compose_recipe
@@ -48,6 +48,7 @@ def merge(recipe: RecipeSource, out: str | os.PathLike[str], *overrides: str, se
             model.lora  # noqa: B018 (opening an adapter checks it)
         template = choose_template(config.chat_template, [model.repository for model in models])
         files = config_files(spans, steps, merger.output_dtype(max(steps, key=size_of)).name, merger.vocabulary)
+        files |= embedder_files(spans.donor)
         files |= tokenizer_files(spans.donor, merger.vocabulary, template) | model_card(spans, text, overrides)
     for message in advise(document, text, spans, steps):
         warn(message)
@@ -55,6 +56,7 @@ def merge(recipe: RecipeSource, out: str | os.PathLike[str], *overrides: str, se
     with atomic_folder(folder) as draft:
         write_weights(draft, _with_progress(merger, steps))
         for name, content in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
     notice(f"Merged {len(steps)} tensors by {config.merge_method} into {folder}.")
     return folder

@@ -185,3 +185,54 @@ def test_a_dict_may_hold_numpy_numbers(inputs, weights, tmp_path):
     models = [{"model": inputs / "a", "parameters": {"scale": np.float64(2)}}]
     folder = elm.merge({"merge_method": "passthrough", "models": models}, tmp_path / "out")
     np.testing.assert_array_equal(load_file(folder / "model.safetensors")[UP.format(0)], 2 * weights[1][UP.format(0)])
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+
+
+def test_an_embedder_keeps_its_pooling_and_its_prompt(merge, tmp_path, one_device):
+    folder = write_llama(tmp_path / "embedder", num_hidden_layers=3)
+    modules = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
+    files = {
+        "modules.json": [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in modules],
+        "1_Pooling/config.json": {"pooling_mode_max_tokens": True},
+        "config_sentence_transformers.json": {"prompts": {"query": "Find: "}, "default_prompt_name": "query"},
+    }
+    write_files(folder, files)
+    merge(f"merge_method: passthrough\nmodels: [{{model: {folder}}}]\n")
+    expected, found = (
+        elm.build_engine({"model": {"name_or_path": each, "task": "embedding"}}).embed("a text")
+        for each in (folder, merge.folder)
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_an_embedders_dense_module_is_copied_with_a_warning(merge, tmp_path, capsys):
+    folder = write_llama(tmp_path / "embedder", num_hidden_layers=3)
+    write_files(folder, {"modules.json": [], "2_Dense/model.safetensors": "weights"})
+    merge(LINEAR, f"models.0.model={folder}")
+    assert (merge.folder / "2_Dense/model.safetensors").read_text() == '"weights"'
+    assert "2_Dense is not merged" in " ".join(capsys.readouterr().err.split())
+
+
+def test_every_file_of_the_tokenizer_is_copied_unless_it_is_outdated(merge, tmp_path):
+    folder = write_llama(tmp_path / "model", num_hidden_layers=3)
+    names = ["tekken.json", "sentencepiece.bpe.model", "additional_chat_templates/tool_use.jinja"]
+    write_files(folder, dict.fromkeys(names, ""))
+    merge(LINEAR, f"models.0.model={folder}")
+    assert [name for name in names if (merge.folder / name).exists()] == names
+    merge(LINEAR + "tokenizer_source: union\nchat_template: chatml\n", f"models.0.model={folder}")
+    assert [name for name in names if (merge.folder / name).exists()] == ["sentencepiece.bpe.model"]
+
+
+@pytest.mark.parametrize(("labels", "warns"), [(("no", "yes"), False), (("yes", "no"), True)])
+def test_classifiers_whose_labels_differ_draw_a_warning(merge, tmp_path, capsys, labels, warns):
+    tensors = {"layers.0.weight": [1], "score.weight": [[1], [2]]}
+    for name, own in ("first", ("no", "yes")), ("second", labels):
+        config = {"architectures": ["NewForSequenceClassification"], "id2label": dict(enumerate(own))}
+        write_tensors(tmp_path / name, tensors, **config)
+    merge(LINEAR, f"models.0.model={tmp_path}/first", f"models.1.model={tmp_path}/second")
+    assert ("id2label" in capsys.readouterr().err) == warns
