@@ -81,12 +81,14 @@ def _write_parquet(rows: Rows, path: Path) -> None:
     import pyarrow.parquet
 
     def column(values: list[Any]) -> Any:
-        """One whose rows share no type of Parquet's becomes text, as in a CSV."""
+        """A column that fits no Parquet type becomes text, as in a CSV."""
         try:
             array = pyarrow.array(values)
             pyarrow.parquet.write_table(pyarrow.table([array[:0]], ["probe"]), pyarrow.BufferOutputStream())
-        except (pyarrow.ArrowException, OverflowError):
-            return pyarrow.array(map(_cell, values), pyarrow.string())
+        except (pyarrow.ArrowException, OverflowError, UnicodeEncodeError):
+            # JSON can hold half a surrogate pair, which UTF-8 cannot.
+            cells = (cell and cell.encode(errors="backslashreplace").decode() for cell in map(_cell, values))
+            return pyarrow.array(cells, pyarrow.string())
         return array
 
     every = list(rows())

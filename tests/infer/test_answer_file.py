@@ -26,3 +26,9 @@ def test_each_format_keeps_the_rows_of_an_interrupted_run(tmp_path, suffix, expe
         raise KeyboardInterrupt
     assert READERS.get(suffix, lambda path: [row for _, row in read_file(path)])(path) == expected
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_parquet_escapes_half_a_surrogate_pair(tmp_path):
+    with answer_file(path := tmp_path / "out.parquet") as write:
+        write({"note": "cut \ud83d", "id": 1})
+    assert READERS["parquet"](path) == [{"note": "cut \\ud83d", "id": 1}]
