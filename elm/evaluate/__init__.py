@@ -17,7 +17,4 @@ def require_new_file(path: Path) -> None:
 
 
 def save_results(results: Results, path: Path) -> None:
-    try:
-        write_text(path, json.dumps(results, indent=2) + "\n")
-    except OSError as error:
-        raise ConfigError(f"Could not write {path}: {error.strerror}.") from error
+    write_text(path, json.dumps(results, indent=2) + "\n")

@@ -45,7 +45,7 @@ class Engine:
         self.scheduler = Scheduler(capacity)
         self.runner = Runner(model, capacity, int8_cache)
         self._draft = None if draft is None else Runner(draft, capacity, int8_cache, drafts=True)
-        self._runners = [self.runner, *filter(None, [self._draft])]
+        self.runners = [self.runner, *filter(None, [self._draft])]
         self._num_draft_tokens = num_draft_tokens
         self._lock = threading.RLock()
 
@@ -126,7 +126,7 @@ class Engine:
     def warm_up(self) -> None:
         """Compile everything now, and not when a request first needs it."""
         with self._lock:
-            for runner in self._runners:
+            for runner in self.runners:
                 runner.warm_up()
 
     def set_weights(self, model: LanguageModel) -> None:
@@ -136,10 +136,6 @@ class Engine:
                 raise RequestError("Weights cannot change while requests are running.")
             self.runner.set_weights(model)
             self.scheduler.state.reset_prefix_cache()
-
-    @property
-    def runners(self) -> list[Runner]:
-        return self._runners
 
     @property
     def busy(self) -> bool:
@@ -170,7 +166,7 @@ class Engine:
         chunks, admitted = self.scheduler.schedule()
         if admitted and self.runner.leader is None and jax.process_count() > 1:
             agree_on(admitted, self.scheduler)
-        for runner in self._runners if admitted else ():
+        for runner in self.runners if admitted else ():
             runner.admit(admitted)
         if self._num_draft_tokens:
             add_draft_tokens(chunks, self.scheduler, self._num_draft_tokens, self._draft)
@@ -216,7 +212,7 @@ class Engine:
         for sequence in old.running:
             if not sequence.output.finish_reason:
                 sequence.end("error")
-        for runner in self._runners:
+        for runner in self.runners:
             runner.reset()
 
 

@@ -45,10 +45,20 @@ class StructuredOutputs(BaseModel):
         return self
 
 
-class SamplingParams(BaseModel):
-    """A field left at None takes its value from `generation_config.json`, and is otherwise off."""
+class RequestParams(BaseModel):
+    """A field given as None keeps its default, and a bad value raises a `RequestError`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**{name: value for name, value in fields.items() if value is not None})
+        except ValidationError as error:
+            raise request_error(error) from None
+
+
+class SamplingParams(RequestParams):
+    """A field left at None takes its value from `generation_config.json`, and is otherwise off."""
 
     max_tokens: NonNegativeInt | None = None
     temperature: float | None = Field(None, ge=0, le=100)
@@ -78,10 +88,7 @@ class SamplingParams(BaseModel):
     """After so many tokens of a chat reply, its reasoning is closed."""
 
     def __init__(self, /, **fields: Any) -> None:
-        try:
-            super().__init__(**{name: value for name, value in fields.items() if value is not None})
-        except ValidationError as error:
-            raise request_error(error) from None
+        super().__init__(**fields)
         if self.json_schema is not None and self.structured_outputs is not None:
             raise RequestError(
                 "structured_outputs cannot go with a JSON schema or a forced call.", "structured_outputs"

@@ -9,7 +9,7 @@ from elm.config.schema.data import DataConfig
 from elm.console import counted, notice
 from elm.data.image_rows import IMAGE_FIELDS
 from elm.data.labelled_images import image_of
-from elm.data.messages import read_text
+from elm.data.parts import read_text
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_conversation, read_prompt, require
 from elm.errors import DataError
 from elm.infer.answer_file import TABLES, answer_file, require_new_file

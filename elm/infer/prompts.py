@@ -14,6 +14,8 @@ from elm.infer.prompt_images import PromptImages
 
 Prompt = Any
 """Plain text, token ids, or a conversation as a list of turns."""
+Ending = Literal["prompt", "continue", "none"]
+"""Whether a conversation asks for a new reply, continues its last turn, or only ends."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,10 @@ class ChatOptions:
     tools: Any = None
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
-    ending: Literal["prompt", "continue", "none"] = "prompt"
-    """Whether it asks for a new reply, goes on with its last turn, or only ends."""
+    ending: Ending = "prompt"
     pictures: Pictures | None = None
     folder: Path | None = None
-    """Only with one are paths opened."""
+    """Where relative paths are found. Without it, no path is opened."""
 
 
 class EncodedPrompt(NamedTuple):

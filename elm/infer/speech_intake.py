@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt
 
 from elm.data.audio import decode_audio
 from elm.data.media import Media
 from elm.data.speech import Spectrograms, SpeechTokens
 from elm.errors import DataError, RequestError
-from elm.infer.params import Defaults, SamplingParams, request_error
+from elm.infer.params import Defaults, RequestParams, SamplingParams
 from elm.infer.results import Completion, Generation
 from elm.infer.sequence import Request, Sequence
 from elm.infer.text import TextStream
@@ -26,9 +26,7 @@ Steps = Generator[Request, None, Transcript]
 """It is resumed when the request that it gave has finished."""
 
 
-class TranscriptionParams(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class TranscriptionParams(RequestParams):
     language: str | None = None
     task: str | None = None
     prompt: str = Field("", max_length=2**16)
@@ -40,12 +38,6 @@ class TranscriptionParams(BaseModel):
     seed: int | None = None
     max_tokens: PositiveInt | None = None
     """In each window."""
-
-    def __init__(self, /, **fields: Any) -> None:
-        try:
-            super().__init__(**{name: value for name, value in fields.items() if value is not None})
-        except ValidationError as error:
-            raise request_error(error) from None
 
 
 @dataclass(frozen=True)

@@ -50,12 +50,10 @@ _PREDICTION = {
 def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: str) -> FastAPI:
     if isinstance(engine, Predictor):
         app, routers = FastAPI(openapi_url=None), _PREDICTION[engine.model.task]
-        app.state.service = service = PredictionService(engine, config)
-        app.state.registry, app.state.max_length = service.registry, engine.reader.max_length
+        app.state.service = PredictionService(engine, config)
     elif isinstance(engine, Transcriber):
         app, routers = FastAPI(lifespan=_with_worker, openapi_url=None), _SPEECH
         app.state.service = TranscriptionService(engine, config)
-        app.state.registry, app.state.max_length = app.state.service.metrics.registry, engine.intake.max_length
     else:
         app, routers = FastAPI(lifespan=_with_worker, openapi_url=None), _GENERATION
         app.state.service = Service(engine, config)
@@ -63,9 +61,8 @@ def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: 
         engine.intake.syntax.markers(calls=True)
         with suppress(ElmError):
             _ = engine.intake.grammars.vocabulary
-        app.state.registry, app.state.max_length = app.state.service.metrics.registry, engine.intake.max_length
     reader = engine.reader if isinstance(engine, Predictor) else engine.intake
-    app.state.reads_images = reader.chat.images is not None
+    app.state.max_length, app.state.reads_images = reader.max_length, reader.chat.images is not None
     app.state.config, app.state.model_name, app.state.started = config, model_name, int(time.time())
 
     async def other_task() -> None:

@@ -13,7 +13,7 @@ from elm.data.parts import read_text
 from elm.errors import DataError, RequestError
 from elm.infer.intake import Intake
 from elm.infer.params import SamplingParams
-from elm.infer.prompts import ChatOptions
+from elm.infer.prompts import ChatOptions, Ending
 from elm.infer.reply_syntax import REASONING
 from elm.infer.results import Completion
 from elm.infer.sequence import Request
@@ -43,7 +43,7 @@ class Conversation:
     thinking: bool | None = None
     """It reaches only a template that has a switch for it."""
     effort: Effort | None = None
-    ending: Literal["prompt", "continue", "none"] = "prompt"
+    ending: Ending = "prompt"
     adapter: str | None = None
 
     async def start(self, http: HttpRequest, *, streams: bool) -> Job:

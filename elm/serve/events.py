@@ -13,13 +13,12 @@ from elm.infer.results import Completion
 from elm.serve.conversation import Conversation
 from elm.serve.errors import ApiError, json_response
 from elm.serve.offload import in_bulk
-from elm.serve.protocol import event_stream
+from elm.serve.protocol import SMALL_PIECE_TOKENS, event_stream
 from elm.serve.reply_reader import Part, Text
 from elm.serve.service import Job
 from elm.serve.tool_calls import Call
 
 Event = dict[str, Any]
-_SMALL_PIECE_TOKENS = 256
 
 
 class EventWriter(ABC):
@@ -100,7 +99,7 @@ async def respond_with_events(
 
     async def written() -> AsyncIterator[str]:
         async for _, _, piece in job.pieces():
-            is_long = len(job.requests[0].result.outputs[0].token_ids) > _SMALL_PIECE_TOKENS
+            is_long = len(job.requests[0].result.outputs[0].token_ids) > SMALL_PIECE_TOKENS
             if text := await in_bulk(partial(write, piece), large=is_long and piece.finish_reason is not None):
                 yield text
 

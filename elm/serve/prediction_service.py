@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from elm.config import InferenceConfig
 from elm.infer.predictor import Predictor
+from elm.serve.admission import Admission
 from elm.serve.errors import ApiError
 from elm.serve.metrics import SECONDS
 from elm.serve.offload import on_thread
@@ -18,7 +19,7 @@ Step = Callable[[Any], Any]
 class PredictionService:
     def __init__(self, predictor: Predictor, config: InferenceConfig) -> None:
         self.predictor, self.registry = predictor, CollectorRegistry()
-        self._limit, self._load = config.max_num_seqs + config.max_queued_requests, 0
+        self._admission = Admission(config)
         self._tokens = Counter("elm_prompt_tokens", "Tokens of inputs.", registry=self.registry)
         self._duration = Histogram("elm_request_seconds", "Time to an answer.", buckets=SECONDS, registry=self.registry)
 
@@ -27,14 +28,8 @@ class PredictionService:
         count = len(inputs) if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else 1
         if count > MAX_INPUTS:
             raise ApiError(400, f"The request has {count} inputs, and the server takes {MAX_INPUTS} at once.", "input")
-        if self._load >= self._limit:
-            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
-        self._load += count
-        try:
-            with self._duration.time():
-                encoded = await on_thread(lambda: (read or self.predictor.reader.read_all)(inputs))
-                results = await on_thread(lambda: (run or self.predictor.run)(encoded))
-        finally:
-            self._load -= count
+        with self._admission.holding(count, may_exceed=True), self._duration.time():
+            encoded = await on_thread(lambda: (read or self.predictor.reader.read_all)(inputs))
+            results = await on_thread(lambda: (run or self.predictor.run)(encoded))
         self._tokens.inc(tokens := sum(len(each.ids) for each in encoded))
         return results, tokens

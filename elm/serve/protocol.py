@@ -21,7 +21,8 @@ from elm.serve.service import Job
 Choice = dict[str, Any]
 Writer = Callable[[int, Request, Completion], Iterable[Choice]]
 """From a piece of the choice with that number to what the client gets of it."""
-_SMALL_PIECE_TOKENS = 256
+SMALL_PIECE_TOKENS = 256
+"""A larger piece is serialised on a thread."""
 # OpenAI's value for a token that is all but impossible. JSON has no infinity.
 LEAST_LOGPROB = -9999.0
 
@@ -36,8 +37,8 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
-class Labelled(Fields):
-    """These label a request for OpenAI's own books, and ask nothing of the answer."""
+class MetadataFields(Fields):
+    """OpenAI's fields for billing and monitoring. They do not change the answer."""
 
     user: str | None = None
     metadata: dict[str, Any] | None = None
@@ -84,7 +85,7 @@ class ResponseFormat(Fields):
     json_schema: NamedSchema | None = None
 
 
-class GenerationBody(Labelled):
+class GenerationBody(MetadataFields):
     """Fields that are not named here go to `SamplingParams`, which refuses those that it does not know."""
 
     model_config = ConfigDict(extra="allow")
@@ -158,8 +159,8 @@ def event_stream(events: AsyncIterator[str]) -> Response:
 async def _written(job: Job, write: Writer) -> AsyncIterator[tuple[int, str]]:
     """Each choice, or part of one, as JSON with its number."""
 
-    def serialise(dump: Callable[[Choice], str], *heard: Any) -> list[str]:
-        return list(map(dump, write(*heard)))
+    def serialise(dump: Callable[[Choice], str], *arguments: Any) -> list[str]:
+        return list(map(dump, write(*arguments)))
 
     begun = set()
     async for index, request, piece in job.pieces():
@@ -167,7 +168,7 @@ async def _written(job: Job, write: Writer) -> AsyncIterator[tuple[int, str]]:
         if job.echoes and index not in begun:
             tokens += len(request.result.prompt_token_ids)
         begun.add(index)
-        large = tokens * (1 + (request.params.logprobs or 0)) > _SMALL_PIECE_TOKENS
+        large = tokens * (1 + (request.params.logprobs or 0)) > SMALL_PIECE_TOKENS
         for text in await in_bulk(
             partial(serialise, dumps if large else json.dumps, index, request, piece), large=large
         ):

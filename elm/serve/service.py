@@ -12,6 +12,7 @@ from elm.config import InferenceConfig
 from elm.infer.engine import Engine
 from elm.infer.results import Completion
 from elm.infer.sequence import Request
+from elm.serve.admission import Admission, wait_for_disconnect
 from elm.serve.errors import SERVER_FAULT, ApiError
 from elm.serve.metrics import Metrics
 from elm.serve.offload import on_thread
@@ -29,13 +30,13 @@ class Job:
         self.requests, self.choices = requests, sum(request.params.n for request in requests)
         self._streams, self._metrics, self._arrival, self._begun = streams, metrics, arrival, False
         self.echoes = echoes
-        self._room = MAX_REPLY_TOKENS - sum(_echoed_tokens(request) for request in requests if echoes)
-        if self._room < 0:
+        self._tokens_left = MAX_REPLY_TOKENS - sum(_echoed_tokens(request) for request in requests if echoes)
+        if self._tokens_left < 0:
             raise _too_large()
         self._loop = asyncio.get_running_loop()
         self._pieces: asyncio.Queue[tuple[int, Request, Completion]] = asyncio.Queue()
         for number, request in enumerate(requests):
-            request.listener = partial(self._hear, number * request.params.n, request)
+            request.listener = partial(self._on_piece, number * request.params.n, request)
             request.group = self
 
     async def pieces(self) -> AsyncIterator[tuple[int, Request, Completion]]:
@@ -43,7 +44,7 @@ class Job:
         unfinished = self.choices
         while unfinished:
             choice, request, piece = await self._pieces.get()
-            if self._room < 0:
+            if self._tokens_left < 0:
                 raise _too_large()
             if piece.finish_reason == "abort":
                 raise ApiError(499, "The client has left.")
@@ -63,7 +64,7 @@ class Job:
             "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in results)},
         }
 
-    def _hear(self, first_choice: int, request: Request, piece: Completion) -> None:
+    def _on_piece(self, first_choice: int, request: Request, piece: Completion) -> None:
         """Runs on the engine's thread."""
         if not self._begun and piece.token_ids:
             self._begun = True
@@ -71,8 +72,8 @@ class Job:
         if piece.finish_reason and request.finished:
             self._metrics.count(request.result)
             self._metrics.duration.observe(time.monotonic() - self._arrival)
-        self._room -= len(piece.token_ids) * (1 + (request.params.logprobs or 0))
-        if piece.finish_reason or self._room < 0 or (self._streams and (piece.text or piece.logprobs)):
+        self._tokens_left -= len(piece.token_ids) * (1 + (request.params.logprobs or 0))
+        if piece.finish_reason or self._tokens_left < 0 or (self._streams and (piece.text or piece.logprobs)):
             sent = piece if self._streams else request.result.outputs[piece.index]
             self._loop.call_soon_threadsafe(self._pieces.put_nowait, (first_choice + piece.index, request, sent))
 
@@ -93,7 +94,8 @@ def _too_large() -> ApiError:
 class Service:
     def __init__(self, engine: Engine, config: InferenceConfig) -> None:
         self.engine, self.worker, self.metrics = engine, Worker(engine), Metrics(engine)
-        self._limit, self._load = config.max_num_seqs + config.max_queued_requests, 0
+        self.registry = self.metrics.registry
+        self._admission = Admission(config)
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def start(
@@ -106,40 +108,28 @@ class Service:
         echoes: bool = False,
     ) -> Job:
         """`prepare` renders, tokenizes and builds grammars, which can be slow, so it runs on a thread."""
-        self._admit(choices)
+        if choices > (limit := self._admission.limit):
+            raise ApiError(400, f"The request asks for {choices} answers, and the server takes {limit} at once.", "n")
+        self._admission.acquire(choices)
         arrival = time.monotonic()
         try:
             job = Job(await on_thread(prepare), streams, echoes, self.metrics, arrival)
         except BaseException:
-            self._load -= choices
+            self._admission.release(choices)
             raise
         self.worker.call(partial(self.engine.submit, *job.requests))
-        self._watchers.add(watcher := asyncio.create_task(self._watch(receive, job)))
+        self._watchers.add(watcher := asyncio.create_task(self._abort_on_disconnect(receive, job)))
         watcher.add_done_callback(self._watchers.discard)
         return job
 
-    async def beside(self, work: Callable[[], T]) -> T:
+    async def run_on_thread(self, work: Callable[[], T]) -> T:
         """Run work that needs no step, such as counting tokens. It takes a place in the queue."""
-        self._admit(1)
-        try:
+        with self._admission.holding(1):
             return await on_thread(work)
-        finally:
-            self._load -= 1
 
-    def _admit(self, choices: int) -> None:
-        if choices > self._limit:
-            raise ApiError(
-                400, f"The request asks for {choices} answers, and the server takes {self._limit} at once.", "n"
-            )
-        if self._load + choices > self._limit:
-            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
-        self._load += choices
-
-    async def _watch(self, receive: Receive, job: Job) -> None:
-        """ASGI reports a disconnect both when the client leaves and when the response is complete."""
+    async def _abort_on_disconnect(self, receive: Receive, job: Job) -> None:
         try:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+            await wait_for_disconnect(receive)
         finally:
-            self._load -= job.choices
+            self._admission.release(job.choices)
             self.worker.call(partial(self.engine.abort, *job.requests))

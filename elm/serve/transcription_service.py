@@ -12,6 +12,7 @@ from elm.config import InferenceConfig
 from elm.infer.speech_intake import Steps
 from elm.infer.transcriber import Transcriber, Transcription
 from elm.infer.transcripts import Transcript
+from elm.serve.admission import Admission, wait_for_disconnect
 from elm.serve.errors import SERVER_FAULT, ApiError
 from elm.serve.metrics import Metrics
 from elm.serve.worker import Worker
@@ -23,27 +24,26 @@ _DECODED_AT_ONCE = 2
 class TranscriptionService:
     def __init__(self, engine: Transcriber, config: InferenceConfig) -> None:
         self.engine, self.worker, self.metrics = engine, Worker(engine), Metrics(engine)
-        self._limit, self._load = config.max_num_seqs + config.max_queued_requests, 0
-        # The others wait as the files that they came as, which are smaller.
+        self.registry = self.metrics.registry
+        self._admission = Admission(config)
+        # Further sounds wait undecoded, which takes less memory.
         self._decoded = asyncio.Semaphore(config.max_num_seqs + _DECODED_AT_ONCE)
         self._decoders = ThreadPoolExecutor(_DECODED_AT_ONCE, "audio")
 
     async def transcribe(self, receive: Receive, prepare: Callable[[], Steps]) -> Transcript:
         """`prepare` decodes the sound, so it runs on a thread. The work ends if the client leaves."""
-        if self._load >= self._limit:
-            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
-        self._load += 1
+        self._admission.acquire(1)
         arrival = time.monotonic()
-        work, departure = asyncio.create_task(self._run(prepare)), asyncio.create_task(_departure(receive))
+        work, disconnect = asyncio.create_task(self._run(prepare)), asyncio.create_task(wait_for_disconnect(receive))
         try:
-            await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if not work.done():
                 raise ApiError(499, "The client has left.")
             transcript = work.result()
         finally:
-            self._load -= 1
+            self._admission.release(1)
             work.cancel()
-            departure.cancel()
+            disconnect.cancel()
         self.metrics.duration.observe(time.monotonic() - arrival)
         return transcript
 
@@ -62,8 +62,3 @@ class TranscriptionService:
         if job.result is None:
             raise ApiError(500, SERVER_FAULT)
         return job.result
-
-
-async def _departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -150,7 +150,7 @@ class MessagesBody(PromptBody, SamplingFields):
     max_tokens: PositiveInt
     stop_sequences: list[str] = []
     stream: bool = False
-    # These label a request for Anthropic's own books.
+    # Anthropic's fields for billing and monitoring. They do not change the answer.
     metadata: dict[str, Any] | None = None
     service_tier: Literal["auto", "standard_only"] = "auto"
 

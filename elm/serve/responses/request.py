@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from elm.serve.conversation import Conversation, Effort, Message, add_turn
-from elm.serve.protocol import Fields, Labelled, NamedSchema, SamplingFields, as_text_part
+from elm.serve.protocol import Fields, MetadataFields, NamedSchema, SamplingFields, as_text_part
 
 NOT_STORED = "elm stores no responses. Send the whole conversation as input"
 
@@ -113,7 +113,7 @@ class StreamOptions(Fields):
     include_obfuscation: Literal[False] = False
 
 
-class ResponsesBody(Labelled, SamplingFields):
+class ResponsesBody(MetadataFields, SamplingFields):
     model: str | None = None
     input: Annotated[
         list[InputItem],

@@ -14,4 +14,4 @@ async def health() -> dict[str, str]:
 
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
-    return Response(generate_latest(http.app.state.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(http.app.state.service.registry), media_type=CONTENT_TYPE_LATEST)

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from elm.data.tokens import require_unicode
 from elm.errors import RequestError
 from elm.infer.intake import Intake
-from elm.infer.prompts import ChatOptions
+from elm.infer.prompts import ChatOptions, Ending
 from elm.serve.conversation import Conversation
 from elm.serve.errors import JSON
 from elm.serve.guards import read_body
@@ -52,15 +52,12 @@ class TokenizeBody(Fields):
             raise RequestError(
                 "add_generation_prompt must be false with continue_final_message.", "add_generation_prompt"
             )
+        ending: Ending = "none" if self.add_generation_prompt is False else "prompt"
         return Conversation(
             messages,
             tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
             variables=self.chat_template_kwargs,
-            ending="continue"
-            if self.continue_final_message
-            else "none"
-            if self.add_generation_prompt is False
-            else "prompt",
+            ending="continue" if self.continue_final_message else ending,
         )
 
 
@@ -79,7 +76,7 @@ async def tokenize(http: Request) -> Response:
         spelled = intake.chat.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
         return dumps({"count": len(ids), "max_model_len": intake.max_length, "tokens": ids, "token_strs": spelled})
 
-    return Response(await service.beside(answer), media_type=JSON)
+    return Response(await service.run_on_thread(answer), media_type=JSON)
 
 
 @router.post("/detokenize")
@@ -93,4 +90,4 @@ async def detokenize(http: Request) -> Response:
         # Unlike `decode`, this lets other threads run.
         return dumps({"prompt": tokenizer.backend_tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]})
 
-    return Response(await service.beside(answer), media_type=JSON)
+    return Response(await service.run_on_thread(answer), media_type=JSON)
