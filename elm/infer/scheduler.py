@@ -58,6 +58,8 @@ class Scheduler:
             used += end - start
             if end < stop or length - end > self.capacity.page_size:
                 break
+            if end < length and sequence.scores_prompt:
+                break  # The request's other answers echo these scores, so they must not begin sooner.
         return chunks, admitted
 
     def _end_outside_image(self, images: PromptImages, start: int, end: int, limit: int) -> int:

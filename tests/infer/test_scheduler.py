@@ -181,3 +181,17 @@ def test_single_sequences_and_those_without_a_group_wait_their_turn(groups):
     for _ in range(4):
         take_step(scheduler, device, np.random.default_rng(0))
     assert (scheduler.running, scheduler.preemptions) == (sequences[:SEQS], 0)
+
+
+def test_no_answer_begins_before_its_prompt_is_scored():
+    scheduler, device, random = scheduler_of({PAGED: 40, RECURRENT: 8}), Device(), np.random.default_rng(0)
+    scheduler.waiting.append(sequence_of([5] * 10))
+    while scheduler.running or scheduler.waiting:
+        take_step(scheduler, device, random)
+
+    # The second could go on from the cached snapshot, while the first must compute the whole prompt.
+    scheduler.waiting.extend([scoring := sequence_of([5] * 10), sibling := sequence_of([5] * 10)])
+    scoring.request.result.prompt_logprobs = [None]
+    while not sibling.output.finish_reason:
+        take_step(scheduler, device, random)
+    assert scoring.num_computed == 10
