@@ -22,7 +22,9 @@ Heads = tuple[VocabularyHead, VocabularyHead]
 def against(original: CausalLM, windows: Batches) -> Callable[[CausalLM], Metrics]:
     """Only the original's head and last hidden states are kept, so the two models are never in memory together."""
     head = original.vocabulary_head()
-    states = [to_host(_before(original, tokens)) for tokens, _ in placed_windows(original, windows, "original")]
+    states = [
+        to_host(_predicting_states(original, tokens)) for tokens, _ in placed_windows(original, windows, "original")
+    ]
 
     def compare(model: CausalLM) -> Iterator[list[np.ndarray]]:
         for (tokens, scored), hidden in zip(placed_windows(model, windows, "kl"), states, strict=True):
@@ -38,14 +40,14 @@ def against(original: CausalLM, windows: Batches) -> Callable[[CausalLM], Metric
 
 
 @jax.jit
-def _before(model: CausalLM, tokens: Inputs) -> Array:
+def _predicting_states(model: CausalLM, tokens: Inputs) -> Array:
     """At each token, the hidden state that predicts it."""
     return jnp.roll(model.forward(tokens).hidden, 1, axis=1)
 
 
 @jax.jit
 def _compare(model: CausalLM, tokens: Inputs, scored: Array, head: VocabularyHead, original: Array) -> list[Array]:
-    heads, hidden = (model.vocabulary_head(), head), _before(model, tokens)
+    heads, hidden = (model.vocabulary_head(), head), _predicting_states(model, tokens)
     return [map_tokens(each, heads, hidden, original, scored, model.runtime.layout) for each in (_kl, _same_top_token)]
 
 

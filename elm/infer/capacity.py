@@ -40,9 +40,9 @@ class Capacity:
     """The token counts for which a step is compiled."""
     tolerated_padding: int
     steps: int = 1
-    """The most that one dispatch takes."""
+    """The most decode steps in one dispatch."""
     ahead_tokens: int = 2**30
-    """The most that a dispatch of several steps draws, over all its sequences."""
+    """The most tokens that a dispatch of several steps samples, over all its sequences."""
 
     @classmethod
     def plan(cls, config: InferenceConfig, models: Sequence[Model], int8: bool) -> Self:
@@ -105,7 +105,7 @@ class Capacity:
         return max((bucket for bucket in self.buckets if fixed < bucket < tokens), default=tokens)
 
     def _wanted_pages(self, kind: StateKind, config: InferenceConfig) -> int:
-        """With so many, no sequence ever waits for a page."""
+        """The pool size at which no sequence ever waits for a page."""
         if kind == RECURRENT:
             return _SLOTS_PER_SEQUENCE * self.seqs
         if kind == CROSS and self.source_length:
@@ -119,7 +119,7 @@ class Capacity:
         return min(whole, self.seqs * self._window_pages(kind.window, ahead) + prefill)
 
     def _window_pages(self, window: int, tokens: int) -> int:
-        """What a step of so many `tokens` can see. It need not begin on a page's edge."""
+        """The pages that a step of `tokens` attends to. It need not begin on a page boundary."""
         return math.ceil((window - 1 + tokens) / self.page_size) + 1
 
     def _longest_held(self, kind: StateKind, pages: int) -> int:
@@ -131,7 +131,7 @@ class Capacity:
     def _pages_that_fit(
         self, wanted: Mapping[StateKind, int], config: InferenceConfig, models: Sequence[Model]
     ) -> dict[StateKind, int]:
-        """Recurrent slots take half of the room at most. The other pools get one count, or less if that will do."""
+        """Recurrent slots take at most half of the memory. The other pools share one cap on their page counts."""
         layout = models[0].runtime.layout
         weights = sum(weight_bytes(model, layout) for model in models)
         share = config.hbm_utilization or (0.25 if layout.platform == "cpu" else 0.8)
@@ -162,7 +162,7 @@ def longest_request(config: InferenceConfig, spec: ModelSpec) -> int:
 
 
 def _default_steps(model: Model) -> int:
-    """Streams and new requests wait for a dispatch, so it reads no more than takes about a tenth of a second."""
+    """Streams and new requests wait for a dispatch, so its steps should read the weights in about 0.1 s."""
     layout = model.runtime.layout
     readable = 2e9 if layout.platform == "cpu" else 1e11
     return min(max(int(readable // weight_bytes(model, layout)), 1), 8)

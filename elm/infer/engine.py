@@ -54,7 +54,7 @@ class Engine:
     ) -> list[Generation]:
         """One result for each prompt, in order. `sampling_params` serve all, or are a list with one for each.
 
-        So is `adapter`: a name in `inference.adapters`, or None for the base.
+        `adapter` is a name in `inference.adapters` or None for the base, and may be such a list too.
         """
         pairs = _pair_up(prompts, sampling_params)
         return self.complete(self._requests(pairs, adapter))
@@ -130,7 +130,7 @@ class Engine:
                 runner.warm_up()
 
     def set_weights(self, model: LanguageModel) -> None:
-        """Use the weights of a model of the same build, where they lie. The prefix cache is dropped."""
+        """Use the weights of a model of the same architecture, without copying them. The prefix cache is dropped."""
         with self._lock:
             if self.busy:
                 raise RequestError("Weights cannot change while requests are running.")
@@ -185,14 +185,14 @@ class Engine:
 
     def _advance(self, chunk: Chunk, reports: np.ndarray) -> None:
         sequence, top = chunk.sequence, chunk.sequence.request.params.logprobs
-        sure = len(chunk.tokens) - max(chunk.samples - 1, 0)
-        sequence.num_computed = chunk.start + sure
+        num_known = len(chunk.tokens) - max(chunk.samples - 1, 0)
+        sequence.num_computed = chunk.start + num_known
         for at, token in enumerate(reports[:, 0].tolist()):
             sequence.accept(token, None if top is None else read_report(reports[at], top))
             if sequence.output.finish_reason:
                 self.scheduler.remove(sequence)
                 return
-            if chunk.tokens[sure + at : sure + at + 1] != [token]:
+            if chunk.tokens[num_known + at : num_known + at + 1] != [token]:
                 return
             # A state that cannot be rewound has not taken the draft token in, and gets it again in the next step.
             if self.scheduler.state.rewindable:

@@ -54,7 +54,7 @@ class Grammars:
             return ""
         reasoning = opening.reasoning
         first, *rest = self._terminals(reasoning.close + reasoning.answer)
-        # Text that may be anything ends at its first closer: by itself at a special token, and else by being lazy.
+        # Reasoning ends at its first closer. A special token ends free text anyway, and a text closer needs `lazy`.
         thought = f"thought[lazy]: TEXT {first}" if first.startswith('"') else f"thought: TEXT {first}"
         lead = " ".join(["thought", *rest, "" if reasoning.answer else r"/\n{1,2}/?"])
         if not opening.is_reasoning:

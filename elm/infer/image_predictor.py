@@ -35,7 +35,7 @@ class ImageInputReader(InputReader):
             super().__init__(chat, description, max_length)
 
     def read_all(self, inputs: Any, prompt_name: str | None = None, folder: Path | None = None) -> list[Any]:
-        """Only with a `folder` are paths opened."""
+        """Without a `folder`, no path is opened."""
         is_list = isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], int)
         return [self.read(each, prompt_name, folder) for each in (inputs if is_list else [inputs])]
 

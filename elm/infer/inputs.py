@@ -32,7 +32,7 @@ class InputReader:
             self._cut_at = min(chat.tokenizer.model_max_length, self._spec.max_positions)
         if settings.prompt:
             notice_once(f"Each text is preceded by the checkpoint's default prompt, {settings.prompt!r:.200}.")
-        # Truncating changes a tokenizer's own settings. With one for each way, threads need not take turns.
+        # Truncating changes a tokenizer's settings. A copy that always truncates lets threads share both.
         self._cutting = None
         if self._cut_at:
             self._cutting = partial(copy.deepcopy(chat.tokenizer), truncation=True, max_length=self._cut_at)
@@ -101,7 +101,7 @@ class InputReader:
             raise RequestError(f"The token id {outside[0]} is outside the model's vocabulary.", "input")
 
     def _head(self, text: str) -> str:
-        """No more of a long text than is kept, or shows that it is too long."""
+        """The start of a long text: enough to fill the limit, or to show that the text exceeds it."""
         if self._cut_at and self.chat.tokenizer.truncation_side == "left":
             return text
         return head_of(self.chat.tokenizer, text, self._cut_at or self.max_length)

@@ -1,4 +1,4 @@
-"""From what a caller asks to a request that is known to be possible. It touches nothing that a step uses."""
+"""Validate and tokenize a prompt into a `Request`. It shares no state with the step, so any thread may call it."""
 
 import secrets
 from collections.abc import Callable, Set
@@ -61,7 +61,7 @@ class Intake:
         folder: Path | None = None,
         adapter: str | None = None,
     ) -> Request:
-        """`tools` and `variables` are for the template of a conversation. Only with a `folder` are paths opened."""
+        """`tools` and `variables` are for the template of a conversation. Without a `folder`, no path is opened."""
         params = params or SamplingParams()
         encoded = self._prompt(prompt, ChatOptions(tools, variables or {}, pictures=pictures, folder=folder), params)
         return self._request(encoded, params, adapter)

@@ -18,7 +18,7 @@ from elm.parallel.link import Kind, Link
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _MIRRORED: set[str] = set()
-# A dead host fails the step too, and its own end is the better explanation.
+# A dead host also fails the step. Wait this long for the link to report it, which is the clearer error.
 _BLAME_SECONDS = 1
 
 

@@ -59,7 +59,7 @@ class Predictor:
         return [find_answer(*each) for each in self._by_window(self.reader.read_all(inputs))]
 
     def results(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
-        """For what the reader gave, the task's results as JSON holds them."""
+        """The task's result for each of the reader's inputs, ready for JSON."""
         if self.model.task == "embedding":
             return [{"embedding": vector.tolist()} for vector in self.run(inputs)]
         if self.model.task == "question-answering":
@@ -69,8 +69,8 @@ class Predictor:
         return [self.classified(logits) for logits in self.run(inputs)]
 
     def classification(self, logits: np.ndarray) -> Classification:
-        apart = len(logits) == 1 or self.model.description.config.get("problem_type") == MULTI_LABEL
-        probs = np.exp(logits - (np.logaddexp(logits, 0) if apart else np.logaddexp.reduce(logits)))
+        independent = len(logits) == 1 or self.model.description.config.get("problem_type") == MULTI_LABEL
+        probs = np.exp(logits - (np.logaddexp(logits, 0) if independent else np.logaddexp.reduce(logits)))
         return Classification(self.model.labels[logits.argmax()], probs.tolist(), logits.tolist())
 
     def classified(self, logits: np.ndarray) -> dict[str, Any]:
@@ -101,14 +101,14 @@ class Predictor:
             places, rest = rest[:count], rest[count:]
             types = padded_batch([inputs[at].types or [0] * len(inputs[at].ids) for at in places]).ids
             batch = padded_batch([inputs[at].ids for at in places])._replace(token_types=types)
-            yield from zip(places, self._pass(batch), strict=False)
+            yield from zip(places, self._forward(batch), strict=False)
 
     def _packed(self, inputs: Sequence[Encoded]) -> Iterator[tuple[int, np.ndarray]]:
         for batch, rows in packed_batches(inputs, self._rows, self._tokens):
-            for places, vectors in zip(rows, self._pass(batch), strict=False):
+            for places, vectors in zip(rows, self._forward(batch), strict=False):
                 yield from zip(places.tolist(), vectors[: len(places)].copy(), strict=True)
 
-    def _pass(self, batch: Inputs) -> np.ndarray:
+    def _forward(self, batch: Inputs) -> np.ndarray:
         with self._lock:
             return np.asarray(_predict(self.model, batch, self._pooling))
 

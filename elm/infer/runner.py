@@ -55,7 +55,7 @@ class Runner:
         self._no_masks = model.runtime.layout.put(self._masks.copy())
         self._programs: dict[tuple[int, bool], Program] = {}
         """By bucket, and by whether the step has images."""
-        # A draft model guesses without the images.
+        # A draft model does not see the images.
         self._reads_images = model.description.vision is not None and not drafts
         self._set_slot = jax.jit(set_slot, donate_argnums=0, out_shardings=whole)
         self._score = jax.jit(

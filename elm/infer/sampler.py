@@ -161,13 +161,13 @@ def _truncate(weights: Logits, settings: Settings) -> Logits:
     return jnp.where(weights >= settings.min_p, _when(settings.top_p < 1, top_p, kept), 0)
 
 
-def _above_threshold(weights: Logits, worth: Array | float, needed: Array) -> Logits:
-    """Binary-search the top-k or top-p threshold: the highest at which the kept weights' `worth` reaches `needed`."""
+def _above_threshold(weights: Logits, mass: Array | float, target: Array) -> Logits:
+    """Binary-search the top-k or top-p threshold: the highest at which the kept weights' `mass` reaches `target`."""
     bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
 
     def try_bit(step: Array, floor: Array) -> Array:
         raised = floor | (2**29 >> step)
-        total = jnp.where(bits >= raised, worth, 0).sum(-1, keepdims=True)
-        return jnp.where((total >= needed) & (total > 0), raised, floor)
+        total = jnp.where(bits >= raised, mass, 0).sum(-1, keepdims=True)
+        return jnp.where((total >= target) & (total > 0), raised, floor)
 
     return jnp.where(bits >= jax.lax.fori_loop(0, 30, try_bit, jnp.zeros((len(bits), 1), jnp.int32)), weights, 0)

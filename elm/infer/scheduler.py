@@ -1,4 +1,4 @@
-"""Who runs in the next step, within a budget of tokens and the pools' pages.
+"""Which sequences run in the next step, within a budget of tokens and the pools' pages.
 
 The queue is first come, first served, except that an HTTP call with many sequences shares the slots with later calls.
 """
@@ -125,7 +125,7 @@ class Scheduler:
     def _free_slot_for_new_group(self) -> None:
         """If a waiting group holds no slot, the largest group gives up its youngest sequence, but never its last.
 
-        Its further sequences wait for slots that come free, since a preemption may cost a prefill.
+        The new group's other sequences wait for slots that come free, since a preemption may cost a prefill.
         """
         if self.free_slots or not self.waiting:
             return

@@ -24,7 +24,7 @@ class Request:
     cache_salt: bytes
     """Only requests with the same salt share pages."""
     rotary_era: Callable[[int], int] | None = None
-    """Where the model's rope depends on a sequence's length, the era of each length."""
+    """Where rope frequencies depend on the sequence's length, as in LongRoPE: the number of a length's range."""
     start_id: int | None = None
     """Where an encoder reads the prompt, the token that the decoder begins with."""
     adapter: str | None = None

@@ -44,7 +44,7 @@ class SourceWriter:
         """The sources that are not encoded yet, with each row's pages."""
         new = [sequence for sequence in sequences if sequence.needs_encoding]
         if self._audio is not None:
-            # One sound is work enough for a device, so one shape is compiled.
+            # One sound keeps a device busy, and a batch of one needs only one compiled shape.
             for sequence in new:
                 yield sequence.source.features[None], [sequence.pages[CROSS]]
             return
@@ -54,7 +54,7 @@ class SourceWriter:
     def write(self, weights: list[Any], pools: Pools, batch: Any, pages: list[list[int]]) -> Pools:
         """`batch` is rows of tokens, or spectrograms."""
         rows, length = batch.ids.shape if self._audio is None else (len(batch), self._audio.positions)
-        # Padding goes to a page past the pool's end, and so nowhere.
+        # Padding is written to a page past the pool's end, which drops it.
         table = np.full((rows, -(-length // self._capacity.page_size)), self._capacity.pages[CROSS], np.int32)
         for row, own in zip(table, pages, strict=False):
             row[: len(own)] = own

@@ -20,26 +20,26 @@ def add_draft_tokens(chunks: list[Chunk], scheduler: Scheduler, most: int, draft
         capacity.samples - sum(chunk.samples for chunk in chunks),
     )
     # Penalties and masks depend on each token before, which the sampler cannot know for a draft.
-    open_ended = [c for c in chunks if c.samples and not c.sequence.adjusted and c.sequence.matcher is None]
+    eligible = [c for c in chunks if c.samples and not c.sequence.adjusted and c.sequence.matcher is None]
     allowed = {}
-    for sequence in (chunk.sequence for chunk in open_ended):
+    for sequence in (chunk.sequence for chunk in eligible):
         length = len(sequence.tokens)
-        count = min(most, room // len(open_ended), sequence.max_length - length - 1)
+        count = min(most, room // len(eligible), sequence.max_length - length - 1)
         same_era = sequence.era_at(length + count) == sequence.era
         if count > 0 and same_era and scheduler.state.reserve(sequence, length + count):
             allowed[sequence] = count
     if draft is None:
-        proposed = {sequence: look_up(sequence.tokens, count) for sequence, count in allowed.items()}
+        proposed = {sequence: ngram_draft(sequence.tokens, count) for sequence, count in allowed.items()}
     else:
         proposed = _run_draft_model(draft, chunks, allowed)
-    for chunk in open_ended:
+    for chunk in eligible:
         draft_tokens = proposed.get(chunk.sequence, [])
         chunk.tokens += draft_tokens
         chunk.samples += len(draft_tokens)
 
 
 def _run_draft_model(draft: Runner, chunks: list[Chunk], allowed: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-    """It sees every token, its last draft too, so that its pools are as complete as the model's."""
+    """The draft model also reads its own last draft token, so that its cache is as complete as the target's."""
     proposed: dict[Sequence, list[int]] = {sequence: [] for sequence in allowed}
     steps = [Chunk(chunk.sequence, chunk.start, chunk.tokens, int(chunk.sequence in allowed)) for chunk in chunks]
     while steps:
@@ -53,8 +53,8 @@ def _run_draft_model(draft: Runner, chunks: list[Chunk], allowed: dict[Sequence,
     return proposed
 
 
-def look_up(tokens: list[int], count: int) -> list[int]:
-    """What followed the last time that the text ended as it does now."""
+def ngram_draft(tokens: list[int], count: int) -> list[int]:
+    """Prompt lookup: the tokens that followed the longest, latest earlier match of the last n-gram."""
     history = np.array(tokens)
     ends, best = np.arange(len(tokens) - 1), None
     for back in range(min(LONGEST_MATCH, len(tokens))):

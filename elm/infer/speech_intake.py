@@ -89,7 +89,7 @@ class SpeechIntake:
             raise RequestError(str(error), name) from error
         timestamps = bool(self.settings.get("return_timestamps")) if params.timestamps is None else params.timestamps
         settled = params.model_copy(update={"language": language, "task": task, "timestamps": timestamps})
-        # As the model was trained, the prompt's end fills half of the positions at most.
+        # As in Whisper's training, the prompt is cut from the left to half of the positions.
         return settled, [tokens.previous, *ids[1 - self.max_length // 2 :]] if ids else []
 
     def steps(self, sound: Sound) -> Steps:
@@ -121,7 +121,7 @@ class SpeechIntake:
         return Transcript(text.strip(), str(language), duration, segments)
 
     def _segments(self, request: Request, seek: int, frames: int, duration: float) -> tuple[list[Segment], int]:
-        """And by how many frames the window moves on."""
+        """The window's segments, and by how many frames the next window starts later."""
         ids = [token for token in _ids(request) if token not in request.stop_ids]
         seconds = self.spectrograms.frame_seconds
         heard = min(frames, max(round(duration / seconds) - seek, 0))

@@ -39,7 +39,7 @@ class StateManager:
             return False
         sequence.num_computed = hit * self.page_size
         if self._recurrent is not None:
-            # Where it parts from earlier prompts, others will too. The end of its prompt serves its next turn.
+            # Snapshot where it diverges from earlier prompts, and at its prompt's end for the chat's next turn.
             positions = {pages * self.page_size for pages in (shared, last_full) if pages > hit}
             self._recurrent.holdings[sequence].snapshots = sorted(positions)
         return True

@@ -14,7 +14,7 @@ from elm.infer.sequence import Request
 from elm.infer.speech_intake import Sound, SpeechIntake, Steps, TranscriptionParams
 from elm.infer.transcripts import Transcript
 
-# A long sound holds back the results behind it. So many may wait for it, for each sequence that can run.
+# A long sound holds back the results behind it. This many may wait for it, for each slot.
 _AHEAD = 32
 
 
@@ -78,10 +78,10 @@ class Transcriber(Engine):
             job.request = next(job.steps)
         except StopIteration as end:
             return _finish(job, end.value)
-        job.request.listener = partial(self._hear, job)
+        job.request.listener = partial(self._on_piece, job)
         enqueue(job.request.sequences)
 
-    def _hear(self, job: Transcription, piece: Completion) -> None:
+    def _on_piece(self, job: Transcription, piece: Completion) -> None:
         if piece.finish_reason is None:
             return
         assert job.request is not None

@@ -42,7 +42,7 @@ class Checkpoint:
 
     @cached_property
     def description(self) -> "Description | None":
-        """None for a family that elm lacks, which merges by its names alone. Most merges need none, nor its imports."""
+        """None for a family that elm lacks, which merges by names alone. Most merges skip it and its slow imports."""
         from elm.checkpoint.layout import with_stored_layout
         from elm.models.description import describe
 
@@ -66,9 +66,9 @@ class Checkpoint:
             return self._stored
         if self.description is None or donor.description is None or self.description.family != donor.description.family:
             return self._stored
-        from elm.merging.layouts import Relaid
+        from elm.merging.layouts import ConvertedSource
 
-        return Relaid(self._stored, self.description, donor.description)
+        return ConvertedSource(self._stored, self.description, donor.description)
 
     @cached_property
     def _stored(self) -> TensorSource:
@@ -86,22 +86,22 @@ class Checkpoint:
         return {names.bare(name): name for name in sorted(self.source.tensors) if not names.is_buffer(name)}
 
     @cached_property
-    def drafting(self) -> set[str]:
-        """The tensors of a multi-token head. Some families store it as layers after the last."""
+    def mtp_tensors(self) -> set[str]:
+        """The tensors of a multi-token prediction head. Some families store it as layers after the last."""
         config = self.text_config
         has_layers = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")
         depth = config.get("num_hidden_layers") if has_layers else None
 
-        def is_drafting(name: str) -> bool:
+        def is_mtp(name: str) -> bool:
             place = names.in_layer(name)
             return names.is_multi_token_head(name) or bool(depth and place and place.layer >= depth)
 
-        return set(filter(is_drafting, self.tensors.values()))
+        return set(filter(is_mtp, self.tensors.values()))
 
     @cached_property
     def towers(self) -> set[str]:
         """The tensors beside a multimodal model's text model."""
-        stored = set(self.tensors.values()) - self.drafting
+        stored = set(self.tensors.values()) - self.mtp_tensors
         if any("language_model." in name for name in stored):
             return {name for name in stored if not names.is_text(name)}
         # Idefics3 and Qwen2-VL have other names for their text model.
@@ -112,7 +112,7 @@ class Checkpoint:
     def stacks(self) -> dict[str, list[list[names.InLayer]]]:
         """The tensors of each layer of each stack."""
         found: dict[str, dict[int, list[names.InLayer]]] = {}
-        stored = (name for name in self.tensors.values() if name not in self.drafting)
+        stored = (name for name in self.tensors.values() if name not in self.mtp_tensors)
         for place in filter(None, map(names.in_layer, stored)):
             found.setdefault(names.bare(place.stack), {}).setdefault(place.layer, []).append(place)
         for stack, layers in found.items():
@@ -206,11 +206,11 @@ class Adapter:
 class Checkpoints:
     """Opens `path[@revision][+lora]` once, however it is spelled. The first is the donor.
 
-    Paths are also sought in the folder `beside`.
+    Paths are also sought in `folder`, which is the merge file's.
     """
 
-    def __init__(self, beside: Path | None) -> None:
-        self._beside = beside
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
         self.opened: dict[tuple[Repository, Repository | None], Checkpoint] = {}
 
     def __getitem__(self, reference: str) -> Checkpoint:
@@ -221,10 +221,10 @@ class Checkpoints:
         return self.opened[key]
 
     def _is_folder(self, text: str) -> bool:
-        return Path(find_path(text, self._beside)).is_absolute() and Repository(find_path(text, self._beside)).is_local
+        return Path(find_path(text, self._folder)).is_absolute() and Repository(find_path(text, self._folder)).is_local
 
     def _repository(self, text: str) -> Repository:
         name, _, revision = (text, "", "") if self._is_folder(text) else text.partition("@")
         if self._is_folder(name):
-            return Repository(str(Path(find_path(name, self._beside)).resolve()))
+            return Repository(str(Path(find_path(name, self._folder)).resolve()))
         return Repository(name, revision or None)

@@ -32,7 +32,7 @@ def common_name(description: Description, stored: str) -> str:
     return bare(f"{description.family.aliases.get(module, module)}.{leaf}")
 
 
-class Relaid:
+class ConvertedSource:
     """`source` is what `own` describes. It loses its towers if the `other` model has no wrapper."""
 
     def __init__(self, source: TensorSource, own: Description, other: Description) -> None:

@@ -43,7 +43,7 @@ class Step:
 
 def plan_steps(spans: Spans, *, aligns_tokens: bool) -> list[Step]:
     steps = [step for stack in spans.stacks for step in _stack_steps(spans, stack)]
-    steps += _steps_beside(spans)
+    steps += _steps_outside_spans(spans)
     for step in steps:
         first, skipped = step.inputs[0], int(aligns_tokens and step.has_token_rows)
         if other := next((one for one in step.inputs if one.shape[skipped:] != first.shape[skipped:]), None):
@@ -80,8 +80,8 @@ def _outside_layers(spans: Spans, stack: str, span: Span, *, before: bool) -> li
     """The embeddings, or else the final norm and the head, that any of the span's models stores for this stack."""
     stored: dict[str, str] = {}
     for member in span.members:
-        beside = spans.beside(member.checkpoint)
-        stored |= {bare: name for bare, name in member.checkpoint.tensors.items() if name not in beside}
+        outside = spans.outside_spans(member.checkpoint)
+        stored |= {bare: name for bare, name in member.checkpoint.tensors.items() if name not in outside}
     # What belongs to no stack's module, such as a shared embedding, goes with the decoder.
     owners = {names.module_of(one): one for one in spans.stacks}
     main = _main_stack(spans)
@@ -99,14 +99,14 @@ def _main_stack(spans: Spans) -> str:
     return next(decoders, next(iter(spans.stacks)))
 
 
-def _steps_beside(spans: Spans) -> Iterator[Step]:
+def _steps_outside_spans(spans: Spans) -> Iterator[Step]:
     """Towers go with the first slice, and a multi-token head with the last. What a model there lacks is the donor's."""
     donor, stack = spans.donor, _main_stack(spans)
     runs = spans.stacks[stack]
     last = replace(runs[-1], members=runs[-1].members[: len(runs[0].members)])
     added = sum(span.length for span in runs) - len(donor.stacks[stack])
     _warn_of_differences(spans)
-    for stored, span in (spans.beside(donor) - donor.drafting, runs[0]), (donor.drafting, last):
+    for stored, span in (spans.outside_spans(donor) - donor.mtp_tensors, runs[0]), (donor.mtp_tensors, last):
         lacking = (
             one.checkpoint for one in span.members if not set(map(names.bare, stored)) <= one.checkpoint.tensors.keys()
         )
@@ -127,7 +127,7 @@ def _steps_beside(spans: Spans) -> Iterator[Step]:
 def _warn_of_differences(spans: Spans) -> None:
     donor = spans.donor
     for other in spans.checkpoints.opened.values():
-        if other.drafting and not donor.drafting:
+        if other.mtp_tensors and not donor.mtp_tensors:
             warn(f"{donor.name} has no multi-token head, so that of {other.name} is left out.")
         if other.text_config is not other.config and donor.text_config is donor.config:
             warn(f"{donor.name} has no towers, so those of {other.name} are left out.")

@@ -47,13 +47,14 @@ class Spans:
             raise CheckpointError(f"{self.donor.name} has no numbered layers among its tensors.")
         self.stacks = {stack: self._spans(stack, *module) for stack, module in self._modules().items()}
 
-    def beside(self, checkpoint: Checkpoint) -> set[str]:
+    def outside_spans(self, checkpoint: Checkpoint) -> set[str]:
         """Its tensors that no span covers: a multi-token head, and towers unless `modules` names them."""
-        return checkpoint.drafting if self.recipe.modules else checkpoint.drafting | checkpoint.towers
+        return checkpoint.mtp_tensors if self.recipe.modules else checkpoint.mtp_tensors | checkpoint.towers
 
     def _modules(self) -> dict[str, tuple[Key, Module]]:
-        recipe, beside = self.recipe, {names.module_of(name) for name in self.beside(self.donor) & self.donor.towers}
-        stacks = [stack for stack in self.donor.stacks if names.module_of(stack) not in beside]
+        recipe = self.recipe
+        towers = {names.module_of(name) for name in self.outside_spans(self.donor) & self.donor.towers}
+        stacks = [stack for stack in self.donor.stacks if names.module_of(stack) not in towers]
         named = {stack: names.module_of(stack) if len(stacks) > 1 else "default" for stack in stacks}
         wanted = ", ".join(dict.fromkeys(named.values()))
         if recipe.modules:

@@ -62,9 +62,9 @@ class Merger:
             base = step.base.checkpoint if step.base else self.spans.donor if recipe.base_model else None
             arrays = self.vocabulary.aligned(step.name, [one.checkpoint for one in step.inputs], arrays, base)
         result = arrays[0]
-        # Some towers store their limits, which may be infinite. Arithmetic would make NaN of those.
-        is_limit = result.size == 1 and any(np.isinf(array).all() for array in arrays)
-        if step.models and not is_limit:
+        # Some towers store clipping bounds, which may be infinite. Arithmetic would make NaN of those.
+        is_bound = result.size == 1 and any(np.isinf(array).all() for array in arrays)
+        if step.models and not is_bound:
             # Each tensor draws from its own stream, so that the order in which threads finish does not matter.
             seed = (recipe.seed, zlib.crc32(step.name.encode()))
             operands = Operands(arrays.pop(0) if step.base else None, arrays, step.each, step.shared, seed)

@@ -35,7 +35,7 @@ class Call(NamedTuple):
 
 
 def calls_in(value: Any, functions: Functions) -> list[Call]:
-    """Of a parsed call or list of calls. None at all, if any is no call."""
+    """The calls in a parsed call or list of calls. Empty if any item is not a call."""
     calls = [_as_call(item, functions) for item in (value if isinstance(value, list) else [value])]
     return [call for call in calls if call] if all(calls) else []
 

@@ -14,21 +14,21 @@ class Worker(threading.Thread):
     def __init__(self, engine: Engine) -> None:
         super().__init__(name="engine", daemon=True)
         self._engine = engine
-        self._orders: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
 
-    def call(self, order: Callable[[], object]) -> None:
-        """Have `order` run between two steps."""
-        self._orders.put(order)
+    def call(self, task: Callable[[], object]) -> None:
+        """Have `task` run between two steps."""
+        self._tasks.put(task)
 
     def stop(self) -> None:
-        self._orders.put(None)
+        self._tasks.put(None)
         self.join()
 
     def run(self) -> None:
-        engine, orders = self._engine, self._orders
-        while order := engine.step if engine.busy and orders.empty() else orders.get():
+        engine, tasks = self._engine, self._tasks
+        while task := engine.step if engine.busy and tasks.empty() else tasks.get():
             try:
-                order()
+                task()
             except HostLostError:  # Each step now ends its requests with an error, until the server has stopped.
                 pass
             except Exception:  # The engine has ended the requests of that step, and can go on.

@@ -73,7 +73,7 @@ def test_speculation_leaves_the_output_alone(make_engine, engine, llama, tmp_pat
         # Right for three tokens in four, so that guesses are both kept and dropped.
         whole = prompts[0] + tokens(looping)[0]
         guess = lambda known, count: [t if i % 4 else 0 for i, t in enumerate(whole)][len(known) :][:count]  # noqa: E731
-        monkeypatch.setattr("elm.infer.speculation.look_up", guess)
+        monkeypatch.setattr("elm.infer.speculation.ngram_draft", guess)
     assert tokens(fast.generate(prompts[0], greedy(90))) == tokens(looping)
     assert draft == "other" or len(steps) < 30
     assert fast.scheduler.state.num_free_pages == 24

@@ -1,7 +1,7 @@
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
-from elm.infer.speculation import look_up
+from elm.infer.speculation import ngram_draft
 from elm.infer.text import TextStream
 
 
@@ -54,6 +54,6 @@ def test_a_prompt_that_ends_in_fallback_bytes_is_continued_cleanly():
 
 
 def test_lookup_guesses_what_followed_the_longest_match():
-    assert look_up([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], 2) == [4, 5]
-    assert look_up([1, 2, 1, 2], 3) == [1, 2, 1]
-    assert look_up([1, 2, 3, 1], 3) == look_up([1], 3) == []
+    assert ngram_draft([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], 2) == [4, 5]
+    assert ngram_draft([1, 2, 1, 2], 3) == [1, 2, 1]
+    assert ngram_draft([1, 2, 3, 1], 3) == ngram_draft([1], 3) == []

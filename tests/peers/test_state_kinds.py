@@ -67,7 +67,7 @@ def test_greedy_tokens_after_rejected_drafts(case, devices, monkeypatch):
     whole = [*([0] if case.seq2seq else PROMPTS[0]), *case.answers[0]]
     # Every third draft token is wrong.
     drafts = [token if at % 3 else token ^ 1 for at, token in enumerate(whole)]
-    monkeypatch.setattr("elm.infer.speculation.look_up", lambda known, count: drafts[len(known) :][:count])
+    monkeypatch.setattr("elm.infer.speculation.ngram_draft", lambda known, count: drafts[len(known) :][:count])
     steps, step = [], engine.step
     monkeypatch.setattr(engine, "step", lambda: steps.append(step()))
     assert tokens(engine.generate(PROMPTS[0], GREEDY)) == case.answers[:1]

@@ -33,7 +33,7 @@ class Operands:
         return [values["weight"] for values in self.each]
 
     def rounded(self, value: Any) -> np.ndarray:
-        """As an operation in the inputs' type would leave it."""
+        """Round to the inputs' dtype, and widen again."""
         return wide(np.asarray(value).astype(self.dtype, copy=False))
 
     def deltas(self) -> list[np.ndarray]:

@@ -25,6 +25,5 @@ async def create_message(http: Request) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: Request) -> dict[str, int]:
     body, service = await read_body(http, PromptBody), http.app.state.service
-    return {
-        "input_tokens": len(await service.run_on_thread(lambda: body.translated().token_ids(service.engine.intake)))
-    }
+    ids = await service.run_on_thread(lambda: body.translated().token_ids(service.engine.intake))
+    return {"input_tokens": len(ids)}
