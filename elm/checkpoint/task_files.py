@@ -9,14 +9,12 @@ import numpy as np
 
 from elm.checkpoint.names import Renamed
 from elm.checkpoint.source import INDEX_FILE, WEIGHTS_FILE, open_weights
-from elm.checkpoint.writer import write_json
+from elm.checkpoint.writer import EMBEDDER_FILES, write_json
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.detection import MULTI_LABEL, REGRESSION
 from elm.models.pooling import pooling_config
 from elm.models.sentence_transformers import listed_modules, score_activation
-
-_POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
 def task_config(description: Description) -> dict[str, Any]:
@@ -59,7 +57,7 @@ def copy_pooling(description: Description, folder: Path) -> None:
     repository = description.repository
     listed = [f"{path}/config.json" for kind, path in listed_modules(repository) if kind == "Pooling"]
     for file in repository.files:
-        if file in (*_POOLING_FILES, *listed) or file.endswith("_Pooling/config.json"):
+        if file in (*EMBEDDER_FILES, *listed) or file.endswith("_Pooling/config.json"):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             write_json(folder / file, repository.read_json(file))
     if "modules.json" not in repository.files and description.spec.causal:

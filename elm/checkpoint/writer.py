@@ -12,6 +12,7 @@ from elm.checkpoint.source import DTYPES, INDEX_FILE, WEIGHTS_FILE
 
 CARD = "README.md"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+EMBEDDER_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 SHARD_BYTES = 2 * 1024**3
 # A file begins with its header, which is known last. This much is left for it, and the format lets spaces fill it.
 _HEADER_ROOM = 128 * 1024

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from elm.data.notes import note_rereading
-from elm.data.parts import as_list, from_json, is_blank, read_calls, read_content, read_result, read_text
+from elm.data.parts import as_list, from_json, is_blank, read_calls, read_content, read_result
 from elm.errors import DataError
-
-__all__ = ["Message", "Tool", "from_json", "read_messages", "read_text", "read_tools", "read_turn"]
 
 Message = dict[str, Any]
 Tool = dict[str, Any]

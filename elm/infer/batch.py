@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rich.progress import MofNCompleteColumn, Progress
 
 from elm.config.schema.data import DataConfig
-from elm.console import console, counted, notice, notice_once
+from elm.console import console, counted, notice, notice_once, warn
 from elm.data.image_rows import IMAGE_FIELDS, pictures_of
 from elm.data.messages import Message
 from elm.data.parts import read_text
@@ -73,6 +73,8 @@ def write_answers(engine: Engine, batch: InputFile[Question], output: Path) -> N
             row, (request, reference) = running.popleft()
             while not request.finished:
                 engine.step()
+            if request.error:
+                warn(f"An answer has the finish_reason `error`. {request.error}")
             reference = reference if row.get("completion") in (None, "") else row["completion"]
             write({**row, **_answer(request), **({} if reference is None else {"reference": reference})})
     notice(f"Wrote {counted(batch.size, 'row')} to {output}.")

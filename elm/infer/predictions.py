@@ -26,10 +26,6 @@ _REFERENCES = {
 }
 
 
-def predictions(predictor: Predictor, inputs: list[Encoded]) -> list[dict[str, Any]]:
-    return predictor.results(inputs)
-
-
 def read_prompt_flags(reader: InputReader, prompt: str | None, context: str | None, images: list[str]) -> Any:
     """`--prompt`, which with `--context` is a question, or else `--image`."""
     if images or reader.task == "image-classification":
@@ -53,7 +49,7 @@ def read_inputs(path: Path, output: Path, data: DataConfig, reader: InputReader)
 def write_predictions(predictor: Predictor, inputs: InputFile[Encoded], output: Path) -> None:
     with answer_file(output) as write:
         while part := list(islice(inputs.rows, IN_FLIGHT)):
-            for (row, _), result in zip(part, predictions(predictor, [each for _, each in part]), strict=True):
+            for (row, _), result in zip(part, predictor.results([each for _, each in part]), strict=True):
                 kept = {new: row[name] for name, new in _REFERENCES.items() if name in row and name in result}
                 if "probs" in result and output.suffix.lower() in TABLES:
                     names = (f"prob_{label}" for label in predictor.model.labels)

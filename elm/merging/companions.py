@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from elm.checkpoint.writer import PROCESSOR_FILES
+from elm.checkpoint.writer import EMBEDDER_FILES, PROCESSOR_FILES
 from elm.console import warn
 from elm.errors import ConfigError
 from elm.merging import names
@@ -29,7 +29,6 @@ _VOCABULARY_FILES = (
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
 # Older processors keep their template in the first, and named templates such as `tool_use` are in the second.
 _OTHER_TEMPLATES = re.compile(r"chat_template\.json|additional_chat_templates/[^/]+\.jinja")
-_EMBEDDER_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 _MODULE_FILE = re.compile(r"\d+_[A-Z]\w+/[^/]+")
 _TOKEN_TRAITS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
@@ -88,7 +87,7 @@ def embedder_files(donor: Checkpoint) -> Files:
     of_modules = sorted(filter(_MODULE_FILE.fullmatch, stored)) if "modules.json" in stored else []
     for folder in dict.fromkeys(Path(name).parent for name in of_modules if name.endswith((".safetensors", ".bin"))):
         warn(f"The module {folder} is not merged. The result has that of {donor.name}.")
-    return _copied(donor, [*_EMBEDDER_FILES, *of_modules])
+    return _copied(donor, [*EMBEDDER_FILES, *of_modules])
 
 
 def model_card(spans: Spans, text: str, overrides: Sequence[str]) -> Files:

@@ -100,7 +100,7 @@ def _generate(plan: Any, build: Callable[[], Any], data: DataConfig, params: Any
 
 
 def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments: Namespace) -> None:
-    from elm.infer.predictions import predictions, read_inputs, read_prompt_flags, write_predictions
+    from elm.infer.predictions import read_inputs, read_prompt_flags, write_predictions
 
     flags = sampling_fields(arguments) | {"system": arguments.system}
     if given := [name for name, value in flags.items() if value is not None]:
@@ -112,4 +112,4 @@ def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments:
         write_predictions(build(), rows, arguments.output)
         return
     encoded = read_prompt_flags(reader, arguments.prompt, arguments.context, arguments.image)
-    print(json.dumps(predictions(build(), [encoded])[0], ensure_ascii=False))
+    print(json.dumps(build().results([encoded])[0], ensure_ascii=False))
