@@ -86,7 +86,7 @@ test-asan: install
 		-k "not without_a_compiler" -m "$(MARKS)" $(ARGS)
 
 test-arm: install
-	$(VENV)/bin/pytest -q tests/ops/native/test_arm.py $(ARGS)
+	$(VENV)/bin/pytest -q tests/ops/native/test_arm.py -m "$(MARKS)" $(ARGS)
 
 # llama.cpp is built for this processor, which takes some minutes. A generic build would be no fair peer.
 $(PEERS)/.llama-cpp: | $(PEERS)/.installed
