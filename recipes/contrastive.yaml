@@ -2,7 +2,7 @@
 model:
   name_or_path: sentence-transformers/all-MiniLM-L6-v2
 data:
-  train: data/help_pairs.jsonl  # 16 model-written rows
+  train: data/help_pairs.jsonl  # 16 model-written rows. They show the form, and are too few to improve the model
   eval: 0.25
 trainer:
   trainer_type: contrastive

@@ -5,6 +5,7 @@ usage: python recipes/make_speech.py [FOLDER]
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -31,4 +32,6 @@ def write_speech(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    if shutil.which("espeak-ng") is None:
+        sys.exit("This needs espeak-ng: `apt install espeak-ng`, or `brew install espeak-ng`.")
     write_speech(Path(sys.argv[1] if sys.argv[1:] else "runs/speech"))

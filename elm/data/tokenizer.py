@@ -47,16 +47,19 @@ def import_transformers(*, without_torch: bool = False) -> ModuleType:
 
 @contextmanager
 def without_torch_advice() -> Iterator[None]:
-    """transformers gives it on import, and its processors import it again."""
+    """transformers gives it on import, and its image processors give more."""
 
     def is_news(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
+        return not any(advice in record.getMessage() for advice in ("PyTorch was not found", "Install torchvision"))
 
-    logging.getLogger("transformers").addFilter(is_news)
+    loggers = [logging.getLogger(name) for name in ("transformers", "transformers.utils.import_utils")]
+    for logger in loggers:
+        logger.addFilter(is_news)
     try:
         yield
     finally:
-        logging.getLogger("transformers").removeFilter(is_news)
+        for logger in loggers:
+            logger.removeFilter(is_news)
 
 
 def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:
