@@ -2,7 +2,7 @@
 
 import pytest
 
-# `make test` leaves these to `make test-slow`. Most start several processes, or train several runs.
+# `make test` leaves these to `make test-slow`. Each takes over five seconds on a slow processor.
 SLOW = {
     "test_a_stopped_run_resumes_to_the_released_losses_and_logits": ("full", "qlora"),
     "test_a_seed_draws_the_released_weights": ("classifier",),
@@ -10,7 +10,7 @@ SLOW = {
     "test_a_run_that_is_stopped_and_killed_ends_like_an_unbroken_one": (),
     "test_a_failed_write_stops_the_run_and_keeps_the_last_good_checkpoint": (),
     "test_an_earlier_step_is_the_model_of_a_run_that_ended_there": (),
-    "test_every_way_to_quantize_gives_the_rounded_models_logits": ("nf4",),
+    "test_every_way_to_quantize_gives_the_rounded_models_logits": (),
     "test_any_damage_gives_the_unbroken_run_or_names_the_file": ("0", "1", "2", "9"),
     "test_training_learns_the_transcripts_and_reports_wer": (),
     "test_grpo_raises_its_reward_and_resumes_exactly": (),
@@ -42,6 +42,29 @@ SLOW = {
     "test_a_classifier_learns_its_labels_and_reports_macro_f1": (),
     "test_for_pairs_it_is_given_both_rewards": (),
     "test_training_and_its_teacher_are_exact_unless_asked": (),
+    "test_each_axis_gives_the_single_device_gradients_and_splits_the_work": (),
+    "test_each_kind_of_state_follows_the_forward_pass_and_is_never_copied": (),
+    "test_an_accumulated_loss_is_the_formulas": (),
+    "test_the_triton_form_equals_the_definition_in_interpret_mode": (),
+    "test_adapters_on_packed_experts_equal_their_merged_weights": (),
+    "test_dpo_learns_with_the_bare_base_as_its_reference": (),
+    "test_the_same_text_with_another_image_shares_no_page_after_it": (),
+    "test_flash_attentions_memory_is_linear_in_the_length": (),
+    "test_the_tower_is_frozen_and_an_export_keeps_the_processors_settings": (),
+    "test_an_encoder_decoder_generates_what_its_forward_pass_predicts": (),
+    "test_submitit_launcher_saves_no_secret": (),
+    "test_without_a_compiler_it_says_so_once_and_uses_xla": (),
+    "test_the_command_generates_as_from_the_values": (),
+    "test_small_updates_to_bf16_weights_are_not_rounded_away": (),
+    "test_a_large_model_is_set_up_trained_scored_and_asked": (),
+    "test_packed_experts_load_from_one_tensor_onto_a_mesh": (),
+    "test_a_frozen_bf16_base_is_not_copied": (),
+    "test_it_follows_adam_while_gradients_of_very_different_sizes_shrink": (),
+    "test_a_card_has_names_settings_and_metrics_and_no_path_or_key": (),
+    "test_the_balance_loss_of_experts_is_added": (),
+    "test_whole_weights_are_quantized_after_they_are_read": (),
+    "test_a_packed_example_is_as_it_would_be_alone": (),
+    "test_sounds_in_one_batch_give_what_each_gives_alone_and_share_no_pages": (),
 }
 
 # Only `make test-all` runs these. Most repeat for one more family or task what the named cases, or the examples, show.
