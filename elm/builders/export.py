@@ -6,7 +6,7 @@ from elm.builders.backend import start_backend
 from elm.builders.card import export_card
 from elm.builders.description import describe_model
 from elm.builders.model import resolve_model
-from elm.builders.saving import TEMPLATE_FILE, new_stop_ids, tokenizer_to_save, trained_spellings
+from elm.builders.saving import new_stop_ids, tokenizer_to_save, trained_spellings
 from elm.builders.tokenizer import load_chat
 from elm.builders.weights import open_checkpoint
 from elm.checkpoint.export import export_model, require_plain_towers
@@ -15,7 +15,7 @@ from elm.config import ModelConfig, RunConfig
 from elm.config.checkpoints import run_config_of
 from elm.console import notice, warn
 from elm.data.portable import PortableTokenizer
-from elm.data.tokenizer import load_stored_tokenizer, template_of
+from elm.data.tokenizer import TEMPLATE_FILE, load_stored_tokenizer, template_of
 from elm.errors import CheckpointError, ConfigError
 from elm.files import atomic_file, atomic_folder, require_vacant
 from elm.hub import Repository

@@ -9,14 +9,12 @@ from elm.config import ModelConfig
 from elm.console import warn
 from elm.data import Chat
 from elm.data.portable import PortableTokenizer, spelled_in
-from elm.data.tokenizer import VOCABULARY_FILES
+from elm.data.tokenizer import TEMPLATE_FILE, VOCABULARY_FILES
 from elm.files import require_vacant
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.train.run_directory import RunDirectory
-
-TEMPLATE_FILE = "chat_template.jinja"
 
 
 def save_model(config: ModelConfig, model: Model, folder: Path) -> None:

@@ -16,13 +16,13 @@ from elm.builders.fit import Fit
 from elm.builders.identity import choices_of, run_identity
 from elm.builders.model import ModelPlan, resolve_model
 from elm.builders.samples import SamplesPlan
-from elm.builders.saving import TEMPLATE_FILE
 from elm.checkpoint.adapter import export_adapter
 from elm.checkpoint.export import export_model
 from elm.config import RunConfig, dump_config
 from elm.console import notice
 from elm.data import Chat, Datasets
 from elm.data.portable import PortableTokenizer
+from elm.data.tokenizer import TEMPLATE_FILE
 from elm.errors import ConfigError
 from elm.files import write_text
 from elm.models.base import Model

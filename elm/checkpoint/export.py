@@ -21,6 +21,7 @@ from elm.checkpoint.tensors import model_tensors
 from elm.checkpoint.writer import CARD, PROCESSOR_FILES, write_json, write_weights
 from elm.console import notice, warn
 from elm.data.portable import PortableTokenizer
+from elm.data.tokenizer import TEMPLATE_FILE
 from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.models.base import Model, shallow_copy
@@ -130,7 +131,7 @@ def _without_remote_code(description: Description, config: dict[str, Any]) -> di
 
 def _copy_processor(repository: Repository, folder: Path) -> None:
     # A processor prefers its older template file to the one that the tokenizer has saved.
-    older = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
+    older = () if (folder / TEMPLATE_FILE).exists() else ("chat_template.json",)
     for file in repository.files & {*PROCESSOR_FILES, *older}:
         shutil.copyfile(repository.path(file), folder / file)
 

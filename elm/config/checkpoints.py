@@ -11,6 +11,7 @@ from elm.config.schema.model import ModelConfig
 from elm.config.schema.run import RunConfig
 from elm.config.validation import validate
 from elm.errors import CheckpointError
+from elm.files import expand_home
 
 
 def is_checkpoint(name: str | os.PathLike[str]) -> bool:
@@ -61,4 +62,4 @@ def _run_document(checkpoint: str | os.PathLike[str]) -> Document:
 
 
 def _absolute(name: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 (links stay as the user named them)
+    return Path(os.path.abspath(expand_home(name)))  # noqa: PTH100 (links stay as the user named them)

@@ -43,7 +43,7 @@ def typed(value: Any, shape: Shape, folder: Path | None) -> Any:
     value = _scalar(value, shape)
     if isinstance(value, str) and value:
         if shape.marked(PathRole.OUTPUT) and not is_url(value):
-            return os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111 (links stay as the user named them)
+            return os.path.abspath(expand_home(value))  # noqa: PTH100 (links stay as the user named them)
         if shape.marked(PathRole.INPUT):
             return find_path(value, folder)
         if shape.marked(PathRole.FUNCTION) and ".py:" in value:

@@ -20,6 +20,7 @@ Tokenizer = Any
 """A transformers tokenizer. Naming its class would import transformers."""
 
 END_OF_TURN = {"chatml": "<|im_end|>", "llama3": "<|eot_id|>"}
+TEMPLATE_FILE = "chat_template.jinja"
 VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"}
 _ITS_FILES = re.compile(
     r"(config|tokenizer[^/]*|vocab|tekken|special_tokens_map|added_tokens|chat_template)\.json"
@@ -124,7 +125,7 @@ def _trained_its_tokens(adapter: Repository) -> bool:
 
 def _has_template_for_images(repository: Repository) -> bool:
     """The tokenizer's own may then be that of the text model."""
-    is_older = "chat_template.json" in repository.files and "chat_template.jinja" not in repository.files
+    is_older = "chat_template.json" in repository.files and TEMPLATE_FILE not in repository.files
     return is_older and "vision_config" in repository.read_optional_json("config.json")
 
 
@@ -141,8 +142,8 @@ def _download(repository: Repository) -> str:
 
 def template_of(adapter: Repository) -> Any:
     """The template that an adapter was saved with, if any, is the one that it was trained on."""
-    if "chat_template.jinja" in adapter.files:
-        return _read_template(str(adapter.path("chat_template.jinja")))
+    if TEMPLATE_FILE in adapter.files:
+        return _read_template(str(adapter.path(TEMPLATE_FILE)))
     template = adapter.read_optional_json("tokenizer_config.json").get("chat_template")
     return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
 
