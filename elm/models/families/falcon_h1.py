@@ -3,11 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from elm.layers.mamba2 import Mamba2Spec, step_limits
 from elm.layers.norm import NormSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
 from elm.models import common
-from elm.models.families import llama
+from elm.models.families import granitemoehybrid, llama
 from elm.models.family import Family, generator_classes
 from elm.models.rules import Rule, Squeeze
 
@@ -26,20 +25,11 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
         config, input_scale=config["attention_in_multiplier"], output_scale=config["attention_out_multiplier"]
     )
     attention = replace(attention, scale=config["key_multiplier"] * attention.head_size**-0.5)
-    mamba = Mamba2Spec(
-        hidden_size=config["hidden_size"],
-        heads=config["mamba_n_heads"],
-        head_size=config["mamba_d_head"],
-        state_size=config["mamba_d_state"],
-        groups=config["mamba_n_groups"],
-        taps=config["mamba_d_conv"],
-        activation=config["hidden_act"],
-        norm=replace(norm, groups=config["mamba_n_groups"]) if config["mamba_rms_norm"] else None,
+    mamba = granitemoehybrid.read_mamba(
+        config,
+        norm if config["mamba_rms_norm"] else None,
         norm_before_gate=config["mamba_norm_before_gate"],
-        input_bias=config["mamba_proj_bias"],
         output_bias=config["projectors_bias"],
-        conv_bias=config["mamba_conv_bias"],
-        step_limits=step_limits(config["time_step_limit"]),
         input_scale=config["ssm_in_multiplier"],
         projection_scales=tuple(config["ssm_multipliers"]),
         output_scale=config["ssm_out_multiplier"],

@@ -3,15 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from elm.layers.attention import AttentionSpec
 from elm.layers.moe import ClampedSwiglu, MoESpec
 from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models.families import qwen3_moe
-from elm.models.family import Family, by_layer_type, decoder_classes
-from elm.models.rope_config import read_rope
+from elm.models.family import Family, decoder_classes
 from elm.models.rules import Rule, Split, Stack, Transform, Transpose
 
 NAMES = qwen3_moe.NAMES | {"layers.{layer}.mlp.router": "model.layers.{layer}.mlp.router"}
@@ -33,16 +31,7 @@ RULES = {
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    attention = AttentionSpec(
-        hidden_size=config["hidden_size"],
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_key_value_heads"],
-        head_size=config["head_dim"],
-        rope=read_rope(config, config["head_dim"]),
-        qkv_bias=config["attention_bias"],
-        output_bias=config["attention_bias"],
-        sinks=True,
-    )
+    attention = common.attention(config, sinks=True)
     router = RouterSpec(
         num_experts=config["num_local_experts"],
         top_k=config["num_experts_per_tok"],
@@ -56,9 +45,9 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
         router=router,
         bias=True,
     )
-    norm, sliding = NormSpec(config["rms_norm_eps"]), replace(attention, window=config["sliding_window"])
-    mixers = by_layer_type(config, full_attention=attention, sliding_attention=sliding)
-    return common.decoder(config, [common.block(mixer, moe, norm) for mixer in mixers], norm)
+    norm = NormSpec(config["rms_norm_eps"])
+    blocks = [common.block(replace(attention, window=window), moe, norm) for window in common.windows(config)]
+    return common.decoder(config, blocks, norm)
 
 
 FAMILY = Family(

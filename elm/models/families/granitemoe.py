@@ -1,6 +1,5 @@
 """Granite's mixtures of experts, which store all of a layer's experts in two tensors."""
 
-from dataclasses import replace
 from typing import Any
 
 from elm.layers.architecture import Architecture
@@ -28,9 +27,7 @@ RENAMES = {
 
 
 def architecture(config: dict[str, Any]) -> Architecture:
-    dense = granite.architecture(config | {"mlp_bias": False})
-    layers = tuple(replace(kind, sparse=True) for kind in dense.layers)
-    return replace(dense, layers=layers, experts=mixtral.read_experts(config, dense.mlp_size, normalized=True))
+    return mixtral.with_experts(config, granite.architecture(config | {"mlp_bias": False}))
 
 
 HELD = {r"\.router\.layer\b": ".router"}

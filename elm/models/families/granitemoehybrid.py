@@ -26,8 +26,26 @@ NAMES = granitemoe.NAMES | {
 RULES = granitemoe.RULES | {"layers.{layer}.mamba.conv1d.weight": Rule((Squeeze(1),))}
 
 
+def read_mamba(config: dict[str, Any], norm: NormSpec | None, **settings: Any) -> Mamba2Spec:
+    """From the `mamba_*` keys, which Falcon-H1 has too."""
+    return Mamba2Spec(
+        hidden_size=config["hidden_size"],
+        heads=config["mamba_n_heads"],
+        head_size=config["mamba_d_head"],
+        state_size=config["mamba_d_state"],
+        groups=config["mamba_n_groups"],
+        taps=config["mamba_d_conv"],
+        activation=config["hidden_act"],
+        norm=replace(norm, groups=config["mamba_n_groups"]) if norm else None,
+        input_bias=config["mamba_proj_bias"],
+        conv_bias=config["mamba_conv_bias"],
+        step_limits=step_limits(config["time_step_limit"]),
+        **settings,
+    )
+
+
 def _feed_forward(config: dict[str, Any]) -> FeedForwardSpec:
-    shared = replace(common.mlp(config), size=config["shared_intermediate_size"], form="fused")
+    shared = common.mlp(config, size=config["shared_intermediate_size"], form="fused")
     if not config["num_local_experts"]:
         return shared
     router = RouterSpec(
@@ -44,36 +62,21 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     head_size = config.get("head_dim") or hidden // config["num_attention_heads"]
     rope = read_rope(config, head_size) if config["position_embedding_type"] == "rope" else None
     attention = common.attention(config, rope=rope, scale=config["attention_multiplier"])
-    mamba = Mamba2Spec(
-        hidden_size=hidden,
-        heads=config["mamba_n_heads"],
-        head_size=config["mamba_d_head"],
-        state_size=config["mamba_d_state"],
-        groups=config["mamba_n_groups"],
-        taps=config["mamba_d_conv"],
-        activation=config["hidden_act"],
-        norm=replace(norm, groups=config["mamba_n_groups"]),
-        input_bias=config["mamba_proj_bias"],
-        output_bias=config["mamba_proj_bias"],
-        conv_bias=config["mamba_conv_bias"],
-        step_limits=step_limits(config["time_step_limit"]),
-    )
+    mamba = read_mamba(config, norm, output_bias=config["mamba_proj_bias"])
     blocks = [
         replace(common.block(mixer, _feed_forward(config), norm), residual_scale=config["residual_multiplier"])
         for mixer in by_layer_type(config, full_attention=attention, linear_attention=mamba)
     ]
-    spec = common.decoder(config, blocks, norm)
-    head = replace(spec.head, scale=1 / config["logits_scaling"])
-    return replace(spec, embedding=EmbeddingSpec(scale=config["embedding_multiplier"]), head=head)
+    spec = common.decoder(config, blocks, norm, scale=1 / config["logits_scaling"])
+    return replace(spec, embedding=EmbeddingSpec(scale=config["embedding_multiplier"]))
 
 
-CLASSES = generator_classes("GraniteMoeHybrid")
 FAMILY = Family(
     model_type="granitemoehybrid",
     architecture=architecture,
     names=NAMES,
     rules=RULES,
-    classes=CLASSES,
+    classes=generator_classes("GraniteMoeHybrid"),
     renames=granitemoe.RENAMES,
     held=granitemoe.HELD,
 )

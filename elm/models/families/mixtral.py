@@ -27,10 +27,14 @@ def read_experts(config: dict[str, Any], mlp_size: int, normalized: bool) -> Exp
     )
 
 
-def architecture(config: dict[str, Any]) -> Architecture:
-    dense = mistral.architecture(config)
+def with_experts(config: dict[str, Any], dense: Architecture) -> Architecture:
+    """Experts in place of every MLP."""
     layers = tuple(replace(kind, sparse=True) for kind in dense.layers)
     return replace(dense, layers=layers, experts=read_experts(config, dense.mlp_size, normalized=True))
+
+
+def architecture(config: dict[str, Any]) -> Architecture:
+    return with_experts(config, mistral.architecture(config))
 
 
 FAMILY = Family(

@@ -12,10 +12,8 @@ NAMES = llama.NAMES | llama.PLAIN_MLP_NAMES
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    norm, mlp = (
-        NormSpec(config["norm_eps"], "layer_plus_one"),
-        common.mlp(config, form="plain", bias=config["mlp_bias"]),
-    )
+    norm = NormSpec(config["norm_eps"], "layer_plus_one")
+    mlp = common.mlp(config, form="plain", bias=config["mlp_bias"])
     block = common.block(common.attention(config, partial_rotary=True), mlp, norm)
     return common.decoder(config, [block] * config["num_hidden_layers"], norm)
 

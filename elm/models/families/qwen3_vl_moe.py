@@ -14,7 +14,7 @@ _EXPERTS = "layers.{layer}.mlp", "model.layers.{layer}.mlp.experts"
 
 def architecture(config: dict[str, Any]) -> Architecture:
     always = {"norm_topk_prob": True, "num_local_experts": config["num_experts"]}
-    return qwen3_vl.architecture({"output_router_logits": False} | config | always, qwen3_moe.architecture)
+    return qwen3_vl.architecture(config | always, qwen3_moe.architecture)
 
 
 WRAPPER = replace(
