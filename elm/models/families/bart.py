@@ -9,7 +9,7 @@ from elm.layers.cross_attention import CrossAttentionSpec
 from elm.layers.mlp import MlpSpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import EmbeddingSpec, EncoderSpec, HeadSpec, ModelSpec
-from elm.models.family import Family
+from elm.models.family import Family, refuse_unless
 from elm.models.rules import Rule, Squeeze
 
 NORM = NormSpec(1e-5, "layer")
@@ -43,6 +43,8 @@ def blocks(config: dict[str, Any], half: str, norms: Norms, *, key_bias: bool = 
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
+    # Untied, transformers gives the encoder and the decoder a token table each, and does not use the shared one.
+    refuse_unless(config, tie_word_embeddings=True)
     norms, scale = Norms(output=NORM, after_sum=True), config["d_model"] ** 0.5 if config["scale_embedding"] else 1
     start, end = config["decoder_start_token_id"], config["eos_token_id"]
     return ModelSpec(

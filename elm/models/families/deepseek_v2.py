@@ -9,7 +9,7 @@ from elm.models.family import Family, decoder_classes, refuse_unless
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
     # transformers never normalises the shares, whatever the config says.
-    refuse_unless(config, moe_layer_freq=1, scoring_func="softmax", norm_topk_prob=False)
+    refuse_unless(config, norm_topk_prob=False)
     if config["topk_method"] != "group_limited_greedy":
         refuse_unless(config, topk_method="greedy")
         config = config | {"n_group": 1, "topk_group": 1}

@@ -46,6 +46,9 @@ def latent_attention(config: dict[str, Any], *, rotary: bool = True) -> LatentAt
 def router(config: dict[str, Any], **settings: Any) -> RouterSpec:
     settings.setdefault("scoring", "sigmoid")
     settings.setdefault("selection_bias", True)
+    refuse_unless(config, scoring_func=settings["scoring"])
+    if settings["selection_bias"]:
+        refuse_unless(config, topk_method="noaux_tc")
     return RouterSpec(
         num_experts=config["n_routed_experts"],
         top_k=config["num_experts_per_tok"],
@@ -59,6 +62,7 @@ def router(config: dict[str, Any], **settings: Any) -> RouterSpec:
 
 def feed_forwards(config: dict[str, Any], routing: RouterSpec, bias: bool = False) -> list[FeedForwardSpec]:
     """Each layer's, by `mlp_layer_types` or else `first_k_dense_replace`. `bias` is not for the routed experts."""
+    refuse_unless(config, moe_layer_freq=1)
     mlp, size, shared = common.mlp(config, bias=bias), config["moe_intermediate_size"], config["n_shared_experts"]
     moe = MoESpec(
         hidden_size=config["hidden_size"],
@@ -80,7 +84,6 @@ def decoder(config: dict[str, Any], mixer: MixerSpec, routing: RouterSpec, bias:
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    refuse_unless(config, moe_layer_freq=1, scoring_func="sigmoid", topk_method="noaux_tc")
     return decoder(config, latent_attention(config), router(config))
 
 

@@ -4,12 +4,11 @@ from typing import Any
 
 from elm.layers.spec import ModelSpec
 from elm.models.families import deepseek_v3
-from elm.models.family import Family, generator_classes, refuse_unless
+from elm.models.family import Family, generator_classes
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    refuse_unless(config, topk_method="noaux_tc")
-    return deepseek_v3.decoder(config, deepseek_v3.latent_attention(config), deepseek_v3.router(config))
+    return deepseek_v3.architecture(config)
 
 
 FAMILY = Family(

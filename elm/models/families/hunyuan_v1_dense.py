@@ -6,7 +6,7 @@ from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models.families import llama
-from elm.models.family import Family, decoder_classes
+from elm.models.family import Family, decoder_classes, refuse_unless
 
 NAMES = llama.NAMES | {
     "layers.{layer}.attention.q_norm": "model.layers.{layer}.self_attn.query_layernorm",
@@ -15,6 +15,7 @@ NAMES = llama.NAMES | {
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
+    refuse_unless(config, use_qk_norm=True)
     norm, rope = NormSpec(config["rms_norm_eps"]), config["rope_parameters"]
     if rope["rope_type"] == "dynamic" and rope.get("alpha"):
         # With `alpha`, nothing about it is dynamic.

@@ -27,7 +27,7 @@ RENAMES = mixtral.RENAMES | {r"\.forget_gate\.": ".", r"\.block_sparse_moe\.(?=\
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
-    refuse_unless(config, mla_use_nope=True, moe_router_activation_func="sigmoid", moe_layer_freq=1)
+    refuse_unless(config, mla_use_nope=True, moe_router_activation_func="sigmoid")
     norm = NormSpec(config["rms_norm_eps"])
     kda = KdaSpec(
         hidden_size=config["hidden_size"],
