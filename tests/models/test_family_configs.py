@@ -26,3 +26,33 @@ def described(folder, model_type, **config):
 def test_a_setting_that_the_family_does_not_compute_is_refused(tmp_path, model_type, key, value):
     with pytest.raises(elm.CheckpointError, match=f"it sets {key} to"):
         described(tmp_path, model_type, **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "message"),
+    [
+        ("roberta", {"pad_token_id": None}, "no value for pad_token_id"),
+        ("nemotron", {}, "no value for num_key_value_heads"),
+        ("lfm2_moe", {}, "no value for layer_types"),
+        ("deepseek_v2", {}, "no value for num_experts_per_tok"),
+        ("gemma4_text", {"enable_moe_block": True}, "no value for num_experts"),
+        ("hunyuan_v1_dense", {"rope_scaling": {"type": "dynamic", "alpha": 9.0, "factor": 1.0}}, "for head_dim"),
+        ("muse_glimmer_text", {"num_hidden_layers": 2, "layer_rope_theta": [0]}, "1 entries for 2 layers"),
+        ("vit", {"image_size": [224, 112]}, "image_size is .* only squares"),
+    ],
+)
+def test_a_missing_or_misshapen_value_is_named(tmp_path, model_type, config, message):
+    with pytest.raises(elm.CheckpointError, match=message):
+        described(tmp_path, model_type, **config)
+
+
+def test_vit_reads_sizes_that_are_pairs(tmp_path):
+    config = {"architectures": ["ViTForImageClassification"]}
+    pairs = described(tmp_path, "vit", image_size=[32, 32], patch_size=[8, 8], **config)
+    assert pairs.vision.tower == described(tmp_path, "vit", image_size=32, patch_size=8, **config).vision.tower
+
+
+def test_muse_glimmer_may_have_fewer_layers_than_rope_bases(tmp_path):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}, "layer_rope_theta": [5.0, 0, 5.0]}
+    blocks = described(tmp_path, "muse_glimmer_text", num_hidden_layers=2, **rope).spec.blocks
+    assert [block.rope is not None for block in blocks] == [True, False]

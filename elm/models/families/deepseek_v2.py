@@ -3,11 +3,12 @@
 from typing import Any
 
 from elm.layers.spec import ModelSpec
-from elm.models.families import deepseek_v3, qwen3_moe
+from elm.models.families import deepseek_v3, qwen3_moe, require
 from elm.models.family import Family, decoder_classes, refuse_unless
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
+    require(config, "num_experts_per_tok")
     # transformers never normalises the shares, whatever the config says.
     refuse_unless(config, norm_topk_prob=False)
     if config["topk_method"] != "group_limited_greedy":

@@ -12,7 +12,7 @@ from elm.layers.per_layer import PerLayerSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
 from elm.models import common
-from elm.models.families import gemma2
+from elm.models.families import gemma2, require
 from elm.models.family import Family, refuse_unless
 from elm.models.rope_config import read_rope
 from elm.models.rules import fused_experts
@@ -55,6 +55,7 @@ def _block(config: dict[str, Any], layer: int, window: int | None) -> BlockSpec:
     mlp = replace(mlp, size=2 * mlp.size) if reuses and config["use_double_wide_mlp"] else mlp
     feed_forward: FeedForwardSpec = mlp
     if config["enable_moe_block"]:
+        require(config, "num_experts", "top_k_experts", "moe_intermediate_size")
         router = RouterSpec(num_experts=config["num_experts"], top_k=config["top_k_experts"], expert_scales=True)
         size = config["moe_intermediate_size"]
         moe = MoESpec(hidden_size=hidden, size=size, activation=mlp.activation, router=router)

@@ -5,7 +5,7 @@ from typing import Any
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
-from elm.models.families import llama
+from elm.models.families import llama, require
 from elm.models.family import Family, decoder_classes, refuse_unless
 
 NAMES = llama.NAMES | {
@@ -18,6 +18,7 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     refuse_unless(config, use_qk_norm=True)
     norm, rope = NormSpec(config["rms_norm_eps"]), config["rope_parameters"]
     if rope["rope_type"] == "dynamic" and rope.get("alpha"):
+        require(config, "head_dim")
         # With `alpha`, nothing about it is dynamic.
         theta = rope["rope_theta"] * rope["alpha"] ** (config["head_dim"] / (config["head_dim"] - 2))
         config = config | {"rope_parameters": {"rope_type": "default", "rope_theta": theta}}

@@ -7,7 +7,7 @@ from elm.layers.norm import NormSpec
 from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
-from elm.models.families import lfm2
+from elm.models.families import lfm2, require
 from elm.models.family import Family, generator_classes
 
 _MOE = "model.layers.{layer}.feed_forward"
@@ -21,6 +21,7 @@ NAMES = lfm2.NAMES | {
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:
+    require(config, "layer_types")
     norm, mlp = NormSpec(config["norm_eps"]), common.mlp(config, activation="silu")
     router = RouterSpec(
         num_experts=config["num_experts"],

@@ -20,6 +20,9 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
     attention = common.attention(config, scale=scale, qk_norm=NormSpec(eps, "rms_no_weight"), output_gate="apart")
     if set(config["layer_rope_theta"]) - {0, config["rope_parameters"]["rope_theta"]}:
         raise CheckpointError("its layer_rope_theta holds another base than rope_theta, which elm does not compute.")
+    windows, thetas = common.windows(config), config["layer_rope_theta"]
+    if len(thetas) < len(windows):
+        raise CheckpointError(f"its layer_rope_theta has {len(thetas)} entries for {len(windows)} layers.")
     blocks = [
         BlockSpec(
             mixer=replace(attention, window=window, rope=attention.rope if theta else None),
@@ -27,7 +30,7 @@ def architecture(config: dict[str, Any]) -> ModelSpec:
             feed_forward=common.mlp(config, activation=config["hidden_activation"]),
             feed_forward_norms=norms,
         )
-        for window, theta in zip(common.windows(config), config["layer_rope_theta"], strict=True)
+        for window, theta in zip(windows, thetas, strict=False)
     ]
     head = {"scale": config["output_multiplier"], "soft_cap": config["final_logit_softcapping"]}
     return replace(common.decoder(config, blocks, NormSpec(eps), **head), embedding=EmbeddingSpec(unit_rms_eps=eps))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from elm.layers.architecture import Architecture
-from elm.models.families import bert
+from elm.models.families import bert, require
 from elm.models.family import Family
 
 NAMES = {own: path.replace("bert.", "roberta.") for own, path in bert.NAMES.items()}
@@ -12,6 +12,7 @@ NAMES |= {"pooler": "classifier.dense", "classifier": "classifier.out_proj"}
 
 
 def architecture(config: dict[str, Any]) -> Architecture:
+    require(config, "pad_token_id")
     first = config["pad_token_id"] + 1
     return replace(
         bert.architecture(config), first_position=first, max_positions=config["max_position_embeddings"] - first

@@ -3,6 +3,7 @@
 from typing import Any
 
 from elm.data.image_reader import SquareFormat
+from elm.errors import CheckpointError
 from elm.layers.spec import ModelSpec
 from elm.models.family import Family
 from elm.models.rules import Rule, Squeeze
@@ -27,7 +28,17 @@ RENAMES = {
 }
 
 
+def _side(config: dict[str, Any], key: str) -> int:
+    """A size is one number, or a height and a width."""
+    if isinstance(size := config[key], int):
+        return size
+    if len(set(size)) != 1:
+        raise CheckpointError(f"its {key} is {list(size)}, and elm supports only squares.")
+    return size[0]
+
+
 def vision(config: dict[str, Any]) -> Vision:
+    config = config | {key: _side(config, key) for key in ("image_size", "patch_size")}
     blocks = (common.plain_block(config, qkv_bias=config["qkv_bias"]),) * config["num_hidden_layers"]
     return Vision(
         tower=common.square_tower(config, blocks=blocks, class_token=True, init_std=config["initializer_range"]),
