@@ -75,7 +75,9 @@ def _with_decodes(
     cache = cache._replace(kv_lengths=cache.kv_lengths * decodes)
     key_block = min(max(_GATHERED_KEYS // len(seqs), KEY_BLOCK), 2048)
     attend_each = jax.vmap(partial(_attend_queries, spec, key_block, cache, layer, bias))
-    parts = attend_each(q.at[tokens, None].get(mode="clip"), cache.kv_lengths[seqs, None] - 1, seqs)
+    # At position -1, a slot that does not decode would loop over the whole chunk before 0, and all others with it.
+    positions = (cache.kv_lengths[seqs, None] - 1).clip(0)
+    parts = attend_each(q.at[tokens, None].get(mode="clip"), positions, seqs)
     return jax.tree.map(lambda result, part: result.at[tokens].set(part[:, 0], mode="drop"), results, parts)
 
 

@@ -4,9 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+from elm.ops.attention import paged_reference
 from elm.ops.attention.kv_cache import KVCache, kv_head_copies, pool_dtype
 from elm.ops.attention.paged import attend_paged
-from elm.ops.attention.spec import NO_WINDOW, Scoring
+from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
 
 HEADS, SIZE, PAGE, SPARE_PAGE = 4, 16, 8, 80
 PLAIN = {"dtype": "float32", "int8": False, "tp": 1, "window": NO_WINDOW, "soft_cap": None, "causal": True}
@@ -66,3 +67,24 @@ def test_ragged_steps_equal_dense_attention(runtime_on, monkeypatch, name, kerne
         expected = [by_definition(case, *(x[:end] for x in own)) for own, end in zip(sequences, ends, strict=True)]
         np.testing.assert_allclose(np.asarray(output, np.float64), flat(expected), atol=case.tolerance)
     assert np.asarray(pool[0]).tobytes() == untouched
+
+
+def test_an_unused_slot_adds_no_key_blocks_to_a_chunked_decode(monkeypatch):
+    reads, read = [], paged_reference.read
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: reads.append(1))
+        return read(*arguments)
+
+    monkeypatch.setattr(paged_reference, "read", counted)
+    sizes = {"heads": HEADS, "kv_heads": HEADS, "head_size": SIZE, "page_size": PAGE}
+    scoring = Scoring(0.25, window=8192, chunked=True)
+    spec = CallSpec(platform="gpu", dtype=np.dtype("float32"), precision="highest", scoring=scoring, **sizes)
+    random = np.random.default_rng(0)
+    q, pool = (random.normal(size=shape).astype(np.float32) for shape in ((2, HEADS, SIZE), (1, 1, PAGE, 8, SIZE)))
+    cache = KVCache(pool, None, np.zeros((2, 1), np.int32), np.array([PAGE, 0]), np.array([0, 1, 1]))
+    (output, _), _ = jax.jit(lambda cache: paged_reference.attend(spec, q, (), cache, 0, None, batched=True))(cache)
+    expected = by_definition(SimpleNamespace(**PLAIN), q[:1].repeat(PAGE, 0), pool[0, 0, :, ::2], pool[0, 0, :, 1::2])
+    np.testing.assert_allclose(output[0], expected[-1], atol=1e-5)
+    jax.effects_barrier()
+    assert len(reads) == 1
