@@ -33,6 +33,7 @@ _FORMS = {
     "avx2": ["-march=haswell"],
     "portable": [],
 }
+_REQUIRED_FEATURES = {"avx512": {"avx512bw", "avx512dq", "avx512vl"}, "avx2": {"avx2", "fma"}}
 
 
 def available(device_platform: str) -> bool:
@@ -48,7 +49,7 @@ def kernel(name: str, results: Any, **options: Any) -> Callable[..., Any]:
 
 
 def _form() -> str:
-    form = os.environ.get("ELM_KERNELS", "native")
+    form = os.environ.get("ELM_KERNELS") or "native"
     if form not in (*_FORMS, "none"):
         raise ElmError(f"ELM_KERNELS is {form!r}, and must be one of {', '.join(_FORMS)} or none.")
     return form
@@ -57,6 +58,7 @@ def _form() -> str:
 @cache
 def _load(form: str) -> ctypes.CDLL | None:
     try:
+        _check_processor(form)
         library = ctypes.CDLL(str(_build(form)))
         library.elm_start(cpu_count())
         if not library.elm_products_are_right(False):
@@ -77,11 +79,25 @@ def _integers_are_right(form: str) -> bool:
     return right
 
 
+def _check_processor(form: str) -> None:
+    """An instruction that the processor lacks would end the process. Only Linux lists the features."""
+    features = cpu_features()
+    if features and (missing := _REQUIRED_FEATURES.get(form, set()) - features):
+        raise ElmError(f"ELM_KERNELS is {form}, and this processor lacks {', '.join(sorted(missing))}.")
+
+
+def _shell_words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise ElmError(f"{variable} cannot be split into words: {error}.") from error
+
+
 def _build(form: str) -> Path:
-    compiler = os.environ.get("CXX", "").strip() or "c++"
+    compiler = os.environ.get("CXX", "").strip()
     # As for make, it may be a command of several words, such as `ccache g++`.
-    program = [compiler] if Path(compiler).is_file() else shlex.split(compiler)
-    command = [*program, *_FLAGS, *_FORMS[form], *shlex.split(os.environ.get("ELM_CXXFLAGS", ""))]
+    program = [compiler] if Path(compiler).is_file() else _shell_words("CXX") or ["c++"]
+    command = [*program, *_FLAGS, *_FORMS[form], *_shell_words("ELM_CXXFLAGS")]
     sources = [path.read_text() for path in sorted(_FOLDER.iterdir()) if path.suffix in (".h", ".cc")]
     key = hashlib.sha256(repr((command, sources, jax.__version__, sorted(cpu_features()))).encode()).hexdigest()
     path = cache_directory("kernels") / f"{key[:24]}.so"

@@ -54,3 +54,15 @@ def test_a_cache_that_cannot_be_made_is_named(compiler, tmp_path):
     (tmp_path / "cache").write_text("a file")
     with pytest.raises(ElmError, match=r"cannot be made: Not a directory\. Set ELM_CACHE"):
         library._build("portable")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [("ELM_KERNELS", "avx512", "lacks avx512bw"), ("ELM_CXXFLAGS", "-I'a", "ELM_CXXFLAGS cannot be split")],
+)
+def test_a_setting_that_cannot_work_falls_back_to_xla(compiler, monkeypatch, capsys, variable, value, cause):
+    monkeypatch.setenv(variable, value)
+    monkeypatch.setattr(library, "cpu_features", lambda: frozenset({"avx2", "fma"}))
+    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    assert not library.available("cpu")
+    assert cause in " ".join(capsys.readouterr().err.split())
