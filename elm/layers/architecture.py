@@ -6,6 +6,8 @@ Its fields are public and stay. Add none: write any other model as block specs.
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from elm.console import notice_once
+from elm.errors import CheckpointError
 from elm.layers.attention import AttentionSpec
 from elm.layers.block import BlockSpec, Norms
 from elm.layers.cross_attention import CrossAttentionSpec
@@ -96,6 +98,10 @@ class Architecture:
 
     def spec(self) -> ModelSpec:
         """The same model as block specs, which is all that the rest of elm reads."""
+        if self.experts is None and any(kind.sparse for kind in self.layers):
+            raise CheckpointError("its Architecture has sparse layers and no experts.")
+        if self.norm_place == "sum" and self.residual_scale != 1:
+            notice_once('Architecture.residual_scale has no effect with norm_place="sum".')
         spec = ModelSpec(
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,

@@ -47,6 +47,7 @@ class AttentionSpec(MixerSpec):
     scale: float | None = None
     """In place of 1/√head_size."""
     soft_cap: float | None = None
+    """0 turns it off, as in FlashAttention."""
     sinks: bool = False
     """A learned score for each head, which takes part in the softmax and has no value."""
 
@@ -64,13 +65,15 @@ class AttentionSpec(MixerSpec):
     """Set where values are normalised, with no weight."""
 
     def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
+        if self.kv_heads < 1 or self.heads % self.kv_heads:
             raise CheckpointError(f"its {self.kv_heads} KV heads do not divide its {self.heads} heads.")
+        if self.rope is not None and self.rope.size > self.head_size:
+            raise CheckpointError(f"its rope rotates {self.rope.size} features, and a head has {self.head_size}.")
 
     @property
     def scoring(self) -> Scoring:
         scale = self.head_size**-0.5 if self.scale is None else self.scale
-        return Scoring(scale, self.causal, self.soft_cap, self.window or NO_WINDOW, self.chunked)
+        return Scoring(scale, self.causal, self.soft_cap or None, self.window or NO_WINDOW, self.chunked)
 
     @property
     def state(self) -> KVState:

@@ -79,6 +79,8 @@ class ModelSpec:
         for layer, block in enumerate(self.blocks):
             if any(mixer.reuses_state and mixer.state not in written for mixer in block.mixers):
                 raise CheckpointError(f"its layer {layer} reuses keys and values, and no layer before it has its kind.")
+            if (window := min((mixer.state.kind.window or 0 for mixer in block.mixers), default=0)) < 0:
+                raise CheckpointError(f"its sliding window is {window}. For full attention, set it to null.")
             written.update(mixer.state for mixer in block.mixers)
 
     @property

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from elm.errors import CheckpointError
+
 Rotation = tuple[Float[Array, "batch seq half"], Float[Array, "batch seq half"]]
 
 
@@ -19,6 +21,11 @@ class Rope:
     theta: float
     axes: tuple[int, ...] = field(default=(), kw_only=True)
     """Where positions have several axes, such as time, height and width: the axis that turns each frequency."""
+
+    def __post_init__(self) -> None:
+        with np.errstate(all="ignore"):
+            if not np.isfinite(self.frequencies()).all():
+                raise CheckpointError("its rope_theta and the factor of its rope scaling must be above 0.")
 
     def frequencies(self) -> np.ndarray:
         return self.theta ** -(np.arange(0, self.size, 2) / self.size)
