@@ -7,31 +7,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from elm.ops.attention import blockwise
-from elm.ops.attention.kv_cache import KVCache
+from elm.ops.attention.kv_cache import KVCache, gather
 from elm.ops.attention.spec import NO_WINDOW, Attended, CallSpec, Mask
 from elm.ops.ragged import locate_tokens
 
 
 def image_ends(is_image: Bool[Array, "batch seq"], segment_ids: Int[Array, "batch seq"]) -> Int[Array, "batch seq"]:
-    """For each token, the place after the last that it sees: the end of its image, or its own."""
+    """For each token, the exclusive end of the keys that it sees: the end of its image, or its own index + 1."""
     length = is_image.shape[1]
-    goes_on = is_image & jnp.roll(is_image, -1, axis=1) & (segment_ids == jnp.roll(segment_ids, -1, axis=1))
-    return jax.lax.cummin(jnp.where(goes_on, length, jnp.arange(length) + 1), axis=1, reverse=True)
+    continues = is_image & jnp.roll(is_image, -1, axis=1) & (segment_ids == jnp.roll(segment_ids, -1, axis=1))
+    return jax.lax.cummin(jnp.where(continues, length, jnp.arange(length) + 1), axis=1, reverse=True)
 
 
 def with_later_keys(
     attended: Attended, spec: CallSpec, q: Array, cache: KVCache, layer: Array, ends: Int[Array, "tokens"]
 ) -> Attended:
-    """The step's keys and values are in the `cache` by now."""
+    """Merge in attention to the later keys, by the two log-sum-exps. The `cache` holds this step's keys already."""
     (output, lse), count, page_size = attended, len(q), cache.pool.shape[2]
     assert lse is not None
     seqs, positions = locate_tokens(cache.query_starts, cache.kv_lengths, count)
     place = layer, cache.page_table[seqs, positions.clip(0) // page_size], positions % page_size
-    if cache.scales is None:
-        rows = jax.lax.bitcast_convert_type(cache.pool[place], spec.dtype)
-    else:
-        rows = (cache.pool[place] * cache.scales[place][..., None]).astype(spec.dtype)
-    rows = jnp.where(positions[:, None, None] >= 0, rows, 0)
+    rows = jnp.where(positions[:, None, None] >= 0, gather(cache, place, spec.dtype), 0)
     following = jnp.arange(count) + 1
     looks_ahead = ends > following
     spans = (following - ~looks_ahead)[None], ends[None]

@@ -66,9 +66,13 @@ def write(cache: KVCache, layer: Int[Array, ""], new: NewRows, dtype: np.dtype) 
 
 
 def read(cache: KVCache, layer: Array, pages: Int[Array, "pages"], dtype: np.dtype) -> Float[Array, "keys rows dim"]:
-    rows = cache.pool.at[layer, pages].get(mode="promise_in_bounds")
-    if cache.scales is None:
-        rows = jax.lax.bitcast_convert_type(rows, dtype)
-    else:
-        rows = (rows * cache.scales[layer, pages][..., None]).astype(dtype)
+    rows = gather(cache, (layer, pages), dtype, mode="promise_in_bounds")
     return rows.reshape(-1, *rows.shape[2:])
+
+
+def gather(cache: KVCache, index: tuple[Array, ...], dtype: np.dtype, mode: str | None = None) -> Array:
+    """`pool[index]` as floats."""
+    rows = cache.pool.at[index].get(mode=mode)
+    if cache.scales is None:
+        return jax.lax.bitcast_convert_type(rows, dtype)
+    return (rows * cache.scales[index][..., None]).astype(dtype)

@@ -86,9 +86,9 @@ class CallSpec:
     """By default `head_size`, which is the most that it may be."""
     rows: int = 1
     queries: int = 1
-    """In each row. Over pages, the tokens of the step."""
+    """The count in each row. Over pages, the tokens of the step."""
     keys: int = 1
-    """In each row. They are more than the queries under `sp`, and other tokens in cross-attention."""
+    """The count in each row. It differs from `queries` under `sp` and in cross-attention."""
     same_tokens: bool = True
     """Whether a row's queries and keys are the same tokens."""
     one_sequence: bool = False
@@ -114,9 +114,8 @@ class CallSpec:
         return *self.pool_pages, self.page_size, 1 if self.latent else 2 * self.kv_heads, self.head_size
 
     def mean_keys(self) -> float:
-        """That a query sees, in rows that are one sequence each."""
-        window = None if self.scoring.window == NO_WINDOW else self.scoring.window
-        return mean_keys(self.keys, window, True) if self.scoring.causal else min(self.keys, 2 * self.scoring.window)
+        """How many keys a query sees on average, if each row is one sequence."""
+        return mean_keys(self.keys, self.scoring.window, self.scoring.causal)
 
     def scores(self) -> float:
         """The number of query-key pairs that are not masked."""
