@@ -38,9 +38,9 @@ class AttentionSpec(MixerSpec):
     chunked: bool = False
     """The window does not slide: a token sees back to the last position that is a multiple of `window`."""
     interleaved: bool = False
-    """Whether the rope turns neighbouring features together, and not the two halves."""
+    """Whether the rope pairs neighbouring features, and not the two halves."""
     rope_by_axis: bool = False
-    """Each axis of the positions turns the two halves of its own half of the head."""
+    """Each of the two position axes rotates its own half of the head."""
     sees_whole_images: bool = False
     """An image's tokens see its later ones too."""
     query_scale: QueryScale | None = None
@@ -162,7 +162,7 @@ class Attention(nnx.Module):
         return self.runtime.layout.constrain(x, "batch", "seq", "heads", None)
 
     def _project(self, x: Array) -> list[Array]:
-        """The queries, and then the keys and the values as far as the layer has its own."""
+        """The queries, then the keys and values that the layer projects itself."""
         spec = self.spec
         if spec.qkv == "fused":
             ends = [heads * spec.head_size for heads in (spec.heads, spec.heads + spec.kv_heads)]

@@ -15,7 +15,7 @@ from elm.layers.linear import Linear, project, split_features
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import ACTIVATIONS, check_activation
 from elm.layers.norm import NormSpec
-from elm.layers.recurrence import chunk_values, recur, unit_length
+from elm.layers.recurrence import chunk_values, l2_normalize, recur
 from elm.layers.short_conv import CausalConv
 from elm.layers.state import RECURRENT, RecurrentState
 from elm.layers.weights import declare
@@ -116,5 +116,5 @@ class DeltaNet(nnx.Module):
         return [jnp.concatenate([q, k, v], axis=-1), z, a, b]
 
     def _unit_heads(self, x: Array) -> Float[Array, "batch seq value_heads key"]:
-        x = unit_length(x.reshape(*x.shape[:2], self.spec.key_heads, -1))
+        x = l2_normalize(x.reshape(*x.shape[:2], self.spec.key_heads, -1))
         return jnp.repeat(x, self.spec.value_heads // self.spec.key_heads, axis=2)

@@ -40,7 +40,7 @@ class Dropout:
         return x if scales is None else x * scales
 
     def scales(self, site: str, shape: tuple[int, ...], *, cross: bool = False) -> Float[Array, "batch ..."] | None:
-        """0 where a value is dropped, and elsewhere what keeps the mean."""
+        """0 where a value is dropped, and 1 / (1 - rate) elsewhere."""
         if self._keys is None or not self.is_on(site):
             return None
         rate = getattr(self._rates, site)

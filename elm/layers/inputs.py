@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
     """Tokens see only their own segment. Segment 0 is padding."""
     token_types: Int[Array, "batch seq"] | None = None
     lengths: Int[Array, "batch seq"] | None = None
-    """Of each token's whole sequence, where the row holds only a part of it."""
+    """The length of each token's whole sequence, where the row holds only a part of it."""
     rope_positions: Int[Array, "batch seq axes"] | None = None
     """In place of `positions`, for a rope with several axes."""
     media: Float[Array, "batch items embed"] | None = None
@@ -70,7 +70,7 @@ class LayerContext(NamedTuple):
     layer: Int[Array, ""]
     rotation: Rotation | None
     pool_layers: Mapping[str, Int[Array, ""]]
-    """The layer's place in the pool of each state that it uses."""
+    """The layer's index in the pool of each state that it uses."""
     recomputed: bool = False
     """Whether the backward pass computes the layer again."""
 

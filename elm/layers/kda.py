@@ -14,7 +14,7 @@ from elm.layers.linear import Linear, project
 from elm.layers.mixer import MixerSpec
 from elm.layers.mlp import ACTIVATIONS, check_activation
 from elm.layers.norm import NormSpec
-from elm.layers.recurrence import recur, unit_length
+from elm.layers.recurrence import l2_normalize, recur
 from elm.layers.short_conv import ConvTaps, convolve
 from elm.layers.state import RECURRENT, RecurrentState
 from elm.layers.weights import declare
@@ -87,8 +87,8 @@ class Kda(nnx.Module):
         forget, gate = project(x, [self.f_a_proj, self.g_a_proj])
         step = jax.nn.softplus(self.f_b_proj(forget).astype(jnp.float32) + self.dt_bias.get_value())
         tokens = Gated(
-            q=unit_length(q) * spec.head_size**-0.5,
-            k=unit_length(k),
+            q=l2_normalize(q) * spec.head_size**-0.5,
+            k=l2_normalize(k),
             v=v,
             log_decay=-jnp.exp(self.A_log.get_value())[:, None] * step.reshape(by_head),
             beta=jax.nn.sigmoid(self.b_proj(x).astype(jnp.float32)),

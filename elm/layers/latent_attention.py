@@ -38,7 +38,7 @@ class LatentAttentionSpec(MixerSpec):
     scale: float
     norm: NormSpec
     interleaved: bool
-    """Whether the rope turns neighbouring features together, and not the two halves."""
+    """Whether the rope pairs neighbouring features, and not the two halves."""
     bias: bool = False
     query_scale: QueryScale | None = None
 
@@ -98,7 +98,7 @@ class LatentAttention(nnx.Module):
             dropout = attention_dropout(q, k, context, self.runtime)
             output = attend(q, k, v, context.shared.inputs.segment_ids, scoring, self.runtime, dropout=dropout)
         else:
-            # The expansion moves onto the queries and the output, so that the heads attend to the latents as they are.
+            # Weight absorption: kv_b_proj is folded into the queries and the output, so heads attend to the latents.
             expansion = self.kv_b_proj.merged().astype(self.runtime.dtype).reshape(spec.heads, -1, spec.kv_rank)
             to_keys, to_values = jnp.split(expansion, [spec.nope_size], axis=1)
             q = jnp.concatenate([self._product("thn,hnr->thr", q_nope[0], to_keys), q_rope[0]], axis=-1)

@@ -29,7 +29,7 @@ SHORTEST = 1e-12
 class Lora(nnx.Module):
     """Adds `scale * b @ a` to a weight. It is kept in fp32, whatever the weight is.
 
-    With a `magnitude` it is DoRA (Liu et al., 2024): each output's weights are then scaled to that length.
+    With a `magnitude` it is DoRA (Liu et al., 2024): each output's weights are then scaled to that norm.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class Lora(nnx.Module):
 
     @jax.named_scope("dora")
     def gain(self, base: "Matrix") -> Float[Array, "out"]:
-        """As in the paper, no gradient flows through the lengths."""
+        """As in the paper, no gradient flows through the norms."""
         if self.settled:
             return self.magnitude.get_value()
         return self.magnitude.get_value() / jax.lax.stop_gradient(self.lengths(base)).clip(SHORTEST)

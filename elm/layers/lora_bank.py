@@ -26,7 +26,7 @@ class LoraBank(nnx.Module):
         self.b = declare((layers, sum(ranks), outputs), dtype, (None, output_axis), "zeros", nnx.LoRAParam)
 
     def add(self, x: Float[Array, "batch seq in"], product: Float[Array, "batch seq out"], runtime: Runtime) -> Array:
-        """Tokens without adapter ids are the base's."""
+        """Without adapter ids, every token uses the base model."""
         return product
 
 
@@ -41,7 +41,7 @@ class _RoutedBank:
 
 
 def with_adapter_ids(block: Module, adapter_ids: Int[Array, "batch seq"] | None) -> Module:
-    """The block, with banks that follow the ids."""
+    """The block, with banks that apply each token's adapter."""
     if adapter_ids is None:
         return block
 

@@ -94,7 +94,7 @@ class Mamba2(nnx.Module):
         self.D = declare((spec.heads,), runtime.param_dtype, (None,), "ones")
         self.norm = optional_norm(spec.norm, inner, runtime)
         self.out_proj = Linear(inner, hidden, ("embed", "heads"), runtime, std=init_std, bias=spec.output_bias)
-        # PEFT refuses an adapter here, since Mamba's fused kernels would pass it by.
+        # PEFT refuses an adapter here, since Mamba's fused kernels would bypass it.
         self.out_proj.default_target = False
 
     def __call__(

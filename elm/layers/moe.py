@@ -38,14 +38,14 @@ class ClampedSwiglu:
 class MoESpec(FeedForwardSpec):
     hidden_size: int
     size: int
-    """Of each expert."""
+    """The intermediate size of each expert."""
     activation: str | ClampedSwiglu
     router: RouterSpec
     bias: bool = False
     shared: MlpSpec | None = None
     """An expert that every token passes through."""
     shared_gate: bool = False
-    """Whether the sigmoid of one more output of the input scales the shared expert."""
+    """Whether a learned sigmoid gate scales the shared expert's output."""
     gated: bool = True
     """False where an expert has no gate projection."""
     scales_inputs: bool = False

@@ -37,10 +37,10 @@ def find_sections(kinds: Sequence[Hashable], start: int = 0) -> list[Section]:
                 counts = tuple(len(list(run)) for _, run in groupby(period))
                 options.append([Section(start + first, (end - first) // size, counts), *best[end]])
                 end += size
-        best[first] = min(options, key=_expense)
+        best[first] = min(options, key=_compile_cost)
     return best[0]
 
 
-def _expense(sections: list[Section]) -> tuple[int, int, int]:
+def _compile_cost(sections: list[Section]) -> tuple[int, int, int]:
     """Each run is compiled once, so fewer are better. Ties go to more repeats, which suit pipeline stages."""
     return sum(len(section.counts) for section in sections), len(sections), -max(s.repeats for s in sections)

@@ -24,12 +24,12 @@ def recur(
     return output[None], state._replace(pools=(state.pools[0], pool))
 
 
-def unit_length(x: Array) -> Array:
+def l2_normalize(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
 
 
 def chunk_values(spec: RecurrentState) -> float:
-    """What the backward pass holds for each token: its share of a chunk's state, rows of scores, and keys."""
+    """Values that the backward pass holds for each token: its share of a chunk's state, scores and keys."""
     assert spec.matrices is not None
     heads, key_size, value_size = spec.matrices
     return heads * (key_size * value_size / CHUNK + 6 * CHUNK + 8 * key_size)

@@ -93,7 +93,7 @@ class ModelSpec:
 
     @property
     def audio_positions(self) -> int:
-        """The length of every source, or 0 where sources are no sounds."""
+        """The length of every source, or 0 if the source is not audio."""
         return self.audio.positions if self.audio else 0
 
     @property

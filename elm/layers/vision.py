@@ -26,7 +26,7 @@ class PositionSpec:
     """`fixed` takes that one size. `stretched` interpolates. `by_axis` adds a column's vector to a row's."""
     side: int
     taken: tuple[int, ...] | None = None
-    """For each row or column, the one whose vector it takes, where that is not its own."""
+    """Maps each row or column to its index in the table. None is the identity."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +41,11 @@ class TowerSpec:
     input_norm: NormSpec | None = None
     output_norm: NormSpec | None = None
     taps: tuple[int, ...] = ()
-    """The layers whose outputs are given too."""
+    """The intermediate layers whose outputs are also returned."""
 
     @property
     def fixed_patches(self) -> int | None:
-        """Of every tile, where the tower takes one size."""
+        """The patches in each tile, if the tower takes only one size."""
         return self.positions.side**2 if self.positions and self.positions.kind == "fixed" else None
 
 

@@ -52,7 +52,7 @@ def is_stacked(weight: nnx.Variable) -> bool:
 
 
 def stack_shape(weight: nnx.Variable) -> tuple[int, ...]:
-    """The dimensions, of layers and experts, along which a checkpoint has one tensor for each place."""
+    """The dimensions, of layers and experts, along which a checkpoint has one tensor for each index."""
     return weight.get_value().shape[: is_stacked(weight) + ("experts" in weight.axes)]
 
 
@@ -77,6 +77,6 @@ def named_weights(module: nnx.Module) -> Iterator[tuple[str, nnx.Param]]:
 
 
 def retype(module: nnx.Module, attribute: str, kind: type) -> None:
-    """Make a weight of the module one of another kind."""
+    """Change a weight's `Variable` class, and keep its value and metadata."""
     old = getattr(module, attribute)
     setattr(module, attribute, kind(old.get_value(), axes=old.axes, start=old.start))

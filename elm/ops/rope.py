@@ -20,7 +20,7 @@ class Rope:
     size: int
     theta: float
     axes: tuple[int, ...] = field(default=(), kw_only=True)
-    """Where positions have several axes, such as time, height and width: the axis that turns each frequency."""
+    """Where positions have several axes, such as time, height and width: the axis that each frequency reads."""
 
     def __post_init__(self) -> None:
         with np.errstate(all="ignore"):
@@ -39,7 +39,7 @@ class Rope:
         return 0
 
     def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Any = None) -> Rotation:
-        """`lengths` are those of each token's sequence. Only the kinds that have eras need them."""
+        """`lengths` are those of each token's sequence. Only dynamic and long rope need them."""
         return self._rotation(positions, self.frequencies())
 
     def _rotation(self, positions: Array, frequencies: Any, amplitude: float = 1) -> Rotation:
@@ -51,10 +51,10 @@ class Rope:
 
 @dataclass(frozen=True)
 class AxialRope(Rope):
-    """For patches. Rows turn one half of the frequencies, and columns the other."""
+    """2D rope for patches: half of the frequencies read the row, and half the column."""
 
     alternating: bool
-    """Whether they take a whole head's frequencies in turn, and do not each have those of half a head."""
+    """Whether the two axes take a head's even and odd frequencies. Otherwise both take the even ones."""
 
     @classmethod
     def over(cls, size: int, theta: float, *, axes: tuple[int, int] = (0, 1), alternating: bool = False) -> "AxialRope":
@@ -67,7 +67,7 @@ class AxialRope(Rope):
 
 @dataclass(frozen=True)
 class ProportionalRope(Rope):
-    """Has the frequencies of a whole head, and stops all but the fastest `proportion` of them."""
+    """Keeps the highest `proportion` of a whole head's frequencies, and sets the others to 0."""
 
     proportion: float
     factor: float
@@ -106,7 +106,7 @@ class DynamicRope(Rope):
 
 @dataclass(frozen=True)
 class YarnRope(Rope):
-    """Slows waves that turn under `beta_slow` times in the trained length, and keeps those over `beta_fast`."""
+    """Interpolates frequencies below `beta_slow` rotations per trained length, and keeps those above `beta_fast`."""
 
     factor: float
     original_max_position_embeddings: int
@@ -133,7 +133,7 @@ class YarnRope(Rope):
 
 @dataclass(frozen=True)
 class LongRope(Rope):
-    """Slows each wave by a factor of its own, from one list up to the trained length and from another beyond it."""
+    """Divides each frequency by its `short_factor` up to the trained length, and by its `long_factor` beyond it."""
 
     short_factor: tuple[float, ...]
     long_factor: tuple[float, ...]
@@ -151,7 +151,7 @@ class LongRope(Rope):
 
 @dataclass(frozen=True)
 class Llama3Rope(Rope):
-    """Slows the long waves by `factor`, keeps the short ones, and blends those between."""
+    """Divides the low frequencies by `factor`, keeps the high ones, and blends those between."""
 
     factor: float
     low_freq_factor: float
@@ -167,7 +167,7 @@ class Llama3Rope(Rope):
 
 @dataclass(frozen=True)
 class QueryScale:
-    """Sharpens attention at far positions: queries grow with the logarithm of the count of `period`s before them."""
+    """Attention temperature tuning: queries are scaled by 1 + beta * log(1 + (position + offset) // period)."""
 
     beta: float
     period: int
@@ -179,7 +179,7 @@ class QueryScale:
 
 
 def rotate_pairs(x: Float[Array, "batch seq heads dim"], rotation: Rotation) -> Float[Array, "batch seq heads dim"]:
-    """Turn neighbouring features together. They come back as two halves, which changes no product of two results."""
+    """Interleaved rope. The result is de-interleaved, which changes no dot product of a query and a key."""
     turned, rest = jnp.split(x, [2 * rotation[0].shape[-1]], axis=-1)
     return rotate(jnp.concatenate([turned[..., ::2], turned[..., 1::2], rest], axis=-1), rotation)
 

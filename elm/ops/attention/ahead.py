@@ -27,7 +27,8 @@ def with_later_keys(
     assert lse is not None
     seqs, positions = locate_tokens(cache.query_starts, cache.kv_lengths, count)
     place = layer, cache.page_table[seqs, positions.clip(0) // page_size], positions % page_size
-    rows = jnp.where(positions[:, None, None] >= 0, gather(cache, place, spec.dtype), 0)
+    rows = gather(cache, place, spec.dtype)
+    rows = jnp.where(positions[:, None, None] >= 0, rows, 0)
     following = jnp.arange(count) + 1
     looks_ahead = ends > following
     spans = (following - ~looks_ahead)[None], ends[None]

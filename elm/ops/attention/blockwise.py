@@ -59,18 +59,18 @@ def _forward(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tupl
         queries, seen = jax.tree.map(partial(_block, index=index), (q, spans))
 
         def add_keys(key_block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            output, total, peak = sums
+            output, total, row_max = sums
             products = contract("bqhgd,bkhd->bqhgk", queries, _block(k, key_block), spec.precision)
             scores = _scores(spec.scoring, products, seen, key_block)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, kept = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+            weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
             added = contract("bqhgk,bkhd->bqhgd", weights.astype(v.dtype), _block(v, key_block), spec.precision)
-            return output * kept + added, total * kept + weights.sum(-1, keepdims=True), new_peak
+            return output * rescale + added, total * rescale + weights.sum(-1, keepdims=True), new_max
 
         column = jnp.zeros((*queries.shape[:-1], 1))
         start = jnp.zeros(queries.shape), column, column + MASKED
-        output, total, peak = _over_key_blocks(spec, seen, add_keys, start)
-        return (output / total).astype(q.dtype), peak + jnp.log(total)
+        output, total, row_max = _over_key_blocks(spec, seen, add_keys, start)
+        return (output / total).astype(q.dtype), row_max + jnp.log(total)
 
     output, lse = (
         keep_residual(_joined(x), x.dtype) for x in jax.lax.map(attend_block, jnp.arange(q.shape[1] // BLOCK))
@@ -81,23 +81,23 @@ def _forward(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tupl
 def _backward(spec: CallSpec, saved: tuple, cotangents: tuple) -> tuple[Array, Array, Array, None]:
     q, k, v, spans, output, lse = saved
     d_output, d_lse = cotangents
-    expected = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True) - d_lse
+    delta = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True) - d_lse
 
     def add_to_block(total: Array, key_block: Array, part: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(total, _block(total, key_block) + part, key_block * BLOCK, axis=1)
 
     def visit_block(d_kv: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Array]:
-        queries, seen, d_out, normalizer, baseline = jax.tree.map(
-            partial(_block, index=index), (q, spans, d_output, lse, expected)
+        queries, seen, d_out, block_lse, block_delta = jax.tree.map(
+            partial(_block, index=index), (q, spans, d_output, lse, delta)
         )
 
         def visit_keys(key_block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             keys, values = _block(k, key_block), _block(v, key_block)
             products = contract("bqhgd,bkhd->bqhgk", queries, keys, spec.precision)
             scores, to_products = jax.vjp(lambda x: _scores(spec.scoring, x, seen, key_block), products)
-            weights = jnp.exp(scores - normalizer)
+            weights = jnp.exp(scores - block_lse)
             d_weights = contract("bqhgd,bkhd->bqhgk", d_out, values, spec.precision)
-            d_products = to_products(weights * (d_weights - baseline))[0].astype(q.dtype)
+            d_products = to_products(weights * (d_weights - block_delta))[0].astype(q.dtype)
             dk = contract("bqhgk,bqhgd->bkhd", d_products, queries, spec.precision)
             dv = contract("bqhgk,bqhgd->bkhd", weights.astype(q.dtype), d_out, spec.precision)
             dq = contract("bqhgk,bkhd->bqhgd", d_products, keys, spec.precision)

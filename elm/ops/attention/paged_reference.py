@@ -69,7 +69,7 @@ def _with_decodes(
     spec: CallSpec, cache: KVCache, layer: Array, bias: Array | None, q: Array, results: Results
 ) -> Results:
     decodes = jnp.diff(cache.query_starts) == 1
-    # A sequence has a token at least, and those in use come first.
+    # Each sequence in use has at least one token, and those come first.
     seqs = jnp.arange(min(len(decodes), len(q)))
     tokens = jnp.where(decodes[seqs], cache.query_starts[seqs], len(q))
     cache = cache._replace(kv_lengths=cache.kv_lengths * decodes)
@@ -101,7 +101,7 @@ def _attend_queries(
     grouped = q.reshape(len(q), spec.kv_heads, -1, spec.head_size).swapaxes(0, 1)
 
     def add_keys(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, output = state
+        row_max, total, output = state
         keys = block * size + jnp.arange(size)
         rows = read(cache, layer, cache.page_table.at[seq, block * pages + jnp.arange(pages)].get(mode="clip"), q.dtype)
         # Past the sequence's end and before its window a page holds anything, and a weight of 0 would not cancel a NaN.
@@ -115,13 +115,13 @@ def _attend_queries(
             scores += by_head.reshape(spec.kv_heads, -1, *distance.shape).swapaxes(1, 2)
         seen = (distance >= 0) & (keys >= scoring.first_key(positions)[:, None])
         scores = jnp.where(seen[:, None], scores, MASKED)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         output = output * decay + contract("hqgk,hkd->hqgd", weights.astype(q.dtype), v, spec.precision)
-        return new_peak, total * decay + weights.sum(-1, keepdims=True), output
+        return new_max, total * decay + weights.sum(-1, keepdims=True), output
 
     column = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
     start = column + MASKED, column, jnp.zeros(grouped.shape, jnp.float32)
-    peak, total, output = jax.lax.fori_loop(first_key // size, last_key // size + 1, add_keys, start)
-    lse = peak + jnp.log(total)
+    row_max, total, output = jax.lax.fori_loop(first_key // size, last_key // size + 1, add_keys, start)
+    lse = row_max + jnp.log(total)
     return (output / total).swapaxes(0, 1).reshape(q.shape), lse.swapaxes(0, 1).reshape(q.shape[:-1])

@@ -32,7 +32,7 @@ class Exchange(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        return self.tiling.room(round(CAPACITY_FACTOR * self.tiling.balanced_rows))
+        return self.tiling.max_rows(round(CAPACITY_FACTOR * self.tiling.balanced_rows))
 
 
 class _Round(NamedTuple):
@@ -67,9 +67,9 @@ def apply_remotely(exchange: Exchange, rows: Rows, experts: Experts, sizes: Int[
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _in_rounds(exchange: Exchange, rows: Rows, experts: Experts, counts: Counts) -> Array:
-    def serve(turn: _Round, outputs: Array) -> Array:
-        received = tuple(map(turn.send, rows))
-        return turn.send_back(exchange.apply(received, experts, turn.groups), outputs)
+    def serve(round_: _Round, outputs: Array) -> Array:
+        received = tuple(map(round_.send, rows))
+        return round_.send_back(exchange.apply(received, experts, round_.groups), outputs)
 
     return _each_round(serve, exchange, counts, jnp.zeros_like(rows[0]))
 
@@ -81,21 +81,21 @@ def _forward(exchange: Exchange, rows: Any, experts: Any, counts: Any) -> tuple[
 
 
 def _backward(exchange: Exchange, saved: tuple, cotangent: Any) -> tuple[Rows | None, Experts | None, None]:
-    """The number of rounds is data, so none keeps anything, and each is computed again."""
+    """The number of rounds is dynamic, so no residuals are saved and each round is recomputed."""
     rows, experts, counts, trained = saved
     if isinstance(cotangent, SymbolicZero):
         return None, None, None
     leaves, structure = jax.tree.flatten(experts)
 
-    def serve(turn: _Round, sums: tuple[Rows, dict[int, Array]]) -> tuple[Rows, dict[int, Array]]:
+    def serve(round_: _Round, sums: tuple[Rows, dict[int, Array]]) -> tuple[Rows, dict[int, Array]]:
         @partial(jax.checkpoint, prevent_cse=False)
         def apply(received: Rows, trained: dict[int, Array]) -> Array:
             whole = jax.tree.unflatten(structure, [trained.get(at, leaf) for at, leaf in enumerate(leaves)])
-            return exchange.apply(received, whole, turn.groups)
+            return exchange.apply(received, whole, round_.groups)
 
-        _, back = jax.vjp(apply, tuple(map(turn.send, rows)), trained)
-        d_received, d_trained = back(turn.send(cotangent))
-        return tuple(map(turn.send_back, d_received, sums[0])), jax.tree.map(jnp.add, sums[1], d_trained)
+        _, back = jax.vjp(apply, tuple(map(round_.send, rows)), trained)
+        d_received, d_trained = back(round_.send(cotangent))
+        return tuple(map(round_.send_back, d_received, sums[0])), jax.tree.map(jnp.add, sums[1], d_trained)
 
     d_rows, d_trained = _each_round(serve, exchange, counts, jax.tree.map(jnp.zeros_like, (rows, trained)))
     return d_rows, jax.tree.unflatten(structure, map(d_trained.get, range(len(leaves)))), None
@@ -114,7 +114,7 @@ def _each_round(serve: Callable[[_Round, Any], Any], exchange: Exchange, counts:
 
     def serve_round(number: Array, state: Any) -> Any:
         def within(first: Array, size: Array) -> tuple[Array, Array]:
-            """The start in this round's buffer, and the size, of what it holds of a run of rows."""
+            """The offset and size of the part of a run of rows that falls in this round's buffer."""
             start, end = ((edge - number * capacity).clip(0, capacity) for edge in (first, first + size))
             return start, end - start
 

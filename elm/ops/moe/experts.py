@@ -82,7 +82,7 @@ def _narrowed(runtime: Runtime, weight: Stored) -> Stored:
 
 
 def _gathered(fsdp: Any, weight: Stored, axis: int) -> Stored:
-    """Here and not by XLA, so that the gradient is a reduce-scatter."""
+    """An explicit all-gather over fsdp, so that the gradient is a reduce-scatter."""
     if not fsdp or not isinstance(weight, Array):
         return weight
     # Along a new first axis. For any other, XLA makes a transposed copy of every layer's weights.

@@ -14,8 +14,8 @@ class Tiling(NamedTuple):
     balanced_rows: float
     """The rows that reach these experts if routing is balanced."""
 
-    def room(self, rows: int) -> int:
-        """The most that so many rows take, with their padding."""
+    def max_rows(self, rows: int) -> int:
+        """An upper bound on `rows` once each group is padded to whole tiles."""
         padding = min(rows, self.experts) * (self.tile - 1)
         return (rows + padding) // self.tile * self.tile
 

@@ -23,7 +23,7 @@ class Permutation(NamedTuple):
 @jax.named_scope("sort")
 def sort_by_expert(choices: Int[Array, "tokens top_k"], tiling: Tiling) -> tuple[Permutation, Int[Array, "experts"]]:
     """Also how often each expert was chosen. A choice outside these experts gets no row."""
-    count, rows, numbers = tiling.experts, tiling.room(choices.size), jnp.arange(choices.size)
+    count, rows, numbers = tiling.experts, tiling.max_rows(choices.size), jnp.arange(choices.size)
     chosen = jnp.where(choices < 0, count, choices).clip(max=count).ravel()
     chosen, order = jax.lax.sort_key_val(chosen, numbers)
     sizes = jnp.bincount(chosen, length=count + 1)[:count]

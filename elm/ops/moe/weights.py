@@ -30,13 +30,13 @@ class Experts:
     weights: list[Stored]
     """The gate projection if there is one, the up projection, and the down projection. Each is [experts, out, in]."""
     biases: list[Array]
-    """None, or one for each projection but the last."""
+    """Empty, or one for each projection but the last."""
     activation: Callable[..., Array] = field(metadata={"static": True})
     """From the outputs of the projections before the last to the input of the last."""
     scales_inputs: bool = field(default=False, metadata={"static": True})
     """Whether a token's share scales the expert's input, and not its output."""
     adapters: dict[int, Factors] = field(default_factory=dict)
-    """By the place of their projection in `weights`."""
+    """By the index of their projection in `weights`."""
 
     @property
     def count(self) -> int:
@@ -44,7 +44,7 @@ class Experts:
 
     @property
     def matrices(self) -> list[Stored]:
-        """All that rows are multiplied by."""
+        """The weights and the adapters' factors."""
         factors = [factor for own in self.adapters.values() for factor in (own.a, own.b) if factor is not None]
         return [*self.weights, *factors]
 

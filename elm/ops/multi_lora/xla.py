@@ -11,7 +11,7 @@ from elm.ops.matmul.stored import dense
 from elm.ops.moe.groups import Groups, Tiling, starts
 from elm.ops.multi_lora.factors import JoinedFactors
 
-# About where an accelerator's product takes as long as reading its weight.
+# Roughly the token count at which an accelerator's product stops being bound by memory.
 _TOKENS_PER_READ = 256
 _LARGEST_TILE = 128
 
@@ -19,7 +19,7 @@ _LARGEST_TILE = 128
 def cheaper_form(tokens: int, ranks: tuple[int, ...]) -> Callable[..., Array]:
     """Both costs are in rows read. A tile's rows are read, written and read again."""
     tiling = _tiling(tokens, len(ranks))
-    tiles = tiling.room(tokens) // tiling.tile
+    tiles = tiling.max_rows(tokens) // tiling.tile
     gathered = tiles * max(ranks) * (1 if tiling.tile == 1 else 3)
     return tiled if gathered < sum(ranks) * max(1, tokens / _TOKENS_PER_READ) else masked
 
@@ -27,7 +27,7 @@ def cheaper_form(tokens: int, ranks: tuple[int, ...]) -> Callable[..., Array]:
 def masked(
     x: Float[Array, "tokens in"], ids: Int[Array, "tokens"], factors: JoinedFactors, precision: str
 ) -> Float[Array, "tokens out"]:
-    """Every token meets every row, and keeps its adapter's."""
+    """Multiply each token by all adapters, and mask out all but its own."""
     owners = np.repeat(np.arange(len(factors.ranks), dtype=np.int32), factors.ranks)
     inner = contract("ti,ri->tr", x, dense(factors.a), precision)
     inner = jnp.where(ids[:, None] == owners, inner, 0).astype(x.dtype)
@@ -42,12 +42,12 @@ def tiled(
     if tiling.tile == 1:
         return _by_tile(x[:, None], ids, factors, precision)[:, 0]
     is_own = (ids[:, None] == jnp.arange(tiling.experts)).astype(jnp.int32)
-    groups, room = Groups(tiling.padded(is_own.sum(0)), tiling), tiling.room(len(x))
+    groups, rows = Groups(tiling.padded(is_own.sum(0)), tiling), tiling.max_rows(len(x))
     places = starts(groups.sizes)[ids] + (starts(is_own) * is_own).sum(1)
-    sources = jnp.zeros(room, jnp.int32).at[places].set(jnp.arange(len(x)))
+    sources = jnp.zeros(rows, jnp.int32).at[places].set(jnp.arange(len(x)))
     tiles = x[sources].reshape(-1, tiling.tile, x.shape[1])
-    owners = groups.owners(room).clip(max=tiling.experts - 1)
-    return _by_tile(tiles, owners, factors, precision).reshape(room, -1)[places]
+    owners = groups.owners(rows).clip(max=tiling.experts - 1)
+    return _by_tile(tiles, owners, factors, precision).reshape(rows, -1)[places]
 
 
 def _by_tile(tiles: Float[Array, "tiles tile in"], owners: Array, factors: JoinedFactors, precision: str) -> Array:

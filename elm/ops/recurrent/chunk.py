@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 
     values: Float[Array, "chunk value"]
     recall: Float[Array, "chunk key"] | None
-    """Times the incoming state, it is taken out of `values`."""
+    """`recall @ state` is subtracted from `values`. None without the delta rule."""
     queries: Float[Array, "chunk key"]
     scores: Float[Array, "chunk chunk"]
     keys: Float[Array, "chunk key"]
@@ -74,7 +74,7 @@ def advance(chunk: Chunk, state: State) -> tuple[Float[Array, "chunk value"], St
 
 @jax.custom_vjp
 def _unit_lower_inverse(lower: Float[Array, "chunk chunk"]) -> Float[Array, "chunk chunk"]:
-    """The inverse of `I + lower`, from diagonal blocks that double in size. A power series overflows on like keys."""
+    """The inverse of `I + lower`, by doubling diagonal blocks. A power series overflows when keys are similar."""
     rows, columns = np.indices(lower.shape)
     # The highest bit in which its row and column differ is the size of the blocks that an entry joins.
     joins = np.frexp(rows ^ columns)[1]

@@ -1,4 +1,4 @@
-"""A causal convolution of each channel by itself. The last tap of `weight` meets the token itself."""
+"""A causal depthwise convolution. The last tap of `weight` multiplies the current token."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int

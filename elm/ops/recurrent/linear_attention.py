@@ -51,7 +51,7 @@ def linear_attention_in_slots(
     """For one step of the engine. `tokens` are [tokens, heads, ...]. The pool is returned with the new states."""
     layout = runtime.layout
     # A CPU is bound by memory, and so touches only the states in use. An accelerator wants them all at once.
-    together = 1 if layout.platform == "cpu" else len(cache.read_slots)
+    batch_size = 1 if layout.platform == "cpu" else len(cache.read_slots)
 
     def on_shard(tokens: Gated, pool: Array, cache: SlotCache, layer: Array) -> tuple[Array, Array]:
         count, size = len(tokens.v), min(_chunk_size(tokens), len(tokens.v))
@@ -59,7 +59,7 @@ def linear_attention_in_slots(
         results = jnp.zeros(tokens.v.shape), pool
         if count > 1:
             results = _prefill(tokens, results, cache, layer, size)
-        output, pool = _decode(tokens, results, cache, layer, together)
+        output, pool = _decode(tokens, results, cache, layer, batch_size)
         return output[:count], pool
 
     heads, whole = layout.spec((None, "heads"), tokens.v.shape[:2]), PartitionSpec()
@@ -73,14 +73,14 @@ def _chunk_size(tokens: Gated) -> int:
     return SHORT_CHUNK if tokens.log_decay.ndim == tokens.k.ndim else CHUNK
 
 
-def _decode(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, layer: Array, together: int) -> Any:
-    """The sequences that have one token, so many `together`."""
+def _decode(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, layer: Array, batch_size: int) -> Any:
+    """The sequences that have one token, `batch_size` at a time."""
     single = jnp.diff(cache.query_starts) == 1
     order = jnp.argsort(~single, stable=True)
 
-    def visit(turn: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    def visit(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         output, pool = results
-        seqs = jax.lax.dynamic_slice_in_dim(order, turn * together, together)
+        seqs = jax.lax.dynamic_slice_in_dim(order, index * batch_size, batch_size)
         places = cache.query_starts[seqs]
         own = jax.tree.map(lambda x: x[places], tokens)
         values, states = jax.vmap(jax.vmap(step))(own, read_state(pool, layer, cache.read_slots[seqs]))
@@ -88,7 +88,7 @@ def _decode(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, layer
         slots = jnp.where(single[seqs], cache.write_slots[seqs], pool.shape[1])
         return output, pool.at[layer, slots].set(states, mode="drop")
 
-    return jax.lax.fori_loop(0, -(-single.sum() // together), visit, results)
+    return jax.lax.fori_loop(0, -(-single.sum() // batch_size), visit, results)
 
 
 def _prefill(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, layer: Array, size: int) -> Any:
@@ -96,9 +96,9 @@ def _prefill(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, laye
     several = jnp.diff(cache.query_starts) > 1
     order = jnp.argsort(~several, stable=True)
 
-    def visit(turn: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    def visit(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         output, pool = results
-        seq = order[turn]
+        seq = order[index]
         first, end = cache.query_starts[seq], cache.query_starts[seq + 1]
         commit = first + cache.commit_lengths[seq]
 
