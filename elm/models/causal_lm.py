@@ -25,7 +25,7 @@ class VocabularyHead(nnx.Module):
 
     def __init__(self, projection: Linear | Embedding, spec: HeadSpec) -> None:
         self.projection = projection
-        self.scale, self.cap = spec.scale, spec.soft_cap
+        self.scale, self.cap = spec.scale, spec.soft_cap or None
 
     @jax.named_scope("head")
     def __call__(self, hidden: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq vocab"]:

@@ -76,7 +76,10 @@ class Wrapper:
         if not isinstance(text, dict):
             raise CheckpointError(f"it is a {self.model_type} model with no {TEXT_CONFIG}.")
         # transformers' classifiers take the pad token from the text config alone.
-        from_text = {"pad_token_id", _TIED} if self.holds_causal_lm else {"pad_token_id"}
+        from_text = {"pad_token_id"}
+        # Before transformers 5, those that may be flat were saved as tied in the text config alone.
+        if self.holds_causal_lm or (self.may_be_flat and text.get(_TIED)):
+            from_text.add(_TIED)
         lifted = _OUTER_KEYS | (_SHARED_KEYS - from_text)
         defaults = {
             "model_type": self.text_type,

@@ -1,6 +1,10 @@
 """Values of `config.json` that the tiny configs do not have."""
 
+from copy import deepcopy
+from importlib import import_module
+
 import pytest
+import transformers
 
 import elm
 from elm.hub import Repository
@@ -56,3 +60,11 @@ def test_muse_glimmer_may_have_fewer_layers_than_rope_bases(tmp_path):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}, "layer_rope_theta": [5.0, 0, 5.0]}
     blocks = described(tmp_path, "muse_glimmer_text", num_hidden_layers=2, **rope).spec.blocks
     assert [block.rope is not None for block in blocks] == [True, False]
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_where_the_two_levels_disagree_the_head_is_tied_as_in_transformers(model_type):
+    config = {"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": True}}
+    expected = transformers.AutoConfig.for_model(model_type, **deepcopy(config)).tie_word_embeddings
+    wrapper = import_module(f"elm.models.families.{model_type}").WRAPPER
+    assert wrapper.unwrap(config)["tie_word_embeddings"] is expected
