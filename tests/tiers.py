@@ -97,7 +97,13 @@ EXHAUSTIVE = {
     "test_optuna_from_the_file_gets_the_losses_and_a_rerun_repeats_no_trial": (),
     "test_lora_trains_as_on_the_values_and_the_export_is_plain": (),
     "test_float_and_integer_products_equal_plain_loops": ("neoverse-n1-True",),
+    "test_a_recipe_trains": ("dpo", "grpo", "classification", "contrastive", "question_answering"),
     # tests/peers
+    "test_the_familys_gradients_match": (
+        *("llama", "gemma2", "gpt2", "qwen3_moe", "gpt_oss", "deepseek_v3", "gemma4_text", "llama4_text"),
+        *("qwen3_5_text", "kimi_linear", "nemotron_h", "lfm2", "t5", "bert"),
+    ),
+    "test_adapters_go_to_peft_and_come_back": ("gemma3", "qwen3_5_moe", "llama4"),
     "test_greedy_tokens_after_chunked_prefill_a_cache_hit_and_preemption": (
         "qwen3_5_text",
         "gemma4_text",

@@ -68,16 +68,17 @@ def outputs_of(model):
     return real_part(model(IDS, MASK, **target)[0], model.task)
 
 
-def test_outputs_and_gradients_match(case, tmp_path):
+def test_the_familys_outputs_match(case):
+    assert case.model.task == case.task
+    expected = peer_outputs(case.peer, case.task).detach()
+    np.testing.assert_allclose(jax.jit(outputs_of)(case.model), expected, atol=1e-4)
+
+
+def test_the_familys_gradients_match(case, tmp_path):
     expected = peer_outputs(case.peer, case.task)
     direction = np.random.default_rng(1).normal(size=expected.shape).astype(np.float32)
 
-    def loss(model):
-        return ((outputs := outputs_of(model)) * direction).mean(), outputs
-
-    gradients, outputs = jax.jit(jax.grad(loss, has_aux=True))(case.model)
-    assert case.model.task == case.task
-    np.testing.assert_allclose(outputs, expected.detach(), atol=1e-4)
+    gradients = jax.jit(jax.grad(lambda model: (outputs_of(model) * direction).mean()))(case.model)
 
     # Saved as if they were weights, transformers' gradients take the names and layout of a checkpoint.
     (expected * torch.tensor(direction)).mean().backward()
