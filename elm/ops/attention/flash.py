@@ -1,8 +1,11 @@
 """Flash attention (Dao, 2023) as Pallas kernels for GPUs. Each query sees a span of keys, and other blocks are skipped.
 
 One kernel gives the output, one dq, and one dk and dv, so that no two programs add to the same place.
+The softmax takes longer than the products. So scores are in base 2, and a block that is seen whole is not masked.
 """
 
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +23,7 @@ from elm.ops.scopes import flops_scope
 _TOKENS = 64
 # The fp32 sums that fit in a program's registers. A wider result takes several passes.
 _SUMMED_COLUMNS = 256
+_LN_2 = math.log(2)
 # The output so far, and each row's sum of weights and largest score.
 Softmax = tuple[Array, Array, Array]
 
@@ -43,22 +47,32 @@ def spread(vector: Array, shape: tuple[int, ...], axis: int = 0) -> Array:
     return jax.lax.broadcast_in_dim(vector, shape, [axis])
 
 
-def _masked(scores: Array, keys: Array, spans: Spans, query_axis: int = 0) -> Array:
-    first, end = (spread(x, scores.shape, query_axis) for x in spans)
+def in_base_2(scoring: Scoring, products: Array) -> Array:
+    return products * (scoring.scale / _LN_2) if scoring.soft_cap is None else scoring(products) * (1 / _LN_2)
+
+
+def masked(tiles: Tiles, scores: Array, first_key: Array, spans: Spans, query_axis: int = 0) -> Array:
+    first, end = (spread(x - first_key, scores.shape, query_axis) for x in spans)
+    keys = tiles.iota(scores.shape, 1 - query_axis)
     return jnp.where((first <= keys) & (keys < end), scores, MASKED)
+
+
+def _masked_at_edges(
+    tiles: Tiles, scores: Array, first_key: Array, common: Any, spans: Callable[[], Any], query_axis: int = 0
+) -> Array:
+    """`common` is the span that all of these queries see."""
+    whole = (common[0] <= first_key) & (first_key + scores.shape[1 - query_axis] <= common[1])
+    return jax.lax.cond(whole, lambda: scores, lambda: masked(tiles, scores, first_key, spans(), query_axis))
 
 
 def start_softmax(tiles: Tiles, rows: int, columns: slice) -> Softmax:
     return tiles.full((rows, columns.stop - columns.start), 0), tiles.full((rows,), 0), tiles.full((rows,), MASKED)
 
 
-def add_keys(
-    tiles: Tiles, scores: Array, first_key: Array, spans: Spans, values: Tile, columns: slice, sums: Softmax
-) -> Softmax:
+def add_keys(tiles: Tiles, scores: Array, values: Tile, columns: slice, sums: Softmax) -> Softmax:
     output, total, peak = sums
-    scores = _masked(scores, first_key + tiles.iota(scores.shape, 1), spans)
     new_peak = jnp.maximum(peak, scores.max(1))
-    weights, decay = jnp.exp(scores - spread(new_peak, scores.shape)), jnp.exp(peak - new_peak)
+    weights, decay = jnp.exp2(scores - spread(new_peak, scores.shape)), jnp.exp2(peak - new_peak)
     output = tiles.accumulate(output * spread(decay, output.shape), weights, values, columns)
     return output, total * decay + weights.sum(1), new_peak
 
@@ -67,13 +81,19 @@ def finish_softmax(sums: Softmax) -> tuple[Array, Array]:
     output, total, peak = sums
     # The largest weight is 1, unless there were no keys.
     total = jnp.maximum(total, 1.0)
-    return output * spread(1 / total, output.shape), peak + jnp.log(total)
+    return output * spread(1 / total, output.shape), peak * _LN_2 + jnp.log(total)
 
 
 def _key_blocks(spans: Spans, queries: int, keys: int) -> Spans:
     """For each block of `queries`, its span in blocks of `keys`."""
     first, end = (x.reshape(len(x), -1, queries) for x in spans)
     return first.min(-1) // keys, -(-end.max(-1) // keys)
+
+
+def _common_keys(spans: Spans, queries: int) -> Spans:
+    """For each block of `queries`, the span that all of them see."""
+    first, end = (x.reshape(len(x), -1, queries) for x in spans)
+    return first.max(-1), end.min(-1)
 
 
 def _query_blocks(spans: Spans, queries: int, keys: int, length: int) -> Spans:
@@ -131,7 +151,7 @@ def _forward(tiles: Tiles, spec: CallSpec, q: Array, k: Array, v: Array, spans: 
         jax.ShapeDtypeStruct((rows, heads, length), jnp.float32),
     ]
     columns = size * len(column_passes(value_size)) + value_size
-    blocks = _key_blocks(spans, blocking.rows, blocking.block)
+    blocks = *_key_blocks(spans, blocking.rows, blocking.block), *_common_keys(spans, blocking.rows)
     results = _launch(_output_kernel, tiles, spec, blocking, columns, shapes, q, k, v, *spans, *blocks)
     output, lse = (keep_residual(x, x.dtype) for x in results)
     return (output, lse), (q, k, v, spans, output, lse)
@@ -141,15 +161,15 @@ def _backward(tiles: Tiles, spec: CallSpec, saved: tuple, cotangents: tuple) -> 
     q, k, v, spans, output, lse = saved
     d_output, d_lse = cotangents
     delta = (d_output.astype(jnp.float32) * output).sum(-1).swapaxes(1, 2) - d_lse
-    inputs = q, k, v, d_output, lse, delta, *spans
+    inputs = q, k, v, d_output, lse / _LN_2, delta, *spans
     size, both = q.shape[-1], q.shape[-1] + v.shape[-1]
     blocking = tiles.blocking(both, both, q.dtype)
 
-    blocks = _key_blocks(spans, blocking.rows, blocking.block)
+    blocks = *_key_blocks(spans, blocking.rows, blocking.block), *_common_keys(spans, blocking.rows)
     columns = both * len(column_passes(size)) + size
     (dq,) = _launch(_dq_kernel, tiles, spec, blocking, columns, [q], *inputs, *blocks)
 
-    blocks = _query_blocks(spans, blocking.block, blocking.rows, k.shape[1])
+    blocks = *_query_blocks(spans, blocking.block, blocking.rows, k.shape[1]), *_common_keys(spans, blocking.block)
     columns = both + sum(both if "k" in wanted else size for wanted in _dkv_passes(size, v.shape[-1]))
     dk, dv = _launch(_dkv_kernel, tiles, spec, blocking, columns, [k, v], *inputs, *blocks)
     return dq, dk, dv, None
@@ -166,8 +186,8 @@ class _QueryProgram:
         # Late queries see the most keys, so they start first.
         block = q.shape[1] // blocking.rows - 1 - block
         self.tokens = pl.ds(block * blocking.rows, blocking.rows)
-        self.first_block = blocks[0][self.row, block]
-        self.steps = blocks[1][self.row, block] - self.first_block
+        self.first_block, end_block, *self.common = (ref[self.row, block] for ref in blocks)
+        self.steps = end_block - self.first_block
         self.kv_head = jax.lax.div(self.head, q.shape[2] // k.shape[2])
         self.block, self.keys_values = blocking.block, (k, v)
 
@@ -185,8 +205,9 @@ def _output_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: li
     spans: Any = [tiles.vector(ref.at[own.row, own.tokens], 0) for ref in (first, end)]
 
     def step(columns: slice, index: Array, kept: Any, visited: Any, sums: Softmax) -> Softmax:
-        scores = scoring(tiles.scores(kept[0], visited[0]))
-        return add_keys(tiles, scores, own.first_key(index), spans, visited[1], columns, sums)
+        scores = in_base_2(scoring, tiles.scores(kept[0], visited[0]))
+        scores = _masked_at_edges(tiles, scores, own.first_key(index), own.common, lambda: spans)
+        return add_keys(tiles, scores, visited[1], columns, sums)
 
     kept = [q.tile(own.row, own.tokens, own.head)]
     for columns in column_passes(v.shape[-1]):
@@ -197,9 +218,10 @@ def _output_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: li
 
 
 def _d_products(scoring: Scoring, scores: Array, d_scores: Array) -> Array:
+    """But for the scale, which multiplies the finished sums."""
     if scoring.soft_cap is None:
-        return d_scores * scoring.scale
-    return d_scores * (scoring.scale - scores * scores * (scoring.scale / scoring.soft_cap**2))
+        return d_scores
+    return d_scores * (1 - scores * scores * (_LN_2 / scoring.soft_cap) ** 2)
 
 
 def _dq_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
@@ -210,9 +232,9 @@ def _dq_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[A
     shape = blocking.rows, blocking.block
 
     def step(columns: slice, index: Array, kept: Any, visited: Any, dq: Array) -> Array:
-        scores = scoring(tiles.scores(kept[0], visited[0]))
-        keys = own.first_key(index) + tiles.iota(shape, 1)
-        weights = jnp.exp(_masked(scores, keys, spans) - spread(lse, shape))
+        scores = in_base_2(scoring, tiles.scores(kept[0], visited[0]))
+        seen = _masked_at_edges(tiles, scores, own.first_key(index), own.common, lambda: spans)
+        weights = jnp.exp2(seen - spread(lse, shape))
         d_scores = weights * (tiles.scores(kept[1], visited[1]) - spread(delta, shape))
         return tiles.accumulate(dq, _d_products(scoring, scores, d_scores), visited[0], columns)
 
@@ -220,7 +242,7 @@ def _dq_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[A
     for columns in column_passes(q.shape[-1]):
         start = tiles.full((blocking.rows, columns.stop - columns.start), 0)
         dq = tiles.sweep(kept, own.visited, own.steps, partial(step, columns), start, blocking)
-        tiles.store(dq_ref.tile(own.row, own.tokens, own.head, columns), dq)
+        tiles.store(dq_ref.tile(own.row, own.tokens, own.head, columns), dq * scoring.scale)
 
 
 def _dkv_passes(size: int, value_size: int) -> list[dict[str, slice]]:
@@ -232,7 +254,7 @@ def _dkv_passes(size: int, value_size: int) -> list[dict[str, slice]]:
 
 def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
     """It keeps a block of keys, and visits the queries of every head in their group. Scores are [keys, queries]."""
-    q, k, v, d_output, lse_ref, delta_ref, first, end, first_blocks, end_blocks, dk_ref, dv_ref = refs
+    q, k, v, d_output, lse_ref, delta_ref, first, end, first_blocks, end_blocks, *common_refs, dk_ref, dv_ref = refs
     block, kv_head, row = place
     group, shape = q.shape[2] // k.shape[2], (blocking.rows, blocking.block)
     own = row, pl.ds(block * blocking.rows, blocking.rows), kv_head
@@ -248,16 +270,20 @@ def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[
 
     def step(wanted: dict[str, slice], index: Array, kept: Any, visited: Any, sums: dict[str, Array]) -> Any:
         tokens, head = locate(index)
-        spans: Any = [tiles.vector(ref.at[row, tokens], 1) for ref in (first, end)]
-        lse = tiles.vector(lse_ref.at[row, head, tokens], 1)
-        scores = scoring(tiles.scores(kept[0], visited[0]))
-        keys = block * blocking.rows + tiles.iota(shape, 0)
-        weights = jnp.exp(_masked(scores, keys, spans, 1) - spread(lse, shape, 1))
+        common = [ref[row, first_block + jax.lax.div(index, group)] for ref in common_refs]
+        # Loaded first, so that they arrive during the product.
+        lse, delta = (tiles.vector(ref.at[row, head, tokens], 1) for ref in (lse_ref, delta_ref))
+
+        def spans() -> list[Array]:
+            return [tiles.vector(ref.at[row, tokens], 1) for ref in (first, end)]
+
+        scores = in_base_2(scoring, tiles.scores(kept[0], visited[0]))
+        seen = _masked_at_edges(tiles, scores, block * blocking.rows, common, spans, query_axis=1)
+        weights = jnp.exp2(seen - spread(lse, shape, 1))
         added = {}
         if "v" in wanted:
             added["v"] = tiles.accumulate(sums["v"], weights, visited[1], wanted["v"])
         if "k" in wanted:
-            delta = tiles.vector(delta_ref.at[row, head, tokens], 1)
             d_scores = weights * (tiles.scores(kept[1], visited[1]) - spread(delta, shape, 1))
             added["k"] = tiles.accumulate(sums["k"], _d_products(scoring, scores, d_scores), visited[0], wanted["k"])
         return added
@@ -266,5 +292,5 @@ def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[
         start = {name: tiles.full((blocking.rows, part.stop - part.start), 0) for name, part in wanted.items()}
         sums = tiles.sweep([k.tile(*own), v.tile(*own)], visited, steps, partial(step, wanted), start, blocking)
         for name, columns in wanted.items():
-            ref = dk_ref if name == "k" else dv_ref
-            tiles.store(ref.tile(*own, columns), sums[name])
+            ref, total = (dk_ref, sums[name] * scoring.scale) if name == "k" else (dv_ref, sums[name])
+            tiles.store(ref.tile(*own, columns), total)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from elm.ops.attention.flash import Softmax, add_keys, column_passes, finish_softmax, start_softmax
+from elm.ops.attention.flash import Softmax, add_keys, column_passes, finish_softmax, in_base_2, masked, start_softmax
 from elm.ops.attention.kv_cache import KVCache, NewRows, write
 from elm.ops.attention.query_blocks import QueryBlocks
 from elm.ops.attention.spec import Attended, CallSpec
@@ -63,14 +63,14 @@ def _kernel(tiles: MosaicTiles, spec: CallSpec, blocking: Blocking, place: list[
 
     def step(columns: slice, index: Array, kept: Any, tile: Any, sums: Softmax) -> Softmax:
         key = (first_block + index) * blocking.block
-        scores = spec.scoring(tiles.scores(kept[0], tile[0]))
+        scores = in_base_2(spec.scoring, tiles.scores(kept[0], tile[0]))
 
         # Outside the span a page holds anything, and a weight of 0 would not cancel a NaN.
         @pl.when((key < first_key) | (stop < key + blocking.block))
         def _() -> None:
             tiles.keep_rows(tile[-1], columns, first_key - key, stop - key)
 
-        return add_keys(tiles, scores, key, spans, tile[-1], columns, sums)
+        return add_keys(tiles, masked(tiles, scores, key, spans), tile[-1], columns, sums)
 
     for columns in column_passes(size):
         start = start_softmax(tiles, ROWS, columns)

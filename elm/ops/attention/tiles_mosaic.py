@@ -94,7 +94,7 @@ class MosaicTiles:
             return jax.lax.fori_loop(0, steps, visit, carry)
 
         # wgmma sums over whole swizzles.
-        swizzled = blocking.block if self._wgmma else COLUMNS
+        swizzled = min(blocking.block, COLUMNS) if self._wgmma else COLUMNS
         barriers = plgpu.Barrier(num_arrivals=len(kept)), plgpu.Barrier(num_arrivals=copies, num_barriers=stages)
         return pl.run_scoped(
             run,
