@@ -4,7 +4,7 @@
 #include "matmul.h"
 
 // So many words of the sum at a time keep a strip of the right side in the second-level cache.
-constexpr Size kDepthWords = 384, kGradientRows = 96;
+constexpr Size kDepthWords = 384, kGradientRows = 96, kGradientTokens = 192;
 
 // Packs kStride columns, from row `row` on, into one word each. Pairs take two rows, with zeros past the last.
 // `blocks` begin with those of `row`.
@@ -70,16 +70,19 @@ void for_depth_runs(Size depth, const Visit& visit) {
 template <class Word, Codes Type>
 void input_gradient(float* dx, Size tokens, Size columns, const std::vector<Product>& products) {
   thread_local Scratch memory;
-  Size height = std::min(kGradientRows, ceil_div(tokens, 2 * pool->size * kTileRows) * kTileRows);
+  // Each thread gets as many runs of tokens, and the runs differ by a tile at most.
+  Size tiles = ceil_div(tokens, kTileRows), round = 2 * pool->size;
+  Size runs = std::min(tiles, ceil_div(tokens, kGradientTokens * round) * round);
+  auto start = [&](Size run) { return std::min(tokens, run * tiles / runs * kTileRows); };
   bool add = false;
   for (const Product& product : products) {
     Size depth = product.weights.rows;
     for_depth_runs<Word>(depth, [&](Size first, Size words) {
       const float* strips = pack_strips<Word, Type>(product.weights, columns, first, words);
       Weights dy = as_weights(product.y + first, tokens, depth);
-      pool->run(ceil_div(tokens, height), [&](Size run) {
-        Size top = run * height, count = std::min(height, tokens - top);
-        Rows panel{memory.floats(height * (words + kLanes)), words + kLanes};
+      pool->run(runs, [&](Size run) {
+        Size top = start(run), count = start(run + 1) - top;
+        Rows panel{memory.floats(count * (words + kLanes)), words + kLanes};
         for (Size t = 0; t < count; t++) unpack_row<Word, kFp32>(dy, top + t, words * Word::kPerWord, panel[t]);
         multiply_strips<Word>({dx + top * columns, columns}, panel, strips, count, columns, words, add);
       });
