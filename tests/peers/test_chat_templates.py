@@ -49,7 +49,7 @@ ENDS = {
     "inkling": ("<|content_model_end_sampling|>",) * 2,
     "laguna": ("</assistant>",) * 2,
     "llama3": ("<|eot_id|>",) * 2,
-    "mistral": ("</s>",) * 2,
+    "mistral|tinyllama": ("</s>",) * 2,
     "muse": ("<|eot|>",) * 2,
     "phi3|phi4_mini": ("<|end|>",) * 2,
     "smolvlm|idefics": ("<end_of_utterance>",) * 2,

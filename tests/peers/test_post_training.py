@@ -181,10 +181,9 @@ def test_grpo(llama, other, tmp_path, changes):
         tmp_path,
         settings,
         reward_funcs=lambda completion_ids, **_: [1.0 - len(ids) for ids in completion_ids],
+        rollout_func=lambda *_: {"prompt_ids": prompts, "completion_ids": replies, "logprobs": None},
     )
     trainer.ref_model.load_state_dict(peer(other).state_dict())
-    trainer._tokenize_prompts = lambda *_: (prompts, None, {})
-    trainer._generate_single_turn = lambda *_, **__: (replies, None, None)
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
     inputs = trainer._generate_and_score_completions([{"prompt": "unused"}] * 4)
