@@ -47,22 +47,21 @@ class TritonTiles:
         carry: Any,
         blocking: Blocking,
     ) -> Any:
-        kept_tiles = [(ref, ref[...]) for ref in kept]
+        kept_tiles = [ref[...] for ref in kept]
 
         def visit(index: Array, carry: Any) -> Any:
-            return step(index, kept_tiles, [(ref, ref[...]) for (ref,) in visited(index)], carry)
+            return step(index, kept_tiles, [ref[...] for (ref,) in visited(index)], carry)
 
         return jax.lax.fori_loop(0, steps, visit, carry)
 
     def scores(self, kept: Tile, visited: Tile) -> Array:
-        return self._product(kept[1], visited[1].T)
+        return self._product(kept, visited.T)
 
     def accumulate(self, total: Array, weights: Array, visited: Tile, columns: slice) -> Array:
-        ref, values = visited
-        # Triton cannot slice what it has loaded.
-        if total.shape[1] < values.shape[1]:
-            values = ref[:, columns]
-        return total + self._product(weights.astype(values.dtype), values)
+        # Triton can slice neither a loaded tile nor a slice, but it can split a tile into equal parts.
+        if (width := total.shape[1]) < visited.shape[1]:
+            visited = jnp.split(visited, visited.shape[1] // width, axis=1)[columns.start // width]
+        return total + self._product(weights.astype(visited.dtype), visited)
 
     def vector(self, ref: Ref, axis: int) -> Array:
         return ref[...]
