@@ -101,14 +101,15 @@ class LatentAttention(nnx.Module):
             # Weight absorption: kv_b_proj is folded into the queries and the output, so heads attend to the latents.
             expansion = self.kv_b_proj.merged().astype(self.runtime.dtype).reshape(spec.heads, -1, spec.kv_rank)
             to_keys, to_values = jnp.split(expansion, [spec.nope_size], axis=1)
-            q = jnp.concatenate([self._product("thn,hnr->thr", q_nope[0], to_keys), q_rope[0]], axis=-1)
+            q = jnp.concatenate([self._product("htn,hnr->thr", q_nope[0], to_keys), q_rope[0]], axis=-1)
             rows = jnp.concatenate([latent[0, :, None], k_rope[0]], axis=-1)
             output, state = attend_paged(q, (rows,), state, context.pool_layers[spec.state.key], scoring, self.runtime)
-            output = self._product("thr,hvr->thv", output[..., : spec.kv_rank], to_values)
+            output = self._product("htr,hvr->thv", output[..., : spec.kv_rank], to_values)
         return self.o_proj(output.reshape(*x.shape[:2], -1)), state
 
-    def _product(self, equation: str, x: Array, weight: Array) -> Array:
-        return contract(equation, x.astype(weight.dtype), weight, self.runtime.precision)
+    def _product(self, equation: str, x: Float[Array, "tokens heads dim"], weight: Array) -> Array:
+        # Heads go first: before jax 0.12, a CPU cannot multiply bf16 with the batch axis in the middle.
+        return contract(equation, x.swapaxes(0, 1).astype(weight.dtype), weight, self.runtime.precision)
 
     def _heads(self, x: Array) -> Float[Array, "batch seq heads dim"]:
         return self.runtime.layout.constrain(

@@ -53,3 +53,16 @@ def test_each_kind_of_state_follows_the_forward_pass_and_is_never_copied(tmp_pat
         np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
     smallest = min(pool.nbytes for pool in jax.tree.leaves(engine.runner._state.pools))
     assert engine.runner._programs[4, False].run.memory_analysis().temp_size_in_bytes < smallest / 4
+
+
+def test_latent_attention_generates_in_bf16(tmp_path, one_device):
+    """At a real model's widths, since XLA multiplies tiny matrices in another way."""
+    sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128, "num_hidden_layers": 1}
+    folder = write_config(tmp_path, "deepseek_v3", **sizes)
+    config = {"model": {"name_or_path": str(folder)}, "inference": {"max_num_seqs": 1, "max_model_len": 32}}
+    engine = elm.build_engine(config, random_model(folder, "loader.dtype=bf16"))
+    params = elm.SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0)
+    answer = engine.generate(PROMPT, params)[0].outputs[0]
+    logits = np.asarray(random_model(folder)(np.array([PROMPT + answer.token_ids])).logits)[0, 15:-1]
+    expected = logits[np.arange(4), answer.token_ids] - np.logaddexp.reduce(logits, -1)
+    np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=0.1)
