@@ -101,9 +101,11 @@ $(PEERS)/llama-avx2: | $(PEERS)/.installed
 	$(PEERS)/bin/pip install --quiet --no-cache-dir --no-deps --no-binary llama-cpp-python --target $@ llama-cpp-python
 
 # Both sides keep to AVX2, as on most laptops.
+bench-avx2: CASES = decoding.int4_large decoding.int8_large training.dense_fp32 training.sft generation.batch_fp32
 bench-avx2: $(PEERS)/.llama-cpp $(PEERS)/llama-avx2
-	ELM_KERNELS=avx2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 PYTHONPATH=$(PEERS)/llama-avx2 $(PEERS)/bin/python -m benchmarks \
-		decoding.int4_large decoding.int8_large --out runs/benchmarks-avx2.json $(ARGS)
+	ELM_KERNELS=avx2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 PYTHONPATH=$(PEERS)/llama-avx2 \
+	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
+	$(PEERS)/bin/python -m benchmarks $(CASES) --out runs/benchmarks-avx2.json $(ARGS)
 
 # It installs nothing: $(PYTHON) needs elm with its `cuda` extra, and PyTorch for CUDA. ELM_BENCH_TINY=1 runs on a CPU.
 bench-gpu:

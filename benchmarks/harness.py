@@ -37,7 +37,8 @@ class Case:
 
 def training_dtype() -> str:
     """TRL trains in bf16 by default. Without bf16 units PyTorch only emulates it, which would be no fair peer."""
-    return "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
+    has_units = "avx512_bf16" in Path("/proc/cpuinfo").read_text() and os.environ.get("ELM_KERNELS") != "avx2"
+    return "bf16" if has_units else "fp32"
 
 
 def shared_file(name: str) -> Path:
