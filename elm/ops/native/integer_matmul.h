@@ -170,9 +170,8 @@ void multiply_many_rounded(const float* x, Size tokens, Size depth, const ByteLe
   float* strips = strip_memory.floats(ceil_div(tokens, width) * strip_size);
   auto strip_at = [&](Size token) { return ByteStrip(strips + token / width * strip_size + token % width, width, depth, group); };
 
-  pool->run(ceil_div(tokens, kLanes), [&](Size index) {
-    Size first = index * kLanes;
-    round_into_strip<Form>(x + first * depth, std::min<Size>(kLanes, tokens - first), depth, group, strip_at(first));
+  for_token_vectors(tokens, [&](Size first, Size count) {
+    round_into_strip<Form>(x + first * depth, count, depth, group, strip_at(first));
   });
 
   for_row_runs(products, kByteRows, [&](const Product& product, Size begin, Size end) {

@@ -124,6 +124,17 @@ inline Size stream_step(const std::vector<Product>& products, Size multiple) {
   return std::min<Size>(1024, ceil_div(rows, pool->size * 4 * multiple) * multiple);
 }
 
+// Calls visit(first, count) in parallel for each vector's worth of tokens. Tokens lie side by side in a strip,
+// so a thread takes a whole cache line of them, or two would pass every line back and forth.
+template <class Visit>
+void for_token_vectors(Size tokens, const Visit& visit) {
+  pool->run(ceil_div(tokens, kLineWords), [&](Size line) {
+    for (Size first = line * kLineWords; first < std::min(tokens, (line + 1) * kLineWords); first += kLanes) {
+      visit(first, std::min<Size>(kLanes, tokens - first));
+    }
+  });
+}
+
 // Many tokens: they are transposed once into strips, so that a vector holds one feature of several tokens.
 template <class Word, Codes Type>
 void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<Product>& products) {
@@ -134,8 +145,7 @@ void multiply_panels(const float* x, Size tokens, Size depth, const std::vector<
   thread_local Scratch strip_memory, row_memory, panel_memory, sum_memory;
   float* packed = strip_memory.floats(strips * words * width);
 
-  pool->run(ceil_div(tokens, kLanes), [&](Size group) {
-    Size first = group * kLanes, count = std::min<Size>(kLanes, tokens - first);
+  for_token_vectors(tokens, [&](Size first, Size count) {
     Weights source = as_weights(x, tokens, depth);
     Rows rows{row_memory.floats(kLanes * words), words};
     for (Size t = 0; t < count; t++) unpack_row<Word, kFp32>(source, first + t, depth, rows[t]);

@@ -101,6 +101,22 @@ INLINE Vec tanh(Vec x) {
   return choose(square < 0.0625f, near, choose(x < 0.f, -far, far));
 }
 
+#ifdef ELM_AVX2
+// Eight rows of four words become four rows of eight. The loads pair the halves, since shuffles across them are slow.
+INLINE void transpose_8_by_4(const float* from, Size from_stride, float* to, Size to_stride) {
+  Vec a[4];
+  UNROLL for (int r = 0; r < 4; r++) {
+    a[r] = _mm256_set_m128(_mm_loadu_ps(from + (r + 4) * from_stride), _mm_loadu_ps(from + r * from_stride));
+  }
+  UNROLL for (int round = 0; round < 2; round++) {
+    Vec b[4] = {_mm256_unpacklo_ps(a[0], a[2]), _mm256_unpackhi_ps(a[0], a[2]),
+                _mm256_unpacklo_ps(a[1], a[3]), _mm256_unpackhi_ps(a[1], a[3])};
+    UNROLL for (int r = 0; r < 4; r++) a[r] = b[r];
+  }
+  UNROLL for (int c = 0; c < 4; c++) store(to + c * to_stride, a[c]);
+}
+#endif
+
 // to[c][r] = from[r][c]. It only moves words, so they may be pairs of bf16.
 inline void transpose(const float* from, Size from_stride, float* to, Size to_stride, Size rows, Size columns) {
   for (Size r0 = 0; r0 < rows; r0 += 16) {
@@ -126,21 +142,35 @@ inline void transpose(const float* from, Size from_stride, float* to, Size to_st
         if (c < width) _mm512_mask_storeu_ps(target + c * to_stride, (1 << height) - 1, a[c]);
       }
 #else
-      for (Size r = 0; r < height; r++)
+      Size r = 0;
+#ifdef ELM_AVX2
+      for (; r + 8 <= height && width % 4 == 0; r += 8) {
+        for (Size c = 0; c < width; c += 4) {
+          transpose_8_by_4(source + r * from_stride + c, from_stride, target + c * to_stride + r, to_stride);
+        }
+      }
+#endif
+      for (; r < height; r++)
         for (Size c = 0; c < width; c++) target[c * to_stride + r] = source[r * from_stride + c];
 #endif
     }
   }
 }
 
+// The words of a cache line.
+constexpr int kLineWords = 16;
+
 // Aligned working memory that only grows. Each use declares its own, as `thread_local`.
 class Scratch {
  public:
   float* floats(Size count) {
-    if (Size(memory_.size()) * kLanes < count) memory_.resize(ceil_div(count, kLanes));
+    if (Size(memory_.size()) * kLineWords < count) memory_.resize(ceil_div(count, kLineWords));
     return reinterpret_cast<float*>(memory_.data());
   }
 
  private:
-  std::vector<Vec> memory_;
+  struct alignas(4 * kLineWords) Line {
+    float words[kLineWords];
+  };
+  std::vector<Line> memory_;
 };
