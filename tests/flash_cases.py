@@ -1,5 +1,7 @@
 """A fused attention kernel beside the definition: the output, the log-sum-exp, and the gradients through both."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +18,8 @@ CASES = {
 }
 
 
-def check_flash(tiles, case, dtype, tolerance):
+def flash_programs(tiles, case, dtype):
+    """The kernel's and the definition's. Each takes no inputs, and gives the results and their gradients."""
     heads, kv_heads, size, value_size, scoring, queries = CASES[case]
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": size}
     spec = CallSpec(platform="gpu", dtype=jnp.dtype(dtype), precision="highest", scoring=scoring, **sizes)
@@ -44,6 +47,10 @@ def check_flash(tiles, case, dtype, tolerance):
         results, back = jax.vjp(function, q, k, v)
         return *results, *back(tuple(probes))
 
-    ours, expected = (jax.jit(with_gradients, static_argnums=0)(function) for function in (kernel, by_definition))
+    return partial(with_gradients, kernel), partial(with_gradients, by_definition)
+
+
+def check_flash(tiles, case, dtype, tolerance):
+    ours, expected = (jax.jit(program)() for program in flash_programs(tiles, case, dtype))
     for actual, wanted in zip(ours, expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=tolerance * abs(wanted).max())

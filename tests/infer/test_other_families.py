@@ -8,8 +8,9 @@ from tests.families import random_model, write_config
 PROMPT = np.random.default_rng(0).integers(3, 320, 16).tolist()
 
 
-def engine_of(folder, **inference):
-    return elm.build_engine({"model": {"name_or_path": str(folder)}, "inference": inference}, random_model(folder))
+def engine_of(folder, *overrides, **inference):
+    model = random_model(folder, *overrides)
+    return elm.build_engine({"model": {"name_or_path": str(folder)}, "inference": inference}, model)
 
 
 @pytest.mark.parametrize("ahead", [{"speculation": {"tokens": 2}}, {"decode_steps": 3}])
@@ -59,8 +60,7 @@ def test_latent_attention_generates_in_bf16(tmp_path, one_device):
     """At a real model's widths, since XLA multiplies tiny matrices in another way."""
     sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128, "num_hidden_layers": 1}
     folder = write_config(tmp_path, "deepseek_v3", **sizes)
-    config = {"model": {"name_or_path": str(folder)}, "inference": {"max_num_seqs": 1, "max_model_len": 32}}
-    engine = elm.build_engine(config, random_model(folder, "loader.dtype=bf16"))
+    engine = engine_of(folder, "loader.dtype=bf16", max_num_seqs=1, max_model_len=32)
     params = elm.SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0)
     answer = engine.generate(PROMPT, params)[0].outputs[0]
     logits = np.asarray(random_model(folder)(np.array([PROMPT + answer.token_ids])).logits)[0, 15:-1]

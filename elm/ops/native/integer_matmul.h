@@ -177,7 +177,7 @@ void multiply_many_rounded(const float* x, Size tokens, Size depth, const ByteLe
   for_row_runs(products, kByteRows, [&](const Product& product, Size begin, Size end) {
     const Weights& w = product.weights;
     // A cache line more keeps a tile's rows out of one another's cache sets.
-    Size rows = end - begin, stride = words + 16;
+    Size rows = end - begin, stride = words + kLineWords;
     Rows panel{panel_memory.floats(kByteRows * stride), stride}, sums{sum_memory.floats(kByteRows * width), width};
     for (Size r = 0; r < rows; r++) unpack_bytes<Form>(w.row(begin + r), words, levels.table, reinterpret_cast<int32_t*>(panel[r]));
     GroupFactors factors = group_factors(w, levels, Dot::kCentre, begin, rows, depth);

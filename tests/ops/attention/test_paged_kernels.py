@@ -11,6 +11,7 @@ from elm.ops.attention import paged_reference, paged_tpu, paged_triton, self_che
 from elm.ops.attention.backends import choose_backend
 from elm.ops.attention.self_checks import sample_step
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
+from tests.lowering import lowered_for
 
 SIZES = {"heads": 4, "kv_heads": 2, "head_size": 16, "page_size": 8}
 SPEC = CallSpec(platform="gpu", dtype=np.dtype(np.float32), precision="default", scoring=Scoring(0.2), **SIZES)
@@ -71,10 +72,7 @@ def test_the_tpu_call_means_what_the_reference_does(window, table_entries, monke
 def test_each_kernel_lowers_for_its_platform(platform, kind, module, changes):
     sizes = {"heads": 8, "head_size": 128, "page_size": 16, "dtype": jnp.dtype(jnp.bfloat16)}
     spec = replace(SPEC, scoring=Scoring(0.1, soft_cap=30.0, window=5), **sizes, **changes)
-    mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(kind, 1, platform))
-    with jax.sharding.use_abstract_mesh(mesh):
-        lowered = compiled(module.attend, spec).trace(*sample_step(spec)).lower(lowering_platforms=(platform,))
-    assert "custom_call" in lowered.as_text()
+    assert "custom_call" in lowered_for(platform, kind, compiled(module.attend, spec), *sample_step(spec))
 
 
 def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 
 from elm.ops.moe import megablox
 from elm.ops.moe.groups import Groups, Tiling
+from tests.lowering import lowered_for
 from tests.ops.moe.grouped import check_kernels
 
 
@@ -17,7 +18,5 @@ def test_the_kernels_lower_for_a_tpu():
         return megablox.product(y, stack, jnp.int32(0), groups, True), megablox.weight_gradient(y, x, groups)
 
     shapes = ((1024, 2880), "bfloat16"), ((4, 768, 2880), "bfloat16"), ((4,), "int32")
-    device = jax.sharding.AbstractDevice("TPU v5", 1, "tpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-        traced = jax.jit(products).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-        assert traced.lower(lowering_platforms=("tpu",)).as_text().count("tpu_custom_call") == 3
+    inputs = (jax.ShapeDtypeStruct(*shape) for shape in shapes)
+    assert lowered_for("tpu", "TPU v5", products, *inputs).count("tpu_custom_call") == 3
