@@ -35,6 +35,7 @@ _FREE_KEYS = (
     "trainer.saves_per_epoch",
     "trainer.report_to",
     "trainer.save_total_limit",
+    "trainer.save_merged",
     "trainer.save_directory",
     "trainer.use_wandb",
 )

@@ -125,6 +125,8 @@ class TrainerConfig(Section):
     """Checkpoints in each epoch, beside those."""
     save_total_limit: PositiveInt | None = 2
     """Checkpoints to keep, beside the best."""
+    save_merged: bool = True
+    """Whether a LoRA run also writes `model/`, with the adapter merged. A sweep writes only its winner's by default."""
     save_directory: OutputPath = "runs/elm"
     """Where the run is kept. By default `runs/` and the config file's stem."""
     report_to: tuple[Annotated[Literal["wandb", "tensorboard"], word()], ...] = ()
