@@ -2,16 +2,47 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from elm.config import TrainerConfig
 
-_LOWER_IS_BETTER = {"eval_loss", "eval_mae", "eval_wer", "eval_cer"}
+_LOWER_IS_BETTER = {"loss", "mae", "wer", "cer"}
+# GRPO's loss is rounding noise around 0, and the losses and margins of preferences scale with `beta`.
+_OBJECTIVE_METRICS = {"grpo": "reward", **dict.fromkeys(("dpo", "kto", "orpo", "reward"), "accuracy")}
+
+
+class Score(NamedTuple):
+    name: str
+    value: float
+    """NaN if the logged value was not finite."""
+    higher_is_better: bool
+
+
+def objective_metric(config: TrainerConfig) -> str:
+    """The training metric that compares runs of this objective, whatever their hyperparameters."""
+    return _OBJECTIVE_METRICS.get(config.trainer_type, "loss")
+
+
+def is_higher_better(metric: str) -> bool:
+    return metric.removeprefix("eval_") not in _LOWER_IS_BETTER
+
+
+def run_score(config: TrainerConfig, lines: Iterable[Mapping[str, Any]]) -> Score | None:
+    """What a run is ranked by, from the `lines` that it logged up to its exported step. None if it logged no step.
+
+    That is `keep_best`, or else the objective's metric on `data.eval`, or else on the last interval of training.
+    """
+    metric, trained = objective_metric(config), [line for line in lines if line["step"]]
+    for name in (config.keep_best or f"eval_{metric}", metric):
+        if values := [line[name] for line in trained if name in line]:
+            return Score(name, math.nan if values[-1] is None else values[-1], is_higher_better(name))
+    return None
 
 
 class BestTracker:
     def __init__(self, config: TrainerConfig, history: Iterable[Mapping[str, Any]] = ()) -> None:
-        self.metric = config.keep_best or "eval_loss"
+        watched = objective_metric(config) if config.conventions.stops_by_objective_metric else "loss"
+        self.metric = config.keep_best or f"eval_{watched}"
         self._patience = config.early_stopping_patience
         self.values: dict[int, float | None] = {}
         """By step. None is how a value that is not finite is logged."""
@@ -44,4 +75,4 @@ class BestTracker:
         value = self.values[step]
         if value is None or not math.isfinite(value):
             return math.inf
-        return value if self.metric in _LOWER_IS_BETTER else -value
+        return -value if is_higher_better(self.metric) else value

@@ -86,3 +86,30 @@ def test_such_a_run_with_dropout_ends_the_same_if_it_is_killed(llama, few, chats
 def test_settings_that_cannot_work_are_refused(llama, chats, tmp_path, settings, message):
     with pytest.raises(elm.ConfigError, match=message):
         elm.build_trainer(run_config(llama, chats, tmp_path, *settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "evaluates", "expected"),
+    [
+        ({}, True, ("eval_loss", 0.7, False)),
+        ({}, False, ("loss", 0.5, False)),
+        ({"trainer_type": "grpo"}, True, ("eval_reward", 0.8, True)),
+        ({"trainer_type": "grpo"}, False, ("reward", 0.9, True)),
+        *(({"trainer_type": kind}, True, ("eval_accuracy", 0.6, True)) for kind in ("dpo", "kto", "orpo", "reward")),
+        ({"trainer_type": "dpo"}, False, ("accuracy", 0.75, True)),
+        ({"trainer_type": "dpo", "keep_best": "eval_loss"}, True, ("eval_loss", 0.7, False)),
+    ],
+)
+def test_a_run_is_scored_by_a_metric_that_compares_across_jobs(settings, evaluates, expected):
+    last = {"loss": 0.5, "reward": 0.9, "accuracy": 0.75}
+    last |= {"eval_loss": 0.7, "eval_reward": 0.8, "eval_accuracy": 0.6} if evaluates else {}
+    config, lines = TrainerConfig(**settings), [{"step": 1} | dict.fromkeys(last, 9), {"step": 2} | last]
+    assert run_score(config, lines) == expected
+    assert run_score(config, []) is None
+    assert not evaluates or BestTracker(config).metric == expected[0]
+
+
+def test_grpo_stops_early_by_its_reward_and_not_by_its_loss():
+    lines = [{"step": step, "eval_loss": 1e-9 * step, "eval_reward": 0.1 * step} for step in range(4)]
+    best = BestTracker(TrainerConfig(trainer_type="grpo", early_stopping_patience=1), lines)
+    assert best.step == 3 and not best.is_out_of_patience

@@ -9,10 +9,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     field_validator,
     model_validator,
 )
 
+from elm.config.conventions import Conventions
 from elm.config.schema.base import OutputPath, Pattern, Section, word
 from elm.config.schema.objectives import DEFAULTS, DPO_LOSS_DEFAULTS, GRPO_LOSSES, RewardConfig
 
@@ -118,7 +120,7 @@ class TrainerConfig(Section):
     keep_best: Annotated[str, Field(pattern=r"^eval_\w+$")] | None = None
     """A metric, such as `eval_loss`. The checkpoint where it was best is never removed, and becomes `model/`."""
     early_stopping_patience: PositiveInt | None = None
-    """Stop after so many evaluations in a row without a better `keep_best`, or else `eval_loss`."""
+    """Stop after so many evaluations in a row without a better `keep_best`, or else the objective's own metric."""
     save_steps: PositiveInt = 500
     """Steps between checkpoints."""
     saves_per_epoch: PositiveInt | None = None
@@ -167,6 +169,17 @@ class TrainerConfig(Section):
     """grpo: of sampling. distillation: of both models' distributions. By default 1. contrastive: by default 0.05."""
     alpha: Annotated[float, Field(ge=0, le=1)] | None = None
     """distillation: the teacher's share of the loss, by default 1. The data's own tokens get the rest."""
+
+    _conventions: Conventions = PrivateAttr(Conventions())
+
+    @property
+    def conventions(self) -> Conventions:
+        return self._conventions
+
+    def with_conventions(self, conventions: Conventions) -> Self:
+        copy = self.model_copy()
+        copy._conventions = conventions
+        return copy
 
     @property
     def objective_settings(self) -> dict[str, Any]:

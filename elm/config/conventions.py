@@ -1,0 +1,27 @@
+"""The choices in training that have no config key, and that a stored run must keep until it ends."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """A new run has all of them. `elm.builders.migration` turns off those that a stored run began without."""
+
+    split_by_rows: bool = True
+    """Otherwise a fraction holds out examples, chosen by `trainer.seed`."""
+    tokenizer_from_file: bool = True
+    """Otherwise transformers' tokenizer class decides, where it differs from `tokenizer.json`."""
+    csv_cells_are_text: bool = True
+    """Otherwise the `datasets` library guesses the types of a hub data set's CSV columns."""
+    biases_are_vectors: bool = True
+    """Otherwise every weight with two axes takes weight decay and Muon, as the biases of experts then do."""
+    reference_in_compute_dtype: bool = True
+    """Otherwise the default reference model is stored in `param_dtype`."""
+    detects_language: bool = True
+    """Otherwise speech with no language trains as English."""
+    eval_loss_without_aux: bool = True
+    """Otherwise `eval_loss` includes the router's weighted auxiliary loss."""
+    stops_by_objective_metric: bool = True
+    """Otherwise early stopping without `keep_best` watches `eval_loss`."""
+    strict_rewards: bool = True
+    """Otherwise a reward of None counts as 0, and `exact_answer` compares only an answer's last number."""
