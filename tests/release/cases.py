@@ -66,3 +66,8 @@ def logits_of(folder):
     model = elm.build_model(elm.load_config(folder, "loader.dtype=fp32"))
     decoder_inputs = {"decoder_input_ids": PROBE[:, ::-1]} if model.task == "seq2seq" else {}
     return np.asarray(model(PROBE, **decoder_inputs).logits)
+
+
+def distance(actual, desired):
+    assert actual.shape == desired.shape
+    return np.linalg.norm(actual - desired) / np.linalg.norm(desired)

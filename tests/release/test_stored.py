@@ -1,4 +1,4 @@
-"""What a release stored still resumes and loads, and gives the numbers that the release gave."""
+"""What b5e4294 stored still resumes and loads, and gives the numbers that the release gave."""
 
 import tarfile
 from pathlib import Path
@@ -15,6 +15,7 @@ from tests.release.cases import (
     LAST_STEP,
     RUNS,
     STOPPED_STEP,
+    distance,
     logits_of,
     losses_of,
     run_config,
@@ -26,26 +27,6 @@ pytestmark = pytest.mark.usefixtures("one_device")
 TOLERANCE = 1e-4
 # That order flips a few roundings to bf16, and decides near ties in NF4's search for each block's scale.
 WIDER_TOLERANCES = {"bf16": 1e-3, "qlora": 3e-2, "qlora_some_layers": 3e-2}
-
-
-@pytest.fixture(scope="module")
-def unpacked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder, filter="data")
-    return folder
-
-
-@pytest.fixture
-def expected(unpacked, monkeypatch):
-    monkeypatch.chdir(unpacked)
-    with np.load("expected.npz") as arrays:
-        yield arrays
-
-
-def distance(actual, desired):
-    assert actual.shape == desired.shape
-    return np.linalg.norm(actual - desired) / np.linalg.norm(desired)
 
 
 def assert_run_ends_as_released(case, folder, expected, tolerance):
