@@ -102,7 +102,7 @@ def finish_run(case, folder, key):
 
 
 def without_paths(folder):
-    for pattern in ("config.yaml", "commit_success.txt", "sweep.json", ".sweep/*.json", "multirun.yaml"):
+    for pattern in ("config.yaml", "sweep.json", ".sweep/*.json"):
         for file in Path(folder).rglob(pattern):
             file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
     for file in Path(folder).rglob("multirun.yaml"):  # Hydra's record of the installation.
@@ -138,6 +138,6 @@ def write_fixtures():
 
 
 if __name__ == "__main__":
-    # Adapters record their base's path, and their runs a checksum of that file, so the path is a neutral one.
+    # Files with checksums hold this path, and cannot be cleaned of it.
     with tempfile.TemporaryDirectory(prefix="elm-") as scratch, chdir(scratch):
         write_fixtures()
