@@ -1,4 +1,4 @@
-"""A config as YAML that loads back to an equal config, secrets aside."""
+"""A config as YAML that loads back to an equal config, with a reference in place of each secret."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from pydantic import BaseModel, SecretStr
 
 from elm.config.document import Key, map_leaves
 from elm.config.interpolation import escape
-from elm.config.shapes import Shape
+from elm.config.secret import reference_to
 from elm.config.values import untyped
 from elm.errors import ConfigError
 from elm.files import write_text
@@ -18,7 +18,7 @@ _WIDTH = 1_000_000
 
 
 def dump_config(config: BaseModel) -> str:
-    tree = _without_secrets(as_tree(config, complete=True), Shape.of(type(config)))
+    tree = map_leaves(_without_secret, as_tree(config, complete=True))
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_WIDTH)
 
 
@@ -47,18 +47,11 @@ def as_tree(config: BaseModel, *, complete: bool) -> dict[str, Any]:
 
 
 def _literal(_: Key, leaf: Any) -> Any:
-    if isinstance(leaf, SecretStr):
-        return escape(leaf.get_secret_value())
     return escape(leaf) if isinstance(leaf, str) else leaf
 
 
-def _without_secrets(value: Any, shape: Shape) -> Any:
-    if isinstance(value, list):
-        return [_without_secrets(item, shape.at((str(at),))) for at, item in enumerate(value)]
-    if isinstance(value, dict):
-        inner = {name: shape.at((name,)) for name in value}
-        return {name: _without_secrets(value[name], at) for name, at in inner.items() if not at.allows(SecretStr)}
-    return value
+def _without_secret(_: Key, leaf: Any) -> Any:
+    return reference_to(leaf) if isinstance(leaf, SecretStr) else leaf
 
 
 class _Dumper(yaml.SafeDumper):

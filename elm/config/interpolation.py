@@ -3,7 +3,10 @@
 import re
 from typing import Any
 
+from pydantic import SecretStr
+
 from elm.config.document import Document, Key, Plain, map_leaves, merged, walk
+from elm.config.secret import from_environment
 from elm.config.shapes import Shape
 
 MAX_INTERPOLATIONS = 200
@@ -19,6 +22,10 @@ def escape(text: str) -> str:
 def interpolate(document: Document, shape: Shape) -> set[Key]:
     """Resolve in place, and return the keys that failed. A reference may name a default of the schema."""
     pending = {key: text for key, text in walk(document.tree) if isinstance(text, str) and "${" in text}
+    secrets = {key: from_environment(text) for key, text in pending.items() if shape.at(key).allows(SecretStr)}
+    if secrets := {key: secret for key, secret in secrets.items() if secret is not None}:
+        document.tree = map_leaves(secrets.get, document.tree)
+        pending = {key: text for key, text in pending.items() if key not in secrets}
     if not pending:
         return set()
     # Each use counts, since one value is measured only after all of its own have expanded.

@@ -28,6 +28,9 @@ def test_every_kind_of_source_gives_the_same_config(load):
         ("sharding.axis_dims=[2,-1,1,1,1]", lambda c: c.sharding.axis_dims, (2, -1, 1, 1, 1)),
         ("quantization.block_size=32", lambda c: c.quantization.dtype, "nf4"),
         ("quantization.kv_cache=int8", lambda c: c.quantization.dtype, "none"),
+        ("quantization.use_kernel=false", lambda c: c.quantization.dtype, "none"),
+        ("quantization.simulate=false", lambda c: c.quantization.dtype, "none"),
+        ("quantization.simulate=true", lambda c: c.quantization.dtype, "nf4"),
     ],
 )
 def test_overrides(load, override, read, expected):
@@ -91,6 +94,17 @@ def test_a_dump_loads_back_equal_whatever_its_text(load):
         assert load(dump_config(config)) == config
 
 
-def test_a_dump_never_holds_the_api_key(load):
-    text = dump_config(load("inference: {api_key: hush}"))
-    assert "hush" not in text and "api_key" not in text
+@pytest.mark.parametrize(
+    ("given", "saved"),
+    [("hush", "ELM_API_KEY"), ("${oc.env:K}", "K"), ("${oc.env:K,null}", "K"), ("${oc.env:UNSET,hush}", "ELM_API_KEY")],
+)
+def test_a_dump_holds_a_reference_to_the_api_key_and_loads_without_it(load, monkeypatch, given, saved):
+    monkeypatch.setenv("K", "hush")
+    config = load_config(load(f"inference:\n  api_key: {given}"), "trainer.seed=1")
+    assert config.inference.api_key.get_secret_value() == "hush"
+    text = dump_config(config)
+    assert "hush" not in text and f"api_key: ${{oc.env:{saved}}}\n" in text
+    monkeypatch.delenv(saved, raising=False)
+    assert f"api_key: ${{oc.env:{saved}}}\n" in dump_config(load(text))
+    monkeypatch.setenv(saved, "other")
+    assert load(text).inference.api_key.get_secret_value() == "other"

@@ -21,6 +21,8 @@ class ServeAction(Section):
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on."""
+    no_auth: bool = False
+    """Serve beyond loopback with no API key."""
 
 
 class Action(Section):

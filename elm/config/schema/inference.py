@@ -1,10 +1,20 @@
 """The `inference` section."""
 
+import re
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt, SecretStr, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, SecretStr, ValidationInfo, field_validator
 
 from elm.config.schema.base import InputPath, Section
+from elm.config.secret import EnvironmentSecret
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it: in lower case, with no path and no default port."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|([a-z][a-z0-9+.-]*://)?([\w.-]+|\[[\da-f:.]+\])(:\d+)?", origin):
+        raise ValueError("must be an origin such as http://localhost:3000, a host name, or `*`.")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
 class SpeculationConfig(Section):
@@ -40,7 +50,9 @@ class InferenceConfig(Section):
     served_model_name: str | None = None
     """The name that clients ask for. By default `model.name_or_path`."""
     api_key: SecretStr | None = None
-    """The bearer token that the server demands. It is never saved or logged."""
+    """The bearer token that the server demands. By default `ELM_API_KEY`. Only a reference to it is ever saved."""
+    allowed_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
+    """Web origins that may call the server, and host names by which a proxy may reach it on loopback. `*` is any."""
     max_queued_requests: PositiveInt = 1024
     """Sequences that the server lets wait beside those that run. Past that it answers 429."""
 
@@ -59,6 +71,6 @@ class InferenceConfig(Section):
     @field_validator("api_key")
     @classmethod
     def _is_not_blank(cls, key: SecretStr | None) -> SecretStr | None:
-        if key is not None and not key.get_secret_value().strip():
+        if key is not None and not isinstance(key, EnvironmentSecret) and not key.get_secret_value().strip():
             raise ValueError("is empty. Give a key, or null for none.")
         return key

@@ -35,13 +35,16 @@ class QuantizationConfig(Section):
     calibration: CalibrationConfig | None = None
     """Make up for each weight's rounding in the others, as judged on these samples."""
     kv_cache: Annotated[Literal["int8"] | None, word()] = None
-    """The format of the engine's keys and values. Given alone, it and `activations` leave the weights as they are."""
+    """The format of the KV cache. Given alone, it, `activations` and `use_kernel` quantize no weight."""
 
     @model_validator(mode="before")
     @classmethod
     def _other_keys_keep_weights(cls, given: Any) -> Any:
-        keeps = isinstance(given, dict) and given and set(given) <= {"kv_cache", "activations"}
-        return {**given, "dtype": "none"} if keeps else given
+        if not isinstance(given, dict) or not given:
+            return given
+        switched_off = {key for key in ("simulate", "calibration") if given.get(key) in (None, False)}
+        asks_for_weights = given.keys() - switched_off - {"kv_cache", "activations", "use_kernel"}
+        return given if asks_for_weights else {**given, "dtype": "none"}
 
     @model_validator(mode="before")
     @classmethod
