@@ -18,6 +18,7 @@ VERDICTS = [
     {"prompt": row["prompt"], "completion": row["chosen"], "label": label}
     for row, label in zip(PAIRS, [True, False, True, True], strict=True)
 ]
+REPLIES = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
 
 
 def train_plan(model, rows, out, trainer, *overrides, eval_rows=None):

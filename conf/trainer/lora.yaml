@@ -1,5 +1,4 @@
-# LoRA on every linear layer of the blocks, at a rate that suits it.
-learning_rate: 2e-4
+# LoRA on every linear layer of the blocks.
 lora:
   rank: 16
   alpha: 32

@@ -68,7 +68,8 @@ def resolve_companions(config: RunConfig, objective: Objective, policy: ModelPla
 
     models = {name: _resolve_section(config, section, policy) for name, section in sections.items()}
     if "reference" in needs and trainer.lora is None:
-        models.setdefault("reference_model", policy)
+        narrows = trainer.conventions.reference_in_compute_dtype
+        models.setdefault("reference_model", _frozen_copy(policy) if narrows else policy)
     own_mesh = frozenset(name for name, section in sections.items() if section.sharding is not None)
     return CompanionsPlan(needs, models, frozenset(sections), own_mesh, policy)
 
@@ -96,9 +97,11 @@ class CompanionsLoader:
         self._plan = plan
         self._trainer = trainer
         self._rollout_engine = rollout_engine
-        self._rewards = [open_reward(reward) for reward in trainer.rewards or ()]
+        self._rewards = [open_reward(reward, trainer.conventions.strict_rewards) for reward in trainer.rewards or ()]
         scorer = plan.models.get("reward_model")
-        self._reward_chat = None if scorer is None else load_chat(scorer.config, scorer.description)
+        self._reward_chat = (
+            None if scorer is None else load_chat(scorer.config, scorer.description, trainer.conventions)
+        )
 
     def fingerprints(self) -> dict[str, str]:
         """For the run's identity. It downloads the models."""
@@ -122,6 +125,13 @@ class CompanionsLoader:
             rewards.append(model_reward(models["reward_model"], self._reward_chat, self._trainer))
         rollouts = None if self._rollout_engine is None else Rollouts(self._rollout_engine, self._trainer)
         return Companions(models.get("reference_model"), models.get("teacher_model"), rollouts, tuple(rewards))
+
+
+def _frozen_copy(policy: ModelPlan) -> ModelPlan:
+    """Frozen weights need no more precision than the arithmetic."""
+    if policy.loader.param_dtype != "fp32":
+        return policy
+    return replace(policy, loader=policy.loader.model_copy(update={"param_dtype": policy.loader.dtype}))
 
 
 def _resolve_section(config: RunConfig, section: CompanionConfig, policy: ModelPlan) -> ModelPlan:

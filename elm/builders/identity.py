@@ -38,6 +38,7 @@ _FREE_KEYS = (
     "trainer.save_merged",
     "trainer.save_directory",
     "trainer.use_wandb",
+    "trainer.wandb",
 )
 _AUTO_KEYS = ("loader.dtype", "loader.param_dtype", "loader.attention", "trainer.gradient_checkpointing")
 

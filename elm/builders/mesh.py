@@ -58,7 +58,7 @@ def training_mesh(
         excess = max(0, sum(memory) - SAFE_SHARE * _memory_of(layout))
         rows = math.ceil(trainer.total_batch_size / layout.ways("batch"))
         padding = rows * layout.ways("batch") - trainer.total_batch_size
-        tokens = rows * trainer.max_length / layout.ways("seq")
+        tokens = rows * trainer.sequence_length / layout.ways("seq")
         return excess, padding, _bytes_sent(model, layout, memory, tokens)
 
     return min(_candidates(config, model, trainer), key=cost)
@@ -79,7 +79,7 @@ def _candidates(config: ShardingConfig, model: Model, trainer: TrainerConfig | N
     divisible = {
         "tp": spec.parallel_units,
         "ep": spec.router.num_experts if spec.router else 1,
-        "sp": trainer.max_length if trainer else 1,
+        "sp": trainer.sequence_length if trainer else 1,
         "pp": max(section.repeats for section in find_sections(spec.blocks)) if trainer else 1,
     }
     names = config.axis_names

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from elm.builders.description import CLASSIFICATION, IMAGE_CLASSIFICATION, classifier_task, describe_model
+from elm.builders.migration import as_run_began
 from elm.config import RunConfig, TrainerConfig
 from elm.console import notice
 from elm.errors import ConfigError
@@ -34,10 +35,15 @@ _OBJECTIVES: dict[str, dict[str, Callable[..., Objective]]] = {
     "question-answering": {"sft": Answering},
     "embedding": {"contrastive": Contrastive},
 }
+# The defaults of TRL's trainers, whose manual advises ten times as much for adapters.
+_SUPERVISED_RATE = 2e-5
+_RATES = {"reward": 1e-4, **dict.fromkeys(("dpo", "orpo", "kto", "grpo"), 1e-6)}
+_PRETRAINING_RATE = 3e-4
 
 
 def with_objective_settled(config: RunConfig) -> RunConfig:
     """The task and the objective imply one another, and settings get the defaults that suit them."""
+    config = as_run_began(config)
     model, trainer = config.model, config.trainer
     if trainer.trainer_type in _OBJECTIVES[CLASSIFICATION] and model.task == "auto":
         model = model.model_copy(update={"task": classifier_task(model)})
@@ -48,7 +54,7 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
         model = model.model_copy(update={"task": description.task})
     spec = description.spec
     limit = spec.max_positions
-    if spec.embedding.first_position is not None and trainer.max_length > limit:
+    if spec.embedding.first_position is not None and trainer.max_length != "auto" and trainer.max_length > limit:
         notice(f"Chose trainer.max_length={limit}, as the model has learned only that many positions.")
         trainer = trainer.model_copy(update={"max_length": limit})
     if description.task == IMAGE_CLASSIFICATION:  # Each patch counts as a token.
@@ -58,6 +64,37 @@ def with_objective_settled(config: RunConfig) -> RunConfig:
         trainer = trainer.model_copy(update={"trainer_type": "classification"})
     trainer = trainer.model_copy(update=trainer.objective_settings)
     return config.model_copy(update={"model": model, "trainer": trainer})
+
+
+def with_learning_rate(config: RunConfig) -> RunConfig:
+    trainer = config.trainer
+    if trainer.learning_rate != "auto":
+        return config
+    rate = _RATES.get(trainer.trainer_type, _SUPERVISED_RATE)
+    if trainer.lora is not None:
+        rate *= 10
+    elif config.model.from_scratch:
+        rate = _PRETRAINING_RATE
+    if trainer.optimizer == "lion":  # Each of its updates has the full size of the rate.
+        rate /= 5
+    rate = float(f"{rate:.3g}")
+    notice(f"Chose trainer.learning_rate={rate:g}.")
+    return config.model_copy(update={"trainer": trainer.model_copy(update={"learning_rate": rate})})
+
+
+def with_router_weight(config: RunConfig, description: Description) -> RunConfig:
+    """The checkpoint's own weight was for pretraining, and does not count. One that the user overrides does."""
+    key, router, given = "router_aux_loss_coef", description.spec.router, config.trainer.router_aux_loss_coef
+    is_default = given == TrainerConfig().router_aux_loss_coef
+    if router is None or router.balance_weight is None:
+        if given and not is_default:
+            raise ConfigError("is set, and this model has no load-balancing loss. Remove it.", f"trainer.{key}")
+        return config
+    if key not in str(config.model.config_overrides) or given == router.balance_weight:
+        return config
+    if not is_default:
+        raise ConfigError("differs from the one in model.config_overrides. Remove that one.", f"trainer.{key}")
+    return config.model_copy(update={"trainer": config.trainer.model_copy(update={key: router.balance_weight})})
 
 
 def build_objective(trainer: TrainerConfig, task: str) -> Objective:

@@ -4,24 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from elm.builders.migration import VERSION, VERSION_KEY, version_of
 from elm.data import Batches
+from elm.data.notes import SINCE_VERSION_3
 from elm.errors import ConfigError, DataError
 from elm.train.run_directory import RunDirectory
 
-_READING, _SPELLED = "data.reading", "data.train.spelled"
-_VERSION = 2
-
-
-def is_from_0_1(directory: RunDirectory) -> bool:
-    identity = directory.record.get("identity", {})
-    return bool(identity) and _READING not in identity
+_SPELLED = "data.train.spelled"
 
 
 def reading_identity(directory: RunDirectory, train: Batches, steps: int) -> dict[str, Any]:
     """What the run's identity holds of how its data are read. It refuses to train further on another reading."""
+    version = version_of(directory)
     causes = {cause: place for ledger in reversed(train.ledgers) for cause, place in ledger.rereadings.items()}
-    if not (causes and is_from_0_1(directory)):
-        return {_READING: _VERSION, _SPELLED: train.spelled}
+    causes = {cause: place for cause, place in causes.items() if version < (3 if cause in SINCE_VERSION_3 else 2)}
+    if not causes:
+        return {VERSION_KEY: max(version, 2), _SPELLED: train.spelled}
     # The fingerprint covers the choice of examples, so it changes where a row now gives none.
     has_same_examples = directory.record["identity"].get("data.train.fingerprint") == train.fingerprint
     if not has_same_examples or steps > max(directory.saved_step, directory.exported_step):
@@ -31,7 +29,7 @@ def reading_identity(directory: RunDirectory, train: Batches, steps: int) -> dic
             f"Choose another folder to train anew.{_how_to_export(directory)}",
             "trainer.save_directory",
         )
-    return {}
+    return {key: value for key, value in directory.record["identity"].items() if key in (VERSION_KEY, _SPELLED)}
 
 
 def spelled_by(directory: RunDirectory) -> list[str]:
@@ -45,7 +43,7 @@ def explaining_refusals(directory: RunDirectory) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        if not is_from_0_1(directory):
+        if version_of(directory) == VERSION:
             raise
         cause = f"{directory.path} holds a run of elm 0.1, which read its data less strictly."
         raise DataError(f"{error} {cause}{_how_to_export(directory)}") from error

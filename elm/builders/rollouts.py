@@ -40,7 +40,7 @@ class Rollouts:
 
 
 def resolve_rollouts(config: RunConfig, model: ModelPlan) -> EnginePlan:
-    max_length, positions = config.trainer.max_length, model.description.spec.max_positions
+    max_length, positions = config.trainer.sequence_length, model.description.spec.max_positions
     if max_length > positions:
         raise ConfigError(f"is {max_length}, and the model has only {positions} positions.", "trainer.max_length")
     return resolve_engine(beside_training(config, max_length), model.abstract())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from elm.builders.backend import start_backend
@@ -15,7 +15,7 @@ from elm.console import notice_once
 from elm.data import Batches
 from elm.data.loading import evaluation_batches
 from elm.data.speech import Spectrograms, SpeechTokens, speech_encoder
-from elm.errors import ConfigError
+from elm.errors import ConfigError, DataError
 from elm.evaluate import Metrics, Results
 from elm.evaluate.error_rates import error_rates
 from elm.infer.speech_intake import SpeechIntake, TranscriptionParams
@@ -74,16 +74,17 @@ def speech_objective(config: RunConfig, description: Description) -> SpeechSft:
     if description.config.get("apply_spec_augment"):
         notice_once("config.json sets apply_spec_augment, and elm trains on whole spectrograms.")
     # Memory is estimated for rows of max_length, and the encoder's are longer.
-    rows = math.ceil(description.spec.audio_positions / config.trainer.max_length)
-    return SpeechSft(*_formats(description), rows, _TrainingScorer(config))
+    length = description.spec.max_positions if config.trainer.max_length == "auto" else config.trainer.max_length
+    rows = math.ceil(description.spec.audio_positions / length)
+    return SpeechSft(*_formats(description, config.data.language), rows, _TrainingScorer(config))
 
 
 def evaluate_speech(config: RunConfig, description: Description, load_model: Callable[[], Any] | None) -> Results:
     """`config.trainer` is settled, as a fraction is held out as training does it."""
     check_own_metrics(config.eval, SPEECH, "wer")
-    encoder = speech_encoder(*_formats(description), trains=isinstance(config.data.eval, float))
+    encoder = speech_encoder(*_formats(description, config.data.language), trains=isinstance(config.data.eval, float))
     chat = load_chat(config.model, description)
-    batches = evaluation_batches(config.data, chat, encoder, config.trainer.max_length, config.trainer)
+    batches = evaluation_batches(config.data, chat, encoder, None, config.trainer)
     start_backend(config.sharding)
     plan = resolve_model(config, description)
     engine = resolve_transcriber(config, plan.abstract())
@@ -117,8 +118,12 @@ def _error_rates(engine: Transcriber, batches: Batches) -> Metrics:
     return error_rates((row["text"], transcript.text) for row, transcript in zip(rows, transcripts, strict=True))
 
 
-def _formats(description: Description) -> tuple[Spectrograms, SpeechTokens]:
+def _formats(description: Description, language: str | None = None) -> tuple[Spectrograms, SpeechTokens]:
     repository, encoder = description.repository, description.spec.encoder
     assert encoder is not None and encoder.audio is not None
     spectrograms = Spectrograms(repository, encoder.audio.mel_bins, encoder.audio.frames)
-    return spectrograms, SpeechTokens.read(repository, encoder.start_id)
+    tokens = SpeechTokens.read(repository, encoder.start_id)
+    try:
+        return spectrograms, replace(tokens, language=tokens.language_code(language)) if language else tokens
+    except DataError as error:
+        raise ConfigError(f"cannot be used. {error}", "data.language") from error

@@ -12,9 +12,16 @@ from elm.builders.fit import Fit
 from elm.builders.head import choose_head, choose_tags, with_problem_type
 from elm.builders.identity import with_choices
 from elm.builders.mesh import announce_mesh, initial_layout, layout_of
+from elm.builders.migration import COMMIT_PREFIX, stored_commits, version_of, with_stored_router_weight
 from elm.builders.model import ModelPlan, resolve_on_layout
-from elm.builders.objective import build_objective, for_checkpoint, with_objective_settled
-from elm.builders.reading import explaining_refusals, is_from_0_1, reading_identity
+from elm.builders.objective import (
+    build_objective,
+    for_checkpoint,
+    with_learning_rate,
+    with_objective_settled,
+    with_router_weight,
+)
+from elm.builders.reading import explaining_refusals, reading_identity
 from elm.builders.rollouts import resolve_rollouts
 from elm.builders.samples import resolve_samples
 from elm.builders.schedule import with_schedule_checked
@@ -26,6 +33,8 @@ from elm.builders.vision import check_images, with_trained_vision
 from elm.config import RunConfig, TrainerConfig
 from elm.console import notice, warn
 from elm.data import Chat, Datasets, load_datasets
+from elm.data.revisions import hub_commits, with_commits
+from elm.data.store import DEFAULT_WINDOW
 from elm.errors import ConfigError
 from elm.train.objectives.base import Loss, Objective
 from elm.train.objectives.classification import Classification
@@ -40,28 +49,34 @@ def resolve_training(
     directory = RunDirectory(Path(config.trainer.save_directory))
     config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
     description = with_trained_vision(describe_model(config.model), config.trainer)
+    config = with_stored_router_weight(with_router_weight(config, description), description, directory)
     if description.task == SPEECH:
         objective: Objective = speech_objective(config, description)
     else:
         objective = for_checkpoint(build_objective(config.trainer, description.task), description)
-    # elm 0.1 gave such a model a head of classes.
-    if isinstance(objective, Classification) and len(description.labels) == 1 and not is_from_0_1(directory):
+    config = with_learning_rate(config)
+    has_only_classes = version_of(directory) == 1
+    if isinstance(objective, Classification) and len(description.labels) == 1 and not has_only_classes:
         objective = replace(objective, one_logit=True)
     layout = initial_layout(config.sharding)
+    from_config = [purpose for purpose, rows in {"train": train_rows, "eval": eval_rows}.items() if rows is None]
+    commits = hub_commits(config.data, from_config, stored_commits(directory))
+    config = config.model_copy(update={"data": with_commits(config.data, commits)})
     load_data = partial(_load_datasets, config, directory, objective, train_rows, eval_rows)
+    open_chat = partial(load_chat, conventions=config.trainer.conventions)
 
-    # Data are read last, as that is slow, unless they decide the size of the model's head.
+    # Data are read last, as that is slow, unless they decide the size of the model's head or of a sequence.
     chat, datasets = None, None
     has_data = not dry_run or config.data.train is not None or train_rows is not None
     if isinstance(objective, Classification):
-        datasets = load_data(chat := load_chat(config.model, description))
-        problem, objective, labels = choose_head(config, description, objective, datasets, is_from_0_1(directory))
+        datasets = load_data(chat := open_chat(config.model, description))
+        problem, objective, labels = choose_head(config, description, objective, datasets, has_only_classes)
         config = with_problem_type(config, description, problem)
         description = describe_model(config.model, labels)
     elif description.task == CLASSIFICATION:  # A reward model.
         description = describe_model(config.model, description.labels if len(description.labels) == 1 else ("reward",))
     elif description.task == "token-classification" and has_data:
-        datasets = load_data(chat := load_chat(config.model, description))
+        datasets = load_data(chat := open_chat(config.model, description))
         description = describe_model(config.model, choose_tags(description, datasets))
 
     loss_fingerprint = ""
@@ -72,6 +87,13 @@ def resolve_training(
     sharding = config.sharding.model_copy(update={"distributed": None})
     config = config.model_copy(update={"loader": model.loader, "sharding": sharding})
     companions = resolve_companions(config, objective, model)
+    check_trainable(config, model)
+    if has_data and config.trainer.max_length == "auto":
+        chat = chat or open_chat(config.model, description)
+        check_companions(companions, model, chat)
+        datasets = datasets or load_data(chat)
+    length = datasets.train.max_length if datasets else min(DEFAULT_WINDOW, description.spec.max_positions)
+    config = with_choices(config, {"trainer.max_length": length})
     if sharding.axis_dims == "auto":
         config, model, companions = _on_best_mesh(config, objective, model, companions)
     _check_model(config, model)
@@ -84,8 +106,9 @@ def resolve_training(
 
     inputs = None
     if has_data:
-        chat = chat or load_chat(config.model, description)
-        check_companions(companions, model, chat)
+        if datasets is None or chat is None:
+            chat = open_chat(config.model, description)
+            check_companions(companions, model, chat)
         rollout_engine = resolve_rollouts(config, model) if "rollout" in objective.needs else None
         datasets = datasets or load_data(chat)
         config = with_schedule_checked(config, objective, datasets)
@@ -96,6 +119,7 @@ def resolve_training(
         portable = resolve_portable(config.model, description, chat, datasets.train.spelled)
         samples = resolve_samples(config, model, datasets.train)
         identity = reading | {"objective.fingerprint": loss_fingerprint}
+        identity |= {COMMIT_PREFIX + name: commit for name, commit in commits.items()}
         inputs = TrainInputs(chat, datasets, rollout_engine, samples, portable, identity)
     return TrainPlan(config, directory, objective, model, companions, fit, inputs)
 
@@ -154,9 +178,8 @@ def _with_gradient_checkpointing(config: RunConfig, fit: Fit) -> RunConfig:
 def _check_model(config: RunConfig, model: ModelPlan) -> None:
     trainer = config.trainer
     positions = model.description.spec.max_positions
-    if trainer.max_length > positions:
+    if trainer.sequence_length > positions:
         warn(f"trainer.max_length is {trainer.max_length}, and the model was made for {positions} positions.")
-    check_trainable(config, model)
     batch_shards = model.layout.ways("batch")
     if trainer.total_batch_size % batch_shards:
         notice(

@@ -9,9 +9,9 @@ from elm.config.schema.run import RunConfig
 from elm.config.shapes import Shape
 
 _CHATS = 'Rows hold "messages", or "prompt" and "completion", or "text"; as JSON Lines, JSON, CSV or Parquet.'
-_TRAINING = {"num_train_epochs": 1, "total_batch_size": 8, "max_length": 1024}
-_LORA = {"learning_rate": 2e-4, **_TRAINING, "lora": {"rank": 16, "alpha": 32}}
-_IN_BATCH = {"total_batch_size": 32, "max_length": 256}
+_TRAINING = {"num_train_epochs": 1, "total_batch_size": 8, "max_length": "auto"}
+_LORA = {"learning_rate": "auto", **_TRAINING, "lora": {"rank": 16, "alpha": 32}}
+_IN_BATCH = {"total_batch_size": 32}
 _DATA = {"train": "train.jsonl", "eval": 0.05, "columns": {}}
 
 # For each task: a word on its data, and the settings worth a first look.
@@ -19,7 +19,7 @@ _STARTERS: dict[str, tuple[str, dict[str, Any]]] = {
     "causal-lm": (_CHATS, {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA}}),
     "image-text-to-text": (
         'Rows hold "messages", or "prompt" and "completion", and may have "images".',
-        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 2048}},
+        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA}},
     ),
     "image-classification": (
         'Name a folder with a folder of images for each class, or rows of "image" and "label".',
@@ -30,13 +30,13 @@ _STARTERS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "seq2seq": (
         'Rows hold "prompt" and "completion".',
-        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 512}},
+        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA}},
     ),
     "sequence-classification": (
         'Rows hold "text" or "messages", and "label": a class, a list of classes or a number.',
         {
             "data": _DATA,
-            "trainer": {"trainer_type": "classification", "learning_rate": 2e-5, **_TRAINING, "max_length": 512},
+            "trainer": {"trainer_type": "classification", "learning_rate": "auto", **_TRAINING},
         },
     ),
     "token-classification": (
@@ -51,13 +51,13 @@ _STARTERS: dict[str, tuple[str, dict[str, Any]]] = {
         'Rows hold "anchor", "positive" and an optional "negative". `elm serve` needs no data.',
         {
             "data": _DATA,
-            "trainer": {"trainer_type": "contrastive", "learning_rate": 2e-5, **_TRAINING, **_IN_BATCH},
+            "trainer": {"trainer_type": "contrastive", "learning_rate": "auto", **_TRAINING, **_IN_BATCH},
             "inference": {"max_num_seqs": 32},
         },
     ),
     "speech-to-text": (
         'Rows hold "audio", "text" and "language".',
-        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA, "max_length": 128}},
+        {"data": _DATA, "trainer": {"trainer_type": "sft", **_LORA}},
     ),
 }
 

@@ -3,17 +3,20 @@
 import io
 import struct
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from elm.data.audio_headers import is_truncated
 from elm.data.media import Media, read_media
 from elm.errors import DataError
 
 MAX_MINUTES = 30
 # FFmpeg also reads playlists and scripts, which name other files and hosts. It gets these containers, and no protocol.
 _ONLY_SOUND = {"format_whitelist": "wav,mp3,flac,mov,ogg,matroska,aac,aiff", "protocol_whitelist": "none"}
+_MP3_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICS")
 _FORMATS = "WAV, MP3, FLAC, M4A, Ogg, WebM, AAC and AIFF"
 
 
@@ -32,12 +35,15 @@ def decode_audio(media: Media, rate: int) -> np.ndarray:
 
     # Before version 19, PyAV by default fails on a tag that is not UTF-8.
     options: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    data = media.read()
     try:
-        with av.open(io.BytesIO(media.read()), "r", container_options=_ONLY_SOUND, **options) as container:
+        with av.open(io.BytesIO(data), "r", container_options=_ONLY_SOUND, **options) as container:
             if not container.streams.audio:
                 raise DataError(f"{media.name} has no audio track.")
             _check_length(media, (container.duration or 0) / av.time_base)
             parts = [frame.to_ndarray().mean(0) for frame in _resampled(media, container, rate)]
+            if parts and is_truncated(data, container, sum(map(len, parts)) / rate):
+                raise DataError(f"{media.name} is cut short: it holds less audio than its header says. Copy it again.")
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"{media.name} is broken, or is no sound file: {cause}. elm reads {_FORMATS}.") from error
@@ -52,12 +58,28 @@ def decode_audio(media: Media, rate: int) -> np.ndarray:
 def _resampled(media: Media, container: Any, rate: int) -> Iterator[Any]:
     import av
 
-    resampler, seconds = av.AudioResampler("fltp", rate=rate), 0.0
-    for frame in container.decode(audio=0):
-        seconds += frame.samples / frame.sample_rate
-        _check_length(media, seconds)  # A header need not give the length, or the true one.
-        yield from resampler.resample(frame)
-    yield from resampler.resample(None)
+    seconds = 0.0
+    # Files that were joined may differ in their rate and channels.
+    for _, frames in groupby(_frames(container), lambda frame: (frame.sample_rate, frame.layout.name)):
+        resampler = av.AudioResampler("fltp", rate=rate)
+        for frame in frames:
+            seconds += frame.samples / frame.sample_rate
+            _check_length(media, seconds)  # A header need not give the length, or the true one.
+            yield from resampler.resample(frame)
+        yield from resampler.resample(None)
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    import av
+
+    for packet in container.demux(audio=0):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # Padding, and the tags between joined MP3 files, reach the decoder as packets.
+            is_filler = bytes(packet).lstrip(b"\0").startswith(_MP3_TAGS) or not any(bytes(packet))
+            if container.format.name != "mp3" or not is_filler:
+                raise
 
 
 def _check_length(media: Media, seconds: float) -> None:

@@ -32,7 +32,7 @@ class Summary:
     rows: int
     """Read from the sources, before any were held out or repeated."""
     dropped: int
-    """Of those, the rows that left nothing to train on."""
+    """Of this split's rows, those that left nothing to train on."""
     examples: int
     """In an epoch, as are the counts below."""
     cut: int
@@ -66,7 +66,7 @@ class Batches:
         scalars: tuple[str, ...] = (),
         images: ImageReader | None = None,
     ) -> None:
-        self._mixture, self._size, self._max_length = mixture, size, max_length
+        self._mixture, self._size, self.max_length = mixture, size, max_length
         self._packing, self._seed, self._scalars = packing, seed, scalars
         lengths, sequences = mixture.counts("tokens"), mixture.counts("sequences")
         unpacked = np.arange(len(mixture) + 1)
@@ -87,7 +87,7 @@ class Batches:
         self.steps_per_epoch = -(-self._slots // size)
         self.summary = Summary(
             rows=sum(store.ledger.rows for store in mixture.stores),
-            dropped=sum(store.ledger.dropped for store in mixture.stores),
+            dropped=mixture.dropped,
             examples=len(mixture),
             cut=int(mixture.counts("cut").sum()),
             tokens=int(lengths.sum()),
@@ -104,7 +104,7 @@ class Batches:
     def read_only(self, choose: Callable[[int, int], np.ndarray]) -> None:
         """Leave other hosts' rows empty. Only packed batches can, as their length does not depend on the rows."""
         if self._packing and not self.has_media:
-            self._wanted = choose(self._size, self._max_length)
+            self._wanted = choose(self._size, self.max_length)
 
     def _make(self, step: int) -> Batch:
         rows: list[list[Tokens]] = [[] for _ in range(self._size * self.width)]
@@ -116,7 +116,7 @@ class Batches:
                     rows[slot * self.width + offset].append(sequence)
                     media[slot * self.width + offset].append(store.media(example) if images else [])
         longest = max(sum(len(sequence.ids) for sequence in row) for row in rows)
-        batch = assemble(rows, self._max_length if self._packing else min(bucket(longest), self._max_length))
+        batch = assemble(rows, self.max_length if self._packing else min(bucket(longest), self.max_length))
         for name in self._scalars:
             column = np.repeat(np.array([values[name] for values in self.values(step)], np.float32), self.width)
             batch[name] = np.pad(column, (0, len(rows) - len(column)))

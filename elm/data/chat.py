@@ -11,11 +11,12 @@ from typing import Any
 from elm.data.image_reader import ImageReader
 from elm.data.marks import render_marked
 from elm.data.messages import TOOL_FIELDS, Message, Tool, read_messages, read_tools, with_more_tools
-from elm.data.notes import is_collecting, note, note_rereading
+from elm.data.notes import FITTED_INPUT, is_collecting, note, note_rereading, note_spelled
 from elm.data.pictures import MARKER, NEXT_IMAGE, Pictures, as_parts
 from elm.data.replies import Replies
 from elm.data.reply_format import ReplyFormat
 from elm.data.spelling import PROBE, Render, Spelling
+from elm.data.template_input import TemplateInput
 from elm.data.tokenizer import Tokenizer
 from elm.data.tokens import Tokens, head_of, require_unicode, tokenize_spans
 from elm.errors import DataError
@@ -30,12 +31,14 @@ class Chat:
         template_kwargs: Mapping[str, Any] | None = None,
         vocab_size: int | None = None,
         images: ImageReader | None = None,
+        max_positions: int | None = None,
     ) -> None:
-        """`vocab_size` is that of the model's table, where there is a model. `images` is set if it reads any."""
+        """`vocab_size` and `max_positions` are the model's, where there is one. `images` is set if it reads any."""
         self.tokenizer = tokenizer
         self.template_kwargs = self._check_variables(template_kwargs or {})
         self.vocab_size = vocab_size
         self.images = images
+        self.max_positions = max_positions
         self._uses_template = True
         self._pictures: Pictures | None = None
         self._variants: dict[str, Chat] = {}
@@ -134,6 +137,10 @@ class Chat:
         return Spelling(self._render, str(self.tokenizer.chat_template))
 
     @cached_property
+    def template_input(self) -> TemplateInput:
+        return TemplateInput(lambda messages, tools: self._apply(self.for_template(messages), tools))
+
+    @cached_property
     def _reply_format(self) -> ReplyFormat:
         return ReplyFormat.probe(self._render, self.tokenizer.get_added_vocab(), self.tokenizer.eos_token)
 
@@ -154,7 +161,11 @@ class Chat:
                     tools = with_more_tools(tools, message.pop(key))
         if reasoning:
             messages = self.spelling.with_reasoning(messages)
-        return self.spelling.with_system(self.spelling.with_tools(messages, tools)), tools
+        messages = self.spelling.with_system(self.spelling.with_tools(messages, tools))
+        if is_collecting() and self.template_input.fit(messages, tools) != (messages, tools):
+            note_spelled("input")
+            note_rereading(FITTED_INPUT)
+        return messages, tools
 
     def _render_noting(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str:
         """For rows in which no reply is trained. What the template loses of them is named, and not refused."""
@@ -172,7 +183,9 @@ class Chat:
         if self.images is None:
             return messages
 
-        def written(content: str) -> Any:
+        def written(content: Any) -> Any:
+            if not isinstance(content, str):
+                return content
             if not MARKER.search(content):
                 return content if self._takes_text else as_parts(content)
             return as_parts(content) if self._takes_parts else MARKER.sub(lambda _: images.placeholder, content)
@@ -195,6 +208,7 @@ class Chat:
             return ""
 
     def _render(self, messages: list[Message], tools: list[Tool] | None = None, **options: Any) -> str:
+        messages, tools = self.template_input.fit(messages, tools)
         return self._apply(self.for_template(messages), tools, **options)
 
     def _apply(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str:

@@ -9,7 +9,6 @@ import numpy as np
 
 from elm.data.chat import Chat, note_empty
 from elm.data.media import Media
-from elm.data.notes import note
 from elm.data.parts import read_text
 from elm.data.readers.text import Document
 from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of, tools_of
@@ -50,10 +49,22 @@ class RowEncoder:
     """Those of `MEDIA_FIELDS` that it reads. A row with another is refused."""
     takes_images: bool = False
     """Whether its conversations may show images, to a model that reads them."""
+    splits: Callable[[Row], bool] | bool = False
+    """Whether a row takes as many windows as it needs, and so loses nothing to `max_length`."""
+    truncates: bool = False
+    """Whether its model reads only the beginning of a text beyond its positions, in inference too."""
+    reserved: int = 0
+    """Tokens that must stay free after each example."""
+    imitates: bool = False
+    """Whether the model learns to write each row's reply."""
 
 
 def has_ids(row: Row) -> bool:
     return is_tokenized(row, getattr(row, "renamed", {}))
+
+
+def _is_plain_text(row: Row) -> bool:
+    return "text" in row and not has_ids(row) and shape_of(row) == "text"
 
 
 def _encode_sft(row: Row, chat: Chat, max_length: int, whole: Collection[str] = ()) -> Iterator[Example]:
@@ -69,8 +80,6 @@ def _encode_sft(row: Row, chat: Chat, max_length: int, whole: Collection[str] = 
     if shape_of(row) == "text":
         yield from _encode_document(row["text"], chat, max_length)
         return
-    if dict(row).get("label") is False:
-        note("Some rows have label: false. sft trains on them like any other; trainer_type kto reads labels.")
     if not chat.has_template and is_plain_pair(row):
         ids, trained = _encode_pair(row, chat, max_length)
     else:
@@ -191,8 +200,8 @@ def _all_trained(ids: np.ndarray) -> Example:
 
 TEXT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
 _SFT_FIELDS = (*TEXT_FIELDS, *TOKENIZED_FIELDS)
-SFT = RowEncoder("sft", _encode_sft, _SFT_FIELDS, packs=True, takes_images=True)
-PERPLEXITY = RowEncoder("perplexity", _encode_perplexity, _SFT_FIELDS, packs=True, takes_images=True)
+SFT = RowEncoder("sft", _encode_sft, _SFT_FIELDS, packs=True, takes_images=True, splits=_is_plain_text, imitates=True)
+PERPLEXITY = replace(SFT, name="perplexity", encode=_encode_perplexity)
 
 
 def with_inputs_trained(encoder: RowEncoder, which: bool | str) -> RowEncoder:

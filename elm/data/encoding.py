@@ -19,6 +19,9 @@ class Facts:
     notes: Notes
     kept: bool = False
     largest_id: int = -1
+    length: int = 0
+    """The `max_length` that its examples need, unless the row is `in_windows`."""
+    in_windows: bool = False
     class_names: list[str] = field(default_factory=list)
 
 
@@ -29,6 +32,8 @@ class Encoding:
     max_length: int
     columns: Mapping[str, str]
     style: PromptStyle
+    window: int | None = None
+    """In place of `max_length`, for rows that the encoder splits."""
 
     def examples(self, place: str, given: Any, facts: Facts, notes: Notes) -> Iterator[Example]:
         """`facts` are complete after the last one. `notes` is what the caller is `collecting`."""
@@ -38,8 +43,12 @@ class Encoding:
             refuse_media(row, self.encoder.media_fields, has_columns=bool(self.columns))
             chat = self.chat.without_template if self.style.skips_template(row) else self.chat
             self.style.write_prompt(row)
-            for example in self.encoder.encode(row, _chat_for(row, chat), self.max_length):
+            splits = self.encoder.splits
+            facts.in_windows = splits(row) if callable(splits) else splits
+            max_length = self.window if self.window and facts.in_windows else self.max_length
+            for example in self.encoder.encode(row, _chat_for(row, chat), max_length):
                 facts.kept = True
+                facts.length = max(facts.length, *(len(ids) + self.encoder.reserved for ids, _ in example.sequences))
                 facts.largest_id = max(facts.largest_id, self._largest_id(example))
                 yield example
             note_unused(row)

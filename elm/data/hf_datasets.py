@@ -31,7 +31,22 @@ def files_of_split(config: SourceConfig, splits: Sequence[str], key: str) -> lis
     return files if all(file_type(file) in READERS for file in files) else []
 
 
-def load_dataset(config: SourceConfig, splits: Sequence[str], key: str) -> Any:
+def load_dataset(config: SourceConfig, splits: Sequence[str], key: str, cells_as_text: bool) -> Any:
+    import datasets
+
+    dataset = _load(config, splits, key)
+    is_csv = getattr(getattr(dataset, "info", None), "builder_name", None) == "csv"
+    if not (cells_as_text and is_csv) or _is_saved(expand_home(config.path)):
+        return dataset
+    # The library has guessed each column's type, so `007` is 7 and `None` is missing. A card's classes are no guess.
+    with _named_faults(config):
+        guessed = dataset.features or dict.fromkeys(next(iter(dataset), ()))
+    text = datasets.Value("string")
+    features = {name: text if isinstance(kind, datasets.Value | None) else kind for name, kind in guessed.items()}
+    return _load(config, splits, key, features=datasets.Features(features), keep_default_na=False, na_values=[""])
+
+
+def _load(config: SourceConfig, splits: Sequence[str], key: str, **options: Any) -> Any:
     import datasets
 
     folder = expand_home(config.path)
@@ -40,7 +55,8 @@ def load_dataset(config: SourceConfig, splits: Sequence[str], key: str) -> Any:
             loaded = datasets.load_from_disk(str(folder))
         else:
             # The first rows of a large data set are read without downloading the rest.
-            options = {"streaming": True} if config.num_rows else {}
+            options |= {"streaming": True} if config.num_rows else {}
+            options |= {"revision": config.revision} if config.revision else {}
             loaded = datasets.load_dataset(str(folder), config.name, split=config.split, **options)
     if isinstance(loaded, datasets.DatasetDict | datasets.IterableDatasetDict):
         return _choose_split(loaded, config, splits, key)

@@ -50,5 +50,10 @@ def _encode(row: Any, chat: Chat, _: int) -> Iterator[Example]:
 
 
 LABELLED_IMAGES = RowEncoder(
-    "labelled images", _encode, (*IMAGE_FIELDS, "label", "labels"), review=review_labels, media_fields=IMAGE_FIELDS
+    "labelled images",
+    _encode,
+    (*IMAGE_FIELDS, "label", "labels"),
+    review=review_labels,
+    media_fields=IMAGE_FIELDS,
+    truncates=True,
 )

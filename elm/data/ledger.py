@@ -14,7 +14,7 @@ class Ledger:
 
     rows: int = 0
     dropped: int = 0
-    """The rows that gave no example."""
+    """The rows that gave no example, for any reason."""
     notes: dict[str, int] = field(default_factory=dict)
     """For each note, how many rows it is about."""
     rereadings: dict[str, str] = field(default_factory=dict)
@@ -24,6 +24,10 @@ class Ledger:
     """Of a `ClassLabel` column that holds the labels, in its order."""
     largest_id: int = -1
     largest_id_place: str = ""
+    longest: int = 0
+    """The `max_length` that the rows need, apart from those that are split into windows."""
+    longest_place: str = ""
+    has_windows: bool = False
     media_digest: str = ""
     """Of the content of all images and sounds."""
 
@@ -34,6 +38,9 @@ class Ledger:
         self.class_names = self.class_names or facts.class_names
         if facts.largest_id > self.largest_id:
             self.largest_id, self.largest_id_place = facts.largest_id, place
+        self.has_windows |= facts.in_windows
+        if facts.length > self.longest and not facts.in_windows:
+            self.longest, self.longest_place = facts.length, place
         messages: set[str] = set()
         for message in sorted(facts.notes.messages):
             is_listed = message in self.notes or len(self.notes) + len(messages) < MAX_NOTES

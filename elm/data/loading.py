@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from elm.config.faults import suggestion
-from elm.config.schema.data import DataConfig, SourceConfig, Sources
+from elm.config.schema.data import DataConfig, Sources
 from elm.config.schema.quantization import CalibrationConfig
 from elm.config.schema.trainer import TrainerConfig
 from elm.console import counted, notice
@@ -15,10 +15,14 @@ from elm.data.batches import Batch, Batches
 from elm.data.chat import Chat
 from elm.data.encoders import PERPLEXITY, SFT, RowEncoder, with_inputs_trained
 from elm.data.image_rows import with_images
-from elm.data.mixture import Mixture, hold_out, mix
-from elm.data.sources import Rows, Source, key_of, memory_source, open_source
-from elm.data.store import load_store
+from elm.data.length import fitted_length
+from elm.data.mixture import Mixture, Part, hold_out_end, hold_out_examples, hold_out_rows, mix
+from elm.data.sources import Rows, Source, key_of, memory_source, open_source, source_configs
+from elm.data.store import default_window, load_store
+from elm.data.verdicts import with_false_labels
 from elm.errors import ConfigError
+
+_PERPLEXITY_WINDOW = 512
 
 
 @dataclass(frozen=True)
@@ -39,22 +43,26 @@ def load_datasets(
 ) -> Datasets:
     """`train_rows` and `eval_rows` take the place of `data.train` and `data.eval`, and `size` that of a step's."""
     encoder = _fitted(encoder, data, chat)
-    load = partial(_load, chat=chat, encoder=encoder, max_length=trainer.max_length, seed=trainer.seed)
+    fraction = data.eval if isinstance(data.eval, float) and eval_rows is None else None
+    train_sources = _sources(data, "train", train_rows, trainer)
+    has_eval_sources = fraction is None and (data.eval is not None or eval_rows is not None)
+    eval_sources = _sources(data, "eval", eval_rows, trainer) if has_eval_sources else []
+    max_length = _training_length([*train_sources, *eval_sources], chat, encoder, trainer)
+    if trainer.max_length == "auto":
+        notice(f"Chose trainer.max_length={max_length}.")
     batches = partial(
         Batches,
         size=size or trainer.total_batch_size * trainer.gradient_accumulation_steps,
-        max_length=trainer.max_length,
+        max_length=max_length,
         packing=trainer.packing and encoder.packs,
         scalars=encoder.scalars,
         images=chat.images,
     )
-    fraction = data.eval if isinstance(data.eval, float) and eval_rows is None else None
-    train_sources = _sources(data, "train", train_rows)
-    has_eval_sources = fraction is None and (data.eval is not None or eval_rows is not None)
-    eval_sources = _sources(data, "eval", eval_rows) if has_eval_sources else []
-    train, held = load(train_sources, fraction=fraction)
-    if eval_sources:
-        held, _ = load(eval_sources)
+    load = partial(_load, chat=chat, encoder=encoder, max_length=max_length, seed=trainer.seed)
+    if fraction is None:
+        train, held = load(train_sources), load(eval_sources) if eval_sources else None
+    else:
+        train, held = _split(train_sources, chat, encoder, max_length, trainer, fraction)
     if encoder.review:
         stores = dict.fromkeys([*train.stores, *(held.stores if held else ())])
         encoder.review(store.values(example) for store in stores for example in range(len(store)))
@@ -69,19 +77,18 @@ def load_datasets(
 
 
 def perplexity_windows(
-    data: DataConfig, chat: Chat, max_length: int, *, size: int = 4, trainer: TrainerConfig | None = None
+    data: DataConfig, chat: Chat, max_length: int | None, *, size: int = 4, trainer: TrainerConfig | None = None
 ) -> Batches:
     """`data.eval` in batches of `size` rows: a text file in whole windows, and other rows as SFT encodes them.
 
-    A fraction is the examples that a run with `trainer` held out, at that run's `max_length`.
+    Without `max_length` no row is cut. A fraction is what a run with `trainer` held out, at that run's `max_length`.
     """
     if isinstance(data.eval, float):
-        trainer = trainer or TrainerConfig()
-        max_length = trainer.max_length
+        mixture, max_length = _held_out(data, chat, _fitted(SFT, data, chat), trainer or TrainerConfig(), data.eval)
         notice(f"Scoring the examples that training holds out, at trainer.max_length {max_length}.")
-        mixture = _held_out(data, chat, _fitted(SFT, data, chat), trainer, data.eval)
     else:
-        mixture, _ = _load(_sources(data, "eval"), chat, _fitted(PERPLEXITY, data, chat), max_length, seed=0)
+        window = default_window(chat, _PERPLEXITY_WINDOW)
+        mixture, max_length = _evaluated(data, chat, _fitted(PERPLEXITY, data, chat), max_length, window)
     batches = Batches(mixture, size=size, max_length=max_length, packing=True, images=chat.images)
     notice(f"Evaluation data: {batches.summary}")
     return batches
@@ -89,7 +96,9 @@ def perplexity_windows(
 
 def calibration_batches(config: CalibrationConfig, chat: Chat, max_length: int, size: int) -> list[Batch]:
     """Packed rows, drawn with a fixed seed."""
-    mixture, _ = _load(_open_all(config.data, {}, "calibration"), chat, PERPLEXITY, max_length, seed=0)
+    sources = _open_all(config.data, {}, "calibration")
+    _check_columns(sources, PERPLEXITY)
+    mixture = _load(sources, chat, PERPLEXITY, max_length, seed=0)
     batches = Batches(mixture, size=size, max_length=max_length, packing=True, seed=0)
     if (count := min(config.samples, batches.summary.sequences)) < config.samples:
         notice(f"The calibration data fills only {counted(count, 'sample')} of {max_length} tokens.")
@@ -99,58 +108,101 @@ def calibration_batches(config: CalibrationConfig, chat: Chat, max_length: int, 
 
 
 def _fitted(encoder: RowEncoder, data: DataConfig, chat: Chat) -> RowEncoder:
-    encoder = with_inputs_trained(encoder, data.train_on_inputs)
+    if data.language is not None and "audio" not in encoder.media_fields:
+        raise ConfigError("applies only to speech models. Remove it.", "data.language")
+    if data.on_false_label == "skip" and not encoder.imitates:
+        raise ConfigError("applies only to sft and distillation on text. Remove it.", "data.on_false_label")
+    encoder = with_false_labels(with_inputs_trained(encoder, data.train_on_inputs), data.on_false_label)
     return with_images(encoder) if chat.images and encoder.takes_images else encoder
 
 
 def evaluation_batches(
-    data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int, trainer: TrainerConfig | None
+    data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int | None, trainer: TrainerConfig | None
 ) -> Batches:
     """`data.eval`, one example to a row. A fraction is what a run with `trainer` holds out."""
+    encoder = with_false_labels(encoder, data.on_false_label)
     if trainer is not None and isinstance(data.eval, float):
-        max_length = trainer.max_length
-        mixture = _held_out(data, chat, encoder, trainer, data.eval)
+        mixture, max_length = _held_out(data, chat, encoder, trainer, data.eval)
     else:
-        mixture, _ = _load(_sources(data, "eval"), chat, encoder, max_length, seed=0)
+        mixture, max_length = _evaluated(data, chat, encoder, max_length, default_window(chat))
     batches = Batches(mixture, size=32, max_length=max_length, packing=False)
     notice(f"Evaluation data: {batches.summary}")
     return batches
 
 
-def _held_out(data: DataConfig, chat: Chat, encoder: RowEncoder, trainer: TrainerConfig, fraction: float) -> Mixture:
-    _, held = _load(_sources(data, "train"), chat, encoder, trainer.max_length, trainer.seed, fraction)
-    assert held is not None
-    return held
+def _evaluated(
+    data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int | None, window: int
+) -> tuple[Mixture, int]:
+    sources = _sources(data, "eval")
+    _check_columns(sources, encoder)
+    max_length = max_length or fitted_length(sources, chat, encoder, window, "eval.max_length")
+    return _load(sources, chat, encoder, max_length, seed=0, window=window), max_length
 
 
-def _sources(data: DataConfig, purpose: str, rows: Rows | None = None) -> list[Source]:
+def _held_out(
+    data: DataConfig, chat: Chat, encoder: RowEncoder, trainer: TrainerConfig, fraction: float
+) -> tuple[Mixture, int]:
+    sources = _sources(data, "train", trainer=trainer)
+    max_length = _training_length(sources, chat, encoder, trainer)
+    return _split(sources, chat, encoder, max_length, trainer, fraction)[1], max_length
+
+
+def _training_length(sources: list[Source], chat: Chat, encoder: RowEncoder, trainer: TrainerConfig) -> int:
+    _check_columns(sources, encoder)
+    if trainer.max_length != "auto":
+        return trainer.max_length
+    return fitted_length(sources, chat, encoder, default_window(chat), "trainer.max_length")
+
+
+def _sources(
+    data: DataConfig, purpose: str, rows: Rows | None = None, trainer: TrainerConfig | None = None
+) -> list[Source]:
     if rows is not None:
         return [memory_source(f"{purpose}_dataset", rows, data.columns)]
-    return _open_all(getattr(data, purpose), data.columns, purpose)
+    cells_as_text = trainer is None or trainer.conventions.csv_cells_are_text
+    return _open_all(getattr(data, purpose), data.columns, purpose, cells_as_text)
 
 
-def _open_all(entries: Sources | None, columns: Mapping[str, str], purpose: str) -> list[Source]:
-    if not entries:
+def _open_all(
+    entries: Sources | None, columns: Mapping[str, str], purpose: str, cells_as_text: bool = True
+) -> list[Source]:
+    if not (configs := source_configs(entries)):
         raise ConfigError("is not set. Name a file, a glob or a hub data set.", key_of(purpose))
-    entries = entries if isinstance(entries, tuple) else (entries,)
-    configs = [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in entries]
     if len({config.weight is None for config in configs}) > 1:
         raise ConfigError("has weights on only some sources. Give each a weight, or none.", key_of(purpose))
-    return [open_source(config, columns, purpose) for config in configs]
+    return [open_source(config, columns, purpose, cells_as_text) for config in configs]
 
 
-def _load(
-    sources: list[Source], chat: Chat, encoder: RowEncoder, max_length: int, seed: int, fraction: float | None = None
-) -> tuple[Mixture, Mixture | None]:
-    """The sources' mixture, and the `fraction` that was held out of it before any example was repeated."""
+def _check_columns(sources: list[Source], encoder: RowEncoder) -> None:
     for field in (field for source in sources for field in source.columns if field not in encoder.fields):
         mend = suggestion(field, encoder.fields, 0.6) or f" Write field: column, with {', '.join(encoder.fields)}."
         raise ConfigError(f"names {field}, which is not a field.{mend}", "data.columns")
+
+
+def _load(
+    sources: list[Source], chat: Chat, encoder: RowEncoder, max_length: int, seed: int, window: int | None = None
+) -> Mixture:
+    stores = [load_store(source, chat, encoder, max_length, window) for source in sources]
+    return mix(stores, [Part(np.arange(len(store)), store.ledger.dropped) for store in stores], _weights(sources), seed)
+
+
+def _split(
+    sources: list[Source], chat: Chat, encoder: RowEncoder, max_length: int, trainer: TrainerConfig, fraction: float
+) -> tuple[Mixture, Mixture]:
+    """The sources' mixture, and the `fraction` that was held out of it before any example was repeated."""
     stores = [load_store(source, chat, encoder, max_length) for source in sources]
-    weights = [source.weight for source in sources if source.weight]
-    if fraction is None:
-        return mix(stores, [np.arange(len(store)) for store in stores], weights, seed), None
-    kept, held = zip(*(hold_out(len(store), fraction, seed) for store in stores), strict=True)
-    if not any(map(len, held)):
+    if not trainer.conventions.split_by_rows:
+        parts = [hold_out_examples(store, fraction, trainer.seed) for store in stores]
+    elif len(stores) == 1 and stores[0].ledger.rows == 1 and stores[0].ledger.has_windows and len(stores[0]) > 1:
+        notice(f"{sources[0].name} is one document, so its end is held out.")
+        parts = [hold_out_end(stores[0], fraction)]
+    else:
+        parts = [hold_out_rows(store, fraction) for store in stores]
+    kept, held = zip(*parts, strict=True)
+    if not any(len(part.examples) for part in held):
         raise ConfigError("is a fraction, and data.train has too few rows to hold one out.", "data.eval")
-    return mix(stores, kept, weights, seed), mix(stores, held, [], seed)
+    return mix(stores, kept, _weights(sources), trainer.seed), mix(stores, held, [], trainer.seed)
+
+
+def _weights(sources: list[Source]) -> list[float]:
+    return [source.weight for source in sources if source.weight]

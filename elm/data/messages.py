@@ -19,7 +19,9 @@ ROLES = {
     "gpt": "assistant",
     "model": "assistant",
     "function_call": "assistant",
+    "tool_call": "assistant",
     "tool": "tool",
+    "tool_response": "tool",
     "function": "tool",
     "observation": "tool",
     "ipython": "tool",
@@ -37,7 +39,22 @@ def read_messages(turns: Any) -> list[Message]:
     turns = from_json(turns, "The conversation")
     if not isinstance(turns, list | tuple) or not turns:
         raise DataError("A conversation must be a list of one or more turns.")
-    return [message for number, turn in enumerate(turns, 1) for message in read_turn(turn, f"Turn {number}")]
+    messages: list[Message] = []
+    for number, turn in enumerate(turns, 1):
+        read = read_turn(turn, f"Turn {number}")
+        if messages and _continues(messages[-1], turn, read[-1]):
+            earlier = messages.pop()
+            calls = [*earlier.get("tool_calls", ()), *read[-1]["tool_calls"]]
+            read = [read[-1] | earlier | {"tool_calls": calls}]
+        messages += read
+    return messages
+
+
+def _continues(earlier: Message, turn: Mapping[str, Any], message: Message) -> bool:
+    """ms-swift gives each call of a reply a turn of its own, after the reply's text."""
+    is_call = str(turn.get("role", turn.get("from"))).strip().lower() == "tool_call" and not message["content"]
+    is_alike = earlier["role"] == "assistant" and earlier.get("weight") == message.get("weight")
+    return is_call and is_alike and "tool_calls" in message
 
 
 def read_tools(tools: Any) -> list[Tool] | None:
@@ -69,7 +86,7 @@ def read_turn(turn: Any, name: str) -> list[Message]:
     if (spelling := str(written).strip().lower()) not in ROLES:
         raise DataError(f"{name} has the unknown role {written!r:.60}. Use system, user, assistant or tool.")
     role = ROLES[spelling]
-    if spelling == "function_call" and value:
+    if spelling in ("function_call", "tool_call") and value:
         value, calls = None, value
     if value is None and not calls:
         raise DataError(f"{name} has no content.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from elm.data.store import Store
 from elm.errors import ConfigError
 
 MAX_REPEATED_EXAMPLES = 50_000_000
+# Not the run's seed, so that runs which differ in it are evaluated on the same rows.
+_SPLIT_SEED = 42
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Mixture:
     stores: Sequence[Store]
     members: np.ndarray
     """[examples, 2]: a store's number, and an example's number in it."""
+    dropped: int = 0
+    """The rows that would be among them, and gave no example."""
 
     def __len__(self) -> int:
         return len(self.members)
@@ -31,15 +36,44 @@ class Mixture:
         return self.stores[store], example
 
 
-def hold_out(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Example numbers to train on and to evaluate on. Each side gets one at least, if there are two."""
-    held = min(max(1, round(count * fraction)), count - 1)
-    order = np.random.default_rng(seed).permutation(count)
-    return np.sort(order[held:]), np.sort(order[:held])
+class Part(NamedTuple):
+    """Some of a store's examples, by number."""
+
+    examples: np.ndarray
+    dropped: int = 0
 
 
-def mix(stores: Sequence[Store], examples: Sequence[np.ndarray], weights: Sequence[float], seed: int) -> Mixture:
-    """Join `examples` of each store. Weights repeat the scarcer sources, so that no example is left out."""
+def hold_out_rows(store: Store, fraction: float) -> tuple[Part, Part]:
+    """The parts to train on and to evaluate on. All examples of a row are on one side, whatever `max_length` is."""
+    rows, ledger = store.source_rows, store.ledger
+    order = np.random.default_rng(_SPLIT_SEED).permutation(ledger.rows)
+    has_examples = np.isin(order, rows)
+    chosen = has_examples[: _held_count(ledger.rows, fraction)]
+    count = min(max(1, int(chosen.sum())), int(has_examples.sum()) - 1)
+    is_held, dropped = np.isin(rows, order[has_examples][:count]), int((~chosen).sum())
+    return Part(np.flatnonzero(~is_held), ledger.dropped - dropped), Part(np.flatnonzero(is_held), dropped)
+
+
+def hold_out_end(store: Store, fraction: float) -> tuple[Part, Part]:
+    """For a source that is one long document."""
+    first = len(store) - _held_count(len(store), fraction)
+    return Part(np.arange(first)), Part(np.arange(first, len(store)))
+
+
+def hold_out_examples(store: Store, fraction: float, seed: int) -> tuple[Part, Part]:
+    """For runs without `Conventions.split_by_rows`."""
+    count, order = _held_count(len(store), fraction), np.random.default_rng(seed).permutation(len(store))
+    return Part(np.sort(order[count:]), store.ledger.dropped), Part(np.sort(order[:count]))
+
+
+def _held_count(count: int, fraction: float) -> int:
+    """Each side gets one at least, if there are two."""
+    return min(max(1, round(count * fraction)), count - 1)
+
+
+def mix(stores: Sequence[Store], parts: Sequence[Part], weights: Sequence[float], seed: int) -> Mixture:
+    """Join a part of each store. Weights repeat the scarcer sources, so that no example is left out."""
+    examples = [part.examples for part in parts]
     if weights:
         shares = np.array(weights) / max(weights)
         sizes = np.array([len(numbers) for numbers in examples])
@@ -55,7 +89,7 @@ def mix(stores: Sequence[Store], examples: Sequence[np.ndarray], weights: Sequen
     if weights:  # Spread each source evenly, so that the shares hold in an unshuffled run too.
         progress = np.concatenate([(np.arange(len(part)) + 0.5) / len(part) for part in examples])
         members = members[np.argsort(progress, kind="stable")]
-    return Mixture(stores, members)
+    return Mixture(stores, members, sum(part.dropped for part in parts))
 
 
 def _repeat(numbers: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -7,6 +7,11 @@ from dataclasses import dataclass, field
 
 from elm.console import notice_once
 
+FITTED_INPUT = "tools, arguments and reasoning take the form that the chat template reads"
+SHARED_PROMPT = "the chosen reply is kept out of the prompt of its pair"
+SINCE_VERSION_3 = (FITTED_INPUT, SHARED_PROMPT)
+"""The rereadings that concern every run of elm 0.1. The others concern only runs whose records have version 1."""
+
 
 @dataclass
 class Notes:

@@ -11,10 +11,11 @@ from elm.data.chat import Chat
 from elm.data.messages import Message, Tool
 from elm.data.notes import collecting
 from elm.data.spelling import PROBE, TOOLS
+from elm.data.template_input import TRAITS
 from elm.data.tokenizer import Tokenizer, read_tokenizer
 from elm.errors import CheckpointError, DataError
 
-SPELLINGS = ("reasoning", "call_ids", "tools", "system")
+SPELLINGS = ("reasoning", "call_ids", "tools", "system", "input")
 """In the order in which they are applied."""
 OPENING = "{#- With the lines down to the end mark, this template writes what elm trained the model on. #}\n"
 END_MARK = "{#- The end of elm's lines. #}\n"
@@ -89,6 +90,7 @@ def _added_lines(chat: Chat, spelled: Collection[str]) -> str:
     )
     if kinds := [kind for kind in SPELLINGS if kind in spelled]:
         traits = {name: getattr(chat.spelling, name) for name in _TRAITS}
+        traits |= {name: getattr(chat.template_input, name) for name in TRAITS if "input" in kinds}
         lines += f"{{%- set elm = {_literal(traits)} %}}\n" + "".join(map(_lines_of, kinds))
     return OPENING + lines + END_MARK if lines else ""
 

@@ -9,11 +9,12 @@ from elm.data.chat import Chat
 from elm.data.encoders import ALPACA_GAP, TEXT_FIELDS, Example, RowEncoder, encode_plain, encode_text, note_empty_texts
 from elm.data.labels import ClassName
 from elm.data.messages import BOOLEANS, Message
-from elm.data.notes import note, note_rereading
+from elm.data.notes import SHARED_PROMPT, note, note_rereading
 from elm.data.parts import read_text
 from elm.data.reply_format import shared_length
 from elm.data.rows import (
     PROMPT_FIELDS,
+    SHAPES,
     Row,
     as_turns,
     has_prompt,
@@ -61,7 +62,7 @@ def _encode_ranking(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
 
 
 def _encode_verdicts(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    if "label" not in row and "chosen" in row:
+    if "label" not in row and row.keys() & {"chosen", "rejected"}:
         for at, sequence in enumerate(_judged(row, chat, max_length)):
             yield from _if_trained((sequence,), max_length, label=at == 0)
         return
@@ -90,15 +91,20 @@ def _if_trained(whole: tuple[Tokens, ...], max_length: int, **values: Any) -> It
 
 def _judged(row: Row, chat: Chat, max_length: int, *, scored: bool = False) -> list[Tokens]:
     """The chosen sequence, then the rejected ones. A `scored` text ends as the tokenizer ends it, with no added EOS."""
-    require(row, ["chosen", "rejected"], "Expected chosen and rejected, as turns, or as text with a prompt")
-    replies = [parse_turns(row["chosen"], "chosen"), *_alternatives(parse_turns(row["rejected"], "rejected"))]
-    sides = [as_turns(reply, "chosen or rejected", "assistant") for reply in replies]
+    # In ms-swift's rows the conversation itself is the chosen side.
+    field = next((name for name in ("chosen", *SHAPES["chat"]) if name in row), "chosen")
+    require(row, [field, "rejected"], "Expected chosen and rejected, as turns, or as text with a prompt")
+    replies = [parse_turns(row[field], field), *_alternatives(parse_turns(row["rejected"], "rejected"))]
+    sides = _all_whole([as_turns(reply, "chosen or rejected", "assistant") for reply in replies])
     if all(side[0]["role"] != "assistant" for side in sides):
         shared = min(shared_length(*sides), *(len(side) - 1 for side in sides))
         prompt = with_system(row, sides[0])[: -len(sides[0])] + sides[0][:shared]
         sides = [side[shared:] for side in sides]
     else:
         prompt = read_prompt(row) if has_prompt(row) else []
+        if prompt[-len(sides[0]) :] == sides[0]:
+            note_rereading(SHARED_PROMPT)
+            prompt = prompt[: -len(sides[0])]
     if any(map(is_turns, replies)) or (prompt and (chat.has_template or len(prompt) > 1)):
         return [_encode_reply(prompt, side, row, chat, max_length, scored) for side in sides]
     opening = prompt[0]["content"] + ("" if "prompt" in row else ALPACA_GAP) if prompt else ""
@@ -111,6 +117,16 @@ def _judged(row: Row, chat: Chat, max_length: int, *, scored: bool = False) -> l
     if scored:
         return [encode_text(head_of(chat.tokenizer, text, max_length), chat) for text in texts]
     return [encode_plain(text[:start], text[start:], chat, max_length) for text in texts]
+
+
+def _all_whole(sides: list[list[Message]]) -> list[list[Message]]:
+    """A bare reply beside a whole conversation answers that conversation's last question."""
+    whole = next((side for side in sides if side[0]["role"] in ("system", "user")), [])
+    questions = [at for at, turn in enumerate(whole, 1) if turn["role"] == "user"]
+    if not questions or all(side[0]["role"] != "assistant" for side in sides):
+        return sides
+    note_rereading(SHARED_PROMPT)
+    return [whole[: questions[-1]] + side if side[0]["role"] == "assistant" else side for side in sides]
 
 
 def _check_whole_texts(row: Row, *, has_start: bool) -> None:

@@ -112,6 +112,6 @@ def _locate(given: Any, start: Any, context: str) -> Span:
     return start, start + len(text.strip())
 
 
-QUESTIONS = RowEncoder("questions", partial(_encode, False), _FIELDS)
-QUESTION_ROWS = RowEncoder("question rows", partial(_encode, True), _FIELDS)
+QUESTIONS = RowEncoder("questions", partial(_encode, False), _FIELDS, splits=True)
+QUESTION_ROWS = RowEncoder("question rows", partial(_encode, True), _FIELDS, splits=True)
 """The same examples. The first of each question also holds its `row`, for scoring."""

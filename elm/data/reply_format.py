@@ -61,6 +61,10 @@ class ReplyFormat:
             missing_end = others[-1] if others else "" if tail else eos or ""
             missing_call_end = next_tokens[0] if others and next_tokens else missing_end
             call_ends = [missing_call_end] if others else call_ends
+        # Apertus's turn goes on after a result, so a call ends with its own closing token alone.
+        after_arguments = tried([_QUESTION, CALL, RESULT]).partition(RETURNED)[0].partition(ARGUMENT)[2]
+        if not any(end in after_arguments for end in filter(None, [*final, *others, *call_ends, eos])):
+            call_ends += specials(after_arguments)[:1]
         # Some templates close a reply with two tokens in a row.
         ending, tokens = final[0], final[-1:]
         for token in specials(tail)[1:]:

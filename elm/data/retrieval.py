@@ -25,7 +25,7 @@ class TextStyle:
 
 
 def pair_encoder(style: TextStyle) -> RowEncoder:
-    return RowEncoder(f"pairs {style}", partial(_encode, style), ("anchor", "positive", "negative"))
+    return RowEncoder(f"pairs {style}", partial(_encode, style), ("anchor", "positive", "negative"), truncates=True)
 
 
 def _encode(style: TextStyle, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:

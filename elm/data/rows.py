@@ -32,7 +32,7 @@ SHAPES = {
 PROMPT_FIELDS = ("prompt", "messages", "conversations", "instruction", "input", "system", "history", "tools")
 _TURNS_OPEN = re.compile(r"""[\s[]*\{\s*["'](role|from|content|value)["']\s*:""")
 _ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
-_ALIASES = {"chosen": "chosen_messages", "rejected": "rejected_messages"}
+_ALIASES = {"chosen_messages": "chosen", "rejected_response": "rejected", "rejected_messages": "rejected"}
 _PLACEHOLDER = re.compile("<(image|video|audio)>")
 _ROW_WEIGHTS = ("loss_weight", "sample_weight", "loss_mask")
 
@@ -78,7 +78,7 @@ def name_fields(row: Any, columns: Mapping[str, str]) -> TrackedRow:
     for column in columns.values():
         if _fold(column) not in named:
             raise DataError(f"There is no column {column}, which data.columns names. The row has {listing(row)}.")
-    renamed = {field: alias for field, alias in _ALIASES.items() if alias in named and field not in named}
+    renamed = {field: alias for alias, field in _ALIASES.items() if alias in named and field not in named}
     renamed |= {field: _fold(column) for field, column in columns.items()}
     chosen = {field: named[column] for field, column in renamed.items()}
     others: set[str] = set()

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from elm.config.schema.data import SourceConfig
+from elm.config.schema.data import SourceConfig, Sources
 from elm.data.hf_datasets import files_of_split, first_rows, load_dataset, undecoded
 from elm.data.labels import with_class_names
 from elm.data.objects import as_rows, with_listed_ids
@@ -54,21 +54,35 @@ def key_of(purpose: str) -> str:
     return "quantization.calibration.data" if purpose == "calibration" else f"data.{purpose}"
 
 
-def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
+def source_configs(entries: Sources | float | None) -> list[SourceConfig]:
+    if entries is None or isinstance(entries, float):
+        return []
+    listed = entries if isinstance(entries, tuple) else (entries,)
+    return [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in listed]
+
+
+def is_on_hub(name: str) -> bool:
+    path = expand_home(name)
+    return not path.exists() and file_type(path) not in READERS and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
+
+
+def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str, cells_as_text: bool = True) -> Source:
     """`purpose` is one of `SPLITS`."""
-    return replace(_open(config, config.columns or columns, purpose), style=PromptStyle.of(config))
+    return replace(_open(config, config.columns or columns, purpose, cells_as_text), style=PromptStyle.of(config))
 
 
-def _open(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source:
+def _open(config: SourceConfig, columns: Mapping[str, str], purpose: str, cells_as_text: bool) -> Source:
     key, splits = key_of(purpose), (config.split,) if config.split else SPLITS[purpose]
     files = _find_files(config.path, key)
+    if config.revision and not is_on_hub(config.path):
+        raise ConfigError(f"gives {config.path} a revision, which only a hub data set has.", key)
     sheet = config.name if files and all(file_type(file) in WORKBOOKS for file in files) else None
     if files and ((config.name and not sheet) or config.split):
         raise ConfigError(f"gives {config.path} a name or split, which only a hub data set has.", key)
     if not files and (source := _open_class_folders(config, columns, purpose)):
         return source
     if not (files := files or files_of_split(config, splits, key)):
-        dataset = load_dataset(config, splits, key)
+        dataset = load_dataset(config, splits, key, cells_as_text)
         rows = first_rows(dataset, config) if config.num_rows else dataset
         return memory_source(config.path, rows, columns, config.weight, getattr(dataset, "features", None))
 
@@ -158,7 +172,7 @@ def _find_files(name: str, key: str) -> list[Path]:
         if files := [match for match in matches if match.is_file() and not _is_lock(match)]:
             return files
         raise DataError(f"No file matches {name}. {mend}")
-    if file_type(path) in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if not is_on_hub(name):
         raise DataError(f"{name} does not exist. {mend}")
     return []
 

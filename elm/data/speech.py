@@ -142,6 +142,7 @@ def _encode_speech(
     language, task = tokens.language_code(row.get("language")), tokens.task_name(row.get("task"))
     # It is decoded once now, so that a broken file stops the run before it begins.
     length = len(decode_audio(audio, spectrograms.rate))
+    # Training puts the detected language in place of English.
     opening = tokens.opening(language or "en", task, timestamps=False)
     ids = opening
     if trains:
@@ -149,7 +150,7 @@ def _encode_speech(
             note(f"Sounds of more than {spectrograms.window_samples / spectrograms.rate:g} s are left out. Cut them.")
             return
         if language is None:
-            note("Rows without a `language` are trained as English.")
+            note("The model detects the language of rows that name none. data.language sets it for all of them.")
         ids = [
             *opening,
             *tokens.text_ids(chat.tokenizer, head_of(chat.tokenizer, text, max_length), "text"),

@@ -78,7 +78,7 @@ class Spelling:
         """A template that knows `reasoning_content` and does not write it has its thinking switched off."""
         if self.reasoning_field or "reasoning_content" in self.source:
             return False
-        return self._shows(PROBE, [QUESTION, {**ANSWER, "content": _with_think_text(PROBE, "!")}])
+        return self._shows(PROBE, [QUESTION, {**ANSWER, "content": with_think_text(PROBE, "!")}])
 
     def writes_field(self, key: str, message: Message) -> bool:
         """Phi-4's and OLMo's templates read tools from the system turn."""
@@ -150,7 +150,7 @@ class Spelling:
         if self.reasoning_field:
             return {**message, self.reasoning_field: reasoning}
         note(f"The chat template has no place for {given[0]}, so it is written as <think> text.")
-        return {**message, "content": _with_think_text(reasoning, message["content"])}
+        return {**message, "content": with_think_text(reasoning, message["content"])}
 
     def _shows(self, text: str, messages: list[Message], tools: list[Tool] | None = None) -> bool:
         try:
@@ -159,7 +159,7 @@ class Spelling:
             return False
 
 
-def _with_think_text(reasoning: str, content: str) -> str:
+def with_think_text(reasoning: str, content: str) -> str:
     return f"<think>\n{reasoning.strip()}\n</think>" + (f"\n\n{content}" if content else "")
 
 

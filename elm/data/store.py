@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from contextlib import ExitStack, closing
-from dataclasses import asdict, astuple
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, astuple, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,8 @@ from elm.data.tokens import Tokens
 from elm.errors import DataError
 from elm.files import cache_directory
 
-INDEX = np.dtype([(name, np.int64) for name in ("sequences", "tokens", "trained", "value_bytes", "cut")])
-"""Running totals: entry `i` is the sum over the examples before example `i`."""
+INDEX = np.dtype([(name, np.int64) for name in ("sequences", "tokens", "trained", "value_bytes", "cut", "row")])
+"""Running totals: entry `i` is the sum over the examples before example `i`. Its `row` is the last of their rows."""
 ARRAYS: dict[str, Any] = {
     "ids": np.int32,
     "trained": bool,
@@ -37,6 +38,8 @@ ARRAYS: dict[str, Any] = {
     "index": INDEX,
 }
 _LEDGER = "facts.json"
+DEFAULT_WINDOW = 1024
+_UNLIMITED = 1 << 30
 
 
 class Store:
@@ -53,6 +56,11 @@ class Store:
     def counts(self, name: str) -> np.ndarray:
         """One of `INDEX`'s quantities, for each example."""
         return np.diff(self._arrays["index"][name])
+
+    @property
+    def source_rows(self) -> np.ndarray:
+        """For each example, the number of the row that gave it."""
+        return self._arrays["index"]["row"][1:]
 
     def sequences(self, example: int) -> list[Tokens]:
         ids, trained, offsets = (self._arrays[name] for name in ("ids", "trained", "offsets"))
@@ -73,20 +81,26 @@ class Store:
         return self._arrays["index"][name][example : example + 2].tolist()
 
 
-def load_store(source: Source, chat: Chat, encoder: RowEncoder, max_length: int) -> Store:
-    settings = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, max_length]
-    if source.style != PromptStyle():
-        settings.append(astuple(source.style))
-    fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
-    media_key = [str(Path.cwd()), source.media_key()] if encoder.media_fields else None
-    key = hashlib.sha256(json.dumps([fingerprint, source.classes, media_key]).encode()).hexdigest()
-    try:
-        folder = cache_directory("tokens") / f"{key[:32]}-{_code_version()}"
-        write = partial(_write, source=source, chat=chat, encoder=encoder, max_length=max_length)
-        ensure_folder(folder, [*ARRAYS, _LEDGER, media_store.FILES], write, media_store.files_are_unchanged)
-        store = Store(folder, fingerprint, source.name)
-    except OSError as error:
-        raise DataError(f"The token cache cannot be used: {error}. Set ELM_CACHE to another folder.") from error
+def default_window(chat: Chat, size: int = DEFAULT_WINDOW) -> int:
+    return min(size, chat.max_positions or size)
+
+
+def whole_rows(source: Source, chat: Chat, encoder: RowEncoder, window: int) -> Ledger:
+    """Tokenize the source with no limit on a row's length, to find the limit that it needs."""
+    with _named_faults():
+        return _open(source, Encoding(chat, encoder, _UNLIMITED, dict(source.columns), source.style, window)).ledger
+
+
+def load_store(source: Source, chat: Chat, encoder: RowEncoder, max_length: int, window: int | None = None) -> Store:
+    """What `whole_rows` wrote with `window` is used again, where `max_length` would give the same examples."""
+    fingerprint = _fingerprint(source, chat, encoder, max_length)
+    encoding = Encoding(chat, encoder, max_length, dict(source.columns), source.style)
+    whole = replace(encoding, max_length=_UNLIMITED, window=window or default_window(chat))
+    with _named_faults():
+        store = _open(source, whole, fingerprint) if _folder(source, whole).is_dir() else None
+        has_other_windows = store is not None and store.ledger.has_windows and whole.window != max_length
+        if store is None or store.ledger.longest > max_length or has_other_windows:
+            store = _open(source, encoding, fingerprint)
     ledger = store.ledger
     for message in store.notes:
         notice_once(message)
@@ -107,7 +121,36 @@ def load_store(source: Source, chat: Chat, encoder: RowEncoder, max_length: int)
     return store
 
 
-def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_length: int) -> None:
+def _fingerprint(source: Source, chat: Chat, encoder: RowEncoder, length: int | str) -> str:
+    settings = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, length]
+    if source.style != PromptStyle():
+        settings.append(astuple(source.style))
+    return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+
+
+def _folder(source: Source, encoding: Encoding) -> Path:
+    length = encoding.max_length if encoding.window is None else f"whole, or windows of {encoding.window}"
+    fingerprint = _fingerprint(source, encoding.chat, encoding.encoder, length)
+    media_key = [str(Path.cwd()), source.media_key()] if encoding.encoder.media_fields else None
+    key = hashlib.sha256(json.dumps([fingerprint, source.classes, media_key]).encode()).hexdigest()
+    return cache_directory("tokens") / f"{key[:32]}-{_code_version()}"
+
+
+def _open(source: Source, encoding: Encoding, fingerprint: str = "") -> Store:
+    folder, write = _folder(source, encoding), partial(_write, source=source, encoding=encoding)
+    ensure_folder(folder, [*ARRAYS, _LEDGER, media_store.FILES], write, media_store.files_are_unchanged)
+    return Store(folder, fingerprint, source.name)
+
+
+@contextmanager
+def _named_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"The token cache cannot be used: {error}. Set ELM_CACHE to another folder.") from error
+
+
+def _write(folder: Path, source: Source, encoding: Encoding) -> None:
     ledger = Ledger()
     with ExitStack() as stack:
         notes = stack.enter_context(collecting())
@@ -126,7 +169,6 @@ def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_le
             return f"Tokenizing {source.name}: {ledger.rows:,}{of} rows and {totals['tokens']:,} tokens so far."
 
         advance = stack.enter_context(showing_progress(done))
-        encoding = Encoding(chat, encoder, max_length, dict(source.columns), source.style)
         for example in stack.enter_context(closing(encode_rows(source.rows(), encoding, ledger, notes))):
             for ids, trained in example.sequences:
                 totals["tokens"] += len(ids)
@@ -141,6 +183,7 @@ def _write(folder: Path, source: Source, chat: Chat, encoder: RowEncoder, max_le
                 totals["value_bytes"] += files["values"].write(json.dumps(values, default=str).encode())
             totals["sequences"] += len(example.sequences)
             totals["cut"] += example.cut
+            totals["row"] = ledger.rows
             append("index", tuple(totals.values()))
             advance()
         ledger.media_digest = media.finish(folder)

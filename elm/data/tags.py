@@ -90,6 +90,6 @@ def _encode(keep_rows: bool, row: Row, chat: Chat, max_length: int) -> Iterator[
 
 
 _FIELDS = ("tokens", "tags")
-TAGGED = RowEncoder("tagged", partial(_encode, False), _FIELDS)
-TAGGED_ROWS = RowEncoder("tagged rows", partial(_encode, True), _FIELDS)
+TAGGED = RowEncoder("tagged", partial(_encode, False), _FIELDS, splits=True)
+TAGGED_ROWS = RowEncoder("tagged rows", partial(_encode, True), _FIELDS, splits=True)
 """The same examples. The first of each row also holds that `row`, for scoring."""

@@ -117,16 +117,18 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
 
 def prompt_encoder(room: int, columns: tuple[str, ...]) -> RowEncoder:
     """Prompts that leave `room` tokens for an answer. Each row has `columns`, and keeps all of its own as values."""
-    return RowEncoder(
-        f"prompts {room} {columns}", partial(_encode_prompt, room, columns), (*PROMPT_FIELDS, "completion", *columns)
-    )
+    encode, fields = partial(_encode_prompt, room, columns), (*PROMPT_FIELDS, "completion", *columns)
+    return RowEncoder(f"prompts {room} {columns}", encode, fields, reserved=room)
 
 
 _LABELLED_FIELDS = ("label", "text_pair", *TEXT_FIELDS)
-LABELLED = RowEncoder("labelled", partial(_encode_labelled, False), _LABELLED_FIELDS, review=review_labels)
-SCORED = RowEncoder("scored", partial(_encode_labelled, True), _LABELLED_FIELDS, review=review_labels)
+LABELLED = RowEncoder(
+    "labelled", partial(_encode_labelled, False), _LABELLED_FIELDS, review=review_labels, truncates=True
+)
+SCORED = RowEncoder("scored", partial(_encode_labelled, True), _LABELLED_FIELDS, review=review_labels, truncates=True)
 TRANSLATIONS = RowEncoder(
     "translations",
     _encode_translation,
     ("prompt", "completion", "instruction", "input", "output", "input_ids", "labels", "attention_mask"),
+    imitates=True,
 )

@@ -1,5 +1,6 @@
 """Loading a checkpoint's tokenizer, with the chat template that the config asks for."""
 
+import json
 import logging
 import re
 import sys
@@ -22,6 +23,8 @@ Tokenizer = Any
 END_OF_TURN = {"chatml": "<|im_end|>", "llama3": "<|eot_id|>"}
 TEMPLATE_FILE = "chat_template.jinja"
 VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"}
+_STEPS = ("normalizer", "pre_tokenizer", "decoder")
+_MODEL_OPTIONS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
 _ITS_FILES = re.compile(
     r"(config|tokenizer[^/]*|vocab|tekken|special_tokens_map|added_tokens|chat_template)\.json"
     r"|(vocab|merges)\.txt|[^/]*\.model|(chat_template|additional_chat_templates/[^/]*)\.jinja"
@@ -63,9 +66,9 @@ def without_torch_advice() -> Iterator[None]:
             logger.removeFilter(is_news)
 
 
-def load_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:
+def load_tokenizer(model: ModelConfig, opened: Repository | None = None, from_file: bool = True) -> Tokenizer:
     """If `opened` is the tokenizer's repository, the hub is not asked about it again."""
-    tokenizer = load_stored_tokenizer(model, opened)
+    tokenizer = load_stored_tokenizer(model, opened, from_file)
     if additions := additions_of(model):
         tokenizer = with_additions(tokenizer, additions)
     if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():
@@ -87,7 +90,7 @@ def with_additions(tokenizer: Tokenizer, additions: Sequence[Addition]) -> Token
         return read_tokenizer(scratch)
 
 
-def load_stored_tokenizer(model: ModelConfig, opened: Repository | None = None) -> Tokenizer:
+def load_stored_tokenizer(model: ModelConfig, opened: Repository | None = None, from_file: bool = True) -> Tokenizer:
     """Before any tokens are added."""
     template = _read_template(model.chat_template) if model.chat_template else None
     if model.adapter and not (model.chat_template or model.tokenizer):
@@ -102,7 +105,7 @@ def load_stored_tokenizer(model: ModelConfig, opened: Repository | None = None) 
         raise CheckpointError(f"{repository.name} has no tokenizer.json. Set model.tokenizer to one that has.")
     folder = repository.name if repository.is_local else _download(repository)
     try:
-        tokenizer = read_tokenizer(folder)
+        tokenizer = read_tokenizer(folder, from_file)
     except Exception as error:  # The tokenizers library raises bare exceptions.
         cause = "it needs code of its own, which elm never runs" if "trust_remote_code" in str(error) else error
         raise CheckpointError(
@@ -129,9 +132,39 @@ def _has_template_for_images(repository: Repository) -> bool:
     return is_older and "vision_config" in repository.read_optional_json("config.json")
 
 
-def read_tokenizer(folder: str | Path) -> Tokenizer:
-    """Where mistral-common is installed, transformers would choose its tokenizer, which has no offsets or template."""
-    return import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+def read_tokenizer(folder: str | Path, from_file: bool = True) -> Tokenizer:
+    """With `from_file`, `tokenizer.json` decides. Many of transformers' classes take only its vocabulary."""
+    transformers, file = import_transformers(), Path(folder, "tokenizer.json")
+    # Where mistral-common is installed, transformers would choose its tokenizer, which has no offsets or template.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    if not (from_file and file.is_file()) or type(tokenizer) is transformers.TokenizersBackend:
+        return tokenizer
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None and _adopt_steps(backend, file):
+        return tokenizer
+    # An export names this class, which makes transformers follow the file too.
+    settings = {"model_input_names": tokenizer.model_input_names, "padding_side": tokenizer.padding_side}
+    return transformers.TokenizersBackend.from_pretrained(folder, **tokenizer.special_tokens_map, **settings)
+
+
+def _adopt_steps(backend: Any, file: Path) -> bool:
+    """Give the backend the file's steps, and return whether it gave the file's ids without them."""
+    content = json.loads(file.read_bytes())
+    empty = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    stored = type(backend).from_str(json.dumps({name: content.get(name) for name in _STEPS} | {"model": empty}))
+
+    def splitting(owner: Any) -> list[bytes]:
+        states = (step.__getstate__() for step in (owner.normalizer, owner.pre_tokenizer) if step is not None)
+        return [re.sub(rb'"trim_offsets":\w+', b"", state) for state in states]
+
+    options = [name for name in _MODEL_OPTIONS if name in content["model"] and hasattr(backend.model, name)]
+    has_same_options = all(
+        (getattr(backend.model, name) or None) == (content["model"][name] or None) for name in options
+    )
+    has_same_kind = content["model"].get("type") in (None, type(backend.model).__name__)
+    is_same = has_same_kind and has_same_options and splitting(backend) == splitting(stored)
+    for name in _STEPS:
+        setattr(backend, name, getattr(stored, name))
+    return is_same
 
 
 def _download(repository: Repository) -> str:

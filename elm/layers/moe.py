@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.layers.cost import Cost
 from elm.layers.linear import Linear, Matrix
+from elm.layers.lora import expert_factors
 from elm.layers.mlp import ACTIVATIONS, FeedForwardSpec, MlpSpec, check_activation
 from elm.layers.norm import NormSpec
 from elm.layers.router import Load, Router, RouterSpec
@@ -139,7 +140,7 @@ class MoE(nnx.Module):
         for observer in (part.observer for part in parts if part.observer is not None):
             observer(x, choices, shares)
         biases = [dense(part.bias.get_value()) for part in parts if part.bias is not None]
-        adapters = {at: part.lora.factors() for at, part in enumerate(parts) if part.lora is not None}
+        adapters = expert_factors(parts)
         experts = Experts([part.stored() for part in parts], biases[:-1], spec.activate, spec.scales_inputs, adapters)
         output = mix_experts(x, choices, shares, experts, self.runtime)
         if biases:

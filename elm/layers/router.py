@@ -36,7 +36,8 @@ class RouterSpec:
     top_groups: int = 1
     """Group-limited routing: the groups that experts may come from, ranked by their `group_scorers` top scores."""
     group_scorers: int = 2
-    balance_weight: float = 0
+    balance_weight: float | None = None
+    """The checkpoint's own weight for the load-balancing loss, or None if its family trains without one."""
 
     def __post_init__(self) -> None:
         if not 0 < self.top_groups <= self.groups or self.num_experts % self.groups:
@@ -47,10 +48,10 @@ class RouterSpec:
             raise CheckpointError(f"it chooses {self.top_k} of {candidates} experts.")
 
     def balance_loss(self, load: Load) -> Float[Array, ""]:
-        """The Switch Transformer's loss, with the tokens of all layers in one pool, as transformers has it."""
+        """The Switch Transformer's loss, unweighted. The tokens of all layers are one pool, as in transformers."""
         counts, probabilities = load
         tokens = jnp.maximum(counts.sum() / self.top_k, 1)
-        return self.balance_weight * self.num_experts * ((counts / tokens) * (probabilities / tokens)).sum()
+        return self.num_experts * ((counts / tokens) * (probabilities / tokens)).sum()
 
 
 class Routing(NamedTuple):

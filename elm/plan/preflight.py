@@ -56,16 +56,16 @@ def _training(config: RunConfig, compiled: bool) -> Facts:
         if "optimizer" in trainer.offload and plan.model.layout.platform != "cpu":
             memory = memory._replace(optimizer=0)  # Moments on their way are scratch space.
         tokens = program.batch["input_ids"].size / plan.model.layout.mesh.size
-        length = min(trainer.max_length, program.batch["input_ids"].shape[1])
+        length = min(trainer.sequence_length, program.batch["input_ids"].shape[1])
         facts |= _work(program, tokens * training_flops_per_token(fit.model, trainer, length))
     if trainer.offload:
         facts["offloaded_bytes"] = fit.offloaded_bytes
     capacity = None
     if "rollout" in plan.objective.needs:
-        capacity = _capacity(beside_training(config, trainer.max_length), [fit.model])
+        capacity = _capacity(beside_training(config, trainer.sequence_length), [fit.model])
     summary = _summary(config, plan.model, memory, capacity, "compiled" if program else "estimated")
     summary["flops_per_token"] = round(
-        fit.model.description.spec.flops_per_token(trainer.max_length, with_head=fit.model.has_vocabulary_head)
+        fit.model.description.spec.flops_per_token(trainer.sequence_length, with_head=fit.model.has_vocabulary_head)
     )
     return summary | {"purpose": trainer.trainer_type, "advice": [] if summary["fits"] else fit.advice(memory), **facts}
 

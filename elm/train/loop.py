@@ -1,5 +1,6 @@
 """The steps of a run, with its evaluations, logs and checkpoints."""
 
+import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,7 @@ from elm.train.evaluation import Evaluation
 from elm.train.feed import Feed
 from elm.train.flops import utilization
 from elm.train.learner import Learner
+from elm.train.means import Means
 from elm.train.monitor import Monitor
 from elm.train.objectives.base import Objective
 from elm.train.profiler import Profiler
@@ -28,6 +30,8 @@ from elm.train.schedule import Schedule
 
 Callback = Callable[[int, dict[str, float]], bool | None]
 """Called with each finished step and its metrics. True ends the run there."""
+_UNLOGGED = "unlogged.json"
+"""In a checkpoint: the sums of the metrics since the last line of the log."""
 
 
 @dataclass
@@ -49,6 +53,8 @@ class Loop:
         schedule, config = self.schedule, self.schedule.config
         first, device = step + 1, jax.local_devices()[0]
         tokens, positions, seconds = 0, 0.0, 0.0
+        stored = self.directory.checkpoints / str(step) / _UNLOGGED
+        interval = Means(json.loads(stored.read_bytes()) if step and stored.exists() else {})
         if step == 0 and (start := self._evaluate(0)):
             self.monitor.log(0, start)
         ends, stopping = step >= schedule.total_steps or self.best.is_out_of_patience, False
@@ -67,6 +73,7 @@ class Loop:
                 heap.await_scratch()
                 seconds += time.perf_counter() - began
                 self._check_finite(step, metrics)
+                interval.add({name: value for name, value in metrics.items() if name != "loss_scale"})
                 if step == first:
                     # Compiling leaves blocks all over the heap, so later steps may find their scratch space elsewhere.
                     heap.release()
@@ -75,16 +82,15 @@ class Loop:
                 metrics |= {"learning_rate": rate, "tokens_per_second": tokens / seconds}
                 ends = self._end_step(step, metrics)
                 if ends or step in self.evaluations or schedule.logs(step):
-                    self.monitor.log(
-                        step, metrics | utilization(self.learner.model, config, tokens, positions, seconds)
-                    )
-                    tokens, positions, seconds = 0, 0.0, 0.0
+                    speed = utilization(self.learner.model, config, tokens, positions, seconds)
+                    self.monitor.log(step, metrics | interval.values() | speed)
+                    tokens, positions, seconds, interval = 0, 0.0, 0.0, Means()
                 stopping = on_any_host(interrupted.is_set())
                 best = self.best.step if config.keep_best else None
                 if ends or stopping or step == best or schedule.saves(step):
                     self._check_weights(step)
                     heap.release()
-                    self._save(step, best)
+                    self._save(step, best, interval)
         return step, ends
 
     def _train(self, step: int, rate: float) -> dict[str, float]:
@@ -119,8 +125,10 @@ class Loop:
         self.best.add(step, metrics)
         return metrics
 
-    def _save(self, step: int, best: int | None) -> None:
+    def _save(self, step: int, best: int | None, interval: Means) -> None:
         files = {self.directory.metrics.name: self.directory.metrics.read_bytes(), **self.feed.files(step)}
+        if interval.totals:
+            files[_UNLOGGED] = json.dumps(interval.totals).encode()
         self.learner.save(self.store, step, files, best)
 
     def _check_finite(self, step: int, metrics: Mapping[str, float]) -> None:

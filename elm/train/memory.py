@@ -61,8 +61,8 @@ def _trained_bytes(model: Model, config: TrainerConfig, layout: Layout) -> list[
 
 
 def _examples(model: Model, config: TrainerConfig, layout: Layout, rows_per_example: int) -> int:
-    tokens = rows_per_example * config.max_length
-    return examples_per_microbatch(config, layout, tokens, balanced=has_balance_loss(model))
+    tokens = rows_per_example * config.sequence_length
+    return examples_per_microbatch(config, layout, tokens, balanced=has_balance_loss(model, config))
 
 
 def _input_bytes(model: Model) -> int:
@@ -72,7 +72,7 @@ def _input_bytes(model: Model) -> int:
 
 
 def _device_tokens(rows: int, config: TrainerConfig, layout: Layout) -> float:
-    return rows * config.max_length / (layout.ways("batch") * layout.ways("seq"))
+    return rows * config.sequence_length / (layout.ways("batch") * layout.ways("seq"))
 
 
 def _kept_tokens(rows: int, config: TrainerConfig, layout: Layout) -> float:
@@ -90,7 +90,7 @@ def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows:
     # Each layer keeps its input and, unless it is recomputed, its matmuls' outputs.
     inputs = 0 if _offloads("activations", config, layout) else _input_bytes(model)
     repeats_experts = layout.platform != "cpu" and layout.ways("experts") > 1
-    costs = (block.cost(config.max_length) for block in spec.all_blocks)
+    costs = (block.cost(config.sequence_length) for block in spec.all_blocks)
     products = sum(spec.hidden_size + (cost.kept - repeats_experts * cost.kept_by_experts) / tp for cost in costs)
     kept = _kept_tokens(rows, config, layout) * (inputs + (0 if remat else products * model.runtime.dtype.itemsize))
     working = _cpu_working_bytes if layout.platform == "cpu" else _accelerator_working_bytes
@@ -110,7 +110,7 @@ def _accelerator_working_bytes(model: Model, config: TrainerConfig, layout: Layo
     """As on a CPU, with factors fitted to compiled programs. Fusion keeps fewer values, and most in 16 bits."""
     spec, tokens, count = model.description.spec, _device_tokens(rows, config, layout), _pipeline_count(rows, layout)
     hidden, value_bytes = spec.hidden_size, 1 + model.runtime.dtype.itemsize
-    chunks = chunk_count(rows // count, config.max_length, layout) if remat else 1
+    chunks = chunk_count(rows // count, config.sequence_length, layout) if remat else 1
 
     def widest(block: BlockSpec) -> float:
         feed_forward = block.feed_forward.cost().working if block.feed_forward else 0
@@ -127,7 +127,7 @@ def _accelerator_working_bytes(model: Model, config: TrainerConfig, layout: Layo
 
 
 def _working_values(model: Model, block: BlockSpec, config: TrainerConfig) -> float:
-    cost = block.cost(config.max_length)
+    cost = block.cost(config.sequence_length)
     return cost.working + (3 * cost.scores if model.runtime.attention == "vanilla" else 0)
 
 

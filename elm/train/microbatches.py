@@ -13,10 +13,10 @@ from elm.parallel.layout import Layout
 _CPU_MICROBATCH_TOKENS = 1024
 
 
-def has_balance_loss(model: Model) -> bool:
+def has_balance_loss(model: Model, config: TrainerConfig) -> bool:
     """The load-balancing loss is not a sum over rows, so each microbatch is then a whole `total_batch_size`."""
     router = model.description.spec.router
-    return router is not None and router.balance_weight != 0
+    return router is not None and router.balance_weight is not None and config.router_aux_loss_coef != 0
 
 
 def _needs_whole_batch(config: TrainerConfig, balanced: bool) -> bool:
@@ -45,7 +45,7 @@ def to_devices(batch: Batch, packed: bool, config: TrainerConfig, model: Model) 
 
 def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, model: Model) -> dict[str, jax.Array]:
     """Arrays of shape [microbatches, rows, ...] on the devices, padded with rows of zero weight."""
-    layout, balanced = model.runtime.layout, has_balance_loss(model)
+    layout, balanced = model.runtime.layout, has_balance_loss(model, config)
     rows, length = batch["input_ids"].shape
     length += model.description.spec.audio_positions
     examples = min(map(len, batch.values()))
@@ -64,7 +64,7 @@ def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, model: 
 
 def local_rows(rows: int, length: int, config: TrainerConfig, model: Model) -> np.ndarray:
     """Which rows of a step `into_microbatches` puts on this host's devices."""
-    layout, balanced = model.runtime.layout, has_balance_loss(model)
+    layout, balanced = model.runtime.layout, has_balance_loss(model, config)
     local = np.zeros(examples_per_microbatch(config, layout, length, balanced=balanced), bool)
     for index in layout.sharding(("batch",), local.shape).addressable_devices_indices_map(local.shape).values():
         local[index] = True

@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from elm.config.schema.trainer import WandbConfig
 from elm.console import console, notice, warn
 from elm.errors import ConfigError, TrainingError
 from elm.files import write_text
@@ -92,7 +93,9 @@ def _tensorboard(folder: Path, step: int) -> Iterator[Tracker]:
         yield log
 
 
-def log_in_to_wandb() -> None:
+def log_in_to_wandb(config: WandbConfig | None = None) -> None:
+    if config is not None and config.mode == "offline":
+        return
     with _wandb() as wandb:
         if wandb.setup().settings.mode in ("online", "shared"):
             wandb.login(verify=False)
@@ -102,10 +105,13 @@ def _start_wandb(folder: Path, step: int, config: dict[str, Any]) -> Any:
     id_file = folder / ".wandb-id"
     if not step or not id_file.exists():
         write_text(id_file, uuid.uuid4().hex[:12])
+    own = WandbConfig(**config.get("trainer", {}).get("wandb", {}))
     with _wandb() as wandb:
         return wandb.init(
-            project=os.environ.get("WANDB_PROJECT", "elm"),
-            name=os.environ.get("WANDB_NAME", folder.name),
+            project=own.project or os.environ.get("WANDB_PROJECT", "elm"),
+            entity=own.entity,
+            name=own.name or os.environ.get("WANDB_NAME", folder.name),
+            mode="offline" if own.mode == "offline" else None,
             id=id_file.read_text(),
             resume="allow" if step else None,
             dir=folder,
@@ -123,5 +129,6 @@ def _wandb() -> Iterator[Any]:
         yield wandb
     except wandb.Error as error:
         raise ConfigError(
-            f"The run reports to wandb, which did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
+            f"The run reports to wandb, which did not start: {error} "
+            "Run `wandb login`, or set trainer.wandb.mode=offline or WANDB_MODE=offline."
         ) from error

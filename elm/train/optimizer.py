@@ -14,7 +14,9 @@ from elm.train.adam_8bit import scale_by_adam_8bit
 
 def build_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> optax.GradientTransformation:
     """The update for a learning rate of 1. `axes` are each weight's own, without that of the layer stack."""
-    matrices = {name: len(own) > 1 for name, own in axes.items()}
+    # Experts are stacked as layers are, so that axis does not make a matrix of their biases.
+    stacked = "experts" if config.conventions.biases_are_vectors else ""
+    matrices = {name: sum(axis != stacked for axis in own) > 1 for name, own in axes.items()}
     match config.optimizer:
         case "adamw":
             direction = optax.scale_by_adam(config.adam_beta1, config.adam_beta2, config.adam_epsilon)

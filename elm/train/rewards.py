@@ -3,11 +3,11 @@
 import hashlib
 import importlib
 import importlib.util
+import math
 import re
 import sys
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,63 +22,60 @@ from elm.data.encoders import encode_text
 from elm.data.tokens import Tokens
 from elm.errors import ConfigError, TrainingError
 from elm.parallel.hosts import from_primary
+from elm.train.answers import has_last_number, is_exact_answer
 from elm.train.companions import Answer, DeviceBatch, Reward, inputs_of, map_rows
 
 Rows = list[dict[str, Any]]
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
-
 
 def total_rewards(rewards: Sequence[Reward], rows: Rows, answers: list[Answer]) -> tuple[np.ndarray, dict[str, float]]:
-    """Each answer's weighted sum, and the means to log."""
-    totals, means = np.zeros(len(answers)), {}
-    for at, (name, weight, score) in enumerate(rewards):
-        given = score(rows, answers)
-        try:
-            values = np.array([0 if value is None else float(value) for value in given])
-        except (TypeError, ValueError):
-            values = np.empty(0)
-        if len(values) != len(answers) or not np.isfinite(values).all():
-            raise TrainingError(f"The reward {name} must give {len(answers)} finite numbers, and gave {given!r:.200}.")
-        # A function may draw at random or ask a judge, and all hosts must train on the same figures.
-        values = from_primary(values.astype(np.float64))
-        totals += weight * values
-        means[f"reward_{at + 1}_{name}"] = float(values.mean())
-    return totals, {"reward": float(totals.mean())} | (means if len(rewards) > 1 else {})
+    """Each answer's weighted sum, and the means to log. An answer to which every reward gave None has NaN."""
+    scores = np.stack([_checked(reward, rows, answers) for reward in rewards])
+    weighted = scores * np.array([[reward.weight] for reward in rewards])
+    totals = np.where(np.isnan(scores).all(0), np.nan, np.nansum(weighted, 0))
+    means = {f"reward_{at + 1}_{reward.name}": _mean(scores[at]) for at, reward in enumerate(rewards)}
+    return totals, {"reward": _mean(totals)} | (means if len(rewards) > 1 else {})
 
 
-def open_reward(config: RewardConfig) -> tuple[Reward, str]:
-    """The reward, and a fingerprint that changes with its settings and its function's file, not with its place."""
+def _checked(reward: Reward, rows: Rows, answers: list[Answer]) -> np.ndarray:
+    given = reward.score(rows, answers)
+    try:
+        values = [None if value is None else float(value) for value in given]
+    except (TypeError, ValueError):
+        values = []
+    if len(values) != len(answers) or not all(value is None or math.isfinite(value) for value in values):
+        raise TrainingError(
+            f"The reward {reward.name} must give {len(answers)} finite numbers or None, and gave {given!r:.200}."
+        )
+    # A function may draw at random or ask a judge, and all hosts must train on the same figures.
+    return from_primary(np.array(values, np.float64))
+
+
+def _mean(values: np.ndarray) -> float:
+    return math.nan if np.isnan(values).all() else float(np.nanmean(values))
+
+
+def open_reward(config: RewardConfig, strict: bool = True) -> tuple[Reward, str]:
+    """The reward, and a fingerprint that changes with its settings and its function's file, not with its place.
+
+    `strict` is `Conventions.strict_rewards`.
+    """
     settings = config.model_dump_json(exclude={"function"})
     if config.function is not None:
         function, source = _import(config.function)
         name = config.function.rpartition(":")[2]
         fingerprint = settings + name + hashlib.sha256(source).hexdigest()
-        return Reward(name, config.weight, partial(_call, function)), fingerprint
+        return Reward(name, config.weight, partial(_call, function, None if strict else 0)), fingerprint
 
     def check(row: dict[str, Any], answer: Answer) -> float:
         if config.exact_answer is not None:
-            return is_exact_answer(answer.text, str(row[config.exact_answer.lower()]))
+            return (is_exact_answer if strict else has_last_number)(answer.text, str(row[config.exact_answer.lower()]))
         if config.regex is not None:
             return re.search(config.regex, answer.text) is not None
         assert config.length is not None
         return -abs(len(answer.token_ids) - config.length) / config.length
 
     return Reward(config.kinds[0], config.weight, lambda rows, answers: list(map(check, rows, answers))), settings
-
-
-def is_exact_answer(text: str, expected: str) -> bool:
-    given, wanted = _final_answer(text), _final_answer(expected)
-    if not _NUMBER.fullmatch(wanted):
-        return given.casefold() == wanted.casefold()
-    numbers = [Decimal(number.replace(",", "")) for number in (*_NUMBER.findall(given)[-1:], wanted)]
-    return len(numbers) == 2 and numbers[0] == numbers[1]
-
-
-def _final_answer(text: str) -> str:
-    after = text.rpartition("####")[2]
-    return (_BOXED.findall(after) or [after])[-1].strip().removesuffix(".")
 
 
 def _import(reference: str) -> tuple[Callable[..., Any], bytes]:
@@ -98,7 +95,7 @@ def _import(reference: str) -> tuple[Callable[..., Any], bytes]:
     return function, Path(file).read_bytes() if file else b""
 
 
-def _call(function: Callable[..., Any], rows: Rows, answers: list[Answer]) -> Any:
+def _call(function: Callable[..., Any], for_none: float | None, rows: Rows, answers: list[Answer]) -> Any:
     """TRL's convention: a list for each column, and completions in the form of their prompts."""
     columns = {name: [deepcopy(row.get(name)) for row in rows] for name in {name for row in rows for name in row}}
     columns["completions"] = [
@@ -107,7 +104,8 @@ def _call(function: Callable[..., Any], rows: Rows, answers: list[Answer]) -> An
     ]
     columns["completion_ids"] = [list(answer.token_ids) for answer in answers]
     columns["prompts"] = columns.pop("prompt")
-    return function(**columns)
+    given = function(**columns)
+    return [for_none if value is None else value for value in given] if isinstance(given, list | tuple) else given
 
 
 def model_reward(model: Any, chat: Chat, config: TrainerConfig) -> Reward:

@@ -25,9 +25,9 @@ def pack_step(batch: Batch, width: int, config: TrainerConfig, model: Model) -> 
     totals = lengths.sum(1)
     filled = np.flatnonzero(totals)
     layout, length = model.runtime.layout, totals.max()
-    if config.packing and layout.platform == "cpu" and not has_balance_loss(model):
+    if config.packing and layout.platform == "cpu" and not has_balance_loss(model, config):
         length = max(length, min(_CPU_ROW_TOKENS, totals.sum() // layout.ways("batch")))
-    length = min(bucket(length), width * config.max_length)
+    length = min(bucket(length), width * config.sequence_length)
     rows = np.split(filled, len(filled))
     if config.packing:
         members, bounds = pack(np.maximum(totals[filled], length // EXAMPLES_PER_ROW + 1), length)

@@ -27,6 +27,7 @@ class Schedule:
     def learning_rate(self, step: int) -> float:
         """The rate of the step that follows `step` finished ones, as in transformers."""
         config, warmup = self.config, self.warmup_steps
+        assert config.learning_rate != "auto"
         if step < warmup:
             return config.learning_rate * step / warmup
         progress = (step - warmup) / max(1, self.total_steps - warmup)

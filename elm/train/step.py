@@ -44,7 +44,9 @@ class Step:
 
         def share_of_loss(weights: Weights, batch: DeviceBatch) -> tuple[Array, Terms]:
             remat = self.config.gradient_checkpointing is True
-            terms = self.objective(with_weights(frozen, weights), batch | constants, remat)
+            terms = self.objective.with_aux_loss(
+                with_weights(frozen, weights), batch | constants, self.config, remat=remat
+            )
             return terms.loss * (scale / weight), terms
 
         def run_microbatch(batch: DeviceBatch) -> tuple[Weights, Terms]:

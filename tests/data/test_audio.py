@@ -1,3 +1,5 @@
+import io
+
 import av
 import numpy as np
 import pytest
@@ -90,3 +92,52 @@ def test_num_rows_leaves_an_audio_column_encoded(is_streamed, tmp_path, monkeypa
         dataset.save_to_disk(tmp_path / "saved")
     config = SourceConfig(path="org/speech" if is_streamed else str(tmp_path / "saved"), num_rows=2)
     assert [read_audio(row["audio"], None).read() for _, row in open_source(config, {}, "train").rows()] == [wav] * 2
+
+
+def encoded(suffix, codec, rate=16000, seconds=4, **options):
+    file = io.BytesIO()
+    samples = np.random.default_rng(0).uniform(-0.3, 0.3, (1, rate * seconds)).astype(np.float32)
+    with av.open(file, "w", suffix, options) as container:
+        stream = container.add_stream(codec, rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples, "fltp", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec"),
+    [
+        ("wav", "pcm_s16le"),
+        ("mp3", "mp3"),
+        ("ogg", "libopus"),
+        ("ogg", "flac"),
+        ("flac", "flac"),
+        ("webm", "libopus"),
+        ("aiff", "pcm_s16be"),
+    ],
+)
+def test_a_file_that_was_cut_in_half_is_refused(suffix, codec):
+    whole = encoded(suffix, codec)
+    assert len(decoded(whole)) == pytest.approx(64000, abs=400)
+    with pytest.raises(DataError, match=r"is cut short|is broken"):
+        decoded(whole[: len(whole) // 2])
+
+
+def test_a_wav_that_was_written_to_a_pipe_is_read():
+    whole = encoded("wav", "pcm_s16le")
+    at = whole.index(b"data") + 4
+    np.testing.assert_array_equal(decoded(whole[:at] + b"\xff" * 4 + whole[at + 4 :]), decoded(whole))
+
+
+@pytest.mark.parametrize("zeros", [7, 1000, 100_000])
+def test_an_mp3_with_trailing_zeros_is_read(zeros):
+    whole = encoded("mp3", "mp3")
+    samples = decoded(whole + bytes(zeros))
+    assert len(samples) == pytest.approx(64000, abs=1200)
+    np.testing.assert_array_equal(samples[:60000], decoded(whole)[:60000])
+
+
+@pytest.mark.parametrize("rate", [16000, 44100])
+def test_two_mp3_files_that_were_joined_are_read_whole(rate):
+    assert len(decoded(encoded("mp3", "mp3") + encoded("mp3", "mp3", rate, 2))) == pytest.approx(96000, abs=3000)

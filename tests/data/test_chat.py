@@ -137,3 +137,13 @@ def test_faults_are_named(tokenizer, template, messages, cause):
 def test_a_request_cannot_bring_its_own_template(tokenizer):
     with pytest.raises(DataError, match="cannot set chat_template"):
         Chat(tokenizer).prompt_ids(turns("q"), chat_template="{{ 1 }}")
+
+
+def test_ms_swifts_turns_of_calls_join_their_reply(tokenizer):
+    call = {"name": "f", "arguments": {"a": 1}}
+    as_turn = {"role": "tool_call", "content": '{"name": "f", "arguments": {"a": 1}}'}
+    theirs = [*turns("go", "Wait."), as_turn, as_turn, {"role": "tool_response", "content": "RESULT"}, CALLING[3]]
+    usual = [CALLING[0], {"role": "assistant", "content": "Wait.", "tool_calls": [call, call]}, *CALLING[2:]]
+    chat = Chat(tokenizer)
+    assert chat.encode(theirs).ids.tolist() == chat.encode(usual).ids.tolist()
+    assert replies(chat, theirs) == [f"Wait.{CALL}{CALL}<|im_end|>", "done<|im_end|>"]

@@ -7,6 +7,7 @@ from elm.config.schema.data import DataConfig, SourceConfig
 from elm.config.schema.model import ModelConfig
 from elm.config.schema.trainer import TrainerConfig
 from elm.data import Chat, load_datasets, load_tokenizer, perplexity_windows
+from elm.data.preferences import PAIRS, VERDICTS
 from elm.data.sources import open_source
 from elm.data.tasks import LABELLED
 from elm.errors import ConfigError, DataError
@@ -46,7 +47,7 @@ def test_a_mixture_keeps_its_shares_and_never_trains_on_held_out_rows(load, writ
     assert Counter(text[0] for text in train[:30]) == {"A": 10, "B": 20}
     assert (len(held), len(set(train)), len({*train, *held})) == (22, 88, 110)
     assert held == texts(load(sources, eval=0.2, shuffle_train_dataset=True).eval)
-    assert held != texts(load(sources, eval=0.2, seed=1).eval)
+    assert held == texts(load(sources, eval=0.2, seed=1).eval)
 
 
 def test_perplexity_of_a_fraction_scores_what_training_held_out(load, write, texts, tokenizer):
@@ -120,6 +121,7 @@ def test_faults_are_named(load, write, tmp_path):
         ((path, {"path": path, "weight": 1}), {}, "weights on only some"),
         (({"path": path, "weight": 1e-9}, {"path": path, "weight": 1}), {}, "repeat more than"),
         (({"path": path, "split": "test"},), {}, "only a hub data set"),
+        (({"path": path, "revision": "v1"},), {}, "a revision, which only a hub data set"),
         (path, {"eval": 0.5}, "too few rows"),
     ]:
         with pytest.raises((ConfigError, DataError), match=cause):
@@ -163,3 +165,58 @@ def test_a_split_that_a_folder_of_classes_lacks_is_refused(tmp_path):
 def test_a_path_under_an_unknown_users_home_is_named(load):
     with pytest.raises(DataError, match=r"~no-such-user/rows.jsonl does not exist"):
         load("~no-such-user/rows.jsonl")
+
+
+def test_a_fraction_holds_out_the_same_whole_rows_for_every_seed_and_length(load, texts):
+    documents = [{"text": letter * 200} for letter in "ABCDEFGHIJ"]
+    splits = []
+    for seed, max_length in [(0, 32), (1, 32), (2, 64)]:
+        datasets = load(documents, eval=0.3, seed=seed, max_length=max_length)
+        trained, held = ({text[0] for text in texts(side)} for side in (datasets.train, datasets.eval))
+        assert (len(trained), len(held), trained & held) == (7, 3, set())
+        splits.append(held)
+    assert splits[0] == splits[1] == splits[2]
+
+
+@pytest.mark.parametrize("encoder", [PAIRS, VERDICTS])
+def test_no_pair_is_on_both_sides(load, texts, encoder):
+    pairs = [{"prompt": f"<{letter}>", "chosen": "a", "rejected": ["b", "c"]} for letter in "ABCDEFGH"]
+    datasets = load(pairs, eval=0.25, encoder=encoder)
+    trained, held = ({text.split("\n")[1][:3] for text in texts(side)} for side in (datasets.train, datasets.eval))
+    assert (len(trained), len(held), trained & held) == (6, 2, set())
+
+
+def test_of_one_document_the_end_is_held_out(load, texts):
+    datasets = load([{"text": "~" * 96 + "^" * 31}], eval=0.25, max_length=32)
+    assert (texts(datasets.train), texts(datasets.eval)) == (["~" * 32] * 3, ["^" * 31 + "<|im_end|>"])
+
+
+@pytest.mark.parametrize("verdict", [{"label": False}, {"label": "False"}, {"label": 0}, {"kto_tag": False}])
+def test_sft_refuses_a_bad_reply_or_leaves_it_out(tokenizer, texts, verdict):
+    content = [{"prompt": "Q", "completion": "good", "label": True}, {"prompt": "Q", "completion": "bad", **verdict}]
+
+    def trained(policy):
+        datasets = load_datasets(
+            DataConfig(on_false_label=policy), TrainerConfig(), Chat(tokenizer), train_rows=content
+        )
+        return sorted(texts(datasets.train, trained=True))
+
+    assert trained("train") == ["bad<|im_end|>", "good<|im_end|>"]
+    assert trained("skip") == ["good<|im_end|>"]
+    with pytest.raises(DataError, match=r"row 2: .*marks a bad reply.*on_false_label=skip"):
+        trained(DataConfig().on_false_label)
+
+
+@pytest.mark.parametrize("num_rows", [None, 3])
+def test_the_cells_of_a_hub_csv_stay_text(load, texts, tmp_path, monkeypatch, num_rows):
+    import datasets
+
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub/train.csv").write_text("prompt,completion\nNone,007\nb,1.50\nc,1e3\n")
+    real, cache = datasets.load_dataset, str(tmp_path / "datasets")
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda _, *rest, **named: real(str(tmp_path / "hub"), *rest, cache_dir=cache, **named)
+    )
+    batches = load(({"path": "org/set", "num_rows": num_rows},)).train
+    assert texts(batches, trained=True) == [f"{cell}<|im_end|>" for cell in ("007", "1.50", "1e3")]
+    assert "user\nNone" in texts(batches)[0]

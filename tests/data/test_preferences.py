@@ -107,3 +107,25 @@ def test_whole_conversations_under_llama_factorys_names(load, tokenizer):
     batches = load([row], encoder=PAIRS).train
     assert tokenizer.decode(batches[0]["input_ids"][batches[0]["trained"]]) == "good<|im_end|>bad<|im_end|>"
     assert not batches.notes
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"messages": [ASKED, GOOD], "rejected_response": "bad"}, {}),
+        (
+            {"messages": [ASKED, GOOD], "rejected_response": "bad"},
+            {"chosen": "messages", "rejected": "rejected_response"},
+        ),
+        ({"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD]}, {}),
+        ({"messages": [ASKED, GOOD], "chosen": "good", "rejected": "bad"}, {}),
+        ({"chosen": "good", "rejected": [ASKED, BAD]}, {}),
+    ],
+)
+@pytest.mark.parametrize("encoder", [PAIRS, RANKINGS, VERDICTS])
+def test_a_conversation_that_is_one_side_gives_its_question_to_the_other(load, tokenizer, row, columns, encoder):
+    batch = load([row], columns=columns, encoder=encoder).train[0]
+    found = [
+        tokenizer.decode(ids[real > 0]) for ids, real in zip(batch["input_ids"], batch["segment_ids"], strict=True)
+    ]
+    assert list(filter(None, found)) == [f"{PROMPT}{reply}<|im_end|>\n" for reply in ("good", "bad")]

@@ -3,6 +3,8 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence
 
 from elm.config.schema.model import ModelConfig
 from elm.data import Chat, import_transformers, load_tokenizer
@@ -87,3 +89,23 @@ def test_mistral_commons_tokenizer_is_never_chosen(tmp_path, monkeypatch):
     (write_tokenizer(tmp_path) / "config.json").write_text('{"model_type": "mistral"}')
     tokenizer = load_tokenizer(ModelConfig(name_or_path=str(tmp_path)))
     assert tokenizer.decode(Chat(tokenizer).prompt_ids(HELLO)).startswith("<|im_start|>user\n hi ")
+
+
+def test_the_checkpoints_own_file_decides_the_ids_and_is_exported_whole(tmp_path):
+    """As in SmolLM2: the config names a class that knows nothing of the file's step for digits."""
+    vocabulary = {token: at for at, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet()), "12"])}
+    own = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("1", "2")]))
+    own.pre_tokenizer = Sequence([Digits(individual_digits=True), ByteLevel(add_prefix_space=False)])
+    own.decoder = tokenizers.decoders.ByteLevel()
+    own.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    config, ids = ModelConfig(name_or_path=str(tmp_path)), own.encode("Step 12").ids
+    assert load_tokenizer(config, from_file=False).encode("Step 12") == [*ids[:-2], vocabulary["12"]]
+    tokenizer = load_tokenizer(config)
+    assert (tokenizer.encode("Step 12"), tokenizer.eos_token) == (ids, "<|endoftext|>")
+    tokenizer.save_pretrained(tmp_path / "export")
+    saved, original = (
+        json.loads((folder / "tokenizer.json").read_text()) for folder in (tmp_path / "export", tmp_path)
+    )
+    assert all(saved[step] == original[step] for step in ("normalizer", "pre_tokenizer", "model", "decoder"))
+    assert import_transformers().AutoTokenizer.from_pretrained(tmp_path / "export").encode("Step 12") == ids

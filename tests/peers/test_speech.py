@@ -14,7 +14,7 @@ import elm
 from elm.checkpoint.tensors import model_tensors
 from elm.evaluate.error_rates import error_rates
 from tests.runs import logged, model_of, train
-from tests.speech import melody, write_speech_rows, write_whisper
+from tests.speech import TOKEN, melody, write_speech_rows, write_whisper
 
 RANDOM = np.random.default_rng(0)
 INPUTS = {
@@ -128,6 +128,22 @@ def test_a_lora_run_has_transformers_loss_and_its_results_load(whisper, tmp_path
     np.testing.assert_allclose(
         model_of(whisper, f"model.adapter={out / 'adapter'}")(**INPUTS).logits, expected, atol=2e-4
     )
+
+
+@pytest.mark.parametrize("language", [None, "german"])
+def test_rows_with_no_language_train_in_the_detected_one_or_the_runs(whisper, tmp_path, one_device, language):
+    file = write_speech_rows(tmp_path / "rows.jsonl")
+    rows = [json.loads(line) | {"language": None} for line in file.read_text().splitlines()]
+    file.write_text("\n".join(map(json.dumps, rows)))
+    settings = ["trainer={total_batch_size: 3, max_training_steps: 1}", f"data.language={language or 'null'}"]
+    out, peer = train(whisper, file, tmp_path / "run", *settings), peer_of(whisper)
+    processor = transformers.AutoProcessor.from_pretrained(whisper, language="de", task="transcribe")
+    features = processor([melody(1.5, seed) for seed in range(3)], sampling_rate=16000, return_tensors="pt")
+    ids = processor.tokenizer([" " + row["text"] for row in rows]).input_ids
+    labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(row[1:]) for row in ids], True, -100)
+    labels[:, 0] = TOKEN["de"] if language else peer.detect_language(features.input_features)
+    assert (labels[:, 0] != TOKEN["en"]).any()
+    assert logged(out)[0] == pytest.approx(peer(**features, labels=labels).loss.item(), rel=1e-4)
 
 
 def test_error_rates_are_jiwers():

@@ -8,6 +8,8 @@ import pytest
 
 import elm
 from elm.checkpoint.steps import saved_steps
+from elm.config import TrainerConfig
+from elm.train.best import BestTracker, run_score
 from tests.checkpoints import write_chats
 from tests.runs import assert_same_tensors, logged, run_config, start, train, wait_for_step
 

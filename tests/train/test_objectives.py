@@ -12,7 +12,7 @@ from elm.errors import ConfigError, DataError
 from elm.train.companions import Answer, inputs_of
 from tests.checkpoints import write_llama
 from tests.families import write_config
-from tests.judged import PAIRS, VERDICTS, companions_of, encoded, learnable, train_plan
+from tests.judged import PAIRS, REPLIES, VERDICTS, companions_of, encoded, learnable, train_plan
 from tests.reference import llama_logits, log_softmax
 from tests.runs import assert_same_tensors, logged
 from tests.tokenizer import TEMPLATE, write_tokenizer
@@ -91,7 +91,7 @@ def distillation(model, other):
         (simpo, "trainer_type: dpo, loss_type: simpo, beta: 2", None, PAIRS),
         (orpo, "trainer_type: orpo", None, PAIRS),
         (kto, "trainer_type: kto, undesirable_weight: 2", "reference_model", VERDICTS),
-        (distillation, "trainer_type: distillation, temperature: 2, alpha: 0.75", "teacher_model", VERDICTS),
+        (distillation, "trainer_type: distillation, temperature: 2, alpha: 0.75", "teacher_model", REPLIES),
     ],
 )
 def test_an_accumulated_loss_is_the_formulas(llama, other, tmp_path, formula, settings, companion, rows):
@@ -144,20 +144,20 @@ def test_a_seq2seq_loss_is_the_targets_mean_and_falls(tmp_path):
 
 
 def test_the_balance_loss_of_experts_is_added(tmp_path):
-    run = train_plan(
-        write_config(tmp_path, "mixtral"), VERDICTS, tmp_path / "run", "seed: 0", "model.from_scratch=true"
-    )
+    folder, settings = write_config(tmp_path, "mixtral"), "router_aux_loss_coef: 0.5"
+    run = train_plan(folder, REPLIES, tmp_path / "run", settings, "model.from_scratch=true")
     batch = run.inputs.datasets.train[0]
 
     @jax.jit
     def parts(model):
-        output = model.forward(inputs_of(batch))
-        return run.objective(model, batch, False).loss, output.balance_loss, model.vocabulary_head()(output.hidden)
+        output, terms = model.forward(inputs_of(batch)), run.objective.with_aux_loss(model, batch, run.config.trainer)
+        return terms.loss, output.balance_loss, model.vocabulary_head()(output.hidden)
 
     loss, balance, logits = jax.device_get(parts(run.model.build()))
     scores = np.take_along_axis(log_softmax(logits[:, :-1].astype(float)), batch["input_ids"][:, 1:, None], -1)
     assert balance > 0.1
-    assert loss / batch["trained"].sum() == pytest.approx(balance - scores[batch["trained"][:, 1:]].mean(), rel=1e-4)
+    expected = 0.5 * balance - scores[batch["trained"][:, 1:]].mean()
+    assert loss / batch["trained"].sum() == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_classifier_learns_its_labels_and_reports_macro_f1(tmp_path):

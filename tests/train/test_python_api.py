@@ -22,7 +22,8 @@ def test_callbacks_see_each_step_and_may_end_the_run(llama, chats, tmp_path):
     config = run_config(llama, chats, tmp_path, "data.eval=0.2", "trainer.log_steps=10")
     result = elm.build_trainer(config, callbacks=[seen.setdefault, lambda step, _: step == 3]).train()
     assert list(seen) == [1, 2, 3]
-    assert (result.step, result.loss, result.eval_loss) == (3, seen[3]["loss"], logged(tmp_path, "eval_loss")[1])
+    assert (result.step, result.eval_loss) == (3, logged(tmp_path, "eval_loss")[1])
+    assert result.loss == pytest.approx(sum(metrics["loss"] for metrics in seen.values()) / 3)
     assert (tmp_path / "model/model.safetensors").exists()
     with pytest.raises(elm.ConfigError, match="list of functions"):
         elm.build_trainer(config, callbacks=[object()])

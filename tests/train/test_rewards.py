@@ -1,10 +1,14 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 
 import elm
 from elm.config.schema.objectives import RewardConfig
 from elm.errors import TrainingError
+from elm.train.answers import is_exact_answer
 from elm.train.companions import Answer, Reward
-from elm.train.rewards import is_exact_answer, open_reward, total_rewards
+from elm.train.rewards import open_reward, total_rewards
 
 
 @pytest.mark.parametrize(
@@ -17,6 +21,29 @@ from elm.train.rewards import is_exact_answer, open_reward, total_rewards
         ("no idea", "4", False),
         ("#### Paris.", "paris", True),
         ("Not Paris", "Paris", False),
+        ("\\boxed{Pairs}", "Paris", False),
+        ("\\boxed{\\text{East}}", "east", True),
+        ("\\boxed{\\frac{1}{2}}", "2", False),
+        ("\\boxed{\\sqrt{3}}", "3", False),
+        ("#### 1/5", "5", False),
+        ("The answer is 1/5.", "5", False),
+        ("#### 2x", "2", False),
+        ("\\boxed{1{,}000}", "1000", True),
+        ("#### 1,000", "1000", True),
+        ("#### $18", "18", True),
+        ("#### 18 dollars", "18", True),
+        ("#### 18\nI hope that helps!", "18", True),
+        ("It is 7", "7", True),
+        ("答案是7。", "7", True),
+        ("**42**", "42", True),
+        ("7 8", "15", False),
+        ("#### 50%", "50", True),
+        ("\\boxed{\\dfrac{1}{2}}", "0.5", True),
+        ("#### 0.2", "1/5", True),
+        ("So $x = \\frac{1}{2}$.", "\\frac12", True),
+        ("\\boxed{\\frac{\\sqrt{2}}{2}}", "\\frac{1}{\\sqrt{2}}", True),
+        ("\\boxed{1 + x}", "x+1", True),
+        ("#### 2024-05-01", "2024-01-05", False),
     ],
 )
 def test_exact_answers(text, expected, right):
@@ -43,3 +70,15 @@ def test_a_function_is_found_beside_its_config_and_gets_turns_for_turns(tmp_path
     (tmp_path / "run.yaml").write_text(f"model: {{name_or_path: a/b}}\ntrainer: {trainer}")
     reward, _ = open_reward(elm.load_config(tmp_path / "run.yaml").trainer.rewards[0])
     assert reward.score([{"prompt": [{"role": "user", "content": "Q"}]}], [Answer([1], "abc")]) == [3]
+
+
+def test_answers_are_checked_off_the_main_thread_too():
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(is_exact_answer, "#### 3/12", "0.25").result()
+
+
+def test_a_reward_of_none_is_left_out():
+    rewards = [Reward("a", 2, lambda *_: [1, None, None, 0]), Reward("b", 1, lambda *_: [3, 1, None, None])]
+    totals, means = total_rewards(rewards, [{}] * 4, [Answer([1], "a")] * 4)
+    np.testing.assert_array_equal(totals, [5, 1, np.nan, 0])
+    assert means == {"reward": 2, "reward_1_a": 0.5, "reward_2_b": 2}

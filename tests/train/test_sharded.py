@@ -35,7 +35,7 @@ def test_a_mesh_gives_the_single_device_losses_and_each_device_holds_its_share(
 
 
 def test_the_balance_loss_is_the_same_however_a_platform_would_cut_the_step(chats, tmp_path, devices, monkeypatch):
-    folder = write_config(tmp_path / "moe", "mixtral", router_aux_loss_coef=1.0)
+    folder = write_config(tmp_path / "moe", "mixtral")
     settings = BATCH, "trainer.gradient_accumulation_steps=2", "model.from_scratch=true", "trainer.max_length=64"
 
     def loss(count, tokens):
@@ -43,7 +43,7 @@ def test_the_balance_loss_is_the_same_however_a_platform_would_cut_the_step(chat
         monkeypatch.setattr("elm.train.microbatches._CPU_MICROBATCH_TOKENS", tokens)
         config = run_config(folder, chats, tmp_path / "run", *settings, "trainer.packing=false")
         trainer = elm.build_trainer(config)
-        return trainer._evaluator(trainer._datasets.train).metrics["eval_loss"]
+        return trainer._evaluator(trainer._datasets.train).metrics["eval_aux_loss"]
 
     # Uncut on one device, the microbatches are the two batches that transformers would run.
     assert loss(2, 64) == pytest.approx(loss(1, 1024), rel=1e-6)

@@ -1,20 +1,22 @@
 """Write a starter config for a model, or convert another tool's.
 
-A starter is fitted to the model's task. --from takes a config of Axolotl, LLaMA-Factory or TRL, and names each of its
-keys that elm does not support. An existing file is never overwritten.
+A starter is fitted to the model's task. --from takes a config of Axolotl, LLaMA-Factory or TRL. A key that elm does
+not support would change the result, so it stops the conversion unless you accept it. No file is ever overwritten.
 
 examples:
   elm init HuggingFaceTB/SmolLM2-135M-Instruct
   elm init ./my-checkpoint --out sft.yaml
   elm init --from axolotl.yml --devices 4
+  elm init --from axolotl.yml --accept neftune_noise_alpha
 """
 
+import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from elm.cli.arguments import output_argument
 from elm.config import load_config
-from elm.config.convert import Fate, as_yaml, convert, unsupported_lines
+from elm.config.convert import Conversion, Fate, as_yaml, convert, unsupported_lines
 from elm.config.convert.conversion import shown
 from elm.config.convert.trl import OBJECTIVES
 from elm.config.starter import starter_config
@@ -31,7 +33,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--from", dest="original", type=Path, metavar="FILE", help="another tool's config")
     parser.add_argument("--devices", type=int, metavar="N", help="with --from: how many devices that run used")
     parser.add_argument("--trainer-type", choices=OBJECTIVES, help="with --from: which of TRL's commands read it")
-    parser.add_argument("--strict", action="store_true", help="with --from: fail if a key is unsupported")
+    keys = parser.add_mutually_exclusive_group()
+    keys.add_argument(
+        "--accept",
+        nargs="+",
+        action="extend",
+        metavar="KEY",
+        help="with --from: unsupported keys to go without, or all",
+    )
+    keys.add_argument("--strict", action="store_true", help="with --from: accept no unsupported key (the default)")
 
 
 def run(arguments: Namespace) -> None:
@@ -44,8 +54,8 @@ def run(arguments: Namespace) -> None:
         raise ConfigError(f"{path} already exists. Name another file with --out.")
     if arguments.original is not None:
         _convert(arguments, path)
-    elif arguments.devices is not None or arguments.trainer_type or arguments.strict:
-        raise ConfigError("--devices, --trainer-type and --strict have a use only with --from.")
+    elif arguments.devices is not None or arguments.trainer_type or arguments.accept or arguments.strict:
+        raise ConfigError("--devices, --trainer-type, --accept and --strict have a use only with --from.")
     else:
         _start(arguments.model, path)
     print(path)
@@ -65,8 +75,7 @@ def _convert(arguments: Namespace, path: Path) -> None:
         raise ConfigError("--devices must be 1 or more.")
     conversion = convert(expand_home(arguments.original), arguments.devices, arguments.trainer_type)
     unsupported = unsupported_lines(conversion)
-    if unsupported and arguments.strict:
-        raise ConfigError("\n".join([*unsupported, "Nothing was written, because of --strict."]))
+    _require_accepted(conversion, arguments.accept or [])
     _write(path, as_yaml(conversion))
     if idle := conversion.with_fate(Fate.NO_EFFECT):
         notice(f"No effect in elm: {', '.join(map(shown, idle))}.")
@@ -79,6 +88,19 @@ def _convert(arguments: Namespace, path: Path) -> None:
         f"{len(conversion.with_fate(Fate.TRANSLATED))} translated, {len(idle)} with no effect, "
         f"{len(unsupported)} unsupported. The top of the file has the same account."
     )
+
+
+def _require_accepted(conversion: Conversion, accepted: list[str]) -> None:
+    keys = list(dict.fromkeys(map(shown, conversion.with_fate(Fate.UNSUPPORTED))))
+    if strays := [key for key in accepted if key not in (*keys, "all")]:
+        raise ConfigError(
+            f"--accept names {strays[0]}, which is not among the unsupported keys: {', '.join(keys) or 'none'}."
+        )
+    if "all" not in accepted and (lines := unsupported_lines(conversion, accepted)):
+        advice = (
+            f"Nothing was written, as the run would differ. To go without these keys, add --accept {shlex.join(keys)}"
+        )
+        raise ConfigError("\n".join([*lines, advice]))
 
 
 def _write(path: Path, text: str) -> None:

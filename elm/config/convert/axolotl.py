@@ -48,6 +48,7 @@ def translate(run: Conversion, devices: int | None) -> None:
     translate_dropout(run, "lora_dropout", is_disabled=objective not in ("sft", "grpo"))
     _translate_trained_weights(run)
     _translate_numbers(run)
+    _translate_router_loss(run)
     translate_deepspeed(run)
     if isinstance(run.given("tokens"), list):
         run.put("model.added_tokens", run.words("tokens"), "tokens")
@@ -136,11 +137,15 @@ def _translate_monitoring(run: Conversion) -> None:
         "wandb": run.is_on("use_wandb") or run.text("wandb_project"),
         "tensorboard": run.is_on("use_tensorboard"),
     }
-    is_offline = run.word("wandb_mode") == "disabled"
-    chosen = [name for name, is_on in trackers.items() if is_on and not (name == "wandb" and is_offline)]
+    is_disabled = run.word("wandb_mode") == "disabled"
+    chosen = [name for name, is_on in trackers.items() if is_on and not (name == "wandb" and is_disabled)]
     run.put("trainer.report_to", chosen, "use_wandb", "wandb_project", "use_tensorboard")
-    if run.text("wandb_project"):
-        run.differs("wandb takes the project's name from WANDB_PROJECT.")
+    for name in ("project", "entity", "name"):
+        run.copy(f"wandb_{name}", f"trainer.wandb.{name}")
+    if is_disabled:
+        run.translated("wandb_mode")
+    else:
+        run.copy("wandb_mode", "trainer.wandb.mode")
     translate_saving(run, "steps" if run.number("save_steps") else run.word("save_strategy") or "epoch")
     if run.number("saves_per_epoch"):
         run.copy("saves_per_epoch", "trainer.saves_per_epoch")
@@ -190,6 +195,16 @@ def _translate_trained_weights(run: Conversion) -> None:
         elif not isinstance(run.setting(TARGETS), str):
             run.differs("The vision tower stays frozen. Axolotl's patterns may match it too: see trainer.train_vision.")
     run.translated("freeze_mm_modules")
+
+
+def _translate_router_loss(run: Conversion) -> None:
+    """transformers adds that loss only where the model's config asks for the routers' logits."""
+    overrides = run.setting("model.config_overrides")
+    if not isinstance(overrides, dict) or not overrides.keys() & {"output_router_logits", "router_aux_loss_coef"}:
+        run.put("trainer.router_aux_loss_coef", 0)
+    elif "router_aux_loss_coef" not in overrides:
+        advice = "elm does not take the router loss's weight from the checkpoint. Set trainer.router_aux_loss_coef."
+        run.unsupported(advice, run.first("overrides_of_model_config", "model_config"))
 
 
 def _translate_numbers(run: Conversion) -> None:

@@ -58,8 +58,9 @@ TABLES = Tables(
         "base_model_ignore_patterns *datasets.ds_type shuffle_merged_datasets",
         "elm finds these in the checkpoint.": "model_type type_of_model tokenizer_type processor_type cls_model_config "
         "tokenizer_use_fast is_*_derived_model lora_fan_in_fan_out eot_tokens gptq gptq_disable_exllama",
-        reasons.LOGGING: "wandb_* *mlflow* *comet* *trackio* *swanlab* *otel_metrics* debug include_tkps profiler_* "
-        "include_tokens_per_second trl.log_completions trl.num_completions_to_print",
+        reasons.LOGGING: "wandb_watch wandb_log_model wandb_run_id *mlflow* *comet* *trackio* *swanlab* "
+        "*otel_metrics* debug include_tkps profiler_* include_tokens_per_second trl.log_completions "
+        "trl.num_completions_to_print",
         reasons.SAVING: "save_safetensors save_only_model save_first_step auto_resume_from_checkpoints merge_lora "
         "tokenizer_save_jinja_files",
         reasons.HUB: "hub_* push_dataset_to_hub hf_use_auth_token",

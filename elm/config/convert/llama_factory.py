@@ -15,6 +15,7 @@ TABLES = with_trainer_keys(
             "cutoff_len": 2048,
             "dataset_dir": "data",
             "train_on_prompt": False,
+            "moe_aux_loss_coef": 0,
             "lora_rank": 8,
             "lora_dropout": 0.0,
             "lora_target": "all",
@@ -28,7 +29,7 @@ TABLES = with_trainer_keys(
             "cutoff_len": "trainer.max_length",
             "train_from_scratch": "model.from_scratch",
             "enable_thinking": "model.chat_template_kwargs.enable_thinking",
-            "moe_aux_loss_coef": "model.config_overrides.router_aux_loss_coef",
+            "moe_aux_loss_coef": "trainer.router_aux_loss_coef",
         },
         no_effect={
             reasons.SPEED: "flash_attn enable_liger_kernel use_unsloth* use_v1_kernels use_reentrant_gc upcast_* "

@@ -12,8 +12,8 @@ ROLE_FIELDS, CONTENT_FIELDS = ("role", "from"), ("content", "value")
 ROLE_NAMES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "function_call"),
-    "tool": ("tool", "function", "observation", "ipython"),
+    "assistant": ("assistant", "gpt", "model", "function_call", "tool_call"),
+    "tool": ("tool", "function", "observation", "ipython", "tool_response"),
 }
 """Those that elm reads by itself."""
 OTHER_TURNS = "elm reads turns with role and content, or from and value, and the usual roles. Rename them in the data."
@@ -48,6 +48,7 @@ def open_sources(entry: Conversion, purpose: str) -> list[Conversion]:
         else:
             source.copy("name", "name")
             source.copy("split", "split")
+            source.copy("revision", "revision")
             source.unsupported("elm reads a hub data set's whole split. Download these, and name them.", "data_files")
     return sources
 

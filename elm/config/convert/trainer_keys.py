@@ -35,6 +35,7 @@ _TABLES = Tables(
         "learning_rate": "trainer.learning_rate",
         "weight_decay": "trainer.weight_decay",
         "seed": "trainer.seed",
+        "run_name": "trainer.wandb.name",
     },
     no_effect={
         reasons.SPEED: "tf32 torch_compile* use_liger_kernel liger_kernel_config use_cache torch_empty_cache_steps "
@@ -42,7 +43,7 @@ _TABLES = Tables(
         reasons.DEVICES: "ddp_* fsdp* local_rank use_cpu parallelism_config average_tokens_across_devices",
         reasons.LOADING: "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers "
         "dataloader_prefetch_factor remove_unused_columns cache_dir",
-        reasons.LOGGING: "logging_* log_* disable_tqdm run_name project trackio_* include_num_input_tokens_seen "
+        reasons.LOGGING: "logging_* log_* disable_tqdm project trackio_* include_num_input_tokens_seen "
         "include_tokens_per_second skip_memory_metrics debug do_train",
         reasons.SAVING: "save_only_model save_on_each_node save_safetensors overwrite_output_dir",
         reasons.HUB: "push_to_hub hub_*",

@@ -23,7 +23,11 @@ TABLES = with_trainer_keys(
             "dataset_train_split": "train",
             "dataset_test_split": "test",
         },
-        renamed={"eos_token": "model.special_tokens.eos_token", "pad_token": "model.special_tokens.pad_token"},
+        renamed={
+            "eos_token": "model.special_tokens.eos_token",
+            "pad_token": "model.special_tokens.pad_token",
+            "router_aux_loss_coef": "trainer.router_aux_loss_coef",
+        },
         no_effect={
             reasons.SPEED: "attn_implementation padding_free pad_to_multiple_of precompute_ref_* use_vllm vllm_* "
             "cache_implementation ds3_gather_for_generation bnb_4bit_quant_storage activation_offloading",
@@ -57,7 +61,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "kto": {"learning_rate": 1e-6, "beta": 0.1, "disable_dropout": True, "train_sampling_strategy": "sequential"},
     "orpo": {"learning_rate": 1e-6, "beta": 0.1, "disable_dropout": True},
     "reward": {"learning_rate": 1e-4, "disable_dropout": True},
-    "grpo": {"learning_rate": 1e-6, "max_prompt_length": 1024, **grpo.DEFAULTS},
+    "grpo": {"learning_rate": 1e-6, **grpo.DEFAULTS},
 }
 _TELLING_KEYS = {
     "grpo": "reward_funcs num_generations reward_model_name_or_path",
@@ -75,10 +79,8 @@ def translate(run: Conversion, devices: int | None, objective: str | None) -> No
     run.put("trainer.trainer_type", objective)
     run.copy(run.first("max_length", "max_seq_length"), "trainer.max_length")
     if objective != "grpo" and run.document.tree.get("max_length", "") is None:
-        run.fates["max_length",] = (
-            Fate.UNSUPPORTED,
-            "elm needs a limit. Set trainer.max_length to hold the longest row.",
-        )
+        run.put("trainer.max_length", "auto")
+        run.fates["max_length",] = (Fate.TRANSLATED, "")
     _translate_data(run, objective)
     translate_trainer_keys(run, devices)
     _translate_model(run)
@@ -163,9 +165,10 @@ def _translate_grpo(run: Conversion) -> None:
     grpo.translate_grpo(run)
     run.copy("reward_model_name_or_path", "reward_model.name_or_path")
     if run.given("max_prompt_length") is None:
-        run.differs("TRL sets prompts no limit. elm drops those of over 1,024 tokens, unless you raise max_length.")
-    length = run.number("max_prompt_length") + run.number("max_completion_length")
-    run.put("trainer.max_length", length, "max_prompt_length", "max_completion_length")
+        run.put("trainer.max_length", "auto")
+    else:
+        length = run.number("max_prompt_length") + run.number("max_completion_length")
+        run.put("trainer.max_length", length, "max_prompt_length", "max_completion_length")
     if run.value("shuffle_dataset") is not None:
         run.copy("shuffle_dataset", "trainer.shuffle_train_dataset")
 

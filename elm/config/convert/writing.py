@@ -1,7 +1,7 @@
 """A conversion as a commented YAML file, and as the lines that the command prints."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from elm.config.convert.conversion import Conversion, Fate, shown
@@ -13,10 +13,10 @@ from elm.config.shapes import Shape
 _WIDTH = 118
 
 
-def unsupported_lines(run: Conversion) -> list[str]:
-    """Values are never shown, since an unknown one may be a secret."""
+def unsupported_lines(run: Conversion, accepted: Collection[str] = ()) -> list[str]:
+    """For the keys that are not `accepted`. Values are never shown, since an unknown one may be a secret."""
     found = sorted((run.document.origin(key), key, why) for key, why in run.with_fate(Fate.UNSUPPORTED).items())
-    return [f"{origin}: {shown(key)} is unsupported. {why}" for origin, key, why in found]
+    return [f"{origin}: {shown(key)} is unsupported. {why}" for origin, key, why in found if shown(key) not in accepted]
 
 
 def as_yaml(run: Conversion) -> str:

@@ -31,6 +31,8 @@ HUB_TYPES = ("huggingface", "hf")
 RENAMED = {
     "trainer.max_sequence_length": "trainer.max_length",
     "trainer.shuffle_seed_train": "trainer.seed",
+    "trainer.wandb_entity": "trainer.wandb.entity",
+    "trainer.wandb_name": "trainer.wandb.name",
     "trainer.dataset_text_field": "data.columns.text",
     "trainer.num_return_sequences": "trainer.num_generations",
     "mixture.seed": "trainer.seed",

@@ -16,6 +16,8 @@ class SourceConfig(Section):
     """The subset of a hub data set, or the sheet of a workbook."""
     split: str | None = None
     """The split of a hub data set."""
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    """The branch, tag or commit of a hub data set. A run records the commit, and resumes with it."""
     columns: dict[str, str] = {}
     """As `data.columns`, for this source."""
     num_rows: PositiveInt | None = None
@@ -44,8 +46,12 @@ class DataConfig(Section):
     train: Sources | None = None
     """A file, glob or hub data set, or a list of them with weights."""
     eval: Annotated[float, Field(gt=0, lt=1)] | Sources | None = None
-    """The same, or the fraction of `train` to hold out."""
+    """The same, or the fraction of `train`'s rows to hold out, which are the same for every seed."""
     columns: dict[str, str] = {}
     """Which column holds each field, such as `{prompt: question, completion: answer}`."""
     train_on_inputs: bool | Literal["conversations"] = False
     """sft: train on prompts as well as replies. `conversations` does so only in rows of `messages`."""
+    on_false_label: Literal["refuse", "skip", "train"] = "refuse"
+    """sft: what to do with a row whose `label` is false, which marks a bad reply."""
+    language: Annotated[str, Field(min_length=1)] | None = None
+    """Speech: the language of rows that name none. By default the checkpoint's, or else it is detected in each row."""

@@ -37,7 +37,7 @@ GRPO_LOSSES = ("dapo", "grpo", "dr_grpo", "gspo")
 
 class RewardConfig(Section):
     exact_answer: Annotated[str, Field(min_length=1)] | None = None
-    """The column with the right answer. An answer that ends with it earns 1, and any other 0."""
+    """The column with the right answer. A final answer that equals it, as text or as mathematics, earns 1."""
     regex: Regex | None = None
     """An answer in which this pattern is found earns 1, and any other 0."""
     length: PositiveInt | None = None

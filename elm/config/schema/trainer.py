@@ -54,11 +54,22 @@ class LoraConfig(Section):
         return (targets,) if isinstance(targets, str) and re.fullmatch(r"[\w.]+", targets) else targets
 
 
+class WandbConfig(Section):
+    project: str | None = None
+    """By default `WANDB_PROJECT`, or else `elm`."""
+    entity: str | None = None
+    """The user or team that owns the run. By default `WANDB_ENTITY`, or else the account's own."""
+    name: str | None = None
+    """By default `WANDB_NAME`, or else the name of the run's folder."""
+    mode: Annotated[Literal["online", "offline"], word(dryrun="offline")] = "online"
+    """`offline` uploads nothing. `WANDB_MODE` can turn uploads off too, but not on."""
+
+
 class TrainerConfig(Section):
     trainer_type: Annotated[TrainerType, word()] = "sft"
     """The objective. For a classifier, `sft` means `classification`."""
-    learning_rate: NonNegativeFloat = 2e-5
-    """The peak rate."""
+    learning_rate: NonNegativeFloat | Literal["auto"] = "auto"
+    """The peak rate. `auto` is the usual one for the objective, such as 2e-5 for sft, and ten times that with LoRA."""
     optimizer: Annotated[Literal["adamw", "adamw_8bit", "adafactor", "lion", "muon"], word()] = "adamw"
     """`adamw_8bit` keeps each moment in one byte. Muon leaves tables and vectors to AdamW."""
     adam_beta1: Share = 0.9
@@ -79,6 +90,8 @@ class TrainerConfig(Section):
     """Decoupled decay. Norms and biases take none."""
     clip_grad: PositiveFloat | None = 1.0
     """The largest global gradient norm."""
+    router_aux_loss_coef: NonNegativeFloat = 0.001
+    """The weight of the load-balancing loss of a mixture of experts, whatever its `config.json` says."""
     total_batch_size: PositiveInt = 8
     """Sequences (packed ones, with packing) in one pass, over all devices."""
     gradient_accumulation_steps: PositiveInt = 1
@@ -87,8 +100,8 @@ class TrainerConfig(Section):
     """Recompute each block in the backward pass. `auto` does so only where memory is short."""
     offload: tuple[Annotated[Literal["activations", "optimizer"], word()], ...] = ()
     """What accelerators keep in host memory: each layer's input, and the optimizer's moments."""
-    max_length: PositiveInt = 1024
-    """Tokens in a sequence."""
+    max_length: PositiveInt | Literal["auto"] = "auto"
+    """Tokens in a sequence. `auto` fits the longest row, from 1024 up. A number cuts or drops longer rows."""
     packing: bool = True
     """Fill each sequence with several rows, which cannot see each other."""
     shuffle_train_dataset: bool = True
@@ -135,6 +148,8 @@ class TrainerConfig(Section):
     """Where metrics go, beside `metrics.jsonl`."""
     use_wandb: bool = False
     """The same as `wandb` in `report_to`."""
+    wandb: WandbConfig = WandbConfig()
+    """Where a run that reports to wandb goes."""
     sample_generations: Annotated[int, Field(ge=0, le=64)] = 0
     """Prompts of the data that the model answers before and after training, for the report."""
     beta: NonNegativeFloat | None = None
@@ -171,6 +186,12 @@ class TrainerConfig(Section):
     """distillation: the teacher's share of the loss, by default 1. The data's own tokens get the rest."""
 
     _conventions: Conventions = PrivateAttr(Conventions())
+
+    @property
+    def sequence_length(self) -> int:
+        """`max_length`, once a plan has decided it."""
+        assert self.max_length != "auto"
+        return self.max_length
 
     @property
     def conventions(self) -> Conventions:
@@ -230,7 +251,7 @@ class TrainerConfig(Section):
                 f"total_batch_size gives {sequences} answers in a step, with accumulation. "
                 f"Make that a multiple of num_generations, {settings['num_generations']}."
             )
-        if kind == "grpo" and settings["max_completion_length"] >= self.max_length:
+        if kind == "grpo" and self.max_length != "auto" and settings["max_completion_length"] >= self.max_length:
             raise ValueError(
                 f"max_length {self.max_length} leaves no room for a prompt beside max_completion_length "
                 f"{settings['max_completion_length']}. Raise the one or lower the other."

@@ -14,6 +14,7 @@ from elm.data.batches import assemble
 from elm.models.log_probs import log_prob
 from elm.ops.token_chunks import TokenFunction
 from elm.train.companions import Companions, DeviceBatch, inputs_of
+from elm.train.microbatches import has_balance_loss
 
 __all__ = [
     "CONFUSION",
@@ -42,6 +43,8 @@ class Terms(NamedTuple):
 
     loss: Array
     metrics: dict[str, Array]
+    balance_loss: Array | float = 0.0
+    """The forward pass's, which is a mean. `Objective.with_aux_loss` weighs it."""
 
 
 class Prepared(NamedTuple):
@@ -63,7 +66,7 @@ class Stage:
 def empty_batch(config: TrainerConfig, rows_per_example: int = 1, packed: int = 1, floats: Iterable[str] = ()) -> Batch:
     """One step's. A row holds `packed` sequences, and `floats` name further values of each token."""
     rows = config.total_batch_size * config.gradient_accumulation_steps * rows_per_example
-    batch = assemble([[]] * rows, packed * config.max_length)
+    batch = assemble([[]] * rows, packed * config.sequence_length)
     return batch | {name: np.zeros(batch["input_ids"].shape, np.float32) for name in floats}
 
 
@@ -128,6 +131,16 @@ class Objective(ABC):
 
     @abstractmethod
     def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms: ...
+
+    def with_aux_loss(
+        self, model: Any, batch: DeviceBatch, config: TrainerConfig, *, remat: bool = False, adds: bool = True
+    ) -> Terms:
+        """The terms with the metric `aux_loss` where the model has one. If it `adds`, the loss includes it."""
+        loss, metrics, balance_loss = self(model, batch, remat)
+        if not has_balance_loss(model, config):
+            return Terms(loss, metrics)
+        total = balance_loss * self.weight(batch)
+        return Terms(loss + config.router_aux_loss_coef * total if adds else loss, metrics | {"aux_loss": total})
 
     def score_outputs(self, stage: Stage, batches: Batches) -> dict[str, float]:
         """Evaluation metrics that are not means of `Terms`, such as those of generated text."""

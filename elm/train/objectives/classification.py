@@ -48,7 +48,7 @@ def with_row_values(stage: Stage, batch: Batch, examples: Sequence[Mapping[str, 
     """The batch with its token types, and with `arrays`, which have an entry for each example, filled up."""
     padding = (0, len(batch["input_ids"]) - len(examples))
     if stage.model.description.spec.embedding.token_types > 1:
-        starts = np.pad([values.get("second_text", stage.config.max_length) for values in examples], padding)
+        starts = np.pad([values.get("second_text", stage.config.sequence_length) for values in examples], padding)
         is_second = (batch["positions"] >= starts[:, None]) & (batch["segment_ids"] > 0)
         batch = batch | {"token_types": is_second.astype(np.int32)}
     return batch | {name: np.pad(array, [padding, *[(0, 0)] * (array.ndim - 1)]) for name, array in arrays.items()}
@@ -88,10 +88,10 @@ class Classification(Objective):
     def __call__(self, model: SequenceClassifier, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
         scores, real = model.read_out(output.hidden, inputs_of(batch)), batch["segment_ids"].any(1, keepdims=True)
-        loss, metrics = self.terms(scores, batch["label"], real)
+        loss, metrics, _ = self.terms(scores, batch["label"], real)
         if self.loss is not None:
             loss = jnp.where(real[:, 0], self.loss(scores, batch["label"]), 0).sum()
-        return Terms(output.balance_loss * self.weight(batch) + loss, metrics)
+        return Terms(loss, metrics, output.balance_loss)
 
     def targets(self, found: Sequence[str], labels: tuple[str, ...]) -> np.ndarray:
         if len(labels) == 1:

@@ -50,4 +50,4 @@ class Contrastive(Objective):
         scores = jnp.where(present[:, 1:].T.reshape(-1), scores, -1e9)
         likelihood = jnp.where(present[:, 0], jnp.diagonal(jax.nn.log_softmax(scores)), 0).sum()
         right = present[:, 0] & (scores.argmax(1) == jnp.arange(len(scores)))
-        return Terms(output.balance_loss * self.weight(batch) - likelihood, {"accuracy": right.sum()})
+        return Terms(-likelihood, {"accuracy": right.sum()}, output.balance_loss)

@@ -47,7 +47,7 @@ class Distillation(Objective):
         student, teacher = (jnp.roll(hidden, 1, axis=1) for hidden in (output.hidden, batch["teacher"]))
         extras = teacher, batch["input_ids"]
         loss = sum_tokens(self._token_loss, heads, student, extras, batch["trained"], model.runtime.layout)
-        return Terms(loss + output.balance_loss * self.weight(batch), {})
+        return Terms(loss, {}, output.balance_loss)
 
     def _token_loss(self, heads: tuple[VocabularyHead, VocabularyHead], hidden: Array, extras: Any) -> Array:
         states, targets = extras

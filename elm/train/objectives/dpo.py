@@ -47,4 +47,4 @@ class Dpo(SequenceObjective):
             losses = ((margin - 0.5) / self.beta) ** 2
         else:
             losses = -(1 - self.label_smoothing) * log_sigmoid(margin) - self.label_smoothing * log_sigmoid(-margin)
-        return Terms(self.total(batch, losses + output.balance_loss), self.compare(batch, rewards))
+        return Terms(self.total(batch, losses), self.compare(batch, rewards), output.balance_loss)

@@ -59,7 +59,7 @@ class Grpo(Objective):
         answers = stage.companions.rollout(stage.model, prompts, seeds)
         rows = [row for row in batches.values(step) for _ in range(group)]
         rewards, metrics = total_rewards(stage.companions.rewards, rows, answers)
-        grouped = rewards.reshape(-1, group)
+        grouped = np.ma.masked_invalid(rewards.reshape(-1, group))
         advantages = np.zeros(len(batch["input_ids"]) * group, np.float32)
         advantages[: len(answers)] = self._advantages(grouped).ravel()
 
@@ -68,14 +68,14 @@ class Grpo(Objective):
             ids = np.array(prompts[at // group] + answer.token_ids)
             counts = not (self.mask_truncated_completions and answer.truncated)
             sequences[at].append(Tokens(ids, counts & (np.arange(len(ids)) >= len(prompts[at // group]))))
-        batch = assemble(sequences, config.max_length) | {"advantage": advantages}
+        batch = assemble(sequences, config.sequence_length) | {"advantage": advantages}
         batch = pack_step(batch, 1, config, stage.model)
         if self.beta:
             batch["reference"] = map_rows(self._log_probs, stage.companions.reference, batch, config, packed=True)
         if self.num_iterations > 1:
             batch["sampled"] = map_rows(self._log_probs, stage.model, batch, config, packed=True)
         figures = {
-            "reward_std": float(grouped.std(1, ddof=1).mean()),
+            "reward_std": float(np.ma.filled(grouped.std(1, ddof=1).mean(), np.nan)),
             "completion_length": float(np.mean([len(answer.token_ids) for answer in answers])),
         }
         return Prepared(batch, metrics | figures)
@@ -102,14 +102,14 @@ class Grpo(Objective):
             gap = batch["reference"] - policy
             metrics["kl"] = self._total(jnp.exp(log_ratio) * (jnp.expm1(gap) - gap), batch)
             loss += self.beta * metrics["kl"]
-        return Terms(loss + output.balance_loss * self.weight(batch), metrics)
+        return Terms(loss, metrics, output.balance_loss)
 
-    def _advantages(self, rewards: np.ndarray) -> np.ndarray:
-        """`rewards` has a row for each prompt."""
+    def _advantages(self, rewards: np.ma.MaskedArray) -> np.ndarray:
+        """`rewards` has a row for each prompt. An answer with no reward counts for nothing, as in TRL."""
         centred = rewards - rewards.mean(1, keepdims=True)
-        if self.scale_rewards == "none":
-            return centred
-        return centred / (rewards.std(1 if self.scale_rewards == "group" else None, ddof=1, keepdims=True) + 1e-4)
+        if self.scale_rewards != "none":
+            centred /= rewards.std(1 if self.scale_rewards == "group" else None, ddof=1, keepdims=True) + 1e-4
+        return centred.filled(0)
 
     def _total(self, values: Array, batch: DeviceBatch) -> Array:
         """Over the answers' tokens. The losses differ in what each token counts for."""

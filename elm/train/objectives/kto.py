@@ -40,7 +40,7 @@ class Kto(SequenceObjective):
     def _estimate_kl(self, stage: Stage, batch: Batch) -> float:
         """Pair each prompt with the previous row's reply. This spans the step, so accumulation does not change it."""
         lengths = np.count_nonzero(batch["segment_ids"], axis=1)
-        starts, count, limit = batch["trained"].argmax(1), np.count_nonzero(lengths), stage.config.max_length
+        starts, count, limit = batch["trained"].argmax(1), np.count_nonzero(lengths), stage.config.sequence_length
         if count < 2:
             return 0.0
         rows: list[list[Tokens]] = [[] for _ in lengths]
@@ -60,4 +60,4 @@ class Kto(SequenceObjective):
         weights = jnp.where(good, self.desirable_weight, self.undesirable_weight)
         losses = weights * sigmoid(sign * (self.means(batch, batch["kl"])[:, 0] - log_ratio))
         metrics = {"accuracy": self.total(batch, sign * log_ratio > 0), "margin": self.total(batch, sign * log_ratio)}
-        return Terms(self.total(batch, losses + output.balance_loss), metrics)
+        return Terms(self.total(batch, losses), metrics, output.balance_loss)

@@ -39,5 +39,6 @@ class Orpo(SequenceObjective):
         means = self.means(batch, log_probs)
         log_odds = means - jnp.log(-jnp.expm1(means.clip(max=-1e-7)))
         nll = -(log_probs * batch["shares"]).sum()
-        losses = output.balance_loss - self.beta * log_sigmoid(log_odds[:, 0] - log_odds[:, 1])
-        return Terms(nll + self.total(batch, losses), self.compare(batch, self.beta * means) | {"nll": nll})
+        losses = -self.beta * log_sigmoid(log_odds[:, 0] - log_odds[:, 1])
+        metrics = self.compare(batch, self.beta * means) | {"nll": nll}
+        return Terms(nll + self.total(batch, losses), metrics, output.balance_loss)

@@ -33,5 +33,4 @@ class Ranking(Objective):
         scores = jnp.where(present, model.read_out(output.hidden, tokens).reshape(present.shape), -1e9)
         margin = scores[:, 0] - scores[:, 1:].max(1)
         losses, margin = (jnp.where(present[:, 0], x, 0) for x in (-jax.nn.log_softmax(scores)[:, 0], margin))
-        loss = losses.sum() + output.balance_loss * self.weight(batch)
-        return Terms(loss, {"accuracy": (margin > 0).sum(), "margin": margin.sum()})
+        return Terms(losses.sum(), {"accuracy": (margin > 0).sum(), "margin": margin.sum()}, output.balance_loss)

@@ -24,4 +24,4 @@ class Sft(Objective):
         loss = sum_tokens(
             token_loss(self.loss), head, before, batch["input_ids"], batch["trained"], model.runtime.layout
         )
-        return Terms(output.balance_loss * self.weight(batch) + loss, {})
+        return Terms(loss, {}, output.balance_loss)

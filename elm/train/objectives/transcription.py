@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from elm.data import Batch, Batches, RowEncoder
 from elm.data.speech import Spectrograms, SpeechTokens, speech_encoder
+from elm.layers.inputs import Context
 from elm.models.log_probs import total_log_prob
 from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, empty_batch, inputs_of
 
@@ -26,6 +30,7 @@ class SpeechSft(Objective):
         self._spectrograms, self._tokens, self._score = spectrograms, tokens, score
         self.rows_per_example = rows_per_example
         self._ahead: dict[Batches, tuple[int, Future[list[np.ndarray]]]] = {}
+        self._lacks_languages = cache(lambda batches: None in batches.distinct("language"))
 
     @property
     def encoder(self) -> RowEncoder:
@@ -38,6 +43,9 @@ class SpeechSft(Objective):
         self._ahead[batches] = step + 1, _DECODER.submit(self._features, batches, step + 1)
         batch = _with_features(stage, batches[step])
         batch["input_features"][: len(features)] = features
+        if stage.config.conventions.detects_language and self._lacks_languages(batches):
+            unknown = [values["language"] is None for values in batches.values(step)]
+            batch["detects"] = np.pad(unknown, (0, len(batch["input_ids"]) - len(unknown)))
         return Prepared(batch)
 
     def largest_batch(self, stage: Stage) -> Batch:
@@ -50,11 +58,23 @@ class SpeechSft(Objective):
         target, source = inputs_of(batch), model.as_source(batch["input_features"])
         if target.dropout_keys is not None:
             source = source._replace(dropout_keys=~target.dropout_keys)
-        hidden = model.decoder_states(source, target, remat=remat)
+        context = Context(target, encoded=model.encode(source, remat=remat), encoded_segment_ids=source.segment_ids)
+        if "detects" in batch:
+            languages = jnp.where(batch["detects"], self._detect(model, context), target.ids[:, 1])
+            target = target._replace(ids=target.ids.at[:, 1].set(languages))
+        hidden = model.decode(model.embed(target), context._replace(inputs=target), remat=remat).hidden
         return Terms(-total_log_prob(model, hidden, target.ids, batch["trained"]), {})
 
     def score_outputs(self, stage: Stage, batches: Batches) -> dict[str, float]:
         return self._score(stage.model, batches)
+
+    def _detect(self, model: Any, context: Context) -> Array:
+        """Each row's likeliest language token after the start token, as transcription would choose it."""
+        model, encoded = jax.lax.stop_gradient((model, context.encoded))
+        inputs = context.inputs._replace(dropout_keys=None)
+        hidden = model.decode(model.embed(inputs), context._replace(inputs=inputs, encoded=encoded)).hidden
+        languages = jnp.array(list(self._tokens.languages.values()))
+        return languages[model.vocabulary_head()(hidden[:, :1])[:, 0, languages].argmax(1)]
 
     def _features(self, batches: Batches, step: int) -> list[np.ndarray]:
         return [self._spectrograms.of_file(audio) for (audio,) in batches.media(step)]

@@ -140,3 +140,12 @@ def test_what_would_change_the_result_is_unsupported(converted, line, key):
 def test_faults_name_the_originals_line(converted, line, cause):
     with pytest.raises(ConfigError, match=cause):
         converted(BASE + CHATS + line)
+
+
+def test_wandbs_keys_and_a_data_sets_revision_are_honoured(converted):
+    text = "base_model: a/b\nlearning_rate: 1e-4\ndatasets: [{path: org/set, revision: v1, type: chat_template}]\n"
+    run = converted(text + "wandb_project: mine\nwandb_entity: team\nwandb_name: first\nwandb_mode: offline")
+    assert dict(run.trainer.wandb) == {"project": "mine", "entity": "team", "name": "first", "mode": "offline"}
+    assert (run.data.train[0].revision, run.trainer.router_aux_loss_coef) == ("v1", 0)
+    assert not run.no_effect and not run.unsupported
+    assert converted(text + "wandb_project: mine\nwandb_mode: disabled").trainer.report_to == ()

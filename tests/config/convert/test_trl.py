@@ -51,9 +51,8 @@ def test_grpo(converted):
 
 
 def test_no_limit_and_other_losses(converted):
-    assert converted(BASE + "max_length: null\npacking_strategy: wrapped").unsupported == {
-        "max_length",
-        "packing_strategy",
-    }
+    run = converted(BASE + "max_length: null\npacking_strategy: wrapped\nrouter_aux_loss_coef: 0.01")
+    assert (run.unsupported, run.trainer.max_length) == ({"packing_strategy"}, "auto")
+    assert run.trainer.router_aux_loss_coef == 0.01
     with pytest.raises(ConfigError, match="loss_type is a loss that elm's dpo lacks"):
         converted(BASE + "loss_type: hinge", trainer_type="dpo")

@@ -1,0 +1,56 @@
+"""A stored run goes on as it began, whatever the defaults are now. This is the one place that knows the old ones."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from elm.builders.identity import with_choices
+from elm.config import RunConfig, TrainerConfig
+from elm.config.conventions import Conventions
+from elm.data.revisions import with_commits
+from elm.errors import ConfigError
+from elm.models.description import Description
+from elm.train.run_directory import RunDirectory
+
+VERSION_KEY, VERSION = "data.reading", 3
+"""The identity's entry for the defaults that a run began with. Versions 1 and 2 are both of elm 0.1."""
+COMMIT_PREFIX = "data.commit."
+_ROUTER_WEIGHT = "trainer.router_aux_loss_coef"
+# They had fixed defaults before version 3, so the identity holds them and the record's `choices` do not.
+_AUTO_KEYS = ("trainer.max_length", "trainer.learning_rate")
+_BEFORE_VERSION_3 = Conventions(**{field.name: False for field in fields(Conventions)})
+
+
+def version_of(directory: RunDirectory) -> int:
+    """The current version, if the folder holds no run. Version 1 did not record itself."""
+    identity = directory.record.get("identity")
+    return identity.get(VERSION_KEY, 1) if identity else VERSION
+
+
+def stored_commits(directory: RunDirectory) -> dict[str, str]:
+    identity = directory.record.get("identity", {})
+    return {key.removeprefix(COMMIT_PREFIX): value for key, value in identity.items() if key.startswith(COMMIT_PREFIX)}
+
+
+def as_run_began(config: RunConfig, directory: RunDirectory | None = None) -> RunConfig:
+    """The config with what the run in its `save_directory` chose or assumed wherever the config is silent."""
+    directory = directory or RunDirectory(Path(config.trainer.save_directory))
+    identity = directory.record.get("identity", {})
+    config = with_choices(config, {key: identity[key] for key in _AUTO_KEYS if key in identity})
+    trainer, data = config.trainer, with_commits(config.data, stored_commits(directory))
+    if version_of(directory) < 3:
+        trainer = trainer.with_conventions(_BEFORE_VERSION_3)
+        if data.on_false_label == "refuse":
+            data = data.model_copy(update={"on_false_label": "train"})
+    return config.model_copy(update={"trainer": trainer, "data": data})
+
+
+def with_stored_router_weight(config: RunConfig, description: Description, directory: RunDirectory) -> RunConfig:
+    """Before version 3, the weight was that of the checkpoint's `config.json`."""
+    router = description.spec.router
+    if version_of(directory) >= 3 or router is None or router.balance_weight is None:
+        return config
+    given, default = config.trainer.router_aux_loss_coef, TrainerConfig().router_aux_loss_coef
+    if given not in (default, router.balance_weight):
+        raise ConfigError(f"is {given}, and the run in {directory.path} has {router.balance_weight}.", _ROUTER_WEIGHT)
+    trainer = config.trainer.model_copy(update={"router_aux_loss_coef": router.balance_weight})
+    return config.model_copy(update={"trainer": trainer})

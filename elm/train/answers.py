@@ -1,0 +1,84 @@
+"""Whether a reply's final answer is the expected one."""
+
+import re
+import threading
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+_BOXED = re.compile(r"\\boxed\s*\{")
+_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\{([^{}]*)\}")
+_WORD = re.compile(r"(?<![\\\w])(?:[^\W\d]{3,}|[^\W\d]{2}\s+\w)")
+_MATH_SIGN = re.compile(r"[\d\\+*^=]")
+# Dates and versions, which are no subtractions or quotients.
+_CODE = re.compile(r"\d+([-/:.])\d+\1\d+")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_TIMEOUT_SECONDS = 5
+
+
+def is_exact_answer(text: str, expected: str) -> bool:
+    """Mathematics is compared by math-verify, and anything else as text."""
+    given, wanted = _final_answer(text), _final_answer(expected)
+    if _as_text(given) == _as_text(wanted):
+        return True
+    if not _is_math(wanted):
+        return False
+    from math_verify import verify
+
+    # A column often gives a percentage as a bare number.
+    readings = dict.fromkeys([given, re.sub(r"\\?%", "", given)])
+    return any(verify(_parse(wanted), _parse(reading), timeout_seconds=_timeout()) for reading in readings)
+
+
+def has_last_number(text: str, expected: str) -> bool:
+    """For runs without `Conventions.strict_rewards`."""
+    given, wanted = _final_answer(text), _final_answer(expected)
+    if not _NUMBER.fullmatch(wanted):
+        return given.casefold() == wanted.casefold()
+    numbers = [Decimal(number.replace(",", "")) for number in (*_NUMBER.findall(given)[-1:], wanted)]
+    return len(numbers) == 2 and numbers[0] == numbers[1]
+
+
+def _final_answer(text: str) -> str:
+    answer = text.rpartition("####")[2]
+    boxes = (_within_braces(answer[box.end() :]) for box in reversed(list(_BOXED.finditer(answer))))
+    return next((box for box in boxes if box is not None), answer).strip().removesuffix(".")
+
+
+def _within_braces(text: str) -> str | None:
+    """Up to the brace that closes one which was opened before the text."""
+    depth = 1
+    for brace in re.finditer(r"(?<!\\)[{}]", text):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return text[: brace.start()]
+    return None
+
+
+def _as_text(answer: str) -> str:
+    return _TEXT.sub(r"\1", answer).strip().casefold()
+
+
+def _is_math(answer: str) -> bool:
+    """As LaTeX, a word is a product of its letters, and so equals its anagrams."""
+    bare = _TEXT.sub("", answer)
+    return bool(_MATH_SIGN.search(bare)) and not _WORD.search(bare) and not _CODE.fullmatch(bare)
+
+
+@lru_cache(maxsize=1024)
+def _parse(answer: str) -> list[Any]:
+    """All of a formula, or else the last expression in a sentence."""
+    from math_verify import parse
+
+    is_formula = _is_math(answer) and not re.search(r"\n|\$.*\$|\d\s+\d", answer)
+    found = parse(f"\\boxed{{{answer}}}" if is_formula else answer, parsing_timeout=_timeout())
+    is_understood = any(not isinstance(each, str) for each in found)
+    if is_understood or "\\" in answer or not (numbers := _NUMBER.findall(answer)):
+        return found
+    # math-verify finds a number only after a space, which Chinese and Markdown do not put there.
+    return parse(numbers[-1], parsing_timeout=_timeout())
+
+
+def _timeout() -> int | None:
+    """math-verify's is an alarm signal, which only the main thread can take."""
+    return _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None

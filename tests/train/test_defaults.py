@@ -1,0 +1,149 @@
+"""What a run does where its config is silent, and that it goes on doing so."""
+
+import json
+import os
+import signal
+from types import SimpleNamespace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import elm
+from elm.builders.backend import start_backend
+from elm.builders.training import resolve_training
+from elm.config import TrainerConfig
+from elm.errors import ConfigError
+from elm.train.optimizer import build_optimizer
+from elm.train.trainable import trained_axes
+from tests.families import write_config
+from tests.judged import PAIRS, REPLIES, train_plan
+from tests.runs import logged, run_config, train
+from tests.tiny_configs import COMMON, DECODERS
+from tests.tokenizer import write_tokenizer
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+@pytest.fixture(scope="module")
+def gpt_oss(tmp_path_factory):
+    folder = write_tokenizer(tmp_path_factory.mktemp("gpt_oss"))
+    config = COMMON | DECODERS["gpt_oss"] | {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config | {"router_aux_loss_coef": 0.9}))
+    return folder
+
+
+def planned(model, out, *overrides):
+    config = elm.load_config(str(model), f"trainer.save_directory={out}", *overrides)
+    start_backend(config.sharding)
+    return resolve_training(config, dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ([], 2e-5),
+        (["trainer=lora"], 2e-4),
+        (["trainer.trainer_type=dpo"], 1e-6),
+        (["trainer=lora", "trainer.trainer_type=dpo"], 1e-5),
+        (["trainer={trainer_type: grpo, rewards: [{length: 1}]}"], 1e-6),
+        (["model.from_scratch=true"], 3e-4),
+    ],
+)
+def test_the_rate_suits_the_objective_and_is_printed(llama, tmp_path, capsys, settings, rate):
+    assert planned(llama, tmp_path, *settings).config.trainer.learning_rate == rate
+    assert f"Chose trainer.learning_rate={rate:g}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("setting", "weight"),
+    [
+        ("trainer.seed=42", 0.001),
+        ("trainer.router_aux_loss_coef=0.5", 0.5),
+        ("model.config_overrides.router_aux_loss_coef=0.2", 0.2),
+    ],
+)
+def test_the_router_loss_has_the_trainers_weight_and_stays_out_of_eval_loss(tmp_path, setting, weight):
+    folder = write_config(tmp_path / "moe", "mixtral", router_aux_loss_coef=0.9)
+    run = train_plan(folder, REPLIES, tmp_path, "packing: false", "model.from_scratch=true", setting, eval_rows=REPLIES)
+    run.build().train()
+    (loss,), (aux_loss,) = logged(tmp_path), logged(tmp_path, "aux_loss")
+    # An even load gives 2, for the two experts of each token.
+    assert 2 < aux_loss < 3
+    assert loss - logged(tmp_path, "eval_loss")[0] == pytest.approx(weight * aux_loss, abs=1e-5)
+
+
+def test_a_model_with_no_router_loss_refuses_a_weight(llama, tmp_path):
+    with pytest.raises(ConfigError, match="no load-balancing loss"):
+        planned(llama, tmp_path, "trainer.router_aux_loss_coef=0.01")
+
+
+def test_the_biases_of_experts_take_neither_decay_nor_muon(gpt_oss, tmp_path):
+    model = planned(gpt_oss, tmp_path, "model.from_scratch=true").model.abstract()
+    axes = {name: own for name, own in trained_axes(model, TrainerConfig()).items() if "up_experts" in name}
+    random = np.random.default_rng(0)
+    weights = {name: jnp.ones((4, 8, 8)[: len(own)]) for name, own in axes.items()}
+    gradients = {name: jnp.float32(random.normal(size=weight.shape)) for name, weight in weights.items()}
+    optimizer = build_optimizer(TrainerConfig(optimizer="muon", weight_decay=0.5), axes)
+    updates, _ = optimizer.update(gradients, optimizer.init(weights), weights)
+    assert {name.rpartition(".")[2] for name in updates} == {"bias", "weight"}
+    for name, update in updates.items():
+        # Adam's first step has one size for all elements, and decay would add the same to each.
+        is_adams = np.allclose(update * np.sign(gradients[name]), -np.abs(update).mean(), rtol=1e-3)
+        assert is_adams == name.endswith("bias")
+
+
+def test_the_default_reference_is_held_in_the_type_of_the_arithmetic(llama, tmp_path):
+    run = train_plan(llama, PAIRS, tmp_path, "trainer_type: dpo", "loader.dtype=bf16")
+    reference = run.companions.models["reference_model"].abstract()
+    assert (run.model.loader.param_dtype, reference.head.weight.get_value().dtype) == ("fp32", jnp.bfloat16)
+    run.build().train()
+    assert logged(tmp_path) == pytest.approx([np.log(2)], abs=0.02)
+
+
+def test_logged_metrics_are_means_of_the_interval_across_a_resume(llama, chats, tmp_path, monkeypatch):
+    each = train(llama, chats, tmp_path / "each", "trainer.max_training_steps=7")
+    settings = "trainer.max_training_steps=7", "trainer.log_steps=4"
+    monkeypatch.setattr(
+        "elm.train.monitor.Monitor.show", lambda _, step, *__: step == 2 and os.kill(os.getpid(), signal.SIGINT)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        train(llama, chats, tmp_path / "means", *settings)
+    means = train(llama, chats, tmp_path / "means", *settings)
+    for name in ("loss", "grad_norm"):
+        values = logged(each, name)
+        assert logged(means, name) == pytest.approx([np.mean(values[:4]), np.mean(values[4:])], rel=1e-6)
+    assert logged(means, "learning_rate") == logged(each, "learning_rate")[3::3]
+
+
+def test_a_run_records_the_commit_of_a_hub_data_set_and_resumes_with_it(llama, tmp_path, monkeypatch):
+    import datasets
+
+    head = ["a" * 40]
+
+    def load_dataset(path, name, split, revision):
+        return datasets.DatasetDict(train=datasets.Dataset.from_list([{"text": revision}] * 4))
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr("huggingface_hub.resolve_revision", lambda *_, **__: SimpleNamespace(resolved=head[0]))
+    train(llama, "org/set", tmp_path, "trainer.max_training_steps=1")
+    assert elm.load_config(tmp_path / "config.yaml").data.train.revision == "a" * 40
+    head[0] = "b" * 40
+    assert (
+        elm.build_trainer(elm.load_config(tmp_path / "config.yaml", "trainer.max_training_steps=2")).train().step == 2
+    )
+    assert elm.build_trainer(run_config(llama, "org/set", tmp_path)).train().step == 4
+    with pytest.raises(ConfigError, match=r"content of data\.train has changed"):
+        train(llama, "unused", tmp_path, "data.train={path: org/set, revision: v2}")
+
+
+def test_wandb_gets_the_mode_and_the_entity_of_the_config(llama, chats, tmp_path, monkeypatch):
+    import wandb
+
+    started, init = {}, wandb.init
+    monkeypatch.setattr(
+        wandb, "init", lambda **options: init(**(started.update(options) or options) | {"mode": "disabled"})
+    )
+    own = {"project": "mine", "entity": "team", "name": "first", "mode": "offline"}
+    train(llama, chats, tmp_path, "trainer.use_wandb=true", *(f"trainer.wandb.{key}={own[key]}" for key in own))
+    assert {key: started[key] for key in own} == own
