@@ -1,8 +1,7 @@
-"""Writing results so that a reader, or a rerun after a crash, never meets half of one."""
+"""The cache folder, locks, and files that elm rewrites, of which a reader or a rerun never meets half."""
 
 import fcntl
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,46 +41,15 @@ def lock_file(file: IO[str], *, wait: bool) -> bool:
     return True
 
 
-def draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
-def require_vacant(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise CheckpointError(f"{folder} already exists and is not empty. Choose another folder, or remove it.")
-
-
-@contextmanager
-def atomic_folder(folder: Path, *, replace: bool = False) -> Iterator[Path]:
-    """Yield a draft that becomes `folder` when the block succeeds. Only `replace` lets it displace content."""
-    if not replace:
-        require_vacant(folder)
-    folder = folder.resolve()
-    draft, displaced = draft_of(folder), folder.with_name(f".{folder.name}.old")
-    try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        yield draft
-        if replace and folder.exists():
-            shutil.rmtree(displaced, ignore_errors=True)
-            folder.rename(displaced)
-        draft.rename(folder)
-        shutil.rmtree(displaced, ignore_errors=True)
-    except OSError as error:
-        raise CheckpointError(f"Could not write {folder}: {error.strerror or error}.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 @contextmanager
 def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
     """Yield the name of a draft that becomes `path` when the block succeeds. Others may write a `shared` one too."""
-    draft = draft_of(path.with_name(uuid.uuid4().hex) if shared else path)
+    draft = path.with_name(f".{uuid.uuid4().hex if shared else path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

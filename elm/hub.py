@@ -1,6 +1,7 @@
 """Files of a model, whether it is a folder on disk, a repository on the Hugging Face hub, or a GGUF file."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,15 @@ if TYPE_CHECKING:
     from elm.gguf_file.folder import GgufFolder
 
 
+# Small files, of which every model, adapter and tokenizer has one.
+_CONFIGS = ["config.json", "adapter_config.json", "tokenizer_config.json"]
+# Without one of these, a model loads and gives other results. Any other file is either required or changes nothing.
+_DECISIVE = re.compile(
+    r"(modules|sentence_bert_config|config_sentence_transformers|generation_config|tokenizer_config"
+    r"|preprocessor_config|new_tokens|labels|head)\.json|chat_template\.jinja|.*/config\.json"
+)
+
+
 @dataclass(frozen=True)
 class Repository:
     name: str
@@ -22,6 +32,10 @@ class Repository:
     @property
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not Path(self.name).exists()
 
     @property
     def is_gguf(self) -> bool:
@@ -42,45 +56,64 @@ class Repository:
 
         if Path(self.name).exists():
             return tuple(map(Path, parts_of(self.name)))
+        return tuple(map(self._gguf_repository.path, parts_of(self.name.split("/", 2)[-1])))
+
+    @cached_property
+    def _gguf_repository(self) -> "Repository":
         owner, name, file = (*self.name.split("/", 2), "", "")[:3]
         if not file or not owner.strip(".") or Path(owner).is_dir():
             raise CheckpointError(f"{self.name} does not exist. On the hub, name a file as OWNER/REPOSITORY/FILE.gguf.")
-        return tuple(map(Repository(f"{owner}/{name}", self.revision).path, parts_of(file)))
+        return Repository(f"{owner}/{name}", self.revision)
 
     @cached_property
     def commit(self) -> str:
         """Where `revision` points on the hub. All files then come from one commit, and cached ones need no request."""
         import huggingface_hub as hub
 
+        if self.is_gguf:
+            return self._gguf_repository.commit
         with self._named_faults():
             resolve = partial(hub.resolve_revision, self.name, revision=self.revision)
             try:
-                return resolve(local_files_only=hub.is_offline_mode())
+                return resolve(local_files_only=hub.is_offline_mode()).resolved
             except hub.errors.HfHubHTTPError as error:
                 if not _is_busy(error):
                     raise
                 with suppress(hub.errors.RevisionResolutionError):
-                    return resolve(local_files_only=True)
+                    return resolve(local_files_only=True).resolved
                 raise
 
     @cached_property
     def files(self) -> frozenset[str]:
-        """Every file's relative path. Nothing is downloaded."""
+        """Every file's relative path. No weights are downloaded."""
         if self.is_gguf:
             return self.gguf.files
-        root = Path(self.name)
-        if not self.is_local:
-            import httpx2
-            import huggingface_hub as hub
+        return _files_in(Path(self.name)) if self.is_local else self._files_on_hub()
 
-            with self._named_faults():
-                try:
-                    return frozenset(hub.list_repo_files(self.name, revision=self.commit))
-                except (hub.errors.OfflineModeIsEnabled, httpx2.TransportError, hub.errors.HfHubHTTPError) as error:
-                    if isinstance(error, hub.errors.HfHubHTTPError) and not _is_busy(error):
-                        raise
-                    root = self.path("config.json").parent
-        return frozenset(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
+    def _files_on_hub(self) -> frozenset[str]:
+        """A download leaves the commit's listing in the hub's cache, where it is found offline too."""
+        import httpx2
+        import huggingface_hub as hub
+
+        class Silent(hub.utils.tqdm):  # type: ignore[name-defined]
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": True})
+
+        def listing() -> frozenset[str]:
+            return frozenset(file.path for file in hub.get_cached_repo_tree(self.name, revision=self.commit))
+
+        with self._named_faults():
+            with suppress(hub.errors.CachedRepoTreeNotFoundError):
+                return listing()
+            folder = hub.snapshot_download(self.name, revision=self.commit, allow_patterns=_CONFIGS, tqdm_class=Silent)
+            with suppress(hub.errors.CachedRepoTreeNotFoundError):
+                return listing()
+            try:  # The cache may be read-only.
+                return frozenset(hub.list_repo_files(self.name, revision=self.commit))
+            except (hub.errors.OfflineModeIsEnabled, httpx2.TransportError, hub.errors.HfHubHTTPError) as error:
+                if isinstance(error, hub.errors.HfHubHTTPError) and not _is_busy(error):
+                    raise
+            return _CachedFiles(self, _files_in(Path(folder)))
 
     def path(self, file: str) -> Path:
         """Where `file` is on disk, after downloading it if need be."""
@@ -126,8 +159,9 @@ class Repository:
                 "Check the spelling; a private one needs `hf auth login`."
             ) from error
         except (errors.LocalEntryNotFoundError, errors.RevisionResolutionError) as error:
+            missing = f"its {file} is" if file else "is"
             raise CheckpointError(
-                f"{self.name} is not a folder, is not cached, and the hub is out of reach."
+                f"{self.name} is not a folder, {missing} not cached, and the hub is out of reach."
             ) from error
         except errors.EntryNotFoundError as error:
             raise self._lacks(file) from error
@@ -141,6 +175,35 @@ class Repository:
                 f"{self.name} is not a folder, and the hub refused it with status {error.response.status_code}. "
                 "Check the spelling; a gated or private repository needs `hf auth login`."
             ) from error
+
+
+class _CachedFiles(frozenset[str]):
+    """The files of a repository that are cached, where its listing is not. Others may exist too."""
+
+    _repository: Repository
+
+    def __new__(cls, repository: Repository, cached: frozenset[str]) -> "_CachedFiles":
+        files = super().__new__(cls, cached)
+        files._repository = repository
+        return files
+
+    def __contains__(self, file: object) -> bool:
+        import huggingface_hub as hub
+
+        if super().__contains__(file):
+            return True
+        name, commit = self._repository.name, self._repository.commit
+        # transformers and sentence-transformers leave a mark in the cache for each file that they found absent.
+        if _DECISIVE.fullmatch(str(file)) and hub.try_to_load_from_cache(name, str(file), revision=commit) is None:
+            raise CheckpointError(
+                f"{name} may be only partly cached, and the hub is out of reach, so elm cannot tell whether it has "
+                f"a {file}. Run this, or `hf download {name}`, once with the hub in reach."
+            )
+        return False
+
+
+def _files_in(folder: Path) -> frozenset[str]:
+    return frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def _is_busy(error: Any) -> bool:

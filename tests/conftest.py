@@ -64,4 +64,4 @@ def chats(tmp_path_factory):
 @pytest.fixture
 def no_read_back(monkeypatch):
     """Exports check the names and shapes of their tensors, and compile no forward pass."""
-    monkeypatch.setattr("elm.checkpoint.export._READ_BACK_SHARE", 0)
+    monkeypatch.setattr("elm.checkpoint.read_back._READ_BACK_SHARE", 0)

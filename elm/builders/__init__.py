@@ -5,10 +5,9 @@ needs no weights, and returns a frozen plan. The plan's `build` loads the weight
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from elm.config import ConfigSource, ModelConfig, RunConfig, load_config
+from elm.config import ConfigSource, ModelConfig, load_config
 
 if TYPE_CHECKING:
     from elm.models.base import Model
@@ -17,12 +16,16 @@ if TYPE_CHECKING:
     from elm.train.trainer import Trainer
 
 
-def build_model(config: ConfigSource) -> "Model":
-    """A Flax NNX module, sharded and quantized as configured."""
+def build_model(config: ConfigSource, *, base: bool = False) -> "Model":
+    """A Flax NNX module, sharded and quantized as configured.
+
+    A config whose run has finished means its result. `base` asks for the model that the run began with.
+    """
     from elm.builders.backend import start_backend
     from elm.builders.model import resolve_model
+    from elm.builders.result import with_meant_model
 
-    config = load_config(config)
+    config = with_meant_model(load_config(config), base=base)
     start_backend(config.sharding)
     return resolve_model(config).build()
 
@@ -48,24 +51,29 @@ def build_trainer(
     `objective` is a JAX function from logits and labels to a loss for each label.
     """
     from elm.builders.backend import start_backend
+    from elm.builders.commits import with_commits_pinned
     from elm.builders.training import resolve_training
 
     config = load_config(config)
+    replaced = {key: None for key, rows in {"train": train_dataset, "eval": eval_dataset}.items() if rows is not None}
+    config, commits = with_commits_pinned(config.model_copy(update={"data": config.data.model_copy(update=replaced)}))
     start_backend(config.sharding)
-    return resolve_training(config, train_dataset, eval_dataset, loss=objective).build(callbacks)
+    return resolve_training(config, train_dataset, eval_dataset, loss=objective).build(callbacks, commits)
 
 
-def build_engine(config: ConfigSource, model: Any = None) -> Any:
+def build_engine(config: ConfigSource, model: Any = None, *, base: bool = False) -> Any:
     """An engine with `generate`, `stream` and `chat`, or for the other tasks with `classify` and `embed`.
 
-    Given a `model`, it runs on those weights and loads none.
+    Given a `model`, it runs on those weights and loads none. Otherwise it loads what `build_model` would.
     """
     from elm.builders.backend import start_backend
     from elm.builders.inference import resolve_engine_for, resolve_inference
+    from elm.builders.result import with_meant_model
 
     config = load_config(config)
     if model is not None:
         return resolve_engine_for(config, model).build(model)
+    config = with_meant_model(config, base=base)
     start_backend(config.sharding)
     return resolve_inference(config).build()
 
@@ -74,16 +82,3 @@ def detect_task(model: ModelConfig) -> str:
     from elm.builders.description import describe_model
 
     return describe_model(model).task
-
-
-def with_trained_model(config: RunConfig) -> RunConfig:
-    """The config with its finished run's result in place of the model that the run began with."""
-    name = config.inference.served_model_name or config.model.name_or_path
-    folder, lora = Path(config.trainer.save_directory), config.trainer.lora
-    if lora is not None:
-        # The adapter also holds all that was trained up to a checkpoint that the run began at.
-        model = config.model.model_copy(update={"adapter": str(folder / "adapter"), "checkpoint": None})
-    else:
-        model = ModelConfig(name_or_path=str(folder / "model"), chat_template_kwargs=config.model.chat_template_kwargs)
-    inference = config.inference.model_copy(update={"served_model_name": name})
-    return config.model_copy(update={"model": model, "inference": inference})

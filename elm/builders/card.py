@@ -9,11 +9,13 @@ import yaml
 
 from elm.checkpoint.writer import CARD
 from elm.config import ModelConfig, RunConfig
-from elm.config.checkpoints import run_config_of
+from elm.config.runs import run_config_of
 from elm.config.schema.data import SourceConfig
+from elm.data import Datasets
 from elm.hub import Repository
 from elm.models.description import Description
 from elm.report.metrics import read_metrics
+from elm.results.record import RECORD_FILE, Origin, Source
 
 _MARK = "\nMade with elm from "
 _PIPELINES = {
@@ -26,59 +28,83 @@ _PIPELINES = {
 # The hub refuses a card whose metadata have any other form.
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SHOWN_MODEL_KEYS = {"revision", "chat_template", "added_tokens", "special_tokens", "adapter", "from_scratch"}
-_HIDDEN_TRAINER_KEYS = {"save_directory", "report_to", "use_wandb", "profile_steps", "peak_tflops", "log_steps"}
+_HIDDEN_TRAINER_KEYS = {
+    "save_directory",
+    "save_merged",
+    "report_to",
+    "use_wandb",
+    "profile_steps",
+    "peak_tflops",
+    "log_steps",
+}
 _ALWAYS_SHOWN = {"trainer_type", "learning_rate", "optimizer", "scheduler", "total_batch_size", "max_length", "seed"}
 
 
-def training_card(config: RunConfig, description: Description, metrics: Path, step: int, library: str) -> str:
-    """For the weights of `step`. `metrics` is the run's log."""
+def training_card(
+    config: RunConfig, description: Description, origin: Origin, run: Path, library: str, rows: Datasets | None = None
+) -> str:
+    """For the weights of `origin.step`. `run` is the run's folder, and `rows` its data if they are at hand."""
+    assert origin.step is not None
     data = {purpose: list(_data_paths(getattr(config.data, purpose))) for purpose in ("train", "eval")}
     datasets = [path for path in data["train"] if _is_on_hub(path) and "." not in path.rpartition("/")[2]]
-    text = _opening(config.model, description, library, datasets)
+    text = _opening(description, origin, library, datasets)
     names = ", ".join(_code(_name(path)) for path in data["train"]) or "rows given from Python"
-    text += f"\n## Training\n\nTrained for {step:,} steps on {names}."
+    text += f"\n## Training\n\nTrained for {origin.step:,} steps on {names}."
     if data["eval"]:
         text += f" Evaluated on {', '.join(_code(_name(path)) for path in data['eval'])}."
     elif isinstance(config.data.eval, float):
         text += f" Evaluated on {config.data.eval * 100:g}% of the rows, held out."
-    return f"{text}\n\n{_settings(_training_settings(config))}{_metrics_table(read_metrics(metrics, step))}"
+    if rows is not None and (rows.train.summary.cut or rows.train.summary.dropped):
+        text += f" `max_length` cut {rows.train.summary.cut:,} examples and dropped {rows.train.summary.dropped:,}."
+    table = _metrics_table(read_metrics(run / "metrics.jsonl", origin.step))
+    return f"{text}\n\n{_settings(_training_settings(config))}{table}"
 
 
-def export_card(config: RunConfig, description: Description) -> str:
+def export_card(config: RunConfig, description: Description, origin: Origin, *, packed: bool) -> str:
     """It goes on from the card of the checkpoint's run, or from one that elm wrote for the model or the adapter."""
-    model, settings = config.model, _changed(config, "quantization", "loader")
+    model, library = config.model, "elm" if packed else "transformers"
+    settings = _changed(config, "loader", *(["quantization"] if packed else []))
     if model.checkpoint is not None:
-        folder = Path(model.checkpoint)
-        metrics = folder.parents[1] / "metrics.jsonl"
-        run = run_config_of(folder)
-        text = training_card(run, description, metrics, int(folder.name), "transformers")
-        if settings == _changed(run, "quantization", "loader"):
+        run = run_config_of(model.checkpoint)
+        text = training_card(run, description, origin, Path(model.checkpoint).parents[1], library)
+        if not packed and settings == _changed(run, "loader"):
             return text
     elif earlier := _card_by_elm(Repository(model.adapter) if model.adapter else description.repository):
-        text = earlier.replace("library_name: peft\n", "library_name: transformers\n", 1)
+        text = re.sub(r"(?m)^library_name: .*$", f"library_name: {library}", earlier, count=1)
     else:
-        text = _opening(model, description, "transformers", [])
+        text = _opening(description, origin, library, [])
         settings |= _model_settings(model)
-    return f"{text}\n## Export\n\n{_settings(settings)}" if settings else text
+    note = "The weights are packed in elm's own format, which transformers does not load.\n\n" if packed else ""
+    return f"{text}\n## Export\n\n{note}{_settings(settings) if settings else ''}" if settings or note else text
 
 
 def _card_by_elm(repository: Repository) -> str | None:
-    text = repository.path(CARD).read_text("utf-8", "replace") if CARD in repository.files else ""
+    may_be_elms = repository.is_local or RECORD_FILE in repository.files
+    text = repository.path(CARD).read_text("utf-8", "replace") if may_be_elms and CARD in repository.files else ""
     return text if _MARK in text else None
 
 
-def _opening(model: ModelConfig, description: Description, library: str, datasets: list[str]) -> str:
+def _opening(description: Description, origin: Origin, library: str, datasets: list[str]) -> str:
+    bases = [name for name in origin.hub_bases if _HUB_ID.fullmatch(name)]
     metadata = {
         "library_name": library,
         "pipeline_tag": _PIPELINES.get(description.task, description.task),
-        "base_model": model.name_or_path if _is_on_hub(model.name_or_path) and not model.from_scratch else None,
+        "base_model": bases[0] if len(bases) == 1 else bases,
         "datasets": datasets,
         "tags": ["elm"],
     }
     front_matter = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
-    return (
-        f"---\n{front_matter}---\n\n# Model card\n{_MARK}{_code(_name(model.name_or_path))}, for {description.task}.\n"
-    )
+    source = _described(origin.bases[0]) + (" with random weights" if origin.from_scratch else "")
+    return f"---\n{front_matter}---\n\n# Model card\n{_MARK}{source}, for {description.task}.\n"
+
+
+def _described(source: Source) -> str:
+    """A folder called `model` says little, so the card also says what elm made it from."""
+    origin = source.origin
+    if source.commit or origin is None or not origin.bases:
+        return _code(source.name)
+    verb = "merged" if origin.kind == "merge" else "exported" if origin.step is None else "trained"
+    return f"{_code(source.name)} ({verb} from {' and '.join(map(_described, origin.bases))})"
 
 
 def _training_settings(config: RunConfig) -> dict[str, Any]:

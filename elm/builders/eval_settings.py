@@ -4,6 +4,8 @@ from elm.config.schema.evaluation import EvalConfig
 from elm.errors import ConfigError
 
 HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
+# The config.yaml of a run of elm 0.1 spells this out.
+_STORED_DEFAULTS = {"max_length": 512}
 
 
 def check_own_metrics(config: EvalConfig, task: str, own_name: str) -> None:
@@ -12,5 +14,5 @@ def check_own_metrics(config: EvalConfig, task: str, own_name: str) -> None:
     if others := [name for name in config.tasks if name not in ("perplexity", own_name)]:
         raise ConfigError(f"has {others[0]}, and a model for {task} is scored only by `{own_name}`.", "eval.tasks")
     for key in (*HARNESS_KEYS, "max_length"):
-        if getattr(config, key) != EvalConfig.model_fields[key].default:
+        if getattr(config, key) not in (EvalConfig.model_fields[key].default, _STORED_DEFAULTS.get(key)):
             raise ConfigError(f"does nothing for the task {task}. Remove it.", f"eval.{key}")

@@ -1,6 +1,8 @@
 """From a config to the scores of its tasks. Every task is found and its data read before the weights load."""
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -9,28 +11,52 @@ from elm.builders import build_engine
 from elm.builders.backend import start_backend
 from elm.builders.description import describe_model
 from elm.builders.eval_settings import HARNESS_KEYS, check_own_metrics
-from elm.builders.inference import resolve_engine_for
+from elm.builders.inference import require_trained_head, resolve_engine_for
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
 from elm.builders.objective import with_objective_settled
+from elm.builders.objective_scores import OBJECTIVES, resolve_objective_scores
 from elm.builders.speech import SPEECH, evaluate_speech
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
-from elm.console import warn
 from elm.data import Chat, perplexity_windows
 from elm.data.loading import evaluation_batches
-from elm.errors import ConfigError
-from elm.evaluate import Metrics, Results
+from elm.errors import ConfigError, DataError
+from elm.evaluate import Metrics, Results, with_row_counts
 from elm.evaluate.divergence import against
 from elm.evaluate.perplexity import perplexity
 from elm.evaluate.tasks import SCORINGS
 from elm.infer.capacity import longest_request
+from elm.infer.pair_template import require_plain_pairs
 from elm.models.description import Description
+from elm.ops.finite import not_finite
 
 _ON_WINDOWS = ("perplexity", "kl")
 
 
 def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> Results:
-    description = describe_model(config.model)
+    description, kind, tasks = describe_model(config.model), config.trainer.trainer_type, config.eval.tasks
+    if kind not in OBJECTIVES or not (kind in tasks or tasks == ("perplexity",)):
+        return _evaluate_tasks(config, description, load_model)
+    start_backend(config.sharding)
+    others = tuple(task for task in tasks if task != kind and kind in tasks)
+    # `perplexity` is the default, which a run's config.yaml spells out. So the rows decide between the two.
+    if kind not in tasks and "tasks" in config.eval.model_fields_set:
+        with suppress(DataError):
+            return _evaluate_tasks(config, description, load_model)
+    try:
+        score = resolve_objective_scores(config, description, load_model)
+    except DataError:
+        if kind not in tasks:
+            with suppress(DataError):
+                return _evaluate_tasks(config, description, load_model)
+        raise
+    config = config.model_copy(update={"eval": config.eval.model_copy(update={"tasks": others})})
+    results = _evaluate_tasks(config, description, load_model) if others else {}
+    results[kind] = score()
+    return {task: results[task] for task in tasks if task in results} | results
+
+
+def _evaluate_tasks(config: RunConfig, description: Description, load_model: Callable[[], Any] | None) -> Results:
     if description.task in SCORINGS:
         return {description.task: _own_metrics(config, description, load_model)}
     if description.task == SPEECH:
@@ -43,7 +69,7 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
         )
         raise ConfigError(message, "eval.tasks")
     if not others and (idle := [key for key in HARNESS_KEYS if getattr(config.eval, key)]):
-        warn(f"eval.{idle[0]} has no effect on {tasks[0]}.")
+        raise ConfigError(f"applies only to the tasks of lm-eval, and not to {tasks[0]}.", f"eval.{idle[0]}")
     if not description.is_decoder:
         scored = ", ".join(["causal-lm", SPEECH, *SCORINGS])
         raise ConfigError(f"is {description.task}, and `elm eval` scores {scored}.", "model.task")
@@ -55,24 +81,25 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
     original = _resolve_original(config, plan) if "kl" in tasks else None
     windows: Any = None
     if len(others) < len(tasks):
-        if config.eval.max_length > (positions := spec.max_positions):
-            raise ConfigError(
-                f"is {config.eval.max_length}, and the model has {positions} positions.", "eval.max_length"
-            )
+        length = None if config.eval.max_length == "auto" else config.eval.max_length
+        if length is not None and length > spec.max_positions:
+            raise ConfigError(f"is {length}, and the model has {spec.max_positions} positions.", "eval.max_length")
         # A fraction is cut as training cuts it, which is at the last position that the model has learned.
         trainer = with_objective_settled(config).trainer if isinstance(config.data.eval, float) else None
         size = 2 * plan.layout.ways("batch")
-        windows = perplexity_windows(config.data, chat, config.eval.max_length, size=size, trainer=trainer)
+        windows = perplexity_windows(config.data, chat, length, size=size, trainer=trainer)
     results: Results = {}
     if original is not None:
         unquantized: Any = original.build()
         score = against(unquantized, windows)
         del unquantized
-        results["kl"] = score(model())
+        results["kl"] = with_row_counts(score(model()), windows)
     if others:
         results |= _run_harness(config, others, chat, longest_request(config.inference, spec), model)
     if "perplexity" in tasks:
-        results["perplexity"] = perplexity(model(), windows)
+        results["perplexity"] = with_row_counts(perplexity(model(), windows), windows)
+    if any(math.isnan(value) for task in _ON_WINDOWS for value in results.get(task, {}).values()):
+        raise not_finite("logits", model().runtime.dtype)
     return {task: results[task] for task in tasks if task in results} | results
 
 
@@ -94,9 +121,13 @@ def _own_metrics(config: RunConfig, description: Description, load_model: Callab
     engine = resolve_engine_for(config, plan.abstract())
     trainer = with_objective_settled(config).trainer if isinstance(config.data.eval, float) else None
     chat, max_length = load_chat(config.model, description), longest_request(config.inference, description.spec)
+    if len(description.labels) == 1:
+        require_plain_pairs(chat, description)
     batches = evaluation_batches(config.data, chat, scoring.encoder(description), max_length, trainer)
     score = scoring.prepare(description, batches)
-    return score(engine.build((load_model or plan.build)()))
+    if load_model is None:
+        require_trained_head(plan)
+    return with_row_counts(score(engine.build((load_model or plan.build)())), batches)
 
 
 def _run_harness(config: RunConfig, tasks: Sequence[str], chat: Chat, length: int, model: Callable[[], Any]) -> Results:

@@ -5,39 +5,57 @@ from pathlib import Path
 from elm.builders.backend import start_backend
 from elm.builders.card import export_card
 from elm.builders.description import describe_model
+from elm.builders.inference import require_trained_head
 from elm.builders.model import resolve_model
-from elm.builders.saving import new_stop_ids, tokenizer_to_save, trained_spellings
-from elm.builders.tokenizer import load_chat
+from elm.builders.origin import adapted_bits, origin_for
+from elm.builders.repacking import rounds_back
+from elm.builders.result import adapter_section, lora_run_of
+from elm.builders.saving import new_stop_ids, tokenizer_to_save, trained_chat, trained_spellings
 from elm.builders.weights import open_checkpoint
-from elm.checkpoint.export import export_model, require_plain_towers
+from elm.checkpoint.export import require_plain_towers, write_model
 from elm.checkpoint.names import is_spare
-from elm.config import ModelConfig, RunConfig
-from elm.config.checkpoints import run_config_of
+from elm.checkpoint.read_back import require_near, saved_message
+from elm.config import ModelConfig, QuantizationConfig, RunConfig
+from elm.config.runs import run_config_of
 from elm.console import notice, warn
 from elm.data.portable import PortableTokenizer
 from elm.data.tokenizer import TEMPLATE_FILE, load_stored_tokenizer, template_of
-from elm.errors import CheckpointError, ConfigError
-from elm.files import atomic_file, atomic_folder, require_vacant
+from elm.errors import ConfigError
 from elm.hub import Repository
 from elm.models.description import Description
 from elm.models.pooling import Pooling
-from elm.models.quantizer import without_simulation
+from elm.models.quantizer import own_plan_of, without_simulation
+from elm.parallel.hosts import shared_draft
+from elm.results.output import file_output, folder_output, require_new_file, require_vacant, write_record
+from elm.results.record import bits_of, origin_of
+
+# For each type: the bits of most of its weights, and the distance between logits that can only be a fault.
+_GGUF_TYPES = {"f16": (16, 0.1), "bf16": (16, 0.1), "q8_0": (8, 0.5), "q6_k": (6, 1), "q4_k_m": (4, 1), "q4_0": (4, 1)}
 
 
-def export_hf(config: RunConfig, folder: Path) -> Path:
+def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) -> Path:
+    """Without `packed`, quantized weights stay packed, but a checkpoint is written as its run writes `model/`."""
     require_vacant(folder)
     description, checkpoint = describe_model(config.model), config.model.checkpoint
     require_plain_towers(description)
     if description.task == "embedding" and description.vision is None:
         Pooling.read(description)  # It refuses modules whose weights the export would lose.
     portable, stop_ids = tokenizer_to_save(config.model, description)
-    card = export_card(config, description)
+    run = run_config_of(checkpoint) if checkpoint else None
+    if packed is None:
+        packed = run is None or run.quantization != config.quantization
     start_backend(config.sharding)
-    model, packed = resolve_model(config, description).build(), True
-    if checkpoint and (run := run_config_of(checkpoint)).quantization == config.quantization:
-        # Written as the run writes its model/: unpacked.
-        model, packed = model if run.trainer.lora else without_simulation(model), False
-    export_model(model, portable.tokenizer, folder, packed=packed, stop_ids=stop_ids, portable=portable, card=card)
+    plan = resolve_model(config, description)
+    with shared_draft(folder) as draft:
+        require_trained_head(plan)
+        model = plan.build()
+        if run and not packed and run.trainer.lora is None:
+            model = without_simulation(model)
+        origin, packed = origin_for(config.model, model), packed and bool(own_plan_of(model))
+        card = export_card(config, description, origin, packed=packed)
+        options = {"stop_ids": stop_ids, "portable": portable, "card": card, "origin": origin}
+        drift = write_model(model, portable.tokenizer, draft, folder, packed=packed, **options)  # type: ignore[arg-type]
+    notice(saved_message(folder, drift))
     return folder
 
 
@@ -45,18 +63,14 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     """`out` is the file if it ends in .gguf, and else the folder for it."""
     from elm.checkpoint.gguf.header import Header
     from elm.checkpoint.gguf.tokenizer import GgufTokenizer
-    from elm.checkpoint.gguf.writer import write_gguf
+    from elm.checkpoint.gguf.writer import gguf_drift, write_gguf
 
-    is_file = out.suffix.lower() == ".gguf"
-    if is_file:
-        _require_new(out)
-    else:
-        require_vacant(out)
-    if config.quantization is not None and config.quantization.dtype != "none":
-        warn("The weights are rounded twice, by `quantization` and by --gguf-type. quantization=none avoids it.")
+    is_file, (bits, tolerance) = out.suffix.lower() == ".gguf", _GGUF_TYPES[kind]
+    (require_new_file if is_file else require_vacant)(out)
+    config = _rounded_once(config, bits)
     description = _describe_text_model(config.model)
     header = Header.of(description)
-    chat = load_chat(config.model, description)
+    chat = trained_chat(config.model, description)
     portable = PortableTokenizer.of(chat, trained_spellings(config.model, chat))
     tokenizer = GgufTokenizer.of(portable.tokenizer, header.architecture.name)
     stop_ids = new_stop_ids(config.model, description, chat)
@@ -65,14 +79,39 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
         notice(f"Chose loader.param_dtype={exact}, which does not round the stored weights.")
         config = config.model_copy(update={"loader": config.loader.model_copy(update={"param_dtype": exact})})
     start_backend(config.sharding)
-    model = resolve_model(config, description).build()
-    if not is_file:
-        with atomic_folder(out) as draft:
-            write_gguf(model, header, tokenizer, draft / f"model-{kind}.gguf", kind, stop_ids)
-        return out / f"model-{kind}.gguf"
-    with atomic_file(out) as draft:
-        write_gguf(model, header, tokenizer, draft, kind, stop_ids)
-    return out
+    plan = resolve_model(config, description)
+    made = origin_of(description.repository)
+    if rounds_back(packed_bits := adapted_bits(plan.abstract()) or (made and made.packed_bits) or None, bits):
+        raise ConfigError(
+            f"--gguf-type {kind} would round away much of what this model learned, since it was trained on "
+            f"{packed_bits}-bit weights. Choose a type with more bits, or write the adapter with --format gguf-lora."
+        )
+    file = out if is_file else out / f"model-{kind}.gguf"
+    with (file_output if is_file else folder_output)(out) as draft:
+        model, written = plan.build(), draft if is_file else draft / file.name
+        write_gguf(model, header, tokenizer, written, kind, stop_ids)
+        require_near(drift := gguf_drift(model, written), tolerance, file)
+        if not is_file:
+            write_record(draft, origin_for(config.model, model, "gguf"))
+    notice(saved_message(file, drift))
+    return file
+
+
+def _rounded_once(config: RunConfig, bits: int) -> RunConfig:
+    """After QLoRA, merge the adapter into the original base where the file's type would round the trained one back."""
+    model, asked = config.model, config.quantization
+    made = origin_of(Repository(model.name_or_path, model.revision))
+    run = lora_run_of(model) if model.adapter is None and model.checkpoint is None else None
+    if run and made and made.quantization and rounds_back(made.packed_bits, bits):
+        config = config.model_copy(update={"model": adapter_section(run)})
+    elif asked is None or asked.dtype == "none" or asked.simulate:
+        return config
+    elif not (model.adapter or model.checkpoint) or not rounds_back(bits_of(asked.dtype), bits):
+        if not (model.adapter or model.checkpoint or (made and made.packed_bits)):
+            notice("The file has the values that `quantization` rounds to. Leave that out to round only once.")
+        return config
+    notice("Rounding the packed base again would lose much of the adapter, so it is merged into the original base.")
+    return config.model_copy(update={"quantization": QuantizationConfig(dtype="none")})
 
 
 def export_gguf_lora(config: RunConfig, out: Path) -> Path:
@@ -80,7 +119,7 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
     from elm.checkpoint.gguf.header import Header
     from elm.checkpoint.gguf.lora import write_lora
 
-    _require_new(out)
+    require_new_file(out)
     if config.model.adapter is None:
         raise ConfigError("is not set, and --format gguf-lora writes it. Name a run's adapter/.", "model.adapter")
     if config.model.checkpoint is not None:
@@ -90,7 +129,7 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
     has_own_template = _has_own_template(config.model, description, adapter)
     start_backend(config.sharding)
     model = resolve_model(config, description).abstract()
-    with atomic_file(out) as draft:
+    with file_output(out) as draft:
         write_lora(model, adapter, architecture, draft)
     if has_own_template:
         warn(f"The adapter has its own chat template. Give llama.cpp its {TEMPLATE_FILE} as --chat-template-file.")
@@ -109,11 +148,6 @@ def _has_own_template(model: ModelConfig, description: Description, adapter: Rep
         return False
     base = load_stored_tokenizer(model.model_copy(update={"adapter": None}), description.repository)
     return template != base.chat_template
-
-
-def _require_new(file: Path) -> None:
-    if file.exists():
-        raise CheckpointError(f"{file} already exists. Choose another name, or remove it.")
 
 
 def _describe_text_model(config: ModelConfig) -> Description:

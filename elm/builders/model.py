@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from elm.builders.calibration import calibrate, calibration_samples
 from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader, rounds_activations
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
+from elm.builders.origin import require_own_base
 from elm.builders.saving import save_model
 from elm.builders.weights import open_checkpoint, packed_layers, tensors_to_load
 from elm.checkpoint.adapter_folder import open_adapter, require_trainable
@@ -24,6 +25,7 @@ from elm.checkpoint.carried import announce_towers
 from elm.checkpoint.importers import importer_of
 from elm.checkpoint.load import load_weights
 from elm.checkpoint.names import as_stored
+from elm.checkpoint.quantized import declare_fixed_adapters
 from elm.checkpoint.source import TensorSource, fingerprint
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
@@ -65,6 +67,8 @@ class ModelPlan:
     """As `trainer.frozen`."""
     dropout: DropoutRates = field(default_factory=DropoutRates)
     calibration: Sequence[Batch] = ()
+    repacked: Callable[[], TensorSource] | None = None
+    """Gives the weights in place of the checkpoint's own, which would not survive quantization."""
 
     def abstract(self, lora: LoraConfig | None = None) -> Model:
         """The model with shapes in place of weights."""
@@ -82,6 +86,8 @@ class ModelPlan:
             if importer is not None and importer.rounds_activations:
                 notice_once(f"{description.repository.name} also asks for 8-bit activations. elm does not round them.")
             source = open_checkpoint(description)
+            require_own_base(self.config, description.repository, source)
+            source = self.repacked() if self.repacked else source
             description = as_stored(description, source)
             announce_towers(description)
         description = replace(description, save=partial(save_model, self.config))
@@ -125,7 +131,7 @@ class ModelPlan:
         for weight in saved:
             weight.set_value(jax.ShapeDtypeStruct(weight.get_value().shape, weight.get_value().dtype))
         description = model.description
-        base = None if self.config.from_scratch else open_checkpoint(description)
+        base = None if self.config.from_scratch else self.repacked() if self.repacked else open_checkpoint(description)
         if (source := tensors_to_load(partial(self._as_stored, description), description, base, None)) is None:
             initialize(model, self.layout, self.seed)
         else:
@@ -181,6 +187,7 @@ class ModelPlan:
         model = model_class(description)(description, runtime)
         if not self.config.from_scratch and (packed := packed_layers(model, source)):
             apply_plan(model, packed)
+            declare_fixed_adapters(model)
         return model
 
 
@@ -217,9 +224,12 @@ def resolve_on_layout(
     plan = replace(plan, int8_activations=rounds_activations(config, training=training), calibration=samples)
     if training:
         plan = replace(plan, trains=True, frozen=trainer.frozen, dropout=dropout)
+    from elm.builders.repacking import with_adapter_kept  # It builds on this module.
+
+    plan = with_adapter_kept(config, plan)
     if config.model.checkpoint is None:
         return plan
-    from elm.builders.run_checkpoint import CheckpointPlan  # It builds on this module, and imports Orbax.
+    from elm.builders.run_checkpoint import CheckpointPlan  # So does this one, which also imports Orbax.
 
     step = CheckpointPlan.of(plan, config.model.checkpoint)
     if training:

@@ -13,7 +13,7 @@ from elm.builders.vision import with_trained_vision
 from elm.checkpoint.run_store import open_store
 from elm.checkpoint.steps import being_read, require_whole, step_checksums
 from elm.config import LoraConfig, RunConfig
-from elm.config.checkpoints import is_checkpoint, run_config_of
+from elm.config.runs import is_checkpoint, run_config_of
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
 from elm.models.base import Model

@@ -19,12 +19,13 @@ from elm.checkpoint.adapter_tensors import (
     fused_factor_name,
     table_factor_name,
 )
+from elm.checkpoint.effective import fetch
 from elm.checkpoint.export import generation_config
 from elm.checkpoint.task_files import task_config
-from elm.checkpoint.tensors import fetch, stored_tensors
+from elm.checkpoint.tensors import stored_tensors
 from elm.checkpoint.writer import CARD, write_json, write_safetensors
 from elm.data.new_tokens import TOKENS_FILE
-from elm.files import atomic_folder
+from elm.data.tokenizer import TEMPLATE_FILE
 from elm.layers.linear import Linear
 from elm.layers.moe import ExpertMatrices
 from elm.layers.weights import Saved
@@ -33,6 +34,8 @@ from elm.models.lora import adapted_parts
 from elm.models.parameters import Part
 from elm.models.targets import experts_path, fused_name, modules_named
 from elm.parallel.hosts import is_primary
+from elm.results.output import folder_output, write_record
+from elm.results.record import Origin, source_of
 
 Tensors = Iterator[tuple[str, np.ndarray]]
 # By a layer's experts and their fused parameter: its projections, each with the layer's place in its stack.
@@ -47,14 +50,19 @@ def export_adapter(
     tokenizer: Any = None,
     stop_ids: Collection[int] = (),
     card: str | None = None,
+    template: str | None = None,
+    origin: Origin | None = None,
 ) -> None:
-    """The `tokenizer` is saved where tokens were added, with a generation config that stops at `stop_ids`."""
+    """The `tokenizer` is saved where tokens were added, with a generation config that stops at `stop_ids`.
+
+    `template` is the chat template that it was trained with, if that is not its base's.
+    """
     description, fused = model.description, _fused_parameters(model)
     tensors = dict([*_single_factors(model), *_fused_factors(model, fused), *_whole_weights(model)])
     config = _config(model, fused)
     if not is_primary():
         return
-    with atomic_folder(folder, replace=replace) as draft:
+    with folder_output(folder, replace=replace) as draft:
         write_safetensors(draft / WEIGHTS_FILE, {name: np.ascontiguousarray(each) for name, each in tensors.items()})
         write_json(draft / CONFIG_FILE, config)
         if card is not None:
@@ -65,6 +73,9 @@ def export_adapter(
                 write_json(draft / HEAD_FILE, {"problem_type": problem})
         if description.tokens.additions or description.tokens.rows:
             _write_tokens(model, draft, tokenizer, stop_ids)
+        if template is not None:
+            (draft / TEMPLATE_FILE).write_text(template, encoding="utf-8")
+        write_record(draft, origin or Origin(kind="adapter", bases=(source_of(description.repository),)))
 
 
 def _write_tokens(model: Model, folder: Path, tokenizer: Any, stop_ids: Collection[int]) -> None:
@@ -85,7 +96,7 @@ def _config(model: Model, fused: Fused) -> dict[str, Any]:
         "peft_type": "LORA",
         "task_type": TASK_TYPES[model.task],
         "base_model_name_or_path": description.repository.name,
-        "revision": description.repository.revision,
+        "revision": description.repository.commit if description.repository.is_on_hub else None,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         # PEFT refuses dropout in an adapter that has target_parameters.

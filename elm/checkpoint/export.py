@@ -1,8 +1,8 @@
-"""Write a model as a Hugging Face folder, with any adapter merged in."""
+"""Write a model as a Hugging Face folder. An adapter is merged into plain weights, and stays beside packed ones."""
 
 import shutil
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,96 +12,112 @@ import numpy as np
 from elm.checkpoint.carried import carried_tensors
 from elm.checkpoint.dense import without_dense
 from elm.checkpoint.layout import Spelling, keeps_wrapper
-from elm.checkpoint.load import bindings, check_tensors, load_weights
-from elm.checkpoint.names import as_stored, renamed_for
-from elm.checkpoint.quantized import CONFIG_KEY, plan_to_json, stored_plan
+from elm.checkpoint.names import as_stored
+from elm.checkpoint.quantized import CONFIG_KEY, declare_fixed_adapters, plan_to_json, stored_plan
+from elm.checkpoint.read_back import drift_from, require_near, saved_message
 from elm.checkpoint.source import open_weights
 from elm.checkpoint.task_files import copy_pooling, task_config, unused_pooler, with_padding
 from elm.checkpoint.tensors import model_tensors
 from elm.checkpoint.writer import CARD, PROCESSOR_FILES, write_json, write_weights
-from elm.console import notice, warn
+from elm.console import notice
 from elm.data.portable import PortableTokenizer
 from elm.data.tokenizer import TEMPLATE_FILE
 from elm.errors import CheckpointError
 from elm.hub import Repository
-from elm.models.base import Model, shallow_copy
+from elm.models.base import Model
 from elm.models.config_json import config_fields
 from elm.models.description import Description, describe
-from elm.models.footprint import weight_bytes
-from elm.models.lora import adapted_parts
-from elm.models.quantizer import apply_plan, own_plan_of
-from elm.parallel.hardware import device_memory
-from elm.parallel.hosts import is_primary, on_any_host, shared_draft, to_host, wait_for_all
+from elm.models.quantizer import QuantPlan, apply_plan, own_plan_of
+from elm.models.sentence_transformers import reranker_files
+from elm.parallel.hosts import is_primary, shared_draft, wait_for_all
+from elm.results.output import write_record
+from elm.results.record import Origin, source_of
 
 # The largest relative distance between the logits before and after. Only merging or unpacking causes any.
 _TOLERANCE = {4: 1e-3, 2: 0.1}
-# The share of a device that a model and its copy may fill. A run's rollouts still hold their pool.
-_READ_BACK_SHARE = 0.7
 
 
-def export_model(
+def export_model(model: Model, tokenizer: Any, folder: Path, *, replace: bool = False, **options: Any) -> float | None:
+    """`write_model` as a whole output. Returns how far its logits are from the model's."""
+    with shared_draft(folder, replace=replace) as draft:
+        drift = write_model(model, tokenizer, draft, folder, **options)
+    notice(saved_message(folder, drift))
+    return drift
+
+
+def write_model(
     model: Model,
     tokenizer: Any,
+    draft: Path,
     folder: Path,
     *,
-    replace: bool = False,
     packed: bool = True,
     stop_ids: Collection[int] = (),
     portable: PortableTokenizer | None = None,
     card: str | None = None,
+    origin: Origin | None = None,
 ) -> float | None:
-    """Write the folder atomically, read it back if there is room, and return how far its logits are from the model's.
+    """Fill the draft of `folder`, read it back if there is room, and return how far its logits are from the model's.
 
     Quantized layers stay packed, or with `packed=False` are written as the values that they stand for.
     `stop_ids` are the tokens with which the model's texts end. The saved tokenizer is checked against `portable`.
     """
-    require_plain_towers(model.description)
-    plan = own_plan_of(model) if packed else {}
-    config = {key: value for key, value in model.description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
-    config |= task_config(model.description)
-    reads_last_token = model.description.labels and model.description.spec.causal
+    description = model.description
+    require_plain_towers(description)
+    plan = exportable(model, own_plan_of(model)) if packed else {}
+    config = {key: value for key, value in description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
+    config |= task_config(description)
+    reads_last_token = description.labels and description.spec.causal
     if reads_last_token and tokenizer is not None and config.get("pad_token_id") in (None, *stop_ids):
-        tokenizer = with_padding(tokenizer, stop_ids, model.description.spec.vocab_size)
+        tokenizer = with_padding(tokenizer, stop_ids, description.spec.vocab_size)
         config["pad_token_id"] = tokenizer.pad_token_id
-    config |= {"dtype": model.runtime.param_dtype.name} | ({CONFIG_KEY: plan_to_json(plan)} if plan else {})
-    tolerance = _TOLERANCE[min(model.runtime.dtype.itemsize, model.runtime.param_dtype.itemsize)]
-    with shared_draft(folder, replace=replace) as draft:
-        spelling = Spelling(model.description)
-        tensors = ((spelling(name), value) for name, value in model_tensors(model, plan))
-        if is_primary():
-            own = without_dense(tensors, model.description, draft)
-            write_weights(draft, chain(own, unused_pooler(model), carried_tensors(model)))
-            config = _without_remote_code(model.description, _rewrapped(model.description, config))
-            write_json(draft / "config.json", config)
-            if card is not None:
-                (draft / CARD).write_text(card, encoding="utf-8", errors="replace")
-            if model.task == "embedding" and model.description.vision is None:
-                copy_pooling(model.description, draft)
-            if model.description.generates:
-                ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
-                if generation := generation_config(model.description, ends):
-                    write_json(draft / "generation_config.json", generation)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(draft)
-            if keeps_wrapper(model.description) or model.description.reads_media:
-                _copy_processor(model.description.repository, draft)
-                _override_processor(draft, model.description.processor_overrides)
-        else:
-            deque(tensors, maxlen=0)  # Each tensor is gathered from all hosts.
-        wait_for_all()
+    config |= {"dtype": model.runtime.param_dtype.name} | ({CONFIG_KEY: plan_to_json(model, plan)} if plan else {})
+    if is_primary():
+        write_weights(draft, without_dense(export_tensors(model, plan), description, draft))
+        write_json(draft / "config.json", _without_remote_code(description, _rewrapped(description, config)))
+        if card is not None:
+            (draft / CARD).write_text(card, encoding="utf-8", errors="replace")
+        if model.task == "embedding" and description.vision is None:
+            copy_pooling(description, draft)
+        elif description.is_decoder or len(description.labels) == 1:
+            for name, content in reranker_files(description.repository, is_causal=description.is_decoder).items():
+                (draft / name).parent.mkdir(exist_ok=True)
+                write_json(draft / name, content)
+        if description.generates:
+            ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
+            if generation := generation_config(description, ends):
+                write_json(draft / "generation_config.json", generation)
         if tokenizer is not None:
-            (portable or PortableTokenizer(tokenizer)).check_saved(draft)
-        drift = _drift(model, draft)
-        if drift is None:
-            outcome = "Two copies do not fit in memory, so only the names and shapes of its tensors were read back."
-        else:
-            outcome = f"Read back, its logits are within {drift:.1e} of the model's."
-        if plan and adapted_parts(model):
-            warn("The adapter was merged into the quantized base and rounded again, which moves the logits.")
-        elif drift is not None and not drift <= tolerance:
-            raise CheckpointError(f"{folder} was not written: read back, its logits were off by {drift:.2%}.")
-    notice(f"Saved {folder}. {outcome}")
+            tokenizer.save_pretrained(draft)
+        if keeps_wrapper(description) or description.reads_media:
+            _copy_processor(description.repository, draft)
+            _override_processor(draft, description.processor_overrides)
+        write_record(draft, origin or Origin(kind="model", bases=(source_of(description.repository),)))
+    else:
+        deque(model_tensors(model, plan), maxlen=0)  # Each tensor is gathered from all hosts.
+    wait_for_all()
+    if tokenizer is not None:
+        (portable or PortableTokenizer(tokenizer)).check_saved(draft)
+    drift = _drift(model, draft)
+    require_near(drift, _TOLERANCE[min(model.runtime.dtype.itemsize, model.runtime.param_dtype.itemsize)], folder)
     return drift
+
+
+def export_tensors(model: Model, plan: QuantPlan) -> Iterator[tuple[str, np.ndarray]]:
+    """Every tensor of an export, under the name that the model's checkpoint gave it."""
+    spelling = Spelling(model.description)
+    own = ((spelling(name), value) for name, value in model_tensors(model, plan))
+    return chain(own, unused_pooler(model), carried_tensors(model))
+
+
+def exportable(model: Model, plan: QuantPlan) -> QuantPlan:
+    """The plan without the layers whose trained rows or factors cannot stay beside packed weights."""
+    unpacked = {
+        part.paths[0]
+        for part in model.vocabulary_parts()
+        if part.module.token_rows is not None or (part.module.lora is not None and part.module.lora.is_table)
+    }
+    return {path: scheme for path, scheme in plan.items() if path not in unpacked}
 
 
 def require_plain_towers(description: Description) -> None:
@@ -170,22 +186,9 @@ def _stop_ids(description: Description, generation: dict[str, Any]) -> list[int]
 
 
 def _drift(model: Model, folder: Path) -> float | None:
-    """None where the folder's weights would not fit beside the model's, as after QLoRA on a full card."""
-    # Rounded activations would hide a small fault, or look like one.
-    model = shallow_copy(model)
-    model.set_runtime(int8_activations=False)
     repository = Repository(str(folder))
     source = open_weights(repository)
     written = type(model)(as_stored(describe(repository, model.task), source), model.runtime)
     apply_plan(written, stored_plan(written.description))
-    layout = model.runtime.layout
-    both = weight_bytes(model, layout) + weight_bytes(written, layout)
-    if on_any_host(both > _READ_BACK_SHARE * device_memory(layout.mesh.devices.flat[0])):
-        source = renamed_for(written, source)
-        for binding in bindings(written.parameters()):
-            check_tensors(binding.shapes(source), source)
-        return None
-    load_weights(written, source)
-    probe = model.probe()
-    before, after = (to_host(each(**probe)[0]) for each in (model, written))
-    return float(np.linalg.norm(after - before) / np.linalg.norm(before))
+    declare_fixed_adapters(written)
+    return drift_from(model, written, source)

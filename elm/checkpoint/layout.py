@@ -4,13 +4,13 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from elm.checkpoint.quantized import CODES, SCALES, ZEROS
+from elm.checkpoint.quantized import ADAPTER_PARTS, CODES, SCALES, ZEROS
 from elm.checkpoint.source import TensorSource
 from elm.models.description import Description, Storage
 from elm.models.rules import Rule
 
 _NUMBER = re.compile(r"(?<=\.)(\d+|\{layer\}|\{expert\})(?=\.)")
-_OWN_PACKED = tuple(f".weight{ending}" for ending in (CODES, SCALES, ZEROS))
+_OWN_PACKED = (*(f".weight{ending}" for ending in (CODES, SCALES, ZEROS)), *ADAPTER_PARTS)
 
 
 def template_of(name: str) -> str:

@@ -3,17 +3,24 @@
 from collections import defaultdict
 from typing import Any
 
+from elm.layers.linear import Matrix
+from elm.models.base import Model
 from elm.models.description import Description
+from elm.models.parameters import split_runs
 from elm.models.quantizer import QuantPlan
 from elm.quant.packed import Packed, scheme_named
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 added fixed adapters. A folder that has none is written as version 1."""
 CONFIG_KEY = "quantization_config"
 # Added to a weight's name. With no tensor under the plain name, no other loader takes codes for weights.
 CODES, SCALES, ZEROS, ORDER = "_codes", "_scales", "_zeros", "_order"
+# The attributes of a `Matrix` that hold its fixed adapter, which are also the last parts of their tensors' names.
+ADAPTER_PARTS = ("adapter_a", "adapter_b", "adapter_gain")
 
 
-def plan_to_json(plan: QuantPlan) -> dict[str, Any]:
+def plan_to_json(model: Model, plan: QuantPlan) -> dict[str, Any]:
+    """The `quantization_config` of an export in which the layers of `plan` are packed."""
     modules = defaultdict(list)
     for path, scheme in plan.items():
         modules[scheme].append(path)
@@ -21,7 +28,31 @@ def plan_to_json(plan: QuantPlan) -> dict[str, Any]:
         {"dtype": scheme.format.name, "block_size": scheme.block_size, "modules": paths}
         for scheme, paths in modules.items()
     ]
-    return {"quant_method": "elm", "format_version": FORMAT_VERSION, "groups": groups}
+    adapted = defaultdict(list)
+    for part in (part for part in model.parts() if part.paths[0] in plan):
+        if shape := _adapter_shape(part.module):
+            adapted[shape] += part.paths
+    adapters = [{"rank": rank, "has_gain": gain, "modules": paths} for (rank, gain), paths in adapted.items()]
+    stored = {"quant_method": "elm", "format_version": 1, "groups": groups}
+    return stored | {"format_version": 2, "adapters": adapters} if adapters else stored
+
+
+def _adapter_shape(module: Matrix) -> tuple[int, bool] | None:
+    """The rank of its fixed adapter and its `lora` together, and whether either is DoRA."""
+    rank = 0 if module.adapter_b is None else module.adapter_b.get_value().shape[-1]
+    has_gain = module.adapter_gain is not None
+    if module.lora is not None:
+        rank, has_gain = rank + module.lora.rank, has_gain or module.lora.magnitude is not None
+    return (rank, has_gain) if rank else None
+
+
+def declare_fixed_adapters(model: Model) -> None:
+    """Give an abstract model the adapters that its checkpoint keeps beside packed weights."""
+    for group in _own_settings(model.description).get("adapters", ()):
+        paths = set(group["modules"])
+        split_runs(model, model.description, {f"{path}.weight" for path in paths})
+        for part in [part for part in model.parts() if part.paths[0] in paths]:
+            part.module.declare_fixed_adapter(group["rank"], has_gain=group["has_gain"])
 
 
 def stored_parts(weight: Packed) -> dict[str, Any]:
@@ -32,11 +63,13 @@ def stored_parts(weight: Packed) -> dict[str, Any]:
 
 def stored_plan(description: Description) -> QuantPlan:
     """The layers that elm itself packed. For another tool's, ask its importer."""
-    stored = description.config.get(CONFIG_KEY) or {}
-    if stored.get("quant_method") != "elm":
-        return {}
     return {
         path: scheme_named(group["dtype"], group["block_size"])
-        for group in stored["groups"]
+        for group in _own_settings(description).get("groups", ())
         for path in group["modules"]
     }
+
+
+def _own_settings(description: Description) -> dict[str, Any]:
+    stored = description.config.get(CONFIG_KEY) or {}
+    return stored if stored.get("quant_method") == "elm" else {}

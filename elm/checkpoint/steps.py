@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from elm.checkpoint.checksums import changed_files, checksums
 from elm.console import warn
 from elm.errors import CheckpointError
 from elm.files import lock_file
+from elm.results.checksums import changed_files, checksums
 
 _CHECKSUMS = "checksums.json"
 _PROGRESS = "progress/metadata"
@@ -42,7 +42,7 @@ def commit_step(folder: Path, step: int, keep: int | None, best: int | None) -> 
     draft.rename(folder / str(step))
     _flush_to_disk(folder)
     for old in saved_steps(folder)[:-keep] if keep else []:
-        if old != best:
+        if old != best and not _has_other_files(folder / str(old)):
             _remove_unless_read(folder, old)
 
 
@@ -53,6 +53,13 @@ def being_read(checkpoint: Path) -> Iterator[None]:
         with suppress(OSError):  # The checks that follow name a file that is missing.
             fcntl.flock(stack.enter_context((checkpoint / _PROGRESS).open()), fcntl.LOCK_SH)
         yield
+
+
+def _has_other_files(checkpoint: Path) -> bool:
+    """Whether the user has put any into it. Version 1 did not list its own."""
+    own = step_checksums(checkpoint)
+    found = (path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
+    return bool(own) and any(name not in own and name != _CHECKSUMS for name in found)
 
 
 def _remove_unless_read(folder: Path, step: int) -> None:

@@ -6,22 +6,20 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from flax import nnx
 
+from elm.checkpoint.effective import OWNER, fetch, merged_weight, packed_tensors
+from elm.checkpoint.finite import checked_cast, require_finite
 from elm.checkpoint.layout import for_export
-from elm.checkpoint.quantized import stored_parts
+from elm.checkpoint.quantized import ADAPTER_PARTS
 from elm.layers.linear import Matrix
-from elm.layers.lora import SHORTEST
 from elm.layers.moe import MoE
 from elm.layers.weights import stack_shape
 from elm.models.base import Model, shallow_copy
+from elm.models.description import Description
 from elm.models.parameters import Parameter, parameters_of
 from elm.models.quantizer import QuantPlan
-from elm.ops.matmul.stored import dense
-from elm.parallel.hosts import to_host
-from elm.quant.packed import Packed, pack
 
 
 class _Piece(NamedTuple):
@@ -41,21 +39,18 @@ def model_tensors(model: Model, packed: QuantPlan = MappingProxyType({})) -> Ite
     Merging and unpacking give fp32, which is rounded to the parameters' type.
     """
     plain = []
-    for parameter in parameters_of(with_own_factors(model), for_export(model.description)):
+    for parameter in _own_parameters(model, for_export(model.description)):
         if parameter.names[0].removesuffix(".weight") not in packed:
             plain.append(parameter)
             continue
         for place, name in zip(np.ndindex(stack_shape(parameter.variable)), parameter.names, strict=True):
-            weight = _effective_weight(parameter.module, place)
-            weight = weight if isinstance(weight, Packed) else pack(weight, packed[name.removesuffix(".weight")])
-            for ending, part in stored_parts(weight).items():
-                yield name + ending, np.asarray(part)
+            yield from packed_tensors(parameter.module, place, name, packed[name.removesuffix(".weight")]).items()
     yield from _assembled(plain, partial(_values, dtype=model.runtime.param_dtype))
 
 
 def layer_tensors(model: Model) -> Iterator[tuple[Parameter, int | None, np.ndarray]]:
     """The weights that the model computes with, as elm holds them, unrounded. A layer's experts are one array."""
-    for parameter in parameters_of(with_own_factors(model), model.description):
+    for parameter in _own_parameters(model, model.description):
         places = np.ndindex(stack_shape(parameter.variable))
         pieces = [_Piece(parameter, place, name) for place, name in zip(places, parameter.names, strict=True)]
         layers = parameter.layers or (None,)
@@ -67,7 +62,11 @@ def layer_tensors(model: Model) -> Iterator[tuple[Parameter, int | None, np.ndar
 
 def stored_tensors(parameters: Iterable[Parameter]) -> Iterator[tuple[str, np.ndarray]]:
     """Plain weights as they are, with no adapter merged in."""
-    return _assembled(parameters, lambda piece: fetch(piece.parameter.variable.get_value(), piece.place))
+
+    def read(piece: _Piece) -> np.ndarray:
+        return require_finite(fetch(piece.parameter.variable.get_value(), piece.place), piece.name, OWNER)
+
+    return _assembled(parameters, read)
 
 
 def with_own_factors(model: Model) -> Model:
@@ -105,33 +104,14 @@ def _assemble(pieces: list[_Piece], read: Reader) -> np.ndarray:
 def _values(piece: _Piece, dtype: np.dtype | None) -> np.ndarray:
     module, attribute = piece.parameter[:2]
     if isinstance(module, Matrix) and attribute == "weight":
-        return np.asarray(dense(_effective_weight(module, piece.place)), dtype)
-    values = fetch(piece.parameter.variable.get_value(), piece.place)
+        values = merged_weight(module, piece.place, piece.name, dtype)
+    else:
+        values = np.asarray(fetch(piece.parameter.variable.get_value(), piece.place))
+    require_finite(values, piece.name, OWNER)
     # The few other parameters that are held in fp32, such as rates of decay, need all of it.
-    return np.asarray(values, dtype if attribute in ("weight", "bias") else None)
+    return checked_cast(values, dtype, piece.name) if dtype is not None and attribute in ("weight", "bias") else values
 
 
-def _effective_weight(module: Matrix, place: tuple[int, ...]) -> Any:
-    weight = jax.tree.map(partial(fetch, place=place), module.weight.get_value())
-    if module.simulated is not None:
-        weight = pack(weight, module.simulated)
-    if module.lora is None and module.token_rows is None:
-        return weight
-    weight = np.array(dense(weight), np.float32)
-    if (lora := module.lora) is not None:
-        weight += lora.scale * (fetch(lora.b.get_value(), place) @ fetch(lora.a.get_value(), place))
-        if lora.magnitude is not None:
-            lengths = np.linalg.norm(weight, axis=0 if lora.is_table else 1, keepdims=True)
-            weight *= fetch(lora.magnitude.get_value(), place).reshape(lengths.shape) / lengths.clip(SHORTEST)
-    if (rows := module.token_rows) is not None:
-        weight[list(rows.ids)] = fetch(rows.values.get_value(), ())
-    return weight
-
-
-def fetch(array: jax.Array, place: tuple[int, ...]) -> np.ndarray:
-    """Bring a weight, or one layer or expert of a stacked one, to the host."""
-    if not place:
-        return to_host(array)
-    # On one CPU device this is a view, while a slice would be a copy.
-    on_host = len(array.devices()) == 1 and next(iter(array.devices())).platform == "cpu"
-    return np.asarray(array)[place] if on_host else to_host(array[place])
+def _own_parameters(model: Model, description: Description) -> Iterator[Parameter]:
+    """A fixed adapter is written with its weight, and not by itself."""
+    return (each for each in parameters_of(with_own_factors(model), description) if each.attribute not in ADAPTER_PARTS)

@@ -1,11 +1,12 @@
 """The arguments that commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from elm.config import RunConfig
+from elm.config.document import COMMAND_LINE, Document
 from elm.config.load import compose_run, validate_run
 from elm.config.values import output_path
 from elm.errors import ConfigError
@@ -13,7 +14,9 @@ from elm.errors import ConfigError
 
 def add_config(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "config", metavar="CONFIG", help="a YAML or JSON file, a hub id, a model's folder or a run's checkpoint"
+        "config",
+        metavar="CONFIG",
+        help="a YAML or JSON file, a hub id, or the folder of a model, a run or a checkpoint",
     )
     parser.add_argument(
         "overrides",
@@ -22,6 +25,12 @@ def add_config(parser: ArgumentParser) -> None:
         default=[],
         help="a setting such as trainer.learning_rate=1e-4, or a preset such as quantization=nf4",
     )
+
+
+def add_model(parser: ArgumentParser) -> None:
+    """For a command that uses a model, and so takes a training config to mean its result."""
+    add_config(parser)
+    parser.add_argument("--base", action="store_true", help="use the model that the config's run began with")
 
 
 def output_argument(text: str) -> Path:
@@ -41,3 +50,22 @@ def open_config(config: str, overrides: Sequence[str]) -> Iterator[RunConfig]:
     document = compose_run(config, overrides)
     with document.locating_errors():
         yield validate_run(document)
+
+
+@contextmanager
+def open_model(arguments: Namespace) -> Iterator[RunConfig]:
+    """`open_config`, with the model that the command line means."""
+    document = compose_run(arguments.config, arguments.overrides)
+    with document.locating_errors():
+        yield meant_model(document, validate_run(document), base=arguments.base)
+
+
+def meant_model(document: Document, config: RunConfig, *, base: bool = False, as_adapter: bool = False) -> RunConfig:
+    from elm.builders.result import NAMING_KEYS, with_meant_model
+
+    named = any(is_on_command_line(document, "model", key) for key in NAMING_KEYS)
+    return with_meant_model(config, base=base, named=named, as_adapter=as_adapter)
+
+
+def is_on_command_line(document: Document, *key: str) -> bool:
+    return document.origin(key) == COMMAND_LINE

@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from elm.cli.trained import mention_trained_model
 from elm.config import RunConfig
 
 if TYPE_CHECKING:
@@ -40,6 +39,5 @@ def inference_plan(config: RunConfig) -> "InferencePlan":
     from elm.builders.backend import start_backend
     from elm.builders.inference import resolve_inference
 
-    mention_trained_model(config, "runs")
     start_backend(config.sharding)
     return resolve_inference(config)

@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from elm.config.checkpoints import document_of, is_checkpoint, with_checkpoints_opened
 from elm.config.document import COMMAND_LINE, Document, Key, map_leaves, merged, nested
 from elm.config.dump import as_tree
 from elm.config.other_tools import tool_of
 from elm.config.overrides import parse_override
 from elm.config.presets import compose
 from elm.config.reading import SUFFIXES, read_document
+from elm.config.runs import document_of, with_runs_opened, without_spent_settings
 from elm.config.schema.run import RunConfig
 from elm.config.validation import validate
 from elm.errors import ConfigError
@@ -23,14 +23,14 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 
 
 def load_config(config: ConfigSource, *overrides: str) -> RunConfig:
-    """Compose and validate a YAML or JSON file, a dict, a hub id or a checkpoint folder, with Hydra overrides."""
+    """Compose and validate a YAML or JSON file, a dict, a hub id, or a model's or run's folder, with overrides."""
     if isinstance(config, RunConfig) and not overrides:
         return config
     return validate_run(compose_run(config, overrides))
 
 
 def validate_run(document: Document) -> RunConfig:
-    return with_checkpoints_opened(validate(document, RunConfig))
+    return with_runs_opened(without_spent_settings(validate(document, RunConfig), document))
 
 
 def compose_run(config: ConfigSource, overrides: Sequence[str]) -> Document:
@@ -57,8 +57,8 @@ def read_source(config: ConfigSource) -> Document:
         given = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
         return Document(map_leaves(_python_value, given))
     path = Path(config)
-    if is_checkpoint(path):
-        return document_of(path)
+    if document := document_of(path):
+        return document
     if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on text too long for a name)
         if path.suffix.lower() in SUFFIXES:
             return _own_document(path)

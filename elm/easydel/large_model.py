@@ -3,10 +3,11 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from elm import builders
-from elm.config import ConfigSource, RunConfig, TrainerConfig, values
+from elm.config import ConfigSource, RunConfig, values
 from elm.config.dialect import unwrap
 from elm.config.dialect.editing import peek
 from elm.config.document import Document, Plain, map_leaves, merged
@@ -15,7 +16,8 @@ from elm.config.load import compose_document, read_source
 from elm.config.validation import validate
 from elm.config.values import untyped
 from elm.easydel.names import as_settings
-from elm.evaluate import Results, require_new_file, save_results
+from elm.evaluate import Results, save_results
+from elm.results.output import require_new_file
 
 PathLike = str | os.PathLike[str]
 
@@ -29,7 +31,7 @@ class eLargeModel:
         self._source = config
         self._model: Any = None
         self._tokenizer: Any = None
-        self._finished_run: TrainerConfig | None = None
+        self._finished_run: Path | None = None
 
     @classmethod
     def from_pretrained(cls, model_name_or_path: PathLike, task: str | None = None, **sections: Any) -> Self:
@@ -124,7 +126,12 @@ class eLargeModel:
 
     def build_model(self, force_rebuild: bool = False) -> Any:
         if self._model is None or force_rebuild:
-            self._model = builders.build_model(self._after_training(self._resolved()))
+            from elm.builders.backend import start_backend
+            from elm.builders.model import resolve_model
+
+            config = self._after_training(self._resolved())
+            start_backend(config.sharding)
+            self._model = resolve_model(config).build()
         return self._model
 
     def build_tokenizer(self, force_rebuild: bool = False) -> Any:
@@ -142,7 +149,7 @@ class eLargeModel:
         """Afterwards `build_model`, `build_esurge` and `eval` use the trained weights, until `set_model`."""
         self._model = None
         result = self.build_trainer(train_dataset, eval_dataset).train()
-        self._finished_run = self._resolved().trainer
+        self._finished_run = result.directory
         return result
 
     def eval(
@@ -164,9 +171,10 @@ class eLargeModel:
         return {"results": results}
 
     def _after_training(self, config: RunConfig) -> RunConfig:
-        if self._finished_run is None:
-            return config
-        return builders.with_trained_model(config.model_copy(update={"trainer": self._finished_run}))
+        from elm.builders.result import as_recorded, with_result
+
+        # EasyDeL's scripts build the model and then train or resume, so only this object's own run counts.
+        return as_recorded(config if self._finished_run is None else with_result(config, self._finished_run))
 
     def _set(self, section: str, **keys: Any) -> Self:
         return self.update_config({section: {name: value for name, value in keys.items() if value is not None}})

@@ -2,19 +2,24 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from elm.errors import ConfigError
-from elm.files import write_text
+from elm.results.output import file_output
+
+if TYPE_CHECKING:
+    from elm.data import Batches
 
 Metrics = dict[str, float]
 Results = dict[str, Metrics]
 """Each task's metrics. The first of them is the one that sweeps rank by."""
 
 
-def require_new_file(path: Path) -> None:
-    if path.exists() or not path.parent.is_dir():
-        raise ConfigError(f"{path} must be a new file in a folder that exists.")
+def with_row_counts(metrics: Metrics, batches: "Batches") -> Metrics:
+    """A score that left something out says how much."""
+    counts = {"cut": batches.summary.cut, "dropped": batches.summary.dropped}
+    return metrics | {name: count for name, count in counts.items() if count}
 
 
 def save_results(results: Results, path: Path) -> None:
-    write_text(path, json.dumps(results, indent=2) + "\n")
+    with file_output(path) as draft:
+        draft.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")

@@ -81,9 +81,10 @@ class HarnessModel(TemplateLM):
         prompts = [ids[(each.max_tokens or 0) - self.max_length :] for ids, each in zip(whole, params, strict=True)]
         _report_cuts([len(prompt) < len(ids) for prompt, ids in zip(prompts, whole, strict=True)])
         # Decoded here, since the engine's own text leaves out a character that was cut off, and the harness's does not.
+        engine = self._engine()
         texts = [
-            self.tokenizer.decode(result.outputs[0].token_ids, skip_special_tokens=True)
-            for result in self._engine().generate(prompts, params)
+            engine.intake.decode(result.outputs[0].token_ids, skip_special_tokens=True)
+            for result in engine.generate(prompts, params)
         ]
         return [
             postprocess_generated_text(text, list(each.stop), None) for text, each in zip(texts, params, strict=True)

@@ -14,6 +14,7 @@ from elm.data.packing import pack
 from elm.layers.inputs import Inputs
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import log_prob
+from elm.ops.finite import not_finite
 from elm.ops.token_chunks import map_tokens
 from elm.parallel.hosts import to_host
 
@@ -51,6 +52,8 @@ def log_likelihoods(
                 scored[places[index]] = True
         arrays = [layout.put(array, "batch") for array in (ids, positions, segments, targets, scored)]
         log_probs, greedy = map(to_host, _score(model, Inputs(*arrays[:3]), *arrays[3:]))
+        if np.isnan(log_probs[scored]).any():
+            raise not_finite("logits", model.runtime.dtype)
         for index, place in places.items():
             results[index] = (float(log_probs[place].sum(dtype=np.float64)), bool(greedy[place].all()))
     return results

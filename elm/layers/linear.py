@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from elm.layers.lora import Lora
+from elm.layers.lora import Lora, low_rank_product
 from elm.layers.token_rows import TokenRows
 from elm.layers.weights import Buffer, Constant, declare
 from elm.ops.lookup import look_up_rows
@@ -27,6 +27,10 @@ class Matrix(nnx.Module):
     """Whether `quantization.pattern` may choose it."""
     observer: Any = None
     """Calibration sets it, in a traced copy. It is called with the inputs."""
+    adapter_a: Any = None
+    adapter_b: Any = None
+    adapter_gain: Any = None
+    """A checkpoint may keep a fixed adapter beside a packed weight, which then stands for `gain * weight + b @ a`."""
 
     def __init__(self, shape: tuple[int, ...], axes: Axes, runtime: Runtime, std: float) -> None:
         self.runtime = runtime
@@ -39,16 +43,49 @@ class Matrix(nnx.Module):
         weight = self.weight.get_value()
         return weight if self.simulated is None else simulate(dense(weight), self.simulated)
 
+    def declare_fixed_adapter(self, rank: int, *, has_gain: bool) -> None:
+        *stack, outputs, inputs = self.weight.get_value().shape
+        *experts, output_axis, input_axis = self.weight.axes
+
+        def buffer(shape: tuple[int, ...], axes: Axes) -> Any:
+            return nnx.data(declare((*stack, *shape), jnp.float32, (*experts, *axes), "zeros", Buffer))
+
+        self.adapter_a = buffer((rank, inputs), (None, input_axis))
+        self.adapter_b = buffer((outputs, rank), (output_axis, None))
+        if has_gain:
+            self.adapter_gain = buffer((outputs,), (output_axis,))
+
+    def unpacked(self) -> Float[Array, "out in"]:
+        """The values that the checkpoint's weight stands for, without `lora`."""
+        weight = dense(self.stored())
+        if self.adapter_a is None:
+            return weight
+        a, b = (dense(factor.get_value()) for factor in (self.adapter_a, self.adapter_b))
+        gain = 1 if self.adapter_gain is None else self.adapter_gain.get_value()[:, None]
+        return gain * weight + jnp.matmul(b, a, precision="highest")
+
     def product(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
-        """`x @ weight.T`, without bias or adapter."""
-        return matmul(x, [self.stored()], self.weight.axes, self.runtime)[0]
+        """`x @ self.unpacked().T`, without bias or `lora`."""
+        return self._with_fixed_adapter(x, self._stored_product(x))
 
     def in_fp32(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
-        return self.finish(x, self.product(x))
+        return self.finish(x, self._stored_product(x))
+
+    def _stored_product(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
+        return matmul(x, [self.stored()], self.weight.axes, self.runtime)[0]
+
+    def _with_fixed_adapter(self, x: Float[Array, "... in"], product: Float[Array, "... out"]) -> Array:
+        if self.adapter_a is None:
+            return product
+        if self.adapter_gain is not None:
+            product = product * self.adapter_gain.get_value()
+        return product + low_rank_product(x, self.adapter_a, self.adapter_b, 1.0, self.runtime)
 
     def finish(self, x: Float[Array, "... in"], product: Float[Array, "... out"]) -> Float[Array, "... out"]:
+        """From the product with the stored weight to the layer's output."""
         if self.observer is not None:
             self.observer(x)
+        product = self._with_fixed_adapter(x, product)
         if self.lora is not None:
             product = self.lora.adapt(x, product, self)
         return product if self.token_rows is None else self.token_rows.in_logits(x, product, self.runtime)
@@ -107,7 +144,7 @@ class Linear(Matrix):
 
     def merged(self) -> Float[Array, "out in"]:
         """The weight unpacked and with its adapter added, for a product of another form than `x @ weight.T`."""
-        return dense(self.stored()) if self.lora is None else self.lora.merged(self)
+        return self.unpacked() if self.lora is None else self.lora.merged(self)
 
 
 def project(x: Float[Array, "... in"], linears: Sequence[Linear]) -> list[Float[Array, "... out"]]:

@@ -1,5 +1,6 @@
 """Low-rank adapters."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,6 +25,28 @@ if TYPE_CHECKING:
 Module = TypeVar("Module")
 # DoRA clips norms to this before it divides by them, since a padded head has rows of zeros.
 SHORTEST = 1e-12
+
+
+@jax.named_scope("lora")
+def low_rank_product(x: Array, a: nnx.Variable, b: nnx.Variable, scale: float, runtime: Runtime) -> Array:
+    inner = keep(matmul(x, [a.get_value()], a.axes, runtime)[0] * scale, runtime.dtype)
+    return matmul(inner, [b.get_value()], b.axes, runtime)[0]
+
+
+def expert_factors(parts: Sequence["Matrix"]) -> dict[int, Factors]:
+    """By the index of each projection of the experts that has any: its fixed adapter and its `lora`, as one."""
+    factors = {at: part.lora.factors() for at, part in enumerate(parts) if part.lora is not None}
+    if all(part.adapter_a is None for part in parts):
+        return factors
+    factors = {at: replace(own, a=factors[at + 1].a) if own.a is None else own for at, own in factors.items()}
+    for at, part in ((at, part) for at, part in enumerate(parts) if part.adapter_a is not None):
+        a, b = part.adapter_a.get_value(), part.adapter_b.get_value()
+        if (own := factors.get(at)) is not None:
+            assert own.a is not None
+            a = jnp.concatenate([dense(a), dense(own.a)], -2)
+            b = jnp.concatenate([dense(b), own.scale * dense(own.b)], -1)
+        factors[at] = Factors(a, b, 1.0)
+    return factors
 
 
 class Lora(nnx.Module):
@@ -68,10 +91,8 @@ class Lora(nnx.Module):
     def alpha(self) -> float:
         return round(self.scale * (self.rank**0.5 if self.rslora else self.rank), 9)
 
-    @jax.named_scope("lora")
     def __call__(self, x: Float[Array, "... in"], runtime: Runtime) -> Float[Array, "... out"]:
-        inner = keep(matmul(x, [self.a.get_value()], self.a.axes, runtime)[0] * self.scale, runtime.dtype)
-        return matmul(inner, [self.b.get_value()], self.b.axes, runtime)[0]
+        return low_rank_product(x, self.a, self.b, self.scale, runtime)
 
     def adapt(self, x: Float[Array, "... in"], product: Float[Array, "... out"], base: "Matrix") -> Array:
         """The adapted layer's output, given the base layer's `product`."""
@@ -102,7 +123,7 @@ class Lora(nnx.Module):
 
     def _summed(self, base: "Matrix") -> Float[Array, "out in"]:
         change = jnp.matmul(dense(self.b.get_value()), dense(self.a.get_value()), precision="highest")
-        return dense(base.stored()) + self.scale * change
+        return base.unpacked() + self.scale * change
 
 
 @dataclass(frozen=True)

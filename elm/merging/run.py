@@ -13,7 +13,6 @@ from elm.checkpoint.writer import write_weights
 from elm.config.validation import validate
 from elm.config.values import output_path
 from elm.console import console, notice, warn
-from elm.files import atomic_folder, require_vacant
 from elm.merging.advice import advise
 from elm.merging.chat_template import choose_template
 from elm.merging.companions import config_files, embedder_files, model_card, tokenizer_files
@@ -22,6 +21,8 @@ from elm.merging.plan import Step, plan_steps
 from elm.merging.recipe import Recipe, RecipeSource, Tokenizer, compose_recipe
 from elm.merging.spans import Spans
 from elm.merging.stream import Merger, size_of
+from elm.results.output import folder_output, require_vacant, write_record
+from elm.results.record import Origin, source_of
 
 if TYPE_CHECKING:
     from elm.merging.vocabulary import Vocabulary
@@ -50,16 +51,26 @@ def merge(recipe: RecipeSource, out: str | os.PathLike[str], *overrides: str, se
         files = config_files(spans, steps, merger.output_dtype(max(steps, key=size_of)).name, merger.vocabulary)
         files |= embedder_files(spans.donor)
         files |= tokenizer_files(spans.donor, merger.vocabulary, template) | model_card(spans, text, overrides)
+        origin = _origin(spans)
     for message in advise(document, text, spans, steps):
         warn(message)
 
-    with atomic_folder(folder) as draft:
+    with folder_output(folder) as draft:
         write_weights(draft, _with_progress(merger, steps))
         for name, content in files.items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
+        write_record(draft, origin)
     notice(f"Merged {len(steps)} tensors by {config.merge_method} into {folder}.")
     return folder
+
+
+def _origin(spans: Spans) -> Origin:
+    models = spans.checkpoints.opened.values()
+    bases = tuple(map(source_of, dict.fromkeys(model.repository for model in models)))
+    adapters = tuple(source_of(model.adapter) for model in models if model.adapter)
+    bits = (base.origin.packed_bits for base in bases if base.origin)
+    return Origin(kind="merge", bases=bases, adapters=adapters, packed_bits=min(filter(None, bits), default=None))
 
 
 def _vocabulary(config: Tokenizer, spans: Spans, steps: Sequence[Step]) -> "Vocabulary":

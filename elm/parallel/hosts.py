@@ -16,8 +16,8 @@ from jax.experimental import multihost_utils
 from elm.config import DistributedConfig
 from elm.console import console
 from elm.errors import ConfigError
-from elm.files import atomic_folder, draft_of
 from elm.process import owns_process
+from elm.results.output import draft_of_folder, folder_output
 
 T = TypeVar("T")
 
@@ -140,7 +140,7 @@ def held_by_primary(manager: AbstractContextManager[T]) -> Iterator[T | None]:
 
 
 @contextmanager
-def shared_draft(folder: Path, *, replace: bool) -> Iterator[Path]:
-    """`atomic_folder` for all hosts at once. Only the primary may write in it."""
-    with held_by_primary(atomic_folder(folder, replace=replace)):
-        yield draft_of(folder.resolve())
+def shared_draft(folder: Path, *, replace: bool = False) -> Iterator[Path]:
+    """`folder_output` for all hosts at once. Only the primary may write in it."""
+    with held_by_primary(folder_output(folder, replace=replace)):
+        yield draft_of_folder(folder)

@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from elm.checkpoint.steps import saved_steps
+from elm.config import TrainerConfig
+from elm.console import notice
 from elm.errors import CheckpointError, ConfigError
 from elm.files import lock_file, write_text
 from elm.report.metrics import read_metrics
+from elm.results.checksums import changed_files
+from elm.results.output import keep_copy
+from elm.results.record import RUN_FILE
 
 FORMAT_VERSION = 1
-_RECORD = "run.json"
 _OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "adapter", "samples.json", "report.html")
 
 
@@ -25,6 +29,8 @@ class RunSettings:
     choices: dict[str, Any]
     """The values of the keys that may be `auto`, for a resumed run to reuse."""
     yaml: str
+    commits: dict[str, Any]
+    """Where each hub model's revision pointed when the run began."""
 
 
 class RunDirectory:
@@ -44,7 +50,7 @@ class RunDirectory:
     @property
     def record(self) -> dict[str, Any]:
         """The content of `run.json`. Empty if there is no run here, or it has saved nothing."""
-        file = self.path / _RECORD
+        file = self.path / RUN_FILE
         if not file.is_file():
             return {}
         try:
@@ -52,14 +58,14 @@ class RunDirectory:
         except ValueError as error:
             raise CheckpointError(f"{file} is damaged: {error}.") from error
         if not isinstance(record, dict) or not record.keys() & {"format_version", "identity"}:
-            raise self._foreign(_RECORD)
+            raise self._foreign(RUN_FILE)
         if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
             raise CheckpointError(f"{file} was written by a newer elm. Upgrade to resume it.")
         # Records of the first release have no checksum.
         checksum = record.pop("checksum", None)
         if version != FORMAT_VERSION or checksum not in (None, _checksum(record)):
             raise CheckpointError(f"{file} is damaged. If you edited it on purpose, remove its checksum.")
-        return record if (self.path / "model").exists() or self.saved_step else {}
+        return record if self.saved_step or any((self.path / name).exists() for name in ("model", "adapter")) else {}
 
     @property
     def exported_step(self) -> int:
@@ -80,23 +86,28 @@ class RunDirectory:
     def result_checksums(self) -> dict[str, str]:
         return self.record.get("results", {})
 
-    @property
-    def missing_results(self) -> list[Path]:
-        """The exported folders that have gone."""
-        has_adapter = self.record.get("identity", {}).get("trainer.lora")
-        folders = [self.path / "model", *([self.path / "adapter"] if has_adapter else [])]
-        return [folder for folder in folders if not any(folder.glob("*"))] if self.exported_step else []
+    def writes_model(self, config: TrainerConfig) -> bool:
+        """Whether the run has a `model/`. Once it has, that must not fall behind its adapter."""
+        return config.lora is None or config.save_merged or any((self.path / "model").glob("*.safetensors"))
 
-    def is_finished(self, total_steps: int) -> bool:
+    def missing_results(self, config: TrainerConfig) -> list[Path]:
+        """The exported folders whose weights have gone, or were not asked for until now."""
+        names = [*(["model"] if self.writes_model(config) else []), *(["adapter"] if config.lora else [])]
+        weights = [self.path / name for name in self.result_checksums if name.endswith(".safetensors")]
+        gone = {file.relative_to(self.path).parts[0] for file in weights if not file.exists()}
+        lacking = (name for name in names if name in gone or not any((self.path / name).glob("*.safetensors")))
+        return [self.path / name for name in lacking] if self.exported_step else []
+
+    def is_finished(self, config: TrainerConfig, total_steps: int) -> bool:
         # Without a checkpoint nothing can be exported again, and what is left stays the result.
-        exports_again = self.missing_results and self.saved_step
+        exports_again = self.missing_results(config) and self.saved_step
         return self.exported_step >= max(total_steps, self.saved_step) and not exports_again
 
     def check(self, identity: Mapping[str, Any]) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise self._refusal("is a file.")
         outputs = [name for name in _OUTPUTS if name != "report.html" or not (self.path / "sweep.json").exists()]
-        if not (self.path / _RECORD).exists() and (found := [name for name in outputs if (self.path / name).exists()]):
+        if not (self.path / RUN_FILE).exists() and (found := [name for name in outputs if (self.path / name).exists()]):
             raise self._foreign(found[0])
         # Settings that were added to elm since the run began are absent from its record, and are not compared.
         stored = self.record.get("identity", {})
@@ -121,15 +132,22 @@ class RunDirectory:
             yield
 
     def begin(self, settings: RunSettings) -> None:
-        self.update(identity=settings.identity, choices=settings.choices)
-        write_text(self.path / "config.yaml", settings.yaml)
+        """A run rewrites its own files, so a copy is kept of those that the user has edited."""
+        results, config = self.result_checksums, self.path / "config.yaml"
+        own = {name: checksum for name, checksum in results.items() if "/" not in name}
+        for file in filter(Path.exists, changed_files(self.path, own)):
+            notice(f"{file} was edited, and the run writes it anew. Yours is kept as {keep_copy(file).name}.")
+        kept = {name: checksum for name, checksum in results.items() if name not in own}
+        kept[config.name] = hashlib.sha256(settings.yaml.encode()).hexdigest()
+        self.update(identity=settings.identity, choices=settings.choices, commits=settings.commits, results=kept)
+        write_text(config, settings.yaml)
 
     def update(self, **facts: Any) -> None:
         record = {**self.record, **facts, "format_version": FORMAT_VERSION}
-        write_text(self.path / _RECORD, json.dumps(record | {"checksum": _checksum(record)}, indent=2) + "\n")
+        write_text(self.path / RUN_FILE, json.dumps(record | {"checksum": _checksum(record)}, indent=2) + "\n")
 
     def _foreign(self, name: str) -> ConfigError:
-        lost = "" if name == _RECORD else f" If a run did write it, its {_RECORD} has gone."
+        lost = "" if name == RUN_FILE else f" If a run did write it, its {RUN_FILE} has gone."
         return self._refusal(f"holds a {name} that no run of elm wrote, and training would overwrite it.{lost}")
 
     def _refusal(self, reason: str) -> ConfigError:

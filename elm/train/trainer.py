@@ -12,12 +12,14 @@ import yaml
 from elm.checkpoint.run_store import open_store
 from elm.checkpoint.steps import damaged_file, set_damaged_steps_aside
 from elm.config import TrainerConfig
+from elm.config.runs import result_of
 from elm.console import notice, warn
 from elm.data import Datasets
 from elm.errors import CheckpointError, ConfigError, TrainingError
 from elm.models.base import Model
 from elm.parallel.hosts import held_by_primary, on_primary, wait_for_all
 from elm.report.metrics import read_metrics
+from elm.results.output import require_replaceable
 from elm.train.best import BestTracker
 from elm.train.companions import Companions
 from elm.train.evaluation import Evaluation, Evaluator
@@ -28,7 +30,7 @@ from elm.train.loop import Callback, Loop
 from elm.train.microbatches import local_rows
 from elm.train.monitor import log_in_to_wandb, monitoring, rewind_metrics
 from elm.train.objectives.base import Objective, Stage
-from elm.train.results import check_results, require_unchanged_folders, result_checksums
+from elm.train.results import FOLDERS, check_results, result_checksums
 from elm.train.run_directory import RunDirectory, RunSettings
 from elm.train.schedule import Schedule
 
@@ -42,6 +44,11 @@ class TrainResult:
     directory: Path
     best_step: int | None = None
     """With `keep_best`, the step that was exported."""
+
+    @property
+    def model(self) -> Path:
+        """The folder of the trained model: `model/`, or with `save_merged: false`, `adapter/`."""
+        return result_of(self.directory)
 
 
 class Outcome(NamedTuple):
@@ -126,18 +133,19 @@ class Trainer:
         return max(best.values) if best.is_out_of_patience else self.total_steps
 
     def _is_finished(self) -> bool:
-        return self._directory.is_finished(self._last_step())
+        return self._directory.is_finished(self._config, self._last_step())
 
     def _check_finished(self) -> None:
-        if missing := self._directory.missing_results:
+        if missing := self._directory.missing_results(self._config):
             raise CheckpointError(f"{missing[0]} has gone, and the run has no checkpoint to export it from.")
         check_results(self._directory.path, self._directory.result_checksums)
 
     def _check_stored(self) -> None:
         directory = self._directory
-        if directory.missing_results and directory.exported_step >= self._last_step():
-            require_unchanged_folders(directory.path, directory.result_checksums)
-            notice(f"{directory.missing_results[0]} has gone, so it is exported again.")
+        for name in FOLDERS:
+            require_replaceable(directory.path / name)
+        if (missing := directory.missing_results(self._config)) and directory.exported_step >= self._last_step():
+            notice(f"{missing[0]} has no weights, so it is exported from the checkpoint.")
         set_damaged_steps_aside(directory.checkpoints)
 
     def _check_resumable(self) -> None:
@@ -150,7 +158,7 @@ class Trainer:
     def _fit(self) -> tuple[int, dict[int, Evaluation]]:
         config, directory, datasets = self._config, self._directory, self._datasets
         if "wandb" in config.trackers:
-            on_primary(log_in_to_wandb)  # Before the weights load.
+            on_primary(partial(log_in_to_wandb, config.wandb))  # Before the weights load.
         if self._has_trained and not directory.saved_step:
             self._unload()  # An earlier call changed the weights, and left no checkpoint to resume from.
         evaluator, self._has_trained = self._evaluator, True

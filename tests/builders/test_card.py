@@ -7,6 +7,7 @@ import elm
 from elm.builders.card import training_card
 from elm.builders.description import describe_model
 from elm.cli import main
+from elm.results.record import Origin, Source
 from tests.runs import logged, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -21,7 +22,7 @@ def test_a_card_has_names_settings_and_metrics_and_no_path_or_key(llama, chats, 
     for folder, library in [
         (run / "adapter", "peft"),
         (run / "model", "transformers"),
-        (tmp_path / "small", "transformers"),
+        (tmp_path / "small", "elm"),
     ]:
         card = ModelCard.load(folder / "README.md")
         assert (card.data.library_name, card.data.pipeline_tag, card.data.base_model) == (
@@ -44,5 +45,6 @@ def test_a_card_has_names_settings_and_metrics_and_no_path_or_key(llama, chats, 
 def test_hub_ids_reach_the_metadata(llama, tmp_path):
     config = {"model": {"name_or_path": "org/base"}, "data": {"train": ["org/rows", str(tmp_path / "own.csv")]}}
     description = describe_model(elm.load_config(str(llama)).model)
-    card = ModelCard(training_card(elm.load_config(config), description, tmp_path / "none", 1, "transformers"))
+    origin = Origin(kind="model", bases=(Source(name="org/base", commit="a" * 40),), step=1)
+    card = ModelCard(training_card(elm.load_config(config), description, origin, tmp_path, "transformers"))
     assert (card.data.base_model, card.data.datasets) == ("org/base", ["org/rows"])

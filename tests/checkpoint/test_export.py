@@ -15,8 +15,8 @@ pytestmark = pytest.mark.usefixtures("one_device")
 
 @pytest.fixture
 def no_room(monkeypatch):
-    monkeypatch.setattr("elm.checkpoint.export.device_memory", lambda _: 10**6)
-    monkeypatch.delattr("elm.checkpoint.export.load_weights")
+    monkeypatch.setattr("elm.checkpoint.read_back.device_memory", lambda _: 10**6)
+    monkeypatch.delattr("elm.checkpoint.read_back.load_weights")
 
 
 def export(folder, out, *words):

@@ -77,7 +77,7 @@ def train_grpo(folder, out, *overrides):
     trainer += ", max_length: 32, total_batch_size: 4, max_training_steps: 4"
     trainer += ", learning_rate: 5e-5, num_iterations: 2, beta: 0, sample_generations: 1"
     config = run_config(folder / "llama", folder / "prompts.jsonl", out, f"trainer={{{trainer}}}", *SMALL, *overrides)
-    with patch("elm.checkpoint.export._READ_BACK_SHARE", 0):
+    with patch("elm.checkpoint.read_back._READ_BACK_SHARE", 0):
         elm.build_trainer(config).train()
 
 

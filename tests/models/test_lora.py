@@ -28,7 +28,7 @@ def folder(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapted")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("elm.parallel.mesh.all_devices", lambda: jax.devices()[:1])
-        patch.setattr("elm.checkpoint.export._READ_BACK_SHARE", 0)
+        patch.setattr("elm.checkpoint.read_back._READ_BACK_SHARE", 0)
         plan, trainer = trainable_plan(llama, LORA, *PARTS, *BASE)
         model = plan.build(trainer.lora)
         without_adapter(model).save_pretrained(folder / "base")

@@ -34,6 +34,8 @@ RUNS = {
 # These draw weights from the seed, and are run from step 0.
 FRESH_RUNS = {name: RUNS[name] for name in ("experts_alternating_lora", "sliding_lora_muon", "classifier")}
 FRESH_RUNS["from_scratch"] = ("alternating", "chats", "model.from_scratch=true")
+# A new run does not take this weight from `config.json`, as the release did.
+ROUTER_WEIGHT = "trainer.router_aux_loss_coef=0.1"
 
 # Each case is a base model and overrides.
 EXPORTS = {

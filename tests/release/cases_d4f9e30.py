@@ -20,7 +20,7 @@ _REWARDS = "trainer.rewards=[{regex: '^[^a-m]*$'}, {length: 4}]"
 # Each case is a base model, a data file and overrides.
 RUNS = {
     # This rate overshoots, so the best step is not the last.
-    "lora_dropout_best": ("wide_llama", "chats", _DROPOUT, *_NAMED, *_BEST, "trainer.learning_rate=0.5"),
+    "lora_dropout_best": ("wide_llama", "chats", _DROPOUT, *_NAMED, *_BEST, "trainer.learning_rate=0.2"),
     "adam_8bit": ("square_llama", "chats", *_NAMED, "trainer.optimizer=adamw_8bit"),
     "experts": ("gpt_oss", "chats", *_NAMED),
     "experts_muon": ("gpt_oss", "chats", *_NAMED, "trainer.optimizer=muon"),

@@ -13,6 +13,7 @@ from tests.release.cases import (
     EXPORTS,
     FRESH_RUNS,
     LAST_STEP,
+    ROUTER_WEIGHT,
     RUNS,
     STOPPED_STEP,
     distance,
@@ -45,7 +46,8 @@ def test_a_stopped_run_resumes_to_the_released_losses_and_logits(name, expected,
 
 @pytest.mark.parametrize("name", FRESH_RUNS)
 def test_a_seed_draws_the_released_weights(name, expected):
-    assert_run_ends_as_released(FRESH_RUNS[name], f"fresh/{name}", expected, TOLERANCE)
+    case = (*FRESH_RUNS[name], *([ROUTER_WEIGHT] if "alternating" in FRESH_RUNS[name] else []))
+    assert_run_ends_as_released(case, f"fresh/{name}", expected, TOLERANCE)
 
 
 @pytest.mark.parametrize("name", EXPORTS)

@@ -10,9 +10,10 @@ from gguf import GGUFWriter
 from elm.checkpoint.adapted_base import changes_to_base
 from elm.checkpoint.adapter_folder import open_adapter_for
 from elm.checkpoint.adapter_load import load_adapter
+from elm.checkpoint.effective import fetch
 from elm.checkpoint.gguf.architectures import Architecture
 from elm.checkpoint.gguf.tensors import gguf_name, moves_columns, reordered
-from elm.checkpoint.tensors import fetch, with_own_factors
+from elm.checkpoint.tensors import with_own_factors
 from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.layers.linear import Embedding

@@ -17,9 +17,16 @@ class Group(Settings):
     modules: list[str]
 
 
+class AdapterGroup(Settings):
+    rank: PositiveInt
+    has_gain: bool
+    modules: list[str]
+
+
 class Own(Importer):
     format_version: int
     groups: list[Group]
+    adapters: tuple[AdapterGroup, ...] = ()
 
     @field_validator("format_version")
     @classmethod

@@ -12,14 +12,14 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from typing import Any
 
-from elm.cli.arguments import add_config, open_config
+from elm.cli.arguments import add_model, open_model
 from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
 from elm.console import notice
 from elm.errors import ConfigError, DataError, RequestError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_config(parser)
+    add_model(parser)
     add_sampling(parser)
 
 
@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> None:
     from elm.infer.params import SamplingParams
 
     params = SamplingParams(**sampling_fields(arguments))
-    with open_config(arguments.config, arguments.overrides) as config:
+    with open_model(arguments) as config:
         plan = inference_plan(config)
         from elm.builders.engine import EnginePlan
 

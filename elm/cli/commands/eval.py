@@ -2,7 +2,8 @@
 
 `perplexity` reads data.eval, and so does `kl`, which compares a quantized model with its original. Other names are
 tasks of lm-evaluation-harness. A model of another task, such as a classifier, is scored on data.eval by that task's
-metrics. A sweep ranks its jobs by the first metric of the first task.
+metrics, and the rows of DPO or GRPO by the objective's. A sweep ranks its jobs by the first metric of the first task.
+A training config means its run's result.
 
 examples:
   elm eval HuggingFaceTB/SmolLM2-135M data.eval=book.txt
@@ -19,21 +20,24 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from elm.cli.arguments import add_config, add_multirun, open_config, output_argument
-from elm.cli.sweep import Score, run_sweep
-from elm.cli.trained import mention_trained_model
+from elm.cli.arguments import add_model, add_multirun, meant_model, output_argument
+from elm.cli.sweep import Score, Task, run_sweep
 from elm.config import RunConfig
 from elm.config.document import Document
-from elm.config.load import compose_run
+from elm.config.load import compose_run, validate_run
+from elm.config.runs import SWEEP_FILE
 from elm.errors import ConfigError
-from elm.evaluate import Results, require_new_file, save_results
+from elm.evaluate import Results, save_results
+from elm.files import write_text
+from elm.results.output import require_new_file
+from elm.results.record import RUN_FILE
 
 _LOWER_IS_BETTER = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score"}
-_LOWER_IS_BETTER |= {"ter", "mse", "wer", "kl"}
+_LOWER_IS_BETTER |= {"loss", "ter", "mse", "wer", "kl"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_config(parser)
+    add_model(parser)
     add_multirun(parser)
     parser.add_argument("--json", action="store_true", help="print JSON that maps each task to its metrics")
     parser.add_argument("--out", type=output_argument, metavar="FILE", help="save that JSON in a new file")
@@ -44,10 +48,10 @@ def run(arguments: Namespace) -> int | None:
     if arguments.multirun:
         if arguments.json or out:
             raise ConfigError("-m takes neither --json nor --out. It saves sweep.json, and eval.json for each job.")
-        return run_sweep(Evaluation(arguments.config), arguments.overrides)
+        return run_sweep(Evaluation(arguments.config, arguments.base), arguments.overrides)
     if out:
         require_new_file(out)
-    results = _evaluate(arguments.config, arguments.overrides)
+    results = _evaluate(arguments.config, arguments.overrides, arguments.base)
     from elm.parallel.hosts import is_primary
 
     if not is_primary():
@@ -58,11 +62,12 @@ def run(arguments: Namespace) -> int | None:
     return None
 
 
-def _evaluate(config: str, overrides: Sequence[str]) -> Results:
-    with open_config(config, overrides) as settings:
+def _evaluate(config: str, overrides: Sequence[str], base: bool) -> Results:
+    document = compose_run(config, overrides)
+    with document.locating_errors():
+        settings = meant_model(document, validate_run(document), base=base)
         from elm.builders.evaluation import evaluate
 
-        mention_trained_model(settings, "scores")
         return evaluate(settings)
 
 
@@ -77,10 +82,11 @@ def as_table(results: Results) -> str:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Task):
     """`elm eval` as a sweep's task."""
 
     config: str
+    base: bool
     schema: ClassVar[type[BaseModel]] = RunConfig
 
     def compose(self, overrides: Sequence[str]) -> Document:
@@ -89,12 +95,15 @@ class Evaluation:
     def root(self, config: Any) -> Path:
         return Path(f"{config.trainer.save_directory}-eval")
 
+    def inputs(self, config: Any) -> list[str]:
+        folder = Path(config.trainer.save_directory)
+        return ["--base"] if self.base else [str(folder / RUN_FILE), str(folder / SWEEP_FILE)]
+
     def run(self, overrides: Sequence[str], folder: Path) -> Score:
-        results = _evaluate(self.config, overrides)
+        results = _evaluate(self.config, overrides, self.base)
         from elm.parallel.hosts import is_primary
 
         if is_primary():
-            folder.mkdir(exist_ok=True)
-            save_results(results, folder / "eval.json")
+            write_text(folder / "eval.json", json.dumps(results, indent=2) + "\n")
         metric, value = next(item for metrics in results.values() for item in metrics.items())
         return Score(metric, value, higher_is_better=metric.partition(",")[0] not in _LOWER_IS_BETTER)

@@ -1,26 +1,27 @@
-"""Write the model as configured: its dtype, merged adapter and quantization.
+"""Write a model as configured, with its dtype and quantization. A training config means its run's result.
 
 The path of the result is printed on stdout. Nothing is ever overwritten.
 
 examples:
-  elm export sft.yaml model.adapter=runs/sft/adapter --out merged
+  elm export sft.yaml --out merged
+  elm export sft.yaml quantization=nf4 --out small
   elm export runs/sft/checkpoints/200 --out step-200
-  elm export runs/sft/model quantization=nf4 --out small
-  elm export runs/sft/model --format gguf --gguf-type q8_0 --out sft.gguf
-  elm export sft.yaml model.adapter=runs/sft/adapter --format gguf-lora --out sft-lora.gguf
+  elm export runs/sft --format gguf --gguf-type q8_0 --out sft.gguf
+  elm export sft.yaml --format gguf-lora --out sft-lora.gguf
 """
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from elm.cli.arguments import add_config, open_config, output_argument
+from elm.cli.arguments import add_model, is_on_command_line, meant_model, output_argument
+from elm.config.load import compose_run, validate_run
 from elm.errors import ConfigError
 
 GGUF_TYPES = ("f16", "bf16", "q8_0", "q6_k", "q4_k_m", "q4_0")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_config(parser)
+    add_model(parser)
     parser.add_argument(
         "--out",
         type=output_argument,
@@ -45,10 +46,18 @@ def run(arguments: Namespace) -> None:
     if arguments.format == "gguf-lora" and (arguments.gguf_type or out.suffix.lower() != ".gguf"):
         raise ConfigError("--format gguf-lora takes an --out that ends in .gguf, and no --gguf-type: it writes f32.")
     is_gguf = implies_gguf or arguments.format == "gguf"
-    with open_config(arguments.config, arguments.overrides) as config:
+    document = compose_run(arguments.config, arguments.overrides)
+    with document.locating_errors():
+        written = validate_run(document)
+        config = meant_model(document, written, base=arguments.base, as_adapter=arguments.format == "gguf-lora")
         from elm.builders.export import export_gguf, export_gguf_lora, export_hf
 
         if arguments.format == "gguf-lora":
             print(export_gguf_lora(config, out))
+        elif is_gguf:
+            print(export_gguf(config, out, arguments.gguf_type or "f16"))
+        elif written.quantization is None and config.quantization is not None:
+            # It only says what the model was trained on. Nobody has asked for a folder that only elm loads.
+            print(export_hf(config, out, packed=False))
         else:
-            print(export_gguf(config, out, arguments.gguf_type or "f16") if is_gguf else export_hf(config, out))
+            print(export_hf(config, out, packed=is_on_command_line(document, "quantization", "dtype") or None))

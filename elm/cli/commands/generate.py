@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from elm.cli.arguments import add_config, open_config, output_argument
+from elm.cli.arguments import add_model, open_model, output_argument
 from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
 from elm.cli.transcription import SPEECH_FLAGS, add_speech, refuse_flags, transcribe
 from elm.config.schema.data import DataConfig
@@ -26,7 +26,7 @@ from elm.errors import ElmError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_config(parser)
+    add_model(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT")
     source.add_argument("--audio", metavar="FILE", help="a sound for a speech model to transcribe")
@@ -51,7 +51,7 @@ def run(arguments: Namespace) -> None:
     if arguments.image and (arguments.input or arguments.audio):
         raise ElmError("--image goes only with --prompt. The rows of --input name their own, in `images`.")
     params = SamplingParams(**sampling_fields(arguments))
-    with open_config(arguments.config, arguments.overrides) as config:
+    with open_model(arguments) as config:
         plan = inference_plan(config)
         from elm.cli.hosts import run_on_hosts
 

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from elm.cli.arguments import add_multirun, output_argument
-from elm.cli.sweep import Score, run_sweep
+from elm.cli.sweep import Score, Task, run_sweep
 from elm.config.document import Document
 from elm.merging.recipe import Recipe, compose_recipe
 
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int | None:
 
 
 @dataclass(frozen=True)
-class Merging:
+class Merging(Task):
     """`elm merge` as a sweep's task."""
 
     file: str

@@ -11,16 +11,18 @@ examples:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from elm.cli.arguments import add_config, open_config
+from elm.cli.arguments import add_config, meant_model
 from elm.cli.commands.eval import as_table
 from elm.cli.commands.serve import serve_model
-from elm.cli.trained import mention_trained_model
 from elm.config import RunConfig, dump_config
 from elm.config.dump import save_config
+from elm.config.load import compose_run, validate_run
 from elm.config.schema.actions import Action, EvalAction
 from elm.console import notice
 from elm.errors import ConfigError
-from elm.evaluate import require_new_file, save_results
+from elm.evaluate import save_results
+from elm.results.output import require_new_file
+from elm.serve.access import resolve_access
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,16 +30,27 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    with open_config(arguments.config, arguments.overrides) as config:
+    document = compose_run(arguments.config, arguments.overrides)
+    with document.locating_errors():
+        config = validate_run(document)
         if not config.actions:
             raise ConfigError("is empty, so there is nothing to run. Add a list such as [validate, train].", "actions")
         for action in config.actions:
             if isinstance(action, Action) and action.eval and action.eval.output_path:
                 require_new_file(Path(action.eval.output_path))
-        current = config
+            if isinstance(action, Action) and action.serve:
+                resolve_access(config.inference, action.serve.host, no_auth=action.serve.no_auth)
+        trained = None
+
+        def current() -> RunConfig:
+            """Before `train`, actions use the model that it begins with."""
+            from elm.builders.result import as_recorded
+
+            return trained or (as_recorded(config) if "train" in config.actions else meant_model(document, config))
+
         for action in config.actions:
             if action == "train":
-                current = _train(config)
+                trained = _train(config)
             elif action == "validate":
                 notice("The config is valid.")
             elif isinstance(action, str):
@@ -45,26 +58,26 @@ def run(arguments: Namespace) -> None:
             elif path := action.to_yaml or action.to_json:
                 save_config(config, Path(path), as_json=action.to_json is not None, replace=False)
             elif action.eval:
-                _evaluate(current, action.eval)
+                _evaluate(current(), action.eval)
             elif action.serve:
-                serve_model(current, action.serve.host, action.serve.port)
+                serve_model(current(), action.serve.host, action.serve.port, no_auth=action.serve.no_auth)
 
 
 def _train(config: RunConfig) -> RunConfig:
-    from elm.builders import build_trainer, with_trained_model
+    from elm.builders import build_trainer
+    from elm.builders.result import with_result
     from elm.parallel.hosts import is_primary
 
     result = build_trainer(config).train()
     if is_primary():
-        print(result.directory / "model")
-    return with_trained_model(config)
+        print(result.model)
+    return with_result(config, result.directory)
 
 
 def _evaluate(config: RunConfig, action: EvalAction) -> None:
     from elm.builders.evaluation import evaluate
     from elm.parallel.hosts import is_primary
 
-    mention_trained_model(config, "scores")
     settings = action.model_dump(exclude={"output_path"}, exclude_none=True)
     results = evaluate(config.model_copy(update={"eval": config.eval.model_copy(update=settings)}))
     if not is_primary():

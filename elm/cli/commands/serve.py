@@ -1,32 +1,42 @@
 """Serve a model behind the OpenAI API.
 
-It listens on loopback unless --host says otherwise. On SIGTERM or Ctrl-C it answers the requests under way first.
+It listens on loopback unless --host says otherwise, and then needs an API key: ELM_API_KEY or inference.api_key.
+On SIGTERM or Ctrl-C it answers the requests under way first.
 
 examples:
   elm serve HuggingFaceTB/SmolLM2-135M-Instruct
-  elm serve sft.yaml --host 0.0.0.0 --port 8080 'inference.api_key=${oc.env:ELM_API_KEY}'
+  ELM_API_KEY=KEY elm serve sft.yaml --host 0.0.0.0 --port 8080
 """
 
 from argparse import ArgumentParser, Namespace
 from threading import Event
 
-from elm.cli.arguments import add_config, open_config
+from elm.cli.arguments import add_model, open_model
 from elm.cli.generation import inference_plan
 from elm.config import RunConfig
+from elm.console import notice
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_config(parser)
+    add_model(parser)
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     parser.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0 takes any free one")
+    parser.add_argument("--no-auth", action="store_true", help="serve beyond loopback with no API key")
 
 
 def run(arguments: Namespace) -> None:
-    with open_config(arguments.config, arguments.overrides) as config:
-        serve_model(config, arguments.host, arguments.port)
+    with open_model(arguments) as config:
+        serve_model(config, arguments.host, arguments.port, no_auth=arguments.no_auth)
 
 
-def serve_model(config: RunConfig, host: str, port: int) -> None:
+def serve_model(config: RunConfig, host: str, port: int, *, no_auth: bool = False) -> None:
+    from elm.serve.access import resolve_access
+
+    inference = resolve_access(config.inference, host, no_auth=no_auth)
+    if inference.api_key is None:
+        notice(f"The server has no API key, so anyone who can reach {host} can use it.")
+    else:
+        notice("The server demands an API key.")
     plan = inference_plan(config)
     from elm.cli.hosts import Build, run_on_hosts
     from elm.serve.app import create_app
@@ -39,6 +49,6 @@ def serve_model(config: RunConfig, host: str, port: int) -> None:
         engine = build()
         engine.warm_up()
         name = config.inference.served_model_name or config.model.checkpoint or config.model.name_or_path
-        serve(create_app(engine, config.inference, name), listener, stop)
+        serve(create_app(engine, inference, name), listener, host, stop)
 
     run_on_hosts(config.sharding, plan.build, listen, stop)

@@ -18,10 +18,11 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from elm.cli.arguments import add_config, add_multirun, open_config
-from elm.cli.sweep import Score, run_sweep
+from elm.cli.sweep import Score, Task, run_sweep
 from elm.config import RunConfig
 from elm.config.document import Document
 from elm.config.load import compose_run
+from elm.errors import TrainingError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -33,7 +34,9 @@ def run(arguments: Namespace) -> int | None:
     if arguments.multirun:
         return run_sweep(Training(arguments.config), arguments.overrides)
     with open_config(arguments.config, arguments.overrides) as config:
-        model = _train(config).model
+        from elm.builders import build_trainer
+
+        model = build_trainer(config).train().model
     from elm.parallel.hosts import is_primary
 
     if is_primary():
@@ -41,16 +44,8 @@ def run(arguments: Namespace) -> int | None:
     return None
 
 
-def _train(config: RunConfig) -> Score:
-    from elm.builders import build_trainer
-
-    result = build_trainer(config).train()
-    metric, value = ("loss", result.loss) if result.eval_loss is None else ("eval_loss", result.eval_loss)
-    return Score(metric, float(value), model=str(result.directory / "model"))
-
-
 @dataclass(frozen=True)
-class Training:
+class Training(Task):
     """`elm train` as a sweep's task."""
 
     config: str
@@ -62,7 +57,20 @@ class Training:
     def root(self, config: Any) -> Path:
         return Path(config.trainer.save_directory)
 
+    def for_winner(self, config: Any) -> tuple[str, ...]:
+        merges = config.trainer.lora is not None and "save_merged" not in config.trainer.model_fields_set
+        return ("trainer.save_merged=true",) if merges else ()
+
     def run(self, overrides: Sequence[str], folder: Path) -> Score:
+        from elm.builders import build_trainer
+        from elm.report.metrics import read_metrics
+        from elm.train.best import run_score
+
         with open_config(self.config, overrides) as config:
-            trainer = config.trainer.model_copy(update={"save_directory": str(folder)})
-            return _train(config.model_copy(update={"trainer": trainer}))
+            own = {"save_directory": str(folder)} | ({"save_merged": False} if self.for_winner(config) else {})
+            trainer = config.trainer.model_copy(update=own)
+            result = build_trainer(config.model_copy(update={"trainer": trainer})).train()
+        score = run_score(trainer, read_metrics(folder / "metrics.jsonl", result.best_step or result.step))
+        if score is None:
+            raise TrainingError(f"{folder} has logged no metric to rank it by.")
+        return Score(*score, model=str(result.model))

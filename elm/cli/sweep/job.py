@@ -16,13 +16,12 @@ from typing import IO, Any
 from pydantic import TypeAdapter
 
 from elm.cli.sweep.task import Score, Task, fingerprint
+from elm.config.runs import STOPPED, SWEEP_RECORDS
 from elm.config.validation import validate
 from elm.console import notice
 from elm.errors import ElmError
 from elm.files import lock_file, write_text
 
-RECORDS = ".sweep"
-STOPPED = "It was stopped. The same command resumes it."
 _LONGEST_NAME = 120
 
 
@@ -48,7 +47,7 @@ class Record:
             raise ElmError(f"{path} is damaged. Remove it, and its job runs again.") from error
 
     def path(self, root: Path) -> Path:
-        return root / RECORDS / f"{self.name}.json"
+        return root / SWEEP_RECORDS / f"{self.name}.json"
 
     def write(self, root: Path) -> None:
         write_text(self.path(root), TypeAdapter(Record).dump_json(self, indent=2).decode())
@@ -83,13 +82,33 @@ class JobRunner:
             return math.inf
         return record.score.cost
 
+    def finish_winner(self, record: Record) -> None:
+        """The record stays the job's own, with the score and the fingerprint that it had."""
+        overrides = [*self.fixed, *record.overrides]
+        more = self.task.for_winner(validate(self.task.compose(overrides), self.task.schema))
+        if not more or (record.score and Path(record.score.model or "").name == "model"):
+            return
+        with record.path(self.root).with_suffix(".lock").open("w") as lock:
+            lock_file(lock, wait=True)
+            notice(f"Job {record.name} is the best, so it runs again with {' '.join(more)}.")
+            self._spawn((self.task, [*overrides, *more], self.root, record), record, lock)
+            ended = Record.read(record.path(self.root))
+            if ended.error is None:
+                record = replace(record, score=ended.score)
+            else:
+                notice(f"That failed, and the job's earlier result stays: {ended.error}")
+            record.write(self.root)
+
     def _run_unless_finished(self, record: Record, lock: IO[str]) -> Record:
         overrides = [*self.fixed, *record.overrides]
         try:
             config = validate(self.task.compose(overrides), self.task.schema)
         except ElmError as error:
             return replace(record, error=str(error), status=2)
-        record, path = replace(record, fingerprint=fingerprint(config)), record.path(self.root)
+        record, path = (
+            replace(record, fingerprint=fingerprint(config, self.task.inputs(config))),
+            record.path(self.root),
+        )
         earlier = Record.read(path) if path.exists() else None
         if earlier and earlier.fingerprint == record.fingerprint and self._has_result(earlier):
             notice(f"Job {record.name} finished earlier, and is skipped.")

@@ -19,16 +19,16 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from elm.cli.sweep.job import RECORDS
 from elm.config.document import merged
 from elm.config.interpolation import escape
 from elm.config.overrides import is_hydras
+from elm.config.runs import SWEEP_RECORDS
 from elm.config.values import output_path, untyped_tree
 from elm.errors import ConfigError
 
 _NAME = "elm_sweep"
 _QUIET = {"hydra/hydra_logging": "disabled", "hydra/job_logging": "disabled"}
-_OWN = {"sweep": {"dir": "", "subdir": RECORDS}, "output_subdir": None, "job": {"chdir": False}}
+_OWN = {"sweep": {"dir": "", "subdir": SWEEP_RECORDS}, "output_subdir": None, "job": {"chdir": False}}
 
 
 class _Loader(ConfigLoaderImpl):
@@ -62,7 +62,7 @@ class HydraSweep:
             self.loader = _Loader(create_config_search_path(None))
             self.config = self.loader.load_configuration(_NAME, list(overrides), RunMode.MULTIRUN)
             hydra = self.config.hydra
-            if OmegaConf.to_container(hydra.sweep)["subdir"] != RECORDS or hydra.job.chdir:  # type: ignore[index, call-overload]
+            if OmegaConf.to_container(hydra.sweep)["subdir"] != SWEEP_RECORDS or hydra.job.chdir:  # type: ignore[index, call-overload]
                 raise ConfigError("elm names each job's folder itself. Remove hydra.sweep.subdir and hydra.job.chdir.")
             self.is_grid = hydra.runtime.choices["hydra/sweeper"] == "basic"
             self.is_serial = hydra.runtime.choices["hydra/launcher"] == "basic"

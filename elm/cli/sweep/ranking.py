@@ -1,11 +1,11 @@
 """The end of a sweep: its table on stdout, `sweep.json` and the report."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
 from elm.cli.sweep.job import Record
+from elm.config.runs import SWEEP_FILE
 from elm.console import notice
 from elm.files import write_text
 
@@ -13,15 +13,33 @@ from elm.files import write_text
 def publish(records: list[Record], root: Path) -> None:
     from elm.report import write_sweep_report
 
-    ranked = sorted(records, key=lambda record: record.score.cost if record.score else math.inf)
-    write_text(root / "sweep.json", json.dumps([_entry(record) for record in ranked], indent=2) + "\n")
+    ranked = _ranked(records)
+    write_text(root / SWEEP_FILE, json.dumps([_entry(record) for record in ranked], indent=2) + "\n")
     notice(f"The sweep's report is {write_sweep_report(root)}")
     for record in ranked:
         if record.error:
             notice(f"Job {record.name} failed: {record.error}")
     print(_table(ranked))
-    if (best := ranked[0].score) and best.metric:
-        print(f"\nBest model: {best.model}" if best.model else f"\nBest job: {root / ranked[0].name}")
+    if (best := winner(records)) and best.score:
+        print(f"\nBest model: {best.score.model}" if best.score.model else f"\nBest job: {root / best.name}")
+    elif len(metrics := _metrics(records)) > 1:
+        notice(
+            f"No job is the best, since {' and '.join(metrics)} do not compare. trainer.keep_best names one for all."
+        )
+
+
+def winner(records: list[Record]) -> Record | None:
+    """None unless the jobs that finished were all scored by one metric."""
+    return _ranked(records)[0] if len(_metrics(records)) == 1 else None
+
+
+def _metrics(records: list[Record]) -> list[str]:
+    return sorted({record.score.metric for record in records if record.score and record.score.metric})
+
+
+def _ranked(records: list[Record]) -> list[Record]:
+    """Best first, metric by metric, and then those that failed."""
+    return sorted(records, key=lambda one: (0, one.score.metric, one.score.cost) if one.score else (1, "", 0))
 
 
 def _entry(record: Record) -> dict[str, Any]:
@@ -44,7 +62,7 @@ def _settings(record: Record) -> dict[str, str]:
 def _table(ranked: list[Record]) -> str:
     """Plain columns that are never wrapped or cut, so that a folder's name can be copied."""
     keys = list(dict.fromkeys(key for record in ranked for key in _settings(record)))
-    metrics = list(dict.fromkeys(record.score.metric for record in ranked if record.score and record.score.metric))
+    metrics = _metrics(ranked)
     rows = [["rank", *metrics, *keys, "folder"]]
     for rank, record in enumerate(ranked, 1):
         score = record.score

@@ -5,13 +5,15 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from elm.cli.sweep.job import RECORDS, JobRunner, Record
-from elm.cli.sweep.ranking import publish
+from elm.cli.sweep.job import JobRunner, Record
+from elm.cli.sweep.ranking import publish, winner
 from elm.cli.sweep.space import check_jobs, spelled_out, without_overruled, without_secrets
 from elm.cli.sweep.task import Task
 from elm.config.overrides import is_hydras, parse_override
+from elm.config.runs import SWEEP_FILE, SWEEP_RECORDS
 from elm.config.shapes import Shape
 from elm.errors import CheckpointError
+from elm.results.record import RUN_FILE
 
 
 def run_sweep(task: Task, overrides: Sequence[str]) -> int:
@@ -35,18 +37,29 @@ def run_sweep(task: Task, overrides: Sequence[str]) -> int:
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         hydra.run(runner, [str(override.input_line) for override in swept], runner.root)
+        if best := winner(_records_of(runner)):
+            runner.finish_winner(best)
     finally:
         signal.signal(signal.SIGTERM, handler)
-        found = map(Record.read, sorted((runner.root / RECORDS).glob("*.json")))
-        if records := [record for record in found if record.launch == runner.launch]:
+        if records := _records_of(runner):
             publish(records, runner.root)
     statuses = {record.status for record in records}
     return 1 if 1 in statuses else max(statuses, default=0)
 
 
+def _records_of(runner: JobRunner) -> list[Record]:
+    found = map(Record.read, sorted((runner.root / SWEEP_RECORDS).glob("*.json")))
+    return [record for record in found if record.launch == runner.launch]
+
+
 def _make_root(root: Path) -> Path:
+    # Hydra writes the YAML files. Beside a single run, the report has another name.
+    names = [SWEEP_FILE, "multirun.yaml", "optimization_results.yaml"]
+    names.append("sweep.html" if (root / RUN_FILE).exists() else "report.html")
+    if not (root / SWEEP_RECORDS).exists() and (found := [name for name in names if (root / name).exists()]):
+        raise CheckpointError(f"{root} holds a {found[0]} that no sweep wrote. Choose another folder.")
     try:
-        (root / RECORDS).mkdir(parents=True, exist_ok=True)
+        (root / SWEEP_RECORDS).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise CheckpointError(f"The sweep's folder {root} cannot be made: {error.strerror}.") from error
     return root

@@ -10,7 +10,7 @@ import time
 import traceback
 from dataclasses import replace
 
-from elm.cli.sweep.job import STOPPED
+from elm.config.runs import STOPPED
 from elm.console import notice
 from elm.errors import ElmError, TrainingError
 from elm.process import own_process

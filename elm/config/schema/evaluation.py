@@ -1,5 +1,7 @@
 """The `eval` section."""
 
+from typing import Annotated, Literal
+
 from pydantic import Field
 
 from elm.config.schema.base import InputPath, Section
@@ -9,10 +11,14 @@ class EvalConfig(Section):
     tasks: tuple[str, ...] = Field(("perplexity",), min_length=1)
     """`perplexity` and `kl` read `data.eval`. Other names are tasks, groups or tags of lm-evaluation-harness.
 
-    A model that is no causal-lm is scored on `data.eval` by its own task's metrics.
+    A model that is no causal-lm is scored on `data.eval` by its own task's metrics. By default, so are the rows of
+    dpo, kto, orpo, grpo and reward by their objective's, which can also be named here.
     """
-    max_length: int = Field(512, ge=2)
-    """Tokens in a window of `perplexity` and `kl`. Other tasks have `inference.max_model_len`."""
+    max_length: Annotated[int, Field(ge=2)] | Literal["auto"] = "auto"
+    """Tokens in a window of `perplexity` and `kl`. `auto` keeps rows whole, and cuts plain text into windows of 512.
+
+    Other tasks have `inference.max_model_len`.
+    """
     include_path: InputPath | None = None
     """A folder of your own lm-eval task files."""
     num_fewshot: int | None = Field(None, ge=0)

@@ -1,0 +1,69 @@
+"""`elm eval` on the rows of DPO, KTO, ORPO, GRPO or a reward model: the metrics that training logs for them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from elm.builders.companions import CompanionsLoader, resolve_companions
+from elm.builders.loader import rounds_activations
+from elm.builders.model import resolve_model
+from elm.builders.objective import build_objective, with_objective_settled
+from elm.builders.rollouts import resolve_rollouts
+from elm.builders.tokenizer import load_chat
+from elm.config import CompanionConfig, RunConfig
+from elm.config.runs import config_of, run_of
+from elm.data import load_datasets
+from elm.errors import ConfigError
+from elm.evaluate import Metrics, with_row_counts
+from elm.models.description import Description
+from elm.results.record import RUN_FILE
+from elm.train.best import objective_metric
+from elm.train.evaluation import Evaluator
+from elm.train.objectives.base import Stage
+
+OBJECTIVES = ("dpo", "kto", "orpo", "grpo", "reward")
+
+
+def resolve_objective_scores(
+    config: RunConfig, description: Description, load_model: Callable[[], Any] | None
+) -> Callable[[], Metrics]:
+    """Read the rows now, and return the function that loads the weights and scores them."""
+    if config.data.eval is None:
+        raise ConfigError("is not set. Name a file, a glob or a hub data set.", "data.eval")
+    given, config = config.trainer, with_objective_settled(config)
+    trainer, data = config.trainer, config.data
+    if not isinstance(data.eval, float):  # A length that was chosen for other rows must not cut these.
+        trainer = trainer.model_copy(update={"max_length": given.max_length})
+        data = data.model_copy(update={"train": data.eval})
+    objective = build_objective(trainer, description.task)
+    size = objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
+    batches = load_datasets(data, trainer, load_chat(config.model, description), objective.encoder, size=size).eval
+    assert batches is not None
+    trainer = trainer.model_copy(update={"max_length": batches.max_length, "gradient_checkpointing": False})
+    reference = _reference(config) if "reference" in objective.needs else None
+    config = config.model_copy(update={"trainer": trainer, "reference_model": reference})
+    policy = replace(resolve_model(config, description), int8_activations=rounds_activations(config, training=True))
+    rollouts = resolve_rollouts(config, policy) if "rollout" in objective.needs else None
+    companions = CompanionsLoader(resolve_companions(config, objective, policy), trainer, rollouts)
+
+    def score() -> Metrics:
+        model = (load_model or policy.build)()
+        logged = Evaluator(objective, Stage(model, companions.load(model), trainer))(batches).metrics
+        metrics = {name.removeprefix("eval_"): float(value) for name, value in logged.items()}
+        first = objective_metric(trainer)
+        return with_row_counts({first: metrics[first]} | metrics, batches)
+
+    return score
+
+
+def _reference(config: RunConfig) -> CompanionConfig:
+    """That of the config's run, or of the run that made the model. Without either, the model is its own."""
+    model = config.model
+    runs = Path(config.trainer.save_directory), run_of(model.checkpoint or model.adapter or model.name_or_path)
+    stored = (config_of(run) for run in runs if run and (run / RUN_FILE).is_file())
+    began = next((each for each in stored if each.trainer.trainer_type == config.trainer.trainer_type), config)
+    if section := config.reference_model or began.reference_model:
+        return section
+    start = began.model if began.trainer.lora is None else began.model.model_copy(update={"adapter": None})
+    return CompanionConfig(**dict(start), quantization=began.quantization)

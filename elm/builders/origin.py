@@ -1,0 +1,75 @@
+"""What a result records of the models that it was made from, and what those records refuse."""
+
+from pathlib import Path
+from typing import Any
+
+from elm.checkpoint.adapter_config import read_adapter_config
+from elm.checkpoint.adapter_folder import open_adapter
+from elm.checkpoint.source import TensorSource, fingerprint
+from elm.config import ModelConfig, QuantizationConfig
+from elm.config.runs import run_config_of, run_of
+from elm.errors import CheckpointError
+from elm.hub import Repository
+from elm.models.base import Model
+from elm.models.quantizer import plan_of
+from elm.results.record import Origin, Source, origin_of, source_of
+
+
+def origin_for(
+    config: ModelConfig,
+    model: Model,
+    kind: Any = "model",
+    *,
+    base: Source | None = None,
+    step: int | None = None,
+    quantization: QuantizationConfig | None = None,
+) -> Origin:
+    """Of `model`, which was loaded as `config` says. `step` and `quantization` are those of a run that trained it."""
+    base = base or source_of(model.description.repository)
+    if config.checkpoint is not None and step is None:
+        step, quantization = int(Path(config.checkpoint).name), run_config_of(config.checkpoint).quantization
+    adapters = () if config.adapter is None else (adapter_source(Repository(config.adapter)),)
+    section = None
+    if quantization is not None and quantization.dtype != "none":
+        section = quantization.model_dump(include={"dtype", "block_size", "pattern", "simulate"})
+    return Origin(
+        kind=kind,
+        bases=(base,),
+        adapters=adapters,
+        from_scratch=config.from_scratch,
+        step=step,
+        quantization=section,
+        packed_bits=adapted_bits(model)
+        or (base.origin.packed_bits if base.origin and not config.from_scratch else None),
+    )
+
+
+def adapted_bits(model: Model) -> int | None:
+    """The fewest bits of a packed weight that has an adapter. None if there is no such weight."""
+    plan = plan_of(model)
+    adapted = (part for part in model.parts() if part.paths[0] in plan)
+    adapted = (part for part in adapted if part.module.lora is not None or part.module.adapter_a is not None)
+    return min((plan[part.paths[0]].format.bits for part in adapted), default=None)
+
+
+def adapter_source(adapter: Repository) -> Source:
+    return source_of(adapter, fingerprint(open_adapter(adapter)[1]))
+
+
+def require_own_base(config: ModelConfig, base: Repository, weights: TensorSource) -> None:
+    """Refuse an adapter whose base has changed under its name, or has the adapter in its weights already."""
+    if config.adapter is None:
+        return
+    adapter, made = Repository(config.adapter), origin_of(base)
+    own = adapter_source(adapter)
+    is_its_merge = run_of(base.name) is not None and run_of(base.name) == run_of(adapter.name)
+    if is_its_merge or (made is not None and made.includes(str(own.fingerprint))):
+        raise CheckpointError(f"{base.name} has {adapter.name} in its weights already. Leave model.adapter out.")
+    recorded = own.origin.bases[0].fingerprint if own.origin and own.origin.bases else None
+    # A hub model is at the adapter's commit, unless the user has asked for another.
+    has_same_name = not base.is_on_hub and read_adapter_config(adapter).get("base_model_name_or_path") == base.name
+    if recorded and has_same_name and recorded != fingerprint(weights):
+        raise CheckpointError(
+            f"{base.name} has changed since {adapter.name} was trained on it. Restore it, or use the run's model/. "
+            "To put the adapter on the new weights all the same, name them by another path."
+        )

@@ -1,0 +1,160 @@
+"""Which model a config means: the result of its run if that has finished, as the result's record describes it."""
+
+from pathlib import Path
+from typing import Any
+
+from elm.builders.commits import at_adapters_commit
+from elm.builders.migration import VERSION, version_of
+from elm.config import ModelConfig, QuantizationConfig, RunConfig
+from elm.config.runs import config_of, result_of, run_in, run_of
+from elm.console import notice_once
+from elm.errors import ConfigError
+from elm.hub import Repository
+from elm.results.record import origin_of
+from elm.train.run_directory import RunDirectory
+
+NAMING_KEYS = ("name_or_path", "adapter", "checkpoint", "revision", "from_scratch")
+# The keys of `quantization` that decide the weights. The others say how they are computed with.
+_ROUNDING_KEYS = {"dtype", "block_size", "pattern", "simulate"}
+
+
+def with_meant_model(
+    config: RunConfig, *, base: bool = False, named: bool | None = None, as_adapter: bool = False
+) -> RunConfig:
+    """The config with the model that `generate`, `serve`, `eval` and `export` use.
+
+    `named` says whether the command line names a model or an adapter, which then wins. Where that is not known, one
+    that differs from the run's does.
+    """
+    return as_recorded(_start(config, named) if base else config if named else _result(config, named, as_adapter))
+
+
+def as_recorded(config: RunConfig) -> RunConfig:
+    """With the commit and the quantization that the model was trained on, where the config is silent."""
+    model = at_adapters_commit(config.model)
+    config = config.model_copy(update={"model": model})
+    if model.checkpoint is not None or model.from_scratch or sets_weights(config.quantization):
+        return config
+    origin = origin_of(Repository(model.adapter) if model.adapter else Repository(model.name_or_path, model.revision))
+    if origin is None or origin.quantization is None:
+        return config
+    # A merged model has its base's rounding in its values. One from quantization-aware training is saved unrounded.
+    if not (_is_on_its_base(model) if model.adapter else origin.quantization.get("simulate")):
+        return config
+    notice_once(f"Chose quantization={origin.quantization['dtype']}, which the model was trained with.")
+    return _with_rounding(config, origin.quantization)
+
+
+def sets_weights(quantization: QuantizationConfig | None) -> bool:
+    """False for a section that only has keys such as `kv_cache`, which the schema gives the dtype `none`."""
+    if quantization is None:
+        return False
+    return quantization.dtype != "none" or not quantization.model_fields_set - {"dtype"}
+
+
+def with_result(config: RunConfig, run: Path, *, as_adapter: bool = False) -> RunConfig:
+    """The config with a finished run's result as its model. `as_adapter` asks for a LoRA run's base and adapter."""
+    trained, folder = config_of(run), result_of(run)
+    if not sets_weights(config.quantization) and trained.quantization is not None:
+        config = _with_rounding(config, trained.quantization.model_dump())
+    origin = origin_of(Repository(str(folder)))
+    # That saves unpacking the base only to pack it again.
+    is_packed = origin and origin.packed_bits and _rounding(config.quantization) == _rounding(trained.quantization)
+    has_adapter = trained.trainer.lora is not None and (run / "adapter").is_dir()
+    calibrates = origin and origin.packed_bits and config.quantization and config.quantization.calibration
+    if folder.name == "adapter" or (has_adapter and (as_adapter or is_packed or calibrates)):
+        model = adapter_section(run)
+    else:
+        model = ModelConfig(name_or_path=str(folder), chat_template_kwargs=trained.model.chat_template_kwargs)
+    changed = {
+        key: value
+        for key, value in config.model
+        if key not in NAMING_KEYS and value not in (getattr(trained.model, key), ModelConfig.model_fields[key].default)
+    }
+    name = config.inference.served_model_name or config.model.name_or_path
+    inference = config.inference.model_copy(update={"served_model_name": name})
+    return config.model_copy(update={"model": model.model_copy(update=changed), "inference": inference})
+
+
+def adapter_section(run: Path) -> ModelConfig:
+    """A LoRA run's base with its adapter, which also holds all that was trained up to a checkpoint that it began at."""
+    update: dict[str, Any] = {"adapter": str(run / "adapter"), "checkpoint": None}
+    if version_of(RunDirectory(run)) < VERSION and (run / "model" / "tokenizer.json").is_file():
+        update["tokenizer"] = str(run / "model")  # As that version tokenized.
+    return config_of(run).model.model_copy(update=update)
+
+
+def lora_run_of(model: ModelConfig) -> Path | None:
+    """The run, if the model is the `model/` of one that still has its adapter."""
+    run = run_of(model.name_or_path)
+    return run if run and Path(model.name_or_path).resolve().name == "model" and (run / "adapter").is_dir() else None
+
+
+def is_training_config(config: RunConfig) -> bool:
+    """A model that is named alone has a `save_directory` too, after its own name."""
+    trains = config.data.train is not None or bool(config.trainer.model_fields_set - {"save_directory"})
+    return trains or Path(config.trainer.save_directory).name != Path(config.model.name_or_path).name
+
+
+def _result(config: RunConfig, named: bool | None, as_adapter: bool) -> RunConfig:
+    model = config.model
+    if _is_own_checkpoint(config):
+        return config
+    if not is_training_config(config) or (run := run_in(config.trainer.save_directory)) is None:
+        if config.data.train is not None and named is False:
+            notice_once(f"{config.trainer.save_directory} holds no run, so this is the untrained {model.name_or_path}.")
+        return config
+    if str(run / "adapter") in config.inference.adapters.values():
+        return _start(config, False)
+    began = config_of(run).model
+    is_swept = run != Path(config.trainer.save_directory)
+    if _sources(began) != _sources(model) and not (is_swept and named is False):
+        if named is None:
+            return config
+        raise ConfigError(
+            f"is not the one that the run in {run} began with, {began.adapter or began.name_or_path}. "
+            f"Name {run} for that run's result, or this model on the command line.",
+            "model",
+        )
+    config = with_result(config, run, as_adapter=as_adapter)
+    notice_once(f"Using the result of the run in {run}. --base takes the model that it began with.")
+    return config
+
+
+def _start(config: RunConfig, named: bool | None) -> RunConfig:
+    model = config.model
+    if named or _is_own_checkpoint(config) or not is_training_config(config):
+        if run := run_of(model.checkpoint or model.adapter or model.name_or_path):
+            return config.model_copy(update={"model": config_of(run).model})
+        if model.adapter or origin_of(Repository(model.name_or_path, model.revision)):
+            raise ConfigError(f"--base needs a run, and {model.adapter or model.name_or_path} is not in one.")
+    stored = RunDirectory(Path(config.trainer.save_directory)).record.get("commits", {}).get("model", {})
+    if (stored.get("name"), stored.get("revision")) != (model.name_or_path, model.revision):
+        return config
+    return config.model_copy(update={"model": model.model_copy(update={"revision": stored["commit"]})})
+
+
+def _is_own_checkpoint(config: RunConfig) -> bool:
+    return run_of(config.model.checkpoint) == Path(config.trainer.save_directory)
+
+
+def _sources(model: ModelConfig) -> tuple[Any, ...]:
+    return model.name_or_path, model.adapter, model.checkpoint, model.from_scratch
+
+
+def _is_on_its_base(model: ModelConfig) -> bool:
+    """Another base, such as a packed export or a GGUF file, brings a rounding of its own."""
+    base = Repository(model.name_or_path, model.revision)
+    return not base.is_gguf and not base.read_json("config.json").get("quantization_config")
+
+
+def _rounding(quantization: QuantizationConfig | None) -> dict[str, Any] | None:
+    if quantization is None or quantization.dtype == "none":
+        return None
+    return quantization.model_dump(include=_ROUNDING_KEYS)
+
+
+def _with_rounding(config: RunConfig, section: dict[str, Any]) -> RunConfig:
+    own = {} if config.quantization is None else config.quantization.model_dump(exclude_unset=True)
+    rounding = {key: value for key, value in section.items() if key in _ROUNDING_KEYS}
+    return config.model_copy(update={"quantization": QuantizationConfig.model_validate(own | rounding)})

@@ -1,0 +1,187 @@
+"""What a run has left, named as a config or as a model: its folder, its adapter, or one of its checkpoints."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from elm.config.document import COMMAND_LINE, Document
+from elm.config.interpolation import escape
+from elm.config.reading import read_document
+from elm.config.schema.model import ModelConfig
+from elm.config.schema.run import RunConfig
+from elm.config.validation import validate
+from elm.console import notice_once
+from elm.errors import CheckpointError, ConfigError
+from elm.files import expand_home
+from elm.hub import Repository
+from elm.results.record import RUN_FILE, origin_of
+
+SWEEP_FILE = "sweep.json"
+SWEEP_RECORDS = ".sweep"
+STOPPED = "It was stopped. The same command resumes it."
+"""The error of a sweep's job that has not ended."""
+_ADAPTER_FILE = "adapter_config.json"
+
+
+def is_checkpoint(name: str | os.PathLike[str]) -> bool:
+    """Whether it has the form RUN/checkpoints/STEP. One that its run does not hold is an error."""
+    path = _absolute(name)
+    if path.parent.name != "checkpoints" or not path.name.isdecimal() or not (path.parents[1] / RUN_FILE).is_file():
+        return False
+    if not path.is_dir():
+        steps = ", ".join(map(str, _steps_of(path.parents[1])))
+        raise CheckpointError(f"{name} does not exist. The run's checkpoints: {steps or 'none'}.")
+    return True
+
+
+def run_in(name: str | os.PathLike[str]) -> Path | None:
+    """The folder itself if it holds a run, or the best job if it holds a sweep."""
+    folder = _absolute(name)
+    # `os.path` does not raise on text that is too long for a name. A model's folder may have any file of the user's.
+    if not os.path.isdir(folder) or (folder / "config.json").exists():  # noqa: PTH112
+        return None
+    if (folder / RUN_FILE).is_file():
+        return folder
+    if not (folder / SWEEP_RECORDS).is_dir():
+        return None
+    jobs = Repository(str(folder)).read_json(SWEEP_FILE) if (folder / SWEEP_FILE).is_file() else []
+    if not jobs or not jobs[0]["model"] or len({job["metric"] for job in jobs if job["model"]}) > 1:
+        raise ConfigError(f"The sweep in {folder} has no best model. Name one of its jobs, or add --base.")
+    if unfinished := [job for job in jobs if job["error"] == STOPPED]:
+        raise ConfigError(
+            f"The sweep in {folder} was stopped in {unfinished[0]['folder']}. Run it again to finish it, name one "
+            "of its jobs, or add --base for the model that it began with."
+        )
+    return run_in(folder / jobs[0]["folder"])
+
+
+def result_of(run: Path) -> Path:
+    """A finished run's `model/`, or its `adapter/` if it has no other."""
+    record = _read_json(run / RUN_FILE)
+    exported, saved = record.get("exported_step", 0), max(_steps_of(run), default=0)
+    if not exported or exported < saved:
+        latest = f"name {run / 'checkpoints' / str(saved)} for its weights so far" if saved else "wait for it"
+        raise ConfigError(
+            f"The run in {run} has not finished. Resume it with `elm train`, {latest}, "
+            "or add --base (in Python, base=True) for the model that it began with."
+        )
+    for folder, file in ((run / "model", "config.json"), (run / "adapter", _ADAPTER_FILE)):
+        if (folder / file).is_file():
+            return folder
+    raise CheckpointError(f"{run / 'model'} has gone. `elm train {run}` writes it again from the last checkpoint.")
+
+
+def run_of(name: str | None) -> Path | None:
+    """The run whose `model/`, `adapter/` or checkpoint this is."""
+    if name is None or not os.path.isdir(name):  # noqa: PTH112
+        return None
+    if is_checkpoint(path := _absolute(name)):
+        return path.parents[1]
+    path = path.resolve()
+    return path.parent if path.name in ("model", "adapter") and (path.parent / RUN_FILE).is_file() else None
+
+
+def document_of(name: str | os.PathLike[str]) -> Document | None:
+    """The config of the run, the sweep or the checkpoint that is named. Its mesh and actions were for training."""
+    path = _absolute(name)
+    if (run := path.parents[1] if is_checkpoint(path) else run_in(path)) is None:
+        return None
+    document = read_document(run / "config.yaml")
+    document.tree["trainer"]["save_directory"] = escape(str(run))  # It may have been moved or copied.
+    if is_checkpoint(path):
+        document.tree["model"]["checkpoint"] = escape(str(path))
+    for key in ("sharding", "actions"):
+        document.tree.pop(key, None)
+    return document
+
+
+def config_of(run: Path) -> RunConfig:
+    return validate(read_document(run / "config.yaml"), RunConfig)
+
+
+def run_config_of(checkpoint: str | os.PathLike[str]) -> RunConfig:
+    return config_of(_absolute(checkpoint).parents[1])
+
+
+def with_runs_opened(config: RunConfig) -> RunConfig:
+    """Where a model is a run, an adapter or a checkpoint, fill its section in. What the user has set stays."""
+    for name, section in config:
+        if not isinstance(section, ModelConfig):
+            continue
+        update: dict[str, Any] = {}
+        path = str(result_of(run)) if (run := run_in(section.name_or_path)) else section.name_or_path
+        if is_checkpoint(path):
+            earlier = run_config_of(path)
+            inherited = _inherited(section, earlier.model) | {"checkpoint": path}
+            # Adapters have learned to suit the base as it was rounded.
+            if earlier.trainer.lora is not None and getattr(section, "quantization", config.quantization) is None:
+                (update if name == "model" else inherited)["quantization"] = earlier.quantization
+        elif _is_adapter(path):
+            if section.adapter not in (None, path):
+                raise ConfigError(
+                    f"is set, and {path} is an adapter too. Merge one with `elm export`.", f"{name}.adapter"
+                )
+            inherited = _inherited(section, _base_of(path)) | {"adapter": path, "checkpoint": None}
+        elif run:
+            inherited = {"name_or_path": path}
+        else:
+            continue
+        config = config.model_copy(update=update | {name: section.model_copy(update=inherited)})
+    return config
+
+
+def without_spent_settings(config: RunConfig, document: Document) -> RunConfig:
+    """A training file says how its run began. Where a result replaces its model, that must not be done again."""
+    model, is_named = config.model, document.origin(("model", "name_or_path")) == COMMAND_LINE
+    keys = [key for key in ("from_scratch", "adapter", "checkpoint") if getattr(model, key)]
+    keys = [key for key in keys if document.origin(("model", key)) != COMMAND_LINE]
+    is_run_config = document.folder is not None and (document.folder / RUN_FILE).is_file()
+    if not keys or (is_run_config and not is_named):
+        return config
+    run = run_of(model.name_or_path) or run_in(model.name_or_path)
+    began = config_of(run).model if run else None
+    spent = {key for key in keys if began and getattr(began, key) == getattr(model, key)}
+    if "from_scratch" in keys and (run or _was_trained(model.name_or_path)):
+        spent.add("from_scratch")
+    for key in sorted(spent):
+        notice_once(f"model.{key} is left out, since {model.name_or_path} is a trained result.")
+    unset = {key: ModelConfig.model_fields[key].default for key in spent}
+    return config.model_copy(update={"model": model.model_copy(update=unset)})
+
+
+def _was_trained(folder: str) -> bool:
+    origin = origin_of(Repository(folder)) if os.path.isdir(folder) else None  # noqa: PTH112
+    return origin is not None and origin.is_trained
+
+
+def _is_adapter(name: str) -> bool:
+    return os.path.isfile(Path(name, _ADAPTER_FILE)) and not Path(name, "config.json").exists()  # noqa: PTH113
+
+
+def _base_of(adapter: str) -> ModelConfig:
+    if run := run_of(adapter):
+        return config_of(run).model
+    if not isinstance(base := _read_json(Path(adapter, _ADAPTER_FILE)).get("base_model_name_or_path"), str) or not base:
+        raise CheckpointError(f"{adapter} is an adapter that names no base. Name one, and add model.adapter={adapter}.")
+    return ModelConfig(name_or_path=base)
+
+
+def _inherited(section: ModelConfig, earlier: ModelConfig) -> dict[str, Any]:
+    given = section.model_fields_set - {"name_or_path"}
+    return {key: value for key, value in earlier if key not in given or getattr(section, key) is None}
+
+
+def _steps_of(run: Path) -> list[int]:
+    return sorted(int(path.name) for path in (run / "checkpoints").glob("*") if path.name.isdecimal())
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{file} is damaged: {error}.") from error
+
+
+def _absolute(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(expand_home(name)))  # noqa: PTH100 (links stay as the user named them)

@@ -1,0 +1,133 @@
+"""`elm.json`, which every folder of weights that elm writes has. It may be published, so it holds no local paths."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from elm.errors import CheckpointError
+from elm.hub import Repository
+
+RECORD_FILE = "elm.json"
+RUN_FILE = "run.json"
+FORMAT_VERSION = 1
+_BITS = {"int8": 8, "fp8": 8, "nf4": 4, "int4": 4, "mxfp4": 4, "ternary": 2, "binary": 1}
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Source(_Stored):
+    """A model or an adapter that a result was made from."""
+
+    name: str
+    """A hub id, or the last part of a local path."""
+    commit: str | None = None
+    """None for a local one."""
+    revision: str | None = None
+    """The branch or tag that named the commit."""
+    fingerprint: str | None = None
+    origin: "Origin | None" = None
+    """Set if elm wrote it."""
+
+
+class Origin(_Stored):
+    """What a folder is, and what it was made from."""
+
+    kind: Literal["model", "adapter", "merge", "gguf"]
+    bases: tuple[Source, ...] = ()
+    """Only a merge has several. An adapter's is the model that it belongs on."""
+    adapters: tuple[Source, ...] = ()
+    """Those that were merged in, kept beside packed weights, or trained further."""
+    from_scratch: bool = False
+    step: int | None = None
+    """The training step of these weights. None if elm only converted or merged them."""
+    quantization: dict[str, Any] | None = None
+    """The `quantization` section that it was trained with."""
+    packed_bits: int | None = None
+    """Set if its weights are packed ones of so many bits, plus what was trained on top of them."""
+
+    @property
+    def hub_bases(self) -> list[str]:
+        """The nearest ancestors that are on the hub."""
+        if self.from_scratch:
+            return []
+        nearest = ([base.name] if base.commit else base.origin.hub_bases if base.origin else [] for base in self.bases)
+        return list(dict.fromkeys(name for names in nearest for name in names))
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether elm trained it, or anything that it was made from."""
+        sources = (*self.bases, *self.adapters)
+        return self.step is not None or any(source.origin.is_trained for source in sources if source.origin)
+
+    def includes(self, adapter: str) -> bool:
+        """Whether the adapter with this fingerprint is part of the weights already."""
+        earlier = (base.origin.includes(adapter) for base in self.bases if base.origin)
+        return any(each.fingerprint == adapter for each in self.adapters) or any(earlier)
+
+
+class Record(Origin):
+    format_version: int = FORMAT_VERSION
+    files: dict[str, str] = {}
+    """The SHA-256 of each file that elm wrote."""
+
+
+def bits_of(dtype: str) -> int | None:
+    """The bits of a `quantization.dtype`, or None for `none`."""
+    return _BITS.get(dtype)
+
+
+def origin_of(repository: Repository) -> Origin | None:
+    """None if elm did not write it."""
+    record = record_of(repository)
+    return record and Origin(**{name: getattr(record, name) for name in Origin.model_fields})
+
+
+def record_of(repository: Repository) -> Record | None:
+    if RECORD_FILE not in repository.files:
+        return _from_its_run(Path(repository.name)) if repository.is_local else None
+    stored = repository.read_json(RECORD_FILE)
+    if (
+        isinstance(stored, dict)
+        and isinstance(version := stored.get("format_version"), int)
+        and version > FORMAT_VERSION
+    ):
+        raise CheckpointError(f"{repository.name} was written by a newer elm. Upgrade to use it.")
+    try:
+        return Record.model_validate(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise CheckpointError(f"{repository.name}/{RECORD_FILE} is damaged: {place}: {fault['msg']}.") from error
+
+
+def source_of(repository: Repository, fingerprint: str | None = None, revision: str | None = None) -> Source:
+    if not repository.is_on_hub:
+        return Source(name=Path(repository.name).name, fingerprint=fingerprint, origin=origin_of(repository))
+    commit, origin = repository.commit, origin_of(repository)
+    return Source(name=repository.name, commit=commit, revision=revision, fingerprint=fingerprint, origin=origin)
+
+
+def _from_its_run(folder: Path) -> Record | None:
+    """elm 0.1 wrote no record in a run's `model/` and `adapter/`, but its `run.json` has most of the facts."""
+    if folder.name not in ("model", "adapter"):
+        return None
+    try:
+        run = json.loads((folder.parent / RUN_FILE).read_bytes())
+        identity, step = run["identity"], run.get("best_step") or run["exported_step"]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+    inside = f"{folder.name}/"
+    files = {name.removeprefix(inside): own for name, own in run.get("results", {}).items() if name.startswith(inside)}
+    section = {key.partition(".")[2]: value for key, value in identity.items() if key.startswith("quantization.")}
+    return Record(
+        kind="model" if folder.name == "model" else "adapter",
+        from_scratch=bool(identity.get("model.from_scratch")),
+        step=step,
+        quantization=section or None,
+        packed_bits=bits_of(section.get("dtype", "none")) if identity.get("trainer.lora") else None,
+        files=files,
+    )
