@@ -25,6 +25,10 @@ class TrainingError(ElmError):
     """A run cannot go on. Its last good checkpoint stays."""
 
 
+class NumericalError(ElmError):
+    """A model's outputs are NaN or infinite."""
+
+
 class RequestError(ElmError):
     """A generation request that the engine refuses. `param` names the field at fault, if one is."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from elm.checkpoint.finite import require_finite
 from elm.checkpoint.source import Index, SafetensorsSource, TensorInfo, TensorSource, shard_files
 from elm.errors import CheckpointError
 from elm.hub import Repository
@@ -43,7 +44,7 @@ class _ZarrSource:
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
         try:
-            return self._arrays[tensor][index].read().result()
+            return require_finite(self._arrays[tensor][index].read().result(), tensor, self.name)
         except ValueError as error:
             raise CheckpointError(f"{self.name}: a chunk of {tensor} is missing or damaged. Fetch it again.") from error
 

@@ -12,8 +12,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
+from elm.checkpoint.finite import checked_cast
 from elm.checkpoint.importers import importer_of
-from elm.checkpoint.names import is_spare, renamed_for
+from elm.checkpoint.names import is_spare, refuse_unequal_aliases, renamed_for
 from elm.checkpoint.quantized import CODES, stored_parts
 from elm.checkpoint.source import Index, TensorSource, check_tensors
 from elm.console import notice, warn
@@ -66,22 +67,40 @@ def load_weights(model: Model, source: TensorSource, *, resize_head: bool = Fals
     """Fill the weights that are abstract. A head that is missing, or with `resize_head` of another size, stays so."""
     parameters = list(model.parameters())
     source = renamed_for(model, source)
+    refuse_unequal_aliases(model.description, source)
     if importer := importer_of(model.description):
         source = importer.translate(model, source)
-    foreign = head_of_another_task(model.description.config, model.task)
-    new = [part for part in model.head_parts() if _needs_making(part, source, resize_head, foreign is not None)]
+    new = _new_head_parts(model, source, resize_head)
     kept = bindings(each for each in parameters if not any(each.module is part.module for part in new))
     if model.task == "image-text-to-text" and not any(map(model.description.is_in_tower, source.tensors)):
         raise CheckpointError(f"{source.name} has no vision tower. Set model.task to causal-lm, for its text model.")
     _refuse_unused(model, source, {name for binding in kept for name in binding.shapes(source)})
     load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime)
     if new:
-        count = len(model.description.labels)
-        cause = f"has no head for {f'{count} labels' if count else model.task}"
-        if foreign:
-            cause = f"is a {foreign}, whose head is for another task"
-        paths = " and ".join(part.paths[0] for part in new)
-        notice(f"{source.name} {cause}, so {paths} is new and random. Train it before use.")
+        notice(f"{_why_new(model, source, new)} is new and random. Train it before use.")
+
+
+def require_head(model: Model, source: TensorSource) -> None:
+    """Refuse an abstract model whose head would be random."""
+    source = renamed_for(model, source)
+    if new := _new_head_parts(model, source, resize=True):
+        raise CheckpointError(
+            f"{_why_new(model, source, new)} would be random, and so would its predictions. "
+            "Train it first with `elm train`, or name a checkpoint or a model.adapter that has the head."
+        )
+
+
+def _new_head_parts(model: Model, source: TensorSource, resize: bool) -> list[Part]:
+    is_foreign = head_of_another_task(model.description.config, model.task) is not None
+    return [part for part in model.head_parts() if _needs_making(part, source, resize, is_foreign)]
+
+
+def _why_new(model: Model, source: TensorSource, new: list[Part]) -> str:
+    count = len(model.description.labels)
+    cause = f"has no head for {f'{count} labels' if count else model.task}"
+    if foreign := head_of_another_task(model.description.config, model.task):
+        cause = f"is a {foreign}, whose head is for another task"
+    return f"{source.name} {cause}, so {' and '.join(part.paths[0] for part in new)}"
 
 
 def _refuse_unused(model: Model, source: TensorSource, used: set[str]) -> None:
@@ -139,7 +158,8 @@ def _load(binding: Binding, source: TensorSource, runtime: Runtime) -> jax.Array
         def read_shard(index: Index) -> np.ndarray:
             shard = _aligned_zeros(index, part.dtype)
             for place, tensor, piece in _pieces(binding, index):
-                shard[place] = binding.read(source, tensor + ending, piece)
+                values = binding.read(source, tensor + ending, piece)
+                shard[place] = checked_cast(values, part.dtype, tensor) if part.dtype == np.float16 else values
             return shard
 
         return _place(part.shape, sharding, read_shard)
@@ -161,7 +181,8 @@ def _load_and_pack(binding: Binding, source: TensorSource, sharding: Sharding, d
         parts = [_aligned_zeros((*rows, slice(0, part.shape[-1])), part.dtype) for part in jax.tree.leaves(abstract)]
         for place, tensor, piece in _pieces(binding, (*rows, slice(0, abstract.shape[-1]))):
             # Rounded as a loaded weight would be, so that quantizing now or later gives the same codes.
-            packed = pack(binding.read(source, tensor, piece).astype(dtype).astype(np.float32), abstract.scheme)
+            rounded = checked_cast(binding.read(source, tensor, piece), dtype, tensor)
+            packed = pack(rounded.astype(np.float32), abstract.scheme)
             for part, values in zip(parts, jax.tree.leaves(packed), strict=True):
                 part[place] = values
         return parts

@@ -10,6 +10,7 @@ from elm.checkpoint.dense import with_dense
 from elm.checkpoint.layout import with_stored_layout
 from elm.checkpoint.source import TensorSource, View
 from elm.console import notice_once
+from elm.errors import CheckpointError
 from elm.models.base import Model
 from elm.models.description import Description
 
@@ -58,6 +59,16 @@ def is_spare(tensor: str, description: Description) -> bool:
     pattern = "|".join((_BUFFERS, _OTHER_HEADS, *paths, *family.spare))
     bare = tensor.removeprefix(f"{family.prefix}.")
     return description.is_carried(tensor) or bool(re.fullmatch(rf"({pattern})(\..*)?", bare))
+
+
+def refuse_unequal_aliases(description: Description, source: TensorSource) -> None:
+    """transformers unties a module that is stored twice with different values. elm holds it only once."""
+    for alias, path in description.family.aliases.items():
+        if f"{alias}.weight" in source.tensors and not _is_copy(f"{alias}.weight", f"{path}.weight", source):
+            raise CheckpointError(
+                f"{source.name} stores {alias}.weight with other values than {path}.weight. "
+                f"elm computes {description.family.model_type} only with the two tied."
+            )
 
 
 def as_stored(description: Description, source: TensorSource) -> Description:

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from elm.checkpoint.finite import require_finite
 from elm.errors import CheckpointError
 from elm.hub import Repository
 
@@ -68,6 +69,9 @@ class SafetensorsSource:
                 self._files[tensor] = file
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        return require_finite(self._read(tensor, index), tensor, self.name)
+
+    def _read(self, tensor: str, index: Index) -> np.ndarray:
         if self.tensors[tensor].dtype == ml_dtypes.float8_e4m3fn:
             return self._read_mapped(tensor, index)
         # Opened anew each time: the pages of a mapping that stayed open would count as the process's memory.

@@ -24,9 +24,19 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     except Exception as error:  # transformers' validators raise many types.
         raise CheckpointError(f"its config.json is not valid: {error}") from error
     complete = parsed.to_dict()
+    if "num_hidden_layers" in config:  # Where it is only a property, the layers are those of another key.
+        complete["num_hidden_layers"] = parsed.num_hidden_layers
+    if "layer_types" in config and not _reads_layer_types(parsed):
+        complete.pop("layer_types", None)
     complete = {alias: complete[key] for alias, key in parsed.attribute_map.items() if key in complete} | complete
     # transformers overwrites this key for some families, and then decides by the weights that it finds.
     return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+
+
+def _reads_layer_types(parsed: Any) -> bool:
+    """A class without the key ignores it. The exception is Mistral, which transformers then opens as Ministral."""
+    keys = {*type(parsed)().to_dict(), *parsed.attribute_map, *parsed.attribute_map.values()}
+    return "layer_types" in keys or parsed.model_type == "mistral"
 
 
 def config_fields(family: Family) -> set[str]:
@@ -62,7 +72,21 @@ def with_overrides(config: dict[str, Any], overrides: dict[str, Any], wrapper: W
     config = _with_rope(config | overrides | {key: float(overrides[key]) for key in whole}, overrides)
     if config["model_type"] in import_transformers().CONFIG_MAPPING:
         _check_rope(config, overrides, has_rope="rope_parameters" in defaults)
+        _refuse_overruled(config, overrides)
     return config
+
+
+def _refuse_overruled(config: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """transformers derives some numbers from other keys, whatever the config says."""
+    complete = with_defaults(config)
+    for key, value in overrides.items():
+        if isinstance(value, int | float) and complete.get(key, value) != value:
+            lists = [name for name in ("hybrid_override_pattern", "layers_block_type") if name in config]
+            source = lists[0] if lists and key == "num_hidden_layers" else "the keys that it follows from"
+            raise ConfigError(
+                f"has no effect, as {config['model_type']} derives it as {complete[key]}. Override {source}.",
+                f"{_KEY}.{key}",
+            )
 
 
 def _with_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from tests.families import random_model, write_config
 from tests.packed_checkpoints import write_pair
 from tests.reference import llama_logits
 from tests.runs import IDS, logged, model_of, tensors, train
+from tests.tiny_configs import COMMON, EXPERTS, NEWER
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False, "damp_percent": 0.1}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "modules_to_not_convert": None}
@@ -164,7 +165,7 @@ def test_mxfp4_experts(one_device, tmp_path):
         (VARIANTS["w8a16"] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "settings of its own"),
         (FP8 | {"weight_per_tensor": True}, "both weight_per_tensor"),
-        ({"quant_method": "elm", "format_version": 2}, "newer elm"),
+        ({"quant_method": "elm", "format_version": 99}, "newer elm"),
     ],
 )
 def test_other_variants_are_refused_from_the_config_alone(tmp_path, settings, cause):
@@ -203,3 +204,30 @@ def test_groups_and_scales_that_do_not_fit_are_refused(one_device, llama, tmp_pa
     packed, _ = write_pair(llama, tmp_path, VARIANTS[variant], lambda held: held.update({name: change(held[name])}))
     with pytest.raises(elm.CheckpointError, match=cause):
         model_of(packed)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
+        ("quantize_config.json", {"bits": 4}),
+        ("quant_config.json", {"w_bit": 4}),
+    ],
+)
+def test_packing_that_only_another_file_names_is_refused_when_planning(tmp_path, file, settings):
+    (write_llama(tmp_path) / file).write_text(json.dumps(settings))
+    with pytest.raises(elm.CheckpointError, match=f"as its {file} says"):
+        resolve_model(elm.load_config(str(tmp_path))).abstract()
+
+
+def test_experts_that_llm_compressor_stores_one_by_one_are_planned_as_packed(one_device, tmp_path):
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    settings["config_groups"] = {"all": {"targets": ["Linear"], "weights": weights}}
+    settings["ignore"] = ["language_model.lm_head", "re:language_model.*self_attn"]
+    text = COMMON | (NEWER | EXPERTS)["llama4_text"] | {"model_type": "llama4_text"}
+    config = {"model_type": "llama4", "text_config": text, "quantization_config": settings}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    packed = plan_of(resolve_model(elm.load_config(str(tmp_path))).abstract())
+    assert any(path.endswith("experts.0.up_proj") for path in packed)
+    assert all(".feed_forward." in path for path in packed)

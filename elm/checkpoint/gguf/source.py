@@ -11,6 +11,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from elm.checkpoint.finite import require_finite
 from elm.checkpoint.gguf.architectures import ARCHITECTURES
 from elm.checkpoint.gguf.blocks import BLOCK, FLOATS, LAYOUTS, blocks_in, layout_of, scales_and_zeros
 from elm.checkpoint.gguf.tensors import gguf_name, has_one_added, moves_columns, reordered
@@ -147,7 +148,8 @@ class GgufSource:
             self._readers[weight.name + ending] = partial(self._read_part, weight, ending)
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
-        return self._readers[tensor](index) if tensor in self._readers else self._assembled(tensor)[index]
+        values = self._readers[tensor](index) if tensor in self._readers else self._assembled(tensor)[index]
+        return require_finite(values, tensor, self.name)
 
     def _read_part(self, weight: _Weight, ending: str, index: Index) -> np.ndarray:
         """The loader reads a parameter's codes and then its scales. Rounding gives both, so the scales are kept."""

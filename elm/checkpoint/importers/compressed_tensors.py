@@ -69,6 +69,7 @@ class Sparsity(Settings):
 
 class CompressedTensors(ForeignImporter):
     inert = frozenset({"global_compression_ratio", "version"})
+    splits_experts = True
 
     format: Format | Literal["mixed-precision"]
     config_groups: dict[str, Group]
@@ -168,4 +169,8 @@ class CompressedTensors(ForeignImporter):
 
 
 def _matches(path: str, targets: Iterable[str]) -> bool:
-    return any(re.match(each[3:], path) if each.startswith("re:") else each == path for each in targets)
+    """A multimodal model's config names the text model's layers by their paths inside the wrapper."""
+    paths = path, f"language_model.{path}", path.replace("model.", "model.language_model.", 1)
+    return any(
+        any(re.match(each[3:], one) for one in paths) if each.startswith("re:") else each in paths for each in targets
+    )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,9 @@ class Expected(NamedTuple):
 class ForeignImporter(Importer):
     """Its readers are given a slice of the weight's rows. `starts` are the first columns of the blocks to be read."""
 
+    splits_experts: ClassVar[bool] = False
+    """Whether the tool turns fused experts into a linear layer each, in order to pack them."""
+
     def translate_weights(self, source: TensorSource, packed: list[tuple[Weight, Scheme]]) -> TensorSource:
         """As `translate`, for weights that are in no model."""
         return _Translated(self, source, packed)
@@ -89,6 +92,8 @@ class ForeignImporter(Importer):
         stored = None if source is None else renamed_for(model, source).tensors
         plan = {}
         for weight in _weights(model):
+            if stored is None and weight.is_fused and self.splits_experts:
+                weight = weight._replace(rule=None)
             if (scheme := self.scheme(weight)) is None:
                 continue
             expected = self.tensors(weight)
