@@ -3,19 +3,22 @@
 import copy
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import safetensors.numpy
+
 from elm.checkpoint.writer import EMBEDDER_FILES, PROCESSOR_FILES
-from elm.console import warn
-from elm.errors import ConfigError
+from elm.errors import CheckpointError, ConfigError
 from elm.merging import names
 from elm.merging.chat_template import TEMPLATE_FILE
 from elm.merging.inputs import Checkpoint
 from elm.merging.layers import set_layers
-from elm.merging.plan import Step
+from elm.merging.plan import Step, module_steps
 from elm.merging.spans import Spans
+from elm.merging.stream import Merger
 
 if TYPE_CHECKING:
     from elm.merging.vocabulary import Vocabulary
@@ -34,8 +37,12 @@ _TOKEN_TRAITS = ("content", "lstrip", "normalized", "rstrip", "single_word", "sp
 
 
 def config_files(spans: Spans, steps: Sequence[Step], dtype: str, vocabulary: "Vocabulary | None") -> Files:
+    """The configs, and the merged weights of an embedder's modules, which are small."""
     donor = spans.donor
     config = copy.deepcopy(donor.config)
+    if donor.labels and donor.adapter:
+        config["id2label"] = dict(enumerate(donor.labels))
+        config["label2id"] = {label: number for number, label in enumerate(donor.labels)}
     text = config.get("text_config") or config
     config |= dict.fromkeys({"dtype", "torch_dtype"} & set(config) or {"dtype"}, dtype)
     text |= dict.fromkeys({"dtype", "torch_dtype"} & set(text), dtype)
@@ -55,7 +62,16 @@ def config_files(spans: Spans, steps: Sequence[Step], dtype: str, vocabulary: "V
             text["vocab_size_per_layer_input"] = vocabulary.size
         for content in (*contents.values(), *([] if text is config else [text])):
             _renumber_tokens(content, donor, vocabulary)
-    return {name: _json(content) for name, content in contents.items()} | _copied(donor, PROCESSOR_FILES)
+    files = {name: _json(content) for name, content in contents.items()}
+    return files | _copied(donor, PROCESSOR_FILES) | _module_weights(spans)
+
+
+def _module_weights(spans: Spans) -> Files:
+    merger, modules = Merger(spans, None), defaultdict[str, dict[str, Any]](dict)
+    for step in module_steps(spans):
+        file, _, tensor = step.name.partition(":")
+        modules[file][tensor] = merger.merge(step).copy(order="C")
+    return {file: safetensors.numpy.save(tensors, {"format": "pt"}) for file, tensors in modules.items()}
 
 
 def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template: str | None) -> Files:
@@ -85,9 +101,14 @@ def embedder_files(donor: Checkpoint) -> Files:
     """sentence-transformers' files. Without them the result would lose its pooling and its prompts."""
     stored = donor.repository.files
     of_modules = sorted(filter(_MODULE_FILE.fullmatch, stored)) if "modules.json" in stored else []
-    for folder in dict.fromkeys(Path(name).parent for name in of_modules if name.endswith((".safetensors", ".bin"))):
-        warn(f"The module {folder} is not merged. The result has that of {donor.name}.")
-    return _copied(donor, [*EMBEDDER_FILES, *of_modules])
+    for pickled in (Path(name) for name in of_modules if name.endswith(".bin")):
+        if f"{pickled.parent}/model.safetensors" not in stored:
+            raise CheckpointError(
+                f"{donor.name}/{pickled} is pickled, and cannot be merged. Convert it to safetensors."
+            )
+    return _copied(
+        donor, [*EMBEDDER_FILES, *(name for name in of_modules if not name.endswith((".safetensors", ".bin")))]
+    )
 
 
 def model_card(spans: Spans, text: str, overrides: Sequence[str]) -> Files:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from elm.checkpoint.adapter_config import rank_and_scale
-from elm.checkpoint.source import TensorInfo, TensorSource, open_weights
+from elm.checkpoint.adapter_config import rank_and_scale, read_adapter_config
+from elm.checkpoint.source import Combined, Places, SafetensorsSource, TensorInfo, TensorSource, open_weights
 from elm.config.values import find_path
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
@@ -17,6 +17,7 @@ from elm.merging import names
 if TYPE_CHECKING:
     from elm.models.description import Description
 
+_MODULE_WEIGHTS = re.compile(r"\d+_[A-Z]\w+/model\.safetensors")
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 
@@ -35,10 +36,41 @@ class Checkpoint:
     def text_config(self) -> dict[str, Any]:
         return self.config.get("text_config") or self.config
 
-    @property
-    def labels(self) -> dict[str, str] | None:
-        """A classifier's `id2label`. Other models often have a placeholder there."""
-        return self.config.get("id2label") if "Classification" in str(self.config.get("architectures")) else None
+    @cached_property
+    def labels(self) -> list[str]:
+        """A classifier's, in the order of its head's rows. Other models often have a placeholder in `id2label`."""
+        if "Classification" not in str(self.config.get("architectures")):
+            return []
+        named = self.config.get("id2label") or {}
+        trained = self.adapter.read_optional_json("labels.json") if self.adapter else None
+        return list(trained or (str(named[number]) for number in sorted(named, key=int)))
+
+    @cached_property
+    def label_rows(self) -> list[int] | None:
+        """For each of the donor's labels, its row in this model's head. None if no row moves."""
+        donor = self._donor
+        if donor is None or not (self.labels and donor.labels) or self.labels == donor.labels:
+            return None
+        if len(self.labels) == len(donor.labels) == 1:
+            return None
+        if sorted(self.labels) != sorted(donor.labels) or len(set(self.labels)) < len(self.labels):
+            raise CheckpointError(
+                f"{self.name} has the labels {', '.join(self.labels):.200}, but {donor.name} has "
+                f"{', '.join(donor.labels):.200}. Classes are merged by name, so give both the same names in id2label."
+            )
+        if not any(map(names.has_label_rows, self.tensors.values())):
+            raise CheckpointError(f"{self.name} orders its labels unlike {donor.name}, and elm cannot find its head.")
+        return [self.labels.index(label) for label in donor.labels]
+
+    @cached_property
+    def modules(self) -> TensorSource:
+        """The tensors of an embedder's modules, such as `Dense`, each named FILE:TENSOR."""
+        listed = self.repository.files if "modules.json" in self.repository.files else ()
+        places: Places = {}
+        for file in sorted(filter(_MODULE_WEIGHTS.fullmatch, listed)):
+            source = SafetensorsSource(f"{self.name}/{file}", [self.repository.path(file)])
+            places |= {f"{file}:{name}": (source, name) for name in source.tensors}
+        return Combined(self.name, places)
 
     @cached_property
     def description(self) -> "Description | None":
@@ -124,6 +156,8 @@ class Checkpoint:
         """The stored tensor that stands for `name`. A model that does not store its head ties it to the embedding."""
         if found := self.tensors.get(names.bare(name)):
             return found
+        if name in self.modules.tensors:
+            return name
         is_table = names.is_embedding(name) or (names.is_head(name) and name.endswith(".weight"))
         if is_table and (found := next(filter(names.is_embedding, self.tensors.values()), None)):
             return found
@@ -146,11 +180,14 @@ class Checkpoint:
         return {common_name(description, name): name for name in self.tensors.values()}
 
     def info(self, name: str) -> TensorInfo:
-        return self.source.tensors[name]
+        return self.modules.tensors.get(name) or self.source.tensors[name]
 
     def read(self, name: str) -> np.ndarray:
+        if name in self.modules.tensors:
+            return self.modules.read(name)
         value = self.source.read(name)
-        return value if self.lora is None else self.lora.applied(name, value)
+        value = value if self.lora is None else self.lora.applied(name, value)
+        return value[self.label_rows] if self.label_rows and names.has_label_rows(name) else value
 
     @cached_property
     def lora(self) -> "Adapter | None":
@@ -215,7 +252,13 @@ class Checkpoints:
 
     def __getitem__(self, reference: str) -> Checkpoint:
         model, _, adapter = (reference, "", "") if self._is_folder(reference) else reference.partition("+")
-        key = self._repository(model), self._repository(adapter) if adapter else None
+        base, lora = self._repository(model), self._repository(adapter) if adapter else None
+        if lora is not None and base.revision is None:
+            # The hub's model may have changed since the adapter was trained on it.
+            settings = read_adapter_config(lora)
+            if settings.get("base_model_name_or_path") == base.name and not base.is_local:
+                base = Repository(base.name, settings.get("revision"))
+        key = base, lora
         if key not in self.opened:
             self.opened[key] = Checkpoint(*key, donor=next(iter(self.opened.values()), None))
         return self.opened[key]

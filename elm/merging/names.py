@@ -15,6 +15,7 @@ _OTHER_TABLE = re.compile(r"(embed_tokens_per_layer|shared_head\.head)\.weight$"
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|cls\.predictions)(\.decoder)?\.(weight|bias)$")
 _FRONT = re.compile(r"embed(?!_out|ding_norm)|(^|\.)(wte|wpe|shared)\.|\.per_layer_")
 _MULTI_TOKEN_HEAD = re.compile(r"(^|\.)mtp[._]")
+_CLASSIFIER = re.compile(r"(^|\.)(classifier|score|classification_head)(\.out_proj)?\.(weight|bias)$")
 _TEXT = re.compile(r"(^|\.)(language_model|lm_head|score)\.")
 
 
@@ -53,6 +54,10 @@ def is_head(name: str) -> bool:
 
 def has_token_rows(name: str) -> bool:
     return is_embedding(name) or is_head(name) or bool(_OTHER_TABLE.search(name))
+
+
+def has_label_rows(name: str) -> bool:
+    return bool(_CLASSIFIER.search(name)) and not in_layer(name)
 
 
 def is_multi_token_head(name: str) -> bool:

@@ -42,8 +42,25 @@ class Step:
 
 
 def plan_steps(spans: Spans, *, aligns_tokens: bool) -> list[Step]:
+    for checkpoint in spans.checkpoints.opened.values():
+        checkpoint.label_rows  # noqa: B018 (it refuses labels that cannot be matched)
     steps = [step for stack in spans.stacks for step in _stack_steps(spans, stack)]
-    steps += _steps_outside_spans(spans)
+    return _checked([*steps, *_steps_outside_spans(spans)], aligns_tokens)
+
+
+def module_steps(spans: Spans) -> list[Step]:
+    """An embedder's modules follow its last layer, so they go with the last slice."""
+    last, steps = _last_span(spans.stacks[_main_stack(spans)]), []
+    for name in spans.donor.modules.tensors:
+        if other := next((one.checkpoint for one in last.members if name not in one.checkpoint.modules.tensors), None):
+            warn(f"{other.name} lacks {name}, so the result has that of {spans.donor.name} unmerged.")
+            steps.append(Step(name, Stored(spans.donor, name), [], [], {}))
+        else:
+            steps.append(_step(spans, last, name, [name] * len(last.members), 0.0))
+    return _checked(steps, aligns_tokens=False)
+
+
+def _checked(steps: list[Step], aligns_tokens: bool) -> list[Step]:
     for step in steps:
         first, skipped = step.inputs[0], int(aligns_tokens and step.has_token_rows)
         if other := next((one for one in step.inputs if one.shape[skipped:] != first.shape[skipped:]), None):
@@ -56,9 +73,14 @@ def plan_steps(spans: Spans, *, aligns_tokens: bool) -> list[Step]:
     return steps
 
 
+def _last_span(runs: list[Span]) -> Span:
+    """As in mergekit, what follows the layers takes only as many sources as the first slice has."""
+    return replace(runs[-1], members=runs[-1].members[: len(runs[0].members)])
+
+
 def _stack_steps(spans: Spans, stack: str) -> Iterator[Step]:
     runs = spans.stacks[stack]
-    first, last = runs[0], replace(runs[-1], members=runs[-1].members[: len(runs[0].members)])
+    first, last = runs[0], _last_span(runs)
     if not any(span.length for span in runs):
         raise ConfigError("has no layers. A layer_range runs up to, and without, its second number.", dotted(first.key))
     for name in _outside_layers(spans, stack, first, before=True):
@@ -103,7 +125,7 @@ def _steps_outside_spans(spans: Spans) -> Iterator[Step]:
     """Towers go with the first slice, and a multi-token head with the last. What a model there lacks is the donor's."""
     donor, stack = spans.donor, _main_stack(spans)
     runs = spans.stacks[stack]
-    last = replace(runs[-1], members=runs[-1].members[: len(runs[0].members)])
+    last = _last_span(runs)
     added = sum(span.length for span in runs) - len(donor.stacks[stack])
     _warn_of_differences(spans)
     for stored, span in (spans.outside_spans(donor) - donor.mtp_tensors, runs[0]), (donor.mtp_tensors, last):
@@ -131,8 +153,6 @@ def _warn_of_differences(spans: Spans) -> None:
             warn(f"{donor.name} has no multi-token head, so that of {other.name} is left out.")
         if other.text_config is not other.config and donor.text_config is donor.config:
             warn(f"{donor.name} has no towers, so those of {other.name} are left out.")
-        if donor.labels and other.labels and other.labels != donor.labels:
-            warn(f"{other.name} and {donor.name} differ in id2label. Their classes are merged by number, not by name.")
 
 
 def _step(spans: Spans, span: Span, name: str, sources: list[str], position: float) -> Step:

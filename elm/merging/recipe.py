@@ -29,7 +29,7 @@ DType = Annotated[
 
 
 class Node(BaseModel):
-    """Published files hold keys that mergekit ignores, so an unknown key draws a warning and not an error."""
+    """Published files hold keys that mergekit ignores, so `advice` judges the unknown ones."""
 
     model_config = ConfigDict(extra="allow", frozen=True, use_attribute_docstrings=True)
 

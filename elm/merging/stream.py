@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from elm.checkpoint.finite import checked_cast, require_finite
 from elm.errors import CheckpointError
 from elm.merging.methods.base import Operands
 from elm.merging.plan import Step
@@ -57,7 +58,7 @@ class Merger:
 
     def merge(self, step: Step) -> np.ndarray:
         dtype, recipe = self.input_dtype(step), self.spans.recipe
-        arrays = [np.atleast_1d(one.checkpoint.read(one.name)).astype(dtype, copy=False) for one in step.inputs]
+        arrays = [checked_cast(np.atleast_1d(one.checkpoint.read(one.name)), dtype, one.name) for one in step.inputs]
         if self.vocabulary and step.has_token_rows:
             base = step.base.checkpoint if step.base else self.spans.donor if recipe.base_model else None
             arrays = self.vocabulary.aligned(step.name, [one.checkpoint for one in step.inputs], arrays, base)
@@ -73,8 +74,11 @@ class Merger:
             except CheckpointError as error:
                 raise CheckpointError(f"{step.name} cannot be merged: {error}") from error
         if not self.spans.method.widens:
-            result = result.astype(dtype, copy=False)
-        return result.astype(self.output_dtype(step), copy=False).reshape(result.shape if step.inputs[0].shape else ())
+            result = checked_cast(result, dtype, step.name)
+        result = checked_cast(result, self.output_dtype(step), step.name)
+        return require_finite(
+            result.reshape(result.shape if step.inputs[0].shape else ()), step.name, "The merged model"
+        )
 
 
 def size_of(step: Step) -> int:

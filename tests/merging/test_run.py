@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 import elm
 from elm.checkpoint.source import SafetensorsSource
 from tests.checkpoints import write_llama
+from tests.encoders import write_embedder
 
 LINEAR = "merge_method: linear\nmodels: [{model: a}, {model: b}]\nparameters: {weight: 1}\n"
 DELLA = "merge_method: della\nbase_model: base\nmodels: [{model: a}]\nparameters: {weight: 1, density: 0.5}\n"
@@ -134,7 +135,7 @@ def test_warnings_name_what_does_nothing_and_change_nothing(merge, weights, caps
     base, a, _ = weights
     result = merge("""merge_method: task_arithmetic
 base_model: base
-dtpye: float16
+name: mine
 models:
   - model: base
     parameters: {weight: 9}
@@ -143,16 +144,44 @@ models:
       lambda: 9
       density: 0.1
       weight:
-        - {filter: MLP, value: 9}
-        - value: [1, 0,010]
+        - {filter: router, value: 9}
+        - value: [1, 0,10]
 """)
     np.testing.assert_allclose(
-        result[UP.format(2)], base[UP.format(2)] + 8 * (a[UP.format(2)] - base[UP.format(2)]), atol=1e-5
+        result[UP.format(2)], base[UP.format(2)] + 10 * (a[UP.format(2)] - base[UP.format(2)]), atol=1e-5
     )
-    expected = {3: "Did you mean dtype", 6: "the base", 9: "under a model", 10: "no such", 12: "`MLP`", 13: "`0,010`"}
+    expected = {3: "ignored", 6: "the base", 9: "under a model", 10: "no such", 12: "`router`", 13: "`0,10`"}
     warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
     assert len(warnings) == len(expected)
     assert all(any(f":{line}: " in one and words in one for one in warnings) for line, words in expected.items())
+
+
+@pytest.mark.parametrize(
+    ("more", "fault"),
+    [
+        ("parameters: {weight: 1}\ndtpye: float16", r"merge.yaml:4: dtpye .*Did you mean dtype\?"),
+        ("parameters: {weight: 1}\nnormalize: false", "merge.yaml:4: normalize .*belongs under `parameters`"),
+        ("parameters: {weight: 1, normalise: false}", r"merge.yaml:3: parameters.normalise .*mean normalize\?"),
+        ("parameters: {weight: [{filter: MLP, value: 0.5}, {value: 1}]}", r"`MLP`.*Did you mean mlp\?"),
+        ("parameters:\n  weight:\n    - value: [1, 1,05]", "merge.yaml:5: `1,05` may have a decimal comma"),
+    ],
+)
+def test_a_slip_that_would_change_the_result_is_refused(merge, tmp_path, more, fault):
+    with pytest.raises(elm.ConfigError, match=fault):
+        merge(f"merge_method: linear\nmodels: [{{model: a}}, {{model: b}}]\n{more}\n")
+    assert not (tmp_path / "out0").exists()
+
+
+def test_weights_that_are_not_finite_are_refused(merge, tmp_path):
+    for name, value in ("nan", np.nan), ("large", 1e5), ("small", 1.0):
+        write_tensors(tmp_path / name, {"h.0.w": [1, value]})
+    small = f"models.1.model={tmp_path}/small"
+    with pytest.raises(elm.CheckpointError, match=r"nan has values in h\.0\.w that are not finite"):
+        merge(LINEAR, f"models.0.model={tmp_path}/nan", small)
+    for cast in "dtype=float16", "out_dtype=float16":
+        with pytest.raises(elm.CheckpointError, match=r"h\.0\.w .* overflow fp16"):
+            merge(LINEAR, f"models.0.model={tmp_path}/large", small, "models.0.parameters.weight=9", cast)
+    assert not list(tmp_path.glob("*out*"))
 
 
 def test_ten_times_the_layers_need_no_more_memory(tmp_path):
@@ -210,12 +239,16 @@ def test_an_embedder_keeps_its_pooling_and_its_prompt(merge, tmp_path, one_devic
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-def test_an_embedders_dense_module_is_copied_with_a_warning(merge, tmp_path, capsys):
-    folder = write_llama(tmp_path / "embedder", num_hidden_layers=3)
-    write_files(folder, {"modules.json": [], "2_Dense/model.safetensors": "weights"})
-    merge(LINEAR, f"models.0.model={folder}")
-    assert (merge.folder / "2_Dense/model.safetensors").read_text() == '"weights"'
-    assert "2_Dense is not merged" in " ".join(capsys.readouterr().err.split())
+def test_an_embedders_dense_module_is_merged_too(merge, tmp_path):
+    dense = write_embedder(tmp_path / "first")
+    write_embedder(tmp_path / "second")
+    tripled = {name: 3 * value.astype(np.float32) for name, value in dense.items()}
+    save_file(tripled, tmp_path / "second/2_Dense/model.safetensors")
+    merge(LINEAR, f"models.0.model={tmp_path}/first", f"models.1.model={tmp_path}/second")
+    found = load_file(merge.folder / "2_Dense/model.safetensors")
+    assert found.keys() == dense.keys() and (merge.folder / "2_Dense/config.json").exists()
+    for name, value in dense.items():
+        np.testing.assert_allclose(found[name], 2 * value, rtol=1e-6)
 
 
 def test_every_file_of_the_tokenizer_is_copied_unless_it_is_outdated(merge, tmp_path):
@@ -228,11 +261,17 @@ def test_every_file_of_the_tokenizer_is_copied_unless_it_is_outdated(merge, tmp_
     assert [name for name in names if (merge.folder / name).exists()] == ["sentencepiece.bpe.model"]
 
 
-@pytest.mark.parametrize(("labels", "warns"), [(("no", "yes"), False), (("yes", "no"), True)])
-def test_classifiers_whose_labels_differ_draw_a_warning(merge, tmp_path, capsys, labels, warns):
-    tensors = {"layers.0.weight": [1], "score.weight": [[1], [2]]}
-    for name, own in ("first", ("no", "yes")), ("second", labels):
-        config = {"architectures": ["NewForSequenceClassification"], "id2label": dict(enumerate(own))}
+@pytest.mark.parametrize("head", ["score", "classifier", "classifier.out_proj"])
+def test_classifiers_are_merged_by_the_names_of_their_labels(merge, tmp_path, head):
+    rows = {"no": 1, "maybe": 10, "yes": 100, "other": 0}
+    orders = {"first": ("no", "maybe", "yes"), "second": ("yes", "no", "maybe"), "third": ("yes", "no", "other")}
+    for scale, (name, labels) in enumerate(orders.items(), 1):
+        bias = [scale * rows[label] for label in labels]
+        tensors = {"layers.0.weight": [1, 2, 3], f"{head}.weight": [[each] for each in bias], f"{head}.bias": bias}
+        config = {"architectures": ["NewForSequenceClassification"], "id2label": dict(enumerate(labels))}
         write_tensors(tmp_path / name, tensors, **config)
-    merge(LINEAR, f"models.0.model={tmp_path}/first", f"models.1.model={tmp_path}/second")
-    assert ("id2label" in capsys.readouterr().err) == warns
+    found = merge(LINEAR, f"models.0.model={tmp_path}/first", f"models.1.model={tmp_path}/second")
+    assert found[f"{head}.bias"].tolist() == found[f"{head}.weight"][:, 0].tolist() == [1.5, 15, 150]
+    assert found["layers.0.weight"].tolist() == [1, 2, 3]
+    with pytest.raises(elm.CheckpointError, match="has the labels yes, no, other, but"):
+        merge(LINEAR, f"models.0.model={tmp_path}/first", f"models.1.model={tmp_path}/third")
