@@ -1,12 +1,16 @@
 """The limit on the work that the server holds, and noticing that a client has left."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from starlette.types import Receive
 
 from elm.config import InferenceConfig
 from elm.serve.errors import ApiError
+
+T = TypeVar("T")
 
 
 class Admission:
@@ -16,9 +20,8 @@ class Admission:
         self.limit = config.max_num_seqs + config.max_queued_requests
         self._load = 0
 
-    def acquire(self, count: int, *, may_exceed: bool = False) -> None:
-        """With `may_exceed`, one free place admits all `count`."""
-        if self._load + (1 if may_exceed else count) > self.limit:
+    def acquire(self, count: int) -> None:
+        if self._load + count > self.limit:
             raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
         self._load += count
 
@@ -26,8 +29,8 @@ class Admission:
         self._load -= count
 
     @contextmanager
-    def holding(self, count: int, *, may_exceed: bool = False) -> Iterator[None]:
-        self.acquire(count, may_exceed=may_exceed)
+    def holding(self, count: int) -> Iterator[None]:
+        self.acquire(count)
         try:
             yield
         finally:
@@ -38,3 +41,16 @@ async def wait_for_disconnect(receive: Receive) -> None:
     """ASGI reports a disconnect both when the client leaves and when the response is complete."""
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """The result of `work`, which is cancelled if the client leaves first."""
+    task, disconnect = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect(receive))
+    try:
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ApiError(499, "The client has left.")
+        return task.result()
+    finally:
+        task.cancel()
+        disconnect.cancel()

@@ -29,6 +29,7 @@ from elm.serve.routes import (
 )
 from elm.serve.service import Service
 from elm.serve.transcription_service import TranscriptionService
+from elm.serve.uploads import UploadLimit
 
 _GENERATION = {
     "/v1/completions": completions.router,
@@ -41,6 +42,7 @@ _SPEECH = {"/v1/audio/transcriptions": transcriptions.router}
 _PREDICTION = {
     "sequence-classification": {"/classify": predictions.classify, "/v1/rerank": rerank.router},
     "embedding": {"/v1/embeddings": predictions.embeddings, "/v1/rerank": rerank.router},
+    **{task: {"/v1/rerank": rerank.router} for task in ("causal-lm", "image-text-to-text")},
     "image-classification": {"/classify": predictions.classify},
     "token-classification": {"/token-classification": predictions.tag},
     "question-answering": {"/question-answering": predictions.answer},
@@ -68,6 +70,7 @@ def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: 
     async def other_task() -> None:
         raise ApiError(400, f"This route is not for the task of {model_name}. Use {' or '.join(routers)}.")
 
+    app.add_middleware(UploadLimit, app.state.service.admission, config.max_num_seqs)
     app.include_router(status.router)
     for router in (*routers.values(), models.router):
         app.include_router(router, dependencies=[Depends(require_key)])

@@ -6,12 +6,13 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from elm.errors import ElmError
+from elm.errors import ElmError, NumericalError
 
 JSON = "application/json"
 SERVER_FAULT = "The server failed while answering. Its log has the cause."
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -32,6 +33,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body."""
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}.")
+    elif isinstance(error, NumericalError):
+        error = ApiError(500, str(error), code="not_finite")
     elif not isinstance(error, ElmError):
         error = ApiError(500, SERVER_FAULT)
     status = getattr(error, "status", 400)

@@ -9,9 +9,10 @@ from typing import Any
 from fastapi import Request
 from starlette.responses import Response
 
+from elm.errors import ElmError
 from elm.infer.results import Completion
 from elm.serve.conversation import Conversation
-from elm.serve.errors import ApiError, json_response
+from elm.serve.errors import json_response
 from elm.serve.offload import in_bulk
 from elm.serve.protocol import SMALL_PIECE_TOKENS, event_stream
 from elm.serve.reply_reader import Part, Text
@@ -82,7 +83,7 @@ class EventWriter(ABC):
     def end(self, *, is_cut: bool) -> Iterator[Event]: ...
 
     @abstractmethod
-    def fail(self, error: ApiError) -> Iterator[Event]: ...
+    def fail(self, error: ElmError) -> Iterator[Event]: ...
 
     @abstractmethod
     def result(self) -> dict[str, Any]: ...
@@ -107,7 +108,7 @@ async def respond_with_events(
         try:
             async for text in written():
                 yield text
-        except ApiError as error:
+        except ElmError as error:
             yield "".join(map(_serialised, writer.fail(error)))
 
     if streams:

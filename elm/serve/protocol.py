@@ -10,11 +10,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.responses import Response, StreamingResponse
 
-from elm.errors import RequestError
+from elm.errors import ElmError, RequestError
 from elm.infer.grammar import Grammars
 from elm.infer.results import Completion
 from elm.infer.sequence import Request
-from elm.serve.errors import JSON, ApiError, describe
+from elm.serve.errors import JSON, describe
 from elm.serve.offload import dumps, in_bulk, with_list
 from elm.serve.service import Job
 
@@ -144,7 +144,7 @@ async def respond(
                 yield _event(with_list(fields, "choices", [text]))
             if body.stream_options.include_usage:
                 yield _event(json.dumps(head | {"choices": [], "usage": job.usage()}))
-        except ApiError as error:
+        except ElmError as error:
             yield _event(json.dumps(describe(error)[1]))
         yield _event("[DONE]")
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from elm.infer.reply_syntax import CALLS, CONTENT, REASONING, Opening, ReplySyntax
 from elm.serve.reply_parser import Event, ReplyParser
-from elm.serve.tool_calls import BARE_OPENINGS, Call, calls_in, read_bare_calls
+from elm.serve.tool_calls import Call, bare_openings, calls_in, read_bare_calls
 
 # A reply may well end with `<` or `[`, and not with more of a marker than this.
 _TEXT_LIKE = 3
@@ -25,8 +25,8 @@ class ReplyReader:
 
     def __init__(self, syntax: ReplySyntax, opening: Opening, tools: list[Any], *, forced: bool = False) -> None:
         """`tools` are those that may be called. A `forced` call is the reply's whole content, as JSON."""
-        self._parser = ReplyParser(syntax.template(calls=bool(tools) and not forced), opening, tools)
         self._functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+        self._parser = ReplyParser(syntax.template(calls=bool(tools) and not forced), opening, self._functions)
         self._forced = forced
         self._begun = {CONTENT} if opening.has_content else set[str]()
         self._after_markup = opening.is_reasoning
@@ -40,11 +40,11 @@ class ReplyReader:
         return list(self._parts(self._parser.feed(text)))
 
     def finish(self, *, is_cut: bool) -> list[Part]:
-        """`is_cut` says that the model would have gone on."""
-        expects_markup = is_cut and bool(self._functions or self._after_markup or self._begun - {CONTENT})
-        parts = list(self._parts(self._parser.finish(0 if expects_markup else _TEXT_LIKE)))
+        """`is_cut` says that the finish reason is `length`. Only then is any of the text left out."""
+        expects_markup = bool(self._functions or self._after_markup or self._begun - {CONTENT})
+        parts = list(self._parts(self._parser.finish(is_cut=is_cut, text_like=0 if expects_markup else _TEXT_LIKE)))
         if not (is_cut and "".join(self._bare or ()).strip() in ("{", "[", "[{")):
-            parts += self._release_bare(has_ended=True)
+            parts += self._release_bare(is_cut=is_cut)
         if not (self._has_called or (self._after_markup and CONTENT not in self._begun)) and self._space[CONTENT]:
             parts.append(Text(CONTENT, "".join(self._space[CONTENT])))
         return parts
@@ -53,7 +53,7 @@ class ReplyReader:
         for event in events:
             field = event["field"].partition(".")[0]
             if field == CALLS:
-                yield from self._release_bare(has_ended=False)
+                yield from self._release_bare(is_cut=False)
                 calls = calls_in(event["value"], self._functions)
                 yield from self._called(calls) if calls else self._text(CONTENT, event["written"])
             elif "closed" in event:
@@ -68,18 +68,18 @@ class ReplyReader:
         self._bare.append(text)
         if self._is_bare or not text.strip():
             return
-        start = "".join("".join(self._bare).split())
-        self._is_bare = start.startswith(BARE_OPENINGS)
-        if not self._is_bare and not any(opening.startswith(start) for opening in BARE_OPENINGS):
-            yield from self._release_bare(has_ended=False)
+        start, openings = "".join("".join(self._bare).split()), bare_openings(self._functions)
+        self._is_bare = start.startswith(openings)
+        if not self._is_bare and not any(opening.startswith(start) for opening in openings):
+            yield from self._release_bare(is_cut=False)
 
-    def _release_bare(self, *, has_ended: bool) -> Iterator[Part]:
+    def _release_bare(self, *, is_cut: bool) -> Iterator[Part]:
         text, self._bare = "".join(self._bare or ()), None
         if self._is_bare:
-            calls, text = read_bare_calls(text, self._functions)
+            calls, text = read_bare_calls(text, self._functions, is_cut=is_cut)
             yield from self._called(calls)
             self._is_bare = False
-        if not (self._forced and has_ended):
+        if not (self._forced and is_cut):
             yield from self._text(CONTENT, text)
 
     def _called(self, calls: list[Call]) -> list[Call]:

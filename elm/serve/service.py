@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from starlette.types import Receive
 
 from elm.config import InferenceConfig
+from elm.errors import RequestError
 from elm.infer.engine import Engine
 from elm.infer.results import Completion
 from elm.infer.sequence import Request
@@ -49,7 +50,9 @@ class Job:
             if piece.finish_reason == "abort":
                 raise ApiError(499, "The client has left.")
             if piece.finish_reason == "error":
-                raise ApiError(400, request.error, "response_format") if request.error else ApiError(500, SERVER_FAULT)
+                if isinstance(request.error, RequestError):
+                    raise ApiError(400, str(request.error), "response_format")
+                raise request.error or ApiError(500, SERVER_FAULT)
             unfinished -= piece.finish_reason is not None
             yield choice, request, piece
 
@@ -95,7 +98,7 @@ class Service:
     def __init__(self, engine: Engine, config: InferenceConfig) -> None:
         self.engine, self.worker, self.metrics = engine, Worker(engine), Metrics(engine)
         self.registry = self.metrics.registry
-        self._admission = Admission(config)
+        self.admission = Admission(config)
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def start(
@@ -108,14 +111,14 @@ class Service:
         echoes: bool = False,
     ) -> Job:
         """`prepare` renders, tokenizes and builds grammars, which can be slow, so it runs on a thread."""
-        if choices > (limit := self._admission.limit):
+        if choices > (limit := self.admission.limit):
             raise ApiError(400, f"The request asks for {choices} answers, and the server takes {limit} at once.", "n")
-        self._admission.acquire(choices)
+        self.admission.acquire(choices)
         arrival = time.monotonic()
         try:
             job = Job(await on_thread(prepare), streams, echoes, self.metrics, arrival)
         except BaseException:
-            self._admission.release(choices)
+            self.admission.release(choices)
             raise
         self.worker.call(partial(self.engine.submit, *job.requests))
         self._watchers.add(watcher := asyncio.create_task(self._abort_on_disconnect(receive, job)))
@@ -124,12 +127,12 @@ class Service:
 
     async def run_on_thread(self, work: Callable[[], T]) -> T:
         """Run work that needs no step, such as counting tokens. It takes a place in the queue."""
-        with self._admission.holding(1):
+        with self.admission.holding(1):
             return await on_thread(work)
 
     async def _abort_on_disconnect(self, receive: Receive, job: Job) -> None:
         try:
             await wait_for_disconnect(receive)
         finally:
-            self._admission.release(job.choices)
+            self.admission.release(job.choices)
             self.worker.call(partial(self.engine.abort, *job.requests))

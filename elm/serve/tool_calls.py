@@ -8,12 +8,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from transformers.utils.chat_parsing.content_parsers import parse_content
+
+from elm.serve.argument_types import argument_types
+from elm.serve.call_text import value_end, with_escaped_line_breaks
 from elm.serve.closed_schema import closed
 
 # Decoding removes the tag where it is a special token.
 _PYTHON_TAG = "<|python_tag|>"
-BARE_OPENINGS = ("{", "[{", _PYTHON_TAG)
-_BETWEEN = re.compile(rf"(?:[\s;]|{re.escape(_PYTHON_TAG)})*")
+_BETWEEN = re.compile(rf"(?:[\s;]|{re.escape(_PYTHON_TAG)}|functools(?=\s*\[))*")
+_PYTHON_START = re.compile(r"\[\s*(?P<name>[\w.-]+)\s*\(")
 _CALL_START = re.compile(r'\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]*)(?P<end>"?)')
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 
@@ -40,21 +44,28 @@ def calls_in(value: Any, functions: Functions) -> list[Call]:
     return [call for call in calls if call] if all(calls) else []
 
 
-def read_bare_calls(text: str, functions: Functions) -> tuple[list[Call], str]:
-    """The calls that the text begins with, and the rest. Without markup, only a known name makes JSON a call."""
+def bare_openings(functions: Functions) -> tuple[str, ...]:
+    """How calls without markup begin, white space aside: as Llama 3's JSON, Phi-4's, or a Python list."""
+    return "{", "[{", _PYTHON_TAG, "functools[", *(f"[{name}(" for name in functions)
+
+
+def read_bare_calls(text: str, functions: Functions, *, is_cut: bool) -> tuple[list[Call], str]:
+    """The calls that the text begins with, and the rest. Without markup, only a known name makes a call."""
     calls: list[Call] = []
     end = 0
     while (start := _skip_between(text, end)) < len(text):
+        if (after := value_end(text, start)) is None:
+            return calls, "" if is_cut and _is_cut_call(text[start:], functions) else text[end:]
+        kind = "python-call-list" if _PYTHON_START.match(text, start) else "json"
         try:
-            value, after = json.JSONDecoder().raw_decode(text, start)
+            found = calls_in(parse_content(with_escaped_line_breaks(text[start:after]), kind, {}), functions)
         except (ValueError, RecursionError):
-            return calls, "" if _is_cut_call(text[start:], functions) else text[end:]
-        found = calls_in(value, functions)
+            found = []
         if not found or any(call.name not in functions for call in found):
             return calls, text[end:]
         calls += found
         end = after
-    return calls, ""
+    return calls, "" if calls or is_cut else text
 
 
 def calls_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
@@ -77,6 +88,8 @@ def _skip_between(text: str, at: int) -> int:
 
 
 def _is_cut_call(text: str, functions: Functions) -> bool:
+    if start := _PYTHON_START.match(text):
+        return start["name"] in functions
     if (start := _CALL_START.match(text)) is None:
         return len(compact := "".join(text.split()).removeprefix("[")) > 1 and '{"name":'.startswith(compact)
     return start["name"] in functions if start["end"] else any(name.startswith(start["name"]) for name in functions)
@@ -94,9 +107,9 @@ def _as_call(value: Any, functions: Functions) -> Call | None:
         arguments = json.loads(arguments) if isinstance(arguments, str) else {} if arguments is None else arguments
         if not isinstance(name, str) or not isinstance(arguments, dict):
             return None
-        declared = (functions.get(name, {}).get("parameters") or {}).get("properties")
-        if "function" in value and isinstance(declared, dict):
-            arguments = {key: _as_declared(given, declared.get(key)) for key, given in arguments.items()}
+        if "function" in value:
+            types = argument_types(functions.get(name, {}))
+            arguments = {key: _as_declared(given, types.get(key, [])) for key, given in arguments.items()}
         json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         return None
@@ -104,16 +117,10 @@ def _as_call(value: Any, functions: Functions) -> Call | None:
     return Call(own_id if isinstance(own_id, str) else f"call_{uuid.uuid4().hex[:24]}", name, arguments)
 
 
-def _as_declared(given: Any, schema: Any) -> Any:
-    """XML has only text. The parser casts by a plain `type`, and reads neither references nor Python's literals."""
-    if not isinstance(given, str) or not isinstance(schema, dict) or not given.startswith(("{", "[")):
-        return given
-    options = [
-        schema,
-        *(each for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for each in schema[key]),
-    ]
-    kinds = str([option.get("type", "$ref" in option and "object") for option in options if isinstance(option, dict)])
-    if "string" not in kinds and ("object" in kinds or "array" in kinds):
+def _as_declared(given: Any, types: list[str]) -> Any:
+    """The parser has cast XML's text to the declared types, but it does not read Python's literals."""
+    is_literal = isinstance(given, str) and given.startswith(("{", "["))
+    if is_literal and "string" not in types and ("object" in types or "array" in types):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return json.loads(json.dumps(parse(given)))

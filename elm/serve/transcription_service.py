@@ -12,7 +12,7 @@ from elm.config import InferenceConfig
 from elm.infer.speech_intake import Steps
 from elm.infer.transcriber import Transcriber, Transcription
 from elm.infer.transcripts import Transcript
-from elm.serve.admission import Admission, wait_for_disconnect
+from elm.serve.admission import Admission, until_disconnect
 from elm.serve.errors import SERVER_FAULT, ApiError
 from elm.serve.metrics import Metrics
 from elm.serve.worker import Worker
@@ -25,25 +25,16 @@ class TranscriptionService:
     def __init__(self, engine: Transcriber, config: InferenceConfig) -> None:
         self.engine, self.worker, self.metrics = engine, Worker(engine), Metrics(engine)
         self.registry = self.metrics.registry
-        self._admission = Admission(config)
+        self.admission = Admission(config)
         # Further sounds wait undecoded, which takes less memory.
         self._decoded = asyncio.Semaphore(config.max_num_seqs + _DECODED_AT_ONCE)
         self._decoders = ThreadPoolExecutor(_DECODED_AT_ONCE, "audio")
 
     async def transcribe(self, receive: Receive, prepare: Callable[[], Steps]) -> Transcript:
         """`prepare` decodes the sound, so it runs on a thread. The work ends if the client leaves."""
-        self._admission.acquire(1)
         arrival = time.monotonic()
-        work, disconnect = asyncio.create_task(self._run(prepare)), asyncio.create_task(wait_for_disconnect(receive))
-        try:
-            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise ApiError(499, "The client has left.")
-            transcript = work.result()
-        finally:
-            self._admission.release(1)
-            work.cancel()
-            disconnect.cancel()
+        with self.admission.holding(1):
+            transcript = await until_disconnect(receive, self._run(prepare))
         self.metrics.duration.observe(time.monotonic() - arrival)
         return transcript
 
@@ -60,5 +51,5 @@ class TranscriptionService:
             finally:
                 self.worker.call(partial(self.engine.cancel, job))
         if job.result is None:
-            raise ApiError(500, SERVER_FAULT)
+            raise job.error or ApiError(500, SERVER_FAULT)
         return job.result

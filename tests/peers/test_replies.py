@@ -1,7 +1,10 @@
 """A reply that a real chat template has written parses back to its turn. TRL ships the templates."""
 
 import json
+import os
 from importlib.resources import files
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -99,3 +102,17 @@ def test_what_elm_returns_can_be_sent_back(case):
         after = prompt.rpartition("Weather?")[2]
         assert ("get_weather" in after, "Sunny" in after) == (True, True)
         assert "Hmm, rain." in after or not reasons
+
+
+def test_the_listed_readings_of_loosely_written_calls():
+    if not (folder := Path(os.environ.get("ELM_SHARED", ""), "faults")).is_dir():
+        pytest.skip("ELM_SHARED does not name a folder with faults/ in it")
+    syntax = ReplySyntax(SimpleNamespace(chat_template=(folder / "markers.jinja").read_text()))
+    definitions = {"Level": {"type": "integer"}, "Box": {"type": "object"}}
+    for case in map(json.loads, (folder / "replies.jsonl").read_text().splitlines()):
+        parameters = {"properties": {"x": case["schema"]}, "$defs": definitions}
+        tools = [{"type": "function", "function": {"name": "save", "parameters": parameters}}]
+        after = "Saved it." if case["reply"].endswith("Saved it.") else ""
+        expected = (case["reply"], []) if isinstance(case["expected"], str) else (after, [("save", case["expected"])])
+        for pieces in splits(case["reply"]):
+            assert read(syntax, pieces, tools=tools)[1:] == expected, case["name"]

@@ -60,7 +60,8 @@ def visit(http, number):
 
 def hang_up(http, path, body, chance):
     content = json.dumps(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: a\r\nx-api-key: sesame\r\nContent-Length: {len(content)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nx-api-key: sesame\r\n"
+    head += f"Content-Length: {len(content)}\r\n\r\n"
     with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
         connection.sendall((head + content[: chance.choice([None, None, 9])]).encode())
         time.sleep(chance.uniform(0, 0.05))

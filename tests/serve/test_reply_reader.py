@@ -30,10 +30,17 @@ def syntax_of(template="", own=None):
         (f"<|python_tag|>{LLAMA}; {LLAMA}", "", "", 2),
         (f"<think>\n<tool_call>{CALL}</tool_call>?\n</think>\n\nNo.", f"<tool_call>{CALL}</tool_call>?", "No.", 0),
         (f"<think>a</think>\n{LLAMA}", "a", "", 1),
-        ("<think>a b</thi", "a b", "", 0),
-        ('Hm <tool_call>{"name": "get_weather", "argu', "", "Hm ", 0),
-        ("Hm <tool_call", "", "Hm ", 0),
-        ('{"name": "get_weather", "parameters": {"ci', "", "", 0),
+        (f"[TOOL_CALLS][{CALL}]\nDone [1].[TOOL_CALLS][{CALL}] ", "", "Done [1].", 2),
+        (f"<tool_call>{CALL}\n<tool_call>{CALL}", "", "", 2),
+        (f"functools[{CALL}, {CALL}]", "", "", 2),
+        ('[get_weather(city="</tool_call>é")] Done.', "", "Done.", 1),
+        (f"<think>\nI will ask.\n\n<tool_call>{CALL}</tool_call>", "I will ask.", "", 1),
+        ('Hm <tool_call>{"name": "get_weather", "argu', "", None, 0),
+        ("<tool_call>", "", None, 0),
+        ('{"name": "get_weather", "parameters": {"ci', "", None, 0),
+        ("[print(1)] or [get_weather(1)]", "", None, 0),
+        ("[get_weather(1)]", "", None, 0),
+        ("functools[0] is no call", "", None, 0),
         ('[{"name": "Ada"}]', "", None, 0),
         ('{"name": "Ada", "ag', "", None, 0),
         ("[1] says so [", "", None, 0),
@@ -101,6 +108,75 @@ def test_a_format_is_known_by_its_template_and_leaves_no_markup_wherever_it_is_c
         assert calls in ([], [MADE])
 
 
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<think>a b</thi", "a b", ""),
+        ('Hm <tool_call>{"name": "get_weather", "argu', "", "Hm "),
+        ("Hm <tool_call", "", "Hm "),
+        ('{"name": "get_weather", "parameters": {"ci', "", ""),
+        ('[get_weather(city="Par', "", ""),
+        (f"<think>Say <tool_call>{CALL}</tool_call> or", f"Say <tool_call>{CALL}</tool_call> or", ""),
+    ],
+)
+def test_the_length_limit_leaves_no_half_call_and_makes_none_of_reasoning(text, reasoning, content):
+    for pieces in splits(text):
+        assert read(syntax_of(), pieces, is_cut=True) == (reasoning, content, [])
+
+
+DEFINITIONS = {"Days": {"type": "integer"}, "Place": {"properties": {}}, "Loop": {"$ref": "#/$defs/Loop"}}
+XML = {
+    "<function=": "<tool_call>\n<function=f>\n<parameter=v>\n{}\n</parameter>\n<parameter=w>\nz\n</parameter>\n"
+    "</function>\n</tool_call>",
+    "<arg_key>": "<tool_call>f<arg_key>v</arg_key><arg_value>{}</arg_value><arg_key>w</arg_key><arg_value>z</arg_value>"
+    "</tool_call>",
+    "invoke name=": '<invoke name="f"><parameter name="v">{}</parameter><parameter name="w">z</parameter></invoke>',
+}
+CLOSERS = "End with </parameter>, </arg_value>, then </function> or </invoke> or </tool_call> here."
+
+
+def tools_with(schema):
+    parameters = {"properties": {"v": schema, "w": {"type": "string"}}, "$defs": DEFINITIONS}
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+
+
+@pytest.mark.parametrize("template", XML)
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, CLOSERS, CLOSERS),
+        ({"$ref": "#/$defs/Days"}, "7", 7),
+        ({"anyOf": [{"$ref": "#/$defs/Days"}, {"type": "null"}]}, "null", None),
+        ({"enum": [0.5, 7]}, "0.5", 0.5),
+        ({"enum": ["7", "8"]}, "7", "7"),
+        ({"const": True}, "true", True),
+        ({"allOf": [{"$ref": "#/$defs/Place"}]}, "{'lat': 1}", {"lat": 1}),
+        ({"$ref": "#/$defs/Loop"}, "7", "7"),
+    ],
+)
+def test_an_xml_value_is_whole_and_has_the_type_of_its_schema(template, schema, written, value):
+    for pieces in splits(XML[template].format(written)):
+        assert read(syntax_of(template), pieces, tools=tools_with(schema)) == ("", "", [("f", {"v": value, "w": "z"})])
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "content", "values"),
+    [
+        ("<function=", '<function=f>{"v": "a"}</function> Done.', "Done.", ["a"]),
+        ("<function=", "<function=f>v is a</function>", None, []),
+        ("<function=", "<function=f><parameter=v>a</parameter>", None, []),
+        ("[TOOL_CALLS]", '[TOOL_CALLS]f[ARGS]{"v": "}"} Done.[TOOL_CALLS]f[ARGS]{"v": "b"}', "Done.", ["}", "b"]),
+        ("<|tool_call|>", '<|tool_call|>[{"name": "f", "arguments": {"v": "a\nb"}}]\nDone.', "Done.", ["a\nb"]),
+        ("<|tool_", "<|tool_call_start|>[f(v='a\nb')]<|tool_call_end|>", "", ["a\nb"]),
+        ("<function_calls>", "<function_calls>f(v='a\nb')\nf(v='c')</function_calls>", "", ["a\nb", "c"]),
+    ],
+)
+def test_a_loosely_written_call_is_read_or_returned_as_content(template, text, content, values):
+    for pieces in splits(text):
+        found = read(syntax_of(template), pieces, tools=tools_with({"type": "string"}))
+        assert found == ("", text if content is None else content, [("f", {"v": value}) for value in values])
+
+
 def test_the_prompt_may_have_opened_the_reasoning_or_begun_the_content():
     syntax = syntax_of("<think>")
     assert read(syntax, ["Hm\n</think>\n\nOk"], "assistant\n<think>\n") == ("Hm", "Ok", [])
@@ -112,7 +188,7 @@ def test_without_tools_a_call_is_text_and_a_forced_one_never_is():
     text = f"<tool_call>{CALL}</tool_call> "
     assert read(syntax_of(), [text], tools=[]) == ("", text, [])
     for end in range(len(CALL) + 1):
-        assert read(syntax_of(), [CALL[:end]], forced=True) == ("", "", [MADE] * (end == len(CALL)))
+        assert read(syntax_of(), [CALL[:end]], forced=True, is_cut=True) == ("", "", [MADE] * (end == len(CALL)))
 
 
 def test_the_tokenizers_own_template_comes_first(capsys):

@@ -127,7 +127,8 @@ def wait_for(http, running):
 
 def open_request(http, path, body):
     connection, content = socket.create_connection((http.base_url.host, http.base_url.port)), json.dumps(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer sesame\r\nContent-Length: {len(content)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer sesame\r\n"
+    head += f"Content-Length: {len(content)}\r\n\r\n"
     connection.sendall((head + content).encode())
     return connection
 
@@ -247,6 +248,8 @@ def test_faults_have_openais_statuses_and_bodies(client, http):
     with pytest.raises(openai.NotFoundError) as missing:
         client.chat.completions.create(**CHAT | {"model": "other"})
     assert (missing.value.code, missing.value.param) == ("model_not_found", "model")
+    for foreign in {"Origin": "https://page.example"}, {"Host": "page.example"}:
+        assert http.post("/v1/chat/completions", json=CHAT, headers=foreign).status_code == 403
     assert http.get("/v1/nothing").json()["error"]["message"] == "Not Found."
     assert http.get("/health", headers={"Authorization": ""}).status_code == 200
     for content in (b" " * 9 * 2**20, iter([b" " * 2**20] * 9)):

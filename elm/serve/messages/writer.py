@@ -4,8 +4,9 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from elm.errors import ElmError
 from elm.infer.reply_syntax import CONTENT, REASONING
-from elm.serve.errors import ApiError, describe_for_anthropic
+from elm.serve.errors import describe_for_anthropic
 from elm.serve.events import Event, EventWriter
 from elm.serve.reply_reader import Text
 from elm.serve.tool_calls import Call
@@ -62,7 +63,7 @@ class MessageWriter(EventWriter):
         yield {"type": "message_delta", "delta": ending, "usage": self._usage()}
         yield {"type": "message_stop"}
 
-    def fail(self, error: ApiError) -> Iterator[Event]:
+    def fail(self, error: ElmError) -> Iterator[Event]:
         yield describe_for_anthropic(error)[1]
 
     def result(self) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
+from elm.errors import ElmError
 from elm.infer.reply_syntax import CONTENT, REASONING
-from elm.serve.errors import ApiError
+from elm.serve.errors import describe
 from elm.serve.events import Event, EventWriter
 from elm.serve.reply_reader import Text
 from elm.serve.responses.request import ResponsesBody
@@ -80,9 +81,9 @@ class ResponseWriter(EventWriter):
         }
         yield self._event(status, response=self._response)
 
-    def fail(self, error: ApiError) -> Iterator[Event]:
+    def fail(self, error: ElmError) -> Iterator[Event]:
         yield from self.begun()
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        code = "server_error" if describe(error)[0] >= 500 else "invalid_prompt"
         self._response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
         yield self._event("failed", response=self._response)
 

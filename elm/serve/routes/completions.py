@@ -63,7 +63,7 @@ def _writer(body: CompletionBody, intake: Intake) -> Writer:
         if body.echo and index not in offsets:
             prompt, result = body.prompts()[index // body.n], request.result
             is_whole = isinstance(prompt, str) and request.params.truncate_prompt_tokens is None
-            text = (prompt if is_whole else intake.chat.tokenizer.decode(result.prompt_token_ids)) + text
+            text = (prompt if is_whole else intake.decode(result.prompt_token_ids)) + text
             entries[:0] = [entry or result.prompt_token_ids[0] for entry in result.prompt_logprobs or ()]
         logprobs, offsets[index] = _logprobs(entries, offsets.get(index, 0), intake)
         yield {

@@ -38,7 +38,7 @@ class EmbeddingBody(PredictionBody):
 async def embed(http: Request) -> Response:
     body, service = await read_body(http, EmbeddingBody), http.app.state.service
     read = partial(service.predictor.reader.read_all, prompt_name=body.prompt_name)
-    vectors, tokens = await service.predict(body.input, read)
+    vectors, tokens = await service.predict(http.receive, body.input, read)
     if body.dimensions not in (None, vectors.shape[1]):
         raise RequestError(f"dimensions: This model's embeddings have {vectors.shape[1]}.", "dimensions")
 
@@ -55,7 +55,7 @@ async def embed(http: Request) -> Response:
 @classify.post("/classify")
 async def label(http: Request) -> Response:
     service = http.app.state.service
-    scores, tokens = await service.predict((await read_body(http, PredictionBody)).input)
+    scores, tokens = await service.predict(http.receive, (await read_body(http, PredictionBody)).input)
 
     def entry(logits: np.ndarray) -> dict[str, Any]:
         return service.predictor.classified(logits) | {"num_classes": len(logits)}
@@ -67,7 +67,7 @@ async def label(http: Request) -> Response:
 @answer.post("/question-answering")
 async def find_spans(http: Request) -> Response:
     body, service = await read_body(http, PredictionBody), http.app.state.service
-    results, tokens = await service.predict(body.input, run=service.predictor.results)
+    results, tokens = await service.predict(http.receive, body.input, run=service.predictor.results)
     return await _listing(http, results, dict, tokens)
 
 

@@ -44,7 +44,7 @@ async def rerank(http: Request) -> Response:
     if cut_at is not None and not 0 < cut_at <= reader.max_length:
         raise RequestError(f"truncate_prompt_tokens: Give -1, or 1 to {reader.max_length}.", "truncate_prompt_tokens")
     read = partial(read_candidates, reader, description, body.query, cut_at=cut_at)
-    outputs, tokens = await service.predict(texts, read)
+    outputs, tokens = await service.predict(http.receive, texts, read)
 
     def respond() -> Response:
         scores, results = relevance(description, outputs), []

@@ -87,7 +87,6 @@ async def detokenize(http: Request) -> Response:
     def answer() -> str:
         if (largest := max(body.tokens, default=0)) >= len(tokenizer):
             raise RequestError(f"tokens: {largest} is outside the vocabulary of {len(tokenizer)} tokens.", "tokens")
-        # Unlike `decode`, this lets other threads run.
-        return dumps({"prompt": tokenizer.backend_tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]})
+        return dumps({"prompt": service.engine.intake.decode(body.tokens)})
 
     return Response(await service.run_on_thread(answer), media_type=JSON)
