@@ -2,8 +2,6 @@
 // work across lanes, and keys and values are read where they lie.
 #pragma once
 
-#include <cmath>
-
 #include "threads.h"
 #include "tile.h"
 

@@ -31,11 +31,7 @@ class Buffer {
   }
 
   // The product of all axes before the last `axes`.
-  Size leading(Size axes) const {
-    Size product = 1;
-    for (Size axis = -rank(); axis < -axes; axis++) product *= (*this)[axis];
-    return product;
-  }
+  Size leading(Size axes) const { return axes < rank() ? (*this)[-axes - 1] * leading(axes + 1) : 1; }
 
   // Leading axes may be flattened into the first of `shape`.
   void check_shape(Shape shape) const {
@@ -93,14 +89,16 @@ class Call {
   size_t next_input_ = 0, next_output_ = 0;
 };
 
-// Turns a kernel's entry point into a handler, which reports a failed check as XLA's error.
+// Turns a kernel's entry point into a handler, which reports a failed check or allocation as XLA's error.
 template <auto Entry, class... Attributes>
 ffi::Error handle(ffi::RemainingArgs arguments, ffi::RemainingRets results, Attributes... attributes) {
   try {
     Call call(arguments, results);
     Entry(call, attributes...);
     return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "Out of memory in elm's CPU kernel.");
+  } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(std::string("elm's CPU kernel: ") + error.what());
   }
 }

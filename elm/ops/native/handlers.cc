@@ -8,6 +8,8 @@
 
 namespace {
 
+auto below(Size limit) { return [limit](Size index) { return 0 <= index && index < limit; }; }
+
 Scales scale_type(const Buffer& scales) {
   switch (scales.type()) {
     case ffi::BF16: return Scales::kBf16;
@@ -118,9 +120,7 @@ void add_adapters(Call& call, const Buffer& a) {
   m.y = call.output("y").as<float>({m.tokens, m.outputs});
   starts.check(m.starts[0] >= 0 && m.starts[m.adapters] <= ranks, "are outside the factors");
   starts.check(std::is_sorted(m.starts, m.starts + m.adapters + 1), "must not decrease");
-  for (Size token = 0; token < m.tokens; token++) {
-    require(m.ids[token] >= 0 && m.ids[token] < m.adapters, "an id", "is outside the adapters");
-  }
+  require(std::all_of(m.ids, m.ids + m.tokens, below(m.adapters)), "an id", "is outside the adapters");
   m.run();
 }
 
@@ -196,15 +196,14 @@ void check_pages(const Paged<Stored>& p, Size pages) {
     require(fits, "kv_lengths", "do not fit the queries or the page table");
     Size first = std::min(p.first_key(first_end), first_written);
     const int32_t* row = p.page_table + sequence * p.table_width;
-    for (Size at = first / p.page_size; at < ceil_div(length, p.page_size); at++) {
-      require(row[at] >= 0 && row[at] < pages, "page_table", "names a page outside the pool");
-    }
+    bool in_pool = std::all_of(row + first / p.page_size, row + ceil_div(length, p.page_size), below(pages));
+    require(in_pool, "page_table", "names a page outside the pool");
   }
 }
 
 template <class Stored>
 void attend_paged(Call& call, Buffer pool, Scoring scoring, Size window, bool causal, bool chunked) {
-  Paged<Stored> p;
+  Paged<Stored> p{};
   p.scoring = scoring, p.window = window, p.causal = causal, p.chunked = chunked;
   Buffer q = call.input("q");
   p.tokens = q[-3], p.heads = q[-2], p.size = q[-1];
@@ -233,7 +232,6 @@ void attend_paged(Call& call, Buffer pool, Scoring scoring, Size window, bool ca
 
   Size first_row = layer * pages * p.page_size * token_rows;
   p.pages = pool.as<Stored>({layers, pages, p.page_size, p.kv_heads * p.rows_per_head, p.size}) + first_row * p.size;
-  p.scales = nullptr;
   if (p.kScaled) p.scales = call.output("scales").template as<float>({layers, pages, p.page_size, token_rows}) + first_row;
   p.mixed = call.output("output").as<float>({p.tokens, p.heads, p.size});
   p.lse = call.output("lse").as<float>({p.tokens, p.heads});

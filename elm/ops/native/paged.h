@@ -1,8 +1,6 @@
 // Attention over a pool of pages, laid out as `KVCache` describes.
 #pragma once
 
-#include <algorithm>
-
 #include "attention.h"
 
 // q is [tokens][heads][size], and k and v are [tokens][kv_heads][size]. `pages` and `scales` are those of one layer.
@@ -58,10 +56,8 @@ struct Paged {
 
   void write_row(const float* from, Size row) const {
     if constexpr (kScaled) {
-      float peak = 0;
-      for (Size d = 0; d < size; d++) peak = std::max(peak, std::abs(from[d]));
-      float step = scales[row] = peak / 127;
-      for (Size d = 0; d < size; d++) pages[row * size + d] = step ? std::nearbyint(from[d] / step) : 0;
+      float step = scales[row] = largest_magnitude(from, size) / 127;
+      for (Size d = 0; d < size; d++) pages[row * size + d] = std::isnormal(step) ? std::nearbyint(from[d] / step) : 0;
     } else {
       for (Size d = 0; d < size; d++) pages[row * size + d] = from[d];
     }

@@ -1,8 +1,6 @@
 // Gated linear attention, a token at a time, as `step` in recurrent/chunk.py defines it. A head's state stays in cache.
 #pragma once
 
-#include <cmath>
-
 #include "threads.h"
 
 // [tokens][heads][...], as inputs or as their gradients.

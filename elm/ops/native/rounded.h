@@ -1,8 +1,6 @@
 // The two sides of an integer product: activations rounded to bytes in groups, and packed weights read as bytes.
 #pragma once
 
-#include <cmath>
-
 #include "bytes.h"
 #include "weights.h"
 
@@ -14,10 +12,8 @@ inline Size group_size(const Weights& w, Size depth) { return depth % 64 == 0 &&
 // x = scale * byte. `sums` gets the sum of each group's rounded values.
 NOINLINE inline void round_groups(const float* x, Size depth, Size group, int8_t* bytes, float* scales, float* sums) {
   for (Size first = 0; first < depth; first += group) {
-    // As integers, magnitudes keep their order, and a NaN is the largest. So it reaches the scale, and the result.
-    int32_t largest = 0, total = 0;
-    for (Size k = first; k < first + group; k++) largest = std::max(largest, read<int32_t>(x + k) & 0x7fffffff);
-    float scale = read<float>(&largest) / 127, inverse = 1 / std::max(scale, 1e-37f);
+    int32_t total = 0;
+    float scale = largest_magnitude(x + first, group) / 127, inverse = 1 / std::max(scale, 1e-37f);
     for (Size k = first; k < first + group; k++) {
       float shifted = x[k] * inverse + kRounder;
       total += bytes[k] = int8_t(read<int32_t>(&shifted));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -43,6 +44,13 @@ INLINE Vec splat(float value) { return value - Vec{}; }
 INLINE Vec choose(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
 INLINE Vec larger(Vec a, Vec b) { return choose(a > b, a, b); }
 constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
+
+// As integers, magnitudes keep their order, and a NaN is the largest. So it reaches a scale, and the result.
+INLINE float largest_magnitude(const float* x, Size count) {
+  int32_t largest = 0;
+  for (Size at = 0; at < count; at++) largest = std::max(largest, read<int32_t>(x + at) & 0x7fffffff);
+  return read<float>(&largest);
+}
 
 struct Bf16 {
   uint16_t bits;

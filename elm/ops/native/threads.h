@@ -35,6 +35,7 @@ class Pool {
     }
     work();
     for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; spins++) relax(spins);
+    if (failed_ && failed_.exchange(false)) throw std::bad_alloc();
   }
 
   const int size;
@@ -50,7 +51,11 @@ class Pool {
   // A job cannot end while one of its tasks is claimed, so a claim makes its fields safe to read.
   void work() {
     for (Size left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0;) {
-      call_(task_, count_ - left);
+      try {
+        call_(task_, count_ - left);
+      } catch (const std::exception&) {  // Only allocations fail here. An exception that left a worker would abort.
+        failed_ = true;
+      }
       unfinished_.fetch_sub(1, std::memory_order_release);
     }
   }
@@ -77,6 +82,7 @@ class Pool {
   const void* task_;
   void (*call_)(const void*, Size);
   Size count_;
+  std::atomic<bool> failed_{false};
   alignas(64) std::atomic<Size> unfinished_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   std::mutex turn_, sleep_;

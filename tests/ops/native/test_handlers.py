@@ -1,5 +1,8 @@
 """A call that would read or write outside a buffer is an error."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import jax
@@ -18,6 +21,7 @@ from elm.ops.recurrent.chunk import Gated
 from elm.ops.recurrent.slots import SlotCache
 from elm.quant.format import format_named
 from elm.quant.packed import Scheme, pack
+from tests.conftest import ONE_DEVICE
 
 SPEC = CallSpec(
     platform="cpu", dtype=np.float32, precision="highest", heads=2, kv_heads=1, head_size=16, scoring=Scoring(1.0)
@@ -122,3 +126,44 @@ def test_the_calls_without_their_faults_run():
 def test_a_bad_shape_or_index_is_an_error(fault):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=fault):
         jax.block_until_ready(FAULTS[fault]())
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("part", [0, 1])
+def test_the_int8_cache_keeps_a_value_that_is_not_finite(value, part):
+    new = [ones(2, 1, 16), ones(2, 1, 16)]
+    new[part][1, 0, 5] = value
+    cache = KVCache(np.zeros((1, 1, 4, 2, 16), np.int8), ones(1, 1, 4, 2), ints([[0]]), ints([2]), ints([0, 2]))
+    (output, _), _ = attention.attend_paged(SPEC, ones(2, 2, 16), tuple(new), cache, ints(0), None)
+    assert not np.isfinite(output[1]).all()
+
+
+OUT_OF_MEMORY = """
+import re, resource
+from pathlib import Path
+import jax, numpy as np
+from tests.ops.native.test_handlers import SPEC, KVCache, attention, ints, ones, paged
+
+assert attention.available("cpu")
+# One page stands for a very long sequence, whose scores the kernel's threads have no room for.
+pages, size = 2**14, 2**14
+table = np.zeros((2, pages), np.int32)
+cache = KVCache(ones(1, 1, size, 2, 16), None, table, ints([pages * size] * 2), ints([0, 1, 2]))
+call = jax.jit(lambda cache: attention.attend_paged(SPEC, ones(2, 2, 16), (), cache, ints(0), None))
+call = call.lower(cache).compile()
+jax.block_until_ready(paged())
+used = 1024 * int(re.search(r"VmSize:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, resource.RLIM_INFINITY))
+try:
+    jax.block_until_ready(call(cache))
+except Exception as error:
+    print(error)
+print(np.asarray(paged()[0][0]).mean())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or "asan" in os.environ.get("LD_PRELOAD", ""), reason="it limits memory")
+def test_a_failed_allocation_is_an_error_and_the_kernels_go_on():
+    output = subprocess.check_output([sys.executable, "-c", OUT_OF_MEMORY], env=ONE_DEVICE, text=True)
+    assert "Out of memory in elm's CPU kernel" in output
+    assert float(output.split()[-1]) == pytest.approx(1)
