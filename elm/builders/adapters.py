@@ -43,17 +43,41 @@ def served_name(config: RunConfig) -> str:
     return config.inference.served_model_name or config.model.checkpoint or config.model.name_or_path
 
 
-def announce_differences(adapters: Mapping[str, str], model: Model, tokenizer: Any) -> None:
-    """Only warnings, since a base may have been copied or quantized, and a template reworded."""
-    base = model.description.repository.name
-    for name, path in adapters.items():
-        repository = Repository(path)
+def check_differences(config: RunConfig, model: Model, tokenizer: Any) -> None:
+    """Refuse an adapter that would meet other weights or prompts than it was trained on, unless the config asks so."""
+    base = model.description.repository
+    for name, path in config.inference.adapters.items():
+        repository, key = Repository(path), f"{_KEY}.{name}"
         with_adapted_tower(repository, model.description)
-        trained_on = str(read_adapter_config(repository).get("base_model_name_or_path") or base)
-        if PurePath(trained_on).name.lower() != PurePath(base).name.lower():
-            warn(f"{_KEY}.{name} was trained on {trained_on}, and is served on {base}.")
-        if template_of(repository) not in (None, getattr(tokenizer, "chat_template", None)):
-            warn(f"{_KEY}.{name} has a chat template of its own. All adapters use the base's, or model.chat_template.")
+        settings = read_adapter_config(repository)
+        trained_on, revision = str(settings.get("base_model_name_or_path") or base.name), settings.get("revision")
+        if PurePath(trained_on).name.lower() != PurePath(base.name).name.lower():
+            # A name proves nothing, since a base may have been copied or quantized.
+            warn(f"{key} was trained on {trained_on}, and is served on {base.name}.")
+        is_same_repository = trained_on == base.name and not base.is_local and base.revision is None
+        if is_same_repository and revision and Repository(base.name, revision).commit != base.commit:
+            raise ConfigError(
+                f"was trained on {base.name} at {revision}, which has changed since. "
+                "Set model.revision to that, or to main for today's weights.",
+                key,
+            )
+        template = template_of(repository)
+        if template and not config.model.chat_template and _prompt(tokenizer, template) != _prompt(tokenizer, None):
+            raise ConfigError(
+                "was trained with another chat template than the base's, and all adapters share one. "
+                "Choose it with model.chat_template, or serve this adapter alone as model.adapter.",
+                key,
+            )
+
+
+def _prompt(tokenizer: Any, template: Any) -> str | None:
+    """A short conversation, which a template that was only reworded renders alike."""
+    turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+    template = template.get("default") if isinstance(template, dict) else template
+    try:
+        return tokenizer.apply_chat_template(turns, chat_template=template, add_generation_prompt=True, tokenize=False)
+    except Exception:  # A template is a program, and can fail in any way. The base may have none.
+        return None
 
 
 def _with_adapters(adapters: Mapping[str, str], model: AnyModel, *, load: bool) -> AnyModel:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from elm.builders.adapters import announce_differences, with_abstract_adapters, with_loaded_adapters
+from elm.builders.adapters import check_differences, with_abstract_adapters, with_loaded_adapters
 from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.tokenizer import load_chat
@@ -61,7 +61,7 @@ def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
     if inference.speculation and defaults.rules != TokenRules():
         warn("inference.speculation has no effect, as the checkpoint's rules for generation mask each token.")
     chat = load_chat(config.model, description)
-    announce_differences(inference.adapters, model, chat.tokenizer)
+    check_differences(config, model, chat.tokenizer)
     intake = Intake(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
     if image_tokens:
         intake.most_image_tokens = capacity.buckets[-1]

@@ -5,10 +5,14 @@ from typing import Any
 
 from elm.builders.engine import EnginePlan, resolve_engine
 from elm.builders.model import ModelPlan, resolve_model
-from elm.builders.predictor import PREDICTOR_TASKS, PredictorPlan, resolve_predictor
+from elm.builders.predictor import PredictorPlan, predicts, resolve_predictor
 from elm.builders.speech import SPEECH, TranscriberPlan, resolve_transcriber
+from elm.builders.weights import open_checkpoint
+from elm.checkpoint.load import require_head
 from elm.config import RunConfig
+from elm.layers.weights import Saved, named_weights
 from elm.models.base import Model
+from elm.models.detection import HEAD_MODULES
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,19 @@ class InferencePlan:
     engine: EnginePlan | PredictorPlan | TranscriberPlan
 
     def build(self) -> Any:
+        require_trained_head(self.model)
         return self.engine.build(self.model.build())
+
+
+def require_trained_head(plan: ModelPlan) -> None:
+    """Refuse a classifier that would predict at random. It opens the checkpoint, and so may download it."""
+    config, description = plan.config, plan.description
+    if description.task not in HEAD_MODULES or config.from_scratch or config.checkpoint is not None:
+        return
+    model, source = plan.abstract(), open_checkpoint(description)
+    weights = dict(named_weights(model))
+    if not all(isinstance(weights[name], Saved) for name in model.head_weights()):
+        require_head(model, source)
 
 
 def resolve_inference(config: RunConfig) -> InferencePlan:
@@ -27,7 +43,7 @@ def resolve_inference(config: RunConfig) -> InferencePlan:
 
 def resolve_engine_for(config: RunConfig, model: Model) -> EnginePlan | PredictorPlan | TranscriberPlan:
     """`model` may be abstract."""
-    if model.task in PREDICTOR_TASKS:
+    if predicts(model.description):
         return resolve_predictor(config, model.description)
     if model.task == SPEECH:
         return resolve_transcriber(config, model)

@@ -14,7 +14,7 @@ from elm.data.image_rows import IMAGE_FIELDS, pictures_of
 from elm.data.messages import Message
 from elm.data.parts import read_text
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt, tools_of
-from elm.errors import DataError
+from elm.errors import DataError, NumericalError
 from elm.infer.answer_file import answer_file, require_new_file
 from elm.infer.engine import Engine
 from elm.infer.input_file import InputFile, read_input_file
@@ -73,6 +73,8 @@ def write_answers(engine: Engine, batch: InputFile[Question], output: Path) -> N
             row, (request, reference) = running.popleft()
             while not request.finished:
                 engine.step()
+            if isinstance(request.error, NumericalError):
+                raise request.error
             if request.error:
                 warn(f"An answer has the finish_reason `error`. {request.error}")
             reference = reference if row.get("completion") in (None, "") else row["completion"]

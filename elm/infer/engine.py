@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from math import isnan
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,10 @@ from elm.infer.prompts import Prompt
 from elm.infer.results import Completion, FinishReason, Generation
 from elm.infer.runner import Runner, read_report
 from elm.infer.scheduler import Scheduler
-from elm.infer.sequence import Chunk, Request
+from elm.infer.sequence import Chunk, Request, Sequence
 from elm.infer.speculation import add_draft_tokens
 from elm.infer.step import LanguageModel
+from elm.ops.finite import not_finite
 
 Params = SamplingParams | list[SamplingParams] | None
 Adapters = str | list[str | None] | None
@@ -173,13 +175,14 @@ class Engine:
         (reports, *later), hidden = self.runner.run(chunks, self.scheduler.steps_ahead(chunks))
         row = offset = 0
         for chunk in chunks:
-            if chunk.sequence.scores_prompt:
+            if chunk.sequence.slot >= 0 and chunk.sequence.scores_prompt:
                 self._score_prompt(chunk, np.asarray(hidden)[offset:])
-            self._advance(chunk, reports[row : row + chunk.samples])
+            if chunk.sequence.slot >= 0:  # It has lost its slot if its request failed in this step.
+                self._advance(chunk, reports[row : row + chunk.samples])
             row, offset = row + chunk.samples, offset + len(chunk.tokens)
         for reports in later:
             for row, sequence in enumerate(chunk.sequence for chunk in chunks):
-                if not sequence.output.finish_reason:
+                if sequence.slot >= 0:
                     decode = Chunk(sequence, sequence.num_computed, sequence.tokens[-1:], 1)
                     self._advance(decode, reports[row : row + 1])
 
@@ -188,6 +191,8 @@ class Engine:
         num_known = len(chunk.tokens) - max(chunk.samples - 1, 0)
         sequence.num_computed = chunk.start + num_known
         for at, token in enumerate(reports[:, 0].tolist()):
+            if isnan(reports[at].view(np.float32)[1]):
+                return self._retry_or_fail(sequence)
             sequence.accept(token, None if top is None else read_report(reports[at], top))
             if sequence.output.finish_reason:
                 self.scheduler.remove(sequence)
@@ -203,7 +208,23 @@ class Engine:
         scored = request.result.prompt_logprobs
         assert scored is not None and request.params.prompt_logprobs is not None
         targets = request.result.prompt_token_ids[len(scored) : chunk.start + len(chunk.tokens) + 1]
-        scored += self.runner.score(hidden[len(scored) - 1 - chunk.start :], targets, request.params.prompt_logprobs)
+        new = self.runner.score(hidden[len(scored) - 1 - chunk.start :], targets, request.params.prompt_logprobs)
+        if any(isnan(entry.logprob) for entry in new):
+            return self._fail(request)
+        scored += new
+
+    def _retry_or_fail(self, sequence: Sequence) -> None:
+        """Its logits are not finite. A NaN may have come from another request's pages, so it runs once more alone."""
+        if sequence.private_salt:
+            return self._fail(sequence.request)
+        self.scheduler.requeue(sequence)
+        sequence.stop_sharing()
+        self.scheduler.state.reset_prefix_cache()
+
+    def _fail(self, request: Request) -> None:
+        request.error = not_finite("logits", self.runner.model.runtime.dtype)
+        self.abort(request, reason="error")
+        self.scheduler.state.reset_prefix_cache()
 
     def _recover(self) -> None:
         """A step broke off, perhaps by Ctrl-C, so neither the pools nor their page tables can be trusted."""
@@ -229,6 +250,6 @@ def _pair_up(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams 
 
 def _raise_failure(request: Request) -> None:
     if request.error:
-        raise RequestError(request.error, "json_schema")
+        raise request.error
     if any(output.finish_reason == "error" for output in request.result.outputs):
         raise RuntimeError("A step that this request shared with another call failed.")

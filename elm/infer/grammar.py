@@ -6,8 +6,11 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, cast
 
+from tokenizers.pre_tokenizers import ByteLevel
+
 from elm.data.tokenizer import Tokenizer
 from elm.errors import RequestError
+from elm.infer.detokenizer import Detokenizer
 from elm.infer.params import StructuredOutputs
 from elm.infer.reply_syntax import Opening
 
@@ -26,9 +29,20 @@ class Grammars:
         size = max(self._vocab_size, len(self._tokenizer))
         ends = sorted(token for token in self._eos_ids if token < size)
         try:
-            return LLTokenizer(self._tokenizer.backend_tokenizer.to_str(), n_vocab=size, eos_token=ends or None)
+            return LLTokenizer(self._definition(), n_vocab=size, eos_token=ends or None)
         except ValueError as error:
             raise RequestError(f"The bytes of this tokenizer's tokens cannot be read: {error}") from error
+
+    def _definition(self) -> str:
+        """llguidance reads an added token's characters as bytes too, so those tokens are given in that alphabet."""
+        definition, verbatim = self._tokenizer.backend_tokenizer.to_str(), Detokenizer(self._tokenizer).verbatim
+        if not verbatim:
+            return definition
+        parsed, as_bytes = json.loads(definition), ByteLevel(add_prefix_space=False, use_regex=False)
+        for token in parsed["added_tokens"]:
+            if token["id"] in verbatim and not token["special"]:
+                token["content"] = as_bytes.pre_tokenize_str(token["content"])[0][0]
+        return json.dumps(parsed)
 
     def matcher(self, constraint: StructuredOutputs, opening: Opening | None = None) -> Any:
         """With a reply's `opening`, the constraint is on what follows any reasoning."""

@@ -1,6 +1,7 @@
 """The engine of the models that give a class or a vector for an image."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from elm.data import Chat
 from elm.data.images import decode_image
 from elm.data.media import Media, read_media
 from elm.errors import RequestError
+from elm.infer.cancellation import raise_if_cancelled
+from elm.infer.image_threads import on_image_thread
 from elm.infer.inputs import Encoded, InputReader
 from elm.infer.predictor import Classification, Predictor
 from elm.models.base import padded_batch
@@ -44,7 +47,9 @@ class ImageInputReader(InputReader):
         if is_named or self._readout is None or hasattr(given, "getexif"):
             if prompt_name is not None:
                 raise RequestError("prompt_name applies only to texts.", "prompt_name")
-            decode_image(media := read_media(given["image"] if is_named else given, "The image", folder))
+            raise_if_cancelled()
+            media = read_media(given["image"] if is_named else given, "The image", folder)
+            on_image_thread(lambda: decode_image(media).close())
             return ImageInput(media, self._patches)
         ids = super().read(given, prompt_name).ids
         if self._readout.end_id is None:
@@ -69,18 +74,18 @@ class ImagePredictor(Predictor):
     def warm_up(self) -> None:
         self._of_tiles([])
 
-    def _outputs(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+    def _by_place(self, inputs: Sequence[Any]) -> dict[int, np.ndarray]:
         images = self.reader.chat.images
         outputs: dict[int, np.ndarray] = {}
         assert images is not None
         shown = [at for at, each in enumerate(inputs) if isinstance(each, ImageInput)]
         for places in self._batches(shown, inputs):
-            outputs |= zip(places, self._of_tiles([images.tiles(inputs[at].media) for at in places]), strict=False)
+            tiles = [on_image_thread(partial(images.tiles, inputs[at].media)) for at in places]
+            outputs |= zip(places, self._of_tiles(tiles), strict=False)
         for places in self._batches([at for at in range(len(inputs)) if at not in outputs], inputs):
             batch = padded_batch([inputs[at].ids for at in places])
-            with self._lock:
-                outputs |= zip(places, np.asarray(text_vectors(self.model, batch)), strict=False)
-        return [outputs[at] for at in range(len(inputs))]
+            outputs |= zip(places, self._call(text_vectors, batch), strict=False)
+        return outputs
 
     def _batches(self, places: list[int], inputs: Sequence[Any]) -> list[list[int]]:
         longest = max((len(inputs[at].ids) for at in places), default=1)
@@ -89,5 +94,4 @@ class ImagePredictor(Predictor):
 
     def _of_tiles(self, rows: list[Any]) -> np.ndarray:
         rows = rows + [[]] * ((1 << max(len(rows) - 1, 0).bit_length()) - len(rows))
-        with self._lock:
-            return np.asarray(image_results(self.model, self.model.vision.pack(rows)))
+        return self._call(image_results, self.model.vision.pack(rows))

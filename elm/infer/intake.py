@@ -11,6 +11,7 @@ from elm.data import Chat
 from elm.data.parts import read_content
 from elm.data.pictures import Pictures
 from elm.errors import RequestError
+from elm.infer.detokenizer import Detokenizer
 from elm.infer.grammar import Grammars
 from elm.infer.length_limits import LengthLimits, ReasoningBudget
 from elm.infer.params import Defaults, SamplingParams
@@ -44,6 +45,7 @@ class Intake:
         self._reads_audio = spec.audio is not None
         self._eos_ids = defaults.eos_ids | chat.stop_ids
         self.encode = PromptEncoder(chat, max_length, has_encoder=self._start_id is not None)
+        self.decode = Detokenizer(chat.tokenizer)
         self.grammars = Grammars(chat.tokenizer, vocab_size, self._eos_ids)
 
     @cached_property
@@ -174,15 +176,10 @@ class Intake:
         return ReasoningBudget(tokens, opener.encode(), reasoning.close.encode(), closing_ids, bytes_of)
 
     def _decoder(self, params: SamplingParams, markers: Set[int]) -> Callable[[list[int]], str]:
-        decode = self.chat.tokenizer.backend_tokenizer.decode
+        decode, special = self.decode, self.decode.special_ids
         if not (markers and params.skip_special_tokens):
             return partial(decode, skip_special_tokens=params.skip_special_tokens)
-        special = self._special_ids
         return lambda ids: decode([at for at in ids if at in markers or at not in special], skip_special_tokens=False)
-
-    @cached_property
-    def _special_ids(self) -> frozenset[int]:
-        return frozenset(at for at, token in self.chat.tokenizer.added_tokens_decoder.items() if token.special)
 
     def _complete(self, params: SamplingParams, ids: list[int], images: Any, source: str) -> SamplingParams:
         if not ids:

@@ -165,7 +165,7 @@ def _of_encoder_decoder(settings: dict[str, Any], spec: ModelSpec) -> dict[str, 
     if settings.get("forced_eos_token_id") is not None and isinstance(length := settings.get("max_length"), int):
         applied.add("max_length")
         settings = {"max_new_tokens": length - 1} | settings
-    if settings.get("num_beams") not in (None, 1):
-        settings = {"do_sample": False} | settings  # Greedy decoding is the nearest to a beam search.
+    # As in transformers, it samples only if asked to. Greedy decoding is also the nearest to a beam search.
+    settings = settings | {"do_sample": bool(settings.get("do_sample"))}
     name_unapplied(settings, applied)
     return settings

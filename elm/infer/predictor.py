@@ -1,7 +1,7 @@
 """The engine of the tasks that write no text: one forward pass for each input, in batches of similar lengths."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from elm.errors import RequestError
+from elm.infer.cancellation import raise_if_cancelled
 from elm.infer.inputs import Encoded, InputReader
 from elm.infer.packing import SHORTEST_TEXT, packed_batches
 from elm.infer.reranking import read_candidates, relevance
@@ -17,6 +18,7 @@ from elm.layers.inputs import Inputs
 from elm.models.base import padded_batch, rounded_up
 from elm.models.detection import MULTI_LABEL, REGRESSION
 from elm.models.pooling import Pooling
+from elm.ops.finite import not_finite
 
 
 class Classification(NamedTuple):
@@ -88,11 +90,16 @@ class Predictor:
 
     def warm_up(self) -> None:
         """Only for one short input. Other shapes compile when they first come."""
-        self.run([Encoded([0])])
+        self._by_place([Encoded([0])])
 
     def _outputs(self, inputs: Sequence[Encoded]) -> list[np.ndarray]:
-        outputs = dict(self._padded(inputs) if self._pooling is None else self._packed(inputs))
+        outputs = self._by_place(inputs)
+        if not all(np.isfinite(output).all() for output in outputs.values()):
+            raise not_finite("outputs", self.model.runtime.dtype)
         return [outputs[at] for at in range(len(inputs))]
+
+    def _by_place(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
+        return dict(self._padded(inputs) if self._pooling is None else self._packed(inputs))
 
     def _padded(self, inputs: Sequence[Encoded]) -> Iterator[tuple[int, np.ndarray]]:
         rest = sorted(range(len(inputs)), key=lambda at: -len(inputs[at].ids))
@@ -109,8 +116,13 @@ class Predictor:
                 yield from zip(places.tolist(), vectors[: len(places)].copy(), strict=True)
 
     def _forward(self, batch: Inputs) -> np.ndarray:
+        return self._call(_predict, batch, self._pooling)
+
+    def _call(self, function: Callable[..., Array], *arguments: Any) -> np.ndarray:
+        """One pass at a time, since each takes the whole device."""
         with self._lock:
-            return np.asarray(_predict(self.model, batch, self._pooling))
+            raise_if_cancelled()
+            return np.asarray(function(self.model, *arguments))
 
     def _by_window(self, inputs: Sequence[Windowed]) -> list[tuple[Windowed, list[np.ndarray]]]:
         """Each input with the logits of its windows."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from elm.data import Chat
 from elm.data.pictures import Pictures
 from elm.data.tokens import head_of, require_unicode
 from elm.errors import RequestError
+from elm.infer.image_threads import on_image_thread
 from elm.infer.prompt_images import PromptImages
 
 Prompt = Any
@@ -80,7 +82,8 @@ class PromptEncoder:
             text = chat.open_text(turns, options.tools, options.variables, continues=options.ending == "continue")
         if not (reader and pictures and pictures.shown):
             return EncodedPrompt(self._encode(text, "messages", must_fit), text)
-        ids = self._encode(pictures.expanded(text, (), self._max_length)[0], "messages", must_fit)
+        expanded, _ = on_image_thread(partial(pictures.expanded, text, (), self._max_length))
+        ids = self._encode(expanded, "messages", must_fit)
         return EncodedPrompt(ids, text, PromptImages(reader, pictures, ids))
 
     def _encode(self, text: str, source: str, must_fit: bool, add_special_tokens: bool = False) -> list[int]:

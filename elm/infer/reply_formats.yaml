@@ -25,6 +25,8 @@ reasoning:
   # A fine-tune may have learned what its template does not know.
   - {open: "<think>", close: "</think>"}
 
+# An XML value is not escaped, and may hold a closing tag. So a value ends at the last closer before the next argument,
+# and a call ends at a closer that follows an argument, or that is followed by what follows a call.
 calls:
   hermes:
     open_pattern: '<tool_call>\s{0,16}(?=[{\[])'
@@ -42,15 +44,17 @@ calls:
   qwen_xml:
     marker: "<function="
     open_pattern: '(?:<(?:seed:)?tool_call>\s{0,16})?<function=(?P<name>[^>\n]{1,128})>'
-    close: "</function>"
+    close_pattern: '(?<=(?:</parameter>|\}|<function=[^>\n]{1,128}>)\s{0,16})</function>|</function>(?=\s{0,16}(?:</(?:seed:)?tool_call>|<function=|\Z))'
     content: xml-inline
-    content_args: {tag_pattern: '<parameter=(?P<key>[^>\n]{1,256})>\n?(?P<value>.*?)\n?(?:</parameter>|\Z)'}
+    content_args:
+      tag_pattern: '<parameter=(?P<key>[^>\n]{1,256})>\n?(?P<value>.*?)\n?(?:</parameter>(?!(?:(?!<parameter=).)*?</parameter>)|\Z)'
   glm:
     marker: "<arg_key>"
     open_pattern: '<tool_call>\s{0,16}(?P<name>[\w.-]{1,128})(?=[\s<])'
-    close: "</tool_call>"
+    close_pattern: '(?<=(?:</arg_value>|<tool_call>\s{0,16}[\w.-]{1,128})\s{0,16})</tool_call>|</tool_call>(?=\s{0,16}(?:<tool_call>|\Z))'
     content: xml-inline
-    content_args: {tag_pattern: '<arg_key>(?P<key>[^<]{1,256})</arg_key>\s*<arg_value>(?P<value>.*?)(?:</arg_value>|\Z)'}
+    content_args:
+      tag_pattern: '<arg_key>(?P<key>[^<]{1,256})</arg_key>\s*<arg_value>(?P<value>.*?)(?:</arg_value>(?!(?:(?!<arg_key>).)*?</arg_value>)|\Z)'
   deepseek_v3:
     marker: "<｜tool▁call▁begin｜>"
     open_pattern: '<｜tool▁call▁begin｜>function<｜tool▁sep｜>(?P<name>[\w.-]{1,128})\n```json'
@@ -67,14 +71,15 @@ calls:
     close_pattern: '</｜DSML｜ ?invoke>'
     content: xml-inline
     content_args:
-      tag_pattern: '<｜DSML｜ ?parameter name="(?P<key>[^"]{1,256})" string="(?P<string>\w+)">(?P<value>.*?)(?:</｜DSML｜ ?parameter>|\Z)'
+      tag_pattern: '<｜DSML｜ ?parameter name="(?P<key>[^"]{1,256})" string="(?P<string>\w+)">(?P<value>.*?)(?:</｜DSML｜ ?parameter>(?!(?:(?!<｜DSML｜ ?parameter ).)*?</｜DSML｜ ?parameter>)|\Z)'
       value_parser_by: {group: string, parsers: {"false": {name: json}}}
   invoke:  # MiniMax and Muse
     marker: "invoke name="
     open_pattern: '<(?:atem:)?invoke name="(?P<name>[^"]{1,128})">'
-    close_pattern: '</(?:atem:)?invoke>'
+    close_pattern: '(?<=(?:parameter>|">)\s{0,16})</(?:atem:)?invoke>|</(?:atem:)?invoke>(?=\s{0,16}(?:<(?:atem:)?invoke |</(?:minimax|atem):|\Z))'
     content: xml-inline
-    content_args: {tag_pattern: '<(?:atem:)?parameter name="(?P<key>[^"]{1,256})">(?P<value>.*?)(?:</(?:atem:)?parameter>|\Z)'}
+    content_args:
+      tag_pattern: '<(?:atem:)?parameter name="(?P<key>[^"]{1,256})">(?P<value>.*?)(?:</(?:atem:)?parameter>(?!(?:(?!<(?:atem:)?parameter ).)*?</(?:atem:)?parameter>)|\Z)'
   gemma4:
     marker: "<tool_call|>"
     open_pattern: '<\|tool_call>call:(?P<name>[\w.:-]{1,128})(?=\{)'

@@ -20,9 +20,9 @@ def read_candidates(
     if description.task == "embedding":
         prompts = [reader.settings.query_prompt, *[reader.settings.document_prompt] * len(documents)]
         return [reader.read_texts([a + b], cut_at) for a, b in zip(prompts, (query, *documents), strict=True)]
-    if description.task != "sequence-classification" or len(description.labels) != 1:
+    if not description.is_decoder and (description.task != "sequence-classification" or len(description.labels) != 1):
         raise RequestError("Reranking needs an embedder, or a classifier with one label.")
-    return [reader.read_texts([query, document], cut_at) for document in documents]
+    return [reader.read_pair(query, document, cut_at) for document in documents]
 
 
 def relevance(description: Description, outputs: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from elm.infer.params import MAX_TOP_LOGPROBS, SamplingParams
 GROUP = 256
 GREEDY_BELOW = 1e-5
 # A report is a token, its log-probability, the likeliest tokens and theirs, with floats as their bits.
+# The log-probability is NaN if any logit is not finite, whether or not the request asks for it.
 REPORT_WIDTH = 2 + 2 * MAX_TOP_LOGPROBS
 
 Logits = Float[Array, "rows vocab"]
@@ -71,12 +72,14 @@ def sample(logits: Logits, table: Array, state: SlotState, masks: Array) -> Int[
     masked = _when(settings.masked > 0, lambda: _mask(adjusted, masks[settings.slot[:, 0]]), adjusted)
     timed = _when(settings.first_timestamp > 0, lambda: _prefer_timestamps(masked, settings), masked)
     tokens = _choose(timed, settings)
-    bare = jnp.pad(tokens, ((0, 0), (0, REPORT_WIDTH - 1)))
+    checked = jax.lax.bitcast_convert_type(_nan_unless_finite(logits), jnp.int32)
+    bare = jnp.pad(jnp.concatenate([tokens, checked], axis=-1), ((0, 0), (0, REPORT_WIDTH - 2)))
     return _when(settings.logprobs >= 0, lambda: report(logits, tokens, (settings.logprobs > 0).any()), bare)
 
 
 def report(logits: Logits, tokens: Int[Array, "rows 1"], with_top: Bool[Array, ""]) -> Int[Array, "rows report"]:
     total, shape = jax.nn.logsumexp(logits, -1, keepdims=True), (len(logits), MAX_TOP_LOGPROBS)
+    total += _nan_unless_finite(logits)
     top, ids = jax.lax.cond(
         with_top,
         lambda: tuple(jax.lax.top_k(logits, MAX_TOP_LOGPROBS)),
@@ -86,6 +89,11 @@ def report(logits: Logits, tokens: Int[Array, "rows 1"], with_top: Bool[Array, "
         jax.lax.bitcast_convert_type(x - total, jnp.int32) for x in (jnp.take_along_axis(logits, tokens, -1), top)
     )
     return jnp.concatenate([tokens, own, ids, top], axis=-1)
+
+
+def _nan_unless_finite(logits: Logits) -> Float[Array, "rows 1"]:
+    """0 for a row of finite logits. A sum is the cheapest reduction that keeps a NaN or an infinity."""
+    return jnp.where(jnp.isfinite(logits.sum(-1, keepdims=True)), jnp.float32(0), jnp.nan)
 
 
 def _when(wanted: Bool[Array, "rows 1"], compute: Callable[[], Array], otherwise: Array) -> Array:

@@ -27,7 +27,7 @@ class Scheduler:
         """
         for sequence in self.running[::-1]:
             if sequence.enter_era():
-                self._requeue(sequence)
+                self.requeue(sequence)
             else:
                 self.state.advance(sequence)
         self._free_slot_for_new_group()
@@ -135,9 +135,9 @@ class Scheduler:
         self._preempt(max(reversed(self.running), key=lambda sequence: slots[sequence.request.group]))
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._requeue(sequence)
+        self.requeue(sequence)
         self.preemptions += 1
 
-    def _requeue(self, sequence: Sequence) -> None:
+    def requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.waiting.appendleft(sequence)

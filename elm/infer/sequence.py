@@ -1,11 +1,13 @@
 """A request, and the sequences that answer it."""
 
+import secrets
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from elm.errors import ElmError, RequestError
 from elm.infer.block_hashes import BlockHashes, MediaSpan
 from elm.infer.params import SamplingParams
 from elm.infer.prompt_images import PromptImages
@@ -37,7 +39,8 @@ class Request:
     sequences: list["Sequence"] = field(default_factory=list)
     listener: Callable[[Completion], None] | None = None
     """Is called with each new piece."""
-    error: str | None = None
+    error: ElmError | None = None
+    """Why an answer has the finish reason `error`, unless a whole step failed."""
     opening: Opening | None = None
     """Where a reply that will be parsed begins."""
     adapter_id: int = 0
@@ -74,6 +77,12 @@ class Sequence:
         """While it runs, its row of each kind's page table."""
         self.slot = -1
         self.era = self.era_at(self.prompt_length)
+        self.private_salt = b""
+        """Set once the sequence must share no pages."""
+        self.block_hashes = self._new_hashes()
+
+    def stop_sharing(self) -> None:
+        self.private_salt = secrets.token_bytes(16)
         self.block_hashes = self._new_hashes()
 
     def era_at(self, length: int) -> int:
@@ -95,7 +104,8 @@ class Sequence:
         if len(self.tokens) == self.max_length:
             return self.end("length")
         if self.matcher is not None and not self.matcher.consume_token(token):
-            self.request.error = f"The schema or grammar could not be followed: {self.matcher.get_error()[:500]}"
+            cause = f"The schema or grammar could not be followed: {self.matcher.get_error()[:500]}"
+            self.request.error = RequestError(cause, "json_schema")
             return self.end("error")
         self.tokens.append(token)
         if getattr(self.matcher, "is_spent", False):
@@ -123,8 +133,8 @@ class Sequence:
         )
 
     def _new_hashes(self) -> BlockHashes:
-        request = self.request
-        return BlockHashes(self.tokens, request.media, request.cache_salt, request.adapter, self.era, self.source)
+        request, salt = self.request, self.private_salt or self.request.cache_salt
+        return BlockHashes(self.tokens, request.media, salt, request.adapter, self.era, self.source)
 
     def _emit(self, piece: Completion) -> None:
         output = self.output
@@ -135,6 +145,9 @@ class Sequence:
         if output.logprobs is not None:
             output.logprobs += piece.logprobs or ()
         output.finish_reason = piece.finish_reason
+        if piece.finish_reason and self.request.finished:
+            # A request and its sequences hold each other, which would keep the images until the next collection.
+            self.request.images = None
         if self.request.listener is not None:
             self.request.listener(piece)
 

@@ -141,11 +141,8 @@ class SpeechIntake:
             most = min(params.max_tokens, room)
         else:
             most = min(self.defaults.params.max_tokens or self.settings.get("max_length") or room, room)
-        temperature = params.temperature
-        if temperature is None and not self.settings.get("do_sample"):
-            temperature = 0
         logprobs = 0 if params.scores else None
-        own = SamplingParams(max_tokens=most, temperature=temperature, seed=params.seed, logprobs=logprobs)
+        own = SamplingParams(max_tokens=most, temperature=params.temperature, seed=params.seed, logprobs=logprobs)
         return self.defaults.fill(own, room)
 
     def _choice(self, window: Window, among: Collection[int]) -> Request:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from elm.data.audio import read_audio
+from elm.errors import ElmError
 from elm.infer.engine import Engine
 from elm.infer.results import Completion
 from elm.infer.sequence import Request
@@ -29,6 +30,7 @@ class Transcription:
     finished: bool = False
     result: Transcript | None = None
     """It stays None after an abort, or a step that failed."""
+    error: ElmError | None = None
 
 
 class Transcriber(Engine):
@@ -56,10 +58,10 @@ class Transcriber(Engine):
                     return
                 elif not jobs[0].finished:
                     self.step()
-                elif (result := jobs.popleft().result) is None:
-                    raise RuntimeError("A step that this sound shared with another call failed.")
+                elif (job := jobs.popleft()).result is None:
+                    raise job.error or RuntimeError("A step that this sound shared with another call failed.")
                 else:
-                    yield result
+                    yield job.result
         finally:
             for job in jobs:
                 self.cancel(job)
@@ -89,6 +91,7 @@ class Transcriber(Engine):
         # A request and its sequence hold each other, which would keep the window until the next collection.
         job.request.sequences = []
         if piece.finish_reason in ("abort", "error"):
+            job.error = job.request.error
             return _finish(job, None)
         # It goes ahead of new sounds, whose pages would evict the window that it has just encoded.
         self._follow_up(job, self.scheduler.waiting.extendleft)

@@ -1,11 +1,15 @@
 """How a checkpoint's sentence-transformers files ask for its texts and its vectors to be treated."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from tokenizers import normalizers
+
 from elm.data.retrieval import TextStyle
+from elm.data.tokenizer import Tokenizer, template_of
 from elm.errors import CheckpointError, RequestError
 from elm.hub import Repository
 
@@ -15,6 +19,13 @@ _PLAIN_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_
 _FREE = {
     _MODULE_FILE: {"max_seq_length", "do_lower_case", "unpad_inputs"},
     _MODEL_FILE: {"__version__", "prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim"},
+}
+_PROCESSING = "processing_kwargs"
+_CROSS_ENCODER_KEYS = {
+    *_FREE[_MODULE_FILE],
+    *_FREE[_MODEL_FILE],
+    *("model_type", "activation_fn", "keep_in_fp32_modules"),
+    *("transformer_task", "module_output_name", "modality_config", _PROCESSING),
 }
 _FIXED: dict[str, Any] = {
     "model_type": "SentenceTransformer",
@@ -40,11 +51,7 @@ class EmbeddingSettings:
     @classmethod
     def read(cls, repository: Repository) -> Self:
         module, model = (_read(repository, file) for file in (_MODULE_FILE, _MODEL_FILE))
-        name, prompts = model.get("default_prompt_name"), model.get("prompts") or {}
-        if name is not None and name not in prompts:
-            raise CheckpointError(
-                f"{repository.name}/{_MODEL_FILE} has the default_prompt_name {name}, and no such prompt."
-            )
+        name, prompts = _prompts(repository, model)
         poolings = [
             repository.read_json(f"{path}/config.json")
             for kind, path in listed_modules(repository)
@@ -87,6 +94,83 @@ class EmbeddingSettings:
         return self.prompt_named(next((name for name in names if self.prompts.get(name)), None))
 
 
+@dataclass(frozen=True)
+class PairSettings:
+    """How a cross-encoder reads a query with a document."""
+
+    prompt: str = ""
+    max_length: int | None = None
+    lower_case: bool = False
+    is_saved: bool = False
+    """Whether sentence-transformers saved the checkpoint."""
+    uses_template: bool | None = None
+    """With None, the chat template is used if it renders the roles `query` and `document`."""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, repository: Repository) -> Self:
+        model, modules = repository.read_optional_json(_MODEL_FILE), listed_modules(repository)
+        if model.get("model_type", "CrossEncoder") != "CrossEncoder" or "Pooling" in dict(modules):
+            return cls()  # An embedder's files, beside a classifier that was trained from it.
+        module = repository.read_optional_json(_MODULE_FILE)
+        processing = dict(module.get(_PROCESSING) or {})
+        template_kwargs = processing.pop("chat_template", {})
+        unknown = [key for key, value in (module | model).items() if value and key not in _CROSS_ENCODER_KEYS]
+        unknown += [f"{_PROCESSING}.{key}" for key, value in processing.items() if value]
+        unknown += [f"a {kind} module" for kind, _ in modules if kind not in ("Transformer", "LogitScore")]
+        if unknown:
+            raise CheckpointError(f"The cross-encoder {repository.name} has {unknown[0]}, which elm does not compute.")
+        name, prompts = _prompts(repository, model)
+        return cls(
+            prompt=prompts.get(name) or "",
+            max_length=module.get("max_seq_length"),
+            lower_case=bool(module.get("do_lower_case")),
+            is_saved=bool(modules),
+            uses_template="message" in (module.get("modality_config") or {}) if modules else None,
+            template_kwargs=template_kwargs,
+        )
+
+
+def is_causal_reranker(repository: Repository) -> bool:
+    """Whether a causal model scores pairs: its modules say so, or its chat template has their roles and no user."""
+    if "LogitScore" in dict(listed_modules(repository)):
+        return True
+    roles = set(re.findall(r"""["'](query|document|user)["']""", template := str(template_of(repository))))
+    return roles == {"query", "document"} and "role" in template
+
+
+def reranker_files(repository: Repository, *, is_causal: bool) -> dict[str, Any]:
+    """The JSON files that an export needs in order to give the same scores. Empty for a model that is no reranker."""
+    modules = dict(listed_modules(repository))
+    if "Pooling" in modules or not modules or ("LogitScore" in modules) != is_causal:
+        return {}
+    names = {"modules.json", _MODULE_FILE, _MODEL_FILE, f"{modules.get('LogitScore')}/config.json"}
+    return {name: repository.read_json(name) for name in names & repository.files}
+
+
+def score_tokens(repository: Repository, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """A causal reranker's score is the first token's logit, less that of any second."""
+    tokens = tuple(tokenizer.backend_tokenizer.token_to_id(word) for word in ("yes", "no"))
+    if (folder := dict(listed_modules(repository)).get("LogitScore")) is not None:
+        config = repository.read_json(f"{folder}/config.json")
+        true, false = config.get("true_token_id"), config.get("false_token_id")
+        tokens = (true,) if false is None else (true, false)
+    if not all(isinstance(token, int) and 0 <= token < len(tokenizer) for token in tokens):
+        raise CheckpointError(
+            f"The reranker {repository.name} needs a LogitScore module with a true_token_id, or the tokens yes and no."
+        )
+    return tokens
+
+
+def add_lower_casing(tokenizer: Tokenizer) -> None:
+    """As a normalizer, which leaves special tokens such as `[SEP]` in a text as they are."""
+    backend = tokenizer.backend_tokenizer
+    present = backend.normalizer
+    others = [] if present is None else list(present) if isinstance(present, normalizers.Sequence) else [present]
+    if not any(isinstance(normalizer, normalizers.Lowercase) for normalizer in others):
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+
+
 def listed_modules(repository: Repository) -> list[tuple[str, str]]:
     """The class and the folder of each module, in order."""
     try:
@@ -101,6 +185,16 @@ def score_activation(repository: Repository, config: Mapping[str, Any]) -> str |
     """The class that a cross-encoder names for its scores. Its place has changed with the library's versions."""
     named = repository.read_optional_json(_MODEL_FILE) | (config.get("sentence_transformers") or {})
     return named.get("activation_fn") or config.get("sbert_ce_default_activation_function")
+
+
+def _prompts(repository: Repository, model: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
+    """The default's name, and all prompts."""
+    name, prompts = model.get("default_prompt_name"), model.get("prompts") or {}
+    if name is not None and name not in prompts:
+        raise CheckpointError(
+            f"{repository.name}/{_MODEL_FILE} has the default_prompt_name {name}, and no such prompt."
+        )
+    return name, prompts
 
 
 def _read(repository: Repository, file: str) -> dict[str, Any]:

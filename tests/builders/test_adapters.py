@@ -12,6 +12,7 @@ from tests.adapters import write_adapter
 from tests.checkpoints import write_llama
 from tests.encoders import write_bert
 from tests.speech import write_bart
+from tests.tokenizer import TEMPLATE
 
 pytestmark = pytest.mark.usefixtures("one_device")
 FAULTS = {
@@ -63,13 +64,16 @@ def test_values_that_are_not_finite_are_refused(llama, tmp_path):
         elm.build_engine(config_of(llama, write_adapter(llama, tmp_path / "adapter", 4, [], extra=broken)))
 
 
-def test_another_base_or_template_is_pointed_out(llama, tmp_path, capsys):
+def test_another_base_is_pointed_out_and_another_template_is_refused(llama, tmp_path, capsys):
     adapter = write_adapter(llama, tmp_path / "adapter", 4, ["q_proj"], base_model_name_or_path="org/other")
-    (adapter / "chat_template.jinja").write_text("{{ messages }}")
+    (template := adapter / "chat_template.jinja").write_text("{# Reworded #}" + TEMPLATE)
     resolve_inference(config_of(llama, adapter))
-    said = " ".join(capsys.readouterr().err.split())
-    assert "was trained on org/other" in said
-    assert "has a chat template of its own" in said
+    assert "was trained on org/other" in " ".join(capsys.readouterr().err.split())
+    template.write_text("Chat: " + TEMPLATE)
+    with pytest.raises(ConfigError, match="trained with another chat template"):
+        resolve_inference(config_of(llama, adapter))
+    chosen = resolve_inference(config_of(llama, adapter, f"model.chat_template={template}"))
+    assert chosen.engine.intake.chat.tokenizer.chat_template == "Chat: " + TEMPLATE
 
 
 def test_the_plan_counts_the_factors_and_training_leaves_them_out(llama, adapter):
