@@ -94,8 +94,9 @@ class Repository:
         """A download leaves the commit's listing in the hub's cache, where it is found offline too."""
         import httpx2
         import huggingface_hub as hub
+        from huggingface_hub.utils import tqdm
 
-        class Silent(hub.utils.tqdm):  # type: ignore[name-defined]
+        class Silent(tqdm):
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **options | {"disable": True})
 

@@ -1,16 +1,25 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import yaml
 
+import elm
 from elm.cli import main
-from elm.cli.sweep.job import job_name
+from elm.cli.commands.train import Training
+from elm.cli.sweep import Score
+from elm.cli.sweep.job import Record, job_name
+from elm.cli.sweep.ranking import winner
+from elm.cli.sweep.task import fingerprint
+from tests.conftest import ONE_DEVICE
+from tests.runs import assert_same_tensors, logged
 
 SECRET = "sk-very-secret"
 
@@ -21,7 +30,9 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     monkeypatch.delenv("WANDB_RUN_GROUP", raising=False)
     Path("rows.jsonl").write_text("{}\n")
-    Path("sft.yaml").write_text("model: {name_or_path: org/model}\ndata: {train: rows.jsonl}\n")
+    Path("sft.yaml").write_text(
+        "model: {name_or_path: org/model}\ndata: {train: rows.jsonl}\ntrainer: {learning_rate: 1}\n"
+    )
 
 
 def command(*overrides):
@@ -157,3 +168,76 @@ def test_overrides_of_one_mapping_are_joined_as_in_a_single_run():
     assert done.returncode == 0, done.stderr
     config = yaml.safe_load(Path("runs/sft/seed-0/config.yaml").read_text())
     assert (config["data"]["columns"], config["trainer"]["seed"]) == ({"prompt": "q", "completion": "a"}, 0)
+
+
+def test_optuna_keeps_its_study_in_sqlite():
+    study = "hydra/sweeper=optuna", "hydra.sweeper.storage=sqlite:///x.db", "hydra.sweeper.study_name=rates"
+    for _ in range(2):
+        done = sweep(*study, "hydra.sweeper.n_trials=1", "trainer.learning_rate=interval(0.1,1)")
+        assert done.returncode == 0, done.stderr
+    with closing(sqlite3.connect("x.db")) as database:
+        stored = [value for (value,) in database.execute("select value from trial_values order by trial_id")]
+    assert len(stored) == 2 and stored[1] == pytest.approx(ranking()[0]["value"])
+
+
+@pytest.mark.parametrize("function", ["rewards.py:score", "rewards:score", "package.rewards:score"])
+def test_an_edited_reward_function_or_a_file_in_a_subfolder_changes_a_jobs_fingerprint(function):
+    source, nested = (
+        Path(function.partition(":")[0].removesuffix(".py").replace(".", "/") + ".py"),
+        Path("data/a/b.jsonl"),
+    )
+    for file in (source, nested):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("1")
+    settings = "trainer.trainer_type=grpo", f"trainer.rewards=[{{function: '{function}'}}]", "data.train=data"
+    seen = [fingerprint(elm.load_config("sft.yaml", *settings)) for _ in range(2)]
+    for file in (source, nested):
+        file.write_text("22")
+        seen.append(fingerprint(elm.load_config("sft.yaml", *settings)))
+    assert seen[0] == seen[1] and len(set(seen)) == 3
+
+
+def test_the_winner_has_the_highest_reward_and_none_wins_across_metrics():
+    def job(name, *score):
+        return Record(name, (), "launch", score=Score(*score))
+
+    jobs = [job("a", "eval_reward", 0.86, True), job("b", "eval_reward", 1.0, True), Record("c", (), "launch")]
+    assert winner(jobs).name == "b"
+    assert winner([*jobs, job("d", "eval_loss", 0.1)]) is None
+
+
+@pytest.mark.slow
+def test_a_grpo_job_is_scored_by_its_best_reward(llama, tmp_path, one_device):
+    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": f"Say {n}"}) + "\n" for n in range(8)))
+    trainer = "trainer_type: grpo, num_generations: 2, total_batch_size: 4, max_completion_length: 4, "
+    trainer += "max_training_steps: 2, evaluation_steps: 1, keep_best: eval_reward, rewards: [{regex: '[a-f]'}]"
+    settings = [f"model.name_or_path={llama}", f"trainer={{{trainer}}}", "data.eval=0.5"]
+    score = Training("sft.yaml").run(settings, tmp_path / "job")
+    assert (score.metric, score.cost) == ("eval_reward", -max(logged(tmp_path / "job", "eval_reward")[1:]))
+
+
+@pytest.mark.slow
+def test_only_the_winner_of_a_lora_sweep_is_merged_and_the_config_means_it(llama, chats, one_device):
+    config = {
+        "model": {"name_or_path": str(llama)},
+        "data": {"train": str(chats), "eval": 0.25},
+        "loader": {"dtype": "fp32"},
+    }
+    Path("sft.yaml").write_text(json.dumps(config | {"trainer": {"lora": {"rank": 2}, "max_length": 64}}))
+    words = [sys.executable, "-m", "elm", "train", "sft.yaml", "-m", "trainer.learning_rate=0,0.003"]
+    done = subprocess.run(words, env=ONE_DEVICE, capture_output=True, text=True, check=True)
+    best = Path("runs/sft/learning_rate-0.003/model").absolute()
+    assert done.stdout.rstrip().endswith(f"Best model: {best}")
+    assert [Path(job["model"]).name for job in ranking()] == ["model", "adapter"]
+    assert [path.absolute() for path in Path("runs/sft").glob("*/model")] == [best]
+    assert main(["export", "sft.yaml", "--out", "out"]) == 0
+    assert_same_tensors(Path("out"), best)
+    again = subprocess.run(words, env=ONE_DEVICE, capture_output=True, text=True, check=True)
+    assert again.stdout == done.stdout and "starts" not in again.stderr
+
+
+def test_a_sweep_does_not_overwrite_a_report_of_the_users(capsys):
+    Path("runs/sft").mkdir(parents=True)
+    Path("runs/sft/report.html").write_text("mine")
+    assert main(["train", "-m", "sft.yaml", "trainer.seed=1,2"]) == 2
+    assert "holds a report.html that no sweep wrote" in capsys.readouterr().err
