@@ -39,7 +39,8 @@ def encoded(model, rows, field):
     for row in rows:
         turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[field]}]
         prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_dict=False)
-        result.append((prompt, tokenizer.apply_chat_template(turns, return_dict=False)[len(prompt) : -1]))
+        rest = tokenizer.apply_chat_template(turns, return_dict=False)[len(prompt) :]
+        result.append((prompt, rest[: rest.index(tokenizer.eos_token_id) + 1]))
     return result
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from elm.builders.description import CLASSIFICATION, describe_model
 from elm.builders.engine import EnginePlan
+from elm.builders.inference import require_trained_head
 from elm.builders.loader import rounds_activations
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
 from elm.builders.rollouts import Rollouts
@@ -67,7 +68,11 @@ def resolve_companions(config: RunConfig, objective: Objective, policy: ModelPla
         raise ConfigError(message, "trainer.rewards")
 
     models = {name: _resolve_section(config, section, policy) for name, section in sections.items()}
-    if "reference" in needs and trainer.lora is None:
+    # With its adapter turned off, a model that began with a trained one would be an earlier stage's.
+    began_adapted = (
+        bool(policy.config.adapter or policy.config.checkpoint) and trainer.conventions.reference_has_adapter
+    )
+    if "reference" in needs and (trainer.lora is None or began_adapted):
         narrows = trainer.conventions.reference_in_compute_dtype
         models.setdefault("reference_model", _frozen_copy(policy) if narrows else policy)
     own_mesh = frozenset(name for name, section in sections.items() if section.sharding is not None)
@@ -98,7 +103,8 @@ class CompanionsLoader:
         self._trainer = trainer
         self._rollout_engine = rollout_engine
         self._rewards = [open_reward(reward, trainer.conventions.strict_rewards) for reward in trainer.rewards or ()]
-        scorer = plan.models.get("reward_model")
+        if (scorer := plan.models.get("reward_model")) is not None:
+            require_trained_head(scorer)
         self._reward_chat = (
             None if scorer is None else load_chat(scorer.config, scorer.description, trainer.conventions)
         )

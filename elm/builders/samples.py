@@ -40,7 +40,10 @@ class SamplesPlan:
     def _answers(self, model: Any) -> list[tuple[str, str]]:
         engine = self.engine.build(model)
         results = engine.generate(self.prompts, SamplingParams(max_tokens=self.max_tokens, temperature=0))
-        return [(engine.tokenizer.decode(result.prompt_token_ids), result.outputs[0].text) for result in results]
+        return [
+            (engine.intake.decode(result.prompt_token_ids, skip_special_tokens=False), result.outputs[0].text)
+            for result in results
+        ]
 
 
 def resolve_samples(config: RunConfig, model: ModelPlan, batches: Batches) -> SamplesPlan | None:

@@ -12,7 +12,7 @@ from elm.builders.fit import Fit
 from elm.builders.head import choose_head, choose_tags, with_problem_type
 from elm.builders.identity import with_choices
 from elm.builders.mesh import announce_mesh, initial_layout, layout_of
-from elm.builders.migration import COMMIT_PREFIX, stored_commits, version_of, with_stored_router_weight
+from elm.builders.migration import COMMIT_PREFIX, VERSION, stored_commits, version_of, with_stored_router_weight
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.objective import (
     build_objective,
@@ -36,6 +36,7 @@ from elm.data import Chat, Datasets, load_datasets
 from elm.data.revisions import hub_commits, with_commits
 from elm.data.store import DEFAULT_WINDOW
 from elm.errors import ConfigError
+from elm.infer.pair_template import require_plain_pairs
 from elm.train.objectives.base import Loss, Objective
 from elm.train.objectives.classification import Classification
 from elm.train.run_directory import RunDirectory
@@ -69,7 +70,10 @@ def resolve_training(
     chat, datasets = None, None
     has_data = not dry_run or config.data.train is not None or train_rows is not None
     if isinstance(objective, Classification):
-        datasets = load_data(chat := open_chat(config.model, description))
+        chat = open_chat(config.model, description)
+        if version_of(directory) == VERSION:
+            require_plain_pairs(chat, description)
+        datasets = load_data(chat)
         problem, objective, labels = choose_head(config, description, objective, datasets, has_only_classes)
         config = with_problem_type(config, description, problem)
         description = describe_model(config.model, labels)
@@ -92,8 +96,8 @@ def resolve_training(
         chat = chat or open_chat(config.model, description)
         check_companions(companions, model, chat)
         datasets = datasets or load_data(chat)
-    length = datasets.train.max_length if datasets else min(DEFAULT_WINDOW, description.spec.max_positions)
-    config = with_choices(config, {"trainer.max_length": length})
+    without_data = min(max(DEFAULT_WINDOW, 2 * objective.encoder.reserved), description.spec.max_positions)
+    config = with_choices(config, {"trainer.max_length": datasets.train.max_length if datasets else without_data})
     if sharding.axis_dims == "auto":
         config, model, companions = _on_best_mesh(config, objective, model, companions)
     _check_model(config, model)

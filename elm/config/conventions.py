@@ -17,6 +17,8 @@ class Conventions:
     """Otherwise every weight with two axes takes weight decay and Muon, as the biases of experts then do."""
     reference_in_compute_dtype: bool = True
     """Otherwise the default reference model is stored in `param_dtype`."""
+    reference_has_adapter: bool = True
+    """Otherwise the default reference model of a LoRA run lacks the adapter that the run began with."""
     detects_language: bool = True
     """Otherwise speech with no language trains as English."""
     eval_loss_without_aux: bool = True

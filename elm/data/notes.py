@@ -9,7 +9,9 @@ from elm.console import notice_once
 
 FITTED_INPUT = "tools, arguments and reasoning take the form that the chat template reads"
 SHARED_PROMPT = "the chosen reply is kept out of the prompt of its pair"
-SINCE_VERSION_3 = (FITTED_INPUT, SHARED_PROMPT)
+WHOLE_ANSWER = "an answer that no window held is not trained as unanswerable"
+SPECIAL_CASE = "special tokens keep their case"
+SINCE_VERSION_3 = (FITTED_INPUT, SHARED_PROMPT, WHOLE_ANSWER, SPECIAL_CASE)
 """The rereadings that concern every run of elm 0.1. The others concern only runs whose records have version 1."""
 
 

@@ -10,7 +10,7 @@ from elm.data.encoders import ALPACA_GAP, TEXT_FIELDS, Example, RowEncoder, enco
 from elm.data.labels import ClassName
 from elm.data.messages import BOOLEANS, Message
 from elm.data.notes import SHARED_PROMPT, note, note_rereading
-from elm.data.parts import read_text
+from elm.data.parts import is_blank, read_text
 from elm.data.reply_format import shared_length
 from elm.data.rows import (
     PROMPT_FIELDS,
@@ -32,6 +32,7 @@ from elm.errors import DataError
 
 # If the sides differ more tokens than this before the reply, they differ in earlier turns, and not within a word.
 _MAX_TOKENS_OF_WORD = 8
+_PROMPT_COLUMNS = ("question", "query", "problem", "input")
 
 
 def _encode_pairs(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
@@ -134,6 +135,10 @@ def _check_whole_texts(row: Row, *, has_start: bool) -> None:
     mend = f"Such a row has {listing(row)}. data.columns can name the prompt's column, as in {{prompt: question}}."
     if not has_start:
         raise DataError(f"There is no prompt, and chosen and rejected share no beginning to serve as one. {mend}")
+    if column := next((name for name in _PROMPT_COLUMNS if not is_blank(dict(row).get(name))), None):
+        raise DataError(
+            f"The column {column} looks like the prompt, and would be left out. Set data.columns.prompt={column}."
+        )
     note(f"Some rows have no prompt, so chosen and rejected are read as whole texts. {mend}")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from elm.data.cells import parsed_cell, read_list
 from elm.data.chat import Chat
 from elm.data.encoders import Example, RowEncoder
-from elm.data.notes import note
+from elm.data.notes import WHOLE_ANSWER, note, note_rereading
 from elm.data.parts import as_list, is_blank, read_text
 from elm.data.passages import Passage
 from elm.data.rows import Row, require
@@ -59,7 +59,13 @@ def _encode_question(keep_rows: bool, row: Row, chat: Chat, max_length: int) -> 
     windows = passage.windows(max_length)
     holding = [window for window in windows if answer and answer[0] in window and answer[-1] in window]
     if spans and not holding:
-        note("No window holds the whole answer, so the row trains as unanswerable. Raise max_length.")
+        note_rereading(WHOLE_ANSWER)
+        if answer and len(answer) <= (room := len(windows[0])):
+            start = min(max(0, answer[0] - (room - len(answer)) // 2), windows[-1].stop - room)
+            windows += (holding := [range(start, start + room)])
+        elif not keep_rows:
+            note("Questions whose answers are longer than a window are left out. Raise max_length.")
+            return
     whole = {"question": question, "context": context, "answers": [context[slice(*span)] for span in spans]}
     kept = {"row": whole} if keep_rows else {}
     for window in windows:

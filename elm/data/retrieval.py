@@ -1,5 +1,6 @@
 """Rows of an anchor, the text that matches it, and any that do not."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 from elm.data.cells import parsed_cell
 from elm.data.chat import Chat
 from elm.data.encoders import Example, RowEncoder, encode_text, is_cut
+from elm.data.notes import SPECIAL_CASE, note_rereading
 from elm.data.parts import as_list, is_blank, read_text
 from elm.data.rows import Row, require
 from elm.errors import DataError
@@ -35,11 +37,20 @@ def _encode(style: TextStyle, row: Row, chat: Chat, max_length: int) -> Iterator
         raise DataError(f"{empty[0]} is empty.")
     documents = [pair["positive"], *_negatives(row)]
     texts = [style.query_prompt + pair["anchor"], *(style.document_prompt + text for text in documents)]
-    texts = [text.lower() if style.lower_case else text for text in texts]
+    texts = [_in_lower_case(text, chat) if style.lower_case else text for text in texts]
     limit = min(max_length, style.max_length or max_length)
     sequences = tuple(encode_text(text, chat, limit) for text in texts)
     cut = any(len(each.ids) == limit and is_cut(text, chat, limit) for text, each in zip(texts, sequences, strict=True))
     yield Example(sequences, cut=cut)
+
+
+def _in_lower_case(text: str, chat: Chat) -> str:
+    """sentence-transformers lowers a text in the tokenizer, which has by then taken out tokens such as `[SEP]`."""
+    special = "|".join(map(re.escape, chat.tokenizer.all_special_tokens)) or "(?!)"
+    parts = re.split(f"({special})", text)
+    if len(parts) > 1:
+        note_rereading(SPECIAL_CASE)
+    return "".join(part if at % 2 else part.lower() for at, part in enumerate(parts))
 
 
 def _negatives(row: Row) -> list[str]:

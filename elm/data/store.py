@@ -122,7 +122,7 @@ def load_store(source: Source, chat: Chat, encoder: RowEncoder, max_length: int,
 
 
 def _fingerprint(source: Source, chat: Chat, encoder: RowEncoder, length: int | str) -> str:
-    settings = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, length]
+    settings: list[Any] = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, length]
     if source.style != PromptStyle():
         settings.append(astuple(source.style))
     return hashlib.sha256(json.dumps(settings).encode()).hexdigest()

@@ -16,6 +16,7 @@ from elm.builders.trainer import TrainInputs
 from elm.builders.training import resolve_training
 from elm.config import RunConfig, TrainerConfig
 from elm.infer.capacity import Capacity
+from elm.infer.detokenizer import Detokenizer
 from elm.layers.state import RECURRENT
 from elm.models.base import Model
 from elm.models.footprint import weight_bytes
@@ -163,4 +164,5 @@ def _sample(inputs: TrainInputs) -> list[Facts]:
     first = batch["segment_ids"][0] == 1
     tokens = zip(batch["trained"][0, first].tolist(), batch["input_ids"][0, first].tolist(), strict=True)
     runs = ((trained, [token for _, token in run]) for trained, run in groupby(tokens, lambda token: token[0]))
-    return [{"text": inputs.chat.tokenizer.decode(ids), "trained": trained} for trained, ids in runs]
+    decode = Detokenizer(inputs.chat.tokenizer)
+    return [{"text": decode(ids), "trained": trained} for trained, ids in runs]

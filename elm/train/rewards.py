@@ -16,6 +16,7 @@ import numpy as np
 
 from elm.config import TrainerConfig
 from elm.config.schema.objectives import RewardConfig
+from elm.console import notice_once
 from elm.data import Chat
 from elm.data.batches import assemble, bucket
 from elm.data.encoders import encode_text
@@ -33,6 +34,8 @@ def total_rewards(rewards: Sequence[Reward], rows: Rows, answers: list[Answer]) 
     scores = np.stack([_checked(reward, rows, answers) for reward in rewards])
     weighted = scores * np.array([[reward.weight] for reward in rewards])
     totals = np.where(np.isnan(scores).all(0), np.nan, np.nansum(weighted, 0))
+    if np.isnan(totals).any():
+        notice_once("Every reward gave None for some answers, so those have no advantage and count in no mean.")
     means = {f"reward_{at + 1}_{reward.name}": _mean(scores[at]) for at, reward in enumerate(rewards)}
     return totals, {"reward": _mean(totals)} | (means if len(rewards) > 1 else {})
 

@@ -8,7 +8,9 @@ import pytest
 
 import elm
 from elm.builders.training import resolve_training
+from elm.data import Chat
 from elm.data.cells import parsed_cell
+from elm.data.retrieval import TextStyle, pair_encoder
 from elm.train.companions import Companions
 from elm.train.objectives.base import Stage
 from tests.encoders import TAGS, write_bert, write_rows
@@ -134,3 +136,21 @@ def test_a_plan_compiles_for_the_batch_that_training_makes(plan, setting, row):
     batches = found.objective.largest_batch(stage), found.objective.prepare(stage, found.inputs.datasets.train, 0).batch
     largest, real = ({name: (array.shape, array.dtype) for name, array in batch.items()} for batch in batches)
     assert largest == real
+
+
+def test_an_answer_across_the_windows_gets_one_of_its_own_and_a_longer_one_is_left_out(plan):
+    words = [letter for letter in "abcdefghijklmnopqrstuvwxyz" for _ in range(6)]
+    rows = [
+        {"question": "q", "context": " ".join(words), "answers": {"text": " ".join(words[20:end]), "answer_start": 40}}
+        for end in (75, 150)
+    ]
+    found = plan(rows, ANSWERING)
+    spans = [values["span"] for values in examples(found) if any(values["span"])]
+    assert [last - first + 1 for first, last in spans] == [55]
+    assert found.inputs.datasets.train.summary.dropped == 1
+
+
+def test_lower_case_spares_special_tokens(tmp_path):
+    chat = Chat(elm.build_tokenizer(str(write_bert(tmp_path))))
+    (example,) = pair_encoder(TextStyle(lower_case=True)).encode({"anchor": "A [SEP] B", "positive": "C"}, chat, 32)
+    assert example.sequences[0].ids.tolist() == chat.tokenizer.encode("a [SEP] b")

@@ -58,7 +58,7 @@ def test_only_what_is_judged_is_trained(tiny_chat):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "Q", "chosen": "A cat", "rejected": "A dog"}, "Some rows have no prompt"),
+        ({"topic": "Q", "chosen": "A cat", "rejected": "A dog"}, "Some rows have no prompt"),
         ({"prompt": "", "chosen": "good", "rejected": "bad"}, "Some prompts are empty"),
         ({"prompt": "Q", "chosen": "", "rejected": "bad"}, "Some replies are empty"),
     ],
@@ -129,3 +129,10 @@ def test_a_conversation_that_is_one_side_gives_its_question_to_the_other(load, t
         tokenizer.decode(ids[real > 0]) for ids, real in zip(batch["input_ids"], batch["segment_ids"], strict=True)
     ]
     assert list(filter(None, found)) == [f"{PROMPT}{reply}<|im_end|>\n" for reply in ("good", "bad")]
+
+
+def test_a_reward_model_is_not_trained_without_the_column_of_its_questions(load):
+    row = {"question": "Q", "chosen": "good", "rejected": "bad"}
+    with pytest.raises(DataError, match=r"Set data\.columns\.prompt=question"):
+        load([row], encoder=RANKINGS)
+    assert load([row], encoder=RANKINGS, columns={"prompt": "question"}).train.summary.examples == 1

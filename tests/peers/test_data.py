@@ -9,11 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
 from elm.config.schema.data import DataConfig
 from elm.config.schema.model import ModelConfig
 from elm.config.schema.trainer import TrainerConfig
-from elm.data import Chat, load_datasets, load_tokenizer, perplexity_windows
+from elm.data import SFT, Chat, load_datasets, load_tokenizer, perplexity_windows
+from elm.data.preferences import PAIRS
+from elm.hub import Repository
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -109,3 +112,19 @@ def test_a_command_can_leave_pytorch_unimported():
         ".prompt_ids([{'role': 'user', 'content': 'hi'}]); print('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_smollm2_has_the_ids_of_its_own_file(chat):
+    own = tokenizers.Tokenizer.from_file(str(Repository(MODEL).path("tokenizer.json")))
+    assert chat.tokenizer.encode("Steps:\n\n1. Mix") == own.encode("Steps:\n\n1. Mix").ids
+
+
+@pytest.mark.parametrize(("name", "encoder"), [("tool_calls", SFT), ("preferences", PAIRS)])
+def test_no_row_is_cut_or_dropped_by_default(chat, folder, name, encoder):
+    data = DataConfig(train=str(folder / f"{name}.json"))
+    whole, short = (
+        load_datasets(data, trainer, chat, encoder).train.summary
+        for trainer in (TrainerConfig(), TrainerConfig(max_length=1024))
+    )
+    assert (whole.examples, whole.cut, whole.dropped) == (whole.rows, 0, 0)
+    assert short.cut + short.dropped > 10

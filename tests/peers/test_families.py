@@ -159,7 +159,7 @@ def test_the_balance_loss_matches(name, tmp_path, one_device):
     peer, model = write_checkpoint(tmp_path, name, "causal-lm"), model_of(tmp_path)
     expected = peer(torch.tensor(IDS[:2]), torch.tensor(MASK[:2]), output_router_logits=True).aux_loss.item()
     found = jax.jit(lambda model: model.forward(model.as_inputs(IDS[:2], MASK[:2])).balance_loss)(model)
-    assert found == pytest.approx(0.5 * expected, rel=1e-5)
+    assert found == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "roberta", "bart"])

@@ -24,7 +24,7 @@ from tests.checkpoints import write_llama
 from tests.judged import PAIRS, REPLIES, VERDICTS, companions_of, encoded, train_plan
 from tests.runs import logged, tensors
 from tests.tiny_configs import COMMON, DECODERS
-from tests.tokenizer import write_tokenizer
+from tests.tokenizer import TEMPLATE, write_tokenizer
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -38,8 +38,12 @@ def write_experts(folder, seed):
     """A tiny gpt-oss, with the router settings of the published one."""
     torch.manual_seed(seed)
     settings = COMMON | DECODERS["gpt_oss"] | {"router_aux_loss_coef": 0.9, "output_router_logits": False}
-    config = transformers.AutoConfig.for_model("gpt_oss", **settings | {"initializer_range": 0.2, "pad_token_id": None})
+    config = transformers.AutoConfig.for_model(
+        "gpt_oss", **settings | {"initializer_range": 0.2, "pad_token_id": None, "max_position_embeddings": 128}
+    )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    # The routers' load counts every token, and TRL is given none after the end of a reply.
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("<|im_end|>\n", "<|im_end|>"))
     return write_tokenizer(folder)
 
 
@@ -196,6 +200,8 @@ def test_kto(models, tmp_path, swapped):
 def test_grpo(models, tmp_path, changes):
     """TRL scores and weighs the same answers. Where they are reused, the weights have moved since they were drawn."""
     policy, other, router = models
+    if router:  # TRL hides a masked answer from the routers too, and elm counts its load.
+        changes = changes | {"mask_truncated_completions": False}
     settings = {"beta": 0.05, "temperature": 0.8, "num_generations": 2, "max_completion_length": 40} | changes
     ours = "trainer_type: grpo, rewards: [{length: 1}], " + ", ".join(f"{k}: {v}" for k, v in settings.items())
     run = train_plan(policy, PAIRS, tmp_path, ours, f"reference_model.name_or_path={other}")

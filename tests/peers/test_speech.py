@@ -1,6 +1,7 @@
 """Whisper against transformers, PEFT and jiwer: a tiny one, and the published whisper-tiny."""
 
 import json
+import shutil
 
 import jax
 import jiwer
@@ -14,7 +15,7 @@ import elm
 from elm.checkpoint.tensors import model_tensors
 from elm.evaluate.error_rates import error_rates
 from tests.runs import logged, model_of, train
-from tests.speech import TOKEN, melody, write_speech_rows, write_whisper
+from tests.speech import GENERATION, TOKEN, melody, write_speech_rows, write_whisper
 
 RANDOM = np.random.default_rng(0)
 INPUTS = {
@@ -132,6 +133,10 @@ def test_a_lora_run_has_transformers_loss_and_its_results_load(whisper, tmp_path
 
 @pytest.mark.parametrize("language", [None, "german"])
 def test_rows_with_no_language_train_in_the_detected_one_or_the_runs(whisper, tmp_path, one_device, language):
+    # This tiny model always chooses one token, which must not be the one for English.
+    whisper, swapped = shutil.copytree(whisper, tmp_path / "base"), {"<|en|>": TOKEN["zh"], "<|zh|>": TOKEN["en"]}
+    languages = {"lang_to_id": GENERATION["lang_to_id"] | swapped}
+    (whisper / "generation_config.json").write_text(json.dumps(GENERATION | languages))
     file = write_speech_rows(tmp_path / "rows.jsonl")
     rows = [json.loads(line) | {"language": None} for line in file.read_text().splitlines()]
     file.write_text("\n".join(map(json.dumps, rows)))
@@ -142,7 +147,7 @@ def test_rows_with_no_language_train_in_the_detected_one_or_the_runs(whisper, tm
     ids = processor.tokenizer([" " + row["text"] for row in rows]).input_ids
     labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(row[1:]) for row in ids], True, -100)
     labels[:, 0] = TOKEN["de"] if language else peer.detect_language(features.input_features)
-    assert (labels[:, 0] != TOKEN["en"]).any()
+    assert (labels[:, 0] != swapped["<|en|>"]).all()
     assert logged(out)[0] == pytest.approx(peer(**features, labels=labels).loss.item(), rel=1e-4)
 
 

@@ -147,3 +147,13 @@ def test_wandb_gets_the_mode_and_the_entity_of_the_config(llama, chats, tmp_path
     own = {"project": "mine", "entity": "team", "name": "first", "mode": "offline"}
     train(llama, chats, tmp_path, "trainer.use_wandb=true", *(f"trainer.wandb.{key}={own[key]}" for key in own))
     assert {key: started[key] for key in own} == own
+
+
+@pytest.mark.parametrize("start", ["model.adapter={}/adapter", "model.name_or_path={}/checkpoints/4"])
+def test_the_default_reference_has_the_adapter_that_the_run_began_with(llama, chats, tmp_path, start):
+    first = train(llama, chats, tmp_path / "sft", "trainer.lora={rank: 2}")
+    train_plan(
+        llama, PAIRS, tmp_path / "dpo", "trainer_type: dpo, lora: {rank: 2}", start.format(first)
+    ).build().train()
+    assert logged(tmp_path / "dpo", "chosen_reward") == pytest.approx([0], abs=1e-5)
+    assert logged(tmp_path / "dpo") == pytest.approx([np.log(2)], abs=1e-5)
