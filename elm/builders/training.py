@@ -92,14 +92,20 @@ def resolve_training(
     config = config.model_copy(update={"loader": model.loader, "sharding": sharding})
     companions = resolve_companions(config, objective, model)
     check_trainable(config, model)
+    length = min(max(DEFAULT_WINDOW, objective.encoder.reserved + 1), description.spec.max_positions)
     if has_data and config.trainer.max_length == "auto":
+        if not dry_run:  # What does not fit at the shortest length is refused before the data are read.
+            shortest = with_choices(config, {"trainer.max_length": length})
+            shortest, placed, beside = _on_best_mesh(shortest, objective, model, companions)
+            _fit_of(shortest, objective, placed, beside).require()
         chat = chat or open_chat(config.model, description)
         check_companions(companions, model, chat)
         datasets = datasets or load_data(chat)
-    without_data = min(max(DEFAULT_WINDOW, 2 * objective.encoder.reserved), description.spec.max_positions)
-    config = with_choices(config, {"trainer.max_length": datasets.train.max_length if datasets else without_data})
+        length = datasets.train.max_length
+    config = with_choices(config, {"trainer.max_length": length})
+    config, model, companions = _on_best_mesh(config, objective, model, companions)
     if sharding.axis_dims == "auto":
-        config, model, companions = _on_best_mesh(config, objective, model, companions)
+        announce_mesh(config.sharding)
     _check_model(config, model)
 
     fit = _fit_of(config, objective, model, companions)
@@ -164,9 +170,10 @@ def _fit_of(config: RunConfig, objective: Objective, model: ModelPlan, companion
 def _on_best_mesh(
     config: RunConfig, objective: Objective, model: ModelPlan, companions: CompanionsPlan
 ) -> tuple[RunConfig, ModelPlan, CompanionsPlan]:
+    if config.sharding.axis_dims != "auto":
+        return config, model, companions
     remat = config.trainer.gradient_checkpointing is not False
     sharding = _fit_of(config, objective, model, companions).best_mesh(remat=remat)
-    announce_mesh(sharding)
     layout = layout_of(sharding)
     return config.model_copy(update={"sharding": sharding}), replace(model, layout=layout), companions.on_layout(layout)
 

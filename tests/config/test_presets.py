@@ -17,12 +17,12 @@ def test_precedence_is_defaults_presets_file_command_line(load):
     text = "defaults: [trainer: lora]\ntrainer: {lora: {rank: 4}, seed: 1}\nquantization: {dtype: nf4, block_size: 32}"
     config = load(text, "quantization.block_size=16", "quantization=int8", "trainer.seed=2")
     trainer = config.trainer
-    assert (trainer.max_length, trainer.learning_rate, trainer.lora.rank, trainer.seed) == (1024, 2e-4, 4, 2)
+    assert (trainer.total_batch_size, trainer.lora.alpha, trainer.lora.rank, trainer.seed) == (8, 32, 4, 2)
     assert (config.quantization.dtype, config.quantization.block_size) == ("int8", 16)
 
 
 def test_a_preset_on_the_command_line_replaces_the_files_choice(load):
-    assert load("defaults: [trainer: lora]", "trainer=full").trainer.learning_rate == 2e-5
+    assert load("defaults: [trainer: lora]", "trainer=full").trainer.lora is None
 
 
 def test_an_empty_heading_keeps_the_preset(load):
