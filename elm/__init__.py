@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from elm.errors import CheckpointError, ConfigError, DataError, ElmError, RequestError, TrainingError
+from elm.errors import CheckpointError, ConfigError, DataError, ElmError, NumericalError, RequestError, TrainingError
 
 if TYPE_CHECKING:
     from elm.builders import build_engine, build_model, build_tokenizer, build_trainer
@@ -36,6 +36,7 @@ __all__ = [
     "DataError",
     "ElmError",
     "Family",
+    "NumericalError",
     "QuantizationConfig",
     "Quantizer",
     "RequestError",

@@ -8,9 +8,11 @@ from elm.builders.model import ModelPlan, resolve_model
 from elm.builders.predictor import PredictorPlan, predicts, resolve_predictor
 from elm.builders.speech import SPEECH, TranscriberPlan, resolve_transcriber
 from elm.builders.weights import open_checkpoint
+from elm.checkpoint.adapter_folder import open_adapter_for
+from elm.checkpoint.adapter_tensors import PREFIX
 from elm.checkpoint.load import require_head
 from elm.config import RunConfig
-from elm.layers.weights import Saved, named_weights
+from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.detection import HEAD_MODULES
 
@@ -30,10 +32,8 @@ def require_trained_head(plan: ModelPlan) -> None:
     config, description = plan.config, plan.description
     if description.task not in HEAD_MODULES or config.from_scratch or config.checkpoint is not None:
         return
-    model, source = plan.abstract(), open_checkpoint(description)
-    weights = dict(named_weights(model))
-    if not all(isinstance(weights[name], Saved) for name in model.head_weights()):
-        require_head(model, source)
+    in_adapter = () if config.adapter is None else open_adapter_for(Repository(config.adapter), description)[1].tensors
+    require_head(plan.abstract(), open_checkpoint(description), {name.removeprefix(PREFIX) for name in in_adapter})
 
 
 def resolve_inference(config: RunConfig) -> InferencePlan:

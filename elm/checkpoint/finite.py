@@ -38,6 +38,8 @@ def checked_cast(values: np.ndarray, dtype: np.dtype, tensor: str) -> np.ndarray
 
 def _is_finite(values: np.ndarray) -> bool:
     """It compares the bits as integers, which takes no memory and is many times faster than `isfinite` on 16 bits."""
+    if values.dtype == ml_dtypes.float8_e8m0fnu:  # It has no sign, and one NaN.
+        return bool(values.view(np.uint8).max(initial=0) < 0xFF)
     if (limit := _FIRST_NON_FINITE.get(values.dtype)) is None:
         return True
     size = values.dtype.itemsize

@@ -1,21 +1,22 @@
 """Fill an abstract model from a tensor source. Each device's part is read by itself, straight into its place."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
+import ml_dtypes
 import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
-from elm.checkpoint.finite import checked_cast
+from elm.checkpoint.finite import checked_cast, require_finite
 from elm.checkpoint.importers import importer_of
 from elm.checkpoint.names import is_spare, refuse_unequal_aliases, renamed_for
-from elm.checkpoint.quantized import CODES, stored_parts
+from elm.checkpoint.quantized import CODES, SCALES, stored_parts
 from elm.checkpoint.source import Index, TensorSource, check_tensors
 from elm.console import notice, warn
 from elm.errors import CheckpointError
@@ -80,10 +81,11 @@ def load_weights(model: Model, source: TensorSource, *, resize_head: bool = Fals
         notice(f"{_why_new(model, source, new)} is new and random. Train it before use.")
 
 
-def require_head(model: Model, source: TensorSource) -> None:
-    """Refuse an abstract model whose head would be random."""
+def require_head(model: Model, source: TensorSource, in_adapter: Collection[str]) -> None:
+    """Refuse an abstract model whose head is neither in the source nor among its adapter's tensors."""
     source = renamed_for(model, source)
-    if new := _new_head_parts(model, source, resize=True):
+    lacking = _new_head_parts(model, source, resize=True)
+    if new := [part for part in lacking if f"{part.paths[0]}.weight" not in in_adapter]:
         raise CheckpointError(
             f"{_why_new(model, source, new)} would be random, and so would its predictions. "
             "Train it first with `elm train`, or name a checkpoint or a model.adapter that has the head."
@@ -155,10 +157,14 @@ def _load(binding: Binding, source: TensorSource, runtime: Runtime) -> jax.Array
     abstract, sharding = binding.weight.get_value(), weight_sharding(binding.weight, runtime.layout)
 
     def copy(part: Any, ending: str = "") -> jax.Array:
+        float_type = _float_in_bytes(abstract, ending) if part.dtype == np.uint8 else None
+
         def read_shard(index: Index) -> np.ndarray:
             shard = _aligned_zeros(index, part.dtype)
             for place, tensor, piece in _pieces(binding, index):
                 values = binding.read(source, tensor + ending, piece)
+                if float_type is not None:
+                    require_finite(values.view(float_type), tensor + ending, source.name)
                 shard[place] = checked_cast(values, part.dtype, tensor) if part.dtype == np.float16 else values
             return shard
 
@@ -170,6 +176,13 @@ def _load(binding: Binding, source: TensorSource, runtime: Runtime) -> jax.Array
         parts = [copy(part, ending) for ending, part in stored_parts(abstract).items()]
         return jax.tree.unflatten(jax.tree.structure(abstract), parts)
     return _load_and_pack(binding, source, sharding, runtime.param_dtype)
+
+
+def _float_in_bytes(weight: Packed, ending: str) -> Any:
+    """Sources check their floats, but MXFP4's scales and fp8's codes come as plain bytes."""
+    if ending == SCALES:
+        return ml_dtypes.float8_e8m0fnu
+    return ml_dtypes.float8_e4m3fn if ending == CODES and weight.scheme.format.name == "fp8" else None
 
 
 def _load_and_pack(binding: Binding, source: TensorSource, sharding: Sharding, dtype: np.dtype) -> Packed:

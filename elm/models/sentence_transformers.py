@@ -165,8 +165,8 @@ def score_tokens(repository: Repository, tokenizer: Tokenizer) -> tuple[int, ...
 def add_lower_casing(tokenizer: Tokenizer) -> None:
     """As a normalizer, which leaves special tokens such as `[SEP]` in a text as they are."""
     backend = tokenizer.backend_tokenizer
-    present = backend.normalizer
-    others = [] if present is None else list(present) if isinstance(present, normalizers.Sequence) else [present]
+    present, is_sequence = backend.normalizer, isinstance(backend.normalizer, normalizers.Sequence)
+    others = [] if present is None else list(present) if is_sequence else [present]
     if not any(isinstance(normalizer, normalizers.Lowercase) for normalizer in others):
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
 

@@ -19,7 +19,7 @@ _OLDER_NAMES = {
 }
 # elm reads these itself, or refuses other values than the one that it computes.
 _READ = {
-    *("quantization_config", "is_causal", "per_layer_config", "layer_types", "position_embedding_type"),
+    *("quantization_config", "is_causal", "per_layer_config", "position_embedding_type"),
     *("moe_layer_freq", "scoring_func", "topk_method", "tie_word_embeddings"),
     *("use_qk_norm", "use_routing_bias", "mla_use_nope", "moe_router_activation_func", "num_nextn_predict_layers"),
 }
@@ -48,6 +48,7 @@ def refuse_general_settings(config: Mapping[str, Any], fields: Collection[str], 
 def name_unread_settings(name: str, config: Mapping[str, Any], fields: Collection[str]) -> None:
     """A notice and not an error, since transformers ignores these keys too."""
     known = {*fields, *_OLDER_NAMES, *_READ, *(_GENERATION if config.get("is_encoder_decoder") else ())}
+    known |= {"layer_types"} if config["model_type"] == "mistral" else set()  # It is then read as Ministral.
     if unread := [key for key, value in config.items() if value and key not in known and not _NOTES.fullmatch(key)]:
         more = f" and {len(unread) - 8} more" if len(unread) > 8 else ""
         notice_once(

@@ -29,7 +29,7 @@ class Forward(NamedTuple):
     hidden: Float[Array, "batch seq embed"]
     states: States | None
     balance_loss: Float[Array, ""] | float
-    """Over real tokens, and times `router_aux_loss_coef`. It is 0.0 with no experts, and in generation."""
+    """Over real tokens, and unweighted. It is 0.0 with no experts, and in generation."""
 
 
 class TextModel(Model):

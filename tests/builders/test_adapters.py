@@ -1,12 +1,17 @@
 """What `inference.adapters` refuses before the weights load, and what it counts."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import elm
+from elm.builders.adapters import check_differences
 from elm.builders.inference import resolve_inference
 from elm.builders.rollouts import beside_training
 from elm.errors import CheckpointError, ConfigError
+from elm.hub import Repository
 from elm.plan.preflight import preflight
 from tests.adapters import write_adapter
 from tests.checkpoints import write_llama
@@ -87,3 +92,21 @@ def test_a_folder_is_found_beside_the_config(llama, adapter):
     path = adapter.parent / "serve.yaml"
     path.write_text(f"model: {{name_or_path: {llama}}}\ninference: {{adapters: {{v1.5: adapter}}}}")
     assert elm.load_config(path).inference.adapters == {"v1.5": str(adapter)}
+
+
+def test_a_hub_base_that_changed_since_the_adapter_was_trained_is_refused(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(Repository, "commit", property(lambda self: self.revision or "new"))
+    adapter = write_adapter(
+        llama, tmp_path / "adapter", 4, ["q_proj"], base_model_name_or_path="org/base", revision="old"
+    )
+    config = config_of(llama, adapter)
+    description = resolve_inference(config).model.description
+
+    def check(revision):
+        model = SimpleNamespace(description=replace(description, repository=Repository("org/base", revision)))
+        check_differences(config, model, None)
+
+    with pytest.raises(ConfigError, match="was trained on org/base at old, which has changed"):
+        check(None)
+    check("old")
+    check("main")

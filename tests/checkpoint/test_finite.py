@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import elm
 from elm.checkpoint.finite import require_finite
+from elm.checkpoint.quantized import CODES, SCALES
 from elm.checkpoint.tensors import layer_tensors, model_tensors
 from elm.cli import main
 from tests.checkpoints import write_llama
@@ -77,7 +78,6 @@ def test_a_model_in_memory_is_checked_as_it_is_written(llama):
             list(tensors(model))
 
 
-@pytest.mark.slow
 def test_a_scale_in_a_gguf_file_is_checked(llama, tmp_path):
     path = tmp_path / "model.gguf"
     assert not main(["export", str(llama), "--out", str(path), "--format", "gguf", "--gguf-type", "q8_0"])
@@ -85,3 +85,14 @@ def test_a_scale_in_a_gguf_file_is_checked(llama, tmp_path):
     stored.data[3, :2] = np.array([np.nan], np.float16).view(np.uint8)
     with pytest.raises(elm.CheckpointError, match=f"{TENSOR}.* not finite"):
         elm.build_model(str(path))
+
+
+@pytest.mark.parametrize(("dtype", "ending", "byte"), [("mxfp4", SCALES, 0xFF), ("fp8", CODES, 0x7F)])
+def test_floats_that_are_stored_as_bytes_are_checked(llama, tmp_path, no_read_back, dtype, ending, byte):
+    out = tmp_path / "out"
+    assert not main(["export", str(llama), "--out", str(out), f"quantization.dtype={dtype}"])
+    tensors = load_file(out / "model.safetensors")
+    tensors[TENSOR + ending][1, 1] = byte
+    save_file(tensors, out / "model.safetensors")
+    with pytest.raises(elm.CheckpointError, match=f"{TENSOR}{ending} that are not finite"):
+        elm.build_model(str(out))

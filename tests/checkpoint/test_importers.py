@@ -231,3 +231,21 @@ def test_experts_that_llm_compressor_stores_one_by_one_are_planned_as_packed(one
     packed = plan_of(resolve_model(elm.load_config(str(tmp_path))).abstract())
     assert any(path.endswith("experts.0.up_proj") for path in packed)
     assert all(".feed_forward." in path for path in packed)
+
+
+def test_llama4_experts_in_fp8_load_as_they_are_planned(one_device, tmp_path):
+    (folder := tmp_path / "original").mkdir()
+    config = COMMON | (NEWER | EXPERTS)["llama4_text"] | {"model_type": "llama4_text"}
+    (folder / "config.json").write_text(json.dumps(config))
+    stored = dict(model_tensors(random_model(folder)))
+    for name in [name for name in stored if name.endswith("_proj")]:
+        path, _, fused = name.rpartition(".")
+        parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
+        for expert, matrix in enumerate(stored.pop(name)):
+            pieces = zip(parts, np.split(matrix.T, len(parts)), strict=True)
+            stored |= {f"{path}.{expert}.{part}.weight": piece for part, piece in pieces}
+    save_file({name: np.ascontiguousarray(value) for name, value in stored.items()}, folder / "model.safetensors")
+    packed, plain = write_pair(folder, tmp_path, VARIANTS["fp8-tensor"])
+    model = model_of(packed)
+    assert plan_of(model).keys() == plan_of(resolve_model(elm.load_config(str(packed))).abstract()).keys()
+    np.testing.assert_allclose(model(IDS).logits, model_of(plain)(IDS).logits, atol=1e-3)

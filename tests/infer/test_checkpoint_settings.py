@@ -133,3 +133,19 @@ def test_a_causal_reranker_scores_one_token_against_another_after_its_whole_temp
     assert scores == pytest.approx(2 * [1 / (1 + np.exp(logits[40] - logits[30]))], abs=1e-5)
     assert http.post("/v1/rerank", json=body | {"truncate_prompt_tokens": 4}).status_code == 400
     assert "Use /v1/rerank" in http.post("/v1/completions", json={"prompt": "a"}).text
+
+
+def test_a_head_that_an_adapter_brings_is_enough(tmp_path):
+    base, adapter = write_bert(tmp_path / "base"), tmp_path / "adapter"
+    write_json(tmp_path, {"adapter/adapter_config.json": {"peft_type": "LORA", "r": 2, "lora_alpha": 2}})
+    factors = {"lora_A": np.zeros((2, 32), np.float32), "lora_B": np.zeros((32, 2), np.float32)}
+    path = "base_model.model.bert.encoder.layer.0.attention.self.query"
+    tensors = {f"{path}.{name}.weight": value for name, value in factors.items()}
+    overrides = "model.task=sequence-classification", f"model.adapter={adapter}"
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    with pytest.raises(elm.CheckpointError, match="would be random"):
+        engine_of(base, *overrides)
+    head = {"weight": np.zeros((2, 32), np.float32), "bias": np.array([1, 3], np.float32)}
+    tensors |= {f"base_model.model.classifier.{name}": value for name, value in head.items()}
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    assert engine_of(base, *overrides).classify("a")[0].logits == [1, 3]

@@ -13,6 +13,7 @@ from elm.errors import NumericalError
 from elm.serve.app import create_app
 from tests.checkpoints import write_llama
 from tests.encoders import write_bert
+from tests.families import random_model, write_config
 
 pytestmark = pytest.mark.usefixtures("one_device")
 GREEDY = elm.SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
@@ -61,7 +62,6 @@ def test_only_the_request_that_overflows_fails(tmp_path, more):
         assert served.json()["choices"][0]["text"] == engine.generate([*START, 25], GREEDY)[0].get_text()
 
 
-@pytest.mark.slow
 def test_a_file_of_prompts_stops_at_an_overflow_that_fp32_does_not_have(tmp_path, capsys):
     (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Hi!"}))
     words = ["generate", str(write_overflowing(tmp_path / "model")), SETTINGS, "--max-tokens=2", f"--input={rows}"]
@@ -76,3 +76,20 @@ def test_an_embedding_that_overflows_is_an_error(tmp_path):
     save_file({name: np.ascontiguousarray(each) for name, each in tensors.items()}, tmp_path / "model.safetensors")
     with pytest.raises(NumericalError, match="overflow fp16"):
         elm.build_engine(elm.load_config(str(tmp_path), "loader.dtype=fp16")).embed(["Some text"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
+def test_a_nan_reaches_no_other_sequence_through_recurrent_state_or_experts(tmp_path, family):
+    model = random_model(write_config(tmp_path, family, tie_word_embeddings=False))
+    model.embedding.weight.set_value(model.embedding.weight.get_value().at[POISON].set(np.nan))
+    engine = elm.build_engine(elm.load_config(str(tmp_path), SETTINGS), model)
+    params = GREEDY.model_copy(update={"logit_bias": {POISON: -100}})
+    prompts = [[20, 21, 22], [23, POISON, 24], [25, 26]]
+    expected = [engine.generate(prompt, params)[0].outputs[0].token_ids for prompt in prompts[::2]]
+    for _ in range(2):  # The second time, slots and pages hold what the first left.
+        engine.submit(*(requests := [engine.intake.request(prompt, params) for prompt in prompts]))
+        while engine.busy:
+            engine.step()
+        assert [request.result.outputs[0].token_ids for request in requests] == [expected[0], [], expected[1]]
+        assert isinstance(requests[1].error, NumericalError)

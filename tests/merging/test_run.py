@@ -9,6 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 import elm
 from elm.checkpoint.source import SafetensorsSource
+from elm.merging.inputs import Checkpoints
+from tests.adapters import write_adapter
 from tests.checkpoints import write_llama
 from tests.encoders import write_embedder
 
@@ -275,3 +277,11 @@ def test_classifiers_are_merged_by_the_names_of_their_labels(merge, tmp_path, he
     assert found["layers.0.weight"].tolist() == [1, 2, 3]
     with pytest.raises(elm.CheckpointError, match="has the labels yes, no, other, but"):
         merge(LINEAR, f"models.0.model={tmp_path}/first", f"models.1.model={tmp_path}/third")
+
+
+def test_a_hub_model_is_read_at_the_commit_of_its_adapter(llama, tmp_path, monkeypatch):
+    settings = {"base_model_name_or_path": "org/base", "revision": "abc"}
+    adapter = write_adapter(llama, tmp_path / "adapter", 2, ["q_proj"], **settings)
+    monkeypatch.setattr("elm.merging.inputs.Checkpoint", lambda repository, *_, **__: repository)
+    names = "org/base", "org/base@v2", "org/other"
+    assert [Checkpoints(None)[f"{name}+{adapter}"].revision for name in names] == ["abc", "v2", None]

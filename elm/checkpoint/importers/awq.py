@@ -17,6 +17,7 @@ Gemm = Annotated[Literal["gemm"], BeforeValidator(lambda name: str(name).lower()
 
 
 class Awq(ForeignImporter):
+    splits_experts = True
     # This layout stores its zero points even where they are all in the middle.
     inert = frozenset({"zero_point", "sym", "do_fuse", "fuse_max_seq_len", "modules_to_fuse", "exllama_config", "meta"})
 

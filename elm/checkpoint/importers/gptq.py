@@ -16,6 +16,7 @@ from elm.quant.packed import Scheme
 
 
 class Gptq(ForeignImporter):
+    splits_experts = True
     inert = frozenset(
         {"damp_percent", "damp_auto_increment", "true_sequential", "act_group_aware", "hyb_act", "mse", "meta"}
         | {"dataset", "tokenizer", "batch_size", "pad_token_id", "model_seqlen", "cache_block_outputs"}
