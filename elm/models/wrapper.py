@@ -87,6 +87,8 @@ class Wrapper:
         }
         own = defaults | text | {key: value for key, value in config.items() if key in lifted and value is not None}
         own["architectures"] = config.get("architectures")
+        if own["model_type"] == "mistral":  # Only outside a wrapper does transformers take it for Ministral.
+            own.pop("layer_types", None)
         if "quantization_config" in own:
             own["quantization_config"] = with_text_paths(own["quantization_config"])
         return own

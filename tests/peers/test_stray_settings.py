@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import elm
+from tests.checkpoints import write_mistral3
 from tests.peers.families import write_checkpoint
 from tests.runs import model_of
 
@@ -23,6 +25,16 @@ def test_layer_types_in_a_family_that_has_none(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps(config))
     expected = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(IDS)).logits.detach()
     np.testing.assert_allclose(model_of(tmp_path)(IDS).logits, expected, atol=1e-4)
+
+
+def test_layer_types_in_a_mistral_inside_a_wrapper(tmp_path):
+    config = json.loads((write_mistral3(tmp_path) / "config.json").read_text())
+    config["text_config"] |= {"sliding_window": 3, "layer_types": ["full_attention"] * 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    peer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path).text_config)
+    stored = load_file(tmp_path / "model.safetensors")
+    peer.load_state_dict({name: stored[f"language_model.{name}"] for name in peer.state_dict()})
+    np.testing.assert_allclose(model_of(tmp_path)(IDS).logits, peer(torch.tensor(IDS)).logits.detach(), atol=1e-4)
 
 
 def test_t5_without_do_sample_is_greedy(tmp_path):
