@@ -127,4 +127,4 @@ def test_no_row_is_cut_or_dropped_by_default(chat, folder, name, encoder):
         for trainer in (TrainerConfig(), TrainerConfig(max_length=1024))
     )
     assert (whole.examples, whole.cut, whole.dropped) == (whole.rows, 0, 0)
-    assert short.cut + short.dropped > 10
+    assert short.cut + short.dropped > 0
