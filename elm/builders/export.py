@@ -7,9 +7,8 @@ from elm.builders.card import export_card
 from elm.builders.description import describe_model
 from elm.builders.inference import require_trained_head
 from elm.builders.model import resolve_model
-from elm.builders.origin import adapted_bits, origin_for
-from elm.builders.repacking import rounds_back
-from elm.builders.result import adapter_section, lora_run_of
+from elm.builders.origin import origin_for
+from elm.builders.repacking import on_original_base, rounds_back
 from elm.builders.saving import new_stop_ids, tokenizer_to_save, trained_chat, trained_spellings
 from elm.builders.weights import open_checkpoint
 from elm.checkpoint.export import require_plain_towers, write_model
@@ -79,12 +78,10 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
         notice(f"Chose loader.param_dtype={exact}, which does not round the stored weights.")
         config = config.model_copy(update={"loader": config.loader.model_copy(update={"param_dtype": exact})})
     start_backend(config.sharding)
-    plan = resolve_model(config, description)
-    made = origin_of(description.repository)
-    if rounds_back(packed_bits := adapted_bits(plan.abstract()) or (made and made.packed_bits) or None, bits):
+    if (plan := on_original_base(resolve_model(config, description), bits)) is None:
         raise ConfigError(
-            f"--gguf-type {kind} would round away much of what this model learned, since it was trained on "
-            f"{packed_bits}-bit weights. Choose a type with more bits, or write the adapter with --format gguf-lora."
+            f"--gguf-type {kind} would round away much of what this model learned, since it was trained on packed "
+            "weights whose original is not at hand. Choose a type with more bits, or --format gguf-lora for an adapter."
         )
     file = out if is_file else out / f"model-{kind}.gguf"
     with (file_output if is_file else folder_output)(out) as draft:
@@ -98,20 +95,17 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
 
 
 def _rounded_once(config: RunConfig, bits: int) -> RunConfig:
-    """After QLoRA, merge the adapter into the original base where the file's type would round the trained one back."""
+    """After QLoRA, leave the base unpacked where the file's type would round the trained weights back."""
     model, asked = config.model, config.quantization
     made = origin_of(Repository(model.name_or_path, model.revision))
-    run = lora_run_of(model) if model.adapter is None and model.checkpoint is None else None
-    if run and made and made.quantization and rounds_back(made.packed_bits, bits):
-        config = config.model_copy(update={"model": adapter_section(run)})
-    elif asked is None or asked.dtype == "none" or asked.simulate:
-        return config
-    elif not (model.adapter or model.checkpoint) or not rounds_back(bits_of(asked.dtype), bits):
-        if not (model.adapter or model.checkpoint or (made and made.packed_bits)):
-            notice("The file has the values that `quantization` rounds to. Leave that out to round only once.")
-        return config
-    notice("Rounding the packed base again would lose much of the adapter, so it is merged into the original base.")
-    return config.model_copy(update={"quantization": QuantizationConfig(dtype="none")})
+    asked_bits = None if asked is None or asked.simulate else bits_of(asked.dtype)
+    adapted = asked_bits if model.adapter or model.checkpoint else None
+    if rounds_back(adapted, bits) or rounds_back(made.packed_bits if made else None, bits):
+        notice("Rounding packed weights again would lose much of the adapter, so it is merged into the original base.")
+        return config.model_copy(update={"quantization": QuantizationConfig(dtype="none")})
+    if asked_bits and not adapted:
+        notice("The file has the values that `quantization` rounds to. Leave that out to round only once.")
+    return config
 
 
 def export_gguf_lora(config: RunConfig, out: Path) -> Path:

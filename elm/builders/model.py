@@ -17,6 +17,7 @@ from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader, rounds_activations
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
 from elm.builders.origin import require_own_base
+from elm.builders.result import is_of_old_run
 from elm.builders.saving import save_model
 from elm.builders.weights import open_checkpoint, packed_layers, tensors_to_load
 from elm.checkpoint.adapter_folder import open_adapter, require_trainable
@@ -35,6 +36,7 @@ from elm.layers.initialize import initialize
 from elm.layers.weights import Buffer, Saved, named_weights
 from elm.models.base import Model
 from elm.models.causal_lm import CausalLM
+from elm.models.config_json import refuse_overruled
 from elm.models.description import Description
 from elm.models.dropout import dropout_rates
 from elm.models.frozen import freeze, frozen_tensors
@@ -211,6 +213,8 @@ def resolve_on_layout(
 ) -> ModelPlan:
     """Plan a model on a given mesh, whatever `config.sharding` says."""
     trainer = config.trainer
+    if config.model.config_overrides and not is_of_old_run(config, training=training):
+        refuse_overruled(description.config, config.model.config_overrides)
     dropout = dropout_rates(description) if training and trainer.dropout else DropoutRates()
     loader = resolve_loader(config, description, layout, training=training, drops_attention=dropout.attention > 0)
     if training and config.model.adapter is not None:

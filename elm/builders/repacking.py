@@ -4,20 +4,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from elm.builders.description import describe_model
-from elm.builders.migration import VERSION, version_of
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.origin import adapted_bits
-from elm.builders.result import adapter_section, lora_run_of
+from elm.builders.result import adapter_section, is_of_old_run, lora_run_of
 from elm.checkpoint.export import export_tensors, exportable
 from elm.checkpoint.in_memory import InMemory
 from elm.checkpoint.quantized import CONFIG_KEY, plan_to_json
 from elm.config import RunConfig
-from elm.config.runs import config_of, run_config_of, run_of
+from elm.config.runs import config_of, run_config_of
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
-from elm.models.quantizer import QuantPlan, plan_quantization
+from elm.models.quantizer import plan_quantization
 from elm.results.record import bits_of, origin_of
-from elm.train.run_directory import RunDirectory
 
 
 def rounds_back(packed_bits: int | None, bits: int) -> bool:
@@ -35,22 +33,23 @@ def with_adapter_kept(config: RunConfig, plan: ModelPlan) -> ModelPlan:
     if asked is None or (bits := bits_of(asked.dtype)) is None or plan.config.from_scratch:
         return plan
     origin = origin_of(description.repository)
+    # A run of elm 0.1 trained on the merged weights rounded again, so it and its adapter belong on those.
     if (
         origin is None
         or origin.packed_bits is None
         or description.config.get(CONFIG_KEY)
-        or _began_before(config, plan)
+        or is_of_old_run(config, training=plan.trains)
     ):
         return plan
     checkpoint = plan.config.checkpoint
     trains_whole = asked.simulate or (checkpoint is not None and run_config_of(checkpoint).trainer.lora is None)
     run = lora_run_of(plan.config)
-    trained = run and _trained_plan(run, plan)
+    trained = None if run is None else _trained_plan(run, plan, quantized=True)
     if trained is None or trains_whole or asked.calibration or not adapted_bits(abstract := trained.abstract()):
         if rounds_back(origin.packed_bits, bits):
             raise ConfigError(_refusal(plan, origin.packed_bits, run), "quantization")
         return plan
-    layers: QuantPlan = exportable(abstract, plan_quantization(abstract, asked))
+    layers = exportable(abstract, plan_quantization(abstract, asked))
 
     def tensors() -> InMemory:
         notice_once(f"{plan.config.name_or_path} was trained on packed weights, so its adapter stays beside them.")
@@ -60,22 +59,32 @@ def with_adapter_kept(config: RunConfig, plan: ModelPlan) -> ModelPlan:
     return replace(plan, description=packed, quantization=asked.model_copy(update={"dtype": "none"}), repacked=tensors)
 
 
-def _trained_plan(run: Path, plan: ModelPlan) -> ModelPlan:
+def on_original_base(plan: ModelPlan, bits: int) -> ModelPlan | None:
+    """For a format that has no place for an adapter: the model as weights that `bits` do not round back.
+
+    The adapters of its QLoRA runs are merged into the base as it was before they packed it. None if it came packed.
+    """
+    if rounds_back(adapted_bits(plan.abstract()), bits):
+        return None
+    origin, run = origin_of(plan.description.repository), lora_run_of(plan.config)
+    if origin is None or not rounds_back(origin.packed_bits, bits):
+        return plan
+    earlier = None if run is None else on_original_base(_trained_plan(run, plan, quantized=False), bits)
+    if earlier is None:
+        return None
+    return replace(plan, repacked=lambda: InMemory(plan.config.name_or_path, dict(export_tensors(earlier.build(), {}))))
+
+
+def _trained_plan(run: Path, plan: ModelPlan, *, quantized: bool) -> ModelPlan:
     """With the run's own types, so that its base rounds to the codes that it trained on."""
     config = config_of(run).model_copy(update={"model": adapter_section(run)})
+    config = config if quantized else config.model_copy(update={"quantization": None})
     try:
         return resolve_on_layout(config, describe_model(config.model), plan.layout)
     except CheckpointError as error:
         raise CheckpointError(
             f"Quantizing {plan.config.name_or_path} needs the model that its run began with. {error}"
         ) from error
-
-
-def _began_before(config: RunConfig, plan: ModelPlan) -> bool:
-    """A run of elm 0.1 trained on the merged weights rounded again, so it and its adapter belong on those."""
-    own = Path(config.trainer.save_directory) if plan.trains else None
-    runs = filter(None, (own, run_of(plan.config.checkpoint), run_of(plan.config.adapter)))
-    return any(version_of(RunDirectory(run)) < VERSION for run in runs)
 
 
 def _refusal(plan: ModelPlan, packed_bits: int, run: Path | None) -> str:

@@ -84,6 +84,13 @@ def adapter_section(run: Path) -> ModelConfig:
     return config_of(run).model.model_copy(update=update)
 
 
+def is_of_old_run(config: RunConfig, *, training: bool) -> bool:
+    """Whether the config resumes a run of elm 0.1, or uses the checkpoint or the adapter of one."""
+    own = Path(config.trainer.save_directory) if training else None
+    runs = filter(None, (own, run_of(config.model.checkpoint), run_of(config.model.adapter)))
+    return any(version_of(RunDirectory(run)) < VERSION for run in runs)
+
+
 def lora_run_of(model: ModelConfig) -> Path | None:
     """The run, if the model is the `model/` of one that still has its adapter."""
     run = run_of(model.name_or_path)

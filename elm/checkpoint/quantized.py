@@ -28,7 +28,7 @@ def plan_to_json(model: Model, plan: QuantPlan) -> dict[str, Any]:
         {"dtype": scheme.format.name, "block_size": scheme.block_size, "modules": paths}
         for scheme, paths in modules.items()
     ]
-    adapted = defaultdict(list)
+    adapted: dict[tuple[int, bool], list[str]] = defaultdict(list)
     for part in (part for part in model.parts() if part.paths[0] in plan):
         if shape := _adapter_shape(part.module):
             adapted[shape] += part.paths

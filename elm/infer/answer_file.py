@@ -10,7 +10,7 @@ from typing import Any
 
 from elm.console import notice
 from elm.errors import DataError
-from elm.files import atomic_file
+from elm.results.output import file_output
 
 Rows = Callable[[], Iterator[dict[str, Any]]]
 TABLES = (".csv", ".tsv", ".parquet")
@@ -29,24 +29,27 @@ def require_new_file(output: Path) -> None:
 
 @contextmanager
 def answer_file(output: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yield a function that writes one row. Rows go to JSON Lines as they come, so a killed run keeps them."""
+    """Yield a function that writes one row. `output` appears when all are written.
+
+    Until then they go to JSON Lines beside it as they come, so a run that fails or is killed keeps them.
+    """
     lines = _lines_of(output)
-    try:
-        file = lines.open("x", encoding="utf-8", errors="backslashreplace", newline="\n", buffering=1)
-        try:
-            with file:
+    with file_output(output) as draft:
+        with lines.open("x", encoding="utf-8", errors="backslashreplace", newline="\n", buffering=1) as file:
+            try:
                 yield lambda row: print(_as_json(row), file=file)
-        finally:
-            if lines != output:
-                with atomic_file(output) as draft:
-                    _CONVERTERS[output.suffix.lower()](partial(_read, lines), draft)
-                lines.unlink()
-    except OSError as error:
-        raise DataError(f"Could not write {output}: {error.strerror}.") from error
+            except BaseException:
+                if file.tell():
+                    notice(f"The rows so far are in {lines}.")
+                else:
+                    lines.unlink()
+                raise
+        _CONVERTERS.get(output.suffix.lower(), _write_lines)(partial(_read, lines), draft)
+    lines.unlink()
 
 
 def _lines_of(output: Path) -> Path:
-    return output.with_name(f"{output.name}.partial.jsonl") if output.suffix.lower() in _CONVERTERS else output
+    return output.with_name(f"{output.name}.partial.jsonl")
 
 
 def _read(lines: Path) -> Iterator[dict[str, Any]]:
@@ -60,6 +63,11 @@ def _columns(rows: Rows) -> list[str]:
 
 def _cell(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else _as_json(value)
+
+
+def _write_lines(rows: Rows, path: Path) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        file.writelines(f"{_as_json(row)}\n" for row in rows())
 
 
 def _write_json(rows: Rows, path: Path) -> None:

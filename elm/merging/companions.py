@@ -19,10 +19,12 @@ from elm.merging.layers import set_layers
 from elm.merging.plan import Step, module_steps
 from elm.merging.spans import Spans
 from elm.merging.stream import Merger
+from elm.results.record import Origin
 
 if TYPE_CHECKING:
     from elm.merging.vocabulary import Vocabulary
 
+_FOLDERS = re.compile(r"(?<![^\s'\"=+\[,])~?/(?:[^/\n'\"+,]+/)+(?=[^/\s])")
 Files = dict[str, bytes]
 
 _VOCABULARY_FILES = (
@@ -111,9 +113,11 @@ def embedder_files(donor: Checkpoint) -> Files:
     )
 
 
-def model_card(spans: Spans, text: str, overrides: Sequence[str]) -> Files:
+def model_card(spans: Spans, origin: Origin, text: str, overrides: Sequence[str]) -> Files:
+    """It may be published, so an absolute path keeps only its last part."""
+    text, *overrides = (_FOLDERS.sub("", each) for each in (text, *overrides))
     repositories = [one for pair in spans.checkpoints.opened for one in pair if one]
-    published = list(dict.fromkeys(one.name for one in repositories if not one.is_local))
+    published = [*origin.hub_bases, *(adapter.name for adapter in origin.adapters if adapter.commit)]
     front = {"base_model": published} if published else {}
     front |= {"library_name": "transformers", "tags": ["merge", "elm"]}  # type: ignore[dict-item]
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text + " ".join(overrides)))])

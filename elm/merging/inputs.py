@@ -9,6 +9,8 @@ import numpy as np
 
 from elm.checkpoint.adapter_config import rank_and_scale, read_adapter_config
 from elm.checkpoint.source import Combined, Places, SafetensorsSource, TensorInfo, TensorSource, open_weights
+from elm.config import load_config
+from elm.config.interpolation import escape
 from elm.config.values import find_path
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
@@ -240,6 +242,12 @@ class Adapter:
         return ()
 
 
+def _opened(folder: Repository) -> tuple[Repository, Repository | None]:
+    """The model and any adapter that a run's folder or an adapter's stands for."""
+    model = load_config({"model": {"name_or_path": escape(folder.name)}}).model
+    return Repository(model.name_or_path, model.revision), Repository(model.adapter) if model.adapter else None
+
+
 class Checkpoints:
     """Opens `path[@revision][+lora]` once, however it is spelled. The first is the donor.
 
@@ -253,6 +261,8 @@ class Checkpoints:
     def __getitem__(self, reference: str) -> Checkpoint:
         model, _, adapter = (reference, "", "") if self._is_folder(reference) else reference.partition("+")
         base, lora = self._repository(model), self._repository(adapter) if adapter else None
+        if lora is None and base.is_local and "config.json" not in base.files:
+            base, lora = _opened(base)
         if lora is not None and base.revision is None:
             # The hub's model may have changed since the adapter was trained on it.
             settings = read_adapter_config(lora)

@@ -50,8 +50,8 @@ def merge(recipe: RecipeSource, out: str | os.PathLike[str], *overrides: str, se
         template = choose_template(config.chat_template, [model.repository for model in models])
         files = config_files(spans, steps, merger.output_dtype(max(steps, key=size_of)).name, merger.vocabulary)
         files |= embedder_files(spans.donor)
-        files |= tokenizer_files(spans.donor, merger.vocabulary, template) | model_card(spans, text, overrides)
         origin = _origin(spans)
+        files |= tokenizer_files(spans.donor, merger.vocabulary, template) | model_card(spans, origin, text, overrides)
     for message in advise(document, text, spans, steps):
         warn(message)
 

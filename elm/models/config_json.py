@@ -72,13 +72,12 @@ def with_overrides(config: dict[str, Any], overrides: dict[str, Any], wrapper: W
     config = _with_rope(config | overrides | {key: float(overrides[key]) for key in whole}, overrides)
     if config["model_type"] in import_transformers().CONFIG_MAPPING:
         _check_rope(config, overrides, has_rope="rope_parameters" in defaults)
-        _refuse_overruled(config, overrides)
     return config
 
 
-def _refuse_overruled(config: dict[str, Any], overrides: dict[str, Any]) -> None:
+def refuse_overruled(config: dict[str, Any], overrides: dict[str, Any]) -> None:
     """transformers derives some numbers from other keys, whatever the config says."""
-    complete = with_defaults(config)
+    complete = with_defaults(config) if overrides else {}
     for key, value in overrides.items():
         if isinstance(value, int | float) and complete.get(key, value) != value:
             lists = [name for name in ("hybrid_override_pattern", "layers_block_type") if name in config]

@@ -13,7 +13,7 @@ from elm.cli import main
 from elm.config import dump_config
 from tests.checkpoints import write_llama
 from tests.families import random_model, write_config
-from tests.runs import IDS, model_of, run_config
+from tests.runs import IDS, model_of, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 QLORA = "trainer.lora.rank=2", "quantization=nf4", "trainer.learning_rate=1e-3"
@@ -80,6 +80,17 @@ def test_four_bits_for_llama_cpp_round_the_original_base_once(qlora, llama, tmp_
     for at, named in enumerate([file, run / "model"]):
         found = model_of(export(tmp_path / f"{at}.gguf", named, "--gguf-type", "q4_0"))
         np.testing.assert_allclose(logits(found), wanted, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_after_two_stages_llama_cpp_gets_the_original_base_with_both_adapters(qlora, llama, chats, tmp_path):
+    second = train(qlora[1], chats, tmp_path / "second", *QLORA)
+    merged = llama
+    for run in (qlora[1], second):
+        settings = f"model.adapter={run / 'adapter'}", "quantization=none", "loader=fp32"
+        merged = export(tmp_path / f"merged-{run.name}", merged, *settings)
+    wanted, found = (export(tmp_path / f"{each.name}.gguf", each, "--gguf-type", "q4_0") for each in (merged, second))
+    np.testing.assert_allclose(logits(model_of(found)), logits(model_of(wanted)), atol=1e-4)
 
 
 @pytest.mark.slow

@@ -96,11 +96,12 @@ def test_lora_trains_on_a_file_and_exports_for_llama_cpp(four_bits, chats, tmp_p
     plain = rewritten(four_bits, tmp_path / "plain.gguf", change=unpack_all)
     runs = [train(file, chats, tmp_path / file.stem, "trainer.lora.rank=4") for file in (four_bits, plain)]
     np.testing.assert_allclose(*map(logged, runs), rtol=1e-3)
-    assert "--format gguf-lora" in " ".join(capsys.readouterr().err.split())
     adapter = f"model.adapter={runs[0] / 'adapter'}"
     assert distance(logits(runs[0] / "model"), logits(four_bits, adapter)) < 1e-4
-    file = exported(runs[0] / "config.yaml", tmp_path / "lora.gguf", adapter, "--format", "gguf-lora")
+    file = exported(runs[0], tmp_path / "lora.gguf", "--format", "gguf-lora")
     assert len(gguf.GGUFReader(file).tensors) == 2 * 7 * 2
+    assert main(["export", str(runs[0]), "--gguf-type", "q4_0", "--out", str(tmp_path / "again.gguf")]) == 2
+    assert "would round away much of what" in capsys.readouterr().err
 
 
 def test_the_adapters_factors_multiply_to_what_merging_adds(llama, tmp_path):

@@ -100,8 +100,8 @@ def enter(files, tmp_path, monkeypatch):
     return copy_for
 
 
-def answer_once(app, listener, stop):
-    with listener, TestClient(app) as client:
+def answer_once(app, listener, *_, **__):
+    with listener, TestClient(app, "http://127.0.0.1") as client:
         answer = client.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]})
     print(answer.json()["choices"])
 

@@ -18,12 +18,17 @@ READERS = {
 @pytest.mark.parametrize(
     ("suffix", "expected"), [("jsonl", ROWS), ("json", ROWS), ("csv", CELLS), ("tsv", CELLS), ("parquet", TYPED)]
 )
-def test_each_format_keeps_the_rows_of_an_interrupted_run(tmp_path, suffix, expected):
+def test_each_format_has_its_name_only_when_it_is_whole(tmp_path, suffix, expected):
     path = tmp_path / f"out.{suffix}"
     with pytest.raises(KeyboardInterrupt), answer_file(path) as write:
+        write(ROWS[0])
+        raise KeyboardInterrupt
+    (partial,) = tmp_path.iterdir()
+    assert (partial.name, [row for _, row in read_file(partial)]) == (f"{path.name}.partial.jsonl", ROWS[:1])
+    partial.unlink()
+    with answer_file(path) as write:
         for row in ROWS:
             write(row)
-        raise KeyboardInterrupt
     assert READERS.get(suffix, lambda path: [row for _, row in read_file(path)])(path) == expected
     assert list(tmp_path.iterdir()) == [path]
 

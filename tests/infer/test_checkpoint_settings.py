@@ -86,8 +86,9 @@ def test_layer_types_change_nothing_in_a_family_that_has_none(tmp_path, family):
 
 def test_an_override_that_transformers_would_overrule_is_refused(tmp_path):
     config = COMMON | (NEWER | HYBRIDS)["nemotron_h"] | {"model_type": "nemotron_h", "num_hidden_layers": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(elm.ConfigError, match="num_hidden_layers has no effect, as nemotron_h derives it"):
-        describe_config(Repository(str(tmp_path)), config, overrides={"num_hidden_layers": 1})
+        elm.build_model(elm.load_config(str(tmp_path), "model.config_overrides.num_hidden_layers=1"))
 
 
 @pytest.mark.parametrize(

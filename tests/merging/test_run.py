@@ -285,3 +285,10 @@ def test_a_hub_model_is_read_at_the_commit_of_its_adapter(llama, tmp_path, monke
     monkeypatch.setattr("elm.merging.inputs.Checkpoint", lambda repository, *_, **__: repository)
     names = "org/base", "org/base@v2", "org/other"
     assert [Checkpoints(None)[f"{name}+{adapter}"].revision for name in names] == ["abc", "v2", None]
+
+
+def test_the_card_and_the_record_name_no_folder(merge, inputs):
+    merge(f"merge_method: passthrough\nmodels:\n  - model: {inputs / 'b'}\n", f"models.0.model={inputs / 'a'}")
+    card = (merge.folder / "README.md").read_text()
+    assert "- model: b\n" in card and "models.0.model=a\n" in card
+    assert inputs.name not in card + (merge.folder / "elm.json").read_text()

@@ -121,8 +121,9 @@ def test_exporting_again_undoes_no_edit(llama, chats, tmp_path):
     train(llama, chats, tmp_path, "trainer.lora.rank=2")
     shutil.rmtree(tmp_path / "adapter")
     (tmp_path / "model/config.json").write_text("mine")
-    with pytest.raises(elm.CheckpointError, match=r"config\.json has changed .* would overwrite it"):
-        train(llama, chats, tmp_path, "trainer.lora.rank=2")
+    train(llama, chats, tmp_path, "trainer.lora.rank=2")
+    assert (tmp_path / "model/config.json").read_text() == "mine"
+    assert (tmp_path / "adapter/adapter_model.safetensors").is_file()
 
 
 def test_a_finished_run_names_results_that_changed(llama, chats, run, capsys):

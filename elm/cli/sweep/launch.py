@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version as installed
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,10 @@ class HydraSweep:
         if "seed" in sampler and sampler.get("seed") is None and not hydra.sweeper.get("storage"):
             # A rerun then proposes the same trials, and finds them finished.
             hydra.sweeper.sampler.seed = 0
+        if hydra.sweeper.get("storage") and installed("optuna").startswith("2.") and installed("sqlalchemy")[0] != "1":
+            raise ConfigError(
+                "needs SQLAlchemy 1.4 with Optuna 2. Run `pip install 'sqlalchemy<2' alembic`.", "hydra.sweeper.storage"
+            )
         callbacks = Callbacks(self.config)
         context = HydraContext(config_loader=self.loader, callbacks=callbacks)
         with _named_faults():
