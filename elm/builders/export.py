@@ -25,7 +25,7 @@ from elm.models.description import Description
 from elm.models.pooling import Pooling
 from elm.models.quantizer import own_plan_of, without_simulation
 from elm.parallel.hosts import shared_draft
-from elm.results.output import file_output, folder_output, require_new_file, require_vacant, write_record
+from elm.results.output import file_output, folder_output, write_record
 from elm.results.record import bits_of, origin_of
 
 # For each type: the bits of most of its weights, and the distance between logits that can only be a fault.
@@ -34,7 +34,6 @@ _GGUF_TYPES = {"f16": (16, 0.1), "bf16": (16, 0.1), "q8_0": (8, 0.5), "q6_k": (6
 
 def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) -> Path:
     """Without `packed`, quantized weights stay packed, but a checkpoint is written as its run writes `model/`."""
-    require_vacant(folder)
     description, checkpoint = describe_model(config.model), config.model.checkpoint
     require_plain_towers(description)
     if description.task == "embedding" and description.vision is None:
@@ -65,7 +64,6 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     from elm.checkpoint.gguf.writer import gguf_drift, write_gguf
 
     is_file, (bits, tolerance) = out.suffix.lower() == ".gguf", _GGUF_TYPES[kind]
-    (require_new_file if is_file else require_vacant)(out)
     config = _rounded_once(config, bits)
     description = _describe_text_model(config.model)
     header = Header.of(description)
@@ -113,7 +111,6 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
     from elm.checkpoint.gguf.header import Header
     from elm.checkpoint.gguf.lora import write_lora
 
-    require_new_file(out)
     if config.model.adapter is None:
         raise ConfigError("is not set, and --format gguf-lora writes it. Name a run's adapter/.", "model.adapter")
     if config.model.checkpoint is not None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from elm.builders.card import training_card
@@ -20,6 +21,7 @@ from elm.builders.samples import SamplesPlan
 from elm.builders.weights import open_checkpoint
 from elm.checkpoint.adapter import export_adapter
 from elm.checkpoint.export import export_model
+from elm.checkpoint.quantized import CONFIG_KEY
 from elm.checkpoint.source import fingerprint
 from elm.config import RunConfig, dump_config
 from elm.console import notice
@@ -137,13 +139,25 @@ class TrainPlan:
                 template=template if is_own else None,
                 **described("adapter", "peft"),
             )
+            if plan_of(model):
+                notice(self._packed_base_notice())
         elif plan_of(model):
-            notice(f"The weights are saved unrounded. `elm export {path} --out FOLDER` packs them.")
+            notice(f"The weights are saved unrounded. `elm export {quote(str(path))} --out FOLDER` packs them.")
             model = without_simulation(model)
         on_primary(partial(write_run_report, path, outcome.step, model.description.labels, outcome.confusion))
         if self.directory.writes_model(config.trainer):
             options = described("model", "transformers")
             export_model(model, portable.tokenizer, path / "model", packed=False, portable=portable, **options)
+
+    def _packed_base_notice(self) -> str:
+        text, adapter = "The result is the packed base with the adapter.", quote(str(self.directory.path / "adapter"))
+        if self.model.description.repository.is_gguf:
+            return f"{text} For llama.cpp's --lora, run `elm export {adapter} --format gguf-lora --out NAME.gguf`."
+        if self.model.description.config.get(CONFIG_KEY):
+            return text
+        return (
+            f"{text} To merge that into the original base, run `elm export {adapter} quantization=none --out FOLDER`."
+        )
 
 
 def _stop_ids(description: Description, inputs: TrainInputs) -> frozenset[int]:

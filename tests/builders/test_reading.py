@@ -18,9 +18,11 @@ def write_rows(path, **flag):
     return path
 
 
-def test_a_released_run_stops_with_the_cause_and_its_checkpoint_exports(llama, tmp_path):
+def test_a_released_run_stops_with_the_cause_and_its_checkpoint_exports(llama, tmp_path, monkeypatch):
     data, run = write_rows(tmp_path / "a.jsonl", loss=False), tmp_path / "run"
-    train(llama, data, run, "trainer.max_training_steps=1")
+    with monkeypatch.context() as patch:
+        patch.setattr("elm.builders.migration.VERSION", 2)
+        train(llama, data, run, "trainer.max_training_steps=1")
     elm.build_trainer(run_config(llama, data, run))
 
     # elm 0.1 recorded the same, less how it read the data.

@@ -27,7 +27,7 @@ def test_qlora_on_tools_exports_the_trained_template_and_names_the_other_merge(l
     trainer.train()
     (command,) = re.findall("`elm (export .*)`", capsys.readouterr().err)
     merged = tmp_path / "merged"
-    assert main(shlex.split(command.replace("FOLDER", str(merged)))) == 0
+    assert main([*shlex.split(command.replace("FOLDER", str(merged))), "loader=fp32"]) == 0
     elm.build_model(run / "checkpoints/1").save_pretrained(tmp_path / "saved")
 
     batch = trainer._datasets.train[0]

@@ -92,4 +92,4 @@ def test_schema_is_json_schema_that_forbids_unknown_keys(capsys):
     assert main(["schema"]) == 0
     schema = json.loads(capsys.readouterr().out)
     trainer = schema["$defs"]["TrainerConfig"]
-    assert trainer["properties"]["learning_rate"]["default"] == 2e-5 and trainer["additionalProperties"] is False
+    assert trainer["properties"]["learning_rate"]["default"] == "auto" and trainer["additionalProperties"] is False

@@ -114,7 +114,9 @@ class Chain:
         assert distance(model_of(out), self.meant) < ERRORS[kind]
 
     def merge(self):
-        models = [{"model": str(each), "parameters": {"weight": 0.5}} for each in (self.run, self.run / "model")]
+        own = self.draw.choice([self.run, self.run / "model"])
+        weights = {own: 1, self.root / "base": 0}
+        models = [{"model": str(path), "parameters": {"weight": weight}} for path, weight in weights.items()]
         (recipe := self.new("merge.yaml")).write_text(yaml.safe_dump({"merge_method": "linear", "models": models}))
         self.elm("merge", recipe, "--out", out := self.new("merged"))
         assert distance(model_of(out), self.meant) < EXACT

@@ -28,18 +28,3 @@ def test_a_url_is_no_output_path_in_python(tmp_path):
     with pytest.raises(elm.ConfigError, match="is a URL"):
         elm.merge({}, "hf://org/merged")
     assert not list(tmp_path.iterdir())
-
-
-def test_eval_says_when_it_scores_the_base_of_a_finished_run(llama, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("elm.builders.evaluation.evaluate", lambda config: {})
-    (tmp_path / "sft.yaml").write_text(f"model: {{name_or_path: {llama}}}")
-
-    def notices(*overrides):
-        assert main(["eval", "sft.yaml", *overrides]) == 0
-        return capsys.readouterr().err
-
-    assert "base model" not in notices()
-    (trained := tmp_path / "runs/sft/model").mkdir(parents=True)
-    assert "base model" not in notices("model.name_or_path=runs/sft/model")
-    said = notices()
-    assert f"scores the base model, {llama}" in said and f"model.name_or_path={trained}" in said

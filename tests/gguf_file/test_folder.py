@@ -44,7 +44,9 @@ def test_parts_and_another_alignment_hold_the_same(file, tmp_path):
 
 def test_a_file_on_the_hub_is_named_after_its_repository(file, monkeypatch):
     asked = []
-    monkeypatch.setattr(huggingface_hub, "resolve_revision", lambda *_, **__: "commit")
+    monkeypatch.setattr(
+        huggingface_hub, "resolve_revision", lambda *_, **__: huggingface_hub.ResolvedRevision("commit")
+    )
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *names, **_: asked.append(names) or file)
     assert content("owner/model-GGUF/q4/m.gguf") == content(file)
     assert asked == [("owner/model-GGUF", "q4/m.gguf")]

@@ -20,7 +20,7 @@ def test_frozen_layers_keep_their_bits_and_the_others_train(one_device, no_read_
 
 def test_frozen_weights_cost_no_moments_and_no_gradients(one_device, llama):
     def costs(*overrides):
-        plan, trainer = trainable_plan(llama, *overrides)
+        plan, trainer = trainable_plan(llama, "trainer.max_length=1024", *overrides)
         model = plan.abstract()
         return training_memory(model, trainer, plan.layout, 1, False).optimizer, training_flops_per_token(
             model, trainer, 8

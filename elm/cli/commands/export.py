@@ -16,6 +16,7 @@ from pathlib import Path
 from elm.cli.arguments import add_model, is_on_command_line, meant_model, output_argument
 from elm.config.load import compose_run, validate_run
 from elm.errors import ConfigError
+from elm.results.output import require_new_file, require_vacant
 
 GGUF_TYPES = ("f16", "bf16", "q8_0", "q6_k", "q4_k_m", "q4_0")
 
@@ -46,6 +47,7 @@ def run(arguments: Namespace) -> None:
     if arguments.format == "gguf-lora" and (arguments.gguf_type or out.suffix.lower() != ".gguf"):
         raise ConfigError("--format gguf-lora takes an --out that ends in .gguf, and no --gguf-type: it writes f32.")
     is_gguf = implies_gguf or arguments.format == "gguf"
+    (require_new_file if out.suffix.lower() == ".gguf" else require_vacant)(out)
     document = compose_run(arguments.config, arguments.overrides)
     with document.locating_errors():
         written = validate_run(document)
