@@ -7,7 +7,7 @@ from elm.checkpoint.adapter_config import read_adapter_config
 from elm.checkpoint.adapter_folder import open_adapter
 from elm.checkpoint.source import TensorSource, fingerprint
 from elm.config import ModelConfig, QuantizationConfig
-from elm.config.runs import run_config_of, run_of
+from elm.config.runs import config_of, run_config_of, run_of
 from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.models.base import Model
@@ -67,8 +67,9 @@ def require_own_base(config: ModelConfig, base: Repository, weights: TensorSourc
         raise CheckpointError(f"{base.name} has {adapter.name} in its weights already. Leave model.adapter out.")
     recorded = own.origin.bases[0].fingerprint if own.origin and own.origin.bases else None
     # A hub model is at the adapter's commit, unless the user has asked for another.
-    has_same_name = not base.is_on_hub and read_adapter_config(adapter).get("base_model_name_or_path") == base.name
-    if recorded and has_same_name and recorded != fingerprint(weights):
+    run = run_of(adapter.name)
+    names = read_adapter_config(adapter).get("base_model_name_or_path"), run and config_of(run).model.name_or_path
+    if recorded and not base.is_on_hub and base.name in names and recorded != fingerprint(weights):
         raise CheckpointError(
             f"{base.name} has changed since {adapter.name} was trained on it. Restore it, or use the run's model/. "
             "To put the adapter on the new weights all the same, name them by another path."

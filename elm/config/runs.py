@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from elm.config.document import COMMAND_LINE, Document
+from elm.config.document import COMMAND_LINE, Document, Key, map_leaves
 from elm.config.interpolation import escape
 from elm.config.reading import read_document
+from elm.config.schema.base import PathRole
 from elm.config.schema.model import ModelConfig
 from elm.config.schema.run import RunConfig
+from elm.config.shapes import Shape
 from elm.config.validation import validate
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
@@ -87,8 +89,7 @@ def document_of(name: str | os.PathLike[str]) -> Document | None:
     path = _absolute(name)
     if (run := path.parents[1] if is_checkpoint(path) else run_in(path)) is None:
         return None
-    document = read_document(run / "config.yaml")
-    document.tree["trainer"]["save_directory"] = escape(str(run))  # It may have been moved or copied.
+    document = _run_document(run)
     if is_checkpoint(path):
         document.tree["model"]["checkpoint"] = escape(str(path))
     for key in ("sharding", "actions"):
@@ -97,7 +98,7 @@ def document_of(name: str | os.PathLike[str]) -> Document | None:
 
 
 def config_of(run: Path) -> RunConfig:
-    return validate(read_document(run / "config.yaml"), RunConfig)
+    return validate(_run_document(run), RunConfig)
 
 
 def run_config_of(checkpoint: str | os.PathLike[str]) -> RunConfig:
@@ -148,6 +149,24 @@ def without_spent_settings(config: RunConfig, document: Document) -> RunConfig:
         notice_once(f"model.{key} is left out, since {model.name_or_path} is a trained result.")
     unset = {key: ModelConfig.model_fields[key].default for key in spent}
     return config.model_copy(update={"model": model.model_copy(update=unset)})
+
+
+def _run_document(run: Path) -> Document:
+    """Where the run has been moved or copied, so have its paths that are found in the same place beside it."""
+    document = read_document(run / "config.yaml")
+    trainer = document.tree.setdefault("trainer", {})
+    before, shape = str(trainer.get("save_directory", run)), Shape.of(RunConfig)
+
+    def moved(key: Key, value: Any) -> Any:
+        if not (isinstance(value, str) and value.startswith("/") and shape.at(key).marked(PathRole.INPUT)):
+            return value
+        beside = os.path.normpath(run / os.path.relpath(value, before))
+        return escape(beside) if os.path.exists(beside) else value  # noqa: PTH110
+
+    if before.startswith("/") and before != str(run):
+        document.tree = map_leaves(moved, document.tree)
+    document.tree["trainer"]["save_directory"] = escape(str(run))
+    return document
 
 
 def _was_trained(folder: str) -> bool:

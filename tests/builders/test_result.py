@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -76,6 +77,17 @@ def test_a_config_whose_run_began_with_another_model_is_refused(llama, chats, tm
     train(write_llama(tmp_path / "other", seed=1), chats, run := tmp_path / "run")
     assert main(["export", written(run_config(llama, chats, run), tmp_path), "--out", str(tmp_path / "out")]) == 2
     assert f"Name {run} for that run's result" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
+def test_a_project_that_is_moved_keeps_its_result(llama, chats, tmp_path, monkeypatch, relocate):
+    shutil.copytree(llama, tmp_path / "old/base")
+    monkeypatch.chdir(tmp_path / "old")
+    Path("sft.yaml").write_text(f"{{model: {{name_or_path: base}}, data: {{train: {chats}}}, loader: {{dtype: fp32}}}}")
+    assert main(["train", "sft.yaml", LORA, "trainer.max_training_steps=1", "trainer.max_length=64"]) == 0
+    monkeypatch.chdir(relocate(tmp_path / "old", tmp_path / "new"))
+    for at, words in enumerate([["sft.yaml"], ["runs/sft/adapter", "loader.dtype=fp32"]]):
+        assert_same_tensors(export(Path(f"out-{at}"), *words), Path("runs/sft/model"))
 
 
 def test_the_result_of_a_run_from_scratch_is_not_drawn_again(llama, chats, tmp_path, capsys):

@@ -12,6 +12,8 @@ ARCHIVE = Path(__file__).with_name("d4f9e30.tar.xz")
 
 _LORA = "trainer.lora={rank: 2, alpha: 4}"
 _DROPOUT = "trainer.lora={rank: 2, alpha: 4, dropout: 0.3}"
+_INT4 = "quantization={dtype: int4, block_size: 32}"
+_FINISHED = "d4f9e30/finished"
 _NAMED = ("trainer.max_length=64", "trainer.learning_rate=1e-2")
 _BEST = ("data.eval=0.25", "trainer.keep_best=eval_loss", "trainer.evaluation_steps=1")
 _GRPO = ("trainer.trainer_type=grpo", "trainer.num_generations=2", "trainer.max_completion_length=8")
@@ -31,16 +33,27 @@ RUNS = {
     "unnamed_lora": ("digits", "steps", _LORA, "data.eval=0.25"),
     "unnamed_dpo": ("digits", "long_pairs", "trainer.trainer_type=dpo", "data.eval=0.25"),
     "documents": ("llama", "documents", *_NAMED, "data.eval=0.25"),
+    # These began on what is now refused or done otherwise: bad replies, a bare reference, and weights rounded twice.
+    "false_labels": ("llama", "rated", *_NAMED),
+    "dpo_on_adapter": (
+        "wide_llama",
+        "pairs",
+        _LORA,
+        *_NAMED,
+        "trainer.trainer_type=dpo",
+        f"model.adapter={_FINISHED}/lora/adapter",
+    ),
+    "qlora_on_qlora": ("wide_llama", "chats", _LORA, *_NAMED, _INT4, f"model.name_or_path={_FINISHED}/qlora/model"),
 }
 FINISHED_RUNS = {
     "lora": ("wide_llama", "chats", _LORA, *_NAMED),
-    "qlora": ("wide_llama", "chats", _LORA, *_NAMED, "quantization={dtype: int4, block_size: 32}"),
+    "qlora": ("wide_llama", "chats", _LORA, *_NAMED, _INT4),
     "from_scratch": ("llama", "chats", *_NAMED, "model.from_scratch=true"),
 }
 SWEEP = ("llama", "chats", _LORA, "trainer.max_length=64", "data.eval=0.25")
 SWEPT = "trainer.learning_rate=0.001,0.01"
 EXPORTS = {
-    "int4": ("wide_llama", "quantization={dtype: int4, block_size: 32}"),
+    "int4": ("wide_llama", _INT4),
     "mxfp4": ("wide_llama", "quantization.dtype=mxfp4"),
 }
 

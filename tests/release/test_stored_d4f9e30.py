@@ -18,7 +18,7 @@ from tests.release.cases_d4f9e30 import EXPORTS, FINISHED_RUNS, RUNS, SWEEP, SWE
 pytestmark = pytest.mark.usefixtures("one_device")
 TOLERANCE = 1e-4
 # Another processor's order of summation flips a few roundings to 8 bits, and a high rate magnifies it.
-WIDER_TOLERANCES = {"adam_8bit": 3e-3, "lora_dropout_best": 3e-3, "experts_muon": 1e-3}
+WIDER_TOLERANCES = {"adam_8bit": 3e-3, "lora_dropout_best": 3e-3, "experts_muon": 1e-3, "qlora_on_qlora": 3e-3}
 QUICK = ("unnamed_lora", "experts")
 
 

@@ -71,6 +71,7 @@ def write_data():
     files = {
         "steps": [{"prompt": prompt, "completion": reply} for prompt, reply in steps],
         "long_pairs": [{"prompt": prompt, "chosen": reply, "rejected": "no"} for prompt, reply in steps],
+        "rated": [{"prompt": ask, "completion": reply, "label": len(reply) > 30} for ask, reply in steps[:8]],
         "prompts": [{"prompt": prompt} for prompt, _ in steps],
         "documents": [{"text": f"Page {page}. " + "word " * 10 * page} for page in range(1, 9)],
         "images": [
@@ -117,12 +118,12 @@ def write_fixtures():
         write_base(name, config)
     split_digits(Path("bases/digits"))
     write_vision_model(Path("bases/vision"))
+    for name, case in FINISHED_RUNS.items():
+        expected |= finish_run(case, folder := f"d4f9e30/finished/{name}", folder)
     for name, case in RUNS.items():
         write_stopped_run(case, folder := f"d4f9e30/stopped/{name}")
         shutil.copytree(folder, f"resumed/{name}")
         expected |= finish_run(case, f"resumed/{name}", folder)
-    for name, case in FINISHED_RUNS.items():
-        expected |= finish_run(case, folder := f"d4f9e30/finished/{name}", folder)
     for name, (base, *overrides) in EXPORTS.items():
         folder = f"d4f9e30/exports/{name}"
         export_hf(elm.load_config(f"bases/{base}", "loader.dtype=fp32", *overrides), Path(folder))
