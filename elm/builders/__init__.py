@@ -5,9 +5,12 @@ needs no weights, and returns a frozen plan. The plan's `build` loads the weight
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from elm.config import ConfigSource, ModelConfig, load_config
+from elm.errors import ConfigError
 
 if TYPE_CHECKING:
     from elm.models.base import Model
@@ -23,18 +26,24 @@ def build_model(config: ConfigSource, *, base: bool = False) -> "Model":
     """
     from elm.builders.backend import start_backend
     from elm.builders.model import resolve_model
-    from elm.builders.result import with_meant_model
+    from elm.builders.result import meant_config
 
-    config = with_meant_model(load_config(config), base=base)
+    config = meant_config(config, base=base)
     start_backend(config.sharding)
     return resolve_model(config).build()
 
 
 def build_tokenizer(config: ConfigSource) -> Any:
-    """A transformers tokenizer, with the configured chat template."""
+    """A transformers tokenizer, with the configured chat template. Of a config whose run has finished, its result's."""
     from elm.data import load_tokenizer
 
-    return load_tokenizer(load_config(config).model)
+    config = load_config(config)
+    if Path(config.trainer.save_directory).is_dir():
+        from elm.builders.result import with_meant_model
+
+        with suppress(ConfigError):  # Unlike weights, the tokenizer of an unfinished run is not in doubt.
+            config = with_meant_model(config)
+    return load_tokenizer(config.model)
 
 
 def build_trainer(
@@ -68,12 +77,11 @@ def build_engine(config: ConfigSource, model: Any = None, *, base: bool = False)
     """
     from elm.builders.backend import start_backend
     from elm.builders.inference import resolve_engine_for, resolve_inference
-    from elm.builders.result import with_meant_model
+    from elm.builders.result import meant_config
 
-    config = load_config(config)
     if model is not None:
-        return resolve_engine_for(config, model).build(model)
-    config = with_meant_model(config, base=base)
+        return resolve_engine_for(load_config(config), model).build(model)
+    config = meant_config(config, base=base)
     start_backend(config.sharding)
     return resolve_inference(config).build()
 

@@ -79,8 +79,10 @@ def export_card(config: RunConfig, description: Description, origin: Origin, *, 
 
 
 def _card_by_elm(repository: Repository) -> str | None:
+    """Where a run was extended after its card was edited, elm's newer one lies beside that."""
     may_be_elms = repository.is_local or RECORD_FILE in repository.files
-    text = repository.path(CARD).read_text("utf-8", "replace") if may_be_elms and CARD in repository.files else ""
+    cards = [name for name in ("README.elm.md", CARD) if may_be_elms and name in repository.files]
+    text = repository.path(cards[0]).read_text("utf-8", "replace") if cards else ""
     return text if _MARK in text else None
 
 
@@ -90,6 +92,8 @@ def _opening(description: Description, origin: Origin, library: str, datasets: l
         "library_name": library,
         "pipeline_tag": _PIPELINES.get(description.task, description.task),
         "base_model": bases[0] if len(bases) == 1 else bases,
+        # The hub would otherwise list it as an adapter for that model, and it belongs on an earlier stage.
+        "base_model_relation": "finetune" if library == "peft" and bases and not origin.bases[0].commit else None,
         "datasets": datasets,
         "tags": ["elm"],
     }

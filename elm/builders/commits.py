@@ -5,6 +5,7 @@ from typing import Any
 
 from elm.checkpoint.adapter_config import read_adapter_config
 from elm.config import ModelConfig, RunConfig
+from elm.config.runs import run_of
 from elm.hub import Repository
 from elm.results.record import origin_of
 from elm.train.run_directory import RunDirectory
@@ -21,15 +22,24 @@ def with_commits_pinned(config: RunConfig) -> tuple[RunConfig, Commits]:
             continue
         name, asked, known = section.name_or_path, section.revision, stored.get(key, {})
         if known.get("name") != name or asked not in (known["revision"], known["commit"]):
-            commit = Repository(name, at_adapters_commit(section).revision).commit
+            commit = Repository(name, at_recorded_commit(section).revision).commit
             known = {"name": name, "revision": asked, "commit": commit}
         commits[key] = known
         config = config.model_copy(update={key: section.model_copy(update={"revision": known["commit"]})})
     return config, commits
 
 
-def at_adapters_commit(model: ModelConfig) -> ModelConfig:
-    """The base at the commit that its adapter was trained on, unless the config asks for another revision."""
+def at_commit_of(run: RunDirectory, model: ModelConfig) -> ModelConfig:
+    """The model as that run found it, if it is the one that the run asked for."""
+    stored = run.record.get("commits", {}).get("model", {})
+    is_same = stored.get("name") == model.name_or_path and model.revision in (None, stored.get("revision"))
+    return model.model_copy(update={"revision": stored["commit"]}) if is_same else model
+
+
+def at_recorded_commit(model: ModelConfig) -> ModelConfig:
+    """The base at the commit that its adapter or checkpoint was trained on, unless the config asks for another."""
+    if model.checkpoint is not None and run_of(model.checkpoint):
+        return at_commit_of(RunDirectory.of_checkpoint(model.checkpoint), model)
     if model.adapter is None:
         return model
     adapter = Repository(model.adapter)

@@ -18,6 +18,7 @@ from elm.builders.objective_scores import OBJECTIVES, resolve_objective_scores
 from elm.builders.speech import SPEECH, evaluate_speech
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
+from elm.config.runs import config_of, run_of
 from elm.data import Chat, perplexity_windows
 from elm.data.loading import evaluation_batches
 from elm.errors import ConfigError, DataError
@@ -35,6 +36,7 @@ _ON_WINDOWS = ("perplexity", "kl")
 
 def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> Results:
     description, kind, tasks = describe_model(config.model), config.trainer.trainer_type, config.eval.tasks
+    _require_held_out(config)
     if kind not in OBJECTIVES or not (kind in tasks or tasks == ("perplexity",)):
         return _evaluate_tasks(config, description, load_model)
     start_backend(config.sharding)
@@ -54,6 +56,15 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
     results = _evaluate_tasks(config, description, load_model) if others else {}
     results[kind] = score()
     return {task: results[task] for task in tasks if task in results} | results
+
+
+def _require_held_out(config: RunConfig) -> None:
+    model, data = config.model, config.data
+    run = run_of(model.checkpoint or model.adapter or model.name_or_path) if isinstance(data.eval, float) else None
+    if run and (own := config_of(run).data).train == data.train and own.eval != data.eval:
+        held = f"held out {own.eval:g} of" if isinstance(own.eval, float) else "trained on all of"
+        message = f"is {data.eval:g}, but the run in {run} {held} data.train. Score rows that it did not train on."
+        raise ConfigError(message, "data.eval")
 
 
 def _evaluate_tasks(config: RunConfig, description: Description, load_model: Callable[[], Any] | None) -> Results:

@@ -53,7 +53,7 @@ def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) ->
         card = export_card(config, description, origin, packed=packed)
         options = {"stop_ids": stop_ids, "portable": portable, "card": card, "origin": origin}
         drift = write_model(model, portable.tokenizer, draft, folder, packed=packed, **options)  # type: ignore[arg-type]
-    notice(saved_message(folder, drift))
+    notice(saved_message(folder, drift, "the quantized model" if packed else "the model"))
     return folder
 
 

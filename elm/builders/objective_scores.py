@@ -7,6 +7,7 @@ from typing import Any
 
 from elm.builders.companions import CompanionsLoader, resolve_companions
 from elm.builders.loader import rounds_activations
+from elm.builders.migration import as_run_began
 from elm.builders.model import resolve_model
 from elm.builders.objective import build_objective, with_objective_settled
 from elm.builders.rollouts import resolve_rollouts
@@ -61,9 +62,10 @@ def _reference(config: RunConfig) -> CompanionConfig:
     """That of the config's run, or of the run that made the model. Without either, the model is its own."""
     model = config.model
     runs = Path(config.trainer.save_directory), run_of(model.checkpoint or model.adapter or model.name_or_path)
-    stored = (config_of(run) for run in runs if run and (run / RUN_FILE).is_file())
+    stored = (as_run_began(config_of(run)) for run in runs if run and (run / RUN_FILE).is_file())
     began = next((each for each in stored if each.trainer.trainer_type == config.trainer.trainer_type), config)
     if section := config.reference_model or began.reference_model:
         return section
-    start = began.model if began.trainer.lora is None else began.model.model_copy(update={"adapter": None})
+    has_adapter = began.trainer.conventions.reference_has_adapter
+    start = began.model if has_adapter else began.model.model_copy(update={"adapter": None})
     return CompanionConfig(**dict(start), quantization=began.quantization)

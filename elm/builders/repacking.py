@@ -14,7 +14,7 @@ from elm.config import RunConfig
 from elm.config.runs import config_of, run_config_of
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
-from elm.models.quantizer import plan_quantization
+from elm.models.quantizer import plan_of, plan_quantization
 from elm.results.record import bits_of, origin_of
 
 
@@ -51,8 +51,12 @@ def with_adapter_kept(config: RunConfig, plan: ModelPlan) -> ModelPlan:
         return plan
     layers = exportable(abstract, plan_quantization(abstract, asked))
 
+    as_trained = {path: replace(scheme, quant_method="elm") for path, scheme in plan_of(abstract).items()}
+
     def tensors() -> InMemory:
         notice_once(f"{plan.config.name_or_path} was trained on packed weights, so its adapter stays beside them.")
+        if any(as_trained.get(path, scheme) != scheme for path, scheme in layers.items()):
+            notice_once(f"They were in another format, so {asked.dtype} rounds them once more, which moves the logits.")
         return InMemory(plan.config.name_or_path, dict(export_tensors(trained.build(), layers)))
 
     packed = replace(description, config=description.config | {CONFIG_KEY: plan_to_json(abstract, layers)})

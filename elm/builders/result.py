@@ -1,12 +1,13 @@
 """Which model a config means: the result of its run if that has finished, as the result's record describes it."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from elm.builders.commits import at_adapters_commit
+from elm.builders.commits import at_commit_of, at_recorded_commit
 from elm.builders.migration import VERSION, version_of
-from elm.config import ModelConfig, QuantizationConfig, RunConfig
-from elm.config.runs import config_of, result_of, run_in, run_of
+from elm.config import ConfigSource, ModelConfig, QuantizationConfig, RunConfig, load_config
+from elm.config.runs import SWEEP_FILE, config_of, result_of, run_in, run_of, start_for_adapter
 from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.hub import Repository
@@ -29,9 +30,16 @@ def with_meant_model(
     return as_recorded(_start(config, named) if base else config if named else _result(config, named, as_adapter))
 
 
+def meant_config(source: ConfigSource, *, base: bool = False) -> RunConfig:
+    """`with_meant_model` for Python's builders. A file, unlike a dict or a loaded config, has no overrides."""
+    config = load_config(source)
+    is_file = isinstance(source, str | os.PathLike) and is_training_config(config)
+    return with_meant_model(config, base=base, named=False if is_file else None)
+
+
 def as_recorded(config: RunConfig) -> RunConfig:
     """With the commit and the quantization that the model was trained on, where the config is silent."""
-    model = at_adapters_commit(config.model)
+    model = at_recorded_commit(config.model)
     config = config.model_copy(update={"model": model})
     if model.checkpoint is not None or model.from_scratch or sets_weights(config.quantization):
         return config
@@ -81,7 +89,8 @@ def adapter_section(run: Path) -> ModelConfig:
     update: dict[str, Any] = {"adapter": str(run / "adapter"), "checkpoint": None}
     if version_of(RunDirectory(run)) < VERSION and (run / "model" / "tokenizer.json").is_file():
         update["tokenizer"] = str(run / "model")  # As that version tokenized.
-    return config_of(run).model.model_copy(update=update)
+    model = config_of(run).model if "tokenizer" in update else start_for_adapter(run)
+    return model.model_copy(update=update)
 
 
 def is_of_old_run(config: RunConfig, *, training: bool) -> bool:
@@ -114,9 +123,9 @@ def _result(config: RunConfig, named: bool | None, as_adapter: bool) -> RunConfi
     if str(run / "adapter") in config.inference.adapters.values():
         return _start(config, False)
     began = config_of(run).model
-    is_swept = run != Path(config.trainer.save_directory)
-    if _sources(began) != _sources(model) and not (is_swept and named is False):
+    if _sources(began) != _sources(model) and not (named is False and _sweeps_models(config, run)):
         if named is None:
+            notice_once(f"The run in {run} began with another model, so its result is not used.")
             return config
         raise ConfigError(
             f"is not the one that the run in {run} began with, {began.adapter or began.name_or_path}. "
@@ -135,10 +144,13 @@ def _start(config: RunConfig, named: bool | None) -> RunConfig:
             return config.model_copy(update={"model": config_of(run).model})
         if model.adapter or origin_of(Repository(model.name_or_path, model.revision)):
             raise ConfigError(f"--base needs a run, and {model.adapter or model.name_or_path} is not in one.")
-    stored = RunDirectory(Path(config.trainer.save_directory)).record.get("commits", {}).get("model", {})
-    if (stored.get("name"), stored.get("revision")) != (model.name_or_path, model.revision):
-        return config
-    return config.model_copy(update={"model": model.model_copy(update={"revision": stored["commit"]})})
+    return config.model_copy(update={"model": at_commit_of(RunDirectory(Path(config.trainer.save_directory)), model)})
+
+
+def _sweeps_models(config: RunConfig, run: Path) -> bool:
+    root = Path(config.trainer.save_directory)
+    jobs = Repository(str(root)).read_json(SWEEP_FILE) if run != root else []
+    return any(key.partition(".")[0] == "model" for job in jobs for key in job["settings"])
 
 
 def _is_own_checkpoint(config: RunConfig) -> bool:

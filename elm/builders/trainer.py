@@ -27,7 +27,9 @@ from elm.config import RunConfig, dump_config
 from elm.console import notice
 from elm.data import Chat, Datasets
 from elm.data.portable import PortableTokenizer
+from elm.data.tokenizer import template_of
 from elm.errors import ConfigError
+from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.quantizer import plan_of, without_simulation
@@ -131,7 +133,9 @@ class TrainPlan:
 
         if config.trainer.lora is not None:
             template = getattr(portable.tokenizer, "chat_template", None)
-            is_own = isinstance(template, str) and template != inputs.chat.tokenizer.chat_template
+            base_template = getattr(inputs.chat.tokenizer, "chat_template", None)
+            earlier = config.model.adapter and template_of(Repository(config.model.adapter))
+            is_own = isinstance(template, str) and (template != base_template or config.model.chat_template or earlier)
             export_adapter(
                 model,
                 path / "adapter",

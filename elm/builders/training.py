@@ -12,7 +12,13 @@ from elm.builders.fit import Fit
 from elm.builders.head import choose_head, choose_tags, with_problem_type
 from elm.builders.identity import with_choices
 from elm.builders.mesh import announce_mesh, initial_layout, layout_of
-from elm.builders.migration import COMMIT_PREFIX, VERSION, stored_commits, version_of, with_stored_router_weight
+from elm.builders.migration import (
+    COMMIT_PREFIX,
+    VERSION,
+    stored_commits,
+    version_of,
+    with_stored_router_weight,
+)
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.objective import (
     build_objective,
@@ -22,6 +28,7 @@ from elm.builders.objective import (
     with_router_weight,
 )
 from elm.builders.reading import explaining_refusals, reading_identity
+from elm.builders.result import as_recorded
 from elm.builders.rollouts import resolve_rollouts
 from elm.builders.samples import resolve_samples
 from elm.builders.schedule import with_schedule_checked
@@ -48,6 +55,8 @@ def resolve_training(
 ) -> TrainPlan:
     """Decide each `auto` and check the whole run. A `dry_run` need not fit in memory, and need not have data."""
     directory = RunDirectory(Path(config.trainer.save_directory))
+    if version_of(directory) == VERSION:
+        config = as_recorded(config)
     config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
     description = with_trained_vision(describe_model(config.model), config.trainer)
     config = with_stored_router_weight(with_router_weight(config, description), description, directory)

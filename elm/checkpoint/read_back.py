@@ -40,10 +40,10 @@ def require_near(drift: float | None, tolerance: float, output: object) -> None:
         raise CheckpointError(f"{output} was not written: read back, its logits were off by {drift:.2%}.")
 
 
-def saved_message(output: object, drift: float | None) -> str:
+def saved_message(output: object, drift: float | None, reference: str = "the model") -> str:
     if drift is None:
         return (
             f"Saved {output}. Two copies do not fit in memory, "
             "so only the names and shapes of its tensors were read back."
         )
-    return f"Saved {output}. Read back, its logits are within {drift:.1e} of the model's."
+    return f"Saved {output}. Read back, its logits are within {drift:.1e} of {reference}'s."

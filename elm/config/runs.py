@@ -21,6 +21,8 @@ from elm.results.record import RUN_FILE, origin_of
 
 SWEEP_FILE = "sweep.json"
 SWEEP_RECORDS = ".sweep"
+SWEEP_RUNNING = f"{SWEEP_RECORDS}/running"
+"""This file is there from a sweep's start until it has ranked its jobs."""
 STOPPED = "It was stopped. The same command resumes it."
 """The error of a sweep's job that has not ended."""
 _ADAPTER_FILE = "adapter_config.json"
@@ -48,13 +50,13 @@ def run_in(name: str | os.PathLike[str]) -> Path | None:
     if not (folder / SWEEP_RECORDS).is_dir():
         return None
     jobs = Repository(str(folder)).read_json(SWEEP_FILE) if (folder / SWEEP_FILE).is_file() else []
+    if (folder / SWEEP_RUNNING).exists() or any(job["error"] == STOPPED for job in jobs):
+        raise ConfigError(
+            f"The sweep in {folder} has not finished. Run it again to finish it, name one of its jobs, "
+            "or add --base for the model that it began with."
+        )
     if not jobs or not jobs[0]["model"] or len({job["metric"] for job in jobs if job["model"]}) > 1:
         raise ConfigError(f"The sweep in {folder} has no best model. Name one of its jobs, or add --base.")
-    if unfinished := [job for job in jobs if job["error"] == STOPPED]:
-        raise ConfigError(
-            f"The sweep in {folder} was stopped in {unfinished[0]['folder']}. Run it again to finish it, name one "
-            "of its jobs, or add --base for the model that it began with."
-        )
     return run_in(folder / jobs[0]["folder"])
 
 
@@ -62,7 +64,7 @@ def result_of(run: Path) -> Path:
     """A finished run's `model/`, or its `adapter/` if it has no other."""
     record = _read_json(run / RUN_FILE)
     exported, saved = record.get("exported_step", 0), max(_steps_of(run), default=0)
-    if not exported or exported < saved:
+    if not exported or exported < saved or record.get("is_extending"):
         latest = f"name {run / 'checkpoints' / str(saved)} for its weights so far" if saved else "wait for it"
         raise ConfigError(
             f"The run in {run} has not finished. Resume it with `elm train`, {latest}, "
@@ -99,6 +101,13 @@ def document_of(name: str | os.PathLike[str]) -> Document | None:
 
 def config_of(run: Path) -> RunConfig:
     return validate(_run_document(run), RunConfig)
+
+
+def start_for_adapter(run: Path) -> ModelConfig:
+    """The run's `model` section. Its adapter has the template as it trained, whatever has become of that file."""
+    model = config_of(run).model
+    has_template = (run / "adapter/chat_template.jinja").is_file() and model.tokenizer is None
+    return model.model_copy(update={"chat_template": None}) if has_template else model
 
 
 def run_config_of(checkpoint: str | os.PathLike[str]) -> RunConfig:
@@ -142,8 +151,11 @@ def without_spent_settings(config: RunConfig, document: Document) -> RunConfig:
         return config
     run = run_of(model.name_or_path) or run_in(model.name_or_path)
     began = config_of(run).model if run else None
+    if is_checkpoint(model.name_or_path):  # It is built as its run began.
+        return config.model_copy(update={"model": model.model_copy(update={key: getattr(began, key) for key in keys})})
     spent = {key for key in keys if began and getattr(began, key) == getattr(model, key)}
-    if "from_scratch" in keys and (run or _was_trained(model.name_or_path)):
+    is_gguf = model.name_or_path.lower().endswith(".gguf")  # It has no record.
+    if "from_scratch" in keys and (run or _was_trained(model.name_or_path) or (is_named and is_gguf)):
         spent.add("from_scratch")
     for key in sorted(spent):
         notice_once(f"model.{key} is left out, since {model.name_or_path} is a trained result.")
@@ -180,7 +192,7 @@ def _is_adapter(name: str) -> bool:
 
 def _base_of(adapter: str) -> ModelConfig:
     if run := run_of(adapter):
-        return config_of(run).model
+        return start_for_adapter(run)
     if not isinstance(base := _read_json(Path(adapter, _ADAPTER_FILE)).get("base_model_name_or_path"), str) or not base:
         raise CheckpointError(f"{adapter} is an adapter that names no base. Name one, and add model.adapter={adapter}.")
     return ModelConfig(name_or_path=base)

@@ -15,6 +15,7 @@ from elm.config.values import find_path
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 from elm.merging import names
+from elm.results.record import origin_of
 
 if TYPE_CHECKING:
     from elm.models.description import Description
@@ -245,6 +246,12 @@ class Adapter:
 def _opened(folder: Repository) -> tuple[Repository, Repository | None]:
     """The model and any adapter that a run's folder or an adapter's stands for."""
     model = load_config({"model": {"name_or_path": escape(folder.name)}}).model
+    made = origin_of(Repository(model.adapter)) if model.adapter else None
+    if model.checkpoint or model.config_overrides or (made and made.quantization):
+        raise CheckpointError(
+            f"{folder.name} holds only a part of its model's weights. "
+            f"Write them all with `elm export {folder.name} quantization=none --out FOLDER`, and merge that."
+        )
     return Repository(model.name_or_path, model.revision), Repository(model.adapter) if model.adapter else None
 
 

@@ -110,7 +110,7 @@ class Trainer:
                 outcome = Outcome(self.model, kept or step, self._confusion(evaluations.get(kept or step)))
                 del self._evaluator  # With it go the companions, which leaves room for the export.
                 self._write_results(outcome)
-                facts = {"exported_step": step, "best_step": kept}
+                facts = {"exported_step": step, "best_step": kept, "is_extending": False}
                 on_primary(lambda: directory.update(**facts, results=result_checksums(directory.path)))
         # A run that is ended at the step where it was stopped may have logged nothing.
         last, exported = ([{}, *read_metrics(directory.metrics, at)][-1] for at in (step, kept or step))
@@ -139,6 +139,8 @@ class Trainer:
         if missing := self._directory.missing_results(self._config):
             raise CheckpointError(f"{missing[0]} has gone, and the run has no checkpoint to export it from.")
         check_results(self._directory.path, self._directory.result_checksums)
+        if self._directory.record.get("is_extending"):  # The extension was given up before it saved anything.
+            self._directory.update(is_extending=False)
 
     def _check_stored(self) -> None:
         directory = self._directory
@@ -167,6 +169,8 @@ class Trainer:
         step = directory.saved_step
         checkpoint = directory.checkpoints / str(step)
         on_primary(partial(directory.begin, self._settings))
+        if 0 < directory.exported_step < self._last_step():
+            on_primary(partial(directory.update, is_extending=True))
         if not self._objective.prepares:
             datasets.train.read_only(partial(local_rows, config=config, model=self.model))
         if not step:

@@ -36,6 +36,8 @@ def test_a_run_and_its_adapter_stay_with_their_commit(hub, llama, chats, tmp_pat
     words = [NAME, f"model.adapter={run / 'adapter'}", "loader.dtype=fp32", f"model.revision={revision}"]
     assert main(["export", *words, "--out", str(tmp_path / "merged")]) == 0
     assert_same_tensors(tmp_path / "merged", run / "model")
+    step = model_of(NAME, f"model.checkpoint={run / 'checkpoints/4'}")
+    np.testing.assert_allclose(step(IDS).logits, model_of(run / "model")(IDS).logits, atol=1e-4)
     start = elm.build_model(run_config(NAME, chats, run, *settings), base=True)
     np.testing.assert_array_equal(start(IDS).logits, model_of(llama)(IDS).logits)
     with pytest.raises(elm.ConfigError, match="the content of model has changed"):

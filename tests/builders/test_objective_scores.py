@@ -11,7 +11,7 @@ from elm.cli import main
 from elm.config import dump_config
 from elm.report.metrics import read_metrics
 from tests.checkpoints import write_llama
-from tests.runs import run_config, tensors
+from tests.runs import logged, run_config, tensors, train
 
 pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 PAIRS = [{"prompt": f"Count to {n}.", "chosen": " ".join(map(str, range(n))), "rejected": "no"} for n in range(2, 10)]
@@ -73,3 +73,18 @@ def test_activations_that_overflow_fp16_are_an_error_and_no_score(llama, chats, 
     save_file(loud, model / "model.safetensors")
     assert main(["eval", str(model), f"data.eval={chats}", "loader=fp16"]) == 2
     assert "overflow fp16" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_reference_has_the_adapter_that_the_run_continued(llama, chats, tmp_path, capsys):
+    (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in PAIRS))
+    adapter = train(llama, chats, tmp_path / "sft", "trainer.lora.rank=2") / "adapter"
+    run = train(adapter, data, tmp_path / "dpo", "trainer.lora.rank=2", "trainer.trainer_type=dpo", f"data.eval={data}")
+    found = [scores(capsys, run, *flags)["dpo"]["loss"] for flags in (["--base"], [])]
+    assert found == pytest.approx([np.log(2), logged(run, "eval_loss")[-1]], abs=1e-4)
+
+
+def test_rows_that_the_run_trained_on_are_not_scored_as_held_out(llama, chats, tmp_path, capsys):
+    run = train(llama, chats, tmp_path / "run", "data.eval=0.1", "trainer.max_training_steps=1")
+    assert main(["eval", str(run), "data.eval=0.25"]) == 2
+    assert "held out 0.1 of data.train" in capsys.readouterr().err

@@ -58,6 +58,15 @@ def test_every_way_to_pack_it_gives_the_trained_logits(qlora, llama, tmp_path):
     np.testing.assert_allclose(logits(model_of(llama, f"model.adapter={run / 'adapter'}")), after, atol=1e-4)
 
 
+def test_its_adapter_trains_on_over_the_packed_base_and_a_part_of_it_is_not_merged(qlora, chats, tmp_path):
+    _, run, _, after = qlora
+    trainer = elm.build_trainer(run_config(run / "adapter", chats, tmp_path / "next", QLORA[0]))
+    np.testing.assert_allclose(logits(trainer.model), after, atol=1e-4)
+    for part in ("adapter", "checkpoints/4"):
+        with pytest.raises(elm.CheckpointError, match="holds only a part of its model's weights"):
+            elm.merge({"merge_method": "passthrough", "models": [{"model": str(run / part)}]}, tmp_path / "merged")
+
+
 def test_an_export_that_nobody_asked_to_pack_is_plain_and_trained(qlora, llama, tmp_path):
     _, run, _, after = qlora
     out = export(tmp_path / "out", llama, f"model.adapter={run / 'adapter'}", "loader=fp32")

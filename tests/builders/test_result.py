@@ -16,6 +16,7 @@ from elm.cli import main
 from elm.config import dump_config
 from tests.checkpoints import write_llama
 from tests.runs import IDS, assert_same_tensors, logged, model_of, run_config, tensors, train
+from tests.tokenizer import TEMPLATE
 
 pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 LORA = "trainer.lora.rank=2"
@@ -73,10 +74,31 @@ def test_an_unfinished_run_is_refused_with_both_choices(llama, chats, tmp_path, 
     assert f"name {tmp_path / 'run/checkpoints/1'}" in error and "--base" in error
 
 
+def test_a_run_is_unfinished_from_the_start_of_an_extension_until_that_ends_or_is_given_up(llama, chats, tmp_path):
+    run = train(llama, chats, tmp_path / "run", "trainer.max_training_steps=1")
+    with pytest.raises(ZeroDivisionError):
+        elm.build_trainer(run_config(llama, chats, run), callbacks=[lambda *_: 1 / 0]).train()
+    with pytest.raises(elm.ConfigError, match="has not finished"):
+        elm.build_model(run)
+    train(llama, chats, run, "trainer.max_training_steps=1")
+    assert_same_tensors(export(tmp_path / "out", run), run / "model")
+
+
 def test_a_config_whose_run_began_with_another_model_is_refused(llama, chats, tmp_path, capsys):
     train(write_llama(tmp_path / "other", seed=1), chats, run := tmp_path / "run")
     assert main(["export", written(run_config(llama, chats, run), tmp_path), "--out", str(tmp_path / "out")]) == 2
     assert f"Name {run} for that run's result" in capsys.readouterr().err
+    with pytest.raises(elm.ConfigError, match="for that run's result"):
+        elm.build_model(tmp_path / "sft.yaml")
+
+
+def test_an_adapter_keeps_the_template_that_it_trained_with(llama, chats, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(text := "Chat:" + TEMPLATE)
+    config = run_config(llama, chats, run := tmp_path / "run", LORA)
+    assert main(["train", written(config, tmp_path), f"model.chat_template={template}"]) == 0
+    template.unlink()
+    sources = [run / "adapter", elm.load_config(str(llama), f"model.adapter={run / 'adapter'}"), config]
+    assert [elm.build_tokenizer(source).chat_template for source in sources] == [text] * 3
 
 
 @pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
@@ -98,6 +120,9 @@ def test_the_result_of_a_run_from_scratch_is_not_drawn_again(llama, chats, tmp_p
     assert np.log(perplexity(capsys, file, named)) == pytest.approx(final, rel=1e-5)
     assert main(["train", file, named, f"trainer.save_directory={tmp_path / 'next'}"]) == 0
     assert logged(tmp_path / "next", "eval_loss")[0] == pytest.approx(final, rel=1e-5)
+    gguf = export(tmp_path / "trained.gguf", file)
+    for other in (run / "checkpoints/4", gguf):
+        assert np.log(perplexity(capsys, file, f"model.name_or_path={other}")) == pytest.approx(final, rel=1e-3)
     anew = perplexity(capsys, file, named, "model.from_scratch=true")
     assert np.log(anew) == pytest.approx(logged(run, "eval_loss")[0], rel=1e-5)
 

@@ -96,6 +96,8 @@ def test_sigterm_lets_the_job_save_and_starts_no_other():
     _, errors = process.communicate(timeout=30)
     assert process.returncode == 1 and "Traceback" not in errors
     assert Path("runs/sft/seed-4/saved").exists() and not Path("runs/sft/seed-5").exists()
+    with pytest.raises(elm.ConfigError, match="has not finished"):
+        elm.build_model("sft.yaml")
 
 
 def test_joblib_launcher_with_a_sweep_of_presets():
@@ -234,6 +236,9 @@ def test_only_the_winner_of_a_lora_sweep_is_merged_and_the_config_means_it(llama
     assert_same_tensors(Path("out"), best)
     again = subprocess.run(words, env=ONE_DEVICE, capture_output=True, text=True, check=True)
     assert again.stdout == done.stdout and "starts" not in again.stderr
+    Path("sft.yaml").write_text(json.dumps(config | {"model": {"name_or_path": "org/other"}}))
+    with pytest.raises(elm.ConfigError, match="is not the one that the run"):
+        elm.build_model("sft.yaml")
 
 
 def test_a_sweep_does_not_overwrite_a_report_of_the_users(capsys):

@@ -10,7 +10,7 @@ from elm.cli.sweep.ranking import publish, winner
 from elm.cli.sweep.space import check_jobs, spelled_out, without_overruled, without_secrets
 from elm.cli.sweep.task import Task
 from elm.config.overrides import is_hydras, parse_override
-from elm.config.runs import SWEEP_FILE, SWEEP_RECORDS
+from elm.config.runs import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 from elm.config.shapes import Shape
 from elm.errors import CheckpointError
 from elm.results.record import RUN_FILE
@@ -34,6 +34,7 @@ def run_sweep(task: Task, overrides: Sequence[str]) -> int:
     root = check_jobs(task, fixed, swept, is_grid=hydra.is_grid)
     runner = JobRunner(task, fixed, _make_root(hydra.root or root), uuid.uuid4().hex, shows_output=hydra.is_serial)
 
+    (runner.root / SWEEP_RUNNING).touch()
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         hydra.run(runner, [str(override.input_line) for override in swept], runner.root)
@@ -43,6 +44,7 @@ def run_sweep(task: Task, overrides: Sequence[str]) -> int:
         signal.signal(signal.SIGTERM, handler)
         if records := _records_of(runner):
             publish(records, runner.root)
+    (runner.root / SWEEP_RUNNING).unlink(missing_ok=True)
     statuses = {record.status for record in records}
     return 1 if 1 in statuses else max(statuses, default=0)
 
