@@ -37,6 +37,8 @@ def as_run_began(config: RunConfig, directory: RunDirectory | None = None) -> Ru
     identity = directory.record.get("identity", {})
     config = with_choices(config, {key: identity[key] for key in _AUTO_KEYS if key in identity})
     trainer, data = config.trainer, with_commits(config.data, stored_commits(directory))
+    if "total_batch_size" not in trainer.model_fields_set and (size := identity.get("trainer.total_batch_size")):
+        trainer = trainer.model_copy(update={"total_batch_size": size})
     if version_of(directory) < 3:
         trainer = trainer.with_conventions(_BEFORE_VERSION_3)
         if data.on_false_label == "refuse":

@@ -9,6 +9,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from elm.builders.adapters import with_abstract_adapters
@@ -16,7 +17,7 @@ from elm.builders.calibration import calibrate, calibration_samples
 from elm.builders.description import describe_model
 from elm.builders.loader import resolve_loader, rounds_activations
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
-from elm.builders.origin import require_own_base
+from elm.builders.origin import require_own_base, trained_dtype
 from elm.builders.result import is_of_old_run
 from elm.builders.saving import save_model
 from elm.builders.weights import open_checkpoint, packed_layers, tensors_to_load
@@ -69,6 +70,8 @@ class ModelPlan:
     """As `trainer.frozen`."""
     dropout: DropoutRates = field(default_factory=DropoutRates)
     calibration: Sequence[Batch] = ()
+    packed_from: np.dtype | None = None
+    """The type that weights are rounded to before they are packed, where that is not `loader.param_dtype`."""
     repacked: Callable[[], TensorSource] | None = None
     """Gives the weights in place of the checkpoint's own, which would not survive quantization."""
 
@@ -105,7 +108,9 @@ class ModelPlan:
             quantizer.quantize_linears(model)
         else:
             # Quantizing the abstract model first packs each tensor as it is read.
-            load_weights(quantizer.quantize_linears(model), source, resize_head=self.resize_head)
+            load_weights(
+                quantizer.quantize_linears(model), source, resize_head=self.resize_head, packed_from=self.packed_from
+            )
             if model.head_parts():
                 initialize(model, self.layout, self.seed)
             if self.calibration:
@@ -226,6 +231,8 @@ def resolve_on_layout(
     plan = ModelPlan(config.model, description, loader, config.quantization, layout, trainer.seed, resize_head)
     samples = calibration_samples(config, description, layout, training=training)
     plan = replace(plan, int8_activations=rounds_activations(config, training=training), calibration=samples)
+    if config.quantization is not None and not (training and is_of_old_run(config, training=True)):
+        plan = replace(plan, packed_from=DTYPES.get(trained_dtype(config.model, description.repository) or ""))
     if training:
         plan = replace(plan, trains=True, frozen=trainer.frozen, dropout=dropout)
     from elm.builders.repacking import with_adapter_kept  # It builds on this module.

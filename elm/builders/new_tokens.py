@@ -44,6 +44,16 @@ def with_new_tokens(
     return replace(description, tokens=tokens, config=description.config | (role_ids if is_decoder_only else {}))
 
 
+def require_whole_characters(config: ModelConfig, tokenizer: Any) -> None:
+    """A byte-level vocabulary spells one of its bytes as `é`, so adding that letter would give it the byte's id."""
+    for token in config.added_tokens:
+        token_id = tokenizer.backend_tokenizer.model.token_to_id(token)
+        if token_id is not None and "\ufffd" in tokenizer.decode([token_id]) and "\ufffd" not in token:
+            raise ConfigError(
+                f"has {token!r}, which this vocabulary uses for raw bytes. Remove it.", "model.added_tokens"
+            )
+
+
 def _number_tokens(
     config: ModelConfig, description: Description, additions: tuple[Addition, ...], stored_rows: int
 ) -> tuple[set[int], dict[str, int]]:

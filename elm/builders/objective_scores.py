@@ -15,13 +15,14 @@ from elm.builders.tokenizer import load_chat
 from elm.config import CompanionConfig, RunConfig
 from elm.config.runs import config_of, run_of
 from elm.data import load_datasets
-from elm.errors import ConfigError
+from elm.errors import CheckpointError, ConfigError
 from elm.evaluate import Metrics, with_row_counts
 from elm.models.description import Description
 from elm.results.record import RUN_FILE
 from elm.train.best import objective_metric
 from elm.train.evaluation import Evaluator
 from elm.train.objectives.base import Stage
+from elm.train.run_directory import RunDirectory
 
 OBJECTIVES = ("dpo", "kto", "orpo", "grpo", "reward")
 
@@ -42,11 +43,17 @@ def resolve_objective_scores(
     batches = load_datasets(data, trainer, load_chat(config.model, description), objective.encoder, size=size).eval
     assert batches is not None
     trainer = trainer.model_copy(update={"max_length": batches.max_length, "gradient_checkpointing": False})
-    reference = _reference(config) if "reference" in objective.needs else None
+    reference, recorded = _reference(config) if "reference" in objective.needs else (None, None)
     config = config.model_copy(update={"trainer": trainer, "reference_model": reference})
     policy = replace(resolve_model(config, description), int8_activations=rounds_activations(config, training=True))
     rollouts = resolve_rollouts(config, policy) if "rollout" in objective.needs else None
-    companions = CompanionsLoader(resolve_companions(config, objective, policy), trainer, rollouts)
+    plan = resolve_companions(config, objective, policy)
+    if reference and recorded and plan.models["reference_model"].fingerprint() != recorded:
+        raise CheckpointError(
+            f"{reference.name_or_path} has changed since it was the run's reference, so the scores would not be the "
+            "run's. Name a reference_model to compare with."
+        )
+    companions = CompanionsLoader(plan, trainer, rollouts)
 
     def score() -> Metrics:
         model = (load_model or policy.build)()
@@ -58,14 +65,21 @@ def resolve_objective_scores(
     return score
 
 
-def _reference(config: RunConfig) -> CompanionConfig:
-    """That of the config's run, or of the run that made the model. Without either, the model is its own."""
+def _reference(config: RunConfig) -> tuple[CompanionConfig, str | None]:
+    """That of the config's run, or of the run that made the model, with the fingerprint that the run recorded.
+
+    Without either, the model is its own.
+    """
+    if config.reference_model is not None:
+        return config.reference_model, None
     model = config.model
     runs = Path(config.trainer.save_directory), run_of(model.checkpoint or model.adapter or model.name_or_path)
     stored = (as_run_began(config_of(run)) for run in runs if run and (run / RUN_FILE).is_file())
     began = next((each for each in stored if each.trainer.trainer_type == config.trainer.trainer_type), config)
-    if section := config.reference_model or began.reference_model:
-        return section
-    has_adapter = began.trainer.conventions.reference_has_adapter
-    start = began.model if has_adapter else began.model.model_copy(update={"adapter": None})
-    return CompanionConfig(**dict(start), quantization=began.quantization)
+    identity = {} if began is config else RunDirectory(Path(began.trainer.save_directory)).record.get("identity", {})
+    if began.reference_model is not None:
+        return began.reference_model, identity.get("reference_model.fingerprint")
+    start, recorded = began.model, identity.get("model.fingerprint")
+    if start.adapter is not None and not began.trainer.conventions.reference_has_adapter:
+        start, recorded = start.model_copy(update={"adapter": None}), None
+    return CompanionConfig(**dict(start), quantization=began.quantization), recorded

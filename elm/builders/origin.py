@@ -6,13 +6,13 @@ from typing import Any
 from elm.checkpoint.adapter_config import read_adapter_config
 from elm.checkpoint.adapter_folder import open_adapter
 from elm.checkpoint.source import TensorSource, fingerprint
-from elm.config import ModelConfig, QuantizationConfig
+from elm.config import ModelConfig, RunConfig
 from elm.config.runs import config_of, run_config_of, run_of
 from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.quantizer import plan_of
-from elm.results.record import Origin, Source, origin_of, source_of
+from elm.results.record import ROUNDING_KEYS, Origin, Source, origin_of, source_of
 
 
 def origin_for(
@@ -22,26 +22,35 @@ def origin_for(
     *,
     base: Source | None = None,
     step: int | None = None,
-    quantization: QuantizationConfig | None = None,
+    run: RunConfig | None = None,
 ) -> Origin:
-    """Of `model`, which was loaded as `config` says. `step` and `quantization` are those of a run that trained it."""
+    """Of `model`, which was loaded as `config` says. `run` is the config of a run that trained it to `step`."""
     base = base or source_of(model.description.repository)
     if config.checkpoint is not None and step is None:
-        step, quantization = int(Path(config.checkpoint).name), run_config_of(config.checkpoint).quantization
+        step, run = int(Path(config.checkpoint).name), run_config_of(config.checkpoint)
     adapters = () if config.adapter is None else (adapter_source(Repository(config.adapter)),)
-    section = None
-    if quantization is not None and quantization.dtype != "none":
-        section = quantization.model_dump(include={"dtype", "block_size", "pattern", "simulate"})
+    rounding: dict[str, Any] = {}
+    if run is not None and run.quantization is not None and run.quantization.dtype != "none":
+        section = run.quantization.model_dump(include=ROUNDING_KEYS)
+        rounding = {"quantization": section, "param_dtype": run.loader.param_dtype}
     return Origin(
         kind=kind,
         bases=(base,),
         adapters=adapters,
         from_scratch=config.from_scratch,
         step=step,
-        quantization=section,
+        **rounding,
         packed_bits=adapted_bits(model)
         or (base.origin.packed_bits if base.origin and not config.from_scratch else None),
     )
+
+
+def trained_dtype(config: ModelConfig, base: Repository) -> str | None:
+    """The type from which the model's run packed its weights. From another, they would get other codes."""
+    if config.checkpoint is not None and (run := run_config_of(config.checkpoint)).quantization is not None:
+        return run.loader.param_dtype
+    origin = origin_of(Repository(config.adapter) if config.adapter else base)
+    return origin.param_dtype if origin else None
 
 
 def adapted_bits(model: Model) -> int | None:

@@ -11,22 +11,27 @@ from elm.config.runs import SWEEP_FILE, config_of, result_of, run_in, run_of, st
 from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.hub import Repository
-from elm.results.record import origin_of
+from elm.results.record import ROUNDING_KEYS, RUN_FILE, origin_of
 from elm.train.run_directory import RunDirectory
 
 NAMING_KEYS = ("name_or_path", "adapter", "checkpoint", "revision", "from_scratch")
-# The keys of `quantization` that decide the weights. The others say how they are computed with.
-_ROUNDING_KEYS = {"dtype", "block_size", "pattern", "simulate"}
 
 
 def with_meant_model(
-    config: RunConfig, *, base: bool = False, named: bool | None = None, as_adapter: bool = False
+    config: RunConfig,
+    *,
+    base: bool = False,
+    named: bool | None = None,
+    as_adapter: bool = False,
+    beside: Path | None = None,
 ) -> RunConfig:
     """The config with the model that `generate`, `serve`, `eval` and `export` use.
 
     `named` says whether the command line names a model or an adapter, which then wins. Where that is not known, one
-    that differs from the run's does.
+    that differs from the run's does. `beside` is the folder of the config's file.
     """
+    if beside is not None and not named:
+        config = _with_run_found(config, beside)
     return as_recorded(_start(config, named) if base else config if named else _result(config, named, as_adapter))
 
 
@@ -34,23 +39,32 @@ def meant_config(source: ConfigSource, *, base: bool = False) -> RunConfig:
     """`with_meant_model` for Python's builders. A file, unlike a dict or a loaded config, has no overrides."""
     config = load_config(source)
     is_file = isinstance(source, str | os.PathLike) and is_training_config(config)
-    return with_meant_model(config, base=base, named=False if is_file else None)
+    beside = Path(source).absolute().parent if is_file and Path(source).is_file() else None  # type: ignore[arg-type]
+    return with_meant_model(config, base=base, named=False if is_file else None, beside=beside)
 
 
 def as_recorded(config: RunConfig) -> RunConfig:
     """With the commit and the quantization that the model was trained on, where the config is silent."""
     model = at_recorded_commit(config.model)
     config = config.model_copy(update={"model": model})
-    if model.checkpoint is not None or model.from_scratch or sets_weights(config.quantization):
+    if model.checkpoint is not None or model.from_scratch:
         return config
     origin = origin_of(Repository(model.adapter) if model.adapter else Repository(model.name_or_path, model.revision))
-    if origin is None or origin.quantization is None:
+    if origin is None or (trained := origin.quantization) is None:
         return config
     # A merged model has its base's rounding in its values. One from quantization-aware training is saved unrounded.
-    if not (_is_on_its_base(model) if model.adapter else origin.quantization.get("simulate")):
+    is_unrounded = _is_on_its_base(model) if model.adapter else trained.get("simulate")
+    if is_unrounded and not sets_weights(config.quantization):
+        notice_once(f"Chose quantization={trained['dtype']}, which the model was trained with.")
+        config = _with_rounding(config, trained)
+    if (asked := config.quantization) is None or asked.dtype != trained["dtype"]:
         return config
-    notice_once(f"Chose quantization={origin.quantization['dtype']}, which the model was trained with.")
-    return _with_rounding(config, origin.quantization)
+    config = _with_rounding(config, {key: trained[key] for key in {"block_size", "pattern"} - asked.model_fields_set})
+    if asked.simulate and config.loader.param_dtype == "auto" and origin.param_dtype:
+        config = config.model_copy(
+            update={"loader": config.loader.model_copy(update={"param_dtype": origin.param_dtype})}
+        )
+    return config
 
 
 def sets_weights(quantization: QuantizationConfig | None) -> bool:
@@ -63,7 +77,9 @@ def sets_weights(quantization: QuantizationConfig | None) -> bool:
 def with_result(config: RunConfig, run: Path, *, as_adapter: bool = False) -> RunConfig:
     """The config with a finished run's result as its model. `as_adapter` asks for a LoRA run's base and adapter."""
     trained, folder = config_of(run), result_of(run)
-    if not sets_weights(config.quantization) and trained.quantization is not None:
+    # Without `model/`, only the packed base gives the trained values.
+    is_unpacked = _rounding(config.quantization) is None and folder.name == "adapter"
+    if (is_unpacked or not sets_weights(config.quantization)) and trained.quantization is not None:
         config = _with_rounding(config, trained.quantization.model_dump())
     origin = origin_of(Repository(str(folder)))
     # That saves unpacking the base only to pack it again.
@@ -110,6 +126,24 @@ def is_training_config(config: RunConfig) -> bool:
     """A model that is named alone has a `save_directory` too, after its own name."""
     trains = config.data.train is not None or bool(config.trainer.model_fields_set - {"save_directory"})
     return trains or Path(config.trainer.save_directory).name != Path(config.model.name_or_path).name
+
+
+def _with_run_found(config: RunConfig, beside: Path) -> RunConfig:
+    """`save_directory` counts from the working directory, and the run may have been started in another.
+
+    Those that it is likely to have been are the file's folder and, for a run on the same data, the folders above it.
+    """
+    folder = Path(config.trainer.save_directory)
+    if folder.exists() or not folder.is_relative_to(Path.cwd()) or not is_training_config(config):
+        return config
+    for above in (beside, *beside.parents):
+        other = above / folder.relative_to(Path.cwd())
+        has_same_data = (other / RUN_FILE).is_file() and config_of(other).data.train == config.data.train
+        if has_same_data or (above == beside and other.is_dir()):
+            return config.model_copy(
+                update={"trainer": config.trainer.model_copy(update={"save_directory": str(other)})}
+            )
+    return config
 
 
 def _result(config: RunConfig, named: bool | None, as_adapter: bool) -> RunConfig:
@@ -170,10 +204,10 @@ def _is_on_its_base(model: ModelConfig) -> bool:
 def _rounding(quantization: QuantizationConfig | None) -> dict[str, Any] | None:
     if quantization is None or quantization.dtype == "none":
         return None
-    return quantization.model_dump(include=_ROUNDING_KEYS)
+    return quantization.model_dump(include=ROUNDING_KEYS)
 
 
 def _with_rounding(config: RunConfig, section: dict[str, Any]) -> RunConfig:
     own = {} if config.quantization is None else config.quantization.model_dump(exclude_unset=True)
-    rounding = {key: value for key, value in section.items() if key in _ROUNDING_KEYS}
+    rounding = {key: value for key, value in section.items() if key in ROUNDING_KEYS}
     return config.model_copy(update={"quantization": QuantizationConfig.model_validate(own | rounding)})

@@ -125,9 +125,7 @@ class TrainPlan:
             inputs.samples.write_after(model, path / "samples.json")
 
         def described(kind: str, library: str) -> dict[str, Any]:
-            origin: Origin = origin_for(
-                config.model, model, kind, base=base, step=outcome.step, quantization=config.quantization
-            )
+            origin: Origin = origin_for(config.model, model, kind, base=base, step=outcome.step, run=config)
             card = training_card(config, model.description, origin, self.directory.path, library, inputs.datasets)
             return {"origin": origin, "card": card, "stop_ids": stop_ids, "replace": True}
 

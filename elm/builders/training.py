@@ -20,6 +20,7 @@ from elm.builders.migration import (
     with_stored_router_weight,
 )
 from elm.builders.model import ModelPlan, resolve_on_layout
+from elm.builders.new_tokens import require_whole_characters
 from elm.builders.objective import (
     build_objective,
     for_checkpoint,
@@ -80,12 +81,12 @@ def resolve_training(
     has_data = not dry_run or config.data.train is not None or train_rows is not None
     if isinstance(objective, Classification):
         chat = open_chat(config.model, description)
-        if version_of(directory) == VERSION:
-            require_plain_pairs(chat, description)
         datasets = load_data(chat)
         problem, objective, labels = choose_head(config, description, objective, datasets, has_only_classes)
         config = with_problem_type(config, description, problem)
         description = describe_model(config.model, labels)
+        if version_of(directory) == VERSION:
+            require_plain_pairs(chat, description)
     elif description.task == CLASSIFICATION:  # A reward model.
         description = describe_model(config.model, description.labels if len(description.labels) == 1 else ("reward",))
     elif description.task == "token-classification" and has_data:
@@ -111,6 +112,8 @@ def resolve_training(
         check_companions(companions, model, chat)
         datasets = datasets or load_data(chat)
         length = datasets.train.max_length
+        if (smaller := _with_usual_step(config, objective, length, layout.mesh.size)) is not config:
+            config, datasets = smaller, _load_datasets(smaller, directory, objective, train_rows, eval_rows, chat)
     config = with_choices(config, {"trainer.max_length": length})
     config, model, companions = _on_best_mesh(config, objective, model, companions)
     if sharding.axis_dims == "auto":
@@ -128,6 +131,8 @@ def resolve_training(
         if datasets is None or chat is None:
             chat = open_chat(config.model, description)
             check_companions(companions, model, chat)
+        if version_of(directory) == VERSION:
+            require_whole_characters(config.model, chat.tokenizer)
         rollout_engine = resolve_rollouts(config, model) if "rollout" in objective.needs else None
         datasets = datasets or load_data(chat)
         config = with_schedule_checked(config, objective, datasets)
@@ -152,6 +157,19 @@ def _load_datasets(
         return load_datasets(
             config.data, trainer, chat, objective.encoder, size=size, train_rows=train_rows, eval_rows=eval_rows
         )
+
+
+def _with_usual_step(config: RunConfig, objective: Objective, length: int, devices: int) -> RunConfig:
+    """Packing fills every sequence, so one long row would make each step larger, and leave the run fewer updates."""
+    trainer = config.trainer
+    if not (trainer.packing and objective.encoder.packs) or "total_batch_size" in trainer.model_fields_set:
+        return config
+    size = max(round(trainer.total_batch_size * DEFAULT_WINDOW / length), devices)
+    if size >= trainer.total_batch_size:
+        return config
+    notice(f"Chose trainer.total_batch_size={size}, so that a step has its usual count of tokens.")
+    trainer = trainer.model_copy(update={"total_batch_size": size, "max_length": length})
+    return config.model_copy(update={"trainer": trainer})
 
 
 def _with_offload(trainer: TrainerConfig, model: ModelPlan) -> ModelPlan:

@@ -64,8 +64,13 @@ def bindings(parameters: Iterable[Parameter]) -> list[Binding]:
     return [Binding(parameter.variable, parameter.names, parameter.rules) for parameter in parameters]
 
 
-def load_weights(model: Model, source: TensorSource, *, resize_head: bool = False) -> None:
-    """Fill the weights that are abstract. A head that is missing, or with `resize_head` of another size, stays so."""
+def load_weights(
+    model: Model, source: TensorSource, *, resize_head: bool = False, packed_from: np.dtype | None = None
+) -> None:
+    """Fill the weights that are abstract. A head that is missing, or with `resize_head` of another size, stays so.
+
+    Weights are rounded to `packed_from` before they are packed, by default to the parameters' type.
+    """
     parameters = list(model.parameters())
     source = renamed_for(model, source)
     refuse_unequal_aliases(model.description, source)
@@ -76,7 +81,7 @@ def load_weights(model: Model, source: TensorSource, *, resize_head: bool = Fals
     if model.task == "image-text-to-text" and not any(map(model.description.is_in_tower, source.tensors)):
         raise CheckpointError(f"{source.name} has no vision tower. Set model.task to causal-lm, for its text model.")
     _refuse_unused(model, source, {name for binding in kept for name in binding.shapes(source)})
-    load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime)
+    load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime, packed_from)
     if new:
         notice(f"{_why_new(model, source, new)} is new and random. Train it before use.")
 
@@ -147,13 +152,15 @@ def _needs_making(part: Part, source: TensorSource, resize: bool, other_task: bo
     return _is_abstract(weight) and (stored is None or (resize and stored.shape != weight.get_value().shape))
 
 
-def load_bindings(wanted: Sequence[Binding], source: TensorSource, runtime: Runtime) -> None:
+def load_bindings(
+    wanted: Sequence[Binding], source: TensorSource, runtime: Runtime, packed_from: np.dtype | None = None
+) -> None:
     check_tensors({name: shape for binding in wanted for name, shape in binding.shapes(source).items()}, source)
     for binding in wanted:
-        binding.weight.set_value(jax.block_until_ready(_load(binding, source, runtime)))
+        binding.weight.set_value(jax.block_until_ready(_load(binding, source, runtime, packed_from)))
 
 
-def _load(binding: Binding, source: TensorSource, runtime: Runtime) -> jax.Array | Packed:
+def _load(binding: Binding, source: TensorSource, runtime: Runtime, packed_from: np.dtype | None) -> jax.Array | Packed:
     abstract, sharding = binding.weight.get_value(), weight_sharding(binding.weight, runtime.layout)
 
     def copy(part: Any, ending: str = "") -> jax.Array:
@@ -175,7 +182,7 @@ def _load(binding: Binding, source: TensorSource, runtime: Runtime) -> jax.Array
     if binding.is_stored_packed(source):
         parts = [copy(part, ending) for ending, part in stored_parts(abstract).items()]
         return jax.tree.unflatten(jax.tree.structure(abstract), parts)
-    return _load_and_pack(binding, source, sharding, runtime.param_dtype)
+    return _load_and_pack(binding, source, sharding, runtime.param_dtype if packed_from is None else packed_from)
 
 
 def _float_in_bytes(weight: Packed, ending: str) -> Any:

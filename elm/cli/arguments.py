@@ -63,12 +63,10 @@ def open_model(arguments: Namespace) -> Iterator[RunConfig]:
 def meant_model(document: Document, config: RunConfig, *, base: bool = False, as_adapter: bool = False) -> RunConfig:
     from elm.builders.result import NAMING_KEYS, with_meant_model
 
-    if is_on_command_line(document, "model", "name_or_path") and not is_on_command_line(
-        document, "model", "from_scratch"
-    ):
+    given = {key for key in NAMING_KEYS if is_on_command_line(document, "model", key)}
+    if "name_or_path" in given and "from_scratch" not in given and config.model.checkpoint is None:
         config = config.model_copy(update={"model": config.model.model_copy(update={"from_scratch": False})})
-    named = any(is_on_command_line(document, "model", key) for key in NAMING_KEYS)
-    return with_meant_model(config, base=base, named=named, as_adapter=as_adapter)
+    return with_meant_model(config, base=base, named=bool(given), as_adapter=as_adapter, beside=document.folder)
 
 
 def is_on_command_line(document: Document, *key: str) -> bool:

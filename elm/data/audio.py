@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.audio_headers import is_truncated
+from elm.data.audio_headers import is_truncated, without_inner_tags
 from elm.data.media import Media, read_media
 from elm.errors import DataError
 
@@ -35,14 +35,17 @@ def decode_audio(media: Media, rate: int) -> np.ndarray:
 
     # Before version 19, PyAV by default fails on a tag that is not UTF-8.
     options: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
-    data = media.read()
+    data = without_inner_tags(media.read())
     try:
         with av.open(io.BytesIO(data), "r", container_options=_ONLY_SOUND, **options) as container:
             if not container.streams.audio:
                 raise DataError(f"{media.name} has no audio track.")
             _check_length(media, (container.duration or 0) / av.time_base)
-            parts = [frame.to_ndarray().mean(0) for frame in _resampled(media, container, rate)]
-            if parts and is_truncated(data, container, sum(map(len, parts)) / rate):
+            times: list[float] = []
+            parts = [frame.to_ndarray().mean(0) for frame in _resampled(media, container, rate, times)]
+            # A recording that was paused spans more time than its samples fill.
+            span = max(sum(map(len, parts)) / rate, max(times, default=0) - min(times, default=0))
+            if parts and is_truncated(data, container, span):
                 raise DataError(f"{media.name} is cut short: it holds less audio than its header says. Copy it again.")
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -55,7 +58,8 @@ def decode_audio(media: Media, rate: int) -> np.ndarray:
     return samples
 
 
-def _resampled(media: Media, container: Any, rate: int) -> Iterator[Any]:
+def _resampled(media: Media, container: Any, rate: int, times: list[float]) -> Iterator[Any]:
+    """`times` gets the start and the end of each frame."""
     import av
 
     seconds = 0.0
@@ -63,7 +67,8 @@ def _resampled(media: Media, container: Any, rate: int) -> Iterator[Any]:
     for _, frames in groupby(_frames(container), lambda frame: (frame.sample_rate, frame.layout.name)):
         resampler = av.AudioResampler("fltp", rate=rate)
         for frame in frames:
-            seconds += frame.samples / frame.sample_rate
+            seconds += (length := frame.samples / frame.sample_rate)
+            times += [] if frame.time is None else [frame.time, frame.time + length]
             _check_length(media, seconds)  # A header need not give the length, or the true one.
             yield from resampler.resample(frame)
         yield from resampler.resample(None)

@@ -1,5 +1,6 @@
 """Whether an audio file holds all that its headers announce. FFmpeg decodes a truncated one without complaint."""
 
+import re
 import struct
 from typing import Any
 
@@ -9,10 +10,11 @@ _UNKNOWN_SIZE = 0x7F000000
 _SLACK_SECONDS = 0.2
 _END_OF_STREAM = 4
 _XING_COUNTS = 0b11
+_ID3 = re.compile(rb"ID3[\x02-\x04]\x00[\x00-\xf0][\x00-\x7f]{4}")
 
 
-def is_truncated(data: bytes, container: Any, decoded_seconds: float) -> bool:
-    """`container` is PyAV's. Raw AAC, and MP3 with no Xing or VBRI header, do not state their length."""
+def is_truncated(data: bytes, container: Any, seconds: float) -> bool:
+    """The frames of PyAV's `container` span `seconds`. Raw AAC, and MP3 with no Xing or VBRI, state no length."""
     kind, stream = container.format.name.partition(",")[0], container.streams.audio[0]
     if kind == "wav":
         return _lacks_wav_samples(data)
@@ -26,10 +28,29 @@ def is_truncated(data: bytes, container: Any, decoded_seconds: float) -> bool:
         stated = float(stream.duration * stream.time_base)
     else:  # The container's length is that of its longest track, from time 0.
         stated = ((container.duration or 0) - (container.start_time or 0)) / 1e6 if len(container.streams) == 1 else 0
-    return decoded_seconds < stated - _SLACK_SECONDS
+    return seconds < stated - _SLACK_SECONDS
+
+
+def without_inner_tags(data: bytes) -> bytes:
+    """Where MP3 files were joined, FFmpeg tries to decode the later ones' tags, such as a cover picture."""
+    if not data.startswith((b"ID3", b"\xff")):
+        return data
+    parts, kept = [], 0
+    for tag in _ID3.finditer(data, _id3_size(data, 0) if data.startswith(b"ID3") else 0):
+        end = tag.start() + _id3_size(data, tag.start())
+        if tag.start() >= kept and data.startswith(b"\xff", end):  # A frame follows, so it is no chance pattern.
+            parts.append(data[kept : tag.start()])
+            kept = end
+    return b"".join([*parts, data[kept:]])
+
+
+def _id3_size(data: bytes, at: int) -> int:
+    return 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(data[at + 6 : at + 10])))
 
 
 def _lacks_wav_samples(data: bytes) -> bool:
+    if data.startswith(b"RF64") and data.startswith(b"ds64", 12):
+        return len(data) < int.from_bytes(data[28:36], "little")
     at = 12
     while data.startswith(b"RIFF") and at + 8 <= len(data):
         name, size = struct.unpack_from("<4sI", data, at)
@@ -50,13 +71,11 @@ def _lacks_last_ogg_page(data: bytes) -> bool:
 
 def _lacks_mp3_frames(data: bytes) -> bool:
     """The first frame, after any ID3 tag, may give the count of all frames' bytes."""
-    start = 0
-    if data.startswith(b"ID3"):
-        start = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(data[6:10])))
+    start = _id3_size(data, 0) if data.startswith(b"ID3") else 0
     at = max(data.find(tag, start, start + 64) for tag in (b"Xing", b"Info", b"VBRI"))
     is_vbri = data.startswith(b"VBRI", at)
     if at < 0 or not (is_vbri or int.from_bytes(data[at + 4 : at + 8]) & _XING_COUNTS == _XING_COUNTS):
         return False
     place = at + (10 if is_vbri else 12)
     # Some encoders count tags too, which may since have been removed.
-    return len(data) < 0.95 * int.from_bytes(data[place : place + 4])
+    return len(data) - start < 0.95 * int.from_bytes(data[place : place + 4])

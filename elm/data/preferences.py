@@ -123,7 +123,11 @@ def _judged(row: Row, chat: Chat, max_length: int, *, scored: bool = False) -> l
 def _all_whole(sides: list[list[Message]]) -> list[list[Message]]:
     """A bare reply beside a whole conversation answers that conversation's last question."""
     whole = next((side for side in sides if side[0]["role"] in ("system", "user")), [])
-    questions = [at for at, turn in enumerate(whole, 1) if turn["role"] == "user"]
+    # A reply that makes no calls of its own follows the results of the conversation's.
+    calls = any(turn.get("tool_calls") for side in sides if side[0]["role"] == "assistant" for turn in side)
+    questions = [
+        at for at, turn in enumerate(whole, 1) if turn["role"] == "user" or (turn["role"] == "tool" and not calls)
+    ]
     if not questions or all(side[0]["role"] != "assistant" for side in sides):
         return sides
     note_rereading(SHARED_PROMPT)

@@ -78,7 +78,9 @@ def name_fields(row: Any, columns: Mapping[str, str]) -> TrackedRow:
     for column in columns.values():
         if _fold(column) not in named:
             raise DataError(f"There is no column {column}, which data.columns names. The row has {listing(row)}.")
-    renamed = {field: alias for alias, field in _ALIASES.items() if alias in named and field not in named}
+    renamed = {
+        field: alias for alias, field in _ALIASES.items() if field not in named and not is_blank(named.get(alias))
+    }
     renamed |= {field: _fold(column) for field, column in columns.items()}
     chosen = {field: named[column] for field, column in renamed.items()}
     others: set[str] = set()

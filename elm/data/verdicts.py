@@ -38,7 +38,8 @@ def _encode(encoder: RowEncoder, policy: str, row: Row, chat: Chat, max_length: 
 
 
 def _is_false(row: Row, column: str) -> bool:
-    """Beside a plain text, 0 is the number of a class."""
-    label = str(dict(row).get(column)).strip().lower()
+    """Plain text has no reply to judge, and a column that `data.columns` maps to a field is no verdict."""
     is_plain = "text" in row and not row.keys() & {"messages", "conversations", "completion", "output"}
-    return label == "false" if is_plain else BOOLEANS.get(label) is False
+    if is_plain or column in getattr(row, "renamed", {}).values():
+        return False
+    return BOOLEANS.get(str(dict(row).get(column)).strip().lower()) is False

@@ -28,7 +28,8 @@ class PairTemplate:
 
         A template for chats may render any role, so unless it is `required`, it must name these two.
         """
-        names_roles = all(role in str(chat.tokenizer.chat_template) for role in ("query", "document"))
+        text = str(chat.tokenizer.chat_template).replace("'", '"')
+        names_roles = '"query"' in text and '"document"' in text
         if chat.has_template and (required or (settings.uses_template is None and names_roles)):
             plain = cls(chat.tokenizer, settings.prompt, {**settings.template_kwargs, **chat.template_kwargs})
             for template in (plain, replace(plain, takes_parts=True)):

@@ -44,14 +44,14 @@ calls:
   qwen_xml:
     marker: "<function="
     open_pattern: '(?:<(?:seed:)?tool_call>\s{0,16})?<function=(?P<name>[^>\n]{1,128})>'
-    close_pattern: '(?<=(?:</parameter>|\}|<function=[^>\n]{1,128}>)\s{0,16})</function>|</function>(?=\s{0,16}(?:</(?:seed:)?tool_call>|<function=|\Z))'
+    close_pattern: '(?<=(?:</parameter>|<function=[^>\n]{1,128}>)\s{0,48}|\} {0,16})</function>|</function>(?=\s{0,48}(?:</(?:seed:)?tool_call>|<function=|\Z))|(?<=</parameter>\s{0,48})</(?:seed:)?tool_call>'
     content: xml-inline
     content_args:
-      tag_pattern: '<parameter=(?P<key>[^>\n]{1,256})>\n?(?P<value>.*?)\n?(?:</parameter>(?!(?:(?!<parameter=).)*?</parameter>)|\Z)'
+      tag_pattern: '<parameter=(?P<key>[^>\n]{1,256})>\n?(?P<value>.*?)\n?(?:</parameter>(?!(?:(?!<parameter=).)*?</parameter>)|(?<=\n)(?=<parameter=[^>\n]{1,256}>\n)|\Z)'
   glm:
     marker: "<arg_key>"
     open_pattern: '<tool_call>\s{0,16}(?P<name>[\w.-]{1,128})(?=[\s<])'
-    close_pattern: '(?<=(?:</arg_value>|<tool_call>\s{0,16}[\w.-]{1,128})\s{0,16})</tool_call>|</tool_call>(?=\s{0,16}(?:<tool_call>|\Z))'
+    close_pattern: '(?<=(?:</arg_value>|<tool_call>\s{0,16}[\w.-]{1,128})\s{0,48})</tool_call>|</tool_call>(?=\s{0,16}(?:<tool_call>|\Z))'
     content: xml-inline
     content_args:
       tag_pattern: '<arg_key>(?P<key>[^<]{1,256})</arg_key>\s*<arg_value>(?P<value>.*?)(?:</arg_value>(?!(?:(?!<arg_key>).)*?</arg_value>)|\Z)'

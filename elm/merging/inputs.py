@@ -250,7 +250,7 @@ def _opened(folder: Repository) -> tuple[Repository, Repository | None]:
     if model.checkpoint or model.config_overrides or (made and made.quantization):
         raise CheckpointError(
             f"{folder.name} holds only a part of its model's weights. "
-            f"Write them all with `elm export {folder.name} quantization=none --out FOLDER`, and merge that."
+            f"Write them all with `elm export {model.checkpoint or model.adapter} --out FOLDER`, and merge that."
         )
     return Repository(model.name_or_path, model.revision), Repository(model.adapter) if model.adapter else None
 

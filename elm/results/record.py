@@ -12,6 +12,8 @@ from elm.hub import Repository
 RECORD_FILE = "elm.json"
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
+ROUNDING_KEYS = {"dtype", "block_size", "pattern", "simulate"}
+"""The keys of `quantization` that decide the weights. The others say how they are computed with."""
 _BITS = {"int8": 8, "fp8": 8, "nf4": 4, "int4": 4, "mxfp4": 4, "ternary": 2, "binary": 1}
 
 
@@ -46,6 +48,8 @@ class Origin(_Stored):
     """The training step of these weights. None if elm only converted or merged them."""
     quantization: dict[str, Any] | None = None
     """The `quantization` section that it was trained with."""
+    param_dtype: Literal["bf16", "fp16", "fp32"] | None = None
+    """With `quantization`, the type that the run held its weights in, and so rounded them from."""
     packed_bits: int | None = None
     """Set if its weights are packed ones of so many bits, plus what was trained on top of them."""
 
@@ -128,6 +132,7 @@ def _from_its_run(folder: Path) -> Record | None:
         from_scratch=bool(identity.get("model.from_scratch")),
         step=step,
         quantization=section or None,
+        param_dtype=identity.get("loader.param_dtype") if section else None,
         packed_bits=bits_of(section.get("dtype", "none")) if identity.get("trainer.lora") else None,
         files=files,
     )

@@ -18,6 +18,7 @@ Event = dict[str, Any]
 _LOOKBEHIND = 64
 _MAX_QUOTED_CLOSERS = 64
 _QUOTES = re.compile(r'\\.|(")', re.DOTALL)
+_CALL_ENDINGS = (">", "}", "]", ")", "`")
 _NOTHING = re.compile("")
 # These fail on a part of a call, where XML would give some of its arguments.
 _SELF_DELIMITING = ("json", "python-call-list")
@@ -55,15 +56,15 @@ class ReplyParser(ResponseParser):
         return events
 
     def _scan(self, watch: Any, eos: bool) -> Any:
-        """A call in the reasoning is held back. If the reasoning is never closed, it has ended at that call."""
+        """A call in the reasoning is held back. If the reply ends with it, it was no draft."""
         found, held = super()._scan(watch, eos)
         if found is not None or self._current != REASONING:
             return found, held
         call, pending = super()._scan(self._call_openers, eos)
         start = pending if call is None else call[2].start()
-        if eos and call is not None:
+        if eos and call is not None and self._buffer.rstrip().endswith(_CALL_ENDINGS):
             return ("close", self._spec.fields[REASONING], _NOTHING.match(self._buffer, start)), held
-        return None, min(held, start)
+        return None, held if eos else min(held, start)
 
     def _accumulate(self, events: list[Event], text: str) -> None:
         if self._in_call:

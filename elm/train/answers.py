@@ -13,12 +13,19 @@ _MATH_SIGN = re.compile(r"[\d\\+*^=]")
 # Dates and versions, which are no subtractions or quotients.
 _CODE = re.compile(r"\d+([-/:.])\d+\1\d+")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*)</answer>", re.DOTALL)
+# LaTeX between its delimiters, or else a number with all that is joined to it. A dollar sign may also be a currency.
+_EXPRESSION = re.compile(
+    r"\$\$?(?=\S)(?P<dollars>[^$\n]{1,500}?)(?<=\S)\$(?!\d)|\\[(\[](?P<brackets>.{1,500}?)\\[)\]]"
+    r"|(?:(?<![\w)])-)?(?:\\[a-z]+\{|\.?\d)(?:[\w\\{}^%]|[.,](?=\d)|[-+*/](?=[\d\\])| [-+*/] (?=[\d\\]))*",
+    re.DOTALL | re.ASCII,
+)
 _TIMEOUT_SECONDS = 5
 
 
 def is_exact_answer(text: str, expected: str) -> bool:
     """Mathematics is compared by math-verify, and anything else as text."""
-    given, wanted = _final_answer(text), _final_answer(expected)
+    given, wanted = _final_answer(_after_reasoning(text)), _final_answer(_after_reasoning(expected))
     if _as_text(given) == _as_text(wanted):
         return True
     if not _is_math(wanted):
@@ -37,6 +44,15 @@ def has_last_number(text: str, expected: str) -> bool:
         return given.casefold() == wanted.casefold()
     numbers = [Decimal(number.replace(",", "")) for number in (*_NUMBER.findall(given)[-1:], wanted)]
     return len(numbers) == 2 and numbers[0] == numbers[1]
+
+
+def _after_reasoning(text: str) -> str:
+    text = text.rpartition("</think>")[2]
+    text = (_TAGGED.findall(text) or [text])[-1]
+    _, marker, rest = text.rpartition("####")
+    line = rest.strip().partition("\n")[0]
+    # A small model goes on after its answer, while a heading has words.
+    return line if marker and _is_math(line) and not _BOXED.search(rest) else text
 
 
 def _final_answer(text: str) -> str:
@@ -70,13 +86,15 @@ def _parse(answer: str) -> list[Any]:
     """All of a formula, or else the last expression in a sentence."""
     from math_verify import parse
 
-    is_formula = _is_math(answer) and not re.search(r"\n|\$.*\$|\d\s+\d", answer)
-    found = parse(f"\\boxed{{{answer}}}" if is_formula else answer, parsing_timeout=_timeout())
-    is_understood = any(not isinstance(each, str) for each in found)
-    if is_understood or "\\" in answer or not (numbers := _NUMBER.findall(answer)):
-        return found
-    # math-verify finds a number only after a space, which Chinese and Markdown do not put there.
-    return parse(numbers[-1], parsing_timeout=_timeout())
+    is_formula = _is_math(answer) and not re.search(
+        r"\n|\$.*\$|\d\s+\d|[A-Za-z]:|[>*]{2}|^\d+!$|[^\x00-\x7f\u03c0\u221a\u2212]", answer
+    )
+    # math-verify's own search misses a number that follows markup or Chinese, and then takes an earlier one.
+    if not is_formula and (found := list(_EXPRESSION.finditer(answer))):
+        answer = found[-1]["dollars"] or found[-1]["brackets"] or found[-1][0]
+    elif not is_formula:
+        return []
+    return parse(f"\\boxed{{{answer}}}", parsing_timeout=_timeout())
 
 
 def _timeout() -> int | None:

@@ -106,6 +106,7 @@ class Trainer:
                 on_primary(self._check_stored)
                 self._check_resumable()
                 step, evaluations = self._fit()
+                self._check_rewarded(step)
                 kept = self._restore_best(step) if self._config.keep_best else None
                 outcome = Outcome(self.model, kept or step, self._confusion(evaluations.get(kept or step)))
                 del self._evaluator  # With it go the companions, which leaves room for the export.
@@ -208,6 +209,11 @@ class Trainer:
             notice(f"Stopped at step {step}. Run the same command to resume.")
             raise KeyboardInterrupt
         return step, loop.evaluations
+
+    def _check_rewarded(self, step: int) -> None:
+        rewards = {line["reward"] for line in read_metrics(self._directory.metrics, step) if "reward" in line}
+        if rewards == {None}:
+            raise TrainingError("Every reward gave None for every answer, so nothing was learned. No model is saved.")
 
     def _unload(self) -> None:
         for name in ("model", "_evaluator"):

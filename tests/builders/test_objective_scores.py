@@ -82,6 +82,9 @@ def test_the_reference_has_the_adapter_that_the_run_continued(llama, chats, tmp_
     run = train(adapter, data, tmp_path / "dpo", "trainer.lora.rank=2", "trainer.trainer_type=dpo", f"data.eval={data}")
     found = [scores(capsys, run, *flags)["dpo"]["loss"] for flags in (["--base"], [])]
     assert found == pytest.approx([np.log(2), logged(run, "eval_loss")[-1]], abs=1e-4)
+    train(llama, chats, tmp_path / "sft", "trainer.lora.rank=2", "trainer.max_training_steps=5")
+    assert main(["eval", str(run)]) == 2
+    assert "has changed since it was the run's reference" in capsys.readouterr().err
 
 
 def test_rows_that_the_run_trained_on_are_not_scored_as_held_out(llama, chats, tmp_path, capsys):

@@ -67,6 +67,16 @@ def test_its_adapter_trains_on_over_the_packed_base_and_a_part_of_it_is_not_merg
             elm.merge({"merge_method": "passthrough", "models": [{"model": str(run / part)}]}, tmp_path / "merged")
 
 
+def test_the_base_gets_the_codes_that_it_trained_on_whatever_is_left_unset(llama, chats, tmp_path):
+    settings = "quantization.block_size=32", "loader.param_dtype=bf16", "trainer.save_merged=false"
+    trainer = elm.build_trainer(run_config(llama, chats, tmp_path / "run", *QLORA, *settings))
+    adapter, after = trainer.train().model, logits(trainer.model)
+    plain = export(tmp_path / "plain", tmp_path / "run", "quantization=none", "loader=fp32")
+    for model in (model_of(adapter, "quantization=nf4"), model_of(plain)):
+        # Only the weights that are not packed differ, by their rounding to bf16.
+        assert np.linalg.norm(logits(model) - after) / np.linalg.norm(after) < 0.03
+
+
 def test_an_export_that_nobody_asked_to_pack_is_plain_and_trained(qlora, llama, tmp_path):
     _, run, _, after = qlora
     out = export(tmp_path / "out", llama, f"model.adapter={run / 'adapter'}", "loader=fp32")

@@ -101,6 +101,16 @@ def test_an_adapter_keeps_the_template_that_it_trained_with(llama, chats, tmp_pa
     assert [elm.build_tokenizer(source).chat_template for source in sources] == [text] * 3
 
 
+@pytest.mark.parametrize(("trained_in", "used_in"), [("project", "."), (".", "project")])
+def test_a_run_is_found_from_another_working_directory(llama, chats, tmp_path, monkeypatch, trained_in, used_in):
+    (file := tmp_path / "project/sft.yaml").parent.mkdir()
+    file.write_text(f"{{model: {{name_or_path: {llama}}}, data: {{train: {chats}}}, loader: {{dtype: fp32}}}}")
+    monkeypatch.chdir(tmp_path / trained_in)
+    assert main(["train", str(file), "trainer.max_training_steps=1", "trainer.max_length=64"]) == 0
+    monkeypatch.chdir(tmp_path / used_in)
+    assert_same_tensors(export(tmp_path / "out", file), tmp_path / trained_in / "runs/sft/model")
+
+
 @pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
 def test_a_project_that_is_moved_keeps_its_result(llama, chats, tmp_path, monkeypatch, relocate):
     shutil.copytree(llama, tmp_path / "old/base")

@@ -205,6 +205,7 @@ def test_the_winner_has_the_highest_reward_and_none_wins_across_metrics():
 
     jobs = [job("a", "eval_reward", 0.86, True), job("b", "eval_reward", 1.0, True), Record("c", (), "launch")]
     assert winner(jobs).name == "b"
+    assert winner([*jobs, job("tied", "eval_reward", 1.0, True, None, 0.5)]).name == "tied"
     assert winner([*jobs, job("d", "eval_loss", 0.1)]) is None
 
 

@@ -124,6 +124,16 @@ def test_a_file_that_was_cut_in_half_is_refused(suffix, codec):
         decoded(whole[: len(whole) // 2])
 
 
+def test_a_cover_picture_neither_hides_a_cut_nor_breaks_a_join():
+    picture = np.random.default_rng(0).bytes(30_000)
+    tag = b"ID3\3\0\0" + bytes(len(picture) >> shift & 127 for shift in (21, 14, 7, 0)) + picture
+    whole = encoded("mp3", "mp3")
+    frames = whole[whole.index(b"\xff") :]
+    assert len(decoded(2 * (tag + frames))) == pytest.approx(128000, abs=3000)
+    with pytest.raises(DataError, match="is cut short"):
+        decoded(tag + frames[: len(frames) // 2])
+
+
 def test_a_wav_that_was_written_to_a_pipe_is_read():
     whole = encoded("wav", "pcm_s16le")
     at = whole.index(b"data") + 4

@@ -207,6 +207,11 @@ def test_sft_refuses_a_bad_reply_or_leaves_it_out(tokenizer, texts, verdict):
         trained(DataConfig().on_false_label)
 
 
+def test_a_label_that_is_the_completion_marks_no_bad_reply(load, texts):
+    batches = load([{"text": "Is it?", "label": "false"}], columns={"prompt": "text", "completion": "label"}).train
+    assert texts(batches, trained=True) == ["false<|im_end|>"]
+
+
 @pytest.mark.parametrize("num_rows", [None, 3])
 def test_the_cells_of_a_hub_csv_stay_text(load, texts, tmp_path, monkeypatch, num_rows):
     import datasets

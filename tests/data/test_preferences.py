@@ -118,6 +118,7 @@ def test_whole_conversations_under_llama_factorys_names(load, tokenizer):
             {"chosen": "messages", "rejected": "rejected_response"},
         ),
         ({"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD]}, {}),
+        ({"messages": [ASKED, GOOD], "rejected_response": "bad", "rejected_messages": None}, {}),
         ({"messages": [ASKED, GOOD], "chosen": "good", "rejected": "bad"}, {}),
         ({"chosen": "good", "rejected": [ASKED, BAD]}, {}),
     ],
@@ -129,6 +130,14 @@ def test_a_conversation_that_is_one_side_gives_its_question_to_the_other(load, t
         tokenizer.decode(ids[real > 0]) for ids, real in zip(batch["input_ids"], batch["segment_ids"], strict=True)
     ]
     assert list(filter(None, found)) == [f"{PROMPT}{reply}<|im_end|>\n" for reply in ("good", "bad")]
+
+
+def test_a_bare_rejected_reply_follows_the_results_of_the_conversations_calls(load, tokenizer):
+    call = {"role": "tool_call", "content": '{"name": "f", "arguments": {}}'}
+    row = {"messages": [ASKED, call, {"role": "tool_response", "content": "42"}, GOOD], "rejected_response": "bad"}
+    batch = load([row], encoder=PAIRS).train[0]
+    good, bad = (tokenizer.decode(batch["input_ids"][at][batch["segment_ids"][at] > 0]) for at in range(2))
+    assert "42" in bad and bad == good.replace("good", "bad")
 
 
 def test_a_reward_model_is_not_trained_without_the_column_of_its_questions(load):

@@ -9,8 +9,11 @@ from starlette.testclient import TestClient
 
 import elm
 from elm.checkpoint.tensors import model_tensors
+from elm.data import Chat
 from elm.hub import Repository
+from elm.infer.pair_template import PairTemplate
 from elm.models.description import describe_config
+from elm.models.sentence_transformers import PairSettings
 from elm.serve.app import create_app
 from tests.checkpoints import write_llama
 from tests.encoders import write_bert, write_embedder
@@ -150,3 +153,9 @@ def test_a_head_that_an_adapter_brings_is_enough(tmp_path):
     tensors |= {f"base_model.model.classifier.{name}": value for name, value in head.items()}
     save_file(tensors, adapter / "adapter_model.safetensors")
     assert engine_of(base, *overrides).classify("a")[0].logits == [1, 3]
+
+
+def test_a_chat_template_that_only_speaks_of_queries_and_documents_is_not_a_rerankers(llama):
+    tokenizer = elm.build_tokenizer(str(llama))
+    tokenizer.chat_template = "Answer the user's query from the documents." + tokenizer.chat_template
+    assert PairTemplate.find(Chat(tokenizer), PairSettings(), required=False) is None

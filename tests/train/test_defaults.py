@@ -16,6 +16,7 @@ from elm.config import TrainerConfig
 from elm.errors import ConfigError
 from elm.train.optimizer import build_optimizer
 from elm.train.trainable import trained_axes
+from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.judged import PAIRS, REPLIES, train_plan
 from tests.runs import logged, run_config, train
@@ -157,3 +158,30 @@ def test_the_default_reference_has_the_adapter_that_the_run_began_with(llama, ch
     ).build().train()
     assert logged(tmp_path / "dpo", "chosen_reward") == pytest.approx([0], abs=1e-5)
     assert logged(tmp_path / "dpo") == pytest.approx([np.log(2)], abs=1e-5)
+
+
+def test_one_long_row_does_not_multiply_the_tokens_of_a_step(tmp_path):
+    model = write_llama(tmp_path / "model", max_position_embeddings=8192)
+    rows = [{"prompt": "Count.", "completion": "1" * size} for size in (4000, *[200] * 100)]
+    (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    chosen, given = (
+        planned(model, tmp_path / "run", f"data.train={data}", *more).config.trainer
+        for more in ([], ["trainer.total_batch_size=8"])
+    )
+    assert (chosen.max_length, chosen.total_batch_size, given.total_batch_size) == (4096, 2, 8)
+
+
+def test_a_letter_that_the_vocabulary_uses_for_a_byte_is_not_added(llama, chats, tmp_path):
+    with pytest.raises(ConfigError, match="uses for raw bytes"):
+        planned(llama, tmp_path, f"data.train={chats}", "model.added_tokens=['é']")
+
+
+@pytest.mark.slow
+def test_a_run_whose_rewards_are_all_none_saves_no_model(llama, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(completions, **_): return [None for _ in completions]")
+    (data := tmp_path / "rows.jsonl").write_text('{"prompt": "Hi"}\n')
+    grpo = "trainer_type: grpo, num_generations: 2, max_completion_length: 2, "
+    grpo += f"rewards: [{{function: '{tmp_path}/mine.py:f'}}]"
+    with pytest.raises(elm.TrainingError, match="None for every answer"):
+        train(llama, data, tmp_path / "run", f"trainer={{{grpo}}}", "trainer.max_training_steps=1")
+    assert not (tmp_path / "run/model").exists()

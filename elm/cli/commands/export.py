@@ -14,6 +14,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from elm.cli.arguments import add_model, is_on_command_line, meant_model, output_argument
+from elm.config import RunConfig
 from elm.config.load import compose_run, validate_run
 from elm.errors import ConfigError
 from elm.results.output import require_new_file, require_vacant
@@ -39,6 +40,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--gguf-type", type=str.lower, choices=GGUF_TYPES, help="default: f16")
 
 
+def _dtype(config: RunConfig) -> str:
+    return "none" if config.quantization is None else config.quantization.dtype
+
+
 def run(arguments: Namespace) -> None:
     out: Path = arguments.out
     implies_gguf = arguments.gguf_type is not None or out.suffix.lower() == ".gguf"
@@ -58,7 +63,7 @@ def run(arguments: Namespace) -> None:
             print(export_gguf_lora(config, out))
         elif is_gguf:
             print(export_gguf(config, out, arguments.gguf_type or "f16"))
-        elif written.quantization is None and config.quantization is not None:
+        elif _dtype(written) == "none" and _dtype(config) != "none":
             # It only says what the model was trained on. Nobody has asked for a folder that only elm loads.
             print(export_hf(config, out, packed=False))
         else:

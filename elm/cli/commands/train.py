@@ -70,7 +70,10 @@ class Training(Task):
             own = {"save_directory": str(folder)} | ({"save_merged": False} if self.for_winner(config) else {})
             trainer = config.trainer.model_copy(update=own)
             result = build_trainer(config.model_copy(update={"trainer": trainer})).train()
-        score = run_score(trainer, read_metrics(folder / "metrics.jsonl", result.best_step or result.step))
+        lines = read_metrics(folder / "metrics.jsonl", result.best_step or result.step)
+        score = run_score(trainer, lines)
         if score is None:
             raise TrainingError(f"{folder} has logged no metric to rank it by.")
-        return Score(*score, model=str(result.model))
+        # Accuracies on few pairs are often equal. Divided by `beta`, margins compare.
+        margin = lines[-1].get("eval_margin", lines[-1].get("margin")) or 0.0
+        return Score(*score, model=str(result.model), tiebreak=margin / (trainer.objective_settings.get("beta") or 1))

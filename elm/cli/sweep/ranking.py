@@ -39,7 +39,11 @@ def _metrics(records: list[Record]) -> list[str]:
 
 def _ranked(records: list[Record]) -> list[Record]:
     """Best first, metric by metric, and then those that failed."""
-    return sorted(records, key=lambda one: (0, one.score.metric, one.score.cost) if one.score else (1, "", 0))
+
+    def place(record: Record) -> tuple[Any, ...]:
+        return (0, score.metric, score.cost, -score.tiebreak) if (score := record.score) else (1,)
+
+    return sorted(records, key=place)
 
 
 def _entry(record: Record) -> dict[str, Any]:

@@ -25,6 +25,8 @@ class Score:
     higher_is_better: bool = False
     model: str | None = None
     """The folder of the model that the job made, if it made one."""
+    tiebreak: float = 0.0
+    """Among equal values, the highest wins."""
 
     @property
     def cost(self) -> float:

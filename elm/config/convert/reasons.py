@@ -3,7 +3,7 @@
 SPEED = "They tune PyTorch's speed or memory. elm chooses its own kernels."
 DEVICES = "They place the work on devices. elm shards over all that it finds, as `sharding` says."
 LOADING = "They tune the loading of data and models. elm has its own cache and workers."
-LOGGING = "They tune logs and trackers, and change neither the model nor where its metrics are uploaded."
+LOGGING = "They tune logs and trackers, and do not change the model. elm reports to wandb and TensorBoard alone."
 SAVING = "They tune what is saved. elm writes safetensors, resumes by itself, and never overwrites a run."
 HUB = "elm uploads nothing. Use `hf upload`, and `hf auth login` for a token."
 REMOTE_CODE = "elm never runs a checkpoint's code."

@@ -93,7 +93,10 @@ class TrainerConfig(Section):
     router_aux_loss_coef: NonNegativeFloat = 0.001
     """The weight of the load-balancing loss of a mixture of experts, whatever its `config.json` says."""
     total_batch_size: PositiveInt = 8
-    """Sequences (packed ones, with packing) in one pass, over all devices."""
+    """Sequences (packed ones, with packing) in one pass, over all devices.
+
+    Unset, it shrinks where `max_length: auto` lengthens packed sequences.
+    """
     gradient_accumulation_steps: PositiveInt = 1
     """Passes in one optimizer step."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
