@@ -35,7 +35,7 @@ class Repository:
 
     @property
     def is_on_hub(self) -> bool:
-        return not Path(self.name).exists()
+        return not (Path(self.name).is_absolute() or Path(self.name).exists())
 
     @property
     def is_gguf(self) -> bool:
