@@ -42,8 +42,16 @@ def malloc_tuning():
     """How glibc departs from its defaults. Probing creates an arena, so it is done only once, at the end."""
     if not hasattr(libc, "mallinfo2"):
         return []
-    with ThreadPoolExecutor(1) as thread:
-        one_arena = not thread.submit(flags_of_new_block, 4096).result() & NON_MAIN_ARENA
+    together = threading.Barrier(4)
+
+    def probe(_):
+        flags = flags_of_new_block(4096)
+        together.wait()
+        return flags & NON_MAIN_ARENA
+
+    # At its limit of arenas, glibc hands them out in turn, so a single thread may get the main one by chance.
+    with ThreadPoolExecutor(together.parties) as threads:
+        one_arena = not any(list(threads.map(probe, range(together.parties))))
     # Freeing a mapped block raises the threshold for mapping past its size, unless `mallopt` has been called.
     flags_of_new_block(31 * MIB)
     blocks = [libc.malloc(30 * MIB) for _ in range(64)]  # More than the heap has free. No page is touched.
