@@ -24,7 +24,8 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     except Exception as error:  # transformers' validators raise many types.
         raise CheckpointError(f"its config.json is not valid: {error}") from error
     complete = parsed.to_dict()
-    if "num_hidden_layers" in config:  # Where it is only a property, the layers are those of another key.
+    # Where it is only a property, the layers are those of another key. A flat wrapper's is its text config's.
+    if "num_hidden_layers" in config and hasattr(parsed, "num_hidden_layers"):
         complete["num_hidden_layers"] = parsed.num_hidden_layers
     if "layer_types" in config and not _reads_layer_types(parsed):
         complete.pop("layer_types", None)
