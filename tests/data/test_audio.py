@@ -119,7 +119,7 @@ def encoded(suffix, codec, rate=16000, seconds=4, **options):
 )
 def test_a_file_that_was_cut_in_half_is_refused(suffix, codec):
     whole = encoded(suffix, codec)
-    assert len(decoded(whole)) == pytest.approx(64000, abs=400)
+    assert len(decoded(whole)) == pytest.approx(64000, abs=600)  # Some versions of FFmpeg keep the MP3 decoder's delay.
     with pytest.raises(DataError, match=r"is cut short|is broken"):
         decoded(whole[: len(whole) // 2])
 
@@ -129,7 +129,7 @@ def test_a_cover_picture_neither_hides_a_cut_nor_breaks_a_join():
     tag = b"ID3\3\0\0" + bytes(len(picture) >> shift & 127 for shift in (21, 14, 7, 0)) + picture
     whole = encoded("mp3", "mp3")
     frames = whole[whole.index(b"\xff") :]
-    assert len(decoded(2 * (tag + frames))) == pytest.approx(128000, abs=3000)
+    assert len(decoded(2 * (tag + frames))) == pytest.approx(128000, abs=4000)
     with pytest.raises(DataError, match="is cut short"):
         decoded(tag + frames[: len(frames) // 2])
 
@@ -144,10 +144,10 @@ def test_a_wav_that_was_written_to_a_pipe_is_read():
 def test_an_mp3_with_trailing_zeros_is_read(zeros):
     whole = encoded("mp3", "mp3")
     samples = decoded(whole + bytes(zeros))
-    assert len(samples) == pytest.approx(64000, abs=1200)
+    assert len(samples) == pytest.approx(64000, abs=1800)
     np.testing.assert_array_equal(samples[:60000], decoded(whole)[:60000])
 
 
 @pytest.mark.parametrize("rate", [16000, 44100])
 def test_two_mp3_files_that_were_joined_are_read_whole(rate):
-    assert len(decoded(encoded("mp3", "mp3") + encoded("mp3", "mp3", rate, 2))) == pytest.approx(96000, abs=3000)
+    assert len(decoded(encoded("mp3", "mp3") + encoded("mp3", "mp3", rate, 2))) == pytest.approx(96000, abs=4000)
