@@ -131,7 +131,9 @@ def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama
 
 def test_a_seq2seq_loss_is_the_targets_mean_and_falls(tmp_path):
     folder, settings = write_config(tmp_path / "t5", "t5", initializer_factor=1.0), "max_training_steps: 12"
-    trainer = train_plan(folder, VERDICTS, tmp_path / "run", settings, "model.from_scratch=true").build()
+    trainer = train_plan(
+        folder, VERDICTS, tmp_path / "run", settings, "model.from_scratch=true", "data.on_false_label=train"
+    ).build()
     encode, scores = elm.build_tokenizer(str(folder)).encode, []
     for row in VERDICTS:
         source, target = encode(row["prompt"]), encode(row["completion"])
