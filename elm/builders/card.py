@@ -33,6 +33,7 @@ _HIDDEN_TRAINER_KEYS = {
     "save_merged",
     "report_to",
     "use_wandb",
+    "wandb",
     "profile_steps",
     "peak_tflops",
     "log_steps",

@@ -48,3 +48,13 @@ def test_hub_ids_reach_the_metadata(llama, tmp_path):
     origin = Origin(kind="model", bases=(Source(name="org/base", commit="a" * 40),), step=1)
     card = ModelCard(training_card(elm.load_config(config), description, origin, tmp_path, "transformers"))
     assert (card.data.base_model, card.data.datasets) == ("org/base", ["org/rows"])
+
+
+def test_a_card_does_not_say_where_the_run_was_logged(llama, tmp_path):
+    wandb = {"entity": "inner-team", "project": "unreleased", "name": "third-try"}
+    config = {"model": {"name_or_path": "org/base"}, "trainer": {"report_to": ["wandb"], "wandb": wandb}}
+    description = describe_model(elm.load_config(str(llama)).model)
+    origin = Origin(kind="model", bases=(Source(name="org/base"),), step=1)
+    card = training_card(elm.load_config(config), description, origin, tmp_path, "transformers")
+    assert "org/base" in card
+    assert [name for name in wandb.values() if name in card] == []
