@@ -18,7 +18,7 @@ from elm.builders.objective_scores import OBJECTIVES, resolve_objective_scores
 from elm.builders.speech import SPEECH, evaluate_speech
 from elm.builders.tokenizer import load_chat
 from elm.config import RunConfig
-from elm.config.runs import config_of, run_of
+from elm.config.runs import config_of, run_of_model
 from elm.data import Chat, perplexity_windows
 from elm.data.loading import evaluation_batches
 from elm.errors import ConfigError, DataError
@@ -59,8 +59,8 @@ def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> 
 
 
 def _require_held_out(config: RunConfig) -> None:
-    model, data = config.model, config.data
-    run = run_of(model.checkpoint or model.adapter or model.name_or_path) if isinstance(data.eval, float) else None
+    data = config.data
+    run = run_of_model(config.model) if isinstance(data.eval, float) else None
     if run and (own := config_of(run).data).train == data.train and own.eval != data.eval:
         held = f"held out {own.eval:g} of" if isinstance(own.eval, float) else "trained on all of"
         message = f"is {data.eval:g}, but the run in {run} {held} data.train. Score rows that it did not train on."
@@ -132,8 +132,7 @@ def _own_metrics(config: RunConfig, description: Description, load_model: Callab
     engine = resolve_engine_for(config, plan.abstract())
     trainer = with_objective_settled(config).trainer if isinstance(config.data.eval, float) else None
     chat, max_length = load_chat(config.model, description), longest_request(config.inference, description.spec)
-    if len(description.labels) == 1:
-        require_plain_pairs(chat, description)
+    require_plain_pairs(chat, description)
     batches = evaluation_batches(config.data, chat, scoring.encoder(description), max_length, trainer)
     score = scoring.prepare(description, batches)
     if load_model is None:

@@ -51,8 +51,17 @@ def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) ->
             model = without_simulation(model)
         origin, packed = origin_for(config.model, model), packed and bool(own_plan_of(model))
         card = export_card(config, description, origin, packed=packed)
-        options = {"stop_ids": stop_ids, "portable": portable, "card": card, "origin": origin}
-        drift = write_model(model, portable.tokenizer, draft, folder, packed=packed, **options)  # type: ignore[arg-type]
+        drift = write_model(
+            model,
+            portable.tokenizer,
+            draft,
+            folder,
+            packed=packed,
+            stop_ids=stop_ids,
+            portable=portable,
+            card=card,
+            origin=origin,
+        )
     notice(saved_message(folder, drift, "the quantized model" if packed else "the model"))
     return folder
 

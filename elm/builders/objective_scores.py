@@ -13,7 +13,7 @@ from elm.builders.objective import build_objective, with_objective_settled
 from elm.builders.rollouts import resolve_rollouts
 from elm.builders.tokenizer import load_chat
 from elm.config import CompanionConfig, RunConfig
-from elm.config.runs import config_of, run_of
+from elm.config.runs import config_of, run_of_model
 from elm.data import load_datasets
 from elm.errors import CheckpointError, ConfigError
 from elm.evaluate import Metrics, with_row_counts
@@ -73,7 +73,7 @@ def _reference(config: RunConfig) -> tuple[CompanionConfig, str | None]:
     if config.reference_model is not None:
         return config.reference_model, None
     model = config.model
-    runs = Path(config.trainer.save_directory), run_of(model.checkpoint or model.adapter or model.name_or_path)
+    runs = Path(config.trainer.save_directory), run_of_model(model)
     stored = (as_run_began(config_of(run)) for run in runs if run and (run / RUN_FILE).is_file())
     began = next((each for each in stored if each.trainer.trainer_type == config.trainer.trainer_type), config)
     identity = {} if began is config else RunDirectory(Path(began.trainer.save_directory)).record.get("identity", {})

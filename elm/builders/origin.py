@@ -70,13 +70,12 @@ def require_own_base(config: ModelConfig, base: Repository, weights: TensorSourc
     if config.adapter is None:
         return
     adapter, made = Repository(config.adapter), origin_of(base)
-    own = adapter_source(adapter)
-    is_its_merge = run_of(base.name) is not None and run_of(base.name) == run_of(adapter.name)
+    own, run = adapter_source(adapter), run_of(adapter.name)
+    is_its_merge = run is not None and run == run_of(base.name)
     if is_its_merge or (made is not None and made.includes(str(own.fingerprint))):
         raise CheckpointError(f"{base.name} has {adapter.name} in its weights already. Leave model.adapter out.")
     recorded = own.origin.bases[0].fingerprint if own.origin and own.origin.bases else None
     # A hub model is at the adapter's commit, unless the user has asked for another.
-    run = run_of(adapter.name)
     names = read_adapter_config(adapter).get("base_model_name_or_path"), run and config_of(run).model.name_or_path
     if recorded and not base.is_on_hub and base.name in names and recorded != fingerprint(weights):
         raise CheckpointError(

@@ -7,7 +7,7 @@ from typing import Any
 from elm.builders.commits import at_commit_of, at_recorded_commit
 from elm.builders.migration import VERSION, version_of
 from elm.config import ConfigSource, ModelConfig, QuantizationConfig, RunConfig, load_config
-from elm.config.runs import SWEEP_FILE, config_of, result_of, run_in, run_of, start_for_adapter
+from elm.config.runs import SWEEP_FILE, config_of, result_of, run_in, run_of, run_of_model, start_for_adapter
 from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.hub import Repository
@@ -174,7 +174,7 @@ def _result(config: RunConfig, named: bool | None, as_adapter: bool) -> RunConfi
 def _start(config: RunConfig, named: bool | None) -> RunConfig:
     model = config.model
     if named or _is_own_checkpoint(config) or not is_training_config(config):
-        if run := run_of(model.checkpoint or model.adapter or model.name_or_path):
+        if run := run_of_model(model):
             return config.model_copy(update={"model": config_of(run).model})
         if model.adapter or origin_of(Repository(model.name_or_path, model.revision)):
             raise ConfigError(f"--base needs a run, and {model.adapter or model.name_or_path} is not in one.")

@@ -35,7 +35,7 @@ from elm.models.description import Description
 from elm.models.quantizer import plan_of, without_simulation
 from elm.parallel.hosts import on_primary
 from elm.report import write_run_report
-from elm.results.record import Origin, Source, source_of
+from elm.results.record import Source, source_of
 from elm.train.loop import Callback
 from elm.train.objectives.base import Objective
 from elm.train.run_directory import RunDirectory, RunSettings
@@ -125,7 +125,7 @@ class TrainPlan:
             inputs.samples.write_after(model, path / "samples.json")
 
         def described(kind: str, library: str) -> dict[str, Any]:
-            origin: Origin = origin_for(config.model, model, kind, base=base, step=outcome.step, run=config)
+            origin = origin_for(config.model, model, kind, base=base, step=outcome.step, run=config)
             card = training_card(config, model.description, origin, self.directory.path, library, inputs.datasets)
             return {"origin": origin, "card": card, "stop_ids": stop_ids, "replace": True}
 

@@ -56,7 +56,8 @@ def resolve_training(
 ) -> TrainPlan:
     """Decide each `auto` and check the whole run. A `dry_run` need not fit in memory, and need not have data."""
     directory = RunDirectory(Path(config.trainer.save_directory))
-    if version_of(directory) == VERSION:
+    version = version_of(directory)
+    if version == VERSION:
         config = as_recorded(config)
     config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
     description = with_trained_vision(describe_model(config.model), config.trainer)
@@ -66,7 +67,7 @@ def resolve_training(
     else:
         objective = for_checkpoint(build_objective(config.trainer, description.task), description)
     config = with_learning_rate(config)
-    has_only_classes = version_of(directory) == 1
+    has_only_classes = version == 1
     if isinstance(objective, Classification) and len(description.labels) == 1 and not has_only_classes:
         objective = replace(objective, one_logit=True)
     layout = initial_layout(config.sharding)
@@ -85,7 +86,7 @@ def resolve_training(
         problem, objective, labels = choose_head(config, description, objective, datasets, has_only_classes)
         config = with_problem_type(config, description, problem)
         description = describe_model(config.model, labels)
-        if version_of(directory) == VERSION:
+        if version == VERSION:
             require_plain_pairs(chat, description)
     elif description.task == CLASSIFICATION:  # A reward model.
         description = describe_model(config.model, description.labels if len(description.labels) == 1 else ("reward",))
@@ -131,7 +132,7 @@ def resolve_training(
         if datasets is None or chat is None:
             chat = open_chat(config.model, description)
             check_companions(companions, model, chat)
-        if version_of(directory) == VERSION:
+        if version == VERSION:
             require_whole_characters(config.model, chat.tokenizer)
         rollout_engine = resolve_rollouts(config, model) if "rollout" in objective.needs else None
         datasets = datasets or load_data(chat)

@@ -1,6 +1,6 @@
 """The arguments that commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,11 +53,11 @@ def open_config(config: str, overrides: Sequence[str]) -> Iterator[RunConfig]:
 
 
 @contextmanager
-def open_model(arguments: Namespace) -> Iterator[RunConfig]:
+def open_model(config: str, overrides: Sequence[str], *, base: bool) -> Iterator[RunConfig]:
     """`open_config`, with the model that the command line means."""
-    document = compose_run(arguments.config, arguments.overrides)
+    document = compose_run(config, overrides)
     with document.locating_errors():
-        yield meant_model(document, validate_run(document), base=arguments.base)
+        yield meant_model(document, validate_run(document), base=base)
 
 
 def meant_model(document: Document, config: RunConfig, *, base: bool = False, as_adapter: bool = False) -> RunConfig:

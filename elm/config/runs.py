@@ -86,6 +86,11 @@ def run_of(name: str | None) -> Path | None:
     return path.parent if path.name in ("model", "adapter") and (path.parent / RUN_FILE).is_file() else None
 
 
+def run_of_model(model: ModelConfig) -> Path | None:
+    """The run that made the weights which the section loads last."""
+    return run_of(model.checkpoint or model.adapter or model.name_or_path)
+
+
 def document_of(name: str | os.PathLike[str]) -> Document | None:
     """The config of the run, the sweep or the checkpoint that is named. Its mesh and actions were for training."""
     path = _absolute(name)

@@ -78,7 +78,7 @@ def with_overrides(config: dict[str, Any], overrides: dict[str, Any], wrapper: W
 
 def refuse_overruled(config: dict[str, Any], overrides: dict[str, Any]) -> None:
     """transformers derives some numbers from other keys, whatever the config says."""
-    complete = with_defaults(config) if overrides else {}
+    complete = with_defaults(config)
     for key, value in overrides.items():
         if isinstance(value, int | float) and complete.get(key, value) != value:
             lists = [name for name in ("hybrid_override_pattern", "layers_block_type") if name in config]

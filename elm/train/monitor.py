@@ -93,8 +93,8 @@ def _tensorboard(folder: Path, step: int) -> Iterator[Tracker]:
         yield log
 
 
-def log_in_to_wandb(config: WandbConfig | None = None) -> None:
-    if config is not None and config.mode == "offline":
+def log_in_to_wandb(config: WandbConfig) -> None:
+    if config.mode == "offline":
         return
     with _wandb() as wandb:
         if wandb.setup().settings.mode in ("online", "shared"):

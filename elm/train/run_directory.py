@@ -10,6 +10,7 @@ from typing import Any
 
 from elm.checkpoint.steps import saved_steps
 from elm.config import TrainerConfig
+from elm.config.runs import SWEEP_FILE
 from elm.console import notice
 from elm.errors import CheckpointError, ConfigError
 from elm.files import lock_file, write_text
@@ -106,7 +107,7 @@ class RunDirectory:
     def check(self, identity: Mapping[str, Any]) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise self._refusal("is a file.")
-        outputs = [name for name in _OUTPUTS if name != "report.html" or not (self.path / "sweep.json").exists()]
+        outputs = [name for name in _OUTPUTS if name != "report.html" or not (self.path / SWEEP_FILE).exists()]
         if not (self.path / RUN_FILE).exists() and (found := [name for name in outputs if (self.path / name).exists()]):
             raise self._foreign(found[0])
         # Settings that were added to elm since the run began are absent from its record, and are not compared.

@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> None:
     from elm.infer.params import SamplingParams
 
     params = SamplingParams(**sampling_fields(arguments))
-    with open_model(arguments) as config:
+    with open_model(arguments.config, arguments.overrides, base=arguments.base) as config:
         plan = inference_plan(config)
         from elm.builders.engine import EnginePlan
 

@@ -20,11 +20,11 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from elm.cli.arguments import add_model, add_multirun, meant_model, output_argument
+from elm.cli.arguments import add_model, add_multirun, open_model, output_argument
 from elm.cli.sweep import Score, Task, run_sweep
 from elm.config import RunConfig
 from elm.config.document import Document
-from elm.config.load import compose_run, validate_run
+from elm.config.load import compose_run
 from elm.config.runs import SWEEP_FILE
 from elm.errors import ConfigError
 from elm.evaluate import Results, save_results
@@ -63,9 +63,7 @@ def run(arguments: Namespace) -> int | None:
 
 
 def _evaluate(config: str, overrides: Sequence[str], base: bool) -> Results:
-    document = compose_run(config, overrides)
-    with document.locating_errors():
-        settings = meant_model(document, validate_run(document), base=base)
+    with open_model(config, overrides, base=base) as settings:
         from elm.builders.evaluation import evaluate
 
         return evaluate(settings)

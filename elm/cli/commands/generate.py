@@ -51,7 +51,7 @@ def run(arguments: Namespace) -> None:
     if arguments.image and (arguments.input or arguments.audio):
         raise ElmError("--image goes only with --prompt. The rows of --input name their own, in `images`.")
     params = SamplingParams(**sampling_fields(arguments))
-    with open_model(arguments) as config:
+    with open_model(arguments.config, arguments.overrides, base=arguments.base) as config:
         plan = inference_plan(config)
         from elm.cli.hosts import run_on_hosts
 

@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    with open_model(arguments) as config:
+    with open_model(arguments.config, arguments.overrides, base=arguments.base) as config:
         serve_model(config, arguments.host, arguments.port, no_auth=arguments.no_auth)
 
 
@@ -38,6 +38,7 @@ def serve_model(config: RunConfig, host: str, port: int, *, no_auth: bool = Fals
     else:
         notice("The server demands an API key.")
     plan = inference_plan(config)
+    from elm.builders.adapters import served_name
     from elm.cli.hosts import Build, run_on_hosts
     from elm.serve.app import create_app
     from elm.serve.server import bind, serve
@@ -48,7 +49,6 @@ def serve_model(config: RunConfig, host: str, port: int, *, no_auth: bool = Fals
         listener = bind(host, port)
         engine = build()
         engine.warm_up()
-        name = config.inference.served_model_name or config.model.checkpoint or config.model.name_or_path
-        serve(create_app(engine, inference, name), listener, host, stop)
+        serve(create_app(engine, inference, served_name(config)), listener, host, stop)
 
     run_on_hosts(config.sharding, plan.build, listen, stop)
