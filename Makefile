@@ -4,7 +4,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 CUDA ?= .venv-cuda
 MERGEKIT ?= .venv-mergekit
-# tests/tiers.py says which tests are slow, and which exhaustive.
+# pyproject.toml describes the markers.
 MARKS ?= not exhaustive
 # The folder of public data sets and reference outputs that the peer tests and benchmarks read.
 export ELM_SHARED ?= $(abspath ../shared)

@@ -20,7 +20,7 @@ ADAPTERS = {f"adapter{number}": str(FOLDER / str(number)) for number in range(le
 def prepare() -> None:
     from safetensors.numpy import save_file
 
-    from elm.checkpoint.source import open_weights
+    from elm.formats.source import open_weights
     from elm.hub import Repository
 
     random, weights = np.random.default_rng(0), open_weights(Repository(MODEL)).tensors

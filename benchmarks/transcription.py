@@ -20,8 +20,8 @@ LONG = [FOLDER / "long.wav"]
 
 def prepare() -> None:
     """Questions of GSM8K, of 5 to 30 s each, and four of them in one file. All are at the model's rate."""
-    from elm.data.audio import decode_audio
     from elm.data.media import Media
+    from elm.data.media.audio import decode_audio
 
     lines = shared_file("data/gsm8k_test.jsonl").read_text().splitlines()
     texts = [text for line in lines if len(text := json.loads(line)["question"]) < 300]

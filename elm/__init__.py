@@ -8,8 +8,8 @@ from elm.errors import CheckpointError, ConfigError, DataError, ElmError, Numeri
 if TYPE_CHECKING:
     from elm.builders import build_engine, build_model, build_tokenizer, build_trainer
     from elm.config import QuantizationConfig, load_config
-    from elm.easydel.large_model import eLargeModel
-    from elm.infer.params import SamplingParams
+    from elm.easydel import eLargeModel
+    from elm.infer.sampling.params import SamplingParams
     from elm.merging.run import merge
     from elm.models.family import Family, register_family
     from elm.models.quantizer import Quantizer
@@ -19,12 +19,12 @@ _HOMES = {
     "Family": "elm.models.family",
     "QuantizationConfig": "elm.config",
     "Quantizer": "elm.models.quantizer",
-    "SamplingParams": "elm.infer.params",
+    "SamplingParams": "elm.infer.sampling.params",
     "build_engine": "elm.builders",
     "build_model": "elm.builders",
     "build_tokenizer": "elm.builders",
     "build_trainer": "elm.builders",
-    "eLargeModel": "elm.easydel.large_model",
+    "eLargeModel": "elm.easydel",
     "load_config": "elm.config",
     "merge": "elm.merging.run",
     "register_family": "elm.models.family",

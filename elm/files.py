@@ -1,15 +1,20 @@
-"""The cache folder, locks, and files that elm rewrites, of which a reader or a rerun never meets half."""
+"""Files on disk: the cache folder, locks, atomic writes and checksums."""
 
 import fcntl
+import hashlib
+import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from elm.console import notice_once
 from elm.errors import CheckpointError, ElmError
+
+_READERS = 8
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
@@ -59,3 +64,35 @@ def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise CheckpointError(f"Could not write {path}: {error.strerror or error}.") from error
+
+
+def checksum(content: Any) -> str:
+    """Return the SHA-256 of bytes, of a text, or of any other value as JSON with sorted keys."""
+    content = content if isinstance(content, bytes | str) else json.dumps(content, sort_keys=True)
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
+
+
+def checksums(root: Path, names: Iterable[str] = (".",)) -> dict[str, str]:
+    """Of the files in `root` with those names, and of all in folders with those names."""
+    paths = sorted(path for name in names for path in (root / name, *(root / name).rglob("*")) if path.is_file())
+    with ThreadPoolExecutor(_READERS) as pool:
+        sums = list(pool.map(_sha256, paths))
+    return {path.relative_to(root).as_posix(): checksum for path, checksum in zip(paths, sums, strict=True)}
+
+
+def changed_files(root: Path, expected: Mapping[str, str]) -> list[Path]:
+    """Those that differ, are missing or cannot be read."""
+
+    def is_intact(name: str) -> bool:
+        try:
+            return _sha256(root / name) == expected[name]
+        except (OSError, ValueError):
+            return False
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return [root / name for name, intact in zip(expected, pool.map(is_intact, expected), strict=True) if not intact]
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from elm.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from elm.gguf_file.folder import GgufFolder
+    from elm.formats.gguf.folder import GgufFolder
 
 
 # Small files, of which every model, adapter and tokenizer has one.
@@ -45,14 +45,14 @@ class Repository:
 
     @property
     def gguf(self) -> "GgufFolder":
-        from elm.gguf_file.folder import open_gguf
+        from elm.formats.gguf.folder import open_gguf
 
         return open_gguf(self._gguf_paths)
 
     @cached_property
     def _gguf_paths(self) -> tuple[Path, ...]:
         """A file on the hub is named as OWNER/REPOSITORY/FILE.gguf."""
-        from elm.gguf_file.container import parts_of
+        from elm.formats.gguf.container import parts_of
 
         if Path(self.name).exists():
             return tuple(map(Path, parts_of(self.name)))

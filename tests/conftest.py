@@ -22,7 +22,6 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 
 import pytest  # noqa: E402
 
-from tests import tiers  # noqa: E402
 from tests.checkpoints import write_chats, write_llama  # noqa: E402
 from tests.pictures import write_vision_model  # noqa: E402
 
@@ -30,7 +29,10 @@ from tests.pictures import write_vision_model  # noqa: E402
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     for item in items:
-        tiers.mark(item)
+        case = item.callspec.id.partition(" ")[0] if hasattr(item, "callspec") else None
+        for tier in ("slow", "exhaustive"):
+            if (marker := item.get_closest_marker(f"{tier}_except")) and case not in marker.args:
+                item.add_marker(tier)
 
 
 @pytest.fixture
@@ -64,4 +66,4 @@ def chats(tmp_path_factory):
 @pytest.fixture
 def no_read_back(monkeypatch):
     """Exports check the names and shapes of their tensors, and compile no forward pass."""
-    monkeypatch.setattr("elm.checkpoint.read_back._READ_BACK_SHARE", 0)
+    monkeypatch.setattr("elm.formats.hf.export._READ_BACK_SHARE", 0)

@@ -8,7 +8,7 @@ import json
 import ml_dtypes
 import numpy as np
 
-from elm.checkpoint.writer import write_safetensors
+from elm.formats.hf.writer import write_safetensors
 from elm.quant.formats.nf4 import LEVELS
 from tests.runs import tensors
 

@@ -74,7 +74,7 @@ def _with_random_weights(shape, folder):
     import jax
 
     one_device = patch("elm.parallel.mesh.all_devices", lambda: jax.devices()[:1])
-    with one_device, patch("elm.checkpoint.read_back._READ_BACK_SHARE", 0):
+    with one_device, patch("elm.formats.hf.export._READ_BACK_SHARE", 0):
         assert main(["export", str(shape), "model.from_scratch=true", "loader.dtype=fp32", "--out", str(folder)]) == 0
     return folder
 

@@ -2,7 +2,7 @@
 
 import random
 
-from elm.infer.reply_syntax import CONTENT, REASONING
+from elm.infer.requests.reply_syntax import CONTENT, REASONING
 from elm.serve.reply_reader import ReplyReader, Text
 from elm.serve.tool_calls import Call
 

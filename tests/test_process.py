@@ -26,16 +26,19 @@ def changes_after(llama, chats, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_library_changes_nothing_but_the_compile_cache(changes_after):
     cache = ["jax.jax_compilation_cache_dir", "jax.jax_persistent_cache_min_compile_time_secs"]
     assert changes_after("model", "engine", "train") == {"model": cache, "engine": cache, "train": cache, "malloc": []}
 
 
+@pytest.mark.slow
 def test_the_users_own_compile_cache_is_left_alone(changes_after, tmp_path):
     assert changes_after("model", JAX_COMPILATION_CACHE_DIR=str(tmp_path / "cache")) == {"model": [], "malloc": []}
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
+@pytest.mark.slow
 def test_a_command_tunes_its_process(changes_after):
     changes = changes_after("command")
     assert "gc" in changes["command"]

@@ -12,8 +12,8 @@ from starlette.testclient import TestClient
 import elm
 from elm.builders.evaluation import evaluate
 from elm.cli import main
-from elm.data.audio import read_audio
-from elm.infer.speech_intake import TranscriptionParams
+from elm.data.media.audio import read_audio
+from elm.infer.transcriber import TranscriptionParams
 from elm.serve.app import create_app
 from tests.runs import logged, run_config, tensors
 from tests.speech import GENERATION, melody, write_speech_rows, write_wav, write_whisper
@@ -52,6 +52,7 @@ def client(engine, whisper):
         yield openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="none", http_client=http, max_retries=0)
 
 
+@pytest.mark.slow
 def test_sounds_in_one_batch_give_what_each_gives_alone_and_share_no_pages(engine, sounds):
     together, alone = engine.transcribe(sounds), []
     for sound in sounds:
@@ -158,6 +159,7 @@ def test_what_a_speech_model_cannot_do_is_refused(whisper, engine):
             elm.build_engine(elm.load_config(str(whisper), f"inference.{setting}"))
 
 
+@pytest.mark.slow
 def test_training_learns_the_transcripts_and_reports_wer(whisper, tmp_path, no_read_back, monkeypatch):
     monkeypatch.setattr("elm.infer.capacity.Capacity.bucket", lambda self, tokens: 16)
     rows, out = write_speech_rows(tmp_path / "rows.jsonl"), tmp_path / "run"

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from elm import threads
+from elm import process as threads
 from elm.errors import ElmError
 
 

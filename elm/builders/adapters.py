@@ -5,18 +5,15 @@ from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
 
-from elm.checkpoint.adapter_banks import read_banks
-from elm.checkpoint.adapter_batchable import open_batchable
-from elm.checkpoint.adapter_config import read_adapter_config
-from elm.checkpoint.adapter_folder import with_adapted_tower
 from elm.config import RunConfig
 from elm.console import warn
 from elm.data.tokenizer import template_of
 from elm.errors import ConfigError, ElmError
+from elm.formats.peft.banks import open_batchable, read_banks
+from elm.formats.peft.folder import read_adapter_config, with_adapted_tower
 from elm.hub import Repository
 from elm.models.base import Model
-from elm.models.lora import adapted_parts
-from elm.models.lora_banks import AnyModel, with_banks
+from elm.models.lora import AnyModel, adapted_parts, with_banks
 
 _KEY = "inference.adapters"
 

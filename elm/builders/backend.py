@@ -3,10 +3,10 @@
 import jax
 
 from elm.config import ShardingConfig
-from elm.parallel.compile_cache import enable_compile_cache
+from elm.parallel.compilation import enable_compile_cache
 from elm.parallel.heap import use_one_arena
 from elm.parallel.hosts import join_hosts
-from elm.threads import sizing_xla_threads
+from elm.process import sizing_xla_threads
 
 
 def start_backend(config: ShardingConfig) -> None:

@@ -11,20 +11,20 @@ import numpy as np
 from flax import nnx
 
 from elm.builders.tokenizer import load_chat
-from elm.checkpoint.load import Binding, load_bindings
-from elm.checkpoint.names import renamed_for
-from elm.checkpoint.quantized import CONFIG_KEY
-from elm.checkpoint.source import TensorSource
 from elm.config import RunConfig
 from elm.console import notice, showing_progress
 from elm.data.batches import Batch
 from elm.data.loading import calibration_batches
 from elm.errors import CheckpointError, ConfigError
+from elm.formats.load import Binding, load_bindings
+from elm.formats.names import renamed_for
+from elm.formats.quantized import CONFIG_KEY
+from elm.formats.source import TensorSource
 from elm.layers.inputs import Inputs
 from elm.layers.weights import weight_sharding
+from elm.models.calibration import Layer, Stream, advance, observe, observe_head, stages, start
 from elm.models.causal_lm import CausalLM
 from elm.models.description import Description
-from elm.models.observed import Layer, Stream, advance, observe, observe_head, stages, start
 from elm.models.parameters import Parameter
 from elm.parallel.hosts import to_host
 from elm.parallel.layout import Layout

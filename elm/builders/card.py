@@ -7,15 +7,15 @@ from typing import Any
 
 import yaml
 
-from elm.checkpoint.writer import CARD
 from elm.config import ModelConfig, RunConfig
 from elm.config.runs import run_config_of
 from elm.config.schema.data import SourceConfig
 from elm.data import Datasets
+from elm.formats.hf.writer import CARD
 from elm.hub import Repository
 from elm.models.description import Description
+from elm.provenance import RECORD_FILE, Origin, Source
 from elm.report.metrics import read_metrics
-from elm.results.record import RECORD_FILE, Origin, Source
 
 _MARK = "\nMade with elm from "
 _PIPELINES = {

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from elm.checkpoint.adapter_config import read_adapter_config
 from elm.config import ModelConfig, RunConfig
 from elm.config.runs import run_of
+from elm.formats.peft.folder import read_adapter_config
 from elm.hub import Repository
-from elm.results.record import origin_of
+from elm.provenance import origin_of
 from elm.train.run_directory import RunDirectory
 
 Commits = dict[str, dict[str, Any]]

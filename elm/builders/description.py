@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from elm.builders.new_tokens import with_new_tokens
-from elm.checkpoint.adapted_base import untied_for
-from elm.checkpoint.adapter_folder import (
+from elm.config import ModelConfig
+from elm.errors import ConfigError
+from elm.formats.peft.folder import (
     HEAD_FILE,
     TASK_TYPES,
     adapter_labels,
@@ -12,8 +13,7 @@ from elm.checkpoint.adapter_folder import (
     open_adapter_for,
     with_adapted_tower,
 )
-from elm.config import ModelConfig
-from elm.errors import ConfigError
+from elm.formats.peft.load import untied_for
 from elm.hub import Repository
 from elm.models.description import Description, describe
 from elm.models.detection import HEAD_MODULES, LABELLED_TASKS, numbered_labels

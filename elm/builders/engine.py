@@ -13,9 +13,9 @@ from elm.console import warn
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity
 from elm.infer.engine import Engine
-from elm.infer.intake import Intake
-from elm.infer.params import Defaults
-from elm.infer.token_rules import TokenRules
+from elm.infer.requests.preprocessor import Intake
+from elm.infer.sampling.constraints import TokenRules
+from elm.infer.sampling.params import Defaults
 from elm.models.base import Model
 from elm.parallel.hosts import is_same_on_all_hosts
 

@@ -1,6 +1,6 @@
 """Which settings of `eval` apply to a model that is no causal-lm."""
 
-from elm.config.schema.evaluation import EvalConfig
+from elm.config.schema.run import EvalConfig
 from elm.errors import ConfigError
 
 HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")

@@ -11,22 +11,21 @@ from elm.builders.origin import origin_for
 from elm.builders.repacking import on_original_base, rounds_back
 from elm.builders.saving import new_stop_ids, tokenizer_to_save, trained_chat, trained_spellings
 from elm.builders.weights import open_checkpoint
-from elm.checkpoint.export import require_plain_towers, write_model
-from elm.checkpoint.names import is_spare
-from elm.checkpoint.read_back import require_near, saved_message
 from elm.config import ModelConfig, QuantizationConfig, RunConfig
 from elm.config.runs import run_config_of
 from elm.console import notice, warn
-from elm.data.portable import PortableTokenizer
+from elm.data.chat.export import PortableTokenizer
 from elm.data.tokenizer import TEMPLATE_FILE, load_stored_tokenizer, template_of
 from elm.errors import ConfigError
+from elm.formats.hf.export import require_near, require_plain_towers, saved_message, write_model
+from elm.formats.names import is_spare
 from elm.hub import Repository
 from elm.models.description import Description
 from elm.models.pooling import Pooling
 from elm.models.quantizer import own_plan_of, without_simulation
+from elm.outputs import file_output, folder_output, write_record
 from elm.parallel.hosts import shared_draft
-from elm.results.output import file_output, folder_output, write_record
-from elm.results.record import bits_of, origin_of
+from elm.provenance import bits_of, origin_of
 
 # For each type: the bits of most of its weights, and the distance between logits that can only be a fault.
 _GGUF_TYPES = {"f16": (16, 0.1), "bf16": (16, 0.1), "q8_0": (8, 0.5), "q6_k": (6, 1), "q4_k_m": (4, 1), "q4_0": (4, 1)}
@@ -68,9 +67,9 @@ def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) ->
 
 def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     """`out` is the file if it ends in .gguf, and else the folder for it."""
-    from elm.checkpoint.gguf.header import Header
-    from elm.checkpoint.gguf.tokenizer import GgufTokenizer
-    from elm.checkpoint.gguf.writer import gguf_drift, write_gguf
+    from elm.formats.gguf.header import Header
+    from elm.formats.gguf.tokenizer import GgufTokenizer
+    from elm.formats.gguf.writer import gguf_drift, write_gguf
 
     is_file, (bits, tolerance) = out.suffix.lower() == ".gguf", _GGUF_TYPES[kind]
     config = _rounded_once(config, bits)
@@ -117,8 +116,8 @@ def _rounded_once(config: RunConfig, bits: int) -> RunConfig:
 
 def export_gguf_lora(config: RunConfig, out: Path) -> Path:
     """The adapter alone. The base's weights are not read."""
-    from elm.checkpoint.gguf.header import Header
-    from elm.checkpoint.gguf.lora import write_lora
+    from elm.formats.gguf.header import Header
+    from elm.formats.gguf.writer import write_lora
 
     if config.model.adapter is None:
         raise ConfigError("is not set, and --format gguf-lora writes it. Name a run's adapter/.", "model.adapter")

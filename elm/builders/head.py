@@ -91,6 +91,6 @@ def _splits(datasets: Datasets) -> list[Batches]:
 
 
 def _mixed_labels_error(datasets: Datasets, kind: str, cause: str) -> DataError:
-    places = (ledger.rereadings.get(kind) for split in _splits(datasets) for ledger in split.ledgers)
+    places = (ledger.first_rows.get(kind) for split in _splits(datasets) for ledger in split.ledgers)
     place = next(filter(None, places), None)
     return DataError(f"{cause}." + (f" At {place}, {kind}." if place else "") + " Give labels of one kind.")

@@ -8,10 +8,9 @@ from elm.builders.model import ModelPlan, resolve_model
 from elm.builders.predictor import PredictorPlan, predicts, resolve_predictor
 from elm.builders.speech import SPEECH, TranscriberPlan, resolve_transcriber
 from elm.builders.weights import open_checkpoint
-from elm.checkpoint.adapter_folder import open_adapter_for
-from elm.checkpoint.adapter_tensors import PREFIX
-from elm.checkpoint.load import require_head
 from elm.config import RunConfig
+from elm.formats.load import require_head
+from elm.formats.peft.folder import PREFIX, open_adapter_for
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.detection import HEAD_MODULES

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from elm.config import ShardingConfig, TrainerConfig
 from elm.console import notice_once
-from elm.layers.periods import find_sections
+from elm.layers.stack import find_sections
 from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory

@@ -6,7 +6,7 @@ from pathlib import Path
 from elm.builders.identity import with_choices
 from elm.config import RunConfig, TrainerConfig
 from elm.config.conventions import Conventions
-from elm.data.revisions import with_commits
+from elm.data.sources.revisions import with_commits
 from elm.errors import ConfigError
 from elm.models.description import Description
 from elm.train.run_directory import RunDirectory

@@ -21,17 +21,17 @@ from elm.builders.origin import require_own_base, trained_dtype
 from elm.builders.result import is_of_old_run
 from elm.builders.saving import save_model
 from elm.builders.weights import open_checkpoint, packed_layers, tensors_to_load
-from elm.checkpoint.adapter_folder import open_adapter, require_trainable
-from elm.checkpoint.adapter_load import declare_adapter, load_adapter
-from elm.checkpoint.carried import announce_towers
-from elm.checkpoint.importers import importer_of
-from elm.checkpoint.load import load_weights
-from elm.checkpoint.names import as_stored
-from elm.checkpoint.quantized import declare_fixed_adapters
-from elm.checkpoint.source import TensorSource, fingerprint
 from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
 from elm.data.batches import Batch
+from elm.formats.hf.carried import announce_towers
+from elm.formats.load import load_weights
+from elm.formats.names import as_stored
+from elm.formats.packed import importer_of
+from elm.formats.peft.folder import open_adapter, require_trainable
+from elm.formats.peft.load import declare_adapter, load_adapter
+from elm.formats.quantized import declare_fixed_adapters
+from elm.formats.source import TensorSource, fingerprint
 from elm.hub import Repository
 from elm.layers.initialize import initialize
 from elm.layers.weights import Buffer, Saved, named_weights
@@ -40,10 +40,16 @@ from elm.models.causal_lm import CausalLM
 from elm.models.config_json import refuse_overruled
 from elm.models.description import Description
 from elm.models.dropout import dropout_rates
-from elm.models.frozen import freeze, frozen_tensors
-from elm.models.lora import attach_lora, attach_token_rows, prepare_lora, set_dropout, untied_for_lora
-from elm.models.lora_values import initialize_adapter
+from elm.models.lora import (
+    attach_lora,
+    attach_token_rows,
+    initialize_adapter,
+    prepare_lora,
+    set_dropout,
+    untied_for_lora,
+)
 from elm.models.quantizer import Quantizer, apply_plan
+from elm.models.targets import freeze, frozen_tensors
 from elm.models.tasks import model_class
 from elm.ops.runtime import DropoutRates, Runtime
 from elm.parallel.layout import Layout

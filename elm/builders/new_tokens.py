@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from elm.checkpoint.adapter_folder import open_adapter_for
-from elm.checkpoint.adapter_tensors import table_rows_in, token_indices
 from elm.config import ModelConfig
-from elm.data.new_tokens import Addition, NewTokens, additions_of, stored_vocab_size
-from elm.data.tokenizer import load_stored_tokenizer
+from elm.data.tokenizer import Addition, NewTokens, additions_of, load_stored_tokenizer, stored_vocab_size
 from elm.errors import ConfigError
+from elm.formats.peft.folder import open_adapter_for, table_rows_in, token_indices
 from elm.hub import Repository
 from elm.models.config_json import with_defaults
 from elm.models.description import Description

@@ -18,7 +18,7 @@ from elm.data import load_datasets
 from elm.errors import CheckpointError, ConfigError
 from elm.evaluate import Metrics, with_row_counts
 from elm.models.description import Description
-from elm.results.record import RUN_FILE
+from elm.provenance import RUN_FILE
 from elm.train.best import objective_metric
 from elm.train.evaluation import Evaluator
 from elm.train.objectives.base import Stage

@@ -3,16 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from elm.checkpoint.adapter_config import read_adapter_config
-from elm.checkpoint.adapter_folder import open_adapter
-from elm.checkpoint.source import TensorSource, fingerprint
 from elm.config import ModelConfig, RunConfig
 from elm.config.runs import config_of, run_config_of, run_of
 from elm.errors import CheckpointError
+from elm.formats.peft.folder import open_adapter, read_adapter_config
+from elm.formats.source import TensorSource, fingerprint
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.quantizer import plan_of
-from elm.results.record import ROUNDING_KEYS, Origin, Source, origin_of, source_of
+from elm.provenance import ROUNDING_KEYS, Origin, Source, origin_of, source_of
 
 
 def origin_for(

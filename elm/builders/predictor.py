@@ -17,7 +17,7 @@ from elm.infer.predictor import Predictor
 from elm.models.description import Description
 from elm.models.pooling import Pooling
 from elm.models.sentence_transformers import is_causal_reranker, score_tokens
-from elm.threads import cpu_count
+from elm.process import cpu_count
 
 PREDICTOR_TASKS = (
     "sequence-classification",

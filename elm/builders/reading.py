@@ -16,7 +16,7 @@ _SPELLED = "data.train.spelled"
 def reading_identity(directory: RunDirectory, train: Batches, steps: int) -> dict[str, Any]:
     """What the run's identity holds of how its data are read. It refuses to train further on another reading."""
     version = version_of(directory)
-    causes = {cause: place for ledger in reversed(train.ledgers) for cause, place in ledger.rereadings.items()}
+    causes = {cause: place for ledger in reversed(train.ledgers) for cause, place in ledger.first_rows.items()}
     causes = {cause: place for cause, place in causes.items() if version < (3 if cause in SINCE_VERSION_3 else 2)}
     if not causes:
         return {VERSION_KEY: max(version, 2), _SPELLED: train.spelled}

@@ -7,15 +7,15 @@ from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_on_layout
 from elm.builders.origin import adapted_bits
 from elm.builders.result import adapter_section, is_of_old_run, lora_run_of
-from elm.checkpoint.export import export_tensors, exportable
-from elm.checkpoint.in_memory import InMemory
-from elm.checkpoint.quantized import CONFIG_KEY, plan_to_json
 from elm.config import RunConfig
 from elm.config.runs import config_of, run_config_of
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
+from elm.formats.hf.export import export_tensors, exportable
+from elm.formats.quantized import CONFIG_KEY, plan_to_json
+from elm.formats.source import InMemory
 from elm.models.quantizer import plan_of, plan_quantization
-from elm.results.record import bits_of, origin_of
+from elm.provenance import bits_of, origin_of
 
 
 def rounds_back(packed_bits: int | None, bits: int) -> bool:

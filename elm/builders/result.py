@@ -11,7 +11,7 @@ from elm.config.runs import SWEEP_FILE, config_of, result_of, run_in, run_of, ru
 from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.hub import Repository
-from elm.results.record import ROUNDING_KEYS, RUN_FILE, origin_of
+from elm.provenance import ROUNDING_KEYS, RUN_FILE, origin_of
 from elm.train.run_directory import RunDirectory
 
 NAMING_KEYS = ("name_or_path", "adapter", "checkpoint", "revision", "from_scratch")

@@ -11,7 +11,7 @@ from elm.builders.model import ModelPlan
 from elm.config import RunConfig, TrainerConfig
 from elm.errors import ConfigError
 from elm.infer.engine import Engine
-from elm.infer.params import SamplingParams
+from elm.infer.sampling.params import SamplingParams
 from elm.layers.weights import named_weights
 from elm.ops.matmul.stored import is_stored
 from elm.train.companions import Answer

@@ -10,8 +10,6 @@ from typing import Any
 from elm.builders.model import ModelPlan
 from elm.builders.saving import save_model
 from elm.builders.vision import with_trained_vision
-from elm.checkpoint.run_store import open_store
-from elm.checkpoint.steps import being_read, require_whole, step_checksums
 from elm.config import LoraConfig, RunConfig
 from elm.config.runs import is_checkpoint, run_config_of
 from elm.console import notice_once
@@ -19,6 +17,8 @@ from elm.errors import CheckpointError, ConfigError
 from elm.models.base import Model
 from elm.models.lora import untied_for_lora
 from elm.models.quantizer import Quantizer, without_simulation
+from elm.runs.steps import being_read, require_whole, step_checksums
+from elm.runs.store import open_store
 from elm.train.learner import restore_weights
 from elm.train.run_directory import RunDirectory
 

@@ -13,7 +13,7 @@ from elm.config import RunConfig
 from elm.data import Batches
 from elm.errors import ConfigError
 from elm.files import write_text
-from elm.infer.params import SamplingParams
+from elm.infer.sampling.params import SamplingParams
 from elm.parallel.hosts import is_primary
 
 SAMPLE_TOKENS = 48

@@ -6,17 +6,17 @@ from elm.builders.migration import as_run_began
 from elm.builders.origin import origin_for
 from elm.builders.reading import spelled_by
 from elm.builders.tokenizer import load_chat, resolve_portable
-from elm.checkpoint.export import export_model
 from elm.config import ModelConfig
 from elm.config.runs import run_config_of
 from elm.console import warn
 from elm.data import Chat
-from elm.data.portable import PortableTokenizer, spelled_in
+from elm.data.chat.export import PortableTokenizer, spelled_in
 from elm.data.tokenizer import TEMPLATE_FILE, VOCABULARY_FILES
+from elm.formats.hf.export import export_model
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.results.output import require_vacant
+from elm.outputs import require_vacant
 from elm.train.run_directory import RunDirectory
 
 

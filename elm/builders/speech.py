@@ -18,8 +18,7 @@ from elm.data.speech import Spectrograms, SpeechTokens, speech_encoder
 from elm.errors import ConfigError, DataError
 from elm.evaluate import Metrics, Results
 from elm.evaluate.error_rates import error_rates
-from elm.infer.speech_intake import SpeechIntake, TranscriptionParams
-from elm.infer.transcriber import Transcriber
+from elm.infer.transcriber import SpeechIntake, Transcriber, TranscriptionParams
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.train.objectives.transcription import SpeechSft

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from elm.checkpoint.writer import write_json
 from elm.config import ModelConfig
 from elm.config.conventions import Conventions
 from elm.data import Chat, load_tokenizer
-from elm.data.image_reader import ImageReader
+from elm.data.chat.export import PortableTokenizer
 from elm.data.labelled_images import NoText
-from elm.data.portable import PortableTokenizer
+from elm.data.media.images import ImageReader
 from elm.errors import ConfigError
+from elm.formats.hf.writer import write_json
 from elm.models.description import Description
 
 

@@ -1,9 +1,9 @@
 """Whether the trainer's settings leave a model weights that can train, and suit any adapter that it has."""
 
 from elm.builders.model import ModelPlan
-from elm.checkpoint.adapter_folder import open_adapter
 from elm.config import LoraConfig, RunConfig
 from elm.errors import ConfigError
+from elm.formats.peft.folder import open_adapter
 from elm.hub import Repository
 from elm.layers.weights import Frozen
 from elm.models.base import Model

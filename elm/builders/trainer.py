@@ -19,23 +19,23 @@ from elm.builders.origin import origin_for
 from elm.builders.result import with_result
 from elm.builders.samples import SamplesPlan
 from elm.builders.weights import open_checkpoint
-from elm.checkpoint.adapter import export_adapter
-from elm.checkpoint.export import export_model
-from elm.checkpoint.quantized import CONFIG_KEY
-from elm.checkpoint.source import fingerprint
 from elm.config import RunConfig, dump_config
 from elm.console import notice
 from elm.data import Chat, Datasets
-from elm.data.portable import PortableTokenizer
+from elm.data.chat.export import PortableTokenizer
 from elm.data.tokenizer import template_of
 from elm.errors import ConfigError
+from elm.formats.hf.export import export_model
+from elm.formats.peft.export import export_adapter
+from elm.formats.quantized import CONFIG_KEY
+from elm.formats.source import fingerprint
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.quantizer import plan_of, without_simulation
 from elm.parallel.hosts import on_primary
+from elm.provenance import Source, source_of
 from elm.report import write_run_report
-from elm.results.record import Source, source_of
 from elm.train.loop import Callback
 from elm.train.objectives.base import Objective
 from elm.train.run_directory import RunDirectory, RunSettings

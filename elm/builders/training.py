@@ -41,8 +41,8 @@ from elm.builders.vision import check_images, with_trained_vision
 from elm.config import RunConfig, TrainerConfig
 from elm.console import notice, warn
 from elm.data import Chat, Datasets, load_datasets
-from elm.data.revisions import hub_commits, with_commits
-from elm.data.store import DEFAULT_WINDOW
+from elm.data.cache import DEFAULT_WINDOW
+from elm.data.sources.revisions import hub_commits, with_commits
 from elm.errors import ConfigError
 from elm.infer.pair_template import require_plain_pairs
 from elm.train.objectives.base import Loss, Objective

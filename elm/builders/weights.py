@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from elm.checkpoint.adapted_base import AdaptedBase, changes_to_base
-from elm.checkpoint.adapter_folder import open_adapter_for
-from elm.checkpoint.easydel import open_easydel
-from elm.checkpoint.grown import Grown
-from elm.checkpoint.importers import importer_of
-from elm.checkpoint.source import SafetensorsSource, TensorSource, open_weights
 from elm.errors import ConfigError
+from elm.formats.easydel import open_easydel
+from elm.formats.grown import Grown
+from elm.formats.packed import importer_of
+from elm.formats.peft.folder import open_adapter_for
+from elm.formats.peft.load import AdaptedBase, changes_to_base
+from elm.formats.source import SafetensorsSource, TensorSource, open_weights
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import Description
@@ -57,7 +57,7 @@ def tensors_to_load(
 def _format_of(description: Description) -> _FileFormat:
     if not description.repository.is_gguf:
         return _FileFormat(lambda folder: open_easydel(folder) or open_weights(folder), _packed_by_config)
-    from elm.checkpoint.gguf.source import GgufSource, StoredBytes, gguf_plan
+    from elm.formats.gguf.source import GgufSource, StoredBytes, gguf_plan
 
     return _FileFormat(StoredBytes, lambda model, _: gguf_plan(model), GgufSource)
 

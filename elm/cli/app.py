@@ -9,7 +9,7 @@ from importlib import import_module
 from types import ModuleType
 
 from elm.cli.commands import COMMANDS
-from elm.config.faults import suggestion
+from elm.config.validation import suggestion
 from elm.console import console, notice
 from elm.errors import ElmError
 from elm.process import own_process

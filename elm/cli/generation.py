@@ -1,9 +1,24 @@
 """What the commands that generate have in common."""
 
+import os
+import signal
+import sys
+import threading
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from elm.config import RunConfig
+import jax
+
+from elm.cli.app import FAILED
+from elm.config import DistributedConfig, RunConfig, ShardingConfig
+from elm.console import console, notice
+from elm.errors import ElmError
+from elm.infer.multihost import Leader, follow
+from elm.parallel.hosts import is_primary
+from elm.parallel.link import Link, connect_hosts
 
 if TYPE_CHECKING:
     from elm.builders.inference import InferencePlan
@@ -41,3 +56,81 @@ def inference_plan(config: RunConfig) -> "InferencePlan":
 
     start_backend(config.sharding)
     return resolve_inference(config)
+
+
+Build = Callable[[], Any]
+
+# How long process 0 has to answer its clients after a host is lost.
+GRACE_SECONDS = 5
+# JAX may end the process, without a word to clients, once half of the timeout has passed in silence.
+_SILENT_SHARE = 0.4
+
+
+def run_on_hosts(
+    config: ShardingConfig, build: Build, work: Callable[[Build], None], stop: threading.Event | None = None
+) -> None:
+    """Only process 0 does the `work`, and calls the function that it is given to build the engine on all hosts.
+
+    `stop` is set when the work should wind down: a follower got a signal, or a host is lost.
+    """
+    if jax.process_count() == 1:
+        return work(build)
+    # JAX takes SIGTERM for a notice of preemption, and would carry on.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    timeout = (config.distributed or DistributedConfig()).timeout_seconds
+    open_link = partial(Link, connect_hosts(timeout), _SILENT_SHARE * timeout)
+    if is_primary():
+        _lead(open_link, build, work, stop or threading.Event())
+    else:
+        _follow(open_link, build, drains=stop is not None)
+
+
+def _lead(open_link: Callable[..., Link], build: Build, work: Callable[[Build], None], stop: threading.Event) -> None:
+    def wind_down(cause: str) -> None:
+        _report(cause)
+        stop.set()
+        deadline = threading.Timer(GRACE_SECONDS, os._exit, [FAILED])
+        deadline.daemon = True
+        deadline.start()
+
+    link, failure = open_link(wind_down, stop.set), ""
+    link.start()
+    try:
+        work(partial(Leader(link).build, build))
+    except BaseException as error:
+        failure = str(error) or type(error).__name__
+        raise
+    finally:
+        if link.is_failing:
+            link.lost.wait()
+            _exit_now()
+        link.end(failure)
+
+
+def _follow(open_link: Callable[..., Link], build: Build, *, drains: bool) -> None:
+    def leave(cause: str) -> None:
+        _report(cause)
+        _exit_now()
+
+    link = open_link(leave)
+    if drains:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: link.ask_to_stop())
+    else:
+        # Launchers pass Ctrl-C to every process, and in a chat it only ends an answer.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    link.start()
+    if failure := follow(link, build):
+        raise ElmError(f"Process 0 failed: {failure}")
+
+
+def _report(cause: str) -> None:
+    console.quiet = False
+    notice(f"{cause}\nThe engine needs all {jax.process_count()} processes, so this one exits.")
+
+
+def _exit_now() -> NoReturn:
+    """An orderly exit would wait for the lost process, in JAX's shutdown."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(FAILED)

@@ -30,8 +30,8 @@ def refuse_flags(arguments: Namespace, names: tuple[str, ...], cause: str) -> No
 
 def transcribe(speech: Any, build: Callable[[], Any], data: DataConfig, arguments: Namespace) -> None:
     """Every sound is decoded once before the weights load."""
-    from elm.data.audio import read_audio
-    from elm.infer.speech_intake import TranscriptionParams
+    from elm.data.media.audio import read_audio
+    from elm.infer.transcriber import TranscriptionParams
 
     refuse_flags(arguments, _TEXT_FLAGS, "is not for a speech model, which reads --audio or --input")
     fields = {name: getattr(arguments, name) for name in ("language", "temperature", "seed", "max_tokens")}
@@ -49,11 +49,10 @@ def _transcribe_file(
 ) -> None:
     from rich.progress import track
 
-    from elm.data.audio import read_audio
+    from elm.data.media.audio import read_audio
     from elm.data.rows import Row, require
-    from elm.infer.answer_file import answer_file, require_new_file
-    from elm.infer.input_file import read_input_file
-    from elm.infer.speech_intake import Sound, TranscriptionParams
+    from elm.infer.batch_files import answer_file, read_input_file, require_new_file
+    from elm.infer.transcriber import Sound, TranscriptionParams
 
     def read(row: Row) -> Sound:
         require(row, ["audio"], "A speech model reads audio")

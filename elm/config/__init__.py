@@ -3,12 +3,9 @@
 from elm.config.dump import dump_config
 from elm.config.load import ConfigSource, load_config
 from elm.config.schema.data import DataConfig, SourceConfig
-from elm.config.schema.evaluation import EvalConfig
 from elm.config.schema.inference import InferenceConfig
-from elm.config.schema.model import LoaderConfig, ModelConfig
-from elm.config.schema.quantization import QuantizationConfig
-from elm.config.schema.run import CompanionConfig, RunConfig
-from elm.config.schema.sharding import DistributedConfig, ShardingConfig
+from elm.config.schema.model import DistributedConfig, LoaderConfig, ModelConfig, QuantizationConfig, ShardingConfig
+from elm.config.schema.run import CompanionConfig, EvalConfig, RunConfig
 from elm.config.schema.trainer import LoraConfig, TrainerConfig
 
 __all__ = [

@@ -8,8 +8,7 @@ import yaml
 from pydantic import BaseModel, SecretStr
 
 from elm.config.document import Key, map_leaves
-from elm.config.interpolation import escape
-from elm.config.secret import reference_to
+from elm.config.interpolation import escape, reference_to
 from elm.config.values import untyped
 from elm.errors import ConfigError
 from elm.files import write_text

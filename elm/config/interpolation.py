@@ -1,13 +1,38 @@
 """OmegaConf's `${...}`, resolved one value at a time so that each fault has a line and growth has a limit."""
 
+import os
 import re
 from typing import Any
 
 from pydantic import SecretStr
 
 from elm.config.document import Document, Key, Plain, map_leaves, merged, walk
-from elm.config.secret import from_environment
 from elm.config.shapes import Shape
+
+API_KEY_VARIABLE = "ELM_API_KEY"
+_REFERENCE = re.compile(r"\$\{\s*oc\.env:\s*(?P<variable>\w+)\s*(?P<default>,[^{}]*)?\}")
+
+
+class EnvironmentSecret(SecretStr):
+    """It is empty if the variable is not set. That is an error only for a command that needs the secret."""
+
+    def __init__(self, variable: str) -> None:
+        super().__init__(os.environ.get(variable, ""))
+        self.variable = variable
+
+
+def from_environment(text: str) -> EnvironmentSecret | None:
+    """The secret of `${oc.env:NAME}`. None for any other text, and where the reference falls back to its default."""
+    found = _REFERENCE.fullmatch(text)
+    if found is None or (found["default"] and found["variable"] not in os.environ):
+        return None
+    return EnvironmentSecret(found["variable"])
+
+
+def reference_to(secret: SecretStr) -> str:
+    """A literal key is saved as a reference too, so that the saved config still demands a key."""
+    return f"${{oc.env:{secret.variable if isinstance(secret, EnvironmentSecret) else API_KEY_VARIABLE}}}"
+
 
 MAX_INTERPOLATIONS = 200
 MAX_CHARACTERS = 100_000

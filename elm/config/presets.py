@@ -7,14 +7,14 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from elm.config.dialect import is_nested_dialect, translate, unwrap
 from elm.config.document import COMMAND_LINE, Document, Key, Origin, nested, parse_key
-from elm.config.faults import suggestion
+from elm.config.easydel import is_nested_dialect, translate, unwrap
 from elm.config.overrides import apply_overrides
-from elm.config.reading import SUFFIXES, read_document
 from elm.config.schema.run import RunConfig
 from elm.config.shapes import Shape
+from elm.config.validation import suggestion
 from elm.config.values import without_empty_headings
+from elm.config.yaml_file import SUFFIXES, read_document
 from elm.errors import ConfigError
 
 if TYPE_CHECKING:

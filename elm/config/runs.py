@@ -7,17 +7,17 @@ from typing import Any
 
 from elm.config.document import COMMAND_LINE, Document, Key, map_leaves
 from elm.config.interpolation import escape
-from elm.config.reading import read_document
 from elm.config.schema.base import PathRole
 from elm.config.schema.model import ModelConfig
 from elm.config.schema.run import RunConfig
 from elm.config.shapes import Shape
 from elm.config.validation import validate
+from elm.config.yaml_file import read_document
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
 from elm.files import expand_home
 from elm.hub import Repository
-from elm.results.record import RUN_FILE, origin_of
+from elm.provenance import RUN_FILE, origin_of
 
 SWEEP_FILE = "sweep.json"
 SWEEP_RECORDS = ".sweep"

@@ -1,7 +1,7 @@
 """Rows into batches: tokenizers, chat templates, readers, the token store and packing."""
 
 from elm.data.batches import Batch, Batches, Summary
-from elm.data.chat import Chat
+from elm.data.chat.template import Chat
 from elm.data.encoders import SFT, Example, RowEncoder
 from elm.data.loading import Datasets, load_datasets, perplexity_windows
 from elm.data.tokenizer import import_transformers, load_tokenizer

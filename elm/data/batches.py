@@ -1,6 +1,7 @@
 """Batches as a pure function of the step, so that the step is all there is to resume."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -9,12 +10,42 @@ from typing import Any
 import numpy as np
 
 from elm.console import counted
-from elm.data.image_reader import ImageReader
-from elm.data.image_rows import image_arrays
 from elm.data.media import Media
+from elm.data.media.image_rows import image_arrays
+from elm.data.media.images import ImageReader
 from elm.data.mixture import Mixture
-from elm.data.packing import pack
 from elm.data.tokens import Tokens
+from elm.files import checksum
+
+
+def pack(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """Indices of examples, and bounds: row `r` holds `indices[bounds[r] : bounds[r + 1]]`.
+
+    Each row starts with the longest example left. It then takes one that fills it exactly, else the longest that
+    leaves room for another, else the longest that fits. Rows come in the order of their first examples.
+    """
+    by_length = np.argsort(lengths, kind="stable")
+    distinct, firsts, counts = (part.tolist() for part in np.unique(lengths[by_length], True, return_counts=True))
+    cursors, left = dict(zip(distinct, firsts, strict=True)), dict(zip(distinct, counts, strict=True))
+    row_of = np.empty(len(lengths), np.int64)
+    rows = 0
+    while distinct:
+        room = capacity
+        while fitting := bisect_right(distinct, room):
+            if room < capacity and distinct[fitting - 1] != room:
+                fitting = bisect_right(distinct, room - distinct[0]) or fitting
+            length = distinct[fitting - 1]
+            row_of[by_length[cursors[length]]] = rows
+            room -= length
+            cursors[length] += 1
+            left[length] -= 1
+            if not left[length]:
+                del distinct[fitting - 1]
+        rows += 1
+    first_of_row = np.unique(row_of, return_index=True)[1][row_of]
+    indices = np.argsort(first_of_row, kind="stable")
+    return indices, np.append(np.flatnonzero(np.diff(first_of_row[indices], prepend=-1)), len(lengths))
+
 
 Batch = dict[str, np.ndarray]
 """Arrays of [rows, length].
@@ -81,6 +112,8 @@ class Batches:
         """What was left out of the rows or changed in them, with counts."""
         self.spelled = sorted({kind for ledger in self.ledgers for kind in ledger.spelled})
         """What was rewritten for the chat template."""
+        self.token_checksum = checksum([store.token_checksum for store in mixture.stores])
+        """Changes with the tokens and with which of them train. Runs record it, so its definition is fixed."""
         self._images = images
         self.has_media = any(ledger.media_digest for ledger in self.ledgers)
         self.width = int(sequences.max())

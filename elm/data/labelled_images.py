@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.chat import Chat
+from elm.data.chat.parts import as_list
+from elm.data.chat.template import Chat
 from elm.data.encoders import Example, RowEncoder
-from elm.data.image_rows import IMAGE_FIELDS
 from elm.data.labels import read_target, review_labels
 from elm.data.media import Media, read_media
-from elm.data.parts import as_list
+from elm.data.media.image_rows import IMAGE_FIELDS
 from elm.data.rows import listing, require
 from elm.data.tokens import Tokens
 from elm.errors import DataError

@@ -12,7 +12,7 @@ import numpy as np
 
 from elm.console import notice, warn
 from elm.data.cells import parsed_cell
-from elm.data.notes import note_rereading
+from elm.data.notes import note_kind
 from elm.errors import DataError
 
 # As JSON, pandas and spreadsheets write a float. Digits alone, such as 007, are a name as they stand.
@@ -60,10 +60,10 @@ def class_numbers(value: Any) -> Any:
 def read_target(label: Any) -> str:
     """A class's name, a number, or a list of classes as JSON. Only all the labels together tell the problem."""
     if isinstance(names := parsed_cell(label), list):
-        note_rereading(LIST)
+        note_kind(LIST)
         return json.dumps([read_label(name, "Each label of a list") for name in names])
     if is_fraction(name := str(label).strip()):
-        note_rereading(FRACTION)
+        note_kind(FRACTION)
         return str(float(name))
     return read_label(label)
 

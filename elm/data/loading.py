@@ -1,26 +1,82 @@
 """From the `data` section to batches."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from elm.config.faults import suggestion
 from elm.config.schema.data import DataConfig, Sources
-from elm.config.schema.quantization import CalibrationConfig
+from elm.config.schema.model import CalibrationConfig
 from elm.config.schema.trainer import TrainerConfig
+from elm.config.validation import suggestion
 from elm.console import counted, notice
 from elm.data.batches import Batch, Batches
-from elm.data.chat import Chat
-from elm.data.encoders import PERPLEXITY, SFT, RowEncoder, with_inputs_trained
-from elm.data.image_rows import with_images
-from elm.data.length import fitted_length
+from elm.data.cache import default_window, load_store, whole_rows
+from elm.data.chat.messages import BOOLEANS
+from elm.data.chat.template import Chat
+from elm.data.encoders import PERPLEXITY, SFT, Example, RowEncoder, with_inputs_trained
+from elm.data.media.image_rows import with_images
 from elm.data.mixture import Mixture, Part, hold_out_end, hold_out_examples, hold_out_rows, mix
+from elm.data.notes import note
+from elm.data.rows import Row
 from elm.data.sources import Rows, Source, key_of, memory_source, open_source, source_configs
-from elm.data.store import default_window, load_store
-from elm.data.verdicts import with_false_labels
-from elm.errors import ConfigError
+from elm.errors import ConfigError, DataError
+
+# The attention kernels work in blocks of this many tokens.
+_MULTIPLE = 128
+
+
+def fitted_length(sources: Iterable[Source], chat: Chat, encoder: RowEncoder, least: int, key: str) -> int:
+    """Plain text loses nothing in windows, so it takes `least` whatever its size. `key` is the setting to name."""
+    limit = chat.max_positions
+    if encoder.truncates and least == limit:
+        return least
+    ledgers = (whole_rows(source, chat, encoder, least) for source in sources)
+    longest, place = max((ledger.longest, ledger.longest_place) for ledger in ledgers)
+    if limit is not None and longest > limit and not encoder.truncates:
+        answer = f", {encoder.reserved:,} of them for its answer" if encoder.reserved else ""
+        raise DataError(
+            f"{place}: This row needs {longest:,} tokens{answer}, and the model has {limit:,} positions. "
+            f"Shorten such rows, or set {key}={limit} to have them cut or dropped."
+        )
+    length = least if longest <= least else longest + -longest % _MULTIPLE
+    return min(length, limit or length)
+
+
+# TRL's and ms-swift's column, and LLaMA-Factory's.
+_COLUMNS = ("label", "kto_tag")
+
+
+def with_false_labels(encoder: RowEncoder, policy: str) -> RowEncoder:
+    """`policy` is `data.on_false_label`."""
+    if policy == "train" or not encoder.imitates:
+        return encoder
+    return replace(encoder, name=f"{encoder.name} {policy} false", encode=partial(_encode, encoder, policy))
+
+
+def _encode(encoder: RowEncoder, policy: str, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    if (column := next((name for name in _COLUMNS if _is_false(row, name)), None)) is None:
+        yield from encoder.encode(row, chat, max_length)
+    elif policy == "skip":
+        for field in list(row):  # They count as read, so that the note below is the only one about this row.
+            row.get(field)
+        note(f"Rows with {column}: false are left out, as data.on_false_label asks.")
+    else:
+        raise DataError(
+            f"This row has {column}: {row[column]}, which marks a bad reply, and sft would teach it. "
+            "Set data.on_false_label=skip to leave such rows out, or use trainer_type kto to learn from them. "
+            "If the column means something else, set data.on_false_label=train."
+        )
+
+
+def _is_false(row: Row, column: str) -> bool:
+    """Plain text has no reply to judge, and a column that `data.columns` maps to a field is no verdict."""
+    is_plain = "text" in row and not row.keys() & {"messages", "conversations", "completion", "output"}
+    if is_plain or column in getattr(row, "renamed", {}).values():
+        return False
+    return BOOLEANS.get(str(dict(row).get(column)).strip().lower()) is False
+
 
 _PERPLEXITY_WINDOW = 512
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elm.data.store import Store
+from elm.data.cache import Store
 from elm.errors import ConfigError
 
 MAX_REPEATED_EXAMPLES = 50_000_000

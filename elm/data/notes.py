@@ -12,26 +12,26 @@ SHARED_PROMPT = "the chosen reply is kept out of the prompt of its pair"
 WHOLE_ANSWER = "an answer that no window held is not trained as unanswerable"
 SPECIAL_CASE = "special tokens keep their case"
 SINCE_VERSION_3 = (FITTED_INPUT, SHARED_PROMPT, WHOLE_ANSWER, SPECIAL_CASE)
-"""The rereadings that concern every run of elm 0.1. The others concern only runs whose records have version 1."""
+"""The kinds that concern every run of elm 0.1. The others concern only runs whose records have version 1."""
 
 
 @dataclass
 class Notes:
     messages: set[str] = field(default_factory=set)
-    rereadings: set[str] = field(default_factory=set)
-    """Why the row gives other tokens or targets than it gave in elm 0.1."""
+    kinds: set[str] = field(default_factory=set)
+    """What kind of row it is, where a later error must name the first row of that kind."""
     spelled: set[str] = field(default_factory=set)
     """What was rewritten for the chat template. An exported template has to do the same."""
 
     def take(self) -> "Notes":
         """What was noted since the last time."""
-        taken = Notes(self.messages, self.rereadings, self.spelled)
-        self.messages, self.rereadings, self.spelled = set(), set(), set()
+        taken = Notes(self.messages, self.kinds, self.spelled)
+        self.messages, self.kinds, self.spelled = set(), set(), set()
         return taken
 
     def update(self, other: "Notes") -> None:
         self.messages |= other.messages
-        self.rereadings |= other.rereadings
+        self.kinds |= other.kinds
         self.spelled |= other.spelled
 
 
@@ -59,9 +59,9 @@ def note(message: str, *, always: bool = False) -> None:
         notice_once(message)
 
 
-def note_rereading(cause: str) -> None:
+def note_kind(cause: str) -> None:
     if notes := _NOTES.get():
-        notes.rereadings.add(cause)
+        notes.kinds.add(cause)
 
 
 def note_spelled(kind: str) -> None:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.chat import Chat
+from elm.data.chat.messages import BOOLEANS, Message
+from elm.data.chat.parts import is_blank, read_text
+from elm.data.chat.replies import shared_length
+from elm.data.chat.template import Chat
 from elm.data.encoders import ALPACA_GAP, TEXT_FIELDS, Example, RowEncoder, encode_plain, encode_text, note_empty_texts
 from elm.data.labels import ClassName
-from elm.data.messages import BOOLEANS, Message
-from elm.data.notes import SHARED_PROMPT, note, note_rereading
-from elm.data.parts import is_blank, read_text
-from elm.data.reply_format import shared_length
+from elm.data.notes import SHARED_PROMPT, note, note_kind
 from elm.data.rows import (
     PROMPT_FIELDS,
     SHAPES,
@@ -47,7 +47,7 @@ def _from_first_difference(*pair: Tokens) -> tuple[Tokens, ...]:
     starts = [int(trained.argmax()) for _, trained in pair]
     if not 0 < max(starts) - split <= _MAX_TOKENS_OF_WORD:
         return pair
-    note_rereading("both sides of a pair are scored from the first token in which they differ")
+    note_kind("both sides of a pair are scored from the first token in which they differ")
     widened = []
     for (ids, trained), start in zip(pair, starts, strict=True):
         places = np.arange(len(ids))
@@ -72,7 +72,7 @@ def _encode_verdicts(row: Row, chat: Chat, max_length: int) -> Iterator[Example]
     label = BOOLEANS.get(str(given).strip().lower())
     if isinstance(given, ClassName):  # Names such as bad and good count by their numbers.
         if label is not None and label != given.number:
-            note_rereading("a ClassLabel column gives its names in place of numbers")
+            note_kind("a ClassLabel column gives its names in place of numbers")
         label = BOOLEANS.get(str(given.number)) if label is None else label
     if label is None:
         raise DataError(f"label must be true or false for kto, and is {row['label']!r:.60}.")
@@ -104,7 +104,7 @@ def _judged(row: Row, chat: Chat, max_length: int, *, scored: bool = False) -> l
     else:
         prompt = read_prompt(row) if has_prompt(row) else []
         if prompt[-len(sides[0]) :] == sides[0]:
-            note_rereading(SHARED_PROMPT)
+            note_kind(SHARED_PROMPT)
             prompt = prompt[: -len(sides[0])]
     if any(map(is_turns, replies)) or (prompt and (chat.has_template or len(prompt) > 1)):
         return [_encode_reply(prompt, side, row, chat, max_length, scored) for side in sides]
@@ -130,7 +130,7 @@ def _all_whole(sides: list[list[Message]]) -> list[list[Message]]:
     ]
     if not questions or all(side[0]["role"] != "assistant" for side in sides):
         return sides
-    note_rereading(SHARED_PROMPT)
+    note_kind(SHARED_PROMPT)
     return [whole[: questions[-1]] + side if side[0]["role"] == "assistant" else side for side in sides]
 
 

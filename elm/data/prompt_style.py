@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from elm.config.schema.data import SourceConfig
-from elm.data.parts import is_blank, read_text
+from elm.data.chat.parts import is_blank, read_text
 from elm.data.rows import SHAPES, TrackedRow, is_turns, listing, parse_turns
 from elm.errors import DataError
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from elm.data.cells import parsed_cell, read_list
-from elm.data.chat import Chat
+from elm.data.chat.parts import as_list, is_blank, read_text
+from elm.data.chat.template import Chat
 from elm.data.encoders import Example, RowEncoder
-from elm.data.notes import WHOLE_ANSWER, note, note_rereading
-from elm.data.parts import as_list, is_blank, read_text
+from elm.data.notes import note
 from elm.data.passages import Passage
 from elm.data.rows import Row, require
 from elm.data.tokens import Span, Tokens
@@ -59,7 +59,6 @@ def _encode_question(keep_rows: bool, row: Row, chat: Chat, max_length: int) -> 
     windows = passage.windows(max_length)
     holding = [window for window in windows if answer and answer[0] in window and answer[-1] in window]
     if spans and not holding:
-        note_rereading(WHOLE_ANSWER)
         if answer and len(answer) <= (room := len(windows[0])):
             start = min(max(0, answer[0] - (room - len(answer)) // 2), windows[-1].stop - room)
             windows += (holding := [range(start, start + room)])

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from elm.data.cells import parsed_cell
-from elm.data.chat import Chat
+from elm.data.chat.parts import as_list, is_blank, read_text
+from elm.data.chat.template import Chat
 from elm.data.encoders import Example, RowEncoder, encode_text, is_cut
-from elm.data.notes import SPECIAL_CASE, note_rereading
-from elm.data.parts import as_list, is_blank, read_text
 from elm.data.rows import Row, require
 from elm.errors import DataError
 
@@ -48,8 +47,6 @@ def _in_lower_case(text: str, chat: Chat) -> str:
     """sentence-transformers lowers a text in the tokenizer, which has by then taken out tokens such as `[SEP]`."""
     special = "|".join(map(re.escape, chat.tokenizer.all_special_tokens)) or "(?!)"
     parts = re.split(f"({special})", text)
-    if len(parts) > 1:
-        note_rereading(SPECIAL_CASE)
     return "".join(part if at % 2 else part.lower() for at, part in enumerate(parts))
 
 

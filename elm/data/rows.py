@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from elm.data.messages import (
+from elm.data.chat.messages import (
     MEDIA_FIELDS,
     ROLES,
     TOOL_FIELDS,
@@ -16,8 +16,8 @@ from elm.data.messages import (
     read_turn,
     with_more_tools,
 )
+from elm.data.chat.parts import from_json, is_blank, read_text
 from elm.data.notes import note
-from elm.data.parts import from_json, is_blank, read_text
 from elm.errors import DataError
 
 Row = dict[str, Any]

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from elm.config.faults import suggestion
-from elm.data.audio import decode_audio, read_audio
-from elm.data.chat import Chat
+from elm.config.validation import suggestion
+from elm.data.chat.parts import read_text
+from elm.data.chat.template import Chat
 from elm.data.encoders import Example, RowEncoder
 from elm.data.media import Media
+from elm.data.media.audio import decode_audio, read_audio
 from elm.data.notes import note
-from elm.data.parts import read_text
 from elm.data.rows import Row, require
 from elm.data.tokenizer import import_transformers
 from elm.data.tokens import Tokens, head_of, require_unicode

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from elm.data.cells import read_list
-from elm.data.chat import Chat
+from elm.data.chat.template import Chat
 from elm.data.encoders import Example, RowEncoder
 from elm.data.labels import read_label
 from elm.data.notes import note

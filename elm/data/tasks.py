@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.chat import Chat
+from elm.data.chat.parts import read_text
+from elm.data.chat.template import Chat
 from elm.data.encoders import TEXT_FIELDS, Example, RowEncoder, encode_text, has_ids, is_cut, note_empty_texts
 from elm.data.labels import ClassName, class_numbers, read_target, review_labels
-from elm.data.notes import note_rereading
-from elm.data.parts import read_text
 from elm.data.rows import (
     PROMPT_FIELDS,
     Row,
@@ -56,7 +55,6 @@ def _encode_labelled(scores: bool, row: Row, chat: Chat, max_length: int) -> Ite
 
 def _encode_text_pair(first: str, second: str, chat: Chat, max_length: int) -> tuple[np.ndarray, int, bool]:
     """The ids, where token type 1 starts in them, and whether the longer text was cut."""
-    note_rereading("text_pair is read with text")
     texts = [require_unicode(head_of(chat.tokenizer, text, max_length)) for text in (first, second)]
     encode = partial(chat.tokenizer, *texts, return_token_type_ids=True, verbose=False)
     encoded = encode()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from elm.data.cells import read_list
-from elm.data.chat import Chat
+from elm.data.chat.template import Chat
 from elm.data.notes import note
 from elm.data.rows import SHAPES, Row
 from elm.data.tokens import Tokens

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from elm.results.output import file_output
+from elm.outputs import file_output
 
 if TYPE_CHECKING:
     from elm.data import Batches

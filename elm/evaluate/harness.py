@@ -14,7 +14,7 @@ from lm_eval.api.model import LM
 from lm_eval.tasks import TaskManager
 
 from elm.config import EvalConfig
-from elm.config.faults import suggestion
+from elm.config.validation import suggestion
 from elm.errors import ConfigError, DataError
 from elm.evaluate import Metrics, Results
 from elm.process import environment_variable

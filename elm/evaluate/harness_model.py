@@ -13,7 +13,7 @@ from elm.data import Chat
 from elm.errors import ConfigError
 from elm.evaluate.likelihood import log_likelihoods
 from elm.infer.engine import Engine
-from elm.infer.params import SamplingParams
+from elm.infer.sampling.params import SamplingParams
 from elm.models.causal_lm import CausalLM
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from rich.progress import track
 
 from elm.console import console
-from elm.data.packing import pack
+from elm.data.batches import pack
 from elm.layers.inputs import Inputs
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import log_prob

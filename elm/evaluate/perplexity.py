@@ -13,7 +13,7 @@ from elm.evaluate import Metrics
 from elm.layers.inputs import Inputs
 from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import token_log_probs
-from elm.models.media_batch import with_image_arrays
+from elm.models.vision_language import with_image_arrays
 from elm.parallel.hosts import to_host
 
 

@@ -10,18 +10,16 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from elm.config.schema.data import DataConfig
 from elm.console import console, counted, notice, notice_once, warn
-from elm.data.image_rows import IMAGE_FIELDS, pictures_of
-from elm.data.messages import Message
-from elm.data.parts import read_text
+from elm.data.chat.messages import Message
+from elm.data.chat.parts import read_text
+from elm.data.media.image_rows import IMAGE_FIELDS, pictures_of
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt, tools_of
 from elm.errors import DataError, NumericalError
-from elm.infer.answer_file import answer_file, require_new_file
+from elm.infer.batch_files import InputFile, answer_file, read_input_file, require_new_file
 from elm.infer.engine import Engine
-from elm.infer.input_file import InputFile, read_input_file
-from elm.infer.intake import Intake
-from elm.infer.params import SamplingParams
-from elm.infer.prompts import Prompt
-from elm.infer.sequence import Request
+from elm.infer.requests.preprocessor import Intake, Prompt
+from elm.infer.requests.sequence import Request
+from elm.infer.sampling.params import SamplingParams
 
 # Enough rows to keep the engine full while a long answer holds back those behind it.
 IN_FLIGHT = 1024

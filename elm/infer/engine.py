@@ -13,14 +13,12 @@ import numpy as np
 
 from elm.errors import RequestError
 from elm.infer.capacity import Capacity
-from elm.infer.intake import Intake
-from elm.infer.lockstep import agree_on
-from elm.infer.params import SamplingParams
-from elm.infer.prompts import Prompt
-from elm.infer.results import Completion, FinishReason, Generation
+from elm.infer.multihost import agree_on
+from elm.infer.requests.preprocessor import Intake, Prompt
+from elm.infer.requests.sequence import Chunk, Completion, FinishReason, Generation, Request, Sequence
 from elm.infer.runner import Runner, read_report
+from elm.infer.sampling.params import SamplingParams
 from elm.infer.scheduler import Scheduler
-from elm.infer.sequence import Chunk, Request, Sequence
 from elm.infer.speculation import add_draft_tokens
 from elm.infer.step import LanguageModel
 from elm.ops.finite import not_finite

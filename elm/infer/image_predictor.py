@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from elm.data import Chat
-from elm.data.images import decode_image
 from elm.data.media import Media, read_media
+from elm.data.media.images import decode_image
 from elm.errors import RequestError
 from elm.infer.cancellation import raise_if_cancelled
-from elm.infer.image_threads import on_image_thread
 from elm.infer.inputs import Encoded, InputReader
 from elm.infer.predictor import Classification, Predictor
+from elm.infer.requests.images import on_image_thread
 from elm.models.base import padded_batch
 from elm.models.description import Description
 from elm.models.image_models import image_results, text_vectors

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from elm.data import Chat
-from elm.data.reply_format import shared_length
+from elm.data.chat.replies import shared_length
 from elm.errors import CheckpointError, RequestError
 from elm.models.description import Description
 from elm.models.sentence_transformers import PairSettings

@@ -7,15 +7,14 @@ from typing import Any
 
 from elm.config.schema.data import DataConfig
 from elm.console import counted, notice
-from elm.data.image_rows import IMAGE_FIELDS
+from elm.data.chat.parts import read_text
 from elm.data.labelled_images import image_of
-from elm.data.parts import read_text
+from elm.data.media.image_rows import IMAGE_FIELDS
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_conversation, read_prompt, require
 from elm.errors import DataError
-from elm.infer.answer_file import TABLES, answer_file, require_new_file
 from elm.infer.batch import IN_FLIGHT
+from elm.infer.batch_files import TABLES, InputFile, answer_file, read_input_file, require_new_file
 from elm.infer.image_predictor import ImageInputReader
-from elm.infer.input_file import InputFile, read_input_file
 from elm.infer.inputs import Encoded, InputReader
 from elm.infer.predictor import Predictor
 

@@ -6,20 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from elm.data.tiles import Tile
+from elm.data.media.tiles import Tile
 from elm.errors import ConfigError
-from elm.infer.capacity import Capacity
-from elm.infer.mirror import Leader, mirrored
-from elm.infer.params import MAX_TOP_LOGPROBS, SamplingParams
-from elm.infer.results import Logprob
-from elm.infer.sampler import SlotState, pack_settings
-from elm.infer.sequence import Chunk, Sequence
-from elm.infer.sources import SourceWriter
-from elm.infer.state_layout import StateLayout, allocate
+from elm.infer.capacity import Capacity, StateLayout, allocate
+from elm.infer.encoder_cache import SourceWriter
+from elm.infer.multihost import Leader, mirrored
+from elm.infer.requests.sequence import Chunk, Logprob, Sequence
+from elm.infer.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
+from elm.infer.sampling.sampler import SlotState, pack_settings
 from elm.infer.step import DeviceState, LanguageModel, StepImages, StepInputs, StepShape, score, set_slot, steps
 from elm.layers.state import CROSS, RECURRENT
-from elm.models.lora_banks import banks_of, with_banks
-from elm.models.lora_values import with_settled_dora
+from elm.models.lora import banks_of, with_banks, with_settled_dora
 
 SCORED_AT_ONCE = 64
 _SMALLEST_IMAGE_STEP = 128

@@ -6,9 +6,9 @@ The queue is first come, first served, except that an HTTP call with many sequen
 from collections import Counter, deque
 
 from elm.infer.capacity import Capacity
-from elm.infer.prompt_images import PromptImages
-from elm.infer.sequence import Chunk, Sequence
-from elm.infer.state_manager import StateManager
+from elm.infer.kv_cache import StateManager
+from elm.infer.requests.images import PromptImages
+from elm.infer.requests.sequence import Chunk, Sequence
 
 
 class Scheduler:

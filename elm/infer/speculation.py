@@ -5,9 +5,9 @@ A draft token is accepted only if the sampler draws it there, so the output is t
 
 import numpy as np
 
+from elm.infer.requests.sequence import Chunk, Sequence
 from elm.infer.runner import Runner
 from elm.infer.scheduler import Scheduler
-from elm.infer.sequence import Chunk, Sequence
 
 LONGEST_MATCH, SHORTEST_MATCH = 4, 2
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from elm.infer.sampler import REPORT_WIDTH, Settings, SlotState, report, sample
-from elm.infer.state_layout import Pools
+from elm.infer.capacity import Pools
+from elm.infer.sampling.sampler import REPORT_WIDTH, Settings, SlotState, report, sample
 from elm.layers.inputs import Inputs, States
 from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS, RECURRENT, StateKind

@@ -8,15 +8,12 @@ from typing import Literal
 
 from elm.console import notice_once
 from elm.errors import CheckpointError
-from elm.layers.attention import AttentionSpec
 from elm.layers.block import BlockSpec, Norms
-from elm.layers.cross_attention import CrossAttentionSpec
-from elm.layers.mlp import FeedForwardSpec, MlpSpec
-from elm.layers.moe import MoESpec
+from elm.layers.ffn.mlp import FeedForwardSpec, MlpSpec
+from elm.layers.ffn.moe import MoESpec, RouterSpec
+from elm.layers.mixers.attention import AttentionSpec, CrossAttentionSpec
 from elm.layers.norm import NormSpec
-from elm.layers.relative_bias import RelativeBiasSpec
-from elm.layers.router import RouterSpec
-from elm.layers.spec import EmbeddingSpec, EncoderSpec, HeadSpec, ModelSpec
+from elm.layers.spec import EmbeddingSpec, EncoderSpec, HeadSpec, ModelSpec, RelativeBiasSpec
 from elm.ops.rope import Rope
 
 

@@ -7,21 +7,95 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from elm.layers.chunks import in_chunks
 from elm.layers.cost import Cost
 from elm.layers.dropout import Dropout
+from elm.layers.ffn.mlp import ACTIVATIONS, FeedForwardSpec, check_activation
+from elm.layers.ffn.moe import Load
 from elm.layers.inputs import LayerContext, States
-from elm.layers.linear import Bounds, Linear, scaled
-from elm.layers.mixer import MixerSpec
-from elm.layers.mlp import FeedForwardSpec
+from elm.layers.linear import Bounds, Embedding, Linear, scaled
+from elm.layers.lora import for_chunk
+from elm.layers.mixers import MixerSpec
 from elm.layers.norm import Norm, NormSpec, normed, optional_norm
-from elm.layers.per_layer import PerLayerGate, PerLayerSpec
-from elm.layers.router import Load
 from elm.layers.weights import Buffer, declare
 from elm.ops.rope import Rope
 from elm.ops.runtime import Runtime
+from elm.parallel.layout import Layout
+
+# Per device. Each chunk gathers or unpacks the weights again, which is cheap beside the products of so many tokens.
+CHUNK_TOKENS = 8192
+
+
+def chunk_count(rows: int, length: int, layout: Layout) -> int:
+    tokens = -(-rows // layout.ways("batch")) * length // layout.ways("seq")
+    return 1 if tokens < 2 * CHUNK_TOKENS else min(-(-tokens // CHUNK_TOKENS), length)
+
+
+def in_chunks(
+    feed_forward: Any, runtime: Runtime, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]
+) -> tuple[Float[Array, "batch seq embed"], Load | None]:
+    """The backward pass computes each chunk again."""
+    layout, (rows, length) = runtime.layout, segment_ids.shape
+    if (count := chunk_count(rows, length, layout)) == 1:
+        return feed_forward(x, segment_ids)
+
+    def cut(array: Array) -> Array:
+        # A chunk takes every count-th token, so that no token leaves its device under `sp`.
+        array = jnp.pad(array, [(0, 0), (0, -length % count)] + [(0, 0)] * (array.ndim - 2))
+        return jnp.moveaxis(array.reshape(rows, -1, count, *array.shape[2:]), 2, 0)
+
+    @jax.checkpoint
+    def run(chunk: tuple[Array, Array, Array]) -> tuple[Array, Load | None]:
+        number, x, segment_ids = chunk
+        return for_chunk(feed_forward, number)(layout.constrain(x, "batch", "seq", None), segment_ids)
+
+    outputs, loads = jax.lax.map(run, (jnp.arange(count), cut(x), cut(segment_ids)))
+    output = jnp.moveaxis(outputs, 0, 2).reshape(rows, -1, outputs.shape[-1])[:, :length]
+    return output, None if loads is None else loads.sum(0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerLayerSpec:
+    hidden_size: int
+    size: int
+    activation: str
+    norm: NormSpec
+
+    def __post_init__(self) -> None:
+        check_activation(self.activation)
+
+    def cost(self) -> Cost:
+        """With the layer's share of the projection that makes all the vectors."""
+        return Cost(flops=6 * self.hidden_size * self.size, kept=3 * self.size + self.hidden_size)
+
+
+class PerLayerEmbedding(nnx.Module):
+    def __init__(self, spec: PerLayerSpec, vocab_size: int, layers: int, runtime: Runtime, init_std: float) -> None:
+        self.spec = spec
+        self.table = Embedding(vocab_size, layers * spec.size, runtime, std=init_std)
+        self.projection = Linear(spec.hidden_size, layers * spec.size, (None, "embed"), runtime, std=init_std)
+        self.norm = spec.norm.build(spec.size, runtime)
+
+    def __call__(
+        self, ids: Int[Array, "batch seq"], embeddings: Float[Array, "batch seq embed"]
+    ) -> Float[Array, "batch seq layers size"]:
+        shape = (*ids.shape, -1, self.spec.size)
+        looked_up = self.table(ids).reshape(shape) * self.spec.size**0.5
+        projected = self.projection.in_fp32(embeddings).reshape(shape) * self.spec.hidden_size**-0.5
+        return (looked_up + self.norm(projected)) * 2**-0.5
+
+
+class PerLayerGate(nnx.Module):
+    def __init__(self, spec: PerLayerSpec, runtime: Runtime, init_std: float) -> None:
+        self.spec = spec
+        self.gate = Linear(spec.hidden_size, spec.size, (None, "embed"), runtime, std=init_std)
+        self.projection = Linear(spec.size, spec.hidden_size, ("embed", None), runtime, std=init_std)
+        self.norm = spec.norm.build(spec.hidden_size, runtime)
+
+    def __call__(self, x: Float[Array, "batch seq embed"], own: Float[Array, "batch seq size"]) -> Array:
+        gate = ACTIVATIONS[self.spec.activation](self.gate(x).astype(jnp.float32))
+        return self.norm(self.projection(gate * own))
 
 
 @dataclass(frozen=True)

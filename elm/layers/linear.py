@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from elm.layers.lora import Lora, low_rank_product
-from elm.layers.token_rows import TokenRows
+from elm.layers.lora import Lora, TokenRows, low_rank_product
 from elm.layers.weights import Buffer, Constant, declare
 from elm.ops.lookup import look_up_rows
 from elm.ops.matmul.products import matmul

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, UInt32
 
@@ -15,6 +16,8 @@ from elm.layers.weights import Start, declare
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import dense
 from elm.ops.moe.weights import Factors
+from elm.ops.multi_lora.factors import JoinedFactors
+from elm.ops.multi_lora.products import add_adapters
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
@@ -177,3 +180,59 @@ def with_lora_dropout(block: Module, keys: UInt32[Array, "batch 2"] | None, laye
         return _DropoutLora(node, keys, (layer << 10) + number) if node.dropout else node
 
     return jax.tree.map(wrapped, block, is_leaf=lambda node: isinstance(node, Lora))
+
+
+class LoraBank(nnx.Module):
+    """Its weights are as in `JoinedFactors`, in the type that products round them to anyway."""
+
+    def __init__(self, weight: nnx.Variable, ranks: tuple[int, ...], dtype: Any) -> None:
+        layers, outputs, inputs = weight.get_value().shape
+        output_axis, input_axis = weight.axes
+        self.ranks = ranks
+        self.a = declare((layers, sum(ranks), inputs), dtype, (None, input_axis), "zeros", nnx.LoRAParam)
+        self.b = declare((layers, sum(ranks), outputs), dtype, (None, output_axis), "zeros", nnx.LoRAParam)
+
+    def add(self, x: Float[Array, "batch seq in"], product: Float[Array, "batch seq out"], runtime: Runtime) -> Array:
+        """Without adapter ids, every token uses the base model."""
+        return product
+
+
+@dataclass(frozen=True)
+class _RoutedBank:
+    bank: LoraBank
+    adapter_ids: Int[Array, "batch seq"]
+
+    def add(self, x: Float[Array, "batch seq in"], product: Float[Array, "batch seq out"], runtime: Runtime) -> Array:
+        factors = JoinedFactors(self.bank.a.get_value(), self.bank.b.get_value(), self.bank.ranks)
+        return add_adapters(product, x, self.adapter_ids, factors, runtime)
+
+
+def with_adapter_ids(block: Module, adapter_ids: Int[Array, "batch seq"] | None) -> Module:
+    """The block, with banks that apply each token's adapter."""
+    if adapter_ids is None:
+        return block
+
+    def routed(node: object) -> object:
+        return _RoutedBank(node, adapter_ids) if isinstance(node, LoraBank) else node
+
+    return jax.tree.map(routed, block, is_leaf=lambda node: isinstance(node, LoraBank))
+
+
+class TokenRows(nnx.Module):
+    """`values` take the place of the weight's rows `ids`, which stay as they are for the model without its adapter."""
+
+    def __init__(self, weight: nnx.Variable, ids: tuple[int, ...]) -> None:
+        self.ids = ids
+        shape = len(ids), weight.get_value().shape[-1]
+        self.values = declare(shape, jnp.float32, ("vocab", "embed"), "zeros", nnx.LoRAParam)
+
+    def in_lookup(self, ids: Int[Array, "..."], rows: Float[Array, "... embed"]) -> Float[Array, "... embed"]:
+        order = np.argsort(self.ids)
+        ascending = jnp.asarray(np.sort(self.ids))
+        places = jnp.searchsorted(ascending, ids).clip(max=len(order) - 1)
+        own = self.values.get_value()[jnp.asarray(order)[places]]
+        return jnp.where((ascending[places] == ids)[..., None], own, rows)
+
+    def in_logits(self, x: Float[Array, "... embed"], logits: Float[Array, "... vocab"], runtime: Runtime) -> Array:
+        own = matmul(x, [self.values.get_value()], self.values.axes, runtime)[0]
+        return logits.at[..., np.array(self.ids)].set(own, unique_indices=True)

@@ -10,7 +10,7 @@ from elm.errors import CheckpointError, ConfigError
 from elm.merging import names
 from elm.merging.inputs import Checkpoint
 from elm.merging.methods.base import Refusal, Values
-from elm.merging.parameters import resolve
+from elm.merging.recipe import resolve
 from elm.merging.spans import Span, Spans
 
 

@@ -9,20 +9,19 @@ import numpy as np
 import yaml
 from rich.progress import Progress
 
-from elm.checkpoint.writer import write_weights
 from elm.config.validation import validate
 from elm.config.values import output_path
 from elm.console import console, notice, warn
-from elm.merging.advice import advise
-from elm.merging.chat_template import choose_template
-from elm.merging.companions import config_files, embedder_files, model_card, tokenizer_files
+from elm.formats.hf.writer import write_weights
 from elm.merging.inputs import Checkpoints
+from elm.merging.metadata import choose_template, config_files, embedder_files, model_card, tokenizer_files
 from elm.merging.plan import Step, plan_steps
 from elm.merging.recipe import Recipe, RecipeSource, Tokenizer, compose_recipe
 from elm.merging.spans import Spans
 from elm.merging.stream import Merger, size_of
-from elm.results.output import folder_output, require_vacant, write_record
-from elm.results.record import Origin, source_of
+from elm.merging.warnings import advise
+from elm.outputs import folder_output, require_vacant, write_record
+from elm.provenance import Origin, source_of
 
 if TYPE_CHECKING:
     from elm.merging.vocabulary import Vocabulary

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from elm.config.document import Key, dotted
-from elm.config.faults import suggestion
+from elm.config.validation import suggestion
 from elm.errors import CheckpointError, ConfigError
 from elm.merging import names
 from elm.merging.inputs import Checkpoint, Checkpoints
 from elm.merging.methods import METHODS, Method
-from elm.merging.parameters import Level
-from elm.merging.recipe import Module, Parameters, Recipe, Slice
+from elm.merging.recipe import Level, Module, Parameters, Recipe, Slice
 
 
 @dataclass(frozen=True)

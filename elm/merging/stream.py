@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from elm.checkpoint.finite import checked_cast, require_finite
 from elm.errors import CheckpointError
+from elm.formats.source import checked_cast, require_finite
 from elm.merging.methods.base import Operands
 from elm.merging.plan import Step
 from elm.merging.spans import Spans

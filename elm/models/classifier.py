@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from elm.layers.dropout import Dropout
+from elm.layers.ffn.mlp import ACTIVATIONS
 from elm.layers.inputs import Inputs
 from elm.layers.linear import Linear
-from elm.layers.mlp import ACTIVATIONS
 from elm.layers.norm import normed, optional_norm
 from elm.layers.weights import named_weights
 from elm.models.causal_lm import LogitsOutput

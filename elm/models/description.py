@@ -8,17 +8,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from elm.console import notice_once
-from elm.data.new_tokens import NewTokens
+from elm.data.tokenizer import NewTokens
 from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
-from elm.models.config_json import config_fields, with_defaults, with_overrides
+from elm.models.config_json import (
+    config_fields,
+    name_unread_settings,
+    refuse_general_settings,
+    with_defaults,
+    with_overrides,
+)
 from elm.models.dense import DenseSpec, readable_dense
 from elm.models.detection import detect_task, labels_for
 from elm.models.family import Family, families, refuse_unless, wrappers
 from elm.models.rules import Rule
-from elm.models.settings import name_unread_settings, refuse_general_settings
 from elm.models.vision import MODULE, Vision
 from elm.models.wrapper import TEXT_CONFIG, Wrapper, text_path
 

@@ -7,8 +7,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from elm.layers.ffn.mlp import ACTIVATIONS
 from elm.layers.inputs import Inputs
-from elm.layers.mlp import ACTIVATIONS
 from elm.models.classifier import HeadLayer
 from elm.models.description import Description
 from elm.models.transformer import Transformer

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from elm.errors import DataError
+from elm.layers.encoders import AttentionPool
 from elm.layers.inputs import Inputs, Patches
 from elm.layers.linear import Linear
-from elm.layers.vision import AttentionPool
 from elm.layers.weights import declare, named_weights
 from elm.models.base import Model
 from elm.models.causal_lm import LogitsOutput

@@ -2,23 +2,27 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 
 from elm.config import LoraConfig
 from elm.console import notice_once
 from elm.errors import ConfigError
-from elm.layers.linear import Embedding
-from elm.layers.lora import Lora
-from elm.layers.moe import ExpertMatrices
-from elm.layers.token_rows import TokenRows
-from elm.layers.weights import Buffer, Frozen, Saved, SavedBuffer, retype
-from elm.models.base import Model
+from elm.layers.ffn.moe import ExpertMatrices
+from elm.layers.initialize import initialize
+from elm.layers.linear import Embedding, Linear, Matrix
+from elm.layers.lora import Lora, LoraBank, TokenRows
+from elm.layers.weights import Buffer, Frozen, Saved, SavedBuffer, is_stacked, retype, weight_sharding
+from elm.models.base import AnyModel, Model, shallow_copy
 from elm.models.description import Description
 from elm.models.parameters import Parameter, Part, split_runs
 from elm.models.targets import ALL_LINEAR, enclosing, is_inside, is_vision, names_path, saved_paths, target_paths
-from elm.ops.matmul.stored import is_stored
+from elm.ops.matmul.stored import dense, is_stored
 
 
 def adapted_parts(model: Model) -> list[Part]:
@@ -171,3 +175,67 @@ def set_dropout(model: Model, rate: float) -> None:
                 f"applies only within the blocks, and {part.paths[0]} is a target.", "trainer.lora.dropout"
             )
         part.module.lora.dropout = rate
+
+
+def banks_of(model: Model) -> dict[tuple[str, ...], LoraBank]:
+    """By the paths of the layers that they adapt."""
+    linears = (part for part in model.parts() if isinstance(part.module, Linear))
+    return {part.paths: part.module.bank for part in linears if part.module.bank is not None}
+
+
+def with_banks(model: AnyModel, banks: dict[tuple[str, ...], LoraBank]) -> AnyModel:
+    """A model that shares the weights of `model`, which stays as it is."""
+    if not banks:
+        return model
+    model = shallow_copy(model)
+    for part in model.parts():
+        if part.paths in banks:
+            part.module.bank = nnx.data(banks[part.paths])
+    return model
+
+
+def initialize_adapter(model: Model, seed: int) -> None:
+    """Fill what is still abstract. Magnitudes and rows get the values with which they change nothing."""
+    derived = []
+    for module in (part.module for part in model.parts() if isinstance(part.module, Matrix)):
+        if module.lora is not None and module.lora.magnitude is not None:
+            derived.append((module.lora.magnitude, module, _lengths))
+        if module.token_rows is not None:
+            derived.append((module.token_rows.values, module, _rows))
+    new = [each for each in derived if isinstance(each[0].get_value(), jax.ShapeDtypeStruct)]
+    initialize(model, model.runtime.layout, seed)
+    for variable, module, function in new:
+        _fill(variable, module, function)
+
+
+def with_settled_dora(model: AnyModel) -> AnyModel:
+    """A copy with DoRA's weight norms precomputed. Generation would otherwise compute them for every token."""
+    if not any(part.module.lora.magnitude is not None for part in adapted_parts(model)):
+        return model
+    model = shallow_copy(model)
+    for module in (part.module for part in adapted_parts(model)):
+        if not isinstance(module.lora.magnitude.get_value(), jax.ShapeDtypeStruct):
+            _fill(module.lora.magnitude, module, _gain)
+        module.lora.settled = True
+    return model
+
+
+def _fill(variable: Any, module: Matrix, function: Any) -> None:
+    variable.set_value(jax.device_put(_by_layer(function, module), weight_sharding(variable, module.runtime.layout)))
+
+
+@partial(jax.jit, static_argnums=0)
+def _by_layer(function: Any, module: Matrix) -> jax.Array:
+    return jax.lax.map(function, module) if is_stacked(module.weight) else function(module)
+
+
+def _lengths(module: Any) -> jax.Array:
+    return module.lora.lengths(module)
+
+
+def _gain(module: Any) -> jax.Array:
+    return module.lora.gain(module)
+
+
+def _rows(module: Any) -> jax.Array:
+    return dense(module.stored()[np.array(module.token_rows.ids)]).astype(jnp.float32)

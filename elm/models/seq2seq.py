@@ -4,16 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from elm.errors import DataError
 from elm.layers.block import BlockSpec
 from elm.layers.dropout import Dropout
-from elm.layers.inputs import Context, Inputs, States
+from elm.layers.encoders import AudioEmbedding
+from elm.layers.inputs import Context, Inputs, OneSequence, States
 from elm.layers.linear import Embedding, Linear, scaled
-from elm.layers.relative_bias import RelativeBiasSpec
-from elm.layers.spec import HeadSpec, ModelSpec
+from elm.layers.spec import HeadSpec, ModelSpec, RelativeBiasSpec
 from elm.layers.stack import LayerStack, pool_layers
 from elm.layers.weights import Buffer, declare
 from elm.models.causal_lm import LogitsOutput, VocabularyHead, untied_head
@@ -157,3 +159,39 @@ class Seq2Seq(EncoderDecoder):
 @jax.jit
 def _logits(model: EncoderDecoder, source: Inputs, target: Inputs) -> Array:
     return model.vocabulary_head()(model.decoder_states(source, target))
+
+
+class SpeechToText(EncoderDecoder):
+    def __init__(self, description: Description, runtime: Runtime) -> None:
+        super().__init__(description, runtime)
+        spec = description.spec
+        assert spec.audio is not None
+        self.audio = spec.audio
+        self.audio_embedding = AudioEmbedding(spec.audio, spec.hidden_size, runtime, spec.init_std)
+
+    def __call__(
+        self,
+        input_features: ArrayLike,
+        *,
+        decoder_input_ids: ArrayLike,
+        decoder_attention_mask: ArrayLike | None = None,
+    ) -> LogitsOutput:
+        target = self.as_inputs(decoder_input_ids, decoder_attention_mask)
+        features = jnp.asarray(input_features, jnp.float32)
+        wanted = [len(target.ids), self.audio.mel_bins, self.audio.frames]
+        if list(features.shape) != wanted:
+            raise DataError(f"input_features must have the shape {wanted}, and has {list(features.shape)}.")
+        return LogitsOutput(self.logits(self.as_source(features), target))
+
+    def as_source(self, features: Float[Array, "batch mel frames"]) -> Inputs:
+        """The spectrogram is the `media` of a row in which every position is real."""
+        ones = jnp.ones((len(features), self.audio.positions), jnp.int32)
+        return Inputs(0 * ones, ones.cumsum(1) - 1, ones, media=features, one_sequence=OneSequence())
+
+    def embed_source(self, source: Inputs) -> jax.Array:
+        assert source.media is not None
+        return self.audio_embedding(source.media)
+
+    def probe(self) -> dict[str, Any]:
+        features = np.random.default_rng(0).uniform(-1, 1, (1, self.audio.mel_bins, self.audio.frames))
+        return {"input_features": features, "decoder_input_ids": super().probe()["input_ids"]}

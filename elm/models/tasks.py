@@ -6,9 +6,8 @@ from elm.models.classifier import SequenceClassifier
 from elm.models.description import Description
 from elm.models.embedder import Embedder
 from elm.models.image_models import DualEncoder, ImageClassifier
-from elm.models.seq2seq import Seq2Seq
+from elm.models.seq2seq import Seq2Seq, SpeechToText
 from elm.models.seq2seq_classifier import Seq2SeqClassifier
-from elm.models.speech import SpeechToText
 from elm.models.token_heads import QuestionAnswerer, TokenClassifier
 from elm.models.vision_language import VisionLanguageModel
 

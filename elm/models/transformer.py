@@ -8,11 +8,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from elm.errors import DataError
+from elm.layers.block import PerLayerEmbedding
 from elm.layers.dropout import Dropout
 from elm.layers.inputs import Context, Inputs, States
 from elm.layers.linear import Embedding
 from elm.layers.norm import normed, optional_norm, unit_rms
-from elm.layers.per_layer import PerLayerEmbedding
 from elm.layers.stack import LayerStack
 from elm.models.base import Model
 from elm.models.description import Description

@@ -11,11 +11,11 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from elm.data.tiles import Tile, grid_positions, tiles_by_token, tiles_in
+from elm.data import Batch
+from elm.data.media.tiles import Tile, grid_positions, tiles_by_token, tiles_in
 from elm.errors import DataError
+from elm.layers.encoders import Projector, Tower
 from elm.layers.inputs import Inputs, Patches, States
-from elm.layers.projector import Projector
-from elm.layers.vision import Tower
 from elm.models.causal_lm import CausalLM, LogitsOutput, logits_of
 from elm.models.description import Description
 from elm.models.transformer import Embeddings, Forward
@@ -162,3 +162,13 @@ class VisionLanguageModel(CausalLM):
 @jax.jit
 def _features(encoder: VisionEncoder, patches: Patches) -> Array:
     return encoder.runtime.layout.constrain(encoder(patches), None, None, None)
+
+
+def with_image_arrays(model: Any, batch: Batch, *, trains: bool = False) -> Batch:
+    """A frozen tower runs here, before the step, and once for each image. One that `trains` runs in the step."""
+    if "tiles" not in batch:
+        return batch
+    rest = {name: array for name, array in batch.items() if name != "tiles"}
+    in_step = trains and (model.description.train_vision or not model.description.is_decoder)
+    by_token: np.ndarray = batch["tiles"]
+    return rest | (model.vision.as_patches if in_step else model.vision.as_features)(by_token)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 
 from elm.errors import ConfigError
-from elm.threads import cgroups
+from elm.process import cgroups
 
 # Dense bf16, from the makers' data sheets. The first name that a device's kind contains counts.
 _PEAK_TFLOPS = {

@@ -16,8 +16,8 @@ from jax.experimental import multihost_utils
 from elm.config import DistributedConfig
 from elm.console import console
 from elm.errors import ConfigError
+from elm.outputs import draft_of_folder, folder_output
 from elm.process import owns_process
-from elm.results.output import draft_of_folder, folder_output
 
 T = TypeVar("T")
 

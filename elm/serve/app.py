@@ -13,7 +13,7 @@ from elm.infer.engine import Engine
 from elm.infer.predictor import Predictor
 from elm.infer.transcriber import Transcriber
 from elm.serve.errors import ApiError, error_response
-from elm.serve.guards import require_key
+from elm.serve.limits import UploadLimit, require_key
 from elm.serve.prediction_service import PredictionService
 from elm.serve.routes import (
     chat,
@@ -27,9 +27,8 @@ from elm.serve.routes import (
     tokens,
     transcriptions,
 )
+from elm.serve.routes.transcriptions import TranscriptionService
 from elm.serve.service import Service
-from elm.serve.transcription_service import TranscriptionService
-from elm.serve.uploads import UploadLimit
 
 _GENERATION = {
     "/v1/completions": completions.router,

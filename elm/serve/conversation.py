@@ -9,14 +9,12 @@ from typing import Any, Literal, TypeVar
 from fastapi import Request as HttpRequest
 
 from elm.data import Chat
-from elm.data.parts import read_text
+from elm.data.chat.parts import read_text
 from elm.errors import DataError, RequestError
-from elm.infer.intake import Intake
-from elm.infer.params import SamplingParams
-from elm.infer.prompts import ChatOptions, Ending
-from elm.infer.reply_syntax import REASONING
-from elm.infer.results import Completion
-from elm.infer.sequence import Request
+from elm.infer.requests.preprocessor import ChatOptions, Ending, Intake
+from elm.infer.requests.reply_syntax import REASONING
+from elm.infer.requests.sequence import Completion, Request
+from elm.infer.sampling.params import SamplingParams
 from elm.serve.reply_reader import Part, ReplyReader
 from elm.serve.service import Job, Service
 from elm.serve.tool_calls import Call, calls_schema

@@ -10,10 +10,10 @@ from fastapi import Request
 from starlette.responses import Response
 
 from elm.errors import ElmError
-from elm.infer.results import Completion
+from elm.infer.requests.sequence import Completion
 from elm.serve.conversation import Conversation
 from elm.serve.errors import json_response
-from elm.serve.offload import in_bulk
+from elm.serve.limits import in_bulk
 from elm.serve.protocol import SMALL_PIECE_TOKENS, event_stream
 from elm.serve.reply_reader import Part, Text
 from elm.serve.service import Job

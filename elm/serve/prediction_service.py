@@ -10,10 +10,9 @@ from starlette.types import Receive
 from elm.config import InferenceConfig
 from elm.infer.cancellation import cancelled_by
 from elm.infer.predictor import Predictor
-from elm.serve.admission import Admission, until_disconnect
 from elm.serve.errors import ApiError
-from elm.serve.metrics import SECONDS
-from elm.serve.offload import on_thread
+from elm.serve.limits import Admission, on_thread, until_disconnect
+from elm.serve.service import SECONDS
 
 MAX_INPUTS = 2048
 Step = Callable[[Any], Any]

@@ -11,11 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.responses import Response, StreamingResponse
 
 from elm.errors import ElmError, RequestError
-from elm.infer.grammar import Grammars
-from elm.infer.results import Completion
-from elm.infer.sequence import Request
+from elm.infer.requests.sequence import Completion, Request
+from elm.infer.sampling.grammar import Grammars
 from elm.serve.errors import JSON, describe
-from elm.serve.offload import dumps, in_bulk, with_list
+from elm.serve.limits import dumps, in_bulk, with_list
 from elm.serve.service import Job
 
 Choice = dict[str, Any]

@@ -1,23 +1,81 @@
 """The engine as the routes see it: jobs that are admitted, followed, and dropped when their client leaves."""
 
 import asyncio
+import threading
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.types import Receive
 
 from elm.config import InferenceConfig
+from elm.console import warn
 from elm.errors import RequestError
 from elm.infer.engine import Engine
-from elm.infer.results import Completion
-from elm.infer.sequence import Request
-from elm.serve.admission import Admission, wait_for_disconnect
+from elm.infer.multihost import HostLostError
+from elm.infer.requests.sequence import Completion, Generation, Request
 from elm.serve.errors import SERVER_FAULT, ApiError
-from elm.serve.metrics import Metrics
-from elm.serve.offload import on_thread
-from elm.serve.worker import Worker
+from elm.serve.limits import Admission, on_thread, wait_for_disconnect
+
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        self.registry = registry = CollectorRegistry()
+        for name, meaning, read in (
+            ("sequences_running", "Sequences in the batch.", lambda: len(engine.scheduler.running)),
+            ("sequences_waiting", "Sequences in the queue.", lambda: len(engine.scheduler.waiting)),
+            ("kv_pages", "Pages of the KV pools.", lambda: engine.scheduler.state.num_pages),
+            ("kv_pages_free", "Pages that no sequence holds.", lambda: engine.scheduler.state.num_free_pages),
+            ("preemptions", "Times that a sequence gave up its pages.", lambda: engine.scheduler.preemptions),
+        ):
+            Gauge(f"elm_{name}", meaning, registry=registry).set_function(read)
+        self._finished = Counter("elm_completions", "Answers, by how they ended.", ["reason"], registry=registry)
+        self._prompt = Counter("elm_prompt_tokens", "Tokens of prompts.", registry=registry)
+        self._cached = Counter("elm_cached_tokens", "Prompt tokens from the prefix cache.", registry=registry)
+        self._generated = Counter("elm_generated_tokens", "Tokens of answers.", registry=registry)
+        self.first_token, self.duration = (
+            Histogram(f"elm_{name}_seconds", meaning, buckets=SECONDS, registry=registry)
+            for name, meaning in (("first_token", "Time to a request's first token."), ("request", "Time to its last."))
+        )
+
+    def count(self, result: Generation) -> None:
+        self._prompt.inc(len(result.prompt_token_ids))
+        self._cached.inc(result.cached_tokens)
+        for output in result.outputs:
+            self._finished.labels(output.finish_reason).inc()
+            self._generated.inc(len(output.token_ids))
+
+
+class Worker(threading.Thread):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(name="engine", daemon=True)
+        self._engine = engine
+        self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+
+    def call(self, task: Callable[[], object]) -> None:
+        """Have `task` run between two steps."""
+        self._tasks.put(task)
+
+    def stop(self) -> None:
+        self._tasks.put(None)
+        self.join()
+
+    def run(self) -> None:
+        engine, tasks = self._engine, self._tasks
+        while task := engine.step if engine.busy and tasks.empty() else tasks.get():
+            try:
+                task()
+            except HostLostError:  # Each step now ends its requests with an error, until the server has stopped.
+                pass
+            except Exception:  # The engine has ended the requests of that step, and can go on.
+                warn(traceback.format_exc())
+
 
 T = TypeVar("T")
 MAX_REPLY_TOKENS = 2**22

@@ -4,15 +4,124 @@ import ast
 import json
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing.content_parsers import parse_content
 
-from elm.serve.argument_types import argument_types
-from elm.serve.call_text import value_end, with_escaped_line_breaks
-from elm.serve.closed_schema import closed
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_TOKENS = re.compile(rf"{_STRING}|[\[\]{{}}'\"]", re.DOTALL)
+_OPENING = re.compile(r"\s*[\[{]")
+_ESCAPES = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
+
+
+def value_end(text: str, start: int = 0) -> int | None:
+    """Where the list or object at `start` ends. None if there is none, or it is not closed."""
+    if not _OPENING.match(text, start):
+        return None
+    depth = 0
+    for token in _TOKENS.finditer(text, start):
+        if token[0] in ("'", '"'):  # A string that is not closed.
+            return None
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if depth <= 0:
+            return token.end()
+    return None
+
+
+def with_escaped_line_breaks(text: str) -> str:
+    """Neither JSON nor Python allows them inside a string, but models write them there."""
+    end = value_end(text)
+    return text if end is None else _TOKENS.sub(lambda token: token[0].translate(_ESCAPES), text[:end]) + text[end:]
+
+
+Schema = dict[str, Any]
+_COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
+_ALLOWING = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
+
+
+def closed(parameters: Schema) -> Schema:
+    """An object that declares no property is a free mapping, unless it is the arguments themselves."""
+    schema = deepcopy(parameters)
+    if not schema.keys() & _COMBINING:
+        schema.setdefault("properties", {})
+    parts = list(_subschemas(schema))
+    if any(map(_is_pieced_together, parts)):
+        return schema  # Each piece would forbid the properties of the others.
+    for part in parts:
+        if isinstance(properties := part.get("properties"), dict) and not part.keys() & _ALLOWING:
+            required = part.get("required") if isinstance(part.get("required"), list) else []
+            properties |= {name: {} for name in required or [] if isinstance(name, str) and name not in properties}
+            part["additionalProperties"] = False
+    return schema
+
+
+def _is_pieced_together(schema: Schema) -> bool:
+    pieces = len(schema.keys() & {"properties", "anyOf", "oneOf", "$ref"})
+    return pieces + (len(schema["allOf"]) if isinstance(schema.get("allOf"), list) else 0) > 1
+
+
+def _subschemas(schema: Any) -> Iterator[Schema]:
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _subschemas(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for key in ("items", "prefixItems", "allOf", "anyOf", "oneOf", "additionalProperties"):
+            yield from _subschemas(schema.get(key))
+        for key in ("properties", "patternProperties", "$defs", "definitions"):
+            if isinstance(named := schema.get(key), dict):
+                yield from _subschemas(list(named.values()))
+
+
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_IMPLYING = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
+
+
+def argument_types(function: Mapping[str, Any]) -> dict[str, list[str]]:
+    """For each argument, the types that its schema names directly, through a reference or by its values."""
+    root = function.get("parameters") or {}
+    return {
+        name: list(dict.fromkeys(kind for part in _parts(schema, root) for kind in _own_types(part)))
+        for holder in _parts(root, root)
+        if isinstance(holder.get("properties"), dict)
+        for name, schema in holder["properties"].items()
+    }
+
+
+def _parts(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
+    """The schema, and all that it refers to or combines, each once."""
+    found, seen = [schema], set()
+    for part in found:
+        if not isinstance(part, dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        yield part
+        if isinstance(part.get("$ref"), str):
+            found.append(_referred(part["$ref"], root))
+        for key in ("allOf", "anyOf", "oneOf"):
+            found += part[key] if isinstance(part.get(key), list) else []
+
+
+def _referred(pointer: str, root: Any) -> Any:
+    """What cannot be found is most likely an object."""
+    target = root if pointer.startswith("#") else None
+    for name in pointer.split("/")[1:]:
+        target = target.get(name.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return {"type": "object"} if target is None else target
+
+
+def _own_types(schema: dict[str, Any]) -> list[str]:
+    declared = schema.get("type")
+    kinds = [kind for kind in (declared if isinstance(declared, list) else [declared]) if isinstance(kind, str)]
+    if not kinds:
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        kinds = [_TYPES.get(type(value), "null") for value in (values if isinstance(values, list) else ())]
+        kinds += [kind for key, kind in _IMPLYING.items() if key in schema]
+    return kinds + (["null"] if schema.get("nullable") else [])
+
 
 # Decoding removes the tag where it is a special token.
 _PYTHON_TAG = "<|python_tag|>"

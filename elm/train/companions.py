@@ -17,7 +17,7 @@ from elm.layers.weights import named_weights, place_abstract, weight_sharding
 from elm.models.base import Model, shallow_copy
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import token_log_probs
-from elm.models.media_batch import with_image_arrays
+from elm.models.vision_language import with_image_arrays
 from elm.parallel.hosts import to_host
 from elm.parallel.layout import Layout
 from elm.train.microbatches import examples_per_microbatch

@@ -5,8 +5,8 @@ import math
 from flax import nnx
 
 from elm.config import TrainerConfig
+from elm.layers.ffn.moe import ExpertMatrices
 from elm.layers.linear import Embedding, Matrix
-from elm.layers.moe import ExpertMatrices
 from elm.layers.weights import Frozen, Saved, SavedBuffer, named_weights
 from elm.models.base import Model
 from elm.models.vision import MODULE

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from elm.checkpoint.restack import RunLayers
-from elm.checkpoint.run_store import RunStore
 from elm.config import TrainerConfig
 from elm.data import Batch
 from elm.layers.stack import stacked_runs
 from elm.models.base import Model
-from elm.parallel.xla_options import training_options
+from elm.parallel.compilation import training_options
+from elm.runs.store import RunLayers, RunStore
 from elm.train.dropout import dropout_keys
 from elm.train.microbatches import to_devices
 from elm.train.objectives.base import DeviceBatch, Objective

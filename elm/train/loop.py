@@ -10,12 +10,12 @@ from threading import Event
 import jax
 import numpy as np
 
-from elm.checkpoint.run_store import RunStore
 from elm.console import notice
 from elm.errors import TrainingError
 from elm.parallel.hardware import device_memory
 from elm.parallel.heap import keeping_freed_memory
 from elm.parallel.hosts import on_any_host
+from elm.runs.store import RunStore
 from elm.train.best import BestTracker
 from elm.train.evaluation import Evaluation
 from elm.train.feed import Feed

@@ -4,8 +4,7 @@ import math
 from typing import NamedTuple
 
 from elm.config import TrainerConfig
-from elm.layers.block import BlockSpec
-from elm.layers.chunks import chunk_count
+from elm.layers.block import BlockSpec, chunk_count
 from elm.layers.stack import stacked_runs
 from elm.models.base import Model
 from elm.models.footprint import shards, weight_bytes

@@ -6,7 +6,7 @@ import numpy as np
 from elm.config import TrainerConfig
 from elm.data import Batch
 from elm.models.base import Model
-from elm.models.media_batch import with_image_arrays
+from elm.models.vision_language import with_image_arrays
 from elm.parallel.layout import Layout
 
 # A CPU is at full speed with this many tokens. More at once only costs memory, or recomputation to save it.

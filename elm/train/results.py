@@ -4,9 +4,9 @@ from pathlib import Path
 
 from elm.console import notice
 from elm.errors import CheckpointError
+from elm.files import changed_files, checksums
 from elm.hub import Repository
-from elm.results.checksums import changed_files, checksums
-from elm.results.record import record_of
+from elm.provenance import record_of
 
 FOLDERS = ("model", "adapter")
 _FILES = ("config.yaml", "metrics.jsonl", "samples.json", "report.html")

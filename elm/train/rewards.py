@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from elm.config import TrainerConfig
-from elm.config.schema.objectives import RewardConfig
+from elm.config.schema.trainer import RewardConfig
 from elm.console import notice_once
 from elm.data import Chat
 from elm.data.batches import assemble, bucket

@@ -9,8 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.config import TrainerConfig
 from elm.data import Batch
-from elm.data.batches import bucket
-from elm.data.packing import pack
+from elm.data.batches import bucket, pack
 from elm.models.base import Model
 from elm.train.microbatches import has_balance_loss
 

@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elm.checkpoint.steps import saved_steps
 from elm.config import TrainerConfig
 from elm.config.runs import SWEEP_FILE
 from elm.console import notice
 from elm.errors import CheckpointError, ConfigError
-from elm.files import lock_file, write_text
+from elm.files import changed_files, lock_file, write_text
+from elm.outputs import keep_copy
+from elm.provenance import RUN_FILE
 from elm.report.metrics import read_metrics
-from elm.results.checksums import changed_files
-from elm.results.output import keep_copy
-from elm.results.record import RUN_FILE
+from elm.runs.steps import saved_steps
 
 FORMAT_VERSION = 1
 _OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "adapter", "samples.json", "report.html")

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import yaml
 
-from elm.checkpoint.run_store import open_store
-from elm.checkpoint.steps import damaged_file, set_damaged_steps_aside
 from elm.config import TrainerConfig
 from elm.config.runs import result_of
 from elm.console import notice, warn
 from elm.data import Datasets
 from elm.errors import CheckpointError, ConfigError, TrainingError
 from elm.models.base import Model
+from elm.outputs import require_replaceable
 from elm.parallel.hosts import held_by_primary, on_primary, wait_for_all
 from elm.report.metrics import read_metrics
-from elm.results.output import require_replaceable
+from elm.runs.steps import damaged_file, set_damaged_steps_aside
+from elm.runs.store import open_store
 from elm.train.best import BestTracker
 from elm.train.companions import Companions
 from elm.train.evaluation import Evaluation, Evaluator

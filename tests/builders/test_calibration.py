@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 import elm
 from elm.builders.export import export_hf
-from elm.checkpoint.export import export_model
+from elm.formats.hf.export import export_model
 from tests.families import random_model, write_config
 from tests.runs import assert_same_tensors, model_of, run_config
 from tests.tokenizer import write_tokenizer
@@ -38,6 +38,8 @@ def errors(folder, *models):
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_oss", "deepseek_v3", "qwen3_5_text", "gemma4_text"])
+@pytest.mark.slow
+@pytest.mark.exhaustive_except("llama")
 def test_calibration_brings_the_logits_nearer_to_the_originals(one_device, llama, text, tmp_path, capsys, family):
     folder = llama
     if family != "llama":
@@ -50,6 +52,7 @@ def test_calibration_brings_the_logits_nearer_to_the_originals(one_device, llama
     assert ours < 0.7 * theirs
 
 
+@pytest.mark.slow
 def test_calibration_works_on_a_mesh(llama, text):
     mesh = "sharding.axis_dims=[1,4,1,2,1]"
     calibrated, plain = model_of(llama, *settings(text), mesh), model_of(llama, *settings(text)[:2], mesh)

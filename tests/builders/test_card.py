@@ -7,12 +7,13 @@ import elm
 from elm.builders.card import training_card
 from elm.builders.description import describe_model
 from elm.cli import main
-from elm.results.record import Origin, Source
+from elm.provenance import Origin, Source
 from tests.runs import logged, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
 
+@pytest.mark.slow
 def test_a_card_has_names_settings_and_metrics_and_no_path_or_key(llama, chats, tmp_path):
     data = shutil.copy(chats, tmp_path / "<b>`my chats.jsonl")
     settings = "trainer.lora.rank=2", "data.eval=0.2", "inference.api_key=sesame", "trainer.weight_decay=0.25"

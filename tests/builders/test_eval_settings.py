@@ -1,7 +1,7 @@
 import pytest
 
 from elm.builders.eval_settings import check_own_metrics
-from elm.config.schema.evaluation import EvalConfig
+from elm.config.schema.run import EvalConfig
 from elm.errors import ConfigError
 
 

@@ -31,6 +31,7 @@ def test_rounded_activations_move_the_logits_a_little(one_device, llama):
     assert 1e-4 < np.abs(rounded - exact).max() / np.abs(exact).max() < 0.05
 
 
+@pytest.mark.slow
 def test_training_and_its_teacher_are_exact_unless_asked(one_device, llama, chats, tmp_path):
     teacher = f"teacher_model={{name_or_path: {llama}, quantization: {{dtype: int8}}, loader: {{dtype: bf16}}}}"
     settings = "quantization=int4", "trainer.lora.rank=4", "loader.dtype=auto"

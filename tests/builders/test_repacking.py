@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import elm
-from elm.checkpoint.export import export_model
 from elm.cli import main
 from elm.config import dump_config
+from elm.formats.hf.export import export_model
 from tests.checkpoints import write_llama
 from tests.families import random_model, write_config
 from tests.runs import IDS, model_of, run_config, train

@@ -17,6 +17,7 @@ from tests.runs import assert_same_tensors, model_of, run_config, tensors
 pytestmark = pytest.mark.usefixtures("one_device")
 
 
+@pytest.mark.slow
 def test_qlora_on_tools_exports_the_trained_template_and_names_the_other_merge(llama, tmp_path, capsys):
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]}
     messages = [CALLING[0], call, *CALLING[2:]]
@@ -56,6 +57,6 @@ def test_an_export_whose_tokenizer_reads_back_otherwise_is_not_kept(llama, tmp_p
         tokenizer.chat_template = "!" + tokenizer.chat_template
         return tokenizer
 
-    monkeypatch.setattr("elm.data.portable.read_tokenizer", with_other_template)
+    monkeypatch.setattr("elm.data.chat.export.read_tokenizer", with_other_template)
     assert main(["export", str(llama), "--out", str(tmp_path / "out")]) == 2
     assert "gives a conversation other token ids" in capsys.readouterr().err and not (tmp_path / "out").exists()

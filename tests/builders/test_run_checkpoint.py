@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import elm
-from elm.checkpoint.steps import being_read, saved_steps
 from elm.cli import main
+from elm.runs.steps import being_read, saved_steps
 from tests.checkpoints import write_llama
 from tests.runs import IDS, assert_same_tensors, logged, model_of, run_config, train
 
@@ -18,6 +18,8 @@ EACH_STEP = "trainer={scheduler: constant, save_steps: 1, save_total_limit: null
 @pytest.mark.parametrize(
     "settings", [["trainer.frozen=layers.0"], ["trainer.lora.rank=4", "quantization=nf4", "model.added_tokens=[new]"]]
 )
+@pytest.mark.slow
+@pytest.mark.exhaustive_except("settings0")
 def test_an_earlier_step_is_the_model_of_a_run_that_ended_there(llama, chats, tmp_path, capsys, settings):
     settings = EACH_STEP, "data.eval=0.2", *settings
     step = train(llama, chats, tmp_path / "long", *settings) / "checkpoints/2"
@@ -39,6 +41,7 @@ def test_an_earlier_step_is_the_model_of_a_run_that_ended_there(llama, chats, tm
     )
 
 
+@pytest.mark.slow
 def test_whole_weights_are_quantized_after_they_are_read(llama, chats, tmp_path):
     run = train(llama, chats, tmp_path)
     logits = [model_of(run / name, "quantization=int8")(IDS).logits for name in ("checkpoints/4", "model")]
@@ -72,6 +75,7 @@ def test_what_cannot_be_used_is_named(llama, chats, tmp_path):
         train(step, chats, tmp_path / "new")
 
 
+@pytest.mark.slow
 def test_a_finished_lora_run_that_began_at_a_checkpoint_loads_its_result(llama, chats, tmp_path, no_read_back):
     settings = "trainer.lora.rank=2", "trainer.max_training_steps=1"
     step = train(llama, chats, tmp_path / "first", *settings) / "checkpoints/1"

@@ -14,10 +14,8 @@ import yaml
 import elm
 from elm.cli import main
 from elm.cli.commands.train import Training
-from elm.cli.sweep import Score
-from elm.cli.sweep.job import Record, job_name
-from elm.cli.sweep.ranking import winner
-from elm.cli.sweep.task import fingerprint
+from elm.cli.sweep import Score, winner
+from elm.cli.sweep.job import Record, fingerprint, job_name
 from tests.conftest import ONE_DEVICE
 from tests.runs import assert_same_tensors, logged
 
@@ -52,6 +50,7 @@ def starts():
     return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_grid_is_ranked_and_a_rerun_does_only_what_is_new(tmp_path):
     done = sweep("trainer.learning_rate=0.1,0.25")
     assert done.returncode == 0, done.stderr
@@ -75,6 +74,7 @@ def test_a_grid_is_ranked_and_a_rerun_does_only_what_is_new(tmp_path):
     assert len(starts()) == 4, "a job whose data changed is handed to the trainer again"
 
 
+@pytest.mark.slow
 def test_failed_jobs_do_not_end_the_others():
     done = sweep("trainer.seed=range(0,4)")
     assert done.returncode == 1
@@ -100,6 +100,7 @@ def test_sigterm_lets_the_job_save_and_starts_no_other():
         elm.build_model("sft.yaml")
 
 
+@pytest.mark.slow
 def test_joblib_launcher_with_a_sweep_of_presets():
     done = sweep("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "quantization=glob(n*)", "model.revision=1.10")
     assert done.returncode == 0, done.stderr
@@ -110,6 +111,7 @@ def test_joblib_launcher_with_a_sweep_of_presets():
     ]
 
 
+@pytest.mark.slow
 def test_submitit_launcher_saves_no_secret():
     done = sweep("hydra/launcher=submitit_local", "model.revision=1.10,main", f"inference.api_key={SECRET}")
     assert done.returncode == 0, done.stderr
@@ -120,6 +122,7 @@ def test_submitit_launcher_saves_no_secret():
         assert SECRET not in str(path) and (path.is_dir() or SECRET.encode() not in path.read_bytes())
 
 
+@pytest.mark.slow
 def test_optuna_from_the_file_gets_the_losses_and_a_rerun_repeats_no_trial():
     with Path("sft.yaml").open("a") as file:
         file.write(

@@ -55,5 +55,5 @@ def test_aliases_that_expand_without_bound_are_refused(faults):
 
 
 def test_a_value_counts_once_against_the_limit(load, monkeypatch):
-    monkeypatch.setattr("elm.config.reading.MAX_VALUES", 100)
+    monkeypatch.setattr("elm.config.yaml_file.MAX_VALUES", 100)
     assert len(load(f"eval: {{tasks: [{'a, ' * 80}]}}").eval.tasks) == 80

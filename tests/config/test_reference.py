@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from elm.config.reference import markdown_reference
+from elm.config.schema_docs import markdown_reference
 
 
 def test_the_reference_page_is_current():

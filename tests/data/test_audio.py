@@ -6,7 +6,7 @@ import pytest
 
 from elm.config import SourceConfig
 from elm.data import import_transformers
-from elm.data.audio import decode_audio, read_audio
+from elm.data.media.audio import decode_audio, read_audio
 from elm.data.sources import open_source
 from elm.data.speech import Spectrograms
 from elm.errors import DataError

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from elm.data.images import decode_image
 from elm.data.media import Media, read_media
-from elm.data.tiles import grid_positions, make_tile
+from elm.data.media.images import decode_image
+from elm.data.media.tiles import grid_positions, make_tile
 from elm.errors import DataError
 from tests.pictures import data_url, noise
 

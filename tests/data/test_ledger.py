@@ -25,7 +25,7 @@ def chat_row(*turns, **columns):
 
 
 def causes(batches):
-    return " ".join(cause for ledger in batches.ledgers for cause in ledger.rereadings)
+    return " ".join(cause for ledger in batches.ledgers for cause in ledger.first_rows)
 
 
 @pytest.mark.parametrize(

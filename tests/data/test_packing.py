@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from elm.data.packing import pack
+from elm.data.batches import pack
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
-from elm.data import readers
-from elm.data.readers.text import MAX_ROW_CHARACTERS
+from elm.data.sources import files as readers
+from elm.data.sources.text import MAX_ROW_CHARACTERS
 from elm.errors import DataError
 
 ROWS = [{"prompt": 'a, "b";\u2028c\nd', "completion": "NA"}, {"prompt": "雪 🙂 \\", "completion": "007"}]
@@ -21,7 +21,7 @@ def read(path):
 @pytest.mark.parametrize("text", [LINES, json.dumps(ROWS), json.dumps(ROWS, indent=2)])
 @pytest.mark.parametrize("name", ["a.jsonl", "A.JSON", "a.jsonl.gz"])
 def test_json_saved_on_windows_and_cut_anywhere(tmp_path, monkeypatch, name, text, piece):
-    monkeypatch.setattr("elm.data.readers.json_rows.PIECE", piece)
+    monkeypatch.setattr("elm.data.sources.text.PIECE", piece)
     content = text.replace("\n", "\r\n").encode("utf-8-sig")
     (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
     assert read(tmp_path / name) == ROWS

@@ -7,10 +7,11 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from elm.data import SFT, Chat, sharing
+from elm.data import SFT, Chat
+from elm.data.cache import load_store
+from elm.data.cache import workers as sharing
+from elm.data.cache.workers import Workers
 from elm.data.sources import SourceConfig, memory_source, open_source
-from elm.data.store import load_store
-from elm.data.workers import Workers
 from elm.errors import DataError
 
 ROWS = [{"prompt": f"count {n}", "completion": "one " * (n % 7), f"extra{n % 60}": n} for n in range(90)]
@@ -21,7 +22,7 @@ def pool(tokenizer_folder):
     """Two real workers, which all of these tests share, as each takes seconds to start."""
     from elm.config import ModelConfig
     from elm.data import load_tokenizer
-    from elm.data.encoding import Encoding
+    from elm.data.cache.encoding import Encoding
     from elm.data.prompt_style import PromptStyle
 
     chat = Chat(load_tokenizer(ModelConfig(name_or_path=tokenizer_folder)))
@@ -121,6 +122,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_runs_once_and_ctrl_c_ends_its_workers(tokenizer_folder, tmp_path):
     (tmp_path / "script.py").write_text("import signal; signal.signal(2, signal.default_int_handler)" + SCRIPT)
     command, environment = (

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 import pytest
 
 from elm.data import Chat
+from elm.data.chat.export import PortableTokenizer, spelled_in
 from elm.data.notes import collecting
-from elm.data.portable import PortableTokenizer, spelled_in
 from elm.errors import CheckpointError, DataError
 from tests.data.test_chat import CALL, CALLING, INST, TOOLS, chatml, replies, turns
 
@@ -68,7 +68,7 @@ def test_every_reply_ends_where_the_last_turn_ends_otherwise(tokenizer):
     )
     with collecting() as notes:
         assert replies(chat, turns("a", "b", "c", "d")) == [f"b{END}", "d<|endoftext|>"]
-    assert chat.stop_ids == {0, 2} and notes.rereadings
+    assert chat.stop_ids == {0, 2} and notes.kinds
 
 
 def test_a_reply_that_only_the_next_header_ends_is_trained_on_that_header(tokenizer):

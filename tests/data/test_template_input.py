@@ -2,8 +2,8 @@
 
 import pytest
 
+from elm.data.chat.export import PortableTokenizer
 from elm.data.notes import collecting
-from elm.data.portable import PortableTokenizer
 from tests.data.test_chat import CALLING, HEADER, TOOLS, chatml, replies, turns
 from tests.data.test_spelling import END, THINKING, chat_with
 

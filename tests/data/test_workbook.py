@@ -6,7 +6,7 @@ import openpyxl
 import pytest
 
 from elm.config import SourceConfig
-from elm.data.readers import read_file
+from elm.data.sources.files import read_file
 from elm.errors import DataError
 
 TABLE = [["prompt", "completion"], ["a", "b"], ["c", "d"]]

@@ -53,6 +53,7 @@ def test_the_quantizer(llama):
         ed.EasyDeLQuantizationConfig(dtype="nf5")
 
 
+@pytest.mark.slow
 def test_a_large_model_is_set_up_trained_scored_and_asked(llama, chats, tmp_path):
     large = (
         elm.eLargeModel.from_pretrained(str(llama), eval={"max_length": 64}, data={"eval": str(chats)})

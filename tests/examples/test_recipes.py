@@ -17,6 +17,7 @@ RECIPES = [path for path in sorted(ROOT.glob("recipes/*.yaml")) if "train: data/
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+@pytest.mark.exhaustive_except("dpo", "grpo", "classification", "contrastive", "question_answering")
 def test_a_recipe_trains(recipe, stand_ins, monkeypatch):
     monkeypatch.chdir(stand_ins)
     # The stand-ins' tokenizer spells nearly letter by letter.

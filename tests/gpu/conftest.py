@@ -6,7 +6,7 @@ import pytest
 
 import elm
 from elm.parallel.hardware import assuming
-from elm.plan import compiled
+from elm.plan import preflight as compiled
 from elm.plan.devices import gpus
 from elm.plan.preflight import preflight
 
@@ -19,7 +19,7 @@ def plan(tmp_path, monkeypatch):
 
     def run(checkpoint, count, *overrides, overlap=False):
         if not overlap:
-            monkeypatch.setattr("elm.parallel.xla_options._OVERLAP", {})  # It unrolls loops, and so compiles slowly.
+            monkeypatch.setattr("elm.parallel.compilation._OVERLAP", {})  # It unrolls loops, and so compiles slowly.
         (tmp_path / "config.json").write_text(json.dumps(checkpoint))
         config = elm.load_config(str(tmp_path), "loader.dtype=bf16", *overrides)
         programs.clear()

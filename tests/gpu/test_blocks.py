@@ -16,6 +16,7 @@ def executed_share(facts):
 
 
 @pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.exhaustive_except("experts")
 def test_training_wastes_no_memory_arithmetic_or_exchange(plan, block):
     checkpoint = BLOCKS[block]
     dims = [1, 2, 2, 1, 1] if block in ("experts", "sinks") else [1, 2, 1, 2, 1]
@@ -39,6 +40,7 @@ def test_weights_are_gathered_while_products_run(plan):
 
 
 @pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.exhaustive_except("latent")
 def test_decoding_copies_no_pool_and_multiplies_what_it_needs(plan, block):
     facts = plan(BLOCKS[block], 1, "inference={max_num_seqs: 64, max_num_batched_tokens: 64, max_model_len: 8192}")
     assert facts["memory"]["activations"] < 0.2 * facts["memory"]["kv_pool"]

@@ -22,6 +22,7 @@ T5 = {"model_type": "t5", "num_layers": 1}
     ],
     ids=["dpo", "orpo", "kto", "reward", "grpo", "distillation", "seq2seq"],
 )
+@pytest.mark.exhaustive_except("dpo")
 def test_an_objective_compiles(plan, checkpoint, settings):
     facts = plan(checkpoint, 1, "trainer.max_length=512", *settings)
     assert facts["fits"]

@@ -14,7 +14,7 @@ import elm
 from elm import SamplingParams
 from elm.builders.backend import start_backend
 from elm.cli import main
-from elm.cli.hosts import run_on_hosts
+from elm.cli.generation import run_on_hosts
 from elm.process import own_process
 from tests.hosts import TENSOR_PARALLEL
 from tests.pictures import data_url, noise
@@ -77,7 +77,7 @@ def train_grpo(folder, out, *overrides):
     trainer += ", max_length: 32, total_batch_size: 4, max_training_steps: 4"
     trainer += ", learning_rate: 5e-5, num_iterations: 2, beta: 0, sample_generations: 1"
     config = run_config(folder / "llama", folder / "prompts.jsonl", out, f"trainer={{{trainer}}}", *SMALL, *overrides)
-    with patch("elm.checkpoint.read_back._READ_BACK_SHARE", 0):
+    with patch("elm.formats.hf.export._READ_BACK_SHARE", 0):
         elm.build_trainer(config).train()
 
 

@@ -3,8 +3,8 @@ import json
 import pyarrow.parquet
 import pytest
 
-from elm.data.readers import read_file
-from elm.infer.answer_file import answer_file
+from elm.data.sources.files import read_file
+from elm.infer.batch_files import answer_file
 
 ROWS = [{"id": 1, "text": 'a, "b"\nü', "more": {}}, {"id": "x", "text": "", "probs": [0.5]}]
 CELLS = [ROWS[0] | {"id": "1", "more": "{}", "probs": ""}, ROWS[1] | {"more": "", "probs": "[0.5]"}]

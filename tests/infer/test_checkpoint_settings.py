@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 from starlette.testclient import TestClient
 
 import elm
-from elm.checkpoint.tensors import model_tensors
 from elm.data import Chat
+from elm.formats.tensors import model_tensors
 from elm.hub import Repository
 from elm.infer.pair_template import PairTemplate
 from elm.models.description import describe_config

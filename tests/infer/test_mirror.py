@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from elm.infer.mirror import HostLostError, Leader, follow, mirrored
+from elm.infer.multihost import HostLostError, Leader, follow, mirrored
 from elm.parallel.link import Link
 
 

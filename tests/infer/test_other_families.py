@@ -14,6 +14,7 @@ def engine_of(folder, *overrides, **inference):
 
 
 @pytest.mark.parametrize("ahead", [{"speculation": {"tokens": 2}}, {"decode_steps": 3}])
+@pytest.mark.exhaustive_except("ahead0")
 def test_a_sequence_that_outgrows_its_rope_is_computed_again(tmp_path, one_device, ahead):
     settings = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "page_size": 4, **ahead}
     engine = engine_of(write_config(tmp_path, "phi3"), **settings)
@@ -28,6 +29,7 @@ def test_a_sequence_that_outgrows_its_rope_is_computed_again(tmp_path, one_devic
         np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_generates_what_its_forward_pass_predicts(tmp_path, one_device):
     engine = engine_of(write_config(tmp_path, "t5"), max_num_seqs=2)
     prompts, counts = [PROMPT, PROMPT[:5], PROMPT[3:], PROMPT[:2]], [70, 70, 3, 5]
@@ -43,6 +45,7 @@ def test_an_encoder_decoder_generates_what_its_forward_pass_predicts(tmp_path, o
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3", "gemma4_text"])
+@pytest.mark.slow
 def test_each_kind_of_state_follows_the_forward_pass_and_is_never_copied(tmp_path, one_device, family):
     settings = {"max_num_seqs": 2000, "max_num_batched_tokens": 4, "page_size": 4, "num_pages": 50_000}
     engine = engine_of(write_config(tmp_path, family), **settings)

@@ -4,7 +4,7 @@ from scipy.special import softmax
 from scipy.stats import chisquare
 
 from elm import SamplingParams
-from elm.infer.sampler import SlotState, pack_settings, sample
+from elm.infer.sampling.sampler import SlotState, pack_settings, sample
 
 VOCAB, DRAWS = 600, 4000
 LOGITS = np.random.default_rng(0).normal(0, 2.5, VOCAB).astype(np.float32)

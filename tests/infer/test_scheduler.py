@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from elm import SamplingParams
-from elm.infer.block_hashes import MediaSpan
 from elm.infer.capacity import Capacity
-from elm.infer.results import Completion, Generation
+from elm.infer.requests.images import MediaSpan
+from elm.infer.requests.sequence import Completion, Generation, Request, Sequence
 from elm.infer.scheduler import Scheduler
-from elm.infer.sequence import Request, Sequence
 from elm.infer.speculation import add_draft_tokens
 from elm.layers.state import CROSS, PAGED, RECURRENT, StateKind
 

@@ -1,8 +1,8 @@
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
+from elm.infer.requests.detokenizer import TextStream
 from elm.infer.speculation import ngram_draft
-from elm.infer.text import TextStream
 
 
 def decode(ids):

@@ -5,9 +5,9 @@ import pytest
 
 import elm
 from elm.errors import CheckpointError
-from elm.infer.params import Defaults
-from elm.infer.token_rules import RuleMatcher, TokenRules, name_unapplied
-from elm.infer.transcripts import split_window
+from elm.infer.sampling.constraints import RuleMatcher, TokenRules, name_unapplied
+from elm.infer.sampling.params import Defaults
+from elm.infer.transcriber import split_window
 from tests.speech import write_bart
 
 

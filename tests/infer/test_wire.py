@@ -2,8 +2,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from elm.infer.multihost import Wire
 from elm.infer.step import StepImages
-from elm.infer.wire import Wire
 
 
 def test_arguments_arrive_with_their_types():

@@ -3,14 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from elm.layers.chunks import in_chunks
+from elm.layers.block import in_chunks
+from elm.layers.ffn.mlp import MlpSpec
 from elm.layers.lora import Lora, with_lora_dropout
-from elm.layers.mlp import MlpSpec
 from tests.families import random_model, write_config
 
 IDS = np.random.default_rng(0).integers(3, 320, (2, 26))
 
 
+@pytest.mark.slow
 def test_chunks_give_the_loss_and_gradients_of_the_whole(tmp_path, devices, monkeypatch):
     devices(2)
     model = random_model(write_config(tmp_path, "mixtral"), "sharding.axis_dims=[1,1,1,1,2]")
@@ -20,7 +21,7 @@ def test_chunks_give_the_loss_and_gradients_of_the_whole(tmp_path, devices, monk
         return jnp.sin(output.hidden[:, :23]).mean() + output.balance_loss
 
     whole = jax.jit(jax.value_and_grad(loss))(model)
-    monkeypatch.setattr("elm.layers.chunks.CHUNK_TOKENS", 7)
+    monkeypatch.setattr("elm.layers.block.CHUNK_TOKENS", 7)
     chunked = jax.jit(jax.value_and_grad(lambda model: loss(model))).lower(model)
     assert "tensor<4x2x7x32xf32>" in chunked.as_text()
     for found, expected in zip(*map(jax.tree.leaves, (chunked.compile()(model), whole)), strict=True):
@@ -29,7 +30,7 @@ def test_chunks_give_the_loss_and_gradients_of_the_whole(tmp_path, devices, monk
 
 @pytest.mark.usefixtures("one_device")
 def test_each_chunk_draws_its_own_dropout(tmp_path, monkeypatch):
-    monkeypatch.setattr("elm.layers.chunks.CHUNK_TOKENS", 4)
+    monkeypatch.setattr("elm.layers.block.CHUNK_TOKENS", 4)
     runtime = random_model(write_config(tmp_path, "mixtral")).runtime
     mlp = MlpSpec(hidden_size=32, size=32, activation="relu", form="plain").build(runtime, 0)
     mlp.in_proj.lora = Lora(mlp.in_proj.weight, 32, 1)

@@ -31,6 +31,7 @@ def test_dropout_zeroes_its_share_of_the_inputs_and_keeps_the_mean(llama, monkey
     assert len(np.unique(rows, axis=0)) == 6
 
 
+@pytest.mark.slow
 def test_a_run_with_dropout_differs_and_resumes_exactly(llama, chats, tmp_path):
     settings = "trainer.scheduler=constant", "trainer.lora={rank: 4, dropout: 0.5}"
     whole = train(llama, chats, tmp_path / "whole", *settings)

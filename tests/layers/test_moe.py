@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import elm
-from elm.checkpoint.export import export_model
+from elm.formats.hf.export import export_model
 from tests.families import random_model, write_config
 from tests.runs import model_of
 
@@ -18,6 +18,7 @@ def loss_and_gradients(model):
     return (model.vocabulary_head()(output.hidden)[..., 7] * MASK).mean() + output.balance_loss
 
 
+@pytest.mark.slow
 def test_split_experts_give_the_single_device_loss_and_gradients(tmp_path, devices):
     folder = write_config(tmp_path, "mixtral")
     devices(1)
@@ -31,6 +32,7 @@ def test_split_experts_give_the_single_device_loss_and_gradients(tmp_path, devic
             np.testing.assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
 
 
+@pytest.mark.slow
 def test_quantized_experts_export_and_generate_when_split(tmp_path, devices):
     devices(1)
     model = random_model(write_config(tmp_path, "mixtral"))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from elm.layers.periods import find_sections
+from elm.layers.stack import find_sections
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from tests.tiny_configs import NEWER
 
 
 @pytest.mark.parametrize("family", NEWER)
+@pytest.mark.slow
 def test_a_packed_example_is_as_it_would_be_alone(tmp_path, one_device, family):
     # The same example after two different ones, and after padding.
     ids = np.array([np.r_[first, IDS[0, 10:]] for first in (*IDS[:, :10], IDS[0, :10])])
@@ -33,6 +34,7 @@ def test_a_deep_hybrid_is_no_longer_a_program_than_a_shallow_one(tmp_path, one_d
 
 
 @pytest.mark.parametrize("remat", [False, True])
+@pytest.mark.slow
 def test_a_frozen_bf16_base_is_not_copied(tmp_path, one_device, remat):
     sizes = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 8, "layer_types": None}
     config = elm.load_config(str(write_config(tmp_path, "qwen3_5_text", **sizes)), "loader.dtype=bf16")
@@ -48,6 +50,7 @@ def test_a_frozen_bf16_base_is_not_copied(tmp_path, one_device, remat):
     assert compiled.memory_analysis().temp_size_in_bytes < 0.25 * size_of(model)
 
 
+@pytest.mark.slow
 def test_uneven_stages_after_a_dense_layer_give_the_same_gradients_from_a_share_of_the_weights(tmp_path, devices):
     folder, ids = write_config(tmp_path, "deepseek_v3"), np.tile(IDS, (2, 1))
     step = jax.jit(jax.value_and_grad(lambda model: (model(ids).logits[..., 7] ** 2).mean()))

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import elm
-from elm.checkpoint.source import SafetensorsSource
+from elm.formats.source import SafetensorsSource
 from elm.merging.inputs import Checkpoints
 from tests.adapters import write_adapter
 from tests.checkpoints import write_llama

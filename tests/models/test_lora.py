@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import elm
-from elm.checkpoint.adapter import export_adapter
+from elm.formats.peft.export import export_adapter
 from elm.models.footprint import weight_bytes
 from elm.train.companions import without_adapter
 from elm.train.trainable import trained_axes
@@ -28,7 +28,7 @@ def folder(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapted")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("elm.parallel.mesh.all_devices", lambda: jax.devices()[:1])
-        patch.setattr("elm.checkpoint.read_back._READ_BACK_SHARE", 0)
+        patch.setattr("elm.formats.hf.export._READ_BACK_SHARE", 0)
         plan, trainer = trainable_plan(llama, LORA, *PARTS, *BASE)
         model = plan.build(trainer.lora)
         without_adapter(model).save_pretrained(folder / "base")

@@ -4,8 +4,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import elm
-from elm.checkpoint.export import export_model
-from elm.checkpoint.tensors import model_tensors
+from elm.formats.hf.export import export_model
+from elm.formats.tensors import model_tensors
 from elm.models.quantizer import plan_of
 from tests.checkpoints import write_llama
 from tests.families import random_model, write_config
@@ -25,6 +25,8 @@ def rounded_checkpoint(source, folder, dtype, chosen):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.slow
+@pytest.mark.exhaustive_except("nf4", "int4", "int8")
 def test_every_way_to_quantize_gives_the_rounded_models_logits(one_device, llama, tmp_path, dtype):
     rounded = rounded_checkpoint(llama, tmp_path, dtype, lambda name: "proj" in name or "lm_head" in name)
     expected = [llama_logits(rounded, ids) for ids in IDS]
@@ -70,6 +72,7 @@ def test_an_export_reloads_bit_for_bit(one_device, llama, tmp_path, dtype):
         model_of(tmp_path / "first", "quantization.dtype=int8", "quantization.block_size=32")
 
 
+@pytest.mark.slow
 def test_experts_are_packed_on_a_mesh_and_reload(tmp_path):
     folder = write_config(tmp_path / "original", "mixtral")
     weights = {name: np.ascontiguousarray(value) for name, value in model_tensors(random_model(folder))}
@@ -98,6 +101,7 @@ def test_packed_weights_alone_cannot_train(llama, chats, tmp_path):
         elm.build_trainer(run_config(llama, chats, tmp_path, "quantization=int8"))
 
 
+@pytest.mark.slow
 def test_ternary_aware_training_beats_quantizing_afterwards(one_device, llama, chats, tmp_path):
     def packed_loss(name, *overrides):
         run = train(llama, chats, tmp_path / name, "trainer.max_training_steps=60", *overrides)

@@ -6,9 +6,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import elm
-from elm.checkpoint.export import all_stop_ids, export_model
 from elm.cli import main
 from elm.data import load_tokenizer
+from elm.formats.hf.export import all_stop_ids, export_model
 from elm.hub import Repository
 from elm.models.description import describe
 from tests.checkpoints import write_llama, write_mistral3

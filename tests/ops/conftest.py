@@ -4,7 +4,7 @@ import pytest
 
 from elm.ops.native.library import available, has_integer_products
 from elm.ops.runtime import Runtime
-from elm.parallel.compile_cache import enable_compile_cache
+from elm.parallel.compilation import enable_compile_cache
 from elm.parallel.hardware import cpu_features
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import AXES

@@ -47,6 +47,7 @@ def measure(tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_axis_gives_the_single_device_gradients_and_splits_the_work(measure, sizes):
     (expected, whole), (results, split) = measure(dp=1), measure(**sizes)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), results, expected)
@@ -66,6 +67,7 @@ def test_slices_lie_along_their_own_axes(llama):
 
 
 @pytest.mark.parametrize("kernels", ["native", "none"])
+@pytest.mark.slow
 def test_flash_attentions_memory_is_linear_in_the_length(one_device, llama, monkeypatch, kernels):
     monkeypatch.setenv("ELM_KERNELS", kernels)
     model = model_of(llama, "loader.attention=flash")

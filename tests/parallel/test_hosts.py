@@ -39,6 +39,7 @@ def start_two(tmp_path):
         process.communicate()
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_and_survive_the_loss_of_either(one_device, llama, chats, tmp_path, start_two):
     alone = train(llama, chats, tmp_path / "alone", STEPS)
     config = run_config(llama, chats, out := tmp_path / "together", STEPS)

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from elm.parallel.xla_options import training_options
+from elm.parallel.compilation import training_options
 
 
 def layout_of(platform, count):

@@ -42,6 +42,7 @@ def in_peft(base, adapter, task="causal-lm"):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.exhaustive_except("dora-rslora-table-head", "saved-regex-untied-rows", "experts")
 def test_peft_the_merged_model_and_the_reloaded_adapter_give_the_trained_logits(chats, tmp_path, case):
     family, lora, *more = CASES[case]
     base, run = tmp_path / "base", tmp_path / "run"

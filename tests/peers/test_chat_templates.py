@@ -9,8 +9,8 @@ import pytest
 
 from elm.config.schema.model import ModelConfig
 from elm.data import Chat, load_tokenizer
+from elm.data.chat.export import PortableTokenizer
 from elm.data.notes import collecting
-from elm.data.portable import PortableTokenizer
 from elm.errors import DataError
 from tests.tokenizer import write_tokenizer
 

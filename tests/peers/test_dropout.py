@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 
-from elm.checkpoint.adapter import export_adapter
+from elm.formats.peft.export import export_adapter
 from tests.peers.families import reload, write_checkpoint
 from tests.runs import IDS, trainable_plan, with_moved_adapter
 

@@ -197,6 +197,7 @@ def test_a_published_answerer_matches_and_reads_past_its_positions():
 
 
 @pytest.mark.parametrize("name", ["sentence-transformers/all-mpnet-base-v2", "FacebookAI/xlm-roberta-base"])
+@pytest.mark.exhaustive_except("sentence-transformers/all-mpnet-base-v2")
 def test_a_published_embedder_matches(name):
     texts = [*TEXTS, "Ein kurzer Satz über 東京. " * 12]
     np.testing.assert_allclose(engine_of(name).embed(texts), SentenceTransformer(name).encode(texts), atol=1e-4)

@@ -11,10 +11,10 @@ import torch
 from safetensors.numpy import load_file
 
 import elm
-from elm.checkpoint.adapter import export_adapter
-from elm.checkpoint.export import export_model
-from elm.checkpoint.tensors import model_tensors
 from elm.config import LoraConfig
+from elm.formats.hf.export import export_model
+from elm.formats.peft.export import export_adapter
+from elm.formats.tensors import model_tensors
 from elm.layers.initialize import initialize
 from elm.layers.inputs import Inputs
 from elm.models.lora import adapted_parts, attach_lora
@@ -74,6 +74,22 @@ def test_the_familys_outputs_match(case):
     np.testing.assert_allclose(jax.jit(outputs_of)(case.model), expected, atol=1e-4)
 
 
+@pytest.mark.exhaustive_except(
+    "llama",
+    "gemma2",
+    "gpt2",
+    "qwen3_moe",
+    "gpt_oss",
+    "deepseek_v3",
+    "gemma4_text",
+    "llama4_text",
+    "qwen3_5_text",
+    "kimi_linear",
+    "nemotron_h",
+    "lfm2",
+    "t5",
+    "bert",
+)
 def test_the_familys_gradients_match(case, tmp_path):
     expected = peer_outputs(case.peer, case.task)
     direction = np.random.default_rng(1).normal(size=expected.shape).astype(np.float32)
@@ -106,6 +122,7 @@ def test_the_export_reloads_in_transformers(case, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:.*adapter keys")
+@pytest.mark.exhaustive_except("llama", "qwen3_moe", "gpt2")
 def test_packed_examples_with_an_adapter_give_what_peft_gives_for_each_alone(case, tmp_path):
     only(case, "causal-lm")
     model = jax.tree.map(lambda leaf: leaf, case.model)
@@ -122,6 +139,7 @@ def test_packed_examples_with_an_adapter_give_what_peft_gives_for_each_alone(cas
     np.testing.assert_allclose(logits, expected.detach(), atol=2e-4)
 
 
+@pytest.mark.exhaustive_except("llama", "deepseek_v3", "qwen3_5_text", "t5", "bert")
 def test_bf16_is_as_near_to_fp32_as_transformers_own(case):
     """By the median, since in either a near tie may send a token to other experts."""
     only(case, "causal-lm")
@@ -134,6 +152,7 @@ def test_bf16_is_as_near_to_fp32_as_transformers_own(case):
     assert np.median(np.abs(ours - exact)) <= 2 * np.median(np.abs(theirs - exact))
 
 
+@pytest.mark.exhaustive_except("llama", "gemma3_text", "qwen3_moe", "gpt2", "bart")
 def test_cached_decoding_equals_uncached(case):
     only(case, "causal-lm", "seq2seq")
     inference = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "page_size": 4}

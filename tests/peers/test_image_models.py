@@ -32,6 +32,7 @@ def write(folder, kind, config, processor):
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.exhaustive_except("True")
 def test_vit_trains_from_a_folder_for_each_class(lora, tmp_path):
     config = transformers.ViTConfig(**SHAPE, id2label={0: "cat", 1: "dog"})
     peer, pixels = write(tmp_path / "vit", CLASSIFIER, config, transformers.ViTImageProcessorPil(size=8))

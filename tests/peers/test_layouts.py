@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from elm.checkpoint.export import export_model
+from elm.formats.hf.export import export_model
 from tests.peers.families import reload, write_checkpoint
 from tests.peers.wrappers import add_tensors, edit_config
 from tests.runs import assert_same_tensors, model_of, tensors

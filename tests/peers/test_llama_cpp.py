@@ -20,8 +20,8 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX a
 import elm
 from elm.cli import main
 from elm.data import Chat
+from elm.data.chat.export import PortableTokenizer
 from elm.data.notes import collecting
-from elm.data.portable import PortableTokenizer
 from tests.checkpoints import write_llama
 from tests.data.test_spelling import MISTRAL, chatml
 from tests.gguf_files import exported

@@ -50,6 +50,7 @@ def tasks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.exhaustive_except("True")
 def test_scores_equal_those_of_the_hugging_face_back_end(llama, tasks, capsys, chat):
     # 96 tokens are too few for some prompts and stories, so both sides must cut them alike.
     settings = [f"eval.tasks=[{','.join(TASKS)}]", f"eval.include_path={tasks}", "eval.num_fewshot=2", "eval.limit=20"]

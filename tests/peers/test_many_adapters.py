@@ -94,6 +94,7 @@ def test_eight_adapters_and_the_base_in_one_batch_give_pefts_tokens_and_share_no
         ("deepseek_v3", ["q_a_proj", "q_b_proj", "o_proj"]),
     ],
 )
+@pytest.mark.exhaustive_except("deepseek_v3-targets2")
 def test_other_kinds_of_layers(tmp_path, family, targets):
     engine, expected = engine_and_answers(tmp_path, family, {"own": {"r": 4, "target_modules": targets}})
     assert_answers(engine.generate([PROMPT] * 2, PARAMS, adapter=list(expected)), expected)

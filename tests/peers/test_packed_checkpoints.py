@@ -30,6 +30,7 @@ def case(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("mesh", [[1, 1, 1, 1, 1], [1, 2, 2, 2, 1]])
+@pytest.mark.exhaustive_except("gpt_oss-mesh0", "deepseek_v3-mesh1")
 def test_logits_and_greedy_tokens(case, devices, mesh):
     packed, _, peer = case
     devices(np.prod(mesh))
@@ -40,6 +41,7 @@ def test_logits_and_greedy_tokens(case, devices, mesh):
     assert result.outputs[0].token_ids == expected.tolist()
 
 
+@pytest.mark.exhaustive_except("gpt_oss")
 def test_lora_and_export(case, one_device, chats, tmp_path):
     packed, plain, peer = case
     runs = [train(base, chats, tmp_path / base.name, "trainer.lora.rank=4") for base in (packed, plain)]

@@ -11,7 +11,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import elm
 from elm.builders.export import export_hf
-from elm.checkpoint.tensors import model_tensors
+from elm.formats.tensors import model_tensors
 from elm.models.quantizer import plan_of
 from elm.quant.packed import Packed
 from tests.peers import packers
@@ -64,7 +64,7 @@ def test_it_loads_without_decoding_and_holds_the_librarys_values(one_device, wri
     packed, plain, layers = written(packer, family)
     with monkeypatch.context() as patch:
         patch.delattr(Packed, "dequantize")
-        patch.delattr("elm.checkpoint.load.pack")
+        patch.delattr("elm.formats.load.pack")
         model = model_of(packed)
     assert len(plan_of(model)) >= len(layers) > 10
     held, expected = dict(model_tensors(model)), tensors(plain)

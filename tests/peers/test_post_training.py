@@ -16,7 +16,7 @@ from trl.experimental import cpo, orpo
 
 import elm
 from elm.builders.objective import with_learning_rate, with_objective_settled
-from elm.checkpoint.tensors import model_tensors
+from elm.formats.tensors import model_tensors
 from elm.train.companions import Answer
 from elm.train.objectives.base import Stage
 from elm.train.state import weights_of, with_weights
@@ -351,6 +351,7 @@ def test_an_exported_reward_model_has_trls_loss(llama, tmp_path):
         ("labelled_chats", "classification"),
     ],
 )
+@pytest.mark.exhaustive_except("preferences-dpo", "labelled_chats-kto")
 def test_the_shared_files_train_as_they_are(llama, tmp_path, name, kind):
     if not (path := Path(os.environ.get("ELM_SHARED", "../shared"), f"data/{name}.json")).exists():
         pytest.skip(f"{path} is missing. Set ELM_SHARED.")

@@ -21,6 +21,7 @@ def both(name, task, capfd):
 @pytest.mark.parametrize(
     ("name", "task"), [("openai-community/gpt2", "causal-lm"), ("google/flan-t5-small", "seq2seq")]
 )
+@pytest.mark.exhaustive_except("openai-community/gpt2-causal-lm")
 def test_greedy_answers_match(name, task, one_device, capfd):
     engine, peer, tokenizer = both(name, task, capfd)
     results = engine.generate(TEXTS, elm.SamplingParams(max_tokens=10, temperature=0, logprobs=0))

@@ -10,8 +10,8 @@ import pytest
 import transformers
 
 from elm.data import Chat
-from elm.data.reply_format import shared_length
-from elm.infer.reply_syntax import ReplySyntax
+from elm.data.chat.replies import shared_length
+from elm.infer.requests.reply_syntax import ReplySyntax
 from elm.serve.conversation import Conversation
 from tests.replies import TOOLS, read, splits
 from tests.tokenizer import write_tokenizer

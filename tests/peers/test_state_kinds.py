@@ -50,6 +50,7 @@ def tokens(results):
     return [output.token_ids for result in results for output in result.outputs]
 
 
+@pytest.mark.exhaustive_except("qwen3_5_text", "gemma4_text", "gpt_oss", "deepseek_v3", "nemotron_h", "lfm2", "t5")
 def test_greedy_tokens_after_chunked_prefill_a_cache_hit_and_preemption(case, one_device):
     engine = engine_of(case)
     assert tokens(engine.generate(PROMPTS[0], GREEDY)) == case.answers[:1]
@@ -61,6 +62,7 @@ def test_greedy_tokens_after_chunked_prefill_a_cache_hit_and_preemption(case, on
     assert engine.scheduler.preemptions
 
 
+@pytest.mark.exhaustive_except("qwen3_5_text", "t5")
 def test_greedy_tokens_after_rejected_drafts(case, devices, monkeypatch):
     devices(2)
     engine = engine_of(case, "inference.speculation.tokens=3", "sharding.axis_dims=[1,1,1,2,1]")
@@ -75,6 +77,7 @@ def test_greedy_tokens_after_rejected_drafts(case, devices, monkeypatch):
     assert tokens(engine.generate(PROMPTS, GREEDY)) == case.answers
 
 
+@pytest.mark.exhaustive_except("lfm2")
 def test_a_draft_model_of_the_family_is_always_right_about_itself(case, one_device, monkeypatch):
     engine = engine_of(case, f"inference.speculation={{tokens: 3, draft_model: {case.folder}}}")
     steps, step = [], engine.step

@@ -14,12 +14,12 @@ import transformers
 from safetensors.numpy import load_file
 
 import elm
-from elm.checkpoint.export import export_model
-from elm.checkpoint.layout import Spelling
-from elm.checkpoint.tensors import model_tensors
 from elm.cli import main
+from elm.formats.hf.export import export_model
+from elm.formats.names import Spelling
+from elm.formats.tensors import model_tensors
 from elm.models.family import wrappers
-from elm.models.towers.idefics3 import _buckets
+from elm.models.vision.idefics3 import _buckets
 from elm.plan.preflight import preflight
 from tests.peers.wrappers import AUTO, edit_config, reload, write_wrapper
 from tests.pictures import END_ID, IMAGE_ID, START_ID, noise, write_image_tokenizer
@@ -112,6 +112,7 @@ def test_every_tower_is_tested():
     assert {name.partition("-")[0] for name in PROCESSORS} == {name for name, each in wrappers().items() if each.vision}
 
 
+@pytest.mark.exhaustive_except("smolvlm", "llava", "gemma3", "gemma4", "mistral3", "qwen2_5_vl", "qwen3_vl")
 def test_logits_and_gradients_with_two_images_of_different_sizes(case):
     model, arrays = model_of(case.folder), {name: value.numpy() for name, value in case.inputs.items()}
     assert model.task == "image-text-to-text"
@@ -139,6 +140,7 @@ def test_logits_and_gradients_with_two_images_of_different_sizes(case):
         np.testing.assert_allclose(found[name], gradient, atol=5 * tolerance * largest, err_msg=name)
 
 
+@pytest.mark.exhaustive_except("gemma3", "qwen3_vl")
 def test_the_engine_gives_the_processors_ids_and_the_same_greedy_tokens(case):
     # Steps end inside images wherever the model allows it, and the second request begins inside the first's pages.
     inference = {"max_num_seqs": 2, "page_size": 4, "max_num_batched_tokens": 72 if "whole" in case.name else 6}
@@ -194,6 +196,7 @@ def peer_loss(peer, processor, rows):
 
 
 @pytest.mark.parametrize(("name", "vision"), [("qwen3_vl", True), ("gemma3", False), ("idefics3", "projector")])
+@pytest.mark.exhaustive_except("qwen3_vl-True")
 def test_packed_rows_have_the_same_loss_and_peft_loads_the_adapter(name, vision, tmp_path, no_read_back):
     peer, processor = write_model(tmp_path / "base", name)
     rows, run = write_rows(tmp_path), tmp_path / "run"

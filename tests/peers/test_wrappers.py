@@ -17,12 +17,12 @@ from safetensors.torch import save_file as save_torch
 
 import elm
 from elm.builders.model import resolve_model
-from elm.checkpoint.adapter import export_adapter
-from elm.checkpoint.export import export_model
-from elm.checkpoint.source import SafetensorsSource
-from elm.checkpoint.tensors import model_tensors
 from elm.cli import main
 from elm.config import LoraConfig
+from elm.formats.hf.export import export_model
+from elm.formats.peft.export import export_adapter
+from elm.formats.source import SafetensorsSource
+from elm.formats.tensors import model_tensors
 from elm.layers.initialize import initialize
 from elm.models.family import wrappers
 from elm.models.lora import adapted_parts, attach_lora
@@ -109,6 +109,7 @@ def with_random_adapter(model):
     return model
 
 
+@pytest.mark.exhaustive_except("gemma3", "qwen3_5_moe", "llama4")
 def test_adapters_go_to_peft_and_come_back(case, tmp_path, no_read_back):
     model = with_random_adapter(model_of(case.folder))
     export_adapter(model, tmp_path / "ours")

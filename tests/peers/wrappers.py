@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from elm.checkpoint.tensors import model_tensors
+from elm.formats.tensors import model_tensors
 from tests.tiny_configs import COMMON, DECODERS, HEADLESS, WRAPPED
 from tests.tokenizer import write_tokenizer
 

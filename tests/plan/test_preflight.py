@@ -51,6 +51,7 @@ def test_a_plan_needs_no_weights_and_counts_what_a_run_would_hold(llama, tmp_pat
         ("qwen3_5_text", {"head_dim": 16, "linear_value_head_dim": 16}, 1.05),
     ],
 )
+@pytest.mark.exhaustive_except("phi3-changes0-1.05")
 def test_the_cpu_kernels_count_their_arithmetic(chats, tmp_path, one_device, family, changes, most):
     facts = preflight(run_config(write_config(tmp_path / "model", family, **changes), chats, tmp_path / "run"))
     # The model's count comes from its sizes. The step adds recomputed scores and the padding of experts' tiles.
@@ -64,6 +65,7 @@ def test_a_draft_model_counts_with_its_pool(llama, one_device):
     assert (both["weights"], both["kv_pool"]) == (2 * alone["weights"], 2 * alone["kv_pool"])
 
 
+@pytest.mark.slow
 def test_a_70b_model_is_planned_for_64_cards(large):
     command = [sys.executable, "-m", "elm", "plan", large, "trainer.total_batch_size=64", "sharding=auto"]
     result = subprocess.run(

@@ -37,6 +37,7 @@ def assert_run_ends_as_released(case, folder, expected, tolerance):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow_except("full", "qlora")
 def test_a_stopped_run_resumes_to_the_released_losses_and_logits(name, expected, capsys):
     tolerance = WIDER_TOLERANCES.get(name, TOLERANCE)
     assert_run_ends_as_released(RUNS[name], f"stopped/{name}", expected, tolerance)
@@ -45,6 +46,7 @@ def test_a_stopped_run_resumes_to_the_released_losses_and_logits(name, expected,
 
 
 @pytest.mark.parametrize("name", FRESH_RUNS)
+@pytest.mark.slow_except("classifier")
 def test_a_seed_draws_the_released_weights(name, expected):
     case = (*FRESH_RUNS[name], *([ROUTER_WEIGHT] if "alternating" in FRESH_RUNS[name] else []))
     assert_run_ends_as_released(case, f"fresh/{name}", expected, TOLERANCE)

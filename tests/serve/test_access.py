@@ -7,7 +7,7 @@ from starlette.testclient import TestClient
 import elm
 from elm.cli import main
 from elm.config import dump_config
-from elm.serve.access import OriginGuard, resolve_access
+from elm.serve.server import OriginGuard, resolve_access
 
 PAGE = "http://localhost:3000"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from elm.serve.errors import ApiError
-from elm.serve.guards import require_model
+from elm.serve.limits import require_model
 
 
 def test_a_folder_answers_to_the_end_of_its_path_and_a_hub_id_only_to_itself():

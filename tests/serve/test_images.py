@@ -37,6 +37,7 @@ def shown(url, **more):
     return {"type": "image_url", "image_url": {"url": url, **more}}
 
 
+@pytest.mark.slow
 def test_the_same_text_with_another_image_shares_no_page_after_it(client):
     first, other, again = (ask(client, shown(data_url(noise(16, 8, seed)))).json() for seed in (0, 1, 0))
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, other, again)]

@@ -9,9 +9,9 @@ import pytest
 import elm
 from elm.config import InferenceConfig
 from elm.infer import predictor
-from elm.serve import uploads
-from elm.serve.admission import Admission
+from elm.serve import limits as uploads
 from elm.serve.errors import ApiError
+from elm.serve.limits import Admission
 from elm.serve.prediction_service import PredictionService
 from tests.encoders import write_bert
 

@@ -11,9 +11,9 @@ from starlette.testclient import TestClient
 import elm
 from elm.data import tokens
 from elm.serve.app import create_app
-from elm.serve.closed_schema import closed
-from elm.serve.offload import dumps
+from elm.serve.limits import dumps
 from elm.serve.routes.chat import ChatBody
+from elm.serve.tool_calls import closed
 
 SHORT = {"prompt": [5, 6], "max_tokens": 1}
 
@@ -32,8 +32,8 @@ def http(llama):
 @pytest.mark.parametrize(
     ("stage", "body", "count"),
     [
-        ("elm.infer.prompts.head_of", {"prompt": "text"}, 40),
-        ("elm.infer.grammar.Grammars.matcher", SHORT | {"response_format": {"type": "json_object"}}, 40),
+        ("elm.infer.requests.preprocessor.head_of", {"prompt": "text"}, 40),
+        ("elm.infer.sampling.grammar.Grammars.matcher", SHORT | {"response_format": {"type": "json_object"}}, 40),
         ("elm.serve.protocol.dumps", {"prompt": [5] * 30, "echo": True, "logprobs": 20}, 1),
     ],
 )

@@ -8,8 +8,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 import elm
-from elm.checkpoint.export import export_model
 from elm.cli import main
+from elm.formats.hf.export import export_model
 from elm.serve.app import create_app
 from tests.families import random_model, write_config
 

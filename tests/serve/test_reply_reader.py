@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from elm.infer.reply_syntax import ReplySyntax
+from elm.infer.requests.reply_syntax import ReplySyntax
 from elm.serve.reply_reader import ReplyReader, Text
 from tests.replies import TOOLS, read, splits
 

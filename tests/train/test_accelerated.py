@@ -16,6 +16,7 @@ CARD = Hardware("gpu", 10**10)
 PLAIN = "loader.attention=vanilla", "trainer.total_batch_size=4", "trainer.max_length=64"
 
 
+@pytest.mark.slow
 def test_exchange_in_bf16_with_offload_follows_one_cpu_and_resumes_without_it(llama, chats, tmp_path, devices):
     settings = *PLAIN, "loader.dtype=bf16", "trainer.gradient_checkpointing=true", "trainer.scheduler=constant"
     devices(1)

@@ -10,6 +10,7 @@ from elm.train.objectives.sft import Sft
 from tests.runs import logged, run_config, train
 
 
+@pytest.mark.slow
 def test_it_follows_adam_while_gradients_of_very_different_sizes_shrink():
     random = np.random.default_rng(0)
     sizes = 10 ** random.uniform(-3, 0, (32, 64)) * 10 ** random.uniform(-4, 2, (32, 1))
@@ -38,6 +39,7 @@ def test_its_moments_take_little_more_than_two_bytes(one_device, llama, chats, t
     assert 2 < held / sum(weight.size for weight in state.weights.values()) < 2.2
 
 
+@pytest.mark.slow
 def test_it_shards_and_resumes_on_another_mesh(llama, chats, tmp_path, devices):
     settings = "trainer={optimizer: adamw_8bit, scheduler: constant, total_batch_size: 4, max_training_steps: 6}"
     config = run_config(llama, chats, tmp_path / "moved", settings, "sharding.axis_dims=[1,4,1,2,1]")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import elm
-from elm.checkpoint.steps import saved_steps
 from elm.config import TrainerConfig
+from elm.runs.steps import saved_steps
 from elm.train.best import BestTracker, run_score
 from tests.checkpoints import write_chats
 from tests.runs import assert_same_tensors, logged, run_config, start, train, wait_for_step
@@ -24,6 +24,7 @@ def few(tmp_path_factory):
     return write_chats(tmp_path_factory.mktemp("few") / "few.jsonl", count=2, seed=5)
 
 
+@pytest.mark.slow
 def test_a_run_stops_early_and_exports_its_best_step(llama, few, chats, tmp_path, capsys):
     config = run_config(llama, few, out := tmp_path / "run", OVERFIT, BEST, f"data.eval={chats}")
     trainer = elm.build_trainer(config)
@@ -50,6 +51,7 @@ def test_a_run_stops_early_and_exports_its_best_step(llama, few, chats, tmp_path
     assert "whose checkpoint is damaged or has gone" in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.slow
 def test_such_a_run_with_dropout_ends_the_same_if_it_is_killed(llama, few, chats, tmp_path):
     settings = (
         OVERFIT,

@@ -10,9 +10,9 @@ import jax
 import pytest
 
 import elm
-from elm.checkpoint.steps import saved_steps
 from elm.cli.app import exit_status
-from elm.parallel.compile_cache import CheckedStore
+from elm.parallel.compilation import CheckedStore
+from elm.runs.steps import saved_steps
 from tests.runs import assert_same_tensors, logged, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -70,6 +70,7 @@ PLACES = ["run/checkpoints/4", "run/checkpoints", "cache/tokens", "run/run.json"
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ELM_DAMAGE_SEEDS", 18))))
+@pytest.mark.slow_except("0", "1", "2", "9")
 def test_any_damage_gives_the_unbroken_run_or_names_the_file(llama, chats, runs, run, seed):
     chance = random.Random(seed)
     place = run.parent / PLACES[seed // 3 % len(PLACES)]
@@ -104,7 +105,7 @@ def test_old_checkpoints_stay_if_the_new_one_cannot_be_read_back(llama, chats, r
     def fail(path):
         raise OSError(errno.EIO, "Input/output error", str(path))
 
-    monkeypatch.setattr("elm.checkpoint.steps.checksums", fail)
+    monkeypatch.setattr("elm.runs.steps.checksums", fail)
     with pytest.raises(elm.CheckpointError, match="Input/output error"):
         train(llama, chats, run, *LONGER, "trainer.save_total_limit=1")
     assert saved_steps(run / "checkpoints") == [2, 4]
@@ -117,6 +118,7 @@ def test_a_model_that_has_gone_is_exported_again(llama, chats, runs, run):
     assert logged(run, "step") == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_exporting_again_undoes_no_edit(llama, chats, tmp_path):
     train(llama, chats, tmp_path, "trainer.lora.rank=2")
     shutil.rmtree(tmp_path / "adapter")

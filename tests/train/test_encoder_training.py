@@ -15,6 +15,7 @@ from tests.runs import logged, run_config, train
 LEARN = ("trainer.max_training_steps=40", "trainer.learning_rate=2e-2", "trainer.max_length=32")
 
 
+@pytest.mark.slow
 def test_in_batch_negatives_span_the_devices_and_no_more_than_a_batch(tmp_path, devices, monkeypatch, no_read_back):
     # A CPU would otherwise take these examples one at a time.
     monkeypatch.setattr("elm.train.microbatches._CPU_MICROBATCH_TOKENS", 1)
@@ -36,6 +37,7 @@ def test_in_batch_negatives_span_the_devices_and_no_more_than_a_batch(tmp_path, 
     assert logged(out) == pytest.approx([np.mean(losses)], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_tagger_learns_and_eval_agrees_with_training(tmp_path, one_device, no_read_back):
     rows = [
         {"tokens": ["X", "Y", "a"], "tags": ["B-PER", "I-PER", "O"]},
@@ -50,6 +52,7 @@ def test_a_tagger_learns_and_eval_agrees_with_training(tmp_path, one_device, no_
     assert logged(out, "eval_f1")[-1] == 0.5
 
 
+@pytest.mark.slow
 def test_an_answerer_learns_to_point_and_to_decline(tmp_path, one_device, no_read_back):
     rows = [
         {"question": "q", "context": "a X Y b", "answers": "X Y"},
@@ -62,6 +65,7 @@ def test_an_answerer_learns_to_point_and_to_decline(tmp_path, one_device, no_rea
     assert scores == pytest.approx({"exact_match": 2 / 3, "f1": (2 + 2 / 3) / 3, "examples": 3})
 
 
+@pytest.mark.slow
 def test_an_adapter_keeps_its_problem_type(tmp_path, one_device, no_read_back, capsys):
     rows = [{"text": "a", "label": ["x", "y"]}, {"text": "b c", "label": ["z"]}]
     base, data = write_bert(tmp_path / "base"), write_rows(tmp_path / "rows.jsonl", rows)

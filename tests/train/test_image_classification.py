@@ -6,7 +6,7 @@ from starlette.testclient import TestClient
 
 import elm
 from elm.cli import main
-from elm.data.readers.class_folders import read_class_folders
+from elm.data.sources.files import read_class_folders
 from elm.serve.app import create_app
 from tests.pictures import data_url, write_vit
 from tests.runs import logged, train
@@ -21,6 +21,7 @@ def write_classes(folder, shades):
             )
 
 
+@pytest.mark.slow
 def test_a_classifier_learns_from_folders_and_is_scored_and_served(tmp_path, capsys, devices):
     devices(2)
     write_classes(tmp_path / "data/train", (160, 200, 255))

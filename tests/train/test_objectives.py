@@ -94,6 +94,8 @@ def distillation(model, other):
         (distillation, "trainer_type: distillation, temperature: 2, alpha: 0.75", "teacher_model", REPLIES),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.exhaustive_except("dpo-trainer_type:", "kto-trainer_type:", "distillation-trainer_type:")
 def test_an_accumulated_loss_is_the_formulas(llama, other, tmp_path, formula, settings, companion, rows):
     overrides = [f"{companion}.name_or_path={other}"] if companion else []
     cut = "trainer={total_batch_size: 2, gradient_accumulation_steps: 2}"
@@ -101,6 +103,7 @@ def test_an_accumulated_loss_is_the_formulas(llama, other, tmp_path, formula, se
     assert result.loss == pytest.approx(formula(llama, other), rel=2e-5)
 
 
+@pytest.mark.slow
 def test_dpo_learns_with_the_bare_base_as_its_reference(llama, tmp_path):
     settings = "trainer_type: dpo, lora: {rank: 4}, max_training_steps: 10"
     run = train_plan(llama, learnable(40, 0), tmp_path, settings, eval_rows=learnable(20, 1))
@@ -110,6 +113,7 @@ def test_dpo_learns_with_the_bare_base_as_its_reference(llama, tmp_path):
     assert logged(tmp_path, "eval_accuracy")[-1] > 0.9
 
 
+@pytest.mark.slow
 def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama, tmp_path):
     rows = [row | {"rejected": [row["rejected"], "ZZ"][: 1 + at % 2]} for at, row in enumerate(learnable(40, 0))]
     settings = "trainer_type: reward, lora: {rank: 4}, max_training_steps: 20"
@@ -129,6 +133,7 @@ def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama
     assert good > bad
 
 
+@pytest.mark.slow
 def test_a_seq2seq_loss_is_the_targets_mean_and_falls(tmp_path):
     folder, settings = write_config(tmp_path / "t5", "t5", initializer_factor=1.0), "max_training_steps: 12"
     trainer = train_plan(
@@ -145,6 +150,7 @@ def test_a_seq2seq_loss_is_the_targets_mean_and_falls(tmp_path):
     assert logged(tmp_path / "run")[-1] < -0.8 * np.mean(scores)
 
 
+@pytest.mark.slow
 def test_the_balance_loss_of_experts_is_added(tmp_path):
     folder, settings = write_config(tmp_path, "mixtral"), "router_aux_loss_coef: 0.5"
     run = train_plan(folder, REPLIES, tmp_path / "run", settings, "model.from_scratch=true")
@@ -162,6 +168,7 @@ def test_the_balance_loss_of_experts_is_added(tmp_path):
     assert loss / batch["trained"].sum() == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_classifier_learns_its_labels_and_reports_macro_f1(tmp_path):
     def labelled(pairs):
         return [{"text": row[side], "label": side} for row in pairs for side in ("chosen", "rejected")]
@@ -188,6 +195,7 @@ def test_a_classifier_learns_its_labels_and_reports_macro_f1(tmp_path):
         train_plan(bert, rows, tmp_path, settings, "model.from_scratch=true", eval_rows=held).build()
 
 
+@pytest.mark.slow
 def test_distillation_from_a_quantized_teacher_on_another_mesh_lowers_the_held_out_kl(
     devices, llama, other, chats, tmp_path
 ):
@@ -205,6 +213,7 @@ def test_distillation_from_a_quantized_teacher_on_another_mesh_lowers_the_held_o
     ]
 
 
+@pytest.mark.slow
 def test_grpo_raises_its_reward_and_resumes_exactly(llama, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def low(prompts, completions, completion_ids, chosen, **_):\n"

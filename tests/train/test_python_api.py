@@ -56,6 +56,7 @@ def test_a_loss_of_ones_own_takes_the_place_of_the_cross_entropy(llama, chats, t
             elm.build_trainer(config, objective=other)
 
 
+@pytest.mark.slow
 def test_for_pairs_it_is_given_both_rewards(llama, chats, tmp_path):
     config = run_config(llama, chats, tmp_path, "trainer.trainer_type=dpo", "trainer.lora.rank=2")
     trainer = elm.build_trainer(
@@ -94,6 +95,7 @@ def test_the_report_has_a_classifiers_confusion_matrix(chats, tmp_path):
     assert "<chosen>" not in page
 
 
+@pytest.mark.slow
 def test_the_report_has_answers_from_before_and_after_a_resumed_run(llama, chats, tmp_path):
     for steps in (1, 4):
         train(llama, chats, tmp_path, "trainer.sample_generations=1", f"trainer.max_training_steps={steps}")

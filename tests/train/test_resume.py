@@ -20,6 +20,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_and_killed_ends_like_an_unbroken_one(llama, chats, tmp_path):
     # bf16 weights bring in the random state. With a save at every step, a kill falls in the middle of one.
     settings = "trainer.max_training_steps=24", "loader.param_dtype=bf16"
@@ -98,6 +99,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(llama, chat
         assert RunDirectory(tmp_path).saved_step == 2
 
 
+@pytest.mark.slow
 def test_a_failed_write_stops_the_run_and_keeps_the_last_good_checkpoint(llama, chats, tmp_path):
     out = train(llama, chats, tmp_path / "run", "trainer.save_total_limit=1")
     config = run_config(llama, chats, out, "trainer.save_total_limit=1", "trainer.max_training_steps=6")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import elm
-from elm.config.schema.objectives import RewardConfig
+from elm.config.schema.trainer import RewardConfig
 from elm.errors import TrainingError
 from elm.train.answers import is_exact_answer
 from elm.train.companions import Answer, Reward

@@ -19,6 +19,7 @@ def alone(llama, chats, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("dims", "ways"), [("[1,8,1,1,1]", 8), ("[2,4,1,1,1]", 4), ("[1,4,1,2,1]", 8)])
+@pytest.mark.exhaustive_except("[1,4,1,2,1]-8")
 def test_a_mesh_gives_the_single_device_losses_and_each_device_holds_its_share(
     alone, llama, chats, tmp_path, dims, ways
 ):
@@ -34,6 +35,7 @@ def test_a_mesh_gives_the_single_device_losses_and_each_device_holds_its_share(
     assert {leaf.size // leaf.addressable_shards[0].data.size for leaf in large} == {ways}
 
 
+@pytest.mark.slow
 def test_the_balance_loss_is_the_same_however_a_platform_would_cut_the_step(chats, tmp_path, devices, monkeypatch):
     folder = write_config(tmp_path / "moe", "mixtral")
     settings = BATCH, "trainer.gradient_accumulation_steps=2", "model.from_scratch=true", "trainer.max_length=64"

@@ -5,8 +5,8 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 import elm
-from elm.checkpoint.export import export_model
 from elm.errors import DataError
+from elm.formats.hf.export import export_model
 from elm.train.objectives.classification import choose_labels
 from tests.families import random_model, write_config
 from tests.runs import logged, run_config
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("one_device")
 ROWS = [{"text": "cats", "text_pair": "a cat sat", "label": 1}, {"text": "a dog", "text_pair": "no", "label": 0.25}]
 
 
+@pytest.mark.slow
 def test_a_cross_encoder_trains_its_own_logit_on_both_texts(tmp_path):
     draft = write_config(tmp_path / "draft", "bert", architectures=["BertForSequenceClassification"], id2label={0: "s"})
     backend = Tokenizer.from_file(str(draft / "tokenizer.json"))

@@ -74,6 +74,7 @@ def test_fp16_skips_overflowing_steps_until_its_scale_fits(one_device, llama, ch
     assert steps[-1]["loss"] < 0.5 * steps[0]["loss"]
 
 
+@pytest.mark.slow
 def test_small_updates_to_bf16_weights_are_not_rounded_away(one_device, llama, chats, tmp_path):
     def movement(dtype):
         start = model_of(llama, f"loader.param_dtype={dtype}").head.weight.get_value().astype(np.float32)

@@ -23,6 +23,7 @@ def rows(tmp_path_factory):
     return folder / "rows.jsonl"
 
 
+@pytest.mark.slow
 def test_a_sharded_run_that_trains_the_tower_has_the_losses_of_one_device(rows, tmp_path, devices):
     model, settings = write_vision_model(tmp_path / "model", "qwen3_vl"), (*SHORT, "trainer.train_vision=true")
     sharded = train(
@@ -35,6 +36,7 @@ def test_a_sharded_run_that_trains_the_tower_has_the_losses_of_one_device(rows, 
     assert all((before[name] != after[name]).any() for name in before if "visual" in name and "weight" in name)
 
 
+@pytest.mark.slow
 def test_the_tower_is_frozen_and_an_export_keeps_the_processors_settings(vlm, rows, tmp_path, devices):
     devices(2)
     run = train(vlm, rows, tmp_path / "run", *SHORT, "model.processor_overrides.do_image_splitting=false")
@@ -47,6 +49,7 @@ def test_the_tower_is_frozen_and_an_export_keeps_the_processors_settings(vlm, ro
     np.testing.assert_equal(tensors(tmp_path / "step"), after)
 
 
+@pytest.mark.slow
 def test_dpo_over_a_packed_base_starts_at_its_reference_and_learns(vlm, rows, tmp_path, one_device):
     settings = "trainer.trainer_type=dpo", "trainer.lora.rank=2", "quantization=int8", "trainer.max_training_steps=3"
     losses = logged(train(vlm, rows, tmp_path / "run", *settings))

@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from elm.infer.params import SamplingParams
+    from elm.infer.sampling.params import SamplingParams
 
     params = SamplingParams(**sampling_fields(arguments))
     with open_model(arguments.config, arguments.overrides, base=arguments.base) as config:
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
             raise ConfigError("is not one that writes text. `elm generate` prints the model's result.", "model.task")
         if not plan.engine.intake.chat.has_template:
             raise ConfigError("is needed, as the tokenizer has none: chatml, llama3 or a file.", "model.chat_template")
-        from elm.cli.hosts import run_on_hosts
+        from elm.cli.generation import run_on_hosts
 
         run_on_hosts(config.sharding, plan.build, lambda build: _converse(build(), params, arguments))
 

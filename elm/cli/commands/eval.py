@@ -29,8 +29,8 @@ from elm.config.runs import SWEEP_FILE
 from elm.errors import ConfigError
 from elm.evaluate import Results, save_results
 from elm.files import write_text
-from elm.results.output import require_new_file
-from elm.results.record import RUN_FILE
+from elm.outputs import require_new_file
+from elm.provenance import RUN_FILE
 
 _LOWER_IS_BETTER = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score"}
 _LOWER_IS_BETTER |= {"loss", "ter", "mse", "wer", "kl"}

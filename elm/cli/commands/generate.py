@@ -42,7 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from elm.infer.params import SamplingParams
+    from elm.infer.sampling.params import SamplingParams
 
     if (arguments.prompt, arguments.input, arguments.audio) == (None, None, None) and not arguments.image:
         raise ElmError("Give --prompt, --input, --image or --audio.")
@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> None:
     params = SamplingParams(**sampling_fields(arguments))
     with open_model(arguments.config, arguments.overrides, base=arguments.base) as config:
         plan = inference_plan(config)
-        from elm.cli.hosts import run_on_hosts
+        from elm.cli.generation import run_on_hosts
 
         run_on_hosts(config.sharding, plan.build, lambda build: _generate(plan, build, config.data, params, arguments))
 

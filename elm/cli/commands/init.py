@@ -16,11 +16,11 @@ from pathlib import Path
 
 from elm.cli.arguments import output_argument
 from elm.config import load_config
-from elm.config.convert import Conversion, Fate, as_yaml, convert, unsupported_lines
-from elm.config.convert.conversion import shown
-from elm.config.convert.trl import OBJECTIVES
 from elm.config.starter import starter_config
 from elm.console import counted, notice, warn
+from elm.convert import Conversion, Fate, as_yaml, convert, unsupported_lines
+from elm.convert.conversion import shown
+from elm.convert.trl import OBJECTIVES
 from elm.errors import ConfigError
 from elm.files import expand_home
 

@@ -17,12 +17,12 @@ from elm.cli.commands.serve import serve_model
 from elm.config import RunConfig, dump_config
 from elm.config.dump import save_config
 from elm.config.load import compose_run, validate_run
-from elm.config.schema.actions import Action, EvalAction
+from elm.config.schema.run import Action, EvalAction
 from elm.console import notice
 from elm.errors import ConfigError
 from elm.evaluate import save_results
-from elm.results.output import require_new_file
-from elm.serve.access import resolve_access
+from elm.outputs import require_new_file
+from elm.serve.server import resolve_access
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -8,7 +8,7 @@ examples:
 import json
 from argparse import ArgumentParser, Namespace
 
-from elm.config.reference import json_schema, markdown_reference
+from elm.config.schema_docs import json_schema, markdown_reference
 
 
 def add_arguments(parser: ArgumentParser) -> None:

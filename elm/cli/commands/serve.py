@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> None:
 
 
 def serve_model(config: RunConfig, host: str, port: int, *, no_auth: bool = False) -> None:
-    from elm.serve.access import resolve_access
+    from elm.serve.server import resolve_access
 
     inference = resolve_access(config.inference, host, no_auth=no_auth)
     if inference.api_key is None:
@@ -39,7 +39,7 @@ def serve_model(config: RunConfig, host: str, port: int, *, no_auth: bool = Fals
         notice("The server demands an API key.")
     plan = inference_plan(config)
     from elm.builders.adapters import served_name
-    from elm.cli.hosts import Build, run_on_hosts
+    from elm.cli.generation import Build, run_on_hosts
     from elm.serve.app import create_app
     from elm.serve.server import bind, serve
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import SecretStr
 
-from elm.cli.sweep.task import Task
+from elm.cli.sweep.job import Task
 from elm.config.document import MAX_FAULTS_SHOWN, parse_key
 from elm.config.overrides import parse_override
 from elm.config.presets import presets

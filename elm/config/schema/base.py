@@ -3,13 +3,21 @@
 import os
 import re
 from enum import Enum, auto
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with new values, which are not validated."""
+        return self.model_copy(update=changes)
+
+    def replace_in(self, section: str, **changes: Any) -> Self:
+        """Return a copy with new values in a nested section."""
+        return self.replace(**{section: getattr(self, section).replace(**changes)})
 
 
 def word(**synonyms: str) -> BeforeValidator:

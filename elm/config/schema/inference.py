@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PositiveInt, SecretStr, ValidationInfo, field_validator
 
+from elm.config.interpolation import EnvironmentSecret
 from elm.config.schema.base import InputPath, Section
-from elm.config.secret import EnvironmentSecret
 
 
 def _origin(text: str) -> str:

@@ -1,11 +1,12 @@
-"""The `model` and `loader` sections."""
+"""The `model`, `loader`, `sharding` and `quantization` sections."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from elm.config.schema.base import DType, InputPath, Section, word
+from elm.config.schema.base import DType, InputPath, Regex, Section, word
+from elm.config.schema.data import Sources
 
 Task = Literal[
     "causal-lm",
@@ -88,3 +89,116 @@ class LoaderConfig(Section):
     """How exactly accelerators multiply fp32 matrices."""
     attention: Annotated[Literal["auto", "vanilla", "flash"], word()] = "auto"
     """`flash` needs memory linear in the length; `vanilla` builds the whole score matrix."""
+
+
+MX_BLOCK_SIZE = 32
+
+
+class CalibrationConfig(Section):
+    data: Sources
+    """Texts or conversations like those that the model will see, in any form that `data.train` takes."""
+    samples: PositiveInt = 128
+    """How many rows of `max_length` tokens to draw from them."""
+    max_length: Annotated[int, Field(ge=2)] = 512
+    """Tokens in a sample. Short examples are packed."""
+
+
+class QuantizationConfig(Section):
+    dtype: Annotated[Literal["nf4", "int4", "mxfp4", "int8", "fp8", "ternary", "binary", "none"], word()] = "nf4"
+    """The format of the weights."""
+    block_size: PositiveInt = 64
+    """Weights that share one scale. For mxfp4 it is always 32."""
+    pattern: Regex = r"^(?!.*(?:embedding|norm)).*$"
+    """A regular expression, searched in each linear layer's Hugging Face path."""
+    simulate: bool = False
+    """Keep full weights and round them in each pass, for quantization-aware training."""
+    use_kernel: bool = True
+    """Multiply straight from packed weights. False unpacks them with XLA."""
+    activations: Annotated[Literal["auto", "exact", "int8"], word()] = "auto"
+    """How the CPU kernels read a packed weight's inputs. auto is int8, but exact in training and with fp32."""
+    calibration: CalibrationConfig | None = None
+    """Make up for each weight's rounding in the others, as judged on these samples."""
+    kv_cache: Annotated[Literal["int8"] | None, word()] = None
+    """The format of the KV cache. Given alone, it, `activations` and `use_kernel` quantize no weight."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_keys_keep_weights(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not given:
+            return given
+        switched_off = {key for key in ("simulate", "calibration") if given.get(key) in (None, False)}
+        asks_for_weights = given.keys() - switched_off - {"kv_cache", "activations", "use_kernel"}
+        return given if asks_for_weights else {**given, "dtype": "none"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mxfp4_has_its_own_default(cls, given: Any) -> Any:
+        is_mxfp4 = isinstance(given, dict) and str(given.get("dtype")).lower() == "mxfp4"
+        return {"block_size": MX_BLOCK_SIZE, **given} if is_mxfp4 else given
+
+    @field_validator("block_size")
+    @classmethod
+    def _suits_the_format(cls, size: int, info: ValidationInfo) -> int:
+        if info.data.get("dtype") == "mxfp4" and size != MX_BLOCK_SIZE:
+            raise ValueError(f"must be {MX_BLOCK_SIZE} for mxfp4, which is defined on blocks of that size.")
+        return size
+
+    @field_validator("calibration")
+    @classmethod
+    def _has_weights_to_round(cls, given: CalibrationConfig | None, info: ValidationInfo) -> CalibrationConfig | None:
+        if given is not None and (info.data.get("dtype") == "none" or info.data.get("simulate")):
+            raise ValueError("needs weights to pack, so it cannot go with `dtype: none` or `simulate`.")
+        return given
+
+
+AxisName = Annotated[Literal["dp", "fsdp", "ep", "tp", "sp", "pp"], word()]
+
+
+class DistributedConfig(Section):
+    coordinator_address: Annotated[str, Field(pattern=r".+:\d+$")] | None = None
+    """`host:port` of process 0. Under Slurm, Open MPI, Kubernetes and on TPUs it is found without being given."""
+    num_processes: PositiveInt | None = None
+    """Processes in the run, on all hosts."""
+    process_id: NonNegativeInt | None = None
+    """This process's number, from 0."""
+    timeout_seconds: PositiveInt = 60
+    """How long a process may be silent before the others give up."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.process_id is not None and (self.coordinator_address is None or self.num_processes is None):
+            raise ValueError("process_id needs coordinator_address and num_processes beside it.")
+        if self.process_id is not None and self.process_id >= (self.num_processes or 0):
+            raise ValueError(f"process_id counts from 0, so it must be below num_processes, {self.num_processes}.")
+        return self
+
+
+class ShardingConfig(Section):
+    axis_names: tuple[AxisName, ...] = ("dp", "fsdp", "ep", "tp", "sp")
+    """The mesh's axes, in any order."""
+    axis_dims: tuple[int, ...] | Literal["auto"] = (1, -1, 1, 1, 1)
+    """Devices along each axis. One -1 takes all that are left. `auto` fits the memory with least exchange."""
+    dcn_axis_dims: tuple[PositiveInt, ...] | None = None
+    """Slices along each axis, where a slow network joins several. `axis_dims` then describes one slice."""
+    distributed: DistributedConfig | None = None
+    """How several processes find each other, where no launcher says."""
+    auto_shard_model: bool = True
+    """False keeps a whole copy of the weights on every device."""
+
+    @model_validator(mode="after")
+    def _axes_agree(self) -> Self:
+        if len(set(self.axis_names)) < len(self.axis_names):
+            raise ValueError(f"axis_names {list(self.axis_names)} names an axis twice.")
+        if self.dcn_axis_dims is not None and len(self.dcn_axis_dims) != len(self.axis_names):
+            raise ValueError(f"dcn_axis_dims needs one size for each of {list(self.axis_names)}.")
+        if self.axis_dims == "auto":
+            return self
+        dims = list(self.axis_dims)
+        if len(dims) != len(self.axis_names):
+            raise ValueError(f"axis_dims {dims} needs one size for each of {list(self.axis_names)}.")
+        if any(size < 1 and size != -1 for size in dims):
+            raise ValueError(f"axis_dims {dims} takes sizes of 1 or more, or -1.")
+        if dims.count(-1) > 1:
+            mended = [1 if size == -1 and at != dims.index(-1) else size for at, size in enumerate(dims)]
+            raise ValueError(f"axis_dims {dims} may hold only one -1. {mended} would do.")
+        return self

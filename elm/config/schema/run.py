@@ -1,14 +1,74 @@
-"""The whole config."""
+"""The whole config, with its `eval` and `actions` sections."""
 
-from elm.config.schema.actions import Actions
-from elm.config.schema.base import Section
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from elm.config.schema.base import InputPath, OutputPath, Section
 from elm.config.schema.data import DataConfig
-from elm.config.schema.evaluation import EvalConfig
 from elm.config.schema.inference import InferenceConfig
-from elm.config.schema.model import LoaderConfig, ModelConfig
-from elm.config.schema.quantization import QuantizationConfig
-from elm.config.schema.sharding import ShardingConfig
+from elm.config.schema.model import LoaderConfig, ModelConfig, QuantizationConfig, ShardingConfig
 from elm.config.schema.trainer import TrainerConfig
+
+
+class EvalAction(Section):
+    tasks: tuple[str, ...] | None = None
+    """In place of `eval.tasks`."""
+    num_fewshot: int | None = Field(None, ge=0)
+    """In place of `eval.num_fewshot`."""
+    output_path: OutputPath | None = None
+    """A new file for the scores, as JSON."""
+
+
+class ServeAction(Section):
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on."""
+    no_auth: bool = False
+    """Serve beyond loopback with no API key."""
+
+
+class Action(Section):
+    to_yaml: OutputPath | None = None
+    """Save the resolved config in this file."""
+    to_json: OutputPath | None = None
+    """The same, as JSON."""
+    eval: EvalAction | None = None
+    """Score the model."""
+    serve: ServeAction | None = None
+    """Serve the model until stopped."""
+
+    @model_validator(mode="after")
+    def _is_one(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("must be exactly one action.")
+        return self
+
+
+Actions = tuple[Literal["validate", "print", "dump_config", "train"] | Action, ...]
+
+
+class EvalConfig(Section):
+    tasks: tuple[str, ...] = Field(("perplexity",), min_length=1)
+    """`perplexity` and `kl` read `data.eval`. Other names are tasks, groups or tags of lm-evaluation-harness.
+
+    A model that is no causal-lm is scored on `data.eval` by its own task's metrics. By default, so are the rows of
+    dpo, kto, orpo, grpo and reward by their objective's, which can also be named here.
+    """
+    max_length: Annotated[int, Field(ge=2)] | Literal["auto"] = "auto"
+    """Tokens in a window of `perplexity` and `kl`. `auto` keeps rows whole, and cuts plain text into windows of 512.
+
+    Other tasks have `inference.max_model_len`.
+    """
+    include_path: InputPath | None = None
+    """A folder of your own lm-eval task files."""
+    num_fewshot: int | None = Field(None, ge=0)
+    """Examples before each question of an lm-eval task, in place of the task's own count."""
+    limit: int | None = Field(None, ge=1)
+    """Score only this many questions of each lm-eval task."""
+    apply_chat_template: bool = False
+    """Put the questions of lm-eval tasks through the chat template."""
 
 
 class CompanionConfig(ModelConfig):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from elm.merging.methods.base import Method, Operands, Values, blockwise, require_weight_sum, weighted_sum
-from elm.merging.parameters import REQUIRED
+from elm.merging.recipe import REQUIRED
 
 
 def passthrough(operands: Operands) -> np.ndarray:

@@ -18,7 +18,7 @@ from elm.merging.methods.base import (
     weighted_sum,
     wide,
 )
-from elm.merging.parameters import REQUIRED
+from elm.merging.recipe import REQUIRED
 
 
 def slerp(operands: Operands) -> np.ndarray:

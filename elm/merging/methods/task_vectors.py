@@ -8,7 +8,7 @@ import numpy as np
 
 from elm.merging.methods.base import Method, Operands, Refusal, Values, blocks, blockwise, weighted_sum, wide
 from elm.merging.methods.selection import by_chance, by_rank, largest, magnitudes
-from elm.merging.parameters import REQUIRED
+from elm.merging.recipe import REQUIRED
 
 Pruning = Callable[[np.ndarray, Values, np.random.Generator], np.ndarray]
 """From a change and its parameters to the mask of what stays."""

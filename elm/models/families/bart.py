@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from elm.layers.attention import AttentionSpec
 from elm.layers.block import BlockSpec, Norms
-from elm.layers.cross_attention import CrossAttentionSpec
-from elm.layers.mlp import MlpSpec
+from elm.layers.ffn.mlp import MlpSpec
+from elm.layers.mixers.attention import AttentionSpec, CrossAttentionSpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import EmbeddingSpec, EncoderSpec, HeadSpec, ModelSpec
 from elm.models.family import Family, refuse_unless

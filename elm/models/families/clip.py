@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from elm.data.image_reader import SquareFormat
+from elm.data.media.images import SquareFormat
 from elm.layers.norm import NormSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
 from elm.models.family import Family
-from elm.models.towers import common
-from elm.models.vision import Readout, Vision, within
+from elm.models.vision import Readout, Vision, common, within
 
 TEXT_NAMES = {name: f"text_model.{path}" for name, path in common.CLIP_NAMES.items() if name.startswith("layers")}
 TEXT_NAMES |= {

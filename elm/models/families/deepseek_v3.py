@@ -4,17 +4,16 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from elm.layers.latent_attention import LatentAttentionSpec
-from elm.layers.mixer import MixerSpec
-from elm.layers.mlp import FeedForwardSpec
-from elm.layers.moe import MoESpec
+from elm.layers.ffn.mlp import FeedForwardSpec
+from elm.layers.ffn.moe import MoESpec, RouterSpec
+from elm.layers.mixers import MixerSpec
+from elm.layers.mixers.latent_attention import LatentAttentionSpec
 from elm.layers.norm import NormSpec
-from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
+from elm.models.common import read_rope
 from elm.models.families import qwen3_moe
 from elm.models.family import Family, decoder_classes, refuse_unless
-from elm.models.rope_config import read_rope
 
 NAMES = qwen3_moe.NAMES | {
     "layers.{layer}.mlp.router.selection_bias": "model.layers.{layer}.mlp.gate.e_score_correction_bias"

@@ -6,7 +6,7 @@ from typing import Any
 from elm.layers.architecture import Architecture
 from elm.models.families import gemma2
 from elm.models.family import Family, decoder_classes, refuse_unless
-from elm.models.towers.gemma3 import vision
+from elm.models.vision.gemma3 import vision
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 

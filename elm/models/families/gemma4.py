@@ -4,19 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from elm.errors import CheckpointError
-from elm.layers.block import BlockSpec, Norms
-from elm.layers.mlp import FeedForwardSpec
-from elm.layers.moe import MlpBesideMoESpec, MoESpec
+from elm.layers.block import BlockSpec, Norms, PerLayerSpec
+from elm.layers.ffn.mlp import FeedForwardSpec
+from elm.layers.ffn.moe import MlpBesideMoESpec, MoESpec, RouterSpec
 from elm.layers.norm import NormSpec
-from elm.layers.per_layer import PerLayerSpec
-from elm.layers.router import RouterSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
 from elm.models import common
+from elm.models.common import read_rope
 from elm.models.families import gemma2, require
 from elm.models.family import Family, refuse_unless
-from elm.models.rope_config import read_rope
 from elm.models.rules import fused_experts
-from elm.models.towers.gemma4 import WRAPPER
+from elm.models.vision.gemma4 import WRAPPER
 
 _IN_LAYER = {
     "output_scale": "layer_scalar",

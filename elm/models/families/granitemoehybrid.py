@@ -3,16 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from elm.layers.mamba2 import Mamba2Spec, step_limits
-from elm.layers.mlp import FeedForwardSpec
-from elm.layers.moe import MoESpec
+from elm.layers.ffn.mlp import FeedForwardSpec
+from elm.layers.ffn.moe import MoESpec, RouterSpec
+from elm.layers.mixers.mamba2 import Mamba2Spec, step_limits
 from elm.layers.norm import NormSpec
-from elm.layers.router import RouterSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
 from elm.models import common
+from elm.models.common import read_rope
 from elm.models.families import granitemoe
 from elm.models.family import Family, by_layer_type, generator_classes
-from elm.models.rope_config import read_rope
 from elm.models.rules import Rule, Squeeze
 
 _SHARED = "model.layers.{layer}.shared_mlp"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from elm.layers.kda import KdaSpec
+from elm.layers.mixers.delta_net import KdaSpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from elm.layers.mixer import MixerSpec
+from elm.layers.mixers import MixerSpec
+from elm.layers.mixers.recurrent import ShortConvSpec
 from elm.layers.norm import NormSpec
-from elm.layers.short_conv import ShortConvSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models.families import llama

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from elm.layers.moe import MoESpec
+from elm.layers.ffn.moe import MoESpec, RouterSpec
 from elm.layers.norm import NormSpec
-from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models.families import lfm2, require

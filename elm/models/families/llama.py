@@ -5,9 +5,9 @@ from typing import Any
 
 from elm.errors import CheckpointError
 from elm.layers.architecture import Architecture, LayerKind
+from elm.models.common import read_rope
 from elm.models.family import Family, decoder_classes
-from elm.models.rope_config import read_rope
-from elm.models.towers import idefics3, llava
+from elm.models.vision import idefics3, llava
 
 NAMES = {
     "embedding": "model.embed_tokens",

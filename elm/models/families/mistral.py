@@ -5,7 +5,7 @@ from typing import Any
 from elm.layers.architecture import Architecture
 from elm.models.families import llama
 from elm.models.family import Family, decoder_classes
-from elm.models.towers import llava, pixtral
+from elm.models.vision import llava, pixtral
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 

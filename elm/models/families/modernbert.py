@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from elm.layers.block import Norms
-from elm.layers.mlp import check_activation
+from elm.layers.ffn.mlp import check_activation
 from elm.layers.norm import NormSpec
 from elm.layers.spec import EmbeddingSpec, HeadSpec, ModelSpec
 from elm.models import common
+from elm.models.common import read_rope
 from elm.models.families import bert
 from elm.models.family import Family, by_layer_type
-from elm.models.rope_config import read_rope
 
 NAMES = {
     "embedding": "model.embeddings.tok_embeddings",

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from elm.layers.relative_bias import RelativeBiasSpec
-from elm.layers.spec import ModelSpec
+from elm.layers.spec import ModelSpec, RelativeBiasSpec
 from elm.models.families import bert, roberta
 from elm.models.family import Family, refuse_unless
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from elm.layers.block import BlockSpec, Norms
-from elm.layers.mamba2 import Mamba2Spec, step_limits
-from elm.layers.moe import MoESpec
+from elm.layers.ffn.moe import MoESpec
+from elm.layers.mixers.mamba2 import Mamba2Spec, step_limits
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common

@@ -6,7 +6,7 @@ from typing import Any
 from elm.layers.architecture import Architecture
 from elm.models.families import llama
 from elm.models.family import Family, decoder_classes
-from elm.models.towers import llava
+from elm.models.vision import llava
 
 
 def architecture(config: dict[str, Any]) -> Architecture:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from elm.models.families import qwen2_vl
-from elm.models.towers import qwen
+from elm.models.vision import qwen
 from elm.models.wrapper import wrapper_classes
 
 WRAPPER = replace(

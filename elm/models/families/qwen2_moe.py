@@ -3,10 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from elm.layers.mlp import FeedForwardSpec
-from elm.layers.moe import MoESpec
+from elm.layers.ffn.mlp import FeedForwardSpec
+from elm.layers.ffn.moe import MoESpec, RouterSpec
 from elm.layers.norm import NormSpec
-from elm.layers.router import RouterSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models.families import qwen3_moe

@@ -5,10 +5,10 @@ from typing import Any
 
 from elm.errors import CheckpointError
 from elm.layers.architecture import Architecture
+from elm.models.common import without_sections
 from elm.models.families import llama, qwen2
 from elm.models.family import Family
-from elm.models.rope_config import without_sections
-from elm.models.towers import qwen
+from elm.models.vision import qwen
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from elm.layers.delta_net import DeltaNetSpec
-from elm.layers.mlp import FeedForwardSpec
+from elm.layers.ffn.mlp import FeedForwardSpec
+from elm.layers.mixers.delta_net import DeltaNetSpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
+from elm.models.common import axes_in_turn, read_rope, without_sections
 from elm.models.families import llama
 from elm.models.family import Family, by_layer_type
-from elm.models.rope_config import axes_in_turn, read_rope, without_sections
 from elm.models.rules import Rule, Squeeze
-from elm.models.towers import qwen
+from elm.models.vision import qwen
 from elm.models.wrapper import Wrapper, wrapper_classes
 from elm.ops.rope import Rope
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from elm.layers.spec import ModelSpec
 from elm.models.families import qwen2_moe, qwen3_5
-from elm.models.towers import qwen
+from elm.models.vision import qwen
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from elm.layers.spec import ModelSpec
+from elm.models.common import read_rope
 from elm.models.families import qwen2_moe, qwen3_5
 from elm.models.family import Family, decoder_classes
-from elm.models.rope_config import read_rope
 
 
 def architecture(config: dict[str, Any]) -> ModelSpec:

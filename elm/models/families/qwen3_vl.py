@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from elm.layers.architecture import Architecture
+from elm.models.common import axes_in_turn, without_sections
 from elm.models.families import llama, qwen2_vl, qwen3
 from elm.models.family import Family
-from elm.models.rope_config import axes_in_turn, without_sections
-from elm.models.towers import qwen
+from elm.models.vision import qwen
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 

@@ -6,8 +6,7 @@ from elm.layers.spec import ModelSpec
 from elm.models.families import clip
 from elm.models.family import Family, refuse_unless
 from elm.models.rules import Rule, Squeeze
-from elm.models.towers import common
-from elm.models.vision import Readout, Vision, within
+from elm.models.vision import Readout, Vision, common, within
 
 _HEAD = {
     "probe": "probe",

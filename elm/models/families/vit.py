@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from elm.data.image_reader import SquareFormat
+from elm.data.media.images import SquareFormat
 from elm.errors import CheckpointError
 from elm.layers.spec import ModelSpec
 from elm.models.family import Family
 from elm.models.rules import Rule, Squeeze
-from elm.models.towers import common
-from elm.models.vision import Vision, within
+from elm.models.vision import Vision, common, within
 
 _BLOCK = {"attention_norm": "layernorm_before", "attention": "attention", "mlp_norm": "layernorm_after"}
 _BLOCK |= {"mlp.in_proj": "mlp.fc1", "mlp.down_proj": "mlp.fc2"}

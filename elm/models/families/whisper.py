@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from elm.layers.audio import AudioSpec
 from elm.layers.block import Norms
+from elm.layers.encoders import AudioSpec
 from elm.layers.spec import EmbeddingSpec, EncoderSpec, HeadSpec, ModelSpec
 from elm.models.families.bart import DROPOUT, NORM, block_names, blocks
 from elm.models.family import Family, refuse_unless

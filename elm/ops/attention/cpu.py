@@ -13,7 +13,7 @@ from elm.ops.attention.spec import BACKWARD_FLOPS_RATIO, Attended, CallSpec, Mas
 from elm.ops.native.library import available, kernel
 from elm.ops.residuals import keep_residual
 from elm.ops.scopes import flops_scope
-from elm.threads import cpu_count
+from elm.process import cpu_count
 
 _ABSENT = np.zeros(0, np.float32)
 

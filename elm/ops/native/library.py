@@ -18,7 +18,7 @@ from elm.console import notice, warn
 from elm.errors import ElmError
 from elm.files import atomic_file, cache_directory
 from elm.parallel.hardware import cpu_features
-from elm.threads import cpu_count
+from elm.process import cpu_count
 
 _FOLDER = Path(__file__).parent
 _KERNELS = (

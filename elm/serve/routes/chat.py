@@ -9,14 +9,14 @@ from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
 from elm.errors import RequestError
-from elm.infer.grammar import Grammars
-from elm.infer.intake import Intake
-from elm.infer.params import TopCount
-from elm.infer.reply_syntax import CONTENT, REASONING
-from elm.infer.results import Completion, Logprob
-from elm.infer.sequence import Request as EngineRequest
+from elm.infer.requests.preprocessor import Intake
+from elm.infer.requests.reply_syntax import CONTENT, REASONING
+from elm.infer.requests.sequence import Completion, Logprob
+from elm.infer.requests.sequence import Request as EngineRequest
+from elm.infer.sampling.grammar import Grammars
+from elm.infer.sampling.params import TopCount
 from elm.serve.conversation import Conversation, Effort, Reply
-from elm.serve.guards import answering_model, chosen_adapter, read_body
+from elm.serve.limits import answering_model, chosen_adapter, read_body
 from elm.serve.protocol import Choice, Fields, GenerationBody, Writer, finite, respond, token_bytes
 from elm.serve.reply_reader import Text
 from elm.serve.tool_calls import Call

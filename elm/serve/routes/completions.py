@@ -9,11 +9,11 @@ from pydantic import NonNegativeInt
 from starlette.responses import Response
 
 from elm.errors import RequestError
-from elm.infer.intake import Intake
-from elm.infer.params import SamplingParams, TopCount
-from elm.infer.results import Completion, Logprob
-from elm.infer.sequence import Request as EngineRequest
-from elm.serve.guards import answering_model, chosen_adapter, read_body
+from elm.infer.requests.preprocessor import Intake
+from elm.infer.requests.sequence import Completion, Logprob
+from elm.infer.requests.sequence import Request as EngineRequest
+from elm.infer.sampling.params import SamplingParams, TopCount
+from elm.serve.limits import answering_model, chosen_adapter, read_body
 from elm.serve.protocol import Choice, GenerationBody, Writer, finite, respond, token_bytes
 from elm.serve.service import Service
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from elm.serve.guards import chosen_adapter, require_model
+from elm.serve.limits import chosen_adapter, require_model
 
 router = APIRouter()
 

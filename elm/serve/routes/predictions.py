@@ -15,8 +15,7 @@ from starlette.responses import Response
 
 from elm.errors import RequestError
 from elm.serve.errors import JSON
-from elm.serve.guards import read_body
-from elm.serve.offload import in_bulk, with_list
+from elm.serve.limits import in_bulk, read_body, with_list
 from elm.serve.protocol import Fields
 
 embeddings, classify, tag, answer = APIRouter(), APIRouter(), APIRouter(), APIRouter()

@@ -12,8 +12,7 @@ from starlette.responses import Response
 from elm.errors import RequestError
 from elm.infer.reranking import read_candidates, relevance
 from elm.serve.errors import json_response
-from elm.serve.guards import read_body
-from elm.serve.offload import on_thread
+from elm.serve.limits import on_thread, read_body
 from elm.serve.protocol import Fields
 
 router = APIRouter()

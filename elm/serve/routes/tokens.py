@@ -8,12 +8,10 @@ from starlette.responses import Response
 
 from elm.data.tokens import require_unicode
 from elm.errors import RequestError
-from elm.infer.intake import Intake
-from elm.infer.prompts import ChatOptions, Ending
+from elm.infer.requests.preprocessor import ChatOptions, Ending, Intake
 from elm.serve.conversation import Conversation
 from elm.serve.errors import JSON
-from elm.serve.guards import read_body
-from elm.serve.offload import dumps
+from elm.serve.limits import dumps, read_body
 from elm.serve.protocol import Fields
 from elm.serve.routes.chat import Tool
 

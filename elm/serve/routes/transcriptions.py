@@ -1,21 +1,28 @@
 """POST /v1/audio/transcriptions"""
 
+import asyncio
 import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.responses import PlainTextResponse, Response
+from starlette.types import Receive
 
+from elm.config import InferenceConfig
 from elm.data.media import Media
 from elm.data.speech import language_codes
 from elm.errors import DataError, RequestError
-from elm.infer.params import request_error
-from elm.infer.speech_intake import Steps, TranscriptionParams
-from elm.infer.transcripts import Transcript
-from elm.serve.errors import json_response
-from elm.serve.guards import read_form, require_model
+from elm.infer.sampling.params import request_error
+from elm.infer.transcriber import Steps, Transcriber, Transcript, Transcription, TranscriptionParams
+from elm.serve.errors import SERVER_FAULT, ApiError, json_response
+from elm.serve.limits import Admission, read_form, require_model, until_disconnect
+from elm.serve.service import Metrics, Worker
 
 MAX_UPLOAD_BYTES = 25 * 2**20
 router = APIRouter()
@@ -99,3 +106,41 @@ def subtitles(transcript: Transcript, kind: str) -> str:
 def _clock(time: float, point: str) -> str:
     seconds, milliseconds = divmod(round(1000 * time), 1000)
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{point}{milliseconds:03}"
+
+
+# The spectrogram of a long sound takes a gigabyte while it is computed.
+_DECODED_AT_ONCE = 2
+
+
+class TranscriptionService:
+    def __init__(self, engine: Transcriber, config: InferenceConfig) -> None:
+        self.engine, self.worker, self.metrics = engine, Worker(engine), Metrics(engine)
+        self.registry = self.metrics.registry
+        self.admission = Admission(config)
+        # Further sounds wait undecoded, which takes less memory.
+        self._decoded = asyncio.Semaphore(config.max_num_seqs + _DECODED_AT_ONCE)
+        self._decoders = ThreadPoolExecutor(_DECODED_AT_ONCE, "audio")
+
+    async def transcribe(self, receive: Receive, prepare: Callable[[], Steps]) -> Transcript:
+        """`prepare` decodes the sound, so it runs on a thread. The work ends if the client leaves."""
+        arrival = time.monotonic()
+        with self.admission.holding(1):
+            transcript = await until_disconnect(receive, self._run(prepare))
+        self.metrics.duration.observe(time.monotonic() - arrival)
+        return transcript
+
+    async def _run(self, prepare: Callable[[], Steps]) -> Transcript:
+        loop = asyncio.get_running_loop()
+        async with self._decoded:
+            steps = await loop.run_in_executor(self._decoders, prepare)
+            finished = asyncio.Event()
+            wake = partial(loop.call_soon_threadsafe, finished.set)
+            job = Transcription(steps, wake, lambda request: self.metrics.count(request.result))
+            self.worker.call(partial(self.engine.start, job))
+            try:
+                await finished.wait()
+            finally:
+                self.worker.call(partial(self.engine.cancel, job))
+        if job.result is None:
+            raise job.error or ApiError(500, SERVER_FAULT)
+        return job.result

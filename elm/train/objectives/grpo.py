@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from elm.config.schema.objectives import RewardConfig
+from elm.config.schema.trainer import RewardConfig
 from elm.data import Batch, Batches, RowEncoder, Tokens
 from elm.data.batches import assemble
 from elm.data.tasks import prompt_encoder

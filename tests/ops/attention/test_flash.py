@@ -6,6 +6,7 @@ from tests.lowering import lowered_for
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_the_triton_form_equals_the_definition_in_interpret_mode(case):
     check_flash(TritonTiles("highest", interpret=True), case, "float32", 1e-5)
 

@@ -101,6 +101,7 @@ def test_kernels_work_on_shards(runtime_on, kind, axes):
         assert_near(y, x @ exact(weight).T, 1e-5)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_once_and_uses_xla(llama, tmp_path):
     script = f"import elm; m = elm.build_model(elm.load_config('{llama}', 'quantization=int8')); m([[3]]); m([[3, 4]])"
     environment = ONE_DEVICE | {"CXX": str(tmp_path / "missing")}

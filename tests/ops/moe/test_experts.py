@@ -139,6 +139,7 @@ def test_a_kernel_that_fails_gives_way_to_the_loop(runtime_on, monkeypatch):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.slow
 def test_adapters_on_packed_experts_equal_their_merged_weights(request, runtime_on, platform):
     if platform == "gpu":
         request.getfixturevalue("as_gpus")

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif("ELM_ARM_TOOLS" not in os.environ, reason="ELM_A
 
 
 @pytest.mark.parametrize(("processor", "has_dot"), [("cortex-a72", False), ("neoverse-n1", True)])
+@pytest.mark.exhaustive_except("neoverse-n1-True")
 def test_float_and_integer_products_equal_plain_loops(tmp_path, processor, has_dot):
     source, program = Path(__file__).with_name("self_check.cc"), tmp_path / "check"
     subprocess.run([*COMPILE, "-O3", f"-mcpu={processor}", "-pthread", "-static", source, "-o", program], check=True)

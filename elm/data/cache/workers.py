@@ -1,0 +1,220 @@
+"""Tokenizing a source on several cores. Examples, notes and errors keep the rows' order."""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from threading import Thread
+from typing import IO, Any
+
+from elm.console import warn
+from elm.data.cache.encoding import Encoding, Facts, Ledger
+from elm.data.encoders import Example
+from elm.data.notes import Notes, collecting
+from elm.data.sources.text import Document, Located
+from elm.data.tokenizer import import_transformers
+from elm.errors import DataError
+from elm.process import cpu_count
+
+# Workers are new interpreters: a fork is unsafe once JAX has threads, and multiprocessing reruns the user's script.
+# Every pickle here is written by the process at the other end of the pipe.
+Results = list[tuple[list[Example], Facts]]
+
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class Workers:
+    """They start in the background. A chunk that they cannot do gives None, and is left to the caller."""
+
+    def __init__(self) -> None:
+        self.has_failed = False
+        self._ready: list[int] = []
+        self._jobs: SimpleQueue[tuple[Sequence[bytes], Future[Results | None]] | None] = SimpleQueue()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._threads: list[Thread] = []
+
+    @property
+    def ready(self) -> int:
+        return 0 if self.has_failed else len(self._ready)
+
+    def start(self, encoding: Encoding, count: int) -> None:
+        command = [sys.executable, "-P", "-c", "import elm.data.cache.workers as _; _.serve()"]
+        environment = os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        try:
+            setup = pickle.dumps(encoding)
+            for _ in range(count):
+                # In a session of its own, Ctrl-C does not reach it. It ends when it is killed or its input ends.
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env=environment,
+                    start_new_session=True,
+                )
+                self._processes.append(process)
+                thread = Thread(target=self._attend, args=(process, setup, encoding.chat.fingerprint), daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        except (pickle.PicklingError, AttributeError, TypeError, OSError):  # Such as an encoder that is a lambda.
+            self.has_failed = True
+
+    def submit(self, rows: Sequence[bytes]) -> "Future[Results | None]":
+        """Each row is a pickle of its place and its content."""
+        future: Future[Results | None] = Future()
+        self._jobs.put((rows, future))
+        return future
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+        for process in self._processes:
+            with suppress(BrokenPipeError), process:  # Closes its pipes, and waits.
+                pass
+
+    def _attend(self, process: "subprocess.Popen[bytes]", setup: bytes, fingerprint: str) -> None:
+        if self._ask(process, setup) != fingerprint:
+            self.has_failed = True
+            return
+        self._ready.append(process.pid)
+        while job := self._jobs.get():
+            rows, future = job
+            future.set_result(self._ask(process, rows))
+
+    def _ask(self, process: "subprocess.Popen[bytes]", message: Any) -> Any:
+        assert process.stdin and process.stdout
+        try:
+            _send(process.stdin, pickle.dumps(message))
+            return pickle.load(process.stdout)
+        except Exception:  # The process has died, as when memory runs out. The caller must not wait for ever.
+            self.has_failed = True
+            return None
+
+
+def _send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(message)
+    pipe.flush()
+
+
+def serve() -> None:
+    """A worker's main loop."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a library prints must not enter the pipe.
+    import_transformers(without_torch=True)
+    encoding: Encoding = pickle.loads(pickle.load(sys.stdin.buffer))
+    # Recompute the fingerprint, to check that the tokenizer survived pickling.
+    vars(encoding.chat).pop("fingerprint", None)
+    _send(answers, pickle.dumps(encoding.chat.fingerprint))
+    while True:
+        rows = pickle.load(sys.stdin.buffer)
+        try:
+            answer = pickle.dumps(_encode(encoding, rows))
+        except Exception:  # The caller meets the same fault, and raises it in its turn.
+            answer = pickle.dumps(None)
+        _send(answers, answer)
+
+
+def _encode(encoding: Encoding, rows: Sequence[bytes]) -> Results:
+    results = []
+    with collecting() as notes:
+        for place, row in map(pickle.loads, rows):
+            facts = Facts(notes.take())
+            results.append((list(encoding.examples(place, row, facts, notes)), facts))
+    return results
+
+
+ALONE_SECONDS = 2.0
+"""About what a worker takes to start. Data that are done by then start none."""
+MAX_WORKERS = 16
+"""The parent does all reading and writing, and cannot keep more busy."""
+CHUNK_ROWS, CHUNK_BYTES = 128, 1 << 17
+_CHUNKS_PER_WORKER = 3
+_MAX_DOCUMENT_BYTES = 1 << 22
+
+
+@dataclass
+class _Chunk:
+    rows: list[tuple[str, Any, Notes]] = field(default_factory=list)
+    """Each with what its reader noted."""
+    pickles: list[bytes] = field(default_factory=list)
+    future: "Future[Results | None] | None" = None
+    fault: DataError | None = None
+    """The reader's, after the last of these rows."""
+
+
+def encode_rows(rows: Located, encoding: Encoding, ledger: Ledger, notes: Notes) -> Generator[Example, None, None]:
+    """`notes` is what the caller is `collecting`. This process works alone until the first worker is ready."""
+    count = min(cpu_count(), MAX_WORKERS)
+    start_at = time.monotonic() + ALONE_SECONDS if count > 1 else None
+
+    def finish(chunk: _Chunk) -> Iterator[Example]:
+        results = chunk.future.result() if chunk.future else None
+        for at, (place, row, noted) in enumerate(chunk.rows):
+            if results is None:
+                yield from encoding.examples(place, row, facts := Facts(noted), notes)
+            else:
+                examples, facts = results[at]
+                facts.notes.update(noted)
+                yield from examples
+            ledger.add(place, facts)
+        if chunk.fault:
+            raise chunk.fault
+
+    with closing(Workers()) as workers:
+        pending: deque[_Chunk] = deque()
+        while (chunk := _read_chunk(rows, notes, is_shared=workers.ready > 0)).rows or chunk.fault:
+            if start_at is not None and time.monotonic() >= start_at:
+                workers.start(encoding, count)
+                start_at = None
+            if chunk.pickles:
+                chunk.future = workers.submit(chunk.pickles)
+            pending.append(chunk)
+            while len(pending) > _CHUNKS_PER_WORKER * workers.ready:
+                yield from finish(pending.popleft())
+        while pending:
+            yield from finish(pending.popleft())
+        if workers.has_failed:
+            warn("The processes that share the tokenizing could not start or were killed, so this one did it alone.")
+
+
+def _read_chunk(rows: Located, notes: Notes, *, is_shared: bool) -> _Chunk:
+    chunk, size = _Chunk(), 0
+    try:
+        for place, given in rows:
+            # A data set may fill the same dict for each row.
+            row = dict(given) if isinstance(given, Mapping) else given
+            chunk.rows.append((place, row, notes.take()))
+            if not is_shared or (pickled := _pickled(place, row)) is None:
+                chunk.pickles.clear()
+                break
+            chunk.pickles.append(pickled)
+            size += len(pickled) + _document_bytes(row)
+            if len(chunk.rows) == CHUNK_ROWS or size >= CHUNK_BYTES:
+                break
+    except DataError as error:
+        chunk.fault = error
+    notes.take()  # Notes after the last row belong to no row.
+    return chunk
+
+
+def _pickled(place: str, row: Any) -> bytes | None:
+    """None for a row that must stay here. A large document's examples are written as they come."""
+    try:
+        return pickle.dumps((place, row)) if _document_bytes(row) <= _MAX_DOCUMENT_BYTES else None
+    except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
+        return None
+
+
+def _document_bytes(row: Any) -> int:
+    text = row.get("text") if isinstance(row, Mapping) else None
+    return text.path.stat().st_size if isinstance(text, Document) else 0

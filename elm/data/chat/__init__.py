@@ -1,0 +1,1 @@
+"""Chat templates: conversations in, token ids out."""

@@ -1,0 +1,159 @@
+"""Turns and tools, from each way that people write them into the one form that chat templates read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from elm.data.chat.parts import as_list, from_json, is_blank, read_calls, read_content, read_result
+from elm.data.notes import note_kind
+from elm.errors import DataError
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool_call": "assistant",
+    "tool": "tool",
+    "tool_response": "tool",
+    "function": "tool",
+    "observation": "tool",
+    "ipython": "tool",
+}
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+TOOL_FIELDS = ("tools", "functions", "tool_defs", "tool_definitions", "available_tools")
+MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")
+BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+# Each tool's name for whether a turn is trained. torchtune's `masked` means the opposite.
+_LOSS_FLAGS = ("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "train", "training", "masked")
+_PARTIAL_LOSS_FIELDS = ("train_detail", "training_detail", "loss_scale")
+
+
+def read_messages(turns: Any) -> list[Message]:
+    turns = from_json(turns, "The conversation")
+    if not isinstance(turns, list | tuple) or not turns:
+        raise DataError("A conversation must be a list of one or more turns.")
+    messages: list[Message] = []
+    for number, turn in enumerate(turns, 1):
+        read = read_turn(turn, f"Turn {number}")
+        if messages and _continues(messages[-1], turn, read[-1]):
+            earlier = messages.pop()
+            calls = [*earlier.get("tool_calls", ()), *read[-1]["tool_calls"]]
+            read = [read[-1] | earlier | {"tool_calls": calls}]
+        messages += read
+    return messages
+
+
+def _continues(earlier: Message, turn: Mapping[str, Any], message: Message) -> bool:
+    """ms-swift gives each call of a reply a turn of its own, after the reply's text."""
+    is_call = str(turn.get("role", turn.get("from"))).strip().lower() == "tool_call" and not message["content"]
+    is_alike = earlier["role"] == "assistant" and earlier.get("weight") == message.get("weight")
+    return is_call and is_alike and "tool_calls" in message
+
+
+def read_tools(tools: Any) -> list[Tool] | None:
+    """Tools in OpenAI's form. Their schemas stay as written."""
+    tools = [from_json(tool, "A tool") for tool in as_list(from_json(tools or [], "The list of tools") or [])]
+    if not all(isinstance(tool, Mapping) for tool in tools):
+        raise DataError("Tools must be a list of JSON schemas.")
+    return [tool if "function" in tool else {"type": "function", "function": _function(tool)} for tool in tools] or None
+
+
+def with_more_tools(tools: list[Tool] | None, schemas: Any) -> list[Tool] | None:
+    """`tools`, and those of `schemas` that are not among them."""
+    more = [tool for tool in read_tools(schemas) or () if tool not in (tools or ())]
+    if not all(isinstance(tool["function"], Mapping) and "name" in tool["function"] for tool in more):
+        raise DataError("Tools must be a list of JSON schemas, each with a name.")
+    if more:
+        note_kind("tools are read from other fields than `tools` too")
+    return [*(tools or ()), *more] or None
+
+
+def read_turn(turn: Any, name: str) -> list[Message]:
+    """One message, after any tools' results that were among its parts. One that is not trained has `weight` 0."""
+    if not isinstance(turn, Mapping):
+        raise DataError(f"{name} must have a role and content, and is {turn!r:.60}.")
+    fields = {key: value for key, value in turn.items() if value is not None}
+    written = _take(fields, "role", "from")
+    value = _take(fields, "content", "value")
+    calls = _take(fields, "tool_calls", "function_call")
+    if (spelling := str(written).strip().lower()) not in ROLES:
+        raise DataError(f"{name} has the unknown role {written!r:.60}. Use system, user, assistant or tool.")
+    role = ROLES[spelling]
+    if spelling in ("function_call", "tool_call") and value:
+        value, calls = None, value
+    if value is None and not calls:
+        raise DataError(f"{name} has no content.")
+    if media := [key for key in MEDIA_FIELDS if not is_blank(fields.get(key))]:
+        raise DataError(f"{name} has {media[0]}, and this model reads only text.")
+
+    value = "" if value is None else value
+    content = read_content(read_result(value, name) if role == "tool" else value, name)
+    calls = content.calls + (read_calls(calls, name) if calls else [])
+    if role != "assistant" and (calls or content.reasoning):
+        raise DataError(f"{name} has {'tool calls' if calls else 'reasoning'}, which only the assistant can make.")
+    if role == "assistant" and content.results:
+        raise DataError(f"{name} is the assistant's, and has a tool's result among its parts. Give that its own turn.")
+    if _is_untrained(fields, role, name):
+        fields["weight"] = 0
+    if calls:
+        fields["tool_calls"] = calls
+    if content.reasoning:
+        fields["reasoning_content"] = f"{fields.get('reasoning_content', '')}{content.reasoning}"
+    results = [_result_message(part, name) for part in content.results]
+    return results if results and not content.text else [*results, {"role": role, "content": content.text, **fields}]
+
+
+def reasoning_fields(message: Message) -> list[str]:
+    keys = REASONING_FIELDS if message["role"] == "assistant" else ()
+    return [key for key in keys if isinstance(message.get(key), str) and message[key].strip()]
+
+
+def _take(fields: dict[str, Any], key: str, alias: str) -> Any:
+    """Where both spellings hold something, the second stays, to be named as unused."""
+    value = fields.pop(key, None)
+    if not value and fields.get(alias) and value is not None:
+        note_kind(f"{alias} is read where {key} is empty")
+        value = None
+    return fields.pop(alias, None) if value is None else value
+
+
+def _is_untrained(fields: dict[str, Any], role: str, name: str) -> bool:
+    """Take the loss flags out of `fields`."""
+    if partial := [key for key in _PARTIAL_LOSS_FIELDS if not is_blank(fields.get(key))]:
+        raise DataError(f"{name} has {partial[0]}. A reply is trained in full or not at all, so remove that field.")
+    was_untrained, verdicts = fields.get("weight") == 0, {}
+    for key in _LOSS_FLAGS:
+        if is_blank(flag := fields.pop(key, None)):
+            continue
+        if (is_set := BOOLEANS.get(str(flag).strip().lower())) is None:
+            raise DataError(f"{name} has {key}: {flag!r:.40}. A reply is trained in full or not at all: give 1 or 0.")
+        verdicts[is_set != (key == "masked")] = f"{key}: {flag!r}"
+    if len(verdicts) > 1:
+        raise DataError(f"{name} has both {verdicts[True]} and {verdicts[False]}. Remove one.")
+    if role != "assistant" and True in verdicts:
+        raise DataError(f"{name} is a {role} turn with {verdicts[True]}. Only replies are trained, so remove that.")
+    untrained = role == "assistant" and False in verdicts
+    if untrained and not was_untrained:
+        note_kind("replies that are marked as untrained are left out of the loss")
+    return untrained
+
+
+def _result_message(part: Mapping[str, Any], name: str) -> Message:
+    turn = {key: value for key, value in part.items() if key not in ("type", "tool_use_id", "text")}
+    link = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
+    return read_turn({"content": part.get("text"), **turn, **link, "role": "tool"}, name)[-1]
+
+
+def _function(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Templates look for `parameters`, which Anthropic's form calls `input_schema`."""
+    if "input_schema" not in schema or "parameters" in schema:
+        return schema
+    note_kind("a tool's input_schema is read as its parameters")
+    return {"parameters" if key == "input_schema" else key: value for key, value in schema.items()}

@@ -1,0 +1,232 @@
+"""The one place where conversations become token ids, for training and for generation."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from copy import copy
+from functools import cached_property, partial
+from typing import Any
+
+from elm.data.chat.messages import TOOL_FIELDS, Message, Tool, read_messages, read_tools, with_more_tools
+from elm.data.chat.replies import Replies, ReplyFormat, render_marked
+from elm.data.chat.rewrites import PROBE, Render, Spelling, TemplateInput
+from elm.data.media.images import ImageReader
+from elm.data.media.markers import MARKER, NEXT_IMAGE, Pictures, as_parts
+from elm.data.notes import FITTED_INPUT, is_collecting, note, note_kind, note_spelled
+from elm.data.tokenizer import Tokenizer
+from elm.data.tokens import Tokens, head_of, require_unicode, tokenize_spans
+from elm.errors import DataError
+
+_MAX_VARIANTS = 64
+
+
+class Chat:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template_kwargs: Mapping[str, Any] | None = None,
+        vocab_size: int | None = None,
+        images: ImageReader | None = None,
+        max_positions: int | None = None,
+    ) -> None:
+        """`vocab_size` and `max_positions` are the model's, where there is one. `images` is set if it reads any."""
+        self.tokenizer = tokenizer
+        self.template_kwargs = self._check_variables(template_kwargs or {})
+        self.vocab_size = vocab_size
+        self.images = images
+        self.max_positions = max_positions
+        self._uses_template = True
+        self._pictures: Pictures | None = None
+        self._variants: dict[str, Chat] = {}
+
+    @property
+    def has_template(self) -> bool:
+        return self._uses_template and bool(self.tokenizer.chat_template)
+
+    @cached_property
+    def without_template(self) -> "Chat":
+        """For rows of plain text that are joined as they are."""
+        chat = Chat(self.tokenizer, self.template_kwargs, self.vocab_size, self.images)
+        chat._uses_template = False
+        return chat
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
+        """For a row that has template variables of its own."""
+        key = json.dumps(variables, default=str)
+        if key not in self._variants:
+            if len(self._variants) == _MAX_VARIANTS:
+                self._variants.popitem()
+            self._variants[key] = Chat(
+                self.tokenizer, {**self.template_kwargs, **variables}, self.vocab_size, self.images
+            )
+        return self._variants[key]
+
+    def with_pictures(self, pictures: Pictures) -> "Chat":
+        """For one row or request, whose turns have markers. Its prompts still need to be `expanded`."""
+        if self.has_template:
+            _ = self.spelling, self._reply_format, self._takes_parts  # Found once, and not for each copy.
+        chat = copy(self)
+        chat._pictures = pictures
+        return chat
+
+    def prompt_ids(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> list[int]:
+        """The conversation, ready for the assistant's next turn."""
+        return self._ids(self.prompt_text(messages, tools, **template_kwargs))
+
+    def prompt_text(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> str:
+        variables = self._check_variables(template_kwargs)
+        # Most templates drop earlier reasoning from a prompt on purpose.
+        messages, tools = self._prepare(messages, tools, reasoning=False)
+        return self._render_noting(messages, tools, add_generation_prompt=True, **variables)
+
+    def open_text(self, messages: Any, tools: Any, variables: Mapping[str, Any], *, continues: bool) -> str:
+        """With no prompt for a reply. If it `continues`, it ends with the text of its last turn."""
+        messages, tools = self._prepare(messages, tools, reasoning=False)
+        return self._render(messages, tools, continue_final_message=continues, **self._check_variables(variables))
+
+    def rendered_ids(self, messages: Any, tools: Any = None, max_length: int | None = None) -> list[int]:
+        """The whole conversation, as a classifier reads it. Of a long one, only somewhat more than `max_length` ids."""
+        return self._ids(head_of(self.tokenizer, self._render_noting(*self._prepare(messages, tools)), max_length))
+
+    def encode(
+        self, messages: Any, tools: Any = None, max_length: int | None = None, *, scored: bool = False
+    ) -> Tokens:
+        """Each reply and its end-of-turn token are trained, unless its `weight` is 0. See `tokenize_spans`.
+
+        A `scored` conversation gets no end that the template does not write, as a reward model will never see one.
+        """
+        messages, tools = self._prepare(messages, tools)
+        replies = Replies(self._reply_format, self._render, messages, tools)
+        if not scored and not replies.were_found_in_0_1:
+            note_kind("all of each reply is trained, with its end")
+        text = replies.text if scored else replies.text + replies.added
+        if self._pictures is None:
+            return tokenize_spans(self.tokenizer, text, replies.spans, max_length)
+        tokens = tokenize_spans(self.tokenizer, *self._pictures.expanded(text, replies.spans, None), max_length)
+        self._pictures.count_within(tokens.ids[:max_length])
+        return tokens
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a reply: EOS, and the template's own."""
+        vocabulary = self.tokenizer.get_added_vocab()
+        stops = self._reply_format.stops if self.has_template else ()
+        return frozenset({*map(vocabulary.get, stops), self.tokenizer.eos_token_id} - {None})
+
+    @cached_property
+    def leading_ids(self) -> list[int]:
+        """What the tokenizer puts before plain text: BOS, or nothing."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        return encoded["input_ids"][: encoded["special_tokens_mask"].index(0)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        tokenizer = self.tokenizer
+        # `leading_ids` comes first, since a call clears the truncation and padding that `to_str` would record.
+        parts = [self.leading_ids, tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]
+        parts += [tokenizer.split_special_tokens, tokenizer.chat_template, self.template_kwargs]
+        parts += [self.images.settings] if self.images else []
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self._render, str(self.tokenizer.chat_template))
+
+    @cached_property
+    def template_input(self) -> TemplateInput:
+        return TemplateInput(lambda messages, tools: self._apply(self.for_template(messages), tools))
+
+    @cached_property
+    def _reply_format(self) -> ReplyFormat:
+        return ReplyFormat.probe(self._render, self.tokenizer.get_added_vocab(), self.tokenizer.eos_token)
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
+
+    def _prepare(self, turns: Any, schemas: Any, *, reasoning: bool = True) -> tuple[list[Message], list[Tool] | None]:
+        messages, tools = read_messages(turns), read_tools(schemas)
+        if not self.has_template:
+            raise DataError("The tokenizer has no chat template. Set model.chat_template: chatml, llama3 or a file.")
+        if self._pictures is not None:
+            messages = self._pictures.placed(messages)
+        for message in messages:
+            if not message["content"].strip() and "tool_calls" not in message:
+                note_empty(message["role"])
+            for key in TOOL_FIELDS:
+                if message.get(key) and not self.spelling.writes_field(key, message):
+                    tools = with_more_tools(tools, message.pop(key))
+        if reasoning:
+            messages = self.spelling.with_reasoning(messages)
+        messages = self.spelling.with_system(self.spelling.with_tools(messages, tools))
+        if is_collecting() and self.template_input.fit(messages, tools) != (messages, tools):
+            note_spelled("input")
+            note_kind(FITTED_INPUT)
+        return messages, tools
+
+    def _render_noting(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str:
+        """For rows in which no reply is trained. What the template loses of them is named, and not refused."""
+        render: Render = partial(self._render, **options)
+        text = render(messages, tools)
+        if is_collecting():
+            try:
+                render_marked(render, messages, tools)
+            except DataError as error:
+                note(str(error))
+        return text
+
+    def for_template(self, messages: list[Message]) -> list[Message]:
+        """A turn with images becomes a list of parts, and so does any turn where the template reads no plain text."""
+        if self.images is None:
+            return messages
+
+        def written(content: Any) -> Any:
+            if not isinstance(content, str):
+                return content
+            if not MARKER.search(content):
+                return content if self._takes_text else as_parts(content)
+            return as_parts(content) if self._takes_parts else MARKER.sub(lambda _: images.placeholder, content)
+
+        images = self.images
+        return [{**message, "content": written(message["content"])} for message in messages]
+
+    @cached_property
+    def _takes_text(self) -> bool:
+        return PROBE in self._try(PROBE)
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        return self.images is not None and self.images.placeholder in self._try(as_parts(NEXT_IMAGE + PROBE))
+
+    def _try(self, content: Any) -> str:
+        try:
+            return self._apply([{"role": "user", "content": content}], None)
+        except DataError:
+            return ""
+
+    def _render(self, messages: list[Message], tools: list[Tool] | None = None, **options: Any) -> str:
+        messages, tools = self.template_input.fit(messages, tools)
+        return self._apply(self.for_template(messages), tools, **options)
+
+    def _apply(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str:
+        """transformers runs the template in Jinja's immutable sandbox."""
+        options = self.template_kwargs | options
+        try:
+            return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise DataError(f"The chat template failed: {str(error).rstrip('.')}.") from error
+
+    def _check_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Names such as `chat_template` would steer transformers, and never reach the template."""
+        if variables:
+            reserved = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+            if taken := sorted(variables.keys() & (reserved | {"messages", "self"})):
+                raise DataError(f"chat_template_kwargs cannot set {taken[0]}. Remove it.")
+        return dict(variables)
+
+
+def note_empty(role: str) -> None:
+    if role == "assistant":
+        note("Some replies are empty. They teach the model to end its turn at once.")
+    elif role == "user":
+        note("Some prompts are empty, so their replies answer nothing.")

@@ -1,0 +1,99 @@
+"""Rows with images, for any encoder of conversations, and their tiles in a batch."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from elm.data.chat.parts import from_json, is_blank
+from elm.data.chat.template import Chat
+from elm.data.encoders import Example, RowEncoder
+from elm.data.media import Media
+from elm.data.media.images import ImageReader
+from elm.data.media.markers import NEXT_IMAGE, Pictures
+from elm.data.media.tiles import grid_positions, tiles_by_token
+from elm.data.rows import parse_turns
+from elm.errors import DataError
+
+IMAGE_FIELDS = ("images", "image")
+PLACEHOLDER = "<image>"
+_TEXT_FIELDS = ("messages", "conversations", "prompt", "chosen", "rejected", "instruction", "input")
+_DECODING_THREADS = 8
+
+
+def with_images(encoder: RowEncoder) -> RowEncoder:
+    encode, fields = partial(_encode, encoder), (*encoder.fields, *IMAGE_FIELDS)
+    return replace(encoder, name=f"{encoder.name}+images", encode=encode, fields=fields, media_fields=IMAGE_FIELDS)
+
+
+def pictures_of(row: Any, reader: ImageReader) -> Pictures:
+    """The row's images. Its texts get a marker for each."""
+    given = [field for field in IMAGE_FIELDS if not is_blank(row.get(field))]
+    if len(given) > 1:
+        raise DataError("This row has both images and image. Keep one.")
+    listed = row[given[0]] if given else None
+    if isinstance(listed, str) and listed.lstrip().startswith("["):
+        listed = from_json(listed, given[0])
+    pictures = Pictures(reader, listed, row.folder)
+    for field, value in list(row.items()):
+        if field in _TEXT_FIELDS:
+            value = parse_turns(value, field)
+            is_reply = field in ("chosen", "rejected") and isinstance(value, str)
+            row[field] = value if is_reply else _with_markers(pictures.marked(value))
+    return pictures
+
+
+def _with_markers(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.replace(PLACEHOLDER, NEXT_IMAGE)
+    if isinstance(value, list):
+        return [_with_markers(item) for item in value]
+    if isinstance(value, Mapping) and value.get("role", value.get("from")) not in ("assistant", "gpt"):
+        return {key: _with_markers(item) for key, item in value.items()}
+    return value
+
+
+def _has_markers(row: Mapping[str, Any]) -> bool:
+    texts = [value for key, value in row.items() if key in _TEXT_FIELDS]
+    return NEXT_IMAGE in json.dumps(texts, ensure_ascii=False, default=str)
+
+
+def _encode(encoder: RowEncoder, row: Any, chat: Chat, max_length: int) -> Iterator[Example]:
+    assert chat.images is not None
+    pictures = pictures_of(row, chat.images)
+    if not pictures.any and not _has_markers(row):
+        yield from encoder.encode(row, chat, max_length)
+        return
+    for example in encoder.encode(row, chat.with_pictures(pictures), max_length):
+        if pictures.shown is None:
+            raise DataError("Images need a conversation, or a prompt and a completion, and a chat template.")
+        counts = {pictures.count_within(ids) for ids, _ in example.sequences}
+        if len(counts) > 1:
+            raise DataError("max_length leaves chosen and rejected with different images. Raise it.")
+        yield replace(example, media=tuple(pictures.shown[: counts.pop()]))
+
+
+def image_arrays(
+    reader: ImageReader, batch: Mapping[str, np.ndarray], media: Sequence[Sequence[Sequence[Media]]]
+) -> dict[str, np.ndarray]:
+    """Each token's tile, and its positions where they have several axes. `media` are by row and segment."""
+    distinct = list(dict.fromkeys(each for row in media for segment in row for each in segment))
+    if not distinct:
+        return {}
+    with ThreadPoolExecutor(_DECODING_THREADS) as threads:
+        tiles_of = dict(zip(distinct, threads.map(reader.tiles, distinct), strict=True))
+    by_token = np.zeros(batch["input_ids"].shape, object)
+    positions = batch["positions"][..., None].repeat(3, axis=-1)
+    for row, segments in enumerate(media):
+        for segment, images in enumerate(segments, 1):
+            if tiles := [tile for image in images for tile in tiles_of[image]]:
+                own = batch["segment_ids"][row] == segment
+                is_image = batch["input_ids"][row, own] == reader.form.image_id
+                by_token[row, own] = tiles_by_token(is_image, tiles)
+                if reader.form.grid_positions:
+                    positions[row, own] = grid_positions(is_image, [tile.grid for tile in tiles])
+    return {"tiles": by_token} | ({"rope_positions": positions} if reader.form.grid_positions else {})

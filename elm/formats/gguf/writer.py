@@ -1,0 +1,110 @@
+"""Write a model and its tokenizer as one GGUF file."""
+
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGUFValueType, GGUFWriter
+
+from elm.errors import CheckpointError
+from elm.formats.gguf.blocks import encoded, stored_type
+from elm.formats.gguf.header import Architecture, Header
+from elm.formats.gguf.source import GgufSource, StoredBytes, gguf_plan
+from elm.formats.gguf.tensors import gguf_name, gguf_tensors, moves_columns, reordered
+from elm.formats.gguf.tokenizer import GgufTokenizer
+from elm.formats.hf.export import all_stop_ids, drift_from
+from elm.formats.names import as_stored
+from elm.formats.peft.folder import open_adapter_for
+from elm.formats.peft.load import changes_to_base, load_adapter
+from elm.formats.source import checked_cast
+from elm.formats.tensors import fetch, with_own_factors
+from elm.hub import Repository
+from elm.layers.linear import Embedding
+from elm.models.base import Model
+from elm.models.description import describe
+from elm.models.lora import adapted_parts
+from elm.models.quantizer import apply_plan
+
+
+def write_gguf(
+    model: Model, header: Header, tokenizer: GgufTokenizer, path: Path, kind: str, stop_ids: Collection[int]
+) -> None:
+    description, spec, architecture = model.description, model.description.spec, header.architecture
+    writer = GGUFWriter(path, architecture.name, use_temp_file=True)
+    # Tensor data is spooled until the header is known. The library would use /tmp, which is often in memory.
+    with closing(writer), tempfile.TemporaryFile(dir=path.parent) as waiting:
+        writer.temp_file = waiting  # type: ignore[assignment]
+        writer.add_name(Path(description.repository.name).name)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in header.keys.items():
+            value_type = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            writer.add_key_value(f"{architecture.name}.{key}", value, value_type)
+        tokenizer.write(writer, spec.vocab_size, all_stop_ids(description, stop_ids))
+        for name, tensor in chain(header.rope_tensors.items(), gguf_tensors(model, architecture)):
+            stored = stored_type(name, tensor.shape, kind, spec)
+            if stored == gguf.GGMLQuantizationType.F16:
+                tensor = checked_cast(tensor, np.dtype(np.float16), name)
+            writer.add_tensor(name, encoded(tensor, stored), raw_dtype=stored)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+def gguf_drift(model: Model, path: Path) -> float | None:
+    """How far the file's logits are from the model's, as elm reads it."""
+    repository = Repository(str(path))
+    stored = StoredBytes(repository)
+    written = type(model)(as_stored(describe(repository), stored), model.runtime)
+    apply_plan(written, gguf_plan(written))
+    return drift_from(model, written, GgufSource(written, stored))
+
+
+def write_lora(model: Model, adapter: Repository, architecture: Architecture, path: Path) -> None:
+    """`model` is abstract, with the adapter declared."""
+    if cause := _unsupported(model, adapter):
+        raise CheckpointError(f"{adapter.name} {cause}, which llama.cpp's adapters cannot. --format gguf merges it.")
+    load_adapter(model, adapter)
+    with closing(GGUFWriter(path, architecture.name)) as writer:
+        writer.add_type("adapter")
+        writer.add_string("adapter.type", "lora")
+        # With this, llama.cpp does not scale by the rank. Each `lora_b` holds its own scale.
+        writer.add_float32("adapter.lora.alpha", 0)
+        for name, factor in _factors(with_own_factors(model), architecture):
+            writer.add_tensor(name, np.ascontiguousarray(factor, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+def _unsupported(model: Model, adapter: Repository) -> str | None:
+    description = model.description
+    config, source = open_adapter_for(adapter, description)
+    if config.get("use_dora"):
+        return "uses DoRA"
+    if description.tokens.rows or config.get("trainable_token_indices"):
+        return "trains tokens"
+    if whole := changes_to_base(source, description):
+        return f"holds {whole[0]} whole"
+    if description.head_copies_table or any(isinstance(part.module, Embedding) for part in adapted_parts(model)):
+        return "adapts the token table, or a head that is tied to it"
+    return None
+
+
+def _factors(model: Model, architecture: Architecture) -> Iterator[tuple[str, np.ndarray]]:
+    for part in adapted_parts(model):
+        lora = part.module.lora
+        for at, layer in enumerate(part.layers or [None]):
+            name = str(gguf_name(f"{part.name}.weight", layer, architecture))
+            a, b = (fetch(factor.get_value(), () if layer is None else (at,)) for factor in (lora.a, lora.b))
+            block = None if layer is None else model.description.spec.blocks[layer]
+            if moves_columns(name):
+                a = reordered(name, a, block, architecture)
+            else:
+                b = reordered(name, b, block, architecture)
+            yield f"{name}.lora_a", a
+            yield f"{name}.lora_b", lora.scale * b

@@ -1,0 +1,245 @@
+"""Fill an abstract model from a tensor source. Each device's part is read by itself, straight into its place."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import jax
+import ml_dtypes
+import numpy as np
+from flax import nnx
+from jax.sharding import Sharding
+
+from elm.console import notice, warn
+from elm.errors import CheckpointError
+from elm.formats.names import is_spare, refuse_unequal_aliases, renamed_for
+from elm.formats.packed import importer_of
+from elm.formats.quantized import CODES, SCALES, stored_parts
+from elm.formats.source import Index, TensorSource, check_tensors, checked_cast, require_finite
+from elm.layers.weights import stack_shape, weight_sharding
+from elm.models.base import Model
+from elm.models.description import describe
+from elm.models.detection import head_of_another_task
+from elm.models.parameters import Parameter, Part
+from elm.models.rules import Rule
+from elm.ops.runtime import Runtime
+from elm.quant.packed import Packed, pack
+
+# Tensors are read in pieces of so many values, which bounds the memory that loading needs beyond the weights.
+_PIECE_VALUES = 2**20
+
+
+class Binding(NamedTuple):
+    """A weight and its tensors: one for each layer and expert that it stacks. A layer with None has zeros."""
+
+    weight: nnx.Variable
+    tensors: Sequence[str | None]
+    rules: Mapping[str, Rule] = MappingProxyType({})
+    """For those of `tensors` that are stored in another form. Packed weights never are."""
+
+    def is_stored_packed(self, source: TensorSource) -> bool:
+        return isinstance(self.weight.get_value(), Packed) and f"{self.tensors[0]}{CODES}" in source.tensors
+
+    def shapes(self, source: TensorSource) -> dict[str, tuple[int, ...]]:
+        """The stored tensors that it needs."""
+        value, stacked = self.weight.get_value(), len(stack_shape(self.weight))
+        if self.rules and not self.is_stored_packed(source):
+            return {str(rule.tensor): rule.locate(value.shape[stacked:])[0] for rule in self.rules.values()}
+        parts = stored_parts(value) if self.is_stored_packed(source) else {"": value}
+        return {name + end: part.shape[stacked:] for name in self.tensors if name for end, part in parts.items()}
+
+    def read(self, source: TensorSource, tensor: str, index: Index) -> np.ndarray:
+        if (rule := self.rules.get(tensor)) is None:
+            return source.read(tensor, index)
+        _, stored = rule.locate(self.weight.get_value().shape[-len(index) :], index)
+        box = source.read(str(rule.tensor), tuple(slice(part.start, part.stop) for part in stored))
+        return rule.load(box[tuple(slice(None, None, part.step) for part in stored)])
+
+
+def bindings(parameters: Iterable[Parameter]) -> list[Binding]:
+    return [Binding(parameter.variable, parameter.names, parameter.rules) for parameter in parameters]
+
+
+def load_weights(
+    model: Model, source: TensorSource, *, resize_head: bool = False, packed_from: np.dtype | None = None
+) -> None:
+    """Fill the weights that are abstract. A head that is missing, or with `resize_head` of another size, stays so.
+
+    Weights are rounded to `packed_from` before they are packed, by default to the parameters' type.
+    """
+    parameters = list(model.parameters())
+    source = renamed_for(model, source)
+    refuse_unequal_aliases(model.description, source)
+    if importer := importer_of(model.description):
+        source = importer.translate(model, source)
+    new = _new_head_parts(model, source, resize_head)
+    kept = bindings(each for each in parameters if not any(each.module is part.module for part in new))
+    if model.task == "image-text-to-text" and not any(map(model.description.is_in_tower, source.tensors)):
+        raise CheckpointError(f"{source.name} has no vision tower. Set model.task to causal-lm, for its text model.")
+    _refuse_unused(model, source, {name for binding in kept for name in binding.shapes(source)})
+    load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime, packed_from)
+    if new:
+        notice(f"{_why_new(model, source, new)} is new and random. Train it before use.")
+
+
+def require_head(model: Model, source: TensorSource, in_adapter: Collection[str]) -> None:
+    """Refuse an abstract model whose head is neither in the source nor among its adapter's tensors."""
+    source = renamed_for(model, source)
+    lacking = _new_head_parts(model, source, resize=True)
+    if new := [part for part in lacking if f"{part.paths[0]}.weight" not in in_adapter]:
+        raise CheckpointError(
+            f"{_why_new(model, source, new)} would be random, and so would its predictions. "
+            "Train it first with `elm train`, or name a checkpoint or a model.adapter that has the head."
+        )
+
+
+def _new_head_parts(model: Model, source: TensorSource, resize: bool) -> list[Part]:
+    is_foreign = head_of_another_task(model.description.config, model.task) is not None
+    return [part for part in model.head_parts() if _needs_making(part, source, resize, is_foreign)]
+
+
+def _why_new(model: Model, source: TensorSource, new: list[Part]) -> str:
+    count = len(model.description.labels)
+    cause = f"has no head for {f'{count} labels' if count else model.task}"
+    if foreign := head_of_another_task(model.description.config, model.task):
+        cause = f"is a {foreign}, whose head is for another task"
+    return f"{source.name} {cause}, so {' and '.join(part.paths[0] for part in new)}"
+
+
+def _refuse_unused(model: Model, source: TensorSource, used: set[str]) -> None:
+    description, modules = model.description, set(map(_module_of, used))
+    # One more tensor in a module that the model uses, such as a bias, is never spare.
+    unused = {
+        name
+        for name in source.tensors.keys() - used
+        if not is_spare(name, description) or (name.endswith(".bias") and _module_of(name) in modules)
+    }
+    if unused and description.overridden:
+        whole = type(model)(replace(description, spec=describe(description.repository, model.task).spec), model.runtime)
+        own = {name for parameter in whole.parameters() for name in parameter.tensors}
+        lost = set(map(_module_of, own)) - modules
+        spellings = lost | {path.removeprefix(f"{description.family.prefix}.") for path in lost}
+        if left_out := {name for name in unused if name in own or _module_of(name) in spellings}:
+            warn(f"model.config_overrides leaves out {_some(left_out)} of {source.name}.")
+        unused -= left_out
+    if unused:
+        raise CheckpointError(
+            f"{source.name} holds {_some(unused)}, which its config.json has no place for. "
+            "The model would not compute what its author's does. Is the config.json its own?"
+        )
+
+
+def _module_of(tensor: str) -> str:
+    return tensor.partition(".weight.")[0] if ".weight." in tensor else tensor.rpartition(".")[0]
+
+
+def _some(names: set[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _is_abstract(weight: nnx.Variable) -> bool:
+    return isinstance(jax.tree.leaves(weight)[0], jax.ShapeDtypeStruct)
+
+
+def _needs_making(part: Part, source: TensorSource, resize: bool, other_task: bool) -> bool:
+    weight, stored = part.module.weight, source.tensors.get(f"{part.paths[0]}.weight")
+    if other_task and part.name.endswith("classifier"):
+        stored = None
+    return _is_abstract(weight) and (stored is None or (resize and stored.shape != weight.get_value().shape))
+
+
+def load_bindings(
+    wanted: Sequence[Binding], source: TensorSource, runtime: Runtime, packed_from: np.dtype | None = None
+) -> None:
+    check_tensors({name: shape for binding in wanted for name, shape in binding.shapes(source).items()}, source)
+    for binding in wanted:
+        binding.weight.set_value(jax.block_until_ready(_load(binding, source, runtime, packed_from)))
+
+
+def _load(binding: Binding, source: TensorSource, runtime: Runtime, packed_from: np.dtype | None) -> jax.Array | Packed:
+    abstract, sharding = binding.weight.get_value(), weight_sharding(binding.weight, runtime.layout)
+
+    def copy(part: Any, ending: str = "") -> jax.Array:
+        float_type = _float_in_bytes(abstract, ending) if part.dtype == np.uint8 else None
+
+        def read_shard(index: Index) -> np.ndarray:
+            shard = _aligned_zeros(index, part.dtype)
+            for place, tensor, piece in _pieces(binding, index):
+                values = binding.read(source, tensor + ending, piece)
+                if float_type is not None:
+                    require_finite(values.view(float_type), tensor + ending, source.name)
+                shard[place] = checked_cast(values, part.dtype, tensor) if part.dtype == np.float16 else values
+            return shard
+
+        return _place(part.shape, sharding, read_shard)
+
+    if not isinstance(abstract, Packed):
+        return copy(abstract)
+    if binding.is_stored_packed(source):
+        parts = [copy(part, ending) for ending, part in stored_parts(abstract).items()]
+        return jax.tree.unflatten(jax.tree.structure(abstract), parts)
+    return _load_and_pack(binding, source, sharding, runtime.param_dtype if packed_from is None else packed_from)
+
+
+def _float_in_bytes(weight: Packed, ending: str) -> Any:
+    """Sources check their floats, but MXFP4's scales and fp8's codes come as plain bytes."""
+    if ending == SCALES:
+        return ml_dtypes.float8_e8m0fnu
+    return ml_dtypes.float8_e4m3fn if ending == CODES and weight.scheme.format.name == "fp8" else None
+
+
+def _load_and_pack(binding: Binding, source: TensorSource, sharding: Sharding, dtype: np.dtype) -> Packed:
+    abstract = binding.weight.get_value()
+
+    @cache
+    def pack_rows(*bounds: tuple[int, int]) -> list[np.ndarray]:
+        rows = tuple(slice(*bound) for bound in bounds)
+        parts = [_aligned_zeros((*rows, slice(0, part.shape[-1])), part.dtype) for part in jax.tree.leaves(abstract)]
+        for place, tensor, piece in _pieces(binding, (*rows, slice(0, abstract.shape[-1]))):
+            # Rounded as a loaded weight would be, so that quantizing now or later gives the same codes.
+            rounded = checked_cast(binding.read(source, tensor, piece), dtype, tensor)
+            packed = pack(rounded.astype(np.float32), abstract.scheme)
+            for part, values in zip(parts, jax.tree.leaves(packed), strict=True):
+                part[place] = values
+        return parts
+
+    def place(number: int, shape: tuple[int, ...]) -> jax.Array:
+        return _place(shape, sharding, lambda at: pack_rows(*((s.start, s.stop) for s in at[:-1]))[number][..., at[-1]])
+
+    leaves, structure = jax.tree.flatten(abstract)
+    return jax.tree.unflatten(structure, [place(number, part.shape) for number, part in enumerate(leaves)])
+
+
+def _place(shape: tuple[int, ...], sharding: Sharding, read_shard: Callable[[Index], np.ndarray]) -> jax.Array:
+    def read(index: Any) -> np.ndarray:
+        return read_shard(tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True)))
+
+    return jax.make_array_from_callback(shape, sharding, read)
+
+
+def _pieces(binding: Binding, index: Index) -> Iterator[tuple[Any, str, Index]]:
+    """Cover a shard: for each piece, its place in the shard, its tensor, and its index in that tensor."""
+    stack = stack_shape(binding.weight)
+    tensors: Any = np.array(binding.tensors, object).reshape(stack)
+    if len(index) == len(stack):  # Each tensor is one number.
+        yield from ((at, tensor, ()) for at, tensor in np.ndenumerate(tensors[(*index, ...)]))
+        return
+    rows, *columns = index[len(stack) :]
+    step = max(1, _PIECE_VALUES // math.prod(part.stop - part.start for part in columns))
+    for at, tensor in np.ndenumerate(tensors[(*index[: len(stack)], ...)]):
+        for start in range(rows.start, rows.stop, step):
+            stop = min(start + step, rows.stop)
+            place = slice(start - rows.start, stop - rows.start)
+            if tensor is not None:
+                yield (*at, place), tensor, (slice(start, stop), *columns)
+
+
+def _aligned_zeros(index: Index, dtype: np.dtype) -> np.ndarray:
+    """The CPU back end adopts memory that is aligned to 64 bytes, and copies any other."""
+    shape = [part.stop - part.start for part in index]
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

@@ -1,0 +1,212 @@
+"""A model's weights on the host, as the tensors of a Hugging Face checkpoint."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from elm.formats.names import for_export
+from elm.formats.quantized import ADAPTER_PARTS, stored_parts
+from elm.formats.source import checked_cast, require_finite
+from elm.layers.ffn.moe import MoE
+from elm.layers.linear import Matrix
+from elm.layers.lora import SHORTEST
+from elm.layers.weights import stack_shape
+from elm.models.base import Model, shallow_copy
+from elm.models.description import Description
+from elm.models.parameters import Parameter, parameters_of
+from elm.models.quantizer import QuantPlan
+from elm.ops.matmul.stored import dense
+from elm.parallel.hosts import to_host
+from elm.quant.packed import Packed, Scheme, pack
+
+OWNER = "The model"
+# The low bits of an fp32 value that a 16-bit type drops.
+_DROPPED_BITS = {"bfloat16": 16, "float16": 13}
+
+
+class _Adapter(NamedTuple):
+    """The weight stands for `gain * weight + b @ a`. The gain broadcasts over it."""
+
+    a: np.ndarray
+    b: np.ndarray
+    gain: np.ndarray | None
+
+    def merged(self, weight: Any) -> np.ndarray:
+        values = np.asarray(dense(weight), np.float32)
+        return (values if self.gain is None else self.gain * values) + self.b @ self.a
+
+
+def merged_weight(module: Matrix, place: tuple[int, ...], name: str, dtype: np.dtype | None = None) -> np.ndarray:
+    """Unpacked, with its adapters merged in. `dtype` is the type that the caller will cast it to."""
+    weight = _stored(module, place)
+    adapter = _adapter(module, place, weight)
+    values = np.asarray(dense(weight)) if adapter is None else adapter.merged(weight)
+    if adapter is not None and not isinstance(weight, Packed) and dtype is not None and dtype.name in _DROPPED_BITS:
+        values = _rounded_stochastically(require_finite(values, name, OWNER), _DROPPED_BITS[dtype.name], name)
+    if (rows := module.token_rows) is not None:
+        values = np.array(values, np.float32)
+        values[list(rows.ids)] = fetch(rows.values.get_value(), ())
+    return values
+
+
+def packed_tensors(module: Matrix, place: tuple[int, ...], name: str, scheme: Scheme) -> dict[str, np.ndarray]:
+    """The codes and scales of the weight called `name`, and its adapters as one fixed adapter.
+
+    Merged into a packed weight and rounded again, most of an adapter would round away.
+    """
+    weight = _stored(module, place)
+    adapter = _adapter(module, place, weight)
+    if not isinstance(weight, Packed) or replace(weight.scheme, quant_method="elm") != scheme:
+        weight = pack(require_finite(np.asarray(dense(weight)), name, OWNER), scheme)
+    tensors = {name + ending: np.asarray(part) for ending, part in stored_parts(weight).items()}
+    if adapter is not None:
+        parts = adapter.a, adapter.b, None if adapter.gain is None else adapter.gain[:, 0]
+        path = name.removesuffix(".weight")
+        tensors |= {f"{path}.{key}": part for key, part in zip(ADAPTER_PARTS, parts, strict=True) if part is not None}
+    return {name: require_finite(value, name, OWNER) for name, value in tensors.items()}
+
+
+def fetch(array: jax.Array, place: tuple[int, ...]) -> np.ndarray:
+    """Bring a weight, or one layer or expert of a stacked one, to the host."""
+    if not place:
+        return to_host(array)
+    # On one CPU device this is a view, while a slice would be a copy.
+    on_host = len(array.devices()) == 1 and next(iter(array.devices())).platform == "cpu"
+    return np.asarray(array)[place] if on_host else to_host(array[place])
+
+
+def _stored(module: Matrix, place: tuple[int, ...]) -> Any:
+    weight = jax.tree.map(partial(fetch, place=place), module.weight.get_value())
+    return weight if module.simulated is None else pack(weight, module.simulated)
+
+
+def _adapter(module: Matrix, place: tuple[int, ...], weight: Any) -> _Adapter | None:
+    """The fixed adapter and then `lora`, as one whose rank is the sum of theirs."""
+
+    def read(variable: Any) -> np.ndarray:
+        return fetch(variable.get_value(), place)
+
+    fixed = None
+    if module.adapter_a is not None:
+        gain = None if module.adapter_gain is None else read(module.adapter_gain)[:, None]
+        fixed = _Adapter(read(module.adapter_a), read(module.adapter_b), gain)
+    if (lora := module.lora) is None:
+        return fixed
+    both = _Adapter(read(lora.a), np.float32(lora.scale) * read(lora.b), None)
+    if fixed is not None:
+        both = _Adapter(np.concatenate([fixed.a, both.a]), np.concatenate([fixed.b, both.b], 1), fixed.gain)
+    if lora.magnitude is None:
+        return both
+    lengths = np.linalg.norm(both.merged(weight), axis=0 if lora.is_table else 1, keepdims=True)
+    gain = read(lora.magnitude).reshape(lengths.shape) / lengths.clip(SHORTEST)
+    a, b = (both.a * gain, both.b) if lora.is_table else (both.a, both.b * gain)
+    return _Adapter(a, b, gain if both.gain is None else gain * both.gain)
+
+
+def _rounded_stochastically(values: np.ndarray, dropped: int, name: str) -> np.ndarray:
+    """The base's weights lie on the 16-bit grid, so the nearest value would undo any change below half a step."""
+    noise = np.random.default_rng(zlib.crc32(name.encode())).integers(1 << dropped, size=values.shape, dtype=np.uint16)
+    return ((values.view(np.uint32) + noise) >> dropped << dropped).view(np.float32)
+
+
+class _Piece(NamedTuple):
+    """One layer or expert of a parameter."""
+
+    parameter: Parameter
+    place: tuple[int, ...]
+    name: str
+
+
+Reader = Callable[[_Piece], np.ndarray]
+
+
+def model_tensors(model: Model, packed: QuantPlan = MappingProxyType({})) -> Iterator[tuple[str, np.ndarray]]:
+    """The weights that the model computes with, by Hugging Face name. Only those in `packed` come as codes.
+
+    Merging and unpacking give fp32, which is rounded to the parameters' type.
+    """
+    plain = []
+    for parameter in _own_parameters(model, for_export(model.description)):
+        if parameter.names[0].removesuffix(".weight") not in packed:
+            plain.append(parameter)
+            continue
+        for place, name in zip(np.ndindex(stack_shape(parameter.variable)), parameter.names, strict=True):
+            yield from packed_tensors(parameter.module, place, name, packed[name.removesuffix(".weight")]).items()
+    yield from _assembled(plain, partial(_values, dtype=model.runtime.param_dtype))
+
+
+def layer_tensors(model: Model) -> Iterator[tuple[Parameter, int | None, np.ndarray]]:
+    """The weights that the model computes with, as elm holds them, unrounded. A layer's experts are one array."""
+    for parameter in _own_parameters(model, model.description):
+        places = np.ndindex(stack_shape(parameter.variable))
+        pieces = [_Piece(parameter, place, name) for place, name in zip(places, parameter.names, strict=True)]
+        layers = parameter.layers or (None,)
+        count = len(pieces) // len(layers)
+        for at, layer in enumerate(layers):
+            values = [_values(piece, None) for piece in pieces[at * count : (at + 1) * count]]
+            yield parameter, layer, np.stack(values) if "experts" in parameter.variable.axes else values[0]
+
+
+def stored_tensors(parameters: Iterable[Parameter]) -> Iterator[tuple[str, np.ndarray]]:
+    """Plain weights as they are, with no adapter merged in."""
+
+    def read(piece: _Piece) -> np.ndarray:
+        return require_finite(fetch(piece.parameter.variable.get_value(), piece.place), piece.name, OWNER)
+
+    return _assembled(parameters, read)
+
+
+def with_own_factors(model: Model) -> Model:
+    """A copy in which the experts' gates have the factor that they share."""
+    model = shallow_copy(model)
+    for moe in [module for _, module in nnx.iter_modules(model) if isinstance(module, MoE) and module.spec.gated]:
+        if (lora := moe.gate_experts.lora) is not None and lora.a is None:
+            assert moe.up_experts.lora is not None
+            lora.a = moe.up_experts.lora.a.copy()
+    return model
+
+
+def _assembled(parameters: Iterable[Parameter], read: Reader) -> Iterator[tuple[str, np.ndarray]]:
+    pieces_of: dict[str, list[_Piece]] = defaultdict(list)
+    for parameter in parameters:
+        places = np.ndindex(stack_shape(parameter.variable))
+        for place, name, tensor in zip(places, parameter.names, parameter.tensors, strict=True):
+            pieces_of[tensor].append(_Piece(parameter, place, name))
+    for tensor, pieces in pieces_of.items():
+        yield tensor, _assemble(pieces, read)
+
+
+def _assemble(pieces: list[_Piece], read: Reader) -> np.ndarray:
+    tensor: Any = None
+    for piece in pieces:
+        values, rule = read(piece), piece.parameter.rules.get(piece.name)
+        if rule is None:
+            return values
+        shape, index = rule.locate(values.shape)
+        tensor = np.zeros(shape, values.dtype) if tensor is None else tensor
+        tensor[index] = rule.store(values)
+    return tensor
+
+
+def _values(piece: _Piece, dtype: np.dtype | None) -> np.ndarray:
+    module, attribute = piece.parameter[:2]
+    if isinstance(module, Matrix) and attribute == "weight":
+        values = merged_weight(module, piece.place, piece.name, dtype)
+    else:
+        values = np.asarray(fetch(piece.parameter.variable.get_value(), piece.place))
+    require_finite(values, piece.name, OWNER)
+    # The few other parameters that are held in fp32, such as rates of decay, need all of it.
+    return checked_cast(values, dtype, piece.name) if dtype is not None and attribute in ("weight", "bias") else values
+
+
+def _own_parameters(model: Model, description: Description) -> Iterator[Parameter]:
+    """A fixed adapter is written with its weight, and not by itself."""
+    return (each for each in parameters_of(with_own_factors(model), description) if each.attribute not in ADAPTER_PARTS)

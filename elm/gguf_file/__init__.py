@@ -1,1 +1,0 @@
-"""A GGUF file, read as the Hugging Face folder that it stands for."""

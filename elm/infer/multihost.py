@@ -1,0 +1,221 @@
+"""One engine that process 0 leads: it alone schedules, and the others repeat its calls to the devices."""
+
+import hashlib
+import json
+import math
+import struct
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import wraps
+from queue import SimpleQueue
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from elm.data.media.tiles import Tile
+from elm.errors import ElmError, RequestError
+from elm.infer.requests.sequence import Sequence
+from elm.infer.scheduler import Scheduler
+from elm.infer.step import StepImages
+from elm.layers.inputs import Inputs
+from elm.parallel.hosts import from_all_hosts
+from elm.parallel.link import Kind, Link
+
+_LENGTH = struct.Struct("!Q")
+_RECORDS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (Tile, StepImages, Inputs)}
+
+
+class Wire:
+    """One end of a stream, which must see every message in order.
+
+    Page tables and masks are large and change little. So of an argument that is an int32 array, only the differences
+    from the last one of its shape are sent.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[int, ...], np.ndarray] = {}
+
+    def encode(self, arguments: list[Any]) -> bytes:
+        buffers: list[bytes] = []
+        header = json.dumps([self._describe_argument(argument, buffers) for argument in arguments]).encode()
+        return b"".join([_LENGTH.pack(len(header)), header, *buffers])
+
+    def decode(self, message: bytes | bytearray) -> list[Any]:
+        end = _LENGTH.size + _LENGTH.unpack_from(message)[0]
+
+        # json calls it for each object as that closes, which is the order in which the arrays were written.
+        def restore(node: dict[str, Any]) -> Any:
+            nonlocal end
+            if "record" in node:
+                return _RECORDS[node["record"]](*node["fields"])
+            if "changes" in node:
+                return self._patched(tuple(node["shape"]), *node["changes"])
+            array = np.frombuffer(message, jnp.dtype(node["dtype"]), math.prod(node["shape"]), end)
+            end += array.nbytes
+            return array.reshape(node["shape"]).copy()
+
+        return json.loads(message[_LENGTH.size : end], object_hook=restore)
+
+    def _describe_argument(self, value: Any, buffers: list[bytes]) -> Any:
+        if not (isinstance(value, np.ndarray) and value.dtype == np.int32):
+            return _describe(value, buffers)
+        if (last := self._last.get(value.shape)) is None:
+            last = self._last[value.shape] = np.zeros(value.size, np.int32)
+        flat = value.ravel()
+        places = np.flatnonzero(flat != last).astype(np.int32)
+        last[places] = flat[places]
+        return {"shape": value.shape, "changes": _describe([places, flat[places]], buffers)}
+
+    def _patched(self, shape: tuple[int, ...], places: np.ndarray, values: np.ndarray) -> np.ndarray:
+        # A copy, as a device may still be reading the last one.
+        flat = self._last[shape].copy() if shape in self._last else np.zeros(math.prod(shape), np.int32)
+        flat[places] = values
+        self._last[shape] = flat
+        return flat.reshape(shape)
+
+
+def _describe(value: Any, buffers: list[bytes]) -> Any:
+    if value is None or isinstance(value, int | str):
+        return value
+    if type(value) in (list, tuple):
+        return [_describe(item, buffers) for item in value]
+    if (name := type(value).__name__) in _RECORDS:
+        fields = [value.pixels, value.places, value.grid, value.order] if isinstance(value, Tile) else list(value)
+        return {"record": name, "fields": _describe(fields, buffers)}
+    array = np.asarray(value)
+    if array.dtype == object:
+        raise TypeError(f"A {name} cannot be sent to another host.")
+    buffers.append(array.tobytes())
+    return {"dtype": array.dtype.name, "shape": array.shape}
+
+
+def agree_on(admitted: list[Sequence], scheduler: Scheduler) -> None:
+    """Check that all hosts start the same sequences, and give them the random keys that process 0 drew."""
+    digest = hashlib.sha256(str(len(scheduler.waiting)).encode())
+    # One shape, so that it compiles once.
+    keys = np.zeros((scheduler.capacity.seqs, 2), np.uint32)
+    for at, sequence in enumerate(admitted):
+        digest.update(_identity(sequence))
+        keys[at] = sequence.key
+    rows = from_all_hosts(np.concatenate([keys.ravel(), np.frombuffer(digest.digest(), np.uint32)]))
+    digests = rows[:, keys.size :]
+    if (digests != digests[0]).any():
+        raise RequestError("The hosts were given different requests. Every process must make the same calls.")
+    for sequence, key in zip(admitted, rows[0, : keys.size].reshape(keys.shape), strict=False):
+        sequence.set_key(key)
+
+
+def _identity(sequence: Sequence) -> bytes:
+    request = sequence.request
+    text = repr((request.result.prompt_token_ids, request.params.model_dump(), request.adapter, request.media))
+    return text.encode() + (b"" if request.source is None else request.source.features.tobytes())
+
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_MIRRORED: set[str] = set()
+# A dead host also fails the step. Wait this long for the link to report it, which is the clearer error.
+_BLAME_SECONDS = 1
+
+
+class HostLostError(RuntimeError):
+    """The engine can take no more steps. The cause has been reported."""
+
+
+def mirrored(method: Method) -> Method:
+    """Mark a runner's method that uses the devices. Its arguments are positional, and such as `Wire` can send."""
+    _MIRRORED.add(method.__name__)
+
+    @wraps(method)
+    def call(runner: Any, *arguments: Any) -> Any:
+        if runner.leader is None:
+            return method(runner, *arguments)
+        return runner.leader.call(runner, method, arguments)
+
+    return cast(Method, call)
+
+
+class Leader:
+    """Calls run on a thread of their own, so Ctrl-C cannot cut one in half, and a dead host cannot hold the caller."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._wire = link, Wire()
+        self._runners: list[Any] = []
+        self._calls: SimpleQueue[tuple[Future[Any], Any, Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
+        self._unanswered: set[Future[Any]] = set()
+        self._thread = threading.Thread(target=self._make_calls, name="devices", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._release_callers, daemon=True).start()
+
+    def build(self, build: Callable[[], Any]) -> Any:
+        """All hosts load their weights now."""
+        self._link.send(Kind.ORDER)
+        engine = build()
+        self._runners = engine.runners
+        for runner in self._runners:
+            runner.leader = self
+        return engine
+
+    def call(self, runner: Any, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        if threading.current_thread() is self._thread:
+            return method(runner, *arguments)  # Within a call that the followers make too.
+        answer: Future[Any] = Future()
+        self._unanswered.add(answer)
+        try:
+            if self._link.lost.is_set():
+                raise HostLostError
+            self._calls.put((answer, runner, method, arguments))
+            return answer.result()
+        finally:
+            self._unanswered.discard(answer)
+
+    def _make_calls(self) -> None:
+        while True:
+            answer, runner, method, arguments = self._calls.get()
+            try:
+                order = self._wire.encode([self._runners.index(runner), method.__name__, *arguments])
+                self._link.send(Kind.ORDER, order)
+                result = method(runner, *arguments)
+            except Exception as error:
+                return _give_up(self._link, error)
+            with suppress(InvalidStateError):
+                answer.set_result(result)
+
+    def _release_callers(self) -> None:
+        self._link.lost.wait()
+        for answer in list(self._unanswered):
+            with suppress(InvalidStateError):
+                answer.set_exception(HostLostError())
+
+
+def follow(link: Link, build: Callable[[], Any]) -> str:
+    """Do as process 0 does, until it ends. Returns why it failed, or nothing."""
+    wire, runners = Wire(), None
+    while True:
+        kind, message = link.inbox.get()
+        if kind == Kind.END:
+            return message.decode()
+        try:
+            if runners is None:
+                runners = build().runners
+                continue
+            number, name, *arguments = wire.decode(message)
+            assert name in _MIRRORED
+            getattr(runners[number], name)(*arguments)
+        except Exception as error:
+            _give_up(link, error)
+            raise
+
+
+def _give_up(link: Link, error: Exception) -> None:
+    """The others may be waiting within a collective, from which nothing brings them back."""
+    if link.lost.wait(_BLAME_SECONDS):
+        return
+    if not isinstance(error, ElmError):
+        traceback.print_exception(error)
+    link.lose(f"Process {jax.process_index()} failed: {str(error) or type(error).__name__}")

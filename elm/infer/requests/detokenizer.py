@@ -1,0 +1,107 @@
+"""Token ids to text, with each added token as it was written."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby, product
+
+from tokenizers.decoders import ByteLevel
+
+from elm.data.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """A byte-level decoder takes the `Ü` of an added token for one byte, so such tokens go around the decoder."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._backend = backend = tokenizer.backend_tokenizer
+        added = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.verbatim = {
+            token_id: token.content
+            for token_id, token in added.items()
+            if not token.content.isascii()
+            # An added token may have the id of one that the vocabulary has, which does stand for bytes.
+            and (token.special or backend.model.id_to_token(token_id) is None)
+            and backend.decode([token_id], False) == ByteLevel().decode([token.content]) != token.content
+        }
+
+    def __call__(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        if not self.verbatim or self.verbatim.keys().isdisjoint(ids):
+            return self._decode(ids, skip_special_tokens)
+        kept = (token for token in ids if not (skip_special_tokens and token in self.special_ids))
+        return "".join(
+            "".join(self.verbatim[token] for token in run) if is_verbatim else self._decode(list(run), False)
+            for is_verbatim, run in groupby(kept, self.verbatim.__contains__)
+        )
+
+    def _decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        if len(ids) > 1024:  # Unlike `decode`, this lets other threads run.
+            return self._backend.decode_batch([ids], skip_special_tokens)[0]
+        return self._backend.decode(ids, skip_special_tokens)
+
+
+REPLACEMENT = "\ufffd"
+_CONTEXT_TOKENS = 6
+_CHARACTER_BYTES = 4
+
+
+class TextStream:
+    """tokenizers' DecodeStream fails for good once a model writes bytes that are no UTF-8, so it is not used."""
+
+    def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int], stops: Sequence[str]) -> None:
+        """`context` is the prompt, without whose end some tokenizers would drop a leading space."""
+        self.stopped = ""
+        """The stop string that was found."""
+        self.may_stop = True
+        self._decode, self._stops = decode, stops
+        self._window, known = _whole_characters(decode, context)
+        self._read = len(self._window)
+        self._known = max(len(known), len(decode(self._window).rstrip(REPLACEMENT)))
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        """The text that is now safe to send."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip(REPLACEMENT)
+        new, self._known = whole[self._known :], max(self._known, len(whole))
+        if new and len(whole) == len(text):
+            del self._window[: self._read]
+            self._read, self._known = len(self._window), len(self._decode(self._window))
+        return self._release(self._held + new) if self._stops else new
+
+    def flush(self) -> str:
+        """What was held for a stop string that never came. A character that was cut off is left out."""
+        held, self._held = self._held, ""
+        return held
+
+    def _release(self, text: str) -> str:
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found and self.may_stop:
+            _, start, self.stopped = min(found)
+            self._held = ""
+            return text[:start]
+        # A stop string that came too early is text, and must not be found again.
+        read = max((text.rfind(stop) + len(stop) for *_, stop in found), default=0)
+        safe = max(read, min(partial_match(text, stop) for stop in self._stops))
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _whole_characters(decode: Callable[[list[int]], str], prompt: Sequence[int]) -> tuple[list[int], str]:
+    """The prompt's last tokens from the start of a character on, and their text without a half character at its end.
+
+    Byte fallback decodes a whole run of bytes as U+FFFD if it begins or ends within a character.
+    """
+    for cut, extra in product(range(_CHARACTER_BYTES), repeat=2):
+        window = list(prompt[-_CONTEXT_TOKENS - extra :])
+        if REPLACEMENT not in (text := decode(window[: len(window) - cut])):
+            return window, text
+    return list(prompt[-_CONTEXT_TOKENS:]), ""
+
+
+def partial_match(text: str, marker: str) -> int:
+    """Where the longest end of `text` that begins `marker` starts; the length of `text` if there is none."""
+    at = text.find(marker[0], max(len(text) - len(marker), 0))
+    while at >= 0 and not marker.startswith(text[at:]):
+        at = text.find(marker[0], at + 1)
+    return len(text) if at < 0 else at

@@ -1,0 +1,197 @@
+"""A request, and the sequences that answer it."""
+
+import secrets
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from elm.errors import ElmError, RequestError
+from elm.infer.requests.detokenizer import TextStream
+from elm.infer.requests.images import BlockHashes, MediaSpan, PromptImages
+from elm.infer.requests.reply_syntax import Opening
+from elm.infer.sampling.params import SamplingParams
+from elm.infer.sampling.sampler import pack_settings
+from elm.layers.state import StateKind
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Logprob(NamedTuple):
+    """From the model's own distribution, before temperature, penalties and masks."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest tokens at this place, best first."""
+
+
+@dataclass(slots=True)
+class Completion:
+    """One of a request's `n` answers or, in a stream, its next piece. A stop token is in the ids and not the text."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(slots=True)
+class Generation:
+    prompt_token_ids: list[int]
+    outputs: list[Completion]
+    prompt_logprobs: list[Logprob | None] | None = None
+    """The first token has none."""
+    cached_tokens: int = 0
+    """Prompt tokens that came from the prefix cache."""
+
+    def get_text(self) -> str:
+        """The first answer."""
+        return self.outputs[0].text
+
+
+@dataclass(eq=False)
+class Request:
+    params: SamplingParams
+    result: Generation
+    stop_ids: Set[int]
+    cache_salt: bytes
+    """Only requests with the same salt share pages."""
+    rotary_era: Callable[[int], int] | None = None
+    """Where rope frequencies depend on the sequence's length, as in LongRoPE: the number of a length's range."""
+    start_id: int | None = None
+    """Where an encoder reads the prompt, the token that the decoder begins with."""
+    adapter: str | None = None
+    media: tuple[MediaSpan, ...] = ()
+    images: PromptImages | None = None
+    whole_images: bool = False
+    """Whether no step may end inside an image."""
+    source: Any = None
+    """What an encoder reads, where that is a sound. The prompt is then the decoder's."""
+    sequences: list["Sequence"] = field(default_factory=list)
+    listener: Callable[[Completion], None] | None = None
+    """Is called with each new piece."""
+    error: ElmError | None = None
+    """Why an answer has the finish reason `error`, unless a whole step failed."""
+    opening: Opening | None = None
+    """Where a reply that will be parsed begins."""
+    adapter_id: int = 0
+    """The place of `adapter` in `inference.adapters`, from 1."""
+    group: object = None
+    """The requests of one HTTP call have the same value. Groups share the slots, and None counts as no group."""
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason for output in self.result.outputs)
+
+
+class Sequence:
+    def __init__(self, request: Request, index: int, seed: int, text: TextStream, matcher: Any) -> None:
+        params = request.params
+        self.request, self.output, self.text = request, request.result.outputs[index], text
+        self.tokens = list(request.result.prompt_token_ids) if request.start_id is None else [request.start_id]
+        self.prompt_length = len(self.tokens)
+        self.max_length = self.prompt_length + (params.max_tokens or 0)
+        self.adjusted = bool(
+            params.presence_penalty
+            or params.frequency_penalty
+            or params.repetition_penalty not in (None, 1)
+            or params.logit_bias
+        )
+        self.key = np.random.SeedSequence([seed % 2**64, index]).generate_state(2)
+        self._set_matcher(matcher)
+        self.source: Any = (request.source or []) if request.start_id is None else request.result.prompt_token_ids
+        """The tokens or the sound that an encoder reads."""
+        self.needs_encoding = False
+        self.num_computed = 0
+        """Tokens that the stored state has taken in."""
+        self.pages: dict[StateKind, list[int]] = {}
+        """While it runs, its row of each kind's page table."""
+        self.slot = -1
+        self.era = self.era_at(self.prompt_length)
+        self.private_salt = b""
+        """Set once the sequence must share no pages."""
+        self.block_hashes = self._new_hashes()
+
+    def stop_sharing(self) -> None:
+        self.private_salt = secrets.token_bytes(16)
+        self.block_hashes = self._new_hashes()
+
+    def era_at(self, length: int) -> int:
+        return 0 if self.request.rotary_era is None else self.request.rotary_era(length)
+
+    def enter_era(self) -> bool:
+        """Whether the last token began a new era, in which all keys and values must be computed again."""
+        before, self.era = self.era, self.era_at(len(self.tokens))
+        if self.era != before:
+            self.block_hashes = self._new_hashes()
+        return self.era != before
+
+    @property
+    def scores_prompt(self) -> bool:
+        scored = self.request.result.prompt_logprobs
+        return scored is not None and self.output.index == 0 and len(scored) < self.prompt_length
+
+    def accept(self, token: int, logprob: Logprob | None) -> None:
+        if len(self.tokens) == self.max_length:
+            return self.end("length")
+        if self.matcher is not None and not self.matcher.consume_token(token):
+            cause = f"The schema or grammar could not be followed: {self.matcher.get_error()[:500]}"
+            self.request.error = RequestError(cause, "json_schema")
+            return self.end("error")
+        self.tokens.append(token)
+        if getattr(self.matcher, "is_spent", False):
+            self._set_matcher(self.matcher.grammar)
+        self.text.may_stop = len(self.tokens) - self.prompt_length > self.request.params.min_tokens
+        is_stop = token in self.request.stop_ids
+        piece = Completion(self.output.index, "" if is_stop else self.text.add(token), [token], logprob and [logprob])
+        if is_stop or self.text.stopped or (self.matcher is not None and self.matcher.is_stopped()):
+            piece.finish_reason = "stop"
+        elif len(self.tokens) == self.max_length:
+            piece.finish_reason = "length"
+        self._emit(piece)
+
+    def end(self, reason: FinishReason) -> None:
+        self._emit(Completion(self.output.index, finish_reason=reason))
+
+    def set_key(self, key: np.ndarray) -> None:
+        self.key = key
+        self._set_matcher(self.matcher)
+
+    def _set_matcher(self, matcher: Any) -> None:
+        self.matcher, first_timestamp = matcher, getattr(matcher, "first_timestamp", 0)
+        self.settings = pack_settings(
+            self.request.params, self.key, self.adjusted, matcher is not None, first_timestamp
+        )
+
+    def _new_hashes(self) -> BlockHashes:
+        request, salt = self.request, self.private_salt or self.request.cache_salt
+        return BlockHashes(self.tokens, request.media, salt, request.adapter, self.era, self.source)
+
+    def _emit(self, piece: Completion) -> None:
+        output = self.output
+        if piece.finish_reason:
+            piece.text += self.text.flush()
+        output.text += piece.text
+        output.token_ids += piece.token_ids
+        if output.logprobs is not None:
+            output.logprobs += piece.logprobs or ()
+        output.finish_reason = piece.finish_reason
+        if piece.finish_reason and self.request.finished:
+            # A request and its sequences hold each other, which would keep the images until the next collection.
+            self.request.images = None
+        if self.request.listener is not None:
+            self.request.listener(piece)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A sequence's part of one step."""
+
+    sequence: Sequence
+    start: int
+    tokens: list[int]
+    samples: int
+    """How many of the last tokens have their successor drawn: none in mid-prefill, several with draft tokens."""

@@ -1,0 +1,1 @@
+"""The feed-forward parts of a block."""

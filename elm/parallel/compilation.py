@@ -1,0 +1,104 @@
+"""The compile cache, and XLA's compile options."""
+
+import os
+import zlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import compilation_cache
+from jax._src.compilation_cache_interface import CacheInterface
+
+from elm.console import notice_once
+from elm.errors import CheckpointError
+from elm.files import atomic_file, cache_directory
+from elm.parallel.layout import Layout
+
+_CRC_BYTES = 4
+
+
+class CheckedStore(CacheInterface):
+    """An entry is a CRC-32 and a program. A bad one is a miss, which JAX then compiles and stores again."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            entry = (self._path / key).read_bytes()
+        except OSError:
+            return None
+        program = entry[_CRC_BYTES:]
+        return program if entry[:_CRC_BYTES] == _crc(key, program) else None
+
+    def put(self, key: str, value: bytes) -> None:
+        try:
+            with atomic_file(self._path / key, shared=True) as draft:
+                draft.write_bytes(_crc(key, value) + value)
+        except CheckpointError as error:
+            cause = getattr(error.__cause__, "strerror", None)
+            notice_once(f"New compiled programs are not kept, since {self._path} cannot be written: {cause}.")
+
+
+@cache
+def enable_compile_cache() -> None:
+    """Use elm's store, unless the user has turned JAX's cache off or given it a folder.
+
+    The settings stay, because a model or an engine compiles long after it was built.
+    """
+    settings = jax.config.values
+    if not settings["jax_enable_compilation_cache"] or settings["jax_compilation_cache_dir"] is not None:
+        return
+    folder = cache_directory("xla")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    if not os.access(folder, os.W_OK):
+        # On a GPU, XLA would write its autotuning results there itself.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    # JAX has no public way to choose the store.
+    compilation_cache._cache = CheckedStore(folder)
+
+
+def _crc(key: str, program: bytes) -> bytes:
+    return zlib.crc32(program, zlib.crc32(key.encode())).to_bytes(_CRC_BYTES)
+
+
+# They go to the step's compile and not into `XLA_FLAGS`, where a name that this version lacks would end the process.
+_ALWAYS: dict[str, Any] = {
+    # cuBLAS multiplies a training step's large matrices as fast as Triton, and needs no compiling.
+    "xla_gpu_enable_triton_gemm": False,
+    # This pass overcounts a scan's memory, and then repeats products for nothing.
+    "xla_disable_hlo_passes": "rematerialization",
+}
+# A program that will never run needs no tuned machine code. Its buffers and exchanges stay the same.
+_QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+_PIPELINED = ("all_gather", "reduce_scatter", "all_reduce")
+_OVERLAP: dict[str, Any] = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    # A layer's weights are gathered while the layer before computes. The names changed after jax 0.10.
+    **{f"xla_gpu_enable_pipelined_{name}": True for name in _PIPELINED},
+    **{f"xla_gpu_pipeline_{name}": "COLLECTIVE_PIPELINING_MODE_ON" for name in _PIPELINED},
+    "xla_gpu_enable_while_loop_double_buffering": True,
+    "xla_gpu_enable_all_gather_combine_by_dim": False,
+    "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
+}
+
+
+def training_options(layout: Layout) -> dict[str, Any]:
+    """Without those that the user has set in `XLA_FLAGS`."""
+    if layout.mesh.devices.flat[0].platform != "gpu":
+        return {}
+    options = _ALWAYS | (_OVERLAP if layout.mesh.size > 1 else {})
+    options |= _QUICK if layout.only_compiles else {}
+    given = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    return {name: value for name, value in options.items() if name not in given and _is_known(name, value)}
+
+
+@cache
+def _is_known(name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
