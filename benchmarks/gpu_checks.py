@@ -16,7 +16,7 @@ from elm.ops.attention.spec import CallSpec, Scoring
 from elm.ops.matmul.products import matmul, reference
 from elm.ops.matmul.stored import dense
 from elm.ops.moe.experts import mix_experts
-from elm.ops.moe.weights import Experts
+from elm.ops.moe.weights import ExpertWeights
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh
@@ -80,7 +80,9 @@ def experts(packing: str | None = None, axis: str = "fsdp", skewed: bool = False
     choices, shares = ranks[..., :2].astype(np.int32), normal(rows, 512, 2).astype(jnp.float32)
 
     def grouped(x: jax.Array, shares: jax.Array, weights: Any) -> jax.Array:
-        return mix_experts(x, choices, shares, Experts(packed or weights, [], swiglu), Runtime(layout, BF16, BF16))
+        return mix_experts(
+            x, choices, shares, ExpertWeights(packed or weights, [], swiglu), Runtime(layout, BF16, BF16)
+        )
 
     def plain(x: jax.Array, shares: jax.Array, weights: Any) -> jax.Array:
         gate, up, down = (dense(weight).astype(jnp.float32) for weight in packed or weights)

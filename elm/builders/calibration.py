@@ -22,7 +22,7 @@ from elm.formats.quantized import CONFIG_KEY
 from elm.formats.source import TensorSource
 from elm.layers.inputs import Inputs
 from elm.layers.weights import weight_sharding
-from elm.models.calibration import Layer, Stream, advance, observe, observe_head, stages, start
+from elm.models.calibration import LayerPair, Stream, advance, observe, observe_head, stages, start
 from elm.models.causal_lm import CausalLM
 from elm.models.description import Description
 from elm.models.parameters import Parameter
@@ -81,8 +81,8 @@ def _calibrate_layer(
     for path, (parameter, place) in own.items():
         _load_original(weights[path], parameter, place, source, model)
 
-    def as_it_stands() -> Layer:
-        return Layer(model, np.int32(number), (model.layers.block_at(number), original))
+    def as_it_stands() -> LayerPair:
+        return LayerPair(model, np.int32(number), (model.layers.block_at(number), original))
 
     for paths in stages(as_it_stands(), streams[0], list(own)):
         moments = _total(map(partial(observe, as_it_stands(), path=paths[0]), streams))

@@ -12,7 +12,7 @@ from elm.builders.loader import rounds_activations
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
 from elm.builders.rollouts import Rollouts
 from elm.builders.tokenizer import load_chat
-from elm.config import CompanionConfig, ModelConfig, RunConfig, TrainerConfig
+from elm.config import AuxiliaryModelConfig, ModelConfig, RunConfig, TrainerConfig
 from elm.data import Chat
 from elm.errors import ConfigError
 from elm.models.base import Model
@@ -52,7 +52,7 @@ class CompanionsPlan:
 
 def resolve_companions(config: RunConfig, objective: Objective, policy: ModelPlan) -> CompanionsPlan:
     trainer, needs = config.trainer, objective.needs
-    sections: dict[str, CompanionConfig] = {}
+    sections: dict[str, AuxiliaryModelConfig] = {}
     for need, name in _SECTIONS.items():
         if (section := getattr(config, name)) is None:
             continue
@@ -140,7 +140,7 @@ def _frozen_copy(policy: ModelPlan) -> ModelPlan:
     return replace(policy, loader=policy.loader.model_copy(update={"param_dtype": policy.loader.dtype}))
 
 
-def _resolve_section(config: RunConfig, section: CompanionConfig, policy: ModelPlan) -> ModelPlan:
+def _resolve_section(config: RunConfig, section: AuxiliaryModelConfig, policy: ModelPlan) -> ModelPlan:
     model = ModelConfig.model_construct(**{key: getattr(section, key) for key in ModelConfig.model_fields})
     description = describe_model(model)
     # Frozen weights need no more precision than the arithmetic.

@@ -13,7 +13,7 @@ from elm.console import warn
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity
 from elm.infer.engine import Engine
-from elm.infer.requests.preprocessor import Intake
+from elm.infer.requests.preprocessor import Preprocessor
 from elm.infer.sampling.constraints import TokenRules
 from elm.infer.sampling.params import Defaults
 from elm.models.base import Model
@@ -23,7 +23,7 @@ from elm.parallel.hosts import is_same_on_all_hosts
 @dataclass(frozen=True)
 class EnginePlan:
     draft: ModelPlan | None
-    intake: Intake
+    preprocessor: Preprocessor
     capacity: Capacity
     draft_tokens: int
     int8_cache: bool
@@ -34,7 +34,7 @@ class EnginePlan:
         draft: Any = None if self.draft is None else self.draft.build()
         return Engine(
             with_loaded_adapters(self.adapters, model),
-            self.intake,
+            self.preprocessor,
             self.capacity,
             num_draft_tokens=self.draft_tokens,
             int8_cache=self.int8_cache,
@@ -62,11 +62,11 @@ def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
         warn("inference.speculation has no effect, as the checkpoint's rules for generation mask each token.")
     chat = load_chat(config.model, description)
     check_differences(config, model, chat.tokenizer)
-    intake = Intake(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
+    preprocessor = Preprocessor(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
     if image_tokens:
-        intake.most_image_tokens = capacity.buckets[-1]
+        preprocessor.most_image_tokens = capacity.buckets[-1]
     draft_tokens = inference.speculation.tokens if inference.speculation else 0
-    return EnginePlan(draft, intake, capacity, draft_tokens, int8_cache, inference.adapters)
+    return EnginePlan(draft, preprocessor, capacity, draft_tokens, int8_cache, inference.adapters)
 
 
 def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:

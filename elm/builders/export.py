@@ -67,14 +67,14 @@ def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) ->
 
 def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     """`out` is the file if it ends in .gguf, and else the folder for it."""
-    from elm.formats.gguf.header import Header
+    from elm.formats.gguf.header import GgufHeader
     from elm.formats.gguf.tokenizer import GgufTokenizer
     from elm.formats.gguf.writer import gguf_drift, write_gguf
 
     is_file, (bits, tolerance) = out.suffix.lower() == ".gguf", _GGUF_TYPES[kind]
     config = _rounded_once(config, bits)
     description = _describe_text_model(config.model)
-    header = Header.of(description)
+    header = GgufHeader.of(description)
     chat = trained_chat(config.model, description)
     portable = PortableTokenizer.of(chat, trained_spellings(config.model, chat))
     tokenizer = GgufTokenizer.of(portable.tokenizer, header.architecture.name)
@@ -116,7 +116,7 @@ def _rounded_once(config: RunConfig, bits: int) -> RunConfig:
 
 def export_gguf_lora(config: RunConfig, out: Path) -> Path:
     """The adapter alone. The base's weights are not read."""
-    from elm.formats.gguf.header import Header
+    from elm.formats.gguf.header import GgufHeader
     from elm.formats.gguf.writer import write_lora
 
     if config.model.adapter is None:
@@ -124,7 +124,7 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
     if config.model.checkpoint is not None:
         raise ConfigError("is a run's checkpoint, and --format gguf-lora takes its adapter/.", "model.name_or_path")
     description, adapter = _describe_text_model(config.model), Repository(config.model.adapter)
-    architecture = Header.of(description).architecture
+    architecture = GgufHeader.of(description).architecture
     has_own_template = _has_own_template(config.model, description, adapter)
     start_backend(config.sharding)
     model = resolve_model(config, description).abstract()

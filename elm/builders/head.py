@@ -32,7 +32,7 @@ def choose_head(
     """transformers' `problem_type`, the objective for it, and the labels. A run of elm 0.1 has only classes."""
     found = {label for split in _splits(datasets) for label in split.distinct("label")}
     own, problem = description.labels, _problem_type(config, description, found)
-    declared = next((ledger.class_names for ledger in datasets.train.ledgers if ledger.class_names), [])
+    declared = next((stats.class_names for stats in datasets.train.source_stats if stats.class_names), [])
     if from_0_1:
         return None, objective, choose_labels(found, own, declared)
     if problem == REGRESSION:
@@ -91,6 +91,6 @@ def _splits(datasets: Datasets) -> list[Batches]:
 
 
 def _mixed_labels_error(datasets: Datasets, kind: str, cause: str) -> DataError:
-    places = (ledger.first_rows.get(kind) for split in _splits(datasets) for ledger in split.ledgers)
+    places = (stats.first_rows.get(kind) for split in _splits(datasets) for stats in split.source_stats)
     place = next(filter(None, places), None)
     return DataError(f"{cause}." + (f" At {place}, {kind}." if place else "") + " Give labels of one kind.")

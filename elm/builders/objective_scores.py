@@ -12,7 +12,7 @@ from elm.builders.model import resolve_model
 from elm.builders.objective import build_objective, with_objective_settled
 from elm.builders.rollouts import resolve_rollouts
 from elm.builders.tokenizer import load_chat
-from elm.config import CompanionConfig, RunConfig
+from elm.config import AuxiliaryModelConfig, RunConfig
 from elm.config.runs import config_of, run_of_model
 from elm.data import load_datasets
 from elm.errors import CheckpointError, ConfigError
@@ -65,7 +65,7 @@ def resolve_objective_scores(
     return score
 
 
-def _reference(config: RunConfig) -> tuple[CompanionConfig, str | None]:
+def _reference(config: RunConfig) -> tuple[AuxiliaryModelConfig, str | None]:
     """That of the config's run, or of the run that made the model, with the fingerprint that the run recorded.
 
     Without either, the model is its own.
@@ -82,4 +82,4 @@ def _reference(config: RunConfig) -> tuple[CompanionConfig, str | None]:
     start, recorded = began.model, identity.get("model.fingerprint")
     if start.adapter is not None and not began.trainer.conventions.reference_has_adapter:
         start, recorded = start.model_copy(update={"adapter": None}), None
-    return CompanionConfig(**dict(start), quantization=began.quantization), recorded
+    return AuxiliaryModelConfig(**dict(start), quantization=began.quantization), recorded

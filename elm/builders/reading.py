@@ -16,10 +16,10 @@ _SPELLED = "data.train.spelled"
 def reading_identity(directory: RunDirectory, train: Batches, steps: int) -> dict[str, Any]:
     """What the run's identity holds of how its data are read. It refuses to train further on another reading."""
     version = version_of(directory)
-    causes = {cause: place for ledger in reversed(train.ledgers) for cause, place in ledger.first_rows.items()}
+    causes = {cause: place for stats in reversed(train.source_stats) for cause, place in stats.first_rows.items()}
     causes = {cause: place for cause, place in causes.items() if version < (3 if cause in SINCE_VERSION_3 else 2)}
     if not causes:
-        return {VERSION_KEY: max(version, 2), _SPELLED: train.spelled}
+        return {VERSION_KEY: max(version, 2), _SPELLED: train.rewrites}
     # The fingerprint covers the choice of examples, so it changes where a row now gives none.
     has_same_examples = directory.record["identity"].get("data.train.fingerprint") == train.fingerprint
     if not has_same_examples or steps > max(directory.saved_step, directory.exported_step):

@@ -14,7 +14,7 @@ from elm.infer.engine import Engine
 from elm.infer.sampling.params import SamplingParams
 from elm.layers.weights import named_weights
 from elm.ops.matmul.stored import is_stored
-from elm.train.companions import Answer
+from elm.train.companions import SampledAnswer
 from elm.train.state import with_weights
 
 
@@ -26,7 +26,7 @@ class Rollouts:
         self._trainer = trainer
         self._engine: Engine | None = None
 
-    def __call__(self, model: Any, prompts: list[list[int]], seeds: list[int]) -> list[Answer]:
+    def __call__(self, model: Any, prompts: list[list[int]], seeds: list[int]) -> list[SampledAnswer]:
         model, trainer = _in_compute_dtype(model), self._trainer
         self._engine = self._engine or self._plan.build(model)
         self._engine.set_weights(model)
@@ -36,7 +36,7 @@ class Rollouts:
         params = [unbiased(max_tokens=length, n=group, temperature=temperature, seed=seed) for seed in seeds]
         results = self._engine.generate(prompts, params)
         outputs = [output for result in results for output in result.outputs]
-        return [Answer(output.token_ids, output.text, output.finish_reason == "length") for output in outputs]
+        return [SampledAnswer(output.token_ids, output.text, output.finish_reason == "length") for output in outputs]
 
 
 def resolve_rollouts(config: RunConfig, model: ModelPlan) -> EnginePlan:

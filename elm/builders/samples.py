@@ -41,7 +41,7 @@ class SamplesPlan:
         engine = self.engine.build(model)
         results = engine.generate(self.prompts, SamplingParams(max_tokens=self.max_tokens, temperature=0))
         return [
-            (engine.intake.decode(result.prompt_token_ids, skip_special_tokens=False), result.outputs[0].text)
+            (engine.preprocessor.decode(result.prompt_token_ids, skip_special_tokens=False), result.outputs[0].text)
             for result in results
         ]
 

@@ -10,7 +10,7 @@ from elm.config import ModelConfig
 from elm.config.runs import run_config_of
 from elm.console import warn
 from elm.data import Chat
-from elm.data.chat.export import PortableTokenizer, spelled_in
+from elm.data.chat.export import PortableTokenizer, rewrites_in
 from elm.data.tokenizer import TEMPLATE_FILE, VOCABULARY_FILES
 from elm.formats.hf.export import export_model
 from elm.hub import Repository
@@ -55,7 +55,7 @@ def trained_spellings(config: ModelConfig, chat: Chat) -> list[str]:
     if config.adapter is None or TEMPLATE_FILE not in (adapter := Repository(config.adapter)).files:
         return []
     template = adapter.path(TEMPLATE_FILE).read_text(encoding="utf-8", errors="replace")
-    return [] if template == chat.tokenizer.chat_template else spelled_in(template)
+    return [] if template == chat.tokenizer.chat_template else rewrites_in(template)
 
 
 def new_stop_ids(config: ModelConfig, description: Description, chat: Chat) -> frozenset[int]:

@@ -34,7 +34,7 @@ class TranscriberPlan:
 
     def build(self, model: Any) -> Transcriber:
         plan = self.engine
-        transcriber = Transcriber(model, plan.intake, plan.capacity, int8_cache=plan.int8_cache)
+        transcriber = Transcriber(model, plan.preprocessor, plan.capacity, int8_cache=plan.int8_cache)
         transcriber.speech = self.speech
         return transcriber
 
@@ -55,10 +55,10 @@ def resolve_transcriber(config: RunConfig, model: Model) -> TranscriberPlan:
     if (length := engine.capacity.max_length) < _SHORTEST_MAX_LENGTH:
         raise ConfigError(f"is {length}, and a transcript needs {_SHORTEST_MAX_LENGTH}.", "inference.max_model_len")
     speech = SpeechIntake(
-        engine.intake.chat.tokenizer,
+        engine.preprocessor.chat.tokenizer,
         spectrograms,
         tokens,
-        engine.intake.defaults,
+        engine.preprocessor.defaults,
         description.repository.read_json("generation_config.json"),
         description.spec.vocab_size,
         length,

@@ -141,7 +141,7 @@ def resolve_training(
         if datasets.train.has_media:
             check_same_images(companions, model)
         reading = reading_identity(directory, datasets.train, total_steps(config.trainer, datasets.train))
-        portable = resolve_portable(config.model, description, chat, datasets.train.spelled)
+        portable = resolve_portable(config.model, description, chat, datasets.train.rewrites)
         samples = resolve_samples(config, model, datasets.train)
         identity = reading | {"objective.fingerprint": loss_fingerprint}
         identity |= {COMMIT_PREFIX + name: commit for name, commit in commits.items()}

@@ -5,11 +5,11 @@ from elm.config.load import ConfigSource, load_config
 from elm.config.schema.data import DataConfig, SourceConfig
 from elm.config.schema.inference import InferenceConfig
 from elm.config.schema.model import DistributedConfig, LoaderConfig, ModelConfig, QuantizationConfig, ShardingConfig
-from elm.config.schema.run import CompanionConfig, EvalConfig, RunConfig
+from elm.config.schema.run import AuxiliaryModelConfig, EvalConfig, RunConfig
 from elm.config.schema.trainer import LoraConfig, TrainerConfig
 
 __all__ = [
-    "CompanionConfig",
+    "AuxiliaryModelConfig",
     "ConfigSource",
     "DataConfig",
     "DistributedConfig",

@@ -20,7 +20,7 @@ class Plain(str):
 
 
 @dataclass(frozen=True, order=True)
-class Origin:
+class KeyLocation:
     source: str
     line: int = 0
 
@@ -28,22 +28,22 @@ class Origin:
         return f"{self.source}:{self.line}" if self.line else self.source
 
 
-COMMAND_LINE = Origin("command line")
+COMMAND_LINE = KeyLocation("command line")
 
 
 @dataclass
 class Document:
     tree: dict[str, Any] = field(default_factory=dict)
-    origins: dict[Key, Origin] = field(default_factory=dict)
-    faults: list[tuple[Origin, str]] = field(default_factory=list)
+    origins: dict[Key, KeyLocation] = field(default_factory=dict)
+    faults: list[tuple[KeyLocation, str]] = field(default_factory=list)
     """Gathered from every stage, so that the user gets them in one go."""
     folder: Path | None = None
     """Where the file lies, if there is one."""
 
-    def origin(self, key: Key) -> Origin:
+    def origin(self, key: Key) -> KeyLocation:
         """Where `key` was set, or else the nearest section around it."""
         around = (key[:length] for length in range(len(key), -1, -1))
-        return next((self.origins[outer] for outer in around if outer in self.origins), Origin("config"))
+        return next((self.origins[outer] for outer in around if outer in self.origins), KeyLocation("config"))
 
     def fault(self, key: Key, message: str) -> None:
         self.faults.append((self.origin(key), f"{dotted(key)} {message}".lstrip()))

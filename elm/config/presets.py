@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from elm.config.document import COMMAND_LINE, Document, Key, Origin, nested, parse_key
+from elm.config.document import COMMAND_LINE, Document, Key, KeyLocation, nested, parse_key
 from elm.config.easydel import is_nested_dialect, translate, unwrap
 from elm.config.overrides import apply_overrides
 from elm.config.schema.run import RunConfig
@@ -83,7 +83,7 @@ class _Composer:
             else:
                 self._include(str(entry), file.folder or Path(), under, origin)
 
-    def choose(self, target: str, name: str, origin: Origin) -> None:
+    def choose(self, target: str, name: str, origin: KeyLocation) -> None:
         group, _, package = target.partition("@")
         options = presets(group, self.document.folder)
         if path := options.get(name) or options.get(name.lower()):
@@ -95,7 +95,7 @@ class _Composer:
             groups = {path.parent.name for path in preset_folders(None)[0].glob("*/*.yaml")}
             self.document.faults.append((origin, f"{group} is not a group of presets.{suggestion(group, groups)}"))
 
-    def _add_entry(self, target: str, name: Any, origin: Origin) -> None:
+    def _add_entry(self, target: str, name: Any, origin: KeyLocation) -> None:
         if target.startswith("hydra/"):
             # A sweep hands these to Hydra, which knows its plugins' presets.
             self.document.merge(Document(nested(("hydra", "defaults", target), name)))
@@ -103,7 +103,7 @@ class _Composer:
             for one in name if isinstance(name, list) else [name]:
                 self.choose(target, str(one), origin)
 
-    def _include(self, name: str, folder: Path, under: Key, origin: Origin) -> None:
+    def _include(self, name: str, folder: Path, under: Key, origin: KeyLocation) -> None:
         candidates = [folder / f"{name}{suffix}" for suffix in ("", *SUFFIXES)]
         if path := next((path for path in candidates if path.is_file()), None):
             self._add_file(path, under, origin)
@@ -111,7 +111,7 @@ class _Composer:
             message = f"defaults names {name}, and there is no such file in {folder}. A preset is `- GROUP: NAME`."
             self.document.faults.append((origin, message))
 
-    def _add_file(self, path: Path, under: Key, origin: Origin) -> None:
+    def _add_file(self, path: Path, under: Key, origin: KeyLocation) -> None:
         self.files_read += 1
         if self.files_read > MAX_PRESETS:
             raise ConfigError(f"{origin}: defaults pass the limit of {MAX_PRESETS} files. Does a file name itself?")

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from elm.config.document import MAX_DEPTH, Document, Key, Origin, Plain, dotted
+from elm.config.document import MAX_DEPTH, Document, Key, KeyLocation, Plain, dotted
 from elm.errors import ConfigError
 
 SUFFIXES = (".yaml", ".yml", ".json")
@@ -39,7 +39,7 @@ class _Reader(yaml.SafeLoader):
 
     def __init__(self, text: str, path: Path) -> None:
         self.path, self.is_json = path, path.suffix.lower() == ".json"
-        self.document = Document(origins={(): Origin(str(path))}, folder=path.absolute().parent)
+        self.document = Document(origins={(): KeyLocation(str(path))}, folder=path.absolute().parent)
         self.depth = self.values = self.characters = 0
         self.text = text
         if self.is_json:
@@ -86,7 +86,7 @@ class _Reader(yaml.SafeLoader):
         if self.text[mark.index : mark.index + 1] == "\t":
             indented = [at for at, line in enumerate(lines) if "\t" in line[: len(line) - len(line.lstrip())]]
             for at in {mark.line, *indented}:
-                self.document.faults.append((Origin(str(self.path), at + 1), "has a tab. YAML needs spaces."))
+                self.document.faults.append((KeyLocation(str(self.path), at + 1), "has a tab. YAML needs spaces."))
             self.document.raise_faults()
         problem = str(error.problem)
         if "\N{NO-BREAK SPACE}" in "".join(lines[max(mark.line - 1, 0) : mark.line + 1]):
@@ -103,8 +103,8 @@ class _Reader(yaml.SafeLoader):
             problem += ". Check the indentation, colons and quotes"
         return ConfigError(f"{self._origin(mark)}: not valid YAML: {problem}.")
 
-    def _origin(self, mark: Any) -> Origin:
-        return Origin(str(self.path), mark.line + 1)
+    def _origin(self, mark: Any) -> KeyLocation:
+        return KeyLocation(str(self.path), mark.line + 1)
 
     def _count(self, mark: Any, depth: int, characters: int = 0) -> None:
         self.values += 1

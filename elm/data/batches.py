@@ -107,19 +107,19 @@ class Batches:
         self._order = lru_cache(maxsize=2)(self._shuffle)
         self._ready: dict[int, Batch] = {}
         self._wanted = np.ones(size, bool)
-        self.ledgers = [store.ledger for store in mixture.stores]
+        self.source_stats = [store.stats for store in mixture.stores]
         self.notes = [message for store in mixture.stores for message in store.notes]
         """What was left out of the rows or changed in them, with counts."""
-        self.spelled = sorted({kind for ledger in self.ledgers for kind in ledger.spelled})
+        self.rewrites = sorted({kind for stats in self.source_stats for kind in stats.rewrites})
         """What was rewritten for the chat template."""
         self.token_checksum = checksum([store.token_checksum for store in mixture.stores])
         """Changes with the tokens and with which of them train. Runs record it, so its definition is fixed."""
         self._images = images
-        self.has_media = any(ledger.media_digest for ledger in self.ledgers)
+        self.has_media = any(stats.media_digest for stats in self.source_stats)
         self.width = int(sequences.max())
         self.steps_per_epoch = -(-self._slots // size)
         self.summary = Summary(
-            rows=sum(store.ledger.rows for store in mixture.stores),
+            rows=sum(store.stats.rows for store in mixture.stores),
             dropped=mixture.dropped,
             examples=len(mixture),
             cut=int(mixture.counts("cut").sum()),

@@ -11,7 +11,7 @@ from elm.data.chat.parts import read_text
 from elm.data.chat.template import Chat, note_empty
 from elm.data.media import Media
 from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of, tools_of
-from elm.data.sources.text import Document
+from elm.data.sources.text import TextFile
 from elm.data.tokenized import TOKENIZED_FIELDS, is_tokenized, read_tokens
 from elm.data.tokens import PIECE, Tokens, head_of, require_unicode, tokenize_spans, tokenize_stream, windows
 from elm.errors import ConfigError, DataError
@@ -160,7 +160,7 @@ def _encode_perplexity(row: Row, chat: Chat, max_length: int, whole: Collection[
     room = max_length - len(leading)
     if has_ids(row) or shape_of(row) != "text" or room < 1:
         yield from _encode_sft(row, chat, max_length, whole)
-    elif isinstance(text := row["text"], Document):
+    elif isinstance(text := row["text"], TextFile):
         full = (window for window in windows(tokenize_stream(chat.tokenizer, text), room) if len(window) == room)
         yield from (_all_trained(np.concatenate([leading, window])) for window in full)
     elif len(leading):
@@ -177,7 +177,7 @@ def _without_start(parts: Iterator[np.ndarray], count: int) -> Iterator[np.ndarr
 
 
 def _pieces(text: Any) -> Iterator[str]:
-    if isinstance(text, Document):
+    if isinstance(text, TextFile):
         return iter(text)
     whole = read_text(text, "text")
     return (whole[start : start + PIECE] for start in range(0, len(whole), PIECE))

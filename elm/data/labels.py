@@ -18,7 +18,7 @@ from elm.errors import DataError
 # As JSON, pandas and spreadsheets write a float. Digits alone, such as 007, are a name as they stand.
 _FLOAT = re.compile(r"-?([0-9]+\.[0-9]+(e[-+]?[0-9]+)?|[0-9]+e[-+][0-9]+|inf)|nan", re.IGNORECASE)
 _LABELS_SHOWN = 12
-# The ledger keeps the first row of each kind.
+# The stats keeps the first row of each kind.
 FRACTION, LIST = "a label is a fraction", "a label is a list"
 
 

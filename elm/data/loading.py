@@ -17,23 +17,23 @@ from elm.data.chat.messages import BOOLEANS
 from elm.data.chat.template import Chat
 from elm.data.encoders import PERPLEXITY, SFT, Example, RowEncoder, with_inputs_trained
 from elm.data.media.image_rows import with_images
-from elm.data.mixture import Mixture, Part, hold_out_end, hold_out_examples, hold_out_rows, mix
+from elm.data.mixture import Mixture, Subset, hold_out_end, hold_out_examples, hold_out_rows, mix
 from elm.data.notes import note
 from elm.data.rows import Row
-from elm.data.sources import Rows, Source, key_of, memory_source, open_source, source_configs
+from elm.data.sources import Rows, RowSource, key_of, memory_source, open_source, source_configs
 from elm.errors import ConfigError, DataError
 
 # The attention kernels work in blocks of this many tokens.
 _MULTIPLE = 128
 
 
-def fitted_length(sources: Iterable[Source], chat: Chat, encoder: RowEncoder, least: int, key: str) -> int:
+def fitted_length(sources: Iterable[RowSource], chat: Chat, encoder: RowEncoder, least: int, key: str) -> int:
     """Plain text loses nothing in windows, so it takes `least` whatever its size. `key` is the setting to name."""
     limit = chat.max_positions
     if encoder.truncates and least == limit:
         return least
-    ledgers = (whole_rows(source, chat, encoder, least) for source in sources)
-    longest, place = max((ledger.longest, ledger.longest_place) for ledger in ledgers)
+    source_stats = (whole_rows(source, chat, encoder, least) for source in sources)
+    longest, place = max((stats.longest, stats.longest_place) for stats in source_stats)
     if limit is not None and longest > limit and not encoder.truncates:
         answer = f", {encoder.reserved:,} of them for its answer" if encoder.reserved else ""
         raise DataError(
@@ -203,7 +203,7 @@ def _held_out(
     return _split(sources, chat, encoder, max_length, trainer, fraction)[1], max_length
 
 
-def _training_length(sources: list[Source], chat: Chat, encoder: RowEncoder, trainer: TrainerConfig) -> int:
+def _training_length(sources: list[RowSource], chat: Chat, encoder: RowEncoder, trainer: TrainerConfig) -> int:
     _check_columns(sources, encoder)
     if trainer.max_length != "auto":
         return trainer.max_length
@@ -212,7 +212,7 @@ def _training_length(sources: list[Source], chat: Chat, encoder: RowEncoder, tra
 
 def _sources(
     data: DataConfig, purpose: str, rows: Rows | None = None, trainer: TrainerConfig | None = None
-) -> list[Source]:
+) -> list[RowSource]:
     if rows is not None:
         return [memory_source(f"{purpose}_dataset", rows, data.columns)]
     cells_as_text = trainer is None or trainer.conventions.csv_cells_are_text
@@ -221,7 +221,7 @@ def _sources(
 
 def _open_all(
     entries: Sources | None, columns: Mapping[str, str], purpose: str, cells_as_text: bool = True
-) -> list[Source]:
+) -> list[RowSource]:
     if not (configs := source_configs(entries)):
         raise ConfigError("is not set. Name a file, a glob or a hub data set.", key_of(purpose))
     if len({config.weight is None for config in configs}) > 1:
@@ -229,27 +229,29 @@ def _open_all(
     return [open_source(config, columns, purpose, cells_as_text) for config in configs]
 
 
-def _check_columns(sources: list[Source], encoder: RowEncoder) -> None:
+def _check_columns(sources: list[RowSource], encoder: RowEncoder) -> None:
     for field in (field for source in sources for field in source.columns if field not in encoder.fields):
         mend = suggestion(field, encoder.fields, 0.6) or f" Write field: column, with {', '.join(encoder.fields)}."
         raise ConfigError(f"names {field}, which is not a field.{mend}", "data.columns")
 
 
 def _load(
-    sources: list[Source], chat: Chat, encoder: RowEncoder, max_length: int, seed: int, window: int | None = None
+    sources: list[RowSource], chat: Chat, encoder: RowEncoder, max_length: int, seed: int, window: int | None = None
 ) -> Mixture:
     stores = [load_store(source, chat, encoder, max_length, window) for source in sources]
-    return mix(stores, [Part(np.arange(len(store)), store.ledger.dropped) for store in stores], _weights(sources), seed)
+    return mix(
+        stores, [Subset(np.arange(len(store)), store.stats.dropped) for store in stores], _weights(sources), seed
+    )
 
 
 def _split(
-    sources: list[Source], chat: Chat, encoder: RowEncoder, max_length: int, trainer: TrainerConfig, fraction: float
+    sources: list[RowSource], chat: Chat, encoder: RowEncoder, max_length: int, trainer: TrainerConfig, fraction: float
 ) -> tuple[Mixture, Mixture]:
     """The sources' mixture, and the `fraction` that was held out of it before any example was repeated."""
     stores = [load_store(source, chat, encoder, max_length) for source in sources]
     if not trainer.conventions.split_by_rows:
         parts = [hold_out_examples(store, fraction, trainer.seed) for store in stores]
-    elif len(stores) == 1 and stores[0].ledger.rows == 1 and stores[0].ledger.has_windows and len(stores[0]) > 1:
+    elif len(stores) == 1 and stores[0].stats.rows == 1 and stores[0].stats.has_windows and len(stores[0]) > 1:
         notice(f"{sources[0].name} is one document, so its end is held out.")
         parts = [hold_out_end(stores[0], fraction)]
     else:
@@ -260,5 +262,5 @@ def _split(
     return mix(stores, kept, _weights(sources), trainer.seed), mix(stores, held, [], trainer.seed)
 
 
-def _weights(sources: list[Source]) -> list[float]:
+def _weights(sources: list[RowSource]) -> list[float]:
     return [source.weight for source in sources if source.weight]

@@ -36,34 +36,34 @@ class Mixture:
         return self.stores[store], example
 
 
-class Part(NamedTuple):
+class Subset(NamedTuple):
     """Some of a store's examples, by number."""
 
     examples: np.ndarray
     dropped: int = 0
 
 
-def hold_out_rows(store: Store, fraction: float) -> tuple[Part, Part]:
+def hold_out_rows(store: Store, fraction: float) -> tuple[Subset, Subset]:
     """The parts to train on and to evaluate on. All examples of a row are on one side, whatever `max_length` is."""
-    rows, ledger = store.source_rows, store.ledger
-    order = np.random.default_rng(_SPLIT_SEED).permutation(ledger.rows)
+    rows, stats = store.source_rows, store.stats
+    order = np.random.default_rng(_SPLIT_SEED).permutation(stats.rows)
     has_examples = np.isin(order, rows)
-    chosen = has_examples[: _held_count(ledger.rows, fraction)]
+    chosen = has_examples[: _held_count(stats.rows, fraction)]
     count = min(max(1, int(chosen.sum())), int(has_examples.sum()) - 1)
     is_held, dropped = np.isin(rows, order[has_examples][:count]), int((~chosen).sum())
-    return Part(np.flatnonzero(~is_held), ledger.dropped - dropped), Part(np.flatnonzero(is_held), dropped)
+    return Subset(np.flatnonzero(~is_held), stats.dropped - dropped), Subset(np.flatnonzero(is_held), dropped)
 
 
-def hold_out_end(store: Store, fraction: float) -> tuple[Part, Part]:
+def hold_out_end(store: Store, fraction: float) -> tuple[Subset, Subset]:
     """For a source that is one long document."""
     first = len(store) - _held_count(len(store), fraction)
-    return Part(np.arange(first)), Part(np.arange(first, len(store)))
+    return Subset(np.arange(first)), Subset(np.arange(first, len(store)))
 
 
-def hold_out_examples(store: Store, fraction: float, seed: int) -> tuple[Part, Part]:
+def hold_out_examples(store: Store, fraction: float, seed: int) -> tuple[Subset, Subset]:
     """For runs without `Conventions.split_by_rows`."""
     count, order = _held_count(len(store), fraction), np.random.default_rng(seed).permutation(len(store))
-    return Part(np.sort(order[count:]), store.ledger.dropped), Part(np.sort(order[:count]))
+    return Subset(np.sort(order[count:]), store.stats.dropped), Subset(np.sort(order[:count]))
 
 
 def _held_count(count: int, fraction: float) -> int:
@@ -71,7 +71,7 @@ def _held_count(count: int, fraction: float) -> int:
     return min(max(1, round(count * fraction)), count - 1)
 
 
-def mix(stores: Sequence[Store], parts: Sequence[Part], weights: Sequence[float], seed: int) -> Mixture:
+def mix(stores: Sequence[Store], parts: Sequence[Subset], weights: Sequence[float], seed: int) -> Mixture:
     """Join a part of each store. Weights repeat the scarcer sources, so that no example is left out."""
     examples = [part.examples for part in parts]
     if weights:

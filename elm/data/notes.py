@@ -20,19 +20,19 @@ class Notes:
     messages: set[str] = field(default_factory=set)
     kinds: set[str] = field(default_factory=set)
     """What kind of row it is, where a later error must name the first row of that kind."""
-    spelled: set[str] = field(default_factory=set)
+    rewrites: set[str] = field(default_factory=set)
     """What was rewritten for the chat template. An exported template has to do the same."""
 
     def take(self) -> "Notes":
         """What was noted since the last time."""
-        taken = Notes(self.messages, self.kinds, self.spelled)
-        self.messages, self.kinds, self.spelled = set(), set(), set()
+        taken = Notes(self.messages, self.kinds, self.rewrites)
+        self.messages, self.kinds, self.rewrites = set(), set(), set()
         return taken
 
     def update(self, other: "Notes") -> None:
         self.messages |= other.messages
         self.kinds |= other.kinds
-        self.spelled |= other.spelled
+        self.rewrites |= other.rewrites
 
 
 _NOTES: ContextVar[Notes | None] = ContextVar("notes", default=None)
@@ -64,6 +64,6 @@ def note_kind(cause: str) -> None:
         notes.kinds.add(cause)
 
 
-def note_spelled(kind: str) -> None:
+def note_rewrite(kind: str) -> None:
     if notes := _NOTES.get():
-        notes.spelled.add(kind)
+        notes.rewrites.add(kind)

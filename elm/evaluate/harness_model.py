@@ -83,7 +83,7 @@ class HarnessModel(TemplateLM):
         # Decoded here, since the engine's own text leaves out a character that was cut off, and the harness's does not.
         engine = self._engine()
         texts = [
-            engine.intake.decode(result.outputs[0].token_ids, skip_special_tokens=True)
+            engine.preprocessor.decode(result.outputs[0].token_ids, skip_special_tokens=True)
             for result in engine.generate(prompts, params)
         ]
         return [

@@ -76,7 +76,7 @@ def keeps_wrapper(description: Description) -> bool:
     return bool(description.task_wrapper and (description.storage or description.vision))
 
 
-class Spelling:
+class StoredNames:
     """From the usual names of a model's tensors to those that its checkpoint gave them."""
 
     def __init__(self, description: Description) -> None:

@@ -17,7 +17,7 @@ from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_promp
 from elm.errors import DataError, NumericalError
 from elm.infer.batch_files import InputFile, answer_file, read_input_file, require_new_file
 from elm.infer.engine import Engine
-from elm.infer.requests.preprocessor import Intake, Prompt
+from elm.infer.requests.preprocessor import Preprocessor, Prompt
 from elm.infer.requests.sequence import Request
 from elm.infer.sampling.params import SamplingParams
 
@@ -39,11 +39,11 @@ class Prompting(NamedTuple):
 
 
 def read_batch(
-    path: Path, output: Path, data: DataConfig, intake: Intake, params: SamplingParams, prompting: Prompting
+    path: Path, output: Path, data: DataConfig, preprocessor: Preprocessor, params: SamplingParams, prompting: Prompting
 ) -> InputFile[Question]:
     def read(row: Row) -> Question:
         own = {key: row[key] for key in row.keys() & SamplingParams.model_fields}
-        pictures = pictures_of(row, intake.chat.images) if intake.chat.images else None
+        pictures = pictures_of(row, preprocessor.chat.images) if preprocessor.chat.images else None
         prompt, reference = _prompt(row, prompting)
         if pictures and pictures.any and isinstance(prompt, str):
             raise DataError("Images need a prompt that goes through the chat template.")
@@ -51,12 +51,12 @@ def read_batch(
             raise DataError("The row's own answer would be kept as `reference`, which it has too. Rename one.")
         tools = None if isinstance(prompt, str) else tools_of(row)
         # Without adapters, a column of that name is the user's own.
-        adapter = (row.get("adapter") or None) if intake.adapter_ids else None
+        adapter = (row.get("adapter") or None) if preprocessor.adapter_ids else None
         sampling = SamplingParams(**params.model_dump() | own)
-        return Question(intake.request(prompt, sampling, tools, pictures=pictures, adapter=adapter), reference)
+        return Question(preprocessor.request(prompt, sampling, tools, pictures=pictures, adapter=adapter), reference)
 
     require_new_file(output)
-    return read_input_file(path, data, read, IMAGE_FIELDS if intake.chat.images else ())
+    return read_input_file(path, data, read, IMAGE_FIELDS if preprocessor.chat.images else ())
 
 
 def write_answers(engine: Engine, batch: InputFile[Question], output: Path) -> None:

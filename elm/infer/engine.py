@@ -14,7 +14,7 @@ import numpy as np
 from elm.errors import RequestError
 from elm.infer.capacity import Capacity
 from elm.infer.multihost import agree_on
-from elm.infer.requests.preprocessor import Intake, Prompt
+from elm.infer.requests.preprocessor import Preprocessor, Prompt
 from elm.infer.requests.sequence import Chunk, Completion, FinishReason, Generation, Request, Sequence
 from elm.infer.runner import Runner, read_report
 from elm.infer.sampling.params import SamplingParams
@@ -33,15 +33,15 @@ class Engine:
     def __init__(
         self,
         model: LanguageModel,
-        intake: Intake,
+        preprocessor: Preprocessor,
         capacity: Capacity,
         *,
         num_draft_tokens: int = 0,
         int8_cache: bool = False,
         draft: LanguageModel | None = None,
     ) -> None:
-        self.tokenizer = intake.chat.tokenizer
-        self.intake = intake
+        self.tokenizer = preprocessor.chat.tokenizer
+        self.preprocessor = preprocessor
         self.scheduler = Scheduler(capacity)
         self.runner = Runner(model, capacity, int8_cache)
         self._draft = None if draft is None else Runner(draft, capacity, int8_cache, drafts=True)
@@ -80,7 +80,7 @@ class Engine:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, adapter: str | None = None
     ) -> Iterator[Completion]:
         """The answer in pieces, one for each token. Closing the iterator ends the request."""
-        return self.follow(self.intake.request(prompt, sampling_params, folder=Path(), adapter=adapter))
+        return self.follow(self.preprocessor.request(prompt, sampling_params, folder=Path(), adapter=adapter))
 
     def _requests(
         self,
@@ -93,7 +93,7 @@ class Engine:
         if len(names) != len(pairs):
             raise RequestError(f"There are {len(pairs)} prompts and {len(names)} adapters.", "adapter")
         return [
-            self.intake.request(prompt, params, tools, variables, folder=Path(), adapter=name)
+            self.preprocessor.request(prompt, params, tools, variables, folder=Path(), adapter=name)
             for (prompt, params), name in zip(pairs, names, strict=True)
         ]
 

@@ -13,7 +13,7 @@ from elm.data.media.images import decode_image
 from elm.errors import RequestError
 from elm.infer.cancellation import raise_if_cancelled
 from elm.infer.inputs import Encoded, InputReader
-from elm.infer.predictor import Classification, Predictor
+from elm.infer.predictor import ClassPrediction, Predictor
 from elm.infer.requests.images import on_image_thread
 from elm.models.base import padded_batch
 from elm.models.description import Description
@@ -61,7 +61,7 @@ class ImageInputReader(InputReader):
 class ImagePredictor(Predictor):
     reader: ImageInputReader
 
-    def classify(self, inputs: Any) -> list[Classification]:
+    def classify(self, inputs: Any) -> list[ClassPrediction]:
         """One result for each image: a path, a `data:` URL, a file's bytes or a Pillow image."""
         self._require("image-classification")
         return [self.classification(logits) for logits in self.run(self.reader.read_all(inputs, folder=Path()))]

@@ -53,7 +53,7 @@ def _batch(inputs: Sequence[Encoded], rows: list[np.ndarray], length: int) -> In
     return Inputs(ids, positions, segment_ids, token_types)
 
 
-class Classification(NamedTuple):
+class ClassPrediction(NamedTuple):
     label: str
     probs: list[float]
     """A softmax. With one label or `multi_label_classification`, each logit's sigmoid."""
@@ -67,7 +67,7 @@ class Predictor:
         self._pooling, self._rows, self._tokens = pooling, rows, tokens
         self._lock = threading.Lock()
 
-    def classify(self, inputs: Any) -> list[Classification]:
+    def classify(self, inputs: Any) -> list[ClassPrediction]:
         """One result for each input: a text, token ids, a list of turns, or `{"text": ..., "text_pair": ...}`."""
         self._require("sequence-classification")
         return [self.classification(logits) for logits in self.run(self.reader.read_all(inputs))]
@@ -102,10 +102,10 @@ class Predictor:
             return [self._tagged(*each) for each in self._by_window(inputs)]
         return [self.classified(logits) for logits in self.run(inputs)]
 
-    def classification(self, logits: np.ndarray) -> Classification:
+    def classification(self, logits: np.ndarray) -> ClassPrediction:
         independent = len(logits) == 1 or self.model.description.config.get("problem_type") == MULTI_LABEL
         probs = np.exp(logits - (np.logaddexp(logits, 0) if independent else np.logaddexp.reduce(logits)))
-        return Classification(self.model.labels[logits.argmax()], probs.tolist(), logits.tolist())
+        return ClassPrediction(self.model.labels[logits.argmax()], probs.tolist(), logits.tolist())
 
     def classified(self, logits: np.ndarray) -> dict[str, Any]:
         """The classification, with all the `labels` that apply or a regression's `score`."""

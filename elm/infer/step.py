@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from elm.infer.capacity import Pools
-from elm.infer.sampling.sampler import REPORT_WIDTH, Settings, SlotState, report, sample
+from elm.infer.sampling.sampler import REPORT_WIDTH, SamplerSettings, SlotState, report, sample
 from elm.layers.inputs import Inputs, States
 from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS, RECURRENT, StateKind
@@ -74,7 +74,7 @@ class StepShape:
     def shapes(self) -> list[tuple[int, ...]]:
         """In the order of `StepInputs`."""
         by_seq = *[(self.seqs,)] * 5, (self.seqs if self.has_adapters else 0,), (self.seqs + 1,)
-        by_sample = (self.samples,), (self.samples, len(Settings._fields))
+        by_sample = (self.samples,), (self.samples, len(SamplerSettings._fields))
         tables = [(self.seqs, 2 if kind == RECURRENT else self.pages) for kind in self.kinds]
         return [(self.tokens,), *by_seq, (1,), *by_sample, (1,), (self.samples, STOPS_ON_DEVICE), *tables]
 
@@ -108,7 +108,7 @@ def steps(
         state, reports, hidden = step(model, state, inputs, masks, images)
         return state, reports[None], hidden
     samples = len(inputs.sampled_tokens)
-    position = jnp.arange(len(Settings._fields)) == Settings._fields.index("position")
+    position = jnp.arange(len(SamplerSettings._fields)) == SamplerSettings._fields.index("position")
 
     def goes_on(carry: tuple[Array, Array, DeviceState, Array, Array]) -> Array:
         taken, ids = carry[:2]
@@ -168,7 +168,7 @@ def step(
         reports = jax.lax.fori_loop(0, count, sample_row, jnp.zeros((rows, REPORT_WIDTH), jnp.int32))
     else:
         reports = sample(logits, inputs.settings, state.slots, masks)
-    settings = Settings.unpack(inputs.settings)
+    settings = SamplerSettings.unpack(inputs.settings)
     seen = state.slots.seen.at[settings.slot[:, 0], reports[:, 0]].add(2 * settings.adjusted[:, 0])
     return DeviceState(pools_of(written), state.slots._replace(seen=seen)), reports, hidden[0]
 

@@ -56,7 +56,7 @@ class Transcript:
     """Without timestamps, the whole sound is one."""
 
 
-class Span(NamedTuple):
+class TimedTokens(NamedTuple):
     """Its times count the encoder's positions."""
 
     start: int
@@ -64,7 +64,7 @@ class Span(NamedTuple):
     tokens: list[int]
 
 
-def split_window(tokens: list[int], first_timestamp: int, length: int) -> tuple[list[Span], int | None]:
+def split_window(tokens: list[int], first_timestamp: int, length: int) -> tuple[list[TimedTokens], int | None]:
     """The finished segments of a window of `length` positions, and where the next begins if not after this one.
 
     Two timestamps in a row part two segments. What follows the last pair was cut off by the window's end, and is heard
@@ -74,10 +74,10 @@ def split_window(tokens: list[int], first_timestamp: int, length: int) -> tuple[
     cuts = [at for at in range(1, len(times)) if times[at - 1] >= 0 and times[at] >= 0]
     if not cuts:
         last = next((time for time in reversed(times) if time >= 0), 0)
-        return [Span(0, last or length, tokens)], None
+        return [TimedTokens(0, last or length, tokens)], None
     is_closed = times[-2] < 0 <= times[-1]
     bounds = pairwise([0, *cuts, *([len(tokens)] if is_closed else [])])
-    spans = [Span(max(times[start], 0), times[stop - 1], tokens[start:stop]) for start, stop in bounds]
+    spans = [TimedTokens(max(times[start], 0), times[stop - 1], tokens[start:stop]) for start, stop in bounds]
     return spans, None if is_closed else spans[-1].end or None
 
 

@@ -38,7 +38,7 @@ class Experts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder:
+class EncoderSettings:
     """The other half of an encoder-decoder. Both halves bias attention by the bucket of each key's distance."""
 
     layers: int
@@ -91,7 +91,7 @@ class Architecture:
     pooler_activation: str | None = None
     """An encoder's classifier passes the first token through one more layer, with this activation."""
     experts: Experts | None = None
-    encoder: Encoder | None = None
+    encoder: EncoderSettings | None = None
 
     def spec(self) -> ModelSpec:
         """The same model as block specs, which is all that the rest of elm reads."""
@@ -163,7 +163,7 @@ class Architecture:
         )
         return MoESpec(hidden_size=hidden, size=experts.mlp_size, activation=activation, router=router)
 
-    def _with_encoder(self, decoder: ModelSpec, encoder: Encoder) -> ModelSpec:
+    def _with_encoder(self, decoder: ModelSpec, encoder: EncoderSettings) -> ModelSpec:
         bias = RelativeBiasSpec(
             heads=self.heads, buckets=encoder.buckets, max_distance=encoder.max_distance, causal=True
         )

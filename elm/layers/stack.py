@@ -24,7 +24,7 @@ from elm.ops.runtime import Runtime
 from elm.parallel.pipeline import pipeline
 
 
-class Section(NamedTuple):
+class LayerGroup(NamedTuple):
     """Consecutive layers: `repeats` times a period, which consists of runs of like layers."""
 
     start: int
@@ -43,24 +43,24 @@ class Section(NamedTuple):
         return [tuple(start + at for start in starts for at in range(*bound)) for bound in bounds]
 
 
-def find_sections(kinds: Sequence[Hashable], start: int = 0) -> list[Section]:
+def find_sections(kinds: Sequence[Hashable], start: int = 0) -> list[LayerGroup]:
     """The sections with the fewest runs in all. `start` is the number of the first layer."""
     numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
     layers = [numbers[kind] for kind in kinds]
-    best: dict[int, list[Section]] = {len(layers): []}
+    best: dict[int, list[LayerGroup]] = {len(layers): []}
     for first in reversed(range(len(layers))):
-        options = [[Section(start + first, 1, (1,)), *best[first + 1]]]
+        options = [[LayerGroup(start + first, 1, (1,)), *best[first + 1]]]
         for size in range(1, (len(layers) - first) // 2 + 1):
             period, end = layers[first : first + size], first + 2 * size
             while layers[end - size : end] == period:
                 counts = tuple(len(list(run)) for _, run in groupby(period))
-                options.append([Section(start + first, (end - first) // size, counts), *best[end]])
+                options.append([LayerGroup(start + first, (end - first) // size, counts), *best[end]])
                 end += size
         best[first] = min(options, key=_compile_cost)
     return best[0]
 
 
-def _compile_cost(sections: list[Section]) -> tuple[int, int, int]:
+def _compile_cost(sections: list[LayerGroup]) -> tuple[int, int, int]:
     """Each run is compiled once, so fewer are better. Ties go to more repeats, which suit pipeline stages."""
     return sum(len(section.counts) for section in sections), len(sections), -max(s.repeats for s in sections)
 
@@ -157,11 +157,11 @@ class LayerStack(nnx.Module):
                     )
         self.sections, self.runs = tuple(sections), nnx.List(runs)
 
-    def _by_section(self) -> Iterator[tuple[Section, list[Block]]]:
+    def _by_section(self) -> Iterator[tuple[LayerGroup, list[Block]]]:
         runs = iter(self.runs)
         return ((section, [next(runs) for _ in section.counts]) for section in self.sections)
 
-    def _stacks(self, section: Section, runs: list[Block]) -> list[Stacks | None]:
+    def _stacks(self, section: LayerGroup, runs: list[Block]) -> list[Stacks | None]:
         """Whole stacks for the CPU kernels. A slice would copy the layer, and convert all of a 16-bit stack to fp32."""
         if not self.runtime.cpu_kernels or self.runtime.layout.mesh.size > 1:
             return [None] * len(runs)
@@ -250,7 +250,7 @@ def pool_layers(blocks: Sequence[BlockSpec]) -> dict[StateSpec, np.ndarray]:
     return {state: written.cumsum(dtype=np.int32) - 1 for state, written in writes.items()}
 
 
-def _in_periods(section: Section, runs: list[Block]) -> list[tuple[Block, Array]]:
+def _in_periods(section: LayerGroup, runs: list[Block]) -> list[tuple[Block, Array]]:
     """Each run's weights and layer numbers as [repeats, ...], or as [repeats, count, ...] if a period has several."""
     periods = []
     for run, layers, count in zip(runs, section.layers_of_runs(), section.counts, strict=True):
@@ -270,7 +270,7 @@ def _point_to(stacks: Stacks, block: Block, layer: Array) -> None:
         linear.in_stack = nnx.data(Indexed(stack, place))
 
 
-def _run_in_place(apply: Callable[..., Any], section: Section, runs: list[Block], carry: Any) -> Any:
+def _run_in_place(apply: Callable[..., Any], section: LayerGroup, runs: list[Block], carry: Any) -> Any:
     """The loops carry the engine's pools, and index the weights. A scan would copy both."""
 
     def run_period(repeat: Array, carry: Any) -> Any:

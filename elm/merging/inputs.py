@@ -13,7 +13,7 @@ from elm.config import load_config
 from elm.config.interpolation import escape
 from elm.config.values import find_path
 from elm.errors import CheckpointError, ConfigError
-from elm.formats.names import Spelling, template_of
+from elm.formats.names import StoredNames, template_of
 from elm.formats.peft.folder import rank_and_scale, read_adapter_config
 from elm.formats.source import (
     Combined,
@@ -355,7 +355,7 @@ def _spelling_of(description: Description) -> Callable[[str], str]:
     assert description.storage is not None
     stored = description.storage.names.values()
     templates = {template_of(common_name(description, name)): template_of(name) for name in stored}
-    otherwise = Spelling(description)
+    otherwise = StoredNames(description)
 
     def spelled(name: str) -> str:
         template = templates.get(template_of(common_name(description, name)))

@@ -17,8 +17,8 @@ from elm.formats.hf.writer import EMBEDDER_FILES, PROCESSOR_FILES
 from elm.hub import Repository
 from elm.merging import names
 from elm.merging.inputs import Checkpoint
-from elm.merging.plan import Step, module_steps
-from elm.merging.spans import Span, Spans
+from elm.merging.plan import TensorMerge, module_steps
+from elm.merging.spans import LayerSpan, Spans
 from elm.merging.stream import Merger
 from elm.provenance import Origin
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Config = dict[str, Any]
 
 
-class Layer(NamedTuple):
+class SourceLayer(NamedTuple):
     """Where a layer of the result comes from."""
 
     checkpoint: Checkpoint
@@ -59,10 +59,12 @@ _BY_EXPERTS: dict[str, Callable[[list[bool]], Any]] = {
 _KEYS = (*_LISTS, _PATTERN, *_BY_EXPERTS, "full_attn_idxs", "linear_attn_config", "per_layer_config")
 
 
-def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[Span]) -> None:
+def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[LayerSpan]) -> None:
     """Change `config` in place, so that it describes the layers of `runs`."""
     layers = [
-        Layer(span.members[0].checkpoint, span.members[0].start + at) for span in runs for at in range(span.length)
+        SourceLayer(span.members[0].checkpoint, span.members[0].start + at)
+        for span in runs
+        for at in range(span.length)
     ]
     module = names.module_of(stack)
     section = _section(config, module)
@@ -98,12 +100,12 @@ def _set_count(section: Config, module: str, count: int) -> None:
     section[next((key for key in keys if key in section), "num_hidden_layers")] = count
 
 
-def _block(layer: Layer) -> Any:
+def _block(layer: SourceLayer) -> Any:
     assert layer.checkpoint.description is not None
     return layer.checkpoint.description.spec.blocks[layer.number]
 
 
-def _set_from_blocks(section: Config, complete: Config, layers: list[Layer]) -> None:
+def _set_from_blocks(section: Config, complete: Config, layers: list[SourceLayer]) -> None:
     blocks = list(map(_block, layers))
     sparse = [bool(block.feed_forward and block.feed_forward.moe) for block in blocks]
     section |= {key: value_for(sparse) for key, value_for in _BY_EXPERTS.items() if key in complete}
@@ -120,7 +122,7 @@ def _set_from_blocks(section: Config, complete: Config, layers: list[Layer]) -> 
         section["num_kv_shared_layers"] = sum(block.mixer.reuses_state for block in blocks)
 
 
-def _own_settings(layer: Layer) -> Config | None:
+def _own_settings(layer: SourceLayer) -> Config | None:
     entries = layer.checkpoint.complete_config.get("per_layer_config") or {}
     return next((entry for number, entry in entries.items() if int(number) == layer.number), None)
 
@@ -131,7 +133,7 @@ def _kind(block: Any) -> tuple[Any, ...]:
     return type(block.mixer), type(block.feed_forward), *features
 
 
-def _check(config: Config, donor: Checkpoint, layers: list[Layer], key: str) -> None:
+def _check(config: Config, donor: Checkpoint, layers: list[SourceLayer], key: str) -> None:
     from elm.models.description import describe_config
 
     blocks = list(map(_block, layers))
@@ -197,7 +199,7 @@ _MODULE_FILE = re.compile(r"\d+_[A-Z]\w+/[^/]+")
 _TOKEN_TRAITS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
-def config_files(spans: Spans, steps: Sequence[Step], dtype: str, vocabulary: "Vocabulary | None") -> Files:
+def config_files(spans: Spans, steps: Sequence[TensorMerge], dtype: str, vocabulary: "Vocabulary | None") -> Files:
     """The configs, and the merged weights of an embedder's modules, which are small."""
     donor = spans.donor
     config = copy.deepcopy(donor.config)

@@ -11,7 +11,7 @@ from elm.merging import names
 from elm.merging.inputs import Checkpoint
 from elm.merging.methods.base import Refusal, Values
 from elm.merging.recipe import resolve
-from elm.merging.spans import Span, Spans
+from elm.merging.spans import LayerSpan, Spans
 
 
 class Stored(NamedTuple):
@@ -24,7 +24,7 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class TensorMerge:
     name: str
     base: Stored | None
     models: list[Stored]
@@ -41,26 +41,26 @@ class Step:
         return names.has_token_rows(self.name)
 
 
-def plan_steps(spans: Spans, *, aligns_tokens: bool) -> list[Step]:
+def plan_steps(spans: Spans, *, aligns_tokens: bool) -> list[TensorMerge]:
     for checkpoint in spans.checkpoints.opened.values():
         checkpoint.label_rows  # noqa: B018 (it refuses labels that cannot be matched)
     steps = [step for stack in spans.stacks for step in _stack_steps(spans, stack)]
     return _checked([*steps, *_steps_outside_spans(spans)], aligns_tokens)
 
 
-def module_steps(spans: Spans) -> list[Step]:
+def module_steps(spans: Spans) -> list[TensorMerge]:
     """An embedder's modules follow its last layer, so they go with the last slice."""
     last, steps = _last_span(spans.stacks[_main_stack(spans)]), []
     for name in spans.donor.modules.tensors:
         if other := next((one.checkpoint for one in last.members if name not in one.checkpoint.modules.tensors), None):
             warn(f"{other.name} lacks {name}, so the result has that of {spans.donor.name} unmerged.")
-            steps.append(Step(name, Stored(spans.donor, name), [], [], {}))
+            steps.append(TensorMerge(name, Stored(spans.donor, name), [], [], {}))
         else:
             steps.append(_step(spans, last, name, [name] * len(last.members), 0.0))
     return _checked(steps, aligns_tokens=False)
 
 
-def _checked(steps: list[Step], aligns_tokens: bool) -> list[Step]:
+def _checked(steps: list[TensorMerge], aligns_tokens: bool) -> list[TensorMerge]:
     for step in steps:
         first, skipped = step.inputs[0], int(aligns_tokens and step.has_token_rows)
         if other := next((one for one in step.inputs if one.shape[skipped:] != first.shape[skipped:]), None):
@@ -73,12 +73,12 @@ def _checked(steps: list[Step], aligns_tokens: bool) -> list[Step]:
     return steps
 
 
-def _last_span(runs: list[Span]) -> Span:
+def _last_span(runs: list[LayerSpan]) -> LayerSpan:
     """As in mergekit, what follows the layers takes only as many sources as the first slice has."""
     return replace(runs[-1], members=runs[-1].members[: len(runs[0].members)])
 
 
-def _stack_steps(spans: Spans, stack: str) -> Iterator[Step]:
+def _stack_steps(spans: Spans, stack: str) -> Iterator[TensorMerge]:
     runs = spans.stacks[stack]
     first, last = runs[0], _last_span(runs)
     if not any(span.length for span in runs):
@@ -98,7 +98,7 @@ def _stack_steps(spans: Spans, stack: str) -> Iterator[Step]:
         yield _step(spans, last, name, [name] * len(last.members), 0.0)
 
 
-def _outside_layers(spans: Spans, stack: str, span: Span, *, before: bool) -> list[str]:
+def _outside_layers(spans: Spans, stack: str, span: LayerSpan, *, before: bool) -> list[str]:
     """The embeddings, or else the final norm and the head, that any of the span's models stores for this stack."""
     stored: dict[str, str] = {}
     for member in span.members:
@@ -121,7 +121,7 @@ def _main_stack(spans: Spans) -> str:
     return next(decoders, next(iter(spans.stacks)))
 
 
-def _steps_outside_spans(spans: Spans) -> Iterator[Step]:
+def _steps_outside_spans(spans: Spans) -> Iterator[TensorMerge]:
     """Towers go with the first slice, and a multi-token head with the last. What a model there lacks is the donor's."""
     donor, stack = spans.donor, _main_stack(spans)
     runs = spans.stacks[stack]
@@ -141,7 +141,7 @@ def _steps_outside_spans(spans: Spans) -> Iterator[Step]:
             elif place and source in donor.towers:
                 position = place.layer / max(len(donor.stacks[names.bare(place.stack)]) - 1, 1)
             if other:
-                yield Step(name, Stored(donor, source), [], [], {})
+                yield TensorMerge(name, Stored(donor, source), [], [], {})
             else:
                 yield _step(spans, span, name, [source] * len(span.members), position)
 
@@ -155,7 +155,7 @@ def _warn_of_differences(spans: Spans) -> None:
             warn(f"{donor.name} has no towers, so those of {other.name} are left out.")
 
 
-def _step(spans: Spans, span: Span, name: str, sources: list[str], position: float) -> Step:
+def _step(spans: Spans, span: LayerSpan, name: str, sources: list[str], position: float) -> TensorMerge:
     method, base, models, each, keys = spans.method, None, [], [], []
     for member, source in zip(span.members, sources, strict=True):
         stored = Stored(member.checkpoint, member.checkpoint.find(source))
@@ -167,7 +167,7 @@ def _step(spans: Spans, span: Span, name: str, sources: list[str], position: flo
             each.append(values)
             keys.append(origins)
     if base and not models and span.key[-1] == "sources":
-        return Step(name, base, [], [], {})
+        return TensorMerge(name, base, [], [], {})
     if span.base and not base:
         message = "must list the base earlier: the head takes only as many sources as the first slice has."
         raise ConfigError(message, dotted(span.key))
@@ -182,4 +182,4 @@ def _step(spans: Spans, span: Span, name: str, sources: list[str], position: flo
     except Refusal as refusal:
         key = (shared_keys if refusal.model is None else keys[refusal.model])[refusal.parameter]
         raise ConfigError(f"{refusal} (at {name}).", dotted(key)) from None
-    return Step(name, base, models, each, shared)
+    return TensorMerge(name, base, models, each, shared)

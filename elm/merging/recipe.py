@@ -57,13 +57,13 @@ class Input(Node):
     parameters: Parameters = None
 
 
-class Source(Input):
+class SliceSource(Input):
     layer_range: tuple[Annotated[int, Field(ge=0)], Annotated[int, Field(ge=0)]]
     """The first layer, and the one after the last."""
 
 
 class Slice(Node):
-    sources: list[Source] = Field(min_length=1)
+    sources: list[SliceSource] = Field(min_length=1)
     base_model: InputPath | None = None
     parameters: Parameters = None
 

@@ -15,7 +15,7 @@ from elm.console import console, notice, warn
 from elm.formats.hf.writer import write_weights
 from elm.merging.inputs import Checkpoints
 from elm.merging.metadata import choose_template, config_files, embedder_files, model_card, tokenizer_files
-from elm.merging.plan import Step, plan_steps
+from elm.merging.plan import TensorMerge, plan_steps
 from elm.merging.recipe import Recipe, RecipeSource, Tokenizer, compose_recipe
 from elm.merging.spans import Spans
 from elm.merging.stream import Merger, size_of
@@ -72,7 +72,7 @@ def _origin(spans: Spans) -> Origin:
     return Origin(kind="merge", bases=bases, adapters=adapters, packed_bits=min(filter(None, bits), default=None))
 
 
-def _vocabulary(config: Tokenizer, spans: Spans, steps: Sequence[Step]) -> "Vocabulary":
+def _vocabulary(config: Tokenizer, spans: Spans, steps: Sequence[TensorMerge]) -> "Vocabulary":
     from elm.merging.vocabulary import Vocabulary
 
     vocabulary = Vocabulary(config, spans.checkpoints, spans.donor)
@@ -82,7 +82,7 @@ def _vocabulary(config: Tokenizer, spans: Spans, steps: Sequence[Step]) -> "Voca
     return vocabulary
 
 
-def _with_progress(merger: Merger, steps: Sequence[Step]) -> Iterator[tuple[str, np.ndarray]]:
+def _with_progress(merger: Merger, steps: Sequence[TensorMerge]) -> Iterator[tuple[str, np.ndarray]]:
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("Merging", total=sum(map(size_of, steps)))
         for name, value in merger.tensors(steps):

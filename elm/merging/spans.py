@@ -19,7 +19,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Span:
+class LayerSpan:
     key: Key
     members: list[Member]
     base: Checkpoint | None
@@ -64,7 +64,7 @@ class Spans:
             raise ConfigError(f"is ambiguous in a model with several stacks. Put it under modules: {wanted}.", "slices")
         return dict.fromkeys(stacks, ((), recipe))
 
-    def _spans(self, stack: str, key: Key, module: Module) -> list[Span]:
+    def _spans(self, stack: str, key: Key, module: Module) -> list[LayerSpan]:
         levels = [self._level(key, module.parameters), self._level((), self.recipe.parameters)]
         if module.slices:
             return [self._slice(stack, (*key, "slices", str(at)), one, levels) for at, one in enumerate(module.slices)]
@@ -84,7 +84,7 @@ class Spans:
                 )
         return [self._span(key, members, self.recipe.base_model, length, levels)]
 
-    def _slice(self, stack: str, key: Key, given: Slice, levels: list[Level]) -> Span:
+    def _slice(self, stack: str, key: Key, given: Slice, levels: list[Level]) -> LayerSpan:
         members, length = [], given.sources[0].layer_range[1] - given.sources[0].layer_range[0]
         for at, source in enumerate(given.sources):
             place, checkpoint = (*key, "sources", str(at)), self.checkpoints[source.model]
@@ -99,7 +99,9 @@ class Spans:
         base = given.base_model or self.recipe.base_model
         return self._span((*key, "sources"), members, base, length, [self._level(key, given.parameters), *levels])
 
-    def _span(self, key: Key, members: list[Member], base_name: str | None, length: int, levels: list[Level]) -> Span:
+    def _span(
+        self, key: Key, members: list[Member], base_name: str | None, length: int, levels: list[Level]
+    ) -> LayerSpan:
         listed = [member.checkpoint for member in members]
         if twice := next((checkpoint for checkpoint in listed if listed.count(checkpoint) > 1), None):
             raise ConfigError(f"lists {twice.name} twice. Keep one.", dotted(key))
@@ -108,7 +110,7 @@ class Spans:
         base = self.checkpoints[base_name] if base_name and self.method.base != "ordinary" else None
         if base and base not in listed:
             raise ConfigError(f"must list the base, {base.name}, with its layer_range.", dotted(key))
-        return Span(key, members, base, length, levels)
+        return LayerSpan(key, members, base, length, levels)
 
     def _level(self, key: Key, given: Parameters) -> Level:
         if key not in self.levels:

@@ -14,7 +14,7 @@ import numpy as np
 from elm.errors import CheckpointError
 from elm.formats.source import checked_cast, require_finite
 from elm.merging.methods.base import Operands
-from elm.merging.plan import Step
+from elm.merging.plan import TensorMerge
 from elm.merging.spans import Spans
 
 if TYPE_CHECKING:
@@ -29,20 +29,20 @@ class Merger:
     spans: Spans
     vocabulary: "Vocabulary | None"
 
-    def input_dtype(self, step: Step) -> np.dtype:
+    def input_dtype(self, step: TensorMerge) -> np.dtype:
         stored = {one.checkpoint.info(one.name).dtype for one in step.inputs}
         common = stored.pop() if len(stored) == 1 else np.dtype(f"f{max(4, *(one.itemsize for one in stored))}")
         return np.dtype(self.spans.recipe.dtype or common)
 
-    def output_dtype(self, step: Step) -> np.dtype:
+    def output_dtype(self, step: TensorMerge) -> np.dtype:
         dtype = self.input_dtype(step)
         widened = self.spans.method.widens and dtype.itemsize < 4
         return np.dtype(self.spans.recipe.out_dtype or (np.float32 if widened else dtype))
 
-    def tensors(self, steps: Sequence[Step]) -> Iterator[tuple[str, np.ndarray]]:
+    def tensors(self, steps: Sequence[TensorMerge]) -> Iterator[tuple[str, np.ndarray]]:
         """In the plan's order. The threads run ahead of the reader by about the size of the largest tensor."""
         room = 2 * max(map(size_of, steps))
-        pending: deque[tuple[Step, Future[np.ndarray]]] = deque()
+        pending: deque[tuple[TensorMerge, Future[np.ndarray]]] = deque()
         pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
         try:
             for step in steps:
@@ -56,7 +56,7 @@ class Merger:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def merge(self, step: Step) -> np.ndarray:
+    def merge(self, step: TensorMerge) -> np.ndarray:
         dtype, recipe = self.input_dtype(step), self.spans.recipe
         arrays = [checked_cast(np.atleast_1d(one.checkpoint.read(one.name)), dtype, one.name) for one in step.inputs]
         if self.vocabulary and step.has_token_rows:
@@ -81,5 +81,5 @@ class Merger:
         )
 
 
-def size_of(step: Step) -> int:
+def size_of(step: TensorMerge) -> int:
     return math.prod(step.inputs[0].shape)

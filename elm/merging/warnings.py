@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from elm.config.document import Document, Key, Origin, dotted
+from elm.config.document import Document, Key, KeyLocation, dotted
 from elm.config.validation import suggestion
 from elm.merging.methods import METHODS
-from elm.merging.plan import Step
+from elm.merging.plan import TensorMerge
 from elm.merging.recipe import Level
 from elm.merging.spans import Spans
 
@@ -16,7 +16,7 @@ _PARAMETERS = {name for method in METHODS.values() for name in (*method.per_mode
 _NOTES = {"name", "description", "license", "tags"}
 
 
-def advise(document: Document, text: str, spans: Spans, steps: Sequence[Step]) -> list[str]:
+def advise(document: Document, text: str, spans: Spans, steps: Sequence[TensorMerge]) -> list[str]:
     """`text` is the file's own, and `steps` is the finished plan, which has marked the entries that it used."""
     tensors = {step.name for step in steps} | {stored.name for step in steps for stored in step.inputs}
     notes = list(_unknown_keys(document, spans))
@@ -77,7 +77,7 @@ def _idle_parameters(document: Document, level: Level, spans: Spans, tensors: se
                     yield entry.key, f"has the filter `{entry.filter}`, which matches no tensor's name."
 
 
-def _decides_tensors(document: Document, spans: Spans, place: Origin) -> bool:
+def _decides_tensors(document: Document, spans: Spans, place: KeyLocation) -> bool:
     """Whether the setting that begins last before this line was used."""
     before = {key: at.line for key, at in document.origins.items() if at.source == place.source and at <= place}
     last = max(before.values(), default=0)

@@ -22,7 +22,7 @@ from elm.quant.gptq import Moments
 _INNER = "down_experts"
 
 
-class Layer(NamedTuple):
+class LayerPair(NamedTuple):
     """Each pair has the packed model's first, and then the original's."""
 
     model: CausalLM
@@ -44,16 +44,16 @@ def start(model: CausalLM, inputs: Inputs) -> Stream:
 
 
 @jax.jit
-def advance(layer: Layer, stream: Stream) -> Stream:
+def advance(layer: LayerPair, stream: Stream) -> Stream:
     (packed, _), (original, _) = (_run(layer, stream, side, ()) for side in range(2))
     return Stream(stream.inputs, (packed, original))
 
 
-def stages(layer: Layer, stream: Stream, paths: Sequence[str]) -> list[list[str]]:
+def stages(layer: LayerPair, stream: Stream, paths: Sequence[str]) -> list[list[str]]:
     """Those of the block's matrices that it multiplies by, in order, grouped by the input that they share."""
     groups = defaultdict(list)
 
-    def trace(layer: Layer, stream: Stream) -> None:
+    def trace(layer: LayerPair, stream: Stream) -> None:
         for path, (x, *routing) in _run(layer, stream, 0, paths)[1].items():
             groups[id(x), len(routing), path.endswith(_INNER)].append(path)
 
@@ -62,7 +62,7 @@ def stages(layer: Layer, stream: Stream, paths: Sequence[str]) -> list[list[str]
 
 
 @partial(jax.jit, static_argnums=2)
-def observe(layer: Layer, stream: Stream, path: str) -> Moments:
+def observe(layer: LayerPair, stream: Stream, path: str) -> Moments:
     """XLA drops all that the blocks compute after this matrix's input."""
     (x, *routing), (wanted, *_) = (_run(layer, stream, side, [path])[1][path] for side in range(2))
     real = stream.inputs.segment_ids != 0
@@ -85,7 +85,7 @@ def observe_head(model: CausalLM, stream: Stream) -> Moments:
     return _over_tokens(x, wanted, stream.inputs.segment_ids != 0)
 
 
-def _run(layer: Layer, stream: Stream, side: int, paths: Sequence[str]) -> tuple[Carry, dict[str, tuple]]:
+def _run(layer: LayerPair, stream: Stream, side: int, paths: Sequence[str]) -> tuple[Carry, dict[str, tuple]]:
     """The block's output, and what each of the matrices was given."""
     model, block, seen = layer.model, layer.blocks[side], dict[str, tuple]()
     for path in paths:

@@ -59,10 +59,10 @@ def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: 
         app, routers = FastAPI(lifespan=_with_worker, openapi_url=None), _GENERATION
         app.state.service = Service(engine, config)
         # Building these holds the GIL for up to seconds. If the second fails, only requests that need it do.
-        engine.intake.syntax.markers(calls=True)
+        engine.preprocessor.syntax.markers(calls=True)
         with suppress(ElmError):
-            _ = engine.intake.grammars.vocabulary
-    reader = engine.reader if isinstance(engine, Predictor) else engine.intake
+            _ = engine.preprocessor.grammars.vocabulary
+    reader = engine.reader if isinstance(engine, Predictor) else engine.preprocessor
     app.state.max_length, app.state.reads_images = reader.max_length, reader.chat.images is not None
     app.state.config, app.state.model_name, app.state.started = config, model_name, int(time.time())
 

@@ -11,7 +11,7 @@ from fastapi import Request as HttpRequest
 from elm.data import Chat
 from elm.data.chat.parts import read_text
 from elm.errors import DataError, RequestError
-from elm.infer.requests.preprocessor import ChatOptions, Ending, Intake
+from elm.infer.requests.preprocessor import ChatOptions, Ending, Preprocessor
 from elm.infer.requests.reply_syntax import REASONING
 from elm.infer.requests.sequence import Completion, Request
 from elm.infer.sampling.params import SamplingParams
@@ -46,27 +46,29 @@ class Conversation:
 
     async def start(self, http: HttpRequest, *, streams: bool) -> Job:
         service: Service = http.app.state.service
-        count, intake = self.sampling.get("n", 1), service.engine.intake
-        return await service.start(http.receive, count, lambda: [self.request(intake)], streams=streams)
+        count, preprocessor = self.sampling.get("n", 1), service.engine.preprocessor
+        return await service.start(http.receive, count, lambda: [self.request(preprocessor)], streams=streams)
 
-    def request(self, intake: Intake) -> Request:
+    def request(self, preprocessor: Preprocessor) -> Request:
         sampling, tools = dict(self.sampling), self._callable_tools()
         if self.tool_choice == "required":
             if not tools:
                 raise RequestError("tool_choice asks for a function that tools does not list.", "tool_choice")
             sampling["json_schema"] = calls_schema([tool["function"] for tool in tools])
         params, calls = SamplingParams(**sampling), bool(tools) and self.tool_choice == "auto"
-        reply = partial(intake.reply, calls=calls, adapter=self.adapter)
-        return self._rendered(intake.chat, lambda turns, options: reply(turns, params, options))
+        reply = partial(preprocessor.reply, calls=calls, adapter=self.adapter)
+        return self._rendered(preprocessor.chat, lambda turns, options: reply(turns, params, options))
 
-    def token_ids(self, intake: Intake) -> list[int]:
+    def token_ids(self, preprocessor: Preprocessor) -> list[int]:
         """Of the prompt, even if it is too long for the model."""
-        return self._rendered(intake.chat, lambda turns, options: intake.encode(turns, options, must_fit=False)).ids
+        return self._rendered(
+            preprocessor.chat, lambda turns, options: preprocessor.encode(turns, options, must_fit=False)
+        ).ids
 
-    def reader(self, intake: Intake, request: Request) -> "Reply":
+    def reader(self, preprocessor: Preprocessor, request: Request) -> "Reply":
         assert request.opening is not None
         forced = self.tool_choice == "required"
-        reader = ReplyReader(intake.syntax, request.opening, self._callable_tools(), forced=forced)
+        reader = ReplyReader(preprocessor.syntax, request.opening, self._callable_tools(), forced=forced)
         return Reply(reader, self.parallel_tool_calls)
 
     def template_variables(self, template: str) -> dict[str, Any]:

@@ -93,7 +93,7 @@ async def respond_with_events(
     http: Request, conversation: Conversation, writer: EventWriter, *, streams: bool
 ) -> Response:
     writer.job = job = await conversation.start(http, streams=streams)
-    reply = conversation.reader(http.app.state.service.engine.intake, job.requests[0])
+    reply = conversation.reader(http.app.state.service.engine.preprocessor, job.requests[0])
 
     def write(piece: Completion) -> str:
         return "".join(map(_serialised, writer.write(reply.read(piece), piece)))

@@ -27,15 +27,15 @@ DeviceBatch = dict[str, Array]
 _INPUT_KEYS = ("input_ids", *Inputs._fields[1:])
 
 
-class Answer(NamedTuple):
+class SampledAnswer(NamedTuple):
     token_ids: list[int]
     text: str
     truncated: bool = False
 
 
-Rollout = Callable[[Any, list[list[int]], list[int]], list[Answer]]
+Rollout = Callable[[Any, list[list[int]], list[int]], list[SampledAnswer]]
 """From the model, prompts and their seeds to a group of answers for each prompt, one group after another."""
-Scorer = Callable[[list[dict[str, Any]], list[Answer]], Sequence[float | None]]
+Scorer = Callable[[list[dict[str, Any]], list[SampledAnswer]], Sequence[float | None]]
 """From rows and their answers to rewards. None means that the reward does not apply."""
 
 

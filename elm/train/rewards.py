@@ -24,12 +24,14 @@ from elm.data.tokens import Tokens
 from elm.errors import ConfigError, TrainingError
 from elm.parallel.hosts import from_primary
 from elm.train.answers import has_last_number, is_exact_answer
-from elm.train.companions import Answer, DeviceBatch, Reward, inputs_of, map_rows
+from elm.train.companions import DeviceBatch, Reward, SampledAnswer, inputs_of, map_rows
 
 Rows = list[dict[str, Any]]
 
 
-def total_rewards(rewards: Sequence[Reward], rows: Rows, answers: list[Answer]) -> tuple[np.ndarray, dict[str, float]]:
+def total_rewards(
+    rewards: Sequence[Reward], rows: Rows, answers: list[SampledAnswer]
+) -> tuple[np.ndarray, dict[str, float]]:
     """Each answer's weighted sum, and the means to log. An answer to which every reward gave None has NaN."""
     scores = np.stack([_checked(reward, rows, answers) for reward in rewards])
     weighted = scores * np.array([[reward.weight] for reward in rewards])
@@ -40,7 +42,7 @@ def total_rewards(rewards: Sequence[Reward], rows: Rows, answers: list[Answer]) 
     return totals, {"reward": _mean(totals)} | (means if len(rewards) > 1 else {})
 
 
-def _checked(reward: Reward, rows: Rows, answers: list[Answer]) -> np.ndarray:
+def _checked(reward: Reward, rows: Rows, answers: list[SampledAnswer]) -> np.ndarray:
     given = reward.score(rows, answers)
     try:
         values = [None if value is None else float(value) for value in given]
@@ -70,7 +72,7 @@ def open_reward(config: RewardConfig, strict: bool = True) -> tuple[Reward, str]
         fingerprint = settings + name + hashlib.sha256(source).hexdigest()
         return Reward(name, config.weight, partial(_call, function, None if strict else 0)), fingerprint
 
-    def check(row: dict[str, Any], answer: Answer) -> float:
+    def check(row: dict[str, Any], answer: SampledAnswer) -> float:
         if config.exact_answer is not None:
             return (is_exact_answer if strict else has_last_number)(answer.text, str(row[config.exact_answer.lower()]))
         if config.regex is not None:
@@ -98,7 +100,7 @@ def _import(reference: str) -> tuple[Callable[..., Any], bytes]:
     return function, Path(file).read_bytes() if file else b""
 
 
-def _call(function: Callable[..., Any], for_none: float | None, rows: Rows, answers: list[Answer]) -> Any:
+def _call(function: Callable[..., Any], for_none: float | None, rows: Rows, answers: list[SampledAnswer]) -> Any:
     """TRL's convention: a list for each column, and completions in the form of their prompts."""
     columns = {name: [deepcopy(row.get(name)) for row in rows] for name in {name for row in rows for name in row}}
     columns["completions"] = [
@@ -115,7 +117,7 @@ def model_reward(model: Any, chat: Chat, config: TrainerConfig) -> Reward:
     """A classifier's one score, for the conversation as its own tokenizer and template write it."""
     limit = model.description.spec.max_positions
 
-    def encode(row: dict[str, Any], answer: Answer) -> Tokens:
+    def encode(row: dict[str, Any], answer: SampledAnswer) -> Tokens:
         turns = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
         turns = [*turns, {"role": "assistant", "content": answer.text}]
         if not chat.has_template:
@@ -123,7 +125,7 @@ def model_reward(model: Any, chat: Chat, config: TrainerConfig) -> Reward:
         ids = chat.rendered_ids(turns, row.get("tools"))[-limit:]
         return Tokens(np.array(ids), np.zeros(len(ids), bool))
 
-    def score(rows: Rows, answers: list[Answer]) -> list[float]:
+    def score(rows: Rows, answers: list[SampledAnswer]) -> list[float]:
         sequences = list(map(encode, rows, answers))
         batch = assemble([[one] for one in sequences], min(limit, bucket(max(len(one.ids) for one in sequences))))
         return map_rows(_scores, model, batch, config, packed=False)[:, 0].tolist()

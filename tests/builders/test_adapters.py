@@ -78,7 +78,7 @@ def test_another_base_is_pointed_out_and_another_template_is_refused(llama, tmp_
     with pytest.raises(ConfigError, match="trained with another chat template"):
         resolve_inference(config_of(llama, adapter))
     chosen = resolve_inference(config_of(llama, adapter, f"model.chat_template={template}"))
-    assert chosen.engine.intake.chat.tokenizer.chat_template == "Chat: " + TEMPLATE
+    assert chosen.engine.preprocessor.chat.tokenizer.chat_template == "Chat: " + TEMPLATE
 
 
 def test_the_plan_counts_the_factors_and_training_leaves_them_out(llama, adapter):

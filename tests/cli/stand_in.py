@@ -8,7 +8,7 @@ import time
 
 from elm.cli.app import exit_status
 from elm.cli.commands.train import Training
-from elm.cli.sweep import Score, run_sweep
+from elm.cli.sweep import JobScore, run_sweep
 from elm.config import dump_config, load_config
 from elm.errors import DataError
 
@@ -38,7 +38,7 @@ class Parabola(Training):
         if config.trainer.seed == KILLED:
             os.kill(os.getpid(), signal.SIGKILL)
         (folder / "model").mkdir(exist_ok=True)
-        return Score("eval_loss", (config.trainer.learning_rate - 0.3) ** 2, model=str(folder / "model"))
+        return JobScore("eval_loss", (config.trainer.learning_rate - 0.3) ** 2, model=str(folder / "model"))
 
 
 def main():

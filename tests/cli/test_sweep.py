@@ -14,8 +14,8 @@ import yaml
 import elm
 from elm.cli import main
 from elm.cli.commands.train import Training
-from elm.cli.sweep import Score, winner
-from elm.cli.sweep.job import Record, fingerprint, job_name
+from elm.cli.sweep import JobScore, winner
+from elm.cli.sweep.job import JobRecord, fingerprint, job_name
 from tests.conftest import ONE_DEVICE
 from tests.runs import assert_same_tensors, logged
 
@@ -204,9 +204,9 @@ def test_an_edited_reward_function_or_a_file_in_a_subfolder_changes_a_jobs_finge
 
 def test_the_winner_has_the_highest_reward_and_none_wins_across_metrics():
     def job(name, *score):
-        return Record(name, (), "launch", score=Score(*score))
+        return JobRecord(name, (), "launch", score=JobScore(*score))
 
-    jobs = [job("a", "eval_reward", 0.86, True), job("b", "eval_reward", 1.0, True), Record("c", (), "launch")]
+    jobs = [job("a", "eval_reward", 0.86, True), job("b", "eval_reward", 1.0, True), JobRecord("c", (), "launch")]
     assert winner(jobs).name == "b"
     assert winner([*jobs, job("tied", "eval_reward", 1.0, True, None, 0.5)]).name == "tied"
     assert winner([*jobs, job("d", "eval_loss", 0.1)]) is None

@@ -25,7 +25,7 @@ def chat_row(*turns, **columns):
 
 
 def causes(batches):
-    return " ".join(cause for ledger in batches.ledgers for cause in ledger.first_rows)
+    return " ".join(cause for stats in batches.source_stats for cause in stats.first_rows)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_a_class_label_column_gives_its_names(load, tmp_path, form):
     for names in (["pos", "neg"], ["bad", "good"]):
         batches = load(source(names), encoder=LABELLED).train
         assert [values["label"] for values in batches.values(0)] == names[::-1]
-        assert batches.ledgers[0].class_names == names and "ClassLabel" in causes(batches)
+        assert batches.source_stats[0].class_names == names and "ClassLabel" in causes(batches)
     verdicts = load(source(["bad", "good"]), encoder=VERDICTS).train
     assert verdicts[0]["label"][:2].tolist() == [1, 0] and not causes(verdicts)
     prompts = load(source(["bad", "good"]), columns={"prompt": "text"}, encoder=prompt_encoder(8, ())).train

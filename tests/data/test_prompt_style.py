@@ -33,7 +33,7 @@ def test_a_format_with_no_template_is_the_whole_prompt(read, texts):
     )
     assert texts(batches) == ["add {input}|1>2<|im_end|>", "hi>yo<|im_end|>"]
     assert texts(batches, trained=True) == ["2<|im_end|>", "yo<|im_end|>"]
-    assert batches.ledgers[0].notes == {}
+    assert batches.source_stats[0].notes == {}
 
 
 def test_a_format_with_the_template_is_the_users_turn(read, texts):
@@ -42,7 +42,7 @@ def test_a_format_with_the_template_is_the_users_turn(read, texts):
 
 @pytest.mark.parametrize("template", [True, False])
 def test_an_input_that_the_format_leaves_out_is_named(read, template):
-    notes = read(ALPACA, prompt_format="{instruction}", use_chat_template=template).ledgers[0].notes
+    notes = read(ALPACA, prompt_format="{instruction}", use_chat_template=template).source_stats[0].notes
     assert [note[:31] for note in notes] == ["The column 'input' is not used."]
 
 

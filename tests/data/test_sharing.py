@@ -22,12 +22,12 @@ def pool(tokenizer_folder):
     """Two real workers, which all of these tests share, as each takes seconds to start."""
     from elm.config import ModelConfig
     from elm.data import load_tokenizer
-    from elm.data.cache.encoding import Encoding
+    from elm.data.cache.encoding import EncodingJob
     from elm.data.prompt_style import PromptStyle
 
     chat = Chat(load_tokenizer(ModelConfig(name_or_path=tokenizer_folder)))
     workers = Workers()
-    workers.start(Encoding(chat, SFT, 64, {}, PromptStyle()), 2)
+    workers.start(EncodingJob(chat, SFT, 64, {}, PromptStyle()), 2)
     while workers.ready < 2 and not workers.has_failed:
         time.sleep(0.02)
     yield workers
@@ -46,7 +46,7 @@ def both(pool, tokenizer, tmp_path, monkeypatch):
         except DataError as error:
             return str(error)
         files = {file.name: file.read_bytes() for file in (tmp_path / cache).glob("tokens/*/*")}
-        return store.fingerprint, asdict(store.ledger), files
+        return store.fingerprint, asdict(store.stats), files
 
     def both(lines):
         (path := tmp_path / "rows.jsonl").write_text("\n".join(lines))
@@ -88,7 +88,7 @@ def test_a_killed_worker_loses_no_row(both, pool, capsys):
 def test_small_data_start_no_process(load, monkeypatch):
     monkeypatch.setenv("ELM_THREADS", "4")
     monkeypatch.setattr(Workers, "start", lambda *_: pytest.fail("Workers were started."))
-    assert load(ROWS[:5]).train.ledgers[0].rows == 5
+    assert load(ROWS[:5]).train.source_stats[0].rows == 5
 
 
 def test_an_encoder_that_cannot_be_sent_runs_here(tokenizer, monkeypatch):

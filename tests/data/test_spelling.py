@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from elm.data import Chat
-from elm.data.chat.export import PortableTokenizer, spelled_in
+from elm.data.chat.export import PortableTokenizer, rewrites_in
 from elm.data.notes import collecting
 from elm.errors import CheckpointError, DataError
 from tests.data.test_chat import CALL, CALLING, INST, TOOLS, chatml, replies, turns
@@ -105,9 +105,9 @@ def test_the_exported_template_writes_what_was_trained(tokenizer, tmp_path, temp
     messages = [*[SYSTEM] * (template != INST), *THINKING, CALLING[0], calling, CALLING[2], *CALLING[2:]]
     with collecting() as notes:
         ids = chat.encode(messages, TOOLS).ids.tolist()
-    portable = PortableTokenizer.of(chat, notes.spelled)
+    portable = PortableTokenizer.of(chat, notes.rewrites)
     assert portable.tokenizer.apply_chat_template(messages, tools=TOOLS, return_dict=False) == ids
-    assert {*spelled_in(portable.tokenizer.chat_template)} == notes.spelled
+    assert {*rewrites_in(portable.tokenizer.chat_template)} == notes.rewrites
     portable.tokenizer.save_pretrained(tmp_path)
     portable.check_saved(tmp_path)
 
@@ -120,7 +120,7 @@ def test_a_model_that_is_trained_again_keeps_the_exported_template(tokenizer):
     exported = PortableTokenizer.of(chat_with(tokenizer, chatml()), ["tools"]).tokenizer
     with collecting() as notes:
         assert replies(Chat(exported), CALLING, TOOLS) == [CALL + END, f"done{END}"]
-    assert PortableTokenizer.of(Chat(exported), notes.spelled).tokenizer is exported
+    assert PortableTokenizer.of(Chat(exported), notes.rewrites).tokenizer is exported
 
 
 @pytest.mark.parametrize("ending", ["\n", ""])

@@ -70,7 +70,7 @@ def test_the_exported_template_writes_what_was_trained(tokenizer, tmp_path, temp
     chat = chat_with(tokenizer, template, closes=True)
     with collecting() as notes:
         ids = chat.rendered_ids(messages, tools)
-    portable = PortableTokenizer.of(chat, notes.spelled)
+    portable = PortableTokenizer.of(chat, notes.rewrites)
     assert portable.tokenizer.apply_chat_template(messages, tools=tools, return_dict=False) == ids
     portable.tokenizer.save_pretrained(tmp_path)
     portable.check_saved(tmp_path)

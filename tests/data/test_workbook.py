@@ -94,7 +94,7 @@ def test_a_formula_gives_its_stored_value_and_is_refused_without(write):
 def test_a_sheet_of_notes_is_passed_over_and_named(write, load):
     path = write(TABLE, lambda sheet: sheet.parent.create_sheet("Read me", 0).append(["Collected in May"]))
     assert read(path) == ROWS
-    assert list(load(str(path)).train.ledgers[0].notes) == ["Only the sheet 'Sheet' is used, and not 'Read me'."]
+    assert list(load(str(path)).train.source_stats[0].notes) == ["Only the sheet 'Sheet' is used, and not 'Read me'."]
 
 
 def test_one_of_several_sheets_is_named(write, load, texts, tmp_path):

@@ -2,10 +2,10 @@ import json
 
 import numpy as np
 import pytest
-from tests.formats.test_importers import VARIANTS
 
 from elm.formats.hf.export import export_model
 from tests.checkpoints import write_llama
+from tests.formats.test_importers import VARIANTS
 from tests.packed_checkpoints import write_pair
 from tests.runs import model_of, tensors
 

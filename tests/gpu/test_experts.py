@@ -11,7 +11,7 @@ from elm.config import ShardingConfig
 from elm.ops.matmul.stored import Indexed
 from elm.ops.moe import hopper
 from elm.ops.moe.experts import mix_experts
-from elm.ops.moe.weights import Experts
+from elm.ops.moe.weights import ExpertWeights
 from elm.ops.runtime import Runtime
 from elm.parallel.hardware import assuming
 from elm.parallel.layout import Layout
@@ -47,7 +47,7 @@ def compile_experts(card, tokens, trained=None, packing=None, fsdp=1, ep=1):
 
         def mix(x, shares, weights, choices):
             weights = [Indexed(stack, choices[0, 0, 0] % 4) for stack in weights] if stacked else weights
-            experts = Experts(weights, [], lambda gate, up: jax.nn.silu(gate) * up)
+            experts = ExpertWeights(weights, [], lambda gate, up: jax.nn.silu(gate) * up)
             return jnp.square(mix_experts(x, choices, shares, experts, Runtime(layout, BF16, BF16))).sum()
 
         weights = [weight(INNER, WIDTH), weight(INNER, WIDTH), weight(WIDTH, INNER)]

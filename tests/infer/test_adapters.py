@@ -96,7 +96,9 @@ def test_a_wrong_choice_is_refused(mixed, adapter, fault):
 def test_a_row_of_a_file_names_its_adapter(mixed, tmp_path):
     rows, answers = tmp_path / "rows.jsonl", tmp_path / "answers.jsonl"
     rows.write_text("".join(json.dumps({"text": "Hi", "adapter": name}) + "\n" for name in NAMES))
-    write_answers(mixed, read_batch(rows, answers, DataConfig(), mixed.intake, PARAMS, Prompting(str, [])), answers)
+    write_answers(
+        mixed, read_batch(rows, answers, DataConfig(), mixed.preprocessor, PARAMS, Prompting(str, [])), answers
+    )
     expected = [result.outputs[0].text for result in mixed.generate(["Hi"] * 4, PARAMS, adapter=NAMES)]
     assert [json.loads(line)["completion"] for line in answers.read_text().split("\n")[:-1]] == expected
 

@@ -64,9 +64,9 @@ def test_an_added_token_is_generated_as_it_was_written(llama):
 @pytest.mark.parametrize(("settings", "temperature"), [({}, 0), ({"temperature": 0.7}, 0), ({"do_sample": True}, None)])
 def test_an_encoder_decoder_samples_only_if_its_checkpoint_says_so(tmp_path, settings, temperature):
     write_json(write_t5(tmp_path), {"generation_config.json": settings})
-    intake = engine_of(tmp_path).intake
-    assert intake.request("Hi", None).params.temperature == temperature
-    assert intake.request("Hi", elm.SamplingParams(temperature=0.5)).params.temperature == 0.5
+    preprocessor = engine_of(tmp_path).preprocessor
+    assert preprocessor.request("Hi", None).params.temperature == temperature
+    assert preprocessor.request("Hi", elm.SamplingParams(temperature=0.5)).params.temperature == 0.5
 
 
 def test_tied_tables_must_be_equal(tmp_path):

@@ -36,7 +36,10 @@ def test_greedy_equals_the_uncached_model_alone_cached_and_preempted(engine, pro
 
 
 def test_a_sequence_that_gives_its_slot_to_another_group_ends_the_same(engine, prompts, expected):
-    many, short = engine.intake.request(prompts[0], greedy(16, n=6)), engine.intake.request(prompts[4], greedy(2))
+    many, short = (
+        engine.preprocessor.request(prompts[0], greedy(16, n=6)),
+        engine.preprocessor.request(prompts[4], greedy(2)),
+    )
     many.group, short.group, before = "many", "short", engine.scheduler.preemptions
     engine.submit(many)
     engine.step()
@@ -139,9 +142,11 @@ def test_a_seed_gives_the_same_tokens_in_any_batch(engine, prompts):
 @pytest.mark.parametrize("caching", [True, False])
 def test_siblings_share_the_pages_of_their_prompt(engine, prompts, expected, caching, monkeypatch):
     monkeypatch.setattr(
-        engine.intake, "_config", engine.intake._config.model_copy(update={"enable_prefix_caching": caching})
+        engine.preprocessor,
+        "_config",
+        engine.preprocessor._config.model_copy(update={"enable_prefix_caching": caching}),
     )
-    request = engine.intake.request(prompts[1], greedy(8, n=4))
+    request = engine.preprocessor.request(prompts[1], greedy(8, n=4))
     engine.submit(request)
     while len(engine.scheduler.running) < 4:
         engine.step()

@@ -40,7 +40,7 @@ def test_only_the_request_that_overflows_fails(tmp_path, more):
     expected = engine.generate([*START, 25], GREEDY)[0].outputs[0].token_ids
     engine.scheduler.state.reset_prefix_cache()
     # They share a step, and the page of their common start, which the first fills.
-    bad, good = (engine.intake.request([*START, last], GREEDY) for last in (POISON, 25))
+    bad, good = (engine.preprocessor.request([*START, last], GREEDY) for last in (POISON, 25))
     engine.submit(bad, good)
     while engine.busy:
         engine.step()
@@ -88,7 +88,7 @@ def test_a_nan_reaches_no_other_sequence_through_recurrent_state_or_experts(tmp_
     prompts = [[20, 21, 22], [23, POISON, 24], [25, 26]]
     expected = [engine.generate(prompt, params)[0].outputs[0].token_ids for prompt in prompts[::2]]
     for _ in range(2):  # The second time, slots and pages hold what the first left.
-        engine.submit(*(requests := [engine.intake.request(prompt, params) for prompt in prompts]))
+        engine.submit(*(requests := [engine.preprocessor.request(prompt, params) for prompt in prompts]))
         while engine.busy:
             engine.step()
         assert [request.result.outputs[0].token_ids for request in requests] == [expected[0], [], expected[1]]

@@ -120,8 +120,8 @@ def test_exactly_the_replies_and_their_ends_are_trained(base, path, messages):
     assert all(turn["content"] in text for turn in messages) and ("SCHEMA" in text) == bool(tools)
 
     # transformers writes the same ids with the exported template. GLM's leaves out the very last token.
-    exported = PortableTokenizer.of(chat, notes.spelled).tokenizer
-    assert exported.chat_template == tokenizer.chat_template or notes.spelled
+    exported = PortableTokenizer.of(chat, notes.rewrites).tokenizer
+    assert exported.chat_template == tokenizer.chat_template or notes.rewrites
     expected = exported.apply_chat_template(messages, tools=tools, return_dict=False)
     is_open = path.stem.startswith("glm") and "training" not in path.stem
     assert ids.tolist()[: -1 if is_open else None] == expected

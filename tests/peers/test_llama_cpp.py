@@ -279,6 +279,6 @@ def test_an_exported_template_writes_tools_as_training_did(llama_cpp, tmp_path, 
     chat = Chat(tokenizer, {"start": "!"})
     with collecting() as notes:
         expected = tokenizer.decode(chat.rendered_ids(messages, tools))
-    PortableTokenizer.of(chat, notes.spelled).tokenizer.save_pretrained(folder)
+    PortableTokenizer.of(chat, notes.rewrites).tokenizer.save_pretrained(folder)
     answer = ask_server(export(folder, tmp_path / "out"), "/apply-template", messages=messages, tools=tools)
     assert answer["prompt"].removesuffix("<|im_start|>assistant\n") == expected

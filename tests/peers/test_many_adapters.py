@@ -72,7 +72,7 @@ def test_eight_adapters_and_the_base_in_one_batch_give_pefts_tokens_and_share_no
     engine, expected = engine_and_answers(tmp_path, "llama", EIGHT)
     prompt_pages = []
     for _ in range(2):
-        requests = [engine.intake.request(PROMPT, PARAMS, adapter=name) for name in expected]
+        requests = [engine.preprocessor.request(PROMPT, PARAMS, adapter=name) for name in expected]
         engine.submit(*requests)
         engine.step()
         assert len(engine.scheduler.running) == 9

@@ -17,7 +17,7 @@ from trl.experimental import cpo, orpo
 import elm
 from elm.builders.objective import with_learning_rate, with_objective_settled
 from elm.formats.tensors import model_tensors
-from elm.train.companions import Answer
+from elm.train.companions import SampledAnswer
 from elm.train.objectives.base import Stage
 from elm.train.state import weights_of, with_weights
 from tests.checkpoints import write_llama
@@ -208,7 +208,7 @@ def test_grpo(models, tmp_path, changes):
     prompts = [encoded(policy, PAIRS, "chosen")[at][0] for at in (0, 0, 1, 1)]
     replies = [reply for _, reply in encoded(policy, PAIRS, "chosen")]
     replies[2] = replies[2][:-1]  # It has no end.
-    answers = [Answer(ids, "", truncated=at == 2) for at, ids in enumerate(replies)]
+    answers = [SampledAnswer(ids, "", truncated=at == 2) for at, ids in enumerate(replies)]
     scale = 1.1 if "num_iterations" in changes else 1
     result = first_step(run, lambda built: replace(built, rollout=lambda *_: answers), scale)
 
@@ -242,7 +242,9 @@ def test_grpo_leaves_out_rewards_of_none(llama, tmp_path, scale_rewards):
     ours += f", max_completion_length: 40, rewards: [{{function: '{tmp_path}/mine.py:score'}}]"
     run, ids = train_plan(llama, PAIRS, tmp_path / "run", ours), encoded(llama, PAIRS, "chosen")
     prompts, replies = [ids[0][0]] * 4 + [ids[1][0]] * 4, [reply for _, reply in ids] * 2
-    result = first_step(run, lambda built: replace(built, rollout=lambda *_: [Answer(each, "") for each in replies]))
+    result = first_step(
+        run, lambda built: replace(built, rollout=lambda *_: [SampledAnswer(each, "") for each in replies])
+    )
     trainer = peer_trainer(
         trl.GRPOTrainer,
         trl.GRPOConfig,

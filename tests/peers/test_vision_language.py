@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 import elm
 from elm.cli import main
 from elm.formats.hf.export import export_model
-from elm.formats.names import Spelling
+from elm.formats.names import StoredNames
 from elm.formats.tensors import model_tensors
 from elm.models.family import wrappers
 from elm.models.vision.idefics3 import _buckets
@@ -219,7 +219,7 @@ def test_packed_rows_have_the_same_loss_and_peft_loads_the_adapter(name, vision,
     assert any("blocks" in name or "vision_" in name for name in moved) == (vision is True)
     assert any("merger" in name or "connector" in name for name in moved) == bool(vision)
     again = model_of(tmp_path / "base", f"model.adapter={run / 'adapter'}")
-    spell, merged = Spelling(again.description), load_file(run / "model" / "model.safetensors")
+    spell, merged = StoredNames(again.description), load_file(run / "model" / "model.safetensors")
     for name, value in model_tensors(again):
         np.testing.assert_allclose(value, merged[spell(name)], atol=1e-6)
 

@@ -9,7 +9,7 @@ import pytest
 
 import elm
 from elm.errors import ConfigError, DataError
-from elm.train.companions import Answer, inputs_of
+from elm.train.companions import SampledAnswer, inputs_of
 from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.judged import PAIRS, REPLIES, VERDICTS, companions_of, encoded, learnable, train_plan
@@ -129,7 +129,7 @@ def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama
     run = train_plan(llama, rows, tmp_path / "grpo", GRPO, f"reward_model.name_or_path={tmp_path / 'model'}")
     run.build()
     (reward,) = companions_of(run, None).rewards
-    good, bad = reward.score([{"prompt": "??!!.."}] * 2, [Answer([], "012340"), Answer([], "VWXYZV")])
+    good, bad = reward.score([{"prompt": "??!!.."}] * 2, [SampledAnswer([], "012340"), SampledAnswer([], "VWXYZV")])
     assert good > bad
 
 

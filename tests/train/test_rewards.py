@@ -7,7 +7,7 @@ import elm
 from elm.config.schema.trainer import RewardConfig
 from elm.errors import TrainingError
 from elm.train.answers import is_exact_answer
-from elm.train.companions import Answer, Reward
+from elm.train.companions import Reward, SampledAnswer
 from elm.train.rewards import open_reward, total_rewards
 
 
@@ -58,8 +58,8 @@ def test_exact_answers(text, expected, right):
 
 
 def test_rewards_are_weighted_and_summed():
-    configs = RewardConfig(exact_answer="Answer", weight=2), RewardConfig(regex="^It"), RewardConfig(length=4)
-    answers = [Answer([1, 2], "It is 7"), Answer([1] * 4, "8")]
+    configs = RewardConfig(exact_answer="SampledAnswer", weight=2), RewardConfig(regex="^It"), RewardConfig(length=4)
+    answers = [SampledAnswer([1, 2], "It is 7"), SampledAnswer([1] * 4, "8")]
     totals, means = total_rewards([open_reward(config)[0] for config in configs], [{"answer": 7}] * 2, answers)
     assert totals.tolist() == [2.5, 0]
     assert means == {"reward": 1.25, "reward_1_exact_answer": 0.5, "reward_2_regex": 0.5, "reward_3_length": -0.25}
@@ -68,7 +68,7 @@ def test_rewards_are_weighted_and_summed():
 @pytest.mark.parametrize("given", [[1.0], [1.0, float("nan")], None, ["a", "b"]])
 def test_a_function_that_gives_no_scores_is_named(given):
     with pytest.raises(TrainingError, match="mine must give 2 finite numbers"):
-        total_rewards([Reward("mine", 1, lambda *_: given)], [{}] * 2, [Answer([1], "a")] * 2)
+        total_rewards([Reward("mine", 1, lambda *_: given)], [{}] * 2, [SampledAnswer([1], "a")] * 2)
 
 
 def test_a_function_is_found_beside_its_config_and_gets_turns_for_turns(tmp_path):
@@ -76,7 +76,7 @@ def test_a_function_is_found_beside_its_config_and_gets_turns_for_turns(tmp_path
     trainer = "{trainer_type: grpo, rewards: [{function: 'mine.py:f'}]}"
     (tmp_path / "run.yaml").write_text(f"model: {{name_or_path: a/b}}\ntrainer: {trainer}")
     reward, _ = open_reward(elm.load_config(tmp_path / "run.yaml").trainer.rewards[0])
-    assert reward.score([{"prompt": [{"role": "user", "content": "Q"}]}], [Answer([1], "abc")]) == [3]
+    assert reward.score([{"prompt": [{"role": "user", "content": "Q"}]}], [SampledAnswer([1], "abc")]) == [3]
 
 
 def test_answers_are_checked_off_the_main_thread_too():
@@ -86,6 +86,6 @@ def test_answers_are_checked_off_the_main_thread_too():
 
 def test_a_reward_of_none_is_left_out():
     rewards = [Reward("a", 2, lambda *_: [1, None, None, 0]), Reward("b", 1, lambda *_: [3, 1, None, None])]
-    totals, means = total_rewards(rewards, [{}] * 4, [Answer([1], "a")] * 4)
+    totals, means = total_rewards(rewards, [{}] * 4, [SampledAnswer([1], "a")] * 4)
     np.testing.assert_array_equal(totals, [5, 1, np.nan, 0])
     assert means == {"reward": 2, "reward_1_a": 0.5, "reward_2_b": 2}

@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> None:
 
         if not isinstance(plan.engine, EnginePlan):
             raise ConfigError("is not one that writes text. `elm generate` prints the model's result.", "model.task")
-        if not plan.engine.intake.chat.has_template:
+        if not plan.engine.preprocessor.chat.has_template:
             raise ConfigError("is needed, as the tokenizer has none: chatml, llama3 or a file.", "model.chat_template")
         from elm.cli.generation import run_on_hosts
 

@@ -21,7 +21,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from elm.cli.arguments import add_model, add_multirun, open_model, output_argument
-from elm.cli.sweep import Score, Task, run_sweep
+from elm.cli.sweep import JobScore, Task, run_sweep
 from elm.config import RunConfig
 from elm.config.document import Document
 from elm.config.load import compose_run
@@ -97,11 +97,11 @@ class Evaluation(Task):
         folder = Path(config.trainer.save_directory)
         return ["--base"] if self.base else [str(folder / RUN_FILE), str(folder / SWEEP_FILE)]
 
-    def run(self, overrides: Sequence[str], folder: Path) -> Score:
+    def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
         results = _evaluate(self.config, overrides, self.base)
         from elm.parallel.hosts import is_primary
 
         if is_primary():
             write_text(folder / "eval.json", json.dumps(results, indent=2) + "\n")
         metric, value = next(item for metrics in results.values() for item in metrics.items())
-        return Score(metric, value, higher_is_better=metric.partition(",")[0] not in _LOWER_IS_BETTER)
+        return JobScore(metric, value, higher_is_better=metric.partition(",")[0] not in _LOWER_IS_BETTER)

@@ -69,10 +69,10 @@ def _generate(plan: Any, build: Callable[[], Any], data: DataConfig, params: Any
     refuse_flags(arguments, SPEECH_FLAGS, "is for speech models, and this is none")
     if not isinstance(plan.engine, EnginePlan):
         return _predict(build, plan.engine.reader, data, arguments)
-    intake = plan.engine.intake
+    preprocessor = plan.engine.preprocessor
 
     def as_prompt(text: str) -> Any:
-        if intake.chat.has_template and not arguments.raw:
+        if preprocessor.chat.has_template and not arguments.raw:
             return [*opening_turns(arguments), {"role": "user", "content": text}]
         if arguments.system is not None:
             raise ElmError("--system needs the chat template, and this prompt is sent without one.")
@@ -84,16 +84,16 @@ def _generate(plan: Any, build: Callable[[], Any], data: DataConfig, params: Any
         from elm.infer.batch import Prompting, read_batch, write_answers
 
         prompting = Prompting(as_prompt, opening_turns(arguments))
-        batch = read_batch(arguments.input, arguments.output, data, intake, params, prompting)
+        batch = read_batch(arguments.input, arguments.output, data, preprocessor, params, prompting)
         write_answers(build(), batch, arguments.output)
         return
     prompt = as_prompt(arguments.prompt or "")
     if arguments.image:
-        if intake.chat.images is None or isinstance(prompt, str):
+        if preprocessor.chat.images is None or isinstance(prompt, str):
             raise ElmError("--image needs a model that reads images, and its chat template.")
         images = [{"type": "image", "path": path} for path in arguments.image]
         prompt[-1]["content"] = [*images, {"type": "text", "text": arguments.prompt or ""}]
-    request = intake.request(prompt, params, folder=Path())
+    request = preprocessor.request(prompt, params, folder=Path())
     for piece in build().follow(request):
         print(piece.text, end="", flush=True)
     print()

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from elm.cli.arguments import add_multirun, output_argument
-from elm.cli.sweep import Score, Task, run_sweep
+from elm.cli.sweep import JobScore, Task, run_sweep
 from elm.config.document import Document
 from elm.merging.recipe import Recipe, compose_recipe
 
@@ -54,8 +54,8 @@ class Merging(Task):
     def root(self, config: Any) -> Path:
         return self.out
 
-    def run(self, overrides: Sequence[str], folder: Path) -> Score:
+    def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
         from elm.merging.run import merge
 
         # A merge has no score, so its metric has no name.
-        return Score("", 0.0, model=str(merge(self.file, folder, *overrides)))
+        return JobScore("", 0.0, model=str(merge(self.file, folder, *overrides)))

@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from elm.cli.arguments import add_config, add_multirun, open_config
-from elm.cli.sweep import Score, Task, run_sweep
+from elm.cli.sweep import JobScore, Task, run_sweep
 from elm.config import RunConfig
 from elm.config.document import Document
 from elm.config.load import compose_run
@@ -61,7 +61,7 @@ class Training(Task):
         merges = config.trainer.lora is not None and "save_merged" not in config.trainer.model_fields_set
         return ("trainer.save_merged=true",) if merges else ()
 
-    def run(self, overrides: Sequence[str], folder: Path) -> Score:
+    def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
         from elm.builders import build_trainer
         from elm.report.metrics import read_metrics
         from elm.train.best import run_score
@@ -76,4 +76,6 @@ class Training(Task):
             raise TrainingError(f"{folder} has logged no metric to rank it by.")
         # Accuracies on few pairs are often equal. Divided by `beta`, margins compare.
         margin = lines[-1].get("eval_margin", lines[-1].get("margin")) or 0.0
-        return Score(*score, model=str(result.model), tiebreak=margin / (trainer.objective_settings.get("beta") or 1))
+        return JobScore(
+            *score, model=str(result.model), tiebreak=margin / (trainer.objective_settings.get("beta") or 1)
+        )

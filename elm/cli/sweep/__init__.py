@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from elm.cli.sweep.job import JobRunner, Record, Score, Task
+from elm.cli.sweep.job import JobRecord, JobRunner, JobScore, Task
 from elm.cli.sweep.space import check_jobs, spelled_out, without_overruled, without_secrets
 from elm.config.overrides import is_hydras, parse_override
 from elm.config.runs import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
@@ -18,7 +18,7 @@ from elm.files import write_text
 from elm.provenance import RUN_FILE
 
 
-def publish(records: list[Record], root: Path) -> None:
+def publish(records: list[JobRecord], root: Path) -> None:
     from elm.report import write_sweep_report
 
     ranked = _ranked(records)
@@ -36,25 +36,25 @@ def publish(records: list[Record], root: Path) -> None:
         )
 
 
-def winner(records: list[Record]) -> Record | None:
+def winner(records: list[JobRecord]) -> JobRecord | None:
     """None unless the jobs that finished were all scored by one metric."""
     return _ranked(records)[0] if len(_metrics(records)) == 1 else None
 
 
-def _metrics(records: list[Record]) -> list[str]:
+def _metrics(records: list[JobRecord]) -> list[str]:
     return sorted({record.score.metric for record in records if record.score and record.score.metric})
 
 
-def _ranked(records: list[Record]) -> list[Record]:
+def _ranked(records: list[JobRecord]) -> list[JobRecord]:
     """Best first, metric by metric, and then those that failed."""
 
-    def place(record: Record) -> tuple[Any, ...]:
+    def place(record: JobRecord) -> tuple[Any, ...]:
         return (0, score.metric, score.cost, -score.tiebreak) if (score := record.score) else (1,)
 
     return sorted(records, key=place)
 
 
-def _entry(record: Record) -> dict[str, Any]:
+def _entry(record: JobRecord) -> dict[str, Any]:
     score = record.score
     return {
         "folder": record.name,
@@ -67,11 +67,11 @@ def _entry(record: Record) -> dict[str, Any]:
     }
 
 
-def _settings(record: Record) -> dict[str, str]:
+def _settings(record: JobRecord) -> dict[str, str]:
     return dict(line.lstrip("+").partition("=")[::2] for line in record.overrides)
 
 
-def _table(ranked: list[Record]) -> str:
+def _table(ranked: list[JobRecord]) -> str:
     """Plain columns that are never wrapped or cut, so that a folder's name can be copied."""
     keys = list(dict.fromkeys(key for record in ranked for key in _settings(record)))
     metrics = _metrics(ranked)
@@ -118,8 +118,8 @@ def run_sweep(task: Task, overrides: Sequence[str]) -> int:
     return 1 if 1 in statuses else max(statuses, default=0)
 
 
-def _records_of(runner: JobRunner) -> list[Record]:
-    found = map(Record.read, sorted((runner.root / SWEEP_RECORDS).glob("*.json")))
+def _records_of(runner: JobRunner) -> list[JobRecord]:
+    found = map(JobRecord.read, sorted((runner.root / SWEEP_RECORDS).glob("*.json")))
     return [record for record in found if record.launch == runner.launch]
 
 
@@ -136,4 +136,4 @@ def _make_root(root: Path) -> Path:
     return root
 
 
-__all__ = ["Score", "Task", "run_sweep"]
+__all__ = ["JobScore", "Task", "run_sweep"]

@@ -31,7 +31,7 @@ from elm.files import lock_file, write_text
 
 
 @dataclass(frozen=True)
-class Score:
+class JobScore:
     metric: str
     value: float
     higher_is_better: bool = False
@@ -60,7 +60,7 @@ class Task(ABC):
         """The folder that holds the folders of all jobs."""
 
     @abstractmethod
-    def run(self, overrides: Sequence[str], folder: Path) -> Score:
+    def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
         """Do one job, or finish it, with its results in `folder`."""
 
     def inputs(self, config: BaseModel) -> list[str]:
@@ -104,7 +104,7 @@ _LONGEST_NAME = 120
 
 
 @dataclass(frozen=True)
-class Record:
+class JobRecord:
     """How a job ended. It lies in the root's `.sweep` folder, since the job's own folder belongs to the task."""
 
     name: str
@@ -112,13 +112,13 @@ class Record:
     launch: str
     """Tells the jobs of this launch from those that earlier sweeps left in the same root."""
     fingerprint: str = ""
-    score: Score | None = None
+    score: JobScore | None = None
     error: str | None = None
     status: int = 1
     seconds: float = 0.0
 
     @classmethod
-    def read(cls, path: Path) -> "Record":
+    def read(cls, path: Path) -> "JobRecord":
         try:
             return TypeAdapter(cls).validate_json(path.read_bytes())
         except ValueError as error:
@@ -128,7 +128,7 @@ class Record:
         return root / SWEEP_RECORDS / f"{self.name}.json"
 
     def write(self, root: Path) -> None:
-        write_text(self.path(root), TypeAdapter(Record).dump_json(self, indent=2).decode())
+        write_text(self.path(root), TypeAdapter(JobRecord).dump_json(self, indent=2).decode())
 
 
 def job_name(overrides: list[str]) -> str:
@@ -149,7 +149,7 @@ class JobRunner:
     """Jobs that run side by side write to log files, where their progress bars cannot mix."""
 
     def __call__(self, overrides: list[str]) -> float:
-        record = Record(job_name(overrides), tuple(overrides), self.launch)
+        record = JobRecord(job_name(overrides), tuple(overrides), self.launch)
         with record.path(self.root).with_suffix(".lock").open("w") as lock:
             # A search may propose the same values twice at once.
             lock_file(lock, wait=True)
@@ -160,7 +160,7 @@ class JobRunner:
             return math.inf
         return record.score.cost
 
-    def finish_winner(self, record: Record) -> None:
+    def finish_winner(self, record: JobRecord) -> None:
         """The record stays the job's own, with the score and the fingerprint that it had."""
         overrides = [*self.fixed, *record.overrides]
         more = self.task.for_winner(validate(self.task.compose(overrides), self.task.schema))
@@ -170,14 +170,14 @@ class JobRunner:
             lock_file(lock, wait=True)
             notice(f"Job {record.name} is the best, so it runs again with {' '.join(more)}.")
             self._spawn((self.task, [*overrides, *more], self.root, record), record, lock)
-            ended = Record.read(record.path(self.root))
+            ended = JobRecord.read(record.path(self.root))
             if ended.error is None:
                 record = replace(record, score=ended.score)
             else:
                 notice(f"That failed, and the job's earlier result stays: {ended.error}")
             record.write(self.root)
 
-    def _run_unless_finished(self, record: Record, lock: IO[str]) -> Record:
+    def _run_unless_finished(self, record: JobRecord, lock: IO[str]) -> JobRecord:
         overrides = [*self.fixed, *record.overrides]
         try:
             config = validate(self.task.compose(overrides), self.task.schema)
@@ -187,7 +187,7 @@ class JobRunner:
             replace(record, fingerprint=fingerprint(config, self.task.inputs(config))),
             record.path(self.root),
         )
-        earlier = Record.read(path) if path.exists() else None
+        earlier = JobRecord.read(path) if path.exists() else None
         if earlier and earlier.fingerprint == record.fingerprint and self._has_result(earlier):
             notice(f"Job {record.name} finished earlier, and is skipped.")
             return replace(earlier, launch=self.launch)
@@ -195,16 +195,16 @@ class JobRunner:
         unfinished.write(self.root)
         started = time.monotonic()
         status = self._spawn((self.task, overrides, self.root, record), record, lock)
-        ended = Record.read(path)
+        ended = JobRecord.read(path)
         if ended == unfinished:
             ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             return replace(record, error=f"Its process {ending}.", seconds=time.monotonic() - started)
         return ended
 
-    def _has_result(self, earlier: Record) -> bool:
+    def _has_result(self, earlier: JobRecord) -> bool:
         return earlier.score is not None and Path(earlier.score.model or self.root / earlier.name).exists()
 
-    def _spawn(self, message: Any, record: Record, lock: IO[str]) -> int:
+    def _spawn(self, message: Any, record: JobRecord, lock: IO[str]) -> int:
         log = record.path(self.root).with_suffix(".log")
         notice(f"Job {record.name} starts." + ("" if self.shows_output else f" Its output goes to {log}."))
         with ExitStack() as stack:

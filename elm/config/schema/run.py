@@ -71,7 +71,7 @@ class EvalConfig(Section):
     """Put the questions of lm-eval tasks through the chat template."""
 
 
-class CompanionConfig(ModelConfig):
+class AuxiliaryModelConfig(ModelConfig):
     """A second model of a run. It takes the run's `loader` and `sharding` unless it has its own."""
 
     loader: LoaderConfig | None = None
@@ -91,8 +91,8 @@ class RunConfig(Section):
     trainer: TrainerConfig = TrainerConfig()
     inference: InferenceConfig = InferenceConfig()
     eval: EvalConfig = EvalConfig()
-    reference_model: CompanionConfig | None = None
-    teacher_model: CompanionConfig | None = None
-    reward_model: CompanionConfig | None = None
+    reference_model: AuxiliaryModelConfig | None = None
+    teacher_model: AuxiliaryModelConfig | None = None
+    reward_model: AuxiliaryModelConfig | None = None
     actions: Actions = ()
     """What `elm run` does, in order."""

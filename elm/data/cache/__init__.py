@@ -16,14 +16,14 @@ from typing import IO, Any
 import numpy as np
 
 from elm.console import counted, notice, notice_once, showing_progress
-from elm.data.cache.encoding import Encoding, Ledger
+from elm.data.cache.encoding import EncodingJob, SourceStats
 from elm.data.cache.workers import encode_rows
 from elm.data.chat.template import Chat
 from elm.data.encoders import RowEncoder
 from elm.data.media import Media
 from elm.data.notes import collecting
 from elm.data.prompt_style import PromptStyle
-from elm.data.sources import Source
+from elm.data.sources import RowSource
 from elm.data.tokens import Tokens
 from elm.errors import DataError
 from elm.files import cache_directory, checksum
@@ -139,12 +139,12 @@ _UNLIMITED = 1 << 30
 
 class Store:
     def __init__(self, folder: Path, fingerprint: str, name: str) -> None:
-        self.ledger = ledger = Ledger(**json.loads((folder / _LEDGER).read_bytes()))
-        self.fingerprint = fingerprint + ledger.media_digest
+        self.stats = stats = SourceStats(**json.loads((folder / _LEDGER).read_bytes()))
+        self.fingerprint = fingerprint + stats.media_digest
         stored = json.loads((folder / _CHECKSUMS).read_bytes())
         self.token_checksum = checksum([stored[name] for name in ("ids", "trained", "offsets")])
-        total = counted(ledger.rows, "row")
-        self.notes = [f"{name}, {count:,} of {total}: {message}" for message, count in ledger.notes.items()]
+        total = counted(stats.rows, "row")
+        self.notes = [f"{name}, {count:,} of {total}: {message}" for message, count in stats.notes.items()]
         self._arrays = {name: _map(folder / name, dtype) for name, dtype in ARRAYS.items()}
 
     def __len__(self) -> int:
@@ -182,50 +182,50 @@ def default_window(chat: Chat, size: int = DEFAULT_WINDOW) -> int:
     return min(size, chat.max_positions or size)
 
 
-def whole_rows(source: Source, chat: Chat, encoder: RowEncoder, window: int) -> Ledger:
+def whole_rows(source: RowSource, chat: Chat, encoder: RowEncoder, window: int) -> SourceStats:
     """Tokenize the source with no limit on a row's length, to find the limit that it needs."""
     with _named_faults():
-        return _open(source, Encoding(chat, encoder, _UNLIMITED, dict(source.columns), source.style, window)).ledger
+        return _open(source, EncodingJob(chat, encoder, _UNLIMITED, dict(source.columns), source.style, window)).stats
 
 
-def load_store(source: Source, chat: Chat, encoder: RowEncoder, max_length: int, window: int | None = None) -> Store:
+def load_store(source: RowSource, chat: Chat, encoder: RowEncoder, max_length: int, window: int | None = None) -> Store:
     """What `whole_rows` wrote with `window` is used again, where `max_length` would give the same examples."""
     fingerprint = _fingerprint(source, chat, encoder, max_length)
-    encoding = Encoding(chat, encoder, max_length, dict(source.columns), source.style)
+    encoding = EncodingJob(chat, encoder, max_length, dict(source.columns), source.style)
     whole = replace(encoding, max_length=_UNLIMITED, window=window or default_window(chat))
     with _named_faults():
         store = _open(source, whole, fingerprint) if _folder(source, whole).is_dir() else None
-        has_other_windows = store is not None and store.ledger.has_windows and whole.window != max_length
-        if store is None or store.ledger.longest > max_length or has_other_windows:
+        has_other_windows = store is not None and store.stats.has_windows and whole.window != max_length
+        if store is None or store.stats.longest > max_length or has_other_windows:
             store = _open(source, encoding, fingerprint)
-    ledger = store.ledger
+    stats = store.stats
     for message in store.notes:
         notice_once(message)
-    if not ledger.rows:
+    if not stats.rows:
         raise DataError(f"{source.name} has no rows.")
     if not len(store):
         raise DataError(
-            f"{source.name} leaves no token to train on or score at a max_length of {max_length}: all {ledger.rows:,} "
+            f"{source.name} leaves no token to train on or score at a max_length of {max_length}: all {stats.rows:,} "
             "rows are empty, have a longer prompt, have no reply that is marked as trained, or fill no whole window. "
             "Change max_length."
         )
-    if chat.vocab_size is not None and ledger.largest_id >= chat.vocab_size:
-        token = chat.tokenizer.convert_ids_to_tokens(ledger.largest_id)
+    if chat.vocab_size is not None and stats.largest_id >= chat.vocab_size:
+        token = chat.tokenizer.convert_ids_to_tokens(stats.largest_id)
         raise DataError(
-            f"{ledger.largest_id_place}: The token {token!r} has the id {ledger.largest_id}, and the model's table has "
+            f"{stats.largest_id_place}: The token {token!r} has the id {stats.largest_id}, and the model's table has "
             f"only {chat.vocab_size} rows. Use the model's own tokenizer, or a checkpoint resized for this one."
         )
     return store
 
 
-def _fingerprint(source: Source, chat: Chat, encoder: RowEncoder, length: int | str) -> str:
+def _fingerprint(source: RowSource, chat: Chat, encoder: RowEncoder, length: int | str) -> str:
     settings: list[Any] = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, length]
     if source.style != PromptStyle():
         settings.append(astuple(source.style))
     return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
 
 
-def _folder(source: Source, encoding: Encoding) -> Path:
+def _folder(source: RowSource, encoding: EncodingJob) -> Path:
     length = encoding.max_length if encoding.window is None else f"whole, or windows of {encoding.window}"
     fingerprint = _fingerprint(source, encoding.chat, encoding.encoder, length)
     media_key = [str(Path.cwd()), source.media_key()] if encoding.encoder.media_fields else None
@@ -233,7 +233,7 @@ def _folder(source: Source, encoding: Encoding) -> Path:
     return cache_directory("tokens") / f"{key[:32]}-{_code_version()}"
 
 
-def _open(source: Source, encoding: Encoding, fingerprint: str = "") -> Store:
+def _open(source: RowSource, encoding: EncodingJob, fingerprint: str = "") -> Store:
     folder, write = _folder(source, encoding), partial(_write, source=source, encoding=encoding)
     ensure_folder(folder, [*ARRAYS, _LEDGER, FILES], write, files_are_unchanged)
     return Store(folder, fingerprint, source.name)
@@ -247,8 +247,8 @@ def _named_faults() -> Iterator[None]:
         raise DataError(f"The token cache cannot be used: {error}. Set ELM_CACHE to another folder.") from error
 
 
-def _write(folder: Path, source: Source, encoding: Encoding) -> None:
-    ledger = Ledger()
+def _write(folder: Path, source: RowSource, encoding: EncodingJob) -> None:
+    stats = SourceStats()
     with ExitStack() as stack:
         notes = stack.enter_context(collecting())
         files = {name: stack.enter_context((folder / name).open("wb", buffering=1 << 20)) for name in ARRAYS}
@@ -263,10 +263,10 @@ def _write(folder: Path, source: Source, encoding: Encoding) -> None:
 
         def done() -> str:
             of = f" of {source.size:,}" if source.size else ""
-            return f"Tokenizing {source.name}: {ledger.rows:,}{of} rows and {totals['tokens']:,} tokens so far."
+            return f"Tokenizing {source.name}: {stats.rows:,}{of} rows and {totals['tokens']:,} tokens so far."
 
         advance = stack.enter_context(showing_progress(done))
-        for example in stack.enter_context(closing(encode_rows(source.rows(), encoding, ledger, notes))):
+        for example in stack.enter_context(closing(encode_rows(source.rows(), encoding, stats, notes))):
             for ids, trained in example.sequences:
                 totals["tokens"] += len(ids)
                 totals["trained"] += int(np.count_nonzero(trained[1:]))
@@ -280,11 +280,11 @@ def _write(folder: Path, source: Source, encoding: Encoding) -> None:
                 totals["value_bytes"] += files["values"].write(json.dumps(values, default=str).encode())
             totals["sequences"] += len(example.sequences)
             totals["cut"] += example.cut
-            totals["row"] = ledger.rows
+            totals["row"] = stats.rows
             append("index", tuple(totals.values()))
             advance()
-        ledger.media_digest = media.finish(folder)
-    (folder / _LEDGER).write_text(json.dumps(asdict(ledger)))
+        stats.media_digest = media.finish(folder)
+    (folder / _LEDGER).write_text(json.dumps(asdict(stats)))
 
 
 def _map(path: Path, dtype: Any) -> np.ndarray:

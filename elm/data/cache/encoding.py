@@ -1,4 +1,4 @@
-"""One row into its examples and the facts that the ledger keeps. It needs no other row, so any process can do it."""
+"""One row into its examples and the facts that the stats keeps. It needs no other row, so any process can do it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class EncodingJob:
     chat: Chat
     encoder: RowEncoder
     max_length: int
@@ -90,7 +90,7 @@ _FURTHER_NOTES = f"More was left out than these {MAX_NOTES} notes name."
 
 
 @dataclass
-class Ledger:
+class SourceStats:
     """What is known of a source beside its tokens. JSON can hold it."""
 
     rows: int = 0
@@ -100,7 +100,7 @@ class Ledger:
     """For each note, how many rows it is about."""
     first_rows: dict[str, str] = field(default_factory=dict)
     """For each of `Notes.kinds`, the first row."""
-    spelled: list[str] = field(default_factory=list)
+    rewrites: list[str] = field(default_factory=list)
     class_names: list[str] = field(default_factory=list)
     """Of a `ClassLabel` column that holds the labels, in its order."""
     largest_id: int = -1
@@ -130,4 +130,4 @@ class Ledger:
             self.notes[message] = self.notes.get(message, 0) + 1
         for cause in sorted(facts.notes.kinds):
             self.first_rows.setdefault(cause, place)
-        self.spelled = sorted({*self.spelled, *facts.notes.spelled})
+        self.rewrites = sorted({*self.rewrites, *facts.notes.rewrites})

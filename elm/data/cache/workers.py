@@ -15,10 +15,10 @@ from threading import Thread
 from typing import IO, Any
 
 from elm.console import warn
-from elm.data.cache.encoding import Encoding, Facts, Ledger
+from elm.data.cache.encoding import EncodingJob, Facts, SourceStats
 from elm.data.encoders import Example
 from elm.data.notes import Notes, collecting
-from elm.data.sources.text import Document, Located
+from elm.data.sources.text import Located, TextFile
 from elm.data.tokenizer import import_transformers
 from elm.errors import DataError
 from elm.process import cpu_count
@@ -44,7 +44,7 @@ class Workers:
     def ready(self) -> int:
         return 0 if self.has_failed else len(self._ready)
 
-    def start(self, encoding: Encoding, count: int) -> None:
+    def start(self, encoding: EncodingJob, count: int) -> None:
         command = [sys.executable, "-P", "-c", "import elm.data.cache.workers as _; _.serve()"]
         environment = os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         try:
@@ -111,7 +111,7 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not enter the pipe.
     import_transformers(without_torch=True)
-    encoding: Encoding = pickle.loads(pickle.load(sys.stdin.buffer))
+    encoding: EncodingJob = pickle.loads(pickle.load(sys.stdin.buffer))
     # Recompute the fingerprint, to check that the tokenizer survived pickling.
     vars(encoding.chat).pop("fingerprint", None)
     _send(answers, pickle.dumps(encoding.chat.fingerprint))
@@ -124,7 +124,7 @@ def serve() -> None:
         _send(answers, answer)
 
 
-def _encode(encoding: Encoding, rows: Sequence[bytes]) -> Results:
+def _encode(encoding: EncodingJob, rows: Sequence[bytes]) -> Results:
     results = []
     with collecting() as notes:
         for place, row in map(pickle.loads, rows):
@@ -152,7 +152,9 @@ class _Chunk:
     """The reader's, after the last of these rows."""
 
 
-def encode_rows(rows: Located, encoding: Encoding, ledger: Ledger, notes: Notes) -> Generator[Example, None, None]:
+def encode_rows(
+    rows: Located, encoding: EncodingJob, stats: SourceStats, notes: Notes
+) -> Generator[Example, None, None]:
     """`notes` is what the caller is `collecting`. This process works alone until the first worker is ready."""
     count = min(cpu_count(), MAX_WORKERS)
     start_at = time.monotonic() + ALONE_SECONDS if count > 1 else None
@@ -166,7 +168,7 @@ def encode_rows(rows: Located, encoding: Encoding, ledger: Ledger, notes: Notes)
                 examples, facts = results[at]
                 facts.notes.update(noted)
                 yield from examples
-            ledger.add(place, facts)
+            stats.add(place, facts)
         if chunk.fault:
             raise chunk.fault
 
@@ -217,4 +219,4 @@ def _pickled(place: str, row: Any) -> bytes | None:
 
 def _document_bytes(row: Any) -> int:
     text = row.get("text") if isinstance(row, Mapping) else None
-    return text.path.stat().st_size if isinstance(text, Document) else 0
+    return text.path.stat().st_size if isinstance(text, TextFile) else 0

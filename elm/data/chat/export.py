@@ -34,24 +34,24 @@ class PortableTokenizer:
     tokenizer: Tokenizer
     chat: Chat | None = None
     """What encoded the training data."""
-    spelled: Collection[str] = ()
+    rewrites: Collection[str] = ()
 
     @classmethod
-    def of(cls, chat: Chat, spelled: Collection[str] = ()) -> "PortableTokenizer":
-        """`spelled` names the rewritings that the training data needed. Without any, the template stays as it is."""
+    def of(cls, chat: Chat, rewrites: Collection[str] = ()) -> "PortableTokenizer":
+        """`rewrites` names the rewritings that the training data needed. Without any, the template stays as it is."""
         if not chat.has_template:
             return cls(chat.tokenizer)
-        tokenizer, lines = chat.tokenizer, _added_lines(chat, spelled)
+        tokenizer, lines = chat.tokenizer, _added_lines(chat, rewrites)
         if lines:
             tokenizer, own = copy(tokenizer), tokenizer.chat_template
             is_named = isinstance(own, dict)
             tokenizer.chat_template = {name: lines + text for name, text in own.items()} if is_named else lines + own
-        return cls(tokenizer, chat, spelled)
+        return cls(tokenizer, chat, rewrites)
 
     @property
     def samples(self) -> tuple[Sample, ...]:
         """Encoded anew each time, since some templates write the date."""
-        return () if self.chat is None else _samples(self.chat, self.spelled)
+        return () if self.chat is None else _samples(self.chat, self.rewrites)
 
     def check_saved(self, folder: Path) -> None:
         """What transformers loads from the folder must give the ids that were trained."""
@@ -75,19 +75,19 @@ class PortableTokenizer:
             )
 
 
-def spelled_in(template: str) -> list[str]:
+def rewrites_in(template: str) -> list[str]:
     """The rewritings among the lines that elm added to a template."""
     added = template.partition(END_MARK)[0] if template.startswith(OPENING) else ""
     return [kind for kind in SPELLINGS if _lines_of(kind) in added]
 
 
-def _added_lines(chat: Chat, spelled: Collection[str]) -> str:
+def _added_lines(chat: Chat, rewrites: Collection[str]) -> str:
     lines = "".join(
         f"{{%- set {name} = {_literal(value)} if {name} is undefined or {name} is none else {name} %}}\n"
         for name, value in chat.template_kwargs.items()
         if name.isidentifier()
     )
-    if kinds := [kind for kind in SPELLINGS if kind in spelled]:
+    if kinds := [kind for kind in SPELLINGS if kind in rewrites]:
         traits = {name: getattr(chat.spelling, name) for name in _TRAITS}
         traits |= {name: getattr(chat.template_input, name) for name in TRAITS if "input" in kinds}
         lines += f"{{%- set elm = {_literal(traits)} %}}\n" + "".join(map(_lines_of, kinds))
@@ -107,8 +107,8 @@ def _literal(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else repr(value)
 
 
-def _samples(chat: Chat, spelled: Collection[str]) -> tuple[Sample, ...]:
-    """Conversations that need no other rewriting than `spelled`, and that the template takes."""
+def _samples(chat: Chat, rewrites: Collection[str]) -> tuple[Sample, ...]:
+    """Conversations that need no other rewriting than `rewrites`, and that the template takes."""
 
     def turn(role: str, content: str, **fields: Any) -> Message:
         return {"role": role, "content": content, **fields}
@@ -128,6 +128,6 @@ def _samples(chat: Chat, spelled: Collection[str]) -> tuple[Sample, ...]:
     for messages, tools in conversations:
         with collecting() as notes, suppress(DataError):
             ids = chat.rendered_ids(messages, tools)
-            if notes.spelled <= {*spelled}:
+            if notes.rewrites <= {*rewrites}:
                 samples.append(Sample(chat.for_template(messages), tools, ids))
     return tuple(samples)

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from elm.data.chat.messages import REASONING_FIELDS, Message, Tool, reasoning_fields
-from elm.data.notes import note, note_kind, note_spelled
+from elm.data.notes import note, note_kind, note_rewrite
 from elm.errors import DataError
 
 Render = Callable[..., str]
@@ -34,7 +34,7 @@ ID_LENGTH = 9
 
 
 @dataclass(frozen=True)
-class Spelling:
+class TemplateRewriter:
     """Each property is found by rendering a small conversation, when it is first needed."""
 
     render: Render
@@ -116,9 +116,9 @@ class Spelling:
                 spelled.insert(0, {"role": "system", "content": listing})
         if spelled != fitted:
             note("The chat template has no place for tools, so they are written as text, in Hermes form.", always=True)
-            note_spelled("tools")
+            note_rewrite("tools")
         if fitted != messages:
-            note_spelled("call_ids")
+            note_rewrite("call_ids")
         return spelled
 
     def with_system(self, messages: list[Message]) -> list[Message]:
@@ -129,7 +129,7 @@ class Spelling:
             return messages
         if not system["content"].strip():
             return messages
-        note_spelled("system")
+        note_rewrite("system")
         note_kind("a system turn that the chat template forgets is kept")
         last = questions[-1]
         turns[last] = {**turns[last], "content": f"{system['content']}\n\n{turns[last]['content']}"}
@@ -144,7 +144,7 @@ class Spelling:
         )
         if not has_place:
             return message
-        note_spelled("reasoning")
+        note_rewrite("reasoning")
         note_kind("a reply's reasoning is trained")
         reasoning = message[given[0]]
         message = {key: value for key, value in message.items() if key not in given or value != reasoning}

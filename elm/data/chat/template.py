@@ -10,10 +10,10 @@ from typing import Any
 
 from elm.data.chat.messages import TOOL_FIELDS, Message, Tool, read_messages, read_tools, with_more_tools
 from elm.data.chat.replies import Replies, ReplyFormat, render_marked
-from elm.data.chat.rewrites import PROBE, Render, Spelling, TemplateInput
+from elm.data.chat.rewrites import PROBE, Render, TemplateInput, TemplateRewriter
 from elm.data.media.images import ImageReader
-from elm.data.media.markers import MARKER, NEXT_IMAGE, Pictures, as_parts
-from elm.data.notes import FITTED_INPUT, is_collecting, note, note_kind, note_spelled
+from elm.data.media.markers import MARKER, NEXT_IMAGE, ImageMarkers, as_parts
+from elm.data.notes import FITTED_INPUT, is_collecting, note, note_kind, note_rewrite
 from elm.data.tokenizer import Tokenizer
 from elm.data.tokens import Tokens, head_of, require_unicode, tokenize_spans
 from elm.errors import DataError
@@ -37,7 +37,7 @@ class Chat:
         self.images = images
         self.max_positions = max_positions
         self._uses_template = True
-        self._pictures: Pictures | None = None
+        self._pictures: ImageMarkers | None = None
         self._variants: dict[str, Chat] = {}
 
     @property
@@ -62,7 +62,7 @@ class Chat:
             )
         return self._variants[key]
 
-    def with_pictures(self, pictures: Pictures) -> "Chat":
+    def with_pictures(self, pictures: ImageMarkers) -> "Chat":
         """For one row or request, whose turns have markers. Its prompts still need to be `expanded`."""
         if self.has_template:
             _ = self.spelling, self._reply_format, self._takes_parts  # Found once, and not for each copy.
@@ -130,8 +130,8 @@ class Chat:
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     @cached_property
-    def spelling(self) -> Spelling:
-        return Spelling(self._render, str(self.tokenizer.chat_template))
+    def spelling(self) -> TemplateRewriter:
+        return TemplateRewriter(self._render, str(self.tokenizer.chat_template))
 
     @cached_property
     def template_input(self) -> TemplateInput:
@@ -160,7 +160,7 @@ class Chat:
             messages = self.spelling.with_reasoning(messages)
         messages = self.spelling.with_system(self.spelling.with_tools(messages, tools))
         if is_collecting() and self.template_input.fit(messages, tools) != (messages, tools):
-            note_spelled("input")
+            note_rewrite("input")
             note_kind(FITTED_INPUT)
         return messages, tools
 

@@ -14,7 +14,7 @@ from elm.data.chat.template import Chat
 from elm.data.encoders import Example, RowEncoder
 from elm.data.media import Media
 from elm.data.media.images import ImageReader
-from elm.data.media.markers import NEXT_IMAGE, Pictures
+from elm.data.media.markers import NEXT_IMAGE, ImageMarkers
 from elm.data.media.tiles import grid_positions, tiles_by_token
 from elm.data.rows import parse_turns
 from elm.errors import DataError
@@ -30,7 +30,7 @@ def with_images(encoder: RowEncoder) -> RowEncoder:
     return replace(encoder, name=f"{encoder.name}+images", encode=encode, fields=fields, media_fields=IMAGE_FIELDS)
 
 
-def pictures_of(row: Any, reader: ImageReader) -> Pictures:
+def pictures_of(row: Any, reader: ImageReader) -> ImageMarkers:
     """The row's images. Its texts get a marker for each."""
     given = [field for field in IMAGE_FIELDS if not is_blank(row.get(field))]
     if len(given) > 1:
@@ -38,7 +38,7 @@ def pictures_of(row: Any, reader: ImageReader) -> Pictures:
     listed = row[given[0]] if given else None
     if isinstance(listed, str) and listed.lstrip().startswith("["):
         listed = from_json(listed, given[0])
-    pictures = Pictures(reader, listed, row.folder)
+    pictures = ImageMarkers(reader, listed, row.folder)
     for field, value in list(row.items()):
         if field in _TEXT_FIELDS:
             value = parse_turns(value, field)

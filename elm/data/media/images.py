@@ -108,7 +108,7 @@ class SquareFormat(ImageFormat):
         return [make_tile(cut_into_patches(image, self.patch_size), self.merge) for image in pixels]
 
 
-class Layout(NamedTuple):
+class ImageLayout(NamedTuple):
     """What an image's size alone decides."""
 
     text: str
@@ -127,7 +127,7 @@ class ImageReader:
     ) -> None:
         self.form, self.overrides = form, overrides
         self._tokenizer, self._repository = tokenizer, repository
-        self._layouts: dict[tuple[int, int], Layout] = {}
+        self._layouts: dict[tuple[int, int], ImageLayout] = {}
         if overrides:
             _ = self.processor
 
@@ -146,13 +146,13 @@ class ImageReader:
         """All that decides what becomes of an image."""
         return [repr(self.form), *map(self._repository.read_optional_json, _SETTINGS_FILES), self.overrides]
 
-    def layout(self, media: Media) -> Layout:
+    def layout(self, media: Media) -> ImageLayout:
         """It decodes the image, and so finds a broken one."""
         image = decode_image(media)
         if (layout := self._layouts.get(image.size)) is None:
             tiles, arrays = self._process(image, media.name)
             text = "" if self._tokenizer is None else self.form.spell(self._tokenizer, tiles, arrays)
-            layout = Layout(text, tuple(tile.grid for tile in tiles))
+            layout = ImageLayout(text, tuple(tile.grid for tile in tiles))
             if len(self._layouts) < _REMEMBERED_SIZES:
                 self._layouts[image.size] = layout
         return layout

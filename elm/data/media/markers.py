@@ -12,7 +12,7 @@ from elm.console import counted
 from elm.data.chat.messages import Message
 from elm.data.chat.parts import as_list, is_blank
 from elm.data.media import Media, read_media
-from elm.data.media.images import ImageReader, Layout
+from elm.data.media.images import ImageLayout, ImageReader
 from elm.data.notes import note
 from elm.data.tokens import Span
 from elm.errors import DataError
@@ -25,14 +25,14 @@ _IMAGE_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("image", "image_url", "url", "path", "bytes", "value")
 
 
-class Pictures:
+class ImageMarkers:
     def __init__(self, reader: ImageReader, listed: Any, folder: Path | None) -> None:
         """`listed` are the images that the turns only point at. `folder` is as in `read_media`."""
         self._reader, self._folder = reader, folder
         values = [] if is_blank(listed) else as_list(listed)
         self._listed = [read_media(value, f"Image {number}", folder) for number, value in enumerate(values, 1)]
         self._brought: list[Media] = []
-        self._layouts: dict[Media, Layout] = {}
+        self._layouts: dict[Media, ImageLayout] = {}
         self.shown: list[Media] | None = None
         """Those of the conversation, in order, once it has been `placed`."""
 
@@ -41,7 +41,7 @@ class Pictures:
         return bool(self._listed or self._brought)
 
     @property
-    def layouts(self) -> list[Layout]:
+    def layouts(self) -> list[ImageLayout]:
         return [self._layouts[media] for media in self.shown or ()]
 
     def marked(self, turns: Any) -> Any:

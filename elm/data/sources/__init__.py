@@ -33,7 +33,7 @@ class Place(str):
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     name: str
     rows: Callable[[], Located]
     digest: str
@@ -65,12 +65,14 @@ def is_on_hub(name: str) -> bool:
     return not path.exists() and file_type(path) not in READERS and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
 
 
-def open_source(config: SourceConfig, columns: Mapping[str, str], purpose: str, cells_as_text: bool = True) -> Source:
+def open_source(
+    config: SourceConfig, columns: Mapping[str, str], purpose: str, cells_as_text: bool = True
+) -> RowSource:
     """`purpose` is one of `SPLITS`."""
     return replace(_open(config, config.columns or columns, purpose, cells_as_text), style=PromptStyle.of(config))
 
 
-def _open(config: SourceConfig, columns: Mapping[str, str], purpose: str, cells_as_text: bool) -> Source:
+def _open(config: SourceConfig, columns: Mapping[str, str], purpose: str, cells_as_text: bool) -> RowSource:
     key, splits = key_of(purpose), (config.split,) if config.split else SPLITS[purpose]
     files = _find_files(config.path, key)
     if config.revision and not is_on_hub(config.path):
@@ -90,10 +92,10 @@ def _open(config: SourceConfig, columns: Mapping[str, str], purpose: str, cells_
 
     digest = _digest([config.num_rows, *map(_file_digest, files), *filter(None, [sheet])])
     folders = [str(file.parent.resolve()) for file in files]
-    return Source(config.path, read, digest, columns, config.weight, media_key=lambda: folders)
+    return RowSource(config.path, read, digest, columns, config.weight, media_key=lambda: folders)
 
 
-def _open_class_folders(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> Source | None:
+def _open_class_folders(config: SourceConfig, columns: Mapping[str, str], purpose: str) -> RowSource | None:
     splits = (config.split,) if config.split else (*SPLITS[purpose], *(("val", "valid") if purpose == "eval" else ()))
     if not (images := read_class_folders(expand_home(config.path), splits, needs_split=bool(config.split))):
         return None
@@ -114,7 +116,7 @@ def _with_folder(file: Path, columns: Mapping[str, str], sheet: str | None) -> L
 
 def memory_source(
     name: str, rows: Rows, columns: Mapping[str, str], weight: float | None = None, features: Any = None
-) -> Source:
+) -> RowSource:
     """`features` are those of the data set that `rows` were taken from."""
     rows = as_rows(name, rows)
     # An object of the user's own may have `features` that mean something else.
@@ -132,7 +134,7 @@ def memory_source(
 
     size = len(rows) if isinstance(rows, Sized) else None
     digest = _digest(plain())
-    return Source(name, read, digest, columns, weight, classes, lambda: _digest(plain(), _with_content), size=size)
+    return RowSource(name, read, digest, columns, weight, classes, lambda: _digest(plain(), _with_content), size=size)
 
 
 def _digest(values: Iterable[Any], plain: Callable[[Any], Any] | None = None) -> str:

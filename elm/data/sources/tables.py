@@ -34,7 +34,7 @@ def count_title_lines(lines: Sequence[Sequence[str]], columns: Iterable[str]) ->
     return 0
 
 
-class Header:
+class TableHeader:
     def __init__(self, cells: Sequence[str], place: str) -> None:
         self.names = names = [name.strip() for name in cells]
         if twice := [name for name in names if name and names.count(name) > 1]:
@@ -71,7 +71,7 @@ def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
         is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")
         reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True), skipped + 1
         try:
-            header = Header(next(reader, []), f"{path}:{line}")
+            header = TableHeader(next(reader, []), f"{path}:{line}")
             line = skipped + reader.line_num + 1
             for cells in reader:
                 if header.is_row(cells):

@@ -21,7 +21,7 @@ TOO_LARGE = f"A row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it, 
 
 
 @dataclass(frozen=True)
-class Document:
+class TextFile:
     """A text file's content, read a piece at a time."""
 
     path: Path
@@ -48,7 +48,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def read_document(path: Path) -> Located:
-    yield str(path), {"text": Document(path)}
+    yield str(path), {"text": TextFile(path)}
 
 
 NOT_SPACE = re.compile(r"\S")

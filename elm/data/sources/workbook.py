@@ -14,7 +14,7 @@ from typing import IO, Any
 from xml.parsers import expat
 
 from elm.data.notes import note
-from elm.data.sources.tables import MAX_TITLE_LINES, Header, count_title_lines, expected_names
+from elm.data.sources.tables import MAX_TITLE_LINES, TableHeader, count_title_lines, expected_names
 from elm.data.sources.text import MAX_ROW_CHARACTERS, TOO_LARGE, Located
 from elm.errors import DataError
 
@@ -227,7 +227,7 @@ def _read_sheet(path: Path, sheet: Any, survey: Survey, columns: Iterable[str]) 
     if titles:
         note(f"The header is in row {header_row}, and the rows above it are not used.", always=True)
     _check_table(path, survey, header_row)
-    header = Header(_texts(cells, f"{path}, row {header_row}"), f"{path}, row {header_row}")
+    header = TableHeader(_texts(cells, f"{path}, row {header_row}"), f"{path}, row {header_row}")
     for number, cells in chain(top[titles + 1 :], rows):
         place = f"{path}, row {number}"
         if header.is_row(texts := _texts(cells, place)):

@@ -25,7 +25,7 @@ FLOATS = (Type.F32, Type.F16, Type.BF16)
 _IQ4_UNIT = 128
 
 
-class Layout(NamedTuple):
+class BlockLayout(NamedTuple):
     """Its functions take an array with a row for each of the type's own blocks."""
 
     scheme: Scheme
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
     """What is added to each weight."""
 
 
-def layout_of(kind: Type) -> Layout:
+def layout_of(kind: Type) -> BlockLayout:
     return LAYOUTS.get(kind, LAYOUTS[Type.Q8_0])
 
 
@@ -47,7 +47,7 @@ def blocks_in(rows: np.ndarray, kind: Type) -> np.ndarray:
     return rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
 
 
-def scales_and_zeros(layout: Layout, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def scales_and_zeros(layout: BlockLayout, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     scales = layout.scales(blocks)
     if layout.offsets is None:
         return scales, None
@@ -86,17 +86,17 @@ def _scheme(form: QuantFormat, scale_dtype: str) -> Scheme:
 _WITH_OFFSETS = replace(_scheme(integers(4, symmetric=False), "float32"), zero_point=True, zero_dtype="float32")
 _IQ4 = QuantFormat("iq4", 4, tuple(level / _IQ4_UNIT for level in IQ4_NL.kvalues))
 LAYOUTS = {
-    Type.Q8_0: Layout(_scheme(integers(8, symmetric=True), "float16"), lambda blocks: blocks[:, 2:], _half),
-    Type.Q4_0: Layout(_scheme(integers(4, symmetric=True), "float16"), _nibbles(2), _half),
-    Type.Q4_1: Layout(_WITH_OFFSETS, _nibbles(4), _half, lambda blocks: _half(blocks, 2)),
-    Type.Q4_K: Layout(
+    Type.Q8_0: BlockLayout(_scheme(integers(8, symmetric=True), "float16"), lambda blocks: blocks[:, 2:], _half),
+    Type.Q4_0: BlockLayout(_scheme(integers(4, symmetric=True), "float16"), _nibbles(2), _half),
+    Type.Q4_1: BlockLayout(_WITH_OFFSETS, _nibbles(4), _half, lambda blocks: _half(blocks, 2)),
+    Type.Q4_K: BlockLayout(
         _WITH_OFFSETS,
         _nibbles(16, run=32),
         lambda blocks: _half(blocks) * Q4_K.get_scale_min(blocks[:, 4:16])[0],
         lambda blocks: -_half(blocks, 2) * Q4_K.get_scale_min(blocks[:, 4:16])[1],
     ),
-    Type.IQ4_NL: Layout(_scheme(_IQ4, "float16"), _nibbles(2), lambda blocks: _IQ4_UNIT * _half(blocks)),
-    Type.IQ4_XS: Layout(_scheme(_IQ4, "float32"), _nibbles(8), _iq4_xs_scales),
+    Type.IQ4_NL: BlockLayout(_scheme(_IQ4, "float16"), _nibbles(2), lambda blocks: _IQ4_UNIT * _half(blocks)),
+    Type.IQ4_XS: BlockLayout(_scheme(_IQ4, "float32"), _nibbles(8), _iq4_xs_scales),
 }
 
 

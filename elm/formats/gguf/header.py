@@ -31,7 +31,7 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True)
-class Architecture:
+class GgufArchitecture:
     name: str
     own_keys: Callable[[ModelSpec], Keys] = lambda _: {}
     activations: tuple[str, ...] = SILU
@@ -140,24 +140,24 @@ def _smollm3(spec: ModelSpec) -> Keys:
     return {}
 
 
-_LLAMA = Architecture("llama", interleaved=True, rope_tensor=True, biases=None)
+_LLAMA = GgufArchitecture("llama", interleaved=True, rope_tensor=True, biases=None)
 ARCHITECTURES = {
-    "gemma2": Architecture("gemma2", partial(_gemma, "gemma2"), GELU, windows=True, tied=True),
-    "gemma3_text": Architecture("gemma3", partial(_gemma, "gemma3"), GELU, windows=True),
-    "gemma4_text": Architecture("gemma4", _gemma4, GELU, rope_tensor=True, windows=True),
-    "gpt2": Architecture("gpt2", _gpt2, GELU, biases=True),
-    "gpt_neox": Architecture("gptneox", _gpt_neox, GELU, biases=True, tied=False),
-    "granite": Architecture("granite", _granite, interleaved=True, rope_tensor=True, biases=None),
+    "gemma2": GgufArchitecture("gemma2", partial(_gemma, "gemma2"), GELU, windows=True, tied=True),
+    "gemma3_text": GgufArchitecture("gemma3", partial(_gemma, "gemma3"), GELU, windows=True),
+    "gemma4_text": GgufArchitecture("gemma4", _gemma4, GELU, rope_tensor=True, windows=True),
+    "gpt2": GgufArchitecture("gpt2", _gpt2, GELU, biases=True),
+    "gpt_neox": GgufArchitecture("gptneox", _gpt_neox, GELU, biases=True, tied=False),
+    "granite": GgufArchitecture("granite", _granite, interleaved=True, rope_tensor=True, biases=None),
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "mixtral": _LLAMA,
-    "olmo2": Architecture("olmo2", tied=False, free_head_size=False),
-    "phi3": Architecture("phi3", free_head_size=False),
-    "qwen2": Architecture("qwen2", free_head_size=False),
-    "qwen3": Architecture("qwen3"),
-    "qwen3_5_text": Architecture("qwen35", _qwen3_5),
-    "qwen3_moe": Architecture("qwen3moe", _qwen3_moe),
-    "smollm3": Architecture("smollm3", _smollm3, interleaved=True),
+    "olmo2": GgufArchitecture("olmo2", tied=False, free_head_size=False),
+    "phi3": GgufArchitecture("phi3", free_head_size=False),
+    "qwen2": GgufArchitecture("qwen2", free_head_size=False),
+    "qwen3": GgufArchitecture("qwen3"),
+    "qwen3_5_text": GgufArchitecture("qwen35", _qwen3_5),
+    "qwen3_moe": GgufArchitecture("qwen3moe", _qwen3_moe),
+    "smollm3": GgufArchitecture("smollm3", _smollm3, interleaved=True),
 }
 
 
@@ -165,13 +165,13 @@ Tensors = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Header:
-    architecture: Architecture
+class GgufHeader:
+    architecture: GgufArchitecture
     keys: Keys
     rope_tensors: Tensors
 
     @classmethod
-    def of(cls, description: Description) -> "Header":
+    def of(cls, description: Description) -> "GgufHeader":
         family, spec = description.family.model_type, description.spec
         try:
             require(family in ARCHITECTURES, f"it is a {family} model, and elm writes {', '.join(ARCHITECTURES)}")
@@ -191,7 +191,7 @@ def _mlps(spec: ModelSpec) -> list[Any]:
     return [part.mlp if isinstance(part, MlpBesideMoESpec) else part for part in parts]
 
 
-def _check(architecture: Architecture, spec: ModelSpec) -> None:
+def _check(architecture: GgufArchitecture, spec: ModelSpec) -> None:
     require(attentions(spec), "it has no attention")
     attention, mlp, peer = attentions(spec)[0], _mlps(spec)[0], f"llama.cpp's {architecture.name}"
     require(
@@ -207,7 +207,7 @@ def _check(architecture: Architecture, spec: ModelSpec) -> None:
         require(attention.heads * attention.head_size == spec.hidden_size, f"{peer} takes no head_dim of its own")
 
 
-def _sizes(architecture: Architecture, spec: ModelSpec) -> Keys:
+def _sizes(architecture: GgufArchitecture, spec: ModelSpec) -> Keys:
     layers = attentions(spec)
     full = next((each for each in layers if not each.window), layers[0])
     window = next((each.window for each in layers if each.window), None)
@@ -238,7 +238,7 @@ def _one_or_each(values: list[int]) -> int | list[int]:
     return values[0] if len(set(values)) == 1 else values
 
 
-def _ropes(architecture: Architecture, spec: ModelSpec) -> tuple[Keys, Tensors]:
+def _ropes(architecture: GgufArchitecture, spec: ModelSpec) -> tuple[Keys, Tensors]:
     ropes = {bool(each.window): each.rope for each in attentions(spec) if each.rope}
     if not ropes:
         return {}, {}
@@ -255,7 +255,7 @@ def _ropes(architecture: Architecture, spec: ModelSpec) -> tuple[Keys, Tensors]:
     return keys | {f"rope.scaling.{key}": value for key, value in scaling.items()}, tensors
 
 
-def _scaling(architecture: Architecture, rope: Rope) -> tuple[Keys, Tensors]:
+def _scaling(architecture: GgufArchitecture, rope: Rope) -> tuple[Keys, Tensors]:
     # Gemma 4 needs the tensor even where it changes nothing.
     is_needed = architecture.name == "gemma4"
     match rope:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.formats.gguf.header import Architecture
+from elm.formats.gguf.header import GgufArchitecture
 from elm.formats.tensors import layer_tensors
 from elm.layers.block import BlockSpec
 from elm.layers.mixers.delta_net import DeltaNetSpec
@@ -60,7 +60,7 @@ _IN_BLOCK = {
 }
 
 
-def gguf_tensors(model: Model, architecture: Architecture) -> Iterator[tuple[str, np.ndarray]]:
+def gguf_tensors(model: Model, architecture: GgufArchitecture) -> Iterator[tuple[str, np.ndarray]]:
     for parameter, layer, value in layer_tensors(model):
         name = gguf_name(parameter.name, layer, architecture)
         assert name is not None, parameter.name
@@ -72,7 +72,7 @@ def gguf_tensors(model: Model, architecture: Architecture) -> Iterator[tuple[str
         yield name, reordered(name, value, block, architecture)
 
 
-def gguf_name(path: str, layer: int | None, architecture: Architecture) -> str | None:
+def gguf_name(path: str, layer: int | None, architecture: GgufArchitecture) -> str | None:
     """From a parameter's path in elm. None for one that llama.cpp lacks, such as a classifier's head."""
     names, start = (_OUTSIDE, "") if layer is None else (_IN_BLOCK, f"blk.{layer}.")
     if architecture.name == "qwen35":
@@ -92,7 +92,7 @@ def moves_columns(tensor: str) -> bool:
     return ".ssm_out." in tensor
 
 
-def reordered(tensor: str, value: np.ndarray, block: BlockSpec | None, architecture: Architecture) -> np.ndarray:
+def reordered(tensor: str, value: np.ndarray, block: BlockSpec | None, architecture: GgufArchitecture) -> np.ndarray:
     """With its rows in llama.cpp's order, or its columns where it `moves_columns`."""
     if block is None:
         return value

@@ -12,7 +12,7 @@ from gguf import GGUFValueType, GGUFWriter
 
 from elm.errors import CheckpointError
 from elm.formats.gguf.blocks import encoded, stored_type
-from elm.formats.gguf.header import Architecture, Header
+from elm.formats.gguf.header import GgufArchitecture, GgufHeader
 from elm.formats.gguf.source import GgufSource, StoredBytes, gguf_plan
 from elm.formats.gguf.tensors import gguf_name, gguf_tensors, moves_columns, reordered
 from elm.formats.gguf.tokenizer import GgufTokenizer
@@ -31,7 +31,7 @@ from elm.models.quantizer import apply_plan
 
 
 def write_gguf(
-    model: Model, header: Header, tokenizer: GgufTokenizer, path: Path, kind: str, stop_ids: Collection[int]
+    model: Model, header: GgufHeader, tokenizer: GgufTokenizer, path: Path, kind: str, stop_ids: Collection[int]
 ) -> None:
     description, spec, architecture = model.description, model.description.spec, header.architecture
     writer = GGUFWriter(path, architecture.name, use_temp_file=True)
@@ -64,7 +64,7 @@ def gguf_drift(model: Model, path: Path) -> float | None:
     return drift_from(model, written, GgufSource(written, stored))
 
 
-def write_lora(model: Model, adapter: Repository, architecture: Architecture, path: Path) -> None:
+def write_lora(model: Model, adapter: Repository, architecture: GgufArchitecture, path: Path) -> None:
     """`model` is abstract, with the adapter declared."""
     if cause := _unsupported(model, adapter):
         raise CheckpointError(f"{adapter.name} {cause}, which llama.cpp's adapters cannot. --format gguf merges it.")
@@ -95,7 +95,7 @@ def _unsupported(model: Model, adapter: Repository) -> str | None:
     return None
 
 
-def _factors(model: Model, architecture: Architecture) -> Iterator[tuple[str, np.ndarray]]:
+def _factors(model: Model, architecture: GgufArchitecture) -> Iterator[tuple[str, np.ndarray]]:
     for part in adapted_parts(model):
         lora = part.module.lora
         for at, layer in enumerate(part.layers or [None]):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from elm.console import notice_once, warn
-from elm.formats.names import Renamed, Spelling, keeps_wrapper
+from elm.formats.names import Renamed, StoredNames, keeps_wrapper
 from elm.formats.packed import importer_of
 from elm.formats.packed.base import ForeignImporter, Weight
 from elm.formats.quantized import stored_parts
@@ -47,7 +47,7 @@ def carried_tensors(model: Model) -> Iterator[tuple[str, np.ndarray]]:
         source = importer.translate_weights(source, weights)
         others |= {name + ending for name, weight in packed.items() for ending in stored_parts(weight)}
         names = _without_unreadable(source, [*sorted(source.tensors.keys() - others), *packed])
-    spelling = Spelling(description)
+    spelling = StoredNames(description)
     for name in names:
         value = (
             _unpacked(source, name, packed[name], model.runtime.param_dtype) if name in packed else source.read(name)

@@ -18,7 +18,7 @@ from elm.formats.hf.dense import without_dense
 from elm.formats.hf.task_files import copy_pooling, task_config, unused_pooler, with_padding
 from elm.formats.hf.writer import CARD, PROCESSOR_FILES, write_json, write_weights
 from elm.formats.load import bindings, check_tensors, load_weights
-from elm.formats.names import Spelling, as_stored, keeps_wrapper, renamed_for
+from elm.formats.names import StoredNames, as_stored, keeps_wrapper, renamed_for
 from elm.formats.quantized import CONFIG_KEY, declare_fixed_adapters, plan_to_json, stored_plan
 from elm.formats.source import TensorSource, open_weights
 from elm.formats.tensors import model_tensors
@@ -144,7 +144,7 @@ def write_model(
 
 def export_tensors(model: Model, plan: QuantPlan) -> Iterator[tuple[str, np.ndarray]]:
     """Every tensor of an export, under the name that the model's checkpoint gave it."""
-    spelling = Spelling(model.description)
+    spelling = StoredNames(model.description)
     own = ((spelling(name), value) for name, value in model_tensors(model, plan))
     return chain(own, unused_pooler(model), carried_tensors(model))
 

@@ -7,7 +7,7 @@ from pydantic import PositiveInt, ValidationError, field_validator
 
 from elm.errors import CheckpointError
 from elm.formats.packed.awq import Awq
-from elm.formats.packed.base import Importer, Settings
+from elm.formats.packed.base import Importer, QuantSettings
 from elm.formats.packed.bitsandbytes import BitsAndBytes
 from elm.formats.packed.compressed_tensors import CompressedTensors
 from elm.formats.packed.fp8 import Fp8
@@ -21,13 +21,13 @@ from elm.models.description import Description
 from elm.models.quantizer import QuantPlan
 
 
-class Group(Settings):
+class Group(QuantSettings):
     dtype: Literal["nf4", "int4", "mxfp4", "int8", "fp8", "ternary", "binary"]
     block_size: PositiveInt
     modules: list[str]
 
 
-class AdapterGroup(Settings):
+class AdapterGroup(QuantSettings):
     rank: PositiveInt
     has_gain: bool
     modules: list[str]

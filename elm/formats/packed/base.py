@@ -74,7 +74,7 @@ def take_codes(codes: np.ndarray, columns: np.ndarray, bits: int) -> np.ndarray:
     return taken
 
 
-class Settings(BaseModel):
+class QuantSettings(BaseModel):
     """A part of `quantization_config`. Its fields' types say which variants elm reads, and other keys are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -90,7 +90,7 @@ class Settings(BaseModel):
         return {key: value for key, value in given.items() if key not in cls.inert and value not in (None, {})}
 
 
-class Importer(Settings, ABC):
+class Importer(QuantSettings, ABC):
     quant_method: str
 
     @property

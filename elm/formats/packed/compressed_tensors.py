@@ -12,7 +12,7 @@ from elm.formats.packed.base import (
     FLOATS,
     Expected,
     ForeignImporter,
-    Settings,
+    QuantSettings,
     Weight,
     block_size,
     by_group,
@@ -32,7 +32,7 @@ from elm.quant.packed import Scheme
 Format = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
 
 
-class Weights(Settings):
+class Weights(QuantSettings):
     inert = frozenset({"observer", "observer_kwargs", "zp_dtype", "scale_dtype"})
 
     num_bits: Literal[2, 4, 8] = 8
@@ -57,7 +57,7 @@ class Weights(Settings):
         return weight.rows if self.strategy == "tensor" else 1, width
 
 
-class Activations(Settings):
+class Activations(QuantSettings):
     """elm keeps activations whole. Unless they are `dynamic`, their scales are tensors, which it then leaves."""
 
     inert = Weights.inert | (Weights.model_fields.keys() - {"dynamic"})
@@ -65,14 +65,14 @@ class Activations(Settings):
     dynamic: bool = False
 
 
-class Group(Settings):
+class ConfigGroup(QuantSettings):
     targets: list[str]
     weights: Weights
     input_activations: Activations | None = None
     format: Format | None = None
 
 
-class Sparsity(Settings):
+class Sparsity(QuantSettings):
     """Pruned weights that are stored in full, zeros and all, need nothing more."""
 
     inert = frozenset({"global_sparsity", "sparsity_structure", "registry_requires_subclass", "targets", "ignore"})
@@ -85,7 +85,7 @@ class CompressedTensors(ForeignImporter):
     splits_experts = True
 
     format: Format | Literal["mixed-precision"]
-    config_groups: dict[str, Group]
+    config_groups: dict[str, ConfigGroup]
     quantization_status: Literal["compressed", "frozen"] = "compressed"
     ignore: tuple[str, ...] = ()
     sparsity_config: Sparsity | None = None
@@ -171,13 +171,13 @@ class CompressedTensors(ForeignImporter):
     def order(self, source: TensorSource, weight: Weight) -> np.ndarray:
         return by_group(source, f"{weight.path}.weight_g_idx", self._groups(weight)[0].weights.tile(weight)[1])
 
-    def _groups(self, weight: Weight) -> list[Group]:
+    def _groups(self, weight: Weight) -> list[ConfigGroup]:
         """Those that target the weight. One that names its path comes before one that names its class."""
         groups = self.config_groups.values()
         by_path = [group for group in groups if _matches(weight.path, group.targets)]
         return by_path + [group for group in groups if "Linear" in group.targets]
 
-    def _in_words(self, group: Group) -> bool:
+    def _in_words(self, group: ConfigGroup) -> bool:
         return (group.format or self.format) == "pack-quantized"
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from elm.data.media.images import ImageReader
-from elm.data.media.markers import Pictures
+from elm.data.media.markers import ImageMarkers
 from elm.data.media.tiles import Tile, grid_positions
 from elm.errors import DataError
 
@@ -55,7 +55,7 @@ def on_image_thread(work: Callable[[], T]) -> T:
 
 
 class PromptImages:
-    def __init__(self, reader: ImageReader, pictures: Pictures, ids: list[int]) -> None:
+    def __init__(self, reader: ImageReader, pictures: ImageMarkers, ids: list[int]) -> None:
         is_image = np.equal(ids, reader.form.image_id)
         self._reader, self._media = reader, pictures.shown or []
         self._layouts = pictures.layouts

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from elm.config import InferenceConfig
 from elm.data import Chat
 from elm.data.chat.parts import read_content
-from elm.data.media.markers import Pictures
+from elm.data.media.markers import ImageMarkers
 from elm.data.tokens import head_of, require_unicode
 from elm.errors import RequestError
 from elm.infer.requests.detokenizer import Detokenizer, TextStream
@@ -35,7 +35,7 @@ class ChatOptions:
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
     ending: Ending = "prompt"
-    pictures: Pictures | None = None
+    pictures: ImageMarkers | None = None
     folder: Path | None = None
     """Where relative paths are found. Without it, no path is opened."""
 
@@ -83,7 +83,7 @@ class PromptEncoder:
     def _conversation(self, turns: Any, options: ChatOptions, must_fit: bool) -> EncodedPrompt:
         chat, reader, pictures = self._chat, self._chat.images, None
         if reader:
-            pictures = options.pictures or Pictures(reader, None, options.folder)
+            pictures = options.pictures or ImageMarkers(reader, None, options.folder)
             turns, chat = pictures.marked(turns), chat.with_pictures(pictures)
         if options.ending == "prompt":
             text = chat.prompt_text(turns, options.tools, **options.variables)
@@ -102,7 +102,7 @@ class PromptEncoder:
         return tokenizer.encode(require_unicode(text), add_special_tokens=add_special_tokens, verbose=False)
 
 
-class Intake:
+class Preprocessor:
     def __init__(
         self,
         chat: Chat,
@@ -137,7 +137,7 @@ class Intake:
         tools: Any = None,
         variables: Any = None,
         *,
-        pictures: Pictures | None = None,
+        pictures: ImageMarkers | None = None,
         folder: Path | None = None,
         adapter: str | None = None,
     ) -> Request:

@@ -19,7 +19,7 @@ REPORT_WIDTH = 2 + 2 * MAX_TOP_LOGPROBS
 Logits = Float[Array, "rows vocab"]
 
 
-class Settings(NamedTuple):
+class SamplerSettings(NamedTuple):
     """Columns of shape [rows, 1]. They travel as one int32 table, with the floats as their bits."""
 
     slot: Array
@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     frequency: Array
 
     @classmethod
-    def unpack(cls, table: Int[Array, "rows columns"]) -> "Settings":
+    def unpack(cls, table: Int[Array, "rows columns"]) -> "SamplerSettings":
         floats = jax.lax.bitcast_convert_type(table, jnp.float32)
         first_float = cls._fields.index("temperature")
         return cls(*((table if at < first_float else floats)[:, at : at + 1] for at in range(len(cls._fields))))
@@ -67,7 +67,7 @@ def pack_settings(
 
 @jax.jit
 def sample(logits: Logits, table: Array, state: SlotState, masks: Array) -> Int[Array, "rows report"]:
-    settings = Settings.unpack(table)
+    settings = SamplerSettings.unpack(table)
     adjusted = _when(settings.adjusted > 0, lambda: _adjust(logits, settings, state), logits)
     masked = _when(settings.masked > 0, lambda: _mask(adjusted, masks[settings.slot[:, 0]]), adjusted)
     timed = _when(settings.first_timestamp > 0, lambda: _prefer_timestamps(masked, settings), masked)
@@ -100,7 +100,7 @@ def _when(wanted: Bool[Array, "rows 1"], compute: Callable[[], Array], otherwise
     return jax.lax.cond(wanted.any(), lambda: jnp.where(wanted, compute(), otherwise), lambda: otherwise)
 
 
-def _adjust(logits: Logits, settings: Settings, state: SlotState) -> Logits:
+def _adjust(logits: Logits, settings: SamplerSettings, state: SlotState) -> Logits:
     seen, bias = (table[settings.slot[:, 0]] for table in state)
     logits += bias
     logits = jnp.where(
@@ -114,7 +114,7 @@ def _mask(logits: Logits, words: Int[Array, "rows words"]) -> Logits:
     return jnp.where(allowed.reshape(len(logits), -1)[:, : logits.shape[1]] > 0, logits, -jnp.inf)
 
 
-def _prefer_timestamps(logits: Logits, settings: Settings) -> Logits:
+def _prefer_timestamps(logits: Logits, settings: SamplerSettings) -> Logits:
     """Neighbouring timestamps split their probability, so one is drawn if together they beat every other token."""
     is_text = jnp.arange(logits.shape[1]) < settings.first_timestamp
     best_text = jnp.where(is_text, logits, -jnp.inf).max(-1, keepdims=True)
@@ -122,7 +122,7 @@ def _prefer_timestamps(logits: Logits, settings: Settings) -> Logits:
     return jnp.where(is_text & (timestamps > best_text), -jnp.inf, logits)
 
 
-def _choose(logits: Logits, settings: Settings) -> Int[Array, "rows 1"]:
+def _choose(logits: Logits, settings: SamplerSettings) -> Int[Array, "rows 1"]:
     """First a group of tokens and then one of its members, so that a draw takes hundreds of random numbers in all."""
     rows, vocab = logits.shape
     groups = jnp.pad(logits, ((0, 0), (0, -vocab % GROUP)), constant_values=-jnp.inf).reshape(rows, -1, GROUP)
@@ -146,7 +146,7 @@ def _choose(logits: Logits, settings: Settings) -> Int[Array, "rows 1"]:
     return _when(settings.temperature >= GREEDY_BELOW, draw, pick(peaks, lambda group: groups[jnp.arange(rows), group]))
 
 
-def _gumbel(settings: Settings, count: int) -> Float[Array, "rows count"]:
+def _gumbel(settings: SamplerSettings, count: int) -> Float[Array, "rows count"]:
     """The noise depends on the sequence's seed and its position, and on nothing else in the batch."""
 
     def for_row(words: Array) -> Array:
@@ -156,7 +156,7 @@ def _gumbel(settings: Settings, count: int) -> Float[Array, "rows count"]:
     return jax.vmap(for_row)(jax.lax.bitcast_convert_type(words, jnp.uint32))
 
 
-def _truncate(weights: Logits, settings: Settings) -> Logits:
+def _truncate(weights: Logits, settings: SamplerSettings) -> Logits:
     """Top-k, then top-p of what is left, then min-p. The largest weight is 1, and tokens that tie stay together."""
 
     def top_k() -> Array:

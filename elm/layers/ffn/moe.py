@@ -19,7 +19,7 @@ from elm.layers.weights import Buffer, Frozen, declare
 from elm.ops.contract import contract
 from elm.ops.matmul.stored import dense
 from elm.ops.moe.experts import mix_experts
-from elm.ops.moe.weights import Experts
+from elm.ops.moe.weights import ExpertWeights
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Axes
 
@@ -235,7 +235,9 @@ class MoE(nnx.Module):
             observer(x, choices, shares)
         biases = [dense(part.bias.get_value()) for part in parts if part.bias is not None]
         adapters = expert_factors(parts)
-        experts = Experts([part.stored() for part in parts], biases[:-1], spec.activate, spec.scales_inputs, adapters)
+        experts = ExpertWeights(
+            [part.stored() for part in parts], biases[:-1], spec.activate, spec.scales_inputs, adapters
+        )
         output = mix_experts(x, choices, shares, experts, self.runtime)
         if biases:
             share_of_each = self.share_of_each(choices, shares)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from elm.layers.architecture import Architecture, Encoder, LayerKind
+from elm.layers.architecture import Architecture, EncoderSettings, LayerKind
 from elm.models.family import Family
 
 # Distances have no limit. This one bounds the score matrices, where the tokenizers say 512.
@@ -50,7 +50,7 @@ def architecture(config: dict[str, Any]) -> Architecture:
         mlp="gated" if config["is_gated_act"] else "plain",
         attention_scale=1,
         logit_scale=config["d_model"] ** -0.5 if config["scale_decoder_outputs"] else 1,
-        encoder=Encoder(
+        encoder=EncoderSettings(
             layers=config["num_layers"],
             buckets=config["relative_attention_num_buckets"],
             max_distance=config["relative_attention_max_distance"],

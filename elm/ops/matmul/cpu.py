@@ -24,22 +24,22 @@ class Codes(IntEnum):
     TABLE1, TABLE2, TABLE4, INT8, FP8, BF16, FP32 = range(7)
 
 
-class Encoding(NamedTuple):
+class KernelFormat(NamedTuple):
     codes: Codes
     block_size: int = 0
     levels: tuple[float, ...] = ()
 
 
-def encoding(weight: Stored) -> Encoding | None:
+def encoding(weight: Stored) -> KernelFormat | None:
     """None for a type that the kernels do not read. One call takes one encoding."""
     stored = storage(weight)
     if not isinstance(stored, Packed):
-        return {"float32": Encoding(Codes.FP32), "bfloat16": Encoding(Codes.BF16)}.get(stored.dtype.name)
+        return {"float32": KernelFormat(Codes.FP32), "bfloat16": KernelFormat(Codes.BF16)}.get(stored.dtype.name)
     form, size = stored.scheme.format, stored.scheme.block_size
     if form.bits == 8:
-        return Encoding(Codes.INT8 if form.code_dtype == jnp.int8 else Codes.FP8, size)
+        return KernelFormat(Codes.INT8 if form.code_dtype == jnp.int8 else Codes.FP8, size)
     levels = form.levels or tuple(range(2**form.bits))
-    return Encoding(Codes[f"TABLE{form.bits}"], size, levels + (0,) * (2**form.bits - len(levels)))
+    return KernelFormat(Codes[f"TABLE{form.bits}"], size, levels + (0,) * (2**form.bits - len(levels)))
 
 
 def has_gradients(weights: Sequence[Stored]) -> bool:

@@ -11,7 +11,7 @@ from elm.ops.moe.all_to_all import Exchange, Rows, apply_remotely
 from elm.ops.moe.grouped_matmul import choose_tiling, grouped_matmul
 from elm.ops.moe.groups import Groups, Tiling
 from elm.ops.moe.permute import Permutation, combine, dispatch, sort_by_expert
-from elm.ops.moe.weights import Experts
+from elm.ops.moe.weights import ExpertWeights
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 
@@ -20,7 +20,7 @@ def mix(
     x: Float[Array, "tokens embed"],
     choices: Int[Array, "tokens top_k"],
     shares: Float[Array, "tokens top_k"],
-    experts: Experts,
+    experts: ExpertWeights,
     runtime: Runtime,
     ways: int,
 ) -> Float[Array, "tokens embed"]:
@@ -32,7 +32,7 @@ def mix(
 
 
 def mix_across(
-    x: Array, choices: Array, shares: Array, experts: Experts, runtime: Runtime, axis: tuple[str, ...]
+    x: Array, choices: Array, shares: Array, experts: ExpertWeights, runtime: Runtime, axis: tuple[str, ...]
 ) -> Array:
     """As `mix`, where each device along `axis` has tokens and experts of its own."""
     unpadded = Tiling(1, experts.count * jax.lax.axis_size(axis), choices.size)
@@ -45,7 +45,7 @@ def _rows(x: Array, shares: Array, permutation: Permutation) -> Rows:
     return dispatch(x, permutation), dispatch(shares.reshape(-1, 1), permutation.by_choice())
 
 
-def _apply(runtime: Runtime, rows: Rows, experts: Experts, groups: Groups) -> Array:
+def _apply(runtime: Runtime, rows: Rows, experts: ExpertWeights, groups: Groups) -> Array:
     x, shares = rows
 
     def multiply(rows: Array, weight: Stored) -> Array:

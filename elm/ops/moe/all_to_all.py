@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Int
 
 from elm.ops.moe.groups import Groups, Tiling, starts
-from elm.ops.moe.weights import Experts
+from elm.ops.moe.weights import ExpertWeights
 from elm.ops.scopes import trips_scope
 
 # The buffer's rows, as a multiple of those that balanced routing brings
@@ -27,7 +27,7 @@ Counts = Int[Array, "senders receivers experts"]
 class Exchange(NamedTuple):
     axis: tuple[str, ...]
     tiling: Tiling
-    apply: Callable[[Rows, Experts, Groups], Array]
+    apply: Callable[[Rows, ExpertWeights, Groups], Array]
     """One device's experts. Its result is shaped like the first of the rows."""
 
     @property
@@ -59,14 +59,14 @@ class _Round(NamedTuple):
         return jax.lax.ragged_all_to_all(rows, buffer, *slices, axis_name=self.axis)
 
 
-def apply_remotely(exchange: Exchange, rows: Rows, experts: Experts, sizes: Int[Array, "all_experts"]) -> Array:
+def apply_remotely(exchange: Exchange, rows: Rows, experts: ExpertWeights, sizes: Int[Array, "all_experts"]) -> Array:
     """`rows` are sorted by expert, with `sizes` of them for each."""
     counts = jax.lax.all_gather(sizes.reshape(-1, experts.count), exchange.axis)
     return _in_rounds(exchange, rows, experts, counts)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _in_rounds(exchange: Exchange, rows: Rows, experts: Experts, counts: Counts) -> Array:
+def _in_rounds(exchange: Exchange, rows: Rows, experts: ExpertWeights, counts: Counts) -> Array:
     def serve(round_: _Round, outputs: Array) -> Array:
         received = tuple(map(round_.send, rows))
         return round_.send_back(exchange.apply(received, experts, round_.groups), outputs)
@@ -80,7 +80,7 @@ def _forward(exchange: Exchange, rows: Any, experts: Any, counts: Any) -> tuple[
     return _in_rounds.fun(exchange, *arguments), (*arguments, trained)
 
 
-def _backward(exchange: Exchange, saved: tuple, cotangent: Any) -> tuple[Rows | None, Experts | None, None]:
+def _backward(exchange: Exchange, saved: tuple, cotangent: Any) -> tuple[Rows | None, ExpertWeights | None, None]:
     """The number of rounds is dynamic, so no residuals are saved and each round is recomputed."""
     rows, experts, counts, trained = saved
     if isinstance(cotangent, SymbolicZero):

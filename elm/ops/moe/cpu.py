@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import Indexed, Stored, one_layer
 from elm.ops.moe.groups import Tiling
-from elm.ops.moe.weights import Experts, expert_weights
+from elm.ops.moe.weights import ExpertWeights, expert_weights
 from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import trips_scope
@@ -23,7 +23,7 @@ def mix(
     x: Float[Array, "tokens embed"],
     choices: Int[Array, "tokens top_k"],
     shares: Float[Array, "tokens top_k"],
-    experts: Experts,
+    experts: ExpertWeights,
     runtime: Runtime,
 ) -> Float[Array, "tokens embed"]:
     """A choice outside these experts adds nothing."""

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.ops.matmul.stored import Indexed, Stored, dividing_shape, is_stored, one_layer
 from elm.ops.moe import accelerator, cpu
-from elm.ops.moe.weights import Experts, Factors
+from elm.ops.moe.weights import ExpertWeights, Factors
 from elm.ops.runtime import Runtime
 
 
@@ -20,7 +20,7 @@ def mix_experts(
     x: Float[Array, "batch seq embed"],
     choices: Int[Array, "batch seq top_k"],
     shares: Float[Array, "batch seq top_k"],
-    experts: Experts,
+    experts: ExpertWeights,
     runtime: Runtime,
 ) -> Float[Array, "batch seq embed"]:
     """Each device applies its experts to its ep group's tokens."""
@@ -91,7 +91,7 @@ def _gathered(fsdp: Any, weight: Stored, axis: int) -> Stored:
 
 
 def _mix_in_group(
-    x: Array, choices: Array, shares: Array, experts: Experts, runtime: Runtime, ep: Any, exchanged: bool
+    x: Array, choices: Array, shares: Array, experts: ExpertWeights, runtime: Runtime, ep: Any, exchanged: bool
 ) -> Array:
     on_cpu = runtime.layout.platform == "cpu"
     if exchanged and not on_cpu:

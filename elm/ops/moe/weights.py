@@ -26,7 +26,7 @@ class Factors:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Experts:
+class ExpertWeights:
     weights: list[Stored]
     """The gate projection if there is one, the up projection, and the down projection. Each is [experts, out, in]."""
     biases: list[Array]

@@ -34,7 +34,7 @@ def step(token: Gated, state: State) -> tuple[Float[Array, "value"], State]:
     return (token.q[:, None] * state).sum(0), state
 
 
-class Chunk(NamedTuple):
+class RecurrentChunk(NamedTuple):
     """All of a chunk that does not depend on the state before it."""
 
     values: Float[Array, "chunk value"]
@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
     decay: Float[Array, "#key 1"]
 
 
-def prepare(tokens: Gated, restarts: Bool[Array, "chunk"]) -> Chunk:
+def prepare(tokens: Gated, restarts: Bool[Array, "chunk"]) -> RecurrentChunk:
     """The state is zero before each token that `restarts`."""
     q, k, v, log_decay, beta = tokens
     run = restarts.cumsum()
@@ -63,10 +63,10 @@ def prepare(tokens: Gated, restarts: Bool[Array, "chunk"]) -> Chunk:
     if beta is not None:
         solve = _unit_lower_inverse(jnp.tril(beta[:, None] * scores(k), -1)) * beta
         v, recall = _dot(solve, v), _dot(solve, k * from_state)
-    return Chunk(v, recall, q * from_state, scores(q), k * decays[-1], from_state[-1, :, None])
+    return RecurrentChunk(v, recall, q * from_state, scores(q), k * decays[-1], from_state[-1, :, None])
 
 
-def advance(chunk: Chunk, state: State) -> tuple[Float[Array, "chunk value"], State]:
+def advance(chunk: RecurrentChunk, state: State) -> tuple[Float[Array, "chunk value"], State]:
     written = chunk.values if chunk.recall is None else chunk.values - _dot(chunk.recall, state)
     output = _dot(chunk.queries, state) + _dot(chunk.scores, written)
     return output, state * chunk.decay + _dot(chunk.keys.T, written)

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
 from elm.errors import RequestError
-from elm.infer.requests.preprocessor import Intake
+from elm.infer.requests.preprocessor import Preprocessor
 from elm.infer.requests.reply_syntax import CONTENT, REASONING
 from elm.infer.requests.sequence import Completion, Logprob
 from elm.infer.requests.sequence import Request as EngineRequest
@@ -31,7 +31,7 @@ class Function(Fields):
     strict: bool | None = None
 
 
-class Tool(Fields):
+class ChatTool(Fields):
     type: Literal["function"]
     function: Function
 
@@ -42,8 +42,8 @@ class ChatBody(GenerationBody):
     max_completion_tokens: PositiveInt | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: list[Tool] = Field([], max_length=128)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: list[ChatTool] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | ChatTool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: Effort | None = None
@@ -65,8 +65,8 @@ class ChatBody(GenerationBody):
             self.messages,
             self.sampling(max_tokens=self.max_completion_tokens or self.max_tokens, logprobs=top),
             tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
-            tool_choice="required" if isinstance(choice, Tool) else choice,
-            only_tool=choice.function.name if isinstance(choice, Tool) else None,
+            tool_choice="required" if isinstance(choice, ChatTool) else choice,
+            only_tool=choice.function.name if isinstance(choice, ChatTool) else None,
             parallel_tool_calls=self.parallel_tool_calls,
             variables=self.chat_template_kwargs or {},
             effort=self.reasoning_effort,
@@ -82,18 +82,18 @@ async def chat_completions(http: Request) -> Response:
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
     opening = [{"index": index, **role} for index in range(body.n)]
-    write = _writer(conversation, http.app.state.service.engine.intake, streams=body.stream)
+    write = _writer(conversation, http.app.state.service.engine.preprocessor, streams=body.stream)
     return await respond(
         body, job, write, opening, model=answering_model(http, body.model), kind=kind, id_prefix="chatcmpl"
     )
 
 
-def _writer(conversation: Conversation, intake: Intake, *, streams: bool) -> Writer:
+def _writer(conversation: Conversation, preprocessor: Preprocessor, *, streams: bool) -> Writer:
     replies: dict[int, Reply] = {}
 
     def write(index: int, request: EngineRequest, piece: Completion) -> Iterator[Choice]:
         if index not in replies:
-            replies[index] = conversation.reader(intake, request)
+            replies[index] = conversation.reader(preprocessor, request)
         reply, sent = replies[index], replies[index].call_count
         parts = reply.read(piece)
         calls = [part.as_openai() for part in parts if isinstance(part, Call)]
@@ -103,7 +103,7 @@ def _writer(conversation: Conversation, intake: Intake, *, streams: bool) -> Wri
             if (text := "".join(part.text for part in parts if isinstance(part, Text) and part.field == field))
         }
         reason = "tool_calls" if reply.call_count and piece.finish_reason == "stop" else piece.finish_reason
-        entries = [_logprob(entry, intake.grammars) for entry in piece.logprobs or ()]
+        entries = [_logprob(entry, preprocessor.grammars) for entry in piece.logprobs or ()]
         choice = {"index": index, "logprobs": {"content": entries, "refusal": None} if entries else None}
         if not streams:
             message = {"role": "assistant", "content": None if calls else "", "refusal": None, **delta}

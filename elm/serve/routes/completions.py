@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt
 from starlette.responses import Response
 
 from elm.errors import RequestError
-from elm.infer.requests.preprocessor import Intake
+from elm.infer.requests.preprocessor import Preprocessor
 from elm.infer.requests.sequence import Completion, Logprob
 from elm.infer.requests.sequence import Request as EngineRequest
 from elm.infer.sampling.params import SamplingParams, TopCount
@@ -32,30 +32,30 @@ class CompletionBody(GenerationBody):
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return self.prompt if many else [self.prompt]
 
-    def requests(self, intake: Intake, adapter: str | None) -> list[EngineRequest]:
+    def requests(self, preprocessor: Preprocessor, adapter: str | None) -> list[EngineRequest]:
         if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in self.prompts()):
             raise RequestError("prompt must be a string, token ids, or a list of either.", "prompt")
         scored = self.logprobs if self.echo else None
         params = SamplingParams(
             **self.sampling(max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=scored)
         )
-        return [intake.request(prompt, params, adapter=adapter) for prompt in self.prompts()]
+        return [preprocessor.request(prompt, params, adapter=adapter) for prompt in self.prompts()]
 
 
 @router.post("/v1/completions")
 async def completions(http: Request) -> Response:
     service: Service = http.app.state.service
-    body, intake = await read_body(http, CompletionBody), service.engine.intake
+    body, preprocessor = await read_body(http, CompletionBody), service.engine.preprocessor
     choices = len(body.prompts()) * body.n
     adapter, model = chosen_adapter(http, body.model), answering_model(http, body.model)
     job = await service.start(
-        http.receive, choices, lambda: body.requests(intake, adapter), streams=body.stream, echoes=body.echo
+        http.receive, choices, lambda: body.requests(preprocessor, adapter), streams=body.stream, echoes=body.echo
     )
-    write = _writer(body, intake)
+    write = _writer(body, preprocessor)
     return await respond(body, job, write, model=model, kind="text_completion", id_prefix="cmpl")
 
 
-def _writer(body: CompletionBody, intake: Intake) -> Writer:
+def _writer(body: CompletionBody, preprocessor: Preprocessor) -> Writer:
     offsets: dict[int, int] = {}
 
     def write(index: int, request: EngineRequest, piece: Completion) -> Iterator[Choice]:
@@ -63,9 +63,9 @@ def _writer(body: CompletionBody, intake: Intake) -> Writer:
         if body.echo and index not in offsets:
             prompt, result = body.prompts()[index // body.n], request.result
             is_whole = isinstance(prompt, str) and request.params.truncate_prompt_tokens is None
-            text = (prompt if is_whole else intake.decode(result.prompt_token_ids)) + text
+            text = (prompt if is_whole else preprocessor.decode(result.prompt_token_ids)) + text
             entries[:0] = [entry or result.prompt_token_ids[0] for entry in result.prompt_logprobs or ()]
-        logprobs, offsets[index] = _logprobs(entries, offsets.get(index, 0), intake)
+        logprobs, offsets[index] = _logprobs(entries, offsets.get(index, 0), preprocessor)
         yield {
             "index": index,
             "text": text,
@@ -76,13 +76,15 @@ def _writer(body: CompletionBody, intake: Intake) -> Writer:
     return write
 
 
-def _logprobs(entries: list[Logprob | int], offset: int, intake: Intake) -> tuple[dict[str, list[Any]], int]:
+def _logprobs(
+    entries: list[Logprob | int], offset: int, preprocessor: Preprocessor
+) -> tuple[dict[str, list[Any]], int]:
     """The columns, and the offset after them. A bare id is a prompt's first token, which has no probability."""
 
     @cache
     def spell(token: int) -> str:
         try:
-            return (raw := token_bytes(intake.grammars, token)).decode()
+            return (raw := token_bytes(preprocessor.grammars, token)).decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
@@ -97,5 +99,5 @@ def _logprobs(entries: list[Logprob | int], offset: int, intake: Intake) -> tupl
         for column, value in zip(columns.values(), (spell(token), *row, offset), strict=True):
             column.append(value)
         # Every byte but a UTF-8 continuation begins a character.
-        offset += sum(byte >> 6 != 2 for byte in token_bytes(intake.grammars, token))
+        offset += sum(byte >> 6 != 2 for byte in token_bytes(preprocessor.grammars, token))
     return columns, offset

@@ -73,7 +73,7 @@ class Turn(Fields):
     content: Annotated[list[Block], _AsText]
 
 
-class Tool(Cacheable):
+class MessagesTool(Cacheable):
     type: Literal["custom"] = "custom"
     name: str = Field(min_length=1)
     description: str | None = None
@@ -110,7 +110,7 @@ class PromptBody(Cacheable):
     model: str | None = None
     messages: list[Turn] = Field(min_length=1, max_length=10_000)
     system: Annotated[list[TextBlock], _AsText] = []
-    tools: list[Tool] = Field([], max_length=128)
+    tools: list[MessagesTool] = Field([], max_length=128)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
@@ -169,7 +169,7 @@ class MessagesBody(PromptBody, SamplingFields):
         return self.translated(**self.sampling(), max_tokens=self.max_tokens, stop=self.stop_sequences)
 
 
-def _function(tool: Tool) -> dict[str, Any]:
+def _function(tool: MessagesTool) -> dict[str, Any]:
     return tool.model_dump(include={"name", "description"}, exclude_none=True) | {"parameters": tool.input_schema}
 
 
@@ -271,5 +271,5 @@ async def create_message(http: Request) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: Request) -> dict[str, int]:
     body, service = await read_body(http, PromptBody), http.app.state.service
-    ids = await service.run_on_thread(lambda: body.translated().token_ids(service.engine.intake))
+    ids = await service.run_on_thread(lambda: body.translated().token_ids(service.engine.preprocessor))
     return {"input_tokens": len(ids)}

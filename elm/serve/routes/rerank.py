@@ -18,13 +18,13 @@ from elm.serve.protocol import Fields
 router = APIRouter()
 
 
-class Document(Fields):
+class RerankDocument(Fields):
     text: str
 
 
 class RerankBody(Fields):
     query: str
-    documents: Annotated[list[str | Document], Field(min_length=1)]
+    documents: Annotated[list[str | RerankDocument], Field(min_length=1)]
     top_n: NonNegativeInt = 0
     """0 is all."""
     return_documents: bool = True

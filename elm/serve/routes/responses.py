@@ -123,7 +123,7 @@ class ReasoningConfig(Fields):
     """The reasoning is returned whole."""
 
 
-class StreamOptions(Fields):
+class ResponseStreamOptions(Fields):
     include_obfuscation: Literal[False] = False
 
 
@@ -141,7 +141,7 @@ class ResponsesBody(MetadataFields, SamplingFields):
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: ResponseStreamOptions = ResponseStreamOptions()
     truncation: Literal["disabled"] = "disabled"
     # Clients ask for it to send reasoning back, for which the plain text serves.
     include: list[Literal["reasoning.encrypted_content"]] = []

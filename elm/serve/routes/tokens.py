@@ -8,12 +8,12 @@ from starlette.responses import Response
 
 from elm.data.tokens import require_unicode
 from elm.errors import RequestError
-from elm.infer.requests.preprocessor import ChatOptions, Ending, Intake
+from elm.infer.requests.preprocessor import ChatOptions, Ending, Preprocessor
 from elm.serve.conversation import Conversation
 from elm.serve.errors import JSON
 from elm.serve.limits import dumps, read_body
 from elm.serve.protocol import Fields
-from elm.serve.routes.chat import Tool
+from elm.serve.routes.chat import ChatTool
 
 router = APIRouter()
 
@@ -25,23 +25,23 @@ class TokenizeBody(Fields):
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    tools: list[Tool] = Field([], max_length=128)
+    tools: list[ChatTool] = Field([], max_length=128)
     chat_template_kwargs: dict[str, Any] = {}
     return_token_strs: bool = False
 
-    def token_ids(self, intake: Intake) -> list[int]:
+    def token_ids(self, preprocessor: Preprocessor) -> list[int]:
         """Those that the completion routes would read."""
         if (self.prompt is None) == (self.messages is None):
             raise RequestError("Give either prompt or messages.", "prompt")
         if self.messages is not None:
-            return self._conversation(self.messages).token_ids(intake)
+            return self._conversation(self.messages).token_ids(preprocessor)
         if self.tools or self.chat_template_kwargs or self.continue_final_message:
             raise RequestError("tools, chat_template_kwargs and continue_final_message go with messages.", "prompt")
         if self.add_special_tokens is False:
-            return intake.chat.tokenizer.encode(
+            return preprocessor.chat.tokenizer.encode(
                 require_unicode(self.prompt or ""), add_special_tokens=False, verbose=False
             )
-        return intake.encode(self.prompt, ChatOptions(), must_fit=False).ids
+        return preprocessor.encode(self.prompt, ChatOptions(), must_fit=False).ids
 
     def _conversation(self, messages: list[dict[str, Any]]) -> Conversation:
         if self.add_special_tokens:
@@ -67,12 +67,14 @@ class DetokenizeBody(Fields):
 @router.post("/tokenize")
 async def tokenize(http: Request) -> Response:
     body, service = await read_body(http, TokenizeBody), http.app.state.service
-    intake: Intake = service.engine.intake
+    preprocessor: Preprocessor = service.engine.preprocessor
 
     def answer() -> str:
-        ids = body.token_ids(intake)
-        spelled = intake.chat.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
-        return dumps({"count": len(ids), "max_model_len": intake.max_length, "tokens": ids, "token_strs": spelled})
+        ids = body.token_ids(preprocessor)
+        spelled = preprocessor.chat.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+        return dumps(
+            {"count": len(ids), "max_model_len": preprocessor.max_length, "tokens": ids, "token_strs": spelled}
+        )
 
     return Response(await service.run_on_thread(answer), media_type=JSON)
 
@@ -85,6 +87,6 @@ async def detokenize(http: Request) -> Response:
     def answer() -> str:
         if (largest := max(body.tokens, default=0)) >= len(tokenizer):
             raise RequestError(f"tokens: {largest} is outside the vocabulary of {len(tokenizer)} tokens.", "tokens")
-        return dumps({"prompt": service.engine.intake.decode(body.tokens)})
+        return dumps({"prompt": service.engine.preprocessor.decode(body.tokens)})
 
     return Response(await service.run_on_thread(answer), media_type=JSON)

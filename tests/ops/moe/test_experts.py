@@ -11,7 +11,7 @@ from elm.config import ShardingConfig
 from elm.ops.matmul.stored import Indexed
 from elm.ops.moe import loop, megablox
 from elm.ops.moe.experts import mix_experts
-from elm.ops.moe.weights import Experts, Factors
+from elm.ops.moe.weights import ExpertWeights, Factors
 from elm.ops.runtime import Runtime
 from elm.parallel.hardware import Hardware, assuming
 from elm.parallel.layout import Layout
@@ -53,7 +53,7 @@ def reference(choices, x, shares, weights, biases, scales_inputs=False):
 
 
 def ours(runtime, choices, x, shares, weights, biases, scales_inputs=False):
-    return mix_experts(x, choices, shares, Experts(weights, biases, swiglu, scales_inputs), runtime)
+    return mix_experts(x, choices, shares, ExpertWeights(weights, biases, swiglu, scales_inputs), runtime)
 
 
 def with_gradients(function):
@@ -149,7 +149,7 @@ def test_adapters_on_packed_experts_equal_their_merged_weights(request, runtime_
 
     def adapted(choices, x, a, b):
         adapters = {at: Factors([None, *a][at], b[at], 0.5) for at in range(3)}
-        return mix_experts(x, choices, shares, Experts(packed, biases, swiglu, adapters=adapters), runtime)
+        return mix_experts(x, choices, shares, ExpertWeights(packed, biases, swiglu, adapters=adapters), runtime)
 
     def merged(choices, x, a, b):
         whole = [packed[at].dequantize() + 0.5 * b[at] @ [a[0], *a][at] for at in range(3)]
