@@ -20,10 +20,10 @@ ADAPTERS = {f"adapter{number}": str(FOLDER / str(number)) for number in range(le
 def prepare() -> None:
     from safetensors.numpy import save_file
 
-    from elm.formats.source import open_weights
+    from elm.formats.source import open_safetensors
     from elm.hub import Repository
 
-    random, weights = np.random.default_rng(0), open_weights(Repository(MODEL)).tensors
+    random, weights = np.random.default_rng(0), open_safetensors(Repository(MODEL)).tensors
     linears = {name.removesuffix(".weight"): info.shape for name, info in weights.items() if "_proj.weight" in name}
     for folder, (rank, targets) in zip(map(Path, ADAPTERS.values()), SHAPES, strict=True):
         tensors = {

@@ -46,7 +46,7 @@ def elm_config(folder: str, *overrides: str) -> Any:
 def elm_train() -> Figures:
     import jax
 
-    from elm.builders.backend import start_backend
+    from elm.builders.mesh import start_backend
     from elm.builders.training import resolve_training
     from elm.train.learner import Learner
 

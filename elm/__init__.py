@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from elm.merging.run import merge
     from elm.models.family import Family, register_family
     from elm.models.quantizer import Quantizer
+    from elm.tasks import register_task
 
 # Imported on first use, so that `import elm` is quick and touches no device.
 _HOMES = {
@@ -27,6 +28,7 @@ _HOMES = {
     "eLargeModel": "elm.easydel",
     "load_config": "elm.config",
     "merge": "elm.merging.run",
+    "register_task": "elm.tasks",
     "register_family": "elm.models.family",
 }
 
@@ -50,6 +52,7 @@ __all__ = [
     "load_config",
     "merge",
     "register_family",
+    "register_task",
 ]
 
 

@@ -21,8 +21,8 @@ from elm.config.values import untyped
 from elm.errors import ConfigError
 from elm.evaluate import Results, save_results
 from elm.infer.sampling.params import SamplingParams
-from elm.models.base import Model
-from elm.models.quantizer import AnyModel, Quantizer
+from elm.models.base import AnyModel, Model
+from elm.models.quantizer import Quantizer
 from elm.outputs import require_new_file
 
 
@@ -141,7 +141,9 @@ class eLargeModel:
 
     @property
     def task(self) -> str:
-        return builders.detect_task(self._resolved().model)
+        from elm.builders.description import describe_model
+
+        return describe_model(self._resolved().model).task.name
 
     def update_config(self, updates: Mapping[str, Any]) -> Self:
         changes = read_source(as_settings(updates))
@@ -213,7 +215,7 @@ class eLargeModel:
 
     def build_model(self, force_rebuild: bool = False) -> Any:
         if self._model is None or force_rebuild:
-            from elm.builders.backend import start_backend
+            from elm.builders.mesh import start_backend
             from elm.builders.model import resolve_model
 
             config = self._after_training(self._resolved())
@@ -258,7 +260,7 @@ class eLargeModel:
         return {"results": results}
 
     def _after_training(self, config: RunConfig) -> RunConfig:
-        from elm.builders.result import as_recorded, with_result
+        from elm.runs.result import as_recorded, with_result
 
         # EasyDeL's scripts build the model and then train or resume, so only this object's own run counts.
         return as_recorded(config if self._finished_run is None else with_result(config, self._finished_run))

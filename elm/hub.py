@@ -1,4 +1,4 @@
-"""Files of a model, whether it is a folder on disk, a repository on the Hugging Face hub, or a GGUF file."""
+"""The files of a folder on disk, or of a repository on the Hugging Face hub."""
 
 import json
 import re
@@ -7,13 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elm.errors import CheckpointError
-
-if TYPE_CHECKING:
-    from elm.formats.gguf.folder import GgufFolder
-
 
 # Small files, of which every model, adapter and tokenizer has one.
 _CONFIGS = ["config.json", "adapter_config.json", "tokenizer_config.json"]
@@ -37,42 +33,12 @@ class Repository:
     def is_on_hub(self) -> bool:
         return not (Path(self.name).is_absolute() or Path(self.name).exists())
 
-    @property
-    def is_gguf(self) -> bool:
-        if not self.name.lower().endswith(".gguf") or self.is_local:
-            return False
-        return self.name.count("/") != 1 or Path(self.name).exists()  # OWNER/NAME.gguf is a repository.
-
-    @property
-    def gguf(self) -> "GgufFolder":
-        from elm.formats.gguf.folder import open_gguf
-
-        return open_gguf(self._gguf_paths)
-
-    @cached_property
-    def _gguf_paths(self) -> tuple[Path, ...]:
-        """A file on the hub is named as OWNER/REPOSITORY/FILE.gguf."""
-        from elm.formats.gguf.container import parts_of
-
-        if Path(self.name).exists():
-            return tuple(map(Path, parts_of(self.name)))
-        return tuple(map(self._gguf_repository.path, parts_of(self.name.split("/", 2)[-1])))
-
-    @cached_property
-    def _gguf_repository(self) -> "Repository":
-        owner, name, file = (*self.name.split("/", 2), "", "")[:3]
-        if not file or not owner.strip(".") or Path(owner).is_dir():
-            raise CheckpointError(f"{self.name} does not exist. On the hub, name a file as OWNER/REPOSITORY/FILE.gguf.")
-        return Repository(f"{owner}/{name}", self.revision)
-
     @cached_property
     def commit(self) -> str:
         """Where `revision` points on the hub. All files then come from one commit, and cached ones need no request."""
         import huggingface_hub as hub
 
-        if self.is_gguf:
-            return self._gguf_repository.commit
-        with self._named_faults():
+        with self._translated_errors():
             resolve = partial(hub.resolve_revision, self.name, revision=self.revision)
             try:
                 return resolve(local_files_only=hub.is_offline_mode()).resolved
@@ -86,8 +52,6 @@ class Repository:
     @cached_property
     def files(self) -> frozenset[str]:
         """Every file's relative path. No weights are downloaded."""
-        if self.is_gguf:
-            return self.gguf.files
         return _files_in(Path(self.name)) if self.is_local else self._files_on_hub()
 
     def _files_on_hub(self) -> frozenset[str]:
@@ -103,7 +67,7 @@ class Repository:
         def listing() -> frozenset[str]:
             return frozenset(file.path for file in hub.get_cached_repo_tree(self.name, revision=self.commit))
 
-        with self._named_faults():
+        with self._translated_errors():
             with suppress(hub.errors.CachedRepoTreeNotFoundError):
                 return listing()
             folder = hub.snapshot_download(self.name, revision=self.commit, allow_patterns=_CONFIGS, tqdm_class=Silent)
@@ -118,15 +82,13 @@ class Repository:
 
     def path(self, file: str) -> Path:
         """Where `file` is on disk, after downloading it if need be."""
-        if self.is_gguf:
-            return self.gguf.path(file)
         if self.is_local:
             if not (path := Path(self.name, file)).is_file():
                 raise self._lacks(file)
             return path
         import huggingface_hub as hub
 
-        with self._named_faults(file):
+        with self._translated_errors(file):
             return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
 
     def read_json(self, file: str) -> Any:
@@ -143,7 +105,7 @@ class Repository:
         return CheckpointError(f"{self.name} has no {file}.{advice}")
 
     @contextmanager
-    def _named_faults(self, file: str = "") -> Iterator[None]:
+    def _translated_errors(self, file: str = "") -> Iterator[None]:
         from huggingface_hub import errors
 
         try:

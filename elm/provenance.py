@@ -108,13 +108,6 @@ def record_of(repository: Repository) -> Record | None:
         raise CheckpointError(f"{repository.name}/{RECORD_FILE} is damaged: {place}: {fault['msg']}.") from error
 
 
-def source_of(repository: Repository, fingerprint: str | None = None, revision: str | None = None) -> Source:
-    if not repository.is_on_hub:
-        return Source(name=Path(repository.name).name, fingerprint=fingerprint, origin=origin_of(repository))
-    commit, origin = repository.commit, origin_of(repository)
-    return Source(name=repository.name, commit=commit, revision=revision, fingerprint=fingerprint, origin=origin)
-
-
 def _from_its_run(folder: Path) -> Record | None:
     """elm 0.1 wrote no record in a run's `model/` and `adapter/`, but its `run.json` has most of the facts."""
     if folder.name not in ("model", "adapter"):

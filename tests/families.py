@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import elm
-from elm.builders.backend import start_backend
+from elm.builders.mesh import start_backend
 from elm.builders.model import resolve_model
 from elm.layers.weights import named_weights, weight_sharding
 from tests.tiny_configs import COMMON, NEWER

@@ -3,8 +3,8 @@
 import numpy as np
 
 import elm
-from elm.builders.backend import start_backend
-from elm.builders.companions import CompanionsLoader
+from elm.builders.auxiliary import AuxiliaryLoader
+from elm.builders.mesh import start_backend
 from elm.builders.training import resolve_training
 from tests.runs import run_config
 
@@ -30,7 +30,7 @@ def train_plan(model, rows, out, trainer, *overrides, eval_rows=None):
 
 
 def companions_of(plan, policy):
-    return CompanionsLoader(plan.companions, plan.config.trainer, plan.inputs.rollout_engine).load(policy)
+    return AuxiliaryLoader(plan.auxiliary, plan.config.trainer, plan.inputs.rollout_engine).load(policy)
 
 
 def encoded(model, rows, field):

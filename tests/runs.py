@@ -11,11 +11,10 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import elm
-from elm.builders.backend import start_backend
+from elm.builders.checks import check_trainable
 from elm.builders.description import describe_model
-from elm.builders.mesh import initial_layout
+from elm.builders.mesh import initial_layout, start_backend
 from elm.builders.model import resolve_on_layout
-from elm.builders.trainable import check_trainable
 from elm.config import dump_config
 from elm.layers.weights import Buffer, Saved, named_weights
 from elm.report.metrics import read_metrics
@@ -75,7 +74,7 @@ def trainable_plan(folder, *overrides):
     config = elm.load_config(str(folder), "loader.dtype=fp32", *overrides)
     start_backend(config.sharding)
     plan = resolve_on_layout(config, describe_model(config.model), initial_layout(config.sharding), training=True)
-    check_trainable(config, plan)
+    check_trainable(config, plan.abstract(config.trainer.lora))
     return plan, config.trainer
 
 

@@ -3,38 +3,48 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from elm.builders import build_engine
-from elm.builders.backend import start_backend
+from elm.builders.auxiliary import AuxiliaryLoader, resolve_auxiliary, resolve_rollouts
 from elm.builders.description import describe_model
-from elm.builders.eval_settings import HARNESS_KEYS, check_own_metrics
-from elm.builders.inference import require_trained_head, resolve_engine_for
-from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
-from elm.builders.objective import with_objective_settled
-from elm.builders.objective_scores import OBJECTIVES, resolve_objective_scores
-from elm.builders.speech import SPEECH, evaluate_speech
-from elm.builders.tokenizer import load_chat
-from elm.config import RunConfig
-from elm.config.runs import config_of, run_of_model
-from elm.data import Chat, perplexity_windows
+from elm.builders.inference import require_trained_head, resolve_engine, resolve_generation
+from elm.builders.mesh import start_backend
+from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout, rounds_activations
+from elm.builders.training import describe_for_training
+from elm.config import AuxiliaryModelConfig, RunConfig, TrainerConfig
+from elm.config.schema.run import EvalConfig
+from elm.data import load_datasets, perplexity_windows
+from elm.data.chat.template import Chat
 from elm.data.loading import evaluation_batches
-from elm.errors import ConfigError, DataError
+from elm.errors import CheckpointError, ConfigError, DataError
 from elm.evaluate import Metrics, Results, with_row_counts
-from elm.evaluate.divergence import against
-from elm.evaluate.perplexity import perplexity
-from elm.evaluate.tasks import SCORINGS
+from elm.evaluate.perplexity import against, perplexity
 from elm.infer.capacity import longest_request
-from elm.infer.pair_template import require_plain_pairs
+from elm.models.base import Model
 from elm.models.description import Description
 from elm.ops.finite import not_finite
+from elm.provenance import RUN_FILE
+from elm.runs.config import config_of
+from elm.runs.folder import RunDirectory, run_of_model
+from elm.runs.migration import OLD_EVAL_DEFAULTS, as_run_began
+from elm.tasks import tasks as all_tasks
+from elm.tasks.base import Task
+from elm.train.best import objective_metric
+from elm.train.evaluation import Evaluator
+from elm.train.objectives.base import StepContext
+
+HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
+
+OBJECTIVES = ("dpo", "kto", "orpo", "grpo", "reward")
 
 _ON_WINDOWS = ("perplexity", "kl")
 
 
-def evaluate(config: RunConfig, load_model: Callable[[], Any] | None = None) -> Results:
+def evaluate(config: RunConfig, load_model: Callable[[], Model] | None = None) -> Results:
     description, kind, tasks = describe_model(config.model), config.trainer.trainer_type, config.eval.tasks
     _require_held_out(config)
     if kind not in OBJECTIVES or not (kind in tasks or tasks == ("perplexity",)):
@@ -67,11 +77,10 @@ def _require_held_out(config: RunConfig) -> None:
         raise ConfigError(message, "data.eval")
 
 
-def _evaluate_tasks(config: RunConfig, description: Description, load_model: Callable[[], Any] | None) -> Results:
-    if description.task in SCORINGS:
-        return {description.task: _own_metrics(config, description, load_model)}
-    if description.task == SPEECH:
-        return evaluate_speech(with_objective_settled(config), description, load_model)
+def _evaluate_tasks(config: RunConfig, description: Description, load_model: Callable[[], Model] | None) -> Results:
+    if name := description.task.metrics_name:
+        return {name: _task_metrics(config, description, load_model)}
+    names = [task.name for task in all_tasks().values() if task.metrics_name or task.continues_prompt]
     tasks = list(dict.fromkeys(config.eval.tasks))
     others = [task for task in tasks if task not in _ON_WINDOWS]
     if others and find_spec("lm_eval") is None:
@@ -82,9 +91,8 @@ def _evaluate_tasks(config: RunConfig, description: Description, load_model: Cal
     if not others and (idle := [key for key in HARNESS_KEYS if getattr(config.eval, key)]):
         raise ConfigError(f"applies only to the tasks of lm-eval, and not to {tasks[0]}.", f"eval.{idle[0]}")
     if not description.is_decoder:
-        scored = ", ".join(["causal-lm", SPEECH, *SCORINGS])
-        raise ConfigError(f"is {description.task}, and `elm eval` scores {scored}.", "model.task")
-    chat, spec = load_chat(config.model, description), description.spec
+        raise ConfigError(f"is {description.task.name}, but `elm eval` scores {', '.join(names)}.", "model.task")
+    chat, spec = description.task.load_chat(config.model, description), description.spec
     start_backend(config.sharding)
     plan = resolve_model(config, description)
     model: Callable[[], Any] = cache(load_model or plan.build)
@@ -96,7 +104,7 @@ def _evaluate_tasks(config: RunConfig, description: Description, load_model: Cal
         if length is not None and length > spec.max_positions:
             raise ConfigError(f"is {length}, and the model has {spec.max_positions} positions.", "eval.max_length")
         # A fraction is cut as training cuts it, which is at the last position that the model has learned.
-        trainer = with_objective_settled(config).trainer if isinstance(config.data.eval, float) else None
+        trainer = _holding_out(config)
         size = 2 * plan.layout.ways("batch")
         windows = perplexity_windows(config.data, chat, length, size=size, trainer=trainer)
     results: Results = {}
@@ -124,27 +132,103 @@ def _resolve_original(config: RunConfig, plan: ModelPlan) -> ModelPlan:
     return resolve_on_layout(config.model_copy(update={"quantization": None}), plan.description, plan.layout)
 
 
-def _own_metrics(config: RunConfig, description: Description, load_model: Callable[[], Any] | None) -> Metrics:
-    task, scoring = description.task, SCORINGS[description.task]
-    check_own_metrics(config.eval, task, task)
-    start_backend(config.sharding)
-    plan = resolve_model(config, description)
-    engine = resolve_engine_for(config, plan.abstract())
-    trainer = with_objective_settled(config).trainer if isinstance(config.data.eval, float) else None
-    chat, max_length = load_chat(config.model, description), longest_request(config.inference, description.spec)
-    require_plain_pairs(chat, description)
-    batches = evaluation_batches(config.data, chat, scoring.encoder(description), max_length, trainer)
-    score = scoring.prepare(description, batches)
-    if load_model is None:
-        require_trained_head(plan)
-    return with_row_counts(score(engine.build((load_model or plan.build)())), batches)
-
-
 def _run_harness(config: RunConfig, tasks: Sequence[str], chat: Chat, length: int, model: Callable[[], Any]) -> Results:
     from elm.evaluate.harness import run_tasks
     from elm.evaluate.harness_model import HarnessModel
 
     if config.eval.apply_chat_template and not chat.tokenizer.chat_template:
         raise ConfigError("is set, and the tokenizer has none. Set model.chat_template.", "eval.apply_chat_template")
-    engine = cache(lambda: build_engine(config, model()))
+    engine = cache(lambda: resolve_generation(config, model()).build(model()))
     return run_tasks(HarnessModel(chat, config.model.chat_template_kwargs, length, model, engine), tasks, config.eval)
+
+
+def _holding_out(config: RunConfig) -> TrainerConfig | None:
+    """Return the settings with which training would hold out `data.eval`, if that is a fraction."""
+    return describe_for_training(config)[0].trainer if isinstance(config.data.eval, float) else None
+
+
+def _task_metrics(config: RunConfig, description: Description, load_model: Callable[[], Model] | None) -> Metrics:
+    task = description.task
+    check_task_settings(config.eval, task)
+    start_backend(config.sharding)
+    plan = resolve_model(config, description)
+    engine = resolve_engine(config, plan.abstract())
+    chat, max_length = task.load_chat(config.model, description), longest_request(config.inference, description.spec)
+    batches = evaluation_batches(
+        config.data, chat, task.eval_encoder(config, description), max_length, _holding_out(config)
+    )
+    score = task.scorer(description, chat, batches)
+    if load_model is None:
+        require_trained_head(plan)
+    return with_row_counts(score(engine.build((load_model or plan.build)())), batches)
+
+
+def check_task_settings(config: EvalConfig, task: Task) -> None:
+    # `perplexity` is the default, which a run's config.yaml spells out.
+    if others := [name for name in config.tasks if name not in ("perplexity", task.metrics_name)]:
+        raise ConfigError(
+            f"has {others[0]}, and a model for {task.name} is scored only by `{task.metrics_name}`.", "eval.tasks"
+        )
+    for key in (*HARNESS_KEYS, "max_length"):
+        if getattr(config, key) not in (EvalConfig.model_fields[key].default, OLD_EVAL_DEFAULTS.get(key)):
+            raise ConfigError(f"does nothing for the task {task.name}. Remove it.", f"eval.{key}")
+
+
+def resolve_objective_scores(
+    config: RunConfig, description: Description, load_model: Callable[[], Model] | None
+) -> Callable[[], Metrics]:
+    """Read the rows of an objective such as DPO, and return the function that computes the metrics that it logs."""
+    if config.data.eval is None:
+        raise ConfigError("is not set. Name a file, a glob or a hub data set.", "data.eval")
+    given, config = config.trainer, describe_for_training(config)[0]
+    trainer, data = config.trainer, config.data
+    if not isinstance(data.eval, float):  # A length that was chosen for other rows must not cut these.
+        trainer = trainer.model_copy(update={"max_length": given.max_length})
+        data = data.model_copy(update={"train": data.eval})
+    objective = description.task.objective(config, description)
+    size = objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
+    batches = load_datasets(
+        data, trainer, description.task.load_chat(config.model, description), objective.encoder, size=size
+    ).eval
+    assert batches is not None
+    trainer = trainer.model_copy(update={"max_length": batches.max_length, "gradient_checkpointing": False})
+    reference, recorded = _reference(config) if "reference" in objective.needs else (None, None)
+    config = config.model_copy(update={"trainer": trainer, "reference_model": reference})
+    policy = replace(resolve_model(config, description), int8_activations=rounds_activations(config, training=True))
+    rollouts = resolve_rollouts(config, policy) if "rollout" in objective.needs else None
+    plan = resolve_auxiliary(config, objective, policy)
+    if reference and recorded and plan.models["reference_model"].fingerprint() != recorded:
+        raise CheckpointError(
+            f"{reference.name_or_path} has changed since it was the run's reference, so the scores would not be the "
+            "run's. Name a reference_model to compare with."
+        )
+    auxiliary = AuxiliaryLoader(plan, config, rollouts)
+
+    def score() -> Metrics:
+        model = (load_model or policy.build)()
+        logged = Evaluator(objective, StepContext(model, auxiliary.load(model), trainer))(batches).metrics
+        metrics = {name.removeprefix("eval_"): float(value) for name, value in logged.items()}
+        first = objective_metric(trainer)
+        return with_row_counts({first: metrics[first]} | metrics, batches)
+
+    return score
+
+
+def _reference(config: RunConfig) -> tuple[AuxiliaryModelConfig, str | None]:
+    """That of the config's run, or of the run that made the model, with the fingerprint that the run recorded.
+
+    Without either, the model is its own.
+    """
+    if config.reference_model is not None:
+        return config.reference_model, None
+    model = config.model
+    runs = Path(config.trainer.save_directory), run_of_model(model)
+    stored = (as_run_began(config_of(run)) for run in runs if run and (run / RUN_FILE).is_file())
+    began = next((each for each in stored if each.trainer.trainer_type == config.trainer.trainer_type), config)
+    identity = {} if began is config else RunDirectory(Path(began.trainer.save_directory)).identity
+    if began.reference_model is not None:
+        return began.reference_model, identity.get("reference_model.fingerprint")
+    start, recorded = began.model, identity.get("model.fingerprint")
+    if start.adapter is not None and not began.trainer.conventions.reference_has_adapter:
+        start, recorded = start.model_copy(update={"adapter": None}), None
+    return AuxiliaryModelConfig(**dict(start), quantization=began.quantization), recorded

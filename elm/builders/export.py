@@ -1,31 +1,35 @@
 """From a config to an exported model. Whatever would refuse the export does so before the weights load."""
 
+from collections.abc import Collection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from elm.builders.backend import start_backend
-from elm.builders.card import export_card
 from elm.builders.description import describe_model
 from elm.builders.inference import require_trained_head
+from elm.builders.mesh import start_backend
 from elm.builders.model import resolve_model
-from elm.builders.origin import origin_for
-from elm.builders.repacking import on_original_base, rounds_back
-from elm.builders.saving import new_stop_ids, tokenizer_to_save, trained_chat, trained_spellings
-from elm.builders.weights import open_checkpoint
+from elm.builders.quantization import on_original_base, rounds_back
 from elm.config import ModelConfig, QuantizationConfig, RunConfig
-from elm.config.runs import run_config_of
 from elm.console import notice, warn
-from elm.data.chat.export import PortableTokenizer
-from elm.data.tokenizer import TEMPLATE_FILE, load_stored_tokenizer, template_of
+from elm.data.chat.export import PortableTokenizer, rewrites_in
+from elm.data.chat.template import Chat
+from elm.data.tokenizer import TEMPLATE_FILE, VOCABULARY_FILES, load_stored_tokenizer, template_of
 from elm.errors import ConfigError
-from elm.formats.hf.export import require_near, require_plain_towers, saved_message, write_model
+from elm.formats.checkpoint import open_checkpoint
+from elm.formats.hf.export import export_model, require_near, require_plain_towers, saved_message, write_model
+from elm.formats.hf.writer import write_json
 from elm.formats.names import is_spare
 from elm.hub import Repository
+from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.pooling import Pooling
 from elm.models.quantizer import own_plan_of, without_simulation
-from elm.outputs import file_output, folder_output, write_record
+from elm.outputs import file_output, folder_output, require_vacant, write_record
 from elm.parallel.hosts import shared_draft
-from elm.provenance import bits_of, origin_of
+from elm.provenance import bits_of
+from elm.runs.card import export_card
+from elm.runs.identity import REWRITES_KEY
+from elm.runs.origin import origin_for
+from elm.tasks import DEFAULT_TASK
 
 # For each type: the bits of most of its weights, and the distance between logits that can only be a fault.
 _GGUF_TYPES = {"f16": (16, 0.1), "bf16": (16, 0.1), "q8_0": (8, 0.5), "q6_k": (6, 1), "q4_k_m": (4, 1), "q4_0": (4, 1)}
@@ -33,12 +37,11 @@ _GGUF_TYPES = {"f16": (16, 0.1), "bf16": (16, 0.1), "q8_0": (8, 0.5), "q6_k": (6
 
 def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) -> Path:
     """Without `packed`, quantized weights stay packed, but a checkpoint is written as its run writes `model/`."""
-    description, checkpoint = describe_model(config.model), config.model.checkpoint
+    description = describe_model(config.model)
     require_plain_towers(description)
-    if description.task == "embedding" and description.vision is None:
-        Pooling.read(description)  # It refuses modules whose weights the export would lose.
-    portable, stop_ids = tokenizer_to_save(config.model, description)
-    run = run_config_of(checkpoint) if checkpoint else None
+    description.task.check_export(description)
+    portable, stop_ids = _tokenizer_to_save(config.model, description)
+    run = description.step.run_config if description.step else None
     if packed is None:
         packed = run is None or run.quantization != config.quantization
     start_backend(config.sharding)
@@ -60,6 +63,7 @@ def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) ->
             portable=portable,
             card=card,
             origin=origin,
+            processor_overrides=config.model.processor_overrides,
         )
     notice(saved_message(folder, drift, "the quantized model" if packed else "the model"))
     return folder
@@ -76,7 +80,7 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     description = _describe_text_model(config.model)
     header = GgufHeader.of(description)
     chat = trained_chat(config.model, description)
-    portable = PortableTokenizer.of(chat, trained_spellings(config.model, chat))
+    portable = PortableTokenizer.of(chat, _trained_rewrites(description, chat))
     tokenizer = GgufTokenizer.of(portable.tokenizer, header.architecture.name)
     stop_ids = new_stop_ids(config.model, description, chat)
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
@@ -103,7 +107,7 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
 def _rounded_once(config: RunConfig, bits: int) -> RunConfig:
     """After QLoRA, leave the base unpacked where the file's type would round the trained weights back."""
     model, asked = config.model, config.quantization
-    made = origin_of(Repository(model.name_or_path, model.revision))
+    made = open_checkpoint(model.name_or_path, model.revision).origin
     asked_bits = None if asked is None or asked.simulate else bits_of(asked.dtype)
     adapted = asked_bits if model.adapter or model.checkpoint else None
     if rounds_back(adapted, bits) or rounds_back(made.packed_bits if made else None, bits):
@@ -123,7 +127,9 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
         raise ConfigError("is not set, and --format gguf-lora writes it. Name a run's adapter/.", "model.adapter")
     if config.model.checkpoint is not None:
         raise ConfigError("is a run's checkpoint, and --format gguf-lora takes its adapter/.", "model.name_or_path")
-    description, adapter = _describe_text_model(config.model), Repository(config.model.adapter)
+    description = _describe_text_model(config.model)
+    adapter = description.adapter
+    assert adapter is not None
     architecture = GgufHeader.of(description).architecture
     has_own_template = _has_own_template(config.model, description, adapter)
     start_backend(config.sharding)
@@ -137,7 +143,7 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
 
 def _exact_dtype(description: Description) -> str:
     """The narrowest type that holds the weights. Unused buffers, such as Llama 2's fp32 `inv_freq`, do not count."""
-    tensors = open_checkpoint(description).tensors.items()
+    tensors = description.repository.weights.tensors.items()
     stored = {info.dtype.name for name, info in tensors if len(info.shape) == 2 or not is_spare(name, description)}
     return {"bfloat16": "bf16", "float16": "fp16"}.get(stored.pop(), "fp32") if len(stored) == 1 else "fp32"
 
@@ -152,5 +158,72 @@ def _has_own_template(model: ModelConfig, description: Description, adapter: Rep
 def _describe_text_model(config: ModelConfig) -> Description:
     description = describe_model(config)
     if description.vision is not None and config.task == "auto":
-        return describe_model(config.model_copy(update={"task": "causal-lm"}))
+        return describe_model(config.replace(task=DEFAULT_TASK), description.repository)
     return description
+
+
+def save_model(config: ModelConfig, model: Model, folder: Path) -> None:
+    require_vacant(folder)
+    portable, stop_ids = _tokenizer_to_save(config, model.description)
+    origin = origin_for(config, model)
+    export_model(
+        model,
+        portable.tokenizer,
+        folder,
+        packed=False,
+        stop_ids=stop_ids,
+        portable=portable,
+        origin=origin,
+        processor_overrides=config.processor_overrides,
+    )
+
+
+def _tokenizer_to_save(config: ModelConfig, description: Description) -> tuple[PortableTokenizer, frozenset[int]]:
+    """The tokenizer, and the ids with which the model's texts end."""
+    if not (config.tokenizer or config.chat_template or VOCABULARY_FILES & description.repository.files):
+        if description.task.reads_text:
+            warn(f"{config.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
+        return PortableTokenizer(None), frozenset()
+    chat = trained_chat(config, description)
+    portable = resolve_portable(config, description, chat, _trained_rewrites(description, chat))
+    if config.checkpoint and description.labels:  # A classifier must not pad with the token that ends its texts.
+        return portable, frozenset(sample.ids[-1] for sample in portable.samples)
+    return portable, new_stop_ids(config, description, chat)
+
+
+def trained_chat(config: ModelConfig, description: Description) -> Chat:
+    """A checkpoint's tokenizer is loaded as its run loaded it."""
+    step = description.step
+    return description.task.load_chat(config, description, step.run_config.trainer.conventions if step else None)
+
+
+def _trained_rewrites(description: Description, chat: Chat) -> list[str]:
+    """What training added to the chat template, such as tools: from the run's record, or its adapter's template."""
+    if description.step is not None:
+        return description.step.run.identity.get(REWRITES_KEY, [])
+    if (adapter := description.adapter) is None or TEMPLATE_FILE not in adapter.files:
+        return []
+    template = adapter.path(TEMPLATE_FILE).read_text(encoding="utf-8", errors="replace")
+    return [] if template == chat.tokenizer.chat_template else rewrites_in(template)
+
+
+def new_stop_ids(config: ModelConfig, description: Description, chat: Chat) -> frozenset[int]:
+    """Another template, or an adapter, may end replies with a token at which the checkpoint does not stop."""
+    changed = config.chat_template or config.tokenizer or config.adapter or config.checkpoint
+    return chat.stop_ids if changed and description.is_decoder else frozenset()
+
+
+def resolve_portable(
+    config: ModelConfig, description: Description, chat: Chat, rewrites: Collection[str] = ()
+) -> PortableTokenizer:
+    """The tokenizer to export. One that is not the checkpoint's own is saved and read back now, before any work."""
+    portable = PortableTokenizer.of(chat, rewrites)
+    if config.tokenizer or description.tokens.additions or portable.tokenizer is not chat.tokenizer:
+        with TemporaryDirectory() as scratch:
+            write_json(
+                Path(scratch, "config.json"),
+                description.repository.config if description.wrapper else description.config,
+            )
+            portable.tokenizer.save_pretrained(scratch)
+            portable.check_saved(Path(scratch))
+    return portable

@@ -1,49 +1,182 @@
-"""A model together with the engine that suits its task."""
+"""From a config to the engine that suits its model's task. Whatever needs no weights is checked when it is resolved."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
 from typing import Any
 
-from elm.builders.engine import EnginePlan, resolve_engine
-from elm.builders.model import ModelPlan, resolve_model
-from elm.builders.predictor import PredictorPlan, predicts, resolve_predictor
-from elm.builders.speech import SPEECH, TranscriberPlan, resolve_transcriber
-from elm.builders.weights import open_checkpoint
-from elm.config import RunConfig
+from elm.builders.description import describe_model
+from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
+from elm.config import ModelConfig, RunConfig
+from elm.console import warn
+from elm.data.tokenizer import template_of
+from elm.errors import ConfigError, ElmError
 from elm.formats.load import require_head
-from elm.formats.peft.folder import PREFIX, open_adapter_for
+from elm.formats.peft.banks import open_batchable, read_banks
+from elm.formats.peft.folder import PREFIX, PeftAdapter
 from elm.hub import Repository
-from elm.models.base import Model
-from elm.models.detection import HEAD_MODULES
+from elm.infer.capacity import Capacity
+from elm.infer.engine import Engine
+from elm.infer.requests.preprocessor import Preprocessor
+from elm.infer.sampling.constraints import TokenRules
+from elm.infer.sampling.params import Defaults
+from elm.models.base import AnyModel, Model
+from elm.models.lora import adapted_parts, with_banks
+from elm.parallel.hosts import is_same_on_all_hosts
+from elm.tasks.base import EnginePlan, GenerationPlan
+from elm.tasks.predictor import Predictor
+
+_KEY = "inference.adapters"
 
 
 @dataclass(frozen=True)
 class InferencePlan:
     model: ModelPlan
-    engine: EnginePlan | PredictorPlan | TranscriberPlan
+    engine: EnginePlan
 
-    def build(self) -> Any:
+    def build(self) -> Engine | Predictor:
         require_trained_head(self.model)
         return self.engine.build(self.model.build())
+
+
+def resolve_inference(config: RunConfig) -> InferencePlan:
+    model = resolve_model(config, extended=partial(with_abstract_adapters, config))
+    return InferencePlan(model, resolve_engine(config, model.abstract()))
+
+
+def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
+    """`model` may be abstract."""
+    return model.description.task.resolve_engine(config, model, partial(resolve_generation, model=model))
 
 
 def require_trained_head(plan: ModelPlan) -> None:
     """Refuse a classifier that would predict at random. It opens the checkpoint, and so may download it."""
     config, description = plan.config, plan.description
-    if description.task not in HEAD_MODULES or config.from_scratch or config.checkpoint is not None:
+    if not description.task.head or config.from_scratch or config.checkpoint is not None:
         return
-    in_adapter = () if config.adapter is None else open_adapter_for(Repository(config.adapter), description)[1].tensors
-    require_head(plan.abstract(), open_checkpoint(description), {name.removeprefix(PREFIX) for name in in_adapter})
+    in_adapter = () if description.adapter is None else description.adapter.weights_for(description).tensors
+    require_head(plan.abstract(), description.repository.weights, {name.removeprefix(PREFIX) for name in in_adapter})
 
 
-def resolve_inference(config: RunConfig) -> InferencePlan:
-    model = resolve_model(config, serves=True)
-    return InferencePlan(model, resolve_engine_for(config, model.abstract()))
+def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
+    if model.runtime.layout.ways("layers") > 1:
+        raise ConfigError("has pipeline stages (pp), which the engine does not use. Use tp.", "sharding.axis_dims")
+    model = with_abstract_adapters(config, model)
+    inference, description, int8_cache = config.inference, model.description, has_int8_cache(config)
+    draft = resolve_draft(config, model)
+    models = [model] if draft is None else [model, draft.abstract()]
+    capacity = Capacity.plan(inference, models, int8_cache)
+    image_tokens = description.vision.tokens_in_one_step if description.vision else 0
+    budget = image_tokens + inference.max_num_seqs
+    if not inference.max_num_batched_tokens and budget > capacity.buckets[-1]:
+        capacity = Capacity.plan(inference.model_copy(update={"max_num_batched_tokens": budget}), models, int8_cache)
+    if not is_same_on_all_hosts(repr(capacity)):
+        raise ConfigError("gives the hosts different engines. Start every process with the same config.", "inference")
+    generation = description.repository.read_optional_json("generation_config.json")
+    defaults = Defaults.read(generation, description.config, description.spec)
+    if inference.speculation and defaults.rules != TokenRules():
+        warn("inference.speculation has no effect, as the checkpoint's rules for generation mask each token.")
+    chat = description.task.load_chat(config.model, description)
+    check_differences(config, model, chat.tokenizer)
+    preprocessor = Preprocessor(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
+    if image_tokens:
+        preprocessor.most_image_tokens = capacity.buckets[-1]
+    draft_tokens = inference.speculation.tokens if inference.speculation else 0
+    add_adapters = partial(_with_adapters, inference.adapters, load=True)
+    return GenerationPlan(preprocessor, capacity, int8_cache, draft_tokens, draft, add_adapters)
 
 
-def resolve_engine_for(config: RunConfig, model: Model) -> EnginePlan | PredictorPlan | TranscriberPlan:
-    """`model` may be abstract."""
-    if predicts(model.description):
-        return resolve_predictor(config, model.description)
-    if model.task == SPEECH:
-        return resolve_transcriber(config, model)
-    return resolve_engine(config, model)
+def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
+    """The draft model shares the mesh of the model that it drafts for."""
+    speculation = config.inference.speculation
+    if speculation is None or speculation.draft_model is None:
+        return None
+    draft = ModelConfig(name_or_path=speculation.draft_model)
+    description = describe_model(draft)
+    size, target_size = (each.spec.vocab_size for each in (description, target.description))
+    is_alike = description.task is target.description.task or (description.is_decoder and target.description.is_decoder)
+    if not is_alike or size != target_size:
+        raise ConfigError(
+            f"must be a {target.task} with the model's {target_size} tokens, not a {description.task} with {size}.",
+            "inference.speculation.draft_model",
+        )
+    return resolve_on_layout(config.model_copy(update={"model": draft}), description, target.runtime.layout)
+
+
+def has_int8_cache(config: RunConfig) -> bool:
+    return config.quantization is not None and config.quantization.kv_cache == "int8"
+
+
+def with_abstract_adapters(config: RunConfig, model: AnyModel) -> AnyModel:
+    """Check them, and give the model their shapes, so that its memory counts them."""
+    adapters = config.inference.adapters
+    if not adapters:
+        return model
+    if not model.description.is_decoder:
+        raise ConfigError(f"is for models that continue a prompt, and this is {model.task}. Use model.adapter.", _KEY)
+    if config.model.adapter is not None or adapted_parts(model):
+        raise ConfigError(f"needs a base without an adapter. List model.adapter in {_KEY} too, or merge it.", _KEY)
+    if (served := served_name(config)) in adapters:
+        raise ConfigError("has the name under which the base is served. Rename one.", f"{_KEY}.{served}")
+    return _with_adapters(adapters, model, load=False)
+
+
+def served_name(config: RunConfig) -> str:
+    return config.inference.served_model_name or config.model.checkpoint or config.model.name_or_path
+
+
+def check_differences(config: RunConfig, model: Model, tokenizer: Any) -> None:
+    """Refuse an adapter that would meet other weights or prompts than it was trained on, unless the config asks so."""
+    base = model.description.repository
+    for name, path in config.inference.adapters.items():
+        repository, key = PeftAdapter(path), f"{_KEY}.{name}"
+        repository.changed_tower(model.description)  # It names the tensors that elm leaves out.
+        settings = repository.config
+        trained_on, revision = str(settings.get("base_model_name_or_path") or base.name), settings.get("revision")
+        if PurePath(trained_on).name.lower() != PurePath(base.name).name.lower():
+            # A name proves nothing, since a base may have been copied or quantized.
+            warn(f"{key} was trained on {trained_on}, and is served on {base.name}.")
+        is_same_repository = trained_on == base.name and not base.is_local and base.revision is None
+        if is_same_repository and revision and Repository(base.name, revision).commit != base.commit:
+            raise ConfigError(
+                f"was trained on {base.name} at {revision}, which has changed since. "
+                "Set model.revision to that, or to main for today's weights.",
+                key,
+            )
+        template = template_of(repository)
+        if template and not config.model.chat_template and _prompt(tokenizer, template) != _prompt(tokenizer, None):
+            raise ConfigError(
+                "was trained with another chat template than the base's, and all adapters share one. "
+                "Choose it with model.chat_template, or serve this adapter alone as model.adapter.",
+                key,
+            )
+
+
+def _prompt(tokenizer: Any, template: Any) -> str | None:
+    """A short conversation, which a template that was only reworded renders alike."""
+    turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+    template = template.get("default") if isinstance(template, dict) else template
+    try:
+        return tokenizer.apply_chat_template(turns, chat_template=template, add_generation_prompt=True, tokenize=False)
+    except Exception:  # A template is a program, and can fail in any way. The base may have none.
+        return None
+
+
+def _with_adapters(adapters: Mapping[str, str], model: AnyModel, *, load: bool) -> AnyModel:
+    if not adapters:
+        return model
+    opened = []
+    for name, path in adapters.items():
+        with _blamed_on(name):
+            opened.append(open_batchable(model, PeftAdapter(path)))
+    return with_banks(model, read_banks(model, opened, load=load))
+
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ElmError as error:
+        raise ConfigError(f"cannot be served. {error}", f"{_KEY}.{name}") from error

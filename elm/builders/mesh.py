@@ -1,24 +1,43 @@
-"""`axis_dims: auto`: among the meshes that fit, the one on which devices exchange the fewest bytes."""
+"""The devices: starting JAX, choosing the mesh, and whether a run fits in memory.
+
+For `axis_dims: auto`, elm takes among the meshes that fit the one on which devices exchange the fewest bytes.
+"""
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from elm.config import ShardingConfig, TrainerConfig
+import jax
+
+from elm.config import RunConfig, ShardingConfig, TrainerConfig
 from elm.console import notice_once
+from elm.errors import ConfigError
 from elm.layers.stack import find_sections
 from elm.models.base import Model
-from elm.models.footprint import weight_bytes
+from elm.models.footprint import shards, weight_bytes
+from elm.parallel.compilation import enable_compile_cache
 from elm.parallel.hardware import device_memory
-from elm.parallel.hosts import least_of_hosts
+from elm.parallel.heap import use_one_arena
+from elm.parallel.hosts import join_hosts, least_of_hosts
 from elm.parallel.layout import Layout
 from elm.parallel.mesh import build_mesh, slice_size
-from elm.train.memory import Memory
+from elm.process import sizing_xla_threads
+from elm.train.memory import Memory, offloaded_bytes, training_memory
 
 # Estimates are rough, and allocators lose some memory to fragments.
 SAFE_SHARE = 0.85
 # Without training, the rest is left for keys and values.
 _WEIGHTS_SHARE = 0.6
 _GENERATING_TOKENS = 32
+
+
+def start_backend(config: ShardingConfig) -> None:
+    """Set JAX up, and join the cluster if there is one. Resolving uses the devices, and after that it is too late."""
+    use_one_arena()
+    enable_compile_cache()
+    with sizing_xla_threads():
+        join_hosts(config.distributed)
+        jax.devices()
 
 
 def layout_of(config: ShardingConfig) -> Layout:
@@ -50,7 +69,7 @@ def inference_mesh(config: ShardingConfig, model: Model) -> ShardingConfig:
 def training_mesh(
     config: ShardingConfig, model: Model, trainer: TrainerConfig, run_memory: Callable[[Layout], Memory]
 ) -> ShardingConfig:
-    """As `inference_mesh`. `run_memory` counts all that the run holds on a device, its companions included."""
+    """As `inference_mesh`. `run_memory` counts all that the run holds on a device, its auxiliary included."""
 
     def cost(candidate: ShardingConfig) -> tuple[float, ...]:
         layout = layout_of(candidate)
@@ -111,3 +130,82 @@ def _bytes_sent(model: Model, layout: Layout, memory: Memory, tokens: float) -> 
         + (sizes["fsdp"] - 1) * (directions * memory.weights + memory.gradients)
         + directions * tokens * values * model.runtime.dtype.itemsize
     )
+
+
+@dataclass(frozen=True)
+class Fit:
+    """All its models are abstract."""
+
+    config: RunConfig
+    model: Model
+    on_same_mesh: tuple[Model, ...]
+    """The auxiliary that share the model's mesh."""
+    on_own_mesh: tuple[Model, ...]
+    rows_per_example: int
+
+    @property
+    def available(self) -> int:
+        return device_memory(self.model.runtime.layout.mesh.devices.flat[0])
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """What one device keeps in its host's memory."""
+        return offloaded_bytes(self.model, self.config.trainer, self.rows_per_example)
+
+    def memory(self, *, remat: bool, layout: Layout | None = None) -> Memory:
+        """Bytes on each device, on `layout` or else on the model's own."""
+        layout = layout or self.model.runtime.layout
+        memory = training_memory(self.model, self.config.trainer, layout, self.rows_per_example, remat)
+        frozen = sum(weight_bytes(each, layout) for each in self.on_same_mesh)
+        frozen += sum(weight_bytes(each, each.runtime.layout) for each in self.on_own_mesh)
+        return memory._replace(weights=memory.weights + frozen + self._rollout_bytes(layout))
+
+    def _rollout_bytes(self, layout: Layout) -> int:
+        """GRPO's engine keeps a copy of the weights that are wider than the arithmetic."""
+        runtime = self.model.runtime
+        if self.config.trainer.trainer_type != "grpo" or runtime.param_dtype.itemsize <= runtime.dtype.itemsize:
+            return 0
+        wide = sum(count for _, count, size in shards(self.model, layout) if size == runtime.param_dtype.itemsize)
+        return wide * runtime.dtype.itemsize
+
+    def best_mesh(self, *, remat: bool) -> ShardingConfig:
+        def run_memory(layout: Layout) -> Memory:
+            return self.memory(remat=remat, layout=layout)
+
+        return training_mesh(self.config.sharding, self.model, self.config.trainer, run_memory)
+
+    def needs_recomputation(self) -> bool:
+        """All hosts must decide alike, as they run one program."""
+        return sum(self.memory(remat=False)) > SAFE_SHARE * least_of_hosts(self.available)
+
+    def require(self) -> None:
+        """Refuse only what clearly cannot fit: activations are the least certain part, so half of them count."""
+        memory = self.memory(remat=self.config.trainer.gradient_checkpointing is not False)
+        if sum(memory) - memory.activations / 2 > self.available:
+            raise ConfigError(
+                f"This run needs about {sum(memory) / 1e9:,.1f} GB on each device, and each has "
+                f"{self.available / 1e9:,.1f} GB. {' '.join(self.advice(memory))} `elm plan` shows the parts."
+            )
+
+    def advice(self, memory: Memory) -> list[str]:
+        trainer, room = self.config.trainer, SAFE_SHARE * self.available
+        steps = []
+        best = self.best_mesh(remat=True)
+        best_layout = layout_of(best)
+        if sum(self.memory(remat=True, layout=best_layout)) <= room:
+            if best_layout.mesh != self.model.runtime.layout.mesh:
+                steps.append(f"Set sharding.axis_dims to {list(best.axis_dims)}.")
+            if trainer.gradient_checkpointing is False:
+                steps.append("Set trainer.gradient_checkpointing=true.")
+            return steps
+        if memory.activations > 0.2 * room:
+            steps.append("Lower trainer.total_batch_size and raise gradient_accumulation_steps, or lower max_length.")
+        large = {"activations": memory.activations, "optimizer": memory.optimizer}
+        movable = [part for part, size in large.items() if size > 0.2 * room and part not in trainer.offload]
+        if movable and self.model.runtime.layout.platform != "cpu":
+            steps.append(f"trainer.offload=[{','.join((*trainer.offload, *movable))}] moves some to host memory.")
+        if trainer.lora is None:
+            steps.append(f"trainer=lora saves about {(memory.gradients + memory.optimizer) / 1e9:,.1f} GB.")
+        if self.config.quantization is None and memory.weights > 0.2 * room:
+            steps.append("With LoRA, quantization=nf4 shrinks the weights to about a quarter of bf16.")
+        return [*steps, "More devices would share the load."]

@@ -1,41 +1,38 @@
 """From the `model`, `loader`, `sharding` and `quantization` sections to a plan, and from that to a model."""
 
-import hashlib
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from elm.builders.adapters import with_abstract_adapters
-from elm.builders.calibration import calibrate, calibration_samples
 from elm.builders.description import describe_model
-from elm.builders.loader import resolve_loader, rounds_activations
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
-from elm.builders.origin import require_own_base, trained_dtype
-from elm.builders.result import is_of_old_run
-from elm.builders.saving import save_model
-from elm.builders.weights import open_checkpoint, packed_layers, tensors_to_load
-from elm.config import LoaderConfig, LoraConfig, ModelConfig, QuantizationConfig, RunConfig
+from elm.builders.quantization import calibrate, calibration_samples, with_adapter_kept
+from elm.config import LoraConfig, ModelConfig, QuantizationConfig, RunConfig
+from elm.config.schema.model import LoaderConfig
 from elm.console import notice_once
-from elm.data.batches import Batch
+from elm.data import Batch
+from elm.errors import CheckpointError, ConfigError
+from elm.files import checksum
+from elm.formats.grown import Grown
 from elm.formats.hf.carried import announce_towers
 from elm.formats.load import load_weights
 from elm.formats.names import as_stored
 from elm.formats.packed import importer_of
-from elm.formats.peft.folder import open_adapter, require_trainable
-from elm.formats.peft.load import declare_adapter, load_adapter
+from elm.formats.peft.folder import PeftAdapter
+from elm.formats.peft.load import AdaptedBase, changes_to_base, declare_adapter, load_adapter
 from elm.formats.quantized import declare_fixed_adapters
-from elm.formats.source import TensorSource, fingerprint
-from elm.hub import Repository
+from elm.formats.source import SafetensorsSource, TensorSource
 from elm.layers.initialize import initialize
 from elm.layers.weights import Buffer, Saved, named_weights
-from elm.models.base import Model
+from elm.models.base import Exporter, Model
 from elm.models.causal_lm import CausalLM
 from elm.models.config_json import refuse_overruled
 from elm.models.description import Description
@@ -48,11 +45,15 @@ from elm.models.lora import (
     set_dropout,
     untied_for_lora,
 )
-from elm.models.quantizer import Quantizer, apply_plan
+from elm.models.quantizer import Quantizer, apply_plan, without_simulation
 from elm.models.targets import freeze, frozen_tensors
-from elm.models.tasks import model_class
+from elm.ops.native.library import available
 from elm.ops.runtime import DropoutRates, Runtime
+from elm.parallel.hardware import has_bf16_units
 from elm.parallel.layout import Layout
+from elm.runs.checkpoint import RunStep
+from elm.runs.migration import uses_old_run
+from elm.runs.origin import require_own_base, trained_dtype
 
 DTYPES = {"bf16": jnp.dtype(jnp.bfloat16), "fp16": jnp.dtype(jnp.float16), "fp32": jnp.dtype(jnp.float32)}
 
@@ -74,6 +75,7 @@ class ModelPlan:
     trains: bool = False
     frozen: str | None = None
     """As `trainer.frozen`."""
+    train_vision: bool | str = False
     dropout: DropoutRates = field(default_factory=DropoutRates)
     calibration: Sequence[Batch] = ()
     packed_from: np.dtype | None = None
@@ -96,18 +98,18 @@ class ModelPlan:
             importer = importer_of(description)  # Refuses an unknown packing before the weights download.
             if importer is not None and importer.rounds_activations:
                 notice_once(f"{description.repository.name} also asks for 8-bit activations. elm does not round them.")
-            source = open_checkpoint(description)
-            require_own_base(self.config, description.repository, source)
-            source = self.repacked() if self.repacked else source
+            if description.adapter is not None:
+                require_own_base(description.adapter, description.repository)
+            source = self._stored_weights()
             description = as_stored(description, source)
             announce_towers(description)
-        description = replace(description, save=partial(save_model, self.config))
-        source = tensors_to_load(partial(self._as_stored, description), description, source, self.config.adapter)
+        source = self._tensors_to_load(description, source, description.adapter)
         model = self._as_stored(description, source)
+        model.exporter = self._exporter()
         parameters = count_parameters(model)
         self._prepare(model, lora)
-        if self.config.adapter is not None:
-            load_adapter(model, Repository(self.config.adapter))
+        if description.adapter is not None:
+            load_adapter(model, description.adapter)
         quantizer = self._quantizer()
         if source is None:
             initialize(model, self.layout, self.seed)
@@ -143,9 +145,8 @@ class ModelPlan:
             return model
         for weight in saved:
             weight.set_value(jax.ShapeDtypeStruct(weight.get_value().shape, weight.get_value().dtype))
-        description = model.description
-        base = None if self.config.from_scratch else self.repacked() if self.repacked else open_checkpoint(description)
-        if (source := tensors_to_load(partial(self._as_stored, description), description, base, None)) is None:
+        base = None if self.config.from_scratch else self._stored_weights()
+        if (source := self._tensors_to_load(model.description, base, None)) is None:
             initialize(model, self.layout, self.seed)
         else:
             load_weights(model, source)
@@ -153,22 +154,47 @@ class ModelPlan:
 
     def fingerprint(self) -> str:
         """Changes with the checkpoint's content, and not with its place. It downloads the weights."""
-        parts = [json.dumps(self.description.config, sort_keys=True)]
-        if not self.config.from_scratch:
-            parts.append(fingerprint(open_checkpoint(self.description)))
-        if self.config.adapter is not None:
-            _, adapter = open_adapter(Repository(self.config.adapter))
-            parts.append(fingerprint(adapter))
-        return hashlib.sha256("".join(parts).encode()).hexdigest()
+        description = self.description
+        opened = None if self.config.from_scratch else description.repository, description.adapter
+        parts = [checkpoint.fingerprint for checkpoint in opened if checkpoint is not None]
+        return checksum("".join([json.dumps(description.config, sort_keys=True), *parts]))
+
+    def _exporter(self) -> Exporter:
+        from elm.builders.export import save_model  # It builds on this module.
+
+        return Exporter(partial(save_model, self.config))
+
+    def _stored_weights(self) -> TensorSource:
+        return self.repacked() if self.repacked else self.description.repository.weights
+
+    def _tensors_to_load(
+        self, description: Description, base: TensorSource | None, adapter: PeftAdapter | None
+    ) -> TensorSource | None:
+        """Return `base` with rows for new tokens, any untied head, and the weights that the adapter holds whole."""
+        abstract = partial(self._as_stored, description)
+        held = SafetensorsSource("", []) if adapter is None else adapter.weights_for(description)
+        changes = changes_to_base(held, description)
+        if base is None:
+            if changes:
+                raise ConfigError(
+                    f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch"
+                )
+            return None
+        base = description.repository.with_hugging_face_names(abstract, base)
+        if description.tokens.rows:
+            base = Grown(abstract(), base)
+        if changes or description.head_copies_table:
+            base = AdaptedBase(abstract(), base, held)
+        return base
 
     def _quantizer(self) -> Quantizer:
         return Quantizer(self.quantization and self.quantization.model_copy(update={"calibration": None}))
 
     def _prepare(self, model: Model, lora: LoraConfig | None) -> Model:
         """What changes how the weights are stacked and stored, and so comes before they load."""
-        if self.config.adapter is not None:
+        if self.description.adapter is not None:
             by_layer = lora is not None and isinstance(lora.target_modules, str)
-            declare_adapter(model, Repository(self.config.adapter), trains=self.trains, by_layer=by_layer)
+            declare_adapter(model, self.description.adapter, trains=self.trains, by_layer=by_layer)
         if self.frozen is not None:
             freeze(model, frozen_tensors(model, self.frozen))
         if lora is not None and self.config.adapter is None:
@@ -197,24 +223,84 @@ class ModelPlan:
             self.dropout,
             self.int8_activations,
         )
-        model = model_class(description)(description, runtime)
-        if not self.config.from_scratch and (packed := packed_layers(model, source)):
+        model = description.task.model_class(description)(description, runtime)
+        model.train_vision = self.train_vision
+        if not self.config.from_scratch and (packed := description.repository.packed_layers(model, source)):
             apply_plan(model, packed)
             declare_fixed_adapters(model)
         return model
 
 
-def resolve_model(config: RunConfig, description: Description | None = None, *, serves: bool = False) -> ModelPlan:
+@dataclass(frozen=True, kw_only=True)
+class StepPlan(ModelPlan):
+    """The model that one of a run's checkpoints holds. The run's data and optimizer state are not read."""
+
+    step: RunStep
+
+    def abstract(self, lora: LoraConfig | None = None) -> Model:
+        return replace(self._as_trained(), quantization=self.quantization).abstract(self.step.run_config.trainer.lora)
+
+    def build(self, lora: LoraConfig | None = None) -> Model:
+        """The base supplies the weights that did not train, so it must be the one that the run began with."""
+        base, run = _at_step(self._as_trained()), self.step.run
+
+        def build_base() -> Model:
+            if base.fingerprint() != run.identity["model.fingerprint"]:
+                raise CheckpointError(f"{self.config.name_or_path} is not the model that {run.path} began with.")
+            return base.build(self.step.run_config.trainer.lora)
+
+        model = self.step.restore(build_base)
+        model.description, model.exporter = replace(model.description, step=self.step), self._exporter()
+        notice_once(f"Took the trained weights from {self.step.name}.")
+        if base.quantization == self.quantization:
+            return model
+        return Quantizer(self.quantization).quantize_linears(without_simulation(model))
+
+    def fingerprint(self) -> str:
+        return self.step.fingerprint
+
+    def _as_trained(self) -> ModelPlan:
+        """As the run built it. Adapters go over any quantization, while whole weights are quantized afterwards."""
+        run = self.step.run_config
+        earlier = None if run.model.checkpoint is None else RunStep(run.model.checkpoint)
+        trainer, description = run.trainer, replace(self.description, step=earlier)
+        if trainer.lora is not None and self.config.adapter is None:
+            description = untied_for_lora(description, trainer.lora)
+        return replace(
+            ModelPlan(**_fields_of(self)),
+            config=self.config.replace(checkpoint=run.model.checkpoint),
+            description=description,
+            quantization=self.quantization if trainer.lora else run.quantization,
+            seed=trainer.seed,
+            resize_head=bool(description.labels),
+            trains=True,
+            frozen=trainer.frozen,
+            train_vision=trainer.train_vision,
+        )
+
+
+def _at_step(plan: ModelPlan) -> ModelPlan:
+    step = plan.description.step
+    return plan if step is None else StepPlan(**_fields_of(plan), step=step)
+
+
+def _fields_of(plan: ModelPlan) -> dict[str, Any]:
+    return {field.name: getattr(plan, field.name) for field in fields(ModelPlan)}
+
+
+def resolve_model(
+    config: RunConfig, description: Description | None = None, *, extended: Callable[[Model], Model] | None = None
+) -> ModelPlan:
     """Plan a model that does not train. Pass its `description` if that has been read already.
 
-    If it `serves`, the mesh is chosen with room for `inference.adapters`.
+    The mesh is chosen with room for whatever `extended` adds to the abstract model.
     """
     description = description or describe_model(config.model)
     plan = resolve_on_layout(config, description, initial_layout(config.sharding))
     if config.sharding.axis_dims != "auto":
         return plan
     model = plan.abstract()
-    sharding = inference_mesh(config.sharding, with_abstract_adapters(config, model) if serves else model)
+    sharding = inference_mesh(config.sharding, extended(model) if extended else model)
     announce_mesh(sharding)
     return replace(plan, layout=layout_of(sharding))
 
@@ -224,12 +310,12 @@ def resolve_on_layout(
 ) -> ModelPlan:
     """Plan a model on a given mesh, whatever `config.sharding` says."""
     trainer = config.trainer
-    if config.model.config_overrides and not is_of_old_run(config, training=training):
+    if config.model.config_overrides and not uses_old_run(config, training=training):
         refuse_overruled(description.config, config.model.config_overrides)
     dropout = dropout_rates(description) if training and trainer.dropout else DropoutRates()
     loader = resolve_loader(config, description, layout, training=training, drops_attention=dropout.attention > 0)
-    if training and config.model.adapter is not None:
-        require_trainable(Repository(config.model.adapter), description)
+    if training and description.adapter is not None:
+        description.adapter.require_trainable(description)
     elif training and trainer.lora is not None:
         description = untied_for_lora(description, trainer.lora)
     # Training takes a classifier's labels from the data.
@@ -237,21 +323,11 @@ def resolve_on_layout(
     plan = ModelPlan(config.model, description, loader, config.quantization, layout, trainer.seed, resize_head)
     samples = calibration_samples(config, description, layout, training=training)
     plan = replace(plan, int8_activations=rounds_activations(config, training=training), calibration=samples)
-    if config.quantization is not None and not (training and is_of_old_run(config, training=True)):
-        plan = replace(plan, packed_from=DTYPES.get(trained_dtype(config.model, description.repository) or ""))
+    if config.quantization is not None and not (training and uses_old_run(config, training=True)):
+        plan = replace(plan, packed_from=DTYPES.get(trained_dtype(description) or ""))
     if training:
-        plan = replace(plan, trains=True, frozen=trainer.frozen, dropout=dropout)
-    from elm.builders.repacking import with_adapter_kept  # It builds on this module.
-
-    plan = with_adapter_kept(config, plan)
-    if config.model.checkpoint is None:
-        return plan
-    from elm.builders.run_checkpoint import CheckpointPlan  # So does this one, which also imports Orbax.
-
-    step = CheckpointPlan.of(plan, config.model.checkpoint)
-    if training:
-        step.check_trains_on(config)
-    return step
+        plan = replace(plan, trains=True, frozen=trainer.frozen, dropout=dropout, train_vision=trainer.train_vision)
+    return _at_step(with_adapter_kept(config, plan))
 
 
 def count_parameters(model: Model) -> int:
@@ -273,3 +349,43 @@ def _announce_rows(description: Description, layout: Layout) -> None:
 def _devices_of(layout: Layout) -> str:
     axes = " ".join(f"{name}={size}" for name, size in layout.mesh.shape.items() if size > 1)
     return f"{layout.mesh.size} {layout.platform} " + (f"devices ({axes})" if axes else "device")
+
+
+def resolve_loader(
+    config: RunConfig, description: Description, layout: Layout, *, training: bool, drops_attention: bool = False
+) -> LoaderConfig:
+    loader = config.loader
+    dtype = loader.dtype
+    if dtype == "auto":
+        dtype = "bf16" if has_bf16_units(layout.mesh.devices.flat[0]) else "fp32"
+    attention = "flash" if description.spec.relative_bias is None else "vanilla"
+    if loader.attention == "flash" and attention != "flash":
+        raise ConfigError("cannot be flash, as this model adds a bias to each score. Use auto.", "loader.attention")
+    if drops_attention:
+        if loader.attention == "flash":
+            raise ConfigError(
+                "cannot be flash, as trainer.dropout drops attention's weights. Use auto.", "loader.attention"
+            )
+        attention = "vanilla"
+    if training:
+        param_dtype = "fp32" if config.trainer.lora is None else dtype
+    else:
+        param_dtype = "bf16" if _can_stay_bf16(config, description, layout) else dtype
+    choices = {"dtype": dtype, "param_dtype": param_dtype, "attention": attention}
+    chosen = {key: value for key, value in choices.items() if getattr(loader, key) == "auto"}
+    if chosen:
+        notice_once("Chose " + ", ".join(f"loader.{key}={value}" for key, value in chosen.items()) + ".")
+    return loader.model_copy(update=chosen)
+
+
+def rounds_activations(config: RunConfig, *, training: bool) -> bool:
+    asked = "auto" if config.quantization is None else config.quantization.activations
+    return asked == "int8" or (asked == "auto" and not training and config.loader.dtype != "fp32")
+
+
+def _can_stay_bf16(config: RunConfig, description: Description, layout: Layout) -> bool:
+    """The CPU kernels widen bf16 as they read it, which gives the same sums from half the bytes."""
+    stored_dtypes = description.config.get("dtype"), description.config.get("torch_dtype")
+    is_bf16 = "bfloat16" in stored_dtypes and not config.model.from_scratch
+    use_kernel = config.quantization is None or config.quantization.use_kernel
+    return is_bf16 and config.loader.dtype == "auto" and use_kernel and available(layout.platform)

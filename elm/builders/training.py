@@ -1,227 +1,285 @@
 """From a config to a `TrainPlan`, for `elm train` and `elm plan` alike. It reads no weights and runs no user code."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from elm.builders.companions import CompanionsPlan, check_companions, check_same_images, resolve_companions
-from elm.builders.custom_loss import with_loss
-from elm.builders.description import CLASSIFICATION, describe_model
-from elm.builders.fit import Fit
-from elm.builders.head import choose_head, choose_tags, with_problem_type
-from elm.builders.identity import with_choices
-from elm.builders.mesh import announce_mesh, initial_layout, layout_of
-from elm.builders.migration import (
-    COMMIT_PREFIX,
-    VERSION,
-    stored_commits,
-    version_of,
-    with_stored_router_weight,
-)
+import jax
+
+from elm.builders.auxiliary import AuxiliaryPlan, check_auxiliary, resolve_auxiliary, resolve_rollouts, resolve_samples
+from elm.builders.checks import check_images, check_trainable, with_schedule_checked
+from elm.builders.description import describe_model, require_whole_characters, with_labels
+from elm.builders.export import resolve_portable
+from elm.builders.mesh import Fit, announce_mesh, initial_layout, layout_of
 from elm.builders.model import ModelPlan, resolve_on_layout
-from elm.builders.new_tokens import require_whole_characters
-from elm.builders.objective import (
-    build_objective,
-    for_checkpoint,
-    with_learning_rate,
-    with_objective_settled,
-    with_router_weight,
-)
-from elm.builders.reading import explaining_refusals, reading_identity
-from elm.builders.result import as_recorded
-from elm.builders.rollouts import resolve_rollouts
-from elm.builders.samples import resolve_samples
-from elm.builders.schedule import with_schedule_checked
-from elm.builders.speech import SPEECH, speech_objective
-from elm.builders.tokenizer import load_chat, resolve_portable
-from elm.builders.trainable import check_trainable
 from elm.builders.trainer import TrainInputs, TrainPlan
-from elm.builders.vision import check_images, with_trained_vision
 from elm.config import RunConfig, TrainerConfig
-from elm.console import notice, warn
-from elm.data import Chat, Datasets, load_datasets
+from elm.console import notice, notice_once, warn
+from elm.data import Datasets, load_datasets
 from elm.data.cache import DEFAULT_WINDOW
+from elm.data.chat.template import Chat
 from elm.data.sources.revisions import hub_commits, with_commits
 from elm.errors import ConfigError
-from elm.infer.pair_template import require_plain_pairs
+from elm.formats.checkpoint import open_checkpoint
+from elm.models.description import Description
+from elm.runs.folder import RunDirectory
+from elm.runs.identity import data_identity
+from elm.runs.migration import (
+    as_run_began,
+    explaining_data_errors,
+    is_old,
+    stored_commits,
+    with_choices,
+    with_stored_router_weight,
+)
+from elm.runs.result import as_recorded
+from elm.tasks import task_for_objective
+from elm.tasks.base import Head
 from elm.train.objectives.base import Loss, Objective
-from elm.train.objectives.classification import Classification
-from elm.train.run_directory import RunDirectory
-from elm.train.schedule import total_steps
+
+# The defaults of TRL's trainers, whose manual advises ten times as much for adapters.
+_SUPERVISED_RATE = 2e-5
+_RATES = {"reward": 1e-4, **dict.fromkeys(("dpo", "orpo", "kto", "grpo"), 1e-6)}
+_PRETRAINING_RATE = 3e-4
+
+
+_DUMMY_ITEMS = 5
+
+
+class _Placed(NamedTuple):
+    """A run's models on their mesh, with the config that says what was chosen for them."""
+
+    config: RunConfig
+    model: ModelPlan
+    auxiliary: AuxiliaryPlan
+    fit: Fit
+    chose_mesh: bool
 
 
 def resolve_training(
     config: RunConfig, train_rows: Any = None, eval_rows: Any = None, *, dry_run: bool = False, loss: Loss | None = None
 ) -> TrainPlan:
     """Decide each `auto` and check the whole run. A `dry_run` need not fit in memory, and need not have data."""
+    # The checkpoint.
     directory = RunDirectory(Path(config.trainer.save_directory))
-    version = version_of(directory)
-    if version == VERSION:
-        config = as_recorded(config)
-    config = with_objective_settled(with_choices(config, directory.record.get("choices", {})))
-    description = with_trained_vision(describe_model(config.model), config.trainer)
-    config = with_stored_router_weight(with_router_weight(config, description), description, directory)
-    if description.task == SPEECH:
-        objective: Objective = speech_objective(config, description)
-    else:
-        objective = for_checkpoint(build_objective(config.trainer, description.task), description)
-    config = with_learning_rate(config)
-    has_only_classes = version == 1
-    if isinstance(objective, Classification) and len(description.labels) == 1 and not has_only_classes:
-        objective = replace(objective, one_logit=True)
-    layout = initial_layout(config.sharding)
-    from_config = [purpose for purpose, rows in {"train": train_rows, "eval": eval_rows}.items() if rows is None]
-    commits = hub_commits(config.data, from_config, stored_commits(directory))
-    config = config.model_copy(update={"data": with_commits(config.data, commits)})
-    load_data = partial(_load_datasets, config, directory, objective, train_rows, eval_rows)
-    open_chat = partial(load_chat, conventions=config.trainer.conventions)
+    recorded = config if is_old(directory.path) else as_recorded(config)
+    settled, description = describe_for_training(with_choices(recorded, directory.record.get("choices", {})))
 
-    # Data are read last, as that is slow, unless they decide the size of the model's head or of a sequence.
-    chat, datasets = None, None
-    has_data = not dry_run or config.data.train is not None or train_rows is not None
-    if isinstance(objective, Classification):
-        chat = open_chat(config.model, description)
-        datasets = load_data(chat)
-        problem, objective, labels = choose_head(config, description, objective, datasets, has_only_classes)
-        config = with_problem_type(config, description, problem)
-        description = describe_model(config.model, labels)
-        if version == VERSION:
-            require_plain_pairs(chat, description)
-    elif description.task == CLASSIFICATION:  # A reward model.
-        description = describe_model(config.model, description.labels if len(description.labels) == 1 else ("reward",))
-    elif description.task == "token-classification" and has_data:
-        datasets = load_data(chat := open_chat(config.model, description))
-        description = describe_model(config.model, choose_tags(description, datasets))
-
-    loss_fingerprint = ""
+    # The task.
+    settled = with_learning_rate(
+        with_stored_router_weight(_with_router_weight(settled, description), description, directory)
+    )
+    objective = description.task.objective(settled, description)
     if loss is not None:
-        objective, loss_fingerprint = with_loss(objective, loss, description)
-    model = resolve_on_layout(config, description, layout, training=True)
-    model = _with_offload(config.trainer, model)
-    sharding = config.sharding.model_copy(update={"distributed": None})
-    config = config.model_copy(update={"loader": model.loader, "sharding": sharding})
-    companions = resolve_companions(config, objective, model)
-    check_trainable(config, model)
-    length = min(max(DEFAULT_WINDOW, objective.encoder.reserved + 1), description.spec.max_positions)
-    if has_data and config.trainer.max_length == "auto":
-        if not dry_run:  # What does not fit at the shortest length is refused before the data are read.
-            shortest = with_choices(config, {"trainer.max_length": length})
-            shortest, placed, beside = _on_best_mesh(shortest, objective, model, companions)
-            _fit_of(shortest, objective, placed, beside).require()
-        chat = chat or open_chat(config.model, description)
-        check_companions(companions, model, chat)
-        datasets = datasets or load_data(chat)
-        length = datasets.train.max_length
-        if (smaller := _with_usual_step(config, objective, length, layout.mesh.size)) is not config:
-            config, datasets = smaller, _load_datasets(smaller, directory, objective, train_rows, eval_rows, chat)
-    config = with_choices(config, {"trainer.max_length": length})
-    config, model, companions = _on_best_mesh(config, objective, model, companions)
-    if sharding.axis_dims == "auto":
-        announce_mesh(config.sharding)
-    _check_model(config, model)
+        _require_takes_loss(objective, loss)
+    # Tokenizing is slow, so what cannot train at all, or not at the shortest length, is refused before it.
+    shortest = min(max(DEFAULT_WINDOW, objective.encoder.reserved + 1), description.spec.max_positions)
+    assumed = with_choices(settled, {"trainer.max_length": shortest})
+    placed = _place(assumed, description, objective, dry_run)
+    if dry_run and settled.data.train is None and train_rows is None:
+        placed = _announced(placed)
+        return TrainPlan(placed.config, directory, objective, placed.model, placed.auxiliary, placed.fit, None)
 
-    fit = _fit_of(config, objective, model, companions)
-    config = _with_gradient_checkpointing(config, fit)
-    fit = replace(fit, config=config)
+    # The data, which decide the sequence length and the head.
+    chat = _checked_chat(settled, description, placed)
+    from_config = [purpose for purpose, rows in {"train": train_rows, "eval": eval_rows}.items() if rows is None]
+    commits = hub_commits(settled.data, from_config, stored_commits(directory))
+    sized, datasets = _load_data(
+        settled.replace(data=with_commits(settled.data, commits)), objective, chat, train_rows, eval_rows
+    )
+    head = description.task.fit_head(sized, description, objective, chat, datasets)
+    fitted, labelled = _with_head(sized, description, head)
+    objective, loss_fingerprint = (head.objective, "") if loss is None else _with_loss(head.objective, loss, labelled)
+
+    # The mesh.
+    if (fitted, labelled) != (assumed, description):
+        placed = _place(fitted, labelled, objective, dry_run)
+    placed = _announced(placed)
+
+    # The plan.
+    config, model = with_schedule_checked(placed.config, objective, datasets), placed.model
+    check_images(config.trainer, placed.auxiliary, datasets)
+    inputs = TrainInputs(
+        chat,
+        datasets,
+        resolve_rollouts(config, model) if "rollout" in objective.needs else None,
+        resolve_samples(config, model, datasets.train),
+        resolve_portable(config.model, labelled, chat, datasets.train.rewrites),
+        data_identity(directory, datasets.train, commits) | {"objective.fingerprint": loss_fingerprint},
+    )
+    return TrainPlan(config, directory, objective, model, placed.auxiliary, placed.fit, inputs)
+
+
+def describe_for_training(config: RunConfig) -> tuple[RunConfig, Description]:
+    """Settle the task and the objective, which imply one another, and give the settings the defaults that suit them."""
+    config = as_run_began(config)
+    checkpoint = open_checkpoint(config.model.name_or_path, config.model.revision)
+    if config.model.task == "auto":
+        config = config.replace_in("model", task=task_for_objective(checkpoint, config.trainer.trainer_type))
+    description = describe_model(config.model, checkpoint)
+    length, limit = config.trainer.max_length, description.spec.max_positions
+    if description.spec.embedding.first_position is not None and length != "auto" and length > limit:
+        notice(f"Chose trainer.max_length={limit}, as the model has learned only that many positions.")
+        config = config.replace_in("trainer", max_length=limit)
+    config = description.task.training_config(config, description)
+    return config.replace_in("trainer", **config.trainer.objective_settings), description
+
+
+def with_learning_rate(config: RunConfig) -> RunConfig:
+    trainer = config.trainer
+    if trainer.learning_rate != "auto":
+        return config
+    rate = _RATES.get(trainer.trainer_type, _SUPERVISED_RATE)
+    if trainer.lora is not None:
+        rate *= 10
+    elif config.model.from_scratch:
+        rate = _PRETRAINING_RATE
+    if trainer.optimizer == "lion":  # Each of its updates has the full size of the rate.
+        rate /= 5
+    rate = float(f"{rate:.3g}")
+    notice(f"Chose trainer.learning_rate={rate:g}.")
+    return config.model_copy(update={"trainer": trainer.model_copy(update={"learning_rate": rate})})
+
+
+def _with_router_weight(config: RunConfig, description: Description) -> RunConfig:
+    """The checkpoint's own weight was for pretraining, and does not count. One that the user overrides does."""
+    key, router, given = "router_aux_loss_coef", description.spec.router, config.trainer.router_aux_loss_coef
+    is_default = given == TrainerConfig().router_aux_loss_coef
+    if router is None or router.balance_weight is None:
+        if given and not is_default:
+            raise ConfigError("is set, and this model has no load-balancing loss. Remove it.", f"trainer.{key}")
+        return config
+    if key not in str(config.model.config_overrides) or given == router.balance_weight:
+        return config
+    if not is_default:
+        raise ConfigError("differs from the one in model.config_overrides. Remove that one.", f"trainer.{key}")
+    return config.model_copy(update={"trainer": config.trainer.model_copy(update={key: router.balance_weight})})
+
+
+def _checked_chat(config: RunConfig, description: Description, placed: _Placed) -> Chat:
+    chat = description.task.load_chat(config.model, description, config.trainer.conventions)
+    check_auxiliary(placed.auxiliary, placed.model, chat)
+    if config.trainer.conventions.strict_checks:
+        require_whole_characters(config.model, chat.tokenizer)
+    return chat
+
+
+def _load_data(
+    config: RunConfig, objective: Objective, chat: Chat, train_rows: Any, eval_rows: Any
+) -> tuple[RunConfig, Datasets]:
+    """Return the datasets, and the config with the sequence length and the batch size that they got."""
+
+    def load(trainer: TrainerConfig) -> Datasets:
+        size = objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
+        with explaining_data_errors(RunDirectory(Path(trainer.save_directory))):
+            return load_datasets(
+                config.data, trainer, chat, objective.encoder, size=size, train_rows=train_rows, eval_rows=eval_rows
+            )
+
+    trainer, datasets = config.trainer, load(config.trainer)
+    sized = config.replace_in("trainer", max_length=datasets.train.max_length)
+    is_free = trainer.max_length == "auto" and "total_batch_size" not in trainer.model_fields_set
+    # Packing fills every sequence, so one long row would make each step larger, and leave the run fewer updates.
+    devices = initial_layout(config.sharding).mesh.size
+    size = max(round(trainer.total_batch_size * DEFAULT_WINDOW / datasets.train.max_length), devices)
+    if not (is_free and trainer.packing and objective.encoder.packs) or size >= trainer.total_batch_size:
+        return sized, datasets
+    notice(f"Chose trainer.total_batch_size={size}, so that a step has its usual count of tokens.")
+    sized = sized.replace_in("trainer", total_batch_size=size)
+    return sized, load(sized.trainer)
+
+
+def _with_head(config: RunConfig, description: Description, head: Head) -> tuple[RunConfig, Description]:
+    """As an override, the problem type reaches the run's `config.yaml` and every export."""
+    if head.problem_type is not None:
+        notice(f"Chose model.config_overrides.problem_type={head.problem_type}, from the labels.")
+        config = config.replace_in(
+            "model", config_overrides=config.model.config_overrides | {"problem_type": head.problem_type}
+        )
+        description = describe_model(config.model, description.repository)
+    return config, with_labels(config.model, description, head.labels) if head.labels else description
+
+
+def _require_takes_loss(objective: Objective, loss: Loss) -> None:
+    if not callable(loss):
+        raise ConfigError(f"objective must be a function, and is {loss!r:.100}.")
+    if not hasattr(objective, "loss"):
+        raise ConfigError("objective replaces the loss of sft on text, of classification or of dpo, and of no other.")
+
+
+def _with_loss(objective: Objective, loss: Loss, description: Description) -> tuple[Objective, str]:
+    """Try a user's loss on dummy values. Return the objective with it, and a fingerprint of what it computes."""
+    arguments = objective.loss_arguments(description, _DUMMY_ITEMS)
+    try:
+        values = jax.jit(loss)(*arguments)
+    except (TypeError, ValueError, IndexError) as error:
+        shapes = " and ".join(str(argument.shape) for argument in arguments)
+        raise ConfigError(f"objective failed under jax.jit on arrays of the shapes {shapes}: {error}") from error
+    if (shape := getattr(values, "shape", type(values).__name__)) != (_DUMMY_ITEMS,):
+        raise ConfigError(f"objective must return a loss for each of its {_DUMMY_ITEMS} items, and gave {shape}.")
+    # Few digits, as processors round differently.
+    return replace(objective, loss=loss), f"{float(values.sum()):.4g}"  # type: ignore[type-var]
+
+
+def _place(config: RunConfig, description: Description, objective: Objective, dry_run: bool) -> _Placed:
+    """Plan the run's models, choose their mesh, and check that they can train and fit."""
+    trainer = config.trainer
+    if trainer.train_vision and not (description.vision and description.is_decoder):
+        raise ConfigError(
+            f"is for image-text-to-text, but the task is {description.task.name}.", "trainer.train_vision"
+        )
+    model = resolve_on_layout(config, description, initial_layout(config.sharding), training=True)
+    model = _with_offload(trainer, model)
+    config = config.replace(loader=model.loader).replace_in("sharding", distributed=None)
+    auxiliary = resolve_auxiliary(config, objective, model)
+    fit = _fit_of(config, objective, model, auxiliary)
+    check_trainable(config, fit.model)
+    if is_auto := config.sharding.axis_dims == "auto":
+        mesh = fit.best_mesh(remat=trainer.gradient_checkpointing is not False)
+        config, layout = config.replace(sharding=mesh), layout_of(mesh)
+        model, auxiliary = replace(model, layout=layout), auxiliary.on_layout(layout)
+        fit = _fit_of(config, objective, model, auxiliary)
     if not dry_run:
         fit.require()
-
-    inputs = None
-    if has_data:
-        if datasets is None or chat is None:
-            chat = open_chat(config.model, description)
-            check_companions(companions, model, chat)
-        if version == VERSION:
-            require_whole_characters(config.model, chat.tokenizer)
-        rollout_engine = resolve_rollouts(config, model) if "rollout" in objective.needs else None
-        datasets = datasets or load_data(chat)
-        config = with_schedule_checked(config, objective, datasets)
-        check_images(config.trainer, description, datasets)
-        if datasets.train.has_media:
-            check_same_images(companions, model)
-        reading = reading_identity(directory, datasets.train, total_steps(config.trainer, datasets.train))
-        portable = resolve_portable(config.model, description, chat, datasets.train.rewrites)
-        samples = resolve_samples(config, model, datasets.train)
-        identity = reading | {"objective.fingerprint": loss_fingerprint}
-        identity |= {COMMIT_PREFIX + name: commit for name, commit in commits.items()}
-        inputs = TrainInputs(chat, datasets, rollout_engine, samples, portable, identity)
-    return TrainPlan(config, directory, objective, model, companions, fit, inputs)
+    return _Placed(config, model, auxiliary, fit, is_auto)
 
 
-def _load_datasets(
-    config: RunConfig, directory: RunDirectory, objective: Objective, train_rows: Any, eval_rows: Any, chat: Chat
-) -> Datasets:
-    trainer = config.trainer
-    size = objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
-    with explaining_refusals(directory):
-        return load_datasets(
-            config.data, trainer, chat, objective.encoder, size=size, train_rows=train_rows, eval_rows=eval_rows
+def _announced(placed: _Placed) -> _Placed:
+    """Decide on gradient checkpointing, and tell the user what was chosen for the final length and mesh."""
+    config, trainer, layout = placed.config, placed.config.trainer, placed.model.layout
+    if placed.chose_mesh:
+        announce_mesh(config.sharding)
+    if trainer.sequence_length > (positions := placed.model.description.spec.max_positions):
+        warn(f"trainer.max_length is {trainer.max_length}, but the model was made for {positions} positions.")
+    if trainer.total_batch_size % layout.ways("batch"):
+        notice(
+            f"trainer.total_batch_size {trainer.total_batch_size} does not divide over "
+            f"{layout.ways('batch')} devices, so batches are padded with rows of no weight."
         )
-
-
-def _with_usual_step(config: RunConfig, objective: Objective, length: int, devices: int) -> RunConfig:
-    """Packing fills every sequence, so one long row would make each step larger, and leave the run fewer updates."""
-    trainer = config.trainer
-    if not (trainer.packing and objective.encoder.packs) or "total_batch_size" in trainer.model_fields_set:
-        return config
-    size = max(round(trainer.total_batch_size * DEFAULT_WINDOW / length), devices)
-    if size >= trainer.total_batch_size:
-        return config
-    notice(f"Chose trainer.total_batch_size={size}, so that a step has its usual count of tokens.")
-    trainer = trainer.model_copy(update={"total_batch_size": size, "max_length": length})
-    return config.model_copy(update={"trainer": trainer})
+    if trainer.gradient_checkpointing == "auto":
+        remat = placed.fit.needs_recomputation()
+        notice(f"Chose trainer.gradient_checkpointing={str(remat).lower()}.")
+        config = config.replace_in("trainer", gradient_checkpointing=remat)
+    return placed._replace(config=config, fit=replace(placed.fit, config=config))
 
 
 def _with_offload(trainer: TrainerConfig, model: ModelPlan) -> ModelPlan:
     if trainer.offload and model.layout.platform == "cpu":
-        notice("trainer.offload has no effect on a CPU, where everything is in host memory.")
+        notice_once("trainer.offload has no effect on a CPU, where everything is in host memory.")
         return model
     if "optimizer" in trainer.offload and model.loader.dtype == "fp16":
         raise ConfigError("cannot hold the optimizer in fp16, which undoes some steps. Use bf16.", "trainer.offload")
     return replace(model, offload_activations="activations" in trainer.offload)
 
 
-def _fit_of(config: RunConfig, objective: Objective, model: ModelPlan, companions: CompanionsPlan) -> Fit:
-    frozen = {name: plan.abstract() for name, plan in companions.models.items()}
+def _fit_of(config: RunConfig, objective: Objective, model: ModelPlan, auxiliary: AuxiliaryPlan) -> Fit:
+    frozen = {name: plan.abstract() for name, plan in auxiliary.models.items()}
     policy = model.abstract(config.trainer.lora)
-    beside = (each for name, each in frozen.items() if name not in companions.own_mesh)
+    beside = (each for name, each in frozen.items() if name not in auxiliary.own_mesh)
     return Fit(
         config,
         policy,
-        on_same_mesh=(*beside, *companions.originals(policy)),
-        on_own_mesh=tuple(each for name, each in frozen.items() if name in companions.own_mesh),
+        on_same_mesh=(*beside, *auxiliary.originals(policy)),
+        on_own_mesh=tuple(each for name, each in frozen.items() if name in auxiliary.own_mesh),
         rows_per_example=objective.rows_per_example,
     )
-
-
-def _on_best_mesh(
-    config: RunConfig, objective: Objective, model: ModelPlan, companions: CompanionsPlan
-) -> tuple[RunConfig, ModelPlan, CompanionsPlan]:
-    if config.sharding.axis_dims != "auto":
-        return config, model, companions
-    remat = config.trainer.gradient_checkpointing is not False
-    sharding = _fit_of(config, objective, model, companions).best_mesh(remat=remat)
-    layout = layout_of(sharding)
-    return config.model_copy(update={"sharding": sharding}), replace(model, layout=layout), companions.on_layout(layout)
-
-
-def _with_gradient_checkpointing(config: RunConfig, fit: Fit) -> RunConfig:
-    if config.trainer.gradient_checkpointing != "auto":
-        return config
-    remat = fit.needs_recomputation()
-    notice(f"Chose trainer.gradient_checkpointing={str(remat).lower()}.")
-    return with_choices(config, {"trainer.gradient_checkpointing": remat})
-
-
-def _check_model(config: RunConfig, model: ModelPlan) -> None:
-    trainer = config.trainer
-    positions = model.description.spec.max_positions
-    if trainer.sequence_length > positions:
-        warn(f"trainer.max_length is {trainer.max_length}, and the model was made for {positions} positions.")
-    batch_shards = model.layout.ways("batch")
-    if trainer.total_batch_size % batch_shards:
-        notice(
-            f"trainer.total_batch_size {trainer.total_batch_size} does not divide over "
-            f"{batch_shards} devices, so batches are padded with rows of no weight."
-        )

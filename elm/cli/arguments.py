@@ -61,7 +61,7 @@ def open_model(config: str, overrides: Sequence[str], *, base: bool) -> Iterator
 
 
 def meant_model(document: Document, config: RunConfig, *, base: bool = False, as_adapter: bool = False) -> RunConfig:
-    from elm.builders.result import NAMING_KEYS, with_meant_model
+    from elm.runs.result import NAMING_KEYS, with_meant_model
 
     given = {key for key in NAMING_KEYS if is_on_command_line(document, "model", key)}
     if "name_or_path" in given and "from_scratch" not in given and config.model.checkpoint is None:

@@ -51,8 +51,8 @@ def inference_plan(config: RunConfig) -> "InferencePlan":
     from elm.data import import_transformers
 
     import_transformers(without_torch=True)
-    from elm.builders.backend import start_backend
     from elm.builders.inference import resolve_inference
+    from elm.builders.mesh import start_backend
 
     start_backend(config.sharding)
     return resolve_inference(config)

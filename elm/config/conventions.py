@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Conventions:
-    """A new run has all of them. `elm.builders.migration` turns off those that a stored run began without."""
+    """A new run has all of them. `elm.runs.migration` turns off those that a stored run began without."""
 
+    detects_problem_type: bool = True
+    """Otherwise a classifier's labels are always classes, never numbers or lists."""
+    strict_checks: bool = True
+    """Otherwise the checks of cross-encoders' pairs and of added tokens, which the run was not held to, are skipped."""
     split_by_rows: bool = True
     """Otherwise a fraction holds out examples, chosen by `trainer.seed`."""
     tokenizer_from_file: bool = True

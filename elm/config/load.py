@@ -13,11 +13,11 @@ from elm.config.dump import as_tree
 from elm.config.other_tools import tool_of
 from elm.config.overrides import parse_override
 from elm.config.presets import compose
-from elm.config.runs import document_of, with_runs_opened, without_spent_settings
 from elm.config.schema.run import RunConfig
 from elm.config.validation import validate
 from elm.config.yaml_file import SUFFIXES, read_document
 from elm.errors import ConfigError
+from elm.runs.config import document_of, with_runs_opened, without_spent_settings
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 

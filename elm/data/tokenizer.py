@@ -152,7 +152,11 @@ def load_stored_tokenizer(model: ModelConfig, opened: Repository | None = None, 
     template = _read_template(model.chat_template) if model.chat_template else None
     if model.adapter and not (model.chat_template or model.tokenizer):
         template = template_of(Repository(model.adapter))
-    repository = Repository(model.tokenizer) if model.tokenizer else Repository(model.name_or_path, model.revision)
+    from elm.formats.checkpoint import open_checkpoint
+
+    repository: Repository = open_checkpoint(
+        model.tokenizer or model.name_or_path, None if model.tokenizer else model.revision
+    )
     if model.adapter and not model.tokenizer and _trained_its_tokens(adapter := Repository(model.adapter)):
         repository = adapter
     if opened == repository:

@@ -1,1 +1,1 @@
-"""Weights in and out: Hugging Face folders, PEFT adapters, and Orbax checkpoints of a run."""
+"""Checkpoints in and out: Hugging Face, PEFT, GGUF, EasyDeL, and weights that are packed already."""

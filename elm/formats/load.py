@@ -21,8 +21,6 @@ from elm.formats.quantized import CODES, SCALES, stored_parts
 from elm.formats.source import Index, TensorSource, check_tensors, checked_cast, require_finite
 from elm.layers.weights import stack_shape, weight_sharding
 from elm.models.base import Model
-from elm.models.description import describe
-from elm.models.detection import head_of_another_task
 from elm.models.parameters import Parameter, Part
 from elm.models.rules import Rule
 from elm.ops.runtime import Runtime
@@ -77,7 +75,8 @@ def load_weights(
         source = importer.translate(model, source)
     new = _new_head_parts(model, source, resize_head)
     kept = bindings(each for each in parameters if not any(each.module is part.module for part in new))
-    if model.task == "image-text-to-text" and not any(map(model.description.is_in_tower, source.tensors)):
+    description = model.description
+    if description.wrapper and description.vision and not any(map(description.is_in_tower, source.tensors)):
         raise CheckpointError(f"{source.name} has no vision tower. Set model.task to causal-lm, for its text model.")
     _refuse_unused(model, source, {name for binding in kept for name in binding.shapes(source)})
     load_bindings([binding for binding in kept if _is_abstract(binding.weight)], source, model.runtime, packed_from)
@@ -97,14 +96,14 @@ def require_head(model: Model, source: TensorSource, in_adapter: Collection[str]
 
 
 def _new_head_parts(model: Model, source: TensorSource, resize: bool) -> list[Part]:
-    is_foreign = head_of_another_task(model.description.config, model.task) is not None
+    is_foreign = model.description.task.foreign_head(model.description) is not None
     return [part for part in model.head_parts() if _needs_making(part, source, resize, is_foreign)]
 
 
 def _why_new(model: Model, source: TensorSource, new: list[Part]) -> str:
     count = len(model.description.labels)
     cause = f"has no head for {f'{count} labels' if count else model.task}"
-    if foreign := head_of_another_task(model.description.config, model.task):
+    if foreign := model.description.task.foreign_head(model.description):
         cause = f"is a {foreign}, whose head is for another task"
     return f"{source.name} {cause}, so {' and '.join(part.paths[0] for part in new)}"
 
@@ -118,7 +117,9 @@ def _refuse_unused(model: Model, source: TensorSource, used: set[str]) -> None:
         if not is_spare(name, description) or (name.endswith(".bias") and _module_of(name) in modules)
     }
     if unused and description.overridden:
-        whole = type(model)(replace(description, spec=describe(description.repository, model.task).spec), model.runtime)
+        whole = type(model)(
+            replace(description, spec=description.task.describe(description.repository).spec), model.runtime
+        )
         own = {name for parameter in whole.parameters() for name in parameter.tensors}
         lost = set(map(_module_of, own)) - modules
         spellings = lost | {path.removeprefix(f"{description.family.prefix}.") for path in lost}

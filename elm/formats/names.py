@@ -8,9 +8,8 @@ import numpy as np
 
 from elm.console import notice_once
 from elm.errors import CheckpointError
-from elm.formats.hf.dense import with_dense
 from elm.formats.quantized import ADAPTER_PARTS, CODES, SCALES, ZEROS
-from elm.formats.source import TensorSource, View
+from elm.formats.source import WEIGHTS_FILE, Combined, Places, SafetensorsSource, TensorSource, View
 from elm.models.base import Model
 from elm.models.description import Description, Storage
 from elm.models.rules import Rule
@@ -95,7 +94,7 @@ class StoredNames:
     def __call__(self, name: str) -> str:
         if self._text_prefix is None or self._description.is_in_tower(name):
             return self._stored.get(name, name)
-        if self._description.task == "embedding" or name.startswith(self._prefix):
+        if self._description.task.is_headless or name.startswith(self._prefix):
             return self._text_prefix + name.removeprefix(self._prefix)
         has_head_inside = self._text_prefix == "language_model.model." and name.startswith("lm_head.")
         return self._stored.get(name, f"language_model.{name}" if has_head_inside else name)
@@ -132,9 +131,18 @@ class Renamed(View):
         super().__init__(source, names)
 
 
+def _with_dense(source: TensorSource, description: Description) -> TensorSource:
+    """Add the tensors of an embedder's `Dense` modules, each under the name of its folder."""
+    places: Places = {name: (source, name) for name in source.tensors}
+    for spec in description.dense:
+        own = SafetensorsSource(source.name, [description.repository.path(f"{spec.folder}/{WEIGHTS_FILE}")])
+        places = {f"{spec.folder}.{name}": (own, name) for name in own.tensors} | places
+    return Combined(source.name, places)
+
+
 def renamed_for(model: Model, source: TensorSource) -> Renamed:
     names = (name for parameter in model.parameters() for name in (*parameter.names, *parameter.tensors))
-    source = with_dense(source, model.description) if model.description.dense else source
+    source = _with_dense(source, model.description) if model.description.dense else source
     return Renamed(source, model.description, {name.rpartition(".")[0] for name in names})
 
 

@@ -157,9 +157,7 @@ def _data_offsets(file: Path) -> dict[str, int]:
         return {tensor: content.tell() + entry["data_offsets"][0] for tensor, entry in header.items()}
 
 
-def open_weights(repository: Repository) -> TensorSource:
-    if repository.is_gguf:
-        raise CheckpointError(f"{repository.name} is a GGUF file. Make a folder of it first, with `elm export`.")
+def open_safetensors(repository: Repository) -> TensorSource:
     if WEIGHTS_FILE in repository.files:
         files = [WEIGHTS_FILE]
     elif INDEX_FILE in repository.files:

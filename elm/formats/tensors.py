@@ -32,12 +32,12 @@ OWNER = "The model"
 _DROPPED_BITS = {"bfloat16": 16, "float16": 13}
 
 
-class _Adapter(NamedTuple):
+class LowRank(NamedTuple):
     """The weight stands for `gain * weight + b @ a`. The gain broadcasts over it."""
 
     a: np.ndarray
     b: np.ndarray
-    gain: np.ndarray | None
+    gain: np.ndarray | None = None
 
     def merged(self, weight: Any) -> np.ndarray:
         values = np.asarray(dense(weight), np.float32)
@@ -88,7 +88,7 @@ def _stored(module: Matrix, place: tuple[int, ...]) -> Any:
     return weight if module.simulated is None else pack(weight, module.simulated)
 
 
-def _adapter(module: Matrix, place: tuple[int, ...], weight: Any) -> _Adapter | None:
+def _adapter(module: Matrix, place: tuple[int, ...], weight: Any) -> LowRank | None:
     """The fixed adapter and then `lora`, as one whose rank is the sum of theirs."""
 
     def read(variable: Any) -> np.ndarray:
@@ -97,18 +97,18 @@ def _adapter(module: Matrix, place: tuple[int, ...], weight: Any) -> _Adapter | 
     fixed = None
     if module.adapter_a is not None:
         gain = None if module.adapter_gain is None else read(module.adapter_gain)[:, None]
-        fixed = _Adapter(read(module.adapter_a), read(module.adapter_b), gain)
+        fixed = LowRank(read(module.adapter_a), read(module.adapter_b), gain)
     if (lora := module.lora) is None:
         return fixed
-    both = _Adapter(read(lora.a), np.float32(lora.scale) * read(lora.b), None)
+    both = LowRank(read(lora.a), np.float32(lora.scale) * read(lora.b), None)
     if fixed is not None:
-        both = _Adapter(np.concatenate([fixed.a, both.a]), np.concatenate([fixed.b, both.b], 1), fixed.gain)
+        both = LowRank(np.concatenate([fixed.a, both.a]), np.concatenate([fixed.b, both.b], 1), fixed.gain)
     if lora.magnitude is None:
         return both
     lengths = np.linalg.norm(both.merged(weight), axis=0 if lora.is_table else 1, keepdims=True)
     gain = read(lora.magnitude).reshape(lengths.shape) / lengths.clip(SHORTEST)
     a, b = (both.a * gain, both.b) if lora.is_table else (both.a, both.b * gain)
-    return _Adapter(a, b, gain if both.gain is None else gain * both.gain)
+    return LowRank(a, b, gain if both.gain is None else gain * both.gain)
 
 
 def _rounded_stochastically(values: np.ndarray, dropped: int, name: str) -> np.ndarray:

@@ -17,7 +17,7 @@ from pydantic import Field, PositiveInt
 
 from elm.data.media import Media
 from elm.data.media.audio import decode_audio, read_audio
-from elm.data.speech import Spectrograms, SpeechTokens
+from elm.data.media.speech import Spectrograms, SpeechTokens
 from elm.errors import DataError, ElmError, RequestError
 from elm.infer.engine import Engine
 from elm.infer.requests.detokenizer import TextStream

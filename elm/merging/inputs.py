@@ -1,11 +1,9 @@
 """The models that a merge reads, each with its LoRA adapter applied on the way in."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,26 +11,13 @@ from elm.config import load_config
 from elm.config.interpolation import escape
 from elm.config.values import find_path
 from elm.errors import CheckpointError, ConfigError
-from elm.formats.names import StoredNames, template_of
-from elm.formats.peft.folder import rank_and_scale, read_adapter_config
-from elm.formats.source import (
-    Combined,
-    Index,
-    Places,
-    SafetensorsSource,
-    TensorInfo,
-    TensorSource,
-    check_tensors,
-    open_weights,
-)
+from elm.formats.checkpoint import Checkpoint, open_checkpoint
+from elm.formats.source import Combined, Places, SafetensorsSource, TensorInfo, TensorSource
 from elm.hub import Repository
 from elm.merging import names
-from elm.merging.names import bare
-from elm.models.description import Description
-from elm.models.rules import Rule, Shape, Split, Squeeze
-from elm.provenance import origin_of
 
 if TYPE_CHECKING:
+    from elm.formats.peft.folder import PeftAdapter
     from elm.models.description import Description
 
 _MODULE_WEIGHTS = re.compile(r"\d+_[A-Z]\w+/model\.safetensors")
@@ -40,15 +25,15 @@ _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 
 
-class Checkpoint:
+class MergeInput:
     """Its tensors have the names and the layout of the `donor`'s."""
 
-    def __init__(self, repository: Repository, adapter: Repository | None, donor: "Checkpoint | None" = None) -> None:
+    def __init__(
+        self, repository: Checkpoint, adapter: "PeftAdapter | None", donor: "MergeInput | None" = None
+    ) -> None:
         self.repository, self.adapter, self._donor = repository, adapter, donor
         self.name = repository.name + (f"+{adapter.name}" if adapter else "")
-        self.config: dict[str, Any] = repository.read_json("config.json")
-        if not isinstance(self.config, dict):
-            raise CheckpointError(f"{repository.name}/config.json must hold a mapping.")
+        self.config = repository.config
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -60,7 +45,7 @@ class Checkpoint:
         if "Classification" not in str(self.config.get("architectures")):
             return []
         named = self.config.get("id2label") or {}
-        trained = self.adapter.read_optional_json("labels.json") if self.adapter else None
+        trained = self.adapter.labels if self.adapter else None
         return list(trained or (str(named[number]) for number in sorted(named, key=int)))
 
     @cached_property
@@ -94,7 +79,7 @@ class Checkpoint:
     def description(self) -> "Description | None":
         """None for a family that elm lacks, which merges by names alone. Most merges skip it and its slow imports."""
         from elm.formats.names import with_stored_layout
-        from elm.models.description import describe
+        from elm.tasks import describe
 
         try:
             description = describe(self.repository)
@@ -116,12 +101,15 @@ class Checkpoint:
             return self._stored
         if self.description is None or donor.description is None or self.description.family != donor.description.family:
             return self._stored
+        from elm.merging.layouts import ConvertedSource
 
         return ConvertedSource(self._stored, self.description, donor.description)
 
     @cached_property
     def _stored(self) -> TensorSource:
-        source = open_weights(self.repository)
+        if self.repository.is_gguf:
+            raise CheckpointError(f"{self.name} is a GGUF file. Make a folder of it first, with `elm export`.")
+        source = self.repository.weights
         for name, info in source.tensors.items():
             if info.dtype.name not in _FLOATS and not names.is_buffer(name):
                 raise CheckpointError(
@@ -184,11 +172,13 @@ class Checkpoint:
         """The tensor that PEFT calls `name`, which is transformers' name for it in memory. Empty if there is none."""
         if (found := self.tensors.get(names.bare(name), "")) or self.description is None:
             return found
+        from elm.merging.layouts import common_name
 
         return self._by_common_name.get(common_name(self.description, name), "")
 
     @cached_property
     def _by_common_name(self) -> dict[str, str]:
+        from elm.merging.layouts import common_name
 
         description = (self._donor and self._donor.description) or self.description
         assert description is not None
@@ -205,8 +195,8 @@ class Checkpoint:
         return value[self.label_rows] if self.label_rows and names.has_label_rows(name) else value
 
     @cached_property
-    def lora(self) -> "Adapter | None":
-        return Adapter(self.adapter, self) if self.adapter else None
+    def lora(self) -> "_AppliedAdapter | None":
+        return _AppliedAdapter(self.adapter, self) if self.adapter else None
 
 
 def _is_spelled_alike(*sources: TensorSource) -> bool:
@@ -216,17 +206,17 @@ def _is_spelled_alike(*sources: TensorSource) -> bool:
     return all(map(names.is_head, differences)) and (differences <= first or differences <= second)
 
 
-class Adapter:
+class _AppliedAdapter:
     """A PEFT LoRA adapter that is known to fit `model`."""
 
-    def __init__(self, repository: Repository, model: Checkpoint) -> None:
-        from elm.formats.peft.folder import open_adapter
+    def __init__(self, repository: "PeftAdapter", model: MergeInput) -> None:
+        from elm.formats.peft.folder import name_in_base, rank_and_scale
 
-        config, self._source = open_adapter(repository)
+        config, self._source = repository.config, repository.weights
         self._factors: dict[str, tuple[str, str, bool, float]] = {}
         self._replacements: dict[str, str] = {}
         for name, (shape, _) in self._source.tensors.items():
-            plain = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            plain = name_in_base(name)
             factor = _FACTOR.fullmatch(plain)
             target = model.find_adapted(f"{factor[1]}.weight" if factor else plain)
             if factor is None:
@@ -245,8 +235,11 @@ class Adapter:
         if name not in self._factors:
             return value
         a, b, transposed, scale = self._factors[name]
-        change = self._source.read(b).astype(np.float32) @ self._source.read(a).astype(np.float32)
-        return (value + np.float32(scale) * (change.T if transposed else change)).astype(value.dtype)
+        from elm.formats.tensors import LowRank
+
+        a_values, b_values = (self._source.read(factor).astype(np.float32) for factor in (a, b))
+        change = LowRank(b_values.T, scale * a_values.T) if transposed else LowRank(a_values, scale * b_values)
+        return change.merged(value).astype(value.dtype)
 
     def _product_shape(self, a: str, b: str) -> tuple[int, ...]:
         tensors = self._source.tensors
@@ -255,19 +248,26 @@ class Adapter:
         return ()
 
 
-def _opened(folder: Repository) -> tuple[Repository, Repository | None]:
+def _open_adapter(name: str, revision: str | None = None) -> "PeftAdapter":
+    from elm.formats.peft.folder import PeftAdapter
+
+    return PeftAdapter(name, revision)
+
+
+def _opened(folder: Checkpoint) -> tuple[Checkpoint, "PeftAdapter | None"]:
     """The model and any adapter that a run's folder or an adapter's stands for."""
     model = load_config({"model": {"name_or_path": escape(folder.name)}}).model
-    made = origin_of(Repository(model.adapter)) if model.adapter else None
+    adapter = _open_adapter(model.adapter) if model.adapter else None
+    made = adapter and adapter.origin
     if model.checkpoint or model.config_overrides or (made and made.quantization):
         raise CheckpointError(
             f"{folder.name} holds only a part of its model's weights. "
             f"Write them all with `elm export {model.checkpoint or model.adapter} --out FOLDER`, and merge that."
         )
-    return Repository(model.name_or_path, model.revision), Repository(model.adapter) if model.adapter else None
+    return open_checkpoint(model.name_or_path, model.revision), adapter
 
 
-class Checkpoints:
+class MergeInputs:
     """Opens `path[@revision][+lora]` once, however it is spelled. The first is the donor.
 
     Paths are also sought in `folder`, which is the merge file's.
@@ -275,122 +275,25 @@ class Checkpoints:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self.opened: dict[tuple[Repository, Repository | None], Checkpoint] = {}
+        self.opened: dict[tuple[Checkpoint, PeftAdapter | None], MergeInput] = {}
 
-    def __getitem__(self, reference: str) -> Checkpoint:
+    def __getitem__(self, reference: str) -> MergeInput:
         model, _, adapter = (reference, "", "") if self._is_folder(reference) else reference.partition("+")
-        base, lora = self._repository(model), self._repository(adapter) if adapter else None
+        base, lora = open_checkpoint(*self._located(model)), _open_adapter(*self._located(adapter)) if adapter else None
         if lora is None and base.is_local and "config.json" not in base.files:
             base, lora = _opened(base)
-        if lora is not None and base.revision is None:
-            # The hub's model may have changed since the adapter was trained on it.
-            settings = read_adapter_config(lora)
-            if settings.get("base_model_name_or_path") == base.name and not base.is_local:
-                base = Repository(base.name, settings.get("revision"))
+        if lora is not None and base.revision is None and not base.is_local:
+            base = open_checkpoint(base.name, lora.base_revision(base.name, None))
         key = base, lora
         if key not in self.opened:
-            self.opened[key] = Checkpoint(*key, donor=next(iter(self.opened.values()), None))
+            self.opened[key] = MergeInput(*key, donor=next(iter(self.opened.values()), None))
         return self.opened[key]
 
     def _is_folder(self, text: str) -> bool:
         return Path(find_path(text, self._folder)).is_absolute() and Repository(find_path(text, self._folder)).is_local
 
-    def _repository(self, text: str) -> Repository:
+    def _located(self, text: str) -> tuple[str, str | None]:
         name, _, revision = (text, "", "") if self._is_folder(text) else text.partition("@")
         if self._is_folder(name):
-            return Repository(str(Path(find_path(name, self._folder)).resolve()))
-        return Repository(name, revision or None)
-
-
-class _Piece(NamedTuple):
-    """One layer's or one expert's parameter, where it is stored, and how the other layout stores it."""
-
-    stored: str
-    shape: Shape
-    rule: Rule
-    other_rule: Rule
-
-
-def common_name(description: Description, stored: str) -> str:
-    """The same for every spelling of a tensor."""
-    name = description.usual_name(stored)
-    for pattern, current in description.wrapper.renames.items() if description.wrapper else ():
-        name = re.sub(pattern, current, name)
-    module, _, leaf = name.rpartition(".")
-    return bare(f"{description.family.aliases.get(module, module)}.{leaf}")
-
-
-class ConvertedSource:
-    """`source` is what `own` describes. It loses its towers if the `other` model has no wrapper."""
-
-    def __init__(self, source: TensorSource, own: Description, other: Description) -> None:
-        self.name, self._source = source.name, source
-        names = {common_name(own, name): name for name in source.tensors if other.wrapper or not own.is_in_tower(name)}
-        spelled = _spelling_of(other)
-        self._pieces: dict[str, list[_Piece]] = defaultdict(list)
-        for parameter in own.family.alternatives():
-            if own.rule(parameter) != other.rule(parameter):
-                for tensor, piece in _pieces(source, names, parameter, own, other):
-                    self._pieces[spelled(tensor)].append(piece)
-        moved = {piece.stored for pieces in self._pieces.values() for piece in pieces}
-        self._stored = {spelled(own.usual_name(name)): name for name in names.values() if name not in moved}
-        self.tensors = {name: source.tensors[stored] for name, stored in self._stored.items()}
-        for name, (first, *_) in self._pieces.items():
-            self.tensors[name] = TensorInfo(first.other_rule.locate(first.shape)[0], source.tensors[first.stored].dtype)
-
-    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
-        if tensor in self._stored:
-            return self._source.read(self._stored[tensor], index)
-        result = np.zeros(*self.tensors[tensor])
-        for stored, shape, rule, other_rule in self._pieces[tensor]:
-            _, place = rule.locate(shape)
-            box = self._source.read(stored, tuple(slice(part.start, part.stop) for part in place))
-            values = rule.load(box[tuple(slice(None, None, part.step) for part in place)])
-            result[other_rule.locate(shape)[1]] = other_rule.store(values)
-        return result[index]
-
-
-def _spelling_of(description: Description) -> Callable[[str], str]:
-    """By template, since another model may have more layers."""
-    assert description.storage is not None
-    stored = description.storage.names.values()
-    templates = {template_of(common_name(description, name)): template_of(name) for name in stored}
-    otherwise = StoredNames(description)
-
-    def spelled(name: str) -> str:
-        template = templates.get(template_of(common_name(description, name)))
-        return template.format(*re.findall(r"(?<=\.)\d+(?=\.)", name)) if template else otherwise(name)
-
-    return spelled
-
-
-def _pieces(
-    source: TensorSource, names: dict[str, str], parameter: str, own: Description, other: Description
-) -> Iterator[tuple[str, _Piece]]:
-    """Each with the name of its tensor in the other layout."""
-    path = own.hugging_face_path(parameter)
-    rule, other_rule = (each.rule(parameter) or Rule(()) for each in (own, other))
-    for layer, block in enumerate(own.spec.blocks):
-        moe = block.feed_forward and block.feed_forward.moe
-        experts = moe.router.num_experts if moe and "{expert}" in path else 1
-        stored = [bare((rule.tensor or path).format(layer=layer, expert=expert)) for expert in range(experts)]
-        if not names.keys() & set(stored):
-            continue
-        check_tensors({names.get(name, name): None for name in stored}, source)
-        for expert, name in enumerate(stored):
-            shape = _parameter_shape(rule, source.tensors[names[name]].shape)
-            piece = _Piece(names[name], shape, rule.for_expert(expert, experts), other_rule.for_expert(expert, experts))
-            check_tensors({piece.stored: piece.rule.locate(shape)[0]}, source)
-            yield (other_rule.tensor or path).format(layer=layer, expert=expert), piece
-
-
-def _parameter_shape(rule: Rule, shape: Shape) -> Shape:
-    for transform in rule.transforms:
-        match transform:
-            case Squeeze(axis=axis):
-                shape = *shape[:axis], *shape[axis + 1 :]
-            case Split(parts=parts):
-                shape = shape[0] // parts, *shape[1:]
-            case _:
-                shape = shape[::-1]
-    return shape
+            return str(Path(find_path(name, self._folder)).resolve()), None
+        return name, revision or None

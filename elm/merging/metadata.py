@@ -16,7 +16,7 @@ from elm.errors import CheckpointError, ConfigError
 from elm.formats.hf.writer import EMBEDDER_FILES, PROCESSOR_FILES
 from elm.hub import Repository
 from elm.merging import names
-from elm.merging.inputs import Checkpoint
+from elm.merging.inputs import MergeInput
 from elm.merging.plan import TensorMerge, module_steps
 from elm.merging.spans import LayerSpan, Spans
 from elm.merging.stream import Merger
@@ -31,7 +31,7 @@ Config = dict[str, Any]
 class SourceLayer(NamedTuple):
     """Where a layer of the result comes from."""
 
-    checkpoint: Checkpoint
+    checkpoint: MergeInput
     number: int
 
 
@@ -59,7 +59,7 @@ _BY_EXPERTS: dict[str, Callable[[list[bool]], Any]] = {
 _KEYS = (*_LISTS, _PATTERN, *_BY_EXPERTS, "full_attn_idxs", "linear_attn_config", "per_layer_config")
 
 
-def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[LayerSpan]) -> None:
+def set_layers(config: Config, donor: MergeInput, stack: str, runs: list[LayerSpan]) -> None:
     """Change `config` in place, so that it describes the layers of `runs`."""
     layers = [
         SourceLayer(span.members[0].checkpoint, span.members[0].start + at)
@@ -76,7 +76,7 @@ def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[LayerSp
     is_known = all(descriptions) and module in ("layers", "text_decoder", "text_model")
     complete = {one: one.complete_config if is_known else {} for one, _ in layers}
     for key in (*_LISTS, _PATTERN):
-        own: dict[Checkpoint, Any] = {
+        own: dict[MergeInput, Any] = {
             one: _section(one.config, module).get(key) or complete[one].get(key) or section.get(key) for one in complete
         }
         if all(own.values()):
@@ -133,14 +133,14 @@ def _kind(block: Any) -> tuple[Any, ...]:
     return type(block.mixer), type(block.feed_forward), *features
 
 
-def _check(config: Config, donor: Checkpoint, layers: list[SourceLayer], key: str) -> None:
-    from elm.models.description import describe_config
+def _check(config: Config, donor: MergeInput, layers: list[SourceLayer], key: str) -> None:
+    from elm.tasks import describe
 
     blocks = list(map(_block, layers))
     if any(block.per_layer for block in blocks):
         raise ConfigError(f"cannot move the layers of {donor.name}: each has its own part of one token table.", key)
     try:
-        described = describe_config(donor.repository, config).spec.blocks
+        described = describe(donor.repository.with_config(config)).spec.blocks
     except CheckpointError as error:
         raise ConfigError(f"gives layers that this family cannot have. With them, {error}", key) from error
     for at, (block, found) in enumerate(zip(blocks, described, strict=True)):
@@ -237,7 +237,7 @@ def _module_weights(spans: Spans) -> Files:
     return {file: safetensors.numpy.save(tensors, {"format": "pt"}) for file, tensors in modules.items()}
 
 
-def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template: str | None) -> Files:
+def tokenizer_files(donor: MergeInput, vocabulary: "Vocabulary | None", template: str | None) -> Files:
     owner = vocabulary.owner if vocabulary else donor
     files = _copied(owner, _VOCABULARY_FILES + _TOKENIZER_FILES)
     if template is None:
@@ -260,7 +260,7 @@ def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template
     return files
 
 
-def embedder_files(donor: Checkpoint) -> Files:
+def embedder_files(donor: MergeInput) -> Files:
     """sentence-transformers' files. Without them the result would lose its pooling and its prompts."""
     stored = donor.repository.files
     of_modules = sorted(filter(_MODULE_FILE.fullmatch, stored)) if "modules.json" in stored else []
@@ -298,12 +298,12 @@ def model_card(spans: Spans, origin: Origin, text: str, overrides: Sequence[str]
     return {"README.md": ("\n".join(lines) + "\n").encode()}
 
 
-def _is_tied(checkpoint: Checkpoint) -> bool | None:
+def _is_tied(checkpoint: MergeInput) -> bool | None:
     """None if the config does not say."""
     return checkpoint.config.get("tie_word_embeddings", checkpoint.text_config.get("tie_word_embeddings"))
 
 
-def _renumber_tokens(config: dict[str, Any], donor: Checkpoint, vocabulary: "Vocabulary") -> None:
+def _renumber_tokens(config: dict[str, Any], donor: MergeInput, vocabulary: "Vocabulary") -> None:
     """Another model's tokenizer has other ids. The tokens that it lacks give way to its own."""
     if vocabulary.owner is donor:
         return
@@ -314,7 +314,7 @@ def _renumber_tokens(config: dict[str, Any], donor: Checkpoint, vocabulary: "Voc
         config[key] = (new if isinstance(config[key], list) else new[0]) if new else vocabulary.owner.config.get(key)
 
 
-def _copied(checkpoint: Checkpoint, wanted: Iterable[str]) -> Files:
+def _copied(checkpoint: MergeInput, wanted: Iterable[str]) -> Files:
     repository = checkpoint.repository
     return {name: repository.path(name).read_bytes() for name in wanted if name in repository.files}
 

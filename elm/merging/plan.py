@@ -8,14 +8,14 @@ from elm.config.document import dotted
 from elm.console import warn
 from elm.errors import CheckpointError, ConfigError
 from elm.merging import names
-from elm.merging.inputs import Checkpoint
+from elm.merging.inputs import MergeInput
 from elm.merging.methods.base import Refusal, Values
 from elm.merging.recipe import resolve
 from elm.merging.spans import LayerSpan, Spans
 
 
 class Stored(NamedTuple):
-    checkpoint: Checkpoint
+    checkpoint: MergeInput
     name: str
 
     @property

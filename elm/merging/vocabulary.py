@@ -11,14 +11,14 @@ from tokenizers import AddedToken, Tokenizer
 from elm.config import ModelConfig
 from elm.errors import CheckpointError, ConfigError
 from elm.merging import recipe
-from elm.merging.inputs import Checkpoint, Checkpoints
+from elm.merging.inputs import MergeInput, MergeInputs
 from elm.merging.methods.base import wide
 
 
 class Vocabulary:
     """`tokenizer` is the `owner`'s, with the tokens that the merge adds."""
 
-    def __init__(self, config: recipe.Tokenizer, checkpoints: Checkpoints, donor: Checkpoint) -> None:
+    def __init__(self, config: recipe.Tokenizer, checkpoints: MergeInputs, donor: MergeInput) -> None:
         self._tokenizer_of = cache(_open_tokenizer)
         self.ids_of = cache(lambda checkpoint: self._tokenizer_of(checkpoint).get_vocab())
         inputs, is_union = list(checkpoints.opened.values()), config.source == "union"
@@ -53,7 +53,7 @@ class Vocabulary:
                 )
 
     def aligned(
-        self, name: str, owners: Sequence[Checkpoint], tables: Sequence[np.ndarray], base: Checkpoint | None
+        self, name: str, owners: Sequence[MergeInput], tables: Sequence[np.ndarray], base: MergeInput | None
     ) -> list[np.ndarray]:
         """Each owner's table with a row for every token of the result."""
         places = [self._places[owner] for owner in owners]
@@ -79,7 +79,7 @@ class Vocabulary:
                 result[self.tokens :] = wide(result[: self.tokens]).mean(0, np.float64)
         return results
 
-    def _new_tokens(self, inputs: Sequence[Checkpoint]) -> list[AddedToken]:
+    def _new_tokens(self, inputs: Sequence[MergeInput]) -> list[AddedToken]:
         """Regular tokens before added ones, each by the order of the models and then by id."""
         have = self.tokenizer.get_vocab()
         regular: dict[str, AddedToken] = {}
@@ -91,12 +91,12 @@ class Vocabulary:
                     (added if index in extras else regular).setdefault(text, extras.get(index, AddedToken(text)))
         return [*(token for text, token in regular.items() if text not in added), *added.values()]
 
-    def _places_in(self, checkpoint: Checkpoint) -> np.ndarray:
+    def _places_in(self, checkpoint: MergeInput) -> np.ndarray:
         places, own = np.full(self.tokens, -1), self.ids_of(checkpoint)
         places[list(self.ids.values())] = [own.get(text, -1) for text in self.ids]
         return places
 
-    def _filler(self, text: str, source: Any, checkpoints: Checkpoints) -> tuple[Checkpoint, int] | None:
+    def _filler(self, text: str, source: Any, checkpoints: MergeInputs) -> tuple[MergeInput, int] | None:
         """The model and row that a token takes, or None for zeros."""
         if isinstance(source, str):
             source = recipe.Filler(kind="model_token", model=source, token=text)
@@ -109,11 +109,11 @@ class Vocabulary:
         return checkpoint, row
 
 
-def _table_size(checkpoint: Checkpoint) -> int:
+def _table_size(checkpoint: MergeInput) -> int:
     return checkpoint.info(checkpoint.find("embed_tokens.weight")).shape[0]
 
 
-def _open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+def _open_tokenizer(checkpoint: MergeInput) -> Tokenizer:
     repository = checkpoint.repository
     if "tokenizer.json" not in repository.files:
         from elm.data.tokenizer import VOCABULARY_FILES, load_tokenizer

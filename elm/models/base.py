@@ -1,9 +1,10 @@
 """What models of every task have in common."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from elm.layers.inputs import Inputs
 from elm.layers.linear import Embedding
 from elm.models.description import Description
 from elm.models.parameters import Parameter, Part, parameters_of, parts_of
+from elm.models.vision import MODULE
 from elm.ops.runtime import Runtime
 
 VOCABULARY_MODULES = ("embedding", "head", "per_layer.table")
@@ -43,16 +45,46 @@ def _check_mask(mask: np.ndarray) -> None:
         raise DataError("attention_mask has a gap between tokens. Pad at the left or the right only.")
 
 
+@dataclass(frozen=True)
+class Exporter:
+    """What `save_pretrained` calls. All exporters compare equal, so that models share their compiled programs."""
+
+    write: Callable[["Model", Path], object] = field(compare=False)
+
+
 class Model(nnx.Module):
+    """A Flax NNX module for one task, as `elm.build_model` returns it.
+
+    Calling it takes the arguments of the transformers model for the same task, and returns a named tuple of fp32
+    arrays such as `logits`. It may be passed through `jax.jit` and `jax.grad`.
+
+    Example:
+        model = elm.build_model("HuggingFaceTB/SmolLM2-135M")
+        logits = model([[1, 504, 2455]]).logits
+    """
+
     def __init__(self, description: Description, runtime: Runtime) -> None:
         self.description = description
         self.runtime = runtime
         self.saved_modules: tuple[str, ...] = ()
         """The Hugging Face paths of the modules that its adapter holds whole."""
+        self.train_vision: bool | str = False
+        """As `trainer.train_vision`."""
+        self.exporter: Exporter | None = None
+
+    if TYPE_CHECKING:  # Each task's model has its own arguments.
+
+        def __call__(self, *arguments: Any, **options: Any) -> Any: ...
 
     @property
     def task(self) -> str:
-        return self.description.task
+        """The task's name, such as `causal-lm`."""
+        return self.description.task.name
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's labels, in the order of its outputs."""
+        return self.description.labels
 
     @property
     def has_vocabulary_head(self) -> bool:
@@ -65,7 +97,12 @@ class Model(nnx.Module):
 
     def head_parts(self) -> list[Part]:
         """The layers that a checkpoint made for another task may lack."""
-        return []
+        return [part for part in self.parts() if part.name in self.description.task.head]
+
+    def is_frozen(self, path: str) -> bool:
+        """Whether the module or weight at this path is in a part of the vision tower that does not train."""
+        frozen = {False: f"{MODULE}.", "projector": f"{MODULE}.tower."}.get(self.train_vision)
+        return self.description.wrapper is not None and frozen is not None and path.startswith(frozen)
 
     def probe(self) -> dict[str, Any]:
         """The arguments of a small call, by which an export is compared with its model."""
@@ -78,10 +115,13 @@ class Model(nnx.Module):
         """Write a Hugging Face folder with the tokenizer. It must be new or empty.
 
         Any adapter is merged in and packed weights are unpacked, so that transformers loads it.
+
+        Example:
+            elm.build_model("runs/sft/adapter").save_pretrained("merged")
         """
-        if self.description.save is None:
+        if self.exporter is None:
             raise CheckpointError("This model has no weights to save. Build one with elm.build_model.")
-        self.description.save(self, expand_home(folder))
+        self.exporter.write(self, expand_home(folder))
 
     def vocabulary_parts(self) -> list[Part]:
         """The tables and the head, which have a row for each token."""

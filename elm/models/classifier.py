@@ -1,4 +1,4 @@
-"""A decoder or an encoder with a head over labels. With one label it is a reward model."""
+"""What the heads over labels share, whether they score a sequence or each token."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,13 +14,9 @@ from elm.layers.ffn.mlp import ACTIVATIONS
 from elm.layers.inputs import Inputs
 from elm.layers.linear import Linear
 from elm.layers.norm import normed, optional_norm
-from elm.layers.weights import named_weights
 from elm.models.causal_lm import LogitsOutput
 from elm.models.description import Description
-from elm.models.detection import HEAD_MODULES
-from elm.models.parameters import Part
-from elm.models.pooling import pool
-from elm.models.transformer import Transformer, end_token
+from elm.models.transformer import Transformer
 from elm.ops.runtime import Runtime
 
 
@@ -35,7 +31,7 @@ class HeadLayer(Linear):
 
 
 class Classifier(Transformer):
-    """What heads share, whether they score a sequence or each token. A subclass adds the last layer."""
+    """A subclass adds the last layer, and implements `read_out`."""
 
     def __init__(self, description: Description, runtime: Runtime, *, pooler: bool) -> None:
         super().__init__(description, runtime)
@@ -43,16 +39,17 @@ class Classifier(Transformer):
         self.pooler: Any = nnx.data(self.head_layer(hidden, bias=head.pooler_bias) if pooler else None)
         self.pooler_norm = optional_norm(head.pooler_norm, hidden, _in_fp32(runtime))
 
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return self.description.labels
-
     def head_layer(self, outputs: int, *, bias: bool) -> HeadLayer:
         spec = self.description.spec
         return HeadLayer(spec.hidden_size, outputs, self.runtime, std=spec.init_std, bias=bias)
 
-    def logits(self, input_ids: ArrayLike, attention_mask: ArrayLike | None, token_type_ids: ArrayLike | None) -> Array:
-        return _scores(self, self.as_inputs(input_ids, attention_mask, token_type_ids))
+    def __call__(
+        self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, token_type_ids: ArrayLike | None = None
+    ) -> Any:
+        return self.as_output(_scores(self, self.as_inputs(input_ids, attention_mask, token_type_ids)))
+
+    def as_output(self, logits: Array) -> tuple[Array, ...]:
+        return LogitsOutput(logits)
 
     def scores(self, inputs: Inputs) -> Float[Array, "batch ... labels"]:
         """For rows that hold one sequence each."""
@@ -68,29 +65,6 @@ class Classifier(Transformer):
             activation = ACTIVATIONS[str(self.description.spec.head.pooler_activation)]
             x = normed(activation(self.pooler.in_fp32(dropout("pooler", x))), self.pooler_norm)
         return getattr(self, name).in_fp32(dropout(name, x))
-
-    def head_parts(self) -> list[Part]:
-        return [part for part in self.parts() if part.name in HEAD_MODULES[self.task]]
-
-    def head_weights(self) -> list[str]:
-        return [name for name, _ in named_weights(self) if name.partition(".")[0] in HEAD_MODULES[self.task]]
-
-
-class SequenceClassifier(Classifier):
-    def __init__(self, description: Description, runtime: Runtime) -> None:
-        pooled = description.spec.head.pooler_activation is not None
-        super().__init__(description, runtime, pooler=pooled)
-        self.classifier = self.head_layer(len(description.labels), bias=pooled)
-
-    def __call__(
-        self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, token_type_ids: ArrayLike | None = None
-    ) -> LogitsOutput:
-        return LogitsOutput(self.logits(input_ids, attention_mask, token_type_ids))
-
-    def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch labels"]:
-        spec = self.description.spec
-        pooled = pool("mean", hidden, inputs) if spec.head.pools_mean else end_token(hidden, inputs, last=spec.causal)
-        return self.through_head("classifier", pooled, inputs)
 
 
 def _in_fp32(runtime: Runtime) -> Runtime:

@@ -1,16 +1,14 @@
-"""What a checkpoint holds, from its `config.json` alone."""
+"""What a checkpoint holds, as far as its `config.json` tells. No weights are read."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from elm.console import notice_once
 from elm.data.tokenizer import NewTokens
 from elm.errors import CheckpointError
-from elm.hub import Repository
 from elm.layers.architecture import Architecture
 from elm.layers.spec import ModelSpec
 from elm.models.config_json import (
@@ -20,12 +18,20 @@ from elm.models.config_json import (
     with_defaults,
     with_overrides,
 )
-from elm.models.dense import DenseSpec, readable_dense
-from elm.models.detection import detect_task, labels_for
 from elm.models.family import Family, families, refuse_unless, wrappers
 from elm.models.rules import Rule
+from elm.models.sentence_transformers import DenseSpec
 from elm.models.vision import MODULE, Vision
 from elm.models.wrapper import TEXT_CONFIG, Wrapper, text_path
+
+if TYPE_CHECKING:
+    from elm.formats.checkpoint import Checkpoint
+    from elm.formats.peft.folder import PeftAdapter
+    from elm.runs.checkpoint import RunStep
+    from elm.tasks.base import Task
+
+# transformers' values of `problem_type`.
+SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 
 
 class Storage(NamedTuple):
@@ -39,62 +45,67 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True)
 class Description:
+    """A model's architecture and task, and how its modules are named in its checkpoint."""
+
     family: Family
     spec: ModelSpec
-    task: str
-    repository: Repository = field(compare=False)
+    task: "Task"
+    repository: "Checkpoint" = field(compare=False)
     config: dict[str, Any] = field(compare=False)
-    """`config.json` as it was written. Of a wrapper, it is what the text model would have by itself."""
-    labels: tuple[str, ...] = ()
-    """A classifier's, in the order of its outputs."""
-    transposed: bool = False
-    """Whether the checkpoint stores the blocks' matrices as [in, out]."""
-    head_copies_table: bool = False
-    """Whether the head was untied for an adapter, and starts as a copy of the checkpoint's token table."""
-    overridden: bool = field(default=False, compare=False)
-    """Whether `model.config_overrides` changed the config."""
-    stored_depth: int = field(default=0, compare=False)
-    """The number of layers before `model.config_overrides`."""
+    """`config.json` with `model.config_overrides`. For a wrapper, it is what the text model would have by itself."""
     wrapper: Wrapper | None = field(default=None, compare=False)
-    wrapper_config: dict[str, Any] = field(default_factory=dict, compare=False)
-    """A wrapper's whole `config.json`, as it was written."""
+    adapter: "PeftAdapter | None" = field(default=None, compare=False)
+    step: "RunStep | None" = field(default=None, compare=False)
     storage: Storage | None = field(default=None, compare=False)
     """None until the weights are opened."""
-    adapted_tower: str | None = field(default=None, compare=False)
-    """A tensor with which `model.adapter` changes a tower."""
     vision: Vision | None = None
-    """Set where the model reads images."""
-    processor_overrides: dict[str, Any] = field(default_factory=dict, compare=False)
-    train_vision: bool | str = False
-    """As `trainer.train_vision`."""
+    """Set if the model reads images."""
+    labels: tuple[str, ...] = ()
+    """A classifier's labels, in the order of its outputs."""
     dense: tuple[DenseSpec, ...] = ()
     """An embedder's layers after its pooling."""
     tokens: NewTokens = field(default=NewTokens(), compare=False)
-    save: Callable[[Any, Path], object] | None = field(default=None, compare=False)
-    """What `Model.save_pretrained` calls. The builder sets it, since it knows the tokenizer."""
+    head_copies_table: bool = False
+    """True if `lm_head` was untied for an adapter, and starts as a copy of the embeddings."""
+    transposed: bool = False
 
     @property
     def is_decoder(self) -> bool:
-        """Whether it continues its prompt."""
-        return self.task in ("causal-lm", "image-text-to-text")
+        return self.task.continues_prompt
 
     @property
     def generates(self) -> bool:
-        return self.is_decoder or self.task in ("seq2seq", "speech-to-text")
+        return self.task.generates
 
     @property
     def reads_media(self) -> bool:
-        return self.vision is not None or self.task == "speech-to-text"
+        return self.vision is not None or self.spec.audio is not None
 
     @property
     def task_wrapper(self) -> Wrapper | None:
         """The wrapper, if transformers has a class of it for the task."""
-        return self.wrapper if self.wrapper and self.task in self.wrapper.classes else None
+        return self.wrapper if self.wrapper and self.task.class_in(self.wrapper.classes) else None
+
+    @cached_property
+    def stored_config(self) -> dict[str, Any]:
+        """`config` before any overrides."""
+        return self.wrapper.unwrap(self.repository.config) if self.wrapper else self.repository.config
 
     @property
-    def class_name(self) -> str:
-        """In transformers, without any wrapper."""
-        return self.family.classes["causal-lm" if self.vision and self.wrapper else self.task]
+    def overridden(self) -> bool:
+        return self.config != self.stored_config
+
+    @cached_property
+    def stored_depth(self) -> int:
+        """The number of layers before any overrides."""
+        depth = len(self.spec.blocks)
+        return with_defaults(self.stored_config).get("num_hidden_layers", depth) if self.overridden else depth
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """The Hugging Face path of each module outside a tower, by its path in elm."""
+        dense = {f"dense.{index}": f"{spec.folder}.linear" for index, spec in enumerate(self.dense)}
+        return {**self.task.head_names, **self.family.names, **dense}
 
     def rule(self, parameter: str) -> Rule | None:
         if self.vision is not None and parameter.startswith(f"{MODULE}."):
@@ -113,11 +124,6 @@ class Description:
         for pattern, published in self.family.renames.items():
             name = re.sub(pattern, published, name)
         return name
-
-    def is_frozen(self, path: str) -> bool:
-        """Whether training leaves the module or weight at this path in elm alone."""
-        frozen = {False: f"{MODULE}.", "projector": f"{MODULE}.tower."}.get(self.train_vision)
-        return self.wrapper is not None and frozen is not None and path.startswith(frozen)
 
     def is_in_tower(self, name: str) -> bool:
         return self.wrapper is not None and bool(re.fullmatch(self.wrapper.tower_pattern, name))
@@ -139,7 +145,7 @@ class Description:
 
     def hugging_face_path(self, path: str) -> str:
         """Translate the path of a module or a parameter by the longest beginning that the family names."""
-        names = {**self.family.names, **{f"dense.{at}": f"{each.folder}.linear" for at, each in enumerate(self.dense)}}
+        names = self.names
         if self.vision is not None and path.startswith(f"{MODULE}."):
             names, path = dict(self.vision.names), path.removeprefix(f"{MODULE}.")
         if not (starts := [name for name in names if f"{path}.".startswith(f"{name}.")]):
@@ -151,7 +157,7 @@ class Description:
         """Where transformers holds a module or a parameter of a loaded model, which is how PEFT names it."""
         for pattern, held in self.family.held.items():
             path = re.sub(pattern, held, path)
-        return self.task_wrapper.module_path(path, self.task) if self.task_wrapper else path
+        return self.task_wrapper.module_path(path, self.task.is_headless) if self.task_wrapper else path
 
     def spellings(self, path: str) -> set[str]:
         """The path in the checkpoint, and in PEFT."""
@@ -159,19 +165,14 @@ class Description:
 
     def in_checkpoint(self, path: str) -> str:
         """A model without a head has no prefix."""
-        return path.removeprefix(f"{self.family.prefix}.") if self.task == "embedding" else path
+        return path.removeprefix(f"{self.family.prefix}.") if self.task.is_headless else path
 
 
-def describe(repository: Repository, task: str = "auto", overrides: dict[str, Any] | None = None) -> Description:
-    return describe_config(repository, repository.read_json("config.json"), task, overrides)
-
-
-def describe_config(
-    repository: Repository, written: Any, task: str = "auto", overrides: dict[str, Any] | None = None
-) -> Description:
-    """With `written` in place of the repository's `config.json`."""
+def read_description(checkpoint: "Checkpoint", task: "Task", overrides: dict[str, Any] | None = None) -> Description:
+    """Read what is the same for every task. `Task.describe` adds the rest."""
+    written = checkpoint.config
     try:
-        wrapper = wrappers().get(str(written.get("model_type"))) if isinstance(written, dict) else None
+        wrapper = wrappers().get(str(written.get("model_type")))
         stored = wrapper.unwrap(written) if wrapper else written
         family = _family(stored, wrapper)
         config = with_overrides(stored, overrides, wrapper) if overrides else stored
@@ -182,54 +183,21 @@ def describe_config(
         vision = family.vision(complete) if family.vision else None
         if fields := config_fields(family):
             refuse_general_settings(config, fields, spec.causal)
-            name_unread_settings(repository.name, config, fields)
+            name_unread_settings(checkpoint.name, config, fields)
     except CheckpointError as error:
-        raise CheckpointError(f"{repository.name} cannot be loaded: {error}") from error
+        raise CheckpointError(f"{checkpoint.name} cannot be loaded: {error}") from error
     except KeyError as error:
-        raise CheckpointError(f"{repository.name}/config.json lacks the key {error}.") from error
-    wanted = task
-    if wanted in ("auto", "image-text-to-text") and wrapper and wrapper.vision:
-        task = detect_task(repository, config, family, wrapper, wanted) if wanted == "auto" else wanted
-        if task in ("causal-lm", "image-text-to-text"):
-            vision = _vision(repository.name, wrapper, written, complete, required=wanted != "auto")
-            task, spec = ("image-text-to-text", vision.text_spec(spec)) if vision else ("causal-lm", spec)
-    else:
-        task = detect_task(repository, config, family, wrapper, wanted)
+        raise CheckpointError(f"{checkpoint.name}/config.json lacks the key {error}.") from error
     transposed = isinstance(architecture, Architecture) and architecture.transposed
-    depth = len(spec.blocks)
-    return Description(
-        family,
-        spec,
-        task,
-        repository,
-        config,
-        labels_for(task, complete),
-        transposed,
-        overridden=bool(overrides),
-        stored_depth=with_defaults(stored).get("num_hidden_layers", depth) if overrides else depth,
-        wrapper=wrapper,
-        wrapper_config=written if wrapper else {},
-        vision=vision,
-        dense=readable_dense(repository) if task == "embedding" else (),
-    )
+    return Description(family, spec, task, checkpoint, config, wrapper, vision=vision, transposed=transposed)
 
 
-def _vision(name: str, wrapper: Wrapper, written: Any, text: dict[str, Any], *, required: bool) -> Vision | None:
-    """None, with a notice, if elm cannot compute the tower and it is not `required`."""
-    assert wrapper.vision is not None
-    try:
-        if written.get("vision_config") is None:
-            raise CheckpointError("it has no vision_config.")
-        return wrapper.vision(with_defaults(written) | {TEXT_CONFIG: text})
-    except CheckpointError as error:
-        if required:
-            raise CheckpointError(f"{name} cannot read images: {error}") from error
-        notice_once(f"{name} is loaded for text alone, as {error}")
-        return None
+def numbered_labels(count: int) -> tuple[str, ...]:
+    return tuple(f"LABEL_{number}" for number in range(count))
 
 
-def _family(config: Any, wrapper: Wrapper | None) -> Family:
-    model_type: Any = config.get("model_type") if isinstance(config, dict) else None
+def _family(config: dict[str, Any], wrapper: Wrapper | None) -> Family:
+    model_type = config.get("model_type")
     if wrapper is not None:
         inside = [name for name, family in families().items() if wrapper in family.wrappers]
         if model_type not in inside:
@@ -238,7 +206,7 @@ def _family(config: Any, wrapper: Wrapper | None) -> Family:
                 f"Inside {wrapper.model_type}, elm supports {', '.join(inside)}."
             )
     if not isinstance(model_type, str) or model_type not in families():
-        keys = set(config) if isinstance(config, dict) else set()
+        keys = set(config)
         kind = ", a vision model" if keys & {"vision_config", "image_size", "num_channels"} else ""
         kind = ", a speech model" if keys & {"audio_config", "num_mel_bins", "conv_stride"} else kind
         raise CheckpointError(

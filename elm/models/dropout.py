@@ -34,7 +34,7 @@ def dropout_rates(description: Description) -> DropoutRates:
 def _refuse_others(description: Description, config: Mapping[str, Any], applied: set[str]) -> None:
     name, fields = description.repository.name, config_fields(description.family)
     if description.wrapper and description.vision:
-        config = {**config, "vision_config": with_defaults(description.wrapper_config)["vision_config"]}
+        config = {**config, "vision_config": with_defaults(description.repository.config)["vision_config"]}
     others = {key: rate for key, rate in _rates_in(config) if key not in applied | _OTHER_TASKS}
     stray = [key for key in others if fields and "." not in key and key not in fields]
     if stray:

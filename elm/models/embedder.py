@@ -1,16 +1,23 @@
-"""A decoder or an encoder whose hidden states are the result."""
+"""A model whose hidden states are pooled into embeddings, as the checkpoint's sentence-transformers files ask."""
 
-from typing import NamedTuple
+import re
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
-from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
+from elm.console import notice_once
+from elm.errors import CheckpointError
 from elm.layers.ffn.mlp import ACTIVATIONS
 from elm.layers.inputs import Inputs
 from elm.models.classifier import HeadLayer
 from elm.models.description import Description
+from elm.models.sentence_transformers import EmbeddingSettings, listed_modules, read_dense
 from elm.models.transformer import Transformer
 from elm.ops.runtime import Runtime
 
@@ -46,3 +53,100 @@ class Embedder(Transformer):
 @jax.jit
 def _hidden(model: Embedder, inputs: Inputs) -> Array:
     return model.forward(inputs).hidden
+
+
+# Each mode with its older key, in the order in which several are joined.
+_MODES = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
+
+
+@dataclass(frozen=True)
+class Pooling:
+    modes: tuple[str, ...]
+    normalized: bool
+    dimensions: int | None = None
+
+    @classmethod
+    def read(cls, description: Description) -> Self:
+        repository = description.repository
+        settings = EmbeddingSettings.read(repository)
+        modules = dict(listed := listed_modules(repository))
+        if unknown := sorted(modules.keys() - {"Transformer", "Pooling", "Dense", "Normalize"}):
+            raise CheckpointError(
+                f"{repository.name}/modules.json has a {unknown[0]} module, which elm does not compute."
+            )
+        dense, order = read_dense(repository), " ".join(kind for kind, _ in listed if kind != "Transformer")
+        if dense and not re.fullmatch(r"Pooling( Dense)+( Normalize)?", order):
+            raise CheckpointError(
+                f"{repository.name}/modules.json must have Pooling, Dense and Normalize in that order."
+            )
+        if "Pooling" not in modules:
+            mode = default_mode(description)
+            notice_once(f"{repository.name} names no pooling, so it is {mode}.")
+            return cls((mode,), "Normalize" in modules, settings.dimensions)
+        config = repository.read_json(file := f"{modules['Pooling']}/config.json")
+        modes = config.get("pooling_mode") or [
+            mode for mode, key in _MODES.items() if config.get(f"pooling_mode_{key}")
+        ]
+        modes = (modes,) if isinstance(modes, str) else tuple(modes)
+        if not modes or not set(modes) <= _MODES.keys():
+            raise CheckpointError(f"{repository.name}/{file} must choose among the modes {', '.join(_MODES)}.")
+        size = len(modes) * description.spec.hidden_size
+        for spec in dense:
+            if spec.in_features != size:
+                raise CheckpointError(
+                    f"{repository.name}/{spec.folder} takes {spec.in_features} values, and gets {size}."
+                )
+            size = spec.out_features
+        return cls(modes, "Normalize" in modules, settings.dimensions)
+
+    def __call__(
+        self, model: Embedder, hidden: Float[Array, "batch seq embed"], inputs: Inputs, segments: int = 1
+    ) -> Float[Array, "texts size"]:
+        """A vector for each of the `segments` that a row may hold."""
+        pooled = jnp.concatenate([pool(mode, hidden, inputs, segments) for mode in self.modes], axis=-1)
+        pooled = model.through_dense(pooled)
+        return (unit_length(pooled) if self.normalized else pooled)[:, : self.dimensions]
+
+
+def default_mode(description: Description) -> str:
+    return "lasttoken" if description.spec.causal else "mean"
+
+
+def pooling_config(description: Description) -> dict[str, Any]:
+    """The default pooling, in the keys that every version of sentence-transformers reads."""
+    chosen = {f"pooling_mode_{key}": mode == default_mode(description) for mode, key in _MODES.items()}
+    return {"word_embedding_dimension": description.spec.hidden_size, **chosen}
+
+
+def unit_length(vectors: Array) -> Array:
+    # The bound is under the root, whose gradient at zero is infinite.
+    return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True).clip(1e-24))
+
+
+def pool(
+    mode: str, hidden: Float[Array, "batch seq embed"], inputs: Inputs, segments: int = 1
+) -> Float[Array, "texts embed"]:
+    """Row by row, for the segments from 1 to `segments`. One that has no tokens gets zeros."""
+    pooled = jax.vmap(partial(_pool_row, mode, segments))(hidden, inputs.segment_ids - 1, inputs.positions)
+    return pooled.reshape(-1, hidden.shape[-1])
+
+
+def _pool_row(mode: str, segments: int, hidden: Array, owners: Array, positions: Array) -> Array:
+    members = owners == jnp.arange(segments)[:, None]
+    if mode == "max":
+        pooled = jax.ops.segment_max(hidden, owners, segments)
+    elif mode in ("cls", "lasttoken"):
+        pooled = hidden[(members * jnp.arange(1, len(owners) + 1) if mode == "lasttoken" else members).argmax(1)]
+    else:
+        weights = (members * (positions + 1 if mode == "weightedmean" else 1)).astype(hidden.dtype)
+        total = weights.sum(1, keepdims=True).clip(1)
+        pooled = jnp.matmul(weights, hidden, precision="highest")
+        pooled /= jnp.sqrt(total) if mode == "mean_sqrt_len_tokens" else total
+    return jnp.where(members.any(1, keepdims=True), pooled, 0)

@@ -13,13 +13,12 @@ from elm.errors import DataError
 from elm.layers.encoders import AttentionPool
 from elm.layers.inputs import Inputs, Patches
 from elm.layers.linear import Linear
-from elm.layers.weights import declare, named_weights
+from elm.layers.weights import declare
 from elm.models.base import Model
 from elm.models.causal_lm import LogitsOutput
 from elm.models.classifier import HeadLayer
 from elm.models.description import Description
-from elm.models.parameters import Part
-from elm.models.pooling import unit_length
+from elm.models.embedder import unit_length
 from elm.models.transformer import Forward, Transformer
 from elm.models.vision_language import VisionEncoder
 from elm.ops.runtime import Runtime
@@ -44,10 +43,6 @@ class ImageClassifier(Model):
     def __call__(self, pixel_values: ArrayLike) -> LogitsOutput:
         return LogitsOutput(image_results(self, _patches(self.vision, pixel_values)))
 
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return self.description.labels
-
     def forward(self, inputs: Inputs, *, remat: bool = False) -> Forward:
         assert inputs.patches is not None
         return Forward(self.vision.tower(inputs.patches, remat=remat, dropout_keys=inputs.dropout_keys)[0], None, 0.0)
@@ -60,12 +55,6 @@ class ImageClassifier(Model):
 
     def probe(self) -> dict[str, Any]:
         return {"pixel_values": _noise(self.vision)}
-
-    def head_parts(self) -> list[Part]:
-        return [part for part in self.parts() if part.module is self.classifier]
-
-    def head_weights(self) -> list[str]:
-        return [name for name, _ in named_weights(self) if name.startswith("classifier.")]
 
 
 class Similarity(nnx.Module):

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tokenizers import normalizers
 
-from elm.data.retrieval import TextStyle
 from elm.data.tokenizer import Tokenizer, template_of
 from elm.errors import CheckpointError, RequestError
 from elm.hub import Repository
@@ -86,10 +86,6 @@ class EmbeddingSettings:
     def document_prompt(self) -> str:
         return self._first_prompt("document", "passage", "corpus")
 
-    @property
-    def style(self) -> TextStyle:
-        return TextStyle(self.query_prompt, self.document_prompt, self.lower_case, self.max_length)
-
     def _first_prompt(self, *names: str) -> str:
         return self.prompt_named(next((name for name in names if self.prompts.get(name)), None))
 
@@ -129,6 +125,56 @@ class PairSettings:
             uses_template="message" in (module.get("modality_config") or {}) if modules else None,
             template_kwargs=template_kwargs,
         )
+
+
+WEIGHTS_FILE = "model.safetensors"
+_ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu"}
+_DENSE_KEYS = {"in_features", "out_features", "bias", "activation_function"}
+_DENSE_FIXED = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
+
+
+@dataclass(frozen=True)
+class DenseSpec:
+    folder: str
+    in_features: int
+    out_features: int
+    bias: bool
+    activation: str | None
+
+
+def read_dense(repository: Repository) -> tuple[DenseSpec, ...]:
+    return tuple(_read_dense(repository, folder) for kind, folder in listed_modules(repository) if kind == "Dense")
+
+
+def readable_dense(repository: Repository) -> tuple[DenseSpec, ...]:
+    """Hidden states need none of them, so a faulty one is refused only when texts are pooled."""
+    with suppress(CheckpointError):
+        return read_dense(repository)
+    return ()
+
+
+def _read_dense(repository: Repository, folder: str) -> DenseSpec:
+    # An export writes to this folder too.
+    if not re.fullmatch(r"[\w-]+", folder):
+        raise CheckpointError(f"{repository.name}/modules.json has a Dense module at {folder!r}, which is no folder.")
+    place = f"{repository.name}/{folder}"
+    if f"{folder}/{WEIGHTS_FILE}" not in repository.files:
+        raise CheckpointError(
+            f"{place} has no {WEIGHTS_FILE} for its Dense module. Pickled weights can run code when opened: "
+            "convert them to safetensors."
+        )
+    config = repository.read_json(f"{folder}/config.json")
+    for key, value in config.items():
+        if value and key not in _DENSE_KEYS and value != _DENSE_FIXED.get(key):
+            raise CheckpointError(f"{place}/config.json sets {key} to {json.dumps(value)}, which elm does not compute.")
+    function = str(config.get("activation_function", "torch.nn.Tanh"))
+    if (name := function.rpartition(".")[2]) not in _ACTIVATIONS or not function.startswith("torch."):
+        raise CheckpointError(f"{place} has the activation {function}. elm computes {', '.join(_ACTIVATIONS)}.")
+    if missing := sorted({"in_features", "out_features"} - config.keys()):
+        raise CheckpointError(f"{place}/config.json lacks the key {missing[0]}.")
+    return DenseSpec(
+        folder, config["in_features"], config["out_features"], config.get("bias", True), _ACTIVATIONS[name]
+    )
 
 
 def is_causal_reranker(repository: Repository) -> bool:

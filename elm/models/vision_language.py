@@ -169,6 +169,6 @@ def with_image_arrays(model: Any, batch: Batch, *, trains: bool = False) -> Batc
     if "tiles" not in batch:
         return batch
     rest = {name: array for name, array in batch.items() if name != "tiles"}
-    in_step = trains and (model.description.train_vision or not model.description.is_decoder)
+    in_step = trains and (model.train_vision or not model.description.is_decoder)
     by_token: np.ndarray = batch["tiles"]
     return rest | (model.vision.as_patches if in_step else model.vision.as_features)(by_token)

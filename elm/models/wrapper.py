@@ -42,10 +42,6 @@ class Wrapper:
     vision: Callable[[dict[str, Any]], Vision] | None = None
     """Reads the whole config, with its omitted keys filled in. Without it the model is loaded for text alone."""
 
-    def __post_init__(self) -> None:
-        if self.vision is not None:
-            object.__setattr__(self, "classes", {**self.classes, "image-text-to-text": self.classes["causal-lm"]})
-
     def __hash__(self) -> int:
         return hash(self.model_type)
 
@@ -54,11 +50,11 @@ class Wrapper:
         """Matches the whole path of a tower, or of anything in one."""
         return rf"(model\.)?({'|'.join(self.towers)})(\..*)?"
 
-    def module_path(self, path: str, task: str) -> str:
+    def module_path(self, path: str, is_headless: bool) -> str:
         """Where transformers holds a module of the text model, which is how PEFT names it."""
         if re.fullmatch(self.tower_pattern, path):
             return path
-        if task == "embedding" or self.holds_causal_lm:
+        if is_headless or self.holds_causal_lm:
             return f"{self.text_module}.{path}"
         return re.sub(r"^model\.", f"model.{self.text_module}.", path)
 

@@ -3,15 +3,15 @@
 import resource
 import sys
 from dataclasses import asdict
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import jax
 
-from elm.builders.adapters import with_abstract_adapters
-from elm.builders.engine import has_int8_cache, resolve_draft
+from elm.builders.auxiliary import beside_training
+from elm.builders.inference import has_int8_cache, resolve_draft, with_abstract_adapters
 from elm.builders.model import ModelPlan, count_parameters, resolve_model
-from elm.builders.rollouts import beside_training
 from elm.builders.trainer import TrainInputs, TrainPlan
 from elm.builders.training import resolve_training
 from elm.config import RunConfig, TrainerConfig
@@ -26,11 +26,11 @@ from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.parallel.layout import Layout
 from elm.plan.hlo import Work, count_work
-from elm.train.companions import Companions
+from elm.train.auxiliary import AuxiliaryModels
 from elm.train.flops import training_flops_per_token
 from elm.train.learner import Learner
 from elm.train.memory import Memory
-from elm.train.objectives.base import Stage
+from elm.train.objectives.base import StepContext
 from elm.train.schedule import total_steps
 
 _BATCHES_SEARCHED = 64
@@ -52,10 +52,10 @@ def compile_training(plan: TrainPlan) -> Compiled | None:
     """None on a CPU for a batch that is not known, where the estimate is as good and much quicker."""
     objective, trainer, layout = plan.objective, plan.config.trainer, plan.model.layout
     model = place_abstract(plan.model.abstract(trainer.lora), layout)
-    teacher = plan.companions.models.get("teacher_model")
-    stage = Stage(model, Companions(teacher=teacher and teacher.abstract()), trainer)
+    teacher = plan.auxiliary.models.get("teacher_model")
+    context = StepContext(model, AuxiliaryModels(teacher=teacher and teacher.abstract()), trainer)
     if layout.platform != "cpu":
-        batch = objective.largest_batch(stage)
+        batch = objective.largest_batch(context)
     elif plan.inputs is None or objective.prepares:
         return None
     else:
@@ -63,7 +63,7 @@ def compile_training(plan: TrainPlan) -> Compiled | None:
         first = (batches[step] for step in range(min(_BATCHES_SEARCHED, batches.steps_per_epoch)))
         batch = max(first, key=lambda batch: batch["input_ids"].size)
     with layout.compiling():
-        program = Learner(model, objective, trainer, objective.constants(stage)).compile(batch)
+        program = Learner(model, objective, trainer, objective.constants(context)).compile(batch)
     return _analyse(program, layout)._replace(batch=batch)
 
 
@@ -131,7 +131,7 @@ def _training(config: RunConfig, compiled: bool) -> Facts:
 
 
 def _inference(config: RunConfig, compiled: bool) -> Facts:
-    plan = resolve_model(config, serves=True)
+    plan = resolve_model(config, extended=partial(with_abstract_adapters, config))
     model = with_abstract_adapters(config, plan.abstract())
     draft = resolve_draft(config, model)
     models = [model] if draft is None else [model, draft.abstract()]
@@ -184,7 +184,7 @@ def _summary(config: RunConfig, model: ModelPlan, memory: Memory, capacity: Capa
         parts["process"] = peak // jax.local_device_count()
     available = device_memory(layout.mesh.devices.flat[0])
     return {
-        "task": model.description.task,
+        "task": model.description.task.name,
         "parameters": count_parameters(model.abstract()),
         "mesh": {name: layout.mesh.shape[name] for name in config.sharding.axis_names},
         "bytes_per_device": sum(parts.values()),

@@ -1,1 +1,1 @@
-"""What elm writes: the record of what each folder is and where it came from, and the one way to write it."""
+"""A training run on disk: its folder, identity, checkpoints and result, and the migrations of stored runs."""

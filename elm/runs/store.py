@@ -17,7 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from elm.config import TrainerConfig
 from elm.errors import CheckpointError
+from elm.layers.stack import stacked_runs
+from elm.models.base import Model
+from elm.models.weights import assign, trained_axes, weights_of
 from elm.parallel.hosts import is_primary, on_primary
 from elm.process import owns_process, without_basic_config
 from elm.runs.steps import commit_step, draft_of_step, remove_drafts
@@ -224,3 +228,19 @@ def _by_name(tree: Any) -> dict[str, Any]:
     """Plain names keep the format apart from the classes that hold the state."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def restore_weights(model: Model, config: TrainerConfig, store: RunStore, step: int) -> None:
+    """Give the model a checkpoint's weights in place of those that train. The optimizer's state is not read."""
+    names = trained_axes(model, config)
+    abstract = {
+        name: jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=weight.sharding)
+        for name, weight in weights_of(model).items()
+        if name in names
+    }
+    assign(model, abstract)  # Frees the present ones first.
+    assign(model, store.restore(step, {"weights": abstract}, run_layers(model), in_part=True)["weights"])
+
+
+def run_layers(model: Model) -> RunLayers:
+    return {path: layers for path, (_, layers) in stacked_runs(model).items()}

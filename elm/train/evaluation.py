@@ -1,5 +1,8 @@
 """An objective's metrics on held-out data."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,10 +10,26 @@ import jax
 import numpy as np
 
 from elm.data import Batches
-from elm.train.means import Means
+from elm.train.auxiliary import DeviceBatch
 from elm.train.microbatches import to_devices
-from elm.train.objectives.base import CONFUSION, DeviceBatch, Objective, Stage, Terms
+from elm.train.objectives.base import CONFUSION, Objective, StepContext, Terms
 from elm.train.step import sum_over_microbatches
+
+
+@dataclass
+class Means:
+    """Values that are not finite, such as the gradient norm of a step that fp16 skipped, are left out."""
+
+    totals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The weighted sum and the weight of each metric. JSON can hold it."""
+
+    def add(self, metrics: Mapping[str, float], weight: float = 1) -> None:
+        for name, value in metrics.items():
+            total, weights = self.totals.get(name, (0, 0))
+            self.totals[name] = (total + weight * value, weights + weight) if math.isfinite(value) else (total, weights)
+
+    def values(self) -> dict[str, float]:
+        return {name: total / weight if weight else math.nan for name, (total, weight) in self.totals.items()}
 
 
 class Evaluation(NamedTuple):
@@ -20,14 +39,14 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, objective: Objective, stage: Stage) -> None:
-        self.stage = stage
-        self.constants = objective.constants(stage)
+    def __init__(self, objective: Objective, context: StepContext) -> None:
+        self.context = context
+        self.constants = objective.constants(context)
         self._objective = objective
 
         def evaluate(model: Any, microbatches: DeviceBatch, constants: dict[str, Any]) -> tuple[Terms, jax.Array]:
-            adds = not stage.config.conventions.eval_loss_without_aux
-            terms = partial(objective.with_aux_loss, model, config=stage.config, adds=adds)
+            adds = not context.config.conventions.eval_loss_without_aux
+            terms = partial(objective.with_aux_loss, model, config=context.config, adds=adds)
             return sum_over_microbatches(
                 lambda batch: (terms(batch | constants), objective.weight(batch)), microbatches
             )
@@ -35,18 +54,18 @@ class Evaluator:
         self._evaluate = jax.jit(evaluate)
 
     def __call__(self, batches: Batches) -> Evaluation:
-        """With the weights that the stage's model has now."""
-        objective, stage = self._objective, self.stage
+        """With the weights that the context's model has now."""
+        objective, context = self._objective, self.context
         known = Means()
-        sums = []
+        source, sums = objective.source(context, batches), []
         for step in range(batches.steps_per_epoch):
-            batch, means = objective.prepare(stage, batches, step)
+            batch, means = source.next()
             known.add(means, len(batches.values(step)))
-            microbatches = to_devices(batch, objective.packs_step, stage.config, stage.model)
-            sums.append(self._evaluate(stage.model, microbatches, self.constants))
+            microbatches = to_devices(batch, objective.packs_step, context.config, context.model)
+            sums.append(self._evaluate(context.model, microbatches, self.constants))
         terms, weight = jax.tree.map(lambda *values: np.sum(values, axis=0, dtype=np.float64), *jax.device_get(sums))
         totals = {"loss": terms.loss, **terms.metrics}
         figures = objective.report({name: total / max(weight, 1) for name, total in totals.items()})
-        figures |= known.values() | objective.score_outputs(stage, batches)
+        figures |= known.values() | objective.score_outputs(context, batches)
         confusion = totals[CONFUSION].astype(int).tolist() if CONFUSION in totals else None
         return Evaluation({f"eval_{name}": value for name, value in figures.items()}, confusion)

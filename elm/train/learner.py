@@ -10,18 +10,16 @@ import numpy as np
 
 from elm.config import TrainerConfig
 from elm.data import Batch
-from elm.layers.stack import stacked_runs
 from elm.models.base import Model
+from elm.models.weights import assign, trained_axes, weights_of, with_weights
 from elm.parallel.compilation import training_options
-from elm.runs.store import RunLayers, RunStore
-from elm.train.dropout import dropout_keys
+from elm.runs.store import RunStore, run_layers
+from elm.train.auxiliary import DeviceBatch
 from elm.train.microbatches import to_devices
-from elm.train.objectives.base import DeviceBatch, Objective
-from elm.train.offload import offloaded_optimizer, on_host
-from elm.train.optimizer import build_optimizer
-from elm.train.state import TrainState, abstract_state, assign, fresh_state, weights_of, with_weights
+from elm.train.objectives.base import Objective
+from elm.train.optimizer import build_optimizer, offloaded_optimizer, on_host
+from elm.train.state import TrainState, abstract_state, fresh_state
 from elm.train.step import Step
-from elm.train.trainable import trained_axes
 
 
 class Learner:
@@ -35,7 +33,7 @@ class Learner:
         self._config = config
         self._constants = constants or {}
         self._axes = trained_axes(model, config)
-        self._runs = _run_layers(model)
+        self._runs = run_layers(model)
         self._frozen = with_weights(model, dict.fromkeys(self._axes))
         optimizer, scaled = build_optimizer(config, self._axes), model.runtime.dtype == jnp.float16
         self.abstract = abstract_state(self._weights(), optimizer, scaled, model.runtime.layout)
@@ -87,20 +85,15 @@ class Learner:
         assign(self.model, state.weights)
 
 
-def restore_weights(model: Model, config: TrainerConfig, store: RunStore, step: int) -> None:
-    """Give the model a checkpoint's weights in place of those that train. The optimizer's state is not read."""
-    names = trained_axes(model, config)
-    abstract = {
-        name: jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=weight.sharding)
-        for name, weight in weights_of(model).items()
-        if name in names
-    }
-    assign(model, abstract)  # Frees the present ones first.
-    assign(model, store.restore(step, {"weights": abstract}, _run_layers(model), in_part=True)["weights"])
-
-
-def _run_layers(model: Model) -> RunLayers:
-    return {path: layers for path, (_, layers) in stacked_runs(model).items()}
+def dropout_keys(config: TrainerConfig, batch: Batch, step: int) -> Batch:
+    """A key for each row of each input, such as an encoder-decoder's source and target."""
+    if not (config.dropout or (config.lora is not None and config.lora.dropout)):
+        return {}
+    keys = {}
+    for number, name in enumerate(sorted(name for name in batch if name.endswith("input_ids"))):
+        words = np.random.SeedSequence([config.seed, step, number]).generate_state(2 * len(batch[name]))
+        keys[name.removesuffix("input_ids") + "dropout_keys"] = words.reshape(-1, 2)
+    return keys
 
 
 @jax.jit

@@ -2,8 +2,12 @@
 
 import json
 import math
+import os
+import signal
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import Event
 
@@ -15,17 +19,15 @@ from elm.errors import TrainingError
 from elm.parallel.hardware import device_memory
 from elm.parallel.heap import keeping_freed_memory
 from elm.parallel.hosts import on_any_host
+from elm.runs.folder import RunDirectory
 from elm.runs.store import RunStore
+from elm.train.batch_source import BatchSource
 from elm.train.best import BestTracker
-from elm.train.evaluation import Evaluation
-from elm.train.feed import Feed
+from elm.train.evaluation import Evaluation, Means
 from elm.train.flops import utilization
 from elm.train.learner import Learner
-from elm.train.means import Means
-from elm.train.monitor import Monitor
+from elm.train.monitor import Monitor, Profiler
 from elm.train.objectives.base import Objective
-from elm.train.profiler import Profiler
-from elm.train.run_directory import RunDirectory
 from elm.train.schedule import Schedule
 
 Callback = Callable[[int, dict[str, float]], bool | None]
@@ -34,11 +36,32 @@ _UNLOGGED = "unlogged.json"
 """In a checkpoint: the sums of the metrics since the last line of the log."""
 
 
+@contextmanager
+def deferred_interrupts() -> Iterator[threading.Event]:
+    """Turn SIGINT and SIGTERM into an event. A second SIGINT stops at once."""
+    asked = threading.Event()
+
+    def defer(number: int, _: object) -> None:
+        if asked.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        asked.set()
+        # The console is not safe to use from a handler.
+        os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, defer) for number in numbers}
+    try:
+        yield asked
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
 @dataclass
 class Loop:
     schedule: Schedule
     objective: Objective
-    feed: Feed
+    source: BatchSource
     learner: Learner
     evaluate: Callable[[], Evaluation] | None
     best: BestTracker
@@ -94,9 +117,9 @@ class Loop:
         return step, ends
 
     def _train(self, step: int, rate: float) -> dict[str, float]:
-        batch, known = self.feed[step]
+        batch, known = self.source.next()
         pending = self.learner.train(batch, step, rate)
-        self.feed.prefetch(step + 1)  # While the devices work.
+        self.source.prefetch()  # While the devices work.
         return {**self.objective.report(jax.device_get(pending)), **known}
 
     def _end_step(self, step: int, metrics: dict[str, float]) -> bool:
@@ -126,7 +149,7 @@ class Loop:
         return metrics
 
     def _save(self, step: int, best: int | None, interval: Means) -> None:
-        files = {self.directory.metrics.name: self.directory.metrics.read_bytes(), **self.feed.files(step)}
+        files = {self.directory.metrics.name: self.directory.metrics.read_bytes(), **self.source.position()}
         if interval.totals:
             files[_UNLOGGED] = json.dumps(interval.totals).encode()
         self.learner.save(self.store, step, files, best)

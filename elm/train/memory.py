@@ -8,11 +8,11 @@ from elm.layers.block import BlockSpec, chunk_count
 from elm.layers.stack import stacked_runs
 from elm.models.base import Model
 from elm.models.footprint import shards, weight_bytes
+from elm.models.weights import trained_axes
 from elm.ops.token_chunks import CHUNK_TOKENS
 from elm.parallel.layout import Layout
 from elm.parallel.pipeline import pipeline_microbatches
 from elm.train.microbatches import examples_per_microbatch, has_balance_loss
-from elm.train.trainable import trained_axes
 
 # In fp32 values for each weight.
 _MOMENTS = {"adamw": 2, "adamw_8bit": 0.5, "lion": 1, "muon": 1, "adafactor": 0}

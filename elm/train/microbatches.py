@@ -1,16 +1,24 @@
 """Cut an optimizer step's rows into the microbatches that the devices run one after another."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from elm.config import TrainerConfig
 from elm.data import Batch
+from elm.data.batches import bucket, pack
 from elm.models.base import Model
 from elm.models.vision_language import with_image_arrays
 from elm.parallel.layout import Layout
 
 # A CPU is at full speed with this many tokens. More at once only costs memory, or recomputation to save it.
 _CPU_MICROBATCH_TOKENS = 1024
+
+
+EXAMPLES_PER_ROW = 16
+# On a CPU, shorter rows make the matmuls too small, and longer ones waste more on the last row's padding.
+_CPU_ROW_TOKENS = 512
 
 
 def has_balance_loss(model: Model, config: TrainerConfig) -> bool:
@@ -69,3 +77,38 @@ def local_rows(rows: int, length: int, config: TrainerConfig, model: Model) -> n
     for index in layout.sharding(("batch",), local.shape).addressable_devices_indices_map(local.shape).values():
         local[index] = True
     return np.resize(local[: config.total_batch_size] if balanced else local, rows)
+
+
+def pack_step(batch: Batch, width: int, config: TrainerConfig, model: Model) -> Batch:
+    """Join each example's `width` rows, and fill rows with examples. A row's scalar is spread over its tokens.
+
+    Sequence `k` of a row's example `e` becomes segment `e * width + k + 1`, so sums over sequences have a fixed shape.
+    """
+    lengths = np.count_nonzero(batch["segment_ids"], axis=1).reshape(-1, width)
+    totals = lengths.sum(1)
+    filled = np.flatnonzero(totals)
+    layout, length = model.runtime.layout, totals.max()
+    if config.packing and layout.platform == "cpu" and not has_balance_loss(model, config):
+        length = max(length, min(_CPU_ROW_TOKENS, totals.sum() // layout.ways("batch")))
+    length = min(bucket(length), width * config.sequence_length)
+    rows = np.split(filled, len(filled))
+    if config.packing:
+        members, bounds = pack(np.maximum(totals[filled], length // EXAMPLES_PER_ROW + 1), length)
+        rows = np.split(filled[members], bounds[1:-1])
+    packed = {name: np.zeros((len(totals), length, *array.shape[2:]), array.dtype) for name, array in batch.items()}
+    for row, examples in enumerate(rows):
+        end = 0
+        for segment, source in enumerate((examples[:, None] * width + np.arange(width)).ravel(), 1):
+            start, end = end, end + lengths.flat[source]
+            for name, array in batch.items():
+                packed[name][row, start:end] = array[source] if array.ndim == 1 else array[source, : end - start]
+            packed["segment_ids"][row, start:end] = segment
+    return packed
+
+
+def per_sequence(
+    values: Float[Array, "rows seq"], segment_ids: Int[Array, "rows seq"], width: int
+) -> Float[Array, "examples width"]:
+    """Sums over each sequence of packed rows. Places that hold no example have 0."""
+    members = segment_ids[:, None] == jnp.arange(1, EXAMPLES_PER_ROW * width + 1)[:, None]
+    return jnp.where(members, values[:, None], 0.0).sum(-1).reshape(-1, width)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from elm.config.schema.trainer import WandbConfig
@@ -19,6 +20,26 @@ from elm.parallel.hosts import is_primary
 from elm.report.metrics import read_metrics
 
 Tracker = Callable[[dict[str, float], int], None]
+
+
+class Profiler(ExitStack):
+    """Profiles `trainer.profile_steps`. Consecutive steps share a trace, which ends when the context does."""
+
+    def __init__(self, steps: tuple[int, ...], folder: Path) -> None:
+        super().__init__()
+        self._steps, self._folder, self._tracing = steps, folder, False
+
+    @contextmanager
+    def step(self, step: int) -> Iterator[None]:
+        if step in self._steps and not self._tracing:
+            self.callback(notice, f"Wrote a profile. View it with `xprof {self._folder}`.")
+            self.enter_context(jax.profiler.trace(self._folder))
+            self._tracing = True
+        with jax.profiler.StepTraceAnnotation("train", step_num=step):
+            yield
+        if step + 1 not in self._steps:
+            self.close()
+            self._tracing = False
 
 
 def rewind_metrics(path: Path, saved: Path, step: int) -> None:

@@ -24,7 +24,7 @@ from elm.data.tokens import Tokens
 from elm.errors import ConfigError, TrainingError
 from elm.parallel.hosts import from_primary
 from elm.train.answers import has_last_number, is_exact_answer
-from elm.train.companions import DeviceBatch, Reward, SampledAnswer, inputs_of, map_rows
+from elm.train.auxiliary import DeviceBatch, Reward, SampledAnswer, inputs_of, map_rows
 
 Rows = list[dict[str, Any]]
 

@@ -7,11 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from elm.layers.weights import named_weights
-from elm.models.base import Model, shallow_copy
+from elm.models.weights import Weights
 from elm.parallel.layout import Layout
-
-Weights = dict[str, Any]
 
 
 class LossScale(NamedTuple):
@@ -30,22 +27,6 @@ class TrainState(NamedTuple):
     weights: Weights
     optimizer: optax.OptState
     loss_scale: LossScale | None
-
-
-def weights_of(model: Model) -> Weights:
-    return {name: weight.get_value() for name, weight in named_weights(model)}
-
-
-def assign(model: Model, weights: Weights) -> Model:
-    for name, weight in named_weights(model):
-        if name in weights:
-            weight.set_value(weights[name])
-    return model
-
-
-def with_weights(model: Model, weights: Weights) -> Model:
-    """A copy of the model's structure that holds `weights` in place of its own."""
-    return assign(shallow_copy(model), weights)
 
 
 def in_fp32(weights: Weights) -> Weights:

@@ -12,10 +12,12 @@ from jax import Array
 from elm.config import TrainerConfig
 from elm.layers.inputs import OneSequence
 from elm.models.base import Model
+from elm.models.weights import Weights, with_weights
 from elm.ops.scopes import trips_scope
-from elm.train.objectives.base import DeviceBatch, Objective, Terms
+from elm.train.auxiliary import DeviceBatch
+from elm.train.objectives.base import Objective, Terms
 from elm.train.optimizer import round_stochastically
-from elm.train.state import TrainState, Weights, in_fp32, with_weights
+from elm.train.state import TrainState, in_fp32
 
 
 @dataclass(frozen=True)

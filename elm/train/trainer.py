@@ -10,7 +10,6 @@ from typing import NamedTuple
 import yaml
 
 from elm.config import TrainerConfig
-from elm.config.runs import result_of
 from elm.console import notice, warn
 from elm.data import Datasets
 from elm.errors import CheckpointError, ConfigError, TrainingError
@@ -18,25 +17,26 @@ from elm.models.base import Model
 from elm.outputs import require_replaceable
 from elm.parallel.hosts import held_by_primary, on_primary, wait_for_all
 from elm.report.metrics import read_metrics
+from elm.runs.folder import RESULT_FOLDERS, RunDirectory, RunSettings
+from elm.runs.identity import check_identity, warn_of_unchecked_tokens
 from elm.runs.steps import damaged_file, set_damaged_steps_aside
-from elm.runs.store import open_store
+from elm.runs.store import open_store, restore_weights
+from elm.train.auxiliary import AuxiliaryModels
+from elm.train.batch_source import RepeatedSource
 from elm.train.best import BestTracker
-from elm.train.companions import Companions
 from elm.train.evaluation import Evaluation, Evaluator
-from elm.train.feed import Feed
-from elm.train.interrupts import deferred_interrupts
-from elm.train.learner import Learner, restore_weights
-from elm.train.loop import Callback, Loop
+from elm.train.learner import Learner
+from elm.train.loop import Callback, Loop, deferred_interrupts
 from elm.train.microbatches import local_rows
 from elm.train.monitor import log_in_to_wandb, monitoring, rewind_metrics
-from elm.train.objectives.base import Objective, Stage
-from elm.train.results import FOLDERS, check_results, result_checksums
-from elm.train.run_directory import RunDirectory, RunSettings
+from elm.train.objectives.base import Objective, StepContext
 from elm.train.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class TrainResult:
+    """What `Trainer.train` returns: the last step, its loss, and where the run and its model are."""
+
     step: int
     loss: float
     eval_loss: float | None
@@ -48,7 +48,7 @@ class TrainResult:
     @property
     def model(self) -> Path:
         """The folder of the trained model: `model/`, or with `save_merged: false`, `adapter/`."""
-        return result_of(self.directory)
+        return RunDirectory(self.directory).result
 
 
 class Outcome(NamedTuple):
@@ -61,7 +61,14 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Trainer:
-    """Made by `elm.build_trainer`. Weights load on first use, so a finished run never loads them."""
+    """A checked run, as `elm.build_trainer` returns it. Weights load on first use, so a finished run never loads them.
+
+    Example:
+        trainer = elm.build_trainer("sft.yaml")
+        before = trainer.evaluate()["eval_loss"]
+        result = trainer.train()
+        print(before, result.eval_loss, result.model)
+    """
 
     _config: TrainerConfig
     _objective: Objective
@@ -70,7 +77,7 @@ class Trainer:
     _settings: RunSettings
     _load_model: Callable[[bool], Model]
     """Given whether the run is finished."""
-    _load_companions: Callable[[Model], Companions]
+    _load_auxiliary: Callable[[Model], AuxiliaryModels]
     _write_start: Callable[[Model], None]
     _write_results: Callable[[Outcome], None]
     _callbacks: Sequence[Callback] = ()
@@ -94,9 +101,13 @@ class Trainer:
         return self._evaluator(self._datasets.eval).metrics
 
     def train(self) -> TrainResult:
-        """Train or resume. On SIGINT or SIGTERM it saves, and then raises KeyboardInterrupt."""
+        """Train or resume the run in `trainer.save_directory`, and export its result. A finished run does nothing.
+
+        On SIGINT or SIGTERM it saves a checkpoint, and then raises KeyboardInterrupt.
+        """
         directory = self._directory
-        with held_by_primary(directory.claimed(self._settings.identity)):
+        with held_by_primary(directory.claimed()):
+            on_primary(partial(check_identity, directory, self._settings.identity))
             if self._is_finished():
                 step, kept = directory.exported_step, directory.record.get("best_step")
                 on_primary(self._check_finished)
@@ -109,10 +120,9 @@ class Trainer:
                 self._check_rewarded(step)
                 kept = self._restore_best(step) if self._config.keep_best else None
                 outcome = Outcome(self.model, kept or step, self._confusion(evaluations.get(kept or step)))
-                del self._evaluator  # With it go the companions, which leaves room for the export.
+                del self._evaluator  # With it go the auxiliary, which leaves room for the export.
                 self._write_results(outcome)
-                facts = {"exported_step": step, "best_step": kept, "is_extending": False}
-                on_primary(lambda: directory.update(**facts, results=result_checksums(directory.path)))
+                on_primary(partial(directory.finish, step, kept))
         # A run that is ended at the step where it was stopped may have logged nothing.
         last, exported = ([{}, *read_metrics(directory.metrics, at)][-1] for at in (step, kept or step))
         eval_loss = exported.get("eval_loss") if exported.get("step") else None
@@ -124,7 +134,7 @@ class Trainer:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self._objective, Stage(self.model, self._load_companions(self.model), self._config))
+        return Evaluator(self._objective, StepContext(self.model, self._load_auxiliary(self.model), self._config))
 
     def _last_step(self) -> int:
         """Where the run ends, as far as is known."""
@@ -139,13 +149,13 @@ class Trainer:
     def _check_finished(self) -> None:
         if missing := self._directory.missing_results(self._config):
             raise CheckpointError(f"{missing[0]} has gone, and the run has no checkpoint to export it from.")
-        check_results(self._directory.path, self._directory.result_checksums)
+        self._directory.check_results()
         if self._directory.record.get("is_extending"):  # The extension was given up before it saved anything.
             self._directory.update(is_extending=False)
 
     def _check_stored(self) -> None:
         directory = self._directory
-        for name in FOLDERS:
+        for name in RESULT_FOLDERS:
             require_replaceable(directory.path / name)
         if (missing := directory.missing_results(self._config)) and directory.exported_step >= self._last_step():
             notice(f"{missing[0]} has no weights, so it is exported from the checkpoint.")
@@ -166,9 +176,10 @@ class Trainer:
             self._unload()  # An earlier call changed the weights, and left no checkpoint to resume from.
         evaluator, self._has_trained = self._evaluator, True
         learner = Learner(self.model, self._objective, config, evaluator.constants)
-        feed = Feed(self._objective, evaluator.stage, datasets.train)
+        source = RepeatedSource(self._objective.source(evaluator.context, datasets.train), config.num_iterations or 1)
         step = directory.saved_step
         checkpoint = directory.checkpoints / str(step)
+        warn_of_unchecked_tokens(directory)
         on_primary(partial(directory.begin, self._settings))
         if 0 < directory.exported_step < self._last_step():
             on_primary(partial(directory.update, is_extending=True))
@@ -184,7 +195,7 @@ class Trainer:
             if step:
                 notice(f"Resuming {directory.path} from step {step}.")
                 learner.restore(store, step)
-                feed.restore(checkpoint, step)
+                source.seek(step, checkpoint)
             else:
                 learner.start()
             on_primary(partial(rewind_metrics, directory.metrics, checkpoint / directory.metrics.name, step))
@@ -195,7 +206,7 @@ class Trainer:
                 loop = Loop(
                     self._schedule,
                     self._objective,
-                    feed,
+                    source,
                     learner,
                     evaluate,
                     best,

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import elm
-from elm.builders.adapters import check_differences
-from elm.builders.inference import resolve_inference
-from elm.builders.rollouts import beside_training
+from elm.builders.auxiliary import beside_training
+from elm.builders.inference import check_differences, resolve_inference
 from elm.errors import CheckpointError, ConfigError
 from elm.hub import Repository
 from elm.plan.preflight import preflight

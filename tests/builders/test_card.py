@@ -4,10 +4,10 @@ import pytest
 from huggingface_hub import ModelCard
 
 import elm
-from elm.builders.card import training_card
 from elm.builders.description import describe_model
 from elm.cli import main
 from elm.provenance import Origin, Source
+from elm.runs.card import training_card
 from tests.runs import logged, train
 
 pytestmark = pytest.mark.usefixtures("one_device")

@@ -1,8 +1,9 @@
 import pytest
 
-from elm.builders.eval_settings import check_own_metrics
+from elm.builders.evaluation import check_task_settings
 from elm.config.schema.run import EvalConfig
 from elm.errors import ConfigError
+from elm.tasks import tasks
 
 
 @pytest.mark.parametrize(
@@ -11,4 +12,4 @@ from elm.errors import ConfigError
 )
 def test_a_setting_that_the_task_does_not_read_is_named(settings, message):
     with pytest.raises(ConfigError, match=message):
-        check_own_metrics(EvalConfig(**settings), "speech-to-text", "wer")
+        check_task_settings(EvalConfig(**settings), tasks()["speech-to-text"])

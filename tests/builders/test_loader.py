@@ -37,7 +37,7 @@ def test_training_and_its_teacher_are_exact_unless_asked(one_device, llama, chat
     settings = "quantization=int4", "trainer.lora.rank=4", "loader.dtype=auto"
     config = run_config(llama, chats, tmp_path / "unused", *settings, teacher, "trainer.trainer_type=distillation")
     plan = resolve_training(config)
-    assert not plan.model.int8_activations and not plan.companions.models["teacher_model"].int8_activations
+    assert not plan.model.int8_activations and not plan.auxiliary.models["teacher_model"].int8_activations
     exact, rounded = (
         logged(train(llama, chats, tmp_path / way, *settings, f"quantization.activations={way}"))
         for way in ("auto", "int8")
@@ -56,7 +56,7 @@ def test_a_companion_with_a_position_bias_does_not_inherit_flash_attention(one_d
     settings = "trainer={trainer_type: grpo, num_generations: 2, max_completion_length: 8}", "data.train=null"
     config = run_config(llama, chats, tmp_path / "run", *settings, f"reward_model.name_or_path={tmp_path}")
     plan = resolve_training(config, dry_run=True)
-    assert (plan.model.loader.attention, plan.companions.models["reward_model"].loader.attention) == (
+    assert (plan.model.loader.attention, plan.auxiliary.models["reward_model"].loader.attention) == (
         "flash",
         "vanilla",
     )

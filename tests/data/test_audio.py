@@ -7,8 +7,8 @@ import pytest
 from elm.config import SourceConfig
 from elm.data import import_transformers
 from elm.data.media.audio import decode_audio, read_audio
+from elm.data.media.speech import Spectrograms
 from elm.data.sources import open_source
-from elm.data.speech import Spectrograms
 from elm.errors import DataError
 from elm.hub import Repository
 from tests.speech import melody, write_wav, write_whisper

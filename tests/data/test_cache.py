@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from elm.data.tasks import LABELLED
 from elm.errors import ElmError
+from elm.tasks.sequence_classification import LABELLED
 
 ROWS = [{"text": f"row {number}", "label": number % 2} for number in range(8)]
 

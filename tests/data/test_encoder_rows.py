@@ -10,9 +10,9 @@ import elm
 from elm.builders.training import resolve_training
 from elm.data import Chat
 from elm.data.cells import parsed_cell
-from elm.data.retrieval import TextStyle, pair_encoder
-from elm.train.companions import Companions
-from elm.train.objectives.base import Stage
+from elm.tasks.embedding import TextStyle, pair_encoder
+from elm.train.auxiliary import AuxiliaryModels
+from elm.train.objectives.base import StepContext
 from tests.encoders import TAGS, write_bert, write_rows
 from tests.runs import run_config
 
@@ -95,7 +95,7 @@ def test_the_labels_tell_the_problem(plan, labels, overrides, problem, names, ta
 def test_a_tagger_still_becomes_a_classifier_of_texts(plan):
     rows = [{"text": "a", "label": label} for label in ("no", "yes")]
     description = plan(rows, CLASSES, kind="BertForTokenClassification", labels=TAGS).model.description
-    assert (description.task, description.labels) == ("sequence-classification", ("no", "yes"))
+    assert (description.task.name, description.labels) == ("sequence-classification", ("no", "yes"))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_fraction_among_names_is_named(plan):
 )
 def test_a_plan_compiles_for_the_batch_that_training_makes(plan, setting, row):
     found = plan([row], setting)
-    stage = Stage(found.model.abstract(), Companions(), found.config.trainer)
+    stage = StepContext(found.model.abstract(), AuxiliaryModels(), found.config.trainer)
     batches = found.objective.largest_batch(stage), found.objective.prepare(stage, found.inputs.datasets.train, 0).batch
     largest, real = ({name: (array.shape, array.dtype) for name, array in batch.items()} for batch in batches)
     assert largest == real

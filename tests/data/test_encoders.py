@@ -7,8 +7,9 @@ from elm.config.schema.data import DataConfig
 from elm.console import notice_once
 from elm.data import SFT, Chat, perplexity_windows
 from elm.data.preferences import PAIRS, RANKINGS
-from elm.data.tasks import LABELLED, TRANSLATIONS
 from elm.errors import ConfigError, DataError
+from elm.tasks.seq2seq import TRANSLATIONS
+from elm.tasks.sequence_classification import LABELLED
 
 QUESTION, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "7"}
 LONG = "the cat sat. " * 50_000

@@ -7,7 +7,6 @@ import pytest
 
 import elm
 from elm.builders.description import describe_model
-from elm.builders.tokenizer import load_chat
 from elm.data import SFT, load_datasets
 from elm.data.preferences import PAIRS
 from tests.pictures import IMAGE_ID, data_url, noise
@@ -29,7 +28,7 @@ def load(vlm, tmp_path):
         if file is None and isinstance(rows, list):
             (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         config = elm.load_config(str(vlm), "trainer.max_length=96", f"data.train={file}", *overrides)
-        chat = load_chat(config.model, describe_model(config.model))
+        chat = (description := describe_model(config.model)).task.load_chat(config.model, description)
         return load_datasets(config.data, config.trainer, chat, encoder, train_rows=None if file else rows).train
 
     return load

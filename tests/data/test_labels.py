@@ -1,8 +1,8 @@
 import pytest
 
 from elm.data.labels import read_label
-from elm.data.tasks import LABELLED
 from elm.errors import DataError
+from elm.tasks.sequence_classification import LABELLED
 
 
 def test_a_whole_number_is_one_class_however_it_is_written():

@@ -6,8 +6,10 @@ import pytest
 
 from elm.data import Chat
 from elm.data.preferences import VERDICTS
-from elm.data.tasks import LABELLED, TRANSLATIONS, prompt_encoder
+from elm.data.prompts import prompt_encoder
 from elm.errors import DataError
+from elm.tasks.seq2seq import TRANSLATIONS
+from elm.tasks.sequence_classification import LABELLED
 
 END = "<|im_end|>"
 ASKED = {"role": "user", "content": "q"}

@@ -5,8 +5,9 @@ import pytest
 from elm.config.schema.data import DataConfig
 from elm.data import Chat, perplexity_windows
 from elm.data.preferences import PAIRS
-from elm.data.tasks import LABELLED, prompt_encoder
+from elm.data.prompts import prompt_encoder
 from elm.errors import DataError
+from elm.tasks.sequence_classification import LABELLED
 
 SHORT = {"prompt": "Q", "completion": "A"}
 LONG = {"prompt": "~" * 1100, "completion": "^" * 300}

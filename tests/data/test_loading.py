@@ -9,8 +9,8 @@ from elm.config.schema.trainer import TrainerConfig
 from elm.data import Chat, load_datasets, load_tokenizer, perplexity_windows
 from elm.data.preferences import PAIRS, VERDICTS
 from elm.data.sources import open_source
-from elm.data.tasks import LABELLED
 from elm.errors import ConfigError, DataError
+from elm.tasks.sequence_classification import LABELLED
 from tests.pictures import noise
 from tests.tokenizer import write_tokenizer
 

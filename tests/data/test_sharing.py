@@ -7,11 +7,12 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from elm.config.schema.data import SourceConfig
 from elm.data import SFT, Chat
 from elm.data.cache import load_store
 from elm.data.cache import workers as sharing
 from elm.data.cache.workers import Workers
-from elm.data.sources import SourceConfig, memory_source, open_source
+from elm.data.sources import memory_source, open_source
 from elm.errors import DataError
 
 ROWS = [{"prompt": f"count {n}", "completion": "one " * (n % 7), f"extra{n % 60}": n} for n in range(90)]

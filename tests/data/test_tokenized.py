@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
-from elm.data.tasks import TRANSLATIONS
 from elm.errors import DataError
+from elm.tasks.seq2seq import TRANSLATIONS
 
 ROW = {
     "input_ids": [0, 11, 12, 13, 2, 2],

@@ -1,4 +1,4 @@
-from elm.evaluate.error_rates import edit_distance, error_rates
+from elm.evaluate.metrics import edit_distance, error_rates
 
 
 def test_edits_are_summed_over_the_references_without_case_or_punctuation():

@@ -7,10 +7,10 @@ from gguf import GGMLQuantizationType
 
 import elm
 from elm.errors import CheckpointError
+from elm.formats.checkpoint import open_checkpoint
 from elm.formats.gguf.source import StoredBytes
 from elm.formats.source import fingerprint
-from elm.hub import Repository
-from elm.models.description import describe
+from elm.tasks import describe
 from tests.gguf_files import exported, rewritten
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -22,12 +22,12 @@ def file(llama, tmp_path_factory):
 
 
 def content(name):
-    repository = Repository(str(name))
+    repository = open_checkpoint(str(name))
     return repository.read_json("config.json"), fingerprint(StoredBytes(repository))
 
 
 def test_it_describes_the_model_that_its_folder_does(file, llama):
-    assert describe(Repository(str(file))).spec == describe(Repository(str(llama))).spec
+    assert describe(open_checkpoint(str(file))).spec == describe(open_checkpoint(str(llama))).spec
 
 
 def test_parts_and_another_alignment_hold_the_same(file, tmp_path):
@@ -110,7 +110,7 @@ def test_a_damaged_file_is_named(file, tmp_path, damage, cause):
 
 def test_any_changed_byte_of_the_header_is_read_or_named(file, tmp_path):
     whole, random, refused = file.read_bytes(), np.random.default_rng(0), 0
-    end = min(each.offset for each in Repository(str(file)).gguf.container.tensors.values())
+    end = min(each.offset for each in open_checkpoint(str(file)).container.tensors.values())
     for trial, at in enumerate([*random.integers(0, 700, 30), *random.integers(end - 1200, end, 30)]):
         (changed := tmp_path / f"{trial}.gguf").write_bytes(whole[:at] + random.bytes(1) + whole[at + 1 :])
         try:

@@ -54,7 +54,7 @@ def test_new_weights_follow_the_seed_and_not_the_mesh(llama):
 
 
 def test_a_bf16_checkpoint_stays_bf16_without_bf16_units_and_gives_fp32_logits(tmp_path, one_device, monkeypatch):
-    monkeypatch.setattr("elm.builders.loader.has_bf16_units", lambda _: False)
+    monkeypatch.setattr("elm.builders.model.has_bf16_units", lambda _: False)
     rounded = {
         name: w.astype(ml_dtypes.bfloat16) for name, w in tensors(write_llama(tmp_path, dtype="bfloat16")).items()
     }

@@ -12,7 +12,7 @@ import jax
 
 import elm
 from elm import SamplingParams
-from elm.builders.backend import start_backend
+from elm.builders.mesh import start_backend
 from elm.cli import main
 from elm.cli.generation import run_on_hosts
 from elm.process import own_process

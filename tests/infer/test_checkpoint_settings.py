@@ -9,12 +9,12 @@ from starlette.testclient import TestClient
 
 import elm
 from elm.data import Chat
+from elm.formats.checkpoint import open_checkpoint
 from elm.formats.tensors import model_tensors
-from elm.hub import Repository
-from elm.infer.pair_template import PairTemplate
-from elm.models.description import describe_config
 from elm.models.sentence_transformers import PairSettings
 from elm.serve.app import create_app
+from elm.tasks import describe
+from elm.tasks.inputs import PairTemplate
 from tests.checkpoints import write_llama
 from tests.encoders import write_bert, write_embedder
 from tests.families import random_model, write_config
@@ -84,7 +84,9 @@ def test_tied_tables_must_be_equal(tmp_path):
 def test_layer_types_change_nothing_in_a_family_that_has_none(tmp_path, family):
     config = COMMON | DECODERS[family] | {"model_type": family, "sliding_window": 5}
     stray = config | {"layer_types": ["full_attention"] * config["num_hidden_layers"]}
-    assert {block.mixer.window for block in describe_config(Repository(str(tmp_path)), stray).spec.blocks} == {5}
+    assert {
+        block.mixer.window for block in describe(open_checkpoint(str(tmp_path)).with_config(stray)).spec.blocks
+    } == {5}
 
 
 def test_an_override_that_transformers_would_overrule_is_refused(tmp_path):

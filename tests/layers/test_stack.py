@@ -6,7 +6,7 @@ import elm
 from elm.builders.model import resolve_model
 from elm.layers.inputs import Inputs
 from elm.models.quantizer import size_of
-from elm.train.state import weights_of
+from elm.models.weights import weights_of
 from tests.families import random_model, write_config
 from tests.runs import IDS
 from tests.tiny_configs import NEWER

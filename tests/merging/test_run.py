@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import elm
 from elm.formats.source import SafetensorsSource
-from elm.merging.inputs import Checkpoints
+from elm.merging.inputs import MergeInputs
 from tests.adapters import write_adapter
 from tests.checkpoints import write_llama
 from tests.encoders import write_embedder
@@ -282,9 +282,9 @@ def test_classifiers_are_merged_by_the_names_of_their_labels(merge, tmp_path, he
 def test_a_hub_model_is_read_at_the_commit_of_its_adapter(llama, tmp_path, monkeypatch):
     settings = {"base_model_name_or_path": "org/base", "revision": "abc"}
     adapter = write_adapter(llama, tmp_path / "adapter", 2, ["q_proj"], **settings)
-    monkeypatch.setattr("elm.merging.inputs.Checkpoint", lambda repository, *_, **__: repository)
+    monkeypatch.setattr("elm.merging.inputs.MergeInput", lambda repository, *_, **__: repository)
     names = "org/base", "org/base@v2", "org/other"
-    assert [Checkpoints(None)[f"{name}+{adapter}"].revision for name in names] == ["abc", "v2", None]
+    assert [MergeInputs(None)[f"{name}+{adapter}"].revision for name in names] == ["abc", "v2", None]
 
 
 def test_the_card_and_the_record_name_no_folder(merge, inputs):

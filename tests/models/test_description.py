@@ -3,9 +3,9 @@ import json
 import pytest
 
 import elm
-from elm.hub import Repository
-from elm.models.description import describe, describe_config
+from elm.formats.checkpoint import open_checkpoint
 from elm.ops.rope import LinearRope, Llama3Rope, Rope
+from elm.tasks import describe
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -15,7 +15,7 @@ BY_LAYER = {"full_attention": LINEAR | {"rope_theta": 5.0}, "sliding_attention":
 
 def spec_of(folder, **config):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", **config}))
-    return describe(Repository(str(folder))).spec
+    return describe(open_checkpoint(str(folder))).spec
 
 
 def test_omitted_keys_take_the_familys_defaults(tmp_path):
@@ -75,9 +75,9 @@ def test_the_task_is_detected_or_named_as_unsupported(tmp_path, model_type, name
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "architectures": [name]}))
     if task is None:
         with pytest.raises(elm.ConfigError, match=f"{name}, and {model_type} supports"):
-            describe(Repository(str(tmp_path)))
+            describe(open_checkpoint(str(tmp_path)))
     else:
-        assert describe(Repository(str(tmp_path))).task == task
+        assert describe(open_checkpoint(str(tmp_path))).task.name == task
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_overrides_of_the_older_rope_keys_reach_rope_parameters(tmp_path, model_
     config = {"model_type": model_type, "rope_parameters": stored}
     if model_type == "phi":
         config["partial_rotary_factor"] = 0.5  # transformers saves it at both levels.
-    assert describe_config(Repository(str(tmp_path)), config, overrides=overrides).spec.blocks[0].rope == rope
+    assert describe(open_checkpoint(str(tmp_path)).with_config(config), overrides=overrides).spec.blocks[0].rope == rope
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_overrides_of_the_older_rope_keys_reach_rope_parameters(tmp_path, model_
 )
 def test_a_bad_rope_override_is_refused(tmp_path, config, overrides, message):
     with pytest.raises(elm.ConfigError, match=message):
-        describe_config(Repository(str(tmp_path)), config, overrides=overrides)
+        describe(open_checkpoint(str(tmp_path)).with_config(config), overrides=overrides)
 
 
 @pytest.mark.parametrize(
@@ -118,5 +118,5 @@ def test_a_bad_rope_override_is_refused(tmp_path, config, overrides, message):
     ],
 )
 def test_a_rope_override_that_has_no_effect_is_named(tmp_path, capsys, config, key, value):
-    describe_config(Repository(str(tmp_path)), config, overrides={key: value})
+    describe(open_checkpoint(str(tmp_path)).with_config(config), overrides={key: value})
     assert f"config_overrides.{key} has no effect" in capsys.readouterr().err

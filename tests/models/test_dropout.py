@@ -7,7 +7,7 @@ import pytest
 import elm
 from elm.layers.dropout import Dropout
 from elm.layers.inputs import Inputs
-from elm.train.dropout import dropout_keys
+from elm.train.learner import dropout_keys
 from tests.families import write_config
 from tests.runs import IDS, model_of, trainable_plan
 

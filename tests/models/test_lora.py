@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 import elm
 from elm.formats.peft.export import export_adapter
 from elm.models.footprint import weight_bytes
-from elm.train.companions import without_adapter
-from elm.train.trainable import trained_axes
+from elm.models.weights import trained_axes
+from elm.train.auxiliary import without_adapter
 from tests.judged import PAIRS, train_plan
 from tests.reference import llama_logits, log_softmax
 from tests.runs import IDS, trainable_plan, with_moved_adapter

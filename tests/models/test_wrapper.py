@@ -8,9 +8,9 @@ from safetensors.numpy import save_file
 import elm
 from elm.cli import main
 from elm.data import load_tokenizer
+from elm.formats.checkpoint import open_checkpoint
 from elm.formats.hf.export import all_stop_ids, export_model
-from elm.hub import Repository
-from elm.models.description import describe
+from elm.tasks import describe
 from tests.checkpoints import write_llama, write_mistral3
 from tests.runs import assert_same_tensors, model_of, tensors
 
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 
 
 def test_the_top_level_wins_over_the_text_config(tmp_path):
-    plain = describe(Repository(str(write_mistral3(tmp_path))))
-    assert (plain.task, plain.spec.head.tied, all_stop_ids(plain, ())) == ("causal-lm", False, [2])
-    changed = describe(Repository(str(write_mistral3(tmp_path, tie_word_embeddings=True, eos_token_id=[1, 7]))))
+    plain = describe(open_checkpoint(str(write_mistral3(tmp_path))))
+    assert (plain.task.name, plain.spec.head.tied, all_stop_ids(plain, ())) == ("causal-lm", False, [2])
+    changed = describe(open_checkpoint(str(write_mistral3(tmp_path, tie_word_embeddings=True, eos_token_id=[1, 7]))))
     assert (changed.spec.head.tied, all_stop_ids(changed, ())) == (True, [1, 7])
 
 
@@ -34,7 +34,7 @@ def test_the_top_level_wins_over_the_text_config(tmp_path):
 )
 def test_a_text_config_that_elm_cannot_compute_is_refused(changes, message, tmp_path):
     with pytest.raises(elm.CheckpointError, match=message):
-        describe(Repository(str(write_mistral3(tmp_path, **changes))))
+        describe(open_checkpoint(str(write_mistral3(tmp_path, **changes))))
 
 
 @pytest.mark.parametrize("name", ["audio_tower.proj.weight", "model.language_model.norm.weight"])

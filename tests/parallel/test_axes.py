@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import elm
+from elm.models.weights import weights_of
 from elm.train.objectives.sft import Sft
-from elm.train.state import weights_of
 from tests.checkpoints import write_llama
 from tests.runs import model_of
 

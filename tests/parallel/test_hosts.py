@@ -9,7 +9,7 @@ import pytest
 import elm
 from elm.config import DistributedConfig, dump_config
 from elm.parallel.hosts import is_loopback, join_hosts, launcher
-from elm.train.run_directory import RunDirectory
+from elm.runs.folder import RunDirectory
 from tests.conftest import ONE_DEVICE
 from tests.runs import logged, run_config, tensors, train
 from tests.train.test_resume import wait_for_step

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, pipeline
 import elm
 from elm.builders.evaluation import evaluate
 from elm.evaluate import metrics
-from elm.train.objectives.tagging import _entities
+from elm.tasks.token_classification import _entities
 from tests.checkpoints import write_llama
 from tests.encoders import TAGS, write_bert, write_embedder, write_rows, write_wordpiece
 from tests.peers.families import AUTO, reload, write_checkpoint

@@ -15,11 +15,11 @@ import trl
 from trl.experimental import cpo, orpo
 
 import elm
-from elm.builders.objective import with_learning_rate, with_objective_settled
+from elm.builders.training import describe_for_training, with_learning_rate
 from elm.formats.tensors import model_tensors
-from elm.train.companions import SampledAnswer
-from elm.train.objectives.base import Stage
-from elm.train.state import weights_of, with_weights
+from elm.models.weights import weights_of, with_weights
+from elm.train.auxiliary import SampledAnswer
+from elm.train.objectives.base import StepContext
 from tests.checkpoints import write_llama
 from tests.judged import PAIRS, REPLIES, VERDICTS, companions_of, encoded, train_plan
 from tests.runs import logged, tensors
@@ -78,10 +78,10 @@ def peer_trainer(trainer, config, model, rows, out, settings, **parts):
     return trainer(model=model, args=arguments, train_dataset=data, processing_class=tokenizer, **parts)
 
 
-def first_step(run, companions=lambda built: built, scale=1):
+def first_step(run, auxiliary=lambda built: built, scale=1):
     """The loss, and its gradients by Hugging Face name. The weights are scaled once the batch is prepared."""
     model, objective = run.build().model, run.objective
-    stage = Stage(model, companions(companions_of(run, model)), run.config.trainer)
+    stage = StepContext(model, auxiliary(companions_of(run, model)), run.config.trainer)
     batch = objective.prepare(stage, run.inputs.datasets.train, 0).batch | objective.constants(stage)
 
     def loss(weights, batch):
@@ -299,7 +299,7 @@ def test_a_step_with_each_sides_defaults_gives_the_same_weights(models, tmp_path
 )
 def test_the_defaults_that_decide_a_step_are_trls(llama, tmp_path, kind, config):
     settings = f"trainer={{trainer_type: {kind}, save_directory: {tmp_path}}}"
-    ours = with_learning_rate(with_objective_settled(elm.load_config(str(llama), settings))).trainer
+    ours = with_learning_rate(describe_for_training(elm.load_config(str(llama), settings))[0]).trainer
     theirs = config(str(tmp_path), use_cpu=True, bf16=False)
     names = {"learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "warmup_steps"}
     names |= ours.objective_settings.keys() - {"rewards", "max_completion_length", "loss_type"}

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import elm
-from elm.evaluate.error_rates import error_rates
+from elm.evaluate.metrics import error_rates
 from elm.formats.tensors import model_tensors
 from tests.runs import logged, model_of, train
 from tests.speech import GENERATION, TOKEN, melody, write_speech_rows, write_whisper

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import elm
 from elm.layers.inputs import Inputs
+from elm.models.weights import weights_of
 from elm.train.objectives.sft import Sft
-from elm.train.state import weights_of
 from tests.peers.families import write_checkpoint
 from tests.runs import model_of
 from tests.tiny_configs import NEWER

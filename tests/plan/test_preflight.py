@@ -140,9 +140,9 @@ def test_the_mesh_is_chosen_once_and_only_companions_without_their_own_follow_it
         plan = resolve_training(shared, dry_run=True)
         assert capsys.readouterr().err.count("Chose sharding.axis_dims") == 1
         apart = resolve_training(elm.load_config(shared, "teacher_model.sharding.axis_dims=[1,1,1,8,1]"), dry_run=True)
-    assert plan.companions.models["teacher_model"].layout == plan.model.layout
+    assert plan.auxiliary.models["teacher_model"].layout == plan.model.layout
     assert plan.model.layout.mesh.shape["dp"] < apart.model.layout.mesh.shape["dp"]
-    assert apart.companions.models["teacher_model"].layout.mesh.shape["tp"] == 8
+    assert apart.auxiliary.models["teacher_model"].layout.mesh.shape["tp"] == 8
 
 
 def test_resolving_joins_no_cluster_and_runs_no_user_code(llama, chats, tmp_path, one_device, monkeypatch):

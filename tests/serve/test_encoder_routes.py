@@ -7,7 +7,7 @@ import pytest
 
 from elm.builders.evaluation import evaluate
 from elm.cli import main
-from elm.infer.spans import find_entities, read_text_to_tag
+from elm.tasks.token_classification import TagReader, find_entities
 from tests.encoders import TAGS, write_bert, write_embedder, write_rows
 from tests.runs import run_config
 from tests.serve.test_predictions import served
@@ -28,7 +28,7 @@ def test_a_tagger_answers_alike_everywhere_and_joins_its_windows(tmp_path):
     assert [http.post("/token-classification", json={"input": bad}).status_code for bad in ("", [1], [])] == [400] * 3
 
     # Logits that follow the letters alone, so that every window agrees.
-    text = read_text_to_tag("Ann Lee, of it. " * 20, engine.tokenizer, 32)
+    text = TagReader(engine.reader.chat, engine.model.description, 32).read("Ann Lee, of it. " * 20)
     tag_of = {engine.tokenizer.convert_tokens_to_ids(letter): tag for letter, tag in (("A", 1), ("L", 2))}
     windows = [np.eye(5)[[tag_of.get(at, 0) for at in text.passage.framed(each)[0]]] for each in text.windows]
     entities, _ = find_entities(text, windows, TAGS)

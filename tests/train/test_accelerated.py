@@ -8,8 +8,7 @@ import pytest
 import elm
 from elm.config import TrainerConfig
 from elm.parallel.hardware import Hardware, assuming
-from elm.train.offload import offloaded_optimizer
-from elm.train.optimizer import build_optimizer
+from elm.train.optimizer import build_optimizer, offloaded_optimizer
 from tests.runs import logged, run_config, train
 
 CARD = Hardware("gpu", 10**10)

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import elm
-from elm.builders.backend import start_backend
+from elm.builders.mesh import start_backend
 from elm.builders.training import resolve_training
 from elm.config import TrainerConfig
 from elm.errors import ConfigError
+from elm.models.weights import trained_axes
 from elm.train.optimizer import build_optimizer
-from elm.train.trainable import trained_axes
 from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.judged import PAIRS, REPLIES, train_plan
@@ -96,7 +96,7 @@ def test_the_biases_of_experts_take_neither_decay_nor_muon(gpt_oss, tmp_path):
 
 def test_the_default_reference_is_held_in_the_type_of_the_arithmetic(llama, tmp_path):
     run = train_plan(llama, PAIRS, tmp_path, "trainer_type: dpo", "loader.dtype=bf16")
-    reference = run.companions.models["reference_model"].abstract()
+    reference = run.auxiliary.models["reference_model"].abstract()
     assert (run.model.loader.param_dtype, reference.head.weight.get_value().dtype) == ("fp32", jnp.bfloat16)
     run.build().train()
     assert logged(tmp_path) == pytest.approx([np.log(2)], abs=0.02)

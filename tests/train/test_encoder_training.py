@@ -8,7 +8,7 @@ import pytest
 import elm
 from elm.builders.evaluation import evaluate
 from elm.cli import main
-from elm.evaluate.metrics import answer_metrics
+from elm.tasks.question_answering import answer_metrics
 from tests.encoders import write_bert, write_embedder, write_rows
 from tests.runs import logged, run_config, train
 

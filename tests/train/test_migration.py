@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import elm
 from elm.errors import ConfigError
 from tests.families import write_config
 from tests.judged import PAIRS, REPLIES, VERDICTS, train_plan
@@ -26,7 +25,7 @@ def test_a_stored_run_keeps_its_length_rate_and_reference(llama, tmp_path):
         llama, PAIRS, folder, "trainer_type: dpo, max_length: auto, learning_rate: auto", "loader.dtype=bf16"
     )
     assert (run.config.trainer.max_length, run.config.trainer.learning_rate) == (96, 2e-5)
-    assert run.companions.models["reference_model"].loader.param_dtype == "fp32"
+    assert run.auxiliary.models["reference_model"].loader.param_dtype == "fp32"
     assert run.inputs.identity["data.reading"] == 2
 
 
@@ -39,9 +38,3 @@ def test_a_stored_run_keeps_its_router_weight_and_its_rows(tmp_path):
     assert (run.config.trainer.router_aux_loss_coef, run.inputs.datasets.train.summary.examples) == (0.9, 4)
     with pytest.raises(ConfigError, match=r"is 0.01, and the run in .* has 0.9"):
         train_plan(experts, REPLIES, folder, "router_aux_loss_coef: 0.01", "model.from_scratch=true")
-
-
-def test_a_stored_run_whose_rows_were_misread_does_not_go_on(llama, tmp_path):
-    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "good"}]
-    with pytest.raises(elm.ConfigError, match=r"read differently: the chosen reply is kept out of the prompt"):
-        train_plan(llama, [{"chosen": turns, "rejected": "bad"}], store_record(tmp_path), "trainer_type: dpo")

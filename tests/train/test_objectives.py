@@ -9,7 +9,7 @@ import pytest
 
 import elm
 from elm.errors import ConfigError, DataError
-from elm.train.companions import SampledAnswer, inputs_of
+from elm.train.auxiliary import SampledAnswer, inputs_of
 from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.judged import PAIRS, REPLIES, VERDICTS, companions_of, encoded, learnable, train_plan
@@ -107,7 +107,7 @@ def test_an_accumulated_loss_is_the_formulas(llama, other, tmp_path, formula, se
 def test_dpo_learns_with_the_bare_base_as_its_reference(llama, tmp_path):
     settings = "trainer_type: dpo, lora: {rank: 4}, max_training_steps: 10"
     run = train_plan(llama, learnable(40, 0), tmp_path, settings, eval_rows=learnable(20, 1))
-    assert not run.companions.models
+    assert not run.auxiliary.models
     run.build().train()
     assert logged(tmp_path)[0] == pytest.approx(np.log(2), abs=1e-5)
     assert logged(tmp_path, "eval_accuracy")[-1] > 0.9

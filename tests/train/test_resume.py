@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import elm
-from elm.train.run_directory import RunDirectory
+from elm.runs.folder import RunDirectory
 from tests.checkpoints import write_chats, write_llama
 from tests.runs import assert_same_tensors, logged, run_config, start, tensors, train, wait_for_step
 
@@ -79,7 +79,7 @@ def test_a_different_run_is_refused_with_what_differs(llama, chats, tmp_path):
 
 
 def test_a_folder_of_other_things_or_in_use_is_left_alone(llama, chats, tmp_path):
-    with RunDirectory(tmp_path).claimed({}), pytest.raises(elm.ConfigError, match="in use"):
+    with RunDirectory(tmp_path).claimed(), pytest.raises(elm.ConfigError, match="in use"):
         train(llama, chats, tmp_path)
     write_llama(tmp_path / "model")
     with pytest.raises(elm.ConfigError, match="would overwrite"):

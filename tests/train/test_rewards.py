@@ -7,7 +7,7 @@ import elm
 from elm.config.schema.trainer import RewardConfig
 from elm.errors import TrainingError
 from elm.train.answers import is_exact_answer
-from elm.train.companions import Reward, SampledAnswer
+from elm.train.auxiliary import Reward, SampledAnswer
 from elm.train.rewards import open_reward, total_rewards
 
 
@@ -58,7 +58,7 @@ def test_exact_answers(text, expected, right):
 
 
 def test_rewards_are_weighted_and_summed():
-    configs = RewardConfig(exact_answer="SampledAnswer", weight=2), RewardConfig(regex="^It"), RewardConfig(length=4)
+    configs = RewardConfig(exact_answer="Answer", weight=2), RewardConfig(regex="^It"), RewardConfig(length=4)
     answers = [SampledAnswer([1, 2], "It is 7"), SampledAnswer([1] * 4, "8")]
     totals, means = total_rewards([open_reward(config)[0] for config in configs], [{"answer": 7}] * 2, answers)
     assert totals.tolist() == [2.5, 0]

@@ -29,9 +29,9 @@ def run(arguments: Namespace) -> None:
     params = SamplingParams(**sampling_fields(arguments))
     with open_model(arguments.config, arguments.overrides, base=arguments.base) as config:
         plan = inference_plan(config)
-        from elm.builders.engine import EnginePlan
+        from elm.tasks.base import GenerationPlan
 
-        if not isinstance(plan.engine, EnginePlan):
+        if not isinstance(plan.engine, GenerationPlan):
             raise ConfigError("is not one that writes text. `elm generate` prints the model's result.", "model.task")
         if not plan.engine.preprocessor.chat.has_template:
             raise ConfigError("is needed, as the tokenizer has none: chatml, llama3 or a file.", "model.chat_template")

@@ -25,12 +25,12 @@ from elm.cli.sweep import JobScore, Task, run_sweep
 from elm.config import RunConfig
 from elm.config.document import Document
 from elm.config.load import compose_run
-from elm.config.runs import SWEEP_FILE
 from elm.errors import ConfigError
 from elm.evaluate import Results, save_results
 from elm.files import write_text
 from elm.outputs import require_new_file
 from elm.provenance import RUN_FILE
+from elm.runs.folder import SWEEP_FILE
 
 _LOWER_IS_BETTER = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score"}
 _LOWER_IS_BETTER |= {"loss", "ter", "mse", "wer", "kl"}

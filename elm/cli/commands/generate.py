@@ -15,7 +15,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from elm.cli.arguments import add_model, open_model, output_argument
 from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
@@ -23,6 +23,11 @@ from elm.cli.transcription import SPEECH_FLAGS, add_speech, refuse_flags, transc
 from elm.config.schema.data import DataConfig
 from elm.console import notice_once
 from elm.errors import ElmError
+
+if TYPE_CHECKING:
+    from elm.builders.inference import InferencePlan
+    from elm.infer.sampling.params import SamplingParams
+    from elm.tasks.predictor import PredictorPlan
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -58,17 +63,22 @@ def run(arguments: Namespace) -> None:
         run_on_hosts(config.sharding, plan.build, lambda build: _generate(plan, build, config.data, params, arguments))
 
 
-def _generate(plan: Any, build: Callable[[], Any], data: DataConfig, params: Any, arguments: Namespace) -> None:
-    from elm.builders.engine import EnginePlan
-    from elm.builders.speech import TranscriberPlan
+def _generate(
+    plan: "InferencePlan", build: Callable[[], Any], data: DataConfig, params: "SamplingParams", arguments: Namespace
+) -> None:
+    from elm.tasks.base import GenerationPlan
+    from elm.tasks.predictor import PredictorPlan
+    from elm.tasks.speech_to_text import TranscriberPlan
 
-    if arguments.context is not None and (arguments.input or plan.model.description.task != "question-answering"):
+    reads_context = isinstance(plan.engine, PredictorPlan) and plan.engine.reader.reads_context
+    if arguments.context is not None and (arguments.input or not reads_context):
         raise ElmError("--context goes with --prompt, for a question-answering model.")
     if isinstance(plan.engine, TranscriberPlan):
         return transcribe(plan.engine.speech, build, data, arguments)
-    refuse_flags(arguments, SPEECH_FLAGS, "is for speech models, and this is none")
-    if not isinstance(plan.engine, EnginePlan):
-        return _predict(build, plan.engine.reader, data, arguments)
+    refuse_flags(arguments, SPEECH_FLAGS, "applies only to speech models")
+    if isinstance(plan.engine, PredictorPlan):
+        return _predict(plan.engine, build, data, arguments)
+    assert isinstance(plan.engine, GenerationPlan)
     preprocessor = plan.engine.preprocessor
 
     def as_prompt(text: str) -> Any:
@@ -99,8 +109,8 @@ def _generate(plan: Any, build: Callable[[], Any], data: DataConfig, params: Any
     print()
 
 
-def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments: Namespace) -> None:
-    from elm.infer.predictions import read_inputs, read_prompt_flags, write_predictions
+def _predict(plan: "PredictorPlan", build: Callable[[], Any], data: DataConfig, arguments: Namespace) -> None:
+    from elm.tasks.predictor import predict_file
 
     flags = sampling_fields(arguments) | {"system": arguments.system}
     if given := [name for name, value in flags.items() if value is not None]:
@@ -108,8 +118,6 @@ def _predict(build: Callable[[], Any], reader: Any, data: DataConfig, arguments:
     if arguments.raw:
         notice_once("--raw has no effect: it is for models that write text.")
     if arguments.input is not None:
-        rows = read_inputs(arguments.input, arguments.output, data, reader)
-        write_predictions(build(), rows, arguments.output)
-        return
-    encoded = read_prompt_flags(reader, arguments.prompt, arguments.context, arguments.image)
+        return predict_file(plan, build, data, arguments.input, arguments.output)
+    encoded = plan.reader.read_flags(arguments.prompt, arguments.context, arguments.image)
     print(json.dumps(build().results([encoded])[0], ensure_ascii=False))

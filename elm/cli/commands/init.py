@@ -13,16 +13,22 @@ examples:
 import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from elm.cli.arguments import output_argument
-from elm.config import load_config
-from elm.config.starter import starter_config
+from elm.config import RunConfig, load_config
+from elm.config.document import Key
+from elm.config.dump import inline
+from elm.config.shapes import Shape
 from elm.console import counted, notice, warn
 from elm.convert import Conversion, Fate, as_yaml, convert, unsupported_lines
 from elm.convert.conversion import shown
 from elm.convert.trl import OBJECTIVES
 from elm.errors import ConfigError
 from elm.files import expand_home
+
+if TYPE_CHECKING:
+    from elm.tasks.base import Task
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -63,11 +69,31 @@ def run(arguments: Namespace) -> None:
 
 def _start(name: str, path: Path) -> None:
     model = load_config({"model": {"name_or_path": name}}).model
-    from elm.builders import detect_task
+    from elm.builders.description import describe_model
 
-    task = detect_task(model)
+    task = describe_model(model).task
     _write(path, starter_config(model.name_or_path, task, path.name))
-    notice(f"Wrote a starter config for this {task} model. Its first lines say what to run next.")
+    notice(f"Wrote a starter config for this {task.name} model. Its first lines say what to run next.")
+
+
+def starter_config(model: str, task: "Task", file_name: str) -> str:
+    """The comments are the schema's own descriptions."""
+    about, trainer, sections = task.starter
+    settings = {"data": {"train": "train.jsonl", "eval": 0.05, "columns": {}}, "trainer": trainer, **sections}
+    tree = {"model": {"name_or_path": model, "task": task.name}, "loader": {"dtype": "auto"}, **settings}
+    command = f"elm train {shlex.quote(file_name)}"
+    heading = f"# Set data.train, then run: {command}\n# {about}\n# `elm schema --markdown` lists all keys."
+    return "\n\n".join([heading, *("\n".join(_lines((name,), value)) for name, value in tree.items())]) + "\n"
+
+
+def _lines(key: Key, value: Any) -> list[str]:
+    indent = "  " * (len(key) - 1)
+    about = Shape.of(RunConfig).at(key[:-1]).fields[key[-1]].description
+    comment = [f"{indent}# {line}" for line in (about or "").splitlines()]
+    if isinstance(value, dict) and value:
+        inner = [line for name, item in value.items() for line in _lines((*key, name), item)]
+        return [*comment, f"{indent}{key[-1]}:", *inner]
+    return [*comment, f"{indent}{key[-1]}: {inline(value)}"]
 
 
 def _convert(arguments: Namespace, path: Path) -> None:

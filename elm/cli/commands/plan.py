@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     with open_config(arguments.config, arguments.overrides) as config:
-        from elm.builders.backend import start_backend
+        from elm.builders.mesh import start_backend
         from elm.plan.devices import simulating
         from elm.plan.preflight import preflight
 

@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
 
         def current() -> RunConfig:
             """Before `train`, actions use the model that it begins with."""
-            from elm.builders.result import as_recorded
+            from elm.runs.result import as_recorded
 
             return trained or (as_recorded(config) if "train" in config.actions else meant_model(document, config))
 
@@ -65,8 +65,8 @@ def run(arguments: Namespace) -> None:
 
 def _train(config: RunConfig) -> RunConfig:
     from elm.builders import build_trainer
-    from elm.builders.result import with_result
     from elm.parallel.hosts import is_primary
+    from elm.runs.result import with_result
 
     result = build_trainer(config).train()
     if is_primary():

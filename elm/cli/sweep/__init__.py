@@ -10,12 +10,12 @@ from typing import Any
 from elm.cli.sweep.job import JobRecord, JobRunner, JobScore, Task
 from elm.cli.sweep.space import check_jobs, spelled_out, without_overruled, without_secrets
 from elm.config.overrides import is_hydras, parse_override
-from elm.config.runs import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 from elm.config.shapes import Shape
 from elm.console import notice
 from elm.errors import CheckpointError
 from elm.files import write_text
 from elm.provenance import RUN_FILE
+from elm.runs.folder import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 
 
 def publish(records: list[JobRecord], root: Path) -> None:

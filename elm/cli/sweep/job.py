@@ -21,13 +21,13 @@ from pydantic import BaseModel, TypeAdapter
 
 from elm.config import dump_config
 from elm.config.document import Document, walk
-from elm.config.runs import STOPPED, SWEEP_RECORDS
 from elm.config.schema.base import PathRole
 from elm.config.shapes import Shape
 from elm.config.validation import validate
 from elm.console import notice
 from elm.errors import ElmError
 from elm.files import lock_file, write_text
+from elm.runs.folder import STOPPED, SWEEP_RECORDS
 
 
 @dataclass(frozen=True)

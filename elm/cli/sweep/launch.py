@@ -23,9 +23,9 @@ from omegaconf.errors import OmegaConfBaseException
 from elm.config.document import merged
 from elm.config.interpolation import escape
 from elm.config.overrides import is_hydras
-from elm.config.runs import SWEEP_RECORDS
 from elm.config.values import output_path, untyped_tree
 from elm.errors import ConfigError
+from elm.runs.folder import SWEEP_RECORDS
 
 _NAME = "elm_sweep"
 _QUIET = {"hydra/hydra_logging": "disabled", "hydra/job_logging": "disabled"}

@@ -10,10 +10,10 @@ import time
 import traceback
 from dataclasses import replace
 
-from elm.config.runs import STOPPED
 from elm.console import notice
 from elm.errors import ElmError, TrainingError
 from elm.process import own_process
+from elm.runs.folder import STOPPED
 
 
 def _stop_when_input_ends() -> None:

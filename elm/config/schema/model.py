@@ -1,6 +1,7 @@
 """The `model`, `loader`, `sharding` and `quantization` sections."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
@@ -8,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_v
 from elm.config.schema.base import DType, InputPath, Regex, Section, word
 from elm.config.schema.data import Sources
 
-Task = Literal[
+TaskName = Literal[
     "causal-lm",
     "sequence-classification",
     "seq2seq",
@@ -19,6 +20,8 @@ Task = Literal[
     "token-classification",
     "question-answering",
 ]
+REGISTERED_TASKS: set[str] = set()
+"""The names that `elm.register_task` has added."""
 
 TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 # transformers' old and new names for the special tokens that have no role.
@@ -46,7 +49,7 @@ class ModelConfig(Section):
     """Values that replace those of `config.json`. Exports keep them."""
     processor_overrides: dict[str, Any] = {}
     """Settings of the image processor, such as `{do_image_splitting: false}`. Exports keep them."""
-    task: Annotated[Literal["auto", Task], word()] = "auto"
+    task: Annotated[Literal["auto", TaskName], word()] = "auto"
     """What the model is built for. `auto` reads it from `config.json`."""
     num_labels: PositiveInt | None = None
     """Build a classifier with so many outputs; 1 gives a reward model. A head of another size is made new."""
@@ -54,6 +57,11 @@ class ModelConfig(Section):
     """A PEFT LoRA folder or hub id."""
     from_scratch: bool = False
     """Random weights in the checkpoint's architecture."""
+
+    @field_validator("task", mode="wrap")
+    @classmethod
+    def _may_be_registered(cls, name: Any, check: Callable[[Any], str]) -> str:
+        return name if isinstance(name, str) and name in REGISTERED_TASKS else check(name)
 
     @field_validator("added_tokens")
     @classmethod

@@ -1,6 +1,7 @@
 """The `trainer` section."""
 
 import re
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,32 +18,18 @@ from pydantic import (
 from elm.config.conventions import Conventions
 from elm.config.schema.base import OutputPath, PathRole, Pattern, Regex, Section, word
 
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "dpo": {"beta": 0.1, "loss_type": "sigmoid"},
-    "orpo": {"beta": 0.1},
-    "kto": {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
-    "grpo": {
-        "beta": 0.0,
-        "num_generations": 8,
-        "max_completion_length": 256,
-        "temperature": 1.0,
-        "rewards": (),
-        "loss_type": "dapo",
-        "num_iterations": 1,
-        "epsilon": 0.2,
-        "epsilon_high": None,
-        "scale_rewards": "group",
-        "mask_truncated_completions": False,
-    },
-    "distillation": {"temperature": 1.0, "alpha": 1.0},
-    "contrastive": {"temperature": 0.05},
-}
-DPO_LOSS_DEFAULTS: dict[str, dict[str, Any]] = {
-    "sigmoid": {"label_smoothing": 0.0},
-    "ipo": {},
-    "simpo": {"label_smoothing": 0.0, "simpo_gamma": 0.5},
-}
-GRPO_LOSSES = ("dapo", "grpo", "dr_grpo", "gspo")
+
+class UsedBy:
+    """Marks a setting of some objectives, with its default in each. The other objectives refuse it.
+
+    A key may also be one of DPO's losses, for a setting that only those have.
+    """
+
+    def __init__(self, **defaults: Any) -> None:
+        self.defaults = defaults
+
+
+_LOSSES = {"dpo": ("sigmoid", "ipo", "simpo"), "grpo": ("dapo", "grpo", "dr_grpo", "gspo")}
 
 
 class RewardConfig(Section):
@@ -207,37 +194,39 @@ class TrainerConfig(Section):
     """Where a run that reports to wandb goes."""
     sample_generations: Annotated[int, Field(ge=0, le=64)] = 0
     """Prompts of the data that the model answers before and after training, for the report."""
-    beta: NonNegativeFloat | None = None
+    beta: Annotated[NonNegativeFloat | None, UsedBy(dpo=0.1, orpo=0.1, kto=0.1, grpo=0.0)] = None
     """dpo, orpo and kto: the scale of rewards, by default 0.1. grpo: the weight of the KL penalty, by default 0."""
-    loss_type: Annotated[LossType, word()] | None = None
+    loss_type: Annotated[Annotated[LossType, word()] | None, UsedBy(dpo="sigmoid", grpo="dapo")] = None
     """dpo: `sigmoid` (the default), `ipo` or `simpo`. grpo: `dapo` (the default), `grpo`, `dr_grpo` or `gspo`."""
-    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    label_smoothing: Annotated[Annotated[float, Field(ge=0, lt=0.5)] | None, UsedBy(sigmoid=0.0, simpo=0.0)] = None
     """dpo with `sigmoid` or `simpo`: the share of pairs taken to be judged wrongly, by default 0."""
-    simpo_gamma: NonNegativeFloat | None = None
+    simpo_gamma: Annotated[NonNegativeFloat | None, UsedBy(simpo=0.5)] = None
     """dpo with `simpo`: the margin to aim for, by default 0.5."""
-    desirable_weight: PositiveFloat | None = None
+    desirable_weight: Annotated[PositiveFloat | None, UsedBy(kto=1.0)] = None
     """kto: the weight of good replies, by default 1."""
-    undesirable_weight: PositiveFloat | None = None
+    undesirable_weight: Annotated[PositiveFloat | None, UsedBy(kto=1.0)] = None
     """kto: the weight of bad replies, by default 1."""
-    num_generations: Annotated[int, Field(ge=2, le=128)] | None = None
+    num_generations: Annotated[Annotated[int, Field(ge=2, le=128)] | None, UsedBy(grpo=8)] = None
     """grpo: answers to each prompt, by default 8. Each is one of the step's sequences."""
-    max_completion_length: PositiveInt | None = None
+    max_completion_length: Annotated[PositiveInt | None, UsedBy(grpo=256)] = None
     """grpo: tokens in an answer, by default 256. Prompts get the rest of `max_length`."""
-    num_iterations: Annotated[int, Field(ge=1, le=64)] | None = None
+    num_iterations: Annotated[Annotated[int, Field(ge=1, le=64)] | None, UsedBy(grpo=1)] = None
     """grpo: steps that train on each batch of answers, by default 1."""
-    epsilon: Annotated[float, Field(gt=0, lt=1)] | None = None
+    epsilon: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, UsedBy(grpo=0.2)] = None
     """grpo: how far a probability's ratio to that at sampling may fall before it is clipped, by default 0.2."""
-    epsilon_high: PositiveFloat | None = None
+    epsilon_high: Annotated[PositiveFloat | None, UsedBy(grpo=None)] = None
     """grpo: how far it may rise, by default `epsilon`."""
-    scale_rewards: Annotated[Literal["group", "batch", "none"], word()] | None = None
+    scale_rewards: Annotated[Annotated[Literal["group", "batch", "none"], word()] | None, UsedBy(grpo="group")] = None
     """grpo: whose standard deviation divides the advantages, by default the `group`'s."""
-    mask_truncated_completions: bool | None = None
+    mask_truncated_completions: Annotated[bool | None, UsedBy(grpo=False)] = None
     """grpo: leave answers that reach `max_completion_length` out of the loss. By default they count."""
-    rewards: tuple[RewardConfig, ...] | None = None
+    rewards: Annotated[tuple[RewardConfig, ...] | None, UsedBy(grpo=())] = None
     """grpo: what answers earn, beside the score of any `reward_model`."""
-    temperature: Annotated[float, Field(gt=0, le=100)] | None = None
+    temperature: Annotated[
+        Annotated[float, Field(gt=0, le=100)] | None, UsedBy(grpo=1.0, distillation=1.0, contrastive=0.05)
+    ] = None
     """grpo: of sampling. distillation: of both models' distributions. By default 1. contrastive: by default 0.05."""
-    alpha: Annotated[float, Field(ge=0, le=1)] | None = None
+    alpha: Annotated[Annotated[float, Field(ge=0, le=1)] | None, UsedBy(distillation=1.0)] = None
     """distillation: the teacher's share of the loss, by default 1. The data's own tokens get the rest."""
 
     _conventions: Conventions = PrivateAttr(Conventions())
@@ -259,12 +248,12 @@ class TrainerConfig(Section):
 
     @property
     def objective_settings(self) -> dict[str, Any]:
-        """Those that apply to `trainer_type`, with their defaults."""
-        defaults = DEFAULTS.get(self.trainer_type, {})
-        if self.trainer_type == "dpo":
-            defaults = defaults | DPO_LOSS_DEFAULTS.get(self.loss_type or "sigmoid", {})
+        """The settings that apply to `trainer_type`, with their defaults."""
+        users = {self.trainer_type, (self.loss_type or "sigmoid") if self.trainer_type == "dpo" else None}
         return {
-            name: default if getattr(self, name) is None else getattr(self, name) for name, default in defaults.items()
+            name: defaults[user] if getattr(self, name) is None else getattr(self, name)
+            for name, defaults in _objective_defaults().items()
+            for user in users & defaults.keys()
         }
 
     @property
@@ -286,16 +275,14 @@ class TrainerConfig(Section):
     @model_validator(mode="after")
     def _suits_the_objective(self) -> Self:
         kind, settings = self.trainer_type, self.objective_settings
-        losses = {"dpo": tuple(DPO_LOSS_DEFAULTS), "grpo": GRPO_LOSSES}.get(kind)
+        losses = _LOSSES.get(kind)
         if losses and settings["loss_type"] not in losses:
             raise ValueError(f"loss_type {self.loss_type} is not one of {kind}'s: {', '.join(losses)}.")
-        for owner, names in (
-            DEFAULTS | {f"dpo with {loss}": names for loss, names in DPO_LOSS_DEFAULTS.items()}
-        ).items():
-            for name in names:
-                if getattr(self, name) is not None and name not in settings:
-                    chosen = f"dpo with {settings['loss_type']}" if kind == "dpo" else kind
-                    raise ValueError(f"{name} has no use in {chosen}. Remove it, or choose another such as {owner}.")
+        for name, (owner, *_) in _objective_defaults().items():
+            if getattr(self, name) is not None and name not in settings:
+                chosen = f"dpo with {settings['loss_type']}" if kind == "dpo" else kind
+                other = f"dpo with {owner}" if owner in _LOSSES["dpo"] else owner
+                raise ValueError(f"{name} has no use in {chosen}. Remove it, or choose another such as {other}.")
         sequences = self.total_batch_size * self.gradient_accumulation_steps
         if kind != "grpo" and self.beta == 0:
             raise ValueError(f"beta must be above 0 for {kind}.")
@@ -312,3 +299,9 @@ class TrainerConfig(Section):
                 f"{settings['max_completion_length']}. Raise the one or lower the other."
             )
         return self
+
+
+@cache
+def _objective_defaults() -> dict[str, dict[Any, Any]]:
+    fields = TrainerConfig.model_fields.items()
+    return {name: mark.defaults for name, field in fields for mark in field.metadata if isinstance(mark, UsedBy)}

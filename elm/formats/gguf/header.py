@@ -175,7 +175,7 @@ class GgufHeader:
         family, spec = description.family.model_type, description.spec
         try:
             require(family in ARCHITECTURES, f"it is a {family} model, and elm writes {', '.join(ARCHITECTURES)}")
-            require(description.task == "causal-lm", f"its task is {description.task}")
+            require(description.is_decoder and not description.vision, f"its task is {description.task.name}")
             architecture = ARCHITECTURES[family]
             _check(architecture, spec)
             rope_keys, rope_tensors = _ropes(architecture, spec)

@@ -14,12 +14,12 @@ import numpy as np
 from elm.console import notice_once
 from elm.errors import CheckpointError
 from elm.formats.gguf.blocks import BLOCK, FLOATS, LAYOUTS, blocks_in, layout_of, scales_and_zeros
-from elm.formats.gguf.container import Tensor
+from elm.formats.gguf.checkpoint import GgufFile
+from elm.formats.gguf.container import Container, Tensor
 from elm.formats.gguf.header import ARCHITECTURES
 from elm.formats.gguf.tensors import gguf_name, has_one_added, moves_columns, reordered
 from elm.formats.quantized import CODES, SCALES, stored_parts
-from elm.formats.source import Index, TensorInfo, TensorSource, require_finite
-from elm.hub import Repository
+from elm.formats.source import Index, TensorInfo, require_finite
 from elm.layers.linear import Embedding, Matrix
 from elm.models.base import Model
 from elm.models.description import Description
@@ -34,8 +34,8 @@ _VALUES_AT_ONCE = 2**20
 class StoredBytes:
     """The file's tensors by its own names, as rows of bytes."""
 
-    def __init__(self, repository: Repository) -> None:
-        self.name, self._stored = repository.name, repository.gguf.container.tensors
+    def __init__(self, file: GgufFile) -> None:
+        self.name, self._stored = file.name, file.container.tensors
         self.tensors = {
             name: TensorInfo((math.prod(each.shape[:-1]), each.row_bytes), np.dtype(np.uint8))
             for name, each in self._stored.items()
@@ -108,19 +108,21 @@ class _Weight:
         return np.log(-values) if self.stored_name.endswith(".ssm_a") else values
 
 
-def gguf_plan(model: Model) -> QuantPlan:
-    packed = (each for each in _weights(model) if each.stays_packed)
+def gguf_plan(model: Model, container: Container) -> QuantPlan:
+    packed = (each for each in _weights(model, container) if each.stays_packed)
     return {each.name.removesuffix(".weight"): layout_of(each.stored.type).scheme for each in packed}
 
 
 class GgufSource:
-    def __init__(self, model: Model, file: TensorSource) -> None:
-        description, weights = model.description, list(_weights(model))
-        self.name, stored = file.name, file.tensors
+    def __init__(self, model: Model, file: GgufFile) -> None:
+        description, weights = model.description, list(_weights(model, file.container))
+        self.name, stored = file.name, file.weights.tensors
         used = {each.stored_name for each in weights}
         # Unused tensors keep their GGUF names, under which the loader refuses them.
         self.tensors = {
-            name: info for name, info in stored.items() if name not in used and not _is_spare(name, description)
+            name: info
+            for name, info in stored.items()
+            if name not in used and not _is_spare(name, description, file.container)
         }
         self._readers: dict[str, Callable[[Index], np.ndarray]] = {}
         self._assembled = lru_cache(maxsize=1)(self._assemble)
@@ -167,10 +169,10 @@ class GgufSource:
         return whole
 
 
-def _weights(model: Model) -> Iterator[_Weight]:
+def _weights(model: Model, container: Container) -> Iterator[_Weight]:
     """The model's weights that the file holds."""
     description = model.description
-    tensors, architecture = description.repository.gguf.container.tensors, ARCHITECTURES[description.family.model_type]
+    tensors, architecture = container.tensors, ARCHITECTURES[description.family.model_type]
     for parameter in model.parameters():
         count = len(parameter.names) // len(parameter.layers or [0])
         for at, layer in enumerate(parameter.layers or [None]):
@@ -203,13 +205,13 @@ def _may_be_packed(parameter: Parameter, block: Any, description: Description) -
     return module.quantizable or isinstance(module, Embedding)
 
 
-def _is_spare(name: str, description: Description) -> bool:
+def _is_spare(name: str, description: Description, container: Container) -> bool:
     """The rope's factors, which the config holds, and the tensors that a folder's loader would skip too."""
     if (match := re.match(r"blk\.(\d+)\.(\w+)", name)) is None:
         return name.startswith(("rope_freqs.", "rope_factors_")) or (
             name == "output.weight" and not description.generates
         )
-    layer, keys = int(match[1]), description.repository.gguf.container.keys
+    layer, keys = int(match[1]), container.keys
     if layer >= len(description.spec.blocks):
         # Multi-token prediction layers follow the last layer.
         return description.stored_depth <= layer < keys[f"{keys['general.architecture']}.block_count"]

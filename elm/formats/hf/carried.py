@@ -14,7 +14,7 @@ from elm.formats.names import Renamed, StoredNames, keeps_wrapper
 from elm.formats.packed import importer_of
 from elm.formats.packed.base import ForeignImporter, Weight
 from elm.formats.quantized import stored_parts
-from elm.formats.source import TensorSource, open_weights
+from elm.formats.source import TensorSource
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.ops.matmul.stored import dense
@@ -38,7 +38,7 @@ def carried_tensors(model: Model) -> Iterator[tuple[str, np.ndarray]]:
     description = model.description
     if description.storage is None or not (names := _carried_names(model)):
         return
-    source: TensorSource = Renamed(open_weights(description.repository), description, ())
+    source: TensorSource = Renamed(description.repository.weights, description, ())
     stored, packed = description.storage.names, {}
     if isinstance(importer := importer_of(description), ForeignImporter):
         others = source.tensors.keys() - set(names)

@@ -3,6 +3,7 @@
 import shutil
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from copy import deepcopy
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,26 +14,26 @@ from elm.console import notice
 from elm.data.chat.export import PortableTokenizer
 from elm.data.tokenizer import TEMPLATE_FILE
 from elm.errors import CheckpointError
+from elm.formats.checkpoint import Checkpoint
 from elm.formats.hf.carried import carried_tensors
-from elm.formats.hf.dense import without_dense
-from elm.formats.hf.task_files import copy_pooling, task_config, unused_pooler, with_padding
+from elm.formats.hf.embedder import without_dense
 from elm.formats.hf.writer import CARD, PROCESSOR_FILES, write_json, write_weights
-from elm.formats.load import bindings, check_tensors, load_weights
+from elm.formats.load import bindings, load_weights
 from elm.formats.names import StoredNames, as_stored, keeps_wrapper, renamed_for
 from elm.formats.quantized import CONFIG_KEY, declare_fixed_adapters, plan_to_json, stored_plan
-from elm.formats.source import TensorSource, open_weights
+from elm.formats.source import TensorSource, check_tensors
 from elm.formats.tensors import model_tensors
 from elm.hub import Repository
 from elm.models.base import Model, shallow_copy
 from elm.models.config_json import config_fields
-from elm.models.description import Description, describe
+from elm.models.description import MULTI_LABEL, REGRESSION, Description
 from elm.models.footprint import weight_bytes
 from elm.models.quantizer import QuantPlan, apply_plan, own_plan_of
-from elm.models.sentence_transformers import reranker_files
+from elm.models.sentence_transformers import score_activation
 from elm.outputs import write_record
 from elm.parallel.hardware import device_memory
 from elm.parallel.hosts import is_primary, on_any_host, shared_draft, to_host, wait_for_all
-from elm.provenance import Origin, source_of
+from elm.provenance import Origin
 
 # The share of a device that a model and its copy may fill. A run's rollouts still hold their pool.
 _READ_BACK_SHARE = 0.7
@@ -95,6 +96,7 @@ def write_model(
     portable: PortableTokenizer | None = None,
     card: str | None = None,
     origin: Origin | None = None,
+    processor_overrides: Mapping[str, Any] | None = None,
 ) -> float | None:
     """Fill the draft of `folder`, read it back if there is room, and return how far its logits are from the model's.
 
@@ -116,12 +118,7 @@ def write_model(
         write_json(draft / "config.json", _without_remote_code(description, _rewrapped(description, config)))
         if card is not None:
             (draft / CARD).write_text(card, encoding="utf-8", errors="replace")
-        if model.task == "embedding" and description.vision is None:
-            copy_pooling(description, draft)
-        elif description.is_decoder or len(description.labels) == 1:
-            for name, content in reranker_files(description.repository, is_causal=description.is_decoder).items():
-                (draft / name).parent.mkdir(exist_ok=True)
-                write_json(draft / name, content)
+        description.task.write_files(description, draft)
         if description.generates:
             ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
             if generation := generation_config(description, ends):
@@ -130,8 +127,8 @@ def write_model(
             tokenizer.save_pretrained(draft)
         if keeps_wrapper(description) or description.reads_media:
             _copy_processor(description.repository, draft)
-            _override_processor(draft, description.processor_overrides)
-        write_record(draft, origin or Origin(kind="model", bases=(source_of(description.repository),)))
+            _override_processor(draft, processor_overrides or {})
+        write_record(draft, origin or Origin(kind="model", bases=(description.repository.as_source(),)))
     else:
         deque(model_tensors(model, plan), maxlen=0)  # Each tensor is gathered from all hosts.
     wait_for_all()
@@ -142,11 +139,38 @@ def write_model(
     return drift
 
 
+def task_config(description: Description) -> dict[str, Any]:
+    config: dict[str, Any] = {"architectures": [description.task.class_name(description)]}
+    if description.is_decoder:
+        # A stored head may have overruled the config, and other loaders go by the config alone.
+        config["tie_word_embeddings"] = description.spec.head.tied
+    if labels := description.labels:
+        config |= {"id2label": dict(enumerate(labels)), "label2id": {name: at for at, name in enumerate(labels)}}
+        config |= dict.fromkeys(description.config.keys() & {"num_labels", "_num_labels"}, len(labels))
+        suits_head = description.config.get("problem_type") == (REGRESSION if len(labels) == 1 else MULTI_LABEL)
+        if len(labels) != len(description.config.get("id2label") or labels) and not suits_head:
+            config["problem_type"] = None
+        if len(labels) == 1 and (activation := score_activation(description.repository, description.config)):
+            named = description.config.get("sentence_transformers") or {}
+            config["sentence_transformers"] = named | {"activation_fn": activation}
+    return config
+
+
+def with_padding(tokenizer: Any, ends: Collection[int], vocab_size: int) -> Any:
+    """transformers scores a decoder at the last token that is not the pad token, so no text may end with that."""
+    special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
+    candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, *special)
+    usable = [token for token in candidates if token is not None and token < vocab_size]
+    tokenizer = deepcopy(tokenizer)
+    tokenizer.pad_token_id = min(usable, key=lambda token: token in ends, default=None)
+    return tokenizer
+
+
 def export_tensors(model: Model, plan: QuantPlan) -> Iterator[tuple[str, np.ndarray]]:
     """Every tensor of an export, under the name that the model's checkpoint gave it."""
     spelling = StoredNames(model.description)
     own = ((spelling(name), value) for name, value in model_tensors(model, plan))
-    return chain(own, unused_pooler(model), carried_tensors(model))
+    return chain(own, model.description.task.extra_tensors(model), carried_tensors(model))
 
 
 def exportable(model: Model, plan: QuantPlan) -> QuantPlan:
@@ -160,9 +184,9 @@ def exportable(model: Model, plan: QuantPlan) -> QuantPlan:
 
 
 def require_plain_towers(description: Description) -> None:
-    if description.adapted_tower and description.task_wrapper:
+    if description.adapter and description.task_wrapper and (tower := description.adapter.changed_tower(description)):
         raise CheckpointError(
-            f"The adapter holds {description.adapted_tower}, and an export leaves the towers as they are. "
+            f"The adapter holds {tower}, and an export leaves the towers as they are. "
             "Merge it with `elm merge`, as a passthrough of BASE+ADAPTER."
         )
 
@@ -171,9 +195,9 @@ def _rewrapped(description: Description, config: dict[str, Any]) -> dict[str, An
     if (wrapper := description.wrapper) is None:
         return config
     if keeps_wrapper(description):
-        classes = {"architectures": [wrapper.classes[description.task]]}
-        return wrapper.wrap(description.wrapper_config, config | classes)
-    cause = f"{wrapper.model_type} has no class for {description.task}"
+        classes = {"architectures": [description.task.class_in(wrapper.classes)]}
+        return wrapper.wrap(description.repository.config, config | classes)
+    cause = f"{wrapper.model_type} has no class for {description.task.name}"
     notice(f"The export is the text model alone, as {cause if description.storage else 'no towers were loaded'}.")
     return config
 
@@ -225,9 +249,9 @@ def _stop_ids(description: Description, generation: dict[str, Any]) -> list[int]
 
 
 def _drift(model: Model, folder: Path) -> float | None:
-    repository = Repository(str(folder))
-    source = open_weights(repository)
-    written = type(model)(as_stored(describe(repository, model.task), source), model.runtime)
+    saved = Checkpoint(str(folder))
+    source = saved.weights
+    written = type(model)(as_stored(model.description.task.describe(saved), source), model.runtime)
     apply_plan(written, stored_plan(written.description))
     declare_fixed_adapters(written)
     return drift_from(model, written, source)

@@ -8,10 +8,9 @@ import numpy as np
 from elm.data.tokenizer import TOKENS_FILE
 from elm.errors import CheckpointError
 from elm.formats.load import Binding, load_bindings
-from elm.formats.peft.folder import TASK_TYPES, TOKEN_ROWS, factor_name, name_in_base, open_adapter_for
+from elm.formats.peft.folder import TOKEN_ROWS, PeftAdapter, factor_name, name_in_base
 from elm.formats.peft.load import PlainFactors, changes_to_base
 from elm.formats.source import Index, TensorInfo, TensorSource
-from elm.hub import Repository
 from elm.layers.ffn.moe import ExpertMatrices
 from elm.layers.linear import Linear, Matrix
 from elm.layers.lora import LoraBank
@@ -19,15 +18,15 @@ from elm.models.base import Model
 from elm.models.parameters import Part
 
 
-def open_batchable(model: Model, repository: Repository) -> PlainFactors:
+def open_batchable(model: Model, adapter: PeftAdapter) -> PlainFactors:
     """The adapter's factors. It is refused unless each tensor belongs to a layer that can take a bank."""
-    name, description = repository.name, model.description
-    config, source = open_adapter_for(repository, description)
-    if (task := config.get("task_type")) not in (None, TASK_TYPES[model.task]):
+    name, description = adapter.name, model.description
+    config, source = adapter.config_for(description), adapter.weights_for(description)
+    if (task := config.get("task_type")) not in (None, description.task.peft_type):
         raise CheckpointError(f"{name} is an adapter for {task}, and the model is {model.task}.")
     if config.get("use_dora"):
         raise _cannot_batch(name, "sets use_dora")
-    if repository.read_optional_json(TOKENS_FILE) or any(tensor.endswith(TOKEN_ROWS) for tensor in source.tensors):
+    if adapter.read_optional_json(TOKENS_FILE) or any(tensor.endswith(TOKEN_ROWS) for tensor in source.tensors):
         raise _cannot_batch(name, "has new or trained tokens")
     factors = PlainFactors(model, source, config)
     for part in (part for part in model.parts() if isinstance(part.module, Matrix)):

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from elm.data.tokenizer import TEMPLATE_FILE, TOKENS_FILE
-from elm.formats.hf.export import generation_config
-from elm.formats.hf.task_files import task_config
+from elm.formats.hf.export import generation_config, task_config
 from elm.formats.hf.writer import CARD, write_json, write_safetensors
 from elm.formats.peft.folder import (
     CONFIG_FILE,
@@ -17,7 +16,6 @@ from elm.formats.peft.folder import (
     LABELS_FILE,
     MAGNITUDE,
     PREFIX,
-    TASK_TYPES,
     TOKEN_ROWS,
     WEIGHTS_FILE,
     FusedLayout,
@@ -36,7 +34,7 @@ from elm.models.parameters import Part
 from elm.models.targets import experts_path, fused_name, modules_named
 from elm.outputs import folder_output, write_record
 from elm.parallel.hosts import is_primary
-from elm.provenance import Origin, source_of
+from elm.provenance import Origin
 
 Tensors = Iterator[tuple[str, np.ndarray]]
 # By a layer's experts and their fused parameter: its projections, each with the layer's place in its stack.
@@ -76,7 +74,7 @@ def export_adapter(
             _write_tokens(model, draft, tokenizer, stop_ids)
         if template is not None:
             (draft / TEMPLATE_FILE).write_text(template, encoding="utf-8")
-        write_record(draft, origin or Origin(kind="adapter", bases=(source_of(description.repository),)))
+        write_record(draft, origin or Origin(kind="adapter", bases=(description.repository.as_source(),)))
 
 
 def _write_tokens(model: Model, folder: Path, tokenizer: Any, stop_ids: Collection[int]) -> None:
@@ -95,7 +93,7 @@ def _config(model: Model, fused: Fused) -> dict[str, Any]:
     lora = parts[0].module.lora
     config = {
         "peft_type": "LORA",
-        "task_type": TASK_TYPES[model.task],
+        "task_type": description.task.peft_type,
         "base_model_name_or_path": description.repository.name,
         "revision": description.repository.commit if description.repository.is_on_hub else None,
         "r": lora.rank,

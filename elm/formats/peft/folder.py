@@ -2,17 +2,18 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
+from elm.formats.checkpoint import Checkpoint
 from elm.formats.source import SafetensorsSource, TensorSource, View, only_pickled
 from elm.hub import Repository
-from elm.models.description import Description
-from elm.models.detection import HEAD_MODULES, numbered_labels
+from elm.models.description import Description, numbered_labels
 from elm.models.parameters import Part
 from elm.models.rules import Split
 from elm.models.wrapper import with_text_paths
@@ -40,7 +41,7 @@ _VARIANTS = {
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
-def read_adapter_config(repository: Repository) -> dict[str, Any]:
+def _read_config(repository: Repository) -> dict[str, Any]:
     name, config = repository.name, repository.read_json(CONFIG_FILE)
     if not isinstance(config, dict):
         raise CheckpointError(f"{name}/{CONFIG_FILE} must hold a mapping.")
@@ -173,85 +174,85 @@ LABELS_FILE = "labels.json"
 HEAD_FILE = "head.json"
 # Beside a resized table that it saved whole, PEFT writes its wrapper's two copies, and never reads them.
 _COPY = re.compile(r"\.(modules_to_save|original_module)\.")
-TASK_TYPES: dict[str, str | None] = {
-    "causal-lm": "CAUSAL_LM",
-    "sequence-classification": "SEQ_CLS",
-    "seq2seq": "SEQ_2_SEQ_LM",
-    "embedding": "FEATURE_EXTRACTION",
-    "image-text-to-text": "CAUSAL_LM",
-    "token-classification": "TOKEN_CLS",
-    "question-answering": "QUESTION_ANS",
-    # PEFT has no type for these.
-    "speech-to-text": None,
-    "image-classification": None,
-}
 
 
-def open_adapter(repository: Repository) -> tuple[dict[str, Any], TensorSource]:
-    config = read_adapter_config(repository)
-    if WEIGHTS_FILE not in repository.files and "adapter_model.bin" in repository.files:
-        raise only_pickled(repository)
-    return config, SafetensorsSource(repository.name, [repository.path(WEIGHTS_FILE)])
+class PeftAdapter(Checkpoint):
+    """A LoRA adapter in PEFT's format."""
 
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """`adapter_config.json`. A setting that elm cannot honour is refused."""
+        return _read_config(self)
 
-def open_adapter_for(repository: Repository, description: Description) -> tuple[dict[str, Any], TensorSource]:
-    """What it holds for the text model, by the names that elm uses."""
-    config, source = open_adapter(repository)
-    names = {}
-    for stored in source.tensors:
-        path = stored.removeprefix(PREFIX)
-        is_copy = (plain := _COPY.sub(".", stored)) != stored and plain in source.tensors
-        if not is_copy and not description.is_in_idle_tower(path):
-            usual = _with_published_head(description, description.usual_name(path))
-            names[stored if usual == path else PREFIX + description.in_checkpoint(usual)] = stored
-    if description.wrapper:
-        for key in ("rank_pattern", "alpha_pattern"):
+    @cached_property
+    def weights(self) -> TensorSource:
+        if self.config and WEIGHTS_FILE not in self.files and "adapter_model.bin" in self.files:
+            raise only_pickled(self)
+        return SafetensorsSource(self.name, [self.path(WEIGHTS_FILE)])
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The labels of the classification head that it holds, if elm wrote it."""
+        return tuple(self.read_optional_json(LABELS_FILE))
+
+    def base_revision(self, base: str, revision: str | None) -> str | None:
+        """Return the commit of `base` that it was trained on, unless `revision` asks for another."""
+        asked = self.origin.bases[0].revision if self.origin and self.origin.bases else None
+        is_its_base = self.config.get("base_model_name_or_path") == base and revision in (None, asked)
+        return (self.config.get("revision") if is_its_base else None) or revision
+
+    def config_for(self, description: Description) -> dict[str, Any]:
+        """Return the config with the paths that elm uses for the text model."""
+        config = dict(self.config)
+        for key in ("rank_pattern", "alpha_pattern") if description.wrapper else ():
             patterns = with_text_paths(config.get(key) or {})
             config[key] = {description.in_checkpoint(pattern): value for pattern, value in patterns.items()}
-    return config, View(source, names)
+        return config
+
+    def weights_for(self, description: Description) -> TensorSource:
+        """Return the tensors for the parts of the model that elm loads, under the names that elm uses."""
+        names = {}
+        for stored in self.weights.tensors:
+            path = stored.removeprefix(PREFIX)
+            is_copy = (plain := _COPY.sub(".", stored)) != stored and plain in self.weights.tensors
+            if not is_copy and not description.is_in_idle_tower(path):
+                usual = _with_published_head(description, description.usual_name(path))
+                names[stored if usual == path else PREFIX + description.in_checkpoint(usual)] = stored
+        return View(self.weights, names)
+
+    def labels_for(self, description: Description) -> tuple[str, ...]:
+        """Return the labels of the head that it holds, or else the model's."""
+        name = f"{PREFIX}{description.hugging_face_path(description.task.head[-1])}.weight"
+        head = self.weights_for(description).tensors.get(name)
+        if head is None or head.shape[0] == len(description.labels):
+            return self.labels or description.labels
+        return self.labels or numbered_labels(head.shape[0])
+
+    def changed_tower(self, description: Description) -> str | None:
+        """Return a tensor with which it changes a tower that elm does not load. Training on text leaves B at zero."""
+        names = [
+            name for name in sorted(self.weights.tensors) if description.is_in_idle_tower(name.removeprefix(PREFIX))
+        ]
+        changes = (name for name in names if ".lora_A." not in name)
+        changed = next((name for name in changes if ".lora_B." not in name or self.weights.read(name).any()), None)
+        if names:
+            effect = "They do not affect text" if changed else "They are untrained, so they change nothing"
+            notice_once(f"{self.name} has {len(names)} tensors for towers, which elm does not load. {effect}.")
+        return changed and changed.removeprefix(PREFIX)
+
+    def require_trainable(self, description: Description) -> None:
+        """A run saves one rank and scale, and nothing of a tower that it did not load."""
+        if tower := self.changed_tower(description):
+            message = f"has {tower}, which a run could not save again. Merge it with `elm merge` first."
+            raise ConfigError(message, "model.adapter")
+        if patterns := [key for key in ("rank_pattern", "alpha_pattern") if self.config.get(key)]:
+            raise cannot_train(patterns[0])
 
 
 def _with_published_head(description: Description, name: str) -> str:
     head = description.family.names.get("head")
     module, dot, rest = name.partition(".")
     return head + dot + rest if head and description.family.aliases.get(module) == head else name
-
-
-def with_adapted_tower(repository: Repository, description: Description) -> Description:
-    """Training on text alone leaves a tower's B factors at zero, and then the adapter changes nothing there."""
-    _, source = open_adapter(repository)
-    in_towers = [name for name in sorted(source.tensors) if description.is_in_idle_tower(name.removeprefix(PREFIX))]
-    changes = (name for name in in_towers if ".lora_A." not in name)
-    changed = next((name for name in changes if ".lora_B." not in name or source.read(name).any()), None)
-    if in_towers:
-        effect = "They do not affect text" if changed else "They are untrained, and change nothing"
-        notice_once(f"{repository.name} has {len(in_towers)} tensors for towers, which elm does not load. {effect}.")
-    return replace(description, adapted_tower=changed and changed.removeprefix(PREFIX))
-
-
-def adapter_labels(repository: Repository, description: Description) -> tuple[str, ...]:
-    """The labels of the classifier's head that an adapter brings, or else the model's own."""
-    _, source = open_adapter_for(repository, description)
-    head = source.tensors.get(f"{PREFIX}{description.hugging_face_path(HEAD_MODULES[description.task][-1])}.weight")
-    if names := repository.read_optional_json(LABELS_FILE):
-        return tuple(names)
-    return (
-        description.labels
-        if head is None or head.shape[0] == len(description.labels)
-        else numbered_labels(head.shape[0])
-    )
-
-
-def require_trainable(repository: Repository, description: Description) -> None:
-    """A run saves one rank and scale, and nothing of a tower that it did not load."""
-    if description.adapted_tower:
-        raise ConfigError(
-            f"has {description.adapted_tower}, which a run could not save again. Merge it with `elm merge` first.",
-            "model.adapter",
-        )
-    config, _ = open_adapter(repository)
-    if patterns := [key for key in ("rank_pattern", "alpha_pattern") if config.get(key)]:
-        raise cannot_train(patterns[0])
 
 
 def cannot_train(what: str) -> ConfigError:

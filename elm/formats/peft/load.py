@@ -15,18 +15,17 @@ from elm.formats.peft.folder import (
     PREFIX,
     TOKEN_ROWS,
     FusedLayout,
+    PeftAdapter,
     cannot_train,
     factor_name,
     fused_factor_name,
     name_in_base,
-    open_adapter_for,
     rank_and_scale,
     table_factor_name,
     table_rows_in,
     token_indices,
 )
 from elm.formats.source import Combined, Index, Places, TensorInfo, TensorSource, check_tensors
-from elm.hub import Repository
 from elm.layers.encoders import PlainProjection
 from elm.layers.ffn.moe import ExpertMatrices, Router
 from elm.layers.linear import Embedding, Matrix
@@ -34,7 +33,6 @@ from elm.layers.lora import Lora, TokenRows
 from elm.layers.weights import Saved, SavedBuffer, retype
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.detection import HEAD_MODULES
 from elm.models.lora import save_modules, untied
 from elm.models.parameters import Part, split_runs
 from elm.models.targets import experts_path, fused_name, modules_named, names_path
@@ -135,7 +133,7 @@ class PlainFactors:
 
 def changes_to_base(adapter: TensorSource, description: Description) -> list[str]:
     """The adapter's tensors that replace the base's, apart from a classifier's head."""
-    heads = [name for name in HEAD_MODULES.get(description.task, ()) if name in description.family.names]
+    heads = [name for name in description.task.head if name in description.names]
     in_head = tuple(f"{PREFIX}{description.hugging_face_path(name)}." for name in heads)
     return sorted(name for name in adapter.tensors if not (ADDED.fullmatch(name) or name.startswith(in_head)))
 
@@ -185,12 +183,12 @@ def check_changes(model: Model, adapter: TensorSource) -> None:
         )
 
 
-def declare_adapter(model: Model, repository: Repository, *, trains: bool, by_layer: bool = False) -> None:
+def declare_adapter(model: Model, adapter: PeftAdapter, *, trains: bool, by_layer: bool = False) -> None:
     """Add its modules to an abstract model, and mark the weights that it holds whole.
 
     In a stack, zeros stand in for the factors that some layers lack. `by_layer` splits the stack instead.
     """
-    config, source = open_adapter_for(repository, model.description)
+    config, source = adapter.config_for(model.description), adapter.weights_for(model.description)
     check_changes(model, source)
     _mark_saved(model, config, source, trains)
     factors = PlainFactors(model, source, config)
@@ -218,13 +216,13 @@ def declare_adapter(model: Model, repository: Repository, *, trains: bool, by_la
     used |= _tied_rows(model, source)
     if left := sorted(source.tensors.keys() - used - factors.used - {*changes_to_base(source, model.description)}):
         raise CheckpointError(
-            f"{repository.name} holds {left[0]}, which adapts no layer of {model.description.repository.name}."
+            f"{adapter.name} holds {left[0]}, which adapts no layer of {model.description.repository.name}."
         )
 
 
-def load_adapter(model: Model, repository: Repository) -> None:
+def load_adapter(model: Model, adapter: PeftAdapter) -> None:
     """Fill what `declare_adapter` added, and a classifier's head. `AdaptedBase` brings the rest."""
-    config, source = open_adapter_for(repository, model.description)
+    config, source = adapter.config_for(model.description), adapter.weights_for(model.description)
     factors = PlainFactors(model, source, config)
     load_bindings(_bindings(model, factors), factors, model.runtime)
 

@@ -1,4 +1,4 @@
-"""POST /v1/embeddings, /classify, /token-classification and /question-answering"""
+"""The routes of the models that write no text: /v1/embeddings, /classify, /v1/rerank, and those that a task names."""
 
 import base64
 import json
@@ -6,19 +6,61 @@ import time
 import uuid
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from threading import Event
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from fastapi import APIRouter, Request
-from pydantic import PositiveInt
-from starlette.responses import Response
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from pydantic import Field, NonNegativeInt, PositiveInt
+from starlette.types import Receive
 
+from elm.config import InferenceConfig
 from elm.errors import RequestError
-from elm.serve.errors import JSON
-from elm.serve.limits import in_bulk, read_body, with_list
+from elm.serve.errors import JSON, ApiError, json_response
+from elm.serve.limits import Admission, in_bulk, on_thread, read_body, until_disconnect, with_list
 from elm.serve.protocol import Fields
+from elm.serve.service import SECONDS
+from elm.tasks.inputs import cancelled_by
+from elm.tasks.predictor import Predictor
 
-embeddings, classify, tag, answer = APIRouter(), APIRouter(), APIRouter(), APIRouter()
+embeddings, classification, reranking = APIRouter(), APIRouter(), APIRouter()
+
+MAX_INPUTS = 2048
+Work = Callable[[Any], Any]
+
+
+class PredictionService:
+    """A predictor as the routes see it."""
+
+    def __init__(self, predictor: Predictor, config: InferenceConfig) -> None:
+        self.predictor, self.registry = predictor, CollectorRegistry()
+        self.admission, self._slots = Admission(config), config.max_num_seqs
+        self._tokens = Counter("elm_prompt_tokens", "Tokens of inputs.", registry=self.registry)
+        self._duration = Histogram("elm_request_seconds", "Time to an answer.", buckets=SECONDS, registry=self.registry)
+
+    async def predict(
+        self, receive: Receive, inputs: Any, read: Work | None = None, run: Work | None = None
+    ) -> tuple[Any, int]:
+        """A result for each input, and the count of their tokens. By default it is a vector or the logits."""
+        count = len(inputs) if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else 1
+        if count > MAX_INPUTS:
+            raise ApiError(400, f"The request has {count} inputs, and the server takes {MAX_INPUTS} at once.", "input")
+        abandoned = Event()
+
+        def work() -> tuple[Any, int]:
+            with cancelled_by(abandoned):
+                encoded = (read or self.predictor.reader.read_all)(inputs)
+                return (run or self.predictor.run)(encoded), sum(len(each.ids) for each in encoded)
+
+        # A long list runs a batch at a time, so it takes only a batch's places, and others are served between batches.
+        with self.admission.holding(min(count, self._slots)), self._duration.time():
+            try:
+                results, tokens = await until_disconnect(receive, on_thread(work))
+            finally:
+                abandoned.set()
+        self._tokens.inc(tokens)
+        return results, tokens
 
 
 class PredictionBody(Fields):
@@ -51,7 +93,7 @@ async def embed(http: Request) -> Response:
     return await _listing(http, vectors, lambda vector: {"object": "embedding", "embedding": encoded(vector)}, tokens)
 
 
-@classify.post("/classify")
+@classification.post("/classify")
 async def label(http: Request) -> Response:
     service = http.app.state.service
     scores, tokens = await service.predict(http.receive, (await read_body(http, PredictionBody)).input)
@@ -62,12 +104,17 @@ async def label(http: Request) -> Response:
     return await _listing(http, scores, entry, tokens, id=f"classify-{uuid.uuid4().hex}", created=int(time.time()))
 
 
-@tag.post("/token-classification")
-@answer.post("/question-answering")
-async def find_spans(http: Request) -> Response:
-    body, service = await read_body(http, PredictionBody), http.app.state.service
-    results, tokens = await service.predict(http.receive, body.input, run=service.predictor.results)
-    return await _listing(http, results, dict, tokens)
+def results_router(path: str) -> APIRouter:
+    """Return a route that answers with `Predictor.results`."""
+    router = APIRouter()
+
+    @router.post(path)
+    async def predict(http: Request) -> Response:
+        body, service = await read_body(http, PredictionBody), http.app.state.service
+        results, tokens = await service.predict(http.receive, body.input, run=service.predictor.results)
+        return await _listing(http, results, dict, tokens)
+
+    return router
 
 
 async def _listing(
@@ -82,3 +129,43 @@ async def _listing(
 
     size = rows.size if isinstance(rows, np.ndarray) else tokens
     return Response(await in_bulk(serialise, large=size > 2**14), media_type=JSON)
+
+
+class RerankDocument(Fields):
+    text: str
+
+
+class RerankBody(Fields):
+    """In the form of Cohere and Jina."""
+
+    query: str
+    documents: Annotated[list[str | RerankDocument], Field(min_length=1)]
+    top_n: NonNegativeInt = 0
+    """0 is all."""
+    return_documents: bool = True
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    """-1 is the model's limit."""
+    model: str | None = None
+    user: str | None = None
+
+
+@reranking.post("/v1/rerank")
+async def rerank(http: Request) -> Response:
+    body, service = await read_body(http, RerankBody), http.app.state.service
+    reader = service.predictor.reader
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    cut_at = reader.max_length if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
+    if cut_at is not None and not 0 < cut_at <= reader.max_length:
+        raise RequestError(f"truncate_prompt_tokens: Give -1, or 1 to {reader.max_length}.", "truncate_prompt_tokens")
+    read = partial(service.predictor.read_candidates, body.query, cut_at=cut_at)
+    outputs, tokens = await service.predict(http.receive, texts, read)
+
+    def respond() -> Response:
+        scores, results = service.predictor.relevance(outputs), []
+        for at in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist():
+            document: dict[str, Any] = {"document": {"text": texts[at]}} if body.return_documents else {}
+            results.append({"index": at, **document, "relevance_score": float(scores[at])})
+        head = {"id": f"rerank-{uuid.uuid4().hex}", "model": http.app.state.model_name}
+        return json_response(head | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}, "results": results})
+
+    return await on_thread(respond)

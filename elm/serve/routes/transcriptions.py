@@ -16,7 +16,7 @@ from starlette.types import Receive
 
 from elm.config import InferenceConfig
 from elm.data.media import Media
-from elm.data.speech import language_codes
+from elm.data.media.speech import language_codes
 from elm.errors import DataError, RequestError
 from elm.infer.sampling.params import request_error
 from elm.infer.transcriber import Steps, Transcriber, Transcript, Transcription, TranscriptionParams

@@ -1,1 +1,1 @@
-"""One file for each `trainer_type`."""
+"""The objectives of language models. Every other task keeps its own in `elm/tasks`."""

@@ -3,37 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from jax import Array
+from jaxtyping import Array
 
 from elm.config import TrainerConfig
-from elm.data import SFT, Batch, Batches, RowEncoder
+from elm.data import Batch, Batches, RowEncoder
 from elm.data.batches import assemble
+from elm.data.encoders import SFT
+from elm.models.description import Description
 from elm.models.log_probs import log_prob
 from elm.ops.token_chunks import TokenFunction
-from elm.train.companions import Companions, DeviceBatch, inputs_of
+from elm.train.auxiliary import AuxiliaryModels, DeviceBatch
+from elm.train.batch_source import BatchSource, DatasetSource, Prepared
 from elm.train.microbatches import has_balance_loss
-
-__all__ = [
-    "CONFUSION",
-    "DeviceBatch",
-    "Loss",
-    "Objective",
-    "Prepared",
-    "Stage",
-    "Terms",
-    "empty_batch",
-    "for_each_token",
-    "inputs_of",
-    "token_loss",
-    "with_presence",
-]
 
 CONFUSION = "confusion"
 """The key of the confusion matrix in `Terms.metrics`. It is not logged."""
-
 Loss = Callable[[Array, Array], Array]
 """A user's loss for each item, in place of an objective's own."""
 
@@ -47,19 +35,12 @@ class Terms(NamedTuple):
     """The forward pass's, which is a mean. `Objective.with_aux_loss` weighs it."""
 
 
-class Prepared(NamedTuple):
-    batch: Batch
-    """Each array has an entry for each row, or one for each example where a microbatch must keep its rows together."""
-    metrics: Mapping[str, float] = {}
-    """Means over the step's examples that are known before it runs."""
-
-
 @dataclass(frozen=True)
-class Stage:
+class StepContext:
     """What a step is prepared with. `model` holds the newest weights."""
 
     model: Any
-    companions: Companions
+    auxiliary: AuxiliaryModels
     config: TrainerConfig
 
 
@@ -102,7 +83,7 @@ class Objective(ABC):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        """The fields of `Companions` that it reads."""
+        """The fields of `AuxiliaryModels` that it reads."""
         return ()
 
     @property
@@ -113,17 +94,20 @@ class Objective(ABC):
     def examples_per_step(self, sequences: int) -> int:
         return sequences
 
-    def constants(self, stage: Stage) -> dict[str, Any]:
+    def constants(self, context: StepContext) -> dict[str, Any]:
         """Arrays on the model's mesh that join the batch of every microbatch."""
         return {}
 
-    def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
+    def source(self, context: StepContext, batches: Batches) -> BatchSource:
+        return DatasetSource(batches, partial(self.prepare, context))
+
+    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
         """The work that needs no gradient. It must depend only on the step, the seed and the weights."""
         return Prepared(batches[step])
 
-    def largest_batch(self, stage: Stage) -> Batch:
+    def largest_batch(self, context: StepContext) -> Batch:
         """Zeros in the largest shapes that `prepare` can give, to compile a step without running any model."""
-        return empty_batch(stage.config, self.rows_per_example)
+        return empty_batch(context.config, self.rows_per_example)
 
     @abstractmethod
     def weight(self, batch: DeviceBatch) -> Array:
@@ -142,10 +126,22 @@ class Objective(ABC):
         total = balance_loss * self.weight(batch)
         return Terms(loss + config.router_aux_loss_coef * total if adds else loss, metrics | {"aux_loss": total})
 
-    def score_outputs(self, stage: Stage, batches: Batches) -> dict[str, float]:
+    def loss_arguments(self, description: Description, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return dummy arguments for a user's loss: the logits and the labels of `count` items."""
+        width = len(description.labels) or description.spec.vocab_size
+        return np.random.default_rng(0).standard_normal((count, width), np.float32), np.arange(
+            count, dtype=np.int32
+        ) % width
+
+    def score_outputs(self, context: StepContext, batches: Batches) -> dict[str, float]:
         """Evaluation metrics that are not means of `Terms`, such as those of generated text."""
         return {}
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         """The metrics to log, from the means of `Terms`."""
         return {name: float(value) for name, value in means.items() if name != CONFUSION}
+
+
+def unpadded(batch: Batch) -> list[list[int]]:
+    """Return the token ids of each row."""
+    return [ids[real > 0].tolist() for ids, real in zip(batch["input_ids"], batch["segment_ids"], strict=True)]

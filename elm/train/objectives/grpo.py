@@ -1,7 +1,9 @@
 """Group relative policy optimization (Shao et al., 2024), with the losses of DAPO, Dr. GRPO and GSPO."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +13,42 @@ from jax import Array
 from elm.config.schema.trainer import RewardConfig
 from elm.data import Batch, Batches, RowEncoder, Tokens
 from elm.data.batches import assemble
-from elm.data.tasks import prompt_encoder
+from elm.data.prompts import prompt_encoder
 from elm.models.causal_lm import CausalLM
 from elm.models.log_probs import log_prob
 from elm.ops.token_chunks import map_tokens
-from elm.train.companions import map_rows
-from elm.train.objectives.base import DeviceBatch, Objective, Prepared, Stage, Terms, empty_batch, inputs_of
+from elm.train.auxiliary import DeviceBatch, SampledAnswer, inputs_of, map_rows
+from elm.train.batch_source import BatchSource, DatasetSource, Prepared
+from elm.train.microbatches import pack_step, per_sequence
+from elm.train.objectives.base import Objective, StepContext, Terms, empty_batch, unpadded
 from elm.train.rewards import total_rewards
-from elm.train.rows import pack_step, per_sequence
+
+
+class Rollouts(NamedTuple):
+    """A step's prompts, with a group of answers for each and their rewards."""
+
+    prompts: list[list[int]]
+    answers: list[SampledAnswer]
+    rewards: np.ndarray
+    metrics: dict[str, float]
+
+
+class RolloutSource(DatasetSource):
+    """Samples and scores answers to each step's prompts, with the newest weights and the step's own seeds."""
+
+    def __init__(
+        self, context: StepContext, batches: Batches, group: int, to_batch: Callable[[Rollouts], Prepared]
+    ) -> None:
+        super().__init__(batches, self._sample)
+        self._context, self._group, self._to_batch = context, group, to_batch
+
+    def _sample(self, batches: Batches, step: int) -> Prepared:
+        context, prompts = self._context, list(filter(None, unpadded(batches[step])))
+        seeds = np.random.SeedSequence([context.config.seed, step]).generate_state(len(prompts)).tolist()
+        assert context.auxiliary.rollout is not None
+        answers = context.auxiliary.rollout(context.model, prompts, seeds)
+        rows = [row for row in batches.values(step) for _ in range(self._group)]
+        return self._to_batch(Rollouts(prompts, answers, *total_rewards(context.auxiliary.rewards, rows, answers)))
 
 
 @dataclass(frozen=True)
@@ -35,7 +65,7 @@ class Grpo(Objective):
     scale_rewards: str
     mask_truncated_completions: bool
 
-    packs_step = True
+    packs_step = prepares = True
     metrics = ("reward",)
 
     @property
@@ -50,17 +80,13 @@ class Grpo(Objective):
     def examples_per_step(self, sequences: int) -> int:
         return sequences // self.num_generations
 
-    def prepare(self, stage: Stage, batches: Batches, step: int) -> Prepared:
-        batch, config, group = batches[step], stage.config, self.num_generations
-        prompts = [ids[real > 0].tolist() for ids, real in zip(batch["input_ids"], batch["segment_ids"], strict=True)]
-        prompts = list(filter(None, prompts))
-        seeds = np.random.SeedSequence([config.seed, step]).generate_state(len(prompts)).tolist()
-        assert stage.companions.rollout is not None
-        answers = stage.companions.rollout(stage.model, prompts, seeds)
-        rows = [row for row in batches.values(step) for _ in range(group)]
-        rewards, metrics = total_rewards(stage.companions.rewards, rows, answers)
+    def source(self, context: StepContext, batches: Batches) -> BatchSource:
+        return RolloutSource(context, batches, self.num_generations, partial(self._to_batch, context))
+
+    def _to_batch(self, context: StepContext, rollouts: Rollouts) -> Prepared:
+        (prompts, answers, rewards, metrics), config, group = rollouts, context.config, self.num_generations
         grouped = np.ma.masked_invalid(rewards.reshape(-1, group))
-        advantages = np.zeros(len(batch["input_ids"]) * group, np.float32)
+        advantages = np.zeros(config.total_batch_size * config.gradient_accumulation_steps, np.float32)
         advantages[: len(answers)] = self._advantages(grouped).ravel()
 
         sequences: list[list[Tokens]] = [[] for _ in advantages]
@@ -69,20 +95,20 @@ class Grpo(Objective):
             counts = not (self.mask_truncated_completions and answer.truncated)
             sequences[at].append(Tokens(ids, counts & (np.arange(len(ids)) >= len(prompts[at // group]))))
         batch = assemble(sequences, config.sequence_length) | {"advantage": advantages}
-        batch = pack_step(batch, 1, config, stage.model)
+        batch = pack_step(batch, 1, config, context.model)
         if self.beta:
-            batch["reference"] = map_rows(self._log_probs, stage.companions.reference, batch, config, packed=True)
+            batch["reference"] = map_rows(self._log_probs, context.auxiliary.reference, batch, config, packed=True)
         if self.num_iterations > 1:
-            batch["sampled"] = map_rows(self._log_probs, stage.model, batch, config, packed=True)
+            batch["sampled"] = map_rows(self._log_probs, context.model, batch, config, packed=True)
         figures = {
             "reward_std": float(np.ma.filled(grouped.std(1, ddof=1).mean(), np.nan)),
             "completion_length": float(np.mean([len(answer.token_ids) for answer in answers])),
         }
         return Prepared(batch, metrics | figures)
 
-    def largest_batch(self, stage: Stage) -> Batch:
+    def largest_batch(self, context: StepContext) -> Batch:
         wanted = {"advantage": True, "reference": self.beta, "sampled": self.num_iterations > 1}
-        return empty_batch(stage.config, floats=[name for name in wanted if wanted[name]])
+        return empty_batch(context.config, floats=[name for name in wanted if wanted[name]])
 
     def weight(self, batch: DeviceBatch) -> Array:
         if self.loss_type == "dapo":

@@ -1,0 +1,259 @@
+"""The two ways to quantize that take more than rounding each weight as it loads.
+
+Calibration rounds a loaded model again, with one layer at a time in full precision. Repacking keeps the adapter of a
+model that was trained on packed weights, since rounding its merged weights would round the training away.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from elm.builders.description import describe_model
+from elm.config import RunConfig
+from elm.console import notice, notice_once, showing_progress
+from elm.data import Batch
+from elm.data.loading import calibration_batches
+from elm.errors import CheckpointError, ConfigError
+from elm.formats.hf.export import export_tensors, exportable
+from elm.formats.load import Binding, load_bindings
+from elm.formats.names import renamed_for
+from elm.formats.quantized import CONFIG_KEY, plan_to_json
+from elm.formats.source import InMemory, TensorSource
+from elm.layers.inputs import Inputs
+from elm.layers.weights import weight_sharding
+from elm.models.calibration import LayerPair, Stream, advance, observe, observe_head, stages, start
+from elm.models.causal_lm import CausalLM
+from elm.models.description import Description
+from elm.models.parameters import Parameter
+from elm.models.quantizer import plan_of, plan_quantization
+from elm.parallel.hosts import to_host
+from elm.parallel.layout import Layout
+from elm.provenance import bits_of
+from elm.quant.gptq import Feedback, Moments, feedback_of, pack_with_feedback
+from elm.quant.packed import Packed, Scheme
+from elm.runs.config import config_of
+from elm.runs.migration import uses_old_run
+from elm.runs.origin import adapted_bits
+from elm.runs.result import adapter_section, lora_run_of
+
+if TYPE_CHECKING:
+    from elm.builders.model import ModelPlan
+
+_KEY = "quantization.calibration"
+_IN_BLOCKS = "layers.{layer}."
+# A head is rounded so many rows at a time.
+_ROWS = 8192
+
+
+def calibration_samples(config: RunConfig, description: Description, layout: Layout, *, training: bool) -> list[Batch]:
+    """Empty without `quantization.calibration`."""
+    if config.quantization is None or (calibration := config.quantization.calibration) is None:
+        return []
+    if training:
+        raise ConfigError("would run again at each resume. `elm export` the calibrated model, and train on that.", _KEY)
+    if config.model.checkpoint or config.model.from_scratch:
+        raise ConfigError("reads the weights from a Hugging Face folder. `elm export` the model first.", _KEY)
+    if description.config.get(CONFIG_KEY):
+        raise ConfigError("needs the full-precision checkpoint, and this one is packed already.", _KEY)
+    if not description.is_decoder:
+        raise ConfigError(
+            f"is for decoders that generate text, and this model's task is {description.task.name}.", _KEY
+        )
+    length = min(calibration.max_length, description.spec.max_positions)
+    return calibration_batches(
+        calibration, description.task.load_chat(config.model, description), length, 2 * layout.ways("batch")
+    )
+
+
+def calibrate(model: CausalLM, source: TensorSource, samples: Sequence[Batch]) -> None:
+    """`source` is the model's checkpoint."""
+    layout, source = model.runtime.layout, renamed_for(model, source)
+    packed = [each for each in model.parameters() if isinstance(each.variable.get_value(), Packed)]
+    fields = "input_ids", "positions", "segment_ids"
+    streams = [start(model, Inputs(*(layout.put(batch[name], "batch") for name in fields))) for batch in samples]
+    done, layer, layers = 0, 0, len(model.layers.blocks)
+    with showing_progress(lambda: f"Calibrating layer {layer + 1} of {layers}") as report:
+        for layer in range(layers):
+            done += _calibrate_layer(model, layer, dict(_in_layer(packed, layer)), source, streams)
+            report()
+    for head in (each for each in packed if each.name == "head.weight"):
+        original = head.variable.copy()
+        _load_original(original, head, ..., source, model)
+        done += _round_again([(head, ..., original)], _total(observe_head(model, each) for each in streams), layout)
+    tokens = sum(int((batch["segment_ids"] != 0).sum()) for batch in samples)
+    notice(f"Calibrated {done} of {sum(len(each.names) for each in packed)} packed layers on {tokens:,} tokens.")
+
+
+def _calibrate_layer(
+    model: CausalLM, number: int, own: dict[str, tuple[Parameter, int]], source: TensorSource, streams: list[Stream]
+) -> int:
+    """Each matrix sees the inputs that those before it give once they are rounded. The `streams` then move on."""
+    original, done = model.layers.block_at(number), 0
+    weights = {path: attrgetter(path)(original).weight for path in own}
+    for path, (parameter, place) in own.items():
+        _load_original(weights[path], parameter, place, source, model)
+
+    def as_it_stands() -> LayerPair:
+        return LayerPair(model, np.int32(number), (model.layers.block_at(number), original))
+
+    for paths in stages(as_it_stands(), streams[0], list(own)):
+        moments = _total(map(partial(observe, as_it_stands(), path=paths[0]), streams))
+        done += _round_again([(*own[path], weights[path]) for path in paths], moments, model.runtime.layout)
+    layer = as_it_stands()
+    for at, stream in enumerate(streams):
+        streams[at] = advance(layer, stream)
+    return done
+
+
+def _total(moments: Iterable[Moments]) -> Moments:
+    # Without the wait, many batches' moments could be in memory at once.
+    return reduce(lambda total, more: jax.block_until_ready(jax.tree.map(jnp.add, total, more)), moments)
+
+
+def _in_layer(parameters: list[Parameter], layer: int) -> Iterator[tuple[str, tuple[Parameter, int]]]:
+    """By the path of its matrix in the block, each parameter that stacks the layer, and the layer's place in it."""
+    for each in parameters:
+        if each.name.startswith(_IN_BLOCKS) and each.layers and layer in each.layers:
+            yield each.name.removeprefix(_IN_BLOCKS).removesuffix(".weight"), (each, each.layers.index(layer))
+
+
+def _names(parameter: Parameter, place: Any) -> list[str]:
+    return np.reshape(parameter.names, (len(parameter.layers or [None]), -1))[place].ravel().tolist()
+
+
+def _load_original(into: nnx.Variable, parameter: Parameter, place: Any, source: TensorSource, model: CausalLM) -> None:
+    into.set_value(jax.ShapeDtypeStruct(into.get_value().shape, model.runtime.param_dtype))
+    load_bindings([Binding(into, _names(parameter, place), parameter.rules)], source, model.runtime)
+
+
+def _round_again(sharing: Sequence[tuple[Parameter, Any, nnx.Variable]], moments: Moments, layout: Layout) -> int:
+    """Round weights that share an input. Each comes with its place and its original.
+
+    Return how many matrices that was. Every host rounds all of them, on one of its devices.
+    """
+    names = [name for parameter, place, _ in sharing for name in _names(parameter, place)]
+    moments, scheme = jax.tree.map(to_host, moments), sharing[0][0].variable.get_value().scheme
+    if not np.isfinite(moments.gram).all():
+        raise CheckpointError(f"The inputs of {names[0]} are not finite, so it cannot be calibrated. Try loader=fp32.")
+    shared = feedback_of(moments, scheme.block_size) if moments.gram.ndim == 2 else None
+    for parameter, place, original in sharing:
+        weight = to_host(original.get_value())
+        if shared is not None:
+            parts = _pack_rows(weight.reshape(-1, weight.shape[-1]), shared, scheme)
+        else:
+            each = (feedback_of(Moments(*seen), scheme.block_size) for seen in zip(*moments, strict=True))
+            parts = [part for own in zip(weight, each, strict=True) for part in _pack_rows(*own, scheme)]
+        _store(parameter.variable, place, parts, weight.shape[:-1], layout)
+    return len(names)
+
+
+def _pack_rows(weight: np.ndarray, feedback: Feedback, scheme: Scheme) -> list[Packed]:
+    starts = range(0, len(weight), _ROWS)
+    return [jax.device_get(pack_with_feedback(weight[row : row + _ROWS], feedback, scheme)) for row in starts]
+
+
+def _store(variable: nnx.Variable, place: Any, parts: list[Packed], rows: tuple[int, ...], layout: Layout) -> None:
+    rounded = jax.tree.map(lambda *own: layout.put(np.concatenate(own).reshape(*rows, -1)), *parts)
+    sharding = weight_sharding(variable, layout)
+    if place is ...:
+        variable.set_value(jax.device_put(rounded, sharding))
+    else:
+        variable.set_value(_with_layer(variable.get_value(), np.int32(place), rounded, sharding))
+
+
+@partial(jax.jit, static_argnums=3, donate_argnums=0)
+def _with_layer(stack: Packed, place: Any, layer: Packed, sharding: Any) -> Packed:
+    return jax.lax.with_sharding_constraint(
+        jax.tree.map(lambda old, new: old.at[place].set(new), stack, layer), sharding
+    )
+
+
+def rounds_back(packed_bits: int | None, bits: int) -> bool:
+    """Whether weights that are packed ones plus a small change lose much of the change when rounded to `bits`.
+
+    They lie at a few fixed places between the new levels, so the change moves too few of them to another. A grid that
+    is two bits finer or, from 8 bits, much coarser spreads them evenly enough.
+    """
+    return packed_bits is not None and (max(packed_bits, bits) <= 4 or 0 <= bits - packed_bits < 2)
+
+
+def with_adapter_kept(config: RunConfig, plan: "ModelPlan") -> "ModelPlan":
+    """If the plan quantizes a QLoRA run's `model/`, load that run's base, packed, with the adapter beside it."""
+    asked, description = plan.quantization, plan.description
+    if asked is None or (bits := bits_of(asked.dtype)) is None or plan.config.from_scratch:
+        return plan
+    origin = description.repository.origin
+    # A run of elm 0.1 trained on the merged weights rounded again, so it and its adapter belong on those.
+    if (
+        origin is None
+        or origin.packed_bits is None
+        or description.config.get(CONFIG_KEY)
+        or uses_old_run(config, training=plan.trains)
+    ):
+        return plan
+    trains_whole = asked.simulate or (description.step is not None and description.step.run_config.trainer.lora is None)
+    run = lora_run_of(plan.config)
+    trained = None if run is None else _trained_plan(run, plan, quantized=True)
+    if trained is None or trains_whole or asked.calibration or not adapted_bits(abstract := trained.abstract()):
+        if rounds_back(origin.packed_bits, bits):
+            raise ConfigError(_refusal(plan, origin.packed_bits, run), "quantization")
+        return plan
+    layers = exportable(abstract, plan_quantization(abstract, asked))
+
+    as_trained = {path: replace(scheme, quant_method="elm") for path, scheme in plan_of(abstract).items()}
+
+    def tensors() -> InMemory:
+        notice_once(f"{plan.config.name_or_path} was trained on packed weights, so its adapter stays beside them.")
+        if any(as_trained.get(path, scheme) != scheme for path, scheme in layers.items()):
+            notice_once(f"They were in another format, so {asked.dtype} rounds them once more, which moves the logits.")
+        return InMemory(plan.config.name_or_path, dict(export_tensors(trained.build(), layers)))
+
+    packed = replace(description, config=description.config | {CONFIG_KEY: plan_to_json(abstract, layers)})
+    return replace(plan, description=packed, quantization=asked.model_copy(update={"dtype": "none"}), repacked=tensors)
+
+
+def on_original_base(plan: "ModelPlan", bits: int) -> "ModelPlan | None":
+    """For a format that has no place for an adapter: the model as weights that `bits` do not round back.
+
+    The adapters of its QLoRA runs are merged into the base as it was before they packed it. None if it came packed.
+    """
+    if rounds_back(adapted_bits(plan.abstract()), bits):
+        return None
+    origin, run = plan.description.repository.origin, lora_run_of(plan.config)
+    if origin is None or not rounds_back(origin.packed_bits, bits):
+        return plan
+    earlier = None if run is None else on_original_base(_trained_plan(run, plan, quantized=False), bits)
+    if earlier is None:
+        return None
+    return replace(plan, repacked=lambda: InMemory(plan.config.name_or_path, dict(export_tensors(earlier.build(), {}))))
+
+
+def _trained_plan(run: Path, plan: "ModelPlan", *, quantized: bool) -> "ModelPlan":
+    """With the run's own types, so that its base rounds to the codes that it trained on."""
+    from elm.builders.model import resolve_on_layout  # It builds on this module.
+
+    config = config_of(run).model_copy(update={"model": adapter_section(run)})
+    config = config if quantized else config.model_copy(update={"quantization": None})
+    try:
+        return resolve_on_layout(config, describe_model(config.model), plan.layout)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"Quantizing {plan.config.name_or_path} needs the model that its run began with. {error}"
+        ) from error
+
+
+def _refusal(plan: "ModelPlan", packed_bits: int, run: Path | None) -> str:
+    finer = "Leave it out" + (", or use int8" if packed_bits <= 4 else "")
+    source = f"{run / 'adapter'}" if run else "the model/ in the folder of the run that trained it"
+    return (
+        f"would round away much of what {plan.config.name_or_path} learned, since it was trained on {packed_bits}-bit "
+        f"weights. {finer}. To keep the adapter beside packed weights, name {source} as the model."
+    )

@@ -1,0 +1,110 @@
+"""One input's tensors under another's names, with its experts fused or one by one as that one has them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from elm.formats.names import StoredNames, template_of
+from elm.formats.source import Index, TensorInfo, TensorSource, check_tensors
+from elm.merging.names import bare
+from elm.models.description import Description
+from elm.models.rules import Rule, Shape, Split, Squeeze
+
+
+class _MovedPiece(NamedTuple):
+    """One layer's or one expert's parameter, where it is stored, and how the other layout stores it."""
+
+    stored: str
+    shape: Shape
+    rule: Rule
+    other_rule: Rule
+
+
+def common_name(description: Description, stored: str) -> str:
+    """The same for every spelling of a tensor."""
+    name = description.usual_name(stored)
+    for pattern, current in description.wrapper.renames.items() if description.wrapper else ():
+        name = re.sub(pattern, current, name)
+    module, _, leaf = name.rpartition(".")
+    return bare(f"{description.family.aliases.get(module, module)}.{leaf}")
+
+
+class ConvertedSource:
+    """`source` is what `own` describes. It loses its towers if the `other` model has no wrapper."""
+
+    def __init__(self, source: TensorSource, own: Description, other: Description) -> None:
+        self.name, self._source = source.name, source
+        names = {common_name(own, name): name for name in source.tensors if other.wrapper or not own.is_in_tower(name)}
+        spelled = _spelling_of(other)
+        self._pieces: dict[str, list[_MovedPiece]] = defaultdict(list)
+        for parameter in own.family.alternatives():
+            if own.rule(parameter) != other.rule(parameter):
+                for tensor, piece in _pieces(source, names, parameter, own, other):
+                    self._pieces[spelled(tensor)].append(piece)
+        moved = {piece.stored for pieces in self._pieces.values() for piece in pieces}
+        self._stored = {spelled(own.usual_name(name)): name for name in names.values() if name not in moved}
+        self.tensors = {name: source.tensors[stored] for name, stored in self._stored.items()}
+        for name, (first, *_) in self._pieces.items():
+            self.tensors[name] = TensorInfo(first.other_rule.locate(first.shape)[0], source.tensors[first.stored].dtype)
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        if tensor in self._stored:
+            return self._source.read(self._stored[tensor], index)
+        result = np.zeros(*self.tensors[tensor])
+        for stored, shape, rule, other_rule in self._pieces[tensor]:
+            _, place = rule.locate(shape)
+            box = self._source.read(stored, tuple(slice(part.start, part.stop) for part in place))
+            values = rule.load(box[tuple(slice(None, None, part.step) for part in place)])
+            result[other_rule.locate(shape)[1]] = other_rule.store(values)
+        return result[index]
+
+
+def _spelling_of(description: Description) -> Callable[[str], str]:
+    """By template, since another model may have more layers."""
+    assert description.storage is not None
+    stored = description.storage.names.values()
+    templates = {template_of(common_name(description, name)): template_of(name) for name in stored}
+    otherwise = StoredNames(description)
+
+    def spelled(name: str) -> str:
+        template = templates.get(template_of(common_name(description, name)))
+        return template.format(*re.findall(r"(?<=\.)\d+(?=\.)", name)) if template else otherwise(name)
+
+    return spelled
+
+
+def _pieces(
+    source: TensorSource, names: dict[str, str], parameter: str, own: Description, other: Description
+) -> Iterator[tuple[str, _MovedPiece]]:
+    """Each with the name of its tensor in the other layout."""
+    path = own.hugging_face_path(parameter)
+    rule, other_rule = (each.rule(parameter) or Rule(()) for each in (own, other))
+    for layer, block in enumerate(own.spec.blocks):
+        moe = block.feed_forward and block.feed_forward.moe
+        experts = moe.router.num_experts if moe and "{expert}" in path else 1
+        stored = [bare((rule.tensor or path).format(layer=layer, expert=expert)) for expert in range(experts)]
+        if not names.keys() & set(stored):
+            continue
+        check_tensors({names.get(name, name): None for name in stored}, source)
+        for expert, name in enumerate(stored):
+            shape = _parameter_shape(rule, source.tensors[names[name]].shape)
+            piece = _MovedPiece(
+                names[name], shape, rule.for_expert(expert, experts), other_rule.for_expert(expert, experts)
+            )
+            check_tensors({piece.stored: piece.rule.locate(shape)[0]}, source)
+            yield (other_rule.tensor or path).format(layer=layer, expert=expert), piece
+
+
+def _parameter_shape(rule: Rule, shape: Shape) -> Shape:
+    for transform in rule.transforms:
+        match transform:
+            case Squeeze(axis=axis):
+                shape = *shape[:axis], *shape[axis + 1 :]
+            case Split(parts=parts):
+                shape = shape[0] // parts, *shape[1:]
+            case _:
+                shape = shape[::-1]
+    return shape

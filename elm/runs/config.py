@@ -1,0 +1,133 @@
+"""A run's stored config, and what it means to name a run, its adapter or its checkpoint as a config or a model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from elm.config.document import COMMAND_LINE, Document, Key, map_leaves
+from elm.config.interpolation import escape
+from elm.config.schema.base import PathRole
+from elm.config.schema.model import ModelConfig
+from elm.config.schema.run import RunConfig
+from elm.config.shapes import Shape
+from elm.config.validation import validate
+from elm.config.yaml_file import read_document
+from elm.console import notice_once
+from elm.errors import CheckpointError, ConfigError
+from elm.hub import Repository
+from elm.provenance import RUN_FILE, origin_of
+from elm.runs.folder import ADAPTER_FILE, RunDirectory, absolute_path, is_checkpoint, run_in, run_of
+
+
+def document_of(name: str | os.PathLike[str]) -> Document | None:
+    """The config of the run, the sweep or the checkpoint that is named. Its mesh and actions were for training."""
+    path = absolute_path(name)
+    if (run := path.parents[1] if is_checkpoint(path) else run_in(path)) is None:
+        return None
+    document = _run_document(run)
+    if is_checkpoint(path):
+        document.tree["model"]["checkpoint"] = escape(str(path))
+    for key in ("sharding", "actions"):
+        document.tree.pop(key, None)
+    return document
+
+
+def config_of(run: Path) -> RunConfig:
+    return validate(_run_document(run), RunConfig)
+
+
+def start_for_adapter(run: Path) -> ModelConfig:
+    """The run's `model` section. Its adapter has the template as it trained, whatever has become of that file."""
+    model = config_of(run).model
+    has_template = (run / "adapter/chat_template.jinja").is_file() and model.tokenizer is None
+    return model.model_copy(update={"chat_template": None}) if has_template else model
+
+
+def with_runs_opened(config: RunConfig) -> RunConfig:
+    """Where a model is a run, an adapter or a checkpoint, fill its section in. What the user has set stays."""
+    for name, section in config:
+        if not isinstance(section, ModelConfig):
+            continue
+        update: dict[str, Any] = {}
+        path = str(RunDirectory(run).result) if (run := run_in(section.name_or_path)) else section.name_or_path
+        if is_checkpoint(path):
+            earlier = config_of(absolute_path(path).parents[1])
+            inherited = _inherited(section, earlier.model) | {"checkpoint": path}
+            # Adapters have learned to suit the base as it was rounded.
+            if earlier.trainer.lora is not None and getattr(section, "quantization", config.quantization) is None:
+                (update if name == "model" else inherited)["quantization"] = earlier.quantization
+        elif _is_adapter(path):
+            if section.adapter not in (None, path):
+                raise ConfigError(
+                    f"is set, and {path} is an adapter too. Merge one with `elm export`.", f"{name}.adapter"
+                )
+            inherited = _inherited(section, _base_of(path)) | {"adapter": path, "checkpoint": None}
+        elif run:
+            inherited = {"name_or_path": path}
+        else:
+            continue
+        config = config.model_copy(update=update | {name: section.model_copy(update=inherited)})
+    return config
+
+
+def without_spent_settings(config: RunConfig, document: Document) -> RunConfig:
+    """A training file says how its run began. Where a result replaces its model, that must not be done again."""
+    model, is_named = config.model, document.origin(("model", "name_or_path")) == COMMAND_LINE
+    keys = [key for key in ("from_scratch", "adapter", "checkpoint") if getattr(model, key)]
+    keys = [key for key in keys if document.origin(("model", key)) != COMMAND_LINE]
+    is_run_config = document.folder is not None and (document.folder / RUN_FILE).is_file()
+    if not keys or (is_run_config and not is_named):
+        return config
+    run = run_of(model.name_or_path) or run_in(model.name_or_path)
+    began = config_of(run).model if run else None
+    if is_checkpoint(model.name_or_path):  # It is built as its run began.
+        return config.model_copy(update={"model": model.model_copy(update={key: getattr(began, key) for key in keys})})
+    spent = {key for key in keys if began and getattr(began, key) == getattr(model, key)}
+    is_gguf = model.name_or_path.lower().endswith(".gguf")  # It has no record.
+    if "from_scratch" in keys and (run or _was_trained(model.name_or_path) or (is_named and is_gguf)):
+        spent.add("from_scratch")
+    for key in sorted(spent):
+        notice_once(f"model.{key} is left out, since {model.name_or_path} is a trained result.")
+    unset = {key: ModelConfig.model_fields[key].default for key in spent}
+    return config.model_copy(update={"model": model.model_copy(update=unset)})
+
+
+def _run_document(run: Path) -> Document:
+    """Where the run has been moved or copied, so have its paths that are found in the same place beside it."""
+    document = read_document(run / "config.yaml")
+    trainer = document.tree.setdefault("trainer", {})
+    before, shape = str(trainer.get("save_directory", run)), Shape.of(RunConfig)
+
+    def moved(key: Key, value: Any) -> Any:
+        if not (isinstance(value, str) and value.startswith("/") and shape.at(key).marked(PathRole.INPUT)):
+            return value
+        beside = os.path.normpath(run / os.path.relpath(value, before))
+        return escape(beside) if os.path.exists(beside) else value  # noqa: PTH110
+
+    if before.startswith("/") and before != str(run):
+        document.tree = map_leaves(moved, document.tree)
+    document.tree["trainer"]["save_directory"] = escape(str(run))
+    return document
+
+
+def _was_trained(folder: str) -> bool:
+    origin = origin_of(Repository(folder)) if os.path.isdir(folder) else None  # noqa: PTH112
+    return origin is not None and origin.is_trained
+
+
+def _is_adapter(name: str) -> bool:
+    return os.path.isfile(Path(name, ADAPTER_FILE)) and not Path(name, "config.json").exists()  # noqa: PTH113
+
+
+def _base_of(adapter: str) -> ModelConfig:
+    if run := run_of(adapter):
+        return start_for_adapter(run)
+    settings = Repository(adapter).read_json(ADAPTER_FILE)
+    if not isinstance(base := isinstance(settings, dict) and settings.get("base_model_name_or_path"), str) or not base:
+        raise CheckpointError(f"{adapter} is an adapter that names no base. Name one, and add model.adapter={adapter}.")
+    return ModelConfig(name_or_path=base)
+
+
+def _inherited(section: ModelConfig, earlier: ModelConfig) -> dict[str, Any]:
+    given = section.model_fields_set - {"name_or_path"}
+    return {key: value for key, value in earlier if key not in given or getattr(section, key) is None}

@@ -1,0 +1,202 @@
+"""Which model a config means: the result of its run if that has finished, as the result's record describes it."""
+
+from pathlib import Path
+from typing import Any
+
+from elm.config import ModelConfig, QuantizationConfig, RunConfig
+from elm.console import notice_once
+from elm.errors import ConfigError
+from elm.formats.checkpoint import open_checkpoint
+from elm.formats.peft.folder import PeftAdapter
+from elm.formats.quantized import CONFIG_KEY
+from elm.hub import Repository
+from elm.provenance import ROUNDING_KEYS, RUN_FILE, origin_of
+from elm.runs.config import config_of, start_for_adapter
+from elm.runs.folder import RunDirectory, run_in, run_of, run_of_model, sweep_jobs
+from elm.runs.identity import at_commit_of, at_recorded_commit
+from elm.runs.migration import is_old
+
+NAMING_KEYS = ("name_or_path", "adapter", "checkpoint", "revision", "from_scratch")
+
+
+def with_meant_model(
+    config: RunConfig,
+    *,
+    base: bool = False,
+    named: bool | None = None,
+    as_adapter: bool = False,
+    beside: Path | None = None,
+) -> RunConfig:
+    """The config with the model that `generate`, `serve`, `eval` and `export` use.
+
+    `named` says whether the command line names a model or an adapter, which then wins. Where that is not known, one
+    that differs from the run's does. `beside` is the folder of the config's file.
+    """
+    if beside is not None and not named:
+        config = _with_run_found(config, beside)
+    return as_recorded(_start(config, named) if base else config if named else _result(config, named, as_adapter))
+
+
+def as_recorded(config: RunConfig) -> RunConfig:
+    """With the commit and the quantization that the model was trained on, where the config is silent."""
+    model = at_recorded_commit(config.model)
+    config = config.model_copy(update={"model": model})
+    if model.checkpoint is not None or model.from_scratch:
+        return config
+    origin = (
+        PeftAdapter(model.adapter) if model.adapter else open_checkpoint(model.name_or_path, model.revision)
+    ).origin
+    if origin is None or (trained := origin.quantization) is None:
+        return config
+    # A merged model has its base's rounding in its values. One from quantization-aware training is saved unrounded.
+    is_unrounded = _is_on_its_base(model) if model.adapter else trained.get("simulate")
+    if is_unrounded and not sets_weights(config.quantization):
+        notice_once(f"Chose quantization={trained['dtype']}, which the model was trained with.")
+        config = _with_rounding(config, trained)
+    if (asked := config.quantization) is None or asked.dtype != trained["dtype"]:
+        return config
+    config = _with_rounding(config, {key: trained[key] for key in {"block_size", "pattern"} - asked.model_fields_set})
+    if asked.simulate and config.loader.param_dtype == "auto" and origin.param_dtype:
+        config = config.model_copy(
+            update={"loader": config.loader.model_copy(update={"param_dtype": origin.param_dtype})}
+        )
+    return config
+
+
+def sets_weights(quantization: QuantizationConfig | None) -> bool:
+    """False for a section that only has keys such as `kv_cache`, which the schema gives the dtype `none`."""
+    if quantization is None:
+        return False
+    return quantization.dtype != "none" or not quantization.model_fields_set - {"dtype"}
+
+
+def with_result(config: RunConfig, run: Path, *, as_adapter: bool = False) -> RunConfig:
+    """The config with a finished run's result as its model. `as_adapter` asks for a LoRA run's base and adapter."""
+    trained, folder = config_of(run), RunDirectory(run).result
+    # Without `model/`, only the packed base gives the trained values.
+    is_unpacked = _rounding(config.quantization) is None and folder.name == "adapter"
+    if (is_unpacked or not sets_weights(config.quantization)) and trained.quantization is not None:
+        config = _with_rounding(config, trained.quantization.model_dump())
+    origin = origin_of(Repository(str(folder)))
+    # That saves unpacking the base only to pack it again.
+    is_packed = origin and origin.packed_bits and _rounding(config.quantization) == _rounding(trained.quantization)
+    has_adapter = trained.trainer.lora is not None and (run / "adapter").is_dir()
+    calibrates = origin and origin.packed_bits and config.quantization and config.quantization.calibration
+    if folder.name == "adapter" or (has_adapter and (as_adapter or is_packed or calibrates)):
+        model = adapter_section(run)
+    else:
+        model = ModelConfig(name_or_path=str(folder), chat_template_kwargs=trained.model.chat_template_kwargs)
+    changed = {
+        key: value
+        for key, value in config.model
+        if key not in NAMING_KEYS and value not in (getattr(trained.model, key), ModelConfig.model_fields[key].default)
+    }
+    name = config.inference.served_model_name or config.model.name_or_path
+    inference = config.inference.model_copy(update={"served_model_name": name})
+    return config.model_copy(update={"model": model.model_copy(update=changed), "inference": inference})
+
+
+def adapter_section(run: Path) -> ModelConfig:
+    """A LoRA run's base with its adapter, which also holds all that was trained up to a checkpoint that it began at."""
+    update: dict[str, Any] = {"adapter": str(run / "adapter"), "checkpoint": None}
+    if is_old(run) and (run / "model" / "tokenizer.json").is_file():
+        update["tokenizer"] = str(run / "model")  # As that version tokenized.
+    model = config_of(run).model if "tokenizer" in update else start_for_adapter(run)
+    return model.model_copy(update=update)
+
+
+def lora_run_of(model: ModelConfig) -> Path | None:
+    """The run, if the model is the `model/` of one that still has its adapter."""
+    run = run_of(model.name_or_path)
+    return run if run and Path(model.name_or_path).resolve().name == "model" and (run / "adapter").is_dir() else None
+
+
+def is_training_config(config: RunConfig) -> bool:
+    """A model that is named alone has a `save_directory` too, after its own name."""
+    trains = config.data.train is not None or bool(config.trainer.model_fields_set - {"save_directory"})
+    return trains or Path(config.trainer.save_directory).name != Path(config.model.name_or_path).name
+
+
+def _with_run_found(config: RunConfig, beside: Path) -> RunConfig:
+    """`save_directory` counts from the working directory, and the run may have been started in another.
+
+    Those that it is likely to have been are the file's folder and, for a run on the same data, the folders above it.
+    """
+    folder = Path(config.trainer.save_directory)
+    if folder.exists() or not folder.is_relative_to(Path.cwd()) or not is_training_config(config):
+        return config
+    for above in (beside, *beside.parents):
+        other = above / folder.relative_to(Path.cwd())
+        has_same_data = (other / RUN_FILE).is_file() and config_of(other).data.train == config.data.train
+        if has_same_data or (above == beside and other.is_dir()):
+            return config.model_copy(
+                update={"trainer": config.trainer.model_copy(update={"save_directory": str(other)})}
+            )
+    return config
+
+
+def _result(config: RunConfig, named: bool | None, as_adapter: bool) -> RunConfig:
+    model = config.model
+    if _is_own_checkpoint(config):
+        return config
+    if not is_training_config(config) or (run := run_in(config.trainer.save_directory)) is None:
+        if config.data.train is not None and named is False:
+            notice_once(f"{config.trainer.save_directory} holds no run, so this is the untrained {model.name_or_path}.")
+        return config
+    if str(run / "adapter") in config.inference.adapters.values():
+        return _start(config, False)
+    began = config_of(run).model
+    if _sources(began) != _sources(model) and not (named is False and _sweeps_models(config, run)):
+        if named is None:
+            notice_once(f"The run in {run} began with another model, so its result is not used.")
+            return config
+        raise ConfigError(
+            f"is not the one that the run in {run} began with, {began.adapter or began.name_or_path}. "
+            f"Name {run} for that run's result, or this model on the command line.",
+            "model",
+        )
+    config = with_result(config, run, as_adapter=as_adapter)
+    notice_once(f"Using the result of the run in {run}. --base takes the model that it began with.")
+    return config
+
+
+def _start(config: RunConfig, named: bool | None) -> RunConfig:
+    model = config.model
+    if named or _is_own_checkpoint(config) or not is_training_config(config):
+        if run := run_of_model(model):
+            return config.model_copy(update={"model": config_of(run).model})
+        if model.adapter or open_checkpoint(model.name_or_path, model.revision).origin:
+            raise ConfigError(f"--base needs a run, and {model.adapter or model.name_or_path} is not in one.")
+    return config.model_copy(update={"model": at_commit_of(RunDirectory(Path(config.trainer.save_directory)), model)})
+
+
+def _sweeps_models(config: RunConfig, run: Path) -> bool:
+    root = Path(config.trainer.save_directory)
+    jobs = sweep_jobs(root) if run != root else []
+    return any(key.partition(".")[0] == "model" for job in jobs for key in job["settings"])
+
+
+def _is_own_checkpoint(config: RunConfig) -> bool:
+    return run_of(config.model.checkpoint) == Path(config.trainer.save_directory)
+
+
+def _sources(model: ModelConfig) -> tuple[Any, ...]:
+    return model.name_or_path, model.adapter, model.checkpoint, model.from_scratch
+
+
+def _is_on_its_base(model: ModelConfig) -> bool:
+    """Another base, such as a packed export or a GGUF file, brings a rounding of its own."""
+    base = open_checkpoint(model.name_or_path, model.revision)
+    return not base.is_gguf and not base.config.get(CONFIG_KEY)
+
+
+def _rounding(quantization: QuantizationConfig | None) -> dict[str, Any] | None:
+    if quantization is None or quantization.dtype == "none":
+        return None
+    return quantization.model_dump(include=ROUNDING_KEYS)
+
+
+def _with_rounding(config: RunConfig, section: dict[str, Any]) -> RunConfig:
+    own = {} if config.quantization is None else config.quantization.model_dump(exclude_unset=True)
+    rounding = {key: value for key, value in section.items() if key in ROUNDING_KEYS}
+    return config.model_copy(update={"quantization": QuantizationConfig.model_validate(own | rounding)})

@@ -1,0 +1,313 @@
+"""`embedding`: one vector for each text or image, for search and comparison."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from elm.config import RunConfig
+from elm.console import notice
+from elm.data import Batch, Batches, RowEncoder
+from elm.data.batches import pack
+from elm.data.cells import parsed_cell
+from elm.data.chat.parts import as_list, is_blank, read_text
+from elm.data.chat.template import Chat
+from elm.data.encoders import Example, encode_text, is_cut
+from elm.data.rows import Row, require
+from elm.errors import ConfigError, DataError
+from elm.evaluate import Metrics
+from elm.evaluate.metrics import mean_metrics, ranking_metrics
+from elm.formats.hf.embedder import copy_pooling, unused_pooler
+from elm.layers.inputs import Inputs
+from elm.models.base import Model, rounded_up
+from elm.models.description import Description
+from elm.models.embedder import Embedder, Pooling, unit_length
+from elm.models.image_models import DualEncoder
+from elm.models.sentence_transformers import EmbeddingSettings, readable_dense
+from elm.process import cpu_count
+from elm.tasks.base import USUAL_TRAINING, EnginePlan, ResolveGeneration, Scorer, Starter, sequences_of
+from elm.tasks.image_classification import ImageInputReader, ImagePredictor
+from elm.tasks.inputs import Encoded, InputReader
+from elm.tasks.predictor import BATCHED_TOKENS, PredictionTask, Predictor, resolve_predictor
+from elm.train.auxiliary import DeviceBatch, inputs_of
+from elm.train.batch_source import Prepared
+from elm.train.objectives.base import Objective, StepContext, Terms, with_presence
+
+# A CPU is at full speed with this many. Small passes stay in its cache, and leave few rows empty.
+_PACKED_TOKENS_PER_CORE = 256
+
+SHORTEST_TEXT = 8
+"""A shorter one takes this much room, which bounds the texts in a row."""
+_SHORTEST_FULL_ROW = 128
+
+MAX_NEGATIVES = 64
+
+
+@dataclass(frozen=True)
+class TextStyle:
+    """What an embedder's checkpoint asks to be done to its texts."""
+
+    query_prompt: str = ""
+    document_prompt: str = ""
+    lower_case: bool = False
+    max_length: int | None = None
+
+
+def pair_encoder(style: TextStyle) -> RowEncoder:
+    return RowEncoder(f"pairs {style}", partial(_encode, style), ("anchor", "positive", "negative"), truncates=True)
+
+
+def _encode(style: TextStyle, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    require(row, ["anchor", "positive"], "An embedder reads anchor and positive, with an optional negative")
+    pair = {field: read_text(row[field], field) for field in ("anchor", "positive")}
+    if empty := [field for field, text in pair.items() if not text.strip()]:
+        raise DataError(f"{empty[0]} is empty.")
+    documents = [pair["positive"], *_negatives(row)]
+    texts = [style.query_prompt + pair["anchor"], *(style.document_prompt + text for text in documents)]
+    texts = [_in_lower_case(text, chat) if style.lower_case else text for text in texts]
+    limit = min(max_length, style.max_length or max_length)
+    sequences = tuple(encode_text(text, chat, limit) for text in texts)
+    cut = any(len(each.ids) == limit and is_cut(text, chat, limit) for text, each in zip(texts, sequences, strict=True))
+    yield Example(sequences, cut=cut)
+
+
+def _in_lower_case(text: str, chat: Chat) -> str:
+    """sentence-transformers lowers a text in the tokenizer, which has by then taken out tokens such as `[SEP]`."""
+    special = "|".join(map(re.escape, chat.tokenizer.all_special_tokens)) or "(?!)"
+    parts = re.split(f"({special})", text)
+    return "".join(part if at % 2 else part.lower() for at, part in enumerate(parts))
+
+
+def _negatives(row: Row) -> list[str]:
+    given = row.get("negative")
+    parsed = parsed_cell(given)
+    # A text may look like a list of numbers, or like an object.
+    is_list = isinstance(parsed, list) and all(isinstance(each, str) for each in parsed)
+    negatives = [read_text(text, "negative") for text in as_list(parsed if is_list else given) if not is_blank(text)]
+    if len(negatives) > MAX_NEGATIVES:
+        raise DataError(f"This row has {len(negatives)} negatives, and elm takes {MAX_NEGATIVES}.")
+    return negatives
+
+
+_MEAN, _PLAIN = Pooling(("mean",), normalized=False), TextStyle()
+
+
+@dataclass(frozen=True)
+class Contrastive(Objective):
+    """Each anchor's softmax over all the positives and negatives of its batch, by cosine similarity.
+
+    This is sentence-transformers' MultipleNegativesRankingLoss. A microbatch is always a whole `total_batch_size`.
+    """
+
+    temperature: float
+    pooling: Pooling = _MEAN
+    style: TextStyle = _PLAIN
+
+    rows_per_example = 3
+    metrics = ("accuracy",)
+
+    @property
+    def encoder(self) -> RowEncoder:
+        return pair_encoder(self.style)
+
+    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
+        return Prepared(with_presence(batches[step], batches.width))
+
+    def largest_batch(self, context: StepContext) -> Batch:
+        return with_presence(super().largest_batch(context), self.rows_per_example)
+
+    def weight(self, batch: DeviceBatch) -> Array:
+        return batch["present"][:, 0].sum()
+
+    def __call__(self, model: Embedder, batch: DeviceBatch, remat: bool) -> Terms:
+        present, inputs = batch["present"], inputs_of(batch)
+        output = model.forward(inputs, remat=remat)
+        vectors = unit_length(self.pooling(model, output.hidden, inputs)).reshape(*present.shape, -1)
+        # Positives come first, so anchor `i` matches candidate `i`. The product gathers them from all devices.
+        candidates = vectors[:, 1:].swapaxes(0, 1).reshape(-1, vectors.shape[-1])
+        scores = jnp.einsum("ad,cd->ac", vectors[:, 0], candidates, precision="highest") / self.temperature
+        scores = jnp.where(present[:, 1:].T.reshape(-1), scores, -1e9)
+        likelihood = jnp.where(present[:, 0], jnp.diagonal(jax.nn.log_softmax(scores)), 0).sum()
+        right = present[:, 0] & (scores.argmax(1) == jnp.arange(len(scores)))
+        return Terms(-likelihood, {"accuracy": right.sum()}, output.balance_loss)
+
+
+class EmbeddingPredictor(Predictor):
+    def embed(self, inputs: Any, prompt_name: str | None = None) -> np.ndarray:
+        """Return one fp32 row for each input. `prompt_name` picks one of the checkpoint's prompts.
+
+        An input is a text, token ids or a list of turns. CLIP and SigLIP also take a Pillow image or `{"image": ...}`.
+
+        Example:
+            first, second = engine.embed(["A cat sleeps.", "A kitten naps."])
+        """
+        return self.run(self.reader.read_all(inputs, prompt_name, Path()))
+
+    def results(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
+        return [{"embedding": vector.tolist()} for vector in self.run(inputs)]
+
+    def relevance(self, outputs: np.ndarray) -> np.ndarray:
+        vectors = _unit_length(outputs)
+        return vectors[1:] @ vectors[0]
+
+    def _candidates(self, query: str, documents: Sequence[str], cut_at: int | None) -> list[Encoded]:
+        settings = self.reader.settings
+        texts = settings.query_prompt + query, *(settings.document_prompt + document for document in documents)
+        return [self.reader.read_texts([text], cut_at) for text in texts]
+
+
+class ImageEmbeddingPredictor(ImagePredictor, EmbeddingPredictor):
+    pass
+
+
+class TextEmbeddingPredictor(EmbeddingPredictor):
+    """Packs texts side by side in rows, so that it computes next to no padding."""
+
+    def __init__(self, pooling: Pooling, model: Embedder, reader: InputReader, rows: int, tokens: int | None) -> None:
+        if tokens is None and model.runtime.layout.platform == "cpu":
+            tokens = min(BATCHED_TOKENS, _PACKED_TOKENS_PER_CORE * cpu_count())
+        super().__init__(model, reader, rows, tokens)
+        self._pooling = pooling
+
+    def _by_place(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
+        outputs: dict[int, np.ndarray] = {}
+        for batch, rows in packed_batches(inputs, self._rows, self._tokens):
+            for places, vectors in zip(rows, self._call(_pooled, batch, self._pooling), strict=False):
+                outputs |= zip(places.tolist(), vectors[: len(places)].copy(), strict=True)
+        return outputs
+
+
+@jax.jit(static_argnums=2)
+def _pooled(model: Embedder, inputs: Inputs, pooling: Pooling) -> Array:
+    rows, length = inputs.ids.shape
+    vectors = pooling(model, model.forward(inputs).hidden, inputs, length // SHORTEST_TEXT)
+    return vectors.reshape(rows, length // SHORTEST_TEXT, -1)
+
+
+def _unit_length(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+
+
+def packed_batches(
+    inputs: Sequence[Encoded], max_rows: int, max_tokens: int
+) -> Iterator[tuple[Inputs, list[np.ndarray]]]:
+    """Each batch, and for each of its rows the inputs that are its segments."""
+    lengths = np.array([max(len(each.ids), SHORTEST_TEXT) for each in inputs])
+    length = rounded_up(int(max(lengths.max(), min(lengths.sum(), _SHORTEST_FULL_ROW, max_tokens))))
+    members, bounds = pack(lengths, length)
+    rows, size = np.split(members, bounds[1:-1]), max(min(max_tokens // length, max_rows), 1)
+    size = 1 << (size.bit_length() - 1)
+    for start in range(0, len(rows), size):
+        yield _batch(inputs, rows[start : start + size], length), rows[start : start + size]
+
+
+def _batch(inputs: Sequence[Encoded], rows: list[np.ndarray], length: int) -> Inputs:
+    arrays: Any = np.zeros((4, 1 << (len(rows) - 1).bit_length(), length), np.int32)
+    ids, positions, segment_ids, token_types = arrays
+    for row, members in enumerate(rows):
+        start = 0
+        for segment, text in enumerate((inputs[at] for at in members), 1):
+            place = row, slice(start, start + len(text.ids))
+            ids[place] = text.ids
+            positions[place] = np.arange(len(text.ids))
+            segment_ids[place] = segment
+            token_types[place] = text.types or 0
+            start += len(text.ids)
+    return Inputs(ids, positions, segment_ids, token_types)
+
+
+class FeatureExtraction(PredictionTask):
+    name = metrics_name = "embedding"
+    model = Embedder
+    objectives = MappingProxyType({"contrastive": Contrastive})
+    objective_advice = (
+        "Choose contrastive; or classification or reward, with model.task auto; "
+        "or set model.task to token-classification or question-answering"
+    )
+    routes = ("/v1/embeddings", "/v1/rerank")
+    starter = Starter(
+        'Rows hold "anchor", "positive" and an optional "negative". `elm serve` needs no data.',
+        {"trainer_type": "contrastive", **USUAL_TRAINING, "total_batch_size": 32},
+        {"inference": {"max_num_seqs": 32}},
+    )
+    class_endings = ("ForMaskedLM", "ForPreTraining", "Model")
+    is_headless = True
+    peft_type = "FEATURE_EXTRACTION"
+    pipeline_tag = "feature-extraction"
+
+    def complete(self, description: Description) -> Description:
+        return replace(description, dense=readable_dense(description.repository))
+
+    def model_class(self, description: Description) -> type[Model]:
+        return DualEncoder if description.vision and description.vision.readout else Embedder
+
+    def check_export(self, description: Description) -> None:
+        if description.vision is None:
+            Pooling.read(description)  # It refuses modules whose weights the export would lose.
+
+    def write_files(self, description: Description, folder: Path) -> None:
+        if description.vision is None:
+            copy_pooling(description, folder)
+
+    def extra_tensors(self, model: Model) -> Iterable[tuple[str, np.ndarray]]:
+        return unused_pooler(model)
+
+    def objective(self, config: RunConfig, description: Description) -> Objective:
+        """An embedder trains on the vectors that it will give, so with its checkpoint's pooling and prompts."""
+        objective = super().objective(config, description)
+        assert isinstance(objective, Contrastive)
+        if description.vision is not None:
+            raise ConfigError("is contrastive, which trains embedders of text alone.", "trainer.trainer_type")
+        style = _style_of(description)
+        if style.query_prompt or style.document_prompt:
+            prompts = f"{style.query_prompt!r:.100}, and the other texts by {style.document_prompt!r:.100}"
+            notice(f"As the checkpoint asks, anchors are preceded by {prompts}.")
+        return replace(objective, pooling=Pooling.read(description), style=style)
+
+    def resolve_engine(self, config: RunConfig, model: Model, generation: ResolveGeneration) -> EnginePlan:
+        description, settings = model.description, EmbeddingSettings.read(model.description.repository)
+        if description.vision:
+            return resolve_predictor(
+                config, description, ImageEmbeddingPredictor, partial(ImageInputReader, settings=settings)
+            )
+        predictor = partial(TextEmbeddingPredictor, Pooling.read(description))
+        return resolve_predictor(config, description, predictor, partial(InputReader, settings=settings))
+
+    def eval_encoder(self, config: RunConfig, description: Description) -> RowEncoder:
+        return pair_encoder(_style_of(description))
+
+    def scorer(self, description: Description, chat: Chat, batches: Batches) -> Scorer:
+        """Each distinct anchor searches all the positives and negatives."""
+        documents: dict[tuple[int, ...], int] = {}
+        relevant = defaultdict(list)
+        for anchor, *others in sequences_of(batches):
+            places = [documents.setdefault(tuple(ids), len(documents)) for ids in others]
+            relevant[tuple(anchor)].append(places[0])
+
+        def score(predictor: Predictor) -> Metrics:
+            vectors = _unit_length(predictor.run([Encoded(list(ids)) for ids in (*documents, *relevant)]))
+            corpus, each = vectors[: len(documents)], []
+            for query, places in zip(vectors[len(documents) :], relevant.values(), strict=True):
+                gains = np.zeros(len(corpus))
+                gains[places] = 1
+                each.append(ranking_metrics(gains, corpus @ query))
+            return mean_metrics(each) | {"queries": len(relevant), "documents": len(documents)}
+
+        return score
+
+
+def _style_of(description: Description) -> TextStyle:
+    settings = EmbeddingSettings.read(description.repository)
+    return TextStyle(settings.query_prompt, settings.document_prompt, settings.lower_case, settings.max_length)
+
+
+TASK = FeatureExtraction()

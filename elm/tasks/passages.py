@@ -1,0 +1,127 @@
+"""What the tasks that find spans share: a text whose tokens are traced to its characters, in windows that fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from elm.data import Batches
+from elm.data.tokens import Span, require_unicode
+from elm.errors import DataError
+from elm.tasks.base import values_of
+from elm.tasks.inputs import Encoded, InputReader
+from elm.tasks.predictor import Predictor
+
+MAX_CHARACTERS = 1_000_000
+OVERLAP = 128
+"""Tokens that a window shares with the one before it, or half a window if that is less."""
+
+
+@dataclass(frozen=True)
+class Passage:
+    text: str
+    ids: list[int]
+    """With the question, if there is one, and the tokenizer's special tokens."""
+    types: list[int]
+    lead: int
+    """How many tokens come before the text's."""
+    starts: np.ndarray
+    ends: np.ndarray
+    """The characters of each of the text's tokens."""
+    word_ids: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Any, text: str, question: str | None = None) -> Self:
+        texts = [text] if question is None else [question, text]
+        if (size := sum(map(len, texts))) > MAX_CHARACTERS:
+            raise DataError(f"The text has {size:,} characters, and elm reads {MAX_CHARACTERS:,}. Split it.")
+        options = {"return_offsets_mapping": True, "return_token_type_ids": True, "verbose": False}
+        encoded = tokenizer(*map(require_unicode, texts), **options)
+        own = [at for at, number in enumerate(encoded.sequence_ids()) if number == len(texts) - 1]
+        if not own or not text.strip():
+            raise DataError(f"The {'text' if question is None else 'context'} is empty.")
+        inside = slice(own[0], own[-1] + 1)
+        starts, ends = np.array(encoded["offset_mapping"][inside]).T
+        return cls(
+            text, encoded["input_ids"], encoded["token_type_ids"], own[0], starts, ends, encoded.word_ids()[inside]
+        )
+
+    def windows(self, max_length: int, overlap: int = OVERLAP) -> list[range]:
+        """Each is a range of the text's tokens."""
+        count = len(self.starts)
+        frame = len(self.ids) - count
+        if (room := max_length - frame) < min(count, max_length // 4 + 1):
+            raise DataError(
+                f"The question and the special tokens take {frame} of {max_length} tokens, which leaves too few for "
+                "the text. Shorten the question."
+            )
+        overlap = min(overlap, room // 2)
+        return [range(at, min(at + room, count)) for at in range(0, max(count - overlap, 1), room - overlap)]
+
+    def framed(self, window: range) -> tuple[list[int], list[int]]:
+        """The ids and the token types of a window, with all that stands around the text."""
+        own, after = slice(self.lead + window.start, self.lead + window.stop), self.lead + len(self.starts)
+        ids, types = (each[: self.lead] + each[own] + each[after:] for each in (self.ids, self.types))
+        return ids, types
+
+    def tokens_of(self, start: int, end: int) -> range:
+        """Those that hold any of these characters."""
+        return range(int(np.searchsorted(self.ends, start, "right")), int(np.searchsorted(self.starts, end)))
+
+    def characters_of(self, first: int, last: int) -> tuple[int, int]:
+        """From one token to another, without the spaces that tokens may include."""
+        start, end = int(self.starts[first]), int(self.ends[last])
+        piece = self.text[start:end]
+        start += len(piece) - len(piece.lstrip())
+        return start, start + len(piece.strip())
+
+
+@dataclass(frozen=True)
+class Windowed:
+    passage: Passage
+    windows: list[range]
+    words: list[Span] | None = None
+    """Where the caller has split the text into words."""
+    abstains: bool = True
+    """Whether a question may get no answer."""
+
+    @property
+    def ids(self) -> list[int]:
+        return self.passage.ids
+
+
+class WindowReader(InputReader):
+    """Reads a text of any length as overlapping windows."""
+
+    def is_one_input(self, items: Sequence[Any]) -> bool:
+        return False
+
+    def read(self, given: Any, prompt_name: str | None = None, folder: Path | None = None) -> Windowed:
+        self.settings.prompt_named(prompt_name)  # It refuses any name.
+        windowed = self.windowed(given)
+        self._require_known(windowed.ids)
+        return windowed
+
+    def windowed(self, given: Any) -> Windowed:
+        raise NotImplementedError
+
+
+class WindowPredictor(Predictor):
+    def _by_window(self, inputs: Sequence[Windowed]) -> list[tuple[Windowed, list[np.ndarray]]]:
+        """Each input with the logits of its windows."""
+        typed = self.model.description.spec.embedding.token_types > 1
+        framed = (each.passage.framed(window) for each in inputs for window in each.windows)
+        logits = iter(self._outputs([Encoded(ids, types if typed else None) for ids, types in framed]))
+        return [(each, [next(logits) for _ in each.windows]) for each in inputs]
+
+
+def whole_rows_of(batches: Batches) -> list[dict[str, Any]]:
+    if not (rows := [values["row"] for values in values_of(batches) if "row" in values]):
+        raise DataError("data.eval holds out only later windows of long rows. Name a file, or a larger fraction.")
+    return rows
+
+
+def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
+    return np.exp(logits - np.logaddexp.reduce(logits, axis=axis, keepdims=True))

@@ -1,0 +1,211 @@
+"""The engine of the tasks that write no text: one forward pass for each input, in batches of similar lengths."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from elm.config import InferenceConfig, RunConfig
+from elm.config.schema.data import DataConfig
+from elm.console import counted, notice
+from elm.errors import ConfigError, RequestError
+from elm.infer.batch import IN_FLIGHT
+from elm.infer.batch_files import TABLES, answer_file, read_input_file, require_new_file
+from elm.infer.capacity import longest_request
+from elm.layers.inputs import Inputs
+from elm.models.base import Model, padded_batch, rounded_up
+from elm.models.description import REGRESSION, Description
+from elm.models.sentence_transformers import score_activation
+from elm.ops.finite import not_finite
+from elm.tasks.base import EnginePlan, ResolveGeneration, Task
+from elm.tasks.inputs import Encoded, InputReader, raise_if_cancelled, scores_pairs
+
+BATCHED_TOKENS = 8192
+
+# Fields of a result that a row may have too, as the right answer, and the names that they are then kept under.
+_REFERENCES = {
+    "label": "reference",
+    **{name: f"reference_{name}" for name in ("labels", "score", "tags", "entities", "answer")},
+}
+
+
+class Predictor:
+    """What `elm.build_engine` returns for a model that gives scores or vectors.
+
+    Each task's subclass implements one of `classify`, `embed`, `tag` and `answer`. The others raise `RequestError`.
+    They take one input or a list of them, and return a result for each in order. Threads may share a predictor.
+
+    Example:
+        engine = elm.build_engine("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+        engine.classify(["A fine film."])[0].label
+    """
+
+    def __init__(self, model: Any, reader: InputReader, rows: int, tokens: int | None) -> None:
+        """One pass takes at most so many `rows` and, unless one input is longer, `tokens`."""
+        self.model, self.reader, self.tokenizer = model, reader, reader.chat.tokenizer
+        self._rows, self._tokens = rows, tokens or BATCHED_TOKENS
+        self._lock = threading.Lock()
+
+    def classify(self, inputs: Any) -> list[Any]:
+        raise self._needs("sequence-classification")
+
+    def embed(self, inputs: Any, prompt_name: str | None = None) -> np.ndarray:
+        raise self._needs("embedding")
+
+    def tag(self, inputs: Any) -> list[Any]:
+        raise self._needs("token-classification")
+
+    def answer(self, inputs: Any) -> list[Any]:
+        raise self._needs("question-answering")
+
+    def rerank(self, query: str, documents: Sequence[str]) -> np.ndarray:
+        """Return each document's relevance to the query, in the documents' order.
+
+        Example:
+            scores = engine.rerank("How do bees find flowers?", ["By scent and colour.", "Rome is in Italy."])
+        """
+        return self.relevance(self.run(self.read_candidates(query, documents)))
+
+    def read_candidates(self, query: str, documents: Sequence[str], cut_at: int | None = None) -> list[Encoded]:
+        """With `cut_at`, a longer input loses the end of its document."""
+        if (
+            isinstance(documents, str)
+            or not documents
+            or not all(isinstance(text, str) for text in (query, *documents))
+        ):
+            raise RequestError("Reranking takes a query and a list of documents, all of them texts.", "documents")
+        return self._candidates(query, documents, cut_at)
+
+    def relevance(self, outputs: np.ndarray) -> np.ndarray:
+        """Turn the outputs for `read_candidates` into scores."""
+        description = self.model.description
+        usual = "Identity" if description.config.get("problem_type") == REGRESSION else "Sigmoid"
+        name, logits = score_activation(description.repository, description.config) or usual, outputs[:, 0]
+        if name.endswith("Identity"):
+            return logits
+        if name.endswith("Sigmoid"):
+            return np.exp(-np.logaddexp(0, -logits))
+        raise RequestError(f"The checkpoint passes its scores through {name}. elm computes Identity and Sigmoid.")
+
+    def results(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
+        """Return the task's result for each of the reader's inputs, ready for JSON."""
+        raise NotImplementedError
+
+    def run(self, inputs: Sequence[Encoded]) -> np.ndarray:
+        """A vector or the logits of each input."""
+        return np.stack(self._outputs(inputs))
+
+    def warm_up(self) -> None:
+        """Only for one short input. Other shapes compile when they first come."""
+        self._by_place([Encoded([0])])
+
+    def _outputs(self, inputs: Sequence[Encoded]) -> list[np.ndarray]:
+        outputs = self._by_place(inputs)
+        if not all(np.isfinite(output).all() for output in outputs.values()):
+            raise not_finite("outputs", self.model.runtime.dtype)
+        return [outputs[at] for at in range(len(inputs))]
+
+    def _candidates(self, query: str, documents: Sequence[str], cut_at: int | None) -> list[Encoded]:
+        if not scores_pairs(self.model.description):
+            raise RequestError("Reranking needs an embedder, or a classifier with one label.")
+        return [self.reader.read_pair(query, document, cut_at) for document in documents]
+
+    def _by_place(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
+        return dict(self._padded(inputs))
+
+    def _padded(self, inputs: Sequence[Encoded]) -> Iterator[tuple[int, np.ndarray]]:
+        rest = sorted(range(len(inputs)), key=lambda at: -len(inputs[at].ids))
+        while rest:
+            count = min(max(self._tokens // rounded_up(len(inputs[rest[0]].ids)), 1), self._rows)
+            places, rest = rest[:count], rest[count:]
+            types = padded_batch([inputs[at].types or [0] * len(inputs[at].ids) for at in places]).ids
+            batch = padded_batch([inputs[at].ids for at in places])._replace(token_types=types)
+            yield from zip(places, self._forward(batch), strict=False)
+
+    def _forward(self, batch: Inputs) -> np.ndarray:
+        return self._call(_read_out, batch)
+
+    def _call(self, function: Callable[..., Array], *arguments: Any) -> np.ndarray:
+        """One pass at a time, since each takes the whole device."""
+        with self._lock:
+            raise_if_cancelled()
+            return np.asarray(function(self.model, *arguments))
+
+    def _needs(self, task: str) -> RequestError:
+        return RequestError(f"The model's task is {self.model.task}. For this, set model.task={task}.")
+
+
+@jax.jit
+def _read_out(model: Any, inputs: Inputs) -> Array:
+    return model.read_out(model.forward(inputs).hidden, inputs)
+
+
+@dataclass(frozen=True)
+class PredictorPlan:
+    predictor: Callable[[Any, Any, int, int | None], Predictor]
+    reader: InputReader
+    inference: InferenceConfig
+
+    def build(self, model: Model) -> Predictor:
+        return self.predictor(model, self.reader, self.inference.max_num_seqs, self.inference.max_num_batched_tokens)
+
+
+class PredictionTask(Task):
+    """A task whose model takes one forward pass for each input. A route that elm lacks returns `Predictor.results`."""
+
+    generates = False
+    predictor: type[Predictor]
+    reader: type[InputReader] = InputReader
+
+    def resolve_engine(self, config: RunConfig, model: Model, generation: ResolveGeneration) -> EnginePlan:
+        return resolve_predictor(config, model.description, self.predictor, self.reader)
+
+
+def resolve_predictor(
+    config: RunConfig, description: Description, predictor: Callable[..., Predictor], reader: Callable[..., InputReader]
+) -> PredictorPlan:
+    name = description.task.name
+    if (hosts := jax.process_count()) > 1:
+        raise ConfigError(f"A model for {name} runs on one host, but this job has {hosts}. Start one on each.")
+    _refuse_generation_settings(config, "reranking" if description.is_decoder else name)
+    chat, length = (
+        description.task.load_chat(config.model, description),
+        longest_request(config.inference, description.spec),
+    )
+    return PredictorPlan(predictor, reader(chat, description, length), config.inference)
+
+
+def _refuse_generation_settings(config: RunConfig, task: str) -> None:
+    for key in ("speculation", "decode_steps", "num_pages", "hbm_utilization", "page_size", "extra_stops"):
+        if getattr(config.inference, key) != InferenceConfig.model_fields[key].default:
+            raise ConfigError(f"does nothing for the task {task}. Remove it.", f"inference.{key}")
+    if config.inference.adapters:
+        raise ConfigError(
+            f"is for models that continue a prompt, and this is {task}. Use model.adapter.", "inference.adapters"
+        )
+    if config.quantization is not None and config.quantization.kv_cache is not None:
+        raise ConfigError(f"does nothing for the task {task}. Remove it.", "quantization.kv_cache")
+
+
+def predict_file(
+    plan: PredictorPlan, build: Callable[[], Predictor], data: DataConfig, path: Path, output: Path
+) -> None:
+    """Write each row of a file with its result. Every row is checked before the weights load."""
+    require_new_file(output)
+    inputs = read_input_file(path, data, plan.reader.read_row, plan.reader.media_fields)
+    predictor = build()
+    with answer_file(output) as write:
+        while part := list(islice(inputs.rows, IN_FLIGHT)):
+            for (row, _), result in zip(part, predictor.results([each for _, each in part]), strict=True):
+                kept = {new: row[name] for name, new in _REFERENCES.items() if name in row and name in result}
+                if "probs" in result and output.suffix.lower() in TABLES:
+                    names = (f"prob_{label}" for label in predictor.model.labels)
+                    result |= dict(zip(names, result.pop("probs"), strict=True))
+                write({**row, **result, **kept})
+    notice(f"Wrote {counted(inputs.size, 'row')} to {output}.")

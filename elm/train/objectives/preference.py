@@ -1,0 +1,194 @@
+"""Objectives that learn from judged replies: DPO, ORPO and KTO."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import log_sigmoid, sigmoid
+from jaxtyping import Array
+
+from elm.data import Batch, Batches, RowEncoder
+from elm.data.batches import assemble
+from elm.data.preferences import PAIRS, VERDICTS
+from elm.data.tokens import Tokens
+from elm.errors import ConfigError
+from elm.models.causal_lm import CausalLM
+from elm.models.description import Description
+from elm.models.log_probs import token_log_probs
+from elm.train.auxiliary import DeviceBatch, inputs_of, log_probs_of, map_rows
+from elm.train.batch_source import Prepared
+from elm.train.microbatches import pack_step, per_sequence
+from elm.train.objectives.base import Loss, Objective, StepContext, Terms, empty_batch
+
+
+class SequenceObjective(Objective):
+    """A mean over examples, which are packed anew in each step."""
+
+    packs_step = True
+    metrics = ("accuracy", "margin")
+    token_values: ClassVar[tuple[str, ...]] = ()
+    """What `prepare` adds for each token, beside the reference's log-probability."""
+
+    def largest_batch(self, context: StepContext) -> Batch:
+        floats = (*self.token_values, *(need for need in self.needs if need == "reference"))
+        return empty_batch(context.config, packed=self.rows_per_example, floats=floats)
+
+    def pack(self, context: StepContext, batch: Batch) -> Batch:
+        """With the reference's log-probability of each trained token, where there is a reference."""
+        batch = pack_step(batch, self.rows_per_example, context.config, context.model)
+        if "reference" in self.needs:
+            batch["reference"] = map_rows(log_probs_of, context.auxiliary.reference, batch, context.config, packed=True)
+        return batch
+
+    def sums(self, batch: DeviceBatch, values: Array) -> Array:
+        """[examples, sequences], over the trained tokens."""
+        return per_sequence(jnp.where(batch["trained"], values, 0), batch["segment_ids"], self.rows_per_example)
+
+    def means(self, batch: DeviceBatch, values: Array) -> Array:
+        return self.sums(batch, values) / self.sums(batch, batch["trained"]).clip(1)
+
+    def total(self, batch: DeviceBatch, values: Array) -> Array:
+        """The sum of one value for each example."""
+        return jnp.where(self.sums(batch, batch["trained"])[:, 0] > 0, values, 0.0).sum()
+
+    def weight(self, batch: DeviceBatch) -> Array:
+        return self.total(batch, jnp.ones(()))
+
+    def compare(self, batch: DeviceBatch, rewards: Array) -> dict[str, Array]:
+        """The metrics of pairs, from the rewards of the chosen and the rejected."""
+        chosen, rejected = rewards.T
+        values = {
+            "accuracy": chosen > rejected,
+            "margin": chosen - rejected,
+            "chosen_reward": chosen,
+            "rejected_reward": rejected,
+        }
+        return {name: self.total(batch, value) for name, value in values.items()}
+
+
+@dataclass(frozen=True)
+class Dpo(SequenceObjective):
+    """Direct preference optimization (Rafailov et al., 2023), with the losses of IPO and SimPO."""
+
+    beta: float
+    loss_type: str
+    label_smoothing: float = 0.0
+    simpo_gamma: float = 0.0
+    loss: Loss | None = None
+    """A custom loss, from the chosen and the rejected rewards."""
+
+    rows_per_example = 2
+
+    @property
+    def encoder(self) -> RowEncoder:
+        return PAIRS
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return () if self.loss_type == "simpo" else ("reference",)
+
+    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
+        return Prepared(self.pack(context, batches[step]))
+
+    def loss_arguments(self, description: Description, count: int) -> tuple[np.ndarray, np.ndarray]:
+        if self.label_smoothing or self.loss_type == "ipo":
+            raise ConfigError("objective replaces the loss, so remove trainer.label_smoothing and loss_type ipo.")
+        random = np.random.default_rng(0)
+        return random.standard_normal(count, np.float32), random.standard_normal(count, np.float32)
+
+    def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
+        output = model.forward(inputs_of(batch), remat=remat)
+        log_ratios = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch.get(
+            "reference", 0
+        )
+        rewards = self.beta * (self.sums if self.loss_type == "sigmoid" else self.means)(batch, log_ratios)
+        margin = rewards[:, 0] - rewards[:, 1] - self.simpo_gamma
+        if self.loss is not None:
+            losses = self.loss(rewards[:, 0] - self.simpo_gamma, rewards[:, 1])
+        elif self.loss_type == "ipo":
+            losses = ((margin - 0.5) / self.beta) ** 2
+        else:
+            losses = -(1 - self.label_smoothing) * log_sigmoid(margin) - self.label_smoothing * log_sigmoid(-margin)
+        return Terms(self.total(batch, losses), self.compare(batch, rewards), output.balance_loss)
+
+
+@dataclass(frozen=True)
+class Orpo(SequenceObjective):
+    """Odds-ratio preference optimization (Hong et al., 2024). It needs no reference model."""
+
+    beta: float
+
+    rows_per_example = 2
+    token_values = ("shares",)
+
+    @property
+    def encoder(self) -> RowEncoder:
+        return PAIRS
+
+    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
+        """As in TRL, the likelihood is a mean over all tokens of the step's chosen sequences, prompts included."""
+        batch = batches[step]
+        in_nll = batch["positions"] > 0
+        in_nll[1::2] = False
+        shares = in_nll * np.float32(in_nll.any(1).sum() / in_nll.sum())
+        return Prepared(self.pack(context, batch | {"shares": shares}))
+
+    def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
+        output = model.forward(inputs_of(batch), remat=remat)
+        log_probs = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"] | (batch["shares"] > 0))
+        means = self.means(batch, log_probs)
+        log_odds = means - jnp.log(-jnp.expm1(means.clip(max=-1e-7)))
+        nll = -(log_probs * batch["shares"]).sum()
+        losses = -self.beta * log_sigmoid(log_odds[:, 0] - log_odds[:, 1])
+        metrics = self.compare(batch, self.beta * means) | {"nll": nll}
+        return Terms(nll + self.total(batch, losses), metrics, output.balance_loss)
+
+
+@dataclass(frozen=True)
+class Kto(SequenceObjective):
+    """Kahneman-Tversky optimization (Ethayarajh et al., 2024), from replies that are each good or bad."""
+
+    beta: float
+    desirable_weight: float
+    undesirable_weight: float
+
+    token_values = ("label", "kl")
+
+    @property
+    def encoder(self) -> RowEncoder:
+        return VERDICTS
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("reference",)
+
+    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
+        batch = batches[step]
+        kl = self._estimate_kl(context, batch)
+        return Prepared(self.pack(context, batch | {"kl": np.full_like(batch["label"], kl)}), {"kl": kl})
+
+    def _estimate_kl(self, context: StepContext, batch: Batch) -> float:
+        """Pair each prompt with the previous row's reply. This spans the step, so accumulation does not change it."""
+        lengths = np.count_nonzero(batch["segment_ids"], axis=1)
+        starts, count, limit = batch["trained"].argmax(1), np.count_nonzero(lengths), context.config.sequence_length
+        if count < 2:
+            return 0.0
+        rows: list[list[Tokens]] = [[] for _ in lengths]
+        for row, other in enumerate(np.roll(np.arange(count), 1)):
+            prompt, reply = (row, slice(starts[row])), (other, slice(starts[other], lengths[other]))
+            joined = (np.append(batch[name][prompt], batch[name][reply])[:limit] for name in ("input_ids", "trained"))
+            rows[row].append(Tokens(*joined))
+        mismatched = self.pack(context, assemble(rows, limit))
+        policy = map_rows(log_probs_of, context.model, mismatched, context.config, packed=True)
+        return max(0.0, float((policy - mismatched["reference"]).sum() / count))
+
+    def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
+        output = model.forward(inputs_of(batch), remat=remat)
+        log_ratios = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch["reference"]
+        log_ratio, good = self.sums(batch, log_ratios)[:, 0], self.sums(batch, batch["label"])[:, 0] > 0
+        sign = jnp.where(good, self.beta, -self.beta)
+        weights = jnp.where(good, self.desirable_weight, self.undesirable_weight)
+        losses = weights * sigmoid(sign * (self.means(batch, batch["kl"])[:, 0] - log_ratio))
+        metrics = {"accuracy": self.total(batch, sign * log_ratio > 0), "margin": self.total(batch, sign * log_ratio)}
+        return Terms(self.total(batch, losses), metrics, output.balance_loss)
