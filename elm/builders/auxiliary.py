@@ -178,7 +178,7 @@ def _frozen_copy(policy: ModelPlan) -> ModelPlan:
     """Frozen weights need no more precision than the arithmetic."""
     if policy.loader.param_dtype != "fp32":
         return policy
-    return replace(policy, loader=policy.loader.model_copy(update={"param_dtype": policy.loader.dtype}))
+    return replace(policy, loader=policy.loader.replace(param_dtype=policy.loader.dtype))
 
 
 def _resolve_section(config: RunConfig, section: AuxiliaryModelConfig, policy: ModelPlan) -> ModelPlan:
@@ -188,12 +188,12 @@ def _resolve_section(config: RunConfig, section: AuxiliaryModelConfig, policy: M
     inherited: dict[str, str] = {"param_dtype": policy.loader.dtype}
     if description.spec.relative_bias is not None:
         inherited["attention"] = "vanilla"
-    loader = section.loader or policy.loader.model_copy(update=inherited)
-    config = config.model_copy(update={"model": model, "loader": loader, "quantization": section.quantization})
+    loader = section.loader or policy.loader.replace(**inherited)
+    config = config.replace(model=model, loader=loader, quantization=section.quantization)
     if section.sharding is None:
         plan = resolve_on_layout(config, description, policy.layout)
     else:
-        plan = resolve_model(config.model_copy(update={"sharding": section.sharding}), description)
+        plan = resolve_model(config.replace(sharding=section.sharding), description)
     return replace(plan, int8_activations=rounds_activations(config, training=True))
 
 
@@ -231,7 +231,7 @@ def beside_training(config: RunConfig, max_length: int) -> RunConfig:
     """The config of an engine whose pool leaves most of the memory to training."""
     settings: dict[str, Any] = {"max_model_len": max_length, "hbm_utilization": config.inference.hbm_utilization or 0.2}
     settings["adapters"] = {}  # It runs the weights that train.
-    return config.model_copy(update={"inference": config.inference.model_copy(update=settings)})
+    return config.replace_in("inference", **settings)
 
 
 def _in_compute_dtype(model: Any) -> Any:

@@ -45,7 +45,7 @@ def with_schedule_checked(config: RunConfig, objective: Objective, datasets: Dat
     if not compares or trainer.evaluation_steps or trainer.evaluations_per_epoch:
         return config
     notice("Chose trainer.evaluations_per_epoch=1, to have evaluations to compare.")
-    return config.model_copy(update={"trainer": trainer.model_copy(update={"evaluations_per_epoch": 1})})
+    return config.replace(trainer=trainer.replace(evaluations_per_epoch=1))
 
 
 def check_trainable(config: RunConfig, model: Model) -> None:
@@ -93,7 +93,7 @@ def _names_the_same(lora: LoraConfig, model: Model) -> bool:
             return False
     if lora.target_modules is None:
         return True
-    targets = target_paths(model, lora.model_copy(update={"modules_to_save": model.saved_modules}))
+    targets = target_paths(model, lora.replace(modules_to_save=model.saved_modules))
     adapted = (part for part in adapted_parts(model) if not isinstance(part.module.weight, Frozen))
     return targets == {path for part in adapted for path in part.paths}
 

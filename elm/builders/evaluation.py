@@ -62,7 +62,7 @@ def evaluate(config: RunConfig, load_model: Callable[[], Model] | None = None) -
             with suppress(DataError):
                 return _evaluate_tasks(config, description, load_model)
         raise
-    config = config.model_copy(update={"eval": config.eval.model_copy(update={"tasks": others})})
+    config = config.replace_in("eval", tasks=others)
     results = _evaluate_tasks(config, description, load_model) if others else {}
     results[kind] = score()
     return {task: results[task] for task in tasks if task in results} | results
@@ -129,7 +129,7 @@ def _resolve_original(config: RunConfig, plan: ModelPlan) -> ModelPlan:
             "Name the unquantized checkpoint, and set a format, such as quantization=nf4.",
             "eval.tasks",
         )
-    return resolve_on_layout(config.model_copy(update={"quantization": None}), plan.description, plan.layout)
+    return resolve_on_layout(config.replace(quantization=None), plan.description, plan.layout)
 
 
 def _run_harness(config: RunConfig, tasks: Sequence[str], chat: Chat, length: int, model: Callable[[], Any]) -> Results:
@@ -183,17 +183,17 @@ def resolve_objective_scores(
     given, config = config.trainer, describe_for_training(config)[0]
     trainer, data = config.trainer, config.data
     if not isinstance(data.eval, float):  # A length that was chosen for other rows must not cut these.
-        trainer = trainer.model_copy(update={"max_length": given.max_length})
-        data = data.model_copy(update={"train": data.eval})
+        trainer = trainer.replace(max_length=given.max_length)
+        data = data.replace(train=data.eval)
     objective = description.task.objective(config, description)
     size = objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
     batches = load_datasets(
         data, trainer, description.task.load_chat(config.model, description), objective.encoder, size=size
     ).eval
     assert batches is not None
-    trainer = trainer.model_copy(update={"max_length": batches.max_length, "gradient_checkpointing": False})
+    trainer = trainer.replace(max_length=batches.max_length, gradient_checkpointing=False)
     reference, recorded = _reference(config) if "reference" in objective.needs else (None, None)
-    config = config.model_copy(update={"trainer": trainer, "reference_model": reference})
+    config = config.replace(trainer=trainer, reference_model=reference)
     policy = replace(resolve_model(config, description), int8_activations=rounds_activations(config, training=True))
     rollouts = resolve_rollouts(config, policy) if "rollout" in objective.needs else None
     plan = resolve_auxiliary(config, objective, policy)
@@ -230,5 +230,5 @@ def _reference(config: RunConfig) -> tuple[AuxiliaryModelConfig, str | None]:
         return began.reference_model, identity.get("reference_model.fingerprint")
     start, recorded = began.model, identity.get("model.fingerprint")
     if start.adapter is not None and not began.trainer.conventions.reference_has_adapter:
-        start, recorded = start.model_copy(update={"adapter": None}), None
+        start, recorded = start.replace(adapter=None), None
     return AuxiliaryModelConfig(**dict(start), quantization=began.quantization), recorded

@@ -86,7 +86,7 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
         exact = "fp32" if config.model.checkpoint else _exact_dtype(description)
         notice(f"Chose loader.param_dtype={exact}, which does not round the stored weights.")
-        config = config.model_copy(update={"loader": config.loader.model_copy(update={"param_dtype": exact})})
+        config = config.replace_in("loader", param_dtype=exact)
     start_backend(config.sharding)
     if (plan := on_original_base(resolve_model(config, description), bits)) is None:
         raise ConfigError(
@@ -112,7 +112,7 @@ def _rounded_once(config: RunConfig, bits: int) -> RunConfig:
     adapted = asked_bits if model.adapter or model.checkpoint else None
     if rounds_back(adapted, bits) or rounds_back(made.packed_bits if made else None, bits):
         notice("Rounding packed weights again would lose much of the adapter, so it is merged into the original base.")
-        return config.model_copy(update={"quantization": QuantizationConfig(dtype="none")})
+        return config.replace(quantization=QuantizationConfig(dtype="none"))
     if asked_bits and not adapted:
         notice("The file has the values that `quantization` rounds to. Leave that out to round only once.")
     return config
@@ -151,7 +151,7 @@ def _exact_dtype(description: Description) -> str:
 def _has_own_template(model: ModelConfig, description: Description, adapter: Repository) -> bool:
     if model.chat_template or model.tokenizer or (template := template_of(adapter)) is None:
         return False
-    base = load_stored_tokenizer(model.model_copy(update={"adapter": None}), description.repository)
+    base = load_stored_tokenizer(model.replace(adapter=None), description.repository)
     return template != base.chat_template
 
 

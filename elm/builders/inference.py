@@ -71,7 +71,7 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
     image_tokens = description.vision.tokens_in_one_step if description.vision else 0
     budget = image_tokens + inference.max_num_seqs
     if not inference.max_num_batched_tokens and budget > capacity.buckets[-1]:
-        capacity = Capacity.plan(inference.model_copy(update={"max_num_batched_tokens": budget}), models, int8_cache)
+        capacity = Capacity.plan(inference.replace(max_num_batched_tokens=budget), models, int8_cache)
     if not is_same_on_all_hosts(repr(capacity)):
         raise ConfigError("gives the hosts different engines. Start every process with the same config.", "inference")
     generation = description.repository.read_optional_json("generation_config.json")
@@ -102,7 +102,7 @@ def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
             f"must be a {target.task} with the model's {target_size} tokens, not a {description.task} with {size}.",
             "inference.speculation.draft_model",
         )
-    return resolve_on_layout(config.model_copy(update={"model": draft}), description, target.runtime.layout)
+    return resolve_on_layout(config.replace(model=draft), description, target.runtime.layout)
 
 
 def has_int8_cache(config: RunConfig) -> bool:

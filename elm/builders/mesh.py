@@ -51,7 +51,7 @@ def initial_layout(config: ShardingConfig) -> Layout:
     # Any axis but pp can take all devices, whatever the model's sizes.
     widest = min(config.axis_names, key=lambda name: name == "pp")
     dims = tuple(-1 if name == widest else 1 for name in config.axis_names)
-    return layout_of(config.model_copy(update={"axis_dims": dims}))
+    return layout_of(config.replace(axis_dims=dims))
 
 
 def inference_mesh(config: ShardingConfig, model: Model) -> ShardingConfig:
@@ -104,7 +104,7 @@ def _candidates(config: ShardingConfig, model: Model, trainer: TrainerConfig | N
     names = config.axis_names
     found = list(_factorizations(count, [divisible.get(name, count) for name in names]))
     for dims in found or [(count, *[1] * (len(names) - 1))]:
-        yield config.model_copy(update={"axis_dims": dims})
+        yield config.replace(axis_dims=dims)
 
 
 def _factorizations(count: int, divisible: list[int]) -> Iterator[tuple[int, ...]]:

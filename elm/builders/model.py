@@ -188,7 +188,7 @@ class ModelPlan:
         return base
 
     def _quantizer(self) -> Quantizer:
-        return Quantizer(self.quantization and self.quantization.model_copy(update={"calibration": None}))
+        return Quantizer(self.quantization and self.quantization.replace(calibration=None))
 
     def _prepare(self, model: Model, lora: LoraConfig | None) -> Model:
         """What changes how the weights are stacked and stored, and so comes before they load."""
@@ -375,7 +375,7 @@ def resolve_loader(
     chosen = {key: value for key, value in choices.items() if getattr(loader, key) == "auto"}
     if chosen:
         notice_once("Chose " + ", ".join(f"loader.{key}={value}" for key, value in chosen.items()) + ".")
-    return loader.model_copy(update=chosen)
+    return loader.replace(**chosen)
 
 
 def rounds_activations(config: RunConfig, *, training: bool) -> bool:

@@ -217,7 +217,7 @@ def with_adapter_kept(config: RunConfig, plan: "ModelPlan") -> "ModelPlan":
         return InMemory(plan.config.name_or_path, dict(export_tensors(trained.build(), layers)))
 
     packed = replace(description, config=description.config | {CONFIG_KEY: plan_to_json(abstract, layers)})
-    return replace(plan, description=packed, quantization=asked.model_copy(update={"dtype": "none"}), repacked=tensors)
+    return replace(plan, description=packed, quantization=asked.replace(dtype="none"), repacked=tensors)
 
 
 def on_original_base(plan: "ModelPlan", bits: int) -> "ModelPlan | None":
@@ -240,8 +240,8 @@ def _trained_plan(run: Path, plan: "ModelPlan", *, quantized: bool) -> "ModelPla
     """With the run's own types, so that its base rounds to the codes that it trained on."""
     from elm.builders.model import resolve_on_layout  # It builds on this module.
 
-    config = config_of(run).model_copy(update={"model": adapter_section(run)})
-    config = config if quantized else config.model_copy(update={"quantization": None})
+    config = config_of(run).replace(model=adapter_section(run))
+    config = config if quantized else config.replace(quantization=None)
     try:
         return resolve_on_layout(config, describe_model(config.model), plan.layout)
     except CheckpointError as error:

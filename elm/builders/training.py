@@ -138,7 +138,7 @@ def with_learning_rate(config: RunConfig) -> RunConfig:
         rate /= 5
     rate = float(f"{rate:.3g}")
     notice(f"Chose trainer.learning_rate={rate:g}.")
-    return config.model_copy(update={"trainer": trainer.model_copy(update={"learning_rate": rate})})
+    return config.replace(trainer=trainer.replace(learning_rate=rate))
 
 
 def _with_router_weight(config: RunConfig, description: Description) -> RunConfig:
@@ -153,7 +153,7 @@ def _with_router_weight(config: RunConfig, description: Description) -> RunConfi
         return config
     if not is_default:
         raise ConfigError("differs from the one in model.config_overrides. Remove that one.", f"trainer.{key}")
-    return config.model_copy(update={"trainer": config.trainer.model_copy(update={key: router.balance_weight})})
+    return config.replace_in("trainer", **{key: router.balance_weight})
 
 
 def _checked_chat(config: RunConfig, description: Description, placed: _Placed) -> Chat:

@@ -65,7 +65,7 @@ def meant_model(document: Document, config: RunConfig, *, base: bool = False, as
 
     given = {key for key in NAMING_KEYS if is_on_command_line(document, "model", key)}
     if "name_or_path" in given and "from_scratch" not in given and config.model.checkpoint is None:
-        config = config.model_copy(update={"model": config.model.model_copy(update={"from_scratch": False})})
+        config = config.replace_in("model", from_scratch=False)
     return with_meant_model(config, base=base, named=bool(given), as_adapter=as_adapter, beside=document.folder)
 
 

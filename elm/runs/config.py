@@ -40,7 +40,7 @@ def start_for_adapter(run: Path) -> ModelConfig:
     """The run's `model` section. Its adapter has the template as it trained, whatever has become of that file."""
     model = config_of(run).model
     has_template = (run / "adapter/chat_template.jinja").is_file() and model.tokenizer is None
-    return model.model_copy(update={"chat_template": None}) if has_template else model
+    return model.replace(chat_template=None) if has_template else model
 
 
 def with_runs_opened(config: RunConfig) -> RunConfig:
@@ -66,7 +66,7 @@ def with_runs_opened(config: RunConfig) -> RunConfig:
             inherited = {"name_or_path": path}
         else:
             continue
-        config = config.model_copy(update=update | {name: section.model_copy(update=inherited)})
+        config = config.replace(**update | {name: section.replace(**inherited)})
     return config
 
 
@@ -81,7 +81,7 @@ def without_spent_settings(config: RunConfig, document: Document) -> RunConfig:
     run = run_of(model.name_or_path) or run_in(model.name_or_path)
     began = config_of(run).model if run else None
     if is_checkpoint(model.name_or_path):  # It is built as its run began.
-        return config.model_copy(update={"model": model.model_copy(update={key: getattr(began, key) for key in keys})})
+        return config.replace(model=model.replace(**{key: getattr(began, key) for key in keys}))
     spent = {key for key in keys if began and getattr(began, key) == getattr(model, key)}
     is_gguf = model.name_or_path.lower().endswith(".gguf")  # It has no record.
     if "from_scratch" in keys and (run or _was_trained(model.name_or_path) or (is_named and is_gguf)):
@@ -89,7 +89,7 @@ def without_spent_settings(config: RunConfig, document: Document) -> RunConfig:
     for key in sorted(spent):
         notice_once(f"model.{key} is left out, since {model.name_or_path} is a trained result.")
     unset = {key: ModelConfig.model_fields[key].default for key in spent}
-    return config.model_copy(update={"model": model.model_copy(update=unset)})
+    return config.replace(model=model.replace(**unset))
 
 
 def _run_document(run: Path) -> Document:

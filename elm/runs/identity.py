@@ -112,7 +112,7 @@ def with_commits_pinned(config: RunConfig) -> tuple[RunConfig, Commits]:
             commit = open_checkpoint(name, at_recorded_commit(section).revision).commit
             known = {"name": name, "revision": asked, "commit": commit}
         commits[key] = known
-        config = config.model_copy(update={key: section.model_copy(update={"revision": known["commit"]})})
+        config = config.replace(**{key: section.replace(revision=known["commit"])})
     return config, commits
 
 
@@ -120,7 +120,7 @@ def at_commit_of(run: RunDirectory, model: ModelConfig) -> ModelConfig:
     """The model as that run found it, if it is the one that the run asked for."""
     stored = run.record.get("commits", {}).get("model", {})
     is_same = stored.get("name") == model.name_or_path and model.revision in (None, stored.get("revision"))
-    return model.model_copy(update={"revision": stored["commit"]}) if is_same else model
+    return model.replace(revision=stored["commit"]) if is_same else model
 
 
 def at_recorded_commit(model: ModelConfig) -> ModelConfig:

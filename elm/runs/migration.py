@@ -65,12 +65,12 @@ def as_run_began(config: RunConfig, directory: RunDirectory | None = None) -> Ru
     config = with_choices(config, {key: identity[key] for key in _AUTO_KEYS if key in identity})
     trainer, data = config.trainer, with_commits(config.data, stored_commits(directory))
     if "total_batch_size" not in trainer.model_fields_set and (size := identity.get("trainer.total_batch_size")):
-        trainer = trainer.model_copy(update={"total_batch_size": size})
+        trainer = trainer.replace(total_batch_size=size)
     if (version := version_of(directory)) < 3:
         trainer = trainer.with_conventions(replace(_BEFORE_VERSION_3, detects_problem_type=version > 1))
         if data.on_false_label == "refuse":
-            data = data.model_copy(update={"on_false_label": "train"})
-    return config.model_copy(update={"trainer": trainer, "data": data})
+            data = data.replace(on_false_label="train")
+    return config.replace(trainer=trainer, data=data)
 
 
 def with_stored_router_weight(config: RunConfig, description: Description, directory: RunDirectory) -> RunConfig:
@@ -81,8 +81,8 @@ def with_stored_router_weight(config: RunConfig, description: Description, direc
     given, default = config.trainer.router_aux_loss_coef, TrainerConfig().router_aux_loss_coef
     if given not in (default, router.balance_weight):
         raise ConfigError(f"is {given}, and the run in {directory.path} has {router.balance_weight}.", _ROUTER_WEIGHT)
-    trainer = config.trainer.model_copy(update={"router_aux_loss_coef": router.balance_weight})
-    return config.model_copy(update={"trainer": trainer})
+    trainer = config.trainer.replace(router_aux_loss_coef=router.balance_weight)
+    return config.replace(trainer=trainer)
 
 
 @contextmanager

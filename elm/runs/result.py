@@ -40,7 +40,7 @@ def with_meant_model(
 def as_recorded(config: RunConfig) -> RunConfig:
     """With the commit and the quantization that the model was trained on, where the config is silent."""
     model = at_recorded_commit(config.model)
-    config = config.model_copy(update={"model": model})
+    config = config.replace(model=model)
     if model.checkpoint is not None or model.from_scratch:
         return config
     origin = (
@@ -57,9 +57,7 @@ def as_recorded(config: RunConfig) -> RunConfig:
         return config
     config = _with_rounding(config, {key: trained[key] for key in {"block_size", "pattern"} - asked.model_fields_set})
     if asked.simulate and config.loader.param_dtype == "auto" and origin.param_dtype:
-        config = config.model_copy(
-            update={"loader": config.loader.model_copy(update={"param_dtype": origin.param_dtype})}
-        )
+        config = config.replace_in("loader", param_dtype=origin.param_dtype)
     return config
 
 
@@ -92,8 +90,8 @@ def with_result(config: RunConfig, run: Path, *, as_adapter: bool = False) -> Ru
         if key not in NAMING_KEYS and value not in (getattr(trained.model, key), ModelConfig.model_fields[key].default)
     }
     name = config.inference.served_model_name or config.model.name_or_path
-    inference = config.inference.model_copy(update={"served_model_name": name})
-    return config.model_copy(update={"model": model.model_copy(update=changed), "inference": inference})
+    inference = config.inference.replace(served_model_name=name)
+    return config.replace(model=model.replace(**changed), inference=inference)
 
 
 def adapter_section(run: Path) -> ModelConfig:
@@ -102,7 +100,7 @@ def adapter_section(run: Path) -> ModelConfig:
     if is_old(run) and (run / "model" / "tokenizer.json").is_file():
         update["tokenizer"] = str(run / "model")  # As that version tokenized.
     model = config_of(run).model if "tokenizer" in update else start_for_adapter(run)
-    return model.model_copy(update=update)
+    return model.replace(**update)
 
 
 def lora_run_of(model: ModelConfig) -> Path | None:
@@ -129,9 +127,7 @@ def _with_run_found(config: RunConfig, beside: Path) -> RunConfig:
         other = above / folder.relative_to(Path.cwd())
         has_same_data = (other / RUN_FILE).is_file() and config_of(other).data.train == config.data.train
         if has_same_data or (above == beside and other.is_dir()):
-            return config.model_copy(
-                update={"trainer": config.trainer.model_copy(update={"save_directory": str(other)})}
-            )
+            return config.replace_in("trainer", save_directory=str(other))
     return config
 
 
@@ -164,10 +160,10 @@ def _start(config: RunConfig, named: bool | None) -> RunConfig:
     model = config.model
     if named or _is_own_checkpoint(config) or not is_training_config(config):
         if run := run_of_model(model):
-            return config.model_copy(update={"model": config_of(run).model})
+            return config.replace(model=config_of(run).model)
         if model.adapter or open_checkpoint(model.name_or_path, model.revision).origin:
             raise ConfigError(f"--base needs a run, and {model.adapter or model.name_or_path} is not in one.")
-    return config.model_copy(update={"model": at_commit_of(RunDirectory(Path(config.trainer.save_directory)), model)})
+    return config.replace(model=at_commit_of(RunDirectory(Path(config.trainer.save_directory)), model))
 
 
 def _sweeps_models(config: RunConfig, run: Path) -> bool:
@@ -199,4 +195,4 @@ def _rounding(quantization: QuantizationConfig | None) -> dict[str, Any] | None:
 def _with_rounding(config: RunConfig, section: dict[str, Any]) -> RunConfig:
     own = {} if config.quantization is None else config.quantization.model_dump(exclude_unset=True)
     rounding = {key: value for key, value in section.items() if key in ROUNDING_KEYS}
-    return config.model_copy(update={"quantization": QuantizationConfig.model_validate(own | rounding)})
+    return config.replace(quantization=QuantizationConfig.model_validate(own | rounding))

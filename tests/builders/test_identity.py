@@ -43,9 +43,11 @@ def test_other_tokens_from_the_same_rows_stop_the_run(llama, tmp_path, monkeypat
     assert_same_tensors(tmp_path / "out", run / "model")
 
 
-def test_a_run_of_the_first_release_says_that_its_tokens_are_unchecked(llama, tmp_path, capsys):
+def test_a_run_of_the_first_release_says_that_its_tokens_are_unchecked(llama, tmp_path, capsys, monkeypatch):
     data, run = write_rows(tmp_path / "a.jsonl"), tmp_path / "run"
-    train(llama, data, run, "trainer.max_training_steps=1")
+    with monkeypatch.context() as patch:
+        patch.setattr("elm.runs.migration.VERSION", 2)
+        train(llama, data, run, "trainer.max_training_steps=1")
     edit_identity(run, reading=None, train_spelled=None, train_tokens=None)
     assert train(llama, data, run, "trainer.max_training_steps=2").step == 2
     assert "recorded no checksum of its tokens" in " ".join(capsys.readouterr().err.split())

@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> None:
         from elm.plan.preflight import preflight
 
         # One process plans for all of them.
-        config = config.model_copy(update={"sharding": config.sharding.model_copy(update={"distributed": None})})
+        config = config.replace_in("sharding", distributed=None)
         with simulating(arguments.devices, compiled=not arguments.estimate):
             start_backend(config.sharding)
             facts = preflight(config, compiled=not arguments.estimate)

@@ -79,7 +79,7 @@ def _evaluate(config: RunConfig, action: EvalAction) -> None:
     from elm.parallel.hosts import is_primary
 
     settings = action.model_dump(exclude={"output_path"}, exclude_none=True)
-    results = evaluate(config.model_copy(update={"eval": config.eval.model_copy(update=settings)}))
+    results = evaluate(config.replace_in("eval", **settings))
     if not is_primary():
         return
     print(as_table(results))

@@ -68,8 +68,8 @@ class Training(Task):
 
         with open_config(self.config, overrides) as config:
             own = {"save_directory": str(folder)} | ({"save_merged": False} if self.for_winner(config) else {})
-            trainer = config.trainer.model_copy(update=own)
-            result = build_trainer(config.model_copy(update={"trainer": trainer})).train()
+            trainer = config.trainer.replace(**own)
+            result = build_trainer(config.replace(trainer=trainer)).train()
         lines = read_metrics(folder / "metrics.jsonl", result.best_step or result.step)
         score = run_score(trainer, lines)
         if score is None:
