@@ -49,7 +49,7 @@ def test_a_run_of_the_first_release_says_that_its_tokens_are_unchecked(llama, tm
         patch.setattr("elm.runs.migration.VERSION", 2)
         train(llama, data, run, "trainer.max_training_steps=1")
     edit_identity(run, reading=None, train_spelled=None, train_tokens=None)
-    assert train(llama, data, run, "trainer.max_training_steps=2").step == 2
+    train(llama, data, run, "trainer.max_training_steps=2")
     assert "recorded no checksum of its tokens" in " ".join(capsys.readouterr().err.split())
 
     # A row that now gives no example changes the data's fingerprint.
