@@ -30,7 +30,7 @@ def train_plan(model, rows, out, trainer, *overrides, eval_rows=None):
 
 
 def companions_of(plan, policy):
-    return AuxiliaryLoader(plan.auxiliary, plan.config.trainer, plan.inputs.rollout_engine).load(policy)
+    return AuxiliaryLoader(plan.auxiliary, plan.config, plan.inputs.rollout_engine).load(policy)
 
 
 def encoded(model, rows, field):

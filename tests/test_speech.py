@@ -178,6 +178,4 @@ def test_training_learns_the_transcripts_and_reports_wer(whisper, tmp_path, no_r
     assert [name for name in before if np.array_equal(before[name], after[name])] == [table]
     assert (out / "model/preprocessor_config.json").is_file()
     write_speech_rows(rows, ("one", "two four", "three"))
-    # The run's engine has the last weights, and is compiled.
-    monkeypatch.setattr("elm.tasks.speech_to_text.TranscriberPlan.build", lambda *_: trainer._objective._score._engine)
     assert evaluate(config, lambda: trainer.model)["wer"]["wer"] == 1 / 4
