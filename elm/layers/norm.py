@@ -12,11 +12,13 @@ from jaxtyping import Array, Float
 from elm.layers.weights import declare
 from elm.ops.runtime import Runtime
 
+NormKind = Literal["rms", "rms_plus_one", "rms_no_weight", "layer", "layer_plus_one", "layer_no_bias"]
+
 
 @dataclass(frozen=True)
 class NormSpec:
     eps: float
-    kind: Literal["rms", "rms_plus_one", "rms_no_weight", "layer", "layer_plus_one", "layer_no_bias"] = "rms"
+    kind: NormKind = "rms"
     """`layer` takes the mean away first, and adds a bias last. `plus_one` scales by 1 + weight."""
     groups: int = 1
     """Grouped RMSNorm: the number of equal parts of the features that are normalised separately."""

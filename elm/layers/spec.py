@@ -115,6 +115,8 @@ class ModelSpec:
     head: HeadSpec = HeadSpec()
     relative_bias: RelativeBiasSpec | None = None
     encoder: EncoderSpec | None = None
+    transposed: bool = False
+    """Whether the checkpoint stores the blocks' matrices as [in, out]."""
 
     def __post_init__(self) -> None:
         if not self.blocks:

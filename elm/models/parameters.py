@@ -67,7 +67,7 @@ def parameters_of(root: nnx.Module, description: Description) -> Iterator[Parame
                 continue
             name = f"{module_name}.{attribute}"
             template, rule = description.hugging_face_path(name), description.rule(name)
-            if description.transposed and attribute == "weight" and layers and isinstance(module, Linear):
+            if description.spec.transposed and attribute == "weight" and layers and isinstance(module, Linear):
                 rule = Rule((Transpose(),))
             places, rules = _places(variable, layers), {}
             for place in places if rule else ():

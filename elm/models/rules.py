@@ -139,6 +139,11 @@ class Rule:
         return piece
 
 
+def squeezed(*axes: int) -> Rule:
+    """Return the rule for a tensor with extra axes of size 1, which are removed one after another."""
+    return Rule(tuple(map(Squeeze, axes)))
+
+
 def fused_experts(module: str, stored: str, *, transposed: bool = False, gated: bool = True) -> dict[str, Rule]:
     """For the experts of `module`, where `stored` holds all of them as `gate_up_proj` and `down_proj`."""
     one: tuple[Transform, ...] = (Stack(), Transpose()) if transposed else (Stack(),)

@@ -34,10 +34,5 @@ def test_a_rope_that_would_give_nan_is_refused(theta, factor):
 
 
 def test_a_soft_cap_of_0_leaves_the_scores_as_they_are():
-    scoring = replace(PLAIN, attention_cap=0.0, attention_scale=0.5).spec().blocks[0].mixer.scoring
+    scoring = replace(PLAIN.spec().blocks[0].mixer, soft_cap=0.0, scale=0.5).scoring
     np.testing.assert_array_equal(scoring(np.array([0.0, 6.0])), [0, 3])
-
-
-def test_a_residual_scale_that_has_no_effect_is_named(capsys):
-    replace(PLAIN, norm_place="sum", residual_scale=0.5).spec()
-    assert "residual_scale has no effect" in capsys.readouterr().err

@@ -1,4 +1,6 @@
+import inspect
 import re
+from collections import Counter
 from pathlib import Path
 
 import elm
@@ -20,5 +22,5 @@ def test_the_core_names_no_family():
 
 
 def test_a_family_takes_at_most_100_lines():
-    files = Path(elm.__path__[0], "models", "families").glob("*.py")
-    assert [path.name for path in files if len(path.read_text().splitlines()) > 100] == []
+    counts = Counter(Path(inspect.getfile(family.architecture)) for family in families().values())
+    assert [path.name for path, count in counts.items() if len(path.read_text().splitlines()) > 100 * count] == []

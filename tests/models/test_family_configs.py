@@ -1,13 +1,13 @@
 """Values of `config.json` that the tiny configs do not have."""
 
 from copy import deepcopy
-from importlib import import_module
 
 import pytest
 import transformers
 
 import elm
 from elm.hub import Repository
+from elm.models.family import wrappers
 from elm.models.description import describe_config
 
 
@@ -66,5 +66,5 @@ def test_muse_glimmer_may_have_fewer_layers_than_rope_bases(tmp_path):
 def test_where_the_two_levels_disagree_the_head_is_tied_as_in_transformers(model_type):
     config = {"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": True}}
     expected = transformers.AutoConfig.for_model(model_type, **deepcopy(config)).tie_word_embeddings
-    wrapper = import_module(f"elm.models.families.{model_type}").WRAPPER
+    wrapper = wrappers()[model_type]
     assert wrapper.unwrap(config)["tie_word_embeddings"] is expected

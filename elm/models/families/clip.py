@@ -1,57 +1,70 @@
-"""CLIP: an encoder of texts and one of images, whose vectors can be compared."""
-
-from typing import Any
+"""CLIP and SigLIP: a text encoder and an image encoder, whose embeddings can be compared."""
 
 from elm.data.media.images import SquareFormat
-from elm.layers.norm import NormSpec
+from elm.layers.encoders import TowerSpec
 from elm.layers.spec import EmbeddingSpec, ModelSpec
-from elm.models.family import Family
-from elm.models.vision import Readout, Vision, common, within
+from elm.models import common
+from elm.models.common import Config, within
+from elm.models.families import family
+from elm.models.family import refuse_unless
+from elm.models.rules import squeezed
+from elm.models.vision import Readout, Vision
+from elm.models.vision import common as towers
 
-TEXT_NAMES = {name: f"text_model.{path}" for name, path in common.CLIP_NAMES.items() if name.startswith("layers")}
-TEXT_NAMES |= {
+_TEXT_NAMES = {name: f"text_model.{path}" for name, path in towers.CLIP_NAMES.items() if name.startswith("layers")}
+_TEXT_NAMES |= {
     "embedding": "text_model.embeddings.token_embedding",
     "position_embedding": "text_model.embeddings.position_embedding",
     "norm": "text_model.final_layer_norm",
     "similarity.scale": "logit_scale",
 }
+_CLIP_NAMES = _TEXT_NAMES | {"text_head": "text_projection", "image_head": "visual_projection"}
+_SIGLIP_HEAD = {
+    "probe": "probe",
+    "qkv_proj": "attention.in_proj",
+    "qkv_proj.weight": "attention.in_proj_weight",
+    "qkv_proj.bias": "attention.in_proj_bias",
+    "o_proj": "attention.out_proj",
+    "norm": "layernorm",
+    "mlp.in_proj": "mlp.fc1",
+    "mlp.down_proj": "mlp.fc2",
+}
+_SIGLIP_NAMES = _TEXT_NAMES | within("image_head", "vision_model.head", _SIGLIP_HEAD)
+_SIGLIP_NAMES |= {"text_head": "text_model.head", "similarity.bias": "logit_bias"}
+_SIGLIP_RULES = {"image_head.probe": squeezed(0, 0), "similarity.scale": squeezed(0), "similarity.bias": squeezed(0)}
 
 
-def text_model(config: dict[str, Any], *, causal: bool = True) -> ModelSpec:
-    text = config["text_config"]
-    return ModelSpec(
-        vocab_size=text["vocab_size"],
-        hidden_size=text["hidden_size"],
-        max_positions=text["max_position_embeddings"],
-        init_std=0.02,
-        blocks=(common.plain_block(text, causal=causal),) * text["num_hidden_layers"],
-        norm=NormSpec(text["layer_norm_eps"], "layer"),
-        embedding=EmbeddingSpec(first_position=0),
-    )
+def _vision(vision_config: Config, tower: TowerSpec, readout: Readout) -> Vision:
+    names, rules = within("tower", "vision_model", towers.CLIP_NAMES), towers.patch_rule(vision_config)
+    form = SquareFormat(image_id=-1, merge=1, **towers.square_sizes(vision_config))
+    return Vision(tower=tower, projectors=(), form=form, readout=readout, names=names, rules=rules)
 
 
-def with_tower(own: dict[str, Any], **settings: Any) -> Vision:
-    return Vision(
-        projectors=(),
-        form=SquareFormat(image_id=-1, patch_size=own["patch_size"], merge=1, image_size=own["image_size"]),
-        names=within("tower", "vision_model", common.CLIP_NAMES),
-        rules={"tower.patch_embedding.weight": common.convolution_rule(own)},
-        **settings,
-    )
-
-
-def vision(config: dict[str, Any]) -> Vision:
-    own, end_id = config["vision_config"], config["text_config"]["eos_token_id"]
-    # The first configs give 2 for the end token, which is the one with the largest id.
+def _clip_vision(config: Config) -> Vision:
+    vision_config, end_id = config["vision_config"], config["text_config"]["eos_token_id"]
+    # The first published configs give 2 for the end token, which really has the largest id.
     end_id = config["text_config"]["vocab_size"] - 1 if end_id == 2 else end_id
-    return with_tower(own, tower=common.clip_tower(own), readout=Readout(config["projection_dim"], end_id=end_id))
+    return _vision(vision_config, towers.clip_tower(vision_config), Readout(config["projection_dim"], end_id))
 
 
-FAMILY = Family(
-    model_type="clip",
-    architecture=text_model,
-    vision=vision,
-    names=TEXT_NAMES | {"text_head": "text_projection", "image_head": "visual_projection"},
-    classes={"embedding": "CLIPModel"},
-    prefix="clip",
+def _siglip_vision(config: Config) -> Vision:
+    vision_config = config["vision_config"]
+    refuse_unless(vision_config, vision_use_head=True)
+    refuse_unless(config["text_config"], projection_size=vision_config["hidden_size"])
+    return _vision(vision_config, towers.square_tower(vision_config), Readout(vision_config["hidden_size"], None))
+
+
+@family("clip", {"embedding": "CLIPModel"}, _CLIP_NAMES, vision=_clip_vision, prefix="clip")
+def clip(config: Config, *, causal: bool = True) -> ModelSpec:
+    """CLIP: a text encoder and an image encoder, whose embeddings can be compared."""
+    text = config["text_config"] | {"initializer_range": 0.02, "tie_word_embeddings": False}
+    blocks = [common.plain_block(text, causal=causal)] * text["num_hidden_layers"]
+    return common.model(text, blocks, common.layer_norm(text), EmbeddingSpec(first_position=0))
+
+
+@family(
+    "siglip", {"embedding": "SiglipModel"}, _SIGLIP_NAMES, vision=_siglip_vision, rules=_SIGLIP_RULES, prefix="siglip"
 )
+def siglip(config: Config) -> ModelSpec:
+    """SigLIP: like CLIP, with texts padded to one length, and patches pooled by attention."""
+    return clip(config, causal=False)

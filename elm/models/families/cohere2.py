@@ -1,30 +1,20 @@
-"""Command R7B and Command A: attention beside the MLP behind one norm, and a rope only in the sliding layers."""
+"""Cohere's Command models."""
 
 from dataclasses import replace
-from typing import Any
 
-from elm.layers.block import BlockSpec, Norms
+from elm.layers.block import Norms
 from elm.layers.norm import NormSpec
-from elm.layers.spec import ModelSpec
+from elm.layers.spec import HeadSpec, ModelSpec
 from elm.models import common
-from elm.models.families import llama
-from elm.models.family import Family, generator_classes
+from elm.models.common import Config
+from elm.models.families import family
+from elm.models.family import generator_classes
 
 
-def architecture(config: dict[str, Any]) -> ModelSpec:
+@family("cohere2", generator_classes("Cohere2"))
+def cohere2(config: Config) -> ModelSpec:
+    """Command R7B and Command A: parallel attention and MLP after one norm, and RoPE only in the sliding layers."""
     norm, attention = NormSpec(config["layer_norm_eps"], "layer_no_bias"), common.attention(config, interleaved=True)
-    blocks = [
-        BlockSpec(
-            mixer=replace(attention, window=window, rope=attention.rope if window else None),
-            mixer_norms=Norms(norm),
-            feed_forward=common.mlp(config),
-            parallel_residual=True,
-        )
-        for window in common.windows(config)
-    ]
-    return common.decoder(config, blocks, norm, scale=config["logit_scale"])
-
-
-FAMILY = Family(
-    model_type="cohere2", architecture=architecture, names=llama.NAMES, classes=generator_classes("Cohere2")
-)
+    layers = [replace(attention, window=size, rope=attention.rope if size else None) for size in common.windows(config)]
+    head = HeadSpec(scale=config["logit_scale"])
+    return common.decoder(config, layers, norm=norm, head=head, parallel_residual=True, feed_forward_norms=Norms())

@@ -1,32 +1,62 @@
-"""LFM2: gated short convolutions, with attention in some layers."""
+"""Liquid's LFM2."""
 
-from typing import Any
-
-from elm.layers.mixers import MixerSpec
+from elm.layers.ffn.mlp import FeedForwardSpec
+from elm.layers.ffn.moe import RouterSpec
 from elm.layers.mixers.recurrent import ShortConvSpec
 from elm.layers.norm import NormSpec
 from elm.layers.spec import ModelSpec
 from elm.models import common
-from elm.models.families import llama
-from elm.models.family import Family, by_layer_type, generator_classes
-from elm.models.rules import Rule, Squeeze
+from elm.models.common import Config, PerLayer, in_layers, within
+from elm.models.families import family, require
+from elm.models.family import by_layer_type, generator_classes
+from elm.models.rules import squeezed
 
-NAMES = llama.NAMES | {
-    "norm": "model.embedding_norm",
-    "layers.{layer}.attention_norm": "model.layers.{layer}.operator_norm",
-    "layers.{layer}.attention.q_norm": "model.layers.{layer}.self_attn.q_layernorm",
-    "layers.{layer}.attention.k_norm": "model.layers.{layer}.self_attn.k_layernorm",
-    "layers.{layer}.attention.o_proj": "model.layers.{layer}.self_attn.out_proj",
-    "layers.{layer}.conv": "model.layers.{layer}.conv",
-    "layers.{layer}.mlp_norm": "model.layers.{layer}.ffn_norm",
-    "layers.{layer}.mlp.gate_proj": "model.layers.{layer}.feed_forward.w1",
-    "layers.{layer}.mlp.up_proj": "model.layers.{layer}.feed_forward.w3",
-    "layers.{layer}.mlp.down_proj": "model.layers.{layer}.feed_forward.w2",
+_IN_LAYER = {
+    "attention_norm": "operator_norm",
+    "attention.q_norm": "self_attn.q_layernorm",
+    "attention.k_norm": "self_attn.k_layernorm",
+    "attention.o_proj": "self_attn.out_proj",
+    "conv": "conv",
+    "mlp_norm": "ffn_norm",
+    **within("mlp", "feed_forward", {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}),
 }
-RULES = {"layers.{layer}.conv.conv.weight": Rule((Squeeze(1),))}
+NAMES = common.NAMES | in_layers(_IN_LAYER) | {"norm": "model.embedding_norm"}
+_MOE_NAMES = NAMES | common.expert_names("feed_forward", "gate", ("w1", "w3", "w2"))
+_MOE_NAMES |= in_layers({"mlp.router.selection_bias": "feed_forward.expert_bias"})
+RULES = {"layers.{layer}.conv.conv.weight": squeezed(1)}
 
 
-def mlp_size(config: dict[str, Any]) -> int:
+@family("lfm2", generator_classes("Lfm2"), NAMES, rules=RULES)
+def lfm2(config: Config) -> ModelSpec:
+    """LFM2: gated short convolutions, with attention in some layers."""
+    return _decoder(config, common.mlp(config, size=_mlp_size(config), activation="silu"))
+
+
+@family("lfm2_moe", generator_classes("Lfm2Moe"), _MOE_NAMES, rules=RULES)
+def lfm2_moe(config: Config) -> ModelSpec:
+    """LFM2 with experts after its first layers."""
+    require(config, "layer_types")
+    router = RouterSpec(
+        num_experts=config["num_experts"],
+        top_k=config["num_experts_per_tok"],
+        scoring="sigmoid",
+        normalized=config["norm_topk_prob"],
+        scale=config["routed_scaling_factor"],
+        selection_bias=config["use_expert_bias"],
+    )
+    mlp, layers = common.mlp(config, activation="silu"), range(len(config["layer_types"]))
+    moe = common.moe(config, router, size=config["moe_intermediate_size"], activation="silu")
+    return _decoder(config, [mlp if layer < config["num_dense_layers"] else moe for layer in layers])
+
+
+def _decoder(config: Config, feed_forwards: PerLayer[FeedForwardSpec]) -> ModelSpec:
+    norm = NormSpec(config["norm_eps"])
+    conv = ShortConvSpec(hidden_size=config["hidden_size"], taps=config["conv_L_cache"], bias=config["conv_bias"])
+    mixers = by_layer_type(config, full_attention=common.attention(config, qk_norm=norm), conv=conv)
+    return common.decoder(config, mixers, feed_forwards, norm)
+
+
+def _mlp_size(config: Config) -> int:
     size = config["intermediate_size"]
     if not config["block_auto_adjust_ff_dim"]:
         return size
@@ -34,19 +64,3 @@ def mlp_size(config: dict[str, Any]) -> int:
     if (multiplier := config["block_ffn_dim_multiplier"]) is None:
         return size
     return -(-int(multiplier * size) // config["block_multiple_of"]) * config["block_multiple_of"]
-
-
-def mixers(config: dict[str, Any]) -> list[MixerSpec]:
-    attention = common.attention(config, qk_norm=NormSpec(config["norm_eps"]))
-    conv = ShortConvSpec(hidden_size=config["hidden_size"], taps=config["conv_L_cache"], bias=config["conv_bias"])
-    return by_layer_type(config, full_attention=attention, conv=conv)
-
-
-def architecture(config: dict[str, Any]) -> ModelSpec:
-    norm, mlp = NormSpec(config["norm_eps"]), common.mlp(config, size=mlp_size(config), activation="silu")
-    return common.decoder(config, [common.block(mixer, mlp, norm) for mixer in mixers(config)], norm)
-
-
-FAMILY = Family(
-    model_type="lfm2", architecture=architecture, names=NAMES, rules=RULES, classes=generator_classes("Lfm2")
-)

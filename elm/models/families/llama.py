@@ -1,65 +1,75 @@
-"""Llama 1 to 3, and the many models in its shape."""
+"""Llama, and the models that differ from it in a setting or two."""
 
-from dataclasses import replace
-from typing import Any
-
-from elm.errors import CheckpointError
 from elm.layers.architecture import Architecture, LayerKind
-from elm.models.common import read_rope
-from elm.models.family import Family, decoder_classes
+from elm.layers.spec import ModelSpec
+from elm.models import common
+from elm.models.common import Config, in_layers
+from elm.models.families import family
+from elm.models.family import decoder_classes, generator_classes
 from elm.models.vision import idefics3, llava
 
-NAMES = {
-    "embedding": "model.embed_tokens",
-    "layers.{layer}.attention_norm": "model.layers.{layer}.input_layernorm",
-    "layers.{layer}.attention": "model.layers.{layer}.self_attn",
-    "layers.{layer}.mlp_norm": "model.layers.{layer}.post_attention_layernorm",
-    "layers.{layer}.mlp": "model.layers.{layer}.mlp",
-    "norm": "model.norm",
-    "head": "lm_head",
-    "classifier": "score",
-}
-PLAIN_MLP_NAMES = {"layers.{layer}.mlp.in_proj": "model.layers.{layer}.mlp.up_proj"}
+NAMES = common.NAMES
+_APERTUS = in_layers({"attention_norm": "attention_layernorm", "mlp_norm": "feedforward_layernorm"})
 
 
-def shape(config: dict[str, Any], *, window: int | None = None, partial_rotary: bool = False) -> Architecture:
-    """What Llama's relatives share, with no biases. `window` is for all layers, or `layer_types`' sliding ones."""
-    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    types = config.get("layer_types") or ["sliding_attention"] * config["num_hidden_layers"]
-    if unknown := set(types) - {"sliding_attention", "full_attention"}:
-        raise CheckpointError(f"it has layers of the type {min(unknown)}, which elm does not compute.")
-    ropes = {kind: read_rope(config, head_size, kind) for kind in types}
-    if not partial_rotary and any(rope.size != head_size for rope in ropes.values()):
-        raise CheckpointError("it sets partial_rotary_factor, which its family does not have.")
+def shape(config: Config, *, window: int | None = None, partial_rotary: bool = False) -> Architecture:
+    """Read a config with Llama's keys into an `Architecture` without biases, as the start of a custom family.
+
+    `window` applies to the sliding layers of `layer_types`, or else to all layers. `partial_rotary` allows a
+    `partial_rotary_factor` below 1.
+
+        architecture = dataclasses.replace(llama.shape(config), qkv_bias=True)
+    """
+    layers = common.attention_layers(config, window=window, partial_rotary=partial_rotary)
+    spec = common.decoder(config, layers)
     return Architecture(
-        vocab_size=config["vocab_size"],
-        hidden_size=config["hidden_size"],
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.hidden_size,
         mlp_size=config["intermediate_size"],
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_key_value_heads"],
-        head_size=head_size,
-        layers=tuple(LayerKind(ropes[kind], window if kind == "sliding_attention" else None) for kind in types),
-        max_positions=max(config["max_position_embeddings"], *(rope.reach() for rope in ropes.values())),
-        norm_eps=config["rms_norm_eps"],
+        heads=layers[0].heads,
+        kv_heads=layers[0].kv_heads,
+        head_size=layers[0].head_size,
+        layers=tuple(LayerKind(layer.rope, layer.window) for layer in layers),
+        max_positions=spec.max_positions,
+        norm_eps=spec.norm.eps,
         activation=config["hidden_act"],
-        tied_head=config["tie_word_embeddings"],
-        init_std=config["initializer_range"],
+        tied_head=spec.head.tied,
+        init_std=spec.init_std,
     )
 
 
-def with_attention_bias(config: dict[str, Any], *, window: int | None = None) -> Architecture:
-    bias = config["attention_bias"]
-    return replace(shape(config, window=window), qkv_bias=bias, output_bias=bias)
+@family("llama", decoder_classes("Llama"), wrappers=(llava.WRAPPER, *idefics3.WRAPPERS))
+def llama(config: Config) -> ModelSpec:
+    """Llama 1 to 3, and the many models with its architecture."""
+    attention = common.attention_layers(config, bias=config["attention_bias"])
+    return common.decoder(config, attention, common.mlp(config, bias=config["mlp_bias"]))
 
 
-def architecture(config: dict[str, Any]) -> Architecture:
-    return replace(with_attention_bias(config), mlp_bias=config["mlp_bias"])
+@family("arcee", decoder_classes("Arcee"), common.PLAIN_MLP_NAMES)
+def arcee(config: Config) -> ModelSpec:
+    """Arcee's AFM: Llama with an ungated MLP."""
+    attention = common.attention_layers(config, bias=config["attention_bias"])
+    return common.decoder(config, attention, common.mlp(config, form="plain", bias=config["mlp_bias"]))
 
 
-FAMILY = Family(
-    model_type="llama",
-    architecture=architecture,
-    names=NAMES,
-    classes=decoder_classes("Llama"),
-    wrappers=(llava.WRAPPER, *idefics3.WRAPPERS),
-)
+@family("apertus", generator_classes("Apertus"), common.PLAIN_MLP_NAMES | _APERTUS)
+def apertus(config: Config) -> ModelSpec:
+    """Apertus: QK norm, and an ungated MLP with a learned activation."""
+    attention = common.attention_layers(config, bias=config["attention_bias"], qk_norm=common.rms_norm(config))
+    return common.decoder(config, attention, common.mlp(config, form="plain"))
+
+
+@family("seed_oss", decoder_classes("SeedOss"), dropout=common.dropout("attention_dropout", "residual_dropout"))
+def seed_oss(config: Config) -> ModelSpec:
+    """Seed-OSS: Llama with a separate setting for the bias of attention's output."""
+    attention = common.attention_layers(config, bias=config["attention_bias"], output_bias=config["attention_out_bias"])
+    return common.decoder(config, attention, common.mlp(config, bias=config["mlp_bias"]))
+
+
+@family("smollm3", decoder_classes("SmolLM3"))
+def smollm3(config: Config) -> ModelSpec:
+    """SmolLM3: Llama without RoPE in every fourth layer."""
+    attention = common.attention_layers(config, bias=config["attention_bias"], window=config["sliding_window"])
+    spec = common.decoder(config, attention, common.mlp(config, bias=config["mlp_bias"]))
+    # Despite its name, the list has a 1 for each layer with RoPE.
+    return common.with_rope_in(spec, config["no_rope_layers"])

@@ -1,53 +1,42 @@
-"""Muse Glimmer's text model: gated attention on unit queries and keys, with no rope in the global layers."""
+"""Muse Glimmer."""
 
 from dataclasses import replace
-from typing import Any
 
 from elm.errors import CheckpointError
-from elm.layers.block import BlockSpec, Norms
+from elm.layers.block import Norms
 from elm.layers.norm import NormSpec
-from elm.layers.spec import EmbeddingSpec, ModelSpec
+from elm.layers.spec import EmbeddingSpec, HeadSpec, ModelSpec
 from elm.models import common
-from elm.models.families import gemma2
-from elm.models.family import Family
+from elm.models.common import Config
+from elm.models.families import family, gemma
 from elm.models.wrapper import Wrapper, wrapper_classes
 
-
-def architecture(config: dict[str, Any]) -> ModelSpec:
-    eps = config["rms_norm_eps"]
-    norms = Norms(NormSpec(eps, "rms_plus_one"), NormSpec(config["post_norm_eps"], "rms_plus_one"))
-    scale = config["qk_scale_factor"] * config["head_dim"] ** -0.5
-    attention = common.attention(config, scale=scale, qk_norm=NormSpec(eps, "rms_no_weight"), output_gate="apart")
-    if set(config["layer_rope_theta"]) - {0, config["rope_parameters"]["rope_theta"]}:
-        raise CheckpointError("its layer_rope_theta holds another base than rope_theta, which elm does not compute.")
-    windows, thetas = common.windows(config), config["layer_rope_theta"]
-    if len(thetas) < len(windows):
-        raise CheckpointError(f"its layer_rope_theta has {len(thetas)} entries for {len(windows)} layers.")
-    blocks = [
-        BlockSpec(
-            mixer=replace(attention, window=window, rope=attention.rope if theta else None),
-            mixer_norms=norms,
-            feed_forward=common.mlp(config, activation=config["hidden_activation"]),
-            feed_forward_norms=norms,
-        )
-        for window, theta in zip(windows, thetas, strict=False)
-    ]
-    head = {"scale": config["output_multiplier"], "soft_cap": config["final_logit_softcapping"]}
-    return replace(common.decoder(config, blocks, NormSpec(eps), **head), embedding=EmbeddingSpec(unit_rms_eps=eps))
-
-
-# transformers has a head for it only in the multimodal wrapper.
-CLASSES = {"causal-lm": "MuseGlimmerForConditionalGeneration", "embedding": "MuseGlimmerTextModel"}
-WRAPPER = Wrapper(
+# transformers has an lm_head for it only in the multimodal wrapper.
+_CLASSES = {"causal-lm": "MuseGlimmerForConditionalGeneration", "embedding": "MuseGlimmerTextModel"}
+_WRAPPER = Wrapper(
     model_type="muse_glimmer",
     text_type="muse_glimmer_text",
     classes=wrapper_classes("MuseGlimmer"),
     towers=("vision_tower", "vision_adapter", "vision_projection"),
 )
-FAMILY = Family(
-    model_type="muse_glimmer_text",
-    architecture=architecture,
-    names=gemma2.NAMES,
-    classes=CLASSES,
-    wrappers=(WRAPPER,),
-)
+
+
+@family("muse_glimmer_text", _CLASSES, gemma.NAMES, wrappers=(_WRAPPER,))
+def muse_glimmer(config: Config) -> ModelSpec:
+    """Muse Glimmer's text model: gated attention with a weightless QK norm, and no RoPE in the global layers."""
+    eps, scale = config["rms_norm_eps"], config["qk_scale_factor"] * config["head_dim"] ** -0.5
+    attention = common.attention(config, scale=scale, qk_norm=NormSpec(eps, "rms_no_weight"), output_gate="apart")
+    windows, thetas = common.windows(config), config["layer_rope_theta"]
+    if set(thetas) - {0, config["rope_parameters"]["rope_theta"]}:
+        raise CheckpointError("its layer_rope_theta holds another base than rope_theta, which elm does not compute.")
+    if len(thetas) < len(windows):
+        raise CheckpointError(f"its layer_rope_theta has {len(thetas)} entries for {len(windows)} layers.")
+    pairs = zip(windows, thetas, strict=False)
+    return common.decoder(
+        config,
+        [replace(attention, window=window, rope=attention.rope if theta else None) for window, theta in pairs],
+        common.mlp(config, activation=config["hidden_activation"]),
+        norms=Norms(NormSpec(eps, "rms_plus_one"), NormSpec(config["post_norm_eps"], "rms_plus_one")),
+        embedding=EmbeddingSpec(unit_rms_eps=eps),
+        head=HeadSpec(scale=config["output_multiplier"], soft_cap=config["final_logit_softcapping"]),
+    )

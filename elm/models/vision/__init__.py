@@ -58,8 +58,3 @@ class Vision:
             return replace(block, mixer=replace(mixer, sees_whole_images=True))
 
         return spec if self.whole_images == "never" else replace(spec, blocks=tuple(map(seeing, spec.blocks)))
-
-
-def within(own: str, stored: str, names: Mapping[str, str]) -> dict[str, str]:
-    """`names` with these paths before them."""
-    return {f"{own}.{name}": f"{stored}.{path}" for name, path in names.items()}

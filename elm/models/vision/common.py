@@ -1,17 +1,12 @@
-"""What towers share."""
+"""Helpers that the vision towers share."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from elm.errors import CheckpointError
-from elm.layers.block import BlockSpec
 from elm.layers.encoders import PositionSpec, TowerSpec
-from elm.layers.ffn.mlp import MlpSpec
-from elm.layers.mixers.attention import AttentionSpec
-from elm.layers.norm import NormSpec
 from elm.models import common
+from elm.models.common import Config, in_layers
 from elm.models.rules import Flatten, Rule
-from elm.models.vision import within
 
 _CLIP_BLOCK = {
     "attention_norm": "layer_norm1",
@@ -21,7 +16,7 @@ _CLIP_BLOCK = {
     "mlp.in_proj": "mlp.fc1",
     "mlp.down_proj": "mlp.fc2",
 }
-CLIP_NAMES = within("layers.{layer}", "encoder.layers.{layer}", _CLIP_BLOCK) | {
+CLIP_NAMES = in_layers(_CLIP_BLOCK, "encoder.layers") | {
     "patch_embedding": "embeddings.patch_embedding",
     "class_token": "embeddings.class_embedding",
     "positions": "embeddings.position_embedding.weight",
@@ -30,59 +25,49 @@ CLIP_NAMES = within("layers.{layer}", "encoder.layers.{layer}", _CLIP_BLOCK) | {
 }
 
 
-def attention(hidden_size: int, heads: int, **settings: Any) -> AttentionSpec:
-    defaults = {"kv_heads": heads, "head_size": hidden_size // heads, "qkv_bias": True, "output_bias": True}
-    return AttentionSpec(hidden_size=hidden_size, heads=heads, **{"causal": False, **defaults, **settings})
-
-
-def plain_block(config: Mapping[str, Any], **settings: Any) -> BlockSpec:
-    """As in ViT: layer norms, biases, and an MLP with no gate. `settings` are the attention's."""
-    size, norm = config["hidden_size"], NormSpec(config["layer_norm_eps"], "layer")
-    mlp = MlpSpec(
-        hidden_size=size, size=config["intermediate_size"], activation=config["hidden_act"], form="plain", bias=True
-    )
-    return common.block(attention(size, config["num_attention_heads"], **settings), mlp, norm)
-
-
-def square_tower(config: Mapping[str, Any], **settings: Any) -> TowerSpec:
+def square_tower(config: Config, **settings: Any) -> TowerSpec:
     """SigLIP's tower. `settings` override its fields, for CLIP and others."""
-    own = {
-        "blocks": (plain_block(config),) * config["num_hidden_layers"],
+    defaults = {
+        "blocks": (common.plain_block(config),) * config["num_hidden_layers"],
         "positions": PositionSpec("fixed", config["image_size"] // config["patch_size"]),
-        "output_norm": NormSpec(config["layer_norm_eps"], "layer"),
+        "output_norm": common.layer_norm(config),
     }
-    return TowerSpec(hidden_size=config["hidden_size"], patch_values=patch_values(config), **own | settings)
+    return TowerSpec(hidden_size=config["hidden_size"], patch_values=patch_values(config), **defaults | settings)
 
 
-def clip_tower(config: Mapping[str, Any]) -> TowerSpec:
-    norm = NormSpec(config["layer_norm_eps"], "layer")
-    return square_tower(config, patch_bias=False, class_token=True, input_norm=norm)
+def clip_tower(config: Config) -> TowerSpec:
+    return square_tower(config, patch_bias=False, class_token=True, input_norm=common.layer_norm(config))
 
 
-def patch_values(config: Mapping[str, Any]) -> int:
+def patch_values(config: Config) -> int:
     if (channels := config.get("num_channels", config.get("in_channels", 3))) != 3:
-        raise CheckpointError(f"its images have {channels} channels, and elm reads RGB.")
+        raise CheckpointError(f"its images have {channels} channels, but elm reads RGB.")
     return 3 * config.get("temporal_patch_size", 1) * config["patch_size"] ** 2
 
 
-def convolution_rule(config: Mapping[str, Any]) -> Rule:
+def patch_rule(config: Config) -> dict[str, Rule]:
     """The patch embedding is stored as a convolution's kernel."""
     frames = (config["temporal_patch_size"],) if "temporal_patch_size" in config else ()
-    return Rule((Flatten((3, *frames, config["patch_size"], config["patch_size"])),))
+    return {"tower.patch_embedding.weight": Rule((Flatten((3, *frames, config["patch_size"], config["patch_size"])),))}
 
 
-def require_type(config: Mapping[str, Any], *known: str) -> None:
+def square_sizes(config: Config) -> dict[str, Any]:
+    """Return the sizes of a `SquareFormat`."""
+    return {"patch_size": config["patch_size"], "image_size": config["image_size"]}
+
+
+def require_type(config: Config, *known: str) -> None:
     if config["model_type"] not in known:
-        raise CheckpointError(f"its vision tower is a {config['model_type']}, and elm computes {' or '.join(known)}.")
+        raise CheckpointError(f"its vision tower is a {config['model_type']}, but elm computes {' or '.join(known)}.")
 
 
-def feature_depth(config: Mapping[str, Any]) -> int:
+def feature_depth(config: Config) -> int:
     """How many of the tower's layers lie before `vision_feature_layer`."""
     layer, count = config["vision_feature_layer"], config["vision_config"]["num_hidden_layers"]
     if not isinstance(layer, int) or not 0 < (depth := layer if layer >= 0 else count + 1 + layer) <= count:
-        raise CheckpointError(f"its vision_feature_layer is {layer}, and elm takes the output of one layer.")
+        raise CheckpointError(f"its vision_feature_layer is {layer}, but elm takes the output of one layer.")
     return depth
 
 
-def layers_from(first: int, config: Mapping[str, Any], stack: str) -> tuple[str, ...]:
+def layers_from(first: int, config: Config, stack: str) -> tuple[str, ...]:
     return tuple(rf"{stack}\.layers\.{layer}" for layer in range(first, config["num_hidden_layers"]))

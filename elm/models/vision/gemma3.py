@@ -11,8 +11,10 @@ from elm.data.tokenizer import Tokenizer
 from elm.errors import DataError
 from elm.layers.encoders import ProjectorSpec
 from elm.layers.norm import NormSpec
+from elm.models.common import Config, within
 from elm.models.rules import Rule, Transpose
-from elm.models.vision import Vision, common, within
+from elm.models.vision import Vision, common
+from elm.models.wrapper import Wrapper, wrapper_classes
 
 _PROJECTOR = {
     "norm": "mm_soft_emb_norm",
@@ -41,7 +43,7 @@ class FramedFormat(SquareFormat):
         return f"\n\n{start}{super().spell(tokenizer, tiles, arrays)}{end}\n\n"
 
 
-def vision(config: dict[str, Any]) -> Vision:
+def vision(config: Config) -> Vision:
     own = config["vision_config"]
     merge = own["image_size"] // own["patch_size"] // math.isqrt(config["mm_tokens_per_image"])
     projector = ProjectorSpec(
@@ -54,23 +56,28 @@ def vision(config: dict[str, Any]) -> Vision:
         biases=(False,),
         plain=True,
     )
-    form = FramedFormat(
-        image_id=config["image_token_index"],
-        patch_size=own["patch_size"],
-        merge=merge,
-        image_size=own["image_size"],
-        start_id=config["boi_token_index"],
-        end_id=config["eoi_token_index"],
-    )
+    ids = {
+        "image_id": config["image_token_index"],
+        "start_id": config["boi_token_index"],
+        "end_id": config["eoi_token_index"],
+    }
     return Vision(
         tower=common.square_tower(own),
         projectors=(projector,),
-        form=form,
+        form=FramedFormat(merge=merge, **ids, **common.square_sizes(own)),
         whole_images="always",
         names=NAMES,
-        rules={
-            "tower.patch_embedding.weight": common.convolution_rule(own),
-            "projectors.0.steps.0.weight": Rule((Transpose(),)),
-        },
+        rules=common.patch_rule(own) | {"projectors.0.steps.0.weight": Rule((Transpose(),))},
         unused=(r"vision_tower\.head",),
     )
+
+
+WRAPPER = Wrapper(
+    model_type="gemma3",
+    text_type="gemma3_text",
+    classes=wrapper_classes("Gemma3", classifier=True),
+    towers=("vision_tower", "multi_modal_projector"),
+    renames={r"vision_tower\.vision_model\.": "vision_tower."},
+    unread=("final_logit_softcapping",),
+    vision=vision,
+)

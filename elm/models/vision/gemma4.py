@@ -9,11 +9,12 @@ import numpy as np
 from elm.data.media.images import ImageFormat
 from elm.data.media.tiles import Tile, make_tile
 from elm.data.tokenizer import Tokenizer
-from elm.layers.block import BlockSpec, Norms
+from elm.layers.block import Norms
 from elm.layers.encoders import PositionSpec, ProjectorSpec, TowerSpec
 from elm.layers.ffn.mlp import MlpSpec
 from elm.layers.norm import NormSpec
-from elm.models.vision import Vision, common, within
+from elm.models.common import Config, block, multi_head, within
+from elm.models.vision import Vision, common
 from elm.models.wrapper import Wrapper, wrapper_classes
 from elm.ops.rope import AxialRope
 
@@ -55,24 +56,20 @@ class PlacedFormat(ImageFormat):
         return start + super().spell(tokenizer, tiles, arrays) + end
 
 
-def _tower(own: dict[str, Any]) -> TowerSpec:
+def _tower(own: Config) -> TowerSpec:
     size, norm = own["hidden_size"], NormSpec(own["rms_norm_eps"])
     rope = AxialRope.over(own["head_dim"], own["rope_parameters"]["rope_theta"], axes=(1, 0))
     settings = {"kv_heads": own["num_key_value_heads"], "head_size": own["head_dim"], "scale": 1, "rope": rope}
-    settings |= {"qkv_bias": False, "output_bias": False, "qk_norm": norm, "value_norm_eps": norm.eps}
-    block = BlockSpec(
-        mixer=common.attention(size, own["num_attention_heads"], rope_by_axis=True, **settings),
-        mixer_norms=Norms(norm, norm),
-        feed_forward=MlpSpec(hidden_size=size, size=own["intermediate_size"], activation=own["hidden_activation"]),
-        feed_forward_norms=Norms(norm, norm),
-        bounded=own["use_clipped_linears"],
-    )
-    blocks, positions = (block,) * own["num_hidden_layers"], PositionSpec("by_axis", own["position_embedding_size"])
+    settings |= {"qk_norm": norm, "value_norm_eps": norm.eps}
+    attention = multi_head(size, own["num_attention_heads"], bias=False, rope_by_axis=True, **settings)
+    mlp = MlpSpec(hidden_size=size, size=own["intermediate_size"], activation=own["hidden_activation"])
+    layer = block(attention, mlp, Norms(norm, norm), bounded=own["use_clipped_linears"])
+    blocks, positions = (layer,) * own["num_hidden_layers"], PositionSpec("by_axis", own["position_embedding_size"])
     values = common.patch_values(own)
     return TowerSpec(hidden_size=size, patch_values=values, patch_bias=False, blocks=blocks, positions=positions)
 
 
-def vision(config: dict[str, Any]) -> Vision:
+def vision(config: Config) -> Vision:
     own, text, merge = config["vision_config"], config["text_config"], config["vision_config"]["pooling_kernel_size"]
     projector = ProjectorSpec(
         hidden_size=own["hidden_size"],

@@ -11,7 +11,8 @@ from elm.data.media.tiles import Tile
 from elm.data.tokenizer import Tokenizer
 from elm.errors import DataError
 from elm.layers.encoders import PositionSpec, ProjectorSpec
-from elm.models.vision import Vision, common, within
+from elm.models.common import Config, within
+from elm.models.vision import Vision, common
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 _EDGE, _WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -49,17 +50,15 @@ def _buckets(side: int) -> tuple[int, ...]:
     return tuple(np.searchsorted(bounds, fractions, "right").tolist())
 
 
-def vision(config: dict[str, Any]) -> Vision:
+def vision(config: Config) -> Vision:
     own, merge = config["vision_config"], config["scale_factor"]
     side, size = own["image_size"] // own["patch_size"], config["text_config"]["hidden_size"]
     return Vision(
         tower=common.square_tower(own, positions=PositionSpec("fixed", side, _buckets(side))),
         projectors=(ProjectorSpec(hidden_size=own["hidden_size"], merge=merge, sizes=(size,), biases=(False,)),),
-        form=CropsFormat(
-            image_id=config["image_token_id"], patch_size=own["patch_size"], merge=merge, image_size=own["image_size"]
-        ),
+        form=CropsFormat(image_id=config["image_token_id"], merge=merge, **common.square_sizes(own)),
         names=NAMES,
-        rules={"tower.patch_embedding.weight": common.convolution_rule(own)},
+        rules=common.patch_rule(own),
     )
 
 

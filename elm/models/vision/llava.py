@@ -1,19 +1,19 @@
 """LLaVA: a late layer of CLIP's or SigLIP's tower, with a token for each patch."""
 
 from dataclasses import replace
-from typing import Any
 
 from elm.data.media.images import SquareFormat
 from elm.layers.encoders import ProjectorSpec
+from elm.models.common import Config, within
 from elm.models.family import refuse_unless
-from elm.models.vision import Vision, common, within
+from elm.models.vision import Vision, common
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 NAMES = within("tower", "model.vision_tower", common.CLIP_NAMES)
 NAMES |= within("projectors.0.steps", "model.multi_modal_projector", {"0": "linear_1", "1": "linear_2"})
 
 
-def vision(config: dict[str, Any]) -> Vision:
+def vision(config: Config) -> Vision:
     own, size, depth = config["vision_config"], config["text_config"]["hidden_size"], common.feature_depth(config)
     common.require_type(own, "clip_vision_model", "siglip_vision_model")
     tower = common.clip_tower(own) if own["model_type"] == "clip_vision_model" else common.square_tower(own)
@@ -28,11 +28,9 @@ def vision(config: dict[str, Any]) -> Vision:
     return Vision(
         tower=replace(tower, blocks=tower.blocks[:depth], output_norm=None),
         projectors=(projector,),
-        form=SquareFormat(
-            image_id=config["image_token_index"], patch_size=own["patch_size"], merge=1, image_size=own["image_size"]
-        ),
+        form=SquareFormat(image_id=config["image_token_index"], merge=1, **common.square_sizes(own)),
         names=NAMES,
-        rules={"tower.patch_embedding.weight": common.convolution_rule(own)},
+        rules=common.patch_rule(own),
         unused=(r"vision_tower\.(post_layernorm|head)", *common.layers_from(depth, own, r"vision_tower\.encoder")),
     )
 

@@ -7,11 +7,12 @@ from typing import Any
 from elm.data.media.images import ImageFormat
 from elm.data.media.tiles import Tile, cut_into_patches, make_tile
 from elm.data.tokenizer import Tokenizer
+from elm.layers.block import Norms
 from elm.layers.encoders import ProjectorSpec, TowerSpec
 from elm.layers.ffn.mlp import MlpSpec
 from elm.layers.norm import NormSpec
-from elm.models.common import block
-from elm.models.vision import Vision, common, within
+from elm.models.common import Config, block, multi_head, within
+from elm.models.vision import Vision, common
 from elm.ops.rope import AxialRope
 
 _BLOCK = {"attention_norm": "attention_norm", "attention": "attention", "mlp_norm": "ffn_norm", "mlp": "feed_forward"}
@@ -40,14 +41,14 @@ class LinesFormat(ImageFormat):
         return "[IMG_BREAK]".join([tokenizer.convert_ids_to_tokens(self.image_id) * columns] * rows) + "[IMG_END]"
 
 
-def vision(config: dict[str, Any]) -> Vision:
+def vision(config: Config) -> Vision:
     own, text, depth = config["vision_config"], config["text_config"], common.feature_depth(config)
     common.require_type(own, "pixtral")
     size, heads, norm = own["hidden_size"], own["num_attention_heads"], NormSpec(1e-5)
     rope = AxialRope.over(size // heads, own["rope_parameters"]["rope_theta"], alternating=True)
-    attention = common.attention(size, heads, rope=rope, qkv_bias=False, output_bias=False)
+    attention = multi_head(size, heads, rope=rope, bias=False)
     mlp = MlpSpec(hidden_size=size, size=own["intermediate_size"], activation=own["hidden_act"])
-    blocks, merge = (block(attention, mlp, norm),) * depth, config["spatial_merge_size"]
+    blocks, merge = (block(attention, mlp, Norms(norm)),) * depth, config["spatial_merge_size"]
     projector = ProjectorSpec(
         hidden_size=size,
         merge=merge,
@@ -64,6 +65,6 @@ def vision(config: dict[str, Any]) -> Vision:
         projectors=(projector,),
         form=LinesFormat(image_id=config["image_token_index"], patch_size=own["patch_size"], merge=merge),
         names=NAMES,
-        rules={"tower.patch_embedding.weight": common.convolution_rule(own)},
+        rules=common.patch_rule(own),
         unused=common.layers_from(depth, own, r"vision_tower\.transformer"),
     )

@@ -9,11 +9,12 @@ import numpy as np
 from elm.data.media.images import ImageFormat
 from elm.data.media.tiles import Tile, make_tile
 from elm.errors import DataError
+from elm.layers.block import Norms
 from elm.layers.encoders import PositionSpec, ProjectorSpec, TowerSpec
 from elm.layers.ffn.mlp import MlpSpec
 from elm.layers.norm import NormSpec
-from elm.models.common import block
-from elm.models.vision import Vision, common, within
+from elm.models.common import Config, block, multi_head, within
+from elm.models.vision import Vision, common
 from elm.ops.rope import AxialRope
 
 _BLOCK = {"attention_norm": "norm1", "attention.qkv_proj": "attn.qkv", "attention.o_proj": "attn.proj"}
@@ -33,17 +34,17 @@ class GridFormat(ImageFormat):
         pixels, grids, merge, tiles = arrays["pixel_values"], arrays["image_grid_thw"], self.merge, []
         if (grids[:, 0] != 1).any() or grids.prod(1).sum() != len(pixels):
             raise DataError("image_grid_thw must give one frame for each image, and count the rows of pixel_values.")
-        for own, (_, rows, columns) in zip(np.split(pixels, grids.prod(1).cumsum()[:-1]), grids, strict=True):
-            by_token = own.reshape(rows // merge, columns // merge, merge, merge, -1)
+        for image, (_, rows, columns) in zip(np.split(pixels, grids.prod(1).cumsum()[:-1]), grids, strict=True):
+            by_token = image.reshape(rows // merge, columns // merge, merge, merge, -1)
             tiles.append(make_tile(by_token.swapaxes(1, 2).reshape(rows, columns, -1), merge, self.window))
         return tiles
 
 
-def _vision(config: dict[str, Any], mlp: MlpSpec, norm: NormSpec, mlp_names: dict[str, str]) -> Vision:
+def _vision(config: Config, mlp: MlpSpec, norm: NormSpec, mlp_names: dict[str, str]) -> Vision:
     own, size = config["vision_config"], mlp.hidden_size
     rope = AxialRope.over(size // own["num_heads"], own["rope_parameters"]["rope_theta"])
-    attention = common.attention(size, own["num_heads"], rope=rope, qkv="fused")
-    blocks, merge = (block(attention, mlp, norm),) * own["depth"], own["spatial_merge_size"]
+    attention = multi_head(size, own["num_heads"], rope=rope, qkv="fused")
+    blocks, merge = (block(attention, mlp, Norms(norm)),) * own["depth"], own["spatial_merge_size"]
     sizes = size * merge**2, config["text_config"]["hidden_size"]
     merger = ProjectorSpec(
         hidden_size=size, merge=merge, norm=norm, sizes=sizes, biases=(True, True), activation="gelu"
@@ -55,23 +56,22 @@ def _vision(config: dict[str, Any], mlp: MlpSpec, norm: NormSpec, mlp_names: dic
         projectors=(merger,),
         form=GridFormat(image_id=config["image_token_id"], patch_size=own["patch_size"], merge=merge),
         names=names | {"tower.patch_embedding": "model.visual.patch_embed.proj"},
-        rules={"tower.patch_embedding.weight": common.convolution_rule(own)},
+        rules=common.patch_rule(own),
     )
 
 
-def _mlp(own: dict[str, Any], **settings: Any) -> MlpSpec:
+def _mlp(own: Config, **settings: Any) -> MlpSpec:
     settings = {"hidden_size": own["hidden_size"], "size": own.get("intermediate_size"), "form": "plain"} | settings
     return MlpSpec(activation=own["hidden_act"], bias=True, **settings)
 
 
-def first(config: dict[str, Any]) -> Vision:
-    """Qwen2-VL."""
+def qwen2_vl(config: Config) -> Vision:
     own = config["vision_config"]
     mlp = _mlp(own, hidden_size=own["embed_dim"], size=int(own["embed_dim"] * own["mlp_ratio"]))
     return _vision(config, mlp, NormSpec(1e-6, "layer"), {"in_proj": "fc1", "down_proj": "fc2"})
 
 
-def windowed(config: dict[str, Any]) -> Vision:
+def qwen2_5_vl(config: Config) -> Vision:
     """Qwen2.5-VL: windowed attention in most layers."""
     own = config["vision_config"]
     plain = _vision(config, _mlp(own, form="gated"), NormSpec(1e-6), {})
@@ -83,7 +83,7 @@ def windowed(config: dict[str, Any]) -> Vision:
     return replace(plain, tower=replace(plain.tower, blocks=blocks), form=form)
 
 
-def with_learned_positions(config: dict[str, Any]) -> Vision:
+def qwen3_vl(config: Config) -> Vision:
     """Qwen3-VL: learned positions, and DeepStack features from several layers."""
     own = config["vision_config"]
     plain = _vision(config, _mlp(own), NormSpec(1e-6, "layer"), {"in_proj": "linear_fc1", "down_proj": "linear_fc2"})
@@ -96,8 +96,6 @@ def with_learned_positions(config: dict[str, Any]) -> Vision:
     return replace(plain, tower=tower, projectors=plain.projectors + deep, names=names)
 
 
-def without_taps(config: dict[str, Any]) -> Vision:
+def qwen3_5(config: Config) -> Vision:
     """Qwen3.5: as Qwen3-VL, without DeepStack."""
-    return with_learned_positions(
-        config | {"vision_config": config["vision_config"] | {"deepstack_visual_indexes": ()}}
-    )
+    return qwen3_vl(config | {"vision_config": config["vision_config"] | {"deepstack_visual_indexes": ()}})
