@@ -3,19 +3,18 @@
 import ml_dtypes
 import numpy as np
 
-from elm.quant.format import format_named
-from elm.quant.imported import integers
+from elm.quant.format import FORMATS, integers
 from elm.quant.packed import Packed, Scheme
 
 # The format, the type of its scales, the type of its zero points if any, and the level of each code.
 SCHEMES = {
     "uint2": (integers(2, symmetric=False), "float32", "int8", np.arange(4)),
-    "int4": (format_named("int4"), "bfloat16", "int8", np.arange(16)),
+    "int4": (FORMATS["int4"], "bfloat16", "int8", np.arange(16)),
     "int4-with-offsets": (integers(4, symmetric=False), "float32", "float32", np.arange(16)),
     "symmetric-int4": (integers(4, symmetric=True), "float16", None, np.arange(-8, 8)),
     "int8": (integers(8, symmetric=False), "float16", "int8", np.arange(256, dtype=np.uint8).view(np.int8)),
-    "fp8": (format_named("fp8"), "float32", None, np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)),
-    "mxfp4": (format_named("mxfp4"), "uint8", None, np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn)),
+    "fp8": (FORMATS["fp8"], "float32", None, np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)),
+    "mxfp4": (FORMATS["mxfp4"], "uint8", None, np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn)),
 }
 
 

@@ -42,18 +42,20 @@ def read_batch(
     path: Path, output: Path, data: DataConfig, preprocessor: Preprocessor, params: SamplingParams, prompting: Prompting
 ) -> InputFile[Question]:
     def read(row: Row) -> Question:
-        own = {key: row[key] for key in row.keys() & SamplingParams.model_fields}
-        pictures = pictures_of(row, preprocessor.chat.images) if preprocessor.chat.images else None
+        overrides = {key: row[key] for key in row.keys() & SamplingParams.model_fields}
+        image_markers = pictures_of(row, preprocessor.chat.images) if preprocessor.chat.images else None
         prompt, reference = _prompt(row, prompting)
-        if pictures and pictures.any and isinstance(prompt, str):
+        if image_markers and image_markers.any and isinstance(prompt, str):
             raise DataError("Images need a prompt that goes through the chat template.")
         if reference is not None and "reference" in row:
             raise DataError("The row's own answer would be kept as `reference`, which it has too. Rename one.")
         tools = None if isinstance(prompt, str) else tools_of(row)
         # Without adapters, a column of that name is the user's own.
         adapter = (row.get("adapter") or None) if preprocessor.adapter_ids else None
-        sampling = SamplingParams(**params.model_dump() | own)
-        return Question(preprocessor.request(prompt, sampling, tools, pictures=pictures, adapter=adapter), reference)
+        sampling = SamplingParams(**params.model_dump() | overrides)
+        return Question(
+            preprocessor.request(prompt, sampling, tools, image_markers=image_markers, adapter=adapter), reference
+        )
 
     require_new_file(output)
     return read_input_file(path, data, read, IMAGE_FIELDS if preprocessor.chat.images else ())

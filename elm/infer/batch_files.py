@@ -77,7 +77,7 @@ def _write_lines(rows: Rows, path: Path) -> None:
 def _write_json(rows: Rows, path: Path) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.write("[")
-        file.writelines(f"{',' if at else ''}\n{_as_json(row)}" for at, row in enumerate(rows()))
+        file.writelines(f"{',' if index else ''}\n{_as_json(row)}" for index, row in enumerate(rows()))
         file.write("\n]\n")
 
 

@@ -15,20 +15,22 @@ from elm.console import notice
 from elm.errors import ConfigError
 from elm.layers.spec import ModelSpec
 from elm.layers.stack import pool_layers
-from elm.layers.state import CROSS, RECURRENT, StateKind
+from elm.layers.state import CROSS, RECURRENT, Pool, StateKind
 from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import compile_targets, device_memory
 from elm.parallel.hosts import least_of_hosts
 
 # By `StateSpec.key`.
-Pools = dict[str, tuple[Any, ...]]
+Pools = dict[str, Pool]
 
 
 class StateLayout:
     def __init__(self, model: Model, int8: bool) -> None:
         self._runtime, self._int8 = model.runtime, int8
-        self.layers = {state: int(at[-1]) + 1 for state, at in pool_layers(model.description.spec.blocks).items()}
+        self.layers = {
+            state: int(indices[-1]) + 1 for state, indices in pool_layers(model.description.spec.blocks).items()
+        }
         self.kinds = tuple(dict.fromkeys(state.kind for state in self.layers))
 
     def abstract(self, pages: Mapping[StateKind, int], page_size: int) -> Pools:
@@ -89,14 +91,14 @@ class Capacity:
         """`models` are the model and its draft, if it has one. Their weights need not be loaded."""
         layout, size = models[0].runtime.layout, config.page_size
         on_cpu, layouts = layout.platform == "cpu", [StateLayout(model, int8) for model in models]
-        kinds = dict.fromkeys(kind for each in layouts for kind in each.kinds)
+        kinds = dict.fromkeys(kind for state in layouts for kind in state.kinds)
         budget = config.max_num_batched_tokens or max(256 if on_cpu else 2048, config.max_num_seqs)
         steps = config.decode_steps or (1 if config.speculation else _default_steps(models[0]))
         chosen_steps = config.decode_steps or config.speculation
         capacity = cls(
             pages={},
-            page_bytes={kind: sum(each.bytes_per_page(kind, size) for each in layouts) for kind in kinds},
-            scratch_bytes=config.max_num_seqs * sum(each.bytes_per_page(RECURRENT, size) for each in layouts[1:]),
+            page_bytes={kind: sum(state.bytes_per_page(kind, size) for state in layouts) for kind in kinds},
+            scratch_bytes=config.max_num_seqs * sum(state.bytes_per_page(RECURRENT, size) for state in layouts[1:]),
             page_size=size,
             max_length=longest_request(config, models[0].description.spec),
             source_length=models[0].description.spec.audio_positions,

@@ -1,11 +1,11 @@
 """An encoder-decoder's sources: encoded once, into the pages that its decoder attends to."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Int
 
 from elm.infer.capacity import Capacity, Pools
@@ -24,7 +24,7 @@ MAX_SOURCE_PAIRS = 2**24
 
 
 class SourceWriter:
-    def __init__(self, structure: Any, capacity: Capacity, shardings: Any, audio: AudioSpec | None) -> None:
+    def __init__(self, structure: PyTreeDef, capacity: Capacity, shardings: Pools, audio: AudioSpec | None) -> None:
         """`structure` makes a model of its weights, and `shardings` are those of the pools."""
         self._capacity, self._audio = capacity, audio
         self._encode = jax.jit(
@@ -33,12 +33,12 @@ class SourceWriter:
             out_shardings=shardings,
         )
 
-    def warm_up(self, weights: list[Any], pools: Pools) -> Pools:
+    def warm_up(self, weights: list[Array], pools: Pools) -> Pools:
         if self._audio is None:
             return self.write(weights, pools, padded_batch([[0]]), [[]])
         return self.write(weights, pools, np.zeros((1, self._audio.mel_bins, self._audio.frames), np.float32), [[]])
 
-    def batches(self, sequences: list[Sequence]) -> Iterator[tuple[Any, list[list[int]]]]:
+    def batches(self, sequences: list[Sequence]) -> Iterator[tuple[Inputs | np.ndarray, list[list[int]]]]:
         """The sources that are not encoded yet, with each row's pages."""
         new = [sequence for sequence in sequences if sequence.needs_encoding]
         if self._audio is not None:
@@ -47,15 +47,15 @@ class SourceWriter:
                 yield sequence.source.features[None], [sequence.pages[CROSS]]
             return
         for group in _by_source_length(new):
-            yield padded_batch([each.source for each in group]), [each.pages[CROSS] for each in group]
+            yield padded_batch([member.source for member in group]), [member.pages[CROSS] for member in group]
 
-    def write(self, weights: list[Any], pools: Pools, batch: Any, pages: list[list[int]]) -> Pools:
+    def write(self, weights: list[Array], pools: Pools, batch: Inputs | np.ndarray, pages: list[list[int]]) -> Pools:
         """`batch` is rows of tokens, or spectrograms."""
-        rows, length = batch.ids.shape if self._audio is None else (len(batch), self._audio.positions)
+        rows, length = batch.ids.shape if isinstance(batch, Inputs) else (len(batch), self._capacity.source_length)
         # Padding is written to a page past the pool's end, which drops it.
         table = np.full((rows, -(-length // self._capacity.page_size)), self._capacity.pages[CROSS], np.int32)
-        for row, own in zip(table, pages, strict=False):
-            row[: len(own)] = own
+        for row, row_pages in zip(table, pages, strict=False):
+            row[: len(row_pages)] = row_pages
         return self._encode(weights, pools, batch, table)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from elm.errors import RequestError
 from elm.infer.capacity import Capacity
 from elm.infer.multihost import agree_on
-from elm.infer.requests.preprocessor import Preprocessor, Prompt
+from elm.infer.requests.preprocessor import Preprocessor, Prompt, Tools
 from elm.infer.requests.sequence import Chunk, Completion, FinishReason, Generation, Request, Sequence
 from elm.infer.runner import Runner, read_report
 from elm.infer.sampling.params import SamplingParams
@@ -24,6 +24,7 @@ from elm.infer.step import LanguageModel
 from elm.ops.finite import not_finite
 
 Params = SamplingParams | list[SamplingParams] | None
+Turns = list[dict[str, Any]]
 Adapters = str | list[str | None] | None
 
 
@@ -61,9 +62,9 @@ class Engine:
 
     def chat(
         self,
-        messages: Any,
+        messages: Turns | Iterable[Turns],
         sampling_params: Params = None,
-        tools: Any = None,
+        tools: Tools = None,
         *,
         adapter: Adapters = None,
         **template_kwargs: Any,
@@ -86,8 +87,8 @@ class Engine:
         self,
         pairs: list[tuple[Prompt, SamplingParams | None]],
         adapter: Adapters,
-        tools: Any = None,
-        variables: Any = None,
+        tools: Tools = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[Request]:
         names = adapter if isinstance(adapter, list | tuple) else [adapter] * len(pairs)
         if len(names) != len(pairs):
@@ -188,14 +189,14 @@ class Engine:
         sequence, top = chunk.sequence, chunk.sequence.request.params.logprobs
         num_known = len(chunk.tokens) - max(chunk.samples - 1, 0)
         sequence.num_computed = chunk.start + num_known
-        for at, token in enumerate(reports[:, 0].tolist()):
-            if isnan(reports[at].view(np.float32)[1]):
+        for index, token in enumerate(reports[:, 0].tolist()):
+            if isnan(reports[index].view(np.float32)[1]):
                 return self._retry_or_fail(sequence)
-            sequence.accept(token, None if top is None else read_report(reports[at], top))
+            sequence.accept(token, None if top is None else read_report(reports[index], top))
             if sequence.output.finish_reason:
                 self.scheduler.remove(sequence)
                 return
-            if chunk.tokens[num_known + at : num_known + at + 1] != [token]:
+            if chunk.tokens[num_known + index : num_known + index + 1] != [token]:
                 return
             # A state that cannot be rewound has not taken the draft token in, and gets it again in the next step.
             if self.scheduler.state.rewindable:

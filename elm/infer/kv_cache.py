@@ -195,7 +195,9 @@ class RecurrentTable(PagedTable):
 
     def will_cache(self, sequence: Sequence, hit: int, limit: int) -> bool:
         """Whether another sequence is about to take a snapshot that gives this one a longer hit."""
-        pending = ((other, at // self.page_size) for other, held in self.holdings.items() for at in held.snapshots)
+        pending = (
+            (other, position // self.page_size) for other, held in self.holdings.items() for position in held.snapshots
+        )
         return any(
             hit < pages <= limit and self._hash(other, pages - 1) == self._hash(sequence, pages - 1)
             for other, pages in pending

@@ -11,7 +11,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import wraps
 from queue import SimpleQueue
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,10 @@ from elm.infer.step import StepImages
 from elm.layers.inputs import Inputs
 from elm.parallel.hosts import from_all_hosts
 from elm.parallel.link import Kind, Link
+
+if TYPE_CHECKING:
+    from elm.infer.engine import Engine
+    from elm.infer.runner import Runner
 
 _LENGTH = struct.Struct("!Q")
 _RECORDS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (Tile, StepImages, Inputs)}
@@ -99,9 +103,9 @@ def agree_on(admitted: list[Sequence], scheduler: Scheduler) -> None:
     digest = hashlib.sha256(str(len(scheduler.waiting)).encode())
     # One shape, so that it compiles once.
     keys = np.zeros((scheduler.capacity.seqs, 2), np.uint32)
-    for at, sequence in enumerate(admitted):
+    for index, sequence in enumerate(admitted):
         digest.update(_identity(sequence))
-        keys[at] = sequence.key
+        keys[index] = sequence.key
     rows = from_all_hosts(np.concatenate([keys.ravel(), np.frombuffer(digest.digest(), np.uint32)]))
     digests = rows[:, keys.size :]
     if (digests != digests[0]).any():
@@ -132,7 +136,7 @@ def mirrored(method: Method) -> Method:
     _MIRRORED.add(method.__name__)
 
     @wraps(method)
-    def call(runner: Any, *arguments: Any) -> Any:
+    def call(runner: "Runner", *arguments: Any) -> Any:
         if runner.leader is None:
             return method(runner, *arguments)
         return runner.leader.call(runner, method, arguments)
@@ -145,14 +149,14 @@ class Leader:
 
     def __init__(self, link: Link) -> None:
         self._link, self._wire = link, Wire()
-        self._runners: list[Any] = []
-        self._calls: SimpleQueue[tuple[Future[Any], Any, Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
+        self._runners: list[Runner] = []
+        self._calls: SimpleQueue[tuple[Future[Any], Runner, Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
         self._unanswered: set[Future[Any]] = set()
         self._thread = threading.Thread(target=self._make_calls, name="devices", daemon=True)
         self._thread.start()
         threading.Thread(target=self._release_callers, daemon=True).start()
 
-    def build(self, build: Callable[[], Any]) -> Any:
+    def build(self, build: Callable[[], "Engine"]) -> "Engine":
         """All hosts load their weights now."""
         self._link.send(Kind.ORDER)
         engine = build()
@@ -161,7 +165,7 @@ class Leader:
             runner.leader = self
         return engine
 
-    def call(self, runner: Any, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def call(self, runner: "Runner", method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         if threading.current_thread() is self._thread:
             return method(runner, *arguments)  # Within a call that the followers make too.
         answer: Future[Any] = Future()
@@ -193,7 +197,7 @@ class Leader:
                 answer.set_exception(HostLostError())
 
 
-def follow(link: Link, build: Callable[[], Any]) -> str:
+def follow(link: Link, build: Callable[[], "Engine"]) -> str:
     """Do as process 0 does, until it ends. Returns why it failed, or nothing."""
     wire, runners = Wire(), None
     while True:

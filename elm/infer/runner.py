@@ -1,10 +1,11 @@
 """A model with its pools and its compiled steps: the one place where the host meets the device."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from elm.data.media.tiles import Tile
 from elm.errors import ConfigError
@@ -15,8 +16,10 @@ from elm.infer.requests.sequence import Chunk, Logprob, Sequence
 from elm.infer.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
 from elm.infer.sampling.sampler import SlotState, pack_settings
 from elm.infer.step import DeviceState, LanguageModel, StepImages, StepInputs, StepShape, score, set_slot, steps
+from elm.layers.inputs import Inputs
 from elm.layers.state import CROSS, RECURRENT
 from elm.models.lora import banks_of, with_banks, with_settled_dora
+from elm.models.vision_language import VisionEncoder, VisionLanguageModel
 
 SCORED_AT_ONCE = 64
 _SMALLEST_IMAGE_STEP = 128
@@ -24,7 +27,7 @@ IDLE = pack_settings(SamplingParams(temperature=0), np.zeros(2, np.uint32), adju
 
 
 class Program(NamedTuple):
-    run: Any
+    run: jax.stages.Compiled
     flat: np.ndarray
     inputs: StepInputs
 
@@ -95,10 +98,12 @@ class Runner:
         if self._sources is not None:
             self._state = self._state._replace(pools=self._sources.warm_up(self._weights, self._state.pools))
 
-    def lower(self, bucket: int, with_images: bool = False) -> Any:
+    def lower(self, bucket: int, with_images: bool = False) -> jax.stages.Lowered:
         shape, whole = self._shape(bucket), self._whole
 
-        def run(weights: list[Any], state: DeviceState, flat: Any, masks: Any, images: Any) -> Any:
+        def run(
+            weights: list[Any], state: DeviceState, flat: jax.Array, masks: jax.Array, images: StepImages | None
+        ) -> PyTree:
             model = self._structure.unflatten(weights)
             return steps(model, state, shape.split(flat), masks, self.capacity.steps, images)
 
@@ -122,18 +127,18 @@ class Runner:
         ids = [token for chunk in chunks for token in chunk.tokens]
         bucket, images = self.capacity.bucket(len(ids)), None
         if self._reads_images and any(map(_has_images, chunks)):
-            bucket = next(each for each in self._image_buckets() if each >= bucket)
+            bucket = next(size for size in self._image_buckets() if size >= bucket)
             images = self._images_of(chunks, bucket)
         key = bucket, images is not None
         _, flat, inputs = self._programs.get(key) or self._add_program(*key)
         inputs.ids[: len(ids)] = ids
         masks = None
         end = row = 0
-        for at, chunk in enumerate(chunks):
+        for seq, chunk in enumerate(chunks):
             sequence, length = chunk.sequence, chunk.start + len(chunk.tokens)
             end += len(chunk.tokens)
-            inputs.query_starts[at + 1] = end
-            self._place(chunk, inputs, at)
+            inputs.query_starts[seq + 1] = end
+            self._place(chunk, inputs, seq)
             for back in range(chunk.samples, 0, -1):
                 settings = inputs.settings[row]
                 settings[0], settings[1], settings[2:] = sequence.slot, length - back, sequence.settings
@@ -146,9 +151,9 @@ class Runner:
         inputs.sample_count[0], inputs.step_count[0], inputs.settings[row:, 2:] = row, step_count, IDLE
         if step_count > 1:
             inputs.stop_ids[:] = -1
-            for own, chunk in zip(inputs.stop_ids, chunks, strict=False):
-                stop_ids = list(chunk.sequence.request.stop_ids)[: len(own)]
-                own[: len(stop_ids)] = stop_ids
+            for stop_row, chunk in zip(inputs.stop_ids, chunks, strict=False):
+                stop_ids = list(chunk.sequence.request.stop_ids)[: len(stop_row)]
+                stop_row[: len(stop_ids)] = stop_ids
         reports, hidden = self._dispatch(bucket, flat, masks, images)
         return reports[reports[:, 0, 0] >= 0, :row], hidden
 
@@ -181,41 +186,43 @@ class Runner:
         return np.asarray(self._score(self._weights, hidden, targets, np.bool_(top)))
 
     @mirrored
-    def _write_sources(self, batch: Any, pages: list[list[int]]) -> None:
+    def _write_sources(self, batch: Inputs | np.ndarray, pages: list[list[int]]) -> None:
         assert self._sources is not None
         self._state = self._state._replace(pools=self._sources.write(self._weights, self._state.pools, batch, pages))
 
+    @property
+    def _tower(self) -> VisionEncoder:
+        return cast(VisionLanguageModel, self.model).vision
+
     @mirrored
     def _run_tower(self, tiles: list[Tile]) -> None:
-        model: Any = self.model
-        model.vision.features(tiles)
+        self._tower.features(tiles)
 
     def _image_features(self, tiles: list[Tile]) -> list[np.ndarray]:
-        model: Any = self.model
         # A tile keeps its features, and followers must encode only those that this host does.
         if self.leader is not None and (new := [tile for tile in dict.fromkeys(tiles) if not tile.features]):
             self._run_tower(new)
-        return model.vision.features(tiles)
+        return self._tower.features(tiles)
 
-    def _place(self, chunk: Chunk, inputs: StepInputs, at: int) -> None:
+    def _place(self, chunk: Chunk, inputs: StepInputs, seq: int) -> None:
         """Tell the step where the chunk's sequence keeps its state."""
         sequence, count = chunk.sequence, len(chunk.tokens)
-        inputs.whole_lengths[at], inputs.kv_lengths[at] = len(sequence.tokens), chunk.start + count
-        inputs.source_lengths[at] = len(sequence.source)
-        inputs.shifts[at] = images.shift_at(chunk.start) if (images := sequence.request.images) else 0
+        inputs.whole_lengths[seq], inputs.kv_lengths[seq] = len(sequence.tokens), chunk.start + count
+        inputs.source_lengths[seq] = len(sequence.source)
+        inputs.shifts[seq] = images.shift_at(chunk.start) if (images := sequence.request.images) else 0
         if self._banks:
-            inputs.adapter_ids[at] = sequence.request.adapter_id
+            inputs.adapter_ids[seq] = sequence.request.adapter_id
         for kind, table in inputs.page_tables.items():
             pages = sequence.pages[kind]
-            table[at, : len(pages)] = pages
+            table[seq, : len(pages)] = pages
         if RECURRENT not in inputs.page_tables:
             return
         known = len(sequence.tokens) - chunk.start
-        inputs.commit_lengths[at] = min(count, known) if known > 0 else count
+        inputs.commit_lengths[seq] = min(count, known) if known > 0 else count
         if known <= 0:
             # A draft model goes on in a scratch slot, so that the sequence's own holds no draft tokens.
             scratch = self.capacity.pages[RECURRENT] + sequence.slot
-            inputs.page_tables[RECURRENT][at] = scratch if known else sequence.pages[RECURRENT][1], scratch
+            inputs.page_tables[RECURRENT][seq] = scratch if known else sequence.pages[RECURRENT][1], scratch
 
     def _shape(self, bucket: int) -> StepShape:
         capacity = self.capacity
@@ -223,7 +230,7 @@ class Runner:
         seqs, samples = min(bucket, capacity.seqs), min(bucket, capacity.samples)
         return StepShape(bucket, seqs, samples, pages, self._kinds, bool(self._banks))
 
-    def _compile(self, key: tuple[int, bool], lowered: Any) -> Program:
+    def _compile(self, key: tuple[int, bool], lowered: jax.stages.Lowered) -> Program:
         shape = self._shape(key[0])
         flat = np.zeros(shape.size, np.int32)
         self._programs[key] = Program(lowered.compile(), flat, shape.split(flat))
@@ -234,20 +241,19 @@ class Runner:
         return [*(bucket for bucket in smaller if bucket >= _SMALLEST_IMAGE_STEP), largest]
 
     def _no_images(self, bucket: int) -> StepImages:
-        model: Any = self.model
-        media = np.zeros((bucket, model.vision.width), model.runtime.exchange_dtype)
+        media = np.zeros((bucket, self._tower.width), self.model.runtime.exchange_dtype)
         return StepImages(media, np.zeros(bucket, bool), np.zeros((bucket, 3), np.int32))
 
     def _images_of(self, chunks: list[Chunk], bucket: int) -> StepImages:
         step, offset = self._no_images(bucket), 0
         for chunk in chunks:
             start, stop, images = chunk.start, chunk.start + len(chunk.tokens), chunk.sequence.request.images
-            own = slice(offset, offset + stop - start)
-            step.positions[own] = images.positions(start, stop) if images else np.arange(start, stop)[:, None]
+            span = slice(offset, offset + stop - start)
+            step.positions[span] = images.positions(start, stop) if images else np.arange(start, stop)[:, None]
             if images and images.lie_in(start, stop):
                 places, features = images.features(start, stop, self._image_features)
-                step.media[own][places - start], step.is_image[own][places - start] = features, True
-            offset = own.stop
+                step.media[span][places - start], step.is_image[span][places - start] = features, True
+            offset = span.stop
         return step
 
     @mirrored
@@ -261,12 +267,12 @@ def _has_images(chunk: Chunk) -> bool:
     return images is not None and images.lie_in(chunk.start, chunk.start + len(chunk.tokens))
 
 
-def _slot_row(sequence: Sequence, vocab: int) -> Any:
+def _slot_row(sequence: Sequence, vocab: int) -> tuple[np.ndarray, np.ndarray]:
     seen = 2 * np.bincount(np.array(sequence.output.token_ids, int), minlength=vocab).astype(np.int32)
     seen[[token for token in sequence.tokens[: sequence.prompt_length] if token < vocab]] |= 1
     bias, given = np.zeros(vocab, np.float32), sequence.request.params.logit_bias
     bias[list(given)] = list(given.values())
-    return SlotState._make((seen, bias))
+    return seen, bias
 
 
 def read_report(report: np.ndarray, top: int) -> Logprob:

@@ -26,7 +26,7 @@ class Scheduler:
         Only the last running sequence can have more than a page of prefill left, so no decode waits for a prefill.
         """
         for sequence in self.running[::-1]:
-            if sequence.enter_era():
+            if sequence.update_rope_range():
                 self.requeue(sequence)
             else:
                 self.state.advance(sequence)
@@ -80,7 +80,7 @@ class Scheduler:
             if chunk.start + 1 != length or length == sequence.prompt_length or sequence.matcher is not None:
                 return 1
             count = min(count, sequence.max_length - length)
-            if sequence.era_at(length + count - 1) != sequence.era:
+            if sequence.rope_range_at(length + count - 1) != sequence.rope_range:
                 return 1
         return count if all(self.state.reserve(chunk.sequence, chunk.start + count) for chunk in chunks) else 1
 

@@ -25,8 +25,8 @@ def add_draft_tokens(chunks: list[Chunk], scheduler: Scheduler, most: int, draft
     for sequence in (chunk.sequence for chunk in eligible):
         length = len(sequence.tokens)
         count = min(most, room // len(eligible), sequence.max_length - length - 1)
-        same_era = sequence.era_at(length + count) == sequence.era
-        if count > 0 and same_era and scheduler.state.reserve(sequence, length + count):
+        same_rope = sequence.rope_range_at(length + count) == sequence.rope_range
+        if count > 0 and same_rope and scheduler.state.reserve(sequence, length + count):
             allowed[sequence] = count
     if draft is None:
         proposed = {sequence: ngram_draft(sequence.tokens, count) for sequence, count in allowed.items()}
@@ -46,10 +46,10 @@ def _run_draft_model(draft: Runner, chunks: list[Chunk], allowed: dict[Sequence,
         drawn = draft.run(steps)[0][0, :, 0].tolist()
         sampled, steps = [step.sequence for step in steps if step.samples], []
         for sequence, token in zip(sampled, drawn, strict=True):
-            own = proposed[sequence]
-            position = len(sequence.tokens) + len(own)
-            own.append(token)
-            steps.append(Chunk(sequence, position, [token], int(len(own) < allowed[sequence])))
+            drafted = proposed[sequence]
+            position = len(sequence.tokens) + len(drafted)
+            drafted.append(token)
+            steps.append(Chunk(sequence, position, [token], int(len(drafted) < allowed[sequence])))
     return proposed
 
 

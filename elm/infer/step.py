@@ -16,13 +16,17 @@ from elm.layers.state import CROSS, RECURRENT, StateKind
 from elm.models.causal_lm import CausalLM
 from elm.models.seq2seq import EncoderDecoder
 from elm.ops.attention.kv_cache import KVCache
-from elm.ops.ragged import locate_tokens
+from elm.ops.common import locate_tokens
 from elm.ops.recurrent.slots import SlotCache
 
 # Stop ids beyond the first four are checked on the host.
 STOPS_ON_DEVICE = 4
 
 LanguageModel = CausalLM | EncoderDecoder
+StepArray = Any
+"""A NumPy array on the host, and a JAX array within the step."""
+Reports = Int[Array, "samples report"]
+_Carry = tuple[Array, Array, "DeviceState", Array, Array]
 
 
 class DeviceState(NamedTuple):
@@ -35,30 +39,30 @@ class DeviceState(NamedTuple):
 class StepInputs(NamedTuple):
     """A step's integers: views into one flat array, on the host and on the device alike."""
 
-    ids: Any
-    whole_lengths: Any
-    kv_lengths: Any
-    commit_lengths: Any
-    source_lengths: Any
-    shifts: Any
+    ids: StepArray
+    whole_lengths: StepArray
+    kv_lengths: StepArray
+    commit_lengths: StepArray
+    source_lengths: StepArray
+    shifts: StepArray
     """From each sequence's places to its rotary positions. An image may take fewer of those than it has tokens."""
-    adapter_ids: Any
+    adapter_ids: StepArray
     """Of each sequence. It is empty for a model without banks of adapters."""
-    query_starts: Any
-    sample_count: Any
-    sampled_tokens: Any
-    settings: Any
-    step_count: Any
-    stop_ids: Any
-    page_tables: dict[StateKind, Any]
+    query_starts: StepArray
+    sample_count: StepArray
+    sampled_tokens: StepArray
+    settings: StepArray
+    step_count: StepArray
+    stop_ids: StepArray
+    page_tables: dict[StateKind, StepArray]
 
 
 class StepImages(NamedTuple):
     """For each token of a step that has images."""
 
-    media: Any
-    is_image: Any
-    positions: Any
+    media: StepArray
+    is_image: StepArray
+    positions: StepArray
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class StepShape:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
 
-    def split(self, flat: Any) -> StepInputs:
+    def split(self, flat: StepArray) -> StepInputs:
         parts, start = [], 0
         for shape in self.shapes:
             end = start + math.prod(shape)
@@ -110,13 +114,11 @@ def steps(
     samples = len(inputs.sampled_tokens)
     position = jnp.arange(len(SamplerSettings._fields)) == SamplerSettings._fields.index("position")
 
-    def goes_on(carry: tuple[Array, Array, DeviceState, Array, Array]) -> Array:
+    def goes_on(carry: _Carry) -> Array:
         taken, ids = carry[:2]
         return (taken == 0) | ((taken < inputs.step_count[0]) & (ids[:samples, None] != inputs.stop_ids).all())
 
-    def advance(
-        carry: tuple[Array, Array, DeviceState, Array, Array],
-    ) -> tuple[Array, Array, DeviceState, Array, Array]:
+    def advance(carry: _Carry) -> _Carry:
         taken, ids, state, reports, _ = carry
         tables = dict(inputs.page_tables)
         if RECURRENT in tables:
@@ -139,7 +141,7 @@ def steps(
 
 def step(
     model: LanguageModel, state: DeviceState, inputs: StepInputs, masks: Array, images: StepImages | None = None
-) -> tuple[DeviceState, Int[Array, "samples report"], Float[Array, "tokens embed"]]:
+) -> tuple[DeviceState, Reports, Float[Array, "tokens embed"]]:
     seqs, positions = (
         column[None] for column in locate_tokens(inputs.query_starts, inputs.kv_lengths, len(inputs.ids))
     )
@@ -160,8 +162,8 @@ def step(
     count, rows = inputs.sample_count[0], len(logits)
 
     def sample_row(row: Array, reports: Array) -> Array:
-        own = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in (logits, inputs.settings))
-        return jax.lax.dynamic_update_slice_in_dim(reports, sample(*own, state.slots, masks), row, 0)
+        one_row = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in (logits, inputs.settings))
+        return jax.lax.dynamic_update_slice_in_dim(reports, sample(*one_row, state.slots, masks), row, 0)
 
     if rows > 1 and model.runtime.layout.platform == "cpu":
         # One row at a time stays in cache, skips padding, and pays only for the stages that it asks for.
@@ -175,7 +177,7 @@ def step(
 
 def score(
     model: LanguageModel, hidden: Float[Array, "rows embed"], targets: Int[Array, "rows"], with_top: Array
-) -> Int[Array, "rows report"]:
+) -> Reports:
     return report(_logits(model, hidden), targets[:, None], with_top)
 
 

@@ -1,5 +1,6 @@
 """One layer: a mixer and a feed-forward part, each added to the residual stream."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from elm.layers.cost import Cost
 from elm.layers.dropout import Dropout
@@ -19,6 +20,7 @@ from elm.layers.lora import for_chunk
 from elm.layers.mixers import MixerSpec
 from elm.layers.norm import Norm, NormSpec, normed, optional_norm
 from elm.layers.weights import Buffer, declare
+from elm.ops.common import Hidden, Ids
 from elm.ops.rope import Rope
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Layout
@@ -33,8 +35,8 @@ def chunk_count(rows: int, length: int, layout: Layout) -> int:
 
 
 def in_chunks(
-    feed_forward: Any, runtime: Runtime, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]
-) -> tuple[Float[Array, "batch seq embed"], Load | None]:
+    feed_forward: Callable[[Hidden, Ids], tuple[Hidden, Load | None]], runtime: Runtime, x: Hidden, segment_ids: Ids
+) -> tuple[Hidden, Load | None]:
     """The backward pass computes each chunk again."""
     layout, (rows, length) = runtime.layout, segment_ids.shape
     if (count := chunk_count(rows, length, layout)) == 1:
@@ -77,9 +79,7 @@ class PerLayerEmbedding(nnx.Module):
         self.projection = Linear(spec.hidden_size, layers * spec.size, (None, "embed"), runtime, std=init_std)
         self.norm = spec.norm.build(spec.size, runtime)
 
-    def __call__(
-        self, ids: Int[Array, "batch seq"], embeddings: Float[Array, "batch seq embed"]
-    ) -> Float[Array, "batch seq layers size"]:
+    def __call__(self, ids: Ids, embeddings: Hidden) -> Float[Array, "batch seq layers size"]:
         shape = (*ids.shape, -1, self.spec.size)
         looked_up = self.table(ids).reshape(shape) * self.spec.size**0.5
         projected = self.projection.in_fp32(embeddings).reshape(shape) * self.spec.hidden_size**-0.5
@@ -93,9 +93,9 @@ class PerLayerGate(nnx.Module):
         self.projection = Linear(spec.size, spec.hidden_size, ("embed", None), runtime, std=init_std)
         self.norm = spec.norm.build(spec.hidden_size, runtime)
 
-    def __call__(self, x: Float[Array, "batch seq embed"], own: Float[Array, "batch seq size"]) -> Array:
+    def __call__(self, x: Hidden, embeddings: Float[Array, "batch seq size"]) -> Array:
         gate = ACTIVATIONS[self.spec.activation](self.gate(x).astype(jnp.float32))
-        return self.norm(self.projection(gate * own))
+        return self.norm(self.projection(gate * embeddings))
 
 
 @dataclass(frozen=True)
@@ -143,12 +143,12 @@ class BlockSpec:
 
     @property
     def moe(self) -> Any:
-        """The spec of its experts, or None."""
+        """The `MoESpec` of its experts, or None."""
         return self.feed_forward.moe if self.feed_forward else None
 
     def cost(self, length: float) -> Cost:
-        own = sum((part.cost() for part in (self.feed_forward, self.per_layer) if part), Cost())
-        return sum((mixer.cost(length) for mixer in self.mixers), own)
+        rest = sum((part.cost() for part in (self.feed_forward, self.per_layer) if part), Cost())
+        return sum((mixer.cost(length) for mixer in self.mixers), rest)
 
     def build(self, runtime: Runtime, init_std: float) -> "Block":
         return Block(self, runtime, init_std)
@@ -158,8 +158,8 @@ class Block(nnx.Module):
     """The names of its modules are keys of stored runs and of families' `names`, and so must stay."""
 
     def __init__(self, spec: BlockSpec, runtime: Runtime, init_std: float) -> None:
-        def norm(own: NormSpec | None) -> Any:
-            return optional_norm(own, spec.hidden_size, runtime)
+        def norm(norm_spec: NormSpec | None) -> Norm | None:
+            return optional_norm(norm_spec, spec.hidden_size, runtime)
 
         self.spec, self.runtime = spec, runtime
         for mixer in spec.mixers:
@@ -179,9 +179,7 @@ class Block(nnx.Module):
             if isinstance(module, Linear):
                 module.bounds = nnx.data(Bounds(runtime))
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, states: States
-    ) -> tuple[Float[Array, "batch seq embed"], States, Load | None]:
+    def __call__(self, x: Hidden, context: LayerContext, states: States) -> tuple[Hidden, States, Load | None]:
         spec, constrain = self.spec, self.runtime.layout.constrain
         x = start = constrain(x, "batch", "seq", None)
         dropout = Dropout(self.runtime, context.shared.inputs, context.layer)

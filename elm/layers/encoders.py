@@ -16,7 +16,7 @@ from elm.layers.inputs import Context, Inputs, Patches
 from elm.layers.linear import Linear, Matrix
 from elm.layers.norm import NormSpec, normed, optional_norm
 from elm.layers.stack import LayerStack
-from elm.layers.weights import Buffer, Frozen, declare
+from elm.layers.weights import Buffer, Frozen, Start, declare
 from elm.ops.matmul.products import matmul
 from elm.ops.runtime import Runtime
 
@@ -79,7 +79,7 @@ class Tower(nnx.Module):
 
     @jax.named_scope("tower")
     def __call__(
-        self, patches: Patches, *, remat: bool = False, dropout_keys: Any = None
+        self, patches: Patches, *, remat: bool = False, dropout_keys: Array | None = None
     ) -> list[Float[Array, "rows patches embed"]]:
         """The last layer's output and then the taps', after any class token. A fixed size takes one tile in a row."""
         x = self.patch_embedding(patches.pixels)
@@ -89,7 +89,7 @@ class Tower(nnx.Module):
         if self.class_token is not None:
             first = self.class_token.get_value().astype(jnp.float32) + self.positions.get_value()[0]
             x = jnp.concatenate([jnp.broadcast_to(first, x[:, :1].shape), x], axis=1)
-            segment_ids, places = (jnp.concatenate([each[:, :1], each], axis=1) for each in (segment_ids, places))
+            segment_ids, places = (jnp.concatenate([array[:, :1], array], axis=1) for array in (segment_ids, places))
         inputs = Inputs(
             segment_ids, places[..., 4], segment_ids, rope_positions=places[..., :2], dropout_keys=dropout_keys
         )
@@ -216,12 +216,12 @@ class ProjectorSpec:
 
 class Projector(nnx.Module):
     def __init__(self, spec: ProjectorSpec, runtime: Runtime, std: float) -> None:
-        def layer(inputs: int, outputs: int, bias: bool) -> Any:
+        def layer(inputs: int, outputs: int, bias: bool) -> PlainProjection | Linear:
             if spec.plain:
                 return PlainProjection(inputs, outputs, runtime, std=std, bias=bias)
             return Linear(inputs, outputs, (None, "embed"), runtime, std=std, bias=bias)
 
-        def stored(start: Any) -> Any:
+        def stored(start: Start) -> Any:
             shape = (spec.merged_size,)
             return nnx.data(declare(shape, runtime.param_dtype, (None,), start, Buffer) if spec.standardized else None)
 

@@ -5,12 +5,14 @@ import zlib
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from elm.layers.stack import LayerStack, stacked_runs
 from elm.layers.weights import Constant, Start, named_weights, weight_sharding
@@ -20,7 +22,7 @@ from elm.parallel.layout import Layout
 class _Draw(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    rows: Any = ...
+    rows: np.ndarray | EllipsisType = ...
 
 
 def initialize(module: nnx.Module, layout: Layout, seed: int) -> None:
@@ -31,8 +33,8 @@ def initialize(module: nnx.Module, layout: Layout, seed: int) -> None:
             continue
         draws = [_Draw(name, value.shape)]
         if inside := re.fullmatch(r"((.*\.runs)\.\d+)\.(.*)", name):
-            run, stack_path, own = inside.groups()
-            draws = _draws_by_layer(f"{stack_path}.{{}}.{own}", value.shape[1:], *runs[run])
+            run, stack_path, inner_path = inside.groups()
+            draws = _draws_by_layer(f"{stack_path}.{{}}.{inner_path}", value.shape[1:], *runs[run])
         keys = [jax.random.fold_in(jax.random.key(seed), zlib.crc32(draw.name.encode())) for draw in draws]
         fill = partial(_fill, draws=draws, dtype=value.dtype, start=weight.start)
         weight.set_value(jax.jit(fill, out_shardings=weight_sharding(weight, layout))(keys))
@@ -47,7 +49,7 @@ def _draws_by_layer(template: str, shape: tuple[int, ...], stack: LayerStack, la
     return draws
 
 
-def _fill(keys: Sequence[jax.Array], draws: Sequence[_Draw], dtype: Any, start: Start) -> jax.Array:
+def _fill(keys: Sequence[jax.Array], draws: Sequence[_Draw], dtype: DTypeLike, start: Start) -> jax.Array:
     parts = [_random(key, draw.shape, start)[draw.rows].astype(dtype) for key, draw in zip(keys, draws, strict=True)]
     return jnp.concatenate(parts)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array, Float, Int, UInt32
 
+from elm.ops.common import Ids
 from elm.ops.rope import Rotation
 
 
@@ -28,20 +29,20 @@ class Patches(NamedTuple):
 class Inputs(NamedTuple):
     """One tree for the policy and its companions, in training and generation. Each array has an entry for each row."""
 
-    ids: Int[Array, "batch seq"]
-    positions: Int[Array, "batch seq"]
-    segment_ids: Int[Array, "batch seq"]
+    ids: Ids
+    positions: Ids
+    segment_ids: Ids
     """Tokens see only their own segment. Segment 0 is padding."""
-    token_types: Int[Array, "batch seq"] | None = None
-    lengths: Int[Array, "batch seq"] | None = None
+    token_types: Ids | None = None
+    lengths: Ids | None = None
     """The length of each token's whole sequence, where the row holds only a part of it."""
     rope_positions: Int[Array, "batch seq axes"] | None = None
     """In place of `positions`, for a rope with several axes."""
     media: Float[Array, "batch items embed"] | None = None
     """Where items are wider than an embedding, the further parts are added after the first layers."""
-    media_index: Int[Array, "batch seq"] | None = None
+    media_index: Ids | None = None
     """Which item of `media` takes the place of each token's embedding, or -1 for none."""
-    adapter_ids: Int[Array, "batch seq"] | None = None
+    adapter_ids: Ids | None = None
     """Which of `inference.adapters` applies to each token, counted from 1. The default, 0, is the base."""
     dropout_keys: UInt32[Array, "batch 2"] | None = None
     """A key for each row, so that the draws do not depend on the mesh or the microbatches. Without them none drops."""

@@ -1,7 +1,7 @@
 """Linear layers, plain or quantized, with or without a low-rank adapter, and token tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from elm.layers.weights import Buffer, Constant, declare
 from elm.ops.lookup import look_up_rows
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import Indexed, Sliced, Stored, dense
-from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
+from elm.ops.scopes import keep
 from elm.parallel.layout import Axes
 from elm.quant.packed import Packed, Scheme, simulate
 
@@ -24,7 +24,7 @@ class Matrix(nnx.Module):
 
     quantizable = False
     """Whether `quantization.pattern` may choose it."""
-    observer: Any = None
+    observer: Callable[..., object] | None = None
     """Calibration sets it, in a traced copy. It is called with the inputs."""
     adapter_a: Any = None
     adapter_b: Any = None
@@ -46,7 +46,7 @@ class Matrix(nnx.Module):
         *stack, outputs, inputs = self.weight.get_value().shape
         *experts, output_axis, input_axis = self.weight.axes
 
-        def buffer(shape: tuple[int, ...], axes: Axes) -> Any:
+        def buffer(shape: tuple[int, ...], axes: Axes) -> nnx.Param:
             return nnx.data(declare((*stack, *shape), jnp.float32, (*experts, *axes), "zeros", Buffer))
 
         self.adapter_a = buffer((rank, inputs), (None, input_axis))
@@ -110,18 +110,11 @@ class Linear(Matrix):
     bounds: Any = None
     bank: Any = None
     """A `LoraBank`, in an engine with `inference.adapters`."""
-    in_stack: Any = None
+    in_stack: Indexed | None = None
     """In a scan on the CPU kernels: the stacked weight and this layer's index, as `Indexed`."""
 
     def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        axes: Axes,
-        runtime: Runtime,
-        *,
-        std: float,
-        bias: bool = False,
+        self, inputs: int, outputs: int, axes: Axes, runtime: Runtime, *, std: float, bias: bool = False
     ) -> None:
         """`axes` name the outputs and then the inputs."""
         super().__init__((outputs, inputs), axes, runtime, std)

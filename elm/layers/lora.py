@@ -9,17 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
 from elm.layers.dropout import draw_kept
 from elm.layers.weights import Start, declare
+from elm.ops.common import Ids
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import dense
 from elm.ops.moe.weights import Factors
-from elm.ops.multi_lora.factors import JoinedFactors
-from elm.ops.multi_lora.products import add_adapters
-from elm.ops.residuals import keep
+from elm.ops.multi_lora import JoinedFactors, add_adapters
 from elm.ops.runtime import Runtime
+from elm.ops.scopes import keep
 from elm.parallel.layout import Axes
 
 if TYPE_CHECKING:
@@ -38,17 +39,19 @@ def low_rank_product(x: Array, a: nnx.Variable, b: nnx.Variable, scale: float, r
 
 def expert_factors(parts: Sequence["Matrix"]) -> dict[int, Factors]:
     """By the index of each projection of the experts that has any: its fixed adapter and its `lora`, as one."""
-    factors = {at: part.lora.factors() for at, part in enumerate(parts) if part.lora is not None}
+    factors = {index: part.lora.factors() for index, part in enumerate(parts) if part.lora is not None}
     if all(part.adapter_a is None for part in parts):
         return factors
-    factors = {at: replace(own, a=factors[at + 1].a) if own.a is None else own for at, own in factors.items()}
-    for at, part in ((at, part) for at, part in enumerate(parts) if part.adapter_a is not None):
+    factors = {
+        index: replace(lora, a=factors[index + 1].a) if lora.a is None else lora for index, lora in factors.items()
+    }
+    for index, part in ((index, part) for index, part in enumerate(parts) if part.adapter_a is not None):
         a, b = part.adapter_a.get_value(), part.adapter_b.get_value()
-        if (own := factors.get(at)) is not None:
-            assert own.a is not None
-            a = jnp.concatenate([dense(a), dense(own.a)], -2)
-            b = jnp.concatenate([dense(b), own.scale * dense(own.b)], -1)
-        factors[at] = Factors(a, b, 1.0)
+        if (lora := factors.get(index)) is not None:
+            assert lora.a is not None
+            a = jnp.concatenate([dense(a), dense(lora.a)], -2)
+            b = jnp.concatenate([dense(b), lora.scale * dense(lora.b)], -1)
+        factors[index] = Factors(a, b, 1.0)
     return factors
 
 
@@ -73,7 +76,7 @@ class Lora(nnx.Module):
         *stack, outputs, inputs = weight.get_value().shape
         *experts, output_axis, input_axis = weight.axes
 
-        def factor(shape: tuple[int, ...], axes: Axes, start: Start) -> Any:
+        def factor(shape: tuple[int, ...], axes: Axes, start: Start) -> nnx.Param:
             return declare((*stack, *shape), jnp.float32, (*experts, *axes), start, nnx.LoRAParam)
 
         self.scale, self.rslora, self.is_table = scale, rslora, is_table
@@ -185,7 +188,7 @@ def with_lora_dropout(block: Module, keys: UInt32[Array, "batch 2"] | None, laye
 class LoraBank(nnx.Module):
     """Its weights are as in `JoinedFactors`, in the type that products round them to anyway."""
 
-    def __init__(self, weight: nnx.Variable, ranks: tuple[int, ...], dtype: Any) -> None:
+    def __init__(self, weight: nnx.Variable, ranks: tuple[int, ...], dtype: DTypeLike) -> None:
         layers, outputs, inputs = weight.get_value().shape
         output_axis, input_axis = weight.axes
         self.ranks = ranks
@@ -200,14 +203,14 @@ class LoraBank(nnx.Module):
 @dataclass(frozen=True)
 class _RoutedBank:
     bank: LoraBank
-    adapter_ids: Int[Array, "batch seq"]
+    adapter_ids: Ids
 
     def add(self, x: Float[Array, "batch seq in"], product: Float[Array, "batch seq out"], runtime: Runtime) -> Array:
         factors = JoinedFactors(self.bank.a.get_value(), self.bank.b.get_value(), self.bank.ranks)
         return add_adapters(product, x, self.adapter_ids, factors, runtime)
 
 
-def with_adapter_ids(block: Module, adapter_ids: Int[Array, "batch seq"] | None) -> Module:
+def with_adapter_ids(block: Module, adapter_ids: Ids | None) -> Module:
     """The block, with banks that apply each token's adapter."""
     if adapter_ids is None:
         return block
@@ -230,9 +233,9 @@ class TokenRows(nnx.Module):
         order = np.argsort(self.ids)
         ascending = jnp.asarray(np.sort(self.ids))
         places = jnp.searchsorted(ascending, ids).clip(max=len(order) - 1)
-        own = self.values.get_value()[jnp.asarray(order)[places]]
-        return jnp.where((ascending[places] == ids)[..., None], own, rows)
+        trained = self.values.get_value()[jnp.asarray(order)[places]]
+        return jnp.where((ascending[places] == ids)[..., None], trained, rows)
 
     def in_logits(self, x: Float[Array, "... embed"], logits: Float[Array, "... vocab"], runtime: Runtime) -> Array:
-        own = matmul(x, [self.values.get_value()], self.values.axes, runtime)[0]
-        return logits.at[..., np.array(self.ids)].set(own, unique_indices=True)
+        trained = matmul(x, [self.values.get_value()], self.values.axes, runtime)[0]
+        return logits.at[..., np.array(self.ids)].set(trained, unique_indices=True)

@@ -168,6 +168,6 @@ class ModelSpec:
         # A transcript's tokens share the cost of their sound.
         return flops(self.blocks, length) + flops(self.encoder.blocks, source) * source / length + head
 
-    def rotary_era(self, length: int) -> int:
-        """Lengths with the same `Rope.era` have the same frequencies, and so can share cached keys."""
-        return max(rope.era(length) if rope else 0 for rope in {block.rope for block in self.blocks})
+    def rope_range(self, length: int) -> int:
+        """Lengths with the same `Rope.rope_range` have the same frequencies, and so can share cached keys."""
+        return max(rope.length_range(length) if rope else 0 for rope in {block.rope for block in self.blocks})

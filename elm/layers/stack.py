@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, PyTree
 
 from elm.errors import ConfigError
 from elm.layers.block import Block, BlockSpec
@@ -18,9 +18,10 @@ from elm.layers.inputs import Context, LayerContext, States
 from elm.layers.linear import Linear
 from elm.layers.lora import with_adapter_ids, with_lora_dropout
 from elm.layers.state import KVState, StateSpec
+from elm.ops.common import Hidden, T
 from elm.ops.matmul.stored import Indexed, is_stored
-from elm.ops.residuals import block_input, block_policy
 from elm.ops.runtime import Runtime
+from elm.ops.scopes import block_input, block_policy
 from elm.parallel.pipeline import pipeline
 
 
@@ -40,7 +41,7 @@ class LayerGroup(NamedTuple):
         """For each run, its layers in all periods."""
         starts = self.span[:: sum(self.counts)]
         bounds = pairwise(accumulate(self.counts, initial=0))
-        return [tuple(start + at for start in starts for at in range(*bound)) for bound in bounds]
+        return [tuple(start + offset for start in starts for offset in range(*bound)) for bound in bounds]
 
 
 def find_sections(kinds: Sequence[Hashable], start: int = 0) -> list[LayerGroup]:
@@ -87,7 +88,7 @@ class LayerStack(nnx.Module):
         )
         has_experts = [block.moe is not None for block in blocks]
         self.seed_starts = frozenset(
-            at for at in range(len(blocks)) if not at or has_experts[at] != has_experts[at - 1]
+            layer for layer in range(len(blocks)) if not layer or has_experts[layer] != has_experts[layer - 1]
         )
         """Each range of layers from one of these to the next has one seed, so new weights do not depend on the runs."""
 
@@ -95,8 +96,8 @@ class LayerStack(nnx.Module):
         return [layers for section in self.sections for layers in section.layers_of_runs()]
 
     def __call__(
-        self, x: Float[Array, "batch seq embed"], context: Context, states: States | None, remat: bool
-    ) -> tuple[Float[Array, "batch seq embed"], States | None, Load | None]:
+        self, x: Hidden, context: Context, states: States | None, remat: bool
+    ) -> tuple[Hidden, States | None, Load | None]:
         """`states` are the engine's. Without them, the experts' load is given too, summed over the layers."""
         if states is not None:
             apply, carry = self._applier(context), (x, states)
@@ -125,7 +126,7 @@ class LayerStack(nnx.Module):
         by_layer = [load.reshape(-1, *load.shape[-2:]) for load in loads]
         return carry[0].astype(x.dtype), carry[1], jnp.concatenate(by_layer).sum(0) if loads else None
 
-    def each_block(self, visit: Callable[[Block, Array, Any], Any], carry: Any) -> Any:
+    def each_block(self, visit: Callable[[Block, Array, T], T], carry: T) -> T:
         """Call `visit(block, layer, carry)` for every layer in order, with its weights where they lie."""
         for section, runs in self._by_section():
             carry = _run_in_place(lambda *arguments: (visit(*arguments), None), section, runs, carry)
@@ -133,7 +134,7 @@ class LayerStack(nnx.Module):
 
     def block_at(self, layer: int) -> Block:
         """A copy of one layer, for a caller that takes its inputs from `first_carry` and `through` each in turn."""
-        run, layers = next(each for each in zip(self.runs, self.layers_of_runs(), strict=True) if layer in each[1])
+        run, layers = next(pair for pair in zip(self.runs, self.layers_of_runs(), strict=True) if layer in pair[1])
         return jax.tree.map(lambda stack: stack[layers.index(layer)], run)
 
     def first_carry(self, x: Array) -> Carry:
@@ -145,13 +146,13 @@ class LayerStack(nnx.Module):
     def regroup(self, labels: Sequence[Hashable]) -> None:
         """Split the runs so that each has one of the layers' `labels`, and so can take a format of its own."""
         sections, runs = [], []
-        for section, own in self._by_section():
+        for section, section_runs in self._by_section():
             held = section.layers_of_runs()
             source = {layer: number for number, layers in enumerate(held) for layer in layers}
             for part in find_sections([(source[layer], labels[layer]) for layer in section.span], section.start):
                 sections.append(part)
                 for layers in part.layers_of_runs():
-                    run, old = own[source[layers[0]]], held[source[layers[0]]]
+                    run, old = section_runs[source[layers[0]]], held[source[layers[0]]]
                     runs.append(
                         run if layers == old else jax.tree.map(partial(_take, np.searchsorted(old, layers)), run)
                     )
@@ -165,37 +166,37 @@ class LayerStack(nnx.Module):
         """Whole stacks for the CPU kernels. A slice would copy the layer, and convert all of a 16-bit stack to fp32."""
         if not self.runtime.cpu_kernels or self.runtime.layout.mesh.size > 1:
             return [None] * len(runs)
-        weights = ([jax.lax.stop_gradient(each.weight.get_value()) for each in _linears(run)] for run in runs)
+        weights = ([jax.lax.stop_gradient(linear.weight.get_value()) for linear in _linears(run)] for run in runs)
         return list(zip(weights, section.layers_of_runs(), strict=True))
 
     def _scan(
         self,
         remat: bool,
         stacks: list[Stacks | None],
-        periods: Any,
+        periods: PyTree,
         active: Array | None,
         carry: Carry,
         context: Context,
-    ) -> tuple[Carry, Any]:
+    ) -> tuple[Carry, PyTree]:
         """A period that is not `active` only fills up a pipeline stage, and changes nothing."""
         apply = self._applier(context, recomputed=remat)
 
         policy = block_policy(remat, self.runtime.offload_activations)
 
         def run_block(
-            own: Stacks | None, carry: Carry, block_and_layer: tuple[Block, Array]
+            run_stacks: Stacks | None, carry: Carry, block_and_layer: tuple[Block, Array]
         ) -> tuple[Carry, Load | None]:
             (x, shared), (block, layer) = carry, block_and_layer
-            if own is not None:
-                _point_to(own, block, layer)
+            if run_stacks is not None:
+                _point_to(run_stacks, block, layer)
             (output, shared), load = apply(block, layer, (block_input(x).astype(jnp.float32), shared))
             return (output.astype(x.dtype), shared), load
 
-        def run_period(start: Carry, period_and_active: Any) -> tuple[Carry, Any]:
+        def run_period(start: Carry, period_and_active: PyTree) -> tuple[Carry, PyTree]:
             period, is_active = period_and_active
             carry, loads = start, []
-            for own, (blocks, layers) in zip(stacks, period, strict=True):
-                step = jax.checkpoint(partial(run_block, own), prevent_cse=False, policy=policy)
+            for run_stacks, (blocks, layers) in zip(stacks, period, strict=True):
+                step = jax.checkpoint(partial(run_block, run_stacks), prevent_cse=False, policy=policy)
                 run = step if layers.ndim == 0 else partial(jax.lax.scan, step)
                 carry, load = run(carry, (blocks, layers))
                 loads.append(load)
@@ -218,15 +219,15 @@ class LayerStack(nnx.Module):
         }
 
         def apply(block: Block, layer: Array, carry: Carry) -> tuple[Carry, Load | None]:
-            rope, own = block.spec.rope, {}
+            rope, pool_indices = block.spec.rope, {}
             for state in (mixer.state for mixer in block.spec.mixers):
                 in_every_layer = places[state][-1] + 1 == len(self.blocks)
-                own[state.key] = layer if in_every_layer else jnp.asarray(places[state])[layer]
-            layer_context = LayerContext(context, layer, rotations[rope] if rope else None, own, recomputed)
+                pool_indices[state.key] = layer if in_every_layer else jnp.asarray(places[state])[layer]
+            layer_context = LayerContext(context, layer, rotations[rope] if rope else None, pool_indices, recomputed)
             block = with_adapter_ids(with_lora_dropout(block, inputs.dropout_keys, layer), inputs.adapter_ids)
             x, states, load = block(carry[0], layer_context, carry[1])
             if taps := states.get(_TAPS):
-                states = states | {_TAPS: {at: jnp.where(layer == at, x, tap) for at, tap in taps.items()}}
+                states = states | {_TAPS: {tapped: jnp.where(layer == tapped, x, tap) for tapped, tap in taps.items()}}
             return (x, states), load
 
         return apply
@@ -254,8 +255,10 @@ def _in_periods(section: LayerGroup, runs: list[Block]) -> list[tuple[Block, Arr
     """Each run's weights and layer numbers as [repeats, ...], or as [repeats, count, ...] if a period has several."""
     periods = []
     for run, layers, count in zip(runs, section.layers_of_runs(), section.counts, strict=True):
-        own = run, jnp.array(layers, jnp.int32)
-        periods.append(own if count == 1 else jax.tree.map(lambda x, n=count: x.reshape(-1, n, *x.shape[1:]), own))
+        stacked = run, jnp.array(layers, jnp.int32)
+        periods.append(
+            stacked if count == 1 else jax.tree.map(lambda x, n=count: x.reshape(-1, n, *x.shape[1:]), stacked)
+        )
     return periods
 
 
@@ -270,15 +273,15 @@ def _point_to(stacks: Stacks, block: Block, layer: Array) -> None:
         linear.in_stack = nnx.data(Indexed(stack, place))
 
 
-def _run_in_place(apply: Callable[..., Any], section: LayerGroup, runs: list[Block], carry: Any) -> Any:
+def _run_in_place(apply: Callable[..., Any], section: LayerGroup, runs: list[Block], carry: T) -> T:
     """The loops carry the engine's pools, and index the weights. A scan would copy both."""
 
-    def run_period(repeat: Array, carry: Any) -> Any:
+    def run_period(repeat: Array, carry: T) -> T:
         first = section.start + repeat * sum(section.counts)
         for run, count in zip(runs, section.counts, strict=True):
 
-            def run_block(at: Any, carry: Any, run: Block = run, count: int = count, first: Array = first) -> Any:
-                return apply(_layer_of(run, repeat * count + at), first + at, carry)[0]
+            def run_block(offset: Any, carry: T, run: Block = run, count: int = count, first: Array = first) -> T:
+                return apply(_layer_of(run, repeat * count + offset), first + offset, carry)[0]
 
             carry = run_block(0, carry) if count == 1 else jax.lax.fori_loop(0, count, run_block, carry)
             first += count

@@ -10,6 +10,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from elm.ops.attention.kv_cache import kv_head_copies, pool_dtype
 from elm.ops.runtime import Runtime
+from elm.parallel.layout import MeshAxes
+
+Pool = tuple[Any, ...]
+"""The arrays that hold one group's state for all sequences, or their shapes."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class StateSpec(ABC):
         return repr(self)
 
     @abstractmethod
-    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> Pool:
         """The group's pool, as shapes with shardings. A recurrent state has a slot for each of the `pages`."""
 
 
@@ -60,7 +64,7 @@ class KVState(StateSpec):
     kv_heads: int
     head_size: int
 
-    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> Pool:
         layout = runtime.layout
         rows = 2 * self.kv_heads * kv_head_copies(self.heads, self.kv_heads, layout.ways("heads"))
         split = layout.spec(("heads",), (self.heads,))[0]
@@ -71,7 +75,7 @@ class KVState(StateSpec):
 class LatentState(StateSpec):
     size: int
 
-    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> Pool:
         return _pages((layers, pages, page_size, 1, self.size), None, runtime, int8)
 
 
@@ -82,7 +86,7 @@ class RecurrentState(StateSpec):
     conv: tuple[int, int]
     matrices: tuple[int, int, int] | None = None
 
-    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> Pool:
         parts = [(self.conv, (None, None)), (self.matrices, ("heads", None, None))]
         return tuple(
             jax.ShapeDtypeStruct(
@@ -95,7 +99,7 @@ class RecurrentState(StateSpec):
         )
 
 
-def _pages(shape: tuple[int, ...], split: Any, runtime: Runtime, int8: bool) -> tuple[Any, ...]:
+def _pages(shape: tuple[int, ...], split: MeshAxes, runtime: Runtime, int8: bool) -> Pool:
     """The pool and its scales."""
     sharding = NamedSharding(runtime.layout.mesh, PartitionSpec(None, None, None, split))
     scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32, sharding=sharding) if int8 else None

@@ -1,11 +1,12 @@
 """Weights begin as shapes with logical axes. A checkpoint, or `initialize`, fills them in later."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 from flax import nnx
 from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 
 from elm.ops.matmul.stored import dividing_shape
 from elm.parallel.layout import Axes, Layout
@@ -42,7 +43,7 @@ class FrozenLoraParam(nnx.LoRAParam, Buffer):
     """Of a loaded adapter, in a layer that is frozen."""
 
 
-def declare(shape: tuple[int, ...], dtype: Any, axes: Axes, start: Start, kind: type = nnx.Param) -> nnx.Param:
+def declare(shape: tuple[int, ...], dtype: DTypeLike, axes: Axes, start: Start, kind: type = nnx.Param) -> nnx.Param:
     """`axes` name the last dimensions. In a layer stack one more dimension comes before them."""
     return kind(jax.ShapeDtypeStruct(shape, dtype), axes=axes, start=start)
 

@@ -15,7 +15,7 @@ from elm.layers.ffn.moe import MoE
 from elm.layers.inputs import Context, Inputs
 from elm.layers.stack import Carry
 from elm.models.causal_lm import CausalLM
-from elm.ops.contract import contract
+from elm.ops.common import TokenMask, contract
 from elm.ops.matmul.stored import dense
 from elm.quant.gptq import Moments
 
@@ -75,7 +75,7 @@ def observe(layer: LayerPair, stream: Stream, path: str) -> Moments:
     by_expert = packed.share_of_each(choices, shares * real[..., None]).reshape(-1, count).T
     # Each expert takes the tokens that chose it most, up to twice its even share of them.
     shares, taken = jax.lax.top_k(by_expert, min(tokens, -(-2 * choices.size // count)))
-    x, wanted = (each.reshape(tokens, -1)[taken] for each in (x, wanted))
+    x, wanted = (array.reshape(tokens, -1)[taken] for array in (x, wanted))
     return _moments(_activations(packed, x, shares), _activations(original, wanted, shares), shares > 0)
 
 
@@ -105,12 +105,12 @@ def _activations(moe: MoE, x: Float[Array, "experts tokens embed"], shares: Floa
     return spec.activate(*projected) * (1 if spec.scales_inputs else shares)
 
 
-def _over_tokens(x: Array, wanted: Array, real: Bool[Array, "batch seq"]) -> Moments:
+def _over_tokens(x: Array, wanted: Array, real: TokenMask) -> Moments:
     size = x.shape[-1]
     return _moments(x.reshape(-1, size), wanted.reshape(-1, size), real.repeat(x.size // size // real.size))
 
 
 def _moments(x: Array, wanted: Array, real: Bool[Array, "... tokens"]) -> Moments:
-    x, wanted = (jnp.where(real[..., None], each.astype(jnp.float32), 0) for each in (x, wanted))
-    gram, drift = (contract("...ti,...tj->...ij", each, x, "highest") for each in (x, wanted - x))
+    x, wanted = (jnp.where(real[..., None], array.astype(jnp.float32), 0) for array in (x, wanted))
+    gram, drift = (contract("...ti,...tj->...ij", array, x, "highest") for array in (x, wanted - x))
     return Moments(gram, drift, real.sum(-1, dtype=jnp.float32))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from elm.errors import CheckpointError
 from elm.layers.block import BlockSpec, Norms
@@ -20,7 +20,7 @@ from elm.ops.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Proporti
 T = TypeVar("T")
 Config = dict[str, Any]
 """A `config.json`, with transformers' defaults filled in."""
-PerLayer = T | Sequence[T]
+PerLayer: TypeAlias = T | Sequence[T]
 """One value for all layers, or a list with a value for each."""
 
 
@@ -68,7 +68,7 @@ _ROPES: dict[str, type[Rope]] = {
 
 
 def read_rope(config: Config, head_size: int, layer_type: str | None = None) -> Rope:
-    """Read the RoPE of one layer type. transformers has moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
+    """Read one layer type's RoPE. transformers has moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
     parameters = config["rope_parameters"].get(layer_type, config["rope_parameters"])
     given = {key: value for key, value in parameters.items() if value is not None}
     name, positions = given["rope_type"], config["max_position_embeddings"]
@@ -144,7 +144,7 @@ def attention_layers(
 
 def multi_head(hidden_size: int, heads: int, *, bias: bool = True, **settings: Any) -> AttentionSpec:
     """Return BERT's attention: bidirectional, with biases and a KV head for each head, unless `settings` differ."""
-    defaults = {"kv_heads": heads, "causal": False, "qkv_bias": bias, "output_bias": bias}
+    defaults: dict[str, Any] = {"kv_heads": heads, "causal": False, "qkv_bias": bias, "output_bias": bias}
     if "head_size" not in settings:
         defaults["head_size"] = hidden_size // heads
     return AttentionSpec(hidden_size=hidden_size, heads=heads, **defaults | settings)
@@ -176,9 +176,8 @@ def router(
 
 
 def block(mixer: MixerSpec, feed_forward: FeedForwardSpec, norms: Norms, **settings: Any) -> BlockSpec:
-    return BlockSpec(
-        mixer=mixer, feed_forward=feed_forward, mixer_norms=norms, **{"feed_forward_norms": norms} | settings
-    )
+    settings.setdefault("feed_forward_norms", norms)
+    return BlockSpec(mixer=mixer, feed_forward=feed_forward, mixer_norms=norms, **settings)
 
 
 def cross_block(encoder: AttentionSpec, feed_forward: FeedForwardSpec, norms: Norms) -> BlockSpec:

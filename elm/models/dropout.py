@@ -17,15 +17,18 @@ _OTHER_TASKS = {"summary_first_dropout"}
 
 def dropout_rates(description: Description) -> DropoutRates:
     config, name = with_defaults(description.config), description.repository.name
-    keys = {site: (own,) if isinstance(own, str) else own for site, own in description.family.dropout.items()}
+    keys = {
+        site: (site_keys,) if isinstance(site_keys, str) else site_keys
+        for site, site_keys in description.family.dropout.items()
+    }
     rates = {}
-    for site, own in keys.items():
-        if (key := next((key for key in own if config.get(key) is not None), None)) is None:
+    for site, site_keys in keys.items():
+        if (key := next((key for key in site_keys if config.get(key) is not None), None)) is None:
             continue
         if not isinstance(rate := config[key], int | float) or not 0 <= rate < 1:
             raise ConfigError(f"needs rates from 0 to below 1, and {name} has {key}={rate}.", "trainer.dropout")
         rates[site] = float(rate)
-    _refuse_others(description, config, {key for own in keys.values() for key in own})
+    _refuse_others(description, config, {key for site_keys in keys.values() for key in site_keys})
     if not any(rates.values()):
         notice_once(f"trainer.dropout has no effect, as all rates of {name} are 0. model.config_overrides sets them.")
     return DropoutRates(**rates)

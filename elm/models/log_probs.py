@@ -2,29 +2,20 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from elm.models.causal_lm import CausalLM, VocabularyHead
+from elm.ops.common import Hidden, Ids, TokenMask
 from elm.ops.token_chunks import map_tokens, sum_tokens
 
 
-def token_log_probs(
-    model: CausalLM,
-    hidden: Float[Array, "batch seq embed"],
-    ids: Int[Array, "batch seq"],
-    scored: Bool[Array, "batch seq"],
-) -> Float[Array, "batch seq"]:
+def token_log_probs(model: CausalLM, hidden: Hidden, ids: Ids, scored: TokenMask) -> Float[Array, "batch seq"]:
     """At each scored token, its log-probability given those before it; 0 elsewhere. No row's first token is scored."""
     before = jnp.roll(hidden, 1, axis=1)
     return map_tokens(log_prob, model.vocabulary_head(), before, ids, scored, model.runtime.layout)
 
 
-def total_log_prob(
-    model: CausalLM,
-    hidden: Float[Array, "batch seq embed"],
-    ids: Int[Array, "batch seq"],
-    scored: Bool[Array, "batch seq"],
-) -> Float[Array, ""]:
+def total_log_prob(model: CausalLM, hidden: Hidden, ids: Ids, scored: TokenMask) -> Float[Array, ""]:
     """The sum of `token_log_probs`, with a cheaper gradient."""
     before = jnp.roll(hidden, 1, axis=1)
     return sum_tokens(log_prob, model.vocabulary_head(), before, ids, scored, model.runtime.layout)

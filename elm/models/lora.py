@@ -1,6 +1,6 @@
 """Give a model its adapter: low-rank factors, the modules that train whole, and the rows of new tokens."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -122,12 +122,14 @@ def save_modules(model: Model, paths: Collection[str], *, trains: bool) -> None:
     heads = [part.module for part in model.head_parts()]
 
     def inside() -> list[Parameter]:
-        own = (each for each in model.parameters() if not any(each.module is head for head in heads))
-        return [each for each in own if any(is_inside(name, paths) for name in each.names)]
+        outside_heads = (weight for weight in model.parameters() if not any(weight.module is head for head in heads))
+        return [weight for weight in outside_heads if any(is_inside(name, paths) for name in weight.names)]
 
-    split_runs(model, model.description, {name for each in inside() for name in each.names if is_inside(name, paths)})
+    split_runs(
+        model, model.description, {name for weight in inside() for name in weight.names if is_inside(name, paths)}
+    )
     parameters = inside()
-    training = [name for each in parameters if not isinstance(each.variable, Buffer) for name in each.names]
+    training = [name for weight in parameters if not isinstance(weight.variable, Buffer) for name in weight.names]
     kept = {path for name in training for path in enclosing(name) if path in paths}
     model.saved_modules = tuple(sorted(path for path in kept if not is_inside(path, kept - {path})))
     for parameter in parameters:
@@ -202,7 +204,7 @@ def initialize_adapter(model: Model, seed: int) -> None:
             derived.append((module.lora.magnitude, module, _lengths))
         if module.token_rows is not None:
             derived.append((module.token_rows.values, module, _rows))
-    new = [each for each in derived if isinstance(each[0].get_value(), jax.ShapeDtypeStruct)]
+    new = [entry for entry in derived if isinstance(entry[0].get_value(), jax.ShapeDtypeStruct)]
     initialize(model, model.runtime.layout, seed)
     for variable, module, function in new:
         _fill(variable, module, function)
@@ -220,12 +222,12 @@ def with_settled_dora(model: AnyModel) -> AnyModel:
     return model
 
 
-def _fill(variable: Any, module: Matrix, function: Any) -> None:
+def _fill(variable: nnx.Variable, module: Matrix, function: Callable[[Matrix], jax.Array]) -> None:
     variable.set_value(jax.device_put(_by_layer(function, module), weight_sharding(variable, module.runtime.layout)))
 
 
 @partial(jax.jit, static_argnums=0)
-def _by_layer(function: Any, module: Matrix) -> jax.Array:
+def _by_layer(function: Callable[[Matrix], jax.Array], module: Matrix) -> jax.Array:
     return jax.lax.map(function, module) if is_stacked(module.weight) else function(module)
 
 

@@ -73,8 +73,8 @@ def parameters_of(root: nnx.Module, description: Description) -> Iterator[Parame
             for place in places if rule else ():
                 assert rule is not None
                 tensor = description.in_checkpoint(rule.tensor or template).format(**place)
-                own = rule.for_expert(place["expert"], places[-1]["expert"] + 1)
-                rules[template.format(**place)] = replace(own, tensor=tensor)
+                expert_rule = rule.for_expert(place["expert"], places[-1]["expert"] + 1)
+                rules[template.format(**place)] = replace(expert_rule, tensor=tensor)
             yield Parameter(module, attribute, tuple(template.format(**place) for place in places), rules, name, layers)
 
 
@@ -94,8 +94,8 @@ def split_runs(root: nnx.Module, description: Description, chosen: Collection[st
         for layer in taken if len(taken) < len(firsts) else ():
             labels[parameter.name.partition(".{layer}")[0]][layer].add(parameter.name)
     stacks = layer_stacks(root)
-    for path, own in labels.items():
-        stacks[path].regroup([frozenset(own[layer]) for layer in range(len(stacks[path].blocks))])
+    for path, by_layer in labels.items():
+        stacks[path].regroup([frozenset(by_layer[layer]) for layer in range(len(stacks[path].blocks))])
 
 
 def _modules(root: nnx.Module) -> Iterator[tuple[str, tuple[int, ...] | None, Any]]:
@@ -104,9 +104,9 @@ def _modules(root: nnx.Module) -> Iterator[tuple[str, tuple[int, ...] | None, An
     for path, module in nnx.iter_modules(root):
         names, layers = list(map(str, path)), None
         if "runs" in path[:-1]:
-            at = path.index("runs")
-            layers = runs[".".join(names[: at + 2])][1]
-            names[at : at + 2] = ["{layer}"]
+            index = path.index("runs")
+            layers = runs[".".join(names[: index + 2])][1]
+            names[index : index + 2] = ["{layer}"]
         yield ".".join(names), layers, module
 
 

@@ -124,20 +124,20 @@ def _regroup(model: Model, plan: QuantPlan) -> None:
                 schemes[part.name.partition(".{layer}")[0]][layer][part.name] = scheme
     changes = {
         layer
-        for own in schemes.values()
-        for layer, (before, after) in enumerate(pairwise(own), 1)
+        for by_layer in schemes.values()
+        for layer, (before, after) in enumerate(pairwise(by_layer), 1)
         if any(before[name] != after[name] for name in before.keys() & after.keys())
     }
     for path, stack in stacks.items():
-        stack.regroup([frozenset(own.items()) for own in schemes[path]])
+        stack.regroup([frozenset(by_layer.items()) for by_layer in schemes[path]])
         # Each change of scheme, in any stack, starts a new random stream. Stored runs depend on these seeds.
         stack.seed_starts |= {layer for layer in changes if layer < len(stack.blocks)}
 
 
 def _layer_schemes(part: Part, plan: QuantPlan) -> list[Scheme | None]:
     experts = len(part.paths) // len(part.layers or [0])
-    for at, path in enumerate(part.paths):
-        if plan.get(path) != plan.get(first := part.paths[at - at % experts]):
+    for index, path in enumerate(part.paths):
+        if plan.get(path) != plan.get(first := part.paths[index - index % experts]):
             raise ConfigError(
                 f"takes only one of {first} and {path}. A layer's experts share one array, so match all or none.",
                 "quantization.pattern",

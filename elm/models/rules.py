@@ -116,10 +116,11 @@ class Rule:
     """The stored tensor's name, if the family's `names` do not give it. It may hold `{layer}`."""
 
     def for_expert(self, expert: int, experts: int) -> "Rule":
-        own = (
-            replace(each, place=expert, size=experts) if isinstance(each, Stack) else each for each in self.transforms
+        placed = (
+            replace(transform, place=expert, size=experts) if isinstance(transform, Stack) else transform
+            for transform in self.transforms
         )
-        return replace(self, transforms=tuple(own))
+        return replace(self, transforms=tuple(placed))
 
     def locate(self, shape: Shape, index: Index = ()) -> tuple[Shape, Index]:
         """The shape of the stored tensor, and where a part of the parameter lies in it."""

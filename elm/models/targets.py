@@ -24,10 +24,10 @@ _KEY = "trainer.lora.target_modules"
 
 def names_path(description: Description, targets: str | Sequence[str], path: str) -> bool:
     """As in PEFT, a text is a regular expression for the whole path, and a list holds endings."""
-    spellings = description.spellings(path)
+    variants = description.spellings(path)
     if isinstance(targets, str):
-        return any(re.fullmatch(targets, each) for each in spellings)
-    return any(f".{each}".endswith(f".{target}") for each in spellings for target in targets)
+        return any(re.fullmatch(targets, variant) for variant in variants)
+    return any(f".{variant}".endswith(f".{target}") for variant in variants for target in targets)
 
 
 def enclosing(path: str) -> Iterator[str]:
@@ -36,7 +36,7 @@ def enclosing(path: str) -> Iterator[str]:
 
 
 def is_inside(path: str, modules: Collection[str]) -> bool:
-    return bool(modules) and any(each in modules for each in enclosing(path))
+    return bool(modules) and any(outer in modules for outer in enclosing(path))
 
 
 def is_vision(part: Part) -> bool:
@@ -50,16 +50,18 @@ def experts_path(path: str) -> str:
 
 def fused_name(model: Model, part: Part) -> str:
     """transformers' parameter that holds this projection of all experts."""
-    module, _, own = part.name.rpartition(".")
-    if own == "down_experts":
+    module, _, projection = part.name.rpartition(".")
+    if projection == "down_experts":
         return "down_proj"
     return "gate_up_proj" if f"{module}.gate_experts" in model.description.family.names else "up_proj"
 
 
 def modules_named(model: Model, endings: Sequence[str]) -> dict[str, set[str]]:
     """For each ending, the paths of the modules that have it."""
-    parameters = (each for each in model.parameters() if not model.description.is_frozen(each.name)) if endings else ()
-    paths = {path for each in parameters for name in each.names for path in enclosing(name.rpartition(".")[0])}
+    parameters = (
+        (weight for weight in model.parameters() if not model.description.is_frozen(weight.name)) if endings else ()
+    )
+    paths = {path for weight in parameters for name in weight.names for path in enclosing(name.rpartition(".")[0])}
     return {ending: {path for path in paths if names_path(model.description, [ending], path)} for ending in endings}
 
 
@@ -115,7 +117,11 @@ def _matching(model: Model, parts: Iterable[Part], targets: str | Sequence[str])
         if not isinstance(part.module, ExpertMatrices):
             return [path]
         module, role = experts_path(path), part.name.rpartition(".")[2].replace("experts", "proj")
-        return [path, module, *(f"{module}.{own}" for own in (role, path.rpartition(".")[2], fused_name(model, part)))]
+        return [
+            path,
+            module,
+            *(f"{module}.{suffix}" for suffix in (role, path.rpartition(".")[2], fused_name(model, part))),
+        ]
 
     is_named = cache(partial(names_path, model.description, targets))
     return {path for part in parts for path in part.paths if any(map(is_named, names(part, path)))}
@@ -151,8 +157,8 @@ def _check_experts(model: Model, parts: Sequence[Part], chosen: Collection[str],
 
 def frozen_tensors(model: Model, pattern: str) -> set[str]:
     names = [name for parameter in model.parameters() for name in parameter.names]
-    search, spellings = re.compile(pattern).search, model.description.spellings
-    if chosen := {name for name in names if any(map(search, spellings(name)))}:
+    search, variants = re.compile(pattern).search, model.description.spellings
+    if chosen := {name for name in names if any(map(search, variants(name)))}:
         return chosen
     tied = " Its head is its token table, and has that name." if model.tied_table is not None else ""
     examples = f"{names[0]} and {names[len(names) // 2]}"

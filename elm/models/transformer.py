@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from elm.errors import DataError
 from elm.layers.block import PerLayerEmbedding
@@ -16,17 +16,18 @@ from elm.layers.norm import normed, optional_norm, unit_rms
 from elm.layers.stack import LayerStack
 from elm.models.base import Model
 from elm.models.description import Description
+from elm.ops.common import Hidden, Ids
 from elm.ops.runtime import Runtime
 
 
 class Embeddings(NamedTuple):
-    tokens: Float[Array, "batch seq embed"]
+    tokens: Hidden
     per_layer: Float[Array, "batch seq layers size"] | None = None
     added: Float[Array, "batch seq layers embed"] | None = None
 
 
 class Forward(NamedTuple):
-    hidden: Float[Array, "batch seq embed"]
+    hidden: Hidden
     states: States | None
     balance_loss: Float[Array, ""] | float
     """Over real tokens, and unweighted. It is 0.0 with no experts, and in generation."""
@@ -37,17 +38,19 @@ class TextModel(Model):
 
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
-        spec, own = description.spec, description.spec.embedding
+        spec, embedding = description.spec, description.spec.embedding
 
         def table(rows: int) -> Any:
             return nnx.data(
-                Embedding(rows, spec.hidden_size, runtime, std=own.init_std or spec.init_std) if rows else None
+                Embedding(rows, spec.hidden_size, runtime, std=embedding.init_std or spec.init_std) if rows else None
             )
 
         self.embedding: Embedding = table(spec.vocab_size)
-        self.position_embedding = table(0 if own.first_position is None else own.first_position + spec.max_positions)
-        self.type_embedding = table(own.token_types)
-        self.per_layer: Any = nnx.data(None)
+        self.position_embedding = table(
+            0 if embedding.first_position is None else embedding.first_position + spec.max_positions
+        )
+        self.type_embedding = table(embedding.token_types)
+        self.per_layer: PerLayerEmbedding | None = nnx.data(None)
         if (per_layer := spec.blocks[0].per_layer) is not None:
             self.per_layer = PerLayerEmbedding(per_layer, spec.vocab_size, len(spec.blocks), runtime, spec.init_std)
 
@@ -90,7 +93,8 @@ class Transformer(TextModel):
         self.layers = LayerStack(spec.blocks, runtime, spec.init_std)
         self.norm = spec.norm.build(spec.hidden_size, runtime)
         self.embedding_norm = optional_norm(spec.embedding.norm, spec.hidden_size, runtime)
-        self.relative_bias: Any = nnx.data(spec.relative_bias and spec.relative_bias.build(runtime, spec.init_std))
+        bias = spec.relative_bias
+        self.relative_bias = nnx.data(bias.build(runtime, spec.init_std) if bias else None)
 
     @jax.named_scope("decode")
     def decode(
@@ -100,12 +104,12 @@ class Transformer(TextModel):
         router = self.description.spec.router
         return Forward(self.leave(x), states, 0.0 if load is None or router is None else router.balance_loss(load))
 
-    def enter(self, embeddings: Embeddings, context: Context) -> tuple[Float[Array, "batch seq embed"], Context]:
+    def enter(self, embeddings: Embeddings, context: Context) -> tuple[Hidden, Context]:
         """What the first layer is given."""
         spec, inputs = self.description.spec, context.inputs
         if inputs.rope_positions is not None and not any(b.rope and b.rope.axes for b in spec.blocks):
             raise DataError("The inputs have positions on several axes, and this model's rope has one.")
-        if inputs.lengths is None and spec.rotary_era(2**30):
+        if inputs.lengths is None and spec.rope_range(2**30):
             inputs = inputs._replace(lengths=_segment_lengths(inputs))
         context = context._replace(inputs=inputs, per_layer=embeddings.per_layer, added=embeddings.added)
         if self.relative_bias is not None:
@@ -113,18 +117,18 @@ class Transformer(TextModel):
         x = normed(embeddings.tokens, self.norm if spec.embedding.normalized else self.embedding_norm)
         return Dropout(self.runtime, inputs)("embedding", x), context
 
-    def leave(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq embed"]:
+    def leave(self, x: Hidden) -> Hidden:
         return x if self.description.spec.embedding.normalized else self.norm(x)
 
 
-def end_token(hidden: Float[Array, "batch seq embed"], inputs: Inputs, *, last: bool) -> Float[Array, "batch embed"]:
+def end_token(hidden: Hidden, inputs: Inputs, *, last: bool) -> Float[Array, "batch embed"]:
     """The state of each row's first or last real token."""
     real = inputs.segment_ids != 0
     places = (real * jnp.arange(real.shape[1]) if last else real).argmax(1)
     return jnp.take_along_axis(hidden, places[:, None, None], axis=1)[:, 0]
 
 
-def _segment_lengths(inputs: Inputs) -> Int[Array, "batch seq"]:
+def _segment_lengths(inputs: Inputs) -> Ids:
     count = inputs.ids.shape[1]
     is_last = inputs.segment_ids != jnp.roll(inputs.segment_ids, -1, axis=1)
     lasts = jax.lax.cummin(jnp.where(is_last, jnp.arange(count), count - 1), axis=1, reverse=True)

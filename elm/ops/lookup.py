@@ -3,14 +3,13 @@
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from elm.ops.common import Hidden, Ids
 from elm.ops.runtime import Runtime
 
 
-def look_up_rows(
-    table: Float[Array, "vocab embed"], ids: Int[Array, "batch seq"], runtime: Runtime
-) -> Float[Array, "batch seq embed"]:
+def look_up_rows(table: Float[Array, "vocab embed"], ids: Ids, runtime: Runtime) -> Hidden:
     """Each device reads its columns for the tokens of its whole fsdp group, and the group then trades them."""
     layout = runtime.layout
     tokens, (tp, fsdp) = layout.spec(("batch", "seq"), ids.shape), layout.spec(("vocab", "embed"), table.shape)

@@ -1,7 +1,6 @@
 """Rotary position embeddings."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from elm.errors import CheckpointError
+from elm.ops.common import Ids
 
 Rotation = tuple[Float[Array, "batch seq half"], Float[Array, "batch seq half"]]
 
@@ -30,7 +30,7 @@ class Rope:
     def frequencies(self) -> np.ndarray:
         return self.theta ** -(np.arange(0, self.size, 2) / self.size)
 
-    def era(self, length: int) -> int:
+    def length_range(self, length: int) -> int:
         """A key for the frequencies at this sequence length. It is constant unless they depend on the length."""
         return 0
 
@@ -38,11 +38,11 @@ class Rope:
         """The length that the scaling extends the model to, where the config's own limit may not say so."""
         return 0
 
-    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Any = None) -> Rotation:
+    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Array | None = None) -> Rotation:
         """`lengths` are those of each token's sequence. Only dynamic and long rope need them."""
         return self._rotation(positions, self.frequencies())
 
-    def _rotation(self, positions: Array, frequencies: Any, amplitude: float = 1) -> Rotation:
+    def _rotation(self, positions: Array, frequencies: Array | np.ndarray, amplitude: float = 1) -> Rotation:
         by_frequency = positions[..., None] if positions.ndim == 2 else positions[..., np.array(self.axes)]
         angles = by_frequency.astype(jnp.float32) * frequencies.astype(np.float32)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
@@ -92,13 +92,14 @@ class DynamicRope(Rope):
     factor: float
     original_max_position_embeddings: int
 
-    def era(self, length: int) -> int:
+    def length_range(self, length: int) -> int:
         return max(length - self.original_max_position_embeddings, 0)
 
     def reach(self) -> int:
         return int(self.factor * self.original_max_position_embeddings)
 
-    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Any = None) -> Rotation:
+    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Array | None = None) -> Rotation:
+        assert lengths is not None
         excess = jnp.maximum(lengths[..., None] / self.original_max_position_embeddings - 1, 0)
         slowing = (1 + self.factor * excess) ** (np.arange(0, self.size, 2) / (self.size - 2))
         return self._rotation(positions, self.frequencies() / slowing)
@@ -127,7 +128,7 @@ class YarnRope(Rope):
     def reach(self) -> int:
         return int(self.factor * self.original_max_position_embeddings)
 
-    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Any = None) -> Rotation:
+    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Array | None = None) -> Rotation:
         return self._rotation(positions, self.frequencies(), self.attention_factor)
 
 
@@ -140,11 +141,12 @@ class LongRope(Rope):
     original_max_position_embeddings: int
     attention_factor: float
 
-    def era(self, length: int) -> int:
+    def length_range(self, length: int) -> int:
         return int(length > self.original_max_position_embeddings)
 
-    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Any = None) -> Rotation:
+    def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Array | None = None) -> Rotation:
         short, long = (self.frequencies() / np.array(factors) for factors in (self.short_factor, self.long_factor))
+        assert lengths is not None
         is_long = lengths[..., None] > self.original_max_position_embeddings
         return self._rotation(positions, jnp.where(is_long, long, short), self.attention_factor)
 
@@ -173,7 +175,7 @@ class QueryScale:
     period: int
     offset: int = 0
 
-    def __call__(self, q: Float[Array, "batch seq heads dim"], positions: Int[Array, "batch seq"]) -> Array:
+    def __call__(self, q: Float[Array, "batch seq heads dim"], positions: Ids) -> Array:
         factor = 1 + self.beta * jnp.log1p((positions + self.offset) // self.period)
         return (q * factor[:, :, None, None]).astype(q.dtype)
 

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from elm.console import notice_once
 from elm.parallel.hardware import compile_targets

@@ -6,18 +6,18 @@ fixed while the cost follows the count. Such a loop has no transpose, so the gra
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, PyTree
 
+from elm.ops.common import Hidden, T, TokenMask
 from elm.ops.scopes import trips_scope
 from elm.parallel.layout import Layout
 
 # (weights, hidden [groups, chunk, embed], extras [groups, chunk, ...]) -> [groups, chunk]
-TokenFunction = Callable[[Any, Array, Any], Array]
+TokenFunction = Callable[[PyTree, Array, PyTree], Array]
 
 # Each chunk accumulates a whole gradient of the head, so small chunks are slow. Large ones take memory for logits.
 CHUNK_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 2048}
@@ -25,12 +25,7 @@ CHUNK_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 2048}
 
 @jax.named_scope("loss")
 def map_tokens(
-    function: TokenFunction,
-    weights: Any,
-    hidden: Float[Array, "batch seq embed"],
-    extras: Any,
-    chosen: Bool[Array, "batch seq"],
-    layout: Layout,
+    function: TokenFunction, weights: PyTree, hidden: Hidden, extras: PyTree, chosen: TokenMask, layout: Layout
 ) -> Float[Array, "batch seq"]:
     """The function's value at each chosen token, and 0 elsewhere. The backward pass computes each chunk again."""
     order, size, tokens = _chosen_first((hidden, extras, chosen), chosen, layout)
@@ -40,19 +35,14 @@ def map_tokens(
 
 @jax.named_scope("loss")
 def sum_tokens(
-    function: TokenFunction,
-    weights: Any,
-    hidden: Float[Array, "batch seq embed"],
-    extras: Any,
-    chosen: Bool[Array, "batch seq"],
-    layout: Layout,
+    function: TokenFunction, weights: PyTree, hidden: Hidden, extras: PyTree, chosen: TokenMask, layout: Layout
 ) -> Float[Array, ""]:
     """`map_tokens(...).sum()`, a quarter cheaper: each chunk's gradient is taken while its logits are at hand."""
     _, size, tokens = _chosen_first((hidden, extras, chosen), chosen, layout)
     return _sum(function, size, weights, *tokens)
 
 
-def _chosen_first(tokens: Any, chosen: Array, layout: Layout) -> tuple[Array, int, Any]:
+def _chosen_first(tokens: PyTree, chosen: Array, layout: Layout) -> tuple[Array, int, PyTree]:
     groups = layout.ways("batch") if len(chosen) % layout.ways("batch") == 0 else 1
     order = jnp.argsort(~chosen.reshape(groups, -1), stable=True)
     size = min(CHUNK_TOKENS[layout.platform], order.shape[1])
@@ -65,17 +55,17 @@ def _chosen_first(tokens: Any, chosen: Array, layout: Layout) -> tuple[Array, in
     return order, size, jax.tree.map(arrange, tokens)
 
 
-def _over_chunks(chosen: Array, size: int, visit: Callable[[Array, Any], Any], start: Any) -> Any:
+def _over_chunks(chosen: Array, size: int, visit: Callable[[Array, T], T], start: T) -> T:
     count = -(-chosen.sum(1).max() // size)
     with trips_scope(chosen.shape[1] // size):
         return jax.lax.fori_loop(0, count, visit, start)
 
 
-def _chunk(tokens: Any, index: Array, size: int) -> Any:
+def _chunk(tokens: PyTree, index: Array, size: int) -> PyTree:
     return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index * size, size, axis=1), tokens)
 
 
-def _values(function: TokenFunction, size: int, weights: Any, hidden: Array, extras: Any, chosen: Array) -> Array:
+def _values(function: TokenFunction, size: int, weights: PyTree, hidden: Array, extras: PyTree, chosen: Array) -> Array:
     def add_chunk(index: Array, values: Array) -> Array:
         chunk = function(weights, *_chunk((hidden, extras), index, size))
         return jax.lax.dynamic_update_slice_in_dim(values, chunk, index * size, axis=1)
@@ -84,7 +74,7 @@ def _values(function: TokenFunction, size: int, weights: Any, hidden: Array, ext
     return jnp.where(chosen, values, 0)
 
 
-def _split_perturbed(weights: Any) -> tuple[Any, Any]:
+def _split_perturbed(weights: PyTree) -> tuple[PyTree, PyTree]:
     """The weights that need a gradient and the others, each with None in the other's places."""
     return (
         jax.tree.map(lambda leaf: leaf.value if leaf.perturbed else None, weights),
@@ -93,17 +83,21 @@ def _split_perturbed(weights: Any) -> tuple[Any, Any]:
 
 
 def _gradients(
-    function: TokenFunction, size: int, weights: tuple[Any, Any], tokens: tuple[Array, Any, Array], cotangent: Array
-) -> tuple[Array, Any, Array]:
+    function: TokenFunction,
+    size: int,
+    weights: tuple[PyTree, PyTree],
+    tokens: tuple[Array, PyTree, Array],
+    cotangent: Array,
+) -> tuple[Array, PyTree, Array]:
     """The sum of the values times `cotangent`, and its gradients for the perturbed weights and the hidden states."""
     perturbed, frozen = weights
     hidden, extras, chosen = tokens
 
-    def weighted_sum(perturbed: Any, hidden: Array, extras: Any, chosen: Array, cotangent: Array) -> Array:
+    def weighted_sum(perturbed: PyTree, hidden: Array, extras: PyTree, chosen: Array, cotangent: Array) -> Array:
         joined = jax.tree.map(lambda a, b: b if a is None else a, perturbed, frozen, is_leaf=lambda x: x is None)
         return jnp.where(chosen, function(joined, hidden, extras) * cotangent, 0).sum()
 
-    def add_chunk(index: Array, sums: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+    def add_chunk(index: Array, sums: tuple[Array, PyTree, Array]) -> tuple[Array, PyTree, Array]:
         chunk = _chunk((hidden, extras, chosen, cotangent), index, size)
         value, (d_weights, d_hidden) = jax.value_and_grad(weighted_sum, (0, 1))(perturbed, *chunk)
         return (
@@ -119,12 +113,12 @@ def _gradients(
 _map = jax.custom_vjp(_values, nondiff_argnums=(0, 1))
 
 
-def _map_forward(function: TokenFunction, size: int, weights: Any, *tokens: Any) -> tuple[Array, Any]:
+def _map_forward(function: TokenFunction, size: int, weights: PyTree, *tokens: PyTree) -> tuple[Array, PyTree]:
     plain_weights, tokens = custom_vjp_primal_tree_values((weights, tokens))
     return _values(function, size, plain_weights, *tokens), (_split_perturbed(weights), tokens)
 
 
-def _map_backward(function: TokenFunction, size: int, saved: Any, cotangent: Array) -> tuple[Any, ...]:
+def _map_backward(function: TokenFunction, size: int, saved: PyTree, cotangent: Array) -> tuple[PyTree, ...]:
     if isinstance(cotangent, SymbolicZero):
         return None, None, None, None
     weights, tokens = saved
@@ -135,18 +129,18 @@ _map.defvjp(_map_forward, _map_backward, symbolic_zeros=True)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _sum(function: TokenFunction, size: int, weights: Any, *tokens: Any) -> Array:
+def _sum(function: TokenFunction, size: int, weights: PyTree, *tokens: PyTree) -> Array:
     return _values(function, size, weights, *tokens).sum()
 
 
-def _sum_forward(function: TokenFunction, size: int, weights: Any, *tokens: Any) -> tuple[Array, Any]:
+def _sum_forward(function: TokenFunction, size: int, weights: PyTree, *tokens: PyTree) -> tuple[Array, PyTree]:
     hidden, extras, chosen = custom_vjp_primal_tree_values(tokens)
     ones = jnp.ones(chosen.shape, jnp.float32)
     total, *gradients = _gradients(function, size, _split_perturbed(weights), (hidden, extras, chosen), ones)
     return total, gradients
 
 
-def _sum_backward(function: TokenFunction, size: int, gradients: Any, cotangent: Array) -> tuple[Any, ...]:
+def _sum_backward(function: TokenFunction, size: int, gradients: PyTree, cotangent: Array) -> tuple[PyTree, ...]:
     return *jax.tree.map(lambda gradient: (gradient * cotangent).astype(gradient.dtype), gradients), None, None
 
 

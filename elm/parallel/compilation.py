@@ -1,7 +1,6 @@
 """The compile cache, and XLA's compile options."""
 
 import os
-import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,14 @@ from jax._src.compilation_cache_interface import CacheInterface
 
 from elm.console import notice_once
 from elm.errors import CheckpointError
-from elm.files import atomic_file, cache_directory
+from elm.files import atomic_file, cache_directory, checksum
 from elm.parallel.layout import Layout
 
-_CRC_BYTES = 4
+_CHECKSUM_BYTES = 64
 
 
 class CheckedStore(CacheInterface):
-    """An entry is a CRC-32 and a program. A bad one is a miss, which JAX then compiles and stores again."""
+    """An entry is a checksum and a program. A bad one is a miss, which JAX then compiles and stores again."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder
@@ -29,13 +28,13 @@ class CheckedStore(CacheInterface):
             entry = (self._path / key).read_bytes()
         except OSError:
             return None
-        program = entry[_CRC_BYTES:]
-        return program if entry[:_CRC_BYTES] == _crc(key, program) else None
+        program = entry[_CHECKSUM_BYTES:]
+        return program if entry[:_CHECKSUM_BYTES] == _checksum(key, program) else None
 
     def put(self, key: str, value: bytes) -> None:
         try:
             with atomic_file(self._path / key, shared=True) as draft:
-                draft.write_bytes(_crc(key, value) + value)
+                draft.write_bytes(_checksum(key, value) + value)
         except CheckpointError as error:
             cause = getattr(error.__cause__, "strerror", None)
             notice_once(f"New compiled programs are not kept, since {self._path} cannot be written: {cause}.")
@@ -60,8 +59,8 @@ def enable_compile_cache() -> None:
     compilation_cache._cache = CheckedStore(folder)
 
 
-def _crc(key: str, program: bytes) -> bytes:
-    return zlib.crc32(program, zlib.crc32(key.encode())).to_bytes(_CRC_BYTES)
+def _checksum(key: str, program: bytes) -> bytes:
+    return checksum(key.encode() + program).encode()
 
 
 # They go to the step's compile and not into `XLA_FLAGS`, where a name that this version lacks would end the process.
@@ -96,7 +95,7 @@ def training_options(layout: Layout) -> dict[str, Any]:
 
 
 @cache
-def _is_known(name: str, value: Any) -> bool:
+def _is_known(name: str, value: object) -> bool:
     try:
         jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
     except jax.errors.JaxRuntimeError:

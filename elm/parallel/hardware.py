@@ -70,6 +70,11 @@ def compute_capability() -> float:
     return float(device.compute_capability) if "NVIDIA" in device.device_kind else 0
 
 
+def shared_bytes(capability: float) -> int:
+    """The shared memory that a program may fill with tiles, by NVIDIA's table of compute capabilities."""
+    return 1024 * (226 if 9 <= capability < 12 else 162 if capability == 8 else 98)
+
+
 def peak_flops(device: jax.Device) -> float | None:
     # No digit may follow the name: an RTX A1000 is not an A100.
     peaks = (peak for name, peak in _PEAK_TFLOPS.items() if re.search(rf"{name}(?!\d)", device.device_kind))

@@ -7,7 +7,6 @@ import ctypes
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ class _Usage(ctypes.Structure):
 class Heap:
     """Where no memory is kept, this does nothing."""
 
-    def __init__(self, libc: Any = None) -> None:
+    def __init__(self, libc: ctypes.CDLL | None = None) -> None:
         self._libc = libc
         self._resting = self._in_use()
 

@@ -1,13 +1,12 @@
 """Several processes that share one mesh and one file system. With one process, none of this does anything."""
 
-import hashlib
 import ipaddress
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +15,7 @@ from jax.experimental import multihost_utils
 from elm.config import DistributedConfig
 from elm.console import console
 from elm.errors import ConfigError
+from elm.files import checksum
 from elm.outputs import draft_of_folder, folder_output
 from elm.process import owns_process
 
@@ -106,7 +106,7 @@ def from_primary(array: np.ndarray) -> np.ndarray:
 
 
 def is_same_on_all_hosts(text: str) -> bool:
-    digests = from_all_hosts(np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint8))
+    digests = from_all_hosts(np.frombuffer(checksum(text).encode(), np.uint8))
     return bool((digests == digests[0]).all())
 
 
@@ -120,7 +120,7 @@ def to_host(array: jax.Array) -> np.ndarray:
     return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
 
 
-def on_primary(action: Callable[[], Any]) -> None:
+def on_primary(action: Callable[[], object]) -> None:
     """Change the shared folder when no host is reading it, and before any reads it again."""
     wait_for_all()
     if is_primary():

@@ -9,10 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from elm.parallel.hardware import compile_targets, platform_of
 
 Axes = tuple[str | None, ...]
+MeshAxes = tuple[str, ...] | None
+"""The mesh axes that split one dimension."""
 
 RULES: dict[str, tuple[str, ...]] = {
     "batch": ("dp", "fsdp", "ep"),
@@ -42,7 +45,7 @@ class Layout:
         """Whether its devices are planned for, and hold no arrays."""
         return self.mesh.devices.flat[0] in compile_targets()
 
-    def compiling(self) -> AbstractContextManager[Any]:
+    def compiling(self) -> AbstractContextManager[object]:
         """Pallas asks the abstract mesh which card it lowers for, where that is not the one at hand."""
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if self.only_compiles else nullcontext()
 
@@ -50,7 +53,7 @@ class Layout:
         return math.prod(self.mesh.shape[name] for name in RULES[axis])
 
     def spec(self, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
-        def split(axis: str | None, size: int) -> tuple[str, ...] | None:
+        def split(axis: str | None, size: int) -> MeshAxes:
             if axis is None or size % self.ways(axis):
                 return None
             return tuple(name for name in RULES[axis] if self.mesh.shape[name] > 1) or None
@@ -66,10 +69,10 @@ class Layout:
             return self.sharding()
         spec = list(self.spec(axes, shape))
         if "layers" in axes and shape[0] % self.ways("layers"):
-            for at in reversed(range(1, len(shape))):
-                names = (*RULES.get(axes[at] or "", ()) * (spec[at] is not None), *RULES["layers"])
-                if shape[at] % math.prod(self.mesh.shape[name] for name in names) == 0:
-                    spec[at] = tuple(name for name in names if self.mesh.shape[name] > 1)
+            for dim in reversed(range(1, len(shape))):
+                names = (*RULES.get(axes[dim] or "", ()) * (spec[dim] is not None), *RULES["layers"])
+                if shape[dim] % math.prod(self.mesh.shape[name] for name in names) == 0:
+                    spec[dim] = tuple(name for name in names if self.mesh.shape[name] > 1)
                     break
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
@@ -87,7 +90,7 @@ class Layout:
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    def on_shards(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    def on_shards(self, function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree) -> Callable[..., Any]:
         """Run `function` on each device's part, for kernels and loops that the compiler cannot split itself."""
         if self.mesh.size == 1:
             return function
@@ -97,7 +100,7 @@ class Layout:
             function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=free, check_vma=False
         )
 
-    def _current_mesh(self) -> Any:
+    def _current_mesh(self) -> Mesh | jax.sharding.AbstractMesh:
         """Within a pipeline stage, `pp` is split already."""
         within = jax.sharding.get_abstract_mesh()
         return within if within.manual_axes else self.mesh

@@ -159,7 +159,7 @@ def admit_followers(
 
 def _invite(timeout_seconds: float) -> dict[int, socket.socket]:
     """The port is open only until all have come."""
-    host, token = _own_address(), secrets.token_hex(16)
+    host, token = _local_address(), secrets.token_hex(16)
     if is_loopback(host):
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     elif socket.has_dualstack_ipv6():
@@ -179,7 +179,7 @@ def _answer(timeout_seconds: float) -> socket.socket:
     return peer
 
 
-def _own_address() -> str:
+def _local_address() -> str:
     host, _, port = str(global_state.coordinator_address).rpartition(":")
     host = host.strip("[]")
     if global_state.process_id == 0:

@@ -63,6 +63,6 @@ def build_mesh(config: ShardingConfig) -> Mesh:
     devices = sorted(all_devices(), key=lambda device: (getattr(device, "slice_index", 0), device.process_index))
     across = (*(config.dcn_axis_dims or ()), *[1] * len(sizes))[: len(sizes)]
     slices = np.empty(math.prod(across), object)
-    for at in range(len(slices)):
-        slices[at] = mesh_utils.create_device_mesh(tuple(sizes.values()), devices[at * size : (at + 1) * size])
+    for index in range(len(slices)):
+        slices[index] = mesh_utils.create_device_mesh(tuple(sizes.values()), devices[index * size : (index + 1) * size])
     return Mesh(np.block(slices.reshape(across).tolist()), tuple(sizes), (AxisType.Auto,) * len(sizes))

@@ -1,26 +1,26 @@
 """GPipe: each `pp` stage holds a share of the layers, and microbatches flow through the stages in turn."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
+from jaxtyping import PyTree
 
 from elm.parallel.layout import Layout
 
 # (a stage's layers, which are real, the activations, what belongs to their rows) -> (activations, sums by layer)
-RunLayers = Callable[[Any, Array | None, Any, Any], tuple[Any, Any]]
+RunLayers = Callable[[PyTree, Array | None, PyTree, PyTree], tuple[PyTree, PyTree]]
 
 
 def pipeline_microbatches(rows: int, layout: Layout) -> int:
     """With m of them and s stages, a share (s - 1) / (m + s - 1) of the time is idle. Beyond 4s that is little."""
-    each = rows // layout.ways("batch") if rows % layout.ways("batch") == 0 else rows
-    return max(count for count in range(1, 4 * layout.ways("layers") + 1) if each % count == 0)
+    local_rows = rows // layout.ways("batch") if rows % layout.ways("batch") == 0 else rows
+    return max(count for count in range(1, 4 * layout.ways("layers") + 1) if local_rows % count == 0)
 
 
-def pipeline(run_layers: RunLayers, layers: Any, x: Any, by_row: Any, layout: Layout) -> tuple[Any, Any]:
+def pipeline(run_layers: RunLayers, layers: PyTree, x: PyTree, by_row: PyTree, layout: Layout) -> tuple[PyTree, PyTree]:
     """`run_layers` with the first axis of `layers` split over the stages. If uneven, the last get fewer."""
     rows, stages = len(jax.tree.leaves(x)[0]), layout.ways("layers")
     count = pipeline_microbatches(rows, layout)
@@ -31,14 +31,16 @@ def pipeline(run_layers: RunLayers, layers: Any, x: Any, by_row: Any, layout: La
         array = jnp.broadcast_to(array, (rows, *array.shape[1:]))
         return array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)
 
-    def run_stage(place: Array, layers: Any, active: Array | None, inputs: Any, by_row: Any) -> tuple[Any, Any]:
-        def tick(received: Any, time: Array) -> tuple[Any, Any]:
+    def run_stage(
+        place: Array, layers: PyTree, active: Array | None, inputs: PyTree, by_row: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        def tick(received: PyTree, time: Array) -> tuple[PyTree, PyTree]:
             turn = time - place[0]
-            own, extras = jax.tree.map(lambda array: array[turn.clip(0, count - 1)], (inputs, by_row))
-            own = jax.tree.map(lambda first, later: jnp.where(place[0] == 0, first, later), own, received)
-            result, sums = run_layers(layers, active, own, extras)
+            microbatch, extras = jax.tree.map(lambda array: array[turn.clip(0, count - 1)], (inputs, by_row))
+            microbatch = jax.tree.map(lambda first, later: jnp.where(place[0] == 0, first, later), microbatch, received)
+            result, sums = run_layers(layers, active, microbatch, extras)
             sums = jax.tree.map(lambda total: jnp.where((turn >= 0) & (turn < count), total, 0), sums)
-            return jax.lax.ppermute(result, "pp", [(at, at + 1) for at in range(stages - 1)]), (result, sums)
+            return jax.lax.ppermute(result, "pp", [(stage, stage + 1) for stage in range(stages - 1)]), (result, sums)
 
         def from_last_stage(results: Array) -> Array:
             # In fp32, which every back end can sum across devices.
@@ -62,7 +64,7 @@ def pipeline(run_layers: RunLayers, layers: Any, x: Any, by_row: Any, layout: La
     return jax.tree.map(lambda result, like: result.swapaxes(0, 1).reshape(like.shape), results, x), sums
 
 
-def _filled_up(layers: Any, stages: int) -> tuple[Any, Array | None]:
+def _filled_up(layers: PyTree, stages: int) -> tuple[PyTree, Array | None]:
     """All stages run one program, so the last ones get layers of zeros, whose results are dropped."""
     real = len(jax.tree.leaves(layers)[0])
     if not (missing := -real % stages):

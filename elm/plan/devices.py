@@ -96,8 +96,8 @@ def _description(target: str) -> str | None:
     except PackageNotFoundError:
         return None
     with Path(str(path)).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as plugin:
-        at = plugin.find(f'device_description_str: "{target}"'.encode())
-        return plugin[plugin.rfind(b"\0", 0, at) + 1 : plugin.find(b"\0", at)].decode() if at >= 0 else None
+        offset = plugin.find(f'device_description_str: "{target}"'.encode())
+        return plugin[plugin.rfind(b"\0", 0, offset) + 1 : plugin.find(b"\0", offset)].decode() if offset >= 0 else None
 
 
 def _parse(devices: str) -> tuple[int, str]:

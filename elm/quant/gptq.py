@@ -74,8 +74,8 @@ def pack_with_feedback(weight: Float[Array, "out in"], feedback: Feedback, schem
         feedback.order
     ]
 
-    def round_block(errors: Array, own: tuple[Array, ...]) -> tuple[Array, tuple]:
-        number, block, order, shares, costs = own
+    def round_block(errors: Array, step: tuple[Array, ...]) -> tuple[Array, tuple]:
+        number, block, order, shares, costs = step
         targets = block + _dot(shares, errors)
         within = jax.lax.dynamic_slice_in_dim(shares, number * size, size, axis=1)
         codes, scales, zeros, values = _best_rounding(block, targets, within, costs, order < columns, scheme)
@@ -99,22 +99,25 @@ def _best_rounding(
     """The codes, scales, zero points and values. `targets` are the weights with the errors of earlier blocks."""
     form = scheme.format
     assert form.encode is not None
-    _, own_scales, own_zeros = form.encode(targets.T, real)
-    zeros = None if own_zeros is None else own_zeros[:, 0]
+    _, base_scales, base_zeros = form.encode(targets.T, real)
+    zeros = None if base_zeros is None else base_zeros[:, 0]
     shift = 0 if zeros is None else zeros.astype(jnp.float32)
-    scales = own_scales.T
+    scales = base_scales.T
     if scheme.scale_dtype != E8M0 and form.bits < 8:
         kept = jnp.finfo(scheme.scale_dtype)
         scales = jax.lax.reduce_precision(scales * jnp.array(_TRIALS)[:, None], kept.nexp, kept.nmant)
     scales = scales.astype(scheme.scale_dtype)
     steps = fp32_scales(scales)
 
-    def round_column(carry: tuple[Array, Array], at: Array) -> tuple[tuple[Array, Array], Array]:
+    def round_column(carry: tuple[Array, Array], column: Array) -> tuple[tuple[Array, Array], Array]:
         errors, loss = carry
-        target = targets[at] + _dot(shares[at], errors).reshape(steps.shape)
+        target = targets[column] + _dot(shares[column], errors).reshape(steps.shape)
         codes = form.round(in_units(target, steps) + shift)
         values = (form.decode(codes) - shift) * steps
-        return (errors.at[at].set((block[at] - values).ravel()), loss + costs[at] * jnp.square(target - values)), codes
+        return (
+            errors.at[column].set((block[column] - values).ravel()),
+            loss + costs[column] * jnp.square(target - values),
+        ), codes
 
     start = jnp.zeros((len(block), steps.size)), jnp.zeros(steps.shape)
     (errors, loss), codes = jax.lax.scan(round_column, start, jnp.arange(len(block)))

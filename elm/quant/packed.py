@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, Real, UInt8
 
-from elm.quant.format import E8M0, QuantFormat, format_named
+from elm.quant.format import E8M0, FORMATS, QuantFormat
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Scheme:
 
 def scheme_named(dtype: str, block_size: int) -> Scheme:
     """How elm itself packs a `quantization.dtype`."""
-    form = format_named(dtype)
+    form = FORMATS[dtype]
     return Scheme(form, block_size, form.scale_dtype, form.zero_point)
 
 

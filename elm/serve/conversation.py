@@ -76,14 +76,14 @@ class Conversation:
         effort, thinking = self.effort, self.thinking
         if thinking is None and effort is not None:
             thinking = effort != "none"
-        own: dict[str, Any] = {"reasoning_effort": effort} if effort and "reasoning_effort" in template else {}
+        switches: dict[str, Any] = {"reasoning_effort": effort} if effort and "reasoning_effort" in template else {}
         if thinking is not None and "enable_thinking" in template:
-            own["enable_thinking"] = thinking
+            switches["enable_thinking"] = thinking
         elif thinking is not None and _THINKING_SWITCH.search(template):
-            own["thinking"] = thinking
-        if effort not in (None, "none") and not own:
+            switches["thinking"] = thinking
+        if effort not in (None, "none") and not switches:
             raise RequestError("reasoning_effort: This model's chat template takes none.", "reasoning_effort")
-        return own | dict(self.variables)
+        return switches | dict(self.variables)
 
     def _callable_tools(self) -> list[dict[str, Any]]:
         tools = [] if self.tool_choice == "none" else self.tools
@@ -159,8 +159,8 @@ def _with_reasoning_placed(turn: Message, chat: Chat) -> Message:
 
 
 def _without_second_text(turn: Message, chat: Chat) -> Message:
-    own = chat.spelling.reasoning_field if chat.has_template else None
-    if not (own and turn.get("tool_calls") and turn.get(own)):
+    key = chat.spelling.reasoning_field if chat.has_template else None
+    if not (key and turn.get("tool_calls") and turn.get(key)):
         return turn
     text = read_text(turn.get("content") or "", "A turn with calls")
-    return turn | {"content": "", own: f"{turn[own]}\n\n{text}".strip()}
+    return turn | {"content": "", key: f"{turn[key]}\n\n{text}".strip()}

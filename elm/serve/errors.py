@@ -1,9 +1,11 @@
 """Faults in the form that OpenAI's and Anthropic's clients read."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
 from elm.errors import ElmError, NumericalError
@@ -25,7 +27,7 @@ class ApiError(ElmError):
         self.status, self.param, self.code = status, param, code
 
 
-def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(json.dumps(content), status, headers, JSON)
 
 
@@ -49,7 +51,7 @@ def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
 
 
-async def error_response(http: Any, error: Exception) -> Response:
+async def error_response(http: HTTPConnection, error: Exception) -> Response:
     status, body = (describe_for_anthropic if http.scope["path"].startswith("/v1/messages") else describe)(error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
     return json_response(body, status, headers or getattr(error, "headers", None))

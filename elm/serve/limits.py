@@ -26,13 +26,13 @@ from elm.serve.errors import ApiError
 T = TypeVar("T")
 _ITEMS_AT_ONCE = 64
 # Threads start as they are needed. The queue's limit bounds them, so no request waits for a free one.
-_OWN = ThreadPoolExecutor(4096, "request")
+_REQUESTS = ThreadPoolExecutor(4096, "request")
 # Parsing and serialising hold the GIL. More at once would only slow the engine's thread and the loop further.
 _BULK = ThreadPoolExecutor(2, "bulk")
 
 
 async def on_thread(work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_OWN, work)
+    return await asyncio.get_running_loop().run_in_executor(_REQUESTS, work)
 
 
 async def in_bulk(work: Callable[[], T], *, large: bool = True) -> T:
@@ -114,13 +114,14 @@ async def require_key(http: Request) -> None:
     # Anthropic's clients send the second.
     given = token if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", "")
     secret = key.get_secret_value().strip().encode()
-    if not any(hmac.compare_digest(each.strip().encode("latin-1"), secret) for each in given):
+    if not any(hmac.compare_digest(candidate.strip().encode("latin-1"), secret) for candidate in given):
         raise ApiError(401, "Incorrect API key. Send it as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
 
 async def read_body(http: Request, kind: type[Body]) -> Body:
     """The JSON body, whatever its content type says. A field that is null counts as absent."""
-    content = await _read_bytes(http, MAX_IMAGES_BODY_BYTES if http.app.state.reads_images else MAX_BODY_BYTES)
+    limit = MAX_IMAGES_BODY_BYTES if http.app.state.reads_images else MAX_BODY_BYTES
+    content = b"".join([part async for part in _stream(http, limit)])
     parse = partial(_parse, content, kind, http.app.state.model_name, http.app.state.config.adapters)
     return await in_bulk(parse, large=len(content) > _SMALL_BODY_BYTES)
 
@@ -172,10 +173,6 @@ def chosen_adapter(http: Request, model: str | None) -> str | None:
 def answering_model(http: Request, model: str | None) -> str:
     """The `model` of the reply."""
     return chosen_adapter(http, model) or http.app.state.model_name
-
-
-async def _read_bytes(http: Request, limit: int) -> bytes:
-    return b"".join([part async for part in _stream(http, limit)])
 
 
 async def _stream(http: Request, limit: int) -> AsyncGenerator[bytes, None]:

@@ -97,7 +97,7 @@ class GenerationBody(MetadataFields):
     response_format: ResponseFormat = ResponseFormat(type="text")
     store: Literal[False] = False
 
-    def sampling(self, **own: Any) -> dict[str, Any]:
+    def sampling(self, **fields: Any) -> dict[str, Any]:
         """Fields of `SamplingParams`."""
         extra, form = self.model_extra or {}, self.response_format
         if hidden := sorted(extra.keys() & {"json_schema", "prompt_logprobs"}):
@@ -105,7 +105,7 @@ class GenerationBody(MetadataFields):
         if (form.type == "json_schema") != (form.json_schema is not None):
             raise RequestError("response_format: json_schema goes with the type json_schema.", "response_format")
         schema = {"type": "object"} if form.type == "json_object" else form.json_schema and form.json_schema.definition
-        return {"json_schema": schema, **extra, **own, "n": self.n, "temperature": self.temperature}
+        return {"json_schema": schema, **extra, **fields, "n": self.n, "temperature": self.temperature}
 
 
 def token_bytes(grammars: Grammars, token: int) -> bytes:

@@ -1,7 +1,7 @@
 """A reply's text, in any pieces, into its reasoning, its content and its tool calls."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -141,7 +141,7 @@ class ReplyParser(ResponseParser):
         return str(self._current).startswith(CALLS)
 
 
-def _with_plain_types(function: Any) -> dict[str, Any]:
+def _with_plain_types(function: Mapping[str, Any]) -> dict[str, Any]:
     """The base class casts an argument only by a `type` in its own schema."""
     properties = {name: {"type": types} for name, types in argument_types(function).items()}
     return {"name": function["name"], "parameters": {"properties": properties}}
@@ -163,7 +163,9 @@ Part = Text | Call
 class ReplyReader:
     """White space beside markup belongs to the markup. A reply with none comes out as it went in."""
 
-    def __init__(self, syntax: ReplySyntax, opening: Opening, tools: list[Any], *, forced: bool = False) -> None:
+    def __init__(
+        self, syntax: ReplySyntax, opening: Opening, tools: list[dict[str, Any]], *, forced: bool = False
+    ) -> None:
         """`tools` are those that may be called. A `forced` call is the reply's whole content, as JSON."""
         self._functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         self._parser = ReplyParser(syntax.template(calls=bool(tools) and not forced), opening, self._functions)

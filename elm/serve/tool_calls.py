@@ -84,7 +84,7 @@ def argument_types(function: Mapping[str, Any]) -> dict[str, list[str]]:
     """For each argument, the types that its schema names directly, through a reference or by its values."""
     root = function.get("parameters") or {}
     return {
-        name: list(dict.fromkeys(kind for part in _parts(schema, root) for kind in _own_types(part)))
+        name: list(dict.fromkeys(kind for part in _parts(schema, root) for kind in _declared_types(part)))
         for holder in _parts(root, root)
         if isinstance(holder.get("properties"), dict)
         for name, schema in holder["properties"].items()
@@ -113,7 +113,7 @@ def _referred(pointer: str, root: Any) -> Any:
     return {"type": "object"} if target is None else target
 
 
-def _own_types(schema: dict[str, Any]) -> list[str]:
+def _declared_types(schema: dict[str, Any]) -> list[str]:
     declared = schema.get("type")
     kinds = [kind for kind in (declared if isinstance(declared, list) else [declared]) if isinstance(kind, str)]
     if not kinds:
@@ -190,8 +190,8 @@ def calls_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
     return {"anyOf": options}
 
 
-def _skip_between(text: str, at: int) -> int:
-    match = _BETWEEN.match(text, at)
+def _skip_between(text: str, start: int) -> int:
+    match = _BETWEEN.match(text, start)
     assert match is not None
     return match.end()
 
@@ -222,8 +222,8 @@ def _as_call(value: Any, functions: Functions) -> Call | None:
         json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         return None
-    own_id = value.get("id") if "function" in value else None
-    return Call(own_id if isinstance(own_id, str) else f"call_{uuid.uuid4().hex[:24]}", name, arguments)
+    given_id = value.get("id") if "function" in value else None
+    return Call(given_id if isinstance(given_id, str) else f"call_{uuid.uuid4().hex[:24]}", name, arguments)
 
 
 def _as_declared(given: Any, types: list[str]) -> Any:

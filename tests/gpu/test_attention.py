@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-from elm.ops.attention import paged_mosaic, paged_reference, tiles_mosaic
+from elm.ops.attention import mosaic, paged_reference
 from elm.ops.attention.backends import choose_backend
 from elm.ops.attention.self_checks import sample_step
 from elm.ops.attention.spec import CallSpec, Scoring
@@ -32,8 +32,8 @@ def interpreted(monkeypatch):
     def mma(total, a, b):
         return total + jnp.dot(a, b, preferred_element_type=jnp.float32)
 
-    monkeypatch.setattr(tiles_mosaic.plgpu, "mma", mma)
-    return partial(tiles_mosaic.MosaicTiles, interpret=InterpretGPUParams())
+    monkeypatch.setattr(mosaic.plgpu, "mma", mma)
+    return partial(mosaic.MosaicTiles, interpret=InterpretGPUParams())
 
 
 @pytest.mark.parametrize(("capability", "case"), list(zip((9, 10, 9), CASES, strict=True)))
@@ -57,7 +57,7 @@ def test_paged_attention_equals_the_reference_whatever_the_unused_places_hold(in
         cache.pool[:, pages[unused // spec.page_size], unused % spec.page_size] = np.nan
     ours, expected = (
         jax.jit(partial(form, spec))(q, (), cache, *rest)[0]
-        for form in (partial(paged_mosaic.attend, interpreted(9)), paged_reference.attend)
+        for form in (partial(mosaic.attend_paged, interpreted(9)), paged_reference.attend)
     )
     for actual, wanted in zip(ours, expected, strict=True):
         np.testing.assert_allclose(np.float32(actual), np.float32(wanted), atol=2e-2, equal_nan=False)

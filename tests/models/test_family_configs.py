@@ -7,8 +7,8 @@ import transformers
 
 import elm
 from elm.hub import Repository
-from elm.models.family import wrappers
 from elm.models.description import describe_config
+from elm.models.family import wrappers
 
 
 def described(folder, model_type, **config):

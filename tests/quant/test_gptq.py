@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from elm.quant import gptq
-from elm.quant.format import format_named
+from elm.quant.format import FORMATS
 from elm.quant.packed import abstract_packed, pack, scheme_named
 
 DTYPES = ["int4", "nf4", "mxfp4", "int8", "fp8", "ternary", "binary"]
@@ -70,7 +70,7 @@ def test_few_inputs_or_none_do_no_harm(tokens):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_format_rounds_to_its_nearest_level(dtype):
-    form = format_named(dtype)
+    form = FORMATS[dtype]
     levels = np.asarray(form.decode(np.arange(len(form.levels or range(2**form.bits)), dtype=np.uint8)))
     levels = levels[np.isfinite(levels) & ((levels != -128) | (dtype != "int8"))]
     units = np.random.default_rng(0).uniform(-1.2, 1.2, 500).astype(np.float32) * levels.max()

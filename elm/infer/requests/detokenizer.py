@@ -75,7 +75,7 @@ class TextStream:
         return held
 
     def _release(self, text: str) -> str:
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(index + len(stop), index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
         if found and self.may_stop:
             _, start, self.stopped = min(found)
             self._held = ""
@@ -101,7 +101,7 @@ def _whole_characters(decode: Callable[[list[int]], str], prompt: Sequence[int])
 
 def partial_match(text: str, marker: str) -> int:
     """Where the longest end of `text` that begins `marker` starts; the length of `text` if there is none."""
-    at = text.find(marker[0], max(len(text) - len(marker), 0))
-    while at >= 0 and not marker.startswith(text[at:]):
-        at = text.find(marker[0], at + 1)
-    return len(text) if at < 0 else at
+    start = text.find(marker[0], max(len(text) - len(marker), 0))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start

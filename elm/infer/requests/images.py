@@ -55,11 +55,11 @@ def on_image_thread(work: Callable[[], T]) -> T:
 
 
 class PromptImages:
-    def __init__(self, reader: ImageReader, pictures: ImageMarkers, ids: list[int]) -> None:
+    def __init__(self, reader: ImageReader, markers: ImageMarkers, ids: list[int]) -> None:
         is_image = np.equal(ids, reader.form.image_id)
-        self._reader, self._media = reader, pictures.shown or []
-        self._layouts = pictures.layouts
-        if pictures.count_within(np.array(ids)) != len(self._media):
+        self._reader, self._media = reader, markers.shown or []
+        self._layouts = markers.layouts
+        if markers.count_within(np.array(ids)) != len(self._media):
             raise DataError("The tokenizer does not read the image token as one token.")
         self._columns = np.flatnonzero(is_image)
         bounds = [0, *accumulate(layout.tokens for layout in self._layouts)]
@@ -70,7 +70,7 @@ class PromptImages:
             for media, start, stop in zip(self._media, bounds, bounds[1:], strict=False)
         )
         # Each tile's image, its number in that, and its first token among the image tokens.
-        self._tiles = [(image, at) for image, layout in enumerate(self._layouts) for at in range(len(layout.grids))]
+        self._tiles = [(image, tile) for image, layout in enumerate(self._layouts) for tile in range(len(layout.grids))]
         grids = [grid for layout in self._layouts for grid in layout.grids]
         self._starts = [0, *accumulate(rows * columns for rows, columns in grids)]
         self._positions = grid_positions(is_image, grids) if reader.form.grid_positions else None

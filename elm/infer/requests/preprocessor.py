@@ -18,24 +18,26 @@ from elm.infer.requests.detokenizer import Detokenizer, TextStream
 from elm.infer.requests.images import PromptImages, on_image_thread
 from elm.infer.requests.reply_syntax import Opening, ReplySyntax
 from elm.infer.requests.sequence import Completion, Generation, Request, Sequence
-from elm.infer.sampling.constraints import LengthLimits, ReasoningBudget
+from elm.infer.sampling.constraints import LengthLimits, ReasoningBudget, TokenMatcher
 from elm.infer.sampling.grammar import Grammars
 from elm.infer.sampling.params import Defaults, SamplingParams
 from elm.layers.spec import ModelSpec
 
 Prompt = Any
 """Plain text, token ids, or a conversation as a list of turns."""
+Tools = list[dict[str, Any]] | None
+"""Function declarations in OpenAI's form, for the chat template."""
 Ending = Literal["prompt", "continue", "none"]
 """Whether a conversation asks for a new reply, continues its last turn, or only ends."""
 
 
 @dataclass(frozen=True)
 class ChatOptions:
-    tools: Any = None
+    tools: Tools = None
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
     ending: Ending = "prompt"
-    pictures: ImageMarkers | None = None
+    image_markers: ImageMarkers | None = None
     folder: Path | None = None
     """Where relative paths are found. Without it, no path is opened."""
 
@@ -81,19 +83,19 @@ class PromptEncoder:
         return RequestError(f"{limit} The prompt has {size}. Shorten the prompt{advice}.", source)
 
     def _conversation(self, turns: Any, options: ChatOptions, must_fit: bool) -> EncodedPrompt:
-        chat, reader, pictures = self._chat, self._chat.images, None
+        chat, reader, image_markers = self._chat, self._chat.images, None
         if reader:
-            pictures = options.pictures or ImageMarkers(reader, None, options.folder)
-            turns, chat = pictures.marked(turns), chat.with_pictures(pictures)
+            image_markers = options.image_markers or ImageMarkers(reader, None, options.folder)
+            turns, chat = image_markers.marked(turns), chat.with_pictures(image_markers)
         if options.ending == "prompt":
             text = chat.prompt_text(turns, options.tools, **options.variables)
         else:
             text = chat.open_text(turns, options.tools, options.variables, continues=options.ending == "continue")
-        if not (reader and pictures and pictures.shown):
+        if not (reader and image_markers and image_markers.shown):
             return EncodedPrompt(self._encode(text, "messages", must_fit), text)
-        expanded, _ = on_image_thread(partial(pictures.expanded, text, (), self._max_length))
+        expanded, _ = on_image_thread(partial(image_markers.expanded, text, (), self._max_length))
         ids = self._encode(expanded, "messages", must_fit)
-        return EncodedPrompt(ids, text, PromptImages(reader, pictures, ids))
+        return EncodedPrompt(ids, text, PromptImages(reader, image_markers, ids))
 
     def _encode(self, text: str, source: str, must_fit: bool, add_special_tokens: bool = False) -> list[int]:
         tokenizer = self._chat.tokenizer
@@ -113,7 +115,7 @@ class Preprocessor:
         adapter: str | None,
     ) -> None:
         self.chat, self.max_length, vocab_size = chat, max_length, spec.vocab_size
-        self._rotary_era = spec.rotary_era if spec.rotary_era(max_length) else None
+        self._rope_range = spec.rope_range if spec.rope_range(max_length) else None
         self._start_id = None if spec.encoder is None else spec.encoder.start_id
         self._config, self.defaults, self._vocab_size = config, defaults, vocab_size
         self._adapter = adapter
@@ -134,16 +136,18 @@ class Preprocessor:
         self,
         prompt: Prompt,
         params: SamplingParams | None,
-        tools: Any = None,
-        variables: Any = None,
+        tools: Tools = None,
+        variables: Mapping[str, Any] | None = None,
         *,
-        pictures: ImageMarkers | None = None,
+        image_markers: ImageMarkers | None = None,
         folder: Path | None = None,
         adapter: str | None = None,
     ) -> Request:
         """`tools` and `variables` are for the template of a conversation. Without a `folder`, no path is opened."""
         params = params or SamplingParams()
-        encoded = self._prompt(prompt, ChatOptions(tools, variables or {}, pictures=pictures, folder=folder), params)
+        encoded = self._prompt(
+            prompt, ChatOptions(tools, variables or {}, image_markers=image_markers, folder=folder), params
+        )
         return self._request(encoded, params, adapter)
 
     def reply(
@@ -192,7 +196,7 @@ class Preprocessor:
             Generation(ids, outputs, None if params.prompt_logprobs is None else [None]),
             params.stop_token_ids | (frozenset() if params.ignore_eos else self._eos_ids),
             b"" if self._config.enable_prefix_caching else secrets.token_bytes(16),
-            self._rotary_era,
+            self._rope_range,
             self._start_id,
             adapter or self._adapter,
             opening=opening,
@@ -228,9 +232,11 @@ class Preprocessor:
             )
         return images
 
-    def _matcher(self, request: Request, prompt: EncodedPrompt) -> Any:
+    def _matcher(self, request: Request, prompt: EncodedPrompt) -> TokenMatcher | None:
         params, constraint = request.params, request.params.constraint
-        matcher = None if constraint is None else self.grammars.matcher(constraint, request.opening)
+        matcher: TokenMatcher | None = (
+            None if constraint is None else self.grammars.matcher(constraint, request.opening)
+        )
         if matcher is None and self._start_id is not None:
             matcher = self.defaults.matcher(params, self._start_id, self._eos_ids, self._vocab_size)
         budget = None
@@ -257,9 +263,13 @@ class Preprocessor:
         decode, special = self.decode, self.decode.special_ids
         if not (markers and params.skip_special_tokens):
             return partial(decode, skip_special_tokens=params.skip_special_tokens)
-        return lambda ids: decode([at for at in ids if at in markers or at not in special], skip_special_tokens=False)
+        return lambda ids: decode(
+            [token for token in ids if token in markers or token not in special], skip_special_tokens=False
+        )
 
-    def _complete(self, params: SamplingParams, ids: list[int], images: Any, source: str) -> SamplingParams:
+    def _complete(
+        self, params: SamplingParams, ids: list[int], images: PromptImages | None, source: str
+    ) -> SamplingParams:
         if not ids:
             raise RequestError("The prompt is empty.", source)
         room, wanted = self.max_length - len(ids), 1 if params.max_tokens is None else params.max_tokens

@@ -46,9 +46,9 @@ class ReplySyntax:
         self._tokenizer = tokenizer
         self._formats = yaml.safe_load(files("elm.infer.requests").joinpath("reply_formats.yaml").read_text("utf-8"))
         self._source = str(tokenizer.chat_template)
-        self._own = _own_fields(getattr(tokenizer, "response_template", None))
+        self._declared = _tokenizer_fields(getattr(tokenizer, "response_template", None))
         self.reasoning = Reasoning(**next(filter(self._applies, self._formats["reasoning"])))
-        opener, closer = (self._own.get(REASONING, {}).get(key) for key in ("open", "close"))
+        opener, closer = (self._declared.get(REASONING, {}).get(key) for key in ("open", "close"))
         if isinstance(opener, str) and isinstance(closer, str) and closer.strip() != self.reasoning.close:
             self.reasoning = Reasoning(opener, closer, marker=opener)
 
@@ -77,7 +77,9 @@ class ReplySyntax:
 
     @cached_property
     def _markers(self) -> dict[bool, frozenset[int]]:
-        special = {at: token.content for at, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        special = {
+            added_id: token.content for added_id, token in self._tokenizer.added_tokens_decoder.items() if token.special
+        }
 
         def markers(calls: bool) -> Iterator[int]:
             written = json.dumps(self._fields(calls), ensure_ascii=False).replace("\\", "")
@@ -99,8 +101,8 @@ class ReplySyntax:
         fields: dict[str, Any] = {REASONING: {"open_pattern": opener, "close": reasoning.close}}
         # The content's `close` only ends one run of it.
         fields[CONTENT] = {"close_pattern": "|".join(skip["pattern"] for skip in skipped)} if skipped else {}
-        fields |= {name: field for name, field in self._own.items() if calls or name != CALLS}
-        for name, form in self._formats["calls"].items() if calls and CALLS not in self._own else ():
+        fields |= {name: field for name, field in self._declared.items() if calls or name != CALLS}
+        for name, form in self._formats["calls"].items() if calls and CALLS not in self._declared else ():
             if self._applies(form):
                 named = {"transform": _NAMED_CALL} if "?P<name>" in form.get("open_pattern", "") else {}
                 fields[f"{CALLS}.{name}"] = named | {key: value for key, value in form.items() if key != "marker"}
@@ -110,7 +112,7 @@ class ReplySyntax:
         return form.get("marker", "") in self._source
 
 
-def _own_fields(template: Any) -> dict[str, Any]:
+def _tokenizer_fields(template: Any) -> dict[str, Any]:
     """By elm's names. A reply that is cut short may lack any of them."""
     if not template:
         return {}

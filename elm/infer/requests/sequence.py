@@ -11,6 +11,7 @@ from elm.errors import ElmError, RequestError
 from elm.infer.requests.detokenizer import TextStream
 from elm.infer.requests.images import BlockHashes, MediaSpan, PromptImages
 from elm.infer.requests.reply_syntax import Opening
+from elm.infer.sampling.constraints import LengthLimits, TokenMatcher
 from elm.infer.sampling.params import SamplingParams
 from elm.infer.sampling.sampler import pack_settings
 from elm.layers.state import StateKind
@@ -59,7 +60,7 @@ class Request:
     stop_ids: Set[int]
     cache_salt: bytes
     """Only requests with the same salt share pages."""
-    rotary_era: Callable[[int], int] | None = None
+    rope_range: Callable[[int], int] | None = None
     """Where rope frequencies depend on the sequence's length, as in LongRoPE: the number of a length's range."""
     start_id: int | None = None
     """Where an encoder reads the prompt, the token that the decoder begins with."""
@@ -88,7 +89,7 @@ class Request:
 
 
 class Sequence:
-    def __init__(self, request: Request, index: int, seed: int, text: TextStream, matcher: Any) -> None:
+    def __init__(self, request: Request, index: int, seed: int, text: TextStream, matcher: TokenMatcher | None) -> None:
         params = request.params
         self.request, self.output, self.text = request, request.result.outputs[index], text
         self.tokens = list(request.result.prompt_token_ids) if request.start_id is None else [request.start_id]
@@ -110,7 +111,7 @@ class Sequence:
         self.pages: dict[StateKind, list[int]] = {}
         """While it runs, its row of each kind's page table."""
         self.slot = -1
-        self.era = self.era_at(self.prompt_length)
+        self.rope_range = self.rope_range_at(self.prompt_length)
         self.private_salt = b""
         """Set once the sequence must share no pages."""
         self.block_hashes = self._new_hashes()
@@ -119,15 +120,15 @@ class Sequence:
         self.private_salt = secrets.token_bytes(16)
         self.block_hashes = self._new_hashes()
 
-    def era_at(self, length: int) -> int:
-        return 0 if self.request.rotary_era is None else self.request.rotary_era(length)
+    def rope_range_at(self, length: int) -> int:
+        return 0 if self.request.rope_range is None else self.request.rope_range(length)
 
-    def enter_era(self) -> bool:
+    def update_rope_range(self) -> bool:
         """Whether the last token began a new era, in which all keys and values must be computed again."""
-        before, self.era = self.era, self.era_at(len(self.tokens))
-        if self.era != before:
+        before, self.rope_range = self.rope_range, self.rope_range_at(len(self.tokens))
+        if self.rope_range != before:
             self.block_hashes = self._new_hashes()
-        return self.era != before
+        return self.rope_range != before
 
     @property
     def scores_prompt(self) -> bool:
@@ -142,7 +143,7 @@ class Sequence:
             self.request.error = RequestError(cause, "json_schema")
             return self.end("error")
         self.tokens.append(token)
-        if getattr(self.matcher, "is_spent", False):
+        if isinstance(self.matcher, LengthLimits) and self.matcher.is_spent:
             self._set_matcher(self.matcher.grammar)
         self.text.may_stop = len(self.tokens) - self.prompt_length > self.request.params.min_tokens
         is_stop = token in self.request.stop_ids
@@ -160,7 +161,7 @@ class Sequence:
         self.key = key
         self._set_matcher(self.matcher)
 
-    def _set_matcher(self, matcher: Any) -> None:
+    def _set_matcher(self, matcher: TokenMatcher | None) -> None:
         self.matcher, first_timestamp = matcher, getattr(matcher, "first_timestamp", 0)
         self.settings = pack_settings(
             self.request.params, self.key, self.adjusted, matcher is not None, first_timestamp
@@ -168,7 +169,7 @@ class Sequence:
 
     def _new_hashes(self) -> BlockHashes:
         request, salt = self.request, self.private_salt or self.request.cache_salt
-        return BlockHashes(self.tokens, request.media, salt, request.adapter, self.era, self.source)
+        return BlockHashes(self.tokens, request.media, salt, request.adapter, self.rope_range, self.source)
 
     def _emit(self, piece: Completion) -> None:
         output = self.output

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, ValidationError
@@ -50,10 +50,20 @@ class TokenRules(BaseModel, frozen=True):
         try:
             return cls(**{key: settings[key] for key in cls.model_fields if settings.get(key) is not None})
         except ValidationError as error:
-            fault = error.errors()[0]
+            problem = error.errors()[0]
             raise CheckpointError(
-                f"generation_config.json cannot be used. {fault['loc'][0]}: {fault['msg']}."
+                f"generation_config.json cannot be used. {problem['loc'][0]}: {problem['msg']}."
             ) from None
+
+
+class TokenMatcher(Protocol):
+    """Follows one sequence, and says which tokens may come next. These are the methods of llguidance's matcher."""
+
+    def compute_bitmask(self) -> bytes: ...
+    def consume_token(self, token: int, /) -> bool: ...
+    def is_stopped(self) -> bool: ...
+    def get_error(self) -> str: ...
+    def deep_copy(self) -> "TokenMatcher": ...
 
 
 @dataclass
@@ -81,6 +91,9 @@ class RuleMatcher:
 
     def is_stopped(self) -> bool:
         return False
+
+    def get_error(self) -> str:
+        return ""
 
     def compute_bitmask(self) -> bytes:
         allowed = np.zeros(-(-self.vocab_size // 32) * 32, bool)
@@ -148,7 +161,7 @@ class ReasoningBudget:
 class LengthLimits:
     """One sequence's place in them, with the methods of a grammar's matcher."""
 
-    grammar: Any
+    grammar: TokenMatcher | None
     vocab_size: int
     min_tokens: int
     stop_ids: Set[int]
@@ -169,7 +182,7 @@ class LengthLimits:
         return self.grammar is not None and self.grammar.is_stopped()
 
     def get_error(self) -> str:
-        return self.grammar.get_error()
+        return "" if self.grammar is None else self.grammar.get_error()
 
     def consume_token(self, token: int) -> bool:
         if self.budget is not None:

@@ -12,6 +12,7 @@ from elm.data.tokenizer import Tokenizer
 from elm.errors import RequestError
 from elm.infer.requests.detokenizer import Detokenizer
 from elm.infer.requests.reply_syntax import Opening
+from elm.infer.sampling.constraints import TokenMatcher
 from elm.infer.sampling.params import StructuredOutputs
 
 MAX_SCHEMA_CHARACTERS = 200_000
@@ -44,7 +45,7 @@ class Grammars:
                 token["content"] = as_bytes.pre_tokenize_str(token["content"])[0][0]
         return json.dumps(parsed)
 
-    def matcher(self, constraint: StructuredOutputs, opening: Opening | None = None) -> Any:
+    def matcher(self, constraint: StructuredOutputs, opening: Opening | None = None) -> TokenMatcher:
         """With a reply's `opening`, the constraint is on what follows any reasoning."""
         from llguidance import LLMatcher, LLParserLimits
 
@@ -82,7 +83,7 @@ class Grammars:
             self._tokenizer.encode(text, add_special_tokens=False), self.vocabulary.is_special_token
         ):
             ids = list(run)
-            terminals += [f"<[{at}]>" for at in ids] if is_special else [json.dumps(self._tokenizer.decode(ids))]
+            terminals += [f"<[{token}]>" for token in ids] if is_special else [json.dumps(self._tokenizer.decode(ids))]
         return terminals
 
 

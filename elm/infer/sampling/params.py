@@ -105,11 +105,11 @@ class SamplingParams(RequestParams):
 
 
 def request_error(error: ValidationError) -> RequestError:
-    fault = error.errors(include_input=False)[0]
-    if not fault["loc"]:
-        return RequestError(f"{fault['msg']}.")
-    place = ".".join(map(str, fault["loc"]))[:200]
-    cause = "This parameter is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
+    problem = error.errors(include_input=False)[0]
+    if not problem["loc"]:
+        return RequestError(f"{problem['msg']}.")
+    place = ".".join(map(str, problem["loc"]))[:200]
+    cause = "This parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"]
     return RequestError(f"{place}: {cause}.", place.partition(".")[0])
 
 

@@ -42,7 +42,9 @@ class SamplerSettings(NamedTuple):
     def unpack(cls, table: Int[Array, "rows columns"]) -> "SamplerSettings":
         floats = jax.lax.bitcast_convert_type(table, jnp.float32)
         first_float = cls._fields.index("temperature")
-        return cls(*((table if at < first_float else floats)[:, at : at + 1] for at in range(len(cls._fields))))
+        return cls(
+            *((table if column < first_float else floats)[:, column : column + 1] for column in range(len(cls._fields)))
+        )
 
 
 class SlotState(NamedTuple):
@@ -85,10 +87,10 @@ def report(logits: Logits, tokens: Int[Array, "rows 1"], with_top: Bool[Array, "
         lambda: tuple(jax.lax.top_k(logits, MAX_TOP_LOGPROBS)),
         lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
     )
-    own, top = (
+    chosen, top = (
         jax.lax.bitcast_convert_type(x - total, jnp.int32) for x in (jnp.take_along_axis(logits, tokens, -1), top)
     )
-    return jnp.concatenate([tokens, own, ids, top], axis=-1)
+    return jnp.concatenate([tokens, chosen, ids, top], axis=-1)
 
 
 def _nan_unless_finite(logits: Logits) -> Float[Array, "rows 1"]:

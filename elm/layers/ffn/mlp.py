@@ -10,13 +10,14 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from elm.errors import CheckpointError
 from elm.layers.cost import Cost
 from elm.layers.dropout import Dropout
 from elm.layers.linear import Linear, project, scaled
 from elm.layers.weights import Buffer, Constant, declare
+from elm.ops.common import Hidden, Ids
 from elm.ops.runtime import Runtime
 
 
@@ -71,7 +72,7 @@ class FeedForwardSpec(ABC):
     def cost(self) -> Cost: ...
 
     @abstractmethod
-    def build(self, runtime: Runtime, init_std: float) -> Any: ...
+    def build(self, runtime: Runtime, init_std: float) -> nnx.Module: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,12 +109,10 @@ class Mlp(nnx.Module):
             self.up_proj = linear(hidden, inner, ("mlp", "embed"))
         else:
             self.in_proj = linear(hidden, inner, ("mlp", "embed"))
-        self.act_fn: Any = nnx.data(Xielu() if spec.activation == "xielu" else None)
+        self.act_fn: Xielu | None = nnx.data(Xielu() if spec.activation == "xielu" else None)
         self.down_proj = linear(inner, hidden, ("embed", "mlp"))
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"], dropout: Dropout | None = None
-    ) -> tuple[Float[Array, "batch seq embed"], None]:
+    def __call__(self, x: Hidden, segment_ids: Ids, dropout: Dropout | None = None) -> tuple[Hidden, None]:
         activation = self.act_fn or ACTIVATIONS[self.spec.activation]
         if self.spec.form == "plain":
             inner = activation(self.in_proj(x).astype(jnp.float32))

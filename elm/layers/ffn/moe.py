@@ -16,7 +16,7 @@ from elm.layers.linear import Linear, Matrix
 from elm.layers.lora import expert_factors
 from elm.layers.norm import NormSpec
 from elm.layers.weights import Buffer, Frozen, declare
-from elm.ops.contract import contract
+from elm.ops.common import Hidden, Ids, contract
 from elm.ops.matmul.stored import dense
 from elm.ops.moe.experts import mix_experts
 from elm.ops.moe.weights import ExpertWeights
@@ -84,7 +84,7 @@ class Router(Matrix):
         )
 
     @jax.named_scope("router")
-    def __call__(self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]) -> Routing:
+    def __call__(self, x: Hidden, segment_ids: Ids) -> Routing:
         spec, real = self.spec, segment_ids[..., None] != 0
         logits = self.in_fp32(x) if self.bias is None else self.in_fp32(x) + self.bias.get_value()
         scores = jax.nn.softmax(logits) if spec.scoring == "softmax" else jax.nn.sigmoid(logits)
@@ -206,9 +206,7 @@ class MoE(nnx.Module):
             self.to_latent = Linear(hidden, width, (None, "embed"), runtime, std=init_std, bias=spec.latent_bias)
             self.from_latent = Linear(width, hidden, ("embed", None), runtime, std=init_std, bias=spec.latent_bias)
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"], routed_by: Array | None = None
-    ) -> tuple[Float[Array, "batch seq embed"], Load]:
+    def __call__(self, x: Hidden, segment_ids: Ids, routed_by: Array | None = None) -> tuple[Hidden, Load]:
         spec = self.spec
         choices, shares, load = self.router(x if routed_by is None else routed_by, segment_ids)
         output = self._routed(self.to_latent(x) if spec.latent_size else x, choices, shares)
@@ -275,9 +273,7 @@ class MlpBesideMoE(nnx.Module):
         self.moe_norm, self.moe_output_norm = norm(), norm()
         self.router_norm = norm()
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]
-    ) -> tuple[Float[Array, "batch seq embed"], Load]:
+    def __call__(self, x: Hidden, segment_ids: Ids) -> tuple[Hidden, Load]:
         dense, _ = self.dense(self.dense_norm(x), segment_ids)
         routed, load = self.moe(self.moe_norm(x), segment_ids, self.router_norm(x) * x.shape[-1] ** -0.5)
         return self.dense_output_norm(dense) + self.moe_output_norm(routed), load

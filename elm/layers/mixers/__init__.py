@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
+
+from flax import nnx
 
 from elm.layers.cost import Cost
 from elm.layers.state import StateSpec
@@ -38,4 +40,4 @@ class MixerSpec(ABC):
     def cost(self, length: float) -> Cost: ...
 
     @abstractmethod
-    def build(self, runtime: Runtime, init_std: float) -> Any: ...
+    def build(self, runtime: Runtime, init_std: float) -> nnx.Module: ...

@@ -18,11 +18,11 @@ from elm.layers.mixers import MixerSpec
 from elm.layers.norm import Norm, NormSpec, optional_norm, unit_rms
 from elm.layers.state import CROSS, PAGED, KVState, StateKind
 from elm.layers.weights import declare
-from elm.ops.attention.ahead import image_ends
 from elm.ops.attention.kv_cache import KVCache
-from elm.ops.attention.paged import attend_paged
+from elm.ops.attention.paged import attend_paged, image_ends
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import NO_WINDOW, Scoring, mean_keys
+from elm.ops.common import Hidden
 from elm.ops.rope import QueryScale, rotate, rotate_pairs
 from elm.ops.runtime import Runtime
 
@@ -117,9 +117,7 @@ class Attention(nnx.Module):
         self.sinks = nnx.data(declare((spec.heads,), runtime.param_dtype, (None,), init_std) if spec.sinks else None)
         self.o_proj = linear(queries, spec.hidden_size, ("embed", "heads"), bias=spec.output_bias)
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: Any
-    ) -> tuple[Float[Array, "batch seq embed"], Any]:
+    def __call__(self, x: Hidden, context: LayerContext, state: Any) -> tuple[Hidden, Any]:
         """Without a cache, `state` holds the keys and values that later layers reuse, if any do."""
         spec = self.spec
         q, *new = self._project(x)
@@ -210,9 +208,7 @@ class CrossAttentionSpec(AttentionSpec):
 
 
 class CrossAttention(Attention):
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: KVCache | None
-    ) -> tuple[Float[Array, "batch seq embed"], KVCache | None]:
+    def __call__(self, x: Hidden, context: LayerContext, state: KVCache | None) -> tuple[Hidden, KVCache | None]:
         """A cache holds the source's keys and values already."""
         q, scoring, shared = self.heads(self.q_proj(x)), self.spec.scoring, context.shared
         if state is not None:

@@ -18,8 +18,8 @@ from elm.layers.mixers.recurrent import CausalConv, ConvTaps, chunk_values, conv
 from elm.layers.norm import NormSpec
 from elm.layers.state import RECURRENT, RecurrentState
 from elm.layers.weights import declare
-from elm.ops.recurrent.chunk import Gated
-from elm.ops.recurrent.linear_attention import SHORT_CHUNK
+from elm.ops.common import Hidden
+from elm.ops.recurrent.linear_attention import SHORT_CHUNK, Gated
 from elm.ops.recurrent.slots import SlotCache
 from elm.ops.runtime import Runtime
 
@@ -84,9 +84,7 @@ class DeltaNet(nnx.Module):
         self.norm = spec.norm.build(spec.value_size, runtime)
         self.out_proj = Linear(values, spec.hidden_size, ("embed", "heads"), runtime, std=init_std)
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: SlotCache | None
-    ) -> tuple[Float[Array, "batch seq embed"], SlotCache | None]:
+    def __call__(self, x: Hidden, context: LayerContext, state: SlotCache | None) -> tuple[Hidden, SlotCache | None]:
         spec, keys = self.spec, self.spec.key_heads * self.spec.key_size
         qkv, gate, a, b = (part.astype(jnp.float32) for part in self._project(x))
         qkv, state = self.conv1d(qkv, context, state)
@@ -171,9 +169,7 @@ class Kda(nnx.Module):
         self.o_norm = spec.norm.build(spec.head_size, runtime)
         self.o_proj = linear(inner, hidden, ("embed", "heads"))
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: SlotCache | None
-    ) -> tuple[Float[Array, "batch seq embed"], SlotCache | None]:
+    def __call__(self, x: Hidden, context: LayerContext, state: SlotCache | None) -> tuple[Hidden, SlotCache | None]:
         spec = self.spec
         by_head = *x.shape[:2], spec.heads, spec.head_size
         qkv = jnp.concatenate(project(x, [self.q_proj, self.k_proj, self.v_proj]), axis=-1)

@@ -18,7 +18,7 @@ from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import Scoring, mean_keys
-from elm.ops.contract import contract
+from elm.ops.common import Hidden, StepHeads, contract
 from elm.ops.rope import QueryScale, rotate, rotate_pairs
 from elm.ops.runtime import Runtime
 
@@ -79,9 +79,7 @@ class LatentAttention(nnx.Module):
         self.kv_b_proj = linear(spec.kv_rank, spec.heads * (spec.nope_size + spec.value_size), ("heads", "embed"))
         self.o_proj = linear(spec.heads * spec.value_size, hidden, ("embed", "heads"), bias=spec.bias)
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: KVCache | None
-    ) -> tuple[Float[Array, "batch seq embed"], KVCache | None]:
+    def __call__(self, x: Hidden, context: LayerContext, state: KVCache | None) -> tuple[Hidden, KVCache | None]:
         spec, scoring = self.spec, Scoring(self.spec.scale, self.spec.causal)
         q = self.q_proj(x) if spec.q_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         q = self._heads(q)
@@ -107,7 +105,7 @@ class LatentAttention(nnx.Module):
             output = self._product("htr,hvr->thv", output[..., : spec.kv_rank], to_values)
         return self.o_proj(output.reshape(*x.shape[:2], -1)), state
 
-    def _product(self, equation: str, x: Float[Array, "tokens heads dim"], weight: Array) -> Array:
+    def _product(self, equation: str, x: StepHeads, weight: Array) -> Array:
         # Heads go first: before jax 0.12, a CPU cannot multiply bf16 with the batch axis in the middle.
         return contract(equation, x.swapaxes(0, 1).astype(weight.dtype), weight, self.runtime.precision)
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
 
 from elm.errors import CheckpointError
 from elm.layers.cost import Cost
@@ -20,7 +19,8 @@ from elm.layers.mixers.recurrent import CausalConv, chunk_values, recur
 from elm.layers.norm import NormSpec, normed, optional_norm
 from elm.layers.state import RECURRENT, RecurrentState
 from elm.layers.weights import declare
-from elm.ops.recurrent.chunk import Gated
+from elm.ops.common import Hidden
+from elm.ops.recurrent.linear_attention import Gated
 from elm.ops.recurrent.slots import SlotCache
 from elm.ops.runtime import Runtime
 
@@ -96,9 +96,7 @@ class Mamba2(nnx.Module):
         # PEFT refuses an adapter here, since Mamba's fused kernels would bypass it.
         self.out_proj.default_target = False
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: SlotCache | None
-    ) -> tuple[Float[Array, "batch seq embed"], SlotCache | None]:
+    def __call__(self, x: Hidden, context: LayerContext, state: SlotCache | None) -> tuple[Hidden, SlotCache | None]:
         spec, inner = self.spec, self.spec.inner_size
         projected, b_size = self.in_proj(x).astype(jnp.float32), spec.groups * spec.state_size
         if spec.projection_scales is not None:

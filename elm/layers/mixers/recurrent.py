@@ -14,11 +14,10 @@ from elm.layers.linear import Linear, split_features
 from elm.layers.mixers import MixerSpec
 from elm.layers.state import RECURRENT, RecurrentState
 from elm.layers.weights import declare
+from elm.ops.common import Hidden
 from elm.ops.matmul.stored import dense
-from elm.ops.recurrent.chunk import Gated
-from elm.ops.recurrent.conv import causal_conv, causal_conv_in_slots
-from elm.ops.recurrent.linear_attention import CHUNK, linear_attention, linear_attention_in_slots
-from elm.ops.recurrent.slots import SlotCache
+from elm.ops.recurrent.linear_attention import CHUNK, Gated, linear_attention, linear_attention_in_slots
+from elm.ops.recurrent.slots import SlotCache, causal_conv, causal_conv_in_slots
 from elm.ops.runtime import Runtime
 
 
@@ -89,9 +88,7 @@ class ShortConv(nnx.Module):
         self.conv = CausalConv(spec.state, runtime, init_std, spec.bias)
         self.out_proj = linear(spec.hidden_size, spec.hidden_size, ("embed", "mlp"))
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: SlotCache | None
-    ) -> tuple[Float[Array, "batch seq embed"], SlotCache | None]:
+    def __call__(self, x: Hidden, context: LayerContext, state: SlotCache | None) -> tuple[Hidden, SlotCache | None]:
         parts = split_features(self.in_proj(x), 3, self.runtime)
         input_gate, output_gate, values = (self.runtime.layout.constrain(p, "batch", "seq", "mlp") for p in parts)
         output, state = self.conv(input_gate * values, context, state)

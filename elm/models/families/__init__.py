@@ -8,10 +8,9 @@ from elm.errors import CheckpointError
 from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models import family as registry
-from elm.models.common import Config
 from elm.models.family import Family
 
-SpecReader = Callable[[Config], ModelSpec]
+SpecReader = Callable[..., ModelSpec]
 Declare = Callable[[SpecReader], SpecReader]
 BUILT_IN: dict[str, Family] = {}
 

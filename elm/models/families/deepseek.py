@@ -60,7 +60,8 @@ def latent_attention(config: Config, *, rotary: bool = True) -> LatentAttentionS
 
 
 def router(config: Config, **settings: Any) -> RouterSpec:
-    settings = {"scoring": "sigmoid", "selection_bias": True} | settings
+    settings.setdefault("scoring", "sigmoid")
+    settings.setdefault("selection_bias", True)
     refuse_unless(config, scoring_func=settings["scoring"])
     if settings["selection_bias"]:
         refuse_unless(config, topk_method="noaux_tc")

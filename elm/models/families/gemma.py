@@ -9,7 +9,7 @@ from elm.models import common
 from elm.models.common import Config, in_layers
 from elm.models.families import family
 from elm.models.family import decoder_classes, refuse_unless
-from elm.models.vision import gemma3 as tower
+from elm.models.vision.gemma import GEMMA3
 
 NAMES = common.NAMES | in_layers(
     {
@@ -43,7 +43,7 @@ def gemma2(config: Config, *, qk_norm: bool = False) -> ModelSpec:
     return _decoder(config, attention, norms=Norms(norm, norm), head=head)
 
 
-@family("gemma3_text", _GEMMA3_CLASSES, NAMES, wrappers=(tower.WRAPPER,))
+@family("gemma3_text", _GEMMA3_CLASSES, NAMES, wrappers=(GEMMA3,))
 def gemma3(config: Config) -> ModelSpec:
     """Gemma 3's text models: Gemma 2 with QK norm, and separate RoPE for each type of layer."""
     refuse_unless(config, attn_logit_softcapping=None)

@@ -13,7 +13,7 @@ from elm.models.common import Config, in_layers
 from elm.models.families import family, gemma, require
 from elm.models.family import refuse_unless
 from elm.models.rules import fused_experts
-from elm.models.vision import gemma4 as tower
+from elm.models.vision.gemma import GEMMA4
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 _IN_LAYER = {
@@ -57,7 +57,7 @@ _family = partial(
 )
 
 
-@_family("gemma4_text", {"causal-lm": "Gemma4ForCausalLM", "embedding": "Gemma4TextModel"}, wrappers=(tower.WRAPPER,))
+@_family("gemma4_text", {"causal-lm": "Gemma4ForCausalLM", "embedding": "Gemma4TextModel"}, wrappers=(GEMMA4,))
 def gemma4(config: Config) -> ModelSpec:
     """Gemma 4's text models: wider heads in the global layers, shared keys and values, and per-layer embeddings."""
     refuse_unless(config, use_bidirectional_attention="vision")

@@ -51,14 +51,16 @@ def _buckets(side: int) -> tuple[int, ...]:
 
 
 def vision(config: Config) -> Vision:
-    own, merge = config["vision_config"], config["scale_factor"]
-    side, size = own["image_size"] // own["patch_size"], config["text_config"]["hidden_size"]
+    vision_config, merge = config["vision_config"], config["scale_factor"]
+    side, size = vision_config["image_size"] // vision_config["patch_size"], config["text_config"]["hidden_size"]
     return Vision(
-        tower=common.square_tower(own, positions=PositionSpec("fixed", side, _buckets(side))),
-        projectors=(ProjectorSpec(hidden_size=own["hidden_size"], merge=merge, sizes=(size,), biases=(False,)),),
-        form=CropsFormat(image_id=config["image_token_id"], merge=merge, **common.square_sizes(own)),
+        tower=common.square_tower(vision_config, positions=PositionSpec("fixed", side, _buckets(side))),
+        projectors=(
+            ProjectorSpec(hidden_size=vision_config["hidden_size"], merge=merge, sizes=(size,), biases=(False,)),
+        ),
+        form=CropsFormat(image_id=config["image_token_id"], merge=merge, **common.square_sizes(vision_config)),
         names=NAMES,
-        rules=common.patch_rule(own),
+        rules=common.patch_rule(vision_config),
     )
 
 

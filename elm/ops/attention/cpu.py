@@ -6,13 +6,12 @@ from functools import partial, reduce
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array
 
 from elm.ops.attention.kv_cache import KVCache, NewRows
 from elm.ops.attention.spec import BACKWARD_FLOPS_RATIO, Attended, CallSpec, Mask, Scoring, Spans
 from elm.ops.native.library import available, kernel
-from elm.ops.residuals import keep_residual
-from elm.ops.scopes import flops_scope
+from elm.ops.scopes import flops_scope, keep_residual
 from elm.process import cpu_count
 
 _ABSENT = np.zeros(0, np.float32)
@@ -86,7 +85,7 @@ def attend_paged(
     inputs = [*_fp32(q), k, v, cache.page_table, cache.kv_lengths, cache.query_starts, layer, unscaled_bias]
     stores = [cache.pool] if cache.scales is None else [cache.pool, cache.scales]
     results = [jax.ShapeDtypeStruct(store.shape, store.dtype) for store in stores] + _floats(q.shape, q.shape[:-1])
-    in_place = {len(inputs) + at: at for at in range(len(stores))}
+    in_place = {len(inputs) + index: index for index in range(len(stores))}
     call = kernel("paged_attention", results, input_output_aliases=in_place)
     attributes = {"window": np.int64(scoring.window), "causal": scoring.causal, "chunked": scoring.chunked}
     *stores, output, lse = call(*inputs, *stores, **attributes, **_attributes(scoring))

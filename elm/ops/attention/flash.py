@@ -5,19 +5,74 @@ The softmax takes longer than the products. So scores are in base 2, and a block
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
 from jax.experimental import pallas as pl
+from jaxtyping import Array
 
 from elm.ops.attention.spec import MASKED, Attended, CallSpec, Mask, Scoring, Spans, pad_tokens
-from elm.ops.attention.tiles import Blocking, Ref, Tile, Tiles
-from elm.ops.residuals import keep_residual
-from elm.ops.scopes import flops_scope
+from elm.ops.common import Ref, T
+from elm.ops.scopes import flops_scope, keep_residual
+
+# A tile is on the chip, in whichever form the back end multiplies.
+OnChip = Any
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A program keeps `rows` tokens of one side on the chip, and visits the other side's `block` at a time."""
+
+    rows: int
+    block: int
+    stages: int
+    """How many blocks are on the chip at once, so that copies overlap with products."""
+
+
+Visited = Callable[[Array], Sequence[Sequence[Ref]]]
+"""For the number of a step, the tiles to load. Each tile is a stack of pieces."""
+SweepStep = Callable[[Array, Sequence[OnChip], Sequence[OnChip], T], T]
+"""Takes the number of the step, the kept tiles, the visited tiles and the carry."""
+
+
+class Tiles(Protocol):
+    """What the kernels need from a Pallas back end for GPUs, so that their arithmetic is written once."""
+
+    def padded_width(self, width: int) -> int:
+        """The next head size that the back end can multiply."""
+
+    def blocking(self, kept_width: int, visited_width: int, dtype: np.dtype) -> Blocking:
+        """For tokens that take so many columns on each side."""
+
+    def launch(self, body: Callable[..., None], grid: tuple[int, ...], outputs: Any, blocking: Blocking) -> Any:
+        """A function of arrays. It calls `body` with the place in the grid, the inputs and the outputs."""
+
+    def sweep(
+        self, kept: Sequence[Ref], visited: Visited, steps: Array, step: SweepStep[T], carry: T, blocking: Blocking
+    ) -> T:
+        """Fold `step` over the tiles that `visited` lists for each step. Each is a stack of pieces."""
+
+    def scores(self, kept: OnChip, visited: OnChip) -> Array:
+        """kept @ visited.T in fp32."""
+
+    def accumulate(self, total: Array, weights: Array, visited: OnChip, columns: slice) -> Array:
+        """total + weights @ visited[:, columns]."""
+
+    def vector(self, ref: Ref, axis: int) -> Array:
+        """Load one number for each index of this axis of the scores."""
+
+    def store(self, ref: Ref, value: Array) -> None: ...
+
+    def full(self, shape: tuple[int, ...], value: float) -> Array:
+        """In fp32: a matrix, or one number for each row."""
+
+    def iota(self, shape: tuple[int, ...], axis: int) -> Array: ...
+
 
 # Every blocking divides this.
 _TOKENS = 64
@@ -69,7 +124,7 @@ def start_softmax(tiles: Tiles, rows: int, columns: slice) -> Softmax:
     return tiles.full((rows, columns.stop - columns.start), 0), tiles.full((rows,), 0), tiles.full((rows,), MASKED)
 
 
-def add_keys(tiles: Tiles, scores: Array, values: Tile, columns: slice, sums: Softmax) -> Softmax:
+def add_keys(tiles: Tiles, scores: Array, values: OnChip, columns: slice, sums: Softmax) -> Softmax:
     output, total, peak = sums
     new_peak = jnp.maximum(peak, scores.max(1))
     weights, decay = jnp.exp2(scores - spread(new_peak, scores.shape)), jnp.exp2(peak - new_peak)
@@ -117,7 +172,13 @@ class _Heads(NamedTuple):
 
 
 def _launch(
-    kernel: Any, tiles: Tiles, spec: CallSpec, blocking: Blocking, columns: int, outputs: list[Any], *inputs: Array
+    kernel: Callable[..., None],
+    tiles: Tiles,
+    spec: CallSpec,
+    blocking: Blocking,
+    columns: int,
+    outputs: list[Any],
+    *inputs: Array,
 ) -> list[Array]:
     """A program for each block and head of the first output. `columns` are multiplied for each query and key."""
 
@@ -201,20 +262,22 @@ class _QueryProgram:
 
 def _output_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
     q, k, v, first, end, *blocks, output_ref, lse_ref = refs
-    own = _QueryProgram(place, blocking, q, k, v, blocks)
-    spans: Any = [tiles.vector(ref.at[own.row, own.tokens], 0) for ref in (first, end)]
+    program = _QueryProgram(place, blocking, q, k, v, blocks)
+    spans: Any = [tiles.vector(ref.at[program.row, program.tokens], 0) for ref in (first, end)]
 
-    def step(columns: slice, index: Array, kept: Any, visited: Any, sums: Softmax) -> Softmax:
+    def step(columns: slice, index: Array, kept: Sequence[OnChip], visited: Sequence[OnChip], sums: Softmax) -> Softmax:
         scores = in_base_2(scoring, tiles.scores(kept[0], visited[0]))
-        scores = _masked_at_edges(tiles, scores, own.first_key(index), own.common, lambda: spans)
+        scores = _masked_at_edges(tiles, scores, program.first_key(index), program.common, lambda: spans)
         return add_keys(tiles, scores, visited[1], columns, sums)
 
-    kept = [q.tile(own.row, own.tokens, own.head)]
+    kept = [q.tile(program.row, program.tokens, program.head)]
     for columns in column_passes(v.shape[-1]):
         start = start_softmax(tiles, blocking.rows, columns)
-        output, lse = finish_softmax(tiles.sweep(kept, own.visited, own.steps, partial(step, columns), start, blocking))
-        tiles.store(output_ref.tile(own.row, own.tokens, own.head, columns), output)
-    tiles.store(lse_ref.at[own.row, own.head, own.tokens], lse)
+        output, lse = finish_softmax(
+            tiles.sweep(kept, program.visited, program.steps, partial(step, columns), start, blocking)
+        )
+        tiles.store(output_ref.tile(program.row, program.tokens, program.head, columns), output)
+    tiles.store(lse_ref.at[program.row, program.head, program.tokens], lse)
 
 
 def _d_products(scoring: Scoring, scores: Array, d_scores: Array) -> Array:
@@ -226,23 +289,23 @@ def _d_products(scoring: Scoring, scores: Array, d_scores: Array) -> Array:
 
 def _dq_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
     q, k, v, d_output, lse_ref, delta_ref, first, end, *blocks, dq_ref = refs
-    own = _QueryProgram(place, blocking, q, k, v, blocks)
-    spans: Any = [tiles.vector(ref.at[own.row, own.tokens], 0) for ref in (first, end)]
-    lse, delta = (tiles.vector(ref.at[own.row, own.head, own.tokens], 0) for ref in (lse_ref, delta_ref))
+    program = _QueryProgram(place, blocking, q, k, v, blocks)
+    spans: Any = [tiles.vector(ref.at[program.row, program.tokens], 0) for ref in (first, end)]
+    lse, delta = (tiles.vector(ref.at[program.row, program.head, program.tokens], 0) for ref in (lse_ref, delta_ref))
     shape = blocking.rows, blocking.block
 
-    def step(columns: slice, index: Array, kept: Any, visited: Any, dq: Array) -> Array:
+    def step(columns: slice, index: Array, kept: Sequence[OnChip], visited: Sequence[OnChip], dq: Array) -> Array:
         scores = in_base_2(scoring, tiles.scores(kept[0], visited[0]))
-        seen = _masked_at_edges(tiles, scores, own.first_key(index), own.common, lambda: spans)
+        seen = _masked_at_edges(tiles, scores, program.first_key(index), program.common, lambda: spans)
         weights = jnp.exp2(seen - spread(lse, shape))
         d_scores = weights * (tiles.scores(kept[1], visited[1]) - spread(delta, shape))
         return tiles.accumulate(dq, _d_products(scoring, scores, d_scores), visited[0], columns)
 
-    kept = [ref.tile(own.row, own.tokens, own.head) for ref in (q, d_output)]
+    kept = [ref.tile(program.row, program.tokens, program.head) for ref in (q, d_output)]
     for columns in column_passes(q.shape[-1]):
         start = tiles.full((blocking.rows, columns.stop - columns.start), 0)
-        dq = tiles.sweep(kept, own.visited, own.steps, partial(step, columns), start, blocking)
-        tiles.store(dq_ref.tile(own.row, own.tokens, own.head, columns), dq * scoring.scale)
+        dq = tiles.sweep(kept, program.visited, program.steps, partial(step, columns), start, blocking)
+        tiles.store(dq_ref.tile(program.row, program.tokens, program.head, columns), dq * scoring.scale)
 
 
 def _dkv_passes(size: int, value_size: int) -> list[dict[str, slice]]:
@@ -257,7 +320,7 @@ def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[
     q, k, v, d_output, lse_ref, delta_ref, first, end, first_blocks, end_blocks, *common_refs, dk_ref, dv_ref = refs
     block, kv_head, row = place
     group, shape = q.shape[2] // k.shape[2], (blocking.rows, blocking.block)
-    own = row, pl.ds(block * blocking.rows, blocking.rows), kv_head
+    tile_index = row, pl.ds(block * blocking.rows, blocking.rows), kv_head
     first_block = first_blocks[row, block]
     steps = (end_blocks[row, block] - first_block) * group
 
@@ -268,7 +331,9 @@ def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[
     def visited(index: Array) -> list[list[Ref]]:
         return [[ref.tile(row, *locate(index))] for ref in (q, d_output)]
 
-    def step(wanted: dict[str, slice], index: Array, kept: Any, visited: Any, sums: dict[str, Array]) -> Any:
+    def step(
+        wanted: dict[str, slice], index: Array, kept: Any, visited: Any, sums: dict[str, Array]
+    ) -> dict[str, Array]:
         tokens, head = locate(index)
         common = [ref[row, first_block + jax.lax.div(index, group)] for ref in common_refs]
         # Loaded first, so that they arrive during the product.
@@ -290,7 +355,9 @@ def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[
 
     for wanted in _dkv_passes(k.shape[-1], v.shape[-1]):
         start = {name: tiles.full((blocking.rows, part.stop - part.start), 0) for name, part in wanted.items()}
-        sums = tiles.sweep([k.tile(*own), v.tile(*own)], visited, steps, partial(step, wanted), start, blocking)
+        sums = tiles.sweep(
+            [k.tile(*tile_index), v.tile(*tile_index)], visited, steps, partial(step, wanted), start, blocking
+        )
         for name, columns in wanted.items():
             ref, total = (dk_ref, sums[name] * scoring.scale) if name == "k" else (dv_ref, sums[name])
-            tiles.store(ref.tile(*own, columns), total)
+            tiles.store(ref.tile(*tile_index, columns), total)

@@ -1,4 +1,4 @@
-"""The pool of keys and values, and how a step's tokens find their places in it."""
+"""The paged KV cache: how a step writes and reads it, and how a kernel groups the step's queries."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from elm.ops.ragged import locate_tokens
+from elm.ops.attention.spec import Attended, CallSpec
+from elm.ops.common import StepHeads, locate_tokens
 from elm.ops.runtime import Runtime
 
 # What a step adds to the pool: keys and values, a latent alone, or nothing where another layer has written.
@@ -76,3 +77,42 @@ def gather(cache: KVCache, index: tuple[Array, ...], dtype: np.dtype, mode: str 
     if cache.scales is None:
         return jax.lax.bitcast_convert_type(rows, dtype)
     return (rows * cache.scales[index][..., None]).astype(dtype)
+
+
+class QueryBlocks:
+    def __init__(self, spec: CallSpec, cache: KVCache, count: int, rows: int) -> None:
+        self._spec, self._cache, self._count, self._rows = spec, cache, count, rows
+        self._group = spec.heads // spec.kv_heads
+        self._tokens = tokens = rows // self._group
+        blocks = jnp.arange(min(count, count // tokens + len(cache.kv_lengths)))
+        per_seq = -(-jnp.diff(cache.query_starts) // tokens)
+        self._first_block = per_seq.cumsum() - per_seq
+        self.seq = (blocks[:, None] >= self._first_block[1:]).sum(-1)
+        self._start = cache.query_starts[self.seq] + (blocks - self._first_block[self.seq]) * tokens
+        end, length = cache.query_starts[self.seq + 1], cache.kv_lengths[self.seq]
+        used = self._start < end
+        self.position = (length - end + self._start if spec.scoring.causal else length - 1) * used
+        """Of each block's first token."""
+        self.stop = jnp.minimum(self.position + tokens, length) * used
+        """The key after the last that a block sees. A block without tokens sees none."""
+        positions = self.position[:, None] + jnp.arange(rows) // self._group * spec.scoring.causal
+        self.spans = spec.scoring.first_key(positions), positions + 1
+        """For each row of each block."""
+
+    def gather(self, q: StepHeads) -> Float[Array, "blocks kv_heads rows dim"]:
+        q = q[(self._start[:, None] + jnp.arange(self._tokens)).clip(max=self._count - 1)]
+        q = q.reshape(*q.shape[:2], self._spec.kv_heads, self._group, -1).swapaxes(1, 2)
+        q = q.reshape(*q.shape[:2], self._tokens * self._group, -1)
+        return jnp.pad(q, ((0, 0), (0, 0), (0, self._rows - q.shape[2]), (0, 0)))
+
+    def by_token(self, output: Float[Array, "blocks kv_heads rows dim"], lse: Array) -> Attended:
+        """Undoes `gather`. Padding gets zeros."""
+        seqs, positions = locate_tokens(self._cache.query_starts, self._cache.kv_lengths, self._count)
+        blocks, places = jnp.divmod(jnp.arange(self._count) - self._cache.query_starts[seqs], self._tokens)
+
+        def undo(x: Array) -> Array:
+            x = x[:, :, : self._tokens * self._group].reshape(*x.shape[:2], self._tokens, self._group, -1)
+            x = x[self._first_block[seqs] + blocks, :, places].reshape(self._count, self._spec.heads, -1)
+            return jnp.where((positions >= 0)[:, None, None], x, 0)
+
+        return undo(output), undo(lse)[..., 0]

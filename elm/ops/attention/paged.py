@@ -1,19 +1,53 @@
-"""Attention over a paged cache, for generation: the flat tokens of many sequences in one call."""
+"""Attention over a paged KV cache, for generation. One call takes the flattened tokens of many sequences."""
 
+from dataclasses import replace
+
+import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from elm.ops.attention.ahead import with_later_keys
+from elm.ops.attention import xla
 from elm.ops.attention.backends import choose_backend
-from elm.ops.attention.kv_cache import KVCache, NewRows, kv_head_copies, write
-from elm.ops.attention.spec import CallSpec, Scoring, with_sinks
+from elm.ops.attention.kv_cache import KVCache, NewRows, gather, kv_head_copies, write
+from elm.ops.attention.spec import NO_WINDOW, Attended, CallSpec, Mask, Scoring, with_sinks
+from elm.ops.common import Ids, StepHeads, TokenMask, locate_tokens
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import kernel_scope
 
 
+def image_ends(is_image: TokenMask, segment_ids: Ids) -> Ids:
+    """For each token, the exclusive end of the keys that it sees: the end of its image, or its own index + 1."""
+    length = is_image.shape[1]
+    continues = is_image & jnp.roll(is_image, -1, axis=1) & (segment_ids == jnp.roll(segment_ids, -1, axis=1))
+    return jax.lax.cummin(jnp.where(continues, length, jnp.arange(length) + 1), axis=1, reverse=True)
+
+
+def with_later_keys(
+    attended: Attended, spec: CallSpec, q: Array, cache: KVCache, layer: Array, ends: Int[Array, "tokens"]
+) -> Attended:
+    """Merge in attention to the later keys, by the two log-sum-exps. The `cache` holds this step's keys already."""
+    (output, lse), count, page_size = attended, len(q), cache.pool.shape[2]
+    assert lse is not None
+    seqs, positions = locate_tokens(cache.query_starts, cache.kv_lengths, count)
+    place = layer, cache.page_table[seqs, positions.clip(0) // page_size], positions % page_size
+    rows = gather(cache, place, spec.dtype)
+    rows = jnp.where(positions[:, None, None] >= 0, rows, 0)
+    following = jnp.arange(count) + 1
+    looks_ahead = ends > following
+    spans = (following - ~looks_ahead)[None], ends[None]
+    scoring = replace(spec.scoring, causal=False, window=NO_WINDOW)
+    over_rows = replace(spec, scoring=scoring, page_size=None, int8=False, keys=count)
+    mask = Mask(spans, jnp.ones((1, count), jnp.int32))
+    later, later_lse = xla.attend_blockwise(over_rows, q[None], rows[None, :, 0::2], rows[None, :, 1::2], mask)
+    assert later_lse is not None
+    total = jnp.where(looks_ahead[:, None], jnp.logaddexp(lse, later_lse[0]), lse)
+    share = jnp.where(looks_ahead[:, None], jnp.exp(later_lse[0] - total), 0)[..., None]
+    return (output * (1 - share) + later[0] * share).astype(output.dtype), total
+
+
 def attend_paged(
-    q: Float[Array, "tokens heads dim"],
+    q: StepHeads,
     new: NewRows,
     cache: KVCache,
     layer: Int[Array, ""],
@@ -23,7 +57,7 @@ def attend_paged(
     sinks: Float[Array, "heads"] | None = None,
     bias: Float[Array, "heads distances"] | None = None,
     ends: Int[Array, "tokens"] | None = None,
-) -> tuple[Float[Array, "tokens heads dim"], KVCache]:
+) -> tuple[StepHeads, KVCache]:
     """Write the `new` rows, then let each token see its sequence: up to itself if `scoring` is causal, or else whole.
 
     `bias` is added to the score of a key that lies so far back. Its last column serves all greater distances.
@@ -33,14 +67,9 @@ def attend_paged(
     latent = cache.pool.shape[3] == 1
 
     def attend_shard(
-        q: Array,
-        new: NewRows,
-        cache: KVCache,
-        layer: Array,
-        sinks: Array | None,
-        bias: Array | None,
-        ends: Array | None,
+        q: Array, new: NewRows, cache: KVCache, layer: Array, *optional: Array | None
     ) -> tuple[Array, KVCache]:
+        sinks, bias, ends = optional
         spec = CallSpec(
             platform=layout.platform,
             dtype=runtime.dtype,

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.ops.attention.kv_cache import KVCache, NewRows, read, write
 from elm.ops.attention.spec import MASKED, Attended, CallSpec
-from elm.ops.contract import contract
+from elm.ops.common import StepHeads, contract
 
 QUERY_BLOCK, KEY_BLOCK = 64, 128
 # Keys that one iteration of the batched loop gathers, over all sequences.
@@ -20,14 +20,12 @@ def supports(spec: CallSpec) -> bool:
     return spec.paged
 
 
+def supports_batched(spec: CallSpec) -> bool:
+    return spec.paged and spec.platform != "cpu"
+
+
 def attend(
-    spec: CallSpec,
-    q: Float[Array, "tokens heads dim"],
-    new: NewRows,
-    cache: KVCache,
-    layer: Array,
-    bias: Array | None,
-    batched: bool = False,
+    spec: CallSpec, q: StepHeads, new: NewRows, cache: KVCache, layer: Array, bias: Array | None, batched: bool = False
 ) -> tuple[Attended, KVCache]:
     """`batched` suits accelerators, where each loop iteration is costly: all decodes run at once, in larger blocks."""
     cache = write(cache, layer, new, spec.dtype)
@@ -41,8 +39,8 @@ def attend(
         positions = cache.kv_lengths[seq] - end + start + jnp.arange(size)
         output, lse = _attend_queries(spec, key_block, cache, layer, bias, queries, positions, seq)
         # What lies past the sequence's end belongs to a later one, which overwrites it, or is padding.
-        own = (start + jnp.arange(size) < end)[:, None]
-        parts = jnp.where(own[..., None], output, 0), jnp.where(own, lse, 0)
+        in_sequence = (start + jnp.arange(size) < end)[:, None]
+        parts = jnp.where(in_sequence[..., None], output, 0), jnp.where(in_sequence, lse, 0)
         return jax.tree.map(partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0), results, parts)
 
     def attend_sequence(seq: Array, results: Results) -> Results:
@@ -57,7 +55,7 @@ def attend(
     if batched:
         prefills = jnp.diff(cache.query_starts) > 1
         seqs = jnp.flatnonzero(prefills, size=len(prefills))
-        results = jax.lax.fori_loop(0, prefills.sum(), lambda at, sums: attend_sequence(seqs[at], sums), results)
+        results = jax.lax.fori_loop(0, prefills.sum(), lambda index, sums: attend_sequence(seqs[index], sums), results)
         results = _with_decodes(spec, cache, layer, bias, padded, results)
     else:
         used = (cache.query_starts[:-1] < cache.query_starts[-1]).sum()

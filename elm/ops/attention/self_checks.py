@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from elm.ops.attention import blockwise, paged_reference
+from elm.ops.attention import paged_reference, xla
 from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask
 from elm.ops.self_check import compiles, free_bytes, noise, self_check
@@ -56,7 +56,7 @@ def _over_rows(name: str, attend: Attend, spec: CallSpec) -> bool:
 
     def reference(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Any:
         v = jnp.pad(v, [(0, 0)] * 3 + [(0, size - value_size)])
-        output, lse = blockwise.attend(spec, q[:, tail], k, v, jax.tree.map(lambda x: x[:, tail], mask))
+        output, lse = xla.attend_blockwise(spec, q[:, tail], k, v, jax.tree.map(lambda x: x[:, tail], mask))
         return output[..., :value_size], lse
 
     def with_gradients(attend: Attend, seed: Array, segment_ids: Array) -> list[Array]:
@@ -85,7 +85,7 @@ def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
     _, sample, layer, bias = sample_step(spec)
     seqs, sample_pages = spec.table_shape[0], math.prod(sample.pool.shape[:2])
 
-    def own_step(q: Array, cache: KVCache, layer: Array, bias: Array | None) -> Any:
+    def real_step(q: Array, cache: KVCache, layer: Array, bias: Array | None) -> Any:
         return attend(spec, q, (), cache, layer, bias)[0]
 
     shape = jax.ShapeDtypeStruct
@@ -95,7 +95,7 @@ def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
     )
     tables: Any = (shape(size, jnp.int32) for size in (spec.table_shape, (seqs,), (seqs + 1,)))
     queries = shape((spec.queries, spec.heads, spec.head_size), spec.dtype)
-    if not compiles(name, own_step, (queries, KVCache(*stores, *tables), layer, bias)):
+    if not compiles(name, real_step, (queries, KVCache(*stores, *tables), layer, bias)):
         return False
     if compile_targets():
         return True

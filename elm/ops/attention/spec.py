@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from elm.ops.common import Ids
+
 NO_WINDOW = 2**30
 # Finite, so that a query with nothing to see gives numbers and not NaN.
 MASKED = -1e30
@@ -45,7 +47,7 @@ class Scoring:
         numbers = (begins & (segment_ids != 0)).at[:, 0].set(segment_ids[:, 0] != 0).cumsum(1)
         return jnp.where(segment_ids != 0, numbers, 0), replace(self, window=NO_WINDOW, chunked=False)
 
-    def spans(self, segment_ids: Int[Array, "batch seq"]) -> Spans:
+    def spans(self, segment_ids: Ids) -> Spans:
         """A token sees its own segment, as far as the window reaches. Padding sees itself alone, which costs least."""
         length = segment_ids.shape[1]
         places = jnp.arange(length)

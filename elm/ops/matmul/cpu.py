@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array
 
 from elm.ops.matmul.stored import Indexed, Stored, storage
 from elm.ops.native.library import has_integer_products, kernel

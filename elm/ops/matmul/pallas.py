@@ -1,20 +1,19 @@
 """A fused product with a packed weight on GPU and TPU: each tile is unpacked on chip and never written to memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from elm.ops.matmul import unpacked
-from elm.ops.matmul.stored import Indexed, Stored, one_layer, storage
+from elm.ops.matmul.stored import BLOCK_VALUES, Indexed, Stored, one_layer, packed_product, storage
 from elm.ops.scopes import flops_scope, kernel_scope
 from elm.ops.self_check import noise, self_check
-from elm.quant.format import E8M0
+from elm.quant.format import E8M0, QuantFormat
 from elm.quant.packed import Packed, Scheme, abstract_packed
 
 # Each kernel's tiles divide these.
@@ -69,16 +68,16 @@ def _padded(tokens: int) -> int:
 def _in_xla(x: Array, stored: Stored, precision: str) -> Array:
     weight = one_layer(stored)
     assert isinstance(weight, Packed)
-    return unpacked.product(x, weight, precision)
+    return packed_product(x, weight, precision)
 
 
 @cache
 def _works(platform: str, scheme: Scheme, shape: tuple[int, ...], tokens: int, dtype: np.dtype, precision: str) -> bool:
     """On a weight of the run's own shape, as the last layer of a stack."""
-    layers = 1 if shape[0] * shape[1] > unpacked.BLOCK_VALUES else 2
+    layers = 1 if shape[0] * shape[1] > BLOCK_VALUES else 2
     abstract = abstract_packed((layers, *shape), replace(scheme, reordered=False))
 
-    def run(product: Any, rows: slice, seed: Array) -> Array:
+    def run(product: Callable[..., Array], rows: slice, seed: Array) -> Array:
         codes = noise(seed, abstract.codes.shape, jnp.uint8)
         # E4M3 has no number at the codes 127 and 255.
         codes = jnp.where(codes & 127 == 127, 0, codes)
@@ -93,3 +92,30 @@ def _works(platform: str, scheme: Scheme, shape: tuple[int, ...], tokens: int, d
     last = slice(-2 * _ROWS, None)
     kernel, reference = partial(run, partial(fused_product, platform), slice(None)), partial(run, _in_xla, last)
     return self_check(f"{scheme.format.name} product", kernel, reference, (np.uint32(0),), 2e-2)
+
+
+def levels_in_plane(form: QuantFormat, packed: Array, plane: int) -> Array:
+    """Of each byte's code number `plane`."""
+    codes = (packed >> plane * form.bits) & (2**form.bits - 1)
+    if form.levels is not None:
+        return _select(form.levels, codes, form.bits)
+    if form.code_dtype == jnp.int8:
+        return _as_float(codes ^ 128) - 128 if form.bits == 8 else _as_float(codes)
+    # E4M3: a mantissa of 3 bits, with a leading 1 unless the exponent is 0.
+    exponent, mantissa = (codes >> 3) & 15, codes & 7
+    magnitude = _as_float(jnp.where(exponent == 0, 2 * mantissa, (mantissa + 8) << exponent)) / 1024
+    return jnp.where(codes < 128, magnitude, -magnitude)
+
+
+def _select(levels: tuple[float, ...], codes: Array, bits: int) -> Array:
+    """Each bit of a code halves the levels that are left."""
+    left = [jnp.full(codes.shape, level, jnp.float32) for level in (*levels, *[0] * (2**bits - len(levels)))]
+    for bit in range(bits):
+        is_set = codes & (1 << bit) != 0
+        left = [jnp.where(is_set, odd, even) for even, odd in zip(left[::2], left[1::2], strict=True)]
+    return left[0]
+
+
+def _as_float(natural: Array) -> Array:
+    """As the mantissa of 2^23. A GPU's own conversion is several times slower."""
+    return jax.lax.bitcast_convert_type(natural | 0x4B000000, jnp.float32) - 2.0**23

@@ -1,7 +1,6 @@
 """The fused product with a packed weight on GPUs, through Triton. It reads a layer where it lies in its stack."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Float
 
-from elm.ops.matmul.levels import levels_in_plane
+from elm.ops.common import Ref
+from elm.ops.matmul.pallas import levels_in_plane
 from elm.ops.matmul.stored import Indexed, Stored, one_layer
 from elm.quant.packed import Packed, Scheme, fp32_scales
 
@@ -47,11 +47,11 @@ def _in_stack(stored: Stored) -> tuple[Packed, Array]:
 
 
 def _kernel(
-    layer: Any, planes: Any, codes: Any, scales: Any, zeros: Any, sums: Any, *, scheme: Scheme, precision: str
+    layer: Ref, planes: Ref, codes: Ref, scales: Ref, zeros: Ref, sums: Ref, *, scheme: Scheme, precision: str
 ) -> None:
     per_byte, tokens, width = planes.shape
     blocks, tiles = _BYTES * per_byte // scheme.block_size, width // _BYTES // sums.shape[0]
-    own, split = (layer[0], pl.ds(pl.program_id(0) * _ROWS, _ROWS)), pl.program_id(1)
+    tile_rows, split = (layer[0], pl.ds(pl.program_id(0) * _ROWS, _ROWS)), pl.program_id(1)
 
     def by_byte(by_block: Array) -> Array:
         return jnp.broadcast_to(by_block[..., None], (_ROWS, blocks, _BYTES // blocks)).reshape(_ROWS, _BYTES)
@@ -59,12 +59,12 @@ def _kernel(
     def add_tile(step: Array, total: Array) -> Array:
         tile = split * tiles + step
         span, its_blocks = pl.ds(pl.multiple_of(tile * _BYTES, _BYTES), _BYTES), pl.ds(tile * blocks, blocks)
-        packed = codes[*own, span].astype(jnp.int32)
-        scale = by_byte(fp32_scales(scales[*own, its_blocks]))
-        zero = 0 if zeros is None else by_byte(zeros[*own, its_blocks].astype(jnp.float32))
+        packed = codes[*tile_rows, span].astype(jnp.int32)
+        scale = by_byte(fp32_scales(scales[*tile_rows, its_blocks]))
+        zero = 0 if zeros is None else by_byte(zeros[*tile_rows, its_blocks].astype(jnp.float32))
         for plane in range(per_byte):
             values = ((levels_in_plane(scheme.format, packed, plane) - zero) * scale).astype(planes.dtype)
             total += jnp.dot(values, planes[plane, :, span].T, precision=precision, preferred_element_type=jnp.float32)
         return total
 
-    sums[split, :, own[1]] = jax.lax.fori_loop(0, tiles, add_tile, jnp.zeros((_ROWS, tokens), jnp.float32)).T
+    sums[split, :, tile_rows[1]] = jax.lax.fori_loop(0, tiles, add_tile, jnp.zeros((_ROWS, tokens), jnp.float32)).T

@@ -1,15 +1,14 @@
 """The fused product with a packed weight on TPUs."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from elm.ops.contract import contract
-from elm.ops.matmul.levels import levels_in_plane
+from elm.ops.common import Ref, contract
+from elm.ops.matmul.pallas import levels_in_plane
 from elm.ops.matmul.stored import Stored, one_layer
 from elm.quant.packed import Packed, Scheme
 
@@ -39,7 +38,7 @@ def product(
     )(planes, weight.codes, by_tile)
 
 
-def _kernel(planes: Any, codes: Any, by_tile: list[Any], products: Any, *, scheme: Scheme, precision: str) -> None:
+def _kernel(planes: Ref, codes: Ref, by_tile: list[Ref], products: Ref, *, scheme: Scheme, precision: str) -> None:
     tiles, _, blocks = by_tile[0].shape
     block, byte = (jax.lax.broadcasted_iota(jnp.int32, (1, blocks, _BYTES), axis) for axis in (1, 2))
     in_block = byte // (_BYTES // blocks) == block

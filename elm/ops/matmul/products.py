@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from elm.ops.contract import contract
-from elm.ops.matmul import cpu, pallas, unpacked
+from elm.ops.common import contract
+from elm.ops.matmul import cpu, pallas
 from elm.ops.matmul.stored import (
     Indexed,
     Sliced,
@@ -18,8 +18,10 @@ from elm.ops.matmul.stored import (
     dividing_shape,
     in_place,
     in_stored_order,
+    is_large,
     is_reordered,
     is_stored,
+    packed_input_gradient,
     storage,
 )
 from elm.ops.runtime import Runtime
@@ -85,7 +87,9 @@ def _on_shards(kernel: Kernel, x: Array, weights: list[Stored], axes: Axes, runt
         products = list(kernel(x, weights))
         if not inputs[0]:
             return products
-        return [jax.lax.psum(each.astype(runtime.exchange_dtype), inputs[0]).astype(jnp.float32) for each in products]
+        return [
+            jax.lax.psum(product.astype(runtime.exchange_dtype), inputs[0]).astype(jnp.float32) for product in products
+        ]
 
     parts = [jax.tree.map(partial(spec, output), weight) for output, weight in zip(outputs, weights, strict=True)]
     results = [PartitionSpec(*tokens, output) for output in outputs]
@@ -131,7 +135,9 @@ def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array
         pairs = zip(cotangents, weights, strict=True)
         dx = jnp.asarray(sum(_input_gradient(dy, weight, axes, runtime) for dy, weight in pairs))
         d_weights = [_weight_gradient(dy, x, axes, runtime) for dy in cotangents]
-    typed = [None if own is None else dw.astype(own.dtype) for dw, own in zip(d_weights, like, strict=True)]
+    typed = [
+        None if template is None else dw.astype(template.dtype) for dw, template in zip(d_weights, like, strict=True)
+    ]
     return dx.astype(x.dtype), None, typed
 
 
@@ -143,8 +149,8 @@ def _weight_gradient(dy: Array, x: Array, axes: Axes, runtime: Runtime) -> Array
 
 def _input_gradient(dy: Array, weight: Stored, axes: Axes, runtime: Runtime) -> Array:
     ways = _tp_ways(axes[0], runtime)
-    if isinstance(weight, Packed) and unpacked.is_large(weight) and ways == 1:
-        return unpacked.input_gradient(dy.astype(runtime.dtype), weight, runtime.precision)
+    if isinstance(weight, Packed) and is_large(weight) and ways == 1:
+        return packed_input_gradient(dy.astype(runtime.dtype), weight, runtime.precision)
     return _in_xla("...o,oi->...i", dy, dense(weight), runtime, ways)
 
 

@@ -1,12 +1,13 @@
-"""The forms in which a weight reaches a product."""
+"""The forms in which a weight reaches a product, and how XLA unpacks one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Float
 
+from elm.ops.common import contract
 from elm.quant.packed import Packed, order_copies
 
 
@@ -34,7 +35,7 @@ class Sliced(Indexed):
 Stored = Array | Packed | Indexed
 
 
-def is_stored(node: Any) -> bool:
+def is_stored(node: object) -> bool:
     return isinstance(node, Packed | Indexed)
 
 
@@ -83,3 +84,43 @@ def dividing_shape(weight: Stored) -> tuple[int, ...]:
         return *weight.shape[:-2], order_copies(weight.shape[-2]), 1
     whole = not packed.padding and packed.scheme.block_size * packed.scheme.format.bits % 8 == 0
     return *weight.shape[:-1], packed.scales.shape[-1] if whole else 1
+
+
+BLOCK_VALUES = 2**26
+
+
+def is_large(weight: Packed) -> bool:
+    return weight.shape[0] * weight.shape[1] > 4 * BLOCK_VALUES
+
+
+def packed_product(x: Float[Array, "... in"], weight: Packed, precision: str) -> Float[Array, "... out"]:
+    if not is_large(weight):
+        return contract("...i,oi->...o", x, weight.dequantize().astype(x.dtype), precision)
+
+    def write(start: Array, block: Array, _: Array, products: Array) -> Array:
+        part = contract("...i,oi->...o", x, block.astype(x.dtype), precision)
+        return jax.lax.dynamic_update_slice_in_dim(products, part, start, axis=-1)
+
+    return _over_blocks(write, weight, jnp.zeros((*x.shape[:-1], weight.shape[0])))
+
+
+def packed_input_gradient(dy: Float[Array, "... out"], weight: Packed, precision: str) -> Float[Array, "... in"]:
+    def add(start: Array, block: Array, is_new: Array, dx: Array) -> Array:
+        part = jax.lax.dynamic_slice_in_dim(dy, start, len(block), axis=-1)
+        return dx + contract("...o,oi->...i", part, jnp.where(is_new[:, None], block, 0).astype(dy.dtype), precision)
+
+    return _over_blocks(add, weight, jnp.zeros((*dy.shape[:-1], weight.shape[1])))
+
+
+def _over_blocks(visit: Callable[[Array, Array, Array, Array], Array], weight: Packed, total: Array) -> Array:
+    """The last block ends at the last row, and so may repeat a few of the block before."""
+    rows, columns = weight.shape
+    count = -(-rows * columns // BLOCK_VALUES)
+    size = min(rows, -(-rows // (128 * count)) * 128)
+
+    def visit_block(number: Array, total: Array) -> Array:
+        start = jnp.minimum(number * size, rows - size)
+        block = jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, start, size), weight)
+        return visit(start, block.dequantize(), start + jnp.arange(size) >= number * size, total)
+
+    return jax.lax.fori_loop(0, -(-rows // size), visit_block, total)

@@ -6,26 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
+from elm.ops.common import T
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import Indexed, Stored, one_layer
 from elm.ops.moe.groups import Tiling
-from elm.ops.moe.weights import ExpertWeights, expert_weights
-from elm.ops.residuals import keep
+from elm.ops.moe.weights import Choices, ExpertWeights, Shares, Tokens, expert_weights
 from elm.ops.runtime import Runtime
-from elm.ops.scopes import trips_scope
+from elm.ops.scopes import keep, trips_scope
 
 MAX_TILE = 128
 
 
-def mix(
-    x: Float[Array, "tokens embed"],
-    choices: Int[Array, "tokens top_k"],
-    shares: Float[Array, "tokens top_k"],
-    experts: ExpertWeights,
-    runtime: Runtime,
-) -> Float[Array, "tokens embed"]:
+def mix(x: Tokens, choices: Choices, shares: Shares, experts: ExpertWeights, runtime: Runtime) -> Tokens:
     """A choice outside these experts adds nothing."""
     count = experts.count
     chosen = jnp.where(choices < 0, count, choices).clip(max=count).ravel()
@@ -80,17 +74,17 @@ def _tile(x: Array, sizes: Array) -> int:
     return min(MAX_TILE, 1 << (len(x) // (2 * len(sizes))).bit_length())
 
 
-def _over_tiles(visit: Callable[..., Any], arrays: list[Array], sizes: Array, state: Any) -> Any:
+def _over_tiles(visit: Callable[..., T], arrays: list[Array], sizes: Array, state: T) -> T:
     """A tile's rows past the end of its group are zeros. Tiles come in order, so the next group overwrites them."""
     size = _tile(arrays[0], sizes)
     counts, ends = -(-sizes // size), sizes.cumsum()
     tile_ends, padded = counts.cumsum(), [jnp.pad(array, ((0, size), (0, 0))) for array in arrays]
 
-    def visit_tile(tile: Array, state: Any) -> Any:
+    def visit_tile(tile: Array, state: T) -> T:
         expert = (tile >= tile_ends).sum()
         start = ends[expert] - sizes[expert] + (tile - tile_ends[expert] + counts[expert]) * size
-        own = (start + jnp.arange(size) < ends[expert])[:, None]
-        tiles = [jnp.where(own, jax.lax.dynamic_slice_in_dim(array, start, size), 0) for array in padded]
+        in_group = (start + jnp.arange(size) < ends[expert])[:, None]
+        tiles = [jnp.where(in_group, jax.lax.dynamic_slice_in_dim(array, start, size), 0) for array in padded]
         return visit(expert, start, tiles, state)
 
     with trips_scope(Tiling(size, len(sizes), len(arrays[0])).balanced_tiles):

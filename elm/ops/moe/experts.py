@@ -2,27 +2,28 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
+from elm.ops.common import Hidden
 from elm.ops.matmul.stored import Indexed, Stored, dividing_shape, is_stored, one_layer
 from elm.ops.moe import accelerator, cpu
 from elm.ops.moe.weights import ExpertWeights, Factors
 from elm.ops.runtime import Runtime
+from elm.parallel.layout import MeshAxes
 
 
 @jax.named_scope("experts")
 def mix_experts(
-    x: Float[Array, "batch seq embed"],
+    x: Hidden,
     choices: Int[Array, "batch seq top_k"],
     shares: Float[Array, "batch seq top_k"],
     experts: ExpertWeights,
     runtime: Runtime,
-) -> Float[Array, "batch seq embed"]:
+) -> Hidden:
     """Each device applies its experts to its ep group's tokens."""
     layout, on_cpu = runtime.layout, runtime.layout.platform == "cpu"
     tokens = layout.spec(("batch", "seq", None), x.shape)
@@ -46,32 +47,32 @@ def mix_experts(
         adapters: dict[int, Factors],
     ) -> Array:
         weights = list(map(partial(_gathered, fsdp), weights, embed_axes))
-        own = replace(experts, weights=weights, biases=biases, adapters=adapters)
-        mixed = _mix_in_group(x, choices, shares, own, _one_device(runtime), ep, exchanged)
+        local = replace(experts, weights=weights, biases=biases, adapters=adapters)
+        mixed = _mix_in_group(x, choices, shares, local, _one_device(runtime), ep, exchanged)
         return mixed if tp is None else jax.lax.psum(mixed, tp)
 
-    def specs(weight: Stored, embed_axis: int) -> Any:
+    def specs(weight: Stored, embed_axis: int) -> PyTree:
         embed = None if is_stored(weight) else fsdp
         split = (ep, tp, embed) if embed_axis == 2 else (ep, embed, tp)
         return jax.tree.map(partial(_spec, split), weight)
 
-    def factor_specs(at: int, factors: Factors) -> Factors:
-        inputs, outputs = (None, tp) if embed_axes[at] == 2 else (tp, None)
+    def factor_specs(index: int, factors: Factors) -> Factors:
+        inputs, outputs = (None, tp) if embed_axes[index] == 2 else (tp, None)
         a = jax.tree.map(partial(_spec, (ep, None, inputs)), factors.a)
         return replace(factors, a=a, b=jax.tree.map(partial(_spec, (ep, outputs, None)), factors.b))
 
-    adapter_specs = {at: factor_specs(at, factors) for at, factors in adapters.items()}
+    adapter_specs = {index: factor_specs(index, factors) for index, factors in adapters.items()}
     in_specs = tokens, tokens, tokens, list(map(specs, weights, embed_axes)), PartitionSpec(ep, tp), adapter_specs
     x = x.astype(runtime.activation_dtype if on_cpu else runtime.exchange_dtype)
     mixed = layout.on_shards(mix_shard, in_specs, tokens)(x, choices, shares, weights, experts.biases, adapters)
     return mixed.astype(jnp.float32)
 
 
-def _spec(split: tuple[Any, ...], part: Array) -> PartitionSpec:
+def _spec(split: tuple[MeshAxes, ...], part: Array) -> PartitionSpec:
     return PartitionSpec(*[None] * (part.ndim - 3), *split) if part.ndim else PartitionSpec()
 
 
-def _to_exchange(weight: Stored, fsdp: Any, runtime: Runtime) -> Stored:
+def _to_exchange(weight: Stored, fsdp: MeshAxes, runtime: Runtime) -> Stored:
     """Of a stack that fsdp has split, only this layer is gathered."""
     weight = one_layer(weight) if fsdp and isinstance(weight, Indexed) else weight
     return _narrowed(runtime, weight)
@@ -81,7 +82,7 @@ def _narrowed(runtime: Runtime, weight: Stored) -> Stored:
     return weight.astype(runtime.exchange_dtype) if isinstance(weight, Array) else weight
 
 
-def _gathered(fsdp: Any, weight: Stored, axis: int) -> Stored:
+def _gathered(fsdp: MeshAxes, weight: Stored, axis: int) -> Stored:
     """An explicit all-gather over fsdp, so that the gradient is a reduce-scatter."""
     if not fsdp or not isinstance(weight, Array):
         return weight
@@ -91,10 +92,10 @@ def _gathered(fsdp: Any, weight: Stored, axis: int) -> Stored:
 
 
 def _mix_in_group(
-    x: Array, choices: Array, shares: Array, experts: ExpertWeights, runtime: Runtime, ep: Any, exchanged: bool
+    x: Array, choices: Array, shares: Array, experts: ExpertWeights, runtime: Runtime, ep: MeshAxes, exchanged: bool
 ) -> Array:
     on_cpu = runtime.layout.platform == "cpu"
-    if exchanged and not on_cpu:
+    if ep is not None and exchanged and not on_cpu:
         return accelerator.mix_across(*_by_token(x, choices, shares), experts, runtime, ep).reshape(x.shape)
     if exchanged:  # A CPU has no ragged all-to-all.
         x, choices, shares = jax.lax.all_gather((x, choices, shares), ep, tiled=True)

@@ -1,22 +1,25 @@
-"""Rows in groups, each multiplied by its own expert's weight, on one GPU or TPU."""
+"""Multiply each group of rows by its expert's weight on one GPU or TPU, with a kernel if it passes a self-check."""
 
+import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float
 
 from elm.ops.matmul.stored import Stored, storage
-from elm.ops.moe import loop, self_checks
+from elm.ops.moe import loop
 from elm.ops.moe.groups import Groups, Tiling
 from elm.ops.moe.weights import expert_weights
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import flops_scope, kernel_scope
+from elm.ops.self_check import self_check
 from elm.parallel.hardware import compute_capability
 from elm.quant.packed import Packed
 
@@ -49,7 +52,7 @@ def grouped_matmul(
 
 def _product(x: Array, weights: Stored, groups: Groups, transposed: bool, runtime: Runtime) -> Array:
     x, kernels = x.astype(runtime.dtype), _kernels(weights, runtime)
-    if kernels and self_checks.product_works(kernels, len(x), weights.shape, groups.tiling, transposed, runtime):
+    if kernels and _product_works(kernels, len(x), weights.shape, groups.tiling, transposed, runtime):
         place = expert_weights(weights, jnp.int32(0))
         with kernel_scope(kernels.NAME), flops_scope(_flops(weights, groups.tiling)):
             return kernels.product(x, place.stack, place.layer, groups, transposed)
@@ -59,7 +62,7 @@ def _product(x: Array, weights: Stored, groups: Groups, transposed: bool, runtim
 
 def _weight_gradient(dy: Array, x: Array, weights: Array, groups: Groups, runtime: Runtime) -> Array:
     dy, x, kernels = dy.astype(runtime.dtype), x.astype(runtime.dtype), _kernels(weights, runtime)
-    if kernels and self_checks.weight_gradient_works(kernels, len(x), weights.shape, groups.tiling, runtime):
+    if kernels and _weight_gradient_works(kernels, len(x), weights.shape, groups.tiling, runtime):
         with kernel_scope(kernels.NAME), flops_scope(_flops(weights, groups.tiling)):
             return kernels.weight_gradient(dy, x, groups)
     with kernel_scope(loop.NAME):
@@ -78,7 +81,7 @@ def _forward(x: Any, weights: Any, groups: Any, runtime: Runtime) -> tuple[Array
     return _product(x, weights, groups, False, runtime), (rows, weights, groups)
 
 
-def _backward(runtime: Runtime, saved: tuple, dy: Any) -> tuple[Array | None, Array | None, None]:
+def _backward(runtime: Runtime, saved: tuple, dy: Array) -> tuple[Array | None, Array | None, None]:
     x, weights, groups = saved
     if isinstance(dy, SymbolicZero):
         return None, None, None
@@ -87,3 +90,49 @@ def _backward(runtime: Runtime, saved: tuple, dy: Any) -> tuple[Array | None, Ar
 
 
 grouped_matmul.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+_TOLERANCE = 2e-2
+# A prime, so that no two rows or experts of a sample are alike
+_PERIOD = 1_000_003
+
+
+@cache
+def _product_works(
+    kernels: ModuleType, rows: int, shape: tuple[int, ...], tiling: Tiling, transposed: bool, runtime: Runtime
+) -> bool:
+    groups = _sample_groups(rows, tiling)
+    used = int(groups.sizes.sum())
+
+    def kernel(x: Array, weights: Array, groups: Groups) -> Array:
+        return kernels.product(x, weights, jnp.int32(0), groups, transposed)[:used]
+
+    def reference(x: Array, weights: Array, groups: Groups) -> Array:
+        return loop.product(x, weights, groups, transposed, runtime)[:used]
+
+    inputs = _sample((rows, shape[1 if transposed else 2]), 0), _sample(shape, 1), groups
+    return self_check(kernels.NAME, kernel, reference, inputs, _TOLERANCE)
+
+
+@cache
+def _weight_gradient_works(
+    kernels: ModuleType, rows: int, shape: tuple[int, ...], tiling: Tiling, runtime: Runtime
+) -> bool:
+    def reference(dy: Array, x: Array, groups: Groups) -> Array:
+        return loop.weight_gradient(dy, x, groups, runtime)
+
+    inputs = _sample((rows, shape[1]), 0), _sample((rows, shape[2]), 1), _sample_groups(rows, tiling)
+    return self_check(f"{kernels.NAME} gradient", kernels.weight_gradient, reference, inputs, _TOLERANCE)
+
+
+def _sample_groups(rows: int, tiling: Tiling) -> Groups:
+    """Uneven, with an empty group and an unused tile where there is room for them."""
+    odds = np.arange(tiling.experts) + (tiling.experts == 1)
+    tiles = np.random.default_rng(0).multinomial(max(1, rows // tiling.tile - 1), odds / odds.sum())
+    sizes: Any = (tiles * tiling.tile).astype(np.int32)
+    return Groups(sizes, tiling)
+
+
+def _sample(shape: tuple[int, ...], seed: int) -> np.ndarray:
+    values = np.random.default_rng(seed).normal(size=min(_PERIOD, math.prod(shape)))
+    return np.resize(values.astype(jnp.bfloat16), shape)

@@ -1,11 +1,11 @@
-"""Rows in groups, one for each expert. Zeros fill each group to whole tiles, so that a tile has one expert."""
+"""Sort tokens into a group of rows for each expert, and back. Groups are padded, so that a tile has one expert."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 
 class Tiling(NamedTuple):
@@ -49,3 +49,47 @@ class Groups:
 def starts(sizes: Array, axis: int = 0) -> Array:
     """The offsets of consecutive runs: an exclusive cumulative sum."""
     return sizes.cumsum(axis) - sizes
+
+
+class Permutation(NamedTuple):
+    """An index out of range stands for padding, or for a choice that has no row."""
+
+    row_of_choice: Int[Array, "tokens top_k"]
+    choice_of_row: Int[Array, "rows"]
+
+    def by_choice(self) -> "Permutation":
+        """For values of which each choice has its own, and not each token."""
+        return self._replace(row_of_choice=self.row_of_choice.reshape(-1, 1))
+
+
+@jax.named_scope("sort")
+def sort_by_expert(choices: Int[Array, "tokens top_k"], tiling: Tiling) -> tuple[Permutation, Int[Array, "experts"]]:
+    """Also how often each expert was chosen. A choice outside these experts gets no row."""
+    count, rows, numbers = tiling.experts, tiling.max_rows(choices.size), jnp.arange(choices.size)
+    chosen = jnp.where(choices < 0, count, choices).clip(max=count).ravel()
+    chosen, order = jax.lax.sort_key_val(chosen, numbers)
+    sizes = jnp.bincount(chosen, length=count + 1)[:count]
+    padding_before = starts(tiling.padded(sizes) - sizes)
+    places = numbers + padding_before.at[chosen].get(mode="fill", fill_value=rows)
+    row_of_choice = jnp.zeros_like(numbers).at[order].set(places, unique_indices=True)
+    choice_of_row = jnp.full(rows, choices.size).at[places].set(order, mode="drop", unique_indices=True)
+    return Permutation(row_of_choice.reshape(choices.shape), choice_of_row), sizes
+
+
+@jax.custom_vjp
+def dispatch(x: Float[Array, "tokens width"], permutation: Permutation) -> Float[Array, "rows width"]:
+    top_k = permutation.row_of_choice.shape[1]
+    with jax.named_scope("dispatch"):
+        return x.at[permutation.choice_of_row // top_k].get(mode="fill", fill_value=0)
+
+
+@jax.custom_vjp
+def combine(rows: Float[Array, "rows width"], permutation: Permutation) -> Float[Array, "tokens width"]:
+    """The sum of each token's rows. It reads no other, so they may hold anything."""
+    with jax.named_scope("combine"):
+        by_choice = rows.at[permutation.row_of_choice].get(mode="fill", fill_value=0)
+        return by_choice.sum(1, dtype=jnp.float32).astype(rows.dtype)
+
+
+dispatch.defvjp(lambda x, moves: (dispatch(x, moves), moves), lambda moves, rows: (combine(rows, moves), None))
+combine.defvjp(lambda rows, moves: (combine(rows, moves), moves), lambda moves, x: (dispatch(x, moves), None))

@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
 
+from elm.ops.common import Ref
 from elm.ops.moe.groups import Groups, starts
 
 NAME = "Mosaic GPU experts"
@@ -36,7 +37,7 @@ def product(x: Array, stack: Array, first: Array, groups: Groups, transposed: bo
     block = _block(width, tile)
     bands, blocks = pl.cdiv(rows, tile * _BAND), width // block
 
-    def kernel(used: Any, owners: Any, x: Any, stack: Any, products: Any) -> None:
+    def kernel(used: Ref, owners: Ref, x: Ref, stack: Ref, products: Ref) -> None:
         program = jax.lax.axis_index("program")
         row = program // (blocks * _BAND) * _BAND + program % _BAND
         column = program // _BAND % blocks
@@ -45,8 +46,8 @@ def product(x: Array, stack: Array, first: Array, groups: Groups, transposed: bo
         def _() -> None:
             weights = stack.at[owners[row]]
 
-            def accumulate(total: Any) -> None:
-                def multiply(_: Any, a: Any, b: Any) -> None:
+            def accumulate(total: Ref) -> None:
+                def multiply(_: Ref, a: Ref, b: Ref) -> None:
                     plgpu.wgmma(total, a, b if transposed else b.transpose((1, 0)))
 
                 of_rows = _spec((tile, _DEPTH), lambda step: (row, step))
@@ -68,13 +69,13 @@ def weight_gradient(dy: Array, x: Array, groups: Groups, interpret: Any = None) 
     block = _block(shape[2], height)
     down, across = shape[1] // height, shape[2] // block
 
-    def kernel(firsts: Any, counts: Any, dy: Any, x: Any, gradients: Any) -> None:
+    def kernel(firsts: Ref, counts: Ref, dy: Ref, x: Ref, gradients: Ref) -> None:
         program = jax.lax.axis_index("program")
         expert, row, column = program // (down * across), program // across % down, program % across
         first, steps = firsts[expert], counts[expert]
 
-        def accumulate(total: Any) -> None:
-            def multiply(_: Any, a: Any, b: Any) -> None:
+        def accumulate(total: Ref) -> None:
+            def multiply(_: Ref, a: Ref, b: Ref) -> None:
                 plgpu.wgmma(total, a.transpose((1, 0)), b)
 
             @pl.when(steps > 0)
@@ -108,16 +109,16 @@ def _pipeline(multiply: Callable[..., None], steps: Any, *specs: Any) -> Any:
     return plgpu.emit_pipeline(multiply, grid=(steps,), in_specs=specs, max_concurrent_steps=_STAGES)
 
 
-def _write(accumulate: Callable[[Any], None], target: Any) -> None:
+def _write(accumulate: Callable[[Ref], None], target: Ref) -> None:
     """Fill `target` with what `accumulate` adds to zeros."""
 
-    def summed(total: Any) -> Array:
+    def summed(total: Ref) -> Array:
         accumulate(total)
         return total[...]
 
     sums = pl.run_scoped(summed, plgpu.ACC(target.shape, jnp.float32))
 
-    def store(staged: Any) -> None:
+    def store(staged: Ref) -> None:
         staged[...] = sums.astype(target.dtype)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staged, target)

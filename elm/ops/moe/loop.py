@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from elm.ops.contract import contract
-from elm.ops.matmul.stored import Stored, dense
-from elm.ops.matmul.unpacked import BLOCK_VALUES
+from elm.ops.common import contract
+from elm.ops.matmul.stored import BLOCK_VALUES, Stored, dense
 from elm.ops.moe.groups import Groups
 from elm.ops.moe.weights import expert_weights
 from elm.ops.runtime import Runtime
@@ -31,9 +30,9 @@ def product(x: Array, weights: Stored, groups: Groups, transposed: bool, runtime
 
     def write(first: Array, owners: Array, products: Array) -> Array:
         matrices = dense(expert_weights(weights, owners.clip(max=weights.shape[0] - 1))).astype(x.dtype)
-        own = jax.lax.dynamic_slice_in_dim(tiles, first, len(owners))
-        own = contract(spec, own, matrices, runtime.precision).astype(products.dtype)
-        return jax.lax.dynamic_update_slice_in_dim(products, own, first, 0)
+        batch = jax.lax.dynamic_slice_in_dim(tiles, first, len(owners))
+        batch = contract(spec, batch, matrices, runtime.precision).astype(products.dtype)
+        return jax.lax.dynamic_update_slice_in_dim(products, batch, first, 0)
 
     products = jnp.zeros((*tiles.shape[:2], width), runtime.exchange_dtype)
     return _over_tiles(write, groups, len(x), weights.shape, products, repeats=True).reshape(len(x), width)
@@ -44,8 +43,8 @@ def weight_gradient(dy: Array, x: Array, groups: Groups, runtime: Runtime) -> Fl
     tiles = [rows.reshape(-1, groups.tiling.tile, rows.shape[1]) for rows in (dy, x)]
 
     def add(first: Array, owners: Array, sums: Array) -> Array:
-        own_dy, own_x = (jax.lax.dynamic_slice_in_dim(each, first, len(owners)) for each in tiles)
-        return sums.at[owners].add(contract("nto,nti->noi", own_dy, own_x, runtime.precision), mode="drop")
+        batch_dy, batch_x = (jax.lax.dynamic_slice_in_dim(array, first, len(owners)) for array in tiles)
+        return sums.at[owners].add(contract("nto,nti->noi", batch_dy, batch_x, runtime.precision), mode="drop")
 
     return _over_tiles(add, groups, len(x), shape, jnp.zeros(shape), repeats=False).astype(runtime.exchange_dtype)
 
@@ -61,9 +60,9 @@ def _over_tiles(
 
     def step(number: Array, total: Array) -> Array:
         first = jnp.minimum(number * batch, len(owners) - batch)
-        own = jax.lax.dynamic_slice_in_dim(owners, first, batch)
+        batch_owners = jax.lax.dynamic_slice_in_dim(owners, first, batch)
         is_new = first + jnp.arange(batch) >= number * batch
-        return visit(first, own if repeats else jnp.where(is_new, own, experts), total)
+        return visit(first, batch_owners if repeats else jnp.where(is_new, batch_owners, experts), total)
 
     if batch == len(owners):
         return visit(0, owners, total)

@@ -2,8 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
+from jaxtyping import Array
 
 from elm.ops.moe.groups import Groups
 

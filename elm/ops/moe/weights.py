@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import jax
-from jax import Array
+from jaxtyping import Array, Float, Int
 
 from elm.ops.matmul.stored import Indexed, Stored
 
+Tokens = Float[Array, "tokens embed"]
+Choices = Int[Array, "tokens top_k"]
+Shares = Float[Array, "tokens top_k"]
+"""The routing weight of each chosen expert."""
 # Each row by the matrix of its own expert.
 Multiply = Callable[[Array, Stored], Array]
 
@@ -45,7 +49,9 @@ class ExpertWeights:
     @property
     def matrices(self) -> list[Stored]:
         """The weights and the adapters' factors."""
-        factors = [factor for own in self.adapters.values() for factor in (own.a, own.b) if factor is not None]
+        factors = [
+            factor for adapter in self.adapters.values() for factor in (adapter.a, adapter.b) if factor is not None
+        ]
         return [*self.weights, *factors]
 
     def project(self, multiply: Multiply, rows: Array) -> list[Array]:
@@ -57,11 +63,15 @@ class ExpertWeights:
 
     def _products(self, multiply: Multiply, rows: Array, places: Sequence[int]) -> list[Array]:
         """An adapter is two more grouped products, so no expert's weight is unpacked or copied for it."""
-        adapters = {at: self.adapters[at] for at in places if at in self.adapters}
-        inner = {at: multiply(rows, own.a) * own.scale for at, own in adapters.items() if own.a is not None}
-        products = {at: multiply(rows, self.weights[at]) for at in places}
-        for at, own in adapters.items():
-            products[at] += multiply(inner[at + 1 if own.a is None else at], own.b)
+        adapters = {index: self.adapters[index] for index in places if index in self.adapters}
+        inner = {
+            index: multiply(rows, adapter.a) * adapter.scale
+            for index, adapter in adapters.items()
+            if adapter.a is not None
+        }
+        products = {index: multiply(rows, self.weights[index]) for index in places}
+        for index, adapter in adapters.items():
+            products[index] += multiply(inner[index + 1 if adapter.a is None else index], adapter.b)
         return list(products.values())
 
 

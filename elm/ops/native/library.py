@@ -1,12 +1,10 @@
 """Build the kernels on first use and register them with XLA. The wheel stays pure Python, and they match jaxlib."""
 
 import ctypes
-import hashlib
 import os
 import platform
 import shlex
 import subprocess
-import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -16,7 +14,7 @@ import jax
 
 from elm.console import notice, warn
 from elm.errors import ElmError
-from elm.files import atomic_file, cache_directory
+from elm.files import atomic_file, cache_directory, checksum
 from elm.parallel.hardware import cpu_features
 from elm.process import cpu_count
 
@@ -99,7 +97,7 @@ def _build(form: str) -> Path:
     program = [compiler] if Path(compiler).is_file() else _shell_words("CXX") or ["c++"]
     command = [*program, *_FLAGS, *_FORMS[form], *_shell_words("ELM_CXXFLAGS")]
     sources = [path.read_text() for path in sorted(_FOLDER.iterdir()) if path.suffix in (".h", ".cc")]
-    key = hashlib.sha256(repr((command, sources, jax.__version__, sorted(cpu_features()))).encode()).hexdigest()
+    key = checksum([command, sources, jax.__version__, sorted(cpu_features())])
     path = cache_directory("kernels") / f"{key[:24]}.so"
     # Loading a library that is cut short would end the process, so each has its checksum beside it.
     if path.exists() and _checksum_file(path, path).exists():
@@ -114,7 +112,7 @@ def _build(form: str) -> Path:
 
 def _checksum_file(path: Path, content: Path) -> Path:
     """It is empty, with the checksum in its name, so processes that build at once cannot mix theirs up."""
-    return path.with_suffix(f".crc-{zlib.crc32(content.read_bytes()):08x}")
+    return path.with_suffix(f".sha256-{checksum(content.read_bytes())}")
 
 
 def _compile(command: list[str]) -> None:

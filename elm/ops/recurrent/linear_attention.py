@@ -1,28 +1,164 @@
-"""Gated linear attention over packed rows, for training, and over the engine's slots."""
+"""Gated linear attention, over packed rows for training and over the engine's slots for generation.
 
-from typing import Any
+The state is a matrix that decays, and then gains `outer(k, v)`. That is Mamba2 (Dao and Gu, 2024). With `beta` it is
+the gated delta rule (Yang et al., 2024): what the state already recalls for `k` is first taken out of `v`.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from elm.ops.recurrent import cpu
-from elm.ops.recurrent.chunk import Gated, advance, prepare, step
+from elm.ops.common import Ids, TokenMask
+from elm.ops.native.library import kernel
 from elm.ops.recurrent.slots import SlotCache, read_state
-from elm.ops.residuals import keep
 from elm.ops.runtime import Runtime
+from elm.ops.scopes import flops_scope, keep
+
+State = Float[Array, "key value"]
+# The state lives through a whole sequence, so the coarse products of an accelerator's default would add up.
+_dot = partial(jnp.matmul, precision="highest")
+
+
+class Gated(NamedTuple):
+    """The inputs, in fp32. A token that is all zeros leaves the state as it is."""
+
+    q: Float[Array, "... key"]
+    k: Float[Array, "... key"]
+    v: Float[Array, "... value"]
+    log_decay: Float[Array, "..."] | Float[Array, "... key"]
+    beta: Float[Array, "..."] | None = None
+
+
+def step(token: Gated, state: State) -> tuple[Float[Array, "value"], State]:
+    state = state * jnp.exp(token.log_decay)[..., None]
+    written = token.v if token.beta is None else token.beta * (token.v - (token.k[:, None] * state).sum(0))
+    state += token.k[:, None] * written
+    return (token.q[:, None] * state).sum(0), state
+
+
+class RecurrentChunk(NamedTuple):
+    """All of a chunk that does not depend on the state before it."""
+
+    values: Float[Array, "chunk value"]
+    recall: Float[Array, "chunk key"] | None
+    """`recall @ state` is subtracted from `values`. None without the delta rule."""
+    queries: Float[Array, "chunk key"]
+    scores: Float[Array, "chunk chunk"]
+    keys: Float[Array, "chunk key"]
+    decay: Float[Array, "#key 1"]
+
+
+def prepare(tokens: Gated, restarts: Bool[Array, "chunk"]) -> RecurrentChunk:
+    """The state is zero before each token that `restarts`."""
+    q, k, v, log_decay, beta = tokens
+    run = restarts.cumsum()
+    sees = jnp.tril(run[:, None] == run)
+    # Summed within each run alone, so that not even a rounding error crosses from one example to the next.
+    total = _dot(sees.astype(log_decay.dtype), log_decay.reshape(len(q), -1))
+    decays = jnp.exp(jnp.where(sees[..., None], total[:, None] - total, -jnp.inf))
+    from_state = jnp.where(run[:, None] == 0, jnp.exp(total), 0)
+
+    def scores(x: Array) -> Array:
+        return _dot(x, k.T) * decays[..., 0] if log_decay.ndim == 1 else (x[:, None] * k * decays).sum(-1)
+
+    recall = None
+    if beta is not None:
+        solve = _unit_lower_inverse(jnp.tril(beta[:, None] * scores(k), -1)) * beta
+        v, recall = _dot(solve, v), _dot(solve, k * from_state)
+    return RecurrentChunk(v, recall, q * from_state, scores(q), k * decays[-1], from_state[-1, :, None])
+
+
+def advance(chunk: RecurrentChunk, state: State) -> tuple[Float[Array, "chunk value"], State]:
+    written = chunk.values if chunk.recall is None else chunk.values - _dot(chunk.recall, state)
+    output = _dot(chunk.queries, state) + _dot(chunk.scores, written)
+    return output, state * chunk.decay + _dot(chunk.keys.T, written)
+
+
+@jax.custom_vjp
+def _unit_lower_inverse(lower: Float[Array, "chunk chunk"]) -> Float[Array, "chunk chunk"]:
+    """The inverse of `I + lower`, by doubling diagonal blocks. A power series overflows when keys are similar."""
+    rows, columns = np.indices(lower.shape)
+    # The highest bit in which its row and column differ is the size of the blocks that an entry joins.
+    joins = np.frexp(rows ^ columns)[1]
+    inverse = jnp.eye(len(lower)) - jnp.where(joins == 1, lower, 0)
+    for level in range(2, joins.max() + 1):
+        inverse -= _dot(inverse, _dot(jnp.where(joins == level, lower, 0), inverse))
+    return inverse
+
+
+def _inverse_forward(lower: Array) -> tuple[Array, Array]:
+    inverse = _unit_lower_inverse.fun(lower)
+    return inverse, inverse
+
+
+def _inverse_backward(inverse: Array, cotangent: Array) -> tuple[Array]:
+    return (-_dot(inverse.T, _dot(cotangent, inverse.T)),)
+
+
+_unit_lower_inverse.defvjp(_inverse_forward, _inverse_backward)
+
+
+def _has_cpu_kernel(tokens: Gated, runtime: Runtime) -> bool:
+    """The kernels read values in whole vectors of the widest kind."""
+    return runtime.cpu_kernels and tokens.v.shape[-1] % 16 == 0
+
+
+@jax.custom_vjp
+def cpu_over_rows(tokens: Gated, restarts: TokenMask) -> Array:
+    with flops_scope(_flops(tokens)):
+        return kernel("recurrent_forward", _like(tokens.v))(*_arrays(tokens), restarts.astype(jnp.int32))
+
+
+def _cpu_backward(saved: tuple[Gated, Array], d_output: Array) -> tuple[Gated, None]:
+    tokens, restarts = saved
+    arrays = _arrays(tokens)
+    call = kernel("recurrent_backward", list(map(_like, arrays)))
+    # It computes the states again, and then two gradients for each product.
+    with flops_scope(3 * _flops(tokens)):
+        dq, dk, dv, d_decay, d_beta = call(*arrays, restarts.astype(jnp.int32), d_output)
+    return Gated(dq, dk, dv, d_decay.reshape(tokens.log_decay.shape), None if tokens.beta is None else d_beta), None
+
+
+cpu_over_rows.defvjp(lambda tokens, restarts: (cpu_over_rows.fun(tokens, restarts), (tokens, restarts)), _cpu_backward)
+
+
+def cpu_in_slots(tokens: Gated, pool: Array, cache: SlotCache, layer: Array) -> tuple[Array, Array]:
+    """The kernel writes the pool in place."""
+    inputs = *_arrays(tokens), cache.read_slots, cache.write_slots, cache.commit_lengths, cache.query_starts, layer
+    call = kernel("recurrent_slots", [_like(tokens.v), _like(pool)], input_output_aliases={len(inputs): 1})
+    output, pool = call(*inputs, pool)
+    return output, pool
+
+
+def _flops(tokens: Gated) -> int:
+    """Each token writes and reads the state. The delta rule reads it once more."""
+    return (4 if tokens.beta is None else 6) * tokens.k.size * tokens.v.shape[-1]
+
+
+def _arrays(tokens: Gated) -> list[Any]:
+    log_decay = tokens.log_decay.reshape(*tokens.k.shape[:-1], -1)
+    return [tokens.q, tokens.k, tokens.v, log_decay, np.zeros(0, np.float32) if tokens.beta is None else tokens.beta]
+
+
+def _like(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
 
 CHUNK = 64
 # With a decay for each feature, a chunk's scores are no matrix product, and take memory for each feature.
 SHORT_CHUNK = 16
 _prepare_heads = jax.vmap(prepare, (1, None))
 _advance_heads = jax.vmap(advance, out_axes=(1, 0))
+Results = tuple[Array, Array]
+"""The outputs of a step, and the pool."""
 
 
-def linear_attention(
-    tokens: Gated, segment_ids: Int[Array, "batch seq"], runtime: Runtime
-) -> Float[Array, "batch seq heads value"]:
+def linear_attention(tokens: Gated, segment_ids: Ids, runtime: Runtime) -> Float[Array, "batch seq heads value"]:
     """`tokens` are [batch, seq, heads, ...]. The state restarts with each segment."""
     layout, length = runtime.layout, segment_ids.shape[1]
     size = min(_chunk_size(tokens), length)
@@ -39,7 +175,7 @@ def linear_attention(
 
     # The state passes along the whole row, so `sp` does not split it.
     split = layout.spec(("batch", None, "heads"), tokens.v.shape[:3])
-    over_rows = cpu.over_rows if cpu.supports(tokens, runtime) else jax.vmap(over_row)
+    over_rows = cpu_over_rows if _has_cpu_kernel(tokens, runtime) else jax.vmap(over_row)
     restarts = jnp.diff(segment_ids, prepend=0) != 0
     output = layout.on_shards(over_rows, (split, PartitionSpec(split[0])), split)(tokens, restarts)
     return keep(output, runtime.dtype)
@@ -64,7 +200,7 @@ def linear_attention_in_slots(
 
     heads, whole = layout.spec((None, "heads"), tokens.v.shape[:2]), PartitionSpec()
     pools = PartitionSpec(None, None, heads[1])
-    run = cpu.in_slots if cpu.supports(tokens, runtime) else on_shard
+    run = cpu_in_slots if _has_cpu_kernel(tokens, runtime) else on_shard
     sharded = layout.on_shards(run, (heads, pools, whole, whole), (heads, pools))
     return sharded(tokens, pool, cache._replace(pools=()), layer)
 
@@ -73,17 +209,17 @@ def _chunk_size(tokens: Gated) -> int:
     return SHORT_CHUNK if tokens.log_decay.ndim == tokens.k.ndim else CHUNK
 
 
-def _decode(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, layer: Array, batch_size: int) -> Any:
+def _decode(tokens: Gated, results: Results, cache: SlotCache, layer: Array, batch_size: int) -> Results:
     """The sequences that have one token, `batch_size` at a time."""
     single = jnp.diff(cache.query_starts) == 1
     order = jnp.argsort(~single, stable=True)
 
-    def visit(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    def visit(index: Array, results: Results) -> Results:
         output, pool = results
         seqs = jax.lax.dynamic_slice_in_dim(order, index * batch_size, batch_size)
         places = cache.query_starts[seqs]
-        own = jax.tree.map(lambda x: x[places], tokens)
-        values, states = jax.vmap(jax.vmap(step))(own, read_state(pool, layer, cache.read_slots[seqs]))
+        batch = jax.tree.map(lambda x: x[places], tokens)
+        values, states = jax.vmap(jax.vmap(step))(batch, read_state(pool, layer, cache.read_slots[seqs]))
         output = output.at[jnp.where(single[seqs], places, len(output))].set(values, mode="drop")
         slots = jnp.where(single[seqs], cache.write_slots[seqs], pool.shape[1])
         return output, pool.at[layer, slots].set(states, mode="drop")
@@ -91,12 +227,12 @@ def _decode(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, layer
     return jax.lax.fori_loop(0, -(-single.sum() // batch_size), visit, results)
 
 
-def _prefill(tokens: Gated, results: tuple[Array, Array], cache: SlotCache, layer: Array, size: int) -> Any:
+def _prefill(tokens: Gated, results: Results, cache: SlotCache, layer: Array, size: int) -> Results:
     """The sequences that have several tokens, one after another, in chunks of `size`."""
     several = jnp.diff(cache.query_starts) > 1
     order = jnp.argsort(~several, stable=True)
 
-    def visit(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    def visit(index: Array, results: Results) -> Results:
         output, pool = results
         seq = order[index]
         first, end = cache.query_starts[seq], cache.query_starts[seq + 1]

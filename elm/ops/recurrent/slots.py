@@ -1,10 +1,12 @@
-"""Recurrent state in the engine: one entry of a pool for each sequence."""
+"""The engine's recurrent state, which has a slot for each sequence, and the causal convolution that uses it."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
+
+from elm.ops.common import Ids, locate_tokens
 
 
 class SlotCache(NamedTuple):
@@ -29,3 +31,43 @@ def read_state(pool: Array, layer: Int[Array, ""], slots: Int[Array, "..."]) -> 
 
     # The branch keeps XLA from fusing the read into its users. It would then copy the pool before each write.
     return jax.lax.cond((slots >= 0).any(), read, lambda: jnp.zeros(slots.shape + pool.shape[2:], pool.dtype))
+
+
+def causal_conv(
+    x: Float[Array, "batch seq channels"], weight: Float[Array, "channels taps"], segment_ids: Ids
+) -> Float[Array, "batch seq channels"]:
+    """A token sees no other segment than its own."""
+    length, taps = x.shape[1], weight.shape[1]
+    padded = jnp.pad(x, ((0, 0), (taps - 1, 0), (0, 0)))
+    padded_ids = jnp.pad(segment_ids, ((0, 0), (taps - 1, 0)))
+    output = x * weight[:, -1]
+    for tap in range(taps - 1):
+        same = padded_ids[:, tap : tap + length] == segment_ids
+        output += jnp.where(same[..., None], padded[:, tap : tap + length], 0) * weight[:, tap]
+    return output
+
+
+def causal_conv_in_slots(
+    x: Float[Array, "tokens channels"],
+    weight: Float[Array, "channels taps"],
+    pool: Float[Array, "layers slots taps-1 channels"],
+    cache: SlotCache,
+    layer: Int[Array, ""],
+) -> tuple[Float[Array, "tokens channels"], Array]:
+    """For one step of the engine. `pool` holds each sequence's last inputs, and is returned with the new ones."""
+    count, kept = len(x), pool.shape[2]
+    lengths = jnp.diff(cache.query_starts)
+    history = read_state(pool, layer, cache.read_slots)
+    rows = jnp.concatenate([x, history.reshape(-1, x.shape[1])])
+
+    def inputs_at(seqs: Array, offsets: Array) -> Array:
+        """Offsets count from a sequence's first token in this step, so negative ones lie in its history."""
+        return rows[jnp.where(offsets >= 0, cache.query_starts[seqs] + offsets, count + (seqs + 1) * kept + offsets)]
+
+    seqs, offsets = locate_tokens(cache.query_starts, lengths, count)
+    output = x * weight[:, -1]
+    for tap in range(kept):
+        output += inputs_at(seqs, offsets.clip(0) - kept + tap) * weight[:, tap]
+    output = jnp.where(offsets[:, None] >= 0, output, 0)
+    new = inputs_at(jnp.arange(len(lengths))[:, None], cache.commit_lengths[:, None] + jnp.arange(-kept, 0))
+    return output, pool.at[layer, jnp.where(lengths > 0, cache.write_slots, pool.shape[1])].set(new, mode="drop")

@@ -1,1 +1,1 @@
-"""One file for each `quantization.dtype`, named after it, with a `FORMAT`."""
+"""Names from `elm.quant.format` that the importers use."""

@@ -120,8 +120,8 @@ def _writer(conversation: Conversation, preprocessor: Preprocessor, *, streams: 
 
 
 def _logprob(entry: Logprob, grammars: Grammars) -> dict[str, Any]:
-    def spell(token: int, logprob: float) -> dict[str, Any]:
+    def describe(token: int, logprob: float) -> dict[str, Any]:
         raw = token_bytes(grammars, token)
         return {"token": raw.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(raw)}
 
-    return {**spell(entry.token_id, entry.logprob), "top_logprobs": [spell(*pair) for pair in entry.top.items()]}
+    return {**describe(entry.token_id, entry.logprob), "top_logprobs": [describe(*pair) for pair in entry.top.items()]}

@@ -82,7 +82,7 @@ def _logprobs(
     """The columns, and the offset after them. A bare id is a prompt's first token, which has no probability."""
 
     @cache
-    def spell(token: int) -> str:
+    def token_text(token: int) -> str:
         try:
             return (raw := token_bytes(preprocessor.grammars, token)).decode()
         except UnicodeDecodeError:
@@ -95,8 +95,8 @@ def _logprobs(
             token, row = entry, (None, None)
         else:
             token, likeliest = entry.token_id, {**entry.top, entry.token_id: entry.logprob}
-            row = finite(entry.logprob), {spell(other): finite(value) for other, value in likeliest.items()}
-        for column, value in zip(columns.values(), (spell(token), *row, offset), strict=True):
+            row = finite(entry.logprob), {token_text(other): finite(value) for other, value in likeliest.items()}
+        for column, value in zip(columns.values(), (token_text(token), *row, offset), strict=True):
             column.append(value)
         # Every byte but a UTF-8 continuation begins a character.
         offset += sum(byte >> 6 != 2 for byte in token_bytes(preprocessor.grammars, token))

@@ -141,17 +141,17 @@ class PromptBody(Cacheable):
             add_turn(turns, "system", [_part(block)])
         for turn in self.messages:
             parts = []
-            for each in turn.content:
-                if isinstance(each, ResultBlock):
-                    failure = [{"type": "text", "text": "Error: "}] if each.is_error else []
-                    add_turn(turns, "tool", [*failure, *map(_part, each.content)], tool_call_id=each.tool_use_id)
-                elif isinstance(each, CallBlock):
-                    call = {"id": each.id, "function": {"name": each.name, "arguments": each.input}}
+            for item in turn.content:
+                if isinstance(item, ResultBlock):
+                    failure = [{"type": "text", "text": "Error: "}] if item.is_error else []
+                    add_turn(turns, "tool", [*failure, *map(_part, item.content)], tool_call_id=item.tool_use_id)
+                elif isinstance(item, CallBlock):
+                    call = {"id": item.id, "function": {"name": item.name, "arguments": item.input}}
                     add_turn(turns, turn.role, tool_calls=[call])
-                elif isinstance(each, ThinkingBlock):
-                    add_turn(turns, turn.role, reasoning_content=each.thinking)
+                elif isinstance(item, ThinkingBlock):
+                    add_turn(turns, turn.role, reasoning_content=item.thinking)
                 else:
-                    parts.append(_part(each))
+                    parts.append(_part(item))
             if parts or not turn.content:
                 add_turn(turns, turn.role, parts)
         return turns

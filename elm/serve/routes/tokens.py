@@ -71,9 +71,9 @@ async def tokenize(http: Request) -> Response:
 
     def answer() -> str:
         ids = body.token_ids(preprocessor)
-        spelled = preprocessor.chat.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+        strings = preprocessor.chat.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
         return dumps(
-            {"count": len(ids), "max_model_len": preprocessor.max_length, "tokens": ids, "token_strs": spelled}
+            {"count": len(ids), "max_model_len": preprocessor.max_length, "tokens": ids, "token_strs": strings}
         )
 
     return Response(await service.run_on_thread(answer), media_type=JSON)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from elm.ops.attention import backends, blockwise, cudnn, gpu, self_checks, splash
+from elm.ops.attention import backends, cudnn, self_checks, tpu, xla
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask, Scoring
-from elm.ops.residuals import block_policy
+from elm.ops.scopes import block_policy
 from elm.parallel.hardware import Hardware, assuming
 
 SEGMENTS = np.array([np.repeat([0, 1, 2, 0], [8, 100, 134, 8]), np.ones(250)], np.int32)
@@ -55,15 +55,16 @@ def check_on(platform, window, runtime):
     ids=str,
 )
 def test_the_first_back_end_that_supports_a_call(monkeypatch, changes, first):
-    for module in (cudnn, gpu):
+    for module in (cudnn, backends):
         monkeypatch.setattr(module, "compute_capability", lambda: 9)
     assert next(each.name for each in backends.BACKENDS if each.supports(replace(SPEC, **changes))) == first
 
 
 def test_splash_passes_its_self_check_and_attends_in_interpret_mode(monkeypatch, capsys, runtime_on):
-    interpreted = partial(splash.attend, interpret=True)
+    interpreted = partial(tpu.attend_splash, interpret=True)
     table = [
-        each._replace(attend=interpreted) if each.supports is splash.supports else each for each in backends.BACKENDS
+        each._replace(attend=interpreted) if each.supports is tpu.supports_splash else each
+        for each in backends.BACKENDS
     ]
     monkeypatch.setattr(backends, "BACKENDS", table)
     check_on("tpu", 50, runtime_on("bfloat16"))
@@ -80,7 +81,7 @@ def test_a_self_check_meets_faults_of_long_rows_and_is_not_repeated_for_shorter_
 
     def wrong_when_long(spec, q, k, v, mask):
         lengths.append(q.shape[1])
-        return blockwise.attend(spec, q, k, v.at[:, 500:].set(0), mask)
+        return xla.attend_blockwise(spec, q, k, v.at[:, 500:].set(0), mask)
 
     specs = (replace(SPEC, heads=2, head_size=8, queries=length, keys=length) for length in (100, 50, 600, 700))
     assert [self_checks.passes("test", wrong_when_long, spec) for spec in specs] == [True, True, False, False]

@@ -1,6 +1,6 @@
 import pytest
 
-from elm.ops.attention.tiles_triton import TritonTiles
+from elm.ops.attention.triton import TritonTiles
 from tests.flash_cases import CASES, check_flash, flash_programs
 from tests.lowering import lowered_for
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
-from elm.ops.attention import paged_reference, paged_tpu, paged_triton, self_checks
+from elm.ops.attention import paged_reference, self_checks, tpu, triton
 from elm.ops.attention.backends import choose_backend
 from elm.ops.attention.self_checks import sample_step
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
@@ -34,7 +34,7 @@ def compiled(attend, spec):
 def test_the_triton_kernel_and_the_batched_loop_equal_the_reference(changes):
     inputs = sample_step(spec := replace(SPEC, **changes))
     expected = compiled(paged_reference.attend, spec)(*inputs)
-    for form in (partial(paged_triton.attend, interpret=True), partial(paged_reference.attend, batched=True)):
+    for form in (partial(triton.attend_paged, interpret=True), partial(paged_reference.attend, batched=True)):
         jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), compiled(form, spec)(*inputs), expected)
 
 
@@ -56,23 +56,23 @@ def test_the_tpu_call_means_what_the_reference_does(window, table_entries, monke
         output = ref_ragged_paged_attention(q, *tables, **options)
         return np.pad(output, ((0, len(q) - len(output)), (0, 0), (0, 0)), constant_values=np.nan)
 
-    monkeypatch.setattr(paged_tpu, "ragged_paged_attention", stand_in)
-    monkeypatch.setattr(paged_tpu, "_TABLE_ENTRIES", table_entries)
+    monkeypatch.setattr("jax.experimental.pallas.ops.tpu.ragged_paged_attention.ragged_paged_attention", stand_in)
+    monkeypatch.setattr(tpu, "_TABLE_ENTRIES", table_entries)
     spec = replace(SPEC, scoring=Scoring(0.1, soft_cap=3.0, window=window))
     q, *rest = jax.device_put(sample_step(spec))
     with jax.disable_jit():
-        (actual, _), _ = paged_tpu.attend(spec, q, (), *rest)
+        (actual, _), _ = tpu.attend_paged(spec, q, (), *rest)
     np.testing.assert_allclose(actual, compiled(paged_reference.attend, spec)(q, *rest)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("platform", "kind", "module", "changes"),
-    [("cuda", "NVIDIA H100", paged_triton, {"int8": True, "biased": True}), ("tpu", "TPU v5", paged_tpu, {})],
+    [("cuda", "NVIDIA H100", triton, {"int8": True, "biased": True}), ("tpu", "TPU v5", tpu, {})],
 )
 def test_each_kernel_lowers_for_its_platform(platform, kind, module, changes):
     sizes = {"heads": 8, "head_size": 128, "page_size": 16, "dtype": jnp.dtype(jnp.bfloat16)}
     spec = replace(SPEC, scoring=Scoring(0.1, soft_cap=30.0, window=5), **sizes, **changes)
-    assert "custom_call" in lowered_for(platform, kind, compiled(module.attend, spec), *sample_step(spec))
+    assert "custom_call" in lowered_for(platform, kind, compiled(module.attend_paged, spec), *sample_step(spec))
 
 
 def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):

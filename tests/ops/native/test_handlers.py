@@ -9,17 +9,17 @@ import jax
 import numpy as np
 import pytest
 
+from elm.ops import multi_lora
 from elm.ops.attention import cpu as attention
 from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.spec import CallSpec, Mask, Scoring
 from elm.ops.matmul import cpu as products
 from elm.ops.matmul.stored import Indexed
-from elm.ops.multi_lora import cpu as multi_lora
-from elm.ops.multi_lora.factors import JoinedFactors
-from elm.ops.recurrent import cpu as recurrent
-from elm.ops.recurrent.chunk import Gated
+from elm.ops.multi_lora import JoinedFactors
+from elm.ops.recurrent import linear_attention as recurrent
+from elm.ops.recurrent.linear_attention import Gated
 from elm.ops.recurrent.slots import SlotCache
-from elm.quant.format import format_named
+from elm.quant.format import FORMATS
 from elm.quant.packed import Scheme, pack
 from tests.conftest import ONE_DEVICE
 
@@ -37,12 +37,12 @@ def ints(values):
 
 
 def packed(**changes):
-    return replace(pack(ones(8, 128), Scheme(format_named("nf4"), 64)), **changes)
+    return replace(pack(ones(8, 128), Scheme(FORMATS["nf4"], 64)), **changes)
 
 
 def adapt(ids=(0, 1), ranks=(0, 4), layer=1, b=(2, 4, 8), y=(2, 8)):
     factors = JoinedFactors(Indexed(ones(2, 4, 16), ints(layer)), Indexed(ones(*b), ints(layer)), ranks)
-    return multi_lora.add(ones(*y), ones(2, 16), ints(ids), factors)
+    return multi_lora.add_on_cpu(ones(*y), ones(2, 16), ints(ids), factors)
 
 
 def multiply(x, weights):
@@ -60,7 +60,7 @@ def paged(table=(0, 1), length=6, starts=(0, 2), layer=1, k=(2, 1, 16), pool=(2,
 
 
 def recur(v=(1, 2, 1, 16), decay=(1, 2, 1), restarts=(1, 2)):
-    return recurrent.over_rows(
+    return recurrent.cpu_over_rows(
         Gated(ones(1, 2, 1, 4), ones(1, 2, 1, 4), ones(*v), ones(*decay)), np.ones(restarts, bool)
     )
 
@@ -68,7 +68,7 @@ def recur(v=(1, 2, 1, 16), decay=(1, 2, 1), restarts=(1, 2)):
 def in_slots(read=0, write=1, starts=(0, 2)):
     tokens = Gated(ones(2, 1, 4), ones(2, 1, 4), ones(2, 1, 16), ones(2, 1))
     cache = SlotCache((), ints([read]), ints([write]), ints([1]), ints(starts))
-    return recurrent.in_slots(tokens, ones(1, 2, 1, 4, 16), cache, ints(0))
+    return recurrent.cpu_in_slots(tokens, ones(1, 2, 1, 4, 16), cache, ints(0))
 
 
 FAULTS = {

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from elm.ops.recurrent.chunk import Gated
-from elm.ops.recurrent.linear_attention import linear_attention, linear_attention_in_slots
+from elm.ops.recurrent.linear_attention import Gated, linear_attention, linear_attention_in_slots
 from elm.ops.recurrent.slots import SlotCache
 from elm.parallel.hardware import Hardware, assuming
 

@@ -1,15 +1,40 @@
-"""Two forms in XLA, with no loop. One's cost follows the sum of the ranks, and the other's the number of tokens."""
+"""LoRA products in which each token has its own adapter. They are for generation, and have no gradient."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from elm.ops.contract import contract
-from elm.ops.matmul.stored import dense
+from elm.ops.common import contract
+from elm.ops.matmul.stored import Indexed, dense
 from elm.ops.moe.groups import Groups, Tiling, starts
-from elm.ops.multi_lora.factors import JoinedFactors
+from elm.ops.native.library import kernel
+from elm.ops.runtime import Runtime
+
+
+class JoinedFactors(NamedTuple):
+    """The adapters' rows follow one another, so none is padded to another's rank."""
+
+    a: Indexed
+    """[layers, rows, in]"""
+    b: Indexed
+    """[layers, rows, out], times each adapter's scale."""
+    ranks: tuple[int, ...]
+    """By adapter id. The base has rank 0, as has an adapter that leaves this layer alone."""
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Each adapter's first row, and then the end of the last."""
+        return np.cumsum((0, *self.ranks), dtype=np.int32)
+
+
+def add_on_cpu(y: Array, x: Array, ids: Array, factors: JoinedFactors) -> Array:
+    call = kernel("multi_lora", jax.ShapeDtypeStruct(y.shape, y.dtype), input_output_aliases={6: 0})
+    return call(factors.a.stack, factors.b.stack, x, factors.starts, factors.a.layer, ids, y)
+
 
 # Roughly the token count at which an accelerator's product stops being bound by memory.
 _TOKENS_PER_READ = 256
@@ -63,3 +88,20 @@ def _by_tile(tiles: Float[Array, "tiles tile in"], owners: Array, factors: Joine
 def _tiling(tokens: int, adapters: int) -> Tiling:
     share = -(-tokens // adapters)
     return Tiling(min(1 << (share - 1).bit_length(), _LARGEST_TILE), adapters, tokens)
+
+
+@jax.named_scope("multi_lora")
+def add_adapters(
+    y: Float[Array, "... out"],
+    x: Float[Array, "... in"],
+    ids: Int[Array, "..."],
+    factors: JoinedFactors,
+    runtime: Runtime,
+) -> Float[Array, "... out"]:
+    """`y` is in fp32."""
+    ids = ids.ravel()
+    if runtime.cpu_kernels and runtime.layout.mesh.size == 1:
+        return add_on_cpu(y, x.astype(jnp.float32), ids, factors)
+    form = cheaper_form(len(ids), factors.ranks)
+    change = form(x.reshape(len(ids), -1).astype(runtime.dtype), ids, factors, runtime.precision)
+    return y + change.reshape(y.shape)

@@ -1,20 +1,38 @@
-"""Tiles on Mosaic GPU. A program is one warpgroup, and its tiles lie in shared memory."""
-
-# It needs jax 0.12, and types are checked with 0.10 too.
-# mypy: disable-error-code="attr-defined, call-arg"
+"""Attention on Mosaic GPU: its `Tiles` for flash attention, and a paged kernel. A program is one warpgroup."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
 
-from elm.ops.attention.tiles import Blocking, Ref, Tile, shared_bytes
+from elm.ops.attention.flash import (
+    Blocking,
+    OnChip,
+    Softmax,
+    SweepStep,
+    Visited,
+    add_keys,
+    column_passes,
+    finish_softmax,
+    in_base_2,
+    masked,
+    start_softmax,
+)
+from elm.ops.attention.kv_cache import KVCache, NewRows, QueryBlocks, write
+from elm.ops.attention.spec import Attended, CallSpec
+from elm.ops.common import Ref, StepHeads, T
+from elm.parallel.hardware import shared_bytes
+
+# It needs jax 0.12, and types are checked with 0.10 too.
+# mypy: disable-error-code="attr-defined, call-arg"
+
 
 # A warpgroup's product has 64 rows, and 64 columns of 16 bits fill the widest swizzle.
 ROWS = COLUMNS = 64
@@ -48,14 +66,8 @@ class MosaicTiles:
         )
 
     def sweep(
-        self,
-        kept: Sequence[Ref],
-        visited: Callable[[Array], Sequence[Sequence[Ref]]],
-        steps: Array,
-        step: Callable[[Array, Sequence[Tile], Sequence[Tile], Any], Any],
-        carry: Any,
-        blocking: Blocking,
-    ) -> Any:
+        self, kept: Sequence[Ref], visited: Visited, steps: Array, step: SweepStep[T], carry: T, blocking: Blocking
+    ) -> T:
         stages, first_tiles = blocking.stages, visited(jnp.int32(0))
         copies = sum(map(len, first_tiles))
 
@@ -65,11 +77,11 @@ class MosaicTiles:
                 def _() -> None:
                     slot = jax.lax.rem(index, stages)
                     for pieces, buffer in zip(visited(index), buffers, strict=True):
-                        for at, piece in enumerate(pieces):
-                            rows = pl.ds(at * piece.shape[0], piece.shape[0])
+                        for number, piece in enumerate(pieces):
+                            rows = pl.ds(number * piece.shape[0], piece.shape[0])
                             _copy(piece, buffer.at[slot, rows], None if arrived is None else arrived.at[slot])
 
-            def visit(index: Array, carry: Any) -> Any:
+            def visit(index: Array, carry: T) -> T:
                 slot = jax.lax.rem(index, stages)
                 if arrived is None:
                     pl.when(index + stages <= steps)(lambda: plgpu.wait_gmem_to_smem(copies * (stages - 1)))
@@ -103,7 +115,7 @@ class MosaicTiles:
             *(barriers if self.capability >= 9 else ()),
         )
 
-    def scores(self, kept: Tile, visited: Tile) -> Array:
+    def scores(self, kept: OnChip, visited: OnChip) -> Array:
         shape = kept.shape[0], visited.shape[0]
 
         def multiply(total: Ref) -> Array:
@@ -118,7 +130,7 @@ class MosaicTiles:
             total = _mma(total, kept.at[:, columns], visited.at[:, columns].transpose((1, 0)))
         return total
 
-    def accumulate(self, total: Array, weights: Array, visited: Tile, columns: slice) -> Array:
+    def accumulate(self, total: Array, weights: Array, visited: OnChip, columns: slice) -> Array:
         weights, values = weights.astype(visited.dtype), visited.at[:, columns]
         if self._wgmma:
             return pl.run_state(lambda total: plgpu.wgmma(total, weights, values))(plgpu.ACC.init(total))
@@ -145,7 +157,7 @@ class MosaicTiles:
         else:
             pl.run_scoped(through, (_shared if value.ndim == 2 else plgpu.SMEM)(ref.shape, ref.dtype))
 
-    def keep_rows(self, tile: Tile, columns: slice, first: Array, end: Array) -> None:
+    def keep_rows(self, tile: OnChip, columns: slice, first: Array, end: Array) -> None:
         """Set the other rows to zero, in these columns."""
         # With fewer rows than a product has, the warps share out the columns.
         layout = (
@@ -191,3 +203,64 @@ def _mma(total: Array, left: Ref, right: Ref) -> Array:
     a = plgpu.load(left, layout=plgpu.Layout.MMA_LHS(left.dtype))
     b = plgpu.load(right, layout=plgpu.Layout.MMA_RHS(right.dtype))
     return plgpu.mma(total, a, b)
+
+
+def attend_paged(
+    tiles: MosaicTiles, spec: CallSpec, q: StepHeads, new: NewRows, cache: KVCache, layer: Array, bias: None
+) -> tuple[Attended, KVCache]:
+    cache, size = write(cache, layer, new, spec.dtype), spec.head_size
+    # A group with more heads than a program has rows takes several programs.
+    parts = -(-spec.heads // spec.kv_heads // ROWS)
+    blocks = QueryBlocks(spec, cache, len(q), parts * ROWS)
+    queries = blocks.gather(q.astype(spec.dtype))
+    blocking = tiles.blocking(size, size if spec.latent else 2 * size, spec.dtype)
+    facts = jnp.broadcast_arrays(blocks.seq, blocks.spans[0][:, 0], blocks.stop, layer * cache.pool.shape[1])
+    tables = (x.astype(jnp.int32) for x in (jnp.stack(facts, axis=-1), *blocks.spans, cache.page_table))
+    shapes = [jax.ShapeDtypeStruct(queries.shape, spec.dtype), jax.ShapeDtypeStruct(queries.shape[:-1], jnp.float32)]
+    call = tiles.launch(
+        partial(_paged_kernel, tiles, spec, blocking), (len(queries), spec.kv_heads, parts), shapes, blocking
+    )
+    # All layers as one pool, since slicing one out would copy it.
+    pool = cache.pool.reshape(-1, spec.page_size, cache.pool.shape[3] * size)
+    return blocks.by_token(*call(queries, pool, *tables)), cache
+
+
+def _paged_kernel(tiles: MosaicTiles, spec: CallSpec, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
+    q, pool, facts, first, end, table, output_ref, lse_ref = refs
+    (block, head, part), size, page_size = place, spec.head_size, pool.shape[1]
+    tile_index = block, head, pl.ds(part * ROWS, ROWS)
+    seq, first_key, stop, first_page = (facts[block, column] for column in range(4))
+    spans: Any = [tiles.vector(ref.at[block, tile_index[2]], 0) for ref in (first, end)]
+    first_block = jax.lax.div(first_key, blocking.block)
+    steps = pl.cdiv(stop, blocking.block) - first_block
+    piece = min(page_size, blocking.block)
+
+    def visited(index: Array) -> list[list[Ref]]:
+        places = []
+        for start in range(0, blocking.block, piece):
+            key = (first_block + index) * blocking.block + start
+            # The table has no page for a key outside the span, so the nearest one takes its place.
+            known = jnp.maximum(jnp.minimum(key, stop - 1), first_key)
+            page = first_page + table[seq, jax.lax.div(known, page_size)]
+            places.append((page, pl.ds(jax.lax.rem(key, page_size), piece)))
+        rows = [0] if spec.latent else [2 * head, 2 * head + 1]
+        return [[pool.at[*place, pl.ds(row * size, size)] for place in places] for row in rows]
+
+    def step(columns: slice, index: Array, kept: Any, tile: Any, sums: Softmax) -> Softmax:
+        key = (first_block + index) * blocking.block
+        scores = in_base_2(spec.scoring, tiles.scores(kept[0], tile[0]))
+
+        # Outside the span a page holds anything, and a weight of 0 would not cancel a NaN.
+        @pl.when((key < first_key) | (stop < key + blocking.block))
+        def _() -> None:
+            tiles.keep_rows(tile[-1], columns, first_key - key, stop - key)
+
+        return add_keys(tiles, masked(tiles, scores, key, spans), tile[-1], columns, sums)
+
+    for columns in column_passes(size):
+        start = start_softmax(tiles, ROWS, columns)
+        output, lse = finish_softmax(
+            tiles.sweep([q.at[tile_index]], visited, steps, partial(step, columns), start, blocking)
+        )
+        tiles.store(output_ref.at[*tile_index, columns], output)
+    tiles.store(lse_ref.at[tile_index], lse)

@@ -1,26 +1,52 @@
-"""Flash attention in plain XLA. Memory is linear in the length, and blocks that no query can see are skipped."""
+"""Attention over whole rows in plain XLA: by its definition, and blockwise in memory that is linear in the length."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from elm.ops.attention.spec import MASKED, Attended, CallSpec, Mask, Scoring, Spans, pad_tokens
-from elm.ops.contract import contract
-from elm.ops.residuals import keep_residual
-from elm.ops.scopes import trips_scope
+from elm.ops.common import T, contract
+from elm.ops.scopes import keep, keep_residual, trips_scope
+
+
+def supports_plain(spec: CallSpec) -> bool:
+    return not spec.paged
+
+
+def attend_plain(
+    spec: CallSpec,
+    q: Float[Array, "batch queries heads dim"],
+    k: Float[Array, "batch keys kv_heads dim"],
+    v: Float[Array, "batch keys kv_heads dim"],
+    mask: Mask,
+) -> Attended:
+    q, k, v = (x.astype(spec.dtype) for x in (q, k, v))
+    keys = jnp.arange(k.shape[1])
+    visible = (mask.spans[0][..., None] <= keys) & (keys < mask.spans[1][..., None])
+    grouped = q.reshape(*q.shape[:2], spec.kv_heads, -1, spec.head_size)
+    scores = spec.scoring(contract("bqhgd,bkhd->bhgqk", grouped, k, spec.precision))
+    if mask.bias is not None:
+        scores += mask.bias.reshape(-1, *scores.shape[1:])
+    scores = jnp.where(visible[:, None, None], scores, MASKED)
+    weights = jax.nn.softmax(scores)
+    if mask.dropout is not None:
+        weights *= mask.dropout.reshape(scores.shape)
+    output = contract("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v, spec.precision)
+    lse = jax.nn.logsumexp(scores, -1).reshape(len(q), spec.heads, -1).swapaxes(1, 2)
+    return keep(output.reshape(q.shape).astype(spec.dtype), spec.dtype), lse
+
 
 BLOCK = 128
 
 
-def supports(spec: CallSpec) -> bool:
+def supports_blockwise(spec: CallSpec) -> bool:
     return spec.flash and not spec.paged and not spec.biased
 
 
-def attend(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
+def attend_blockwise(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
     padded = partial(pad_tokens, multiple=BLOCK)
     q, k, v = (x.astype(spec.dtype) for x in (q, k, v))
     grouped = padded(q).reshape(len(q), -1, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
@@ -37,7 +63,7 @@ def _joined(blocks: Array) -> Array:
     return blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1, *blocks.shape[3:])
 
 
-def _over_key_blocks(spec: CallSpec, spans: Spans, visit: Callable[[Array, Any], Any], start: Any) -> Any:
+def _over_key_blocks(spec: CallSpec, spans: Spans, visit: Callable[[Array, T], T], start: T) -> T:
     first, end = spans[0].min() // BLOCK, -(-spans[1].max() // BLOCK)
     with trips_scope(max(spec.mean_keys() / BLOCK + spec.scoring.causal / 2, 1)):
         return jax.lax.fori_loop(first, end, visit, start)

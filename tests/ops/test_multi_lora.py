@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+from elm.ops import multi_lora
 from elm.ops.matmul.stored import Indexed
-from elm.ops.multi_lora import cpu, xla
-from elm.ops.multi_lora.factors import JoinedFactors
+from elm.ops.multi_lora import JoinedFactors
 
 RANKS = (0, 3, 0, 21, 8, 1)
 
@@ -31,11 +31,11 @@ def test_the_kernel_adds_each_tokens_adapter(kernel_form, sizes, dtype):
     x, ids, a, b, expected = case(*sizes, jax.numpy.dtype(dtype))
     y = np.random.default_rng(0).normal(size=expected.shape).astype(np.float32)
     assert expected.any()
-    np.testing.assert_allclose(cpu.add(y, x, ids, joined(a, b)), y + expected, atol=2e-4)
+    np.testing.assert_allclose(multi_lora.add_on_cpu(y, x, ids, joined(a, b)), y + expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("tokens", [5, 87])
-@pytest.mark.parametrize("form", [xla.masked, xla.tiled])
+@pytest.mark.parametrize("form", [multi_lora.masked, multi_lora.tiled])
 def test_the_xla_forms_give_each_tokens_adapter(form, tokens):
     x, ids, a, b, expected = case(tokens, 24, 40)
     change = jax.jit(lambda x, ids, a, b: form(x, ids, joined(a, b), "highest"))(x, ids, a, b)
@@ -45,7 +45,7 @@ def test_the_xla_forms_give_each_tokens_adapter(form, tokens):
 @pytest.mark.parametrize("tokens", [8, 2048])
 def test_many_adapters_cost_far_less_than_all_their_rows(tokens):
     ranks, width = (0, *[64] * 64), 4096
-    form, half = xla.cheaper_form(tokens, ranks), jax.ShapeDtypeStruct((2, sum(ranks), width), np.float32)
+    form, half = multi_lora.cheaper_form(tokens, ranks), jax.ShapeDtypeStruct((2, sum(ranks), width), np.float32)
 
     def run(x, ids, a, b):
         return form(x, ids, joined(a, b)._replace(ranks=ranks), "default")

@@ -1,1 +1,0 @@
-"""Low-rank products in which each token has its own adapter."""
