@@ -154,7 +154,7 @@ def test_a_broken_file_is_named_with_its_row_before_the_weights_load(whisper, tm
 def test_what_a_speech_model_cannot_do_is_refused(whisper, engine):
     with pytest.raises(elm.RequestError, match="transcribe"):
         engine.generate("Hi")
-    for setting, message in (("num_pages=6", "one sound needs 7"), ("speculation.tokens=2", "speculation")):
+    for setting, message in (("num_pages=6", "one audio window needs 7"), ("speculation.tokens=2", "speculation")):
         with pytest.raises(elm.ConfigError, match=message):
             elm.build_engine(elm.load_config(str(whisper), f"inference.{setting}"))
 

@@ -1,4 +1,4 @@
-"""A file of prompts into a file of answers."""
+"""Answer a file of prompts, and write the answers to another file."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -28,14 +28,14 @@ IN_FLIGHT = 1024
 class Question(NamedTuple):
     request: Request
     reference: Any
-    """The row's own answer, where the result would replace it or it was cut from the turns."""
+    """The answer that the row already had, if the new one would replace it or it was cut from the turns."""
 
 
 class Prompting(NamedTuple):
     as_prompt: Callable[[str], Prompt]
-    """For a row that has one text and no turns."""
+    """Makes the prompt for a row that has one text and no turns."""
     opening: list[Message]
-    """Put before turns that have no system message."""
+    """These messages are put before turns that have no system message."""
 
 
 def read_batch(
@@ -53,9 +53,8 @@ def read_batch(
         # Without adapters, a column of that name is the user's own.
         adapter = (row.get("adapter") or None) if preprocessor.adapter_ids else None
         sampling = SamplingParams(**params.model_dump() | overrides)
-        return Question(
-            preprocessor.request(prompt, sampling, tools, image_markers=image_markers, adapter=adapter), reference
-        )
+        request = preprocessor.request(prompt, sampling, tools, image_markers=image_markers, adapter=adapter)
+        return Question(request, reference)
 
     require_new_file(output)
     return read_input_file(path, data, read, IMAGE_FIELDS if preprocessor.chat.images else ())
@@ -83,7 +82,7 @@ def write_answers(engine: Engine, batch: InputFile[Question], output: Path) -> N
 
 
 def _prompt(row: Row, prompting: Prompting) -> tuple[Prompt, Any]:
-    """What the model is given, and the row's own answer."""
+    """Return the row's prompt, and the answer that the row already has."""
     if not has_prompt(row):
         if "text" not in row:
             raise DataError(
@@ -106,7 +105,7 @@ def _prompt(row: Row, prompting: Prompting) -> tuple[Prompt, Any]:
 
 
 def _answer(request: Request) -> dict[str, Any]:
-    """With `n` above 1, each field is a list."""
+    """Return the output columns. With `n` above 1, each is a list."""
     outputs, scored = request.result.outputs, request.result.prompt_logprobs
     fields: dict[str, Any] = {
         "completion": [output.text for output in outputs],

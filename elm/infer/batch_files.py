@@ -1,4 +1,4 @@
-"""Rows of results into a new file, in the format that its suffix names."""
+"""Read a file of inputs, and write rows of results in the format that the output's suffix names."""
 
 import csv
 import json
@@ -19,6 +19,7 @@ from elm.outputs import file_output
 Rows = Callable[[], Iterator[dict[str, Any]]]
 TABLES = (".csv", ".tsv", ".parquet")
 _as_json = partial(json.dumps, ensure_ascii=False, default=str)
+T = TypeVar("T")
 
 
 def require_new_file(output: Path) -> None:
@@ -116,18 +117,15 @@ _CONVERTERS: dict[str, Callable[[Rows, Path], None]] = {
 }
 
 
-T = TypeVar("T")
-
-
 @dataclass(frozen=True)
 class InputFile(Generic[T]):
     size: int
     rows: Iterator[tuple[Mapping[str, Any], T]]
-    """Each as it was written, with what it asks for."""
+    """Each row as it was written, with the result of parsing it."""
 
 
 def read_input_file(path: Path, data: DataConfig, read: Callable[[Row], T], media: Sequence[str] = ()) -> InputFile[T]:
-    """Every row is checked now, and read again when its turn comes. `media` are the fields of those it reads."""
+    """Check every row now, and read it again when it is used. `media` are the media fields that the model reads."""
     columns = _input_columns(data)
 
     def rows() -> Iterator[tuple[Mapping[str, Any], T]]:
@@ -143,7 +141,7 @@ def read_input_file(path: Path, data: DataConfig, read: Callable[[Row], T], medi
 
 
 def _input_columns(data: DataConfig) -> Mapping[str, str]:
-    """`data.columns`, or else those of the first source that has its own."""
+    """Return `data.columns`, or else the columns of the first source that sets them."""
     sources = data.train if isinstance(data.train, tuple) else (data.train,)
     return data.columns or next(filter(None, (getattr(source, "columns", None) for source in sources)), {})
 
@@ -154,6 +152,6 @@ def _fields(row: Any, columns: Mapping[str, str], folder: Path, media: Sequence[
     present = {field: column for field, column in columns.items() if column.strip().lower() in names}
     fields = TrackedRow({field: value for field, value in name_fields(row, present).items() if value != ""}, (), {})
     fields.folder = folder
-    if media:  # For a model of text, such a column is only copied to the output.
+    if media:  # A text model only copies such a column to the output.
         refuse_media(fields, media, has_columns=bool(present))
     return fields

@@ -1,4 +1,4 @@
-"""How much the engine holds and runs at once, from the `inference` section and the devices' memory."""
+"""Size the engine's KV cache and batches, from the `inference` section and the devices' memory."""
 
 import math
 from bisect import bisect_right
@@ -21,16 +21,16 @@ from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import compile_targets, device_memory
 from elm.parallel.hosts import least_of_hosts
 
-# By `StateSpec.key`.
+# The keys are `StateSpec.key`s.
 Pools = dict[str, Pool]
+# A sequence that goes on from a snapshot reads one slot and writes another.
+_SLOTS_PER_SEQUENCE = 2
 
 
 class StateLayout:
     def __init__(self, model: Model, int8: bool) -> None:
         self._runtime, self._int8 = model.runtime, int8
-        self.layers = {
-            state: int(indices[-1]) + 1 for state, indices in pool_layers(model.description.spec.blocks).items()
-        }
+        self.layers = {state: int(row[-1]) + 1 for state, row in pool_layers(model.description.spec.blocks).items()}
         self.kinds = tuple(dict.fromkeys(state.kind for state in self.layers))
 
     def abstract(self, pages: Mapping[StateKind, int], page_size: int) -> Pools:
@@ -40,14 +40,14 @@ class StateLayout:
         }
 
     def bytes_per_page(self, kind: StateKind, page_size: int) -> int:
-        """On one device, for all layers of the kind. The page of a recurrent state is a sequence's slot."""
+        """Return a page's bytes on one device, over all layers of the kind. A recurrent page is a slot."""
         pools = self.abstract(dict.fromkeys(self.kinds, 1), page_size)
         arrays = jax.tree.leaves([pools[state.key] for state in self.layers if state.kind == kind])
         return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
 
 def allocate(array: jax.ShapeDtypeStruct) -> Any:
-    """Memory of unknown content. On a CPU it is left unwritten, and so is not resident until it is used."""
+    """Allocate uninitialized memory. On a CPU it is left unwritten, so it is not resident until it is used."""
     sharding = array.sharding
     if compile_targets():
         return array
@@ -59,25 +59,21 @@ def allocate(array: jax.ShapeDtypeStruct) -> Any:
     )()
 
 
-# A sequence that goes on from a snapshot reads one slot and writes another.
-_SLOTS_PER_SEQUENCE = 2
-
-
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
     pages: Mapping[StateKind, int]
     """The size of each kind's pool. A recurrent state's pages are its slots."""
     page_bytes: Mapping[StateKind, int]
-    """On one device, for the model and its draft together."""
+    """The bytes of a page on one device, for the model and its draft model together."""
     scratch_bytes: int = 0
     """A recurrent draft model has one more slot for each sequence, for its draft tokens."""
     page_size: int
     max_length: int
     source_length: int = 0
-    """Set where all sources have one length, which `max_length` does not bound."""
+    """The fixed length of the encoder's input, if it has one. `max_length` does not bound it."""
     seqs: int
     samples: int
-    """Tokens that one step can draw."""
+    """The most tokens that one step can sample."""
     buckets: tuple[int, ...]
     """The token counts for which a step is compiled."""
     tolerated_padding: int
@@ -116,12 +112,12 @@ class Capacity:
             pages = capacity._pages_that_fit(pages, config, models)
         if (cross := pages.get(CROSS, 0)) < capacity._source_pages:
             key = "inference.num_pages" if config.num_pages else "inference.hbm_utilization"
-            raise ConfigError(f"gives {cross} pages, and one sound needs {capacity._source_pages}. Raise it.", key)
+            raise ConfigError(
+                f"gives {cross} pages, but one audio window needs {capacity._source_pages}. Raise it.", key
+            )
         held = min(capacity._longest_held(kind, count) for kind, count in pages.items())
         if held < capacity.max_length:
-            notice(
-                f"The KV pool holds {held:,} tokens, so that is the longest request, and not {capacity.max_length:,}."
-            )
+            notice(f"The KV cache holds {held:,} tokens, so that is the longest request, not {capacity.max_length:,}.")
         return replace(capacity, pages=pages, max_length=held)
 
     @property
@@ -141,13 +137,13 @@ class Capacity:
         return next(bucket for bucket in self.buckets if bucket >= tokens)
 
     def without_waste(self, tokens: int, fixed: int) -> int:
-        """`tokens`, or the bucket below, if padding would cost more than another step. `fixed` ones must stay."""
+        """Round `tokens` down to a bucket if padding would cost more than another step, but keep `fixed` tokens."""
         if self.bucket(tokens) - tokens <= self.tolerated_padding:
             return tokens
         return max((bucket for bucket in self.buckets if fixed < bucket < tokens), default=tokens)
 
     def _wanted_pages(self, kind: StateKind, config: InferenceConfig) -> int:
-        """The pool size at which no sequence ever waits for a page."""
+        """Return the pool size at which no sequence ever waits for a page."""
         if kind == RECURRENT:
             return _SLOTS_PER_SEQUENCE * self.seqs
         if kind == CROSS and self.source_length:
@@ -161,7 +157,7 @@ class Capacity:
         return min(whole, self.seqs * self._window_pages(kind.window, ahead) + prefill)
 
     def _window_pages(self, window: int, tokens: int) -> int:
-        """The pages that a step of `tokens` attends to. It need not begin on a page boundary."""
+        """Count the pages that a step of `tokens` attends to. The step need not begin on a page boundary."""
         return math.ceil((window - 1 + tokens) / self.page_size) + 1
 
     def _longest_held(self, kind: StateKind, pages: int) -> int:
@@ -189,7 +185,7 @@ class Capacity:
         counts = range(1, max(wanted.values()) + 1)
         if not (most := bisect_right(counts, room, key=lambda most: replace(self, pages=capped(most)).pool_bytes)):
             raise ConfigError(
-                f"of {share} leaves no room for keys and values beside {weights / 1e9:.1f} GB of weights on each "
+                f"of {share} leaves no room for the KV cache beside {weights / 1e9:.1f} GB of weights on each "
                 "device. Raise it, quantize, or use more devices.",
                 "inference.hbm_utilization",
             )
@@ -199,7 +195,7 @@ class Capacity:
 def longest_request(config: InferenceConfig, spec: ModelSpec) -> int:
     positions = spec.max_positions
     if (length := config.max_model_len or positions) > positions:
-        raise ConfigError(f"is {length}, and the model has only {positions} positions.", "inference.max_model_len")
+        raise ConfigError(f"is {length}, but the model has only {positions} positions.", "inference.max_model_len")
     return length
 
 

@@ -1,4 +1,4 @@
-"""An encoder-decoder's sources: encoded once, into the pages that its decoder attends to."""
+"""Run an encoder-decoder's encoder once for each input, and store its output in the cross-attention KV cache."""
 
 from collections.abc import Iterator
 
@@ -25,7 +25,7 @@ MAX_SOURCE_PAIRS = 2**24
 
 class SourceWriter:
     def __init__(self, structure: PyTreeDef, capacity: Capacity, shardings: Pools, audio: AudioSpec | None) -> None:
-        """`structure` makes a model of its weights, and `shardings` are those of the pools."""
+        """`structure` rebuilds the model from its weights, and `shardings` are those of the pools."""
         self._capacity, self._audio = capacity, audio
         self._encode = jax.jit(
             lambda weights, *inputs: encode(structure.unflatten(weights), *inputs),
@@ -39,10 +39,10 @@ class SourceWriter:
         return self.write(weights, pools, np.zeros((1, self._audio.mel_bins, self._audio.frames), np.float32), [[]])
 
     def batches(self, sequences: list[Sequence]) -> Iterator[tuple[Inputs | np.ndarray, list[list[int]]]]:
-        """The sources that are not encoded yet, with each row's pages."""
+        """Return the sources that are not encoded yet, with each row's pages."""
         new = [sequence for sequence in sequences if sequence.needs_encoding]
         if self._audio is not None:
-            # One sound keeps a device busy, and a batch of one needs only one compiled shape.
+            # One audio window keeps a device busy, and a batch of one needs only one compiled shape.
             for sequence in new:
                 yield sequence.source.features[None], [sequence.pages[CROSS]]
             return

@@ -1,4 +1,4 @@
-"""The engine: requests go in, and each step moves all of them on."""
+"""The generation engine, which batches requests continuously over a paged KV cache."""
 
 import threading
 from collections import deque
@@ -29,7 +29,14 @@ Adapters = str | list[str | None] | None
 
 
 class Engine:
-    """Whoever waits for a result takes the steps, so calls from several threads share batches."""
+    """Generates text with continuous batching and a prefix cache. Build one with `elm.build_engine`.
+
+    It is thread-safe: a caller that waits for a result runs the steps, so calls from several threads share batches. An
+    invalid prompt or parameter raises `RequestError`.
+
+        engine = elm.build_engine("HuggingFaceTB/SmolLM2-135M-Instruct")
+        print(engine.generate("Once upon", elm.SamplingParams(max_tokens=32))[0].get_text())
+    """
 
     def __init__(
         self,
@@ -53,9 +60,12 @@ class Engine:
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, adapter: Adapters = None
     ) -> list[Generation]:
-        """One result for each prompt, in order. `sampling_params` serve all, or are a list with one for each.
+        """Complete the prompts, and return a `Generation` for each, in order.
 
-        `adapter` is a name in `inference.adapters` or None for the base, and may be such a list too.
+        A prompt is text, token ids or a list of turns. `sampling_params` is one value for all prompts, or a list with
+        one for each. So is `adapter`, which is a name in `inference.adapters`, or None for the base model.
+
+            engine.generate(["Once upon", "In 1969"], elm.SamplingParams(temperature=0))[1].outputs[0].text
         """
         pairs = _pair_up(prompts, sampling_params)
         return self.complete(self._requests(pairs, adapter))
@@ -69,7 +79,13 @@ class Engine:
         adapter: Adapters = None,
         **template_kwargs: Any,
     ) -> list[Generation]:
-        """`generate` for a conversation, or a list of them, with tools and variables for the template."""
+        """Reply to a conversation or to a list of them, and return a `Generation` for each.
+
+        `tools` are function declarations, which go to the chat template with `template_kwargs`. The other arguments are
+        as for `generate`.
+
+            engine.chat([{"role": "user", "content": "Hi"}], enable_thinking=False)[0].get_text()
+        """
         pairs = _pair_up(messages, sampling_params)
         if not all(isinstance(turns, list | tuple) and turns and isinstance(turns[0], Mapping) for turns, _ in pairs):
             raise RequestError(
@@ -80,7 +96,11 @@ class Engine:
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, adapter: str | None = None
     ) -> Iterator[Completion]:
-        """The answer in pieces, one for each token. Closing the iterator ends the request."""
+        """Yield one prompt's answer as a `Completion` for each token. Closing the iterator aborts the request.
+
+        for piece in engine.stream("Once upon"):
+            print(piece.text, end="")
+        """
         return self.follow(self.preprocessor.request(prompt, sampling_params, folder=Path(), adapter=adapter))
 
     def _requests(
@@ -125,13 +145,16 @@ class Engine:
         return [request.result for request in requests]
 
     def warm_up(self) -> None:
-        """Compile everything now, and not when a request first needs it."""
+        """Compile the steps for all batch sizes now, instead of when a request first needs each."""
         with self._lock:
             for runner in self.runners:
                 runner.warm_up()
 
     def set_weights(self, model: LanguageModel) -> None:
-        """Use the weights of a model of the same architecture, without copying them. The prefix cache is dropped."""
+        """Use the weights of `model` without copying them, and clear the prefix cache.
+
+        `model` must have the same architecture, dtypes, adapter and mesh, and no request may be running.
+        """
         with self._lock:
             if self.busy:
                 raise RequestError("Weights cannot change while requests are running.")
@@ -176,7 +199,7 @@ class Engine:
         for chunk in chunks:
             if chunk.sequence.slot >= 0 and chunk.sequence.scores_prompt:
                 self._score_prompt(chunk, np.asarray(hidden)[offset:])
-            if chunk.sequence.slot >= 0:  # It has lost its slot if its request failed in this step.
+            if chunk.sequence.slot >= 0:  # A sequence has lost its slot if its request failed in this step.
                 self._advance(chunk, reports[row : row + chunk.samples])
             row, offset = row + chunk.samples, offset + len(chunk.tokens)
         for reports in later:
@@ -213,7 +236,7 @@ class Engine:
         scored += new
 
     def _retry_or_fail(self, sequence: Sequence) -> None:
-        """Its logits are not finite. A NaN may have come from another request's pages, so it runs once more alone."""
+        """Rerun a sequence with non-finite logits once without shared pages, which may have held the NaN."""
         if sequence.private_salt:
             return self._fail(sequence.request)
         self.scheduler.requeue(sequence)
@@ -226,7 +249,7 @@ class Engine:
         self.scheduler.state.reset_prefix_cache()
 
     def _recover(self) -> None:
-        """A step broke off, perhaps by Ctrl-C, so neither the pools nor their page tables can be trusted."""
+        """Reset the KV cache after a step was interrupted, perhaps by Ctrl-C, since it can no longer be trusted."""
         old, self.scheduler = self.scheduler, Scheduler(self.scheduler.capacity)
         self.scheduler.waiting, self.scheduler.preemptions = old.waiting, old.preemptions
         for sequence in old.running:

@@ -1,4 +1,4 @@
-"""The pages and slots of every kind of state, given to a sequence all together or not at all."""
+"""The KV cache manager. It gives a sequence its pages and slots for all kinds of state together, or none."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ class PagePool:
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
         self.ref_counts = [0] * num_pages
-        # A stack, so that memory which has been touched is used again first.
+        # This is a stack, so that memory which is already resident is reused first.
         self._free_page_ids = list(reversed(range(num_pages)))
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_of_hash: dict[bytes, int] = {}
@@ -68,19 +68,19 @@ class PagePool:
 
 @dataclass(slots=True)
 class Holding:
-    """The bookkeeping of one sequence's row, which is `Sequence.pages[kind]`."""
+    """The bookkeeping for one sequence's row of a page table, which is `Sequence.pages[kind]`."""
 
     num_hashed: int
     num_released: int = 0
-    """So many entries at the start of the row are no longer held."""
+    """The number of pages at the start of the row that were released."""
     position: int = 0
-    """How many tokens a recurrent state has taken in."""
+    """The number of tokens that a recurrent state has processed."""
     snapshots: list[int] = field(default_factory=list)
     """The positions at which a recurrent state is still to be cached, in order."""
 
 
 class PagedTable:
-    """A page for every `page_size` tokens, held until the sequence ends."""
+    """A page table with a page for every `page_size` tokens, which is held until the sequence ends."""
 
     def __init__(self, kind: StateKind, num_pages: int, page_size: int) -> None:
         self.kind, self.page_size = kind, page_size
@@ -88,38 +88,38 @@ class PagedTable:
         self.holdings: dict[Sequence, Holding] = {}
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
-        """The most full pages, up to `limit`, after which the sequence could go on from the cache."""
+        """Return the length of the sequence's longest cached prefix, in full pages and up to `limit`."""
         return next((page for page in range(limit) if not self._is_cached(sequence, page)), limit)
 
     def attach(self, sequence: Sequence, hit: int) -> None:
-        """Take what the cache has of the first `hit` pages."""
+        """Give the sequence the cached pages that it needs among the first `hit`."""
         first = self._first_needed(hit * self.page_size)
         cached = [self.pool.acquire(self._hash(sequence, page)) for page in range(first, hit)]
         sequence.pages[self.kind] = [0] * first + cached
         self.holdings[sequence] = Holding(hit, first)
 
     def num_missing(self, sequence: Sequence, end: int) -> int:
-        """For a step that computes the tokens up to `end`. A whole prompt is reserved at once, so it can finish."""
+        """Count the pages to allocate for a step up to `end`. A prompt is reserved whole, so that it can finish."""
         return -(-max(end, len(sequence.tokens)) // self.page_size) - len(sequence.pages[self.kind])
 
     def grow(self, sequence: Sequence, count: int) -> None:
         sequence.pages[self.kind] += [self.pool.allocate() for _ in range(count)]
 
     def publish(self, sequence: Sequence, end: int) -> None:
-        """Each layer writes before it reads, so a page can be shared in the very step that fills it."""
+        """Add full pages to the prefix cache. Layers write before they read, so this can precede the step."""
         holding = self.holdings[sequence]
         while (page := holding.num_hashed) < end // self.page_size:
             self.pool.cache(sequence.pages[self.kind][page], self._hash(sequence, page))
             holding.num_hashed += 1
 
     def advance(self, sequence: Sequence) -> None:
-        """Between steps, when `sequence.num_computed` may have grown."""
+        """Update the table between steps, when `sequence.num_computed` may have grown."""
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages.pop(self.kind)[self.holdings.pop(sequence).num_released :])
 
     def _first_needed(self, position: int) -> int:
-        """The first page that the token at `position` sees."""
+        """Return the first page that the token at `position` sees."""
         return 0
 
     def _hash(self, sequence: Sequence, page: int) -> bytes:
@@ -194,10 +194,8 @@ class RecurrentTable(PagedTable):
         self.pool.release(list({*sequence.pages.pop(self.kind)} - {-1}))
 
     def will_cache(self, sequence: Sequence, hit: int, limit: int) -> bool:
-        """Whether another sequence is about to take a snapshot that gives this one a longer hit."""
-        pending = (
-            (other, position // self.page_size) for other, held in self.holdings.items() for position in held.snapshots
-        )
+        """Return whether another sequence is about to take a snapshot that gives this one a longer hit."""
+        pending = ((other, end // self.page_size) for other, held in self.holdings.items() for end in held.snapshots)
         return any(
             hit < pages <= limit and self._hash(other, pages - 1) == self._hash(sequence, pages - 1)
             for other, pages in pending
@@ -205,7 +203,7 @@ class RecurrentTable(PagedTable):
 
 
 class CrossTable(PagedTable):
-    """Pages for the encoder's tokens. Each depends on the whole source, so they are shared all or not at all."""
+    """A page table for the encoder's tokens. Each depends on the whole input, so all pages are shared or none."""
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         return limit
@@ -248,7 +246,7 @@ class StateManager:
         return sum(table.pool.num_free for table in self._shareable)
 
     def admit(self, sequence: Sequence, budget: int) -> bool:
-        """Begin after the longest cached prefix, with room for a step of `budget` tokens."""
+        """Start a sequence after its longest cached prefix. Return False if `budget` tokens do not fit."""
         # Logits come only from tokens that are computed: the last one always, and all of a prompt that is scored.
         last_full = (len(sequence.tokens) - 1) // self.page_size
         limit = 0 if sequence.scores_prompt else last_full
@@ -263,13 +261,13 @@ class StateManager:
             return False
         sequence.num_computed = hit * self.page_size
         if self._recurrent is not None:
-            # Snapshot where it diverges from earlier prompts, and at its prompt's end for the chat's next turn.
+            # Take snapshots where the prompt diverges from earlier ones, and at its end for the chat's next turn.
             positions = {pages * self.page_size for pages in (shared, last_full) if pages > hit}
             self._recurrent.holdings[sequence].snapshots = sorted(positions)
         return True
 
     def next_stop(self, sequence: Sequence) -> int:
-        """The position that the sequence's next step must not pass: that of a snapshot, or its end."""
+        """Return the position that the sequence's next step must not pass: that of a snapshot, or its end."""
         snapshots = () if self._recurrent is None else self._recurrent.holdings[sequence].snapshots
         return snapshots[0] if snapshots else len(sequence.tokens)
 

@@ -1,4 +1,4 @@
-"""One engine that process 0 leads: it alone schedules, and the others repeat its calls to the devices."""
+"""Run one engine on several hosts. Process 0 schedules, and the others repeat its calls to the devices."""
 
 import hashlib
 import json
@@ -32,13 +32,17 @@ if TYPE_CHECKING:
 
 _LENGTH = struct.Struct("!Q")
 _RECORDS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (Tile, StepImages, Inputs)}
+Method = TypeVar("Method", bound=Callable[..., Any])
+_MIRRORED: set[str] = set()
+# A dead host also fails the step. Wait this long for the link to report it, which is the clearer error.
+_BLAME_SECONDS = 1
 
 
 class Wire:
-    """One end of a stream, which must see every message in order.
+    """Encodes or decodes the calls on one end of a stream, and must see every message in order.
 
-    Page tables and masks are large and change little. So of an argument that is an int32 array, only the differences
-    from the last one of its shape are sent.
+    Page tables and masks are large but change little, so an int32 array is sent as its differences from the last array
+    of the same shape.
     """
 
     def __init__(self) -> None:
@@ -52,7 +56,7 @@ class Wire:
     def decode(self, message: bytes | bytearray) -> list[Any]:
         end = _LENGTH.size + _LENGTH.unpack_from(message)[0]
 
-        # json calls it for each object as that closes, which is the order in which the arrays were written.
+        # json calls this as each object closes, which is the order in which the arrays were written.
         def restore(node: dict[str, Any]) -> Any:
             nonlocal end
             if "record" in node:
@@ -76,7 +80,7 @@ class Wire:
         return {"shape": value.shape, "changes": _describe([places, flat[places]], buffers)}
 
     def _patched(self, shape: tuple[int, ...], places: np.ndarray, values: np.ndarray) -> np.ndarray:
-        # A copy, as a device may still be reading the last one.
+        # This is a copy, because a device may still be reading the last array.
         flat = self._last[shape].copy() if shape in self._last else np.zeros(math.prod(shape), np.int32)
         flat[places] = values
         self._last[shape] = flat
@@ -101,7 +105,7 @@ def _describe(value: Any, buffers: list[bytes]) -> Any:
 def agree_on(admitted: list[Sequence], scheduler: Scheduler) -> None:
     """Check that all hosts start the same sequences, and give them the random keys that process 0 drew."""
     digest = hashlib.sha256(str(len(scheduler.waiting)).encode())
-    # One shape, so that it compiles once.
+    # The shape is fixed, so that the collective compiles once.
     keys = np.zeros((scheduler.capacity.seqs, 2), np.uint32)
     for index, sequence in enumerate(admitted):
         digest.update(_identity(sequence))
@@ -120,19 +124,12 @@ def _identity(sequence: Sequence) -> bytes:
     return text.encode() + (b"" if request.source is None else request.source.features.tobytes())
 
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-_MIRRORED: set[str] = set()
-# A dead host also fails the step. Wait this long for the link to report it, which is the clearer error.
-_BLAME_SECONDS = 1
-
-
 class HostLostError(RuntimeError):
     """The engine can take no more steps. The cause has been reported."""
 
 
 def mirrored(method: Method) -> Method:
-    """Mark a runner's method that uses the devices. Its arguments are positional, and such as `Wire` can send."""
+    """Make all hosts run this method of `Runner`. Its arguments must be positional, and `Wire` must support them."""
     _MIRRORED.add(method.__name__)
 
     @wraps(method)
@@ -145,7 +142,7 @@ def mirrored(method: Method) -> Method:
 
 
 class Leader:
-    """Calls run on a thread of their own, so Ctrl-C cannot cut one in half, and a dead host cannot hold the caller."""
+    """Makes device calls on a separate thread, so that Ctrl-C cannot cut one and a dead host cannot block."""
 
     def __init__(self, link: Link) -> None:
         self._link, self._wire = link, Wire()
@@ -157,7 +154,7 @@ class Leader:
         threading.Thread(target=self._release_callers, daemon=True).start()
 
     def build(self, build: Callable[[], "Engine"]) -> "Engine":
-        """All hosts load their weights now."""
+        """Build the engine, and tell the other hosts to load their weights now too."""
         self._link.send(Kind.ORDER)
         engine = build()
         self._runners = engine.runners
@@ -167,7 +164,7 @@ class Leader:
 
     def call(self, runner: "Runner", method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         if threading.current_thread() is self._thread:
-            return method(runner, *arguments)  # Within a call that the followers make too.
+            return method(runner, *arguments)  # The followers are already in the outer call.
         answer: Future[Any] = Future()
         self._unanswered.add(answer)
         try:
@@ -198,7 +195,7 @@ class Leader:
 
 
 def follow(link: Link, build: Callable[[], "Engine"]) -> str:
-    """Do as process 0 does, until it ends. Returns why it failed, or nothing."""
+    """Repeat the calls of process 0 until it ends. Return why it failed, or an empty string."""
     wire, runners = Wire(), None
     while True:
         kind, message = link.inbox.get()
@@ -217,7 +214,7 @@ def follow(link: Link, build: Callable[[], "Engine"]) -> str:
 
 
 def _give_up(link: Link, error: Exception) -> None:
-    """The others may be waiting within a collective, from which nothing brings them back."""
+    """End all processes, since the others may be waiting in a collective that will never return."""
     if link.lost.wait(_BLAME_SECONDS):
         return
     if not isinstance(error, ElmError):

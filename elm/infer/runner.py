@@ -1,11 +1,11 @@
-"""A model with its pools and its compiled steps: the one place where the host meets the device."""
+"""Run a model's compiled steps on its KV cache. This is the only place where the host calls the devices."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from elm.data.media.tiles import Tile
 from elm.errors import ConfigError
@@ -34,7 +34,7 @@ class Program(NamedTuple):
 
 class Runner:
     leader: Leader | None = None
-    """Set where other hosts follow this one. So whatever uses the devices must be within a `mirrored` method."""
+    """This is set if other hosts follow this one, so any use of the devices must be in a `mirrored` method."""
 
     def __init__(self, model: LanguageModel, capacity: Capacity, int8: bool, *, drafts: bool = False) -> None:
         self.model, self.capacity = model, capacity
@@ -54,7 +54,7 @@ class Runner:
         self._masks = np.zeros((capacity.seqs, -(-self._vocab // 32)), np.int32)
         self._no_masks = model.runtime.layout.put(self._masks.copy())
         self._programs: dict[tuple[int, bool], Program] = {}
-        """By bucket, and by whether the step has images."""
+        """The keys are the bucket, and whether the step has images."""
         # A draft model does not see the images.
         self._reads_images = model.description.vision is not None and not drafts
         self._set_slot = jax.jit(set_slot, donate_argnums=0, out_shardings=whole)
@@ -69,7 +69,7 @@ class Runner:
 
     @mirrored
     def reset(self) -> None:
-        """Start with new pools. A step that failed may have taken the old ones with it."""
+        """Allocate new pools. A step that failed may have consumed the donated old ones."""
         self._state: Any = None
         self._state = jax.tree.map(allocate, self._abstract)
 
@@ -101,9 +101,7 @@ class Runner:
     def lower(self, bucket: int, with_images: bool = False) -> jax.stages.Lowered:
         shape, whole = self._shape(bucket), self._whole
 
-        def run(
-            weights: list[Any], state: DeviceState, flat: jax.Array, masks: jax.Array, images: StepImages | None
-        ) -> PyTree:
+        def run(weights: PyTree, state: DeviceState, flat: Array, masks: Array, images: StepImages | None) -> PyTree:
             model = self._structure.unflatten(weights)
             return steps(model, state, shape.split(flat), masks, self.capacity.steps, images)
 
@@ -123,7 +121,7 @@ class Runner:
                 self._write_sources(batch, pages)
 
     def run(self, chunks: list[Chunk], step_count: int = 1) -> tuple[np.ndarray, jax.Array]:
-        """For each step taken, a report for each sample, in order. And each token's hidden state."""
+        """Run the chunks. Return the sampler's reports as [steps, samples], and each token's hidden state."""
         ids = [token for chunk in chunks for token in chunk.tokens]
         bucket, images = self.capacity.bucket(len(ids)), None
         if self._reads_images and any(map(_has_images, chunks)):
@@ -220,7 +218,7 @@ class Runner:
         known = len(sequence.tokens) - chunk.start
         inputs.commit_lengths[seq] = min(count, known) if known > 0 else count
         if known <= 0:
-            # A draft model goes on in a scratch slot, so that the sequence's own holds no draft tokens.
+            # A draft model continues in a scratch slot, so that the sequence's slot holds no draft tokens.
             scratch = self.capacity.pages[RECURRENT] + sequence.slot
             inputs.page_tables[RECURRENT][seq] = scratch if known else sequence.pages[RECURRENT][1], scratch
 

@@ -1,4 +1,4 @@
-"""Which sequences run in the next step, within a budget of tokens and the pools' pages.
+"""Choose the sequences that run in the next step, within a budget of tokens and the pools' pages.
 
 The queue is first come, first served, except that an HTTP call with many sequences shares the slots with later calls.
 """
@@ -21,7 +21,7 @@ class Scheduler:
         self.free_slots = list(range(capacity.seqs))
 
     def schedule(self) -> tuple[list[Chunk], list[Sequence]]:
-        """The step's chunks, and the sequences that got a slot for it.
+        """Return the step's chunks, and the sequences that got a slot for it.
 
         Only the last running sequence can have more than a page of prefill left, so no decode waits for a prefill.
         """
@@ -49,7 +49,7 @@ class Scheduler:
                 if end == start:
                     break
             if not self.state.reserve(sequence, end):
-                # The youngest gives up its pages, and later computes again whichever of them have been reused.
+                # The newest sequence is preempted, and later recomputes those of its pages that were reused.
                 self._preempt(self.running[-1])
                 admits = False
                 continue
@@ -68,7 +68,7 @@ class Scheduler:
         return end if span is None else span.stop if span.stop <= limit else max(span.start, start)
 
     def steps_ahead(self, chunks: list[Chunk]) -> int:
-        """How many steps the device may take without the host: more than one only while all sequences decode."""
+        """Return how many steps the device may take without the host. It is 1 unless all sequences decode."""
         count = min(self.capacity.steps, self.capacity.ahead_tokens // max(len(chunks), 1))
         if count <= 1 or self._can_start_another:
             return 1
@@ -116,7 +116,7 @@ class Scheduler:
         return Counter(sequence.request.group for sequence in self.running if sequence.request.group is not None)
 
     def _next_waiting(self, slots: Counter[object]) -> Sequence:
-        """The first in the queue, among those whose group holds the fewest slots."""
+        """Return the first in the queue, among those whose group holds the fewest slots."""
         first = self.waiting[0]
         if not slots[first.request.group]:  # The usual case, which must not scan a long queue.
             return first

@@ -1,4 +1,4 @@
-"""Draft tokens, which the model verifies in the step that it takes anyway.
+"""Speculative decoding: propose draft tokens, which the model verifies in the step that it takes anyway.
 
 A draft token is accepted only if the sampler draws it there, so the output is the same as without speculation.
 """
@@ -13,7 +13,7 @@ LONGEST_MATCH, SHORTEST_MATCH = 4, 2
 
 
 def add_draft_tokens(chunks: list[Chunk], scheduler: Scheduler, most: int, draft: Runner | None) -> None:
-    """They take only the room that the step has left, so they give way under load."""
+    """Add draft tokens to the chunks. They take only the step's spare room, so they give way under load."""
     capacity = scheduler.capacity
     room = min(
         capacity.buckets[-1] - sum(len(chunk.tokens) for chunk in chunks),

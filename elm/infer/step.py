@@ -1,4 +1,4 @@
-"""Steps of generation as pure functions: the model, the head and the sampler."""
+"""Steps of generation as pure functions, which run the model, the lm_head and the sampler."""
 
 import math
 from dataclasses import dataclass
@@ -45,9 +45,9 @@ class StepInputs(NamedTuple):
     commit_lengths: StepArray
     source_lengths: StepArray
     shifts: StepArray
-    """From each sequence's places to its rotary positions. An image may take fewer of those than it has tokens."""
+    """Each sequence's RoPE position minus its token index. An image may take fewer positions than tokens."""
     adapter_ids: StepArray
-    """Of each sequence. It is empty for a model without banks of adapters."""
+    """Each sequence's adapter. It is empty for a model without adapter banks."""
     query_starts: StepArray
     sample_count: StepArray
     sampled_tokens: StepArray
@@ -58,7 +58,7 @@ class StepInputs(NamedTuple):
 
 
 class StepImages(NamedTuple):
-    """For each token of a step that has images."""
+    """The image inputs of a step, with an entry for each token."""
 
     media: StepArray
     is_image: StepArray
@@ -76,7 +76,7 @@ class StepShape:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """In the order of `StepInputs`."""
+        """The arrays' shapes, in the order of `StepInputs`."""
         by_seq = *[(self.seqs,)] * 5, (self.seqs if self.has_adapters else 0,), (self.seqs + 1,)
         by_sample = (self.samples,), (self.samples, len(SamplerSettings._fields))
         tables = [(self.seqs, 2 if kind == RECURRENT else self.pages) for kind in self.kinds]

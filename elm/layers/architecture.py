@@ -41,7 +41,8 @@ class Architecture:
     `activation` is transformers' `hidden_act`, and `tied_head` ties the lm_head to the embeddings.
 
         def architecture(config):
-            return dataclasses.replace(llama.shape(config), qkv_bias=True)
+            layers = (LayerKind(Rope(64, config["rope_theta"])),) * config["num_hidden_layers"]
+            return Architecture(vocab_size=config["vocab_size"], layers=layers, heads=8, head_size=64, ...)
     """
 
     vocab_size: int

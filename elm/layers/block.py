@@ -25,7 +25,7 @@ from elm.ops.rope import Rope
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Layout
 
-# Per device. Each chunk gathers or unpacks the weights again, which is cheap beside the products of so many tokens.
+# This count is per device. Each chunk gathers or unpacks the weights again, which is cheap for so many tokens.
 CHUNK_TOKENS = 8192
 
 
@@ -37,7 +37,7 @@ def chunk_count(rows: int, length: int, layout: Layout) -> int:
 def in_chunks(
     feed_forward: Callable[[Hidden, Ids], tuple[Hidden, Load | None]], runtime: Runtime, x: Hidden, segment_ids: Ids
 ) -> tuple[Hidden, Load | None]:
-    """The backward pass computes each chunk again."""
+    """Apply the feed-forward part to chunks of a long sequence. The backward pass recomputes each chunk."""
     layout, (rows, length) = runtime.layout, segment_ids.shape
     if (count := chunk_count(rows, length, layout)) == 1:
         return feed_forward(x, segment_ids)
@@ -68,7 +68,7 @@ class PerLayerSpec:
         check_activation(self.activation)
 
     def cost(self) -> Cost:
-        """With the layer's share of the projection that makes all the vectors."""
+        """The cost includes this layer's part of the projection that makes all layers' embeddings."""
         return Cost(flops=6 * self.hidden_size * self.size, kept=3 * self.size + self.hidden_size)
 
 
@@ -110,16 +110,16 @@ class Norms:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
-    """It may lack the mixer or the feed-forward part."""
+    """One layer of a model. It may lack the mixer or the feed-forward part."""
 
     mixer: MixerSpec | None = None
     mixer_norms: Norms = Norms()
     feed_forward: FeedForwardSpec | None = None
     feed_forward_norms: Norms = Norms()
     parallel_mixer: MixerSpec | None = None
-    """It reads the mixer's input, and adds to its output."""
+    """A second mixer, which reads the mixer's input and adds to its output."""
     cross_attention: MixerSpec | None = None
-    """It comes after the mixer, and is normalised like it."""
+    """This comes after the mixer, and has the same kind of norms."""
     parallel_residual: bool = False
     """The feed-forward part reads the block's input too, through its own norm or else the mixer's."""
     residual_scale: float = 1
@@ -155,7 +155,7 @@ class BlockSpec:
 
 
 class Block(nnx.Module):
-    """The names of its modules are keys of stored runs and of families' `names`, and so must stay."""
+    """One layer. Its attributes' names are keys of stored runs and of families' `names`, so they must not change."""
 
     def __init__(self, spec: BlockSpec, runtime: Runtime, init_std: float) -> None:
         def norm(norm_spec: NormSpec | None) -> Norm | None:
@@ -199,7 +199,7 @@ class Block(nnx.Module):
                 inputs = normed(start if spec.parallel_residual else x, self.mlp_norm)
                 inputs = mixer_input if spec.parallel_residual and self.mlp_norm is None else inputs
                 feed_forward = partial(in_chunks, self.mlp, self.runtime) if context.recomputed else self.mlp
-                if dropout.is_on("activation"):  # Chunks follow the mesh, and the draws must not.
+                if dropout.is_on("activation"):  # Chunks depend on the mesh, but dropout masks must not.
                     feed_forward = partial(self.mlp, dropout=dropout)
                 change, load = feed_forward(inputs, context.shared.inputs.segment_ids)
             x = self._add(x, dropout("feed_forward_output", change), self.mlp_output_norm, spec.feed_forward_norms)

@@ -1,14 +1,14 @@
-"""What a part of a block takes, for estimates that are made before anything is compiled."""
+"""The FLOPs and memory of a part of a block, for estimates that are made before anything is compiled."""
 
 from dataclasses import astuple, dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """For one token. The counts of values are those that `tp` splits."""
+    """The cost of one token. The counts of values are those that `tp` splits."""
 
     flops: float = 0
-    """Of the products in a forward pass."""
+    """The FLOPs of the matrix products in a forward pass."""
     kept: float = 0
     """Values that are kept for the backward pass, unless the block is recomputed."""
     kept_by_experts: float = 0

@@ -35,12 +35,12 @@ class Dropout:
         return self._keys is not None and getattr(self._rates, site) > 0
 
     def __call__(self, site: str, x: Float[Array, "batch ..."], *, cross: bool = False) -> Array:
-        """`cross` tells cross-attention's draws from those of self-attention."""
+        """Apply dropout. `cross` gives cross-attention other masks than self-attention."""
         scales = self.scales(site, x.shape[1:], cross=cross)
         return x if scales is None else x * scales
 
     def scales(self, site: str, shape: tuple[int, ...], *, cross: bool = False) -> Float[Array, "batch ..."] | None:
-        """0 where a value is dropped, and 1 / (1 - rate) elsewhere."""
+        """Return 0 where a value is dropped, and 1 / (1 - rate) elsewhere."""
         if self._keys is None or not self.is_on(site):
             return None
         rate = getattr(self._rates, site)

@@ -20,6 +20,9 @@ from elm.layers.weights import Buffer, Frozen, Start, declare
 from elm.ops.matmul.products import matmul
 from elm.ops.runtime import Runtime
 
+KERNEL = 3
+STRIDE = 2
+
 
 @dataclass(frozen=True)
 class PositionSpec:
@@ -53,7 +56,7 @@ class TowerSpec:
 
 
 class PlainProjection(Matrix):
-    """A product that transformers does not hold as a linear layer, so no adapter or packing applies to it."""
+    """A projection that is not a linear layer in transformers, so LoRA and quantization skip it."""
 
     def __init__(self, inputs: int, outputs: int, runtime: Runtime, *, std: float, bias: bool) -> None:
         super().__init__((outputs, inputs), (None, None), runtime, std)
@@ -81,7 +84,7 @@ class Tower(nnx.Module):
     def __call__(
         self, patches: Patches, *, remat: bool = False, dropout_keys: Array | None = None
     ) -> list[Float[Array, "rows patches embed"]]:
-        """The last layer's output and then the taps', after any class token. A fixed size takes one tile in a row."""
+        """Return the last layer's output and then the taps'. A tower of fixed size takes one tile in each row."""
         x = self.patch_embedding(patches.pixels)
         segment_ids, places = patches.segment_ids, patches.places
         if self.positions is not None:
@@ -106,7 +109,7 @@ class Tower(nnx.Module):
         grid = table[int(self.spec.class_token) :].reshape(spec.side, spec.side, -1)
         if spec.kind == "fixed":
             return grid[cell[..., 0], cell[..., 1]]
-        # Bilinear, with the corners of the tile on those of the table.
+        # Interpolate bilinearly, with the corners of the tile aligned to those of the position grid.
         point = cell * (spec.side - 1) / (places[..., 2:4] - 1).clip(1)
         low = jnp.floor(point).astype(jnp.int32)
         corners = (low, 1 - (point - low)), ((low + 1).clip(max=spec.side - 1), point - low)
@@ -141,10 +144,6 @@ class AttentionPool(nnx.Module):
         return (pooled + self.mlp(self.norm(pooled), None)[0])[:, 0]
 
 
-KERNEL = 3
-STRIDE = 2
-
-
 @dataclass(frozen=True, kw_only=True)
 class AudioSpec:
     mel_bins: int
@@ -163,7 +162,7 @@ class Conv1d(nnx.Module):
         self.bias = declare((outputs,), runtime.param_dtype, (None,), "zeros")
 
     def __call__(self, x: Float[Array, "batch frames in"]) -> Float[Array, "batch steps out"]:
-        """One product over each frame and its neighbours, side by side."""
+        """Convolve by one matrix product over each frame and its neighbours."""
         padded = jnp.pad(x, ((0, 0), (1, 1), (0, 0)))
         windows = jnp.concatenate([padded[:, tap : tap + x.shape[1] : self.stride] for tap in range(KERNEL)], axis=-1)
         weight = self.weight.get_value()
@@ -188,7 +187,7 @@ class AudioEmbedding(nnx.Module):
 @dataclass(frozen=True, kw_only=True)
 class ProjectorSpec:
     hidden_size: int
-    """The tower's."""
+    """The tower's hidden size."""
     merge: int = 1
     """One token is made of `merge` by `merge` patches."""
     merging: Literal["joined", "interleaved", "mean"] = "joined"
@@ -199,7 +198,7 @@ class ProjectorSpec:
     norm: NormSpec | None = None
     norm_after_merge: bool = False
     sizes: tuple[int, ...]
-    """The outputs of each layer. The activation comes before the last."""
+    """The output size of each layer. The activation comes before the last layer."""
     biases: tuple[bool, ...]
     activation: str | None = None
     plain: bool = False

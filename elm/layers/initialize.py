@@ -26,7 +26,7 @@ class _Draw(NamedTuple):
 
 
 def initialize(module: nnx.Module, layout: Layout, seed: int) -> None:
-    """The values depend on the seed, the weight's name and its layer. The mesh and the periods do not change them."""
+    """Fill the abstract weights. Values depend on the seed, the name and the layer, but not on the mesh."""
     runs = stacked_runs(module)
     for name, weight in named_weights(module):
         if not isinstance(value := weight.get_value(), jax.ShapeDtypeStruct):

@@ -1,4 +1,4 @@
-"""What a model is given, and what its layers know."""
+"""A model's inputs, and the context that its layers receive."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +9,9 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from elm.ops.common import Ids
 from elm.ops.rope import Rotation
+
+# By `StateSpec.key`: a `KVCache` or `SlotCache` in generation, and otherwise the keys and values that layers share.
+States = dict[str, Any]
 
 
 @jax.tree_util.register_static
@@ -22,12 +25,12 @@ class Patches(NamedTuple):
 
     pixels: Float[Array, "batch patches values"]
     places: Int[Array, "batch patches 5"]
-    """As in `Tile`."""
+    """Each patch's coordinates, as in `Tile`."""
     segment_ids: Int[Array, "batch patches"]
 
 
 class Inputs(NamedTuple):
-    """One tree for the policy and its companions, in training and generation. Each array has an entry for each row."""
+    """The inputs of any model, in training and in generation. Each array has an entry for each row."""
 
     ids: Ids
     positions: Ids
@@ -37,15 +40,15 @@ class Inputs(NamedTuple):
     lengths: Ids | None = None
     """The length of each token's whole sequence, where the row holds only a part of it."""
     rope_positions: Int[Array, "batch seq axes"] | None = None
-    """In place of `positions`, for a rope with several axes."""
+    """These replace `positions` for a RoPE with several axes."""
     media: Float[Array, "batch items embed"] | None = None
-    """Where items are wider than an embedding, the further parts are added after the first layers."""
+    """Image features. If they are wider than an embedding, the rest is added after the first layers."""
     media_index: Ids | None = None
     """Which item of `media` takes the place of each token's embedding, or -1 for none."""
     adapter_ids: Ids | None = None
     """Which of `inference.adapters` applies to each token, counted from 1. The default, 0, is the base."""
     dropout_keys: UInt32[Array, "batch 2"] | None = None
-    """A key for each row, so that the draws do not depend on the mesh or the microbatches. Without them none drops."""
+    """A key for each row, so that masks do not depend on the mesh or the microbatches. None turns dropout off."""
     one_sequence: OneSequence | None = None
     patches: Patches | None = None
     """Raw patches, which the model's tower turns into `media`."""
@@ -56,7 +59,7 @@ class Context(NamedTuple):
 
     inputs: Inputs
     bias: Array | None = None
-    """For self-attention's scores: [1, heads, queries, keys], or with a cache [heads, distances]."""
+    """The relative position bias: [1, heads, queries, keys], or with a KV cache [heads, distances]."""
     encoded: Float[Array, "batch source embed"] | None = None
     encoded_segment_ids: Int[Array, "batch source"] | None = None
     per_layer: Float[Array, "batch seq layers size"] | None = None
@@ -74,7 +77,3 @@ class LayerContext(NamedTuple):
     """The layer's index in the pool of each state that it uses."""
     recomputed: bool = False
     """Whether the backward pass computes the layer again."""
-
-
-# By `StateSpec.key`: a `KVCache` or `SlotCache` in generation, and otherwise the keys and values that layers share.
-States = dict[str, Any]

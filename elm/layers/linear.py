@@ -1,4 +1,4 @@
-"""Linear layers, plain or quantized, with or without a low-rank adapter, and token tables."""
+"""Linear layers and embeddings, which may be quantized and may have a LoRA adapter."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class Matrix(nnx.Module):
     quantizable = False
     """Whether `quantization.pattern` may choose it."""
     observer: Callable[..., object] | None = None
-    """Calibration sets it, in a traced copy. It is called with the inputs."""
+    """Calibration sets this in a traced copy of the module, and it is called with the inputs."""
     adapter_a: Any = None
     adapter_b: Any = None
     adapter_gain: Any = None
@@ -55,7 +55,7 @@ class Matrix(nnx.Module):
             self.adapter_gain = buffer((outputs,), (output_axis,))
 
     def unpacked(self) -> Float[Array, "out in"]:
-        """The values that the checkpoint's weight stands for, without `lora`."""
+        """Return the values that the checkpoint's weight stands for, without `lora`."""
         weight = dense(self.stored())
         if self.adapter_a is None:
             return weight
@@ -64,7 +64,7 @@ class Matrix(nnx.Module):
         return gain * weight + jnp.matmul(b, a, precision="highest")
 
     def product(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
-        """`x @ self.unpacked().T`, without bias or `lora`."""
+        """Return `x @ self.unpacked().T`, without bias or `lora`."""
         return self._with_fixed_adapter(x, self._stored_product(x))
 
     def in_fp32(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
@@ -81,7 +81,7 @@ class Matrix(nnx.Module):
         return product + low_rank_product(x, self.adapter_a, self.adapter_b, 1.0, self.runtime)
 
     def finish(self, x: Float[Array, "... in"], product: Float[Array, "... out"]) -> Float[Array, "... out"]:
-        """From the product with the stored weight to the layer's output."""
+        """Turn the product with the stored weight into the layer's output, by adding adapters and any bias."""
         if self.observer is not None:
             self.observer(x)
         product = self._with_fixed_adapter(x, product)
@@ -111,7 +111,7 @@ class Linear(Matrix):
     bank: Any = None
     """A `LoraBank`, in an engine with `inference.adapters`."""
     in_stack: Indexed | None = None
-    """In a scan on the CPU kernels: the stacked weight and this layer's index, as `Indexed`."""
+    """The stacked weight and this layer's index, in a scan on the CPU kernels."""
 
     def __init__(
         self, inputs: int, outputs: int, axes: Axes, runtime: Runtime, *, std: float, bias: bool = False
@@ -135,7 +135,7 @@ class Linear(Matrix):
         return product if self.bias is None else product + self.bias.get_value()
 
     def merged(self) -> Float[Array, "out in"]:
-        """The weight unpacked and with its adapter added, for a product of another form than `x @ weight.T`."""
+        """Return the dense weight with its adapter added, for a product other than `x @ weight.T`."""
         return self.unpacked() if self.lora is None else self.lora.merged(self)
 
 
@@ -157,19 +157,19 @@ def _project(x: Array, linears: Sequence[Linear]) -> list[Array]:
 
 
 def split_features(x: Array, sections: int | Sequence[int], runtime: Runtime) -> list[Array]:
-    """`jnp.split` into fp32 parts. Under `tp` the parts change devices, and do so in the type for exchanges."""
+    """Split into fp32 parts. Under `tp` the parts change devices, and do so in `exchange_dtype`."""
     if runtime.layout.ways("heads") > 1:
         x = x.astype(runtime.exchange_dtype)
     return [part.astype(jnp.float32) for part in jnp.split(x, sections, axis=-1)]
 
 
 def scaled(x: Array, factor: float) -> Array:
-    """In fp32, so that the factor is not rounded."""
+    """Multiply in fp32, so that the factor is not rounded."""
     return x if factor == 1 else x.astype(jnp.float32) * factor
 
 
 class Embedding(Matrix):
-    """A table of tokens. `in_fp32` makes it a tied output head."""
+    """An embedding matrix. A tied lm_head calls its `in_fp32`."""
 
     def __init__(self, rows: int, size: int, runtime: Runtime, *, std: float) -> None:
         super().__init__((rows, size), ("vocab", "embed"), runtime, std)

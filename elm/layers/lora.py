@@ -38,13 +38,11 @@ def low_rank_product(x: Array, a: nnx.Variable, b: nnx.Variable, scale: float, r
 
 
 def expert_factors(parts: Sequence["Matrix"]) -> dict[int, Factors]:
-    """By the index of each projection of the experts that has any: its fixed adapter and its `lora`, as one."""
+    """Join each expert projection's fixed adapter and `lora` into one. The keys are indices into `parts`."""
     factors = {index: part.lora.factors() for index, part in enumerate(parts) if part.lora is not None}
     if all(part.adapter_a is None for part in parts):
         return factors
-    factors = {
-        index: replace(lora, a=factors[index + 1].a) if lora.a is None else lora for index, lora in factors.items()
-    }
+    factors = {i: replace(lora, a=factors[i + 1].a) if lora.a is None else lora for i, lora in factors.items()}
     for index, part in ((index, part) for index, part in enumerate(parts) if part.adapter_a is not None):
         a, b = part.adapter_a.get_value(), part.adapter_b.get_value()
         if (lora := factors.get(index)) is not None:
@@ -72,7 +70,7 @@ class Lora(nnx.Module):
         is_table: bool = False,
         shares_a: bool = False,
     ) -> None:
-        """A table's outputs are its columns. With `shares_a`, the experts' gate uses their up projection's `a`."""
+        """`is_table` marks embeddings. With `shares_a`, the experts' gate uses their up projection's `a`."""
         *stack, outputs, inputs = weight.get_value().shape
         *experts, output_axis, input_axis = weight.axes
 
@@ -101,7 +99,7 @@ class Lora(nnx.Module):
         return low_rank_product(x, self.a, self.b, self.scale, runtime)
 
     def adapt(self, x: Float[Array, "... in"], product: Float[Array, "... out"], base: "Matrix") -> Array:
-        """The adapted layer's output, given the base layer's `product`."""
+        """Return the adapted layer's output, given the base layer's `product`."""
         product += self(x, base.runtime)
         return product if self.magnitude is None else product * self.gain(base)
 
@@ -122,7 +120,7 @@ class Lora(nnx.Module):
 
     @jax.named_scope("dora")
     def gain(self, base: "Matrix") -> Float[Array, "out"]:
-        """As in the paper, no gradient flows through the norms."""
+        """Return DoRA's factor for each output. As in the paper, no gradient flows through the norms."""
         if self.settled:
             return self.magnitude.get_value()
         return self.magnitude.get_value() / jax.lax.stop_gradient(self.lengths(base)).clip(SHORTEST)
@@ -139,7 +137,7 @@ class _DropoutLora:
     lora: Lora
     keys: UInt32[Array, "batch 2"]
     place: Int[Array, ""]
-    """Folded into the keys. From the lowest bit, it has 10 bits for the adapter, 10 for the layer, and the chunk."""
+    """This is folded into the keys. Its lowest 10 bits are the adapter, the next 10 the layer, then the chunk."""
 
     def __call__(self, x: Float[Array, "batch seq in"], runtime: Runtime) -> Float[Array, "batch seq out"]:
         return self.lora(self._dropped(x), runtime)
@@ -162,7 +160,7 @@ class _DropoutLora:
 
 
 def for_chunk(module: Module, number: Int[Array, ""]) -> Module:
-    """The module for one chunk of a sequence, with dropout draws of its own."""
+    """Return the module with separate LoRA dropout masks for this chunk of a sequence."""
 
     def moved(node: object) -> object:
         return replace(node, place=node.place + (number << 20)) if isinstance(node, _DropoutLora) else node
@@ -171,7 +169,7 @@ def for_chunk(module: Module, number: Int[Array, ""]) -> Module:
 
 
 def with_lora_dropout(block: Module, keys: UInt32[Array, "batch 2"] | None, layer: Int[Array, ""]) -> Module:
-    """The block, with adapters that draw their dropout from `keys`."""
+    """Return the block, with adapters that draw their dropout from `keys`."""
     if keys is None:
         return block
     numbers = count()
@@ -186,7 +184,7 @@ def with_lora_dropout(block: Module, keys: UInt32[Array, "batch 2"] | None, laye
 
 
 class LoraBank(nnx.Module):
-    """Its weights are as in `JoinedFactors`, in the type that products round them to anyway."""
+    """All served adapters of one layer, as in `JoinedFactors`, in the dtype that products round them to anyway."""
 
     def __init__(self, weight: nnx.Variable, ranks: tuple[int, ...], dtype: DTypeLike) -> None:
         layers, outputs, inputs = weight.get_value().shape
@@ -211,7 +209,7 @@ class _RoutedBank:
 
 
 def with_adapter_ids(block: Module, adapter_ids: Ids | None) -> Module:
-    """The block, with banks that apply each token's adapter."""
+    """Return the block, with banks that apply each token's adapter."""
     if adapter_ids is None:
         return block
 
@@ -222,7 +220,7 @@ def with_adapter_ids(block: Module, adapter_ids: Ids | None) -> Module:
 
 
 class TokenRows(nnx.Module):
-    """`values` take the place of the weight's rows `ids`, which stay as they are for the model without its adapter."""
+    """Trainable `values` that replace the rows `ids` of a weight. The base model's rows stay unchanged."""
 
     def __init__(self, weight: nnx.Variable, ids: tuple[int, ...]) -> None:
         self.ids = ids

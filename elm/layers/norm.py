@@ -1,4 +1,4 @@
-"""Normalisation. It works in fp32, and so does the residual stream that it reads."""
+"""Norms. They work in fp32, as does the residual stream that they read."""
 
 from dataclasses import dataclass
 from functools import partial

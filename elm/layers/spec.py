@@ -29,11 +29,11 @@ class RelativeBiasSpec:
         return RelativeBias(self, runtime, init_std)
 
     def bucket_table(self) -> np.ndarray:
-        """The bucket of a key that is from `max_distance` behind its query to as far ahead."""
+        """Return the bucket of each key, from `max_distance` behind its query to as far ahead."""
         ahead = np.arange(-self.max_distance, self.max_distance + 1)
         count = self.buckets if self.causal else self.buckets // 2
         distance, near = np.abs(ahead), count // 2
-        # In fp32, as the checkpoints were trained: some distances lie exactly on a bucket's edge.
+        # Use fp32, as the checkpoints did in training, because some distances lie exactly on a bucket's edge.
         spread = np.log(np.maximum(distance, near).astype(np.float32) / near) / math.log(self.max_distance / near)
         far = np.minimum(near + (spread * (count - near)).astype(int), count - 1)
         return np.where(distance < near, distance, far) + (0 if self.causal else count * (ahead > 0))
@@ -60,16 +60,16 @@ class RelativeBias(nnx.Module):
 class EmbeddingSpec:
     scale: float = 1
     init_std: float | None = None
-    """In place of the model's."""
+    """This overrides the model's `init_std` for the embeddings."""
     first_position: int | None = None
-    """Where positions are learned, the row of their table that the first token takes."""
+    """The row of the learned position embeddings that the first token takes, or None if there are none."""
     token_types: int = 0
     unit_rms_eps: float | None = None
-    """Set where each token's row is scaled to a root mean square of 1."""
+    """The epsilon of a weightless RMSNorm on the embeddings, if there is one."""
     normalized: bool = False
-    """The model's `norm` takes the embeddings, and not the last block's output."""
+    """Whether the model's `norm` applies to the embeddings instead of the last block's output."""
     norm: NormSpec | None = None
-    """The embeddings' own, where the last block's output has one too."""
+    """A separate norm on the embeddings, for a model that has a final norm too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,9 +84,9 @@ class HeadSpec:
     """An encoder's classifier passes the first token through one more layer, with this activation."""
     pooler_bias: bool = True
     pooler_norm: NormSpec | None = None
-    """It follows that layer. Where there is one, heads that score each token pass through both too."""
+    """A norm after the pooler. If there is one, heads that score each token pass through both too."""
     pools_mean: bool = False
-    """A classifier reads the mean of all tokens, and not the first."""
+    """Whether a classifier reads the mean of all tokens instead of the first token."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +100,7 @@ class EncoderSpec:
     end_id: int | None = None
     """The token at which a classifier reads the decoder."""
     audio: AudioSpec | None = None
-    """Set where the source is a spectrogram."""
+    """The audio front end, if the encoder reads a spectrogram."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +124,7 @@ class ModelSpec:
         written: set[StateSpec] = set()
         for layer, block in enumerate(self.blocks):
             if any(mixer.reuses_state and mixer.state not in written for mixer in block.mixers):
-                raise CheckpointError(f"its layer {layer} reuses keys and values, and no layer before it has its kind.")
+                raise CheckpointError(f"its layer {layer} reuses keys and values, but no layer before it has its kind.")
             if (window := min((mixer.state.kind.window or 0 for mixer in block.mixers), default=0)) < 0:
                 raise CheckpointError(f"its sliding window is {window}. For full attention, set it to null.")
             written.update(mixer.state for mixer in block.mixers)
@@ -148,16 +148,16 @@ class ModelSpec:
 
     @property
     def router(self) -> RouterSpec | None:
-        """All layers with experts route alike."""
+        """The router, which is the same in all layers with experts."""
         return next((block.moe.router for block in self.blocks if block.moe), None)
 
     @property
     def parallel_units(self) -> int:
-        """What `tp` must divide to split the work of every block."""
+        """The number that `tp` must divide to split the work of every block."""
         return math.gcd(*(mixer.parallel_units for block in self.all_blocks for mixer in block.mixers))
 
     def flops_per_token(self, length: float, *, with_head: bool, attention: bool = True) -> float:
-        """Of a forward pass over sequences of `length`. Without `attention`, a token sees only itself."""
+        """Estimate a forward pass over sequences of `length`. Without `attention`, a token sees only itself."""
         head = 2 * self.hidden_size * self.vocab_size if with_head else 0
 
         def flops(blocks: tuple[BlockSpec, ...], tokens: float) -> float:
@@ -165,9 +165,9 @@ class ModelSpec:
 
         if self.encoder is None or not (source := self.audio_positions):
             return flops(self.all_blocks, length) + head
-        # A transcript's tokens share the cost of their sound.
+        # A transcript's tokens share the cost of encoding their audio.
         return flops(self.blocks, length) + flops(self.encoder.blocks, source) * source / length + head
 
     def rope_range(self, length: int) -> int:
-        """Lengths with the same `Rope.rope_range` have the same frequencies, and so can share cached keys."""
+        """Return a number that is equal for lengths with the same RoPE frequencies, which can share a KV cache."""
         return max(rope.length_range(length) if rope else 0 for rope in {block.rope for block in self.blocks})

@@ -24,6 +24,12 @@ from elm.ops.runtime import Runtime
 from elm.ops.scopes import block_input, block_policy
 from elm.parallel.pipeline import pipeline
 
+_TAPS = "taps"
+Carry = tuple[Array, States]
+Stacks = tuple[list[Any], tuple[int, ...]]
+"""The weights of a run's linear layers, and the numbers of its layers."""
+ApplyBlock = Callable[[Block, Array, Carry], tuple[Carry, Load | None]]
+
 
 class LayerGroup(NamedTuple):
     """Consecutive layers: `repeats` times a period, which consists of runs of like layers."""
@@ -38,14 +44,14 @@ class LayerGroup(NamedTuple):
         return range(self.start, self.start + self.repeats * sum(self.counts))
 
     def layers_of_runs(self) -> list[tuple[int, ...]]:
-        """For each run, its layers in all periods."""
+        """Return each run's layers, over all periods."""
         starts = self.span[:: sum(self.counts)]
         bounds = pairwise(accumulate(self.counts, initial=0))
         return [tuple(start + offset for start in starts for offset in range(*bound)) for bound in bounds]
 
 
 def find_sections(kinds: Sequence[Hashable], start: int = 0) -> list[LayerGroup]:
-    """The sections with the fewest runs in all. `start` is the number of the first layer."""
+    """Return the sections with the fewest runs in all. `start` is the number of the first layer."""
     numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
     layers = [numbers[kind] for kind in kinds]
     best: dict[int, list[LayerGroup]] = {len(layers): []}
@@ -66,20 +72,13 @@ def _compile_cost(sections: list[LayerGroup]) -> tuple[int, int, int]:
     return sum(len(section.counts) for section in sections), len(sections), -max(s.repeats for s in sections)
 
 
-_TAPS = "taps"
-Carry = tuple[Array, States]
-Stacks = tuple[list[Any], tuple[int, ...]]
-"""The weights of a run's linear layers, and the numbers of its layers."""
-ApplyBlock = Callable[[Block, Array, Carry], tuple[Carry, Load | None]]
-
-
 class LayerStack(nnx.Module):
-    """Each of `runs` stacks like layers: those that take the same place in every period of a section."""
+    """A model's blocks. Each of `runs` stacks the layers that have the same place in every period of a section."""
 
     def __init__(self, blocks: tuple[BlockSpec, ...], runtime: Runtime, init_std: float) -> None:
         if (stages := runtime.layout.ways("layers")) > len(blocks):
             raise ConfigError(
-                f"has {stages} pipeline stages, and the model {len(blocks)} layers.", "sharding.axis_dims"
+                f"has {stages} pipeline stages, but the model has only {len(blocks)} layers.", "sharding.axis_dims"
             )
         self.blocks, self.runtime = blocks, runtime
         self.sections = tuple(find_sections(blocks))
@@ -98,7 +97,7 @@ class LayerStack(nnx.Module):
     def __call__(
         self, x: Hidden, context: Context, states: States | None, remat: bool
     ) -> tuple[Hidden, States | None, Load | None]:
-        """`states` are the engine's. Without them, the experts' load is given too, summed over the layers."""
+        """Run all layers. `states` are the engine's. Without them, the experts' summed load is returned too."""
         if states is not None:
             apply, carry = self._applier(context), (x, states)
             for section, runs in self._by_section():
@@ -108,7 +107,7 @@ class LayerStack(nnx.Module):
         return x, None, load
 
     def tapped(self, x: Array, context: Context, layers: Sequence[int], remat: bool) -> tuple[Array, list[Array]]:
-        """The last layer's output, and those of `layers`."""
+        """Return the last layer's output, and those of `layers`."""
         taps = {layer: jnp.zeros_like(x) for layer in layers}
         x, shared, _ = self._over_rows(x, context, self._shared_kv(x) | {_TAPS: taps}, remat)
         return x, [shared[_TAPS][layer] for layer in layers]
@@ -127,13 +126,13 @@ class LayerStack(nnx.Module):
         return carry[0].astype(x.dtype), carry[1], jnp.concatenate(by_layer).sum(0) if loads else None
 
     def each_block(self, visit: Callable[[Block, Array, T], T], carry: T) -> T:
-        """Call `visit(block, layer, carry)` for every layer in order, with its weights where they lie."""
+        """Call `visit(block, layer, carry)` for every layer in order, without copying its weights."""
         for section, runs in self._by_section():
             carry = _run_in_place(lambda *arguments: (visit(*arguments), None), section, runs, carry)
         return carry
 
     def block_at(self, layer: int) -> Block:
-        """A copy of one layer, for a caller that takes its inputs from `first_carry` and `through` each in turn."""
+        """Return a copy of one layer, for a caller that runs the layers itself with `first_carry` and `through`."""
         run, layers = next(pair for pair in zip(self.runs, self.layers_of_runs(), strict=True) if layer in pair[1])
         return jax.tree.map(lambda stack: stack[layers.index(layer)], run)
 
@@ -163,7 +162,7 @@ class LayerStack(nnx.Module):
         return ((section, [next(runs) for _ in section.counts]) for section in self.sections)
 
     def _stacks(self, section: LayerGroup, runs: list[Block]) -> list[Stacks | None]:
-        """Whole stacks for the CPU kernels. A slice would copy the layer, and convert all of a 16-bit stack to fp32."""
+        """Give the CPU kernels whole stacks. A slice would copy the layer, and convert a 16-bit stack to fp32."""
         if not self.runtime.cpu_kernels or self.runtime.layout.mesh.size > 1:
             return [None] * len(runs)
         weights = ([jax.lax.stop_gradient(linear.weight.get_value()) for linear in _linears(run)] for run in runs)
@@ -208,7 +207,7 @@ class LayerStack(nnx.Module):
         return jax.lax.scan(run_period, carry, (periods, active))
 
     def _applier(self, context: Context, recomputed: bool = False) -> ApplyBlock:
-        """The rotations are computed here, once for all layers."""
+        """Return the function that applies a block. The RoPE tables are computed here, once for all layers."""
         inputs, places = context.inputs, pool_layers(self.blocks)
         rotations = {
             rope: rope.rotation(
@@ -233,7 +232,7 @@ class LayerStack(nnx.Module):
         return apply
 
     def _shared_kv(self, x: Array) -> States:
-        """Room for the keys and values that some layers reuse. Each layer of their group that has its own fills it."""
+        """Allocate the keys and values that some layers reuse. The other layers of their group fill them."""
         shared = {}
         for state in (mixer.state for block in self.blocks for mixer in block.mixers if mixer.reuses_state):
             assert isinstance(state, KVState)
@@ -243,7 +242,7 @@ class LayerStack(nnx.Module):
 
 
 def pool_layers(blocks: Sequence[BlockSpec]) -> dict[StateSpec, np.ndarray]:
-    """For each group of like states, every layer's place in its pool: that of the last layer so far that wrote one."""
+    """Map each state to every layer's index in its pool, which is that of the last layer so far that wrote to it."""
     writes: dict[StateSpec, np.ndarray] = {}
     for layer, block in enumerate(blocks):
         for mixer in block.mixers:
@@ -252,13 +251,11 @@ def pool_layers(blocks: Sequence[BlockSpec]) -> dict[StateSpec, np.ndarray]:
 
 
 def _in_periods(section: LayerGroup, runs: list[Block]) -> list[tuple[Block, Array]]:
-    """Each run's weights and layer numbers as [repeats, ...], or as [repeats, count, ...] if a period has several."""
+    """Shape each run's weights and layer numbers as [repeats, ...], or as [repeats, count, ...] if count is above 1."""
     periods = []
     for run, layers, count in zip(runs, section.layers_of_runs(), section.counts, strict=True):
-        stacked = run, jnp.array(layers, jnp.int32)
-        periods.append(
-            stacked if count == 1 else jax.tree.map(lambda x, n=count: x.reshape(-1, n, *x.shape[1:]), stacked)
-        )
+        pair = run, jnp.array(layers, jnp.int32)
+        periods.append(pair if count == 1 else jax.tree.map(lambda x, n=count: x.reshape(-1, n, *x.shape[1:]), pair))
     return periods
 
 
@@ -306,7 +303,7 @@ def _stacked(block: Block, count: int) -> Block:
 
 
 def stacked_runs(root: nnx.Module) -> dict[str, tuple[LayerStack, tuple[int, ...]]]:
-    """Each run by its path, such as `layers.runs.0`, with its stack and its layers."""
+    """Return each run by its path, such as `layers.runs.0`, with its stack and its layers."""
     return {
         ".".join((*map(str, path), "runs", str(number))): (stack, layers)
         for path, stack in nnx.iter_modules(root)

@@ -1,4 +1,4 @@
-"""What a layer remembers of a sequence between steps of generation."""
+"""What a layer keeps of a sequence between steps of generation: a KV cache or a recurrent state."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class StateSpec(ABC):
 
     @abstractmethod
     def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> Pool:
-        """The group's pool, as shapes with shardings. A recurrent state has a slot for each of the `pages`."""
+        """Return the group's pool, as shapes with shardings. A recurrent state has a slot for each of the `pages`."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class RecurrentState(StateSpec):
 
 
 def _pages(shape: tuple[int, ...], split: MeshAxes, runtime: Runtime, int8: bool) -> Pool:
-    """The pool and its scales."""
+    """Return the shapes of the pool and of its int8 scales."""
     sharding = NamedSharding(runtime.layout.mesh, PartitionSpec(None, None, None, split))
     scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32, sharding=sharding) if int8 else None
     return jax.ShapeDtypeStruct(shape, pool_dtype(runtime, int8), sharding=sharding), scales

@@ -40,11 +40,11 @@ class SavedBuffer(Saved, Buffer):
 
 
 class FrozenLoraParam(nnx.LoRAParam, Buffer):
-    """Of a loaded adapter, in a layer that is frozen."""
+    """A loaded adapter's weight in a layer that is frozen."""
 
 
 def declare(shape: tuple[int, ...], dtype: DTypeLike, axes: Axes, start: Start, kind: type = nnx.Param) -> nnx.Param:
-    """`axes` name the last dimensions. In a layer stack one more dimension comes before them."""
+    """Make an abstract weight. `axes` name its last dimensions, and a layer stack adds one before them."""
     return kind(jax.ShapeDtypeStruct(shape, dtype), axes=axes, start=start)
 
 
@@ -53,12 +53,12 @@ def is_stacked(weight: nnx.Variable) -> bool:
 
 
 def stack_shape(weight: nnx.Variable) -> tuple[int, ...]:
-    """The dimensions, of layers and experts, along which a checkpoint has one tensor for each index."""
+    """Return the dimensions, of layers and experts, along which a checkpoint has one tensor for each index."""
     return weight.get_value().shape[: is_stacked(weight) + ("experts" in weight.axes)]
 
 
 def weight_sharding(weight: nnx.Variable, layout: Layout) -> NamedSharding:
-    """A packed weight's codes and scales both take it."""
+    """Return a weight's sharding, which a packed weight's codes and scales share."""
     axes = ("layers", *weight.axes) if is_stacked(weight) else weight.axes
     return layout.weight_sharding(axes, dividing_shape(weight.get_value()))
 

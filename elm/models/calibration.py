@@ -23,7 +23,7 @@ _INNER = "down_experts"
 
 
 class LayerPair(NamedTuple):
-    """Each pair has the packed model's first, and then the original's."""
+    """One layer during calibration. `blocks` has the quantized model's block, and then the original's."""
 
     model: CausalLM
     number: Any
@@ -50,7 +50,7 @@ def advance(layer: LayerPair, stream: Stream) -> Stream:
 
 
 def stages(layer: LayerPair, stream: Stream, paths: Sequence[str]) -> list[list[str]]:
-    """Those of the block's matrices that it multiplies by, in order, grouped by the input that they share."""
+    """Group the matrices at `paths` by the input that they share, in the order in which the block uses them."""
     groups = defaultdict(list)
 
     def trace(layer: LayerPair, stream: Stream) -> None:
@@ -63,11 +63,11 @@ def stages(layer: LayerPair, stream: Stream, paths: Sequence[str]) -> list[list[
 
 @partial(jax.jit, static_argnums=2)
 def observe(layer: LayerPair, stream: Stream, path: str) -> Moments:
-    """XLA drops all that the blocks compute after this matrix's input."""
+    """Return the moments of one matrix's input. XLA drops everything that the blocks compute after it."""
     (x, *routing), (wanted, *_) = (_run(layer, stream, side, [path])[1][path] for side in range(2))
     real = stream.inputs.segment_ids != 0
     if not path.endswith(_INNER):
-        # So experts share the moments of all tokens. Each one's own would take too much memory.
+        # Experts share the moments of all tokens here, since separate ones would take too much memory.
         return _over_tokens(x, wanted, real)
     packed, original = (attrgetter(path.rpartition(".")[0])(block) for block in layer.blocks)
     choices, shares = routing
@@ -86,7 +86,7 @@ def observe_head(model: CausalLM, stream: Stream) -> Moments:
 
 
 def _run(layer: LayerPair, stream: Stream, side: int, paths: Sequence[str]) -> tuple[Carry, dict[str, tuple]]:
-    """The block's output, and what each of the matrices was given."""
+    """Return the block's output, and what each of the matrices was given."""
     model, block, seen = layer.model, layer.blocks[side], dict[str, tuple]()
     for path in paths:
         attrgetter(path)(block).observer = lambda *given, path=path: seen.setdefault(path, given)

@@ -11,22 +11,19 @@ from elm.models.description import Description
 from elm.ops.runtime import DropoutRates
 
 _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
-# Of a head for a task that elm does not have.
+# This rate belongs to the head of a task that elm does not have.
 _OTHER_TASKS = {"summary_first_dropout"}
 
 
 def dropout_rates(description: Description) -> DropoutRates:
     config, name = with_defaults(description.config), description.repository.name
-    keys = {
-        site: (site_keys,) if isinstance(site_keys, str) else site_keys
-        for site, site_keys in description.family.dropout.items()
-    }
+    keys = {site: (key,) if isinstance(key, str) else key for site, key in description.family.dropout.items()}
     rates = {}
     for site, site_keys in keys.items():
         if (key := next((key for key in site_keys if config.get(key) is not None), None)) is None:
             continue
         if not isinstance(rate := config[key], int | float) or not 0 <= rate < 1:
-            raise ConfigError(f"needs rates from 0 to below 1, and {name} has {key}={rate}.", "trainer.dropout")
+            raise ConfigError(f"needs rates from 0 to below 1, but {name} has {key}={rate}.", "trainer.dropout")
         rates[site] = float(rate)
     _refuse_others(description, config, {key for site_keys in keys.values() for key in site_keys})
     if not any(rates.values()):

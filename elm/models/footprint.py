@@ -1,4 +1,4 @@
-"""What a model's weights take on one device. They may be abstract."""
+"""The memory that a model's weights take on one device. The weights may be abstract."""
 
 import math
 
@@ -10,7 +10,7 @@ from elm.parallel.layout import Layout
 
 
 def shards(model: Model, layout: Layout) -> list[tuple[str, int, int]]:
-    """For each array, its weight's name, its values on one device, and the bytes of each."""
+    """List each array's weight name, its number of values on one device, and the bytes of each value."""
     return [
         (name, math.prod(weight_sharding(weight, layout).shard_shape(part.shape)), part.dtype.itemsize)
         for name, weight in named_weights(model)

@@ -1,4 +1,4 @@
-"""From hidden states to the fp32 log-probabilities of the tokens that follow. No whole table of logits is built."""
+"""Compute next-token log-probabilities in fp32 from hidden states, without building all logits at once."""
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,13 @@ from elm.ops.token_chunks import map_tokens, sum_tokens
 
 
 def token_log_probs(model: CausalLM, hidden: Hidden, ids: Ids, scored: TokenMask) -> Float[Array, "batch seq"]:
-    """At each scored token, its log-probability given those before it; 0 elsewhere. No row's first token is scored."""
+    """Return each scored token's log-probability, and 0 elsewhere. A row's first token must not be scored."""
     before = jnp.roll(hidden, 1, axis=1)
     return map_tokens(log_prob, model.vocabulary_head(), before, ids, scored, model.runtime.layout)
 
 
 def total_log_prob(model: CausalLM, hidden: Hidden, ids: Ids, scored: TokenMask) -> Float[Array, ""]:
-    """The sum of `token_log_probs`, with a cheaper gradient."""
+    """Return the sum of `token_log_probs`, with a cheaper gradient."""
     before = jnp.roll(hidden, 1, axis=1)
     return sum_tokens(log_prob, model.vocabulary_head(), before, ids, scored, model.runtime.layout)
 

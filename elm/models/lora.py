@@ -30,7 +30,7 @@ def adapted_parts(model: Model) -> list[Part]:
 
 
 def untied(description: Description) -> Description:
-    """PEFT changes a tied head and its table apart, so the model then needs both."""
+    """Untie the lm_head from the embeddings, because PEFT adapts the two separately."""
     spec = description.spec
     if not description.generates or not spec.head.tied:
         return description
@@ -52,12 +52,12 @@ def untied_for_lora(description: Description, config: LoraConfig) -> Description
 
 
 def prepare_lora(model: Model, config: LoraConfig) -> None:
-    """What must come before the weights are packed and loaded."""
+    """Restack the layers and mark the saved modules. This must come before the weights are packed and loaded."""
     targets, saved = target_paths(model, config), saved_paths(model, config)
     _check_table(model, targets | saved)
     split_runs(model, model.description, {f"{path}.weight" for path in targets})
     save_modules(model, saved, trains=True)
-    # PEFT keeps no single rows beside factors, so the adapter brings the whole weight that has them.
+    # PEFT cannot keep single rows beside LoRA factors, so the adapter holds the whole weight that has them.
     grown = [
         part.module for part in model.vocabulary_parts() if model.description.tokens.rows and part.paths[0] in targets
     ]
@@ -85,7 +85,7 @@ def attach_lora(model: Model, config: LoraConfig) -> None:
 
 
 def attach_token_rows(model: Model) -> None:
-    """The rows of new tokens train, unless factors or the whole weight do."""
+    """Make the rows of new tokens trainable, unless LoRA factors or the whole weight already train."""
     if not (ids := model.description.tokens.rows):
         return
     for part in model.vocabulary_parts():
@@ -104,13 +104,13 @@ def attach_token_rows(model: Model) -> None:
     table = next(part for part in model.vocabulary_parts() if part.name == "embedding")
     if model.description.head_copies_table and table.module.token_rows is not None:
         raise ConfigError(
-            f"changes the tied head and not the table, and PEFT cannot load that beside new tokens. "
+            f"changes the tied lm_head but not the embeddings, which PEFT cannot load beside new tokens. "
             f"Name {table.paths[0].rpartition('.')[2]} too, or neither.",
             "trainer.lora",
         )
     if _has_table_in_each_half(model) and model.description.generates and model.tied_table is None:
         notice_once(
-            "transformers takes this model's head for its token table when it resizes them, so PEFT cannot load an "
+            "transformers takes this model's lm_head for its embeddings when it resizes them, so PEFT cannot load an "
             "adapter with new tokens correctly. elm can, and transformers loads the merged model."
         )
 
@@ -125,9 +125,8 @@ def save_modules(model: Model, paths: Collection[str], *, trains: bool) -> None:
         outside_heads = (weight for weight in model.parameters() if not any(weight.module is head for head in heads))
         return [weight for weight in outside_heads if any(is_inside(name, paths) for name in weight.names)]
 
-    split_runs(
-        model, model.description, {name for weight in inside() for name in weight.names if is_inside(name, paths)}
-    )
+    names = {name for weight in inside() for name in weight.names if is_inside(name, paths)}
+    split_runs(model, model.description, names)
     parameters = inside()
     training = [name for weight in parameters if not isinstance(weight.variable, Buffer) for name in weight.names]
     kept = {path for name in training for path in enclosing(name) if path in paths}
@@ -140,7 +139,7 @@ def save_modules(model: Model, paths: Collection[str], *, trains: bool) -> None:
 def _save(parameter: Parameter, trains: bool) -> None:
     value, key = parameter.variable.get_value(), "trainer.lora.modules_to_save"
     if "experts" in parameter.variable.axes:
-        raise ConfigError(f"takes {parameter.names[0]}, and experts train only through target_modules.", key)
+        raise ConfigError(f"takes {parameter.names[0]}, but experts train only through target_modules.", key)
     if is_stored(value):
         raise ConfigError(f"takes {parameter.names[0]}, which the checkpoint holds packed, so it cannot train.", key)
     is_buffer = isinstance(parameter.variable, Buffer)
@@ -158,8 +157,8 @@ def _check_table(model: Model, changed: Collection[str]) -> None:
     table = model.description.family.names.get("embedding")
     if table in changed and _has_table_in_each_half(model):
         raise ConfigError(
-            f"names {table}. In transformers the encoder and the decoder each have a module for that table, "
-            "which PEFT would leave as it is. Leave it out, or train without LoRA.",
+            f"names {table}. In transformers the encoder and the decoder each have a module for those embeddings, "
+            "which PEFT would leave unchanged. Leave it out, or train without LoRA.",
             "trainer.lora",
         )
 
@@ -170,23 +169,23 @@ def set_dropout(model: Model, rate: float) -> None:
             continue
         if isinstance(part.module, ExpertMatrices | Embedding):
             if rate:
-                notice_once("As in PEFT, trainer.lora.dropout is not for the adapters of experts and token tables.")
+                notice_once("As in PEFT, trainer.lora.dropout does not apply to experts and embeddings.")
             continue
         if rate and not part.layers:
             raise ConfigError(
-                f"applies only within the blocks, and {part.paths[0]} is a target.", "trainer.lora.dropout"
+                f"applies only within the blocks, but {part.paths[0]} is a target.", "trainer.lora.dropout"
             )
         part.module.lora.dropout = rate
 
 
 def banks_of(model: Model) -> dict[tuple[str, ...], LoraBank]:
-    """By the paths of the layers that they adapt."""
+    """Return the adapter banks, by the paths of the layers that they adapt."""
     linears = (part for part in model.parts() if isinstance(part.module, Linear))
     return {part.paths: part.module.bank for part in linears if part.module.bank is not None}
 
 
 def with_banks(model: AnyModel, banks: dict[tuple[str, ...], LoraBank]) -> AnyModel:
-    """A model that shares the weights of `model`, which stays as it is."""
+    """Return a model that shares the weights of `model`, which stays as it is."""
     if not banks:
         return model
     model = shallow_copy(model)
@@ -197,7 +196,7 @@ def with_banks(model: AnyModel, banks: dict[tuple[str, ...], LoraBank]) -> AnyMo
 
 
 def initialize_adapter(model: Model, seed: int) -> None:
-    """Fill what is still abstract. Magnitudes and rows get the values with which they change nothing."""
+    """Fill the abstract weights. DoRA's magnitudes and new tokens' rows start at values that change nothing."""
     derived = []
     for module in (part.module for part in model.parts() if isinstance(part.module, Matrix)):
         if module.lora is not None and module.lora.magnitude is not None:
@@ -211,7 +210,7 @@ def initialize_adapter(model: Model, seed: int) -> None:
 
 
 def with_settled_dora(model: AnyModel) -> AnyModel:
-    """A copy with DoRA's weight norms precomputed. Generation would otherwise compute them for every token."""
+    """Return a copy with DoRA's weight norms precomputed, which generation would otherwise do for every token."""
     if not any(part.module.lora.magnitude is not None for part in adapted_parts(model)):
         return model
     model = shallow_copy(model)

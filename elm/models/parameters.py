@@ -25,7 +25,7 @@ class Part(NamedTuple):
     layers: tuple[int, ...] | None
 
     def places(self) -> Iterator[tuple[tuple[int, ...], str]]:
-        """Each path, after its index in the stacked weight."""
+        """Yield each index in the stacked weight with its path."""
         return zip(np.ndindex(stack_shape(self.module.weight)), self.paths, strict=True)
 
 
@@ -36,7 +36,7 @@ class Parameter(NamedTuple):
     attribute: str
     names: tuple[str, ...]
     rules: Mapping[str, Rule]
-    """By name, for those that are not stored as elm holds them. Each names its tensor."""
+    """The rule, by name, for each tensor that is not stored as elm holds it. Each rule names its tensor."""
     name: str
     """Its path in elm, with `{layer}` for the layer's number."""
     layers: tuple[int, ...] | None
@@ -79,7 +79,7 @@ def parameters_of(root: nnx.Module, description: Description) -> Iterator[Parame
 
 
 def layer_stacks(root: nnx.Module) -> dict[str, LayerStack]:
-    """By their paths in elm."""
+    """Return the model's layer stacks, by their paths in elm."""
     return {path.rpartition(".runs.")[0]: stack for path, (stack, _) in stacked_runs(root).items()}
 
 
@@ -99,7 +99,7 @@ def split_runs(root: nnx.Module, description: Description, chosen: Collection[st
 
 
 def _modules(root: nnx.Module) -> Iterator[tuple[str, tuple[int, ...] | None, Any]]:
-    """Each module with its path, where `{layer}` stands for a run of a stack, and that run's layers."""
+    """Yield each module with its path and its run's layers. In the path, `{layer}` stands for the run."""
     runs = stacked_runs(root)
     for path, module in nnx.iter_modules(root):
         names, layers = list(map(str, path)), None

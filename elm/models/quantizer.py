@@ -27,7 +27,14 @@ QuantPlan = Mapping[str, Scheme]
 
 
 class Quantizer:
-    """With no config, or with `dtype: none`, it changes nothing."""
+    """Quantizes models and arrays by a `QuantizationConfig`. With None or `dtype: none`, it changes nothing.
+
+    It cannot calibrate. Give a config with `calibration` to `elm.build_model` instead.
+
+        quantizer = elm.Quantizer(elm.QuantizationConfig(dtype="nf4", block_size=64))
+        model = quantizer.quantize_linears(model)
+        rounded = quantizer.quantize_array(array).dequantize()
+    """
 
     def __init__(self, config: QuantizationConfig | None = None) -> None:
         if config is not None and config.calibration is not None:
@@ -36,7 +43,7 @@ class Quantizer:
         self.config = config
 
     def quantize_array(self, array: ArrayLike, simulate: bool = False) -> Any:
-        """Pack in blocks along the last axis; the result has `dequantize()` and `nbytes`.
+        """Pack `array` in blocks along its last axis. The result has `dequantize()`, `nbytes` and `shape`.
 
         With `simulate`, here or in the config, return the rounded values. Their gradient passes straight through.
         """
@@ -48,7 +55,7 @@ class Quantizer:
         return packed.pack(jnp.atleast_1d(array), scheme)
 
     def quantize_linears(self, model: AnyModel, *, verbose: bool = True) -> AnyModel:
-        """Quantize in place, and return the model."""
+        """Quantize the layers that match `pattern` in place, and return the model. `verbose` logs the sizes."""
         if self.config is not None and (plan := plan_quantization(model, self.config)):
             before = size_of(model)
             apply_plan(model, plan, simulate=self.config.simulate)
@@ -73,7 +80,7 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
     if config.dtype == "none":
         return {}
     scheme = scheme_named(config.dtype, config.block_size)
-    # A tied table stays at 8 bits, since its error affects both the inputs and the logits.
+    # Tied embeddings stay at 8 bits, since their error affects both the inputs and the logits.
     tied_scheme = scheme_named("int8", config.block_size)
     candidates, plan = [], {}
     # Towers are small and sensitive, so the default pattern skips them.
@@ -97,7 +104,7 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
 
 
 def apply_plan(model: Model, plan: QuantPlan, *, simulate: bool = False) -> None:
-    """Weights that are still abstract become abstract packed ones, for the loader to fill."""
+    """Quantize the planned layers. Abstract weights become abstract packed ones, for the loader to fill."""
     _regroup(model, plan)
     chosen = [(part, plan[part.paths[0]]) for part in model.parts() if part.paths[0] in plan]
     for part, scheme in chosen:
@@ -146,7 +153,7 @@ def _layer_schemes(part: Part, plan: QuantPlan) -> list[Scheme | None]:
 
 
 def plan_of(model: Model) -> QuantPlan:
-    """The layers that are packed or simulated."""
+    """Return the layers that are packed or simulated."""
     plan: dict[str, Scheme] = {}
     for module, paths, *_ in model.parts():
         value = module.weight.get_value()
@@ -157,7 +164,7 @@ def plan_of(model: Model) -> QuantPlan:
 
 
 def own_plan_of(model: Model) -> QuantPlan:
-    """The layers that an export keeps packed. Those that another tool packed are written as their values."""
+    """Return the layers that an export keeps packed. Those that another tool packed are written dequantized."""
     return {path: scheme for path, scheme in plan_of(model).items() if scheme.quant_method == "elm"}
 
 

@@ -111,7 +111,7 @@ class Stack(Squeeze):
 @dataclass(frozen=True)
 class Rule:
     transforms: tuple[Transform, ...]
-    """In the order that leads from the stored tensor to the parameter."""
+    """The transforms, in the order that leads from the stored tensor to the parameter."""
     tensor: str | None = None
     """The stored tensor's name, if the family's `names` do not give it. It may hold `{layer}`."""
 
@@ -123,7 +123,7 @@ class Rule:
         return replace(self, transforms=tuple(placed))
 
     def locate(self, shape: Shape, index: Index = ()) -> tuple[Shape, Index]:
-        """The shape of the stored tensor, and where a part of the parameter lies in it."""
+        """Return the shape of the stored tensor, and where a part of the parameter lies in it."""
         index = index or tuple(slice(0, size) for size in shape)
         for transform in reversed(self.transforms):
             shape, index = transform.stored_shape(shape), transform.stored_index(index, shape)
@@ -146,7 +146,7 @@ def squeezed(*axes: int) -> Rule:
 
 
 def fused_experts(module: str, stored: str, *, transposed: bool = False, gated: bool = True) -> dict[str, Rule]:
-    """For the experts of `module`, where `stored` holds all of them as `gate_up_proj` and `down_proj`."""
+    """Return rules for the experts of `module`, which `stored` holds fused as `gate_up_proj` and `down_proj`."""
     one: tuple[Transform, ...] = (Stack(), Transpose()) if transposed else (Stack(),)
     if not gated:
         return {f"{module}.{name}_experts.weight": Rule(one, f"{stored}.{name}_proj") for name in ("up", "down")}

@@ -1,4 +1,4 @@
-"""What `target_modules` and `modules_to_save` name in a model."""
+"""Resolve `target_modules`, `modules_to_save` and `trainer.frozen` to the modules of a model."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ _KEY = "trainer.lora.target_modules"
 
 
 def names_path(description: Description, targets: str | Sequence[str], path: str) -> bool:
-    """As in PEFT, a text is a regular expression for the whole path, and a list holds endings."""
+    """Match as PEFT does: a string is a regular expression for the whole path, and a list holds suffixes."""
     variants = description.spellings(path)
     if isinstance(targets, str):
         return any(re.fullmatch(targets, variant) for variant in variants)
@@ -31,7 +31,7 @@ def names_path(description: Description, targets: str | Sequence[str], path: str
 
 
 def enclosing(path: str) -> Iterator[str]:
-    """The path itself, and those of the modules around it."""
+    """Return the path itself, and those of the modules around it."""
     return accumulate(path.split("."), "{}.{}".format)
 
 
@@ -44,12 +44,12 @@ def is_vision(part: Part) -> bool:
 
 
 def experts_path(path: str) -> str:
-    """From one expert's projection to the module that holds all experts in transformers."""
+    """Map the path of one expert's projection to the module that holds all experts in transformers."""
     return path.rsplit(".", 2)[0]
 
 
 def fused_name(model: Model, part: Part) -> str:
-    """transformers' parameter that holds this projection of all experts."""
+    """Return the name of transformers' parameter that holds this projection of all experts."""
     module, _, projection = part.name.rpartition(".")
     if projection == "down_experts":
         return "down_proj"
@@ -57,10 +57,10 @@ def fused_name(model: Model, part: Part) -> str:
 
 
 def modules_named(model: Model, endings: Sequence[str]) -> dict[str, set[str]]:
-    """For each ending, the paths of the modules that have it."""
-    parameters = (
-        (weight for weight in model.parameters() if not model.description.is_frozen(weight.name)) if endings else ()
-    )
+    """Return for each ending, the paths of the modules that have it."""
+    if not endings:
+        return {}
+    parameters = (weight for weight in model.parameters() if not model.description.is_frozen(weight.name))
     paths = {path for weight in parameters for name in weight.names for path in enclosing(name.rpartition(".")[0])}
     return {ending: {path for path in paths if names_path(model.description, [ending], path)} for ending in endings}
 
@@ -69,14 +69,16 @@ def saved_paths(model: Model, config: LoraConfig) -> set[str]:
     named = modules_named(model, config.modules_to_save)
     if missing := [ending for ending, paths in named.items() if not paths]:
         tables = [part.paths[0] for part in model.vocabulary_parts()]
-        hint = f" Its tables and head are {', '.join(tables)}." if tables else ""
+        hint = f" Its embeddings and lm_head are {', '.join(tables)}." if tables else ""
         hint += " A tower needs trainer.train_vision." if model.description.wrapper else ""
-        raise ConfigError(f"names {missing[0]}, and no path of a module ends so.{hint}", "trainer.lora.modules_to_save")
+        raise ConfigError(
+            f"names {missing[0]}, but no module's path ends with it.{hint}", "trainer.lora.modules_to_save"
+        )
     return {path for paths in named.values() for path in paths}
 
 
 def target_paths(model: Model, config: LoraConfig) -> set[str]:
-    """The paths that get an adapter: of each layer, and each expert. None is frozen or saved whole."""
+    """Return the paths that get an adapter, for each layer and expert. None of them is frozen or saved whole."""
     parts, targets = _candidates(model), config.target_modules
     if targets == ():
         raise ConfigError("is empty. Name some layers, or leave it out for all.", _KEY)
@@ -87,7 +89,7 @@ def target_paths(model: Model, config: LoraConfig) -> set[str]:
         if not chosen:
             example = parts[len(parts) // 2].paths[0]
             raise ConfigError(
-                f"{targets!r} matches no whole path, such as {example}. To name endings, give a list.", _KEY
+                f"{targets!r} matches no whole path, such as {example}. To name suffixes, give a list.", _KEY
             )
     else:
         chosen = {path for target in targets or () for path in _ending_in(model, parts, target)}
@@ -128,15 +130,15 @@ def _matching(model: Model, parts: Iterable[Part], targets: str | Sequence[str])
 
 
 def _ending_in(model: Model, parts: Sequence[Part], target: str) -> set[str]:
-    """A name that plain layers have means those alone, so that stored runs keep their adapters."""
+    """Match one suffix. If dense layers have it, it means only those, so that stored runs keep their adapters."""
     experts = [part for part in parts if isinstance(part.module, ExpertMatrices)]
     plain = _matching(model, (part for part in parts if not isinstance(part.module, ExpertMatrices)), [target])
     of_experts = _matching(model, experts, [target])
     if plain and of_experts:
-        notice_once(f"The target {target} names plain layers, and not the experts. experts.{target} names those.")
+        notice_once(f"The target {target} names dense layers, not the experts. experts.{target} names those.")
     if not plain and not of_experts:
         known = ", ".join(sorted({part.paths[0].rpartition(".")[2] for part in parts}))
-        raise ConfigError(f"names {target}, and this model's layers that take an adapter are {known}.", _KEY)
+        raise ConfigError(f"names {target}, but this model's layers that take an adapter are {known}.", _KEY)
     return plain or of_experts
 
 
@@ -150,9 +152,11 @@ def _check_experts(model: Model, parts: Sequence[Part], chosen: Collection[str],
         if not (taken := [path for path in paths if path in chosen]):
             continue
         if left := [path for path in paths if path not in chosen]:
-            raise ConfigError(f"takes {taken[0]} and not {left[0]}. PEFT adapts them as one, {name}.", _KEY)
+            raise ConfigError(f"takes {taken[0]} but not {left[0]}. PEFT adapts them as one, {name}.", _KEY)
         if config.use_dora:
-            raise ConfigError("is not for experts in PEFT. Leave them out of target_modules.", "trainer.lora.use_dora")
+            raise ConfigError(
+                "does not apply to experts in PEFT. Leave them out of target_modules.", "trainer.lora.use_dora"
+            )
 
 
 def frozen_tensors(model: Model, pattern: str) -> set[str]:
@@ -160,13 +164,13 @@ def frozen_tensors(model: Model, pattern: str) -> set[str]:
     search, variants = re.compile(pattern).search, model.description.spellings
     if chosen := {name for name in names if any(map(search, variants(name)))}:
         return chosen
-    tied = " Its head is its token table, and has that name." if model.tied_table is not None else ""
+    tied = " Its lm_head is tied to its embeddings, and has their name." if model.tied_table is not None else ""
     examples = f"{names[0]} and {names[len(names) // 2]}"
     raise ConfigError(f"{pattern!r} matches no weight. This model's are named like {examples}.{tied}", "trainer.frozen")
 
 
 def freeze(model: Model, chosen: set[str]) -> None:
-    """A stack of which only some layers are chosen is split first."""
+    """Freeze the `chosen` tensors. A stack is split first if only some of its layers are chosen."""
     split_runs(model, model.description, chosen)
     for parameter in list(model.parameters()):
         if taken := [name for name in parameter.names if name in chosen]:

@@ -30,11 +30,11 @@ class Forward(NamedTuple):
     hidden: Hidden
     states: States | None
     balance_loss: Float[Array, ""] | float
-    """Over real tokens, and unweighted. It is 0.0 with no experts, and in generation."""
+    """The unweighted load-balancing loss over real tokens. It is 0.0 without experts, and in generation."""
 
 
 class TextModel(Model):
-    """The tables, and the first half of the forward pass. A subclass adds the layers, and `decode`."""
+    """The embeddings, and the first half of the forward pass. A subclass adds the layers and `decode`."""
 
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
@@ -46,16 +46,15 @@ class TextModel(Model):
             )
 
         self.embedding: Embedding = table(spec.vocab_size)
-        self.position_embedding = table(
-            0 if embedding.first_position is None else embedding.first_position + spec.max_positions
-        )
+        first = embedding.first_position
+        self.position_embedding = table(0 if first is None else first + spec.max_positions)
         self.type_embedding = table(embedding.token_types)
         self.per_layer: PerLayerEmbedding | None = nnx.data(None)
         if (per_layer := spec.blocks[0].per_layer) is not None:
             self.per_layer = PerLayerEmbedding(per_layer, spec.vocab_size, len(spec.blocks), runtime, spec.init_std)
 
     def forward(self, inputs: Inputs, states: States | None = None, *, remat: bool = False) -> Forward:
-        """The one forward pass, for training, scoring and generation. `states` are the engine's."""
+        """Run the forward pass, which training, scoring and generation share. `states` are the engine's."""
         return self.decode(self.embed(inputs), Context(inputs), states, remat=remat)
 
     @jax.named_scope("embed")
@@ -105,10 +104,10 @@ class Transformer(TextModel):
         return Forward(self.leave(x), states, 0.0 if load is None or router is None else router.balance_loss(load))
 
     def enter(self, embeddings: Embeddings, context: Context) -> tuple[Hidden, Context]:
-        """What the first layer is given."""
+        """Return the first layer's input and context."""
         spec, inputs = self.description.spec, context.inputs
         if inputs.rope_positions is not None and not any(b.rope and b.rope.axes for b in spec.blocks):
-            raise DataError("The inputs have positions on several axes, and this model's rope has one.")
+            raise DataError("The inputs have positions on several axes, but this model's RoPE has one.")
         if inputs.lengths is None and spec.rope_range(2**30):
             inputs = inputs._replace(lengths=_segment_lengths(inputs))
         context = context._replace(inputs=inputs, per_layer=embeddings.per_layer, added=embeddings.added)
@@ -122,7 +121,7 @@ class Transformer(TextModel):
 
 
 def end_token(hidden: Hidden, inputs: Inputs, *, last: bool) -> Float[Array, "batch embed"]:
-    """The state of each row's first or last real token."""
+    """Return the state of each row's first or last real token."""
     real = inputs.segment_ids != 0
     places = (real * jnp.arange(real.shape[1]) if last else real).argmax(1)
     return jnp.take_along_axis(hidden, places[:, None, None], axis=1)[:, 0]

@@ -18,14 +18,14 @@ Ref = Any
 
 
 def contract(spec: str, a: Array, b: Array, precision: str, dtype: DTypeLike = jnp.float32) -> Array:
-    """An einsum with fp32 sums, which are rounded to `dtype`. On a CPU nothing else reaches the bf16 units."""
+    """Compute an einsum with fp32 sums, rounded to `dtype`. On a CPU only this form reaches the bf16 units."""
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
 
 
 def locate_tokens(
     query_starts: Int[Array, "seqs+1"], lengths: Int[Array, "seqs"], count: int
 ) -> tuple[Int[Array, "tokens"], Int[Array, "tokens"]]:
-    """Each token's sequence, and its position there. `lengths` count this step's tokens. Padding has position -1."""
+    """Return each token's sequence and position, which is -1 for padding. `lengths` include this step's tokens."""
     tokens, ends = jnp.arange(count), query_starts[1:]
     seqs = (tokens[:, None] >= ends[:-1]).sum(-1)
     return seqs, jnp.where(tokens < ends[-1], lengths[seqs] - ends[seqs] + tokens, -1)

@@ -1,4 +1,4 @@
-"""Rows of a table that is split over devices. Left to itself, XLA gathers the whole batch for the table's gradient."""
+"""Look up embeddings that are sharded. Left to itself, XLA would gather the whole batch for their gradient."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ def look_up_rows(table: Float[Array, "vocab embed"], ids: Ids, runtime: Runtime)
     if fsdp is None or tokens[0] is None or not layout.shard_weights:
         return table[ids]
 
-    # The gradient is summed over tokens in the table's type, and over the table's copies in the narrower one.
+    # The gradient is summed over tokens in the stored dtype, and over replicas in the narrower dtype.
     stored = table.dtype
     table = table.astype(min(stored, runtime.exchange_dtype, key=lambda dtype: dtype.itemsize))
 

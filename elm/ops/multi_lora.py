@@ -14,6 +14,10 @@ from elm.ops.moe.groups import Groups, Tiling, starts
 from elm.ops.native.library import kernel
 from elm.ops.runtime import Runtime
 
+# Roughly the token count at which an accelerator's product stops being bound by memory.
+_TOKENS_PER_READ = 256
+_LARGEST_TILE = 128
+
 
 class JoinedFactors(NamedTuple):
     """The adapters' rows follow one another, so none is padded to another's rank."""
@@ -23,7 +27,7 @@ class JoinedFactors(NamedTuple):
     b: Indexed
     """[layers, rows, out], times each adapter's scale."""
     ranks: tuple[int, ...]
-    """By adapter id. The base has rank 0, as has an adapter that leaves this layer alone."""
+    """The rank of each adapter id. It is 0 for the base model, and for an adapter that skips this layer."""
 
     @property
     def starts(self) -> np.ndarray:
@@ -36,13 +40,8 @@ def add_on_cpu(y: Array, x: Array, ids: Array, factors: JoinedFactors) -> Array:
     return call(factors.a.stack, factors.b.stack, x, factors.starts, factors.a.layer, ids, y)
 
 
-# Roughly the token count at which an accelerator's product stops being bound by memory.
-_TOKENS_PER_READ = 256
-_LARGEST_TILE = 128
-
-
 def cheaper_form(tokens: int, ranks: tuple[int, ...]) -> Callable[..., Array]:
-    """Both costs are in rows read. A tile's rows are read, written and read again."""
+    """Choose between `tiled` and `masked` by the rows that each reads. A tile's rows are moved three times."""
     tiling = _tiling(tokens, len(ranks))
     tiles = tiling.max_rows(tokens) // tiling.tile
     gathered = tiles * max(ranks) * (1 if tiling.tile == 1 else 3)
@@ -98,7 +97,7 @@ def add_adapters(
     factors: JoinedFactors,
     runtime: Runtime,
 ) -> Float[Array, "... out"]:
-    """`y` is in fp32."""
+    """Add each token's adapter to the fp32 product `y`."""
     ids = ids.ravel()
     if runtime.cpu_kernels and runtime.layout.mesh.size == 1:
         return add_on_cpu(y, x.astype(jnp.float32), ids, factors)

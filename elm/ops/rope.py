@@ -15,12 +15,15 @@ Rotation = tuple[Float[Array, "batch seq half"], Float[Array, "batch seq half"]]
 
 @dataclass(frozen=True)
 class Rope:
-    """Plain rotary embeddings over `size` features of each head. Each kind of scaling is a subclass."""
+    """Rotary embeddings over the first `size` features of each head, with the base `theta`, such as `Rope(128, 1e6)`.
+
+    This class applies no scaling. Each kind of scaling is a subclass.
+    """
 
     size: int
     theta: float
     axes: tuple[int, ...] = field(default=(), kw_only=True)
-    """Where positions have several axes, such as time, height and width: the axis that each frequency reads."""
+    """The position axis that each frequency reads, if there are several, such as time, height and width."""
 
     def __post_init__(self) -> None:
         with np.errstate(all="ignore"):
@@ -31,11 +34,11 @@ class Rope:
         return self.theta ** -(np.arange(0, self.size, 2) / self.size)
 
     def length_range(self, length: int) -> int:
-        """A key for the frequencies at this sequence length. It is constant unless they depend on the length."""
+        """Return a number that changes with the sequence length only when the frequencies do."""
         return 0
 
     def reach(self) -> int:
-        """The length that the scaling extends the model to, where the config's own limit may not say so."""
+        """Return the length to which the scaling extends the model, which the config's limit may not show."""
         return 0
 
     def rotation(self, positions: Int[Array, "batch seq *axes"], lengths: Array | None = None) -> Rotation:

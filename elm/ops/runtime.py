@@ -11,19 +11,19 @@ from elm.parallel.layout import Layout
 
 @dataclass(frozen=True)
 class DropoutRates:
-    """The share of values that training zeroes at each site, for inputs that have `dropout_keys`."""
+    """The fraction of values that training zeroes at each site, for inputs that have `dropout_keys`."""
 
     embedding: float = 0
     attention: float = 0
-    """Of the softmax's weights."""
+    """This applies to the softmax's weights."""
     mixer_output: float = 0
     activation: float = 0
-    """Before an MLP's last projection."""
+    """This applies before an MLP's last projection."""
     feed_forward_output: float = 0
     output: float = 0
-    """After the last norm of an encoder-decoder's halves."""
+    """This applies after the last norm of an encoder-decoder's encoder and decoder."""
     pooler: float = 0
-    """Of the input of that layer of a head, as are the three below."""
+    """This applies to the input of that layer of a head, as do the three below."""
     classifier: float = 0
     token_classifier: float = 0
     span_classifier: float = 0

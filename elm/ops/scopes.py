@@ -12,27 +12,27 @@ from jaxtyping import Array
 
 
 def kernel_scope(name: str) -> AbstractContextManager[object]:
-    """Around the back end that was chosen for an operation."""
+    """Mark the back end that was chosen for an operation."""
     return jax.named_scope(f"kernel={name}")
 
 
 def flops_scope(flops: float) -> AbstractContextManager[object]:
-    """Around one call of a kernel that is opaque to XLA."""
+    """State the FLOPs of one call of a kernel that is opaque to XLA."""
     return jax.named_scope(f"flops={round(flops)}")
 
 
 def trips_scope(trips: float) -> AbstractContextManager[object]:
-    """Directly around a loop whose bounds are data. `trips` is how often it runs on a full batch."""
+    """State how often a data-dependent loop runs on a full batch. It must directly enclose the loop."""
     return jax.named_scope(f"trips={trips:.2f}")
 
 
 def stand_in_scope(name: str) -> AbstractContextManager[object]:
-    """Around a call that takes the place of a kernel which cannot be compiled without its hardware."""
+    """Mark a call that replaces a kernel which cannot be compiled without its hardware."""
     return jax.named_scope(f"stand_in={name}")
 
 
 def block_policy(remat: bool, offload: bool) -> Callable[..., Any]:
-    """A block's input is kept either way. To be offloaded it must pass through `block_input`."""
+    """Keep a block's input and, without `remat`, what passed through `keep`. Offloading needs `block_input`."""
     by_name = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[] if remat else ["kept"],
         names_which_can_be_offloaded=["block_input"] if offload else [],
@@ -53,8 +53,8 @@ def block_input(x: Array) -> Array:
 
 
 def keep_residual(x: Array, dtype: np.dtype) -> Array:
-    """`keep` for the forward rule of a custom gradient, which is not differentiated."""
-    # As integers: to store one layer's 16-bit floats, XLA's CPU back end converts the stack of all layers, twice.
+    """Do as `keep` does, in the forward rule of a custom gradient, which is not differentiated."""
+    # Keep integers: to store one layer's 16-bit floats, XLA's CPU back end converts the whole stack, twice.
     bits = x.astype(dtype).view(jnp.uint16 if dtype.itemsize == 2 else dtype)
     return checkpoint_name(bits, "kept").view(dtype).astype(x.dtype)
 

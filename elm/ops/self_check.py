@@ -19,10 +19,10 @@ from elm.parallel.hardware import compile_targets
 def self_check(
     name: str, kernel: Callable[..., Any], reference: Callable[..., Any], inputs: tuple[Any, ...], tolerance: float
 ) -> bool:
-    """Whether `kernel` compiles and agrees with `reference` on `inputs`, which are NumPy arrays.
+    """Return whether `kernel` compiles and agrees with `reference` on `inputs`, which are NumPy arrays.
 
-    `tolerance` is relative to the largest value. It may be called while tracing, and the caller caches its answer.
-    For devices that are only planned for, it is enough that the kernel compiles.
+    `tolerance` is relative to the largest value. It may be called while tracing, and the caller caches its answer. For
+    devices that are only planned for, it is enough that the kernel compiles.
     """
 
     def compare() -> None:
@@ -37,7 +37,7 @@ def self_check(
 
 
 def compiles(name: str, kernel: Callable[..., Any], inputs: tuple[Any, ...]) -> bool:
-    """Whether `kernel` compiles. `inputs` may be only shapes, so this takes no memory."""
+    """Return whether `kernel` compiles. `inputs` may be only shapes, so this takes no memory."""
 
     def compile_only() -> None:
         mesh = jax.sharding.Mesh((compile_targets() or jax.local_devices())[:1], ("device",))
@@ -48,7 +48,7 @@ def compiles(name: str, kernel: Callable[..., Any], inputs: tuple[Any, ...]) -> 
 
 
 def noise(seed: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Large inputs are made on the device: normal floats, or integers of any bits. It needs no scratch space."""
+    """Make large inputs on the device without scratch space: normal floats, or integers of any width."""
     mixed = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + seed * jnp.uint32(0x9E3779B9)
     # MurmurHash3's finalizer.
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
@@ -59,7 +59,7 @@ def noise(seed: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 def free_bytes() -> int:
-    """On this process's first device, or 0 where JAX does not tell."""
+    """Return the free memory of this process's first device, or 0 if JAX does not report it."""
     memory = jax.local_devices()[0].memory_stats() or {}
     return max(memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0), 0)
 

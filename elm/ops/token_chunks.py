@@ -1,4 +1,4 @@
-"""Apply a costly function of single tokens, the output head above all, in chunks and only to chosen tokens.
+"""Apply a costly function of single tokens, such as the lm_head, in chunks and only to chosen tokens.
 
 The chosen tokens of each device are moved to the front, and a loop runs over as many chunks as they fill. Shapes stay
 fixed while the cost follows the count. Such a loop has no transpose, so the gradients are written out.
@@ -19,7 +19,7 @@ from elm.parallel.layout import Layout
 # (weights, hidden [groups, chunk, embed], extras [groups, chunk, ...]) -> [groups, chunk]
 TokenFunction = Callable[[PyTree, Array, PyTree], Array]
 
-# Each chunk accumulates a whole gradient of the head, so small chunks are slow. Large ones take memory for logits.
+# Each chunk accumulates a whole gradient of the lm_head, so small chunks are slow. Large ones take more memory.
 CHUNK_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 2048}
 
 
@@ -27,7 +27,7 @@ CHUNK_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 2048}
 def map_tokens(
     function: TokenFunction, weights: PyTree, hidden: Hidden, extras: PyTree, chosen: TokenMask, layout: Layout
 ) -> Float[Array, "batch seq"]:
-    """The function's value at each chosen token, and 0 elsewhere. The backward pass computes each chunk again."""
+    """Return the function's value at each chosen token, and 0 elsewhere. The backward pass recomputes each chunk."""
     order, size, tokens = _chosen_first((hidden, extras, chosen), chosen, layout)
     values = _map(function, size, weights, *tokens)
     return jnp.take_along_axis(values, jnp.argsort(order), axis=1).reshape(chosen.shape)
@@ -37,7 +37,7 @@ def map_tokens(
 def sum_tokens(
     function: TokenFunction, weights: PyTree, hidden: Hidden, extras: PyTree, chosen: TokenMask, layout: Layout
 ) -> Float[Array, ""]:
-    """`map_tokens(...).sum()`, a quarter cheaper: each chunk's gradient is taken while its logits are at hand."""
+    """Return `map_tokens(...).sum()` a quarter cheaper, by taking each chunk's gradient with its logits at hand."""
     _, size, tokens = _chosen_first((hidden, extras, chosen), chosen, layout)
     return _sum(function, size, weights, *tokens)
 
@@ -75,7 +75,7 @@ def _values(function: TokenFunction, size: int, weights: PyTree, hidden: Array, 
 
 
 def _split_perturbed(weights: PyTree) -> tuple[PyTree, PyTree]:
-    """The weights that need a gradient and the others, each with None in the other's places."""
+    """Return the weights that need a gradient and the others, each with None in the other's places."""
     return (
         jax.tree.map(lambda leaf: leaf.value if leaf.perturbed else None, weights),
         jax.tree.map(lambda leaf: None if leaf.perturbed else leaf.value, weights),
@@ -89,7 +89,7 @@ def _gradients(
     tokens: tuple[Array, PyTree, Array],
     cotangent: Array,
 ) -> tuple[Array, PyTree, Array]:
-    """The sum of the values times `cotangent`, and its gradients for the perturbed weights and the hidden states."""
+    """Return the sum of the values times `cotangent`, and its gradients for the perturbed weights and `hidden`."""
     perturbed, frozen = weights
     hidden, extras, chosen = tokens
 

@@ -34,7 +34,7 @@ class Hardware(NamedTuple):
     platform: str
     memory: int
     devices: tuple[jax.Device, ...] = ()
-    """To compile for. Without them, CPU devices stand in."""
+    """The devices to compile for. Without them, CPU devices stand in."""
 
 
 _assumed: ContextVar[Hardware | None] = ContextVar("assumed_hardware", default=None)
@@ -52,7 +52,7 @@ def assuming(hardware: Hardware | None) -> Iterator[None]:
 
 
 def _mosaic_target() -> AbstractContextManager[object]:
-    """Mosaic GPU takes any card that is not here for a Hopper."""
+    """Tell Mosaic GPU which card to compile for, since it assumes that any absent card is a Hopper."""
     from unittest.mock import patch
 
     version = divmod(round(10 * compute_capability()), 10)
@@ -60,18 +60,18 @@ def _mosaic_target() -> AbstractContextManager[object]:
 
 
 def compile_targets() -> tuple[jax.Device, ...]:
-    """The assumed devices, on which nothing can run."""
+    """Return the assumed devices, on which nothing can run."""
     return assumed.devices if (assumed := _assumed.get()) else ()
 
 
 def compute_capability() -> float:
-    """Of the NVIDIA cards that programs are made for: 8 is Ampere, 9 Hopper and 10 Blackwell. Otherwise 0."""
+    """Return the target NVIDIA card's compute capability (8 is Ampere, 9 Hopper and 10 Blackwell), or else 0."""
     device = (compile_targets() or jax.local_devices())[0]
     return float(device.compute_capability) if "NVIDIA" in device.device_kind else 0
 
 
 def shared_bytes(capability: float) -> int:
-    """The shared memory that a program may fill with tiles, by NVIDIA's table of compute capabilities."""
+    """Return the shared memory that a program may fill with tiles, by NVIDIA's table of compute capabilities."""
     return 1024 * (226 if 9 <= capability < 12 else 162 if capability == 8 else 98)
 
 
@@ -92,7 +92,7 @@ def has_bf16_units(device: jax.Device) -> bool:
 
 
 def device_memory(device: jax.Device) -> int:
-    """Bytes that one device may fill. Simulated devices share the host's."""
+    """Return the bytes that one device may fill. Simulated devices share the host's memory."""
     if (assumed := _assumed.get()) is not None:
         return assumed.memory
     if device.platform != "cpu":
@@ -104,7 +104,7 @@ def device_memory(device: jax.Device) -> int:
 
 
 def memory_limit(root: Path = Path("/")) -> float:
-    """Bytes that the process's cgroups allow, as `docker --memory`, Slurm and systemd set it."""
+    """Return the bytes that the process's cgroups allow, as set by `docker --memory`, Slurm or systemd."""
     files = (folder / name for folder in cgroups("memory", root) for name in ("memory.max", "memory.limit_in_bytes"))
     limits = (file.read_text().strip() for file in files if file.exists())
     return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)

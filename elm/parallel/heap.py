@@ -23,7 +23,7 @@ class _Usage(ctypes.Structure):
 
 
 class Heap:
-    """Where no memory is kept, this does nothing."""
+    """glibc's heap while it keeps freed memory. Without `libc`, the methods do nothing."""
 
     def __init__(self, libc: ctypes.CDLL | None = None) -> None:
         self._libc = libc

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def launcher() -> str | None:
-    """What started this process as one of several, by JAX's name for it. A job of one task needs no coordination."""
+    """Return JAX's name for what started this process as one of several. A job of one task needs no launcher."""
     if "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
         return "slurm"
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
@@ -34,7 +34,7 @@ def launcher() -> str | None:
 
 
 def join_hosts(config: DistributedConfig | None) -> None:
-    """Call it before the first use of a device."""
+    """Join the cluster, if there is one. This must come before the first use of a device."""
     if jax.distributed.is_initialized() or (config is None and launcher() is None):
         return
     config = config or DistributedConfig()
@@ -78,7 +78,7 @@ def _keep_stdout_for_python() -> None:
 
 
 def is_primary() -> bool:
-    """The process that logs and writes."""
+    """Return whether this is the process that logs and writes."""
     return jax.process_index() == 0
 
 
@@ -88,15 +88,15 @@ def wait_for_all() -> None:
 
 
 def on_any_host(condition: bool) -> bool:
-    """Every host must ask at the same point, and all get the same answer."""
+    """Return whether `condition` holds on any host. Every host must call this at the same point."""
     return condition if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.bool_(condition)).any())
 
 
 def from_all_hosts(array: np.ndarray) -> np.ndarray:
-    """Each host's array, stacked in their order. Every host must ask at the same point, with the same shape."""
+    """Stack all hosts' arrays in order. Every host must call this at the same point, with the same shape."""
     if jax.process_count() == 1:
         return array[None]
-    # As bytes, since JAX would round 64-bit values.
+    # Send bytes, since JAX would round 64-bit values.
     rows = multihost_utils.process_allgather(np.frombuffer(array.tobytes(), np.uint8))
     return np.array(rows).view(array.dtype).reshape(-1, *array.shape)
 
@@ -111,12 +111,12 @@ def is_same_on_all_hosts(text: str) -> bool:
 
 
 def least_of_hosts(size: int) -> int:
-    """For sizes that all hosts must agree on. Every host must ask at the same point."""
+    """Return the smallest of all hosts' sizes. Every host must call this at the same point."""
     return int(from_all_hosts(np.array([size], np.int64)).min())
 
 
 def to_host(array: jax.Array) -> np.ndarray:
-    """The whole array. Every host must ask at the same point."""
+    """Gather the whole array. Every host must call this at the same point."""
     return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
 
 
@@ -141,6 +141,6 @@ def held_by_primary(manager: AbstractContextManager[T]) -> Iterator[T | None]:
 
 @contextmanager
 def shared_draft(folder: Path, *, replace: bool = False) -> Iterator[Path]:
-    """`folder_output` for all hosts at once. Only the primary may write in it."""
+    """Enter `folder_output` on all hosts at once. Only the primary may write in the folder."""
     with held_by_primary(folder_output(folder, replace=replace)):
         yield draft_of_folder(folder)

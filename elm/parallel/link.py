@@ -39,7 +39,7 @@ class Kind(IntEnum):
 
 
 class Link:
-    """`on_loss` is told once why the processes cannot go on. It and `on_stop` are called on any thread."""
+    """Messages and heartbeats between hosts. `on_loss` is called once, and it and `on_stop` run on any thread."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Link:
             self._send_to(number, kind, payload)
 
     def ask_to_stop(self) -> None:
-        """It takes no lock, so a signal handler may call it."""
+        """Ask process 0 to stop. This takes no lock, so a signal handler may call it."""
         self._pulse = Kind.STOP
 
     def end(self, failure: str = "") -> None:
@@ -116,7 +116,7 @@ class Link:
                 self.lose(f"Process {number} has died.", number)
 
     def _dispatch(self, number: int, kind: Kind, payload: bytearray) -> bool:
-        """Whether this was the peer's last message."""
+        """Handle a message, and return whether it was the peer's last."""
         if kind == Kind.STOP:
             self._on_stop()
         elif kind == Kind.LOST:
@@ -128,7 +128,7 @@ class Link:
 
 
 def connect_hosts(timeout_seconds: float) -> dict[int, socket.socket]:
-    """By process number. Every host must call it at the same point."""
+    """Return a socket for each peer, by process number. Every host must call this at the same point."""
     try:
         peers = _invite(timeout_seconds) if is_primary() else {0: _answer(timeout_seconds)}
     except OSError as error:
@@ -158,7 +158,7 @@ def admit_followers(
 
 
 def _invite(timeout_seconds: float) -> dict[int, socket.socket]:
-    """The port is open only until all have come."""
+    """Accept the followers. The port is open only until all have connected."""
     host, token = _local_address(), secrets.token_hex(16)
     if is_loopback(host):
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

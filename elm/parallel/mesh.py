@@ -1,4 +1,4 @@
-"""From the `sharding` section to a mesh."""
+"""Build the device mesh from the `sharding` section."""
 
 import math
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ AXES = ("dp", "fsdp", "ep", "tp", "sp", "pp")
 
 
 def axis_sizes(config: ShardingConfig, device_count: int) -> dict[str, int]:
-    """The size of every axis, in the configured order. Axes that the config leaves out have size 1."""
+    """Return the size of every axis, in the configured order. Axes that the config leaves out have size 1."""
     assert config.axis_dims != "auto", "the builders decide it first"
     dims = list(config.axis_dims)
     fixed = math.prod(size for size in dims if size != -1)
     if device_count % fixed if -1 in dims else device_count != fixed:
         needed = f"a multiple of {fixed}" if -1 in dims else fixed
         raise ConfigError(
-            f"{dims} needs {needed} devices and there {'is' if device_count == 1 else 'are'} {device_count}. "
+            f"{dims} needs {needed} devices, but there {'is' if device_count == 1 else 'are'} {device_count}. "
             f"{_fitting_dims(config.axis_names, dims, device_count)} would fit.",
             "sharding.axis_dims",
         )
@@ -49,10 +49,10 @@ def all_devices() -> Sequence[jax.Device]:
 
 
 def slice_size(config: ShardingConfig) -> int:
-    """The devices that `axis_dims` describes."""
+    """Return the number of devices in one slice, which `axis_dims` describes."""
     count, slices = len(all_devices()), math.prod(config.dcn_axis_dims or ())
     if count % slices:
-        raise ConfigError(f"makes {slices} slices, and they do not divide {count} devices.", "sharding.dcn_axis_dims")
+        raise ConfigError(f"makes {slices} slices, which do not divide {count} devices.", "sharding.dcn_axis_dims")
     return count // slices
 
 

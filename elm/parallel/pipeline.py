@@ -15,13 +15,13 @@ RunLayers = Callable[[PyTree, Array | None, PyTree, PyTree], tuple[PyTree, PyTre
 
 
 def pipeline_microbatches(rows: int, layout: Layout) -> int:
-    """With m of them and s stages, a share (s - 1) / (m + s - 1) of the time is idle. Beyond 4s that is little."""
+    """Choose the count m. With s stages, (s - 1) / (m + s - 1) of the time is idle, which is little beyond 4s."""
     local_rows = rows // layout.ways("batch") if rows % layout.ways("batch") == 0 else rows
     return max(count for count in range(1, 4 * layout.ways("layers") + 1) if local_rows % count == 0)
 
 
 def pipeline(run_layers: RunLayers, layers: PyTree, x: PyTree, by_row: PyTree, layout: Layout) -> tuple[PyTree, PyTree]:
-    """`run_layers` with the first axis of `layers` split over the stages. If uneven, the last get fewer."""
+    """Call `run_layers` with `layers` split over the stages. If that is uneven, the last stages get fewer."""
     rows, stages = len(jax.tree.leaves(x)[0]), layout.ways("layers")
     count = pipeline_microbatches(rows, layout)
     layers, active = _filled_up(layers, stages)
@@ -43,7 +43,7 @@ def pipeline(run_layers: RunLayers, layers: PyTree, x: PyTree, by_row: PyTree, l
             return jax.lax.ppermute(result, "pp", [(stage, stage + 1) for stage in range(stages - 1)]), (result, sums)
 
         def from_last_stage(results: Array) -> Array:
-            # In fp32, which every back end can sum across devices.
+            # Use fp32, which every back end can sum across devices.
             finished = jnp.where(place[0] == stages - 1, results[stages - 1 :], 0).astype(jnp.float32)
             return jax.lax.psum(finished, "pp").astype(results.dtype)
 

@@ -21,6 +21,7 @@ MOST_DEVICES = 4096
 _GIB = 2**30
 _CARDS_PER_HOST = 8
 _DEFAULT_SHARE = 0.75
+_CHIPS = {"v5e": 16 * _GIB, "v5p": 95 * _GIB, "v6e": 32 * _GIB}
 
 
 class Card(NamedTuple):
@@ -37,7 +38,6 @@ _CARDS = {
     "a100-40gb": Card("NVIDIA A100-SXM4-40GB", 40 * _GIB),
     **dict.fromkeys(("24gb", "rtx3090", "rtx4090"), Card("NVIDIA RTX A6000", 24 * _GIB)),
 }
-_CHIPS = {"v5e": 16 * _GIB, "v5p": 95 * _GIB, "v6e": 32 * _GIB}
 
 
 @contextmanager
@@ -63,19 +63,19 @@ def simulating(devices: str | None, *, compiled: bool = True) -> Iterator[None]:
 
 
 def gpu_share() -> float:
-    """Of a card's memory, what JAX may fill. The second variable is the older name of the first."""
+    """Return the fraction of a card's memory that JAX may fill. The second variable is the first's older name."""
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         if not (text := os.environ.get(name)):
             continue
         with suppress(ValueError):
             if 0 < (share := float(text)) < math.inf:
                 return share
-        raise ConfigError(f"{name} is {text!r}, and must be a positive number, such as 0.9.")
+        raise ConfigError(f"{name} is {text!r}, but must be a positive number, such as 0.9.")
     return _DEFAULT_SHARE
 
 
 def gpus(name: str, count: int, share: float = _DEFAULT_SHARE) -> Hardware:
-    """With `count` devices to compile for, if the `cuda` extra is installed."""
+    """Describe a kind of GPU, with `count` devices to compile for if the `cuda` extra is installed."""
     card = _CARDS[name]
     memory = int(card.memory * share)
     if not count or (description := _description(card.target)) is None:
@@ -90,7 +90,7 @@ def gpus(name: str, count: int, share: float = _DEFAULT_SHARE) -> Hardware:
 
 
 def _description(target: str) -> str | None:
-    """XLA's own, which the plugin holds as text and offers no call for. That of jax 0.10 has none."""
+    """Find XLA's description of a card, which the plugin holds as text but has no API for. jax 0.10 has none."""
     try:
         path = distribution("jax-cuda13-pjrt").locate_file("jax_plugins/xla_cuda13/xla_cuda_plugin.so")
     except PackageNotFoundError:

@@ -30,7 +30,7 @@ class Array(NamedTuple):
 class Collective(NamedTuple):
     kind: str
     arrays: list[Array]
-    """Whole, as an all-gather gives them and a reduce-scatter takes them."""
+    """The whole arrays, as an all-gather returns them and a reduce-scatter takes them."""
     devices: int
     times: float
     scope: str
@@ -44,7 +44,7 @@ class Collective(NamedTuple):
 @dataclass
 class Work:
     flops: float = 0
-    """Of matrix products only."""
+    """The FLOPs of matrix products only."""
     recomputed_flops: float = 0
     """Those of `flops` that the backward pass repeats from the forward pass."""
     collectives: list[Collective] = field(default_factory=list)

@@ -28,9 +28,9 @@ class QuantFormat:
     name: str
     bits: int
     levels: tuple[float, ...] | None
-    """By code. With None a code is its own level, read as `code_dtype`."""
+    """The level of each code. With None a code is its own level, read as `code_dtype`."""
     encode: Callable[[Blocks, Bool[Array, "... block"]], Encoding] | None = None
-    """From blocks, and which of their places are not padding. A format that is only imported has none."""
+    """Encodes blocks, given which entries are not padding. It is None for a format that is only imported."""
     code_dtype: DTypeLike = jnp.int8
     scale_dtype: str = "float32"
     zero_point: bool = False
@@ -40,7 +40,7 @@ class QuantFormat:
         return codes.view(self.code_dtype).astype(jnp.float32) if self.levels is None else look_up(self.levels, codes)
 
     def round(self, units: Float[Array, "..."]) -> UInt8[Array, "..."]:
-        """The code of the nearest level."""
+        """Return the code of the nearest level."""
         if self.levels is not None:
             levels, codes = zip(*sorted((level, code) for code, level in enumerate(self.levels)), strict=True)
             return nearest(units, levels, codes).astype(jnp.uint8)
@@ -52,7 +52,7 @@ class QuantFormat:
 
 
 def look_up(levels: tuple[float, ...], codes: Array) -> Array:
-    """By comparison, which fuses and vectorises where a gather would not.
+    """Decode by comparison, which fuses and vectorises where a gather would not.
 
     `jnp.where` would broadcast each level, and JAX moves those arrays out of a scan, where they take memory.
     """
@@ -60,7 +60,7 @@ def look_up(levels: tuple[float, ...], codes: Array) -> Array:
 
 
 def nearest(units: Array, levels: Sequence[float], outcomes: Sequence[float]) -> Array:
-    """For each value, the outcome that goes with the nearest of the rising `levels`."""
+    """Return, for each value, the outcome that belongs to the nearest of the ascending `levels`."""
     result = jnp.full_like(units, outcomes[0])
     for (below, above), outcome in zip(pairwise(levels), outcomes[1:], strict=True):
         result = jnp.where(units > (below + above) / 2, outcome, result)
@@ -198,7 +198,7 @@ def _encode_binary(blocks: Blocks, real: Array) -> Encoding:
 
 FP8 = QuantFormat("fp8", 8, None, _encode_fp8, code_dtype=jnp.float8_e4m3fn)
 NF4 = QuantFormat("nf4", 4, NF4_LEVELS, _encode_nf4)
-# By `quantization.dtype`.
+# The keys are the values of `quantization.dtype`.
 FORMATS = {
     "int8": QuantFormat("int8", 8, None, _encode_int8),
     "fp8": FP8,

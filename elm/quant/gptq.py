@@ -22,11 +22,11 @@ _dot = partial(jnp.matmul, precision="highest")
 
 
 class Moments(NamedTuple):
-    """Of a layer's inputs."""
+    """The second moments of a layer's inputs."""
 
     gram: Float[Array, "... in in"]
     drift: Float[Array, "... in in"]
-    """What the inputs lack of the full-precision model's, times the inputs."""
+    """The inputs' error against the full-precision model, times the inputs."""
     tokens: Float[Array, "..."]
 
 
@@ -37,9 +37,9 @@ class Feedback(NamedTuple):
     shares: Float[Array, "blocks block in"]
     """For each column, how much it takes on of each earlier column's error."""
     costs: Float[Array, "blocks block"]
-    """Of the square of the error that then remains."""
+    """The cost of each column's remaining squared error."""
     correction: Float[Array, "in in"]
-    """By least squares, from the inputs to what they lack."""
+    """The least-squares map from the inputs to their error."""
 
 
 @partial(jax.jit, static_argnums=1)
@@ -96,7 +96,7 @@ def _best_rounding(
     real: Bool[Array, " block"],
     scheme: Scheme,
 ) -> tuple[Array, Array, Array | None, Array]:
-    """The codes, scales, zero points and values. `targets` are the weights with the errors of earlier blocks."""
+    """Return the codes, scales, zero points and values. `targets` include the errors of earlier blocks."""
     form = scheme.format
     assert form.encode is not None
     _, base_scales, base_zeros = form.encode(targets.T, real)
@@ -114,10 +114,8 @@ def _best_rounding(
         target = targets[column] + _dot(shares[column], errors).reshape(steps.shape)
         codes = form.round(in_units(target, steps) + shift)
         values = (form.decode(codes) - shift) * steps
-        return (
-            errors.at[column].set((block[column] - values).ravel()),
-            loss + costs[column] * jnp.square(target - values),
-        ), codes
+        errors = errors.at[column].set((block[column] - values).ravel())
+        return (errors, loss + costs[column] * jnp.square(target - values)), codes
 
     start = jnp.zeros((len(block), steps.size)), jnp.zeros(steps.shape)
     (errors, loss), codes = jax.lax.scan(round_column, start, jnp.arange(len(block)))

@@ -21,13 +21,13 @@ class Scheme:
     reordered: bool = False
     """Whether a block's columns lie all over the row, as GPTQ's `desc_act` leaves them."""
     quant_method: str = "elm"
-    """What packed the weight. It does not change how the weight is computed."""
+    """The tool that packed the weight. It does not change how the weight is computed."""
     zero_dtype: str = "int8"
-    """float32 where a zero point may lie between two levels."""
+    """This is float32 if a zero point may lie between two levels."""
 
 
 def scheme_named(dtype: str, block_size: int) -> Scheme:
-    """How elm itself packs a `quantization.dtype`."""
+    """Return the scheme with which elm itself packs a `quantization.dtype`."""
     form = FORMATS[dtype]
     return Scheme(form, block_size, form.scale_dtype, form.zero_point)
 
@@ -77,7 +77,7 @@ def fp32_scales(scales: Array) -> Array:
 
 
 def abstract_packed(shape: tuple[int, ...], scheme: Scheme) -> Packed:
-    """The shapes that a weight takes once it is packed."""
+    """Return the shapes that a weight takes once it is packed."""
     *rows, columns = shape
     blocks = -(-columns // scheme.block_size)
     width = -(-blocks * scheme.block_size * scheme.format.bits // 8)
@@ -94,7 +94,7 @@ def abstract_packed(shape: tuple[int, ...], scheme: Scheme) -> Packed:
 
 
 def order_copies(rows: int) -> int:
-    """How often `Packed.order` is repeated, which is the most ways that a reordered weight's rows can be split."""
+    """Return how often `Packed.order` is repeated, which is the most ways that the weight's rows can be split."""
     return math.gcd(rows, 8)
 
 
@@ -112,7 +112,7 @@ def pack(weight: Float[Array, "... columns"], scheme: Scheme) -> Packed:
 def from_codes(
     codes: UInt8[Array, "... padded"], scales: Array, zeros: Array | None, scheme: Scheme, columns: int
 ) -> Packed:
-    """From one code in each byte."""
+    """Pack codes that take one byte each."""
     shifts = _shifts(scheme.format.bits)
     packed = (_in_groups(codes, len(shifts)) << shifts).sum(-1, dtype=jnp.uint8)
     return Packed(packed, scales, scheme, -columns % scheme.block_size, zeros)
@@ -120,7 +120,7 @@ def from_codes(
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def simulate(weight: Float[Array, "... columns"], scheme: Scheme) -> Float[Array, "... columns"]:
-    """The packed weight's values in fp32. The gradient passes straight through."""
+    """Return the quantized weight's values in fp32. The gradient passes straight through."""
     return pack(weight, scheme).dequantize()
 
 

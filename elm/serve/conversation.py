@@ -1,4 +1,4 @@
-"""The one path behind the chat, Responses and Messages APIs: a conversation in, and a reply's parts out."""
+"""The path that the chat, Responses and Messages APIs share, from a conversation to the parts of a reply."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ _THINKING_SWITCH = re.compile(r"(?<![\w.])thinking is (not )?defined")
 
 @dataclass(frozen=True)
 class Conversation:
-    """In the chat API's terms, into which the others are translated."""
+    """A request in the chat API's terms, into which the other APIs are translated."""
 
     messages: list[Message]
     sampling: Mapping[str, Any] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Conversation:
     parallel_tool_calls: bool = True
     variables: Mapping[str, Any] = field(default_factory=dict)
     thinking: bool | None = None
-    """It reaches only a template that has a switch for it."""
+    """Whether the model should reason. It reaches only a template that has a switch for that."""
     effort: Effort | None = None
     ending: Ending = "prompt"
     adapter: str | None = None
@@ -60,7 +60,7 @@ class Conversation:
         return self._rendered(preprocessor.chat, lambda turns, options: reply(turns, params, options))
 
     def token_ids(self, preprocessor: Preprocessor) -> list[int]:
-        """Of the prompt, even if it is too long for the model."""
+        """Return the prompt's token ids, even if they are too many for the model."""
         return self._rendered(
             preprocessor.chat, lambda turns, options: preprocessor.encode(turns, options, must_fit=False)
         ).ids
@@ -106,7 +106,7 @@ class Conversation:
 
 @dataclass
 class Reply:
-    """One choice's parts, as its pieces come."""
+    """Parses one choice into parts, as its pieces arrive."""
 
     _reader: ReplyReader
     _parallel: bool
@@ -125,7 +125,7 @@ class Reply:
 
 
 def add_turn(turns: list[Message], role: str, parts: Sequence[Message] = (), **fields: Any) -> None:
-    """Join it to the last turn if that has its role, as many templates want roles to alternate."""
+    """Add a turn, or extend the last one if it has this role, since many templates need roles to alternate."""
     if role == "tool" or not turns or turns[-1]["role"] != role:
         turns.append({"role": role, "content": []})
     turn = turns[-1]

@@ -1,4 +1,4 @@
-"""Faults in the form that OpenAI's and Anthropic's clients read."""
+"""Errors in the form that OpenAI's and Anthropic's clients read."""
 
 import json
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
+    """Return the HTTP status and the body, in OpenAI's form."""
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}.")
     elif isinstance(error, NumericalError):

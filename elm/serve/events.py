@@ -1,4 +1,4 @@
-"""An answer as named events, as the Responses and Messages APIs stream it. Without a stream, it is their result."""
+"""Write an answer as the named events of the Responses and Messages APIs, or as their final result."""
 
 import json
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ Event = dict[str, Any]
 
 
 class EventWriter(ABC):
-    """A reply is a row of blocks: runs of reasoning or of content, and calls.
+    """Writes a reply as a series of blocks: runs of reasoning or of content, and tool calls.
 
     Events may share objects that change later, so each is serialised before the next is made.
     """

@@ -1,4 +1,4 @@
-"""What a request must pass before any work is done for it."""
+"""Limit the server's load: authentication, the queue, body sizes and the threads for slow work."""
 
 import asyncio
 import codecs
@@ -29,6 +29,14 @@ _ITEMS_AT_ONCE = 64
 _REQUESTS = ThreadPoolExecutor(4096, "request")
 # Parsing and serialising hold the GIL. More at once would only slow the engine's thread and the loop further.
 _BULK = ThreadPoolExecutor(2, "bulk")
+MAX_BODY_BYTES = 8 * 2**20
+MAX_IMAGES_BODY_BYTES = 64 * 2**20
+_SMALL_BODY_BYTES = 2**18
+Body = TypeVar("Body", bound=BaseModel)
+LARGE_BODY_BYTES = 2**17
+STALL_SECONDS = 60
+# This many requests are read and prepared ahead of those that run.
+_AHEAD = 2
 
 
 async def on_thread(work: Callable[[], T]) -> T:
@@ -36,7 +44,7 @@ async def on_thread(work: Callable[[], T]) -> T:
 
 
 async def in_bulk(work: Callable[[], T], *, large: bool = True) -> T:
-    """Small work is done at once, since a thread would cost more than it does."""
+    """Run `large` work on a thread. Small work runs at once, since a thread would cost more than it saves."""
     if large:
         return await asyncio.get_running_loop().run_in_executor(_BULK, work)
     await asyncio.sleep(0)  # A backlog of small work must not hold the loop either.
@@ -44,7 +52,7 @@ async def in_bulk(work: Callable[[], T], *, large: bool = True) -> T:
 
 
 def dumps(value: Any) -> str:
-    """`json.dumps` with long lists in parts, since one call holds the GIL from its start to its end."""
+    """Serialize as `json.dumps` does, but long lists in parts, since one call holds the GIL throughout."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(key)}: {dumps(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
@@ -54,7 +62,7 @@ def dumps(value: Any) -> str:
 
 
 def with_list(fields: dict[str, Any], name: str, items: list[str]) -> str:
-    """A JSON object of `fields`, and of a list whose items are JSON already."""
+    """Return a JSON object of `fields`, and of a list whose items are JSON already."""
     return f"{json.dumps(fields)[:-1]}, {json.dumps(name)}: [{', '.join(items)}]}}"
 
 
@@ -89,7 +97,7 @@ async def wait_for_disconnect(receive: Receive) -> None:
 
 
 async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """The result of `work`, which is cancelled if the client leaves first."""
+    """Return the result of `work`, or cancel it if the client disconnects first."""
     task, disconnect = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect(receive))
     try:
         await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
@@ -101,17 +109,11 @@ async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
         disconnect.cancel()
 
 
-MAX_BODY_BYTES = 8 * 2**20
-MAX_IMAGES_BODY_BYTES = 64 * 2**20
-_SMALL_BODY_BYTES = 2**18
-Body = TypeVar("Body", bound=BaseModel)
-
-
 async def require_key(http: Request) -> None:
     if (key := http.app.state.config.api_key) is None:
         return
     scheme, _, token = http.headers.get("authorization", "").partition(" ")
-    # Anthropic's clients send the second.
+    # Anthropic's clients send `x-api-key`.
     given = token if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", "")
     secret = key.get_secret_value().strip().encode()
     if not any(hmac.compare_digest(candidate.strip().encode("latin-1"), secret) for candidate in given):
@@ -119,7 +121,7 @@ async def require_key(http: Request) -> None:
 
 
 async def read_body(http: Request, kind: type[Body]) -> Body:
-    """The JSON body, whatever its content type says. A field that is null counts as absent."""
+    """Parse the body as JSON, whatever its content type says. A field that is null counts as absent."""
     limit = MAX_IMAGES_BODY_BYTES if http.app.state.reads_images else MAX_BODY_BYTES
     content = b"".join([part async for part in _stream(http, limit)])
     parse = partial(_parse, content, kind, http.app.state.model_name, http.app.state.config.adapters)
@@ -127,7 +129,7 @@ async def read_body(http: Request, kind: type[Body]) -> Body:
 
 
 async def read_form(http: Request, limit: int) -> list[tuple[str, str | bytes]]:
-    """The fields of a multipart body of at most `limit` bytes. A file is its bytes."""
+    """Read the fields of a multipart body of at most `limit` bytes. A file is returned as its bytes."""
     if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(400, "The body must be multipart/form-data.")
     try:
@@ -166,12 +168,12 @@ def require_model(name: str, served: str, adapters: Collection[str] = ()) -> Non
 
 
 def chosen_adapter(http: Request, model: str | None) -> str | None:
-    """The adapter that a body's `model` names, or None for the base."""
+    """Return the adapter that a body's `model` names, or None for the base."""
     return model if model in http.app.state.config.adapters else None
 
 
 def answering_model(http: Request, model: str | None) -> str:
-    """The `model` of the reply."""
+    """Return the `model` field of the reply."""
     return chosen_adapter(http, model) or http.app.state.model_name
 
 
@@ -188,12 +190,6 @@ async def _stream(http: Request, limit: int) -> AsyncGenerator[bytes, None]:
             yield part
     except ClientDisconnect as error:
         raise ApiError(400, "The client left before the body ended.") from error
-
-
-LARGE_BODY_BYTES = 2**17
-STALL_SECONDS = 60
-# So many requests are read and prepared ahead of those that run.
-_AHEAD = 2
 
 
 class UploadLimit:

@@ -1,4 +1,4 @@
-"""What chat and plain completions share: fields, token spellings and the envelope of an answer."""
+"""What chat and text completions share: request fields, log-probabilities and the envelope of a response."""
 
 import json
 import time
@@ -19,7 +19,7 @@ from elm.serve.service import Job
 
 Choice = dict[str, Any]
 Writer = Callable[[int, Request, Completion], Iterable[Choice]]
-"""From a piece of the choice with that number to what the client gets of it."""
+"""Turns a piece of the choice with that index into what the client receives."""
 SMALL_PIECE_TOKENS = 256
 """A larger piece is serialised on a thread."""
 # OpenAI's value for a token that is all but impossible. JSON has no infinity.
@@ -63,7 +63,7 @@ class SamplingFields(Fields):
 
 
 def as_text_part(kind: str) -> Callable[[Any], Any]:
-    """A validator, for content that may be plain text in place of a list of parts."""
+    """Return a validator that accepts plain text in place of a list of parts."""
     return lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given
 
 
@@ -98,7 +98,7 @@ class GenerationBody(MetadataFields):
     store: Literal[False] = False
 
     def sampling(self, **fields: Any) -> dict[str, Any]:
-        """Fields of `SamplingParams`."""
+        """Return the fields of `SamplingParams`."""
         extra, form = self.model_extra or {}, self.response_format
         if hidden := sorted(extra.keys() & {"json_schema", "prompt_logprobs"}):
             raise RequestError(f"{hidden[0]}: This parameter is not supported.", hidden[0])
@@ -126,7 +126,7 @@ async def respond(
     kind: str,
     id_prefix: str,
 ) -> Response:
-    """`opening` begins a stream."""
+    """Send the job's choices as one JSON body, or as a stream that begins with `opening`."""
     head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
     if not body.stream:
         ordered = sorted([pair async for pair in _written(job, write)])
@@ -156,7 +156,7 @@ def event_stream(events: AsyncIterator[str]) -> Response:
 
 
 async def _written(job: Job, write: Writer) -> AsyncIterator[tuple[int, str]]:
-    """Each choice, or part of one, as JSON with its number."""
+    """Yield each choice, or part of one, as JSON with its index."""
 
     def serialise(dump: Callable[[Choice], str], *arguments: Any) -> list[str]:
         return list(map(dump, write(*arguments)))

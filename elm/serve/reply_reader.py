@@ -1,4 +1,4 @@
-"""A reply's text, in any pieces, into its reasoning, its content and its tool calls."""
+"""Split a streamed reply into its reasoning, its content and its tool calls."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -30,10 +30,12 @@ _CALL_ENDINGS = (">", "}", "]", ")", "`")
 _NOTHING = re.compile("")
 # These fail on a part of a call, where XML would give some of its arguments.
 _SELF_DELIMITING = ("json", "python-call-list")
+# A reply may well end with `<` or `[`, but not with more characters of a marker than this.
+_TEXT_LIKE = 3
 
 
 class ReplyParser(ResponseParser):
-    """The base class copies the whole reply for each piece, and raises on a call that it cannot read."""
+    """transformers' parser, changed so that it neither copies the reply for each piece nor raises on a bad call."""
 
     def __init__(self, template: Any, opening: Opening, functions: Functions) -> None:
         super().__init__(template, prefix="", tools=[_with_plain_types(function) for function in functions.values()])
@@ -113,12 +115,12 @@ class ReplyParser(ResponseParser):
             self._call, self._call_end = [body, closer], self._pos
             self._quoted_closers += 1
             return
-        elif is_whole:  # It is no call, so the client should see it.
+        elif is_whole:  # This is not a call, so the client should see it.
             events.append({"field": CONTENT, "text": written})
         self._reset_to_implicit()
 
     def _value(self, field: Any, body: str) -> Any:
-        """None if the body cannot be read."""
+        """Parse a call's body, or return None if it cannot be read."""
         with suppress(ValueError, KeyError, RecursionError):
             return self._parse(field, body)
 
@@ -147,10 +149,6 @@ def _with_plain_types(function: Mapping[str, Any]) -> dict[str, Any]:
     return {"name": function["name"], "parameters": {"properties": properties}}
 
 
-# A reply may well end with `<` or `[`, and not with more of a marker than this.
-_TEXT_LIKE = 3
-
-
 class Text(NamedTuple):
     field: str
     """`REASONING` or `CONTENT`."""
@@ -161,7 +159,7 @@ Part = Text | Call
 
 
 class ReplyReader:
-    """White space beside markup belongs to the markup. A reply with none comes out as it went in."""
+    """Splits a reply into parts. White space beside markup is dropped, and a reply without markup is unchanged."""
 
     def __init__(
         self, syntax: ReplySyntax, opening: Opening, tools: list[dict[str, Any]], *, forced: bool = False

@@ -1,4 +1,4 @@
-"""The socket, and the process's life on it."""
+"""Bind the socket, guard it against foreign origins, and run the server until it is stopped."""
 
 import gc
 import ipaddress
@@ -22,9 +22,11 @@ from elm.console import notice
 from elm.errors import ConfigError, ElmError
 from elm.serve.errors import ApiError, error_response
 
+DRAIN_SECONDS = 300
+
 
 def resolve_access(config: InferenceConfig, host: str, *, no_auth: bool) -> InferenceConfig:
-    """The config with the key that the server will demand. It refuses a server that would be open by accident."""
+    """Return the config with the API key that the server will require. Raise if it would be open by accident."""
     key = config.api_key
     if key is None and API_KEY_VARIABLE in os.environ:
         key = EnvironmentSecret(API_KEY_VARIABLE)
@@ -97,13 +99,10 @@ class OriginGuard:
 
 
 def _host_name(address: str) -> str:
-    """Of an origin or a Host header. Text that is neither is returned as it is."""
+    """Return the host name in an origin or a Host header. Any other text is returned unchanged."""
     with suppress(ValueError):
         return urlsplit(address if "://" in address else f"//{address}").hostname or address
     return address
-
-
-DRAIN_SECONDS = 300
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -22,6 +22,9 @@ from elm.serve.errors import SERVER_FAULT, ApiError
 from elm.serve.limits import Admission, on_thread, wait_for_disconnect
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+T = TypeVar("T")
+MAX_REPLY_TOKENS = 2**22
+"""The limit over all choices of a reply, counting echoed prompts and each token of `top_logprobs`."""
 
 
 class Metrics:
@@ -77,11 +80,6 @@ class Worker(threading.Thread):
                 warn(traceback.format_exc())
 
 
-T = TypeVar("T")
-MAX_REPLY_TOKENS = 2**22
-"""In all choices of a reply, counting echoed prompts and each token of `top_logprobs`."""
-
-
 class Job:
     """The engine's requests for one HTTP request. Its choices are numbered through all of them."""
 
@@ -99,7 +97,7 @@ class Job:
             request.group = self
 
     async def pieces(self) -> AsyncIterator[tuple[int, Request, Completion]]:
-        """Each piece with its choice's number. A job that does not stream gives each choice whole."""
+        """Yield each piece with its choice's index. A job that does not stream yields each choice whole."""
         unfinished = self.choices
         while unfinished:
             choice, request, piece = await self._pieces.get()
@@ -126,7 +124,7 @@ class Job:
         }
 
     def _on_piece(self, first_choice: int, request: Request, piece: Completion) -> None:
-        """Runs on the engine's thread."""
+        """This runs on the engine's thread."""
         if not self._begun and piece.token_ids:
             self._begun = True
             self._metrics.first_token.observe(time.monotonic() - self._arrival)
@@ -170,7 +168,7 @@ class Service:
     ) -> Job:
         """`prepare` renders, tokenizes and builds grammars, which can be slow, so it runs on a thread."""
         if choices > (limit := self.admission.limit):
-            raise ApiError(400, f"The request asks for {choices} answers, and the server takes {limit} at once.", "n")
+            raise ApiError(400, f"The request asks for {choices} answers, but the server takes {limit} at once.", "n")
         self.admission.acquire(choices)
         arrival = time.monotonic()
         try:

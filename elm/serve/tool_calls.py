@@ -1,4 +1,4 @@
-"""Tool calls in one form, from what models write, and the schema that forces one."""
+"""Parse the tool calls that models write into one form, and build the JSON schema that forces a call."""
 
 import ast
 import json
@@ -15,10 +15,23 @@ _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _TOKENS = re.compile(rf"{_STRING}|[\[\]{{}}'\"]", re.DOTALL)
 _OPENING = re.compile(r"\s*[\[{]")
 _ESCAPES = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
+Schema = dict[str, Any]
+_COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
+_ALLOWING = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_IMPLYING = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
+# Decoding removes the tag where it is a special token.
+_PYTHON_TAG = "<|python_tag|>"
+_BETWEEN = re.compile(rf"(?:[\s;]|{re.escape(_PYTHON_TAG)}|functools(?=\s*\[))*")
+_PYTHON_START = re.compile(r"\[\s*(?P<name>[\w.-]+)\s*\(")
+_CALL_START = re.compile(r'\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]*)(?P<end>"?)')
+_NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
+Functions = Mapping[str, Mapping[str, Any]]
+"""The functions' declarations, by name."""
 
 
 def value_end(text: str, start: int = 0) -> int | None:
-    """Where the list or object at `start` ends. None if there is none, or it is not closed."""
+    """Return where the list or object at `start` ends. None if there is none, or it is not closed."""
     if not _OPENING.match(text, start):
         return None
     depth = 0
@@ -32,18 +45,13 @@ def value_end(text: str, start: int = 0) -> int | None:
 
 
 def with_escaped_line_breaks(text: str) -> str:
-    """Neither JSON nor Python allows them inside a string, but models write them there."""
+    """Escape line breaks inside strings. Neither JSON nor Python allows them there, but models write them."""
     end = value_end(text)
     return text if end is None else _TOKENS.sub(lambda token: token[0].translate(_ESCAPES), text[:end]) + text[end:]
 
 
-Schema = dict[str, Any]
-_COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
-_ALLOWING = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
-
-
 def closed(parameters: Schema) -> Schema:
-    """An object that declares no property is a free mapping, unless it is the arguments themselves."""
+    """Forbid undeclared properties. A nested object that declares none stays a free mapping."""
     schema = deepcopy(parameters)
     if not schema.keys() & _COMBINING:
         schema.setdefault("properties", {})
@@ -76,12 +84,8 @@ def _subschemas(schema: Any) -> Iterator[Schema]:
                 yield from _subschemas(list(named.values()))
 
 
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-_IMPLYING = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
-
-
 def argument_types(function: Mapping[str, Any]) -> dict[str, list[str]]:
-    """For each argument, the types that its schema names directly, through a reference or by its values."""
+    """Return each argument's types, which its schema names directly, through a reference or by its values."""
     root = function.get("parameters") or {}
     return {
         name: list(dict.fromkeys(kind for part in _parts(schema, root) for kind in _declared_types(part)))
@@ -92,7 +96,7 @@ def argument_types(function: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _parts(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
-    """The schema, and all that it refers to or combines, each once."""
+    """Yield the schema and everything that it refers to or combines, each once."""
     found, seen = [schema], set()
     for part in found:
         if not isinstance(part, dict) or id(part) in seen:
@@ -106,7 +110,7 @@ def _parts(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
 
 
 def _referred(pointer: str, root: Any) -> Any:
-    """What cannot be found is most likely an object."""
+    """Resolve a `$ref`. A target that cannot be found is most likely an object."""
     target = root if pointer.startswith("#") else None
     for name in pointer.split("/")[1:]:
         target = target.get(name.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
@@ -123,17 +127,6 @@ def _declared_types(schema: dict[str, Any]) -> list[str]:
     return kinds + (["null"] if schema.get("nullable") else [])
 
 
-# Decoding removes the tag where it is a special token.
-_PYTHON_TAG = "<|python_tag|>"
-_BETWEEN = re.compile(rf"(?:[\s;]|{re.escape(_PYTHON_TAG)}|functools(?=\s*\[))*")
-_PYTHON_START = re.compile(r"\[\s*(?P<name>[\w.-]+)\s*\(")
-_CALL_START = re.compile(r'\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]*)(?P<end>"?)')
-_NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
-
-Functions = Mapping[str, Mapping[str, Any]]
-"""Their declarations, by name."""
-
-
 class Call(NamedTuple):
     id: str
     name: str
@@ -148,18 +141,18 @@ class Call(NamedTuple):
 
 
 def calls_in(value: Any, functions: Functions) -> list[Call]:
-    """The calls in a parsed call or list of calls. Empty if any item is not a call."""
+    """Return the calls in a parsed call or list of calls. Empty if any item is not a call."""
     calls = [_as_call(item, functions) for item in (value if isinstance(value, list) else [value])]
     return [call for call in calls if call] if all(calls) else []
 
 
 def bare_openings(functions: Functions) -> tuple[str, ...]:
-    """How calls without markup begin, white space aside: as Llama 3's JSON, Phi-4's, or a Python list."""
+    """Return how calls without markup begin, white space aside: as Llama 3's JSON, Phi-4's, or a Python list."""
     return "{", "[{", _PYTHON_TAG, "functools[", *(f"[{name}(" for name in functions)
 
 
 def read_bare_calls(text: str, functions: Functions, *, is_cut: bool) -> tuple[list[Call], str]:
-    """The calls that the text begins with, and the rest. Without markup, only a known name makes a call."""
+    """Return the calls at the start of the text, and the rest. Without markup, only a known name makes a call."""
     calls: list[Call] = []
     end = 0
     while (start := _skip_between(text, end)) < len(text):
@@ -178,7 +171,7 @@ def read_bare_calls(text: str, functions: Functions, *, is_cut: bool) -> tuple[l
 
 
 def calls_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
-    """The JSON schema of one call to any of the functions."""
+    """Return the JSON schema of one call to any of the functions."""
     options = []
     for number, function in enumerate(functions):
         # An `$id` keeps the references of each function's schema pointing into that schema.

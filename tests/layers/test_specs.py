@@ -18,7 +18,7 @@ PLAIN = Architecture(
     [
         ({"kv_heads": 0}, "0 KV heads"),
         ({"layers": (LayerKind(window=-1),)}, "window is -1"),
-        ({"layers": (LayerKind(Rope(16, 1e4)),)}, "16 features, and a head has 8"),
+        ({"layers": (LayerKind(Rope(16, 1e4)),)}, "16 features, but a head has 8"),
         ({"layers": (LayerKind(sparse=True),)}, "no experts"),
     ],
 )

@@ -57,7 +57,7 @@ def test_each_axis_gives_the_single_device_gradients_and_splits_the_work(measure
 
 
 def test_more_stages_than_layers_are_refused(llama):
-    with pytest.raises(elm.ConfigError, match="8 pipeline stages, and the model 2 layers"):
+    with pytest.raises(elm.ConfigError, match="8 pipeline stages, but the model has only 2 layers"):
         model_of(llama, "sharding.axis_names=[pp]", "sharding.axis_dims=[8]")
 
 

@@ -17,7 +17,9 @@ def test_minus_one_takes_the_rest_in_any_order():
 
 
 def test_sizes_that_do_not_fit_come_with_some_that_do():
-    with pytest.raises(elm.ConfigError, match=re.escape("needs 8 devices and there are 4. [1, -1, 1, 2, 1] would fit")):
+    with pytest.raises(
+        elm.ConfigError, match=re.escape("needs 8 devices, but there are 4. [1, -1, 1, 2, 1] would fit")
+    ):
         axis_sizes(ShardingConfig(axis_dims=(1, 4, 1, 2, 1)), 4)
     random = np.random.default_rng(0)
     for _ in range(100):

@@ -1,1 +1,1 @@
-"""A request from its prompt to its output."""
+"""The life of a request, from its prompt to its output."""

@@ -1,4 +1,4 @@
-"""Token ids to text, with each added token as it was written."""
+"""Decode token ids into text, whole or as a stream."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby, product
@@ -7,9 +7,13 @@ from tokenizers.decoders import ByteLevel
 
 from elm.data.tokenizer import Tokenizer
 
+REPLACEMENT = "\ufffd"
+_CONTEXT_TOKENS = 6
+_CHARACTER_BYTES = 4
+
 
 class Detokenizer:
-    """A byte-level decoder takes the `Ü` of an added token for one byte, so such tokens go around the decoder."""
+    """Decodes token ids. Non-ASCII added tokens bypass a byte-level decoder, which would read `Ü` as one byte."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = backend = tokenizer.backend_tokenizer
@@ -39,13 +43,8 @@ class Detokenizer:
         return self._backend.decode(ids, skip_special_tokens)
 
 
-REPLACEMENT = "\ufffd"
-_CONTEXT_TOKENS = 6
-_CHARACTER_BYTES = 4
-
-
 class TextStream:
-    """tokenizers' DecodeStream fails for good once a model writes bytes that are no UTF-8, so it is not used."""
+    """Decodes a token at a time, and finds stop strings. tokenizers' DecodeStream cannot recover from bad UTF-8."""
 
     def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int], stops: Sequence[str]) -> None:
         """`context` is the prompt, without whose end some tokenizers would drop a leading space."""
@@ -59,7 +58,7 @@ class TextStream:
         self._held = ""
 
     def add(self, token: int) -> str:
-        """The text that is now safe to send."""
+        """Return the text that is now safe to send."""
         self._window.append(token)
         text = self._decode(self._window)
         whole = text.rstrip(REPLACEMENT)
@@ -70,7 +69,7 @@ class TextStream:
         return self._release(self._held + new) if self._stops else new
 
     def flush(self) -> str:
-        """What was held for a stop string that never came. A character that was cut off is left out."""
+        """Return the text held back for a stop string that never came. An incomplete character is dropped."""
         held, self._held = self._held, ""
         return held
 
@@ -88,7 +87,7 @@ class TextStream:
 
 
 def _whole_characters(decode: Callable[[list[int]], str], prompt: Sequence[int]) -> tuple[list[int], str]:
-    """The prompt's last tokens from the start of a character on, and their text without a half character at its end.
+    """Return the prompt's last tokens from a character boundary on, and their text without any incomplete end.
 
     Byte fallback decodes a whole run of bytes as U+FFFD if it begins or ends within a character.
     """
@@ -100,7 +99,7 @@ def _whole_characters(decode: Callable[[list[int]], str], prompt: Sequence[int])
 
 
 def partial_match(text: str, marker: str) -> int:
-    """Where the longest end of `text` that begins `marker` starts; the length of `text` if there is none."""
+    """Return where a suffix of `text` that could begin `marker` starts, or `len(text)` if there is none."""
     start = text.find(marker[0], max(len(text) - len(marker), 0))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)

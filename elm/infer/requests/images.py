@@ -1,9 +1,8 @@
 """The images of a prompt. They stay encoded until a step needs their tokens."""
 
 import hashlib
-from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
@@ -15,39 +14,17 @@ from elm.data.media.markers import ImageMarkers
 from elm.data.media.tiles import Tile, grid_positions
 from elm.errors import DataError
 
+T = TypeVar("T")
+# A 12-megapixel image takes over 100 MB while it is decoded, and the allocator keeps much of that for its thread.
+_THREADS = ThreadPoolExecutor(2, "image")
+
 
 class MediaSpan(NamedTuple):
-    """Tokens that stand for an image or a sound. Their ids are the same whatever it shows, so its digest counts too."""
+    """The tokens of an image or of audio. Their ids do not depend on the content, so the digest is hashed too."""
 
     start: int
     stop: int
     digest: bytes
-
-
-class BlockHashes:
-    """Each page's hash chains the one before it, and so stands for the whole prefix."""
-
-    def __init__(self, tokens: list[int], media: Sequence[MediaSpan], *keys: object) -> None:
-        """`tokens` may grow. The `keys` are whatever else changes every page, such as the adapter."""
-        self.root = hashlib.sha256(repr(keys).encode()).digest()
-        self._tokens, self._media = tokens, media
-        self._hashes: list[bytes] = []
-
-    def of_page(self, page: int, page_size: int) -> bytes:
-        while (count := len(self._hashes)) <= page:
-            start, stop = count * page_size, (count + 1) * page_size
-            digest = hashlib.sha256(self._hashes[-1] if count else self.root)
-            digest.update(array("i", self._tokens[start:stop]))
-            for span in self._media:
-                if span.start < stop and start < span.stop:
-                    digest.update(repr(span).encode())
-            self._hashes.append(digest.digest())
-        return self._hashes[page]
-
-
-T = TypeVar("T")
-# A 12-megapixel image takes over 100 MB while it is decoded, and the allocator keeps much of that for its thread.
-_THREADS = ThreadPoolExecutor(2, "image")
 
 
 def on_image_thread(work: Callable[[], T]) -> T:
@@ -69,7 +46,7 @@ class PromptImages:
             )
             for media, start, stop in zip(self._media, bounds, bounds[1:], strict=False)
         )
-        # Each tile's image, its number in that, and its first token among the image tokens.
+        # For each tile, this is its image and its index there. `_starts` has its offset among the image tokens.
         self._tiles = [(image, tile) for image, layout in enumerate(self._layouts) for tile in range(len(layout.grids))]
         grids = [grid for layout in self._layouts for grid in layout.grids]
         self._starts = [0, *accumulate(rows * columns for rows, columns in grids)]
@@ -80,14 +57,14 @@ class PromptImages:
         return bool(np.searchsorted(self._columns, start) < np.searchsorted(self._columns, stop))
 
     def shift_at(self, position: int) -> int:
-        """How far a text token's rotary position is from its place."""
+        """Return how far a text token's rotary position is from its place."""
         if self._positions is None:
             return 0
         known = min(position, len(self._positions) - 1)
         return int(self._positions[known, 0]) - known
 
     def positions(self, start: int, stop: int) -> np.ndarray:
-        """[tokens, 3]"""
+        """Return the RoPE positions of this range, as [tokens, 3]."""
         positions = (np.arange(start, stop) + self.shift_at(stop))[:, None].repeat(3, axis=1)
         if self._positions is not None:
             known = self._positions[start:stop]
@@ -97,7 +74,7 @@ class PromptImages:
     def features(
         self, start: int, stop: int, encode: Callable[[list[Tile]], list[np.ndarray]]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the image tokens in this range, and what stands for each. Only their own tiles are encoded."""
+        """Return the indices and features of the image tokens in this range. Only their tiles are encoded."""
         first, last = np.searchsorted(self._columns, [start, stop]).tolist()
         numbers = range(bisect_right(self._starts, first) - 1, bisect_right(self._starts, last - 1))
         tiles = [self._tile(*self._tiles[number]) for number in numbers]

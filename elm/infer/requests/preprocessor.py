@@ -35,7 +35,7 @@ Ending = Literal["prompt", "continue", "none"]
 class ChatOptions:
     tools: Tools = None
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """For the chat template."""
+    """Variables for the chat template."""
     ending: Ending = "prompt"
     image_markers: ImageMarkers | None = None
     folder: Path | None = None
@@ -45,7 +45,7 @@ class ChatOptions:
 class EncodedPrompt(NamedTuple):
     ids: list[int]
     text: str | None = None
-    """Of a conversation."""
+    """The rendered text, if the prompt is a conversation."""
     images: PromptImages | None = None
 
     @property
@@ -60,7 +60,7 @@ class PromptEncoder:
         self._leading_ids = chat.leading_ids
 
     def __call__(self, prompt: Prompt, options: ChatOptions, *, must_fit: bool = True) -> EncodedPrompt:
-        """A prompt that `must_fit`, and is far too long, is refused by its start."""
+        """Tokenize a prompt. If it `must_fit` but is far too long, only its start is tokenized before the error."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
             raise RequestError("A prompt must be text, token ids or a list of turns.", "prompt")
@@ -121,7 +121,7 @@ class Preprocessor:
         self._adapter = adapter
         self.adapter_ids = {name: number for number, name in enumerate(config.adapters, 1)}
         self.most_image_tokens: int | None = None
-        """Set where an image must fit in one step."""
+        """The most tokens in an image, if each image must fit in one step."""
         self._reads_audio = spec.audio is not None
         self._eos_ids = defaults.eos_ids | chat.stop_ids
         self.encode = PromptEncoder(chat, max_length, has_encoder=self._start_id is not None)
@@ -143,12 +143,10 @@ class Preprocessor:
         folder: Path | None = None,
         adapter: str | None = None,
     ) -> Request:
-        """`tools` and `variables` are for the template of a conversation. Without a `folder`, no path is opened."""
+        """Make a request. `tools` and `variables` go to the chat template. Without `folder`, no path is opened."""
         params = params or SamplingParams()
-        encoded = self._prompt(
-            prompt, ChatOptions(tools, variables or {}, image_markers=image_markers, folder=folder), params
-        )
-        return self._request(encoded, params, adapter)
+        options = ChatOptions(tools, variables or {}, image_markers=image_markers, folder=folder)
+        return self._request(self._prompt(prompt, options, params), params, adapter)
 
     def reply(
         self,
@@ -159,7 +157,7 @@ class Preprocessor:
         calls: bool,
         adapter: str | None = None,
     ) -> Request:
-        """For a reply that will be parsed. Its text keeps the markers of reasoning, and with `calls` theirs."""
+        """Make a request whose reply will be parsed, so its text keeps the markers of reasoning and of any `calls`."""
         encoded = self._prompt(messages, options, params)
         begun = None
         if options.ending == "continue":
@@ -169,7 +167,7 @@ class Preprocessor:
 
     def _prompt(self, prompt: Prompt, options: ChatOptions, params: SamplingParams) -> EncodedPrompt:
         if self._reads_audio:
-            raise RequestError("This model reads sound, and not prompts. Use `transcribe`.", "prompt")
+            raise RequestError("This model reads audio, not prompts. Use `transcribe`.", "prompt")
         kept = params.truncate_prompt_tokens
         encoded = self.encode(prompt, options, must_fit=kept is None)
         if kept == -1:
@@ -234,15 +232,13 @@ class Preprocessor:
 
     def _matcher(self, request: Request, prompt: EncodedPrompt) -> TokenMatcher | None:
         params, constraint = request.params, request.params.constraint
-        matcher: TokenMatcher | None = (
-            None if constraint is None else self.grammars.matcher(constraint, request.opening)
-        )
+        matcher = None if constraint is None else self.grammars.matcher(constraint, request.opening)
         if matcher is None and self._start_id is not None:
             matcher = self.defaults.matcher(params, self._start_id, self._eos_ids, self._vocab_size)
         budget = None
         if params.thinking_token_budget is not None:
             if prompt.text is None:
-                raise RequestError("thinking_token_budget is for conversations.", "thinking_token_budget")
+                raise RequestError("thinking_token_budget applies only to conversations.", "thinking_token_budget")
             budget = self._budget(
                 params.thinking_token_budget, request.opening or self.syntax.opening(prompt.text, None)
             )
@@ -260,12 +256,11 @@ class Preprocessor:
         return ReasoningBudget(tokens, opener.encode(), reasoning.close.encode(), closing_ids, bytes_of)
 
     def _decoder(self, params: SamplingParams, markers: Set[int]) -> Callable[[list[int]], str]:
-        decode, special = self.decode, self.decode.special_ids
+        decode = self.decode
         if not (markers and params.skip_special_tokens):
             return partial(decode, skip_special_tokens=params.skip_special_tokens)
-        return lambda ids: decode(
-            [token for token in ids if token in markers or token not in special], skip_special_tokens=False
-        )
+        skipped = decode.special_ids - markers
+        return lambda ids: decode([token for token in ids if token not in skipped])
 
     def _complete(
         self, params: SamplingParams, ids: list[int], images: PromptImages | None, source: str
@@ -275,13 +270,13 @@ class Preprocessor:
         room, wanted = self.max_length - len(ids), 1 if params.max_tokens is None else params.max_tokens
         if self._start_id is not None:
             if params.prompt_logprobs is not None:
-                raise RequestError("An encoder-decoder gives its prompt no probabilities.", "prompt_logprobs")
+                raise RequestError("An encoder-decoder gives no log-probabilities for its prompt.", "prompt_logprobs")
             room = self.max_length if room >= 0 else -1
         if wanted > room:
             size = f"{len(ids)}, and the answer needs {wanted}"
             raise self.encode.too_long(source, size, " or lower max_tokens" if room > 0 else "")
         for name, tokens in (
-            # An image's token is never looked up, and may lie beyond the table.
+            # The image token is never looked up, so it may lie outside the vocabulary.
             (source, {*ids} - {ids[images.spans[0].start]} if images else ids),
             ("logit_bias", params.logit_bias),
             ("stop_token_ids", params.stop_token_ids),

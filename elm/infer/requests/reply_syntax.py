@@ -25,7 +25,7 @@ class Reasoning:
     open: str
     close: str
     marker: str = ""
-    """Empty where nothing shows that the model reasons."""
+    """Text in the chat template that shows that the model reasons, or empty if there is none."""
     open_pattern: str = ""
     answer: str = ""
     answer_at_once: str = ""
@@ -33,7 +33,7 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class Opening:
-    """Where a prompt leaves the reply."""
+    """The state in which a prompt leaves the reply, such as inside its reasoning."""
 
     reasoning: Reasoning
     is_reasoning: bool
@@ -56,7 +56,7 @@ class ReplySyntax:
         return self._templates[calls]
 
     def markers(self, *, calls: bool) -> frozenset[int]:
-        """The special tokens that the parser must see, and that decoding would skip."""
+        """Return the special tokens that the parser must see, and that decoding would skip."""
         return self._markers[calls]
 
     def opening(self, prompt: str, begun: str | None) -> Opening:
@@ -77,9 +77,8 @@ class ReplySyntax:
 
     @cached_property
     def _markers(self) -> dict[bool, frozenset[int]]:
-        special = {
-            added_id: token.content for added_id, token in self._tokenizer.added_tokens_decoder.items() if token.special
-        }
+        added = self._tokenizer.added_tokens_decoder
+        special = {token_id: token.content for token_id, token in added.items() if token.special}
 
         def markers(calls: bool) -> Iterator[int]:
             written = json.dumps(self._fields(calls), ensure_ascii=False).replace("\\", "")
@@ -92,7 +91,7 @@ class ReplySyntax:
         return {calls: frozenset(markers(calls)) for calls in (False, True)}
 
     def _fields(self, calls: bool) -> dict[str, Any]:
-        """The tokenizer's own, and elm's for what it leaves out."""
+        """Return the tokenizer's response fields, and elm's for those that it leaves out."""
         reasoning = self.reasoning
         opener = reasoning.open_pattern or rf"\A\s{{0,16}}{re.escape(reasoning.open)}"
         skipped = [
@@ -113,7 +112,7 @@ class ReplySyntax:
 
 
 def _tokenizer_fields(template: Any) -> dict[str, Any]:
-    """By elm's names. A reply that is cut short may lack any of them."""
+    """Read the tokenizer's fields under elm's names. All are optional, since a reply may be truncated."""
     if not template:
         return {}
     from transformers.utils.chat_parsing.response_templates import load_response_template

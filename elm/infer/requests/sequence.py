@@ -1,6 +1,8 @@
 """A request, and the sequences that answer it."""
 
+import hashlib
 import secrets
+from array import array
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -9,7 +11,7 @@ import numpy as np
 
 from elm.errors import ElmError, RequestError
 from elm.infer.requests.detokenizer import TextStream
-from elm.infer.requests.images import BlockHashes, MediaSpan, PromptImages
+from elm.infer.requests.images import MediaSpan, PromptImages
 from elm.infer.requests.reply_syntax import Opening
 from elm.infer.sampling.constraints import LengthLimits, TokenMatcher
 from elm.infer.sampling.params import SamplingParams
@@ -20,17 +22,21 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class Logprob(NamedTuple):
-    """From the model's own distribution, before temperature, penalties and masks."""
+    """A token's log-probability under the model's raw distribution, before temperature, penalties and masks."""
 
     token_id: int
     logprob: float
     top: dict[int, float]
-    """The likeliest tokens at this place, best first."""
+    """The log-probabilities of the likeliest token ids at this position, best first."""
 
 
 @dataclass(slots=True)
 class Completion:
-    """One of a request's `n` answers or, in a stream, its next piece. A stop token is in the ids and not the text."""
+    """One of a request's `n` answers or, in a stream, the next piece of the answer numbered `index`.
+
+    A stop token is in `token_ids` but not in `text`. `logprobs` is None unless `SamplingParams.logprobs` is set, and
+    `finish_reason` is None until the answer has ended.
+    """
 
     index: int
     text: str = ""
@@ -41,15 +47,17 @@ class Completion:
 
 @dataclass(slots=True)
 class Generation:
+    """The result for one prompt. `outputs` holds its `n` answers, so `result.outputs[0].text` is the first."""
+
     prompt_token_ids: list[int]
     outputs: list[Completion]
     prompt_logprobs: list[Logprob | None] | None = None
-    """The first token has none."""
+    """The log-probabilities of the prompt's tokens, if they were requested. The first entry is None."""
     cached_tokens: int = 0
-    """Prompt tokens that came from the prefix cache."""
+    """The number of prompt tokens that came from the prefix cache."""
 
     def get_text(self) -> str:
-        """The first answer."""
+        """Return the text of the first answer."""
         return self.outputs[0].text
 
 
@@ -61,31 +69,52 @@ class Request:
     cache_salt: bytes
     """Only requests with the same salt share pages."""
     rope_range: Callable[[int], int] | None = None
-    """Where rope frequencies depend on the sequence's length, as in LongRoPE: the number of a length's range."""
+    """This is `ModelSpec.rope_range`, if the RoPE frequencies depend on the sequence's length as in LongRoPE."""
     start_id: int | None = None
-    """Where an encoder reads the prompt, the token that the decoder begins with."""
+    """The decoder's first token, if an encoder reads the prompt."""
     adapter: str | None = None
     media: tuple[MediaSpan, ...] = ()
     images: PromptImages | None = None
     whole_images: bool = False
     """Whether no step may end inside an image."""
     source: Any = None
-    """What an encoder reads, where that is a sound. The prompt is then the decoder's."""
+    """The audio that the encoder reads, if any. The prompt is then the decoder's."""
     sequences: list["Sequence"] = field(default_factory=list)
     listener: Callable[[Completion], None] | None = None
-    """Is called with each new piece."""
+    """A callback for each new piece of an answer."""
     error: ElmError | None = None
     """Why an answer has the finish reason `error`, unless a whole step failed."""
     opening: Opening | None = None
     """Where a reply that will be parsed begins."""
     adapter_id: int = 0
-    """The place of `adapter` in `inference.adapters`, from 1."""
+    """The index of `adapter` in `inference.adapters`, counted from 1."""
     group: object = None
     """The requests of one HTTP call have the same value. Groups share the slots, and None counts as no group."""
 
     @property
     def finished(self) -> bool:
         return all(output.finish_reason for output in self.result.outputs)
+
+
+class BlockHashes:
+    """Each page's hash chains the one before it, and so stands for the whole prefix."""
+
+    def __init__(self, tokens: list[int], media: tuple[MediaSpan, ...], *keys: object) -> None:
+        """`tokens` may grow. The `keys` are whatever else changes every page, such as the adapter."""
+        self.root = hashlib.sha256(repr(keys).encode()).digest()
+        self._tokens, self._media = tokens, media
+        self._hashes: list[bytes] = []
+
+    def of_page(self, page: int, page_size: int) -> bytes:
+        while (count := len(self._hashes)) <= page:
+            start, stop = count * page_size, (count + 1) * page_size
+            digest = hashlib.sha256(self._hashes[-1] if count else self.root)
+            digest.update(array("i", self._tokens[start:stop]))
+            for span in self._media:
+                if span.start < stop and start < span.stop:
+                    digest.update(repr(span).encode())
+            self._hashes.append(digest.digest())
+        return self._hashes[page]
 
 
 class Sequence:
@@ -104,16 +133,16 @@ class Sequence:
         self.key = np.random.SeedSequence([seed % 2**64, index]).generate_state(2)
         self._set_matcher(matcher)
         self.source: Any = (request.source or []) if request.start_id is None else request.result.prompt_token_ids
-        """The tokens or the sound that an encoder reads."""
+        """The tokens or the audio that an encoder reads."""
         self.needs_encoding = False
         self.num_computed = 0
-        """Tokens that the stored state has taken in."""
+        """The number of tokens that are in the KV cache or the recurrent state."""
         self.pages: dict[StateKind, list[int]] = {}
-        """While it runs, its row of each kind's page table."""
+        """The sequence's row of each page table, while it runs."""
         self.slot = -1
         self.rope_range = self.rope_range_at(self.prompt_length)
         self.private_salt = b""
-        """Set once the sequence must share no pages."""
+        """This is set once the sequence must share no pages."""
         self.block_hashes = self._new_hashes()
 
     def stop_sharing(self) -> None:
@@ -124,7 +153,7 @@ class Sequence:
         return 0 if self.request.rope_range is None else self.request.rope_range(length)
 
     def update_rope_range(self) -> bool:
-        """Whether the last token began a new era, in which all keys and values must be computed again."""
+        """Return True if the last token changed the RoPE frequencies, which invalidates the KV cache."""
         before, self.rope_range = self.rope_range, self.rope_range_at(len(self.tokens))
         if self.rope_range != before:
             self.block_hashes = self._new_hashes()
@@ -195,4 +224,4 @@ class Chunk:
     start: int
     tokens: list[int]
     samples: int
-    """How many of the last tokens have their successor drawn: none in mid-prefill, several with draft tokens."""
+    """The number of tokens to sample: none in mid-prefill, and several with draft tokens."""

@@ -1,4 +1,4 @@
-"""Which tokens may come next, by the rules of `generation_config.json`. They reach the sampler as masks."""
+"""Restrict the next token by `generation_config.json`'s rules and a request's length limits, through masks."""
 
 from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ _SETTINGS: dict[str, Any] = {
 
 
 def name_unapplied(settings: Mapping[str, Any], applied: Collection[str]) -> None:
-    """Tell the user which of the checkpoint's settings would change transformers' output, and do not change elm's."""
+    """Log the checkpoint's generation settings that transformers would apply but elm does not."""
     changed = [key for key, idle in _SETTINGS.items() if settings.get(key) and settings[key] != idle]
     changed += [key for key in TokenRules.model_fields if settings.get(key)]
     if names := ", ".join(key for key in changed if key not in applied):
@@ -33,14 +33,14 @@ def name_unapplied(settings: Mapping[str, Any], applied: Collection[str]) -> Non
 
 
 class TokenRules(BaseModel, frozen=True):
-    """By transformers' names."""
+    """The rules of `generation_config.json` that force or ban tokens, under transformers' names."""
 
     suppress_tokens: tuple[NonNegativeInt, ...] = ()
     begin_suppress_tokens: tuple[NonNegativeInt, ...] = ()
     forced_bos_token_id: NonNegativeInt | None = None
     forced_eos_token_id: NonNegativeInt | tuple[NonNegativeInt, ...] | None = None
     min_length: NonNegativeInt = 0
-    """It counts the decoder's prompt."""
+    """This length includes the decoder's prompt."""
     min_new_tokens: NonNegativeInt = 0
     no_repeat_ngram_size: NonNegativeInt = 0
     max_initial_timestamp_index: NonNegativeInt | None = None
@@ -68,18 +68,18 @@ class TokenMatcher(Protocol):
 
 @dataclass
 class RuleMatcher:
-    """One sequence's place in the rules, with the methods of a grammar's matcher."""
+    """The `TokenMatcher` that applies `TokenRules` to one sequence."""
 
     rules: TokenRules
     vocab_size: int
     prompt: list[int]
     max_tokens: int
     eos_ids: Set[int]
-    """Empty where the request ignores them."""
+    """This is empty if the request sets `ignore_eos`."""
     only: Collection[int] = ()
     """If any are given, no other token is allowed."""
     first_timestamp: int = 0
-    """Set where the answer has timestamps, which are all tokens from this one on."""
+    """The first timestamp token, if the answer has timestamps. All later ids are timestamps too."""
     answer: tuple[int, ...] = ()
 
     def deep_copy(self) -> "RuleMatcher":
@@ -150,23 +150,23 @@ class RuleMatcher:
 class ReasoningBudget:
     tokens: int
     opener: bytes
-    """Empty if the prompt has opened the reasoning."""
+    """The text that opens the reasoning, or empty if the prompt has opened it."""
     closer: bytes
     closing_ids: list[int]
-    """What is forced once the budget is spent."""
+    """The tokens that are forced once the budget is spent."""
     bytes_of: Callable[[list[int]], bytes]
 
 
 @dataclass
 class LengthLimits:
-    """One sequence's place in them, with the methods of a grammar's matcher."""
+    """The `TokenMatcher` that applies `min_tokens` and a reasoning budget, on top of any `grammar`."""
 
     grammar: TokenMatcher | None
     vocab_size: int
     min_tokens: int
     stop_ids: Set[int]
     budget: ReasoningBudget | None
-    """None once the reasoning is over, or can no longer begin."""
+    """This is None once the reasoning is over, or can no longer begin."""
     _count: int = 0
     _forced: int = 0
     _text: bytes = b""
@@ -201,7 +201,7 @@ class LengthLimits:
             limited &= np.arange(len(limited)) == self.budget.closing_ids[self._forced]
         elif self._count < self.min_tokens:
             limited[[token for token in self.stop_ids if token < len(limited)]] = 0
-        # The grammar decides where the two leave nothing.
+        # If the limits and the grammar together allow no token, the grammar wins.
         return np.packbits(limited if limited.any() else allowed, bitorder="little").tobytes()
 
     def _is_closing(self, budget: ReasoningBudget) -> bool:

@@ -46,7 +46,7 @@ class Grammars:
         return json.dumps(parsed)
 
     def matcher(self, constraint: StructuredOutputs, opening: Opening | None = None) -> TokenMatcher:
-        """With a reply's `opening`, the constraint is on what follows any reasoning."""
+        """Compile a constraint. With a reply's `opening`, it applies to the text after any reasoning."""
         from llguidance import LLMatcher, LLParserLimits
 
         is_schema = constraint.json_schema is not None or constraint.json_object
@@ -64,7 +64,7 @@ class Grammars:
         return matcher
 
     def _before_answer(self, opening: Opening) -> str:
-        """Lark rules, of which `lead` is all that comes before the answer."""
+        """Return lark rules, of which `lead` is all that comes before the answer."""
         if not opening.may_reason:
             return ""
         reasoning = opening.reasoning
@@ -96,7 +96,7 @@ def _grammar_of(constraint: StructuredOutputs) -> str:
         raise ValueError(f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters.")
     if not kind.startswith("json"):
         return grammar_from(cast(Any, kind), text)
-    # Given free white space, small models write nothing else.
+    # If white space is free, small models write nothing else.
     return LLMatcher.grammar_from_json_schema(
         text, {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     )

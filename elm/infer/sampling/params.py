@@ -1,4 +1,4 @@
-"""What a request asks of the sampler, and what the checkpoint says where it does not."""
+"""A request's sampling parameters, and the checkpoint's defaults for them."""
 
 from collections.abc import Set
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class StructuredOutputs(BaseModel):
-    """What the answer must be, by vLLM's names."""
+    """A constraint on the answer, under vLLM's names. Exactly one field must be set."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, populate_by_name=True)
 
@@ -36,7 +36,7 @@ class StructuredOutputs(BaseModel):
     choice: tuple[str, ...] | None = Field(None, min_length=1)
     regex: str | None = None
     grammar: str | None = None
-    """GBNF or Lark."""
+    """A grammar in GBNF or Lark."""
 
     @model_validator(mode="after")
     def _has_one_kind(self) -> Self:
@@ -58,7 +58,14 @@ class RequestParams(BaseModel):
 
 
 class SamplingParams(RequestParams):
-    """A field left at None takes its value from `generation_config.json`, and is otherwise off."""
+    """How to sample a request's answers, under the names of vLLM and OpenAI. A bad value raises `RequestError`.
+
+    If `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p` or `repetition_penalty` is None, it comes from the
+    checkpoint's `generation_config.json`, and is otherwise off. A `temperature` of 0 decodes greedily. `n` is the
+    number of answers, and `json_schema` or `structured_outputs` constrains them.
+
+        params = elm.SamplingParams(max_tokens=32, temperature=0.7, top_p=0.9, stop=["END"], seed=0)
+    """
 
     max_tokens: NonNegativeInt | None = None
     temperature: float | None = Field(None, ge=0, le=100)
@@ -81,11 +88,11 @@ class SamplingParams(RequestParams):
     json_schema: dict[str, Any] | None = None
     structured_outputs: StructuredOutputs | None = None
     min_tokens: NonNegativeInt = 0
-    """Nothing stops the answer before it has so many."""
+    """Stop tokens and stop strings do not end the answer before it has this many tokens."""
     truncate_prompt_tokens: PositiveInt | Literal[-1] | None = None
-    """Keep only so many of the prompt's last tokens, or with -1 as many as fit."""
+    """Keep only this many of the prompt's last tokens, or with -1 as many as fit."""
     thinking_token_budget: NonNegativeInt | None = None
-    """After so many tokens of a chat reply, its reasoning is closed."""
+    """The reasoning of a chat reply is closed after this many tokens."""
 
     def __init__(self, /, **fields: Any) -> None:
         super().__init__(**fields)
@@ -115,7 +122,7 @@ def request_error(error: ValidationError) -> RequestError:
 
 @dataclass(frozen=True)
 class Defaults:
-    """The checkpoint's own way of generating."""
+    """The checkpoint's generation settings."""
 
     params: SamplingParams
     eos_ids: frozenset[int]
@@ -144,14 +151,14 @@ class Defaults:
             raise CheckpointError(f"generation_config.json cannot be used. {error}") from error
 
     def fill(self, params: SamplingParams, room: int) -> SamplingParams:
-        """`room` is how many tokens fit after the prompt."""
+        """Fill in the parameters that are None. `room` is how many tokens fit after the prompt."""
         missing = {name: getattr(self.params, name) for name in _DEFAULTED if getattr(params, name) is None}
         if params.max_tokens is None:
             missing["max_tokens"] = min(self.params.max_tokens or room, room)
         return params.model_copy(update=missing)
 
     def matcher(self, params: SamplingParams, start_id: int, eos_ids: Set[int], vocab_size: int) -> RuleMatcher | None:
-        """For an encoder-decoder's answer, if the checkpoint has rules for it. `params` have been filled."""
+        """Return a matcher if an encoder-decoder's checkpoint has token rules. `params` must be filled in."""
         if self.rules == TokenRules():
             return None
         ends = frozenset() if params.ignore_eos else eos_ids
@@ -159,7 +166,7 @@ class Defaults:
 
 
 def _of_encoder_decoder(settings: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
-    """The settings as elm applies them. Those that it does not are named."""
+    """Return the settings as elm applies them, and log those that it does not apply."""
     applied = {*TokenRules.model_fields, *(("max_length", "forced_decoder_ids") if spec.audio else ())}
     # Alone, max_length is mostly transformers' old default of 20. With a forced end it is the length of a summary.
     if settings.get("forced_eos_token_id") is not None and isinstance(length := settings.get("max_length"), int):

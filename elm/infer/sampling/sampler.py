@@ -1,4 +1,4 @@
-"""From logits to tokens, on the device. Each optional stage is skipped unless some row asks for it."""
+"""Sample tokens from logits, on the device. Each optional stage is skipped unless some row asks for it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -42,13 +42,11 @@ class SamplerSettings(NamedTuple):
     def unpack(cls, table: Int[Array, "rows columns"]) -> "SamplerSettings":
         floats = jax.lax.bitcast_convert_type(table, jnp.float32)
         first_float = cls._fields.index("temperature")
-        return cls(
-            *((table if column < first_float else floats)[:, column : column + 1] for column in range(len(cls._fields)))
-        )
+        return cls(*((table if i < first_float else floats)[:, i : i + 1] for i in range(len(cls._fields))))
 
 
 class SlotState(NamedTuple):
-    """Kept only for sequences with a penalty or a bias."""
+    """The sampler's state for each slot. It is kept only for sequences with a penalty or a logit bias."""
 
     seen: Int[Array, "slots vocab"]
     """Twice the token's count in the output, plus 1 if it is in the prompt."""
@@ -58,7 +56,7 @@ class SlotState(NamedTuple):
 def pack_settings(
     params: SamplingParams, key: np.ndarray, adjusted: bool, masked: bool, first_timestamp: int = 0
 ) -> np.ndarray:
-    """The columns of `Settings` that do not change from step to step."""
+    """Return the columns of `SamplerSettings` that do not change from step to step."""
     logprobs = -1 if params.logprobs is None else params.logprobs
     whole = [min(max(params.top_k or 0, 0), 2**30), adjusted, masked, logprobs, first_timestamp]
     temperature, top_p = (1 if value is None else value for value in (params.temperature, params.top_p))
@@ -94,7 +92,7 @@ def report(logits: Logits, tokens: Int[Array, "rows 1"], with_top: Bool[Array, "
 
 
 def _nan_unless_finite(logits: Logits) -> Float[Array, "rows 1"]:
-    """0 for a row of finite logits. A sum is the cheapest reduction that keeps a NaN or an infinity."""
+    """Return 0 for a row of finite logits. A sum is the cheapest reduction that keeps a NaN or an infinity."""
     return jnp.where(jnp.isfinite(logits.sum(-1, keepdims=True)), jnp.float32(0), jnp.nan)
 
 
@@ -125,7 +123,7 @@ def _prefer_timestamps(logits: Logits, settings: SamplerSettings) -> Logits:
 
 
 def _choose(logits: Logits, settings: SamplerSettings) -> Int[Array, "rows 1"]:
-    """First a group of tokens and then one of its members, so that a draw takes hundreds of random numbers in all."""
+    """Sample a group of tokens and then one of its members, so that a draw needs only hundreds of random numbers."""
     rows, vocab = logits.shape
     groups = jnp.pad(logits, ((0, 0), (0, -vocab % GROUP)), constant_values=-jnp.inf).reshape(rows, -1, GROUP)
     peaks = groups.max(-1)
@@ -159,7 +157,7 @@ def _gumbel(settings: SamplerSettings, count: int) -> Float[Array, "rows count"]
 
 
 def _truncate(weights: Logits, settings: SamplerSettings) -> Logits:
-    """Top-k, then top-p of what is left, then min-p. The largest weight is 1, and tokens that tie stay together."""
+    """Apply `top_k`, then `top_p`, then `min_p`. The largest weight is 1, and tied tokens stay together."""
 
     def top_k() -> Array:
         return _above_threshold(weights, 1.0, settings.top_k)

@@ -1,4 +1,4 @@
-"""The plain feed-forward part of a block."""
+"""The dense MLP, and the interface of a block's feed-forward part."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,6 +20,19 @@ from elm.layers.weights import Buffer, Constant, declare
 from elm.ops.common import Hidden, Ids
 from elm.ops.runtime import Runtime
 
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "tanh": jnp.tanh,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
+
 
 def _before_softplus(value: float) -> Constant:
     return Constant(math.log(math.expm1(value)))
@@ -39,27 +52,13 @@ class Xielu(nnx.Module):
         return jnp.where(x > 0, positive, negative) + beta * x
 
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "relu": jax.nn.relu,
-    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
-    "tanh": jnp.tanh,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
-    "gelu_new": jax.nn.gelu,
-    "gelu_fast": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-}
-
-
 def check_activation(name: str) -> None:
     if name not in ACTIVATIONS:
         raise CheckpointError(f"its activation {name!r} is not one of {', '.join(ACTIVATIONS)}.")
 
 
 class FeedForwardSpec(ABC):
-    """Its module is called with `(x, segment_ids)`, and returns the output and the experts' load, if it has any."""
+    """A feed-forward part. Its module maps `(x, segment_ids)` to the output and the experts' load, or None."""
 
     hidden_size: int
 

@@ -33,15 +33,15 @@ class RouterSpec:
     top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalized: bool = True
-    """Whether the chosen experts' shares are scaled to add up to 1."""
+    """Whether the routing weights of the chosen experts are scaled to add up to 1."""
     scale: float = 1
     bias: bool = False
     selection_bias: bool = False
-    """A buffer that is added to the scores to choose the experts, and does not enter their shares."""
+    """Whether a buffer is added to the scores to choose the experts. It does not enter the routing weights."""
     selection_bias_is_parameter: bool = False
-    """Whether transformers counts it as one. It does not train either way."""
+    """Whether transformers counts that buffer as a parameter. It does not train either way."""
     expert_scales: bool = False
-    """A learned factor on each expert's share."""
+    """Whether each expert's routing weight has a learned factor."""
     groups: int = 1
     top_groups: int = 1
     """Group-limited routing: the groups that experts may come from, ranked by their `group_scorers` top scores."""
@@ -58,7 +58,7 @@ class RouterSpec:
             raise CheckpointError(f"it chooses {self.top_k} of {candidates} experts.")
 
     def balance_loss(self, load: Load) -> Float[Array, ""]:
-        """The Switch Transformer's loss, unweighted. The tokens of all layers are one pool, as in transformers."""
+        """Return the Switch Transformer's loss, unweighted. All layers' tokens are pooled, as in transformers."""
         counts, probabilities = load
         tokens = jnp.maximum(counts.sum() / self.top_k, 1)
         return self.num_experts * ((counts / tokens) * (probabilities / tokens)).sum()
@@ -77,7 +77,7 @@ class Router(Matrix):
         self.spec = spec
         self.bias = nnx.data(declare(shape, dtype, (None,), "zeros") if spec.bias else None)
         self.expert_scales = nnx.data(declare(shape, dtype, (None,), "ones") if spec.expert_scales else None)
-        # In fp32, since the biases of a trained model differ by less than a step of bf16.
+        # It is fp32, since the biases of a trained model differ by less than bf16 can resolve.
         kind = Frozen if spec.selection_bias_is_parameter else Buffer
         self.selection_bias = nnx.data(
             declare(shape, jnp.float32, (None,), "zeros", kind) if spec.selection_bias else None
@@ -99,7 +99,7 @@ class Router(Matrix):
         return Routing(choices, shares * spec.scale, self._load(logits, real))
 
     def _load(self, logits: Float[Array, "batch seq experts"], real: Array) -> Load:
-        """As transformers counts it: by a plain softmax, however the router scores and chooses."""
+        """Count the load as transformers does: by a plain softmax, however the router scores and chooses."""
         probabilities = jax.nn.softmax(logits)
         likeliest = jax.lax.top_k(jax.lax.stop_gradient(probabilities), self.spec.top_k)[1]
         counts = jax.nn.one_hot(likeliest, self.spec.num_experts).sum(2)
@@ -142,11 +142,11 @@ class MoESpec(FeedForwardSpec):
     shared_gate: bool = False
     """Whether a learned sigmoid gate scales the shared expert's output."""
     gated: bool = True
-    """False where an expert has no gate projection."""
+    """Whether the experts have a gate projection."""
     scales_inputs: bool = False
-    """Whether a token's share scales the expert's input, and not its output."""
+    """Whether the routing weight scales an expert's input instead of its output."""
     latent_size: int | None = None
-    """Set where the experts work in a narrower space, between two projections."""
+    """The width of the narrower space in which the experts work, between two projections, if there is one."""
     latent_bias: bool = False
 
     def __post_init__(self) -> None:
@@ -158,7 +158,7 @@ class MoESpec(FeedForwardSpec):
         return self
 
     def activate(self, *projected: Array) -> Array:
-        """From the gate's and the up projection's outputs, or from the up projection's alone."""
+        """Apply the activation to the gate and up projections' outputs, or to the up projection's alone."""
         if not isinstance(self.activation, str):
             return self.activation(*projected)
         activated = ACTIVATIONS[self.activation](projected[0])
@@ -219,11 +219,11 @@ class MoE(nnx.Module):
         return output, load
 
     def inward_experts(self) -> list[ExpertMatrices]:
-        """The projections before the activation."""
+        """Return the projections that come before the activation."""
         return [*([self.gate_experts] if self.spec.gated else []), self.up_experts]
 
     def share_of_each(self, choices: Array, shares: Array) -> Float[Array, "batch seq experts"]:
-        """0 for the experts that a token did not choose."""
+        """Return each expert's routing weight, which is 0 where a token did not choose it."""
         return (jax.nn.one_hot(choices, self.spec.router.num_experts) * shares[..., None]).sum(2)
 
     def _routed(self, x: Array, choices: Array, shares: Array) -> Array:
@@ -239,7 +239,7 @@ class MoE(nnx.Module):
         output = mix_experts(x, choices, shares, experts, self.runtime)
         if biases:
             share_of_each = self.share_of_each(choices, shares)
-            # Whole on every device, or XLA moves the batch to where the biases lie.
+            # The biases are replicated, or XLA would move the batch to the devices that hold them.
             down_biases = self.runtime.layout.constrain(biases[-1].astype(jnp.float32), None, None)
             output += contract("bse,ed->bsd", share_of_each, down_biases, self.runtime.precision)
         return output

@@ -1,4 +1,4 @@
-"""What a block asks of the part that mixes tokens."""
+"""The interface of the part of a block that mixes tokens, such as attention."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from elm.ops.runtime import Runtime
 
 @dataclass(frozen=True, kw_only=True)
 class MixerSpec(ABC):
-    """Its module is called with `(x, context, state)`, and returns `(output, state)`. The state is None in training."""
+    """A mixer. Its module maps `(x, context, state)` to `(output, state)`. The state is None in training."""
 
     name: ClassVar[str]
     """The module's name in its block, and so in a family's `names`."""
@@ -25,7 +25,7 @@ class MixerSpec(ABC):
     input_scale: float = 1
     output_scale: float = 1
     reuses_state: bool = False
-    """It reads the state of the last layer before it in its group, and has none of its own."""
+    """Whether it reads the state of the previous layer of its group, instead of keeping its own."""
 
     @property
     @abstractmethod
@@ -34,10 +34,21 @@ class MixerSpec(ABC):
     @property
     @abstractmethod
     def parallel_units(self) -> int:
-        """What `tp` must divide to split the work."""
+        """The number that `tp` must divide to split the work, such as the heads."""
 
     @abstractmethod
     def cost(self, length: float) -> Cost: ...
 
     @abstractmethod
     def build(self, runtime: Runtime, init_std: float) -> nnx.Module: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultiHeadSpec(MixerSpec):
+    """A mixer whose heads `tp` splits."""
+
+    heads: int
+
+    @property
+    def parallel_units(self) -> int:
+        return self.heads

@@ -1,4 +1,4 @@
-"""Self-attention with grouped keys and values."""
+"""Self-attention and cross-attention, with grouped KV heads."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from elm.layers.cost import Cost
 from elm.layers.dropout import Dropout
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear, project
-from elm.layers.mixers import MixerSpec
+from elm.layers.mixers import MultiHeadSpec
 from elm.layers.norm import Norm, NormSpec, optional_norm, unit_rms
 from elm.layers.state import CROSS, PAGED, KVState, StateKind
 from elm.layers.weights import declare
@@ -28,10 +28,9 @@ from elm.ops.runtime import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionSpec(MixerSpec):
+class AttentionSpec(MultiHeadSpec):
     name = "attention"
 
-    heads: int
     kv_heads: int
     head_size: int
     window: int | None = None
@@ -45,9 +44,9 @@ class AttentionSpec(MixerSpec):
     """An image's tokens see its later ones too."""
     query_scale: QueryScale | None = None
     scale: float | None = None
-    """In place of 1/√head_size."""
+    """The factor on the scores. None means 1/√head_size."""
     soft_cap: float | None = None
-    """0 turns it off, as in FlashAttention."""
+    """The soft cap on the scores. 0 turns it off, as in FlashAttention."""
     sinks: bool = False
     """A learned score for each head, which takes part in the softmax and has no value."""
 
@@ -57,18 +56,18 @@ class AttentionSpec(MixerSpec):
     """Whether `qkv_bias` is for the keys too, where they have their own projection."""
     output_bias: bool = False
     output_gate: Literal["beside_queries", "apart"] | None = None
-    """Its sigmoid scales the output. It is the second half of each head of the queries, or has its own projection."""
+    """A sigmoid gate on the output. It is the second half of each query head, or has its own projection."""
     qk_norm: NormSpec | None = None
     qk_norm_over: Literal["each_head", "all_heads"] = "each_head"
     qk_norm_after_rope: bool = False
     value_norm_eps: float | None = None
-    """Set where values are normalised, with no weight."""
+    """The epsilon of a weightless RMSNorm on the values, if there is one."""
 
     def __post_init__(self) -> None:
         if self.kv_heads < 1 or self.heads % self.kv_heads:
             raise CheckpointError(f"its {self.kv_heads} KV heads do not divide its {self.heads} heads.")
         if self.rope is not None and self.rope.size > self.head_size:
-            raise CheckpointError(f"its rope rotates {self.rope.size} features, and a head has {self.head_size}.")
+            raise CheckpointError(f"its rope rotates {self.rope.size} features, but a head has {self.head_size}.")
 
     @property
     def scoring(self) -> Scoring:
@@ -79,10 +78,6 @@ class AttentionSpec(MixerSpec):
     def state(self) -> KVState:
         kind = StateKind("windowed", self.window) if self.window else PAGED
         return KVState(kind, self.heads, self.kv_heads, self.head_size)
-
-    @property
-    def parallel_units(self) -> int:
-        return self.heads
 
     def cost(self, length: float) -> Cost:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -160,7 +155,7 @@ class Attention(nnx.Module):
         return self.runtime.layout.constrain(x, "batch", "seq", "heads", None)
 
     def _project(self, x: Array) -> list[Array]:
-        """The queries, then the keys and values that the layer projects itself."""
+        """Return the queries, then the keys and values that the layer projects itself."""
         spec = self.spec
         if spec.qkv == "fused":
             ends = [heads * spec.head_size for heads in (spec.heads, spec.heads + spec.kv_heads)]
@@ -209,7 +204,7 @@ class CrossAttentionSpec(AttentionSpec):
 
 class CrossAttention(Attention):
     def __call__(self, x: Hidden, context: LayerContext, state: KVCache | None) -> tuple[Hidden, KVCache | None]:
-        """A cache holds the source's keys and values already."""
+        """A KV cache already holds the encoder's keys and values."""
         q, scoring, shared = self.heads(self.q_proj(x)), self.spec.scoring, context.shared
         if state is not None:
             output, state = attend_paged(

@@ -1,4 +1,4 @@
-"""Gated DeltaNet (Yang et al., 2024): linear attention whose state decays, and replaces what a key recalled before."""
+"""Gated DeltaNet (Yang et al., 2024) and KDA: linear attention whose state decays and follows the delta rule."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from elm.layers.cost import Cost
 from elm.layers.ffn.mlp import ACTIVATIONS, check_activation
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear, project, split_features
-from elm.layers.mixers import MixerSpec
+from elm.layers.mixers import MixerSpec, MultiHeadSpec
 from elm.layers.mixers.recurrent import CausalConv, ConvTaps, chunk_values, convolve, l2_normalize, recur
 from elm.layers.norm import NormSpec
 from elm.layers.state import RECURRENT, RecurrentState
@@ -45,7 +45,7 @@ class DeltaNetSpec(MixerSpec):
 
     @property
     def channels(self) -> int:
-        """Of the queries, keys and values together."""
+        """The width of the queries, keys and values together."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
     @property
@@ -78,7 +78,7 @@ class DeltaNet(nnx.Module):
             self.in_proj_qkv, self.in_proj_z = to_heads(spec.channels), to_heads(values)
             self.in_proj_a, self.in_proj_b = to_heads(heads), to_heads(heads)
         self.conv1d = CausalConv(spec.state, runtime, init_std, bias=False)
-        # In fp32, since these two pass through exponentials.
+        # These two are fp32, since they pass through exponentials.
         self.A_log = declare((heads,), jnp.float32, (None,), "log_rates")
         self.dt_bias = declare((heads,), jnp.float32, (None,), "ones")
         self.norm = spec.norm.build(spec.value_size, runtime)
@@ -119,10 +119,9 @@ class DeltaNet(nnx.Module):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KdaSpec(MixerSpec):
+class KdaSpec(MultiHeadSpec):
     name = "linear_attention"
 
-    heads: int
     head_size: int
     taps: int
     activation: str
@@ -135,10 +134,6 @@ class KdaSpec(MixerSpec):
     def state(self) -> RecurrentState:
         matrices = self.heads, self.head_size, self.head_size
         return RecurrentState(RECURRENT, (self.taps - 1, 3 * self.heads * self.head_size), matrices)
-
-    @property
-    def parallel_units(self) -> int:
-        return self.heads
 
     def cost(self, length: float) -> Cost:
         inner = self.heads * self.head_size
@@ -163,7 +158,7 @@ class Kda(nnx.Module):
         # The forget gate and the output gate are both of low rank.
         self.f_a_proj, self.g_a_proj = (linear(hidden, rank, (None, "embed")) for _ in range(2))
         self.f_b_proj, self.g_b_proj = (to_heads(rank, inner) for _ in range(2))
-        # In fp32, since these two pass through exponentials.
+        # These two are fp32, since they pass through exponentials.
         self.A_log = declare((spec.heads,), jnp.float32, (None,), "log_rates")
         self.dt_bias = declare((inner,), jnp.float32, (None,), "zeros")
         self.o_norm = spec.norm.build(spec.head_size, runtime)

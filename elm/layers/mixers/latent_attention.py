@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear
-from elm.layers.mixers import MixerSpec
+from elm.layers.mixers import MultiHeadSpec
 from elm.layers.mixers.attention import attention_dropout
 from elm.layers.norm import NormSpec
 from elm.layers.state import PAGED, LatentState
@@ -24,12 +24,11 @@ from elm.ops.runtime import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentAttentionSpec(MixerSpec):
+class LatentAttentionSpec(MultiHeadSpec):
     name = "attention"
 
-    heads: int
     q_rank: int | None
-    """None where the queries have no latent."""
+    """The rank of the queries' latent, or None if they have none."""
     kv_rank: int
     nope_size: int
     """The part of each query and key that is not rotated."""
@@ -45,10 +44,6 @@ class LatentAttentionSpec(MixerSpec):
     @property
     def state(self) -> LatentState:
         return LatentState(PAGED, self.kv_rank + self.rope_size)
-
-    @property
-    def parallel_units(self) -> int:
-        return self.heads
 
     def cost(self, length: float) -> Cost:
         queries, values = self.heads * (self.nope_size + self.rope_size), self.heads * self.value_size

@@ -14,7 +14,7 @@ from elm.layers.cost import Cost
 from elm.layers.ffn.mlp import ACTIVATIONS, check_activation
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear, split_features
-from elm.layers.mixers import MixerSpec
+from elm.layers.mixers import MultiHeadSpec
 from elm.layers.mixers.recurrent import CausalConv, chunk_values, recur
 from elm.layers.norm import NormSpec, normed, optional_norm
 from elm.layers.state import RECURRENT, RecurrentState
@@ -26,15 +26,14 @@ from elm.ops.runtime import Runtime
 
 
 def step_limits(limits: Sequence[float] | None) -> tuple[float, float]:
-    """From a config's `time_step_limit`."""
+    """Read a config's `time_step_limit`."""
     return (limits[0], limits[1]) if limits else (0, math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mamba2Spec(MixerSpec):
+class Mamba2Spec(MultiHeadSpec):
     name = "mamba"
 
-    heads: int
     head_size: int
     state_size: int
     groups: int
@@ -46,7 +45,7 @@ class Mamba2Spec(MixerSpec):
     input_bias: bool = False
     output_bias: bool = False
     projection_scales: tuple[float, ...] | None = None
-    """On the gate, x, B, C and the step size."""
+    """Multipliers on the gate, x, B, C and the step size."""
     conv_bias: bool = True
     step_limits: tuple[float, float] = (0, math.inf)
 
@@ -61,16 +60,12 @@ class Mamba2Spec(MixerSpec):
 
     @property
     def channels(self) -> int:
-        """Of x, B and C together."""
+        """The width of x, B and C together."""
         return self.inner_size + 2 * self.groups * self.state_size
 
     @property
     def state(self) -> RecurrentState:
         return RecurrentState(RECURRENT, (self.taps - 1, self.channels), (self.heads, self.state_size, self.head_size))
-
-    @property
-    def parallel_units(self) -> int:
-        return self.heads
 
     def cost(self, length: float) -> Cost:
         width = self.channels + 2 * self.inner_size + self.heads
@@ -87,7 +82,7 @@ class Mamba2(nnx.Module):
         self.spec, self.runtime = spec, runtime
         self.in_proj = Linear(hidden, projected, ("heads", "embed"), runtime, std=init_std, bias=spec.input_bias)
         self.conv1d = CausalConv(spec.state, runtime, init_std, spec.conv_bias)
-        # In fp32, since these two pass through exponentials.
+        # These two are fp32, since they pass through exponentials.
         self.A_log = declare((spec.heads,), jnp.float32, (None,), "log_rates")
         self.dt_bias = declare((spec.heads,), jnp.float32, (None,), "ones")
         self.D = declare((spec.heads,), runtime.param_dtype, (None,), "ones")

@@ -1,4 +1,4 @@
-"""A short causal convolution: a mixer by itself, and the first step of the linear attentions."""
+"""What recurrent mixers share: the short causal convolution, which is also a mixer itself, and the recurrence."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -47,7 +47,7 @@ class CausalConv(ConvTaps):
 def convolve(
     x: Float[Array, "batch seq channels"], taps: Array, context: LayerContext, state: SlotCache | None, key: str
 ) -> tuple[Float[Array, "batch seq channels"], SlotCache | None]:
-    """The last inputs are the first pool of the layer's `state`, which `key` names."""
+    """Apply the causal convolution. Its history is the first pool of the layer's `state`, which `key` names."""
     x = x.astype(jnp.float32)
     if state is None:
         return causal_conv(x, taps, context.shared.inputs.segment_ids), None
@@ -57,7 +57,7 @@ def convolve(
 
 @dataclass(frozen=True, kw_only=True)
 class ShortConvSpec(MixerSpec):
-    """The convolution between two gates."""
+    """A mixer that is a short convolution between two gates."""
 
     name = "conv"
 
@@ -99,7 +99,7 @@ class ShortConv(nnx.Module):
 def recur(
     tokens: Gated, context: LayerContext, state: SlotCache | None, spec: RecurrentState, runtime: Runtime
 ) -> tuple[Float[Array, "batch seq heads value"], SlotCache | None]:
-    """The matrices are the second pool of the layer's `state`."""
+    """Apply gated linear attention. Its matrices are the second pool of the layer's `state`."""
     if state is None:
         return linear_attention(tokens, context.shared.inputs.segment_ids, runtime), None
     flat = jax.tree.map(lambda part: part[0], tokens)
@@ -112,7 +112,7 @@ def l2_normalize(x: Array) -> Array:
 
 
 def chunk_values(spec: RecurrentState) -> float:
-    """Values that the backward pass holds for each token: its share of a chunk's state, scores and keys."""
+    """Count the values that the backward pass holds for each token: its part of a chunk's state, scores and keys."""
     assert spec.matrices is not None
     heads, key_size, value_size = spec.matrices
     return heads * (key_size * value_size / CHUNK + 6 * CHUNK + 8 * key_size)

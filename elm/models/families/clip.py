@@ -34,24 +34,24 @@ _SIGLIP_NAMES |= {"text_head": "text_model.head", "similarity.bias": "logit_bias
 _SIGLIP_RULES = {"image_head.probe": squeezed(0, 0), "similarity.scale": squeezed(0), "similarity.bias": squeezed(0)}
 
 
-def _vision(vision_config: Config, tower: TowerSpec, readout: Readout) -> Vision:
-    names, rules = within("tower", "vision_model", towers.CLIP_NAMES), towers.patch_rule(vision_config)
-    form = SquareFormat(image_id=-1, merge=1, **towers.square_sizes(vision_config))
+def _vision(keys: Config, tower: TowerSpec, readout: Readout) -> Vision:
+    names, rules = within("tower", "vision_model", towers.CLIP_NAMES), towers.patch_rule(keys)
+    form = SquareFormat(image_id=-1, merge=1, **towers.square_sizes(keys))
     return Vision(tower=tower, projectors=(), form=form, readout=readout, names=names, rules=rules)
 
 
 def _clip_vision(config: Config) -> Vision:
-    vision_config, end_id = config["vision_config"], config["text_config"]["eos_token_id"]
+    keys, end_id = config["vision_config"], config["text_config"]["eos_token_id"]
     # The first published configs give 2 for the end token, which really has the largest id.
     end_id = config["text_config"]["vocab_size"] - 1 if end_id == 2 else end_id
-    return _vision(vision_config, towers.clip_tower(vision_config), Readout(config["projection_dim"], end_id))
+    return _vision(keys, towers.clip_tower(keys), Readout(config["projection_dim"], end_id))
 
 
 def _siglip_vision(config: Config) -> Vision:
-    vision_config = config["vision_config"]
-    refuse_unless(vision_config, vision_use_head=True)
-    refuse_unless(config["text_config"], projection_size=vision_config["hidden_size"])
-    return _vision(vision_config, towers.square_tower(vision_config), Readout(vision_config["hidden_size"], None))
+    keys = config["vision_config"]
+    refuse_unless(keys, vision_use_head=True)
+    refuse_unless(config["text_config"], projection_size=keys["hidden_size"])
+    return _vision(keys, towers.square_tower(keys), Readout(keys["hidden_size"], None))
 
 
 @family("clip", {"embedding": "CLIPModel"}, _CLIP_NAMES, vision=_clip_vision, prefix="clip")

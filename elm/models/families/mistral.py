@@ -24,6 +24,13 @@ _MISTRAL3 = Wrapper(
 )
 
 
+@family("ministral3", decoder_classes("Ministral3"), wrappers=(_MISTRAL3,))
+def ministral3(config: Config) -> ModelSpec:
+    """Ministral 3 and Devstral 2: Mistral with queries that are scaled up beyond the trained length."""
+    attention = common.attention(config, window=config["sliding_window"], query_scale=_query_scale(config))
+    return common.decoder(config, attention)
+
+
 @family("mistral", decoder_classes("Mistral"), wrappers=(_MISTRAL3, llava.WRAPPER))
 def mistral(config: Config) -> ModelSpec:
     """Mistral: Llama with a sliding window."""
@@ -41,13 +48,6 @@ def mixtral(config: Config) -> ModelSpec:
     """Mixtral: Mistral with experts in every layer."""
     attention = common.attention_layers(config, window=config["sliding_window"])
     return common.decoder(config, attention, common.moe(config, common.router(config)))
-
-
-@family("ministral3", decoder_classes("Ministral3"), wrappers=(_MISTRAL3,))
-def ministral3(config: Config) -> ModelSpec:
-    """Ministral 3 and Devstral 2: Mistral with queries that are scaled up beyond the trained length."""
-    attention = common.attention(config, window=config["sliding_window"], query_scale=_query_scale(config))
-    return common.decoder(config, attention)
 
 
 @family(

@@ -1,4 +1,4 @@
-"""What a config says of its model's vision tower."""
+"""The description of a model's vision tower. Each other file here reads one kind from `config.json`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ MODULE = "vision"
 
 @dataclass(frozen=True)
 class Readout:
-    """How a model of texts and images makes one vector of each."""
+    """How a dual encoder pools a text or an image into one embedding."""
 
     size: int
     end_id: int | None
@@ -30,15 +30,15 @@ class Readout:
 class Vision:
     tower: TowerSpec
     projectors: tuple[ProjectorSpec, ...]
-    """One for the tower's output, and one for each of its taps. Tap `k` is added after the text model's layer `k`."""
+    """A projector for the tower's output, and one for each tap. Tap `k` is added after the text layer `k`."""
     form: ImageFormat
     readout: Readout | None = None
     whole_images: Literal["never", "in_windows", "always"] = "never"
     """In which layers of the text model an image's tokens also see its later ones."""
     filler_id: int = 0
-    """The token that an image's places are looked up as."""
+    """The token id whose embedding is looked up in place of an image token."""
     names: Mapping[str, str] = field(compare=False)
-    """As a family's, from paths within `VisionEncoder` to those of transformers' modules."""
+    """Maps paths within `VisionEncoder` to those of transformers' modules, as `Family.names` does."""
     rules: Mapping[str, Rule] = field(default_factory=dict, compare=False)
     unused: tuple[str, ...] = field(default=(), compare=False)
     """Patterns for the modules of the wrapper's towers that images do not pass through. An export carries them over."""

@@ -26,7 +26,7 @@ CLIP_NAMES = in_layers(_CLIP_BLOCK, "encoder.layers") | {
 
 
 def square_tower(config: Config, **settings: Any) -> TowerSpec:
-    """SigLIP's tower. `settings` override its fields, for CLIP and others."""
+    """Read SigLIP's tower. `settings` override its fields, for CLIP and others."""
     defaults = {
         "blocks": (common.plain_block(config),) * config["num_hidden_layers"],
         "positions": PositionSpec("fixed", config["image_size"] // config["patch_size"]),
@@ -62,7 +62,7 @@ def require_type(config: Config, *known: str) -> None:
 
 
 def feature_depth(config: Config) -> int:
-    """How many of the tower's layers lie before `vision_feature_layer`."""
+    """Return how many of the tower's layers lie before `vision_feature_layer`."""
     layer, count = config["vision_feature_layer"], config["vision_config"]["num_hidden_layers"]
     if not isinstance(layer, int) or not 0 < (depth := layer if layer >= 0 else count + 1 + layer) <= count:
         raise CheckpointError(f"its vision_feature_layer is {layer}, but elm takes the output of one layer.")

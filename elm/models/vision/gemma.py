@@ -28,6 +28,19 @@ _PROJECTOR = {
 }
 _GEMMA3_NAMES = within("tower", "model.vision_tower", common.CLIP_NAMES)
 _GEMMA3_NAMES |= within("projectors.0", "model.multi_modal_projector", _PROJECTOR)
+_LINEARS = {f"attention.{name}_proj": f"self_attn.{name}_proj" for name in "qkvo"}
+_LINEARS |= {f"mlp.{name}_proj": f"mlp.{name}_proj" for name in ("gate", "up", "down")}
+_BLOCK = {name: f"{path}.linear" for name, path in _LINEARS.items()}
+_BLOCK |= {f"{name}.bounds": path for name, path in _LINEARS.items()}
+_BLOCK |= {"attention": "self_attn", "attention_norm": "input_layernorm", "mlp_norm": "pre_feedforward_layernorm"}
+_BLOCK |= {"attention_output_norm": "post_attention_layernorm", "mlp_output_norm": "post_feedforward_layernorm"}
+_GEMMA4_NAMES = within("tower.layers.{layer}", "model.vision_tower.encoder.layers.{layer}", _BLOCK) | {
+    "tower.patch_embedding": "model.vision_tower.patch_embedder.input_proj",
+    "tower.positions": "model.vision_tower.patch_embedder.position_embedding_table",
+    "projectors.0.shift": "model.vision_tower.std_bias",
+    "projectors.0.gain": "model.vision_tower.std_scale",
+    "projectors.0.steps.0": "model.embed_vision.embedding_projection",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +62,13 @@ class FramedFormat(SquareFormat):
 
 
 def _gemma3(config: Config) -> Vision:
-    vision_config = config["vision_config"]
-    merge = vision_config["image_size"] // vision_config["patch_size"] // math.isqrt(config["mm_tokens_per_image"])
+    keys = config["vision_config"]
+    merge = keys["image_size"] // keys["patch_size"] // math.isqrt(config["mm_tokens_per_image"])
     projector = ProjectorSpec(
-        hidden_size=vision_config["hidden_size"],
+        hidden_size=keys["hidden_size"],
         merge=merge,
         merging="mean",
-        norm=NormSpec(vision_config["layer_norm_eps"], "rms_plus_one"),
+        norm=NormSpec(keys["layer_norm_eps"], "rms_plus_one"),
         norm_after_merge=True,
         sizes=(config["text_config"]["hidden_size"],),
         biases=(False,),
@@ -67,12 +80,12 @@ def _gemma3(config: Config) -> Vision:
         "end_id": config["eoi_token_index"],
     }
     return Vision(
-        tower=common.square_tower(vision_config),
+        tower=common.square_tower(keys),
         projectors=(projector,),
-        form=FramedFormat(merge=merge, **ids, **common.square_sizes(vision_config)),
+        form=FramedFormat(merge=merge, **ids, **common.square_sizes(keys)),
         whole_images="always",
         names=_GEMMA3_NAMES,
-        rules=common.patch_rule(vision_config) | {"projectors.0.steps.0.weight": Rule((Transpose(),))},
+        rules=common.patch_rule(keys) | {"projectors.0.steps.0.weight": Rule((Transpose(),))},
         unused=(r"vision_tower\.head",),
     )
 
@@ -86,21 +99,6 @@ GEMMA3 = Wrapper(
     unread=("final_logit_softcapping",),
     vision=_gemma3,
 )
-
-
-_LINEARS = {f"attention.{name}_proj": f"self_attn.{name}_proj" for name in "qkvo"}
-_LINEARS |= {f"mlp.{name}_proj": f"mlp.{name}_proj" for name in ("gate", "up", "down")}
-_BLOCK = {name: f"{path}.linear" for name, path in _LINEARS.items()}
-_BLOCK |= {f"{name}.bounds": path for name, path in _LINEARS.items()}
-_BLOCK |= {"attention": "self_attn", "attention_norm": "input_layernorm", "mlp_norm": "pre_feedforward_layernorm"}
-_BLOCK |= {"attention_output_norm": "post_attention_layernorm", "mlp_output_norm": "post_feedforward_layernorm"}
-_GEMMA4_NAMES = within("tower.layers.{layer}", "model.vision_tower.encoder.layers.{layer}", _BLOCK) | {
-    "tower.patch_embedding": "model.vision_tower.patch_embedder.input_proj",
-    "tower.positions": "model.vision_tower.patch_embedder.position_embedding_table",
-    "projectors.0.shift": "model.vision_tower.std_bias",
-    "projectors.0.gain": "model.vision_tower.std_scale",
-    "projectors.0.steps.0": "model.embed_vision.embedding_projection",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,51 +124,37 @@ class PlacedFormat(ImageFormat):
         return start + super().spell(tokenizer, tiles, arrays) + end
 
 
-def _gemma4_tower(vision_config: Config) -> TowerSpec:
-    size, norm = vision_config["hidden_size"], NormSpec(vision_config["rms_norm_eps"])
-    rope = AxialRope.over(vision_config["head_dim"], vision_config["rope_parameters"]["rope_theta"], axes=(1, 0))
-    settings = {
-        "kv_heads": vision_config["num_key_value_heads"],
-        "head_size": vision_config["head_dim"],
-        "scale": 1,
-        "rope": rope,
-    }
+def _gemma4_tower(keys: Config) -> TowerSpec:
+    size, norm = keys["hidden_size"], NormSpec(keys["rms_norm_eps"])
+    rope = AxialRope.over(keys["head_dim"], keys["rope_parameters"]["rope_theta"], axes=(1, 0))
+    settings = {"kv_heads": keys["num_key_value_heads"], "head_size": keys["head_dim"], "scale": 1, "rope": rope}
     settings |= {"qk_norm": norm, "value_norm_eps": norm.eps}
-    attention = multi_head(size, vision_config["num_attention_heads"], bias=False, rope_by_axis=True, **settings)
-    mlp = MlpSpec(
-        hidden_size=size, size=vision_config["intermediate_size"], activation=vision_config["hidden_activation"]
-    )
-    layer = block(attention, mlp, Norms(norm, norm), bounded=vision_config["use_clipped_linears"])
-    blocks, positions = (
-        (layer,) * vision_config["num_hidden_layers"],
-        PositionSpec("by_axis", vision_config["position_embedding_size"]),
-    )
-    values = common.patch_values(vision_config)
+    attention = multi_head(size, keys["num_attention_heads"], bias=False, rope_by_axis=True, **settings)
+    mlp = MlpSpec(hidden_size=size, size=keys["intermediate_size"], activation=keys["hidden_activation"])
+    layer = block(attention, mlp, Norms(norm, norm), bounded=keys["use_clipped_linears"])
+    blocks, positions = ((layer,) * keys["num_hidden_layers"], PositionSpec("by_axis", keys["position_embedding_size"]))
+    values = common.patch_values(keys)
     return TowerSpec(hidden_size=size, patch_values=values, patch_bias=False, blocks=blocks, positions=positions)
 
 
 def _gemma4(config: Config) -> Vision:
-    vision_config, text, merge = (
-        config["vision_config"],
-        config["text_config"],
-        config["vision_config"]["pooling_kernel_size"],
-    )
+    keys, text, merge = (config["vision_config"], config["text_config"], config["vision_config"]["pooling_kernel_size"])
     projector = ProjectorSpec(
-        hidden_size=vision_config["hidden_size"],
+        hidden_size=keys["hidden_size"],
         merge=merge,
         merging="mean",
-        scale=vision_config["hidden_size"] ** 0.5,
-        standardized=vision_config["standardize"],
-        norm=NormSpec(vision_config["rms_norm_eps"], "rms_no_weight"),
+        scale=keys["hidden_size"] ** 0.5,
+        standardized=keys["standardize"],
+        norm=NormSpec(keys["rms_norm_eps"], "rms_no_weight"),
         norm_after_merge=True,
         sizes=(text["hidden_size"],),
         biases=(False,),
     )
     ids = {"image_id": config["image_token_id"], "start_id": config["boi_token_id"], "end_id": config["eoi_token_id"]}
     return Vision(
-        tower=_gemma4_tower(vision_config),
+        tower=_gemma4_tower(keys),
         projectors=(projector,),
-        form=PlacedFormat(patch_size=vision_config["patch_size"], merge=merge, **ids),
+        form=PlacedFormat(patch_size=keys["patch_size"], merge=merge, **ids),
         whole_images="in_windows" if text["use_bidirectional_attention"] == "vision" else "never",
         filler_id=text["pad_token_id"] or 0,
         names=_GEMMA4_NAMES,

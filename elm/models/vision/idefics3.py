@@ -44,23 +44,21 @@ class CropsFormat(SquareFormat):
 
 
 def _buckets(side: int) -> tuple[int, ...]:
-    """Position ids. transformers bucketizes fractions in fp32, so a row may get the previous row's id."""
+    """Return position ids. transformers bucketizes fractions in fp32, so a row may get the previous row's id."""
     fractions = np.arange(side, dtype=np.float32) * np.float32(1 / side)
     bounds = (1 / side + np.arange(side - 1) / side).astype(np.float32)
     return tuple(np.searchsorted(bounds, fractions, "right").tolist())
 
 
 def vision(config: Config) -> Vision:
-    vision_config, merge = config["vision_config"], config["scale_factor"]
-    side, size = vision_config["image_size"] // vision_config["patch_size"], config["text_config"]["hidden_size"]
+    keys, merge = config["vision_config"], config["scale_factor"]
+    side, size = keys["image_size"] // keys["patch_size"], config["text_config"]["hidden_size"]
     return Vision(
-        tower=common.square_tower(vision_config, positions=PositionSpec("fixed", side, _buckets(side))),
-        projectors=(
-            ProjectorSpec(hidden_size=vision_config["hidden_size"], merge=merge, sizes=(size,), biases=(False,)),
-        ),
-        form=CropsFormat(image_id=config["image_token_id"], merge=merge, **common.square_sizes(vision_config)),
+        tower=common.square_tower(keys, positions=PositionSpec("fixed", side, _buckets(side))),
+        projectors=(ProjectorSpec(hidden_size=keys["hidden_size"], merge=merge, sizes=(size,), biases=(False,)),),
+        form=CropsFormat(image_id=config["image_token_id"], merge=merge, **common.square_sizes(keys)),
         names=NAMES,
-        rules=common.patch_rule(vision_config),
+        rules=common.patch_rule(keys),
     )
 
 

@@ -14,21 +14,13 @@ NAMES |= within("projectors.0.steps", "model.multi_modal_projector", {"0": "line
 
 
 def vision(config: Config) -> Vision:
-    vision_config, size, depth = (
-        config["vision_config"],
-        config["text_config"]["hidden_size"],
-        common.feature_depth(config),
-    )
-    common.require_type(vision_config, "clip_vision_model", "siglip_vision_model")
-    tower = (
-        common.clip_tower(vision_config)
-        if vision_config["model_type"] == "clip_vision_model"
-        else common.square_tower(vision_config)
-    )
+    keys, size, depth = (config["vision_config"], config["text_config"]["hidden_size"], common.feature_depth(config))
+    common.require_type(keys, "clip_vision_model", "siglip_vision_model")
+    tower = common.clip_tower(keys) if keys["model_type"] == "clip_vision_model" else common.square_tower(keys)
     # `default` leaves out the first output, which must then be a class token.
     refuse_unless(config, vision_feature_select_strategy="default" if tower.class_token else "full")
     projector = ProjectorSpec(
-        hidden_size=vision_config["hidden_size"],
+        hidden_size=keys["hidden_size"],
         sizes=(size, size),
         biases=(config["multimodal_projector_bias"],) * 2,
         activation=config["projector_hidden_act"],
@@ -36,13 +28,10 @@ def vision(config: Config) -> Vision:
     return Vision(
         tower=replace(tower, blocks=tower.blocks[:depth], output_norm=None),
         projectors=(projector,),
-        form=SquareFormat(image_id=config["image_token_index"], merge=1, **common.square_sizes(vision_config)),
+        form=SquareFormat(image_id=config["image_token_index"], merge=1, **common.square_sizes(keys)),
         names=NAMES,
-        rules=common.patch_rule(vision_config),
-        unused=(
-            r"vision_tower\.(post_layernorm|head)",
-            *common.layers_from(depth, vision_config, r"vision_tower\.encoder"),
-        ),
+        rules=common.patch_rule(keys),
+        unused=(r"vision_tower\.(post_layernorm|head)", *common.layers_from(depth, keys, r"vision_tower\.encoder")),
     )
 
 

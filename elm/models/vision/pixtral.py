@@ -42,12 +42,12 @@ class LinesFormat(ImageFormat):
 
 
 def vision(config: Config) -> Vision:
-    vision_config, text, depth = config["vision_config"], config["text_config"], common.feature_depth(config)
-    common.require_type(vision_config, "pixtral")
-    size, heads, norm = vision_config["hidden_size"], vision_config["num_attention_heads"], NormSpec(1e-5)
-    rope = AxialRope.over(size // heads, vision_config["rope_parameters"]["rope_theta"], alternating=True)
+    keys, text, depth = config["vision_config"], config["text_config"], common.feature_depth(config)
+    common.require_type(keys, "pixtral")
+    size, heads, norm = keys["hidden_size"], keys["num_attention_heads"], NormSpec(1e-5)
+    rope = AxialRope.over(size // heads, keys["rope_parameters"]["rope_theta"], alternating=True)
     attention = multi_head(size, heads, rope=rope, bias=False)
-    mlp = MlpSpec(hidden_size=size, size=vision_config["intermediate_size"], activation=vision_config["hidden_act"])
+    mlp = MlpSpec(hidden_size=size, size=keys["intermediate_size"], activation=keys["hidden_act"])
     blocks, merge = (block(attention, mlp, Norms(norm)),) * depth, config["spatial_merge_size"]
     projector = ProjectorSpec(
         hidden_size=size,
@@ -60,15 +60,11 @@ def vision(config: Config) -> Vision:
     )
     return Vision(
         tower=TowerSpec(
-            hidden_size=size,
-            patch_values=common.patch_values(vision_config),
-            patch_bias=False,
-            blocks=blocks,
-            input_norm=norm,
+            hidden_size=size, patch_values=common.patch_values(keys), patch_bias=False, blocks=blocks, input_norm=norm
         ),
         projectors=(projector,),
-        form=LinesFormat(image_id=config["image_token_index"], patch_size=vision_config["patch_size"], merge=merge),
+        form=LinesFormat(image_id=config["image_token_index"], patch_size=keys["patch_size"], merge=merge),
         names=NAMES,
-        rules=common.patch_rule(vision_config),
-        unused=common.layers_from(depth, vision_config, r"vision_tower\.transformer"),
+        rules=common.patch_rule(keys),
+        unused=common.layers_from(depth, keys, r"vision_tower\.transformer"),
     )

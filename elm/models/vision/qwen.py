@@ -41,10 +41,10 @@ class GridFormat(ImageFormat):
 
 
 def _vision(config: Config, mlp: MlpSpec, norm: NormSpec, mlp_names: dict[str, str]) -> Vision:
-    vision_config, size = config["vision_config"], mlp.hidden_size
-    rope = AxialRope.over(size // vision_config["num_heads"], vision_config["rope_parameters"]["rope_theta"])
-    attention = multi_head(size, vision_config["num_heads"], rope=rope, qkv="fused")
-    blocks, merge = (block(attention, mlp, Norms(norm)),) * vision_config["depth"], vision_config["spatial_merge_size"]
+    keys, size = config["vision_config"], mlp.hidden_size
+    rope = AxialRope.over(size // keys["num_heads"], keys["rope_parameters"]["rope_theta"])
+    attention = multi_head(size, keys["num_heads"], rope=rope, qkv="fused")
+    blocks, merge = (block(attention, mlp, Norms(norm)),) * keys["depth"], keys["spatial_merge_size"]
     sizes = size * merge**2, config["text_config"]["hidden_size"]
     merger = ProjectorSpec(
         hidden_size=size, merge=merge, norm=norm, sizes=sizes, biases=(True, True), activation="gelu"
@@ -52,62 +52,42 @@ def _vision(config: Config, mlp: MlpSpec, norm: NormSpec, mlp_names: dict[str, s
     names = within("tower.layers.{layer}", "model.visual.blocks.{layer}", _BLOCK | within("mlp", "mlp", mlp_names))
     names |= within("projectors.0", "model.visual.merger", _MERGER)
     return Vision(
-        tower=TowerSpec(
-            hidden_size=size, patch_values=common.patch_values(vision_config), patch_bias=False, blocks=blocks
-        ),
+        tower=TowerSpec(hidden_size=size, patch_values=common.patch_values(keys), patch_bias=False, blocks=blocks),
         projectors=(merger,),
-        form=GridFormat(image_id=config["image_token_id"], patch_size=vision_config["patch_size"], merge=merge),
+        form=GridFormat(image_id=config["image_token_id"], patch_size=keys["patch_size"], merge=merge),
         names=names | {"tower.patch_embedding": "model.visual.patch_embed.proj"},
-        rules=common.patch_rule(vision_config),
+        rules=common.patch_rule(keys),
     )
 
 
-def _mlp(vision_config: Config, **settings: Any) -> MlpSpec:
-    settings = {
-        "hidden_size": vision_config["hidden_size"],
-        "size": vision_config.get("intermediate_size"),
-        "form": "plain",
-    } | settings
-    return MlpSpec(activation=vision_config["hidden_act"], bias=True, **settings)
+def _mlp(keys: Config, **settings: Any) -> MlpSpec:
+    settings = {"hidden_size": keys["hidden_size"], "size": keys.get("intermediate_size"), "form": "plain"} | settings
+    return MlpSpec(activation=keys["hidden_act"], bias=True, **settings)
 
 
 def qwen2_vl(config: Config) -> Vision:
-    vision_config = config["vision_config"]
-    mlp = _mlp(
-        vision_config,
-        hidden_size=vision_config["embed_dim"],
-        size=int(vision_config["embed_dim"] * vision_config["mlp_ratio"]),
-    )
+    keys = config["vision_config"]
+    mlp = _mlp(keys, hidden_size=keys["embed_dim"], size=int(keys["embed_dim"] * keys["mlp_ratio"]))
     return _vision(config, mlp, NormSpec(1e-6, "layer"), {"in_proj": "fc1", "down_proj": "fc2"})
 
 
 def qwen2_5_vl(config: Config) -> Vision:
     """Qwen2.5-VL: windowed attention in most layers."""
-    vision_config = config["vision_config"]
-    plain = _vision(config, _mlp(vision_config, form="gated"), NormSpec(1e-6), {})
-    window, whole = (
-        vision_config["window_size"] // vision_config["spatial_merge_size"] // vision_config["patch_size"],
-        plain.tower.blocks[0],
-    )
-    patches = (window * vision_config["spatial_merge_size"]) ** 2
+    keys = config["vision_config"]
+    plain = _vision(config, _mlp(keys, form="gated"), NormSpec(1e-6), {})
+    window, whole = (keys["window_size"] // keys["spatial_merge_size"] // keys["patch_size"], plain.tower.blocks[0])
+    patches = (window * keys["spatial_merge_size"]) ** 2
     local = replace(whole, mixer=replace(whole.mixer, window=patches, chunked=True))  # type: ignore[type-var, call-arg]
-    blocks = tuple(
-        whole if layer in vision_config["fullatt_block_indexes"] else local for layer in range(vision_config["depth"])
-    )
+    blocks = tuple(whole if layer in keys["fullatt_block_indexes"] else local for layer in range(keys["depth"]))
     form = GridFormat(**vars(plain.form) | {"window": window})
     return replace(plain, tower=replace(plain.tower, blocks=blocks), form=form)
 
 
 def qwen3_vl(config: Config) -> Vision:
     """Qwen3-VL: learned positions, and DeepStack features from several layers."""
-    vision_config = config["vision_config"]
-    plain = _vision(
-        config, _mlp(vision_config), NormSpec(1e-6, "layer"), {"in_proj": "linear_fc1", "down_proj": "linear_fc2"}
-    )
-    taps, positions = (
-        vision_config.get("deepstack_visual_indexes") or (),
-        int(vision_config["num_position_embeddings"] ** 0.5),
-    )
+    keys = config["vision_config"]
+    plain = _vision(config, _mlp(keys), NormSpec(1e-6, "layer"), {"in_proj": "linear_fc1", "down_proj": "linear_fc2"})
+    taps, positions = (keys.get("deepstack_visual_indexes") or (), int(keys["num_position_embeddings"] ** 0.5))
     names = {**plain.names, "tower.positions": "model.visual.pos_embed.weight"}
     for number, path in enumerate(["merger", *(f"deepstack_merger_list.{tap}" for tap in range(len(taps)))]):
         names |= within(f"projectors.{number}", f"model.visual.{path}", _LATER_MERGER)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,15 +16,15 @@ from elm.parallel.hardware import compile_targets, compute_capability, shared_by
 class Backend(NamedTuple):
     name: str
     supports: Callable[[CallSpec], bool]
-    """It must then be right for every batch."""
+    """Whether the back end takes a call. If so, it must be correct for every batch."""
     attend: Callable[..., Any]
     """(spec, q, k, v, mask) -> Attended, or over pages (spec, q, new rows, cache, layer, bias) -> (Attended, cache)."""
     unproven: bool = False
-    """A kernel that has not been run on its hardware is used only if it agrees with XLA there."""
+    """Whether the kernel must first agree with XLA on the device, because it has not been run on that hardware."""
 
 
 def _with_wide_values(attend: Callable[..., Attended]) -> Callable[..., Attended]:
-    """For a back end that takes one size for queries, keys and values."""
+    """Pad the values, for a back end that needs one size for queries, keys and values."""
 
     def padded(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
         output, lse = attend(spec, q, k, jnp.pad(v, [(0, 0)] * 3 + [(0, q.shape[-1] - v.shape[-1])]), mask)
@@ -95,9 +94,7 @@ BACKENDS = (
     Backend("Mosaic GPU paged attention", _mosaic_supports_paged, _attend_mosaic, unproven=True),
     Backend("Triton paged attention", _triton_supports_paged, _attend_triton, unproven=True),
     Backend("ragged paged attention", tpu.supports_paged, tpu.attend_paged, unproven=True),
-    Backend(
-        "batched XLA paged attention", paged_reference.supports_batched, partial(paged_reference.attend, batched=True)
-    ),
+    Backend("batched XLA paged attention", paged_reference.supports_batched, paged_reference.attend_batched),
     Backend("XLA paged attention", paged_reference.supports, paged_reference.attend),
 )
 

@@ -64,7 +64,7 @@ def _forward(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tupl
 
 def _backward(spec: CallSpec, saved: tuple, cotangents: tuple[Array, Array]) -> tuple[Array, Array, Array, None]:
     q, k, v, spans, output, lse = saved
-    # Enough parts of each KV head to give every thread the same work.
+    # Split each KV head into enough parts to give every thread the same work.
     splits = min(8, cpu_count() // math.gcd(cpu_count(), k.shape[0] * k.shape[2]))
     call = kernel("attention_backward", _floats(q.shape, (splits, *k.shape), (splits, *v.shape)))
     with flops_scope(BACKWARD_FLOPS_RATIO * spec.forward_flops()):

@@ -10,6 +10,9 @@ from elm.ops.attention.spec import BACKWARD_FLOPS_RATIO, NO_WINDOW, Attended, Ca
 from elm.ops.scopes import flops_scope, keep_residual, stand_in_scope
 from elm.parallel.hardware import compute_capability
 
+# XLA compiles calls only to handlers that it has. Any one will do, since the program never runs.
+_HANDLER = "cu_threefry2x32_ffi"
+
 
 def supports(spec: CallSpec) -> bool:
     # Its packed form sizes its buffers by a fixed number of segments, and a row may have any number.
@@ -32,11 +35,8 @@ def attend(spec: CallSpec, q: Array, k: Array, v: Array, _: Mask) -> Attended:
     return output[:, : q.shape[1]], None
 
 
-# XLA compiles calls only to handlers that it has. Any one will do, since the program never runs.
-_HANDLER = "cu_threefry2x32_ffi"
-
-
 def attend_stand_in(spec: CallSpec, q: Array, k: Array, v: Array, _: Mask) -> Attended:
+    """Mimic cuDNN's buffers and FLOPs in a program that is only compiled, since cuDNN needs the driver."""
     return _attend(spec, *(pad_tokens(x.astype(spec.dtype), 128) for x in (q, k, v)))[:, : q.shape[1]], None
 
 

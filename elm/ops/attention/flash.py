@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from elm.ops.attention.spec import MASKED, Attended, CallSpec, Mask, Scoring, Spans, pad_tokens
 from elm.ops.common import Ref, T
@@ -22,6 +22,17 @@ from elm.ops.scopes import flops_scope, keep_residual
 
 # A tile is on the chip, in whichever form the back end multiplies.
 OnChip = Any
+Visited = Callable[[Array], Sequence[Sequence[Ref]]]
+"""For the number of a step, the tiles to load. Each tile is a stack of pieces."""
+SweepStep = Callable[[Array, Sequence[OnChip], Sequence[OnChip], T], T]
+"""Takes the number of the step, the kept tiles, the visited tiles and the carry."""
+# Every blocking divides this.
+_TOKENS = 64
+# The fp32 sums that fit in a program's registers. A wider result takes several passes.
+_SUMMED_COLUMNS = 256
+_LN_2 = math.log(2)
+# The output so far, and each row's sum of weights and largest score.
+Softmax = tuple[Array, Array, Array]
 
 
 @dataclass(frozen=True)
@@ -34,34 +45,28 @@ class Blocking:
     """How many blocks are on the chip at once, so that copies overlap with products."""
 
 
-Visited = Callable[[Array], Sequence[Sequence[Ref]]]
-"""For the number of a step, the tiles to load. Each tile is a stack of pieces."""
-SweepStep = Callable[[Array, Sequence[OnChip], Sequence[OnChip], T], T]
-"""Takes the number of the step, the kept tiles, the visited tiles and the carry."""
-
-
 class Tiles(Protocol):
     """What the kernels need from a Pallas back end for GPUs, so that their arithmetic is written once."""
 
     def padded_width(self, width: int) -> int:
-        """The next head size that the back end can multiply."""
+        """Round a head size up to one that the back end can multiply."""
 
     def blocking(self, kept_width: int, visited_width: int, dtype: np.dtype) -> Blocking:
-        """For tokens that take so many columns on each side."""
+        """Choose the blocking for tokens with this many columns on each side."""
 
     def launch(self, body: Callable[..., None], grid: tuple[int, ...], outputs: Any, blocking: Blocking) -> Any:
-        """A function of arrays. It calls `body` with the place in the grid, the inputs and the outputs."""
+        """Return a function of arrays, which calls `body` with the place in the grid, the inputs and the outputs."""
 
     def sweep(
         self, kept: Sequence[Ref], visited: Visited, steps: Array, step: SweepStep[T], carry: T, blocking: Blocking
     ) -> T:
-        """Fold `step` over the tiles that `visited` lists for each step. Each is a stack of pieces."""
+        """Fold `step` over the tiles that `visited` lists for each step."""
 
     def scores(self, kept: OnChip, visited: OnChip) -> Array:
-        """kept @ visited.T in fp32."""
+        """Return `kept @ visited.T` in fp32."""
 
     def accumulate(self, total: Array, weights: Array, visited: OnChip, columns: slice) -> Array:
-        """total + weights @ visited[:, columns]."""
+        """Return `total + weights @ visited[:, columns]`."""
 
     def vector(self, ref: Ref, axis: int) -> Array:
         """Load one number for each index of this axis of the scores."""
@@ -69,18 +74,9 @@ class Tiles(Protocol):
     def store(self, ref: Ref, value: Array) -> None: ...
 
     def full(self, shape: tuple[int, ...], value: float) -> Array:
-        """In fp32: a matrix, or one number for each row."""
+        """Return a constant in fp32, as a matrix or as one number for each row."""
 
     def iota(self, shape: tuple[int, ...], axis: int) -> Array: ...
-
-
-# Every blocking divides this.
-_TOKENS = 64
-# The fp32 sums that fit in a program's registers. A wider result takes several passes.
-_SUMMED_COLUMNS = 256
-_LN_2 = math.log(2)
-# The output so far, and each row's sum of weights and largest score.
-Softmax = tuple[Array, Array, Array]
 
 
 def attend(tiles: Tiles, spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
@@ -140,19 +136,19 @@ def finish_softmax(sums: Softmax) -> tuple[Array, Array]:
 
 
 def _key_blocks(spans: Spans, queries: int, keys: int) -> Spans:
-    """For each block of `queries`, its span in blocks of `keys`."""
+    """Return the span of key blocks that each block of `queries` sees."""
     first, end = (x.reshape(len(x), -1, queries) for x in spans)
     return first.min(-1) // keys, -(-end.max(-1) // keys)
 
 
 def _common_keys(spans: Spans, queries: int) -> Spans:
-    """For each block of `queries`, the span that all of them see."""
+    """Return the span of keys that all queries of a block see."""
     first, end = (x.reshape(len(x), -1, queries) for x in spans)
     return first.max(-1), end.min(-1)
 
 
 def _query_blocks(spans: Spans, queries: int, keys: int, length: int) -> Spans:
-    """For each block of `keys`, the span of the blocks of `queries` that see it."""
+    """Return the span of query blocks that see each block of `keys`."""
     first, end = (x[:, None] for x in _key_blocks(spans, queries, keys))
     blocks = jnp.arange(length // keys)[:, None]
     seen, places = (first <= blocks) & (blocks < end), jnp.arange(first.shape[-1])
@@ -180,7 +176,7 @@ def _launch(
     outputs: list[Any],
     *inputs: Array,
 ) -> list[Array]:
-    """A program for each block and head of the first output. `columns` are multiplied for each query and key."""
+    """Run a program for each block and head of the first output. Each query-key pair multiplies `columns`."""
 
     def flat(x: Any) -> tuple[int, ...]:
         return (*x.shape[:2], x.shape[2] * x.shape[3]) if x.ndim == 4 else x.shape
@@ -273,15 +269,14 @@ def _output_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: li
     kept = [q.tile(program.row, program.tokens, program.head)]
     for columns in column_passes(v.shape[-1]):
         start = start_softmax(tiles, blocking.rows, columns)
-        output, lse = finish_softmax(
-            tiles.sweep(kept, program.visited, program.steps, partial(step, columns), start, blocking)
-        )
+        sums = tiles.sweep(kept, program.visited, program.steps, partial(step, columns), start, blocking)
+        output, lse = finish_softmax(sums)
         tiles.store(output_ref.tile(program.row, program.tokens, program.head, columns), output)
     tiles.store(lse_ref.at[program.row, program.head, program.tokens], lse)
 
 
 def _d_products(scoring: Scoring, scores: Array, d_scores: Array) -> Array:
-    """But for the scale, which multiplies the finished sums."""
+    """Take the gradient through the soft cap. The scale is left out, since it multiplies the finished sums."""
     if scoring.soft_cap is None:
         return d_scores
     return d_scores * (1 - scores * scores * (_LN_2 / scoring.soft_cap) ** 2)
@@ -309,18 +304,18 @@ def _dq_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[A
 
 
 def _dkv_passes(size: int, value_size: int) -> list[dict[str, slice]]:
-    """The columns of dk and of dv that each pass sums."""
+    """Return the columns of dk and of dv that each pass sums."""
     if size + value_size <= _SUMMED_COLUMNS:
         return [{"k": slice(0, size), "v": slice(0, value_size)}]
     return [{name: columns} for name, width in (("k", size), ("v", value_size)) for columns in column_passes(width)]
 
 
 def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
-    """It keeps a block of keys, and visits the queries of every head in their group. Scores are [keys, queries]."""
+    """Keep a block of keys, and visit the queries of every head in their group. Scores are [keys, queries]."""
     q, k, v, d_output, lse_ref, delta_ref, first, end, first_blocks, end_blocks, *common_refs, dk_ref, dv_ref = refs
     block, kv_head, row = place
     group, shape = q.shape[2] // k.shape[2], (blocking.rows, blocking.block)
-    tile_index = row, pl.ds(block * blocking.rows, blocking.rows), kv_head
+    kv_tile = row, pl.ds(block * blocking.rows, blocking.rows), kv_head
     first_block = first_blocks[row, block]
     steps = (end_blocks[row, block] - first_block) * group
 
@@ -331,12 +326,10 @@ def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[
     def visited(index: Array) -> list[list[Ref]]:
         return [[ref.tile(row, *locate(index))] for ref in (q, d_output)]
 
-    def step(
-        wanted: dict[str, slice], index: Array, kept: Any, visited: Any, sums: dict[str, Array]
-    ) -> dict[str, Array]:
+    def step(wanted: dict[str, slice], index: Array, kept: Any, visited: Any, sums: dict[str, Array]) -> PyTree:
         tokens, head = locate(index)
         common = [ref[row, first_block + jax.lax.div(index, group)] for ref in common_refs]
-        # Loaded first, so that they arrive during the product.
+        # These are loaded first, so that they arrive during the product.
         lse, delta = (tiles.vector(ref.at[row, head, tokens], 1) for ref in (lse_ref, delta_ref))
 
         def spans() -> list[Array]:
@@ -355,9 +348,7 @@ def _dkv_kernel(tiles: Tiles, scoring: Scoring, blocking: Blocking, place: list[
 
     for wanted in _dkv_passes(k.shape[-1], v.shape[-1]):
         start = {name: tiles.full((blocking.rows, part.stop - part.start), 0) for name, part in wanted.items()}
-        sums = tiles.sweep(
-            [k.tile(*tile_index), v.tile(*tile_index)], visited, steps, partial(step, wanted), start, blocking
-        )
+        sums = tiles.sweep([k.tile(*kv_tile), v.tile(*kv_tile)], visited, steps, partial(step, wanted), start, blocking)
         for name, columns in wanted.items():
             ref, total = (dk_ref, sums[name] * scoring.scale) if name == "k" else (dv_ref, sums[name])
-            tiles.store(ref.tile(*tile_index, columns), total)
+            tiles.store(ref.tile(*kv_tile, columns), total)

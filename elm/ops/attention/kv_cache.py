@@ -17,7 +17,7 @@ NewRows = tuple[Float[Array, "tokens kv_heads dim"], ...]
 
 
 class KVCache(NamedTuple):
-    """The pool, and the sequences of one step. Those in use come first."""
+    """The KV pool and the page table of one step. The sequences in use come first."""
 
     pool: Array
     """[layers, pages, page_size, rows, head_size]. Head h has its keys in row 2h and its values in row 2h + 1.
@@ -28,9 +28,9 @@ class KVCache(NamedTuple):
     """absmax / 127, when the pool is int8."""
     page_table: Int[Array, "seqs max_pages"]
     kv_lengths: Int[Array, "seqs"]
-    """Counting this step's tokens. 0 for an unused slot."""
+    """Each sequence's length, with this step's tokens. It is 0 for an unused slot."""
     query_starts: Int[Array, "seqs+1"]
-    """Cumulative. Tokens from the last entry on are padding."""
+    """The offset of each sequence's tokens in the step. Tokens from the last entry on are padding."""
 
 
 def pool_dtype(runtime: Runtime, int8: bool) -> np.dtype:
@@ -41,12 +41,12 @@ def pool_dtype(runtime: Runtime, int8: bool) -> np.dtype:
 
 
 def kv_head_copies(heads: int, kv_heads: int, ways: int) -> int:
-    """How often each KV head is repeated, so that every device has those of its own query heads."""
+    """Return how often to repeat each KV head, so that every device has those of its query heads."""
     return 1 if heads % ways else math.lcm(kv_heads, ways) // kv_heads
 
 
 def write(cache: KVCache, layer: Int[Array, ""], new: NewRows, dtype: np.dtype) -> KVCache:
-    """Pages past the pool's end are not written."""
+    """Write a step's new rows. Pages past the pool's end are dropped."""
     if not new:
         return cache
     pages, page_size = cache.pool.shape[1:3]
@@ -72,7 +72,7 @@ def read(cache: KVCache, layer: Array, pages: Int[Array, "pages"], dtype: np.dty
 
 
 def gather(cache: KVCache, index: tuple[Array, ...], dtype: np.dtype, mode: str | None = None) -> Array:
-    """`pool[index]` as floats."""
+    """Return `pool[index]` as floats."""
     rows = cache.pool.at[index].get(mode=mode)
     if cache.scales is None:
         return jax.lax.bitcast_convert_type(rows, dtype)
@@ -80,6 +80,8 @@ def gather(cache: KVCache, index: tuple[Array, ...], dtype: np.dtype, mode: str 
 
 
 class QueryBlocks:
+    """A step's queries in blocks for a paged kernel. A block has one sequence's tokens, times one group's heads."""
+
     def __init__(self, spec: CallSpec, cache: KVCache, count: int, rows: int) -> None:
         self._spec, self._cache, self._count, self._rows = spec, cache, count, rows
         self._group = spec.heads // spec.kv_heads
@@ -92,12 +94,12 @@ class QueryBlocks:
         end, length = cache.query_starts[self.seq + 1], cache.kv_lengths[self.seq]
         used = self._start < end
         self.position = (length - end + self._start if spec.scoring.causal else length - 1) * used
-        """Of each block's first token."""
+        """The position of each block's first token."""
         self.stop = jnp.minimum(self.position + tokens, length) * used
         """The key after the last that a block sees. A block without tokens sees none."""
         positions = self.position[:, None] + jnp.arange(rows) // self._group * spec.scoring.causal
         self.spans = spec.scoring.first_key(positions), positions + 1
-        """For each row of each block."""
+        """The keys that each row of each block sees."""
 
     def gather(self, q: StepHeads) -> Float[Array, "blocks kv_heads rows dim"]:
         q = q[(self._start[:, None] + jnp.arange(self._tokens)).clip(max=self._count - 1)]
@@ -106,7 +108,7 @@ class QueryBlocks:
         return jnp.pad(q, ((0, 0), (0, 0), (0, self._rows - q.shape[2]), (0, 0)))
 
     def by_token(self, output: Float[Array, "blocks kv_heads rows dim"], lse: Array) -> Attended:
-        """Undoes `gather`. Padding gets zeros."""
+        """Undo `gather`. Padding gets zeros."""
         seqs, positions = locate_tokens(self._cache.query_starts, self._cache.kv_lengths, self._count)
         blocks, places = jnp.divmod(jnp.arange(self._count) - self._cache.query_starts[seqs], self._tokens)
 

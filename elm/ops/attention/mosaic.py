@@ -12,25 +12,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from elm.ops.attention.flash import (
-    Blocking,
-    OnChip,
-    Softmax,
-    SweepStep,
-    Visited,
-    add_keys,
-    column_passes,
-    finish_softmax,
-    in_base_2,
-    masked,
-    start_softmax,
-)
+from elm.ops.attention import flash
+from elm.ops.attention.flash import Blocking, OnChip, Softmax, SweepStep, Visited
 from elm.ops.attention.kv_cache import KVCache, NewRows, QueryBlocks, write
 from elm.ops.attention.spec import Attended, CallSpec
 from elm.ops.common import Ref, StepHeads, T
 from elm.parallel.hardware import shared_bytes
 
-# It needs jax 0.12, and types are checked with 0.10 too.
+# This file needs jax 0.12, but types are checked with 0.10 too.
 # mypy: disable-error-code="attr-defined, call-arg"
 
 
@@ -220,7 +209,7 @@ def attend_paged(
     call = tiles.launch(
         partial(_paged_kernel, tiles, spec, blocking), (len(queries), spec.kv_heads, parts), shapes, blocking
     )
-    # All layers as one pool, since slicing one out would copy it.
+    # Treat all layers as one pool, since slicing one out would copy it.
     pool = cache.pool.reshape(-1, spec.page_size, cache.pool.shape[3] * size)
     return blocks.by_token(*call(queries, pool, *tables)), cache
 
@@ -228,9 +217,9 @@ def attend_paged(
 def _paged_kernel(tiles: MosaicTiles, spec: CallSpec, blocking: Blocking, place: list[Array], *refs: Ref) -> None:
     q, pool, facts, first, end, table, output_ref, lse_ref = refs
     (block, head, part), size, page_size = place, spec.head_size, pool.shape[1]
-    tile_index = block, head, pl.ds(part * ROWS, ROWS)
+    q_tile = block, head, pl.ds(part * ROWS, ROWS)
     seq, first_key, stop, first_page = (facts[block, column] for column in range(4))
-    spans: Any = [tiles.vector(ref.at[block, tile_index[2]], 0) for ref in (first, end)]
+    spans: Any = [tiles.vector(ref.at[block, q_tile[2]], 0) for ref in (first, end)]
     first_block = jax.lax.div(first_key, blocking.block)
     steps = pl.cdiv(stop, blocking.block) - first_block
     piece = min(page_size, blocking.block)
@@ -248,19 +237,18 @@ def _paged_kernel(tiles: MosaicTiles, spec: CallSpec, blocking: Blocking, place:
 
     def step(columns: slice, index: Array, kept: Any, tile: Any, sums: Softmax) -> Softmax:
         key = (first_block + index) * blocking.block
-        scores = in_base_2(spec.scoring, tiles.scores(kept[0], tile[0]))
+        scores = flash.in_base_2(spec.scoring, tiles.scores(kept[0], tile[0]))
 
         # Outside the span a page holds anything, and a weight of 0 would not cancel a NaN.
         @pl.when((key < first_key) | (stop < key + blocking.block))
         def _() -> None:
             tiles.keep_rows(tile[-1], columns, first_key - key, stop - key)
 
-        return add_keys(tiles, masked(tiles, scores, key, spans), tile[-1], columns, sums)
+        return flash.add_keys(tiles, flash.masked(tiles, scores, key, spans), tile[-1], columns, sums)
 
-    for columns in column_passes(size):
-        start = start_softmax(tiles, ROWS, columns)
-        output, lse = finish_softmax(
-            tiles.sweep([q.at[tile_index]], visited, steps, partial(step, columns), start, blocking)
-        )
-        tiles.store(output_ref.at[*tile_index, columns], output)
-    tiles.store(lse_ref.at[tile_index], lse)
+    for columns in flash.column_passes(size):
+        start = flash.start_softmax(tiles, ROWS, columns)
+        sums = tiles.sweep([q.at[q_tile]], visited, steps, partial(step, columns), start, blocking)
+        output, lse = flash.finish_softmax(sums)
+        tiles.store(output_ref.at[*q_tile, columns], output)
+    tiles.store(lse_ref.at[q_tile], lse)

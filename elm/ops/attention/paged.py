@@ -17,7 +17,7 @@ from elm.ops.scopes import kernel_scope
 
 
 def image_ends(is_image: TokenMask, segment_ids: Ids) -> Ids:
-    """For each token, the exclusive end of the keys that it sees: the end of its image, or its own index + 1."""
+    """Return the exclusive end of the keys that each token sees: the end of its image, or its index + 1."""
     length = is_image.shape[1]
     continues = is_image & jnp.roll(is_image, -1, axis=1) & (segment_ids == jnp.roll(segment_ids, -1, axis=1))
     return jax.lax.cummin(jnp.where(continues, length, jnp.arange(length) + 1), axis=1, reverse=True)
@@ -26,7 +26,7 @@ def image_ends(is_image: TokenMask, segment_ids: Ids) -> Ids:
 def with_later_keys(
     attended: Attended, spec: CallSpec, q: Array, cache: KVCache, layer: Array, ends: Int[Array, "tokens"]
 ) -> Attended:
-    """Merge in attention to the later keys, by the two log-sum-exps. The `cache` holds this step's keys already."""
+    """Add attention to an image's later keys, which causal kernels skip. The `cache` has this step's keys."""
     (output, lse), count, page_size = attended, len(q), cache.pool.shape[2]
     assert lse is not None
     seqs, positions = locate_tokens(cache.query_starts, cache.kv_lengths, count)

@@ -63,6 +63,9 @@ def attend(
     return (results[0][:count].astype(spec.dtype), results[1][:count]), cache
 
 
+attend_batched = partial(attend, batched=True)
+
+
 def _with_decodes(
     spec: CallSpec, cache: KVCache, layer: Array, bias: Array | None, q: Array, results: Results
 ) -> Results:

@@ -25,7 +25,7 @@ _checked: dict[Any, list[tuple[tuple[int, ...], bool]]] = {}
 
 
 def passes(name: str, attend: Attend, spec: CallSpec) -> bool:
-    """A pass also holds for smaller calls of the same kind, and a failure for larger ones."""
+    """Check a kernel once. A pass also holds for smaller calls of the same kind, and a failure for larger ones."""
     sizes = spec.rows, spec.queries, spec.keys, *spec.pool_pages, *spec.table_shape
     kind = replace(spec, rows=1, queries=1, keys=1, pool_pages=(1, 1), table_shape=(1, 1))
     if spec.paged:
@@ -41,7 +41,7 @@ def passes(name: str, attend: Attend, spec: CallSpec) -> bool:
 
 
 def _sample_segments(spec: CallSpec) -> np.ndarray:
-    """For the keys. Unless rows are one sequence, the last has padding at both ends and three sequences."""
+    """Make the keys' segment ids. Unless rows are one sequence, the last has three, with padding at both ends."""
     segment_ids, tail = np.ones((spec.rows, spec.keys), np.int32), min(spec.keys, _COMPARED)
     if not spec.one_sequence:
         segment_ids[-1, : tail // 40] = 0
@@ -81,7 +81,7 @@ def _over_rows(name: str, attend: Attend, spec: CallSpec) -> bool:
 
 
 def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
-    """The pool itself leaves no room for a second, so values are compared at the far end of as large a one as fits."""
+    """A second full pool would not fit, so values are compared at the far end of the largest pool that does."""
     _, sample, layer, bias = sample_step(spec)
     seqs, sample_pages = spec.table_shape[0], math.prod(sample.pool.shape[:2])
 
@@ -116,7 +116,7 @@ def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
 
 
 def sample_step(spec: CallSpec) -> tuple[np.ndarray, KVCache, np.int32, np.ndarray | None]:
-    """Queries, cache, layer and bias of a step: a decode, a prefill under way, a new one, an idle slot and padding."""
+    """Make a step's queries, cache, layer and bias, with a decode, two prefills, an idle slot and padding."""
     assert spec.page_size is not None
     random, per_seq = np.random.default_rng(0), -(-150 // spec.page_size)
     rows = 1 if spec.latent else 2 * spec.kv_heads

@@ -65,7 +65,7 @@ def attend(
     spans = scoring.spans(segment_ids) if key_segment_ids is None else _cross_spans(segment_ids, key_segment_ids)
 
     if ends is not None:
-        # Kernels with a causal mask of their own must stand aside.
+        # Turning `causal` off excludes the kernels that apply their own causal mask.
         spans, scoring, one_sequence = (spans[0], ends), replace(scoring, causal=False), False
 
     # Queries are split along the sequence, and each part sees all the keys.

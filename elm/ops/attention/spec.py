@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from elm.ops.common import Ids
 
 NO_WINDOW = 2**30
-# Finite, so that a query with nothing to see gives numbers and not NaN.
+# This is finite, so that a query with nothing to see does not give NaN.
 MASKED = -1e30
 # Flash attention's backward pass computes the scores again, and so has five products to the forward pass's two.
 BACKWARD_FLOPS_RATIO = 2.5
@@ -40,7 +40,7 @@ class Scoring:
         return positions // self.window * self.window if self.chunked else (positions + 1 - self.window).clip(0)
 
     def with_chunks_as_segments(self, segment_ids: Array, positions: Array) -> tuple[Array, "Scoring"]:
-        """For a call over rows. No token sees another chunk, so every back end can take each as a segment."""
+        """Turn chunks into segments for a call over rows, so that every back end can compute chunked attention."""
         if not self.chunked:
             return segment_ids, self
         begins = (segment_ids != jnp.roll(segment_ids, 1, axis=1)) | (positions % self.window == 0)
@@ -65,7 +65,7 @@ class Mask(NamedTuple):
     segment_ids: Int[Array, "batch queries"]
     bias: Float[Array, "batch heads queries keys"] | None = None
     dropout: Float[Array, "batch heads queries keys"] | None = None
-    """Multiplies the softmax's weights. Only the reference takes it."""
+    """This multiplies the softmax's weights. Only plain attention takes it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,16 +88,16 @@ class CallSpec:
     """By default `head_size`, which is the most that it may be."""
     rows: int = 1
     queries: int = 1
-    """The count in each row. Over pages, the tokens of the step."""
+    """The number of queries in each row, or over pages in the whole step."""
     keys: int = 1
-    """The count in each row. It differs from `queries` under `sp` and in cross-attention."""
+    """The number of keys in each row. It differs from `queries` under `sp` and in cross-attention."""
     same_tokens: bool = True
     """Whether a row's queries and keys are the same tokens."""
     one_sequence: bool = False
     """Whether each row is known to be one sequence, with any padding at its right."""
 
     page_size: int | None = None
-    """Set where the keys lie in pages."""
+    """This is set if the keys are in a paged KV cache."""
     int8: bool = False
     latent: bool = False
     """Each token has one row in the pool, which is both its key and its value."""
@@ -116,11 +116,11 @@ class CallSpec:
         return *self.pool_pages, self.page_size, 1 if self.latent else 2 * self.kv_heads, self.head_size
 
     def mean_keys(self) -> float:
-        """How many keys a query sees on average, if each row is one sequence."""
+        """Return how many keys a query sees on average, if each row is one sequence."""
         return mean_keys(self.keys, self.scoring.window, self.scoring.causal)
 
     def scores(self) -> float:
-        """The number of query-key pairs that are not masked."""
+        """Return the number of query-key pairs that are not masked."""
         return self.rows * self.heads * self.queries * self.mean_keys()
 
     def forward_flops(self) -> float:
@@ -132,7 +132,7 @@ def pad_tokens(x: Array, multiple: int, mode: str = "constant") -> Array:
 
 
 def mean_keys(length: float, window: int | None, causal: bool) -> float:
-    """How many keys a query sees on average, in a sequence of `length`."""
+    """Return how many keys a query sees on average, in a sequence of `length`."""
     reach = min(window or length, length)
     behind = reach - reach * (reach - 1) / (2 * length)
     return behind if causal else 2 * behind - 1

@@ -11,6 +11,10 @@ from elm.ops.attention.kv_cache import KVCache, NewRows, write
 from elm.ops.attention.spec import NO_WINDOW, Attended, CallSpec, Mask, pad_tokens
 from elm.ops.common import StepHeads
 
+QUERY_BLOCK, KEY_BLOCK = 32, 512
+# The kernel holds its page table in SMEM, which has 1 MiB. A quarter of that is as many sequences as one call takes.
+_TABLE_ENTRIES = 2**16
+
 
 def supports_splash(spec: CallSpec) -> bool:
     plain = spec.scoring.causal and not (spec.biased or spec.needs_lse)
@@ -39,11 +43,6 @@ def attend_splash(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask, inte
     return output.swapaxes(1, 2)[:, :tokens], None
 
 
-QUERY_BLOCK, KEY_BLOCK = 32, 512
-# The kernel holds its page table in SMEM, which has 1 MiB. A quarter of that is as many sequences as one call takes.
-_TABLE_ENTRIES = 2**16
-
-
 def supports_paged(spec: CallSpec) -> bool:
     unsupported = spec.int8 or spec.latent or spec.biased or spec.needs_lse or spec.scoring.chunked
     return spec.platform == "tpu" and spec.paged and spec.scoring.causal and not unsupported
@@ -69,7 +68,7 @@ def attend_paged(
         first, end = group_starts[0], group_starts[-1]
         result = ragged_paged_attention(
             jnp.pad(jnp.roll(q, -first, axis=0), ((0, -len(q) % QUERY_BLOCK), (0, 0), (0, 0))),
-            # All layers as one pool, since slicing one out would copy it.
+            # Treat all layers as one pool, since slicing one out would copy it.
             cache.pool.reshape(-1, page_size, *head),
             group_lengths,
             group_table,

@@ -19,6 +19,7 @@ from elm.ops.common import StepHeads, T
 
 # Cards for desktops give a program 99 kB.
 _SHARED_BYTES = 96 * 1024
+KEY_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,6 @@ class TritonTiles:
 
     def _product(self, a: Array, b: Array) -> Array:
         return jnp.dot(a, b, precision=self.precision, preferred_element_type=jnp.float32)
-
-
-KEY_BLOCK = 64
 
 
 def attend_paged(

@@ -5,24 +5,20 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from elm.ops.attention.spec import MASKED, Attended, CallSpec, Mask, Scoring, Spans, pad_tokens
 from elm.ops.common import T, contract
 from elm.ops.scopes import keep, keep_residual, trips_scope
+
+BLOCK = 128
 
 
 def supports_plain(spec: CallSpec) -> bool:
     return not spec.paged
 
 
-def attend_plain(
-    spec: CallSpec,
-    q: Float[Array, "batch queries heads dim"],
-    k: Float[Array, "batch keys kv_heads dim"],
-    v: Float[Array, "batch keys kv_heads dim"],
-    mask: Mask,
-) -> Attended:
+def attend_plain(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
     q, k, v = (x.astype(spec.dtype) for x in (q, k, v))
     keys = jnp.arange(k.shape[1])
     visible = (mask.spans[0][..., None] <= keys) & (keys < mask.spans[1][..., None])
@@ -39,14 +35,12 @@ def attend_plain(
     return keep(output.reshape(q.shape).astype(spec.dtype), spec.dtype), lse
 
 
-BLOCK = 128
-
-
 def supports_blockwise(spec: CallSpec) -> bool:
     return spec.flash and not spec.paged and not spec.biased
 
 
 def attend_blockwise(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
+    """Compute flash attention, skipping the blocks that no query can see."""
     padded = partial(pad_tokens, multiple=BLOCK)
     q, k, v = (x.astype(spec.dtype) for x in (q, k, v))
     grouped = padded(q).reshape(len(q), -1, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)

@@ -19,7 +19,7 @@ _STRIDE = 32
 
 
 class Codes(IntEnum):
-    """As `Codes` in `native/weights.h`."""
+    """This mirrors `Codes` in `native/weights.h`."""
 
     TABLE1, TABLE2, TABLE4, INT8, FP8, BF16, FP32 = range(7)
 
@@ -31,7 +31,7 @@ class KernelFormat(NamedTuple):
 
 
 def encoding(weight: Stored) -> KernelFormat | None:
-    """None for a type that the kernels do not read. One call takes one encoding."""
+    """Return how the kernels read a weight, or None if they cannot. One call takes one encoding."""
     stored = storage(weight)
     if not isinstance(stored, Packed):
         return {"float32": KernelFormat(Codes.FP32), "bfloat16": KernelFormat(Codes.BF16)}.get(stored.dtype.name)
@@ -49,7 +49,7 @@ def has_gradients(weights: Sequence[Stored]) -> bool:
 
 
 def takes_int8(weight: Stored) -> bool:
-    """Whether rounded activations can multiply it. No byte holds the levels of FP8."""
+    """Return whether int8 activations can multiply the weight. The levels of FP8 do not fit in a byte."""
     known = encoding(weight)
     if known is None or known.codes > Codes.INT8:
         return False
@@ -84,7 +84,7 @@ def _flops(x: Any, outputs: Sequence[Any]) -> int:
 
 
 def _arrays(weight: Stored) -> list[Any]:
-    """Each weight has its own layer: one that was rounded on the way comes alone, beside others that are stacks."""
+    """Each weight has its own layer index, since a simulated one is a single matrix while others are stacks."""
     layer = weight.layer if isinstance(weight, Indexed) else np.int32(0)
     stored = storage(weight)
     if not isinstance(stored, Packed):
@@ -93,7 +93,7 @@ def _arrays(weight: Stored) -> list[Any]:
 
 
 def _format(weight: Stored, in_bf16: bool) -> tuple[np.ndarray, dict[str, Any]]:
-    """The table of levels, and the call's attributes."""
+    """Return the table of levels, and the call's attributes."""
     known = encoding(weight)
     assert known is not None
     attributes = {"codes": np.int64(known.codes), "block": np.int64(known.block_size), "in_bf16": in_bf16}

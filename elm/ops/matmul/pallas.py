@@ -73,7 +73,7 @@ def _in_xla(x: Array, stored: Stored, precision: str) -> Array:
 
 @cache
 def _works(platform: str, scheme: Scheme, shape: tuple[int, ...], tokens: int, dtype: np.dtype, precision: str) -> bool:
-    """On a weight of the run's own shape, as the last layer of a stack."""
+    """Self-check the kernel on a weight of the run's shape, as the last layer of a stack."""
     layers = 1 if shape[0] * shape[1] > BLOCK_VALUES else 2
     abstract = abstract_packed((layers, *shape), replace(scheme, reordered=False))
 
@@ -95,7 +95,7 @@ def _works(platform: str, scheme: Scheme, shape: tuple[int, ...], tokens: int, d
 
 
 def levels_in_plane(form: QuantFormat, packed: Array, plane: int) -> Array:
-    """Of each byte's code number `plane`."""
+    """Decode each byte's code number `plane` in a kernel. It uses 32 bits, as some devices lack narrower types."""
     codes = (packed >> plane * form.bits) & (2**form.bits - 1)
     if form.levels is not None:
         return _select(form.levels, codes, form.bits)
@@ -117,5 +117,5 @@ def _select(levels: tuple[float, ...], codes: Array, bits: int) -> Array:
 
 
 def _as_float(natural: Array) -> Array:
-    """As the mantissa of 2^23. A GPU's own conversion is several times slower."""
+    """Convert through the mantissa of 2^23, since a GPU's own conversion is several times slower."""
     return jax.lax.bitcast_convert_type(natural | 0x4B000000, jnp.float32) - 2.0**23

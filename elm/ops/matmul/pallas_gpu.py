@@ -14,7 +14,7 @@ from elm.ops.matmul.stored import Indexed, Stored, one_layer
 from elm.quant.packed import Packed, Scheme, fp32_scales
 
 _ROWS, _BYTES = 64, 128
-# Enough to keep four on each of an H100's multiprocessors.
+# This keeps four programs on each of an H100's multiprocessors.
 _PROGRAMS = 528
 _MOST_SPLITS = 16
 

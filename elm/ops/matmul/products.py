@@ -109,7 +109,7 @@ def _forward(
     x: Array, weights: list[Stored], trainable: Trainable, axes: Axes, runtime: Runtime
 ) -> tuple[list[Array], tuple]:
     used = [_gathered(weight, axes, runtime) for weight in weights]
-    # Empty arrays, to tell the backward pass the types of the weights' gradients.
+    # These empty arrays tell the backward pass the dtypes of the weights' gradients.
     like = [None if weight is None else jnp.zeros(0, weight.dtype) for weight in trainable]
     return _products.fun(x, used, trainable, axes, runtime), (x, used, like)
 
@@ -120,7 +120,7 @@ def _gathered(weight: Stored, axes: Axes, runtime: Runtime) -> Stored:
     if layout.platform == "cpu" or layout.ways("embed") == 1 or not layout.shard_weights or isinstance(weight, Indexed):
         return weight
     kept = layout.spec(tuple(None if axis == "embed" else axis for axis in axes), dividing_shape(weight))
-    # Rounded while it is still split, or XLA may gather it in fp32.
+    # Round the weight while it is still split, or XLA may gather it in fp32.
     narrow = weight if isinstance(weight, Packed) else layout.constrain(weight.astype(runtime.dtype), *axes)
     return jax.tree.map(lambda part: layout.constrain_to(part, kept), narrow)
 
@@ -135,9 +135,7 @@ def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array
         pairs = zip(cotangents, weights, strict=True)
         dx = jnp.asarray(sum(_input_gradient(dy, weight, axes, runtime) for dy, weight in pairs))
         d_weights = [_weight_gradient(dy, x, axes, runtime) for dy in cotangents]
-    typed = [
-        None if template is None else dw.astype(template.dtype) for dw, template in zip(d_weights, like, strict=True)
-    ]
+    typed = [None if empty is None else dw.astype(empty.dtype) for dw, empty in zip(d_weights, like, strict=True)]
     return dx.astype(x.dtype), None, typed
 
 

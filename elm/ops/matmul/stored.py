@@ -10,6 +10,8 @@ from jaxtyping import Array, Float
 from elm.ops.common import contract
 from elm.quant.packed import Packed, order_copies
 
+BLOCK_VALUES = 2**26
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def is_reordered(weight: Stored) -> bool:
 
 
 def in_stored_order(x: Array, weight: Stored) -> tuple[Array, Stored]:
-    """The same product, with the features of `x` in the order of the weight's codes."""
+    """Return the operands of the same product, with the features of `x` in the order of the weight's codes."""
     packed = storage(weight)
     if not isinstance(packed, Packed) or packed.order is None:
         return x, weight
@@ -75,7 +77,7 @@ def in_stored_order(x: Array, weight: Stored) -> tuple[Array, Stored]:
 
 
 def dividing_shape(weight: Stored) -> tuple[int, ...]:
-    """The shape that mesh axes must divide. A shard of a packed weight needs whole blocks and whole bytes."""
+    """Return the shape that mesh axes must divide. A shard of a packed weight needs whole blocks and whole bytes."""
     packed = storage(weight)
     if not isinstance(packed, Packed):
         return weight.shape
@@ -84,9 +86,6 @@ def dividing_shape(weight: Stored) -> tuple[int, ...]:
         return *weight.shape[:-2], order_copies(weight.shape[-2]), 1
     whole = not packed.padding and packed.scheme.block_size * packed.scheme.format.bits % 8 == 0
     return *weight.shape[:-1], packed.scales.shape[-1] if whole else 1
-
-
-BLOCK_VALUES = 2**26
 
 
 def is_large(weight: Packed) -> bool:
@@ -113,7 +112,7 @@ def packed_input_gradient(dy: Float[Array, "... out"], weight: Packed, precision
 
 
 def _over_blocks(visit: Callable[[Array, Array, Array, Array], Array], weight: Packed, total: Array) -> Array:
-    """The last block ends at the last row, and so may repeat a few of the block before."""
+    """Unpack a large weight a block of rows at a time. The last block may overlap the one before."""
     rows, columns = weight.shape
     count = -(-rows * columns // BLOCK_VALUES)
     size = min(rows, -(-rows // (128 * count)) * 128)

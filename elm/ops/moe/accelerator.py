@@ -21,7 +21,7 @@ from elm.ops.moe.weights import Choices, ExpertWeights, Shares, Tokens
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import keep, trips_scope
 
-# The buffer's rows, as a multiple of those that balanced routing brings
+# The buffer's rows, as a multiple of those that balanced routing brings.
 CAPACITY_FACTOR = 1.5
 
 Rows = tuple[Array, ...]
@@ -32,7 +32,7 @@ class Exchange(NamedTuple):
     axis: tuple[str, ...]
     tiling: Tiling
     apply: Callable[[Rows, ExpertWeights, Groups], Array]
-    """One device's experts. Its result is shaped like the first of the rows."""
+    """Applies one device's experts. Its result is shaped like the first of the rows."""
 
     @property
     def capacity(self) -> int:
@@ -118,7 +118,7 @@ def _each_round(serve: Callable[[_Round, T], T], exchange: Exchange, counts: Cou
 
     def serve_round(number: Array, state: T) -> T:
         def within(first: Array, size: Array) -> tuple[Array, Array]:
-            """The offset and size of the part of a run of rows that falls in this round's buffer."""
+            """Return the offset and size of the part of a run of rows that falls in this round's buffer."""
             start, end = ((edge - number * capacity).clip(0, capacity) for edge in (first, first + size))
             return start, end - start
 
@@ -143,7 +143,7 @@ def mix(x: Tokens, choices: Choices, shares: Shares, experts: ExpertWeights, run
 def mix_across(
     x: Array, choices: Array, shares: Array, experts: ExpertWeights, runtime: Runtime, axis: tuple[str, ...]
 ) -> Array:
-    """As `mix`, where each device along `axis` has tokens and experts of its own."""
+    """Do as `mix` does, where each device along `axis` has its own tokens and experts."""
     unpadded = Tiling(1, experts.count * jax.lax.axis_size(axis), choices.size)
     permutation, sizes = sort_by_expert(choices, unpadded)
     exchange = Exchange(axis, choose_tiling(experts.matrices, choices.size, runtime), partial(_apply_experts, runtime))
@@ -170,13 +170,13 @@ def _apply_experts(runtime: Runtime, rows: Rows, experts: ExpertWeights, groups:
     for index, product in enumerate(products):
         product = product.astype(jnp.float32) * (shares if experts.scales_inputs else 1)
         projected.append(_with_bias(product, experts.biases[index], groups) if experts.biases else product)
-    # Scaled before the last product, whose result the backward pass then does not need.
+    # Scale before the last product, so that the backward pass does not need that product's result.
     inner = experts.activation(*projected) * (1 if experts.scales_inputs else shares)
     with jax.named_scope("down"):
         return experts.project_down(multiply, inner.astype(x.dtype))
 
 
 def _with_bias(rows: Array, biases: Float[Array, "experts out"], groups: Groups) -> Array:
-    """Tiles past the last group get none, so what they hold stays out of the gradient."""
+    """Add the biases. Tiles past the last group get none, so their content stays out of the gradient."""
     by_tile = biases.astype(rows.dtype).at[groups.owners(len(rows))].get(mode="fill", fill_value=0)
     return (rows.reshape(len(by_tile), -1, rows.shape[1]) + by_tile[:, None]).reshape(rows.shape)

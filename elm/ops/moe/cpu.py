@@ -43,7 +43,7 @@ def mix(x: Tokens, choices: Choices, shares: Shares, experts: ExpertWeights, run
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
 def tiled(x: Array, weights: Stored, sizes: Array, runtime: Runtime) -> Array:
-    """A loop over as many tiles as the groups fill. It has no transpose, so its gradient is written out."""
+    """Loop over as many tiles as the groups fill. Such a loop has no transpose, so its gradient is written out."""
 
     def visit(expert: Array, start: Array, tiles: list[Array], products: Array) -> Array:
         product = _product(runtime, tiles[0], expert_weights(weights, expert))

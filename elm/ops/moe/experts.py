@@ -1,4 +1,4 @@
-"""Send each token through its chosen experts, wherever they lie."""
+"""Send each token through its chosen experts, on whichever devices hold them."""
 
 from dataclasses import replace
 from functools import partial
@@ -73,7 +73,7 @@ def _spec(split: tuple[MeshAxes, ...], part: Array) -> PartitionSpec:
 
 
 def _to_exchange(weight: Stored, fsdp: MeshAxes, runtime: Runtime) -> Stored:
-    """Of a stack that fsdp has split, only this layer is gathered."""
+    """Prepare a weight for the all-gather. If fsdp has split a stack, only this layer is gathered."""
     weight = one_layer(weight) if fsdp and isinstance(weight, Indexed) else weight
     return _narrowed(runtime, weight)
 
@@ -83,10 +83,10 @@ def _narrowed(runtime: Runtime, weight: Stored) -> Stored:
 
 
 def _gathered(fsdp: MeshAxes, weight: Stored, axis: int) -> Stored:
-    """An explicit all-gather over fsdp, so that the gradient is a reduce-scatter."""
+    """All-gather over fsdp explicitly, so that the gradient is a reduce-scatter."""
     if not fsdp or not isinstance(weight, Array):
         return weight
-    # Along a new first axis. For any other, XLA makes a transposed copy of every layer's weights.
+    # Gather along a new first axis. For any other, XLA makes a transposed copy of every layer's weights.
     parts = jnp.moveaxis(jax.lax.all_gather(weight, fsdp), 0, axis)
     return jax.lax.collapse(parts, axis, axis + 2)
 

@@ -23,16 +23,20 @@ from elm.ops.self_check import self_check
 from elm.parallel.hardware import compute_capability
 from elm.quant.packed import Packed
 
+_TOLERANCE = 2e-2
+# This is a prime, so that no two rows or experts of a sample are alike.
+_PERIOD = 1_000_003
+
 
 def choose_tiling(weights: Sequence[Stored], balanced_rows: float, runtime: Runtime) -> Tiling:
-    """One tiling for all of `weights`. The loop takes any tile size, so a kernel's choice wins."""
+    """Choose one tiling for all of `weights`. The loop takes any tile size, so a kernel's choice wins."""
     backend = next(filter(None, (_kernels(weight, runtime) for weight in weights)), loop)
     experts = weights[0].shape[0]
     return Tiling(backend.tile_size(balanced_rows / experts), experts, balanced_rows)
 
 
 def _kernels(weights: Stored, runtime: Runtime) -> ModuleType | None:
-    """Imported on use, since Pallas is slow to import."""
+    """Return the module of a kernel that takes these weights, if any. It is imported on use, as Pallas is slow."""
     stored, platform = storage(weights), runtime.layout.platform
     if not runtime.use_kernel or isinstance(stored, Packed) or not stored.dtype == runtime.dtype == jnp.bfloat16:
         return None
@@ -92,11 +96,6 @@ def _backward(runtime: Runtime, saved: tuple, dy: Array) -> tuple[Array | None, 
 grouped_matmul.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-_TOLERANCE = 2e-2
-# A prime, so that no two rows or experts of a sample are alike
-_PERIOD = 1_000_003
-
-
 @cache
 def _product_works(
     kernels: ModuleType, rows: int, shape: tuple[int, ...], tiling: Tiling, transposed: bool, runtime: Runtime
@@ -126,7 +125,7 @@ def _weight_gradient_works(
 
 
 def _sample_groups(rows: int, tiling: Tiling) -> Groups:
-    """Uneven, with an empty group and an unused tile where there is room for them."""
+    """Make uneven groups, with an empty group and an unused tile if there is room for them."""
     odds = np.arange(tiling.experts) + (tiling.experts == 1)
     tiles = np.random.default_rng(0).multinomial(max(1, rows // tiling.tile - 1), odds / odds.sum())
     sizes: Any = (tiles * tiling.tile).astype(np.int32)

@@ -15,7 +15,7 @@ class Tiling(NamedTuple):
     """The rows that reach these experts if routing is balanced."""
 
     def max_rows(self, rows: int) -> int:
-        """An upper bound on `rows` once each group is padded to whole tiles."""
+        """Return an upper bound on `rows` once each group is padded to whole tiles."""
         padding = min(rows, self.experts) * (self.tile - 1)
         return (rows + padding) // self.tile * self.tile
 
@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
 
     @property
     def balanced_tiles(self) -> float:
-        """For `elm plan`. On average, half of a group's last tile is padding."""
+        """The expected number of tiles, for `elm plan`. On average, half of a group's last tile is padding."""
         tiles = (self.balanced_rows + self.experts * (self.tile - 1) / 2) / self.tile
         return min(self.balanced_rows, max(self.experts, tiles))
 
@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
 @dataclass(frozen=True)
 class Groups:
     sizes: Int[Array, "experts"]
-    """In rows, padding included."""
+    """The rows in each group, padding included."""
     tiling: Tiling = field(metadata={"static": True})
 
     @property
@@ -41,13 +41,13 @@ class Groups:
         return self.sizes.sum() // self.tiling.tile
 
     def owners(self, rows: int) -> Int[Array, "tiles"]:
-        """The expert of each tile. Past the last group it is one that does not exist."""
+        """Return the expert of each tile. Past the last group it is an expert that does not exist."""
         tile_starts = jnp.arange(0, rows, self.tiling.tile)
         return (tile_starts[:, None] >= self.sizes.cumsum()).sum(1)
 
 
 def starts(sizes: Array, axis: int = 0) -> Array:
-    """The offsets of consecutive runs: an exclusive cumulative sum."""
+    """Return the offsets of consecutive runs: an exclusive cumulative sum."""
     return sizes.cumsum(axis) - sizes
 
 
@@ -58,13 +58,13 @@ class Permutation(NamedTuple):
     choice_of_row: Int[Array, "rows"]
 
     def by_choice(self) -> "Permutation":
-        """For values of which each choice has its own, and not each token."""
+        """Return the permutation for values that belong to a choice instead of a token."""
         return self._replace(row_of_choice=self.row_of_choice.reshape(-1, 1))
 
 
 @jax.named_scope("sort")
 def sort_by_expert(choices: Int[Array, "tokens top_k"], tiling: Tiling) -> tuple[Permutation, Int[Array, "experts"]]:
-    """Also how often each expert was chosen. A choice outside these experts gets no row."""
+    """Return the permutation, and how often each expert was chosen. A choice outside these experts gets no row."""
     count, rows, numbers = tiling.experts, tiling.max_rows(choices.size), jnp.arange(choices.size)
     chosen = jnp.where(choices < 0, count, choices).clip(max=count).ravel()
     chosen, order = jax.lax.sort_key_val(chosen, numbers)
@@ -85,7 +85,7 @@ def dispatch(x: Float[Array, "tokens width"], permutation: Permutation) -> Float
 
 @jax.custom_vjp
 def combine(rows: Float[Array, "rows width"], permutation: Permutation) -> Float[Array, "tokens width"]:
-    """The sum of each token's rows. It reads no other, so they may hold anything."""
+    """Sum each token's rows. This is the transpose of `dispatch`, so neither gradient needs a scatter."""
     with jax.named_scope("combine"):
         by_choice = rows.at[permutation.row_of_choice].get(mode="fill", fill_value=0)
         return by_choice.sum(1, dtype=jnp.float32).astype(rows.dtype)

@@ -16,10 +16,10 @@ from elm.ops.common import Ref
 from elm.ops.moe.groups import Groups, starts
 
 NAME = "Mosaic GPU experts"
-# In bf16, the 128 bytes of a swizzled row of shared memory
+# In bf16, this fills the 128 bytes of a swizzled row of shared memory.
 _DEPTH = 64
 _STAGES = 4
-# So many row tiles run side by side, and share their weights in the L2 cache.
+# This many row tiles run side by side, and share their weights in the L2 cache.
 _BAND = 8
 
 
@@ -92,7 +92,7 @@ def weight_gradient(dy: Array, x: Array, groups: Groups, interpret: Any = None) 
 
 
 def _block(width: int, height: int) -> int:
-    """The widest whose sums take at most 128 registers of each thread."""
+    """Return the widest block whose sums take at most 128 registers of each thread."""
     return next(block for block in (256, 192, 128, 64) if width % block == 0 and block * height <= 128 * 128)
 
 

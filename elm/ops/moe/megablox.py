@@ -34,6 +34,6 @@ def weight_gradient(dy: Array, x: Array, groups: Groups, interpret: bool = False
 
 
 def _block(width: int) -> int:
-    """The width in nearly equal blocks. The kernel masks what the last one has too many."""
+    """Split the width into nearly equal blocks. The kernel masks the excess of the last one."""
     count = -(-width // _MOST_COLUMNS)
     return -(-width // (count * _LANES)) * _LANES

@@ -12,7 +12,7 @@ Tokens = Float[Array, "tokens embed"]
 Choices = Int[Array, "tokens top_k"]
 Shares = Float[Array, "tokens top_k"]
 """The routing weight of each chosen expert."""
-# Each row by the matrix of its own expert.
+# Multiplies each row by the matrix of its expert.
 Multiply = Callable[[Array, Stored], Array]
 
 
@@ -34,13 +34,13 @@ class ExpertWeights:
     weights: list[Stored]
     """The gate projection if there is one, the up projection, and the down projection. Each is [experts, out, in]."""
     biases: list[Array]
-    """Empty, or one for each projection but the last."""
+    """A bias for each projection but the last, or none."""
     activation: Callable[..., Array] = field(metadata={"static": True})
-    """From the outputs of the projections before the last to the input of the last."""
+    """Maps the outputs of the gate and up projections to the input of the down projection."""
     scales_inputs: bool = field(default=False, metadata={"static": True})
-    """Whether a token's share scales the expert's input, and not its output."""
+    """Whether the routing weight scales an expert's input instead of its output."""
     adapters: dict[int, Factors] = field(default_factory=dict)
-    """By the index of their projection in `weights`."""
+    """The LoRA factors, by the index of their projection in `weights`."""
 
     @property
     def count(self) -> int:
@@ -49,13 +49,11 @@ class ExpertWeights:
     @property
     def matrices(self) -> list[Stored]:
         """The weights and the adapters' factors."""
-        factors = [
-            factor for adapter in self.adapters.values() for factor in (adapter.a, adapter.b) if factor is not None
-        ]
+        factors = [factor for lora in self.adapters.values() for factor in (lora.a, lora.b) if factor is not None]
         return [*self.weights, *factors]
 
     def project(self, multiply: Multiply, rows: Array) -> list[Array]:
-        """The outputs of the projections before the last."""
+        """Return the outputs of the projections before the last."""
         return self._products(multiply, rows, range(len(self.weights) - 1))
 
     def project_down(self, multiply: Multiply, rows: Array) -> Array:
@@ -64,19 +62,15 @@ class ExpertWeights:
     def _products(self, multiply: Multiply, rows: Array, places: Sequence[int]) -> list[Array]:
         """An adapter is two more grouped products, so no expert's weight is unpacked or copied for it."""
         adapters = {index: self.adapters[index] for index in places if index in self.adapters}
-        inner = {
-            index: multiply(rows, adapter.a) * adapter.scale
-            for index, adapter in adapters.items()
-            if adapter.a is not None
-        }
+        inner = {index: multiply(rows, lora.a) * lora.scale for index, lora in adapters.items() if lora.a is not None}
         products = {index: multiply(rows, self.weights[index]) for index in places}
-        for index, adapter in adapters.items():
-            products[index] += multiply(inner[index + 1 if adapter.a is None else index], adapter.b)
+        for index, lora in adapters.items():
+            products[index] += multiply(inner[index + 1 if lora.a is None else index], lora.b)
         return list(products.values())
 
 
 def expert_weights(weights: Stored, experts: Array) -> Indexed:
-    """Where these experts lie, in a stack that may hold those of every layer. Nothing is copied."""
+    """Index these experts without copying them, in a stack that may hold the experts of every layer."""
     if not isinstance(weights, Indexed):
         return Indexed(weights, experts)
     every_layer = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), weights.stack)

@@ -10,8 +10,8 @@
 namespace ffi = xla::ffi;
 using Shape = std::initializer_list<Size>;
 
-inline void require(bool condition, const char* name, const char* fault) {
-  if (!condition) throw std::invalid_argument(std::string(name) + " " + fault);
+inline void require(bool condition, const char* name, const char* problem) {
+  if (!condition) throw std::invalid_argument(std::string(name) + " " + problem);
 }
 
 class Buffer {
@@ -22,7 +22,7 @@ class Buffer {
   Size count() const { return buffer_.element_count(); }
   ffi::DataType type() const { return buffer_.element_type(); }
   Size item_bytes() const { return ffi::ByteWidth(buffer_.element_type()); }
-  void check(bool condition, const char* fault) const { require(condition, name_, fault); }
+  void check(bool condition, const char* problem) const { require(condition, name_, problem); }
 
   // The size of an axis, counted from the end as in NumPy: -1 is the last.
   Size operator[](Size axis) const {

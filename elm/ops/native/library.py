@@ -49,7 +49,7 @@ def kernel(name: str, results: Any, **options: Any) -> Callable[..., Any]:
 def _form() -> str:
     form = os.environ.get("ELM_KERNELS") or "native"
     if form not in (*_FORMS, "none"):
-        raise ElmError(f"ELM_KERNELS is {form!r}, and must be one of {', '.join(_FORMS)} or none.")
+        raise ElmError(f"ELM_KERNELS is {form!r}, but must be one of {', '.join(_FORMS)} or none.")
     return form
 
 
@@ -81,7 +81,7 @@ def _check_processor(form: str) -> None:
     """An instruction that the processor lacks would end the process. Only Linux lists the features."""
     features = cpu_features()
     if features and (missing := _REQUIRED_FEATURES.get(form, set()) - features):
-        raise ElmError(f"ELM_KERNELS is {form}, and this processor lacks {', '.join(sorted(missing))}.")
+        raise ElmError(f"ELM_KERNELS is {form}, but this processor lacks {', '.join(sorted(missing))}.")
 
 
 def _shell_words(variable: str) -> list[str]:
@@ -104,14 +104,14 @@ def _build(form: str) -> Path:
         return path
     notice("Compiling the CPU kernels. This happens once.")
     with atomic_file(path, shared=True) as draft:
-        draft.touch()  # A cache that cannot be written is named before the compiler runs.
+        draft.touch()  # This reports an unwritable cache before the compiler runs.
         _compile([*command, "-I", jax.ffi.include_dir(), str(_FOLDER / "handlers.cc"), "-o", str(draft)])
         _checksum_file(path, draft).touch()
     return path
 
 
 def _checksum_file(path: Path, content: Path) -> Path:
-    """It is empty, with the checksum in its name, so processes that build at once cannot mix theirs up."""
+    """Name an empty file after the checksum, so that processes that build at once cannot mix theirs up."""
     return path.with_suffix(f".sha256-{checksum(content.read_bytes())}")
 
 

@@ -22,6 +22,11 @@ from elm.ops.scopes import flops_scope, keep
 State = Float[Array, "key value"]
 # The state lives through a whole sequence, so the coarse products of an accelerator's default would add up.
 _dot = partial(jnp.matmul, precision="highest")
+CHUNK = 64
+# With a decay for each feature, a chunk's scores are not a matrix product, and take memory for each feature.
+SHORT_CHUNK = 16
+Results = tuple[Array, Array]
+"""The outputs of a step, and the pool."""
 
 
 class Gated(NamedTuple):
@@ -42,7 +47,7 @@ def step(token: Gated, state: State) -> tuple[Float[Array, "value"], State]:
 
 
 class RecurrentChunk(NamedTuple):
-    """All of a chunk that does not depend on the state before it."""
+    """The parts of a chunk that do not depend on the state before it."""
 
     values: Float[Array, "chunk value"]
     recall: Float[Array, "chunk key"] | None
@@ -81,7 +86,7 @@ def advance(chunk: RecurrentChunk, state: State) -> tuple[Float[Array, "chunk va
 
 @jax.custom_vjp
 def _unit_lower_inverse(lower: Float[Array, "chunk chunk"]) -> Float[Array, "chunk chunk"]:
-    """The inverse of `I + lower`, by doubling diagonal blocks. A power series overflows when keys are similar."""
+    """Invert `I + lower` by doubling diagonal blocks. A power series would overflow when keys are similar."""
     rows, columns = np.indices(lower.shape)
     # The highest bit in which its row and column differ is the size of the blocks that an entry joins.
     joins = np.frexp(rows ^ columns)[1]
@@ -104,7 +109,7 @@ _unit_lower_inverse.defvjp(_inverse_forward, _inverse_backward)
 
 
 def _has_cpu_kernel(tokens: Gated, runtime: Runtime) -> bool:
-    """The kernels read values in whole vectors of the widest kind."""
+    """The kernels go a token at a time, which beats XLA's many small products. They read values in whole vectors."""
     return runtime.cpu_kernels and tokens.v.shape[-1] % 16 == 0
 
 
@@ -149,13 +154,8 @@ def _like(array: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-CHUNK = 64
-# With a decay for each feature, a chunk's scores are no matrix product, and take memory for each feature.
-SHORT_CHUNK = 16
 _prepare_heads = jax.vmap(prepare, (1, None))
 _advance_heads = jax.vmap(advance, out_axes=(1, 0))
-Results = tuple[Array, Array]
-"""The outputs of a step, and the pool."""
 
 
 def linear_attention(tokens: Gated, segment_ids: Ids, runtime: Runtime) -> Float[Array, "batch seq heads value"]:
@@ -184,7 +184,7 @@ def linear_attention(tokens: Gated, segment_ids: Ids, runtime: Runtime) -> Float
 def linear_attention_in_slots(
     tokens: Gated, pool: Float[Array, "layers slots heads key value"], cache: SlotCache, layer: Array, runtime: Runtime
 ) -> tuple[Float[Array, "tokens heads value"], Array]:
-    """For one step of the engine. `tokens` are [tokens, heads, ...]. The pool is returned with the new states."""
+    """Run one step of the engine on `tokens` of shape [tokens, heads, ...]. Return the outputs and the pool."""
     layout = runtime.layout
     # A CPU is bound by memory, and so touches only the states in use. An accelerator wants them all at once.
     batch_size = 1 if layout.platform == "cpu" else len(cache.read_slots)
@@ -210,7 +210,7 @@ def _chunk_size(tokens: Gated) -> int:
 
 
 def _decode(tokens: Gated, results: Results, cache: SlotCache, layer: Array, batch_size: int) -> Results:
-    """The sequences that have one token, `batch_size` at a time."""
+    """Advance the sequences that have one token, `batch_size` at a time."""
     single = jnp.diff(cache.query_starts) == 1
     order = jnp.argsort(~single, stable=True)
 
@@ -228,7 +228,7 @@ def _decode(tokens: Gated, results: Results, cache: SlotCache, layer: Array, bat
 
 
 def _prefill(tokens: Gated, results: Results, cache: SlotCache, layer: Array, size: int) -> Results:
-    """The sequences that have several tokens, one after another, in chunks of `size`."""
+    """Advance the sequences that have several tokens, one after another, in chunks of `size`."""
     several = jnp.diff(cache.query_starts) > 1
     order = jnp.argsort(~several, stable=True)
 

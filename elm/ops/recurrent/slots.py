@@ -15,7 +15,7 @@ class SlotCache(NamedTuple):
     pools: tuple[Array, ...]
     """Each is [layers, slots, ...]."""
     read_slots: Int[Array, "seqs"]
-    """-1 for a sequence that begins. After a snapshot, which must stay as it is, another slot is written."""
+    """The slot to read, or -1 for a new sequence. A snapshot must not change, so another slot is written."""
     write_slots: Int[Array, "seqs"]
     commit_lengths: Int[Array, "seqs"]
     """How many of this step's tokens enter the stored state. Draft tokens do not, since it cannot be rewound."""
@@ -23,7 +23,7 @@ class SlotCache(NamedTuple):
 
 
 def read_state(pool: Array, layer: Int[Array, ""], slots: Int[Array, "..."]) -> Array:
-    """Zeros where the slot is -1."""
+    """Read the states in `slots`, with zeros where the slot is -1."""
 
     def read() -> Array:
         states = pool.at[layer, slots.clip(0)].get(mode="promise_in_bounds")
@@ -36,7 +36,7 @@ def read_state(pool: Array, layer: Int[Array, ""], slots: Int[Array, "..."]) -> 
 def causal_conv(
     x: Float[Array, "batch seq channels"], weight: Float[Array, "channels taps"], segment_ids: Ids
 ) -> Float[Array, "batch seq channels"]:
-    """A token sees no other segment than its own."""
+    """Convolve each channel within each segment. The last tap of `weight` multiplies the current token."""
     length, taps = x.shape[1], weight.shape[1]
     padded = jnp.pad(x, ((0, 0), (taps - 1, 0), (0, 0)))
     padded_ids = jnp.pad(segment_ids, ((0, 0), (taps - 1, 0)))
@@ -54,7 +54,7 @@ def causal_conv_in_slots(
     cache: SlotCache,
     layer: Int[Array, ""],
 ) -> tuple[Float[Array, "tokens channels"], Array]:
-    """For one step of the engine. `pool` holds each sequence's last inputs, and is returned with the new ones."""
+    """Convolve one step of the engine. `pool` holds each sequence's last inputs, and is returned updated."""
     count, kept = len(x), pool.shape[2]
     lengths = jnp.diff(cache.query_starts)
     history = read_state(pool, layer, cache.read_slots)

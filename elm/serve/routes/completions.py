@@ -79,7 +79,7 @@ def _writer(body: CompletionBody, preprocessor: Preprocessor) -> Writer:
 def _logprobs(
     entries: list[Logprob | int], offset: int, preprocessor: Preprocessor
 ) -> tuple[dict[str, list[Any]], int]:
-    """The columns, and the offset after them. A bare id is a prompt's first token, which has no probability."""
+    """Return the columns and the offset after them. A bare id is a prompt's first token, which has no logprob."""
 
     @cache
     def token_text(token: int) -> str:

@@ -20,11 +20,13 @@ from elm.serve.reply_reader import Text
 from elm.serve.tool_calls import Call
 
 _AsText = BeforeValidator(as_text_part("text"))
+_BLOCK_TYPES = {CONTENT: "text", REASONING: "thinking"}
+router = APIRouter()
 
 
 class Cacheable(Fields):
     cache_control: dict[str, Any] | None = None
-    """Every prefix is cached anyway."""
+    """This is ignored, since every prefix is cached anyway."""
 
 
 class TextBlock(Cacheable):
@@ -91,7 +93,7 @@ class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: NonNegativeInt | None = None
     display: Literal["summarized"] = "summarized"
-    """It is shown whole."""
+    """The reasoning is always returned whole."""
 
 
 class OutputFormat(Fields):
@@ -105,7 +107,7 @@ class OutputConfig(Fields):
 
 
 class PromptBody(Cacheable):
-    """All that `count_tokens` takes."""
+    """The fields that `count_tokens` takes."""
 
     model: str | None = None
     messages: list[Turn] = Field(min_length=1, max_length=10_000)
@@ -177,9 +179,6 @@ def _part(block: TextBlock | ImageBlock) -> dict[str, Any]:
     if isinstance(block, TextBlock):
         return {"type": "text", "text": block.text}
     return {"type": "image_url", "image_url": {"url": f"data:{block.source.media_type};base64,{block.source.data}"}}
-
-
-_BLOCK_TYPES = {CONTENT: "text", REASONING: "thinking"}
 
 
 class MessageWriter(EventWriter):
@@ -255,9 +254,6 @@ class MessageWriter(EventWriter):
 def _block(text: Text) -> dict[str, Any]:
     kind = _BLOCK_TYPES[text.field]
     return {"type": kind, kind: text.text} | ({"signature": ""} if text.field == REASONING else {})
-
-
-router = APIRouter()
 
 
 @router.post("/v1/messages")

@@ -22,6 +22,9 @@ from elm.serve.reply_reader import Text
 from elm.serve.tool_calls import Call
 
 NOT_STORED = "elm stores no responses. Send the whole conversation as input"
+_TEXT_TYPES = {CONTENT: "output_text", REASONING: "reasoning_text"}
+_ECHOED = {"instructions", "max_output_tokens", "temperature", "top_p", "parallel_tool_calls", "truncation"}
+router = APIRouter()
 
 
 def _not_stored(value: Any) -> Any:
@@ -33,7 +36,7 @@ def _not_stored(value: Any) -> Any:
 def _typed(item: Any) -> Any:
     """A message need not say that it is one."""
     if isinstance(item, dict) and item.get("type", "message" if "role" in item else None) in (None, "item_reference"):
-        raise ValueError(f"this refers to a stored item, and {NOT_STORED}")
+        raise ValueError(f"this refers to a stored item, but {NOT_STORED}")
     return {"type": "message", **item} if isinstance(item, dict) else item
 
 
@@ -194,10 +197,6 @@ def _parts(content: list[TextPart | ImagePart]) -> list[dict[str, Any]]:
     ]
 
 
-_TEXT_TYPES = {CONTENT: "output_text", REASONING: "reasoning_text"}
-_ECHOED = {"instructions", "max_output_tokens", "temperature", "top_p", "parallel_tool_calls", "truncation"}
-
-
 class ResponseWriter(EventWriter):
     def __init__(self, body: ResponsesBody, model: str, count_tokens: Callable[[str], int]) -> None:
         super().__init__()
@@ -295,9 +294,6 @@ def _part(text: Text) -> dict[str, Any]:
 
 def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
-
-
-router = APIRouter()
 
 
 @router.post("/v1/responses")

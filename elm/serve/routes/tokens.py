@@ -30,7 +30,7 @@ class TokenizeBody(Fields):
     return_token_strs: bool = False
 
     def token_ids(self, preprocessor: Preprocessor) -> list[int]:
-        """Those that the completion routes would read."""
+        """Return the token ids that the completion routes would read."""
         if (self.prompt is None) == (self.messages is None):
             raise RequestError("Give either prompt or messages.", "prompt")
         if self.messages is not None:
