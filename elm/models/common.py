@@ -22,9 +22,6 @@ Config = dict[str, Any]
 """A `config.json`, with transformers' defaults filled in."""
 PerLayer: TypeAlias = T | Sequence[T]
 """One value for all layers, or a list with a value for each."""
-# Llama's names, from which most decoders start.
-NAMES = {"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head", "classifier": "score"}
-MAMBA_RULES = {"layers.{layer}.mamba.conv1d.weight": squeezed(1)}
 _ROPES: dict[str, type[Rope]] = {
     "default": Rope,
     "linear": LinearRope,
@@ -59,10 +56,13 @@ def dropout(attention: str, residual: str, **others: str) -> dict[str, str]:
     return {"attention": attention, "mixer_output": residual, "feed_forward_output": residual, **others}
 
 
+# Llama's names, from which most decoders start.
+NAMES = {"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head", "classifier": "score"}
 NAMES |= in_layers({"attention_norm": "input_layernorm", "attention": "self_attn"})
 NAMES |= in_layers({"mlp_norm": "post_attention_layernorm", "mlp": "mlp"})
 PLAIN_MLP_NAMES = NAMES | in_layers({"mlp.in_proj": "mlp.up_proj"})
 MOE_NAMES = NAMES | expert_names("mlp", "gate")
+MAMBA_RULES = {"layers.{layer}.mamba.conv1d.weight": squeezed(1)}
 BERT_DROPOUT = dropout("attention_probs_dropout_prob", "hidden_dropout_prob", embedding="hidden_dropout_prob")
 
 

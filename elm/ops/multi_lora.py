@@ -35,7 +35,25 @@ class JoinedFactors(NamedTuple):
         return np.cumsum((0, *self.ranks), dtype=np.int32)
 
 
+@jax.named_scope("multi_lora")
+def add_adapters(
+    y: Float[Array, "... out"],
+    x: Float[Array, "... in"],
+    ids: Int[Array, "..."],
+    factors: JoinedFactors,
+    runtime: Runtime,
+) -> Float[Array, "... out"]:
+    """Add each token's adapter to the fp32 product `y`."""
+    ids = ids.ravel()
+    if runtime.cpu_kernels and runtime.layout.mesh.size == 1:
+        return add_on_cpu(y, x.astype(jnp.float32), ids, factors)
+    form = cheaper_form(len(ids), factors.ranks)
+    change = form(x.reshape(len(ids), -1).astype(runtime.dtype), ids, factors, runtime.precision)
+    return y + change.reshape(y.shape)
+
+
 def add_on_cpu(y: Array, x: Array, ids: Array, factors: JoinedFactors) -> Array:
+    """The kernel reads only the adapters that the tokens name."""
     call = kernel("multi_lora", jax.ShapeDtypeStruct(y.shape, y.dtype), input_output_aliases={6: 0})
     return call(factors.a.stack, factors.b.stack, x, factors.starts, factors.a.layer, ids, y)
 
@@ -87,20 +105,3 @@ def _by_tile(tiles: Float[Array, "tiles tile in"], owners: Array, factors: Joine
 def _tiling(tokens: int, adapters: int) -> Tiling:
     share = -(-tokens // adapters)
     return Tiling(min(1 << (share - 1).bit_length(), _LARGEST_TILE), adapters, tokens)
-
-
-@jax.named_scope("multi_lora")
-def add_adapters(
-    y: Float[Array, "... out"],
-    x: Float[Array, "... in"],
-    ids: Int[Array, "..."],
-    factors: JoinedFactors,
-    runtime: Runtime,
-) -> Float[Array, "... out"]:
-    """Add each token's adapter to the fp32 product `y`."""
-    ids = ids.ravel()
-    if runtime.cpu_kernels and runtime.layout.mesh.size == 1:
-        return add_on_cpu(y, x.astype(jnp.float32), ids, factors)
-    form = cheaper_form(len(ids), factors.ranks)
-    change = form(x.reshape(len(ids), -1).astype(runtime.dtype), ids, factors, runtime.precision)
-    return y + change.reshape(y.shape)

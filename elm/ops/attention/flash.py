@@ -23,7 +23,7 @@ from elm.ops.scopes import flops_scope, keep_residual
 # A tile is on the chip, in whichever form the back end multiplies.
 OnChip = Any
 Visited = Callable[[Array], Sequence[Sequence[Ref]]]
-"""For the number of a step, the tiles to load. Each tile is a stack of pieces."""
+"""Maps the number of a step to the tiles to load. Each tile is a stack of pieces."""
 SweepStep = Callable[[Array, Sequence[OnChip], Sequence[OnChip], T], T]
 """Takes the number of the step, the kept tiles, the visited tiles and the carry."""
 # Every blocking divides this.
