@@ -28,8 +28,8 @@ def test_a_name_means_plain_layers_where_there_are_any(tmp_path):
     [
         ("{target_modules: '[qv]_proj'}", "matches no whole path"),
         ("{target_modules: [w1]}", "w1 but not .*w3. PEFT adapts them as one"),
-        (r"{target_modules: '.*experts\.0\.w2'}", "0.w2 and not .*1.w2"),
-        ("{target_modules: all-linear, use_dora: true}", "use_dora.*not for experts"),
+        (r"{target_modules: '.*experts\.0\.w2'}", "0.w2 but not .*1.w2"),
+        ("{target_modules: all-linear, use_dora: true}", "use_dora.*not apply to experts"),
         ("{modules_to_save: [embedding]}", "names embedding.*model.embed_tokens"),
         ("{modules_to_save: [experts]}", "only through target_modules"),
         ("{modules_to_save: [self_attn]}", "no layer left"),
