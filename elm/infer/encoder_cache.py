@@ -1,11 +1,11 @@
-"""An encoder-decoder's sources: encoded once, into the pages that its decoder attends to."""
+"""Run an encoder-decoder's encoder once for each input, and store its output in the cross-attention KV cache."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Int
 
 from elm.infer.capacity import Capacity, Pools
@@ -24,8 +24,8 @@ MAX_SOURCE_PAIRS = 2**24
 
 
 class SourceWriter:
-    def __init__(self, structure: Any, capacity: Capacity, shardings: Any, audio: AudioSpec | None) -> None:
-        """`structure` makes a model of its weights, and `shardings` are those of the pools."""
+    def __init__(self, structure: PyTreeDef, capacity: Capacity, shardings: Pools, audio: AudioSpec | None) -> None:
+        """`structure` rebuilds the model from its weights, and `shardings` are those of the pools."""
         self._capacity, self._audio = capacity, audio
         self._encode = jax.jit(
             lambda weights, *inputs: encode(structure.unflatten(weights), *inputs),
@@ -33,29 +33,29 @@ class SourceWriter:
             out_shardings=shardings,
         )
 
-    def warm_up(self, weights: list[Any], pools: Pools) -> Pools:
+    def warm_up(self, weights: list[Array], pools: Pools) -> Pools:
         if self._audio is None:
             return self.write(weights, pools, padded_batch([[0]]), [[]])
         return self.write(weights, pools, np.zeros((1, self._audio.mel_bins, self._audio.frames), np.float32), [[]])
 
-    def batches(self, sequences: list[Sequence]) -> Iterator[tuple[Any, list[list[int]]]]:
-        """The sources that are not encoded yet, with each row's pages."""
+    def batches(self, sequences: list[Sequence]) -> Iterator[tuple[Inputs | np.ndarray, list[list[int]]]]:
+        """Return the sources that are not encoded yet, with each row's pages."""
         new = [sequence for sequence in sequences if sequence.needs_encoding]
         if self._audio is not None:
-            # One sound keeps a device busy, and a batch of one needs only one compiled shape.
+            # One audio window keeps a device busy, and a batch of one needs only one compiled shape.
             for sequence in new:
                 yield sequence.source.features[None], [sequence.pages[CROSS]]
             return
         for group in _by_source_length(new):
-            yield padded_batch([each.source for each in group]), [each.pages[CROSS] for each in group]
+            yield padded_batch([member.source for member in group]), [member.pages[CROSS] for member in group]
 
-    def write(self, weights: list[Any], pools: Pools, batch: Any, pages: list[list[int]]) -> Pools:
+    def write(self, weights: list[Array], pools: Pools, batch: Inputs | np.ndarray, pages: list[list[int]]) -> Pools:
         """`batch` is rows of tokens, or spectrograms."""
-        rows, length = batch.ids.shape if self._audio is None else (len(batch), self._audio.positions)
+        rows, length = batch.ids.shape if isinstance(batch, Inputs) else (len(batch), self._capacity.source_length)
         # Padding is written to a page past the pool's end, which drops it.
         table = np.full((rows, -(-length // self._capacity.page_size)), self._capacity.pages[CROSS], np.int32)
-        for row, own in zip(table, pages, strict=False):
-            row[: len(own)] = own
+        for row, row_pages in zip(table, pages, strict=False):
+            row[: len(row_pages)] = row_pages
         return self._encode(weights, pools, batch, table)
 
 

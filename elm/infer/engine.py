@@ -1,4 +1,4 @@
-"""The engine: requests go in, and each step moves all of them on."""
+"""The generation engine, which batches requests continuously over a paged KV cache."""
 
 import threading
 from collections import deque
@@ -14,7 +14,7 @@ import numpy as np
 from elm.errors import RequestError
 from elm.infer.capacity import Capacity
 from elm.infer.multihost import agree_on
-from elm.infer.requests.preprocessor import Preprocessor, Prompt
+from elm.infer.requests.preprocessor import Preprocessor, Prompt, Tools
 from elm.infer.requests.sequence import Chunk, Completion, FinishReason, Generation, Request, Sequence
 from elm.infer.runner import Runner, read_report
 from elm.infer.sampling.params import SamplingParams
@@ -24,11 +24,19 @@ from elm.infer.step import LanguageModel
 from elm.ops.finite import not_finite
 
 Params = SamplingParams | list[SamplingParams] | None
+Turns = list[dict[str, Any]]
 Adapters = str | list[str | None] | None
 
 
 class Engine:
-    """Whoever waits for a result takes the steps, so calls from several threads share batches."""
+    """Generates text with continuous batching and a prefix cache. Build one with `elm.build_engine`.
+
+    It is thread-safe: a caller that waits for a result runs the steps, so calls from several threads share batches. An
+    invalid prompt or parameter raises `RequestError`.
+
+        engine = elm.build_engine("HuggingFaceTB/SmolLM2-135M-Instruct")
+        print(engine.generate("Once upon", elm.SamplingParams(max_tokens=32))[0].get_text())
+    """
 
     def __init__(
         self,
@@ -52,23 +60,32 @@ class Engine:
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, adapter: Adapters = None
     ) -> list[Generation]:
-        """One result for each prompt, in order. `sampling_params` serve all, or are a list with one for each.
+        """Complete the prompts, and return a `Generation` for each, in order.
 
-        `adapter` is a name in `inference.adapters` or None for the base, and may be such a list too.
+        A prompt is text, token ids or a list of turns. `sampling_params` is one value for all prompts, or a list with
+        one for each. So is `adapter`, which is a name in `inference.adapters`, or None for the base model.
+
+            engine.generate(["Once upon", "In 1969"], elm.SamplingParams(temperature=0))[1].outputs[0].text
         """
         pairs = _pair_up(prompts, sampling_params)
         return self.complete(self._requests(pairs, adapter))
 
     def chat(
         self,
-        messages: Any,
+        messages: Turns | Iterable[Turns],
         sampling_params: Params = None,
-        tools: Any = None,
+        tools: Tools = None,
         *,
         adapter: Adapters = None,
         **template_kwargs: Any,
     ) -> list[Generation]:
-        """`generate` for a conversation, or a list of them, with tools and variables for the template."""
+        """Reply to a conversation or to a list of them, and return a `Generation` for each.
+
+        `tools` are function declarations, which go to the chat template with `template_kwargs`. The other arguments are
+        as for `generate`.
+
+            engine.chat([{"role": "user", "content": "Hi"}], enable_thinking=False)[0].get_text()
+        """
         pairs = _pair_up(messages, sampling_params)
         if not all(isinstance(turns, list | tuple) and turns and isinstance(turns[0], Mapping) for turns, _ in pairs):
             raise RequestError(
@@ -79,15 +96,19 @@ class Engine:
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, adapter: str | None = None
     ) -> Iterator[Completion]:
-        """The answer in pieces, one for each token. Closing the iterator ends the request."""
+        """Yield one prompt's answer as a `Completion` for each token. Closing the iterator aborts the request.
+
+        for piece in engine.stream("Once upon"):
+            print(piece.text, end="")
+        """
         return self.follow(self.preprocessor.request(prompt, sampling_params, folder=Path(), adapter=adapter))
 
     def _requests(
         self,
         pairs: list[tuple[Prompt, SamplingParams | None]],
         adapter: Adapters,
-        tools: Any = None,
-        variables: Any = None,
+        tools: Tools = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[Request]:
         names = adapter if isinstance(adapter, list | tuple) else [adapter] * len(pairs)
         if len(names) != len(pairs):
@@ -124,13 +145,16 @@ class Engine:
         return [request.result for request in requests]
 
     def warm_up(self) -> None:
-        """Compile everything now, and not when a request first needs it."""
+        """Compile the steps for all batch sizes now, instead of when a request first needs each."""
         with self._lock:
             for runner in self.runners:
                 runner.warm_up()
 
     def set_weights(self, model: LanguageModel) -> None:
-        """Use the weights of a model of the same architecture, without copying them. The prefix cache is dropped."""
+        """Use the weights of `model` without copying them, and clear the prefix cache.
+
+        `model` must have the same architecture, dtypes, adapter and mesh, and no request may be running.
+        """
         with self._lock:
             if self.busy:
                 raise RequestError("Weights cannot change while requests are running.")
@@ -175,7 +199,7 @@ class Engine:
         for chunk in chunks:
             if chunk.sequence.slot >= 0 and chunk.sequence.scores_prompt:
                 self._score_prompt(chunk, np.asarray(hidden)[offset:])
-            if chunk.sequence.slot >= 0:  # It has lost its slot if its request failed in this step.
+            if chunk.sequence.slot >= 0:  # A sequence has lost its slot if its request failed in this step.
                 self._advance(chunk, reports[row : row + chunk.samples])
             row, offset = row + chunk.samples, offset + len(chunk.tokens)
         for reports in later:
@@ -188,14 +212,14 @@ class Engine:
         sequence, top = chunk.sequence, chunk.sequence.request.params.logprobs
         num_known = len(chunk.tokens) - max(chunk.samples - 1, 0)
         sequence.num_computed = chunk.start + num_known
-        for at, token in enumerate(reports[:, 0].tolist()):
-            if isnan(reports[at].view(np.float32)[1]):
+        for index, token in enumerate(reports[:, 0].tolist()):
+            if isnan(reports[index].view(np.float32)[1]):
                 return self._retry_or_fail(sequence)
-            sequence.accept(token, None if top is None else read_report(reports[at], top))
+            sequence.accept(token, None if top is None else read_report(reports[index], top))
             if sequence.output.finish_reason:
                 self.scheduler.remove(sequence)
                 return
-            if chunk.tokens[num_known + at : num_known + at + 1] != [token]:
+            if chunk.tokens[num_known + index : num_known + index + 1] != [token]:
                 return
             # A state that cannot be rewound has not taken the draft token in, and gets it again in the next step.
             if self.scheduler.state.rewindable:
@@ -212,7 +236,7 @@ class Engine:
         scored += new
 
     def _retry_or_fail(self, sequence: Sequence) -> None:
-        """Its logits are not finite. A NaN may have come from another request's pages, so it runs once more alone."""
+        """Rerun a sequence with non-finite logits once without shared pages, which may have held the NaN."""
         if sequence.private_salt:
             return self._fail(sequence.request)
         self.scheduler.requeue(sequence)
@@ -225,7 +249,7 @@ class Engine:
         self.scheduler.state.reset_prefix_cache()
 
     def _recover(self) -> None:
-        """A step broke off, perhaps by Ctrl-C, so neither the pools nor their page tables can be trusted."""
+        """Reset the KV cache after a step was interrupted, perhaps by Ctrl-C, since it can no longer be trusted."""
         old, self.scheduler = self.scheduler, Scheduler(self.scheduler.capacity)
         self.scheduler.waiting, self.scheduler.preemptions = old.waiting, old.preemptions
         for sequence in old.running:

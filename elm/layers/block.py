@@ -1,5 +1,6 @@
 """One layer: a mixer and a feed-forward part, each added to the residual stream."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from elm.layers.cost import Cost
 from elm.layers.dropout import Dropout
@@ -19,11 +20,12 @@ from elm.layers.lora import for_chunk
 from elm.layers.mixers import MixerSpec
 from elm.layers.norm import Norm, NormSpec, normed, optional_norm
 from elm.layers.weights import Buffer, declare
+from elm.ops.common import Hidden, Ids
 from elm.ops.rope import Rope
 from elm.ops.runtime import Runtime
 from elm.parallel.layout import Layout
 
-# Per device. Each chunk gathers or unpacks the weights again, which is cheap beside the products of so many tokens.
+# This count is per device. Each chunk gathers or unpacks the weights again, which is cheap for so many tokens.
 CHUNK_TOKENS = 8192
 
 
@@ -33,9 +35,9 @@ def chunk_count(rows: int, length: int, layout: Layout) -> int:
 
 
 def in_chunks(
-    feed_forward: Any, runtime: Runtime, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"]
-) -> tuple[Float[Array, "batch seq embed"], Load | None]:
-    """The backward pass computes each chunk again."""
+    feed_forward: Callable[[Hidden, Ids], tuple[Hidden, Load | None]], runtime: Runtime, x: Hidden, segment_ids: Ids
+) -> tuple[Hidden, Load | None]:
+    """Apply the feed-forward part to chunks of a long sequence. The backward pass recomputes each chunk."""
     layout, (rows, length) = runtime.layout, segment_ids.shape
     if (count := chunk_count(rows, length, layout)) == 1:
         return feed_forward(x, segment_ids)
@@ -66,7 +68,7 @@ class PerLayerSpec:
         check_activation(self.activation)
 
     def cost(self) -> Cost:
-        """With the layer's share of the projection that makes all the vectors."""
+        """The cost includes this layer's part of the projection that makes all layers' embeddings."""
         return Cost(flops=6 * self.hidden_size * self.size, kept=3 * self.size + self.hidden_size)
 
 
@@ -77,9 +79,7 @@ class PerLayerEmbedding(nnx.Module):
         self.projection = Linear(spec.hidden_size, layers * spec.size, (None, "embed"), runtime, std=init_std)
         self.norm = spec.norm.build(spec.size, runtime)
 
-    def __call__(
-        self, ids: Int[Array, "batch seq"], embeddings: Float[Array, "batch seq embed"]
-    ) -> Float[Array, "batch seq layers size"]:
+    def __call__(self, ids: Ids, embeddings: Hidden) -> Float[Array, "batch seq layers size"]:
         shape = (*ids.shape, -1, self.spec.size)
         looked_up = self.table(ids).reshape(shape) * self.spec.size**0.5
         projected = self.projection.in_fp32(embeddings).reshape(shape) * self.spec.hidden_size**-0.5
@@ -93,9 +93,9 @@ class PerLayerGate(nnx.Module):
         self.projection = Linear(spec.size, spec.hidden_size, ("embed", None), runtime, std=init_std)
         self.norm = spec.norm.build(spec.hidden_size, runtime)
 
-    def __call__(self, x: Float[Array, "batch seq embed"], own: Float[Array, "batch seq size"]) -> Array:
+    def __call__(self, x: Hidden, embeddings: Float[Array, "batch seq size"]) -> Array:
         gate = ACTIVATIONS[self.spec.activation](self.gate(x).astype(jnp.float32))
-        return self.norm(self.projection(gate * own))
+        return self.norm(self.projection(gate * embeddings))
 
 
 @dataclass(frozen=True)
@@ -110,16 +110,16 @@ class Norms:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
-    """It may lack the mixer or the feed-forward part."""
+    """One layer of a model. It may lack the mixer or the feed-forward part."""
 
     mixer: MixerSpec | None = None
     mixer_norms: Norms = Norms()
     feed_forward: FeedForwardSpec | None = None
     feed_forward_norms: Norms = Norms()
     parallel_mixer: MixerSpec | None = None
-    """It reads the mixer's input, and adds to its output."""
+    """A second mixer, which reads the mixer's input and adds to its output."""
     cross_attention: MixerSpec | None = None
-    """It comes after the mixer, and is normalised like it."""
+    """This comes after the mixer, and has the same kind of norms."""
     parallel_residual: bool = False
     """The feed-forward part reads the block's input too, through its own norm or else the mixer's."""
     residual_scale: float = 1
@@ -143,23 +143,23 @@ class BlockSpec:
 
     @property
     def moe(self) -> Any:
-        """The spec of its experts, or None."""
+        """The `MoESpec` of its experts, or None."""
         return self.feed_forward.moe if self.feed_forward else None
 
     def cost(self, length: float) -> Cost:
-        own = sum((part.cost() for part in (self.feed_forward, self.per_layer) if part), Cost())
-        return sum((mixer.cost(length) for mixer in self.mixers), own)
+        rest = sum((part.cost() for part in (self.feed_forward, self.per_layer) if part), Cost())
+        return sum((mixer.cost(length) for mixer in self.mixers), rest)
 
     def build(self, runtime: Runtime, init_std: float) -> "Block":
         return Block(self, runtime, init_std)
 
 
 class Block(nnx.Module):
-    """The names of its modules are keys of stored runs and of families' `names`, and so must stay."""
+    """One layer. Its attributes' names are keys of stored runs and of families' `names`, so they must not change."""
 
     def __init__(self, spec: BlockSpec, runtime: Runtime, init_std: float) -> None:
-        def norm(own: NormSpec | None) -> Any:
-            return optional_norm(own, spec.hidden_size, runtime)
+        def norm(norm_spec: NormSpec | None) -> Norm | None:
+            return optional_norm(norm_spec, spec.hidden_size, runtime)
 
         self.spec, self.runtime = spec, runtime
         for mixer in spec.mixers:
@@ -179,9 +179,7 @@ class Block(nnx.Module):
             if isinstance(module, Linear):
                 module.bounds = nnx.data(Bounds(runtime))
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, states: States
-    ) -> tuple[Float[Array, "batch seq embed"], States, Load | None]:
+    def __call__(self, x: Hidden, context: LayerContext, states: States) -> tuple[Hidden, States, Load | None]:
         spec, constrain = self.spec, self.runtime.layout.constrain
         x = start = constrain(x, "batch", "seq", None)
         dropout = Dropout(self.runtime, context.shared.inputs, context.layer)
@@ -201,7 +199,7 @@ class Block(nnx.Module):
                 inputs = normed(start if spec.parallel_residual else x, self.mlp_norm)
                 inputs = mixer_input if spec.parallel_residual and self.mlp_norm is None else inputs
                 feed_forward = partial(in_chunks, self.mlp, self.runtime) if context.recomputed else self.mlp
-                if dropout.is_on("activation"):  # Chunks follow the mesh, and the draws must not.
+                if dropout.is_on("activation"):  # Chunks depend on the mesh, but dropout masks must not.
                     feed_forward = partial(self.mlp, dropout=dropout)
                 change, load = feed_forward(inputs, context.shared.inputs.segment_ids)
             x = self._add(x, dropout("feed_forward_output", change), self.mlp_output_norm, spec.feed_forward_norms)

@@ -9,17 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
 from elm.layers.dropout import draw_kept
 from elm.layers.weights import Start, declare
+from elm.ops.common import Ids
 from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import dense
 from elm.ops.moe.weights import Factors
-from elm.ops.multi_lora.factors import JoinedFactors
-from elm.ops.multi_lora.products import add_adapters
-from elm.ops.residuals import keep
+from elm.ops.multi_lora import JoinedFactors, add_adapters
 from elm.ops.runtime import Runtime
+from elm.ops.scopes import keep
 from elm.parallel.layout import Axes
 
 if TYPE_CHECKING:
@@ -37,18 +38,18 @@ def low_rank_product(x: Array, a: nnx.Variable, b: nnx.Variable, scale: float, r
 
 
 def expert_factors(parts: Sequence["Matrix"]) -> dict[int, Factors]:
-    """By the index of each projection of the experts that has any: its fixed adapter and its `lora`, as one."""
-    factors = {at: part.lora.factors() for at, part in enumerate(parts) if part.lora is not None}
+    """Join each expert projection's fixed adapter and `lora` into one. The keys are indices into `parts`."""
+    factors = {index: part.lora.factors() for index, part in enumerate(parts) if part.lora is not None}
     if all(part.adapter_a is None for part in parts):
         return factors
-    factors = {at: replace(own, a=factors[at + 1].a) if own.a is None else own for at, own in factors.items()}
-    for at, part in ((at, part) for at, part in enumerate(parts) if part.adapter_a is not None):
+    factors = {i: replace(lora, a=factors[i + 1].a) if lora.a is None else lora for i, lora in factors.items()}
+    for index, part in ((index, part) for index, part in enumerate(parts) if part.adapter_a is not None):
         a, b = part.adapter_a.get_value(), part.adapter_b.get_value()
-        if (own := factors.get(at)) is not None:
-            assert own.a is not None
-            a = jnp.concatenate([dense(a), dense(own.a)], -2)
-            b = jnp.concatenate([dense(b), own.scale * dense(own.b)], -1)
-        factors[at] = Factors(a, b, 1.0)
+        if (lora := factors.get(index)) is not None:
+            assert lora.a is not None
+            a = jnp.concatenate([dense(a), dense(lora.a)], -2)
+            b = jnp.concatenate([dense(b), lora.scale * dense(lora.b)], -1)
+        factors[index] = Factors(a, b, 1.0)
     return factors
 
 
@@ -69,11 +70,11 @@ class Lora(nnx.Module):
         is_table: bool = False,
         shares_a: bool = False,
     ) -> None:
-        """A table's outputs are its columns. With `shares_a`, the experts' gate uses their up projection's `a`."""
+        """`is_table` marks embeddings. With `shares_a`, the experts' gate uses their up projection's `a`."""
         *stack, outputs, inputs = weight.get_value().shape
         *experts, output_axis, input_axis = weight.axes
 
-        def factor(shape: tuple[int, ...], axes: Axes, start: Start) -> Any:
+        def factor(shape: tuple[int, ...], axes: Axes, start: Start) -> nnx.Param:
             return declare((*stack, *shape), jnp.float32, (*experts, *axes), start, nnx.LoRAParam)
 
         self.scale, self.rslora, self.is_table = scale, rslora, is_table
@@ -98,7 +99,7 @@ class Lora(nnx.Module):
         return low_rank_product(x, self.a, self.b, self.scale, runtime)
 
     def adapt(self, x: Float[Array, "... in"], product: Float[Array, "... out"], base: "Matrix") -> Array:
-        """The adapted layer's output, given the base layer's `product`."""
+        """Return the adapted layer's output, given the base layer's `product`."""
         product += self(x, base.runtime)
         return product if self.magnitude is None else product * self.gain(base)
 
@@ -119,7 +120,7 @@ class Lora(nnx.Module):
 
     @jax.named_scope("dora")
     def gain(self, base: "Matrix") -> Float[Array, "out"]:
-        """As in the paper, no gradient flows through the norms."""
+        """Return DoRA's factor for each output. As in the paper, no gradient flows through the norms."""
         if self.settled:
             return self.magnitude.get_value()
         return self.magnitude.get_value() / jax.lax.stop_gradient(self.lengths(base)).clip(SHORTEST)
@@ -136,7 +137,7 @@ class _DropoutLora:
     lora: Lora
     keys: UInt32[Array, "batch 2"]
     place: Int[Array, ""]
-    """Folded into the keys. From the lowest bit, it has 10 bits for the adapter, 10 for the layer, and the chunk."""
+    """This is folded into the keys. Its lowest 10 bits are the adapter, the next 10 the layer, then the chunk."""
 
     def __call__(self, x: Float[Array, "batch seq in"], runtime: Runtime) -> Float[Array, "batch seq out"]:
         return self.lora(self._dropped(x), runtime)
@@ -159,7 +160,7 @@ class _DropoutLora:
 
 
 def for_chunk(module: Module, number: Int[Array, ""]) -> Module:
-    """The module for one chunk of a sequence, with dropout draws of its own."""
+    """Return the module with separate LoRA dropout masks for this chunk of a sequence."""
 
     def moved(node: object) -> object:
         return replace(node, place=node.place + (number << 20)) if isinstance(node, _DropoutLora) else node
@@ -168,7 +169,7 @@ def for_chunk(module: Module, number: Int[Array, ""]) -> Module:
 
 
 def with_lora_dropout(block: Module, keys: UInt32[Array, "batch 2"] | None, layer: Int[Array, ""]) -> Module:
-    """The block, with adapters that draw their dropout from `keys`."""
+    """Return the block, with adapters that draw their dropout from `keys`."""
     if keys is None:
         return block
     numbers = count()
@@ -183,9 +184,9 @@ def with_lora_dropout(block: Module, keys: UInt32[Array, "batch 2"] | None, laye
 
 
 class LoraBank(nnx.Module):
-    """Its weights are as in `JoinedFactors`, in the type that products round them to anyway."""
+    """All served adapters of one layer, as in `JoinedFactors`, in the dtype that products round them to anyway."""
 
-    def __init__(self, weight: nnx.Variable, ranks: tuple[int, ...], dtype: Any) -> None:
+    def __init__(self, weight: nnx.Variable, ranks: tuple[int, ...], dtype: DTypeLike) -> None:
         layers, outputs, inputs = weight.get_value().shape
         output_axis, input_axis = weight.axes
         self.ranks = ranks
@@ -200,15 +201,15 @@ class LoraBank(nnx.Module):
 @dataclass(frozen=True)
 class _RoutedBank:
     bank: LoraBank
-    adapter_ids: Int[Array, "batch seq"]
+    adapter_ids: Ids
 
     def add(self, x: Float[Array, "batch seq in"], product: Float[Array, "batch seq out"], runtime: Runtime) -> Array:
         factors = JoinedFactors(self.bank.a.get_value(), self.bank.b.get_value(), self.bank.ranks)
         return add_adapters(product, x, self.adapter_ids, factors, runtime)
 
 
-def with_adapter_ids(block: Module, adapter_ids: Int[Array, "batch seq"] | None) -> Module:
-    """The block, with banks that apply each token's adapter."""
+def with_adapter_ids(block: Module, adapter_ids: Ids | None) -> Module:
+    """Return the block, with banks that apply each token's adapter."""
     if adapter_ids is None:
         return block
 
@@ -219,7 +220,7 @@ def with_adapter_ids(block: Module, adapter_ids: Int[Array, "batch seq"] | None)
 
 
 class TokenRows(nnx.Module):
-    """`values` take the place of the weight's rows `ids`, which stay as they are for the model without its adapter."""
+    """Trainable `values` that replace the rows `ids` of a weight. The base model's rows stay unchanged."""
 
     def __init__(self, weight: nnx.Variable, ids: tuple[int, ...]) -> None:
         self.ids = ids
@@ -230,9 +231,9 @@ class TokenRows(nnx.Module):
         order = np.argsort(self.ids)
         ascending = jnp.asarray(np.sort(self.ids))
         places = jnp.searchsorted(ascending, ids).clip(max=len(order) - 1)
-        own = self.values.get_value()[jnp.asarray(order)[places]]
-        return jnp.where((ascending[places] == ids)[..., None], own, rows)
+        trained = self.values.get_value()[jnp.asarray(order)[places]]
+        return jnp.where((ascending[places] == ids)[..., None], trained, rows)
 
     def in_logits(self, x: Float[Array, "... embed"], logits: Float[Array, "... vocab"], runtime: Runtime) -> Array:
-        own = matmul(x, [self.values.get_value()], self.values.axes, runtime)[0]
-        return logits.at[..., np.array(self.ids)].set(own, unique_indices=True)
+        trained = matmul(x, [self.values.get_value()], self.values.axes, runtime)[0]
+        return logits.at[..., np.array(self.ids)].set(trained, unique_indices=True)

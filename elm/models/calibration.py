@@ -15,7 +15,7 @@ from elm.layers.ffn.moe import MoE
 from elm.layers.inputs import Context, Inputs
 from elm.layers.stack import Carry
 from elm.models.causal_lm import CausalLM
-from elm.ops.contract import contract
+from elm.ops.common import TokenMask, contract
 from elm.ops.matmul.stored import dense
 from elm.quant.gptq import Moments
 
@@ -23,7 +23,7 @@ _INNER = "down_experts"
 
 
 class LayerPair(NamedTuple):
-    """Each pair has the packed model's first, and then the original's."""
+    """One layer during calibration. `blocks` has the quantized model's block, and then the original's."""
 
     model: CausalLM
     number: Any
@@ -50,7 +50,7 @@ def advance(layer: LayerPair, stream: Stream) -> Stream:
 
 
 def stages(layer: LayerPair, stream: Stream, paths: Sequence[str]) -> list[list[str]]:
-    """Those of the block's matrices that it multiplies by, in order, grouped by the input that they share."""
+    """Group the matrices at `paths` by the input that they share, in the order in which the block uses them."""
     groups = defaultdict(list)
 
     def trace(layer: LayerPair, stream: Stream) -> None:
@@ -63,11 +63,11 @@ def stages(layer: LayerPair, stream: Stream, paths: Sequence[str]) -> list[list[
 
 @partial(jax.jit, static_argnums=2)
 def observe(layer: LayerPair, stream: Stream, path: str) -> Moments:
-    """XLA drops all that the blocks compute after this matrix's input."""
+    """Return the moments of one matrix's input. XLA drops everything that the blocks compute after it."""
     (x, *routing), (wanted, *_) = (_run(layer, stream, side, [path])[1][path] for side in range(2))
     real = stream.inputs.segment_ids != 0
     if not path.endswith(_INNER):
-        # So experts share the moments of all tokens. Each one's own would take too much memory.
+        # Experts share the moments of all tokens here, since separate ones would take too much memory.
         return _over_tokens(x, wanted, real)
     packed, original = (attrgetter(path.rpartition(".")[0])(block) for block in layer.blocks)
     choices, shares = routing
@@ -75,7 +75,7 @@ def observe(layer: LayerPair, stream: Stream, path: str) -> Moments:
     by_expert = packed.share_of_each(choices, shares * real[..., None]).reshape(-1, count).T
     # Each expert takes the tokens that chose it most, up to twice its even share of them.
     shares, taken = jax.lax.top_k(by_expert, min(tokens, -(-2 * choices.size // count)))
-    x, wanted = (each.reshape(tokens, -1)[taken] for each in (x, wanted))
+    x, wanted = (array.reshape(tokens, -1)[taken] for array in (x, wanted))
     return _moments(_activations(packed, x, shares), _activations(original, wanted, shares), shares > 0)
 
 
@@ -86,7 +86,7 @@ def observe_head(model: CausalLM, stream: Stream) -> Moments:
 
 
 def _run(layer: LayerPair, stream: Stream, side: int, paths: Sequence[str]) -> tuple[Carry, dict[str, tuple]]:
-    """The block's output, and what each of the matrices was given."""
+    """Return the block's output, and what each of the matrices was given."""
     model, block, seen = layer.model, layer.blocks[side], dict[str, tuple]()
     for path in paths:
         attrgetter(path)(block).observer = lambda *given, path=path: seen.setdefault(path, given)
@@ -105,12 +105,12 @@ def _activations(moe: MoE, x: Float[Array, "experts tokens embed"], shares: Floa
     return spec.activate(*projected) * (1 if spec.scales_inputs else shares)
 
 
-def _over_tokens(x: Array, wanted: Array, real: Bool[Array, "batch seq"]) -> Moments:
+def _over_tokens(x: Array, wanted: Array, real: TokenMask) -> Moments:
     size = x.shape[-1]
     return _moments(x.reshape(-1, size), wanted.reshape(-1, size), real.repeat(x.size // size // real.size))
 
 
 def _moments(x: Array, wanted: Array, real: Bool[Array, "... tokens"]) -> Moments:
-    x, wanted = (jnp.where(real[..., None], each.astype(jnp.float32), 0) for each in (x, wanted))
-    gram, drift = (contract("...ti,...tj->...ij", each, x, "highest") for each in (x, wanted - x))
+    x, wanted = (jnp.where(real[..., None], array.astype(jnp.float32), 0) for array in (x, wanted))
+    gram, drift = (contract("...ti,...tj->...ij", array, x, "highest") for array in (x, wanted - x))
     return Moments(gram, drift, real.sum(-1, dtype=jnp.float32))

@@ -25,7 +25,7 @@ class Part(NamedTuple):
     layers: tuple[int, ...] | None
 
     def places(self) -> Iterator[tuple[tuple[int, ...], str]]:
-        """Each path, after its index in the stacked weight."""
+        """Yield each index in the stacked weight with its path."""
         return zip(np.ndindex(stack_shape(self.module.weight)), self.paths, strict=True)
 
 
@@ -36,7 +36,7 @@ class Parameter(NamedTuple):
     attribute: str
     names: tuple[str, ...]
     rules: Mapping[str, Rule]
-    """By name, for those that are not stored as elm holds them. Each names its tensor."""
+    """The rule, by name, for each tensor that is not stored as elm holds it. Each rule names its tensor."""
     name: str
     """Its path in elm, with `{layer}` for the layer's number."""
     layers: tuple[int, ...] | None
@@ -67,19 +67,19 @@ def parameters_of(root: nnx.Module, description: Description) -> Iterator[Parame
                 continue
             name = f"{module_name}.{attribute}"
             template, rule = description.hugging_face_path(name), description.rule(name)
-            if description.transposed and attribute == "weight" and layers and isinstance(module, Linear):
+            if description.spec.transposed and attribute == "weight" and layers and isinstance(module, Linear):
                 rule = Rule((Transpose(),))
             places, rules = _places(variable, layers), {}
             for place in places if rule else ():
                 assert rule is not None
                 tensor = description.in_checkpoint(rule.tensor or template).format(**place)
-                own = rule.for_expert(place["expert"], places[-1]["expert"] + 1)
-                rules[template.format(**place)] = replace(own, tensor=tensor)
+                expert_rule = rule.for_expert(place["expert"], places[-1]["expert"] + 1)
+                rules[template.format(**place)] = replace(expert_rule, tensor=tensor)
             yield Parameter(module, attribute, tuple(template.format(**place) for place in places), rules, name, layers)
 
 
 def layer_stacks(root: nnx.Module) -> dict[str, LayerStack]:
-    """By their paths in elm."""
+    """Return the model's layer stacks, by their paths in elm."""
     return {path.rpartition(".runs.")[0]: stack for path, (stack, _) in stacked_runs(root).items()}
 
 
@@ -94,19 +94,19 @@ def split_runs(root: nnx.Module, description: Description, chosen: Collection[st
         for layer in taken if len(taken) < len(firsts) else ():
             labels[parameter.name.partition(".{layer}")[0]][layer].add(parameter.name)
     stacks = layer_stacks(root)
-    for path, own in labels.items():
-        stacks[path].regroup([frozenset(own[layer]) for layer in range(len(stacks[path].blocks))])
+    for path, by_layer in labels.items():
+        stacks[path].regroup([frozenset(by_layer[layer]) for layer in range(len(stacks[path].blocks))])
 
 
 def _modules(root: nnx.Module) -> Iterator[tuple[str, tuple[int, ...] | None, Any]]:
-    """Each module with its path, where `{layer}` stands for a run of a stack, and that run's layers."""
+    """Yield each module with its path and its run's layers. In the path, `{layer}` stands for the run."""
     runs = stacked_runs(root)
     for path, module in nnx.iter_modules(root):
         names, layers = list(map(str, path)), None
         if "runs" in path[:-1]:
-            at = path.index("runs")
-            layers = runs[".".join(names[: at + 2])][1]
-            names[at : at + 2] = ["{layer}"]
+            index = path.index("runs")
+            layers = runs[".".join(names[: index + 2])][1]
+            names[index : index + 2] = ["{layer}"]
         yield ".".join(names), layers, module
 
 

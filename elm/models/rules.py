@@ -111,18 +111,19 @@ class Stack(Squeeze):
 @dataclass(frozen=True)
 class Rule:
     transforms: tuple[Transform, ...]
-    """In the order that leads from the stored tensor to the parameter."""
+    """The transforms, in the order that leads from the stored tensor to the parameter."""
     tensor: str | None = None
     """The stored tensor's name, if the family's `names` do not give it. It may hold `{layer}`."""
 
     def for_expert(self, expert: int, experts: int) -> "Rule":
-        own = (
-            replace(each, place=expert, size=experts) if isinstance(each, Stack) else each for each in self.transforms
+        placed = (
+            replace(transform, place=expert, size=experts) if isinstance(transform, Stack) else transform
+            for transform in self.transforms
         )
-        return replace(self, transforms=tuple(own))
+        return replace(self, transforms=tuple(placed))
 
     def locate(self, shape: Shape, index: Index = ()) -> tuple[Shape, Index]:
-        """The shape of the stored tensor, and where a part of the parameter lies in it."""
+        """Return the shape of the stored tensor, and where a part of the parameter lies in it."""
         index = index or tuple(slice(0, size) for size in shape)
         for transform in reversed(self.transforms):
             shape, index = transform.stored_shape(shape), transform.stored_index(index, shape)
@@ -139,8 +140,13 @@ class Rule:
         return piece
 
 
+def squeezed(*axes: int) -> Rule:
+    """Return the rule for a tensor with extra axes of size 1, which are removed one after another."""
+    return Rule(tuple(map(Squeeze, axes)))
+
+
 def fused_experts(module: str, stored: str, *, transposed: bool = False, gated: bool = True) -> dict[str, Rule]:
-    """For the experts of `module`, where `stored` holds all of them as `gate_up_proj` and `down_proj`."""
+    """Return rules for the experts of `module`, which `stored` holds fused as `gate_up_proj` and `down_proj`."""
     one: tuple[Transform, ...] = (Stack(), Transpose()) if transposed else (Stack(),)
     if not gated:
         return {f"{module}.{name}_experts.weight": Rule(one, f"{stored}.{name}_proj") for name in ("up", "down")}

@@ -22,11 +22,11 @@ _dot = partial(jnp.matmul, precision="highest")
 
 
 class Moments(NamedTuple):
-    """Of a layer's inputs."""
+    """The second moments of a layer's inputs."""
 
     gram: Float[Array, "... in in"]
     drift: Float[Array, "... in in"]
-    """What the inputs lack of the full-precision model's, times the inputs."""
+    """The inputs' error against the full-precision model, times the inputs."""
     tokens: Float[Array, "..."]
 
 
@@ -37,9 +37,9 @@ class Feedback(NamedTuple):
     shares: Float[Array, "blocks block in"]
     """For each column, how much it takes on of each earlier column's error."""
     costs: Float[Array, "blocks block"]
-    """Of the square of the error that then remains."""
+    """The cost of each column's remaining squared error."""
     correction: Float[Array, "in in"]
-    """By least squares, from the inputs to what they lack."""
+    """The least-squares map from the inputs to their error."""
 
 
 @partial(jax.jit, static_argnums=1)
@@ -74,8 +74,8 @@ def pack_with_feedback(weight: Float[Array, "out in"], feedback: Feedback, schem
         feedback.order
     ]
 
-    def round_block(errors: Array, own: tuple[Array, ...]) -> tuple[Array, tuple]:
-        number, block, order, shares, costs = own
+    def round_block(errors: Array, step: tuple[Array, ...]) -> tuple[Array, tuple]:
+        number, block, order, shares, costs = step
         targets = block + _dot(shares, errors)
         within = jax.lax.dynamic_slice_in_dim(shares, number * size, size, axis=1)
         codes, scales, zeros, values = _best_rounding(block, targets, within, costs, order < columns, scheme)
@@ -96,25 +96,26 @@ def _best_rounding(
     real: Bool[Array, " block"],
     scheme: Scheme,
 ) -> tuple[Array, Array, Array | None, Array]:
-    """The codes, scales, zero points and values. `targets` are the weights with the errors of earlier blocks."""
+    """Return the codes, scales, zero points and values. `targets` include the errors of earlier blocks."""
     form = scheme.format
     assert form.encode is not None
-    _, own_scales, own_zeros = form.encode(targets.T, real)
-    zeros = None if own_zeros is None else own_zeros[:, 0]
+    _, base_scales, base_zeros = form.encode(targets.T, real)
+    zeros = None if base_zeros is None else base_zeros[:, 0]
     shift = 0 if zeros is None else zeros.astype(jnp.float32)
-    scales = own_scales.T
+    scales = base_scales.T
     if scheme.scale_dtype != E8M0 and form.bits < 8:
         kept = jnp.finfo(scheme.scale_dtype)
         scales = jax.lax.reduce_precision(scales * jnp.array(_TRIALS)[:, None], kept.nexp, kept.nmant)
     scales = scales.astype(scheme.scale_dtype)
     steps = fp32_scales(scales)
 
-    def round_column(carry: tuple[Array, Array], at: Array) -> tuple[tuple[Array, Array], Array]:
+    def round_column(carry: tuple[Array, Array], column: Array) -> tuple[tuple[Array, Array], Array]:
         errors, loss = carry
-        target = targets[at] + _dot(shares[at], errors).reshape(steps.shape)
+        target = targets[column] + _dot(shares[column], errors).reshape(steps.shape)
         codes = form.round(in_units(target, steps) + shift)
         values = (form.decode(codes) - shift) * steps
-        return (errors.at[at].set((block[at] - values).ravel()), loss + costs[at] * jnp.square(target - values)), codes
+        errors = errors.at[column].set((block[column] - values).ravel())
+        return (errors, loss + costs[column] * jnp.square(target - values)), codes
 
     start = jnp.zeros((len(block), steps.size)), jnp.zeros(steps.shape)
     (errors, loss), codes = jax.lax.scan(round_column, start, jnp.arange(len(block)))

@@ -1,18 +1,18 @@
 """Values of `config.json` that the tiny configs do not have."""
 
 from copy import deepcopy
-from importlib import import_module
 
 import pytest
 import transformers
 
 import elm
-from elm.formats.checkpoint import open_checkpoint
-from elm.tasks import describe
+from elm.hub import Repository
+from elm.models.description import describe_config
+from elm.models.family import wrappers
 
 
 def described(folder, model_type, **config):
-    return describe(open_checkpoint(str(folder)).with_config({"model_type": model_type, **config}))
+    return describe_config(Repository(str(folder)), {"model_type": model_type, **config})
 
 
 @pytest.mark.parametrize(
@@ -66,5 +66,5 @@ def test_muse_glimmer_may_have_fewer_layers_than_rope_bases(tmp_path):
 def test_where_the_two_levels_disagree_the_head_is_tied_as_in_transformers(model_type):
     config = {"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": True}}
     expected = transformers.AutoConfig.for_model(model_type, **deepcopy(config)).tie_word_embeddings
-    wrapper = import_module(f"elm.models.families.{model_type}").WRAPPER
+    wrapper = wrappers()[model_type]
     assert wrapper.unwrap(config)["tie_word_embeddings"] is expected

@@ -18,24 +18,26 @@ from elm.infer.requests.detokenizer import Detokenizer, TextStream
 from elm.infer.requests.images import PromptImages, on_image_thread
 from elm.infer.requests.reply_syntax import Opening, ReplySyntax
 from elm.infer.requests.sequence import Completion, Generation, Request, Sequence
-from elm.infer.sampling.constraints import LengthLimits, ReasoningBudget
+from elm.infer.sampling.constraints import LengthLimits, ReasoningBudget, TokenMatcher
 from elm.infer.sampling.grammar import Grammars
 from elm.infer.sampling.params import Defaults, SamplingParams
 from elm.layers.spec import ModelSpec
 
 Prompt = Any
 """Plain text, token ids, or a conversation as a list of turns."""
+Tools = list[dict[str, Any]] | None
+"""Function declarations in OpenAI's form, for the chat template."""
 Ending = Literal["prompt", "continue", "none"]
 """Whether a conversation asks for a new reply, continues its last turn, or only ends."""
 
 
 @dataclass(frozen=True)
 class ChatOptions:
-    tools: Any = None
+    tools: Tools = None
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """For the chat template."""
+    """Variables for the chat template."""
     ending: Ending = "prompt"
-    pictures: ImageMarkers | None = None
+    image_markers: ImageMarkers | None = None
     folder: Path | None = None
     """Where relative paths are found. Without it, no path is opened."""
 
@@ -43,7 +45,7 @@ class ChatOptions:
 class EncodedPrompt(NamedTuple):
     ids: list[int]
     text: str | None = None
-    """Of a conversation."""
+    """The rendered text, if the prompt is a conversation."""
     images: PromptImages | None = None
 
     @property
@@ -58,7 +60,7 @@ class PromptEncoder:
         self._leading_ids = chat.leading_ids
 
     def __call__(self, prompt: Prompt, options: ChatOptions, *, must_fit: bool = True) -> EncodedPrompt:
-        """A prompt that `must_fit`, and is far too long, is refused by its start."""
+        """Tokenize a prompt. If it `must_fit` but is far too long, only its start is tokenized before the error."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
             raise RequestError("A prompt must be text, token ids or a list of turns.", "prompt")
@@ -81,19 +83,19 @@ class PromptEncoder:
         return RequestError(f"{limit} The prompt has {size}. Shorten the prompt{advice}.", source)
 
     def _conversation(self, turns: Any, options: ChatOptions, must_fit: bool) -> EncodedPrompt:
-        chat, reader, pictures = self._chat, self._chat.images, None
+        chat, reader, image_markers = self._chat, self._chat.images, None
         if reader:
-            pictures = options.pictures or ImageMarkers(reader, None, options.folder)
-            turns, chat = pictures.marked(turns), chat.with_pictures(pictures)
+            image_markers = options.image_markers or ImageMarkers(reader, None, options.folder)
+            turns, chat = image_markers.marked(turns), chat.with_pictures(image_markers)
         if options.ending == "prompt":
             text = chat.prompt_text(turns, options.tools, **options.variables)
         else:
             text = chat.open_text(turns, options.tools, options.variables, continues=options.ending == "continue")
-        if not (reader and pictures and pictures.shown):
+        if not (reader and image_markers and image_markers.shown):
             return EncodedPrompt(self._encode(text, "messages", must_fit), text)
-        expanded, _ = on_image_thread(partial(pictures.expanded, text, (), self._max_length))
+        expanded, _ = on_image_thread(partial(image_markers.expanded, text, (), self._max_length))
         ids = self._encode(expanded, "messages", must_fit)
-        return EncodedPrompt(ids, text, PromptImages(reader, pictures, ids))
+        return EncodedPrompt(ids, text, PromptImages(reader, image_markers, ids))
 
     def _encode(self, text: str, source: str, must_fit: bool, add_special_tokens: bool = False) -> list[int]:
         tokenizer = self._chat.tokenizer
@@ -113,13 +115,13 @@ class Preprocessor:
         adapter: str | None,
     ) -> None:
         self.chat, self.max_length, vocab_size = chat, max_length, spec.vocab_size
-        self._rotary_era = spec.rotary_era if spec.rotary_era(max_length) else None
+        self._rope_range = spec.rope_range if spec.rope_range(max_length) else None
         self._start_id = None if spec.encoder is None else spec.encoder.start_id
         self._config, self.defaults, self._vocab_size = config, defaults, vocab_size
         self._adapter = adapter
         self.adapter_ids = {name: number for number, name in enumerate(config.adapters, 1)}
         self.most_image_tokens: int | None = None
-        """Set where an image must fit in one step."""
+        """The most tokens in an image, if each image must fit in one step."""
         self._reads_audio = spec.audio is not None
         self._eos_ids = defaults.eos_ids | chat.stop_ids
         self.encode = PromptEncoder(chat, max_length, has_encoder=self._start_id is not None)
@@ -134,17 +136,17 @@ class Preprocessor:
         self,
         prompt: Prompt,
         params: SamplingParams | None,
-        tools: Any = None,
-        variables: Any = None,
+        tools: Tools = None,
+        variables: Mapping[str, Any] | None = None,
         *,
-        pictures: ImageMarkers | None = None,
+        image_markers: ImageMarkers | None = None,
         folder: Path | None = None,
         adapter: str | None = None,
     ) -> Request:
-        """`tools` and `variables` are for the template of a conversation. Without a `folder`, no path is opened."""
+        """Make a request. `tools` and `variables` go to the chat template. Without `folder`, no path is opened."""
         params = params or SamplingParams()
-        encoded = self._prompt(prompt, ChatOptions(tools, variables or {}, pictures=pictures, folder=folder), params)
-        return self._request(encoded, params, adapter)
+        options = ChatOptions(tools, variables or {}, image_markers=image_markers, folder=folder)
+        return self._request(self._prompt(prompt, options, params), params, adapter)
 
     def reply(
         self,
@@ -155,7 +157,7 @@ class Preprocessor:
         calls: bool,
         adapter: str | None = None,
     ) -> Request:
-        """For a reply that will be parsed. Its text keeps the markers of reasoning, and with `calls` theirs."""
+        """Make a request whose reply will be parsed, so its text keeps the markers of reasoning and of any `calls`."""
         encoded = self._prompt(messages, options, params)
         begun = None
         if options.ending == "continue":
@@ -165,7 +167,7 @@ class Preprocessor:
 
     def _prompt(self, prompt: Prompt, options: ChatOptions, params: SamplingParams) -> EncodedPrompt:
         if self._reads_audio:
-            raise RequestError("This model reads sound, and not prompts. Use `transcribe`.", "prompt")
+            raise RequestError("This model reads audio, not prompts. Use `transcribe`.", "prompt")
         kept = params.truncate_prompt_tokens
         encoded = self.encode(prompt, options, must_fit=kept is None)
         if kept == -1:
@@ -192,7 +194,7 @@ class Preprocessor:
             Generation(ids, outputs, None if params.prompt_logprobs is None else [None]),
             params.stop_token_ids | (frozenset() if params.ignore_eos else self._eos_ids),
             b"" if self._config.enable_prefix_caching else secrets.token_bytes(16),
-            self._rotary_era,
+            self._rope_range,
             self._start_id,
             adapter or self._adapter,
             opening=opening,
@@ -228,7 +230,7 @@ class Preprocessor:
             )
         return images
 
-    def _matcher(self, request: Request, prompt: EncodedPrompt) -> Any:
+    def _matcher(self, request: Request, prompt: EncodedPrompt) -> TokenMatcher | None:
         params, constraint = request.params, request.params.constraint
         matcher = None if constraint is None else self.grammars.matcher(constraint, request.opening)
         if matcher is None and self._start_id is not None:
@@ -236,7 +238,7 @@ class Preprocessor:
         budget = None
         if params.thinking_token_budget is not None:
             if prompt.text is None:
-                raise RequestError("thinking_token_budget is for conversations.", "thinking_token_budget")
+                raise RequestError("thinking_token_budget applies only to conversations.", "thinking_token_budget")
             budget = self._budget(
                 params.thinking_token_budget, request.opening or self.syntax.opening(prompt.text, None)
             )
@@ -254,24 +256,27 @@ class Preprocessor:
         return ReasoningBudget(tokens, opener.encode(), reasoning.close.encode(), closing_ids, bytes_of)
 
     def _decoder(self, params: SamplingParams, markers: Set[int]) -> Callable[[list[int]], str]:
-        decode, special = self.decode, self.decode.special_ids
+        decode = self.decode
         if not (markers and params.skip_special_tokens):
             return partial(decode, skip_special_tokens=params.skip_special_tokens)
-        return lambda ids: decode([at for at in ids if at in markers or at not in special], skip_special_tokens=False)
+        skipped = decode.special_ids - markers
+        return lambda ids: decode([token for token in ids if token not in skipped])
 
-    def _complete(self, params: SamplingParams, ids: list[int], images: Any, source: str) -> SamplingParams:
+    def _complete(
+        self, params: SamplingParams, ids: list[int], images: PromptImages | None, source: str
+    ) -> SamplingParams:
         if not ids:
             raise RequestError("The prompt is empty.", source)
         room, wanted = self.max_length - len(ids), 1 if params.max_tokens is None else params.max_tokens
         if self._start_id is not None:
             if params.prompt_logprobs is not None:
-                raise RequestError("An encoder-decoder gives its prompt no probabilities.", "prompt_logprobs")
+                raise RequestError("An encoder-decoder gives no log-probabilities for its prompt.", "prompt_logprobs")
             room = self.max_length if room >= 0 else -1
         if wanted > room:
             size = f"{len(ids)}, and the answer needs {wanted}"
             raise self.encode.too_long(source, size, " or lower max_tokens" if room > 0 else "")
         for name, tokens in (
-            # An image's token is never looked up, and may lie beyond the table.
+            # The image token is never looked up, so it may lie outside the vocabulary.
             (source, {*ids} - {ids[images.spans[0].start]} if images else ids),
             ("logit_bias", params.logit_bias),
             ("stop_token_ids", params.stop_token_ids),

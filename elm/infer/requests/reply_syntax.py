@@ -25,7 +25,7 @@ class Reasoning:
     open: str
     close: str
     marker: str = ""
-    """Empty where nothing shows that the model reasons."""
+    """Text in the chat template that shows that the model reasons, or empty if there is none."""
     open_pattern: str = ""
     answer: str = ""
     answer_at_once: str = ""
@@ -33,7 +33,7 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class Opening:
-    """Where a prompt leaves the reply."""
+    """The state in which a prompt leaves the reply, such as inside its reasoning."""
 
     reasoning: Reasoning
     is_reasoning: bool
@@ -46,9 +46,9 @@ class ReplySyntax:
         self._tokenizer = tokenizer
         self._formats = yaml.safe_load(files("elm.infer.requests").joinpath("reply_formats.yaml").read_text("utf-8"))
         self._source = str(tokenizer.chat_template)
-        self._own = _own_fields(getattr(tokenizer, "response_template", None))
+        self._declared = _tokenizer_fields(getattr(tokenizer, "response_template", None))
         self.reasoning = Reasoning(**next(filter(self._applies, self._formats["reasoning"])))
-        opener, closer = (self._own.get(REASONING, {}).get(key) for key in ("open", "close"))
+        opener, closer = (self._declared.get(REASONING, {}).get(key) for key in ("open", "close"))
         if isinstance(opener, str) and isinstance(closer, str) and closer.strip() != self.reasoning.close:
             self.reasoning = Reasoning(opener, closer, marker=opener)
 
@@ -56,7 +56,7 @@ class ReplySyntax:
         return self._templates[calls]
 
     def markers(self, *, calls: bool) -> frozenset[int]:
-        """The special tokens that the parser must see, and that decoding would skip."""
+        """Return the special tokens that the parser must see, and that decoding would skip."""
         return self._markers[calls]
 
     def opening(self, prompt: str, begun: str | None) -> Opening:
@@ -77,7 +77,8 @@ class ReplySyntax:
 
     @cached_property
     def _markers(self) -> dict[bool, frozenset[int]]:
-        special = {at: token.content for at, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        added = self._tokenizer.added_tokens_decoder
+        special = {token_id: token.content for token_id, token in added.items() if token.special}
 
         def markers(calls: bool) -> Iterator[int]:
             written = json.dumps(self._fields(calls), ensure_ascii=False).replace("\\", "")
@@ -90,7 +91,7 @@ class ReplySyntax:
         return {calls: frozenset(markers(calls)) for calls in (False, True)}
 
     def _fields(self, calls: bool) -> dict[str, Any]:
-        """The tokenizer's own, and elm's for what it leaves out."""
+        """Return the tokenizer's response fields, and elm's for those that it leaves out."""
         reasoning = self.reasoning
         opener = reasoning.open_pattern or rf"\A\s{{0,16}}{re.escape(reasoning.open)}"
         skipped = [
@@ -99,8 +100,8 @@ class ReplySyntax:
         fields: dict[str, Any] = {REASONING: {"open_pattern": opener, "close": reasoning.close}}
         # The content's `close` only ends one run of it.
         fields[CONTENT] = {"close_pattern": "|".join(skip["pattern"] for skip in skipped)} if skipped else {}
-        fields |= {name: field for name, field in self._own.items() if calls or name != CALLS}
-        for name, form in self._formats["calls"].items() if calls and CALLS not in self._own else ():
+        fields |= {name: field for name, field in self._declared.items() if calls or name != CALLS}
+        for name, form in self._formats["calls"].items() if calls and CALLS not in self._declared else ():
             if self._applies(form):
                 named = {"transform": _NAMED_CALL} if "?P<name>" in form.get("open_pattern", "") else {}
                 fields[f"{CALLS}.{name}"] = named | {key: value for key, value in form.items() if key != "marker"}
@@ -110,8 +111,8 @@ class ReplySyntax:
         return form.get("marker", "") in self._source
 
 
-def _own_fields(template: Any) -> dict[str, Any]:
-    """By elm's names. A reply that is cut short may lack any of them."""
+def _tokenizer_fields(template: Any) -> dict[str, Any]:
+    """Read the tokenizer's fields under elm's names. All are optional, since a reply may be truncated."""
     if not template:
         return {}
     from transformers.utils.chat_parsing.response_templates import load_response_template

@@ -12,6 +12,7 @@ from elm.data.tokenizer import Tokenizer
 from elm.errors import RequestError
 from elm.infer.requests.detokenizer import Detokenizer
 from elm.infer.requests.reply_syntax import Opening
+from elm.infer.sampling.constraints import TokenMatcher
 from elm.infer.sampling.params import StructuredOutputs
 
 MAX_SCHEMA_CHARACTERS = 200_000
@@ -44,8 +45,8 @@ class Grammars:
                 token["content"] = as_bytes.pre_tokenize_str(token["content"])[0][0]
         return json.dumps(parsed)
 
-    def matcher(self, constraint: StructuredOutputs, opening: Opening | None = None) -> Any:
-        """With a reply's `opening`, the constraint is on what follows any reasoning."""
+    def matcher(self, constraint: StructuredOutputs, opening: Opening | None = None) -> TokenMatcher:
+        """Compile a constraint. With a reply's `opening`, it applies to the text after any reasoning."""
         from llguidance import LLMatcher, LLParserLimits
 
         is_schema = constraint.json_schema is not None or constraint.json_object
@@ -63,7 +64,7 @@ class Grammars:
         return matcher
 
     def _before_answer(self, opening: Opening) -> str:
-        """Lark rules, of which `lead` is all that comes before the answer."""
+        """Return lark rules, of which `lead` is all that comes before the answer."""
         if not opening.may_reason:
             return ""
         reasoning = opening.reasoning
@@ -82,7 +83,7 @@ class Grammars:
             self._tokenizer.encode(text, add_special_tokens=False), self.vocabulary.is_special_token
         ):
             ids = list(run)
-            terminals += [f"<[{at}]>" for at in ids] if is_special else [json.dumps(self._tokenizer.decode(ids))]
+            terminals += [f"<[{token}]>" for token in ids] if is_special else [json.dumps(self._tokenizer.decode(ids))]
         return terminals
 
 
@@ -95,7 +96,7 @@ def _grammar_of(constraint: StructuredOutputs) -> str:
         raise ValueError(f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters.")
     if not kind.startswith("json"):
         return grammar_from(cast(Any, kind), text)
-    # Given free white space, small models write nothing else.
+    # If white space is free, small models write nothing else.
     return LLMatcher.grammar_from_json_schema(
         text, {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     )

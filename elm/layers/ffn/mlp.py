@@ -1,4 +1,4 @@
-"""The plain feed-forward part of a block."""
+"""The dense MLP, and the interface of a block's feed-forward part."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,14 +10,28 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from elm.errors import CheckpointError
 from elm.layers.cost import Cost
 from elm.layers.dropout import Dropout
 from elm.layers.linear import Linear, project, scaled
 from elm.layers.weights import Buffer, Constant, declare
+from elm.ops.common import Hidden, Ids
 from elm.ops.runtime import Runtime
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "tanh": jnp.tanh,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
 
 
 def _before_softplus(value: float) -> Constant:
@@ -38,27 +52,13 @@ class Xielu(nnx.Module):
         return jnp.where(x > 0, positive, negative) + beta * x
 
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "relu": jax.nn.relu,
-    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
-    "tanh": jnp.tanh,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
-    "gelu_new": jax.nn.gelu,
-    "gelu_fast": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-}
-
-
 def check_activation(name: str) -> None:
     if name not in ACTIVATIONS:
         raise CheckpointError(f"its activation {name!r} is not one of {', '.join(ACTIVATIONS)}.")
 
 
 class FeedForwardSpec(ABC):
-    """Its module is called with `(x, segment_ids)`, and returns the output and the experts' load, if it has any."""
+    """A feed-forward part. Its module maps `(x, segment_ids)` to the output and the experts' load, or None."""
 
     hidden_size: int
 
@@ -71,7 +71,7 @@ class FeedForwardSpec(ABC):
     def cost(self) -> Cost: ...
 
     @abstractmethod
-    def build(self, runtime: Runtime, init_std: float) -> Any: ...
+    def build(self, runtime: Runtime, init_std: float) -> nnx.Module: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,12 +108,10 @@ class Mlp(nnx.Module):
             self.up_proj = linear(hidden, inner, ("mlp", "embed"))
         else:
             self.in_proj = linear(hidden, inner, ("mlp", "embed"))
-        self.act_fn: Any = nnx.data(Xielu() if spec.activation == "xielu" else None)
+        self.act_fn: Xielu | None = nnx.data(Xielu() if spec.activation == "xielu" else None)
         self.down_proj = linear(inner, hidden, ("embed", "mlp"))
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], segment_ids: Int[Array, "batch seq"], dropout: Dropout | None = None
-    ) -> tuple[Float[Array, "batch seq embed"], None]:
+    def __call__(self, x: Hidden, segment_ids: Ids, dropout: Dropout | None = None) -> tuple[Hidden, None]:
         activation = self.act_fn or ACTIVATIONS[self.spec.activation]
         if self.spec.form == "plain":
             inner = activation(self.in_proj(x).astype(jnp.float32))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from elm.layers.cost import Cost
 from elm.layers.inputs import LayerContext
 from elm.layers.linear import Linear
-from elm.layers.mixers import MixerSpec
+from elm.layers.mixers import MultiHeadSpec
 from elm.layers.mixers.attention import attention_dropout
 from elm.layers.norm import NormSpec
 from elm.layers.state import PAGED, LatentState
@@ -18,18 +18,17 @@ from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import Scoring, mean_keys
-from elm.ops.contract import contract
+from elm.ops.common import Hidden, StepHeads, contract
 from elm.ops.rope import QueryScale, rotate, rotate_pairs
 from elm.ops.runtime import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentAttentionSpec(MixerSpec):
+class LatentAttentionSpec(MultiHeadSpec):
     name = "attention"
 
-    heads: int
     q_rank: int | None
-    """None where the queries have no latent."""
+    """The rank of the queries' latent, or None if they have none."""
     kv_rank: int
     nope_size: int
     """The part of each query and key that is not rotated."""
@@ -45,10 +44,6 @@ class LatentAttentionSpec(MixerSpec):
     @property
     def state(self) -> LatentState:
         return LatentState(PAGED, self.kv_rank + self.rope_size)
-
-    @property
-    def parallel_units(self) -> int:
-        return self.heads
 
     def cost(self, length: float) -> Cost:
         queries, values = self.heads * (self.nope_size + self.rope_size), self.heads * self.value_size
@@ -79,9 +74,7 @@ class LatentAttention(nnx.Module):
         self.kv_b_proj = linear(spec.kv_rank, spec.heads * (spec.nope_size + spec.value_size), ("heads", "embed"))
         self.o_proj = linear(spec.heads * spec.value_size, hidden, ("embed", "heads"), bias=spec.bias)
 
-    def __call__(
-        self, x: Float[Array, "batch seq embed"], context: LayerContext, state: KVCache | None
-    ) -> tuple[Float[Array, "batch seq embed"], KVCache | None]:
+    def __call__(self, x: Hidden, context: LayerContext, state: KVCache | None) -> tuple[Hidden, KVCache | None]:
         spec, scoring = self.spec, Scoring(self.spec.scale, self.spec.causal)
         q = self.q_proj(x) if spec.q_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         q = self._heads(q)
@@ -107,7 +100,7 @@ class LatentAttention(nnx.Module):
             output = self._product("htr,hvr->thv", output[..., : spec.kv_rank], to_values)
         return self.o_proj(output.reshape(*x.shape[:2], -1)), state
 
-    def _product(self, equation: str, x: Float[Array, "tokens heads dim"], weight: Array) -> Array:
+    def _product(self, equation: str, x: StepHeads, weight: Array) -> Array:
         # Heads go first: before jax 0.12, a CPU cannot multiply bf16 with the batch axis in the middle.
         return contract(equation, x.swapaxes(0, 1).astype(weight.dtype), weight, self.runtime.precision)
 

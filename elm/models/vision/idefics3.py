@@ -11,7 +11,8 @@ from elm.data.media.tiles import Tile
 from elm.data.tokenizer import Tokenizer
 from elm.errors import DataError
 from elm.layers.encoders import PositionSpec, ProjectorSpec
-from elm.models.vision import Vision, common, within
+from elm.models.common import Config, within
+from elm.models.vision import Vision, common
 from elm.models.wrapper import Wrapper, wrapper_classes
 
 _EDGE, _WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -43,23 +44,21 @@ class CropsFormat(SquareFormat):
 
 
 def _buckets(side: int) -> tuple[int, ...]:
-    """Position ids. transformers bucketizes fractions in fp32, so a row may get the previous row's id."""
+    """Return position ids. transformers bucketizes fractions in fp32, so a row may get the previous row's id."""
     fractions = np.arange(side, dtype=np.float32) * np.float32(1 / side)
     bounds = (1 / side + np.arange(side - 1) / side).astype(np.float32)
     return tuple(np.searchsorted(bounds, fractions, "right").tolist())
 
 
-def vision(config: dict[str, Any]) -> Vision:
-    own, merge = config["vision_config"], config["scale_factor"]
-    side, size = own["image_size"] // own["patch_size"], config["text_config"]["hidden_size"]
+def vision(config: Config) -> Vision:
+    keys, merge = config["vision_config"], config["scale_factor"]
+    side, size = keys["image_size"] // keys["patch_size"], config["text_config"]["hidden_size"]
     return Vision(
-        tower=common.square_tower(own, positions=PositionSpec("fixed", side, _buckets(side))),
-        projectors=(ProjectorSpec(hidden_size=own["hidden_size"], merge=merge, sizes=(size,), biases=(False,)),),
-        form=CropsFormat(
-            image_id=config["image_token_id"], patch_size=own["patch_size"], merge=merge, image_size=own["image_size"]
-        ),
+        tower=common.square_tower(keys, positions=PositionSpec("fixed", side, _buckets(side))),
+        projectors=(ProjectorSpec(hidden_size=keys["hidden_size"], merge=merge, sizes=(size,), biases=(False,)),),
+        form=CropsFormat(image_id=config["image_token_id"], merge=merge, **common.square_sizes(keys)),
         names=NAMES,
-        rules={"tower.patch_embedding.weight": common.convolution_rule(own)},
+        rules=common.patch_rule(keys),
     )
 
 

@@ -7,11 +7,12 @@ from typing import Any
 from elm.data.media.images import ImageFormat
 from elm.data.media.tiles import Tile, cut_into_patches, make_tile
 from elm.data.tokenizer import Tokenizer
+from elm.layers.block import Norms
 from elm.layers.encoders import ProjectorSpec, TowerSpec
 from elm.layers.ffn.mlp import MlpSpec
 from elm.layers.norm import NormSpec
-from elm.models.common import block
-from elm.models.vision import Vision, common, within
+from elm.models.common import Config, block, multi_head, within
+from elm.models.vision import Vision, common
 from elm.ops.rope import AxialRope
 
 _BLOCK = {"attention_norm": "attention_norm", "attention": "attention", "mlp_norm": "ffn_norm", "mlp": "feed_forward"}
@@ -40,14 +41,14 @@ class LinesFormat(ImageFormat):
         return "[IMG_BREAK]".join([tokenizer.convert_ids_to_tokens(self.image_id) * columns] * rows) + "[IMG_END]"
 
 
-def vision(config: dict[str, Any]) -> Vision:
-    own, text, depth = config["vision_config"], config["text_config"], common.feature_depth(config)
-    common.require_type(own, "pixtral")
-    size, heads, norm = own["hidden_size"], own["num_attention_heads"], NormSpec(1e-5)
-    rope = AxialRope.over(size // heads, own["rope_parameters"]["rope_theta"], alternating=True)
-    attention = common.attention(size, heads, rope=rope, qkv_bias=False, output_bias=False)
-    mlp = MlpSpec(hidden_size=size, size=own["intermediate_size"], activation=own["hidden_act"])
-    blocks, merge = (block(attention, mlp, norm),) * depth, config["spatial_merge_size"]
+def vision(config: Config) -> Vision:
+    keys, text, depth = config["vision_config"], config["text_config"], common.feature_depth(config)
+    common.require_type(keys, "pixtral")
+    size, heads, norm = keys["hidden_size"], keys["num_attention_heads"], NormSpec(1e-5)
+    rope = AxialRope.over(size // heads, keys["rope_parameters"]["rope_theta"], alternating=True)
+    attention = multi_head(size, heads, rope=rope, bias=False)
+    mlp = MlpSpec(hidden_size=size, size=keys["intermediate_size"], activation=keys["hidden_act"])
+    blocks, merge = (block(attention, mlp, Norms(norm)),) * depth, config["spatial_merge_size"]
     projector = ProjectorSpec(
         hidden_size=size,
         merge=merge,
@@ -59,11 +60,11 @@ def vision(config: dict[str, Any]) -> Vision:
     )
     return Vision(
         tower=TowerSpec(
-            hidden_size=size, patch_values=common.patch_values(own), patch_bias=False, blocks=blocks, input_norm=norm
+            hidden_size=size, patch_values=common.patch_values(keys), patch_bias=False, blocks=blocks, input_norm=norm
         ),
         projectors=(projector,),
-        form=LinesFormat(image_id=config["image_token_index"], patch_size=own["patch_size"], merge=merge),
+        form=LinesFormat(image_id=config["image_token_index"], patch_size=keys["patch_size"], merge=merge),
         names=NAMES,
-        rules={"tower.patch_embedding.weight": common.convolution_rule(own)},
-        unused=common.layers_from(depth, own, r"vision_tower\.transformer"),
+        rules=common.patch_rule(keys),
+        unused=common.layers_from(depth, keys, r"vision_tower\.transformer"),
     )

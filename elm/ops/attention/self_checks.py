@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from elm.ops.attention import blockwise, paged_reference
+from elm.ops.attention import paged_reference, xla
 from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask
 from elm.ops.self_check import compiles, free_bytes, noise, self_check
@@ -25,7 +25,7 @@ _checked: dict[Any, list[tuple[tuple[int, ...], bool]]] = {}
 
 
 def passes(name: str, attend: Attend, spec: CallSpec) -> bool:
-    """A pass also holds for smaller calls of the same kind, and a failure for larger ones."""
+    """Check a kernel once. A pass also holds for smaller calls of the same kind, and a failure for larger ones."""
     sizes = spec.rows, spec.queries, spec.keys, *spec.pool_pages, *spec.table_shape
     kind = replace(spec, rows=1, queries=1, keys=1, pool_pages=(1, 1), table_shape=(1, 1))
     if spec.paged:
@@ -41,7 +41,7 @@ def passes(name: str, attend: Attend, spec: CallSpec) -> bool:
 
 
 def _sample_segments(spec: CallSpec) -> np.ndarray:
-    """For the keys. Unless rows are one sequence, the last has padding at both ends and three sequences."""
+    """Make the keys' segment ids. Unless rows are one sequence, the last has three, with padding at both ends."""
     segment_ids, tail = np.ones((spec.rows, spec.keys), np.int32), min(spec.keys, _COMPARED)
     if not spec.one_sequence:
         segment_ids[-1, : tail // 40] = 0
@@ -56,7 +56,7 @@ def _over_rows(name: str, attend: Attend, spec: CallSpec) -> bool:
 
     def reference(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Any:
         v = jnp.pad(v, [(0, 0)] * 3 + [(0, size - value_size)])
-        output, lse = blockwise.attend(spec, q[:, tail], k, v, jax.tree.map(lambda x: x[:, tail], mask))
+        output, lse = xla.attend_blockwise(spec, q[:, tail], k, v, jax.tree.map(lambda x: x[:, tail], mask))
         return output[..., :value_size], lse
 
     def with_gradients(attend: Attend, seed: Array, segment_ids: Array) -> list[Array]:
@@ -81,11 +81,11 @@ def _over_rows(name: str, attend: Attend, spec: CallSpec) -> bool:
 
 
 def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
-    """The pool itself leaves no room for a second, so values are compared at the far end of as large a one as fits."""
+    """A second full pool would not fit, so values are compared at the far end of the largest pool that does."""
     _, sample, layer, bias = sample_step(spec)
     seqs, sample_pages = spec.table_shape[0], math.prod(sample.pool.shape[:2])
 
-    def own_step(q: Array, cache: KVCache, layer: Array, bias: Array | None) -> Any:
+    def real_step(q: Array, cache: KVCache, layer: Array, bias: Array | None) -> Any:
         return attend(spec, q, (), cache, layer, bias)[0]
 
     shape = jax.ShapeDtypeStruct
@@ -95,7 +95,7 @@ def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
     )
     tables: Any = (shape(size, jnp.int32) for size in (spec.table_shape, (seqs,), (seqs + 1,)))
     queries = shape((spec.queries, spec.heads, spec.head_size), spec.dtype)
-    if not compiles(name, own_step, (queries, KVCache(*stores, *tables), layer, bias)):
+    if not compiles(name, real_step, (queries, KVCache(*stores, *tables), layer, bias)):
         return False
     if compile_targets():
         return True
@@ -116,7 +116,7 @@ def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
 
 
 def sample_step(spec: CallSpec) -> tuple[np.ndarray, KVCache, np.int32, np.ndarray | None]:
-    """Queries, cache, layer and bias of a step: a decode, a prefill under way, a new one, an idle slot and padding."""
+    """Make a step's queries, cache, layer and bias, with a decode, two prefills, an idle slot and padding."""
     assert spec.page_size is not None
     random, per_seq = np.random.default_rng(0), -(-150 // spec.page_size)
     rows = 1 if spec.latent else 2 * spec.kv_heads

@@ -4,11 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import jax
-from jax import Array
+from jaxtyping import Array, Float, Int
 
 from elm.ops.matmul.stored import Indexed, Stored
 
-# Each row by the matrix of its own expert.
+Tokens = Float[Array, "tokens embed"]
+Choices = Int[Array, "tokens top_k"]
+Shares = Float[Array, "tokens top_k"]
+"""The routing weight of each chosen expert."""
+# Multiplies each row by the matrix of its expert.
 Multiply = Callable[[Array, Stored], Array]
 
 
@@ -30,13 +34,13 @@ class ExpertWeights:
     weights: list[Stored]
     """The gate projection if there is one, the up projection, and the down projection. Each is [experts, out, in]."""
     biases: list[Array]
-    """Empty, or one for each projection but the last."""
+    """A bias for each projection but the last, or none."""
     activation: Callable[..., Array] = field(metadata={"static": True})
-    """From the outputs of the projections before the last to the input of the last."""
+    """Maps the outputs of the gate and up projections to the input of the down projection."""
     scales_inputs: bool = field(default=False, metadata={"static": True})
-    """Whether a token's share scales the expert's input, and not its output."""
+    """Whether the routing weight scales an expert's input instead of its output."""
     adapters: dict[int, Factors] = field(default_factory=dict)
-    """By the index of their projection in `weights`."""
+    """The LoRA factors, by the index of their projection in `weights`."""
 
     @property
     def count(self) -> int:
@@ -45,11 +49,11 @@ class ExpertWeights:
     @property
     def matrices(self) -> list[Stored]:
         """The weights and the adapters' factors."""
-        factors = [factor for own in self.adapters.values() for factor in (own.a, own.b) if factor is not None]
+        factors = [factor for lora in self.adapters.values() for factor in (lora.a, lora.b) if factor is not None]
         return [*self.weights, *factors]
 
     def project(self, multiply: Multiply, rows: Array) -> list[Array]:
-        """The outputs of the projections before the last."""
+        """Return the outputs of the projections before the last."""
         return self._products(multiply, rows, range(len(self.weights) - 1))
 
     def project_down(self, multiply: Multiply, rows: Array) -> Array:
@@ -57,16 +61,16 @@ class ExpertWeights:
 
     def _products(self, multiply: Multiply, rows: Array, places: Sequence[int]) -> list[Array]:
         """An adapter is two more grouped products, so no expert's weight is unpacked or copied for it."""
-        adapters = {at: self.adapters[at] for at in places if at in self.adapters}
-        inner = {at: multiply(rows, own.a) * own.scale for at, own in adapters.items() if own.a is not None}
-        products = {at: multiply(rows, self.weights[at]) for at in places}
-        for at, own in adapters.items():
-            products[at] += multiply(inner[at + 1 if own.a is None else at], own.b)
+        adapters = {index: self.adapters[index] for index in places if index in self.adapters}
+        inner = {index: multiply(rows, lora.a) * lora.scale for index, lora in adapters.items() if lora.a is not None}
+        products = {index: multiply(rows, self.weights[index]) for index in places}
+        for index, lora in adapters.items():
+            products[index] += multiply(inner[index + 1 if lora.a is None else index], lora.b)
         return list(products.values())
 
 
 def expert_weights(weights: Stored, experts: Array) -> Indexed:
-    """Where these experts lie, in a stack that may hold those of every layer. Nothing is copied."""
+    """Index these experts without copying them, in a stack that may hold the experts of every layer."""
     if not isinstance(weights, Indexed):
         return Indexed(weights, experts)
     every_layer = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), weights.stack)

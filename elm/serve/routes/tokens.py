@@ -30,7 +30,7 @@ class TokenizeBody(Fields):
     return_token_strs: bool = False
 
     def token_ids(self, preprocessor: Preprocessor) -> list[int]:
-        """Those that the completion routes would read."""
+        """Return the token ids that the completion routes would read."""
         if (self.prompt is None) == (self.messages is None):
             raise RequestError("Give either prompt or messages.", "prompt")
         if self.messages is not None:
@@ -71,9 +71,9 @@ async def tokenize(http: Request) -> Response:
 
     def answer() -> str:
         ids = body.token_ids(preprocessor)
-        spelled = preprocessor.chat.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+        strings = preprocessor.chat.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
         return dumps(
-            {"count": len(ids), "max_model_len": preprocessor.max_length, "tokens": ids, "token_strs": spelled}
+            {"count": len(ids), "max_model_len": preprocessor.max_length, "tokens": ids, "token_strs": strings}
         )
 
     return Response(await service.run_on_thread(answer), media_type=JSON)
