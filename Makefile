@@ -81,7 +81,7 @@ test-asan: install
 	ELM_CXXFLAGS="-fsanitize=address -O1 -g1 --param=asan-instrumentation-with-call-threshold=0" ELM_QUICK_COMPILE=1 ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(VENV)/bin/pytest -q --capture=sys tests/ops/native/test_handlers.py tests/ops/matmul/test_products.py \
-		tests/ops/matmul/test_integer_products.py tests/ops/multi_lora/test_multi_lora.py \
+		tests/ops/matmul/test_integer_products.py tests/ops/test_multi_lora.py \
 		tests/ops/attention/test_paged.py tests/ops/attention/test_sequences.py tests/ops/recurrent/test_linear_attention.py \
 		-k "not without_a_compiler" -m "$(MARKS)" $(ARGS)
 

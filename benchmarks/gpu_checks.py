@@ -18,8 +18,7 @@ from elm.ops.matmul.stored import dense
 from elm.ops.moe.experts import mix_experts
 from elm.ops.moe.weights import ExpertWeights
 from elm.ops.runtime import Runtime
-from elm.parallel.layout import Layout
-from elm.parallel.mesh import build_mesh
+from elm.parallel.mesh import Layout, build_mesh
 from elm.quant.packed import pack, scheme_named
 
 BF16, TOLERANCE = jnp.dtype(jnp.bfloat16), 3e-2

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from elm.formats.hf.writer import write_safetensors
-from elm.quant.formats.nf4 import LEVELS
+from elm.quant.format import NF4_LEVELS
 from tests.runs import tensors
 
 
@@ -74,9 +74,9 @@ def bitsandbytes(random, shape, settings):
         scales = table[inner] * outer.repeat(256)[:blocks] + 0.25
         stored |= {"weight.absmax": inner, "weight.nested_absmax": outer, "weight.nested_quant_map": table}
         state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.25}
-    stored["weight.quant_map"] = np.float32(LEVELS)
+    stored["weight.quant_map"] = np.float32(NF4_LEVELS)
     stored["weight.quant_state.bitsandbytes__nf4"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
-    return stored, (np.array(LEVELS)[codes] * scales.repeat(64)).reshape(shape)
+    return stored, (np.array(NF4_LEVELS)[codes] * scales.repeat(64)).reshape(shape)
 
 
 def compressed_tensors(random, shape, settings):

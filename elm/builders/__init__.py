@@ -16,10 +16,10 @@ from elm.errors import ConfigError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from elm.data.sources import Rows
     from elm.infer.engine import Engine
     from elm.infer.transcriber import Transcriber
     from elm.models.base import Model
-    from elm.ops.moe.all_to_all import Rows
     from elm.tasks.predictor import Predictor
     from elm.train.loop import Callback
     from elm.train.objectives.base import Loss

@@ -28,7 +28,7 @@ from elm.models.base import Model
 from elm.models.weights import weights_of, with_weights
 from elm.ops.matmul.stored import is_stored
 from elm.parallel.hosts import is_primary
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 from elm.tasks.base import EnginePlan, GenerationPlan
 from elm.tasks.inputs import scores_pairs
 from elm.train.auxiliary import AuxiliaryModels, SampledAnswer, without_adapter

@@ -26,7 +26,7 @@ from elm.evaluate.perplexity import against, perplexity
 from elm.infer.capacity import longest_request
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.ops.finite import not_finite
+from elm.ops.runtime import not_finite
 from elm.provenance import RUN_FILE
 from elm.runs.config import config_of
 from elm.runs.folder import RunDirectory, run_of_model

@@ -22,7 +22,7 @@ from elm.formats.names import is_spare
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.quantizer import own_plan_of, without_simulation
+from elm.models.quantizer import exported_plan_of, without_simulation
 from elm.outputs import file_output, folder_output, require_vacant, write_record
 from elm.parallel.hosts import shared_draft
 from elm.provenance import bits_of
@@ -51,7 +51,7 @@ def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) ->
         model = plan.build()
         if run and not packed and run.trainer.lora is None:
             model = without_simulation(model)
-        origin, packed = origin_for(config.model, model), packed and bool(own_plan_of(model))
+        origin, packed = origin_for(config.model, model), packed and bool(exported_plan_of(model))
         card = export_card(config, description, origin, packed=packed)
         drift = write_model(
             model,

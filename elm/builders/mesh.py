@@ -19,8 +19,7 @@ from elm.parallel.compilation import enable_compile_cache
 from elm.parallel.hardware import device_memory
 from elm.parallel.heap import use_one_arena
 from elm.parallel.hosts import join_hosts, least_of_hosts
-from elm.parallel.layout import Layout
-from elm.parallel.mesh import build_mesh, slice_size
+from elm.parallel.mesh import Layout, build_mesh, slice_size
 from elm.process import sizing_xla_threads
 from elm.train.memory import Memory, offloaded_bytes, training_memory
 

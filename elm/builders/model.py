@@ -50,7 +50,7 @@ from elm.models.targets import freeze, frozen_tensors
 from elm.ops.native.library import available
 from elm.ops.runtime import DropoutRates, Runtime
 from elm.parallel.hardware import has_bf16_units
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 from elm.runs.checkpoint import RunStep
 from elm.runs.migration import uses_old_run
 from elm.runs.origin import require_own_base, trained_dtype

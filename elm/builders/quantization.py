@@ -35,7 +35,7 @@ from elm.models.description import Description
 from elm.models.parameters import Parameter
 from elm.models.quantizer import plan_of, plan_quantization
 from elm.parallel.hosts import to_host
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 from elm.provenance import bits_of
 from elm.quant.gptq import Feedback, Moments, feedback_of, pack_with_feedback
 from elm.quant.packed import Packed, Scheme

@@ -14,7 +14,7 @@ from elm.data.batches import pack
 from elm.layers.inputs import Inputs
 from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import log_prob
-from elm.ops.finite import not_finite
+from elm.ops.runtime import not_finite
 from elm.ops.token_chunks import map_tokens
 from elm.parallel.hosts import to_host
 

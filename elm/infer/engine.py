@@ -21,7 +21,7 @@ from elm.infer.sampling.params import SamplingParams
 from elm.infer.scheduler import Scheduler
 from elm.infer.speculation import add_draft_tokens
 from elm.infer.step import LanguageModel
-from elm.ops.finite import not_finite
+from elm.ops.runtime import not_finite
 
 Params = SamplingParams | list[SamplingParams] | None
 Turns = list[dict[str, Any]]

@@ -23,7 +23,7 @@ from elm.layers.weights import Buffer, declare
 from elm.ops.common import Hidden, Ids
 from elm.ops.rope import Rope
 from elm.ops.runtime import Runtime
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 
 # This count is per device. Each chunk gathers or unpacks the weights again, which is cheap for so many tokens.
 CHUNK_TOKENS = 8192

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from elm.layers.stack import LayerStack, stacked_runs
 from elm.layers.weights import Constant, Start, named_weights, weight_sharding
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 
 
 class _Draw(NamedTuple):

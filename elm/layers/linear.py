@@ -15,7 +15,7 @@ from elm.ops.matmul.products import matmul
 from elm.ops.matmul.stored import Indexed, Sliced, Stored, dense
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import keep
-from elm.parallel.layout import Axes
+from elm.parallel.mesh import Axes
 from elm.quant.packed import Packed, Scheme, simulate
 
 

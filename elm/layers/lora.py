@@ -21,7 +21,7 @@ from elm.ops.moe.weights import Factors
 from elm.ops.multi_lora import JoinedFactors, add_adapters
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import keep
-from elm.parallel.layout import Axes
+from elm.parallel.mesh import Axes
 
 if TYPE_CHECKING:
     from elm.layers.linear import Matrix

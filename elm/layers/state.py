@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from elm.ops.attention.kv_cache import kv_head_copies, pool_dtype
 from elm.ops.runtime import Runtime
-from elm.parallel.layout import MeshAxes
+from elm.parallel.mesh import MeshAxes
 
 Pool = tuple[Any, ...]
 """The arrays that hold one group's state for all sequences, or their shapes."""

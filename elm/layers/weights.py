@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from elm.ops.matmul.stored import dividing_shape
-from elm.parallel.layout import Axes, Layout
+from elm.parallel.mesh import Axes, Layout
 
 Module = TypeVar("Module", bound=nnx.Module)
 

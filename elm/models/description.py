@@ -67,7 +67,6 @@ class Description:
     tokens: NewTokens = field(default=NewTokens(), compare=False)
     head_copies_table: bool = False
     """True if `lm_head` was untied for an adapter, and starts as a copy of the embeddings."""
-    transposed: bool = False
 
     @property
     def is_decoder(self) -> bool:
@@ -188,8 +187,7 @@ def read_description(checkpoint: "Checkpoint", task: "Task", overrides: dict[str
         raise CheckpointError(f"{checkpoint.name} cannot be loaded: {error}") from error
     except KeyError as error:
         raise CheckpointError(f"{checkpoint.name}/config.json lacks the key {error}.") from error
-    transposed = isinstance(architecture, Architecture) and architecture.transposed
-    return Description(family, spec, task, checkpoint, config, wrapper, vision=vision, transposed=transposed)
+    return Description(family, spec, task, checkpoint, config, wrapper, vision=vision)
 
 
 def numbered_labels(count: int) -> tuple[str, ...]:

@@ -120,5 +120,5 @@ def wrappers() -> Mapping[str, Wrapper]:
 def _import_built_in() -> None:
     package = importlib.import_module("elm.models.families")
     for module in pkgutil.iter_modules(package.__path__):
-        family = importlib.import_module(f"{package.__name__}.{module.name}").FAMILY
-        _families[family.model_type] = family
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    _families.update(sorted(package.BUILT_IN.items()))

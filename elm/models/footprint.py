@@ -6,7 +6,7 @@ import jax
 
 from elm.layers.weights import named_weights, weight_sharding
 from elm.models.base import Model
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 
 
 def shards(model: Model, layout: Layout) -> list[tuple[str, int, int]]:

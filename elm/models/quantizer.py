@@ -163,7 +163,7 @@ def plan_of(model: Model) -> QuantPlan:
     return plan
 
 
-def own_plan_of(model: Model) -> QuantPlan:
+def exported_plan_of(model: Model) -> QuantPlan:
     """Return the layers that an export keeps packed. Those that another tool packed are written dequantized."""
     return {path: scheme for path, scheme in plan_of(model).items() if scheme.quant_method == "elm"}
 

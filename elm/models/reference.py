@@ -33,8 +33,8 @@ def _wrapper_tasks(wrapper: Wrapper) -> list[str]:
 
 
 def _summary(family: Family) -> str:
-    """The first line of its file."""
-    return str(inspect.getdoc(inspect.getmodule(family.architecture))).partition("\n")[0].removesuffix(".")
+    """The first line of the docstring of its `architecture`."""
+    return str(inspect.getdoc(family.architecture)).partition("\n")[0].removesuffix(".")
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -45,7 +45,7 @@ class Half(nnx.Module):
         return Forward(x if self.norm_first else dropout("output", self.norm(x)), states, 0.0)
 
 
-class Encoder(Half):
+class SourceEncoder(Half):
     """It shares the decoder's token table. Where positions are learned, it has its own."""
 
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
@@ -88,7 +88,7 @@ class EncoderDecoder(TextModel):
         spec = description.spec
         assert spec.encoder is not None
         self.start_id = spec.encoder.start_id
-        self.encoder = Encoder(spec, runtime)
+        self.encoder = SourceEncoder(spec, runtime)
         self.decoder = Half(spec.blocks, spec.relative_bias, spec, runtime)
         self.head = untied_head(spec, runtime)
         self.logits_bias = nnx.data(FixedBias(spec.vocab_size, runtime) if spec.head.fixed_bias else None)

@@ -60,7 +60,7 @@ def modules_named(model: Model, endings: Sequence[str]) -> dict[str, set[str]]:
     """Return for each ending, the paths of the modules that have it."""
     if not endings:
         return {}
-    parameters = (weight for weight in model.parameters() if not model.description.is_frozen(weight.name))
+    parameters = (weight for weight in model.parameters() if not model.is_frozen(weight.name))
     paths = {path for weight in parameters for name in weight.names for path in enclosing(name.rpartition(".")[0])}
     return {ending: {path for path in paths if names_path(model.description, [ending], path)} for ending in endings}
 
@@ -104,7 +104,7 @@ def target_paths(model: Model, config: LoraConfig) -> set[str]:
 
 def _candidates(model: Model) -> list[Part]:
     heads = [part.paths for part in model.head_parts()]
-    parts = (part for part in model.parts() if part.paths not in heads and not model.description.is_frozen(part.name))
+    parts = (part for part in model.parts() if part.paths not in heads and not model.is_frozen(part.name))
     return [part for part in parts if isinstance(part.module, Linear | ExpertMatrices) or part.name == "embedding"]
 
 

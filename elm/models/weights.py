@@ -7,7 +7,7 @@ from flax import nnx
 from elm.config import TrainerConfig
 from elm.layers.weights import Buffer, Saved, named_weights
 from elm.models.base import Model, shallow_copy
-from elm.parallel.layout import Axes
+from elm.parallel.mesh import Axes
 
 Weights = dict[str, Any]
 

@@ -1,12 +1,13 @@
-"""How a model runs: its mesh, dtypes, kernels and dropout."""
+"""How a model runs: its mesh, dtypes, kernels and dropout, and the error for a dtype that overflows."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from elm.errors import NumericalError
 from elm.ops.native.library import available
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,13 @@ class Runtime:
     def activation_dtype(self) -> np.dtype:
         """The CPU kernels round their inputs themselves. XLA's CPU back end would make a slow pass of each rounding."""
         return np.dtype(np.float32) if self.cpu_kernels else self.dtype
+
+
+_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+
+
+def not_finite(what: str, dtype: np.dtype) -> NumericalError:
+    """`what` is a plural, such as `logits`. `dtype` is the type that the model computes in."""
+    name = _NAMES[np.dtype(dtype).name]
+    advice = "Set loader.dtype to bf16 or fp32." if name == "fp16" else "Its weights may be damaged or have diverged."
+    return NumericalError(f"The model's {what} are NaN or infinite, as its activations overflow {name}. {advice}")

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PyTree
 
 from elm.ops.common import Hidden, T, TokenMask
 from elm.ops.scopes import trips_scope
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 
 # (weights, hidden [groups, chunk, embed], extras [groups, chunk, ...]) -> [groups, chunk]
 TokenFunction = Callable[[PyTree, Array, PyTree], Array]

@@ -12,7 +12,7 @@ from jax._src.compilation_cache_interface import CacheInterface
 from elm.console import notice_once
 from elm.errors import CheckpointError
 from elm.files import atomic_file, cache_directory, checksum
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 
 _CHECKSUM_BYTES = 64
 # These options go to the step's compile. In `XLA_FLAGS`, a name that this version lacks would end the process.

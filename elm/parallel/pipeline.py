@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 
 # (a stage's layers, which are real, the activations, what belongs to their rows) -> (activations, sums by layer)
 RunLayers = Callable[[PyTree, Array | None, PyTree, PyTree], tuple[PyTree, PyTree]]

@@ -24,7 +24,7 @@ from elm.layers.weights import place_abstract
 from elm.models.base import Model
 from elm.models.footprint import weight_bytes
 from elm.parallel.hardware import device_memory
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 from elm.plan.hlo import Work, count_work
 from elm.train.auxiliary import AuxiliaryModels
 from elm.train.flops import training_flops_per_token

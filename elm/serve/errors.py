@@ -11,7 +11,7 @@ from starlette.responses import Response
 from elm.errors import ElmError, NumericalError
 
 JSON = "application/json"
-SERVER_FAULT = "The server failed while answering. Its log has the cause."
+SERVER_ERROR = "The server failed while answering. Its log has the cause."
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -38,7 +38,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, NumericalError):
         error = ApiError(500, str(error), code="not_finite")
     elif not isinstance(error, ElmError):
-        error = ApiError(500, SERVER_FAULT)
+        error = ApiError(500, SERVER_ERROR)
     status = getattr(error, "status", 400)
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     details = {name: getattr(error, name, None) for name in ("param", "code")}

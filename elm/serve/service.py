@@ -18,7 +18,7 @@ from elm.errors import RequestError
 from elm.infer.engine import Engine
 from elm.infer.multihost import HostLostError
 from elm.infer.requests.sequence import Completion, Generation, Request
-from elm.serve.errors import SERVER_FAULT, ApiError
+from elm.serve.errors import SERVER_ERROR, ApiError
 from elm.serve.limits import Admission, on_thread, wait_for_disconnect
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
@@ -108,7 +108,7 @@ class Job:
             if piece.finish_reason == "error":
                 if isinstance(request.error, RequestError):
                     raise ApiError(400, str(request.error), "response_format")
-                raise request.error or ApiError(500, SERVER_FAULT)
+                raise request.error or ApiError(500, SERVER_ERROR)
             unfinished -= piece.finish_reason is not None
             yield choice, request, piece
 

@@ -22,7 +22,7 @@ from elm.layers.inputs import Inputs
 from elm.models.base import Model, padded_batch, rounded_up
 from elm.models.description import REGRESSION, Description
 from elm.models.sentence_transformers import score_activation
-from elm.ops.finite import not_finite
+from elm.ops.runtime import not_finite
 from elm.tasks.base import EnginePlan, ResolveGeneration, Task
 from elm.tasks.inputs import Encoded, InputReader, raise_if_cancelled, scores_pairs
 

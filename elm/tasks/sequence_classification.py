@@ -31,7 +31,7 @@ from elm.models.classifier import Classifier
 from elm.models.description import Description
 from elm.models.embedder import pool
 from elm.models.sentence_transformers import PairSettings
-from elm.models.seq2seq import Encoder
+from elm.models.seq2seq import SourceEncoder
 from elm.models.transformer import Forward, end_token
 from elm.ops.runtime import Runtime
 from elm.tasks.base import USUAL_TRAINING, Head, Scorer, Starter, sequences_of, values_of
@@ -61,7 +61,7 @@ class Seq2SeqClassifier(SequenceClassifier):
 
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
-        self.encoder = Encoder(description.spec, runtime)
+        self.encoder = SourceEncoder(description.spec, runtime)
 
     def forward(self, inputs: Inputs, states: States | None = None, *, remat: bool = False) -> Forward:
         embedded = self.encoder.embed(self.embedding, inputs)

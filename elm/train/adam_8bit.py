@@ -16,7 +16,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from elm.parallel.layout import Axes
+from elm.parallel.mesh import Axes
 
 _DROPPED_BITS = 20
 _CODES_PER_EXPONENT = 8

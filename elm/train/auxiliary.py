@@ -19,7 +19,7 @@ from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import token_log_probs
 from elm.models.vision_language import with_image_arrays
 from elm.parallel.hosts import to_host
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 from elm.train.microbatches import examples_per_microbatch
 
 DeviceBatch = dict[str, Array]

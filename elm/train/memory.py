@@ -10,7 +10,7 @@ from elm.models.base import Model
 from elm.models.footprint import shards, weight_bytes
 from elm.models.weights import trained_axes
 from elm.ops.token_chunks import CHUNK_TOKENS
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 from elm.parallel.pipeline import pipeline_microbatches
 from elm.train.microbatches import examples_per_microbatch, has_balance_loss
 

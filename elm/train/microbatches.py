@@ -10,7 +10,7 @@ from elm.data import Batch
 from elm.data.batches import bucket, pack
 from elm.models.base import Model
 from elm.models.vision_language import with_image_arrays
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 
 # A CPU is at full speed with this many tokens. More at once only costs memory, or recomputation to save it.
 _CPU_MICROBATCH_TOKENS = 1024

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from elm.config import TrainerConfig
 from elm.models.weights import Weights
-from elm.parallel.layout import Axes
+from elm.parallel.mesh import Axes
 from elm.train.adam_8bit import scale_by_adam_8bit
 
 HOST = "pinned_host"

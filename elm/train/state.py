@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from elm.models.weights import Weights
-from elm.parallel.layout import Layout
+from elm.parallel.mesh import Layout
 
 
 class LossScale(NamedTuple):

@@ -14,8 +14,7 @@ from elm.ops.moe.experts import mix_experts
 from elm.ops.moe.weights import ExpertWeights
 from elm.ops.runtime import Runtime
 from elm.parallel.hardware import assuming
-from elm.parallel.layout import Layout
-from elm.parallel.mesh import build_mesh
+from elm.parallel.mesh import Layout, build_mesh
 from elm.plan.devices import gpus
 from elm.plan.hlo import count_work
 from elm.quant.packed import abstract_packed, scheme_named

@@ -8,8 +8,7 @@ from elm.config import ShardingConfig
 from elm.ops.matmul.pallas import matmul
 from elm.ops.matmul.stored import Indexed
 from elm.parallel.hardware import assuming
-from elm.parallel.layout import Layout
-from elm.parallel.mesh import build_mesh
+from elm.parallel.mesh import Layout, build_mesh
 from elm.plan.devices import gpus
 from elm.quant.packed import abstract_packed, scheme_named
 

@@ -6,13 +6,13 @@ import pytest
 import transformers
 
 import elm
-from elm.hub import Repository
-from elm.models.description import describe_config
+from elm.formats.checkpoint import open_checkpoint
 from elm.models.family import wrappers
+from elm.tasks import describe
 
 
 def described(folder, model_type, **config):
-    return describe_config(Repository(str(folder)), {"model_type": model_type, **config})
+    return describe(open_checkpoint(str(folder)).with_config({"model_type": model_type, **config}))
 
 
 @pytest.mark.parametrize(

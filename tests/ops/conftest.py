@@ -6,8 +6,7 @@ from elm.ops.native.library import available, has_integer_products
 from elm.ops.runtime import Runtime
 from elm.parallel.compilation import enable_compile_cache
 from elm.parallel.hardware import cpu_features
-from elm.parallel.layout import Layout
-from elm.parallel.mesh import AXES
+from elm.parallel.mesh import AXES, Layout
 
 NEEDS = {"native": set(), "avx512": {"avx512bw", "avx512vl", "avx512dq"}, "avx2": {"avx2", "fma"}, "portable": set()}
 # Each form is a build of its own. The native one is AVX-512 wherever that can run.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import elm
-from elm.quant.formats.nf4 import LEVELS
+from elm.quant.format import NF4_LEVELS
 
 BITS = {"int8": 8, "nf4": 4, "ternary": 2, "binary": 1}
 NEWER_BITS = {"int4": 4.375, "fp8": 8.5, "mxfp4": 4.25}
@@ -26,7 +26,7 @@ def test_the_code_book_is_qloras_normal_quantiles():
     def side(count):
         return np.array([NormalDist().inv_cdf(p) for p in np.linspace(0.9677083, 0.5, count + 1)[:-1]])
 
-    np.testing.assert_allclose(LEVELS, np.sort([*-side(7), 0, *side(8)]) / side(8)[0], atol=1e-6)
+    np.testing.assert_allclose(NF4_LEVELS, np.sort([*-side(7), 0, *side(8)]) / side(8)[0], atol=1e-6)
 
 
 def test_formats_follow_their_definitions():
@@ -38,9 +38,9 @@ def test_formats_follow_their_definitions():
 
 def test_nf4_uses_its_code_book_and_beats_absmax_scaling():
     scales = np.asarray(quantizer("nf4").quantize_array(WEIGHT).scales).reshape(-1, 1)
-    assert abs((rounded("nf4") / scales)[..., None] - LEVELS).min(-1).max() < 1e-6
+    assert abs((rounded("nf4") / scales)[..., None] - NF4_LEVELS).min(-1).max() < 1e-6
     peak = abs(BLOCKS).max(1, keepdims=True)
-    plain = np.array(LEVELS)[abs((BLOCKS / peak)[..., None] - LEVELS).argmin(-1)] * peak
+    plain = np.array(NF4_LEVELS)[abs((BLOCKS / peak)[..., None] - NF4_LEVELS).argmin(-1)] * peak
     assert np.square(rounded("nf4") - BLOCKS).sum() < np.square(plain - BLOCKS).sum()
 
 

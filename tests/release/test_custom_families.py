@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 import elm
 from elm.layers.architecture import Architecture, Experts, LayerKind
 from elm.models import family
+from elm.models.config_json import with_defaults
 from elm.models.families import llama
 from elm.ops.rope import Rope
 from tests.checkpoints import LLAMA, write_llama
@@ -87,3 +88,12 @@ def test_a_family_built_from_the_flat_constructors_has_windows_and_experts(tmp_p
     register(architecture, llama.NAMES | names)
     mixtral = logits_as(tmp_path, "mixtral", num_local_experts=3, num_experts_per_tok=2, sliding_window=5)
     np.testing.assert_allclose(logits_as(tmp_path, "custom"), mixtral, atol=1e-5)
+
+
+def test_every_released_field_of_architecture_still_builds_the_same_model():
+    config = with_defaults({"model_type": "qwen3", "num_hidden_layers": 2})
+    shorthand = replace(llama.shape(config), qk_norm="each_head")
+    assert shorthand.spec() == family.families()["qwen3"].architecture(config)
+    released = """causal norm norm_place parallel_residual qk_norm qkv mlp transposed attention_scale attention_cap
+        embedding_scale residual_scale logit_scale logit_cap first_position token_types pooler_activation encoder"""
+    assert set(released.split()) <= vars(shorthand).keys()

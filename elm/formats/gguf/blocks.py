@@ -15,8 +15,7 @@ from jax import Array
 
 from elm.console import notice_once
 from elm.layers.spec import ModelSpec
-from elm.quant.format import QuantFormat
-from elm.quant.imported import integers
+from elm.quant.format import QuantFormat, integers
 from elm.quant.packed import Scheme
 
 BLOCK = 32

@@ -28,7 +28,7 @@ from elm.models.base import Model, shallow_copy
 from elm.models.config_json import config_fields
 from elm.models.description import MULTI_LABEL, REGRESSION, Description
 from elm.models.footprint import weight_bytes
-from elm.models.quantizer import QuantPlan, apply_plan, own_plan_of
+from elm.models.quantizer import QuantPlan, apply_plan, exported_plan_of
 from elm.models.sentence_transformers import score_activation
 from elm.outputs import write_record
 from elm.parallel.hardware import device_memory
@@ -105,7 +105,7 @@ def write_model(
     """
     description = model.description
     require_plain_towers(description)
-    plan = exportable(model, own_plan_of(model)) if packed else {}
+    plan = exportable(model, exported_plan_of(model)) if packed else {}
     config = {key: value for key, value in description.config.items() if key not in ("torch_dtype", CONFIG_KEY)}
     config |= task_config(description)
     reads_last_token = description.labels and description.spec.causal

@@ -17,7 +17,7 @@ from elm.formats.packed.base import (
     numbers,
 )
 from elm.formats.source import TensorSource
-from elm.quant.imported import integers
+from elm.quant.format import integers
 from elm.quant.packed import Scheme
 
 # Where each of eight outputs lies in their word.

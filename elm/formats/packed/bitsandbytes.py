@@ -9,7 +9,7 @@ import numpy as np
 from elm.errors import CheckpointError
 from elm.formats.packed.base import Expected, ForeignImporter, Weight, is_listed, numbers
 from elm.formats.source import TensorSource
-from elm.quant.formats.nf4 import FORMAT, LEVELS
+from elm.quant.format import NF4, NF4_LEVELS
 from elm.quant.packed import Scheme
 
 _BLOCK, _NESTED_BLOCK = 64, 256
@@ -36,7 +36,7 @@ class BitsAndBytes(ForeignImporter):
 
     def scheme(self, weight: Weight) -> Scheme | None:
         # Blocks run on from one row to the next, so a shorter block is used where they do not end with the row.
-        return None if weight.is_fused or weight.columns % 2 else Scheme(FORMAT, math.gcd(weight.columns, _BLOCK))
+        return None if weight.is_fused or weight.columns % 2 else Scheme(NF4, math.gcd(weight.columns, _BLOCK))
 
     def tensors(self, weight: Weight) -> dict[str, Expected]:
         name, size = f"{weight.path}.weight", weight.rows * weight.columns
@@ -60,7 +60,7 @@ class BitsAndBytes(ForeignImporter):
         for key, value in wanted.items():
             if state.get(key) != value:
                 raise CheckpointError(f"{source.name} packs {weight.path} with {key}={state.get(key)}, not {value}.")
-        if not np.array_equal(source.read(f"{weight.path}.weight.quant_map"), np.array(LEVELS, np.float32)):
+        if not np.array_equal(source.read(f"{weight.path}.weight.quant_map"), np.array(NF4_LEVELS, np.float32)):
             raise CheckpointError(f"{source.name} packs {weight.path} with other levels than NF4's.")
         return ()
 

@@ -25,8 +25,7 @@ from elm.formats.packed.base import (
     words_of,
 )
 from elm.formats.source import TensorSource
-from elm.quant.formats.fp8 import FORMAT as FP8
-from elm.quant.imported import integers
+from elm.quant.format import FP8, integers
 from elm.quant.packed import Scheme
 
 Format = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]

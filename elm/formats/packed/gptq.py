@@ -23,7 +23,7 @@ from elm.formats.packed.base import (
     words_of,
 )
 from elm.formats.source import TensorSource
-from elm.quant.imported import integers
+from elm.quant.format import integers
 from elm.quant.packed import Scheme
 
 

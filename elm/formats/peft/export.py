@@ -102,7 +102,7 @@ def _config(model: Model, fused: Fused) -> dict[str, Any]:
         "lora_dropout": 0.0 if fused else float(max(part.module.lora.dropout for part in parts)),
         "bias": "none",
         "target_modules": _shortest_targets(model),
-        "fan_in_fan_out": description.transposed,
+        "fan_in_fan_out": description.spec.transposed,
         "modules_to_save": _saved_modules(model) or None,
     }
     rows = {description.peft_path(part.paths[0]): list(part.module.token_rows.ids) for part in _with_rows(model)}

@@ -21,7 +21,7 @@ from elm.ops.matmul.stored import dense
 from elm.ops.moe.experts import mix_experts
 from elm.ops.moe.weights import ExpertWeights
 from elm.ops.runtime import Runtime
-from elm.parallel.layout import Axes
+from elm.parallel.mesh import Axes
 
 # For each expert, over real tokens: how often it was chosen, and the sum of its probabilities.
 Load = Float[Array, "2 experts"]

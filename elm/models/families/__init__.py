@@ -1,13 +1,11 @@
 """The built-in families. Each file holds a line of related models, and `@family` declares each `model_type`."""
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from elm.errors import CheckpointError
 from elm.layers.spec import ModelSpec
 from elm.models import common
-from elm.models import family as registry
 from elm.models.family import Family
 
 SpecReader = Callable[..., ModelSpec]
@@ -22,8 +20,6 @@ def family(
 
     def declare(read: SpecReader) -> SpecReader:
         BUILT_IN[model_type] = Family(model_type=model_type, architecture=read, names=names, classes=classes, **fields)
-        # The registry looks for one FAMILY in each file.
-        registry._families[model_type] = vars(sys.modules[read.__module__])["FAMILY"] = BUILT_IN[model_type]
         return read
 
     return declare

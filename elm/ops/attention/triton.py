@@ -12,10 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
-from elm.ops.attention.flash import Blocking, OnChip, Ref, SweepStep, Visited
+from elm.ops.attention.flash import Blocking, OnChip, SweepStep, Visited
 from elm.ops.attention.kv_cache import KVCache, NewRows, QueryBlocks, write
 from elm.ops.attention.spec import MASKED, Attended, CallSpec
-from elm.ops.common import StepHeads, T
+from elm.ops.common import Ref, StepHeads, T
 
 # Cards for desktops give a program 99 kB.
 _SHARED_BYTES = 96 * 1024

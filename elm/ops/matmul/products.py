@@ -25,7 +25,7 @@ from elm.ops.matmul.stored import (
     storage,
 )
 from elm.ops.runtime import Runtime
-from elm.parallel.layout import Axes
+from elm.parallel.mesh import Axes
 from elm.quant.packed import Packed
 
 Kernel = Callable[[Array, Sequence[Stored]], list[Array]]

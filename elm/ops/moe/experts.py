@@ -13,7 +13,7 @@ from elm.ops.matmul.stored import Indexed, Stored, dividing_shape, is_stored, on
 from elm.ops.moe import accelerator, cpu
 from elm.ops.moe.weights import ExpertWeights, Factors
 from elm.ops.runtime import Runtime
-from elm.parallel.layout import MeshAxes
+from elm.parallel.mesh import MeshAxes
 
 
 @jax.named_scope("experts")

@@ -20,7 +20,7 @@ from elm.data.media.speech import language_codes
 from elm.errors import DataError, RequestError
 from elm.infer.sampling.params import request_error
 from elm.infer.transcriber import Steps, Transcriber, Transcript, Transcription, TranscriptionParams
-from elm.serve.errors import SERVER_FAULT, ApiError, json_response
+from elm.serve.errors import SERVER_ERROR, ApiError, json_response
 from elm.serve.limits import Admission, read_form, require_model, until_disconnect
 from elm.serve.service import Metrics, Worker
 
@@ -142,5 +142,5 @@ class TranscriptionService:
             finally:
                 self.worker.call(partial(self.engine.cancel, job))
         if job.result is None:
-            raise job.error or ApiError(500, SERVER_FAULT)
+            raise job.error or ApiError(500, SERVER_ERROR)
         return job.result

@@ -6,7 +6,7 @@ import pytest
 
 from elm.ops.matmul import cpu
 from elm.ops.matmul.stored import Indexed
-from elm.quant.formats.nf4 import LEVELS
+from elm.quant.format import NF4_LEVELS
 from elm.quant.packed import pack, scheme_named
 from tests.ops.matmul.test_products import assert_near, exact, normal
 from tests.packed_weights import SCHEMES, random_packed
@@ -30,7 +30,7 @@ def weight_and_values(kind, shape, block):
     weight = pack(normal(*shape), scheme_named(kind, block))
     if kind != "nf4":
         return weight, exact(weight)
-    levels = np.round(np.array(LEVELS) * 127) / 127
+    levels = np.round(np.array(NF4_LEVELS) * 127) / 127
     codes = np.stack([weight.codes & 15, weight.codes >> 4], -1).reshape(*weight.scales.shape, -1)
     return weight, (levels[codes] * np.asarray(weight.scales)[..., None]).reshape(*shape[:-1], -1)[..., : shape[-1]]
 

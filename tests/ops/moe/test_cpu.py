@@ -5,8 +5,7 @@ import numpy as np
 from elm.config import ShardingConfig
 from elm.ops.moe.cpu import tiled
 from elm.ops.runtime import Runtime
-from elm.parallel.layout import Layout
-from elm.parallel.mesh import build_mesh
+from elm.parallel.mesh import Layout, build_mesh
 
 
 def test_each_row_meets_its_own_expert(one_device):

@@ -14,8 +14,7 @@ from elm.ops.moe.experts import mix_experts
 from elm.ops.moe.weights import ExpertWeights, Factors
 from elm.ops.runtime import Runtime
 from elm.parallel.hardware import Hardware, assuming
-from elm.parallel.layout import Layout
-from elm.parallel.mesh import build_mesh
+from elm.parallel.mesh import Layout, build_mesh
 from elm.parallel.pipeline import pipeline
 from elm.quant.packed import pack, scheme_named
 

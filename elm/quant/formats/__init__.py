@@ -1,1 +1,0 @@
-"""Names from `elm.quant.format` that the importers use."""
