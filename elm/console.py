@@ -1,4 +1,4 @@
-"""Notices and progress. They go to stderr, so that stdout holds results alone."""
+"""Notices, warnings and progress. They go to stderr, so that stdout holds only results."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -31,9 +31,9 @@ def notice_once(message: str) -> None:
 
 @contextmanager
 def showing_progress(describe: Callable[[], str]) -> Iterator[Callable[[], None]]:
-    """For work of unknown length, which calls the given function as it goes.
+    """Show the progress of work of unknown length, which must call the yielded function as it goes.
 
-    A terminal shows a line that updates and then goes. A log gets a line now and then.
+    A terminal shows one transient line. A log gets a line every `LOG_SECONDS`.
     """
     from rich.live import Live
     from rich.text import Text

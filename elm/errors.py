@@ -2,11 +2,21 @@
 
 
 class ElmError(Exception):
-    """The user's config, data or checkpoint is at fault."""
+    """The base class of errors in the user's config, data or checkpoint. The message gives the cause and a remedy.
+
+    try:
+        elm.build_trainer("sft.yaml").train()
+    except elm.ElmError as error:
+        print(error)
+    """
 
 
 class ConfigError(ElmError):
-    """Settings that are wrong, alone or for this model or machine. `key` is the dotted key at fault, if one is."""
+    """A setting is invalid, alone or for this model or machine.
+
+    `key` is the dotted key to blame, if there is one, and begins the message:
+    `ConfigError("must be even.", "trainer.max_length")` reads "trainer.max_length must be even."
+    """
 
     def __init__(self, message: str, key: str | None = None) -> None:
         super().__init__(f"{key} {message}" if key else message)
@@ -14,7 +24,7 @@ class ConfigError(ElmError):
 
 
 class DataError(ElmError):
-    """A data file or one of its rows cannot be used."""
+    """A data file or one of its rows cannot be used. If a `RowEncoder` raises it, elm adds the file and line."""
 
 
 class CheckpointError(ElmError):
@@ -22,7 +32,7 @@ class CheckpointError(ElmError):
 
 
 class TrainingError(ElmError):
-    """A run cannot go on. Its last good checkpoint stays."""
+    """A run cannot continue. Its last good checkpoint is kept."""
 
 
 class NumericalError(ElmError):
@@ -30,7 +40,7 @@ class NumericalError(ElmError):
 
 
 class RequestError(ElmError):
-    """A generation request that the engine refuses. `param` names the field at fault, if one is."""
+    """The engine refuses a generation request. `param` names the invalid field, if there is one."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

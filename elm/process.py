@@ -57,16 +57,16 @@ def without_basic_config() -> Iterator[None]:
 
 
 def cpu_count() -> int:
-    """`ELM_THREADS`, or else the cores that the process may use, within its container's quota."""
+    """Return `ELM_THREADS`, or else the cores that the process may use within its container's quota."""
     if not (wanted := os.environ.get("ELM_THREADS", "").strip()):
         return int(max(1, min(_allowed_cores(), cpu_quota())))
     if not (wanted.isdecimal() and 1 <= int(wanted) <= 1024):
-        raise ElmError(f"ELM_THREADS is {wanted!r}, and must be a whole number from 1 to 1024.")
+        raise ElmError(f"ELM_THREADS is {wanted!r}, but must be a whole number from 1 to 1024.")
     return int(wanted)
 
 
 def sizing_xla_threads() -> AbstractContextManager[None]:
-    """XLA sizes its own pools as the back end starts, and knows of no quota."""
+    """Limit XLA's thread pools. XLA sizes them when its back end starts, and ignores CPU quotas."""
     if cpu_count() == _allowed_cores() or os.environ.keys() & {"PJRT_NPROC", "NPROC"}:
         return nullcontext()
     return environment_variable("PJRT_NPROC", str(cpu_count()))
@@ -74,7 +74,7 @@ def sizing_xla_threads() -> AbstractContextManager[None]:
 
 @cache
 def cpu_quota(root: Path = Path("/")) -> float:
-    """Cores' worth of time that the process's cgroup and those above it allow, as `docker --cpus` sets it."""
+    """Return the CPU quota in cores of the process's cgroup and its ancestors, as `docker --cpus` sets it."""
     quotas = [math.inf]
     for folder in cgroups("cpu", root):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # Version 2, and version 1.
@@ -85,14 +85,14 @@ def cpu_quota(root: Path = Path("/")) -> float:
 
 
 def cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """The folders of the process's cgroup and those above it, in version 2 and version 1."""
+    """Yield the folders of the process's cgroup and its ancestors, in cgroup v2 and v1."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else []:
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(name.lstrip("/"))
+            path = Path(name.lstrip("/"))
             # A container may see only its own group, at the top of the mount.
-            yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
+            yield from (root / "sys/fs/cgroup" / controllers / group for group in (path, *path.parents))
 
 
 def _allowed_cores() -> int:

@@ -12,7 +12,7 @@ Key = tuple[str, ...]
 """The path to a value. A list index is written as its digits."""
 
 MAX_DEPTH = 32
-MAX_FAULTS_SHOWN = 30
+MAX_ERRORS_SHOWN = 30
 
 
 class Plain(str):
@@ -35,30 +35,31 @@ COMMAND_LINE = KeyLocation("command line")
 class Document:
     tree: dict[str, Any] = field(default_factory=dict)
     origins: dict[Key, KeyLocation] = field(default_factory=dict)
-    faults: list[tuple[KeyLocation, str]] = field(default_factory=list)
-    """Gathered from every stage, so that the user gets them in one go."""
+    errors: list[tuple[KeyLocation, str]] = field(default_factory=list)
+    """Errors from every stage, so that the user sees them all at once."""
     folder: Path | None = None
-    """Where the file lies, if there is one."""
+    """The folder of the file, if there is a file."""
 
     def origin(self, key: Key) -> KeyLocation:
-        """Where `key` was set, or else the nearest section around it."""
+        """Return where `key` was set, or else where its nearest enclosing section was."""
         around = (key[:length] for length in range(len(key), -1, -1))
         return next((self.origins[outer] for outer in around if outer in self.origins), KeyLocation("config"))
 
-    def fault(self, key: Key, message: str) -> None:
-        self.faults.append((self.origin(key), f"{dotted(key)} {message}".lstrip()))
+    def add_error(self, key: Key | str, message: str) -> None:
+        key = parse_key(key) if isinstance(key, str) else key
+        self.errors.append((self.origin(key), f"{dotted(key)} {message}".lstrip()))
 
-    def raise_faults(self) -> None:
-        ordered = sorted(dict.fromkeys(self.faults), key=lambda fault: (fault[0] == COMMAND_LINE, fault[0]))
+    def raise_errors(self) -> None:
+        ordered = sorted(dict.fromkeys(self.errors), key=lambda error: (error[0] == COMMAND_LINE, error[0]))
         lines = [f"{origin}: {message}" for origin, message in ordered]
-        if len(lines) > MAX_FAULTS_SHOWN:
-            lines[MAX_FAULTS_SHOWN:] = [f"There are {len(lines) - MAX_FAULTS_SHOWN} more faults."]
+        if len(lines) > MAX_ERRORS_SHOWN:
+            lines[MAX_ERRORS_SHOWN:] = [f"There are {len(lines) - MAX_ERRORS_SHOWN} more errors."]
         if lines:
             raise ConfigError("\n".join(lines))
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Put the file and line of its key before any `ConfigError` of the block."""
+        """Prefix any `ConfigError` from the block with the file and line of its key."""
         try:
             yield
         except ConfigError as error:
@@ -67,10 +68,10 @@ class Document:
             raise ConfigError(f"{self.origin(parse_key(error.key))}: {error}") from error
 
     def merge(self, other: "Document", under: Key = ()) -> None:
-        """Lay `other` over this one. Mappings are joined, and anything else is replaced."""
+        """Merge `other` over this document. Mappings are merged, and anything else is replaced."""
         self.tree = merged(self.tree, nested(under, other.tree))
         self.origins |= {(*under, *key): origin for key, origin in other.origins.items() if under or key}
-        self.faults += other.faults
+        self.errors += other.errors
 
 
 def dotted(key: Key) -> str:
@@ -81,30 +82,30 @@ def parse_key(text: str) -> Key:
     return tuple(text.replace("[", ".").replace("]", "").split("."))
 
 
-def nested(key: Key, value: Any) -> Any:
+def nested(key: Key, value: object) -> Any:
     return {key[0]: nested(key[1:], value)} if key else value
 
 
-def merged(below: Any, above: Any) -> Any:
+def merged(below: object, above: object) -> Any:
     if isinstance(below, dict) and isinstance(above, dict):
         return below | {name: merged(below.get(name), value) for name, value in above.items()}
     return above
 
 
-def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Every value of a tree with its key, containers included."""
+def walk(value: object, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Yield every value of a tree with its key, containers included."""
     yield key, value
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from walk(item, (*key, str(name)))
 
 
-def map_leaves(change: Callable[[Key, Any], Any], value: Any, key: Key = ()) -> Any:
-    """A copy made of dicts and lists, with `change(key, leaf)` for each leaf."""
+def map_leaves(change: Callable[[Key, Any], Any], value: object, key: Key = ()) -> Any:
+    """Copy a tree as dicts and lists, with `change(key, leaf)` in place of each leaf."""
     if len(key) > MAX_DEPTH:
         raise ConfigError(f"nests deeper than the limit of {MAX_DEPTH} levels.", key=dotted(key[:2]))
     if isinstance(value, Mapping):
         return {str(name): map_leaves(change, item, (*key, str(name))) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [map_leaves(change, item, (*key, str(at))) for at, item in enumerate(value)]
+        return [map_leaves(change, item, (*key, str(index))) for index, item in enumerate(value)]
     return change(key, value)

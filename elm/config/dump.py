@@ -1,4 +1,4 @@
-"""A config as YAML that loads back to an equal config, with a reference in place of each secret."""
+"""Writing a config as YAML that loads back to an equal config, with a reference in place of each secret."""
 
 import json
 from pathlib import Path
@@ -32,24 +32,23 @@ def save_config(config: BaseModel, path: Path, *, as_json: bool, replace: bool) 
         raise ConfigError(f"Could not write {path}: {error.strerror}.") from error
 
 
-def inline(value: Any) -> str:
-    """One value as YAML on one line."""
-    text = yaml.dump(
-        map_leaves(_literal, value), Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=_WIDTH
-    )
+def inline(value: object) -> str:
+    """Write one value as a single line of YAML."""
+    tree = map_leaves(_literal, value)
+    text = yaml.dump(tree, Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=_WIDTH)
     return text.removesuffix("\n...\n").rstrip("\n")
 
 
 def as_tree(config: BaseModel, *, complete: bool) -> dict[str, Any]:
-    """Dicts and lists that validate to `config`. Unless `complete`, they hold only the keys that were set."""
+    """Return dicts and lists that validate to `config`. Unless `complete`, they hold only the keys that were set."""
     return map_leaves(_literal, config.model_dump(by_alias=True, exclude_unset=not complete))
 
 
-def _literal(_: Key, leaf: Any) -> Any:
+def _literal(_: Key, leaf: object) -> Any:
     return escape(leaf) if isinstance(leaf, str) else leaf
 
 
-def _without_secret(_: Key, leaf: Any) -> Any:
+def _without_secret(_: Key, leaf: object) -> Any:
     return reference_to(leaf) if isinstance(leaf, SecretStr) else leaf
 
 

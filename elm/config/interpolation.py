@@ -1,4 +1,4 @@
-"""OmegaConf's `${...}`, resolved one value at a time so that each fault has a line and growth has a limit."""
+"""Resolving OmegaConf's `${...}` one value at a time, so that each error has a line and expansion has a limit."""
 
 import os
 import re
@@ -12,9 +12,13 @@ from elm.config.shapes import Shape
 API_KEY_VARIABLE = "ELM_API_KEY"
 _REFERENCE = re.compile(r"\$\{\s*oc\.env:\s*(?P<variable>\w+)\s*(?P<default>,[^{}]*)?\}")
 
+MAX_INTERPOLATIONS = 200
+MAX_CHARACTERS = 100_000
+_PENDING = "__pending__"
+
 
 class EnvironmentSecret(SecretStr):
-    """It is empty if the variable is not set. That is an error only for a command that needs the secret."""
+    """A secret from an environment variable. An unset one is empty, which fails only commands that need it."""
 
     def __init__(self, variable: str) -> None:
         super().__init__(os.environ.get(variable, ""))
@@ -22,7 +26,7 @@ class EnvironmentSecret(SecretStr):
 
 
 def from_environment(text: str) -> EnvironmentSecret | None:
-    """The secret of `${oc.env:NAME}`. None for any other text, and where the reference falls back to its default."""
+    """Return the secret of `${oc.env:NAME}`, or None for other text or a reference that uses its default."""
     found = _REFERENCE.fullmatch(text)
     if found is None or (found["default"] and found["variable"] not in os.environ):
         return None
@@ -34,13 +38,8 @@ def reference_to(secret: SecretStr) -> str:
     return f"${{oc.env:{secret.variable if isinstance(secret, EnvironmentSecret) else API_KEY_VARIABLE}}}"
 
 
-MAX_INTERPOLATIONS = 200
-MAX_CHARACTERS = 100_000
-_PENDING = "__pending__"
-
-
 def escape(text: str) -> str:
-    """The text that interpolation turns into `text`."""
+    """Escape `text` so that interpolation leaves it unchanged."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
@@ -55,19 +54,19 @@ def interpolate(document: Document, shape: Shape) -> set[Key]:
         return set()
     # Each use counts, since one value is measured only after all of its own have expanded.
     if sum(text.count("${") for text in pending.values()) > MAX_INTERPOLATIONS:
-        document.fault((), f"has more than the limit of {MAX_INTERPOLATIONS} uses of `${{...}}`.")
-        document.raise_faults()
+        document.add_error((), f"has more than the limit of {MAX_INTERPOLATIONS} uses of `${{...}}`.")
+        document.raise_errors()
     resolver = _Resolver(document, shape, pending)
     while any([resolver.attempt(key) for key in list(pending)]):  # noqa: C419 (each round tries them all)
         pass
     if not resolver.failed:
         for key in pending:
-            document.fault(key, "refers to itself, directly or through other keys.")
+            document.add_error(key, "refers to itself, directly or through other keys.")
     document.tree = map_leaves(resolver.values.get, document.tree)
     return resolver.failed | set(pending)
 
 
-def _inert(_: Key, leaf: Any) -> Any:
+def _inert(_: Key, leaf: object) -> Any:
     return escape(str(leaf)) if not isinstance(leaf, bool | int | float | None) else leaf
 
 
@@ -84,7 +83,7 @@ class _Resolver:
         self.root = OmegaConf.create(merged(map_leaves(_inert, shape.defaults(document.tree)), tree))
 
     def attempt(self, key: Key) -> bool:
-        """Whether the value is now settled. It is not while it waits for another."""
+        """Try to resolve one value. Return False if it must wait for another."""
         from omegaconf import OmegaConf
         from omegaconf.errors import OmegaConfBaseException
 
@@ -101,13 +100,15 @@ class _Resolver:
             if _PENDING in str(error):
                 return False
             cause = "" if self.shape.at(key).holds_secret else f": {_cause(error)}"
-            self.document.fault(key, f"has a `${{...}}` that cannot be resolved{cause}. Write `\\${{` for plain text.")
+            self.document.add_error(
+                key, f"has a `${{...}}` that cannot be resolved{cause}. Write `\\${{` for plain text."
+            )
             self.failed.add(key)
         else:
             self.characters += len(repr(value))
             if self.characters > MAX_CHARACTERS:
-                self.document.fault(key, f"expands past the limit of {MAX_CHARACTERS:,} characters.")
-                self.document.raise_faults()
+                self.document.add_error(key, f"expands past the limit of {MAX_CHARACTERS:,} characters.")
+                self.document.raise_errors()
             parent[name] = map_leaves(_inert, value)
             self.values[key] = map_leaves(lambda _, leaf: Plain(leaf) if isinstance(leaf, str) else leaf, value)
         del self.pending[key]

@@ -1,10 +1,9 @@
-"""Whose config a file is, and what Axolotl, LLaMA-Factory, TRL and vLLM call elm's settings."""
+"""Recognising other tools' configs, and the names that Axolotl, LLaMA-Factory, TRL and vLLM give to elm's settings."""
 
 from collections.abc import Mapping
-from typing import Any
 
 AXOLOTL, LLAMA_FACTORY, LLAMA_FACTORY_V1, TRL = "Axolotl", "LLaMA-Factory", "LLaMA-Factory v1", "TRL"
-# A file is the first tool's of which it has a key.
+# A file belongs to the first tool of which it has a key.
 _TELLING_KEYS = {
     AXOLOTL: "base_model sequence_len",
     LLAMA_FACTORY: "stage finetuning_type template dataset dataset_dir cutoff_len lora_rank",
@@ -73,8 +72,8 @@ ADVICE = {
 }
 
 
-def tool_of(tree: Mapping[str, Any]) -> str | None:
-    """None for a file of elm's own, even one with some keys of another tool."""
+def tool_of(tree: Mapping[str, object]) -> str | None:
+    """Return the tool that a config is for, or None for elm's own, even if it has a few keys of another tool."""
     if isinstance(tree.get("model"), str) and tree.keys() & {"train_dataset", "peft_config", "model_class"}:
         return LLAMA_FACTORY_V1
     if "merge_method" in tree and "datasets" not in tree:  # A merge has a base_model too.

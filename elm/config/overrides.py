@@ -1,4 +1,4 @@
-"""Overrides in Hydra's grammar, applied to a `Document`. The schema judges their keys later, so none needs a `+`."""
+"""Overrides in Hydra's grammar, applied to a `Document`. The schema checks their keys later, so none needs a `+`."""
 
 import re
 from collections.abc import Sequence
@@ -19,15 +19,14 @@ def is_hydras(line: str) -> bool:
 
 
 def parse_override(line: str) -> "Override":
-    """Messages name the key alone, since the value may be a secret."""
+    """Parse `KEY=VALUE`. Errors name only the key, since the value may be a secret."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
     key, equals, value = line.partition("=")
     if not key or (not equals and not key.startswith("~")):
-        raise ConfigError(
-            f"{COMMAND_LINE}: `{key.partition(':')[0] or equals}` is not an override. Write KEY=VALUE, no spaces."
-        )
+        name = key.partition(":")[0] or equals
+        raise ConfigError(f"{COMMAND_LINE}: `{name}` is not an override. Write KEY=VALUE, no spaces.")
     if sum(map(line.count, "[{(")) - sum(map(line.count, "]})")) > MAX_DEPTH or key.count(".") > MAX_DEPTH:
         raise ConfigError(f"{COMMAND_LINE}: {key[:80]} nests deeper than the limit of {MAX_DEPTH} levels.")
     # The grammar wants quotes around `=`, `~` and letters outside ASCII, which ordinary paths hold.
@@ -49,10 +48,8 @@ def apply_overrides(document: Document, overrides: Sequence["Override"]) -> None
             if is_hydras(override.key_or_group):
                 raise ConfigError("sets up a sweep, so it needs -m.", key=dotted(key))
             if override.is_sweep_override():
-                raise ConfigError(
-                    "is given several values. Add -m to sweep over them, write a list as [a,b], or quote the text.",
-                    key=dotted(key),
-                )
+                advice = "Add -m to sweep over them, write a list as [a,b], or quote the text."
+                raise ConfigError(f"is given several values. {advice}", key=dotted(key))
             if override.package is not None:
                 raise ConfigError("is not a group of presets, so it takes no `@`.", key=dotted(key))
             if override.is_delete():
@@ -60,7 +57,7 @@ def apply_overrides(document: Document, overrides: Sequence["Override"]) -> None
             else:
                 _assign(document, key, _value(override))
         except ConfigError as error:
-            document.faults.append((COMMAND_LINE, str(error)))
+            document.errors.append((COMMAND_LINE, str(error)))
 
 
 def _value(override: "Override") -> Any:
@@ -73,13 +70,13 @@ def _value(override: "Override") -> Any:
     return value if written.endswith(")") else Plain(written)
 
 
-def _assign(document: Document, key: Key, value: Any) -> None:
-    def assigned(old: Any, depth: int) -> Any:
+def _assign(document: Document, key: Key, value: object) -> None:
+    def assigned(old: object, depth: int) -> Any:
         if depth == len(key):
             return merged(old, value)
         if isinstance(old, list):
-            at = _place(old, key[: depth + 1])
-            return [*old[:at], assigned(old[at], depth + 1), *old[at + 1 :]]
+            index = _list_index(old, key[: depth + 1])
+            return [*old[:index], assigned(old[index], depth + 1), *old[index + 1 :]]
         if old is not None and not isinstance(old, dict) and str(old).lower() != "none":
             raise ConfigError(f"cannot be set, since {dotted(key[:depth])} holds a single value.", key=dotted(key))
         section = old if isinstance(old, dict) else {}
@@ -99,7 +96,7 @@ def _delete(document: Document, key: Key) -> None:
     del parent[int(key[-1]) if isinstance(parent, list) else key[-1]]
 
 
-def _place(items: list[Any], key: Key) -> int:
+def _list_index(items: list[Any], key: Key) -> int:
     if not key[-1].isdecimal() or int(key[-1]) >= len(items):
         raise ConfigError(f"is not in that list, whose {len(items)} items are numbered from 0.", key=dotted(key))
     return int(key[-1])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from elm.config.document import COMMAND_LINE, Document, Key, KeyLocation, nested, parse_key
 from elm.config.easydel import is_nested_dialect, translate, unwrap
@@ -29,15 +29,15 @@ def preset_folders(beside: Path | None) -> list[Path]:
 
 
 def presets(group: str, beside: Path | None = None) -> dict[str, Path]:
-    """A group's presets by name. One beside the config hides elm's own of that name."""
+    """Return a group's presets by name. One beside the config overrides elm's preset of the same name."""
     folders = reversed(preset_folders(beside))
     return {path.stem: path for root in folders for path in sorted((root / group).glob("*.y*ml"))}
 
 
 def compose(file: Document, overrides: Sequence["Override"]) -> Document:
-    """Lay down the file's presets, the file, the command line's presets, and then its other overrides.
+    """Merge, in order, the file's presets, the file, the command line's presets, and then its other overrides.
 
-    Each is translated from EasyDeL's spelling by itself, so that the order holds between the two spellings too.
+    Each is translated from EasyDeL's keys separately, so that the order also holds between EasyDeL's and elm's keys.
     """
     unwrap(file)
     apply_overrides(file, [override for override in overrides if is_nested_dialect(override.key_or_group)])
@@ -71,10 +71,10 @@ class _Composer:
             file.tree = without_empty_headings(file.tree, Shape.of(RunConfig))
         entries = file.tree.pop("defaults", None) or []
         if not isinstance(entries, list):
-            file.fault(("defaults",), "takes a list, such as `defaults: [quantization: nf4]`.")
+            file.add_error(("defaults",), "takes a list, such as `defaults: [quantization: nf4]`.")
             entries = []
-        for at, entry in enumerate(entries if "_self_" in entries else [*entries, "_self_"]):
-            origin = file.origin(("defaults", str(at)))
+        for index, entry in enumerate(entries if "_self_" in entries else [*entries, "_self_"]):
+            origin = file.origin(("defaults", str(index)))
             if entry == "_self_":
                 self.document.merge(file, under)
             elif isinstance(entry, dict):
@@ -90,26 +90,26 @@ class _Composer:
             self._add_file(path, parse_key(package or group.replace("/", ".")), origin)
         elif options:
             message = f"{group} has no preset {name}.{suggestion(name, options)} It has {', '.join(options)}."
-            self.document.faults.append((origin, message))
+            self.document.errors.append((origin, message))
         else:
             groups = {path.parent.name for path in preset_folders(None)[0].glob("*/*.yaml")}
-            self.document.faults.append((origin, f"{group} is not a group of presets.{suggestion(group, groups)}"))
+            self.document.errors.append((origin, f"{group} is not a group of presets.{suggestion(group, groups)}"))
 
-    def _add_entry(self, target: str, name: Any, origin: KeyLocation) -> None:
+    def _add_entry(self, target: str, name: object, origin: KeyLocation) -> None:
         if target.startswith("hydra/"):
             # A sweep hands these to Hydra, which knows its plugins' presets.
             self.document.merge(Document(nested(("hydra", "defaults", target), name)))
         elif name is not None and target not in self.replaced:
-            for one in name if isinstance(name, list) else [name]:
-                self.choose(target, str(one), origin)
+            for preset in name if isinstance(name, list) else [name]:
+                self.choose(target, str(preset), origin)
 
     def _include(self, name: str, folder: Path, under: Key, origin: KeyLocation) -> None:
         candidates = [folder / f"{name}{suffix}" for suffix in ("", *SUFFIXES)]
         if path := next((path for path in candidates if path.is_file()), None):
             self._add_file(path, under, origin)
         else:
-            message = f"defaults names {name}, and there is no such file in {folder}. A preset is `- GROUP: NAME`."
-            self.document.faults.append((origin, message))
+            message = f"defaults names {name}, but there is no such file in {folder}. A preset is `- GROUP: NAME`."
+            self.document.errors.append((origin, message))
 
     def _add_file(self, path: Path, under: Key, origin: KeyLocation) -> None:
         self.files_read += 1

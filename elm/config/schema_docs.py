@@ -28,7 +28,7 @@ def json_schema() -> dict[str, Any]:
 
 def markdown_reference() -> str:
     root = Shape.of(RunConfig)
-    described: dict[Any, Key] = {}
+    described: dict[type, Key] = {}
     parts = [_HEADING]
     # Keys are described where they first appear, and those of a source belong under `data`.
     for name in dict.fromkeys(("model", "data", *root.fields)):
@@ -42,8 +42,8 @@ def markdown_reference() -> str:
     return "\n\n".join([*parts, "## Presets", _table(("Preset", "Meaning"), _preset_rows())])
 
 
-def _tables(shape: Shape, key: Key, described: dict[Any, Key]) -> list[str]:
-    """A table for each section that may stand at `key`, or in a list there, and for the sections inside."""
+def _tables(shape: Shape, key: Key, described: dict[type, Key]) -> list[str]:
+    """Return a table for each section that may appear at `key` or in a list there, and for their subsections."""
     parts = []
     for form in {form.kind: form for form in (*shape.forms, *shape.at(("0",)).forms) if form.fields}.values():
         if form.kind in described:

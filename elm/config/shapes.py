@@ -30,7 +30,7 @@ class Form:
         return {}
 
     def names(self) -> list[str]:
-        """What to call this form in a message."""
+        """Return the words for this form in an error message."""
         if self.kind is Literal:
             return list(map(str, self.args))
         if PathRole.INPUT in self.marks:
@@ -62,7 +62,7 @@ class Shape:
     forms: tuple[Form, ...]
 
     @classmethod
-    def of(cls, *annotations: Any) -> "Shape":
+    def of(cls, *annotations: object) -> "Shape":
         return cls(tuple(form for annotation in annotations for form in _forms(annotation, ())))
 
     def at(self, key: Key) -> "Shape":
@@ -78,10 +78,10 @@ class Shape:
                 inner += [item for item in form.args if item is not Ellipsis]
         return Shape.of(*inner).at(key[1:])
 
-    def allows(self, *kinds: Any) -> bool:
+    def allows(self, *kinds: object) -> bool:
         return any(form.kind in kinds for form in self.forms)
 
-    def marked(self, mark: Any) -> bool:
+    def marked(self, mark: object) -> bool:
         return any(mark in form.marks for form in self.forms)
 
     @property
@@ -97,15 +97,15 @@ class Shape:
         return self.allows(SecretStr) or any(shape.allows(SecretStr) for _, shape in self.settings())
 
     def settings(self, key: Key = (), around: tuple[Any, ...] = ()) -> Iterator[tuple[Key, "Shape"]]:
-        """Every key of the sections in this shape, and of the sections in those."""
+        """Yield every key of this shape's sections, recursively."""
         kinds = tuple(form.kind for form in self.forms if form.fields)
         if not set(kinds) & set(around):
             for name in self.fields:
                 yield (*key, name), self.at((name,))
                 yield from self.at((name,)).settings((*key, name), around + kinds)
 
-    def defaults(self, given: Any) -> Any:
-        """The default of every key, in the sections that are on."""
+    def defaults(self, given: object) -> Any:
+        """Return the default of every key, in the sections that are enabled."""
         values = {}
         for name, info in self.fields.items():
             inner = given.get(name) if isinstance(given, dict) else None
@@ -124,7 +124,7 @@ def _alternatives(names: list[str]) -> str:
     return " or ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def _forms(annotation: Any, marks: tuple[Any, ...]) -> Iterator[Form]:
+def _forms(annotation: object, marks: tuple[Any, ...]) -> Iterator[Form]:
     origin, args = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         added = [inner for mark in args[1:] for inner in (mark.metadata if isinstance(mark, FieldInfo) else [mark])]

@@ -1,4 +1,4 @@
-"""A `Document` into an instance of any pydantic schema, or one error that lists all of its faults."""
+"""Validating a `Document` against any pydantic schema, with one error that lists every problem."""
 
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
@@ -13,13 +13,15 @@ from elm.config.other_tools import ADVICE
 from elm.config.shapes import Shape
 from elm.config.values import typed
 
+Schema = TypeVar("Schema", bound=BaseModel)
+
 
 def suggestion(word: str, options: Iterable[str], cutoff: float = 0.6) -> str:
     matches = get_close_matches(word.lower(), list(options), n=1, cutoff=cutoff)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
-def explain(error: ValidationError, tree: Any, root: Shape) -> Iterator[tuple[Key, str]]:
+def explain(error: ValidationError, tree: object, root: Shape) -> Iterator[tuple[Key, str]]:
     values = dict(walk(tree))
     by_key: dict[Key, list[ErrorDetails]] = {}
     for detail in error.errors(include_url=False):
@@ -37,11 +39,11 @@ def explain(error: ValidationError, tree: Any, root: Shape) -> Iterator[tuple[Ke
         elif "value_error" in kinds:
             yield _custom(key, str(kinds["value_error"]["ctx"]["error"]), root)
         else:
-            yield key, _misfit(values.get(key), root.at(key), details)
+            yield key, _type_error(values.get(key), root.at(key), details)
 
 
 def _key(detail: ErrorDetails, values: dict[Key, Any]) -> Key:
-    """Pydantic's location without the names of union members."""
+    """Return pydantic's error location without the names of union members."""
     key: Key = ()
     for part in map(str, detail["loc"]):
         if (*key, part) in values:
@@ -60,24 +62,24 @@ def _unknown(key: Key, root: Shape) -> tuple[Key, str]:
     # The table is for a run's config, and not for a merge's.
     if name in ADVICE and not elsewhere and "trainer" in root.fields:
         return key, f"is not a setting. {ADVICE[name]}"
-    if close := _misspelling(name, siblings):
+    if close := _near_miss(name, siblings):
         return key, f"is not a setting. Did you mean {close}?"
-    if not elsewhere and (close := _misspelling(name, {other[-1] for other, _ in root.settings()})):
+    if not elsewhere and (close := _near_miss(name, {other[-1] for other, _ in root.settings()})):
         elsewhere = [dotted(other) for other, _ in root.settings() if other[-1] == close]
     if elsewhere:
         return key, f"is not a setting. Did you mean {min(elsewhere, key=len)}?"
     return key, f"is not a setting. The keys here are {', '.join(siblings)}."
 
 
-def _misspelling(name: str, options: Iterable[str]) -> str | None:
-    """The option that `name` is a typo of. A word more or less, as in `min_learning_rate`, is another key."""
+def _near_miss(name: str, options: Iterable[str]) -> str | None:
+    """Return the option that `name` is a typo of. A word more or less, as in `min_learning_rate`, is no typo."""
     near = sorted(option for option in options if abs(len(option) - len(name)) <= 3)
     return next(iter(get_close_matches(name.lower(), near, n=1, cutoff=0.75 if len(name) < 6 else 0.8)), None)
 
 
 def _missing(key: Key, root: Shape, values: dict[Key, Any]) -> Iterator[tuple[Key, str]]:
     given, known = values.get(key[:-1]), root.at(key[:-1]).fields
-    # A misspelling of the key has its own message already.
+    # A typo of the key has its own message already.
     if not (isinstance(given, dict) and suggestion(key[-1], set(given) - set(known), cutoff=0.8)):
         required = [(*key, name) for name, info in root.at(key).fields.items() if info.is_required()]
         for inner in required or [key]:
@@ -86,13 +88,13 @@ def _missing(key: Key, root: Shape, values: dict[Key, Any]) -> Iterator[tuple[Ke
 
 
 def _custom(key: Key, message: str, root: Shape) -> tuple[Key, str]:
-    """A section's validator begins its message with the field at fault, which then gives the line."""
+    """A section's validator begins its message with the invalid field, whose line the error then gives."""
     first, _, rest = message.partition(" ")
     inner = tuple(first.split("."))
     return ((*key, *inner), rest) if root.at(key).fields and root.at((*key, *inner)).forms else (key, message)
 
 
-def _misfit(value: Any, shape: Shape, details: list[ErrorDetails]) -> str:
+def _type_error(value: object, shape: Shape, details: list[ErrorDetails]) -> str:
     if value in ("", []) and any(detail["type"].endswith("too_short") for detail in details):
         return "must not be empty."
     if details[0]["type"].endswith(("too_short", "too_long", "pattern_mismatch", "multiple_of")) or not shape.forms:
@@ -107,18 +109,15 @@ def _misfit(value: Any, shape: Shape, details: list[ErrorDetails]) -> str:
     return f"takes {shape.describe()}, not {given}.{close}"
 
 
-Schema = TypeVar("Schema", bound=BaseModel)
-
-
 def validate(document: Document, schema: type[Schema]) -> Schema:
     shape = Shape.of(schema)
     # Hydra's own node describes sweeps, and may refer to values that only a sweep has.
     hydra = document.tree.pop("hydra", None)
     if isinstance(hydra, dict) and "mode" in hydra:
-        document.fault(("hydra", "mode"), "is not read. Remove it, and start a sweep with -m.")
+        document.add_error(("hydra", "mode"), "is not read. Remove it, and start a sweep with -m.")
     unset = {key for key, value in walk(document.tree) if isinstance(value, Plain) and value == "???"}
     for key in unset:
-        document.fault(key, "is `???`. Give it a value, in the file or on the command line.")
+        document.add_error(key, "is `???`. Give it a value, in the file or on the command line.")
     reported = unset | interpolate(document, shape)
     tree = typed(document.tree, shape, document.folder)
     try:
@@ -126,7 +125,7 @@ def validate(document: Document, schema: type[Schema]) -> Schema:
     except ValidationError as error:
         for key, message in explain(error, tree, shape):
             if key not in reported:
-                document.fault(key, message)
+                document.add_error(key, message)
     # Outside the `except`, so that pydantic's error, which quotes values, is in no traceback.
-    document.raise_faults()
+    document.raise_errors()
     return config

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from elm.config.document import Plain, map_leaves
-from elm.config.schema.base import PathRole, is_url, url_refusal
+from elm.config.schema.base import PathRole, is_url, url_error
 from elm.config.shapes import Shape
 from elm.errors import ConfigError
 from elm.files import expand_home
@@ -20,24 +20,24 @@ _NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9
 
 
 def untyped(text: str) -> Any:
-    """What unquoted text means where the schema allows anything. `007` and dates stay text."""
+    """Interpret unquoted text where the schema allows anything. `007` and dates stay text."""
     if _NUMBER.fullmatch(text) and not re.match(r"0[0-9]", text):
         return _number(text)
     return _BOOLEANS.get(text.lower(), str(text))
 
 
-def untyped_tree(tree: Any) -> Any:
-    """`untyped` for each unquoted value."""
+def untyped_tree(tree: object) -> Any:
+    """Apply `untyped` to each unquoted value."""
     return map_leaves(lambda _, leaf: untyped(leaf) if isinstance(leaf, Plain) else leaf, tree)
 
 
-def typed(value: Any, shape: Shape, folder: Path | None) -> Any:
+def typed(value: object, shape: Shape, folder: Path | None) -> Any:
     """Prepare a tree for pydantic. What does not fit is left for pydantic to refuse."""
     if isinstance(value, dict):
         given = without_empty_headings(value, shape)
         return {name: typed(item, shape.at((name,)), folder) for name, item in given.items()}
     if isinstance(value, list):
-        return [typed(item, shape.at((str(at),)), folder) for at, item in enumerate(value)]
+        return [typed(item, shape.at((str(index),)), folder) for index, item in enumerate(value)]
     if isinstance(value, str) and "," not in value and _is_only_list(shape) and value.lower() != "none":
         return typed([value], shape, folder)
     value = _scalar(value, shape)
@@ -53,14 +53,14 @@ def typed(value: Any, shape: Shape, folder: Path | None) -> Any:
 
 
 def output_path(path: str | os.PathLike[str]) -> Path:
-    """A place to write that is given outside a config, as a flag or an argument."""
+    """Check an output path that is given outside a config, as a flag or an argument."""
     if is_url(os.fspath(path)):
-        raise ConfigError(f"{os.fspath(path)} {url_refusal(path)}")
+        raise ConfigError(f"{os.fspath(path)} {url_error(path)}")
     return expand_home(path)
 
 
 def find_path(path: str, folder: Path | None) -> str:
-    """The absolute form of a file, folder or glob, if the working directory or else `folder` has it."""
+    """Make a file, folder or glob absolute, if it exists in the working directory or else in `folder`."""
     expanded = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises on an unknown user)
     for base in filter(None, (Path.cwd(), folder)):
         if os.path.exists(base / expanded):  # noqa: PTH110 (pathlib raises on text too long for a name)
@@ -72,7 +72,7 @@ def find_path(path: str, folder: Path | None) -> str:
 
 
 def without_empty_headings(tree: dict[str, Any], shape: Shape) -> dict[str, Any]:
-    """Where a section cannot be turned off, its heading with nothing under it says nothing."""
+    """Drop the empty headings of sections that cannot be turned off."""
     return {name: item for name, item in tree.items() if item is not None or not _is_fixed_section(shape.at((name,)))}
 
 
@@ -88,7 +88,7 @@ def _number(text: str) -> int | float:
     return int(text) if _INTEGER.fullmatch(text) else float(text)
 
 
-def _scalar(value: Any, shape: Shape) -> Any:
+def _scalar(value: object, shape: Shape) -> Any:
     if shape.allows(Any):
         return untyped(value) if isinstance(value, Plain) else value
     if isinstance(value, bool) and not shape.allows(bool):
@@ -106,10 +106,9 @@ def _scalar(value: Any, shape: Shape) -> Any:
     if may_be_number and shape.allows(int, float) and _NUMBER.fullmatch(value):
         return _number(value)
     if isinstance(value, Plain) and value not in shape.words:
-        # `eval: false` is a mistake to name, and no file to look for.
-        if word in _BOOLEANS and (
-            shape.allows(bool) or (shape.allows(float) and shape.allows(str) and word in ("true", "false"))
-        ):
+        # `eval: false` is a mistake to report, and not a file to look for.
+        is_path_or_number = shape.allows(float) and shape.allows(str)
+        if word in _BOOLEANS and (shape.allows(bool) or (is_path_or_number and word in ("true", "false"))):
             return _BOOLEANS[word]
         if word == "none" and shape.allows(type(None)) and not shape.allows(SecretStr):
             return None

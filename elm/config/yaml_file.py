@@ -1,4 +1,4 @@
-"""A YAML or JSON file as a `Document`: each key with its line, and unquoted values not yet typed."""
+"""Reading a YAML or JSON file as a `Document`, with each key's line. Unquoted values are typed later."""
 
 import json
 from pathlib import Path
@@ -41,10 +41,8 @@ class _Reader(yaml.SafeLoader):
         self.path, self.is_json = path, path.suffix.lower() == ".json"
         self.document = Document(origins={(): KeyLocation(str(path))}, folder=path.absolute().parent)
         self.depth = self.values = self.characters = 0
-        self.text = text
-        if self.is_json:
-            # JSON may be indented with tabs, and holds none inside its strings.
-            self.text = text.replace("\t", " ")
+        # JSON may be indented with tabs, and holds none inside its strings.
+        self.text = text.replace("\t", " ") if self.is_json else text
         try:
             super().__init__(self.text)
         except yaml.reader.ReaderError as error:
@@ -57,7 +55,7 @@ class _Reader(yaml.SafeLoader):
         except yaml.MarkedYAMLError as error:
             self._check_json()
             # PyYAML's own message quotes the line, which may hold a secret.
-            raise self._syntax_fault(error) from None
+            raise self._syntax_error(error) from None
         self._check_json()
         self.values = 0  # They are counted again, with aliases expanded.
         tree = self._value(root, (), 0) if root else None
@@ -80,14 +78,14 @@ class _Reader(yaml.SafeLoader):
             except json.JSONDecodeError as error:
                 raise ConfigError(f"{self.path}:{error.lineno}: not valid JSON: {error.msg}.") from None
 
-    def _syntax_fault(self, error: yaml.MarkedYAMLError) -> ConfigError:
+    def _syntax_error(self, error: yaml.MarkedYAMLError) -> ConfigError:
         mark: Any = error.problem_mark
         lines = self.text.splitlines()
         if self.text[mark.index : mark.index + 1] == "\t":
-            indented = [at for at, line in enumerate(lines) if "\t" in line[: len(line) - len(line.lstrip())]]
-            for at in {mark.line, *indented}:
-                self.document.faults.append((KeyLocation(str(self.path), at + 1), "has a tab. YAML needs spaces."))
-            self.document.raise_faults()
+            indented = [number for number, line in enumerate(lines) if "\t" in line[: len(line) - len(line.lstrip())]]
+            for number in {mark.line, *indented}:
+                self.document.errors.append((KeyLocation(str(self.path), number + 1), "has a tab. YAML needs spaces."))
+            self.document.raise_errors()
         problem = str(error.problem)
         if "\N{NO-BREAK SPACE}" in "".join(lines[max(mark.line - 1, 0) : mark.line + 1]):
             problem = "this line or the one before holds a no-break space, as copied text may. Retype its spaces"
@@ -103,10 +101,10 @@ class _Reader(yaml.SafeLoader):
             problem += ". Check the indentation, colons and quotes"
         return ConfigError(f"{self._origin(mark)}: not valid YAML: {problem}.")
 
-    def _origin(self, mark: Any) -> KeyLocation:
+    def _origin(self, mark: yaml.Mark) -> KeyLocation:
         return KeyLocation(str(self.path), mark.line + 1)
 
-    def _count(self, mark: Any, depth: int, characters: int = 0) -> None:
+    def _count(self, mark: yaml.Mark, depth: int, characters: int = 0) -> None:
         self.values += 1
         self.characters += characters
         if depth > MAX_DEPTH:
@@ -119,18 +117,18 @@ class _Reader(yaml.SafeLoader):
     def _value(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self._count(node.start_mark, depth, len(node.value))
         if node.tag.removeprefix(_TAG) not in _PLAIN_TAGS:
-            self.document.fault(key, "begins with a `!tag`, which elm does not read. Remove it, or add quotes.")
+            self.document.add_error(key, "begins with a `!tag`, which elm does not read. Remove it, or add quotes.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth)
         if isinstance(node, yaml.SequenceNode):
-            for at, item in enumerate(node.value):
-                self.document.origins[(*key, str(at))] = self._origin(item.start_mark)
-            return [self._value(item, (*key, str(at)), depth + 1) for at, item in enumerate(node.value)]
+            for index, item in enumerate(node.value):
+                self.document.origins[(*key, str(index))] = self._origin(item.start_mark)
+            return [self._value(item, (*key, str(index)), depth + 1) for index, item in enumerate(node.value)]
         return self._scalar(node)
 
-    def _scalar(self, node: Any) -> str | None:
+    def _scalar(self, node: yaml.Node) -> str | None:
         written = self.text[node.start_mark.index : node.end_mark.index]
-        if node.style:
+        if getattr(node, "style", None):
             return json.loads(written) if self.is_json else node.value
         if node.tag == _TAG + "null":
             return None
@@ -138,7 +136,7 @@ class _Reader(yaml.SafeLoader):
 
     def _mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        values: dict[str, Any] = {}
         lines: dict[str, int] = {}
         # Keys inherited through `<<` come first, so that the mapping's own keys take over their origins.
         for name_node, item in sorted(node.value, key=lambda pair: pair[0].tag != _TAG + "merge"):
@@ -154,9 +152,9 @@ class _Reader(yaml.SafeLoader):
             name = str(self._scalar(name_node)) if self.is_json else name_node.value
             if name in lines:
                 message = f"{dotted((*key, name))} is given twice, first on line {lines[name]}. Keep one."
-                self.document.faults.append((origin, message))
+                self.document.errors.append((origin, message))
                 continue
             lines[name] = origin.line
             self.document.origins[(*key, name)] = origin
-            own[name] = self._value(item, (*key, name), depth + 1)
-        return inherited | own
+            values[name] = self._value(item, (*key, name), depth + 1)
+        return inherited | values

@@ -1,4 +1,4 @@
-"""Configs of Axolotl, LLaMA-Factory and TRL into elm's. Nothing here touches a device or the network."""
+"""Converting the configs of Axolotl, LLaMA-Factory and TRL into elm's. Nothing here touches a device or the network."""
 
 import textwrap
 from collections.abc import Collection, Iterator
@@ -11,16 +11,21 @@ from elm.config.other_tools import AXOLOTL, LLAMA_FACTORY, LLAMA_FACTORY_V1, TRL
 from elm.config.schema.run import RunConfig
 from elm.config.shapes import Shape
 from elm.config.validation import validate
-from elm.config.yaml_file import read_document, read_text
+from elm.config.yaml_file import read_text
 from elm.convert import axolotl, llama_factory, llama_factory_v1, trl
-from elm.convert.conversion import Conversion, Fate, shown
+from elm.convert.conversion import Conversion, Fate, read_valid, shown
 from elm.errors import ConfigError
 
-_WIDTH = 118
+_BULLETS = textwrap.TextWrapper(118, "#   - ", "#     ", break_long_words=False, break_on_hyphens=False)
+
+__all__ = ["Conversion", "Fate", "as_yaml", "convert", "unsupported_lines"]
+
+_TOOLS = {AXOLOTL: axolotl, LLAMA_FACTORY: llama_factory, LLAMA_FACTORY_V1: llama_factory_v1, TRL: trl}
+"""Each tool's module has `TABLES` and `translate`."""
 
 
 def unsupported_lines(run: Conversion, accepted: Collection[str] = ()) -> list[str]:
-    """For the keys that are not `accepted`. Values are never shown, since an unknown one may be a secret."""
+    """Describe the unsupported keys that are not `accepted`. Values are never shown, since one may be a secret."""
     found = sorted((run.document.origin(key), key, why) for key, why in run.with_fate(Fate.UNSUPPORTED).items())
     return [f"{origin}: {shown(key)} is unsupported. {why}" for origin, key, why in found if shown(key) not in accepted]
 
@@ -30,7 +35,7 @@ def as_yaml(run: Conversion) -> str:
 
 
 def as_tree(run: Conversion) -> dict[str, Any]:
-    """Lists of sections are still mappings from their places."""
+    """Return the settings as a tree. Lists of sections are still mappings keyed by index."""
     tree: dict[str, Any] = {}
     for key, setting in run.settings.items():
         tree = merged(tree, nested(key, setting.value))
@@ -55,18 +60,11 @@ def _heading(run: Conversion) -> Iterator[str]:
             yield f"#\n# {title}:"
         for line in lines:
             printable = "".join(character if character.isprintable() else "?" for character in line)
-            yield from textwrap.wrap(
-                printable,
-                _WIDTH,
-                initial_indent="#   - ",
-                subsequent_indent="#     ",
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
+            yield from _BULLETS.wrap(printable)
 
 
 def _lines(run: Conversion, key: Key, section: dict[str, Any], indent: str) -> Iterator[str]:
-    order = {name: at for at, name in enumerate(Shape.of(RunConfig).at(key).fields)}
+    order = {name: index for index, name in enumerate(Shape.of(RunConfig).at(key).fields)}
     for name in sorted(section, key=lambda name: order.get(name, len(order))):
         inner, value = (*key, name), section[name]
         if not key:
@@ -87,37 +85,21 @@ def _comment(run: Conversion, key: Key) -> str:
     return f"  # {', '.join(map(shown, run.settings[key].keys)) or f'as in {run.tool}'}"
 
 
-__all__ = ["Conversion", "Fate", "as_yaml", "convert", "unsupported_lines"]
-
-_TABLES = {
-    AXOLOTL: axolotl.TABLES,
-    LLAMA_FACTORY: llama_factory.TABLES,
-    LLAMA_FACTORY_V1: llama_factory_v1.TABLES,
-    TRL: trl.TABLES,
-}
-_TRANSLATORS = {
-    AXOLOTL: axolotl.translate,
-    LLAMA_FACTORY: llama_factory.translate,
-    LLAMA_FACTORY_V1: llama_factory_v1.translate,
-}
-
-
 def convert(path: Path, devices: int | None = None, trainer_type: str | None = None) -> Conversion:
-    """`devices` is the count that the original ran on. The result is a valid config."""
-    document = read_document(path)
-    document.raise_faults()
+    """Convert another tool's file into a valid config. `devices` is the number that the original ran on."""
+    document = read_valid(path)
     if (tool := tool_of(document.tree)) is None:
         raise ConfigError(
-            f"{path} is no training config of Axolotl, LLaMA-Factory or TRL, which have base_model or "
+            f"{path} is not a training config of Axolotl, LLaMA-Factory or TRL, which have base_model or "
             "model_name_or_path at their top level."
         )
-    run = Conversion(tool, document, _TABLES[tool])
+    run = Conversion(tool, document, _TOOLS[tool].TABLES)
     if tool == TRL:
         trl.translate(run, devices, trainer_type)
     elif trainer_type:
         raise ConfigError(f"--trainer-type is for TRL's files. {path} is {tool}'s, and decides its own.")
     else:
-        _TRANSLATORS[tool](run, devices)
+        _TOOLS[tool].translate(run, devices)
     if run.setting("model.name_or_path") is None:
         run.refuse("base_model" if tool == AXOLOTL else "model_name_or_path", "is not set. Add it to the file.")
     run.finish()
@@ -126,9 +108,9 @@ def convert(path: Path, devices: int | None = None, trainer_type: str | None = N
 
 
 def _check(run: Conversion, path: Path) -> None:
-    """Validate the very text that will be written. Faults get the lines of the original."""
+    """Validate the exact text that will be written. Errors get the line numbers of the original."""
     written = read_text(as_yaml(run), path.with_suffix(".yaml"))
-    written.origins = {key: run.document.origin(each.keys[0]) for key, each in run.settings.items() if each.keys}
+    written.origins = {key: run.document.origin(value.keys[0]) for key, value in run.settings.items() if value.keys}
     written.origins[()] = run.document.origin(())
     try:
         validate(written, RunConfig)

@@ -1,30 +1,27 @@
-"""Axolotl's configs."""
+"""Converting Axolotl's configs. `axolotl_data` converts their datasets."""
 
 import re
 
-from elm.convert import grpo, reasons
 from elm.convert.axolotl_data import translate_data
-from elm.convert.conversion import Conversion, Tables
-from elm.convert.grpo import translate_grpo
+from elm.convert.conversion import Conversion, Reason, Tables
 from elm.convert.trainer import (
+    TARGETS,
     count_replicas,
     evaluation_strategy,
     has_evaluation,
     translate_batch,
+    translate_bitsandbytes,
+    translate_deepspeed,
+    translate_dropout,
     translate_duration,
     translate_evaluation,
     translate_logging,
     translate_optimizer,
     translate_saving,
     translate_schedule,
-)
-from elm.convert.weights import (
-    TARGETS,
-    translate_bitsandbytes,
-    translate_deepspeed,
-    translate_dropout,
     translate_targets,
 )
+from elm.convert.trl import GRPO_DEFAULTS, translate_grpo
 
 TABLES = Tables(
     defaults={
@@ -43,7 +40,7 @@ TABLES = Tables(
         "save_total_limit": 4,
         "output_dir": "./model-out",
         "lora_dropout": 0.0,
-        **{f"trl.{name}": value for name, value in grpo.DEFAULTS.items()},
+        **{f"trl.{name}": value for name, value in GRPO_DEFAULTS.items()},
     },
     renamed={
         "base_model": "model.name_or_path",
@@ -62,7 +59,7 @@ TABLES = Tables(
         "output_dir": "trainer.save_directory",
     },
     no_effect={
-        reasons.SPEED: "tf32 attn_implementation flash_attn_* flash_optimum flex_attn_compile_kwargs "
+        Reason.SPEED: "tf32 attn_implementation flash_attn_* flash_optimum flex_attn_compile_kwargs "
         "flash_attention sdp_attention xformers_attention flex_attention eager_attention "
         "sdpa_varlen fused_attn_kernel gemma4_hybrid_attn_impl liger_* cut_cross_entropy chunked_cross_entropy* "
         "lora_*_kernel use_kernels use_*_kernels use_scattermoe use_sonicmoe experts_implementation tiled_mlp* "
@@ -71,35 +68,35 @@ TABLES = Tables(
         "sample_packing_group_size sample_packing_bin_size sample_packing_eff_est embeddings_skip_upcast "
         "precompute_ref_log_probs dpo_use_liger_kernel dpo_padding_free vllm trl.use_vllm trl.vllm_* "
         "trl.use_liger_loss resize_token_embeddings_to_32x",
-        reasons.DEVICES: "fsdp* ddp* device device_map max_memory gpu_memory_limit local_rank world_size deepcompile "
+        Reason.DEVICES: "fsdp* ddp* device device_map max_memory gpu_memory_limit local_rank world_size deepcompile "
         "dp_*_size *_parallel_size sequence_parallel_degree expert_parallel_* heads_k_stride ring_attn_func use_ray "
         "ray_* resources_per_worker experimental_skip_move_to_device qlora_sharded_model_loading lora_on_cpu "
         "accelerator_config.gradient_accumulation_kwargs",
-        reasons.LOADING: "dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory "
+        Reason.LOADING: "dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory "
         "dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor skip_prepare_dataset streaming "
         "streaming_multipack_buffer_size pretrain_multipack_buffer_size remove_unused_columns low_cpu_mem_usage strict "
         "base_model_ignore_patterns *datasets.ds_type shuffle_merged_datasets",
         "elm finds these in the checkpoint.": "model_type type_of_model tokenizer_type processor_type cls_model_config "
         "tokenizer_use_fast is_*_derived_model lora_fan_in_fan_out eot_tokens gptq gptq_disable_exllama",
-        reasons.LOGGING: "wandb_watch wandb_log_model wandb_run_id *mlflow* *comet* *trackio* *swanlab* "
+        Reason.LOGGING: "wandb_watch wandb_log_model wandb_run_id *mlflow* *comet* *trackio* *swanlab* "
         "*otel_metrics* debug include_tkps profiler_* include_tokens_per_second trl.log_completions "
         "trl.num_completions_to_print",
-        reasons.SAVING: "save_safetensors save_only_model save_first_step auto_resume_from_checkpoints merge_lora "
+        Reason.SAVING: "save_safetensors save_only_model save_first_step auto_resume_from_checkpoints merge_lora "
         "tokenizer_save_jinja_files",
-        reasons.HUB: "hub_* push_dataset_to_hub hf_use_auth_token",
-        reasons.REMOTE_CODE: "trust_remote_code *.trust_remote_code",
-        reasons.EVALUATION: "eval_batch_size eval_sample_packing eval_table_size eval_max_new_tokens",
-        reasons.DOUBLE_QUANTIZATION: "bnb_config_kwargs.bnb_4bit_use_double_quant",
+        Reason.HUB: "hub_* push_dataset_to_hub hf_use_auth_token",
+        Reason.REMOTE_CODE: "trust_remote_code *.trust_remote_code",
+        Reason.EVALUATION: "eval_batch_size eval_sample_packing eval_table_size eval_max_new_tokens",
+        Reason.DOUBLE_QUANTIZATION: "bnb_config_kwargs.bnb_4bit_use_double_quant",
     },
     unsupported={
-        reasons.LOSS: "use_eaft eaft_* center_rewards_coefficient dpo_use_weighting dpo_norm_loss rpo_alpha",
-        reasons.ADAPTER: "peft relora* jagged_restart_* loraplus_* lora_*_pattern peft_layer* lisa_*",
-        reasons.OPTIMIZER: "optim_args lr_groups embedding_lr* lr_quadratic_warmup cosine_constant_lr_ratio "
+        Reason.LOSS: "use_eaft eaft_* center_rewards_coefficient dpo_use_weighting dpo_norm_loss rpo_alpha",
+        Reason.ADAPTER: "peft relora* jagged_restart_* loraplus_* lora_*_pattern peft_layer* lisa_*",
+        Reason.OPTIMIZER: "optim_args lr_groups embedding_lr* lr_quadratic_warmup cosine_constant_lr_ratio "
         "lr_scheduler_kwargs*",
-        reasons.ORDER: "group_by_length sample_packing_sequentially dataloader_drop_last auto_find_batch_size",
-        reasons.FP8: "fp8*",
-        reasons.GENERATION: "do_causal_lm_eval eval_causal_lm_metrics do_bench_eval generate_samples",
-        "elm adds no noise to embeddings.": "neftune_noise_alpha",
+        Reason.ORDER: "group_by_length sample_packing_sequentially dataloader_drop_last auto_find_batch_size",
+        Reason.FP8: "fp8*",
+        Reason.GENERATION: "do_causal_lm_eval eval_causal_lm_metrics do_bench_eval generate_samples",
+        Reason.NOISE: "neftune_noise_alpha",
         "elm does not stop at a high loss.": "loss_watchdog_*",
         "elm keeps every row. Filter the data first.": "dataset_exact_deduplication min_sample_len",
         "elm writes chats with a Jinja template. Check that the checkpoint has one.": "tokenizer_use_mistral_common",
@@ -108,7 +105,7 @@ TABLES = Tables(
         "elm reads a quantized checkpoint as it is stored.": "model_quantization_config*",
         "elm keeps turns whole, and trains each reply's end.": "*datasets.train_on_eo? *datasets.drop_system_message "
         "*datasets.split_thinking",
-        "elm's reference stays as it is.": "trl.sync_ref_model",
+        Reason.FIXED_REFERENCE: "trl.sync_ref_model",
     },
     neutral={
         "datasets.train_on_eos": "turn",
@@ -131,9 +128,8 @@ _DATA_PARALLEL = ("dp_shard_size", "dp_replicate_size", "expert_parallel_size")
 
 
 def translate(run: Conversion, devices: int | None) -> None:
-    if run.given("learning_rate") is None:
-        run.refuse("learning_rate", "is not set, and Axolotl has no default for it.")
-    run.copy_renamed()
+    run.require("learning_rate")
+    run.copy_all(TABLES.renamed)
     objective = _translate_objective(run)
     translate_data(run, objective)
     _translate_schedule(run)
@@ -142,14 +138,14 @@ def translate(run: Conversion, devices: int | None) -> None:
     _translate_lora(run)
     translate_dropout(run, "lora_dropout", is_disabled=objective not in ("sft", "grpo"))
     _translate_trained_weights(run)
-    _translate_numbers(run)
+    _translate_dtypes(run)
     _translate_router_loss(run)
     translate_deepspeed(run)
     if isinstance(run.given("tokens"), list):
         run.put("model.added_tokens", run.words("tokens"), "tokens")
     for plugin in run.items("plugins"):
         if plugin.text("").removeprefix("axolotl.integrations.").partition(".")[0] in SPEED_PLUGINS:
-            plugin.no_effect(reasons.SPEED, "")
+            plugin.no_effect(Reason.SPEED, "")
         else:
             plugin.unsupported("elm runs no plugins.", "")
 
@@ -172,7 +168,7 @@ def _translate_objective(run: Conversion) -> str:
         beta = run.first("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha")
         _translate_preferences(run, method)
         run.copy(beta, "trainer.beta")
-    run.no_effect(reasons.OTHER_OBJECTIVE, "sample_packing", "train_on_inputs")
+    run.no_effect(Reason.OTHER_OBJECTIVE, "sample_packing", "train_on_inputs")
     return objective
 
 
@@ -185,11 +181,8 @@ def _translate_preferences(run: Conversion, method: str) -> None:
     elif method == "simpo":
         run.put("trainer.loss_type", "simpo", "rl")
         run.copy("simpo_gamma", "trainer.simpo_gamma")
-        if run.number("cpo_alpha") != 0:
-            run.unsupported(
-                "elm's SimPO adds no SFT loss, which Axolotl's does unless cpo_alpha is 0.", "rl", "cpo_alpha"
-            )
-        run.translated("cpo_alpha")
+        reason = "elm's SimPO adds no SFT loss, which Axolotl's does unless cpo_alpha is 0."
+        run.check(run.number("cpo_alpha") == 0, reason, "rl", "cpo_alpha")
     elif method in ("dpo", "ipo"):
         losses = ["ipo"] if method == "ipo" else run.words("dpo_loss_type") or ["sigmoid"]
         if losses not in (["sigmoid"], ["ipo"]):
@@ -221,7 +214,7 @@ def _translate_batch(run: Conversion, devices: int | None) -> None:
     translate_batch(run, "micro_batch_size", replicas, *deciding)
     if run.given("gradient_accumulation_steps") is None and (size := run.number("batch_size")):
         run.put("trainer.gradient_accumulation_steps", size // (run.number("micro_batch_size") or 1), "batch_size")
-    run.no_effect(reasons.OVERRULED, "batch_size")
+    run.no_effect(Reason.OVERRULED, "batch_size")
     if (recomputes := run.value("gradient_checkpointing")) is not None:
         run.put("trainer.gradient_checkpointing", bool(recomputes), "gradient_checkpointing")
 
@@ -248,32 +241,28 @@ def _translate_monitoring(run: Conversion) -> None:
     if has_evaluation(run) and run.number("evals_per_epoch"):
         run.copy("evals_per_epoch", "trainer.evaluations_per_epoch")
         strategy = "no"
-    run.no_effect(reasons.NO_EVALUATION, "evals_per_epoch")
+    run.no_effect(Reason.NO_EVALUATION, "evals_per_epoch")
     keeps_best = run.is_on("load_best_model_at_end") or bool(run.number("early_stopping_patience"))
     translate_evaluation(run, strategy, keeps_best=keeps_best, patience="early_stopping_patience")
 
 
 def _translate_lora(run: Conversion) -> None:
     if not (adapter := run.word("adapter")):
-        run.no_effect(reasons.NO_LORA, *_LORA, *_MODULES, "lora_target_linear", "lora_modules_to_save")
+        run.no_effect(Reason.NO_LORA, *_LORA, *_MODULES, "lora_target_linear", "lora_modules_to_save")
         return
     if adapter not in ("lora", "qlora"):
         run.unsupported("elm's adapters are LoRA, which this run uses.", "adapter")
-    for name in ("lora_r", "lora_alpha"):
-        if run.given(name) is None:
-            run.refuse(name, "is not set, and Axolotl has no default for it.")
-    for name, target in _LORA.items():
-        run.copy(name, f"trainer.lora.{target}")
+    run.require("lora_r", "lora_alpha")
+    run.copy_all(_LORA, "trainer.lora")
     run.translated("adapter", "lora_target_linear")
-    if saved := run.words("lora_modules_to_save"):
-        run.put("trainer.lora.modules_to_save", saved, "lora_modules_to_save")
+    run.copy_words("lora_modules_to_save", "trainer.lora.modules_to_save")
     if not run.is_on("lora_target_linear"):
         translate_targets(run, *_MODULES)
         return
     # Axolotl's linear layers leave out the experts, as elm's default does.
     run.put(TARGETS, "all-linear" if run.given(_MODULES[1]) else None, "lora_target_linear", *_MODULES)
     if any(re.search("embed|lm_head", name) for name in run.words(_MODULES[0])):
-        run.unsupported("The table and the head get no adapters. List all modules in target_modules.", _MODULES[0])
+        run.unsupported("Embeddings and lm_head get no adapters. List all modules in target_modules.", _MODULES[0])
 
 
 def _translate_trained_weights(run: Conversion) -> None:
@@ -302,7 +291,7 @@ def _translate_router_loss(run: Conversion) -> None:
         run.unsupported(advice, run.first("overrides_of_model_config", "model_config"))
 
 
-def _translate_numbers(run: Conversion) -> None:
+def _translate_dtypes(run: Conversion) -> None:
     dtype = "auto" if run.word("bf16") == "auto" else "fp32"
     if run.is_on("fp16") or run.is_on("float16"):
         dtype = "fp16"

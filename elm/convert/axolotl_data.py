@@ -1,7 +1,6 @@
 """Axolotl's `datasets`. An entry's `type` says which columns it has, and how they become a prompt."""
 
-from elm.convert import reasons
-from elm.convert.conversion import Conversion
+from elm.convert.conversion import Conversion, Reason
 from elm.convert.sources import (
     CONTENT_FIELDS,
     OTHER_TURNS,
@@ -12,10 +11,9 @@ from elm.convert.sources import (
     new_source,
     open_sources,
 )
-from elm.convert.trainer import translate_held_out
-from elm.convert.weights import translate_template
+from elm.convert.trainer import BUILT_IN_TEMPLATES, translate_held_out, translate_template
 
-# Stanford Alpaca's prompts. A model must see them letter for letter.
+# Stanford Alpaca's prompts, which a model must see verbatim.
 _TASK = "Below is an instruction that describes a task"
 _REQUEST = "Write a response that appropriately completes the request."
 _ALPACA_SYSTEM = (f"{_TASK}, paired with an input that provides further context. {_REQUEST}", f"{_TASK}. {_REQUEST}")
@@ -24,7 +22,7 @@ _ALPACA_STYLES = {
     "alpaca:chat": "SYSTEM: {system}\nUSER: {instruction}\n|{input}\n|ASSISTANT:",
 }
 """The part between the bars is left out for a row with no input."""
-_JUDGED_LAYOUTS = {
+_PREFERENCE_LAYOUTS = {
     "default": {},
     "argilla_chat": {},
     "prompt_pairs": {},
@@ -47,20 +45,19 @@ def translate_data(run: Conversion, objective: str) -> None:
                 name_columns(source, {"text": "text_column"})
                 check_word(source, "type", ("pretrain",))
     if run.given("pretraining_dataset") or run.is_on("streaming"):
-        run.differs("elm reads all of the data before it trains. For a large data set, give the source num_rows.")
+        run.differs("elm reads all of the data before it trains. For a large dataset, give the source num_rows.")
     for name, purpose in (("datasets", "train"), ("test_datasets", "eval")):
         for entry in run.items(name):
             for source in open_sources(entry, purpose):
                 _translate_type(source, objective)
                 _translate_template(source)
     if run.given("test_datasets"):
-        run.no_effect(reasons.OVERRULED, "val_set_size")
+        run.no_effect(Reason.OVERRULED, "val_set_size")
     else:
         translate_held_out(run, "val_set_size")
-    if run.word("excess_length_strategy") == "truncate":
-        run.translated("excess_length_strategy")
-    else:
-        run.unsupported("elm cuts long rows, and says how many.", "excess_length_strategy")
+    truncates = run.word("excess_length_strategy") == "truncate"
+    run.check(truncates, "elm cuts long rows, and says how many.", "excess_length_strategy")
+    if not truncates:
         run.differs("elm cuts a row that is longer than max_length, and says how many. Axolotl drops it.")
 
 
@@ -83,16 +80,15 @@ def _translate_template(entry: Conversion) -> None:
 def _translate_type(source: Conversion, objective: str) -> None:
     if isinstance(source.given("type"), dict):
         if objective == "sft":
-            _translate_own_format(source)
+            _translate_custom_format(source)
         else:
-            name_columns(
-                source, {name: f"type.field_{name}" for name in ("prompt", "chosen", "rejected", "completion")}
-            )
+            fields = ("prompt", "chosen", "rejected", "completion")
+            name_columns(source, {name: f"type.field_{name}" for name in fields})
             source.put("use_chat_template", False)
         return
     kind = source.word("type").removesuffix(":instruct")
     if objective != "sft":
-        _translate_judged(source, kind, objective)
+        _translate_preferences(source, kind, objective)
     elif kind == "chat_template":
         _translate_turns(source)
     elif kind in _ALPACA_STYLES:
@@ -107,7 +103,7 @@ def _translate_type(source: Conversion, objective: str) -> None:
     source.translated("type")
 
 
-def _translate_own_format(source: Conversion) -> None:
+def _translate_custom_format(source: Conversion) -> None:
     name_columns(source, {name: f"type.field_{name}" for name in ("instruction", "input", "output")})
     system = source.text("type.system_prompt")
     opening = (source.text("type.system_format") or "{system}").replace("{system}", system) if system else ""
@@ -131,30 +127,22 @@ def _translate_turns(source: Conversion) -> None:
         check_word(source, name, CONTENT_FIELDS)
     for role, names in ROLE_NAMES.items():
         check_word(source, f"roles.{role}", names)
-    if set(source.words("roles_to_train")) <= set(ROLE_NAMES["assistant"]):
-        source.translated("roles_to_train")
-    else:
-        source.unsupported("elm trains the replies, or with data.train_on_inputs all turns.", "roles_to_train")
-    if source.text("message_field_training") in ("train", "training"):
-        source.translated("message_field_training")
-    else:
-        source.unsupported(OTHER_TURNS, "message_field_training")
+    reason = "elm trains the replies, or with data.train_on_inputs all turns."
+    check_word(source, "roles_to_train", ROLE_NAMES["assistant"], reason)
+    source.check(source.text("message_field_training") in ("train", "training"), OTHER_TURNS, "message_field_training")
 
 
-def _translate_judged(source: Conversion, kind: str, objective: str) -> None:
+def _translate_preferences(source: Conversion, kind: str, objective: str) -> None:
     """The type is a template and a layout of columns, such as `chatml.intel`."""
     template, _, layout = kind.partition(".")
+    is_known_layout = layout in _PREFERENCE_LAYOUTS and (objective, layout) != ("kto", "argilla_chat")
     if kind == "bradley_terry.chat_template":
         source.put("columns.prompt", "input", "type")
     elif template == "chat_template":
         _translate_turns(source)
         name_columns(source, _PAIR_COLUMNS)
-    elif (
-        template in ("chatml", "llama3")
-        and layout in _JUDGED_LAYOUTS
-        and (objective, layout) != ("kto", "argilla_chat")
-    ):
-        for field, column in _JUDGED_LAYOUTS[layout].items():
+    elif template in BUILT_IN_TEMPLATES and is_known_layout:
+        for field, column in _PREFERENCE_LAYOUTS[layout].items():
             source.put(f"columns.{field}", column, "type")
         if source.setting("model.chat_template") in (None, template):
             source.within(target="model").put("chat_template", template, "type")

@@ -1,15 +1,21 @@
-"""LLaMA-Factory's configs. Defaults are those of its version 0.9."""
+"""Converting LLaMA-Factory's configs and `dataset_info.json`. The defaults are those of its version 0.9."""
 
 from pathlib import Path
 
 from elm.config.document import Document
 from elm.config.validation import suggestion
-from elm.config.yaml_file import read_document
-from elm.convert import reasons
-from elm.convert.conversion import Conversion, Tables
+from elm.convert.conversion import Conversion, Reason, Tables, read_valid
 from elm.convert.sources import CONTENT_FIELDS, ROLE_FIELDS, ROLE_NAMES, check_word, name_columns, new_source
-from elm.convert.trainer import count_replicas, translate_held_out, translate_trainer_keys, with_trainer_keys
-from elm.convert.weights import TARGETS, quantize, translate_dropout, translate_template
+from elm.convert.trainer import (
+    TARGETS,
+    count_replicas,
+    quantize,
+    translate_dropout,
+    translate_held_out,
+    translate_template,
+    translate_trainer_keys,
+    with_trainer_keys,
+)
 
 _INFO = "dataset_info.json"
 _ALPACA = {"instruction": "prompt", "input": "query", "output": "response", "history": "history"}
@@ -25,6 +31,68 @@ _TAGS = {
     "function_tag": ("function_call",),
 }
 
+TABLES = with_trainer_keys(
+    Tables(
+        defaults={
+            "stage": "sft",
+            "finetuning_type": "lora",
+            "cutoff_len": 2048,
+            "dataset_dir": "data",
+            "train_on_prompt": False,
+            "moe_aux_loss_coef": 0,
+            "lora_rank": 8,
+            "lora_dropout": 0.0,
+            "lora_target": "all",
+            "pref_beta": 0.1,
+            "pref_loss": "sigmoid",
+            "image_max_pixels": 768 * 768,
+            "freeze_vision_tower": True,
+            "freeze_multi_modal_projector": True,
+        },
+        renamed={
+            "cutoff_len": "trainer.max_length",
+            "train_from_scratch": "model.from_scratch",
+            "enable_thinking": "model.chat_template_kwargs.enable_thinking",
+            "moe_aux_loss_coef": "trainer.router_aux_loss_coef",
+        },
+        no_effect={
+            Reason.SPEED: "flash_attn enable_liger_kernel use_unsloth* use_v1_kernels use_reentrant_gc upcast_* "
+            "disable_gradient_checkpointing use_kv_cache use_kt kt_cpu_activation *_fusion moe_grouped_gemm "
+            "recompute_granularity",
+            Reason.DEVICES: "ray_* resources_per_worker placement_strategy *_parallel_size sequence_parallel "
+            "use_distributed_optimizer overlap_* moe_token_dispatcher_type quantization_device_map offload_folder",
+            Reason.LOADING: "preprocessing_* overwrite_cache buffer_size low_cpu_mem_usage use_fast_tokenizer "
+            "data_shared_file_system resize_vocab dataset_info.*.ms_hub_url dataset_info.*.om_hub_url",
+            Reason.LOGGING: "plot_loss *swanlab* print_param_status include_effective_tokens_per_second "
+            "compute_accuracy",
+            Reason.HUB: "*_hub_token",
+            Reason.EVALUATION: "eval_on_each_dataset",
+            Reason.DOUBLE_QUANTIZATION: "double_quantization",
+            "elm refuses rows with video.": "video_*",
+        },
+        unsupported={
+            Reason.LOSS: "pref_ftx pref_bco_weight ld_alpha use_*_loss asft_* eaft_*",
+            Reason.ADAPTER: "loraplus_* pissa_* oft_* create_new_adapter use_llama_pro",
+            Reason.OPTIMIZER: "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini",
+            Reason.FP8: "fp8*",
+            "elm does not change a model's blocks.": "mixture_of_depths shift_attn",
+            "Set rope_scaling in model.config_overrides.": "rope_scaling",
+            "elm trains every reply, unless a turn has `weight: 0`.": "mask_history",
+            "Put it in the rows, as `system`.": "default_system",
+            "Set the image processor's own sizes in model.processor_overrides.": "image_*_pixels",
+            "elm writes tools as the chat template does.": "tool_format",
+            "elm seeks images beside the data, and in the working directory.": "media_dir",
+            "Name the weights to leave alone in trainer.frozen.": "freeze_language_model freeze_trainable_* "
+            "freeze_extra_modules",
+            "elm tokenizes the datasets anew. To use those ids, name the folder as data.train.": "tokenized_path",
+        },
+        neutral={"ignore_pad_token_for_loss": True},
+    )
+)
+_STAGES = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
+_LORA = {"lora_rank": "rank", "use_rslora": "use_rslora", "use_dora": "use_dora"}
+_SHARING = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+
 
 def translate_data(run: Conversion, stage: str) -> None:
     info, folder = _read_info(run)
@@ -35,7 +103,7 @@ def translate_data(run: Conversion, stage: str) -> None:
                 source.put("path", name)
             elif isinstance(info.tree.get(name), dict):
                 source = new_source(run.attach(("dataset_info", name), info, name), purpose)
-                _translate_place(source, folder)
+                _translate_location(source, folder)
             else:
                 run.refuse(key, f"names {name!r}, which {folder / _INFO} lacks.{suggestion(name, info.tree)}")
             _translate_columns(source, stage)
@@ -45,7 +113,7 @@ def translate_data(run: Conversion, stage: str) -> None:
     if not run.words("eval_dataset"):
         translate_held_out(run, "val_size")
     if run.is_on("streaming"):
-        run.differs("elm reads all of the data before it trains. For a large data set, give the source num_rows.")
+        run.differs("elm reads all of the data before it trains. For a large dataset, give the source num_rows.")
     run.translated("streaming")
 
 
@@ -55,17 +123,13 @@ def _read_info(run: Conversion) -> tuple[Document | None, Path]:
     if name.startswith("REMOTE:"):
         run.refuse("dataset_dir", "is on the hub. Download it with `hf download`, and name that folder.")
     if (path := run.find(str(Path(name, _INFO)))) is None:
-        run.refuse("dataset_dir", f"is {name!r}, and no {_INFO} is there. Run this from LLaMA-Factory's own folder.")
-    info = read_document(path)
-    info.raise_faults()
-    return info, path.parent
+        run.refuse("dataset_dir", f"is {name!r}, but no {_INFO} is there. Run this from LLaMA-Factory's own folder.")
+    return read_valid(path), path.parent
 
 
-def _translate_place(source: Conversion, folder: Path) -> None:
+def _translate_location(source: Conversion, folder: Path) -> None:
     if source.text("hf_hub_url"):
-        source.copy("hf_hub_url", "path")
-        source.copy("subset", "name")
-        source.copy("split", "split")
+        source.copy_all({"hf_hub_url": "path", "subset": "name", "split": "split"})
     elif source.text("file_name"):
         path = folder / source.text("file_name")
         source.put("path", str(path / "*" if source.find(str(path)) and path.is_dir() else path), "file_name", "split")
@@ -100,88 +164,27 @@ def _translate_mixture(run: Conversion) -> None:
     if strategy != "concat" and count > 1:
         shares = [float(share) for share in run.words("interleave_probs") if share.replace(".", "", 1).isdecimal()]
         if run.words("interleave_probs") and len(shares) != count:
-            run.refuse("interleave_probs", "needs one number for each data set.")
-        for at, share in enumerate(shares or [1.0] * count):
-            run.put(f"data.train.{at}.weight", share, "mix_strategy", "interleave_probs")
+            run.refuse("interleave_probs", "needs one number for each dataset.")
+        for index, share in enumerate(shares or [1.0] * count):
+            run.put(f"data.train.{index}.weight", share, "mix_strategy", "interleave_probs")
         if strategy != "interleave_over":
             run.unsupported("elm repeats the scarcer sources, as interleave_over does.", "mix_strategy")
     run.translated("mix_strategy", "interleave_probs")
 
 
-TABLES = with_trainer_keys(
-    Tables(
-        defaults={
-            "stage": "sft",
-            "finetuning_type": "lora",
-            "cutoff_len": 2048,
-            "dataset_dir": "data",
-            "train_on_prompt": False,
-            "moe_aux_loss_coef": 0,
-            "lora_rank": 8,
-            "lora_dropout": 0.0,
-            "lora_target": "all",
-            "pref_beta": 0.1,
-            "pref_loss": "sigmoid",
-            "image_max_pixels": 768 * 768,
-            "freeze_vision_tower": True,
-            "freeze_multi_modal_projector": True,
-        },
-        renamed={
-            "cutoff_len": "trainer.max_length",
-            "train_from_scratch": "model.from_scratch",
-            "enable_thinking": "model.chat_template_kwargs.enable_thinking",
-            "moe_aux_loss_coef": "trainer.router_aux_loss_coef",
-        },
-        no_effect={
-            reasons.SPEED: "flash_attn enable_liger_kernel use_unsloth* use_v1_kernels use_reentrant_gc upcast_* "
-            "disable_gradient_checkpointing use_kv_cache use_kt kt_cpu_activation *_fusion moe_grouped_gemm "
-            "recompute_granularity",
-            reasons.DEVICES: "ray_* resources_per_worker placement_strategy *_parallel_size sequence_parallel "
-            "use_distributed_optimizer overlap_* moe_token_dispatcher_type quantization_device_map offload_folder",
-            reasons.LOADING: "preprocessing_* overwrite_cache buffer_size low_cpu_mem_usage use_fast_tokenizer "
-            "data_shared_file_system resize_vocab dataset_info.*.ms_hub_url dataset_info.*.om_hub_url",
-            reasons.LOGGING: "plot_loss *swanlab* print_param_status include_effective_tokens_per_second "
-            "compute_accuracy",
-            reasons.HUB: "*_hub_token",
-            reasons.EVALUATION: "eval_on_each_dataset",
-            reasons.DOUBLE_QUANTIZATION: "double_quantization",
-            "elm refuses rows with video.": "video_*",
-        },
-        unsupported={
-            reasons.LOSS: "pref_ftx pref_bco_weight ld_alpha use_*_loss asft_* eaft_*",
-            reasons.ADAPTER: "loraplus_* pissa_* oft_* create_new_adapter use_llama_pro",
-            reasons.OPTIMIZER: "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini",
-            reasons.FP8: "fp8*",
-            "elm does not change a model's blocks.": "mixture_of_depths shift_attn",
-            "Set rope_scaling in model.config_overrides.": "rope_scaling",
-            "elm trains every reply, unless a turn has `weight: 0`.": "mask_history",
-            "Put it in the rows, as `system`.": "default_system",
-            "Set the image processor's own sizes in model.processor_overrides.": "image_*_pixels",
-            "elm writes tools as the chat template does.": "tool_format",
-            "elm seeks images beside the data, and in the working directory.": "media_dir",
-            "Name the weights to leave alone in trainer.frozen.": "freeze_language_model freeze_trainable_* "
-            "freeze_extra_modules",
-            "elm tokenizes the data sets anew. To use those ids, name the folder as data.train.": "tokenized_path",
-        },
-        neutral={"ignore_pad_token_for_loss": True},
-    )
-)
-_STAGES = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
-_LORA = {"lora_rank": "rank", "use_rslora": "use_rslora", "use_dora": "use_dora"}
-_SHARING = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
-
-
 def translate(run: Conversion, devices: int | None) -> None:
     if not run.words("dataset"):
-        run.refuse(
-            "dataset", "is not set, so this file trains nothing. To chat or export, give elm the model's folder."
-        )
+        advice = "To chat or export, give elm the model's folder."
+        run.refuse("dataset", f"is not set, so this file trains nothing. {advice}")
     if (stage := run.word("stage")) not in _STAGES:
         run.refuse("stage", f"names an objective that elm lacks. It has {', '.join(_STAGES)}.")
-    run.copy_renamed()
+    run.copy_all(TABLES.renamed)
     _translate_objective(run, stage)
     translate_data(run, stage)
-    _translate_template(run, stage)
+    if stage == "pt":
+        run.no_effect(Reason.OTHER_OBJECTIVE, "template")
+    elif run.word("template"):
+        translate_template(run, "template")
     translate_trainer_keys(run, count_replicas(run, devices, *_SHARING), patience="early_stopping_steps")
     if run.is_on("use_muon"):
         run.put("trainer.optimizer", "muon", "use_muon")
@@ -215,7 +218,7 @@ def _translate_objective(run: Conversion, stage: str) -> None:
             run.differs("Packed rows cannot see each other in elm. In LLaMA-Factory they can, without neat_packing.")
         run.copy("train_on_prompt", "data.train_on_inputs")
     unread = ("pref_beta", "pref_loss", "simpo_gamma", "dpo_label_smoothing", "packing", "train_on_prompt")
-    run.no_effect(reasons.OTHER_OBJECTIVE, *unread)
+    run.no_effect(Reason.OTHER_OBJECTIVE, *unread)
 
 
 def translate_preference_loss(run: Conversion) -> None:
@@ -233,29 +236,20 @@ def translate_preference_loss(run: Conversion) -> None:
         run.copy("dpo_label_smoothing", "trainer.label_smoothing")
 
 
-def _translate_template(run: Conversion, stage: str) -> None:
-    if stage == "pt":
-        run.no_effect(reasons.OTHER_OBJECTIVE, "template")
-    elif run.word("template"):
-        translate_template(run, "template")
-
-
 def _translate_method(run: Conversion) -> None:
     method = run.word("finetuning_type")
     run.translated("finetuning_type")
     if method == "freeze":
         run.unsupported("All weights train. Name those to leave alone in trainer.frozen.", "finetuning_type")
     if method in ("full", "freeze"):
-        run.no_effect(reasons.NO_LORA, *_LORA, "lora_alpha", "lora_target", "additional_target")
+        run.no_effect(Reason.NO_LORA, *_LORA, "lora_alpha", "lora_target", "additional_target")
         return
     if method != "lora":
         run.unsupported("elm's adapters are LoRA, which this run uses.", "finetuning_type")
-    for name, target in _LORA.items():
-        run.copy(name, f"trainer.lora.{target}")
+    run.copy_all(_LORA, "trainer.lora")
     run.put("trainer.lora.alpha", run.number("lora_alpha") or 2 * run.number("lora_rank"), "lora_alpha")
     run.put(TARGETS, None if run.words("lora_target") == ["all"] else run.words("lora_target"), "lora_target")
-    if saved := run.words("additional_target"):
-        run.put("trainer.lora.modules_to_save", saved, "additional_target")
+    run.copy_words("additional_target", "trainer.lora.modules_to_save")
 
 
 def _translate_model(run: Conversion) -> None:
@@ -263,12 +257,8 @@ def _translate_model(run: Conversion) -> None:
         run.unsupported("elm takes one adapter. Merge the others first, with `elm export`.", "adapter_name_or_path")
     elif run.words("adapter_name_or_path"):
         run.put("model.adapter", run.words("adapter_name_or_path")[0], "adapter_name_or_path")
-    for name, target in (
-        ("add_tokens", "added_tokens"),
-        ("add_special_tokens", "special_tokens.additional_special_tokens"),
-    ):
-        if tokens := run.words(name):
-            run.put(f"model.{target}", tokens, name)
+    run.copy_words("add_tokens", "model.added_tokens")
+    run.copy_words("add_special_tokens", "model.special_tokens.additional_special_tokens")
     format_keys = ("quantization_method", "quantization_type")
     if bits := run.number("quantization_bit"):
         quantize(run, 4 if bits <= 4 else 8, "quantization_bit", *format_keys)

@@ -1,12 +1,18 @@
-"""The configs of LLaMA-Factory's v1 trainer, which has keys of its own and describes its data in YAML."""
+"""Converting the configs of LLaMA-Factory's v1 trainer, which has its own keys and describes its data in YAML."""
 
-from elm.config.yaml_file import read_document
-from elm.convert import reasons
-from elm.convert.conversion import Conversion, Tables
+from elm.convert.conversion import Conversion, Reason, Tables, read_valid
 from elm.convert.llama_factory import translate_preference_loss
 from elm.convert.sources import new_source
-from elm.convert.trainer import count_replicas, translate_batch, translate_duration, translate_logging, translate_saving
-from elm.convert.weights import TARGETS, quantize, translate_dropout
+from elm.convert.trainer import (
+    TARGETS,
+    count_replicas,
+    quantize,
+    translate_batch,
+    translate_dropout,
+    translate_duration,
+    translate_logging,
+    translate_saving,
+)
 
 TABLES = Tables(
     defaults={
@@ -35,17 +41,17 @@ TABLES = Tables(
         "enable_activation_checkpointing": "trainer.gradient_checkpointing",
     },
     no_effect={
-        reasons.SPEED: "kernel_config flash_attn full_determinism",
-        reasons.DEVICES: "dist_config dist_timeout init_config cp_* mp_* dp_size",
-        reasons.LOADING: "batching_workers",
-        reasons.SAVING: "save_ckpt_as_hf",
-        reasons.REMOTE_CODE: "trust_remote_code",
+        Reason.SPEED: "kernel_config flash_attn full_determinism",
+        Reason.DEVICES: "dist_config dist_timeout init_config cp_* mp_* dp_size",
+        Reason.LOADING: "batching_workers",
+        Reason.SAVING: "save_ckpt_as_hf",
+        Reason.REMOTE_CODE: "trust_remote_code",
         "They are for chatting, and not for training.": "sample_backend max_new_tokens",
     },
     unsupported={
-        reasons.LOSS: "pref_ftx ld_alpha",
-        reasons.OPTIMIZER: "optim_config* lr_scheduler_config",
-        reasons.ORDER: "batching_strategy",
+        Reason.LOSS: "pref_ftx ld_alpha",
+        Reason.OPTIMIZER: "optim_config* lr_scheduler_config",
+        Reason.ORDER: "batching_strategy",
         "elm takes all rows, or the first num_rows.": "*_dataset_info.*.size *_dataset_info.*.weight",
         "All weights train. Name those to leave alone in trainer.frozen.": "peft_config.freeze_*",
     },
@@ -57,7 +63,7 @@ _LORA = {"r": "rank", "lora_alpha": "alpha", "use_rslora": "use_rslora", "use_do
 def translate(run: Conversion, devices: int | None) -> None:
     if not run.text("train_dataset"):
         run.refuse("train_dataset", "is not set, so this file trains nothing.")
-    run.copy_renamed()
+    run.copy_all(TABLES.renamed)
     has_pairs = _translate_data(run, "train")
     _translate_data(run, "eval")
     run.put("trainer.trainer_type", "dpo" if has_pairs else "sft")
@@ -67,14 +73,14 @@ def translate(run: Conversion, devices: int | None) -> None:
     else:
         run.put("trainer.packing", False)
         run.differs("LLaMA-Factory v1 makes an example of each reply of a conversation. elm keeps it as one.")
-    # Its optimizer is PyTorch's AdamW as that comes.
+    # Its optimizer is PyTorch's AdamW with the default settings.
     run.put("trainer.scheduler", "constant")
     run.put("trainer.weight_decay", 0.01)
     if run.word("optim_config.name") == "muon":
         run.put("trainer.optimizer", "muon", "optim_config.name")
         run.copy("optim_config.wd", "trainer.weight_decay")
     if run.word("batching_strategy") == "padding_free":
-        run.no_effect(reasons.SPEED, "batching_strategy")
+        run.no_effect(Reason.SPEED, "batching_strategy")
     translate_duration(run, "num_train_epochs")
     _translate_batch(run, devices)
     translate_logging(run)
@@ -104,25 +110,22 @@ def _translate_lora(peft: Conversion) -> None:
         peft.unsupported("elm's adapters are LoRA. In this run all weights train.", "name")
         return
     peft.translated("name")
-    for name, target in _LORA.items():
-        peft.copy(name, f"trainer.lora.{target}")
-    peft.put(
-        TARGETS, None if peft.words("target_modules") == ["all"] else peft.words("target_modules"), "target_modules"
-    )
+    peft.copy_all(_LORA, "trainer.lora")
+    modules = peft.words("target_modules")
+    peft.put(TARGETS, None if modules == ["all"] else modules, "target_modules")
     peft.copy("modules_to_save", "trainer.lora.modules_to_save")
     peft.copy("adapter_name_or_path", "model.adapter")
 
 
 def _translate_data(run: Conversion, purpose: str) -> bool:
-    """Whether the rows are pairs."""
+    """Return True if the rows are preference pairs."""
     key = f"{purpose}_dataset"
     if not run.text(key).endswith(".yaml"):
         new_source(run, purpose).copy(key, "path")
         return False
     if (path := run.find(run.text(key))) is None:
         run.refuse(key, "names a file that is not here. Run this from LLaMA-Factory's own folder.")
-    info, converters = read_document(path), set()
-    info.raise_faults()
+    info, converters = read_valid(path), set()
     for name in info.tree:
         source = new_source(run.attach((f"{key}_info", name), info, name), purpose)
         if not (place := source.text("path")):

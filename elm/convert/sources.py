@@ -1,4 +1,4 @@
-"""What the tools' entries for data sets share: paths, splits and the names of roles."""
+"""What the tools' dataset entries share: paths, splits, columns and the names of roles."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ ROLE_NAMES = {
     "assistant": ("assistant", "gpt", "model", "function_call", "tool_call"),
     "tool": ("tool", "function", "observation", "ipython", "tool_response"),
 }
-"""Those that elm reads by itself."""
+"""The role names that elm reads without any setting."""
 OTHER_TURNS = "elm reads turns with role and content, or from and value, and the usual roles. Rename them in the data."
 
 
@@ -24,13 +24,13 @@ def is_file(name: str) -> bool:
 
 
 def new_source(entry: Conversion, purpose: str) -> Conversion:
-    """`entry`, with a new source of `data.train` or `data.eval` as its target."""
+    """Return `entry` with a new source in `data.train` or `data.eval` as its target."""
     taken = {key[2] for key in entry.settings if key[:2] == ("data", purpose) and len(key) > 2}
     return entry.within(target=f"data.{purpose}.{len(taken)}")
 
 
 def open_sources(entry: Conversion, purpose: str) -> list[Conversion]:
-    """From the arguments of `load_dataset`. Each of several files becomes a source."""
+    """Convert the arguments of `datasets.load_dataset`. Each of several files becomes a source."""
     path = entry.text("path")
     files = [] if isinstance(entry.given("data_files"), dict) else entry.words("data_files")
     if not path:
@@ -46,10 +46,8 @@ def open_sources(entry: Conversion, purpose: str) -> list[Conversion]:
         if is_builder or is_file(name):
             _split_of_file(source)
         else:
-            source.copy("name", "name")
-            source.copy("split", "split")
-            source.copy("revision", "revision")
-            source.unsupported("elm reads a hub data set's whole split. Download these, and name them.", "data_files")
+            source.copy_all({"name": "name", "split": "split", "revision": "revision"})
+            source.unsupported("elm reads a hub dataset's whole split. Download these, and name them.", "data_files")
     return sources
 
 
@@ -71,8 +69,5 @@ def name_columns(source: Conversion, columns: Mapping[str, str]) -> None:
         source.translated(name)
 
 
-def check_word(entry: Conversion, name: str, known: tuple[str, ...]) -> None:
-    if set(entry.words(name)) <= set(known):
-        entry.translated(name)
-    else:
-        entry.unsupported(OTHER_TURNS, name)
+def check_word(entry: Conversion, name: str, known: tuple[str, ...], reason: str = OTHER_TURNS) -> None:
+    entry.check(set(entry.words(name)) <= set(known), reason, name)

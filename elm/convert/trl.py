@@ -1,14 +1,32 @@
-"""The YAML of `trl sft --config` and TRL's other commands. The objective is in the command, and not in the file."""
+"""Converting the YAML of `trl sft --config` and TRL's other commands. The command names the objective, not the file."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from elm.convert import grpo, reasons
-from elm.convert.conversion import Conversion, Fate, Tables
-from elm.convert.sources import is_file, new_source, open_sources
-from elm.convert.trainer import evaluation_strategy, translate_held_out, translate_trainer_keys, with_trainer_keys
-from elm.convert.weights import translate_bitsandbytes, translate_dropout, translate_targets
+from elm.convert.conversion import Conversion, Fate, Reason, Tables
+from elm.convert.sources import is_file, name_columns, new_source, open_sources
+from elm.convert.trainer import (
+    evaluation_strategy,
+    translate_bitsandbytes,
+    translate_dropout,
+    translate_held_out,
+    translate_targets,
+    translate_trainer_keys,
+    with_trainer_keys,
+)
+
+_GRPO_KEYS = "beta num_generations max_completion_length temperature num_iterations epsilon epsilon_high"
+_GRPO_LOSSES = ("dapo", "grpo", "dr_grpo")
+_NEUTRAL_SAMPLING = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+GRPO_DEFAULTS = {
+    "beta": 0.0,
+    "num_generations": 8,
+    "max_completion_length": 512,
+    "temperature": 1.0,
+    "loss_type": "dapo",
+    "scale_rewards": "group",
+}
 
 TABLES = with_trainer_keys(
     Tables(
@@ -28,17 +46,17 @@ TABLES = with_trainer_keys(
             "router_aux_loss_coef": "trainer.router_aux_loss_coef",
         },
         no_effect={
-            reasons.SPEED: "attn_implementation padding_free pad_to_multiple_of precompute_ref_* use_vllm vllm_* "
+            Reason.SPEED: "attn_implementation padding_free pad_to_multiple_of precompute_ref_* use_vllm vllm_* "
             "cache_implementation ds3_gather_for_generation bnb_4bit_quant_storage activation_offloading",
-            reasons.LOADING: "dataset_num_proc dataset_streaming streaming lora_task_type",
-            reasons.DEVICES: "ignore_bias_buffers accelerate_config",
-            reasons.LOGGING: "num_completions_to_print",
-            reasons.EVALUATION: "eval_packing",
-            reasons.DOUBLE_QUANTIZATION: "use_bnb_nested_quant",
+            Reason.LOADING: "dataset_num_proc dataset_streaming streaming lora_task_type",
+            Reason.DEVICES: "ignore_bias_buffers accelerate_config",
+            Reason.LOGGING: "num_completions_to_print",
+            Reason.EVALUATION: "eval_packing",
+            Reason.DOUBLE_QUANTIZATION: "use_bnb_nested_quant",
         },
         unsupported={
-            reasons.LOSS: "use_weighting center_rewards_coefficient rpo_alpha entropy_coef",
-            "elm's reference stays as it is.": "sync_ref_model",
+            Reason.LOSS: "use_weighting center_rewards_coefficient rpo_alpha entropy_coef",
+            Reason.FIXED_REFERENCE: "sync_ref_model",
             "elm samples anew for each step, or each num_iterations.": "generation_batch_size steps_per_generation",
             "Set these in the shell.": "env",
             "elm cuts whole sequences at trainer.max_length.": "max_prompt_length max_completion_length",
@@ -60,7 +78,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "kto": {"learning_rate": 1e-6, "beta": 0.1, "disable_dropout": True, "train_sampling_strategy": "sequential"},
     "orpo": {"learning_rate": 1e-6, "beta": 0.1, "disable_dropout": True},
     "reward": {"learning_rate": 1e-4, "disable_dropout": True},
-    "grpo": {"learning_rate": 1e-6, **grpo.DEFAULTS},
+    "grpo": {"learning_rate": 1e-6, **GRPO_DEFAULTS},
 }
 _TELLING_KEYS = {
     "grpo": "reward_funcs num_generations reward_model_name_or_path",
@@ -71,10 +89,52 @@ _TELLING_KEYS = {
 _LORA = {"lora_r": "rank", "lora_alpha": "alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 
 
+def translate_grpo(run: Conversion) -> None:
+    """Convert TRL's GRPO settings, which Axolotl has under `trl`. `run` must be within their section."""
+    for name in (*_GRPO_KEYS.split(), "mask_truncated_completions"):
+        run.copy(name, f"trainer.{name}")
+    run.copy("chat_template_kwargs", "model.chat_template_kwargs")
+    scale = run.value("scale_rewards")
+    scale = ("group" if scale else "none") if isinstance(scale, bool) else run.word("scale_rewards")
+    run.put("trainer.scale_rewards", scale, "scale_rewards")
+    _translate_grpo_loss(run)
+    for name, neutral in _NEUTRAL_SAMPLING.items():
+        run.check(run.number(name) == neutral, Reason.SAMPLING, name)
+    weights = run.items("reward_weights")
+    if weights and len(weights) != len(run.words("reward_funcs")):
+        run.refuse("reward_weights", "needs one weight for each of reward_funcs, and no reward model beside them.")
+    for index, name in enumerate(run.words("reward_funcs")):
+        run.put(f"trainer.rewards.{index}.function", _reward_function(run, name), "reward_funcs")
+        if weights:
+            run.put(f"trainer.rewards.{index}.weight", weights[index].number(""), "reward_weights")
+
+
+def _translate_grpo_loss(run: Conversion) -> None:
+    loss, level = run.word("loss_type"), run.word("importance_sampling_level")
+    if loss not in _GRPO_LOSSES:
+        run.unsupported("elm's losses are dapo, grpo, dr_grpo and gspo. This run uses dapo.", "loss_type")
+        loss = "dapo"
+    if level == "sequence" and loss == "grpo":
+        loss = "gspo"
+    elif level not in ("", "token"):
+        run.unsupported("elm has ratios of whole sequences only with loss_type grpo.", "importance_sampling_level")
+    run.put("trainer.loss_type", loss, "loss_type", "importance_sampling_level")
+
+
+def _reward_function(run: Conversion, name: str) -> str:
+    module, _, function = name.rpartition(".")
+    if "/" in name:
+        run.refuse("reward_funcs", "names a model. Take it out, and then give it to elm as reward_model.")
+    if not module:
+        run.differs("TRL's own reward functions are imported from trl.rewards, so TRL must be installed.")
+        return f"trl.rewards:{function}"
+    return f"{run.find(module.replace('.', '/') + '.py') or module}:{function}"
+
+
 def translate(run: Conversion, devices: int | None, objective: str | None) -> None:
     objective = objective or _guess_objective(run)
     run.defaults |= _DEFAULTS[objective]
-    run.copy_renamed()
+    run.copy_all(TABLES.renamed)
     run.put("trainer.trainer_type", objective)
     run.copy(run.first("max_length", "max_seq_length"), "trainer.max_length")
     if objective != "grpo" and run.document.tree.get("max_length", "") is None:
@@ -86,7 +146,7 @@ def translate(run: Conversion, devices: int | None, objective: str | None) -> No
     if objective == "sft":
         _translate_sft(run)
     elif objective == "grpo":
-        _translate_grpo(run)
+        _translate_grpo_run(run)
     elif objective != "reward":
         _translate_preferences(run, objective)
 
@@ -106,7 +166,7 @@ def _translate_data(run: Conversion, objective: str) -> None:
     evaluates = evaluation_strategy(run) not in ("no", "false")
     sources = [source for entry in run.items("datasets") for source in open_sources(entry, "train")]
     if sources:
-        run.no_effect(reasons.OVERRULED, "dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split")
+        run.no_effect(Reason.OVERRULED, "dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split")
         translate_held_out(run, "test_split_size")
     elif run.text("dataset_name"):
         for purpose, split in [("train", "dataset_train_split"), ("eval", "dataset_test_split")][: 1 + evaluates]:
@@ -115,13 +175,11 @@ def _translate_data(run: Conversion, objective: str) -> None:
             source.copy("dataset_config", "name")
             if not is_file(run.text("dataset_name")):
                 source.copy(split, "split")
-        run.no_effect(reasons.NO_EVALUATION, "dataset_test_split")
+        run.no_effect(Reason.NO_EVALUATION, "dataset_test_split")
     for source in sources:
         source.put("use_chat_template", False)
-    if objective == "sft" and (column := run.text("dataset_text_field")) not in ("", "text"):
-        run.put("data.columns.text", column, "dataset_text_field")
     if objective == "sft":
-        run.translated("dataset_text_field")
+        name_columns(run.within(target="data"), {"text": "dataset_text_field"})
 
 
 def _translate_model(run: Conversion) -> None:
@@ -136,13 +194,11 @@ def _translate_model(run: Conversion) -> None:
         run.unsupported("Save that model's template, and name the file as model.chat_template.", "chat_template_path")
     modules = ("lora_target_modules", "lora_target_parameters")
     if run.is_on("use_peft"):
-        for name, target in _LORA.items():
-            run.copy(name, f"trainer.lora.{target}")
+        run.copy_all(_LORA, "trainer.lora")
         translate_targets(run, *modules)
-        if saved := run.words("lora_modules_to_save"):
-            run.put("trainer.lora.modules_to_save", saved, "lora_modules_to_save")
+        run.copy_words("lora_modules_to_save", "trainer.lora.modules_to_save")
     run.translated("use_peft")
-    run.no_effect(reasons.NO_LORA, *_LORA, *modules, "lora_modules_to_save")
+    run.no_effect(Reason.NO_LORA, *_LORA, *modules, "lora_modules_to_save")
     translate_dropout(run, "lora_dropout", is_disabled=run.is_on("disable_dropout"))
 
 
@@ -155,21 +211,18 @@ def _translate_sft(run: Conversion) -> None:
     elif run.value("completion_only_loss") is False:
         whole = True
     run.put("data.train_on_inputs", whole, "assistant_only_loss", "completion_only_loss")
-    if run.word("loss_type") not in ("nll", "chunked_nll"):
-        run.unsupported(reasons.LOSS, "loss_type")
-    run.translated("loss_type")
+    run.check(run.word("loss_type") in ("nll", "chunked_nll"), Reason.LOSS, "loss_type")
 
 
-def _translate_grpo(run: Conversion) -> None:
-    grpo.translate_grpo(run)
+def _translate_grpo_run(run: Conversion) -> None:
+    translate_grpo(run)
     run.copy("reward_model_name_or_path", "reward_model.name_or_path")
     if run.given("max_prompt_length") is None:
         run.put("trainer.max_length", "auto")
     else:
         length = run.number("max_prompt_length") + run.number("max_completion_length")
         run.put("trainer.max_length", length, "max_prompt_length", "max_completion_length")
-    if run.value("shuffle_dataset") is not None:
-        run.copy("shuffle_dataset", "trainer.shuffle_train_dataset")
+    run.copy("shuffle_dataset", "trainer.shuffle_train_dataset")
 
 
 def _translate_preferences(run: Conversion, objective: str) -> None:
@@ -183,7 +236,7 @@ def _translate_preferences(run: Conversion, objective: str) -> None:
         if run.number("label_smoothing") and loss == ["sigmoid"]:
             advice = "Older TRL smooths this loss, and newer TRL does not. To smooth it, set trainer.label_smoothing."
             run.unsupported(advice, "label_smoothing")
-        run.no_effect(reasons.OTHER_OBJECTIVE, "label_smoothing")
+        run.no_effect(Reason.OTHER_OBJECTIVE, "label_smoothing")
     if objective == "kto":
         run.copy("desirable_weight", "trainer.desirable_weight")
         run.copy("undesirable_weight", "trainer.undesirable_weight")

@@ -1,4 +1,4 @@
-"""Rows into batches: tokenizers, chat templates, readers, the token store and packing."""
+"""Datasets as batches of tokens: readers, chat templates, row encoders, the token cache and packing."""
 
 from elm.data.batches import Batch, Batches, Summary
 from elm.data.chat.template import Chat

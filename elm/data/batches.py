@@ -1,25 +1,125 @@
-"""Batches as a pure function of the step, so that the step is all there is to resume."""
+"""An epoch's examples, and their batches. A batch is a pure function of the step, so the step is all a run resumes."""
 
-import hashlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from elm.console import counted
+from elm.data.cache import Store
 from elm.data.media import Media
 from elm.data.media.image_rows import image_arrays
 from elm.data.media.images import ImageReader
-from elm.data.mixture import Mixture
 from elm.data.tokens import Tokens
+from elm.errors import ConfigError
 from elm.files import checksum
+
+MAX_REPEATED_EXAMPLES = 50_000_000
+# The split ignores the run's seed, so that runs with different seeds are evaluated on the same rows.
+_SPLIT_SEED = 42
+
+Batch = dict[str, np.ndarray]
+"""Arrays of [rows, length].
+
+`input_ids`; `positions`, from 0 in each segment; `segment_ids`, from 1, with 0 for the padding at the right; and
+`trained`, true where a token is a target, predicted from the one before it. An encoder's scalars are float32 [rows].
+Where there are images, `tiles` holds each token's `Tile`, or 0.
+"""
+
+SHORTEST_BUCKET = 64
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The examples of one epoch, from one or more sources.
+
+    `members` is [examples, 2]: a store's index, and an example's index in that store. `dropped` counts the rows
+    that belong to this split but gave no example.
+    """
+
+    stores: Sequence[Store]
+    members: np.ndarray
+    dropped: int = 0
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def counts(self, name: str) -> np.ndarray:
+        """Return `Store.counts(name)` for each member."""
+        firsts = np.cumsum([0, *map(len, self.stores)])
+        joined = np.concatenate([store.counts(name) for store in self.stores])
+        return joined[firsts[self.members[:, 0]] + self.members[:, 1]]
+
+    def examples(self, members: Iterable[int]) -> Iterator[tuple[Store, int]]:
+        return ((self.stores[store], example) for store, example in self.members[list(members)].tolist())
+
+
+class Subset(NamedTuple):
+    """The indices of some of a store's examples."""
+
+    examples: np.ndarray
+    dropped: int = 0
+
+
+def hold_out_rows(store: Store, fraction: float) -> tuple[Subset, Subset]:
+    """Split a store into training and evaluation examples. All examples of a row stay on the same side."""
+    rows, stats = store.source_rows, store.stats
+    order = np.random.default_rng(_SPLIT_SEED).permutation(stats.rows)
+    has_examples = np.isin(order, rows)
+    chosen = has_examples[: _held_count(stats.rows, fraction)]
+    count = min(max(1, int(chosen.sum())), int(has_examples.sum()) - 1)
+    is_held, dropped = np.isin(rows, order[has_examples][:count]), int((~chosen).sum())
+    return Subset(np.flatnonzero(~is_held), stats.dropped - dropped), Subset(np.flatnonzero(is_held), dropped)
+
+
+def hold_out_end(store: Store, fraction: float) -> tuple[Subset, Subset]:
+    """Split a source that is one long document."""
+    first = len(store) - _held_count(len(store), fraction)
+    return Subset(np.arange(first)), Subset(np.arange(first, len(store)))
+
+
+def hold_out_examples(store: Store, fraction: float, seed: int) -> tuple[Subset, Subset]:
+    """Split as runs without `Conventions.split_by_rows` do."""
+    count, order = _held_count(len(store), fraction), np.random.default_rng(seed).permutation(len(store))
+    return Subset(np.sort(order[count:]), store.stats.dropped), Subset(np.sort(order[:count]))
+
+
+def _held_count(count: int, fraction: float) -> int:
+    """Each side gets at least one item, if there are two."""
+    return min(max(1, round(count * fraction)), count - 1)
+
+
+def mix(stores: Sequence[Store], parts: Sequence[Subset], weights: Sequence[float], seed: int) -> Mixture:
+    """Join a part of each store. Weights repeat the scarcer sources, so that no example is left out."""
+    examples = [part.examples for part in parts]
+    if weights:
+        shares = np.array(weights) / max(weights)
+        sizes = np.array([len(numbers) for numbers in examples])
+        counts = np.rint(shares * (sizes / shares).max())
+        if not counts.sum() - sizes.sum() <= MAX_REPEATED_EXAMPLES:
+            raise ConfigError(
+                f"has weights that would repeat more than {MAX_REPEATED_EXAMPLES:,} rows in an epoch. "
+                "Bring them closer, or shorten the largest source with num_rows.",
+                "data",
+            )
+        examples = [_repeat(numbers, int(count), seed) for numbers, count in zip(examples, counts, strict=True)]
+    members = np.concatenate([np.stack([np.full_like(part, store), part], 1) for store, part in enumerate(examples)])
+    if weights:  # Spread each source evenly, so that the shares hold in an unshuffled run too.
+        progress = np.concatenate([(np.arange(len(part)) + 0.5) / len(part) for part in examples])
+        members = members[np.argsort(progress, kind="stable")]
+    return Mixture(stores, members, sum(part.dropped for part in parts))
+
+
+def _repeat(numbers: np.ndarray, count: int, seed: int) -> np.ndarray:
+    times, rest = divmod(count, len(numbers))
+    return np.concatenate([np.tile(numbers, times), np.random.default_rng(seed).permutation(numbers)[:rest]])
 
 
 def pack(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """Indices of examples, and bounds: row `r` holds `indices[bounds[r] : bounds[r + 1]]`.
+    """Return the examples' indices and the rows' bounds. Row `r` holds `indices[bounds[r] : bounds[r + 1]]`.
 
     Each row starts with the longest example left. It then takes one that fills it exactly, else the longest that
     leaves room for another, else the longest that fits. Rows come in the order of their first examples.
@@ -47,30 +147,19 @@ def pack(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     return indices, np.append(np.flatnonzero(np.diff(first_of_row[indices], prepend=-1)), len(lengths))
 
 
-Batch = dict[str, np.ndarray]
-"""Arrays of [rows, length].
-
-`input_ids`; `positions`, from 0 in each segment; `segment_ids`, from 1, with 0 for the padding at the right; and
-`trained`, true where a token is a target, predicted from the one before it. An encoder's scalars are float32 [rows].
-Where there are images, `tiles` holds each token's `Tile`, or 0.
-"""
-
-SHORTEST_BUCKET = 64
-
-
 @dataclass(frozen=True)
 class Summary:
     rows: int
-    """Read from the sources, before any were held out or repeated."""
+    """Rows read from the sources, before any were held out or repeated."""
     dropped: int
-    """Of this split's rows, those that left nothing to train on."""
+    """Rows of this split that left nothing to train on."""
     examples: int
-    """In an epoch, as are the counts below."""
+    """Examples in one epoch. The counts below are per epoch too."""
     cut: int
     tokens: int
     trained_tokens: int
     sequences: int
-    """Rows of the batches, padding aside."""
+    """Rows in the batches, not counting padding rows."""
 
     def __str__(self) -> str:
         text = f"{counted(self.examples, 'example')} from {counted(self.rows, 'row')}"
@@ -81,9 +170,12 @@ class Summary:
 
 
 class Batches:
-    """`size` packed rows or examples in each step. Without a `seed` their order is never shuffled.
+    """The batches of one split. `batches[step]` has `size` examples, or `size` packed rows, as NumPy arrays.
 
-    Where examples have up to `width` sequences, each takes `width` adjacent rows, and a batch has `size * width`.
+    Each epoch is shuffled unless `seed` is None. If examples have up to `width` sequences, as preference pairs do,
+    each takes `width` adjacent rows, and a batch has `size * width` rows.
+
+        input_ids, values = batches[0]["input_ids"], batches.values(0)
     """
 
     def __init__(
@@ -109,11 +201,11 @@ class Batches:
         self._wanted = np.ones(size, bool)
         self.source_stats = [store.stats for store in mixture.stores]
         self.notes = [message for store in mixture.stores for message in store.notes]
-        """What was left out of the rows or changed in them, with counts."""
+        """Messages on what was left out of the rows or changed in them, with counts."""
         self.rewrites = sorted({kind for stats in self.source_stats for kind in stats.rewrites})
-        """What was rewritten for the chat template."""
+        """The chat template rewrites that the rows needed."""
         self.token_checksum = checksum([store.token_checksum for store in mixture.stores])
-        """Changes with the tokens and with which of them train. Runs record it, so its definition is fixed."""
+        """Checksum of the ids, trained masks and offsets. Runs record it, so its definition must not change."""
         self._images = images
         self.has_media = any(stats.media_digest for stats in self.source_stats)
         self.width = int(sequences.max())
@@ -135,7 +227,7 @@ class Batches:
         self._ready = {step: self._make(step)}
 
     def read_only(self, choose: Callable[[int, int], np.ndarray]) -> None:
-        """Leave other hosts' rows empty. Only packed batches can, as their length does not depend on the rows."""
+        """Leave other hosts' rows empty. This needs packing, since otherwise the length depends on every row."""
         if self._packing and not self.has_media:
             self._wanted = choose(self._size, self.max_length)
 
@@ -144,7 +236,7 @@ class Batches:
         media: list[list[list[Media]]] = [[] for _ in rows]
         images = self._images if self.has_media else None
         for slot, members in enumerate(self._members_at(step)):
-            for store, example in map(self._mixture.__getitem__, members if self._wanted[slot] else ()):
+            for store, example in self._mixture.examples(members if self._wanted[slot] else ()):
                 for offset, sequence in enumerate(store.sequences(example)):
                     rows[slot * self.width + offset].append(sequence)
                     media[slot * self.width + offset].append(store.media(example) if images else [])
@@ -156,36 +248,32 @@ class Batches:
         return batch | (image_arrays(images, batch, media) if images else {})
 
     def __iter__(self) -> Iterator[Batch]:
-        """The first epoch."""
+        """Iterate over the first epoch."""
         return map(self.__getitem__, range(self.steps_per_epoch))
 
     def values(self, step: int) -> list[dict[str, Any]]:
-        """The `values` of the step's examples, in order."""
-        members = np.concatenate(self._members_at(step))
-        return [store.values(example) for store, example in map(self._mixture.__getitem__, members)]
+        """Return the `Example.values` of the step's examples, in order."""
+        return [store.values(example) for store, example in self._examples_at(step)]
 
     def media(self, step: int) -> list[list[Media]]:
-        """The images or sounds of the step's examples, in order. They are not decoded."""
-        members = np.concatenate(self._members_at(step))
-        return [store.media(example) for store, example in map(self._mixture.__getitem__, members)]
+        """Return the images or audio of the step's examples, in order and not decoded."""
+        return [store.media(example) for store, example in self._examples_at(step)]
 
     def distinct(self, name: str) -> set[Any]:
-        """What the examples have for one of their `values`."""
-        return {
-            store.values(example)[name] for store, example in map(self._mixture.__getitem__, range(len(self._mixture)))
-        }
+        """Return the distinct values that the examples have under `name`."""
+        return {store.values(example)[name] for store, example in self._mixture.examples(range(len(self._mixture)))}
 
     def sample_prompts(self, count: int) -> list[list[int]]:
-        """What comes before the first trained token, in the first examples."""
-        examples = map(self._mixture.__getitem__, range(min(count, len(self._mixture))))
+        """Return the ids before the first trained token, for the first `count` examples."""
+        examples = self._mixture.examples(range(min(count, len(self._mixture))))
         sequences = (store.sequences(example)[0] for store, example in examples)
         return [ids[: 1 + np.append(trained[1:], True).argmax()].tolist() for ids, trained in sequences]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the content, tokenizer, template, `max_length` and choice of examples."""
+        """Checksum of the content, tokenizer, template, `max_length` and choice of examples."""
         stores = "".join(store.fingerprint for store in self._mixture.stores)
-        return hashlib.sha256(stores.encode() + self._mixture.members.tobytes()).hexdigest()
+        return checksum(stores.encode() + self._mixture.members.tobytes())
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         if self._seed is None:
@@ -196,6 +284,9 @@ class Batches:
         epoch, index = divmod(int(step), self.steps_per_epoch)
         slots = self._order(epoch)[index * self._size : (index + 1) * self._size]
         return [self._members[self._bounds[slot] : self._bounds[slot + 1]] for slot in slots]
+
+    def _examples_at(self, step: int) -> Iterator[tuple[Store, int]]:
+        return self._mixture.examples(np.concatenate(self._members_at(step)))
 
 
 def bucket(length: int) -> int:

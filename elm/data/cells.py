@@ -10,12 +10,12 @@ from typing import Any
 from elm.errors import DataError
 
 _ITEM = re.compile(r"""(?>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|-?\d+(?:\.\d*)?)""")
-# NumPy parts the items with spaces alone, and Python would join such strings into one.
+# NumPy separates items with spaces alone, and Python would join such strings into one.
 _FLAT_LIST = re.compile(rf"\[\s*(?:{_ITEM.pattern}(?:[,\s]+|(?=\])))*\]")
 
 
-def parsed_cell(value: Any) -> Any:
-    """The list or object that a text spells. Anything else is returned as it is."""
+def parsed_cell(value: object) -> Any:
+    """Parse a string that holds a list or an object. Return anything else unchanged."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
     if not (text := value.strip()).startswith(("[", "{")):
@@ -30,7 +30,7 @@ def parsed_cell(value: Any) -> Any:
     return value
 
 
-def read_list(value: Any, name: str) -> list[Any]:
+def read_list(value: object, name: str) -> list[Any]:
     if not isinstance(items := parsed_cell(value), list):
         raise DataError(f"{name} must be a list, and is {value!r:.60}. In a table, write it as JSON.")
     return items

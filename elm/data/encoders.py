@@ -17,44 +17,62 @@ from elm.data.tokens import PIECE, Tokens, head_of, require_unicode, tokenize_sp
 from elm.errors import ConfigError, DataError
 
 ALPACA_GAP = "\n\n"
-"""Between an instruction and its reply, where no chat template parts them."""
+"""Separates an instruction from its reply where there is no chat template."""
+
+TEXT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
+_SFT_FIELDS = (*TEXT_FIELDS, *TOKENIZED_FIELDS)
 
 
 @dataclass(frozen=True)
 class Example:
+    """One training example, such as `Example((Tokens(ids, trained),), {"label": 1})`.
+
+    Attributes:
+        sequences: One or more token sequences, each of at most `max_length` tokens.
+        values: Anything that JSON can hold, such as a label or the columns that a reward function reads.
+        cut: True if tokens beyond `max_length` were left out.
+        media: The example's images or audio, not decoded.
+    """
+
     sequences: tuple[Tokens, ...]
-    """Each has at most `max_length` tokens."""
     values: Mapping[str, Any] = field(default_factory=dict)
-    """Whatever JSON can hold, such as a label, or the columns that a reward function reads."""
     cut: bool = False
-    """Whether tokens beyond `max_length` were left out."""
     media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True)
 class RowEncoder:
+    """Turns a row into examples. Pass one to `load_datasets`.
+
+    def encode(row, chat, max_length):
+        tokens = encode_text(row["text"], chat, max_length)
+        yield Example((tokens,), {"score": float(row["score"])})
+
+    SCORES = RowEncoder("scores", encode, fields=("text", "score"), scalars=("score",))
+    """
+
     name: str
-    """Part of the cache's key, so it must change with any setting that changes the examples."""
+    """Part of the token cache's key, so it must change with any setting that changes the examples."""
     encode: Callable[[Row, Chat, int], Iterator[Example]]
-    """From a row and `max_length`. A row that gives no example is counted as dropped."""
+    """Takes a row, the `Chat` and `max_length`. It raises `DataError` for a bad row, or yields nothing to drop it."""
     fields: tuple[str, ...]
-    """What `data.columns` may name."""
+    """The fields that `data.columns` may name."""
     scalars: tuple[str, ...] = ()
-    """The numbers among each example's `values` that batches carry, as one array each."""
+    """The numeric `values` that batches carry, as one array each."""
     packs: bool = False
-    """Whether examples, of one sequence and no scalars, may share a row."""
+    """Whether examples may be packed into one row. They must then have one sequence and no scalars."""
     review: Callable[[Iterator[Mapping[str, Any]]], None] | None = None
-    """Is shown the `values` of all examples, to tell the user what no single row reveals."""
+    """Receives the `values` of all examples, to report problems that no single row shows."""
     media_fields: tuple[str, ...] = ()
-    """Those of `MEDIA_FIELDS` that it reads. A row with another is refused."""
+    """The `MEDIA_FIELDS` that the encoder reads. A row with any other is refused."""
     takes_images: bool = False
-    """Whether its conversations may show images, to a model that reads them."""
+    """Whether conversations may contain images, if the model reads them."""
     splits: Callable[[Row], bool] | bool = False
-    """Whether a row takes as many windows as it needs, and so loses nothing to `max_length`."""
+    """Whether a row is split into as many windows as it needs, instead of being cut at `max_length`."""
     truncates: bool = False
-    """Whether its model reads only the beginning of a text beyond its positions, in inference too."""
+    """Whether the model truncates a text that exceeds its positions, in inference too."""
     reserved: int = 0
-    """Tokens that must stay free after each example."""
+    """The number of tokens that must stay free after each example."""
     imitates: bool = False
     """Whether the model learns to write each row's reply."""
 
@@ -88,7 +106,7 @@ def _encode_sft(row: Row, chat: Chat, max_length: int, whole: Collection[str] = 
             raise DataError("This conversation has no assistant turn to train on. Add one, or remove the row.")
         ids, trained = chat.encode(messages, tools_of(row), max_length)
     if shape_of(row) in whole:
-        # An image's token is no text to predict.
+        # Image tokens are not predicted.
         trained = ids != (chat.images.form.image_id if chat.images else -1)
     yield from _cut(Tokens(ids, trained), max_length)
 
@@ -113,7 +131,7 @@ def note_empty_texts(prompt: str, *replies: str) -> None:
 
 
 def encode_text(text: str, chat: Chat, max_length: int | None = None) -> Tokens:
-    """With the tokens that the tokenizer puts around a text, which a cut at `max_length` spares."""
+    """Tokenize with the tokenizer's special tokens, such as BOS and EOS. A cut at `max_length` keeps them."""
     text = head_of(chat.tokenizer, text, max_length)
     encoded = chat.tokenizer(require_unicode(text), return_special_tokens_mask=True, verbose=False)
     ids, content = np.array(encoded["input_ids"], np.int32), np.flatnonzero(np.equal(encoded["special_tokens_mask"], 0))
@@ -127,14 +145,14 @@ def is_cut(text: str, chat: Chat, max_length: int) -> bool:
 
 
 def encode_plain(prompt: str, reply: str, chat: Chat, max_length: int | None = None) -> Tokens:
-    """Joined with no template. The reply and its EOS are trained."""
+    """Join a prompt and a reply without a template. The reply and its EOS are trained."""
     ids, trained = tokenize_spans(chat.tokenizer, prompt + reply, [(len(prompt), len(prompt + reply))], max_length)
     before, after = _missing_start(ids, chat), _missing_end(ids, chat)
     mask = np.concatenate([np.zeros(len(before), bool), trained, np.ones(len(after), bool)])
     return Tokens(np.concatenate([before, ids, after]), mask)
 
 
-def _encode_document(text: Any, chat: Chat, max_length: int) -> Iterator[Example]:
+def _encode_document(text: object, chat: Chat, max_length: int) -> Iterator[Example]:
     previous = np.empty(0, np.int32)
     for window in windows(_framed(text, chat), max_length):
         # A last window of one token would predict nothing, so it repeats the token before it.
@@ -143,8 +161,8 @@ def _encode_document(text: Any, chat: Chat, max_length: int) -> Iterator[Example
             yield _all_trained(previous)
 
 
-def _framed(text: Any, chat: Chat) -> Iterator[np.ndarray]:
-    """The text's ids, a part at a time, between BOS and EOS."""
+def _framed(text: object, chat: Chat) -> Iterator[np.ndarray]:
+    """Yield the text's ids in parts, between BOS and EOS."""
     last = None
     for ids in filter(len, tokenize_stream(chat.tokenizer, _pieces(text))):
         if last is None:
@@ -176,7 +194,7 @@ def _without_start(parts: Iterator[np.ndarray], count: int) -> Iterator[np.ndarr
         count = max(0, count - len(part))
 
 
-def _pieces(text: Any) -> Iterator[str]:
+def _pieces(text: object) -> Iterator[str]:
     if isinstance(text, TextFile):
         return iter(text)
     whole = read_text(text, "text")
@@ -198,18 +216,16 @@ def _all_trained(ids: np.ndarray) -> Example:
     return Example((Tokens(ids, np.ones(len(ids), bool)),))
 
 
-TEXT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
-_SFT_FIELDS = (*TEXT_FIELDS, *TOKENIZED_FIELDS)
 SFT = RowEncoder("sft", _encode_sft, _SFT_FIELDS, packs=True, takes_images=True, splits=_is_plain_text, imitates=True)
 PERPLEXITY = replace(SFT, name="perplexity", encode=_encode_perplexity)
 
 
 def with_inputs_trained(encoder: RowEncoder, which: bool | str) -> RowEncoder:
-    """`which` is `data.train_on_inputs`."""
+    """Also train on prompts. `which` is `data.train_on_inputs`."""
     if not which:
         return encoder
     if encoder not in (SFT, PERPLEXITY):
-        raise ConfigError("has a use only in sft and distillation of a causal model.", "data.train_on_inputs")
+        raise ConfigError("applies only to sft and distillation of a causal model.", "data.train_on_inputs")
     whole = ("chat",) if which == "conversations" else tuple(SHAPES)
     encode: Callable[..., Iterator[Example]] = encoder.encode
     return replace(encoder, name=f"{encoder.name} whole {whole}", encode=partial(encode, whole=whole))

@@ -1,4 +1,4 @@
-"""From the `data` section to batches."""
+"""Loading the `data` section as batches, for training, evaluation and calibration."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,24 +11,29 @@ from elm.config.schema.model import CalibrationConfig
 from elm.config.schema.trainer import TrainerConfig
 from elm.config.validation import suggestion
 from elm.console import counted, notice
-from elm.data.batches import Batch, Batches
+from elm.data.batches import Batch, Batches, Mixture, Subset, hold_out_end, hold_out_examples, hold_out_rows, mix
 from elm.data.cache import default_window, load_store, whole_rows
 from elm.data.chat.messages import BOOLEANS
 from elm.data.chat.template import Chat
 from elm.data.encoders import PERPLEXITY, SFT, Example, RowEncoder, with_inputs_trained
 from elm.data.media.image_rows import with_images
-from elm.data.mixture import Mixture, Subset, hold_out_end, hold_out_examples, hold_out_rows, mix
 from elm.data.notes import note
 from elm.data.rows import Row
-from elm.data.sources import Rows, RowSource, key_of, memory_source, open_source, source_configs
+from elm.data.sources import Rows, RowSource, key_of, memory_source, open_source
+from elm.data.sources.hub import source_configs
 from elm.errors import ConfigError, DataError
 
 # The attention kernels work in blocks of this many tokens.
 _MULTIPLE = 128
 
+# The column that marks a bad reply in TRL and ms-swift, and in LLaMA-Factory.
+_LABEL_COLUMNS = ("label", "kto_tag")
+
+_PERPLEXITY_WINDOW = 512
+
 
 def fitted_length(sources: Iterable[RowSource], chat: Chat, encoder: RowEncoder, least: int, key: str) -> int:
-    """Plain text loses nothing in windows, so it takes `least` whatever its size. `key` is the setting to name."""
+    """Return the `max_length` that cuts no row, and is at least `least`. `key` is the setting that errors name."""
     limit = chat.max_positions
     if encoder.truncates and least == limit:
         return least
@@ -37,26 +42,23 @@ def fitted_length(sources: Iterable[RowSource], chat: Chat, encoder: RowEncoder,
     if limit is not None and longest > limit and not encoder.truncates:
         answer = f", {encoder.reserved:,} of them for its answer" if encoder.reserved else ""
         raise DataError(
-            f"{place}: This row needs {longest:,} tokens{answer}, and the model has {limit:,} positions. "
+            f"{place}: This row needs {longest:,} tokens{answer}, but the model has {limit:,} positions. "
             f"Shorten such rows, or set {key}={limit} to have them cut or dropped."
         )
     length = least if longest <= least else longest + -longest % _MULTIPLE
     return min(length, limit or length)
 
 
-# TRL's and ms-swift's column, and LLaMA-Factory's.
-_COLUMNS = ("label", "kto_tag")
-
-
 def with_false_labels(encoder: RowEncoder, policy: str) -> RowEncoder:
-    """`policy` is `data.on_false_label`."""
+    """Refuse or skip rows whose label is false. `policy` is `data.on_false_label`."""
     if policy == "train" or not encoder.imitates:
         return encoder
-    return replace(encoder, name=f"{encoder.name} {policy} false", encode=partial(_encode, encoder, policy))
+    encode = partial(_encode_if_good, encoder, policy)
+    return replace(encoder, name=f"{encoder.name} {policy} false", encode=encode)
 
 
-def _encode(encoder: RowEncoder, policy: str, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    if (column := next((name for name in _COLUMNS if _is_false(row, name)), None)) is None:
+def _encode_if_good(encoder: RowEncoder, policy: str, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
+    if (column := next((name for name in _LABEL_COLUMNS if _is_false(row, name)), None)) is None:
         yield from encoder.encode(row, chat, max_length)
     elif policy == "skip":
         for field in list(row):  # They count as read, so that the note below is the only one about this row.
@@ -78,9 +80,6 @@ def _is_false(row: Row, column: str) -> bool:
     return BOOLEANS.get(str(dict(row).get(column)).strip().lower()) is False
 
 
-_PERPLEXITY_WINDOW = 512
-
-
 @dataclass(frozen=True)
 class Datasets:
     train: Batches
@@ -97,7 +96,15 @@ def load_datasets(
     eval_rows: Rows | None = None,
     size: int | None = None,
 ) -> Datasets:
-    """`train_rows` and `eval_rows` take the place of `data.train` and `data.eval`, and `size` that of a step's."""
+    """Read, tokenize and batch the training and evaluation data. Tokens come from the cache where possible.
+
+        datasets = load_datasets(config.data, config.trainer, Chat(load_tokenizer(config.model)))
+        batch = datasets.train[0]
+
+    `trainer` gives the length, packing, batch size and seed. `train_rows` and `eval_rows` replace `data.train` and
+    `data.eval` with rows in memory, and `size` replaces the rows in a step. A bad row raises `DataError` with its
+    file and line.
+    """
     encoder = _fitted(encoder, data, chat)
     fraction = data.eval if isinstance(data.eval, float) and eval_rows is None else None
     train_sources = _sources(data, "train", train_rows, trainer)
@@ -135,7 +142,7 @@ def load_datasets(
 def perplexity_windows(
     data: DataConfig, chat: Chat, max_length: int | None, *, size: int = 4, trainer: TrainerConfig | None = None
 ) -> Batches:
-    """`data.eval` in batches of `size` rows: a text file in whole windows, and other rows as SFT encodes them.
+    """Batch `data.eval` for perplexity: a text file in whole windows, and other rows as SFT encodes them.
 
     Without `max_length` no row is cut. A fraction is what a run with `trainer` held out, at that run's `max_length`.
     """
@@ -151,7 +158,7 @@ def perplexity_windows(
 
 
 def calibration_batches(config: CalibrationConfig, chat: Chat, max_length: int, size: int) -> list[Batch]:
-    """Packed rows, drawn with a fixed seed."""
+    """Return packed rows of the calibration data, drawn with a fixed seed."""
     sources = _open_all(config.data, {}, "calibration")
     _check_columns(sources, PERPLEXITY)
     mixture = _load(sources, chat, PERPLEXITY, max_length, seed=0)
@@ -175,7 +182,7 @@ def _fitted(encoder: RowEncoder, data: DataConfig, chat: Chat) -> RowEncoder:
 def evaluation_batches(
     data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int | None, trainer: TrainerConfig | None
 ) -> Batches:
-    """`data.eval`, one example to a row. A fraction is what a run with `trainer` holds out."""
+    """Batch `data.eval` without packing. A fraction selects the rows that a run with `trainer` holds out."""
     encoder = with_false_labels(encoder, data.on_false_label)
     if trainer is not None and isinstance(data.eval, float):
         mixture, max_length = _held_out(data, chat, encoder, trainer, data.eval)
@@ -223,7 +230,7 @@ def _open_all(
     entries: Sources | None, columns: Mapping[str, str], purpose: str, cells_as_text: bool = True
 ) -> list[RowSource]:
     if not (configs := source_configs(entries)):
-        raise ConfigError("is not set. Name a file, a glob or a hub data set.", key_of(purpose))
+        raise ConfigError("is not set. Name a file, a glob or a hub dataset.", key_of(purpose))
     if len({config.weight is None for config in configs}) > 1:
         raise ConfigError("has weights on only some sources. Give each a weight, or none.", key_of(purpose))
     return [open_source(config, columns, purpose, cells_as_text) for config in configs]
@@ -231,23 +238,22 @@ def _open_all(
 
 def _check_columns(sources: list[RowSource], encoder: RowEncoder) -> None:
     for field in (field for source in sources for field in source.columns if field not in encoder.fields):
-        mend = suggestion(field, encoder.fields, 0.6) or f" Write field: column, with {', '.join(encoder.fields)}."
-        raise ConfigError(f"names {field}, which is not a field.{mend}", "data.columns")
+        hint = suggestion(field, encoder.fields, 0.6) or f" Write field: column, with {', '.join(encoder.fields)}."
+        raise ConfigError(f"names {field}, which is not a field.{hint}", "data.columns")
 
 
 def _load(
     sources: list[RowSource], chat: Chat, encoder: RowEncoder, max_length: int, seed: int, window: int | None = None
 ) -> Mixture:
     stores = [load_store(source, chat, encoder, max_length, window) for source in sources]
-    return mix(
-        stores, [Subset(np.arange(len(store)), store.stats.dropped) for store in stores], _weights(sources), seed
-    )
+    parts = [Subset(np.arange(len(store)), store.stats.dropped) for store in stores]
+    return mix(stores, parts, _weights(sources), seed)
 
 
 def _split(
     sources: list[RowSource], chat: Chat, encoder: RowEncoder, max_length: int, trainer: TrainerConfig, fraction: float
 ) -> tuple[Mixture, Mixture]:
-    """The sources' mixture, and the `fraction` that was held out of it before any example was repeated."""
+    """Return the training and evaluation mixtures. `fraction` is held out before any example is repeated."""
     stores = [load_store(source, chat, encoder, max_length) for source in sources]
     if not trainer.conventions.split_by_rows:
         parts = [hold_out_examples(store, fraction, trainer.seed) for store in stores]
@@ -258,7 +264,7 @@ def _split(
         parts = [hold_out_rows(store, fraction) for store in stores]
     kept, held = zip(*parts, strict=True)
     if not any(len(part.examples) for part in held):
-        raise ConfigError("is a fraction, and data.train has too few rows to hold one out.", "data.eval")
+        raise ConfigError("is a fraction, but data.train has too few rows to hold one out.", "data.eval")
     return mix(stores, kept, _weights(sources), trainer.seed), mix(stores, held, [], trainer.seed)
 
 

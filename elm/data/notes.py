@@ -1,4 +1,4 @@
-"""What reading a row leaves out or changes. Whoever reads rows collects it, and names each thing once with a count."""
+"""Notes on what reading a row left out or changed. The reader collects them, and logs each once with a row count."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,24 +7,19 @@ from dataclasses import dataclass, field
 
 from elm.console import notice_once
 
-FITTED_INPUT = "tools, arguments and reasoning take the form that the chat template reads"
-SHARED_PROMPT = "the chosen reply is kept out of the prompt of its pair"
-WHOLE_ANSWER = "an answer that no window held is not trained as unanswerable"
-SPECIAL_CASE = "special tokens keep their case"
-SINCE_VERSION_3 = (FITTED_INPUT, SHARED_PROMPT, WHOLE_ANSWER, SPECIAL_CASE)
-"""The kinds that concern every run of elm 0.1. The others concern only runs whose records have version 1."""
+SINCE_VERSION_3: tuple[str, ...] = ()
 
 
 @dataclass
 class Notes:
     messages: set[str] = field(default_factory=set)
     kinds: set[str] = field(default_factory=set)
-    """What kind of row it is, where a later error must name the first row of that kind."""
+    """The row's kinds, for errors that must name the first row of a kind."""
     rewrites: set[str] = field(default_factory=set)
-    """What was rewritten for the chat template. An exported template has to do the same."""
+    """The chat template rewrites that the row needed. An exported template must apply the same ones."""
 
     def take(self) -> "Notes":
-        """What was noted since the last time."""
+        """Return what has been noted since the last call, and clear it."""
         taken = Notes(self.messages, self.kinds, self.rewrites)
         self.messages, self.kinds, self.rewrites = set(), set(), set()
         return taken
@@ -52,16 +47,16 @@ def is_collecting() -> bool:
 
 
 def note(message: str, *, always: bool = False) -> None:
-    """With `always`, it is printed where nobody collects, as in a server. It must then quote nothing of a request."""
+    """With `always`, the message is printed if nobody collects, as in a server, so it must not quote a request."""
     if notes := _NOTES.get():
         notes.messages.add(message)
     elif always:
         notice_once(message)
 
 
-def note_kind(cause: str) -> None:
+def note_kind(kind: str) -> None:
     if notes := _NOTES.get():
-        notes.kinds.add(cause)
+        notes.kinds.add(kind)
 
 
 def note_rewrite(kind: str) -> None:

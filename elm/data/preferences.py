@@ -1,4 +1,4 @@
-"""Encoders for rows that judge replies: better against worse, or good and bad one at a time."""
+"""Encoders for preference data: chosen and rejected replies, or single replies labelled good or bad."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from elm.data.chat.replies import shared_length
 from elm.data.chat.template import Chat
 from elm.data.encoders import ALPACA_GAP, TEXT_FIELDS, Example, RowEncoder, encode_plain, encode_text, note_empty_texts
 from elm.data.labels import ClassName
-from elm.data.notes import SHARED_PROMPT, note, note_kind
+from elm.data.notes import note
 from elm.data.rows import (
     PROMPT_FIELDS,
     SHAPES,
@@ -34,6 +34,8 @@ from elm.errors import DataError
 _MAX_TOKENS_OF_WORD = 8
 _PROMPT_COLUMNS = ("question", "query", "problem", "input")
 
+_FIELDS = ("chosen", "rejected", *PROMPT_FIELDS)
+
 
 def _encode_pairs(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
     chosen, *rejected = _judged(row, chat, max_length)
@@ -47,7 +49,6 @@ def _from_first_difference(*pair: Tokens) -> tuple[Tokens, ...]:
     starts = [int(trained.argmax()) for _, trained in pair]
     if not 0 < max(starts) - split <= _MAX_TOKENS_OF_WORD:
         return pair
-    note_kind("both sides of a pair are scored from the first token in which they differ")
     widened = []
     for (ids, trained), start in zip(pair, starts, strict=True):
         places = np.arange(len(ids))
@@ -64,16 +65,14 @@ def _encode_ranking(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
 
 def _encode_verdicts(row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
     if "label" not in row and row.keys() & {"chosen", "rejected"}:
-        for at, sequence in enumerate(_judged(row, chat, max_length)):
-            yield from _if_trained((sequence,), max_length, label=at == 0)
+        for index, sequence in enumerate(_judged(row, chat, max_length)):
+            yield from _if_trained((sequence,), max_length, label=index == 0)
         return
     require(row, ["label"], "kto reads messages, or prompt and completion, with a label; or chosen and rejected")
     given = row["label"]
     label = BOOLEANS.get(str(given).strip().lower())
-    if isinstance(given, ClassName):  # Names such as bad and good count by their numbers.
-        if label is not None and label != given.number:
-            note_kind("a ClassLabel column gives its names in place of numbers")
-        label = BOOLEANS.get(str(given.number)) if label is None else label
+    if label is None and isinstance(given, ClassName):  # Names such as bad and good count by their numbers.
+        label = BOOLEANS.get(str(given.number))
     if label is None:
         raise DataError(f"label must be true or false for kto, and is {row['label']!r:.60}.")
     if "text" in row and not has_prompt(row):
@@ -84,14 +83,14 @@ def _encode_verdicts(row: Row, chat: Chat, max_length: int) -> Iterator[Example]
     yield from _if_trained((sequence,), max_length, label=label)
 
 
-def _if_trained(whole: tuple[Tokens, ...], max_length: int, **values: Any) -> Iterator[Example]:
+def _if_trained(whole: tuple[Tokens, ...], max_length: int, **values: object) -> Iterator[Example]:
     if all(trained[1:max_length].any() for _, trained in whole):
         kept = tuple(Tokens(ids[:max_length], trained[:max_length]) for ids, trained in whole)
         yield Example(kept, values, cut=any(trained[max_length:].any() for _, trained in whole))
 
 
 def _judged(row: Row, chat: Chat, max_length: int, *, scored: bool = False) -> list[Tokens]:
-    """The chosen sequence, then the rejected ones. A `scored` text ends as the tokenizer ends it, with no added EOS."""
+    """Return the chosen sequence, then the rejected ones. A `scored` text gets no added EOS."""
     # In ms-swift's rows the conversation itself is the chosen side.
     field = next((name for name in ("chosen", *SHAPES["chat"]) if name in row), "chosen")
     require(row, [field, "rejected"], "Expected chosen and rejected, as turns, or as text with a prompt")
@@ -104,7 +103,6 @@ def _judged(row: Row, chat: Chat, max_length: int, *, scored: bool = False) -> l
     else:
         prompt = read_prompt(row) if has_prompt(row) else []
         if prompt[-len(sides[0]) :] == sides[0]:
-            note_kind(SHARED_PROMPT)
             prompt = prompt[: -len(sides[0])]
     if any(map(is_turns, replies)) or (prompt and (chat.has_template or len(prompt) > 1)):
         return [_encode_reply(prompt, side, row, chat, max_length, scored) for side in sides]
@@ -126,27 +124,26 @@ def _all_whole(sides: list[list[Message]]) -> list[list[Message]]:
     # A reply that makes no calls of its own follows the results of the conversation's.
     calls = any(turn.get("tool_calls") for side in sides if side[0]["role"] == "assistant" for turn in side)
     questions = [
-        at for at, turn in enumerate(whole, 1) if turn["role"] == "user" or (turn["role"] == "tool" and not calls)
+        end for end, turn in enumerate(whole, 1) if turn["role"] == "user" or (turn["role"] == "tool" and not calls)
     ]
     if not questions or all(side[0]["role"] != "assistant" for side in sides):
         return sides
-    note_kind(SHARED_PROMPT)
     return [whole[: questions[-1]] + side if side[0]["role"] == "assistant" else side for side in sides]
 
 
 def _check_whole_texts(row: Row, *, has_start: bool) -> None:
     """Pairs whose prompt is missing, or is in a column such as `question`, look just like whole texts."""
-    mend = f"Such a row has {listing(row)}. data.columns can name the prompt's column, as in {{prompt: question}}."
+    hint = f"Such a row has {listing(row)}. data.columns can name the prompt's column, as in {{prompt: question}}."
     if not has_start:
-        raise DataError(f"There is no prompt, and chosen and rejected share no beginning to serve as one. {mend}")
+        raise DataError(f"There is no prompt, and chosen and rejected share no beginning to serve as one. {hint}")
     if column := next((name for name in _PROMPT_COLUMNS if not is_blank(dict(row).get(name))), None):
         raise DataError(
             f"The column {column} looks like the prompt, and would be left out. Set data.columns.prompt={column}."
         )
-    note(f"Some rows have no prompt, so chosen and rejected are read as whole texts. {mend}")
+    note(f"Some rows have no prompt, so chosen and rejected are read as whole texts. {hint}")
 
 
-def _alternatives(rejected: Any) -> list[Any]:
+def _alternatives(rejected: object) -> list[Any]:
     """A list is one conversation, unless it holds texts, lists, or replies alone."""
     if not isinstance(rejected, list) or not rejected:
         return [rejected]
@@ -162,7 +159,7 @@ def _encode_reply(
     if not prompt and reply[0]["role"] == "assistant":
         raise DataError("This row has a reply and no prompt. Add prompt, messages or conversations.")
     if reply[-1]["role"] != "assistant":
-        raise DataError(f"What is judged must end with an assistant turn, and this ends with {reply[-1]['role']}.")
+        raise DataError(f"A judged reply must end with an assistant turn, but this ends with {reply[-1]['role']}.")
     if not chat.has_template and len(prompt) == len(reply) == 1 and isinstance(row.get("prompt"), str):
         note_empty_texts(prompt[0]["content"], reply[0]["content"])
         for key in reply[0].keys() - {"role", "content"}:
@@ -171,7 +168,6 @@ def _encode_reply(
     return chat.encode([{**turn, "weight": 0} for turn in prompt] + reply, tools_of(row), max_length, scored=scored)
 
 
-_FIELDS = ("chosen", "rejected", *PROMPT_FIELDS)
 PAIRS = RowEncoder("pairs", _encode_pairs, _FIELDS, takes_images=True)
 RANKINGS = RowEncoder("rankings", _encode_ranking, _FIELDS)
 VERDICTS = RowEncoder("verdicts", _encode_verdicts, ("label", "chosen", "rejected", *TEXT_FIELDS), scalars=("label",))

@@ -1,10 +1,12 @@
-"""The shapes that a row can have, recognised by its fields."""
+"""Rows: mapping their columns to fields, recognising their shape, and reading them as conversations."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from elm.config.schema.data import SourceConfig
 from elm.data.chat.messages import (
     MEDIA_FIELDS,
     ROLES,
@@ -28,7 +30,7 @@ SHAPES = {
     "completion": ("prompt", "completion"),
     "text": ("text",),
 }
-"""The fields that tell each shape. Where a row has several, the first whole one wins."""
+"""The fields that identify each shape. If a row matches several shapes, the first complete one wins."""
 PROMPT_FIELDS = ("prompt", "messages", "conversations", "instruction", "input", "system", "history", "tools")
 _TURNS_OPEN = re.compile(r"""[\s[]*\{\s*["'](role|from|content|value)["']\s*:""")
 _ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
@@ -36,28 +38,31 @@ _ALIASES = {"chosen_messages": "chosen", "rejected_response": "rejected", "rejec
 _PLACEHOLDER = re.compile("<(image|video|audio)>")
 _ROW_WEIGHTS = ("loss_weight", "sample_weight", "loss_mask")
 
+_SLOT = re.compile(r"\{(instruction|input)\}")
+_NEED_A_TEMPLATE = (*SHAPES["chat"], "system", "history", "tools")
+
 
 class TrackedRow(dict[str, Any]):
-    """A row that knows which of its fields were read, so that no encoder can pass one over in silence."""
+    """A row that records which fields were read, so that unused columns can be reported."""
 
-    def __init__(self, fields: Mapping[str, Any], aside: Sequence[str], renamed: Mapping[str, str]) -> None:
-        """The columns that were put `aside` are never read. `renamed` gives the column of a field."""
+    def __init__(self, fields: Mapping[str, object], aside: Sequence[str], renamed: Mapping[str, str]) -> None:
+        """`aside` lists the columns that are hidden from the encoder. `renamed` maps each field to its column."""
         super().__init__(fields)
         self.read: set[str] = set()
         self.folder = Path()
-        """Where the files that it names are sought."""
+        """The folder that the row's media paths are relative to."""
         self._aside, self.renamed = aside, renamed
 
     def __getitem__(self, field: str) -> Any:
         self.read.add(field)
         return super().__getitem__(field)
 
-    def get(self, field: str, default: Any = None) -> Any:
+    def get(self, field: str, default: object = None) -> Any:
         self.read.add(field)
         return super().get(field, default)
 
     def put_aside(self, *fields: str) -> None:
-        """Hide them from the encoder. Those that were not read by now are unused."""
+        """Hide fields from the encoder. Those that have not been read yet count as unused."""
         for field in fields:
             if not is_blank(self.pop(field, None)) and field not in self.read:
                 self._aside = [*self._aside, self.renamed.get(field, field)]
@@ -68,10 +73,10 @@ class TrackedRow(dict[str, Any]):
         return columns - {self.renamed.get(field) for field in self.read}
 
 
-def name_fields(row: Any, columns: Mapping[str, str]) -> TrackedRow:
-    """Give a row's columns their fields' names, in lower case. Nulls are left out."""
+def name_fields(row: object, columns: Mapping[str, str]) -> TrackedRow:
+    """Rename a row's columns to lower-case field names, and drop null values."""
     if not isinstance(row, Mapping):
-        raise DataError(f"A row must be an object with named fields, and this is {row!r:.60}.")
+        raise DataError(f"A row must be an object with named fields, but this is {row!r:.60}.")
     named = {_fold(key): value for key, value in row.items()}
     if len(named) < len(row):
         raise DataError(f"Two fields differ only in case, among {listing(row)}. Rename one.")
@@ -103,26 +108,26 @@ def name_fields(row: Any, columns: Mapping[str, str]) -> TrackedRow:
 
 
 def refuse_media(row: Row, readable: Sequence[str], *, has_columns: bool) -> None:
-    """Whoever names the columns has chosen the text alone, unless that text points at the media."""
+    """Refuse media that the encoder cannot read. With `data.columns`, do so only if the text refers to them."""
     media = [field for field, value in row.items() if field in MEDIA_FIELDS and not is_blank(value)]
     media = [field for field in media if field not in readable]
     if media and (not has_columns or _PLACEHOLDER.search(str(row))):
         cause = "elm reads no video" if "video" in media[0] else f"this run reads only {[*readable, 'text'][0]}"
-        mend = "" if has_columns else " If the text can stand alone, name its columns in data.columns."
-        raise DataError(f"This row has {media[0]}, and {cause}.{mend}")
+        hint = "" if has_columns else " If the text can stand alone, name its columns in data.columns."
+        raise DataError(f"This row has {media[0]}, but {cause}.{hint}")
 
 
 def note_unused(row: TrackedRow) -> None:
     for column in sorted(row.unused_columns()):
         if column in _ROW_WEIGHTS and str(value := dict(row).get(column)).strip() not in ("1", "1.0"):
-            raise DataError(f"This row has {column}: {value!r:.40}, and elm weighs all rows alike. Remove that column.")
-        mend = ""
+            raise DataError(f"This row has {column}: {value!r:.40}, but elm weighs all rows alike. Remove that column.")
+        hint = ""
         if column in ("input", "context") and {"prompt", "completion"} <= row.read:
             columns = f"{{instruction: prompt, input: {column}, output: completion}}"
-            mend = f" To add it to the prompt, set data.columns: {columns}."
+            hint = f" To add it to the prompt, set data.columns: {columns}."
         elif column == "input_ids":
-            mend = " For sft on the ids in place of the text, set data.columns: {input_ids: input_ids}."
-        note(f"The column {column!r:.40} is not used.{mend}")
+            hint = " For sft on the ids in place of the text, set data.columns: {input_ids: input_ids}."
+        note(f"The column {column!r:.40} is not used.{hint}")
 
 
 def tools_of(row: Row) -> list[Tool] | None:
@@ -130,7 +135,7 @@ def tools_of(row: Row) -> list[Tool] | None:
     for field in TOOL_FIELDS[1:]:
         try:
             tools = with_more_tools(tools, row.get(field))
-        except DataError:  # In a data set of code, `functions` may be something else.
+        except DataError:  # In a dataset of code, `functions` may be something else.
             note(f"The column {field!r} is not used, as it holds no JSON schemas of tools.")
     return tools
 
@@ -195,7 +200,7 @@ def has_prompt(row: Row) -> bool:
 
 
 def read_prompt(row: Row) -> list[Message]:
-    """The turns of a row whose reply is elsewhere, or is yet to be written."""
+    """Return the prompt's turns, for a row whose reply is in another field or is yet to be generated."""
     if "prompt" in row:
         return with_system(row, as_turns(row["prompt"], "prompt", "user"))
     return read_conversation(row) if row.keys() & SHAPES["chat"] else with_system(row, _alpaca_prompt(row))
@@ -204,7 +209,7 @@ def read_prompt(row: Row) -> list[Message]:
 def require(row: Row, fields: Sequence[str], expected: str) -> None:
     if missing := [field for field in fields if field not in row]:
         raise DataError(
-            f"This row has {listing(row)}, and no {missing[0]}. {expected}. data.columns can name another column."
+            f"This row has {listing(row)}, but no {missing[0]}. {expected}. data.columns can name another column."
         )
 
 
@@ -215,28 +220,69 @@ def with_system(row: Row, messages: list[Message]) -> list[Message]:
     return messages
 
 
-def is_turns(value: Any) -> bool:
+def is_turns(value: object) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, Mapping) and ("role" in first or "from" in first)
 
 
 def parse_turns(value: Any, field: str) -> Any:
-    """A CSV cell holds turns as JSON. pandas writes them in Python's quotes, which are refused and not trained on."""
+    """Parse turns that a CSV cell holds as JSON. pandas' Python-style quotes are refused, and not trained as text."""
     is_structure = isinstance(value, str) and _TURNS_OPEN.match(value) and value.rstrip().endswith(("]", "}"))
     if is_structure and _ROLE.search(value):
         return from_json(value, f"{field}, which begins as turns do,")
     return value
 
 
-def as_turns(value: Any, field: str, role: str) -> list[Message]:
+def as_turns(value: object, field: str, role: str) -> list[Message]:
     if is_turns(value):
         return read_messages(value if isinstance(value, list) else [value])
     return read_turn({"role": role, "content": value}, field)
 
 
-def _fold(name: Any) -> str:
+def _fold(name: object) -> str:
     return str(name).strip().lower()
 
 
-def listing(row: Mapping[str, Any]) -> str:
+def listing(row: Mapping[str, object]) -> str:
     return f"the fields {', '.join(map(str, row)):.200}" if row else "no fields"
+
+
+@dataclass(frozen=True)
+class PromptStyle:
+    """A source's prompt format, and whether it uses the chat template."""
+
+    prompt_format: str | None = None
+    no_input_format: str | None = None
+    use_chat_template: bool = True
+
+    @classmethod
+    def of(cls, config: SourceConfig) -> "PromptStyle":
+        return cls(config.prompt_format, config.no_input_format, config.use_chat_template)
+
+    def skips_template(self, row: TrackedRow) -> bool:
+        if self.use_chat_template:
+            return False
+        fields = dict(row)
+        if any(is_turns(parse_turns(fields.get(name), name)) for name in ("prompt", "completion", "chosen")):
+            return False
+        # A prompt format has no slot for a system prompt, which is then reported as unused.
+        return bool(self.prompt_format) or all(is_blank(fields.get(name)) for name in _NEED_A_TEMPLATE)
+
+    def write_prompt(self, row: TrackedRow) -> None:
+        """Fill in the prompt format, in place. Braces in the row's text are left alone."""
+        if self.prompt_format is None:
+            return
+        if "instruction" not in row:
+            raise DataError(f"This row has {listing(row)}, but prompt_format needs an instruction.")
+        has_input = bool(read_text(dict(row).get("input", ""), "input").strip())
+        form = self.prompt_format if has_input or self.no_input_format is None else self.no_input_format
+        text = _SLOT.sub(lambda slot: read_text(row.get(slot[1], ""), slot[1]), form)
+        if self.use_chat_template:
+            row.put_aside("input")
+            row["instruction"] = text
+            return
+        row.put_aside("instruction", "input", "prompt", "completion", *_NEED_A_TEMPLATE)
+        row["prompt"] = text
+        if "output" in row:
+            row["completion"] = row["output"]
+            row.put_aside("output")

@@ -18,16 +18,16 @@ TOKENIZED_FIELDS = ("input_ids", "labels", "attention_mask", *_LOSS_MASKS)
 
 
 def is_tokenized(fields: Collection[str], columns: Mapping[str, str]) -> bool:
-    """Text beside the ids wins, unless `columns` names the ids."""
+    """A row with both text and ids is read as text, unless `columns` names the ids."""
     if "input_ids" not in fields:
         return "input_ids" in columns
     named = {*fields, *columns}
-    has_text = any((any if shape == "chat" else all)(name in named for name in each) for shape, each in SHAPES.items())
+    has_text = any((any if shape == "chat" else all)(key in named for key in keys) for shape, keys in SHAPES.items())
     return "input_ids" in columns or not has_text
 
 
 def read_tokens(row: Row, chat: Chat) -> Tokens:
-    """Without its padding. Labels stand at the places of their tokens, and without any every token is trained."""
+    """Read a row without its padding. Labels are not shifted, and without labels every token is trained."""
     ids = _integers(row, "input_ids")
     labels = _integers(row, "labels", len(ids)) if "labels" in row else ids
     trained = labels != IGNORED
@@ -37,18 +37,18 @@ def read_tokens(row: Row, chat: Chat) -> Tokens:
     if np.count_nonzero(trained[kept]) < np.count_nonzero(trained) and "labels" in row:
         note("Some labels stand where attention_mask is 0. They are padding, and are not trained.")
     if len(wrong := np.flatnonzero(trained & kept & (labels != ids))):
-        at = wrong[0]
+        index = wrong[0]
         raise DataError(
-            f"labels[{at}] is {labels[at]}, and input_ids[{at}] is {ids[at]}. "
+            f"labels[{index}] is {labels[index]}, but input_ids[{index}] is {ids[index]}. "
             f"A label must be its own token or {IGNORED}. Do not shift the labels: elm does that."
         )
     return Tokens(_in_vocabulary(ids[kept], "input_ids", chat), trained[kept])
 
 
 def read_source_and_target(row: Row, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
-    """For a seq2seq model, whose `labels` are the target, padded with -100."""
+    """Read a seq2seq row, whose `labels` are the target, padded with -100."""
     if "labels" not in row:
-        raise DataError("This row has input_ids and no labels. A seq2seq model reads its target from labels.")
+        raise DataError("This row has input_ids but no labels. A seq2seq model reads its target from labels.")
     ids, labels = _integers(row, "input_ids"), _integers(row, "labels")
     target = labels[: np.count_nonzero(labels != IGNORED)]
     if IGNORED in target:
@@ -68,7 +68,7 @@ def _mask(row: Row, field: str, length: int) -> np.ndarray:
         return np.ones(length, bool)
     mask = _integers(row, field, length)
     if len(others := mask[(mask != 0) & (mask != 1)]):
-        raise DataError(f"{field} must hold 0 and 1 alone, and holds {others[0]}.")
+        raise DataError(f"{field} must hold 0 and 1 alone, but holds {others[0]}.")
     return mask == 1
 
 
@@ -77,16 +77,16 @@ def _integers(row: Row, field: str, length: int | None = None) -> np.ndarray:
     if not set(map(type, items)) <= ({int, bool} if "mask" in field else {int}):
         items = [_whole(item, field) for item in items]
     if length is not None and len(items) != length:
-        raise DataError(f"{field} has {len(items):,} entries, and input_ids has {length:,}. They must match.")
+        raise DataError(f"{field} has {len(items):,} entries, but input_ids has {length:,}. They must match.")
     try:
         return np.array(items, np.int64)
     except OverflowError as error:
         raise DataError(f"{field} holds a number that is too large for a token's id.") from error
 
 
-def _whole(item: Any, field: str) -> int:
+def _whole(item: object, field: str) -> int:
     if isinstance(item, bool) or not isinstance(item, int | float | np.integer | np.floating) or item % 1:
-        raise DataError(f"{field} must be one flat list of whole numbers, and holds {item!r:.40}.")
+        raise DataError(f"{field} must be one flat list of whole numbers, but holds {item!r:.40}.")
     return int(item)
 
 
@@ -94,7 +94,7 @@ def _in_vocabulary(ids: np.ndarray, field: str, chat: Chat) -> np.ndarray:
     size = chat.vocab_size or len(chat.tokenizer)
     if len(outside := ids[(ids < 0) | (ids >= size)]):
         raise DataError(
-            f"{field} holds {outside[0]}, and the model's ids run from 0 to {size - 1}. "
+            f"{field} holds {outside[0]}, but the model's ids run from 0 to {size - 1}. "
             "Tokenize the data with this model's tokenizer."
         )
     return ids.astype(np.int32)

@@ -1,4 +1,4 @@
-"""Text into token ids: with some spans trained, or as a stream of any length."""
+"""Tokenizing text, with a mask of trained spans or as a stream of any length."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -34,7 +34,7 @@ def require_unicode(text: str) -> str:
 
 
 def tokenize(tokenizer: Tokenizer, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Ids, with the character at which each starts and ends. No special token is added."""
+    """Return the ids, and each token's start and end in the text. No special token is added."""
     encoded = tokenizer(
         require_unicode(text),
         add_special_tokens=False,
@@ -47,7 +47,7 @@ def tokenize(tokenizer: Tokenizer, text: str) -> tuple[np.ndarray, np.ndarray, n
 
 
 def head_of(tokenizer: Tokenizer, text: str, max_length: int | None) -> str:
-    """A beginning of the text that has its first `max_length` tokens and some more, or all of it."""
+    """Return a prefix of the text that has more than `max_length` tokens, or the whole text."""
     if max_length is None:
         return text
     size = _CHARACTERS_PER_TOKEN * max_length + 2 * CONTEXT
@@ -79,7 +79,7 @@ def tokenize_spans(tokenizer: Tokenizer, text: str, spans: Iterable[Span], max_l
 
 
 def tokenize_stream(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-    """The ids of the joined pieces, a part at a time."""
+    """Yield the ids of the joined pieces in parts."""
     text, done = "", 0
     for piece in pieces:
         if len(text) >= PIECE:
@@ -96,7 +96,7 @@ def tokenize_stream(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[np.
 
 
 def windows(parts: Iterable[np.ndarray], length: int) -> Iterator[np.ndarray]:
-    """The joined parts, cut into pieces of `length`. The last may be shorter."""
+    """Join the parts and cut them into windows of `length`. The last may be shorter."""
     rest = np.empty(0, np.int32)
     for part in parts:
         rest = np.concatenate([rest, part])

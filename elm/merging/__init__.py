@@ -1,1 +1,1 @@
-"""Merge checkpoints as a mergekit file describes, tensor by tensor, in NumPy."""
+"""Merging checkpoints as a mergekit file describes, one tensor at a time, in NumPy."""

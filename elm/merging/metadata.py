@@ -1,15 +1,13 @@
-"""The files beside the weights: config, tokenizer, an embedder's modules, and the model card."""
+"""The files beside the merged weights: the config, the tokenizer, an embedder's modules and the model card."""
 
 import copy
 import json
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import safetensors.numpy
 
 from elm.config.document import dotted
 from elm.errors import CheckpointError, ConfigError
@@ -17,15 +15,34 @@ from elm.formats.hf.writer import EMBEDDER_FILES, PROCESSOR_FILES
 from elm.hub import Repository
 from elm.merging import names
 from elm.merging.inputs import Checkpoint
-from elm.merging.plan import TensorMerge, module_steps
-from elm.merging.spans import LayerSpan, Spans
-from elm.merging.stream import Merger
+from elm.merging.plan import LayerSpan, Spans, TensorMerge
 from elm.provenance import Origin
 
 if TYPE_CHECKING:
     from elm.merging.vocabulary import Vocabulary
 
 Config = dict[str, Any]
+
+# Keys with an entry for each layer.
+_LISTS = ("layer_types", "mlp_layer_types", "layers_block_type", "no_rope_layers", "layer_rope_theta")
+_PATTERN = "hybrid_override_pattern"
+
+TEMPLATE_FILE = "chat_template.jinja"
+_NAMED = ("alpaca", "chatml", "exaone", "llama3", "mistral")
+_TEMPLATES = Path(__file__).parent.parent / "data" / "chat" / "templates"
+
+_FOLDERS = re.compile(r"(?<![^\s'\"=+\[,])~?/(?:[^/\n'\"+,]+/)+(?=[^/\s])")
+Files = dict[str, bytes]
+
+_VOCABULARY_FILES = (
+    *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
+# Older processors keep their template in the first, and named templates such as `tool_use` are in the second.
+_OTHER_TEMPLATES = re.compile(r"chat_template\.json|additional_chat_templates/[^/]+\.jinja")
+_MODULE_FILE = re.compile(r"\d+_[A-Z]\w+/[^/]+")
+_TOKEN_TRAITS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
 class SourceLayer(NamedTuple):
@@ -36,16 +53,13 @@ class SourceLayer(NamedTuple):
 
 
 def _where(flags: Sequence[bool], first: int = 0) -> list[int]:
-    return [at for at, flag in enumerate(flags, first) if flag]
+    return [index for index, flag in enumerate(flags, first) if flag]
 
 
 def _leading_dense(sparse: Sequence[bool]) -> int:
     return len(list(takewhile(lambda flag: not flag, sparse)))
 
 
-# Keys with an entry for each layer.
-_LISTS = ("layer_types", "mlp_layer_types", "layers_block_type", "no_rope_layers", "layer_rope_theta")
-_PATTERN = "hybrid_override_pattern"
 # Keys that say which layers have experts, each from a flag for each layer.
 _BY_EXPERTS: dict[str, Callable[[list[bool]], Any]] = {
     "first_k_dense_replace": _leading_dense,
@@ -61,26 +75,24 @@ _KEYS = (*_LISTS, _PATTERN, *_BY_EXPERTS, "full_attn_idxs", "linear_attn_config"
 
 def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[LayerSpan]) -> None:
     """Change `config` in place, so that it describes the layers of `runs`."""
-    layers = [
-        SourceLayer(span.members[0].checkpoint, span.members[0].start + at)
-        for span in runs
-        for at in range(span.length)
-    ]
+    firsts = [(span.members[0], span.length) for span in runs]
+    layers = [SourceLayer(first.checkpoint, first.start + i) for first, length in firsts for i in range(length)]
     module = names.module_of(stack)
     section = _section(config, module)
-    agree = all(_section(one.config, module).get(key) == section.get(key) for one, _ in layers for key in _KEYS)
+    agree = all(_section(source.config, module).get(key) == section.get(key) for source, _ in layers for key in _KEYS)
     if agree and [layer.number for layer in layers] == list(range(len(donor.stacks[stack]))):
         return
     _set_count(section, module, len(layers))
-    descriptions = [one.description for one in (donor, *(layer.checkpoint for layer in layers))]
+    descriptions = [source.description for source in (donor, *(layer.checkpoint for layer in layers))]
     is_known = all(descriptions) and module in ("layers", "text_decoder", "text_model")
-    complete = {one: one.complete_config if is_known else {} for one, _ in layers}
+    complete = {source: source.complete_config if is_known else {} for source, _ in layers}
     for key in (*_LISTS, _PATTERN):
-        own: dict[Checkpoint, Any] = {
-            one: _section(one.config, module).get(key) or complete[one].get(key) or section.get(key) for one in complete
+        lists: dict[Checkpoint, Any] = {
+            source: _section(source.config, module).get(key) or complete[source].get(key) or section.get(key)
+            for source in complete
         }
-        if all(own.values()):
-            entries = [own[one][number % len(own[one])] for one, number in layers]
+        if all(lists.values()):
+            entries = [lists[source][number % len(lists[source])] for source, number in layers]
             section[key] = "".join(entries) if key == _PATTERN else entries
     if is_known:
         _set_from_blocks(section, donor.complete_config, layers)
@@ -116,19 +128,19 @@ def _set_from_blocks(section: Config, complete: Config, layers: list[SourceLayer
         linear = [not flag for flag in full]
         section["linear_attn_config"] |= {"full_attn_layers": _where(full, 1), "kda_layers": _where(linear, 1)}
     if section.get("per_layer_config"):
-        entries = (_own_settings(layer) for layer in layers)
-        section["per_layer_config"] = {str(at): entry for at, entry in enumerate(entries) if entry}
+        entries = (_layer_settings(layer) for layer in layers)
+        section["per_layer_config"] = {str(index): entry for index, entry in enumerate(entries) if entry}
     if complete.get("num_kv_shared_layers"):
         section["num_kv_shared_layers"] = sum(block.mixer.reuses_state for block in blocks)
 
 
-def _own_settings(layer: SourceLayer) -> Config | None:
+def _layer_settings(layer: SourceLayer) -> Config | None:
     entries = layer.checkpoint.complete_config.get("per_layer_config") or {}
     return next((entry for number, entry in entries.items() if int(number) == layer.number), None)
 
 
 def _kind(block: Any) -> tuple[Any, ...]:
-    """What sets a block apart from others of its model. Sizes and rates may differ between models."""
+    """Return what distinguishes a block from others in its model. Sizes and rates may differ between models."""
     features = (bool(getattr(block.mixer, name, None)) for name in ("window", "rope", "reuses_state"))
     return type(block.mixer), type(block.feed_forward), *features
 
@@ -138,24 +150,21 @@ def _check(config: Config, donor: Checkpoint, layers: list[SourceLayer], key: st
 
     blocks = list(map(_block, layers))
     if any(block.per_layer for block in blocks):
-        raise ConfigError(f"cannot move the layers of {donor.name}: each has its own part of one token table.", key)
+        raise ConfigError(
+            f"cannot move the layers of {donor.name}: each has its own part of one embedding matrix.", key
+        )
     try:
         described = describe_config(donor.repository, config).spec.blocks
     except CheckpointError as error:
         raise ConfigError(f"gives layers that this family cannot have. With them, {error}", key) from error
-    for at, (block, found) in enumerate(zip(blocks, described, strict=True)):
+    for index, (block, found) in enumerate(zip(blocks, described, strict=True)):
         if _kind(block) != _kind(found):
-            source = f"layer {layers[at].number} of {layers[at].checkpoint.name}"
-            raise ConfigError(f"puts {source} at {at}, where this family's config.json cannot have its kind.", key)
-
-
-TEMPLATE_FILE = "chat_template.jinja"
-_NAMED = ("alpaca", "chatml", "exaone", "llama3", "mistral")
-_TEMPLATES = Path(__file__).parent.parent / "data" / "chat" / "templates"
+            source = f"layer {layers[index].number} of {layers[index].checkpoint.name}"
+            raise ConfigError(f"puts {source} at {index}, where this family's config.json cannot have its kind.", key)
 
 
 def choose_template(wanted: str | None, repositories: Iterable[Repository]) -> str | None:
-    """None leaves the tokenizer's own. Among equally common templates, `auto` takes the first model's."""
+    """Return the template's text, or None to keep the tokenizer's. In a tie, `auto` takes the first model's."""
     if wanted is None:
         return None
     if wanted.lower() == "auto":
@@ -181,26 +190,12 @@ def _template_of(repository: Repository) -> str | None:
         return repository.path(TEMPLATE_FILE).read_text(encoding="utf-8", errors="replace").strip()
     template = repository.read_optional_json("tokenizer_config.json").get("chat_template")
     if isinstance(template, list):
-        template = next((one["template"] for one in template if one["name"] == "default"), None)
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return template and template.strip()
 
 
-_FOLDERS = re.compile(r"(?<![^\s'\"=+\[,])~?/(?:[^/\n'\"+,]+/)+(?=[^/\s])")
-Files = dict[str, bytes]
-
-_VOCABULARY_FILES = (
-    *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-)
-_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
-# Older processors keep their template in the first, and named templates such as `tool_use` are in the second.
-_OTHER_TEMPLATES = re.compile(r"chat_template\.json|additional_chat_templates/[^/]+\.jinja")
-_MODULE_FILE = re.compile(r"\d+_[A-Z]\w+/[^/]+")
-_TOKEN_TRAITS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
-
-
 def config_files(spans: Spans, steps: Sequence[TensorMerge], dtype: str, vocabulary: "Vocabulary | None") -> Files:
-    """The configs, and the merged weights of an embedder's modules, which are small."""
+    """Return `config.json`, `generation_config.json` and the processor's files."""
     donor = spans.donor
     config = copy.deepcopy(donor.config)
     if donor.labels and donor.adapter:
@@ -212,8 +207,8 @@ def config_files(spans: Spans, steps: Sequence[TensorMerge], dtype: str, vocabul
     for stack, runs in spans.stacks.items():
         set_layers(config, donor, stack, runs)
     heads = [stored for step in steps if names.is_head(step.name) for stored in step.inputs]
-    if any(_is_tied(one.checkpoint) is False for one in heads) or (
-        _is_tied(donor) and any(names.is_embedding(one.name) for one in heads)
+    if any(_is_tied(stored.checkpoint) is False for stored in heads) or (
+        _is_tied(donor) and any(names.is_embedding(stored.name) for stored in heads)
     ):
         config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
     contents = {"config.json": config}
@@ -226,15 +221,7 @@ def config_files(spans: Spans, steps: Sequence[TensorMerge], dtype: str, vocabul
         for content in (*contents.values(), *([] if text is config else [text])):
             _renumber_tokens(content, donor, vocabulary)
     files = {name: _json(content) for name, content in contents.items()}
-    return files | _copied(donor, PROCESSOR_FILES) | _module_weights(spans)
-
-
-def _module_weights(spans: Spans) -> Files:
-    merger, modules = Merger(spans, None), defaultdict[str, dict[str, Any]](dict)
-    for step in module_steps(spans):
-        file, _, tensor = step.name.partition(":")
-        modules[file][tensor] = merger.merge(step).copy(order="C")
-    return {file: safetensors.numpy.save(tensors, {"format": "pt"}) for file, tensors in modules.items()}
+    return files | _copied(donor, PROCESSOR_FILES)
 
 
 def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template: str | None) -> Files:
@@ -253,7 +240,7 @@ def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template
         }
     if template is not None:
         if not files.keys() & set(_VOCABULARY_FILES):
-            raise ConfigError(f"needs a tokenizer, and {owner.name} has none.", "chat_template")
+            raise ConfigError(f"needs a tokenizer, but {owner.name} has none.", "chat_template")
         files[TEMPLATE_FILE], changes["chat_template"] = template.encode(), template
     if changes:
         files["tokenizer_config.json"] = _json(owner.repository.read_optional_json("tokenizer_config.json") | changes)
@@ -261,26 +248,24 @@ def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template
 
 
 def embedder_files(donor: Checkpoint) -> Files:
-    """sentence-transformers' files. Without them the result would lose its pooling and its prompts."""
+    """Copy sentence-transformers' files, without which the result would lose its pooling and its prompts."""
     stored = donor.repository.files
     of_modules = sorted(filter(_MODULE_FILE.fullmatch, stored)) if "modules.json" in stored else []
     for pickled in (Path(name) for name in of_modules if name.endswith(".bin")):
         if f"{pickled.parent}/model.safetensors" not in stored:
-            raise CheckpointError(
-                f"{donor.name}/{pickled} is pickled, and cannot be merged. Convert it to safetensors."
-            )
-    return _copied(
-        donor, [*EMBEDDER_FILES, *(name for name in of_modules if not name.endswith((".safetensors", ".bin")))]
-    )
+            raise CheckpointError(f"{donor.name}/{pickled} is pickled, so it cannot merge. Convert it to safetensors.")
+    settings = [name for name in of_modules if not name.endswith((".safetensors", ".bin"))]
+    return _copied(donor, [*EMBEDDER_FILES, *settings])
 
 
 def model_card(spans: Spans, origin: Origin, text: str, overrides: Sequence[str]) -> Files:
-    """It may be published, so an absolute path keeps only its last part."""
-    text, *overrides = (_FOLDERS.sub("", each) for each in (text, *overrides))
-    repositories = [one for pair in spans.checkpoints.opened for one in pair if one]
+    """The card may be published, so an absolute path keeps only its last part."""
+    text, *overrides = (_FOLDERS.sub("", part) for part in (text, *overrides))
+    repositories = (repository for pair in spans.checkpoints.opened for repository in pair if repository)
+    sources = [Path(source.name).name if source.is_local else source.name for source in repositories]
     published = [*origin.hub_bases, *(adapter.name for adapter in origin.adapters if adapter.commit)]
-    front = {"base_model": published} if published else {}
-    front |= {"library_name": "transformers", "tags": ["merge", "elm"]}  # type: ignore[dict-item]
+    front: dict[str, object] = {"base_model": published} if published else {}
+    front |= {"library_name": "transformers", "tags": ["merge", "elm"]}
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text + " ".join(overrides)))])
     lines = [
         "---",
@@ -288,10 +273,7 @@ def model_card(spans: Spans, origin: Origin, text: str, overrides: Sequence[str]
         "---",
         "# Merged model\n",
         f"Made by `elm merge` with the method {spans.recipe.merge_method} and the seed {spans.recipe.seed}, from:\n",
-        *(
-            f"- {name}"
-            for name in dict.fromkeys(Path(one.name).name if one.is_local else one.name for one in repositories)
-        ),
+        *(f"- {name}" for name in dict.fromkeys(sources)),
         f"\n## Recipe\n\n{fence}yaml\n{text.rstrip()}\n{fence}",
     ]
     lines += [f"\nWith these overrides:\n\n{fence}", *overrides, fence] if overrides else []
@@ -299,12 +281,12 @@ def model_card(spans: Spans, origin: Origin, text: str, overrides: Sequence[str]
 
 
 def _is_tied(checkpoint: Checkpoint) -> bool | None:
-    """None if the config does not say."""
+    """Return None if the config does not say."""
     return checkpoint.config.get("tie_word_embeddings", checkpoint.text_config.get("tie_word_embeddings"))
 
 
 def _renumber_tokens(config: dict[str, Any], donor: Checkpoint, vocabulary: "Vocabulary") -> None:
-    """Another model's tokenizer has other ids. The tokens that it lacks give way to its own."""
+    """Update token ids for another model's tokenizer. Where it lacks a token, that model's own id is used."""
     if vocabulary.owner is donor:
         return
     moved = {index: vocabulary.ids.get(text) for text, index in vocabulary.ids_of(donor).items()}
@@ -319,5 +301,5 @@ def _copied(checkpoint: Checkpoint, wanted: Iterable[str]) -> Files:
     return {name: repository.path(name).read_bytes() for name in wanted if name in repository.files}
 
 
-def _json(content: Any) -> bytes:
+def _json(content: object) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()

@@ -1,4 +1,4 @@
-"""What a tensor's name tells, in any family: its layer, and whether it has a row for each token."""
+"""What a tensor's name says in any family: its layer, and whether it has a row for each token."""
 
 import re
 from typing import NamedTuple
@@ -11,7 +11,7 @@ _BUFFER = re.compile(r"(\.inv_freq|\.(attn|attention)\.(masked_)?bias|\.position
 _EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight$|^(\w+\.)?embeddings\.weight$"
 )
-_OTHER_TABLE = re.compile(r"(embed_tokens_per_layer|shared_head\.head)\.weight$")
+_OTHER_TOKEN_ROWS = re.compile(r"(embed_tokens_per_layer|shared_head\.head)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|cls\.predictions)(\.decoder)?\.(weight|bias)$")
 _FRONT = re.compile(r"embed(?!_out|ding_norm)|(^|\.)(wte|wpe|shared)\.|\.per_layer_")
 _MULTI_TOKEN_HEAD = re.compile(r"(^|\.)mtp[._]")
@@ -35,7 +35,7 @@ def in_layer(name: str) -> InLayer | None:
 
 
 def module_of(name: str) -> str:
-    """Such as `encoder` or `vision_tower`, in a model that has several stacks of layers."""
+    """Return the top module, such as `encoder` or `vision_tower`, in a model with several stacks of layers."""
     first = bare(name).partition(".")[0]
     return "text_decoder" if first == "language_model" else first
 
@@ -53,7 +53,7 @@ def is_head(name: str) -> bool:
 
 
 def has_token_rows(name: str) -> bool:
-    return is_embedding(name) or is_head(name) or bool(_OTHER_TABLE.search(name))
+    return is_embedding(name) or is_head(name) or bool(_OTHER_TOKEN_ROWS.search(name))
 
 
 def has_label_rows(name: str) -> bool:
@@ -65,7 +65,7 @@ def is_multi_token_head(name: str) -> bool:
 
 
 def is_text(name: str) -> bool:
-    """Of a multimodal model's tensors, those that are in no tower."""
+    """Whether a multimodal model's tensor is outside its towers."""
     return bool(_TEXT.search(name))
 
 

@@ -1,17 +1,131 @@
-"""Every tensor of the result, with its inputs and parameters. Making the plan finds the faults, and reads no tensor."""
+"""Planning a merge: the recipe as spans of layers, then each output tensor with its inputs and parameters.
+
+Planning finds the recipe's errors, and reads no tensor.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from elm.config.document import dotted
+from elm.config.document import Key, dotted
+from elm.config.validation import suggestion
 from elm.console import warn
 from elm.errors import CheckpointError, ConfigError
 from elm.merging import names
-from elm.merging.inputs import Checkpoint
-from elm.merging.methods.base import Refusal, Values
-from elm.merging.recipe import resolve
-from elm.merging.spans import LayerSpan, Spans
+from elm.merging.inputs import Checkpoint, Checkpoints
+from elm.merging.methods import METHODS
+from elm.merging.operands import Method, ParameterError, Values
+from elm.merging.recipe import Level, Module, Parameters, Recipe, Slice, resolve
+
+
+@dataclass(frozen=True)
+class Member:
+    checkpoint: Checkpoint
+    start: int
+    level: Level
+
+
+@dataclass(frozen=True)
+class LayerSpan:
+    key: Key
+    members: list[Member]
+    base: Checkpoint | None
+    """None if there is no base, or if the method treats it as an ordinary input."""
+    length: int
+    levels: list[Level]
+    """The parameters of the slice, the module and the file."""
+
+
+class Spans:
+    """`stacks` has the spans of each stack of layers. The `donor` gives the result its config and tokenizer."""
+
+    def __init__(self, recipe: Recipe, checkpoints: Checkpoints) -> None:
+        if recipe.merge_method not in METHODS:
+            hint = suggestion(recipe.merge_method, METHODS) or f" The methods are {', '.join(METHODS)}."
+            raise ConfigError(f"{recipe.merge_method} is not a method.{hint}", "merge_method")
+        self.recipe, self.checkpoints = recipe, checkpoints
+        self.method: Method = METHODS[recipe.merge_method]
+        self.levels: dict[Key, Level] = {}
+        first = next(iter(recipe.modules.values())) if recipe.modules else recipe
+        listed = first.slices[0].sources if first.slices else first.models or []
+        self.donor = checkpoints[recipe.base_model or listed[0].model]
+        if not self.donor.stacks:
+            raise CheckpointError(f"{self.donor.name} has no numbered layers among its tensors.")
+        self.stacks = {stack: self._spans(stack, *module) for stack, module in self._modules().items()}
+
+    def outside_spans(self, checkpoint: Checkpoint) -> set[str]:
+        """Return the tensors that no span covers: a multi-token head, and towers unless `modules` names them."""
+        return checkpoint.mtp_tensors if self.recipe.modules else checkpoint.mtp_tensors | checkpoint.towers
+
+    def _modules(self) -> dict[str, tuple[Key, Module]]:
+        recipe = self.recipe
+        towers = {names.module_of(name) for name in self.outside_spans(self.donor) & self.donor.towers}
+        stacks = [stack for stack in self.donor.stacks if names.module_of(stack) not in towers]
+        named = {stack: names.module_of(stack) if len(stacks) > 1 else "default" for stack in stacks}
+        wanted = ", ".join(dict.fromkeys(named.values()))
+        if recipe.modules:
+            if set(recipe.modules) != set(named.values()):
+                raise ConfigError(f"must name exactly the modules of {self.donor.name}: {wanted}.", "modules")
+            return {stack: (("modules", name), recipe.modules[name]) for stack, name in named.items()}
+        if recipe.slices and len(stacks) > 1:
+            raise ConfigError(f"is ambiguous in a model with several stacks. Put it under modules: {wanted}.", "slices")
+        return dict.fromkeys(stacks, ((), recipe))
+
+    def _spans(self, stack: str, key: Key, module: Module) -> list[LayerSpan]:
+        levels = [self._level(key, module.parameters), self._level((), self.recipe.parameters)]
+        if module.slices:
+            return [
+                self._slice(stack, (*key, "slices", str(index)), entry, levels)
+                for index, entry in enumerate(module.slices)
+            ]
+        key = (*key, "models")
+        members = [
+            Member(self.checkpoints[entry.model], 0, self._level((*key, str(index)), entry.parameters))
+            for index, entry in enumerate(module.models or [])
+        ]
+        if self.recipe.base_model and self.donor not in (member.checkpoint for member in members):
+            members.append(Member(self.donor, 0, self._level(("base_model",), None)))
+        length = len(self.donor.stacks[stack])
+        for member in members:
+            if (count := len(member.checkpoint.stacks.get(stack, ()))) != length:
+                raise CheckpointError(
+                    f"{member.checkpoint.name} has {count} layers in `{stack}`, but {self.donor.name} has {length}. "
+                    "Models of one architecture but of different depths merge through `slices`."
+                )
+        return [self._span(key, members, self.recipe.base_model, length, levels)]
+
+    def _slice(self, stack: str, key: Key, given: Slice, levels: list[Level]) -> LayerSpan:
+        members, length = [], given.sources[0].layer_range[1] - given.sources[0].layer_range[0]
+        for index, source in enumerate(given.sources):
+            place, checkpoint = (*key, "sources", str(index)), self.checkpoints[source.model]
+            (start, stop), count = source.layer_range, len(checkpoint.stacks.get(stack, ()))
+            if not start <= stop <= count:
+                message = f"must lie within [0, {count}], the layers of {checkpoint.name}."
+                raise ConfigError(message, dotted((*place, "layer_range")))
+            if stop - start != length:
+                message = f"has {stop - start} layers, but the slice's first source has {length}."
+                raise ConfigError(message, dotted((*place, "layer_range")))
+            members.append(Member(checkpoint, start, self._level(place, source.parameters)))
+        base = given.base_model or self.recipe.base_model
+        return self._span((*key, "sources"), members, base, length, [self._level(key, given.parameters), *levels])
+
+    def _span(
+        self, key: Key, members: list[Member], base_name: str | None, length: int, levels: list[Level]
+    ) -> LayerSpan:
+        listed = [member.checkpoint for member in members]
+        if twice := next((checkpoint for checkpoint in listed if listed.count(checkpoint) > 1), None):
+            raise ConfigError(f"lists {twice.name} twice. Keep one.", dotted(key))
+        if base_name is None and self.method.base == "required":
+            raise ConfigError(f"is required by {self.recipe.merge_method}.", "base_model")
+        base = self.checkpoints[base_name] if base_name and self.method.base != "ordinary" else None
+        if base and base not in listed:
+            raise ConfigError(f"must list the base, {base.name}, with its layer_range.", dotted(key))
+        return LayerSpan(key, members, base, length, levels)
+
+    def _level(self, key: Key, given: Parameters) -> Level:
+        if key not in self.levels:
+            self.levels[key] = Level(key, given, [*self.method.per_model, *self.method.shared])
+        return self.levels[key]
 
 
 class Stored(NamedTuple):
@@ -28,8 +142,8 @@ class TensorMerge:
     name: str
     base: Stored | None
     models: list[Stored]
-    """Empty where a slice holds the base alone."""
-    each: list[Values]
+    """The inputs other than the base. Empty if a slice holds only the base."""
+    per_model: list[Values]
     shared: Values
 
     @property
@@ -52,7 +166,9 @@ def module_steps(spans: Spans) -> list[TensorMerge]:
     """An embedder's modules follow its last layer, so they go with the last slice."""
     last, steps = _last_span(spans.stacks[_main_stack(spans)]), []
     for name in spans.donor.modules.tensors:
-        if other := next((one.checkpoint for one in last.members if name not in one.checkpoint.modules.tensors), None):
+        if other := next(
+            (member.checkpoint for member in last.members if name not in member.checkpoint.modules.tensors), None
+        ):
             warn(f"{other.name} lacks {name}, so the result has that of {spans.donor.name} unmerged.")
             steps.append(TensorMerge(name, Stored(spans.donor, name), [], [], {}))
         else:
@@ -63,10 +179,10 @@ def module_steps(spans: Spans) -> list[TensorMerge]:
 def _checked(steps: list[TensorMerge], aligns_tokens: bool) -> list[TensorMerge]:
     for step in steps:
         first, skipped = step.inputs[0], int(aligns_tokens and step.has_token_rows)
-        if other := next((one for one in step.inputs if one.shape[skipped:] != first.shape[skipped:]), None):
+        if other := next((stored for stored in step.inputs if stored.shape[skipped:] != first.shape[skipped:]), None):
             only_rows = step.has_token_rows and other.shape[1:] == first.shape[1:]
             raise CheckpointError(
-                f"{first.name} has the shape {list(first.shape)} in {first.checkpoint.name}, and {list(other.shape)} "
+                f"{first.name} has the shape {list(first.shape)} in {first.checkpoint.name}, but {list(other.shape)} "
                 f"in {other.checkpoint.name}. "
                 + ("Add `tokenizer: {source: union}` to align the rows." if only_rows else "Shapes must agree.")
             )
@@ -87,11 +203,11 @@ def _stack_steps(spans: Spans, stack: str) -> Iterator[TensorMerge]:
         yield _step(spans, first, name, [name] * len(first.members), 0.0)
     stored_stack, layer = spans.donor.stacks[stack][0][0].stack, 0
     for span in runs:
-        for at in range(span.length):
-            position = at / (span.length - 1) if span.length > 1 else 1.0
-            layers = [member.checkpoint.stacks[stack][member.start + at] for member in span.members]
+        for offset in range(span.length):
+            position = offset / (span.length - 1) if span.length > 1 else 1.0
+            layers = [member.checkpoint.stacks[stack][member.start + offset] for member in span.members]
             for rest in sorted({place.rest for places in layers for place in places}):
-                sources = [f"{stored_stack}.{member.start + at}.{rest}" for member in span.members]
+                sources = [f"{stored_stack}.{member.start + offset}.{rest}" for member in span.members]
                 yield _step(spans, span, f"{stored_stack}.{layer}.{rest}", sources, position)
             layer += 1
     for name in _outside_layers(spans, stack, last, before=False):
@@ -99,13 +215,13 @@ def _stack_steps(spans: Spans, stack: str) -> Iterator[TensorMerge]:
 
 
 def _outside_layers(spans: Spans, stack: str, span: LayerSpan, *, before: bool) -> list[str]:
-    """The embeddings, or else the final norm and the head, that any of the span's models stores for this stack."""
+    """Return the tensors before the layers (embeddings) or after them (final norm, lm_head) in the span's models."""
     stored: dict[str, str] = {}
     for member in span.members:
         outside = spans.outside_spans(member.checkpoint)
         stored |= {bare: name for bare, name in member.checkpoint.tensors.items() if name not in outside}
     # What belongs to no stack's module, such as a shared embedding, goes with the decoder.
-    owners = {names.module_of(one): one for one in spans.stacks}
+    owners = {names.module_of(other): other for other in spans.stacks}
     main = _main_stack(spans)
     return [
         spans.donor.tensors.get(bare, name)
@@ -130,7 +246,9 @@ def _steps_outside_spans(spans: Spans) -> Iterator[TensorMerge]:
     _warn_of_differences(spans)
     for stored, span in (spans.outside_spans(donor) - donor.mtp_tensors, runs[0]), (donor.mtp_tensors, last):
         lacking = (
-            one.checkpoint for one in span.members if not set(map(names.bare, stored)) <= one.checkpoint.tensors.keys()
+            member.checkpoint
+            for member in span.members
+            if not set(map(names.bare, stored)) <= member.checkpoint.tensors.keys()
         )
         if other := next(lacking, None):
             warn(f"{other.name} lacks tensors such as {min(stored)}, so the result has those of {donor.name} unmerged.")
@@ -156,7 +274,7 @@ def _warn_of_differences(spans: Spans) -> None:
 
 
 def _step(spans: Spans, span: LayerSpan, name: str, sources: list[str], position: float) -> TensorMerge:
-    method, base, models, each, keys = spans.method, None, [], [], []
+    method, base, models, per_model, keys = spans.method, None, [], [], []
     for member, source in zip(span.members, sources, strict=True):
         stored = Stored(member.checkpoint, member.checkpoint.find(source))
         if member.checkpoint is span.base:
@@ -164,7 +282,7 @@ def _step(spans: Spans, span: LayerSpan, name: str, sources: list[str], position
         else:
             values, origins = resolve(method.per_model, [member.level, *span.levels], source, position)
             models.append(stored)
-            each.append(values)
+            per_model.append(values)
             keys.append(origins)
     if base and not models and span.key[-1] == "sources":
         return TensorMerge(name, base, [], [], {})
@@ -174,12 +292,12 @@ def _step(spans: Spans, span: LayerSpan, name: str, sources: list[str], position
     if not method.fewest <= len(models) <= (method.most or len(models)):
         wanted = f"{'exactly' if method.most else 'at least'} {method.fewest}{' beside the base' if base else ''}"
         raise ConfigError(
-            f"gives {name} {len(models)} inputs, and {spans.recipe.merge_method} takes {wanted}.", dotted(span.key)
+            f"gives {name} {len(models)} inputs, but {spans.recipe.merge_method} takes {wanted}.", dotted(span.key)
         )
     shared, shared_keys = resolve(method.shared, span.levels, name, position)
     try:
-        method.check(each, shared)
-    except Refusal as refusal:
-        key = (shared_keys if refusal.model is None else keys[refusal.model])[refusal.parameter]
-        raise ConfigError(f"{refusal} (at {name}).", dotted(key)) from None
-    return TensorMerge(name, base, models, each, shared)
+        method.check(per_model, shared)
+    except ParameterError as error:
+        key = (shared_keys if error.model is None else keys[error.model])[error.parameter]
+        raise ConfigError(f"{error} (at {name}).", dotted(key)) from None
+    return TensorMerge(name, base, models, per_model, shared)

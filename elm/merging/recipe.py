@@ -1,4 +1,4 @@
-"""The schema of a merge file, which is mergekit's."""
+"""The schema of a merge file, which is mergekit's, and the lookup of its parameters for each tensor."""
 
 import math
 import os
@@ -31,21 +31,24 @@ DType = Annotated[
     ),
 ]
 
+REQUIRED: Any = object()
+"""Marks a parameter that has no default."""
+
 
 class Node(BaseModel):
-    """Published files hold keys that mergekit ignores, so `advice` judges the unknown ones."""
+    """Published files hold keys that mergekit ignores, so `advise` checks the unknown ones."""
 
     model_config = ConfigDict(extra="allow", frozen=True, use_attribute_docstrings=True)
 
     def nodes(self, key: Key = ()) -> Iterator[tuple[Key, "Node"]]:
-        """This node and all inside it."""
+        """Yield this node and all nodes inside it."""
         yield key, self
         for name in type(self).model_fields:
             value = getattr(self, name)
             inner: dict[Key, Any] = {(name,): value}
             if isinstance(value, dict | list):
                 items = value.items() if isinstance(value, dict) else enumerate(value)
-                inner = {(name, str(at)): item for at, item in items}
+                inner = {(name, str(index)): item for index, item in items}
             for place, item in inner.items():
                 if isinstance(item, Node):
                     yield from item.nodes((*key, *place))
@@ -123,7 +126,7 @@ class Recipe(Module):
     @model_validator(mode="after")
     def _has_one_tokenizer(self) -> Self:
         if self.tokenizer is not None and self.tokenizer_source is not None:
-            raise ValueError("tokenizer_source is the older spelling of tokenizer.source. Keep one of them.")
+            raise ValueError("tokenizer_source is the older name of tokenizer.source. Keep one of them.")
         return self
 
 
@@ -133,13 +136,9 @@ def compose_recipe(source: RecipeSource, overrides: Sequence[str]) -> Document:
     return document
 
 
-def _plain(_: Key, leaf: Any) -> Any:
+def _plain(_: Key, leaf: object) -> Any:
     """The model card holds the recipe as YAML, which has no paths and no NumPy numbers."""
     return str(leaf) if isinstance(leaf, Path) else leaf.item() if hasattr(leaf, "item") else leaf
-
-
-REQUIRED: Any = object()
-"""In place of a default."""
 
 
 @dataclass
@@ -177,7 +176,7 @@ class Level:
 def resolve(
     defaults: Mapping[str, Any], levels: Sequence[Level], tensor: str, position: float
 ) -> tuple[dict[str, Any], dict[str, Key]]:
-    """Each parameter's value, from the first level that has one for this tensor, and the key that gave it."""
+    """Return each parameter's value, from the first level that has one for this tensor, and the key that gave it."""
     values, keys = {}, {}
     for name, default in defaults.items():
         entries = (entry for level in levels for entry in level.settings.get(name, ()) if entry.matches(tensor))
@@ -186,22 +185,22 @@ def resolve(
             values[name], keys[name] = entry.at(position), entry.key
         elif default is REQUIRED:
             has_filters = any(name in level.settings for level in levels)
-            mend = "Add a last entry with no filter." if has_filters else "The method has no default for it."
-            raise ConfigError(f"has no value for {tensor}. {mend}", dotted((*levels[0].key, name)))
+            hint = "Add a last entry with no filter." if has_filters else "The method has no default for it."
+            raise ConfigError(f"has no value for {tensor}. {hint}", dotted((*levels[0].key, name)))
         else:
             values[name], keys[name] = default, (*levels[0].key, name)
     return values, keys
 
 
-def _entries(key: Key, setting: Any) -> list[Entry]:
+def _entries(key: Key, setting: object) -> list[Entry]:
     if isinstance(setting, dict):
         return [_entry(key, setting)]
     if isinstance(setting, list) and any(isinstance(item, dict) for item in setting):
-        return [_entry((*key, str(at)), item) for at, item in enumerate(setting)]
+        return [_entry((*key, str(index)), item) for index, item in enumerate(setting)]
     return [Entry(key, None, _gradient(key, setting))]
 
 
-def _entry(key: Key, item: Any) -> Entry:
+def _entry(key: Key, item: object) -> Entry:
     if not isinstance(item, dict) or "value" not in item:
         raise ConfigError("needs a `value`, as in {filter: mlp, value: 0.5}.", dotted(key))
     if unknown := sorted(set(item) - {"filter", "value"}):
@@ -211,7 +210,7 @@ def _entry(key: Key, item: Any) -> Entry:
     return Entry(key, text, _gradient((*key, "value"), item["value"]))
 
 
-def _gradient(key: Key, value: Any) -> list[float]:
+def _gradient(key: Key, value: object) -> list[float]:
     if value == []:
         raise ConfigError("must not be empty.", dotted(key))
     return [_number(key, item) for item in (value if isinstance(value, list) else [value])]
@@ -227,5 +226,5 @@ def _number(key: Key, value: Any) -> float:
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    mend = " Write the decimal comma as a point." if re.fullmatch(r"-?\d+,\d+", str(value)) else ""
-    raise ConfigError(f"takes a number, true or false, not `{str(value)[:60]}`.{mend}", dotted(key))
+    hint = " Write the decimal comma as a point." if re.fullmatch(r"-?\d+,\d+", str(value)) else ""
+    raise ConfigError(f"takes a number, true or false, not `{str(value)[:60]}`.{hint}", dotted(key))

@@ -1,4 +1,4 @@
-"""The result's tokens, and each input's rows put in their order."""
+"""The merged vocabulary, and aligning each input's embedding rows to it."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from elm.config import ModelConfig
 from elm.errors import CheckpointError, ConfigError
 from elm.merging import recipe
 from elm.merging.inputs import Checkpoint, Checkpoints
-from elm.merging.methods.base import wide
+from elm.merging.operands import wide
 
 
 class Vocabulary:
@@ -25,7 +25,9 @@ class Vocabulary:
         self.owner = donor if is_union or config.source == "base" else checkpoints[config.source]
         content = json.loads(self._tokenizer_of(self.owner).to_str())
         if is_union:
-            content["added_tokens"] = [one for one in content["added_tokens"] if one["id"] < _table_size(donor)]
+            content["added_tokens"] = [
+                token for token in content["added_tokens"] if token["id"] < _embedding_rows(donor)
+            ]
         self.tokenizer = Tokenizer.from_str(json.dumps(content))
         self.tokenizer.add_tokens(self._new_tokens(inputs) if is_union else [])
         wanted = config.tokens or {}
@@ -41,27 +43,23 @@ class Vocabulary:
         ]
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        """Whether each filler has a row for this table."""
-        for _, _, filler in self._fillers:
-            if filler and (found := filler[0].info(filler[0].find(name)).shape)[1:] != shape[1:]:
-                raise CheckpointError(
-                    f"{name} has the shape {list(found)} in {filler[0].name}, so its rows do not fit."
-                )
-            if filler and filler[1] >= found[0]:
-                raise CheckpointError(
-                    f"{name} in {filler[0].name} has no row {filler[1]}, which tokenizer.tokens names."
-                )
+        """Check that each filler has a row for this tensor."""
+        for model, row in (filler for _, _, filler in self._fillers if filler):
+            if (found := model.info(model.find(name)).shape)[1:] != shape[1:]:
+                raise CheckpointError(f"{name} has the shape {list(found)} in {model.name}, so its rows do not fit.")
+            if row >= found[0]:
+                raise CheckpointError(f"{name} in {model.name} has no row {row}, which tokenizer.tokens names.")
 
     def aligned(
-        self, name: str, owners: Sequence[Checkpoint], tables: Sequence[np.ndarray], base: Checkpoint | None
+        self, name: str, owners: Sequence[Checkpoint], matrices: Sequence[np.ndarray], base: Checkpoint | None
     ) -> list[np.ndarray]:
-        """Each owner's table with a row for every token of the result."""
+        """Return each owner's matrix with a row for every token of the result."""
         places = [self._places[owner] for owner in owners]
-        has = np.array([(place >= 0) & (place < len(table)) for place, table in zip(places, tables, strict=True)])
+        has = np.array([(place >= 0) & (place < len(matrix)) for place, matrix in zip(places, matrices, strict=True)])
         padded = [np.pad(place, (0, self.size - self.tokens)) for place in places]
-        results = [table.take(place, axis=0, mode="clip") for place, table in zip(padded, tables, strict=True)]
+        results = [matrix.take(place, axis=0, mode="clip") for place, matrix in zip(padded, matrices, strict=True)]
         gaps = np.flatnonzero(~has.all(0))
-        known = has[:, gaps].reshape(len(tables), -1, *[1] * (tables[0].ndim - 1))
+        known = has[:, gaps].reshape(len(matrices), -1, *[1] * (matrices[0].ndim - 1))
         rows = np.where(known, [wide(result[gaps]) for result in results], 0)
         fill = rows.sum(0) / np.maximum(known.sum(0), 1).astype(rows.dtype)
         if base in owners:
@@ -70,34 +68,34 @@ class Vocabulary:
             (index, force, filler[0].read(filler[0].find(name))[filler[1]].copy() if filler else 0)
             for index, force, filler in self._fillers
         ]
-        for result, own in zip(results, has, strict=True):
-            result[gaps[~own[gaps]]] = fill[~own[gaps]]
+        for result, present in zip(results, has, strict=True):
+            result[gaps[~present[gaps]]] = fill[~present[gaps]]
             for index, force, row in chosen:
-                if force or not own[index]:
+                if force or not present[index]:
                     result[index] = row
             if self.size > self.tokens:
                 result[self.tokens :] = wide(result[: self.tokens]).mean(0, np.float64)
         return results
 
     def _new_tokens(self, inputs: Sequence[Checkpoint]) -> list[AddedToken]:
-        """Regular tokens before added ones, each by the order of the models and then by id."""
+        """Return the tokens to add: regular before added ones, each in the order of the models and then of ids."""
         have = self.tokenizer.get_vocab()
         regular: dict[str, AddedToken] = {}
         added: dict[str, AddedToken] = {}
         for checkpoint in inputs:
-            extras, size = self._tokenizer_of(checkpoint).get_added_tokens_decoder(), _table_size(checkpoint)
+            extras, size = self._tokenizer_of(checkpoint).get_added_tokens_decoder(), _embedding_rows(checkpoint)
             for text, index in sorted(self.ids_of(checkpoint).items(), key=lambda item: item[1]):
                 if text not in have and index < size:
                     (added if index in extras else regular).setdefault(text, extras.get(index, AddedToken(text)))
         return [*(token for text, token in regular.items() if text not in added), *added.values()]
 
     def _places_in(self, checkpoint: Checkpoint) -> np.ndarray:
-        places, own = np.full(self.tokens, -1), self.ids_of(checkpoint)
-        places[list(self.ids.values())] = [own.get(text, -1) for text in self.ids]
+        places, ids = np.full(self.tokens, -1), self.ids_of(checkpoint)
+        places[list(self.ids.values())] = [ids.get(text, -1) for text in self.ids]
         return places
 
     def _filler(self, text: str, source: Any, checkpoints: Checkpoints) -> tuple[Checkpoint, int] | None:
-        """The model and row that a token takes, or None for zeros."""
+        """Return the model and row that a token takes, or None for zeros."""
         if isinstance(source, str):
             source = recipe.Filler(kind="model_token", model=source, token=text)
         if source.kind == "zero":
@@ -109,7 +107,7 @@ class Vocabulary:
         return checkpoint, row
 
 
-def _table_size(checkpoint: Checkpoint) -> int:
+def _embedding_rows(checkpoint: Checkpoint) -> int:
     return checkpoint.info(checkpoint.find("embed_tokens.weight")).shape[0]
 
 

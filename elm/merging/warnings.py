@@ -1,4 +1,4 @@
-"""Where a file does not do what its author probably thinks. What is plainly a slip is refused."""
+"""Warnings for a recipe that may not do what its author thinks. Clear mistakes are errors."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,8 @@ from dataclasses import replace
 from elm.config.document import Document, Key, KeyLocation, dotted
 from elm.config.validation import suggestion
 from elm.merging.methods import METHODS
-from elm.merging.plan import TensorMerge
+from elm.merging.plan import Spans, TensorMerge
 from elm.merging.recipe import Level
-from elm.merging.spans import Spans
 
 _PARAMETERS = {name for method in METHODS.values() for name in (*method.per_model, *method.shared)}
 # Published files have these as notes for their readers.
@@ -17,7 +16,7 @@ _NOTES = {"name", "description", "license", "tags"}
 
 
 def advise(document: Document, text: str, spans: Spans, steps: Sequence[TensorMerge]) -> list[str]:
-    """`text` is the file's own, and `steps` is the finished plan, which has marked the entries that it used."""
+    """Return the warnings. `text` is the file's text, and planning `steps` has marked the entries that were used."""
     tensors = {step.name for step in steps} | {stored.name for step in steps for stored in step.inputs}
     notes = list(_unknown_keys(document, spans))
     for level in spans.levels.values():
@@ -26,9 +25,9 @@ def advise(document: Document, text: str, spans: Spans, steps: Sequence[TensorMe
     for line, message, is_certain in _decimal_commas(text):
         origin = replace(document.origin(()), line=line)
         if is_certain and _decides_tensors(document, spans, origin):
-            document.faults.append((origin, message))
+            document.errors.append((origin, message))
         located.append(f"{origin}: {message}")
-    document.raise_faults()
+    document.raise_errors()
     return located
 
 
@@ -38,10 +37,10 @@ def _unknown_keys(document: Document, spans: Spans) -> Iterator[tuple[Key, str]]
             if name in _NOTES:
                 yield (*key, name), "is not a key of a merge file, and is ignored."
             elif name in _PARAMETERS:
-                document.fault((*key, name), "is not a key here. It belongs under `parameters`.")
+                document.add_error((*key, name), "is not a key here. It belongs under `parameters`.")
             else:
                 hint = suggestion(name, type(node).model_fields, 0.7) or " Remove it."
-                document.fault((*key, name), f"is not a key here.{hint}")
+                document.add_error((*key, name), f"is not a key here.{hint}")
 
 
 def _idle_parameters(document: Document, level: Level, spans: Spans, tensors: set[str]) -> Iterator[tuple[Key, str]]:
@@ -60,7 +59,7 @@ def _idle_parameters(document: Document, level: Level, spans: Spans, tensors: se
             yield key, "has no effect: it only saves memory in mergekit."
         elif name not in _PARAMETERS:
             hint = suggestion(name, [*method.per_model, *method.shared], 0.7) or " Remove it."
-            document.fault(key, f"is not a parameter of any merge method.{hint}")
+            document.add_error(key, f"is not a parameter of any merge method.{hint}")
         elif entries is None:
             yield key, f"has no effect: {spans.recipe.merge_method} has no such parameter."
         elif roles and name in method.shared:
@@ -71,24 +70,26 @@ def _idle_parameters(document: Document, level: Level, spans: Spans, tensors: se
             for entry in (entry for entry in entries if not entry.used):
                 if any(map(entry.matches, tensors)):
                     yield entry.key, "has no effect: it decides no tensor. An earlier entry or a nearer level wins."
-                elif hint := suggestion(str(entry.filter), {part for one in tensors for part in one.split(".")}, 0.85):
-                    document.fault(entry.key, f"has the filter `{entry.filter}`, which matches no tensor's name.{hint}")
+                elif hint := suggestion(str(entry.filter), set(".".join(tensors).split(".")), 0.85):
+                    document.add_error(
+                        entry.key, f"has the filter `{entry.filter}`, which matches no tensor's name.{hint}"
+                    )
                 else:
                     yield entry.key, f"has the filter `{entry.filter}`, which matches no tensor's name."
 
 
 def _decides_tensors(document: Document, spans: Spans, place: KeyLocation) -> bool:
     """Whether the setting that begins last before this line was used."""
-    before = {key: at.line for key, at in document.origins.items() if at.source == place.source and at <= place}
+    in_file = {key: origin for key, origin in document.origins.items() if origin.source == place.source}
+    before = {key: origin.line for key, origin in in_file.items() if origin <= place}
     last = max(before.values(), default=0)
-    used = [
-        entry.key for level in spans.levels.values() for each in level.settings.values() for entry in each if entry.used
-    ]
+    settings = (entries for level in spans.levels.values() for entries in level.settings.values())
+    used = [entry.key for entries in settings for entry in entries if entry.used]
     return any(key[: len(entry)] == entry for key, line in before.items() if line == last for entry in used)
 
 
 def _decimal_commas(text: str) -> Iterator[tuple[int, str, bool]]:
-    """Each with its line, and whether a leading zero, as in `0,09`, leaves no doubt."""
+    """Yield each suspect's line and message, and whether a leading zero, as in `0,09`, leaves no doubt."""
     text = re.sub(r"(?<!\S)#.*", "", text)
     for items in re.finditer(r"\[[-+\d\s.,eE]*\]", text):
         is_spaced = re.search(r",\s", items[0]) is not None

@@ -1,19 +1,23 @@
 """Self-contained HTML reports, made from the files that a run or a sweep leaves."""
 
 import json
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import jinja2
 import yaml
 
 from elm.files import write_text
-from elm.report import chart as geometry
-from elm.report.chart import Chart, Point, Series, chart, number
-from elm.report.metrics import read_curves
+from elm.report.metrics import Point, read_curves
+
+WIDTH, HEIGHT = 520, 240
+LEFT, RIGHT, TOP, BOTTOM = 58, 504, 10, 212
+MAX_POINTS = 500
 
 _TITLES = {
     "loss": "Loss",
@@ -26,6 +30,70 @@ _TITLES = {
 }
 # As many as the page has colours.
 _JOBS_DRAWN = 8
+_GEOMETRY = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT, "BOTTOM": BOTTOM}
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    points: Sequence[Point]
+    colour: int = 0
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Series]
+    """The lines in SVG coordinates."""
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def chart(title: str, series: Sequence[Series]) -> Chart | None:
+    drawn = [Series(line.label, _thinned(line.points), line.colour) for line in series if line.points]
+    if not drawn:
+        return None
+    steps, values = zip(*(point for line in drawn for point in line.points), strict=True)
+    step_ticks = [tick for tick in ticks(0, max(steps)) if tick.is_integer() and tick <= max(steps)]
+    value_ticks = ticks(min(values), max(values))
+    x, y = _scale(0, max(*steps, 1), LEFT, RIGHT), _scale(value_ticks[0], value_ticks[-1], BOTTOM, TOP)
+    return Chart(
+        title,
+        [Series(line.label, [(x(step), y(value)) for step, value in line.points], line.colour) for line in drawn],
+        [(x(tick), f"{tick:,.0f}") for tick in step_ticks],
+        [(y(tick), number(tick, digits=6)) for tick in value_ticks],
+    )
+
+
+def ticks(low: float, high: float) -> list[float]:
+    """Return about five round values, of which the first and last enclose `low` and `high`."""
+    if high - low <= abs(high) * 1e-4:
+        margin = abs(high) * 0.1 or 1
+        low, high = low - margin, high + margin
+    rough = (high - low) / 5
+    power = 10.0 ** math.floor(math.log10(rough))
+    spacing = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * 0.999)
+    return [spacing * index for index in range(math.floor(low / spacing), math.ceil(high / spacing) + 1)]
+
+
+def number(value: float, digits: int = 4) -> str:
+    if 10 ** (digits - 1) <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    if value and not 1e-3 <= abs(value) < 1e7:
+        mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{value:,.{digits}g}"
+
+
+def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:
+    return lambda value: round(start + (value - low) / (high - low) * (end - start), 1)
+
+
+def _thinned(points: Sequence[Point]) -> list[Point]:
+    """Average neighbouring points, so that a long run's page stays small."""
+    size = math.ceil(len(points) / MAX_POINTS)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
 
 
 def write_run_report(
@@ -61,17 +129,14 @@ def write_sweep_report(directory: Path) -> Path:
         job["has_report"] = (directory / job["folder"] / "report.html").exists()
     finished = [job for job in jobs if job["error"] is None]
     figures = [("Jobs finished", f"{len(finished)} of {len(jobs)}", "")]
-    best = directory / jobs[0]["folder"]
+    best, model = directory / jobs[0]["folder"], jobs[0]["metric"] and jobs[0]["model"]
     if finished and jobs[0]["metric"]:
         figures.append((f"Best {jobs[0]['metric']}", number(jobs[0]["value"]), ""))
-        figures += [
-            (f"Best {key.rpartition('.')[2]}", _setting(value), "") for key, value in jobs[0]["settings"].items()
-        ]
+        for key, value in jobs[0]["settings"].items():
+            figures.append((f"Best {key.rpartition('.')[2]}", _setting(value), ""))
+    drawn = list(enumerate(finished[:_JOBS_DRAWN]))
     charts = [
-        chart(
-            title,
-            [Series(f"#{at + 1}", job["curves"].get(name, []), at) for at, job in enumerate(finished[:_JOBS_DRAWN])],
-        )
+        chart(title, [Series(f"#{rank + 1}", job["curves"].get(name, []), rank) for rank, job in drawn])
         for name, title in _TITLES.items()
         if name not in ("grad_norm", "tflops_per_device")
     ]
@@ -81,9 +146,7 @@ def write_sweep_report(directory: Path) -> Path:
         directory / name,
         "sweep.html.jinja",
         title=directory.resolve().name,
-        subtitle=f"Best model: {os.path.relpath(jobs[0]['model'], directory)}"
-        if jobs[0]["model"] and jobs[0]["metric"]
-        else "Sweep",
+        subtitle=f"Best model: {os.path.relpath(model, directory)}" if model else "Sweep",
         figures=figures,
         jobs=jobs,
         keys=list(dict.fromkeys(key for job in jobs for key in job["settings"])),
@@ -111,11 +174,11 @@ def _run_figures(curves: dict[str, list[Point]]) -> list[tuple[str, str, str]]:
 
 def _best_figure(curves: dict[str, list[Point]], metric: str | None, step: int | None) -> list[tuple[str, str, str]]:
     points = curves.get(metric or "", [])
-    return [(f"Best {metric}", number(value), f"at step {at:,}, which is kept") for at, value in points if at == step]
+    return [(f"Best {metric}", number(value), f"at step {x:,}, which is kept") for x, value in points if x == step]
 
 
 def _confusion(labels: Sequence[str], counts: list[list[int]]) -> list[tuple[str, list[tuple[int, int]]]]:
-    """For each actual label, each count with its percentage of the row. One logit stands for two classes."""
+    """Pair each count with its percentage of its actual label's row. One logit stands for two classes."""
     names = labels if len(labels) == len(counts) else ("false", "true")
     return [
         (name, [(count, round(100 * count / max(sum(row), 1))) for count in row])
@@ -124,7 +187,7 @@ def _confusion(labels: Sequence[str], counts: list[list[int]]) -> list[tuple[str
 
 
 def _run_charts(curves: dict[str, list[Point]]) -> list[Chart]:
-    """A chart for each metric, whatever the objective logs. Its `eval_` twin shares it."""
+    """Return a chart for each metric that the objective logs, shared with its `eval_` counterpart."""
     charts = []
     for name in dict.fromkeys(name.removeprefix("eval_") for name in [*_TITLES, *curves]):
         pair = [Series("training", curves.get(name, [])), Series("evaluation", curves.get(f"eval_{name}", []), 1)]
@@ -150,7 +213,7 @@ def _samples(directory: Path) -> list[dict[str, Any]]:
     return json.loads(path.read_bytes()) if path.exists() else []
 
 
-def _write(path: Path, template: str, **values: Any) -> Path:
+def _write(path: Path, template: str, **values: object) -> Path:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -159,10 +222,7 @@ def _write(path: Path, template: str, **values: Any) -> Path:
         lstrip_blocks=True,
     )
     environment.filters["setting"] = _setting
-    page = environment.get_template(template).render(geometry=geometry, **values)
+    page = environment.get_template(template).render(geometry=_GEOMETRY, **values)
     # JSON can hold half a surrogate pair, which UTF-8 cannot.
     write_text(path, page.encode(errors="replace").decode())
     return path
-
-
-__all__ = ["write_run_report", "write_sweep_report"]

@@ -1,4 +1,4 @@
-"""Reading `metrics.jsonl`, as lines or as one curve for each metric."""
+"""Reading `metrics.jsonl`, as rows or as one curve for each metric."""
 
 import json
 import math
@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from elm.console import notice_once
-from elm.report.chart import Point
+
+Point = tuple[float, float]
 
 
 def read_metrics(path: Path, last_step: float = math.inf) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 import elm
 from elm.cli import main
 from elm.data.tokenizer import read_tokenizer
-from tests.data.test_chat import CALLING, TOOLS
+from tests.data.chat.test_template import CALLING, TOOLS
 from tests.runs import assert_same_tensors, model_of, run_config, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")

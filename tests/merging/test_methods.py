@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 from elm.merging.methods import METHODS
-from elm.merging.methods.base import Operands
-from elm.merging.methods.selection import largest
+from elm.merging.operands import Operands, largest
 
 
 def run(name, base, models, **given):

@@ -23,7 +23,7 @@ from elm.data import Chat
 from elm.data.chat.export import PortableTokenizer
 from elm.data.notes import collecting
 from tests.checkpoints import write_llama
-from tests.data.test_spelling import MISTRAL, chatml
+from tests.data.chat.test_rewrites import MISTRAL, chatml
 from tests.gguf_files import exported
 from tests.peers.families import write_checkpoint
 from tests.reference import distance

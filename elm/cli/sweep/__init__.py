@@ -5,10 +5,8 @@ import signal
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from elm.cli.sweep.job import JobRecord, JobRunner, JobScore, Task
-from elm.cli.sweep.space import check_jobs, spelled_out, without_overruled, without_secrets
 from elm.config.overrides import is_hydras, parse_override
 from elm.config.runs import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 from elm.config.shapes import Shape
@@ -16,6 +14,8 @@ from elm.console import notice
 from elm.errors import CheckpointError
 from elm.files import write_text
 from elm.provenance import RUN_FILE
+
+__all__ = ["JobScore", "Task", "run_sweep"]
 
 
 def publish(records: list[JobRecord], root: Path) -> None:
@@ -31,13 +31,12 @@ def publish(records: list[JobRecord], root: Path) -> None:
     if (best := winner(records)) and best.score:
         print(f"\nBest model: {best.score.model}" if best.score.model else f"\nBest job: {root / best.name}")
     elif len(metrics := _metrics(records)) > 1:
-        notice(
-            f"No job is the best, since {' and '.join(metrics)} do not compare. trainer.keep_best names one for all."
-        )
+        listed = " and ".join(metrics)
+        notice(f"No job is the best, since {listed} do not compare. trainer.keep_best names one for all.")
 
 
 def winner(records: list[JobRecord]) -> JobRecord | None:
-    """None unless the jobs that finished were all scored by one metric."""
+    """Return the best job, or None unless all finished jobs were scored by the same metric."""
     return _ranked(records)[0] if len(_metrics(records)) == 1 else None
 
 
@@ -46,15 +45,15 @@ def _metrics(records: list[JobRecord]) -> list[str]:
 
 
 def _ranked(records: list[JobRecord]) -> list[JobRecord]:
-    """Best first, metric by metric, and then those that failed."""
+    """Sort the jobs by metric, best first, with the failed ones last."""
 
-    def place(record: JobRecord) -> tuple[Any, ...]:
+    def place(record: JobRecord) -> tuple[float | str, ...]:
         return (0, score.metric, score.cost, -score.tiebreak) if (score := record.score) else (1,)
 
     return sorted(records, key=place)
 
 
-def _entry(record: JobRecord) -> dict[str, Any]:
+def _entry(record: JobRecord) -> dict[str, object]:
     score = record.score
     return {
         "folder": record.name,
@@ -72,7 +71,7 @@ def _settings(record: JobRecord) -> dict[str, str]:
 
 
 def _table(ranked: list[JobRecord]) -> str:
-    """Plain columns that are never wrapped or cut, so that a folder's name can be copied."""
+    """Format plain columns that are never wrapped or cut, so that a folder's name can be copied."""
     keys = list(dict.fromkeys(key for record in ranked for key in _settings(record)))
     metrics = _metrics(ranked)
     rows = [["rank", *metrics, *keys, "folder"]]
@@ -87,7 +86,7 @@ def _table(ranked: list[JobRecord]) -> str:
 
 def run_sweep(task: Task, overrides: Sequence[str]) -> int:
     """Run all jobs, print their ranking and return the exit status."""
-    from elm.cli.sweep.launch import HydraSweep
+    from elm.cli.sweep.launch import HydraSweep, check_jobs, expanded, without_overruled, without_secrets
 
     shape = Shape.of(task.schema)
     given = without_secrets([parse_override(line) for line in overrides if not is_hydras(line)], shape)
@@ -98,8 +97,9 @@ def run_sweep(task: Task, overrides: Sequence[str]) -> int:
     hydra = HydraSweep(document.tree.get("hydra") or {}, list(filter(is_hydras, overrides)))
     named = {override.key_or_group for override in given}
     params = without_secrets([parse_override(line) for line in hydra.take_params()], shape)
-    swept = [one for one in params if one.key_or_group not in named] + [one for one in given if one.is_sweep_override()]
-    swept = [spelled_out(override, shape, document.folder) for override in swept]
+    swept = [override for override in params if override.key_or_group not in named]
+    swept += [override for override in given if override.is_sweep_override()]
+    swept = [expanded(override, shape, document.folder) for override in swept]
     root = check_jobs(task, fixed, swept, is_grid=hydra.is_grid)
     runner = JobRunner(task, fixed, _make_root(hydra.root or root), uuid.uuid4().hex, shows_output=hydra.is_serial)
 
@@ -134,6 +134,3 @@ def _make_root(root: Path) -> Path:
     except OSError as error:
         raise CheckpointError(f"The sweep's folder {root} cannot be made: {error.strerror}.") from error
     return root
-
-
-__all__ = ["JobScore", "Task", "run_sweep"]

@@ -1,21 +1,23 @@
-"""One job of a sweep, as the launcher sees it: skipped if it is finished, else run in a process of its own."""
+"""One job of a sweep. It is skipped if it finished earlier, and otherwise runs in a process of its own."""
 
 import glob
-import hashlib
 import math
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
+import threading
 import time
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import IO, ClassVar
 
 from pydantic import BaseModel, TypeAdapter
 
@@ -26,8 +28,11 @@ from elm.config.schema.base import PathRole
 from elm.config.shapes import Shape
 from elm.config.validation import validate
 from elm.console import notice
-from elm.errors import ElmError
-from elm.files import lock_file, write_text
+from elm.errors import ElmError, TrainingError
+from elm.files import checksum, lock_file, write_text
+from elm.process import own_process
+
+_LONGEST_NAME = 120
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class JobScore:
 
     @property
     def cost(self) -> float:
-        """What sweepers minimise."""
+        """The value that sweepers minimise."""
         return -self.value if self.higher_is_better else self.value
 
 
@@ -53,28 +58,28 @@ class Task(ABC):
 
     @abstractmethod
     def compose(self, overrides: Sequence[str]) -> Document:
-        """The settings of one job, not yet validated."""
+        """Return one job's settings, not yet validated."""
 
     @abstractmethod
     def root(self, config: BaseModel) -> Path:
-        """The folder that holds the folders of all jobs."""
+        """Return the folder that holds all jobs' folders."""
 
     @abstractmethod
     def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
-        """Do one job, or finish it, with its results in `folder`."""
+        """Run or resume one job, with its results in `folder`."""
 
     def inputs(self, config: BaseModel) -> list[str]:
-        """Files and flags that a job's result depends on, and that its settings do not name."""
+        """Return the files and flags that a job's result depends on, but that its settings do not name."""
         return []
 
     def for_winner(self, config: BaseModel) -> tuple[str, ...]:
-        """Overrides with which the best job runs once more, for work that would be wasted on the others."""
+        """Return overrides with which the best job runs again, for work that would be wasted on the others."""
         return ()
 
 
 def fingerprint(config: BaseModel, inputs: Sequence[str] = ()) -> str:
-    """Changes with the settings, and with the size or time of any local file or function that they name."""
-    digest, shape, names = hashlib.sha256(dump_config(config).encode()), Shape.of(type(config)), [*inputs]
+    """Checksum of the settings, and of the size and time of any local file or function that they name."""
+    text, shape, names = dump_config(config), Shape.of(type(config)), [*inputs]
     for key, value in walk(config.model_dump(mode="json", by_alias=True)):
         if isinstance(value, str) and value.startswith("/") and shape.at(key).marked(PathRole.INPUT):
             names.append(value)
@@ -82,12 +87,12 @@ def fingerprint(config: BaseModel, inputs: Sequence[str] = ()) -> str:
             names.append(_source_of(value.rpartition(":")[0]))
     for name in names:
         stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _files(name)]
-        digest.update(repr((name, stamps)).encode())
-    return digest.hexdigest()
+        text += repr((name, stamps))
+    return checksum(text)
 
 
 def _source_of(module: str) -> str:
-    """The file of a function, or the folder of its package. Nothing is imported."""
+    """Return a module's file, or its package's folder, without importing anything."""
     if module.endswith(".py"):
         return module
     spec = PathFinder.find_spec(module.partition(".")[0], [str(Path.cwd()), *sys.path])
@@ -100,9 +105,6 @@ def _files(name: str) -> list[Path]:
     return sorted(file for file in found if file.is_file() and file.suffix != ".pyc")
 
 
-_LONGEST_NAME = 120
-
-
 @dataclass(frozen=True)
 class JobRecord:
     """How a job ended. It lies in the root's `.sweep` folder, since the job's own folder belongs to the task."""
@@ -110,7 +112,7 @@ class JobRecord:
     name: str
     overrides: tuple[str, ...]
     launch: str
-    """Tells the jobs of this launch from those that earlier sweeps left in the same root."""
+    """Distinguishes this launch's jobs from those that earlier sweeps left in the same root."""
     fingerprint: str = ""
     score: JobScore | None = None
     error: str | None = None
@@ -132,11 +134,11 @@ class JobRecord:
 
 
 def job_name(overrides: list[str]) -> str:
-    """Made of the swept values, so that a sweep with more values finds the jobs that it shares with an earlier one."""
+    """Name a job by its swept values, so that a wider sweep finds the jobs that it shares with an earlier one."""
     pairs = sorted(line.lstrip("+").partition("=")[::2] for line in overrides)
     name = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in pairs) or "job"
     safe = re.sub(r"[^\w.+-]+", "-", name, flags=re.ASCII)[:_LONGEST_NAME]
-    return name if safe == name else f"{safe.strip('-.')}-{hashlib.sha256(repr(pairs).encode()).hexdigest()[:8]}"
+    return name if safe == name else f"{safe.strip('-.')}-{checksum(repr(pairs))[:8]}"
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,7 @@ class JobRunner:
     root: Path
     launch: str
     shows_output: bool
-    """Jobs that run side by side write to log files, where their progress bars cannot mix."""
+    """False for parallel jobs, which write to log files so that their progress bars do not mix."""
 
     def __call__(self, overrides: list[str]) -> float:
         record = JobRecord(job_name(overrides), tuple(overrides), self.launch)
@@ -161,7 +163,7 @@ class JobRunner:
         return record.score.cost
 
     def finish_winner(self, record: JobRecord) -> None:
-        """The record stays the job's own, with the score and the fingerprint that it had."""
+        """Run the best job again with `Task.for_winner`'s overrides. Its record keeps its fingerprint."""
         overrides = [*self.fixed, *record.overrides]
         more = self.task.for_winner(validate(self.task.compose(overrides), self.task.schema))
         if not more or (record.score and Path(record.score.model or "").name == "model"):
@@ -183,10 +185,8 @@ class JobRunner:
             config = validate(self.task.compose(overrides), self.task.schema)
         except ElmError as error:
             return replace(record, error=str(error), status=2)
-        record, path = (
-            replace(record, fingerprint=fingerprint(config, self.task.inputs(config))),
-            record.path(self.root),
-        )
+        record = replace(record, fingerprint=fingerprint(config, self.task.inputs(config)))
+        path = record.path(self.root)
         earlier = JobRecord.read(path) if path.exists() else None
         if earlier and earlier.fingerprint == record.fingerprint and self._has_result(earlier):
             notice(f"Job {record.name} finished earlier, and is skipped.")
@@ -204,14 +204,14 @@ class JobRunner:
     def _has_result(self, earlier: JobRecord) -> bool:
         return earlier.score is not None and Path(earlier.score.model or self.root / earlier.name).exists()
 
-    def _spawn(self, message: Any, record: JobRecord, lock: IO[str]) -> int:
+    def _spawn(self, message: object, record: JobRecord, lock: IO[str]) -> int:
         log = record.path(self.root).with_suffix(".log")
         notice(f"Job {record.name} starts." + ("" if self.shows_output else f" Its output goes to {log}."))
         with ExitStack() as stack:
             output = sys.__stderr__ if self.shows_output else stack.enter_context(log.open("a"))
-            # In a session of its own, Ctrl-C reaches it only once: as the end of its input.
+            # In a new session, Ctrl-C reaches the job only once, when its stdin closes.
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "elm.cli.sweep.worker"],
+                [sys.executable, "-P", "-c", "from elm.cli.sweep.job import job_main; job_main()"],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -226,3 +226,32 @@ class JobRunner:
                 pickle.dump(message, process.stdin)
                 process.stdin.flush()
                 return process.wait()
+
+
+def _stop_when_input_ends() -> None:
+    """The pipe closes when the sweep is interrupted or dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def job_main() -> None:
+    """Run one job in this process, so that JAX's devices, caches and memory start fresh and end with it."""
+    own_process()
+    # The sweep that started this process wrote the pickle.
+    task, overrides, root, record = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_stop_when_input_ends, daemon=True).start()
+    started = time.monotonic()
+    try:
+        score = task.run(overrides, root / record.name)
+        if not math.isfinite(score.value):
+            raise TrainingError(f"Its {score.metric} is {score.value}.")
+        record = replace(record, score=score, status=0)
+    except ElmError as error:
+        notice(str(error))
+        record = replace(record, error=str(error), status=2)
+    except KeyboardInterrupt:
+        record = replace(record, error=STOPPED)
+    except Exception as error:
+        traceback.print_exc()
+        record = replace(record, error=f"{type(error).__name__}: {error}")
+    replace(record, seconds=time.monotonic() - started).write(root)

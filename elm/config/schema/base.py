@@ -1,4 +1,4 @@
-"""What all sections share: strictness, words read in any case, and the marks of paths."""
+"""What all sections share: strictness, case-insensitive choices, and the marks on path fields."""
 
 import os
 import re
@@ -11,19 +11,19 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """Return a copy with new values, which are not validated."""
         return self.model_copy(update=changes)
 
-    def replace_in(self, section: str, **changes: Any) -> Self:
+    def replace_in(self, section: str, **changes: object) -> Self:
         """Return a copy with new values in a nested section."""
         return self.replace(**{section: getattr(self, section).replace(**changes)})
 
 
 def word(**synonyms: str) -> BeforeValidator:
-    """Read a choice in any case, and by its other names."""
+    """Accept a choice in any case, or by one of its synonyms."""
 
-    def read(value: Any) -> Any:
+    def read(value: object) -> Any:
         return synonyms.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
     return BeforeValidator(read)
@@ -42,15 +42,15 @@ def is_url(path: str) -> bool:
     return bool(re.match(r"[A-Za-z][A-Za-z0-9+]+:/", path))
 
 
-def url_refusal(path: str | os.PathLike[str]) -> str:
+def url_error(path: str | os.PathLike[str]) -> str:
     mounts = {"gs": "`gcsfuse BUCKET /mnt/bucket`", "s3": "`mount-s3 BUCKET /mnt/bucket`"}
     tool = mounts.get(os.fspath(path).partition(":")[0].lower(), "`rclone mount`")
-    return f"is a URL, and elm writes only to folders. Mount the bucket, as with {tool}, and name a folder in it."
+    return f"is a URL, but elm writes only to folders. Mount the bucket, as with {tool}, and name a folder in it."
 
 
 def _not_a_url(path: str) -> str:
     if is_url(path):
-        raise ValueError(url_refusal(path))
+        raise ValueError(url_error(path))
     return path
 
 
@@ -64,9 +64,9 @@ def _compiles(pattern: str) -> str:
 
 Regex = Annotated[str, AfterValidator(_compiles)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]
-# Sought in the working directory, then beside the config. A value found in neither, such as a hub id, stays as it is.
+# Looked up in the working directory, then beside the config. A value found in neither, such as a hub id, is kept.
 InputPath = Annotated[str, Field(min_length=1), PathRole.INPUT]
-# Counted from the working directory.
+# Relative to the working directory.
 OutputPath = Annotated[str, Field(min_length=1), PathRole.OUTPUT, AfterValidator(_not_a_url)]
 
 DType = Annotated[

@@ -9,25 +9,25 @@ from elm.config.schema.base import InputPath, Section
 
 class SourceConfig(Section):
     path: InputPath
-    """A file, a glob or a hub data set."""
+    """A file, a glob or a hub dataset."""
     weight: PositiveFloat | None = None
-    """This source's share of the rows in a mixture. Without weights, sources are joined as they are."""
+    """This source's share of the rows in a mixture. Without weights, sources are concatenated."""
     name: str | None = None
-    """The subset of a hub data set, or the sheet of a workbook."""
+    """The subset of a hub dataset, or the sheet of a workbook."""
     split: str | None = None
-    """The split of a hub data set."""
+    """The split of a hub dataset."""
     revision: Annotated[str, Field(min_length=1)] | None = None
-    """The branch, tag or commit of a hub data set. A run records the commit, and resumes with it."""
+    """The branch, tag or commit of a hub dataset. A run records the commit, and resumes with it."""
     columns: dict[str, str] = {}
-    """As `data.columns`, for this source."""
+    """Replaces `data.columns` for this source."""
     num_rows: PositiveInt | None = None
-    """Take only the first rows."""
+    """Use only this many rows from the start."""
     use_chat_template: bool = True
-    """False joins a prompt and a reply of plain text as they are. Conversations take the template all the same."""
+    """If false, a plain-text prompt and reply are joined without the chat template. Conversations still use it."""
     prompt_format: str | None = None
-    """The prompt of a row of instructions, with `{instruction}` and `{input}` where those go."""
+    """The prompt for instruction rows, with `{instruction}` and `{input}` as placeholders."""
     no_input_format: str | None = None
-    """The same, for rows with no input."""
+    """Replaces `prompt_format` for rows that have no input."""
 
     @model_validator(mode="after")
     def _formats_hold_the_instruction(self) -> Self:
@@ -44,9 +44,9 @@ Sources = InputPath | SourceConfig | tuple[InputPath | SourceConfig, ...]
 
 class DataConfig(Section):
     train: Sources | None = None
-    """A file, glob or hub data set, or a list of them with weights."""
+    """The training data: a file, a glob or a hub dataset, or a list of them with optional weights."""
     eval: Annotated[float, Field(gt=0, lt=1)] | Sources | None = None
-    """The same, or the fraction of `train`'s rows to hold out, which are the same for every seed."""
+    """The evaluation data, given like `train`, or the fraction of its rows to hold out, the same for any seed."""
     columns: dict[str, str] = {}
     """Which column holds each field, such as `{prompt: question, completion: answer}`."""
     train_on_inputs: bool | Literal["conversations"] = False

@@ -10,7 +10,7 @@ from elm.config.schema.base import InputPath, Section
 
 
 def _origin(text: str) -> str:
-    """As a browser writes it: in lower case, with no path and no default port."""
+    """Normalize an origin as browsers do: lower case, with no path and no default port."""
     origin = text.lower().removesuffix("/")
     if not re.fullmatch(r"\*|([a-z][a-z0-9+.-]*://)?([\w.-]+|\[[\da-f:.]+\])(:\d+)?", origin):
         raise ValueError("must be an origin such as http://localhost:3000, a host name, or `*`.")
@@ -19,46 +19,46 @@ def _origin(text: str) -> str:
 
 class SpeculationConfig(Section):
     tokens: int = Field(3, ge=1, le=16)
-    """Tokens drafted in each step."""
+    """The number of draft tokens in each step."""
     draft_model: InputPath | None = None
     """A smaller model with the same tokenizer. Without one, draft tokens are looked up in the text so far."""
 
 
 class InferenceConfig(Section):
     max_model_len: PositiveInt | None = None
-    """Prompt and output tokens of one request. By default the model's, capped by memory."""
+    """The most prompt and output tokens in one request. By default the model's context length, capped by memory."""
     max_num_seqs: PositiveInt = 32
-    """Sequences that run at once."""
+    """The most sequences that run at once."""
     max_num_batched_tokens: PositiveInt | None = None
-    """Tokens in one step; a longer prompt takes several. By default 256 on a CPU and 2048 elsewhere."""
+    """The most tokens in one step. A longer prompt takes several steps. By default 256 on a CPU and 2048 elsewhere."""
     page_size: PositiveInt = 16
-    """Tokens in one page of the KV pool."""
+    """The number of tokens in one page of the KV cache."""
     hbm_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The pool's largest share of the memory that the weights leave. By default 0.25 on a CPU and 0.8 elsewhere."""
+    """The KV cache's largest share of the memory that the weights leave. By default 0.25 on a CPU, else 0.8."""
     num_pages: PositiveInt | None = None
-    """The pool's exact size, in place of `hbm_utilization`."""
+    """The exact number of pages in the KV cache. It replaces `hbm_utilization`."""
     enable_prefix_caching: bool = True
-    """Reuse the keys and values of prompts that begin alike."""
+    """Reuse the KV cache between prompts that have a common prefix."""
     extra_stops: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """Stop strings that every request gets."""
+    """Stop strings that are added to every request."""
     speculation: SpeculationConfig | None = None
-    """Speculative decoding. It leaves the output as it is."""
+    """Speculative decoding. It does not change the output."""
     decode_steps: Annotated[int, Field(ge=1, le=64)] | None = None
-    """Steps that the device may take in one dispatch. By default up to 8, and fewer where steps are slow."""
+    """The most decode steps in one dispatch to the device. By default up to 8, and fewer if steps are slow."""
     adapters: dict[Annotated[str, Field(min_length=1)], InputPath] = {}
     """LoRA adapters by name, each a PEFT folder or a hub id. A request's `model` picks one, or the base."""
     served_model_name: str | None = None
-    """The name that clients ask for. By default `model.name_or_path`."""
+    """The model name that clients use. By default `model.name_or_path`."""
     api_key: SecretStr | None = None
-    """The bearer token that the server demands. By default `ELM_API_KEY`. Only a reference to it is ever saved."""
+    """The bearer token that the server requires. By default `ELM_API_KEY`. Saved configs hold only a reference."""
     allowed_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
     """Web origins that may call the server, and host names by which a proxy may reach it on loopback. `*` is any."""
     max_queued_requests: PositiveInt = 1024
-    """Sequences that the server lets wait beside those that run. Past that it answers 429."""
+    """The most sequences that may wait beside the running ones. Beyond that the server answers 429."""
 
     @field_validator("extra_stops", mode="before")
     @classmethod
-    def _one_or_many(cls, stops: Any) -> Any:
+    def _one_or_many(cls, stops: object) -> Any:
         return () if stops is None else (stops,) if isinstance(stops, str) else stops
 
     @field_validator("decode_steps")

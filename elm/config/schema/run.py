@@ -13,9 +13,9 @@ from elm.config.schema.trainer import TrainerConfig
 
 class EvalAction(Section):
     tasks: tuple[str, ...] | None = None
-    """In place of `eval.tasks`."""
+    """Replaces `eval.tasks`."""
     num_fewshot: int | None = Field(None, ge=0)
-    """In place of `eval.num_fewshot`."""
+    """Replaces `eval.num_fewshot`."""
     output_path: OutputPath | None = None
     """A new file for the scores, as JSON."""
 
@@ -26,14 +26,14 @@ class ServeAction(Section):
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on."""
     no_auth: bool = False
-    """Serve beyond loopback with no API key."""
+    """Allow serving on a non-loopback address without an API key."""
 
 
 class Action(Section):
     to_yaml: OutputPath | None = None
     """Save the resolved config in this file."""
     to_json: OutputPath | None = None
-    """The same, as JSON."""
+    """Save the resolved config in this file, as JSON."""
     eval: EvalAction | None = None
     """Score the model."""
     serve: ServeAction | None = None
@@ -53,31 +53,31 @@ class EvalConfig(Section):
     tasks: tuple[str, ...] = Field(("perplexity",), min_length=1)
     """`perplexity` and `kl` read `data.eval`. Other names are tasks, groups or tags of lm-evaluation-harness.
 
-    A model that is no causal-lm is scored on `data.eval` by its own task's metrics. By default, so are the rows of
+    A model that is not a causal-lm is scored on `data.eval` by its own task's metrics. By default, so are the rows of
     dpo, kto, orpo, grpo and reward by their objective's, which can also be named here.
     """
     max_length: Annotated[int, Field(ge=2)] | Literal["auto"] = "auto"
-    """Tokens in a window of `perplexity` and `kl`. `auto` keeps rows whole, and cuts plain text into windows of 512.
+    """The window length of `perplexity` and `kl`. `auto` keeps rows whole, and cuts plain text every 512 tokens.
 
-    Other tasks have `inference.max_model_len`.
+    Other tasks use `inference.max_model_len`.
     """
     include_path: InputPath | None = None
     """A folder of your own lm-eval task files."""
     num_fewshot: int | None = Field(None, ge=0)
-    """Examples before each question of an lm-eval task, in place of the task's own count."""
+    """The number of few-shot examples for lm-eval tasks. By default each task's own."""
     limit: int | None = Field(None, ge=1)
     """Score only this many questions of each lm-eval task."""
     apply_chat_template: bool = False
-    """Put the questions of lm-eval tasks through the chat template."""
+    """Apply the chat template to the questions of lm-eval tasks."""
 
 
 class AuxiliaryModelConfig(ModelConfig):
     """A second model of a run. It takes the run's `loader` and `sharding` unless it has its own."""
 
     loader: LoaderConfig | None = None
-    """In place of the run's `loader`."""
+    """Replaces the run's `loader`."""
     sharding: ShardingConfig | None = None
-    """In place of the run's `sharding`."""
+    """Replaces the run's `sharding`."""
     quantization: QuantizationConfig | None = None
     """How this model is quantized."""
 
@@ -95,4 +95,4 @@ class RunConfig(Section):
     teacher_model: AuxiliaryModelConfig | None = None
     reward_model: AuxiliaryModelConfig | None = None
     actions: Actions = ()
-    """What `elm run` does, in order."""
+    """The actions that `elm run` performs, in order."""

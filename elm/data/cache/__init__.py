@@ -1,12 +1,12 @@
-"""A source's examples, tokenized once into files that are mapped into memory."""
+"""The token cache. Each source is tokenized once into a `Store`, a folder of memory-mapped files."""
 
 import fcntl
 import hashlib
+import inspect
 import json
 import shutil
 import uuid
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, astuple, replace
 from functools import cache, partial
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from elm.console import counted, notice, notice_once, showing_progress
 from elm.data.cache.encoding import EncodingJob, SourceStats
@@ -22,22 +23,35 @@ from elm.data.chat.template import Chat
 from elm.data.encoders import RowEncoder
 from elm.data.media import Media
 from elm.data.notes import collecting
-from elm.data.prompt_style import PromptStyle
+from elm.data.rows import PromptStyle
 from elm.data.sources import RowSource
 from elm.data.tokens import Tokens
 from elm.errors import DataError
-from elm.files import cache_directory, checksum
+from elm.files import cache_directory, checksum, checksums
 
 _CHECKSUMS = "checksums.json"
-_BLOCK = 1 << 22
+
+INDEX = np.dtype([(name, np.int64) for name in ("sequences", "tokens", "trained", "value_bytes", "cut", "row")])
+"""Running totals: entry `i` is the sum over the examples before example `i`. Its `row` is the last of their rows."""
+ARRAYS: dict[str, DTypeLike] = {
+    "ids": np.int32,
+    "trained": bool,
+    "offsets": np.int64,
+    "values": np.uint8,
+    "blobs": np.uint8,
+    "index": INDEX,
+}
+_STATS, _MEDIA_STAMPS = "stats.json", "media_files.json"
+_FILES = (*ARRAYS, _STATS, _MEDIA_STAMPS)
+_MEDIA_KEY = "_media"
+_PACKAGE = Path(__file__).parents[2]
+DEFAULT_WINDOW = 1024
+_UNLIMITED = 1 << 30
 
 
-def ensure_folder(
-    folder: Path, names: Iterable[str], write: Callable[[Path], None], is_current: Callable[[Path], bool] = bool
-) -> None:
-    """Make sure that `folder` holds the files as `write` left them. An intact, current folder is only read."""
-    names = sorted(names)
-    if _is_intact(folder, names) and is_current(folder):
+def _ensure_folder(folder: Path, write: Callable[[Path], None]) -> None:
+    """Call `write` unless `folder` is intact and current, in which case it is only read."""
+    if _is_intact(folder) and _media_are_unchanged(folder):
         return
     # The jobs of a sweep may want the same folder at once. The lock only spares them from doing the work twice.
     with folder.with_suffix(".lock").open("w") as lock:
@@ -45,7 +59,7 @@ def ensure_folder(
             fcntl.flock(lock, fcntl.LOCK_EX)
             for abandoned in folder.parent.glob(f".{folder.name}.*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-        if (is_intact := _is_intact(folder, names)) and is_current(folder):
+        if (is_intact := _is_intact(folder)) and _media_are_unchanged(folder):
             return
         if folder.exists():
             if not is_intact:
@@ -55,46 +69,30 @@ def ensure_folder(
         try:
             draft.mkdir()
             write(draft)
-            (draft / _CHECKSUMS).write_text(json.dumps(_checksums(draft, names)))
+            (draft / _CHECKSUMS).write_text(json.dumps(checksums(draft, _FILES)))
             try:
                 draft.rename(folder)
             except OSError:
-                if not _is_intact(folder, names):  # Else a job that took no lock was quicker.
+                if not _is_intact(folder):  # Otherwise a job without the lock finished first.
                     raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _is_intact(folder: Path, names: list[str]) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
-        return json.loads((folder / _CHECKSUMS).read_bytes()) == _checksums(folder, names)
+        return json.loads((folder / _CHECKSUMS).read_bytes()) == checksums(folder, _FILES)
     except (OSError, ValueError):
         return False
 
 
-def _checksums(folder: Path, names: list[str]) -> dict[str, list[int]]:
-    checksums = {}
-    for name in names:
-        with (folder / name).open("rb") as file:
-            crc = 0
-            while block := file.read(_BLOCK):
-                crc = zlib.crc32(block, crc)
-            checksums[name] = [file.tell(), crc]
-    return checksums
-
-
-KEY = "_media"
-"""Among an example's stored values."""
-FILES = "media_files.json"
-
-
-class MediaWriter:
+class _MediaWriter:
     def __init__(self, blobs: IO[bytes]) -> None:
         self._blobs, self._digest = blobs, hashlib.sha256()
         self._stamps: dict[str, list[int] | None] = {}
 
     def add(self, media: Media) -> list[Any]:
-        """What `stored_media` needs to find it again."""
+        """Return the name with a path or a byte range, from which `Store.media` finds the file again."""
         self._digest.update(hashlib.sha256(media.read()).digest())
         if isinstance(media.content, Path):
             self._stamps[str(media.content)] = _stamp(media.content)
@@ -103,43 +101,23 @@ class MediaWriter:
         return [media.name, [start, start + self._blobs.write(media.content)]]
 
     def finish(self, folder: Path) -> str:
-        """The digest of all that was added, or nothing if nothing was."""
-        (folder / FILES).write_text(json.dumps(self._stamps))
+        """Return the digest of all media, or an empty string if there were none."""
+        (folder / _MEDIA_STAMPS).write_text(json.dumps(self._stamps))
         return self._digest.hexdigest() if self._stamps or self._blobs.tell() else ""
 
 
-def stored_media(entry: list[Any], blobs: np.ndarray) -> Media:
-    name, where = entry
-    return Media(name, Path(where) if isinstance(where, str) else blobs[slice(*where)].tobytes())
-
-
-def files_are_unchanged(folder: Path) -> bool:
-    """An image's size decides its count of tokens, so a store is made again when a file has changed."""
-    return all(_stamp(Path(path)) == stamp for path, stamp in json.loads((folder / FILES).read_bytes()).items())
+def _media_are_unchanged(folder: Path) -> bool:
+    """An image's size decides its token count, so a store is rebuilt when one of its media files changes."""
+    return all(_stamp(Path(path)) == stamp for path, stamp in json.loads((folder / _MEDIA_STAMPS).read_bytes()).items())
 
 
 def _stamp(path: Path) -> list[int] | None:
     return [(status := path.stat()).st_size, status.st_mtime_ns] if path.exists() else None
 
 
-INDEX = np.dtype([(name, np.int64) for name in ("sequences", "tokens", "trained", "value_bytes", "cut", "row")])
-"""Running totals: entry `i` is the sum over the examples before example `i`. Its `row` is the last of their rows."""
-ARRAYS: dict[str, Any] = {
-    "ids": np.int32,
-    "trained": bool,
-    "offsets": np.int64,
-    "values": np.uint8,
-    "blobs": np.uint8,
-    "index": INDEX,
-}
-_LEDGER = "facts.json"
-DEFAULT_WINDOW = 1024
-_UNLIMITED = 1 << 30
-
-
 class Store:
     def __init__(self, folder: Path, fingerprint: str, name: str) -> None:
-        self.stats = stats = SourceStats(**json.loads((folder / _LEDGER).read_bytes()))
+        self.stats = stats = SourceStats(**json.loads((folder / _STATS).read_bytes()))
         self.fingerprint = fingerprint + stats.media_digest
         stored = json.loads((folder / _CHECKSUMS).read_bytes())
         self.token_checksum = checksum([stored[name] for name in ("ids", "trained", "offsets")])
@@ -151,12 +129,12 @@ class Store:
         return len(self._arrays["index"]) - 1
 
     def counts(self, name: str) -> np.ndarray:
-        """One of `INDEX`'s quantities, for each example."""
+        """Return one field of `INDEX` for each example."""
         return np.diff(self._arrays["index"][name])
 
     @property
     def source_rows(self) -> np.ndarray:
-        """For each example, the number of the row that gave it."""
+        """The source row of each example."""
         return self._arrays["index"]["row"][1:]
 
     def sequences(self, example: int) -> list[Tokens]:
@@ -165,11 +143,13 @@ class Store:
         return [Tokens(ids[span], trained[span]) for span in spans]
 
     def values(self, example: int) -> dict[str, Any]:
-        return {name: value for name, value in self._stored(example).items() if name != KEY}
+        return {name: value for name, value in self._stored(example).items() if name != _MEDIA_KEY}
 
     def media(self, example: int) -> list[Media]:
-        entries = self._stored(example).get(KEY, ())
-        return [stored_media(entry, self._arrays["blobs"]) for entry in entries]
+        return [
+            Media(name, Path(where) if isinstance(where, str) else self._arrays["blobs"][slice(*where)].tobytes())
+            for name, where in self._stored(example).get(_MEDIA_KEY, ())
+        ]
 
     def _stored(self, example: int) -> dict[str, Any]:
         return json.loads(self._arrays["values"][slice(*self._span(example, "value_bytes"))].tobytes() or b"{}")
@@ -184,16 +164,16 @@ def default_window(chat: Chat, size: int = DEFAULT_WINDOW) -> int:
 
 def whole_rows(source: RowSource, chat: Chat, encoder: RowEncoder, window: int) -> SourceStats:
     """Tokenize the source with no limit on a row's length, to find the limit that it needs."""
-    with _named_faults():
+    with _cache_errors():
         return _open(source, EncodingJob(chat, encoder, _UNLIMITED, dict(source.columns), source.style, window)).stats
 
 
 def load_store(source: RowSource, chat: Chat, encoder: RowEncoder, max_length: int, window: int | None = None) -> Store:
-    """What `whole_rows` wrote with `window` is used again, where `max_length` would give the same examples."""
+    """Open or write a source's store. The one from `whole_rows` is reused if it has the same examples."""
     fingerprint = _fingerprint(source, chat, encoder, max_length)
     encoding = EncodingJob(chat, encoder, max_length, dict(source.columns), source.style)
     whole = replace(encoding, max_length=_UNLIMITED, window=window or default_window(chat))
-    with _named_faults():
+    with _cache_errors():
         store = _open(source, whole, fingerprint) if _folder(source, whole).is_dir() else None
         has_other_windows = store is not None and store.stats.has_windows and whole.window != max_length
         if store is None or store.stats.longest > max_length or has_other_windows:
@@ -212,35 +192,35 @@ def load_store(source: RowSource, chat: Chat, encoder: RowEncoder, max_length: i
     if chat.vocab_size is not None and stats.largest_id >= chat.vocab_size:
         token = chat.tokenizer.convert_ids_to_tokens(stats.largest_id)
         raise DataError(
-            f"{stats.largest_id_place}: The token {token!r} has the id {stats.largest_id}, and the model's table has "
-            f"only {chat.vocab_size} rows. Use the model's own tokenizer, or a checkpoint resized for this one."
+            f"{stats.largest_id_place}: The token {token!r} has the id {stats.largest_id}, but the model's embeddings "
+            f"have only {chat.vocab_size} rows. Use the model's own tokenizer, or a checkpoint resized for this one."
         )
     return store
 
 
 def _fingerprint(source: RowSource, chat: Chat, encoder: RowEncoder, length: int | str) -> str:
-    settings: list[Any] = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, length]
+    settings: list[object] = [source.digest, sorted(source.columns.items()), chat.fingerprint, encoder.name, length]
     if source.style != PromptStyle():
         settings.append(astuple(source.style))
-    return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+    return checksum(settings)
 
 
 def _folder(source: RowSource, encoding: EncodingJob) -> Path:
     length = encoding.max_length if encoding.window is None else f"whole, or windows of {encoding.window}"
     fingerprint = _fingerprint(source, encoding.chat, encoding.encoder, length)
     media_key = [str(Path.cwd()), source.media_key()] if encoding.encoder.media_fields else None
-    key = hashlib.sha256(json.dumps([fingerprint, source.classes, media_key]).encode()).hexdigest()
-    return cache_directory("tokens") / f"{key[:32]}-{_code_version()}"
+    key = checksum([fingerprint, source.classes, media_key])
+    return cache_directory("tokens") / f"{key[:32]}-{_code_version(encoding.encoder)}"
 
 
 def _open(source: RowSource, encoding: EncodingJob, fingerprint: str = "") -> Store:
-    folder, write = _folder(source, encoding), partial(_write, source=source, encoding=encoding)
-    ensure_folder(folder, [*ARRAYS, _LEDGER, FILES], write, files_are_unchanged)
+    folder = _folder(source, encoding)
+    _ensure_folder(folder, partial(_write, source=source, encoding=encoding))
     return Store(folder, fingerprint, source.name)
 
 
 @contextmanager
-def _named_faults() -> Iterator[None]:
+def _cache_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -252,10 +232,10 @@ def _write(folder: Path, source: RowSource, encoding: EncodingJob) -> None:
     with ExitStack() as stack:
         notes = stack.enter_context(collecting())
         files = {name: stack.enter_context((folder / name).open("wb", buffering=1 << 20)) for name in ARRAYS}
-        media = MediaWriter(files["blobs"])
+        media = _MediaWriter(files["blobs"])
         totals = dict.fromkeys(INDEX.names or (), 0)
 
-        def append(name: str, values: Any) -> None:
+        def append(name: str, values: ArrayLike) -> None:
             files[name].write(np.asarray(values, ARRAYS[name]).tobytes())
 
         append("offsets", 0)
@@ -275,7 +255,7 @@ def _write(folder: Path, source: RowSource, encoding: EncodingJob) -> None:
                 append("offsets", totals["tokens"])
             values = dict(example.values)
             if example.media:
-                values[KEY] = list(map(media.add, example.media))
+                values[_MEDIA_KEY] = list(map(media.add, example.media))
             if values:
                 totals["value_bytes"] += files["values"].write(json.dumps(values, default=str).encode())
             totals["sequences"] += len(example.sequences)
@@ -284,15 +264,38 @@ def _write(folder: Path, source: RowSource, encoding: EncodingJob) -> None:
             append("index", tuple(totals.values()))
             advance()
         stats.media_digest = media.finish(folder)
-    (folder / _LEDGER).write_text(json.dumps(asdict(stats)))
+    (folder / _STATS).write_text(json.dumps(asdict(stats)))
 
 
-def _map(path: Path, dtype: Any) -> np.ndarray:
+def _map(path: Path, dtype: DTypeLike) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
+def _code_version(encoder: RowEncoder) -> str:
+    """Checksum of the code that tokenizes, so that a store which other code wrote is never reused."""
+    files = sorted({path for path in _source_files(encoder, set()) if path.is_file()})
+    return checksum([_package_checksum(), *(checksum(path.read_bytes()) for path in files)])[:8]
+
+
 @cache
-def _code_version() -> str:
-    """A store that other code wrote is never reused."""
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    return hashlib.sha256(code).hexdigest()[:8]
+def _package_checksum() -> str:
+    paths = sorted(path for name in ("data", "tasks") for path in (_PACKAGE / name).rglob("*.py"))
+    return checksum(b"".join(path.read_bytes() for path in paths))
+
+
+def _source_files(value: object, seen: set[int]) -> Iterator[Path]:
+    """Yield the files that define an encoder's functions, through partials, closures and wrapped encoders."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    inner: list[object] = []
+    if isinstance(value, RowEncoder):
+        inner = [value.encode, value.splits]
+    elif isinstance(value, partial):
+        inner = [value.func, *value.args, *value.keywords.values()]
+    elif callable(value):
+        with suppress(TypeError, ValueError, OSError):  # Built-in and interactively defined callables have no file.
+            yield Path(inspect.getfile(value if inspect.isroutine(value) else type(value)))
+            inner = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+    for part in inner:
+        yield from _source_files(part, seen)

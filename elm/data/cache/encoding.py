@@ -1,26 +1,27 @@
-"""One row into its examples and the facts that the stats keeps. It needs no other row, so any process can do it."""
+"""Encoding one row into examples and statistics. It needs no other row, so any process can do it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from elm.data.chat.parts import from_json, is_blank
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example, RowEncoder
 from elm.data.labels import ClassName
-from elm.data.notes import Notes, note_kind
-from elm.data.prompt_style import PromptStyle
-from elm.data.rows import TrackedRow, name_fields, note_unused, refuse_media
+from elm.data.notes import Notes
+from elm.data.rows import PromptStyle, TrackedRow, name_fields, note_unused, refuse_media
 from elm.errors import DataError
+
+MAX_NOTES = 50
+_FURTHER_NOTES = f"More was left out than these {MAX_NOTES} notes name."
 
 
 @dataclass
-class Facts:
+class RowStats:
     notes: Notes
     kept: bool = False
     largest_id: int = -1
     length: int = 0
-    """The `max_length` that its examples need, unless the row is `in_windows`."""
+    """The `max_length` that the row's examples need, unless it is split into windows."""
     in_windows: bool = False
     class_names: list[str] = field(default_factory=list)
 
@@ -33,10 +34,10 @@ class EncodingJob:
     columns: Mapping[str, str]
     style: PromptStyle
     window: int | None = None
-    """In place of `max_length`, for rows that the encoder splits."""
+    """Replaces `max_length` for rows that the encoder splits into windows."""
 
-    def examples(self, place: str, given: Any, facts: Facts, notes: Notes) -> Iterator[Example]:
-        """`facts` are complete after the last one. `notes` is what the caller is `collecting`."""
+    def examples(self, place: str, given: object, row_stats: RowStats, notes: Notes) -> Iterator[Example]:
+        """Yield a row's examples, and fill in `row_stats`. `notes` comes from the caller's `collecting()`."""
         try:
             row = name_fields(given, self.columns)
             row.folder = getattr(place, "folder", row.folder)
@@ -44,65 +45,55 @@ class EncodingJob:
             chat = self.chat.without_template if self.style.skips_template(row) else self.chat
             self.style.write_prompt(row)
             splits = self.encoder.splits
-            facts.in_windows = splits(row) if callable(splits) else splits
-            max_length = self.window if self.window and facts.in_windows else self.max_length
+            row_stats.in_windows = splits(row) if callable(splits) else splits
+            max_length = self.window if self.window and row_stats.in_windows else self.max_length
             for example in self.encoder.encode(row, _chat_for(row, chat), max_length):
-                facts.kept = True
-                facts.length = max(facts.length, *(len(ids) + self.encoder.reserved for ids, _ in example.sequences))
-                facts.largest_id = max(facts.largest_id, self._largest_id(example))
+                row_stats.kept = True
+                row_stats.length = max(
+                    row_stats.length, *(len(ids) + self.encoder.reserved for ids, _ in example.sequences)
+                )
+                row_stats.largest_id = max(row_stats.largest_id, self._largest_id(example))
                 yield example
             note_unused(row)
-            facts.class_names = self._class_names(row)
+            row_stats.class_names = self._class_names(row)
         except DataError as error:
             raise DataError(str(error) if str(error).startswith(place) else f"{place}: {error}") from error
-        facts.notes.update(notes.take())
+        row_stats.notes.update(notes.take())
 
     def _class_names(self, row: TrackedRow) -> list[str]:
-        names: list[str] = []
-        for name, value in row.items():
-            if isinstance(value, ClassName) and name in row.read and name not in self.encoder.scalars:
-                if value != str(value.number):
-                    note_kind("a ClassLabel column gives its names in place of numbers")
-                if name == "label":
-                    names = list(value.names)
-        return names
+        label = dict(row).get("label") if "label" in row.read and "label" not in self.encoder.scalars else None
+        return list(label.names) if isinstance(label, ClassName) else []
 
     def _largest_id(self, example: Example) -> int:
-        """An image's token is never looked up, and may lie beyond the table."""
+        """The image token does not count. It is never embedded, so it may lie beyond the vocabulary."""
         image_id = self.chat.images.form.image_id if self.chat.images and example.media else -1
         return max((int(ids.max(initial=-1, where=ids != image_id)) for ids, _ in example.sequences), default=-1)
 
 
 def _chat_for(row: TrackedRow, chat: Chat) -> Chat:
-    """A row may have template variables of its own, as in TRL."""
+    """Apply the row's `chat_template_kwargs`, as TRL does."""
     if not chat.has_template or is_blank(given := row.get("chat_template_kwargs")):
         return chat
-    variables: Any = from_json(given, "chat_template_kwargs")
+    variables = from_json(given, "chat_template_kwargs")
     if not isinstance(variables, Mapping):
         raise DataError(f"chat_template_kwargs must be an object, and is {variables!r:.60}.")
-    if any(chat.template_kwargs.get(name) != value for name, value in variables.items()):
-        note_kind("a row's chat_template_kwargs are applied")
     return chat.with_variables(variables)
-
-
-MAX_NOTES = 50
-_FURTHER_NOTES = f"More was left out than these {MAX_NOTES} notes name."
 
 
 @dataclass
 class SourceStats:
-    """What is known of a source beside its tokens. JSON can hold it."""
+    """Statistics of one source. They are stored as JSON beside its tokens."""
 
     rows: int = 0
     dropped: int = 0
-    """The rows that gave no example, for any reason."""
+    """Rows that gave no example, for any reason."""
     notes: dict[str, int] = field(default_factory=dict)
-    """For each note, how many rows it is about."""
+    """The number of rows that each note applies to."""
     first_rows: dict[str, str] = field(default_factory=dict)
-    """For each of `Notes.kinds`, the first row."""
+    """The location of the first row of each kind in `Notes.kinds`."""
     rewrites: list[str] = field(default_factory=list)
     class_names: list[str] = field(default_factory=list)
-    """Of a `ClassLabel` column that holds the labels, in its order."""
+    """The class names, in order, if the labels come from a `ClassLabel` column."""
     largest_id: int = -1
     largest_id_place: str = ""
     longest: int = 0
@@ -110,24 +101,24 @@ class SourceStats:
     longest_place: str = ""
     has_windows: bool = False
     media_digest: str = ""
-    """Of the content of all images and sounds."""
+    """Digest of the content of all images and audio."""
 
-    def add(self, place: str, facts: Facts) -> None:
+    def add(self, place: str, row_stats: RowStats) -> None:
         """Rows are added in their order, whichever process encoded them."""
         self.rows += 1
-        self.dropped += not facts.kept
-        self.class_names = self.class_names or facts.class_names
-        if facts.largest_id > self.largest_id:
-            self.largest_id, self.largest_id_place = facts.largest_id, place
-        self.has_windows |= facts.in_windows
-        if facts.length > self.longest and not facts.in_windows:
-            self.longest, self.longest_place = facts.length, place
+        self.dropped += not row_stats.kept
+        self.class_names = self.class_names or row_stats.class_names
+        if row_stats.largest_id > self.largest_id:
+            self.largest_id, self.largest_id_place = row_stats.largest_id, place
+        self.has_windows |= row_stats.in_windows
+        if row_stats.length > self.longest and not row_stats.in_windows:
+            self.longest, self.longest_place = row_stats.length, place
         messages: set[str] = set()
-        for message in sorted(facts.notes.messages):
+        for message in sorted(row_stats.notes.messages):
             is_listed = message in self.notes or len(self.notes) + len(messages) < MAX_NOTES
             messages.add(message if is_listed else _FURTHER_NOTES)
         for message in sorted(messages):
             self.notes[message] = self.notes.get(message, 0) + 1
-        for cause in sorted(facts.notes.kinds):
-            self.first_rows.setdefault(cause, place)
-        self.rewrites = sorted({*self.rewrites, *facts.notes.rewrites})
+        for kind in sorted(row_stats.notes.kinds):
+            self.first_rows.setdefault(kind, place)
+        self.rewrites = sorted({*self.rewrites, *row_stats.notes.rewrites})

@@ -1,4 +1,8 @@
-"""Tokenizing a source on several cores. Examples, notes and errors keep the rows' order."""
+"""Tokenizing a source in worker processes. Examples, notes and errors keep the order of the rows.
+
+Workers are new interpreters, since a fork is unsafe once JAX has threads and multiprocessing reruns the user's script.
+loky blocks while each worker starts, and its workers outlive a parent that is killed.
+"""
 
 import os
 import pickle
@@ -15,7 +19,7 @@ from threading import Thread
 from typing import IO, Any
 
 from elm.console import warn
-from elm.data.cache.encoding import EncodingJob, Facts, SourceStats
+from elm.data.cache.encoding import EncodingJob, RowStats, SourceStats
 from elm.data.encoders import Example
 from elm.data.notes import Notes, collecting
 from elm.data.sources.text import Located, TextFile
@@ -23,15 +27,21 @@ from elm.data.tokenizer import import_transformers
 from elm.errors import DataError
 from elm.process import cpu_count
 
-# Workers are new interpreters: a fork is unsafe once JAX has threads, and multiprocessing reruns the user's script.
-# Every pickle here is written by the process at the other end of the pipe.
-Results = list[tuple[list[Example], Facts]]
+Results = list[tuple[list[Example], RowStats]]
 
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
+ALONE_SECONDS = 2.0
+"""Roughly a worker's startup time. A source that is done by then starts no worker."""
+MAX_WORKERS = 16
+"""The parent does all reading and writing, and cannot keep more workers busy."""
+CHUNK_ROWS, CHUNK_BYTES = 128, 1 << 17
+_CHUNKS_PER_WORKER = 3
+_MAX_DOCUMENT_BYTES = 1 << 22
+
 
 class Workers:
-    """They start in the background. A chunk that they cannot do gives None, and is left to the caller."""
+    """A pool that starts in the background. A chunk that fails in a worker gives None, and the caller encodes it."""
 
     def __init__(self) -> None:
         self.has_failed = False
@@ -50,7 +60,7 @@ class Workers:
         try:
             setup = pickle.dumps(encoding)
             for _ in range(count):
-                # In a session of its own, Ctrl-C does not reach it. It ends when it is killed or its input ends.
+                # A new session keeps Ctrl-C from the worker. It ends when it is killed or its stdin closes.
                 process = subprocess.Popen(
                     command,
                     stdin=subprocess.PIPE,
@@ -91,12 +101,12 @@ class Workers:
             rows, future = job
             future.set_result(self._ask(process, rows))
 
-    def _ask(self, process: "subprocess.Popen[bytes]", message: Any) -> Any:
+    def _ask(self, process: "subprocess.Popen[bytes]", message: object) -> Any:
         assert process.stdin and process.stdout
         try:
             _send(process.stdin, pickle.dumps(message))
             return pickle.load(process.stdout)
-        except Exception:  # The process has died, as when memory runs out. The caller must not wait for ever.
+        except Exception:  # The worker died, perhaps out of memory. The caller must not wait forever.
             self.has_failed = True
             return None
 
@@ -107,7 +117,7 @@ def _send(pipe: IO[bytes], message: bytes) -> None:
 
 
 def serve() -> None:
-    """A worker's main loop."""
+    """Run a worker's main loop. Only its parent writes to its stdin, so the pickles are trusted."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not enter the pipe.
     import_transformers(without_torch=True)
@@ -119,7 +129,7 @@ def serve() -> None:
         rows = pickle.load(sys.stdin.buffer)
         try:
             answer = pickle.dumps(_encode(encoding, rows))
-        except Exception:  # The caller meets the same fault, and raises it in its turn.
+        except Exception:  # The parent encodes the chunk again, and raises the same error in row order.
             answer = pickle.dumps(None)
         _send(answers, answer)
 
@@ -128,53 +138,44 @@ def _encode(encoding: EncodingJob, rows: Sequence[bytes]) -> Results:
     results = []
     with collecting() as notes:
         for place, row in map(pickle.loads, rows):
-            facts = Facts(notes.take())
-            results.append((list(encoding.examples(place, row, facts, notes)), facts))
+            row_stats = RowStats(notes.take())
+            results.append((list(encoding.examples(place, row, row_stats, notes)), row_stats))
     return results
-
-
-ALONE_SECONDS = 2.0
-"""About what a worker takes to start. Data that are done by then start none."""
-MAX_WORKERS = 16
-"""The parent does all reading and writing, and cannot keep more busy."""
-CHUNK_ROWS, CHUNK_BYTES = 128, 1 << 17
-_CHUNKS_PER_WORKER = 3
-_MAX_DOCUMENT_BYTES = 1 << 22
 
 
 @dataclass
 class _Chunk:
     rows: list[tuple[str, Any, Notes]] = field(default_factory=list)
-    """Each with what its reader noted."""
+    """Each row with its location and its reader's notes."""
     pickles: list[bytes] = field(default_factory=list)
     future: "Future[Results | None] | None" = None
-    fault: DataError | None = None
-    """The reader's, after the last of these rows."""
+    error: DataError | None = None
+    """The error that the reader raised after the last of these rows."""
 
 
 def encode_rows(
     rows: Located, encoding: EncodingJob, stats: SourceStats, notes: Notes
 ) -> Generator[Example, None, None]:
-    """`notes` is what the caller is `collecting`. This process works alone until the first worker is ready."""
+    """Yield all examples. This process works alone until a worker is ready. `notes` is from `collecting()`."""
     count = min(cpu_count(), MAX_WORKERS)
     start_at = time.monotonic() + ALONE_SECONDS if count > 1 else None
 
     def finish(chunk: _Chunk) -> Iterator[Example]:
         results = chunk.future.result() if chunk.future else None
-        for at, (place, row, noted) in enumerate(chunk.rows):
+        for index, (place, row, noted) in enumerate(chunk.rows):
             if results is None:
-                yield from encoding.examples(place, row, facts := Facts(noted), notes)
+                yield from encoding.examples(place, row, row_stats := RowStats(noted), notes)
             else:
-                examples, facts = results[at]
-                facts.notes.update(noted)
+                examples, row_stats = results[index]
+                row_stats.notes.update(noted)
                 yield from examples
-            stats.add(place, facts)
-        if chunk.fault:
-            raise chunk.fault
+            stats.add(place, row_stats)
+        if chunk.error:
+            raise chunk.error
 
     with closing(Workers()) as workers:
         pending: deque[_Chunk] = deque()
-        while (chunk := _read_chunk(rows, notes, is_shared=workers.ready > 0)).rows or chunk.fault:
+        while (chunk := _read_chunk(rows, notes, is_shared=workers.ready > 0)).rows or chunk.error:
             if start_at is not None and time.monotonic() >= start_at:
                 workers.start(encoding, count)
                 start_at = None
@@ -193,7 +194,7 @@ def _read_chunk(rows: Located, notes: Notes, *, is_shared: bool) -> _Chunk:
     chunk, size = _Chunk(), 0
     try:
         for place, given in rows:
-            # A data set may fill the same dict for each row.
+            # A dataset may fill the same dict for each row.
             row = dict(given) if isinstance(given, Mapping) else given
             chunk.rows.append((place, row, notes.take()))
             if not is_shared or (pickled := _pickled(place, row)) is None:
@@ -204,19 +205,19 @@ def _read_chunk(rows: Located, notes: Notes, *, is_shared: bool) -> _Chunk:
             if len(chunk.rows) == CHUNK_ROWS or size >= CHUNK_BYTES:
                 break
     except DataError as error:
-        chunk.fault = error
+        chunk.error = error
     notes.take()  # Notes after the last row belong to no row.
     return chunk
 
 
-def _pickled(place: str, row: Any) -> bytes | None:
-    """None for a row that must stay here. A large document's examples are written as they come."""
+def _pickled(place: str, row: object) -> bytes | None:
+    """Return None for a row that must stay in this process, such as a large document that is streamed."""
     try:
         return pickle.dumps((place, row)) if _document_bytes(row) <= _MAX_DOCUMENT_BYTES else None
     except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
         return None
 
 
-def _document_bytes(row: Any) -> int:
+def _document_bytes(row: object) -> int:
     text = row.get("text") if isinstance(row, Mapping) else None
     return text.path.stat().st_size if isinstance(text, TextFile) else 0

@@ -1,11 +1,11 @@
-"""A tokenizer for other programs. Its chat template writes by itself what elm wrote for it in training."""
+"""The tokenizer for an export. Its chat template applies the rewrites that elm applied in training."""
 
 from collections.abc import Collection
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from elm.data.chat.messages import Message, Tool
 from elm.data.chat.rewrites import PROBE, TOOLS, TRAITS
@@ -14,8 +14,8 @@ from elm.data.notes import collecting
 from elm.data.tokenizer import Tokenizer, read_tokenizer
 from elm.errors import CheckpointError, DataError
 
-SPELLINGS = ("reasoning", "call_ids", "tools", "system", "input")
-"""In the order in which they are applied."""
+REWRITES = ("reasoning", "call_ids", "tools", "system", "input")
+"""The rewrites, in the order in which they are applied. Stored runs record these names."""
 OPENING = "{#- With the lines down to the end mark, this template writes what elm trained the model on. #}\n"
 END_MARK = "{#- The end of elm's lines. #}\n"
 _TRAITS = ("writes_tools", "writes_calls", "writes_results", "writes_system", "drops_text_of_calls", "reasoning_field")
@@ -26,35 +26,37 @@ class Sample(NamedTuple):
     messages: list[Message]
     tools: list[Tool] | None
     ids: list[int]
-    """As training encodes it."""
+    """The ids that training gives the conversation."""
 
 
 @dataclass(frozen=True)
 class PortableTokenizer:
     tokenizer: Tokenizer
     chat: Chat | None = None
-    """What encoded the training data."""
+    """The `Chat` that encoded the training data."""
     rewrites: Collection[str] = ()
 
     @classmethod
     def of(cls, chat: Chat, rewrites: Collection[str] = ()) -> "PortableTokenizer":
-        """`rewrites` names the rewritings that the training data needed. Without any, the template stays as it is."""
+        """Prepend the `rewrites` that the training data needed to the template."""
         if not chat.has_template:
             return cls(chat.tokenizer)
         tokenizer, lines = chat.tokenizer, _added_lines(chat, rewrites)
         if lines:
-            tokenizer, own = copy(tokenizer), tokenizer.chat_template
-            is_named = isinstance(own, dict)
-            tokenizer.chat_template = {name: lines + text for name, text in own.items()} if is_named else lines + own
+            tokenizer, template = copy(tokenizer), tokenizer.chat_template
+            if isinstance(template, dict):
+                tokenizer.chat_template = {name: lines + text for name, text in template.items()}
+            else:
+                tokenizer.chat_template = lines + template
         return cls(tokenizer, chat, rewrites)
 
     @property
     def samples(self) -> tuple[Sample, ...]:
-        """Encoded anew each time, since some templates write the date."""
+        """Sample conversations. They are encoded on each use, since some templates write the date."""
         return () if self.chat is None else _samples(self.chat, self.rewrites)
 
     def check_saved(self, folder: Path) -> None:
-        """What transformers loads from the folder must give the ids that were trained."""
+        """Check that the tokenizer which transformers loads from `folder` gives the ids of training."""
         samples = self.samples
         try:
             saved = read_tokenizer(folder)
@@ -63,10 +65,8 @@ class PortableTokenizer:
                 saved.apply_chat_template(messages, tools=tools, return_dict=False) == ids
                 for messages, tools, ids in samples
             )
-        except Exception as error:  # Neither the tokenizers library nor a template has a class for its faults.
-            raise CheckpointError(
-                f"transformers cannot use the tokenizer that the export would have: {error}"
-            ) from error
+        except Exception as error:  # Neither the tokenizers library nor a template has an exception class.
+            raise CheckpointError(f"transformers cannot use the exported tokenizer: {error}") from error
         if not (same_text and same_chats):
             raise CheckpointError(
                 f"Beside this model's config, transformers gives {'a conversation' if same_text else 'a text'} other "
@@ -76,9 +76,9 @@ class PortableTokenizer:
 
 
 def rewrites_in(template: str) -> list[str]:
-    """The rewritings among the lines that elm added to a template."""
+    """Return the rewrites that an export added to `template`. They are recognised by their exact text."""
     added = template.partition(END_MARK)[0] if template.startswith(OPENING) else ""
-    return [kind for kind in SPELLINGS if _lines_of(kind) in added]
+    return [kind for kind in REWRITES if _lines_of(kind) in added]
 
 
 def _added_lines(chat: Chat, rewrites: Collection[str]) -> str:
@@ -87,7 +87,7 @@ def _added_lines(chat: Chat, rewrites: Collection[str]) -> str:
         for name, value in chat.template_kwargs.items()
         if name.isidentifier()
     )
-    if kinds := [kind for kind in SPELLINGS if kind in rewrites]:
+    if kinds := [kind for kind in REWRITES if kind in rewrites]:
         traits = {name: getattr(chat.spelling, name) for name in _TRAITS}
         traits |= {name: getattr(chat.template_input, name) for name in TRAITS if "input" in kinds}
         lines += f"{{%- set elm = {_literal(traits)} %}}\n" + "".join(map(_lines_of, kinds))
@@ -95,11 +95,11 @@ def _added_lines(chat: Chat, rewrites: Collection[str]) -> str:
 
 
 def _lines_of(kind: str) -> str:
-    return (Path(__file__).parent / "templates" / "spelling" / f"{kind}.jinja").read_text(encoding="utf-8")
+    return (Path(__file__).parent / "templates" / "rewrites" / f"{kind}.jinja").read_text(encoding="utf-8")
 
 
-def _literal(value: Any) -> str:
-    """In Jinja's spelling, which llama.cpp reads too."""
+def _literal(value: object) -> str:
+    """Write a value as a Jinja literal that llama.cpp reads too."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list | tuple):
@@ -108,16 +108,16 @@ def _literal(value: Any) -> str:
 
 
 def _samples(chat: Chat, rewrites: Collection[str]) -> tuple[Sample, ...]:
-    """Conversations that need no other rewriting than `rewrites`, and that the template takes."""
+    """Return sample conversations that the template accepts and that need only `rewrites`."""
 
-    def turn(role: str, content: str, **fields: Any) -> Message:
+    def turn(role: str, content: str, **fields: object) -> Message:
         return {"role": role, "content": content, **fields}
 
     system, question, answer = turn("system", "Be brief."), turn("user", _TEXT), turn("assistant", "Yes, 雪.")
     function = {"name": PROBE, "arguments": {"key": "é", "count": [1, None]}}
     call = turn("assistant", "", tool_calls=[{"id": "call_0123456789", "type": "function", "function": function}])
     result = turn("tool", "42", tool_call_id="call_0123456789")
-    conversations: list[tuple[list[Message], Any]] = [
+    conversations: list[tuple[list[Message], list[Tool] | None]] = [
         ([question, answer, turn("user", "Again?"), answer], None),
         ([system, question, answer], None),
         ([question, {**answer, "reasoning_content": "It is cold."}], None),

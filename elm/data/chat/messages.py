@@ -1,10 +1,9 @@
-"""Turns and tools, from each way that people write them into the one form that chat templates read."""
+"""Normalizing messages and tools, from the formats of other tools into the one that chat templates read."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from elm.data.chat.parts import as_list, from_json, is_blank, read_calls, read_content, read_result
-from elm.data.notes import note_kind
 from elm.errors import DataError
 
 Message = dict[str, Any]
@@ -35,7 +34,7 @@ _LOSS_FLAGS = ("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "
 _PARTIAL_LOSS_FIELDS = ("train_detail", "training_detail", "loss_scale")
 
 
-def read_messages(turns: Any) -> list[Message]:
+def read_messages(turns: object) -> list[Message]:
     turns = from_json(turns, "The conversation")
     if not isinstance(turns, list | tuple) or not turns:
         raise DataError("A conversation must be a list of one or more turns.")
@@ -50,51 +49,49 @@ def read_messages(turns: Any) -> list[Message]:
     return messages
 
 
-def _continues(earlier: Message, turn: Mapping[str, Any], message: Message) -> bool:
+def _continues(earlier: Message, turn: Mapping[str, object], message: Message) -> bool:
     """ms-swift gives each call of a reply a turn of its own, after the reply's text."""
     is_call = str(turn.get("role", turn.get("from"))).strip().lower() == "tool_call" and not message["content"]
     is_alike = earlier["role"] == "assistant" and earlier.get("weight") == message.get("weight")
     return is_call and is_alike and "tool_calls" in message
 
 
-def read_tools(tools: Any) -> list[Tool] | None:
-    """Tools in OpenAI's form. Their schemas stay as written."""
+def read_tools(tools: object) -> list[Tool] | None:
+    """Return tools in OpenAI's format. Their schemas are not changed."""
     tools = [from_json(tool, "A tool") for tool in as_list(from_json(tools or [], "The list of tools") or [])]
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise DataError("Tools must be a list of JSON schemas.")
     return [tool if "function" in tool else {"type": "function", "function": _function(tool)} for tool in tools] or None
 
 
-def with_more_tools(tools: list[Tool] | None, schemas: Any) -> list[Tool] | None:
-    """`tools`, and those of `schemas` that are not among them."""
+def with_more_tools(tools: list[Tool] | None, schemas: object) -> list[Tool] | None:
+    """Add those of `schemas` that are not among `tools` already."""
     more = [tool for tool in read_tools(schemas) or () if tool not in (tools or ())]
     if not all(isinstance(tool["function"], Mapping) and "name" in tool["function"] for tool in more):
         raise DataError("Tools must be a list of JSON schemas, each with a name.")
-    if more:
-        note_kind("tools are read from other fields than `tools` too")
     return [*(tools or ()), *more] or None
 
 
-def read_turn(turn: Any, name: str) -> list[Message]:
-    """One message, after any tools' results that were among its parts. One that is not trained has `weight` 0."""
+def read_turn(turn: object, name: str) -> list[Message]:
+    """Return the turn's message, preceded by any tool results among its parts. Untrained replies get `weight` 0."""
     if not isinstance(turn, Mapping):
         raise DataError(f"{name} must have a role and content, and is {turn!r:.60}.")
     fields = {key: value for key, value in turn.items() if value is not None}
     written = _take(fields, "role", "from")
     value = _take(fields, "content", "value")
     calls = _take(fields, "tool_calls", "function_call")
-    if (spelling := str(written).strip().lower()) not in ROLES:
+    if (role_name := str(written).strip().lower()) not in ROLES:
         raise DataError(f"{name} has the unknown role {written!r:.60}. Use system, user, assistant or tool.")
-    role = ROLES[spelling]
-    if spelling in ("function_call", "tool_call") and value:
+    role = ROLES[role_name]
+    if role_name in ("function_call", "tool_call") and value:
         value, calls = None, value
     if value is None and not calls:
         raise DataError(f"{name} has no content.")
     if media := [key for key in MEDIA_FIELDS if not is_blank(fields.get(key))]:
-        raise DataError(f"{name} has {media[0]}, and this model reads only text.")
+        raise DataError(f"{name} has {media[0]}, but this model reads only text.")
 
     value = "" if value is None else value
-    content = read_content(read_result(value, name) if role == "tool" else value, name)
+    content = read_content(read_result(value) if role == "tool" else value, name)
     calls = content.calls + (read_calls(calls, name) if calls else [])
     if role != "assistant" and (calls or content.reasoning):
         raise DataError(f"{name} has {'tool calls' if calls else 'reasoning'}, which only the assistant can make.")
@@ -116,19 +113,16 @@ def reasoning_fields(message: Message) -> list[str]:
 
 
 def _take(fields: dict[str, Any], key: str, alias: str) -> Any:
-    """Where both spellings hold something, the second stays, to be named as unused."""
+    """Pop `key`, or else `alias`. If both have a value, `alias` stays and is reported as unused."""
     value = fields.pop(key, None)
-    if not value and fields.get(alias) and value is not None:
-        note_kind(f"{alias} is read where {key} is empty")
-        value = None
-    return fields.pop(alias, None) if value is None else value
+    return fields.pop(alias, None) if value is None or (not value and fields.get(alias)) else value
 
 
 def _is_untrained(fields: dict[str, Any], role: str, name: str) -> bool:
-    """Take the loss flags out of `fields`."""
+    """Remove the loss flags from `fields`, and return True if they exclude this reply from the loss."""
     if partial := [key for key in _PARTIAL_LOSS_FIELDS if not is_blank(fields.get(key))]:
         raise DataError(f"{name} has {partial[0]}. A reply is trained in full or not at all, so remove that field.")
-    was_untrained, verdicts = fields.get("weight") == 0, {}
+    verdicts = {}
     for key in _LOSS_FLAGS:
         if is_blank(flag := fields.pop(key, None)):
             continue
@@ -139,21 +133,17 @@ def _is_untrained(fields: dict[str, Any], role: str, name: str) -> bool:
         raise DataError(f"{name} has both {verdicts[True]} and {verdicts[False]}. Remove one.")
     if role != "assistant" and True in verdicts:
         raise DataError(f"{name} is a {role} turn with {verdicts[True]}. Only replies are trained, so remove that.")
-    untrained = role == "assistant" and False in verdicts
-    if untrained and not was_untrained:
-        note_kind("replies that are marked as untrained are left out of the loss")
-    return untrained
+    return role == "assistant" and False in verdicts
 
 
-def _result_message(part: Mapping[str, Any], name: str) -> Message:
+def _result_message(part: Mapping[str, object], name: str) -> Message:
     turn = {key: value for key, value in part.items() if key not in ("type", "tool_use_id", "text")}
     link = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
     return read_turn({"content": part.get("text"), **turn, **link, "role": "tool"}, name)[-1]
 
 
-def _function(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+def _function(schema: Mapping[str, object]) -> Mapping[str, Any]:
     """Templates look for `parameters`, which Anthropic's form calls `input_schema`."""
     if "input_schema" not in schema or "parameters" in schema:
         return schema
-    note_kind("a tool's input_schema is read as its parameters")
     return {"parameters" if key == "input_schema" else key: value for key, value in schema.items()}

@@ -1,11 +1,11 @@
-"""A turn's content: text, or a list of parts that are each read by their type."""
+"""The content of a message: text, or a list of parts such as text, reasoning, tool calls and tool results."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from elm.data.notes import note, note_kind
+from elm.data.notes import note
 from elm.errors import DataError
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -23,10 +23,10 @@ class Content:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Mapping[str, Any]] = field(default_factory=list)
-    """Tools' results, which Anthropic's form puts in a user's turn."""
+    """Tool results, which Anthropic's format puts in a user turn."""
 
 
-def read_content(value: Any, name: str) -> Content:
+def read_content(value: object, name: str) -> Content:
     if isinstance(value, str):
         return Content(value)
     if type(value) in (int, float) and value == value:  # NaN is how pandas writes a missing value.
@@ -38,70 +38,62 @@ def read_content(value: Any, name: str) -> Content:
         kind = str(part.get("type") or "text").lower() if isinstance(part, Mapping) else ""
         if kind in _TEXT_TYPES:
             content.text += _text_of(part, name)
-            continue
-        if kind in _REASONING_TYPES:
+        elif kind in _REASONING_TYPES:
             content.reasoning += _text_of(part, name)
         elif kind in _CALL_TYPES:
             is_wrapped = not part.keys() & {"name", "function"}
-            content.calls += read_calls(
-                part.get(kind, part.get("value", part.get("text"))) if is_wrapped else part, name
-            )
+            calls = part.get(kind, part.get("value", part.get("text"))) if is_wrapped else part
+            content.calls += read_calls(calls, name)
         elif kind == "tool_result":
             content.results.append(part)
         elif any(word in kind for word in _MEDIA_WORDS):
             cause = "elm reads no video" if "video" in kind else "only text is read here"
-            raise DataError(f"{name} has a part of type {kind:.40}, and {cause}.")
+            raise DataError(f"{name} has a part of type {kind:.40}, but {cause}.")
         else:
             raise DataError(f"{name} has a part whose type is not text, reasoning or tool_call: {part!r:.60}.")
-        note_kind("each part of a turn is read by its type")
     return content
 
 
-def read_text(value: Any, name: str) -> str:
-    """A string, a number, or a list of text parts."""
+def read_text(value: object, name: str) -> str:
+    """Read a string, a number or a list of text parts as text."""
     content = read_content(value, name)
     if content.reasoning or content.calls or content.results:
         raise DataError(f"{name} has reasoning, a tool call or a result among its parts. Only text can stand there.")
     return content.text
 
 
-def read_result(value: Any, name: str) -> Any:
-    """What a tool returned is kept whole, as JSON, unless it is a list of content parts."""
-    if isinstance(value, list | tuple) and all(map(_is_part, value)):
+def read_result(value: object) -> Any:
+    """Write a tool's structured result as JSON, unless it is a list of content parts."""
+    is_parts = isinstance(value, list | tuple) and all(map(_is_part, value))
+    if is_parts or not isinstance(value, list | tuple | Mapping | bool):
         return value
-    if isinstance(value, list | tuple):
-        note_kind("a tool's result is kept whole")
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, list | tuple | Mapping | bool)
-        else value
-    )
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def read_calls(calls: Any, name: str) -> list[dict[str, Any]]:
+def read_calls(calls: object, name: str) -> list[dict[str, Any]]:
     return [_read_call(call, name) for call in as_list(from_json(calls, f"{name}'s tool call"))]
 
 
-def from_json(value: Any, name: str) -> Any:
-    """Structures may come as JSON text, as they must in a CSV cell."""
+def from_json(value: object, name: str) -> Any:
+    """Parse `value` if it is a string, since a CSV cell can hold a structure only as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise DataError(f"{name} is text that is not valid JSON: {error}.") from error
 
 
-def as_list(value: Any) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def is_blank(value: Any) -> bool:
-    """Whether a field holds nothing. False and 0 are something."""
+def is_blank(value: object) -> bool:
+    """Return True for None and for empty text, lists and objects. False and 0 are not blank."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
     return value is None or (isinstance(value, list | tuple | Mapping) and not value)
 
 
-def _is_part(item: Any) -> bool:
+def _is_part(item: object) -> bool:
     if not isinstance(item, Mapping):
         return False
     kind = str(item.get("type", ""))
@@ -129,15 +121,13 @@ def _read_call(call: Any, name: str) -> dict[str, Any]:
     others = sorted(map(str, fields.keys() - {*_CALL_KEYS, "call_id"}))
     if others and not keys and "arguments" not in function:
         raise DataError(f"{name} has a tool call with {others[0]!r:.40} and no arguments. Put them under `arguments`.")
-    if keys and (keys[0] != "arguments" or "arguments" not in function):
-        note_kind("a call's arguments are read under parameters, args and input too")
     _note_others(fields, (*_CALL_KEYS, *keys[:1]), "a tool call")
     arguments = from_json(fields[keys[0]] or {}, f"{name}'s list of arguments") if keys else {}
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _note_others(fields: Mapping[str, Any], used: tuple[str, ...], owner: str) -> None:
+def _note_others(fields: Mapping[str, object], used: tuple[str, ...], owner: str) -> None:
     for key, value in fields.items():
         if key not in used and not is_blank(value):
             note(f"The field {key!r:.40} of {owner} is not used.")

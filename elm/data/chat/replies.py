@@ -2,6 +2,9 @@
 
 A reply starts after the first role header that follows the turn before it. It ends with the end-of-turn token that
 follows its text, reasoning and calls.
+
+Templates rewrite earlier turns, so the rendering of a prefix is no guide, and a reply's text may also occur in a
+prompt. The whole conversation is therefore rendered a second time, with a mark at the end of each text.
 """
 
 import re
@@ -9,11 +12,11 @@ from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from elm.data.chat.messages import REASONING_FIELDS, Message, Tool, reasoning_fields
 from elm.data.chat.parts import is_blank
-from elm.data.chat.rewrites import ARGUMENT, CALL, PROBE, RESULT, RETURNED, Render
+from elm.data.chat.rewrites import ARGUMENT, CALL, PROBE, RESULT, RETURNED, Render, try_render
 from elm.data.media.markers import MARKER
 from elm.data.notes import is_collecting, note
 from elm.data.tokens import Span
@@ -22,21 +25,30 @@ from elm.errors import DataError
 _ASKED, _ANSWERED = "\ufdd0asked", "\ufdd0answered"
 _QUESTION, _ANSWER = {"role": "user", "content": _ASKED}, {"role": "assistant", "content": _ANSWERED}
 
+TEXT, THINK_TEXT = "content", "think"
+# Unicode reserves these two noncharacters for a program's own use.
+MARK = re.compile("\ufdd0([a-z_]+[0-9]+)\ufdd1")
+_LAST_IMAGES = re.compile(rf"({MARKER.pattern}\s*)+$")
+_THINK_END = "</think>"
+_STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", "weight"}
+
+_NO_END = "The chat template writes no token at the end of some replies, so they do not teach the model to stop."
+# A common prefix may end inside a tag, since different tags begin alike.
+_HALF_A_TAG = re.compile(r"[<[][^]<>[]*$")
+
 
 @dataclass(frozen=True)
 class ReplyFormat:
     header: str
-    """What comes before every reply."""
+    """The text before every reply."""
     prefill: str
-    """What the generation prompt adds after the header, such as an empty `<think>` block."""
-    final_endings: tuple[str, ...]
-    """What may close the conversation's last reply."""
+    """The text that the generation prompt adds after the header, such as an empty `<think>` block."""
     endings: tuple[str, ...]
-    """What may close any reply, the longest first."""
+    """The texts that may end a reply, longest first."""
     stops: tuple[str, ...]
     """The tokens among the endings that never occur inside a reply."""
     missing_end: str
-    """What to add after a last reply that the template leaves open, as GLM's does."""
+    """The text to append to a last reply that the template leaves open, as GLM's does."""
     missing_call_end: str
 
     @classmethod
@@ -45,35 +57,28 @@ class ReplyFormat:
             found = (token for token in special_tokens if token.strip() and token in text)
             return sorted(found, key=lambda token: (text.find(token), -len(token)))
 
-        def tried(messages: list[Message]) -> str:
-            try:
-                return render(messages)
-            except DataError:
-                return ""
-
+        tried = partial(try_render, render)
         between, found, rest = render([_QUESTION, _ANSWER, _QUESTION]).partition(_ASKED)[2].partition(_ANSWERED)
         if not found:
             raise DataError("The chat template does not write the turns' text. Set model.chat_template to another.")
         header, prefill = _opening(render, between)
         tail, middle = render([_QUESTION, _ANSWER]).partition(_ANSWERED)[2], rest.partition(_ASKED)[0]
-        after_call = tried([_QUESTION, CALL])
+        after_call, before_result = tried([_QUESTION, CALL]), tried([_QUESTION, CALL, RESULT]).partition(RETURNED)[0]
 
         final = _closers(tail, specials(tail)) or [tail.strip() or tail]
         # A call may end with a token of its own, as in Llama 3.1.
         call_ends = [token for token in specials(after_call) if after_call.rstrip().endswith(token)]
-        final_endings = tuple(dict.fromkeys(filter(None, [*final, *call_ends, eos])))
 
         # A reply that is not the last may end otherwise: with another token, or with the next turn's header.
         others = _closers(middle, specials(middle))
         missing_end = missing_call_end = ""
         if not tail.strip():
-            before_result = tried([_QUESTION, CALL, RESULT]).partition(RETURNED)[0]
             next_tokens = specials(before_result.removeprefix(after_call)) if ARGUMENT in after_call else []
             missing_end = others[-1] if others else "" if tail else eos or ""
             missing_call_end = next_tokens[0] if others and next_tokens else missing_end
             call_ends = [missing_call_end] if others else call_ends
         # Apertus's turn goes on after a result, so a call ends with its own closing token alone.
-        after_arguments = tried([_QUESTION, CALL, RESULT]).partition(RETURNED)[0].partition(ARGUMENT)[2]
+        after_arguments = before_result.partition(ARGUMENT)[2]
         if not any(end in after_arguments for end in filter(None, [*final, *others, *call_ends, eos])):
             call_ends += specials(after_arguments)[:1]
         # Some templates close a reply with two tokens in a row.
@@ -87,11 +92,11 @@ class ReplyFormat:
         inside = thinking.partition(PROBE)[2].partition(_ANSWERED)[0] if _ANSWERED in thinking else ""
         stops = tuple(token for token in endings if token in special_tokens and token.strip() and token not in inside)
         endings.sort(key=len, reverse=True)
-        return cls(header, prefill, final_endings, tuple(endings), stops, missing_end, missing_call_end)
+        return cls(header, prefill, tuple(endings), stops, missing_end, missing_call_end)
 
 
 def _opening(render: Render, between: str) -> tuple[str, str]:
-    """The header and the prefill. `between` is what stands between a question and its reply."""
+    """Return the header and the prefill. `between` is the text between a question and its reply."""
     plain = render([_QUESTION]).partition(_ASKED)[2]
     prompt = render([_QUESTION], add_generation_prompt=True).partition(_ASKED)[2]
     shared = shared_length(prompt, between)
@@ -102,38 +107,28 @@ def _opening(render: Render, between: str) -> tuple[str, str]:
 
 
 def _closers(text: str, specials: list[str]) -> list[str]:
-    """The text up to its first special token, and that token alone."""
+    """Return the text through its first special token, and that token alone."""
     return [text[: text.find(specials[0])].lstrip() + specials[0], specials[0]] if specials else []
 
 
-def shared_length(first: Sequence[Any], *others: Sequence[Any]) -> int:
-    """Of the beginning that all have in common."""
+def shared_length(first: Sequence[object], *others: Sequence[object]) -> int:
+    """Return the length of the common prefix."""
     shortest = min(map(len, (first, *others)))
-    return next((at for at in range(shortest) if any(other[at] != first[at] for other in others)), shortest)
-
-
-# Templates rewrite earlier turns, so the rendering of a prefix is no guide, and a reply's text may also occur in a
-# prompt. The whole conversation is therefore rendered a second time, with a mark at the end of each text.
-TEXT, THINK_TEXT = "content", "think"
-# Unicode reserves these two noncharacters for a program's own use.
-MARK = re.compile("\ufdd0([a-z_]+[0-9]+)\ufdd1")
-_LAST_IMAGES = re.compile(rf"({MARKER.pattern}\s*)+$")
-_THINK_END = "</think>"
-_STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", "weight"}
+    return next((i for i in range(shortest) if any(other[i] != first[i] for other in others)), shortest)
 
 
 @dataclass(frozen=True)
 class Marked:
     text: str
-    """The rendering, without marks."""
+    """The rendered conversation, without marks."""
     marks: list[dict[str, int]]
     """For each turn, where each of its texts ends. Blank ones get no mark, since templates test for them."""
     messages: list[Message]
-    """With their marks."""
+    """The messages with their marks."""
 
 
 def render_marked(render: Render, messages: list[Message], tools: list[Tool] | None) -> Marked:
-    """Refuse a conversation that loses a turn's text, and note whatever else it loses."""
+    """Render with marks. Raise if the template drops a turn's text, and note anything else that it drops."""
     text = render(messages, tools)
     marked = [_mark(message, index) for index, message in enumerate(messages)]
     parts = MARK.split(render(marked, tools))
@@ -144,9 +139,7 @@ def render_marked(render: Render, messages: list[Message], tools: list[Tool] | N
         position += len(part)
         positions[name] = position
     kinds = (TEXT, THINK_TEXT, *REASONING_FIELDS)
-    marks = [
-        {kind: positions[f"{kind}{at}"] for kind in kinds if f"{kind}{at}" in positions} for at in range(len(marked))
-    ]
+    marks = [{kind: positions[f"{kind}{i}"] for kind in kinds if f"{kind}{i}" in positions} for i in range(len(marked))]
     for index, message in enumerate(messages):
         _check_turn(message, marks[index], index, text)
     if is_collecting():
@@ -155,7 +148,7 @@ def render_marked(render: Render, messages: list[Message], tools: list[Tool] | N
 
 
 def split_think_text(message: Message) -> tuple[str, str]:
-    """The reasoning that a reply's own text begins with, and the rest."""
+    """Split a reply's content into its leading `<think>` reasoning and the rest."""
     if message["role"] != "assistant":
         return "", MARKER.sub("", message["content"])
     thought, _, answer = message["content"].rpartition(_THINK_END)
@@ -218,28 +211,22 @@ def _mark(message: Message, index: int) -> Message:
     return {**message, "content": content, **fields}
 
 
-_NO_END = "The chat template writes no token at the end of some replies, so they do not teach the model to stop."
-# Two different tags begin alike.
-_HALF_A_TAG = re.compile(r"[<[][^]<>[]*$")
-
-
 class Replies:
-    """One conversation's `text`, and the `spans` of its trained replies."""
+    """A rendered conversation's `text`, and the `spans` of its trained replies."""
 
     def __init__(self, form: ReplyFormat, render: Render, messages: list[Message], tools: list[Tool] | None) -> None:
         self._form, self._render, self._messages, self._tools = form, render, messages, tools
         self._marked = render_marked(render, messages, tools)
-        self._ending = _any_of(form.endings)
+        self._ending = re.compile("|".join(map(re.escape, form.endings)) or "(?!)")
         self.text = self._marked.text
         self.spans: list[Span] = []
         self.added = ""
-        """An end for the last reply, where the template writes none. The last span covers it."""
-        self.were_found_in_0_1 = True
+        """The end token to append if the template writes none after the last reply. The last span covers it."""
         self._locate()
 
     def _locate(self) -> None:
         marks = self._marked.marks
-        positions = [*sorted(position for own in marks for position in own.values()), len(self.text)]
+        positions = [*sorted(position for turn in marks for position in turn.values()), len(self.text)]
         cursor = 0
         for index, message in enumerate(self._messages):
             if message["role"] != "assistant":
@@ -247,13 +234,12 @@ class Replies:
                 cursor = cursor if message["role"] == "system" else max(cursor, marks[index].get(TEXT, 0))
                 continue
             late = self._take_late_text(index)
-            own = marks[index].values()
-            following = positions[bisect_right(positions, max(own, default=cursor), hi=len(positions) - 1)]
-            start = self._start(index, cursor, min(own, default=following))
+            ends = marks[index].values()
+            following = positions[bisect_right(positions, max(ends, default=cursor), hi=len(positions) - 1)]
+            start = self._start(index, cursor, min(ends, default=following))
             end = self._end(index, start, following)
             if message.get("weight") != 0:
                 self._check_whole(index, start, end, positions, has_late_text=bool(late))
-                self.were_found_in_0_1 &= not late and (start, end) == self._span_in_0_1(index, cursor, following)
                 self.spans += [(start, end), *late]
             cursor = late[0][1] if late else marks[index].get(TEXT, end)
 
@@ -294,8 +280,8 @@ class Replies:
         end = max(marks.values(), default=start)
         calls = message.get("tool_calls", ())
         for call in calls:
-            if (at := text.find(name := call["function"]["name"], end, limit)) >= 0:
-                end = at + len(name)
+            if (found := text.find(name := call["function"]["name"], end, limit)) >= 0:
+                end = found + len(name)
         closed = self._ending.search(text, end, limit)
         if closed and (calls or TEXT not in marks or not text[end : closed.start()].strip()):
             if closed.group().isspace():
@@ -311,18 +297,14 @@ class Replies:
         return end
 
     def _check_whole(self, index: int, start: int, end: int, positions: list[int], *, has_late_text: bool) -> None:
-        """The span holds all of the reply, and nothing of another turn."""
+        """Check that the span holds the whole reply and nothing of another turn."""
         message, marks, reply = self._messages[index], self._marked.marks[index], self.text[start:end]
         if bisect_right(positions, end, hi=len(positions) - 1) - bisect_right(positions, start) > len(marks):
             raise _not_found(index)
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         for call in message.get("tool_calls", ()):
             name, arguments = call["function"]["name"], call["function"]["arguments"]
-            keys = (
-                [key for key in arguments if key.isascii() and key.isidentifier()]
-                if isinstance(arguments, dict)
-                else []
-            )
+            keys = filter(str.isidentifier, filter(str.isascii, arguments)) if isinstance(arguments, dict) else ()
             if reply.count(name) < names.count(name) or any(key not in reply for key in keys):
                 raise _lost_call(index)
         is_last = all(later["role"] != "assistant" for later in self._messages[index + 1 :])
@@ -331,28 +313,6 @@ class Replies:
                 f"The chat template removes the <think> reasoning of turn {index + 1}, the last reply, so it would "
                 "not be trained. Set model.chat_template to one that keeps it, or remove it from the data."
             )
-
-    def _span_in_0_1(self, index: int, cursor: int, following: int) -> Span | None:
-        """What elm 0.1 trained. Its runs resume only where that is the same."""
-        form, text, message = self._form, self.text, self._messages[index]
-        marks, content = self._marked.marks[index], message["content"].strip()
-        mark = marks.get(TEXT)
-        if mark is None and content and not message.get("tool_calls"):  # The reply ends with </think>.
-            mark = text.find("</think>", marks.get(THINK_TEXT, cursor)) + len("</think>")
-        limit = following if mark is None else mark
-        if (start := text.find(form.header, cursor, limit)) >= 0:
-            start += len(form.header)
-            start += len(form.prefill) * text.startswith(form.prefill, start)
-        else:
-            start = limit - len(content)
-        end = start if mark is None else mark
-        closed = _any_of(form.final_endings).search(text, end, following)
-        is_closed = closed and ("tool_calls" in message or not text[end : closed.start()].strip())
-        return start, closed.end() if closed and is_closed else end
-
-
-def _any_of(texts: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
 
 def _not_found(index: int) -> DataError:

@@ -1,6 +1,7 @@
-"""What a chat template writes by itself, and a conversation rewritten so that the template loses none of it.
+"""Probing what a chat template supports, and rewriting conversations so that the template loses nothing.
 
-`templates/spelling/` does the same rewriting inside an exported template. Change the two together.
+`templates/rewrites/` has the same rewrites in Jinja, for exported templates. Change the two together. Training does not
+use the Jinja form, which tokenizes 9 to 19% slower and drops a turn's other fields.
 """
 
 import json
@@ -8,10 +9,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from elm.data.chat.messages import REASONING_FIELDS, Message, Tool, reasoning_fields
-from elm.data.notes import note, note_kind, note_rewrite
+from elm.data.notes import note, note_rewrite
 from elm.errors import DataError
 
 Render = Callable[..., str]
@@ -25,17 +25,29 @@ _FUNCTION = {"type": "function", "function": {"name": PROBE, "arguments": {"key"
 CALL: Message = {"role": "assistant", "content": "", "tool_calls": [{"id": PROBE, **_FUNCTION}]}
 RESULT: Message = {"role": "tool", "content": RETURNED, "name": PROBE, "tool_call_id": PROBE}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": []}
-TOOLS = [{"type": "function", "function": {"name": PROBE, "description": "?", "parameters": _PARAMETERS}}]
+TOOLS: list[Tool] = [{"type": "function", "function": {"name": PROBE, "description": "?", "parameters": _PARAMETERS}}]
 INSTRUCTIONS = (
     "You can call these tools:\n<tools>\n{}\n</tools>\n"
     'To call one, write <tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>.'
 )
 ID_LENGTH = 9
 
+TRAITS = ("needs_tool_list", "takes_bare_tools", "takes_json_arguments", "takes_thinking_parts", "opens_think")
+_OPENING = re.compile(r"\A\s*<think>\s*")
+_DOUBLED = re.compile(rf"<think>\s*<think>\s*{PROBE}")
+
+
+def try_render(render: Render, messages: list[Message], tools: list[Tool] | None = None) -> str:
+    """Return an empty string if the template rejects the conversation."""
+    try:
+        return render(messages, tools)
+    except DataError:
+        return ""
+
 
 @dataclass(frozen=True)
 class TemplateRewriter:
-    """Each property is found by rendering a small conversation, when it is first needed."""
+    """Rewrites what the template would drop. Each property renders a small conversation on first use."""
 
     render: Render
     source: str
@@ -87,15 +99,15 @@ class TemplateRewriter:
         return message["role"] == "system" and isinstance(message[key], str) and self._shows(PROBE, turns)
 
     def with_reasoning(self, messages: list[Message]) -> list[Message]:
-        """Each reply's reasoning in the field that the template reads, or else as `<think>` text."""
+        """Move each reply's reasoning to the field that the template reads, or else into `<think>` text."""
         return [self._with_reasoning(message) for message in messages]
 
     def with_tools(self, messages: list[Message], tools: list[Tool] | None) -> list[Message]:
-        """Tools, calls and results that the template would lose are written as text, in Hermes form."""
+        """Write tools, calls and results that the template would drop as text, in Hermes format."""
         if not tools and not any("tool_calls" in message or message["role"] == "tool" for message in messages):
             return messages
         fitted = _with_short_ids(messages) if self.needs_short_ids else messages
-        spelled: list[Message] = []
+        rewritten: list[Message] = []
         for index, message in enumerate(fitted):
             if "tool_calls" in message and not self.writes_calls:
                 message = dict(message)
@@ -103,26 +115,26 @@ class TemplateRewriter:
                 message["content"] = "\n".join(filter(None, [message["content"], *calls]))
             elif message["role"] == "tool" and not self.writes_results:
                 # Results of parallel calls share a turn, since such templates often insist that roles alternate.
-                earlier = spelled.pop()["content"] + "\n" if index and messages[index - 1]["role"] == "tool" else ""
+                earlier = rewritten.pop()["content"] + "\n" if index and messages[index - 1]["role"] == "tool" else ""
                 message = {"role": "user", "content": f"{earlier}<tool_response>{message['content']}</tool_response>"}
-            spelled.append(message)
+            rewritten.append(message)
         if tools and not self.writes_tools:
-            listing, first = INSTRUCTIONS.format("\n".join(map(_json, tools))), spelled[0]
+            listing, first = INSTRUCTIONS.format("\n".join(map(_json, tools))), rewritten[0]
             if first["role"] == "system":
-                spelled[0] = {**first, "content": f"{first['content']}\n\n{listing}"}
+                rewritten[0] = {**first, "content": f"{first['content']}\n\n{listing}"}
             elif first["role"] == "user" and not self.writes_system:
-                spelled[0] = {**first, "content": f"{listing}\n\n{first['content']}"}
+                rewritten[0] = {**first, "content": f"{listing}\n\n{first['content']}"}
             else:
-                spelled.insert(0, {"role": "system", "content": listing})
-        if spelled != fitted:
+                rewritten.insert(0, {"role": "system", "content": listing})
+        if rewritten != fitted:
             note("The chat template has no place for tools, so they are written as text, in Hermes form.", always=True)
             note_rewrite("tools")
         if fitted != messages:
             note_rewrite("call_ids")
-        return spelled
+        return rewritten
 
     def with_system(self, messages: list[Message]) -> list[Message]:
-        """A system turn that the template would forget goes where it stood in the prompt: into the last question."""
+        """Move a system turn that the template would drop into the last question, where its prompts have it."""
         system, *turns = messages
         questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
         if system["role"] != "system" or not questions or turns[-1]["role"] == "user" or not self.forgets_system:
@@ -130,7 +142,6 @@ class TemplateRewriter:
         if not system["content"].strip():
             return messages
         note_rewrite("system")
-        note_kind("a system turn that the chat template forgets is kept")
         last = questions[-1]
         turns[last] = {**turns[last], "content": f"{system['content']}\n\n{turns[last]['content']}"}
         return turns
@@ -145,7 +156,6 @@ class TemplateRewriter:
         if not has_place:
             return message
         note_rewrite("reasoning")
-        note_kind("a reply's reasoning is trained")
         reasoning = message[given[0]]
         message = {key: value for key, value in message.items() if key not in given or value != reasoning}
         if self.reasoning_field:
@@ -154,10 +164,7 @@ class TemplateRewriter:
         return {**message, "content": with_think_text(reasoning, message["content"])}
 
     def _shows(self, text: str, messages: list[Message], tools: list[Tool] | None = None) -> bool:
-        try:
-            return text in self.render(messages, tools)
-        except DataError:
-            return False
+        return text in try_render(self.render, messages, tools)
 
 
 def with_think_text(reasoning: str, content: str) -> str:
@@ -176,48 +183,44 @@ def _with_short_ids(messages: list[Message]) -> list[Message]:
                 calls.append({**call, "id": ids[-1]})
             message = {**message, "tool_calls": calls}
         elif message["role"] == "tool":
-            own = message.get("tool_call_id") or (ids[answered] if answered < len(ids) else answered)
-            message = {**message, "tool_call_id": _short_id(own)}
+            call_id = message.get("tool_call_id") or (ids[answered] if answered < len(ids) else answered)
+            message = {**message, "tool_call_id": _short_id(call_id)}
             answered += 1
         fitted.append(message)
     return fitted
 
 
-def _short_id(given: Any) -> str:
+def _short_id(given: object) -> str:
     return str(given).rjust(ID_LENGTH, "0")[-ID_LENGTH:]
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-# `templates/spelling/input.jinja` does the same inside an exported template. Change the two together.
-TRAITS = ("needs_tool_list", "takes_bare_tools", "takes_json_arguments", "takes_thinking_parts", "opens_think")
-_OPENING = re.compile(r"\A\s*<think>\s*")
-_DOUBLED = re.compile(rf"<think>\s*<think>\s*{PROBE}")
 
 
 @dataclass(frozen=True)
 class TemplateInput:
-    """Each property is found by rendering a small conversation, when it is first needed."""
+    """Converts tools, arguments and reasoning to the format that the template reads."""
 
     render: Render
 
     @cached_property
     def needs_tool_list(self) -> bool:
         """A template that loops over the tools fails on None."""
-        return not self._try([QUESTION], None) and bool(self._try([QUESTION], []))
+        return not try_render(self.render, [QUESTION], None) and bool(try_render(self.render, [QUESTION], []))
 
     @cached_property
     def takes_bare_tools(self) -> bool:
         """Apertus's template reads `tool.name`, and not `tool.function.name`."""
-        return PROBE not in self._try([QUESTION], TOOLS) and PROBE in self._try([QUESTION], _bare(TOOLS))
+        usual, bare = (try_render(self.render, [QUESTION], tools) for tools in (TOOLS, _bare(TOOLS)))
+        return PROBE not in usual and PROBE in bare
 
     @cached_property
     def takes_json_arguments(self) -> bool:
         """Apertus's and DeepSeek's templates join the arguments to a string."""
         tools = _bare(TOOLS) if self.takes_bare_tools else TOOLS
-        as_object, as_json = (self._try([QUESTION, call], tools) for call in (CALL, _with_json_arguments(CALL)))
+        calls = CALL, _with_json_arguments(CALL)
+        as_object, as_json = (try_render(self.render, [QUESTION, call], tools) for call in calls)
         return ARGUMENT not in as_object and ARGUMENT in as_json
 
     @cached_property
@@ -230,7 +233,7 @@ class TemplateInput:
 
     @cached_property
     def opens_think(self) -> tuple[bool, bool]:
-        """Whether it writes `<think>` before an earlier reply, and before the last, though the reply has its own."""
+        """Whether the template adds a second `<think>` to an earlier reply, and to the last reply."""
         reply = {**ANSWER, "content": with_think_text(PROBE, "!")}
         earlier, last = map(self._with_usual_tools, ([QUESTION, reply, QUESTION, ANSWER], [QUESTION, reply]))
         return bool(_DOUBLED.search(earlier)), bool(_DOUBLED.search(last))
@@ -240,7 +243,7 @@ class TemplateInput:
             tools = _bare(tools)
         elif tools is None and self.needs_tool_list:
             tools = []
-        return [self._fit(message, at == len(messages)) for at, message in enumerate(messages, 1)], tools
+        return [self._fit(message, number == len(messages)) for number, message in enumerate(messages, 1)], tools
 
     def _fit(self, message: Message, is_last: bool) -> Message:
         if message["role"] != "assistant":
@@ -254,13 +257,7 @@ class TemplateInput:
         return message
 
     def _with_usual_tools(self, messages: list[Message]) -> str:
-        return self._try(messages, [] if self.needs_tool_list else None)
-
-    def _try(self, messages: list[Message], tools: list[Tool] | None) -> str:
-        try:
-            return self.render(messages, tools)
-        except DataError:
-            return ""
+        return try_render(self.render, messages, [] if self.needs_tool_list else None)
 
 
 def _bare(tools: list[Tool]) -> list[Tool]:
@@ -268,13 +265,11 @@ def _bare(tools: list[Tool]) -> list[Tool]:
 
 
 def _with_json_arguments(message: Message) -> Message:
-    def written(function: Message) -> Message:
-        return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
-
-    return {
-        **message,
-        "tool_calls": [{**call, "function": written(call["function"])} for call in message["tool_calls"]],
-    }
+    calls = [
+        {**call, "function": {**call["function"], "arguments": _json(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return {**message, "tool_calls": calls}
 
 
 def _with_thinking_part(message: Message) -> Message:

@@ -1,6 +1,5 @@
 """The one place where conversations become token ids, for training and for generation."""
 
-import hashlib
 import inspect
 import json
 from collections.abc import Mapping
@@ -10,18 +9,24 @@ from typing import Any
 
 from elm.data.chat.messages import TOOL_FIELDS, Message, Tool, read_messages, read_tools, with_more_tools
 from elm.data.chat.replies import Replies, ReplyFormat, render_marked
-from elm.data.chat.rewrites import PROBE, Render, TemplateInput, TemplateRewriter
+from elm.data.chat.rewrites import PROBE, Render, TemplateInput, TemplateRewriter, try_render
 from elm.data.media.images import ImageReader
 from elm.data.media.markers import MARKER, NEXT_IMAGE, ImageMarkers, as_parts
-from elm.data.notes import FITTED_INPUT, is_collecting, note, note_kind, note_rewrite
+from elm.data.notes import is_collecting, note, note_rewrite
 from elm.data.tokenizer import Tokenizer
 from elm.data.tokens import Tokens, head_of, require_unicode, tokenize_spans
 from elm.errors import DataError
+from elm.files import checksum
 
 _MAX_VARIANTS = 64
 
 
 class Chat:
+    """A tokenizer with its chat template. `encode` gives training tokens, and `prompt_ids` a generation prompt.
+
+    `vocab_size` and `max_positions` are the model's, if there is a model. `images` is set if the model reads images.
+    """
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -30,14 +35,13 @@ class Chat:
         images: ImageReader | None = None,
         max_positions: int | None = None,
     ) -> None:
-        """`vocab_size` and `max_positions` are the model's, where there is one. `images` is set if it reads any."""
         self.tokenizer = tokenizer
         self.template_kwargs = self._check_variables(template_kwargs or {})
         self.vocab_size = vocab_size
         self.images = images
         self.max_positions = max_positions
         self._uses_template = True
-        self._pictures: ImageMarkers | None = None
+        self._markers: ImageMarkers | None = None
         self._variants: dict[str, Chat] = {}
 
     @property
@@ -46,65 +50,62 @@ class Chat:
 
     @cached_property
     def without_template(self) -> "Chat":
-        """For rows of plain text that are joined as they are."""
+        """A copy for rows of plain text, which are joined without the template."""
         chat = Chat(self.tokenizer, self.template_kwargs, self.vocab_size, self.images)
         chat._uses_template = False
         return chat
 
-    def with_variables(self, variables: Mapping[str, Any]) -> "Chat":
-        """For a row that has template variables of its own."""
+    def with_variables(self, variables: Mapping[str, object]) -> "Chat":
+        """Return a copy with a row's template variables."""
         key = json.dumps(variables, default=str)
         if key not in self._variants:
             if len(self._variants) == _MAX_VARIANTS:
                 self._variants.popitem()
-            self._variants[key] = Chat(
-                self.tokenizer, {**self.template_kwargs, **variables}, self.vocab_size, self.images
-            )
+            merged = {**self.template_kwargs, **variables}
+            self._variants[key] = Chat(self.tokenizer, merged, self.vocab_size, self.images)
         return self._variants[key]
 
-    def with_pictures(self, pictures: ImageMarkers) -> "Chat":
-        """For one row or request, whose turns have markers. Its prompts still need to be `expanded`."""
+    def with_pictures(self, markers: ImageMarkers) -> "Chat":
+        """Return a copy for one row or request with images. Its prompts still need `ImageMarkers.expanded`."""
         if self.has_template:
-            _ = self.spelling, self._reply_format, self._takes_parts  # Found once, and not for each copy.
+            _ = self.spelling, self._reply_format, self._takes_parts  # Probe once, and not in each copy.
         chat = copy(self)
-        chat._pictures = pictures
+        chat._markers = markers
         return chat
 
-    def prompt_ids(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> list[int]:
-        """The conversation, ready for the assistant's next turn."""
+    def prompt_ids(self, messages: object, tools: object = None, **template_kwargs: object) -> list[int]:
+        """Tokenize the conversation with the generation prompt."""
         return self._ids(self.prompt_text(messages, tools, **template_kwargs))
 
-    def prompt_text(self, messages: Any, tools: Any = None, **template_kwargs: Any) -> str:
+    def prompt_text(self, messages: object, tools: object = None, **template_kwargs: object) -> str:
         variables = self._check_variables(template_kwargs)
         # Most templates drop earlier reasoning from a prompt on purpose.
         messages, tools = self._prepare(messages, tools, reasoning=False)
         return self._render_noting(messages, tools, add_generation_prompt=True, **variables)
 
-    def open_text(self, messages: Any, tools: Any, variables: Mapping[str, Any], *, continues: bool) -> str:
-        """With no prompt for a reply. If it `continues`, it ends with the text of its last turn."""
+    def open_text(self, messages: object, tools: object, variables: Mapping[str, object], *, continues: bool) -> str:
+        """Render without the generation prompt. With `continues`, the text ends inside the last turn."""
         messages, tools = self._prepare(messages, tools, reasoning=False)
         return self._render(messages, tools, continue_final_message=continues, **self._check_variables(variables))
 
-    def rendered_ids(self, messages: Any, tools: Any = None, max_length: int | None = None) -> list[int]:
-        """The whole conversation, as a classifier reads it. Of a long one, only somewhat more than `max_length` ids."""
+    def rendered_ids(self, messages: object, tools: object = None, max_length: int | None = None) -> list[int]:
+        """Tokenize the whole conversation, as a classifier reads it. A long one stops a little past `max_length`."""
         return self._ids(head_of(self.tokenizer, self._render_noting(*self._prepare(messages, tools)), max_length))
 
     def encode(
-        self, messages: Any, tools: Any = None, max_length: int | None = None, *, scored: bool = False
+        self, messages: object, tools: object = None, max_length: int | None = None, *, scored: bool = False
     ) -> Tokens:
-        """Each reply and its end-of-turn token are trained, unless its `weight` is 0. See `tokenize_spans`.
+        """Tokenize for training. Each reply and its end-of-turn token are trained, unless its `weight` is 0.
 
         A `scored` conversation gets no end that the template does not write, as a reward model will never see one.
         """
         messages, tools = self._prepare(messages, tools)
         replies = Replies(self._reply_format, self._render, messages, tools)
-        if not scored and not replies.were_found_in_0_1:
-            note_kind("all of each reply is trained, with its end")
         text = replies.text if scored else replies.text + replies.added
-        if self._pictures is None:
+        if self._markers is None:
             return tokenize_spans(self.tokenizer, text, replies.spans, max_length)
-        tokens = tokenize_spans(self.tokenizer, *self._pictures.expanded(text, replies.spans, None), max_length)
-        self._pictures.count_within(tokens.ids[:max_length])
+        tokens = tokenize_spans(self.tokenizer, *self._markers.expanded(text, replies.spans, None), max_length)
+        self._markers.count_within(tokens.ids[:max_length])
         return tokens
 
     @cached_property
@@ -116,7 +117,7 @@ class Chat:
 
     @cached_property
     def leading_ids(self) -> list[int]:
-        """What the tokenizer puts before plain text: BOS, or nothing."""
+        """The ids that the tokenizer puts before plain text: BOS, or none."""
         encoded = self.tokenizer("a", return_special_tokens_mask=True)
         return encoded["input_ids"][: encoded["special_tokens_mask"].index(0)]
 
@@ -127,7 +128,7 @@ class Chat:
         parts = [self.leading_ids, tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]
         parts += [tokenizer.split_special_tokens, tokenizer.chat_template, self.template_kwargs]
         parts += [self.images.settings] if self.images else []
-        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+        return checksum(json.dumps(parts, sort_keys=True, default=str))
 
     @cached_property
     def spelling(self) -> TemplateRewriter:
@@ -148,8 +149,8 @@ class Chat:
         messages, tools = read_messages(turns), read_tools(schemas)
         if not self.has_template:
             raise DataError("The tokenizer has no chat template. Set model.chat_template: chatml, llama3 or a file.")
-        if self._pictures is not None:
-            messages = self._pictures.placed(messages)
+        if self._markers is not None:
+            messages = self._markers.placed(messages)
         for message in messages:
             if not message["content"].strip() and "tool_calls" not in message:
                 note_empty(message["role"])
@@ -161,11 +162,10 @@ class Chat:
         messages = self.spelling.with_system(self.spelling.with_tools(messages, tools))
         if is_collecting() and self.template_input.fit(messages, tools) != (messages, tools):
             note_rewrite("input")
-            note_kind(FITTED_INPUT)
         return messages, tools
 
     def _render_noting(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str:
-        """For rows in which no reply is trained. What the template loses of them is named, and not refused."""
+        """Render a row that trains no reply. Whatever the template drops gives a note instead of an error."""
         render: Render = partial(self._render, **options)
         text = render(messages, tools)
         if is_collecting():
@@ -176,11 +176,11 @@ class Chat:
         return text
 
     def for_template(self, messages: list[Message]) -> list[Message]:
-        """A turn with images becomes a list of parts, and so does any turn where the template reads no plain text."""
+        """Convert content to lists of parts, for turns with images and for templates that read no plain text."""
         if self.images is None:
             return messages
 
-        def written(content: Any) -> Any:
+        def written(content: object) -> Any:
             if not isinstance(content, str):
                 return content
             if not MARKER.search(content):
@@ -198,17 +198,14 @@ class Chat:
     def _takes_parts(self) -> bool:
         return self.images is not None and self.images.placeholder in self._try(as_parts(NEXT_IMAGE + PROBE))
 
-    def _try(self, content: Any) -> str:
-        try:
-            return self._apply([{"role": "user", "content": content}], None)
-        except DataError:
-            return ""
+    def _try(self, content: object) -> str:
+        return try_render(self._apply, [{"role": "user", "content": content}])
 
-    def _render(self, messages: list[Message], tools: list[Tool] | None = None, **options: Any) -> str:
+    def _render(self, messages: list[Message], tools: list[Tool] | None = None, **options: object) -> str:
         messages, tools = self.template_input.fit(messages, tools)
         return self._apply(self.for_template(messages), tools, **options)
 
-    def _apply(self, messages: list[Message], tools: list[Tool] | None, **options: Any) -> str:
+    def _apply(self, messages: list[Message], tools: list[Tool] | None, **options: object) -> str:
         """transformers runs the template in Jinja's immutable sandbox."""
         options = self.template_kwargs | options
         try:
@@ -216,7 +213,7 @@ class Chat:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise DataError(f"The chat template failed: {str(error).rstrip('.')}.") from error
 
-    def _check_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def _check_variables(self, variables: Mapping[str, object]) -> dict[str, Any]:
         """Names such as `chat_template` would steer transformers, and never reach the template."""
         if variables:
             reserved = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}

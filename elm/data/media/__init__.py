@@ -1,14 +1,17 @@
-"""Images and sounds as rows and requests name them. They stay encoded until a batch needs them."""
+"""Image and audio files in rows and requests. They stay encoded until a batch needs them."""
 
 import base64
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from elm.errors import DataError
 from elm.files import expand_home
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 MAX_MEDIA_BYTES = 1 << 30
 
@@ -16,7 +19,7 @@ MAX_MEDIA_BYTES = 1 << 30
 @dataclass(frozen=True)
 class Media:
     name: str
-    """What messages call it."""
+    """The name to use in error messages."""
     content: Path | bytes
 
     def read(self) -> bytes:
@@ -31,9 +34,9 @@ class Media:
 
 
 def read_media(value: Any, name: str, folder: Path | None) -> Media:
-    """A path, a `data:` URL, bytes, a cell of `datasets`, or a Pillow image.
+    """Read a path, a `data:` URL, bytes, a cell of `datasets` or a Pillow image.
 
-    A path is sought in `folder`, and then in the working directory. Without a `folder` no path is opened.
+    A path is looked up in `folder`, and then in the working directory. Without a `folder` no path is opened.
     """
     if isinstance(value, Media):
         return value
@@ -50,13 +53,13 @@ def read_media(value: Any, name: str, folder: Path | None) -> Media:
     if folder is None:
         raise DataError(f"{name} must be a data: URL. The server fetches no URL and opens no path.")
     if text.startswith(("http://", "https://")):
-        raise DataError(f"{name} is a URL, and elm fetches none. Download {text:.100}, and give its path.")
+        raise DataError(f"{name} is a URL, but elm does not download media. Download {text:.100}, and give its path.")
     return Media(text, _find(text, folder))
 
 
 def _find(name: str, folder: Path) -> Path:
     # A list made on Windows has backslashes.
-    paths = [expand_home(spelling) for spelling in (name, name.replace("\\", "/"))]
+    paths = [expand_home(variant) for variant in (name, name.replace("\\", "/"))]
     for candidate in (base / path for base in (folder, Path.cwd()) for path in paths):
         try:
             if candidate.is_file():
@@ -76,8 +79,8 @@ def _from_data_url(url: str, name: str) -> bytes:
     raise DataError(f"{name} is a data: URL that is not in base64. Write data:TYPE;base64,CONTENT.")
 
 
-def _as_png(image: Any) -> bytes:
-    """Nothing is lost, and the orientation stays."""
+def _as_png(image: "Image") -> bytes:
+    """Encode a Pillow image losslessly, with its orientation."""
     file = io.BytesIO()
     saved = image if image.mode in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA") else image.convert("RGB")
     saved.save(file, "PNG", compress_level=1, exif=image.getexif())

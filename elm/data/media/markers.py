@@ -1,4 +1,4 @@
-"""The images of one row or request. Each stands in the text as a marker, until the chat template has been applied."""
+"""The images of one row or request. A marker stands for each in the text until the chat template has been applied."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -26,15 +26,15 @@ _SOURCE_KEYS = ("image", "image_url", "url", "path", "bytes", "value")
 
 
 class ImageMarkers:
-    def __init__(self, reader: ImageReader, listed: Any, folder: Path | None) -> None:
-        """`listed` are the images that the turns only point at. `folder` is as in `read_media`."""
+    def __init__(self, reader: ImageReader, listed: object, folder: Path | None) -> None:
+        """`listed` holds the images that the turns refer to without containing them. `folder` is as in `read_media`."""
         self._reader, self._folder = reader, folder
         values = [] if is_blank(listed) else as_list(listed)
         self._listed = [read_media(value, f"Image {number}", folder) for number, value in enumerate(values, 1)]
         self._brought: list[Media] = []
         self._layouts: dict[Media, ImageLayout] = {}
         self.shown: list[Media] | None = None
-        """Those of the conversation, in order, once it has been `placed`."""
+        """The conversation's images in order, once `placed` has run."""
 
     @property
     def any(self) -> bool:
@@ -44,8 +44,8 @@ class ImageMarkers:
     def layouts(self) -> list[ImageLayout]:
         return [self._layouts[media] for media in self.shown or ()]
 
-    def marked(self, turns: Any) -> Any:
-        """Turns, or one turn, with a marker in place of each image part."""
+    def marked(self, turns: object) -> Any:
+        """Replace each image part of a turn, or of a list of turns, with a marker."""
         if isinstance(turns, list | tuple):
             return [self.marked(turn) for turn in turns]
         if not isinstance(turns, Mapping):
@@ -59,7 +59,7 @@ class ImageMarkers:
     def placed(self, messages: list[Message]) -> list[Message]:
         """Match the markers to the images. Where there is none, the images open the first question, as in TRL."""
         numbers = [number for message in messages for number in MARKER.findall(message["content"])]
-        questions = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if self._listed and not numbers and questions:
             note("Some rows have images and no placeholder, so the images open the first question.")
             first, numbers = messages[questions[0]], [""] * len(self._listed)
@@ -70,9 +70,9 @@ class ImageMarkers:
         if len(numbers) > MAX_IMAGES:
             raise DataError(f"This conversation has {len(numbers)} images, and the limit is {MAX_IMAGES}.")
         if any(number and int(number) >= len(self._brought) for number in numbers):
-            raise DataError("The text holds U+FDD2, which is no character. Remove it.")
+            raise DataError("The text holds U+FDD2, which is a Unicode noncharacter. Remove it.")
         if any(message["role"] == "assistant" and MARKER.search(message["content"]) for message in messages):
-            raise DataError("A reply holds an image, and the model writes only text.")
+            raise DataError("A reply holds an image, but the model writes only text.")
         following = iter(self._listed)
         shown = [self._brought[int(number)] if number else next(following) for number in numbers]
         if self.shown not in (None, shown):
@@ -81,7 +81,7 @@ class ImageMarkers:
         return messages
 
     def expanded(self, text: str, spans: Sequence[Span], most_tokens: int | None) -> tuple[str, list[Span]]:
-        """The rendered conversation with each placeholder spelled out, and the `spans` moved to match."""
+        """Expand each placeholder in the rendered text to its image's tokens, and shift `spans` to match."""
         shown, placeholder = self.shown or [], self._reader.placeholder
         pieces = text.split(placeholder)
         if len(pieces) - 1 != len(shown):
@@ -92,18 +92,18 @@ class ImageMarkers:
             # The rest need not be decoded to know that the whole is too long.
             if most_tokens is not None and sum(layout.tokens for layout in self._layouts.values()) > most_tokens:
                 raise DataError(f"The images take more than the {most_tokens} tokens that fit. Send fewer or smaller.")
-        spelled = [layout.text for layout in self.layouts]
+        expansions = [layout.text for layout in self.layouts]
         ends = list(accumulate(len(piece) + len(placeholder) for piece in pieces[:-1]))
-        growth = [0, *accumulate(len(each) - len(placeholder) for each in spelled)]
+        growth = [0, *accumulate(len(expansion) - len(placeholder) for expansion in expansions)]
 
         def moved(position: int) -> int:
             return position + growth[np.searchsorted(ends, position, "right")]
 
-        whole = "".join(piece + each for piece, each in zip(pieces, [*spelled, ""], strict=True))
+        whole = "".join(piece + expansion for piece, expansion in zip(pieces, [*expansions, ""], strict=True))
         return whole, [(moved(start), moved(end)) for start, end in spans]
 
     def count_within(self, ids: np.ndarray) -> int:
-        """How many of the images a beginning of the conversation holds."""
+        """Return how many images `ids` holds. It may be a prefix of the conversation, but must not cut an image."""
         totals = [0, *accumulate(layout.tokens for layout in self.layouts)]
         if (found := int(np.count_nonzero(ids == self._reader.form.image_id))) in totals:
             return totals.index(found)
@@ -115,7 +115,7 @@ class ImageMarkers:
             "Raise trainer.max_length, or make images smaller with model.processor_overrides."
         )
 
-    def _marked_part(self, part: Any) -> Any:
+    def _marked_part(self, part: object) -> Any:
         if not isinstance(part, Mapping) or str(part.get("type")).lower() not in _IMAGE_TYPES:
             return part
         source = next((part[key] for key in _SOURCE_KEYS if not is_blank(part.get(key))), None)
@@ -125,7 +125,7 @@ class ImageMarkers:
             return {"type": "text", "text": NEXT_IMAGE}
         media = read_media(source, f"Image {len(self._brought) + 1}", self._folder)
         # Both sides of a pair bring the same ones.
-        number = next((at for at, other in enumerate(self._brought) if other.content == media.content), None)
+        number = next((index for index, other in enumerate(self._brought) if other.content == media.content), None)
         if number is None:
             number = len(self._brought)
             self._brought.append(media)
@@ -133,7 +133,7 @@ class ImageMarkers:
 
 
 def as_parts(content: str) -> list[dict[str, str]]:
-    """What the templates of vision models read."""
+    """Split content with markers into the parts that vision chat templates read."""
     first, *texts = MARKER.split(content)[::2]
     parts = [{"type": "text", "text": first}] if first or not texts else []
     for text in texts:

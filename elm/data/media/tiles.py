@@ -1,8 +1,7 @@
-"""An image as a tower reads it: tiles of patches. And where its tokens stand in a sequence."""
+"""Tiles of patches, which a vision tower reads, and the positions of their tokens in a sequence."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from elm.errors import DataError
 
 @dataclass(eq=False)
 class Tile:
-    """An image, or a crop of one, whose patches see each other. Those that merge into one token are adjacent."""
+    """An image or a crop whose patches attend to each other. Patches that merge into one token are adjacent."""
 
     pixels: np.ndarray
     """[patches, values]"""
@@ -20,8 +19,8 @@ class Tile:
     grid: tuple[int, int]
     """The rows and columns of its tokens."""
     order: np.ndarray
-    """For each token as the text has them, its place in the tower's output."""
-    features: dict[Any, np.ndarray] = field(default_factory=dict)
+    """For each token in text order, its index in the tower's output."""
+    features: dict[object, np.ndarray] = field(default_factory=dict)
     """Cached outputs of vision towers."""
 
     @property
@@ -30,17 +29,17 @@ class Tile:
 
 
 def cut_into_patches(image: np.ndarray, size: int) -> np.ndarray:
-    """From [channels, height, width] to [rows, columns, values]. What fills no whole patch is left out."""
+    """Reshape [channels, height, width] to [rows, columns, values]. Partial patches are dropped."""
     channels, rows, columns = len(image), image.shape[1] // size, image.shape[2] // size
     patches = image[:, : rows * size, : columns * size].reshape(channels, rows, size, columns, size)
     return patches.transpose(1, 3, 0, 2, 4).reshape(rows, columns, -1)
 
 
 def make_tile(patches: np.ndarray, merge: int, window: int | None = None) -> Tile:
-    """`patches` are [rows, columns, values]. A `window` is so many tokens wide, and its patches are adjacent too."""
+    """`patches` is [rows, columns, values]. The patches of each attention `window`, in tokens, become adjacent."""
     rows, columns = patches.shape[:2]
     if rows % merge or columns % merge or not rows * columns:
-        raise DataError(f"The image has {rows} by {columns} patches, and the model needs multiples of {merge}.")
+        raise DataError(f"The image has {rows} by {columns} patches, but the model needs multiples of {merge}.")
     grid = rows // merge, columns // merge
     token_rows, token_columns = np.indices(grid).reshape(2, -1)
     side = window or max(grid)
@@ -56,17 +55,17 @@ def make_tile(patches: np.ndarray, merge: int, window: int | None = None) -> Til
 
 
 def tiles_by_token(is_image: np.ndarray, tiles: Sequence[Tile]) -> np.ndarray:
-    """For each token its tile, or 0."""
+    """Return each token's tile, or 0 for a text token."""
     counts = [tile.tokens for tile in tiles]
     if is_image.sum() != sum(counts):
-        raise DataError(f"The text has {is_image.sum()} image tokens, and its images make {sum(counts)}.")
+        raise DataError(f"The text has {is_image.sum()} image tokens, but its images make {sum(counts)}.")
     by_token = np.zeros(is_image.shape, object)
     by_token[is_image] = np.array(tiles, object).repeat(counts)
     return by_token
 
 
 def tiles_in(row: np.ndarray) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
-    """Each tile of a row of `tiles_by_token`, with its tokens' columns and their places in the tower's output."""
+    """Yield each tile in a row of `tiles_by_token`, its tokens' columns, and their indices in the tower's output."""
     for tile in dict.fromkeys(row[row.astype(bool)]):
         columns = np.flatnonzero(row == tile)
         # Both sides of a pair show the same tile.
@@ -74,7 +73,7 @@ def tiles_in(row: np.ndarray) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
 
 
 def grid_positions(is_image: np.ndarray, grids: Sequence[tuple[int, int]]) -> np.ndarray:
-    """One sequence's positions in time, height and width. An image takes as many as its longer side has tokens."""
+    """Return a sequence's (time, height, width) positions. An image advances them by its longer side."""
     positions = np.zeros((len(is_image), 3), np.int32)
     starts = np.flatnonzero(is_image)[np.cumsum([0, *(rows * columns for rows, columns in grids)])[:-1]]
     done = following = 0

@@ -1,6 +1,6 @@
-"""Hub data sets and data set folders, through the `datasets` library.
+"""Hub datasets and dataset folders, through the `datasets` library.
 
-The first of `splits` that a data set has is read. `key` is the config key that errors name.
+The first of `splits` that a dataset has is read. `key` is the config key that errors name.
 """
 
 import re
@@ -8,30 +8,44 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from elm.config.schema.data import SourceConfig
-from elm.data.sources.arrow import from_arrow
-from elm.data.sources.files import READERS
+from elm.config.schema.data import SourceConfig, Sources
+from elm.data.sources.files import READERS, from_arrow
 from elm.data.sources.text import file_type
 from elm.errors import ConfigError, DataError
 from elm.files import expand_home
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def source_configs(entries: Sources | float | None) -> list[SourceConfig]:
+    if entries is None or isinstance(entries, float):
+        return []
+    listed = entries if isinstance(entries, tuple) else (entries,)
+    return [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in listed]
+
+
+def is_on_hub(name: str) -> bool:
+    path = expand_home(name)
+    return not path.exists() and file_type(path) not in READERS and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
+
 
 def files_of_split(config: SourceConfig, splits: Sequence[str], key: str) -> list[Path]:
-    """The library knows which files of a folder make a split. It would read the cell `007` as 7, so elm reads them."""
+    """Return the files of a folder's split. elm reads them itself, since `datasets` would read the cell `007` as 7."""
     import datasets
 
     folder = expand_home(config.path)
     if not folder.is_dir() or _is_saved(folder):
         return []
-    with _named_faults(config):
+    with _dataset_errors(config):
         by_split = datasets.load_dataset_builder(str(folder), config.name).config.data_files
     files = [Path(name) for name in _choose_split(by_split, config, splits, key)]
     return files if all(file_type(file) in READERS for file in files) else []
 
 
-def load_dataset(config: SourceConfig, splits: Sequence[str], key: str, cells_as_text: bool) -> Any:
+def load_dataset(config: SourceConfig, splits: Sequence[str], key: str, cells_as_text: bool) -> "Dataset":
     import datasets
 
     dataset = _load(config, splits, key)
@@ -39,47 +53,47 @@ def load_dataset(config: SourceConfig, splits: Sequence[str], key: str, cells_as
     if not (cells_as_text and is_csv) or _is_saved(expand_home(config.path)):
         return dataset
     # The library has guessed each column's type, so `007` is 7 and `None` is missing. A card's classes are no guess.
-    with _named_faults(config):
+    with _dataset_errors(config):
         guessed = dataset.features or dict.fromkeys(next(iter(dataset), ()))
     text = datasets.Value("string")
     features = {name: text if isinstance(kind, datasets.Value | None) else kind for name, kind in guessed.items()}
     return _load(config, splits, key, features=datasets.Features(features), keep_default_na=False, na_values=[""])
 
 
-def _load(config: SourceConfig, splits: Sequence[str], key: str, **options: Any) -> Any:
+def _load(config: SourceConfig, splits: Sequence[str], key: str, **options: object) -> "Dataset":
     import datasets
 
     folder = expand_home(config.path)
-    with _named_faults(config):
+    with _dataset_errors(config):
         if saved := _is_saved(folder):
             loaded = datasets.load_from_disk(str(folder))
         else:
-            # The first rows of a large data set are read without downloading the rest.
+            # The first rows of a large dataset are read without downloading the rest.
             options |= {"streaming": True} if config.num_rows else {}
             options |= {"revision": config.revision} if config.revision else {}
             loaded = datasets.load_dataset(str(folder), config.name, split=config.split, **options)
     if isinstance(loaded, datasets.DatasetDict | datasets.IterableDatasetDict):
         return _choose_split(loaded, config, splits, key)
     if saved and (config.name or config.split):
-        raise ConfigError(f"gives {config.path} a name or split, and it has none.", key)
+        raise ConfigError(f"gives {config.path} a name or split, but it has none.", key)
     return loaded
 
 
-def first_rows(dataset: Any, config: SourceConfig) -> list[dict[str, Any]]:
+def first_rows(dataset: "Dataset", config: SourceConfig) -> list[dict[str, Any]]:
     # The library needs PyTorch to decode audio. It does decode streamed images, which may be URLs that elm cannot read.
     rows = undecoded(dataset) if _has_feature(dataset, "Audio") else dataset
-    with _named_faults(config):
+    with _dataset_errors(config):
         return [from_arrow(row) for row in islice(rows, config.num_rows)]
 
 
 def undecoded(rows: Any) -> Iterable[Mapping[str, Any]]:
-    """The library would decode each image and sound, which elm does only when a batch needs them."""
+    """Iterate without decoding images and audio, which elm does only when a batch needs them."""
     if not _has_feature(rows, "Image|Audio|Video"):
         return rows
     return (row for table in rows.with_format("arrow").iter(batch_size=16) for row in table.to_pylist())
 
 
-def _has_feature(rows: Any, pattern: str) -> bool:
+def _has_feature(rows: object, pattern: str) -> bool:
     return bool(re.search(rf"\b({pattern})\(", repr(getattr(rows, "features", None))))
 
 
@@ -95,8 +109,8 @@ def _choose_split(by_split: Mapping[Any, Any], config: SourceConfig, splits: Seq
 
 
 @contextmanager
-def _named_faults(config: SourceConfig) -> Iterator[None]:
+def _dataset_errors(config: SourceConfig) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # The library has no base class for its faults.
-        raise DataError(f"{config.path} is not a file, and cannot be loaded as a data set: {error}") from error
+    except Exception as error:  # `datasets` has no base class for its errors.
+        raise DataError(f"{config.path} is not a file, and cannot be loaded as a dataset: {error}") from error

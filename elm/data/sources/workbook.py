@@ -1,4 +1,4 @@
-"""A sheet of an Excel workbook, as the rows of the same table in CSV."""
+"""Reading an Excel sheet as the rows that the same table would give in CSV."""
 
 import datetime
 import re
@@ -10,17 +10,43 @@ from dataclasses import dataclass, field
 from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 from xml.parsers import expat
 
 from elm.data.notes import note
-from elm.data.sources.tables import MAX_TITLE_LINES, TableHeader, count_title_lines, expected_names
-from elm.data.sources.text import MAX_ROW_CHARACTERS, TOO_LARGE, Located
+from elm.data.sources.text import (
+    MAX_ROW_CHARACTERS,
+    MAX_TITLE_LINES,
+    TOO_LARGE,
+    Located,
+    TableHeader,
+    count_title_lines,
+    expected_names,
+)
 from elm.errors import DataError
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.cell import Cell
+    from openpyxl.worksheet.worksheet import Worksheet
+
+Cells = list[tuple["Cell", str]]
+"""A row's cells, each with its number format."""
 
 _DIGITS = 15  # Excel keeps no more, and the stored float may have noise beyond them.
 _PLAIN_FORMAT = re.compile(r"(0{1,30})(?:\.(0{1,30}))?(%?)")
 _ANY_FLOAT = Context(prec=400, rounding=ROUND_HALF_UP)
+
+MAX_UNPACKED_BYTES = 1 << 30
+MAX_OTHER_PART_BYTES = 32 << 20
+"""The limit for styles and other parts that are parsed whole."""
+MAX_RATIO, SMALL_BYTES = 100, 16 << 20
+"""Tables compress about 5 to 30 times, but a small one may compress better."""
+MAX_ROWS, MAX_COLUMNS, MAX_CELLS, MAX_DEPTH = 1 << 20, 1 << 14, 50_000_000, 32
+_STREAMED = re.compile(r"worksheets/[^/]*\.xml|sharedStrings\.xml|calcChain|/media/|pivotCacheRecords", re.IGNORECASE)
+_OPEN_AGAIN = re.compile(rb'fullCalcOnLoad="(1|true)"')
+
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 
 
 def cell_text(value: Any, number_format: str | None) -> str:
@@ -58,18 +84,8 @@ def _number(value: float, number_format: str) -> str:
     return f"{'-' * (shown < 0)}{shown.copy_abs():0{width}f}{percent}"
 
 
-MAX_UNPACKED_BYTES = 1 << 30
-MAX_OTHER_PART_BYTES = 32 << 20
-"""Of the styles and such, which are parsed whole."""
-MAX_RATIO, SMALL_BYTES = 100, 16 << 20
-"""Tables pack some 5 to 30 times. A small one may pack better."""
-MAX_ROWS, MAX_COLUMNS, MAX_CELLS, MAX_DEPTH = 1 << 20, 1 << 14, 50_000_000, 32
-_STREAMED = re.compile(r"worksheets/[^/]*\.xml|sharedStrings\.xml|calcChain|/media/|pivotCacheRecords", re.IGNORECASE)
-_OPEN_AGAIN = re.compile(rb'fullCalcOnLoad="(1|true)"')
-
-
 def check_size(path: Path, archive: zipfile.ZipFile) -> None:
-    """zipfile unpacks no more than a part declares."""
+    """Refuse zip bombs. The declared sizes suffice, since zipfile unpacks no more than a part declares."""
     total = sum(part.file_size for part in archive.infolist())
     largest = max((part.file_size for part in archive.infolist() if not _STREAMED.search(part.filename)), default=0)
     allowed = min(MAX_UNPACKED_BYTES, max(SMALL_BYTES, MAX_RATIO * path.stat().st_size))
@@ -89,13 +105,15 @@ def awaits_calculation(archive: zipfile.ZipFile) -> bool:
 class Survey:
     rows: int = 0
     columns: int = 0
-    """Both reach as far as the last value. Formatting alone may reach much further."""
+    """Both counts end at the last value. Formatting alone may reach much further."""
     merged: list[str] = field(default_factory=list)
     uncalculated: tuple[int, int] | None = None
     """The row and column of the last formula that has no value."""
 
 
 class Surveyor:
+    """Scans a sheet's XML for what openpyxl's streaming reader omits: its true size, merged cells and formulas."""
+
     def __init__(self, name: str, zero_is_uncalculated: bool) -> None:
         self.name, self.zero_is_uncalculated, self.survey = name, zero_is_uncalculated, Survey()
         self.row = self.column = self.depth = 0
@@ -145,14 +163,11 @@ class Surveyor:
             survey.uncalculated = self.row, self.column
 
 
-_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
-
-
 def read_workbook(path: Path, columns: Iterable[str] = (), sheet_name: str | None = None) -> Located:
     import openpyxl
 
     with ExitStack() as stack:
-        with _named_faults(path):
+        with _workbook_errors(path):
             file = stack.enter_context(path.open("rb"))
             if file.read(len(_COMPOUND_FILE)) == _COMPOUND_FILE:
                 raise DataError(f"{path} has a password, or is an .xls file. Save it as .xlsx with no password.")
@@ -166,7 +181,7 @@ def read_workbook(path: Path, columns: Iterable[str] = (), sheet_name: str | Non
 
 
 @contextmanager
-def _named_faults(path: Path) -> Iterator[None]:
+def _workbook_errors(path: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             # They are about styles and other parts that hold no data.
@@ -174,13 +189,13 @@ def _named_faults(path: Path) -> Iterator[None]:
             yield
     except DataError:
         raise
-    except Exception as error:  # openpyxl has no base class for its faults.
-        raise DataError(f"{path} is damaged, or is no .xlsx workbook: {str(error)[:200].rstrip('.')}.") from error
+    except Exception as error:  # openpyxl has no base class for its errors.
+        raise DataError(f"{path} is damaged, or is not an .xlsx workbook: {str(error)[:200].rstrip('.')}.") from error
 
 
 def _choose_sheet(
-    path: Path, book: Any, name: str | None, columns: Iterable[str], is_uncalculated: bool
-) -> tuple[Any, Survey]:
+    path: Path, book: "Workbook", name: str | None, columns: Iterable[str], is_uncalculated: bool
+) -> tuple["Worksheet", Survey]:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
 
     def survey_of(title: str) -> Survey:
@@ -208,7 +223,7 @@ def _choose_sheet(
     return (sheets[visible[0]], filled[visible[0]]) if visible else (None, Survey())
 
 
-def _has_fields(path: Path, sheet: Any, survey: Survey, columns: Iterable[str]) -> bool:
+def _has_fields(path: Path, sheet: "Worksheet", survey: Survey, columns: Iterable[str]) -> bool:
     top = islice(_cells(path, sheet, survey), MAX_TITLE_LINES + 1)
     return bool(expected_names(columns) & {name.strip().lower() for _, cells in top for name in _names(cells)})
 
@@ -217,7 +232,7 @@ def _listed(titles: Iterable[str]) -> str:
     return ", ".join(map(repr, titles))[:200]
 
 
-def _read_sheet(path: Path, sheet: Any, survey: Survey, columns: Iterable[str]) -> Located:
+def _read_sheet(path: Path, sheet: "Worksheet", survey: Survey, columns: Iterable[str]) -> Located:
     rows = dropwhile(lambda row: not "".join(_names(row[1])).strip(), _cells(path, sheet, survey))
     if not (top := list(islice(rows, MAX_TITLE_LINES + 1))):
         _check_table(path, survey, 1)
@@ -239,20 +254,20 @@ def _read_sheet(path: Path, sheet: Any, survey: Survey, columns: Iterable[str]) 
             yield place, header.named(texts)
 
 
-def _cells(path: Path, sheet: Any, survey: Survey) -> Iterator[tuple[int, Any]]:
+def _cells(path: Path, sheet: "Worksheet", survey: Survey) -> Iterator[tuple[int, Cells]]:
     """The size that a sheet declares is often wrong, so the survey's is used."""
     with closing(sheet.iter_rows(min_row=1, min_col=1, max_row=survey.rows, max_col=survey.columns)) as rows:
         for number in range(1, survey.rows + 1):
-            with _named_faults(path):
+            with _workbook_errors(path):
                 cells = [(cell, cell.number_format) for cell in next(rows, ())]
             yield number, cells
 
 
-def _names(cells: Any) -> list[str]:
+def _names(cells: Cells) -> list[str]:
     return ["" if cell.value is None else str(cell.value) for cell, _ in cells]
 
 
-def _texts(cells: Any, place: str) -> list[str]:
+def _texts(cells: Cells, place: str) -> list[str]:
     for cell, _ in cells:
         if cell.data_type == "e":
             raise DataError(f"{place}: The cell {cell.coordinate} holds the error {cell.value}. Fix or clear it.")
@@ -276,7 +291,7 @@ def _check_table(path: Path, survey: Survey, header_row: int) -> None:
             "Open the file in Excel or LibreOffice and save it, or write values."
         )
     for cells in survey.merged:
-        with _named_faults(path):
+        with _workbook_errors(path):
             left, top, _, bottom = range_boundaries(cells)
             is_in_table = bottom >= header_row and top <= survey.rows and left <= survey.columns
         if is_in_table:

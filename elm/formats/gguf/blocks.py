@@ -1,4 +1,4 @@
-"""llama.cpp's blocks as elm's codes, scales and zero points, in blocks of 32 weights."""
+"""llama.cpp's quantized blocks: reading them as elm's codes, scales and zero points, and encoding them for export."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,16 +24,31 @@ FLOATS = (Type.F32, Type.F16, Type.BF16)
 # The integer kernels take levels of up to 1. A power of two keeps them exact.
 _IQ4_UNIT = 128
 
+_IQ4 = QuantFormat("iq4", 4, tuple(level / _IQ4_UNIT for level in IQ4_NL.kvalues))
+
+# A block of 256 weights has groups, each with a scale that is itself an integer times the block's f16 unit. Arrays here
+# are [weight, group, block], so that sums over a group run along whole vectors.
+_SUPER_BLOCK = 256
+# One shape, so that it compiles once.
+_BLOCKS_AT_ONCE = 1024
+# Each trial stretches a group's range by this many levels.
+_STRETCHES = np.linspace(-1, 1, 11, dtype=np.float32)
+
+_VALUES_AT_ONCE = 2**22
+# Small, and either sensitive or read by llama.cpp only as f32.
+_EXACT = ("ffn_gate_inp", "ssm_conv1d", "position_embd")
+_WITH_SMALLER_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}
+
 
 class BlockLayout(NamedTuple):
     """Its functions take an array with a row for each of the type's own blocks."""
 
     scheme: Scheme
     codes: Callable[[np.ndarray], np.ndarray]
-    """One in each byte."""
+    """Returns one code in each byte."""
     scales: Callable[[np.ndarray], np.ndarray]
     offsets: Callable[[np.ndarray], np.ndarray] | None = None
-    """What is added to each weight."""
+    """Returns the offset that is added to each weight."""
 
 
 def layout_of(kind: Type) -> BlockLayout:
@@ -57,8 +72,8 @@ def scales_and_zeros(layout: BlockLayout, blocks: np.ndarray) -> tuple[np.ndarra
     return scales, -offsets / np.where(scales == 0, 1, scales)
 
 
-def _half(blocks: np.ndarray, at: int = 0) -> np.ndarray:
-    return blocks[:, at : at + 2].view(np.float16).astype(np.float32)
+def _half(blocks: np.ndarray, offset: int = 0) -> np.ndarray:
+    return blocks[:, offset : offset + 2].view(np.float16).astype(np.float32)
 
 
 def _nibbles(start: int, run: int = 16) -> Callable[[np.ndarray], np.ndarray]:
@@ -84,7 +99,6 @@ def _scheme(form: QuantFormat, scale_dtype: str) -> Scheme:
 
 
 _WITH_OFFSETS = replace(_scheme(integers(4, symmetric=False), "float32"), zero_point=True, zero_dtype="float32")
-_IQ4 = QuantFormat("iq4", 4, tuple(level / _IQ4_UNIT for level in IQ4_NL.kvalues))
 LAYOUTS = {
     Type.Q8_0: BlockLayout(_scheme(integers(8, symmetric=True), "float16"), lambda blocks: blocks[:, 2:], _half),
     Type.Q4_0: BlockLayout(_scheme(integers(4, symmetric=True), "float16"), _nibbles(2), _half),
@@ -100,21 +114,12 @@ LAYOUTS = {
 }
 
 
-# A block of 256 weights has groups, each with a scale that is itself an integer times the block's f16 unit. Arrays here
-# are [weight, group, block], so that sums over a group run along whole vectors.
-_BLOCK = 256
-# One shape, so that it compiles once.
-_BLOCKS_AT_ONCE = 1024
-# Each trial stretches a group's range by this many levels.
-_STRETCHES = np.linspace(-1, 1, 11, dtype=np.float32)
-
-
 def encode_q4_k(rows: np.ndarray) -> np.ndarray:
     codes, scales, minimums, *units = _fit_blocks(_fit_q4, rows, group=32)
     # Six bits each: four groups have a byte of their own, whose top bits go to the other four.
-    own = [each[:, :4] | each[:, 4:] >> 4 << 6 for each in (scales, minimums)]
+    first_four = [part[:, :4] | part[:, 4:] >> 4 << 6 for part in (scales, minimums)]
     shared = scales[:, 4:] & 15 | minimums[:, 4:] << 4
-    parts = *(unit.view(np.uint8) for unit in units), *own, shared, _packed(codes, bits=4, run=32)
+    parts = *(unit.view(np.uint8) for unit in units), *first_four, shared, _packed(codes, bits=4, run=32)
     return np.concatenate(parts, axis=1).reshape(len(rows), -1)
 
 
@@ -131,12 +136,12 @@ def _packed(codes: np.ndarray, bits: int, run: int) -> np.ndarray:
 
 
 def _fit_blocks(fit: Callable[..., tuple[Array, ...]], rows: np.ndarray, group: int) -> list[np.ndarray]:
-    """Each of `fit`'s results, with a row for each block."""
-    blocks = rows.reshape(-1, _BLOCK // group, group)
+    """Return each of `fit`'s results, with a row for each block."""
+    blocks = rows.reshape(-1, _SUPER_BLOCK // group, group)
     padded = np.pad(blocks, ((0, -len(blocks) % _BLOCKS_AT_ONCE), (0, 0), (0, 0)))
     results = [fit(piece.T) for piece in np.split(padded, len(padded) // _BLOCKS_AT_ONCE)]
     joined = (np.concatenate([np.asarray(piece).T for piece in pieces]) for pieces in zip(*results, strict=True))
-    return [np.ascontiguousarray(each[: len(blocks)]).reshape(len(blocks), -1) for each in joined]
+    return [np.ascontiguousarray(result[: len(blocks)]).reshape(len(blocks), -1) for result in joined]
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
@@ -144,7 +149,7 @@ def _ratio(top: Array, bottom: Array) -> Array:
 
 
 def _peak(x: Array) -> Array:
-    """The value of the largest magnitude, with its sign."""
+    """Return the value of the largest magnitude, with its sign."""
     return jnp.where(x.max(0) > -x.min(0), x.max(0), x.min(0))
 
 
@@ -154,7 +159,7 @@ def _best_trial(trial: Callable[[Array], tuple[Array, Array]]) -> Array:
 
 
 def _in_units(values: Array, unit: Array, lowest: int, highest: int) -> tuple[Array, Array, Array]:
-    """The unit in f16, the values as integers of it, and what those stand for."""
+    """Return the unit in f16, the values as integer multiples of it, and the rounded values."""
     unit = unit.astype(jnp.float16)
     counts = jnp.round(_ratio(values, unit.astype(jnp.float32))).clip(lowest, highest)
     return unit, counts, counts * unit.astype(jnp.float32)
@@ -170,7 +175,7 @@ def _fit_q4(x: Array) -> tuple[Array, ...]:
 
     def trial(stretch: Array) -> tuple[Array, Array]:
         codes = jnp.round(position * (15 + stretch)).clip(0, 15)
-        first, second, product = ((share * each).sum(0) for each in (codes, codes * codes, codes * x))
+        first, second, product = ((share * array).sum(0) for array in (codes, codes * codes, codes * x))
         spread = second - first * first
         # Where all codes are alike, the spread is only rounding noise.
         slope = jnp.where(spread > 1e-3, (product - first * mean) / spread, 0)
@@ -182,7 +187,7 @@ def _fit_q4(x: Array) -> tuple[Array, ...]:
     scale_unit, scales, scale = _in_units(scale, scale.max(0) / 63, 0, 63)
     minimum_unit, minimums, minimum = _in_units(minimum, minimum.max(0) / 63, 0, 63)
     codes = jnp.round(_ratio(x + minimum, scale)).clip(0, 15)
-    return *(each.astype(jnp.uint8) for each in (codes, scales, minimums)), scale_unit, minimum_unit
+    return *(array.astype(jnp.uint8) for array in (codes, scales, minimums)), scale_unit, minimum_unit
 
 
 @jax.jit
@@ -201,20 +206,16 @@ def _fit_q6(x: Array) -> tuple[Array, ...]:
     return codes.astype(jnp.uint8), scales.astype(jnp.int8), unit
 
 
-_VALUES_AT_ONCE = 2**22
-# Small, and either sensitive or read by llama.cpp only as f32.
-_EXACT = ("ffn_gate_inp", "ssm_conv1d", "position_embd")
-_WITH_SMALLER_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}
-_OWN_ENCODERS = {Type.Q4_K: encode_q4_k, Type.Q6_K: encode_q6_k}
+_K_ENCODERS = {Type.Q4_K: encode_q4_k, Type.Q6_K: encode_q6_k}
 
 
 def stored_type(name: str, shape: tuple[int, ...], kind: str, spec: ModelSpec) -> Type:
-    """`kind` is the file's type, as `--gguf-type` spells it."""
+    """`kind` is the file's type, as `--gguf-type` names it."""
     parts = name.split(".")
     layer, role = (int(parts[1]), parts[2]) if parts[0] == "blk" else (None, parts[0])
     if len(shape) == 1 or role in _EXACT:
         return Type.F32
-    # Four bits do far more harm in the head than anywhere else.
+    # Four bits do far more harm in the lm_head than anywhere else.
     is_head = role == ("token_embd" if spec.head.tied else "output")
     if kind == "q4_k_m":
         stored = Type.Q6_K if is_head else _in_medium_mix(role, layer, spec)
@@ -239,7 +240,7 @@ def _in_medium_mix(role: str, layer: int | None, spec: ModelSpec) -> Type:
 def encoded(value: np.ndarray, stored: Type) -> np.ndarray:
     if stored == Type.F32:
         return np.ascontiguousarray(value, np.float32)
-    encode = _OWN_ENCODERS.get(stored, partial(gguf.quantize, qtype=stored))
+    encode = _K_ENCODERS.get(stored, partial(gguf.quantize, qtype=stored))
     rows, step = value.reshape(-1, value.shape[-1]), max(1, _VALUES_AT_ONCE // value.shape[-1])
-    pieces = [encode(np.ascontiguousarray(rows[at : at + step], np.float32)) for at in range(0, len(rows), step)]
+    pieces = [encode(np.ascontiguousarray(rows[i : i + step], np.float32)) for i in range(0, len(rows), step)]
     return np.concatenate(pieces).reshape(*value.shape[:-1], -1)

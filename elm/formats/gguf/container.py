@@ -1,4 +1,4 @@
-"""A GGUF file's keys, and where its tensors lie. The `gguf` library's reader takes many seconds on a vocabulary."""
+"""Parsing a GGUF file's keys and tensor offsets. The `gguf` library's reader takes many seconds on a vocabulary."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from elm.errors import CheckpointError
 
 # The header of a vocabulary of 262,144 tokens takes 16 MB.
-MOST_HEADER_BYTES = 2**27
+MAX_HEADER_BYTES = 2**27
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FLOAT32, _TEXT, _ARRAY = 6, 8, 9
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
@@ -31,7 +31,7 @@ class Tensor(NamedTuple):
         return self.shape[-1] // values * size
 
     def rows(self) -> np.ndarray:
-        """The bytes of each row. They are mapped anew each time, or they would count as the process's memory."""
+        """Map the bytes of each row. A mapping that stayed open would count toward the process's memory."""
         return np.memmap(self.path, np.uint8, "r", self.offset, (math.prod(self.shape[:-1]), self.row_bytes))
 
 
@@ -69,8 +69,8 @@ class _Header:
 
     def take(self, size: int) -> bytes:
         self.position += size
-        if self.position > MOST_HEADER_BYTES:
-            raise ValueError(f"its header is damaged, or longer than {MOST_HEADER_BYTES >> 20} MB")
+        if self.position > MAX_HEADER_BYTES:
+            raise ValueError(f"its header is damaged, or longer than {MAX_HEADER_BYTES >> 20} MB")
         if len(content := self._file.read(size)) < size:
             raise ValueError("it is cut short. Fetch it again")
         return content
@@ -118,4 +118,4 @@ def _read(header: _Header, path: Path) -> Container:
             raise ValueError(f"{name} has the shape {list(tensor.shape)}, which no {tensor.type.name} tensor has")
         if data + tensor.offset + math.prod(tensor.shape[:-1]) * tensor.row_bytes > size:
             raise ValueError("it is cut short. Fetch it again")
-    return Container(keys, {name: each._replace(offset=data + each.offset) for name, each in tensors.items()})
+    return Container(keys, {name: info._replace(offset=data + info.offset) for name, info in tensors.items()})

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.formats.gguf.header import GgufArchitecture
+from elm.formats.gguf.config import GgufArchitecture
 from elm.formats.tensors import layer_tensors
 from elm.layers.block import BlockSpec
 from elm.layers.mixers.delta_net import DeltaNetSpec
@@ -73,7 +73,7 @@ def gguf_tensors(model: Model, architecture: GgufArchitecture) -> Iterator[tuple
 
 
 def gguf_name(path: str, layer: int | None, architecture: GgufArchitecture) -> str | None:
-    """From a parameter's path in elm. None for one that llama.cpp lacks, such as a classifier's head."""
+    """Return llama.cpp's name for a parameter's path, or None if it has none, as for a classifier's head."""
     names, start = (_OUTSIDE, "") if layer is None else (_IN_BLOCK, f"blk.{layer}.")
     if architecture.name == "qwen35":
         names = names | {"mlp_norm": "post_attention_norm"}
@@ -93,7 +93,7 @@ def moves_columns(tensor: str) -> bool:
 
 
 def reordered(tensor: str, value: np.ndarray, block: BlockSpec | None, architecture: GgufArchitecture) -> np.ndarray:
-    """With its rows in llama.cpp's order, or its columns where it `moves_columns`."""
+    """Put a tensor's rows in llama.cpp's order, or its columns if it `moves_columns`."""
     if block is None:
         return value
     name = tensor.split(".")[2]
@@ -125,5 +125,5 @@ def _delta_net(name: str, value: np.ndarray, spec: DeltaNetSpec) -> np.ndarray:
 
 
 def _transposed_rows(value: np.ndarray, outer: int, inner: int) -> np.ndarray:
-    """From `outer` groups of `inner` parts to `inner` groups of `outer` parts."""
+    """Regroup `outer` groups of `inner` parts as `inner` groups of `outer` parts."""
     return value.reshape(outer, inner, -1).swapaxes(0, 1).reshape(value.shape)

@@ -1,11 +1,11 @@
-"""The tokenizer that a GGUF file's keys describe. It gives llama.cpp's ids, so that an adapter works there."""
+"""The tokenizer keys of a GGUF file, read and written. Both directions give llama.cpp's token ids."""
 
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from gguf import GGUFWriter, TokenType
+from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from elm.errors import CheckpointError
@@ -41,7 +41,7 @@ ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>
 
 
 Keys = dict[str, Any]
-"""Without `tokenizer.ggml.` before each."""
+"""Tokenizer keys, without the `tokenizer.ggml.` that begins each."""
 
 _ALIASES = {
     "gpt-2": ("olmo", "mpt", "phi-2"),
@@ -53,13 +53,23 @@ _ALIASES = {
 _STEPS = {alias: steps for steps, name in PRE_TOKENIZERS.items() for alias in (name, *_ALIASES.get(name, ()))}
 # These begin a text with BOS unless the file says otherwise, and take a word that is in the vocabulary whole.
 _LIKE_LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken", "pixtral")
-_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_ROLE_KEYS = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "pad_token": "padding_token_id",
+}
+# The keys for further tokens that end a generation.
+_STOP_KEYS = ("eot_token_id", "eom_token_id")
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _TEMPLATE = "tokenizer.chat_template"
 
+# llama.cpp hides control tokens, and its parser of Gemma 4's replies must see these.
+_MARKERS = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>')
+
 
 def tokenizer_of(metadata: dict[str, Any]) -> Tokenizer:
-    keys = _own(metadata)
+    keys = _tokenizer_keys(metadata)
     if keys["model"] not in ("gpt2", "llama", "gemma4"):
         raise CheckpointError(f"its tokenizer is of the kind {keys['model']}. Set model.tokenizer to the original's.")
     tokenizer = _byte_level(keys) if keys["model"] == "gpt2" else _with_byte_fallback(keys)
@@ -71,13 +81,13 @@ def tokenizer_of(metadata: dict[str, Any]) -> Tokenizer:
             strips = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
             added.append(AddedToken(token, rstrip=strips, normalized=False, special=kind != TokenType.USER_DEFINED))
     tokenizer.add_tokens(added)
-    tokenizer.post_processor = _around_each_text(keys)
+    tokenizer.post_processor = _post_processor(keys)
     return tokenizer
 
 
 def tokenizer_config_of(metadata: dict[str, Any]) -> dict[str, Any]:
-    keys = _own(metadata)
-    roles = {role: keys["tokens"][keys[f"{key}_token_id"]] for role, key in _ROLES.items() if f"{key}_token_id" in keys}
+    keys = _tokenizer_keys(metadata)
+    roles = {role: keys["tokens"][keys[key]] for role, key in _ROLE_KEYS.items() if key in keys}
     templates = [
         {"name": key.removeprefix(_TEMPLATE)[1:] or "default", "template": text}
         for key, text in metadata.items()
@@ -88,17 +98,17 @@ def tokenizer_config_of(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def generation_config_of(metadata: dict[str, Any]) -> dict[str, Any]:
-    keys = _own(metadata)
-    named = [keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in keys]
-    # Many files name only the end of the text, as llama.cpp knows the end of a turn by its spelling.
-    spelled = [index for index, token in enumerate(keys.get("tokens", ())) if token in ENDS_OF_TURN]
+    keys = _tokenizer_keys(metadata)
+    named = [keys[key] for key in ("eos_token_id", *_STOP_KEYS) if key in keys]
+    # Many files name only the end of the text, as llama.cpp knows the end of a turn by its text.
+    by_text = [index for index, token in enumerate(keys.get("tokens", ())) if token in ENDS_OF_TURN]
     names = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
     sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in names.items()}
     sampling = {name: value for name, value in sampling.items() if value is not None}
-    return sampling | ({"do_sample": True} if sampling else {}) | {"eos_token_id": list(dict.fromkeys(named + spelled))}
+    return sampling | ({"do_sample": True} if sampling else {}) | {"eos_token_id": list(dict.fromkeys(named + by_text))}
 
 
-def _own(metadata: dict[str, Any]) -> Keys:
+def _tokenizer_keys(metadata: dict[str, Any]) -> Keys:
     return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
 
 
@@ -108,29 +118,27 @@ def _vocabulary(keys: Keys) -> dict[str, int]:
 
 def _listed_merges(keys: Keys) -> list[tuple[str, str]]:
     cuts = ((merge, merge.index(" ", 1)) for merge in keys["merges"])
-    return [(merge[:at], merge[at + 1 :]) for merge, at in cuts]
+    return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
 
 
 def _scored_merges(keys: Keys) -> list[tuple[str, str]]:
     """SentencePiece joins any two neighbours that make a token, those with the highest score first."""
     ranked = sorted(zip(keys["tokens"], keys["scores"], strict=True), key=lambda entry: -entry[1])
     known = set(keys["tokens"])
-    pairs = ((token[:at], token[at:]) for token, _ in ranked for at in range(len(token) - 1, 0, -1))
+    pairs = ((token[:cut], token[cut:]) for token, _ in ranked for cut in range(len(token) - 1, 0, -1))
     return [(left, right) for left, right in pairs if left in known and right in known]
 
 
 def _byte_level(keys: Keys) -> Tokenizer:
     if (name := keys.get("pre", "default")) not in _STEPS:
-        raise CheckpointError(
-            f"its pre-tokenizer is {name!r}, which elm does not know. Set model.tokenizer to the original's."
-        )
+        raise CheckpointError(f"elm does not know its pre-tokenizer {name!r}. Set model.tokenizer to the original's.")
     tokenizer = Tokenizer(models.BPE(_vocabulary(keys), _listed_merges(keys), ignore_merges=name in _LIKE_LLAMA3))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(map(_step, _STEPS[name])))
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _step(name: str) -> Any:
+def _step(name: str) -> pre_tokenizers.PreTokenizer:
     if name in ("words", "bytes"):
         return pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name == "words")
     if name == "digits":
@@ -150,7 +158,7 @@ def _with_byte_fallback(keys: Keys) -> Tokenizer:
     return tokenizer
 
 
-def _around_each_text(keys: Keys) -> Any:
+def _post_processor(keys: Keys) -> processors.PostProcessor:
     begins = keys.get("add_bos_token", keys["model"] == "llama" or keys.get("pre") in _LIKE_LLAMA3)
     wanted = {"bos": begins or keys["model"] == "gemma4", "eos": keys.get("add_eos_token")}
     ids = {end: keys[f"{end}_token_id"] for end, is_added in wanted.items() if is_added}
@@ -162,10 +170,6 @@ def _around_each_text(keys: Keys) -> Any:
     )
 
 
-# llama.cpp hides control tokens, and its parser of Gemma 4's replies must see these.
-_MARKERS = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>')
-
-
 @dataclass(frozen=True)
 class GgufTokenizer:
     tokenizer: Any
@@ -174,13 +178,13 @@ class GgufTokenizer:
     """None for a SentencePiece-style vocabulary."""
 
     @classmethod
-    def of(cls, tokenizer: Any, architecture: str) -> "GgufTokenizer":
-        """Refuses a tokenizer that llama.cpp would not reproduce."""
+    def of(cls, tokenizer: object, architecture: str) -> "GgufTokenizer":
+        """Refuse a tokenizer that llama.cpp would not reproduce."""
         backend = getattr(tokenizer, "backend_tokenizer", None)
         content = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
         model = content["model"]
         if model["type"] != "BPE":
-            raise CheckpointError(f"The tokenizer is of the kind {model['type']}, and GGUF export takes only BPE.")
+            raise CheckpointError(f"The tokenizer is of the kind {model['type']}, but GGUF export takes only BPE.")
         steps = _steps(content["pre_tokenizer"])
         if model["byte_fallback"] and set(steps) <= {"Metaspace", "spaces"}:
             return cls(tokenizer, model, "gemma4" if architecture == "gemma4" else None)
@@ -193,49 +197,38 @@ class GgufTokenizer:
         # These two split text alike, but llama-bpe implies `ignore_merges`.
         return cls(tokenizer, model, "dbrx" if name == "llama-bpe" and not model["ignore_merges"] else name)
 
-    def write(self, writer: GGUFWriter, rows: int, stops: list[int]) -> None:
-        """`rows` is the size of the embedding table, and `stops` are the ids that end a generation."""
-        tokenizer = self.tokenizer
+    def keys(self, vocab_size: int, stops: list[int]) -> Keys:
+        """`vocab_size` is the size of the embeddings, and `stops` are the ids that end a generation."""
+        tokenizer, merges = self.tokenizer, self.model["merges"]
         by_id = {index: token for token, index in tokenizer.get_vocab().items()}
-        tokens = [by_id.get(index, f"[PAD{index}]") for index in range(rows)]
-        added = tokenizer.added_tokens_decoder
-        writer.add_token_list(tokens)
-        writer.add_token_types([self._type(by_id.get(index), added.get(index)) for index in range(rows)])
-        writer.add_tokenizer_pre(self.pre_tokenizer or "default")
+        tokens = [by_id.get(index, f"[PAD{index}]") for index in range(vocab_size)]
+        added, probe = tokenizer.added_tokens_decoder, tokenizer.encode("a")
+        keys = self._special_ids(tokens, stops) | {
+            "tokens": tokens,
+            "token_type": [self._type(by_id.get(index), added.get(index)) for index in range(vocab_size)],
+            "pre": self.pre_tokenizer or "default",
+            "add_bos_token": probe[0] == tokenizer.bos_token_id,
+            "add_eos_token": probe[-1] == tokenizer.eos_token_id,
+        }
         if self.pre_tokenizer:
-            writer.add_tokenizer_model("gemma4" if self.pre_tokenizer == "gemma4" else "gpt2")
-            writer.add_token_merges([" ".join(pair) for pair in self.model["merges"]])
-        else:
-            writer.add_tokenizer_model("llama")
-            # SentencePiece joins the pair with the highest score first, and BPE the one that is listed first.
-            ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self.model["merges"])))}
-            writer.add_token_scores([-float(ranks.get(token, len(self.model["merges"]))) for token in tokens])
-            writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
-        self._write_special_tokens(writer, tokens, stops)
-        if isinstance(template := tokenizer.chat_template, dict):
-            writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
-        elif template:
-            writer.add_chat_template(template)
+            model = "gemma4" if self.pre_tokenizer == "gemma4" else "gpt2"
+            return keys | {"model": model, "merges": [" ".join(pair) for pair in merges]}
+        # SentencePiece joins the pair with the highest score first, and BPE the one that is listed first.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+        has_prefix = tokenizer.tokenize("a")[0].startswith("▁")
+        return keys | {"model": "llama", "scores": scores, "add_space_prefix": has_prefix}
 
-    def _write_special_tokens(self, writer: GGUFWriter, tokens: list[str], stops: list[int]) -> None:
-        tokenizer = self.tokenizer
-        other_stops = [stop for stop in stops if stop != tokenizer.eos_token_id and stop < len(tokens)]
-        other_stops.sort(key=lambda stop: tokens[stop] not in ENDS_OF_TURN)
-        for add, index in (
-            # Without one, llama.cpp takes a default id for BOS, which is an ordinary token here.
-            (writer.add_bos_token_id, tokenizer.bos_token_id if tokenizer.bos_token else tokenizer.eos_token_id),
-            (writer.add_eos_token_id, tokenizer.eos_token_id),
-            (writer.add_unk_token_id, tokenizer.unk_token_id),
-            (writer.add_pad_token_id, tokenizer.pad_token_id),
-            *zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False),
-        ):
-            if index is not None and index < len(tokens):
-                add(index)
-        probe = tokenizer.encode("a")
-        writer.add_add_bos_token(probe[0] == tokenizer.bos_token_id)
-        writer.add_add_eos_token(probe[-1] == tokenizer.eos_token_id)
+    def _special_ids(self, tokens: list[str], stops: list[int]) -> Keys:
+        ids = {key: getattr(self.tokenizer, f"{role}_id") for role, key in _ROLE_KEYS.items()}
+        if not self.tokenizer.bos_token:  # llama.cpp would take a default id, which is an ordinary token here.
+            ids["bos_token_id"] = ids["eos_token_id"]
+        others = [stop for stop in stops if stop != ids["eos_token_id"] and stop < len(tokens)]
+        others.sort(key=lambda stop: tokens[stop] not in ENDS_OF_TURN)
+        ids |= zip(_STOP_KEYS, others, strict=False)
+        return {key: index for key, index in ids.items() if index is not None and index < len(tokens)}
 
-    def _type(self, token: str | None, added: Any) -> TokenType:
+    def _type(self, token: str | None, added: AddedToken | None) -> TokenType:
         if token is None:
             return TokenType.UNUSED
         if added is not None:
@@ -250,7 +243,7 @@ def _steps(step: dict[str, Any] | None) -> tuple[str, ...]:
         case None:
             return ()
         case {"type": "Sequence", "pretokenizers": inner}:
-            return tuple(name for each in inner for name in _steps(each))
+            return tuple(name for part in inner for name in _steps(part))
         case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": cuts}:
             return ("words" if cuts else "bytes",)
         case {"type": "Digits", "individual_digits": True}:

@@ -1,7 +1,7 @@
-"""Write a model and its tokenizer as one GGUF file."""
+"""Writing a model with its tokenizer, or a LoRA adapter, as one GGUF file."""
 
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -12,7 +12,8 @@ from gguf import GGUFValueType, GGUFWriter
 
 from elm.errors import CheckpointError
 from elm.formats.gguf.blocks import encoded, stored_type
-from elm.formats.gguf.header import GgufArchitecture, GgufHeader
+from elm.formats.gguf.config import GgufArchitecture
+from elm.formats.gguf.header import GgufHeader
 from elm.formats.gguf.source import GgufSource, StoredBytes, gguf_plan
 from elm.formats.gguf.tensors import gguf_name, gguf_tensors, moves_columns, reordered
 from elm.formats.gguf.tokenizer import GgufTokenizer
@@ -41,22 +42,35 @@ def write_gguf(
         writer.add_name(Path(description.repository.name).name)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in header.keys.items():
-            value_type = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-            writer.add_key_value(f"{architecture.name}.{key}", value, value_type)
-        tokenizer.write(writer, spec.vocab_size, all_stop_ids(description, stop_ids))
+        _add_keys(writer, architecture.name, header.keys)
+        _add_keys(writer, "tokenizer.ggml", tokenizer.keys(spec.vocab_size, all_stop_ids(description, stop_ids)))
+        if isinstance(template := tokenizer.tokenizer.chat_template, dict):
+            template = [{"name": name, "template": text} for name, text in template.items()]
+        if template:
+            writer.add_chat_template(template)
         for name, tensor in chain(header.rope_tensors.items(), gguf_tensors(model, architecture)):
             stored = stored_type(name, tensor.shape, kind, spec)
             if stored == gguf.GGMLQuantizationType.F16:
                 tensor = checked_cast(tensor, np.dtype(np.float16), name)
             writer.add_tensor(name, encoded(tensor, stored), raw_dtype=stored)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+        _finish(writer)
+
+
+def _add_keys(writer: GGUFWriter, prefix: str, keys: Mapping[str, object]) -> None:
+    for key, value in keys.items():
+        if value != []:  # GGUF has no type for an empty array.
+            value_type = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            writer.add_key_value(f"{prefix}.{key}", value, value_type)
+
+
+def _finish(writer: GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
 
 
 def gguf_drift(model: Model, path: Path) -> float | None:
-    """How far the file's logits are from the model's, as elm reads it."""
+    """Return how far the logits of the file, as elm reads it, are from the model's."""
     repository = Repository(str(path))
     stored = StoredBytes(repository)
     written = type(model)(as_stored(describe(repository), stored), model.runtime)
@@ -76,9 +90,7 @@ def write_lora(model: Model, adapter: Repository, architecture: GgufArchitecture
         writer.add_float32("adapter.lora.alpha", 0)
         for name, factor in _factors(with_own_factors(model), architecture):
             writer.add_tensor(name, np.ascontiguousarray(factor, np.float32))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+        _finish(writer)
 
 
 def _unsupported(model: Model, adapter: Repository) -> str | None:
@@ -91,16 +103,16 @@ def _unsupported(model: Model, adapter: Repository) -> str | None:
     if whole := changes_to_base(source, description):
         return f"holds {whole[0]} whole"
     if description.head_copies_table or any(isinstance(part.module, Embedding) for part in adapted_parts(model)):
-        return "adapts the token table, or a head that is tied to it"
+        return "adapts the embeddings, or an lm_head that is tied to them"
     return None
 
 
 def _factors(model: Model, architecture: GgufArchitecture) -> Iterator[tuple[str, np.ndarray]]:
     for part in adapted_parts(model):
         lora = part.module.lora
-        for at, layer in enumerate(part.layers or [None]):
+        for index, layer in enumerate(part.layers or [None]):
             name = str(gguf_name(f"{part.name}.weight", layer, architecture))
-            a, b = (fetch(factor.get_value(), () if layer is None else (at,)) for factor in (lora.a, lora.b))
+            a, b = (fetch(factor.get_value(), () if layer is None else (index,)) for factor in (lora.a, lora.b))
             block = None if layer is None else model.description.spec.blocks[layer]
             if moves_columns(name):
                 a = reordered(name, a, block, architecture)

@@ -1,4 +1,7 @@
-"""Checkpoints whose weights are packed already. Each `quant_method` of `config.json` has one importer."""
+"""Importers for checkpoints that are already quantized, one for each `quant_method` of `config.json`.
+
+To add one, subclass `ForeignImporter` with the fields of its `quantization_config`, and list it in `IMPORTERS`.
+"""
 
 import json
 from typing import Literal
@@ -6,19 +9,20 @@ from typing import Literal
 from pydantic import PositiveInt, ValidationError, field_validator
 
 from elm.errors import CheckpointError
-from elm.formats.packed.awq import Awq
 from elm.formats.packed.base import Importer, QuantSettings
 from elm.formats.packed.bitsandbytes import BitsAndBytes
 from elm.formats.packed.compressed_tensors import CompressedTensors
-from elm.formats.packed.fp8 import Fp8
-from elm.formats.packed.gptq import Gptq
-from elm.formats.packed.mxfp4 import Mxfp4
+from elm.formats.packed.floats import Fp8, Mxfp4
+from elm.formats.packed.gptq import Awq, Gptq
 from elm.formats.quantized import CONFIG_KEY, FORMAT_VERSION, stored_plan
 from elm.formats.source import TensorSource
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.quantizer import QuantPlan
+
+_OTHER_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "AutoGPTQ", "quant_config.json": "AutoAWQ"}
+_ADVICE = "Use the full-precision checkpoint, with a `quantization` section."
 
 
 class Group(QuantSettings):
@@ -33,7 +37,7 @@ class AdapterGroup(QuantSettings):
     modules: list[str]
 
 
-class Own(Importer):
+class ElmImporter(Importer):
     format_version: int
     groups: list[Group]
     adapters: tuple[AdapterGroup, ...] = ()
@@ -53,7 +57,7 @@ class Own(Importer):
 
 
 IMPORTERS: dict[str, type[Importer]] = {
-    "elm": Own,
+    "elm": ElmImporter,
     "mxfp4": Mxfp4,
     "fp8": Fp8,
     "gptq": Gptq,
@@ -61,12 +65,10 @@ IMPORTERS: dict[str, type[Importer]] = {
     "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
 }
-_OTHER_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "AutoGPTQ", "quant_config.json": "AutoAWQ"}
-_ADVICE = "Use the full-precision checkpoint, with a `quantization` section."
 
 
 def importer_of(description: Description) -> Importer | None:
-    """None if the weights are plain. A method or a variant that elm cannot read is refused."""
+    """Return None if the weights are not quantized. Refuse a method or a variant that elm cannot read."""
     name, settings = description.repository.name, description.config.get(CONFIG_KEY)
     if not settings:
         _refuse_packing_in_other_files(description.repository)
@@ -91,18 +93,18 @@ def _refuse_packing_in_other_files(repository: Repository) -> None:
         # ModelOpt has no `quant_algo` where it quantizes only the KV cache.
         if isinstance(section, dict) and any(section.get(key) for key in ("quant_algo", "bits", "w_bit")):
             raise CheckpointError(
-                f"{repository.name} is packed with {tool}, as its {file} says, and elm cannot read that. {_ADVICE}"
+                f"{repository.name} is packed with {tool}, as its {file} says, but elm cannot read that. {_ADVICE}"
             )
 
 
 def _cause(error: ValidationError) -> str:
-    fault = error.errors()[0]
-    key = ".".join(map(str, (CONFIG_KEY, *fault["loc"])))
-    if fault["type"] == "value_error":
-        return str(fault["ctx"]["error"])
-    if fault["type"] == "missing":
+    detail = error.errors()[0]
+    key = ".".join(map(str, (CONFIG_KEY, *detail["loc"])))
+    if detail["type"] == "value_error":
+        return str(detail["ctx"]["error"])
+    if detail["type"] == "missing":
         return f"its config.json lacks {key}"
-    if fault["type"] == "extra_forbidden":
+    if detail["type"] == "extra_forbidden":
         return f"elm does not know the setting {key}"
-    allowed = f" (it reads {fault['ctx']['expected']})" if fault["type"] == "literal_error" else ""
-    return f"elm cannot read {key}={json.dumps(fault['input'])}{allowed}"
+    allowed = f" (it reads {detail['ctx']['expected']})" if detail["type"] == "literal_error" else ""
+    return f"elm cannot read {key}={json.dumps(detail['input'])}{allowed}"

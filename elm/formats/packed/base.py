@@ -1,4 +1,4 @@
-"""Another tool's packed tensors, shown in elm's stored form. Codes are moved a piece at a time, and never decoded."""
+"""Presenting another tool's quantized tensors in elm's stored form. Codes move in slices, and are never decoded."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,15 +20,17 @@ from elm.models.quantizer import QuantPlan, plan_of
 from elm.models.rules import Rule, Stack
 from elm.quant.packed import Scheme, abstract_packed
 
+FLOATS = ("float32", "float16", "bfloat16")
+
 
 def present(source: TensorSource, *tensors: str) -> list[str]:
     return [tensor for tensor in tensors if tensor in source.tensors]
 
 
 def gather(source: TensorSource, tensor: str, *places: np.ndarray) -> np.ndarray:
-    """The outer product of rising `places` on each axis. Only the box around them is read."""
-    box = source.read(tensor, tuple(slice(int(each[0]), int(each[-1]) + 1) for each in places))
-    return box[np.ix_(*(each - each[0] for each in places))]
+    """Read the outer product of increasing indices on each axis. Only their bounding box is read from disk."""
+    box = source.read(tensor, tuple(slice(int(axis[0]), int(axis[-1]) + 1) for axis in places))
+    return box[np.ix_(*(axis - axis[0] for axis in places))]
 
 
 def numbers(span: slice) -> np.ndarray:
@@ -40,13 +42,13 @@ def clipped(span: slice, size: int) -> slice:
 
 
 def words_of(span: slice, count: int) -> tuple[slice, slice]:
-    """Of `count` 32-bit words, those that hold a span of bytes, and where the span lies in their bytes."""
+    """Return which of `count` 32-bit words hold a span of bytes, and where the span lies in those words."""
     words = clipped(slice(span.start // 4, -(-span.stop // 4)), count)
     return words, slice(span.start % 4, span.stop - 4 * words.start)
 
 
 def field_of(words: np.ndarray, place: np.ndarray, bits: int) -> np.ndarray:
-    """The code at `place` in each 32-bit word, counted from its lowest bits."""
+    """Extract the code at `place` in each 32-bit word, counted from the lowest bits."""
     return (words.view(np.uint32) >> (place * bits).astype(np.uint32)).astype(np.uint8) & (2**bits - 1)
 
 
@@ -56,7 +58,7 @@ def signed(codes: np.ndarray, bits: int) -> np.ndarray:
 
 
 def by_group(source: TensorSource, tensor: str, group_size: int) -> np.ndarray:
-    """The columns in the order of their groups, where `tensor` holds each column's group."""
+    """Return the columns sorted by group, where `tensor` holds each column's group."""
     groups = source.read(tensor)
     order = np.argsort(groups, kind="stable").astype(np.int32)
     if not np.array_equal(groups[order], np.arange(len(groups)) // group_size):
@@ -65,7 +67,7 @@ def by_group(source: TensorSource, tensor: str, group_size: int) -> np.ndarray:
 
 
 def take_codes(codes: np.ndarray, columns: np.ndarray, bits: int) -> np.ndarray:
-    """Those columns of rows of packed codes, packed again."""
+    """Select columns from rows of packed codes, and pack them again."""
     per_byte = 8 // bits
     taken = np.zeros((len(codes), -(-len(columns) // per_byte)), np.uint8)
     for place in range(per_byte):
@@ -83,7 +85,7 @@ class QuantSettings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_inert(cls, given: Any) -> Any:
+    def _without_inert(cls, given: object) -> Any:
         """Tools also write null for each feature that a checkpoint does not use."""
         if not isinstance(given, dict):
             return given
@@ -100,14 +102,11 @@ class Importer(QuantSettings, ABC):
 
     @abstractmethod
     def plan(self, model: Model, source: TensorSource | None) -> QuantPlan:
-        """The layers that are stored packed. Without a source, those that the config implies."""
+        """Return the layers that are stored packed. Without a source, return those that the config implies."""
 
     @abstractmethod
     def translate(self, model: Model, source: TensorSource) -> TensorSource:
-        """The source with the model's packed weights in elm's stored form."""
-
-
-FLOATS = ("float32", "float16", "bfloat16")
+        """Return a source that has the model's packed weights in elm's stored form."""
 
 
 class Weight(NamedTuple):
@@ -125,7 +124,7 @@ class Weight(NamedTuple):
     @property
     def is_fused(self) -> bool:
         """Whether the checkpoint holds all of a layer's experts in one tensor."""
-        return self.rule is not None and any(isinstance(each, Stack) for each in self.rule.transforms)
+        return self.rule is not None and any(isinstance(transform, Stack) for transform in self.rule.transforms)
 
 
 class Expected(NamedTuple):
@@ -134,13 +133,13 @@ class Expected(NamedTuple):
 
 
 class ForeignImporter(Importer):
-    """Its readers are given a slice of the weight's rows. `starts` are the first columns of the blocks to be read."""
+    """Reads another tool's layout. Readers get a slice of `rows`, and `starts`, the first column of each block."""
 
     splits_experts: ClassVar[bool] = False
     """Whether the tool turns fused experts into a linear layer each, in order to pack them."""
 
     def translate_weights(self, source: TensorSource, packed: list[tuple[Weight, Scheme]]) -> TensorSource:
-        """As `translate`, for weights that are in no model."""
+        """Like `translate`, for weights that belong to no model."""
         return _Translated(self, source, packed)
 
     @abstractmethod
@@ -149,15 +148,15 @@ class ForeignImporter(Importer):
 
     @abstractmethod
     def scheme(self, weight: Weight) -> Scheme | None:
-        """None if this method cannot have packed the weight."""
+        """Return None if this method cannot have packed the weight."""
 
     @abstractmethod
     def tensors(self, weight: Weight) -> dict[str, Expected]:
-        """What a packed weight is stored as. A plain weight lacks the first of them."""
+        """Return the tensors that store a packed weight. An unquantized weight lacks the first of them."""
 
     @abstractmethod
     def codes(self, source: TensorSource, weight: Weight, rows: slice, span: slice) -> np.ndarray:
-        """That span of each row's bytes. It may stop short at the end of the row."""
+        """Read a span of each row's bytes. It may stop short at the end of the row."""
 
     @abstractmethod
     def scales(self, source: TensorSource, weight: Weight, rows: slice, starts: np.ndarray) -> np.ndarray: ...
@@ -166,7 +165,7 @@ class ForeignImporter(Importer):
         raise TypeError(f"{self.quant_method} has no zero points.")
 
     def order(self, source: TensorSource, weight: Weight) -> np.ndarray:
-        """The columns, sorted by their group."""
+        """Return the columns, sorted by group."""
         raise TypeError(f"{self.quant_method} does not reorder its groups.")
 
     def verify(self, source: TensorSource, weight: Weight) -> Iterable[str]:
@@ -190,7 +189,7 @@ class ForeignImporter(Importer):
 
     def translate(self, model: Model, source: TensorSource) -> TensorSource:
         plan = {path: scheme for path, scheme in plan_of(model).items() if scheme.quant_method == self.quant_method}
-        packed = [(each, plan[each.path]) for each in _weights(model) if each.path in plan]
+        packed = [(weight, plan[weight.path]) for weight in _weights(model) if weight.path in plan]
         translated = _Translated(self, source, packed)
         # Read as plain weights, codes would lose their scales.
         for name in (name for parameter in model.parameters() for name in parameter.tensors):
@@ -207,7 +206,7 @@ class _Translated:
         self.name, self.tensors = source.name, dict(source.tensors)
         self._importer, self._source = importer, source
         self._readers: dict[str, Callable[[Index], np.ndarray]] = {}
-        expected = {name: each for weight, _ in packed for name, each in importer.tensors(weight).items()}
+        expected = {name: info for weight, _ in packed for name, info in importer.tensors(weight).items()}
         _check(expected, source)
         for name in expected:
             del self.tensors[name]
@@ -247,15 +246,15 @@ class _Translated:
 
 def _scale_dtype(expected: dict[str, Expected], stored: Mapping[str, TensorInfo]) -> str | None:
     """Scales that may be any float are held as they are stored."""
-    dtypes = (stored[name].dtype.name for name, each in expected.items() if each.dtypes == FLOATS and name in stored)
+    dtypes = (stored[name].dtype.name for name, info in expected.items() if info.dtypes == FLOATS and name in stored)
     return next((dtype for dtype in dtypes if dtype in FLOATS), None)
 
 
 def _check(expected: dict[str, Expected], source: TensorSource) -> None:
-    check_tensors({name: each.shape for name, each in expected.items()}, source)
-    for name, each in expected.items():
-        if (dtype := source.tensors[name].dtype.name) not in each.dtypes:
-            raise CheckpointError(f"{source.name} stores {name} as {dtype}, and elm reads {' or '.join(each.dtypes)}.")
+    check_tensors({name: info.shape for name, info in expected.items()}, source)
+    for name, info in expected.items():
+        if (dtype := source.tensors[name].dtype.name) not in info.dtypes:
+            raise CheckpointError(f"{source.name} stores {name} as {dtype}, but elm reads {' or '.join(info.dtypes)}.")
 
 
 def _weights(model: Model) -> Iterator[Weight]:

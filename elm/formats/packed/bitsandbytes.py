@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4: the flattened weight in blocks of 64, whose scales may be quantized in their turn."""
+"""bitsandbytes' NF4: the flattened weight in blocks of 64, whose scales may be quantized too."""
 
 import json
 import math
@@ -54,7 +54,7 @@ class BitsAndBytes(ForeignImporter):
 
     def verify(self, source: TensorSource, weight: Weight) -> tuple[()]:
         state = _state(source, weight)
-        wanted: dict[str, Any] = {"blocksize": _BLOCK, "shape": [weight.rows, weight.columns]}
+        wanted: dict[str, object] = {"blocksize": _BLOCK, "shape": [weight.rows, weight.columns]}
         if self.bnb_4bit_use_double_quant:
             wanted["nested_blocksize"] = _NESTED_BLOCK
         for key, value in wanted.items():

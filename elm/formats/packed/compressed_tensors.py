@@ -58,7 +58,7 @@ class Weights(QuantSettings):
 
 
 class Activations(QuantSettings):
-    """elm keeps activations whole. Unless they are `dynamic`, their scales are tensors, which it then leaves."""
+    """elm does not quantize activations. Unless they are `dynamic`, their scales are tensors, which it skips."""
 
     inert = Weights.inert | (Weights.model_fields.keys() - {"dynamic"})
 
@@ -138,7 +138,7 @@ class CompressedTensors(ForeignImporter):
     def verify(self, source: TensorSource, weight: Weight) -> Iterator[str]:
         args, name = self._groups(weight)[0].weights, f"{weight.path}.weight"
         if args.strategy == "tensor" and source.read(f"{name}_scale").size != 1:
-            raise CheckpointError(f"{source.name} says strategy=tensor, and {name}_scale is not one number.")
+            raise CheckpointError(f"{source.name} says strategy=tensor, but {name}_scale is not one number.")
         # Early versions stored the zero points of symmetric weights too.
         zeros = f"{name}_zero_point"
         if args.symmetric and zeros in source.tensors and not source.read(zeros).any():
@@ -172,7 +172,7 @@ class CompressedTensors(ForeignImporter):
         return by_group(source, f"{weight.path}.weight_g_idx", self._groups(weight)[0].weights.tile(weight)[1])
 
     def _groups(self, weight: Weight) -> list[ConfigGroup]:
-        """Those that target the weight. One that names its path comes before one that names its class."""
+        """Return the groups that target the weight. One that names its path comes before one that names its class."""
         groups = self.config_groups.values()
         by_path = [group for group in groups if _matches(weight.path, group.targets)]
         return by_path + [group for group in groups if "Linear" in group.targets]
@@ -184,6 +184,5 @@ class CompressedTensors(ForeignImporter):
 def _matches(path: str, targets: Iterable[str]) -> bool:
     """A multimodal model's config names the text model's layers by their paths inside the wrapper."""
     paths = path, f"language_model.{path}", path.replace("model.", "model.language_model.", 1)
-    return any(
-        any(re.match(each[3:], one) for one in paths) if each.startswith("re:") else each in paths for each in targets
-    )
+    patterns = (target[3:] if target.startswith("re:") else rf"{re.escape(target)}\Z" for target in targets)
+    return any(re.match(pattern, name) for pattern in patterns for name in paths)

@@ -1,15 +1,30 @@
 import errno
 import os
+import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from elm.data import cache
+from elm.data.loading import with_false_labels
 from elm.data.tasks import LABELLED
 from elm.errors import ElmError
 
 ROWS = [{"text": f"row {number}", "label": number % 2} for number in range(8)]
+
+USER_ENCODER = """
+from functools import partial
+import numpy as np
+from elm.data import Example, RowEncoder, Tokens
+
+def encode(length, row, chat, max_length):
+    yield Example((Tokens(np.full(length, {token}), np.ones(length, bool)),), dict(text=row["text"]))
+
+ENCODER = RowEncoder("mine", partial(encode, 2), ("text",), imitates=True)
+"""
 
 
 def cut(path):
@@ -82,3 +97,31 @@ def test_what_a_killed_job_left_is_removed(load, tokens):
     shutil.move(folder, tokens / f".{folder.name}.killed")
     load(ROWS)
     assert [entry for entry in tokens.iterdir() if entry.is_dir()] == [folder]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda encoder: encoder,
+        lambda encoder: with_false_labels(encoder, "skip"),
+        lambda encoder: replace(encoder, encode=lambda *given: encoder.encode(*given)),
+    ],
+)
+def test_editing_an_encoders_file_tokenizes_again(load, tokens, tmp_path, wrap):
+    checksums = []
+    for token in (7, 8, 7):
+        (tmp_path / "rows.py").write_text(USER_ENCODER.format(token=token))
+        encoder = wrap(runpy.run_path(str(tmp_path / "rows.py"))["ENCODER"])
+        batches = load([{"text": "a"}], encoder=encoder, max_length=8).train
+        assert batches[0]["input_ids"][0, 0] == token
+        checksums.append(batches.token_checksum)
+    assert checksums[0] == checksums[2] != checksums[1]
+    assert len(list(tokens.glob("*/ids"))) == 2
+
+
+def test_the_code_version_covers_the_tasks(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_PACKAGE", tmp_path)
+    without_tasks = cache._package_checksum.__wrapped__()
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks" / "tagging.py").write_text("WINDOW = 1")
+    assert cache._package_checksum.__wrapped__() != without_tasks

@@ -8,7 +8,7 @@ from elm.data import Chat
 from elm.data.chat.export import PortableTokenizer, rewrites_in
 from elm.data.notes import collecting
 from elm.errors import CheckpointError, DataError
-from tests.data.test_chat import CALL, CALLING, INST, TOOLS, chatml, replies, turns
+from tests.data.chat.test_template import CALL, CALLING, INST, TOOLS, chatml, replies, turns
 
 END = "<|im_end|>"
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -66,9 +66,8 @@ def test_every_reply_ends_where_the_last_turn_ends_otherwise(tokenizer):
         tokenizer,
         chatml().replace(f"{END}\n", "{{ eos_token if loop.last and m.role == 'assistant' else '<|im_end|>\n' }}"),
     )
-    with collecting() as notes:
-        assert replies(chat, turns("a", "b", "c", "d")) == [f"b{END}", "d<|endoftext|>"]
-    assert chat.stop_ids == {0, 2} and notes.kinds
+    assert replies(chat, turns("a", "b", "c", "d")) == [f"b{END}", "d<|endoftext|>"]
+    assert chat.stop_ids == {0, 2}
 
 
 def test_a_reply_that_only_the_next_header_ends_is_trained_on_that_header(tokenizer):

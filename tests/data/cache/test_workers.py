@@ -1,18 +1,25 @@
+import importlib
 import json
 import os
+import pickle
 import subprocess
 import sys
 import time
+from contextlib import closing
 from dataclasses import asdict, replace
 
 import pytest
 
 from elm.data import SFT, Chat
 from elm.data.cache import load_store
-from elm.data.cache import workers as sharing
+from elm.data.cache import workers as tokenizing
+from elm.data.cache.encoding import EncodingJob
 from elm.data.cache.workers import Workers
+from elm.data.loading import with_false_labels
+from elm.data.rows import PromptStyle
 from elm.data.sources import SourceConfig, memory_source, open_source
 from elm.errors import DataError
+from tests.data.cache.test_store import USER_ENCODER
 
 ROWS = [{"prompt": f"count {n}", "completion": "one " * (n % 7), f"extra{n % 60}": n} for n in range(90)]
 
@@ -22,8 +29,6 @@ def pool(tokenizer_folder):
     """Two real workers, which all of these tests share, as each takes seconds to start."""
     from elm.config import ModelConfig
     from elm.data import load_tokenizer
-    from elm.data.cache.encoding import EncodingJob
-    from elm.data.prompt_style import PromptStyle
 
     chat = Chat(load_tokenizer(ModelConfig(name_or_path=tokenizer_folder)))
     workers = Workers()
@@ -52,8 +57,8 @@ def both(pool, tokenizer, tmp_path, monkeypatch):
         (path := tmp_path / "rows.jsonl").write_text("\n".join(lines))
         monkeypatch.setenv("ELM_THREADS", "1")
         alone, futures = outcome(path, "alone"), []
-        monkeypatch.setattr(sharing, "CHUNK_ROWS", 4)
-        monkeypatch.setattr(sharing, "Workers", lambda: pool)
+        monkeypatch.setattr(tokenizing, "CHUNK_ROWS", 4)
+        monkeypatch.setattr(tokenizing, "Workers", lambda: pool)
         monkeypatch.setattr(pool, "close", lambda: None)
         monkeypatch.setattr(pool, "submit", lambda rows: futures.append(Workers.submit(pool, rows)) or futures[-1])
         return alone, outcome(path, "shared"), sum(future.result() is not None for future in futures)
@@ -61,7 +66,7 @@ def both(pool, tokenizer, tmp_path, monkeypatch):
     return both
 
 
-def test_workers_write_the_same_bytes_and_ledger(both):
+def test_workers_write_the_same_bytes_and_statistics(both):
     lines = [*map(json.dumps, ROWS), '{"text": "a", "text": "' + "a long text " * 40 + '"}']
     alone, shared, chunks = both(lines[-1:] + lines)
     assert shared == alone
@@ -69,7 +74,7 @@ def test_workers_write_the_same_bytes_and_ledger(both):
 
 
 @pytest.mark.parametrize(("first", "second"), [('{"prompt": "no reply"}', "{broken"), ("{broken", '{"prompt": "x"}')])
-def test_the_first_fault_is_raised_whoever_meets_it(both, first, second):
+def test_the_first_error_is_raised_whoever_meets_it(both, first, second):
     lines = list(map(json.dumps, ROWS))
     lines[41], lines[46] = first, second
     alone, shared, chunks = both(lines)
@@ -93,32 +98,46 @@ def test_small_data_start_no_process(load, monkeypatch):
 
 def test_an_encoder_that_cannot_be_sent_runs_here(tokenizer, monkeypatch):
     monkeypatch.setenv("ELM_THREADS", "2")
-    monkeypatch.setattr(sharing, "ALONE_SECONDS", 0)
+    monkeypatch.setattr(tokenizing, "ALONE_SECONDS", 0)
     encoder = replace(SFT, encode=lambda *given: SFT.encode(*given))
     assert len(load_store(memory_source("rows", ROWS, {}), Chat(tokenizer), encoder, 64)) == 90
+
+
+@pytest.mark.slow
+def test_workers_run_a_wrapped_encoder_from_a_users_module(tokenizer, tmp_path, monkeypatch):
+    (tmp_path / "rows_for_workers.py").write_text(USER_ENCODER.format(token=7))
+    monkeypatch.syspath_prepend(tmp_path)
+    encoder = with_false_labels(importlib.import_module("rows_for_workers").ENCODER, "skip")
+    with closing(Workers()) as workers:
+        workers.start(EncodingJob(Chat(tokenizer), encoder, 64, {}, PromptStyle()), 1)
+        while not workers.ready and not workers.has_failed:
+            time.sleep(0.02)
+        assert not workers.has_failed
+        [([example], _)] = workers.submit([pickle.dumps(("row", {"text": "a"}))]).result()
+    assert example.sequences[0].ids.tolist() == [7, 7]
 
 
 SCRIPT = """
 import os, signal, sys
 from elm.config import ModelConfig
-from elm.data import SFT, Chat, load_tokenizer, sharing
-from elm.data.sources import Source
-from elm.data.store import load_store
+from elm.data import SFT, Chat, load_tokenizer
+from elm.data.cache import load_store, workers as tokenizing
+from elm.data.sources import RowSource
 
 print("started")
-sharing.ALONE_SECONDS = 0
-sharing.Workers = lambda workers=sharing.Workers(): workers
+tokenizing.ALONE_SECONDS = 0
+tokenizing.Workers = lambda workers=tokenizing.Workers(): workers
 
 def rows():
-    while not sharing.Workers().ready:
+    while not tokenizing.Workers().ready:
         yield "row", {"text": "waiting"}
     yield from [("row", {"text": "shared"})] * 300
     os.killpg(0, signal.SIGINT)
 
 try:
-    load_store(Source("rows", rows, "", {}), Chat(load_tokenizer(ModelConfig(name_or_path=sys.argv[1]))), SFT, 64)
+    load_store(RowSource("rows", rows, "", {}), Chat(load_tokenizer(ModelConfig(name_or_path=sys.argv[1]))), SFT, 64)
 except KeyboardInterrupt:
-    print([process.returncode for process in sharing.Workers()._processes])
+    print([process.returncode for process in tokenizing.Workers()._processes])
 """
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from elm.data.chat.export import PortableTokenizer
 from elm.data.notes import collecting
-from tests.data.test_chat import CALLING, HEADER, TOOLS, chatml, replies, turns
-from tests.data.test_spelling import END, THINKING, chat_with
+from tests.data.chat.test_rewrites import END, THINKING, chat_with
+from tests.data.chat.test_template import CALLING, HEADER, TOOLS, chatml, replies, turns
 
 PARTS = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}{% if m.content is string %}{{ m.content }}{% else %}"

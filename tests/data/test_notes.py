@@ -24,10 +24,6 @@ def chat_row(*turns, **columns):
     return {"messages": [ASKED, *turns], **columns}
 
 
-def causes(batches):
-    return " ".join(cause for stats in batches.source_stats for cause in stats.first_rows)
-
-
 @pytest.mark.parametrize(
     "flag",
     [{"loss": False}, {"train": "False"}, {"loss_weight": 0.0}, {"weight": "0"}, {"training": 0}, {"masked": True}],
@@ -35,7 +31,7 @@ def causes(batches):
 def test_a_reply_that_is_marked_as_untrained_is_not_trained(load, texts, flag):
     batches = load([chat_row(reply("wrong", **flag), ASKED, reply("right", loss_weight=1.0))]).train
     assert texts(batches, trained=True) == [f"right{END}"] and "wrong" in texts(batches)[0]
-    assert not batches.notes and "marked as untrained" in causes(batches)
+    assert not batches.notes
 
 
 @pytest.mark.parametrize(
@@ -180,11 +176,11 @@ def test_a_class_label_column_gives_its_names(load, tmp_path, form):
     for names in (["pos", "neg"], ["bad", "good"]):
         batches = load(source(names), encoder=LABELLED).train
         assert [values["label"] for values in batches.values(0)] == names[::-1]
-        assert batches.source_stats[0].class_names == names and "ClassLabel" in causes(batches)
+        assert batches.source_stats[0].class_names == names
     verdicts = load(source(["bad", "good"]), encoder=VERDICTS).train
-    assert verdicts[0]["label"][:2].tolist() == [1, 0] and not causes(verdicts)
+    assert verdicts[0]["label"][:2].tolist() == [1, 0]
     prompts = load(source(["bad", "good"]), columns={"prompt": "text"}, encoder=prompt_encoder(8, ())).train
-    assert [values["label"] for values in prompts.values(0)] == [1, 0] and not causes(prompts)
+    assert [values["label"] for values in prompts.values(0)] == [1, 0]
 
 
 @pytest.mark.parametrize("column", ["messages", "content"])
