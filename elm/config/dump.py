@@ -13,12 +13,12 @@ from elm.config.values import untyped
 from elm.errors import ConfigError
 from elm.files import write_text
 
-_WIDTH = 1_000_000
+_DUMP_WIDTH = 1_000_000
 
 
 def dump_config(config: BaseModel) -> str:
     tree = map_leaves(_without_secret, as_tree(config, complete=True))
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_WIDTH)
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_DUMP_WIDTH)
 
 
 def save_config(config: BaseModel, path: Path, *, as_json: bool, replace: bool) -> None:
@@ -35,7 +35,7 @@ def save_config(config: BaseModel, path: Path, *, as_json: bool, replace: bool) 
 def inline(value: object) -> str:
     """Write one value as a single line of YAML."""
     tree = map_leaves(_literal, value)
-    text = yaml.dump(tree, Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=_WIDTH)
+    text = yaml.dump(tree, Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=_DUMP_WIDTH)
     return text.removesuffix("\n...\n").rstrip("\n")
 
 

@@ -71,6 +71,18 @@ class Tables:
         listed = " ".join([*self.no_effect.values(), *self.unsupported.values()]).split()
         return any(key.startswith(f"{name}.") for key in listed)
 
+    def __or__(self, other: "Tables") -> "Tables":
+        def joined(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
+            return {reason: f"{first.get(reason, '')} {second.get(reason, '')}" for reason in (*first, *second)}
+
+        return Tables(
+            defaults={**self.defaults, **other.defaults},
+            renamed={**self.renamed, **other.renamed},
+            no_effect=joined(self.no_effect, other.no_effect),
+            unsupported=joined(self.unsupported, other.unsupported),
+            neutral={**self.neutral, **other.neutral},
+        )
+
 
 @dataclass(frozen=True)
 class Setting:

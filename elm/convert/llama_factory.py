@@ -14,7 +14,7 @@ from elm.convert.trainer import (
     translate_held_out,
     translate_template,
     translate_trainer_keys,
-    with_trainer_keys,
+    TRAINER_TABLES,
 )
 
 _INFO = "dataset_info.json"
@@ -31,8 +31,7 @@ _TAGS = {
     "function_tag": ("function_call",),
 }
 
-TABLES = with_trainer_keys(
-    Tables(
+TABLES = TRAINER_TABLES | Tables(
         defaults={
             "stage": "sft",
             "finetuning_type": "lora",
@@ -87,7 +86,6 @@ TABLES = with_trainer_keys(
             "elm tokenizes the datasets anew. To use those ids, name the folder as data.train.": "tokenized_path",
         },
         neutral={"ignore_pad_token_for_loss": True},
-    )
 )
 _STAGES = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
 _LORA = {"lora_rank": "rank", "use_rslora": "use_rslora", "use_dora": "use_dora"}

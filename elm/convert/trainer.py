@@ -34,7 +34,7 @@ _SCHEDULERS = {
     "constant_with_warmup": "constant",
 }
 
-_TABLES = Tables(
+TRAINER_TABLES = Tables(
     defaults={
         "per_device_train_batch_size": 8,
         "gradient_accumulation_steps": 1,
@@ -317,18 +317,6 @@ def count_replicas(run: Conversion, devices: int | None, *sharing: str) -> int |
     return devices
 
 
-def with_trainer_keys(tables: Tables) -> Tables:
-    def joined(name: str) -> dict[str, str]:
-        first, second = getattr(_TABLES, name), getattr(tables, name)
-        return {reason: f"{first.get(reason, '')} {second.get(reason, '')}" for reason in (*first, *second)}
-
-    return Tables(
-        defaults={**_TABLES.defaults, **tables.defaults},
-        renamed={**_TABLES.renamed, **tables.renamed},
-        no_effect=joined("no_effect"),
-        unsupported=joined("unsupported"),
-        neutral=tables.neutral,
-    )
 
 
 def translate_trainer_keys(run: Conversion, replicas: int | None, *, patience: str | None = None) -> None:

@@ -13,7 +13,7 @@ from elm.convert.trainer import (
     translate_held_out,
     translate_targets,
     translate_trainer_keys,
-    with_trainer_keys,
+    TRAINER_TABLES,
 )
 
 _GRPO_KEYS = "beta num_generations max_completion_length temperature num_iterations epsilon epsilon_high"
@@ -28,8 +28,7 @@ GRPO_DEFAULTS = {
     "scale_rewards": "group",
 }
 
-TABLES = with_trainer_keys(
-    Tables(
+TABLES = TRAINER_TABLES | Tables(
         defaults={
             "logging_steps": 10,
             "bf16": True,
@@ -69,7 +68,6 @@ TABLES = with_trainer_keys(
             "multi_objective_aggregation": "sum_then_normalize",
             "shuffle_dataset": False,
         },
-    )
 )
 OBJECTIVES = ("sft", "dpo", "kto", "orpo", "reward", "grpo")
 _DEFAULTS: dict[str, dict[str, Any]] = {

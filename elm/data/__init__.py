@@ -1,6 +1,6 @@
 """Datasets as batches of tokens: readers, chat templates, row encoders, the token cache and packing."""
 
-from elm.data.batches import Batch, Batches, Summary
+from elm.data.batches import Batch, Batches
 from elm.data.chat.template import Chat
 from elm.data.encoders import SFT, Example, RowEncoder
 from elm.data.loading import Datasets, load_datasets, perplexity_windows
@@ -15,7 +15,6 @@ __all__ = [
     "Datasets",
     "Example",
     "RowEncoder",
-    "Summary",
     "Tokens",
     "import_transformers",
     "load_datasets",

@@ -193,9 +193,7 @@ def evaluation_batches(
     return batches
 
 
-def _evaluated(
-    data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int | None, window: int
-) -> tuple[Mixture, int]:
+def _evaluated(data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int | None, window: int) -> tuple[Mixture, int]:
     sources = _sources(data, "eval")
     _check_columns(sources, encoder)
     max_length = max_length or fitted_length(sources, chat, encoder, window, "eval.max_length")

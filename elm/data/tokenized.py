@@ -28,11 +28,11 @@ def is_tokenized(fields: Collection[str], columns: Mapping[str, str]) -> bool:
 
 def read_tokens(row: Row, chat: Chat) -> Tokens:
     """Read a row without its padding. Labels are not shifted, and without labels every token is trained."""
-    ids = _integers(row, "input_ids")
-    labels = _integers(row, "labels", len(ids)) if "labels" in row else ids
+    ids = _read_integers(row, "input_ids")
+    labels = _read_integers(row, "labels", len(ids)) if "labels" in row else ids
     trained = labels != IGNORED
     for field in _LOSS_MASKS:
-        trained &= _mask(row, field, len(ids))
+        trained &= _read_mask(row, field, len(ids))
     kept = _unpadded(row, len(ids))
     if np.count_nonzero(trained[kept]) < np.count_nonzero(trained) and "labels" in row:
         note("Some labels stand where attention_mask is 0. They are padding, and are not trained.")
@@ -49,7 +49,7 @@ def read_source_and_target(row: Row, chat: Chat) -> tuple[np.ndarray, np.ndarray
     """Read a seq2seq row, whose `labels` are the target, padded with -100."""
     if "labels" not in row:
         raise DataError("This row has input_ids but no labels. A seq2seq model reads its target from labels.")
-    ids, labels = _integers(row, "input_ids"), _integers(row, "labels")
+    ids, labels = _read_integers(row, "input_ids"), _read_integers(row, "labels")
     target = labels[: np.count_nonzero(labels != IGNORED)]
     if IGNORED in target:
         raise DataError(f"labels has {IGNORED} before its end. A seq2seq target may only be padded with it.")
@@ -57,25 +57,25 @@ def read_source_and_target(row: Row, chat: Chat) -> tuple[np.ndarray, np.ndarray
 
 
 def _unpadded(row: Row, length: int) -> np.ndarray:
-    kept = _mask(row, "attention_mask", length)
+    kept = _read_mask(row, "attention_mask", length)
     if (np.diff(np.flatnonzero(kept)) > 1).any():
         raise DataError("attention_mask has a 0 between tokens. It may only mark padding, at either end.")
     return kept
 
 
-def _mask(row: Row, field: str, length: int) -> np.ndarray:
+def _read_mask(row: Row, field: str, length: int) -> np.ndarray:
     if field not in row:
         return np.ones(length, bool)
-    mask = _integers(row, field, length)
+    mask = _read_integers(row, field, length)
     if len(others := mask[(mask != 0) & (mask != 1)]):
         raise DataError(f"{field} must hold 0 and 1 alone, but holds {others[0]}.")
     return mask == 1
 
 
-def _integers(row: Row, field: str, length: int | None = None) -> np.ndarray:
+def _read_integers(row: Row, field: str, length: int | None = None) -> np.ndarray:
     items: list[Any] = read_list(row[field], field)
     if not set(map(type, items)) <= ({int, bool} if "mask" in field else {int}):
-        items = [_whole(item, field) for item in items]
+        items = [_as_integer(item, field) for item in items]
     if length is not None and len(items) != length:
         raise DataError(f"{field} has {len(items):,} entries, but input_ids has {length:,}. They must match.")
     try:
@@ -84,7 +84,7 @@ def _integers(row: Row, field: str, length: int | None = None) -> np.ndarray:
         raise DataError(f"{field} holds a number that is too large for a token's id.") from error
 
 
-def _whole(item: object, field: str) -> int:
+def _as_integer(item: object, field: str) -> int:
     if isinstance(item, bool) or not isinstance(item, int | float | np.integer | np.floating) or item % 1:
         raise DataError(f"{field} must be one flat list of whole numbers, but holds {item!r:.40}.")
     return int(item)

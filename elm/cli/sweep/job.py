@@ -153,8 +153,7 @@ class JobRunner:
     def __call__(self, overrides: list[str]) -> float:
         record = JobRecord(job_name(overrides), tuple(overrides), self.launch)
         with record.path(self.root).with_suffix(".lock").open("w") as lock:
-            # A search may propose the same values twice at once.
-            lock_file(lock, wait=True)
+            lock_file(lock, wait=True)  # A search may propose the same values twice at once.
             record = self._run_unless_finished(record, lock)
             record.write(self.root)
         if record.score is None:
