@@ -12,7 +12,8 @@ from elm.data.chat.template import Chat, note_empty
 from elm.data.media import Media
 from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of, tools_of
 from elm.data.sources.text import TextFile
-from elm.data.tokenized import TOKENIZED_FIELDS, is_tokenized, read_tokens
+from elm.data.tokenized import TOKENIZED_FIELDS, read_tokens
+from elm.data.rows import is_tokenized
 from elm.data.tokens import PIECE, Tokens, head_of, require_unicode, tokenize_spans, tokenize_stream, windows
 from elm.errors import ConfigError, DataError
 

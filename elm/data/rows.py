@@ -1,7 +1,7 @@
 """Rows: mapping their columns to fields, recognising their shape, and reading them as conversations."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -152,6 +152,15 @@ def shape_of(row: Row) -> str:
         f"This row has {listing(row)}. Expected text, messages, conversations, prompt and completion, or instruction "
         "and output. Name your columns in data.columns, such as {prompt: question, completion: answer}."
     )
+
+
+def is_tokenized(fields: Collection[str], columns: Mapping[str, str]) -> bool:
+    """A row with both text and ids is read as text, unless `columns` names the ids."""
+    if "input_ids" not in fields:
+        return "input_ids" in columns
+    named = {*fields, *columns}
+    has_text = any((any if shape == "chat" else all)(key in named for key in keys) for shape, keys in SHAPES.items())
+    return "input_ids" in columns or not has_text
 
 
 def is_plain_pair(row: Row) -> bool:

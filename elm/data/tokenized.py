@@ -17,15 +17,6 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks")
 TOKENIZED_FIELDS = ("input_ids", "labels", "attention_mask", *_LOSS_MASKS)
 
 
-def is_tokenized(fields: Collection[str], columns: Mapping[str, str]) -> bool:
-    """A row with both text and ids is read as text, unless `columns` names the ids."""
-    if "input_ids" not in fields:
-        return "input_ids" in columns
-    named = {*fields, *columns}
-    has_text = any((any if shape == "chat" else all)(key in named for key in keys) for shape, keys in SHAPES.items())
-    return "input_ids" in columns or not has_text
-
-
 def read_tokens(row: Row, chat: Chat) -> Tokens:
     """Read a row without its padding. Labels are not shifted, and without labels every token is trained."""
     ids = _read_integers(row, "input_ids")
