@@ -28,7 +28,7 @@ class DataError(ElmError):
 
 
 class CheckpointError(ElmError):
-    """A model, adapter or saved run cannot be read or written."""
+    """A model, adapter or saved run cannot be read or written, as when a tensor is missing or has the wrong shape."""
 
 
 class TrainingError(ElmError):
@@ -36,7 +36,7 @@ class TrainingError(ElmError):
 
 
 class NumericalError(ElmError):
-    """A model's outputs are NaN or infinite."""
+    """A model's outputs are NaN or infinite, as when activations overflow with `loader.dtype=fp16`."""
 
 
 class RequestError(ElmError):

@@ -353,7 +353,7 @@ def translate(document: Document) -> Document:
 
 
 def is_nested_dialect(key: str) -> bool:
-    """Whether an override of `key` belongs in the file before that is translated."""
+    """Whether an override of `key` must be applied to the file before it is translated."""
     return key.startswith(NESTED)
 
 

@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from elm.config.compose import preset_folders
 from elm.config.document import Key, dotted
-from elm.config.dump import inline
-from elm.config.presets import preset_folders
 from elm.config.schema.run import RunConfig
 from elm.config.shapes import Shape
+from elm.config.yaml_file import inline
 
 _HEADING = """# Config reference
 

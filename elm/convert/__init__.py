@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from elm.config.document import Key, merged, nested
-from elm.config.dump import inline
 from elm.config.other_tools import AXOLOTL, LLAMA_FACTORY, LLAMA_FACTORY_V1, TRL, tool_of
 from elm.config.schema.run import RunConfig
 from elm.config.shapes import Shape
 from elm.config.validation import validate
-from elm.config.yaml_file import read_text
+from elm.config.yaml_file import inline, read_text
 from elm.convert import axolotl, llama_factory, llama_factory_v1, trl
 from elm.convert.conversion import Conversion, Fate, read_valid, shown
 from elm.errors import ConfigError

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 from elm.config.document import Document, Key, Plain, dotted
 from elm.config.schema.run import RunConfig
 from elm.config.shapes import Shape
-from elm.config.values import untyped, untyped_tree
+from elm.config.validation import untyped, untyped_tree
 from elm.config.yaml_file import read_document
 from elm.errors import ConfigError
 from elm.files import expand_home

@@ -8,13 +8,13 @@ from elm.convert.conversion import Conversion, Reason, Tables, read_valid
 from elm.convert.sources import CONTENT_FIELDS, ROLE_FIELDS, ROLE_NAMES, check_word, name_columns, new_source
 from elm.convert.trainer import (
     TARGETS,
+    TRAINER_TABLES,
     count_replicas,
     quantize,
     translate_dropout,
     translate_held_out,
     translate_template,
     translate_trainer_keys,
-    TRAINER_TABLES,
 )
 
 _INFO = "dataset_info.json"
@@ -32,60 +32,59 @@ _TAGS = {
 }
 
 TABLES = TRAINER_TABLES | Tables(
-        defaults={
-            "stage": "sft",
-            "finetuning_type": "lora",
-            "cutoff_len": 2048,
-            "dataset_dir": "data",
-            "train_on_prompt": False,
-            "moe_aux_loss_coef": 0,
-            "lora_rank": 8,
-            "lora_dropout": 0.0,
-            "lora_target": "all",
-            "pref_beta": 0.1,
-            "pref_loss": "sigmoid",
-            "image_max_pixels": 768 * 768,
-            "freeze_vision_tower": True,
-            "freeze_multi_modal_projector": True,
-        },
-        renamed={
-            "cutoff_len": "trainer.max_length",
-            "train_from_scratch": "model.from_scratch",
-            "enable_thinking": "model.chat_template_kwargs.enable_thinking",
-            "moe_aux_loss_coef": "trainer.router_aux_loss_coef",
-        },
-        no_effect={
-            Reason.SPEED: "flash_attn enable_liger_kernel use_unsloth* use_v1_kernels use_reentrant_gc upcast_* "
-            "disable_gradient_checkpointing use_kv_cache use_kt kt_cpu_activation *_fusion moe_grouped_gemm "
-            "recompute_granularity",
-            Reason.DEVICES: "ray_* resources_per_worker placement_strategy *_parallel_size sequence_parallel "
-            "use_distributed_optimizer overlap_* moe_token_dispatcher_type quantization_device_map offload_folder",
-            Reason.LOADING: "preprocessing_* overwrite_cache buffer_size low_cpu_mem_usage use_fast_tokenizer "
-            "data_shared_file_system resize_vocab dataset_info.*.ms_hub_url dataset_info.*.om_hub_url",
-            Reason.LOGGING: "plot_loss *swanlab* print_param_status include_effective_tokens_per_second "
-            "compute_accuracy",
-            Reason.HUB: "*_hub_token",
-            Reason.EVALUATION: "eval_on_each_dataset",
-            Reason.DOUBLE_QUANTIZATION: "double_quantization",
-            "elm refuses rows with video.": "video_*",
-        },
-        unsupported={
-            Reason.LOSS: "pref_ftx pref_bco_weight ld_alpha use_*_loss asft_* eaft_*",
-            Reason.ADAPTER: "loraplus_* pissa_* oft_* create_new_adapter use_llama_pro",
-            Reason.OPTIMIZER: "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini",
-            Reason.FP8: "fp8*",
-            "elm does not change a model's blocks.": "mixture_of_depths shift_attn",
-            "Set rope_scaling in model.config_overrides.": "rope_scaling",
-            "elm trains every reply, unless a turn has `weight: 0`.": "mask_history",
-            "Put it in the rows, as `system`.": "default_system",
-            "Set the image processor's own sizes in model.processor_overrides.": "image_*_pixels",
-            "elm writes tools as the chat template does.": "tool_format",
-            "elm seeks images beside the data, and in the working directory.": "media_dir",
-            "Name the weights to leave alone in trainer.frozen.": "freeze_language_model freeze_trainable_* "
-            "freeze_extra_modules",
-            "elm tokenizes the datasets anew. To use those ids, name the folder as data.train.": "tokenized_path",
-        },
-        neutral={"ignore_pad_token_for_loss": True},
+    defaults={
+        "stage": "sft",
+        "finetuning_type": "lora",
+        "cutoff_len": 2048,
+        "dataset_dir": "data",
+        "train_on_prompt": False,
+        "moe_aux_loss_coef": 0,
+        "lora_rank": 8,
+        "lora_dropout": 0.0,
+        "lora_target": "all",
+        "pref_beta": 0.1,
+        "pref_loss": "sigmoid",
+        "image_max_pixels": 768 * 768,
+        "freeze_vision_tower": True,
+        "freeze_multi_modal_projector": True,
+    },
+    renamed={
+        "cutoff_len": "trainer.max_length",
+        "train_from_scratch": "model.from_scratch",
+        "enable_thinking": "model.chat_template_kwargs.enable_thinking",
+        "moe_aux_loss_coef": "trainer.router_aux_loss_coef",
+    },
+    no_effect={
+        Reason.SPEED: "flash_attn enable_liger_kernel use_unsloth* use_v1_kernels use_reentrant_gc upcast_* "
+        "disable_gradient_checkpointing use_kv_cache use_kt kt_cpu_activation *_fusion moe_grouped_gemm "
+        "recompute_granularity",
+        Reason.DEVICES: "ray_* resources_per_worker placement_strategy *_parallel_size sequence_parallel "
+        "use_distributed_optimizer overlap_* moe_token_dispatcher_type quantization_device_map offload_folder",
+        Reason.LOADING: "preprocessing_* overwrite_cache buffer_size low_cpu_mem_usage use_fast_tokenizer "
+        "data_shared_file_system resize_vocab dataset_info.*.ms_hub_url dataset_info.*.om_hub_url",
+        Reason.LOGGING: "plot_loss *swanlab* print_param_status include_effective_tokens_per_second compute_accuracy",
+        Reason.HUB: "*_hub_token",
+        Reason.EVALUATION: "eval_on_each_dataset",
+        Reason.DOUBLE_QUANTIZATION: "double_quantization",
+        "elm refuses rows with video.": "video_*",
+    },
+    unsupported={
+        Reason.LOSS: "pref_ftx pref_bco_weight ld_alpha use_*_loss asft_* eaft_*",
+        Reason.ADAPTER: "loraplus_* pissa_* oft_* create_new_adapter use_llama_pro",
+        Reason.OPTIMIZER: "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini",
+        Reason.FP8: "fp8*",
+        "elm does not change a model's blocks.": "mixture_of_depths shift_attn",
+        "Set rope_scaling in model.config_overrides.": "rope_scaling",
+        "elm trains every reply, unless a turn has `weight: 0`.": "mask_history",
+        "Put it in the rows, as `system`.": "default_system",
+        "Set the image processor's own sizes in model.processor_overrides.": "image_*_pixels",
+        "elm writes tools as the chat template does.": "tool_format",
+        "elm seeks images beside the data, and in the working directory.": "media_dir",
+        "Name the weights to leave alone in trainer.frozen.": "freeze_language_model freeze_trainable_* "
+        "freeze_extra_modules",
+        "elm tokenizes the datasets anew. To use those ids, name the folder as data.train.": "tokenized_path",
+    },
+    neutral={"ignore_pad_token_for_loss": True},
 )
 _STAGES = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
 _LORA = {"lora_rank": "rank", "use_rslora": "use_rslora", "use_dora": "use_dora"}

@@ -317,8 +317,6 @@ def count_replicas(run: Conversion, devices: int | None, *sharing: str) -> int |
     return devices
 
 
-
-
 def translate_trainer_keys(run: Conversion, replicas: int | None, *, patience: str | None = None) -> None:
     """Convert the keys of transformers' `TrainingArguments`. Convert the data first, since evaluation depends on it."""
     translate_optimizer(run, "optim")

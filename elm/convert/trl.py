@@ -7,13 +7,13 @@ from typing import Any
 from elm.convert.conversion import Conversion, Fate, Reason, Tables
 from elm.convert.sources import is_file, name_columns, new_source, open_sources
 from elm.convert.trainer import (
+    TRAINER_TABLES,
     evaluation_strategy,
     translate_bitsandbytes,
     translate_dropout,
     translate_held_out,
     translate_targets,
     translate_trainer_keys,
-    TRAINER_TABLES,
 )
 
 _GRPO_KEYS = "beta num_generations max_completion_length temperature num_iterations epsilon epsilon_high"
@@ -29,45 +29,45 @@ GRPO_DEFAULTS = {
 }
 
 TABLES = TRAINER_TABLES | Tables(
-        defaults={
-            "logging_steps": 10,
-            "bf16": True,
-            "max_length": 1024,
-            "lora_r": 16,
-            "lora_alpha": 32,
-            "lora_dropout": 0.05,
-            "dataset_train_split": "train",
-            "dataset_test_split": "test",
-        },
-        renamed={
-            "eos_token": "model.special_tokens.eos_token",
-            "pad_token": "model.special_tokens.pad_token",
-            "router_aux_loss_coef": "trainer.router_aux_loss_coef",
-        },
-        no_effect={
-            Reason.SPEED: "attn_implementation padding_free pad_to_multiple_of precompute_ref_* use_vllm vllm_* "
-            "cache_implementation ds3_gather_for_generation bnb_4bit_quant_storage activation_offloading",
-            Reason.LOADING: "dataset_num_proc dataset_streaming streaming lora_task_type",
-            Reason.DEVICES: "ignore_bias_buffers accelerate_config",
-            Reason.LOGGING: "num_completions_to_print",
-            Reason.EVALUATION: "eval_packing",
-            Reason.DOUBLE_QUANTIZATION: "use_bnb_nested_quant",
-        },
-        unsupported={
-            Reason.LOSS: "use_weighting center_rewards_coefficient rpo_alpha entropy_coef",
-            Reason.FIXED_REFERENCE: "sync_ref_model",
-            "elm samples anew for each step, or each num_iterations.": "generation_batch_size steps_per_generation",
-            "Set these in the shell.": "env",
-            "elm cuts whole sequences at trainer.max_length.": "max_prompt_length max_completion_length",
-        },
-        neutral={
-            "truncation_mode": "keep_start",
-            "packing_strategy": "bfd",
-            "f_divergence_type": "reverse_kl",
-            "top_entropy_quantile": 1,
-            "multi_objective_aggregation": "sum_then_normalize",
-            "shuffle_dataset": False,
-        },
+    defaults={
+        "logging_steps": 10,
+        "bf16": True,
+        "max_length": 1024,
+        "lora_r": 16,
+        "lora_alpha": 32,
+        "lora_dropout": 0.05,
+        "dataset_train_split": "train",
+        "dataset_test_split": "test",
+    },
+    renamed={
+        "eos_token": "model.special_tokens.eos_token",
+        "pad_token": "model.special_tokens.pad_token",
+        "router_aux_loss_coef": "trainer.router_aux_loss_coef",
+    },
+    no_effect={
+        Reason.SPEED: "attn_implementation padding_free pad_to_multiple_of precompute_ref_* use_vllm vllm_* "
+        "cache_implementation ds3_gather_for_generation bnb_4bit_quant_storage activation_offloading",
+        Reason.LOADING: "dataset_num_proc dataset_streaming streaming lora_task_type",
+        Reason.DEVICES: "ignore_bias_buffers accelerate_config",
+        Reason.LOGGING: "num_completions_to_print",
+        Reason.EVALUATION: "eval_packing",
+        Reason.DOUBLE_QUANTIZATION: "use_bnb_nested_quant",
+    },
+    unsupported={
+        Reason.LOSS: "use_weighting center_rewards_coefficient rpo_alpha entropy_coef",
+        Reason.FIXED_REFERENCE: "sync_ref_model",
+        "elm samples anew for each step, or each num_iterations.": "generation_batch_size steps_per_generation",
+        "Set these in the shell.": "env",
+        "elm cuts whole sequences at trainer.max_length.": "max_prompt_length max_completion_length",
+    },
+    neutral={
+        "truncation_mode": "keep_start",
+        "packing_strategy": "bfd",
+        "f_divergence_type": "reverse_kl",
+        "top_entropy_quantile": 1,
+        "multi_objective_aggregation": "sum_then_normalize",
+        "shuffle_dataset": False,
+    },
 )
 OBJECTIVES = ("sft", "dpo", "kto", "orpo", "reward", "grpo")
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -93,7 +93,7 @@ def _held_count(count: int, fraction: float) -> int:
 
 
 def mix(stores: Sequence[Store], parts: Sequence[Subset], weights: Sequence[float], seed: int) -> Mixture:
-    """Join a part of each store. Weights repeat the scarcer sources, so that no example is left out."""
+    """Join a subset of each store. Weights repeat the scarcer sources, so that no example is left out."""
     examples = [part.examples for part in parts]
     if weights:
         shares = np.array(weights) / max(weights)

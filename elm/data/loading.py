@@ -105,7 +105,7 @@ def load_datasets(
     `data.eval` with rows in memory, and `size` replaces the rows in a step. A bad row raises `DataError` with its
     file and line.
     """
-    encoder = _fitted(encoder, data, chat)
+    encoder = _configured(encoder, data, chat)
     fraction = data.eval if isinstance(data.eval, float) and eval_rows is None else None
     train_sources = _sources(data, "train", train_rows, trainer)
     has_eval_sources = fraction is None and (data.eval is not None or eval_rows is not None)
@@ -147,11 +147,11 @@ def perplexity_windows(
     Without `max_length` no row is cut. A fraction is what a run with `trainer` held out, at that run's `max_length`.
     """
     if isinstance(data.eval, float):
-        mixture, max_length = _held_out(data, chat, _fitted(SFT, data, chat), trainer or TrainerConfig(), data.eval)
+        mixture, max_length = _held_out(data, chat, _configured(SFT, data, chat), trainer or TrainerConfig(), data.eval)
         notice(f"Scoring the examples that training holds out, at trainer.max_length {max_length}.")
     else:
         window = default_window(chat, _PERPLEXITY_WINDOW)
-        mixture, max_length = _evaluated(data, chat, _fitted(PERPLEXITY, data, chat), max_length, window)
+        mixture, max_length = _evaluated(data, chat, _configured(PERPLEXITY, data, chat), max_length, window)
     batches = Batches(mixture, size=size, max_length=max_length, packing=True, images=chat.images)
     notice(f"Evaluation data: {batches.summary}")
     return batches
@@ -170,7 +170,8 @@ def calibration_batches(config: CalibrationConfig, chat: Chat, max_length: int, 
     return drawn
 
 
-def _fitted(encoder: RowEncoder, data: DataConfig, chat: Chat) -> RowEncoder:
+def _configured(encoder: RowEncoder, data: DataConfig, chat: Chat) -> RowEncoder:
+    """Wrap an encoder for the `data` section's settings and the model's images."""
     if data.language is not None and "audio" not in encoder.media_fields:
         raise ConfigError("applies only to speech models. Remove it.", "data.language")
     if data.on_false_label == "skip" and not encoder.imitates:
@@ -193,7 +194,9 @@ def evaluation_batches(
     return batches
 
 
-def _evaluated(data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int | None, window: int) -> tuple[Mixture, int]:
+def _evaluated(
+    data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int | None, window: int
+) -> tuple[Mixture, int]:
     sources = _sources(data, "eval")
     _check_columns(sources, encoder)
     max_length = max_length or fitted_length(sources, chat, encoder, window, "eval.max_length")

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.chat.messages import BOOLEANS, Message
-from elm.data.chat.parts import is_blank, read_text
+from elm.data.chat.messages import BOOLEANS, Message, is_blank, read_text
 from elm.data.chat.replies import shared_length
 from elm.data.chat.template import Chat
 from elm.data.encoders import ALPACA_GAP, TEXT_FIELDS, Example, RowEncoder, encode_plain, encode_text, note_empty_texts
@@ -144,7 +143,7 @@ def _check_whole_texts(row: Row, *, has_start: bool) -> None:
 
 
 def _alternatives(rejected: object) -> list[Any]:
-    """A list is one conversation, unless it holds texts, lists, or replies alone."""
+    """Split `rejected` into alternatives. A list is one conversation, unless it holds only texts, lists or replies."""
     if not isinstance(rejected, list) or not rejected:
         return [rejected]
     if isinstance(rejected[0], str | list):

@@ -1,7 +1,10 @@
 """Rows: mapping their columns to fields, recognising their shape, and reading them as conversations."""
 
+import ast
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +16,14 @@ from elm.data.chat.messages import (
     TOOL_FIELDS,
     Message,
     Tool,
+    from_json,
+    is_blank,
     read_messages,
+    read_text,
     read_tools,
     read_turn,
     with_more_tools,
 )
-from elm.data.chat.parts import from_json, is_blank, read_text
 from elm.data.notes import note
 from elm.errors import DataError
 
@@ -40,6 +45,10 @@ _ROW_WEIGHTS = ("loss_weight", "sample_weight", "loss_mask")
 
 _SLOT = re.compile(r"\{(instruction|input)\}")
 _NEED_A_TEMPLATE = (*SHAPES["chat"], "system", "history", "tools")
+
+_ITEM = re.compile(r"""(?>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|-?\d+(?:\.\d*)?)""")
+# NumPy separates items with spaces alone, and Python would join such strings into one.
+_FLAT_LIST = re.compile(rf"\[\s*(?:{_ITEM.pattern}(?:[,\s]+|(?=\])))*\]")
 
 
 class TrackedRow(dict[str, Any]):
@@ -295,3 +304,25 @@ class PromptStyle:
         if "output" in row:
             row["completion"] = row["output"]
             row.put_aside("output")
+
+
+def parsed_cell(value: object) -> Any:
+    """Parse a string that holds a list or an object. Return anything else unchanged."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
+    if not (text := value.strip()).startswith(("[", "{")):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if _FLAT_LIST.fullmatch(text):
+            return [ast.literal_eval(item) for item in _ITEM.findall(text)]
+        if isinstance(parsed := ast.literal_eval(text), Mapping) or (parsed and isinstance(parsed[0], Mapping)):
+            return parsed
+    return value
+
+
+def read_list(value: object, name: str) -> list[Any]:
+    if not isinstance(items := parsed_cell(value), list):
+        raise DataError(f"{name} must be a list, and is {value!r:.60}. In a table, write it as JSON.")
+    return items

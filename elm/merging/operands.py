@@ -57,7 +57,7 @@ class ParameterError(Exception):
 class Method:
     merge: Callable[[Operands], np.ndarray]
     base: Literal["required", "optional", "ordinary"]
-    """`ordinary`: a listed base is an input like any other."""
+    """With `ordinary`, a listed base is an input like any other."""
     per_model: Mapping[str, Any] = field(default_factory=dict)
     shared: Mapping[str, Any] = field(default_factory=dict)
     """Like `per_model`, it maps parameter names to their defaults."""

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from elm.config.compose import apply_overrides, parse_override
 from elm.config.document import Document, Key, dotted, map_leaves
-from elm.config.overrides import apply_overrides, parse_override
 from elm.config.schema.base import InputPath, word
 from elm.config.yaml_file import read_document
 from elm.errors import ConfigError
@@ -121,7 +121,7 @@ class Recipe(Module):
     tokenizer_source: str | None = None
     chat_template: str | None = None
     seed: int = Field(0, ge=0)
-    """For random pruning. mergekit has no such key."""
+    """The seed for random pruning. mergekit has no such key."""
 
     @model_validator(mode="after")
     def _has_one_tokenizer(self) -> Self:

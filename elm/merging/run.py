@@ -15,8 +15,7 @@ import safetensors.numpy
 import yaml
 from rich.progress import Progress
 
-from elm.config.validation import validate
-from elm.config.values import output_path
+from elm.config.validation import output_path, validate
 from elm.console import console, notice, warn
 from elm.errors import CheckpointError
 from elm.formats.hf.writer import write_weights

@@ -1,4 +1,4 @@
-"""Self-contained HTML reports, made from the files that a run or a sweep leaves."""
+"""Self-contained HTML reports with SVG charts, made from `metrics.jsonl` and the other files of a run or a sweep."""
 
 import json
 import math
@@ -12,8 +12,10 @@ from typing import Any
 import jinja2
 import yaml
 
+from elm.console import notice_once
 from elm.files import write_text
-from elm.report.metrics import Point, read_curves
+
+Point = tuple[float, float]
 
 WIDTH, HEIGHT = 520, 240
 LEFT, RIGHT, TOP, BOTTOM = 58, 504, 10, 212
@@ -31,6 +33,27 @@ _TITLES = {
 # As many as the page has colours.
 _JOBS_DRAWN = 8
 _GEOMETRY = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT, "BOTTOM": BOTTOM}
+
+
+def read_metrics(path: Path, last_step: float = math.inf) -> list[dict[str, Any]]:
+    rows = []
+    # What follows the last newline is empty, or a line that a killed run did not finish.
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            if (row := json.loads(line))["step"] <= last_step:
+                rows.append(row)
+        except (ValueError, LookupError, TypeError):
+            notice_once(f"Line {number} of {path} is damaged, and is left out.")
+    return rows
+
+
+def read_curves(directory: Path) -> dict[str, list[Point]]:
+    curves: dict[str, list[Point]] = {}
+    for row in read_metrics(directory / "metrics.jsonl"):
+        for name, value in row.items():
+            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+                curves.setdefault(name, []).append((row["step"], value))
+    return curves
 
 
 @dataclass(frozen=True)
@@ -201,7 +224,7 @@ def _speed(curves: dict[str, list[Point]]) -> str:
 
 
 def _setting(text: str) -> str:
-    """A search proposes values with sixteen digits."""
+    """Shorten a swept value, since a search proposes floats with sixteen digits."""
     try:
         return number(float(text)) if len(text) > 10 and "." in text else text
     except ValueError:

@@ -102,7 +102,7 @@ def test_apply_quantization_is_the_switch(tmp_path):
         ("8bit", "nvfp4", r"run.yaml:7: .*nvfp4"),
         ("a.jsonl", "a.csv", "by its ending"),
         ("type: jsonl", "type: jsonn", "run.yaml:14: .*type must be one of json"),
-        ("type: o/gsm8k", "type: hf, data_files: [a/b, c/d]", "must name one hub data set"),
+        ("type: o/gsm8k", "type: hf, data_files: [a/b, c/d]", "must name one hub dataset"),
         ("{question: prompt, answer: completion}", "[question]", "format_fields must map"),
         ("actions:", "inference: {max_model_len: 8}\nactions:", "run.yaml:11: .*means inference.max_model_len"),
         ("actions:", "trainer: {save_directory: p}\nactions:", "run.yaml:19: .*means trainer.save_directory"),

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from elm.config.presets import preset_folders
+from elm.config.compose import preset_folders
 
 BUNDLED = sorted(preset_folders(None)[0].glob("*/*.yaml"))
 

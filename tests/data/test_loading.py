@@ -111,7 +111,7 @@ def test_the_fingerprint_and_cache_follow_content_tokenizer_and_template(load, w
     assert len({batches.summary.tokens for batches in [first, *changed]}) == 5
 
 
-def test_faults_are_named(load, write, tmp_path):
+def test_errors_are_named(load, write, tmp_path):
     path = write("a.jsonl", rows("A", 1))
     for train, settings, cause in [
         ("absent.jsonl", {}, "absent.jsonl does not exist"),
@@ -120,8 +120,8 @@ def test_faults_are_named(load, write, tmp_path):
         ((), {}, "data.train is not set"),
         ((path, {"path": path, "weight": 1}), {}, "weights on only some"),
         (({"path": path, "weight": 1e-9}, {"path": path, "weight": 1}), {}, "repeat more than"),
-        (({"path": path, "split": "test"},), {}, "only a hub data set"),
-        (({"path": path, "revision": "v1"},), {}, "a revision, which only a hub data set"),
+        (({"path": path, "split": "test"},), {}, "only a hub dataset"),
+        (({"path": path, "revision": "v1"},), {}, "a revision, which only a hub dataset"),
         (path, {"eval": 0.5}, "too few rows"),
     ]:
         with pytest.raises((ConfigError, DataError), match=cause):

@@ -83,7 +83,7 @@ def test_parts_are_read_by_their_type_and_results_stay_whole(load, texts):
         (chat_row(reply("a"), sample_weight=3), "weighs all rows alike"),
         (chat_row(reply(tool_calls=[{"name": "f", "kwargs": {"a": 1}}])), "'kwargs' and no arguments"),
         (chat_row(reply([{"type": "citation", "text": "a"}])), "a part whose type is not"),
-        (chat_row(reply("a"), images=["boat.jpg"]), "has images, and this run reads only text"),
+        (chat_row(reply("a"), images=["boat.jpg"]), "has images, but this run reads only text"),
         ({"messages": [{**ASKED, "images": ["boat.jpg"]}, reply("a")]}, "Turn 1 has images"),
         ({"prompt": [{"type": "image", "text": "a"}], "completion": "a"}, "of type image"),
         ({"prompt": [{"type": "thinking", "text": "a"}], "completion": "a"}, "only the assistant"),

@@ -86,7 +86,7 @@ def test_a_pair_whose_prompt_fills_max_length_is_dropped(tiny_chat):
         (PAIRS, {"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
         (PAIRS, {"question": "Q", "chosen": "good", "rejected": "bad"}, "no prompt.*fields question"),
         (PAIRS, {"prompt": "Q", "chosen": repr([GOOD]), "rejected": repr([BAD])}, "begins as turns do.*not valid JSON"),
-        (VERDICTS, {"messages": [ASKED, GOOD]}, "and no label"),
+        (VERDICTS, {"messages": [ASKED, GOOD]}, "but no label"),
         (VERDICTS, {"messages": [ASKED, GOOD], "label": 3}, "true or false"),
         (VERDICTS, {"messages": [ASKED], "label": 1}, "must end with an assistant turn"),
     ],

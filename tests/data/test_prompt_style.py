@@ -58,5 +58,5 @@ def test_inputs_are_trained_where_asked(read, texts):
         return [text.endswith(RENDERED[12:]) for text in texts(read([PAIR, CHAT], train_on_inputs=which), trained=True)]
 
     assert (trained(False), trained("conversations"), trained(True)) == ([False, False], [False, True], [True, True])
-    with pytest.raises(ConfigError, match="train_on_inputs has a use only in sft"):
+    with pytest.raises(ConfigError, match="train_on_inputs applies only to sft"):
         read([PAIR], PAIRS, train_on_inputs=True)

@@ -49,7 +49,7 @@ def test_a_seq2seq_target_is_the_labels(load):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"input_ids": [5, 320]}, "holds 320, and the model's ids run from 0 to 319"),
+        ({"input_ids": [5, 320]}, "holds 320, but the model's ids run from 0 to 319"),
         ({"input_ids": [5, -100]}, "holds -100"),
         ({"input_ids": [5, 2**32 + 5]}, "holds 4294967301"),
         ({"input_ids": [5, 2**70]}, "too large"),

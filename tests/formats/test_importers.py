@@ -182,7 +182,7 @@ def test_other_variants_are_refused_from_the_config_alone(tmp_path, settings, ca
         ("g_idx", lambda groups: groups[::-1], "desc_act"),
         ("qzeros", np.zeros_like, "sym=true"),
         ("scales", lambda scales: scales[:1], "scales has the shape"),
-        ("qweight", np.float32, "as float32, and elm reads int32"),
+        ("qweight", np.float32, "as float32, but elm reads int32"),
         ("bias", np.ones_like, "up_proj.bias"),
     ],
 )

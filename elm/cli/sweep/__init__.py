@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from elm.cli.sweep.job import JobRecord, JobRunner, JobScore, Task
-from elm.config.overrides import is_hydras, parse_override
+from elm.config.compose import is_hydras, parse_override
 from elm.config.runs import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 from elm.config.shapes import Shape
 from elm.console import notice

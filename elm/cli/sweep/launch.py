@@ -28,14 +28,12 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import SecretStr
 
 from elm.cli.sweep.job import Task
+from elm.config.compose import is_hydras, parse_override, presets
 from elm.config.document import MAX_ERRORS_SHOWN, merged, parse_key
 from elm.config.interpolation import escape
-from elm.config.overrides import is_hydras, parse_override
-from elm.config.presets import presets
 from elm.config.runs import SWEEP_RECORDS
 from elm.config.shapes import Shape
-from elm.config.validation import validate
-from elm.config.values import output_path, untyped_tree
+from elm.config.validation import output_path, untyped_tree, validate
 from elm.errors import ConfigError
 
 _NAME = "elm_sweep"

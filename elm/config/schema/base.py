@@ -38,7 +38,7 @@ class PathRole(Enum):
 
 
 def is_url(path: str) -> bool:
-    """pathlib leaves one slash of the two, so that form counts too."""
+    """Also true for `s3:/bucket`, since pathlib collapses the two slashes."""
     return bool(re.match(r"[A-Za-z][A-Za-z0-9+]+:/", path))
 
 

@@ -48,10 +48,10 @@ class DataConfig(Section):
     eval: Annotated[float, Field(gt=0, lt=1)] | Sources | None = None
     """The evaluation data, given like `train`, or the fraction of its rows to hold out, the same for any seed."""
     columns: dict[str, str] = {}
-    """Which column holds each field, such as `{prompt: question, completion: answer}`."""
+    """Maps each field to the column that holds it, such as `{prompt: question, completion: answer}`."""
     train_on_inputs: bool | Literal["conversations"] = False
-    """sft: train on prompts as well as replies. `conversations` does so only in rows of `messages`."""
+    """For sft, train on prompts as well as replies. `conversations` does so only in rows with `messages`."""
     on_false_label: Literal["refuse", "skip", "train"] = "refuse"
-    """sft: what to do with a row whose `label` is false, which marks a bad reply."""
+    """For sft, what to do with a row whose `label` is false, which marks a bad reply."""
     language: Annotated[str, Field(min_length=1)] | None = None
-    """Speech: the language of rows that name none. By default the checkpoint's, or else it is detected in each row."""
+    """For speech models, the language of rows that give none. By default the checkpoint's, or else detected per row."""

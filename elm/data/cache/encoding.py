@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from elm.data.chat.parts import from_json, is_blank
+from elm.data.chat.messages import from_json, is_blank
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example, RowEncoder
 from elm.data.labels import ClassName

@@ -77,7 +77,7 @@ class Workers:
             self.has_failed = True
 
     def submit(self, rows: Sequence[bytes]) -> "Future[Results | None]":
-        """Each row is a pickle of its place and its content."""
+        """Each item of `rows` is a pickle of a row's location and content."""
         future: Future[Results | None] = Future()
         self._jobs.put((rows, future))
         return future

@@ -14,8 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from elm.data.chat.messages import REASONING_FIELDS, Message, Tool, reasoning_fields
-from elm.data.chat.parts import is_blank
+from elm.data.chat.messages import REASONING_FIELDS, Message, Tool, is_blank, reasoning_fields
 from elm.data.chat.rewrites import ARGUMENT, CALL, PROBE, RESULT, RETURNED, Render, try_render
 from elm.data.media.markers import MARKER
 from elm.data.notes import is_collecting, note
@@ -122,7 +121,7 @@ class Marked:
     text: str
     """The rendered conversation, without marks."""
     marks: list[dict[str, int]]
-    """For each turn, where each of its texts ends. Blank ones get no mark, since templates test for them."""
+    """For each turn, the offsets at which its texts end. Blank texts get no mark, since templates test for them."""
     messages: list[Message]
     """The messages with their marks."""
 

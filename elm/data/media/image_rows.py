@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.chat.parts import from_json, is_blank
+from elm.data.chat.messages import from_json, is_blank
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example, RowEncoder
 from elm.data.media import Media
-from elm.data.media.images import ImageReader
+from elm.data.media.images import ImageReader, grid_positions, tiles_by_token
 from elm.data.media.markers import NEXT_IMAGE, ImageMarkers
-from elm.data.media.tiles import grid_positions, tiles_by_token
 from elm.data.rows import parse_turns
 from elm.errors import DataError
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from elm.console import counted
-from elm.data.chat.messages import Message
-from elm.data.chat.parts import as_list, is_blank
+from elm.data.chat.messages import Message, as_list, is_blank
 from elm.data.media import Media, read_media
 from elm.data.media.images import ImageLayout, ImageReader
 from elm.data.notes import note

@@ -15,11 +15,10 @@ import numpy as np
 
 from elm.config.schema.data import SourceConfig
 from elm.data.labels import with_class_names
-from elm.data.rows import PromptStyle
+from elm.data.rows import PromptStyle, is_tokenized
 from elm.data.sources.files import WORKBOOKS, from_arrow, read_class_folders, read_file
 from elm.data.sources.hub import files_of_split, first_rows, is_on_hub, load_dataset, undecoded
 from elm.data.sources.text import Located, file_type
-from elm.data.rows import is_tokenized
 from elm.errors import ConfigError, DataError
 from elm.files import checksum, expand_home
 

@@ -41,7 +41,7 @@ _WITH_SMALLER_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}
 
 
 class BlockLayout(NamedTuple):
-    """Its functions take an array with a row for each of the type's own blocks."""
+    """How to read one GGML type. The functions take an array with a row for each of that type's blocks."""
 
     scheme: Scheme
     codes: Callable[[np.ndarray], np.ndarray]

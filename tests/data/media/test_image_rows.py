@@ -89,8 +89,8 @@ def test_text_rows_bring_no_tiles_and_a_pair_shares_its_own(load):
     ("changes", "message"),
     [
         ({"images": ["gone.png"]}, "gone.png does not exist"),
-        ({"images": ["rows.jsonl"]}, "rows.jsonl is no image"),
-        ({"images": ["https://example.com/a.png"]}, "fetches none"),
+        ({"images": ["rows.jsonl"]}, "rows.jsonl is not an image"),
+        ({"images": ["https://example.com/a.png"]}, "does not download"),
         ({"images": ["a.png"] * 2}, "1 image placeholder for 2 images"),
         ({"images": []}, "1 image placeholder for 0 images"),
         ({"prompt": "<image><image>"}, "2 image placeholders for 1 image"),

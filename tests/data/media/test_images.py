@@ -5,8 +5,7 @@ import pytest
 from PIL import Image
 
 from elm.data.media import Media, read_media
-from elm.data.media.images import decode_image
-from elm.data.media.tiles import grid_positions, make_tile
+from elm.data.media.images import decode_image, grid_positions, make_tile
 from elm.errors import DataError
 from tests.pictures import data_url, noise
 
@@ -38,7 +37,7 @@ def test_alpha_is_laid_on_white_and_grey_fills_all_channels():
 @pytest.mark.parametrize(
     ("media", "message"),
     [
-        (Media("x", b"<html>"), "no image of a type"),
+        (Media("x", b"<html>"), "not an image of a type"),
         (Media("x", saved(noise(64, 64), "JPEG").content[:-900]), "broken image"),
         (saved(Image.new("1", (9000, 9000))), "limit of 67,108,864 pixels"),
         (saved(noise(4, 4), "GIF", save_all=True, append_images=[noise(4, 4, 1)]), "reads no video"),

@@ -39,12 +39,12 @@ def test_a_frame_from_parquet_has_its_turns_in_arrays(load, texts, tmp_path):
     assert texts(load(pd.read_parquet(tmp_path / "a.parquet")).train) == texts(load([{"messages": TURNS}]).train)
 
 
-def test_faults_name_the_row_or_the_column(load):
+def test_errors_name_the_row_or_the_column(load):
     with pytest.raises(DataError, match="train_dataset, row 2: This row has instruction but no output"):
         load(pd.DataFrame(ROWS).assign(output=["3", np.nan]))
     with pytest.raises(DataError, match="two columns named 'text'"):
         load(pd.DataFrame([["a", "b"]], columns=["text", "text"]))
-    with pytest.raises(DataError, match="__getitem__, and is a dict"):
+    with pytest.raises(DataError, match="__getitem__, but is a dict"):
         load({"text": ["a"]})
 
 

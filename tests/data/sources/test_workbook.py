@@ -139,7 +139,7 @@ def test_bombs_damage_and_other_formats_are_refused(write, tmp_path):
             read(write(TABLE, broken=(b"</sheetData>", replacement + b"</sheetData>")))
     for name, content, cause in [
         ("b.xlsx", write(TABLE).read_bytes()[:900], "is damaged"),
-        ("b.xlsx", b"prompt,completion\n", "is no .xlsx workbook"),
+        ("b.xlsx", b"prompt,completion\n", "is not an .xlsx workbook"),
         ("b.xlsx", b"\xd0\xcf\x11\xe0", "has a password, or is an .xls file"),
         ("b.xls", b"", "Save it as .xlsx or CSV"),
     ]:
