@@ -82,7 +82,7 @@ def apply_overrides(document: Document, overrides: Sequence["Override"]) -> None
             document.errors.append((COMMAND_LINE, str(error)))
 
 
-def _value(override: "Override") -> Any:
+def _value(override: "Override") -> object:
     value, written = override.value(), override.get_value_string().strip()
     if value is None or isinstance(value, dict | list) or written.startswith(("'", '"')):
         return value

@@ -66,7 +66,7 @@ def interpolate(document: Document, shape: Shape) -> set[Key]:
     return resolver.failed | set(pending)
 
 
-def _inert(_: Key, leaf: object) -> Any:
+def _inert(_: Key, leaf: object) -> object:
     return escape(str(leaf)) if not isinstance(leaf, bool | int | float | None) else leaf
 
 

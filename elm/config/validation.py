@@ -95,7 +95,7 @@ def _number(text: str) -> int | float:
     return int(text) if _INTEGER.fullmatch(text) else float(text)
 
 
-def _scalar(value: object, shape: Shape) -> Any:
+def _scalar(value: object, shape: Shape) -> object:
     if shape.allows(Any):
         return untyped(value) if isinstance(value, Plain) else value
     if isinstance(value, bool) and not shape.allows(bool):

@@ -120,7 +120,7 @@ class _Reader(yaml.SafeLoader):
                 f"{self._origin(mark)}: expands past the limit of {MAX_VALUES:,} values and {MAX_BYTES:,} characters."
             )
 
-    def _value(self, node: yaml.Node, key: Key, depth: int) -> Any:
+    def _value(self, node: yaml.Node, key: Key, depth: int) -> object:
         self._count(node.start_mark, depth, len(node.value))
         if node.tag.removeprefix(_TAG) not in _PLAIN_TAGS:
             self.document.add_error(key, "begins with a `!tag`, which elm does not read. Remove it, or add quotes.")
@@ -194,11 +194,11 @@ def as_tree(config: BaseModel, *, complete: bool) -> dict[str, Any]:
     return map_leaves(_literal, config.model_dump(by_alias=True, exclude_unset=not complete))
 
 
-def _literal(_: Key, leaf: object) -> Any:
+def _literal(_: Key, leaf: object) -> object:
     return escape(leaf) if isinstance(leaf, str) else leaf
 
 
-def _without_secret(_: Key, leaf: object) -> Any:
+def _without_secret(_: Key, leaf: object) -> object:
     return reference_to(leaf) if isinstance(leaf, SecretStr) else leaf
 
 

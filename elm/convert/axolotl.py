@@ -2,25 +2,9 @@
 
 import re
 
+from elm.convert import trainer
 from elm.convert.axolotl_data import translate_data
 from elm.convert.conversion import Conversion, Reason, Tables
-from elm.convert.trainer import (
-    TARGETS,
-    count_replicas,
-    evaluation_strategy,
-    has_evaluation,
-    translate_batch,
-    translate_bitsandbytes,
-    translate_deepspeed,
-    translate_dropout,
-    translate_duration,
-    translate_evaluation,
-    translate_logging,
-    translate_optimizer,
-    translate_saving,
-    translate_schedule,
-    translate_targets,
-)
 from elm.convert.trl import GRPO_DEFAULTS, translate_grpo
 
 TABLES = Tables(
@@ -125,6 +109,7 @@ _OBJECTIVES = {"": "sft", "dpo": "dpo", "ipo": "dpo", "simpo": "dpo", "orpo": "o
 _LORA = {"lora_r": "rank", "lora_alpha": "alpha", "peft_use_rslora": "use_rslora", "peft_use_dora": "use_dora"}
 _MODULES = ("lora_target_modules", "lora_target_parameters")
 _DATA_PARALLEL = ("dp_shard_size", "dp_replicate_size", "expert_parallel_size")
+_MODEL_PARALLEL = ("tensor_parallel_size", "context_parallel_size", "sequence_parallel_degree")
 
 
 def translate(run: Conversion, devices: int | None) -> None:
@@ -136,11 +121,11 @@ def translate(run: Conversion, devices: int | None) -> None:
     _translate_batch(run, devices)
     _translate_monitoring(run)
     _translate_lora(run)
-    translate_dropout(run, "lora_dropout", is_disabled=objective not in ("sft", "grpo"))
+    trainer.translate_dropout(run, "lora_dropout", is_disabled=objective not in ("sft", "grpo"))
     _translate_trained_weights(run)
     _translate_dtypes(run)
     _translate_router_loss(run)
-    translate_deepspeed(run)
+    trainer.translate_deepspeed(run)
     if isinstance(run.given("tokens"), list):
         run.put("model.added_tokens", run.words("tokens"), "tokens")
     for plugin in run.items("plugins"):
@@ -193,12 +178,12 @@ def _translate_preferences(run: Conversion, method: str) -> None:
 
 
 def _translate_schedule(run: Conversion) -> None:
-    translate_optimizer(run, "optimizer")
-    translate_duration(run, "num_epochs")
+    trainer.translate_optimizer(run, "optimizer")
+    trainer.translate_duration(run, "num_epochs")
     if run.given("warmup_steps") is None and run.given("warmup_ratio") is None:
         run.defaults["warmup_ratio"] = 0.03
         run.differs("Axolotl's default warm-up is 3% of the steps and at most 100. elm's ratio has no such limit.")
-    translate_schedule(run, "lr_scheduler")
+    trainer.translate_schedule(run, "lr_scheduler")
     if run.setting("trainer.warmup_steps") == 1:  # Axolotl makes two steps of one.
         run.put("trainer.warmup_steps", 2, "warmup_steps")
     if run.word("lr_scheduler") == "cosine":
@@ -207,11 +192,11 @@ def _translate_schedule(run: Conversion) -> None:
 
 
 def _translate_batch(run: Conversion, devices: int | None) -> None:
-    replicas = count_replicas(run, devices, "tensor_parallel_size", "context_parallel_size", "sequence_parallel_degree")
+    replicas = trainer.count_replicas(run, devices, *_MODEL_PARALLEL)
     deciding = [name for name in _DATA_PARALLEL if replicas is None and run.number(name)]
     for name in deciding:
         replicas = (replicas or 1) * run.number(name)
-    translate_batch(run, "micro_batch_size", replicas, *deciding)
+    trainer.translate_batch(run, "micro_batch_size", replicas, *deciding)
     if run.given("gradient_accumulation_steps") is None and (size := run.number("batch_size")):
         run.put("trainer.gradient_accumulation_steps", size // (run.number("micro_batch_size") or 1), "batch_size")
     run.no_effect(Reason.OVERRULED, "batch_size")
@@ -220,7 +205,7 @@ def _translate_batch(run: Conversion, devices: int | None) -> None:
 
 
 def _translate_monitoring(run: Conversion) -> None:
-    translate_logging(run)
+    trainer.translate_logging(run)
     trackers = {
         "wandb": run.is_on("use_wandb") or run.text("wandb_project"),
         "tensorboard": run.is_on("use_tensorboard"),
@@ -234,16 +219,16 @@ def _translate_monitoring(run: Conversion) -> None:
         run.translated("wandb_mode")
     else:
         run.copy("wandb_mode", "trainer.wandb.mode")
-    translate_saving(run, "steps" if run.number("save_steps") else run.word("save_strategy") or "epoch")
+    trainer.translate_saving(run, "steps" if run.number("save_steps") else run.word("save_strategy") or "epoch")
     if run.number("saves_per_epoch"):
         run.copy("saves_per_epoch", "trainer.saves_per_epoch")
-    strategy = "steps" if run.number("eval_steps") else evaluation_strategy(run)
-    if has_evaluation(run) and run.number("evals_per_epoch"):
+    strategy = "steps" if run.number("eval_steps") else trainer.evaluation_strategy(run)
+    if trainer.has_evaluation(run) and run.number("evals_per_epoch"):
         run.copy("evals_per_epoch", "trainer.evaluations_per_epoch")
         strategy = "no"
     run.no_effect(Reason.NO_EVALUATION, "evals_per_epoch")
     keeps_best = run.is_on("load_best_model_at_end") or bool(run.number("early_stopping_patience"))
-    translate_evaluation(run, strategy, keeps_best=keeps_best, patience="early_stopping_patience")
+    trainer.translate_evaluation(run, strategy, keeps_best=keeps_best, patience="early_stopping_patience")
 
 
 def _translate_lora(run: Conversion) -> None:
@@ -257,10 +242,10 @@ def _translate_lora(run: Conversion) -> None:
     run.translated("adapter", "lora_target_linear")
     run.copy_words("lora_modules_to_save", "trainer.lora.modules_to_save")
     if not run.is_on("lora_target_linear"):
-        translate_targets(run, *_MODULES)
+        trainer.translate_targets(run, *_MODULES)
         return
     # Axolotl's linear layers leave out the experts, as elm's default does.
-    run.put(TARGETS, "all-linear" if run.given(_MODULES[1]) else None, "lora_target_linear", *_MODULES)
+    run.put(trainer.TARGETS, "all-linear" if run.given(_MODULES[1]) else None, "lora_target_linear", *_MODULES)
     if any(re.search("embed|lm_head", name) for name in run.words(_MODULES[0])):
         run.unsupported("Embeddings and lm_head get no adapters. List all modules in target_modules.", _MODULES[0])
 
@@ -276,7 +261,7 @@ def _translate_trained_weights(run: Conversion) -> None:
     if run.text("processor_type") and not run.is_on("freeze_mm_modules"):
         if not run.word("adapter") and not patterns:
             run.put("trainer.train_vision", True, "processor_type")
-        elif not isinstance(run.setting(TARGETS), str):
+        elif not isinstance(run.setting(trainer.TARGETS), str):
             run.differs("The vision tower stays frozen. Axolotl's patterns may match it too: see trainer.train_vision.")
     run.translated("freeze_mm_modules")
 
@@ -298,7 +283,7 @@ def _translate_dtypes(run: Conversion) -> None:
     if run.value("bf16") in (True, "full") or run.is_on("bfloat16"):
         dtype = "bf16"
     run.put("loader.dtype", "fp32" if run.is_on("float32") else dtype, "bf16", "fp16", "bfloat16", "float16", "float32")
-    translate_bitsandbytes(run, "bnb_config_kwargs.bnb_4bit_quant_type")
+    trainer.translate_bitsandbytes(run, "bnb_config_kwargs.bnb_4bit_quant_type")
     if run.setting("quantization.dtype"):
         run.translated("quantize_moe_experts")
     if run.word("qat.weight_dtype") in ("int4", "int8", "mxfp4"):

@@ -4,18 +4,9 @@ from pathlib import Path
 
 from elm.config.document import Document
 from elm.config.validation import suggestion
+from elm.convert import trainer
 from elm.convert.conversion import Conversion, Reason, Tables, read_valid
 from elm.convert.sources import CONTENT_FIELDS, ROLE_FIELDS, ROLE_NAMES, check_word, name_columns, new_source
-from elm.convert.trainer import (
-    TARGETS,
-    TRAINER_TABLES,
-    count_replicas,
-    quantize,
-    translate_dropout,
-    translate_held_out,
-    translate_template,
-    translate_trainer_keys,
-)
 
 _INFO = "dataset_info.json"
 _ALPACA = {"instruction": "prompt", "input": "query", "output": "response", "history": "history"}
@@ -31,7 +22,7 @@ _TAGS = {
     "function_tag": ("function_call",),
 }
 
-TABLES = TRAINER_TABLES | Tables(
+TABLES = trainer.TABLES | Tables(
     defaults={
         "stage": "sft",
         "finetuning_type": "lora",
@@ -108,7 +99,7 @@ def translate_data(run: Conversion, stage: str) -> None:
         run.translated(key, "dataset_dir")
     _translate_mixture(run)
     if not run.words("eval_dataset"):
-        translate_held_out(run, "val_size")
+        trainer.translate_held_out(run, "val_size")
     if run.is_on("streaming"):
         run.differs("elm reads all of the data before it trains. For a large dataset, give the source num_rows.")
     run.translated("streaming")
@@ -181,8 +172,9 @@ def translate(run: Conversion, devices: int | None) -> None:
     if stage == "pt":
         run.no_effect(Reason.OTHER_OBJECTIVE, "template")
     elif run.word("template"):
-        translate_template(run, "template")
-    translate_trainer_keys(run, count_replicas(run, devices, *_SHARING), patience="early_stopping_steps")
+        trainer.translate_template(run, "template")
+    replicas = trainer.count_replicas(run, devices, *_SHARING)
+    trainer.translate_trainer_keys(run, replicas, patience="early_stopping_steps")
     if run.is_on("use_muon"):
         run.put("trainer.optimizer", "muon", "use_muon")
     if run.is_on("disable_shuffling"):
@@ -192,7 +184,7 @@ def translate(run: Conversion, devices: int | None) -> None:
         run.put("loader.param_dtype", "bf16", "pure_bf16")
     run.translated("use_muon", "disable_shuffling", "pure_bf16")
     _translate_method(run)
-    translate_dropout(run, "lora_dropout", is_disabled=stage in ("dpo", "kto"))
+    trainer.translate_dropout(run, "lora_dropout", is_disabled=stage in ("dpo", "kto"))
     _translate_model(run)
     _translate_vision(run)
 
@@ -245,7 +237,7 @@ def _translate_method(run: Conversion) -> None:
         run.unsupported("elm's adapters are LoRA, which this run uses.", "finetuning_type")
     run.copy_all(_LORA, "trainer.lora")
     run.put("trainer.lora.alpha", run.number("lora_alpha") or 2 * run.number("lora_rank"), "lora_alpha")
-    run.put(TARGETS, None if run.words("lora_target") == ["all"] else run.words("lora_target"), "lora_target")
+    run.put(trainer.TARGETS, None if run.words("lora_target") == ["all"] else run.words("lora_target"), "lora_target")
     run.copy_words("additional_target", "trainer.lora.modules_to_save")
 
 
@@ -258,7 +250,7 @@ def _translate_model(run: Conversion) -> None:
     run.copy_words("add_special_tokens", "model.special_tokens.additional_special_tokens")
     format_keys = ("quantization_method", "quantization_type")
     if bits := run.number("quantization_bit"):
-        quantize(run, 4 if bits <= 4 else 8, "quantization_bit", *format_keys)
+        trainer.quantize(run, 4 if bits <= 4 else 8, "quantization_bit", *format_keys)
         for name, known in zip(format_keys, (("bnb", "bitsandbytes"), ("nf4",)), strict=True):
             if run.word(name) not in known:
                 run.unsupported("This run uses elm's nf4 or int8.", name)

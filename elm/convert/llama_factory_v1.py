@@ -1,18 +1,9 @@
 """Converting the configs of LLaMA-Factory's v1 trainer, which has its own keys and describes its data in YAML."""
 
+from elm.convert import trainer
 from elm.convert.conversion import Conversion, Reason, Tables, read_valid
 from elm.convert.llama_factory import translate_preference_loss
 from elm.convert.sources import new_source
-from elm.convert.trainer import (
-    TARGETS,
-    count_replicas,
-    quantize,
-    translate_batch,
-    translate_dropout,
-    translate_duration,
-    translate_logging,
-    translate_saving,
-)
 
 TABLES = Tables(
     defaults={
@@ -81,24 +72,24 @@ def translate(run: Conversion, devices: int | None) -> None:
         run.copy("optim_config.wd", "trainer.weight_decay")
     if run.word("batching_strategy") == "padding_free":
         run.no_effect(Reason.SPEED, "batching_strategy")
-    translate_duration(run, "num_train_epochs")
+    trainer.translate_duration(run, "num_train_epochs")
     _translate_batch(run, devices)
-    translate_logging(run)
-    translate_saving(run, "steps")
+    trainer.translate_logging(run)
+    trainer.translate_saving(run, "steps")
     run.put("loader.dtype", "bf16" if run.is_on("bf16") else "fp32", "bf16")
     bits = run.number("quant_config.quantization_bit")
     if run.word("quant_config.name") in ("bnb", "auto") and bits in (4, 8):
-        quantize(run, bits, "quant_config.name", "quant_config.quantization_bit")
+        trainer.quantize(run, bits, "quant_config.name", "quant_config.quantization_bit")
     _translate_lora(run.within("peft_config"))
-    translate_dropout(run, "peft_config.lora_dropout", is_disabled=False)
+    trainer.translate_dropout(run, "peft_config.lora_dropout", is_disabled=False)
 
 
 def _translate_batch(run: Conversion, devices: int | None) -> None:
     if not (size := run.number("global_batch_size")):
-        replicas = count_replicas(run, devices, "cp_size") or run.number("dp_size")
-        translate_batch(run, "micro_batch_size", replicas)
+        replicas = trainer.count_replicas(run, devices, "cp_size") or run.number("dp_size")
+        trainer.translate_batch(run, "micro_batch_size", replicas)
         return
-    per_pass = run.number("micro_batch_size") * (count_replicas(run, devices, "cp_size") or 1)
+    per_pass = run.number("micro_batch_size") * (trainer.count_replicas(run, devices, "cp_size") or 1)
     if per_pass < 1 or size % per_pass:
         run.refuse("global_batch_size", "is no multiple of the rows that the devices take in one pass.")
     run.put("trainer.total_batch_size", per_pass, "micro_batch_size")
@@ -112,7 +103,7 @@ def _translate_lora(peft: Conversion) -> None:
     peft.translated("name")
     peft.copy_all(_LORA, "trainer.lora")
     modules = peft.words("target_modules")
-    peft.put(TARGETS, None if modules == ["all"] else modules, "target_modules")
+    peft.put(trainer.TARGETS, None if modules == ["all"] else modules, "target_modules")
     peft.copy("modules_to_save", "trainer.lora.modules_to_save")
     peft.copy("adapter_name_or_path", "model.adapter")
 

@@ -34,7 +34,7 @@ _SCHEDULERS = {
     "constant_with_warmup": "constant",
 }
 
-TRAINER_TABLES = Tables(
+TABLES = Tables(
     defaults={
         "per_device_train_batch_size": 8,
         "gradient_accumulation_steps": 1,

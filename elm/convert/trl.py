@@ -4,17 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from elm.convert import trainer
 from elm.convert.conversion import Conversion, Fate, Reason, Tables
 from elm.convert.sources import is_file, name_columns, new_source, open_sources
-from elm.convert.trainer import (
-    TRAINER_TABLES,
-    evaluation_strategy,
-    translate_bitsandbytes,
-    translate_dropout,
-    translate_held_out,
-    translate_targets,
-    translate_trainer_keys,
-)
 
 _GRPO_KEYS = "beta num_generations max_completion_length temperature num_iterations epsilon epsilon_high"
 _GRPO_LOSSES = ("dapo", "grpo", "dr_grpo")
@@ -28,7 +20,7 @@ GRPO_DEFAULTS = {
     "scale_rewards": "group",
 }
 
-TABLES = TRAINER_TABLES | Tables(
+TABLES = trainer.TABLES | Tables(
     defaults={
         "logging_steps": 10,
         "bf16": True,
@@ -139,7 +131,7 @@ def translate(run: Conversion, devices: int | None, objective: str | None) -> No
         run.put("trainer.max_length", "auto")
         run.fates["max_length",] = (Fate.TRANSLATED, "")
     _translate_data(run, objective)
-    translate_trainer_keys(run, devices)
+    trainer.translate_trainer_keys(run, devices)
     _translate_model(run)
     if objective == "sft":
         _translate_sft(run)
@@ -161,11 +153,11 @@ def _guess_objective(run: Conversion) -> str:
 
 
 def _translate_data(run: Conversion, objective: str) -> None:
-    evaluates = evaluation_strategy(run) not in ("no", "false")
+    evaluates = trainer.evaluation_strategy(run) not in ("no", "false")
     sources = [source for entry in run.items("datasets") for source in open_sources(entry, "train")]
     if sources:
         run.no_effect(Reason.OVERRULED, "dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split")
-        translate_held_out(run, "test_split_size")
+        trainer.translate_held_out(run, "test_split_size")
     elif run.text("dataset_name"):
         for purpose, split in [("train", "dataset_train_split"), ("eval", "dataset_test_split")][: 1 + evaluates]:
             sources.append(source := new_source(run, purpose))
@@ -185,7 +177,7 @@ def _translate_model(run: Conversion) -> None:
     names = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "auto": "auto"}
     if run.word(dtype) in names:
         run.put("loader.param_dtype", names[run.word(dtype)], dtype)
-    translate_bitsandbytes(run, "bnb_4bit_quant_type")
+    trainer.translate_bitsandbytes(run, "bnb_4bit_quant_type")
     if run.text("chat_template_path").endswith((".jinja", ".j2")):
         run.copy("chat_template_path", "model.chat_template")
     else:
@@ -193,11 +185,11 @@ def _translate_model(run: Conversion) -> None:
     modules = ("lora_target_modules", "lora_target_parameters")
     if run.is_on("use_peft"):
         run.copy_all(_LORA, "trainer.lora")
-        translate_targets(run, *modules)
+        trainer.translate_targets(run, *modules)
         run.copy_words("lora_modules_to_save", "trainer.lora.modules_to_save")
     run.translated("use_peft")
     run.no_effect(Reason.NO_LORA, *_LORA, *modules, "lora_modules_to_save")
-    translate_dropout(run, "lora_dropout", is_disabled=run.is_on("disable_dropout"))
+    trainer.translate_dropout(run, "lora_dropout", is_disabled=run.is_on("disable_dropout"))
 
 
 def _translate_sft(run: Conversion) -> None:

@@ -285,7 +285,7 @@ def _is_tied(checkpoint: Checkpoint) -> bool | None:
     return checkpoint.config.get("tie_word_embeddings", checkpoint.text_config.get("tie_word_embeddings"))
 
 
-def _renumber_tokens(config: dict[str, Any], donor: Checkpoint, vocabulary: "Vocabulary") -> None:
+def _renumber_tokens(config: Config, donor: Checkpoint, vocabulary: "Vocabulary") -> None:
     """Update token ids for another model's tokenizer. Where it lacks a token, that model's own id is used."""
     if vocabulary.owner is donor:
         return

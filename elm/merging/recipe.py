@@ -136,7 +136,7 @@ def compose_recipe(source: RecipeSource, overrides: Sequence[str]) -> Document:
     return document
 
 
-def _plain(_: Key, leaf: object) -> Any:
+def _plain(_: Key, leaf: object) -> object:
     """The model card holds the recipe as YAML, which has no paths and no NumPy numbers."""
     return str(leaf) if isinstance(leaf, Path) else leaf.item() if hasattr(leaf, "item") else leaf
 

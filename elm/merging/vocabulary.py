@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
@@ -94,13 +93,15 @@ class Vocabulary:
         places[list(self.ids.values())] = [ids.get(text, -1) for text in self.ids]
         return places
 
-    def _filler(self, text: str, source: Any, checkpoints: Checkpoints) -> tuple[Checkpoint, int] | None:
+    def _filler(
+        self, text: str, source: str | recipe.Filler, checkpoints: Checkpoints
+    ) -> tuple[Checkpoint, int] | None:
         """Return the model and row that a token takes, or None for zeros."""
         if isinstance(source, str):
             source = recipe.Filler(kind="model_token", model=source, token=text)
         if source.kind == "zero":
             return None
-        checkpoint = checkpoints[source.model]
+        checkpoint = checkpoints[str(source.model)]
         row = source.token_id if source.token is None else self.ids_of(checkpoint).get(source.token)
         if row is None:
             raise ConfigError(f"takes {text} from {checkpoint.name}, which has no {source.token}.", "tokenizer.tokens")

@@ -24,10 +24,10 @@ def load():
 
 
 @pytest.fixture
-def faults(load):
-    def faults(text="", *overrides):
+def errors(load):
+    def errors(text="", *overrides):
         with pytest.raises(ConfigError) as caught:
             load(text, *overrides)
         return str(caught.value)
 
-    return faults
+    return errors

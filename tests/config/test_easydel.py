@@ -45,7 +45,7 @@ def load(folder, text, *overrides):
     return elm.load_config(folder / "run.yaml", *overrides)
 
 
-def test_the_dialect_means_what_elms_own_spelling_does(tmp_path, capsys):
+def test_the_dialect_means_what_elms_own_keys_do(tmp_path, capsys):
     assert load(tmp_path, EASYDEL).model_dump() == load(tmp_path, ELM).model_dump()
     assert (
         "no effect: loader.from_torch, sharding.fsdp_is_ep_bound, base_config.values.attn_dtype"
@@ -53,7 +53,7 @@ def test_the_dialect_means_what_elms_own_spelling_does(tmp_path, capsys):
     )
 
 
-def test_overrides_win_in_either_spelling(tmp_path):
+def test_overrides_win_in_either_dialect(tmp_path):
     config = load(
         tmp_path, EASYDEL, "trainer.max_sequence_length=64", "inference.max_model_len=99", "esurge.page_size=8"
     )
@@ -68,13 +68,13 @@ def test_overrides_reach_into_the_files_own_structure(tmp_path):
     assert (config.quantization.dtype, config.trainer.seed, config.trainer.max_length) == ("nf4", 1, 512)
 
 
-def test_a_file_wins_over_its_base_in_either_spelling(tmp_path):
+def test_a_file_wins_over_its_base_in_either_dialect(tmp_path):
     (tmp_path / "base.yaml").write_text(EASYDEL)
     config = load(tmp_path, "defaults: [base]\nesurge: {max_model_len: 99}\ntrainer: {max_length: 64}")
     assert (config.inference.max_model_len, config.trainer.max_length, config.trainer.seed) == (99, 64, 7)
 
 
-def test_the_two_spellings_may_share_a_file(tmp_path):
+def test_the_two_dialects_may_share_a_file(tmp_path):
     assert load(tmp_path, EASYDEL + "trainer: {warmup_steps: 5}").trainer.warmup_steps == 5
     quantization = load(tmp_path, ELM.replace("kv_cache: int8", "kv_cache: {dtype: int8}")).quantization
     assert (quantization.dtype, quantization.kv_cache) == ("int8", "int8")

@@ -15,18 +15,18 @@ teacher_model: ${model}
     assert config.teacher_model.name_or_path == "org/model"
 
 
-def test_a_fault_has_its_line_and_is_named_once(faults):
-    (message,) = faults("trainer:\n  seed: ${oc.env:UNSET_NAME}\n  save_steps: ${.seed}").splitlines()
+def test_a_error_has_its_line_and_is_named_once(errors):
+    (message,) = errors("trainer:\n  seed: ${oc.env:UNSET_NAME}\n  save_steps: ${.seed}").splitlines()
     assert message.startswith("sft.yaml:2: trainer.seed") and "UNSET_NAME" in message
 
 
-def test_a_cycle_is_refused(faults):
-    assert "refers to itself" in faults("trainer:\n  seed: ${.save_steps}\n  save_steps: ${.seed}")
+def test_a_cycle_is_refused(errors):
+    assert "refers to itself" in errors("trainer:\n  seed: ${.save_steps}\n  save_steps: ${.seed}")
 
 
-def test_growth_without_bound_is_refused(faults):
-    assert "limit of 100,000" in faults("a0: x\n" + "".join(f"a{n + 1}: ${{a{n}}}${{a{n}}}\n" for n in range(60)))
+def test_growth_without_bound_is_refused(errors):
+    assert "limit of 100,000" in errors("a0: x\n" + "".join(f"a{n + 1}: ${{a{n}}}${{a{n}}}\n" for n in range(60)))
 
 
-def test_many_uses_in_one_value_are_refused_before_they_expand(faults):
-    assert "limit of 200 uses" in faults("a: x\nb: " + "${a}" * 201)
+def test_many_uses_in_one_value_are_refused_before_they_expand(errors):
+    assert "limit of 200 uses" in errors("a: x\nb: " + "${a}" * 201)

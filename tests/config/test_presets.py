@@ -51,5 +51,5 @@ def test_a_preset_can_go_to_a_companion(load):
         ("defaults: [sft]", "Does a file name itself?"),
     ],
 )
-def test_a_faulty_defaults_list_is_named(faults, text, expected):
-    assert expected in faults(text)
+def test_an_invalid_defaults_list_is_named(errors, text, expected):
+    assert expected in errors(text)

@@ -30,7 +30,7 @@ inference:
     assert (trainer.gradient_checkpointing, config.eval.tasks) == ("auto", ("perplexity",))
 
 
-def test_all_faults_come_in_one_go_with_line_and_mend(faults):
+def test_all_errors_come_in_one_go_with_line_and_remedy(errors):
     text = """model:
   name_or_pth: a/b
 loader: {dtype: bf61}
@@ -44,7 +44,7 @@ trainer:
   seed: 2
   gradient_checkpointing: maybe
 """
-    assert faults(text, "trainer.learning_rte=1").splitlines() == [
+    assert errors(text, "trainer.learning_rte=1").splitlines() == [
         "sft.yaml:2: model.name_or_pth is not a setting. Did you mean name_or_path?",
         "sft.yaml:3: loader.dtype takes auto, bf16, fp16 or fp32, not `bf61`. Did you mean bf16?",
         "sft.yaml:5: sharding.axis_dims [1, -1, -1, 1, 1] may hold only one -1. [1, -1, 1, 1, 1] would do.",
@@ -74,8 +74,8 @@ trainer:
         "quantization: {pattern: '('}",
     ],
 )
-def test_one_fault_gives_one_message(faults, text):
-    (message,) = faults(text).splitlines()
+def test_one_error_gives_one_message(errors, text):
+    (message,) = errors(text).splitlines()
     assert message.startswith("sft.yaml:") and text.partition(":")[0] + "." in message
 
 

@@ -49,9 +49,9 @@ def test_anchors_and_merge_keys_work(load):
     assert (config.teacher_model.name_or_path, config.teacher_model.revision) == ("a/b", "v2")
 
 
-def test_aliases_that_expand_without_bound_are_refused(faults):
+def test_aliases_that_expand_without_bound_are_refused(errors):
     levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
-    assert "limit of 20,000 values" in faults("\n".join(["a0: &a0 x", *levels]))
+    assert "limit of 20,000 values" in errors("\n".join(["a0: &a0 x", *levels]))
 
 
 def test_a_value_counts_once_against_the_limit(load, monkeypatch):

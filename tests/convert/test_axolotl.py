@@ -137,7 +137,7 @@ def test_what_would_change_the_result_is_unsupported(converted, line, key):
         ("adapter: lora", "lora_r is not set"),
     ],
 )
-def test_faults_name_the_originals_line(converted, line, cause):
+def test_errors_name_the_originals_line(converted, line, cause):
     with pytest.raises(ConfigError, match=cause):
         converted(BASE + CHATS + line)
 

@@ -56,7 +56,7 @@ def test_evaluation_and_a_constant_rate_that_has_no_warm_up(converted):
         ("export_dir: out", "trains nothing"),
     ],
 )
-def test_faults(converted, more, cause):
+def test_errors(converted, more, cause):
     with pytest.raises(ConfigError, match=cause):
         converted(BASE + more, INFO)
 

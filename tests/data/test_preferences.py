@@ -40,7 +40,7 @@ def texts(encoder, row, chat, max_length=128):
         },
     ],
 )
-def test_each_spelling_of_a_pair_gives_the_same_tokens(tiny_chat, row):
+def test_each_form_of_a_pair_gives_the_same_tokens(tiny_chat, row):
     expected = [(f"{PROMPT}{reply}<|im_end|>\n", f"{reply}<|im_end|>") for reply in ("good", "bad")]
     assert texts(PAIRS, row, tiny_chat) == texts(RANKINGS, row, tiny_chat) == [expected]
     assert texts(VERDICTS, row, tiny_chat) == [expected[:1], expected[1:]]

@@ -115,7 +115,7 @@ modules:
         (SLICES, "slices.0.sources.0.layer_range=[0,4]", r"within \[0, 3\]"),
     ],
 )
-def test_faults_are_found_before_any_tensor_is_read(merge, monkeypatch, tmp_path, text, override, message):
+def test_errors_are_found_before_any_tensor_is_read(merge, monkeypatch, tmp_path, text, override, message):
     monkeypatch.delattr(SafetensorsSource, "read")
     with pytest.raises(elm.ConfigError, match=message):
         merge(text, override)
@@ -159,7 +159,7 @@ models:
 
 
 @pytest.mark.parametrize(
-    ("more", "fault"),
+    ("more", "cause"),
     [
         ("parameters: {weight: 1}\ndtpye: float16", r"merge.yaml:4: dtpye .*Did you mean dtype\?"),
         ("parameters: {weight: 1}\nnormalize: false", "merge.yaml:4: normalize .*belongs under `parameters`"),
@@ -168,8 +168,8 @@ models:
         ("parameters:\n  weight:\n    - value: [1, 1,05]", "merge.yaml:5: `1,05` may have a decimal comma"),
     ],
 )
-def test_a_slip_that_would_change_the_result_is_refused(merge, tmp_path, more, fault):
-    with pytest.raises(elm.ConfigError, match=fault):
+def test_a_slip_that_would_change_the_result_is_refused(merge, tmp_path, more, cause):
+    with pytest.raises(elm.ConfigError, match=cause):
         merge(f"merge_method: linear\nmodels: [{{model: a}}, {{model: b}}]\n{more}\n")
     assert not (tmp_path / "out0").exists()
 

@@ -85,7 +85,7 @@ def test_a_repeated_layer_keeps_its_kind(name, tmp_path):
     ("name", "ranges", "message"),
     [
         ("deepseek_v3", [(1, 2), (0, 1)], r"slices puts layer 0 of .* at 1"),
-        ("gemma4_text", [(0, 2), (0, 8)], "its own part of one token table"),
+        ("gemma4_text", [(0, 2), (0, 8)], "its own part of one embedding matrix"),
     ],
 )
 def test_an_order_that_no_config_describes_is_refused(name, ranges, message, tmp_path):

@@ -75,7 +75,7 @@ def test_text_alone_never_runs_the_tower(client, monkeypatch):
     [
         (shown("http://127.0.0.1:9/a.png"), "fetches no URL"),
         (shown(__file__), "opens no path"),
-        (shown("data:image/png;base64,AAAA"), "no image"),
+        (shown("data:image/png;base64,AAAA"), "not an image"),
         (shown("data:image/png;base64,%"), "base64 is broken"),
         (shown(data_url(noise(8, 8)), detail="low"), "detail"),
         ({"type": "image"}, "1 image placeholder for 0 images"),

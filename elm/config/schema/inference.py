@@ -1,7 +1,7 @@
 """The `inference` section."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, Field, PositiveInt, SecretStr, ValidationInfo, field_validator
 
@@ -58,7 +58,7 @@ class InferenceConfig(Section):
 
     @field_validator("extra_stops", mode="before")
     @classmethod
-    def _one_or_many(cls, stops: object) -> Any:
+    def _one_or_many(cls, stops: object) -> object:
         return () if stops is None else (stops,) if isinstance(stops, str) else stops
 
     @field_validator("decode_steps")

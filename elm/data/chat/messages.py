@@ -18,6 +18,7 @@ _CALL_KEYS = ("id", "type", "index", "function", "name")
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
+ToolCall = dict[str, Any]
 
 ROLES = {
     "system": "system",
@@ -48,7 +49,7 @@ _PARTIAL_LOSS_FIELDS = ("train_detail", "training_detail", "loss_scale")
 class Content:
     text: str = ""
     reasoning: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     results: list[Mapping[str, Any]] = field(default_factory=list)
     """Tool results, which Anthropic's format puts in a user turn."""
 
@@ -97,7 +98,7 @@ def read_result(value: object) -> Any:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def read_calls(calls: object, name: str) -> list[dict[str, Any]]:
+def read_calls(calls: object, name: str) -> list[ToolCall]:
     return [_read_call(call, name) for call in as_list(from_json(calls, f"{name}'s tool call"))]
 
 
@@ -139,7 +140,7 @@ def _text_of(part: Mapping[str, Any], name: str) -> str:
     return part[key]
 
 
-def _read_call(call: Any, name: str) -> dict[str, Any]:
+def _read_call(call: Any, name: str) -> ToolCall:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise DataError(f"{name} has a tool call with no name.")
@@ -238,13 +239,13 @@ def reasoning_fields(message: Message) -> list[str]:
     return [key for key in keys if isinstance(message.get(key), str) and message[key].strip()]
 
 
-def _take(fields: dict[str, Any], key: str, alias: str) -> Any:
+def _take(fields: Message, key: str, alias: str) -> object:
     """Pop `key`, or else `alias`. If both have a value, `alias` stays and is reported as unused."""
     value = fields.pop(key, None)
     return fields.pop(alias, None) if value is None or (not value and fields.get(alias)) else value
 
 
-def _is_untrained(fields: dict[str, Any], role: str, name: str) -> bool:
+def _is_untrained(fields: Message, role: str, name: str) -> bool:
     """Remove the loss flags from `fields`, and return True if they exclude this reply from the loss."""
     if partial := [key for key in _PARTIAL_LOSS_FIELDS if not is_blank(fields.get(key))]:
         raise DataError(f"{name} has {partial[0]}. A reply is trained in full or not at all, so remove that field.")

@@ -20,6 +20,8 @@ from elm.files import checksum
 
 _MAX_VARIANTS = 64
 
+_Prepared = tuple[list[Message], list[Tool] | None]
+
 
 class Chat:
     """A tokenizer with its chat template. `encode` gives training tokens, and `prompt_ids` a generation prompt.
@@ -145,7 +147,7 @@ class Chat:
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
 
-    def _prepare(self, turns: Any, schemas: Any, *, reasoning: bool = True) -> tuple[list[Message], list[Tool] | None]:
+    def _prepare(self, turns: object, schemas: object, *, reasoning: bool = True) -> _Prepared:
         messages, tools = read_messages(turns), read_tools(schemas)
         if not self.has_template:
             raise DataError("The tokenizer has no chat template. Set model.chat_template: chatml, llama3 or a file.")

@@ -15,7 +15,7 @@ from elm.data.encoders import Example, RowEncoder
 from elm.data.media import Media
 from elm.data.media.images import ImageReader, grid_positions, tiles_by_token
 from elm.data.media.markers import NEXT_IMAGE, ImageMarkers
-from elm.data.rows import parse_turns
+from elm.data.rows import TrackedRow, parse_turns
 from elm.errors import DataError
 
 IMAGE_FIELDS = ("images", "image")
@@ -46,7 +46,7 @@ def pictures_of(row: Any, reader: ImageReader) -> ImageMarkers:
     return markers
 
 
-def _mark_placeholders(value: object) -> Any:
+def _mark_placeholders(value: object) -> object:
     if isinstance(value, str):
         return value.replace(PLACEHOLDER, NEXT_IMAGE)
     if isinstance(value, list):
@@ -61,7 +61,7 @@ def _has_markers(row: Mapping[str, object]) -> bool:
     return NEXT_IMAGE in json.dumps(texts, ensure_ascii=False, default=str)
 
 
-def _encode(encoder: RowEncoder, row: Any, chat: Chat, max_length: int) -> Iterator[Example]:
+def _encode(encoder: RowEncoder, row: TrackedRow, chat: Chat, max_length: int) -> Iterator[Example]:
     assert chat.images is not None
     markers = pictures_of(row, chat.images)
     if not markers.any and not _has_markers(row):

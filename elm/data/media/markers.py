@@ -114,7 +114,7 @@ class ImageMarkers:
             "Raise trainer.max_length, or make images smaller with model.processor_overrides."
         )
 
-    def _marked_part(self, part: object) -> Any:
+    def _marked_part(self, part: object) -> object:
         if not isinstance(part, Mapping) or str(part.get("type")).lower() not in _IMAGE_TYPES:
             return part
         source = next((part[key] for key in _SOURCE_KEYS if not is_blank(part.get(key))), None)

@@ -9,18 +9,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from elm.config.schema.data import SourceConfig
 from elm.data.labels import with_class_names
-from elm.data.rows import PromptStyle, is_tokenized
+from elm.data.rows import PromptStyle, Row, is_tokenized
 from elm.data.sources.files import WORKBOOKS, from_arrow, read_class_folders, read_file
 from elm.data.sources.hub import files_of_split, first_rows, is_on_hub, load_dataset, undecoded
 from elm.data.sources.text import Located, file_type
 from elm.errors import ConfigError, DataError
 from elm.files import checksum, expand_home
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -64,12 +67,12 @@ class _IndexedRows:
 
 @dataclass(frozen=True)
 class _FrameRows:
-    frame: Any
+    frame: "DataFrame"
 
     def __len__(self) -> int:
         return len(self.frame)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Row]:
         names = list(self.frame.columns)
         rows = self.frame.itertuples(index=False, name=None)
         for cells, missing in zip(rows, self.frame.isna().to_numpy(), strict=True):
@@ -77,7 +80,7 @@ class _FrameRows:
             yield from_arrow({name: None if is_missing else _plain_cell(cell) for name, cell, is_missing in row})
 
 
-def _checked_frame(name: str, frame: Any) -> Any:
+def _checked_frame(name: str, frame: "DataFrame") -> "DataFrame":
     """A named index was once a column, so it becomes one again."""
     if levels := [level for level in frame.index.names if level is not None and level not in frame.columns]:
         frame = frame.reset_index(levels)
@@ -86,7 +89,7 @@ def _checked_frame(name: str, frame: Any) -> Any:
     return frame
 
 
-def _plain_cell(cell: Any) -> Any:
+def _plain_cell(cell: Any) -> object:
     """pandas holds Parquet's lists as arrays. An array of floats may be audio, so it is not converted."""
     if isinstance(cell, np.generic) or (isinstance(cell, np.ndarray) and cell.ndim == 1 and cell.dtype.kind != "f"):
         cell = cell.tolist()
@@ -202,12 +205,12 @@ def _digest(values: Iterable[object], plain: Callable[[Any], Any] | None = None)
     return digest.hexdigest()
 
 
-def _with_content(value: object) -> Any:
+def _with_content(value: object) -> object:
     """The `repr` of an image or a long array does not show what it holds."""
     return checksum(value.tobytes()) if hasattr(value, "tobytes") else _plain(value)
 
 
-def _plain(value: object) -> Any:
+def _plain(value: object) -> object:
     """An object's `repr` may hold its address, which would change the fingerprint in each process."""
     return dict(value) if isinstance(value, Mapping) else re.sub(r" at 0x\w+", "", repr(value))
 

@@ -76,7 +76,7 @@ def from_arrow(row: Mapping[str, object]) -> dict[str, Any]:
     return {key: _without_nulls(value) for key, value in row.items()}
 
 
-def _without_nulls(value: object) -> Any:
+def _without_nulls(value: object) -> object:
     """Remove the nulls that Arrow adds to each object for the keys of its neighbours."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from elm.config.schema.data import DataConfig, SourceConfig, Sources
 from elm.console import warn
+from elm.data.rows import Row
 from elm.data.sources.files import READERS, from_arrow
 from elm.data.sources.text import file_type
 from elm.errors import ConfigError, DataError
@@ -80,7 +81,7 @@ def _load(config: SourceConfig, splits: Sequence[str], key: str, **options: obje
     return loaded
 
 
-def first_rows(dataset: "Dataset", config: SourceConfig) -> list[dict[str, Any]]:
+def first_rows(dataset: "Dataset", config: SourceConfig) -> list[Row]:
     # The library needs PyTorch to decode audio. It does decode streamed images, which may be URLs that elm cannot read.
     rows = undecoded(dataset) if _has_feature(dataset, "Audio") else dataset
     with _dataset_errors(config):

@@ -41,7 +41,7 @@ ENDS_OF_TURN = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>
 
 
 Keys = dict[str, Any]
-"""Tokenizer keys, without the `tokenizer.ggml.` that begins each."""
+"""A file's keys. `_tokenizer_keys` and `GgufTokenizer.keys` omit the `tokenizer.ggml.` that begins each."""
 
 _ALIASES = {
     "gpt-2": ("olmo", "mpt", "phi-2"),
@@ -68,7 +68,7 @@ _TEMPLATE = "tokenizer.chat_template"
 _MARKERS = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>')
 
 
-def tokenizer_of(metadata: dict[str, Any]) -> Tokenizer:
+def tokenizer_of(metadata: Keys) -> Tokenizer:
     keys = _tokenizer_keys(metadata)
     if keys["model"] not in ("gpt2", "llama", "gemma4"):
         raise CheckpointError(f"its tokenizer is of the kind {keys['model']}. Set model.tokenizer to the original's.")
@@ -85,7 +85,7 @@ def tokenizer_of(metadata: dict[str, Any]) -> Tokenizer:
     return tokenizer
 
 
-def tokenizer_config_of(metadata: dict[str, Any]) -> dict[str, Any]:
+def tokenizer_config_of(metadata: Keys) -> dict[str, Any]:
     keys = _tokenizer_keys(metadata)
     roles = {role: keys["tokens"][keys[key]] for role, key in _ROLE_KEYS.items() if key in keys}
     templates = [
@@ -97,7 +97,7 @@ def tokenizer_config_of(metadata: dict[str, Any]) -> dict[str, Any]:
     return roles | {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
 
 
-def generation_config_of(metadata: dict[str, Any]) -> dict[str, Any]:
+def generation_config_of(metadata: Keys) -> dict[str, Any]:
     keys = _tokenizer_keys(metadata)
     named = [keys[key] for key in ("eos_token_id", *_STOP_KEYS) if key in keys]
     # Many files name only the end of the text, as llama.cpp knows the end of a turn by its text.
@@ -108,7 +108,7 @@ def generation_config_of(metadata: dict[str, Any]) -> dict[str, Any]:
     return sampling | ({"do_sample": True} if sampling else {}) | {"eos_token_id": list(dict.fromkeys(named + by_text))}
 
 
-def _tokenizer_keys(metadata: dict[str, Any]) -> Keys:
+def _tokenizer_keys(metadata: Keys) -> Keys:
     return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
 
 

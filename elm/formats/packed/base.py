@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -85,7 +85,7 @@ class QuantSettings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_inert(cls, given: object) -> Any:
+    def _without_inert(cls, given: object) -> object:
         """Tools also write null for each feature that a checkpoint does not use."""
         if not isinstance(given, dict):
             return given

@@ -99,7 +99,7 @@ def test_text_parts_and_arguments_as_text(tokenizer):
 
 
 @pytest.mark.parametrize("template", [chatml(), INST])
-def test_tools_are_spelled_out_where_the_template_would_lose_them(tokenizer, template, capsys):
+def test_tools_are_written_as_text_where_the_template_would_lose_them(tokenizer, template, capsys):
     tokenizer.chat_template = template
     chat = Chat(tokenizer)
     whole, prompt = tokenizer.decode(chat.encode(CALLING, TOOLS).ids), chat.prompt_ids(CALLING[:3], TOOLS)
@@ -128,7 +128,7 @@ def test_stop_ids_include_the_templates_own(tokenizer):
         (chatml(), [], "one or more turns"),
     ],
 )
-def test_faults_are_named(tokenizer, template, messages, cause):
+def test_errors_are_named(tokenizer, template, messages, cause):
     tokenizer.chat_template = template
     with pytest.raises(DataError, match=cause):
         Chat(tokenizer).encode(messages)

@@ -63,7 +63,7 @@ def test_decoded_samples_pass_unchanged():
         ({"array": np.zeros(31 * 60 * 10), "sampling_rate": 10}, "limit of 30 minutes"),
     ],
 )
-def test_what_is_no_usable_sound_is_refused(value, message, tmp_path, monkeypatch):
+def test_what_is_not_usable_audio_is_refused(value, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_wav(tmp_path / "real.wav", melody(1))
     with pytest.raises(DataError, match=message):
@@ -124,9 +124,9 @@ def test_a_file_that_was_cut_in_half_is_refused(suffix, codec):
         decoded(whole[: len(whole) // 2])
 
 
-def test_a_cover_picture_neither_hides_a_cut_nor_breaks_a_join():
-    picture = np.random.default_rng(0).bytes(30_000)
-    tag = b"ID3\3\0\0" + bytes(len(picture) >> shift & 127 for shift in (21, 14, 7, 0)) + picture
+def test_a_cover_image_neither_hides_a_cut_nor_breaks_a_join():
+    cover = np.random.default_rng(0).bytes(30_000)
+    tag = b"ID3\3\0\0" + bytes(len(cover) >> shift & 127 for shift in (21, 14, 7, 0)) + cover
     whole = encoded("mp3", "mp3")
     frames = whole[whole.index(b"\xff") :]
     assert len(decoded(2 * (tag + frames))) == pytest.approx(128000, abs=4000)

@@ -73,7 +73,7 @@ def test_parquet_adds_no_null_keys(tmp_path):
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
-def test_faults_are_named(tmp_path, name, content, cause):
+def test_errors_are_named(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=cause):
         read(tmp_path / name)
