@@ -1,4 +1,4 @@
-"""Encoders turn a row into the examples that an objective trains on."""
+"""Row encoders, which turn a row into examples, and the built-in ones for text, conversations and token ids."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,54 +7,160 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.chat.parts import read_text
+from elm.data.chat.messages import read_text
 from elm.data.chat.template import Chat, note_empty
 from elm.data.media import Media
-from elm.data.rows import SHAPES, Row, is_plain_pair, read_conversation, read_pair, shape_of, tools_of
+from elm.data.notes import note
+from elm.data.rows import (
+    SHAPES,
+    Row,
+    is_plain_pair,
+    is_tokenized,
+    read_conversation,
+    read_list,
+    read_pair,
+    shape_of,
+    tools_of,
+)
 from elm.data.sources.text import TextFile
-from elm.data.tokenized import TOKENIZED_FIELDS, is_tokenized, read_tokens
 from elm.data.tokens import PIECE, Tokens, head_of, require_unicode, tokenize_spans, tokenize_stream, windows
 from elm.errors import ConfigError, DataError
 
+IGNORED = -100
+_LOSS_MASKS = ("completion_mask", "assistant_masks")
+TOKENIZED_FIELDS = ("input_ids", "labels", "attention_mask", *_LOSS_MASKS)
+
 ALPACA_GAP = "\n\n"
-"""Between an instruction and its reply, where no chat template parts them."""
+"""Separates an instruction from its reply where there is no chat template."""
+
+TEXT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
+_SFT_FIELDS = (*TEXT_FIELDS, *TOKENIZED_FIELDS)
+
+
+def read_tokens(row: Row, chat: Chat) -> Tokens:
+    """Read a row without its padding. Labels are not shifted, and without labels every token is trained."""
+    ids = _read_integers(row, "input_ids")
+    labels = _read_integers(row, "labels", len(ids)) if "labels" in row else ids
+    trained = labels != IGNORED
+    for name in _LOSS_MASKS:
+        trained &= _read_mask(row, name, len(ids))
+    kept = _unpadded(row, len(ids))
+    if np.count_nonzero(trained[kept]) < np.count_nonzero(trained) and "labels" in row:
+        note("Some labels stand where attention_mask is 0. They are padding, and are not trained.")
+    if len(wrong := np.flatnonzero(trained & kept & (labels != ids))):
+        index = wrong[0]
+        raise DataError(
+            f"labels[{index}] is {labels[index]}, but input_ids[{index}] is {ids[index]}. "
+            f"A label must be its own token or {IGNORED}. Do not shift the labels: elm does that."
+        )
+    return Tokens(_in_vocabulary(ids[kept], "input_ids", chat), trained[kept])
+
+
+def read_source_and_target(row: Row, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
+    """Read a seq2seq row, whose `labels` are the target, padded with -100."""
+    if "labels" not in row:
+        raise DataError("This row has input_ids but no labels. A seq2seq model reads its target from labels.")
+    ids, labels = _read_integers(row, "input_ids"), _read_integers(row, "labels")
+    target = labels[: np.count_nonzero(labels != IGNORED)]
+    if IGNORED in target:
+        raise DataError(f"labels has {IGNORED} before its end. A seq2seq target may only be padded with it.")
+    return _in_vocabulary(ids[_unpadded(row, len(ids))], "input_ids", chat), _in_vocabulary(target, "labels", chat)
+
+
+def _unpadded(row: Row, length: int) -> np.ndarray:
+    kept = _read_mask(row, "attention_mask", length)
+    if (np.diff(np.flatnonzero(kept)) > 1).any():
+        raise DataError("attention_mask has a 0 between tokens. It may only mark padding, at either end.")
+    return kept
+
+
+def _read_mask(row: Row, field: str, length: int) -> np.ndarray:
+    if field not in row:
+        return np.ones(length, bool)
+    mask = _read_integers(row, field, length)
+    if len(others := mask[(mask != 0) & (mask != 1)]):
+        raise DataError(f"{field} must hold 0 and 1 alone, but holds {others[0]}.")
+    return mask == 1
+
+
+def _read_integers(row: Row, field: str, length: int | None = None) -> np.ndarray:
+    items: list[Any] = read_list(row[field], field)
+    if not set(map(type, items)) <= ({int, bool} if "mask" in field else {int}):
+        items = [_as_integer(item, field) for item in items]
+    if length is not None and len(items) != length:
+        raise DataError(f"{field} has {len(items):,} entries, but input_ids has {length:,}. They must match.")
+    try:
+        return np.array(items, np.int64)
+    except OverflowError as error:
+        raise DataError(f"{field} holds a number that is too large for a token's id.") from error
+
+
+def _as_integer(item: object, field: str) -> int:
+    if isinstance(item, bool) or not isinstance(item, int | float | np.integer | np.floating) or item % 1:
+        raise DataError(f"{field} must be one flat list of whole numbers, but holds {item!r:.40}.")
+    return int(item)
+
+
+def _in_vocabulary(ids: np.ndarray, field: str, chat: Chat) -> np.ndarray:
+    size = chat.vocab_size or len(chat.tokenizer)
+    if len(outside := ids[(ids < 0) | (ids >= size)]):
+        raise DataError(
+            f"{field} holds {outside[0]}, but the model's ids run from 0 to {size - 1}. "
+            "Tokenize the data with this model's tokenizer."
+        )
+    return ids.astype(np.int32)
 
 
 @dataclass(frozen=True)
 class Example:
+    """One training example, such as `Example((Tokens(ids, trained),), {"label": 1})`.
+
+    Attributes:
+        sequences: One or more token sequences, each of at most `max_length` tokens.
+        values: Anything that JSON can hold, such as a label or the columns that a reward function reads.
+        cut: True if tokens beyond `max_length` were left out.
+        media: The example's images or audio, not decoded.
+    """
+
     sequences: tuple[Tokens, ...]
-    """Each has at most `max_length` tokens."""
     values: Mapping[str, Any] = field(default_factory=dict)
-    """Whatever JSON can hold, such as a label, or the columns that a reward function reads."""
     cut: bool = False
-    """Whether tokens beyond `max_length` were left out."""
     media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True)
 class RowEncoder:
+    """Turns a row into examples. Pass one to `load_datasets`.
+
+    def encode(row, chat, max_length):
+        tokens = encode_text(row["text"], chat, max_length)
+        yield Example((tokens,), {"score": float(row["score"])})
+
+    SCORES = RowEncoder("scores", encode, fields=("text", "score"), scalars=("score",))
+    """
+
     name: str
-    """Part of the cache's key, so it must change with any setting that changes the examples."""
+    """Part of the token cache's key, so it must change with any setting that changes the examples."""
     encode: Callable[[Row, Chat, int], Iterator[Example]]
-    """From a row and `max_length`. A row that gives no example is counted as dropped."""
+    """Takes a row, the `Chat` and `max_length`. It raises `DataError` for a bad row, or yields nothing to drop it."""
     fields: tuple[str, ...]
-    """What `data.columns` may name."""
+    """The fields that `data.columns` may name."""
     scalars: tuple[str, ...] = ()
-    """The numbers among each example's `values` that batches carry, as one array each."""
+    """The numeric `values` that batches carry, as one array each."""
     packs: bool = False
-    """Whether examples, of one sequence and no scalars, may share a row."""
+    """Whether examples may be packed into one row. They must then have one sequence and no scalars."""
     review: Callable[[Iterator[Mapping[str, Any]]], None] | None = None
-    """Is shown the `values` of all examples, to tell the user what no single row reveals."""
+    """Receives the `values` of all examples, to report problems that no single row shows."""
     media_fields: tuple[str, ...] = ()
-    """Those of `MEDIA_FIELDS` that it reads. A row with another is refused."""
+    """The `MEDIA_FIELDS` that the encoder reads. A row with any other is refused."""
     takes_images: bool = False
-    """Whether its conversations may show images, to a model that reads them."""
+    """Whether conversations may contain images, if the model reads them."""
     splits: Callable[[Row], bool] | bool = False
-    """Whether a row takes as many windows as it needs, and so loses nothing to `max_length`."""
+    """Whether a row is split into as many windows as it needs, instead of being cut at `max_length`."""
     truncates: bool = False
-    """Whether its model reads only the beginning of a text beyond its positions, in inference too."""
+    """Whether the model truncates a text that exceeds its positions, in inference too."""
     reserved: int = 0
-    """Tokens that must stay free after each example."""
+    """The number of tokens that must stay free after each example."""
     imitates: bool = False
     """Whether the model learns to write each row's reply."""
 
@@ -88,7 +194,7 @@ def _encode_sft(row: Row, chat: Chat, max_length: int, whole: Collection[str] = 
             raise DataError("This conversation has no assistant turn to train on. Add one, or remove the row.")
         ids, trained = chat.encode(messages, tools_of(row), max_length)
     if shape_of(row) in whole:
-        # An image's token is no text to predict.
+        # Image tokens are not predicted.
         trained = ids != (chat.images.form.image_id if chat.images else -1)
     yield from _cut(Tokens(ids, trained), max_length)
 
@@ -113,7 +219,7 @@ def note_empty_texts(prompt: str, *replies: str) -> None:
 
 
 def encode_text(text: str, chat: Chat, max_length: int | None = None) -> Tokens:
-    """With the tokens that the tokenizer puts around a text, which a cut at `max_length` spares."""
+    """Tokenize with the tokenizer's special tokens, such as BOS and EOS. A cut at `max_length` keeps them."""
     text = head_of(chat.tokenizer, text, max_length)
     encoded = chat.tokenizer(require_unicode(text), return_special_tokens_mask=True, verbose=False)
     ids, content = np.array(encoded["input_ids"], np.int32), np.flatnonzero(np.equal(encoded["special_tokens_mask"], 0))
@@ -127,14 +233,14 @@ def is_cut(text: str, chat: Chat, max_length: int) -> bool:
 
 
 def encode_plain(prompt: str, reply: str, chat: Chat, max_length: int | None = None) -> Tokens:
-    """Joined with no template. The reply and its EOS are trained."""
+    """Join a prompt and a reply without a template. The reply and its EOS are trained."""
     ids, trained = tokenize_spans(chat.tokenizer, prompt + reply, [(len(prompt), len(prompt + reply))], max_length)
     before, after = _missing_start(ids, chat), _missing_end(ids, chat)
     mask = np.concatenate([np.zeros(len(before), bool), trained, np.ones(len(after), bool)])
     return Tokens(np.concatenate([before, ids, after]), mask)
 
 
-def _encode_document(text: Any, chat: Chat, max_length: int) -> Iterator[Example]:
+def _encode_document(text: object, chat: Chat, max_length: int) -> Iterator[Example]:
     previous = np.empty(0, np.int32)
     for window in windows(_framed(text, chat), max_length):
         # A last window of one token would predict nothing, so it repeats the token before it.
@@ -143,8 +249,8 @@ def _encode_document(text: Any, chat: Chat, max_length: int) -> Iterator[Example
             yield _all_trained(previous)
 
 
-def _framed(text: Any, chat: Chat) -> Iterator[np.ndarray]:
-    """The text's ids, a part at a time, between BOS and EOS."""
+def _framed(text: object, chat: Chat) -> Iterator[np.ndarray]:
+    """Yield the text's ids in parts, between BOS and EOS."""
     last = None
     for ids in filter(len, tokenize_stream(chat.tokenizer, _pieces(text))):
         if last is None:
@@ -176,7 +282,7 @@ def _without_start(parts: Iterator[np.ndarray], count: int) -> Iterator[np.ndarr
         count = max(0, count - len(part))
 
 
-def _pieces(text: Any) -> Iterator[str]:
+def _pieces(text: object) -> Iterator[str]:
     if isinstance(text, TextFile):
         return iter(text)
     whole = read_text(text, "text")
@@ -198,18 +304,16 @@ def _all_trained(ids: np.ndarray) -> Example:
     return Example((Tokens(ids, np.ones(len(ids), bool)),))
 
 
-TEXT_FIELDS = (*(name for fields in SHAPES.values() for name in fields), "input", "system", "history", "tools")
-_SFT_FIELDS = (*TEXT_FIELDS, *TOKENIZED_FIELDS)
 SFT = RowEncoder("sft", _encode_sft, _SFT_FIELDS, packs=True, takes_images=True, splits=_is_plain_text, imitates=True)
 PERPLEXITY = replace(SFT, name="perplexity", encode=_encode_perplexity)
 
 
 def with_inputs_trained(encoder: RowEncoder, which: bool | str) -> RowEncoder:
-    """`which` is `data.train_on_inputs`."""
+    """Also train on prompts. `which` is `data.train_on_inputs`."""
     if not which:
         return encoder
     if encoder not in (SFT, PERPLEXITY):
-        raise ConfigError("has a use only in sft and distillation of a causal model.", "data.train_on_inputs")
+        raise ConfigError("applies only to sft and distillation of a causal model.", "data.train_on_inputs")
     whole = ("chat",) if which == "conversations" else tuple(SHAPES)
     encode: Callable[..., Iterator[Example]] = encoder.encode
     return replace(encoder, name=f"{encoder.name} whole {whole}", encode=partial(encode, whole=whole))

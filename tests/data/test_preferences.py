@@ -40,7 +40,7 @@ def texts(encoder, row, chat, max_length=128):
         },
     ],
 )
-def test_each_spelling_of_a_pair_gives_the_same_tokens(tiny_chat, row):
+def test_each_form_of_a_pair_gives_the_same_tokens(tiny_chat, row):
     expected = [(f"{PROMPT}{reply}<|im_end|>\n", f"{reply}<|im_end|>") for reply in ("good", "bad")]
     assert texts(PAIRS, row, tiny_chat) == texts(RANKINGS, row, tiny_chat) == [expected]
     assert texts(VERDICTS, row, tiny_chat) == [expected[:1], expected[1:]]
@@ -86,7 +86,7 @@ def test_a_pair_whose_prompt_fills_max_length_is_dropped(tiny_chat):
         (PAIRS, {"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
         (PAIRS, {"question": "Q", "chosen": "good", "rejected": "bad"}, "no prompt.*fields question"),
         (PAIRS, {"prompt": "Q", "chosen": repr([GOOD]), "rejected": repr([BAD])}, "begins as turns do.*not valid JSON"),
-        (VERDICTS, {"messages": [ASKED, GOOD]}, "and no label"),
+        (VERDICTS, {"messages": [ASKED, GOOD]}, "but no label"),
         (VERDICTS, {"messages": [ASKED, GOOD], "label": 3}, "true or false"),
         (VERDICTS, {"messages": [ASKED], "label": 1}, "must end with an assistant turn"),
     ],

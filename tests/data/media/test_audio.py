@@ -52,18 +52,18 @@ def test_decoded_samples_pass_unchanged():
     ("value", "message"),
     [
         ("gone.wav", "does not exist"),
-        (b"", "no sound file"),
-        (b"RIFF" + bytes(100), "no sound file"),
-        (b"ffconcat version 1.0\nfile real.wav\n", "no sound file"),
-        (b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nreal.wav\n#EXT-X-ENDLIST\n", "no sound file"),
+        (b"", "not an audio file"),
+        (b"RIFF" + bytes(100), "not an audio file"),
+        (b"ffconcat version 1.0\nfile real.wav\n", "not an audio file"),
+        (b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nreal.wav\n#EXT-X-ENDLIST\n", "not an audio file"),
         (np.zeros(9), "no rate"),
         ({"array": np.zeros(9, int), "sampling_rate": 8000}, "floats"),
         ({"array": np.full(9, np.nan), "sampling_rate": 16000}, "NaN"),
-        ({"array": np.zeros(0), "sampling_rate": 16000}, "no sound"),
+        ({"array": np.zeros(0), "sampling_rate": 16000}, "no audio"),
         ({"array": np.zeros(31 * 60 * 10), "sampling_rate": 10}, "limit of 30 minutes"),
     ],
 )
-def test_what_is_no_usable_sound_is_refused(value, message, tmp_path, monkeypatch):
+def test_what_is_not_usable_audio_is_refused(value, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_wav(tmp_path / "real.wav", melody(1))
     with pytest.raises(DataError, match=message):
@@ -124,9 +124,9 @@ def test_a_file_that_was_cut_in_half_is_refused(suffix, codec):
         decoded(whole[: len(whole) // 2])
 
 
-def test_a_cover_picture_neither_hides_a_cut_nor_breaks_a_join():
-    picture = np.random.default_rng(0).bytes(30_000)
-    tag = b"ID3\3\0\0" + bytes(len(picture) >> shift & 127 for shift in (21, 14, 7, 0)) + picture
+def test_a_cover_image_neither_hides_a_cut_nor_breaks_a_join():
+    cover = np.random.default_rng(0).bytes(30_000)
+    tag = b"ID3\3\0\0" + bytes(len(cover) >> shift & 127 for shift in (21, 14, 7, 0)) + cover
     whole = encoded("mp3", "mp3")
     frames = whole[whole.index(b"\xff") :]
     assert len(decoded(2 * (tag + frames))) == pytest.approx(128000, abs=4000)
