@@ -11,13 +11,13 @@ import numpy as np
 
 from elm import builders
 from elm.builders import build_model
-from elm.config import ConfigSource, QuantizationConfig, RunConfig, values
+from elm.config import ConfigSource, QuantizationConfig, RunConfig
+from elm.config import validation as values
 from elm.config.document import Document, Key, Plain, map_leaves, merged
-from elm.config.dump import save_config
 from elm.config.easydel import peek, unwrap
 from elm.config.load import compose_document, read_source
-from elm.config.validation import suggestion, validate
-from elm.config.values import untyped
+from elm.config.validation import suggestion, untyped, validate
+from elm.config.yaml_file import save_config
 from elm.errors import ConfigError
 from elm.evaluate import Results, save_results
 from elm.infer.sampling.params import SamplingParams

@@ -17,7 +17,7 @@ from elm.builders.mesh import initial_layout, start_backend
 from elm.builders.model import resolve_on_layout
 from elm.config import dump_config
 from elm.layers.weights import Buffer, Saved, named_weights
-from elm.report.metrics import read_metrics
+from elm.report import read_metrics
 from tests.conftest import ONE_DEVICE
 
 IDS = np.random.default_rng(0).integers(3, 320, (2, 24))

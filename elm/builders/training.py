@@ -18,7 +18,7 @@ from elm.console import notice, notice_once, warn
 from elm.data import Datasets, load_datasets
 from elm.data.cache import DEFAULT_WINDOW
 from elm.data.chat.template import Chat
-from elm.data.sources.revisions import hub_commits, with_commits
+from elm.data.sources.hub import hub_commits, with_commits
 from elm.errors import ConfigError
 from elm.formats.checkpoint import open_checkpoint
 from elm.models.description import Description

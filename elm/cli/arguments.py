@@ -8,7 +8,7 @@ from pathlib import Path
 from elm.config import RunConfig
 from elm.config.document import COMMAND_LINE, Document
 from elm.config.load import compose_run, validate_run
-from elm.config.values import output_path
+from elm.config.validation import output_path
 from elm.errors import ConfigError
 
 

@@ -1,12 +1,12 @@
 """Compose and validate a config. Nothing here touches a device or the network."""
 
-from elm.config.dump import dump_config
 from elm.config.load import ConfigSource, load_config
 from elm.config.schema.data import DataConfig, SourceConfig
 from elm.config.schema.inference import InferenceConfig
 from elm.config.schema.model import DistributedConfig, LoaderConfig, ModelConfig, QuantizationConfig, ShardingConfig
 from elm.config.schema.run import AuxiliaryModelConfig, EvalConfig, RunConfig
 from elm.config.schema.trainer import LoraConfig, TrainerConfig
+from elm.config.yaml_file import dump_config
 
 __all__ = [
     "AuxiliaryModelConfig",

@@ -8,14 +8,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from elm.config.compose import compose, parse_override
 from elm.config.document import COMMAND_LINE, Document, Key, map_leaves, merged, nested
-from elm.config.dump import as_tree
 from elm.config.other_tools import tool_of
-from elm.config.overrides import parse_override
-from elm.config.presets import compose
 from elm.config.schema.run import RunConfig
 from elm.config.validation import validate
-from elm.config.yaml_file import SUFFIXES, read_document
+from elm.config.yaml_file import SUFFIXES, as_tree, read_document
 from elm.errors import ConfigError
 from elm.runs.config import document_of, with_runs_opened, without_spent_settings
 

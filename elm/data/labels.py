@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from elm.console import notice, warn
-from elm.data.cells import parsed_cell
 from elm.data.notes import note_kind
+from elm.data.rows import parsed_cell
 from elm.errors import DataError
 
 # As JSON, pandas and spreadsheets write a float. Digits alone, such as 007, are a name as they stand.

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 
 from elm.console import notice_once
 
-SINCE_VERSION_3: tuple[str, ...] = ()
-
 
 @dataclass
 class Notes:

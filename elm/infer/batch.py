@@ -10,9 +10,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from elm.config.schema.data import DataConfig
 from elm.console import console, counted, notice, notice_once, warn
-from elm.data.chat.messages import Message
-from elm.data.chat.parts import read_text
-from elm.data.media.image_rows import IMAGE_FIELDS, pictures_of
+from elm.data.chat.messages import Message, read_text
+from elm.data.media.image_rows import IMAGE_FIELDS, image_markers_of
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt, tools_of
 from elm.errors import DataError, NumericalError
 from elm.infer.batch_files import InputFile, answer_file, read_input_file, require_new_file
@@ -43,7 +42,7 @@ def read_batch(
 ) -> InputFile[Question]:
     def read(row: Row) -> Question:
         overrides = {key: row[key] for key in row.keys() & SamplingParams.model_fields}
-        image_markers = pictures_of(row, preprocessor.chat.images) if preprocessor.chat.images else None
+        image_markers = image_markers_of(row, preprocessor.chat.images) if preprocessor.chat.images else None
         prompt, reference = _prompt(row, prompting)
         if image_markers and image_markers.any and isinstance(prompt, str):
             raise DataError("Images need a prompt that goes through the chat template.")

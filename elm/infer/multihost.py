@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from elm.data.media.tiles import Tile
+from elm.data.media.images import Tile
 from elm.errors import ElmError, RequestError
 from elm.infer.requests.sequence import Sequence
 from elm.infer.scheduler import Scheduler

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from elm.data.media.tiles import Tile
+from elm.data.media.images import Tile
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity, StateLayout, allocate
 from elm.infer.encoder_cache import SourceWriter

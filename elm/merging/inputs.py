@@ -9,7 +9,7 @@ import numpy as np
 
 from elm.config import load_config
 from elm.config.interpolation import escape
-from elm.config.values import find_path
+from elm.config.validation import find_path
 from elm.errors import CheckpointError, ConfigError
 from elm.formats.checkpoint import Checkpoint, open_checkpoint
 from elm.formats.source import Combined, Places, SafetensorsSource, TensorInfo, TensorSource

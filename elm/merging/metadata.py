@@ -14,7 +14,7 @@ from elm.errors import CheckpointError, ConfigError
 from elm.formats.hf.writer import EMBEDDER_FILES, PROCESSOR_FILES
 from elm.hub import Repository
 from elm.merging import names
-from elm.merging.inputs import Checkpoint
+from elm.merging.inputs import MergeInput
 from elm.merging.plan import LayerSpan, Spans, TensorMerge
 from elm.provenance import Origin
 
@@ -48,7 +48,7 @@ _TOKEN_TRAITS = ("content", "lstrip", "normalized", "rstrip", "single_word", "sp
 class SourceLayer(NamedTuple):
     """Where a layer of the result comes from."""
 
-    checkpoint: Checkpoint
+    checkpoint: MergeInput
     number: int
 
 
@@ -73,7 +73,7 @@ _BY_EXPERTS: dict[str, Callable[[list[bool]], Any]] = {
 _KEYS = (*_LISTS, _PATTERN, *_BY_EXPERTS, "full_attn_idxs", "linear_attn_config", "per_layer_config")
 
 
-def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[LayerSpan]) -> None:
+def set_layers(config: Config, donor: MergeInput, stack: str, runs: list[LayerSpan]) -> None:
     """Change `config` in place, so that it describes the layers of `runs`."""
     firsts = [(span.members[0], span.length) for span in runs]
     layers = [SourceLayer(first.checkpoint, first.start + i) for first, length in firsts for i in range(length)]
@@ -87,7 +87,7 @@ def set_layers(config: Config, donor: Checkpoint, stack: str, runs: list[LayerSp
     is_known = all(descriptions) and module in ("layers", "text_decoder", "text_model")
     complete = {source: source.complete_config if is_known else {} for source, _ in layers}
     for key in (*_LISTS, _PATTERN):
-        lists: dict[Checkpoint, Any] = {
+        lists: dict[MergeInput, Any] = {
             source: _section(source.config, module).get(key) or complete[source].get(key) or section.get(key)
             for source in complete
         }
@@ -145,8 +145,8 @@ def _kind(block: Any) -> tuple[Any, ...]:
     return type(block.mixer), type(block.feed_forward), *features
 
 
-def _check(config: Config, donor: Checkpoint, layers: list[SourceLayer], key: str) -> None:
-    from elm.models.description import describe_config
+def _check(config: Config, donor: MergeInput, layers: list[SourceLayer], key: str) -> None:
+    from elm.tasks import describe
 
     blocks = list(map(_block, layers))
     if any(block.per_layer for block in blocks):
@@ -154,7 +154,7 @@ def _check(config: Config, donor: Checkpoint, layers: list[SourceLayer], key: st
             f"cannot move the layers of {donor.name}: each has its own part of one embedding matrix.", key
         )
     try:
-        described = describe_config(donor.repository, config).spec.blocks
+        described = describe(donor.repository.with_config(config)).spec.blocks
     except CheckpointError as error:
         raise ConfigError(f"gives layers that this family cannot have. With them, {error}", key) from error
     for index, (block, found) in enumerate(zip(blocks, described, strict=True)):
@@ -224,7 +224,7 @@ def config_files(spans: Spans, steps: Sequence[TensorMerge], dtype: str, vocabul
     return files | _copied(donor, PROCESSOR_FILES)
 
 
-def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template: str | None) -> Files:
+def tokenizer_files(donor: MergeInput, vocabulary: "Vocabulary | None", template: str | None) -> Files:
     owner = vocabulary.owner if vocabulary else donor
     files = _copied(owner, _VOCABULARY_FILES + _TOKENIZER_FILES)
     if template is None:
@@ -247,7 +247,7 @@ def tokenizer_files(donor: Checkpoint, vocabulary: "Vocabulary | None", template
     return files
 
 
-def embedder_files(donor: Checkpoint) -> Files:
+def embedder_files(donor: MergeInput) -> Files:
     """Copy sentence-transformers' files, without which the result would lose its pooling and its prompts."""
     stored = donor.repository.files
     of_modules = sorted(filter(_MODULE_FILE.fullmatch, stored)) if "modules.json" in stored else []
@@ -280,12 +280,12 @@ def model_card(spans: Spans, origin: Origin, text: str, overrides: Sequence[str]
     return {"README.md": ("\n".join(lines) + "\n").encode()}
 
 
-def _is_tied(checkpoint: Checkpoint) -> bool | None:
+def _is_tied(checkpoint: MergeInput) -> bool | None:
     """Return None if the config does not say."""
     return checkpoint.config.get("tie_word_embeddings", checkpoint.text_config.get("tie_word_embeddings"))
 
 
-def _renumber_tokens(config: Config, donor: Checkpoint, vocabulary: "Vocabulary") -> None:
+def _renumber_tokens(config: Config, donor: MergeInput, vocabulary: "Vocabulary") -> None:
     """Update token ids for another model's tokenizer. Where it lacks a token, that model's own id is used."""
     if vocabulary.owner is donor:
         return
@@ -296,7 +296,7 @@ def _renumber_tokens(config: Config, donor: Checkpoint, vocabulary: "Vocabulary"
         config[key] = (new if isinstance(config[key], list) else new[0]) if new else vocabulary.owner.config.get(key)
 
 
-def _copied(checkpoint: Checkpoint, wanted: Iterable[str]) -> Files:
+def _copied(checkpoint: MergeInput, wanted: Iterable[str]) -> Files:
     repository = checkpoint.repository
     return {name: repository.path(name).read_bytes() for name in wanted if name in repository.files}
 

@@ -12,7 +12,7 @@ from elm.config.validation import suggestion
 from elm.console import warn
 from elm.errors import CheckpointError, ConfigError
 from elm.merging import names
-from elm.merging.inputs import Checkpoint, Checkpoints
+from elm.merging.inputs import MergeInput, MergeInputs
 from elm.merging.methods import METHODS
 from elm.merging.operands import Method, ParameterError, Values
 from elm.merging.recipe import Level, Module, Parameters, Recipe, Slice, resolve
@@ -20,7 +20,7 @@ from elm.merging.recipe import Level, Module, Parameters, Recipe, Slice, resolve
 
 @dataclass(frozen=True)
 class Member:
-    checkpoint: Checkpoint
+    checkpoint: MergeInput
     start: int
     level: Level
 
@@ -29,7 +29,7 @@ class Member:
 class LayerSpan:
     key: Key
     members: list[Member]
-    base: Checkpoint | None
+    base: MergeInput | None
     """None if there is no base, or if the method treats it as an ordinary input."""
     length: int
     levels: list[Level]
@@ -39,7 +39,7 @@ class LayerSpan:
 class Spans:
     """`stacks` has the spans of each stack of layers. The `donor` gives the result its config and tokenizer."""
 
-    def __init__(self, recipe: Recipe, checkpoints: Checkpoints) -> None:
+    def __init__(self, recipe: Recipe, checkpoints: MergeInputs) -> None:
         if recipe.merge_method not in METHODS:
             hint = suggestion(recipe.merge_method, METHODS) or f" The methods are {', '.join(METHODS)}."
             raise ConfigError(f"{recipe.merge_method} is not a method.{hint}", "merge_method")
@@ -53,7 +53,7 @@ class Spans:
             raise CheckpointError(f"{self.donor.name} has no numbered layers among its tensors.")
         self.stacks = {stack: self._spans(stack, *module) for stack, module in self._modules().items()}
 
-    def outside_spans(self, checkpoint: Checkpoint) -> set[str]:
+    def outside_spans(self, checkpoint: MergeInput) -> set[str]:
         """Return the tensors that no span covers: a multi-token head, and towers unless `modules` names them."""
         return checkpoint.mtp_tensors if self.recipe.modules else checkpoint.mtp_tensors | checkpoint.towers
 
@@ -129,7 +129,7 @@ class Spans:
 
 
 class Stored(NamedTuple):
-    checkpoint: Checkpoint
+    checkpoint: MergeInput
     name: str
 
     @property

@@ -18,16 +18,17 @@ from rich.progress import Progress
 from elm.config.validation import output_path, validate
 from elm.console import console, notice, warn
 from elm.errors import CheckpointError
+from elm.formats.checkpoint import Checkpoint
 from elm.formats.hf.writer import write_weights
 from elm.formats.source import checked_cast, require_finite
-from elm.merging.inputs import Checkpoints
+from elm.merging.inputs import MergeInputs
 from elm.merging.metadata import choose_template, config_files, embedder_files, model_card, tokenizer_files
 from elm.merging.operands import Operands
 from elm.merging.plan import Spans, TensorMerge, module_steps, plan_steps
 from elm.merging.recipe import Recipe, RecipeSource, Tokenizer, compose_recipe
 from elm.merging.warnings import advise
 from elm.outputs import folder_output, require_vacant, write_record
-from elm.provenance import Origin, source_of
+from elm.provenance import Origin
 
 if TYPE_CHECKING:
     from elm.merging.vocabulary import Vocabulary
@@ -126,7 +127,7 @@ def merge(recipe: RecipeSource, out: str | os.PathLike[str], *overrides: str, se
 
     with document.locating_errors():
         config = validate(document, Recipe)
-        spans = Spans(config, Checkpoints(document.folder))
+        spans = Spans(config, MergeInputs(document.folder))
         tokens = Tokenizer(source=config.tokenizer_source) if config.tokenizer_source else config.tokenizer
         steps = plan_steps(spans, aligns_tokens=tokens is not None)
         merger = Merger(spans, None if tokens is None else _vocabulary(tokens, spans, steps))
@@ -162,8 +163,8 @@ def _module_weights(spans: Spans) -> dict[str, bytes]:
 
 def _origin(spans: Spans) -> Origin:
     models = spans.checkpoints.opened.values()
-    bases = tuple(map(source_of, dict.fromkeys(model.repository for model in models)))
-    adapters = tuple(source_of(model.adapter) for model in models if model.adapter)
+    bases = tuple(map(Checkpoint.as_source, dict.fromkeys(model.repository for model in models)))
+    adapters = tuple(model.adapter.as_source() for model in models if model.adapter)
     bits = (base.origin.packed_bits for base in bases if base.origin)
     return Origin(kind="merge", bases=bases, adapters=adapters, packed_bits=min(filter(None, bits), default=None))
 

@@ -10,14 +10,14 @@ from tokenizers import AddedToken, Tokenizer
 from elm.config import ModelConfig
 from elm.errors import CheckpointError, ConfigError
 from elm.merging import recipe
-from elm.merging.inputs import Checkpoint, Checkpoints
+from elm.merging.inputs import MergeInput, MergeInputs
 from elm.merging.operands import wide
 
 
 class Vocabulary:
     """`tokenizer` is the `owner`'s, with the tokens that the merge adds."""
 
-    def __init__(self, config: recipe.Tokenizer, checkpoints: Checkpoints, donor: Checkpoint) -> None:
+    def __init__(self, config: recipe.Tokenizer, checkpoints: MergeInputs, donor: MergeInput) -> None:
         self._tokenizer_of = cache(_open_tokenizer)
         self.ids_of = cache(lambda checkpoint: self._tokenizer_of(checkpoint).get_vocab())
         inputs, is_union = list(checkpoints.opened.values()), config.source == "union"
@@ -50,7 +50,7 @@ class Vocabulary:
                 raise CheckpointError(f"{name} in {model.name} has no row {row}, which tokenizer.tokens names.")
 
     def aligned(
-        self, name: str, owners: Sequence[Checkpoint], matrices: Sequence[np.ndarray], base: Checkpoint | None
+        self, name: str, owners: Sequence[MergeInput], matrices: Sequence[np.ndarray], base: MergeInput | None
     ) -> list[np.ndarray]:
         """Return each owner's matrix with a row for every token of the result."""
         places = [self._places[owner] for owner in owners]
@@ -76,7 +76,7 @@ class Vocabulary:
                 result[self.tokens :] = wide(result[: self.tokens]).mean(0, np.float64)
         return results
 
-    def _new_tokens(self, inputs: Sequence[Checkpoint]) -> list[AddedToken]:
+    def _new_tokens(self, inputs: Sequence[MergeInput]) -> list[AddedToken]:
         """Return the tokens to add: regular before added ones, each in the order of the models and then of ids."""
         have = self.tokenizer.get_vocab()
         regular: dict[str, AddedToken] = {}
@@ -88,14 +88,14 @@ class Vocabulary:
                     (added if index in extras else regular).setdefault(text, extras.get(index, AddedToken(text)))
         return [*(token for text, token in regular.items() if text not in added), *added.values()]
 
-    def _places_in(self, checkpoint: Checkpoint) -> np.ndarray:
+    def _places_in(self, checkpoint: MergeInput) -> np.ndarray:
         places, ids = np.full(self.tokens, -1), self.ids_of(checkpoint)
         places[list(self.ids.values())] = [ids.get(text, -1) for text in self.ids]
         return places
 
     def _filler(
-        self, text: str, source: str | recipe.Filler, checkpoints: Checkpoints
-    ) -> tuple[Checkpoint, int] | None:
+        self, text: str, source: str | recipe.Filler, checkpoints: MergeInputs
+    ) -> tuple[MergeInput, int] | None:
         """Return the model and row that a token takes, or None for zeros."""
         if isinstance(source, str):
             source = recipe.Filler(kind="model_token", model=source, token=text)
@@ -108,11 +108,11 @@ class Vocabulary:
         return checkpoint, row
 
 
-def _embedding_rows(checkpoint: Checkpoint) -> int:
+def _embedding_rows(checkpoint: MergeInput) -> int:
     return checkpoint.info(checkpoint.find("embed_tokens.weight")).shape[0]
 
 
-def _open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+def _open_tokenizer(checkpoint: MergeInput) -> Tokenizer:
     repository = checkpoint.repository
     if "tokenizer.json" not in repository.files:
         from elm.data.tokenizer import VOCABULARY_FILES, load_tokenizer

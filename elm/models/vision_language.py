@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from elm.data import Batch
-from elm.data.media.tiles import Tile, grid_positions, tiles_by_token, tiles_in
+from elm.data.media.images import Tile, grid_positions, tiles_by_token, tiles_in
 from elm.errors import DataError
 from elm.layers.encoders import Projector, Tower
 from elm.layers.inputs import Inputs, Patches, States

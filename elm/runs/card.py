@@ -14,7 +14,7 @@ from elm.formats.hf.writer import CARD
 from elm.hub import Repository
 from elm.models.description import Description
 from elm.provenance import RECORD_FILE, Origin, Source
-from elm.report.metrics import read_metrics
+from elm.report import read_metrics
 
 _MARK = "\nMade with elm from "
 # The hub refuses a card whose metadata have any other form.

@@ -87,7 +87,7 @@ class RunDirectory:
     @property
     def history(self) -> list[dict[str, Any]]:
         """What was logged up to the last checkpoint. That holds a copy, which users do not edit."""
-        from elm.report.metrics import read_metrics
+        from elm.report import read_metrics
 
         step = self.saved_step or self.exported_step
         copy = self.checkpoints / str(step) / self.metrics.name

@@ -11,7 +11,7 @@ from typing import Any
 
 from elm.config import RunConfig, TrainerConfig
 from elm.config.conventions import Conventions
-from elm.data.sources.revisions import with_commits
+from elm.data.sources.hub import with_commits
 from elm.errors import ConfigError, DataError
 from elm.models.description import Description
 from elm.runs.folder import RunDirectory, run_of

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from fastapi import Request as HttpRequest
 
 from elm.data import Chat
-from elm.data.chat.parts import read_text
+from elm.data.chat.messages import read_text
 from elm.errors import DataError, RequestError
 from elm.infer.requests.preprocessor import ChatOptions, Ending, Preprocessor
 from elm.infer.requests.reply_syntax import REASONING
@@ -155,11 +155,11 @@ def _with_reasoning_placed(turn: Message, chat: Chat) -> Message:
         return turn
     if not isinstance(reasoning, str):
         raise RequestError(f"messages: {REASONING} must be text.", "messages")
-    return turn | {"content": turn.get("content") or "", chat.spelling.reasoning_field or REASONING: reasoning}
+    return turn | {"content": turn.get("content") or "", chat.rewriter.reasoning_field or REASONING: reasoning}
 
 
 def _without_second_text(turn: Message, chat: Chat) -> Message:
-    key = chat.spelling.reasoning_field if chat.has_template else None
+    key = chat.rewriter.reasoning_field if chat.has_template else None
     if not (key and turn.get("tool_calls") and turn.get(key)):
         return turn
     text = read_text(turn.get("content") or "", "A turn with calls")

@@ -18,11 +18,10 @@ from elm.config import RunConfig
 from elm.console import notice
 from elm.data import Batch, Batches, RowEncoder
 from elm.data.batches import pack
-from elm.data.cells import parsed_cell
-from elm.data.chat.parts import as_list, is_blank, read_text
+from elm.data.chat.messages import as_list, is_blank, read_text
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example, encode_text, is_cut
-from elm.data.rows import Row, require
+from elm.data.rows import Row, parsed_cell, require
 from elm.errors import ConfigError, DataError
 from elm.evaluate import Metrics
 from elm.evaluate.metrics import mean_metrics, ranking_metrics

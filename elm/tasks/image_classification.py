@@ -13,7 +13,7 @@ import numpy as np
 from elm.config import ModelConfig, RunConfig
 from elm.config.conventions import Conventions
 from elm.data import Batches, Datasets, RowEncoder
-from elm.data.chat.parts import as_list
+from elm.data.chat.messages import as_list
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example
 from elm.data.labels import read_target, review_labels

@@ -13,7 +13,7 @@ from threading import Event
 from typing import Any, NamedTuple, Self
 
 from elm.console import notice_once
-from elm.data.chat.parts import read_text
+from elm.data.chat.messages import read_text
 from elm.data.chat.replies import shared_length
 from elm.data.chat.template import Chat
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_conversation, read_prompt

@@ -15,12 +15,11 @@ from jaxtyping import Array, Float
 
 from elm.config import RunConfig
 from elm.data import Batch, Batches, RowEncoder
-from elm.data.cells import parsed_cell, read_list
-from elm.data.chat.parts import as_list, is_blank, read_text
+from elm.data.chat.messages import as_list, is_blank, read_text
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example
 from elm.data.notes import note
-from elm.data.rows import Row, require
+from elm.data.rows import Row, parsed_cell, read_list, require
 from elm.data.tokens import Span, Tokens
 from elm.errors import DataError, RequestError
 from elm.evaluate import Metrics

@@ -10,9 +10,8 @@ from jaxtyping import Array
 from elm.data import Batch, Batches, RowEncoder
 from elm.data.batches import bucket
 from elm.data.chat.template import Chat
-from elm.data.encoders import Example, encode_text, has_ids, is_cut, note_empty_texts
+from elm.data.encoders import Example, encode_text, has_ids, is_cut, note_empty_texts, read_source_and_target
 from elm.data.rows import Row, is_plain_pair, listing, read_pair, shape_of
-from elm.data.tokenized import read_source_and_target
 from elm.data.tokens import Tokens
 from elm.errors import DataError
 from elm.models.seq2seq import Seq2Seq

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from elm.config import RunConfig
 from elm.data import Batch, Batches, Datasets, RowEncoder
-from elm.data.chat.parts import read_text
+from elm.data.chat.messages import read_text
 from elm.data.chat.template import Chat
 from elm.data.encoders import TEXT_FIELDS, Example, encode_text, is_cut
 from elm.data.labels import ClassName, number_of, read_target, review_labels, score_of

@@ -16,7 +16,7 @@ from jaxtyping import Array
 from elm.config import RunConfig
 from elm.console import notice_once
 from elm.data import Batch, Batches, RowEncoder
-from elm.data.chat.parts import read_text
+from elm.data.chat.messages import read_text
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example
 from elm.data.media.audio import decode_audio, read_audio

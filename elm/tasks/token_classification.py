@@ -16,12 +16,11 @@ from jaxtyping import Array, Float
 from elm.config import RunConfig
 from elm.console import notice, warn
 from elm.data import Batch, Batches, Datasets, RowEncoder
-from elm.data.cells import read_list
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example
 from elm.data.labels import numbering, read_label
 from elm.data.notes import note
-from elm.data.rows import Row, require
+from elm.data.rows import Row, read_list, require
 from elm.data.tokens import Span, Tokens
 from elm.errors import DataError, RequestError
 from elm.evaluate import Metrics

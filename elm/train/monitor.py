@@ -17,7 +17,7 @@ from elm.console import console, notice, warn
 from elm.errors import ConfigError, TrainingError
 from elm.files import write_text
 from elm.parallel.hosts import is_primary
-from elm.report.metrics import read_metrics
+from elm.report import read_metrics
 
 Tracker = Callable[[dict[str, float], int], None]
 

@@ -16,7 +16,7 @@ from elm.errors import CheckpointError, ConfigError, TrainingError
 from elm.models.base import Model
 from elm.outputs import require_replaceable
 from elm.parallel.hosts import held_by_primary, on_primary, wait_for_all
-from elm.report.metrics import read_metrics
+from elm.report import read_metrics
 from elm.runs.folder import RESULT_FOLDERS, RunDirectory, RunSettings
 from elm.runs.identity import check_identity, warn_of_unchecked_tokens
 from elm.runs.steps import damaged_file, set_damaged_steps_aside

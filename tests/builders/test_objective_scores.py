@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from elm.cli import main
 from elm.config import dump_config
-from elm.report.metrics import read_metrics
+from elm.report import read_metrics
 from tests.checkpoints import write_llama
 from tests.runs import logged, run_config, tensors, train
 

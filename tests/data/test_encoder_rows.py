@@ -9,7 +9,7 @@ import pytest
 import elm
 from elm.builders.training import resolve_training
 from elm.data import Chat
-from elm.data.cells import parsed_cell
+from elm.data.rows import parsed_cell
 from elm.tasks.embedding import TextStyle, pair_encoder
 from elm.train.auxiliary import AuxiliaryModels
 from elm.train.objectives.base import StepContext

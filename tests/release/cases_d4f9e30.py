@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import elm
-from elm.report.metrics import read_metrics
+from elm.report import read_metrics
 from tests.release.cases import LAST_STEP
 
 ARCHIVE = Path(__file__).with_name("d4f9e30.tar.xz")

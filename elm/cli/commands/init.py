@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 from elm.cli.arguments import output_argument
 from elm.config import RunConfig, load_config
 from elm.config.document import Key
-from elm.config.dump import inline
 from elm.config.shapes import Shape
+from elm.config.yaml_file import inline
 from elm.console import counted, notice, warn
 from elm.convert import Conversion, Fate, as_yaml, convert, unsupported_lines
 from elm.convert.conversion import shown

@@ -63,7 +63,7 @@ class Training(Task):
 
     def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
         from elm.builders import build_trainer
-        from elm.report.metrics import read_metrics
+        from elm.report import read_metrics
         from elm.train.best import run_score
 
         with open_config(self.config, overrides) as config:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from elm.cli.sweep.job import JobRecord, JobRunner, JobScore, Task
 from elm.config.compose import is_hydras, parse_override
-from elm.config.runs import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 from elm.config.shapes import Shape
 from elm.console import notice
 from elm.errors import CheckpointError
 from elm.files import write_text
 from elm.provenance import RUN_FILE
+from elm.runs.folder import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 
 __all__ = ["JobScore", "Task", "run_sweep"]
 

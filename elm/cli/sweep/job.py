@@ -23,7 +23,6 @@ from pydantic import BaseModel, TypeAdapter
 
 from elm.config import dump_config
 from elm.config.document import Document, walk
-from elm.config.runs import STOPPED, SWEEP_RECORDS
 from elm.config.schema.base import PathRole
 from elm.config.shapes import Shape
 from elm.config.validation import validate
@@ -31,6 +30,7 @@ from elm.console import notice
 from elm.errors import ElmError, TrainingError
 from elm.files import checksum, lock_file, write_text
 from elm.process import own_process
+from elm.runs.folder import STOPPED, SWEEP_RECORDS
 
 _LONGEST_NAME = 120
 

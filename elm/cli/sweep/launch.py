@@ -31,10 +31,10 @@ from elm.cli.sweep.job import Task
 from elm.config.compose import is_hydras, parse_override, presets
 from elm.config.document import MAX_ERRORS_SHOWN, merged, parse_key
 from elm.config.interpolation import escape
-from elm.config.runs import SWEEP_RECORDS
 from elm.config.shapes import Shape
 from elm.config.validation import output_path, untyped_tree, validate
 from elm.errors import ConfigError
+from elm.runs.folder import SWEEP_RECORDS
 
 _NAME = "elm_sweep"
 _QUIET = {"hydra/hydra_logging": "disabled", "hydra/job_logging": "disabled"}

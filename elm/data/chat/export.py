@@ -88,7 +88,7 @@ def _added_lines(chat: Chat, rewrites: Collection[str]) -> str:
         if name.isidentifier()
     )
     if kinds := [kind for kind in REWRITES if kind in rewrites]:
-        traits = {name: getattr(chat.spelling, name) for name in _TRAITS}
+        traits = {name: getattr(chat.rewriter, name) for name in _TRAITS}
         traits |= {name: getattr(chat.template_input, name) for name in TRAITS if "input" in kinds}
         lines += f"{{%- set elm = {_literal(traits)} %}}\n" + "".join(map(_lines_of, kinds))
     return OPENING + lines + END_MARK if lines else ""

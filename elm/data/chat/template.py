@@ -67,10 +67,10 @@ class Chat:
             self._variants[key] = Chat(self.tokenizer, merged, self.vocab_size, self.images)
         return self._variants[key]
 
-    def with_pictures(self, markers: ImageMarkers) -> "Chat":
+    def with_markers(self, markers: ImageMarkers) -> "Chat":
         """Return a copy for one row or request with images. Its prompts still need `ImageMarkers.expanded`."""
         if self.has_template:
-            _ = self.spelling, self._reply_format, self._takes_parts  # Probe once, and not in each copy.
+            _ = self.rewriter, self._reply_format, self._takes_parts  # Probe once, and not in each copy.
         chat = copy(self)
         chat._markers = markers
         return chat
@@ -133,7 +133,7 @@ class Chat:
         return checksum(json.dumps(parts, sort_keys=True, default=str))
 
     @cached_property
-    def spelling(self) -> TemplateRewriter:
+    def rewriter(self) -> TemplateRewriter:
         return TemplateRewriter(self._render, str(self.tokenizer.chat_template))
 
     @cached_property
@@ -157,11 +157,11 @@ class Chat:
             if not message["content"].strip() and "tool_calls" not in message:
                 note_empty(message["role"])
             for key in TOOL_FIELDS:
-                if message.get(key) and not self.spelling.writes_field(key, message):
+                if message.get(key) and not self.rewriter.writes_field(key, message):
                     tools = with_more_tools(tools, message.pop(key))
         if reasoning:
-            messages = self.spelling.with_reasoning(messages)
-        messages = self.spelling.with_system(self.spelling.with_tools(messages, tools))
+            messages = self.rewriter.with_reasoning(messages)
+        messages = self.rewriter.with_system(self.rewriter.with_tools(messages, tools))
         if is_collecting() and self.template_input.fit(messages, tools) != (messages, tools):
             note_rewrite("input")
         return messages, tools

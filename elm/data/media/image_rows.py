@@ -29,7 +29,7 @@ def with_images(encoder: RowEncoder) -> RowEncoder:
     return replace(encoder, name=f"{encoder.name}+images", encode=encode, fields=fields, media_fields=IMAGE_FIELDS)
 
 
-def pictures_of(row: Any, reader: ImageReader) -> ImageMarkers:
+def image_markers_of(row: Any, reader: ImageReader) -> ImageMarkers:
     """Collect the row's images, and put a marker for each into its texts, in place."""
     given = [field for field in IMAGE_FIELDS if not is_blank(row.get(field))]
     if len(given) > 1:
@@ -63,11 +63,11 @@ def _has_markers(row: Mapping[str, object]) -> bool:
 
 def _encode(encoder: RowEncoder, row: TrackedRow, chat: Chat, max_length: int) -> Iterator[Example]:
     assert chat.images is not None
-    markers = pictures_of(row, chat.images)
+    markers = image_markers_of(row, chat.images)
     if not markers.any and not _has_markers(row):
         yield from encoder.encode(row, chat, max_length)
         return
-    for example in encoder.encode(row, chat.with_pictures(markers), max_length):
+    for example in encoder.encode(row, chat.with_markers(markers), max_length):
         if markers.shown is None:
             raise DataError("Images need a conversation, or a prompt and a completion, and a chat template.")
         counts = {markers.count_within(ids) for ids, _ in example.sequences}

@@ -170,7 +170,7 @@ class ImageFormat(ABC):
     def tiles(self, arrays: Mapping[str, object]) -> list[Tile]:
         """Return the tiles of all images in `arrays`."""
 
-    def spell(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, object]) -> str:
+    def placeholder_text(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, object]) -> str:
         """Return the text that replaces one image's placeholder."""
         return tokenizer.convert_ids_to_tokens(self.image_id) * sum(tile.tokens for tile in tiles)
 
@@ -231,7 +231,7 @@ class ImageReader:
         image = decode_image(media)
         if (layout := self._layouts.get(image.size)) is None:
             tiles, arrays = self._process(image, media.name)
-            text = "" if self._tokenizer is None else self.form.spell(self._tokenizer, tiles, arrays)
+            text = "" if self._tokenizer is None else self.form.placeholder_text(self._tokenizer, tiles, arrays)
             layout = ImageLayout(text, tuple(tile.grid for tile in tiles))
             if len(self._layouts) < _REMEMBERED_SIZES:
                 self._layouts[image.size] = layout

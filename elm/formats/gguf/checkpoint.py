@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from elm.errors import CheckpointError
 from elm.formats.checkpoint import Checkpoint
-from elm.formats.gguf.config import config_of
+from elm.formats.gguf.architectures import config_of
 from elm.formats.gguf.container import Container, parts_of, read_container
 from elm.formats.gguf.tokenizer import generation_config_of, tokenizer_config_of, tokenizer_of
 from elm.hub import Repository

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from elm.errors import CheckpointError
-from elm.formats.gguf.config import ARCHITECTURES, NO_ROTATION, GgufArchitecture, ModelParts, UnsupportedError, require
+from elm.formats.gguf.architectures import (
+    ARCHITECTURES,
+    NO_ROTATION,
+    GgufArchitecture,
+    ModelParts,
+    UnsupportedError,
+    require,
+)
 from elm.layers.ffn.moe import MlpBesideMoESpec
 from elm.layers.mixers.attention import AttentionSpec
 from elm.layers.mixers.delta_net import DeltaNetSpec
@@ -33,7 +40,7 @@ class GgufHeader:
         family, spec = description.family.model_type, description.spec
         try:
             require(family in ARCHITECTURES, f"it is a {family} model, but elm writes {', '.join(ARCHITECTURES)}")
-            require(description.task == "causal-lm", f"its task is {description.task}")
+            require(description.is_decoder and not description.vision, f"its task is {description.task.name}")
             architecture = ARCHITECTURES[family]
             parts = _parts(architecture, spec)
             _check(architecture, parts)

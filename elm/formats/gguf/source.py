@@ -13,10 +13,10 @@ import numpy as np
 
 from elm.console import notice_once
 from elm.errors import CheckpointError
+from elm.formats.gguf.architectures import ARCHITECTURES
 from elm.formats.gguf.blocks import BLOCK, FLOATS, LAYOUTS, blocks_in, layout_of, scales_and_zeros
 from elm.formats.gguf.checkpoint import GgufFile
 from elm.formats.gguf.container import Container, Tensor
-from elm.formats.gguf.header import ARCHITECTURES
 from elm.formats.gguf.tensors import gguf_name, has_one_added, moves_columns, reordered
 from elm.formats.quantized import CODES, SCALES, stored_parts
 from elm.formats.source import Index, TensorInfo, require_finite

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.formats.gguf.config import GgufArchitecture
+from elm.formats.gguf.architectures import GgufArchitecture
 from elm.formats.tensors import layer_tensors
 from elm.layers.block import BlockSpec
 from elm.layers.mixers.delta_net import DeltaNetSpec

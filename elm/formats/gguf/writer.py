@@ -11,22 +11,21 @@ import numpy as np
 from gguf import GGUFValueType, GGUFWriter
 
 from elm.errors import CheckpointError
+from elm.formats.gguf.architectures import GgufArchitecture
 from elm.formats.gguf.blocks import encoded, stored_type
-from elm.formats.gguf.config import GgufArchitecture
+from elm.formats.gguf.checkpoint import GgufFile
 from elm.formats.gguf.header import GgufHeader
-from elm.formats.gguf.source import GgufSource, StoredBytes, gguf_plan
+from elm.formats.gguf.source import GgufSource, gguf_plan
 from elm.formats.gguf.tensors import gguf_name, gguf_tensors, moves_columns, reordered
 from elm.formats.gguf.tokenizer import GgufTokenizer
 from elm.formats.hf.export import all_stop_ids, drift_from
 from elm.formats.names import as_stored
-from elm.formats.peft.folder import open_adapter_for
+from elm.formats.peft.folder import PeftAdapter
 from elm.formats.peft.load import changes_to_base, load_adapter
 from elm.formats.source import checked_cast
 from elm.formats.tensors import fetch, with_own_factors
-from elm.hub import Repository
 from elm.layers.linear import Embedding
 from elm.models.base import Model
-from elm.models.description import describe
 from elm.models.lora import adapted_parts
 from elm.models.quantizer import apply_plan
 
@@ -71,14 +70,14 @@ def _finish(writer: GGUFWriter) -> None:
 
 def gguf_drift(model: Model, path: Path) -> float | None:
     """Return how far the logits of the file, as elm reads it, are from the model's."""
-    repository = Repository(str(path))
-    stored = StoredBytes(repository)
-    written = type(model)(as_stored(describe(repository), stored), model.runtime)
-    apply_plan(written, gguf_plan(written))
-    return drift_from(model, written, GgufSource(written, stored))
+    repository = GgufFile(str(path))
+    stored = repository.weights
+    written = type(model)(as_stored(model.description.task.describe(repository), stored), model.runtime)
+    apply_plan(written, gguf_plan(written, repository.container))
+    return drift_from(model, written, GgufSource(written, repository))
 
 
-def write_lora(model: Model, adapter: Repository, architecture: GgufArchitecture, path: Path) -> None:
+def write_lora(model: Model, adapter: PeftAdapter, architecture: GgufArchitecture, path: Path) -> None:
     """`model` is abstract, with the adapter declared."""
     if cause := _unsupported(model, adapter):
         raise CheckpointError(f"{adapter.name} {cause}, which llama.cpp's adapters cannot. --format gguf merges it.")
@@ -93,9 +92,9 @@ def write_lora(model: Model, adapter: Repository, architecture: GgufArchitecture
         _finish(writer)
 
 
-def _unsupported(model: Model, adapter: Repository) -> str | None:
+def _unsupported(model: Model, adapter: PeftAdapter) -> str | None:
     description = model.description
-    config, source = open_adapter_for(adapter, description)
+    config, source = adapter.config, adapter.weights_for(description)
     if config.get("use_dora"):
         return "uses DoRA"
     if description.tokens.rows or config.get("trainable_token_indices"):

@@ -23,7 +23,7 @@ from elm.formats.packed.base import (
 )
 from elm.formats.source import TensorSource
 from elm.models.rules import Rule, Transpose
-from elm.quant.formats.fp8 import FORMAT as FP8
+from elm.quant.format import FP8
 from elm.quant.packed import Scheme, scheme_named
 
 _BLOCK, _BLOCK_BYTES = 32, 16

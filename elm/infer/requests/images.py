@@ -9,9 +9,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from elm.data.media.images import ImageReader
+from elm.data.media.images import ImageReader, Tile, grid_positions
 from elm.data.media.markers import ImageMarkers
-from elm.data.media.tiles import Tile, grid_positions
 from elm.errors import DataError
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from elm.config import InferenceConfig
 from elm.data import Chat
-from elm.data.chat.parts import read_content
+from elm.data.chat.messages import read_content
 from elm.data.media.markers import ImageMarkers
 from elm.data.tokens import head_of, require_unicode
 from elm.errors import RequestError
@@ -86,7 +86,7 @@ class PromptEncoder:
         chat, reader, image_markers = self._chat, self._chat.images, None
         if reader:
             image_markers = options.image_markers or ImageMarkers(reader, None, options.folder)
-            turns, chat = image_markers.marked(turns), chat.with_pictures(image_markers)
+            turns, chat = image_markers.marked(turns), chat.with_markers(image_markers)
         if options.ending == "prompt":
             text = chat.prompt_text(turns, options.tools, **options.variables)
         else:

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.media.images import ImageFormat, SquareFormat
-from elm.data.media.tiles import Tile, make_tile
+from elm.data.media.images import ImageFormat, SquareFormat, Tile, make_tile
 from elm.data.tokenizer import Tokenizer
 from elm.errors import DataError
 from elm.layers.block import Norms
@@ -54,11 +53,11 @@ class FramedFormat(SquareFormat):
     def placeholder_id(self) -> int:
         return self.start_id
 
-    def spell(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, Any]) -> str:
+    def placeholder_text(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, Any]) -> str:
         if len(tiles) > 1:
             raise DataError("The image processor sets do_pan_and_scan, which elm does not compute.")
         start, end = tokenizer.convert_ids_to_tokens([self.start_id, self.end_id])
-        return f"\n\n{start}{super().spell(tokenizer, tiles, arrays)}{end}\n\n"
+        return f"\n\n{start}{super().placeholder_text(tokenizer, tiles, arrays)}{end}\n\n"
 
 
 def _gemma3(config: Config) -> Vision:
@@ -119,9 +118,9 @@ class PlacedFormat(ImageFormat):
             tiles.append(make_tile(patches, self.merge))
         return tiles
 
-    def spell(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, Any]) -> str:
+    def placeholder_text(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, Any]) -> str:
         start, end = tokenizer.convert_ids_to_tokens([self.start_id, self.end_id])
-        return start + super().spell(tokenizer, tiles, arrays) + end
+        return start + super().placeholder_text(tokenizer, tiles, arrays) + end
 
 
 def _gemma4_tower(keys: Config) -> TowerSpec:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.media.images import SquareFormat
-from elm.data.media.tiles import Tile
+from elm.data.media.images import SquareFormat, Tile
 from elm.data.tokenizer import Tokenizer
 from elm.errors import DataError
 from elm.layers.encoders import PositionSpec, ProjectorSpec
@@ -36,8 +35,8 @@ class CropsFormat(SquareFormat):
             raise DataError("pixel_attention_mask hides part of a crop. Let the processor resize the images.")
         return super().tiles({"pixel_values": pixels[real]})
 
-    def spell(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, Any]) -> str:
-        crop = super().spell(tokenizer, tiles[:1], arrays)
+    def placeholder_text(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, Any]) -> str:
+        crop = super().placeholder_text(tokenizer, tiles[:1], arrays)
         rows, columns = (range(1, int(np.ravel(arrays[name])[0]) + 1) for name in ("rows", "cols"))
         lines = ["".join(f"{_EDGE}<row_{row}_col_{column}>{crop}" for column in columns) + "\n" for row in rows]
         return "".join(lines) + "\n" * bool(lines) + f"{_EDGE}{_WHOLE}{crop}{_EDGE}"

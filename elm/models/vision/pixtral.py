@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from elm.data.media.images import ImageFormat
-from elm.data.media.tiles import Tile, cut_into_patches, make_tile
+from elm.data.media.images import ImageFormat, Tile, cut_into_patches, make_tile
 from elm.data.tokenizer import Tokenizer
 from elm.layers.block import Norms
 from elm.layers.encoders import ProjectorSpec, TowerSpec
@@ -36,7 +35,7 @@ class LinesFormat(ImageFormat):
         images = (padded[:, :height, :width] for padded, (height, width) in sized)
         return [make_tile(cut_into_patches(image, self.patch_size), self.merge) for image in images]
 
-    def spell(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, Any]) -> str:
+    def placeholder_text(self, tokenizer: Tokenizer, tiles: list[Tile], arrays: Mapping[str, Any]) -> str:
         rows, columns = tiles[0].grid
         return "[IMG_BREAK]".join([tokenizer.convert_ids_to_tokens(self.image_id) * columns] * rows) + "[IMG_END]"
 

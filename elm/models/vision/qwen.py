@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.media.images import ImageFormat
-from elm.data.media.tiles import Tile, make_tile
+from elm.data.media.images import ImageFormat, Tile, make_tile
 from elm.errors import DataError
 from elm.layers.block import Norms
 from elm.layers.encoders import PositionSpec, ProjectorSpec, TowerSpec

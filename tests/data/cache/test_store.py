@@ -10,8 +10,8 @@ import pytest
 
 from elm.data import cache
 from elm.data.loading import with_false_labels
-from elm.data.tasks import LABELLED
 from elm.errors import ElmError
+from elm.tasks.sequence_classification import LABELLED
 
 ROWS = [{"text": f"row {number}", "label": number % 2} for number in range(8)]
 

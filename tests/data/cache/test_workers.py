@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from elm.config.schema.data import SourceConfig
 from elm.data import SFT, Chat
 from elm.data.cache import load_store
 from elm.data.cache import workers as tokenizing
@@ -17,7 +18,7 @@ from elm.data.cache.encoding import EncodingJob
 from elm.data.cache.workers import Workers
 from elm.data.loading import with_false_labels
 from elm.data.rows import PromptStyle
-from elm.data.sources import SourceConfig, memory_source, open_source
+from elm.data.sources import memory_source, open_source
 from elm.errors import DataError
 from tests.data.cache.test_store import USER_ENCODER
 

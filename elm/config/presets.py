@@ -1,3 +1,0 @@
-"""Moved to `elm.config.compose`."""
-
-from elm.config.compose import *  # noqa: F403

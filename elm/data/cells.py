@@ -1,3 +1,0 @@
-"""Moved to `elm.data.rows`."""
-
-from elm.data.rows import *  # noqa: F403

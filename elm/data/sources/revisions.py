@@ -1,3 +1,0 @@
-"""Moved to `elm.data.sources.hub`."""
-
-from elm.data.sources.hub import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `elm.data.encoders`."""
-
-from elm.data.encoders import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `elm.report`."""
-
-from elm.report import *  # noqa: F403
