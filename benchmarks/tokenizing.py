@@ -14,7 +14,8 @@ COPIES = 50
 
 def tokenize(threads: str = "") -> Figures:
     from elm.config import DataConfig, ModelConfig, TrainerConfig
-    from elm.data import Chat, load_datasets, load_tokenizer
+    from elm.data import Chat, load_datasets
+    from elm.formats.tokenizer import load_tokenizer
 
     lines = shared_file("data/gsm8k_train.jsonl").read_text().splitlines()[:1000] * COPIES
     chat = Chat(load_tokenizer(ModelConfig(name_or_path=MODEL)))

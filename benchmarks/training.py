@@ -78,7 +78,7 @@ def elm_dense(dtype: str, steps: int = DENSE_STEPS) -> Figures:
     import jax
 
     from elm.builders.model import resolve_model
-    from elm.config import load_config
+    from elm.load import load_config
 
     figures = elm_text(dtype, steps, ROWS)
     weights = jax.tree.leaves(resolve_model(load_config(MODEL)).abstract())

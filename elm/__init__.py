@@ -7,9 +7,10 @@ from elm.errors import CheckpointError, ConfigError, DataError, ElmError, Numeri
 
 if TYPE_CHECKING:
     from elm.builders import build_engine, build_model, build_tokenizer, build_trainer
-    from elm.config import QuantizationConfig, load_config
+    from elm.config import QuantizationConfig
     from elm.easydel import eLargeModel
     from elm.infer.sampling.params import SamplingParams
+    from elm.load import load_config
     from elm.merging.run import merge
     from elm.models.family import Family, register_family
     from elm.models.quantizer import Quantizer
@@ -26,7 +27,7 @@ _HOMES = {
     "build_tokenizer": "elm.builders",
     "build_trainer": "elm.builders",
     "eLargeModel": "elm.easydel",
-    "load_config": "elm.config",
+    "load_config": "elm.load",
     "merge": "elm.merging.run",
     "register_task": "elm.tasks",
     "register_family": "elm.models.family",

@@ -11,16 +11,16 @@ import numpy as np
 
 from elm import builders
 from elm.builders import build_model
-from elm.config import ConfigSource, QuantizationConfig, RunConfig
+from elm.config import QuantizationConfig, RunConfig
 from elm.config import validation as values
 from elm.config.document import Document, Key, Plain, map_leaves, merged
 from elm.config.easydel import peek, unwrap
-from elm.config.load import compose_document, read_source
 from elm.config.validation import suggestion, untyped, validate
 from elm.config.yaml_file import save_config
 from elm.errors import ConfigError
 from elm.evaluate import Results, save_results
 from elm.infer.sampling.params import SamplingParams
+from elm.load import ConfigSource, compose_document, read_source
 from elm.models.base import AnyModel, Model
 from elm.models.quantizer import Quantizer
 from elm.outputs import require_new_file

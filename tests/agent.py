@@ -5,7 +5,7 @@ import pytest
 
 import elm
 from tests.checkpoints import write_llama
-from tests.runs import run_config
+from tests.training_runs import run_config
 
 # The markers are special tokens, which decoding would skip.
 TEMPLATE = (

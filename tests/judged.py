@@ -6,7 +6,7 @@ import elm
 from elm.builders.auxiliary import AuxiliaryLoader
 from elm.builders.mesh import start_backend
 from elm.builders.training import resolve_training
-from tests.runs import run_config
+from tests.training_runs import run_config
 
 PAIRS = [
     {"prompt": "Short?", "chosen": "yes", "rejected": "no, not at all"},

@@ -10,7 +10,7 @@ import numpy as np
 
 from elm.formats.hf.writer import write_safetensors
 from elm.quant.format import NF4_LEVELS
-from tests.runs import tensors
+from tests.training_runs import tensors
 
 
 def words(codes, bits, order=None):

@@ -10,7 +10,7 @@ import pytest
 
 from elm.config import dump_config
 from tests.conftest import ONE_DEVICE
-from tests.runs import run_config
+from tests.training_runs import run_config
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from elm.config import ConfigSource, RunConfig, load_config
+from elm.config import RunConfig
 from elm.errors import ConfigError
+from elm.load import ConfigSource, load_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -50,7 +51,7 @@ def build_tokenizer(config: ConfigSource) -> "PreTrainedTokenizerBase":
     Example:
         ids = elm.build_tokenizer("HuggingFaceTB/SmolLM2-135M")("Hello").input_ids
     """
-    from elm.data import load_tokenizer
+    from elm.formats.tokenizer import load_tokenizer
 
     config = load_config(config)
     if Path(config.trainer.save_directory).is_dir():

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from elm.config import ModelConfig
-from elm.data.tokenizer import Addition, NewTokens, additions_of, load_stored_tokenizer, stored_vocab_size
+from elm.data.tokenizer import Addition, NewTokens
 from elm.errors import ConfigError
 from elm.formats.checkpoint import Checkpoint, open_checkpoint
 from elm.formats.peft.folder import HEAD_FILE, PeftAdapter, table_rows_in, token_indices
 from elm.formats.peft.load import untied_for
+from elm.formats.tokenizer import additions_of, load_stored_tokenizer, stored_vocab_size
 from elm.models.config_json import with_defaults
 from elm.models.description import Description, numbered_labels
 from elm.runs.checkpoint import RunStep
@@ -94,7 +95,7 @@ def _number_tokens(
     config: ModelConfig, description: Description, additions: tuple[Addition, ...], stored_rows: int
 ) -> tuple[set[int], dict[str, int]]:
     """The ids of the tokens that are new to the model, and those of the roles that were set."""
-    tokenizer = load_stored_tokenizer(config, description.repository)
+    tokenizer = load_stored_tokenizer(config, description.checkpoint)
     known = tokenizer.get_vocab()
     for addition in additions:
         addition.apply(tokenizer)

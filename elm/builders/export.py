@@ -13,12 +13,13 @@ from elm.config import ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice, warn
 from elm.data.chat.export import PortableTokenizer, rewrites_in
 from elm.data.chat.template import Chat
-from elm.data.tokenizer import TEMPLATE_FILE, VOCABULARY_FILES, load_stored_tokenizer, template_of
+from elm.data.tokenizer import TEMPLATE_FILE, VOCABULARY_FILES, template_of
 from elm.errors import ConfigError
 from elm.formats.checkpoint import open_checkpoint
 from elm.formats.hf.export import export_model, require_near, require_plain_towers, saved_message, write_model
 from elm.formats.hf.writer import write_json
 from elm.formats.names import is_spare
+from elm.formats.tokenizer import load_stored_tokenizer
 from elm.hub import Repository
 from elm.models.base import Model
 from elm.models.description import Description
@@ -143,7 +144,7 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
 
 def _exact_dtype(description: Description) -> str:
     """The narrowest type that holds the weights. Unused buffers, such as Llama 2's fp32 `inv_freq`, do not count."""
-    tensors = description.repository.weights.tensors.items()
+    tensors = description.checkpoint.weights.tensors.items()
     stored = {info.dtype.name for name, info in tensors if len(info.shape) == 2 or not is_spare(name, description)}
     return {"bfloat16": "bf16", "float16": "fp16"}.get(stored.pop(), "fp32") if len(stored) == 1 else "fp32"
 
@@ -151,14 +152,14 @@ def _exact_dtype(description: Description) -> str:
 def _has_own_template(model: ModelConfig, description: Description, adapter: Repository) -> bool:
     if model.chat_template or model.tokenizer or (template := template_of(adapter)) is None:
         return False
-    base = load_stored_tokenizer(model.replace(adapter=None), description.repository)
+    base = load_stored_tokenizer(model.replace(adapter=None), description.checkpoint)
     return template != base.chat_template
 
 
 def _describe_text_model(config: ModelConfig) -> Description:
     description = describe_model(config)
     if description.vision is not None and config.task == "auto":
-        return describe_model(config.replace(task=DEFAULT_TASK), description.repository)
+        return describe_model(config.replace(task=DEFAULT_TASK), description.checkpoint)
     return description
 
 
@@ -180,7 +181,7 @@ def save_model(config: ModelConfig, model: Model, folder: Path) -> None:
 
 def _tokenizer_to_save(config: ModelConfig, description: Description) -> tuple[PortableTokenizer, frozenset[int]]:
     """The tokenizer, and the ids with which the model's texts end."""
-    if not (config.tokenizer or config.chat_template or VOCABULARY_FILES & description.repository.files):
+    if not (config.tokenizer or config.chat_template or VOCABULARY_FILES & description.checkpoint.files):
         if description.task.reads_text:
             warn(f"{config.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
         return PortableTokenizer(None), frozenset()
@@ -222,7 +223,7 @@ def resolve_portable(
         with TemporaryDirectory() as scratch:
             write_json(
                 Path(scratch, "config.json"),
-                description.repository.config if description.wrapper else description.config,
+                description.checkpoint.config if description.wrapper else description.config,
             )
             portable.tokenizer.save_pretrained(scratch)
             portable.check_saved(Path(scratch))

@@ -57,7 +57,7 @@ def require_trained_head(plan: ModelPlan) -> None:
     if not description.task.head or config.from_scratch or config.checkpoint is not None:
         return
     in_adapter = () if description.adapter is None else description.adapter.weights_for(description).tensors
-    require_head(plan.abstract(), description.repository.weights, {name.removeprefix(PREFIX) for name in in_adapter})
+    require_head(plan.abstract(), description.checkpoint.weights, {name.removeprefix(PREFIX) for name in in_adapter})
 
 
 def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
@@ -74,7 +74,7 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
         capacity = Capacity.plan(inference.replace(max_num_batched_tokens=budget), models, int8_cache)
     if not is_same_on_all_hosts(repr(capacity)):
         raise ConfigError("gives the hosts different engines. Start every process with the same config.", "inference")
-    generation = description.repository.read_optional_json("generation_config.json")
+    generation = description.checkpoint.read_optional_json("generation_config.json")
     defaults = Defaults.read(generation, description.config, description.spec)
     if inference.speculation and defaults.rules != TokenRules():
         warn("inference.speculation has no effect, as the checkpoint's rules for generation mask each token.")
@@ -129,7 +129,7 @@ def served_name(config: RunConfig) -> str:
 
 def check_differences(config: RunConfig, model: Model, tokenizer: Any) -> None:
     """Refuse an adapter that would meet other weights or prompts than it was trained on, unless the config asks so."""
-    base = model.description.repository
+    base = model.description.checkpoint
     for name, path in config.inference.adapters.items():
         repository, key = PeftAdapter(path), f"{_KEY}.{name}"
         repository.changed_tower(model.description)  # It names the tensors that elm leaves out.

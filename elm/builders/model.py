@@ -97,9 +97,9 @@ class ModelPlan:
         if not self.config.from_scratch:
             importer = importer_of(description)  # Refuses an unknown packing before the weights download.
             if importer is not None and importer.rounds_activations:
-                notice_once(f"{description.repository.name} also asks for 8-bit activations. elm does not round them.")
+                notice_once(f"{description.checkpoint.name} also asks for 8-bit activations. elm does not round them.")
             if description.adapter is not None:
-                require_own_base(description.adapter, description.repository)
+                require_own_base(description.adapter, description.checkpoint)
             source = self._stored_weights()
             description = as_stored(description, source)
             announce_towers(description)
@@ -155,7 +155,7 @@ class ModelPlan:
     def fingerprint(self) -> str:
         """Changes with the checkpoint's content, and not with its place. It downloads the weights."""
         description = self.description
-        opened = None if self.config.from_scratch else description.repository, description.adapter
+        opened = None if self.config.from_scratch else description.checkpoint, description.adapter
         parts = [checkpoint.fingerprint for checkpoint in opened if checkpoint is not None]
         return checksum("".join([json.dumps(description.config, sort_keys=True), *parts]))
 
@@ -165,7 +165,7 @@ class ModelPlan:
         return Exporter(partial(save_model, self.config))
 
     def _stored_weights(self) -> TensorSource:
-        return self.repacked() if self.repacked else self.description.repository.weights
+        return self.repacked() if self.repacked else self.description.checkpoint.weights
 
     def _tensors_to_load(
         self, description: Description, base: TensorSource | None, adapter: PeftAdapter | None
@@ -180,7 +180,7 @@ class ModelPlan:
                     f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch"
                 )
             return None
-        base = description.repository.with_hugging_face_names(abstract, base)
+        base = description.checkpoint.with_hugging_face_names(abstract, base)
         if description.tokens.rows:
             base = Grown(abstract(), base)
         if changes or description.head_copies_table:
@@ -225,7 +225,7 @@ class ModelPlan:
         )
         model = description.task.model_class(description)(description, runtime)
         model.train_vision = self.train_vision
-        if not self.config.from_scratch and (packed := description.repository.packed_layers(model, source)):
+        if not self.config.from_scratch and (packed := description.checkpoint.packed_layers(model, source)):
             apply_plan(model, packed)
             declare_fixed_adapters(model)
         return model

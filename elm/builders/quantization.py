@@ -190,7 +190,7 @@ def with_adapter_kept(config: RunConfig, plan: "ModelPlan") -> "ModelPlan":
     asked, description = plan.quantization, plan.description
     if asked is None or (bits := bits_of(asked.dtype)) is None or plan.config.from_scratch:
         return plan
-    origin = description.repository.origin
+    origin = description.checkpoint.origin
     # A run of elm 0.1 trained on the merged weights rounded again, so it and its adapter belong on those.
     if (
         origin is None
@@ -227,7 +227,7 @@ def on_original_base(plan: "ModelPlan", bits: int) -> "ModelPlan | None":
     """
     if rounds_back(adapted_bits(plan.abstract()), bits):
         return None
-    origin, run = plan.description.repository.origin, lora_run_of(plan.config)
+    origin, run = plan.description.checkpoint.origin, lora_run_of(plan.config)
     if origin is None or not rounds_back(origin.packed_bits, bits):
         return plan
     earlier = None if run is None else on_original_base(_trained_plan(run, plan, quantized=False), bits)

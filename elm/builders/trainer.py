@@ -89,7 +89,7 @@ class TrainPlan:
         )
 
     def _base(self, revision: str | None) -> Source:
-        checkpoint = self.model.description.repository
+        checkpoint = self.model.description.checkpoint
         return checkpoint.as_source(None if self.config.model.from_scratch else checkpoint.fingerprint, revision)
 
     def _load_model(self, inputs: TrainInputs, base: Source, is_finished: bool) -> Model:
@@ -149,7 +149,7 @@ class TrainPlan:
 
     def _packed_base_notice(self) -> str:
         text, adapter = "The result is the packed base with the adapter.", quote(str(self.directory.path / "adapter"))
-        if self.model.description.repository.is_gguf:
+        if self.model.description.checkpoint.is_gguf:
             return f"{text} For llama.cpp's --lora, run `elm export {adapter} --format gguf-lora --out NAME.gguf`."
         if self.model.description.config.get(CONFIG_KEY):
             return text

@@ -196,7 +196,7 @@ def _with_head(config: RunConfig, description: Description, head: Head) -> tuple
         config = config.replace_in(
             "model", config_overrides=config.model.config_overrides | {"problem_type": head.problem_type}
         )
-        description = describe_model(config.model, description.repository)
+        description = describe_model(config.model, description.checkpoint)
     return config, with_labels(config.model, description, head.labels) if head.labels else description
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from elm.config import RunConfig
 from elm.config.document import COMMAND_LINE, Document
-from elm.config.load import compose_run, validate_run
 from elm.config.validation import output_path
 from elm.errors import ConfigError
+from elm.load import compose_run, validate_run
 
 
 def add_config(parser: ArgumentParser) -> None:

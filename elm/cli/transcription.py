@@ -52,9 +52,9 @@ def _transcribe_file(
     from elm.data.media.audio import read_audio
     from elm.data.rows import Row, require
     from elm.infer.batch_files import answer_file, read_input_file, require_new_file
-    from elm.infer.transcriber import Sound, TranscriptionParams
+    from elm.infer.transcriber import DecodedAudio, TranscriptionParams
 
-    def read(row: Row) -> Sound:
+    def read(row: Row) -> DecodedAudio:
         require(row, ["audio"], "A speech model reads audio")
         if "completion" in row:
             raise DataError("The transcript is written as `completion`, which this row has. Rename it.")

@@ -1,6 +1,5 @@
 """Compose and validate a config. Nothing here touches a device or the network."""
 
-from elm.config.load import ConfigSource, load_config
 from elm.config.schema.data import DataConfig, SourceConfig
 from elm.config.schema.inference import InferenceConfig
 from elm.config.schema.model import DistributedConfig, LoaderConfig, ModelConfig, QuantizationConfig, ShardingConfig
@@ -10,7 +9,6 @@ from elm.config.yaml_file import dump_config
 
 __all__ = [
     "AuxiliaryModelConfig",
-    "ConfigSource",
     "DataConfig",
     "DistributedConfig",
     "EvalConfig",
@@ -24,5 +22,4 @@ __all__ = [
     "SourceConfig",
     "TrainerConfig",
     "dump_config",
-    "load_config",
 ]

@@ -4,7 +4,7 @@ from elm.data.batches import Batch, Batches
 from elm.data.chat.template import Chat
 from elm.data.encoders import SFT, Example, RowEncoder
 from elm.data.loading import Datasets, load_datasets, perplexity_windows
-from elm.data.tokenizer import import_transformers, load_tokenizer
+from elm.data.tokenizer import import_transformers
 from elm.data.tokens import Tokens
 
 __all__ = [
@@ -18,6 +18,5 @@ __all__ = [
     "Tokens",
     "import_transformers",
     "load_datasets",
-    "load_tokenizer",
     "perplexity_windows",
 ]

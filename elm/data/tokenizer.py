@@ -1,21 +1,17 @@
-"""Loading a checkpoint's tokenizer, with the chat template that the config asks for."""
+"""Reading a tokenizer's files with transformers, and the chat templates that elm ships."""
 
 import json
 import logging
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
-from elm.config.schema.model import TOKEN_ROLES, ModelConfig
-from elm.console import warn
-from elm.errors import CheckpointError, ConfigError
+from elm.config.schema.model import TOKEN_ROLES
+from elm.errors import ConfigError
 from elm.hub import Repository
 
 TOKENS_FILE = "new_tokens.json"
@@ -49,43 +45,13 @@ class NewTokens(NamedTuple):
     """The ids of the roles that were set, by keys such as `eos_token_id`."""
 
 
-def additions_of(model: ModelConfig) -> tuple[Addition, ...]:
-    """An adapter's, and then the config's."""
-    stored = _stored_additions(Repository(model.adapter)) if model.adapter else ()
-    own = Addition(model.added_tokens, model.special_tokens)
-    return (*stored, own) if own.tokens and own not in stored[-1:] else stored
-
-
-def stored_vocab_size(adapter: Repository) -> int:
-    size = adapter.read_optional_json(TOKENS_FILE).get("vocab_size", 0)
-    if not isinstance(size, int):
-        raise CheckpointError(f"{adapter.name}/{TOKENS_FILE} needs a whole number for vocab_size.")
-    return size
-
-
-def _stored_additions(adapter: Repository) -> tuple[Addition, ...]:
-    stored = adapter.read_optional_json(TOKENS_FILE)
-    try:
-        checked = [
-            ModelConfig.model_validate({**each, "name_or_path": adapter.name}) for each in stored.get("additions", ())
-        ]
-    except (AttributeError, TypeError, ValidationError) as error:
-        raise CheckpointError(f"{adapter.name}/{TOKENS_FILE} is damaged: {error}") from error
-    return tuple(Addition(each.added_tokens, each.special_tokens) for each in checked)
-
-
 Tokenizer = Any
 """A transformers tokenizer. Naming its class would import transformers."""
-
 END_OF_TURN = {"chatml": "<|im_end|>", "llama3": "<|eot_id|>"}
 TEMPLATE_FILE = "chat_template.jinja"
 VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"}
 _STEPS = ("normalizer", "pre_tokenizer", "decoder")
 _MODEL_OPTIONS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
-_ITS_FILES = re.compile(
-    r"(config|tokenizer[^/]*|vocab|tekken|special_tokens_map|added_tokens|chat_template)\.json"
-    r"|(vocab|merges)\.txt|[^/]*\.model|(chat_template|additional_chat_templates/[^/]*)\.jinja"
-)
 
 
 def import_transformers(*, without_torch: bool = False) -> ModuleType:
@@ -123,76 +89,6 @@ def without_torch_advice() -> Iterator[None]:
             logger.removeFilter(is_news)
 
 
-def load_tokenizer(model: ModelConfig, opened: Repository | None = None, from_file: bool = True) -> Tokenizer:
-    """If `opened` is the tokenizer's repository, the hub is not asked about it again."""
-    tokenizer = load_stored_tokenizer(model, opened, from_file)
-    if additions := additions_of(model):
-        tokenizer = with_additions(tokenizer, additions)
-    if (end := END_OF_TURN.get((model.chat_template or "").lower())) and end not in tokenizer.get_added_vocab():
-        name = model.tokenizer or model.name_or_path
-        warn(f"{name} has no token {end}, so {model.chat_template}'s turn markers are spelled out as text.")
-    return tokenizer
-
-
-def with_additions(tokenizer: Tokenizer, additions: Sequence[Addition]) -> Tokenizer:
-    around = {role: getattr(tokenizer, role) for role in ("bos_token", "eos_token", "cls_token", "sep_token")}
-    for addition in additions:
-        addition.apply(tokenizer)
-    replaced = {token for role, token in around.items() if token != getattr(tokenizer, role)}
-    if replaced.isdisjoint(tokenizer.convert_ids_to_tokens(tokenizer.encode(""))):
-        return tokenizer
-    # What goes around each text is settled when a tokenizer loads, so an export would differ from this one.
-    with TemporaryDirectory() as scratch:
-        tokenizer.save_pretrained(scratch)
-        return read_tokenizer(scratch)
-
-
-def load_stored_tokenizer(model: ModelConfig, opened: Repository | None = None, from_file: bool = True) -> Tokenizer:
-    """Before any tokens are added."""
-    template = _read_template(model.chat_template) if model.chat_template else None
-    if model.adapter and not (model.chat_template or model.tokenizer):
-        template = template_of(Repository(model.adapter))
-    from elm.formats.checkpoint import open_checkpoint
-
-    repository: Repository = open_checkpoint(
-        model.tokenizer or model.name_or_path, None if model.tokenizer else model.revision
-    )
-    if model.adapter and not model.tokenizer and _trained_its_tokens(adapter := Repository(model.adapter)):
-        repository = adapter
-    if opened == repository:
-        repository = opened
-    # A missing vocabulary would otherwise give a tokenizer that knows its special tokens alone.
-    if not VOCABULARY_FILES & repository.files:
-        raise CheckpointError(f"{repository.name} has no tokenizer.json. Set model.tokenizer to one that has.")
-    folder = repository.name if repository.is_local else _download(repository)
-    try:
-        tokenizer = read_tokenizer(folder, from_file)
-    except Exception as error:  # The tokenizers library raises bare exceptions.
-        cause = "it needs code of its own, which elm never runs" if "trust_remote_code" in str(error) else error
-        raise CheckpointError(
-            f"The tokenizer of {repository.name} cannot be loaded: {cause}. Set model.tokenizer to another."
-        ) from error
-    if template is None and (tokenizer.chat_template is None or _has_template_for_images(repository)):
-        # Some multimodal checkpoints keep theirs only in the processor's file.
-        template = repository.read_optional_json("chat_template.json").get("chat_template")
-    if template is not None:
-        tokenizer.chat_template = template
-    return tokenizer
-
-
-def _trained_its_tokens(adapter: Repository) -> bool:
-    """Only the tokenizer beside an adapter of PEFT's tells which tokens its trained rows are for."""
-    config = adapter.read_optional_json("adapter_config.json")
-    has_rows = isinstance(config, dict) and bool(config.get("trainable_token_indices"))
-    return has_rows and TOKENS_FILE not in adapter.files and bool(VOCABULARY_FILES & adapter.files)
-
-
-def _has_template_for_images(repository: Repository) -> bool:
-    """The tokenizer's own may then be that of the text model."""
-    is_older = "chat_template.json" in repository.files and TEMPLATE_FILE not in repository.files
-    return is_older and "vision_config" in repository.read_optional_json("config.json")
-
-
 def read_tokenizer(folder: str | Path, from_file: bool = True) -> Tokenizer:
     """With `from_file`, `tokenizer.json` decides. Many of transformers' classes take only its vocabulary."""
     transformers, file = import_transformers(), Path(folder, "tokenizer.json")
@@ -228,21 +124,15 @@ def _adopt_steps(backend: Any, file: Path) -> bool:
     return is_same
 
 
-def _download(repository: Repository) -> str:
-    """Given a hub id, transformers would ask the hub for each file that is not there, in every run."""
-    paths = {file: repository.path(file) for file in repository.files if _ITS_FILES.fullmatch(file)}
-    return str(paths[min(VOCABULARY_FILES & repository.files)].parent)
-
-
 def template_of(adapter: Repository) -> Any:
     """The template that an adapter was saved with, if any, is the one that it was trained on."""
     if TEMPLATE_FILE in adapter.files:
-        return _read_template(str(adapter.path(TEMPLATE_FILE)))
+        return read_template(str(adapter.path(TEMPLATE_FILE)))
     template = adapter.read_optional_json("tokenizer_config.json").get("chat_template")
     return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
 
 
-def _read_template(name: str) -> str:
+def read_template(name: str) -> str:
     bundled = Path(__file__).parent / "chat" / "templates" / f"{name.lower()}.jinja"
     path = bundled if name.lower() in END_OF_TURN else Path(name)
     try:

@@ -118,7 +118,7 @@ def _refuse_unused(model: Model, source: TensorSource, used: set[str]) -> None:
     }
     if unused and description.overridden:
         whole = type(model)(
-            replace(description, spec=description.task.describe(description.repository).spec), model.runtime
+            replace(description, spec=description.task.describe(description.checkpoint).spec), model.runtime
         )
         own = {name for parameter in whole.parameters() for name in parameter.tensors}
         lost = set(map(_module_of, own)) - modules

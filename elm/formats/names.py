@@ -135,7 +135,7 @@ def _with_dense(source: TensorSource, description: Description) -> TensorSource:
     """Add the tensors of an embedder's `Dense` modules, each under the name of its folder."""
     places: Places = {name: (source, name) for name in source.tensors}
     for spec in description.dense:
-        own = SafetensorsSource(source.name, [description.repository.path(f"{spec.folder}/{WEIGHTS_FILE}")])
+        own = SafetensorsSource(source.name, [description.checkpoint.path(f"{spec.folder}/{WEIGHTS_FILE}")])
         places = {f"{spec.folder}.{name}": (own, name) for name in own.tensors} | places
     return Combined(source.name, places)
 

@@ -110,7 +110,7 @@ class Window:
         return self.features.shape[1] // STRIDE
 
 
-class Sound(NamedTuple):
+class DecodedAudio(NamedTuple):
     """Decoded, with parameters that are known to be possible."""
 
     samples: np.ndarray
@@ -120,7 +120,7 @@ class Sound(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SpeechIntake:
+class SpeechPreprocessor:
     tokenizer: Any
     spectrograms: Spectrograms
     tokens: SpeechTokens
@@ -131,9 +131,9 @@ class SpeechIntake:
     max_length: int
     shares_pages: bool
 
-    def read(self, audio: Media, params: TranscriptionParams) -> Sound:
+    def read(self, audio: Media, params: TranscriptionParams) -> DecodedAudio:
         settled, context = self.check(params)
-        return Sound(decode_audio(audio, self.spectrograms.rate), settled, context)
+        return DecodedAudio(decode_audio(audio, self.spectrograms.rate), settled, context)
 
     def check(self, params: TranscriptionParams) -> tuple[TranscriptionParams, list[int]]:
         """The parameters with the checkpoint's defaults, and the prompt's tokens."""
@@ -151,7 +151,7 @@ class SpeechIntake:
         # As in Whisper's training, the prompt is cut from the left to half of the positions.
         return settled, [tokens.previous, *ids[1 - self.max_length // 2 :]] if ids else []
 
-    def steps(self, sound: Sound) -> Steps:
+    def steps(self, sound: DecodedAudio) -> Steps:
         """The spectrogram is computed now, so that what follows is light enough for the engine's thread."""
         duration = len(sound.samples) / self.spectrograms.rate
         return self._steps(self.spectrograms(sound.samples), duration, sound.params, sound.context)
@@ -261,7 +261,7 @@ class Transcription:
 
 
 class Transcriber(Engine):
-    speech: SpeechIntake
+    speech: SpeechPreprocessor
 
     def transcribe(self, audio: Any, **params: Any) -> list[Transcript]:
         """One result for each sound: a path, a file's bytes, or `{"array": ..., "sampling_rate": ...}`.
@@ -272,7 +272,7 @@ class Transcriber(Engine):
         sounds = [read_audio(each, Path()) for each in (audio if isinstance(audio, list | tuple) else [audio])]
         return list(self.transcripts(self.speech.read(sound, own) for sound in sounds))
 
-    def transcripts(self, sounds: Iterable[Sound]) -> Iterator[Transcript]:
+    def transcripts(self, sounds: Iterable[DecodedAudio]) -> Iterator[Transcript]:
         """In order. A sound is taken only when there is room for it, so few are in memory."""
         sounds, jobs, seqs = iter(sounds), deque[Transcription](), self.scheduler.capacity.seqs
         try:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from elm.config import load_config
 from elm.config.interpolation import escape
 from elm.config.validation import find_path
 from elm.errors import CheckpointError, ConfigError
 from elm.formats.checkpoint import Checkpoint, open_checkpoint
 from elm.formats.source import Combined, Places, SafetensorsSource, TensorInfo, TensorSource
 from elm.hub import Repository
+from elm.load import load_config
 from elm.merging import names
 
 if TYPE_CHECKING:

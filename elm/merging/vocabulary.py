@@ -115,7 +115,8 @@ def _embedding_rows(checkpoint: MergeInput) -> int:
 def _open_tokenizer(checkpoint: MergeInput) -> Tokenizer:
     repository = checkpoint.repository
     if "tokenizer.json" not in repository.files:
-        from elm.data.tokenizer import VOCABULARY_FILES, load_tokenizer
+        from elm.data.tokenizer import VOCABULARY_FILES
+        from elm.formats.tokenizer import load_tokenizer
 
         if not VOCABULARY_FILES & repository.files:
             raise CheckpointError(f"{repository.name} has no tokenizer. Add one, or remove `tokenizer` from the file.")

@@ -50,7 +50,7 @@ class Description:
     family: Family
     spec: ModelSpec
     task: "Task"
-    repository: "Checkpoint" = field(compare=False)
+    checkpoint: "Checkpoint" = field(compare=False)
     config: dict[str, Any] = field(compare=False)
     """`config.json` with `model.config_overrides`. For a wrapper, it is what the text model would have by itself."""
     wrapper: Wrapper | None = field(default=None, compare=False)
@@ -88,7 +88,7 @@ class Description:
     @cached_property
     def stored_config(self) -> dict[str, Any]:
         """`config` before any overrides."""
-        return self.wrapper.unwrap(self.repository.config) if self.wrapper else self.repository.config
+        return self.wrapper.unwrap(self.checkpoint.config) if self.wrapper else self.checkpoint.config
 
     @property
     def overridden(self) -> bool:

@@ -16,7 +16,7 @@ _OTHER_TASKS = {"summary_first_dropout"}
 
 
 def dropout_rates(description: Description) -> DropoutRates:
-    config, name = with_defaults(description.config), description.repository.name
+    config, name = with_defaults(description.config), description.checkpoint.name
     keys = {site: (key,) if isinstance(key, str) else key for site, key in description.family.dropout.items()}
     rates = {}
     for site, site_keys in keys.items():
@@ -32,9 +32,9 @@ def dropout_rates(description: Description) -> DropoutRates:
 
 
 def _refuse_others(description: Description, config: Mapping[str, Any], applied: set[str]) -> None:
-    name, fields = description.repository.name, config_fields(description.family)
+    name, fields = description.checkpoint.name, config_fields(description.family)
     if description.wrapper and description.vision:
-        config = {**config, "vision_config": with_defaults(description.repository.config)["vision_config"]}
+        config = {**config, "vision_config": with_defaults(description.checkpoint.config)["vision_config"]}
     others = {key: rate for key, rate in _rates_in(config) if key not in applied | _OTHER_TASKS}
     stray = [key for key in others if fields and "." not in key and key not in fields]
     if stray:

@@ -74,7 +74,7 @@ class Pooling:
 
     @classmethod
     def read(cls, description: Description) -> Self:
-        repository = description.repository
+        repository = description.checkpoint
         settings = EmbeddingSettings.read(repository)
         modules = dict(listed := listed_modules(repository))
         if unknown := sorted(modules.keys() - {"Transformer", "Pooling", "Dense", "Normalize"}):

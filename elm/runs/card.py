@@ -62,7 +62,7 @@ def export_card(config: RunConfig, description: Description, origin: Origin, *, 
         text = training_card(run, description, origin, description.step.run.path, library)
         if not packed and settings == _changed(run, "loader"):
             return text
-    elif earlier := _card_by_elm(description.adapter or description.repository):
+    elif earlier := _card_by_elm(description.adapter or description.checkpoint):
         text = re.sub(r"(?m)^library_name: .*$", f"library_name: {library}", earlier, count=1)
     else:
         text = _opening(description, origin, library, [])

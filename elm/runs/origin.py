@@ -25,7 +25,7 @@ def origin_for(
 ) -> Origin:
     """Describe `model`, which was loaded as `config` says. `run` is the config of a run that trained it to `step`."""
     description = model.description
-    base = base or description.repository.as_source()
+    base = base or description.checkpoint.as_source()
     if description.step is not None and step is None:
         step, run = description.step.number, description.step.run_config
     adapters = () if description.adapter is None else (description.adapter.as_source(description.adapter.fingerprint),)
@@ -49,7 +49,7 @@ def trained_dtype(description: Description) -> str | None:
     """Return the type from which the model's run packed its weights. From another, they would get other codes."""
     if description.step is not None and description.step.run_config.quantization is not None:
         return description.step.run_config.loader.param_dtype
-    origin = (description.adapter or description.repository).origin
+    origin = (description.adapter or description.checkpoint).origin
     return origin.param_dtype if origin else None
 
 

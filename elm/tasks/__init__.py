@@ -79,7 +79,7 @@ def task_of_adapter(adapter: PeftAdapter) -> str | None:
 
 
 def _detect(description: Description) -> "Task":
-    family, checkpoint = description.family, description.repository
+    family, checkpoint = description.family, description.checkpoint
     class_name = (description.config.get("architectures") or list(family.classes.values()))[0]
     endings = {ending: task.name for task in tasks().values() for ending in task.class_endings}
     name = endings.get(max(filter(class_name.endswith, endings), key=len, default=""))

@@ -10,13 +10,14 @@ import numpy as np
 
 from elm.config import ModelConfig, RunConfig
 from elm.config.conventions import Conventions
-from elm.data import Batches, Datasets, RowEncoder, load_tokenizer
+from elm.data import Batches, Datasets, RowEncoder
 from elm.data.chat.template import Chat
 from elm.data.media.images import ImageReader
 from elm.errors import ConfigError
 from elm.evaluate import Metrics
 from elm.formats.checkpoint import Checkpoint
 from elm.formats.hf.writer import write_json
+from elm.formats.tokenizer import load_tokenizer
 from elm.infer.capacity import Capacity
 from elm.infer.engine import Engine
 from elm.infer.requests.preprocessor import Preprocessor
@@ -168,13 +169,13 @@ class Task:
     def load_chat(self, config: ModelConfig, description: Description, conventions: Conventions | None = None) -> Chat:
         """Load the tokenizer and check that it suits the model. `conventions` are those of a stored run."""
         from_file = conventions is None or conventions.tokenizer_from_file
-        tokenizer, rows = load_tokenizer(config, description.repository, from_file), description.spec.vocab_size
+        tokenizer, rows = load_tokenizer(config, description.checkpoint, from_file), description.spec.vocab_size
         # Added tokens may lie beyond the table, as Gemma 3's image token does, and do no harm until they are used.
         if set(range(rows, tokenizer.vocab_size)) - tokenizer.added_tokens_decoder.keys():
             raise ConfigError(f"has {tokenizer.vocab_size} tokens, and the model has only {rows}.", "model.tokenizer")
         images = None
         if description.vision is not None:
-            images = ImageReader(description.vision.form, tokenizer, description.repository, config.processor_overrides)
+            images = ImageReader(description.vision.form, tokenizer, description.checkpoint, config.processor_overrides)
         elif config.processor_overrides and not description.reads_media:
             raise ConfigError(f"does nothing for the task {self.name}. Remove it.", "model.processor_overrides")
         return Chat(tokenizer, config.chat_template_kwargs, rows, images, description.spec.max_positions)
@@ -182,7 +183,7 @@ class Task:
     def write_files(self, description: Description, folder: Path) -> None:
         """Add to an export the files that other tools need for this task. By default, those of a reranker."""
         if description.is_decoder or len(description.labels) == 1:
-            for name, content in reranker_files(description.repository, is_causal=description.is_decoder).items():
+            for name, content in reranker_files(description.checkpoint, is_causal=description.is_decoder).items():
                 (folder / name).parent.mkdir(exist_ok=True)
                 write_json(folder / name, content)
 

@@ -61,7 +61,7 @@ class CausalLanguageModeling(Task):
     pipeline_tag = "text-generation"
 
     def resolve_engine(self, config: RunConfig, model: Model, generation: ResolveGeneration) -> EnginePlan:
-        checkpoint = model.description.repository
+        checkpoint = model.description.checkpoint
         if not is_causal_reranker(checkpoint):
             return generation(config)
         plan = resolve_predictor(config, model.description, CausalReranker, InputReader)

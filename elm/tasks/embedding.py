@@ -244,7 +244,7 @@ class FeatureExtraction(PredictionTask):
     pipeline_tag = "feature-extraction"
 
     def complete(self, description: Description) -> Description:
-        return replace(description, dense=readable_dense(description.repository))
+        return replace(description, dense=readable_dense(description.checkpoint))
 
     def model_class(self, description: Description) -> type[Model]:
         return DualEncoder if description.vision and description.vision.readout else Embedder
@@ -273,7 +273,7 @@ class FeatureExtraction(PredictionTask):
         return replace(objective, pooling=Pooling.read(description), style=style)
 
     def resolve_engine(self, config: RunConfig, model: Model, generation: ResolveGeneration) -> EnginePlan:
-        description, settings = model.description, EmbeddingSettings.read(model.description.repository)
+        description, settings = model.description, EmbeddingSettings.read(model.description.checkpoint)
         if description.vision:
             return resolve_predictor(
                 config, description, ImageEmbeddingPredictor, partial(ImageInputReader, settings=settings)
@@ -305,7 +305,7 @@ class FeatureExtraction(PredictionTask):
 
 
 def _style_of(description: Description) -> TextStyle:
-    settings = EmbeddingSettings.read(description.repository)
+    settings = EmbeddingSettings.read(description.checkpoint)
     return TextStyle(settings.query_prompt, settings.document_prompt, settings.lower_case, settings.max_length)
 
 

@@ -186,7 +186,7 @@ class ImageClassification(PredictionTask):
         for key in ("tokenizer", "chat_template", "chat_template_kwargs"):
             if getattr(config, key):
                 raise ConfigError("does nothing for a model that reads no text. Remove it.", f"model.{key}")
-        reader = ImageReader(description.vision.form, None, description.repository, config.processor_overrides)
+        reader = ImageReader(description.vision.form, None, description.checkpoint, config.processor_overrides)
         return NoText(None, images=reader, max_positions=description.spec.max_positions)
 
     def training_config(self, config: RunConfig, description: Description) -> RunConfig:

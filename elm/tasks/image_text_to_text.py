@@ -25,7 +25,7 @@ class ImageTextToText(CausalLanguageModeling):
         return description.wrapper is not None and description.wrapper.vision is not None
 
     def complete(self, description: Description) -> Description:
-        checkpoint, wrapper = description.repository, description.wrapper
+        checkpoint, wrapper = description.checkpoint, description.wrapper
         assert wrapper is not None and wrapper.vision is not None
         try:
             if checkpoint.config.get("vision_config") is None:

@@ -127,7 +127,7 @@ class InputReader:
         chat.tokenizer("")
 
     def _read_pair_settings(self, description: Description) -> None:
-        self._pairs = pairs = PairSettings.read(description.repository)
+        self._pairs = pairs = PairSettings.read(description.checkpoint)
         required = description.is_decoder or bool(pairs.uses_template)
         self._template = PairTemplate.find(self.chat, pairs, required=required)
         # A limit that the checkpoint chose cuts a pair. The model's own limit refuses it.

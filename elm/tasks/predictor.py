@@ -86,7 +86,7 @@ class Predictor:
         """Turn the outputs for `read_candidates` into scores."""
         description = self.model.description
         usual = "Identity" if description.config.get("problem_type") == REGRESSION else "Sigmoid"
-        name, logits = score_activation(description.repository, description.config) or usual, outputs[:, 0]
+        name, logits = score_activation(description.checkpoint, description.config) or usual, outputs[:, 0]
         if name.endswith("Identity"):
             return logits
         if name.endswith("Sigmoid"):

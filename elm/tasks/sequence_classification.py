@@ -226,12 +226,12 @@ def _require_plain_pairs(chat: Chat, description: Description) -> None:
     """Rows of `text` and `text_pair` are trained and scored as the tokenizer joins them, and in no other form."""
     if len(description.labels) != 1:
         return
-    settings = PairSettings.read(description.repository)
+    settings = PairSettings.read(description.checkpoint)
     template = PairTemplate.find(chat, settings, required=bool(settings.uses_template))
     if template or settings.prompt or settings.lower_case:
         form = "a chat template" if template else "a default prompt" if settings.prompt else "do_lower_case"
         raise CheckpointError(
-            f"The cross-encoder {description.repository.name} reads its pairs with {form}. "
+            f"The cross-encoder {description.checkpoint.name} reads its pairs with {form}. "
             "elm can rerank with it, but cannot train or evaluate it."
         )
 

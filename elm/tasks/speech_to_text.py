@@ -27,7 +27,7 @@ from elm.data.tokens import Tokens, head_of
 from elm.errors import ConfigError, DataError
 from elm.evaluate import Metrics
 from elm.evaluate.metrics import error_rates
-from elm.infer.transcriber import SpeechIntake, Transcriber, TranscriptionParams
+from elm.infer.transcriber import SpeechPreprocessor, Transcriber, TranscriptionParams
 from elm.layers.inputs import Context
 from elm.models.base import Model
 from elm.models.description import Description
@@ -160,7 +160,7 @@ def _with_features(context: StepContext, batch: Batch) -> Batch:
 @dataclass(frozen=True)
 class TranscriberPlan:
     engine: GenerationPlan
-    speech: SpeechIntake
+    speech: SpeechPreprocessor
 
     def build(self, model: Any) -> Transcriber:
         plan = self.engine
@@ -204,12 +204,12 @@ class SpeechRecognition(Task):
         engine = generation(config.replace_in("inference", decode_steps=1))
         if (length := engine.capacity.max_length) < _SHORTEST_MAX_LENGTH:
             raise ConfigError(f"is {length}, and a transcript needs {_SHORTEST_MAX_LENGTH}.", "inference.max_model_len")
-        speech = SpeechIntake(
+        speech = SpeechPreprocessor(
             engine.preprocessor.chat.tokenizer,
             spectrograms,
             tokens,
             engine.preprocessor.defaults,
-            description.repository.read_json("generation_config.json"),
+            description.checkpoint.read_json("generation_config.json"),
             description.spec.vocab_size,
             length,
             inference.enable_prefix_caching,
@@ -232,7 +232,7 @@ def _error_rates(batches: Batches, engine: Transcriber) -> Metrics:
 
 
 def _formats(description: Description, language: str | None = None) -> tuple[Spectrograms, SpeechTokens]:
-    repository, encoder = description.repository, description.spec.encoder
+    repository, encoder = description.checkpoint, description.spec.encoder
     assert encoder is not None and encoder.audio is not None
     spectrograms = Spectrograms(repository, encoder.audio.mel_bins, encoder.audio.frames)
     tokens = SpeechTokens.read(repository, encoder.start_id)

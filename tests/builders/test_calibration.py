@@ -8,8 +8,8 @@ import elm
 from elm.builders.export import export_hf
 from elm.formats.hf.export import export_model
 from tests.families import random_model, write_config
-from tests.runs import assert_same_tensors, model_of, run_config
 from tests.tokenizer import write_tokenizer
+from tests.training_runs import assert_same_tensors, model_of, run_config
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "then", "it", "ran", "to", "see", "who", "was", "there"]
 

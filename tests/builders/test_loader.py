@@ -6,7 +6,7 @@ import pytest
 import elm
 from elm.builders.model import resolve_model
 from elm.builders.training import resolve_training
-from tests.runs import IDS, logged, model_of, run_config, train
+from tests.training_runs import IDS, logged, model_of, run_config, train
 
 
 @pytest.mark.parametrize(

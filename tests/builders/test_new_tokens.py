@@ -6,7 +6,7 @@ import pytest
 import elm
 from tests.checkpoints import write_llama
 from tests.reference import llama_logits
-from tests.runs import IDS, model_of, tensors
+from tests.training_runs import IDS, model_of, tensors
 
 TOKENS = "model.added_tokens=['<a>']", "model.special_tokens={eos_token: '<end>', pad_token: '<|endoftext|>'}"
 

@@ -11,7 +11,7 @@ from elm.cli import main
 from elm.config import dump_config
 from elm.report import read_metrics
 from tests.checkpoints import write_llama
-from tests.runs import logged, run_config, tensors, train
+from tests.training_runs import logged, run_config, tensors, train
 
 pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 PAIRS = [{"prompt": f"Count to {n}.", "chosen": " ".join(map(str, range(n))), "rejected": "no"} for n in range(2, 10)]

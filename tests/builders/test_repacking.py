@@ -13,7 +13,7 @@ from elm.config import dump_config
 from elm.formats.hf.export import export_model
 from tests.checkpoints import write_llama
 from tests.families import random_model, write_config
-from tests.runs import IDS, model_of, run_config, train
+from tests.training_runs import IDS, model_of, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 QLORA = "trainer.lora.rank=2", "quantization=nf4", "trainer.learning_rate=1e-3"

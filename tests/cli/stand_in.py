@@ -7,15 +7,16 @@ import sys
 import time
 
 from elm.cli.app import exit_status
-from elm.cli.commands.train import Training
+from elm.cli.commands.train import TrainCommand
 from elm.cli.sweep import JobScore, run_sweep
-from elm.config import dump_config, load_config
+from elm.config import dump_config
 from elm.errors import DataError
+from elm.load import load_config
 
 REFUSED, CRASHES, KILLED, WAITS = 1, 2, 3, 4
 
 
-class Parabola(Training):
+class Parabola(TrainCommand):
     """Its loss is lowest at a learning rate of 0.3. Some seeds make it misbehave."""
 
     def run(self, overrides, folder):

@@ -10,8 +10,8 @@ from elm.cli import main
 from elm.cli.app import exit_status
 from elm.cli.arguments import open_config
 from elm.cli.commands import COMMANDS
-from elm.config import load_config
 from elm.errors import ConfigError
+from elm.load import load_config
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from scipy.special import log_softmax
 import elm
 from elm.cli import main
 from tests.checkpoints import write_chats, write_llama
-from tests.runs import IDS, model_of
+from tests.training_runs import IDS, model_of
 
 pytestmark = pytest.mark.usefixtures("one_device")
 LORA = {"trainer": {"lora": {"rank": 2}}}

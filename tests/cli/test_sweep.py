@@ -13,11 +13,11 @@ import yaml
 
 import elm
 from elm.cli import main
-from elm.cli.commands.train import Training
+from elm.cli.commands.train import TrainCommand
 from elm.cli.sweep import JobScore, winner
 from elm.cli.sweep.job import JobRecord, fingerprint, job_name
 from tests.conftest import ONE_DEVICE
-from tests.runs import assert_same_tensors, logged
+from tests.training_runs import assert_same_tensors, logged
 
 SECRET = "sk-very-secret"
 
@@ -218,7 +218,7 @@ def test_a_grpo_job_is_scored_by_its_best_reward(llama, tmp_path, one_device):
     trainer = "trainer_type: grpo, num_generations: 2, total_batch_size: 4, max_completion_length: 4, "
     trainer += "max_training_steps: 2, evaluation_steps: 1, keep_best: eval_reward, rewards: [{regex: '[a-f]'}]"
     settings = [f"model.name_or_path={llama}", f"trainer={{{trainer}}}", "data.eval=0.5"]
-    score = Training("sft.yaml").run(settings, tmp_path / "job")
+    score = TrainCommand("sft.yaml").run(settings, tmp_path / "job")
     assert (score.metric, score.cost) == ("eval_reward", -max(logged(tmp_path / "job", "eval_reward")[1:]))
 
 

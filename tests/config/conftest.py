@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from elm.config import load_config
 from elm.errors import ConfigError
+from elm.load import load_config
 
 
 @pytest.fixture(autouse=True)

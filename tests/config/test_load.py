@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from elm.config import dump_config, load_config
+from elm.config import dump_config
+from elm.load import load_config
 
 
 def test_every_kind_of_source_gives_the_same_config(load):

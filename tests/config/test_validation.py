@@ -3,10 +3,10 @@ import traceback
 import pytest
 from pydantic import BaseModel
 
-from elm.config import load_config
 from elm.config.document import Document, Plain
 from elm.config.validation import validate
 from elm.errors import ConfigError
+from elm.load import load_config
 
 
 def test_values_are_read_by_the_type_of_their_field(load):

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from elm.config import load_config
 from elm.errors import ConfigError
+from elm.load import load_config
 
 CLEAN = "model:\n  name_or_path: org/model\n  revision: é😀\ntrainer:\n  learning_rate: 3e-5\n"
 

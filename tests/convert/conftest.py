@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from elm.config import load_config
 from elm.convert import Fate, as_yaml, convert
+from elm.load import load_config
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,8 @@ from elm.config.schema.data import DataConfig
 from elm.config.schema.model import ModelConfig
 from elm.config.schema.trainer import TrainerConfig
 from elm.console import notice_once
-from elm.data import SFT, Chat, load_datasets, load_tokenizer
+from elm.data import SFT, Chat, load_datasets
+from elm.formats.tokenizer import load_tokenizer
 from tests.tokenizer import write_tokenizer
 
 

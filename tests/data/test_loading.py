@@ -6,10 +6,11 @@ import pytest
 from elm.config.schema.data import DataConfig, SourceConfig
 from elm.config.schema.model import ModelConfig
 from elm.config.schema.trainer import TrainerConfig
-from elm.data import Chat, load_datasets, load_tokenizer, perplexity_windows
+from elm.data import Chat, load_datasets, perplexity_windows
 from elm.data.preferences import PAIRS, VERDICTS
 from elm.data.sources import open_source
 from elm.errors import ConfigError, DataError
+from elm.formats.tokenizer import load_tokenizer
 from elm.tasks.sequence_classification import LABELLED
 from tests.pictures import noise
 from tests.tokenizer import write_tokenizer

@@ -7,8 +7,9 @@ import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence
 
 from elm.config.schema.model import ModelConfig
-from elm.data import Chat, import_transformers, load_tokenizer
+from elm.data import Chat, import_transformers
 from elm.errors import CheckpointError, ConfigError
+from elm.formats.tokenizer import load_tokenizer
 from tests.tokenizer import write_tokenizer
 
 HELLO = [{"role": "user", "content": " hi "}]
@@ -58,8 +59,8 @@ def test_a_checkpoints_code_never_runs(tmp_path):
 
 def test_loading_is_quiet_and_needs_no_jax(tokenizer_folder):
     code = (
-        "import sys, elm.data; from elm.config.schema.model import ModelConfig;"
-        f"elm.data.load_tokenizer(ModelConfig(name_or_path={tokenizer_folder!r})); print('jax' in sys.modules)"
+        "import sys, elm.data, elm.formats.tokenizer as t; from elm.config.schema.model import ModelConfig;"
+        f"t.load_tokenizer(ModelConfig(name_or_path={tokenizer_folder!r})); print('jax' in sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("False\n", "")

@@ -12,7 +12,7 @@ from elm.builders.training import resolve_training
 from elm.cli import main
 from tests.checkpoints import write_llama
 from tests.reference import llama_logits
-from tests.runs import IDS, model_of
+from tests.training_runs import IDS, model_of
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

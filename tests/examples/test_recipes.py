@@ -11,7 +11,7 @@ import pytest
 
 from elm.cli import main
 from tests.examples.conftest import ROOT
-from tests.runs import logged
+from tests.training_runs import logged
 
 RECIPES = [path for path in sorted(ROOT.glob("recipes/*.yaml")) if "train: data/" in path.read_text()]
 

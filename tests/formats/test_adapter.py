@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 import elm
 from tests.checkpoints import write_llama
 from tests.reference import llama_logits
-from tests.runs import IDS, model_of, run_config, tensors, train
+from tests.training_runs import IDS, model_of, run_config, tensors, train
 
 
 def test_the_adapter_the_merged_model_and_the_trained_one_agree(one_device, llama, chats, tmp_path):

@@ -7,7 +7,7 @@ from elm.formats.hf.export import export_model
 from tests.checkpoints import write_llama
 from tests.formats.test_importers import VARIANTS
 from tests.packed_checkpoints import write_pair
-from tests.runs import model_of, tensors
+from tests.training_runs import model_of, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 

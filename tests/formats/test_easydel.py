@@ -11,7 +11,7 @@ from elm.formats.easydel import open_easydel
 from elm.hub import Repository
 from tests.checkpoints import write_llama
 from tests.reference import llama_logits
-from tests.runs import IDS, model_of, tensors
+from tests.training_runs import IDS, model_of, tensors
 
 
 def easydel_arrays(folder):

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 from elm.cli import main
 from tests.checkpoints import write_llama
 from tests.families import write_config
-from tests.runs import tensors
+from tests.training_runs import tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

@@ -12,7 +12,7 @@ from elm.formats.quantized import CODES, SCALES
 from elm.formats.source import require_finite
 from elm.formats.tensors import layer_tensors, model_tensors
 from tests.checkpoints import write_llama
-from tests.runs import model_of
+from tests.training_runs import model_of
 
 pytestmark = pytest.mark.usefixtures("one_device")
 TENSOR = "model.layers.1.mlp.up_proj.weight"

@@ -14,8 +14,8 @@ from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.gguf_files import exported, random_blocks, rewritten, unpack_all
 from tests.reference import distance, llama_logits
-from tests.runs import IDS, logged, model_of, train
 from tests.tokenizer import TEMPLATE
+from tests.training_runs import IDS, logged, model_of, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

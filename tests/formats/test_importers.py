@@ -15,8 +15,8 @@ from tests.checkpoints import write_llama
 from tests.families import random_model, write_config
 from tests.packed_checkpoints import write_pair
 from tests.reference import llama_logits
-from tests.runs import IDS, logged, model_of, tensors, train
 from tests.tiny_configs import COMMON, EXPERTS, NEWER
+from tests.training_runs import IDS, logged, model_of, tensors, train
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False, "damp_percent": 0.1}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "modules_to_not_convert": None}

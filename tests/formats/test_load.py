@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import elm
 from tests.checkpoints import write_llama
-from tests.runs import IDS, model_of, tensors
+from tests.training_runs import IDS, model_of, tensors
 
 
 def test_shards_load_like_one_file(llama, tmp_path):

@@ -8,7 +8,7 @@ import elm
 from elm.models import family
 from elm.models.families import llama as llama_family
 from tests.checkpoints import LLAMA, write_llama
-from tests.runs import model_of, tensors
+from tests.training_runs import model_of, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 import elm
 from elm.formats.tensors import model_tensors
 from tests.checkpoints import write_llama
-from tests.runs import model_of, run_config, tensors
+from tests.training_runs import model_of, run_config, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")
 Q0, Q1 = (f"model.layers.{layer}.self_attn.q_proj" for layer in (0, 1))

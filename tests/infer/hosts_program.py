@@ -18,8 +18,8 @@ from elm.cli.generation import run_on_hosts
 from elm.process import own_process
 from tests.hosts import TENSOR_PARALLEL
 from tests.pictures import data_url, noise
-from tests.runs import run_config
 from tests.speech import melody
+from tests.training_runs import run_config
 
 SMALL = ("loader.dtype=fp32", "inference={max_num_seqs: 2, max_num_batched_tokens: 4, page_size: 4, decode_steps: 1}")
 PROMPT = [5, 9, 200, 17, 33, 64]

@@ -10,7 +10,7 @@ import elm
 from elm import SamplingParams
 from elm.cli import main
 from tests.checkpoints import write_llama
-from tests.runs import model_of, tensors
+from tests.training_runs import model_of, tensors
 
 SETTINGS = ["loader.dtype=fp32", "inference.max_num_batched_tokens=1", "--temperature=0", "--max-tokens=6"]
 TURNS = [{"role": "user", "content": "hi"}]

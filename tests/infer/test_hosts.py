@@ -11,8 +11,8 @@ from tests.checkpoints import write_llama
 from tests.hosts import running_hosts
 from tests.infer import hosts_program as program
 from tests.pictures import write_vision_model, write_vit
-from tests.runs import logged
 from tests.speech import write_bart, write_whisper
+from tests.training_runs import logged
 
 pytestmark = pytest.mark.slow
 # It differs between the hosts, as a judge's scores might.

@@ -8,7 +8,7 @@ import elm
 from elm.config import LoraConfig
 from elm.layers.lora import Lora, with_lora_dropout
 from elm.models.lora import attach_lora
-from tests.runs import assert_same_tensors, logged, model_of, run_config, train
+from tests.training_runs import assert_same_tensors, logged, model_of, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

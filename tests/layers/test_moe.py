@@ -5,7 +5,7 @@ import pytest
 import elm
 from elm.formats.hf.export import export_model
 from tests.families import random_model, write_config
-from tests.runs import model_of
+from tests.training_runs import model_of
 
 IDS = np.random.default_rng(0).integers(3, 320, (4, 16))
 MASK = np.arange(16) < np.array([[16], [9], [16], [3]])

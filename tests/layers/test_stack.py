@@ -8,8 +8,8 @@ from elm.layers.inputs import Inputs
 from elm.models.quantizer import size_of
 from elm.models.weights import weights_of
 from tests.families import random_model, write_config
-from tests.runs import IDS
 from tests.tiny_configs import NEWER
+from tests.training_runs import IDS
 
 
 @pytest.mark.parametrize("family", NEWER)

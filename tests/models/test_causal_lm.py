@@ -6,7 +6,7 @@ import elm
 from elm.layers.inputs import Inputs
 from tests.checkpoints import write_llama
 from tests.reference import llama_logits
-from tests.runs import IDS, model_of
+from tests.training_runs import IDS, model_of
 
 
 @pytest.mark.parametrize("changes", [{}, {"num_key_value_heads": 1, "tie_word_embeddings": True}])

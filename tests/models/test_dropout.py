@@ -9,7 +9,7 @@ from elm.layers.dropout import Dropout
 from elm.layers.inputs import Inputs
 from elm.train.learner import dropout_keys
 from tests.families import write_config
-from tests.runs import IDS, model_of, trainable_plan
+from tests.training_runs import IDS, model_of, trainable_plan
 
 ON = "trainer.dropout=true"
 

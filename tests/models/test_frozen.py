@@ -5,7 +5,7 @@ from elm.train.flops import training_flops_per_token
 from elm.train.memory import training_memory
 from tests.checkpoints import write_llama
 from tests.families import write_config
-from tests.runs import tensors, train, trainable_plan
+from tests.training_runs import tensors, train, trainable_plan
 
 FROZEN = r"trainer.frozen='embed_tokens|layers\.0\.|2\.mlp'"
 

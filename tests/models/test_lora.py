@@ -14,7 +14,7 @@ from elm.models.weights import trained_axes
 from elm.train.auxiliary import without_adapter
 from tests.judged import PAIRS, train_plan
 from tests.reference import llama_logits, log_softmax
-from tests.runs import IDS, trainable_plan, with_moved_adapter
+from tests.training_runs import IDS, trainable_plan, with_moved_adapter
 
 LORA = "trainer.lora={rank: 4, use_dora: true, use_rslora: true}"
 PARTS = "trainer.lora.target_modules=[v_proj, down_proj]", "trainer.lora.modules_to_save=[lm_head, input_layernorm]"

@@ -10,7 +10,7 @@ from elm.models.quantizer import plan_of
 from tests.checkpoints import write_llama
 from tests.families import random_model, write_config
 from tests.reference import llama_logits
-from tests.runs import IDS, assert_same_tensors, logged, model_of, run_config, tensors, train
+from tests.training_runs import IDS, assert_same_tensors, logged, model_of, run_config, tensors, train
 
 DTYPES = ["nf4", "int8", "ternary", "binary", "int4", "fp8", "mxfp4"]
 

@@ -3,7 +3,7 @@ import pytest
 import elm
 from elm.models.lora import adapted_parts
 from tests.families import write_config
-from tests.runs import trainable_plan
+from tests.training_runs import trainable_plan
 
 
 def adapted(folder, lora, *more):

@@ -7,12 +7,12 @@ from safetensors.numpy import save_file
 
 import elm
 from elm.cli import main
-from elm.data import load_tokenizer
 from elm.formats.checkpoint import open_checkpoint
 from elm.formats.hf.export import all_stop_ids, export_model
+from elm.formats.tokenizer import load_tokenizer
 from elm.tasks import describe
 from tests.checkpoints import write_llama, write_mistral3
-from tests.runs import assert_same_tensors, model_of, tensors
+from tests.training_runs import assert_same_tensors, model_of, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 

@@ -8,7 +8,7 @@ import elm
 from elm.models.weights import weights_of
 from elm.train.objectives.sft import Sft
 from tests.checkpoints import write_llama
-from tests.runs import model_of
+from tests.training_runs import model_of
 
 IDS = np.random.default_rng(0).integers(3, 320, (8, 128), dtype=np.int32)
 POSITIONS = np.tile(np.r_[:50, :78].astype(np.int32), (8, 1))

@@ -11,8 +11,8 @@ from elm.config import DistributedConfig, dump_config
 from elm.parallel.hosts import is_loopback, join_hosts, launcher
 from elm.runs.folder import RunDirectory
 from tests.conftest import ONE_DEVICE
-from tests.runs import logged, run_config, tensors, train
 from tests.train.test_resume import wait_for_step
+from tests.training_runs import logged, run_config, tensors, train
 
 STEPS = "trainer={max_training_steps: 30, save_steps: 3, learning_rate: 3e-4}"
 

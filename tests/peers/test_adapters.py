@@ -10,7 +10,7 @@ import transformers
 
 import elm
 from tests.peers.families import reload, write_checkpoint
-from tests.runs import model_of, run_config
+from tests.training_runs import model_of, run_config
 
 pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 TOKENS = ["model.added_tokens=[Count]", "model.special_tokens={pad_token: '<pad>'}"]

@@ -6,8 +6,8 @@ import transformers
 
 import elm
 from tests.peers.families import write_checkpoint
-from tests.runs import model_of
 from tests.speech import write_bart
+from tests.training_runs import model_of
 
 RULES = {"forced_bos_token_id": 1, "forced_eos_token_id": 2, "max_length": 16, "min_length": 6}
 RULES |= {"no_repeat_ngram_size": 2, "num_beams": 4, "suppress_tokens": list(range(8, 320))}

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from elm.config.schema.model import ModelConfig
-from elm.data import Chat, load_tokenizer
+from elm.data import Chat
 from elm.data.chat.export import PortableTokenizer
 from elm.data.notes import collecting
 from elm.errors import DataError
+from elm.formats.tokenizer import load_tokenizer
 from tests.tokenizer import write_tokenizer
 
 TEMPLATES = sorted((Path(pytest.importorskip("trl").__file__).parent / "chat_templates").glob("*.jinja"))

@@ -11,7 +11,7 @@ import transformers
 import trl
 
 from elm.cli import main
-from tests.runs import logged
+from tests.training_runs import logged
 
 pytestmark = pytest.mark.usefixtures("one_device")
 ROWS = [

@@ -14,8 +14,9 @@ import tokenizers
 from elm.config.schema.data import DataConfig
 from elm.config.schema.model import ModelConfig
 from elm.config.schema.trainer import TrainerConfig
-from elm.data import SFT, Chat, load_datasets, load_tokenizer, perplexity_windows
+from elm.data import SFT, Chat, load_datasets, perplexity_windows
 from elm.data.preferences import PAIRS
+from elm.formats.tokenizer import load_tokenizer
 from elm.hub import Repository
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -106,9 +107,9 @@ def test_masks_agree_with_trls_annotated_templates(family):
 
 def test_a_command_can_leave_pytorch_unimported():
     code = (
-        "import sys, elm.data; from elm.config.schema.model import ModelConfig;"
+        "import sys, elm.data, elm.formats.tokenizer as t; from elm.config.schema.model import ModelConfig;"
         "elm.data.import_transformers(without_torch=True);"
-        f"elm.data.Chat(elm.data.load_tokenizer(ModelConfig(name_or_path={MODEL!r})))"
+        f"elm.data.Chat(t.load_tokenizer(ModelConfig(name_or_path={MODEL!r})))"
         ".prompt_ids([{'role': 'user', 'content': 'hi'}]); print('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

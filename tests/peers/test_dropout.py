@@ -12,7 +12,7 @@ import torch
 
 from elm.formats.peft.export import export_adapter
 from tests.peers.families import reload, write_checkpoint
-from tests.runs import IDS, trainable_plan, with_moved_adapter
+from tests.training_runs import IDS, trainable_plan, with_moved_adapter
 
 pytestmark = pytest.mark.usefixtures("one_device")
 CASES = [

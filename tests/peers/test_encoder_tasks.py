@@ -18,7 +18,7 @@ from elm.tasks.token_classification import _entities
 from tests.checkpoints import write_llama
 from tests.encoders import TAGS, write_bert, write_embedder, write_rows, write_wordpiece
 from tests.peers.families import AUTO, reload, write_checkpoint
-from tests.runs import logged, model_of, run_config, train
+from tests.training_runs import logged, model_of, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 RANDOM = np.random.default_rng(0)

@@ -19,8 +19,8 @@ from elm.layers.initialize import initialize
 from elm.layers.inputs import Inputs
 from elm.models.lora import adapted_parts, attach_lora
 from tests.peers.families import reload, write_checkpoint
-from tests.runs import model_of
 from tests.tiny_configs import DECODERS, ENCODERS, HEADLESS, SEQ2SEQ
+from tests.training_runs import model_of
 
 CASES = [(name, "causal-lm") for name in DECODERS] + [(name, "seq2seq") for name in SEQ2SEQ]
 CASES += [(name, "sequence-classification") for name in (*ENCODERS, "gpt2", "bart")] + [

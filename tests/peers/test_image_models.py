@@ -12,8 +12,8 @@ import elm
 from elm.cli import main
 from tests.peers.wrappers import TOWER, reload
 from tests.pictures import noise
-from tests.runs import assert_same_tensors, logged, model_of, train
 from tests.tokenizer import write_tokenizer
+from tests.training_runs import assert_same_tensors, logged, model_of, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 SHAPE = TOWER | {"image_size": 8, "patch_size": 2}

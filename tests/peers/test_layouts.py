@@ -9,9 +9,9 @@ from safetensors.numpy import load_file, save_file
 from elm.formats.hf.export import export_model
 from tests.peers.families import reload, write_checkpoint
 from tests.peers.wrappers import add_tensors, edit_config
-from tests.runs import assert_same_tensors, model_of, tensors
 from tests.tiny_configs import DECODERS
 from tests.tokenizer import write_tokenizer
+from tests.training_runs import assert_same_tensors, model_of, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 

@@ -27,8 +27,8 @@ from tests.data.chat.test_rewrites import MISTRAL, chatml
 from tests.gguf_files import exported
 from tests.peers.families import write_checkpoint
 from tests.reference import distance
-from tests.runs import model_of
 from tests.tiny_configs import LONGROPE, YARN
+from tests.training_runs import model_of
 
 TEXT = "It's 2024:  12345 cafés, I'LL say…\n\n  naïve HTTPServer 你好 🙂 x=1+2;\tdone  7 times"
 LLAMA3 = (

@@ -11,8 +11,8 @@ from elm.merging.methods import METHODS
 from tests.peers import wrappers
 from tests.peers.families import reload, write_checkpoint
 from tests.peers.wrappers import WRAPPERS, add_tensors, edit_config, write_wrapper
-from tests.runs import tensors
 from tests.tiny_configs import DECODERS, ENCODERS, HEADLESS, SEQ2SEQ
+from tests.training_runs import tensors
 
 TASKS = dict.fromkeys(DECODERS, "causal-lm") | dict.fromkeys(ENCODERS, "sequence-classification")
 TASKS |= dict.fromkeys(SEQ2SEQ, "seq2seq") | dict.fromkeys(HEADLESS, "embedding")

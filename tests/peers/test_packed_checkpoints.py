@@ -9,7 +9,7 @@ import elm
 from elm.builders.export import export_hf
 from tests.packed_checkpoints import write_pair
 from tests.peers.families import reload, write_checkpoint
-from tests.runs import IDS, logged, model_of, train
+from tests.training_runs import IDS, logged, model_of, train
 
 SETTINGS = {
     "gpt_oss": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]},

@@ -16,8 +16,8 @@ from elm.models.quantizer import plan_of
 from elm.quant.packed import Packed
 from tests.peers import packers
 from tests.peers.families import reload, write_checkpoint
-from tests.runs import IDS, logged, model_of, tensors, train
 from tests.servers import running_server
+from tests.training_runs import IDS, logged, model_of, tensors, train
 
 PACKERS = {
     "nf4-double": packers.bitsandbytes,

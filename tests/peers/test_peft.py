@@ -8,7 +8,7 @@ import torch
 import elm
 from elm.builders.export import export_hf
 from tests.peers.families import reload, write_checkpoint
-from tests.runs import IDS, model_of
+from tests.training_runs import IDS, model_of
 
 pytestmark = pytest.mark.usefixtures("one_device")
 PATTERNS = {"rank_pattern": {"v_proj": 2, "0.self_attn.q_proj": 6}, "alpha_pattern": {r"layers\.1\..*": 3}}

@@ -22,9 +22,9 @@ from elm.train.auxiliary import SampledAnswer
 from elm.train.objectives.base import StepContext
 from tests.checkpoints import write_llama
 from tests.judged import PAIRS, REPLIES, VERDICTS, companions_of, encoded, train_plan
-from tests.runs import logged, tensors
 from tests.tiny_configs import COMMON, DECODERS
 from tests.tokenizer import TEMPLATE, write_tokenizer
+from tests.training_runs import logged, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

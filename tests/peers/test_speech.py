@@ -14,8 +14,8 @@ import transformers
 import elm
 from elm.evaluate.metrics import error_rates
 from elm.formats.tensors import model_tensors
-from tests.runs import logged, model_of, train
 from tests.speech import GENERATION, TOKEN, melody, write_speech_rows, write_whisper
+from tests.training_runs import logged, model_of, train
 
 RANDOM = np.random.default_rng(0)
 INPUTS = {

@@ -13,8 +13,8 @@ from elm.layers.inputs import Inputs
 from elm.models.weights import weights_of
 from elm.train.objectives.sft import Sft
 from tests.peers.families import write_checkpoint
-from tests.runs import model_of
 from tests.tiny_configs import NEWER
+from tests.training_runs import model_of
 
 FAMILIES = [name for name in NEWER if "-" not in name] + ["llama4_text", "kimi_linear", "nemotron_h", "falcon_h1"]
 RANDOM = np.random.default_rng(0)

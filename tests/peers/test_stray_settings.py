@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 import elm
 from tests.checkpoints import write_mistral3
 from tests.peers.families import write_checkpoint
-from tests.runs import model_of
+from tests.training_runs import model_of
 
 pytestmark = pytest.mark.usefixtures("one_device")
 IDS = np.random.default_rng(0).integers(3, 320, (1, 12))

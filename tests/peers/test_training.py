@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import elm
 from tests.checkpoints import write_llama
-from tests.runs import IDS, logged, model_of, run_config
+from tests.training_runs import IDS, logged, model_of, run_config
 
 pytestmark = pytest.mark.usefixtures("one_device")
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

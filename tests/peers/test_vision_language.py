@@ -23,7 +23,7 @@ from elm.models.vision.idefics3 import _buckets
 from elm.plan.preflight import preflight
 from tests.peers.wrappers import AUTO, edit_config, reload, write_wrapper
 from tests.pictures import END_ID, IMAGE_ID, START_ID, noise, write_image_tokenizer
-from tests.runs import assert_same_tensors, logged, model_of, train
+from tests.training_runs import assert_same_tensors, logged, model_of, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

@@ -40,9 +40,9 @@ from tests.peers.wrappers import (
     reload,
     write_wrapper,
 )
-from tests.runs import assert_same_tensors, tensors, train
-from tests.runs import model_of as any_model_of
 from tests.tokenizer import write_tokenizer
+from tests.training_runs import assert_same_tensors, tensors, train
+from tests.training_runs import model_of as any_model_of
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

@@ -15,8 +15,8 @@ from elm.plan.preflight import preflight
 from tests.checkpoints import LLAMA, write_llama
 from tests.conftest import ONE_DEVICE
 from tests.families import write_config
-from tests.runs import run_config, tensors
 from tests.tokenizer import write_tokenizer
+from tests.training_runs import run_config, tensors
 
 LLAMA_70B = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131072}

@@ -14,7 +14,7 @@ from elm.models.config_json import with_defaults
 from elm.models.families import llama
 from elm.ops.rope import Rope
 from tests.checkpoints import LLAMA, write_llama
-from tests.runs import IDS, model_of, tensors
+from tests.training_runs import IDS, model_of, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")
 CONFIG = LLAMA | {"hidden_act": "silu", "initializer_range": 0.02}

@@ -21,7 +21,7 @@ from tests.release.cases import (
     losses_of,
     run_config,
 )
-from tests.runs import assert_same_tensors
+from tests.training_runs import assert_same_tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")
 # Room for another processor's order of summation.

@@ -9,8 +9,8 @@ from elm.builders.evaluation import evaluate
 from elm.cli import main
 from elm.tasks.token_classification import TagReader, find_entities
 from tests.encoders import TAGS, write_bert, write_embedder, write_rows
-from tests.runs import run_config
 from tests.serve.test_predictions import served
+from tests.training_runs import run_config
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

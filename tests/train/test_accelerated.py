@@ -9,7 +9,7 @@ import elm
 from elm.config import TrainerConfig
 from elm.parallel.hardware import Hardware, assuming
 from elm.train.optimizer import build_optimizer, offloaded_optimizer
-from tests.runs import logged, run_config, train
+from tests.training_runs import logged, run_config, train
 
 CARD = Hardware("gpu", 10**10)
 PLAIN = "loader.attention=vanilla", "trainer.total_batch_size=4", "trainer.max_length=64"

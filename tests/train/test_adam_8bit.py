@@ -7,7 +7,7 @@ import elm
 from elm.train.adam_8bit import scale_by_adam_8bit
 from elm.train.learner import Learner
 from elm.train.objectives.sft import Sft
-from tests.runs import logged, run_config, train
+from tests.training_runs import logged, run_config, train
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from elm.config import TrainerConfig
 from elm.runs.steps import saved_steps
 from elm.train.best import BestTracker, run_score
 from tests.checkpoints import write_chats
-from tests.runs import assert_same_tensors, logged, run_config, start, train, wait_for_step
+from tests.training_runs import assert_same_tensors, logged, run_config, start, train, wait_for_step
 
 pytestmark = pytest.mark.usefixtures("one_device")
 # Two rows are soon learned by heart, and the held-out loss then rises.

@@ -13,7 +13,7 @@ import elm
 from elm.cli.app import exit_status
 from elm.parallel.compilation import CheckedStore
 from elm.runs.steps import saved_steps
-from tests.runs import assert_same_tensors, logged, train
+from tests.training_runs import assert_same_tensors, logged, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 SETTINGS = "trainer.scheduler=constant", "trainer.save_steps=2"

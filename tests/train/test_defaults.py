@@ -19,9 +19,9 @@ from elm.train.optimizer import build_optimizer
 from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.judged import PAIRS, REPLIES, train_plan
-from tests.runs import logged, run_config, train
 from tests.tiny_configs import COMMON, DECODERS
 from tests.tokenizer import write_tokenizer
+from tests.training_runs import logged, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

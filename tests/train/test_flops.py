@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.checkpoints import LLAMA
-from tests.runs import logged, train
+from tests.training_runs import logged, train
 
 
 def test_a_run_logs_its_mfu_and_profiles_the_chosen_steps(llama, tmp_path, one_device):

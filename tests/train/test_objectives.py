@@ -14,8 +14,8 @@ from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.judged import PAIRS, REPLIES, VERDICTS, companions_of, encoded, learnable, train_plan
 from tests.reference import llama_logits, log_softmax
-from tests.runs import assert_same_tensors, logged
 from tests.tokenizer import TEMPLATE, write_tokenizer
+from tests.training_runs import assert_same_tensors, logged
 
 pytestmark = pytest.mark.usefixtures("one_device")
 GRPO = "trainer_type: grpo, num_generations: 4, max_completion_length: 8"

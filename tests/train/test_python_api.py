@@ -11,7 +11,7 @@ import pytest
 import elm
 from tests.encoders import write_bert
 from tests.judged import PAIRS, learnable
-from tests.runs import logged, run_config, train
+from tests.training_runs import logged, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels

@@ -11,7 +11,7 @@ import pytest
 import elm
 from elm.runs.folder import RunDirectory
 from tests.checkpoints import write_chats, write_llama
-from tests.runs import assert_same_tensors, logged, run_config, start, tensors, train, wait_for_step
+from tests.training_runs import assert_same_tensors, logged, run_config, start, tensors, train, wait_for_step
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

@@ -6,7 +6,7 @@ import elm
 from elm.train.learner import Learner
 from elm.train.objectives.sft import Sft
 from tests.families import write_config
-from tests.runs import logged, run_config, train
+from tests.training_runs import logged, run_config, train
 
 BATCH = "trainer.total_batch_size=3"
 

@@ -9,7 +9,7 @@ from elm.train.learner import Learner
 from elm.train.objectives.sft import Sft
 from tests.checkpoints import write_llama
 from tests.reference import llama_logits, log_softmax
-from tests.runs import IDS, logged, model_of, run_config, tensors, train
+from tests.training_runs import IDS, logged, model_of, run_config, tensors, train
 
 UNEVEN = [{"prompt": "Short?", "completion": "1"}, {"prompt": "Long?", "completion": "1 2 3 4 5 " * 8}]
 

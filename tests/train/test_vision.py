@@ -6,7 +6,7 @@ import pytest
 import elm
 from elm.cli import main
 from tests.pictures import noise, write_vision_model
-from tests.runs import logged, tensors, train
+from tests.training_runs import logged, tensors, train
 
 pytestmark = pytest.mark.usefixtures("no_read_back")
 SHORT = "trainer.max_training_steps=2", "trainer.max_length=64"

@@ -21,13 +21,13 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from elm.cli.arguments import add_model, add_multirun, open_model, output_argument
-from elm.cli.sweep import JobScore, Task, run_sweep
+from elm.cli.sweep import JobScore, SweptCommand, run_sweep
 from elm.config import RunConfig
 from elm.config.document import Document
-from elm.config.load import compose_run
 from elm.errors import ConfigError
 from elm.evaluate import Results, save_results
 from elm.files import write_text
+from elm.load import compose_run
 from elm.outputs import require_new_file
 from elm.provenance import RUN_FILE
 from elm.runs.folder import SWEEP_FILE
@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> int | None:
     if arguments.multirun:
         if arguments.json or out:
             raise ConfigError("-m takes neither --json nor --out. It saves sweep.json, and eval.json for each job.")
-        return run_sweep(Evaluation(arguments.config, arguments.base), arguments.overrides)
+        return run_sweep(EvalCommand(arguments.config, arguments.base), arguments.overrides)
     if out:
         require_new_file(out)
     results = _evaluate(arguments.config, arguments.overrides, arguments.base)
@@ -80,7 +80,7 @@ def as_table(results: Results) -> str:
 
 
 @dataclass(frozen=True)
-class Evaluation(Task):
+class EvalCommand(SweptCommand):
     """`elm eval` as a sweep's task."""
 
     config: str

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from elm.cli.arguments import add_model, is_on_command_line, meant_model, output_argument
 from elm.config import RunConfig
-from elm.config.load import compose_run, validate_run
 from elm.errors import ConfigError
+from elm.load import compose_run, validate_run
 from elm.outputs import require_new_file, require_vacant
 
 GGUF_TYPES = ("f16", "bf16", "q8_0", "q6_k", "q4_k_m", "q4_0")

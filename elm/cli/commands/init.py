@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from elm.cli.arguments import output_argument
-from elm.config import RunConfig, load_config
+from elm.config import RunConfig
 from elm.config.document import Key
 from elm.config.shapes import Shape
 from elm.config.yaml_file import inline
@@ -26,6 +26,7 @@ from elm.convert.conversion import shown
 from elm.convert.trl import OBJECTIVES
 from elm.errors import ConfigError
 from elm.files import expand_home
+from elm.load import load_config
 
 if TYPE_CHECKING:
     from elm.tasks.base import Task

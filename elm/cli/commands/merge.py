@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from elm.cli.arguments import add_multirun, output_argument
-from elm.cli.sweep import JobScore, Task, run_sweep
+from elm.cli.sweep import JobScore, SweptCommand, run_sweep
 from elm.config.document import Document
 from elm.merging.recipe import Recipe, compose_recipe
 
@@ -35,13 +35,13 @@ def run(arguments: Namespace) -> int | None:
 
     if arguments.multirun:
         seed = [] if arguments.seed is None else [f"seed={arguments.seed}"]
-        return run_sweep(Merging(arguments.file, arguments.out.absolute()), [*arguments.overrides, *seed])
+        return run_sweep(MergeCommand(arguments.file, arguments.out.absolute()), [*arguments.overrides, *seed])
     print(merge(arguments.file, arguments.out, *arguments.overrides, seed=arguments.seed))
     return None
 
 
 @dataclass(frozen=True)
-class Merging(Task):
+class MergeCommand(SweptCommand):
     """`elm merge` as a sweep's task."""
 
     file: str

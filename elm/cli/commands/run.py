@@ -15,12 +15,12 @@ from elm.cli.arguments import add_config, meant_model
 from elm.cli.commands.eval import as_table
 from elm.cli.commands.serve import serve_model
 from elm.config import RunConfig, dump_config
-from elm.config.load import compose_run, validate_run
 from elm.config.schema.run import Action, EvalAction
 from elm.config.yaml_file import save_config
 from elm.console import notice
 from elm.errors import ConfigError
 from elm.evaluate import save_results
+from elm.load import compose_run, validate_run
 from elm.outputs import require_new_file
 from elm.serve.server import resolve_access
 

@@ -18,11 +18,11 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from elm.cli.arguments import add_config, add_multirun, open_config
-from elm.cli.sweep import JobScore, Task, run_sweep
+from elm.cli.sweep import JobScore, SweptCommand, run_sweep
 from elm.config import RunConfig
 from elm.config.document import Document
-from elm.config.load import compose_run
 from elm.errors import TrainingError
+from elm.load import compose_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int | None:
     if arguments.multirun:
-        return run_sweep(Training(arguments.config), arguments.overrides)
+        return run_sweep(TrainCommand(arguments.config), arguments.overrides)
     with open_config(arguments.config, arguments.overrides) as config:
         from elm.builders import build_trainer
 
@@ -45,7 +45,7 @@ def run(arguments: Namespace) -> int | None:
 
 
 @dataclass(frozen=True)
-class Training(Task):
+class TrainCommand(SweptCommand):
     """`elm train` as a sweep's task."""
 
     config: str

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from elm.cli.sweep.job import JobRecord, JobRunner, JobScore, Task
+from elm.cli.sweep.job import JobRecord, JobRunner, JobScore, SweptCommand
 from elm.config.compose import is_hydras, parse_override
 from elm.config.shapes import Shape
 from elm.console import notice
@@ -15,7 +15,7 @@ from elm.files import write_text
 from elm.provenance import RUN_FILE
 from elm.runs.folder import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 
-__all__ = ["JobScore", "Task", "run_sweep"]
+__all__ = ["JobScore", "SweptCommand", "run_sweep"]
 
 
 def publish(records: list[JobRecord], root: Path) -> None:
@@ -84,24 +84,24 @@ def _table(ranked: list[JobRecord]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def run_sweep(task: Task, overrides: Sequence[str]) -> int:
+def run_sweep(command: SweptCommand, overrides: Sequence[str]) -> int:
     """Run all jobs, print their ranking and return the exit status."""
     from elm.cli.sweep.launch import HydraSweep, check_jobs, expanded, without_overruled, without_secrets
 
-    shape = Shape.of(task.schema)
+    shape = Shape.of(command.schema)
     given = without_secrets([parse_override(line) for line in overrides if not is_hydras(line)], shape)
     given = without_overruled(given)
     # Values that all jobs share bypass Hydra, which would rewrite `1.10` as `1.1`.
     fixed = tuple(str(override.input_line) for override in given if not override.is_sweep_override())
-    document = task.compose(fixed)
+    document = command.compose(fixed)
     hydra = HydraSweep(document.tree.get("hydra") or {}, list(filter(is_hydras, overrides)))
     named = {override.key_or_group for override in given}
     params = without_secrets([parse_override(line) for line in hydra.take_params()], shape)
     swept = [override for override in params if override.key_or_group not in named]
     swept += [override for override in given if override.is_sweep_override()]
     swept = [expanded(override, shape, document.folder) for override in swept]
-    root = check_jobs(task, fixed, swept, is_grid=hydra.is_grid)
-    runner = JobRunner(task, fixed, _make_root(hydra.root or root), uuid.uuid4().hex, shows_output=hydra.is_serial)
+    root = check_jobs(command, fixed, swept, is_grid=hydra.is_grid)
+    runner = JobRunner(command, fixed, _make_root(hydra.root or root), uuid.uuid4().hex, shows_output=hydra.is_serial)
 
     (runner.root / SWEEP_RUNNING).touch()
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -51,7 +51,7 @@ class JobScore:
         return -self.value if self.higher_is_better else self.value
 
 
-class Task(ABC):
+class SweptCommand(ABC):
     """An instance is pickled into each job's process, so its class must be importable."""
 
     schema: ClassVar[type[BaseModel]]
@@ -107,7 +107,7 @@ def _files(name: str) -> list[Path]:
 
 @dataclass(frozen=True)
 class JobRecord:
-    """How a job ended. It lies in the root's `.sweep` folder, since the job's own folder belongs to the task."""
+    """How a job ended. It lies in the root's `.sweep` folder, since the job's own folder belongs to the command."""
 
     name: str
     overrides: tuple[str, ...]
@@ -143,7 +143,7 @@ def job_name(overrides: list[str]) -> str:
 
 @dataclass(frozen=True)
 class JobRunner:
-    task: Task
+    command: SweptCommand
     fixed: tuple[str, ...]
     root: Path
     launch: str
@@ -164,13 +164,13 @@ class JobRunner:
     def finish_winner(self, record: JobRecord) -> None:
         """Run the best job again with `Task.for_winner`'s overrides. Its record keeps its fingerprint."""
         overrides = [*self.fixed, *record.overrides]
-        more = self.task.for_winner(validate(self.task.compose(overrides), self.task.schema))
+        more = self.command.for_winner(validate(self.command.compose(overrides), self.command.schema))
         if not more or (record.score and Path(record.score.model or "").name == "model"):
             return
         with record.path(self.root).with_suffix(".lock").open("w") as lock:
             lock_file(lock, wait=True)
             notice(f"Job {record.name} is the best, so it runs again with {' '.join(more)}.")
-            self._spawn((self.task, [*overrides, *more], self.root, record), record, lock)
+            self._spawn((self.command, [*overrides, *more], self.root, record), record, lock)
             ended = JobRecord.read(record.path(self.root))
             if ended.error is None:
                 record = replace(record, score=ended.score)
@@ -181,10 +181,10 @@ class JobRunner:
     def _run_unless_finished(self, record: JobRecord, lock: IO[str]) -> JobRecord:
         overrides = [*self.fixed, *record.overrides]
         try:
-            config = validate(self.task.compose(overrides), self.task.schema)
+            config = validate(self.command.compose(overrides), self.command.schema)
         except ElmError as error:
             return replace(record, error=str(error), status=2)
-        record = replace(record, fingerprint=fingerprint(config, self.task.inputs(config)))
+        record = replace(record, fingerprint=fingerprint(config, self.command.inputs(config)))
         path = record.path(self.root)
         earlier = JobRecord.read(path) if path.exists() else None
         if earlier and earlier.fingerprint == record.fingerprint and self._has_result(earlier):
@@ -193,7 +193,7 @@ class JobRunner:
         unfinished = replace(record, error=STOPPED)
         unfinished.write(self.root)
         started = time.monotonic()
-        status = self._spawn((self.task, overrides, self.root, record), record, lock)
+        status = self._spawn((self.command, overrides, self.root, record), record, lock)
         ended = JobRecord.read(path)
         if ended == unfinished:
             ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
@@ -237,11 +237,11 @@ def job_main() -> None:
     """Run one job in this process, so that JAX's devices, caches and memory start fresh and end with it."""
     own_process()
     # The sweep that started this process wrote the pickle.
-    task, overrides, root, record = pickle.load(sys.stdin.buffer)
+    command, overrides, root, record = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_stop_when_input_ends, daemon=True).start()
     started = time.monotonic()
     try:
-        score = task.run(overrides, root / record.name)
+        score = command.run(overrides, root / record.name)
         if not math.isfinite(score.value):
             raise TrainingError(f"Its {score.metric} is {score.value}.")
         record = replace(record, score=score, status=0)

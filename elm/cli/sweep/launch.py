@@ -27,7 +27,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import SecretStr
 
-from elm.cli.sweep.job import Task
+from elm.cli.sweep.job import SweptCommand
 from elm.config.compose import is_hydras, parse_override, presets
 from elm.config.document import MAX_ERRORS_SHOWN, merged, parse_key
 from elm.config.interpolation import escape
@@ -166,13 +166,13 @@ def expanded(override: Override, shape: Shape, beside: Path | None) -> Override:
     return override
 
 
-def check_jobs(task: Task, fixed: Sequence[str], swept: Sequence[Override], *, is_grid: bool) -> Path:
+def check_jobs(command: SweptCommand, fixed: Sequence[str], swept: Sequence[Override], *, is_grid: bool) -> Path:
     """Validate every job of a grid, or a sample of a search. Return the sweep's root folder."""
     roots: set[Path] = set()
     errors: dict[str, None] = {}
     for job in _jobs(swept, is_grid):
         try:
-            roots.add(task.root(validate(task.compose([*fixed, *job]), task.schema)))
+            roots.add(command.root(validate(command.compose([*fixed, *job]), command.schema)))
         except ConfigError as error:
             errors |= dict.fromkeys(str(error).splitlines())
         if len(errors) > MAX_ERRORS_SHOWN:

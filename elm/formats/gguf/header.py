@@ -48,7 +48,7 @@ class GgufHeader:
             architecture.check(parts)
             keys = {key.name: key.write(parts) for key in architecture.keys} | rope_keys
         except UnsupportedError as error:
-            name = description.repository.name
+            name = description.checkpoint.name
             raise CheckpointError(f"{name} cannot be written as GGUF: {error}. Use --format hf.") from None
         return cls(architecture, {key: value for key, value in keys.items() if value is not None}, rope_tensors)
 

@@ -183,7 +183,7 @@ def _weights(model: Model, container: Container) -> Iterator[_Weight]:
                 continue
             has_experts, parts = "experts" in parameter.variable.axes, 1 if name == own else 2
             if has_experts and stored.shape[:-2] != (count,):
-                raise CheckpointError(f"{description.repository.name} is damaged: {name} is not of {count} experts.")
+                raise CheckpointError(f"{description.checkpoint.name} is damaged: {name} is not of {count} experts.")
             shape = (stored.shape[1] // parts, stored.shape[2]) if has_experts else stored.shape
             block = None if layer is None else description.spec.blocks[layer]
             reorder = partial(reordered, own, block=block, architecture=architecture)

@@ -38,7 +38,7 @@ def write_gguf(
     # Tensor data is spooled until the header is known. The library would use /tmp, which is often in memory.
     with closing(writer), tempfile.TemporaryFile(dir=path.parent) as waiting:
         writer.temp_file = waiting  # type: ignore[assignment]
-        writer.add_name(Path(description.repository.name).name)
+        writer.add_name(Path(description.checkpoint.name).name)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_keys(writer, architecture.name, header.keys)

@@ -30,7 +30,7 @@ def announce_towers(description: Description) -> None:
     loaded = {_component(path) for path in description.vision.names.values()} if description.vision else set()
     if towers := sorted({_component(name) for name in names if description.is_in_idle_tower(name)} - loaded):
         read = "the text and images" if description.vision else "the text model"
-        notice_once(f"elm runs {read} of {description.repository.name}, and does not load {', '.join(towers)}.")
+        notice_once(f"elm runs {read} of {description.checkpoint.name}, and does not load {', '.join(towers)}.")
 
 
 def carried_tensors(model: Model) -> Iterator[tuple[str, np.ndarray]]:
@@ -38,7 +38,7 @@ def carried_tensors(model: Model) -> Iterator[tuple[str, np.ndarray]]:
     description = model.description
     if description.storage is None or not (names := _carried_names(model)):
         return
-    source: TensorSource = Renamed(description.repository.weights, description, ())
+    source: TensorSource = Renamed(description.checkpoint.weights, description, ())
     stored, packed = description.storage.names, {}
     if isinstance(importer := importer_of(description), ForeignImporter):
         others = source.tensors.keys() - set(names)

@@ -28,20 +28,20 @@ def without_dense(tensors: Tensors, description: Description, folder: Path) -> I
     for module, own in modules.items():
         (folder / module).mkdir()
         write_safetensors(folder / module / WEIGHTS_FILE, own)
-        write_json(folder / module / "config.json", description.repository.read_json(f"{module}/config.json"))
+        write_json(folder / module / "config.json", description.checkpoint.read_json(f"{module}/config.json"))
 
 
 def unused_pooler(model: Model) -> Iterator[tuple[str, np.ndarray]]:
     """No embedding depends on it, but transformers would report it as missing."""
     description = model.description
-    if {WEIGHTS_FILE, INDEX_FILE} & description.repository.files:
-        source = Renamed(description.repository.weights, description, ["pooler.dense"])
+    if {WEIGHTS_FILE, INDEX_FILE} & description.checkpoint.files:
+        source = Renamed(description.checkpoint.weights, description, ["pooler.dense"])
         for name in sorted(source.tensors.keys() & {"pooler.dense.weight", "pooler.dense.bias"}):
             yield name, source.read(name).astype(model.runtime.param_dtype)
 
 
 def copy_pooling(description: Description, folder: Path) -> None:
-    repository = description.repository
+    repository = description.checkpoint
     listed = [f"{path}/config.json" for kind, path in listed_modules(repository) if kind == "Pooling"]
     for file in repository.files:
         if file in (*EMBEDDER_FILES, *listed) or file.endswith("_Pooling/config.json"):

@@ -126,9 +126,9 @@ def write_model(
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
         if keeps_wrapper(description) or description.reads_media:
-            _copy_processor(description.repository, draft)
+            _copy_processor(description.checkpoint, draft)
             _override_processor(draft, processor_overrides or {})
-        write_record(draft, origin or Origin(kind="model", bases=(description.repository.as_source(),)))
+        write_record(draft, origin or Origin(kind="model", bases=(description.checkpoint.as_source(),)))
     else:
         deque(model_tensors(model, plan), maxlen=0)  # Each tensor is gathered from all hosts.
     wait_for_all()
@@ -150,7 +150,7 @@ def task_config(description: Description) -> dict[str, Any]:
         suits_head = description.config.get("problem_type") == (REGRESSION if len(labels) == 1 else MULTI_LABEL)
         if len(labels) != len(description.config.get("id2label") or labels) and not suits_head:
             config["problem_type"] = None
-        if len(labels) == 1 and (activation := score_activation(description.repository, description.config)):
+        if len(labels) == 1 and (activation := score_activation(description.checkpoint, description.config)):
             named = description.config.get("sentence_transformers") or {}
             config["sentence_transformers"] = named | {"activation_fn": activation}
     return config
@@ -196,7 +196,7 @@ def _rewrapped(description: Description, config: dict[str, Any]) -> dict[str, An
         return config
     if keeps_wrapper(description):
         classes = {"architectures": [description.task.class_in(wrapper.classes)]}
-        return wrapper.wrap(description.repository.config, config | classes)
+        return wrapper.wrap(description.checkpoint.config, config | classes)
     cause = f"{wrapper.model_type} has no class for {description.task.name}"
     notice(f"The export is the text model alone, as {cause if description.storage else 'no towers were loaded'}.")
     return config
@@ -235,7 +235,7 @@ def all_stop_ids(description: Description, more: Collection[int]) -> list[int]:
 
 def generation_config(description: Description, ends: Collection[Any]) -> dict[str, Any]:
     """The checkpoint's own, which must also stop at the end tokens that the model was trained to write."""
-    generation = description.repository.read_optional_json("generation_config.json")
+    generation = description.checkpoint.read_optional_json("generation_config.json")
     roles = description.tokens.role_ids
     generation |= {key: roles[key] for key in ("bos_token_id", "pad_token_id") if key in roles and key in generation}
     own = _stop_ids(description, generation)

@@ -69,9 +69,9 @@ IMPORTERS: dict[str, type[Importer]] = {
 
 def importer_of(description: Description) -> Importer | None:
     """Return None if the weights are not quantized. Refuse a method or a variant that elm cannot read."""
-    name, settings = description.repository.name, description.config.get(CONFIG_KEY)
+    name, settings = description.checkpoint.name, description.config.get(CONFIG_KEY)
     if not settings:
-        _refuse_packing_in_other_files(description.repository)
+        _refuse_packing_in_other_files(description.checkpoint)
         return None
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if not isinstance(method, str) or method not in IMPORTERS:

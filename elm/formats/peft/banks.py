@@ -37,9 +37,9 @@ def open_batchable(model: Model, adapter: PeftAdapter) -> PlainFactors:
     if replaced := sorted(whole.intersection(tensor for each in model.parameters() for tensor in each.tensors)):
         raise _cannot_batch(name, f"holds {replaced[0]} whole, as modules_to_save and bias do")
     if left := sorted(source.tensors.keys() - factors.used):
-        raise CheckpointError(f"{name} holds {left[0]}, which adapts no layer of {description.repository.name}.")
+        raise CheckpointError(f"{name} holds {left[0]}, which adapts no layer of {description.checkpoint.name}.")
     if not factors.used:
-        raise CheckpointError(f"{name} has no factors for {description.repository.name}.")
+        raise CheckpointError(f"{name} has no factors for {description.checkpoint.name}.")
     return factors
 
 

@@ -74,7 +74,7 @@ def export_adapter(
             _write_tokens(model, draft, tokenizer, stop_ids)
         if template is not None:
             (draft / TEMPLATE_FILE).write_text(template, encoding="utf-8")
-        write_record(draft, origin or Origin(kind="adapter", bases=(description.repository.as_source(),)))
+        write_record(draft, origin or Origin(kind="adapter", bases=(description.checkpoint.as_source(),)))
 
 
 def _write_tokens(model: Model, folder: Path, tokenizer: Any, stop_ids: Collection[int]) -> None:
@@ -94,8 +94,8 @@ def _config(model: Model, fused: Fused) -> dict[str, Any]:
     config = {
         "peft_type": "LORA",
         "task_type": description.task.peft_type,
-        "base_model_name_or_path": description.repository.name,
-        "revision": description.repository.commit if description.repository.is_on_hub else None,
+        "base_model_name_or_path": description.checkpoint.name,
+        "revision": description.checkpoint.commit if description.checkpoint.is_on_hub else None,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         # PEFT refuses dropout in an adapter that has target_parameters.

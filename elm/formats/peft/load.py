@@ -172,7 +172,7 @@ def check_changes(model: Model, adapter: TensorSource) -> None:
     for stored in changes_to_base(adapter, description):
         if name_in_base(stored) not in places:
             raise CheckpointError(
-                f"{adapter.name} holds {stored}, which has no place in {description.repository.name}."
+                f"{adapter.name} holds {stored}, which has no place in {description.checkpoint.name}."
             )
     rows = table_rows_in(adapter, description) if model.vocabulary_parts() else 0
     if rows not in (0, description.spec.vocab_size):
@@ -216,7 +216,7 @@ def declare_adapter(model: Model, adapter: PeftAdapter, *, trains: bool, by_laye
     used |= _tied_rows(model, source)
     if left := sorted(source.tensors.keys() - used - factors.used - {*changes_to_base(source, model.description)}):
         raise CheckpointError(
-            f"{adapter.name} holds {left[0]}, which adapts no layer of {model.description.repository.name}."
+            f"{adapter.name} holds {left[0]}, which adapts no layer of {model.description.checkpoint.name}."
         )
 
 

@@ -29,7 +29,7 @@ ROWS = [{"prompt": f"count {n}", "completion": "one " * (n % 7), f"extra{n % 60}
 def pool(tokenizer_folder):
     """Two real workers, which all of these tests share, as each takes seconds to start."""
     from elm.config import ModelConfig
-    from elm.data import load_tokenizer
+    from elm.formats.tokenizer import load_tokenizer
 
     chat = Chat(load_tokenizer(ModelConfig(name_or_path=tokenizer_folder)))
     workers = Workers()

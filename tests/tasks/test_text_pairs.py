@@ -9,7 +9,7 @@ from elm.errors import DataError
 from elm.formats.hf.export import export_model
 from elm.tasks.labels import choose_labels
 from tests.families import random_model, write_config
-from tests.runs import logged, run_config
+from tests.training_runs import logged, run_config
 
 pytestmark = pytest.mark.usefixtures("one_device")
 ROWS = [{"text": "cats", "text_pair": "a cat sat", "label": 1}, {"text": "a dog", "text_pair": "no", "label": 0.25}]

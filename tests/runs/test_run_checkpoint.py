@@ -9,7 +9,7 @@ import elm
 from elm.cli import main
 from elm.runs.steps import being_read, saved_steps
 from tests.checkpoints import write_llama
-from tests.runs import IDS, assert_same_tensors, logged, model_of, run_config, train
+from tests.training_runs import IDS, assert_same_tensors, logged, model_of, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 EACH_STEP = "trainer={scheduler: constant, save_steps: 1, save_total_limit: null}"

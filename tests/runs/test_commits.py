@@ -10,7 +10,7 @@ import elm
 from elm.cli import main
 from tests.checkpoints import write_llama
 from tests.fake_hub import serving_hub
-from tests.runs import IDS, assert_same_tensors, model_of, run_config, train
+from tests.training_runs import IDS, assert_same_tensors, model_of, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 NAME, LORA = "someone/llama", "trainer.lora.rank=2"

@@ -15,8 +15,8 @@ from elm.cli import main
 from elm.data.media.audio import read_audio
 from elm.infer.transcriber import TranscriptionParams
 from elm.serve.app import create_app
-from tests.runs import logged, run_config, tensors
 from tests.speech import GENERATION, melody, write_speech_rows, write_wav, write_whisper
+from tests.training_runs import logged, run_config, tensors
 
 
 @pytest.fixture(scope="module", autouse=True)

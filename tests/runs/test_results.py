@@ -12,7 +12,7 @@ import elm
 from elm.cli import main
 from elm.data.tokenizer import read_tokenizer
 from tests.data.chat.test_template import CALLING, TOOLS
-from tests.runs import assert_same_tensors, model_of, run_config, tensors
+from tests.training_runs import assert_same_tensors, model_of, run_config, tensors
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

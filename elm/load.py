@@ -21,7 +21,18 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 
 
 def load_config(config: ConfigSource, *overrides: str) -> RunConfig:
-    """Compose and validate a YAML or JSON file, a dict, a hub id, or a model's or run's folder, with overrides."""
+    """Compose and validate a config, without touching a device or the network.
+
+    Args:
+        config: A YAML or JSON file, a dict, a hub id, a GGUF file, or the folder of a model, an adapter or a run.
+        overrides: Settings and presets as on the command line, such as `trainer.seed=1` or `quantization=nf4`.
+
+    Raises:
+        ConfigError: With the key, file and line of each mistake.
+
+    Example:
+        config = elm.load_config("sft.yaml", "trainer.learning_rate=1e-4")
+    """
     if isinstance(config, RunConfig) and not overrides:
         return config
     return validate_run(compose_run(config, overrides))

@@ -8,7 +8,7 @@ from elm.builders.description import describe_model
 from elm.cli import main
 from elm.provenance import Origin, Source
 from elm.runs.card import training_card
-from tests.runs import logged, train
+from tests.training_runs import logged, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

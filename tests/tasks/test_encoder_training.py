@@ -10,7 +10,7 @@ from elm.builders.evaluation import evaluate
 from elm.cli import main
 from elm.tasks.question_answering import answer_metrics
 from tests.encoders import write_bert, write_embedder, write_rows
-from tests.runs import logged, run_config, train
+from tests.training_runs import logged, run_config, train
 
 LEARN = ("trainer.max_training_steps=40", "trainer.learning_rate=2e-2", "trainer.max_length=32")
 

@@ -9,7 +9,7 @@ from elm.cli import main
 from elm.data.encoders import Example
 from elm.data.tokens import Tokens
 from elm.errors import ConfigError, DataError
-from tests.runs import assert_same_tensors, run_config, train
+from tests.training_runs import assert_same_tensors, run_config, train
 
 pytestmark = pytest.mark.usefixtures("one_device")
 

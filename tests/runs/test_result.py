@@ -15,8 +15,8 @@ import elm
 from elm.cli import main
 from elm.config import dump_config
 from tests.checkpoints import write_llama
-from tests.runs import IDS, assert_same_tensors, logged, model_of, run_config, tensors, train
 from tests.tokenizer import TEMPLATE
+from tests.training_runs import IDS, assert_same_tensors, logged, model_of, run_config, tensors, train
 
 pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 LORA = "trainer.lora.rank=2"

@@ -9,7 +9,7 @@ from elm.cli import main
 from elm.data.sources.files import read_class_folders
 from elm.serve.app import create_app
 from tests.pictures import data_url, write_vit
-from tests.runs import logged, train
+from tests.training_runs import logged, train
 
 
 def write_classes(folder, shades):

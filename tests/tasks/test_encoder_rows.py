@@ -14,7 +14,7 @@ from elm.tasks.embedding import TextStyle, pair_encoder
 from elm.train.auxiliary import AuxiliaryModels
 from elm.train.objectives.base import StepContext
 from tests.encoders import TAGS, write_bert, write_rows
-from tests.runs import run_config
+from tests.training_runs import run_config
 
 pytestmark = pytest.mark.usefixtures("one_device")
 TAGGING, ANSWERING = "model.task=token-classification", "model.task=question-answering"
