@@ -102,7 +102,7 @@ def test_a_hub_base_that_changed_since_the_adapter_was_trained_is_refused(llama,
     description = resolve_inference(config).model.description
 
     def check(revision):
-        model = SimpleNamespace(description=replace(description, repository=Repository("org/base", revision)))
+        model = SimpleNamespace(description=replace(description, checkpoint=Repository("org/base", revision)))
         check_differences(config, model, None)
 
     with pytest.raises(ConfigError, match="was trained on org/base at old, which has changed"):
