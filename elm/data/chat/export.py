@@ -76,9 +76,9 @@ class PortableTokenizer:
 
 
 def rewrites_in(template: str) -> list[str]:
-    """Return the rewrites that an export added to `template`. They are recognised by their exact text."""
+    """Return the rewrites that an export added to `template`. Each is known by its first line, which never changes."""
     added = template.partition(END_MARK)[0] if template.startswith(OPENING) else ""
-    return [kind for kind in REWRITES if _lines_of(kind) in added]
+    return [kind for kind in REWRITES if _lines_of(kind).partition("\n")[0] in added]
 
 
 def _added_lines(chat: Chat, rewrites: Collection[str]) -> str:

@@ -1,7 +1,7 @@
 """Probing what a chat template supports, and rewriting conversations so that the template loses nothing.
 
 `templates/rewrites/` has the same rewrites in Jinja, for exported templates. Change the two together. Training does not
-use the Jinja form, which tokenizes 9 to 19% slower and drops a turn's other fields.
+use the Jinja form, which tokenizes 9 to 19% slower.
 """
 
 import json

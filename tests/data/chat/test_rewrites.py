@@ -141,3 +141,15 @@ def test_a_template_that_writes_the_time_passes_the_check_after_a_long_run(token
     portable.tokenizer.save_pretrained(tmp_path)
     portable.check_saved(tmp_path)
     assert tokenizer.decode(portable.samples[0].ids).startswith("Friday")
+
+
+@pytest.mark.parametrize("messages", [THINKING, CALLING])
+def test_an_exported_template_keeps_the_name_of_a_rewritten_turn(tokenizer, messages):
+    chat = chat_with(tokenizer, chatml("(m.name + ': ' if 'name' in m else '') + m.content"))
+    named = [turn | {"name": "bot"} if turn["role"] == "assistant" else turn for turn in messages]
+    for conversation in (named, messages):
+        with collecting() as notes:
+            ids = chat.rendered_ids(conversation)
+        exported = PortableTokenizer.of(chat, notes.rewrites).tokenizer
+        assert notes.rewrites and ("bot: " in tokenizer.decode(ids)) == (conversation is named)
+        assert exported.apply_chat_template(chat.for_template(conversation), return_dict=False) == ids
