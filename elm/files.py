@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from elm.console import notice_once
 from elm.errors import CheckpointError, ElmError
@@ -18,12 +18,12 @@ _READERS = 8
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
-    """`Path.expanduser` raises on a name such as `~draft.png`, and for a user who has no home."""
+    """Expand `~`. Unlike `Path.expanduser`, accept a name such as `~draft.png` and a user who has no home."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def cache_directory(name: str) -> Path:
-    """A folder for what can be made again: compiled programs, kernels, token stores."""
+    """Return a folder for files that can be rebuilt, such as compiled programs, kernels and tokenized datasets."""
     root = os.environ.get("ELM_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elm")
     folder = expand_home(root) / name
     try:
@@ -35,12 +35,12 @@ def cache_directory(name: str) -> Path:
 
 
 def lock_file(file: IO[str], *, wait: bool) -> bool:
-    """False if another process holds the lock. It ends when the file is closed, however its process ends."""
+    """Lock `file` until it is closed or the process ends. Return False if another process holds the lock."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         return False
-    except OSError as error:  # Lustre and mounted buckets often have none.
+    except OSError as error:  # Lustre and mounted buckets often have no locks.
         folder = Path(file.name).parent
         notice_once(f"Files in {folder} cannot be locked ({error.strerror}), so keep other runs out of it yourself.")
     return True
@@ -53,7 +53,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
-    """Yield the name of a draft that becomes `path` when the block succeeds. Others may write a `shared` one too."""
+    """Yield a temporary path that replaces `path` if the block succeeds. `shared` allows for concurrent writers."""
     draft = path.with_name(f".{uuid.uuid4().hex if shared else path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,14 +66,14 @@ def atomic_file(path: Path, *, shared: bool = False) -> Iterator[Path]:
         raise CheckpointError(f"Could not write {path}: {error.strerror or error}.") from error
 
 
-def checksum(content: Any) -> str:
+def checksum(content: object) -> str:
     """Return the SHA-256 of bytes, of a text, or of any other value as JSON with sorted keys."""
     content = content if isinstance(content, bytes | str) else json.dumps(content, sort_keys=True)
     return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
 
 
 def checksums(root: Path, names: Iterable[str] = (".",)) -> dict[str, str]:
-    """Of the files in `root` with those names, and of all in folders with those names."""
+    """Return the SHA-256 of each file in `root` that has one of these names, or is in a folder that has one."""
     paths = sorted(path for name in names for path in (root / name, *(root / name).rglob("*")) if path.is_file())
     with ThreadPoolExecutor(_READERS) as pool:
         sums = list(pool.map(_sha256, paths))
@@ -81,7 +81,7 @@ def checksums(root: Path, names: Iterable[str] = (".",)) -> dict[str, str]:
 
 
 def changed_files(root: Path, expected: Mapping[str, str]) -> list[Path]:
-    """Those that differ, are missing or cannot be read."""
+    """Return the files that differ from their `expected` checksums, are missing or cannot be read."""
 
     def is_intact(name: str) -> bool:
         try:

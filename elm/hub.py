@@ -7,13 +7,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from elm.errors import CheckpointError
 
+if TYPE_CHECKING:
+    from huggingface_hub.errors import HfHubHTTPError
+
 # Small files, of which every model, adapter and tokenizer has one.
 _CONFIGS = ["config.json", "adapter_config.json", "tokenizer_config.json"]
-# Without one of these, a model loads and gives other results. Any other file is either required or changes nothing.
+# A model loads without one of these, but gives other results. Any other file is required or changes nothing.
 _DECISIVE = re.compile(
     r"(modules|sentence_bert_config|config_sentence_transformers|generation_config|tokenizer_config"
     r"|preprocessor_config|new_tokens|labels|head)\.json|chat_template\.jinja|.*/config\.json"
@@ -22,6 +25,8 @@ _DECISIVE = re.compile(
 
 @dataclass(frozen=True)
 class Repository:
+    """A folder or a hub id. A hub file is downloaded when it is first needed."""
+
     name: str
     revision: str | None = None
 
@@ -35,7 +40,7 @@ class Repository:
 
     @cached_property
     def commit(self) -> str:
-        """Where `revision` points on the hub. All files then come from one commit, and cached ones need no request."""
+        """The commit that `revision` points to. All files come from it, so cached ones need no request."""
         import huggingface_hub as hub
 
         with self._translated_errors():
@@ -52,10 +57,10 @@ class Repository:
     @cached_property
     def files(self) -> frozenset[str]:
         """Every file's relative path. No weights are downloaded."""
-        return _files_in(Path(self.name)) if self.is_local else self._files_on_hub()
+        return files_in(Path(self.name)) if self.is_local else self._files_on_hub()
 
     def _files_on_hub(self) -> frozenset[str]:
-        """A download leaves the commit's listing in the hub's cache, where it is found offline too."""
+        """List the commit's files. A download leaves the listing in the hub's cache, where it is found offline too."""
         import httpx2
         import huggingface_hub as hub
         from huggingface_hub.utils import tqdm
@@ -78,10 +83,10 @@ class Repository:
             except (hub.errors.OfflineModeIsEnabled, httpx2.TransportError, hub.errors.HfHubHTTPError) as error:
                 if isinstance(error, hub.errors.HfHubHTTPError) and not _is_busy(error):
                     raise
-            return _CachedFiles(self, _files_in(Path(folder)))
+            return _CachedFiles(self, files_in(Path(folder)))
 
     def path(self, file: str) -> Path:
-        """Where `file` is on disk, after downloading it if need be."""
+        """Return where `file` is on disk, after downloading it if necessary."""
         if self.is_local:
             if not (path := Path(self.name, file)).is_file():
                 raise self._lacks(file)
@@ -96,6 +101,11 @@ class Repository:
             return json.loads(self.path(file).read_bytes())
         except ValueError as error:
             raise CheckpointError(f"{self.name}/{file} is not valid JSON: {error}.") from error
+
+    def read_mapping(self, file: str) -> dict[str, Any]:
+        if not isinstance(content := self.read_json(file), dict):
+            raise CheckpointError(f"{self.name}/{file} must hold a mapping.")
+        return content
 
     def read_optional_json(self, file: str) -> Any:
         return self.read_json(file) if file in self.files else {}
@@ -141,7 +151,7 @@ class Repository:
 
 
 class _CachedFiles(frozenset[str]):
-    """The files of a repository that are cached, where its listing is not. Others may exist too."""
+    """The cached files of a repository whose listing is not cached. Other files may exist too."""
 
     _repository: Repository
 
@@ -165,10 +175,10 @@ class _CachedFiles(frozenset[str]):
         return False
 
 
-def _files_in(folder: Path) -> frozenset[str]:
+def files_in(folder: Path) -> frozenset[str]:
     return frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def _is_busy(error: Any) -> bool:
-    """Such an answer says nothing about the repository, so the cache stands in."""
+def _is_busy(error: "HfHubHTTPError") -> bool:
+    """Whether the hub is overloaded. Such an answer says nothing about the repository, so the cache is used."""
     return error.response.status_code == 429 or error.response.status_code >= 500

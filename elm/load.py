@@ -1,4 +1,4 @@
-"""From what the user names as a config to a `RunConfig`."""
+"""Turn whatever the user names as a config into a `RunConfig`."""
 
 import os
 import shlex
@@ -43,12 +43,12 @@ def validate_run(document: Document) -> RunConfig:
 
 
 def compose_run(config: ConfigSource, overrides: Sequence[str]) -> Document:
-    """Everything that the user set, before validation."""
+    """Return everything that the user set, before validation."""
     return compose_document(read_source(config), config, overrides)
 
 
 def compose_document(file: Document, config: ConfigSource, overrides: Sequence[str]) -> Document:
-    """`file` is what was read from `config`. The command line may use EasyDeL's spelling too."""
+    """Apply the overrides, which may use EasyDeL's key names too. `file` is what was read from `config`."""
     document = compose(file, [parse_override(line) for line in overrides])
     trainer = document.tree.get("trainer")
     if trainer is None or (isinstance(trainer, dict) and trainer.get("save_directory") is None):
@@ -70,7 +70,11 @@ def read_source(config: ConfigSource) -> Document:
         return document
     if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on text too long for a name)
         if path.suffix.lower() in SUFFIXES:
-            return _own_document(path)
+            document = read_document(path)
+            if tool := tool_of(document.tree):
+                command = f"elm init --from {shlex.quote(str(path))} --out elm.yaml"
+                raise ConfigError(f"{path} is a config of {tool}. Convert it first: {command}")
+            return document
         if os.path.exists(path) and path.suffix.lower() != ".gguf":  # noqa: PTH110
             raise ConfigError(
                 f"{path} is not a config. Name a .yaml, .yml or .json file, a model's folder, a GGUF file or a hub id."
@@ -80,15 +84,7 @@ def read_source(config: ConfigSource) -> Document:
     return Document({"model": {"name_or_path": os.fspath(config)}}, {(): COMMAND_LINE})
 
 
-def _own_document(path: Path) -> Document:
-    document = read_document(path)
-    if tool := tool_of(document.tree):
-        command = f"elm init --from {shlex.quote(str(path))} --out elm.yaml"
-        raise ConfigError(f"{path} is a config of {tool}. Convert it first: {command}")
-    return document
-
-
-def _python_value(_: Key, leaf: Any) -> Any:
+def _python_value(_: Key, leaf: object) -> object:
     if isinstance(leaf, BaseModel):
         return as_tree(leaf, complete=False)
     return os.fspath(leaf) if isinstance(leaf, os.PathLike) else leaf

@@ -14,13 +14,13 @@ from pathlib import Path
 from elm.console import notice
 from elm.errors import CheckpointError
 from elm.files import changed_files, checksums, lock_file
-from elm.hub import Repository
+from elm.hub import Repository, files_in
 from elm.provenance import RECORD_FILE, Origin, Record, record_of
 
 _WORK_INSIDE = ".elm.partial"
 # A freshly formatted disk has the first, and file managers leave the second.
 _NOT_CONTENT = {_WORK_INSIDE, "lost+found", ".DS_Store"}
-# No loader opens a folder without one of these, so they leave first and arrive last.
+# No loader opens a folder without one of these, so they are removed first and added last.
 _ENTRY_FILES = ("config.json", "adapter_config.json")
 
 
@@ -37,12 +37,12 @@ def require_new_file(path: Path) -> None:
 
 
 def require_replaceable(folder: Path) -> None:
-    """New weights cannot go beside, or over, weights that somebody else put there."""
+    """Refuse a folder with weights that elm did not write, since new weights would replace or shadow them."""
     if not folder.is_dir() or (folder / _WORK_INSIDE / "whole").is_dir():
         return
-    own = _unchanged_files(folder)
+    unchanged = _unchanged_files(folder)
     for path in sorted(folder.glob("*")):
-        if _is_weights(path.name) and path.name not in own:
+        if _is_weights(path.name) and path.name not in unchanged:
             raise CheckpointError(
                 f"{path} is not as elm wrote it, and new weights would replace it. Move it away first."
             )
@@ -74,7 +74,7 @@ def folder_output(folder: Path, *, replace: bool = False) -> Iterator[Path]:
 
 
 def draft_of_folder(folder: Path) -> Path:
-    """The draft of a `folder_output` that another process holds open."""
+    """Return the draft of a `folder_output` that another process holds open."""
     beside = _work_beside(target := folder.resolve()) / "draft"
     return inside if (inside := target / _WORK_INSIDE / "draft").is_dir() else beside
 
@@ -92,7 +92,7 @@ def file_output(path: Path) -> Iterator[Path]:
 
 
 def write_record(draft: Path, origin: Origin) -> None:
-    """Call it when every other file is written."""
+    """Write `elm.json` with the draft's checksums. Call this after every other file is written."""
     _save(draft, Record(**dict(origin), files=checksums(draft)))
 
 
@@ -128,22 +128,20 @@ def _move_in(whole: Path, folder: Path) -> None:
     """Replace elm's files in `folder` by those of a finished draft. After a crash, calling it again completes that."""
     if (whole / RECORD_FILE).exists():
         new, old = Record.model_validate_json((whole / RECORD_FILE).read_bytes()), _record_in(folder)
-        own = _unchanged_files(folder)
+        unchanged = _unchanged_files(folder)
         waiting = sorted((name for name in new.files if (whole / name).exists()), key=_ENTRY_FILES.__contains__)
-        for name in sorted(own - (new.files.keys() - {*waiting}), key=_ENTRY_FILES.__contains__, reverse=True):
+        for name in sorted(unchanged - (new.files.keys() - {*waiting}), key=_ENTRY_FILES.__contains__, reverse=True):
             (folder / name).unlink()
         for name in waiting:
             place = folder / name
             place.parent.mkdir(parents=True, exist_ok=True)
             if not os.path.lexists(place):
                 (whole / name).rename(place)
-            elif new.files[name] != (old.files.get(name) if old else None) and changed_files(
-                folder, {name: new.files[name]}
-            ):
+                continue
+            is_updated = old is None or old.files.get(name) != new.files[name]
+            if is_updated and changed_files(folder, {name: new.files[name]}):
                 beside = (whole / name).rename(_free_name(place, "elm"))
-                new = new.model_copy(
-                    update={"files": new.files | {beside.relative_to(folder).as_posix(): new.files[name]}}
-                )
+                new.files[beside.relative_to(folder).as_posix()] = new.files[name]
                 notice(f"{place} is yours, so it stays. What elm would have written there is in {beside.name}.")
         _save(whole, new)
         (whole / RECORD_FILE).replace(folder / RECORD_FILE)
@@ -155,11 +153,11 @@ def _record_in(folder: Path) -> Record | None:
 
 
 def _unchanged_files(folder: Path) -> set[str]:
-    """The files that elm wrote, and that nobody has edited."""
+    """Return the files that elm wrote, and that nobody has edited."""
     if (record := _record_in(folder)) is None:
         return set()
-    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-    if not record.files:  # The first release kept no checksums, so only the weights are known to be its own.
+    present = files_in(folder)
+    if not record.files:  # elm 0.1 kept no checksums, so only the weights are known to be elm's.
         return set(filter(_is_weights, present))
     # Only names found in the folder count, so no record can name a file outside it.
     listed = {name: checksum for name, checksum in record.files.items() if name in present}

@@ -1,4 +1,4 @@
-"""`elm.json`, which every folder of weights that elm writes has. It may be published, so it holds no local paths."""
+"""`elm.json`, which records where a folder of weights came from. It may be published, so it holds no local paths."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ RECORD_FILE = "elm.json"
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
 ROUNDING_KEYS = {"dtype", "block_size", "pattern", "simulate"}
-"""The keys of `quantization` that decide the weights. The others say how they are computed with."""
+"""The keys of `quantization` that decide the weights' values. The others affect only computation."""
 _BITS = {"int8": 8, "fp8": 8, "nf4": 4, "int4": 4, "mxfp4": 4, "ternary": 2, "binary": 1}
 
 
@@ -27,12 +27,12 @@ class Source(_Stored):
     name: str
     """A hub id, or the last part of a local path."""
     commit: str | None = None
-    """None for a local one."""
+    """The hub commit, or None for a local source."""
     revision: str | None = None
     """The branch or tag that named the commit."""
     fingerprint: str | None = None
     origin: "Origin | None" = None
-    """Set if elm wrote it."""
+    """Its origin, if elm wrote it."""
 
 
 class Origin(_Stored):
@@ -40,18 +40,18 @@ class Origin(_Stored):
 
     kind: Literal["model", "adapter", "merge", "gguf"]
     bases: tuple[Source, ...] = ()
-    """Only a merge has several. An adapter's is the model that it belongs on."""
+    """The base models. Only a merge has several, and an adapter's is the model that it adapts."""
     adapters: tuple[Source, ...] = ()
-    """Those that were merged in, kept beside packed weights, or trained further."""
+    """The adapters that were merged in, kept beside packed weights, or trained further."""
     from_scratch: bool = False
     step: int | None = None
     """The training step of these weights. None if elm only converted or merged them."""
     quantization: dict[str, Any] | None = None
     """The `quantization` section that it was trained with."""
     param_dtype: Literal["bf16", "fp16", "fp32"] | None = None
-    """With `quantization`, the type that the run held its weights in, and so rounded them from."""
+    """With `quantization`, the dtype from which the run quantized its weights."""
     packed_bits: int | None = None
-    """Set if its weights are packed ones of so many bits, plus what was trained on top of them."""
+    """The bit width, if its weights are quantized ones plus what was trained on top of them."""
 
     @property
     def hub_bases(self) -> list[str]:
@@ -70,7 +70,7 @@ class Origin(_Stored):
     def includes(self, adapter: str) -> bool:
         """Whether the adapter with this fingerprint is part of the weights already."""
         earlier = (base.origin.includes(adapter) for base in self.bases if base.origin)
-        return any(each.fingerprint == adapter for each in self.adapters) or any(earlier)
+        return any(source.fingerprint == adapter for source in self.adapters) or any(earlier)
 
 
 class Record(Origin):
@@ -80,36 +80,33 @@ class Record(Origin):
 
 
 def bits_of(dtype: str) -> int | None:
-    """The bits of a `quantization.dtype`, or None for `none`."""
+    """Return the bit width of a `quantization.dtype`, or None for `none`."""
     return _BITS.get(dtype)
 
 
 def origin_of(repository: Repository) -> Origin | None:
-    """None if elm did not write it."""
+    """Return None if elm did not write the repository."""
     record = record_of(repository)
     return record and Origin(**{name: getattr(record, name) for name in Origin.model_fields})
 
 
 def record_of(repository: Repository) -> Record | None:
     if RECORD_FILE not in repository.files:
-        return _from_its_run(Path(repository.name)) if repository.is_local else None
+        return _record_from_run(Path(repository.name)) if repository.is_local else None
     stored = repository.read_json(RECORD_FILE)
-    if (
-        isinstance(stored, dict)
-        and isinstance(version := stored.get("format_version"), int)
-        and version > FORMAT_VERSION
-    ):
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise CheckpointError(f"{repository.name} was written by a newer elm. Upgrade to use it.")
     try:
         return Record.model_validate(stored)
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise CheckpointError(f"{repository.name}/{RECORD_FILE} is damaged: {place}: {fault['msg']}.") from error
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise CheckpointError(f"{repository.name}/{RECORD_FILE} is damaged: {place}: {first['msg']}.") from error
 
 
-def _from_its_run(folder: Path) -> Record | None:
-    """elm 0.1 wrote no record in a run's `model/` and `adapter/`, but its `run.json` has most of the facts."""
+def _record_from_run(folder: Path) -> Record | None:
+    """Derive the record of a result of elm 0.1, which wrote none, from its run's `run.json`."""
     if folder.name not in ("model", "adapter"):
         return None
     try:
@@ -118,7 +115,7 @@ def _from_its_run(folder: Path) -> Record | None:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
     inside = f"{folder.name}/"
-    files = {name.removeprefix(inside): own for name, own in run.get("results", {}).items() if name.startswith(inside)}
+    files = {name.removeprefix(inside): sha for name, sha in run.get("results", {}).items() if name.startswith(inside)}
     section = {key.partition(".")[2]: value for key, value in identity.items() if key.startswith("quantization.")}
     return Record(
         kind="model" if folder.name == "model" else "adapter",

@@ -1,4 +1,4 @@
-"""Compose and validate a config. Nothing here touches a device or the network."""
+"""The sections of a config. Nothing in this package touches a device or the network."""
 
 from elm.config.schema.data import DataConfig, SourceConfig
 from elm.config.schema.inference import InferenceConfig

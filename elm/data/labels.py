@@ -1,4 +1,4 @@
-"""A classifier's labels. Each distinct one becomes a class, so a stray spelling must not pass unseen."""
+"""Read a classifier's labels. Each distinct label becomes a class, so likely typos get a warning."""
 
 import json
 import math
@@ -15,10 +15,10 @@ from elm.data.notes import note_kind
 from elm.data.rows import parsed_cell
 from elm.errors import DataError
 
-# As JSON, pandas and spreadsheets write a float. Digits alone, such as 007, are a name as they stand.
+# A float as JSON, pandas and spreadsheets write it. Plain digits, such as 007, are a class name.
 _FLOAT = re.compile(r"-?([0-9]+\.[0-9]+(e[-+]?[0-9]+)?|[0-9]+e[-+][0-9]+|inf)|nan", re.IGNORECASE)
 _LABELS_SHOWN = 12
-# The stats keeps the first row of each kind.
+# Kinds of label. The dataset's statistics record the first row of each.
 FRACTION, LIST = "a label is a fraction", "a label is a list"
 
 
@@ -30,7 +30,7 @@ class ClassName(str):
 
 
 def with_class_names(row: Mapping[str, Any], classes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-    """`classes` has the names of each `ClassLabel` column, which may hold lists. The number -1 stands for no label."""
+    """Replace the numbers in each `ClassLabel` column by their names. A cell may be a list, and -1 means no label."""
     named = dict(row)
     for column, names in classes.items():
         if isinstance(value := row.get(column), list):
@@ -40,7 +40,7 @@ def with_class_names(row: Mapping[str, Any], classes: Mapping[str, Sequence[str]
     return named
 
 
-def _class_name(number: Any, names: Sequence[str]) -> Any:
+def _class_name(number: object, names: Sequence[str]) -> object:
     if not isinstance(number, int):
         return number
     if not 0 <= number < len(names):
@@ -50,15 +50,15 @@ def _class_name(number: Any, names: Sequence[str]) -> Any:
     return name
 
 
-def class_numbers(value: Any) -> Any:
+def class_numbers(value: object) -> object:
     """Undo `with_class_names` for one field."""
     if isinstance(value, list):
         return list(map(class_numbers, value))
     return value.number if isinstance(value, ClassName) else value
 
 
-def read_target(label: Any) -> str:
-    """A class's name, a number, or a list of classes as JSON. Only all the labels together tell the problem."""
+def read_target(label: object) -> str:
+    """Return a class name, a number, or a list of classes as JSON. The problem type follows from all labels."""
     if isinstance(names := parsed_cell(label), list):
         note_kind(LIST)
         return json.dumps([read_label(name, "Each label of a list") for name in names])
@@ -69,7 +69,7 @@ def read_target(label: Any) -> str:
 
 
 def labels_in(label: str) -> list[str]:
-    """The classes that a result of `read_target` names."""
+    """Return the classes in a result of `read_target`."""
     return names if isinstance(names := parsed_cell(label), list) else [label]
 
 
@@ -80,7 +80,7 @@ def is_multi_hot(found: Collection[str]) -> bool:
 
 
 def label_sets(found: Sequence[str], labels: tuple[str, ...], multi_hot: bool) -> np.ndarray:
-    """[rows, labels], true where a label applies."""
+    """Return a [rows, labels] array that is true where a label applies."""
     sets, numbers = np.zeros((len(found), len(labels)), bool), numbering(labels)
     for row, names in enumerate(map(labels_in, found)):
         sets[row, np.equal(names, "1") if multi_hot else [numbers[name] for name in names]] = True
@@ -88,9 +88,9 @@ def label_sets(found: Sequence[str], labels: tuple[str, ...], multi_hot: bool) -
 
 
 def numbering(labels: tuple[str, ...]) -> dict[str, int]:
-    """Each output's number, by its name, and by that number unless some name is a number."""
-    names = {name: at for at, name in enumerate(labels)}
-    return names if any(map(str.isdecimal, labels)) else {str(at): at for at in names.values()} | names
+    """Map each label to its output's index. An index also maps to itself, unless some label is a number."""
+    names = {name: index for index, name in enumerate(labels)}
+    return names if any(map(str.isdecimal, labels)) else {str(index): index for index in names.values()} | names
 
 
 def number_of(label: str) -> float | None:
@@ -103,16 +103,16 @@ def is_fraction(label: str) -> bool:
 
 
 def score_of(label: str) -> float | None:
-    """The target that a label gives to a head with one logit."""
+    """Return the target that a label gives to a head with one logit."""
     if _FLOAT.fullmatch(label) and 0 < float(label) < 1:
         return float(label)
     return {"0": 0.0, "false": 0.0, "1": 1.0, "true": 1.0}.get(label.lower())
 
 
-def read_label(label: Any, field: str = "label") -> str:
-    """The class's name, which is the same from a CSV cell as from JSON."""
+def read_label(label: object, field: str = "label") -> str:
+    """Return the class name, which is the same from a CSV cell as from JSON."""
     if not isinstance(label, str | int | float) or not (name := str(label).strip()):
-        raise DataError(f"{field} must be one name or number, and is {label!r:.60}.")
+        raise DataError(f"{field} must be one name or number, but is {label!r:.60}.")
     if not _FLOAT.fullmatch(name):
         return name
     if not float(name).is_integer():
@@ -121,17 +121,18 @@ def read_label(label: Any, field: str = "label") -> str:
 
 
 def review_labels(examples: Iterable[Mapping[str, Any]]) -> None:
+    """Log the class counts, and warn of labels that look like variants of each other."""
     counts = Counter(name for values in examples for name in labels_in(values["label"]))
     if any(map(is_fraction, counts)):
-        return  # They are scores, and no classes.
+        return  # The labels are scores, not classes.
     rarest = [f"{name!r:.40} {count:,}" for name, count in reversed(counts.most_common()[-_LABELS_SHOWN:])]
     more = f", and {len(counts) - len(rarest):,} more" * (len(counts) > len(rarest))
     notice(f"Labels, the rarest first: {', '.join(rarest)}{more}.")
-    spellings: dict[str, str] = {}
+    variants: dict[str, str] = {}
     for name in counts:
         folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-        if (first := spellings.setdefault(folded, name)) != name:
-            warn(f"The labels {first!a} and {name!a} are separate classes. If they mean the same, spell them alike.")
+        if (first := variants.setdefault(folded, name)) != name:
+            warn(f"The labels {first!a} and {name!a} are separate classes. If they mean the same, write them alike.")
             break
     if 0 < len(names := [name for name in counts if not name.removeprefix("-").isdecimal()]) < len(counts):
         warn(f"Some labels are numbers, and others are names such as {names[0]!r:.40}. Each is a class of its own.")

@@ -1,4 +1,4 @@
-"""Rows of prompts that the model answers itself, as in GRPO."""
+"""Encode prompts that the model answers itself, as in GRPO."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -33,7 +33,7 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
     else:
         leading, text = [], chat.prompt_text(turns, tools_of(row))
     ids = leading + tokenize(chat.tokenizer, head_of(chat.tokenizer, text, max_length))[0].tolist()
-    # The rewards are handed every column, and a class as its number, as in TRL.
+    # As in TRL, reward functions get every column, and a class as its number.
     row.update({field: class_numbers(value) for field, value in row.items()})
     values = {field: row[field] for field in row} | {"prompt": turns[0]["content"] if is_text else turns}
     if 0 < len(ids) <= max_length - room:
@@ -41,6 +41,6 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
 
 
 def prompt_encoder(room: int, columns: tuple[str, ...]) -> RowEncoder:
-    """Prompts that leave `room` tokens for an answer. Each row has `columns`, and keeps all of its own as values."""
+    """Encode prompts that leave `room` tokens for an answer. Rows must have `columns`, and keep all their values."""
     encode, fields = partial(_encode_prompt, room, columns), (*PROMPT_FIELDS, "completion", *columns)
     return RowEncoder(f"prompts {room} {columns}", encode, fields, reserved=room)

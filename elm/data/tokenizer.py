@@ -1,4 +1,4 @@
-"""Reading a tokenizer's files with transformers, and the chat templates that elm ships."""
+"""Read a tokenizer's files with transformers, add tokens to it, and find its chat template."""
 
 import json
 import logging
@@ -14,11 +14,20 @@ from elm.config.schema.model import TOKEN_ROLES
 from elm.errors import ConfigError
 from elm.hub import Repository
 
+Tokenizer = Any
+"""A transformers tokenizer. Naming its class would import transformers."""
+END_OF_TURN = {"chatml": "<|im_end|>", "llama3": "<|eot_id|>"}
+TEMPLATE_FILE = "chat_template.jinja"
+VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"}
+_STEPS = ("normalizer", "pre_tokenizer", "decoder")
+_MODEL_OPTIONS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
 TOKENS_FILE = "new_tokens.json"
-"""In an adapter's folder: the `additions` that it was trained with, and its `vocab_size`."""
+"""A file in an adapter's folder, with the `additions` that it was trained with and its `vocab_size`."""
 
 
 class Addition(NamedTuple):
+    """The tokens that one config adds to a tokenizer."""
+
     added_tokens: tuple[str, ...]
     special_tokens: Mapping[str, str | tuple[str, ...]]
 
@@ -27,31 +36,22 @@ class Addition(NamedTuple):
         lists = ([value] if isinstance(value, str) else value for value in self.special_tokens.values())
         return [*(token for tokens in lists for token in tokens), *self.added_tokens]
 
-    def apply(self, tokenizer: Any) -> None:
-        """Special tokens are numbered first."""
+    def apply(self, tokenizer: Tokenizer) -> None:
+        """Add the tokens to `tokenizer`. Special tokens get their ids first."""
         for role, value in self.special_tokens.items():
-            own = {role: value} if role in TOKEN_ROLES else {"extra_special_tokens": list(value)}
-            tokenizer.add_special_tokens(own, replace_extra_special_tokens=False)
+            special = {role: value} if role in TOKEN_ROLES else {"extra_special_tokens": list(value)}
+            tokenizer.add_special_tokens(special, replace_extra_special_tokens=False)
         tokenizer.add_tokens([token for token in self.added_tokens if token not in tokenizer.get_added_vocab()])
 
 
 class NewTokens(NamedTuple):
-    """What a model's description knows of them."""
+    """The tokens that a model has beyond its checkpoint's."""
 
     additions: tuple[Addition, ...] = ()
     rows: tuple[int, ...] = ()
-    """The rows of the token table that the checkpoint lacks, or has only as padding."""
+    """The rows of the embeddings that the checkpoint lacks, or has only as padding."""
     role_ids: Mapping[str, int] = MappingProxyType({})
     """The ids of the roles that were set, by keys such as `eos_token_id`."""
-
-
-Tokenizer = Any
-"""A transformers tokenizer. Naming its class would import transformers."""
-END_OF_TURN = {"chatml": "<|im_end|>", "llama3": "<|eot_id|>"}
-TEMPLATE_FILE = "chat_template.jinja"
-VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"}
-_STEPS = ("normalizer", "pre_tokenizer", "decoder")
-_MODEL_OPTIONS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
 
 
 def import_transformers(*, without_torch: bool = False) -> ModuleType:
@@ -74,23 +74,23 @@ def import_transformers(*, without_torch: bool = False) -> ModuleType:
 
 @contextmanager
 def without_torch_advice() -> Iterator[None]:
-    """transformers gives it on import, and its image processors give more."""
+    """Silence the advice to install PyTorch, which transformers logs on import and in its image processors."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_other_message(record: logging.LogRecord) -> bool:
         return not any(advice in record.getMessage() for advice in ("PyTorch was not found", "Install torchvision"))
 
     loggers = [logging.getLogger(name) for name in ("transformers", "transformers.utils.import_utils")]
     for logger in loggers:
-        logger.addFilter(is_news)
+        logger.addFilter(is_other_message)
     try:
         yield
     finally:
         for logger in loggers:
-            logger.removeFilter(is_news)
+            logger.removeFilter(is_other_message)
 
 
 def read_tokenizer(folder: str | Path, from_file: bool = True) -> Tokenizer:
-    """With `from_file`, `tokenizer.json` decides. Many of transformers' classes take only its vocabulary."""
+    """Load a tokenizer. `from_file` follows all of `tokenizer.json`, where many classes take only its vocabulary."""
     transformers, file = import_transformers(), Path(folder, "tokenizer.json")
     # Where mistral-common is installed, transformers would choose its tokenizer, which has no offsets or template.
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
@@ -104,7 +104,7 @@ def read_tokenizer(folder: str | Path, from_file: bool = True) -> Tokenizer:
 
 
 def _adopt_steps(backend: Any, file: Path) -> bool:
-    """Give the backend the file's steps, and return whether it gave the file's ids without them."""
+    """Give the backend the file's pipeline steps. Return whether it already tokenized as the file does."""
     content = json.loads(file.read_bytes())
     empty = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
     stored = type(backend).from_str(json.dumps({name: content.get(name) for name in _STEPS} | {"model": empty}))
@@ -124,12 +124,12 @@ def _adopt_steps(backend: Any, file: Path) -> bool:
     return is_same
 
 
-def template_of(adapter: Repository) -> Any:
-    """The template that an adapter was saved with, if any, is the one that it was trained on."""
+def template_of(adapter: Repository) -> str | dict[str, str] | None:
+    """Return the chat template that was saved with an adapter, which is the one that it was trained on."""
     if TEMPLATE_FILE in adapter.files:
         return read_template(str(adapter.path(TEMPLATE_FILE)))
     template = adapter.read_optional_json("tokenizer_config.json").get("chat_template")
-    return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
+    return {entry["name"]: entry["template"] for entry in template} if isinstance(template, list) else template
 
 
 def read_template(name: str) -> str:

@@ -1,1 +1,1 @@
-"""Checkpoints in and out: Hugging Face, PEFT, GGUF, EasyDeL, and weights that are packed already."""
+"""Read and write checkpoints: Hugging Face, PEFT, GGUF, EasyDeL and pre-quantized formats."""

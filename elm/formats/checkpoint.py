@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from elm.errors import CheckpointError
 from elm.hub import Repository
 from elm.provenance import Origin, Source, origin_of
 
@@ -31,9 +30,7 @@ class Checkpoint(Repository):
     @cached_property
     def config(self) -> dict[str, Any]:
         """`config.json`, as it was written."""
-        if not isinstance(config := self.read_json("config.json"), dict):
-            raise CheckpointError(f"{self.name}/config.json must hold a mapping.")
-        return config
+        return self.read_mapping("config.json")
 
     @cached_property
     def weights(self) -> "TensorSource":
@@ -45,7 +42,7 @@ class Checkpoint(Repository):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the weights, but not with their location."""
+        """A hash that changes with the weights, but not with their location."""
         from elm.formats.source import fingerprint
 
         return fingerprint(self.weights)
@@ -83,9 +80,13 @@ class Checkpoint(Repository):
 
 def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
     """Open a folder, a hub id, or a GGUF file on disk or on the hub. Nothing is read yet."""
-    is_repository = Path(name).is_dir() or (name.count("/") == 1 and not Path(name).exists())  # As OWNER/NAME.gguf is.
-    if not name.lower().endswith(".gguf") or is_repository:
+    if not names_gguf_file(name):
         return Checkpoint(name, revision)
     from elm.formats.gguf.checkpoint import GgufFile
 
     return GgufFile(name, revision)
+
+
+def names_gguf_file(name: str) -> bool:
+    is_repository = Path(name).is_dir() or (name.count("/") == 1 and not Path(name).exists())  # As OWNER/NAME.gguf is.
+    return name.lower().endswith(".gguf") and not is_repository

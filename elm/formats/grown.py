@@ -1,4 +1,4 @@
-"""A checkpoint's token table and head, with rows for new tokens."""
+"""A checkpoint's embeddings and lm_head, resized for new tokens."""
 
 from functools import cache
 from typing import Any
@@ -14,14 +14,14 @@ _PIECE_ROWS = 1024
 
 
 class Grown:
-    """Each new row is the mean of the others. A new token's logit is then the mean logit, which changes little."""
+    """A tensor source whose new rows are the mean of the others. A new token then has the mean logit."""
 
     def __init__(self, model: Model, base: TensorSource) -> None:
         self.name, self._base = base.name, renamed_for(model, base)
         self.tensors = dict(self._base.tensors)
         self._new = np.array(model.description.tokens.rows)
         self._axes: dict[str, int] = {}
-        """Of each tensor that has an entry for each token, the axis along which they lie."""
+        """The vocabulary axis of each tensor that has one."""
         self._mean = cache(self._mean_row)
         for parameter in model.parameters():
             if parameter.name.rpartition(".")[0] not in (*VOCABULARY_MODULES, "logits_bias"):
@@ -36,7 +36,7 @@ class Grown:
                     "full-precision checkpoint, with a `quantization` section."
                 )
             axis = self._axes[name] = len(info.shape) - 1 if parameter.attribute == "bias" else 0
-            # Any other shortfall is the checkpoint's fault, and is refused for its shape.
+            # If other rows are missing too, the loader refuses the tensor for its shape.
             if np.isin(range(info.shape[axis], model.description.spec.vocab_size), self._new).all():
                 shape = *info.shape[:axis], model.description.spec.vocab_size, *info.shape[axis + 1 :]
                 self.tensors[name] = info._replace(shape=max(shape, info.shape))
@@ -51,19 +51,18 @@ class Grown:
         mean = self._mean(tensor)[(*index[:axis], slice(None), *index[axis + 1 :])].astype(dtype)
         values = np.repeat(mean, len(ids), axis)
         if len(held):
-            stored = self._base.read(
-                tensor, (*index[:axis], slice(int(held[0]), int(held[-1]) + 1), *index[axis + 1 :])
-            )
+            rows = slice(int(held[0]), int(held[-1]) + 1)
+            stored = self._base.read(tensor, (*index[:axis], rows, *index[axis + 1 :]))
             old: Any = (*[slice(None)] * axis, np.flatnonzero(~np.isin(held, self._new)))
             values[old] = stored[old]
         return values
 
     def _mean_row(self, tensor: str) -> np.ndarray:
-        """Of the rows before the first new one, since those after it are padding."""
+        """Return the mean of the rows before the first new one, since those after it are padding."""
         axis = self._axes[tensor]
         if axis:  # BART's row of fixed biases, which transformers grows with zeros.
             return np.zeros((1, 1))
         count = min(int(self._new.min()), self._base.tensors[tensor].shape[0])
         pieces = (slice(start, min(start + _PIECE_ROWS, count)) for start in range(0, count, _PIECE_ROWS))
         rows = (self._base.read(tensor, (piece,)).astype(np.float64) for piece in pieces)
-        return np.sum([each.sum(0, keepdims=True) for each in rows], axis=0) / count
+        return np.sum([block.sum(0, keepdims=True) for block in rows], axis=0) / count

@@ -1,9 +1,9 @@
-"""Fill an abstract model from a tensor source. Each device's part is read by itself, straight into its place."""
+"""Load a tensor source into an abstract model. Each device's shard is read separately, straight into its buffer."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -26,23 +26,23 @@ from elm.models.rules import Rule
 from elm.ops.runtime import Runtime
 from elm.quant.packed import Packed, pack
 
-# Tensors are read in pieces of so many values, which bounds the memory that loading needs beyond the weights.
+# Tensors are read in pieces of this many values, which bounds the memory that loading needs beyond the weights.
 _PIECE_VALUES = 2**20
 
 
 class Binding(NamedTuple):
-    """A weight and its tensors: one for each layer and expert that it stacks. A layer with None has zeros."""
+    """A weight and its tensors, one for each layer and expert that it stacks. None fills a layer with zeros."""
 
     weight: nnx.Variable
     tensors: Sequence[str | None]
     rules: Mapping[str, Rule] = MappingProxyType({})
-    """For those of `tensors` that are stored in another form. Packed weights never are."""
+    """The rules for those of `tensors` that are stored in another layout. Packed weights have none."""
 
     def is_stored_packed(self, source: TensorSource) -> bool:
         return isinstance(self.weight.get_value(), Packed) and f"{self.tensors[0]}{CODES}" in source.tensors
 
     def shapes(self, source: TensorSource) -> dict[str, tuple[int, ...]]:
-        """The stored tensors that it needs."""
+        """Return the shapes of the stored tensors that it needs."""
         value, stacked = self.weight.get_value(), len(stack_shape(self.weight))
         if self.rules and not self.is_stored_packed(source):
             return {str(rule.tensor): rule.locate(value.shape[stacked:])[0] for rule in self.rules.values()}
@@ -52,9 +52,7 @@ class Binding(NamedTuple):
     def read(self, source: TensorSource, tensor: str, index: Index) -> np.ndarray:
         if (rule := self.rules.get(tensor)) is None:
             return source.read(tensor, index)
-        _, stored = rule.locate(self.weight.get_value().shape[-len(index) :], index)
-        box = source.read(str(rule.tensor), tuple(slice(part.start, part.stop) for part in stored))
-        return rule.load(box[tuple(slice(None, None, part.step) for part in stored)])
+        return rule.read(partial(source.read, str(rule.tensor)), self.weight.get_value().shape[-len(index) :], index)
 
 
 def bindings(parameters: Iterable[Parameter]) -> list[Binding]:
@@ -64,9 +62,9 @@ def bindings(parameters: Iterable[Parameter]) -> list[Binding]:
 def load_weights(
     model: Model, source: TensorSource, *, resize_head: bool = False, packed_from: np.dtype | None = None
 ) -> None:
-    """Fill the weights that are abstract. A head that is missing, or with `resize_head` of another size, stays so.
+    """Load the abstract weights. A head stays abstract if it is missing, or with `resize_head` has another size.
 
-    Weights are rounded to `packed_from` before they are packed, by default to the parameters' type.
+    Weights are rounded to `packed_from` before they are packed, by default to the parameters' dtype.
     """
     parameters = list(model.parameters())
     source = renamed_for(model, source)
@@ -74,7 +72,7 @@ def load_weights(
     if importer := importer_of(model.description):
         source = importer.translate(model, source)
     new = _new_head_parts(model, source, resize_head)
-    kept = bindings(each for each in parameters if not any(each.module is part.module for part in new))
+    kept = bindings(parameter for parameter in parameters if not any(parameter.module is part.module for part in new))
     description = model.description
     if description.wrapper and description.vision and not any(map(description.is_in_tower, source.tensors)):
         raise CheckpointError(f"{source.name} has no vision tower. Set model.task to causal-lm, for its text model.")
@@ -96,8 +94,13 @@ def require_head(model: Model, source: TensorSource, in_adapter: Collection[str]
 
 
 def _new_head_parts(model: Model, source: TensorSource, resize: bool) -> list[Part]:
-    is_foreign = model.description.task.foreign_head(model.description) is not None
-    return [part for part in model.head_parts() if _needs_making(part, source, resize, is_foreign)]
+    is_foreign, new = model.description.task.foreign_head(model.description) is not None, []
+    for part in model.head_parts():
+        weight, stored = part.module.weight, source.tensors.get(f"{part.paths[0]}.weight")
+        is_missing = stored is None or (is_foreign and part.name.endswith("classifier"))
+        if _is_abstract(weight) and (is_missing or (resize and stored and stored.shape != weight.get_value().shape)):
+            new.append(part)
+    return new
 
 
 def _why_new(model: Model, source: TensorSource, new: list[Part]) -> str:
@@ -117,13 +120,12 @@ def _refuse_unused(model: Model, source: TensorSource, used: set[str]) -> None:
         if not is_spare(name, description) or (name.endswith(".bias") and _module_of(name) in modules)
     }
     if unused and description.overridden:
-        whole = type(model)(
-            replace(description, spec=description.task.describe(description.checkpoint).spec), model.runtime
-        )
-        own = {name for parameter in whole.parameters() for name in parameter.tensors}
-        lost = set(map(_module_of, own)) - modules
-        spellings = lost | {path.removeprefix(f"{description.family.prefix}.") for path in lost}
-        if left_out := {name for name in unused if name in own or _module_of(name) in spellings}:
+        original = replace(description, spec=description.task.describe(description.checkpoint).spec)
+        whole = type(model)(original, model.runtime)
+        original_names = {name for parameter in whole.parameters() for name in parameter.tensors}
+        lost = set(map(_module_of, original_names)) - modules
+        lost_paths = lost | {path.removeprefix(f"{description.family.prefix}.") for path in lost}
+        if left_out := {name for name in unused if name in original_names or _module_of(name) in lost_paths}:
             warn(f"model.config_overrides leaves out {_some(left_out)} of {source.name}.")
         unused -= left_out
     if unused:
@@ -145,13 +147,6 @@ def _is_abstract(weight: nnx.Variable) -> bool:
     return isinstance(jax.tree.leaves(weight)[0], jax.ShapeDtypeStruct)
 
 
-def _needs_making(part: Part, source: TensorSource, resize: bool, other_task: bool) -> bool:
-    weight, stored = part.module.weight, source.tensors.get(f"{part.paths[0]}.weight")
-    if other_task and part.name.endswith("classifier"):
-        stored = None
-    return _is_abstract(weight) and (stored is None or (resize and stored.shape != weight.get_value().shape))
-
-
 def load_bindings(
     wanted: Sequence[Binding], source: TensorSource, runtime: Runtime, packed_from: np.dtype | None = None
 ) -> None:
@@ -163,7 +158,7 @@ def load_bindings(
 def _load(binding: Binding, source: TensorSource, runtime: Runtime, packed_from: np.dtype | None) -> jax.Array | Packed:
     abstract, sharding = binding.weight.get_value(), weight_sharding(binding.weight, runtime.layout)
 
-    def copy(part: Any, ending: str = "") -> jax.Array:
+    def copy(part: jax.ShapeDtypeStruct | jax.Array, ending: str = "") -> jax.Array:
         float_type = _float_in_bytes(abstract, ending) if part.dtype == np.uint8 else None
 
         def read_shard(index: Index) -> np.ndarray:
@@ -185,8 +180,8 @@ def _load(binding: Binding, source: TensorSource, runtime: Runtime, packed_from:
     return _load_and_pack(binding, source, sharding, runtime.param_dtype if packed_from is None else packed_from)
 
 
-def _float_in_bytes(weight: Packed, ending: str) -> Any:
-    """Sources check their floats, but MXFP4's scales and fp8's codes come as plain bytes."""
+def _float_in_bytes(weight: Packed, ending: str) -> type | None:
+    """Return the float type of MXFP4's scales or fp8's codes. They come as bytes, so their source cannot check them."""
     if ending == SCALES:
         return ml_dtypes.float8_e8m0fnu
     return ml_dtypes.float8_e4m3fn if ending == CODES and weight.scheme.format.name == "fp8" else None
@@ -208,7 +203,9 @@ def _load_and_pack(binding: Binding, source: TensorSource, sharding: Sharding, d
         return parts
 
     def place(number: int, shape: tuple[int, ...]) -> jax.Array:
-        return _place(shape, sharding, lambda at: pack_rows(*((s.start, s.stop) for s in at[:-1]))[number][..., at[-1]])
+        return _place(
+            shape, sharding, lambda box: pack_rows(*((s.start, s.stop) for s in box[:-1]))[number][..., box[-1]]
+        )
 
     leaves, structure = jax.tree.flatten(abstract)
     return jax.tree.unflatten(structure, [place(number, part.shape) for number, part in enumerate(leaves)])
@@ -222,24 +219,24 @@ def _place(shape: tuple[int, ...], sharding: Sharding, read_shard: Callable[[Ind
 
 
 def _pieces(binding: Binding, index: Index) -> Iterator[tuple[Any, str, Index]]:
-    """Cover a shard: for each piece, its place in the shard, its tensor, and its index in that tensor."""
+    """Cover a shard with pieces. Yield each one's place in the shard, its tensor, and its index in that tensor."""
     stack = stack_shape(binding.weight)
     tensors: Any = np.array(binding.tensors, object).reshape(stack)
     if len(index) == len(stack):  # Each tensor is one number.
-        yield from ((at, tensor, ()) for at, tensor in np.ndenumerate(tensors[(*index, ...)]))
+        yield from ((position, tensor, ()) for position, tensor in np.ndenumerate(tensors[(*index, ...)]))
         return
     rows, *columns = index[len(stack) :]
     step = max(1, _PIECE_VALUES // math.prod(part.stop - part.start for part in columns))
-    for at, tensor in np.ndenumerate(tensors[(*index[: len(stack)], ...)]):
+    for position, tensor in np.ndenumerate(tensors[(*index[: len(stack)], ...)]):
         for start in range(rows.start, rows.stop, step):
             stop = min(start + step, rows.stop)
             place = slice(start - rows.start, stop - rows.start)
             if tensor is not None:
-                yield (*at, place), tensor, (slice(start, stop), *columns)
+                yield (*position, place), tensor, (slice(start, stop), *columns)
 
 
 def _aligned_zeros(index: Index, dtype: np.dtype) -> np.ndarray:
-    """The CPU back end adopts memory that is aligned to 64 bytes, and copies any other."""
+    """Allocate on a 64-byte boundary, so that the CPU back end adopts the memory without copying it."""
     shape = [part.stop - part.start for part in index]
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + 64, np.uint8)

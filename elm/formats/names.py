@@ -1,4 +1,4 @@
-"""Match the tensors of a checkpoint to a model's, however its author spelled them."""
+"""Match a checkpoint's tensors to a model's, whichever naming and layout the checkpoint uses."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -15,19 +15,32 @@ from elm.models.description import Description, Storage
 from elm.models.rules import Rule
 
 _NUMBER = re.compile(r"(?<=\.)(\d+|\{layer\}|\{expert\})(?=\.)")
-_OWN_PACKED = (*(f".weight{ending}" for ending in (CODES, SCALES, ZEROS)), *ADAPTER_PARTS)
+_PACKED_SUFFIXES = (*(f".weight{ending}" for ending in (CODES, SCALES, ZEROS)), *ADAPTER_PARTS)
+
+
+# Old checkpoints' names for the parameters of a layer norm.
+_LEGACY = {"gamma": "weight", "beta": "bias"}
+_BUFFERS = r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|token_type_ids)"
+_OTHER_HEADS = "classifier|classification_head|score|qa_outputs|v_head"
 
 
 def template_of(name: str) -> str:
-    """With `{}` for the number of each layer and expert."""
+    """Replace the number of each layer and expert by `{}`."""
     return _NUMBER.sub("{}", name)
+
+
+def as_stored(description: Description, source: TensorSource) -> Description:
+    """Complete the description with what only the tensors tell: their layout, and whether `lm_head` is tied."""
+    if description.spec.head.fixed_bias and description.hugging_face_path("logits_bias.bias") not in source.tensors:
+        description = description.with_head(fixed_bias=False)
+    return with_stored_layout(_with_stored_head(description, source), source)
 
 
 def with_stored_layout(description: Description, source: TensorSource) -> Description:
     family = description.family
     names = {description.usual_name(stored): stored for stored in source.tensors}
     # elm stores packed experts one by one, whatever the layout.
-    templates = {template_of(name) for name in names if not name.endswith(_OWN_PACKED)}
+    templates = {template_of(name) for name in names if not name.endswith(_PACKED_SUFFIXES)}
     shapes = {template_of(name): source.tensors[stored].shape for name, stored in names.items()}
     relaid = frozenset(
         parameter
@@ -42,7 +55,7 @@ def with_stored_layout(description: Description, source: TensorSource) -> Descri
 
 
 def _is_stored(description: Description, parameter: str, rule: Rule | None, templates: Collection[str]) -> bool:
-    """Packing tools change the end of a name, so only the rest is compared."""
+    """Compare names without their suffixes, which quantization tools change."""
     tensor = rule.tensor if rule and rule.tensor else description.hugging_face_path(parameter)
     prefix = f"{description.family.prefix}."
     start = template_of(tensor.removesuffix("weight")).removeprefix(prefix)
@@ -50,19 +63,19 @@ def _is_stored(description: Description, parameter: str, rule: Rule | None, temp
 
 
 def _has_shape(description: Description, parameter: str, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    """Where both layouts of the experts have one name, only the shape tells the family's own from the other."""
-    own, other = description.family.rules.get(parameter), description.family.other_rules.get(parameter)
+    """Whether experts have the family's usual layout. Only the shape tells if both layouts have one name."""
+    usual, other = description.family.rules.get(parameter), description.family.other_rules.get(parameter)
     moe = next((block.moe for block in description.spec.blocks if block.moe), None)
-    if not (own and other and moe and own.tensor == other.tensor):
+    if not (usual and other and moe and usual.tensor == other.tensor):
         return True
     shape = (moe.hidden_size, moe.size) if ".down_" in parameter else (moe.size, moe.hidden_size)
-    stored = shapes.get(template_of(str(own.tensor)))
-    # transformers takes a square matrix as it holds it.
+    stored = shapes.get(template_of(str(usual.tensor)))
+    # transformers assumes its in-memory layout for a square matrix.
     return stored is None or stored[1:] != other.locate(shape)[0][1:]
 
 
 def for_export(description: Description) -> Description:
-    """Where a family is published with fused experts, transformers reads them in no other way."""
+    """Fuse the experts if the family is published that way, since transformers then reads no other layout."""
     if (storage := description.storage) is None:
         return description
     alternatives = description.family.alternatives()
@@ -71,12 +84,12 @@ def for_export(description: Description) -> Description:
 
 
 def keeps_wrapper(description: Description) -> bool:
-    """A text model with random weights has no towers, and some wrappers have no class for the task."""
+    """Whether an export has the wrapper. That needs towers, and a class of the wrapper for the task."""
     return bool(description.task_wrapper and (description.storage or description.vision))
 
 
 class StoredNames:
-    """From the usual names of a model's tensors to those that its checkpoint gave them."""
+    """Maps the usual names of a model's tensors to those that its checkpoint gave them."""
 
     def __init__(self, description: Description) -> None:
         storage, self._description = description.storage, description
@@ -100,12 +113,6 @@ class StoredNames:
         return self._stored.get(name, f"language_model.{name}" if has_head_inside else name)
 
 
-# Old checkpoints' names for the parameters of a layer norm.
-_LEGACY = {"gamma": "weight", "beta": "bias"}
-_BUFFERS = r"(.*\.)?((original_)?inv_freq|(cos|sin)_cached|position_ids|token_type_ids)"
-_OTHER_HEADS = "classifier|classification_head|score|qa_outputs|v_head"
-
-
 class Renamed(View):
     """A source whose tensors have the names that the model asks for, given the paths of its modules."""
 
@@ -116,16 +123,16 @@ class Renamed(View):
         names: dict[str, str] = {}
         for stored in source.tensors:
             usual = description.usual_name(stored)
-            # If a tensor is stored under two spellings, one stays as it is, and is refused as unused.
+            # If a tensor is stored under two names, one stays as it is, and is refused as unused.
             is_taken = usual in source.tensors or usual in names
             names[stored if is_taken else usual] = stored
         for stored in list(names):
             # bitsandbytes names further tensors after the weight, as in `q_proj.weight.absmax`.
             path, dot, rest = stored.partition(".weight.")
             path, _, leaf = (path, dot, f"weight.{rest}") if dot else stored.rpartition(".")
-            spellings = path, prefix + path, path.removeprefix(prefix), aliases.get(path)
-            if own := next((spelling for spelling in spellings if spelling in paths), None):
-                name = f"{own}.{_LEGACY.get(leaf, leaf) if 'norm' in own.lower() else leaf}"
+            candidates = path, prefix + path, path.removeprefix(prefix), aliases.get(path)
+            if module := next((candidate for candidate in candidates if candidate in paths), None):
+                name = f"{module}.{_LEGACY.get(leaf, leaf) if 'norm' in module.lower() else leaf}"
                 if name not in names:
                     names[name] = names.pop(stored)
         super().__init__(source, names)
@@ -135,8 +142,8 @@ def _with_dense(source: TensorSource, description: Description) -> TensorSource:
     """Add the tensors of an embedder's `Dense` modules, each under the name of its folder."""
     places: Places = {name: (source, name) for name in source.tensors}
     for spec in description.dense:
-        own = SafetensorsSource(source.name, [description.checkpoint.path(f"{spec.folder}/{WEIGHTS_FILE}")])
-        places = {f"{spec.folder}.{name}": (own, name) for name in own.tensors} | places
+        weights = SafetensorsSource(source.name, [description.checkpoint.path(f"{spec.folder}/{WEIGHTS_FILE}")])
+        places = {f"{spec.folder}.{name}": (weights, name) for name in weights.tensors} | places
     return Combined(source.name, places)
 
 
@@ -157,7 +164,7 @@ def is_spare(tensor: str, description: Description) -> bool:
 
 
 def refuse_unequal_aliases(description: Description, source: TensorSource) -> None:
-    """transformers unties a module that is stored twice with different values. elm holds it only once."""
+    """Refuse a shared module that is stored twice with different values. transformers unties it, but elm cannot."""
     for alias, path in description.family.aliases.items():
         if f"{alias}.weight" in source.tensors and not _is_copy(f"{alias}.weight", f"{path}.weight", source):
             raise CheckpointError(
@@ -166,27 +173,18 @@ def refuse_unequal_aliases(description: Description, source: TensorSource) -> No
             )
 
 
-def as_stored(description: Description, source: TensorSource) -> Description:
-    """The description with what the tensors tell: their layout, and whether the head is tied."""
-    spec = description.spec
-    if spec.head.fixed_bias and description.hugging_face_path("logits_bias.bias") not in source.tensors:
-        description = replace(description, spec=replace(spec, head=replace(spec.head, fixed_bias=False)))
-    return with_stored_layout(with_stored_head(description, source), source)
-
-
-def with_stored_head(description: Description, source: TensorSource) -> Description:
-    """A stored head that differs from the token table is used whatever the config says, as transformers does."""
-    if not description.generates or not description.spec.head.tied:
+def _with_stored_head(description: Description, source: TensorSource) -> Description:
+    """As in transformers, a stored `lm_head` that differs from the embeddings is used whatever the config says."""
+    if not description.has_tied_head:
         return description
-    spec = description.spec
-    untied = replace(description, spec=replace(spec, head=replace(spec.head, tied=False)))
-    head, table = (description.hugging_face_path(name) for name in ("head", "embedding"))
-    source = Renamed(source, untied, (head, table))
+    untied = description.with_head(tied=False)
+    head, embeddings = (description.hugging_face_path(name) for name in ("head", "embedding"))
+    source = Renamed(source, untied, (head, embeddings))
     if not any(name.startswith(f"{head}.") for name in source.tensors):
         return description
-    if f"{head}.weight" in source.tensors and _is_copy(f"{head}.weight", f"{table}.weight", source):
+    if f"{head}.weight" in source.tensors and _is_copy(f"{head}.weight", f"{embeddings}.weight", source):
         return description
-    notice_once(f"{source.name} stores a head that differs from its token table, so the two are not tied.")
+    notice_once(f"{source.name} stores an lm_head that differs from its embeddings, so the two are not tied.")
     return untied
 
 
@@ -196,4 +194,4 @@ def _is_copy(head: str, table: str, source: TensorSource) -> bool:
     rows = source.tensors[table].shape[0]
     pieces = ((slice(start, min(start + 1024, rows)),) for start in range(0, rows, 1024))
     same_shape = source.tensors[head].shape == source.tensors[table].shape
-    return same_shape and all(np.array_equal(source.read(head, at), source.read(table, at)) for at in pieces)
+    return same_shape and all(np.array_equal(source.read(head, part), source.read(table, part)) for part in pieces)

@@ -13,14 +13,14 @@ from elm.quant.packed import Packed, scheme_named
 FORMAT_VERSION = 2
 """Version 2 added fixed adapters. A folder that has none is written as version 1."""
 CONFIG_KEY = "quantization_config"
-# Added to a weight's name. With no tensor under the plain name, no other loader takes codes for weights.
+# Suffixes of a weight's name. No tensor has the plain name, so no other loader takes codes for weights.
 CODES, SCALES, ZEROS, ORDER = "_codes", "_scales", "_zeros", "_order"
 # The attributes of a `Matrix` that hold its fixed adapter, which are also the last parts of their tensors' names.
 ADAPTER_PARTS = ("adapter_a", "adapter_b", "adapter_gain")
 
 
 def plan_to_json(model: Model, plan: QuantPlan) -> dict[str, Any]:
-    """The `quantization_config` of an export in which the layers of `plan` are packed."""
+    """Return the `quantization_config` of an export in which the layers of `plan` are packed."""
     modules = defaultdict(list)
     for path, scheme in plan.items():
         modules[scheme].append(path)
@@ -34,11 +34,11 @@ def plan_to_json(model: Model, plan: QuantPlan) -> dict[str, Any]:
             adapted[shape] += part.paths
     adapters = [{"rank": rank, "has_gain": gain, "modules": paths} for (rank, gain), paths in adapted.items()]
     stored = {"quant_method": "elm", "format_version": 1, "groups": groups}
-    return stored | {"format_version": 2, "adapters": adapters} if adapters else stored
+    return stored | {"format_version": FORMAT_VERSION, "adapters": adapters} if adapters else stored
 
 
 def _adapter_shape(module: Matrix) -> tuple[int, bool] | None:
-    """The rank of its fixed adapter and its `lora` together, and whether either is DoRA."""
+    """Return the total rank of its fixed adapter and its `lora`, and whether either is DoRA."""
     rank = 0 if module.adapter_b is None else module.adapter_b.get_value().shape[-1]
     has_gain = module.adapter_gain is not None
     if module.lora is not None:
@@ -48,7 +48,7 @@ def _adapter_shape(module: Matrix) -> tuple[int, bool] | None:
 
 def declare_fixed_adapters(model: Model) -> None:
     """Give an abstract model the adapters that its checkpoint keeps beside packed weights."""
-    for group in _own_settings(model.description).get("adapters", ()):
+    for group in _elm_settings(model.description).get("adapters", ()):
         paths = set(group["modules"])
         split_runs(model, model.description, {f"{path}.weight" for path in paths})
         for part in [part for part in model.parts() if part.paths[0] in paths]:
@@ -56,20 +56,20 @@ def declare_fixed_adapters(model: Model) -> None:
 
 
 def stored_parts(weight: Packed) -> dict[str, Any]:
-    """By the ending of its tensor's name, each array of a packed weight."""
+    """Return each array of a packed weight, by the suffix of its tensor's name."""
     parts = {CODES: weight.codes, SCALES: weight.scales, ZEROS: weight.zeros, ORDER: weight.order}
     return {ending: part for ending, part in parts.items() if part is not None}
 
 
 def stored_plan(description: Description) -> QuantPlan:
-    """The layers that elm itself packed. For another tool's, ask its importer."""
+    """Return the layers that elm itself packed. `Checkpoint.packed_layers` returns another tool's."""
     return {
         path: scheme_named(group["dtype"], group["block_size"])
-        for group in _own_settings(description).get("groups", ())
+        for group in _elm_settings(description).get("groups", ())
         for path in group["modules"]
     }
 
 
-def _own_settings(description: Description) -> dict[str, Any]:
+def _elm_settings(description: Description) -> dict[str, Any]:
     stored = description.config.get(CONFIG_KEY) or {}
     return stored if stored.get("quant_method") == "elm" else {}

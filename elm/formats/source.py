@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -22,38 +23,6 @@ _FIRST_NON_FINITE = {
     np.dtype(np.float32): 0x7F80_0000,
     np.dtype(np.float64): 0x7FF0 << 48,
 }
-
-
-def require_finite(values: np.ndarray, tensor: str, owner: str) -> np.ndarray:
-    """Return `values`. A lone number may be infinite, as the clipping bounds of some towers are."""
-    if not (_is_finite(values) or (values.ndim == 0 and np.isinf(values))):
-        raise CheckpointError(
-            f"{owner} has values in {tensor} that are not finite (NaN or infinite). "
-            "It is damaged, or its training diverged."
-        )
-    return values
-
-
-def checked_cast(values: np.ndarray, dtype: np.dtype, tensor: str) -> np.ndarray:
-    """Of the types that hold weights, only fp16 has too small a range for real ones."""
-    if dtype != np.float16 or values.dtype == dtype:
-        return values.astype(dtype, copy=False)
-    with np.errstate(over="ignore"):
-        narrowed = values.astype(dtype)
-    if not _is_finite(narrowed) and _is_finite(values):
-        raise CheckpointError(f"{tensor} has values above 65504, which overflow fp16. Use bf16 or fp32.")
-    return narrowed
-
-
-def _is_finite(values: np.ndarray) -> bool:
-    """It compares the bits as integers, which takes no memory and is many times faster than `isfinite` on 16 bits."""
-    if values.dtype == ml_dtypes.float8_e8m0fnu:  # It has no sign, and one NaN.
-        return bool(values.view(np.uint8).max(initial=0) < 0xFF)
-    if (limit := _FIRST_NON_FINITE.get(values.dtype)) is None:
-        return True
-    size = values.dtype.itemsize
-    positive, negative = (int(values.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
-    return positive < limit and negative < limit + (1 << 8 * size - 1)
 
 
 WEIGHTS_FILE = "model.safetensors"
@@ -93,7 +62,7 @@ class SafetensorsSource:
         self.name = name
         self.tensors: dict[str, TensorInfo] = {}
         self._files: dict[str, Path] = {}
-        self._offsets: dict[Path, dict[str, int]] = {}
+        self._offsets = cache(_data_offsets)
         for file in files:
             try:
                 self._add(file)
@@ -110,21 +79,21 @@ class SafetensorsSource:
                 self._files[tensor] = file
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
-        return require_finite(self._read(tensor, index), tensor, self.name)
-
-    def _read(self, tensor: str, index: Index) -> np.ndarray:
-        if self.tensors[tensor].dtype == ml_dtypes.float8_e4m3fn:
-            return self._read_mapped(tensor, index)
-        # Opened anew each time: the pages of a mapping that stayed open would count as the process's memory.
-        with safe_open(self._files[tensor], "np") as content:
-            return content.get_slice(tensor)[index] if index else content.get_tensor(tensor)
-
-    def _read_mapped(self, tensor: str, index: Index) -> np.ndarray:
-        """The safetensors library gives NumPy no 8-bit floats."""
         file, (shape, dtype) = self._files[tensor], self.tensors[tensor]
-        if file not in self._offsets:
-            self._offsets[file] = _data_offsets(file)
-        return np.array(np.memmap(file, dtype, "r", self._offsets[file][tensor], shape)[index])
+        if dtype == ml_dtypes.float8_e4m3fn:  # The safetensors library gives NumPy no 8-bit floats.
+            values = np.array(np.memmap(file, dtype, "r", self._offsets(file)[tensor], shape)[index])
+        else:
+            # The file is opened for each read, since the pages of an open mapping count as the process's memory.
+            with safe_open(file, "np") as content:
+                values = content.get_slice(tensor)[index] if index else content.get_tensor(tensor)
+        return require_finite(values, tensor, self.name)
+
+
+def _data_offsets(file: Path) -> dict[str, int]:
+    with file.open("rb") as content:
+        header = json.loads(content.read(int.from_bytes(content.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {tensor: content.tell() + entry["data_offsets"][0] for tensor, entry in header.items()}
 
 
 Places = dict[str, tuple[TensorSource, str]]
@@ -132,7 +101,7 @@ Places = dict[str, tuple[TensorSource, str]]
 
 
 class Combined:
-    """Tensors of several sources, under names of their own."""
+    """Tensors of several sources, under new names."""
 
     def __init__(self, name: str, places: Places) -> None:
         self.name, self._places = name, places
@@ -150,11 +119,13 @@ class View(Combined):
         super().__init__(source.name, {name: (source, original) for name, original in stored.items()})
 
 
-def _data_offsets(file: Path) -> dict[str, int]:
-    with file.open("rb") as content:
-        header = json.loads(content.read(int.from_bytes(content.read(8), "little")))
-        header.pop("__metadata__", None)
-        return {tensor: content.tell() + entry["data_offsets"][0] for tensor, entry in header.items()}
+class InMemory:
+    def __init__(self, name: str, arrays: dict[str, np.ndarray]) -> None:
+        self.name, self._arrays = name, arrays
+        self.tensors = {tensor: TensorInfo(array.shape, array.dtype) for tensor, array in arrays.items()}
+
+    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
+        return self._arrays[tensor][index]
 
 
 def open_safetensors(repository: Repository) -> TensorSource:
@@ -187,20 +158,20 @@ def only_pickled(repository: Repository) -> CheckpointError:
 
 
 def check_tensors(shapes: Mapping[str, tuple[int, ...] | None], source: TensorSource) -> None:
-    """A shape of None stands for any."""
-    faults = []
+    """Refuse a source that lacks one of these tensors or has another shape for it. None allows any shape."""
+    errors = []
     for tensor, shape in shapes.items():
         if tensor not in source.tensors:
-            faults.append(f"{tensor} is missing")
+            errors.append(f"{tensor} is missing")
         elif shape is not None and (found := source.tensors[tensor].shape) != shape:
-            faults.append(f"{tensor} has the shape {list(found)} and not {list(shape)}")
-    if faults:
-        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise CheckpointError(f"The weights of {source.name} do not fit the model: {'; '.join(faults[:5])}{more}.")
+            errors.append(f"{tensor} has the shape {list(found)} and not {list(shape)}")
+    if errors:
+        more = f"; and {len(errors) - 5} more" if len(errors) > 5 else ""
+        raise CheckpointError(f"The weights of {source.name} do not fit the model: {'; '.join(errors[:5])}{more}.")
 
 
 def fingerprint(source: TensorSource) -> str:
-    """Tells checkpoints apart by the start of every tensor, since reading a large one whole would take minutes."""
+    """Hash the start of every tensor, since reading all of a large checkpoint would take minutes."""
     digest = hashlib.sha256()
     for tensor, (shape, _) in sorted(source.tensors.items()):
         rows = (slice(0, min(shape[0], 1 + 2**16 // math.prod(shape[1:]))),) if shape else ()
@@ -208,10 +179,33 @@ def fingerprint(source: TensorSource) -> str:
     return digest.hexdigest()
 
 
-class InMemory:
-    def __init__(self, name: str, arrays: dict[str, np.ndarray]) -> None:
-        self.name, self._arrays = name, arrays
-        self.tensors = {tensor: TensorInfo(array.shape, array.dtype) for tensor, array in arrays.items()}
+def require_finite(values: np.ndarray, tensor: str, owner: str) -> np.ndarray:
+    """Return `values`. A lone number may be infinite, as the clipping bounds of some towers are."""
+    if not (_is_finite(values) or (values.ndim == 0 and np.isinf(values))):
+        raise CheckpointError(
+            f"{owner} has values in {tensor} that are not finite (NaN or infinite). "
+            "It is damaged, or its training diverged."
+        )
+    return values
 
-    def read(self, tensor: str, index: Index = ()) -> np.ndarray:
-        return self._arrays[tensor][index]
+
+def checked_cast(values: np.ndarray, dtype: np.dtype, tensor: str) -> np.ndarray:
+    """Cast to `dtype`, and refuse an overflow. Only fp16 has too small a range for real weights."""
+    if dtype != np.float16 or values.dtype == dtype:
+        return values.astype(dtype, copy=False)
+    with np.errstate(over="ignore"):
+        narrowed = values.astype(dtype)
+    if not _is_finite(narrowed) and _is_finite(values):
+        raise CheckpointError(f"{tensor} has values above 65504, which overflow fp16. Use bf16 or fp32.")
+    return narrowed
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    """Compare the bits as integers, which needs no memory and is many times faster than `isfinite` on 16 bits."""
+    if values.dtype == ml_dtypes.float8_e8m0fnu:  # It has no sign, and one NaN.
+        return bool(values.view(np.uint8).max(initial=0) < 0xFF)
+    if (limit := _FIRST_NON_FINITE.get(values.dtype)) is None:
+        return True
+    size = values.dtype.itemsize
+    positive, negative = (int(values.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
+    return positive < limit and negative < limit + (1 << 8 * size - 1)

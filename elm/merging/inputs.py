@@ -1,4 +1,4 @@
-"""The models that a merge reads, each with its LoRA adapter applied on the way in."""
+"""The models that a merge reads, each with its LoRA adapter applied as it is read."""
 
 import re
 from functools import cached_property
@@ -12,7 +12,6 @@ from elm.config.validation import find_path
 from elm.errors import CheckpointError, ConfigError
 from elm.formats.checkpoint import Checkpoint, open_checkpoint
 from elm.formats.source import Combined, Places, SafetensorsSource, TensorInfo, TensorSource
-from elm.hub import Repository
 from elm.load import load_config
 from elm.merging import names
 
@@ -26,7 +25,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 
 
 class MergeInput:
-    """Its tensors have the names and the layout of the `donor`'s."""
+    """One input of a merge. Its tensors have the names and the layout of the `donor`'s."""
 
     def __init__(
         self, repository: Checkpoint, adapter: "PeftAdapter | None", donor: "MergeInput | None" = None
@@ -34,14 +33,11 @@ class MergeInput:
         self.repository, self.adapter, self._donor = repository, adapter, donor
         self.name = repository.name + (f"+{adapter.name}" if adapter else "")
         self.config = repository.config
-
-    @property
-    def text_config(self) -> dict[str, Any]:
-        return self.config.get("text_config") or self.config
+        self.text_config: dict[str, Any] = self.config.get("text_config") or self.config
 
     @cached_property
     def labels(self) -> list[str]:
-        """A classifier's, in the order of its head's rows. Other models often have a placeholder in `id2label`."""
+        """A classifier's labels, in the order of its head's rows. Other models' `id2label` is a placeholder."""
         if "Classification" not in str(self.config.get("architectures")):
             return []
         named = self.config.get("id2label") or {}
@@ -62,7 +58,7 @@ class MergeInput:
                 f"{', '.join(donor.labels):.200}. Classes are merged by name, so give both the same names in id2label."
             )
         if not any(map(names.has_label_rows, self.tensors.values())):
-            raise CheckpointError(f"{self.name} orders its labels unlike {donor.name}, and elm cannot find its head.")
+            raise CheckpointError(f"{self.name} orders its labels unlike {donor.name}, but elm cannot find its head.")
         return [self.labels.index(label) for label in donor.labels]
 
     @cached_property
@@ -89,7 +85,7 @@ class MergeInput:
 
     @cached_property
     def complete_config(self) -> dict[str, Any]:
-        """The text model's, with the keys that it omits."""
+        """The text model's config, with transformers' defaults filled in."""
         from elm.models.config_json import with_defaults
 
         return with_defaults(self.description.config) if self.description else self.text_config
@@ -97,7 +93,7 @@ class MergeInput:
     @cached_property
     def source(self) -> TensorSource:
         donor = self._donor
-        if donor is None or _is_spelled_alike(self._stored, donor.source):
+        if donor is None or _have_same_names(self._stored, donor.source):
             return self._stored
         if self.description is None or donor.description is None or self.description.family != donor.description.family:
             return self._stored
@@ -153,12 +149,12 @@ class MergeInput:
         for place in filter(None, map(names.in_layer, stored)):
             found.setdefault(names.bare(place.stack), {}).setdefault(place.layer, []).append(place)
         for stack, layers in found.items():
-            if gap := next((f"{stack}.{at}" for at in range(len(layers)) if at not in layers), None):
+            if gap := next((f"{stack}.{layer}" for layer in range(len(layers)) if layer not in layers), None):
                 raise CheckpointError(f"{self.name} has no tensors for {gap}, though it has later layers.")
-        return {stack: [layers[at] for at in range(len(layers))] for stack, layers in found.items()}
+        return {stack: [layers[layer] for layer in range(len(layers))] for stack, layers in found.items()}
 
     def find(self, name: str) -> str:
-        """The stored tensor that stands for `name`. A model that does not store its head ties it to the embedding."""
+        """Return the stored name for `name`. If a model stores no `lm_head`, that is its embeddings."""
         if found := self.tensors.get(names.bare(name)):
             return found
         if name in self.modules.tensors:
@@ -169,7 +165,7 @@ class MergeInput:
         raise CheckpointError(f"{self.name} has no {name}, which another model has. Are they of one architecture?")
 
     def find_adapted(self, name: str) -> str:
-        """The tensor that PEFT calls `name`, which is transformers' name for it in memory. Empty if there is none."""
+        """Return the stored name of the tensor that PEFT calls `name`, or "" if there is none."""
         if (found := self.tensors.get(names.bare(name), "")) or self.description is None:
             return found
         from elm.merging.layouts import common_name
@@ -199,8 +195,8 @@ class MergeInput:
         return _AppliedAdapter(self.adapter, self) if self.adapter else None
 
 
-def _is_spelled_alike(*sources: TensorSource) -> bool:
-    """Whether their names differ only in numbers, in buffers, or in that a tied model stores no head."""
+def _have_same_names(*sources: TensorSource) -> bool:
+    """Whether their names differ only in numbers, in buffers, or in that a tied model stores no `lm_head`."""
     first, second = ({re.sub(r"\.\d+\.", ".", names.bare(name)) for name in source.tensors} for source in sources)
     differences = {name for name in first ^ second if not names.is_buffer(name)}
     return all(map(names.is_head, differences)) and (differences <= first or differences <= second)
@@ -215,7 +211,8 @@ class _AppliedAdapter:
         config, self._source = repository.config, repository.weights
         self._factors: dict[str, tuple[str, str, bool, float]] = {}
         self._replacements: dict[str, str] = {}
-        for name, (shape, _) in self._source.tensors.items():
+        tensors = self._source.tensors
+        for name, (shape, _) in tensors.items():
             plain = name_in_base(name)
             factor = _FACTOR.fullmatch(plain)
             target = model.find_adapted(f"{factor[1]}.weight" if factor else plain)
@@ -225,7 +222,9 @@ class _AppliedAdapter:
                 a, b = (re.sub(r"[AB](?=(\.weight)?$)", half, name) for half in "AB")
                 transposed = bool(factor[2] or config.get("fan_in_fan_out"))
                 self._factors[target] = (a, b, transposed, rank_and_scale(config, factor[1])[1])
-                shape = self._product_shape(a, b)[:: -1 if transposed else 1]
+                of_a, of_b = (tensors[half].shape if half in tensors else () for half in (a, b))
+                product = of_b[:1] + of_a[1:] if of_a and of_b[1:] == of_a[:1] else ()
+                shape = product[::-1] if transposed else product
             if not target or shape != model.info(target).shape:
                 raise CheckpointError(f"{repository.name} holds {name}, which does not fit {model.repository.name}.")
 
@@ -241,12 +240,6 @@ class _AppliedAdapter:
         change = LowRank(b_values.T, scale * a_values.T) if transposed else LowRank(a_values, scale * b_values)
         return change.merged(value).astype(value.dtype)
 
-    def _product_shape(self, a: str, b: str) -> tuple[int, ...]:
-        tensors = self._source.tensors
-        if a in tensors and b in tensors and tensors[b].shape[1:] == tensors[a].shape[:1]:
-            return tensors[b].shape[:1] + tensors[a].shape[1:]
-        return ()
-
 
 def _open_adapter(name: str, revision: str | None = None) -> "PeftAdapter":
     from elm.formats.peft.folder import PeftAdapter
@@ -255,7 +248,7 @@ def _open_adapter(name: str, revision: str | None = None) -> "PeftAdapter":
 
 
 def _opened(folder: Checkpoint) -> tuple[Checkpoint, "PeftAdapter | None"]:
-    """The model and any adapter that a run's folder or an adapter's stands for."""
+    """Return the model and any adapter that the folder of a run or an adapter stands for."""
     model = load_config({"model": {"name_or_path": escape(folder.name)}}).model
     adapter = _open_adapter(model.adapter) if model.adapter else None
     made = adapter and adapter.origin
@@ -268,9 +261,9 @@ def _opened(folder: Checkpoint) -> tuple[Checkpoint, "PeftAdapter | None"]:
 
 
 class MergeInputs:
-    """Opens `path[@revision][+lora]` once, however it is spelled. The first is the donor.
+    """Opens each `path[@revision][+lora]` once, however it is written. The first input is the donor.
 
-    Paths are also sought in `folder`, which is the merge file's.
+    Paths are also looked up in `folder`, which holds the merge file.
     """
 
     def __init__(self, folder: Path | None) -> None:
@@ -290,7 +283,7 @@ class MergeInputs:
         return self.opened[key]
 
     def _is_folder(self, text: str) -> bool:
-        return Path(find_path(text, self._folder)).is_absolute() and Repository(find_path(text, self._folder)).is_local
+        return (path := Path(find_path(text, self._folder))).is_absolute() and path.is_dir()
 
     def _located(self, text: str) -> tuple[str, str | None]:
         name, _, revision = (text, "", "") if self._is_folder(text) else text.partition("@")

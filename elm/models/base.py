@@ -25,24 +25,17 @@ VOCABULARY_MODULES = ("embedding", "head", "per_layer.table")
 
 
 def rounded_up(length: int) -> int:
-    """The next power of two, and at least 32, so that few shapes are compiled."""
+    """Round up to a power of two, and to at least 32, so that few shapes are compiled."""
     return max(1 << (length - 1).bit_length(), 32)
 
 
 def padded_batch(rows: Sequence[Sequence[int]]) -> Inputs:
-    """Padded on the right, and with empty rows up to a power of two."""
+    """Pad the rows on the right, and add empty rows up to a power of two."""
     arrays: Any = np.zeros((2, 1 << (len(rows) - 1).bit_length(), rounded_up(max(map(len, rows)))), np.int32)
     ids, mask = arrays
-    for at, row in enumerate(rows):
-        ids[at, : len(row)], mask[at, : len(row)] = row, 1
+    for index, row in enumerate(rows):
+        ids[index, : len(row)], mask[index, : len(row)] = row, 1
     return Inputs(ids, (mask.cumsum(-1, np.int32) - 1).clip(0), mask)
-
-
-def _check_mask(mask: np.ndarray) -> None:
-    if not np.isin(mask, (0, 1)).all():
-        raise DataError("attention_mask must be 1 for tokens and 0 for padding.")
-    if (np.diff(mask, prepend=0) == 1).sum(-1).max() > 1:
-        raise DataError("attention_mask has a gap between tokens. Pad at the left or the right only.")
 
 
 @dataclass(frozen=True)
@@ -67,7 +60,7 @@ class Model(nnx.Module):
         self.description = description
         self.runtime = runtime
         self.saved_modules: tuple[str, ...] = ()
-        """The Hugging Face paths of the modules that its adapter holds whole."""
+        """The Hugging Face paths of the modules that its adapter holds in full."""
         self.train_vision: bool | str = False
         """As `trainer.train_vision`."""
         self.exporter: Exporter | None = None
@@ -92,11 +85,11 @@ class Model(nnx.Module):
 
     @property
     def tied_table(self) -> Embedding | None:
-        """The token table, where it is also the output head."""
+        """The embeddings, if they are also the `lm_head`."""
         return None
 
     def head_parts(self) -> list[Part]:
-        """The layers that a checkpoint made for another task may lack."""
+        """Return the layers that a checkpoint made for another task may lack."""
         return [part for part in self.parts() if part.name in self.description.task.head]
 
     def is_frozen(self, path: str) -> bool:
@@ -105,7 +98,7 @@ class Model(nnx.Module):
         return self.description.wrapper is not None and frozen is not None and path.startswith(frozen)
 
     def probe(self) -> dict[str, Any]:
-        """The arguments of a small call, by which an export is compared with its model."""
+        """Return the arguments of a small call, with which an export is compared with its model."""
         spec = self.description.spec
         # A reward model has one logit in a row, which may by chance be near 0.
         shape = 8 if self.description.labels else 1, min(16, spec.max_positions)
@@ -124,7 +117,7 @@ class Model(nnx.Module):
         self.exporter.write(self, expand_home(folder))
 
     def vocabulary_parts(self) -> list[Part]:
-        """The tables and the head, which have a row for each token."""
+        """Return the embeddings and `lm_head`, which have a row for each token."""
         return [part for part in self.parts() if part.name in VOCABULARY_MODULES]
 
     def set_runtime(self, **changes: Any) -> None:
@@ -140,19 +133,26 @@ class Model(nnx.Module):
     def as_inputs(
         self, input_ids: ArrayLike, attention_mask: ArrayLike | None, token_type_ids: ArrayLike | None = None
     ) -> Inputs:
-        """Read a caller's batch, padded on either side."""
+        """Check and convert a caller's batch, which may be padded on either side."""
+        spec = self.description.spec
         if not isinstance(input_ids, jax.core.Tracer):
             input_ids = np.asarray(input_ids)
-            self._check_ids(input_ids)
+            if input_ids.ndim != 2 or input_ids.size == 0 or input_ids.dtype.kind not in "iu":
+                found = f"{input_ids.dtype} {list(input_ids.shape)}"
+                raise DataError(f"input_ids must be integers of shape [batch, length], not {found}.")
+            if (outside := input_ids[(input_ids < 0) | (input_ids >= spec.vocab_size)]).size:
+                raise DataError(f"The token id {outside[0]} is outside the model's vocabulary of {spec.vocab_size}.")
         ids = jnp.asarray(input_ids, jnp.int32)
         mask = jnp.ones_like(ids) if attention_mask is None else jnp.asarray(attention_mask, jnp.int32)
         if mask.shape != ids.shape:
-            raise DataError(f"attention_mask has the shape {mask.shape}, and input_ids has {ids.shape}.")
+            raise DataError(f"attention_mask has the shape {mask.shape}, but input_ids has {ids.shape}.")
         if attention_mask is not None and not isinstance(mask, jax.core.Tracer):
-            _check_mask(np.asarray(mask))
-        spec = self.description.spec
+            if not np.isin(mask, (0, 1)).all():
+                raise DataError("attention_mask must be 1 for tokens and 0 for padding.")
+            if (np.diff(np.asarray(mask), prepend=0) == 1).sum(-1).max() > 1:
+                raise DataError("attention_mask has a gap between tokens. Pad at the left or the right only.")
         if spec.embedding.first_position is not None and ids.shape[1] > spec.max_positions:
-            raise DataError(f"input_ids has {ids.shape[1]} columns, and the model {spec.max_positions} positions.")
+            raise DataError(f"input_ids has {ids.shape[1]} columns, but the model has {spec.max_positions} positions.")
         return Inputs(ids, (mask.cumsum(-1) - 1).clip(0), mask, self._token_types(token_type_ids, ids.shape))
 
     def _token_types(self, token_type_ids: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
@@ -164,17 +164,10 @@ class Model(nnx.Module):
             raise DataError(f"token_type_ids must have the shape of input_ids, and values from 0 to {count - 1}.")
         return types
 
-    def _check_ids(self, ids: np.ndarray) -> None:
-        if ids.ndim != 2 or ids.size == 0 or ids.dtype.kind not in "iu":
-            raise DataError(f"input_ids must be integers of shape [batch, length], not {ids.dtype} {list(ids.shape)}.")
-        size = self.description.spec.vocab_size
-        if (outside := ids[(ids < 0) | (ids >= size)]).size:
-            raise DataError(f"The token id {outside[0]} is outside the model's vocabulary of {size}.")
-
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 def shallow_copy(model: AnyModel) -> AnyModel:
-    """New modules and variables that share the model's arrays."""
+    """Return new modules and variables that share the model's arrays."""
     return jax.tree.map(lambda leaf: leaf, model)

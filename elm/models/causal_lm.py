@@ -21,7 +21,7 @@ class LogitsOutput(NamedTuple):
 
 
 class VocabularyHead(nnx.Module):
-    """Hidden states to fp32 logits. It holds no other weights, so that a loss can take its gradient in chunks."""
+    """The `lm_head`, with fp32 logits. It holds no other weights, so that a loss can take its gradient in chunks."""
 
     def __init__(self, projection: Linear | Embedding, spec: HeadSpec) -> None:
         self.projection = projection
@@ -48,6 +48,11 @@ class CausalLM(Transformer):
         self.head = untied_head(description.spec, runtime)
 
     def __call__(self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> LogitsOutput:
+        """Return `logits` of shape [batch, seq, vocab]. The batch may be padded on either side.
+
+        Example:
+            next_token = model([[1, 504, 2455]]).logits[0, -1].argmax()
+        """
         return LogitsOutput(logits_of(self, self.as_inputs(input_ids, attention_mask)))
 
     @property

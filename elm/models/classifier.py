@@ -21,7 +21,7 @@ from elm.ops.runtime import Runtime
 
 
 class HeadLayer(Linear):
-    """It trains in full beside an adapter, so it is stored in fp32 whatever the other weights are."""
+    """A layer of a head. It trains in full beside an adapter, so it is always stored in fp32."""
 
     quantizable = False
 
@@ -46,20 +46,25 @@ class Classifier(Transformer):
     def __call__(
         self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, token_type_ids: ArrayLike | None = None
     ) -> Any:
+        """Return `logits` for each sequence or each token, or `start_logits` and `end_logits` for question answering.
+
+        Example:
+            label = model.labels[model(**tokenizer(["Good"], return_tensors="np")).logits[0].argmax()]
+        """
         return self.as_output(_scores(self, self.as_inputs(input_ids, attention_mask, token_type_ids)))
 
     def as_output(self, logits: Array) -> tuple[Array, ...]:
         return LogitsOutput(logits)
 
     def scores(self, inputs: Inputs) -> Float[Array, "batch ... labels"]:
-        """For rows that hold one sequence each."""
+        """Return the logits of rows that hold one sequence each."""
         return self.read_out(self.forward(inputs).hidden, inputs)
 
     def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch ... labels"]:
         raise NotImplementedError
 
     def through_head(self, name: str, x: Float[Array, "batch ... embed"], inputs: Inputs) -> Array:
-        """The pooler, if there is one, and then the last layer, which has this `name`."""
+        """Apply the pooler, if there is one, and then the last layer, which has this `name`."""
         dropout = Dropout(self.runtime, inputs)
         if self.pooler is not None:
             activation = ACTIVATIONS[str(self.description.spec.head.pooler_activation)]

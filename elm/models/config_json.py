@@ -17,118 +17,6 @@ _KEY = "model.config_overrides"
 _BESIDE_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
-def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    transformers = import_transformers()
-    if config["model_type"] not in transformers.CONFIG_MAPPING:
-        return config
-    try:
-        parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config), object_hook=_untagged))
-    except Exception as error:  # transformers' validators raise many types.
-        raise CheckpointError(f"its config.json is not valid: {error}") from error
-    complete = parsed.to_dict()
-    # Where it is only a property, the layers are those of another key. A flat wrapper's is its text config's.
-    if "num_hidden_layers" in config and hasattr(parsed, "num_hidden_layers"):
-        complete["num_hidden_layers"] = parsed.num_hidden_layers
-    if "layer_types" in config and not _reads_layer_types(parsed):
-        complete.pop("layer_types", None)
-    complete = {alias: complete[key] for alias, key in parsed.attribute_map.items() if key in complete} | complete
-    # transformers overwrites this key for some families, and then decides by the weights that it finds.
-    return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
-
-
-def _reads_layer_types(parsed: Any) -> bool:
-    """A class without the key ignores it. The exception is Mistral, which transformers then opens as Ministral."""
-    keys = {*type(parsed)().to_dict(), *parsed.attribute_map, *parsed.attribute_map.values()}
-    return "layer_types" in keys or parsed.model_type == "mistral"
-
-
-def config_fields(family: Family) -> set[str]:
-    """The keys of its config class in transformers. Nothing is known of those that a user's family reads."""
-    if not str(getattr(family.architecture, "__module__", None)).startswith("elm."):
-        return set()
-    mapping = import_transformers().CONFIG_MAPPING
-    if family.model_type not in mapping:
-        return set()
-    defaults = mapping[family.model_type]()
-    return {*defaults.to_dict(), *defaults.attribute_map, *defaults.attribute_map.values()}
-
-
-def _untagged(entry: dict[str, Any]) -> Any:
-    """transformers writes infinity as `{"__float__": "Infinity"}`, since JSON has none."""
-    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
-
-
-def with_overrides(config: dict[str, Any], overrides: dict[str, Any], wrapper: Wrapper | None) -> dict[str, Any]:
-    if wrapper and isinstance(nested := overrides.get(TEXT_CONFIG), dict):
-        overrides = {key: value for key, value in overrides.items() if key != TEXT_CONFIG} | nested
-    defaults = with_defaults(config)
-    place = f"this config.json's {TEXT_CONFIG}" if wrapper else "this config.json"
-    known = {*config, *defaults, "rope_theta", "rope_scaling"}
-    for key in overrides.keys() - known:
-        raise ConfigError(f"is not a key of {place}.{suggestion(key, known)}", f"{_KEY}.{key}")
-    if not isinstance(overrides.get("rope_scaling") or {}, dict):
-        raise ConfigError(
-            "must be a mapping, such as {rope_type: linear, factor: 2.0}, or null.", f"{_KEY}.rope_scaling"
-        )
-    # transformers refuses a whole number, such as 0, where it wants a float.
-    whole = [key for key, value in overrides.items() if type(value) is int and type(defaults.get(key)) is float]
-    config = _with_rope(config | overrides | {key: float(overrides[key]) for key in whole}, overrides)
-    if config["model_type"] in import_transformers().CONFIG_MAPPING:
-        _check_rope(config, overrides, has_rope="rope_parameters" in defaults)
-    return config
-
-
-def refuse_overruled(config: dict[str, Any], overrides: dict[str, Any]) -> None:
-    """transformers derives some numbers from other keys, whatever the config says."""
-    complete = with_defaults(config)
-    for key, value in overrides.items():
-        if isinstance(value, int | float) and complete.get(key, value) != value:
-            lists = [name for name in ("hybrid_override_pattern", "layers_block_type") if name in config]
-            source = lists[0] if lists and key == "num_hidden_layers" else "the keys that it follows from"
-            raise ConfigError(
-                f"has no effect, as {config['model_type']} derives it as {complete[key]}. Override {source}.",
-                f"{_KEY}.{key}",
-            )
-
-
-def _with_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Move overrides of the older keys into `rope_parameters`, which transformers prefers to them."""
-    if "rope_theta" not in (rope := config.get("rope_parameters") or {}):
-        return config
-    rope = rope | {key: overrides[key] for key in _BESIDE_SCALING if key in overrides and key in rope}
-    if overrides.get("rope_scaling") or _removes_scaling(overrides):
-        kept = {key: rope[key] for key in _BESIDE_SCALING if key in rope}
-        rope = kept | (overrides["rope_scaling"] or {"rope_type": "default"})
-    return {key: value for key, value in config.items() if key != "rope_scaling"} | {"rope_parameters": rope}
-
-
-def _removes_scaling(overrides: dict[str, Any]) -> bool:
-    return "rope_scaling" in overrides and not overrides["rope_scaling"] and "rope_parameters" not in overrides
-
-
-def _check_rope(config: dict[str, Any], overrides: dict[str, Any], has_rope: bool) -> None:
-    """transformers ignores the older keys where a config has a rope for each type of layer, or other names for them.
-
-    That is a notice and no error, since released configs may have such a key.
-    """
-    if not (keys := overrides.keys() & {"rope_theta", "rope_scaling"}):
-        return
-    parameters = with_defaults(config).get("rope_parameters") or {}
-    if has_rope and not parameters:
-        raise ConfigError("leaves this model without a rope. Override rope_parameters.", f"{_KEY}.rope_scaling")
-    ropes = [each for each in parameters.values() if isinstance(each, dict)] or [parameters]
-    is_scaled = any(rope.get("rope_type", "default") != "default" for rope in ropes)
-    is_ignored = {
-        "rope_theta": all(rope.get("rope_theta") != overrides.get("rope_theta") for rope in ropes),
-        "rope_scaling": _removes_scaling(overrides) and is_scaled,
-    }
-    for key in sorted(keys):
-        if not has_rope:
-            notice_once(f"{_KEY}.{key} has no effect: this model has no rope.")
-        elif is_ignored[key]:
-            notice_once(f"{_KEY}.{key} has no effect: rope_parameters stay {json.dumps(parameters)}. Override those.")
-
-
 # transformers turns these into the fields of its config classes.
 _OLDER_NAMES = {
     *("rope_theta", "rope_scaling", "rope_local_base_freq", "rotary_emb_base", "rotary_pct", "partial_rotary_factor"),
@@ -158,8 +46,118 @@ _NOTES = re.compile(
 )
 
 
+def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config as transformers completes it, or unchanged if transformers lacks its `model_type`."""
+    transformers = import_transformers()
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        return config
+    try:
+        parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config), object_hook=_untagged))
+    except Exception as error:  # transformers' validators raise many types.
+        raise CheckpointError(f"its config.json is not valid: {error}") from error
+    complete = parsed.to_dict()
+    # It may be a property that follows from another key, or in a flat wrapper from the text config.
+    if "num_hidden_layers" in config and hasattr(parsed, "num_hidden_layers"):
+        complete["num_hidden_layers"] = parsed.num_hidden_layers
+    # A class without this key ignores it. The exception is Mistral, which transformers then opens as Ministral.
+    if "layer_types" in config and "layer_types" not in _keys_of(type(parsed)) and parsed.model_type != "mistral":
+        complete.pop("layer_types", None)
+    complete = {alias: complete[key] for alias, key in parsed.attribute_map.items() if key in complete} | complete
+    # transformers overwrites this key for some families, and then decides by the weights that it finds.
+    return complete | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+
+
+def config_fields(family: Family) -> set[str]:
+    """Return the keys of the family's config class in transformers. The set is empty for a user's family."""
+    if not str(getattr(family.architecture, "__module__", None)).startswith("elm."):
+        return set()
+    mapping = import_transformers().CONFIG_MAPPING
+    return _keys_of(mapping[family.model_type]) if family.model_type in mapping else set()
+
+
+def _keys_of(config_class: type) -> set[str]:
+    defaults = config_class()
+    return {*defaults.to_dict(), *defaults.attribute_map, *defaults.attribute_map.values()}
+
+
+def _untagged(entry: dict[str, Any]) -> object:
+    """Decode `{"__float__": "Infinity"}`, which transformers writes because JSON has no infinity."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
+
+
+def with_overrides(config: dict[str, Any], overrides: dict[str, Any], wrapper: Wrapper | None) -> dict[str, Any]:
+    if wrapper and isinstance(nested := overrides.get(TEXT_CONFIG), dict):
+        overrides = {key: value for key, value in overrides.items() if key != TEXT_CONFIG} | nested
+    defaults = with_defaults(config)
+    place = f"this config.json's {TEXT_CONFIG}" if wrapper else "this config.json"
+    known = {*config, *defaults, "rope_theta", "rope_scaling"}
+    for key in overrides.keys() - known:
+        raise ConfigError(f"is not a key of {place}.{suggestion(key, known)}", f"{_KEY}.{key}")
+    if not isinstance(overrides.get("rope_scaling") or {}, dict):
+        raise ConfigError(
+            "must be a mapping, such as {rope_type: linear, factor: 2.0}, or null.", f"{_KEY}.rope_scaling"
+        )
+    # transformers refuses a whole number, such as 0, where it wants a float.
+    whole = [key for key, value in overrides.items() if type(value) is int and type(defaults.get(key)) is float]
+    config = _with_rope(config | overrides | {key: float(overrides[key]) for key in whole}, overrides)
+    if config["model_type"] in import_transformers().CONFIG_MAPPING:
+        _check_rope(config, overrides, has_rope="rope_parameters" in defaults)
+    return config
+
+
+def refuse_overruled(config: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """Refuse an override of a number that transformers derives from other keys."""
+    complete = with_defaults(config)
+    for key, value in overrides.items():
+        if isinstance(value, int | float) and complete.get(key, value) != value:
+            lists = [name for name in ("hybrid_override_pattern", "layers_block_type") if name in config]
+            source = lists[0] if lists and key == "num_hidden_layers" else "the keys that it follows from"
+            raise ConfigError(
+                f"has no effect, as {config['model_type']} derives it as {complete[key]}. Override {source}.",
+                f"{_KEY}.{key}",
+            )
+
+
+def _with_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Move overrides of the older keys into `rope_parameters`, which transformers prefers to them."""
+    if "rope_theta" not in (rope := config.get("rope_parameters") or {}):
+        return config
+    rope = rope | {key: overrides[key] for key in _BESIDE_SCALING if key in overrides and key in rope}
+    if overrides.get("rope_scaling") or _removes_scaling(overrides):
+        kept = {key: rope[key] for key in _BESIDE_SCALING if key in rope}
+        rope = kept | (overrides["rope_scaling"] or {"rope_type": "default"})
+    return {key: value for key, value in config.items() if key != "rope_scaling"} | {"rope_parameters": rope}
+
+
+def _removes_scaling(overrides: dict[str, Any]) -> bool:
+    return "rope_scaling" in overrides and not overrides["rope_scaling"] and "rope_parameters" not in overrides
+
+
+def _check_rope(config: dict[str, Any], overrides: dict[str, Any], has_rope: bool) -> None:
+    """Report overrides of the older RoPE keys that transformers ignores, as when each layer type has its own RoPE.
+
+    That is a notice rather than an error, since released configs may have such a key.
+    """
+    if not (keys := overrides.keys() & {"rope_theta", "rope_scaling"}):
+        return
+    parameters = with_defaults(config).get("rope_parameters") or {}
+    if has_rope and not parameters:
+        raise ConfigError("leaves this model without a rope. Override rope_parameters.", f"{_KEY}.rope_scaling")
+    ropes = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+    is_scaled = any(rope.get("rope_type", "default") != "default" for rope in ropes)
+    is_ignored = {
+        "rope_theta": all(rope.get("rope_theta") != overrides.get("rope_theta") for rope in ropes),
+        "rope_scaling": _removes_scaling(overrides) and is_scaled,
+    }
+    for key in sorted(keys):
+        if not has_rope:
+            notice_once(f"{_KEY}.{key} has no effect: this model has no rope.")
+        elif is_ignored[key]:
+            notice_once(f"{_KEY}.{key} has no effect: rope_parameters stay {json.dumps(parameters)}. Override those.")
+
+
 def refuse_general_settings(config: Mapping[str, Any], fields: Collection[str], causal: bool) -> None:
-    """Those that change a model of any family. `fields` are the keys that the family's own config class has."""
+    """Refuse settings that change a model of any family. `fields` are the keys of the family's config class."""
     refuse_unless(config, is_causal=causal)
     for key in ("per_layer_config", "compression_config", "sparsity_config", "quantization", "pruned_heads"):
         if config.get(key) and key not in fields:
@@ -167,7 +165,7 @@ def refuse_general_settings(config: Mapping[str, Any], fields: Collection[str], 
 
 
 def name_unread_settings(name: str, config: Mapping[str, Any], fields: Collection[str]) -> None:
-    """A notice and not an error, since transformers ignores these keys too."""
+    """Log the keys that have no effect. That is not an error, since transformers ignores them too."""
     known = {*fields, *_OLDER_NAMES, *_READ, *(_GENERATION if config.get("is_encoder_decoder") else ())}
     known |= {"layer_types"} if config["model_type"] == "mistral" else set()  # It is then read as Ministral.
     if unread := [key for key, value in config.items() if value and key not in known and not _NOTES.fullmatch(key)]:

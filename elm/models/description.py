@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -35,7 +35,7 @@ SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_la
 
 
 class Storage(NamedTuple):
-    """What only the checkpoint's tensors tell."""
+    """What can be learned only from the checkpoint's tensors."""
 
     names: Mapping[str, str]
     """Each tensor's stored name, by its usual one."""
@@ -77,6 +77,14 @@ class Description:
         return self.task.generates
 
     @property
+    def has_tied_head(self) -> bool:
+        """Whether the embeddings also serve as `lm_head`."""
+        return self.generates and self.spec.head.tied
+
+    def with_head(self, **changes: Any) -> "Description":
+        return replace(self, spec=replace(self.spec, head=replace(self.spec.head, **changes)))
+
+    @property
     def reads_media(self) -> bool:
         return self.vision is not None or self.spec.audio is not None
 
@@ -113,7 +121,7 @@ class Description:
         return self.family.alternatives()[parameter] if is_relaid else self.family.rules.get(parameter)
 
     def usual_name(self, stored: str) -> str:
-        """What the text model's published checkpoints call a tensor or a module."""
+        """Return what the text model's published checkpoints call a tensor or a module."""
         if self.wrapper and self.vision and self.is_in_tower(stored):
             return self.wrapper.tower_path(stored)
         name = text_path(stored) if self.wrapper else stored
@@ -138,12 +146,12 @@ class Description:
         """Whether other tools need the tensor even if elm has no use for it."""
         # A multi-token prediction head may be stored as layers after the last.
         count = self.config.get("num_nextn_predict_layers") or self.config.get("num_mtp_layers") or 0
-        patterns = [*self.family.carried, *(rf"layers\.{self.stored_depth + at}" for at in range(count))]
+        patterns = [*self.family.carried, *(rf"layers\.{self.stored_depth + index}" for index in range(count))]
         bare = name.removeprefix(f"{self.family.prefix}.")
         return self.is_in_idle_tower(name) or any(re.fullmatch(rf"({pattern})(\..*)?", bare) for pattern in patterns)
 
     def hugging_face_path(self, path: str) -> str:
-        """Translate the path of a module or a parameter by the longest beginning that the family names."""
+        """Translate the path of a module or a parameter by the longest prefix that the family names."""
         names = self.names
         if self.vision is not None and path.startswith(f"{MODULE}."):
             names, path = dict(self.vision.names), path.removeprefix(f"{MODULE}.")
@@ -153,17 +161,17 @@ class Description:
         return self.in_checkpoint(names[start] + path.removeprefix(start))
 
     def peft_path(self, path: str) -> str:
-        """Where transformers holds a module or a parameter of a loaded model, which is how PEFT names it."""
+        """Return the path of a module or a parameter in a loaded transformers model, which is how PEFT names it."""
         for pattern, held in self.family.held.items():
             path = re.sub(pattern, held, path)
         return self.task_wrapper.module_path(path, self.task.is_headless) if self.task_wrapper else path
 
-    def spellings(self, path: str) -> set[str]:
-        """The path in the checkpoint, and in PEFT."""
+    def path_variants(self, path: str) -> set[str]:
+        """Return the path as the checkpoint has it, and as PEFT has it."""
         return {path, self.peft_path(path)}
 
     def in_checkpoint(self, path: str) -> str:
-        """A model without a head has no prefix."""
+        """Drop the family's prefix for a model without a head."""
         return path.removeprefix(f"{self.family.prefix}.") if self.task.is_headless else path
 
 

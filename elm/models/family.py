@@ -1,4 +1,4 @@
-"""What elm needs to know about a kind of checkpoint, and the table of those it knows."""
+"""`Family`, which describes one `model_type`, and the registry of families."""
 
 import importlib
 import json
@@ -20,26 +20,37 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """How to build the models of one `model_type`, and how their checkpoints name each module.
+
+    Only the first four fields are required. Pass it to `register_family` before building a model.
+
+    Example:
+        from elm.models.families import llama
+
+        classes = {"causal-lm": "VicunaForCausalLM"}
+        family = elm.Family(model_type="vicuna", architecture=llama.shape, names=llama.NAMES, classes=classes)
+    """
+
     model_type: str
-    """As in `config.json`."""
+    """The `model_type` in `config.json`."""
     architecture: Callable[[dict[str, Any]], ModelSpec | Architecture]
-    """Reads a `config.json` whose omitted keys have been filled in."""
+    """Reads a `config.json`, which has transformers' defaults filled in if transformers knows the `model_type`."""
     names: Mapping[str, str]
-    """From the path of a module or a parameter in elm to Hugging Face's. It drives import and export alike."""
+    """Maps elm's path of each module or parameter to Hugging Face's, for both import and export."""
     classes: Mapping[str, str]
     """The tasks that it supports, the usual one first, each with the name of its class in transformers."""
     prefix: str = "model"
-    """What paths begin with, except those of heads. A checkpoint without a head leaves it out."""
+    """The first part of every path outside the heads. A checkpoint without a head leaves it out."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other paths under which checkpoints store a module, each with the path that `names` gives it."""
     spare: tuple[str, ...] = ()
     """Patterns for the buffers and other tasks' heads that checkpoints hold, without the prefix."""
     rules: Mapping[str, Rule] = field(default_factory=dict)
-    """By its path in elm, each parameter that is not stored as elm holds it."""
+    """The rule for each parameter that is not stored as elm holds it, by its path in elm."""
     other_prefixes: tuple[str, ...] = ()
-    """What some checkpoints have in place of `prefix`."""
+    """Prefixes that some checkpoints have instead of `prefix`."""
     renames: Mapping[str, str] = field(default_factory=dict)
-    """Patterns in the names that transformers writes today, each with what the published names have in its place."""
+    """Maps patterns in the names that transformers writes today to what the published checkpoints have."""
     other_rules: Mapping[str, Rule] = field(default_factory=dict)
     """How transformers stores a parameter today, where `rules` differ. Experts need no entry."""
     carried: tuple[str, ...] = ()
@@ -47,9 +58,9 @@ class Family:
     wrappers: tuple[Wrapper, ...] = ()
     """The multimodal models that may hold it."""
     vision: Callable[[dict[str, Any]], Vision] | None = None
-    """Reads the same config, where the model has a tower and no wrapper."""
+    """Reads the vision tower from the same config, for a model that has a tower but no wrapper."""
     held: Mapping[str, str] = field(default_factory=dict)
-    """Patterns in the published paths of modules, each with what transformers, and so PEFT, has in its place."""
+    """Maps patterns in the published module paths to what transformers, and so PEFT, has in memory."""
     swaps_expert_factors: bool = False
     """Whether PEFT takes the experts' outputs for their inputs, so that its A is elm's B."""
     dropout: Mapping[str, str | tuple[str, ...]] = field(default_factory=lambda: {"attention": "attention_dropout"})
@@ -59,7 +70,7 @@ class Family:
         return hash(self.model_type)
 
     def alternatives(self) -> dict[str, Rule | None]:
-        """The other way to store a parameter: experts are fused, or with None one by one."""
+        """Return each parameter's other layout: a rule for fused experts, or None for separate ones."""
         found: dict[str, Rule | None] = {}
         for name, path in self.names.items():
             if name.endswith(".down_experts"):
@@ -75,7 +86,7 @@ def decoder_classes(stem: str, language_model: str = "ForCausalLM") -> dict[str,
 
 
 def generator_classes(stem: str) -> dict[str, str]:
-    """For a decoder that transformers has no classifier of."""
+    """Return the classes of a decoder for which transformers has no classifier."""
     return {"causal-lm": f"{stem}ForCausalLM", "embedding": f"{stem}Model"}
 
 
@@ -83,7 +94,7 @@ def encoder_classes(stem: str) -> dict[str, str]:
     return {"embedding": f"{stem}Model", "sequence-classification": f"{stem}ForSequenceClassification"}
 
 
-def refuse_unless(config: Mapping[str, Any], **computed: Any) -> None:
+def refuse_unless(config: Mapping[str, Any], **computed: object) -> None:
     """Refuse a config that sets one of these keys to anything but the value that elm computes."""
     for key, value in computed.items():
         if config.get(key) not in (None, value):
@@ -91,7 +102,7 @@ def refuse_unless(config: Mapping[str, Any], **computed: Any) -> None:
 
 
 def by_layer_type(config: Mapping[str, Any], **choices: T) -> list[T]:
-    """For each layer, the choice that `layer_types` names."""
+    """Return, for each layer, the choice that `layer_types` names."""
     if unknown := set(config["layer_types"]) - choices.keys():
         raise CheckpointError(f"it has layers of the type {min(unknown)}, which elm does not compute.")
     return [choices[kind] for kind in config["layer_types"]]
@@ -101,7 +112,14 @@ _families: dict[str, Family] = {}
 
 
 def register_family(family: Family) -> Family:
-    """From now on, checkpoints of its `model_type` load. It replaces any family of that type."""
+    """Make checkpoints of the family's `model_type` loadable in this process, and return the family.
+
+    It replaces any family of that type, including a built-in one.
+
+    Example:
+        elm.register_family(family)
+        model = elm.build_model("checkpoints/vicuna")
+    """
     _import_built_in()
     _families[family.model_type] = family
     return family

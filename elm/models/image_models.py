@@ -1,4 +1,4 @@
-"""Models that give one result for an image: its class, or a vector to compare with a text's."""
+"""Models that give one result for an image: its class, or an embedding to compare with a text's."""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from elm.data.media.images import SquareFormat
 from elm.errors import DataError
 from elm.layers.encoders import AttentionPool
 from elm.layers.inputs import Inputs, Patches
@@ -25,7 +26,7 @@ from elm.ops.runtime import Runtime
 
 
 class DualOutput(NamedTuple):
-    """What the inputs allow. The vectors have a length of 1."""
+    """The embeddings have unit length. A field is None if its inputs were not given."""
 
     text_embeds: Array | None
     image_embeds: Array | None
@@ -41,20 +42,29 @@ class ImageClassifier(Model):
         self.classifier = HeadLayer(spec.hidden_size, len(description.labels), runtime, std=spec.init_std, bias=True)
 
     def __call__(self, pixel_values: ArrayLike) -> LogitsOutput:
+        """Return `logits` of shape [batch, labels], for the image processor's `pixel_values`.
+
+        Example:
+            label = model.labels[model(pixel_values).logits[0].argmax()]
+        """
         return LogitsOutput(image_results(self, _patches(self.vision, pixel_values)))
 
     def forward(self, inputs: Inputs, *, remat: bool = False) -> Forward:
         assert inputs.patches is not None
         return Forward(self.vision.tower(inputs.patches, remat=remat, dropout_keys=inputs.dropout_keys)[0], None, 0.0)
 
-    def read_out(self, hidden: Float[Array, "batch seq embed"], _: Any = None) -> Float[Array, "batch labels"]:
+    def read_out(
+        self, hidden: Float[Array, "batch seq embed"], _: Inputs | None = None
+    ) -> Float[Array, "batch labels"]:
         return self.classifier.in_fp32(hidden[:, 0])
 
     def of_images(self, patches: Patches) -> Float[Array, "batch labels"]:
         return self.read_out(self.vision.tower(patches)[0])
 
     def probe(self) -> dict[str, Any]:
-        return {"pixel_values": _noise(self.vision)}
+        form = self.vision.vision.form
+        assert isinstance(form, SquareFormat)
+        return {"pixel_values": np.random.default_rng(0).normal(size=(2, 3, form.image_size, form.image_size))}
 
 
 class Similarity(nnx.Module):
@@ -89,6 +99,11 @@ class DualEncoder(Transformer):
         attention_mask: ArrayLike | None = None,
         pixel_values: ArrayLike | None = None,
     ) -> DualOutput:
+        """Embed texts, images or both. With both, also return their scaled similarities.
+
+        Example:
+            best_text = model(input_ids, attention_mask, pixel_values).logits_per_image.argmax(1)
+        """
         if input_ids is None and pixel_values is None:
             raise DataError("Give input_ids, pixel_values or both.")
         texts = None if input_ids is None else text_vectors(self, self.as_inputs(input_ids, attention_mask))
@@ -112,11 +127,6 @@ class DualEncoder(Transformer):
 
 def _patches(vision: VisionEncoder, pixel_values: ArrayLike) -> Patches:
     return vision.pack([[tile] for tile in vision.vision.form.tiles({"pixel_values": np.asarray(pixel_values)})])
-
-
-def _noise(vision: VisionEncoder) -> np.ndarray:
-    form: Any = vision.vision.form
-    return np.random.default_rng(0).normal(size=(2, 3, form.image_size, form.image_size))
 
 
 @jax.jit

@@ -31,16 +31,12 @@ def adapted_parts(model: Model) -> list[Part]:
 
 def untied(description: Description) -> Description:
     """Untie the lm_head from the embeddings, because PEFT adapts the two separately."""
-    spec = description.spec
-    if not description.generates or not spec.head.tied:
+    if not description.has_tied_head:
         return description
-    return replace(description, spec=replace(spec, head=replace(spec.head, tied=False)), head_copies_table=True)
+    return replace(description.with_head(tied=False), head_copies_table=True)
 
 
 def untied_for_lora(description: Description, config: LoraConfig) -> Description:
-    if not description.generates:
-        return description
-
     def is_changed(name: str) -> bool:
         if name not in description.family.names:
             return False
@@ -54,15 +50,19 @@ def untied_for_lora(description: Description, config: LoraConfig) -> Description
 def prepare_lora(model: Model, config: LoraConfig) -> None:
     """Restack the layers and mark the saved modules. This must come before the weights are packed and loaded."""
     targets, saved = target_paths(model, config), saved_paths(model, config)
-    _check_table(model, targets | saved)
+    table = model.description.family.names.get("embedding")
+    if table in targets | saved and _has_embeddings_in_each_half(model):
+        raise ConfigError(
+            f"names {table}. In transformers the encoder and the decoder each have a module for those embeddings, "
+            "which PEFT would leave unchanged. Leave it out, or train without LoRA.",
+            "trainer.lora",
+        )
     split_runs(model, model.description, {f"{path}.weight" for path in targets})
     save_modules(model, saved, trains=True)
     # PEFT cannot keep single rows beside LoRA factors, so the adapter holds the whole weight that has them.
-    grown = [
-        part.module for part in model.vocabulary_parts() if model.description.tokens.rows and part.paths[0] in targets
-    ]
-    for parameter in list(model.parameters()):
-        if any(parameter.module is module for module in grown):
+    grown = [part.module for part in model.vocabulary_parts() if part.paths[0] in targets]
+    for parameter in list(model.parameters()) if model.description.tokens.rows else ():
+        if parameter.module in grown:
             retype(parameter.module, parameter.attribute, SavedBuffer)
 
 
@@ -92,12 +92,8 @@ def attach_token_rows(model: Model) -> None:
         module = part.module
         if module.token_rows is not None and not set(ids) <= set(module.token_rows.ids):
             raise ConfigError("was trained with other new tokens. Merge it with `elm export` first.", "model.adapter")
-        trains_whole = type(module.weight) is Saved
-        if (
-            module.token_rows is None
-            and module.lora is None
-            and not (trains_whole or isinstance(module.weight, Frozen))
-        ):
+        is_saved_or_frozen = type(module.weight) is Saved or isinstance(module.weight, Frozen)
+        if module.token_rows is None and module.lora is None and not is_saved_or_frozen:
             module.token_rows = TokenRows(module.weight, ids)
             if getattr(module, "bias", None) is not None:
                 retype(module, "bias", SavedBuffer)
@@ -108,7 +104,7 @@ def attach_token_rows(model: Model) -> None:
             f"Name {table.paths[0].rpartition('.')[2]} too, or neither.",
             "trainer.lora",
         )
-    if _has_table_in_each_half(model) and model.description.generates and model.tied_table is None:
+    if _has_embeddings_in_each_half(model) and model.description.generates and model.tied_table is None:
         notice_once(
             "transformers takes this model's lm_head for its embeddings when it resizes them, so PEFT cannot load an "
             "adapter with new tokens correctly. elm can, and transformers loads the merged model."
@@ -122,7 +118,7 @@ def save_modules(model: Model, paths: Collection[str], *, trains: bool) -> None:
     heads = [part.module for part in model.head_parts()]
 
     def inside() -> list[Parameter]:
-        outside_heads = (weight for weight in model.parameters() if not any(weight.module is head for head in heads))
+        outside_heads = (weight for weight in model.parameters() if weight.module not in heads)
         return [weight for weight in outside_heads if any(is_inside(name, paths) for name in weight.names)]
 
     names = {name for weight in inside() for name in weight.names if is_inside(name, paths)}
@@ -148,19 +144,9 @@ def _save(parameter: Parameter, trains: bool) -> None:
         parameter.variable.set_value(jax.ShapeDtypeStruct(value.shape, jnp.float32))
 
 
-def _has_table_in_each_half(model: Model) -> bool:
+def _has_embeddings_in_each_half(model: Model) -> bool:
     family = model.description.family
     return family.names.get("embedding") in family.aliases.values()
-
-
-def _check_table(model: Model, changed: Collection[str]) -> None:
-    table = model.description.family.names.get("embedding")
-    if table in changed and _has_table_in_each_half(model):
-        raise ConfigError(
-            f"names {table}. In transformers the encoder and the decoder each have a module for those embeddings, "
-            "which PEFT would leave unchanged. Leave it out, or train without LoRA.",
-            "trainer.lora",
-        )
 
 
 def set_dropout(model: Model, rate: float) -> None:

@@ -55,9 +55,8 @@ def parts_of(root: nnx.Module, description: Description) -> Iterator[Part]:
     for name, layers, module in _modules(root):
         if hasattr(module, "weight"):
             template = description.hugging_face_path(name)
-            yield Part(
-                module, tuple(template.format(**place) for place in _places(module.weight, layers)), name, layers
-            )
+            paths = tuple(template.format(**place) for place in _places(module.weight, layers))
+            yield Part(module, paths, name, layers)
 
 
 def parameters_of(root: nnx.Module, description: Description) -> Iterator[Parameter]:

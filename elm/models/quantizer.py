@@ -31,6 +31,7 @@ class Quantizer:
 
     It cannot calibrate. Give a config with `calibration` to `elm.build_model` instead.
 
+    Example:
         quantizer = elm.Quantizer(elm.QuantizationConfig(dtype="nf4", block_size=64))
         model = quantizer.quantize_linears(model)
         rounded = quantizer.quantize_array(array).dequantize()
@@ -56,24 +57,27 @@ class Quantizer:
 
     def quantize_linears(self, model: AnyModel, *, verbose: bool = True) -> AnyModel:
         """Quantize the layers that match `pattern` in place, and return the model. `verbose` logs the sizes."""
-        if self.config is not None and (plan := plan_quantization(model, self.config)):
+        if (config := self.config) is None:
+            return model
+        if plan := plan_quantization(model, config):
             before = size_of(model)
-            apply_plan(model, plan, simulate=self.config.simulate)
-            model.set_runtime(use_kernel=self.config.use_kernel)
-            if verbose:
-                notice(describe_quantization(self.config, plan, before, size_of(model)))
-        if self.config is not None and self.config.activations != "auto":
-            model.set_runtime(int8_activations=self.config.activations == "int8")
-            if verbose and self.config.activations == "int8" and not _takes_int8(model):
+            apply_plan(model, plan, simulate=config.simulate)
+            model.set_runtime(use_kernel=config.use_kernel)
+            was, now = (f"{size / 1e6:,.1f} MB" for size in (before, size_of(model)))
+            if verbose and config.simulate:
+                notice(f"Simulating {config.dtype} in {len(plan)} layers. The weights keep their {was}.")
+            elif verbose:
+                notice(f"Quantized {len(plan)} layers to {config.dtype}: {was} before, {now} after.")
+        if config.activations != "auto":
+            model.set_runtime(int8_activations=config.activations == "int8")
+            weights = (part.module.weight.get_value() for part in model.parts())
+            has_effect = model.runtime.cpu_kernels and any(map(takes_int8, weights))
+            if verbose and config.activations == "int8" and not has_effect:
                 warn(
                     "quantization.activations=int8 has no effect here. It needs the CPU kernels, "
                     "and packed weights other than FP8 in blocks of a multiple of 32."
                 )
         return model
-
-
-def _takes_int8(model: Model) -> bool:
-    return model.runtime.cpu_kernels and any(takes_int8(part.module.weight.get_value()) for part in model.parts())
 
 
 def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
@@ -178,25 +182,13 @@ def _pack_weight(module: Matrix, scheme: Scheme) -> None:
     value = module.weight.get_value()
     if isinstance(value, Packed):
         return
-    pack = partial(_pack_layer_by_layer, scheme=scheme)
     module.weight.set_value(abstract_packed(value.shape, scheme))
     if not isinstance(value, jax.ShapeDtypeStruct):
-        module.weight.set_value(
-            jax.jit(pack, out_shardings=weight_sharding(module.weight, module.runtime.layout))(value)
-        )
-
-
-def _pack_layer_by_layer(weight: jax.Array, scheme: Scheme) -> Packed:
-    return packed.pack(weight, scheme) if weight.ndim == 2 else jax.lax.map(partial(packed.pack, scheme=scheme), weight)
+        pack = partial(packed.pack, scheme=scheme)
+        by_layer = pack if value.ndim == 2 else partial(jax.lax.map, pack)
+        sharding = weight_sharding(module.weight, module.runtime.layout)
+        module.weight.set_value(jax.jit(by_layer, out_shardings=sharding)(value))
 
 
 def size_of(model: Model) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
-
-
-def describe_quantization(config: QuantizationConfig, plan: QuantPlan, before: int, after: int) -> str:
-    if config.simulate:
-        return f"Simulating {config.dtype} in {len(plan)} layers. The weights keep their {before / 1e6:,.1f} MB."
-    return (
-        f"Quantized {len(plan)} layers to {config.dtype}: {before / 1e6:,.1f} MB before, {after / 1e6:,.1f} MB after."
-    )

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterable
 
 from elm.models.family import Family, families, wrappers
-from elm.models.wrapper import Wrapper
 
 
 def markdown_families() -> str:
@@ -22,14 +21,9 @@ def markdown_families() -> str:
     ]
     for name, wrapper in sorted(wrappers().items()):
         inside = (family.model_type for family in built_in if wrapper in family.wrappers)
-        lines.append(
-            f"| `{name}` | {_listed(inside)} | {_listed(wrapper.towers)} | {_listed(_wrapper_tasks(wrapper))} |"
-        )
+        tasks = [*wrapper.classes, *(["image-text-to-text"] if wrapper.vision else [])]
+        lines.append(f"| `{name}` | {_listed(inside)} | {_listed(wrapper.towers)} | {_listed(tasks)} |")
     return "\n".join(lines)
-
-
-def _wrapper_tasks(wrapper: Wrapper) -> list[str]:
-    return [*wrapper.classes, *(["image-text-to-text"] if wrapper.vision else [])]
 
 
 def _summary(family: Family) -> str:

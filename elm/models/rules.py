@@ -4,6 +4,7 @@ Each transform can be undone, so one rule drives import and export alike. It map
 that a device reads only its own part.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -128,6 +129,12 @@ class Rule:
         for transform in reversed(self.transforms):
             shape, index = transform.stored_shape(shape), transform.stored_index(index, shape)
         return shape, index
+
+    def read(self, read_stored: Callable[[Index], np.ndarray], shape: Shape, index: Index = ()) -> np.ndarray:
+        """Read a part of the parameter. `read_stored` is given only contiguous slices of the stored tensor."""
+        _, place = self.locate(shape, index)
+        box = read_stored(tuple(slice(part.start, part.stop) for part in place))
+        return self.load(box[tuple(slice(None, None, part.step) for part in place)])
 
     def load(self, piece: np.ndarray) -> np.ndarray:
         for transform in self.transforms:

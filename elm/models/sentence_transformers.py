@@ -1,4 +1,4 @@
-"""How a checkpoint's sentence-transformers files ask for its texts and its vectors to be treated."""
+"""Read a checkpoint's sentence-transformers files: its prompts, its length limit and its modules."""
 
 import json
 import re
@@ -15,11 +15,15 @@ from elm.hub import Repository
 
 _MODULE_FILE, _MODEL_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
 _PLAIN_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
-# For each file: the keys that are read or that change no vector, and the one value that elm computes for others.
+# `_FREE` has each file's keys that may have any value. `_FIXED` has the one value that elm supports for others.
 _FREE = {
     _MODULE_FILE: {"max_seq_length", "do_lower_case", "unpad_inputs"},
     _MODEL_FILE: {"__version__", "prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim"},
 }
+WEIGHTS_FILE = "model.safetensors"
+_ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu"}
+_DENSE_KEYS = {"in_features", "out_features", "bias", "activation_function"}
+_DENSE_FIXED = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
 _PROCESSING = "processing_kwargs"
 _CROSS_ENCODER_KEYS = {
     *_FREE[_MODULE_FILE],
@@ -38,25 +42,25 @@ _FIXED: dict[str, Any] = {
 @dataclass(frozen=True)
 class EmbeddingSettings:
     cuts: bool = False
-    """Whether long texts are cut, and not refused. Without a `max_length`, the tokenizer has the limit."""
+    """Whether long texts are truncated rather than refused. Without a `max_length`, the tokenizer has the limit."""
     max_length: int | None = None
     lower_case: bool = False
     prompt: str = ""
-    """Put before every text for which no other is named."""
+    """The prefix of every text for which no prompt is named."""
     prompts: Mapping[str, str] = field(default_factory=dict)
     pools_prompt: bool = True
     dimensions: int | None = None
-    """How many of each vector's first values are kept."""
+    """Embeddings are truncated to this size."""
 
     @classmethod
     def read(cls, repository: Repository) -> Self:
-        module, model = (_read(repository, file) for file in (_MODULE_FILE, _MODEL_FILE))
+        module, model = (
+            _checked(repository.read_optional_json(file), f"{repository.name}/{file}", keys, _FIXED)
+            for file, keys in _FREE.items()
+        )
         name, prompts = _prompts(repository, model)
-        poolings = [
-            repository.read_json(f"{path}/config.json")
-            for kind, path in listed_modules(repository)
-            if kind == "Pooling"
-        ]
+        folders = [folder for kind, folder in listed_modules(repository) if kind == "Pooling"]
+        poolings = [repository.read_json(f"{folder}/config.json") for folder in folders]
         settings = cls(
             cuts=bool(module) or "modules.json" in repository.files,
             max_length=module.get("max_seq_length"),
@@ -127,12 +131,6 @@ class PairSettings:
         )
 
 
-WEIGHTS_FILE = "model.safetensors"
-_ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu"}
-_DENSE_KEYS = {"in_features", "out_features", "bias", "activation_function"}
-_DENSE_FIXED = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
-
-
 @dataclass(frozen=True)
 class DenseSpec:
     folder: str
@@ -147,7 +145,7 @@ def read_dense(repository: Repository) -> tuple[DenseSpec, ...]:
 
 
 def readable_dense(repository: Repository) -> tuple[DenseSpec, ...]:
-    """Hidden states need none of them, so a faulty one is refused only when texts are pooled."""
+    """Return no modules if one is invalid. Hidden states do not need them, so only pooling reports the error."""
     with suppress(CheckpointError):
         return read_dense(repository)
     return ()
@@ -156,17 +154,16 @@ def readable_dense(repository: Repository) -> tuple[DenseSpec, ...]:
 def _read_dense(repository: Repository, folder: str) -> DenseSpec:
     # An export writes to this folder too.
     if not re.fullmatch(r"[\w-]+", folder):
-        raise CheckpointError(f"{repository.name}/modules.json has a Dense module at {folder!r}, which is no folder.")
+        raise CheckpointError(
+            f"{repository.name}/modules.json has a Dense module at {folder!r}, which is not a folder name."
+        )
     place = f"{repository.name}/{folder}"
     if f"{folder}/{WEIGHTS_FILE}" not in repository.files:
         raise CheckpointError(
             f"{place} has no {WEIGHTS_FILE} for its Dense module. Pickled weights can run code when opened: "
             "convert them to safetensors."
         )
-    config = repository.read_json(f"{folder}/config.json")
-    for key, value in config.items():
-        if value and key not in _DENSE_KEYS and value != _DENSE_FIXED.get(key):
-            raise CheckpointError(f"{place}/config.json sets {key} to {json.dumps(value)}, which elm does not compute.")
+    config = _checked(repository.read_json(f"{folder}/config.json"), f"{place}/config.json", _DENSE_KEYS, _DENSE_FIXED)
     function = str(config.get("activation_function", "torch.nn.Tanh"))
     if (name := function.rpartition(".")[2]) not in _ACTIVATIONS or not function.startswith("torch."):
         raise CheckpointError(f"{place} has the activation {function}. elm computes {', '.join(_ACTIVATIONS)}.")
@@ -186,7 +183,7 @@ def is_causal_reranker(repository: Repository) -> bool:
 
 
 def reranker_files(repository: Repository, *, is_causal: bool) -> dict[str, Any]:
-    """The JSON files that an export needs in order to give the same scores. Empty for a model that is no reranker."""
+    """Return the JSON files that a reranker's export needs to give the same scores. Other models have none."""
     modules = dict(listed_modules(repository))
     if "Pooling" in modules or not modules or ("LogitScore" in modules) != is_causal:
         return {}
@@ -195,7 +192,7 @@ def reranker_files(repository: Repository, *, is_causal: bool) -> dict[str, Any]
 
 
 def score_tokens(repository: Repository, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """A causal reranker's score is the first token's logit, less that of any second."""
+    """Return one or two tokens. A causal reranker's score is the first's logit, minus that of any second."""
     tokens = tuple(tokenizer.backend_tokenizer.token_to_id(word) for word in ("yes", "no"))
     if (folder := dict(listed_modules(repository)).get("LogitScore")) is not None:
         config = repository.read_json(f"{folder}/config.json")
@@ -209,7 +206,7 @@ def score_tokens(repository: Repository, tokenizer: Tokenizer) -> tuple[int, ...
 
 
 def add_lower_casing(tokenizer: Tokenizer) -> None:
-    """As a normalizer, which leaves special tokens such as `[SEP]` in a text as they are."""
+    """Lower-case texts with a normalizer, which leaves special tokens such as `[SEP]` as they are."""
     backend = tokenizer.backend_tokenizer
     present, is_sequence = backend.normalizer, isinstance(backend.normalizer, normalizers.Sequence)
     others = [] if present is None else list(present) if is_sequence else [present]
@@ -218,36 +215,33 @@ def add_lower_casing(tokenizer: Tokenizer) -> None:
 
 
 def listed_modules(repository: Repository) -> list[tuple[str, str]]:
-    """The class and the folder of each module, in order."""
+    """Return the class and the folder of each module, in order."""
     try:
-        return [
-            (each["type"].rpartition(".")[2], each["path"]) for each in repository.read_optional_json("modules.json")
-        ]
+        modules = repository.read_optional_json("modules.json")
+        return [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
     except (AttributeError, KeyError, TypeError) as error:
         raise CheckpointError(f"{repository.name}/modules.json must list modules with a type and a path.") from error
 
 
 def score_activation(repository: Repository, config: Mapping[str, Any]) -> str | None:
-    """The class that a cross-encoder names for its scores. Its place has changed with the library's versions."""
+    """Return the activation class that a cross-encoder names for its scores. Its key depends on the version."""
     named = repository.read_optional_json(_MODEL_FILE) | (config.get("sentence_transformers") or {})
     return named.get("activation_fn") or config.get("sbert_ce_default_activation_function")
 
 
 def _prompts(repository: Repository, model: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
-    """The default's name, and all prompts."""
+    """Return the default prompt's name, and all prompts."""
     name, prompts = model.get("default_prompt_name"), model.get("prompts") or {}
     if name is not None and name not in prompts:
         raise CheckpointError(
-            f"{repository.name}/{_MODEL_FILE} has the default_prompt_name {name}, and no such prompt."
+            f"{repository.name}/{_MODEL_FILE} has the default_prompt_name {name}, but no such prompt."
         )
     return name, prompts
 
 
-def _read(repository: Repository, file: str) -> dict[str, Any]:
-    settings = repository.read_optional_json(file)
+def _checked(settings: dict[str, Any], file: str, free: set[str], fixed: Mapping[str, object]) -> dict[str, Any]:
+    """Return `settings`, unless a key outside `free` is set to another value than its `fixed` one."""
     for key, value in settings.items():
-        if value and key not in _FREE[file] and value != _FIXED.get(key):
-            raise CheckpointError(
-                f"{repository.name}/{file} sets {key} to {json.dumps(value):.200}, which elm does not compute."
-            )
+        if value and key not in free and value != fixed.get(key):
+            raise CheckpointError(f"{file} sets {key} to {json.dumps(value):.200}, which elm does not compute.")
     return settings

@@ -1,4 +1,4 @@
-"""An encoder, and a decoder that attends to it."""
+"""Encoder-decoder models, for text and for speech."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ class Half(nnx.Module):
 
 
 class SourceEncoder(Half):
-    """It shares the decoder's token table. Where positions are learned, it has its own."""
+    """The encoder shares the decoder's token embeddings, but has separate position embeddings."""
 
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         assert spec.encoder is not None
@@ -81,7 +81,7 @@ class BiasedHead(VocabularyHead):
 
 
 class EncoderDecoder(TextModel):
-    """A subclass says how its source is given and embedded."""
+    """A subclass implements `__call__` and `embed_source`."""
 
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
@@ -101,8 +101,9 @@ class EncoderDecoder(TextModel):
         parts = self.embedding if self.head is None else self.head, self.description.spec.head
         return VocabularyHead(*parts) if self.logits_bias is None else BiasedHead(*parts, self.logits_bias)
 
+    @jax.jit
     def logits(self, source: Inputs, target: Inputs) -> Float[Array, "batch seq vocab"]:
-        return _logits(self, source, target)
+        return self.vocabulary_head()(self.decoder_states(source, target))
 
     def embed_source(self, source: Inputs) -> Float[Array, "batch source embed"]:
         raise NotImplementedError
@@ -119,12 +120,12 @@ class EncoderDecoder(TextModel):
         return self.decoder(embeddings.tokens, context, states, remat)
 
     def decoder_states(self, source: Inputs, target: Inputs, *, remat: bool = False) -> Float[Array, "batch seq embed"]:
-        """`target` is the decoder's input, and begins with `start_id`. Each segment sees the source's of its number."""
+        """Run both halves. `target` begins with `start_id`, and each segment attends to the source's of the same id."""
         context = Context(target, encoded=self.encode(source, remat=remat), encoded_segment_ids=source.segment_ids)
         return self.decode(self.embed(target), context, remat=remat).hidden
 
     def store_source(self, source: Inputs, states: States) -> States:
-        """Encode the rows, and write every layer's keys and values of them to the pages that `states` name."""
+        """Encode the rows, and write every layer's cross-attention keys and values to the KV cache in `states`."""
         encoded, places = self.encode(source), pool_layers(self.description.spec.blocks)
 
         def store(block: Any, layer: Array, states: States) -> States:
@@ -145,6 +146,11 @@ class Seq2Seq(EncoderDecoder):
         decoder_input_ids: ArrayLike,
         decoder_attention_mask: ArrayLike | None = None,
     ) -> LogitsOutput:
+        """Return the decoder's `logits`. `decoder_input_ids` begin with the decoder's start token.
+
+        Example:
+            logits = model(input_ids, decoder_input_ids=[[model.start_id]]).logits
+        """
         source = self.as_inputs(input_ids, attention_mask)
         return LogitsOutput(self.logits(source, self.as_inputs(decoder_input_ids, decoder_attention_mask)))
 
@@ -154,11 +160,6 @@ class Seq2Seq(EncoderDecoder):
     def probe(self) -> dict[str, Any]:
         source = super().probe()
         return source | {"decoder_input_ids": source["input_ids"]}
-
-
-@jax.jit
-def _logits(model: EncoderDecoder, source: Inputs, target: Inputs) -> Array:
-    return model.vocabulary_head()(model.decoder_states(source, target))
 
 
 class SpeechToText(EncoderDecoder):
@@ -176,15 +177,20 @@ class SpeechToText(EncoderDecoder):
         decoder_input_ids: ArrayLike,
         decoder_attention_mask: ArrayLike | None = None,
     ) -> LogitsOutput:
+        """Return the decoder's `logits`, for log-mel `input_features` of shape [batch, mel bins, frames].
+
+        Example:
+            logits = model(input_features, decoder_input_ids=[[model.start_id]]).logits
+        """
         target = self.as_inputs(decoder_input_ids, decoder_attention_mask)
         features = jnp.asarray(input_features, jnp.float32)
         wanted = [len(target.ids), self.audio.mel_bins, self.audio.frames]
         if list(features.shape) != wanted:
-            raise DataError(f"input_features must have the shape {wanted}, and has {list(features.shape)}.")
+            raise DataError(f"input_features must have the shape {wanted}, but has {list(features.shape)}.")
         return LogitsOutput(self.logits(self.as_source(features), target))
 
     def as_source(self, features: Float[Array, "batch mel frames"]) -> Inputs:
-        """The spectrogram is the `media` of a row in which every position is real."""
+        """Wrap the spectrogram as the `media` of a row without padding."""
         ones = jnp.ones((len(features), self.audio.positions), jnp.int32)
         return Inputs(0 * ones, ones.cumsum(1) - 1, ones, media=features, one_sequence=OneSequence())
 

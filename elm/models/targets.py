@@ -24,7 +24,7 @@ _KEY = "trainer.lora.target_modules"
 
 def names_path(description: Description, targets: str | Sequence[str], path: str) -> bool:
     """Match as PEFT does: a string is a regular expression for the whole path, and a list holds suffixes."""
-    variants = description.spellings(path)
+    variants = description.path_variants(path)
     if isinstance(targets, str):
         return any(re.fullmatch(targets, variant) for variant in variants)
     return any(f".{variant}".endswith(f".{target}") for variant in variants for target in targets)
@@ -119,11 +119,8 @@ def _matching(model: Model, parts: Iterable[Part], targets: str | Sequence[str])
         if not isinstance(part.module, ExpertMatrices):
             return [path]
         module, role = experts_path(path), part.name.rpartition(".")[2].replace("experts", "proj")
-        return [
-            path,
-            module,
-            *(f"{module}.{suffix}" for suffix in (role, path.rpartition(".")[2], fused_name(model, part))),
-        ]
+        suffixes = role, path.rpartition(".")[2], fused_name(model, part)
+        return [path, module, *(f"{module}.{suffix}" for suffix in suffixes)]
 
     is_named = cache(partial(names_path, model.description, targets))
     return {path for part in parts for path in part.paths if any(map(is_named, names(part, path)))}
@@ -161,7 +158,7 @@ def _check_experts(model: Model, parts: Sequence[Part], chosen: Collection[str],
 
 def frozen_tensors(model: Model, pattern: str) -> set[str]:
     names = [name for parameter in model.parameters() for name in parameter.names]
-    search, variants = re.compile(pattern).search, model.description.spellings
+    search, variants = re.compile(pattern).search, model.description.path_variants
     if chosen := {name for name in names if any(map(search, variants(name)))}:
         return chosen
     tied = " Its lm_head is tied to its embeddings, and has their name." if model.tied_table is not None else ""

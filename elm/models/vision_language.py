@@ -1,4 +1,4 @@
-"""A decoder that reads images: a tower's outputs take the places of some tokens' embeddings."""
+"""A decoder that reads images. The vision tower's outputs replace the embeddings of the image tokens."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -34,7 +34,7 @@ class VisionEncoder(nnx.Module):
         self.projectors = nnx.List([Projector(spec, runtime, vision.tower.init_std) for spec in vision.projectors])
 
     def __call__(self, patches: Patches, *, remat: bool = False) -> Float[Array, "rows tokens width"]:
-        """The outputs of all projectors, side by side."""
+        """Return the outputs of all projectors, concatenated."""
         rows, spec = len(patches.pixels), self.vision.tower
         if count := spec.fixed_patches:
             patches = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[2:]), patches)
@@ -47,7 +47,7 @@ class VisionEncoder(nnx.Module):
         return sum(spec.sizes[-1] for spec in self.vision.projectors)
 
     def padded_count(self, patches: int) -> int:
-        """One of few counts, since each is compiled: a power of two of tokens or tiles, or one and a half of that."""
+        """Round tokens or tiles up to a power of two, or 1.5 times one, so that few shapes are compiled."""
         fixed = self.vision.tower.fixed_patches
         unit = fixed or self.vision.form.merge**2
         units = max(-(-patches // unit), 1 if fixed else _FEWEST_TOKENS)
@@ -68,7 +68,7 @@ class VisionEncoder(nnx.Module):
         return Patches(pixels, places, segment_ids)
 
     def features(self, tiles: Sequence[Tile]) -> list[np.ndarray]:
-        """With no gradient. Each tile has a row to itself, and is computed once for the same weights."""
+        """Encode tiles without gradients. Each tile has a row to itself, and is cached for these weights."""
         layout, weights = self.runtime.layout, tuple(map(id, jax.tree.leaves(self)))
         missing = [tile for tile in dict.fromkeys(tiles) if weights not in tile.features]
         size, pending = layout.ways("batch"), []
@@ -76,16 +76,16 @@ class VisionEncoder(nnx.Module):
         for _, alike in groupby(missing, lambda tile: self.padded_count(len(tile.pixels))):
             group = list(alike)
             for start in range(0, len(group), size):
-                own = group[start : start + size]
-                patches = self.pack([[tile] for tile in own] + [[]] * (size - len(own)))
-                pending.append((own, _features(self, jax.tree.map(lambda x: layout.put(x, "batch"), patches))))
-        for own, outputs in pending:
-            for tile, output in zip(own, to_host(outputs), strict=False):
+                chunk = group[start : start + size]
+                patches = self.pack([[tile] for tile in chunk] + [[]] * (size - len(chunk)))
+                pending.append((chunk, _features(self, jax.tree.map(lambda x: layout.put(x, "batch"), patches))))
+        for chunk, outputs in pending:
+            for tile, output in zip(chunk, to_host(outputs), strict=False):
                 tile.features[weights] = output
         return [tile.features[weights] for tile in tiles]
 
     def as_features(self, by_token: np.ndarray) -> dict[str, np.ndarray]:
-        """The fields of `Inputs` for a batch of `tiles_by_token`. Their shapes do not depend on the images."""
+        """Return the fields of `Inputs` for a batch of `tiles_by_token`. Their shapes do not depend on the images."""
         found = [(row, *entry) for row, tiles in enumerate(by_token) for entry in tiles_in(tiles)]
         media = np.zeros((*by_token.shape, self.width), self.runtime.exchange_dtype)
         for (row, _, columns, places), output in zip(found, self.features([entry[1] for entry in found]), strict=True):
@@ -94,7 +94,7 @@ class VisionEncoder(nnx.Module):
         return {"media": media, "media_index": index}
 
     def as_patches(self, by_token: np.ndarray) -> dict[str, np.ndarray]:
-        """The same for a pass that runs the tower itself, and so can train it."""
+        """Like `as_features`, but for a forward pass that runs the tower itself, and so can train it."""
         index, rows = np.full(by_token.shape, -1, np.int32), []
         for row, found in enumerate(map(tiles_in, by_token)):
             tiles: list[Tile] = []
@@ -112,7 +112,11 @@ class VisionLanguageModel(CausalLM):
         self.vision = VisionEncoder(description.vision, runtime)
 
     def __call__(self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, **images: Any) -> LogitsOutput:
-        """`images` are the processor's other outputs, by its own names."""
+        """Return `logits`. `images` are the processor's other outputs, such as `pixel_values`, under its names.
+
+        Example:
+            logits = model(**processor(text=text, images=images, return_tensors="np")).logits
+        """
         if not (arrays := {name: np.asarray(value) for name, value in images.items() if value is not None}):
             return super().__call__(input_ids, attention_mask)
         vision = self.vision.vision
@@ -140,7 +144,7 @@ class VisionLanguageModel(CausalLM):
 
     def embed(self, inputs: Inputs) -> Embeddings:
         if inputs.media_index is not None:
-            # The image token may lie beyond the table.
+            # The image token's id may lie beyond the embeddings.
             inputs = inputs._replace(ids=jnp.where(inputs.media_index >= 0, self.vision.vision.filler_id, inputs.ids))
         return super().embed(inputs)
 
@@ -151,7 +155,7 @@ class VisionLanguageModel(CausalLM):
             raise DataError(f"The model does not take {unknown[0]}. {cause}.")
         for name in arrays.keys() & _TYPE_INPUTS:
             if arrays[name].shape != is_image.shape or (arrays[name][is_image] != 1).any() or (arrays[name] > 1).any():
-                raise DataError(f"{name} must be 1 at each image token, and mark no video or sound.")
+                raise DataError(f"{name} must be 1 at each image token, and mark no video or audio.")
         if arrays.keys() <= {*_TYPE_INPUTS}:
             return []
         if missing := [name for name in form.inputs if name not in arrays]:
@@ -165,7 +169,7 @@ def _features(encoder: VisionEncoder, patches: Patches) -> Array:
 
 
 def with_image_arrays(model: Any, batch: Batch, *, trains: bool = False) -> Batch:
-    """A frozen tower runs here, before the step, and once for each image. One that `trains` runs in the step."""
+    """Replace a batch's tiles by arrays. A frozen tower runs here, once for each image. One that trains runs later."""
     if "tiles" not in batch:
         return batch
     rest = {name: array for name, array in batch.items() if name != "tiles"}

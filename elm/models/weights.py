@@ -24,16 +24,17 @@ def assign(model: Model, weights: Weights) -> Model:
 
 
 def with_weights(model: Model, weights: Weights) -> Model:
-    """A copy of the model's structure that holds `weights` in place of its own."""
+    """Return a copy of the model's structure that holds `weights` instead of its current ones."""
     return assign(shallow_copy(model), weights)
 
 
 def trained_axes(model: Model, config: TrainerConfig) -> dict[str, Axes]:
-    """The names and logical axes of the weights that train. A classifier's head does under LoRA too."""
+    """Return the names and logical axes of the trainable weights. A classifier's head trains under LoRA too."""
     kind = nnx.Param if config.lora is None else (nnx.LoRAParam, Saved)
     head = model.description.task.head
-    trainable = ((name, weight) for name, weight in named_weights(model) if not isinstance(weight, Buffer))
-    trainable = ((name, weight) for name, weight in trainable if not model.is_frozen(name))
     return {
-        name: weight.axes for name, weight in trainable if isinstance(weight, kind) or name.partition(".")[0] in head
+        name: weight.axes
+        for name, weight in named_weights(model)
+        if not isinstance(weight, Buffer) and not model.is_frozen(name)
+        if isinstance(weight, kind) or name.partition(".")[0] in head
     }

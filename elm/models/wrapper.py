@@ -1,4 +1,4 @@
-"""A multimodal model around a text family: how its config and its tensors' names differ from the text model's own."""
+"""A multimodal model around a text family: how its config and tensor names differ from the text model's."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -23,17 +23,17 @@ _VISION_KEYS = re.compile(r"model_type|vision_.*|(image|video)_token_id")
 @dataclass(frozen=True, kw_only=True)
 class Wrapper:
     model_type: str
-    """As in `config.json`."""
+    """The `model_type` in `config.json`."""
     text_type: str
-    """The family of a `text_config` that names none."""
+    """The family of a `text_config` that has no `model_type`."""
     classes: Mapping[str, str]
     """Each task for which transformers has a class with the towers."""
     towers: tuple[str, ...]
     """The modules beside the text model, with their projectors."""
     renames: Mapping[str, str] = field(default_factory=dict)
-    """Patterns in the towers' published names, each with what transformers holds in its place."""
+    """Maps patterns in the towers' published names to what transformers has in memory."""
     holds_causal_lm: bool = False
-    """Whether the head is inside `language_model`, and not beside it."""
+    """Whether `lm_head` is inside `language_model`, rather than beside it."""
     unread: tuple[str, ...] = ()
     """Keys of the text family that the wrapper's head does not apply."""
     text_module: str = "language_model"
@@ -47,11 +47,11 @@ class Wrapper:
 
     @property
     def tower_pattern(self) -> str:
-        """Matches the whole path of a tower, or of anything in one."""
+        """A pattern for the whole path of a tower, or of anything in one."""
         return rf"(model\.)?({'|'.join(self.towers)})(\..*)?"
 
     def module_path(self, path: str, is_headless: bool) -> str:
-        """Where transformers holds a module of the text model, which is how PEFT names it."""
+        """Return the path of a text model's module in transformers, which is how PEFT names it."""
         if re.fullmatch(self.tower_pattern, path):
             return path
         if is_headless or self.holds_causal_lm:
@@ -59,13 +59,13 @@ class Wrapper:
         return re.sub(r"^model\.", f"model.{self.text_module}.", path)
 
     def tower_path(self, stored: str) -> str:
-        """Where transformers holds a tensor of a tower, however the checkpoint spells it."""
+        """Return the path of a tower's tensor in transformers, however the checkpoint names it."""
         for pattern, current in self.renames.items():
             stored = re.sub(pattern, current, stored)
         return f"model.{stored.removeprefix('model.')}"
 
     def unwrap(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The config that the text model would have by itself."""
+        """Return the config that the text model would have by itself."""
         text = config.get(TEXT_CONFIG)
         if self.may_be_flat and text is None:
             text = {key: value for key, value in config.items() if not _VISION_KEYS.fullmatch(key)}
@@ -81,16 +81,16 @@ class Wrapper:
             "model_type": self.text_type,
             _TIED: getattr(import_transformers().CONFIG_MAPPING[self.model_type], _TIED, False),
         }
-        own = defaults | text | {key: value for key, value in config.items() if key in lifted and value is not None}
-        own["architectures"] = config.get("architectures")
-        if own["model_type"] == "mistral":  # Only outside a wrapper does transformers take it for Ministral.
-            own.pop("layer_types", None)
-        if "quantization_config" in own:
-            own["quantization_config"] = with_text_paths(own["quantization_config"])
-        return own
+        inner = defaults | text | {key: value for key, value in config.items() if key in lifted and value is not None}
+        inner["architectures"] = config.get("architectures")
+        if inner["model_type"] == "mistral":  # Only outside a wrapper does transformers take it for Ministral.
+            inner.pop("layer_types", None)
+        if "quantization_config" in inner:
+            inner["quantization_config"] = with_text_paths(inner["quantization_config"])
+        return inner
 
     def wrap(self, config: Mapping[str, Any], text: Mapping[str, Any]) -> dict[str, Any]:
-        """`config` with what `text` changes in it, each key at the level where other loaders seek it."""
+        """Apply the changes in `text` to `config`, with each key at the level where other loaders look for it."""
         before = self.unwrap(config)
         changes = {key: value for key, value in text.items() if key == _TIED or before.get(key, ...) != value}
         removed = before.keys() - text.keys()
@@ -109,12 +109,12 @@ def wrapper_classes(stem: str, *, classifier: bool = False) -> dict[str, str]:
 
 
 def text_path(path: str) -> str:
-    """A path, or a pattern for one, as the text model would have it by itself."""
+    """Return a path, or a pattern for one, as the text model would have it by itself."""
     return _TEXT_MODEL.sub("model", _BEFORE_HEAD.sub("", path))
 
 
 def with_text_paths(settings: Any) -> Any:
-    """Another tool's settings, with `text_path` applied to every text in them."""
+    """Apply `text_path` to every string in another tool's settings."""
     if isinstance(settings, dict):
         return {text_path(key): with_text_paths(value) for key, value in settings.items()}
     if isinstance(settings, list):

@@ -1,4 +1,4 @@
-"""An export's model card. It may be published, so it names files and folders, but never says where they are."""
+"""An export's model card. It may be published, so it names files and folders without their paths."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,8 @@ import yaml
 from elm.config import ModelConfig, RunConfig
 from elm.config.schema.data import SourceConfig
 from elm.data import Datasets
+from elm.formats.checkpoint import Checkpoint
 from elm.formats.hf.writer import CARD
-from elm.hub import Repository
 from elm.models.description import Description
 from elm.provenance import RECORD_FILE, Origin, Source
 from elm.report import read_metrics
@@ -36,7 +36,7 @@ _ALWAYS_SHOWN = {"trainer_type", "learning_rate", "optimizer", "scheduler", "tot
 def training_card(
     config: RunConfig, description: Description, origin: Origin, run: Path, library: str, rows: Datasets | None = None
 ) -> str:
-    """For the weights of `origin.step`. `run` is the run's folder, and `rows` its data if they are at hand."""
+    """Return the card for the weights of `origin.step`. `run` is the run's folder, and `rows` its datasets."""
     assert origin.step is not None
     data = {purpose: list(_data_paths(getattr(config.data, purpose))) for purpose in ("train", "eval")}
     datasets = [path for path in data["train"] if _is_on_hub(path) and "." not in path.rpartition("/")[2]]
@@ -54,7 +54,7 @@ def training_card(
 
 
 def export_card(config: RunConfig, description: Description, origin: Origin, *, packed: bool) -> str:
-    """It goes on from the card of the checkpoint's run, or from one that elm wrote for the model or the adapter."""
+    """Extend the card of the checkpoint's run, or one that elm wrote for the model or the adapter."""
     model, library = config.model, "elm" if packed else "transformers"
     settings = _changed(config, "loader", *(["quantization"] if packed else []))
     if description.step is not None:
@@ -71,8 +71,8 @@ def export_card(config: RunConfig, description: Description, origin: Origin, *, 
     return f"{text}\n## Export\n\n{note}{_settings(settings) if settings else ''}" if settings or note else text
 
 
-def _card_by_elm(repository: Repository) -> str | None:
-    """Where a run was extended after its card was edited, elm's newer one lies beside that."""
+def _card_by_elm(repository: Checkpoint) -> str | None:
+    """Return the card that elm wrote. It is `README.elm.md` if a run was extended after its card was edited."""
     may_be_elms = repository.is_local or RECORD_FILE in repository.files
     cards = [name for name in ("README.elm.md", CARD) if may_be_elms and name in repository.files]
     text = repository.path(cards[0]).read_text("utf-8", "replace") if cards else ""
@@ -96,7 +96,7 @@ def _opening(description: Description, origin: Origin, library: str, datasets: l
 
 
 def _described(source: Source) -> str:
-    """A folder called `model` says little, so the card also says what elm made it from."""
+    """Name the source, and what elm made it from, since a folder name such as `model` says little."""
     origin = source.origin
     if source.commit or origin is None or not origin.bases:
         return _code(source.name)
@@ -112,12 +112,12 @@ def _training_settings(config: RunConfig) -> dict[str, Any]:
         shown["lora"] = {"rank": trainer.lora.rank, "alpha": trainer.lora.alpha} | shown["lora"]
     for reward in (reward for reward in shown.get("rewards", ()) if "function" in reward):
         reward["function"] = Path(reward["function"]).name
-    companions = {
+    auxiliary = {
         name: _name(section.name_or_path)
         for name, section in config
         if name != "model" and isinstance(section, ModelConfig)
     }
-    return _model_settings(config.model) | _changed(config, "loader", "quantization") | {"trainer": shown} | companions
+    return _model_settings(config.model) | _changed(config, "loader", "quantization") | {"trainer": shown} | auxiliary
 
 
 def _model_settings(model: ModelConfig) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def _changed(config: RunConfig, *sections: str) -> dict[str, Any]:
 
 
 def _metrics_table(lines: list[dict[str, Any]]) -> str:
-    """The first evaluation, beside the last value of each metric."""
+    """Show each metric's value before training and its last value."""
     last = {name: value for line in lines if line["step"] for name, value in line.items()}
     start = lines[0] if lines and not lines[0]["step"] else {}
     names = [name for name in last if name in ("loss", "reward") or name.startswith("eval_")]
@@ -146,14 +146,14 @@ def _metrics_table(lines: list[dict[str, Any]]) -> str:
     return f"\n| Metric | Before | After |\n|---|---|---|\n{rows}" if rows else ""
 
 
-def _data_paths(sources: Any) -> Iterator[str]:
+def _data_paths(sources: object) -> Iterator[str]:
     for source in sources if isinstance(sources, tuple) else (sources,):
         if isinstance(source, SourceConfig | str):
             yield source if isinstance(source, str) else source.path
 
 
 def _is_on_hub(name: str) -> bool:
-    """A config holds local paths in their absolute form."""
+    """Whether it is a hub id. A config's local paths are absolute."""
     return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
 
 
@@ -172,7 +172,7 @@ def _settings(settings: Mapping[str, Any]) -> str:
 
 
 def _code(text: str) -> str:
-    """A name stays text, whatever Markdown or HTML it holds."""
+    """Format a name as inline code, whatever Markdown or HTML it holds."""
     fence, space = _backticks(text, 1), " " * ("`" in text)
     return f"{fence}{space}{' '.join(text.split())}{space}{fence}"
 

@@ -16,7 +16,7 @@ from elm.runs.steps import being_read, require_whole, step_checksums
 
 
 class RunStep(Checkpoint):
-    """It holds only the weights that trained, as elm stacks them, so it is restored onto the run's base model."""
+    """A step holds only the trained weights, in elm's layout, so it is restored onto the run's base model."""
 
     @cached_property
     def run(self) -> RunDirectory:

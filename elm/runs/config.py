@@ -14,13 +14,13 @@ from elm.config.validation import validate
 from elm.config.yaml_file import read_document
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
-from elm.hub import Repository
-from elm.provenance import RUN_FILE, origin_of
+from elm.formats.checkpoint import Checkpoint
+from elm.provenance import RUN_FILE
 from elm.runs.folder import ADAPTER_FILE, RunDirectory, absolute_path, is_checkpoint, run_in, run_of
 
 
 def document_of(name: str | os.PathLike[str]) -> Document | None:
-    """The config of the run, the sweep or the checkpoint that is named. Its mesh and actions were for training."""
+    """Return the config of a run, a sweep or a checkpoint, without the mesh and actions that it trained with."""
     path = absolute_path(name)
     if (run := path.parents[1] if is_checkpoint(path) else run_in(path)) is None:
         return None
@@ -37,14 +37,14 @@ def config_of(run: Path) -> RunConfig:
 
 
 def start_for_adapter(run: Path) -> ModelConfig:
-    """The run's `model` section. Its adapter has the template as it trained, whatever has become of that file."""
+    """Return the run's `model` section. The adapter's copy of the chat template wins, as the file may have changed."""
     model = config_of(run).model
     has_template = (run / "adapter/chat_template.jinja").is_file() and model.tokenizer is None
     return model.replace(chat_template=None) if has_template else model
 
 
 def with_runs_opened(config: RunConfig) -> RunConfig:
-    """Where a model is a run, an adapter or a checkpoint, fill its section in. What the user has set stays."""
+    """Complete each model section that names a run, an adapter or a checkpoint. The user's settings stay."""
     for name, section in config:
         if not isinstance(section, ModelConfig):
             continue
@@ -53,13 +53,13 @@ def with_runs_opened(config: RunConfig) -> RunConfig:
         if is_checkpoint(path):
             earlier = config_of(absolute_path(path).parents[1])
             inherited = _inherited(section, earlier.model) | {"checkpoint": path}
-            # Adapters have learned to suit the base as it was rounded.
+            # Adapters were trained on the quantized base, so they keep its quantization.
             if earlier.trainer.lora is not None and getattr(section, "quantization", config.quantization) is None:
                 (update if name == "model" else inherited)["quantization"] = earlier.quantization
-        elif _is_adapter(path):
+        elif os.path.isfile(Path(path, ADAPTER_FILE)) and not Path(path, "config.json").exists():  # noqa: PTH113
             if section.adapter not in (None, path):
                 raise ConfigError(
-                    f"is set, and {path} is an adapter too. Merge one with `elm export`.", f"{name}.adapter"
+                    f"is set, but {path} is an adapter too. Merge one with `elm export`.", f"{name}.adapter"
                 )
             inherited = _inherited(section, _base_of(path)) | {"adapter": path, "checkpoint": None}
         elif run:
@@ -71,7 +71,7 @@ def with_runs_opened(config: RunConfig) -> RunConfig:
 
 
 def without_spent_settings(config: RunConfig, document: Document) -> RunConfig:
-    """A training file says how its run began. Where a result replaces its model, that must not be done again."""
+    """Drop the settings that say how a run began, such as `from_scratch`, if its result has replaced the model."""
     model, is_named = config.model, document.origin(("model", "name_or_path")) == COMMAND_LINE
     keys = [key for key in ("from_scratch", "adapter", "checkpoint") if getattr(model, key)]
     keys = [key for key in keys if document.origin(("model", key)) != COMMAND_LINE]
@@ -83,9 +83,11 @@ def without_spent_settings(config: RunConfig, document: Document) -> RunConfig:
     if is_checkpoint(model.name_or_path):  # It is built as its run began.
         return config.replace(model=model.replace(**{key: getattr(began, key) for key in keys}))
     spent = {key for key in keys if began and getattr(began, key) == getattr(model, key)}
-    is_gguf = model.name_or_path.lower().endswith(".gguf")  # It has no record.
-    if "from_scratch" in keys and (run or _was_trained(model.name_or_path) or (is_named and is_gguf)):
-        spent.add("from_scratch")
+    if "from_scratch" in keys:
+        is_gguf = model.name_or_path.lower().endswith(".gguf")  # It has no record.
+        origin = None if run or not os.path.isdir(model.name_or_path) else Checkpoint(model.name_or_path).origin  # noqa: PTH112
+        if run or (origin and origin.is_trained) or (is_named and is_gguf):
+            spent.add("from_scratch")
     for key in sorted(spent):
         notice_once(f"model.{key} is left out, since {model.name_or_path} is a trained result.")
     unset = {key: ModelConfig.model_fields[key].default for key in spent}
@@ -93,12 +95,12 @@ def without_spent_settings(config: RunConfig, document: Document) -> RunConfig:
 
 
 def _run_document(run: Path) -> Document:
-    """Where the run has been moved or copied, so have its paths that are found in the same place beside it."""
+    """Read a run's config. If the run has moved, so do the paths that exist at the same place relative to it."""
     document = read_document(run / "config.yaml")
     trainer = document.tree.setdefault("trainer", {})
     before, shape = str(trainer.get("save_directory", run)), Shape.of(RunConfig)
 
-    def moved(key: Key, value: Any) -> Any:
+    def moved(key: Key, value: object) -> object:
         if not (isinstance(value, str) and value.startswith("/") and shape.at(key).marked(PathRole.INPUT)):
             return value
         beside = os.path.normpath(run / os.path.relpath(value, before))
@@ -110,19 +112,10 @@ def _run_document(run: Path) -> Document:
     return document
 
 
-def _was_trained(folder: str) -> bool:
-    origin = origin_of(Repository(folder)) if os.path.isdir(folder) else None  # noqa: PTH112
-    return origin is not None and origin.is_trained
-
-
-def _is_adapter(name: str) -> bool:
-    return os.path.isfile(Path(name, ADAPTER_FILE)) and not Path(name, "config.json").exists()  # noqa: PTH113
-
-
 def _base_of(adapter: str) -> ModelConfig:
     if run := run_of(adapter):
         return start_for_adapter(run)
-    settings = Repository(adapter).read_json(ADAPTER_FILE)
+    settings = Checkpoint(adapter).read_json(ADAPTER_FILE)
     if not isinstance(base := isinstance(settings, dict) and settings.get("base_model_name_or_path"), str) or not base:
         raise CheckpointError(f"{adapter} is an adapter that names no base. Name one, and add model.adapter={adapter}.")
     return ModelConfig(name_or_path=base)

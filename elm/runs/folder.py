@@ -24,14 +24,10 @@ SWEEP_RUNNING = f"{SWEEP_RECORDS}/running"
 """This file is there from a sweep's start until it has ranked its jobs."""
 STOPPED = "It was stopped. The same command resumes it."
 """The error of a sweep's job that has not ended."""
-
 ADAPTER_FILE = "adapter_config.json"
 RESULT_FOLDERS = ("model", "adapter")
-
 _FILES = ("config.yaml", "metrics.jsonl", "samples.json", "report.html")
-
 FORMAT_VERSION = 1
-
 _OUTPUTS = (*_FILES, "checkpoints", *RESULT_FOLDERS)
 
 
@@ -59,14 +55,10 @@ class RunDirectory:
     @property
     def record(self) -> dict[str, Any]:
         """The content of `run.json`. Empty if there is no run here, or it has saved nothing."""
-        file = self.path / RUN_FILE
-        if not file.is_file():
+        if not (file := self.path / RUN_FILE).is_file():
             return {}
-        try:
-            record = json.loads(file.read_bytes())
-        except ValueError as error:
-            raise CheckpointError(f"{file} is damaged: {error}.") from error
-        if not isinstance(record, dict) or not record.keys() & {"format_version", "identity"}:
+        record = self._unchecked_record()
+        if not record.keys() & {"format_version", "identity"}:
             raise self._foreign(RUN_FILE)
         if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
             raise CheckpointError(f"{file} was written by a newer elm. Upgrade to resume it.")
@@ -75,6 +67,15 @@ class RunDirectory:
         if version != FORMAT_VERSION or stored not in (None, checksum(record)):
             raise CheckpointError(f"{file} is damaged. If you edited it on purpose, remove its checksum.")
         return record if self.saved_step or any((self.path / name).exists() for name in RESULT_FOLDERS) else {}
+
+    def _unchecked_record(self) -> dict[str, Any]:
+        try:
+            record = json.loads((self.path / RUN_FILE).read_bytes())
+        except ValueError as error:
+            raise CheckpointError(f"{self.path / RUN_FILE} is damaged: {error}.") from error
+        if not isinstance(record, dict):
+            raise self._foreign(RUN_FILE)
+        return record
 
     @property
     def exported_step(self) -> int:
@@ -86,7 +87,7 @@ class RunDirectory:
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """What was logged up to the last checkpoint. That holds a copy, which users do not edit."""
+        """The metrics up to the last checkpoint. They come from its copy, which users do not edit."""
         from elm.report import read_metrics
 
         step = self.saved_step or self.exported_step
@@ -100,8 +101,9 @@ class RunDirectory:
     @property
     def result(self) -> Path:
         """The finished run's `model/`, or its `adapter/` if it has no other."""
-        saved = self.saved_step
-        if not self.exported_step or self.exported_step < saved or self.record.get("is_extending"):
+        # Only resuming needs the record's version and checksum to be right.
+        record, saved = self._unchecked_record(), self.saved_step
+        if record.get("exported_step", 0) < max(saved, 1) or record.get("is_extending"):
             latest = f"name {self.checkpoints / str(saved)} for its weights so far" if saved else "wait for it"
             raise ConfigError(
                 f"The run in {self.path} has not finished. Resume it with `elm train`, {latest}, "
@@ -123,19 +125,19 @@ class RunDirectory:
         self.update(exported_step=step, best_step=best_step, is_extending=False, results=results)
 
     def check_results(self) -> None:
-        """Changed weights are an error. Users edit the other files on purpose, so those are only named."""
+        """Refuse changed weights. Users edit the other files on purpose, so a change to those is only logged."""
         for file in changed_files(self.path, self.result_checksums):
-            fault = f"{file} {'has changed' if file.exists() else 'has gone'} since the run wrote it."
+            change = f"{file} {'has changed' if file.exists() else 'has gone'} since the run wrote it."
             if file.suffix == ".safetensors":
-                raise CheckpointError(f"{fault} If it is damaged, remove it, and the run exports it again.")
-            notice(fault)
+                raise CheckpointError(f"{change} If it is damaged, remove it, and the run exports it again.")
+            notice(change)
 
     def writes_model(self, config: TrainerConfig) -> bool:
-        """Whether the run has a `model/`. Once it has, that must not fall behind its adapter."""
+        """Whether the run writes `model/`. An existing one is always updated, so that it matches the adapter."""
         return config.lora is None or config.save_merged or any((self.path / "model").glob("*.safetensors"))
 
     def missing_results(self, config: TrainerConfig) -> list[Path]:
-        """The exported folders whose weights have gone, or were not asked for until now."""
+        """Return the result folders whose weights are missing, or were not asked for until now."""
         names = [*(["model"] if self.writes_model(config) else []), *(["adapter"] if config.lora else [])]
         weights = [self.path / name for name in self.result_checksums if name.endswith(".safetensors")]
         gone = {file.relative_to(self.path).parts[0] for file in weights if not file.exists()}
@@ -169,12 +171,12 @@ class RunDirectory:
             yield
 
     def begin(self, settings: RunSettings) -> None:
-        """A run rewrites its own files, so a copy is kept of those that the user has edited."""
+        """Record the settings. A run rewrites its files, so first keep a copy of those that the user has edited."""
         results, config = self.result_checksums, self.path / "config.yaml"
-        own = {name: value for name, value in results.items() if "/" not in name}
-        for file in filter(Path.exists, changed_files(self.path, own)):
+        rewritten = {name: value for name, value in results.items() if "/" not in name}
+        for file in filter(Path.exists, changed_files(self.path, rewritten)):
             notice(f"{file} was edited, and the run writes it anew. Yours is kept as {keep_copy(file).name}.")
-        kept = {name: value for name, value in results.items() if name not in own}
+        kept = {name: value for name, value in results.items() if name not in rewritten}
         kept[config.name] = checksum(settings.yaml)
         self.update(identity=settings.identity, choices=settings.choices, commits=settings.commits, results=kept)
         write_text(config, settings.yaml)
@@ -203,7 +205,7 @@ def is_checkpoint(name: str | os.PathLike[str]) -> bool:
 
 
 def run_in(name: str | os.PathLike[str]) -> Path | None:
-    """The folder itself if it holds a run, or the best job if it holds a sweep."""
+    """Return the folder itself if it holds a run, or its best job if it holds a sweep."""
     folder = absolute_path(name)
     # `os.path` does not raise on text that is too long for a name. A model's folder may have any file of the user's.
     if not os.path.isdir(folder) or (folder / "config.json").exists():  # noqa: PTH112
@@ -224,7 +226,7 @@ def run_in(name: str | os.PathLike[str]) -> Path | None:
 
 
 def run_of(name: str | None) -> Path | None:
-    """The run whose `model/`, `adapter/` or checkpoint this is."""
+    """Return the run whose `model/`, `adapter/` or checkpoint this is."""
     if name is None or not os.path.isdir(name):  # noqa: PTH112
         return None
     if is_checkpoint(path := absolute_path(name)):
@@ -234,7 +236,7 @@ def run_of(name: str | None) -> Path | None:
 
 
 def run_of_model(model: ModelConfig) -> Path | None:
-    """The run that made the weights which the section loads last."""
+    """Return the run that made the weights which the section loads last."""
     return run_of(model.checkpoint or model.adapter or model.name_or_path)
 
 

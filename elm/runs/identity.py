@@ -10,13 +10,12 @@ from elm.console import warn
 from elm.data import Batches
 from elm.formats.checkpoint import open_checkpoint
 from elm.formats.peft.folder import PeftAdapter
-from elm.hub import Repository
 from elm.runs.checkpoint import RunStep
 from elm.runs.folder import RunDirectory, run_of
-from elm.runs.migration import COMMIT_PREFIX, VERSION_KEY, how_to_export, is_old, version_of
+from elm.runs.migration import COMMIT_PREFIX, VERSION_KEY, how_to_export, is_old, version_of, with_old_names
 
 _SOURCES = ("name_or_path", "revision", "tokenizer", "chat_template", "adapter", "checkpoint")
-# These do not change what a step computes, or count through the fingerprint of what they point at.
+# These do not change what a step computes, or are covered by the fingerprint of what they point to.
 _FREE_KEYS = (
     "actions",
     "data",
@@ -66,9 +65,7 @@ def run_identity(config: RunConfig, fingerprints: Mapping[str, str]) -> dict[str
         for key, value in _flatten(config.model_dump(mode="json")).items()
         if not any(f"{key}.".startswith(f"{free}.") for free in _FREE_KEYS)
     }
-    if settings["trainer.loss_type"] == "dapo":  # GRPO's only loss in elm 0.1, whose runs record none.
-        settings["trainer.loss_type"] = None
-    return settings | {f"{name}.fingerprint": value for name, value in fingerprints.items()}
+    return with_old_names(settings) | {f"{name}.fingerprint": value for name, value in fingerprints.items()}
 
 
 def data_identity(directory: RunDirectory, train: Batches, data_commits: Mapping[str, str]) -> dict[str, Any]:
@@ -102,10 +99,10 @@ def choices_of(config: RunConfig) -> dict[str, Any]:
 
 
 def with_commits_pinned(config: RunConfig) -> tuple[RunConfig, Commits]:
-    """Each hub model's `revision` becomes a commit: that of the run in `save_directory`, if there is one."""
+    """Replace each hub model's `revision` by a commit: that of the run in `save_directory`, if there is one."""
     stored, commits = RunDirectory(Path(config.trainer.save_directory)).record.get("commits", {}), {}
     for key, section in config:
-        if not isinstance(section, ModelConfig) or not Repository(section.name_or_path).is_on_hub:
+        if not isinstance(section, ModelConfig) or not open_checkpoint(section.name_or_path).is_on_hub:
             continue
         name, asked, known = section.name_or_path, section.revision, stored.get(key, {})
         if known.get("name") != name or asked not in (known["revision"], known["commit"]):
@@ -117,14 +114,14 @@ def with_commits_pinned(config: RunConfig) -> tuple[RunConfig, Commits]:
 
 
 def at_commit_of(run: RunDirectory, model: ModelConfig) -> ModelConfig:
-    """The model as that run found it, if it is the one that the run asked for."""
+    """Pin the model to the commit that `run` used, if it is the model that the run asked for."""
     stored = run.record.get("commits", {}).get("model", {})
     is_same = stored.get("name") == model.name_or_path and model.revision in (None, stored.get("revision"))
     return model.replace(revision=stored["commit"]) if is_same else model
 
 
 def at_recorded_commit(model: ModelConfig) -> ModelConfig:
-    """The base at the commit that its adapter or checkpoint was trained on, unless the config asks for another."""
+    """Pin the base to the commit that its adapter or checkpoint was trained on, unless the config asks for another."""
     if model.checkpoint is not None and run_of(model.checkpoint):
         return at_commit_of(RunStep(model.checkpoint).run, model)
     if model.adapter is None:
@@ -133,7 +130,7 @@ def at_recorded_commit(model: ModelConfig) -> ModelConfig:
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Dotted keys. A section has one too, so that turning it on or off is a change."""
+    """Return the settings by dotted key. A section has a key too, so that turning it on or off is a change."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         nested = isinstance(value, dict)
@@ -141,7 +138,7 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _change(key: str, before: Any, after: Any) -> str:
+def _change(key: str, before: object, after: object) -> str:
     if key.endswith(".fingerprint"):
         return f"the content of {key.removesuffix('.fingerprint')} has changed"
     return f"{key} was {json.dumps(before)} and is now {json.dumps(after)}"

@@ -1,11 +1,13 @@
-"""A stored run goes on as it began, whatever the defaults are now. This is the one place that knows the old ones.
+"""Resume a stored run as it began, whatever the defaults are now.
 
-The choices that have no config key are the fields of `Conventions`.
+Behaviour that has no config key is a field of `Conventions`. Two lower modules also know the files of elm 0.1:
+`elm.provenance` reads results without `elm.json`, and `elm.runs.steps` reads checkpoints without checksums.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,22 @@ def uses_old_run(config: RunConfig, *, training: bool) -> bool:
     return any(map(is_old, filter(None, (resumed, run_of(config.model.checkpoint), run_of(config.model.adapter)))))
 
 
+def old_tokenizer(run: Path) -> str | None:
+    """Return the folder whose tokenizer splits text as elm 0.1 did for this run, if that version began it."""
+    return str(run / "model") if is_old(run) and (run / "model" / "tokenizer.json").is_file() else None
+
+
+def with_old_names(settings: dict[str, Any]) -> dict[str, Any]:
+    """`dapo` was GRPO's only loss in elm 0.1, whose runs record no `loss_type`, so an identity never names it."""
+    return settings | {"trainer.loss_type": None} if settings["trainer.loss_type"] == "dapo" else settings
+
+
+def version_1_layers(sizes: Mapping[str, int], layers: Iterable[int]) -> dict[str, list[int]]:
+    """Deal `layers` out to stored stacks of these sizes. The first checkpoint format stacked them in order."""
+    remaining = iter(sorted(layers))
+    return {name: list(islice(remaining, size)) for name, size in sizes.items()}
+
+
 def with_choices(config: RunConfig, choices: Mapping[str, Any]) -> RunConfig:
     """Put `choices` wherever the config says `auto`."""
     for key, value in choices.items():
@@ -59,7 +77,7 @@ def stored_commits(directory: RunDirectory) -> dict[str, str]:
 
 
 def as_run_began(config: RunConfig, directory: RunDirectory | None = None) -> RunConfig:
-    """The config with what the run in its `save_directory` chose or assumed wherever the config is silent."""
+    """Fill in what the stored run chose or assumed, wherever the config does not say."""
     directory = directory or RunDirectory(Path(config.trainer.save_directory))
     identity = directory.identity
     config = with_choices(config, {key: identity[key] for key in _AUTO_KEYS if key in identity})
@@ -74,20 +92,19 @@ def as_run_began(config: RunConfig, directory: RunDirectory | None = None) -> Ru
 
 
 def with_stored_router_weight(config: RunConfig, description: Description, directory: RunDirectory) -> RunConfig:
-    """Before version 3, the weight was that of the checkpoint's `config.json`."""
+    """Keep the router loss weight of a run before version 3, which took it from the checkpoint's `config.json`."""
     router = description.spec.router
     if version_of(directory) >= 3 or router is None or router.balance_weight is None:
         return config
     given, default = config.trainer.router_aux_loss_coef, TrainerConfig().router_aux_loss_coef
     if given not in (default, router.balance_weight):
-        raise ConfigError(f"is {given}, and the run in {directory.path} has {router.balance_weight}.", _ROUTER_WEIGHT)
-    trainer = config.trainer.replace(router_aux_loss_coef=router.balance_weight)
-    return config.replace(trainer=trainer)
+        raise ConfigError(f"is {given}, but the run in {directory.path} has {router.balance_weight}.", _ROUTER_WEIGHT)
+    return config.replace_in("trainer", router_aux_loss_coef=router.balance_weight)
 
 
 @contextmanager
 def explaining_data_errors(directory: RunDirectory) -> Iterator[None]:
-    """elm 0.1 trained on some rows that are now refused."""
+    """Explain a `DataError` in a run of elm 0.1, which trained on some rows that are now refused."""
     try:
         yield
     except DataError as error:

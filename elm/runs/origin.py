@@ -1,4 +1,4 @@
-"""What a result records of the models that it was made from, and which adapters those records refuse."""
+"""Record which models a result was made from, and check adapters against those records."""
 
 from typing import Any, Literal
 
@@ -33,6 +33,7 @@ def origin_for(
     if run is not None and run.quantization is not None and run.quantization.dtype != "none":
         section = run.quantization.model_dump(include=ROUNDING_KEYS)
         rounding = {"quantization": section, "param_dtype": run.loader.param_dtype}
+    inherited_bits = base.origin.packed_bits if base.origin and not config.from_scratch else None
     return Origin(
         kind=kind,
         bases=(base,),
@@ -40,13 +41,12 @@ def origin_for(
         from_scratch=config.from_scratch,
         step=step,
         **rounding,
-        packed_bits=adapted_bits(model)
-        or (base.origin.packed_bits if base.origin and not config.from_scratch else None),
+        packed_bits=adapted_bits(model) or inherited_bits,
     )
 
 
 def trained_dtype(description: Description) -> str | None:
-    """Return the type from which the model's run packed its weights. From another, they would get other codes."""
+    """Return the dtype from which the model's run quantized its weights. Another dtype would give other codes."""
     if description.step is not None and description.step.run_config.quantization is not None:
         return description.step.run_config.loader.param_dtype
     origin = (description.adapter or description.checkpoint).origin
@@ -54,7 +54,7 @@ def trained_dtype(description: Description) -> str | None:
 
 
 def adapted_bits(model: Model) -> int | None:
-    """The fewest bits of a packed weight that has an adapter. None if there is no such weight."""
+    """Return the lowest bit width of a packed weight that has an adapter, or None if there is no such weight."""
     plan = plan_of(model)
     adapted = (part for part in model.parts() if part.paths[0] in plan)
     adapted = (part for part in adapted if part.module.lora is not None or part.module.adapter_a is not None)

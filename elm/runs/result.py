@@ -6,15 +6,14 @@ from typing import Any
 from elm.config import ModelConfig, QuantizationConfig, RunConfig
 from elm.console import notice_once
 from elm.errors import ConfigError
-from elm.formats.checkpoint import open_checkpoint
+from elm.formats.checkpoint import Checkpoint, open_checkpoint
 from elm.formats.peft.folder import PeftAdapter
 from elm.formats.quantized import CONFIG_KEY
-from elm.hub import Repository
-from elm.provenance import ROUNDING_KEYS, RUN_FILE, origin_of
+from elm.provenance import ROUNDING_KEYS, RUN_FILE
 from elm.runs.config import config_of, start_for_adapter
 from elm.runs.folder import RunDirectory, run_in, run_of, run_of_model, sweep_jobs
 from elm.runs.identity import at_commit_of, at_recorded_commit
-from elm.runs.migration import is_old
+from elm.runs.migration import old_tokenizer
 
 NAMING_KEYS = ("name_or_path", "adapter", "checkpoint", "revision", "from_scratch")
 
@@ -27,10 +26,14 @@ def with_meant_model(
     as_adapter: bool = False,
     beside: Path | None = None,
 ) -> RunConfig:
-    """The config with the model that `generate`, `serve`, `eval` and `export` use.
+    """Return the config with the model that `generate`, `serve`, `eval` and `export` use.
 
-    `named` says whether the command line names a model or an adapter, which then wins. Where that is not known, one
-    that differs from the run's does. `beside` is the folder of the config's file.
+    Args:
+        base: Use the model that the run began with.
+        named: Whether the command line names a model or an adapter, which then wins. With None, a model that
+            differs from the run's wins.
+        as_adapter: Use a LoRA run's base and adapter rather than its merged model.
+        beside: The folder of the config's file.
     """
     if beside is not None and not named:
         config = _with_run_found(config, beside)
@@ -38,19 +41,19 @@ def with_meant_model(
 
 
 def as_recorded(config: RunConfig) -> RunConfig:
-    """With the commit and the quantization that the model was trained on, where the config is silent."""
+    """Fill in the commit and the quantization that the model was trained with, unless the config sets them."""
     model = at_recorded_commit(config.model)
     config = config.replace(model=model)
     if model.checkpoint is not None or model.from_scratch:
         return config
-    origin = (
-        PeftAdapter(model.adapter) if model.adapter else open_checkpoint(model.name_or_path, model.revision)
-    ).origin
+    base = open_checkpoint(model.name_or_path, model.revision)
+    origin = (PeftAdapter(model.adapter) if model.adapter else base).origin
     if origin is None or (trained := origin.quantization) is None:
         return config
     # A merged model has its base's rounding in its values. One from quantization-aware training is saved unrounded.
-    is_unrounded = _is_on_its_base(model) if model.adapter else trained.get("simulate")
-    if is_unrounded and not sets_weights(config.quantization):
+    # An adapter's base is unrounded too, unless it is a packed export or a GGUF file.
+    is_unrounded = not (base.is_gguf or base.config.get(CONFIG_KEY)) if model.adapter else trained.get("simulate")
+    if is_unrounded and not _sets_weights(config.quantization):
         notice_once(f"Chose quantization={trained['dtype']}, which the model was trained with.")
         config = _with_rounding(config, trained)
     if (asked := config.quantization) is None or asked.dtype != trained["dtype"]:
@@ -61,7 +64,7 @@ def as_recorded(config: RunConfig) -> RunConfig:
     return config
 
 
-def sets_weights(quantization: QuantizationConfig | None) -> bool:
+def _sets_weights(quantization: QuantizationConfig | None) -> bool:
     """False for a section that only has keys such as `kv_cache`, which the schema gives the dtype `none`."""
     if quantization is None:
         return False
@@ -69,14 +72,14 @@ def sets_weights(quantization: QuantizationConfig | None) -> bool:
 
 
 def with_result(config: RunConfig, run: Path, *, as_adapter: bool = False) -> RunConfig:
-    """The config with a finished run's result as its model. `as_adapter` asks for a LoRA run's base and adapter."""
+    """Make a finished run's result the config's model. `as_adapter` asks for a LoRA run's base and adapter."""
     trained, folder = config_of(run), RunDirectory(run).result
     # Without `model/`, only the packed base gives the trained values.
     is_unpacked = _rounding(config.quantization) is None and folder.name == "adapter"
-    if (is_unpacked or not sets_weights(config.quantization)) and trained.quantization is not None:
+    if (is_unpacked or not _sets_weights(config.quantization)) and trained.quantization is not None:
         config = _with_rounding(config, trained.quantization.model_dump())
-    origin = origin_of(Repository(str(folder)))
-    # That saves unpacking the base only to pack it again.
+    origin = Checkpoint(str(folder)).origin
+    # Using the adapter then avoids dequantizing the base only to quantize it again.
     is_packed = origin and origin.packed_bits and _rounding(config.quantization) == _rounding(trained.quantization)
     has_adapter = trained.trainer.lora is not None and (run / "adapter").is_dir()
     calibrates = origin and origin.packed_bits and config.quantization and config.quantization.calibration
@@ -95,30 +98,28 @@ def with_result(config: RunConfig, run: Path, *, as_adapter: bool = False) -> Ru
 
 
 def adapter_section(run: Path) -> ModelConfig:
-    """A LoRA run's base with its adapter, which also holds all that was trained up to a checkpoint that it began at."""
-    update: dict[str, Any] = {"adapter": str(run / "adapter"), "checkpoint": None}
-    if is_old(run) and (run / "model" / "tokenizer.json").is_file():
-        update["tokenizer"] = str(run / "model")  # As that version tokenized.
-    model = config_of(run).model if "tokenizer" in update else start_for_adapter(run)
-    return model.replace(**update)
+    """Return a LoRA run's base with its adapter. The adapter includes any checkpoint that the run began at."""
+    tokenizer = old_tokenizer(run)
+    model = config_of(run).model.replace(tokenizer=tokenizer) if tokenizer else start_for_adapter(run)
+    return model.replace(adapter=str(run / "adapter"), checkpoint=None)
 
 
 def lora_run_of(model: ModelConfig) -> Path | None:
-    """The run, if the model is the `model/` of one that still has its adapter."""
+    """Return the run, if the model is the `model/` of one that still has its adapter."""
     run = run_of(model.name_or_path)
     return run if run and Path(model.name_or_path).resolve().name == "model" and (run / "adapter").is_dir() else None
 
 
 def is_training_config(config: RunConfig) -> bool:
-    """A model that is named alone has a `save_directory` too, after its own name."""
+    """Whether it describes a run. A bare model name also gets a `save_directory`, named after the model."""
     trains = config.data.train is not None or bool(config.trainer.model_fields_set - {"save_directory"})
     return trains or Path(config.trainer.save_directory).name != Path(config.model.name_or_path).name
 
 
 def _with_run_found(config: RunConfig, beside: Path) -> RunConfig:
-    """`save_directory` counts from the working directory, and the run may have been started in another.
+    """Find a run that was started in another working directory, since `save_directory` is relative to that.
 
-    Those that it is likely to have been are the file's folder and, for a run on the same data, the folders above it.
+    Look in the config file's folder and, for a run on the same data, in the folders above it.
     """
     folder = Path(config.trainer.save_directory)
     if folder.exists() or not folder.is_relative_to(Path.cwd()) or not is_training_config(config):
@@ -133,7 +134,7 @@ def _with_run_found(config: RunConfig, beside: Path) -> RunConfig:
 
 def _result(config: RunConfig, named: bool | None, as_adapter: bool) -> RunConfig:
     model = config.model
-    if _is_own_checkpoint(config):
+    if _is_checkpoint_of_its_run(config):
         return config
     if not is_training_config(config) or (run := run_in(config.trainer.save_directory)) is None:
         if config.data.train is not None and named is False:
@@ -158,7 +159,7 @@ def _result(config: RunConfig, named: bool | None, as_adapter: bool) -> RunConfi
 
 def _start(config: RunConfig, named: bool | None) -> RunConfig:
     model = config.model
-    if named or _is_own_checkpoint(config) or not is_training_config(config):
+    if named or _is_checkpoint_of_its_run(config) or not is_training_config(config):
         if run := run_of_model(model):
             return config.replace(model=config_of(run).model)
         if model.adapter or open_checkpoint(model.name_or_path, model.revision).origin:
@@ -172,18 +173,12 @@ def _sweeps_models(config: RunConfig, run: Path) -> bool:
     return any(key.partition(".")[0] == "model" for job in jobs for key in job["settings"])
 
 
-def _is_own_checkpoint(config: RunConfig) -> bool:
+def _is_checkpoint_of_its_run(config: RunConfig) -> bool:
     return run_of(config.model.checkpoint) == Path(config.trainer.save_directory)
 
 
-def _sources(model: ModelConfig) -> tuple[Any, ...]:
+def _sources(model: ModelConfig) -> tuple[object, ...]:
     return model.name_or_path, model.adapter, model.checkpoint, model.from_scratch
-
-
-def _is_on_its_base(model: ModelConfig) -> bool:
-    """Another base, such as a packed export or a GGUF file, brings a rounding of its own."""
-    base = open_checkpoint(model.name_or_path, model.revision)
-    return not base.is_gguf and not base.config.get(CONFIG_KEY)
 
 
 def _rounding(quantization: QuantizationConfig | None) -> dict[str, Any] | None:
@@ -193,6 +188,6 @@ def _rounding(quantization: QuantizationConfig | None) -> dict[str, Any] | None:
 
 
 def _with_rounding(config: RunConfig, section: dict[str, Any]) -> RunConfig:
-    own = {} if config.quantization is None else config.quantization.model_dump(exclude_unset=True)
+    given = {} if config.quantization is None else config.quantization.model_dump(exclude_unset=True)
     rounding = {key: value for key, value in section.items() if key in ROUNDING_KEYS}
-    return config.replace(quantization=QuantizationConfig.model_validate(own | rounding))
+    return config.replace(quantization=QuantizationConfig.model_validate(given | rounding))

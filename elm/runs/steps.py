@@ -1,4 +1,4 @@
-"""The step folders of a run's `checkpoints`: which there are, which are whole, and which may go."""
+"""The step folders in a run's `checkpoints`: list, commit, verify and prune them."""
 
 import fcntl
 import json
@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from elm.console import warn
 from elm.errors import CheckpointError
 from elm.files import changed_files, checksums, lock_file
+from elm.hub import files_in
 
 _CHECKSUMS = "checksums.json"
 _PROGRESS = "progress/metadata"
@@ -27,13 +29,13 @@ def draft_of_step(folder: Path, step: int) -> Path:
 
 
 def remove_drafts(folder: Path) -> None:
-    """What a killed run left. Orbax adds a suffix of its own while it writes."""
+    """Remove what a killed run left. Orbax adds its own suffix while it writes."""
     for draft in {*folder.glob(f"*{_DRAFT}*"), *folder.glob("*.orbax-checkpoint-tmp*")}:
         shutil.rmtree(draft)
 
 
 def commit_step(folder: Path, step: int, keep: int | None, best: int | None) -> None:
-    """Read the draft back for its checksums, and put it in place. Only then do the oldest steps go."""
+    """Checksum the draft and move it into place. Only then remove the oldest steps."""
     draft = draft_of_step(folder, step)
     (draft / _CHECKSUMS).write_text(json.dumps(checksums(draft), indent=2) + "\n")
     for path in (*draft.rglob("*"), draft):
@@ -55,10 +57,9 @@ def being_read(checkpoint: Path) -> Iterator[None]:
 
 
 def _has_other_files(checkpoint: Path) -> bool:
-    """Whether the user has put any into it. Version 1 did not list its own."""
-    own = step_checksums(checkpoint)
-    found = (path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
-    return bool(own) and any(name not in own and name != _CHECKSUMS for name in found)
+    """Whether the user has put files into it. Version 1 did not list its files."""
+    listed = step_checksums(checkpoint)
+    return bool(listed and files_in(checkpoint) - {*listed, _CHECKSUMS})
 
 
 def _remove_unless_read(folder: Path, step: int) -> None:
@@ -66,13 +67,13 @@ def _remove_unless_read(folder: Path, step: int) -> None:
         with suppress(FileNotFoundError):
             if not lock_file(stack.enter_context((folder / str(step) / _PROGRESS).open("r+")), wait=False):
                 return
-        # Renamed first, so that a kill leaves no half of a step under a step's name.
+        # Rename it first, so that a kill leaves no partial step under a step's name.
         doomed = (folder / str(step)).rename(draft_of_step(folder, step))
     shutil.rmtree(doomed)
 
 
 def damaged_file(checkpoint: Path) -> Path | None:
-    """Version 1 has no checksums, so damage to it shows only if Orbax cannot read it."""
+    """Return a damaged file, if any. Version 1 has no checksums, so its damage shows only when Orbax reads it."""
     listing = checkpoint / _CHECKSUMS
     if not listing.exists():
         return None if _read_mapping(checkpoint / _PROGRESS).get("format_version") == 1 else listing
@@ -80,7 +81,7 @@ def damaged_file(checkpoint: Path) -> Path | None:
     return next(iter(changed_files(checkpoint, expected)), None) if _PROGRESS in expected else listing
 
 
-def step_checksums(checkpoint: Path) -> dict:
+def step_checksums(checkpoint: Path) -> dict[str, Any]:
     return _read_mapping(checkpoint / _CHECKSUMS)
 
 
@@ -90,7 +91,7 @@ def require_whole(checkpoint: Path) -> None:
 
 
 def set_damaged_steps_aside(folder: Path) -> None:
-    """Leave the newest whole checkpoint as the last. Nothing is deleted."""
+    """Rename damaged checkpoints until the newest one is intact. Nothing is deleted."""
     damaged: dict[Path, Path] = {}
     for step in reversed(saved_steps(folder)):
         if (file := damaged_file(folder / str(step))) is None:
@@ -114,7 +115,7 @@ def _described(file: Path) -> str:
     return f"{file} does not match its entry in {_CHECKSUMS}"
 
 
-def _read_mapping(path: Path) -> dict:
+def _read_mapping(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError):

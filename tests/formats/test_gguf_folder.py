@@ -125,3 +125,16 @@ def test_a_missing_file_and_a_folder_of_files_say_how_to_name_one(file, tmp_path
         content(tmp_path / "none.gguf")
     with pytest.raises(CheckpointError, match="If it holds GGUF files, name one"):
         content(file.parent)
+
+
+def test_its_header_is_parsed_once_until_the_file_changes(file, tmp_path):
+    path = str(shutil.copy(file, tmp_path / "m.gguf"))
+    container = open_checkpoint(path).container
+    assert open_checkpoint(path).container is container
+    shutil.copy(rewritten(file, tmp_path / "other.gguf", {"general.alignment": 256}), path)
+    assert open_checkpoint(path).container.keys["general.alignment"] == 256
+
+
+def test_it_is_refused_as_an_adapter(file, llama):
+    with pytest.raises(CheckpointError, match=r"is a GGUF file, which has no adapter_config\.json"):
+        elm.build_model({"model": {"name_or_path": str(llama), "adapter": str(file)}})

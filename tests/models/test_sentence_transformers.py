@@ -30,7 +30,7 @@ def test_the_tokenizers_limit_the_default_prompt_and_truncate_dim_apply(one_devi
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"config_sentence_transformers": {"default_prompt_name": "query"}}, "query, and no such prompt"),
+        ({"config_sentence_transformers": {"default_prompt_name": "query"}}, "query, but no such prompt"),
         ({"config_sentence_transformers": {"model_type": "SparseEncoder"}}, "SparseEncoder"),
         ({"sentence_bert_config": {"query_length": 32}}, "sets query_length to 32"),
     ],

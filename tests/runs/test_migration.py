@@ -36,5 +36,5 @@ def test_a_stored_run_keeps_its_router_weight_and_its_rows(tmp_path):
     )
     run = train_plan(experts, VERDICTS, folder, "seed: 0", "model.from_scratch=true")
     assert (run.config.trainer.router_aux_loss_coef, run.inputs.datasets.train.summary.examples) == (0.9, 4)
-    with pytest.raises(ConfigError, match=r"is 0.01, and the run in .* has 0.9"):
+    with pytest.raises(ConfigError, match=r"is 0.01, but the run in .* has 0.9"):
         train_plan(experts, REPLIES, folder, "router_aux_loss_coef: 0.01", "model.from_scratch=true")

@@ -36,15 +36,15 @@ class ModelConfig(Section):
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     tokenizer: InputPath | None = None
-    """A hub id or folder to take the tokenizer from, in place of the model's own."""
+    """A hub id or folder to load the tokenizer from, instead of the model's."""
     chat_template: InputPath | None = None
-    """`chatml`, `llama3` or a Jinja file, in place of the tokenizer's own. Exports keep it."""
+    """`chatml`, `llama3` or a Jinja file that replaces the tokenizer's template. Exports keep it."""
     chat_template_kwargs: dict[str, Any] = {}
-    """Variables handed to the chat template."""
+    """Variables passed to the chat template."""
     added_tokens: tuple[str, ...] = ()
-    """New tokens. The table grows, and their rows train, under LoRA too."""
+    """Tokens to add. The embeddings are resized, and the new rows train, even with LoRA."""
     special_tokens: dict[str, str | tuple[str, ...]] = {}
-    """Tokens by role, such as `{pad_token: "<pad>"}`. Those that the tokenizer lacks are added."""
+    """Special tokens by role, such as `{pad_token: "<pad>"}`. Those that the tokenizer lacks are added."""
     config_overrides: dict[str, Any] = {}
     """Values that replace those of `config.json`. Exports keep them."""
     processor_overrides: dict[str, Any] = {}
@@ -52,15 +52,15 @@ class ModelConfig(Section):
     task: Annotated[Literal["auto", TaskName], word()] = "auto"
     """What the model is built for. `auto` reads it from `config.json`."""
     num_labels: PositiveInt | None = None
-    """Build a classifier with so many outputs; 1 gives a reward model. A head of another size is made new."""
+    """The number of classifier outputs; 1 gives a reward model. A stored head of another size is reinitialized."""
     adapter: InputPath | None = None
     """A PEFT LoRA folder or hub id."""
     from_scratch: bool = False
-    """Random weights in the checkpoint's architecture."""
+    """Initialize the checkpoint's architecture with random weights."""
 
     @field_validator("task", mode="wrap")
     @classmethod
-    def _may_be_registered(cls, name: Any, check: Callable[[Any], str]) -> str:
+    def _may_be_registered(cls, name: object, check: Callable[[object], str]) -> str:
         return name if isinstance(name, str) and name in REGISTERED_TASKS else check(name)
 
     @field_validator("added_tokens")
@@ -87,14 +87,14 @@ class ModelConfig(Section):
 
 class LoaderConfig(Section):
     dtype: DType = "auto"
-    """The type of the arithmetic. `auto` is bf16 where the hardware has units for it, else fp32."""
+    """The compute dtype. `auto` is bf16 where the hardware supports it natively, and otherwise fp32."""
     param_dtype: DType = "auto"
-    """The type that weights are stored in. `auto` is fp32 for weights that train, else `dtype`.
+    """The dtype of the weights. `auto` is fp32 for trainable weights, and otherwise `dtype`.
 
     Outside training, if `dtype` is `auto` too, a bf16 checkpoint stays bf16 on any CPU.
     """
     precision: Annotated[Literal["default", "high", "highest"], word(fastest="default")] = "default"
-    """How exactly accelerators multiply fp32 matrices."""
+    """The precision of fp32 matrix multiplication on accelerators."""
     attention: Annotated[Literal["auto", "vanilla", "flash"], word()] = "auto"
     """`flash` needs memory linear in the length; `vanilla` builds the whole score matrix."""
 
@@ -106,32 +106,41 @@ class CalibrationConfig(Section):
     data: Sources
     """Texts or conversations like those that the model will see, in any form that `data.train` takes."""
     samples: PositiveInt = 128
-    """How many rows of `max_length` tokens to draw from them."""
+    """The number of rows of `max_length` tokens to draw from `data`."""
     max_length: Annotated[int, Field(ge=2)] = 512
-    """Tokens in a sample. Short examples are packed."""
+    """The number of tokens in a sample. Short examples are packed."""
 
 
 class QuantizationConfig(Section):
+    """How to quantize a model's weights and KV cache. It is the `quantization` section of a config.
+
+    It is immutable, and an unknown key or an invalid value raises a `ValueError`.
+
+    Example:
+        config = elm.QuantizationConfig(dtype="int8", pattern="mlp")
+        model = elm.Quantizer(config).quantize_linears(model)
+    """
+
     dtype: Annotated[Literal["nf4", "int4", "mxfp4", "int8", "fp8", "ternary", "binary", "none"], word()] = "nf4"
     """The format of the weights."""
     block_size: PositiveInt = 64
-    """Weights that share one scale. For mxfp4 it is always 32."""
+    """The number of weights that share one scale. For mxfp4 it is always 32."""
     pattern: Regex = r"^(?!.*(?:embedding|norm)).*$"
-    """A regular expression, searched in each linear layer's Hugging Face path."""
+    """A regular expression. A linear layer is quantized if its Hugging Face path contains a match."""
     simulate: bool = False
-    """Keep full weights and round them in each pass, for quantization-aware training."""
+    """Keep full-precision weights and round them in each forward pass, for quantization-aware training."""
     use_kernel: bool = True
-    """Multiply straight from packed weights. False unpacks them with XLA."""
+    """Multiply packed weights directly with a kernel. False dequantizes them with XLA."""
     activations: Annotated[Literal["auto", "exact", "int8"], word()] = "auto"
-    """How the CPU kernels read a packed weight's inputs. auto is int8, but exact in training and with fp32."""
+    """The input precision of the quantized CPU kernels. `auto` is int8, but exact in training and with fp32."""
     calibration: CalibrationConfig | None = None
-    """Make up for each weight's rounding in the others, as judged on these samples."""
+    """Samples on which to compensate for rounding errors, as GPTQ does."""
     kv_cache: Annotated[Literal["int8"] | None, word()] = None
-    """The format of the KV cache. Given alone, it, `activations` and `use_kernel` quantize no weight."""
+    """The format of the KV cache. A section with only this, `activations` and `use_kernel` quantizes no weights."""
 
     @model_validator(mode="before")
     @classmethod
-    def _other_keys_keep_weights(cls, given: Any) -> Any:
+    def _other_keys_keep_weights(cls, given: object) -> object:
         if not isinstance(given, dict) or not given:
             return given
         switched_off = {key for key in ("simulate", "calibration") if given.get(key) in (None, False)}
@@ -140,7 +149,7 @@ class QuantizationConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _mxfp4_has_its_own_default(cls, given: Any) -> Any:
+    def _default_mxfp4_block_size(cls, given: Any) -> object:
         is_mxfp4 = isinstance(given, dict) and str(given.get("dtype")).lower() == "mxfp4"
         return {"block_size": MX_BLOCK_SIZE, **given} if is_mxfp4 else given
 
@@ -164,13 +173,13 @@ AxisName = Annotated[Literal["dp", "fsdp", "ep", "tp", "sp", "pp"], word()]
 
 class DistributedConfig(Section):
     coordinator_address: Annotated[str, Field(pattern=r".+:\d+$")] | None = None
-    """`host:port` of process 0. Under Slurm, Open MPI, Kubernetes and on TPUs it is found without being given."""
+    """`host:port` of process 0. It is detected under Slurm, Open MPI and Kubernetes, and on TPUs."""
     num_processes: PositiveInt | None = None
-    """Processes in the run, on all hosts."""
+    """The number of processes on all hosts together."""
     process_id: NonNegativeInt | None = None
-    """This process's number, from 0."""
+    """This process's index, from 0."""
     timeout_seconds: PositiveInt = 60
-    """How long a process may be silent before the others give up."""
+    """How long a process may be unresponsive before the others give up."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -185,13 +194,13 @@ class ShardingConfig(Section):
     axis_names: tuple[AxisName, ...] = ("dp", "fsdp", "ep", "tp", "sp")
     """The mesh's axes, in any order."""
     axis_dims: tuple[int, ...] | Literal["auto"] = (1, -1, 1, 1, 1)
-    """Devices along each axis. One -1 takes all that are left. `auto` fits the memory with least exchange."""
+    """The number of devices on each axis. One -1 takes the rest. `auto` fits in memory with the least communication."""
     dcn_axis_dims: tuple[PositiveInt, ...] | None = None
-    """Slices along each axis, where a slow network joins several. `axis_dims` then describes one slice."""
+    """The number of slices on each axis, if a slow network joins several. `axis_dims` then describes one slice."""
     distributed: DistributedConfig | None = None
-    """How several processes find each other, where no launcher says."""
+    """How processes find each other, if no launcher tells them."""
     auto_shard_model: bool = True
-    """False keeps a whole copy of the weights on every device."""
+    """False replicates the weights on every device."""
 
     @model_validator(mode="after")
     def _axes_agree(self) -> Self:
@@ -207,6 +216,6 @@ class ShardingConfig(Section):
         if any(size < 1 and size != -1 for size in dims):
             raise ValueError(f"axis_dims {dims} takes sizes of 1 or more, or -1.")
         if dims.count(-1) > 1:
-            mended = [1 if size == -1 and at != dims.index(-1) else size for at, size in enumerate(dims)]
-            raise ValueError(f"axis_dims {dims} may hold only one -1. {mended} would do.")
+            valid = [1 if size == -1 and axis != dims.index(-1) else size for axis, size in enumerate(dims)]
+            raise ValueError(f"axis_dims {dims} may hold only one -1. {valid} would do.")
         return self

@@ -20,12 +20,12 @@ from elm.config.schema.base import OutputPath, PathRole, Pattern, Regex, Section
 
 
 class UsedBy:
-    """Marks a setting of some objectives, with its default in each. The other objectives refuse it.
+    """Marks a setting that only some objectives have, with its default in each. The other objectives refuse it.
 
     A key may also be one of DPO's losses, for a setting that only those have.
     """
 
-    def __init__(self, **defaults: Any) -> None:
+    def __init__(self, **defaults: object) -> None:
         self.defaults = defaults
 
 
@@ -36,13 +36,13 @@ class RewardConfig(Section):
     exact_answer: Annotated[str, Field(min_length=1)] | None = None
     """The column with the right answer. A final answer that equals it, as text or as mathematics, earns 1."""
     regex: Regex | None = None
-    """An answer in which this pattern is found earns 1, and any other 0."""
+    """An answer that contains a match of this pattern earns 1, and any other 0."""
     length: PositiveInt | None = None
-    """The ideal count of tokens. An answer loses its distance from that, as a share of it."""
+    """The target length in tokens. The reward is minus the answer's relative distance from it."""
     function: Annotated[str, PathRole.FUNCTION] | None = None
     """`file.py:name` or `module:name`, called as TRL calls reward functions."""
     weight: float = 1.0
-    """This reward's factor in the sum."""
+    """This reward's weight in the sum."""
 
     @property
     def kinds(self) -> list[str]:
@@ -61,35 +61,32 @@ TrainerType = Literal["sft", "dpo", "orpo", "kto", "reward", "grpo", "distillati
 LossType = Literal["sigmoid", "ipo", "simpo", "dapo", "grpo", "dr_grpo", "gspo"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
-# Each pair says one thing in two ways.
-_ALTERNATIVES = {
-    "warmup_ratio": "warmup_steps",
-    "evaluations_per_epoch": "evaluation_steps",
-}
+# The two keys of each pair set the same thing.
+_ALTERNATIVES = {"warmup_ratio": "warmup_steps", "evaluations_per_epoch": "evaluation_steps"}
 
 
 class LoraConfig(Section):
     rank: PositiveInt = 16
-    """The inner size of each adapter."""
+    """The rank of each adapter."""
     alpha: PositiveFloat = 32.0
     """Adapters are scaled by `alpha / rank`."""
     use_rslora: bool = False
     """Scale by `alpha / sqrt(rank)` instead."""
     use_dora: bool = False
-    """Train the length of each output's weights apart from their direction."""
+    """Use DoRA, which trains each output's weight magnitude separately from its direction."""
     target_modules: tuple[str, ...] | Pattern | None = None
-    """Endings of Hugging Face paths, such as `[q_proj, v_proj]`; `all-linear`; or a regular expression for whole paths.
+    """Suffixes of Hugging Face paths, such as `[q_proj, v_proj]`; `all-linear`; or a regular expression for full paths.
 
-    By default, every linear layer of the blocks but the experts. `all-linear` takes those too.
+    The default is every linear layer of the blocks except the experts. `all-linear` includes the experts.
     """
     modules_to_save: tuple[str, ...] = ()
-    """Endings of the paths of modules that train whole beside the adapters, such as `[embed_tokens, lm_head]`."""
+    """Path suffixes of modules that train in full beside the adapters, such as `[embed_tokens, lm_head]`."""
     dropout: Share = 0.0
-    """The share of adapters' inputs that training zeroes, by the seed and the step alone. Not in a vision tower."""
+    """The dropout rate of the adapters' inputs, except in a vision tower. Masks depend only on the seed and step."""
 
     @field_validator("target_modules", mode="before")
     @classmethod
-    def _one_name_is_a_list(cls, targets: Any) -> Any:
+    def _one_name_is_a_list(cls, targets: object) -> object:
         return (targets,) if isinstance(targets, str) and re.fullmatch(r"[\w.]+", targets) else targets
 
 
@@ -97,7 +94,7 @@ class WandbConfig(Section):
     project: str | None = None
     """By default `WANDB_PROJECT`, or else `elm`."""
     entity: str | None = None
-    """The user or team that owns the run. By default `WANDB_ENTITY`, or else the account's own."""
+    """The user or team that owns the run. By default `WANDB_ENTITY`, or else the account's default."""
     name: str | None = None
     """By default `WANDB_NAME`, or else the name of the run's folder."""
     mode: Annotated[Literal["online", "offline"], word(dryrun="offline")] = "online"
@@ -108,126 +105,126 @@ class TrainerConfig(Section):
     trainer_type: Annotated[TrainerType, word()] = "sft"
     """The objective. For a classifier, `sft` means `classification`."""
     learning_rate: NonNegativeFloat | Literal["auto"] = "auto"
-    """The peak rate. `auto` is the usual one for the objective, such as 2e-5 for sft, and ten times that with LoRA."""
+    """The peak learning rate. `auto` depends on the objective: 2e-5 for sft, and ten times as much with LoRA."""
     optimizer: Annotated[Literal["adamw", "adamw_8bit", "adafactor", "lion", "muon"], word()] = "adamw"
-    """`adamw_8bit` keeps each moment in one byte. Muon leaves tables and vectors to AdamW."""
+    """`adamw_8bit` stores each moment in one byte. `muon` uses AdamW for embeddings and vectors."""
     adam_beta1: Share = 0.9
-    """AdamW's decay of the mean gradient."""
+    """AdamW's beta1, the decay rate of the first moment."""
     adam_beta2: Share = 0.999
-    """AdamW's decay of the mean squared gradient."""
+    """AdamW's beta2, the decay rate of the second moment."""
     adam_epsilon: PositiveFloat = 1e-8
-    """What AdamW adds to the root of that."""
+    """AdamW's epsilon."""
     scheduler: Annotated[Literal["constant", "linear", "cosine"], word()] = "cosine"
-    """How the rate falls after the warm-up."""
+    """How the learning rate decays after the warm-up."""
     min_learning_rate_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of the peak rate that it falls to."""
+    """The final learning rate, as a fraction of the peak."""
     warmup_steps: NonNegativeInt = 0
-    """Steps in which the rate rises from zero."""
+    """The number of steps over which the learning rate rises from zero."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The same as a share of all steps, rounded up."""
+    """The warm-up as a fraction of all steps, rounded up."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled decay. Norms and biases take none."""
+    """Decoupled weight decay. It does not apply to norms and biases."""
     clip_grad: PositiveFloat | None = 1.0
-    """The largest global gradient norm."""
+    """Gradients are clipped to this global norm."""
     router_aux_loss_coef: NonNegativeFloat = 0.001
     """The weight of the load-balancing loss of a mixture of experts, whatever its `config.json` says."""
     total_batch_size: PositiveInt = 8
-    """Sequences (packed ones, with packing) in one pass, over all devices.
+    """The number of sequences (packed ones, with packing) in one forward pass, over all devices.
 
-    Unset, it shrinks where `max_length: auto` lengthens packed sequences.
+    If it is not set, it shrinks when `max_length: auto` lengthens packed sequences.
     """
     gradient_accumulation_steps: PositiveInt = 1
-    """Passes in one optimizer step."""
+    """The number of batches in one optimizer step."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
     """Recompute each block in the backward pass. `auto` does so only where memory is short."""
     offload: tuple[Annotated[Literal["activations", "optimizer"], word()], ...] = ()
-    """What accelerators keep in host memory: each layer's input, and the optimizer's moments."""
+    """What accelerators keep in host memory: each layer's input activations, and the optimizer state."""
     max_length: PositiveInt | Literal["auto"] = "auto"
-    """Tokens in a sequence. `auto` fits the longest row, from 1024 up. A number cuts or drops longer rows."""
+    """The sequence length in tokens. `auto` fits the longest row, from 1024 up. A number cuts or drops longer rows."""
     packing: bool = True
-    """Fill each sequence with several rows, which cannot see each other."""
+    """Pack several rows into each sequence. They cannot attend to each other."""
     shuffle_train_dataset: bool = True
-    """A new order in each epoch."""
+    """Shuffle the training data in each epoch."""
     num_train_epochs: PositiveFloat = 1
-    """Times through the data."""
+    """The number of passes through the training data."""
     max_training_steps: PositiveInt | None = None
-    """When set it wins over the epochs, repeating the data as needed."""
+    """The number of optimizer steps. It overrides the epochs, and the data repeat as needed."""
     seed: NonNegativeInt = 42
-    """Decides the data order and all new weights."""
+    """The seed for the data order and for all new weights."""
     lora: LoraConfig | None = None
-    """Train low-rank adapters and leave the weights as they are."""
+    """Train low-rank adapters, and freeze the base weights."""
     frozen: Pattern | None = None
-    """A regular expression. Weights in whose Hugging Face path it is found do not train."""
+    """A regular expression. A weight is frozen if its Hugging Face path contains a match."""
     dropout: bool = False
-    """Apply the dropout rates of `config.json`, by the seed and the step alone."""
+    """Apply the dropout rates of `config.json`. Masks depend only on the seed and step."""
     train_vision: bool | Literal["projector"] = False
-    """Whether a vision-language model's tower and projector train too, or with `projector` that alone."""
+    """Whether a vision-language model's tower and projector train too. `projector` trains only the projector."""
     log_steps: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`. The last step is always logged."""
     profile_steps: tuple[PositiveInt, ...] = ()
-    """Steps of which a JAX profile is written to `profile/`, such as `[10, 11, 12]`."""
+    """Steps for which a JAX profile is written to `profile/`, such as `[10, 11, 12]`."""
     peak_tflops: PositiveFloat | None = None
-    """Of one device, for `mfu`. By default the dense bf16 rate of a known GPU or TPU."""
+    """One device's peak TFLOPS, for `mfu`. The default is the dense bf16 rate of a known GPU or TPU."""
     evaluation_steps: PositiveInt | None = None
     """Steps between evaluations on `data.eval`. The start and the last step are always evaluated."""
     evaluations_per_epoch: PositiveInt | None = None
-    """The same, as a count in each epoch."""
+    """The number of evaluations in each epoch, instead of `evaluation_steps`."""
     keep_best: Annotated[str, Field(pattern=r"^eval_\w+$")] | None = None
-    """A metric, such as `eval_loss`. The checkpoint where it was best is never removed, and becomes `model/`."""
+    """A metric, such as `eval_loss`. The checkpoint with its best value is never removed, and becomes `model/`."""
     early_stopping_patience: PositiveInt | None = None
-    """Stop after so many evaluations in a row without a better `keep_best`, or else the objective's own metric."""
+    """Stop after this many evaluations without improvement in `keep_best`, or else in the objective's metric."""
     save_steps: PositiveInt = 500
     """Steps between checkpoints."""
     saves_per_epoch: PositiveInt | None = None
-    """Checkpoints in each epoch, beside those."""
+    """The number of checkpoints in each epoch, in addition to those of `save_steps`."""
     save_total_limit: PositiveInt | None = 2
-    """Checkpoints to keep, beside the best."""
+    """The number of checkpoints to keep, in addition to the best."""
     save_merged: bool = True
     """Whether a LoRA run also writes `model/`, with the adapter merged. A sweep writes only its winner's by default."""
     save_directory: OutputPath = "runs/elm"
-    """Where the run is kept. By default `runs/` and the config file's stem."""
+    """The run's folder. The default is `runs/` followed by the config file's stem."""
     report_to: tuple[Annotated[Literal["wandb", "tensorboard"], word()], ...] = ()
-    """Where metrics go, beside `metrics.jsonl`."""
+    """Where metrics are sent, in addition to `metrics.jsonl`."""
     use_wandb: bool = False
     """The same as `wandb` in `report_to`."""
     wandb: WandbConfig = WandbConfig()
-    """Where a run that reports to wandb goes."""
+    """The Weights & Biases settings, for a run that reports there."""
     sample_generations: Annotated[int, Field(ge=0, le=64)] = 0
-    """Prompts of the data that the model answers before and after training, for the report."""
+    """The number of prompts from the data that the model answers before and after training, for the report."""
     beta: Annotated[NonNegativeFloat | None, UsedBy(dpo=0.1, orpo=0.1, kto=0.1, grpo=0.0)] = None
     """dpo, orpo and kto: the scale of rewards, by default 0.1. grpo: the weight of the KL penalty, by default 0."""
     loss_type: Annotated[Annotated[LossType, word()] | None, UsedBy(dpo="sigmoid", grpo="dapo")] = None
     """dpo: `sigmoid` (the default), `ipo` or `simpo`. grpo: `dapo` (the default), `grpo`, `dr_grpo` or `gspo`."""
     label_smoothing: Annotated[Annotated[float, Field(ge=0, lt=0.5)] | None, UsedBy(sigmoid=0.0, simpo=0.0)] = None
-    """dpo with `sigmoid` or `simpo`: the share of pairs taken to be judged wrongly, by default 0."""
+    """dpo with `sigmoid` or `simpo`: the fraction of pairs assumed to be mislabelled, by default 0."""
     simpo_gamma: Annotated[NonNegativeFloat | None, UsedBy(simpo=0.5)] = None
-    """dpo with `simpo`: the margin to aim for, by default 0.5."""
+    """dpo with `simpo`: the target reward margin, by default 0.5."""
     desirable_weight: Annotated[PositiveFloat | None, UsedBy(kto=1.0)] = None
     """kto: the weight of good replies, by default 1."""
     undesirable_weight: Annotated[PositiveFloat | None, UsedBy(kto=1.0)] = None
     """kto: the weight of bad replies, by default 1."""
     num_generations: Annotated[Annotated[int, Field(ge=2, le=128)] | None, UsedBy(grpo=8)] = None
-    """grpo: answers to each prompt, by default 8. Each is one of the step's sequences."""
+    """grpo: the number of answers to each prompt, by default 8. Each counts as one of the step's sequences."""
     max_completion_length: Annotated[PositiveInt | None, UsedBy(grpo=256)] = None
-    """grpo: tokens in an answer, by default 256. Prompts get the rest of `max_length`."""
+    """grpo: the most tokens in an answer, by default 256. Prompts get the rest of `max_length`."""
     num_iterations: Annotated[Annotated[int, Field(ge=1, le=64)] | None, UsedBy(grpo=1)] = None
-    """grpo: steps that train on each batch of answers, by default 1."""
+    """grpo: the number of steps that train on each batch of answers, by default 1."""
     epsilon: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, UsedBy(grpo=0.2)] = None
-    """grpo: how far a probability's ratio to that at sampling may fall before it is clipped, by default 0.2."""
+    """grpo: the probability ratio is clipped below at `1 - epsilon`, by default 0.2."""
     epsilon_high: Annotated[PositiveFloat | None, UsedBy(grpo=None)] = None
-    """grpo: how far it may rise, by default `epsilon`."""
+    """grpo: the probability ratio is clipped above at `1 + epsilon_high`, by default `epsilon`."""
     scale_rewards: Annotated[Annotated[Literal["group", "batch", "none"], word()] | None, UsedBy(grpo="group")] = None
-    """grpo: whose standard deviation divides the advantages, by default the `group`'s."""
+    """grpo: divide advantages by the standard deviation of the `group` (the default), of the `batch`, or by `none`."""
     mask_truncated_completions: Annotated[bool | None, UsedBy(grpo=False)] = None
     """grpo: leave answers that reach `max_completion_length` out of the loss. By default they count."""
     rewards: Annotated[tuple[RewardConfig, ...] | None, UsedBy(grpo=())] = None
-    """grpo: what answers earn, beside the score of any `reward_model`."""
+    """grpo: the reward functions, which add to the score of any `reward_model`."""
     temperature: Annotated[
         Annotated[float, Field(gt=0, le=100)] | None, UsedBy(grpo=1.0, distillation=1.0, contrastive=0.05)
     ] = None
-    """grpo: of sampling. distillation: of both models' distributions. By default 1. contrastive: by default 0.05."""
+    """grpo: the sampling temperature. distillation: the softmax's. Both default to 1, and contrastive to 0.05."""
     alpha: Annotated[Annotated[float, Field(ge=0, le=1)] | None, UsedBy(distillation=1.0)] = None
-    """distillation: the teacher's share of the loss, by default 1. The data's own tokens get the rest."""
+    """distillation: the weight of the teacher's loss, by default 1. Cross-entropy on the data gets the rest."""
 
     _conventions: Conventions = PrivateAttr(Conventions())
 
@@ -249,7 +246,7 @@ class TrainerConfig(Section):
     @property
     def objective_settings(self) -> dict[str, Any]:
         """The settings that apply to `trainer_type`, with their defaults."""
-        users = {self.trainer_type, (self.loss_type or "sigmoid") if self.trainer_type == "dpo" else None}
+        users = {self.trainer_type, (self.loss_type or "sigmoid") if self.trainer_type == "dpo" else self.trainer_type}
         return {
             name: defaults[user] if getattr(self, name) is None else getattr(self, name)
             for name, defaults in _objective_defaults().items()
@@ -261,7 +258,7 @@ class TrainerConfig(Section):
         return {*self.report_to, *(["wandb"] if self.use_wandb else [])}
 
     @model_validator(mode="after")
-    def _says_each_thing_once(self) -> Self:
+    def _has_no_conflicts(self) -> Self:
         for name, other in _ALTERNATIVES.items():
             if getattr(self, name) is not None and getattr(self, other):
                 raise ValueError(f"{name} and {other} are both set. Keep one.")
@@ -302,6 +299,6 @@ class TrainerConfig(Section):
 
 
 @cache
-def _objective_defaults() -> dict[str, dict[Any, Any]]:
+def _objective_defaults() -> dict[str, dict[str, object]]:
     fields = TrainerConfig.model_fields.items()
     return {name: mark.defaults for name, field in fields for mark in field.metadata if isinstance(mark, UsedBy)}

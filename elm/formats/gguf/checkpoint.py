@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,15 +31,19 @@ _CONTENTS: dict[str, Callable[[Container], str]] = {
 
 
 class GgufFile(Checkpoint):
-    """A file on the hub is named as OWNER/REPOSITORY/FILE.gguf."""
+    """A GGUF file on disk, or on the hub as OWNER/REPOSITORY/FILE.gguf. It records no origin."""
 
     is_gguf = True
+    origin = None
 
     @cached_property
     def container(self) -> Container:
         if Path(self.name).exists():
-            return read_container(tuple(map(Path, parts_of(self.name))))
-        return read_container(tuple(map(self._repository.path, parts_of(self.name.split("/", 2)[-1]))))
+            paths = tuple(map(Path, parts_of(self.name)))
+        else:
+            paths = tuple(map(self._repository.path, parts_of(self.name.split("/", 2)[-1])))
+        stats = (path.stat() for path in paths if path.exists())
+        return _parsed(paths, tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats))
 
     @cached_property
     def commit(self) -> str:
@@ -56,9 +60,16 @@ class GgufFile(Checkpoint):
             raise CheckpointError(f"{self.name} is a GGUF file, which has no {file}.")
         # Beside a config.json, transformers would choose a tokenizer's class by the family, with other ids.
         path = self._scratch / ("tokenizer" if file.startswith("tokenizer") else "") / file
-        if not path.exists():
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(self._content(file), encoding="utf-8")
+        if path.exists():
+            return path
+        try:
+            content = _CONTENTS[file](self.container)
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.name} cannot be loaded: {error}") from error
+        except Exception as error:  # A key may hold anything, and the tokenizers library raises bare exceptions.
+            raise CheckpointError(f"{self.name} is damaged: its keys make no {file} ({error!r}).") from error
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(content, encoding="utf-8")
         return path
 
     @cached_property
@@ -90,10 +101,8 @@ class GgufFile(Checkpoint):
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return folder
 
-    def _content(self, file: str) -> str:
-        try:
-            return _CONTENTS[file](self.container)
-        except CheckpointError as error:
-            raise CheckpointError(f"{self.name} cannot be loaded: {error}") from error
-        except Exception as error:  # A key may hold anything, and the tokenizers library raises bare exceptions.
-            raise CheckpointError(f"{self.name} is damaged: its keys make no {file} ({error!r}).") from error
+
+@lru_cache(maxsize=1)
+def _parsed(paths: tuple[Path, ...], versions: tuple[tuple[int, int, int], ...]) -> Container:
+    """A header holds the whole vocabulary and is slow to parse, so it is reused until the files' `versions` change."""
+    return read_container(paths)

@@ -32,13 +32,13 @@ _VALUES_AT_ONCE = 2**20
 
 
 class StoredBytes:
-    """The file's tensors by its own names, as rows of bytes."""
+    """The file's tensors under their GGUF names, as rows of bytes."""
 
     def __init__(self, file: GgufFile) -> None:
         self.name, self._stored = file.name, file.container.tensors
         self.tensors = {
-            name: TensorInfo((math.prod(each.shape[:-1]), each.row_bytes), np.dtype(np.uint8))
-            for name, each in self._stored.items()
+            name: TensorInfo((math.prod(stored.shape[:-1]), stored.row_bytes), np.dtype(np.uint8))
+            for name, stored in self._stored.items()
         }
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
@@ -64,9 +64,11 @@ class _Weight:
         return self.stays_packed and self.stored.type not in LAYOUTS
 
     def part(self, ending: str, index: Index, saved_scales: np.ndarray | None = None) -> np.ndarray:
-        """Its values, or an array of its packed form. Reading codes also fills those rows of `saved_scales`."""
+        """Read its values, or one array of its packed form. Reading codes also fills those rows of `saved_scales`."""
         if len(self.shape) == 1:
-            return self._vector()[index]
+            values = gguf.dequantize(np.array(self.stored.rows()), self.stored.type).ravel()
+            values = values[self._order(axis=0)] - has_one_added(self.parameter)
+            return (np.log(-values) if self.stored_name.endswith(".ssm_a") else values)[index]
         rows, *columns = index or (slice(None),)
         if ending == SCALES and saved_scales is not None and not np.isnan(saved_scales[rows]).any():
             return saved_scales[rows, *columns]
@@ -74,7 +76,9 @@ class _Weight:
         for piece in np.array_split(wanted, max(1, len(wanted) * self.shape[1] // _VALUES_AT_ONCE)):
             stored = self.stored.rows()[self.first_row + order[piece]]
             if not ending:
-                parts.append(self._values(stored)[:, *columns])
+                values = gguf.dequantize(stored, self.stored.type)
+                values = values[:, self._order(axis=1)] if moves_columns(self.stored_name) else values
+                parts.append(values[:, *columns])
                 continue
             blocks = blocks_in(stored, self.stored.type)
             parts.append(self._packed(ending, blocks, len(piece))[:, *columns])
@@ -83,15 +87,11 @@ class _Weight:
         return np.concatenate(parts)
 
     def _order(self, axis: int) -> np.ndarray:
-        """Where the file has each row or each column."""
+        """Return the index in the file of each row or each column."""
         places = np.arange(self.shape[axis])
         if (axis == 1) != moves_columns(self.stored_name):
             return places
         return np.argsort(self.reorder(np.expand_dims(places, 1 - axis)).ravel())
-
-    def _values(self, rows: np.ndarray) -> np.ndarray:
-        values = gguf.dequantize(rows, self.stored.type)
-        return values[:, self._order(axis=1)] if moves_columns(self.stored_name) else values
 
     def _packed(self, ending: str, blocks: np.ndarray, rows: int) -> np.ndarray:
         layout = layout_of(self.stored.type)
@@ -102,22 +102,18 @@ class _Weight:
         part = part.reshape(rows, -1)
         return part[:, ::2] | part[:, 1::2] << 4 if ending == CODES and layout.scheme.format.bits == 4 else part
 
-    def _vector(self) -> np.ndarray:
-        values = gguf.dequantize(np.array(self.stored.rows()), self.stored.type).ravel()
-        values = values[self._order(axis=0)] - has_one_added(self.parameter)
-        return np.log(-values) if self.stored_name.endswith(".ssm_a") else values
-
 
 def gguf_plan(model: Model, container: Container) -> QuantPlan:
-    packed = (each for each in _weights(model, container) if each.stays_packed)
-    return {each.name.removesuffix(".weight"): layout_of(each.stored.type).scheme for each in packed}
+    """Return the layers that stay packed, with their schemes."""
+    packed = (weight for weight in _weights(model, container) if weight.stays_packed)
+    return {weight.name.removesuffix(".weight"): layout_of(weight.stored.type).scheme for weight in packed}
 
 
 class GgufSource:
     def __init__(self, model: Model, file: GgufFile) -> None:
         description, weights = model.description, list(_weights(model, file.container))
         self.name, stored = file.name, file.weights.tensors
-        used = {each.stored_name for each in weights}
+        used = {weight.stored_name for weight in weights}
         # Unused tensors keep their GGUF names, under which the loader refuses them.
         self.tensors = {
             name: info
@@ -131,7 +127,7 @@ class GgufSource:
         self._scales: dict[str, np.ndarray] = {}
         for weight in weights:
             self._add(weight)
-        if rounded := {each.stored.type.name for each in weights if each.is_rounded}:
+        if rounded := {weight.stored.type.name for weight in weights if weight.is_rounded}:
             notice_once(f"The {', '.join(sorted(rounded))} tensors of {self.name} are held as Q8_0, which is finer.")
 
     def _add(self, weight: _Weight) -> None:
@@ -153,7 +149,7 @@ class GgufSource:
         return require_finite(values, tensor, self.name)
 
     def _read_part(self, weight: _Weight, ending: str, index: Index) -> np.ndarray:
-        """The loader reads a parameter's codes and then its scales. Rounding gives both, so the scales are kept."""
+        """Keep the scales that requantizing gives, because the loader reads a parameter's codes and then its scales."""
         if not weight.is_rounded:
             return weight.part(ending, index)
         if weight.parameter is not self._last_rounded:
@@ -170,27 +166,27 @@ class GgufSource:
 
 
 def _weights(model: Model, container: Container) -> Iterator[_Weight]:
-    """The model's weights that the file holds."""
+    """Yield the model's weights that the file holds."""
     description = model.description
     tensors, architecture = container.tensors, ARCHITECTURES[description.family.model_type]
     for parameter in model.parameters():
         count = len(parameter.names) // len(parameter.layers or [0])
-        for at, layer in enumerate(parameter.layers or [None]):
-            own = gguf_name(parameter.name, layer, architecture) or ""
+        for position, layer in enumerate(parameter.layers or [None]):
+            unfused = gguf_name(parameter.name, layer, architecture) or ""
             # llama.cpp's converter may put each expert's gate and up projection in one tensor.
-            name = own if own in tensors else re.sub("ffn_(gate|up)_exps", "ffn_gate_up_exps", own)
+            name = unfused if unfused in tensors else re.sub("ffn_(gate|up)_exps", "ffn_gate_up_exps", unfused)
             if (stored := tensors.get(name)) is None:
                 continue
-            has_experts, parts = "experts" in parameter.variable.axes, 1 if name == own else 2
+            has_experts, parts = "experts" in parameter.variable.axes, 1 if name == unfused else 2
             if has_experts and stored.shape[:-2] != (count,):
                 raise CheckpointError(f"{description.checkpoint.name} is damaged: {name} is not of {count} experts.")
             shape = (stored.shape[1] // parts, stored.shape[2]) if has_experts else stored.shape
             block = None if layer is None else description.spec.blocks[layer]
-            reorder = partial(reordered, own, block=block, architecture=architecture)
+            reorder = partial(reordered, unfused, block=block, architecture=architecture)
             stays_packed = stored.type not in FLOATS and _may_be_packed(parameter, block, description)
             for expert in range(count):
-                first_row = shape[0] * (expert * parts + (parts == 2 and "ffn_up" in own))
-                path = parameter.names[at * count + expert]
+                first_row = shape[0] * (expert * parts + (parts == 2 and "ffn_up" in unfused))
+                path = parameter.names[position * count + expert]
                 yield _Weight(parameter, path, name, stored, shape, first_row, reorder, stays_packed)
 
 
@@ -199,14 +195,14 @@ def _may_be_packed(parameter: Parameter, block: Any, description: Description) -
     if parameter.attribute != "weight" or not isinstance(module, Matrix):
         return False
     if block is None and (description.tokens.rows or description.head_copies_table):
-        return False  # The table and the head are rebuilt from their values.
+        return False  # The embeddings and lm_head are rebuilt from their values.
     if parameter.name.endswith("linear_attention.out_proj.weight"):
         return block.mixer.value_size % BLOCK == 0  # Its columns move, a head at a time.
     return module.quantizable or isinstance(module, Embedding)
 
 
 def _is_spare(name: str, description: Description, container: Container) -> bool:
-    """The rope's factors, which the config holds, and the tensors that a folder's loader would skip too."""
+    """Whether it holds RoPE factors, which the config has too, or is a tensor that a folder's loader would skip."""
     if (match := re.match(r"blk\.(\d+)\.(\w+)", name)) is None:
         return name.startswith(("rope_freqs.", "rope_factors_")) or (
             name == "output.weight" and not description.generates

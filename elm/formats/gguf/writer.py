@@ -1,4 +1,4 @@
-"""Writing a model with its tokenizer, or a LoRA adapter, as one GGUF file."""
+"""Write a model with its tokenizer, or a LoRA adapter, as one GGUF file."""
 
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -15,11 +15,9 @@ from elm.formats.gguf.architectures import GgufArchitecture
 from elm.formats.gguf.blocks import encoded, stored_type
 from elm.formats.gguf.checkpoint import GgufFile
 from elm.formats.gguf.header import GgufHeader
-from elm.formats.gguf.source import GgufSource, gguf_plan
 from elm.formats.gguf.tensors import gguf_name, gguf_tensors, moves_columns, reordered
 from elm.formats.gguf.tokenizer import GgufTokenizer
-from elm.formats.hf.export import all_stop_ids, drift_from
-from elm.formats.names import as_stored
+from elm.formats.hf.export import all_stop_ids, read_back_drift
 from elm.formats.peft.folder import PeftAdapter
 from elm.formats.peft.load import changes_to_base, load_adapter
 from elm.formats.source import checked_cast
@@ -27,7 +25,6 @@ from elm.formats.tensors import fetch, with_own_factors
 from elm.layers.linear import Embedding
 from elm.models.base import Model
 from elm.models.lora import adapted_parts
-from elm.models.quantizer import apply_plan
 
 
 def write_gguf(
@@ -70,15 +67,11 @@ def _finish(writer: GGUFWriter) -> None:
 
 def gguf_drift(model: Model, path: Path) -> float | None:
     """Return how far the logits of the file, as elm reads it, are from the model's."""
-    repository = GgufFile(str(path))
-    stored = repository.weights
-    written = type(model)(as_stored(model.description.task.describe(repository), stored), model.runtime)
-    apply_plan(written, gguf_plan(written, repository.container))
-    return drift_from(model, written, GgufSource(written, repository))
+    return read_back_drift(model, GgufFile(str(path)))
 
 
 def write_lora(model: Model, adapter: PeftAdapter, architecture: GgufArchitecture, path: Path) -> None:
-    """`model` is abstract, with the adapter declared."""
+    """Write the adapter in llama.cpp's format. `model` is abstract, with the adapter declared."""
     if cause := _unsupported(model, adapter):
         raise CheckpointError(f"{adapter.name} {cause}, which llama.cpp's adapters cannot. --format gguf merges it.")
     load_adapter(model, adapter)

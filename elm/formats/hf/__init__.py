@@ -1,1 +1,1 @@
-"""Hugging Face folders, written."""
+"""Write Hugging Face folders."""

@@ -1,4 +1,4 @@
-"""What a checkpoint holds beside the text model: towers and multi-token heads. An export carries them over."""
+"""Tensors that elm does not load, but that an export carries over: towers and multi-token prediction heads."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from elm.formats.source import TensorSource
 from elm.models.base import Model
 from elm.models.description import Description
 from elm.ops.matmul.stored import dense
-from elm.quant.packed import Packed, abstract_packed
+from elm.quant.packed import Scheme, abstract_packed
 
 _LAYER = re.compile(r"^(?:model\.)?layers\.(\d+)\.")
 _PACKED_TYPES = ("float8_e4m3fn", "uint8", "int8", "int32")
@@ -34,7 +34,7 @@ def announce_towers(description: Description) -> None:
 
 
 def carried_tensors(model: Model) -> Iterator[tuple[str, np.ndarray]]:
-    """One at a time, as they are stored. Those that another tool packed are unpacked, like the rest of an export."""
+    """Yield them as they are stored. Those that another tool packed are dequantized, like the rest of an export."""
     description = model.description
     if description.storage is None or not (names := _carried_names(model)):
         return
@@ -47,15 +47,27 @@ def carried_tensors(model: Model) -> Iterator[tuple[str, np.ndarray]]:
         source = importer.translate_weights(source, weights)
         others |= {name + ending for name, weight in packed.items() for ending in stored_parts(weight)}
         names = _without_unreadable(source, [*sorted(source.tensors.keys() - others), *packed])
-    spelling = StoredNames(description)
+    stored_name = StoredNames(description)
     for name in names:
-        value = (
-            _unpacked(source, name, packed[name], model.runtime.param_dtype) if name in packed else source.read(name)
-        )
-        if _LAYER.match(name):
-            yield spelling(_renumbered(name, description)), value
+        if name in packed:
+            parts = [source.read(name + ending) for ending in stored_parts(packed[name])]
+            weight = jax.tree.unflatten(jax.tree.structure(packed[name]), parts)
+            value = np.asarray(dense(weight), model.runtime.param_dtype)
+        else:
+            value = source.read(name)
+        if layer := _LAYER.match(name):
+            # Multi-token prediction layers follow the last layer, which config overrides may have moved.
+            number = int(layer[1])
+            if number >= description.stored_depth:
+                number += len(description.spec.blocks) - description.stored_depth
+            yield stored_name(f"{description.family.prefix}.layers.{number}.{name[layer.end() :]}"), value
         else:
             yield stored.get(name, name), value
+
+
+def _component(name: str) -> str:
+    layer = _LAYER.match(name)
+    return f"layers.{layer[1]}" if layer else name.removeprefix("model.").partition(".")[0]
 
 
 def _carried_names(model: Model) -> list[str]:
@@ -77,21 +89,9 @@ def _carried_names(model: Model) -> list[str]:
     return list(filter(is_carried, description.storage.names))
 
 
-def _renumbered(name: str, description: Description) -> str:
-    """Multi-token prediction layers follow the last layer, which `model.config_overrides` may have moved."""
-    layer: Any = _LAYER.match(name)
-    number = int(layer[1])
-    if number >= description.stored_depth:
-        number += len(description.spec.blocks) - description.stored_depth
-    return f"{description.family.prefix}.layers.{number}.{name[layer.end() :]}"
-
-
-def _component(name: str) -> str:
-    layer = _LAYER.match(name)
-    return f"layers.{layer[1]}" if layer else name.removeprefix("model.").partition(".")[0]
-
-
-def _packed_weights(importer: ForeignImporter, source: TensorSource, names: Collection[str]) -> list[Any]:
+def _packed_weights(
+    importer: ForeignImporter, source: TensorSource, names: Collection[str]
+) -> list[tuple[Weight, Scheme]]:
     found = []
     for name in names:
         path, _, leaf = name.rpartition(".")
@@ -107,7 +107,7 @@ def _packed_weights(importer: ForeignImporter, source: TensorSource, names: Coll
 
 
 def _matrix_shape(importer: Any, source: TensorSource, path: str) -> tuple[int, ...]:
-    """No config describes these layers to elm, so the packed tensors must tell."""
+    """Infer a layer's shape from its packed tensors, since elm reads no config for it."""
     tensors = source.tensors
     if f"{path}.weight_shape" in tensors:
         return tuple(source.read(f"{path}.weight_shape").tolist())
@@ -120,13 +120,8 @@ def _matrix_shape(importer: Any, source: TensorSource, path: str) -> tuple[int, 
 
 
 def _without_unreadable(source: TensorSource, names: list[str]) -> list[str]:
-    """Codes without their `quantization_config` would be taken for weights."""
+    """Drop components that are still packed. Without a `quantization_config`, codes would be taken for weights."""
     left = (name for name in names if name in source.tensors and source.tensors[name].dtype.name in _PACKED_TYPES)
     if lost := sorted({_component(name) for name in left}):
         warn(f"{source.name} packs {', '.join(lost)} in a way that elm cannot unpack, so the export lacks that.")
     return [name for name in names if _component(name) not in lost]
-
-
-def _unpacked(source: TensorSource, name: str, abstract: Packed, dtype: np.dtype) -> np.ndarray:
-    parts = [source.read(name + ending) for ending in stored_parts(abstract)]
-    return np.asarray(dense(jax.tree.unflatten(jax.tree.structure(abstract), parts)), dtype)

@@ -17,7 +17,7 @@ Tensors = Iterable[tuple[str, np.ndarray]]
 
 
 def without_dense(tensors: Tensors, description: Description, folder: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """Pass the other tensors on, and then write each module into its own place in `folder`."""
+    """Yield the other tensors, and then write each `Dense` module into its subfolder of `folder`."""
     modules: dict[str, dict[str, np.ndarray]] = {spec.folder: {} for spec in description.dense}
     for name, value in tensors:
         module, _, stored = name.partition(".")
@@ -25,14 +25,14 @@ def without_dense(tensors: Tensors, description: Description, folder: Path) -> I
             modules[module][stored] = value
         else:
             yield name, value
-    for module, own in modules.items():
+    for module, weights in modules.items():
         (folder / module).mkdir()
-        write_safetensors(folder / module / WEIGHTS_FILE, own)
+        write_safetensors(folder / module / WEIGHTS_FILE, weights)
         write_json(folder / module / "config.json", description.checkpoint.read_json(f"{module}/config.json"))
 
 
 def unused_pooler(model: Model) -> Iterator[tuple[str, np.ndarray]]:
-    """No embedding depends on it, but transformers would report it as missing."""
+    """Yield the checkpoint's pooler. Embeddings do not use it, but transformers would report it as missing."""
     description = model.description
     if {WEIGHTS_FILE, INDEX_FILE} & description.checkpoint.files:
         source = Renamed(description.checkpoint.weights, description, ["pooler.dense"])
@@ -50,8 +50,8 @@ def copy_pooling(description: Description, folder: Path) -> None:
     if "modules.json" not in repository.files and description.spec.causal:
         # Without these files sentence-transformers would take the mean, which suits only an encoder.
         modules = [
-            {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for at, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
         ]
         write_json(folder / "modules.json", modules)
         (folder / "1_Pooling").mkdir(exist_ok=True)

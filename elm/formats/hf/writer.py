@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -14,13 +14,13 @@ CARD = "README.md"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 EMBEDDER_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 SHARD_BYTES = 2 * 1024**3
-# A file begins with its header, which is known last. This much is left for it, and the format lets spaces fill it.
+# The header comes first but is known last, so this much is reserved. The format allows padding it with spaces.
 _HEADER_ROOM = 128 * 1024
 _SMALL_BYTES = 16 * 1024**2
 _CODES = {np.dtype(dtype): code for code, dtype in DTYPES.items()}
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 

@@ -1,7 +1,7 @@
 """Join the factors of many PEFT adapters into one bank for each layer."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from elm.models.parameters import Part
 
 
 def open_batchable(model: Model, adapter: PeftAdapter) -> PlainFactors:
-    """The adapter's factors. It is refused unless each tensor belongs to a layer that can take a bank."""
+    """Return the adapter's factors. Refuse it unless each tensor belongs to a layer that can take a bank."""
     name, description = adapter.name, model.description
     config, source = adapter.config_for(description), adapter.weights_for(description)
     if (task := config.get("task_type")) not in (None, description.task.peft_type):
@@ -34,7 +34,7 @@ def open_batchable(model: Model, adapter: PeftAdapter) -> PlainFactors:
         if paths and (obstacle := _obstacle(model, part)) and not _is_untrained_tower(model, paths, source):
             raise _cannot_batch(name, f"adapts {obstacle} ({paths[0]})")
     whole = set(map(name_in_base, changes_to_base(source, description)))
-    if replaced := sorted(whole.intersection(tensor for each in model.parameters() for tensor in each.tensors)):
+    if replaced := sorted(whole.intersection(tensor for weight in model.parameters() for tensor in weight.tensors)):
         raise _cannot_batch(name, f"holds {replaced[0]} whole, as modules_to_save and bias do")
     if left := sorted(source.tensors.keys() - factors.used):
         raise CheckpointError(f"{name} holds {left[0]}, which adapts no layer of {description.checkpoint.name}.")
@@ -43,15 +43,11 @@ def open_batchable(model: Model, adapter: PeftAdapter) -> PlainFactors:
     return factors
 
 
-def batchable_parts(model: Model) -> list[Part]:
-    return [part for part in model.parts() if _obstacle(model, part) is None]
-
-
 def _obstacle(model: Model, part: Part) -> str | None:
     if model.description.is_in_tower(part.paths[0]):
         return "a vision tower"
     if part.layers is None:
-        return "the token table, the head or another layer outside the blocks"
+        return "the embeddings, the head or another layer outside the blocks"
     if isinstance(part.module, ExpertMatrices):
         return "experts"
     if not isinstance(part.module, Linear):
@@ -61,7 +57,7 @@ def _obstacle(model: Model, part: Part) -> str | None:
 
 
 def _is_untrained_tower(model: Model, paths: list[str], source: TensorSource) -> bool:
-    """Training on text alone leaves a tower's B factors at zero."""
+    """Whether these are tower layers whose B factors are zero, as training on text alone leaves them."""
     names = (factor_name(path, "B") for path in paths)
     is_zero = (name in source.tensors and not source.read(name).any() for name in names)
     return model.description.is_in_tower(paths[0]) and all(is_zero)
@@ -72,11 +68,14 @@ def _cannot_batch(name: str, what: str) -> CheckpointError:
 
 
 def read_banks(model: Model, adapters: Sequence[PlainFactors], *, load: bool) -> dict[tuple[str, ...], LoraBank]:
-    """By the paths of the layers that they adapt. The adapters' ids count from 1. Unless loaded, they are abstract."""
+    """Return the banks by the paths of the layers that they adapt. Adapter ids count from 1.
+
+    Without `load`, the banks are abstract.
+    """
     banks = {}
-    for part in batchable_parts(model):
+    for part in (part for part in model.parts() if _obstacle(model, part) is None):
         found = [adapter.find(part) for adapter in adapters]
-        ranks = [each.highest_rank(paths) if paths else 0 for each, paths in zip(adapters, found, strict=True)]
+        ranks = [adapter.highest_rank(paths) if paths else 0 for adapter, paths in zip(adapters, found, strict=True)]
         if not any(ranks):
             continue
         banks[part.paths] = bank = LoraBank(part.module.weight, (0, *ranks), model.runtime.dtype)
@@ -98,9 +97,7 @@ class _Joined:
         joined = TensorInfo((sum(ranks), shape[-1 if half == "A" else -2]), np.dtype(dtype))
         self.tensors = dict.fromkeys(part.paths, joined)
         self._half = half
-        self._rows = [
-            (each, end - rank, end) for each, rank, end in zip(adapters, ranks, accumulate(ranks), strict=True)
-        ]
+        self._rows = list(zip(adapters, pairwise(accumulate(ranks, initial=0)), strict=True))
         for adapter, rank in zip(adapters, ranks, strict=True):
             adapter.stack(adapter.find(part), shape, rank)
 
@@ -108,14 +105,14 @@ class _Joined:
         info, name = self.tensors[tensor], factor_name(tensor, self._half)
         rows, columns = index or (slice(0, size) for size in info.shape)
         values = np.zeros((rows.stop - rows.start, columns.stop - columns.start), info.dtype)
-        for adapter, start, end in self._rows:
+        for adapter, (start, end) in self._rows:
             first, last = max(start, rows.start), min(end, rows.stop)
             if first >= last or name not in adapter.tensors:
                 continue
             factor = adapter.read(name) if self._half == "A" else adapter.read(name).T * adapter.scale
-            own = values[first - rows.start : last - rows.start]
-            own[:] = factor[first - start : last - start, columns]
+            piece = values[first - rows.start : last - rows.start]
+            piece[:] = factor[first - start : last - start, columns]
             # Masking multiplies by zero, so inf or NaN would reach the tokens of other adapters.
-            if not np.isfinite(own).all():
+            if not np.isfinite(piece).all():
                 raise CheckpointError(f"{adapter.name} has values in {name} that are not finite in {info.dtype}.")
         return values

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from elm.data.tokenizer import TEMPLATE_FILE, TOKENS_FILE
+from elm.data.tokenizer import TEMPLATE_FILE, TOKENS_FILE, Tokenizer
 from elm.formats.hf.export import generation_config, task_config
 from elm.formats.hf.writer import CARD, write_json, write_safetensors
 from elm.formats.peft.folder import (
@@ -37,7 +37,7 @@ from elm.parallel.hosts import is_primary
 from elm.provenance import Origin
 
 Tensors = Iterator[tuple[str, np.ndarray]]
-# By a layer's experts and their fused parameter: its projections, each with the layer's place in its stack.
+# For each experts module and fused parameter: its projections, each with the layer's index in its stack.
 Fused = dict[tuple[str, str], list[tuple[Part, int]]]
 
 
@@ -46,15 +46,15 @@ def export_adapter(
     folder: Path,
     *,
     replace: bool = False,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer = None,
     stop_ids: Collection[int] = (),
     card: str | None = None,
     template: str | None = None,
     origin: Origin | None = None,
 ) -> None:
-    """The `tokenizer` is saved where tokens were added, with a generation config that stops at `stop_ids`.
+    """Write the adapter. If tokens were added, also write `tokenizer` and a generation config with `stop_ids`.
 
-    `template` is the chat template that it was trained with, if that is not its base's.
+    `template` is the chat template that it was trained with, if that is not its base model's.
     """
     description, fused = model.description, _fused_parameters(model)
     tensors = dict([*_single_factors(model), *_fused_factors(model, fused), *_whole_weights(model)])
@@ -62,7 +62,7 @@ def export_adapter(
     if not is_primary():
         return
     with folder_output(folder, replace=replace) as draft:
-        write_safetensors(draft / WEIGHTS_FILE, {name: np.ascontiguousarray(each) for name, each in tensors.items()})
+        write_safetensors(draft / WEIGHTS_FILE, {name: np.ascontiguousarray(value) for name, value in tensors.items()})
         write_json(draft / CONFIG_FILE, config)
         if card is not None:
             (draft / CARD).write_text(card, encoding="utf-8", errors="replace")
@@ -77,7 +77,7 @@ def export_adapter(
         write_record(draft, origin or Origin(kind="adapter", bases=(description.checkpoint.as_source(),)))
 
 
-def _write_tokens(model: Model, folder: Path, tokenizer: Any, stop_ids: Collection[int]) -> None:
+def _write_tokens(model: Model, folder: Path, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
     description = model.description
     if additions := [addition._asdict() for addition in description.tokens.additions]:
         write_json(folder / TOKENS_FILE, {"additions": additions, "vocab_size": description.spec.vocab_size})
@@ -117,9 +117,8 @@ def _config(model: Model, fused: Fused) -> dict[str, Any]:
     if wrapper := description.task_wrapper:
         # Towers have layers of the same names.
         if any(description.is_in_tower(part.paths[0]) for part in parts):
-            config["target_modules"] = sorted(
-                description.peft_path(path) for part in _single(model) for path in part.paths
-            )
+            paths = (path for part in _single(model) for path in part.paths)
+            config["target_modules"] = sorted(map(description.peft_path, paths))
         else:
             config["exclude_modules"] = wrapper.tower_pattern
     return config
@@ -136,8 +135,8 @@ def _with_rows(model: Model) -> list[Part]:
 def _single_factors(model: Model) -> Tensors:
     for part in _single(model):
         lora = part.module.lora
-        for place, own in part.places():
-            path = model.description.peft_path(own)
+        for place, stored in part.places():
+            path = model.description.peft_path(stored)
             a, b = fetch(lora.a.get_value(), place), fetch(lora.b.get_value(), place)
             if lora.is_table:
                 yield from ((table_factor_name(path, "A"), b.T), (table_factor_name(path, "B"), a.T))
@@ -162,21 +161,20 @@ def _fused_parameters(model: Model) -> Fused:
 
 def _fused_factors(model: Model, fused: Fused) -> Tensors:
     for (module, name), projections in fused.items():
-        a = next(
-            fetch(part.module.lora.a.get_value(), (at,)) for part, at in projections if part.module.lora.a is not None
-        )
-        own = [fetch(part.module.lora.b.get_value(), (at,)) for part, at in projections]
-        b = np.concatenate(own, axis=1)
-        for (part, _), rows in zip(projections, own, strict=True):
+        loras = [(part.module.lora, (layer,)) for part, layer in projections]
+        a = next(fetch(lora.a.get_value(), place) for lora, place in loras if lora.a is not None)
+        halves = [fetch(lora.b.get_value(), place) for lora, place in loras]
+        b = np.concatenate(halves, axis=1)
+        for (part, _), rows in zip(projections, halves, strict=True):
             layout = FusedLayout.of(model.description, part)
-            b[:, layout.own_rows(rows.shape[1])] = rows
+            b[:, layout.stored_rows(rows.shape[1])] = rows
         depth = name != "down_proj" and (module, "down_proj") in fused
         yield from zip((fused_factor_name(module, depth, half) for half in "AB"), layout.fuse(a, b), strict=True)
 
 
 def _whole_weights(model: Model) -> Tensors:
     yield from ((str(head.tensors[0]), fetch(head.weight.get_value(), ())) for head in head_bindings(model))
-    for parameter in (each for each in model.parameters() if isinstance(each.variable, Saved)):
+    for parameter in (weight for weight in model.parameters() if isinstance(weight.variable, Saved)):
         wrapped = ""
         if getattr(parameter.module, "lora", None) is not None:
             wrapped = ".base_layer"
@@ -195,7 +193,7 @@ def _saved_modules(model: Model) -> list[str]:
     held = {path: description.peft_path(path) for path in model.saved_modules}
     named = modules_named(model, sorted({path.rpartition(".")[2] for path in held.values()}))
     for path in held.values():
-        # The last name alone, unless another module has it too. A tower's may be unknown here.
+        # Use only the last part, unless another module has it too. A tower's modules may be unknown here.
         last = path.rpartition(".")[2]
         saved.add(last if named[last] <= held.keys() and not description.task_wrapper else path)
     return sorted(saved)
@@ -208,19 +206,15 @@ def _target_parameters(model: Model, fused: Fused) -> list[str]:
 
 
 def _shortest_targets(model: Model) -> list[str]:
-    """Last names, as servers expect, except where a layer or an expert with no adapter has the same one."""
+    """Return the last part of each path, as servers expect, unless a layer or expert without an adapter has it too."""
     description = model.description
-    text = (part for part in model.parts() if not description.is_in_tower(part.paths[0]))
-    plain = {
-        part.paths[0].rpartition(".")[2]
-        for part in text
-        if isinstance(part.module, Linear) and part.module.lora is None
-    }
+    linears = (part for part in model.parts() if isinstance(part.module, Linear) and part.module.lora is None)
+    plain = {part.paths[0].rpartition(".")[2] for part in linears if not description.is_in_tower(part.paths[0])}
     experts = {"gate_proj", "up_proj", "down_proj"} if description.spec.router else set()
 
     def target(path: str) -> str:
         names = path.split(".")
-        # No more than two, since transformers renames the modules further up in some families.
+        # Use at most two parts, since transformers renames the outer modules in some families.
         return path if names[-1] in plain else ".".join(names[-2 if names[-1] in experts else -1 :])
 
     return sorted({target(description.peft_path(path)) for part in _single(model) for path in part.paths})

@@ -1,4 +1,4 @@
-"""Give a model the adapter that a PEFT folder holds."""
+"""Load a PEFT adapter into a model."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
@@ -49,7 +49,10 @@ class _Found(NamedTuple):
 
 
 class PlainFactors:
-    """The layers of a stack share one rank and scale. Lower ranks are padded with zeros, and B takes up the scale."""
+    """A tensor source with an adapter's factors, one pair for each layer and expert.
+
+    The layers of a stack share one rank and scale, so lower ranks are padded with zeros, and B absorbs the scale.
+    """
 
     def __init__(self, model: Model, source: TensorSource, config: dict[str, Any]) -> None:
         self.name, self.tensors = source.name, dict(source.tensors)
@@ -63,7 +66,7 @@ class PlainFactors:
         self._read_pair = lru_cache(1)(lambda a, b: (source.read(a), source.read(b)))
 
     def find(self, part: Part) -> list[str]:
-        """The part's paths that have factors."""
+        """Match the adapter's factors to a part, and return the paths that have any."""
         shape = part.module.weight.get_value().shape
         if isinstance(part.module, ExpertMatrices):
             for start in range(0, len(part.paths), shape[-3]):
@@ -81,8 +84,8 @@ class PlainFactors:
     def stack(self, paths: Iterable[str], shape: tuple[int, ...], rank: int) -> None:
         """Offer the factors of these layers, whose weights have `shape`, at a common rank."""
         for path in paths:
-            for half, own in (("A", (rank, shape[-1])), ("B", (shape[-2], rank))):
-                self.tensors[factor_name(path, half)] = TensorInfo(own, np.dtype(np.float32))
+            for half, factor_shape in (("A", (rank, shape[-1])), ("B", (shape[-2], rank))):
+                self.tensors[factor_name(path, half)] = TensorInfo(factor_shape, np.dtype(np.float32))
                 self._halves[factor_name(path, half)] = path, half
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
@@ -110,37 +113,37 @@ class PlainFactors:
 
     def _find_fused(self, part: Part, paths: Sequence[str], shape: tuple[int, ...]) -> None:
         """`paths` are those of one layer's experts."""
-        description, module, own = self._model.description, experts_path(paths[0]), fused_name(self._model, part)
+        description, module, fused = self._model.description, experts_path(paths[0]), fused_name(self._model, part)
         targets = self._config.get("target_parameters") or ()
-        if not names_path(description, targets, f"{module}.{own}"):
+        if not names_path(description, targets, f"{module}.{fused}"):
             return
-        depth = own != "down_proj" and names_path(description, targets, f"{module}.down_proj")
+        depth = fused != "down_proj" and names_path(description, targets, f"{module}.down_proj")
         a, b = (fused_factor_name(module, depth, half) for half in "AB")
-        rank, scale = rank_and_scale(self._config, description.peft_path(f"{module}.{own}"))
+        rank, scale = rank_and_scale(self._config, description.peft_path(f"{module}.{fused}"))
         layout = FusedLayout.of(description, part)
         self._use(dict(zip((a, b), layout.shapes(len(paths), shape[0], shape[1], rank), strict=True)))
 
         def read(expert: int) -> Pair:
             every_a, every_b = layout.split(*self._read_pair(a, b), len(paths))
-            return every_a[expert], every_b[expert, layout.own_rows(shape[0])]
+            return every_a[expert], every_b[expert, layout.stored_rows(shape[0])]
 
         self._found |= {path: _Found(rank, scale, partial(read, expert), True) for expert, path in enumerate(paths)}
 
-    def _use(self, shapes: dict[str, Any]) -> None:
+    def _use(self, shapes: dict[str, tuple[int, int]]) -> None:
         check_tensors(shapes, self._source)
         self.used |= shapes.keys()
 
 
 def changes_to_base(adapter: TensorSource, description: Description) -> list[str]:
-    """The adapter's tensors that replace the base's, apart from a classifier's head."""
+    """Return the adapter's tensors that replace the base model's, apart from a classifier's head."""
     heads = [name for name in description.task.head if name in description.names]
     in_head = tuple(f"{PREFIX}{description.hugging_face_path(name)}." for name in heads)
     return sorted(name for name in adapter.tensors if not (ADDED.fullmatch(name) or name.startswith(in_head)))
 
 
 def untied_for(adapter: TensorSource, description: Description) -> Description:
-    """An adapter that changes the table or the head unties them, unless it only trains single rows."""
-    if not description.generates or not description.spec.head.tied:
+    """Untie `lm_head` if the adapter changes it or the embeddings, unless it only trains single rows."""
+    if not description.has_tied_head:
         return description
     paths = tuple(f"{PREFIX}{description.hugging_face_path(name)}." for name in ("head", "embedding"))
     is_changed = any(name.startswith(paths) and ".token_adapter." not in name for name in adapter.tensors)
@@ -148,13 +151,13 @@ def untied_for(adapter: TensorSource, description: Description) -> Description:
 
 
 class AdaptedBase(Combined):
-    """The base's tensors with those changes, by the model's names, and with a copy of the table for an untied head."""
+    """The base model's tensors with the adapter's replacements. An untied `lm_head` is a copy of the embeddings."""
 
     def __init__(self, model: Model, base: TensorSource, adapter: TensorSource) -> None:
         description, base = model.description, renamed_for(model, base)
         places: Places = {name: (base, name) for name in base.tensors}
         changes = changes_to_base(adapter, description)
-        # Beside its factors PEFT may save a layer's own weight, which a tied head then shares.
+        # Beside its factors PEFT may save a layer's base weight, which a tied lm_head then shares.
         places |= {name_in_base(name): (adapter, name) for name in changes if ".base_layer." in name}
         if description.head_copies_table:
             head, table = (f"{description.hugging_face_path(name)}.weight" for name in ("head", "embedding"))
@@ -164,7 +167,7 @@ class AdaptedBase(Combined):
         super().__init__(base.name, places)
 
 
-def check_changes(model: Model, adapter: TensorSource) -> None:
+def _check_changes(model: Model, adapter: TensorSource) -> None:
     description = model.description
     places = {name for parameter in model.parameters() for name in parameter.tensors}
     if model.tied_table is not None:
@@ -177,7 +180,7 @@ def check_changes(model: Model, adapter: TensorSource) -> None:
     rows = table_rows_in(adapter, description) if model.vocabulary_parts() else 0
     if rows not in (0, description.spec.vocab_size):
         raise CheckpointError(
-            f"{adapter.name} has a token table of {rows:,} rows, and the model has "
+            f"{adapter.name} has embeddings of {rows:,} rows, but the model has "
             f"{description.spec.vocab_size:,}. Set model.config_overrides.vocab_size={rows}, "
             "and model.tokenizer to the tokenizer that it was trained with."
         )
@@ -189,14 +192,13 @@ def declare_adapter(model: Model, adapter: PeftAdapter, *, trains: bool, by_laye
     In a stack, zeros stand in for the factors that some layers lack. `by_layer` splits the stack instead.
     """
     config, source = adapter.config_for(model.description), adapter.weights_for(model.description)
-    check_changes(model, source)
+    _check_changes(model, source)
     _mark_saved(model, config, source, trains)
     factors = PlainFactors(model, source, config)
     dora = bool(config.get("use_dora"))
     if by_layer or dora:  # DoRA's magnitudes cannot be padded with zeros.
-        split_runs(
-            model, model.description, {f"{path}.weight" for part in _adaptable(model) for path in factors.find(part)}
-        )
+        adapted = {f"{path}.weight" for part in _adaptable(model) for path in factors.find(part)}
+        split_runs(model, model.description, adapted)
     for part in _adaptable(model):
         module = part.module
         if paths := factors.find(part):
@@ -221,24 +223,20 @@ def declare_adapter(model: Model, adapter: PeftAdapter, *, trains: bool, by_laye
 
 
 def load_adapter(model: Model, adapter: PeftAdapter) -> None:
-    """Fill what `declare_adapter` added, and a classifier's head. `AdaptedBase` brings the rest."""
-    config, source = adapter.config_for(model.description), adapter.weights_for(model.description)
-    factors = PlainFactors(model, source, config)
+    """Load what `declare_adapter` added, and a classifier's head. `AdaptedBase` supplies the rest."""
+    factors = PlainFactors(model, adapter.weights_for(model.description), adapter.config_for(model.description))
     load_bindings(_bindings(model, factors), factors, model.runtime)
 
 
 def head_bindings(model: Model) -> list[Binding]:
     heads = [part.module for part in model.head_parts()]
-    own = (each for each in model.parameters() if any(each.module is head for head in heads))
-    return [Binding(parameter.variable, [f"{PREFIX}{parameter.names[0]}"]) for parameter in own]
+    parameters = (parameter for parameter in model.parameters() if parameter.module in heads)
+    return [Binding(parameter.variable, [f"{PREFIX}{parameter.names[0]}"]) for parameter in parameters]
 
 
 def _adaptable(model: Model) -> list[Part]:
-    return [
-        part
-        for part in model.parts()
-        if isinstance(part.module, Matrix) and not isinstance(part.module, PlainProjection)
-    ]
+    matrices = (part for part in model.parts() if isinstance(part.module, Matrix))
+    return [part for part in matrices if not isinstance(part.module, PlainProjection)]
 
 
 def _bindings(model: Model, factors: PlainFactors) -> list[Binding]:
@@ -252,9 +250,8 @@ def _bindings(model: Model, factors: PlainFactors) -> list[Binding]:
         factors.stack(paths, part.module.weight.get_value().shape, lora.rank)
         for half, weight in (("A", lora.a), ("B", lora.b)):
             if weight is not None:
-                wanted.append(
-                    Binding(weight, [factor_name(path, half) if path in paths else None for path in part.paths])
-                )
+                names = [factor_name(path, half) if path in paths else None for path in part.paths]
+                wanted.append(Binding(weight, names))
         if lora.magnitude is not None:
             wanted.append(Binding(lora.magnitude, [f"{PREFIX}{path}.{MAGNITUDE}" for path in part.paths]))
     return wanted
@@ -266,7 +263,7 @@ def _check_part(part: Part, path: str, factors: PlainFactors, trains: bool) -> N
         if is_expert:
             raise CheckpointError(f"{factors.name} sets use_dora and adapts experts. Merge it with PEFT first.")
         if f"{PREFIX}{path}.{MAGNITUDE}" not in factors.tensors:
-            raise CheckpointError(f"{factors.name} sets use_dora, and has no {MAGNITUDE} for {path}.")
+            raise CheckpointError(f"{factors.name} sets use_dora, but has no {MAGNITUDE} for {path}.")
     if trains and (isinstance(part.module, Router) or (is_expert and not factors.is_fused(path))):
         raise cannot_train(f"factors for {path}")
 
@@ -281,14 +278,14 @@ def _mark_saved(model: Model, config: dict[str, Any], source: TensorSource, trai
     for parameter in list(model.parameters()):
         if parameter.names[0] not in changed or isinstance(parameter.variable, Saved):
             continue
-        if trains and not any(parameter.module is table for table in tables):
+        if trains and parameter.module not in tables:
             raise cannot_train(parameter.names[0])
         if not is_stored(parameter.variable.get_value()):
             retype(parameter.module, parameter.attribute, SavedBuffer)
 
 
 def _tied_rows(model: Model, source: TensorSource) -> set[str]:
-    """PEFT may write a tied table's trained rows once more, under the head's name."""
+    """Return the copy of tied embeddings' trained rows that PEFT may write under the name of `lm_head`."""
     if model.tied_table is None:
         return set()
     head, table = (
@@ -304,4 +301,4 @@ def _token_ids(model: Model, part: Part, config: dict[str, Any], name: str) -> t
             if max(ids, default=0) >= (rows := part.module.weight.get_value().shape[0]):
                 raise CheckpointError(f"{name} trains row {max(ids)} of {part.paths[0]}, which has {rows}.")
             return tuple(ids)
-    raise CheckpointError(f"{name} has trained rows for {part.paths[0]}, and no trainable_token_indices for it.")
+    raise CheckpointError(f"{name} has trained rows for {part.paths[0]}, but no trainable_token_indices for it.")
