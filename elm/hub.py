@@ -121,9 +121,8 @@ class Repository:
         try:
             yield
         except errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"{self.name} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
-            ) from error
+            remedy = "Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
+            raise CheckpointError(f"{self.name} is gated. {remedy}") from error
         except errors.RevisionNotFoundError as error:
             raise CheckpointError(f"{self.name} has no revision {self.revision}.") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -132,22 +131,18 @@ class Repository:
                 "Check the spelling; a private one needs `hf auth login`."
             ) from error
         except (errors.LocalEntryNotFoundError, errors.RevisionResolutionError) as error:
-            missing = f"its {file} is" if file else "is"
-            raise CheckpointError(
-                f"{self.name} is not a folder, {missing} not cached, and the hub is out of reach."
-            ) from error
+            cause = f"{f'its {file} is' if file else 'is'} not cached, and the hub is out of reach."
+            raise CheckpointError(f"{self.name} is not a folder, {cause}") from error
         except errors.EntryNotFoundError as error:
             raise self._lacks(file) from error
         except errors.HfHubHTTPError as error:
+            status = error.response.status_code
             if _is_busy(error):
-                raise CheckpointError(
-                    f"{self.name} is not a folder, is not cached, and the hub is busy "
-                    f"(status {error.response.status_code}). Try again later."
-                ) from error
-            raise CheckpointError(
-                f"{self.name} is not a folder, and the hub refused it with status {error.response.status_code}. "
-                "Check the spelling; a gated or private repository needs `hf auth login`."
-            ) from error
+                cause = f"is not cached, and the hub is busy (status {status}). Try again later."
+            else:
+                remedy = "Check the spelling; a gated or private repository needs `hf auth login`."
+                cause = f"and the hub refused it with status {status}. {remedy}"
+            raise CheckpointError(f"{self.name} is not a folder, {cause}") from error
 
 
 class _CachedFiles(frozenset[str]):

@@ -5,9 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from elm.data import RowEncoder
 from elm.data.chat.template import Chat
-from elm.data.encoders import Example, note_empty_texts
+from elm.data.encoders import Example, RowEncoder, note_empty_texts
 from elm.data.labels import class_numbers
 from elm.data.rows import PROMPT_FIELDS, Row, has_prompt, is_turns, listing, read_prompt, require, tools_of
 from elm.data.tokens import Tokens, head_of, tokenize

@@ -1,7 +1,6 @@
 """A checkpoint's embeddings and lm_head, resized for new tokens."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -53,7 +52,7 @@ class Grown:
         if len(held):
             rows = slice(int(held[0]), int(held[-1]) + 1)
             stored = self._base.read(tensor, (*index[:axis], rows, *index[axis + 1 :]))
-            old: Any = (*[slice(None)] * axis, np.flatnonzero(~np.isin(held, self._new)))
+            old: tuple[slice | np.ndarray, ...] = (*[slice(None)] * axis, np.flatnonzero(~np.isin(held, self._new)))
             values[old] = stored[old]
         return values
 

@@ -218,7 +218,7 @@ def _place(shape: tuple[int, ...], sharding: Sharding, read_shard: Callable[[Ind
     return jax.make_array_from_callback(shape, sharding, read)
 
 
-def _pieces(binding: Binding, index: Index) -> Iterator[tuple[Any, str, Index]]:
+def _pieces(binding: Binding, index: Index) -> Iterator[tuple[tuple[int | slice, ...], str, Index]]:
     """Cover a shard with pieces. Yield each one's place in the shard, its tensor, and its index in that tensor."""
     stack = stack_shape(binding.weight)
     tensors: Any = np.array(binding.tensors, object).reshape(stack)

@@ -86,7 +86,7 @@ class Model(nnx.Module):
     @property
     def tied_table(self) -> Embedding | None:
         """The embeddings, if they are also the `lm_head`."""
-        return None
+        return getattr(self, "embedding", None) if self.description.has_tied_head else None
 
     def head_parts(self) -> list[Part]:
         """Return the layers that a checkpoint made for another task may lack."""

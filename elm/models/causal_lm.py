@@ -55,10 +55,6 @@ class CausalLM(Transformer):
         """
         return LogitsOutput(logits_of(self, self.as_inputs(input_ids, attention_mask)))
 
-    @property
-    def tied_table(self) -> Embedding | None:
-        return self.embedding if self.head is None else None
-
     def vocabulary_head(self) -> VocabularyHead:
         return VocabularyHead(self.embedding if self.head is None else self.head, self.description.spec.head)
 

@@ -36,7 +36,7 @@ class Classifier(Transformer):
     def __init__(self, description: Description, runtime: Runtime, *, pooler: bool) -> None:
         super().__init__(description, runtime)
         hidden, head = description.spec.hidden_size, description.spec.head
-        self.pooler: Any = nnx.data(self.head_layer(hidden, bias=head.pooler_bias) if pooler else None)
+        self.pooler: HeadLayer | None = nnx.data(self.head_layer(hidden, bias=head.pooler_bias) if pooler else None)
         self.pooler_norm = optional_norm(head.pooler_norm, hidden, _in_fp32(runtime))
 
     def head_layer(self, outputs: int, *, bias: bool) -> HeadLayer:

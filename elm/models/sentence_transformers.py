@@ -31,7 +31,7 @@ _CROSS_ENCODER_KEYS = {
     *("model_type", "activation_fn", "keep_in_fp32_modules"),
     *("transformer_task", "module_output_name", "modality_config", _PROCESSING),
 }
-_FIXED: dict[str, Any] = {
+_FIXED = {
     "model_type": "SentenceTransformer",
     "transformer_task": "feature-extraction",
     "module_output_name": "token_embeddings",

@@ -53,7 +53,7 @@ class SourceEncoder(Half):
         super().__init__(spec.encoder.blocks, spec.encoder.relative_bias, spec, runtime)
         self.spec, self.scale = spec.encoder, spec.embedding.scale
         self.first_position = None if spec.audio else spec.embedding.first_position
-        self.position_embedding: Any = nnx.data(None)
+        self.position_embedding: Embedding | None = nnx.data(None)
         if self.first_position is not None:
             rows = self.first_position + spec.max_positions
             self.position_embedding = Embedding(rows, spec.hidden_size, runtime, std=spec.init_std)
@@ -61,7 +61,7 @@ class SourceEncoder(Half):
     @jax.named_scope("embed")
     def embed(self, table: Embedding, source: Inputs) -> Float[Array, "batch source embed"]:
         x = scaled(table(source.ids), self.scale)
-        if self.first_position is None:
+        if self.position_embedding is None or self.first_position is None:
             return x
         return x + self.position_embedding(source.positions + self.first_position)
 
@@ -92,10 +92,6 @@ class EncoderDecoder(TextModel):
         self.decoder = Half(spec.blocks, spec.relative_bias, spec, runtime)
         self.head = untied_head(spec, runtime)
         self.logits_bias = nnx.data(FixedBias(spec.vocab_size, runtime) if spec.head.fixed_bias else None)
-
-    @property
-    def tied_table(self) -> Embedding | None:
-        return self.embedding if self.head is None else None
 
     def vocabulary_head(self) -> VocabularyHead:
         parts = self.embedding if self.head is None else self.head, self.description.spec.head

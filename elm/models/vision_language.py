@@ -111,7 +111,9 @@ class VisionLanguageModel(CausalLM):
         assert description.vision is not None
         self.vision = VisionEncoder(description.vision, runtime)
 
-    def __call__(self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, **images: Any) -> LogitsOutput:
+    def __call__(
+        self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None, **images: ArrayLike | None
+    ) -> LogitsOutput:
         """Return `logits`. `images` are the processor's other outputs, such as `pixel_values`, under its names.
 
         Example:

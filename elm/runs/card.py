@@ -165,7 +165,7 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.4g}"
 
 
-def _settings(settings: Mapping[str, Any]) -> str:
+def _settings(settings: Mapping[str, object]) -> str:
     text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
     fence = _backticks(text, 3)
     return f"{fence}yaml\n{text}{fence}\n"

@@ -38,7 +38,7 @@ class RunSettings:
     choices: dict[str, Any]
     """The values of the keys that may be `auto`, for a resumed run to reuse."""
     yaml: str
-    commits: dict[str, Any]
+    commits: dict[str, dict[str, Any]]
     """Where each hub model's revision pointed when the run began."""
 
 
@@ -181,7 +181,7 @@ class RunDirectory:
         self.update(identity=settings.identity, choices=settings.choices, commits=settings.commits, results=kept)
         write_text(config, settings.yaml)
 
-    def update(self, **facts: Any) -> None:
+    def update(self, **facts: object) -> None:
         record = {**self.record, **facts, "format_version": FORMAT_VERSION}
         write_text(self.path / RUN_FILE, json.dumps(record | {"checksum": checksum(record)}, indent=2) + "\n")
 

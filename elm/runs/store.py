@@ -52,7 +52,7 @@ class RunStore:
             self._folder.mkdir(exist_ok=True)
             on_primary(lambda: remove_drafts(self._folder))
 
-    def save(self, step: int, state: Any, runs: RunLayers, files: Mapping[str, bytes], best: int | None) -> None:
+    def save(self, step: int, state: object, runs: RunLayers, files: Mapping[str, bytes], best: int | None) -> None:
         """Start to save `state`, with `files` beside it. The step `best` is kept, however old it is.
 
         The step number also gives the data position, and with the seed it gives the random state.
@@ -112,7 +112,7 @@ class RunStore:
                 (draft_of_step(self._root, step) / name).write_bytes(content)
             commit_step(self._root, step, self._keep, best)
 
-    def _read(self, step: int, **items: Any) -> Any:
+    def _read(self, step: int, **items: ocp.args.CheckpointArgs) -> ocp.args.Composite:
         return self._checkpointer.restore(self._root / str(step), args=ocp.args.Composite(**items))
 
     def _read_part(self, step: int, targets: dict[str, Any]) -> dict[str, Any]:
@@ -161,7 +161,7 @@ def _without_repeated_failures() -> Iterator[None]:
             sys.unraisablehook = hook
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
+def _by_name(tree: object) -> dict[str, Any]:
     """Flatten a tree to plain names, so that the format does not depend on the classes that hold the state."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -89,7 +89,7 @@ def write_model(
             (draft / CARD).write_text(card, encoding="utf-8", errors="replace")
         description.task.write_files(description, draft)
         if description.generates:
-            ends = {*stop_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
+            ends = [token for token in (*stop_ids, getattr(tokenizer, "eos_token_id", None)) if token is not None]
             if generation := generation_config(description, ends):
                 write_json(draft / "generation_config.json", generation)
         if tokenizer is not None:
@@ -171,7 +171,7 @@ def _rewrapped(description: Description, config: dict[str, Any]) -> dict[str, An
     return config
 
 
-def generation_config(description: Description, ends: Collection[Any]) -> dict[str, Any]:
+def generation_config(description: Description, ends: Collection[int]) -> dict[str, Any]:
     """Return the checkpoint's generation config, extended to stop at the end tokens that the model was trained on."""
     generation = description.checkpoint.read_optional_json("generation_config.json")
     roles = description.tokens.role_ids

@@ -106,11 +106,13 @@ def _config(model: Model, fused: Fused) -> dict[str, Any]:
         "modules_to_save": _saved_modules(model) or None,
     }
     rows = {description.peft_path(part.paths[0]): list(part.module.token_rows.ids) for part in _with_rows(model)}
+    layers, counts = sum(block.moe is not None for block in description.spec.blocks), Counter(name for _, name in fused)
+    parameters = {f"experts.{name}" if counts[name] == layers else f"{module}.{name}" for module, name in fused}
     # Older readers refuse keys that they do not know, so these are written only where they are used.
     optional = {
         "use_rslora": lora.rslora,
         "use_dora": lora.magnitude is not None,
-        "target_parameters": _target_parameters(model, fused),
+        "target_parameters": sorted(parameters),
         "trainable_token_indices": rows,
     }
     config |= {key: value for key, value in optional.items() if value}
@@ -197,12 +199,6 @@ def _saved_modules(model: Model) -> list[str]:
         last = path.rpartition(".")[2]
         saved.add(last if named[last] <= held.keys() and not description.task_wrapper else path)
     return sorted(saved)
-
-
-def _target_parameters(model: Model, fused: Fused) -> list[str]:
-    layers = sum(block.moe is not None for block in model.description.spec.blocks)
-    counts = Counter(name for _, name in fused)
-    return sorted({f"experts.{name}" if counts[name] == layers else f"{module}.{name}" for module, name in fused})
 
 
 def _shortest_targets(model: Model) -> list[str]:

@@ -191,14 +191,15 @@ def declare_adapter(model: Model, adapter: PeftAdapter, *, trains: bool, by_laye
 
     In a stack, zeros stand in for the factors that some layers lack. `by_layer` splits the stack instead.
     """
-    config, source = adapter.config_for(model.description), adapter.weights_for(model.description)
+    description = model.description
+    config, source = adapter.config_for(description), adapter.weights_for(description)
     _check_changes(model, source)
     _mark_saved(model, config, source, trains)
     factors = PlainFactors(model, source, config)
     dora = bool(config.get("use_dora"))
     if by_layer or dora:  # DoRA's magnitudes cannot be padded with zeros.
         adapted = {f"{path}.weight" for part in _adaptable(model) for path in factors.find(part)}
-        split_runs(model, model.description, adapted)
+        split_runs(model, description, adapted)
     for part in _adaptable(model):
         module = part.module
         if paths := factors.find(part):
@@ -216,9 +217,9 @@ def declare_adapter(model: Model, adapter: PeftAdapter, *, trains: bool, by_laye
             module.token_rows = TokenRows(module.weight, _token_ids(model, part, config, source.name))
     used = {name for binding in _bindings(model, factors) for name in binding.tensors}
     used |= _tied_rows(model, source)
-    if left := sorted(source.tensors.keys() - used - factors.used - {*changes_to_base(source, model.description)}):
+    if left := sorted(source.tensors.keys() - used - factors.used - {*changes_to_base(source, description)}):
         raise CheckpointError(
-            f"{adapter.name} holds {left[0]}, which adapts no layer of {model.description.checkpoint.name}."
+            f"{adapter.name} holds {left[0]}, which adapts no layer of {description.checkpoint.name}."
         )
 
 
@@ -288,9 +289,8 @@ def _tied_rows(model: Model, source: TensorSource) -> set[str]:
     """Return the copy of tied embeddings' trained rows that PEFT may write under the name of `lm_head`."""
     if model.tied_table is None:
         return set()
-    head, table = (
-        f"{PREFIX}{model.description.hugging_face_path(name)}.{TOKEN_ROWS}" for name in ("head", "embedding")
-    )
+    paths = map(model.description.hugging_face_path, ("head", "embedding"))
+    head, table = (f"{PREFIX}{path}.{TOKEN_ROWS}" for path in paths)
     is_copy = {head, table} <= source.tensors.keys() and np.array_equal(source.read(head), source.read(table))
     return {head} if is_copy else set()
 
