@@ -39,6 +39,8 @@ from elm.train.rewards import model_reward, open_reward
 _SECTIONS = {"reference": "reference_model", "teacher": "teacher_model", "rewards": "reward_model"}
 
 SAMPLE_TOKENS = 48
+# A small KV cache leaves most of the memory to training.
+_KV_CACHE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -77,29 +79,28 @@ def resolve_auxiliary(config: RunConfig, objective: Objective, policy: ModelPlan
             raise ConfigError("belongs to the whole run. Move it to sharding.", f"{name}.sharding.distributed")
         sections[name] = section
     if "teacher" in needs and config.teacher_model is None:
-        raise ConfigError("is not set, and distillation learns from it.", "teacher_model.name_or_path")
+        raise ConfigError("is not set, but distillation learns from it.", "teacher_model.name_or_path")
     if "rewards" in needs and not (trainer.rewards or config.reward_model):
         message = "is empty. Add a reward, such as {exact_answer: answer}, or a reward_model."
         raise ConfigError(message, "trainer.rewards")
 
     models = {name: _resolve_section(config, section, policy) for name, section in sections.items()}
     # With its adapter turned off, a model that began with a trained one would be an earlier stage's.
-    began_adapted = (
-        bool(policy.config.adapter or policy.config.checkpoint) and trainer.conventions.reference_has_adapter
-    )
-    if "reference" in needs and (trainer.lora is None or began_adapted):
+    began_adapted = bool(policy.config.adapter or policy.config.checkpoint)
+    if "reference" in needs and (trainer.lora is None or (began_adapted and trainer.conventions.reference_has_adapter)):
         narrows = trainer.conventions.reference_in_compute_dtype
         models.setdefault("reference_model", _frozen_copy(policy) if narrows else policy)
     own_mesh = frozenset(name for name, section in sections.items() if section.sharding is not None)
     return AuxiliaryPlan(needs, models, frozenset(sections), own_mesh, policy)
 
 
-def check_auxiliary(plan: AuxiliaryPlan, policy: ModelPlan, chat: Chat) -> None:
+def check_auxiliary(plan: AuxiliaryPlan, chat: Chat) -> None:
     for name, model in plan.models.items():
         if name == "reward_model":
-            _check_reward_model(model)
+            if model.description.is_decoder or not scores_pairs(model.description):
+                raise ConfigError("must be a classifier with one label, as trainer_type reward writes.", name)
         elif name in plan.configured:
-            _check_same_vocabulary(name, model, policy, chat)
+            _check_same_vocabulary(name, model, plan.policy, chat)
 
 
 class AuxiliaryLoader:
@@ -109,13 +110,10 @@ class AuxiliaryLoader:
         self._plan, self._config, trainer = plan, config, config.trainer
         self._rollout_engine = rollout_engine
         self._rewards = [open_reward(reward, trainer.conventions.strict_rewards) for reward in trainer.rewards or ()]
+        self._reward_chat = None
         if (scorer := plan.models.get("reward_model")) is not None:
             require_trained_head(scorer)
-        self._reward_chat = (
-            None
-            if scorer is None
-            else scorer.description.task.load_chat(scorer.config, scorer.description, trainer.conventions)
-        )
+            self._reward_chat = scorer.load_chat(trainer.conventions)
 
     def fingerprints(self) -> dict[str, str]:
         """For the run's identity. It downloads the models."""
@@ -137,16 +135,14 @@ class AuxiliaryLoader:
         rewards = [reward for reward, _ in self._rewards]
         if self._reward_chat is not None:
             rewards.append(model_reward(models["reward_model"], self._reward_chat, self._config.trainer))
-        rollout, plan = None, self._rollout_engine
-        if plan is not None:
-            rollout = partial(_rollout, LiveEngine(plan.build), self._config.trainer)
-        # A small pool leaves most of the memory to training.
-        share = self._config.inference.hbm_utilization or 0.2
+        rollout = None
+        if self._rollout_engine is not None:
+            rollout = partial(_rollout, LiveEngine(self._rollout_engine.build), self._config.trainer)
+        share = self._config.inference.hbm_utilization or _KV_CACHE_SHARE
         scoring = self._config.replace(inference=InferenceConfig(max_num_seqs=8, hbm_utilization=share))
         engine = LiveEngine(lambda model: resolve_engine(scoring, model).build(model))
-        return AuxiliaryModels(
-            models.get("reference_model"), models.get("teacher_model"), engine, rollout, tuple(rewards)
-        )
+        reference, teacher = models.get("reference_model"), models.get("teacher_model")
+        return AuxiliaryModels(reference, teacher, engine, rollout, tuple(rewards))
 
 
 class LiveEngine:
@@ -200,7 +196,7 @@ def _resolve_section(config: RunConfig, section: AuxiliaryModelConfig, policy: M
 def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat: Chat) -> None:
     """A reference or a teacher is handed the policy's token ids."""
     if not model.description.is_decoder:
-        raise ConfigError(f"must be a causal-lm, and is a model for {model.description.task.name}.", name)
+        raise ConfigError(f"must be a causal-lm, but is a model for {model.description.task.name}.", name)
     if model.config.chat_template or model.config.chat_template_kwargs:
         raise ConfigError("reads the text that model.chat_template writes. Remove its own template settings.", name)
     remedy = "Choose a model with the same vocabulary."
@@ -208,33 +204,27 @@ def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat:
         remedy = "Give it the model's added_tokens and special_tokens, or choose one with the same vocabulary."
     size, policy_size = (plan.description.spec.vocab_size for plan in (model, policy))
     if size != policy_size:
-        raise ConfigError(f"has a vocabulary of {size:,} tokens, and the model has {policy_size:,}. {remedy}", name)
-    token_ids = model.description.task.load_chat(model.config, model.description).tokenizer.get_vocab()
+        raise ConfigError(f"has a vocabulary of {size:,} tokens, but the model has {policy_size:,}. {remedy}", name)
+    token_ids = model.load_chat().tokenizer.get_vocab()
     moved = [token for token, token_id in chat.tokenizer.get_vocab().items() if token_ids.get(token) != token_id]
     if moved:
         raise ConfigError(f"numbers {len(moved):,} tokens differently, {min(moved)!r} among them. {remedy}", name)
 
 
-def _check_reward_model(model: ModelPlan) -> None:
-    if model.description.is_decoder or not scores_pairs(model.description):
-        raise ConfigError("must be a classifier with one label, as trainer_type reward writes.", "reward_model")
-
-
 def resolve_rollouts(config: RunConfig, model: ModelPlan) -> GenerationPlan:
     max_length, positions = config.trainer.sequence_length, model.description.spec.max_positions
     if max_length > positions:
-        raise ConfigError(f"is {max_length}, and the model has only {positions} positions.", "trainer.max_length")
+        raise ConfigError(f"is {max_length}, but the model has only {positions} positions.", "trainer.max_length")
     return resolve_generation(beside_training(config, max_length), model.abstract())
 
 
 def beside_training(config: RunConfig, max_length: int) -> RunConfig:
     """The config of an engine whose pool leaves most of the memory to training."""
-    settings: dict[str, Any] = {"max_model_len": max_length, "hbm_utilization": config.inference.hbm_utilization or 0.2}
-    settings["adapters"] = {}  # It runs the weights that train.
-    return config.replace_in("inference", **settings)
+    share = config.inference.hbm_utilization or _KV_CACHE_SHARE
+    return config.replace_in("inference", max_model_len=max_length, hbm_utilization=share, adapters={})
 
 
-def _in_compute_dtype(model: Any) -> Any:
+def _in_compute_dtype(model: Model) -> Model:
     """Each decoded token reads all matrices, so those that train in fp32 are rounded once beforehand."""
     dtype = model.runtime.dtype
     wide = {
@@ -254,25 +244,22 @@ class SamplesPlan:
     prompts: list[list[int]]
     max_tokens: int
 
-    def write_before(self, model: Any, path: Path) -> None:
+    def write_before(self, model: Model, path: Path) -> None:
         _write(path, [{"prompt": prompt, "before": text} for prompt, text in self._answers(model)])
 
-    def write_after(self, model: Any, path: Path) -> None:
+    def write_after(self, model: Model, path: Path) -> None:
         earlier = {}
         # The run may have begun with fewer samples or none, and the file may have been edited.
         with suppress(OSError, ValueError, LookupError, TypeError):
             earlier = {sample["prompt"]: sample for sample in json.loads(path.read_bytes())}
-        _write(
-            path, [earlier.get(prompt, {"prompt": prompt}) | {"output": text} for prompt, text in self._answers(model)]
-        )
+        answers = self._answers(model)
+        _write(path, [earlier.get(prompt, {"prompt": prompt}) | {"output": text} for prompt, text in answers])
 
-    def _answers(self, model: Any) -> list[tuple[str, str]]:
+    def _answers(self, model: Model) -> list[tuple[str, str]]:
         engine = self.engine.build(model)
         results = engine.generate(self.prompts, SamplingParams(max_tokens=self.max_tokens, temperature=0))
-        return [
-            (engine.preprocessor.decode(result.prompt_token_ids, skip_special_tokens=False), result.outputs[0].text)
-            for result in results
-        ]
+        decode = partial(engine.preprocessor.decode, skip_special_tokens=False)
+        return [(decode(result.prompt_token_ids), result.outputs[0].text) for result in results]
 
 
 def resolve_samples(config: RunConfig, model: ModelPlan, batches: Batches) -> SamplesPlan | None:
@@ -280,7 +267,7 @@ def resolve_samples(config: RunConfig, model: ModelPlan, batches: Batches) -> Sa
         return None
     if not model.description.is_decoder:
         task = model.description.task.name
-        raise ConfigError(f"needs a causal-lm, and this model is for {task}.", "trainer.sample_generations")
+        raise ConfigError(f"needs a causal-lm, but this model is for {task}.", "trainer.sample_generations")
     positions = model.description.spec.max_positions
     max_tokens = min(SAMPLE_TOKENS, positions // 2)
     longest_prompt = positions - max_tokens

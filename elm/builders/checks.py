@@ -26,7 +26,7 @@ def with_schedule_checked(config: RunConfig, objective: Objective, datasets: Dat
     trainer = config.trainer
     for key in _NEED_EVALUATION:
         if getattr(trainer, key) and datasets.eval is None:
-            raise ConfigError("is set, and there is no data.eval to evaluate on.", f"trainer.{key}")
+            raise ConfigError("is set, but there is no data.eval to evaluate on.", f"trainer.{key}")
     metrics = [f"eval_{name}" for name in ("loss", *objective.metrics)]
     if trainer.keep_best not in (None, *metrics):
         raise ConfigError(f"is {trainer.keep_best}. This run can use {' or '.join(metrics)}.", "trainer.keep_best")
@@ -68,11 +68,8 @@ def check_trainable(config: RunConfig, model: Model) -> None:
 def _check_lora_matches(stored: dict[str, Any], lora: LoraConfig | None, model: Model) -> None:
     wanted = {"rank": stored["r"], "alpha": stored["lora_alpha"]}
     wanted |= {key: bool(stored.get(key)) for key in ("use_rslora", "use_dora")}
-    if (
-        lora is not None
-        and all(getattr(lora, key) == value for key, value in wanted.items())
-        and _names_the_same(lora, model)
-    ):
+    has_same_settings = all(getattr(lora, key, None) == value for key, value in wanted.items())
+    if lora is not None and has_same_settings and _targets_match(lora, model):
         return
     shown = [f"{key}={str(value).lower()}" for key, value in wanted.items() if value or getattr(lora, key, False)]
     raise ConfigError(
@@ -82,7 +79,7 @@ def _check_lora_matches(stored: dict[str, Any], lora: LoraConfig | None, model: 
     )
 
 
-def _names_the_same(lora: LoraConfig, model: Model) -> bool:
+def _targets_match(lora: LoraConfig, model: Model) -> bool:
     parts = list(model.parts())
     if lora.modules_to_save:
         named = saved_paths(model, lora)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from elm.config import ModelConfig
-from elm.data.tokenizer import Addition, NewTokens
+from elm.data.tokenizer import Addition, NewTokens, Tokenizer
 from elm.errors import ConfigError
 from elm.formats.checkpoint import Checkpoint, open_checkpoint
 from elm.formats.peft.folder import HEAD_FILE, PeftAdapter, table_rows_in, token_indices
@@ -43,9 +43,8 @@ def describe_model(config: ModelConfig, checkpoint: Checkpoint | None = None) ->
     if not description.task.has_labels:
         return description if adapter is None else untied_for(adapter.weights_for(description), description)
     stored = description.labels if adapter is None else adapter.labels_for(description)
-    return with_labels(
-        config, description, labels or (numbered_labels(count) if count and count != len(stored) else stored)
-    )
+    labels = labels or (numbered_labels(count) if count and count != len(stored) else stored)
+    return with_labels(config, description, labels)
 
 
 def with_labels(config: ModelConfig, description: Description, labels: tuple[str, ...]) -> Description:
@@ -71,17 +70,15 @@ def _with_new_tokens(
         raise ConfigError("cannot add to this vocabulary, whose last ids all stand for timestamps.", key)
     size = max(description.spec.vocab_size, least, *(token + 1 for token in ids))
     if size != description.spec.vocab_size:
-        has_second_table = description.spec.blocks[0].per_layer is not None
-        description = describe(
-            {"vocab_size": size} | ({"vocab_size_per_layer_input": size} if has_second_table else {})
-        )
+        per_layer = {} if description.spec.blocks[0].per_layer is None else {"vocab_size_per_layer_input": size}
+        description = describe({"vocab_size": size} | per_layer)
     tokens = NewTokens(additions, tuple(sorted({*ids, *range(stored, size)})), role_ids)
     # Other models compute with these ids: RoBERTa counts its positions from the pad token's.
     is_decoder_only = description.spec.causal and description.spec.encoder is None
     return replace(description, tokens=tokens, config=description.config | (role_ids if is_decoder_only else {}))
 
 
-def require_whole_characters(config: ModelConfig, tokenizer: Any) -> None:
+def require_whole_characters(config: ModelConfig, tokenizer: Tokenizer) -> None:
     """A byte-level vocabulary spells one of its bytes as `é`, so adding that letter would give it the byte's id."""
     for token in config.added_tokens:
         token_id = tokenizer.backend_tokenizer.model.token_to_id(token)
@@ -112,5 +109,5 @@ def _rows_of_adapter(adapter: PeftAdapter, description: Description) -> int:
     whole = table_rows_in(adapter.weights_for(description), description)
     if indices := [index for own in token_indices(adapter.config).values() for index in own]:
         return max(stored_vocab_size(adapter), whole, max(indices) + 1)
-    # A larger table is not taken unless the user sets vocab_size, as they must also name its tokenizer.
+    # Larger embeddings are used only if the user sets vocab_size, as they must also name the tokenizer.
     return stored_vocab_size(adapter) or (whole if whole == description.spec.vocab_size else 0)

@@ -32,7 +32,7 @@ from elm.runs.config import config_of
 from elm.runs.folder import RunDirectory, run_of_model
 from elm.runs.migration import OLD_EVAL_DEFAULTS, as_run_began
 from elm.tasks import tasks as all_tasks
-from elm.tasks.base import Task
+from elm.tasks.base import Task, unused_setting
 from elm.train.best import objective_metric
 from elm.train.evaluation import Evaluator
 from elm.train.objectives.base import StepContext
@@ -51,7 +51,7 @@ def evaluate(config: RunConfig, load_model: Callable[[], Model] | None = None) -
         return _evaluate_tasks(config, description, load_model)
     start_backend(config.sharding)
     others = tuple(task for task in tasks if task != kind and kind in tasks)
-    # `perplexity` is the default, which a run's config.yaml spells out. So the rows decide between the two.
+    # `perplexity` is the default, which a run's config.yaml writes out. So the rows decide between the two.
     if kind not in tasks and "tasks" in config.eval.model_fields_set:
         with suppress(DataError):
             return _evaluate_tasks(config, description, load_model)
@@ -80,17 +80,15 @@ def _require_held_out(config: RunConfig) -> None:
 def _evaluate_tasks(config: RunConfig, description: Description, load_model: Callable[[], Model] | None) -> Results:
     if name := description.task.metrics_name:
         return {name: _task_metrics(config, description, load_model)}
-    names = [task.name for task in all_tasks().values() if task.metrics_name or task.continues_prompt]
     tasks = list(dict.fromkeys(config.eval.tasks))
     others = [task for task in tasks if task not in _ON_WINDOWS]
     if others and find_spec("lm_eval") is None:
-        message = (
-            f"has {others[0]}. Tasks other than perplexity and kl need lm-eval: install elm with its `eval` extra."
-        )
-        raise ConfigError(message, "eval.tasks")
+        remedy = "Tasks other than perplexity and kl need lm-eval: install elm with its `eval` extra."
+        raise ConfigError(f"has {others[0]}. {remedy}", "eval.tasks")
     if not others and (idle := [key for key in HARNESS_KEYS if getattr(config.eval, key)]):
         raise ConfigError(f"applies only to the tasks of lm-eval, and not to {tasks[0]}.", f"eval.{idle[0]}")
     if not description.is_decoder:
+        names = [task.name for task in all_tasks().values() if task.metrics_name or task.continues_prompt]
         raise ConfigError(f"is {description.task.name}, but `elm eval` scores {', '.join(names)}.", "model.task")
     chat, spec = description.task.load_chat(config.model, description), description.spec
     start_backend(config.sharding)
@@ -102,11 +100,10 @@ def _evaluate_tasks(config: RunConfig, description: Description, load_model: Cal
     if len(others) < len(tasks):
         length = None if config.eval.max_length == "auto" else config.eval.max_length
         if length is not None and length > spec.max_positions:
-            raise ConfigError(f"is {length}, and the model has {spec.max_positions} positions.", "eval.max_length")
+            raise ConfigError(f"is {length}, but the model has {spec.max_positions} positions.", "eval.max_length")
         # A fraction is cut as training cuts it, which is at the last position that the model has learned.
-        trainer = _holding_out(config)
         size = 2 * plan.layout.ways("batch")
-        windows = perplexity_windows(config.data, chat, length, size=size, trainer=trainer)
+        windows = perplexity_windows(config.data, chat, length, size=size, trainer=_holding_out(config))
     results: Results = {}
     if original is not None:
         unquantized: Any = original.build()
@@ -137,7 +134,7 @@ def _run_harness(config: RunConfig, tasks: Sequence[str], chat: Chat, length: in
     from elm.evaluate.harness_model import HarnessModel
 
     if config.eval.apply_chat_template and not chat.tokenizer.chat_template:
-        raise ConfigError("is set, and the tokenizer has none. Set model.chat_template.", "eval.apply_chat_template")
+        raise ConfigError("is set, but the tokenizer has none. Set model.chat_template.", "eval.apply_chat_template")
     engine = cache(lambda: resolve_generation(config, model()).build(model()))
     return run_tasks(HarnessModel(chat, config.model.chat_template_kwargs, length, model, engine), tasks, config.eval)
 
@@ -154,9 +151,8 @@ def _task_metrics(config: RunConfig, description: Description, load_model: Calla
     plan = resolve_model(config, description)
     engine = resolve_engine(config, plan.abstract())
     chat, max_length = task.load_chat(config.model, description), longest_request(config.inference, description.spec)
-    batches = evaluation_batches(
-        config.data, chat, task.eval_encoder(config, description), max_length, _holding_out(config)
-    )
+    encoder = task.eval_encoder(config, description)
+    batches = evaluation_batches(config.data, chat, encoder, max_length, _holding_out(config))
     score = task.scorer(description, chat, batches)
     if load_model is None:
         require_trained_head(plan)
@@ -164,14 +160,14 @@ def _task_metrics(config: RunConfig, description: Description, load_model: Calla
 
 
 def check_task_settings(config: EvalConfig, task: Task) -> None:
-    # `perplexity` is the default, which a run's config.yaml spells out.
+    # `perplexity` is the default, which a run's config.yaml writes out.
     if others := [name for name in config.tasks if name not in ("perplexity", task.metrics_name)]:
         raise ConfigError(
-            f"has {others[0]}, and a model for {task.name} is scored only by `{task.metrics_name}`.", "eval.tasks"
+            f"has {others[0]}, but a model for {task} is scored only by `{task.metrics_name}`.", "eval.tasks"
         )
     for key in (*HARNESS_KEYS, "max_length"):
         if getattr(config, key) not in (EvalConfig.model_fields[key].default, OLD_EVAL_DEFAULTS.get(key)):
-            raise ConfigError(f"does nothing for the task {task.name}. Remove it.", f"eval.{key}")
+            raise unused_setting(task.name, f"eval.{key}")
 
 
 def resolve_objective_scores(
@@ -179,7 +175,7 @@ def resolve_objective_scores(
 ) -> Callable[[], Metrics]:
     """Read the rows of an objective such as DPO, and return the function that computes the metrics that it logs."""
     if config.data.eval is None:
-        raise ConfigError("is not set. Name a file, a glob or a hub data set.", "data.eval")
+        raise ConfigError("is not set. Name a file, a glob or a hub dataset.", "data.eval")
     given, config = config.trainer, describe_for_training(config)[0]
     trainer, data = config.trainer, config.data
     if not isinstance(data.eval, float):  # A length that was chosen for other rows must not cut these.
@@ -187,9 +183,8 @@ def resolve_objective_scores(
         data = data.replace(train=data.eval)
     objective = description.task.objective(config, description)
     size = objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
-    batches = load_datasets(
-        data, trainer, description.task.load_chat(config.model, description), objective.encoder, size=size
-    ).eval
+    chat = description.task.load_chat(config.model, description)
+    batches = load_datasets(data, trainer, chat, objective.encoder, size=size).eval
     assert batches is not None
     trainer = trainer.replace(max_length=batches.max_length, gradient_checkpointing=False)
     reference, recorded = _reference(config) if "reference" in objective.needs else (None, None)

@@ -32,7 +32,7 @@ from elm.runs.identity import REWRITES_KEY
 from elm.runs.origin import origin_for
 from elm.tasks import DEFAULT_TASK
 
-# For each type: the bits of most of its weights, and the distance between logits that can only be a fault.
+# For each type: the bits of most of its weights, and the distance between logits that can only come from a bug.
 _GGUF_TYPES = {"f16": (16, 0.1), "bf16": (16, 0.1), "q8_0": (8, 0.5), "q6_k": (6, 1), "q4_k_m": (4, 1), "q4_0": (4, 1)}
 
 
@@ -221,10 +221,8 @@ def resolve_portable(
     portable = PortableTokenizer.of(chat, rewrites)
     if config.tokenizer or description.tokens.additions or portable.tokenizer is not chat.tokenizer:
         with TemporaryDirectory() as scratch:
-            write_json(
-                Path(scratch, "config.json"),
-                description.checkpoint.config if description.wrapper else description.config,
-            )
+            stored = description.checkpoint.config if description.wrapper else description.config
+            write_json(Path(scratch, "config.json"), stored)
             portable.tokenizer.save_pretrained(scratch)
             portable.check_saved(Path(scratch))
     return portable

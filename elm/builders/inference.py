@@ -1,17 +1,15 @@
 """From a config to the engine that suits its model's task. Whatever needs no weights is checked when it is resolved."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
-from typing import Any
 
 from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
 from elm.config import ModelConfig, RunConfig
 from elm.console import warn
-from elm.data.tokenizer import template_of
+from elm.data.tokenizer import Tokenizer, template_of
 from elm.errors import ConfigError, ElmError
 from elm.formats.load import require_head
 from elm.formats.peft.banks import open_batchable, read_banks
@@ -85,7 +83,9 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
         preprocessor.most_image_tokens = capacity.buckets[-1]
     draft_tokens = inference.speculation.tokens if inference.speculation else 0
     add_adapters = partial(_with_adapters, inference.adapters, load=True)
-    return GenerationPlan(preprocessor, capacity, int8_cache, draft_tokens, draft, add_adapters)
+    return GenerationPlan(
+        preprocessor, capacity, int8_cache, draft_tokens, draft.build if draft else None, add_adapters
+    )
 
 
 def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
@@ -115,7 +115,7 @@ def with_abstract_adapters(config: RunConfig, model: AnyModel) -> AnyModel:
     if not adapters:
         return model
     if not model.description.is_decoder:
-        raise ConfigError(f"is for models that continue a prompt, and this is {model.task}. Use model.adapter.", _KEY)
+        raise ConfigError(f"is for models that continue a prompt, but this is {model.task}. Use model.adapter.", _KEY)
     if config.model.adapter is not None or adapted_parts(model):
         raise ConfigError(f"needs a base without an adapter. List model.adapter in {_KEY} too, or merge it.", _KEY)
     if (served := served_name(config)) in adapters:
@@ -127,17 +127,17 @@ def served_name(config: RunConfig) -> str:
     return config.inference.served_model_name or config.model.checkpoint or config.model.name_or_path
 
 
-def check_differences(config: RunConfig, model: Model, tokenizer: Any) -> None:
+def check_differences(config: RunConfig, model: Model, tokenizer: Tokenizer) -> None:
     """Refuse an adapter that would meet other weights or prompts than it was trained on, unless the config asks so."""
     base = model.description.checkpoint
     for name, path in config.inference.adapters.items():
-        repository, key = PeftAdapter(path), f"{_KEY}.{name}"
-        repository.changed_tower(model.description)  # It names the tensors that elm leaves out.
-        settings = repository.config
+        adapter, key = PeftAdapter(path), f"{_KEY}.{name}"
+        adapter.changed_tower(model.description)  # It names the tensors that elm leaves out.
+        settings = adapter.config
         trained_on, revision = str(settings.get("base_model_name_or_path") or base.name), settings.get("revision")
         if PurePath(trained_on).name.lower() != PurePath(base.name).name.lower():
             # A name proves nothing, since a base may have been copied or quantized.
-            warn(f"{key} was trained on {trained_on}, and is served on {base.name}.")
+            warn(f"{key} was trained on {trained_on}, but is served on {base.name}.")
         is_same_repository = trained_on == base.name and not base.is_local and base.revision is None
         if is_same_repository and revision and Repository(base.name, revision).commit != base.commit:
             raise ConfigError(
@@ -145,7 +145,7 @@ def check_differences(config: RunConfig, model: Model, tokenizer: Any) -> None:
                 "Set model.revision to that, or to main for today's weights.",
                 key,
             )
-        template = template_of(repository)
+        template = template_of(adapter)
         if template and not config.model.chat_template and _prompt(tokenizer, template) != _prompt(tokenizer, None):
             raise ConfigError(
                 "was trained with another chat template than the base's, and all adapters share one. "
@@ -154,7 +154,7 @@ def check_differences(config: RunConfig, model: Model, tokenizer: Any) -> None:
             )
 
 
-def _prompt(tokenizer: Any, template: Any) -> str | None:
+def _prompt(tokenizer: Tokenizer, template: str | dict[str, str] | None) -> str | None:
     """A short conversation, which a template that was only reworded renders alike."""
     turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
     template = template.get("default") if isinstance(template, dict) else template
@@ -169,14 +169,8 @@ def _with_adapters(adapters: Mapping[str, str], model: AnyModel, *, load: bool) 
         return model
     opened = []
     for name, path in adapters.items():
-        with _blamed_on(name):
+        try:
             opened.append(open_batchable(model, PeftAdapter(path)))
+        except ElmError as error:
+            raise ConfigError(f"cannot be served. {error}", f"{_KEY}.{name}") from error
     return with_banks(model, read_banks(model, opened, load=load))
-
-
-@contextmanager
-def _blamed_on(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ElmError as error:
-        raise ConfigError(f"cannot be served. {error}", f"{_KEY}.{name}") from error

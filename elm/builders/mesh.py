@@ -4,7 +4,7 @@ For `axis_dims: auto`, elm takes among the meshes that fit the one on which devi
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
@@ -21,11 +21,11 @@ from elm.parallel.heap import use_one_arena
 from elm.parallel.hosts import join_hosts, least_of_hosts
 from elm.parallel.mesh import Layout, build_mesh, slice_size
 from elm.process import sizing_xla_threads
-from elm.train.memory import Memory, offloaded_bytes, training_memory
+from elm.train.memory import Memory, training_memory
 
 # Estimates are rough, and allocators lose some memory to fragments.
 SAFE_SHARE = 0.85
-# Without training, the rest is left for keys and values.
+# Without training, the rest is left for the KV cache.
 _WEIGHTS_SHARE = 0.6
 _GENERATING_TOKENS = 32
 
@@ -63,23 +63,6 @@ def inference_mesh(config: ShardingConfig, model: Model) -> ShardingConfig:
         return excess, _bytes_sent(model, layout, memory, _GENERATING_TOKENS)
 
     return min(_candidates(config, model, None), key=cost)
-
-
-def training_mesh(
-    config: ShardingConfig, model: Model, trainer: TrainerConfig, run_memory: Callable[[Layout], Memory]
-) -> ShardingConfig:
-    """As `inference_mesh`. `run_memory` counts all that the run holds on a device, its auxiliary included."""
-
-    def cost(candidate: ShardingConfig) -> tuple[float, ...]:
-        layout = layout_of(candidate)
-        memory = run_memory(layout)
-        excess = max(0, sum(memory) - SAFE_SHARE * _memory_of(layout))
-        rows = math.ceil(trainer.total_batch_size / layout.ways("batch"))
-        padding = rows * layout.ways("batch") - trainer.total_batch_size
-        tokens = rows * trainer.sequence_length / layout.ways("seq")
-        return excess, padding, _bytes_sent(model, layout, memory, tokens)
-
-    return min(_candidates(config, model, trainer), key=cost)
 
 
 def announce_mesh(chosen: ShardingConfig) -> None:
@@ -146,11 +129,6 @@ class Fit:
     def available(self) -> int:
         return device_memory(self.model.runtime.layout.mesh.devices.flat[0])
 
-    @property
-    def offloaded_bytes(self) -> int:
-        """What one device keeps in its host's memory."""
-        return offloaded_bytes(self.model, self.config.trainer, self.rows_per_example)
-
     def memory(self, *, remat: bool, layout: Layout | None = None) -> Memory:
         """Bytes on each device, on `layout` or else on the model's own."""
         layout = layout or self.model.runtime.layout
@@ -168,10 +146,19 @@ class Fit:
         return wide * runtime.dtype.itemsize
 
     def best_mesh(self, *, remat: bool) -> ShardingConfig:
-        def run_memory(layout: Layout) -> Memory:
-            return self.memory(remat=remat, layout=layout)
+        """Choose the mesh that fits, pads the batch least and sends the fewest bytes, in that order."""
+        trainer = self.config.trainer
 
-        return training_mesh(self.config.sharding, self.model, self.config.trainer, run_memory)
+        def cost(candidate: ShardingConfig) -> tuple[float, ...]:
+            layout = layout_of(candidate)
+            memory = self.memory(remat=remat, layout=layout)
+            excess = max(0, sum(memory) - SAFE_SHARE * _memory_of(layout))
+            rows = math.ceil(trainer.total_batch_size / layout.ways("batch"))
+            padding = rows * layout.ways("batch") - trainer.total_batch_size
+            tokens = rows * trainer.sequence_length / layout.ways("seq")
+            return excess, padding, _bytes_sent(self.model, layout, memory, tokens)
+
+        return min(_candidates(self.config.sharding, self.model, trainer), key=cost)
 
     def needs_recomputation(self) -> bool:
         """All hosts must decide alike, as they run one program."""
@@ -182,7 +169,7 @@ class Fit:
         memory = self.memory(remat=self.config.trainer.gradient_checkpointing is not False)
         if sum(memory) - memory.activations / 2 > self.available:
             raise ConfigError(
-                f"This run needs about {sum(memory) / 1e9:,.1f} GB on each device, and each has "
+                f"This run needs about {sum(memory) / 1e9:,.1f} GB on each device, but each has "
                 f"{self.available / 1e9:,.1f} GB. {' '.join(self.advice(memory))} `elm plan` shows the parts."
             )
 

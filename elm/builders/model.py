@@ -16,9 +16,11 @@ from elm.builders.description import describe_model
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
 from elm.builders.quantization import calibrate, calibration_samples, with_adapter_kept
 from elm.config import LoraConfig, ModelConfig, QuantizationConfig, RunConfig
+from elm.config.conventions import Conventions
 from elm.config.schema.model import LoaderConfig
 from elm.console import notice_once
 from elm.data import Batch
+from elm.data.chat.template import Chat
 from elm.errors import CheckpointError, ConfigError
 from elm.files import checksum
 from elm.formats.grown import Grown
@@ -116,9 +118,8 @@ class ModelPlan:
             quantizer.quantize_linears(model)
         else:
             # Quantizing the abstract model first packs each tensor as it is read.
-            load_weights(
-                quantizer.quantize_linears(model), source, resize_head=self.resize_head, packed_from=self.packed_from
-            )
+            quantizer.quantize_linears(model)
+            load_weights(model, source, resize_head=self.resize_head, packed_from=self.packed_from)
             if model.head_parts():
                 initialize(model, self.layout, self.seed)
             if self.calibration:
@@ -152,6 +153,9 @@ class ModelPlan:
             load_weights(model, source)
         return model
 
+    def load_chat(self, conventions: Conventions | None = None) -> Chat:
+        return self.description.task.load_chat(self.config, self.description, conventions)
+
     def fingerprint(self) -> str:
         """Changes with the checkpoint's content, and not with its place. It downloads the weights."""
         description = self.description
@@ -174,11 +178,9 @@ class ModelPlan:
         abstract = partial(self._as_stored, description)
         held = SafetensorsSource("", []) if adapter is None else adapter.weights_for(description)
         changes = changes_to_base(held, description)
+        if base is None and changes:
+            raise ConfigError(f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch")
         if base is None:
-            if changes:
-                raise ConfigError(
-                    f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch"
-                )
             return None
         base = description.checkpoint.with_hugging_face_names(abstract, base)
         if description.tokens.rows:
@@ -340,10 +342,10 @@ def _announce_rows(description: Description, layout: Layout) -> None:
     if not (rows := description.tokens.rows):
         return
     size, ways = description.spec.vocab_size, layout.ways("vocab")
-    notice_once(f"The token table has {size:,} rows, {len(rows):,} of them new.")
+    notice_once(f"The embeddings have {size:,} rows, {len(rows):,} of them new.")
     if size % ways:
         padded = f"model.config_overrides.vocab_size={size + -size % ways}"
-        notice_once(f"tp={ways} does not divide them, so it does not split the table or the head. {padded} lets it.")
+        notice_once(f"tp={ways} does not divide them, so the embeddings and lm_head stay whole. {padded} splits them.")
 
 
 def _devices_of(layout: Layout) -> str:
@@ -358,15 +360,11 @@ def resolve_loader(
     dtype = loader.dtype
     if dtype == "auto":
         dtype = "bf16" if has_bf16_units(layout.mesh.devices.flat[0]) else "fp32"
-    attention = "flash" if description.spec.relative_bias is None else "vanilla"
-    if loader.attention == "flash" and attention != "flash":
-        raise ConfigError("cannot be flash, as this model adds a bias to each score. Use auto.", "loader.attention")
-    if drops_attention:
-        if loader.attention == "flash":
-            raise ConfigError(
-                "cannot be flash, as trainer.dropout drops attention's weights. Use auto.", "loader.attention"
-            )
-        attention = "vanilla"
+    has_bias = description.spec.relative_bias is not None
+    if loader.attention == "flash" and (has_bias or drops_attention):
+        cause = "this model adds a bias to each score" if has_bias else "trainer.dropout drops attention's weights"
+        raise ConfigError(f"cannot be flash, as {cause}. Use auto.", "loader.attention")
+    attention = "vanilla" if has_bias or drops_attention else "flash"
     if training:
         param_dtype = "fp32" if config.trainer.lora is None else dtype
     else:

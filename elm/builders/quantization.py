@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from operator import attrgetter
 from pathlib import Path
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -49,8 +50,10 @@ if TYPE_CHECKING:
 
 _KEY = "quantization.calibration"
 _IN_BLOCKS = "layers.{layer}."
-# A head is rounded so many rows at a time.
+# lm_head is rounded this many rows at a time.
 _ROWS = 8192
+LayerIndex = int | EllipsisType
+"""A layer's index in a stacked weight, or `...` for a weight that is not stacked."""
 
 
 def calibration_samples(config: RunConfig, description: Description, layout: Layout, *, training: bool) -> list[Batch]:
@@ -62,15 +65,12 @@ def calibration_samples(config: RunConfig, description: Description, layout: Lay
     if config.model.checkpoint or config.model.from_scratch:
         raise ConfigError("reads the weights from a Hugging Face folder. `elm export` the model first.", _KEY)
     if description.config.get(CONFIG_KEY):
-        raise ConfigError("needs the full-precision checkpoint, and this one is packed already.", _KEY)
+        raise ConfigError("needs the full-precision checkpoint, but this one is packed already.", _KEY)
     if not description.is_decoder:
-        raise ConfigError(
-            f"is for decoders that generate text, and this model's task is {description.task.name}.", _KEY
-        )
+        raise ConfigError(f"is for decoders that generate text, but this model's task is {description.task}.", _KEY)
     length = min(calibration.max_length, description.spec.max_positions)
-    return calibration_batches(
-        calibration, description.task.load_chat(config.model, description), length, 2 * layout.ways("batch")
-    )
+    chat = description.task.load_chat(config.model, description)
+    return calibration_batches(calibration, chat, length, 2 * layout.ways("batch"))
 
 
 def calibrate(model: CausalLM, source: TensorSource, samples: Sequence[Batch]) -> None:
@@ -125,16 +125,20 @@ def _in_layer(parameters: list[Parameter], layer: int) -> Iterator[tuple[str, tu
             yield each.name.removeprefix(_IN_BLOCKS).removesuffix(".weight"), (each, each.layers.index(layer))
 
 
-def _names(parameter: Parameter, place: Any) -> list[str]:
+def _names(parameter: Parameter, place: LayerIndex) -> list[str]:
     return np.reshape(parameter.names, (len(parameter.layers or [None]), -1))[place].ravel().tolist()
 
 
-def _load_original(into: nnx.Variable, parameter: Parameter, place: Any, source: TensorSource, model: CausalLM) -> None:
+def _load_original(
+    into: nnx.Variable, parameter: Parameter, place: LayerIndex, source: TensorSource, model: CausalLM
+) -> None:
     into.set_value(jax.ShapeDtypeStruct(into.get_value().shape, model.runtime.param_dtype))
     load_bindings([Binding(into, _names(parameter, place), parameter.rules)], source, model.runtime)
 
 
-def _round_again(sharing: Sequence[tuple[Parameter, Any, nnx.Variable]], moments: Moments, layout: Layout) -> int:
+def _round_again(
+    sharing: Sequence[tuple[Parameter, LayerIndex, nnx.Variable]], moments: Moments, layout: Layout
+) -> int:
     """Round weights that share an input. Each comes with its place and its original.
 
     Return how many matrices that was. Every host rounds all of them, on one of its devices.
@@ -160,7 +164,9 @@ def _pack_rows(weight: np.ndarray, feedback: Feedback, scheme: Scheme) -> list[P
     return [jax.device_get(pack_with_feedback(weight[row : row + _ROWS], feedback, scheme)) for row in starts]
 
 
-def _store(variable: nnx.Variable, place: Any, parts: list[Packed], rows: tuple[int, ...], layout: Layout) -> None:
+def _store(
+    variable: nnx.Variable, place: LayerIndex, parts: list[Packed], rows: tuple[int, ...], layout: Layout
+) -> None:
     rounded = jax.tree.map(lambda *own: layout.put(np.concatenate(own).reshape(*rows, -1)), *parts)
     sharding = weight_sharding(variable, layout)
     if place is ...:
@@ -170,10 +176,9 @@ def _store(variable: nnx.Variable, place: Any, parts: list[Packed], rows: tuple[
 
 
 @partial(jax.jit, static_argnums=3, donate_argnums=0)
-def _with_layer(stack: Packed, place: Any, layer: Packed, sharding: Any) -> Packed:
-    return jax.lax.with_sharding_constraint(
-        jax.tree.map(lambda old, new: old.at[place].set(new), stack, layer), sharding
-    )
+def _with_layer(stack: Packed, place: np.int32, layer: Packed, sharding: Any) -> Packed:
+    updated = jax.tree.map(lambda old, new: old.at[place].set(new), stack, layer)
+    return jax.lax.with_sharding_constraint(updated, sharding)
 
 
 def rounds_back(packed_bits: int | None, bits: int) -> bool:
@@ -191,20 +196,16 @@ def with_adapter_kept(config: RunConfig, plan: "ModelPlan") -> "ModelPlan":
     if asked is None or (bits := bits_of(asked.dtype)) is None or plan.config.from_scratch:
         return plan
     origin = description.checkpoint.origin
-    # A run of elm 0.1 trained on the merged weights rounded again, so it and its adapter belong on those.
-    if (
-        origin is None
-        or origin.packed_bits is None
-        or description.config.get(CONFIG_KEY)
-        or uses_old_run(config, training=plan.trains)
-    ):
+    if origin is None or origin.packed_bits is None or description.config.get(CONFIG_KEY):
+        return plan
+    if uses_old_run(config, training=plan.trains):  # elm 0.1 trained on the merged weights, rounded again.
         return plan
     trains_whole = asked.simulate or (description.step is not None and description.step.run_config.trainer.lora is None)
     run = lora_run_of(plan.config)
     trained = None if run is None else _trained_plan(run, plan, quantized=True)
     if trained is None or trains_whole or asked.calibration or not adapted_bits(abstract := trained.abstract()):
         if rounds_back(origin.packed_bits, bits):
-            raise ConfigError(_refusal(plan, origin.packed_bits, run), "quantization")
+            raise ConfigError(_rounding_message(plan, origin.packed_bits, run), "quantization")
         return plan
     layers = exportable(abstract, plan_quantization(abstract, asked))
 
@@ -250,7 +251,7 @@ def _trained_plan(run: Path, plan: "ModelPlan", *, quantized: bool) -> "ModelPla
         ) from error
 
 
-def _refusal(plan: "ModelPlan", packed_bits: int, run: Path | None) -> str:
+def _rounding_message(plan: "ModelPlan", packed_bits: int, run: Path | None) -> str:
     finer = "Leave it out" + (", or use int8" if packed_bits <= 4 else "")
     source = f"{run / 'adapter'}" if run else "the model/ in the folder of the run that trained it"
     return (

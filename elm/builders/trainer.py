@@ -130,14 +130,9 @@ class TrainPlan:
             template = getattr(portable.tokenizer, "chat_template", None)
             base_template = getattr(inputs.chat.tokenizer, "chat_template", None)
             earlier = model.description.adapter and template_of(model.description.adapter)
-            is_own = isinstance(template, str) and (template != base_template or config.model.chat_template or earlier)
-            export_adapter(
-                model,
-                path / "adapter",
-                tokenizer=portable.tokenizer,
-                template=template if is_own else None,
-                **described("adapter", "peft"),
-            )
+            is_new = isinstance(template, str) and (template != base_template or config.model.chat_template or earlier)
+            template, options = template if is_new else None, described("adapter", "peft")
+            export_adapter(model, path / "adapter", tokenizer=portable.tokenizer, template=template, **options)
             if plan_of(model):
                 notice(self._packed_base_notice())
         elif plan_of(model):
@@ -153,6 +148,5 @@ class TrainPlan:
             return f"{text} For llama.cpp's --lora, run `elm export {adapter} --format gguf-lora --out NAME.gguf`."
         if self.model.description.config.get(CONFIG_KEY):
             return text
-        return (
-            f"{text} To merge that into the original base, run `elm export {adapter} quantization=none --out FOLDER`."
-        )
+        command = f"elm export {adapter} quantization=none --out FOLDER"
+        return f"{text} To merge that into the original base, run `{command}`."

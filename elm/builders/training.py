@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -18,6 +18,7 @@ from elm.console import notice, notice_once, warn
 from elm.data import Datasets, load_datasets
 from elm.data.cache import DEFAULT_WINDOW
 from elm.data.chat.template import Chat
+from elm.data.sources import Rows
 from elm.data.sources.hub import hub_commits, with_commits
 from elm.errors import ConfigError
 from elm.formats.checkpoint import open_checkpoint
@@ -57,7 +58,12 @@ class _Placed(NamedTuple):
 
 
 def resolve_training(
-    config: RunConfig, train_rows: Any = None, eval_rows: Any = None, *, dry_run: bool = False, loss: Loss | None = None
+    config: RunConfig,
+    train_rows: Rows | None = None,
+    eval_rows: Rows | None = None,
+    *,
+    dry_run: bool = False,
+    loss: Loss | None = None,
 ) -> TrainPlan:
     """Decide each `auto` and check the whole run. A `dry_run` need not fit in memory, and need not have data."""
     # The checkpoint.
@@ -66,9 +72,8 @@ def resolve_training(
     settled, description = describe_for_training(with_choices(recorded, directory.record.get("choices", {})))
 
     # The task.
-    settled = with_learning_rate(
-        with_stored_router_weight(_with_router_weight(settled, description), description, directory)
-    )
+    settled = with_stored_router_weight(_with_router_weight(settled, description), description, directory)
+    settled = with_learning_rate(settled)
     objective = description.task.objective(settled, description)
     if loss is not None:
         _require_takes_loss(objective, loss)
@@ -81,12 +86,14 @@ def resolve_training(
         return TrainPlan(placed.config, directory, objective, placed.model, placed.auxiliary, placed.fit, None)
 
     # The data, which decide the sequence length and the head.
-    chat = _checked_chat(settled, description, placed)
+    chat = description.task.load_chat(settled.model, description, settled.trainer.conventions)
+    check_auxiliary(placed.auxiliary, chat)
+    if settled.trainer.conventions.strict_checks:
+        require_whole_characters(settled.model, chat.tokenizer)
     from_config = [purpose for purpose, rows in {"train": train_rows, "eval": eval_rows}.items() if rows is None]
     commits = hub_commits(settled.data, from_config, stored_commits(directory))
-    sized, datasets = _load_data(
-        settled.replace(data=with_commits(settled.data, commits)), objective, chat, train_rows, eval_rows
-    )
+    pinned = settled.replace(data=with_commits(settled.data, commits))
+    sized, datasets = _load_data(pinned, objective, chat, train_rows, eval_rows)
     head = description.task.fit_head(sized, description, objective, chat, datasets)
     fitted, labelled = _with_head(sized, description, head)
     objective, loss_fingerprint = (head.objective, "") if loss is None else _with_loss(head.objective, loss, labelled)
@@ -147,7 +154,7 @@ def _with_router_weight(config: RunConfig, description: Description) -> RunConfi
     is_default = given == TrainerConfig().router_aux_loss_coef
     if router is None or router.balance_weight is None:
         if given and not is_default:
-            raise ConfigError("is set, and this model has no load-balancing loss. Remove it.", f"trainer.{key}")
+            raise ConfigError("is set, but this model has no load-balancing loss. Remove it.", f"trainer.{key}")
         return config
     if key not in str(config.model.config_overrides) or given == router.balance_weight:
         return config
@@ -156,16 +163,8 @@ def _with_router_weight(config: RunConfig, description: Description) -> RunConfi
     return config.replace_in("trainer", **{key: router.balance_weight})
 
 
-def _checked_chat(config: RunConfig, description: Description, placed: _Placed) -> Chat:
-    chat = description.task.load_chat(config.model, description, config.trainer.conventions)
-    check_auxiliary(placed.auxiliary, placed.model, chat)
-    if config.trainer.conventions.strict_checks:
-        require_whole_characters(config.model, chat.tokenizer)
-    return chat
-
-
 def _load_data(
-    config: RunConfig, objective: Objective, chat: Chat, train_rows: Any, eval_rows: Any
+    config: RunConfig, objective: Objective, chat: Chat, train_rows: Rows | None, eval_rows: Rows | None
 ) -> tuple[RunConfig, Datasets]:
     """Return the datasets, and the config with the sequence length and the batch size that they got."""
 
@@ -193,16 +192,15 @@ def _with_head(config: RunConfig, description: Description, head: Head) -> tuple
     """As an override, the problem type reaches the run's `config.yaml` and every export."""
     if head.problem_type is not None:
         notice(f"Chose model.config_overrides.problem_type={head.problem_type}, from the labels.")
-        config = config.replace_in(
-            "model", config_overrides=config.model.config_overrides | {"problem_type": head.problem_type}
-        )
+        overrides = config.model.config_overrides | {"problem_type": head.problem_type}
+        config = config.replace_in("model", config_overrides=overrides)
         description = describe_model(config.model, description.checkpoint)
     return config, with_labels(config.model, description, head.labels) if head.labels else description
 
 
 def _require_takes_loss(objective: Objective, loss: Loss) -> None:
     if not callable(loss):
-        raise ConfigError(f"objective must be a function, and is {loss!r:.100}.")
+        raise ConfigError(f"objective must be a function, but is {loss!r:.100}.")
     if not hasattr(objective, "loss"):
         raise ConfigError("objective replaces the loss of sft on text, of classification or of dpo, and of no other.")
 
@@ -216,7 +214,7 @@ def _with_loss(objective: Objective, loss: Loss, description: Description) -> tu
         shapes = " and ".join(str(argument.shape) for argument in arguments)
         raise ConfigError(f"objective failed under jax.jit on arrays of the shapes {shapes}: {error}") from error
     if (shape := getattr(values, "shape", type(values).__name__)) != (_DUMMY_ITEMS,):
-        raise ConfigError(f"objective must return a loss for each of its {_DUMMY_ITEMS} items, and gave {shape}.")
+        raise ConfigError(f"objective must return a loss for each of its {_DUMMY_ITEMS} items, but gave {shape}.")
     # Few digits, as processors round differently.
     return replace(objective, loss=loss), f"{float(values.sum()):.4g}"  # type: ignore[type-var]
 
@@ -225,9 +223,7 @@ def _place(config: RunConfig, description: Description, objective: Objective, dr
     """Plan the run's models, choose their mesh, and check that they can train and fit."""
     trainer = config.trainer
     if trainer.train_vision and not (description.vision and description.is_decoder):
-        raise ConfigError(
-            f"is for image-text-to-text, but the task is {description.task.name}.", "trainer.train_vision"
-        )
+        raise ConfigError(f"is for image-text-to-text, but the task is {description.task}.", "trainer.train_vision")
     model = resolve_on_layout(config, description, initial_layout(config.sharding), training=True)
     model = _with_offload(trainer, model)
     config = config.replace(loader=model.loader).replace_in("sharding", distributed=None)

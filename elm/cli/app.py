@@ -14,8 +14,8 @@ from elm.console import console, notice
 from elm.errors import ElmError
 from elm.process import own_process
 
-DONE, FAILED, USER_FAULT = 0, 1, 2
-_STORAGE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
+DONE, FAILED, USER_ERROR = 0, 1, 2
+_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,9 +45,9 @@ def exit_status(action: Callable[[], int | None]) -> int:
         sys.stdout.flush()
         return status
     except ElmError as error:
-        console.quiet = False  # Only the first of several hosts speaks, but a fault may be this one's alone.
+        console.quiet = False  # Only the first host prints, but the error may be on this host alone.
         notice(str(error))
-        return USER_FAULT
+        return USER_ERROR
     except KeyboardInterrupt:
         notice("Interrupted.")
         return FAILED
@@ -56,11 +56,11 @@ def exit_status(action: Callable[[], int | None]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except OSError as error:
-        if error.errno not in _STORAGE_FAULTS:
+        if error.errno not in _STORAGE_ERRORS:
             raise
         console.quiet = False
         notice(f"{error.filename or 'A file'} cannot be read or written: {error.strerror}.")
-        return USER_FAULT
+        return USER_ERROR
 
 
 def _command(name: str) -> ModuleType:
@@ -79,7 +79,7 @@ def _without_command(words: list[str]) -> int:
     if words:
         notice(f"{words[0].partition('=')[0]} is not a command.{suggestion(words[0], COMMANDS)}\n")
     notice(_overview())
-    return USER_FAULT
+    return USER_ERROR
 
 
 def _overview() -> str:

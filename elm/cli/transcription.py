@@ -3,13 +3,16 @@
 import json
 from argparse import ArgumentParser, Namespace
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from elm.config.schema.data import DataConfig
 from elm.console import console, counted, notice
 from elm.errors import DataError, ElmError
+
+if TYPE_CHECKING:
+    from elm.infer.transcriber import SpeechPreprocessor, Transcriber, Transcript
 
 SPEECH_FLAGS = ("audio", "language", "translate", "timestamps")
 _TEXT_FLAGS = ("prompt", "image", "system", "raw", "top_k", "top_p", "stop")
@@ -17,7 +20,7 @@ _ROW_FIELDS = ("language", "task", "prompt", "temperature", "seed", "max_tokens"
 
 
 def add_speech(parser: ArgumentParser) -> None:
-    parser.add_argument("--language", metavar="CODE", help="of the speech; by default it is detected")
+    parser.add_argument("--language", metavar="CODE", help="the language of the speech; by default it is detected")
     parser.add_argument("--translate", action="store_true", help="translate the speech into English")
     parser.add_argument("--timestamps", action="store_true", help="give the transcript's segments, as JSON")
 
@@ -28,7 +31,9 @@ def refuse_flags(arguments: Namespace, names: tuple[str, ...], cause: str) -> No
             raise ElmError(f"--{name.replace('_', '-')} {cause}.")
 
 
-def transcribe(speech: Any, build: Callable[[], Any], data: DataConfig, arguments: Namespace) -> None:
+def transcribe(
+    speech: "SpeechPreprocessor", build: Callable[[], "Transcriber"], data: DataConfig, arguments: Namespace
+) -> None:
     """Every sound is decoded once before the weights load."""
     from elm.data.media.audio import read_audio
     from elm.infer.transcriber import TranscriptionParams
@@ -38,14 +43,19 @@ def transcribe(speech: Any, build: Callable[[], Any], data: DataConfig, argument
     fields |= {"task": "translate" if arguments.translate else None, "timestamps": arguments.timestamps or None}
     if arguments.input is not None:
         return _transcribe_file(speech, build, data, fields, arguments.input, arguments.output)
-    sound = speech.read(read_audio(arguments.audio, Path()), TranscriptionParams(**fields))
-    (transcript,) = build().transcripts([sound])
+    audio = speech.read(read_audio(arguments.audio, Path()), TranscriptionParams(**fields))
+    (transcript,) = build().transcripts([audio])
     whole = {"text": transcript.text, "language": transcript.language, "segments": _segments(transcript)}
     print(json.dumps(whole, ensure_ascii=False) if arguments.timestamps else transcript.text)
 
 
 def _transcribe_file(
-    speech: Any, build: Callable[[], Any], data: DataConfig, fields: dict[str, Any], path: Path, output: Path
+    speech: "SpeechPreprocessor",
+    build: Callable[[], "Transcriber"],
+    data: DataConfig,
+    fields: dict[str, Any],
+    path: Path,
+    output: Path,
 ) -> None:
     from rich.progress import track
 
@@ -62,14 +72,14 @@ def _transcribe_file(
         return speech.read(read_audio(row["audio"], path.parent), params)
 
     require_new_file(output)
-    file, rows = read_input_file(path, data, read), deque[Any]()
+    file, rows = read_input_file(path, data, read), deque[Mapping[str, Any]]()
 
-    def sounds() -> Any:
-        for row, sound in file.rows:
+    def clips() -> Iterator[DecodedAudio]:
+        for row, audio in file.rows:
             rows.append(row)
-            yield sound
+            yield audio
 
-    transcripts = build().transcripts(sounds())
+    transcripts = build().transcripts(clips())
     with answer_file(output) as write:
         for transcript in track(transcripts, "Transcribing", file.size, console=console):
             segments = {"segments": _segments(transcript)} if fields["timestamps"] else {}
@@ -77,5 +87,5 @@ def _transcribe_file(
     notice(f"Wrote {counted(file.size, 'row')} to {output}.")
 
 
-def _segments(transcript: Any) -> list[dict[str, Any]]:
+def _segments(transcript: "Transcript") -> list[dict[str, Any]]:
     return [{"start": segment.start, "end": segment.end, "text": segment.text} for segment in transcript.segments]

@@ -58,7 +58,7 @@ class _Tasks(TaskManager):
     def load(self, task_list: Any) -> Any:
         try:
             loaded = super().load(task_list)
-        except Exception as error:  # A task's file, its templates and its data set each raise their own types.
+        except Exception as error:  # A task's file, its templates and its dataset each raise their own types.
             raise DataError(f"{', '.join(task_list)} cannot be loaded: {type(error).__name__}: {error}") from error
         if unsafe := [name for name, task in loaded["tasks"].items() if getattr(task, "UNSAFE_CODE", False)]:
             raise ConfigError(

@@ -1,9 +1,11 @@
 """An elm model as lm-evaluation-harness sees one. Text becomes tokens as in its Hugging Face back end."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any
 
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -62,11 +64,11 @@ class HarnessModel(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         if (longest := max(len(request[2]) for request in requests)) > self.max_length:
-            raise ConfigError(f"is {self.max_length}, and an answer has {longest} tokens.", "inference.max_model_len")
+            raise ConfigError(f"is {self.max_length}, but an answer has {longest} tokens.", "inference.max_model_len")
         _report_cuts([len(request[1]) + len(request[2]) - 1 > self.max_length for request in requests])
         return log_likelihoods(self._model(), [request[1:] for request in requests], self.max_length)
 
-    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         texts = [self.tok_encode(request.args[0]) for request in requests]
         windows = [
             list(map(make_disjoint_window, get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)))
@@ -75,20 +77,17 @@ class HarnessModel(TemplateLM):
         scores = iter(log_likelihoods(self._model(), [pair for pairs in windows for pair in pairs], self.max_length))
         return [sum(score for score, _ in islice(scores, len(pairs))) for pairs in windows]
 
-    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         params = [self._sampling(request.args[1], seed) for seed, request in enumerate(requests)]
         whole = [self.tok_encode(request.args[0]) for request in requests]
         prompts = [ids[(each.max_tokens or 0) - self.max_length :] for ids, each in zip(whole, params, strict=True)]
         _report_cuts([len(prompt) < len(ids) for prompt, ids in zip(prompts, whole, strict=True)])
         # Decoded here, since the engine's own text leaves out a character that was cut off, and the harness's does not.
         engine = self._engine()
-        texts = [
-            engine.preprocessor.decode(result.outputs[0].token_ids, skip_special_tokens=True)
-            for result in engine.generate(prompts, params)
-        ]
-        return [
-            postprocess_generated_text(text, list(each.stop), None) for text, each in zip(texts, params, strict=True)
-        ]
+        decode = partial(engine.preprocessor.decode, skip_special_tokens=True)
+        texts = [decode(result.outputs[0].token_ids) for result in engine.generate(prompts, params)]
+        stops = (list(sampling.stop) for sampling in params)
+        return [postprocess_generated_text(text, stop, None) for text, stop in zip(texts, stops, strict=True)]
 
     def _sampling(self, given: dict[str, Any], seed: int) -> SamplingParams:
         settings: dict[str, Any] = dict(normalize_gen_kwargs(given))
@@ -98,7 +97,7 @@ class HarnessModel(TemplateLM):
         if unknown := sorted(set(settings) - set(_SAMPLING_KEYS)):
             raise ConfigError(f"has a task that generates with {unknown[0]}, which elm lacks.", "eval.tasks")
         if count >= self.max_length:
-            raise ConfigError(f"is {self.max_length}, and a task generates {count} tokens.", "inference.max_model_len")
+            raise ConfigError(f"is {self.max_length}, but a task generates {count} tokens.", "inference.max_model_len")
         return SamplingParams(
             **(settings if samples else settings | {"temperature": 0}),
             max_tokens=count,

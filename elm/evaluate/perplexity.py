@@ -1,7 +1,6 @@
 """Scores of a language model on windows of text: its perplexity, and its divergence from its unquantized original."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,10 +77,10 @@ def _compare(model: CausalLM, tokens: Inputs, scored: Array, head: VocabularyHea
     return [map_tokens(each, heads, hidden, original, scored, model.runtime.layout) for each in (_kl, _same_top_token)]
 
 
-def _kl(heads: Heads, hidden: Array, original: Any) -> Array:
+def _kl(heads: Heads, hidden: Array, original: Array) -> Array:
     found, wanted = jax.nn.log_softmax(heads[0](hidden)), jax.nn.log_softmax(heads[1](original))
     return (jnp.exp(wanted) * (wanted - found)).sum(-1)
 
 
-def _same_top_token(heads: Heads, hidden: Array, original: Any) -> Array:
+def _same_top_token(heads: Heads, hidden: Array, original: Array) -> Array:
     return (heads[0](hidden).argmax(-1) == heads[1](original).argmax(-1)).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""The engine of a speech model. A sound is a chain of requests, which share steps with those of other sounds."""
+"""The engine of a speech model. A clip is a chain of requests, which share steps with those of other clips."""
 
 import hashlib
 import math
@@ -18,6 +18,7 @@ from pydantic import Field, PositiveInt
 from elm.data.media import Media
 from elm.data.media.audio import decode_audio, read_audio
 from elm.data.media.speech import Spectrograms, SpeechTokens
+from elm.data.tokenizer import Tokenizer
 from elm.errors import DataError, ElmError, RequestError
 from elm.infer.engine import Engine
 from elm.infer.requests.detokenizer import TextStream
@@ -30,7 +31,7 @@ from elm.layers.encoders import STRIDE
 @dataclass
 class Segment:
     start: float
-    """In seconds from the start of the sound."""
+    """In seconds from the start of the clip."""
     end: float
     text: str
     tokens: list[int]
@@ -53,7 +54,7 @@ class Transcript:
     """Its code, as given or detected."""
     duration: float
     segments: list[Segment]
-    """Without timestamps, the whole sound is one."""
+    """Without timestamps, the whole clip is one."""
 
 
 class TimedTokens(NamedTuple):
@@ -91,7 +92,7 @@ class TranscriptionParams(RequestParams):
     prompt: str = Field("", max_length=2**16)
     """Text that is taken to come before each window, for spellings and style."""
     timestamps: bool | None = None
-    """A sound of several windows always has them."""
+    """A clip of several windows always has them."""
     scores: bool = False
     temperature: float | None = Field(None, ge=0, le=100)
     seed: int | None = None
@@ -121,7 +122,7 @@ class DecodedAudio(NamedTuple):
 
 @dataclass(frozen=True)
 class SpeechPreprocessor:
-    tokenizer: Any
+    tokenizer: Tokenizer
     spectrograms: Spectrograms
     tokens: SpeechTokens
     defaults: Defaults
@@ -151,10 +152,10 @@ class SpeechPreprocessor:
         # As in Whisper's training, the prompt is cut from the left to half of the positions.
         return settled, [tokens.previous, *ids[1 - self.max_length // 2 :]] if ids else []
 
-    def steps(self, sound: DecodedAudio) -> Steps:
+    def steps(self, clip: DecodedAudio) -> Steps:
         """The spectrogram is computed now, so that what follows is light enough for the engine's thread."""
-        duration = len(sound.samples) / self.spectrograms.rate
-        return self._steps(self.spectrograms(sound.samples), duration, sound.params, sound.context)
+        duration = len(clip.samples) / self.spectrograms.rate
+        return self._steps(self.spectrograms(clip.samples), duration, clip.params, clip.context)
 
     def _steps(self, features: np.ndarray, duration: float, params: TranscriptionParams, context: list[int]) -> Steps:
         tokens, frames, total = self.tokens, self.spectrograms.frames, features.shape[1]
@@ -242,7 +243,7 @@ def _mean_logprob(request: Request) -> float:
     return float(np.mean([entry.logprob for entry in request.result.outputs[0].logprobs or ()]))
 
 
-# A long sound holds back the results behind it. This many may wait for it, for each slot.
+# A long clip holds back the results after it. This many may wait for it, for each slot.
 _AHEAD = 32
 
 
@@ -264,29 +265,29 @@ class Transcriber(Engine):
     speech: SpeechPreprocessor
 
     def transcribe(self, audio: Any, **params: Any) -> list[Transcript]:
-        """One result for each sound: a path, a file's bytes, or `{"array": ..., "sampling_rate": ...}`.
+        """One result for each clip: a path, a file's bytes, or `{"array": ..., "sampling_rate": ...}`.
 
         `params` are `language`, `task`, `prompt`, `timestamps`, `scores`, `temperature`, `seed` and `max_tokens`.
         """
         own = TranscriptionParams(**params)
-        sounds = [read_audio(each, Path()) for each in (audio if isinstance(audio, list | tuple) else [audio])]
-        return list(self.transcripts(self.speech.read(sound, own) for sound in sounds))
+        clips = [read_audio(each, Path()) for each in (audio if isinstance(audio, list | tuple) else [audio])]
+        return list(self.transcripts(self.speech.read(clip, own) for clip in clips))
 
-    def transcripts(self, sounds: Iterable[DecodedAudio]) -> Iterator[Transcript]:
-        """In order. A sound is taken only when there is room for it, so few are in memory."""
-        sounds, jobs, seqs = iter(sounds), deque[Transcription](), self.scheduler.capacity.seqs
+    def transcripts(self, clips: Iterable[DecodedAudio]) -> Iterator[Transcript]:
+        """In order. A clip is taken only when there is room for it, so few are in memory."""
+        clips, jobs, seqs = iter(clips), deque[Transcription](), self.scheduler.capacity.seqs
         try:
             while True:
                 has_room = len(jobs) < _AHEAD * seqs and sum(not job.finished for job in jobs) < seqs
-                if has_room and (sound := next(sounds, None)) is not None:
-                    jobs.append(Transcription(self.speech.steps(sound)))
+                if has_room and (clip := next(clips, None)) is not None:
+                    jobs.append(Transcription(self.speech.steps(clip)))
                     self.start(jobs[-1])
                 elif not jobs:
                     return
                 elif not jobs[0].finished:
                     self.step()
                 elif (job := jobs.popleft()).result is None:
-                    raise job.error or RuntimeError("A step that this sound shared with another call failed.")
+                    raise job.error or RuntimeError("A step that this clip shared with another call failed.")
                 else:
                     yield job.result
         finally:
@@ -302,7 +303,7 @@ class Transcriber(Engine):
             if job.request is not None:
                 self.abort(job.request)
 
-    def _follow_up(self, job: Transcription, enqueue: Callable[[Any], None]) -> None:
+    def _follow_up(self, job: Transcription, enqueue: Callable[[list[Sequence]], None]) -> None:
         try:
             job.request = next(job.steps)
         except StopIteration as end:
@@ -320,7 +321,7 @@ class Transcriber(Engine):
         if piece.finish_reason in ("abort", "error"):
             job.error = job.request.error
             return _finish(job, None)
-        # It goes ahead of new sounds, whose pages would evict the window that it has just encoded.
+        # The next request goes ahead of new clips, which would evict this window from the encoder's KV cache.
         self._follow_up(job, self.scheduler.waiting.extendleft)
 
 

@@ -29,11 +29,12 @@ from elm.plan.hlo import Work, count_work
 from elm.train.auxiliary import AuxiliaryModels
 from elm.train.flops import training_flops_per_token
 from elm.train.learner import Learner
-from elm.train.memory import Memory
+from elm.train.memory import Memory, offloaded_bytes
 from elm.train.objectives.base import StepContext
-from elm.train.schedule import total_steps
+from elm.train.schedule import Schedule
 
 _BATCHES_SEARCHED = 64
+Facts = dict[str, Any]
 
 
 class Compiled(NamedTuple):
@@ -80,12 +81,10 @@ def compile_inference(models: list[Model], capacity: Capacity, int8: bool) -> Co
     return largest._replace(scratch_bytes=max(program.scratch_bytes for program in programs))
 
 
-def _analyse(program: Any, layout: Layout) -> Compiled:
-    work = count_work(program.as_text(), layout.mesh.size)
-    return Compiled(program.memory_analysis().temp_size_in_bytes, work)
-
-
-Facts = dict[str, Any]
+def _analyse(program: jax.stages.Compiled, layout: Layout) -> Compiled:
+    text, memory = program.as_text(), program.memory_analysis()
+    assert text is not None and memory is not None
+    return Compiled(memory.temp_size_in_bytes, count_work(text, layout.mesh.size))
 
 
 def preflight(config: RunConfig, *, compiled: bool = True) -> Facts:
@@ -103,7 +102,7 @@ def _training(config: RunConfig, compiled: bool) -> Facts:
     if plan.inputs is not None:
         batches, held_out = plan.inputs.datasets.train, plan.inputs.datasets.eval
         facts = {
-            "steps": total_steps(trainer, batches),
+            "steps": Schedule.of(trainer, batches).total_steps,
             "data": asdict(batches.summary),
             "left_out": list(dict.fromkeys(batches.notes + (held_out.notes if held_out else []))),
             "sample": _sample(plan.inputs),
@@ -119,14 +118,13 @@ def _training(config: RunConfig, compiled: bool) -> Facts:
         length = min(trainer.sequence_length, program.batch["input_ids"].shape[1])
         facts |= _work(program, tokens * training_flops_per_token(fit.model, trainer, length))
     if trainer.offload:
-        facts["offloaded_bytes"] = fit.offloaded_bytes
+        facts["offloaded_bytes"] = offloaded_bytes(fit.model, trainer, fit.rows_per_example)
     capacity = None
     if "rollout" in plan.objective.needs:
         capacity = _capacity(beside_training(config, trainer.sequence_length), [fit.model])
     summary = _summary(config, plan.model, memory, capacity, "compiled" if program else "estimated")
-    summary["flops_per_token"] = round(
-        fit.model.description.spec.flops_per_token(trainer.sequence_length, with_head=fit.model.has_vocabulary_head)
-    )
+    flops = fit.model.description.spec.flops_per_token(trainer.sequence_length, with_head=fit.model.has_vocabulary_head)
+    summary["flops_per_token"] = round(flops)
     return summary | {"purpose": trainer.trainer_type, "advice": [] if summary["fits"] else fit.advice(memory), **facts}
 
 
@@ -196,7 +194,7 @@ def _summary(config: RunConfig, model: ModelPlan, memory: Memory, capacity: Capa
     }
 
 
-def _capacity(config: RunConfig, models: list[Any]) -> Capacity | None:
+def _capacity(config: RunConfig, models: list[Model]) -> Capacity | None:
     layout = models[0].runtime.layout
     has_room = sum(weight_bytes(model, layout) for model in models) < device_memory(layout.mesh.devices.flat[0])
     generates = models[0].has_vocabulary_head

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -29,6 +29,8 @@ from elm.tasks import tasks
 from elm.train.objectives.base import Objective, unpadded
 
 if TYPE_CHECKING:
+    from elm.models.causal_lm import CausalLM
+    from elm.models.seq2seq import EncoderDecoder
     from elm.tasks.predictor import Predictor
 
 Scorer = Callable[[Any], Metrics]
@@ -40,10 +42,6 @@ class EnginePlan(Protocol):
         """`model` holds the weights of the model that the plan was resolved for."""
 
 
-class Loadable(Protocol):
-    def build(self) -> Any: ...
-
-
 @dataclass(frozen=True)
 class GenerationPlan:
     """An engine that generates tokens, with everything checked that needs no weights."""
@@ -52,17 +50,17 @@ class GenerationPlan:
     capacity: Capacity
     int8_cache: bool
     draft_tokens: int
-    draft: Loadable | None
-    add_adapters: Callable[[Any], Any]
+    load_draft: Callable[[], Model] | None
+    add_adapters: Callable[[Model], Model]
 
     def build(self, model: Model) -> Engine:
         return Engine(
-            self.add_adapters(model),
+            cast("CausalLM | EncoderDecoder", self.add_adapters(model)),
             self.preprocessor,
             self.capacity,
             num_draft_tokens=self.draft_tokens,
             int8_cache=self.int8_cache,
-            draft=self.draft.build() if self.draft else None,
+            draft=cast("CausalLM | EncoderDecoder", self.load_draft()) if self.load_draft else None,
         )
 
 
@@ -158,10 +156,9 @@ class Task:
     def foreign_head(self, description: Description) -> str | None:
         """Return the checkpoint's class if its head may have the name of this task's head, but another meaning."""
         name = (description.config.get("architectures") or [""])[0]
-        others = [
-            ending for task in tasks().values() if task.head and task is not self for ending in task.class_endings
-        ]
-        return name if name.endswith((*others, "ForMultipleChoice")) else None
+        others = (task for task in tasks().values() if task.head and task is not self)
+        endings = (ending for task in others for ending in task.class_endings)
+        return name if name.endswith((*endings, "ForMultipleChoice")) else None
 
     def model_class(self, description: Description) -> type[Model]:
         return self.model
@@ -170,14 +167,14 @@ class Task:
         """Load the tokenizer and check that it suits the model. `conventions` are those of a stored run."""
         from_file = conventions is None or conventions.tokenizer_from_file
         tokenizer, rows = load_tokenizer(config, description.checkpoint, from_file), description.spec.vocab_size
-        # Added tokens may lie beyond the table, as Gemma 3's image token does, and do no harm until they are used.
+        # Added tokens may lie beyond the embeddings, as Gemma 3's image token does, and do no harm until they are used.
         if set(range(rows, tokenizer.vocab_size)) - tokenizer.added_tokens_decoder.keys():
-            raise ConfigError(f"has {tokenizer.vocab_size} tokens, and the model has only {rows}.", "model.tokenizer")
+            raise ConfigError(f"has {tokenizer.vocab_size} tokens, but the model has only {rows}.", "model.tokenizer")
         images = None
         if description.vision is not None:
             images = ImageReader(description.vision.form, tokenizer, description.checkpoint, config.processor_overrides)
         elif config.processor_overrides and not description.reads_media:
-            raise ConfigError(f"does nothing for the task {self.name}. Remove it.", "model.processor_overrides")
+            raise unused_setting(self.name, "model.processor_overrides")
         return Chat(tokenizer, config.chat_template_kwargs, rows, images, description.spec.max_positions)
 
     def write_files(self, description: Description, folder: Path) -> None:
@@ -199,11 +196,14 @@ class Task:
         return config
 
     def objective(self, config: RunConfig, description: Description) -> Objective:
+        self.require_objective(config)
+        return self.objectives[config.trainer.trainer_type](**config.trainer.objective_settings)
+
+    def require_objective(self, config: RunConfig) -> None:
         if (kind := config.trainer.trainer_type) not in self.objectives:
             advice = self.objective_advice or f"Choose among {', '.join(self.objectives)}"
             message = f"is {kind}, which does not train a model for {self.name}. {advice}."
             raise ConfigError(message, "trainer.trainer_type")
-        return self.objectives[kind](**config.trainer.objective_settings)
 
     def fit_head(
         self, config: RunConfig, description: Description, objective: Objective, chat: Chat, datasets: Datasets
@@ -226,6 +226,10 @@ class Task:
     def scorer(self, description: Description, chat: Chat, batches: Batches) -> Scorer:
         """Check the examples of `data.eval` before the weights load, and return the function that scores them."""
         raise NotImplementedError
+
+
+def unused_setting(task: str, key: str) -> ConfigError:
+    return ConfigError(f"does nothing for the task {task}. Remove it.", key)
 
 
 def values_of(batches: Batches) -> list[dict[str, Any]]:

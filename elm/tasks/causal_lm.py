@@ -39,7 +39,7 @@ class CausalReranker(Predictor):
 
 
 @jax.jit(static_argnums=2)
-def _score(model: Any, inputs: Inputs, tokens: tuple[int, ...]) -> Array:
+def _score(model: CausalLM, inputs: Inputs, tokens: tuple[int, ...]) -> Array:
     last = end_token(model.forward(inputs).hidden, inputs, last=True)
     logits = model.vocabulary_head()(last[:, None])[:, 0, np.array(tokens)]
     return logits[:, :1] - logits[:, 1:].sum(-1, keepdims=True)

@@ -1,5 +1,6 @@
 """What the classifiers of texts and of images share: their objectives and their predictor."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,9 @@ from elm.config import RunConfig
 from elm.console import notice
 from elm.data import Batch, Batches, RowEncoder
 from elm.data.labels import label_sets, numbering, score_of
+from elm.data.rows import Row, require
 from elm.models.description import MULTI_LABEL, REGRESSION, Description
+from elm.models.image_models import ImageClassifier
 from elm.tasks.predictor import Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
 from elm.train.batch_source import Prepared
@@ -24,20 +27,41 @@ from elm.train.objectives.base import CONFUSION, Loss, Objective, StepContext, T
 MAX_CONFUSED_LABELS = 100
 
 
-def with_row_values(
-    context: StepContext, batch: Batch, examples: Sequence[Mapping[str, Any]], **arrays: np.ndarray
-) -> Batch:
-    """The batch with its token types, and with `arrays`, which have an entry for each example, filled up."""
-    padding = (0, len(batch["input_ids"]) - len(examples))
-    if context.model.description.spec.embedding.token_types > 1:
-        starts = np.pad([values.get("second_text", context.config.sequence_length) for values in examples], padding)
-        is_second = (batch["positions"] >= starts[:, None]) & (batch["segment_ids"] > 0)
-        batch = batch | {"token_types": is_second.astype(np.int32)}
-    return batch | {name: np.pad(array, [padding, *[(0, 0)] * (array.ndim - 1)]) for name, array in arrays.items()}
+def label_of(row: Row, expected: str) -> Any:
+    """Return the row's `label` or `labels`. `expected` tells the user what a row needs if it has neither."""
+    field = "labels" if "labels" in row and "label" not in row else "label"
+    require(row, [field], expected)
+    return row[field]
+
+
+class RowObjective(Objective):
+    """A mean over rows, each of which is one text or pair with a `target`."""
+
+    @abstractmethod
+    def row_targets(self, examples: Sequence[Mapping[str, Any]], labels: tuple[str, ...]) -> np.ndarray:
+        """Return the target of each example, from its `values`."""
+
+    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
+        return Prepared(self._with_targets(context, batches[step], batches.values(step)))
+
+    def largest_batch(self, context: StepContext) -> Batch:
+        return self._with_targets(context, super().largest_batch(context), [])
+
+    def weight(self, batch: DeviceBatch) -> Array:
+        return batch["segment_ids"].any(1).sum()
+
+    def _with_targets(self, context: StepContext, batch: Batch, examples: Sequence[Mapping[str, Any]]) -> Batch:
+        padding = (0, len(batch["input_ids"]) - len(examples))
+        if context.model.description.spec.embedding.token_types > 1:
+            starts = [values.get("second_text", context.config.sequence_length) for values in examples]
+            is_second = (batch["positions"] >= np.pad(starts, padding)[:, None]) & (batch["segment_ids"] > 0)
+            batch = batch | {"token_types": is_second.astype(np.int32)}
+        targets = self.row_targets(examples, context.model.labels)
+        return batch | {"target": np.pad(targets, [padding, *[(0, 0)] * (targets.ndim - 1)])}
 
 
 @dataclass(frozen=True)
-class Classification(Objective):
+class Classification(RowObjective):
     """Cross-entropy, with accuracy and macro F1. For one logit it is binary cross-entropy."""
 
     rows: RowEncoder
@@ -53,26 +77,21 @@ class Classification(Objective):
     def encoder(self) -> RowEncoder:
         return self.rows
 
-    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        examples = batches.values(step)
-        targets = self.targets([values["label"] for values in examples], context.model.labels)
-        return Prepared(with_row_values(context, batches[step], examples, label=targets))
+    def row_targets(self, examples: Sequence[Mapping[str, Any]], labels: tuple[str, ...]) -> np.ndarray:
+        return self.targets([values["label"] for values in examples], labels)
 
     def largest_batch(self, context: StepContext) -> Batch:
         batch = super().largest_batch(context)
-        if self.rows.media_fields:
+        if isinstance(context.model, ImageClassifier):
             batch |= context.model.vision.as_patches(np.zeros(batch["input_ids"].shape, object))
-        return with_row_values(context, batch, [], label=self.targets([], context.model.labels))
-
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["segment_ids"].any(1).sum()
+        return batch
 
     def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
         scores, real = model.read_out(output.hidden, inputs_of(batch)), batch["segment_ids"].any(1, keepdims=True)
-        loss, metrics, _ = self.terms(scores, batch["label"], real)
+        loss, metrics, _ = self.terms(scores, batch["target"], real)
         if self.loss is not None:
-            loss = jnp.where(real[:, 0], self.loss(scores, batch["label"]), 0).sum()
+            loss = jnp.where(real[:, 0], self.loss(scores, batch["target"]), 0).sum()
         return Terms(loss, metrics, output.balance_loss)
 
     def loss_arguments(self, description: Description, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -81,9 +100,8 @@ class Classification(Objective):
         if like.dtype == np.int32:
             return logits, labels
         random = np.random.default_rng(0)
-        return random.standard_normal(logits.shape, np.float32), random.integers(
-            2, size=(count, *like.shape[1:])
-        ).astype(like.dtype)
+        logits = random.standard_normal(logits.shape, np.float32)
+        return logits, random.integers(2, size=(count, *like.shape[1:])).astype(like.dtype)
 
     def targets(self, found: Sequence[str], labels: tuple[str, ...]) -> np.ndarray:
         if len(labels) == 1:
@@ -160,6 +178,8 @@ def _counts(actual: Array, predicted: Array, real: Array) -> dict[str, Array]:
 
 
 class ClassPrediction(NamedTuple):
+    """The likeliest label of one input, with the scores of all labels in the order of `model.labels`."""
+
     label: str
     probs: list[float]
     """A softmax. With one label or `multi_label_classification`, each logit's sigmoid."""

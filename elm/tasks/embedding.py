@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from elm.config import RunConfig
 from elm.console import notice
-from elm.data import Batch, Batches, RowEncoder
+from elm.data import Batches, RowEncoder
 from elm.data.batches import pack
 from elm.data.chat.messages import as_list, is_blank, read_text
 from elm.data.chat.template import Chat
@@ -38,14 +38,13 @@ from elm.tasks.image_classification import ImageInputReader, ImagePredictor
 from elm.tasks.inputs import Encoded, InputReader
 from elm.tasks.predictor import BATCHED_TOKENS, PredictionTask, Predictor, resolve_predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
-from elm.train.batch_source import Prepared
-from elm.train.objectives.base import Objective, StepContext, Terms, with_presence
+from elm.train.objectives.base import GroupObjective, Objective, Terms
 
 # A CPU is at full speed with this many. Small passes stay in its cache, and leave few rows empty.
 _PACKED_TOKENS_PER_CORE = 256
 
 SHORTEST_TEXT = 8
-"""A shorter one takes this much room, which bounds the texts in a row."""
+"""A shorter text still takes this many positions, which bounds the number of texts in a row."""
 _SHORTEST_FULL_ROW = 128
 
 MAX_NEGATIVES = 64
@@ -101,7 +100,7 @@ _MEAN, _PLAIN = Pooling(("mean",), normalized=False), TextStyle()
 
 
 @dataclass(frozen=True)
-class Contrastive(Objective):
+class Contrastive(GroupObjective):
     """Each anchor's softmax over all the positives and negatives of its batch, by cosine similarity.
 
     This is sentence-transformers' MultipleNegativesRankingLoss. A microbatch is always a whole `total_batch_size`.
@@ -117,15 +116,6 @@ class Contrastive(Objective):
     @property
     def encoder(self) -> RowEncoder:
         return pair_encoder(self.style)
-
-    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        return Prepared(with_presence(batches[step], batches.width))
-
-    def largest_batch(self, context: StepContext) -> Batch:
-        return with_presence(super().largest_batch(context), self.rows_per_example)
-
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["present"][:, 0].sum()
 
     def __call__(self, model: Embedder, batch: DeviceBatch, remat: bool) -> Terms:
         present, inputs = batch["present"], inputs_of(batch)
@@ -165,7 +155,7 @@ class EmbeddingPredictor(Predictor):
 
 
 class ImageEmbeddingPredictor(ImagePredictor, EmbeddingPredictor):
-    pass
+    """Embeds images and texts in one space, as CLIP and SigLIP do."""
 
 
 class TextEmbeddingPredictor(EmbeddingPredictor):
@@ -177,7 +167,7 @@ class TextEmbeddingPredictor(EmbeddingPredictor):
         super().__init__(model, reader, rows, tokens)
         self._pooling = pooling
 
-    def _by_place(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
+    def _by_index(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
         outputs: dict[int, np.ndarray] = {}
         for batch, rows in packed_batches(inputs, self._rows, self._tokens):
             for places, vectors in zip(rows, self._call(_pooled, batch, self._pooling), strict=False):
@@ -275,9 +265,8 @@ class FeatureExtraction(PredictionTask):
     def resolve_engine(self, config: RunConfig, model: Model, generation: ResolveGeneration) -> EnginePlan:
         description, settings = model.description, EmbeddingSettings.read(model.description.checkpoint)
         if description.vision:
-            return resolve_predictor(
-                config, description, ImageEmbeddingPredictor, partial(ImageInputReader, settings=settings)
-            )
+            reader = partial(ImageInputReader, settings=settings)
+            return resolve_predictor(config, description, ImageEmbeddingPredictor, reader)
         predictor = partial(TextEmbeddingPredictor, Pooling.read(description))
         return resolve_predictor(config, description, predictor, partial(InputReader, settings=settings))
 

@@ -20,17 +20,17 @@ from elm.data.labels import read_target, review_labels
 from elm.data.media import Media, read_media
 from elm.data.media.image_rows import IMAGE_FIELDS
 from elm.data.media.images import ImageReader, decode_image
-from elm.data.rows import Row, listing, require
+from elm.data.rows import Row, listing
 from elm.data.tokens import Tokens
 from elm.errors import ConfigError, DataError, RequestError
 from elm.evaluate import Metrics
 from elm.infer.requests.images import on_image_thread
 from elm.models.base import padded_batch
 from elm.models.description import Description
-from elm.models.image_models import ImageClassifier, image_results, text_vectors
+from elm.models.image_models import DualEncoder, ImageClassifier, image_results, text_vectors
 from elm.models.sentence_transformers import EmbeddingSettings
 from elm.tasks.base import Head, Scorer, Starter, values_of
-from elm.tasks.classification import Classification, ClassPredictor, as_classification
+from elm.tasks.classification import Classification, ClassPredictor, as_classification, label_of
 from elm.tasks.inputs import Encoded, InputReader, raise_if_cancelled
 from elm.tasks.labels import choose_head, label_scorer
 from elm.tasks.predictor import PredictionTask, Predictor
@@ -50,30 +50,25 @@ class NoText(Chat):
         return hashlib.sha256(json.dumps(self.images.settings, sort_keys=True).encode()).hexdigest()
 
 
-def image_of(row: Any) -> Media:
+def image_of(row: Row) -> Media:
     found = [image for field in IMAGE_FIELDS for image in as_list(row.get(field, []))]
     if len(found) != 1:
         raise DataError(f"This row has {listing(row)}, with {len(found)} images. It needs one, in `image`.")
-    return read_media(found[0], "The image", row.folder)
+    return read_media(found[0], "The image", getattr(row, "folder", None))
 
 
-def _encode(row: Any, chat: Chat, _: int) -> Iterator[Example]:
+def _encode(row: Row, chat: Chat, _: int) -> Iterator[Example]:
     """Each patch stands in the batch as a token."""
     assert chat.images is not None
-    field = "labels" if "labels" in row and "label" not in row else "label"
-    require(row, [field], "An image classifier reads image, with a label")
+    label = label_of(row, "An image classifier reads image, with a label")
     media = image_of(row)
     ids = np.full(chat.images.layout(media).tokens, chat.images.form.image_id, np.int32)
-    yield Example((Tokens(ids, np.ones(len(ids), bool)),), {"label": read_target(row[field])}, media=(media,))
+    yield Example((Tokens(ids, np.ones(len(ids), bool)),), {"label": read_target(label)}, media=(media,))
 
 
+_FIELDS = (*IMAGE_FIELDS, "label", "labels")
 LABELLED_IMAGES = RowEncoder(
-    "labelled images",
-    _encode,
-    (*IMAGE_FIELDS, "label", "labels"),
-    review=review_labels,
-    media_fields=IMAGE_FIELDS,
-    truncates=True,
+    "labelled images", _encode, _FIELDS, review=review_labels, media_fields=IMAGE_FIELDS, truncates=True
 )
 
 
@@ -133,12 +128,13 @@ class ImageInputReader(InputReader):
 
 
 class ImagePredictor(Predictor):
+    model: ImageClassifier | DualEncoder
     reader: ImageInputReader
 
     def warm_up(self) -> None:
         self._of_tiles([])
 
-    def _by_place(self, inputs: Sequence[Any]) -> dict[int, np.ndarray]:
+    def _by_index(self, inputs: Sequence[Any]) -> dict[int, np.ndarray]:
         images = self.reader.chat.images
         outputs: dict[int, np.ndarray] = {}
         assert images is not None
@@ -162,7 +158,7 @@ class ImagePredictor(Predictor):
 
 
 class ImageClassPredictor(ImagePredictor, ClassPredictor):
-    pass
+    """Classifies images."""
 
 
 class ImageClassification(PredictionTask):
@@ -194,7 +190,7 @@ class ImageClassification(PredictionTask):
         return as_classification(config.replace_in("trainer", max_length=description.spec.max_positions))
 
     def objective(self, config: RunConfig, description: Description) -> Objective:
-        super().objective(config, description)
+        self.require_objective(config)
         return Classification(LABELLED_IMAGES, len(description.labels) == 1)
 
     def fit_head(

@@ -17,6 +17,7 @@ from elm.data.chat.messages import read_text
 from elm.data.chat.replies import shared_length
 from elm.data.chat.template import Chat
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_conversation, read_prompt
+from elm.data.tokenizer import Tokenizer
 from elm.data.tokens import head_of, require_unicode
 from elm.errors import CheckpointError, DataError, RequestError
 from elm.models.description import Description
@@ -44,7 +45,7 @@ _PROBES = "first probe", "second probe"
 
 @dataclass(frozen=True)
 class PairTemplate:
-    tokenizer: Any
+    tokenizer: Tokenizer
     prompt: str
     """It is the system message."""
     variables: Mapping[str, Any]
@@ -212,7 +213,7 @@ class InputReader:
             raise RequestError("An input is empty.", "input")
         if len(encoded.ids) > self.max_length:
             raise RequestError(
-                f"This model's maximum context length is {self.max_length} tokens, and an input has at least "
+                f"This model's maximum context length is {self.max_length} tokens, but an input has at least "
                 f"{len(encoded.ids)}. Shorten it.",
                 "input",
             )
@@ -235,19 +236,18 @@ def _nothing_left(cut_at: int) -> RequestError:
     return RequestError(f"A cut at {cut_at} tokens leaves nothing of a document. Shorten the query.", "query")
 
 
-def _is_ids(items: Any) -> bool:
+def _is_ids(items: Sequence[object]) -> bool:
     return all(isinstance(item, Integral) and not isinstance(item, bool) for item in items)
 
 
-def _is_turns(items: Any) -> bool:
+def _is_turns(items: Sequence[object]) -> bool:
     return all(isinstance(item, Mapping) and "text_pair" not in item for item in items)
 
 
 def scores_pairs(description: Description) -> bool:
     """Whether the model is a reranker, which gives one score for a query and a document."""
-    return description.is_decoder or (
-        description.task.name == "sequence-classification" and len(description.labels) == 1
-    )
+    is_classifier = description.task.name == "sequence-classification"
+    return description.is_decoder or (is_classifier and len(description.labels) == 1)
 
 
 def _input_of(row: Row, has_template: bool) -> Any:

@@ -47,7 +47,7 @@ def choose_labels(
     if len(names := tuple(dict.fromkeys(map(read_label, declared)))) > 1 and set(found) <= set(names):
         return names
     if not 2 <= len(found) <= MAX_LABELS:
-        raise DataError(f"A classifier needs 2 to {MAX_LABELS:,} distinct labels, and the data have {len(found):,}.")
+        raise DataError(f"A classifier needs 2 to {MAX_LABELS:,} distinct labels, but the data have {len(found):,}.")
     return tuple(sorted(found, key=lambda name: (len(name) if name.isdecimal() else 0, name)))
 
 
@@ -70,17 +70,13 @@ def _choose_problem(
         return None, objective, choose_labels(found, own, declared)
     if problem == REGRESSION:
         if others := sorted(label for label in found if number_of(label) is None):
-            raise _mixed_labels_error(
-                datasets, FRACTION, f"Regression needs numbers, and one label is {others[0]!r:.40}"
-            )
+            raise _mixed_labels(datasets, FRACTION, f"Regression needs numbers, but one label is {others[0]!r:.40}")
         return problem, Regression(objective.rows, objective.one_logit), own if len(own) == 1 else ("score",)
     if fractions := sorted(filter(is_fraction, found)):
         if problem == SINGLE_LABEL and objective.one_logit and all(score_of(label) is not None for label in found):
             return problem, objective, own
         other = min((label for label in found if not is_fraction(label)), default=problem)
-        raise _mixed_labels_error(
-            datasets, FRACTION, f"The labels have both the score {fractions[0]} and {other!r:.40}"
-        )
+        raise _mixed_labels(datasets, FRACTION, f"The labels have both the score {fractions[0]} and {other!r:.40}")
     if problem == MULTI_LABEL:
         if multi_hot := is_multi_hot(found):
             count = len(labels_in(min(found)))
@@ -89,7 +85,7 @@ def _choose_problem(
             labels = choose_labels({name for label in found for name in labels_in(label)}, own)
         return problem, MultiLabel(objective.rows, multi_hot=multi_hot), labels
     if any(labels_in(label) != [label] for label in found):
-        raise _mixed_labels_error(datasets, LIST, f"problem_type is {problem}, and some labels are lists")
+        raise _mixed_labels(datasets, LIST, f"problem_type is {problem}, but some labels are lists")
     return problem, objective, choose_labels(found, own, declared, one_logit=objective.one_logit)
 
 
@@ -112,7 +108,7 @@ def splits_of(datasets: Datasets) -> list[Batches]:
     return [split for split in (datasets.train, datasets.eval) if split]
 
 
-def _mixed_labels_error(datasets: Datasets, kind: str, cause: str) -> DataError:
+def _mixed_labels(datasets: Datasets, kind: str, cause: str) -> DataError:
     places = (stats.first_rows.get(kind) for split in splits_of(datasets) for stats in split.source_stats)
     place = next(filter(None, places), None)
     return DataError(f"{cause}." + (f" At {place}, {kind}." if place else "") + " Give labels of one kind.")
@@ -120,7 +116,7 @@ def _mixed_labels_error(datasets: Datasets, kind: str, cause: str) -> DataError:
 
 def require_known(found: set[str], labels: tuple[str, ...]) -> None:
     if unknown := sorted(found - numbering(labels).keys()):
-        raise DataError(f"data.eval has the label {unknown[0]!r:.40}, and the model's are {', '.join(labels):.300}.")
+        raise DataError(f"data.eval has the label {unknown[0]!r:.40}, but the model's are {', '.join(labels):.300}.")
 
 
 def label_scorer(description: Description, found: list[str]) -> Callable[[np.ndarray], Metrics]:
@@ -129,7 +125,7 @@ def label_scorer(description: Description, found: list[str]) -> Callable[[np.nda
     if len(labels) == 1:
         is_scores = problem != REGRESSION and all(score_of(label) is not None for label in found)
         if others := [label for label in found if not is_scores and number_of(label) is None]:
-            raise DataError(f"data.eval has the label {others[0]!r:.40}, and a model with one output needs numbers.")
+            raise DataError(f"data.eval has the label {others[0]!r:.40}, but a model with one output needs numbers.")
         targets = np.array(list(map(score_of if is_scores else number_of, found)))
         if not is_scores:
             return lambda logits: regression_metrics(targets, logits[:, 0])

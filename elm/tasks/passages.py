@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from elm.data import Batches
+from elm.data.tokenizer import Tokenizer
 from elm.data.tokens import Span, require_unicode
 from elm.errors import DataError
 from elm.tasks.base import values_of
@@ -33,10 +34,10 @@ class Passage:
     word_ids: list[int]
 
     @classmethod
-    def of(cls, tokenizer: Any, text: str, question: str | None = None) -> Self:
+    def of(cls, tokenizer: Tokenizer, text: str, question: str | None = None) -> Self:
         texts = [text] if question is None else [question, text]
         if (size := sum(map(len, texts))) > MAX_CHARACTERS:
-            raise DataError(f"The text has {size:,} characters, and elm reads {MAX_CHARACTERS:,}. Split it.")
+            raise DataError(f"The text has {size:,} characters, but elm reads {MAX_CHARACTERS:,}. Split it.")
         options = {"return_offsets_mapping": True, "return_token_type_ids": True, "verbose": False}
         encoded = tokenizer(*map(require_unicode, texts), **options)
         own = [at for at, number in enumerate(encoded.sequence_ids()) if number == len(texts) - 1]
@@ -44,9 +45,8 @@ class Passage:
             raise DataError(f"The {'text' if question is None else 'context'} is empty.")
         inside = slice(own[0], own[-1] + 1)
         starts, ends = np.array(encoded["offset_mapping"][inside]).T
-        return cls(
-            text, encoded["input_ids"], encoded["token_type_ids"], own[0], starts, ends, encoded.word_ids()[inside]
-        )
+        word_ids = encoded.word_ids()[inside]
+        return cls(text, encoded["input_ids"], encoded["token_type_ids"], own[0], starts, ends, word_ids)
 
     def windows(self, max_length: int, overlap: int = OVERLAP) -> list[range]:
         """Each is a range of the text's tokens."""

@@ -1,7 +1,7 @@
 """The engine of the tasks that write no text: one forward pass for each input, in batches of similar lengths."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,15 +20,16 @@ from elm.infer.batch_files import TABLES, answer_file, read_input_file, require_
 from elm.infer.capacity import longest_request
 from elm.layers.inputs import Inputs
 from elm.models.base import Model, padded_batch, rounded_up
+from elm.models.classifier import Classifier
 from elm.models.description import REGRESSION, Description
 from elm.models.sentence_transformers import score_activation
 from elm.ops.runtime import not_finite
-from elm.tasks.base import EnginePlan, ResolveGeneration, Task
+from elm.tasks.base import EnginePlan, ResolveGeneration, Task, unused_setting
 from elm.tasks.inputs import Encoded, InputReader, raise_if_cancelled, scores_pairs
 
 BATCHED_TOKENS = 8192
 
-# Fields of a result that a row may have too, as the right answer, and the names that they are then kept under.
+# A row may hold its right answer under the name of a result's field. The output keeps that under another name.
 _REFERENCES = {
     "label": "reference",
     **{name: f"reference_{name}" for name in ("labels", "score", "tags", "entities", "answer")},
@@ -46,7 +47,7 @@ class Predictor:
         engine.classify(["A fine film."])[0].label
     """
 
-    def __init__(self, model: Any, reader: InputReader, rows: int, tokens: int | None) -> None:
+    def __init__(self, model: Model, reader: InputReader, rows: int, tokens: int | None) -> None:
         """One pass takes at most so many `rows` and, unless one input is longer, `tokens`."""
         self.model, self.reader, self.tokenizer = model, reader, reader.chat.tokenizer
         self._rows, self._tokens = rows, tokens or BATCHED_TOKENS
@@ -74,11 +75,8 @@ class Predictor:
 
     def read_candidates(self, query: str, documents: Sequence[str], cut_at: int | None = None) -> list[Encoded]:
         """With `cut_at`, a longer input loses the end of its document."""
-        if (
-            isinstance(documents, str)
-            or not documents
-            or not all(isinstance(text, str) for text in (query, *documents))
-        ):
+        is_list = not isinstance(documents, str) and bool(documents)
+        if not is_list or not all(isinstance(text, str) for text in (query, *documents)):
             raise RequestError("Reranking takes a query and a list of documents, all of them texts.", "documents")
         return self._candidates(query, documents, cut_at)
 
@@ -103,10 +101,10 @@ class Predictor:
 
     def warm_up(self) -> None:
         """Only for one short input. Other shapes compile when they first come."""
-        self._by_place([Encoded([0])])
+        self._by_index([Encoded([0])])
 
     def _outputs(self, inputs: Sequence[Encoded]) -> list[np.ndarray]:
-        outputs = self._by_place(inputs)
+        outputs = self._by_index(inputs)
         if not all(np.isfinite(output).all() for output in outputs.values()):
             raise not_finite("outputs", self.model.runtime.dtype)
         return [outputs[at] for at in range(len(inputs))]
@@ -116,17 +114,17 @@ class Predictor:
             raise RequestError("Reranking needs an embedder, or a classifier with one label.")
         return [self.reader.read_pair(query, document, cut_at) for document in documents]
 
-    def _by_place(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
-        return dict(self._padded(inputs))
-
-    def _padded(self, inputs: Sequence[Encoded]) -> Iterator[tuple[int, np.ndarray]]:
+    def _by_index(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
+        """Return each output under its input's index. Inputs of similar lengths share a padded batch."""
+        outputs: dict[int, np.ndarray] = {}
         rest = sorted(range(len(inputs)), key=lambda at: -len(inputs[at].ids))
         while rest:
             count = min(max(self._tokens // rounded_up(len(inputs[rest[0]].ids)), 1), self._rows)
             places, rest = rest[:count], rest[count:]
             types = padded_batch([inputs[at].types or [0] * len(inputs[at].ids) for at in places]).ids
             batch = padded_batch([inputs[at].ids for at in places])._replace(token_types=types)
-            yield from zip(places, self._forward(batch), strict=False)
+            outputs |= zip(places, self._forward(batch), strict=False)
+        return outputs
 
     def _forward(self, batch: Inputs) -> np.ndarray:
         return self._call(_read_out, batch)
@@ -142,13 +140,13 @@ class Predictor:
 
 
 @jax.jit
-def _read_out(model: Any, inputs: Inputs) -> Array:
-    return model.read_out(model.forward(inputs).hidden, inputs)
+def _read_out(model: Classifier, inputs: Inputs) -> Array:
+    return model.scores(inputs)
 
 
 @dataclass(frozen=True)
 class PredictorPlan:
-    predictor: Callable[[Any, Any, int, int | None], Predictor]
+    predictor: Callable[[Model, InputReader, int, int | None], Predictor]
     reader: InputReader
     inference: InferenceConfig
 
@@ -174,23 +172,21 @@ def resolve_predictor(
     if (hosts := jax.process_count()) > 1:
         raise ConfigError(f"A model for {name} runs on one host, but this job has {hosts}. Start one on each.")
     _refuse_generation_settings(config, "reranking" if description.is_decoder else name)
-    chat, length = (
-        description.task.load_chat(config.model, description),
-        longest_request(config.inference, description.spec),
-    )
+    chat = description.task.load_chat(config.model, description)
+    length = longest_request(config.inference, description.spec)
     return PredictorPlan(predictor, reader(chat, description, length), config.inference)
 
 
 def _refuse_generation_settings(config: RunConfig, task: str) -> None:
     for key in ("speculation", "decode_steps", "num_pages", "hbm_utilization", "page_size", "extra_stops"):
         if getattr(config.inference, key) != InferenceConfig.model_fields[key].default:
-            raise ConfigError(f"does nothing for the task {task}. Remove it.", f"inference.{key}")
+            raise unused_setting(task, f"inference.{key}")
     if config.inference.adapters:
         raise ConfigError(
-            f"is for models that continue a prompt, and this is {task}. Use model.adapter.", "inference.adapters"
+            f"is for models that continue a prompt, but this is {task}. Use model.adapter.", "inference.adapters"
         )
     if config.quantization is not None and config.quantization.kv_cache is not None:
-        raise ConfigError(f"does nothing for the task {task}. Remove it.", "quantization.kv_cache")
+        raise unused_setting(task, "quantization.kv_cache")
 
 
 def predict_file(

@@ -14,12 +14,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from elm.config import RunConfig
-from elm.data import Batch, Batches, RowEncoder
+from elm.data import Batches, RowEncoder
 from elm.data.chat.messages import as_list, is_blank, read_text
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example
 from elm.data.notes import note
 from elm.data.rows import Row, parsed_cell, read_list, require
+from elm.data.tokenizer import Tokenizer
 from elm.data.tokens import Span, Tokens
 from elm.errors import DataError, RequestError
 from elm.evaluate import Metrics
@@ -28,12 +29,11 @@ from elm.models.classifier import Classifier
 from elm.models.description import Description
 from elm.ops.runtime import Runtime
 from elm.tasks.base import USUAL_TRAINING, Scorer, Starter
-from elm.tasks.classification import with_row_values
+from elm.tasks.classification import RowObjective
 from elm.tasks.passages import Passage, Windowed, WindowPredictor, WindowReader, softmax, whole_rows_of
 from elm.tasks.predictor import PredictionTask, Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
-from elm.train.batch_source import Prepared
-from elm.train.objectives.base import Objective, StepContext, Terms
+from elm.train.objectives.base import Terms
 
 MAX_ANSWER_TOKENS = 30
 _ABSTAINS = "handle_impossible_answer"
@@ -61,7 +61,7 @@ class QuestionAnswerer(Classifier):
 _FIELDS = ("question", "context", "answers")
 
 
-def read_question(tokenizer: Any, question: str, context: str) -> Passage:
+def read_question(tokenizer: Tokenizer, question: str, context: str) -> Passage:
     if not question.strip():
         raise DataError("The question is empty.")
     return Passage.of(tokenizer, context, question.strip())
@@ -164,28 +164,17 @@ QUESTION_ROWS = RowEncoder("question rows", partial(_encode, True), _FIELDS, spl
 """The same examples. The first of each question also holds its `row`, for scoring."""
 
 
-class Answering(Objective):
+class Answering(RowObjective):
     """The mean of the cross-entropies of an answer's first and last token, in each window."""
 
+    encoder = QUESTIONS
     metrics = ("accuracy",)
 
-    @property
-    def encoder(self) -> RowEncoder:
-        return QUESTIONS
-
-    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        examples = batches.values(step)
-        spans = np.array([values["span"] for values in examples], np.int32)
-        return Prepared(with_row_values(context, batches[step], examples, span=spans))
-
-    def largest_batch(self, context: StepContext) -> Batch:
-        return with_row_values(context, super().largest_batch(context), [], span=np.zeros((0, 2), np.int32))
-
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["segment_ids"].any(1).sum()
+    def row_targets(self, examples: Sequence[Mapping[str, Any]], labels: tuple[str, ...]) -> np.ndarray:
+        return np.array([values["span"] for values in examples], np.int32).reshape(-1, 2)
 
     def __call__(self, model: QuestionAnswerer, batch: DeviceBatch, remat: bool) -> Terms:
-        inputs, span, real = inputs_of(batch), batch["span"], batch["segment_ids"] > 0
+        inputs, span, real = inputs_of(batch), batch["target"], batch["segment_ids"] > 0
         logits = model.read_out(model.forward(inputs, remat=remat).hidden, inputs)
         # Padding takes no share of the softmax, so the loss does not depend on the batch's length.
         logits = jnp.where(real[..., None], logits, -1e9)
@@ -195,6 +184,8 @@ class Answering(Objective):
 
 
 class Answer(NamedTuple):
+    """The answer to one question, which is `context[start:end]`."""
+
     answer: str
     """Empty where the model finds none."""
     start: int
@@ -243,18 +234,18 @@ class AnswerPredictor(WindowPredictor):
 
 def find_answer(question: Windowed, logits: Sequence[np.ndarray]) -> Answer:
     """The span with the highest sum of logits, unless every window rates its own first token higher."""
-    passage, spans, refusals = question.passage, [], []
+    passage, spans, abstentions = question.passage, [], []
     for window, own in zip(question.windows, logits, strict=True):
         scores = np.concatenate([own[:1], own[passage.lead : passage.lead + len(window)]])
         probs = softmax(scores, axis=0)
-        refusals.append((scores[0].sum(), Answer("", 0, 0, float(probs[0].prod()))))
+        abstentions.append((scores[0].sum(), Answer("", 0, 0, float(probs[0].prod()))))
         ends = np.pad(scores[1:, 1], (0, MAX_ANSWER_TOKENS - 1), constant_values=-np.inf)
         sums = scores[1:, :1] + np.lib.stride_tricks.sliding_window_view(ends, MAX_ANSWER_TOKENS)
         first, more = divmod(int(sums.argmax()), MAX_ANSWER_TOKENS)
         start, end = passage.characters_of(window[first], window[first + more])
         score = float(probs[1 + first, 0] * probs[1 + first + more, 1])
         spans.append((sums.max(), Answer(passage.text[start:end], start, end, score)))
-    return max([*spans, min(refusals)] if question.abstains else spans)[1]
+    return max([*spans, min(abstentions)] if question.abstains else spans)[1]
 
 
 def answer_metrics(actual: Sequence[Sequence[str]], predicted: Sequence[str]) -> Metrics:
@@ -301,7 +292,7 @@ class QuestionAnswering(PredictionTask):
 
         def score(predictor: Predictor) -> Metrics:
             # As with SQuAD 1.1 and 2.0, the model may decline only if some question has no answer.
-            answers = predictor.answer([row | {"handle_impossible_answer": not all(actual)} for row in rows])
+            answers = predictor.answer([row | {_ABSTAINS: not all(actual)} for row in rows])
             return answer_metrics(actual, [each.answer for each in answers]) | {"examples": len(rows)}
 
         return score

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import cast
 
 import numpy as np
 from jaxtyping import Array
@@ -44,12 +45,8 @@ def _encode_tokenized_translation(row: Row, chat: Chat, max_length: int) -> Iter
         yield Example(sequences, cut=max(map(len, whole)) > max_length)
 
 
-TRANSLATIONS = RowEncoder(
-    "translations",
-    _encode_translation,
-    ("prompt", "completion", "instruction", "input", "output", "input_ids", "labels", "attention_mask"),
-    imitates=True,
-)
+_FIELDS = ("prompt", "completion", "instruction", "input", "output", "input_ids", "labels", "attention_mask")
+TRANSLATIONS = RowEncoder("translations", _encode_translation, _FIELDS, imitates=True)
 
 
 @dataclass(frozen=True)
@@ -59,11 +56,8 @@ class Translation(Objective):
     loss: Loss | None = None
     """In place of the cross-entropy."""
 
+    encoder = TRANSLATIONS
     rows_per_example = 2
-
-    @property
-    def encoder(self) -> RowEncoder:
-        return TRANSLATIONS
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
         batch, sides = batches[step], Batch()
@@ -71,7 +65,7 @@ class Translation(Objective):
             length = bucket(np.count_nonzero(batch["segment_ids"][side::2], axis=1).max())
             sides |= {prefix + name: array[side::2, :length] for name, array in batch.items() if name != "trained"}
         sides["labels"] = sides["target_input_ids"]
-        sides["target_input_ids"] = np.insert(sides["labels"][:, :-1], 0, context.model.start_id, axis=1)
+        sides["target_input_ids"] = np.insert(sides["labels"][:, :-1], 0, cast(Seq2Seq, context.model).start_id, axis=1)
         return Prepared(sides)
 
     def largest_batch(self, context: StepContext) -> Batch:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -14,13 +14,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from elm.config import RunConfig
-from elm.data import Batch, Batches, Datasets, RowEncoder
+from elm.data import Batches, Datasets, RowEncoder
 from elm.data.chat.messages import read_text
 from elm.data.chat.template import Chat
 from elm.data.encoders import TEXT_FIELDS, Example, encode_text, is_cut
 from elm.data.labels import ClassName, number_of, read_target, review_labels, score_of
 from elm.data.preferences import RANKINGS
-from elm.data.rows import Row, read_conversation, require, shape_of, tools_of
+from elm.data.rows import Row, read_conversation, shape_of, tools_of
 from elm.data.tokens import Tokens, head_of, require_unicode
 from elm.errors import CheckpointError, DataError
 from elm.evaluate import Metrics
@@ -35,13 +35,12 @@ from elm.models.seq2seq import SourceEncoder
 from elm.models.transformer import Forward, end_token
 from elm.ops.runtime import Runtime
 from elm.tasks.base import USUAL_TRAINING, Head, Scorer, Starter, sequences_of, values_of
-from elm.tasks.classification import Classification, ClassPredictor, as_classification
+from elm.tasks.classification import Classification, ClassPredictor, as_classification, label_of
 from elm.tasks.inputs import Encoded, PairTemplate
 from elm.tasks.labels import choose_head, label_scorer
 from elm.tasks.predictor import PredictionTask, Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
-from elm.train.batch_source import Prepared
-from elm.train.objectives.base import Objective, StepContext, Terms, unpadded, with_presence
+from elm.train.objectives.base import GroupObjective, Objective, Terms, unpadded
 
 
 class SequenceClassifier(Classifier):
@@ -79,12 +78,10 @@ class Seq2SeqClassifier(SequenceClassifier):
         return super().read_out(hidden, inputs._replace(segment_ids=candidates))
 
 
-def _encode_labelled(scores: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    field = "labels" if "labels" in row and "label" not in row else "label"
+def _encode(scores: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
     if "tokens" in row and "text" not in row and row.keys() & {"tags", "ner_tags"}:
         raise DataError("This row has tokens with tags. For those, set model.task=token-classification.")
-    require(row, [field], "A classifier reads text or messages, with a label")
-    label = row[field]
+    label = label_of(row, "A classifier reads text or messages, with a label")
     # Numbers are what a head with one logit learns, whatever they are called.
     is_binary = scores and isinstance(label, ClassName) and len(label.names) == 2
     values: dict[str, Any] = {"label": read_target(label.number if is_binary else label)}
@@ -114,31 +111,17 @@ def _encode_text_pair(first: str, second: str, chat: Chat, max_length: int) -> t
     return ids, [*encoded["token_type_ids"], 1].index(1), cut
 
 
-_LABELLED_FIELDS = ("label", "text_pair", *TEXT_FIELDS)
-LABELLED = RowEncoder(
-    "labelled", partial(_encode_labelled, False), _LABELLED_FIELDS, review=review_labels, truncates=True
-)
-SCORED = RowEncoder("scored", partial(_encode_labelled, True), _LABELLED_FIELDS, review=review_labels, truncates=True)
+_FIELDS = ("label", "text_pair", *TEXT_FIELDS)
+LABELLED = RowEncoder("labelled", partial(_encode, False), _FIELDS, review=review_labels, truncates=True)
+SCORED = RowEncoder("scored", partial(_encode, True), _FIELDS, review=review_labels, truncates=True)
 
 
-class Ranking(Objective):
+class Ranking(GroupObjective):
     """The chosen sequence's share of a softmax over scores. For pairs, that is the Bradley-Terry loss."""
 
+    encoder = RANKINGS
     rows_per_example = 2
     metrics = ("accuracy", "margin")
-
-    @property
-    def encoder(self) -> RowEncoder:
-        return RANKINGS
-
-    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        return Prepared(with_presence(batches[step], batches.width))
-
-    def largest_batch(self, context: StepContext) -> Batch:
-        return with_presence(super().largest_batch(context), self.rows_per_example)
-
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["present"][:, 0].sum()
 
     def __call__(self, model: SequenceClassifier, batch: DeviceBatch, remat: bool) -> Terms:
         present, tokens = batch["present"], inputs_of(batch)
@@ -151,12 +134,10 @@ class Ranking(Objective):
 
 class SequenceClassification(PredictionTask):
     name = metrics_name = "sequence-classification"
-    model: type[Model] = SequenceClassifier
-    objectives: Mapping[str, Callable[..., Objective]] = MappingProxyType(
-        {"classification": partial(Classification, LABELLED), "reward": Ranking}
-    )
-    predictor: type[Predictor] = ClassPredictor
-    routes: tuple[str, ...] = ("/classify", "/v1/rerank")
+    model = SequenceClassifier
+    objectives = MappingProxyType({"classification": partial(Classification, LABELLED), "reward": Ranking})
+    predictor = ClassPredictor
+    routes = ("/classify", "/v1/rerank")
     starter = Starter(
         'Rows hold "text" or "messages", and "label": a class, a list of classes or a number.',
         {"trainer_type": "classification", **USUAL_TRAINING},
@@ -218,8 +199,7 @@ def _reranking(examples: list[dict[str, Any]], scores: np.ndarray) -> Metrics:
         if "query" in values:
             queries[values["query"]].append(at)
     ranked = [places for places in queries.values() if len(places) > 1 and gains[places].any()]
-    each = [ranking_metrics(gains[places], scores[places]) for places in ranked]
-    return mean_metrics(each) if each else {}
+    return mean_metrics([ranking_metrics(gains[places], scores[places]) for places in ranked]) if ranked else {}
 
 
 def _require_plain_pairs(chat: Chat, description: Description) -> None:

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import MappingProxyType
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -63,15 +63,12 @@ def _encode_speech(
     ids = opening
     if trains:
         if length > spectrograms.window_samples:
-            note(f"Sounds of more than {spectrograms.window_samples / spectrograms.rate:g} s are left out. Cut them.")
+            note(f"Clips of more than {spectrograms.window_samples / spectrograms.rate:g} s are left out. Cut them.")
             return
         if language is None:
             note("The model detects the language of rows that name none. data.language sets it for all of them.")
-        ids = [
-            *opening,
-            *tokens.text_ids(chat.tokenizer, head_of(chat.tokenizer, text, max_length), "text"),
-            tokens.end,
-        ]
+        transcript = tokens.text_ids(chat.tokenizer, head_of(chat.tokenizer, text, max_length), "text")
+        ids = [*opening, *transcript, tokens.end]
     # A transcript that was cut would teach the model to stop early.
     if len(ids) <= max_length:
         sequence = Tokens(np.array(ids, np.int32), np.ones(len(ids), bool))
@@ -118,10 +115,7 @@ class SpeechSft(Objective):
     def largest_batch(self, context: StepContext) -> Batch:
         return _with_features(context, empty_batch(context.config))
 
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["trained"].sum()
-
-    def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms:
+    def __call__(self, model: SpeechToText, batch: DeviceBatch, remat: bool) -> Terms:
         target, source = inputs_of(batch), model.as_source(batch["input_features"])
         if target.dropout_keys is not None:
             source = source._replace(dropout_keys=~target.dropout_keys)
@@ -130,7 +124,7 @@ class SpeechSft(Objective):
             languages = jnp.where(batch["detects"], self._detect(model, context), target.ids[:, 1])
             target = target._replace(ids=target.ids.at[:, 1].set(languages))
         hidden = model.decode(model.embed(target), context._replace(inputs=target), remat=remat).hidden
-        return Terms(-total_log_prob(model, hidden, target.ids, batch["trained"]), {})
+        return Terms(-total_log_prob(model, hidden, target.ids, batch["trained"]), {})  # type: ignore[arg-type]
 
     def score_outputs(self, context: StepContext, batches: Batches) -> dict[str, float]:
         if context.model.runtime.layout.ways("layers") > 1:
@@ -140,7 +134,7 @@ class SpeechSft(Objective):
         rates = _error_rates(batches, context.auxiliary.engine(context.model))
         return {name: rates[name] for name in self.metrics}
 
-    def _detect(self, model: Any, context: Context) -> Array:
+    def _detect(self, model: SpeechToText, context: Context) -> Array:
         """Each row's likeliest language token after the start token, as transcription would choose it."""
         model, encoded = jax.lax.stop_gradient((model, context.encoded))
         inputs = context.inputs._replace(dropout_keys=None)
@@ -153,7 +147,8 @@ class SpeechSft(Objective):
 
 
 def _with_features(context: StepContext, batch: Batch) -> Batch:
-    shape = len(batch["input_ids"]), context.model.audio.mel_bins, context.model.audio.frames
+    audio = cast(SpeechToText, context.model).audio
+    shape = len(batch["input_ids"]), audio.mel_bins, audio.frames
     return batch | {"input_features": np.zeros(shape, np.float32)}
 
 
@@ -162,9 +157,11 @@ class TranscriberPlan:
     engine: GenerationPlan
     speech: SpeechPreprocessor
 
-    def build(self, model: Any) -> Transcriber:
+    def build(self, model: Model) -> Transcriber:
         plan = self.engine
-        transcriber = Transcriber(model, plan.preprocessor, plan.capacity, int8_cache=plan.int8_cache)
+        transcriber = Transcriber(
+            cast(SpeechToText, model), plan.preprocessor, plan.capacity, int8_cache=plan.int8_cache
+        )
         transcriber.speech = self.speech
         return transcriber
 
@@ -173,6 +170,7 @@ class SpeechRecognition(Task):
     name = "speech-to-text"
     model = SpeechToText
     objectives = MappingProxyType({"sft": SpeechSft})
+    objective_advice = "Choose sft"
     routes = ("/v1/audio/transcriptions",)
     starter = Starter('Rows hold "audio", "text" and "language".', LORA_TRAINING)
     can_add_tokens = False
@@ -180,12 +178,9 @@ class SpeechRecognition(Task):
     metrics_name = "wer"
 
     def objective(self, config: RunConfig, description: Description) -> Objective:
-        if (kind := config.trainer.trainer_type) != "sft":
-            raise ConfigError(
-                f"is {kind}, which does not train a model for {self.name}. Choose sft.", "trainer.trainer_type"
-            )
+        self.require_objective(config)
         if description.config.get("apply_spec_augment"):
-            notice_once("config.json sets apply_spec_augment, and elm trains on whole spectrograms.")
+            notice_once("config.json sets apply_spec_augment, but elm trains on whole spectrograms.")
         # Memory is estimated for rows of max_length, and the encoder's are longer.
         length = description.spec.max_positions if config.trainer.max_length == "auto" else config.trainer.max_length
         rows = math.ceil(description.spec.audio_positions / length)
@@ -197,13 +192,11 @@ class SpeechRecognition(Task):
             if getattr(inference, key):
                 raise ConfigError(f"is not for {self.name}. Remove it.", f"inference.{key}")
         if (inference.decode_steps or 1) > 1:
-            raise ConfigError(
-                f"must be 1 for {self.name}, whose token masks are computed on the host.", "inference.decode_steps"
-            )
+            raise ConfigError(f"must be 1 for {self.name}, which masks tokens on the host.", "inference.decode_steps")
         spectrograms, tokens = _formats(description)
         engine = generation(config.replace_in("inference", decode_steps=1))
         if (length := engine.capacity.max_length) < _SHORTEST_MAX_LENGTH:
-            raise ConfigError(f"is {length}, and a transcript needs {_SHORTEST_MAX_LENGTH}.", "inference.max_model_len")
+            raise ConfigError(f"is {length}, but a transcript needs {_SHORTEST_MAX_LENGTH}.", "inference.max_model_len")
         speech = SpeechPreprocessor(
             engine.preprocessor.chat.tokenizer,
             spectrograms,
@@ -232,10 +225,10 @@ def _error_rates(batches: Batches, engine: Transcriber) -> Metrics:
 
 
 def _formats(description: Description, language: str | None = None) -> tuple[Spectrograms, SpeechTokens]:
-    repository, encoder = description.checkpoint, description.spec.encoder
+    checkpoint, encoder = description.checkpoint, description.spec.encoder
     assert encoder is not None and encoder.audio is not None
-    spectrograms = Spectrograms(repository, encoder.audio.mel_bins, encoder.audio.frames)
-    tokens = SpeechTokens.read(repository, encoder.start_id)
+    spectrograms = Spectrograms(checkpoint, encoder.audio.mel_bins, encoder.audio.frames)
+    tokens = SpeechTokens.read(checkpoint, encoder.start_id)
     try:
         return spectrograms, replace(tokens, language=tokens.language_code(language)) if language else tokens
     except DataError as error:

@@ -133,12 +133,9 @@ class Tagging(Objective):
     loss: Loss | None = None
     """In place of the cross-entropy."""
 
+    encoder = TAGGED
     metrics = ("accuracy", "f1")
     has_confusion = True
-
-    @property
-    def encoder(self) -> RowEncoder:
-        return TAGGED
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
         batch, numbers = batches[step], numbering(context.model.labels)
@@ -151,9 +148,6 @@ class Tagging(Objective):
     def largest_batch(self, context: StepContext) -> Batch:
         batch = super().largest_batch(context)
         return batch | {"tags": batch["input_ids"]}
-
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["trained"].sum()
 
     def __call__(self, model: TokenClassifier, batch: DeviceBatch, remat: bool) -> Terms:
         inputs, tags, tagged = inputs_of(batch), batch["tags"], batch["trained"]
@@ -186,11 +180,12 @@ def _entities(tags: Array, tagged: Array, labels: Sequence[str]) -> Array:
 
 
 class Entity(NamedTuple):
+    """An entity in a text. `entity_group` is its type, such as PER, and `word` is `text[start:end]`."""
+
     entity_group: str
     word: str
     start: int
     end: int
-    """It is `text[start:end]`."""
     score: float
     """The mean probability of its words' tags."""
 

@@ -8,7 +8,7 @@ two codes, so rounding is stochastic: it is unbiased, where rounding to the near
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from elm.models.weights import Weights
 from elm.parallel.mesh import Axes
 
 _DROPPED_BITS = 20
@@ -36,10 +37,6 @@ class Adam8bitState(NamedTuple):
 class _Format:
     signed: bool
 
-    @property
-    def _top_code(self) -> int:
-        return 127 if self.signed else 255
-
     def encode(self, value: Array, row: tuple[int, ...], noise: Array) -> tuple[Array, Array]:
         magnitude = ((jnp.abs(value).view(jnp.uint32) + noise) >> _DROPPED_BITS).astype(jnp.int32)
         exponent = (magnitude.max(row, keepdims=True) // _CODES_PER_EXPONENT).astype(jnp.uint8)
@@ -54,7 +51,7 @@ class _Format:
         return jnp.where(code == 0, 0, jnp.where(code < 0, -magnitude, magnitude))
 
     def _offset(self, exponent: Array) -> Array:
-        return (exponent.astype(jnp.int32) + 1) * _CODES_PER_EXPONENT - 1 - self._top_code
+        return (exponent.astype(jnp.int32) + 1) * _CODES_PER_EXPONENT - 1 - (127 if self.signed else 255)
 
 
 _MEAN, _SQUARE = _Format(signed=True), _Format(signed=False)
@@ -70,10 +67,10 @@ def scale_by_adam_8bit(b1: float, b2: float, eps: float, axes: Mapping[str, Axes
             state.nu[name], state.nu_exponent[name] = _SQUARE.encode(square, row, second)
         return state
 
-    def init(weights: Any) -> Adam8bitState:
+    def init(weights: Weights) -> Adam8bitState:
         return stored(jnp.int32(0), {name: (jnp.zeros_like(weight),) * 2 for name, weight in weights.items()})
 
-    def update(gradients: Any, state: Any, _: Any = None) -> tuple[dict[str, Array], Adam8bitState]:
+    def update(gradients: Weights, state: Adam8bitState, _: object = None) -> tuple[dict[str, Array], Adam8bitState]:
         steps, directions, moments = state.steps + 1, {}, {}
         for name, gradient in gradients.items():
             mean = b1 * _MEAN.decode(state.mu[name], state.mu_exponent[name]) + (1 - b1) * gradient
@@ -85,11 +82,11 @@ def scale_by_adam_8bit(b1: float, b2: float, eps: float, axes: Mapping[str, Axes
     return optax.GradientTransformation(init, update)
 
 
-def _row_axis(shape: tuple[int, ...], own_axes: int) -> tuple[int, ...]:
+def _row_axis(shape: tuple[int, ...], num_axes: int) -> tuple[int, ...]:
     """The axis along which an exponent is shared. It is never that of a stack's layers."""
-    if not own_axes:
+    if not num_axes:
         return ()
-    return (-1 if shape[-1] >= _SHORTEST_ROW else max(range(-own_axes, 0), key=shape.__getitem__),)
+    return (-1 if shape[-1] >= _SHORTEST_ROW else max(range(-num_axes, 0), key=shape.__getitem__),)
 
 
 def _noise(shape: tuple[int, ...], steps: Array, name: str) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ from elm.parallel.mesh import Layout
 from elm.train.microbatches import examples_per_microbatch
 
 DeviceBatch = dict[str, Array]
-# What a batch calls each field of `Inputs`.
+# The batch's key for each field of `Inputs`.
 _INPUT_KEYS = ("input_ids", *Inputs._fields[1:])
 
 
@@ -33,7 +33,7 @@ class SampledAnswer(NamedTuple):
     truncated: bool = False
 
 
-Rollout = Callable[[Any, list[list[int]], list[int]], list[SampledAnswer]]
+Rollout = Callable[[Model, list[list[int]], list[int]], list[SampledAnswer]]
 """From the model, prompts and their seeds to a group of answers for each prompt, one group after another."""
 RewardFunction = Callable[[list[dict[str, Any]], list[SampledAnswer]], Sequence[float | None]]
 """From rows and their answers to rewards. None means that the reward does not apply."""
@@ -79,10 +79,8 @@ def map_rows(
     inputs = {name: batch[name] for name in (*_INPUT_KEYS, "trained") if name in batch}
     parts = []
     for start in range(0, np.flatnonzero(batch["segment_ids"].any(1))[-1] + 1, size):
-        part = {
-            name: layout.put(_pad_rows(array[start : start + size], size), "batch") for name, array in inputs.items()
-        }
-        parts.append(_run_replicated(function, model, part))
+        part = {name: _pad_rows(array[start : start + size], size) for name, array in inputs.items()}
+        parts.append(_run_replicated(function, model, {name: layout.put(x, "batch") for name, x in part.items()}))
     return _pad_rows(np.concatenate([to_host(part) for part in parts])[:rows], rows)
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from elm.config import TrainerConfig
 
-_LOWER_IS_BETTER = {"loss", "mae", "wer", "cer"}
+_LOWER_IS_BETTER = {"loss", "mae", "mse", "wer", "cer", "kl", "perplexity"}
+_LOWER_IS_BETTER |= {"word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter"}  # From lm-eval.
 # GRPO's loss is rounding noise around 0, and the losses and margins of preferences scale with `beta`.
 _OBJECTIVE_METRICS = {"grpo": "reward", **dict.fromkeys(("dpo", "kto", "orpo", "reward"), "accuracy")}
 
@@ -24,7 +25,7 @@ def objective_metric(config: TrainerConfig) -> str:
 
 
 def is_higher_better(metric: str) -> bool:
-    return metric.removeprefix("eval_") not in _LOWER_IS_BETTER
+    return metric.removeprefix("eval_").partition(",")[0] not in _LOWER_IS_BETTER
 
 
 def run_score(config: TrainerConfig, lines: Iterable[Mapping[str, Any]]) -> Score | None:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from elm.data import Batches
+from elm.models.base import Model
 from elm.train.auxiliary import DeviceBatch
 from elm.train.microbatches import to_devices
 from elm.train.objectives.base import CONFUSION, Objective, StepContext, Terms
@@ -44,7 +45,7 @@ class Evaluator:
         self.constants = objective.constants(context)
         self._objective = objective
 
-        def evaluate(model: Any, microbatches: DeviceBatch, constants: dict[str, Any]) -> tuple[Terms, jax.Array]:
+        def evaluate(model: Model, microbatches: DeviceBatch, constants: dict[str, Any]) -> tuple[Terms, jax.Array]:
             adds = not context.config.conventions.eval_loss_without_aux
             terms = partial(objective.with_aux_loss, model, config=context.config, adds=adds)
             return sum_over_microbatches(

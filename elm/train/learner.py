@@ -28,9 +28,7 @@ class Learner:
     def __init__(
         self, model: Model, objective: Objective, config: TrainerConfig, constants: dict[str, Any] | None = None
     ) -> None:
-        self.model = model
-        self._objective = objective
-        self._config = config
+        self.model, self.objective, self._config = model, objective, config
         self._constants = constants or {}
         self._axes = trained_axes(model, config)
         self._runs = run_layers(model)
@@ -60,15 +58,14 @@ class Learner:
 
     def train(self, batch: Batch, step: int, rate: float) -> dict[str, jax.Array]:
         key = jax.random.fold_in(jax.random.key(self._config.seed), step)
-        microbatches = self._microbatches(batch | dropout_keys(self._config, batch, step))
+        microbatches = self._microbatches(batch, step)
         state, metrics = self._train(self.state, self._frozen, microbatches, np.float32(rate), key, self._constants)
         self._set_state(state)
         return metrics
 
-    def compile(self, batch: Batch) -> Any:
+    def compile(self, batch: Batch) -> jax.stages.Compiled:
         """The program that `train` would run. The weights may be abstract."""
-        microbatches = self._microbatches(batch | dropout_keys(self._config, batch, 0))
-        inputs = microbatches, np.float32(0), jax.eval_shape(jax.random.key, 0), self._constants
+        inputs = self._microbatches(batch, 0), np.float32(0), jax.eval_shape(jax.random.key, 0), self._constants
         return self._train.lower(self.abstract, self._frozen, *inputs).compile()
 
     def is_finite(self) -> bool:
@@ -77,8 +74,9 @@ class Learner:
     def _weights(self) -> dict[str, jax.Array]:
         return {name: weight for name, weight in weights_of(self.model).items() if name in self._axes}
 
-    def _microbatches(self, batch: Batch) -> DeviceBatch:
-        return to_devices(batch, self._objective.packs_step, self._config, self.model)
+    def _microbatches(self, batch: Batch, step: int) -> DeviceBatch:
+        batch = batch | dropout_keys(self._config, batch, step)
+        return to_devices(batch, self.objective.packs_step, self._config, self.model)
 
     def _set_state(self, state: TrainState) -> None:
         self.state = state

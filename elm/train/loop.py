@@ -27,7 +27,6 @@ from elm.train.evaluation import Evaluation, Means
 from elm.train.flops import utilization
 from elm.train.learner import Learner
 from elm.train.monitor import Monitor, Profiler
-from elm.train.objectives.base import Objective
 from elm.train.schedule import Schedule
 
 Callback = Callable[[int, dict[str, float]], bool | None]
@@ -60,7 +59,6 @@ def deferred_interrupts() -> Iterator[threading.Event]:
 @dataclass
 class Loop:
     schedule: Schedule
-    objective: Objective
     source: BatchSource
     learner: Learner
     evaluate: Callable[[], Evaluation] | None
@@ -111,7 +109,9 @@ class Loop:
                 stopping = on_any_host(interrupted.is_set())
                 best = self.best.step if config.keep_best else None
                 if ends or stopping or step == best or schedule.saves(step):
-                    self._check_weights(step)
+                    # The loss shows a NaN update only a step later, when a good checkpoint may have been replaced.
+                    if not self.learner.is_finite():
+                        raise self._divergence(f"Weights became NaN or infinite at step {step}")
                     heap.release()
                     self._save(step, best, interval)
         return step, ends
@@ -120,7 +120,7 @@ class Loop:
         batch, known = self.source.next()
         pending = self.learner.train(batch, step, rate)
         self.source.prefetch()  # While the devices work.
-        return {**self.objective.report(jax.device_get(pending)), **known}
+        return {**self.learner.objective.report(jax.device_get(pending)), **known}
 
     def _end_step(self, step: int, metrics: dict[str, float]) -> bool:
         """Evaluate if that is due, call the callbacks, and return whether this step is the last."""
@@ -144,7 +144,7 @@ class Loop:
         self.evaluations[step] = self.evaluate()
         metrics = self.evaluations[step].metrics
         if self.best.metric not in metrics:
-            raise TrainingError(f"trainer.keep_best is {self.best.metric}, and this run logs {', '.join(metrics)}.")
+            raise TrainingError(f"trainer.keep_best is {self.best.metric}, but this run logs {', '.join(metrics)}.")
         self.best.add(step, metrics)
         return metrics
 
@@ -159,11 +159,6 @@ class Loop:
         for name in ("loss",) if metrics.get("loss_scale", 0) > 1 else ("loss", "grad_norm"):
             if not math.isfinite(metrics[name]):
                 raise self._divergence(f"The {name} became {metrics[name]} at step {step}")
-
-    def _check_weights(self, step: int) -> None:
-        """The loss shows a NaN update only a step later, when its checkpoint could have replaced a good one."""
-        if not self.learner.is_finite():
-            raise self._divergence(f"Weights became NaN or infinite at step {step}")
 
     def _divergence(self, cause: str) -> TrainingError:
         fp16 = ", or use bf16 in place of fp16" if self.learner.model.runtime.dtype == np.float16 else ""

@@ -149,8 +149,7 @@ def _restaged_bytes(model: Model, config: TrainerConfig, layout: Layout) -> floa
     for path, (stack, layers) in stacked_runs(model).items():
         repeats = next(section.repeats for section in stack.sections if layers[0] in section.span)
         if repeats % stages:
-            own = (
-                count * (size + 4 * (name in trained)) for name, count, size in arrays if name.startswith(f"{path}.")
-            )
+            inside = (array for array in arrays if array[0].startswith(f"{path}."))
+            own = (count * (size + 4 * (name in trained)) for name, count, size in inside)
             total += sum(own) * stages * math.ceil(repeats / stages) / repeats
     return total

@@ -48,11 +48,8 @@ def examples_per_microbatch(
 
 
 def to_devices(batch: Batch, packed: bool, config: TrainerConfig, model: Model) -> dict[str, jax.Array]:
-    return into_microbatches(with_image_arrays(model, batch, trains=True), packed, config, model)
-
-
-def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, model: Model) -> dict[str, jax.Array]:
     """Arrays of shape [microbatches, rows, ...] on the devices, padded with rows of zero weight."""
+    batch = with_image_arrays(model, batch, trains=True)
     layout, balanced = model.runtime.layout, has_balance_loss(model, config)
     rows, length = batch["input_ids"].shape
     length += model.description.spec.audio_positions
@@ -71,7 +68,7 @@ def into_microbatches(batch: Batch, packed: bool, config: TrainerConfig, model: 
 
 
 def local_rows(rows: int, length: int, config: TrainerConfig, model: Model) -> np.ndarray:
-    """Which rows of a step `into_microbatches` puts on this host's devices."""
+    """Which rows of a step `to_devices` puts on this host's devices."""
     layout, balanced = model.runtime.layout, has_balance_loss(model, config)
     local = np.zeros(examples_per_microbatch(config, layout, length, balanced=balanced), bool)
     for index in layout.sharding(("batch",), local.shape).addressable_devices_indices_map(local.shape).values():

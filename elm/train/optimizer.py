@@ -92,9 +92,8 @@ def offloaded_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> opta
                 # Otherwise XLA could fetch all moments before it sends any back.
                 own, states[-1] = jax.lax.optimization_barrier((own, states[-1]))
             optimizer = build_optimizer(config, {name: axes[name]})
-            direction, own = optimizer.update(
-                {name: gradient}, _moved_state(own, jax.memory.Space.Device), {name: weights[name]}
-            )
+            own = _moved_state(own, jax.memory.Space.Device)
+            direction, own = optimizer.update({name: gradient}, own, {name: weights[name]})
             directions |= direction
             states.append(_moved_state(own, jax.memory.Space.Host))
         return directions, jax.tree.map(join, *states, is_leaf=is_by_weight)

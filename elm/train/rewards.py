@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from elm.config import TrainerConfig
@@ -22,6 +23,7 @@ from elm.data.batches import assemble, bucket
 from elm.data.encoders import encode_text
 from elm.data.tokens import Tokens
 from elm.errors import ConfigError, TrainingError
+from elm.models.classifier import Classifier
 from elm.parallel.hosts import from_primary
 from elm.train.answers import has_last_number, is_exact_answer
 from elm.train.auxiliary import DeviceBatch, Reward, SampledAnswer, inputs_of, map_rows
@@ -50,7 +52,7 @@ def _checked(reward: Reward, rows: Rows, answers: list[SampledAnswer]) -> np.nda
         values = []
     if len(values) != len(answers) or not all(value is None or math.isfinite(value) for value in values):
         raise TrainingError(
-            f"The reward {reward.name} must give {len(answers)} finite numbers or None, and gave {given!r:.200}."
+            f"The reward {reward.name} must give {len(answers)} finite numbers or None, but gave {given!r:.200}."
         )
     # A function may draw at random or ask a judge, and all hosts must train on the same figures.
     return from_primary(np.array(values, np.float64))
@@ -113,7 +115,7 @@ def _call(function: Callable[..., Any], for_none: float | None, rows: Rows, answ
     return [for_none if value is None else value for value in given] if isinstance(given, list | tuple) else given
 
 
-def model_reward(model: Any, chat: Chat, config: TrainerConfig) -> Reward:
+def model_reward(model: Classifier, chat: Chat, config: TrainerConfig) -> Reward:
     """A classifier's one score, for the conversation as its own tokenizer and template write it."""
     limit = model.description.spec.max_positions
 
@@ -133,5 +135,5 @@ def model_reward(model: Any, chat: Chat, config: TrainerConfig) -> Reward:
     return Reward("model", 1.0, score)
 
 
-def _scores(model: Any, batch: DeviceBatch) -> Any:
+def _scores(model: Classifier, batch: DeviceBatch) -> jax.Array:
     return model.scores(inputs_of(batch))

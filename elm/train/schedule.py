@@ -50,7 +50,3 @@ class Schedule:
         # Counted so that one of them falls on each epoch's last step.
         before, after = (done * (per_epoch or 0) // self.steps_per_epoch for done in (step - 1, step))
         return after > before
-
-
-def total_steps(config: TrainerConfig, batches: Batches) -> int:
-    return Schedule.of(config, batches).total_steps

@@ -45,10 +45,8 @@ class Step:
         weights = in_fp32(state.weights) if frozen.runtime.layout.platform == "cpu" else state.weights
 
         def share_of_loss(weights: Weights, batch: DeviceBatch) -> tuple[Array, Terms]:
-            remat = self.config.gradient_checkpointing is True
-            terms = self.objective.with_aux_loss(
-                with_weights(frozen, weights), batch | constants, self.config, remat=remat
-            )
+            model, remat = with_weights(frozen, weights), self.config.gradient_checkpointing is True
+            terms = self.objective.with_aux_loss(model, batch | constants, self.config, remat=remat)
             return terms.loss * (scale / weight), terms
 
         def run_microbatch(batch: DeviceBatch) -> tuple[Weights, Terms]:
@@ -82,7 +80,7 @@ class Step:
 def sum_over_microbatches(function: Callable[[DeviceBatch], Any], microbatches: DeviceBatch) -> Any:
     """Microbatches that hold only padding, as at the end of an epoch, are not run."""
 
-    def take(index: Any) -> DeviceBatch:
+    def take(index: Array | int) -> DeviceBatch:
         return {name: array[index] for name, array in microbatches.items()}
 
     if len(microbatches["segment_ids"]) == 1:

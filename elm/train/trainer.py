@@ -120,7 +120,7 @@ class Trainer:
                 self._check_rewarded(step)
                 kept = self._restore_best(step) if self._config.keep_best else None
                 outcome = Outcome(self.model, kept or step, self._confusion(evaluations.get(kept or step)))
-                del self._evaluator  # With it go the auxiliary, which leaves room for the export.
+                del self._evaluator  # This frees the auxiliary models, which leaves room for the export.
                 self._write_results(outcome)
                 on_primary(partial(directory.finish, step, kept))
         # A run that is ended at the step where it was stopped may have logged nothing.
@@ -164,7 +164,7 @@ class Trainer:
     def _check_resumable(self) -> None:
         path, saved = self._directory.path, self._directory.saved_step
         if self._directory.exported_step and not saved:
-            raise TrainingError(f"{path} has a model and no checkpoint to extend. Choose another save_directory.")
+            raise TrainingError(f"{path} has a model but no checkpoint to extend. Choose another save_directory.")
         if saved > self.total_steps:
             raise TrainingError(f"{path} is at step {saved} already, beyond the {self.total_steps} steps asked for.")
 
@@ -173,7 +173,9 @@ class Trainer:
         if "wandb" in config.trackers:
             on_primary(partial(log_in_to_wandb, config.wandb))  # Before the weights load.
         if self._has_trained and not directory.saved_step:
-            self._unload()  # An earlier call changed the weights, and left no checkpoint to resume from.
+            # An earlier call changed the weights, but left no checkpoint to resume from.
+            for name in ("model", "_evaluator"):
+                vars(self).pop(name, None)
         evaluator, self._has_trained = self._evaluator, True
         learner = Learner(self.model, self._objective, config, evaluator.constants)
         source = RepeatedSource(self._objective.source(evaluator.context, datasets.train), config.num_iterations or 1)
@@ -203,18 +205,7 @@ class Trainer:
             evaluate = None if datasets.eval is None else partial(evaluator, datasets.eval)
             settings = yaml.safe_load(self._settings.yaml)
             with monitoring(directory.metrics, step, self.total_steps, config.trackers, settings) as monitor:
-                loop = Loop(
-                    self._schedule,
-                    self._objective,
-                    source,
-                    learner,
-                    evaluate,
-                    best,
-                    self._callbacks,
-                    directory,
-                    store,
-                    monitor,
-                )
+                loop = Loop(self._schedule, source, learner, evaluate, best, self._callbacks, directory, store, monitor)
                 step, has_ended = loop.run(step, interrupted)
         if not has_ended:
             notice(f"Stopped at step {step}. Run the same command to resume.")
@@ -225,10 +216,6 @@ class Trainer:
         rewards = {line["reward"] for line in read_metrics(self._directory.metrics, step) if "reward" in line}
         if rewards == {None}:
             raise TrainingError("Every reward gave None for every answer, so nothing was learned. No model is saved.")
-
-    def _unload(self) -> None:
-        for name in ("model", "_evaluator"):
-            vars(self).pop(name, None)
 
     def _restore_best(self, last: int) -> int:
         """Give the model the weights of the best checkpoint, and return its step."""

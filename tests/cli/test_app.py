@@ -20,6 +20,12 @@ def project(tmp_path, monkeypatch):
     Path("sft.yaml").write_text("model:\n  name_or_path: org/model\nsharding:\n  axis_dims: [1, 4, 1, 2, 1]\n")
 
 
+def test_help_imports_nothing_heavy():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "elm", "--help"], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "usage: elm" in done.stdout and not imported & {"jax", "numpy", "transformers", "fastapi"}
+
+
 def test_validate_prints_a_config_and_imports_nothing_heavy():
     arguments = [sys.executable, "-X", "importtime", "-m", "elm", "validate", "sft.yaml", "quantization=nf4"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -82,7 +82,7 @@ def first_step(run, auxiliary=lambda built: built, scale=1):
     """The loss, and its gradients by Hugging Face name. The weights are scaled once the batch is prepared."""
     model, objective = run.build().model, run.objective
     stage = StepContext(model, auxiliary(companions_of(run, model)), run.config.trainer)
-    batch = objective.prepare(stage, run.inputs.datasets.train, 0).batch | objective.constants(stage)
+    batch = objective.source(stage, run.inputs.datasets.train).next().batch | objective.constants(stage)
 
     def loss(weights, batch):
         return objective.with_aux_loss(with_weights(model, weights), batch, stage.config).loss / objective.weight(batch)

@@ -10,12 +10,15 @@ examples:
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
-from elm.cli.arguments import add_model, open_model
-from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
+from elm.cli.arguments import add_model, add_sampling, inference_plan, open_model, opening_turns, sampling_fields
 from elm.console import notice
 from elm.errors import ConfigError, DataError, RequestError
+
+if TYPE_CHECKING:
+    from elm.infer.engine import Engine
+    from elm.infer.sampling.params import SamplingParams
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,18 +32,17 @@ def run(arguments: Namespace) -> None:
     params = SamplingParams(**sampling_fields(arguments))
     with open_model(arguments.config, arguments.overrides, base=arguments.base) as config:
         plan = inference_plan(config)
+        from elm.cli.generation import run_on_hosts
         from elm.tasks.base import GenerationPlan
 
         if not isinstance(plan.engine, GenerationPlan):
             raise ConfigError("is not one that writes text. `elm generate` prints the model's result.", "model.task")
         if not plan.engine.preprocessor.chat.has_template:
             raise ConfigError("is needed, as the tokenizer has none: chatml, llama3 or a file.", "model.chat_template")
-        from elm.cli.generation import run_on_hosts
-
         run_on_hosts(config.sharding, plan.build, lambda build: _converse(build(), params, arguments))
 
 
-def _converse(engine: Any, params: Any, arguments: Namespace) -> None:
+def _converse(engine: "Engine", params: "SamplingParams", arguments: Namespace) -> None:
     notice("/clear starts afresh, /exit leaves.")
     turns = opening_turns(arguments)
     while (line := _read_line()) != "/exit":

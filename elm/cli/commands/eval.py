@@ -16,9 +16,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
-
-from pydantic import BaseModel
 
 from elm.cli.arguments import add_model, add_multirun, open_model, output_argument
 from elm.cli.sweep import JobScore, SweptCommand, run_sweep
@@ -31,9 +28,7 @@ from elm.load import compose_run
 from elm.outputs import require_new_file
 from elm.provenance import RUN_FILE
 from elm.runs.folder import SWEEP_FILE
-
-_LOWER_IS_BETTER = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score"}
-_LOWER_IS_BETTER |= {"loss", "ter", "mse", "wer", "kl"}
+from elm.train.best import is_higher_better
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -51,15 +46,18 @@ def run(arguments: Namespace) -> int | None:
         return run_sweep(EvalCommand(arguments.config, arguments.base), arguments.overrides)
     if out:
         require_new_file(out)
-    results = _evaluate(arguments.config, arguments.overrides, arguments.base)
+    print_results(_evaluate(arguments.config, arguments.overrides, arguments.base), out, as_json=arguments.json)
+    return None
+
+
+def print_results(results: Results, out: Path | None, *, as_json: bool = False) -> None:
+    """Print the results on the first host, and save them as JSON in `out`."""
     from elm.parallel.hosts import is_primary
 
-    if not is_primary():
-        return None
-    print(json.dumps(results, indent=2) if arguments.json else as_table(results))
-    if out:
-        save_results(results, out)
-    return None
+    if is_primary():
+        print(json.dumps(results, indent=2) if as_json else _as_table(results))
+        if out:
+            save_results(results, out)
 
 
 def _evaluate(config: str, overrides: Sequence[str], base: bool) -> Results:
@@ -69,7 +67,7 @@ def _evaluate(config: str, overrides: Sequence[str], base: bool) -> Results:
         return evaluate(settings)
 
 
-def as_table(results: Results) -> str:
+def _as_table(results: Results) -> str:
     rows = [("task", "metric", "value")] + [
         (task, metric, str(value) if isinstance(value, int) else f"{value:.4f}")
         for task, metrics in results.items()
@@ -80,20 +78,20 @@ def as_table(results: Results) -> str:
 
 
 @dataclass(frozen=True)
-class EvalCommand(SweptCommand):
-    """`elm eval` as a sweep's task."""
+class EvalCommand(SweptCommand[RunConfig]):
+    """`elm eval` as the command of a sweep."""
 
     config: str
     base: bool
-    schema: ClassVar[type[BaseModel]] = RunConfig
+    schema = RunConfig
 
     def compose(self, overrides: Sequence[str]) -> Document:
         return compose_run(self.config, overrides)
 
-    def root(self, config: Any) -> Path:
+    def root(self, config: RunConfig) -> Path:
         return Path(f"{config.trainer.save_directory}-eval")
 
-    def inputs(self, config: Any) -> list[str]:
+    def inputs(self, config: RunConfig) -> list[str]:
         folder = Path(config.trainer.save_directory)
         return ["--base"] if self.base else [str(folder / RUN_FILE), str(folder / SWEEP_FILE)]
 
@@ -104,4 +102,4 @@ class EvalCommand(SweptCommand):
         if is_primary():
             write_text(folder / "eval.json", json.dumps(results, indent=2) + "\n")
         metric, value = next(item for metrics in results.values() for item in metrics.items())
-        return JobScore(metric, value, higher_is_better=metric.partition(",")[0] not in _LOWER_IS_BETTER)
+        return JobScore(metric, value, is_higher_better(metric))

@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> None:
         elif is_gguf:
             print(export_gguf(config, out, arguments.gguf_type or "f16"))
         elif _dtype(written) == "none" and _dtype(config) != "none":
-            # It only says what the model was trained on. Nobody has asked for a folder that only elm loads.
+            # The quantization comes from the run, so the user has not asked for a folder that only elm loads.
             print(export_hf(config, out, packed=False))
         else:
             print(export_hf(config, out, packed=is_on_command_line(document, "quantization", "dtype") or None))

@@ -17,8 +17,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from elm.cli.arguments import add_model, open_model, output_argument
-from elm.cli.generation import add_sampling, inference_plan, opening_turns, sampling_fields
+from elm.cli.arguments import (
+    add_model,
+    add_sampling,
+    inference_plan,
+    open_model,
+    opening_turns,
+    output_argument,
+    sampling_fields,
+)
 from elm.cli.transcription import SPEECH_FLAGS, add_speech, refuse_flags, transcribe
 from elm.config.schema.data import DataConfig
 from elm.console import notice_once
@@ -27,14 +34,14 @@ from elm.errors import ElmError
 if TYPE_CHECKING:
     from elm.builders.inference import InferencePlan
     from elm.infer.sampling.params import SamplingParams
-    from elm.tasks.predictor import PredictorPlan
+    from elm.tasks.predictor import Predictor, PredictorPlan
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT")
-    source.add_argument("--audio", metavar="FILE", help="a sound for a speech model to transcribe")
+    source.add_argument("--audio", metavar="FILE", help="an audio file for a speech model to transcribe")
     source.add_argument("--input", type=Path, metavar="FILE", help="rows in JSON Lines, JSON, CSV or Parquet")
     parser.add_argument(
         "--output", type=output_argument, metavar="FILE", help="a new .jsonl, .json, .csv, .tsv or .parquet file"
@@ -85,7 +92,7 @@ def _generate(
         if preprocessor.chat.has_template and not arguments.raw:
             return [*opening_turns(arguments), {"role": "user", "content": text}]
         if arguments.system is not None:
-            raise ElmError("--system needs the chat template, and this prompt is sent without one.")
+            raise ElmError("--system needs the chat template, but this prompt is sent without one.")
         if not arguments.raw:
             notice_once("The tokenizer has no chat template, so the prompt is continued as it is.")
         return text
@@ -109,12 +116,12 @@ def _generate(
     print()
 
 
-def _predict(plan: "PredictorPlan", build: Callable[[], Any], data: DataConfig, arguments: Namespace) -> None:
+def _predict(plan: "PredictorPlan", build: Callable[[], "Predictor"], data: DataConfig, arguments: Namespace) -> None:
     from elm.tasks.predictor import predict_file
 
     flags = sampling_fields(arguments) | {"system": arguments.system}
     if given := [name for name, value in flags.items() if value is not None]:
-        raise ElmError(f"--{given[0].replace('_', '-')} is for models that write text, and this one does not.")
+        raise ElmError(f"--{given[0].replace('_', '-')} is for models that write text, but this one does not.")
     if arguments.raw:
         notice_once("--raw has no effect: it is for models that write text.")
     if arguments.input is not None:

@@ -12,9 +12,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
-
-from pydantic import BaseModel
 
 from elm.cli.arguments import add_multirun, output_argument
 from elm.cli.sweep import JobScore, SweptCommand, run_sweep
@@ -41,17 +38,17 @@ def run(arguments: Namespace) -> int | None:
 
 
 @dataclass(frozen=True)
-class MergeCommand(SweptCommand):
-    """`elm merge` as a sweep's task."""
+class MergeCommand(SweptCommand[Recipe]):
+    """`elm merge` as the command of a sweep."""
 
     file: str
     out: Path
-    schema: ClassVar[type[BaseModel]] = Recipe
+    schema = Recipe
 
     def compose(self, overrides: Sequence[str]) -> Document:
         return compose_recipe(self.file, overrides)
 
-    def root(self, config: Any) -> Path:
+    def root(self, config: Recipe) -> Path:
         return self.out
 
     def run(self, overrides: Sequence[str], folder: Path) -> JobScore:

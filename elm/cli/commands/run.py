@@ -12,17 +12,16 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from elm.cli.arguments import add_config, meant_model
-from elm.cli.commands.eval import as_table
+from elm.cli.commands.eval import print_results
 from elm.cli.commands.serve import serve_model
+from elm.cli.commands.train import train_model
 from elm.config import RunConfig, dump_config
 from elm.config.schema.run import Action, EvalAction
 from elm.config.yaml_file import save_config
 from elm.console import notice
 from elm.errors import ConfigError
-from elm.evaluate import save_results
 from elm.load import compose_run, validate_run
 from elm.outputs import require_new_file
-from elm.serve.server import resolve_access
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -39,6 +38,8 @@ def run(arguments: Namespace) -> None:
             if isinstance(action, Action) and action.eval and action.eval.output_path:
                 require_new_file(Path(action.eval.output_path))
             if isinstance(action, Action) and action.serve:
+                from elm.serve.server import resolve_access
+
                 resolve_access(config.inference, action.serve.host, no_auth=action.serve.no_auth)
         trained = None
 
@@ -64,24 +65,15 @@ def run(arguments: Namespace) -> None:
 
 
 def _train(config: RunConfig) -> RunConfig:
-    from elm.builders import build_trainer
-    from elm.parallel.hosts import is_primary
+    directory = train_model(config)
     from elm.runs.result import with_result
 
-    result = build_trainer(config).train()
-    if is_primary():
-        print(result.model)
-    return with_result(config, result.directory)
+    return with_result(config, directory)
 
 
 def _evaluate(config: RunConfig, action: EvalAction) -> None:
     from elm.builders.evaluation import evaluate
-    from elm.parallel.hosts import is_primary
 
     settings = action.model_dump(exclude={"output_path"}, exclude_none=True)
     results = evaluate(config.replace_in("eval", **settings))
-    if not is_primary():
-        return
-    print(as_table(results))
-    if action.output_path:
-        save_results(results, Path(action.output_path))
+    print_results(results, Path(action.output_path) if action.output_path else None)

@@ -11,8 +11,7 @@ examples:
 from argparse import ArgumentParser, Namespace
 from threading import Event
 
-from elm.cli.arguments import add_model, open_model
-from elm.cli.generation import inference_plan
+from elm.cli.arguments import add_model, inference_plan, open_model
 from elm.config import RunConfig
 from elm.console import notice
 

@@ -1,4 +1,4 @@
-"""`-m`: Hydra's sweeper and launcher drive a command's `Task`, with a folder and a fresh process for each job."""
+"""`-m`: Hydra's sweeper and launcher drive a `SweptCommand`, with a folder and a fresh process for each job."""
 
 import json
 import signal
@@ -16,6 +16,40 @@ from elm.provenance import RUN_FILE
 from elm.runs.folder import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 
 __all__ = ["JobScore", "SweptCommand", "run_sweep"]
+
+
+def run_sweep(command: SweptCommand, overrides: Sequence[str]) -> int:
+    """Run all jobs, print their ranking and return the exit status."""
+    from elm.cli.sweep.launch import HydraSweep, check_jobs, expanded, without_overruled, without_secrets
+
+    shape = Shape.of(command.schema)
+    given = without_secrets([parse_override(line) for line in overrides if not is_hydras(line)], shape)
+    given = without_overruled(given)
+    # Values that all jobs share bypass Hydra, which would rewrite `1.10` as `1.1`.
+    fixed = tuple(str(override.input_line) for override in given if not override.is_sweep_override())
+    document = command.compose(fixed)
+    hydra = HydraSweep(document.tree.get("hydra") or {}, list(filter(is_hydras, overrides)))
+    named = {override.key_or_group for override in given}
+    params = without_secrets([parse_override(line) for line in hydra.take_params()], shape)
+    swept = [override for override in params if override.key_or_group not in named]
+    swept += [override for override in given if override.is_sweep_override()]
+    swept = [expanded(override, shape, document.folder) for override in swept]
+    root = check_jobs(command, fixed, swept, is_grid=hydra.is_grid)
+    runner = JobRunner(command, fixed, _make_root(hydra.root or root), uuid.uuid4().hex, shows_output=hydra.is_serial)
+
+    (runner.root / SWEEP_RUNNING).touch()
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        hydra.run(runner, [str(override.input_line) for override in swept], runner.root)
+        if best := winner(_records_of(runner)):
+            runner.finish_winner(best)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        if records := _records_of(runner):
+            publish(records, runner.root)
+    (runner.root / SWEEP_RUNNING).unlink(missing_ok=True)
+    statuses = {record.status for record in records}
+    return 1 if 1 in statuses else max(statuses, default=0)
 
 
 def publish(records: list[JobRecord], root: Path) -> None:
@@ -82,40 +116,6 @@ def _table(ranked: list[JobRecord]) -> str:
         rows.append([str(rank) if score else "failed", *values, *settings, record.name])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def run_sweep(command: SweptCommand, overrides: Sequence[str]) -> int:
-    """Run all jobs, print their ranking and return the exit status."""
-    from elm.cli.sweep.launch import HydraSweep, check_jobs, expanded, without_overruled, without_secrets
-
-    shape = Shape.of(command.schema)
-    given = without_secrets([parse_override(line) for line in overrides if not is_hydras(line)], shape)
-    given = without_overruled(given)
-    # Values that all jobs share bypass Hydra, which would rewrite `1.10` as `1.1`.
-    fixed = tuple(str(override.input_line) for override in given if not override.is_sweep_override())
-    document = command.compose(fixed)
-    hydra = HydraSweep(document.tree.get("hydra") or {}, list(filter(is_hydras, overrides)))
-    named = {override.key_or_group for override in given}
-    params = without_secrets([parse_override(line) for line in hydra.take_params()], shape)
-    swept = [override for override in params if override.key_or_group not in named]
-    swept += [override for override in given if override.is_sweep_override()]
-    swept = [expanded(override, shape, document.folder) for override in swept]
-    root = check_jobs(command, fixed, swept, is_grid=hydra.is_grid)
-    runner = JobRunner(command, fixed, _make_root(hydra.root or root), uuid.uuid4().hex, shows_output=hydra.is_serial)
-
-    (runner.root / SWEEP_RUNNING).touch()
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        hydra.run(runner, [str(override.input_line) for override in swept], runner.root)
-        if best := winner(_records_of(runner)):
-            runner.finish_winner(best)
-    finally:
-        signal.signal(signal.SIGTERM, handler)
-        if records := _records_of(runner):
-            publish(records, runner.root)
-    (runner.root / SWEEP_RUNNING).unlink(missing_ok=True)
-    statuses = {record.status for record in records}
-    return 1 if 1 in statuses else max(statuses, default=0)
 
 
 def _records_of(runner: JobRunner) -> list[JobRecord]:

@@ -17,7 +17,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import IO, ClassVar
+from typing import IO, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
@@ -33,6 +33,7 @@ from elm.process import own_process
 from elm.runs.folder import STOPPED, SWEEP_RECORDS
 
 _LONGEST_NAME = 120
+Config = TypeVar("Config", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class JobScore:
         return -self.value if self.higher_is_better else self.value
 
 
-class SweptCommand(ABC):
-    """An instance is pickled into each job's process, so its class must be importable."""
+class SweptCommand(ABC, Generic[Config]):
+    """A command that `-m` can run. An instance is pickled for each job, so its class must be importable."""
 
     schema: ClassVar[type[BaseModel]]
 
@@ -61,18 +62,18 @@ class SweptCommand(ABC):
         """Return one job's settings, not yet validated."""
 
     @abstractmethod
-    def root(self, config: BaseModel) -> Path:
+    def root(self, config: Config) -> Path:
         """Return the folder that holds all jobs' folders."""
 
     @abstractmethod
     def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
         """Run or resume one job, with its results in `folder`."""
 
-    def inputs(self, config: BaseModel) -> list[str]:
+    def inputs(self, config: Config) -> list[str]:
         """Return the files and flags that a job's result depends on, but that its settings do not name."""
         return []
 
-    def for_winner(self, config: BaseModel) -> tuple[str, ...]:
+    def for_winner(self, config: Config) -> tuple[str, ...]:
         """Return overrides with which the best job runs again, for work that would be wasted on the others."""
         return ()
 
@@ -162,7 +163,7 @@ class JobRunner:
         return record.score.cost
 
     def finish_winner(self, record: JobRecord) -> None:
-        """Run the best job again with `Task.for_winner`'s overrides. Its record keeps its fingerprint."""
+        """Run the best job again with `SweptCommand.for_winner`'s overrides. Its record keeps its fingerprint."""
         overrides = [*self.fixed, *record.overrides]
         more = self.command.for_winner(validate(self.command.compose(overrides), self.command.schema))
         if not more or (record.score and Path(record.score.model or "").name == "model"):

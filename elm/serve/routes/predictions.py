@@ -45,7 +45,7 @@ class PredictionService:
         """A result for each input, and the count of their tokens. By default it is a vector or the logits."""
         count = len(inputs) if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else 1
         if count > MAX_INPUTS:
-            raise ApiError(400, f"The request has {count} inputs, and the server takes {MAX_INPUTS} at once.", "input")
+            raise ApiError(400, f"The request has {count} inputs, but the server takes {MAX_INPUTS} at once.", "input")
         abandoned = Event()
 
         def work() -> tuple[Any, int]:
@@ -83,14 +83,12 @@ async def embed(http: Request) -> Response:
     if body.dimensions not in (None, vectors.shape[1]):
         raise RequestError(f"dimensions: This model's embeddings have {vectors.shape[1]}.", "dimensions")
 
-    def encoded(vector: np.ndarray) -> Any:
-        return (
-            vector.tolist()
-            if body.encoding_format == "float"
-            else base64.b64encode(vector.astype("<f4").tobytes()).decode()
-        )
+    def entry(vector: np.ndarray) -> dict[str, Any]:
+        if body.encoding_format == "float":
+            return {"object": "embedding", "embedding": vector.tolist()}
+        return {"object": "embedding", "embedding": base64.b64encode(vector.astype("<f4").tobytes()).decode()}
 
-    return await _listing(http, vectors, lambda vector: {"object": "embedding", "embedding": encoded(vector)}, tokens)
+    return await _listing(http, vectors, entry, tokens)
 
 
 @classification.post("/classify")

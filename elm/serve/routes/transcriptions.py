@@ -45,7 +45,7 @@ class TranscriptionForm(BaseModel):
 async def transcribe(http: Request) -> Response:
     service, fields = http.app.state.service, await read_form(http, MAX_UPLOAD_BYTES)
     if not isinstance(content := dict(fields).get("file"), bytes):
-        raise RequestError("file: Upload the sound as a file in this field.", "file")
+        raise RequestError("file: Upload the audio as a file in this field.", "file")
     form = _form([(name, value) for name, value in fields if value is not content])
     require_model(form.model or http.app.state.model_name, http.app.state.model_name)
     kind = form.response_format
@@ -108,7 +108,7 @@ def _clock(time: float, point: str) -> str:
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{point}{milliseconds:03}"
 
 
-# The spectrogram of a long sound takes a gigabyte while it is computed.
+# The spectrogram of a long clip takes a gigabyte while it is computed.
 _DECODED_AT_ONCE = 2
 
 
@@ -117,7 +117,7 @@ class TranscriptionService:
         self.engine, self.worker, self.metrics = engine, Worker(engine), Metrics(engine)
         self.registry = self.metrics.registry
         self.admission = Admission(config)
-        # Further sounds wait undecoded, which takes less memory.
+        # Further clips wait undecoded, which takes less memory.
         self._decoded = asyncio.Semaphore(config.max_num_seqs + _DECODED_AT_ONCE)
         self._decoders = ThreadPoolExecutor(_DECODED_AT_ONCE, "audio")
 

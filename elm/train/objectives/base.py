@@ -13,6 +13,7 @@ from elm.config import TrainerConfig
 from elm.data import Batch, Batches, RowEncoder
 from elm.data.batches import assemble
 from elm.data.encoders import SFT
+from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.log_probs import log_prob
 from elm.ops.token_chunks import TokenFunction
@@ -39,7 +40,7 @@ class Terms(NamedTuple):
 class StepContext:
     """What a step is prepared with. `model` holds the newest weights."""
 
-    model: Any
+    model: Model
     auxiliary: AuxiliaryModels
     config: TrainerConfig
 
@@ -49,11 +50,6 @@ def empty_batch(config: TrainerConfig, rows_per_example: int = 1, packed: int = 
     rows = config.total_batch_size * config.gradient_accumulation_steps * rows_per_example
     batch = assemble([[]] * rows, packed * config.sequence_length)
     return batch | {name: np.zeros(batch["input_ids"].shape, np.float32) for name in floats}
-
-
-def with_presence(batch: Batch, width: int) -> Batch:
-    """Add `present`, of shape [examples, width]: which of each example's rows are not padding."""
-    return batch | {"present": batch["segment_ids"].any(1).reshape(-1, width)}
 
 
 def for_each_token(loss: Loss, logits: Array, labels: Array) -> Array:
@@ -109,15 +105,15 @@ class Objective(ABC):
         """Zeros in the largest shapes that `prepare` can give, to compile a step without running any model."""
         return empty_batch(context.config, self.rows_per_example)
 
-    @abstractmethod
     def weight(self, batch: DeviceBatch) -> Array:
-        """The loss's denominator, such as a count of tokens or pairs. Padding does not count."""
+        """Return the loss's denominator, in which padding does not count. By default it counts trained tokens."""
+        return batch["trained"].sum()
 
     @abstractmethod
     def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms: ...
 
     def with_aux_loss(
-        self, model: Any, batch: DeviceBatch, config: TrainerConfig, *, remat: bool = False, adds: bool = True
+        self, model: Model, batch: DeviceBatch, config: TrainerConfig, *, remat: bool = False, adds: bool = True
     ) -> Terms:
         """The terms with the metric `aux_loss` where the model has one. If it `adds`, the loss includes it."""
         loss, metrics, balance_loss = self(model, batch, remat)
@@ -129,9 +125,8 @@ class Objective(ABC):
     def loss_arguments(self, description: Description, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return dummy arguments for a user's loss: the logits and the labels of `count` items."""
         width = len(description.labels) or description.spec.vocab_size
-        return np.random.default_rng(0).standard_normal((count, width), np.float32), np.arange(
-            count, dtype=np.int32
-        ) % width
+        logits = np.random.default_rng(0).standard_normal((count, width), np.float32)
+        return logits, np.arange(count, dtype=np.int32) % width
 
     def score_outputs(self, context: StepContext, batches: Batches) -> dict[str, float]:
         """Evaluation metrics that are not means of `Terms`, such as those of generated text."""
@@ -140,6 +135,23 @@ class Objective(ABC):
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
         """The metrics to log, from the means of `Terms`."""
         return {name: float(value) for name, value in means.items() if name != CONFUSION}
+
+
+class GroupObjective(Objective):
+    """A mean over examples of several sequences each. The batch's `present` [examples, width] marks the real ones."""
+
+    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
+        return Prepared(_with_presence(batches[step], batches.width))
+
+    def largest_batch(self, context: StepContext) -> Batch:
+        return _with_presence(super().largest_batch(context), self.rows_per_example)
+
+    def weight(self, batch: DeviceBatch) -> Array:
+        return batch["present"][:, 0].sum()
+
+
+def _with_presence(batch: Batch, width: int) -> Batch:
+    return batch | {"present": batch["segment_ids"].any(1).reshape(-1, width)}
 
 
 def unpadded(batch: Batch) -> list[list[int]]:

@@ -14,7 +14,7 @@ from elm.config.schema.trainer import RewardConfig
 from elm.data import Batch, Batches, RowEncoder, Tokens
 from elm.data.batches import assemble
 from elm.data.prompts import prompt_encoder
-from elm.models.causal_lm import CausalLM
+from elm.models.causal_lm import CausalLM, VocabularyHead
 from elm.models.log_probs import log_prob
 from elm.ops.token_chunks import map_tokens
 from elm.train.auxiliary import DeviceBatch, SampledAnswer, inputs_of, map_rows
@@ -145,7 +145,7 @@ class Grpo(Objective):
         sums = per_sequence(jnp.where(batch["trained"], values, 0.0), batch["segment_ids"], 1)
         return (sums / (self.max_completion_length if self.loss_type == "dr_grpo" else lengths)).sum()
 
-    def _log_prob(self, head: Any, hidden: Array, targets: Array) -> Array:
+    def _log_prob(self, head: VocabularyHead, hidden: Array, targets: Array) -> Array:
         tempered: Any = lambda states: head(states) / self.temperature  # noqa: E731
         return log_prob(tempered, hidden, targets)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.nn import log_sigmoid, sigmoid
 from jaxtyping import Array
 
-from elm.data import Batch, Batches, RowEncoder
+from elm.data import Batch, Batches
 from elm.data.batches import assemble
 from elm.data.preferences import PAIRS, VERDICTS
 from elm.data.tokens import Tokens
@@ -78,11 +78,8 @@ class Dpo(SequenceObjective):
     loss: Loss | None = None
     """A custom loss, from the chosen and the rejected rewards."""
 
+    encoder = PAIRS
     rows_per_example = 2
-
-    @property
-    def encoder(self) -> RowEncoder:
-        return PAIRS
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -99,9 +96,8 @@ class Dpo(SequenceObjective):
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
-        log_ratios = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch.get(
-            "reference", 0
-        )
+        log_probs = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"])
+        log_ratios = log_probs - batch.get("reference", 0)
         rewards = self.beta * (self.sums if self.loss_type == "sigmoid" else self.means)(batch, log_ratios)
         margin = rewards[:, 0] - rewards[:, 1] - self.simpo_gamma
         if self.loss is not None:
@@ -119,12 +115,9 @@ class Orpo(SequenceObjective):
 
     beta: float
 
+    encoder = PAIRS
     rows_per_example = 2
     token_values = ("shares",)
-
-    @property
-    def encoder(self) -> RowEncoder:
-        return PAIRS
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
         """As in TRL, the likelihood is a mean over all tokens of the step's chosen sequences, prompts included."""
@@ -153,15 +146,9 @@ class Kto(SequenceObjective):
     desirable_weight: float
     undesirable_weight: float
 
+    encoder = VERDICTS
+    needs = ("reference",)
     token_values = ("label", "kl")
-
-    @property
-    def encoder(self) -> RowEncoder:
-        return VERDICTS
-
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return ("reference",)
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
         batch = batches[step]

@@ -23,15 +23,10 @@ class Sft(Objective):
     loss: Loss | None = None
     """In place of the cross-entropy."""
 
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["trained"].sum()
-
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
-        before, head = jnp.roll(output.hidden, 1, axis=1), model.vocabulary_head()
-        loss = sum_tokens(
-            token_loss(self.loss), head, before, batch["input_ids"], batch["trained"], model.runtime.layout
-        )
+        before, head, layout = jnp.roll(output.hidden, 1, axis=1), model.vocabulary_head(), model.runtime.layout
+        loss = sum_tokens(token_loss(self.loss), head, before, batch["input_ids"], batch["trained"], layout)
         return Terms(loss, {}, output.balance_loss)
 
 
@@ -42,9 +37,7 @@ class Distillation(Objective):
     temperature: float
     alpha: float
 
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return ("teacher",)
+    needs = ("teacher",)
 
     def constants(self, context: StepContext) -> dict[str, Any]:
         return {"teacher_head": head_on(context.model.runtime.layout, context.auxiliary.teacher)}
@@ -60,9 +53,6 @@ class Distillation(Objective):
         shape = *batch["input_ids"].shape, teacher.description.spec.hidden_size
         return batch | {"teacher": np.zeros(shape, teacher.runtime.dtype)}
 
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["trained"].sum()
-
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
         heads = model.vocabulary_head(), batch["teacher_head"]
@@ -71,7 +61,9 @@ class Distillation(Objective):
         loss = sum_tokens(self._token_loss, heads, student, extras, batch["trained"], model.runtime.layout)
         return Terms(loss, {}, output.balance_loss)
 
-    def _token_loss(self, heads: tuple[VocabularyHead, VocabularyHead], hidden: Array, extras: Any) -> Array:
+    def _token_loss(
+        self, heads: tuple[VocabularyHead, VocabularyHead], hidden: Array, extras: tuple[Array, Array]
+    ) -> Array:
         states, targets = extras
         logits = heads[0](hidden)
         student, teacher = log_softmax(logits / self.temperature), log_softmax(heads[1](states) / self.temperature)
