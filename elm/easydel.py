@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from enum import Enum, StrEnum
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from elm.config.document import Document, Key, Plain, map_leaves, merged
 from elm.config.easydel import peek, unwrap
 from elm.config.validation import suggestion, untyped, validate
 from elm.config.yaml_file import save_config
+from elm.data.sources import Rows
+from elm.data.tokenizer import Tokenizer
 from elm.errors import ConfigError
 from elm.evaluate import Results, save_results
 from elm.infer.sampling.params import SamplingParams
@@ -25,8 +27,32 @@ from elm.models.base import AnyModel, Model
 from elm.models.quantizer import Quantizer
 from elm.outputs import require_new_file
 
+if TYPE_CHECKING:
+    pass
+
+if TYPE_CHECKING:
+    from elm.train.trainer import Trainer, TrainResult
+
+PathLike = str | os.PathLike[str]
+
+
+_KEYS = {
+    "revision": "model.revision",
+    **{name: f"loader.{name}" for name in ("dtype", "param_dtype", "precision", "from_torch", "verbose", "device")},
+    "trust_remote_code": "loader.trust_remote_code",
+    **{f"sharding_{name}": f"sharding.{name}" for name in ("axis_names", "axis_dims", "dcn_axis_dims")},
+    **{name: f"sharding.{name}" for name in ("auto_shard_model", "partition_axis", "partition_rules", "shard_fns")},
+    **{name: f"platform.{name}" for name in ("backend", "platform")},
+    "config_kwargs": "base_config.values",
+    "quantization_config": "quantization.model",
+    "apply_quantization": "quantization.apply_quantization",
+}
+_DEFAULTS = QuantizationConfig()
+
 
 class AttentionMechanisms(StrEnum):
+    """The values of `attn_mechanism`. VANILLA selects plain attention, and the memory-saving ones select flash."""
+
     AUTO = "auto"
     VANILLA = "vanilla"
     FLASH_ATTN2 = "flash_attn2"
@@ -44,12 +70,16 @@ class AttentionMechanisms(StrEnum):
 
 
 class MoEMethods(StrEnum):
+    """The values of `moe_method`. They are accepted, but elm chooses its own kernels."""
+
     FUSED_MOE = "fused_moe"
     STANDARD_MOE = "standard_moe"
     DENSE_MOE = "dense_moe"
 
 
 class QuantizationType(StrEnum):
+    """The weight formats that `EasyDeLQuantizationConfig` takes as `dtype`."""
+
     NF4 = "nf4"
     MXFP4 = "mxfp4"
     INT8 = "int8"
@@ -58,41 +88,23 @@ class QuantizationType(StrEnum):
 
 
 class EasyDeLBaseConfigDict(dict[str, Any]):
-    """Keys of `base_config.values`."""
+    """The `config_kwargs` of `from_pretrained`, such as `EasyDeLBaseConfigDict(attn_mechanism="vanilla")`."""
 
 
 class PartitionAxis(dict[str, Any]):
-    """It has no effect: elm's own rules place each array."""
-
-
-def as_settings(values: Any) -> Any:
-    """A copy with dtypes, enumerations and JAX's precisions spelled as a file would have them."""
-
-    def spell(_: Key, leaf: Any) -> Any:
-        if isinstance(leaf, Enum):
-            return leaf.value if isinstance(leaf.value, str) else leaf.name.lower()
-        return np.dtype(leaf).name if isinstance(leaf, type | np.dtype) else leaf
-
-    return map_leaves(spell, values)
-
-
-_KEYS = {
-    "revision": "model.revision",
-    **{name: f"loader.{name}" for name in ("dtype", "param_dtype", "precision", "from_torch", "verbose", "device")},
-    "trust_remote_code": "loader.trust_remote_code",
-    **{f"sharding_{name}": f"sharding.{name}" for name in ("axis_names", "axis_dims", "dcn_axis_dims")},
-    **{name: f"sharding.{name}" for name in ("auto_shard_model", "partition_axis", "partition_rules", "shard_fns")},
-    **{name: f"platform.{name}" for name in ("backend", "platform")},
-    "config_kwargs": "base_config.values",
-    "quantization_config": "quantization.model",
-    "apply_quantization": "quantization.apply_quantization",
-}
+    """It is accepted as `partition_axis` but has no effect, as elm's own rules shard each array."""
 
 
 class AutoEasyDeLModelForCausalLM:
+    """Loads a causal language model from EasyDeL's arguments.
+
+    Example:
+        model = ed.AutoEasyDeLModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=jnp.bfloat16)
+    """
+
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **options: Any) -> Model:
-        """As in EasyDeL, both dtypes are fp32 unless given."""
+    def from_pretrained(cls, pretrained_model_name_or_path: PathLike, **options: Any) -> Model:
+        """Load the model. As in EasyDeL, both dtypes default to fp32. An unknown option raises `ConfigError`."""
         config: dict[str, Any] = {
             "model": {"name_or_path": pretrained_model_name_or_path, "task": "causal-lm"},
             "loader": {"dtype": "fp32", "param_dtype": "fp32"},
@@ -106,18 +118,22 @@ class AutoEasyDeLModelForCausalLM:
         return build_model(as_settings(config))
 
 
-PathLike = str | os.PathLike[str]
-
-
 class eLargeModel:
-    """Takes a config in EasyDeL's spelling or elm's. Setters return the object, and drop what they outdate."""
+    """A config in EasyDeL's format or elm's, with methods that build, train and evaluate its model.
+
+    The model and the tokenizer are cached. Setters return the object, and drop any cache that they make stale.
+
+    Example:
+        large = ed.eLargeModel.from_pretrained("HuggingFaceTB/SmolLM2-135M").set_esurge(max_model_len=512)
+        engine = large.build_esurge()
+    """
 
     def __init__(self, config: ConfigSource) -> None:
         self._document = read_source(as_settings(config) if isinstance(config, Mapping) else config)
         unwrap(self._document)
         self._source = config
-        self._model: Any = None
-        self._tokenizer: Any = None
+        self._model: Model | None = None
+        self._tokenizer: Tokenizer = None
         self._finished_run: Path | None = None
 
     @classmethod
@@ -132,7 +148,7 @@ class eLargeModel:
 
     @property
     def config(self) -> dict[str, Any]:
-        """A copy of the settings, as they were spelled."""
+        """A copy of the settings, as they were written."""
         return map_leaves(lambda _, leaf: untyped(leaf) if isinstance(leaf, Plain) else leaf, self._document.tree)
 
     @property
@@ -196,7 +212,7 @@ class eLargeModel:
         split: str = "train",
         **keys: Any,
     ) -> Self:
-        """Without `content_field`, rows are recognised by their fields."""
+        """Add a dataset to the training mixture. Without `content_field`, rows are recognised by their fields."""
         inform = {"data_files": data_files, "type": dataset_type, "content_field": content_field, "split": split}
         return self._set("mixture", informs=[*(peek(self._document, "mixture.informs") or ()), inform | keys])
 
@@ -207,13 +223,13 @@ class eLargeModel:
         return self.config
 
     def to_yaml(self, path: PathLike) -> None:
-        """Save the resolved config, in elm's spelling and without the API key."""
+        """Save the resolved config, in elm's format and without the API key."""
         save_config(self._resolved(), values.output_path(path), as_json=False, replace=True)
 
     def to_json(self, path: PathLike) -> None:
         save_config(self._resolved(), values.output_path(path), as_json=True, replace=True)
 
-    def build_model(self, force_rebuild: bool = False) -> Any:
+    def build_model(self, force_rebuild: bool = False) -> Model:
         if self._model is None or force_rebuild:
             from elm.builders.mesh import start_backend
             from elm.builders.model import resolve_model
@@ -223,19 +239,19 @@ class eLargeModel:
             self._model = resolve_model(config).build()
         return self._model
 
-    def build_tokenizer(self, force_rebuild: bool = False) -> Any:
+    def build_tokenizer(self, force_rebuild: bool = False) -> Tokenizer:
         if self._tokenizer is None or force_rebuild:
             self._tokenizer = builders.build_tokenizer(self._resolved())
         return self._tokenizer
 
-    def build_trainer(self, train_dataset: Any = None, eval_dataset: Any = None) -> Any:
+    def build_trainer(self, train_dataset: Rows | None = None, eval_dataset: Rows | None = None) -> "Trainer":
         return builders.build_trainer(self._resolved(), train_dataset, eval_dataset)
 
     def build_esurge(self) -> Any:
         return builders.build_engine(self._resolved(), self.build_model())
 
-    def train(self, train_dataset: Any = None, eval_dataset: Any = None) -> Any:
-        """Afterwards `build_model`, `build_esurge` and `eval` use the trained weights, until `set_model`."""
+    def train(self, train_dataset: Rows | None = None, eval_dataset: Rows | None = None) -> "TrainResult":
+        """Train the model. `build_model`, `build_esurge` and `eval` then use the trained weights, until `set_model`."""
         self._model = None
         result = self.build_trainer(train_dataset, eval_dataset).train()
         self._finished_run = result.directory
@@ -244,6 +260,7 @@ class eLargeModel:
     def eval(
         self, tasks: str | Sequence[str], num_fewshot: int | None = None, output_path: PathLike | None = None
     ) -> dict[str, Results]:
+        """Score the model, and return each task's metrics under the key `results`."""
         from elm.builders.evaluation import evaluate
 
         settings: dict[str, Any] = {"tasks": [tasks] if isinstance(tasks, str) else list(tasks)}
@@ -274,10 +291,9 @@ class eLargeModel:
         return validate(compose_document(document, self._source, ()), RunConfig)
 
 
-_DEFAULTS = QuantizationConfig()
-
-
 class EasyDeLQuantizationConfig(QuantizationConfig):
+    """A `QuantizationConfig` with EasyDeL's arguments. `group_size` is another name for `block_size`."""
+
     def __init__(
         self,
         dtype: str = _DEFAULTS.dtype,
@@ -295,6 +311,13 @@ class EasyDeLQuantizationConfig(QuantizationConfig):
 
 
 class EasyQuantizer(Quantizer):
+    """Quantizes a model's linear layers whose paths match a pattern.
+
+    Example:
+        config = ed.EasyDeLQuantizationConfig(dtype=ed.QuantizationType.NF4, block_size=64)
+        model = ed.EasyQuantizer(config).quantize_linears(model)
+    """
+
     def __init__(self, quantization_config: QuantizationConfig | None = None) -> None:
         super().__init__(quantization_config)
 
@@ -307,6 +330,17 @@ class EasyQuantizer(Quantizer):
     ) -> AnyModel:
         config = self.config and _checked({**dict(self.config), "pattern": quantization_pattern or self.pattern})
         return Quantizer(config).quantize_linears(model, verbose=verbose)
+
+
+def as_settings(values: Any) -> Any:
+    """Return a copy with dtypes, enumerations and JAX's precisions as the strings that a file would hold."""
+
+    def as_text(_: Key, leaf: Any) -> Any:
+        if isinstance(leaf, Enum):
+            return leaf.value if isinstance(leaf.value, str) else leaf.name.lower()
+        return np.dtype(leaf).name if isinstance(leaf, type | np.dtype) else leaf
+
+    return map_leaves(as_text, values)
 
 
 def _checked(settings: dict[str, Any]) -> QuantizationConfig:

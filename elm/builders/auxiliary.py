@@ -1,4 +1,4 @@
-"""What a run needs beside its model: reference, teacher and reward models, rewards, and engines on its weights.
+"""What a run needs besides its model: reference, teacher and reward models, rewards, and engines on its weights.
 
 All are checked before any weights load.
 """
@@ -47,7 +47,7 @@ _KV_CACHE_SHARE = 0.2
 class AuxiliaryPlan:
     needs: tuple[str, ...]
     models: Mapping[str, ModelPlan]
-    """Each model that takes memory of its own, by its section's name."""
+    """The models that take memory of their own, by the name of their section."""
     configured: frozenset[str]
     """The models that have a section. A reference without one is a second copy of the policy's checkpoint."""
     own_mesh: frozenset[str]
@@ -55,14 +55,14 @@ class AuxiliaryPlan:
     policy: ModelPlan
 
     def originals(self, policy: Model) -> tuple[Model, ...]:
-        """For counting memory: what a reference under LoRA does not share with the abstract `policy`."""
+        """Return the weights that a reference under LoRA does not share with the abstract `policy`, to count memory."""
         if "reference" not in self.needs or "reference_model" in self.models:
             return ()
         shared = weights_of(policy).keys() - self.policy.changed_weights(policy).keys()
         return (with_weights(policy, dict.fromkeys(shared)),)
 
     def on_layout(self, layout: Layout) -> Self:
-        """Follow the policy to another mesh."""
+        """Move the models that share the policy's mesh to `layout`."""
         moved = {name: replace(plan, layout=layout) for name, plan in self.models.items() if name not in self.own_mesh}
         return replace(self, models={**self.models, **moved}, policy=replace(self.policy, layout=layout))
 
@@ -104,7 +104,7 @@ def check_auxiliary(plan: AuxiliaryPlan, chat: Chat) -> None:
 
 
 class AuxiliaryLoader:
-    """Making one imports the user's reward functions, which resolving a config never does."""
+    """Loads the auxiliary models. Creating one imports the user's reward functions, which resolving never does."""
 
     def __init__(self, plan: AuxiliaryPlan, config: RunConfig, rollout_engine: EnginePlan | None) -> None:
         self._plan, self._config, trainer = plan, config, config.trainer
@@ -116,7 +116,7 @@ class AuxiliaryLoader:
             self._reward_chat = scorer.load_chat(trainer.conventions)
 
     def fingerprints(self) -> dict[str, str]:
-        """For the run's identity. It downloads the models."""
+        """Return the fingerprints for the run's identity. This downloads the models."""
         fingerprints = {}
         if self._rewards:
             joined = "".join(fingerprint for _, fingerprint in self._rewards)
@@ -160,7 +160,7 @@ class LiveEngine:
 def _rollout(
     engine: LiveEngine, trainer: TrainerConfig, model: Model, prompts: list[list[int]], seeds: list[int]
 ) -> list[SampledAnswer]:
-    """Sample a group of answers to each prompt. They share the prompt's pages."""
+    """Sample a group of answers to each prompt. A group shares its prompt's KV cache."""
     # The checkpoint's own defaults would draw from another distribution than the one that is trained.
     unbiased = partial(SamplingParams, top_k=0, top_p=1, min_p=0, repetition_penalty=1)
     length, group, temperature = trainer.max_completion_length, trainer.num_generations, trainer.temperature
@@ -171,7 +171,7 @@ def _rollout(
 
 
 def _frozen_copy(policy: ModelPlan) -> ModelPlan:
-    """Frozen weights need no more precision than the arithmetic."""
+    """Store the weights in the compute dtype, as frozen weights need no more precision."""
     if policy.loader.param_dtype != "fp32":
         return policy
     return replace(policy, loader=policy.loader.replace(param_dtype=policy.loader.dtype))
@@ -180,7 +180,7 @@ def _frozen_copy(policy: ModelPlan) -> ModelPlan:
 def _resolve_section(config: RunConfig, section: AuxiliaryModelConfig, policy: ModelPlan) -> ModelPlan:
     model = ModelConfig.model_construct(**{key: getattr(section, key) for key in ModelConfig.model_fields})
     description = describe_model(model)
-    # Frozen weights need no more precision than the arithmetic.
+    # Frozen weights need no more precision than the compute dtype.
     inherited: dict[str, str] = {"param_dtype": policy.loader.dtype}
     if description.spec.relative_bias is not None:
         inherited["attention"] = "vanilla"
@@ -194,7 +194,7 @@ def _resolve_section(config: RunConfig, section: AuxiliaryModelConfig, policy: M
 
 
 def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat: Chat) -> None:
-    """A reference or a teacher is handed the policy's token ids."""
+    """A reference or a teacher receives the policy's token ids, so it needs the same vocabulary."""
     if not model.description.is_decoder:
         raise ConfigError(f"must be a causal-lm, but is a model for {model.description.task.name}.", name)
     if model.config.chat_template or model.config.chat_template_kwargs:
@@ -219,13 +219,13 @@ def resolve_rollouts(config: RunConfig, model: ModelPlan) -> GenerationPlan:
 
 
 def beside_training(config: RunConfig, max_length: int) -> RunConfig:
-    """The config of an engine whose pool leaves most of the memory to training."""
+    """Return the config of an engine on the training weights, with no other adapters and a small KV cache."""
     share = config.inference.hbm_utilization or _KV_CACHE_SHARE
     return config.replace_in("inference", max_model_len=max_length, hbm_utilization=share, adapters={})
 
 
 def _in_compute_dtype(model: Model) -> Model:
-    """Each decoded token reads all matrices, so those that train in fp32 are rounded once beforehand."""
+    """Cast fp32 matrices to the compute dtype once, since each decoded token reads all of them."""
     dtype = model.runtime.dtype
     wide = {
         name: value

@@ -1,4 +1,4 @@
-"""Whether a run's settings suit its model and its data."""
+"""Checks that a run's settings suit its model and its data."""
 
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ _NEED_EVALUATION = ("evaluation_steps", "evaluations_per_epoch", "keep_best", "e
 
 
 def with_schedule_checked(config: RunConfig, objective: Objective, datasets: Datasets) -> RunConfig:
+    """Check the evaluation settings and the step count. Add evaluations if `keep_best` or early stopping needs them."""
     trainer = config.trainer
     for key in _NEED_EVALUATION:
         if getattr(trainer, key) and datasets.eval is None:
@@ -49,7 +50,7 @@ def with_schedule_checked(config: RunConfig, objective: Objective, datasets: Dat
 
 
 def check_trainable(config: RunConfig, model: Model) -> None:
-    """`model` is abstract, with the adapter that will train."""
+    """Check that the abstract `model`, with the adapter that will train, has weights that can train."""
     lora, adapter = config.trainer.lora, model.description.adapter
     if config.model.checkpoint is not None:
         _check_starts_at(config, RunStep(config.model.checkpoint))
@@ -84,8 +85,8 @@ def _targets_match(lora: LoraConfig, model: Model) -> bool:
     if lora.modules_to_save:
         named = saved_paths(model, lora)
         heads = [head.paths for head in model.head_parts()]
-        own = (part for part in parts if part.paths not in heads)
-        free = [part.paths[0] for part in own if not isinstance(part.module.weight, Frozen)]
+        body = (part for part in parts if part.paths not in heads)
+        free = [part.paths[0] for part in body if not isinstance(part.module.weight, Frozen)]
         if any(is_inside(path, named) != is_inside(path, model.saved_modules) for path in free):
             return False
     if lora.target_modules is None:
@@ -96,7 +97,7 @@ def _targets_match(lora: LoraConfig, model: Model) -> bool:
 
 
 def _check_starts_at(config: RunConfig, step: RunStep) -> None:
-    """A new run may start from another's checkpoint."""
+    """Check that a new run can start from another run's checkpoint."""
     if Path(config.trainer.save_directory).resolve() == step.run.path.resolve():
         raise ConfigError(
             f"holds {step.name}. `elm train {step.run.path / 'config.yaml'}` resumes that run. "
@@ -117,6 +118,6 @@ def check_images(trainer: TrainerConfig, auxiliary: AuxiliaryPlan, datasets: Dat
         return
     if trainer.sample_generations:
         raise ConfigError("answers only prompts of text. Use `elm generate --input`.", "trainer.sample_generations")
-    for name, model in auxiliary.models.items():  # A reference or a teacher is handed the policy's tiles.
+    for name, model in auxiliary.models.items():  # A reference or a teacher receives the policy's image tiles.
         if model.description.vision is None or model.description.vision.form != vision.form:
             raise ConfigError("does not read images as the model does, but the data has some.", name)

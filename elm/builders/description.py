@@ -20,7 +20,7 @@ _ROLES_IN_CONFIG = ("bos_token", "eos_token", "pad_token")
 
 
 def describe_model(config: ModelConfig, checkpoint: Checkpoint | None = None) -> Description:
-    """Asking for labels, or an adapter that has a classification head, makes a classifier of any checkpoint."""
+    """Describe the configured model. Labels, or an adapter with a classification head, make it a classifier."""
     checkpoint = checkpoint or open_checkpoint(config.name_or_path, config.revision)
     adapter = None if config.adapter is None else PeftAdapter(config.adapter)
     step = None if config.checkpoint is None else RunStep(config.checkpoint)
@@ -56,7 +56,7 @@ def with_labels(config: ModelConfig, description: Description, labels: tuple[str
 def _with_new_tokens(
     config: ModelConfig, description: Description, describe: Callable[[dict[str, Any]], Description]
 ) -> Description:
-    """`describe` reads the checkpoint again, with more overrides."""
+    """Grow the vocabulary for added tokens. `describe` reads the checkpoint again, with more overrides."""
     additions = additions_of(config)
     least = _rows_of_adapter(description.adapter, description) if description.adapter else 0
     if not additions and not least:
@@ -79,7 +79,7 @@ def _with_new_tokens(
 
 
 def require_whole_characters(config: ModelConfig, tokenizer: Tokenizer) -> None:
-    """A byte-level vocabulary spells one of its bytes as `é`, so adding that letter would give it the byte's id."""
+    """Refuse an added token such as `é` that a byte-level vocabulary uses for a byte, as it would get that id."""
     for token in config.added_tokens:
         token_id = tokenizer.backend_tokenizer.model.token_to_id(token)
         if token_id is not None and "\ufffd" in tokenizer.decode([token_id]) and "\ufffd" not in token:
@@ -91,23 +91,23 @@ def require_whole_characters(config: ModelConfig, tokenizer: Tokenizer) -> None:
 def _number_tokens(
     config: ModelConfig, description: Description, additions: tuple[Addition, ...], stored_rows: int
 ) -> tuple[set[int], dict[str, int]]:
-    """The ids of the tokens that are new to the model, and those of the roles that were set."""
+    """Return the ids of the tokens that are new to the model, and the ids of the special tokens that were set."""
     tokenizer = load_stored_tokenizer(config, description.checkpoint)
     known = tokenizer.get_vocab()
     for addition in additions:
         addition.apply(tokenizer)
-    numbered = {token: tokenizer.convert_tokens_to_ids(token) for each in additions for token in each.tokens}
+    numbered = {token: tokenizer.convert_tokens_to_ids(token) for added in additions for token in added.tokens}
     new = {token_id for token, token_id in numbered.items() if token not in known or token_id >= stored_rows}
-    roles = [role for role in _ROLES_IN_CONFIG if any(role in each.special_tokens for each in additions)]
+    roles = [role for role in _ROLES_IN_CONFIG if any(role in added.special_tokens for added in additions)]
     return new, {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in roles}
 
 
 def _rows_of_adapter(adapter: PeftAdapter, description: Description) -> int:
-    """The fewest rows of the token table that the adapter needs, or 0 if it has no new tokens."""
+    """Return the fewest embedding rows that the adapter needs, or 0 if it has no new tokens."""
     if "embedding" not in description.family.names:
         return 0
     whole = table_rows_in(adapter.weights_for(description), description)
-    if indices := [index for own in token_indices(adapter.config).values() for index in own]:
+    if indices := [index for rows in token_indices(adapter.config).values() for index in rows]:
         return max(stored_vocab_size(adapter), whole, max(indices) + 1)
     # Larger embeddings are used only if the user sets vocab_size, as they must also name the tokenizer.
     return stored_vocab_size(adapter) or (whole if whole == description.spec.vocab_size else 0)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from elm.builders.auxiliary import AuxiliaryLoader, resolve_auxiliary, resolve_rollouts
 from elm.builders.description import describe_model
@@ -22,9 +22,10 @@ from elm.data.chat.template import Chat
 from elm.data.loading import evaluation_batches
 from elm.errors import CheckpointError, ConfigError, DataError
 from elm.evaluate import Metrics, Results, with_row_counts
-from elm.evaluate.perplexity import against, perplexity
+from elm.evaluate.likelihood import against, perplexity
 from elm.infer.capacity import longest_request
 from elm.models.base import Model
+from elm.models.causal_lm import CausalLM
 from elm.models.description import Description
 from elm.ops.runtime import not_finite
 from elm.provenance import RUN_FILE
@@ -45,6 +46,7 @@ _ON_WINDOWS = ("perplexity", "kl")
 
 
 def evaluate(config: RunConfig, load_model: Callable[[], Model] | None = None) -> Results:
+    """Score the model on `eval.tasks`. `load_model` replaces loading the configured weights."""
     description, kind, tasks = describe_model(config.model), config.trainer.trainer_type, config.eval.tasks
     _require_held_out(config)
     if kind not in OBJECTIVES or not (kind in tasks or tasks == ("perplexity",)):
@@ -71,8 +73,8 @@ def evaluate(config: RunConfig, load_model: Callable[[], Model] | None = None) -
 def _require_held_out(config: RunConfig) -> None:
     data = config.data
     run = run_of_model(config.model) if isinstance(data.eval, float) else None
-    if run and (own := config_of(run).data).train == data.train and own.eval != data.eval:
-        held = f"held out {own.eval:g} of" if isinstance(own.eval, float) else "trained on all of"
+    if run and (trained := config_of(run).data).train == data.train and trained.eval != data.eval:
+        held = f"held out {trained.eval:g} of" if isinstance(trained.eval, float) else "trained on all of"
         message = f"is {data.eval:g}, but the run in {run} {held} data.train. Score rows that it did not train on."
         raise ConfigError(message, "data.eval")
 
@@ -106,9 +108,7 @@ def _evaluate_tasks(config: RunConfig, description: Description, load_model: Cal
         windows = perplexity_windows(config.data, chat, length, size=size, trainer=_holding_out(config))
     results: Results = {}
     if original is not None:
-        unquantized: Any = original.build()
-        score = against(unquantized, windows)
-        del unquantized
+        score = against(cast(CausalLM, original.build()), windows)
         results["kl"] = with_row_counts(score(model()), windows)
     if others:
         results |= _run_harness(config, others, chat, longest_request(config.inference, spec), model)
@@ -130,8 +130,7 @@ def _resolve_original(config: RunConfig, plan: ModelPlan) -> ModelPlan:
 
 
 def _run_harness(config: RunConfig, tasks: Sequence[str], chat: Chat, length: int, model: Callable[[], Any]) -> Results:
-    from elm.evaluate.harness import run_tasks
-    from elm.evaluate.harness_model import HarnessModel
+    from elm.evaluate.harness import HarnessModel, run_tasks
 
     if config.eval.apply_chat_template and not chat.tokenizer.chat_template:
         raise ConfigError("is set, but the tokenizer has none. Set model.chat_template.", "eval.apply_chat_template")
@@ -210,16 +209,16 @@ def resolve_objective_scores(
 
 
 def _reference(config: RunConfig) -> tuple[AuxiliaryModelConfig, str | None]:
-    """That of the config's run, or of the run that made the model, with the fingerprint that the run recorded.
+    """Return the reference model of the config's run or of the run that made the model, and its stored fingerprint.
 
-    Without either, the model is its own.
+    Without such a run, the model is its own reference.
     """
     if config.reference_model is not None:
         return config.reference_model, None
     model = config.model
     runs = Path(config.trainer.save_directory), run_of_model(model)
     stored = (as_run_began(config_of(run)) for run in runs if run and (run / RUN_FILE).is_file())
-    began = next((each for each in stored if each.trainer.trainer_type == config.trainer.trainer_type), config)
+    began = next((other for other in stored if other.trainer.trainer_type == config.trainer.trainer_type), config)
     identity = {} if began is config else RunDirectory(Path(began.trainer.save_directory)).identity
     if began.reference_model is not None:
         return began.reference_model, identity.get("reference_model.fingerprint")

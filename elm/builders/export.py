@@ -37,7 +37,7 @@ _GGUF_TYPES = {"f16": (16, 0.1), "bf16": (16, 0.1), "q8_0": (8, 0.5), "q6_k": (6
 
 
 def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) -> Path:
-    """Without `packed`, quantized weights stay packed, but a checkpoint is written as its run writes `model/`."""
+    """Write a Hugging Face folder. By default quantized weights stay packed, but a run's step is like its `model/`."""
     description = describe_model(config.model)
     require_plain_towers(description)
     description.task.check_export(description)
@@ -71,7 +71,7 @@ def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) ->
 
 
 def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
-    """`out` is the file if it ends in .gguf, and else the folder for it."""
+    """Write a GGUF file. `out` is the file if it ends in .gguf, and otherwise its folder."""
     from elm.formats.gguf.header import GgufHeader
     from elm.formats.gguf.tokenizer import GgufTokenizer
     from elm.formats.gguf.writer import gguf_drift, write_gguf
@@ -120,7 +120,7 @@ def _rounded_once(config: RunConfig, bits: int) -> RunConfig:
 
 
 def export_gguf_lora(config: RunConfig, out: Path) -> Path:
-    """The adapter alone. The base's weights are not read."""
+    """Write only the adapter as GGUF, without reading the base model's weights."""
     from elm.formats.gguf.header import GgufHeader
     from elm.formats.gguf.writer import write_lora
 
@@ -143,7 +143,7 @@ def export_gguf_lora(config: RunConfig, out: Path) -> Path:
 
 
 def _exact_dtype(description: Description) -> str:
-    """The narrowest type that holds the weights. Unused buffers, such as Llama 2's fp32 `inv_freq`, do not count."""
+    """Return the narrowest dtype that holds the weights. Unused buffers, such as Llama 2's `inv_freq`, do not count."""
     tensors = description.checkpoint.weights.tensors.items()
     stored = {info.dtype.name for name, info in tensors if len(info.shape) == 2 or not is_spare(name, description)}
     return {"bfloat16": "bf16", "float16": "fp16"}.get(stored.pop(), "fp32") if len(stored) == 1 else "fp32"
@@ -180,7 +180,7 @@ def save_model(config: ModelConfig, model: Model, folder: Path) -> None:
 
 
 def _tokenizer_to_save(config: ModelConfig, description: Description) -> tuple[PortableTokenizer, frozenset[int]]:
-    """The tokenizer, and the ids with which the model's texts end."""
+    """Return the tokenizer, and the ids with which the model's texts end."""
     if not (config.tokenizer or config.chat_template or VOCABULARY_FILES & description.checkpoint.files):
         if description.task.reads_text:
             warn(f"{config.name_or_path} has no tokenizer, so the export has none. model.tokenizer adds one.")
@@ -193,13 +193,13 @@ def _tokenizer_to_save(config: ModelConfig, description: Description) -> tuple[P
 
 
 def trained_chat(config: ModelConfig, description: Description) -> Chat:
-    """A checkpoint's tokenizer is loaded as its run loaded it."""
+    """Load the tokenizer. For a run's checkpoint, load it as that run did."""
     step = description.step
     return description.task.load_chat(config, description, step.run_config.trainer.conventions if step else None)
 
 
 def _trained_rewrites(description: Description, chat: Chat) -> list[str]:
-    """What training added to the chat template, such as tools: from the run's record, or its adapter's template."""
+    """Return what training added to the chat template, such as tools, from the run's record or its adapter."""
     if description.step is not None:
         return description.step.run.identity.get(REWRITES_KEY, [])
     if (adapter := description.adapter) is None or TEMPLATE_FILE not in adapter.files:
@@ -209,7 +209,7 @@ def _trained_rewrites(description: Description, chat: Chat) -> list[str]:
 
 
 def new_stop_ids(config: ModelConfig, description: Description, chat: Chat) -> frozenset[int]:
-    """Another template, or an adapter, may end replies with a token at which the checkpoint does not stop."""
+    """Return the stop tokens to export, as a new template or an adapter may end replies with another token."""
     changed = config.chat_template or config.tokenizer or config.adapter or config.checkpoint
     return chat.stop_ids if changed and description.is_decoder else frozenset()
 
@@ -217,7 +217,7 @@ def new_stop_ids(config: ModelConfig, description: Description, chat: Chat) -> f
 def resolve_portable(
     config: ModelConfig, description: Description, chat: Chat, rewrites: Collection[str] = ()
 ) -> PortableTokenizer:
-    """The tokenizer to export. One that is not the checkpoint's own is saved and read back now, before any work."""
+    """Return the tokenizer to export. A changed one is saved and read back now, so that it fails before any work."""
     portable = PortableTokenizer.of(chat, rewrites)
     if config.tokenizer or description.tokens.additions or portable.tokenizer is not chat.tokenizer:
         with TemporaryDirectory() as scratch:

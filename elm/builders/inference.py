@@ -45,7 +45,7 @@ def resolve_inference(config: RunConfig) -> InferencePlan:
 
 
 def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
-    """`model` may be abstract."""
+    """Plan the engine of the model's task. `model` may be abstract."""
     return model.description.task.resolve_engine(config, model, partial(resolve_generation, model=model))
 
 
@@ -89,13 +89,13 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
 
 
 def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
-    """The draft model shares the mesh of the model that it drafts for."""
+    """Plan the draft model for speculative decoding, on the target model's mesh."""
     speculation = config.inference.speculation
     if speculation is None or speculation.draft_model is None:
         return None
     draft = ModelConfig(name_or_path=speculation.draft_model)
     description = describe_model(draft)
-    size, target_size = (each.spec.vocab_size for each in (description, target.description))
+    size, target_size = (model.spec.vocab_size for model in (description, target.description))
     is_alike = description.task is target.description.task or (description.is_decoder and target.description.is_decoder)
     if not is_alike or size != target_size:
         raise ConfigError(
@@ -110,7 +110,7 @@ def has_int8_cache(config: RunConfig) -> bool:
 
 
 def with_abstract_adapters(config: RunConfig, model: AnyModel) -> AnyModel:
-    """Check them, and give the model their shapes, so that its memory counts them."""
+    """Check `inference.adapters`, and add their shapes to the model so that memory estimates count them."""
     adapters = config.inference.adapters
     if not adapters:
         return model
@@ -132,7 +132,7 @@ def check_differences(config: RunConfig, model: Model, tokenizer: Tokenizer) -> 
     base = model.description.checkpoint
     for name, path in config.inference.adapters.items():
         adapter, key = PeftAdapter(path), f"{_KEY}.{name}"
-        adapter.changed_tower(model.description)  # It names the tensors that elm leaves out.
+        adapter.changed_tower(model.description)  # This logs the tensors that elm leaves out.
         settings = adapter.config
         trained_on, revision = str(settings.get("base_model_name_or_path") or base.name), settings.get("revision")
         if PurePath(trained_on).name.lower() != PurePath(base.name).name.lower():
@@ -155,7 +155,7 @@ def check_differences(config: RunConfig, model: Model, tokenizer: Tokenizer) -> 
 
 
 def _prompt(tokenizer: Tokenizer, template: str | dict[str, str] | None) -> str | None:
-    """A short conversation, which a template that was only reworded renders alike."""
+    """Render a short conversation, to tell a different template from one that was only reworded."""
     turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
     template = template.get("default") if isinstance(template, dict) else template
     try:

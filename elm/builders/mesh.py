@@ -44,7 +44,7 @@ def layout_of(config: ShardingConfig) -> Layout:
 
 
 def initial_layout(config: ShardingConfig) -> Layout:
-    """The configured layout. For `auto` it is a placeholder, on which to build the abstract models that decide."""
+    """Return the configured layout. For `auto` it is a placeholder, on which to build abstract models."""
     if config.axis_dims != "auto":
         return layout_of(config)
     # Any axis but pp can take all devices, whatever the model's sizes.
@@ -54,7 +54,7 @@ def initial_layout(config: ShardingConfig) -> Layout:
 
 
 def inference_mesh(config: ShardingConfig, model: Model) -> ShardingConfig:
-    """`model` is abstract, on any mesh. Where nothing fits, the mesh that comes nearest is chosen."""
+    """Choose the mesh for an abstract model. If none fits, choose the one that comes nearest."""
 
     def cost(candidate: ShardingConfig) -> tuple[float, ...]:
         layout = layout_of(candidate)
@@ -70,7 +70,7 @@ def announce_mesh(chosen: ShardingConfig) -> None:
 
 
 def _memory_of(layout: Layout) -> int:
-    """All hosts must choose the same mesh."""
+    """Return the least device memory of any host, as all hosts must choose the same mesh."""
     return least_of_hosts(device_memory(layout.mesh.devices.flat[0]))
 
 
@@ -99,7 +99,7 @@ def _factorizations(count: int, divisible: list[int]) -> Iterator[tuple[int, ...
 
 
 def _bytes_sent(model: Model, layout: Layout, memory: Memory, tokens: float) -> float:
-    """What one device sends for a microbatch of `tokens` per device, assuming ring collectives."""
+    """Estimate what one device sends for a microbatch of `tokens` per device, with ring collectives."""
     spec, sizes = model.description.spec, layout.mesh.shape
     directions, copies = 2 if memory.gradients else 1, sizes["dp"] * sizes["sp"]
     # On CPUs a token goes to every device of its ep group, and elsewhere to each expert that it chose.
@@ -116,12 +116,12 @@ def _bytes_sent(model: Model, layout: Layout, memory: Memory, tokens: float) -> 
 
 @dataclass(frozen=True)
 class Fit:
-    """All its models are abstract."""
+    """The memory estimate of a run, from its abstract models."""
 
     config: RunConfig
     model: Model
     on_same_mesh: tuple[Model, ...]
-    """The auxiliary that share the model's mesh."""
+    """The auxiliary models that share the model's mesh."""
     on_own_mesh: tuple[Model, ...]
     rows_per_example: int
 
@@ -130,15 +130,15 @@ class Fit:
         return device_memory(self.model.runtime.layout.mesh.devices.flat[0])
 
     def memory(self, *, remat: bool, layout: Layout | None = None) -> Memory:
-        """Bytes on each device, on `layout` or else on the model's own."""
+        """Estimate the bytes on each device, on `layout` or else on the model's layout."""
         layout = layout or self.model.runtime.layout
         memory = training_memory(self.model, self.config.trainer, layout, self.rows_per_example, remat)
-        frozen = sum(weight_bytes(each, layout) for each in self.on_same_mesh)
-        frozen += sum(weight_bytes(each, each.runtime.layout) for each in self.on_own_mesh)
+        frozen = sum(weight_bytes(model, layout) for model in self.on_same_mesh)
+        frozen += sum(weight_bytes(model, model.runtime.layout) for model in self.on_own_mesh)
         return memory._replace(weights=memory.weights + frozen + self._rollout_bytes(layout))
 
     def _rollout_bytes(self, layout: Layout) -> int:
-        """GRPO's engine keeps a copy of the weights that are wider than the arithmetic."""
+        """GRPO's engine keeps a copy, in the compute dtype, of the weights that are stored in a wider one."""
         runtime = self.model.runtime
         if self.config.trainer.trainer_type != "grpo" or runtime.param_dtype.itemsize <= runtime.dtype.itemsize:
             return 0
@@ -161,7 +161,7 @@ class Fit:
         return min(_candidates(self.config.sharding, self.model, trainer), key=cost)
 
     def needs_recomputation(self) -> bool:
-        """All hosts must decide alike, as they run one program."""
+        """Return whether the run needs gradient checkpointing. All hosts decide alike, as they run one program."""
         return sum(self.memory(remat=False)) > SAFE_SHARE * least_of_hosts(self.available)
 
     def require(self) -> None:

@@ -71,22 +71,22 @@ class ModelPlan:
     layout: Layout
     seed: int
     resize_head: bool
-    """Whether a stored classifier's head of another size is made new, and not refused."""
+    """Whether a stored classification head of another size is reinitialized instead of refused."""
     offload_activations: bool = False
     int8_activations: bool = False
     trains: bool = False
     frozen: str | None = None
-    """As `trainer.frozen`."""
+    """The pattern of `trainer.frozen`."""
     train_vision: bool | str = False
     dropout: DropoutRates = field(default_factory=DropoutRates)
     calibration: Sequence[Batch] = ()
     packed_from: np.dtype | None = None
-    """The type that weights are rounded to before they are packed, where that is not `loader.param_dtype`."""
+    """The dtype that weights are rounded to before they are packed, if it is not `loader.param_dtype`."""
     repacked: Callable[[], TensorSource] | None = None
-    """Gives the weights in place of the checkpoint's own, which would not survive quantization."""
+    """Returns weights that replace the checkpoint's, whose training would not survive quantization."""
 
     def abstract(self, lora: LoraConfig | None = None) -> Model:
-        """The model with shapes in place of weights."""
+        """Return the model with shapes in place of weights."""
         model = self._prepare(self._as_stored(self.description), lora)
         self._quantizer().quantize_linears(model, verbose=False)
         if lora is not None:
@@ -94,7 +94,7 @@ class ModelPlan:
         return model
 
     def build(self, lora: LoraConfig | None = None) -> Model:
-        """With `lora`, the model has the adapter that will train: a new one, or `model.adapter`."""
+        """Load the model. With `lora`, it has the adapter that will train: a new one, or `model.adapter`."""
         description, source = self.description, None
         if not self.config.from_scratch:
             importer = importer_of(description)  # Refuses an unknown packing before the weights download.
@@ -136,9 +136,9 @@ class ModelPlan:
         return model
 
     def changed_weights(self, model: Model) -> dict[str, nnx.Variable]:
-        """The weights that the adapter saves whole, and that differ from the checkpoint's or will after training."""
+        """Return the weights that the adapter saves whole, and that differ from the checkpoint's or will do so."""
         saved = {name: weight for name, weight in named_weights(model) if isinstance(weight, Saved)}
-        return {name: each for name, each in saved.items() if self.config.adapter or not isinstance(each, Buffer)}
+        return {name: value for name, value in saved.items() if self.config.adapter or not isinstance(value, Buffer)}
 
     def with_original_weights(self, model: Model) -> Model:
         """Load the checkpoint's own weights again, in place of those that the model's adapter holds whole."""
@@ -157,7 +157,7 @@ class ModelPlan:
         return self.description.task.load_chat(self.config, self.description, conventions)
 
     def fingerprint(self) -> str:
-        """Changes with the checkpoint's content, and not with its place. It downloads the weights."""
+        """Return a checksum of the checkpoint's content, whatever its location. This downloads the weights."""
         description = self.description
         opened = None if self.config.from_scratch else description.checkpoint, description.adapter
         parts = [checkpoint.fingerprint for checkpoint in opened if checkpoint is not None]
@@ -193,7 +193,7 @@ class ModelPlan:
         return Quantizer(self.quantization and self.quantization.replace(calibration=None))
 
     def _prepare(self, model: Model, lora: LoraConfig | None) -> Model:
-        """What changes how the weights are stacked and stored, and so comes before they load."""
+        """Apply the settings that change how the weights are stacked and stored, before they load."""
         if self.description.adapter is not None:
             by_layer = lora is not None and isinstance(lora.target_modules, str)
             declare_adapter(model, self.description.adapter, trains=self.trains, by_layer=by_layer)
@@ -243,7 +243,7 @@ class StepPlan(ModelPlan):
         return replace(self._as_trained(), quantization=self.quantization).abstract(self.step.run_config.trainer.lora)
 
     def build(self, lora: LoraConfig | None = None) -> Model:
-        """The base supplies the weights that did not train, so it must be the one that the run began with."""
+        """Load the step over its base model, which has the untrained weights and so must be the run's original."""
         base, run = _at_step(self._as_trained()), self.step.run
 
         def build_base() -> Model:
@@ -262,7 +262,7 @@ class StepPlan(ModelPlan):
         return self.step.fingerprint
 
     def _as_trained(self) -> ModelPlan:
-        """As the run built it. Adapters go over any quantization, while whole weights are quantized afterwards."""
+        """Return the run's own plan. An adapter takes any quantized base, while full weights are quantized later."""
         run = self.step.run_config
         earlier = None if run.model.checkpoint is None else RunStep(run.model.checkpoint)
         trainer, description = run.trainer, replace(self.description, step=earlier)
@@ -333,7 +333,7 @@ def resolve_on_layout(
 
 
 def count_parameters(model: Model) -> int:
-    """As transformers counts them, without buffers."""
+    """Count the parameters as transformers does, without buffers."""
     counted = (weight for _, weight in named_weights(model) if type(weight) is not Buffer)
     return sum(math.prod(weight.get_value().shape) for weight in counted)
 

@@ -57,7 +57,7 @@ LayerIndex = int | EllipsisType
 
 
 def calibration_samples(config: RunConfig, description: Description, layout: Layout, *, training: bool) -> list[Batch]:
-    """Empty without `quantization.calibration`."""
+    """Return the batches of `quantization.calibration`, or none if it is not set."""
     if config.quantization is None or (calibration := config.quantization.calibration) is None:
         return []
     if training:
@@ -74,9 +74,9 @@ def calibration_samples(config: RunConfig, description: Description, layout: Lay
 
 
 def calibrate(model: CausalLM, source: TensorSource, samples: Sequence[Batch]) -> None:
-    """`source` is the model's checkpoint."""
+    """Round the packed weights again, in place, from their originals in the checkpoint `source`."""
     layout, source = model.runtime.layout, renamed_for(model, source)
-    packed = [each for each in model.parameters() if isinstance(each.variable.get_value(), Packed)]
+    packed = [weight for weight in model.parameters() if isinstance(weight.variable.get_value(), Packed)]
     fields = "input_ids", "positions", "segment_ids"
     streams = [start(model, Inputs(*(layout.put(batch[name], "batch") for name in fields))) for batch in samples]
     done, layer, layers = 0, 0, len(model.layers.blocks)
@@ -84,32 +84,36 @@ def calibrate(model: CausalLM, source: TensorSource, samples: Sequence[Batch]) -
         for layer in range(layers):
             done += _calibrate_layer(model, layer, dict(_in_layer(packed, layer)), source, streams)
             report()
-    for head in (each for each in packed if each.name == "head.weight"):
+    for head in (weight for weight in packed if weight.name == "head.weight"):
         original = head.variable.copy()
         _load_original(original, head, ..., source, model)
-        done += _round_again([(head, ..., original)], _total(observe_head(model, each) for each in streams), layout)
+        done += _round_again([(head, ..., original)], _total(map(partial(observe_head, model), streams)), layout)
     tokens = sum(int((batch["segment_ids"] != 0).sum()) for batch in samples)
-    notice(f"Calibrated {done} of {sum(len(each.names) for each in packed)} packed layers on {tokens:,} tokens.")
+    notice(f"Calibrated {done} of {sum(len(weight.names) for weight in packed)} packed layers on {tokens:,} tokens.")
 
 
 def _calibrate_layer(
-    model: CausalLM, number: int, own: dict[str, tuple[Parameter, int]], source: TensorSource, streams: list[Stream]
+    model: CausalLM,
+    number: int,
+    matrices: dict[str, tuple[Parameter, int]],
+    source: TensorSource,
+    streams: list[Stream],
 ) -> int:
-    """Each matrix sees the inputs that those before it give once they are rounded. The `streams` then move on."""
+    """Round each matrix on the inputs that the rounded ones before it give, and advance the `streams`."""
     original, done = model.layers.block_at(number), 0
-    weights = {path: attrgetter(path)(original).weight for path in own}
-    for path, (parameter, place) in own.items():
+    weights = {path: attrgetter(path)(original).weight for path in matrices}
+    for path, (parameter, place) in matrices.items():
         _load_original(weights[path], parameter, place, source, model)
 
     def as_it_stands() -> LayerPair:
         return LayerPair(model, np.int32(number), (model.layers.block_at(number), original))
 
-    for paths in stages(as_it_stands(), streams[0], list(own)):
+    for paths in stages(as_it_stands(), streams[0], list(matrices)):
         moments = _total(map(partial(observe, as_it_stands(), path=paths[0]), streams))
-        done += _round_again([(*own[path], weights[path]) for path in paths], moments, model.runtime.layout)
+        done += _round_again([(*matrices[path], weights[path]) for path in paths], moments, model.runtime.layout)
     layer = as_it_stands()
-    for at, stream in enumerate(streams):
-        streams[at] = advance(layer, stream)
+    for index, stream in enumerate(streams):
+        streams[index] = advance(layer, stream)
     return done
 
 
@@ -119,10 +123,10 @@ def _total(moments: Iterable[Moments]) -> Moments:
 
 
 def _in_layer(parameters: list[Parameter], layer: int) -> Iterator[tuple[str, tuple[Parameter, int]]]:
-    """By the path of its matrix in the block, each parameter that stacks the layer, and the layer's place in it."""
-    for each in parameters:
-        if each.name.startswith(_IN_BLOCKS) and each.layers and layer in each.layers:
-            yield each.name.removeprefix(_IN_BLOCKS).removesuffix(".weight"), (each, each.layers.index(layer))
+    """Yield each parameter that stacks this layer, with the layer's index in it, under its path in the block."""
+    for weight in parameters:
+        if weight.name.startswith(_IN_BLOCKS) and weight.layers and layer in weight.layers:
+            yield weight.name.removeprefix(_IN_BLOCKS).removesuffix(".weight"), (weight, weight.layers.index(layer))
 
 
 def _names(parameter: Parameter, place: LayerIndex) -> list[str]:
@@ -153,8 +157,8 @@ def _round_again(
         if shared is not None:
             parts = _pack_rows(weight.reshape(-1, weight.shape[-1]), shared, scheme)
         else:
-            each = (feedback_of(Moments(*seen), scheme.block_size) for seen in zip(*moments, strict=True))
-            parts = [part for own in zip(weight, each, strict=True) for part in _pack_rows(*own, scheme)]
+            feedbacks = (feedback_of(Moments(*seen), scheme.block_size) for seen in zip(*moments, strict=True))
+            parts = [part for expert in zip(weight, feedbacks, strict=True) for part in _pack_rows(*expert, scheme)]
         _store(parameter.variable, place, parts, weight.shape[:-1], layout)
     return len(names)
 
@@ -167,7 +171,7 @@ def _pack_rows(weight: np.ndarray, feedback: Feedback, scheme: Scheme) -> list[P
 def _store(
     variable: nnx.Variable, place: LayerIndex, parts: list[Packed], rows: tuple[int, ...], layout: Layout
 ) -> None:
-    rounded = jax.tree.map(lambda *own: layout.put(np.concatenate(own).reshape(*rows, -1)), *parts)
+    rounded = jax.tree.map(lambda *leaves: layout.put(np.concatenate(leaves).reshape(*rows, -1)), *parts)
     sharding = weight_sharding(variable, layout)
     if place is ...:
         variable.set_value(jax.device_put(rounded, sharding))
@@ -182,7 +186,7 @@ def _with_layer(stack: Packed, place: np.int32, layer: Packed, sharding: Any) ->
 
 
 def rounds_back(packed_bits: int | None, bits: int) -> bool:
-    """Whether weights that are packed ones plus a small change lose much of the change when rounded to `bits`.
+    """Return whether rounding to `bits` loses much of a small change that was added to packed weights.
 
     They lie at a few fixed places between the new levels, so the change moves too few of them to another. A grid that
     is two bits finer or, from 8 bits, much coarser spreads them evenly enough.
@@ -222,9 +226,9 @@ def with_adapter_kept(config: RunConfig, plan: "ModelPlan") -> "ModelPlan":
 
 
 def on_original_base(plan: "ModelPlan", bits: int) -> "ModelPlan | None":
-    """For a format that has no place for an adapter: the model as weights that `bits` do not round back.
+    """Return a plan whose training survives rounding to `bits`, for a format that cannot hold an adapter.
 
-    The adapters of its QLoRA runs are merged into the base as it was before they packed it. None if it came packed.
+    The adapters of its QLoRA runs are merged into the unpacked base model. It is None if that base came packed.
     """
     if rounds_back(adapted_bits(plan.abstract()), bits):
         return None
@@ -238,7 +242,7 @@ def on_original_base(plan: "ModelPlan", bits: int) -> "ModelPlan | None":
 
 
 def _trained_plan(run: Path, plan: "ModelPlan", *, quantized: bool) -> "ModelPlan":
-    """With the run's own types, so that its base rounds to the codes that it trained on."""
+    """Plan the run's model with the run's dtypes, so that its base rounds to the codes that it trained on."""
     from elm.builders.model import resolve_on_layout  # It builds on this module.
 
     config = config_of(run).replace(model=adapter_section(run))

@@ -46,13 +46,13 @@ class TrainInputs:
     samples: SamplesPlan | None
     portable: PortableTokenizer
     identity: dict[str, Any]
-    """What the run's identity holds beside its config."""
+    """The part of the run's identity that is not in its config."""
 
 
 @dataclass(frozen=True)
 class TrainPlan:
     config: RunConfig
-    """With every `auto` decided, as the run's `config.yaml` will hold it."""
+    """The config with every `auto` decided, as the run's `config.yaml` will hold it."""
     directory: RunDirectory
     objective: Objective
     model: ModelPlan
@@ -100,7 +100,7 @@ class TrainPlan:
         return model
 
     def _save_pretrained(self, inputs: TrainInputs, base: Source, model: Model, folder: Path) -> None:
-        """With the chat template and the end tokens that the run's own export has."""
+        """Export with the same chat template and end tokens as the run's own result."""
         origin = origin_for(self.config.model, model, base=base, step=self.directory.saved_step or None)
         self._export(inputs, model, folder, origin=origin)
 

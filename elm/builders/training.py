@@ -141,7 +141,7 @@ def with_learning_rate(config: RunConfig) -> RunConfig:
         rate *= 10
     elif config.model.from_scratch:
         rate = _PRETRAINING_RATE
-    if trainer.optimizer == "lion":  # Each of its updates has the full size of the rate.
+    if trainer.optimizer == "lion":  # Each of Lion's updates has the full size of the learning rate.
         rate /= 5
     rate = float(f"{rate:.3g}")
     notice(f"Chose trainer.learning_rate={rate:g}.")
@@ -149,7 +149,7 @@ def with_learning_rate(config: RunConfig) -> RunConfig:
 
 
 def _with_router_weight(config: RunConfig, description: Description) -> RunConfig:
-    """The checkpoint's own weight was for pretraining, and does not count. One that the user overrides does."""
+    """Use an overridden load-balancing weight. The checkpoint's own was for pretraining, and is ignored."""
     key, router, given = "router_aux_loss_coef", description.spec.router, config.trainer.router_aux_loss_coef
     is_default = given == TrainerConfig().router_aux_loss_coef
     if router is None or router.balance_weight is None:
@@ -189,7 +189,7 @@ def _load_data(
 
 
 def _with_head(config: RunConfig, description: Description, head: Head) -> tuple[RunConfig, Description]:
-    """As an override, the problem type reaches the run's `config.yaml` and every export."""
+    """Apply the head's labels. The problem type becomes an override, so it reaches `config.yaml` and every export."""
     if head.problem_type is not None:
         notice(f"Chose model.config_overrides.problem_type={head.problem_type}, from the labels.")
         overrides = config.model.config_overrides | {"problem_type": head.problem_type}
@@ -215,7 +215,7 @@ def _with_loss(objective: Objective, loss: Loss, description: Description) -> tu
         raise ConfigError(f"objective failed under jax.jit on arrays of the shapes {shapes}: {error}") from error
     if (shape := getattr(values, "shape", type(values).__name__)) != (_DUMMY_ITEMS,):
         raise ConfigError(f"objective must return a loss for each of its {_DUMMY_ITEMS} items, but gave {shape}.")
-    # Few digits, as processors round differently.
+    # It keeps few digits, as processors round differently.
     return replace(objective, loss=loss), f"{float(values.sum()):.4g}"  # type: ignore[type-var]
 
 
@@ -271,11 +271,11 @@ def _with_offload(trainer: TrainerConfig, model: ModelPlan) -> ModelPlan:
 def _fit_of(config: RunConfig, objective: Objective, model: ModelPlan, auxiliary: AuxiliaryPlan) -> Fit:
     frozen = {name: plan.abstract() for name, plan in auxiliary.models.items()}
     policy = model.abstract(config.trainer.lora)
-    beside = (each for name, each in frozen.items() if name not in auxiliary.own_mesh)
+    beside = (other for name, other in frozen.items() if name not in auxiliary.own_mesh)
     return Fit(
         config,
         policy,
         on_same_mesh=(*beside, *auxiliary.originals(policy)),
-        on_own_mesh=tuple(each for name, each in frozen.items() if name in auxiliary.own_mesh),
+        on_own_mesh=tuple(other for name, other in frozen.items() if name in auxiliary.own_mesh),
         rows_per_example=objective.rows_per_example,
     )

@@ -40,7 +40,7 @@ def add_config(parser: ArgumentParser) -> None:
 
 
 def add_model(parser: ArgumentParser) -> None:
-    """For a command that uses a model, and so takes a training config to mean its result."""
+    """Add the arguments of a command that uses a model, and so takes a training config to mean its result."""
     add_config(parser)
     parser.add_argument("--base", action="store_true", help="use the model that the config's run began with")
 
@@ -81,7 +81,7 @@ def open_config(config: str, overrides: Sequence[str]) -> Iterator[RunConfig]:
 
 @contextmanager
 def open_model(config: str, overrides: Sequence[str], *, base: bool) -> Iterator[RunConfig]:
-    """`open_config`, with the model that the command line means."""
+    """Like `open_config`, but with the model that the command line means."""
     document = compose_run(config, overrides)
     with document.locating_errors():
         yield meant_model(document, validate_run(document), base=base)

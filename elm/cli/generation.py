@@ -20,7 +20,6 @@ from elm.parallel.hosts import is_primary
 from elm.parallel.link import Link, connect_hosts
 
 Build = Callable[[], Any]
-
 # How long process 0 has to answer its clients after a host is lost.
 GRACE_SECONDS = 5
 # JAX may end the process, without a word to clients, once half of the timeout has passed in silence.
@@ -30,7 +29,7 @@ _SILENT_SHARE = 0.4
 def run_on_hosts(
     config: ShardingConfig, build: Build, work: Callable[[Build], None], stop: threading.Event | None = None
 ) -> None:
-    """Only process 0 does the `work`, and calls the function that it is given to build the engine on all hosts.
+    """Run `work` on process 0. It gets a function that builds the engine on all hosts, and the others follow.
 
     `stop` is set when the work should wind down: a follower got a signal, or a host is lost.
     """
@@ -91,7 +90,7 @@ def _report(cause: str) -> None:
 
 
 def _exit_now() -> NoReturn:
-    """An orderly exit would wait for the lost process, in JAX's shutdown."""
+    """Exit at once, as JAX's orderly shutdown would wait for the lost process."""
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(FAILED)

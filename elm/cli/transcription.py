@@ -34,7 +34,7 @@ def refuse_flags(arguments: Namespace, names: tuple[str, ...], cause: str) -> No
 def transcribe(
     speech: "SpeechPreprocessor", build: Callable[[], "Transcriber"], data: DataConfig, arguments: Namespace
 ) -> None:
-    """Every sound is decoded once before the weights load."""
+    """Transcribe `--audio` or `--input`. All audio is decoded once before the weights load, to find errors early."""
     from elm.data.media.audio import read_audio
     from elm.infer.transcriber import TranscriptionParams
 

@@ -15,7 +15,7 @@ Results = dict[str, Metrics]
 
 
 def with_row_counts(metrics: Metrics, batches: "Batches") -> Metrics:
-    """A score that left something out says how much."""
+    """Add the numbers of rows that were cut or dropped, if there are any."""
     counts = {"cut": batches.summary.cut, "dropped": batches.summary.dropped}
     return metrics | {name: count for name, count in counts.items() if count}
 

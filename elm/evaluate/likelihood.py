@@ -1,33 +1,104 @@
-"""The log-likelihood of continuations. They are packed into rows of one length, so one program scores them all."""
+"""A language model's perplexity, its KL divergence from its original, and the likelihood of continuations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 from rich.progress import track
 
 from elm.console import console
+from elm.data import Batches
 from elm.data.batches import pack
+from elm.evaluate import Metrics
 from elm.layers.inputs import Inputs
 from elm.models.causal_lm import CausalLM, VocabularyHead
-from elm.models.log_probs import log_prob
+from elm.models.log_probs import log_prob, token_log_probs
+from elm.models.vision_language import with_image_arrays
 from elm.ops.runtime import not_finite
 from elm.ops.token_chunks import map_tokens
 from elm.parallel.hosts import to_host
 
+Heads = tuple[VocabularyHead, VocabularyHead]
 _ROW_STEP = 256
 _BATCH_TOKENS = 2048
+
+
+def perplexity(model: CausalLM, windows: Batches) -> Metrics:
+    total, count = 0.0, 0
+    for tokens, scored in placed_windows(model, windows, "perplexity"):
+        total += to_host(_log_probs(model, tokens, scored)).sum(dtype=np.float64)
+        count += int(to_host(scored).sum())
+    return {"perplexity": float(np.exp(-total / count)), "tokens": count}
+
+
+def placed_windows(model: CausalLM, windows: Batches, label: str) -> Iterator[tuple[Inputs, Array]]:
+    """Yield each batch on the model's devices, with a mask of the tokens that are scored."""
+    for batch in track(
+        windows, label, windows.steps_per_epoch, console=console, transient=True, disable=not console.is_terminal
+    ):
+        arrays = {name: model.runtime.layout.put(x, "batch") for name, x in with_image_arrays(model, batch).items()}
+        ids, scored = arrays.pop("input_ids"), arrays.pop("trained")
+        yield Inputs(ids, **arrays), scored
+
+
+@jax.jit
+def _log_probs(model: CausalLM, tokens: Inputs, scored: Bool[Array, "batch seq"]) -> Float[Array, "batch seq"]:
+    return token_log_probs(model, model.forward(tokens).hidden, tokens.ids, scored)
+
+
+def against(original: CausalLM, windows: Batches) -> Callable[[CausalLM], Metrics]:
+    """Return a scorer that keeps only the original's `lm_head` and hidden states, so the models never share memory."""
+    head = original.vocabulary_head()
+    states = [
+        to_host(_predicting_states(original, tokens)) for tokens, _ in placed_windows(original, windows, "original")
+    ]
+
+    def compare(model: CausalLM) -> Iterator[list[np.ndarray]]:
+        for (tokens, scored), hidden in zip(placed_windows(model, windows, "kl"), states, strict=True):
+            arrays = _compare(model, tokens, scored, head, model.runtime.layout.put(hidden, "batch"))
+            yield [to_host(values)[to_host(scored)] for values in arrays]
+
+    def score(model: CausalLM) -> Metrics:
+        kl, same = (np.concatenate(parts, dtype=np.float64) for parts in zip(*compare(model), strict=True))
+        metrics = {"kl": kl.mean(), "kl_p99": np.quantile(kl, 0.99), "same_top_token": same.mean()}
+        return {name: float(value) for name, value in metrics.items()} | {"tokens": len(kl)}
+
+    return score
+
+
+@jax.jit
+def _predicting_states(model: CausalLM, tokens: Inputs) -> Array:
+    """Return, at each token, the hidden state that predicts it."""
+    return jnp.roll(model.forward(tokens).hidden, 1, axis=1)
+
+
+@jax.jit
+def _compare(model: CausalLM, tokens: Inputs, scored: Array, head: VocabularyHead, original: Array) -> list[Array]:
+    heads, hidden = (model.vocabulary_head(), head), _predicting_states(model, tokens)
+    return [
+        map_tokens(score, heads, hidden, original, scored, model.runtime.layout) for score in (_kl, _same_top_token)
+    ]
+
+
+def _kl(heads: Heads, hidden: Array, original: Array) -> Array:
+    found, wanted = jax.nn.log_softmax(heads[0](hidden)), jax.nn.log_softmax(heads[1](original))
+    return (jnp.exp(wanted) * (wanted - found)).sum(-1)
+
+
+def _same_top_token(heads: Heads, hidden: Array, original: Array) -> Array:
+    return (heads[0](hidden).argmax(-1) == heads[1](original).argmax(-1)).astype(jnp.float32)
 
 
 def log_likelihoods(
     model: CausalLM, pairs: Sequence[tuple[list[int], list[int]]], max_length: int
 ) -> list[tuple[float, bool]]:
-    """For each context and continuation: its log-probability, and whether greedy decoding would write it.
+    """Return each continuation's log-probability after its context, and whether greedy decoding would write it.
 
-    A context loses its start where the model would have to read more than `max_length` tokens.
+    The pairs are packed into rows of one length, so one program scores them all. A context is truncated on the left if
+    the model would have to read more than `max_length` tokens.
     """
     sequences = [(context + continuation)[-max_length - 1 :] for context, continuation in pairs]
     lengths = np.array([max(len(sequence) - 1, 1) for sequence in sequences])
@@ -62,7 +133,7 @@ def log_likelihoods(
 @jax.jit
 def _score(model: CausalLM, tokens: Inputs, targets: Array, scored: Array) -> list[Array]:
     hidden, head = model.forward(tokens).hidden, model.vocabulary_head()
-    return [map_tokens(each, head, hidden, targets, scored, model.runtime.layout) for each in (log_prob, _is_greedy)]
+    return [map_tokens(score, head, hidden, targets, scored, model.runtime.layout) for score in (log_prob, _is_greedy)]
 
 
 def _is_greedy(head: VocabularyHead, hidden: Array, targets: Array) -> Array:

@@ -11,7 +11,7 @@ CUTOFF = 10
 
 
 def class_metrics(actual: np.ndarray, predicted: np.ndarray) -> Metrics:
-    """From the numbers of classes. F1 is the mean over the classes that occur or are predicted."""
+    """Score class indices. F1 is the mean over the classes that occur or are predicted."""
     size = max(actual.max(), predicted.max()) + 1
     right = np.bincount(actual[actual == predicted], minlength=size)
     named = np.bincount(np.concatenate([actual, predicted]), minlength=size)
@@ -19,7 +19,7 @@ def class_metrics(actual: np.ndarray, predicted: np.ndarray) -> Metrics:
 
 
 def multi_label_metrics(actual: np.ndarray, predicted: np.ndarray) -> Metrics:
-    """From truth values of [rows, labels]. Accuracy counts the rows that are wholly right."""
+    """Score Boolean arrays of shape [rows, labels]. Accuracy counts the rows with every label right."""
     right, named = (actual & predicted).sum(0), actual.sum(0) + predicted.sum(0)
     return {
         "f1": _macro_f1(right, named),
@@ -39,7 +39,7 @@ def regression_metrics(actual: np.ndarray, predicted: np.ndarray) -> Metrics:
 
 
 def ranking_metrics(gains: np.ndarray, scores: np.ndarray) -> Metrics:
-    """For one query, from each document's relevance and score. Of tied documents the less relevant come first."""
+    """Score one query, from each document's relevance and score. In a tie, the less relevant comes first."""
     ranked = gains[np.lexsort((gains, -scores))[:CUTOFF]]
     discounts = 1 / np.log2(np.arange(len(ranked)) + 2)
     hits = np.flatnonzero(ranked > 0)
@@ -50,8 +50,8 @@ def ranking_metrics(gains: np.ndarray, scores: np.ndarray) -> Metrics:
     }
 
 
-def mean_metrics(each: Sequence[Metrics]) -> Metrics:
-    return {name: float(np.mean([metrics[name] for metrics in each])) for name in each[0]}
+def mean_metrics(results: Sequence[Metrics]) -> Metrics:
+    return {name: float(np.mean([metrics[name] for metrics in results])) for name in results[0]}
 
 
 def share(part: float, whole: float | np.number) -> float:
@@ -63,8 +63,8 @@ def _macro_f1(right: np.ndarray, named: np.ndarray) -> float:
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """0 where either is constant."""
-    first, second = (each - each.mean(dtype=np.float64) for each in (first, second))
+    """Return Pearson's correlation, or 0 if either array is constant."""
+    first, second = (values - values.mean(dtype=np.float64) for values in (first, second))
     return share(first @ second, np.linalg.norm(first) * np.linalg.norm(second))
 
 
@@ -75,7 +75,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def error_rates(pairs: Iterable[tuple[str, str]]) -> Metrics:
-    """Of references and their transcripts: all edits over the references' whole length, without case or punctuation."""
+    """Return the WER and CER over all pairs of reference and transcript, without case or punctuation."""
     word_edits = character_edits = words = characters = 0
     for pair in pairs:
         reference, transcript = map(normalized, pair)
@@ -92,7 +92,7 @@ def normalized(text: str) -> str:
 
 
 def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
-    """Levenshtein's, a row of the table at a time."""
+    """Return the Levenshtein distance, computed one row of the table at a time."""
     others, steps = np.array(list(second), str), np.arange(len(second) + 1)
     row = steps
     for item in first:

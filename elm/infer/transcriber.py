@@ -1,4 +1,4 @@
-"""The engine of a speech model. A clip is a chain of requests, which share steps with those of other clips."""
+"""The engine of a speech model. Each 30 s window of a clip is one request, and many clips share a step."""
 
 import hashlib
 import math
@@ -27,38 +27,45 @@ from elm.infer.sampling.constraints import RuleMatcher
 from elm.infer.sampling.params import Defaults, RequestParams, SamplingParams
 from elm.layers.encoders import STRIDE
 
+# A long clip holds back the results after it. This many may wait for it, for each slot.
+_AHEAD = 32
+
 
 @dataclass
 class Segment:
+    """A part of a transcript, with its times."""
+
     start: float
-    """In seconds from the start of the clip."""
+    """Seconds from the start of the audio."""
     end: float
     text: str
     tokens: list[int]
     seek: int
-    """The frame at which its window begins."""
+    """The spectrogram frame at which its window begins."""
     avg_logprob: float | None = None
-    """Of its window's tokens. This and the next are set where `scores` were asked for."""
+    """The mean over its window's tokens. This and `no_speech_prob` are set only with `scores=True`."""
     no_speech_prob: float | None = None
 
     @property
     def compression_ratio(self) -> float:
-        """It is high where the model repeats itself."""
+        """The text's zlib compression ratio, which is high if the model repeats itself."""
         return len(text := self.text.encode()) / len(zlib.compress(text))
 
 
 @dataclass
 class Transcript:
+    """The result of `Transcriber.transcribe` for one clip. `duration` is in seconds."""
+
     text: str
     language: str
-    """Its code, as given or detected."""
+    """The language's code, as given or detected."""
     duration: float
     segments: list[Segment]
-    """Without timestamps, the whole clip is one."""
+    """Without timestamps, the whole clip is one segment."""
 
 
 class TimedTokens(NamedTuple):
-    """Its times count the encoder's positions."""
+    """A segment whose times are in encoder positions."""
 
     start: int
     end: int
@@ -66,13 +73,13 @@ class TimedTokens(NamedTuple):
 
 
 def split_window(tokens: list[int], first_timestamp: int, length: int) -> tuple[list[TimedTokens], int | None]:
-    """The finished segments of a window of `length` positions, and where the next begins if not after this one.
+    """Return the finished segments of a window of `length` positions, and where the next begins if they overlap.
 
-    Two timestamps in a row part two segments. What follows the last pair was cut off by the window's end, and is heard
-    again, unless a single timestamp closes it.
+    Two consecutive timestamps separate two segments. The tokens after the last pair were cut off by the window's end
+    and are transcribed again, unless a single timestamp closes them.
     """
     times = [token - first_timestamp for token in tokens]
-    cuts = [at for at in range(1, len(times)) if times[at - 1] >= 0 and times[at] >= 0]
+    cuts = [index for index in range(1, len(times)) if times[index - 1] >= 0 and times[index] >= 0]
     if not cuts:
         last = next((time for time in reversed(times) if time >= 0), 0)
         return [TimedTokens(0, last or length, tokens)], None
@@ -83,26 +90,26 @@ def split_window(tokens: list[int], first_timestamp: int, length: int) -> tuple[
 
 
 Steps = Generator[Request, None, Transcript]
-"""It is resumed when the request that it gave has finished."""
+"""The requests of one clip. The generator is resumed when the request that it yielded has finished."""
 
 
 class TranscriptionParams(RequestParams):
     language: str | None = None
     task: str | None = None
     prompt: str = Field("", max_length=2**16)
-    """Text that is taken to come before each window, for spellings and style."""
+    """Text that is taken to precede each window, to guide vocabulary and style."""
     timestamps: bool | None = None
-    """A clip of several windows always has them."""
+    """A clip of several windows always has timestamps."""
     scores: bool = False
     temperature: float | None = Field(None, ge=0, le=100)
     seed: int | None = None
     max_tokens: PositiveInt | None = None
-    """In each window."""
+    """The limit for each window."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """What the encoder reads at once. Page hashes take its `repr`, and so its digest."""
+    """The encoder's input. KV cache pages are hashed by its `repr`, which holds only the digest."""
 
     features: np.ndarray = field(repr=False, compare=False)
     digest: bytes
@@ -112,7 +119,7 @@ class Window:
 
 
 class DecodedAudio(NamedTuple):
-    """Decoded, with parameters that are known to be possible."""
+    """A clip's samples, with its validated parameters."""
 
     samples: np.ndarray
     params: TranscriptionParams
@@ -127,7 +134,7 @@ class SpeechPreprocessor:
     tokens: SpeechTokens
     defaults: Defaults
     settings: Mapping[str, Any]
-    """`generation_config.json`"""
+    """The content of `generation_config.json`."""
     vocab_size: int
     max_length: int
     shares_pages: bool
@@ -137,7 +144,7 @@ class SpeechPreprocessor:
         return DecodedAudio(decode_audio(audio, self.spectrograms.rate), settled, context)
 
     def check(self, params: TranscriptionParams) -> tuple[TranscriptionParams, list[int]]:
-        """The parameters with the checkpoint's defaults, and the prompt's tokens."""
+        """Return the parameters with the checkpoint's defaults, and the prompt's tokens."""
         tokens, name = self.tokens, "language"
         try:
             language = tokens.language_code(params.language)
@@ -153,7 +160,7 @@ class SpeechPreprocessor:
         return settled, [tokens.previous, *ids[1 - self.max_length // 2 :]] if ids else []
 
     def steps(self, clip: DecodedAudio) -> Steps:
-        """The spectrogram is computed now, so that what follows is light enough for the engine's thread."""
+        """Compute the spectrogram now, so that the generator is light enough for the engine's thread."""
         duration = len(clip.samples) / self.spectrograms.rate
         return self._steps(self.spectrograms(clip.samples), duration, clip.params, clip.context)
 
@@ -181,7 +188,7 @@ class SpeechPreprocessor:
         return Transcript(text.strip(), str(language), duration, segments)
 
     def _segments(self, request: Request, seek: int, frames: int, duration: float) -> tuple[list[Segment], int]:
-        """The window's segments, and by how many frames the next window starts later."""
+        """Return the window's segments, and the number of frames until the next window."""
         ids = [token for token in _ids(request) if token not in request.stop_ids]
         seconds = self.spectrograms.frame_seconds
         heard = min(frames, max(round(duration / seconds) - seek, 0))
@@ -202,11 +209,11 @@ class SpeechPreprocessor:
         else:
             most = min(self.defaults.params.max_tokens or self.settings.get("max_length") or room, room)
         logprobs = 0 if params.scores else None
-        own = SamplingParams(max_tokens=most, temperature=params.temperature, seed=params.seed, logprobs=logprobs)
-        return self.defaults.fill(own, room)
+        sampling = SamplingParams(max_tokens=most, temperature=params.temperature, seed=params.seed, logprobs=logprobs)
+        return self.defaults.fill(sampling, room)
 
     def _choice(self, window: Window, among: Collection[int]) -> Request:
-        """For the likeliest of some tokens right after the start, with its probability."""
+        """Return a request for the likeliest of some tokens right after the start token, with its probability."""
         params = SamplingParams(max_tokens=1, temperature=0, logprobs=0)
         return self._request(window, [self.tokens.start], params, only=among)
 
@@ -243,17 +250,15 @@ def _mean_logprob(request: Request) -> float:
     return float(np.mean([entry.logprob for entry in request.result.outputs[0].logprobs or ()]))
 
 
-# A long clip holds back the results after it. This many may wait for it, for each slot.
-_AHEAD = 32
-
-
 @dataclass(eq=False)
 class Transcription:
+    """One clip in progress."""
+
     steps: Steps
     on_finish: Callable[[], object] = lambda: None
-    """Is called on the thread that takes the last step."""
+    """It is called on the thread that takes the last step."""
     on_request: Callable[[Request], object] = lambda _: None
-    """Is shown each request that has finished."""
+    """It is called with each request that has finished."""
     request: Request | None = None
     finished: bool = False
     result: Transcript | None = None
@@ -262,19 +267,27 @@ class Transcription:
 
 
 class Transcriber(Engine):
+    """What `elm.build_engine` returns for a speech model."""
+
     speech: SpeechPreprocessor
 
     def transcribe(self, audio: Any, **params: Any) -> list[Transcript]:
-        """One result for each clip: a path, a file's bytes, or `{"array": ..., "sampling_rate": ...}`.
+        """Return a transcript for one clip, or for each of a list, in order.
 
-        `params` are `language`, `task`, `prompt`, `timestamps`, `scores`, `temperature`, `seed` and `max_tokens`.
+        Args:
+            audio: A path, a file's bytes, `{"array": ..., "sampling_rate": ...}`, or a list of those.
+            params: `language`, `task`, `prompt`, `timestamps`, `scores`, `temperature`, `seed` and `max_tokens`.
+
+        Example:
+            engine = elm.build_engine("openai/whisper-tiny")
+            print(engine.transcribe("talk.wav", language="en")[0].text)
         """
-        own = TranscriptionParams(**params)
-        clips = [read_audio(each, Path()) for each in (audio if isinstance(audio, list | tuple) else [audio])]
-        return list(self.transcripts(self.speech.read(clip, own) for clip in clips))
+        settings = TranscriptionParams(**params)
+        clips = [read_audio(given, Path()) for given in (audio if isinstance(audio, list | tuple) else [audio])]
+        return list(self.transcripts(self.speech.read(clip, settings) for clip in clips))
 
     def transcripts(self, clips: Iterable[DecodedAudio]) -> Iterator[Transcript]:
-        """In order. A clip is taken only when there is room for it, so few are in memory."""
+        """Yield the transcripts in order. A clip is taken only when there is room for it, so few are in memory."""
         clips, jobs, seqs = iter(clips), deque[Transcription](), self.scheduler.capacity.seqs
         try:
             while True:

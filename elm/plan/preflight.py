@@ -39,56 +39,13 @@ Facts = dict[str, Any]
 
 class Compiled(NamedTuple):
     scratch_bytes: int
-    """On one device, beside the weights, the optimizer and the pools."""
+    """The bytes on one device, besides the weights, the optimizer state and the KV cache."""
     work: Work
     batch: Batch | None = None
 
 
-def can_compile(layout: Layout) -> bool:
-    """Not where CPU devices stand in for accelerators."""
-    return layout.platform == layout.mesh.devices.flat[0].platform
-
-
-def compile_training(plan: TrainPlan) -> Compiled | None:
-    """None on a CPU for a batch that is not known, where the estimate is as good and much quicker."""
-    objective, trainer, layout = plan.objective, plan.config.trainer, plan.model.layout
-    model = place_abstract(plan.model.abstract(trainer.lora), layout)
-    teacher = plan.auxiliary.models.get("teacher_model")
-    context = StepContext(model, AuxiliaryModels(teacher=teacher and teacher.abstract()), trainer)
-    if layout.platform != "cpu":
-        batch = objective.largest_batch(context)
-    elif plan.inputs is None or objective.prepares:
-        return None
-    else:
-        batches = plan.inputs.datasets.train
-        first = (batches[step] for step in range(min(_BATCHES_SEARCHED, batches.steps_per_epoch)))
-        batch = max(first, key=lambda batch: batch["input_ids"].size)
-    with layout.compiling():
-        program = Learner(model, objective, trainer, objective.constants(context)).compile(batch)
-    return _analyse(program, layout)._replace(batch=batch)
-
-
-def compile_inference(models: list[Model], capacity: Capacity, int8: bool) -> Compiled:
-    """The model's largest step. The memory and kernels of a decode step, and of a draft model, count too."""
-    layout, programs = models[0].runtime.layout, []
-    with layout.compiling():
-        for at, model in enumerate(models):
-            runner = Runner(place_abstract(model, layout), capacity, int8, drafts=at > 0)  # type: ignore[arg-type]
-            buckets = dict.fromkeys((capacity.buckets[-1], capacity.bucket(min(capacity.seqs, capacity.buckets[-1]))))
-            programs += [_analyse(runner.lower(bucket).compile(), layout) for bucket in buckets]
-    largest = programs[0]
-    largest.work.kernels.update(*(program.work.kernels for program in programs))
-    return largest._replace(scratch_bytes=max(program.scratch_bytes for program in programs))
-
-
-def _analyse(program: jax.stages.Compiled, layout: Layout) -> Compiled:
-    text, memory = program.as_text(), program.memory_analysis()
-    assert text is not None and memory is not None
-    return Compiled(memory.temp_size_in_bytes, count_work(text, layout.mesh.size))
-
-
 def preflight(config: RunConfig, *, compiled: bool = True) -> Facts:
-    """For training if the config has training data or trainer settings, and else for inference."""
+    """Plan for training if the config has training data or trainer settings, and otherwise for inference."""
     plain = TrainerConfig(save_directory=config.trainer.save_directory, seed=config.trainer.seed)
     trains = config.data.train is not None or config.trainer.model_dump() != plain.model_dump()
     return _training(config, compiled) if trains else _inference(config, compiled)
@@ -113,7 +70,7 @@ def _training(config: RunConfig, compiled: bool) -> Facts:
         gradients = min(program.scratch_bytes, memory.gradients)
         memory = memory._replace(gradients=gradients, activations=program.scratch_bytes - gradients)
         if "optimizer" in trainer.offload and plan.model.layout.platform != "cpu":
-            memory = memory._replace(optimizer=0)  # Moments on their way are scratch space.
+            memory = memory._replace(optimizer=0)  # Offloaded moments count as scratch space.
         tokens = program.batch["input_ids"].size / plan.model.layout.mesh.size
         length = min(trainer.sequence_length, program.batch["input_ids"].shape[1])
         facts |= _work(program, tokens * training_flops_per_token(fit.model, trainer, length))
@@ -133,7 +90,7 @@ def _inference(config: RunConfig, compiled: bool) -> Facts:
     model = with_abstract_adapters(config, plan.abstract())
     draft = resolve_draft(config, model)
     models = [model] if draft is None else [model, draft.abstract()]
-    memory = Memory(sum(weight_bytes(each, plan.layout) for each in models))
+    memory = Memory(sum(weight_bytes(member, plan.layout) for member in models))
     capacity, facts = _capacity(config, models), {}
     # A CPU's steps take little scratch space, and long to compile.
     if capacity is not None and compiled and can_compile(plan.layout) and plan.layout.platform != "cpu":
@@ -153,14 +110,14 @@ def _inference_advice(config: RunConfig, summary: Facts) -> list[str]:
 
 
 def _step_flops(model: Model, capacity: Capacity) -> float:
-    """Of the largest step, without its attention, whose cost depends on the sequences' lengths."""
+    """Count the largest step's FLOPs without attention, whose cost depends on the sequences' lengths."""
     spec, tokens = model.description.spec, capacity.buckets[-1]
     layers = sum(block.cost(1).flops for block in spec.blocks)
     return tokens * layers + min(tokens, capacity.samples) * 2 * spec.hidden_size * spec.vocab_size
 
 
 def _work(program: Compiled, model_flops: float) -> Facts:
-    """For one device in one step."""
+    """Return the arithmetic and communication of one device in one step."""
     work = program.work
     return {
         "flops": round(work.flops),
@@ -202,7 +159,7 @@ def _capacity(config: RunConfig, models: list[Model]) -> Capacity | None:
 
 
 def _state(capacity: Capacity) -> list[Facts]:
-    """What the engine keeps of each kind of state, on one device."""
+    """Describe the engine's cache for each kind of state, on one device."""
     state = []
     for kind, pages in capacity.pages.items():
         size, facts = capacity.page_bytes[kind], {"kind": kind.name} | ({"window": kind.window} if kind.window else {})
@@ -214,7 +171,7 @@ def _state(capacity: Capacity) -> list[Facts]:
 
 
 def _sample(inputs: TrainInputs) -> list[Facts]:
-    """The first sequence of the first batch, in runs of tokens that are trained or not."""
+    """Decode the first sequence of the first batch, in runs of tokens that are trained or not."""
     if inputs.chat.tokenizer is None:
         return [{"text": inputs.datasets.train.media(0)[0][0].name, "trained": False}]
     batch = inputs.datasets.train[0]
@@ -223,3 +180,46 @@ def _sample(inputs: TrainInputs) -> list[Facts]:
     runs = ((trained, [token for _, token in run]) for trained, run in groupby(tokens, lambda token: token[0]))
     decode = Detokenizer(inputs.chat.tokenizer)
     return [{"text": decode(ids), "trained": trained} for trained, ids in runs]
+
+
+def can_compile(layout: Layout) -> bool:
+    """Return False if CPU devices stand in for accelerators."""
+    return layout.platform == layout.mesh.devices.flat[0].platform
+
+
+def compile_training(plan: TrainPlan) -> Compiled | None:
+    """Compile the step. Return None on a CPU if the batch is unknown, as an estimate is as good and much faster."""
+    objective, trainer, layout = plan.objective, plan.config.trainer, plan.model.layout
+    model = place_abstract(plan.model.abstract(trainer.lora), layout)
+    teacher = plan.auxiliary.models.get("teacher_model")
+    context = StepContext(model, AuxiliaryModels(teacher=teacher and teacher.abstract()), trainer)
+    if layout.platform != "cpu":
+        batch = objective.largest_batch(context)
+    elif plan.inputs is None or objective.prepares:
+        return None
+    else:
+        batches = plan.inputs.datasets.train
+        first = (batches[step] for step in range(min(_BATCHES_SEARCHED, batches.steps_per_epoch)))
+        batch = max(first, key=lambda batch: batch["input_ids"].size)
+    with layout.compiling():
+        program = Learner(model, objective, trainer, objective.constants(context)).compile(batch)
+    return _analyse(program, layout)._replace(batch=batch)
+
+
+def compile_inference(models: list[Model], capacity: Capacity, int8: bool) -> Compiled:
+    """Compile the largest step. The memory and kernels of a decode step and of a draft model count too."""
+    layout, programs = models[0].runtime.layout, []
+    with layout.compiling():
+        for index, model in enumerate(models):
+            runner = Runner(place_abstract(model, layout), capacity, int8, drafts=index > 0)  # type: ignore[arg-type]
+            buckets = dict.fromkeys((capacity.buckets[-1], capacity.bucket(min(capacity.seqs, capacity.buckets[-1]))))
+            programs += [_analyse(runner.lower(bucket).compile(), layout) for bucket in buckets]
+    largest = programs[0]
+    largest.work.kernels.update(*(program.work.kernels for program in programs))
+    return largest._replace(scratch_bytes=max(program.scratch_bytes for program in programs))
+
+
+def _analyse(program: jax.stages.Compiled, layout: Layout) -> Compiled:
+    text, memory = program.as_text(), program.memory_analysis()
+    assert text is not None and memory is not None
+    return Compiled(memory.temp_size_in_bytes, count_work(text, layout.mesh.size))

@@ -1,4 +1,4 @@
-"""The routes, put together."""
+"""The FastAPI app, with the routes of the engine's task."""
 
 import time
 from collections.abc import AsyncIterator

@@ -33,13 +33,15 @@ if TYPE_CHECKING:
     from elm.models.seq2seq import EncoderDecoder
     from elm.tasks.predictor import Predictor
 
+USUAL_TRAINING = {"learning_rate": "auto", "num_train_epochs": 1, "total_batch_size": 8, "max_length": "auto"}
+LORA_TRAINING = {"trainer_type": "sft", **USUAL_TRAINING, "lora": {"rank": 16, "alpha": 32}}
 Scorer = Callable[[Any], Metrics]
 """Computes a task's metrics with its engine."""
 
 
 class EnginePlan(Protocol):
     def build(self, model: Model) -> "Engine | Predictor":
-        """`model` holds the weights of the model that the plan was resolved for."""
+        """Build the engine on the loaded weights of the model that the plan was resolved for."""
 
 
 @dataclass(frozen=True)
@@ -68,26 +70,22 @@ ResolveGeneration = Callable[[RunConfig], GenerationPlan]
 
 
 class Head(NamedTuple):
-    """What a run's data decide about the model's head."""
+    """The labels and the objective that a run's data choose."""
 
     objective: Objective
     labels: tuple[str, ...]
     problem_type: str | None = None
-    """Set if it differs from the one in `config.json`."""
+    """It is set only if it differs from the one in `config.json`."""
 
 
 class Starter(NamedTuple):
-    """What `elm init` writes for a task."""
+    """The starter config that `elm init` writes for a task."""
 
     rows: str
-    """One sentence on the rows that it reads."""
+    """One sentence that describes the task's rows."""
     trainer: dict[str, Any]
     sections: Mapping[str, Any] = {}
-    """Other sections. They replace the usual ones."""
-
-
-USUAL_TRAINING = {"learning_rate": "auto", "num_train_epochs": 1, "total_batch_size": 8, "max_length": "auto"}
-LORA_TRAINING = {"trainer_type": "sft", **USUAL_TRAINING, "lora": {"rank": 16, "alpha": 32}}
+    """Other sections, which replace the default ones."""
 
 
 class Task:
@@ -102,13 +100,13 @@ class Task:
     """The value of `model.task`."""
     model: type[Model]
     objectives: Mapping[str, Callable[..., Objective]]
-    """By `trainer.trainer_type`. Each is called with that objective's settings, and names the rows that it reads."""
+    """The objective for each `trainer.trainer_type`. It is called with that type's settings."""
     objective_advice = ""
-    """What an error suggests in place of an objective that the task lacks, if not simply its own."""
+    """The remedy in the error for an unsupported objective. By default, the error lists `objectives`."""
     routes: tuple[str, ...] = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
     starter: Starter
     class_endings: tuple[str, ...] = ()
-    """How the names of its classes in transformers end. `model.task: auto` takes the task with the longest match."""
+    """The suffixes of its class names in transformers. `model.task: auto` takes the task with the longest match."""
     head: tuple[str, ...] = ()
     """The modules of its head, which a checkpoint for another task may lack. The last one gives the logits."""
     head_names: Mapping[str, str] = MappingProxyType({})
@@ -123,9 +121,9 @@ class Task:
     peft_type: str | None = None
     """The `task_type` in an adapter's config."""
     pipeline_tag: str | None = None
-    """For the model card."""
+    """The model card's `pipeline_tag`."""
     metrics_name: str | None = None
-    """What `elm eval` calls the metrics of `scorer`. None if the task has none of its own."""
+    """The name under which `elm eval` reports the metrics of `scorer`. None if the task has no `scorer`."""
 
     def __repr__(self) -> str:
         return self.name
@@ -220,7 +218,7 @@ class Task:
         return generation(config)
 
     def eval_encoder(self, config: RunConfig, description: Description) -> RowEncoder:
-        """It must give the same examples as training's, so that a fraction holds out the same ones."""
+        """Return the encoder for `elm eval`. It must give training's examples, so a fraction holds out the same."""
         return next(iter(self.objectives.values()))().encoder
 
     def scorer(self, description: Description, chat: Chat, batches: Batches) -> Scorer:
@@ -238,7 +236,7 @@ def values_of(batches: Batches) -> list[dict[str, Any]]:
 
 
 def sequences_of(batches: Batches) -> Iterator[list[list[int]]]:
-    """The ids of each example's sequences."""
+    """Yield the token ids of each example's sequences."""
     for batch in batches:
         rows = unpadded(batch)
         examples = (rows[start : start + batches.width] for start in range(0, len(rows), batches.width))

@@ -40,6 +40,7 @@ from elm.tasks.predictor import BATCHED_TOKENS, PredictionTask, Predictor, resol
 from elm.train.auxiliary import DeviceBatch, inputs_of
 from elm.train.objectives.base import GroupObjective, Objective, Terms
 
+MAX_NEGATIVES = 64
 # A CPU is at full speed with this many. Small passes stay in its cache, and leave few rows empty.
 _PACKED_TOKENS_PER_CORE = 256
 
@@ -47,12 +48,10 @@ SHORTEST_TEXT = 8
 """A shorter text still takes this many positions, which bounds the number of texts in a row."""
 _SHORTEST_FULL_ROW = 128
 
-MAX_NEGATIVES = 64
-
 
 @dataclass(frozen=True)
 class TextStyle:
-    """What an embedder's checkpoint asks to be done to its texts."""
+    """The preprocessing that an embedder's checkpoint asks for. Its `repr` is part of the encoder's name."""
 
     query_prompt: str = ""
     document_prompt: str = ""
@@ -74,25 +73,25 @@ def _encode(style: TextStyle, row: Row, chat: Chat, max_length: int) -> Iterator
     texts = [_in_lower_case(text, chat) if style.lower_case else text for text in texts]
     limit = min(max_length, style.max_length or max_length)
     sequences = tuple(encode_text(text, chat, limit) for text in texts)
-    cut = any(len(each.ids) == limit and is_cut(text, chat, limit) for text, each in zip(texts, sequences, strict=True))
+    cut = any(len(seq.ids) == limit and is_cut(text, chat, limit) for text, seq in zip(texts, sequences, strict=True))
     yield Example(sequences, cut=cut)
 
 
 def _in_lower_case(text: str, chat: Chat) -> str:
-    """sentence-transformers lowers a text in the tokenizer, which has by then taken out tokens such as `[SEP]`."""
+    """Lower-case all but special tokens, as `add_lower_casing` does, without changing the run's tokenizer."""
     special = "|".join(map(re.escape, chat.tokenizer.all_special_tokens)) or "(?!)"
     parts = re.split(f"({special})", text)
-    return "".join(part if at % 2 else part.lower() for at, part in enumerate(parts))
+    return "".join(part if index % 2 else part.lower() for index, part in enumerate(parts))
 
 
 def _negatives(row: Row) -> list[str]:
     given = row.get("negative")
     parsed = parsed_cell(given)
     # A text may look like a list of numbers, or like an object.
-    is_list = isinstance(parsed, list) and all(isinstance(each, str) for each in parsed)
+    is_list = isinstance(parsed, list) and all(isinstance(item, str) for item in parsed)
     negatives = [read_text(text, "negative") for text in as_list(parsed if is_list else given) if not is_blank(text)]
     if len(negatives) > MAX_NEGATIVES:
-        raise DataError(f"This row has {len(negatives)} negatives, and elm takes {MAX_NEGATIVES}.")
+        raise DataError(f"This row has {len(negatives)} negatives, but elm takes {MAX_NEGATIVES}.")
     return negatives
 
 
@@ -159,7 +158,7 @@ class ImageEmbeddingPredictor(ImagePredictor, EmbeddingPredictor):
 
 
 class TextEmbeddingPredictor(EmbeddingPredictor):
-    """Packs texts side by side in rows, so that it computes next to no padding."""
+    """Packs several texts into each row, so that it computes almost no padding."""
 
     def __init__(self, pooling: Pooling, model: Embedder, reader: InputReader, rows: int, tokens: int | None) -> None:
         if tokens is None and model.runtime.layout.platform == "cpu":
@@ -170,8 +169,8 @@ class TextEmbeddingPredictor(EmbeddingPredictor):
     def _by_index(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
         outputs: dict[int, np.ndarray] = {}
         for batch, rows in packed_batches(inputs, self._rows, self._tokens):
-            for places, vectors in zip(rows, self._call(_pooled, batch, self._pooling), strict=False):
-                outputs |= zip(places.tolist(), vectors[: len(places)].copy(), strict=True)
+            for indices, vectors in zip(rows, self._call(_pooled, batch, self._pooling), strict=False):
+                outputs |= zip(indices.tolist(), vectors[: len(indices)].copy(), strict=True)
         return outputs
 
 
@@ -189,8 +188,8 @@ def _unit_length(vectors: np.ndarray) -> np.ndarray:
 def packed_batches(
     inputs: Sequence[Encoded], max_rows: int, max_tokens: int
 ) -> Iterator[tuple[Inputs, list[np.ndarray]]]:
-    """Each batch, and for each of its rows the inputs that are its segments."""
-    lengths = np.array([max(len(each.ids), SHORTEST_TEXT) for each in inputs])
+    """Yield each batch, with the indices of the inputs that each of its rows holds."""
+    lengths = np.array([max(len(encoded.ids), SHORTEST_TEXT) for encoded in inputs])
     length = rounded_up(int(max(lengths.max(), min(lengths.sum(), _SHORTEST_FULL_ROW, max_tokens))))
     members, bounds = pack(lengths, length)
     rows, size = np.split(members, bounds[1:-1]), max(min(max_tokens // length, max_rows), 1)
@@ -204,7 +203,7 @@ def _batch(inputs: Sequence[Encoded], rows: list[np.ndarray], length: int) -> In
     ids, positions, segment_ids, token_types = arrays
     for row, members in enumerate(rows):
         start = 0
-        for segment, text in enumerate((inputs[at] for at in members), 1):
+        for segment, text in enumerate((inputs[index] for index in members), 1):
             place = row, slice(start, start + len(text.ids))
             ids[place] = text.ids
             positions[place] = np.arange(len(text.ids))
@@ -251,7 +250,7 @@ class FeatureExtraction(PredictionTask):
         return unused_pooler(model)
 
     def objective(self, config: RunConfig, description: Description) -> Objective:
-        """An embedder trains on the vectors that it will give, so with its checkpoint's pooling and prompts."""
+        """Use the checkpoint's pooling and prompts, so that training sees the embeddings that serving gives."""
         objective = super().objective(config, description)
         assert isinstance(objective, Contrastive)
         if description.vision is not None:
@@ -278,17 +277,17 @@ class FeatureExtraction(PredictionTask):
         documents: dict[tuple[int, ...], int] = {}
         relevant = defaultdict(list)
         for anchor, *others in sequences_of(batches):
-            places = [documents.setdefault(tuple(ids), len(documents)) for ids in others]
-            relevant[tuple(anchor)].append(places[0])
+            indices = [documents.setdefault(tuple(ids), len(documents)) for ids in others]
+            relevant[tuple(anchor)].append(indices[0])
 
         def score(predictor: Predictor) -> Metrics:
             vectors = _unit_length(predictor.run([Encoded(list(ids)) for ids in (*documents, *relevant)]))
-            corpus, each = vectors[: len(documents)], []
-            for query, places in zip(vectors[len(documents) :], relevant.values(), strict=True):
+            corpus, per_query = vectors[: len(documents)], []
+            for query, indices in zip(vectors[len(documents) :], relevant.values(), strict=True):
                 gains = np.zeros(len(corpus))
-                gains[places] = 1
-                each.append(ranking_metrics(gains, corpus @ query))
-            return mean_metrics(each) | {"queries": len(relevant), "documents": len(documents)}
+                gains[indices] = 1
+                per_query.append(ranking_metrics(gains, corpus @ query))
+            return mean_metrics(per_query) | {"queries": len(relevant), "documents": len(documents)}
 
         return score
 

@@ -30,15 +30,21 @@ from elm.models.description import Description
 from elm.models.image_models import DualEncoder, ImageClassifier, image_results, text_vectors
 from elm.models.sentence_transformers import EmbeddingSettings
 from elm.tasks.base import Head, Scorer, Starter, values_of
-from elm.tasks.classification import Classification, ClassPredictor, as_classification, label_of
+from elm.tasks.classification import (
+    Classification,
+    ClassPredictor,
+    as_classification,
+    choose_head,
+    label_of,
+    label_scorer,
+)
 from elm.tasks.inputs import Encoded, InputReader, raise_if_cancelled
-from elm.tasks.labels import choose_head, label_scorer
 from elm.tasks.predictor import PredictionTask, Predictor
 from elm.train.objectives.base import Objective
 
 
 class NoText(Chat):
-    """For a model with no tokenizer."""
+    """The `Chat` of a model that has no tokenizer."""
 
     @property
     def has_template(self) -> bool:
@@ -58,7 +64,7 @@ def image_of(row: Row) -> Media:
 
 
 def _encode(row: Row, chat: Chat, _: int) -> Iterator[Example]:
-    """Each patch stands in the batch as a token."""
+    """Each patch counts as one token of the batch."""
     assert chat.images is not None
     label = label_of(row, "An image classifier reads image, with a label")
     media = image_of(row)
@@ -75,11 +81,11 @@ LABELLED_IMAGES = RowEncoder(
 class ImageInput(NamedTuple):
     media: Media
     ids: range
-    """Its patches, which count as tokens."""
+    """One entry for each patch, as patches count as tokens."""
 
 
 class ImageInputReader(InputReader):
-    """`{"image": ...}` is an image. So is anything else, where the model reads no text."""
+    """Reads `{"image": ...}` as an image. If the model reads no text, every other input is an image too."""
 
     media_fields = IMAGE_FIELDS
 
@@ -108,7 +114,7 @@ class ImageInputReader(InputReader):
         if self._readout is not None and not row.keys() & IMAGE_FIELDS:
             return super().read_row(row)
         if self._readout is not None and "text" in row:
-            raise DataError("This row has an image and a text, and each has a vector of its own. Give each a row.")
+            raise DataError("This row has an image and a text, but each has an embedding of its own. Give each a row.")
         return self.read({"image": image_of(row)})
 
     def read(self, given: Any, prompt_name: str | None = None, folder: Path | None = None) -> Any:
@@ -122,7 +128,7 @@ class ImageInputReader(InputReader):
             return ImageInput(media, self._patches)
         ids = super().read(given, prompt_name).ids
         if self._readout.end_id is None:
-            # Such a model was trained on texts that are padded to its full length, and reads the last place.
+            # Such a model was trained on texts that are padded to its full length, and reads the last position.
             ids = ids + [self.chat.tokenizer.pad_token_id] * (self._spec.max_positions - len(ids))
         return Encoded(ids)
 
@@ -138,19 +144,19 @@ class ImagePredictor(Predictor):
         images = self.reader.chat.images
         outputs: dict[int, np.ndarray] = {}
         assert images is not None
-        shown = [at for at, each in enumerate(inputs) if isinstance(each, ImageInput)]
-        for places in self._batches(shown, inputs):
-            tiles = [on_image_thread(partial(images.tiles, inputs[at].media)) for at in places]
-            outputs |= zip(places, self._of_tiles(tiles), strict=False)
-        for places in self._batches([at for at in range(len(inputs)) if at not in outputs], inputs):
-            batch = padded_batch([inputs[at].ids for at in places])
-            outputs |= zip(places, self._call(text_vectors, batch), strict=False)
+        with_image = [index for index, given in enumerate(inputs) if isinstance(given, ImageInput)]
+        for indices in self._batches(with_image, inputs):
+            tiles = [on_image_thread(partial(images.tiles, inputs[index].media)) for index in indices]
+            outputs |= zip(indices, self._of_tiles(tiles), strict=False)
+        for indices in self._batches([index for index in range(len(inputs)) if index not in outputs], inputs):
+            batch = padded_batch([inputs[index].ids for index in indices])
+            outputs |= zip(indices, self._call(text_vectors, batch), strict=False)
         return outputs
 
-    def _batches(self, places: list[int], inputs: Sequence[Any]) -> list[list[int]]:
-        longest = max((len(inputs[at].ids) for at in places), default=1)
+    def _batches(self, indices: list[int], inputs: Sequence[Any]) -> list[list[int]]:
+        longest = max((len(inputs[index].ids) for index in indices), default=1)
         size = 1 << max(min(self._tokens // longest, self._rows).bit_length() - 1, 0)
-        return [places[start : start + size] for start in range(0, len(places), size)]
+        return [indices[start : start + size] for start in range(0, len(indices), size)]
 
     def _of_tiles(self, rows: list[Any]) -> np.ndarray:
         rows = rows + [[]] * ((1 << max(len(rows) - 1, 0).bit_length()) - len(rows))
@@ -186,7 +192,7 @@ class ImageClassification(PredictionTask):
         return NoText(None, images=reader, max_positions=description.spec.max_positions)
 
     def training_config(self, config: RunConfig, description: Description) -> RunConfig:
-        """Each patch counts as a token."""
+        """Set `max_length` to the number of patches, which count as tokens."""
         return as_classification(config.replace_in("trainer", max_length=description.spec.max_positions))
 
     def objective(self, config: RunConfig, description: Description) -> Objective:

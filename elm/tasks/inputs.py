@@ -1,4 +1,4 @@
-"""The inputs of a predictor, from what a caller gives to tokens that are known to fit."""
+"""Reading a predictor's inputs: from what a caller gives to token ids that fit the model."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,8 +26,17 @@ from elm.models.sentence_transformers import EmbeddingSettings, PairSettings, ad
 _cancelled: ContextVar[Event | None] = ContextVar("cancelled", default=None)
 
 
+_PROBES = "first probe", "second probe"
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    types: list[int] | None = None
+
+
 @contextmanager
 def cancelled_by(event: Event) -> Iterator[None]:
+    """Make reading and predicting raise `CancelledError` in this block once `event` is set."""
     token = _cancelled.set(event)
     try:
         yield
@@ -40,20 +49,19 @@ def raise_if_cancelled() -> None:
         raise CancelledError
 
 
-_PROBES = "first probe", "second probe"
-
-
 @dataclass(frozen=True)
 class PairTemplate:
+    """A chat template that renders a query and a document for a reranker."""
+
     tokenizer: Tokenizer
     prompt: str
-    """It is the system message."""
+    """The system message."""
     variables: Mapping[str, Any]
     takes_parts: bool = False
 
     @classmethod
     def find(cls, chat: Chat, settings: PairSettings, *, required: bool) -> Self | None:
-        """None for a model that reads the two texts as the tokenizer joins them.
+        """Return None if the model reads the two texts as the tokenizer joins them.
 
         A template for chats may render any role, so unless it is `required`, it must name these two.
         """
@@ -76,7 +84,7 @@ class PairTemplate:
         return self.tokenizer.encode(self._render(query, document), add_special_tokens=False, verbose=False)
 
     def cut(self, ids: list[int], length: int) -> list[int]:
-        """The template's end stays, since the score is read there."""
+        """Truncate to `length`, but keep the template's suffix, where the score is read."""
         ends = [self.ids(text, text)[::-1] for text in ("0", "1 2 3 4")]
         kept = min(shared_length(*ends), length)
         return ids[: length - kept] + ids[len(ids) - kept :]
@@ -91,11 +99,6 @@ class PairTemplate:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, **self.variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"The chat template failed: {str(error).rstrip('.')}.", "query") from error
-
-
-class Encoded(NamedTuple):
-    ids: list[int]
-    types: list[int] | None = None
 
 
 class InputReader:
@@ -174,7 +177,7 @@ class InputReader:
         return self.read_pair(prompt + texts[0], texts[1]) if is_pair else self.read_texts([prompt + texts[0]])
 
     def read_pair(self, query: str, document: str, cut_at: int | None = None) -> Encoded:
-        """With a cross-encoder's prompt and template. The document loses what is beyond `cut_at` tokens in all."""
+        """Read a pair with a cross-encoder's prompt and template. `cut_at` limits it by truncating the document."""
         if (template := self._template) is None:
             return self.read_texts([self._pairs.prompt + query, document], cut_at)
         query, document = (require_unicode(self._head(text)) for text in (query, document))
@@ -189,7 +192,7 @@ class InputReader:
         return self._checked(Encoded(ids))
 
     def read_texts(self, texts: Sequence[str], cut_at: int | None = None) -> Encoded:
-        """One text or a pair, with no prompt added. The last loses what is beyond `cut_at` tokens in all."""
+        """Read one text or a pair, with no prompt added. `cut_at` limits the tokens by truncating the last text."""
         texts = [require_unicode(self._head(text)) for text in texts]
         typed = len(texts) == 2 and self._spec.embedding.token_types > 1
         tokens = self.chat.tokenizer(*texts, return_token_type_ids=typed, verbose=False)
@@ -198,11 +201,11 @@ class InputReader:
             tokens = self._cutting(*texts, return_token_type_ids=typed)
         ids, types = tokens["input_ids"], tokens.get("token_type_ids")
         if cut_at is not None and (excess := len(ids) - cut_at) > 0:
-            last = [at for at, number in enumerate(tokens.sequence_ids()) if number == len(texts) - 1]
+            last = [index for index, number in enumerate(tokens.sequence_ids()) if number == len(texts) - 1]
             if excess >= len(last):
                 raise _nothing_left(cut_at)
-            for each in filter(None, (ids, types)):
-                del each[last[-excess] : last[-1] + 1]
+            for values in filter(None, (ids, types)):
+                del values[last[-excess] : last[-1] + 1]
         return self._checked(Encoded(ids, types))
 
     def _announce_cut(self) -> None:
@@ -226,7 +229,7 @@ class InputReader:
             raise RequestError(f"The token id {outside[0]} is outside the model's vocabulary.", "input")
 
     def _head(self, text: str) -> str:
-        """The start of a long text: enough to fill the limit, or to show that the text exceeds it."""
+        """Return a prefix of a long text that is enough to fill the limit, or to show that the text exceeds it."""
         if self._cut_at and self.chat.tokenizer.truncation_side == "left":
             return text
         return head_of(self.chat.tokenizer, text, self._cut_at or self.max_length)
@@ -245,7 +248,7 @@ def _is_turns(items: Sequence[object]) -> bool:
 
 
 def scores_pairs(description: Description) -> bool:
-    """Whether the model is a reranker, which gives one score for a query and a document."""
+    """Return whether the model is a reranker, which gives one score for a query and a document."""
     is_classifier = description.task.name == "sequence-classification"
     return description.is_decoder or (is_classifier and len(description.labels) == 1)
 

@@ -1,4 +1,4 @@
-"""What the tasks that find spans share: a text whose tokens are traced to its characters, in windows that fit."""
+"""What the tasks that find spans share: a text whose tokens are mapped to its characters, cut into windows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,20 +17,20 @@ from elm.tasks.predictor import Predictor
 
 MAX_CHARACTERS = 1_000_000
 OVERLAP = 128
-"""Tokens that a window shares with the one before it, or half a window if that is less."""
+"""The number of tokens that a window shares with the previous one, up to half a window."""
 
 
 @dataclass(frozen=True)
 class Passage:
     text: str
     ids: list[int]
-    """With the question, if there is one, and the tokenizer's special tokens."""
+    """All tokens, including the question's, if there is one, and the special tokens."""
     types: list[int]
     lead: int
-    """How many tokens come before the text's."""
+    """The number of tokens before the text's first."""
     starts: np.ndarray
     ends: np.ndarray
-    """The characters of each of the text's tokens."""
+    """With `starts`, the character offsets of each of the text's tokens."""
     word_ids: list[int]
 
     @classmethod
@@ -40,16 +40,16 @@ class Passage:
             raise DataError(f"The text has {size:,} characters, but elm reads {MAX_CHARACTERS:,}. Split it.")
         options = {"return_offsets_mapping": True, "return_token_type_ids": True, "verbose": False}
         encoded = tokenizer(*map(require_unicode, texts), **options)
-        own = [at for at, number in enumerate(encoded.sequence_ids()) if number == len(texts) - 1]
-        if not own or not text.strip():
+        indices = [index for index, number in enumerate(encoded.sequence_ids()) if number == len(texts) - 1]
+        if not indices or not text.strip():
             raise DataError(f"The {'text' if question is None else 'context'} is empty.")
-        inside = slice(own[0], own[-1] + 1)
+        inside = slice(indices[0], indices[-1] + 1)
         starts, ends = np.array(encoded["offset_mapping"][inside]).T
         word_ids = encoded.word_ids()[inside]
-        return cls(text, encoded["input_ids"], encoded["token_type_ids"], own[0], starts, ends, word_ids)
+        return cls(text, encoded["input_ids"], encoded["token_type_ids"], indices[0], starts, ends, word_ids)
 
     def windows(self, max_length: int, overlap: int = OVERLAP) -> list[range]:
-        """Each is a range of the text's tokens."""
+        """Return overlapping ranges of the text's tokens, each of which fits `max_length` once it is framed."""
         count = len(self.starts)
         frame = len(self.ids) - count
         if (room := max_length - frame) < min(count, max_length // 4 + 1):
@@ -58,20 +58,20 @@ class Passage:
                 "the text. Shorten the question."
             )
         overlap = min(overlap, room // 2)
-        return [range(at, min(at + room, count)) for at in range(0, max(count - overlap, 1), room - overlap)]
+        return [range(start, min(start + room, count)) for start in range(0, max(count - overlap, 1), room - overlap)]
 
     def framed(self, window: range) -> tuple[list[int], list[int]]:
-        """The ids and the token types of a window, with all that stands around the text."""
-        own, after = slice(self.lead + window.start, self.lead + window.stop), self.lead + len(self.starts)
-        ids, types = (each[: self.lead] + each[own] + each[after:] for each in (self.ids, self.types))
+        """Return the ids and the token types of a window, with the question and the special tokens around it."""
+        inside, after = slice(self.lead + window.start, self.lead + window.stop), self.lead + len(self.starts)
+        ids, types = (values[: self.lead] + values[inside] + values[after:] for values in (self.ids, self.types))
         return ids, types
 
     def tokens_of(self, start: int, end: int) -> range:
-        """Those that hold any of these characters."""
+        """Return the tokens that hold any of these characters."""
         return range(int(np.searchsorted(self.ends, start, "right")), int(np.searchsorted(self.starts, end)))
 
     def characters_of(self, first: int, last: int) -> tuple[int, int]:
-        """From one token to another, without the spaces that tokens may include."""
+        """Return the character span from one token to another, without the spaces that tokens may include."""
         start, end = int(self.starts[first]), int(self.ends[last])
         piece = self.text[start:end]
         start += len(piece) - len(piece.lstrip())
@@ -83,7 +83,7 @@ class Windowed:
     passage: Passage
     windows: list[range]
     words: list[Span] | None = None
-    """Where the caller has split the text into words."""
+    """The words' character spans, if the caller has split the text into words."""
     abstains: bool = True
     """Whether a question may get no answer."""
 
@@ -110,11 +110,11 @@ class WindowReader(InputReader):
 
 class WindowPredictor(Predictor):
     def _by_window(self, inputs: Sequence[Windowed]) -> list[tuple[Windowed, list[np.ndarray]]]:
-        """Each input with the logits of its windows."""
+        """Return each input with the logits of its windows."""
         typed = self.model.description.spec.embedding.token_types > 1
-        framed = (each.passage.framed(window) for each in inputs for window in each.windows)
+        framed = (text.passage.framed(window) for text in inputs for window in text.windows)
         logits = iter(self._outputs([Encoded(ids, types if typed else None) for ids, types in framed]))
-        return [(each, [next(logits) for _ in each.windows]) for each in inputs]
+        return [(text, [next(logits) for _ in text.windows]) for text in inputs]
 
 
 def whole_rows_of(batches: Batches) -> list[dict[str, Any]]:

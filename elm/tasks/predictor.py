@@ -1,4 +1,4 @@
-"""The engine of the tasks that write no text: one forward pass for each input, in batches of similar lengths."""
+"""The engine of the tasks that generate no text: one forward pass for each input, in batches of similar lengths."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -48,7 +48,7 @@ class Predictor:
     """
 
     def __init__(self, model: Model, reader: InputReader, rows: int, tokens: int | None) -> None:
-        """One pass takes at most so many `rows` and, unless one input is longer, `tokens`."""
+        """One pass takes at most `rows` rows and, unless one input is longer, `tokens` tokens."""
         self.model, self.reader, self.tokenizer = model, reader, reader.chat.tokenizer
         self._rows, self._tokens = rows, tokens or BATCHED_TOKENS
         self._lock = threading.Lock()
@@ -74,7 +74,7 @@ class Predictor:
         return self.relevance(self.run(self.read_candidates(query, documents)))
 
     def read_candidates(self, query: str, documents: Sequence[str], cut_at: int | None = None) -> list[Encoded]:
-        """With `cut_at`, a longer input loses the end of its document."""
+        """Encode the inputs of `rerank`. With `cut_at`, the document of a longer input is truncated."""
         is_list = not isinstance(documents, str) and bool(documents)
         if not is_list or not all(isinstance(text, str) for text in (query, *documents)):
             raise RequestError("Reranking takes a query and a list of documents, all of them texts.", "documents")
@@ -96,18 +96,18 @@ class Predictor:
         raise NotImplementedError
 
     def run(self, inputs: Sequence[Encoded]) -> np.ndarray:
-        """A vector or the logits of each input."""
+        """Return the embedding or the logits of each input."""
         return np.stack(self._outputs(inputs))
 
     def warm_up(self) -> None:
-        """Only for one short input. Other shapes compile when they first come."""
+        """Compile the pass for one short input. Other shapes compile on first use."""
         self._by_index([Encoded([0])])
 
     def _outputs(self, inputs: Sequence[Encoded]) -> list[np.ndarray]:
         outputs = self._by_index(inputs)
         if not all(np.isfinite(output).all() for output in outputs.values()):
             raise not_finite("outputs", self.model.runtime.dtype)
-        return [outputs[at] for at in range(len(inputs))]
+        return [outputs[index] for index in range(len(inputs))]
 
     def _candidates(self, query: str, documents: Sequence[str], cut_at: int | None) -> list[Encoded]:
         if not scores_pairs(self.model.description):
@@ -117,20 +117,20 @@ class Predictor:
     def _by_index(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
         """Return each output under its input's index. Inputs of similar lengths share a padded batch."""
         outputs: dict[int, np.ndarray] = {}
-        rest = sorted(range(len(inputs)), key=lambda at: -len(inputs[at].ids))
+        rest = sorted(range(len(inputs)), key=lambda index: -len(inputs[index].ids))
         while rest:
             count = min(max(self._tokens // rounded_up(len(inputs[rest[0]].ids)), 1), self._rows)
-            places, rest = rest[:count], rest[count:]
-            types = padded_batch([inputs[at].types or [0] * len(inputs[at].ids) for at in places]).ids
-            batch = padded_batch([inputs[at].ids for at in places])._replace(token_types=types)
-            outputs |= zip(places, self._forward(batch), strict=False)
+            indices, rest = rest[:count], rest[count:]
+            types = padded_batch([inputs[index].types or [0] * len(inputs[index].ids) for index in indices]).ids
+            batch = padded_batch([inputs[index].ids for index in indices])._replace(token_types=types)
+            outputs |= zip(indices, self._forward(batch), strict=False)
         return outputs
 
     def _forward(self, batch: Inputs) -> np.ndarray:
         return self._call(_read_out, batch)
 
     def _call(self, function: Callable[..., Array], *arguments: Any) -> np.ndarray:
-        """One pass at a time, since each takes the whole device."""
+        """Run one pass at a time, since each takes the whole device."""
         with self._lock:
             raise_if_cancelled()
             return np.asarray(function(self.model, *arguments))
@@ -155,7 +155,7 @@ class PredictorPlan:
 
 
 class PredictionTask(Task):
-    """A task whose model takes one forward pass for each input. A route that elm lacks returns `Predictor.results`."""
+    """A task whose model takes one forward pass for each input. A new route returns `Predictor.results`."""
 
     generates = False
     predictor: type[Predictor]
@@ -198,7 +198,7 @@ def predict_file(
     predictor = build()
     with answer_file(output) as write:
         while part := list(islice(inputs.rows, IN_FLIGHT)):
-            for (row, _), result in zip(part, predictor.results([each for _, each in part]), strict=True):
+            for (row, _), result in zip(part, predictor.results([given for _, given in part]), strict=True):
                 kept = {new: row[name] for name, new in _REFERENCES.items() if name in row and name in result}
                 if "probs" in result and output.suffix.lower() in TABLES:
                     names = (f"prob_{label}" for label in predictor.model.labels)

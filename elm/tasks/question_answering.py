@@ -35,10 +35,10 @@ from elm.tasks.predictor import PredictionTask, Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
 from elm.train.objectives.base import Terms
 
+_FIELDS = ("question", "context", "answers")
+_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 MAX_ANSWER_TOKENS = 30
 _ABSTAINS = "handle_impossible_answer"
-
-_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class SpanOutput(NamedTuple):
@@ -56,9 +56,6 @@ class QuestionAnswerer(Classifier):
 
     def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch seq 2"]:
         return self.through_head("span_classifier", hidden, inputs)
-
-
-_FIELDS = ("question", "context", "answers")
 
 
 def read_question(tokenizer: Tokenizer, question: str, context: str) -> Passage:
@@ -79,17 +76,17 @@ def _encode(keep_rows: bool, row: Row, chat: Chat, max_length: int) -> Iterator[
 
 
 def _nested_questions(row: Row) -> list[Row]:
-    """SQuAD's own files hold articles, which hold paragraphs, which hold questions."""
+    """Flatten SQuAD's files, whose articles hold paragraphs, which hold questions."""
     try:
         articles = read_list(row["data"], "data") if "data" in row else [row]
-        paragraphs = [each for article in articles for each in read_list(article["paragraphs"], "paragraphs")]
-        return [{**question, "context": each["context"]} for each in paragraphs for question in each["qas"]]
+        paragraphs = [part for article in articles for part in read_list(article["paragraphs"], "paragraphs")]
+        return [{**question, "context": part["context"]} for part in paragraphs for question in part["qas"]]
     except (KeyError, TypeError) as error:
         raise DataError("This row is not nested as SQuAD is: data, paragraphs, and then context with qas.") from error
 
 
 def _encode_question(keep_rows: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    """One example for each window. One that lacks the whole answer points at its first token."""
+    """Yield an example for each window. If a window lacks the whole answer, its target is its first token."""
     impossible = str(row.get("is_impossible")).lower() in ("true", "1")
     require(row, _FIELDS[: 2 if impossible else 3], "Question answering reads question, context and answers")
     question, context = read_text(row["question"], "question"), read_text(row["context"], "context")
@@ -119,7 +116,7 @@ def _encode_question(keep_rows: bool, row: Row, chat: Chat, max_length: int) -> 
 
 
 def _read_answers(given: Any) -> list[tuple[Any, Any]]:
-    """Each text with its start, from an object of two lists, a list of objects, or bare texts."""
+    """Return each answer's text and start, from an object of two lists, a list of objects, or bare texts."""
     if is_blank(parsed := parsed_cell(given)):
         return []
     if isinstance(parsed, str) and parsed.lstrip().startswith(("{'", '{"', "[{")):
@@ -161,7 +158,7 @@ def _locate(given: Any, start: Any, context: str) -> Span:
 
 QUESTIONS = RowEncoder("questions", partial(_encode, False), _FIELDS, splits=True)
 QUESTION_ROWS = RowEncoder("question rows", partial(_encode, True), _FIELDS, splits=True)
-"""The same examples. The first of each question also holds its `row`, for scoring."""
+"""The same examples as `QUESTIONS`, but the first of each question also holds its `row`, for scoring."""
 
 
 class Answering(RowObjective):
@@ -187,7 +184,7 @@ class Answer(NamedTuple):
     """The answer to one question, which is `context[start:end]`."""
 
     answer: str
-    """Empty where the model finds none."""
+    """It is empty if the model finds no answer."""
     start: int
     end: int
     score: float
@@ -233,10 +230,10 @@ class AnswerPredictor(WindowPredictor):
 
 
 def find_answer(question: Windowed, logits: Sequence[np.ndarray]) -> Answer:
-    """The span with the highest sum of logits, unless every window rates its own first token higher."""
+    """Return the span with the highest sum of logits, or no answer if every window rates its first token higher."""
     passage, spans, abstentions = question.passage, [], []
-    for window, own in zip(question.windows, logits, strict=True):
-        scores = np.concatenate([own[:1], own[passage.lead : passage.lead + len(window)]])
+    for window, outputs in zip(question.windows, logits, strict=True):
+        scores = np.concatenate([outputs[:1], outputs[passage.lead : passage.lead + len(window)]])
         probs = softmax(scores, axis=0)
         abstentions.append((scores[0].sum(), Answer("", 0, 0, float(probs[0].prod()))))
         ends = np.pad(scores[1:, 1], (0, MAX_ANSWER_TOKENS - 1), constant_values=-np.inf)
@@ -249,10 +246,10 @@ def find_answer(question: Windowed, logits: Sequence[np.ndarray]) -> Answer:
 
 
 def answer_metrics(actual: Sequence[Sequence[str]], predicted: Sequence[str]) -> Metrics:
-    """SQuAD's, as shares of 1. Each question counts its best reference, and one with none expects no answer."""
+    """Compute SQuAD's metrics, from 0 to 1. The best reference counts, and no reference means no answer."""
     exact, f1 = [], []
     for answers, answer in zip(actual, predicted, strict=True):
-        references, words = [each for each in map(_answer_words, answers) if each] or [[]], _answer_words(answer)
+        references, words = [found for found in map(_answer_words, answers) if found] or [[]], _answer_words(answer)
         exact.append(words in references)
         f1.append(max(_overlap(reference, words) for reference in references))
     return {"exact_match": float(np.mean(exact)), "f1": float(np.mean(f1))}
@@ -293,7 +290,7 @@ class QuestionAnswering(PredictionTask):
         def score(predictor: Predictor) -> Metrics:
             # As with SQuAD 1.1 and 2.0, the model may decline only if some question has no answer.
             answers = predictor.answer([row | {_ABSTAINS: not all(actual)} for row in rows])
-            return answer_metrics(actual, [each.answer for each in answers]) | {"examples": len(rows)}
+            return answer_metrics(actual, [found.answer for found in answers]) | {"examples": len(rows)}
 
         return score
 

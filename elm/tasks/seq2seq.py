@@ -54,7 +54,7 @@ class Translation(Objective):
     """The mean negative log-likelihood of the target's tokens."""
 
     loss: Loss | None = None
-    """In place of the cross-entropy."""
+    """A custom loss that replaces the cross-entropy."""
 
     encoder = TRANSLATIONS
     rows_per_example = 2

@@ -35,9 +35,15 @@ from elm.models.seq2seq import SourceEncoder
 from elm.models.transformer import Forward, end_token
 from elm.ops.runtime import Runtime
 from elm.tasks.base import USUAL_TRAINING, Head, Scorer, Starter, sequences_of, values_of
-from elm.tasks.classification import Classification, ClassPredictor, as_classification, label_of
+from elm.tasks.classification import (
+    Classification,
+    ClassPredictor,
+    as_classification,
+    choose_head,
+    label_of,
+    label_scorer,
+)
 from elm.tasks.inputs import Encoded, PairTemplate
-from elm.tasks.labels import choose_head, label_scorer
 from elm.tasks.predictor import PredictionTask, Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
 from elm.train.objectives.base import GroupObjective, Objective, Terms, unpadded
@@ -56,7 +62,7 @@ class SequenceClassifier(Classifier):
 
 
 class Seq2SeqClassifier(SequenceClassifier):
-    """Both halves read the text, and the head reads the decoder at its end token. `layers` are the decoder's."""
+    """The encoder and the decoder both read the text, and the head reads the decoder's end token."""
 
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
@@ -82,7 +88,7 @@ def _encode(scores: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Exa
     if "tokens" in row and "text" not in row and row.keys() & {"tags", "ner_tags"}:
         raise DataError("This row has tokens with tags. For those, set model.task=token-classification.")
     label = label_of(row, "A classifier reads text or messages, with a label")
-    # Numbers are what a head with one logit learns, whatever they are called.
+    # A head with one logit learns the classes' numbers, whatever their names.
     is_binary = scores and isinstance(label, ClassName) and len(label.names) == 2
     values: dict[str, Any] = {"label": read_target(label.number if is_binary else label)}
     if shape_of(row) != "text":
@@ -100,7 +106,7 @@ def _encode(scores: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Exa
 
 
 def _encode_text_pair(first: str, second: str, chat: Chat, max_length: int) -> tuple[np.ndarray, int, bool]:
-    """The ids, where token type 1 starts in them, and whether the longer text was cut."""
+    """Return the ids, the index at which token type 1 starts, and whether the longer text was truncated."""
     texts = [require_unicode(head_of(chat.tokenizer, text, max_length)) for text in (first, second)]
     encode = partial(chat.tokenizer, *texts, return_token_type_ids=True, verbose=False)
     encoded = encode()
@@ -181,7 +187,7 @@ class SequenceClassification(PredictionTask):
         score_logits = label_scorer(description, [values["label"] for values in examples])
         for (ids,), values in zip(sequences_of(batches), examples, strict=True):
             second = values.get("second_text", len(ids)) if description.spec.embedding.token_types > 1 else len(ids)
-            inputs.append(Encoded(ids, [int(at >= second) for at in range(len(ids))]))
+            inputs.append(Encoded(ids, [int(position >= second) for position in range(len(ids))]))
 
         def score(predictor: Predictor) -> Metrics:
             logits = predictor.run(inputs)
@@ -192,18 +198,18 @@ class SequenceClassification(PredictionTask):
 
 
 def _reranking(examples: list[dict[str, Any]], scores: np.ndarray) -> Metrics:
-    """Pairs that share their first text are one query's documents."""
-    gains = np.array([max(score_of(each["label"]) or number_of(each["label"]) or 0, 0) for each in examples])
+    """Compute ranking metrics. Pairs that share their first text are one query's documents."""
+    gains = np.array([max(score_of(row["label"]) or number_of(row["label"]) or 0, 0) for row in examples])
     queries = defaultdict(list)
-    for at, values in enumerate(examples):
+    for index, values in enumerate(examples):
         if "query" in values:
-            queries[values["query"]].append(at)
-    ranked = [places for places in queries.values() if len(places) > 1 and gains[places].any()]
-    return mean_metrics([ranking_metrics(gains[places], scores[places]) for places in ranked]) if ranked else {}
+            queries[values["query"]].append(index)
+    ranked = [indices for indices in queries.values() if len(indices) > 1 and gains[indices].any()]
+    return mean_metrics([ranking_metrics(gains[indices], scores[indices]) for indices in ranked]) if ranked else {}
 
 
 def _require_plain_pairs(chat: Chat, description: Description) -> None:
-    """Rows of `text` and `text_pair` are trained and scored as the tokenizer joins them, and in no other form."""
+    """Refuse a cross-encoder that formats its pairs, as training and scoring only join them with the tokenizer."""
     if len(description.labels) != 1:
         return
     settings = PairSettings.read(description.checkpoint)

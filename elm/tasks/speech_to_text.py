@@ -47,6 +47,7 @@ from elm.train.auxiliary import DeviceBatch, inputs_of
 from elm.train.batch_source import Prepared
 from elm.train.objectives.base import Objective, StepContext, Terms, empty_batch
 
+_DECODER = ThreadPoolExecutor(1, "audio")
 _SHORTEST_MAX_LENGTH = 16
 
 
@@ -76,13 +77,10 @@ def _encode_speech(
 
 
 def speech_encoder(spectrograms: Spectrograms, tokens: SpeechTokens, *, trains: bool = True) -> RowEncoder:
-    """Rows that are only transcribed and scored may be of any length."""
+    """Without `trains`, rows are only transcribed and scored, so their audio may be of any length."""
     name = f"speech {trains} {spectrograms.rate} {spectrograms.window_samples} {tokens}"
     encode = partial(_encode_speech, spectrograms, tokens, trains)
     return RowEncoder(name, encode, ("audio", "text", "language", "task"), media_fields=("audio",))
-
-
-_DECODER = ThreadPoolExecutor(1, "audio")
 
 
 class SpeechSft(Objective):
@@ -101,7 +99,7 @@ class SpeechSft(Objective):
         return speech_encoder(self._spectrograms, self._tokens)
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        """The next step's sounds are decoded while this one runs."""
+        """Also start decoding the next step's audio, which then overlaps this step."""
         ready, pending = self._ahead.get(batches, (None, None))
         features = pending.result() if pending and ready == step else self._features(batches, step)
         self._ahead[batches] = step + 1, _DECODER.submit(self._features, batches, step + 1)
@@ -135,7 +133,7 @@ class SpeechSft(Objective):
         return {name: rates[name] for name in self.metrics}
 
     def _detect(self, model: SpeechToText, context: Context) -> Array:
-        """Each row's likeliest language token after the start token, as transcription would choose it."""
+        """Return each row's likeliest language token after the start token, as transcription would choose it."""
         model, encoded = jax.lax.stop_gradient((model, context.encoded))
         inputs = context.inputs._replace(dropout_keys=None)
         hidden = model.decode(model.embed(inputs), context._replace(inputs=inputs, encoded=encoded)).hidden

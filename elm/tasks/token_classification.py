@@ -30,13 +30,15 @@ from elm.models.classifier import Classifier
 from elm.models.description import Description
 from elm.ops.runtime import Runtime
 from elm.tasks.base import USUAL_TRAINING, Head, Scorer, Starter, values_of
-from elm.tasks.classification import confusion
-from elm.tasks.labels import choose_labels, require_known, splits_of
+from elm.tasks.classification import choose_labels, confusion, require_known, splits_of
 from elm.tasks.passages import Passage, Windowed, WindowPredictor, WindowReader, softmax, whole_rows_of
 from elm.tasks.predictor import PredictionTask, Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
 from elm.train.batch_source import Prepared
 from elm.train.objectives.base import Loss, Objective, StepContext, Terms, for_each_token
+
+OUTSIDE = "O"
+_FIELDS = ("tokens", "tags")
 
 
 class TokenClassifier(Classifier):
@@ -46,9 +48,6 @@ class TokenClassifier(Classifier):
 
     def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch seq labels"]:
         return self.through_head("token_classifier", hidden, inputs)
-
-
-OUTSIDE = "O"
 
 
 class Tag(NamedTuple):
@@ -61,7 +60,7 @@ class Tag(NamedTuple):
 
 
 def parse_tag(tag: str) -> Tag:
-    """IOB, IOBES and BILOU. A tag without a prefix is read as if it had `I-`."""
+    """Parse a tag in IOB, IOBES or BILOU. A tag without a prefix is read as if it had `I-`."""
     if tag == OUTSIDE:
         return Tag(None, False, False)
     prefix, kind = (tag[0], tag[2:]) if tag[0] in "BIESLU" and tag[1:2] in ("-", "") else ("I", tag)
@@ -69,13 +68,13 @@ def parse_tag(tag: str) -> Tag:
 
 
 def entities_of(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Each one's type, first word and last word. As in CoNLL's scoring, `I-` may begin an entity."""
+    """Return each entity's type, first word and last word. As in CoNLL's scoring, `I-` may begin an entity."""
     entities: list[tuple[str, int, int]] = []
     before = parse_tag(OUTSIDE)
-    for at, tag in enumerate(map(parse_tag, tags)):
+    for index, tag in enumerate(map(parse_tag, tags)):
         if tag.kind is not None:
             continues = before.open and tag.follows and before.kind == tag.kind
-            entities.append((tag.kind, entities.pop()[1] if continues else at, at))
+            entities.append((tag.kind, entities.pop()[1] if continues else index, index))
         before = tag
     return entities
 
@@ -83,18 +82,18 @@ def entities_of(tags: Sequence[str]) -> list[tuple[str, int, int]]:
 def read_words(tokens: Any) -> list[str]:
     words = read_list(tokens, "tokens")
     if wrong := [word for word in words if not isinstance(word, str)]:
-        raise DataError(f"tokens must be words, and holds {wrong[0]!r:.40}.")
+        raise DataError(f"tokens must be words, but holds {wrong[0]!r:.40}.")
     return words
 
 
 def joined(words: Sequence[str]) -> tuple[str, list[Span]]:
-    """The words as one text, so that each is tokenized as it is in running text, and their places in it."""
+    """Join the words, so that each is tokenized as in running text. Return the text and the words' spans."""
     starts = accumulate((len(word) + 1 for word in words), initial=0)
     return " ".join(words), [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
 
 
 def _encode(keep_rows: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    """A word's first token bears its tag. A long row takes several windows."""
+    """Put each word's tag on its first token. A long row gives several windows."""
     field = "ner_tags" if "ner_tags" in row and "tags" not in row else "tags"
     require(row, ["tokens", field], "Token classification reads tokens, with tags")
     words, tags = read_words(row["tokens"]), [read_label(tag, "A tag") for tag in read_list(row[field], field)]
@@ -112,18 +111,17 @@ def _encode(keep_rows: bool, row: Row, chat: Chat, max_length: int) -> Iterator[
         note("A word has no token of its own, so its tag is not trained.")
     kept = {"row": {"tokens": words, "tags": tags}} if keep_rows else {}
     for window in passage.windows(max_length, overlap=0):
-        if tagged := [at for at in window if at in tag_at]:
+        if tagged := [token for token in window if token in tag_at]:
             ids = np.array(passage.framed(window)[0], np.int32)
-            places = [passage.lead + at - window.start for at in tagged]
-            values = {"places": places, "tags": [tag_at[at] for at in tagged]}
+            places = [passage.lead + token - window.start for token in tagged]
+            values = {"places": places, "tags": [tag_at[token] for token in tagged]}
             yield Example((Tokens(ids, np.isin(np.arange(len(ids)), places)),), values | kept)
             kept = {}
 
 
-_FIELDS = ("tokens", "tags")
 TAGGED = RowEncoder("tagged", partial(_encode, False), _FIELDS, splits=True)
 TAGGED_ROWS = RowEncoder("tagged rows", partial(_encode, True), _FIELDS, splits=True)
-"""The same examples. The first of each row also holds that `row`, for scoring."""
+"""The same examples as `TAGGED`, but the first of each row also holds that `row`, for scoring."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +129,7 @@ class Tagging(Objective):
     """Cross-entropy at the first token of each word, with accuracy and entity F1."""
 
     loss: Loss | None = None
-    """In place of the cross-entropy."""
+    """A custom loss that replaces the cross-entropy."""
 
     encoder = TAGGED
     metrics = ("accuracy", "f1")
@@ -154,25 +152,25 @@ class Tagging(Objective):
         logits = model.read_out(model.forward(inputs, remat=remat).hidden, inputs)
         log_probs = jnp.take_along_axis(jax.nn.log_softmax(logits), tags[..., None], -1)[..., 0]
         predicted = logits.argmax(-1)
-        actual, found = (_entities(each, tagged, model.labels) for each in (tags, predicted))
+        actual, found = (_entities(ids, tagged, model.labels) for ids in (tags, predicted))
         counts = jnp.stack([((actual == found) & (actual >= 0)).sum(), (actual >= 0).sum() + (found >= 0).sum()])
         metrics = {"accuracy": (tagged & (predicted == tags)).sum(), "counts": counts}
         losses = -log_probs if self.loss is None else for_each_token(self.loss, logits, tags)
         return Terms(jnp.where(tagged, losses, 0).sum(), metrics | confusion(tags, logits, tagged))
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
-        figures = dict(means)
-        true_positives, total = figures.pop("counts")
-        return super().report(figures | {"f1": 2 * true_positives / total if total else 0})
+        metrics = dict(means)
+        true_positives, total = metrics.pop("counts")
+        return super().report(metrics | {"f1": 2 * true_positives / total if total else 0})
 
 
 def _entities(tags: Array, tagged: Array, labels: Sequence[str]) -> Array:
-    """At each entity's last word, a number that tells its first word and its type. Elsewhere -1."""
+    """Return, at each entity's last word, a number that encodes its first word and its type, and elsewhere -1."""
     kinds, is_open, follows = zip(*map(parse_tag, (*labels, OUTSIDE)), strict=True)
-    numbers = {kind: at for at, kind in enumerate(kinds)} | {None: -1}
+    numbers = {kind: index for index, kind in enumerate(kinds)} | {None: -1}
     # The words are moved together, and what is left of the row is outside any entity.
     words = jnp.take_along_axis(jnp.where(tagged, tags, len(labels)), jnp.argsort(~tagged, stable=True), 1)
-    kind = jnp.array([numbers[each] for each in kinds])[words]
+    kind = jnp.array([numbers[name] for name in kinds])[words]
     joins = jnp.array(is_open)[words[:, :-1]] & jnp.array(follows)[words[:, 1:]] & (kind[:, :-1] == kind[:, 1:])
     first = jax.lax.cummax(jnp.where(jnp.pad(joins, ((0, 0), (1, 0))), 0, jnp.arange(words.shape[1])), axis=1)
     is_last = (kind >= 0) & ~jnp.pad(joins, ((0, 0), (0, 1)))
@@ -223,7 +221,7 @@ class TagPredictor(WindowPredictor):
 def find_entities(
     text: Windowed, logits: Sequence[np.ndarray], labels: Sequence[str]
 ) -> tuple[list[Entity], list[str]]:
-    """The entities, and each word's tag, which is that of its first token. `logits` are those of each window."""
+    """Return the entities and each word's tag, which is its first token's. `logits` has an array for each window."""
     passage, probs = text.passage, softmax(_joined_windows(text, logits), axis=-1)
     words = _words(passage) if text.words is None else text.words
     pieces = [passage.tokens_of(start, end) if start < end else range(0) for start, end in words]
@@ -237,21 +235,21 @@ def find_entities(
 
 
 def _joined_windows(text: Windowed, logits: Sequence[np.ndarray]) -> np.ndarray:
-    """Two windows meet in the middle of what they share, so that each token has context on both sides."""
+    """Join windows in the middle of their overlap, so that each token has context on both sides."""
     windows, parts = text.windows, []
     seams = [(before.stop + after.start) // 2 for before, after in pairwise(windows)]
-    for window, own, start, stop in zip(windows, logits, [0, *seams], [*seams, windows[-1].stop], strict=True):
+    for window, scores, start, stop in zip(windows, logits, [0, *seams], [*seams, windows[-1].stop], strict=True):
         shift = text.passage.lead - window.start
-        parts.append(own[start + shift : stop + shift])
+        parts.append(scores[start + shift : stop + shift])
     return np.concatenate(parts)
 
 
 def _words(passage: Passage) -> list[Span]:
-    """The tokenizer's words. Some keep punctuation on them, which is split off."""
+    """Return the spans of the tokenizer's words, with punctuation split off."""
     words: list[Span] = []
     before = None
-    for at, word_id in enumerate(passage.word_ids):
-        start, end = passage.characters_of(at, at)
+    for token, word_id in enumerate(passage.word_ids):
+        start, end = passage.characters_of(token, token)
         if start == end:
             continue
         is_mark = all(unicodedata.category(character)[0] == "P" for character in passage.text[start:end])
@@ -266,8 +264,8 @@ def _words(passage: Passage) -> list[Span]:
 def entity_metrics(actual: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> Metrics:
     """An entity is right if its type and both its ends are. Accuracy is that of the words' tags."""
     wanted, found = (
-        {(row, *entity) for row, tags in enumerate(each) for entity in entities_of(tags)}
-        for each in (actual, predicted)
+        {(row, *entity) for row, tags in enumerate(rows) for entity in entities_of(tags)}
+        for rows in (actual, predicted)
     )
     same = [a == b for tags in zip(actual, predicted, strict=True) for a, b in zip(*tags, strict=True)]
     right = len(wanted & found)
@@ -296,7 +294,7 @@ class TokenClassification(PredictionTask):
     peft_type = "TOKEN_CLS"
 
     def training_config(self, config: RunConfig, description: Description) -> RunConfig:
-        """With `model.task: auto`, the labels of the run's checkpoints would ask for a sequence classifier."""
+        """Pin the task. With `auto`, the labels of the run's checkpoints would select a sequence classifier."""
         return config.replace_in("model", task=self.name)
 
     def fit_head(

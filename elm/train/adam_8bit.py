@@ -83,14 +83,14 @@ def scale_by_adam_8bit(b1: float, b2: float, eps: float, axes: Mapping[str, Axes
 
 
 def _row_axis(shape: tuple[int, ...], num_axes: int) -> tuple[int, ...]:
-    """The axis along which an exponent is shared. It is never that of a stack's layers."""
+    """Return the axis along which an exponent is shared. It is never the axis of stacked layers."""
     if not num_axes:
         return ()
     return (-1 if shape[-1] >= _SHORTEST_ROW else max(range(-num_axes, 0), key=shape.__getitem__),)
 
 
 def _noise(shape: tuple[int, ...], steps: Array, name: str) -> tuple[Array, Array]:
-    """Two draws for the dropped bits, hashed from the place and step. JAX's generator costs more than the update."""
+    """Hash each index and the step into two random draws, as JAX's generator would cost more than the update."""
     word = (steps.astype(jnp.uint32) ^ np.uint32(zlib.crc32(name.encode()))) * np.uint32(0x9E3779B1)
     for axis in range(len(shape)):
         word = (word + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)) * np.uint32(0x85EBCA6B)

@@ -1,4 +1,4 @@
-"""The frozen models beside the one that trains. Each runs on its own mesh, before the compiled step."""
+"""The frozen models that an objective uses. Each runs on its own mesh, before the compiled step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -34,9 +34,9 @@ class SampledAnswer(NamedTuple):
 
 
 Rollout = Callable[[Model, list[list[int]], list[int]], list[SampledAnswer]]
-"""From the model, prompts and their seeds to a group of answers for each prompt, one group after another."""
+"""Takes the model, prompts and their seeds, and returns a group of answers for each prompt, in one list."""
 RewardFunction = Callable[[list[dict[str, Any]], list[SampledAnswer]], Sequence[float | None]]
-"""From rows and their answers to rewards. None means that the reward does not apply."""
+"""Takes rows and their answers, and returns rewards. None means that the reward does not apply."""
 
 
 class Reward(NamedTuple):
@@ -72,7 +72,7 @@ def log_probs_of(model: CausalLM, batch: DeviceBatch) -> Array:
 def map_rows(
     function: Callable[[Any, DeviceBatch], Array], model: Model, batch: Batch, config: TrainerConfig, *, packed: bool
 ) -> np.ndarray:
-    """The function's value for each row, a microbatch at a time. Microbatches of padding are not run, and get zeros."""
+    """Compute `function` for each row, a microbatch at a time. Microbatches of padding are skipped, and get zeros."""
     batch = with_image_arrays(model, batch)
     layout, (rows, length) = model.runtime.layout, batch["input_ids"].shape
     size = examples_per_microbatch(config, layout, length, packed=packed)
@@ -95,7 +95,7 @@ def _run_replicated(function: Callable[[Any, DeviceBatch], Array], model: Model,
 
 
 def without_adapter(model: Model) -> Model:
-    """The model without LoRA factors and new token rows, on the same buffers. `modules_to_save` stay as they are."""
+    """Return the model without LoRA factors and new token rows, on the same buffers. `modules_to_save` stay."""
     base = shallow_copy(model)
     for module in (part.module for part in base.parts() if isinstance(part.module, Matrix)):
         module.lora, module.token_rows = None, None
@@ -103,7 +103,7 @@ def without_adapter(model: Model) -> Model:
 
 
 def head_on(layout: Layout, model: CausalLM) -> VocabularyHead:
-    """A copy of the model's head for a program on another mesh."""
+    """Copy the model's `lm_head` for a program on another mesh."""
     head = jax.tree.map(lambda leaf: leaf, model.vocabulary_head())
     head.set_attributes(runtime=replace(model.runtime, layout=layout), raise_if_not_found=False)
     if isinstance(jax.tree.leaves(head)[0], jax.ShapeDtypeStruct):

@@ -19,7 +19,7 @@ _ARRAYS, _METRICS = "batch.npz", "batch.json"
 
 class Prepared(NamedTuple):
     batch: Batch
-    """Each array has an entry for each row, or one for each example where a microbatch must keep its rows together."""
+    """Each array has an entry for each row, or for each example if a microbatch must keep its rows together."""
     metrics: Mapping[str, float] = {}
     """Means over the step's examples that are known before it runs."""
 
@@ -39,7 +39,7 @@ class BatchSource(Protocol):
 
 
 class DatasetSource:
-    """Batches that are a function of the step, so the step is the whole position, on any number of hosts."""
+    """Batches that depend only on the step, so the step is the whole position, on any number of hosts."""
 
     def __init__(self, batches: Batches, prepare: Callable[[Batches, int], Prepared]) -> None:
         self._batches, self._prepare, self._step = batches, prepare, 0
@@ -59,7 +59,7 @@ class DatasetSource:
 
 
 class RepeatedSource:
-    """Gives each batch of another source several times. A checkpoint holds the one in use, as it cannot be redrawn."""
+    """Repeats each batch of another source. A checkpoint holds the one in use, as it cannot be sampled again."""
 
     def __init__(self, source: BatchSource, repeats: int) -> None:
         self._source, self._repeats, self._uses = source, repeats, 0

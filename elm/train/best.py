@@ -20,7 +20,7 @@ class Score(NamedTuple):
 
 
 def objective_metric(config: TrainerConfig) -> str:
-    """The training metric that compares runs of this objective, whatever their hyperparameters."""
+    """Return the training metric that compares runs of this objective, whatever their hyperparameters."""
     return _OBJECTIVE_METRICS.get(config.trainer_type, "loss")
 
 
@@ -29,7 +29,7 @@ def is_higher_better(metric: str) -> bool:
 
 
 def run_score(config: TrainerConfig, lines: Iterable[Mapping[str, Any]]) -> Score | None:
-    """What a run is ranked by, from the `lines` that it logged up to its exported step. None if it logged no step.
+    """Return the score that ranks a run, from the `lines` logged up to its exported step, or None without any.
 
     That is `keep_best`, or else the objective's metric on `data.eval`, or else on the last interval of training.
     """
@@ -46,7 +46,7 @@ class BestTracker:
         self.metric = config.keep_best or f"eval_{watched}"
         self._patience = config.early_stopping_patience
         self.values: dict[int, float | None] = {}
-        """By step. None is how a value that is not finite is logged."""
+        """The metric at each step. A value that is not finite is logged as None."""
         for line in history:
             self.add(line["step"], line)
 
@@ -56,7 +56,7 @@ class BestTracker:
 
     @property
     def ranking(self) -> list[int]:
-        """The evaluated steps, best first and of equals the earliest. Step 0 has no checkpoint, and is left out."""
+        """The evaluated steps, best first, with ties going to the earliest. Step 0 has no checkpoint to keep."""
         return sorted(filter(None, self.values), key=self._cost)
 
     @property

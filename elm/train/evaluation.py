@@ -19,7 +19,7 @@ from elm.train.step import sum_over_microbatches
 
 @dataclass
 class Means:
-    """Values that are not finite, such as the gradient norm of a step that fp16 skipped, are left out."""
+    """Running means. They leave out values that are not finite, such as the gradient norm of a skipped fp16 step."""
 
     totals: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The weighted sum and the weight of each metric. JSON can hold it."""
@@ -55,7 +55,7 @@ class Evaluator:
         self._evaluate = jax.jit(evaluate)
 
     def __call__(self, batches: Batches) -> Evaluation:
-        """With the weights that the context's model has now."""
+        """Evaluate the current weights of the context's model."""
         objective, context = self._objective, self.context
         known = Means()
         source, sums = objective.source(context, batches), []
@@ -66,7 +66,7 @@ class Evaluator:
             sums.append(self._evaluate(context.model, microbatches, self.constants))
         terms, weight = jax.tree.map(lambda *values: np.sum(values, axis=0, dtype=np.float64), *jax.device_get(sums))
         totals = {"loss": terms.loss, **terms.metrics}
-        figures = objective.report({name: total / max(weight, 1) for name, total in totals.items()})
-        figures |= known.values() | objective.score_outputs(context, batches)
+        metrics = objective.report({name: total / max(weight, 1) for name, total in totals.items()})
+        metrics |= known.values() | objective.score_outputs(context, batches)
         confusion = totals[CONFUSION].astype(int).tolist() if CONFUSION in totals else None
-        return Evaluation({f"eval_{name}": value for name, value in figures.items()}, confusion)
+        return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, confusion)

@@ -14,7 +14,7 @@ from elm.parallel.hardware import peak_flops
 
 
 def training_flops_per_token(model: Model, config: TrainerConfig, length: float) -> float:
-    """Forward and backward over sequences of `length`, without recomputation. Frozen weights need no gradient."""
+    """Count the forward and backward passes at this `length`, without recomputation or frozen weights' gradients."""
     spec = model.description.spec
     forward = spec.flops_per_token(length, with_head=model.has_vocabulary_head)
     without_attention = spec.flops_per_token(length, with_head=model.has_vocabulary_head, attention=False)
@@ -25,7 +25,7 @@ def training_flops_per_token(model: Model, config: TrainerConfig, length: float)
 
 
 def _active_parameters(model: Model, kind: type) -> float:
-    """Parameters of this kind that a token is multiplied by. Only its top-k experts count."""
+    """Count the parameters of this kind that a token is multiplied by. Only its top-k experts count."""
     router, total = model.description.spec.router, 0.0
     for path, module in nnx.iter_modules(model):
         if not isinstance(module, Matrix) or (isinstance(module, Embedding) and module is not model.tied_table):
@@ -34,15 +34,15 @@ def _active_parameters(model: Model, kind: type) -> float:
         if path[0] == MODULE and model.description.wrapper and kind is not nnx.LoRAParam:
             continue
         share = router.top_k / router.num_experts if router and isinstance(module, ExpertMatrices) else 1
-        own = (weight for name, weight in named_weights(module) if isinstance(weight, kind) and name != "bias")
-        total += share * sum(math.prod(weight.get_value().shape) for weight in own)
+        weights = (weight for name, weight in named_weights(module) if isinstance(weight, kind) and name != "bias")
+        total += share * sum(math.prod(weight.get_value().shape) for weight in weights)
     return total
 
 
 def utilization(
     model: Model, config: TrainerConfig, tokens: float, positions: float, seconds: float
 ) -> dict[str, float]:
-    """`positions` is the sum of the tokens' positions, which tells how long packed sequences were."""
+    """Return TFLOP/s and MFU. `positions` is the sum of the tokens' positions, which gives the sequences' length."""
     mesh = model.runtime.layout.mesh
     length = 2 * positions / max(tokens, 1) + 1
     rate = tokens * training_flops_per_token(model, config, length) / seconds / mesh.size

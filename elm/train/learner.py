@@ -1,4 +1,4 @@
-"""A model in training: its optimizer's state, and the compiled program that advances it."""
+"""A model in training: its optimizer state, and the compiled step that advances it."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -18,8 +18,7 @@ from elm.train.auxiliary import DeviceBatch
 from elm.train.microbatches import to_devices
 from elm.train.objectives.base import Objective
 from elm.train.optimizer import build_optimizer, offloaded_optimizer, on_host
-from elm.train.state import TrainState, abstract_state, fresh_state
-from elm.train.step import Step
+from elm.train.step import Step, TrainState, abstract_state, fresh_state
 
 
 class Learner:
@@ -64,7 +63,7 @@ class Learner:
         return metrics
 
     def compile(self, batch: Batch) -> jax.stages.Compiled:
-        """The program that `train` would run. The weights may be abstract."""
+        """Compile the program that `train` would run. The weights may be abstract."""
         inputs = self._microbatches(batch, 0), np.float32(0), jax.eval_shape(jax.random.key, 0), self._constants
         return self._train.lower(self.abstract, self._frozen, *inputs).compile()
 
@@ -84,7 +83,7 @@ class Learner:
 
 
 def dropout_keys(config: TrainerConfig, batch: Batch, step: int) -> Batch:
-    """A key for each row of each input, such as an encoder-decoder's source and target."""
+    """Return a key for each row of each input, such as an encoder-decoder's source and target."""
     if not (config.dropout or (config.lora is not None and config.lora.dropout)):
         return {}
     keys = {}

@@ -30,9 +30,9 @@ from elm.train.monitor import Monitor, Profiler
 from elm.train.schedule import Schedule
 
 Callback = Callable[[int, dict[str, float]], bool | None]
-"""Called with each finished step and its metrics. True ends the run there."""
+"""It is called with each finished step and its metrics, and returns True to end the run."""
 _UNLOGGED = "unlogged.json"
-"""In a checkpoint: the sums of the metrics since the last line of the log."""
+"""The file in a checkpoint that holds the sums of the metrics since the last line of the log."""
 
 
 @contextmanager
@@ -70,7 +70,7 @@ class Loop:
     evaluations: dict[int, Evaluation] = field(default_factory=dict)
 
     def run(self, step: int, interrupted: Event) -> tuple[int, bool]:
-        """Continue after `step`. Returns the last step, and whether the run finished."""
+        """Continue after `step`. Return the last step, and whether the run finished."""
         schedule, config = self.schedule, self.schedule.config
         first, device = step + 1, jax.local_devices()[0]
         tokens, positions, seconds = 0, 0.0, 0.0

@@ -14,7 +14,7 @@ from elm.parallel.mesh import Layout
 from elm.parallel.pipeline import pipeline_microbatches
 from elm.train.microbatches import examples_per_microbatch, has_balance_loss
 
-# In fp32 values for each weight.
+# The size of the optimizer state, in fp32 values for each weight.
 _MOMENTS = {"adamw": 2, "adamw_8bit": 0.5, "lion": 1, "muon": 1, "adafactor": 0}
 
 
@@ -26,7 +26,7 @@ class Memory(NamedTuple):
 
 
 def training_memory(model: Model, config: TrainerConfig, layout: Layout, rows_per_example: int, remat: bool) -> Memory:
-    """`layout` may be another than the model's own."""
+    """Estimate the bytes on each device. `layout` may differ from the model's."""
     trained = _trained_bytes(model, config, layout)
     examples = _examples(model, config, layout, rows_per_example)
     several_microbatches = examples < config.total_batch_size * config.gradient_accumulation_steps
@@ -54,7 +54,7 @@ def _offloads(part: str, config: TrainerConfig, layout: Layout) -> bool:
 
 
 def _trained_bytes(model: Model, config: TrainerConfig, layout: Layout) -> list[int]:
-    """The fp32 size of each weight that trains."""
+    """Return the fp32 size of each weight that trains."""
     names = trained_axes(model, config)
     return [4 * count for name, count, _ in shards(model, layout) if name in names]
 
@@ -65,7 +65,7 @@ def _examples(model: Model, config: TrainerConfig, layout: Layout, rows_per_exam
 
 
 def _input_bytes(model: Model) -> int:
-    """The size of all layers' inputs for one token."""
+    """Return the size of all layers' inputs for one token."""
     spec = model.description.spec
     return len(spec.all_blocks) * spec.hidden_size * model.runtime.exchange_dtype.itemsize
 
@@ -75,7 +75,7 @@ def _device_tokens(rows: int, config: TrainerConfig, layout: Layout) -> float:
 
 
 def _kept_tokens(rows: int, config: TrainerConfig, layout: Layout) -> float:
-    """Tokens whose activations a device keeps, scaled as if it had all layers. Pipeline bubbles count too."""
+    """Count the tokens whose activations a device keeps, as if it had all layers. Pipeline bubbles count too."""
     stages, count = layout.ways("layers"), _pipeline_count(rows, layout)
     return _device_tokens(rows, config, layout) * (count + stages - 1) / (count * stages)
 
@@ -97,7 +97,7 @@ def _activation_bytes(model: Model, config: TrainerConfig, layout: Layout, rows:
 
 
 def _cpu_working_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, _: bool) -> float:
-    """The most that the head or one layer holds at once."""
+    """Return the peak scratch memory of `lm_head` or one layer."""
     spec, tokens = model.description.spec, _device_tokens(rows, config, layout)
     widest = max(_working_values(model, block, config) for block in spec.all_blocks) / layout.ways("heads")
     one_layer = tokens / _pipeline_count(rows, layout) * 4 * (8 * spec.hidden_size + widest)
@@ -106,7 +106,7 @@ def _cpu_working_bytes(model: Model, config: TrainerConfig, layout: Layout, rows
 
 
 def _accelerator_working_bytes(model: Model, config: TrainerConfig, layout: Layout, rows: int, remat: bool) -> float:
-    """As on a CPU, with factors fitted to compiled programs. Fusion keeps fewer values, and most in 16 bits."""
+    """Estimate as for a CPU, with factors fitted to compiled programs, which fuse and keep most values in 16 bits."""
     spec, tokens, count = model.description.spec, _device_tokens(rows, config, layout), _pipeline_count(rows, layout)
     hidden, value_bytes = spec.hidden_size, 1 + model.runtime.dtype.itemsize
     chunks = chunk_count(rows // count, config.sequence_length, layout) if remat else 1
@@ -135,7 +135,7 @@ def _vocab(model: Model, layout: Layout) -> float:
 
 
 def _gathered_bytes(model: Model, layout: Layout) -> float:
-    """What fsdp has split is gathered one layer at a time, the next while this one runs."""
+    """FSDP gathers the weights one layer at a time, and prefetches the next layer's."""
     if layout.ways("embed") == 1:
         return 0
     layers = len(model.description.spec.all_blocks) / layout.ways("layers")
@@ -150,6 +150,6 @@ def _restaged_bytes(model: Model, config: TrainerConfig, layout: Layout) -> floa
         repeats = next(section.repeats for section in stack.sections if layers[0] in section.span)
         if repeats % stages:
             inside = (array for array in arrays if array[0].startswith(f"{path}."))
-            own = (count * (size + 4 * (name in trained)) for name, count, size in inside)
-            total += sum(own) * stages * math.ceil(repeats / stages) / repeats
+            sizes = (count * (size + 4 * (name in trained)) for name, count, size in inside)
+            total += sum(sizes) * stages * math.ceil(repeats / stages) / repeats
     return total

@@ -1,4 +1,4 @@
-"""Cut an optimizer step's rows into the microbatches that the devices run one after another."""
+"""Cutting an optimizer step's rows into the microbatches that the devices run one after another."""
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ def _needs_whole_batch(config: TrainerConfig, balanced: bool) -> bool:
 def examples_per_microbatch(
     config: TrainerConfig, layout: Layout, example_tokens: int, *, packed: bool = False, balanced: bool = False
 ) -> int:
-    """A multiple of the devices that share the batch. Unless `balanced`, the gradient is the same for any cut.
+    """Return a multiple of the devices that share the batch. Unless `balanced`, any cut gives the same gradient.
 
     Few of the rows that `pack_step` has `packed` are filled, so a CPU takes them one at a time and skips the rest.
     """
@@ -48,7 +48,7 @@ def examples_per_microbatch(
 
 
 def to_devices(batch: Batch, packed: bool, config: TrainerConfig, model: Model) -> dict[str, jax.Array]:
-    """Arrays of shape [microbatches, rows, ...] on the devices, padded with rows of zero weight."""
+    """Put arrays of shape [microbatches, rows, ...] on the devices, padded with rows of zero weight."""
     batch = with_image_arrays(model, batch, trains=True)
     layout, balanced = model.runtime.layout, has_balance_loss(model, config)
     rows, length = batch["input_ids"].shape
@@ -68,7 +68,7 @@ def to_devices(batch: Batch, packed: bool, config: TrainerConfig, model: Model) 
 
 
 def local_rows(rows: int, length: int, config: TrainerConfig, model: Model) -> np.ndarray:
-    """Which rows of a step `to_devices` puts on this host's devices."""
+    """Return a mask of the rows of a step that `to_devices` puts on this host's devices."""
     layout, balanced = model.runtime.layout, has_balance_loss(model, config)
     local = np.zeros(examples_per_microbatch(config, layout, length, balanced=balanced), bool)
     for index in layout.sharding(("batch",), local.shape).addressable_devices_indices_map(local.shape).values():
@@ -106,6 +106,6 @@ def pack_step(batch: Batch, width: int, config: TrainerConfig, model: Model) -> 
 def per_sequence(
     values: Float[Array, "rows seq"], segment_ids: Int[Array, "rows seq"], width: int
 ) -> Float[Array, "examples width"]:
-    """Sums over each sequence of packed rows. Places that hold no example have 0."""
+    """Sum over each sequence of packed rows. Slots that hold no example get 0."""
     members = segment_ids[:, None] == jnp.arange(1, EXAMPLES_PER_ROW * width + 1)[:, None]
     return jnp.where(members, values[:, None], 0.0).sum(-1).reshape(-1, width)

@@ -43,7 +43,7 @@ class Profiler(ExitStack):
 
 
 def rewind_metrics(path: Path, saved: Path, step: int) -> None:
-    """Later steps will be run again. `saved` is the checkpoint's copy of the file, which version 1 lacks."""
+    """Drop the metrics after `step`. `saved` is the checkpoint's copy of the file, which version 1 lacks."""
     if not step:
         return write_text(path, "")
     if not saved.exists():
@@ -55,13 +55,11 @@ def rewind_metrics(path: Path, saved: Path, step: int) -> None:
 
 class Monitor:
     def __init__(self, path: Path, progress: Progress, trackers: Sequence[Tracker]) -> None:
-        self._path = path
-        self._progress = progress
-        self._trackers = trackers
+        self._path, self._progress, self._trackers = path, progress, trackers
 
     def show(self, step: int, loss: float, tokens_per_second: float) -> None:
-        figures = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s"
-        self._progress.update(self._progress.task_ids[0], completed=step, description=figures)
+        text = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s"
+        self._progress.update(self._progress.task_ids[0], completed=step, description=text)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if not is_primary():
@@ -79,9 +77,9 @@ class Monitor:
             tracker(dict(metrics), step)
         if not console.is_terminal or "eval_loss" in metrics:
             task = self._progress.tasks[0]
-            figures = "  ".join(f"{name} {value:.5g}" for name, value in metrics.items() if name != "tflops_per_device")
+            values = "  ".join(f"{name} {value:.5g}" for name, value in metrics.items() if name != "tflops_per_device")
             left = f"  {task.time_remaining:.0f} s left" if task.time_remaining else ""
-            notice(f"step {step}/{task.total}  {figures}{left}")
+            notice(f"step {step}/{task.total}  {values}{left}")
 
 
 @contextmanager
@@ -126,13 +124,13 @@ def _start_wandb(folder: Path, step: int, config: dict[str, Any]) -> Any:
     id_file = folder / ".wandb-id"
     if not step or not id_file.exists():
         write_text(id_file, uuid.uuid4().hex[:12])
-    own = WandbConfig(**config.get("trainer", {}).get("wandb", {}))
+    settings = WandbConfig(**config.get("trainer", {}).get("wandb", {}))
     with _wandb() as wandb:
         return wandb.init(
-            project=own.project or os.environ.get("WANDB_PROJECT", "elm"),
-            entity=own.entity,
-            name=own.name or os.environ.get("WANDB_NAME", folder.name),
-            mode="offline" if own.mode == "offline" else None,
+            project=settings.project or os.environ.get("WANDB_PROJECT", "elm"),
+            entity=settings.entity,
+            name=settings.name or os.environ.get("WANDB_NAME", folder.name),
+            mode="offline" if settings.mode == "offline" else None,
             id=id_file.read_text(),
             resume="allow" if step else None,
             dir=folder,

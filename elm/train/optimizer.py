@@ -17,10 +17,10 @@ HOST = "pinned_host"
 
 
 def build_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> optax.GradientTransformation:
-    """The update for a learning rate of 1. `axes` are each weight's own, without that of the layer stack."""
+    """Return the update for a learning rate of 1. `axes` are each weight's, without the axis of stacked layers."""
     # Experts are stacked as layers are, so that axis does not make a matrix of their biases.
     stacked = "experts" if config.conventions.biases_are_vectors else ""
-    matrices = {name: sum(axis != stacked for axis in own) > 1 for name, own in axes.items()}
+    matrices = {name: sum(axis != stacked for axis in names) > 1 for name, names in axes.items()}
     match config.optimizer:
         case "adamw":
             direction = optax.scale_by_adam(config.adam_beta1, config.adam_beta2, config.adam_epsilon)
@@ -31,17 +31,17 @@ def build_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> optax.Gr
         case "adafactor":
             direction = optax.chain(optax.scale_by_factored_rms(), _clip_each_layer(axes))
         case "muon":
-            direction = _muon(config, {name: matrices[name] and "vocab" not in own for name, own in axes.items()})
+            direction = _muon(config, {name: matrices[name] and "vocab" not in names for name, names in axes.items()})
     decay = optax.add_decayed_weights(config.weight_decay, matrices) if config.weight_decay else optax.identity()
     return optax.chain(direction, decay, optax.scale(-1.0))
 
 
 def _clip_each_layer(axes: Mapping[str, Axes]) -> optax.GradientTransformation:
-    """Adafactor's update clipping. Optax's own would treat a stack of layers as one tensor."""
+    """Clip updates as Adafactor does. Optax's clipping would treat a stack of layers as one tensor."""
 
     def clip(name: str, update: Array) -> Array:
-        own = tuple(range(-len(axes[name]), 0))
-        return update / jnp.sqrt(jnp.square(update).mean(own, keepdims=True)).clip(1)
+        within_layer = tuple(range(-len(axes[name]), 0))
+        return update / jnp.sqrt(jnp.square(update).mean(within_layer, keepdims=True)).clip(1)
 
     return optax.stateless(lambda updates, _: {name: clip(name, update) for name, update in updates.items()})
 
@@ -61,7 +61,7 @@ def _muon(config: TrainerConfig, orthogonalized: Mapping[str, bool]) -> optax.Gr
 
 
 def round_stochastically(value: Array, dtype: jnp.dtype, key: Array) -> Array:
-    """Unbiased stochastic rounding from fp32, so that updates smaller than a 16-bit ulp are not lost."""
+    """Round from fp32 without bias, so that updates smaller than a 16-bit ulp are not lost."""
     if dtype == jnp.float32:
         return value
     dropped = jnp.uint32(2 ** (jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant) - 1)
@@ -70,12 +70,12 @@ def round_stochastically(value: Array, dtype: jnp.dtype, key: Array) -> Array:
 
 
 def on_host(state: optax.OptState) -> optax.OptState:
-    """For an abstract state. Counters stay on the device."""
+    """Place an abstract optimizer state in host memory. Counters stay on the device."""
     return jax.tree.map(lambda x: x.update(sharding=x.sharding.with_memory_kind(HOST)) if x.ndim else x, state)
 
 
 def offloaded_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> optax.GradientTransformation:
-    """Its state has the form of `build_optimizer`'s, so a run may resume with or without it."""
+    """Keep the optimizer state in host memory. It has the usual form, so a run may resume without offloading."""
 
     def is_by_weight(node: Any) -> bool:
         return isinstance(node, dict) and bool(node) and node.keys() <= axes.keys()
@@ -87,15 +87,15 @@ def offloaded_optimizer(config: TrainerConfig, axes: Mapping[str, Axes]) -> opta
         directions: Weights = {}
         states: list[optax.OptState] = []
         for name, gradient in gradients.items():
-            own = jax.tree.map(lambda x, n=name: {n: x[n]} if is_by_weight(x) else x, state, is_leaf=is_by_weight)
+            part = jax.tree.map(lambda x, n=name: {n: x[n]} if is_by_weight(x) else x, state, is_leaf=is_by_weight)
             if states:
                 # Otherwise XLA could fetch all moments before it sends any back.
-                own, states[-1] = jax.lax.optimization_barrier((own, states[-1]))
+                part, states[-1] = jax.lax.optimization_barrier((part, states[-1]))
             optimizer = build_optimizer(config, {name: axes[name]})
-            own = _moved_state(own, jax.memory.Space.Device)
-            direction, own = optimizer.update({name: gradient}, own, {name: weights[name]})
+            part = _moved_state(part, jax.memory.Space.Device)
+            direction, part = optimizer.update({name: gradient}, part, {name: weights[name]})
             directions |= direction
-            states.append(_moved_state(own, jax.memory.Space.Host))
+            states.append(_moved_state(part, jax.memory.Space.Host))
         return directions, jax.tree.map(join, *states, is_leaf=is_by_weight)
 
     def join(*nodes: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The rewards of GRPO: built-in checks, the user's functions, and a reward model."""
+"""The rewards of GRPO: built-in checks such as the exact answer, the user's functions, and a reward model."""
 
 import hashlib
 import importlib
@@ -6,9 +6,11 @@ import importlib.util
 import math
 import re
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import partial
+from decimal import Decimal
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,22 +27,36 @@ from elm.data.tokens import Tokens
 from elm.errors import ConfigError, TrainingError
 from elm.models.classifier import Classifier
 from elm.parallel.hosts import from_primary
-from elm.train.answers import has_last_number, is_exact_answer
 from elm.train.auxiliary import DeviceBatch, Reward, SampledAnswer, inputs_of, map_rows
 
 Rows = list[dict[str, Any]]
+_BOXED = re.compile(r"\\boxed\s*\{")
+_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\{([^{}]*)\}")
+_WORD = re.compile(r"(?<![\\\w])(?:[^\W\d]{3,}|[^\W\d]{2}\s+\w)")
+_MATH_SIGN = re.compile(r"[\d\\+*^=]")
+# Dates and versions, which are no subtractions or quotients.
+_CODE = re.compile(r"\d+([-/:.])\d+\1\d+")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*)</answer>", re.DOTALL)
+# LaTeX between its delimiters, or else a number with all that is joined to it. A dollar sign may also be a currency.
+_EXPRESSION = re.compile(
+    r"\$\$?(?=\S)(?P<dollars>[^$\n]{1,500}?)(?<=\S)\$(?!\d)|\\[(\[](?P<brackets>.{1,500}?)\\[)\]]"
+    r"|(?:(?<![\w)])-)?(?:\\[a-z]+\{|\.?\d)(?:[\w\\{}^%]|[.,](?=\d)|[-+*/](?=[\d\\])| [-+*/] (?=[\d\\]))*",
+    re.DOTALL | re.ASCII,
+)
+_TIMEOUT_SECONDS = 5
 
 
 def total_rewards(
     rewards: Sequence[Reward], rows: Rows, answers: list[SampledAnswer]
 ) -> tuple[np.ndarray, dict[str, float]]:
-    """Each answer's weighted sum, and the means to log. An answer to which every reward gave None has NaN."""
+    """Return each answer's weighted sum, and the means to log. The sum is NaN if every reward gave None."""
     scores = np.stack([_checked(reward, rows, answers) for reward in rewards])
     weighted = scores * np.array([[reward.weight] for reward in rewards])
     totals = np.where(np.isnan(scores).all(0), np.nan, np.nansum(weighted, 0))
     if np.isnan(totals).any():
         notice_once("Every reward gave None for some answers, so those have no advantage and count in no mean.")
-    means = {f"reward_{at + 1}_{reward.name}": _mean(scores[at]) for at, reward in enumerate(rewards)}
+    means = {f"reward_{index + 1}_{reward.name}": _mean(scores[index]) for index, reward in enumerate(rewards)}
     return totals, {"reward": _mean(totals)} | (means if len(rewards) > 1 else {})
 
 
@@ -54,7 +70,7 @@ def _checked(reward: Reward, rows: Rows, answers: list[SampledAnswer]) -> np.nda
         raise TrainingError(
             f"The reward {reward.name} must give {len(answers)} finite numbers or None, but gave {given!r:.200}."
         )
-    # A function may draw at random or ask a judge, and all hosts must train on the same figures.
+    # A function may draw at random or ask a judge, and all hosts must train on the same rewards.
     return from_primary(np.array(values, np.float64))
 
 
@@ -63,7 +79,7 @@ def _mean(values: np.ndarray) -> float:
 
 
 def open_reward(config: RewardConfig, strict: bool = True) -> tuple[Reward, str]:
-    """The reward, and a fingerprint that changes with its settings and its function's file, not with its place.
+    """Return the reward, and a fingerprint of its settings and of the content of its function's file.
 
     `strict` is `Conventions.strict_rewards`.
     """
@@ -103,7 +119,7 @@ def _import(reference: str) -> tuple[Callable[..., Any], bytes]:
 
 
 def _call(function: Callable[..., Any], for_none: float | None, rows: Rows, answers: list[SampledAnswer]) -> Any:
-    """TRL's convention: a list for each column, and completions in the form of their prompts."""
+    """Call the function as TRL does: with a list for each column, and completions in the form of their prompts."""
     columns = {name: [deepcopy(row.get(name)) for row in rows] for name in {name for row in rows for name in row}}
     columns["completions"] = [
         answer.text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": answer.text}]
@@ -116,7 +132,7 @@ def _call(function: Callable[..., Any], for_none: float | None, rows: Rows, answ
 
 
 def model_reward(model: Classifier, chat: Chat, config: TrainerConfig) -> Reward:
-    """A classifier's one score, for the conversation as its own tokenizer and template write it."""
+    """Reward with a classifier's score for the conversation, in the classifier's own tokenizer and template."""
     limit = model.description.spec.max_positions
 
     def encode(row: dict[str, Any], answer: SampledAnswer) -> Tokens:
@@ -137,3 +153,82 @@ def model_reward(model: Classifier, chat: Chat, config: TrainerConfig) -> Reward
 
 def _scores(model: Classifier, batch: DeviceBatch) -> jax.Array:
     return model.scores(inputs_of(batch))
+
+
+def is_exact_answer(text: str, expected: str) -> bool:
+    """Return whether a reply's final answer is the expected one, by math-verify for mathematics or else as text."""
+    given, wanted = _final_answer(_after_reasoning(text)), _final_answer(_after_reasoning(expected))
+    if _as_text(given) == _as_text(wanted):
+        return True
+    if not _is_math(wanted):
+        return False
+    from math_verify import verify
+
+    # A column often gives a percentage as a bare number.
+    readings = dict.fromkeys([given, re.sub(r"\\?%", "", given)])
+    return any(verify(_parse(wanted), _parse(reading), timeout_seconds=_timeout()) for reading in readings)
+
+
+def has_last_number(text: str, expected: str) -> bool:
+    """Compare only the last number, as runs without `Conventions.strict_rewards` do."""
+    given, wanted = _final_answer(text), _final_answer(expected)
+    if not _NUMBER.fullmatch(wanted):
+        return given.casefold() == wanted.casefold()
+    numbers = [Decimal(number.replace(",", "")) for number in (*_NUMBER.findall(given)[-1:], wanted)]
+    return len(numbers) == 2 and numbers[0] == numbers[1]
+
+
+def _after_reasoning(text: str) -> str:
+    text = text.rpartition("</think>")[2]
+    text = (_TAGGED.findall(text) or [text])[-1]
+    _, marker, rest = text.rpartition("####")
+    line = rest.strip().partition("\n")[0]
+    # A small model goes on after its answer, while a heading has words.
+    return line if marker and _is_math(line) and not _BOXED.search(rest) else text
+
+
+def _final_answer(text: str) -> str:
+    answer = text.rpartition("####")[2]
+    boxes = (_within_braces(answer[box.end() :]) for box in reversed(list(_BOXED.finditer(answer))))
+    return next((box for box in boxes if box is not None), answer).strip().removesuffix(".")
+
+
+def _within_braces(text: str) -> str | None:
+    """Return the text up to the brace that closes one which was opened before it."""
+    depth = 1
+    for brace in re.finditer(r"(?<!\\)[{}]", text):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return text[: brace.start()]
+    return None
+
+
+def _as_text(answer: str) -> str:
+    return _TEXT.sub(r"\1", answer).strip().casefold()
+
+
+def _is_math(answer: str) -> bool:
+    """Tell mathematics from words, which LaTeX reads as products of letters and so as equal to their anagrams."""
+    bare = _TEXT.sub("", answer)
+    return bool(_MATH_SIGN.search(bare)) and not _WORD.search(bare) and not _CODE.fullmatch(bare)
+
+
+@lru_cache(maxsize=1024)
+def _parse(answer: str) -> list[Any]:
+    """Parse a whole formula, or else the last expression in a sentence."""
+    from math_verify import parse
+
+    is_formula = _is_math(answer) and not re.search(
+        r"\n|\$.*\$|\d\s+\d|[A-Za-z]:|[>*]{2}|^\d+!$|[^\x00-\x7f\u03c0\u221a\u2212]", answer
+    )
+    # math-verify's own search misses a number that follows markup or Chinese, and then takes an earlier one.
+    if not is_formula and (found := list(_EXPRESSION.finditer(answer))):
+        answer = found[-1]["dollars"] or found[-1]["brackets"] or found[-1][0]
+    elif not is_formula:
+        return []
+    return parse(f"\\boxed{{{answer}}}", parsing_timeout=_timeout())
+
+
+def _timeout() -> int | None:
+    """math-verify times out by an alarm signal, which only the main thread can receive."""
+    return _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None

@@ -25,7 +25,7 @@ class Schedule:
         return self.config.warmup_steps or math.ceil(self.total_steps * (self.config.warmup_ratio or 0))
 
     def learning_rate(self, step: int) -> float:
-        """The rate of the step that follows `step` finished ones, as in transformers."""
+        """Return the learning rate after `step` finished steps, as transformers computes it."""
         config, warmup = self.config, self.warmup_steps
         assert config.learning_rate != "auto"
         if step < warmup:

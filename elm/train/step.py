@@ -1,8 +1,8 @@
-"""One optimizer step, compiled as one program that reuses the buffers of the state it replaces."""
+"""The training state, and one optimizer step, compiled as one program that reuses the state's buffers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,50 @@ from elm.layers.inputs import OneSequence
 from elm.models.base import Model
 from elm.models.weights import Weights, with_weights
 from elm.ops.scopes import trips_scope
+from elm.parallel.mesh import Layout
 from elm.train.auxiliary import DeviceBatch
 from elm.train.objectives.base import Objective, Terms
 from elm.train.optimizer import round_stochastically
-from elm.train.state import TrainState, in_fp32
+
+
+class LossScale(NamedTuple):
+    """Keeps small fp16 gradients from vanishing. It halves on an overflow, and doubles after 2,000 finite steps."""
+
+    value: Array
+    calm_steps: Array
+
+    def after(self, finite: Array) -> "LossScale":
+        grow = finite & (self.calm_steps + 1 == 2000)
+        value = jnp.where(finite, jnp.where(grow, self.value * 2, self.value), self.value / 2)
+        return LossScale(value, jnp.where(finite & ~grow, self.calm_steps + 1, 0))
+
+
+class TrainState(NamedTuple):
+    weights: Weights
+    optimizer: optax.OptState
+    loss_scale: LossScale | None
+
+
+def in_fp32(weights: Weights) -> Weights:
+    return {name: weight.astype(jnp.float32) for name, weight in weights.items()}
+
+
+def fresh_state(weights: Weights, optimizer: optax.GradientTransformation, scaled: bool) -> TrainState:
+    loss_scale = LossScale(jnp.float32(2**16), jnp.int32(0)) if scaled else None
+    return TrainState(weights, optimizer.init(in_fp32(weights)), loss_scale)
+
+
+def abstract_state(
+    weights: Weights, optimizer: optax.GradientTransformation, scaled: bool, layout: Layout
+) -> TrainState:
+    """Return the state's shapes and shardings. A moment is sharded like its weight, and the rest is replicated."""
+
+    def place(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        weight = weights.get(getattr(path[-1], "key", ""))
+        sharding = weight.sharding if weight is not None and weight.shape == leaf.shape else layout.sharding()
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map_with_path(place, jax.eval_shape(lambda w: fresh_state(w, optimizer, scaled), weights))
 
 
 @dataclass(frozen=True)
@@ -71,14 +111,14 @@ class Step:
         exact = in_fp32(state.weights)
         direction, optimizer = self.optimizer.update(gradients, state.optimizer, exact)
         weights = {
-            name: round_stochastically(exact[name] + rate * direction[name], old.dtype, jax.random.fold_in(key, at))
-            for at, (name, old) in enumerate(state.weights.items())
+            name: round_stochastically(exact[name] + rate * direction[name], old.dtype, jax.random.fold_in(key, index))
+            for index, (name, old) in enumerate(state.weights.items())
         }
         return TrainState(weights, optimizer, state.loss_scale)
 
 
 def sum_over_microbatches(function: Callable[[DeviceBatch], Any], microbatches: DeviceBatch) -> Any:
-    """Microbatches that hold only padding, as at the end of an epoch, are not run."""
+    """Sum `function` over the microbatches. Those that hold only padding, as at an epoch's end, are skipped."""
 
     def take(index: Array | int) -> DeviceBatch:
         return {name: array[index] for name, array in microbatches.items()}

@@ -35,12 +35,17 @@ from elm.train.schedule import Schedule
 
 @dataclass(frozen=True)
 class TrainResult:
-    """What `Trainer.train` returns: the last step, its loss, and where the run and its model are."""
+    """What `Trainer.train` returns: the last step, its loss, and the folders of the run and its model.
+
+    Example:
+        result = elm.build_trainer("sft.yaml").train()
+        engine = elm.build_engine(result.model)
+    """
 
     step: int
     loss: float
     eval_loss: float | None
-    """Of the model that was exported."""
+    """The exported model's loss on `data.eval`, or None if it was not evaluated."""
     directory: Path
     best_step: int | None = None
     """With `keep_best`, the step that was exported."""
@@ -76,7 +81,7 @@ class Trainer:
     _directory: RunDirectory
     _settings: RunSettings
     _load_model: Callable[[bool], Model]
-    """Given whether the run is finished."""
+    """Its argument says whether the run is finished."""
     _load_auxiliary: Callable[[Model], AuxiliaryModels]
     _write_start: Callable[[Model], None]
     _write_results: Callable[[Outcome], None]
@@ -85,15 +90,16 @@ class Trainer:
 
     @cached_property
     def model(self) -> Model:
-        """The model that `train` changes in place. Of a run that was finished before, its result."""
+        """The model that `train` changes in place. If the run had finished before, this is its result."""
         return self._load_model(self._is_finished())
 
     @property
     def total_steps(self) -> int:
+        """The number of optimizer steps in the whole run, unless it stops early."""
         return self._schedule.total_steps
 
     def evaluate(self) -> dict[str, float]:
-        """The `eval_` metrics of `model` as it is now."""
+        """Return the `eval_` metrics of the current weights. It raises `ConfigError` without evaluation data."""
         if self._datasets.eval is None:
             raise ConfigError(
                 "is not set, and no eval_dataset was given, so there is nothing to evaluate.", "data.eval"
@@ -124,7 +130,7 @@ class Trainer:
                 self._write_results(outcome)
                 on_primary(partial(directory.finish, step, kept))
         # A run that is ended at the step where it was stopped may have logged nothing.
-        last, exported = ([{}, *read_metrics(directory.metrics, at)][-1] for at in (step, kept or step))
+        last, exported = ([{}, *read_metrics(directory.metrics, end)][-1] for end in (step, kept or step))
         eval_loss = exported.get("eval_loss") if exported.get("step") else None
         return TrainResult(step, last.get("loss", math.nan), eval_loss, directory.path, kept)
 
@@ -137,7 +143,7 @@ class Trainer:
         return Evaluator(self._objective, StepContext(self.model, self._load_auxiliary(self.model), self._config))
 
     def _last_step(self) -> int:
-        """Where the run ends, as far as is known."""
+        """Return the step at which the run ends, as far as that is known."""
         if self._config.early_stopping_patience is None:
             return self.total_steps
         best = BestTracker(self._config, self._directory.history)

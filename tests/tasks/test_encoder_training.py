@@ -77,7 +77,7 @@ def test_an_adapter_keeps_its_problem_type(tmp_path, one_device, no_read_back, c
     assert not main(["eval", *model, f"data.eval={data}", "--json"])
     assert json.loads(capsys.readouterr().out)["sequence-classification"]["micro_f1"] == 1
     assert main(["eval", *model, f"data.eval={write_rows(data, [{'text': 'a', 'label': 'w'}])}"]) == 2
-    assert "has the label 'w', and the model's are x, y, z" in capsys.readouterr().err
+    assert "has the label 'w', but the model's are x, y, z" in capsys.readouterr().err
 
 
 def test_answers_are_compared_as_squad_compares_them():

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, processors
 import elm
 from elm.errors import DataError
 from elm.formats.hf.export import export_model
-from elm.tasks.labels import choose_labels
+from elm.tasks.classification import choose_labels
 from tests.families import random_model, write_config
 from tests.training_runs import logged, run_config
 

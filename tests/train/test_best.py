@@ -9,7 +9,7 @@ import pytest
 import elm
 from elm.config import TrainerConfig
 from elm.runs.steps import saved_steps
-from elm.train.best import BestTracker, run_score
+from elm.train.best import BestTracker, is_higher_better, run_score
 from tests.checkpoints import write_chats
 from tests.training_runs import assert_same_tensors, logged, run_config, start, train, wait_for_step
 
@@ -117,3 +117,8 @@ def test_grpo_stops_early_by_its_reward_and_not_by_its_loss():
     lines = [{"step": step, "eval_loss": 1e-9 * step, "eval_reward": 0.1 * step} for step in range(4)]
     best = BestTracker(TrainerConfig(trainer_type="grpo", early_stopping_patience=1), lines)
     assert best.step == 3 and not best.is_out_of_patience
+
+
+def test_training_and_evaluation_agree_on_which_way_a_metric_is_better():
+    assert not any(map(is_higher_better, ["eval_loss", "eval_mae", "mae", "cer", "perplexity", "ter,strip"]))
+    assert all(map(is_higher_better, ["eval_accuracy", "reward", "exact_match,strict-match"]))

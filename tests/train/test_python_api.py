@@ -70,7 +70,7 @@ def test_for_pairs_it_is_given_both_rewards(llama, chats, tmp_path):
 @pytest.mark.parametrize(
     ("objective", "setting", "message"),
     [
-        (lambda logits, labels: cross_entropy(logits, labels).mean(), "seed=0", r"each of its 5 items, and gave \(\)"),
+        (lambda logits, labels: cross_entropy(logits, labels).mean(), "seed=0", r"each of its 5 items, but gave \(\)"),
         (lambda logits, labels: np.asarray(logits), "seed=0", "failed under jax.jit"),
         (cross_entropy, "trainer_type=orpo", "of no other"),
         ("sft", "seed=0", "must be a function"),

@@ -6,9 +6,8 @@ import pytest
 import elm
 from elm.config.schema.trainer import RewardConfig
 from elm.errors import TrainingError
-from elm.train.answers import is_exact_answer
 from elm.train.auxiliary import Reward, SampledAnswer
-from elm.train.rewards import open_reward, total_rewards
+from elm.train.rewards import is_exact_answer, open_reward, total_rewards
 
 
 @pytest.mark.parametrize(

@@ -40,10 +40,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--gguf-type", type=str.lower, choices=GGUF_TYPES, help="default: f16")
 
 
-def _dtype(config: RunConfig) -> str:
-    return "none" if config.quantization is None else config.quantization.dtype
-
-
 def run(arguments: Namespace) -> None:
     out: Path = arguments.out
     implies_gguf = arguments.gguf_type is not None or out.suffix.lower() == ".gguf"
@@ -68,3 +64,7 @@ def run(arguments: Namespace) -> None:
             print(export_hf(config, out, packed=False))
         else:
             print(export_hf(config, out, packed=is_on_command_line(document, "quantization", "dtype") or None))
+
+
+def _dtype(config: RunConfig) -> str:
+    return "none" if config.quantization is None else config.quantization.dtype

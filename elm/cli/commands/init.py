@@ -78,7 +78,7 @@ def _start(name: str, path: Path) -> None:
 
 
 def starter_config(model: str, task: "Task", file_name: str) -> str:
-    """The comments are the schema's own descriptions."""
+    """Return the YAML text, with the schema's descriptions as its comments."""
     about, trainer, sections = task.starter
     settings = {"data": {"train": "train.jsonl", "eval": 0.05, "columns": {}}, "trainer": trainer, **sections}
     tree = {"model": {"name_or_path": model, "task": task.name}, "loader": {"dtype": "auto"}, **settings}

@@ -67,7 +67,7 @@ def _text(facts: dict[str, Any]) -> str:
         lines += [
             f"steps         {facts['steps']:,}",
             f"rows          {data['rows']:,} read, {data['dropped']:,} dropped, {data['cut']:,} cut",
-            *(f"{'' if at else 'left out':14}{note}" for at, note in enumerate(facts["left_out"])),
+            *(f"{'' if index else 'left out':14}{note}" for index, note in enumerate(facts["left_out"])),
             f"sample        with trained tokens in «»\n{sample}",
         ]
     return "\n".join(lines)

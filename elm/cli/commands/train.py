@@ -68,8 +68,8 @@ class TrainCommand(SweptCommand[RunConfig]):
         from elm.report import read_metrics
 
         with open_config(self.config, overrides) as config:
-            own = {"save_directory": str(folder)} | ({"save_merged": False} if self.for_winner(config) else {})
-            trainer = config.trainer.replace(**own)
+            settings = {"save_directory": str(folder)} | ({"save_merged": False} if self.for_winner(config) else {})
+            trainer = config.trainer.replace(**settings)
             result = build_trainer(config.replace(trainer=trainer)).train()
         lines = read_metrics(folder / "metrics.jsonl", result.best_step or result.step)
         score = run_score(trainer, lines)

@@ -1,4 +1,4 @@
-"""The routes of the models that write no text: /v1/embeddings, /classify, /v1/rerank, and those that a task names."""
+"""The routes of the models that generate no text: /v1/embeddings, /classify, /v1/rerank, and a task's own."""
 
 import base64
 import json
@@ -31,7 +31,7 @@ Work = Callable[[Any], Any]
 
 
 class PredictionService:
-    """A predictor as the routes see it."""
+    """Runs a predictor for the routes, with admission control and metrics."""
 
     def __init__(self, predictor: Predictor, config: InferenceConfig) -> None:
         self.predictor, self.registry = predictor, CollectorRegistry()
@@ -42,7 +42,7 @@ class PredictionService:
     async def predict(
         self, receive: Receive, inputs: Any, read: Work | None = None, run: Work | None = None
     ) -> tuple[Any, int]:
-        """A result for each input, and the count of their tokens. By default it is a vector or the logits."""
+        """Return a result for each input, by default its embedding or logits, and the number of tokens read."""
         count = len(inputs) if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else 1
         if count > MAX_INPUTS:
             raise ApiError(400, f"The request has {count} inputs, but the server takes {MAX_INPUTS} at once.", "input")
@@ -51,7 +51,7 @@ class PredictionService:
         def work() -> tuple[Any, int]:
             with cancelled_by(abandoned):
                 encoded = (read or self.predictor.reader.read_all)(inputs)
-                return (run or self.predictor.run)(encoded), sum(len(each.ids) for each in encoded)
+                return (run or self.predictor.run)(encoded), sum(len(item.ids) for item in encoded)
 
         # A long list runs a batch at a time, so it takes only a batch's places, and others are served between batches.
         with self.admission.holding(min(count, self._slots)), self._duration.time():
@@ -134,15 +134,15 @@ class RerankDocument(Fields):
 
 
 class RerankBody(Fields):
-    """In the form of Cohere and Jina."""
+    """A request in the format of Cohere and Jina."""
 
     query: str
     documents: Annotated[list[str | RerankDocument], Field(min_length=1)]
     top_n: NonNegativeInt = 0
-    """0 is all."""
+    """0 returns all documents."""
     return_documents: bool = True
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
-    """-1 is the model's limit."""
+    """-1 means the model's limit."""
     model: str | None = None
     user: str | None = None
 
@@ -151,7 +151,7 @@ class RerankBody(Fields):
 async def rerank(http: Request) -> Response:
     body, service = await read_body(http, RerankBody), http.app.state.service
     reader = service.predictor.reader
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    texts = [item if isinstance(item, str) else item.text for item in body.documents]
     cut_at = reader.max_length if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
     if cut_at is not None and not 0 < cut_at <= reader.max_length:
         raise RequestError(f"truncate_prompt_tokens: Give -1, or 1 to {reader.max_length}.", "truncate_prompt_tokens")
@@ -160,9 +160,9 @@ async def rerank(http: Request) -> Response:
 
     def respond() -> Response:
         scores, results = service.predictor.relevance(outputs), []
-        for at in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist():
-            document: dict[str, Any] = {"document": {"text": texts[at]}} if body.return_documents else {}
-            results.append({"index": at, **document, "relevance_score": float(scores[at])})
+        for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist():
+            document: dict[str, Any] = {"document": {"text": texts[index]}} if body.return_documents else {}
+            results.append({"index": index, **document, "relevance_score": float(scores[index])})
         head = {"id": f"rerank-{uuid.uuid4().hex}", "model": http.app.state.model_name}
         return json_response(head | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}, "results": results})
 

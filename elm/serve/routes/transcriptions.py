@@ -24,6 +24,8 @@ from elm.serve.errors import SERVER_ERROR, ApiError, json_response
 from elm.serve.limits import Admission, read_form, require_model, until_disconnect
 from elm.serve.service import Metrics, Worker
 
+# The spectrogram of a long clip takes a gigabyte while it is computed.
+_DECODED_AT_ONCE = 2
 MAX_UPLOAD_BYTES = 25 * 2**20
 router = APIRouter()
 
@@ -51,8 +53,10 @@ async def transcribe(http: Request) -> Response:
     kind = form.response_format
     if form.timestamp_granularities and kind != "verbose_json":
         raise RequestError("timestamp_granularities needs response_format verbose_json.", "timestamp_granularities")
-    own = form.model_dump(include={"language", "prompt", "temperature", "seed"})
-    params = TranscriptionParams(**own, timestamps=kind not in ("json", "text") or None, scores=kind == "verbose_json")
+    given = form.model_dump(include={"language", "prompt", "temperature", "seed"})
+    params = TranscriptionParams(
+        **given, timestamps=kind not in ("json", "text") or None, scores=kind == "verbose_json"
+    )
 
     def prepare() -> Steps:
         speech = service.engine.speech
@@ -108,10 +112,6 @@ def _clock(time: float, point: str) -> str:
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{point}{milliseconds:03}"
 
 
-# The spectrogram of a long clip takes a gigabyte while it is computed.
-_DECODED_AT_ONCE = 2
-
-
 class TranscriptionService:
     def __init__(self, engine: Transcriber, config: InferenceConfig) -> None:
         self.engine, self.worker, self.metrics = engine, Worker(engine), Metrics(engine)
@@ -122,7 +122,7 @@ class TranscriptionService:
         self._decoders = ThreadPoolExecutor(_DECODED_AT_ONCE, "audio")
 
     async def transcribe(self, receive: Receive, prepare: Callable[[], Steps]) -> Transcript:
-        """`prepare` decodes the sound, so it runs on a thread. The work ends if the client leaves."""
+        """Transcribe one clip, or stop if the client leaves. `prepare` decodes the audio, so it runs on a thread."""
         arrival = time.monotonic()
         with self.admission.holding(1):
             transcript = await until_disconnect(receive, self._run(prepare))

@@ -1,4 +1,4 @@
-"""What the trainer asks of an objective. Its dataclass fields are its settings."""
+"""The interface between the trainer and an objective."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -24,7 +24,7 @@ from elm.train.microbatches import has_balance_loss
 CONFUSION = "confusion"
 """The key of the confusion matrix in `Terms.metrics`. It is not logged."""
 Loss = Callable[[Array, Array], Array]
-"""A user's loss for each item, in place of an objective's own."""
+"""A user's loss for each item, which replaces the objective's own."""
 
 
 class Terms(NamedTuple):
@@ -33,12 +33,12 @@ class Terms(NamedTuple):
     loss: Array
     metrics: dict[str, Array]
     balance_loss: Array | float = 0.0
-    """The forward pass's, which is a mean. `Objective.with_aux_loss` weighs it."""
+    """The forward pass's load-balancing loss, which is a mean. `Objective.with_aux_loss` weights it."""
 
 
 @dataclass(frozen=True)
 class StepContext:
-    """What a step is prepared with. `model` holds the newest weights."""
+    """What an objective needs to prepare a batch. `model` holds the newest weights."""
 
     model: Model
     auxiliary: AuxiliaryModels
@@ -46,32 +46,34 @@ class StepContext:
 
 
 def empty_batch(config: TrainerConfig, rows_per_example: int = 1, packed: int = 1, floats: Iterable[str] = ()) -> Batch:
-    """One step's. A row holds `packed` sequences, and `floats` name further values of each token."""
+    """Return one step's batch of zeros. A row holds `packed` sequences, and `floats` name more per-token arrays."""
     rows = config.total_batch_size * config.gradient_accumulation_steps * rows_per_example
     batch = assemble([[]] * rows, packed * config.sequence_length)
     return batch | {name: np.zeros(batch["input_ids"].shape, np.float32) for name in floats}
 
 
 def for_each_token(loss: Loss, logits: Array, labels: Array) -> Array:
-    """A user's loss sees one axis of tokens."""
+    """Apply a user's loss, which takes a single axis of tokens."""
     return loss(logits.reshape(-1, logits.shape[-1]), labels.ravel()).reshape(labels.shape)
 
 
 def token_loss(loss: Loss | None) -> TokenFunction:
-    """From the head, hidden states and labels. By default, the cross-entropy."""
+    """Return the loss from `lm_head`, hidden states and labels. By default it is the cross-entropy."""
     if loss is None:
         return lambda head, hidden, labels: -log_prob(head, hidden, labels)
     return lambda head, hidden, labels: for_each_token(loss, head(hidden), labels)
 
 
 class Objective(ABC):
+    """A loss, with the rows that it reads and the metrics that it logs. Its dataclass fields are its settings."""
+
     rows_per_example = 1
-    """The sequences of one example, for estimates of memory."""
+    """The number of sequences in one example, for memory estimates."""
     packs_step = False
     """Whether `prepare` packs the step's examples with `pack_step`."""
     has_confusion = False
     metrics: ClassVar[tuple[str, ...]] = ()
-    """The evaluation metrics, beside the loss, that `keep_best` may name."""
+    """The evaluation metrics, other than the loss, that `keep_best` may name."""
 
     @property
     def encoder(self) -> RowEncoder:
@@ -91,18 +93,18 @@ class Objective(ABC):
         return sequences
 
     def constants(self, context: StepContext) -> dict[str, Any]:
-        """Arrays on the model's mesh that join the batch of every microbatch."""
+        """Return arrays on the model's mesh that are added to every microbatch."""
         return {}
 
     def source(self, context: StepContext, batches: Batches) -> BatchSource:
         return DatasetSource(batches, partial(self.prepare, context))
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        """The work that needs no gradient. It must depend only on the step, the seed and the weights."""
+        """Do the work that needs no gradient. It must depend only on the step, the seed and the weights."""
         return Prepared(batches[step])
 
     def largest_batch(self, context: StepContext) -> Batch:
-        """Zeros in the largest shapes that `prepare` can give, to compile a step without running any model."""
+        """Return zeros in the largest shapes that `prepare` can give, to compile a step without running a model."""
         return empty_batch(context.config, self.rows_per_example)
 
     def weight(self, batch: DeviceBatch) -> Array:
@@ -110,12 +112,13 @@ class Objective(ABC):
         return batch["trained"].sum()
 
     @abstractmethod
-    def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms: ...
+    def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms:
+        """Return the sums over one microbatch. `model` is of the task's class, and `remat` recomputes activations."""
 
     def with_aux_loss(
         self, model: Model, batch: DeviceBatch, config: TrainerConfig, *, remat: bool = False, adds: bool = True
     ) -> Terms:
-        """The terms with the metric `aux_loss` where the model has one. If it `adds`, the loss includes it."""
+        """Return the terms, with the metric `aux_loss` if the model has one. With `adds`, the loss includes it."""
         loss, metrics, balance_loss = self(model, batch, remat)
         if not has_balance_loss(model, config):
             return Terms(loss, metrics)
@@ -129,11 +132,11 @@ class Objective(ABC):
         return logits, np.arange(count, dtype=np.int32) % width
 
     def score_outputs(self, context: StepContext, batches: Batches) -> dict[str, float]:
-        """Evaluation metrics that are not means of `Terms`, such as those of generated text."""
+        """Return the evaluation metrics that are not means of `Terms`, such as those of generated text."""
         return {}
 
     def report(self, means: Mapping[str, Any]) -> dict[str, float]:
-        """The metrics to log, from the means of `Terms`."""
+        """Return the metrics to log, from the means of `Terms`."""
         return {name: float(value) for name, value in means.items() if name != CONFUSION}
 
 

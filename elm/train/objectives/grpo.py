@@ -90,21 +90,21 @@ class Grpo(Objective):
         advantages[: len(answers)] = self._advantages(grouped).ravel()
 
         sequences: list[list[Tokens]] = [[] for _ in advantages]
-        for at, answer in enumerate(answers):
-            ids = np.array(prompts[at // group] + answer.token_ids)
+        for index, answer in enumerate(answers):
+            ids = np.array(prompts[index // group] + answer.token_ids)
             counts = not (self.mask_truncated_completions and answer.truncated)
-            sequences[at].append(Tokens(ids, counts & (np.arange(len(ids)) >= len(prompts[at // group]))))
+            sequences[index].append(Tokens(ids, counts & (np.arange(len(ids)) >= len(prompts[index // group]))))
         batch = assemble(sequences, config.sequence_length) | {"advantage": advantages}
         batch = pack_step(batch, 1, config, context.model)
         if self.beta:
             batch["reference"] = map_rows(self._log_probs, context.auxiliary.reference, batch, config, packed=True)
         if self.num_iterations > 1:
             batch["sampled"] = map_rows(self._log_probs, context.model, batch, config, packed=True)
-        figures = {
+        means = {
             "reward_std": float(np.ma.filled(grouped.std(1, ddof=1).mean(), np.nan)),
             "completion_length": float(np.mean([len(answer.token_ids) for answer in answers])),
         }
-        return Prepared(batch, metrics | figures)
+        return Prepared(batch, metrics | means)
 
     def largest_batch(self, context: StepContext) -> Batch:
         wanted = {"advantage": True, "reference": self.beta, "sampled": self.num_iterations > 1}
@@ -131,14 +131,14 @@ class Grpo(Objective):
         return Terms(loss, metrics, output.balance_loss)
 
     def _advantages(self, rewards: np.ma.MaskedArray) -> np.ndarray:
-        """`rewards` has a row for each prompt. An answer with no reward counts for nothing, as in TRL."""
+        """`rewards` has a row for each prompt. As in TRL, an answer with no reward gets no advantage."""
         centred = rewards - rewards.mean(1, keepdims=True)
         if self.scale_rewards != "none":
             centred /= rewards.std(1 if self.scale_rewards == "group" else None, ddof=1, keepdims=True) + 1e-4
         return centred.filled(0)
 
     def _total(self, values: Array, batch: DeviceBatch) -> Array:
-        """Over the answers' tokens. The losses differ in what each token counts for."""
+        """Sum over the answers' tokens. The loss types differ in the weight of each token."""
         if self.loss_type == "dapo":
             return jnp.where(batch["trained"], values, 0.0).sum()
         lengths = per_sequence(batch["trained"], batch["segment_ids"], 1).clip(1)
@@ -158,7 +158,7 @@ class Grpo(Objective):
 
 
 def _answer_means(values: Array, batch: DeviceBatch) -> Array:
-    """At each token, the mean over its answer. `values` are 0 outside the answers."""
+    """Return, at each token, the mean over its answer. `values` are 0 outside the answers."""
     segments = batch["segment_ids"]
     means = per_sequence(values, segments, 1) / per_sequence(batch["trained"], segments, 1).clip(1)
     return jnp.take_along_axis(means.reshape(len(segments), -1), (segments - 1).clip(0), axis=1)

@@ -28,35 +28,35 @@ class SequenceObjective(Objective):
     packs_step = True
     metrics = ("accuracy", "margin")
     token_values: ClassVar[tuple[str, ...]] = ()
-    """What `prepare` adds for each token, beside the reference's log-probability."""
+    """The per-token arrays that `prepare` adds, other than the reference's log-probabilities."""
 
     def largest_batch(self, context: StepContext) -> Batch:
         floats = (*self.token_values, *(need for need in self.needs if need == "reference"))
         return empty_batch(context.config, packed=self.rows_per_example, floats=floats)
 
     def pack(self, context: StepContext, batch: Batch) -> Batch:
-        """With the reference's log-probability of each trained token, where there is a reference."""
+        """Pack the step, and add the reference's log-probability of each trained token if there is a reference."""
         batch = pack_step(batch, self.rows_per_example, context.config, context.model)
         if "reference" in self.needs:
             batch["reference"] = map_rows(log_probs_of, context.auxiliary.reference, batch, context.config, packed=True)
         return batch
 
     def sums(self, batch: DeviceBatch, values: Array) -> Array:
-        """[examples, sequences], over the trained tokens."""
+        """Sum over each sequence's trained tokens, into the shape [examples, sequences]."""
         return per_sequence(jnp.where(batch["trained"], values, 0), batch["segment_ids"], self.rows_per_example)
 
     def means(self, batch: DeviceBatch, values: Array) -> Array:
         return self.sums(batch, values) / self.sums(batch, batch["trained"]).clip(1)
 
     def total(self, batch: DeviceBatch, values: Array) -> Array:
-        """The sum of one value for each example."""
+        """Sum one value for each example, without the padding."""
         return jnp.where(self.sums(batch, batch["trained"])[:, 0] > 0, values, 0.0).sum()
 
     def weight(self, batch: DeviceBatch) -> Array:
         return self.total(batch, jnp.ones(()))
 
     def compare(self, batch: DeviceBatch, rewards: Array) -> dict[str, Array]:
-        """The metrics of pairs, from the rewards of the chosen and the rejected."""
+        """Return the metrics of pairs, from the rewards of the chosen and the rejected replies."""
         chosen, rejected = rewards.T
         values = {
             "accuracy": chosen > rejected,

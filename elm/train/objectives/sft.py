@@ -21,7 +21,7 @@ class Sft(Objective):
     """The mean negative log-likelihood of the trained tokens."""
 
     loss: Loss | None = None
-    """In place of the cross-entropy."""
+    """A custom loss that replaces the cross-entropy."""
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
@@ -43,7 +43,7 @@ class Distillation(Objective):
         return {"teacher_head": head_on(context.model.runtime.layout, context.auxiliary.teacher)}
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        """Hidden states stand for the teacher's logits, which exist only a chunk at a time."""
+        """Add the teacher's hidden states, as its logits are too large to keep and are computed in chunks."""
         batch = batches[step]
         states = map_rows(_hidden_states, context.auxiliary.teacher, batch, context.config, packed=False)
         return Prepared(batch | {"teacher": states})
