@@ -83,9 +83,7 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
         preprocessor.most_image_tokens = capacity.buckets[-1]
     draft_tokens = inference.speculation.tokens if inference.speculation else 0
     add_adapters = partial(_with_adapters, inference.adapters, load=True)
-    return GenerationPlan(
-        preprocessor, capacity, int8_cache, draft_tokens, draft.build if draft else None, add_adapters
-    )
+    return GenerationPlan(preprocessor, capacity, int8_cache, draft_tokens, draft, add_adapters)
 
 
 def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:

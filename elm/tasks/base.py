@@ -44,6 +44,10 @@ class EnginePlan(Protocol):
         """Build the engine on the loaded weights of the model that the plan was resolved for."""
 
 
+class Loadable(Protocol):
+    def build(self) -> Model: ...
+
+
 @dataclass(frozen=True)
 class GenerationPlan:
     """An engine that generates tokens, with everything checked that needs no weights."""
@@ -52,7 +56,7 @@ class GenerationPlan:
     capacity: Capacity
     int8_cache: bool
     draft_tokens: int
-    load_draft: Callable[[], Model] | None
+    draft: Loadable | None
     add_adapters: Callable[[Model], Model]
 
     def build(self, model: Model) -> Engine:
@@ -62,7 +66,7 @@ class GenerationPlan:
             self.capacity,
             num_draft_tokens=self.draft_tokens,
             int8_cache=self.int8_cache,
-            draft=cast("CausalLM | EncoderDecoder", self.load_draft()) if self.load_draft else None,
+            draft=cast("CausalLM | EncoderDecoder", self.draft.build()) if self.draft else None,
         )
 
 
