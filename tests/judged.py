@@ -29,7 +29,7 @@ def train_plan(model, rows, out, trainer, *overrides, eval_rows=None):
     return resolve_training(config, rows, eval_rows)
 
 
-def companions_of(plan, policy):
+def auxiliary_of(plan, policy):
     return AuxiliaryLoader(plan.auxiliary, plan.config, plan.inputs.rollout_engine).load(policy)
 
 

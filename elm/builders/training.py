@@ -75,6 +75,7 @@ def resolve_training(
     settled = with_stored_router_weight(_with_router_weight(settled, description), description, directory)
     settled = with_learning_rate(settled)
     objective = description.task.objective(settled, description)
+    description = with_labels(settled.model, description, objective.labels(description))
     if loss is not None:
         _require_takes_loss(objective, loss)
     # Tokenizing is slow, so what cannot train at all, or not at the shortest length, is refused before it.
@@ -195,7 +196,7 @@ def _with_head(config: RunConfig, description: Description, head: Head) -> tuple
         overrides = config.model.config_overrides | {"problem_type": head.problem_type}
         config = config.replace_in("model", config_overrides=overrides)
         description = describe_model(config.model, description.checkpoint)
-    return config, with_labels(config.model, description, head.labels) if head.labels else description
+    return config, with_labels(config.model, description, head.labels)
 
 
 def _require_takes_loss(objective: Objective, loss: Loss) -> None:

@@ -129,6 +129,9 @@ class Ranking(GroupObjective):
     rows_per_example = 2
     metrics = ("accuracy", "margin")
 
+    def labels(self, description: Description) -> tuple[str, ...]:
+        return description.labels if len(description.labels) == 1 else ("reward",)
+
     def __call__(self, model: SequenceClassifier, batch: DeviceBatch, remat: bool) -> Terms:
         present, tokens = batch["present"], inputs_of(batch)
         output = model.forward(tokens, remat=remat)
@@ -169,7 +172,7 @@ class SequenceClassification(PredictionTask):
         self, config: RunConfig, description: Description, objective: Objective, chat: Chat, datasets: Datasets
     ) -> Head:
         if not isinstance(objective, Classification):
-            return Head(objective, description.labels if len(description.labels) == 1 else ("reward",))
+            return Head(objective, description.labels)
         head = choose_head(config, description, objective, datasets)
         if config.trainer.conventions.strict_checks:
             _require_plain_pairs(chat, replace(description, labels=head.labels))

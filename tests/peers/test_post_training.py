@@ -21,7 +21,7 @@ from elm.models.weights import weights_of, with_weights
 from elm.train.auxiliary import SampledAnswer
 from elm.train.objectives.base import StepContext
 from tests.checkpoints import write_llama
-from tests.judged import PAIRS, REPLIES, VERDICTS, companions_of, encoded, train_plan
+from tests.judged import PAIRS, REPLIES, VERDICTS, auxiliary_of, encoded, train_plan
 from tests.tiny_configs import COMMON, DECODERS
 from tests.tokenizer import TEMPLATE, write_tokenizer
 from tests.training_runs import logged, tensors
@@ -81,7 +81,7 @@ def peer_trainer(trainer, config, model, rows, out, settings, **parts):
 def first_step(run, auxiliary=lambda built: built, scale=1):
     """The loss, and its gradients by Hugging Face name. The weights are scaled once the batch is prepared."""
     model, objective = run.build().model, run.objective
-    stage = StepContext(model, auxiliary(companions_of(run, model)), run.config.trainer)
+    stage = StepContext(model, auxiliary(auxiliary_of(run, model)), run.config.trainer)
     batch = objective.source(stage, run.inputs.datasets.train).next().batch | objective.constants(stage)
 
     def loss(weights, batch):

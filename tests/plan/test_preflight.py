@@ -118,6 +118,11 @@ def test_a_plan_for_grpo_counts_the_engines_bf16_copy_of_fp32_weights(llama, one
     assert facts["memory"]["weights"] == (4 + 2) * facts["parameters"]
 
 
+def test_a_reward_model_has_one_logit_in_a_plan_without_data(llama):
+    config = elm.load_config(str(llama), "trainer.trainer_type=reward")
+    assert resolve_training(config, dry_run=True).model.description.labels == ("reward",)
+
+
 def test_a_plan_refuses_what_training_would(llama, chats, tmp_path):
     teacher = f"teacher_model.name_or_path={write_llama(tmp_path / 'wide', vocab_size=384)}"
     with pytest.raises(elm.ConfigError, match="a vocabulary of 384 tokens"):

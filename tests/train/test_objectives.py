@@ -12,7 +12,7 @@ from elm.errors import ConfigError, DataError
 from elm.train.auxiliary import SampledAnswer, inputs_of
 from tests.checkpoints import write_llama
 from tests.families import write_config
-from tests.judged import PAIRS, REPLIES, VERDICTS, companions_of, encoded, learnable, train_plan
+from tests.judged import PAIRS, REPLIES, VERDICTS, auxiliary_of, encoded, learnable, train_plan
 from tests.reference import llama_logits, log_softmax
 from tests.tokenizer import TEMPLATE, write_tokenizer
 from tests.training_runs import assert_same_tensors, logged
@@ -128,7 +128,7 @@ def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama
 
     run = train_plan(llama, rows, tmp_path / "grpo", GRPO, f"reward_model.name_or_path={tmp_path / 'model'}")
     run.build()
-    (reward,) = companions_of(run, None).rewards
+    (reward,) = auxiliary_of(run, None).rewards
     good, bad = reward.score([{"prompt": "??!!.."}] * 2, [SampledAnswer([], "012340"), SampledAnswer([], "VWXYZV")])
     assert good > bad
 

@@ -89,6 +89,10 @@ class Objective(ABC):
         """Whether a step's rows are reworked on the host, which then needs all of them."""
         return type(self).prepare is not Objective.prepare
 
+    def labels(self, description: Description) -> tuple[str, ...]:
+        """Return the head's labels, as far as they are known before the data are read."""
+        return description.labels
+
     def examples_per_step(self, sequences: int) -> int:
         return sequences
 
