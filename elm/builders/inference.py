@@ -1,17 +1,15 @@
 """From a config to the engine that suits its model's task. Whatever needs no weights is checked when it is resolved."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
-from typing import Any
 
 from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
 from elm.config import ModelConfig, RunConfig
 from elm.console import warn
-from elm.data.tokenizer import template_of
+from elm.data.tokenizer import Tokenizer, template_of
 from elm.errors import ConfigError, ElmError
 from elm.formats.load import require_head
 from elm.formats.peft.banks import open_batchable, read_banks
@@ -47,7 +45,7 @@ def resolve_inference(config: RunConfig) -> InferencePlan:
 
 
 def resolve_engine(config: RunConfig, model: Model) -> EnginePlan:
-    """`model` may be abstract."""
+    """Plan the engine of the model's task. `model` may be abstract."""
     return model.description.task.resolve_engine(config, model, partial(resolve_generation, model=model))
 
 
@@ -89,13 +87,13 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
 
 
 def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
-    """The draft model shares the mesh of the model that it drafts for."""
+    """Plan the draft model for speculative decoding, on the target model's mesh."""
     speculation = config.inference.speculation
     if speculation is None or speculation.draft_model is None:
         return None
     draft = ModelConfig(name_or_path=speculation.draft_model)
     description = describe_model(draft)
-    size, target_size = (each.spec.vocab_size for each in (description, target.description))
+    size, target_size = (model.spec.vocab_size for model in (description, target.description))
     is_alike = description.task is target.description.task or (description.is_decoder and target.description.is_decoder)
     if not is_alike or size != target_size:
         raise ConfigError(
@@ -110,12 +108,12 @@ def has_int8_cache(config: RunConfig) -> bool:
 
 
 def with_abstract_adapters(config: RunConfig, model: AnyModel) -> AnyModel:
-    """Check them, and give the model their shapes, so that its memory counts them."""
+    """Check `inference.adapters`, and add their shapes to the model so that memory estimates count them."""
     adapters = config.inference.adapters
     if not adapters:
         return model
     if not model.description.is_decoder:
-        raise ConfigError(f"is for models that continue a prompt, and this is {model.task}. Use model.adapter.", _KEY)
+        raise ConfigError(f"is for models that continue a prompt, but this is {model.task}. Use model.adapter.", _KEY)
     if config.model.adapter is not None or adapted_parts(model):
         raise ConfigError(f"needs a base without an adapter. List model.adapter in {_KEY} too, or merge it.", _KEY)
     if (served := served_name(config)) in adapters:
@@ -127,17 +125,17 @@ def served_name(config: RunConfig) -> str:
     return config.inference.served_model_name or config.model.checkpoint or config.model.name_or_path
 
 
-def check_differences(config: RunConfig, model: Model, tokenizer: Any) -> None:
+def check_differences(config: RunConfig, model: Model, tokenizer: Tokenizer) -> None:
     """Refuse an adapter that would meet other weights or prompts than it was trained on, unless the config asks so."""
     base = model.description.checkpoint
     for name, path in config.inference.adapters.items():
-        repository, key = PeftAdapter(path), f"{_KEY}.{name}"
-        repository.changed_tower(model.description)  # It names the tensors that elm leaves out.
-        settings = repository.config
+        adapter, key = PeftAdapter(path), f"{_KEY}.{name}"
+        adapter.changed_tower(model.description)  # This logs the tensors that elm leaves out.
+        settings = adapter.config
         trained_on, revision = str(settings.get("base_model_name_or_path") or base.name), settings.get("revision")
         if PurePath(trained_on).name.lower() != PurePath(base.name).name.lower():
             # A name proves nothing, since a base may have been copied or quantized.
-            warn(f"{key} was trained on {trained_on}, and is served on {base.name}.")
+            warn(f"{key} was trained on {trained_on}, but is served on {base.name}.")
         is_same_repository = trained_on == base.name and not base.is_local and base.revision is None
         if is_same_repository and revision and Repository(base.name, revision).commit != base.commit:
             raise ConfigError(
@@ -145,7 +143,7 @@ def check_differences(config: RunConfig, model: Model, tokenizer: Any) -> None:
                 "Set model.revision to that, or to main for today's weights.",
                 key,
             )
-        template = template_of(repository)
+        template = template_of(adapter)
         if template and not config.model.chat_template and _prompt(tokenizer, template) != _prompt(tokenizer, None):
             raise ConfigError(
                 "was trained with another chat template than the base's, and all adapters share one. "
@@ -154,8 +152,8 @@ def check_differences(config: RunConfig, model: Model, tokenizer: Any) -> None:
             )
 
 
-def _prompt(tokenizer: Any, template: Any) -> str | None:
-    """A short conversation, which a template that was only reworded renders alike."""
+def _prompt(tokenizer: Tokenizer, template: str | dict[str, str] | None) -> str | None:
+    """Render a short conversation, to tell a different template from one that was only reworded."""
     turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
     template = template.get("default") if isinstance(template, dict) else template
     try:
@@ -169,14 +167,8 @@ def _with_adapters(adapters: Mapping[str, str], model: AnyModel, *, load: bool) 
         return model
     opened = []
     for name, path in adapters.items():
-        with _blamed_on(name):
+        try:
             opened.append(open_batchable(model, PeftAdapter(path)))
+        except ElmError as error:
+            raise ConfigError(f"cannot be served. {error}", f"{_KEY}.{name}") from error
     return with_banks(model, read_banks(model, opened, load=load))
-
-
-@contextmanager
-def _blamed_on(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ElmError as error:
-        raise ConfigError(f"cannot be served. {error}", f"{_KEY}.{name}") from error

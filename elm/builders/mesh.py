@@ -4,7 +4,7 @@ For `axis_dims: auto`, elm takes among the meshes that fit the one on which devi
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
@@ -21,11 +21,11 @@ from elm.parallel.heap import use_one_arena
 from elm.parallel.hosts import join_hosts, least_of_hosts
 from elm.parallel.mesh import Layout, build_mesh, slice_size
 from elm.process import sizing_xla_threads
-from elm.train.memory import Memory, offloaded_bytes, training_memory
+from elm.train.memory import Memory, training_memory
 
 # Estimates are rough, and allocators lose some memory to fragments.
 SAFE_SHARE = 0.85
-# Without training, the rest is left for keys and values.
+# Without training, the rest is left for the KV cache.
 _WEIGHTS_SHARE = 0.6
 _GENERATING_TOKENS = 32
 
@@ -44,7 +44,7 @@ def layout_of(config: ShardingConfig) -> Layout:
 
 
 def initial_layout(config: ShardingConfig) -> Layout:
-    """The configured layout. For `auto` it is a placeholder, on which to build the abstract models that decide."""
+    """Return the configured layout. For `auto` it is a placeholder, on which to build abstract models."""
     if config.axis_dims != "auto":
         return layout_of(config)
     # Any axis but pp can take all devices, whatever the model's sizes.
@@ -54,7 +54,7 @@ def initial_layout(config: ShardingConfig) -> Layout:
 
 
 def inference_mesh(config: ShardingConfig, model: Model) -> ShardingConfig:
-    """`model` is abstract, on any mesh. Where nothing fits, the mesh that comes nearest is chosen."""
+    """Choose the mesh for an abstract model. If none fits, choose the one that comes nearest."""
 
     def cost(candidate: ShardingConfig) -> tuple[float, ...]:
         layout = layout_of(candidate)
@@ -65,29 +65,12 @@ def inference_mesh(config: ShardingConfig, model: Model) -> ShardingConfig:
     return min(_candidates(config, model, None), key=cost)
 
 
-def training_mesh(
-    config: ShardingConfig, model: Model, trainer: TrainerConfig, run_memory: Callable[[Layout], Memory]
-) -> ShardingConfig:
-    """As `inference_mesh`. `run_memory` counts all that the run holds on a device, its auxiliary included."""
-
-    def cost(candidate: ShardingConfig) -> tuple[float, ...]:
-        layout = layout_of(candidate)
-        memory = run_memory(layout)
-        excess = max(0, sum(memory) - SAFE_SHARE * _memory_of(layout))
-        rows = math.ceil(trainer.total_batch_size / layout.ways("batch"))
-        padding = rows * layout.ways("batch") - trainer.total_batch_size
-        tokens = rows * trainer.sequence_length / layout.ways("seq")
-        return excess, padding, _bytes_sent(model, layout, memory, tokens)
-
-    return min(_candidates(config, model, trainer), key=cost)
-
-
 def announce_mesh(chosen: ShardingConfig) -> None:
     notice_once(f"Chose sharding.axis_dims={list(chosen.axis_dims)} for [{', '.join(chosen.axis_names)}].")
 
 
 def _memory_of(layout: Layout) -> int:
-    """All hosts must choose the same mesh."""
+    """Return the least device memory of any host, as all hosts must choose the same mesh."""
     return least_of_hosts(device_memory(layout.mesh.devices.flat[0]))
 
 
@@ -116,7 +99,7 @@ def _factorizations(count: int, divisible: list[int]) -> Iterator[tuple[int, ...
 
 
 def _bytes_sent(model: Model, layout: Layout, memory: Memory, tokens: float) -> float:
-    """What one device sends for a microbatch of `tokens` per device, assuming ring collectives."""
+    """Estimate what one device sends for a microbatch of `tokens` per device, with ring collectives."""
     spec, sizes = model.description.spec, layout.mesh.shape
     directions, copies = 2 if memory.gradients else 1, sizes["dp"] * sizes["sp"]
     # On CPUs a token goes to every device of its ep group, and elsewhere to each expert that it chose.
@@ -133,12 +116,12 @@ def _bytes_sent(model: Model, layout: Layout, memory: Memory, tokens: float) -> 
 
 @dataclass(frozen=True)
 class Fit:
-    """All its models are abstract."""
+    """The memory estimate of a run, from its abstract models."""
 
     config: RunConfig
     model: Model
     on_same_mesh: tuple[Model, ...]
-    """The auxiliary that share the model's mesh."""
+    """The auxiliary models that share the model's mesh."""
     on_own_mesh: tuple[Model, ...]
     rows_per_example: int
 
@@ -146,21 +129,16 @@ class Fit:
     def available(self) -> int:
         return device_memory(self.model.runtime.layout.mesh.devices.flat[0])
 
-    @property
-    def offloaded_bytes(self) -> int:
-        """What one device keeps in its host's memory."""
-        return offloaded_bytes(self.model, self.config.trainer, self.rows_per_example)
-
     def memory(self, *, remat: bool, layout: Layout | None = None) -> Memory:
-        """Bytes on each device, on `layout` or else on the model's own."""
+        """Estimate the bytes on each device, on `layout` or else on the model's layout."""
         layout = layout or self.model.runtime.layout
         memory = training_memory(self.model, self.config.trainer, layout, self.rows_per_example, remat)
-        frozen = sum(weight_bytes(each, layout) for each in self.on_same_mesh)
-        frozen += sum(weight_bytes(each, each.runtime.layout) for each in self.on_own_mesh)
+        frozen = sum(weight_bytes(model, layout) for model in self.on_same_mesh)
+        frozen += sum(weight_bytes(model, model.runtime.layout) for model in self.on_own_mesh)
         return memory._replace(weights=memory.weights + frozen + self._rollout_bytes(layout))
 
     def _rollout_bytes(self, layout: Layout) -> int:
-        """GRPO's engine keeps a copy of the weights that are wider than the arithmetic."""
+        """GRPO's engine keeps a copy, in the compute dtype, of the weights that are stored in a wider one."""
         runtime = self.model.runtime
         if self.config.trainer.trainer_type != "grpo" or runtime.param_dtype.itemsize <= runtime.dtype.itemsize:
             return 0
@@ -168,13 +146,22 @@ class Fit:
         return wide * runtime.dtype.itemsize
 
     def best_mesh(self, *, remat: bool) -> ShardingConfig:
-        def run_memory(layout: Layout) -> Memory:
-            return self.memory(remat=remat, layout=layout)
+        """Choose the mesh that fits, pads the batch least and sends the fewest bytes, in that order."""
+        trainer = self.config.trainer
 
-        return training_mesh(self.config.sharding, self.model, self.config.trainer, run_memory)
+        def cost(candidate: ShardingConfig) -> tuple[float, ...]:
+            layout = layout_of(candidate)
+            memory = self.memory(remat=remat, layout=layout)
+            excess = max(0, sum(memory) - SAFE_SHARE * _memory_of(layout))
+            rows = math.ceil(trainer.total_batch_size / layout.ways("batch"))
+            padding = rows * layout.ways("batch") - trainer.total_batch_size
+            tokens = rows * trainer.sequence_length / layout.ways("seq")
+            return excess, padding, _bytes_sent(self.model, layout, memory, tokens)
+
+        return min(_candidates(self.config.sharding, self.model, trainer), key=cost)
 
     def needs_recomputation(self) -> bool:
-        """All hosts must decide alike, as they run one program."""
+        """Return whether the run needs gradient checkpointing. All hosts decide alike, as they run one program."""
         return sum(self.memory(remat=False)) > SAFE_SHARE * least_of_hosts(self.available)
 
     def require(self) -> None:
@@ -182,7 +169,7 @@ class Fit:
         memory = self.memory(remat=self.config.trainer.gradient_checkpointing is not False)
         if sum(memory) - memory.activations / 2 > self.available:
             raise ConfigError(
-                f"This run needs about {sum(memory) / 1e9:,.1f} GB on each device, and each has "
+                f"This run needs about {sum(memory) / 1e9:,.1f} GB on each device, but each has "
                 f"{self.available / 1e9:,.1f} GB. {' '.join(self.advice(memory))} `elm plan` shows the parts."
             )
 

@@ -16,9 +16,11 @@ from elm.builders.description import describe_model
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
 from elm.builders.quantization import calibrate, calibration_samples, with_adapter_kept
 from elm.config import LoraConfig, ModelConfig, QuantizationConfig, RunConfig
+from elm.config.conventions import Conventions
 from elm.config.schema.model import LoaderConfig
 from elm.console import notice_once
 from elm.data import Batch
+from elm.data.chat.template import Chat
 from elm.errors import CheckpointError, ConfigError
 from elm.files import checksum
 from elm.formats.grown import Grown
@@ -69,22 +71,22 @@ class ModelPlan:
     layout: Layout
     seed: int
     resize_head: bool
-    """Whether a stored classifier's head of another size is made new, and not refused."""
+    """Whether a stored classification head of another size is reinitialized instead of refused."""
     offload_activations: bool = False
     int8_activations: bool = False
     trains: bool = False
     frozen: str | None = None
-    """As `trainer.frozen`."""
+    """The pattern of `trainer.frozen`."""
     train_vision: bool | str = False
     dropout: DropoutRates = field(default_factory=DropoutRates)
     calibration: Sequence[Batch] = ()
     packed_from: np.dtype | None = None
-    """The type that weights are rounded to before they are packed, where that is not `loader.param_dtype`."""
+    """The dtype that weights are rounded to before they are packed, if it is not `loader.param_dtype`."""
     repacked: Callable[[], TensorSource] | None = None
-    """Gives the weights in place of the checkpoint's own, which would not survive quantization."""
+    """Returns weights that replace the checkpoint's, whose training would not survive quantization."""
 
     def abstract(self, lora: LoraConfig | None = None) -> Model:
-        """The model with shapes in place of weights."""
+        """Return the model with shapes in place of weights."""
         model = self._prepare(self._as_stored(self.description), lora)
         self._quantizer().quantize_linears(model, verbose=False)
         if lora is not None:
@@ -92,7 +94,7 @@ class ModelPlan:
         return model
 
     def build(self, lora: LoraConfig | None = None) -> Model:
-        """With `lora`, the model has the adapter that will train: a new one, or `model.adapter`."""
+        """Load the model. With `lora`, it has the adapter that will train: a new one, or `model.adapter`."""
         description, source = self.description, None
         if not self.config.from_scratch:
             importer = importer_of(description)  # Refuses an unknown packing before the weights download.
@@ -116,9 +118,8 @@ class ModelPlan:
             quantizer.quantize_linears(model)
         else:
             # Quantizing the abstract model first packs each tensor as it is read.
-            load_weights(
-                quantizer.quantize_linears(model), source, resize_head=self.resize_head, packed_from=self.packed_from
-            )
+            quantizer.quantize_linears(model)
+            load_weights(model, source, resize_head=self.resize_head, packed_from=self.packed_from)
             if model.head_parts():
                 initialize(model, self.layout, self.seed)
             if self.calibration:
@@ -135,9 +136,9 @@ class ModelPlan:
         return model
 
     def changed_weights(self, model: Model) -> dict[str, nnx.Variable]:
-        """The weights that the adapter saves whole, and that differ from the checkpoint's or will after training."""
+        """Return the weights that the adapter saves whole, and that differ from the checkpoint's or will do so."""
         saved = {name: weight for name, weight in named_weights(model) if isinstance(weight, Saved)}
-        return {name: each for name, each in saved.items() if self.config.adapter or not isinstance(each, Buffer)}
+        return {name: value for name, value in saved.items() if self.config.adapter or not isinstance(value, Buffer)}
 
     def with_original_weights(self, model: Model) -> Model:
         """Load the checkpoint's own weights again, in place of those that the model's adapter holds whole."""
@@ -152,8 +153,11 @@ class ModelPlan:
             load_weights(model, source)
         return model
 
+    def load_chat(self, conventions: Conventions | None = None) -> Chat:
+        return self.description.task.load_chat(self.config, self.description, conventions)
+
     def fingerprint(self) -> str:
-        """Changes with the checkpoint's content, and not with its place. It downloads the weights."""
+        """Return a checksum of the checkpoint's content, whatever its location. This downloads the weights."""
         description = self.description
         opened = None if self.config.from_scratch else description.checkpoint, description.adapter
         parts = [checkpoint.fingerprint for checkpoint in opened if checkpoint is not None]
@@ -174,11 +178,9 @@ class ModelPlan:
         abstract = partial(self._as_stored, description)
         held = SafetensorsSource("", []) if adapter is None else adapter.weights_for(description)
         changes = changes_to_base(held, description)
+        if base is None and changes:
+            raise ConfigError(f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch")
         if base is None:
-            if changes:
-                raise ConfigError(
-                    f"leaves no checkpoint for the adapter's {changes[0]} to change.", "model.from_scratch"
-                )
             return None
         base = description.checkpoint.with_hugging_face_names(abstract, base)
         if description.tokens.rows:
@@ -191,7 +193,7 @@ class ModelPlan:
         return Quantizer(self.quantization and self.quantization.replace(calibration=None))
 
     def _prepare(self, model: Model, lora: LoraConfig | None) -> Model:
-        """What changes how the weights are stacked and stored, and so comes before they load."""
+        """Apply the settings that change how the weights are stacked and stored, before they load."""
         if self.description.adapter is not None:
             by_layer = lora is not None and isinstance(lora.target_modules, str)
             declare_adapter(model, self.description.adapter, trains=self.trains, by_layer=by_layer)
@@ -241,7 +243,7 @@ class StepPlan(ModelPlan):
         return replace(self._as_trained(), quantization=self.quantization).abstract(self.step.run_config.trainer.lora)
 
     def build(self, lora: LoraConfig | None = None) -> Model:
-        """The base supplies the weights that did not train, so it must be the one that the run began with."""
+        """Load the step over its base model, which has the untrained weights and so must be the run's original."""
         base, run = _at_step(self._as_trained()), self.step.run
 
         def build_base() -> Model:
@@ -260,7 +262,7 @@ class StepPlan(ModelPlan):
         return self.step.fingerprint
 
     def _as_trained(self) -> ModelPlan:
-        """As the run built it. Adapters go over any quantization, while whole weights are quantized afterwards."""
+        """Return the run's own plan. An adapter takes any quantized base, while full weights are quantized later."""
         run = self.step.run_config
         earlier = None if run.model.checkpoint is None else RunStep(run.model.checkpoint)
         trainer, description = run.trainer, replace(self.description, step=earlier)
@@ -331,7 +333,7 @@ def resolve_on_layout(
 
 
 def count_parameters(model: Model) -> int:
-    """As transformers counts them, without buffers."""
+    """Count the parameters as transformers does, without buffers."""
     counted = (weight for _, weight in named_weights(model) if type(weight) is not Buffer)
     return sum(math.prod(weight.get_value().shape) for weight in counted)
 
@@ -340,10 +342,10 @@ def _announce_rows(description: Description, layout: Layout) -> None:
     if not (rows := description.tokens.rows):
         return
     size, ways = description.spec.vocab_size, layout.ways("vocab")
-    notice_once(f"The token table has {size:,} rows, {len(rows):,} of them new.")
+    notice_once(f"The embeddings have {size:,} rows, {len(rows):,} of them new.")
     if size % ways:
         padded = f"model.config_overrides.vocab_size={size + -size % ways}"
-        notice_once(f"tp={ways} does not divide them, so it does not split the table or the head. {padded} lets it.")
+        notice_once(f"tp={ways} does not divide them, so the embeddings and lm_head stay whole. {padded} splits them.")
 
 
 def _devices_of(layout: Layout) -> str:
@@ -358,15 +360,11 @@ def resolve_loader(
     dtype = loader.dtype
     if dtype == "auto":
         dtype = "bf16" if has_bf16_units(layout.mesh.devices.flat[0]) else "fp32"
-    attention = "flash" if description.spec.relative_bias is None else "vanilla"
-    if loader.attention == "flash" and attention != "flash":
-        raise ConfigError("cannot be flash, as this model adds a bias to each score. Use auto.", "loader.attention")
-    if drops_attention:
-        if loader.attention == "flash":
-            raise ConfigError(
-                "cannot be flash, as trainer.dropout drops attention's weights. Use auto.", "loader.attention"
-            )
-        attention = "vanilla"
+    has_bias = description.spec.relative_bias is not None
+    if loader.attention == "flash" and (has_bias or drops_attention):
+        cause = "this model adds a bias to each score" if has_bias else "trainer.dropout drops attention's weights"
+        raise ConfigError(f"cannot be flash, as {cause}. Use auto.", "loader.attention")
+    attention = "vanilla" if has_bias or drops_attention else "flash"
     if training:
         param_dtype = "fp32" if config.trainer.lora is None else dtype
     else:

@@ -46,13 +46,13 @@ class TrainInputs:
     samples: SamplesPlan | None
     portable: PortableTokenizer
     identity: dict[str, Any]
-    """What the run's identity holds beside its config."""
+    """The part of the run's identity that is not in its config."""
 
 
 @dataclass(frozen=True)
 class TrainPlan:
     config: RunConfig
-    """With every `auto` decided, as the run's `config.yaml` will hold it."""
+    """The config with every `auto` decided, as the run's `config.yaml` will hold it."""
     directory: RunDirectory
     objective: Objective
     model: ModelPlan
@@ -100,7 +100,7 @@ class TrainPlan:
         return model
 
     def _save_pretrained(self, inputs: TrainInputs, base: Source, model: Model, folder: Path) -> None:
-        """With the chat template and the end tokens that the run's own export has."""
+        """Export with the same chat template and end tokens as the run's own result."""
         origin = origin_for(self.config.model, model, base=base, step=self.directory.saved_step or None)
         self._export(inputs, model, folder, origin=origin)
 
@@ -130,14 +130,9 @@ class TrainPlan:
             template = getattr(portable.tokenizer, "chat_template", None)
             base_template = getattr(inputs.chat.tokenizer, "chat_template", None)
             earlier = model.description.adapter and template_of(model.description.adapter)
-            is_own = isinstance(template, str) and (template != base_template or config.model.chat_template or earlier)
-            export_adapter(
-                model,
-                path / "adapter",
-                tokenizer=portable.tokenizer,
-                template=template if is_own else None,
-                **described("adapter", "peft"),
-            )
+            is_new = isinstance(template, str) and (template != base_template or config.model.chat_template or earlier)
+            template, options = template if is_new else None, described("adapter", "peft")
+            export_adapter(model, path / "adapter", tokenizer=portable.tokenizer, template=template, **options)
             if plan_of(model):
                 notice(self._packed_base_notice())
         elif plan_of(model):
@@ -153,6 +148,5 @@ class TrainPlan:
             return f"{text} For llama.cpp's --lora, run `elm export {adapter} --format gguf-lora --out NAME.gguf`."
         if self.model.description.config.get(CONFIG_KEY):
             return text
-        return (
-            f"{text} To merge that into the original base, run `elm export {adapter} quantization=none --out FOLDER`."
-        )
+        command = f"elm export {adapter} quantization=none --out FOLDER"
+        return f"{text} To merge that into the original base, run `{command}`."

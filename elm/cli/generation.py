@@ -1,65 +1,25 @@
-"""What the commands that generate have in common."""
+"""Running an engine on several hosts, for `elm generate`, `elm chat` and `elm serve`."""
 
 import os
 import signal
 import sys
 import threading
-from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import jax
 
 from elm.cli.app import FAILED
-from elm.config import DistributedConfig, RunConfig, ShardingConfig
+from elm.config import DistributedConfig, ShardingConfig
 from elm.console import console, notice
 from elm.errors import ElmError
 from elm.infer.multihost import Leader, follow
 from elm.parallel.hosts import is_primary
 from elm.parallel.link import Link, connect_hosts
 
-if TYPE_CHECKING:
-    from elm.builders.inference import InferencePlan
-
-FLAGS = {
-    "max_tokens": (int, "N", "the most tokens in an answer"),
-    "temperature": (float, "T", "0 is greedy"),
-    "top_k": (int, "K", "draw among the K likeliest tokens"),
-    "top_p": (float, "P", "draw among the likeliest tokens that make up P"),
-    "seed": (int, "N", "makes sampling repeatable"),
-}
-
-
-def add_sampling(parser: ArgumentParser) -> None:
-    for name, (kind, metavar, meaning) in FLAGS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=meaning)
-    parser.add_argument("--stop", action="append", metavar="TEXT", help="end at this text; may be repeated")
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
-
-
-def sampling_fields(arguments: Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in (*FLAGS, "stop")}
-
-
-def opening_turns(arguments: Namespace) -> list[dict[str, str]]:
-    return [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-
-
-def inference_plan(config: RunConfig) -> "InferencePlan":
-    from elm.data import import_transformers
-
-    import_transformers(without_torch=True)
-    from elm.builders.inference import resolve_inference
-    from elm.builders.mesh import start_backend
-
-    start_backend(config.sharding)
-    return resolve_inference(config)
-
-
 Build = Callable[[], Any]
-
 # How long process 0 has to answer its clients after a host is lost.
 GRACE_SECONDS = 5
 # JAX may end the process, without a word to clients, once half of the timeout has passed in silence.
@@ -69,7 +29,7 @@ _SILENT_SHARE = 0.4
 def run_on_hosts(
     config: ShardingConfig, build: Build, work: Callable[[Build], None], stop: threading.Event | None = None
 ) -> None:
-    """Only process 0 does the `work`, and calls the function that it is given to build the engine on all hosts.
+    """Run `work` on process 0. It gets a function that builds the engine on all hosts, and the others follow.
 
     `stop` is set when the work should wind down: a follower got a signal, or a host is lost.
     """
@@ -130,7 +90,7 @@ def _report(cause: str) -> None:
 
 
 def _exit_now() -> NoReturn:
-    """An orderly exit would wait for the lost process, in JAX's shutdown."""
+    """Exit at once, as JAX's orderly shutdown would wait for the lost process."""
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(FAILED)

@@ -1,4 +1,4 @@
-"""The engine of a speech model. A sound is a chain of requests, which share steps with those of other sounds."""
+"""The engine of a speech model. Each 30 s window of a clip is one request, and many clips share a step."""
 
 import hashlib
 import math
@@ -18,6 +18,7 @@ from pydantic import Field, PositiveInt
 from elm.data.media import Media
 from elm.data.media.audio import decode_audio, read_audio
 from elm.data.media.speech import Spectrograms, SpeechTokens
+from elm.data.tokenizer import Tokenizer
 from elm.errors import DataError, ElmError, RequestError
 from elm.infer.engine import Engine
 from elm.infer.requests.detokenizer import TextStream
@@ -26,38 +27,45 @@ from elm.infer.sampling.constraints import RuleMatcher
 from elm.infer.sampling.params import Defaults, RequestParams, SamplingParams
 from elm.layers.encoders import STRIDE
 
+# A long clip holds back the results after it. This many may wait for it, for each slot.
+_AHEAD = 32
+
 
 @dataclass
 class Segment:
+    """A part of a transcript, with its times."""
+
     start: float
-    """In seconds from the start of the sound."""
+    """Seconds from the start of the audio."""
     end: float
     text: str
     tokens: list[int]
     seek: int
-    """The frame at which its window begins."""
+    """The spectrogram frame at which its window begins."""
     avg_logprob: float | None = None
-    """Of its window's tokens. This and the next are set where `scores` were asked for."""
+    """The mean over its window's tokens. This and `no_speech_prob` are set only with `scores=True`."""
     no_speech_prob: float | None = None
 
     @property
     def compression_ratio(self) -> float:
-        """It is high where the model repeats itself."""
+        """The text's zlib compression ratio, which is high if the model repeats itself."""
         return len(text := self.text.encode()) / len(zlib.compress(text))
 
 
 @dataclass
 class Transcript:
+    """The result of `Transcriber.transcribe` for one clip. `duration` is in seconds."""
+
     text: str
     language: str
-    """Its code, as given or detected."""
+    """The language's code, as given or detected."""
     duration: float
     segments: list[Segment]
-    """Without timestamps, the whole sound is one."""
+    """Without timestamps, the whole clip is one segment."""
 
 
 class TimedTokens(NamedTuple):
-    """Its times count the encoder's positions."""
+    """A segment whose times are in encoder positions."""
 
     start: int
     end: int
@@ -65,13 +73,13 @@ class TimedTokens(NamedTuple):
 
 
 def split_window(tokens: list[int], first_timestamp: int, length: int) -> tuple[list[TimedTokens], int | None]:
-    """The finished segments of a window of `length` positions, and where the next begins if not after this one.
+    """Return the finished segments of a window of `length` positions, and where the next begins if they overlap.
 
-    Two timestamps in a row part two segments. What follows the last pair was cut off by the window's end, and is heard
-    again, unless a single timestamp closes it.
+    Two consecutive timestamps separate two segments. The tokens after the last pair were cut off by the window's end
+    and are transcribed again, unless a single timestamp closes them.
     """
     times = [token - first_timestamp for token in tokens]
-    cuts = [at for at in range(1, len(times)) if times[at - 1] >= 0 and times[at] >= 0]
+    cuts = [index for index in range(1, len(times)) if times[index - 1] >= 0 and times[index] >= 0]
     if not cuts:
         last = next((time for time in reversed(times) if time >= 0), 0)
         return [TimedTokens(0, last or length, tokens)], None
@@ -82,26 +90,26 @@ def split_window(tokens: list[int], first_timestamp: int, length: int) -> tuple[
 
 
 Steps = Generator[Request, None, Transcript]
-"""It is resumed when the request that it gave has finished."""
+"""The requests of one clip. The generator is resumed when the request that it yielded has finished."""
 
 
 class TranscriptionParams(RequestParams):
     language: str | None = None
     task: str | None = None
     prompt: str = Field("", max_length=2**16)
-    """Text that is taken to come before each window, for spellings and style."""
+    """Text that is taken to precede each window, to guide vocabulary and style."""
     timestamps: bool | None = None
-    """A sound of several windows always has them."""
+    """A clip of several windows always has timestamps."""
     scores: bool = False
     temperature: float | None = Field(None, ge=0, le=100)
     seed: int | None = None
     max_tokens: PositiveInt | None = None
-    """In each window."""
+    """The limit for each window."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """What the encoder reads at once. Page hashes take its `repr`, and so its digest."""
+    """The encoder's input. KV cache pages are hashed by its `repr`, which holds only the digest."""
 
     features: np.ndarray = field(repr=False, compare=False)
     digest: bytes
@@ -111,7 +119,7 @@ class Window:
 
 
 class DecodedAudio(NamedTuple):
-    """Decoded, with parameters that are known to be possible."""
+    """A clip's samples, with its validated parameters."""
 
     samples: np.ndarray
     params: TranscriptionParams
@@ -121,12 +129,12 @@ class DecodedAudio(NamedTuple):
 
 @dataclass(frozen=True)
 class SpeechPreprocessor:
-    tokenizer: Any
+    tokenizer: Tokenizer
     spectrograms: Spectrograms
     tokens: SpeechTokens
     defaults: Defaults
     settings: Mapping[str, Any]
-    """`generation_config.json`"""
+    """The content of `generation_config.json`."""
     vocab_size: int
     max_length: int
     shares_pages: bool
@@ -136,7 +144,7 @@ class SpeechPreprocessor:
         return DecodedAudio(decode_audio(audio, self.spectrograms.rate), settled, context)
 
     def check(self, params: TranscriptionParams) -> tuple[TranscriptionParams, list[int]]:
-        """The parameters with the checkpoint's defaults, and the prompt's tokens."""
+        """Return the parameters with the checkpoint's defaults, and the prompt's tokens."""
         tokens, name = self.tokens, "language"
         try:
             language = tokens.language_code(params.language)
@@ -151,10 +159,10 @@ class SpeechPreprocessor:
         # As in Whisper's training, the prompt is cut from the left to half of the positions.
         return settled, [tokens.previous, *ids[1 - self.max_length // 2 :]] if ids else []
 
-    def steps(self, sound: DecodedAudio) -> Steps:
-        """The spectrogram is computed now, so that what follows is light enough for the engine's thread."""
-        duration = len(sound.samples) / self.spectrograms.rate
-        return self._steps(self.spectrograms(sound.samples), duration, sound.params, sound.context)
+    def steps(self, clip: DecodedAudio) -> Steps:
+        """Compute the spectrogram now, so that the generator is light enough for the engine's thread."""
+        duration = len(clip.samples) / self.spectrograms.rate
+        return self._steps(self.spectrograms(clip.samples), duration, clip.params, clip.context)
 
     def _steps(self, features: np.ndarray, duration: float, params: TranscriptionParams, context: list[int]) -> Steps:
         tokens, frames, total = self.tokens, self.spectrograms.frames, features.shape[1]
@@ -180,7 +188,7 @@ class SpeechPreprocessor:
         return Transcript(text.strip(), str(language), duration, segments)
 
     def _segments(self, request: Request, seek: int, frames: int, duration: float) -> tuple[list[Segment], int]:
-        """The window's segments, and by how many frames the next window starts later."""
+        """Return the window's segments, and the number of frames until the next window."""
         ids = [token for token in _ids(request) if token not in request.stop_ids]
         seconds = self.spectrograms.frame_seconds
         heard = min(frames, max(round(duration / seconds) - seek, 0))
@@ -201,11 +209,11 @@ class SpeechPreprocessor:
         else:
             most = min(self.defaults.params.max_tokens or self.settings.get("max_length") or room, room)
         logprobs = 0 if params.scores else None
-        own = SamplingParams(max_tokens=most, temperature=params.temperature, seed=params.seed, logprobs=logprobs)
-        return self.defaults.fill(own, room)
+        sampling = SamplingParams(max_tokens=most, temperature=params.temperature, seed=params.seed, logprobs=logprobs)
+        return self.defaults.fill(sampling, room)
 
     def _choice(self, window: Window, among: Collection[int]) -> Request:
-        """For the likeliest of some tokens right after the start, with its probability."""
+        """Return a request for the likeliest of some tokens right after the start token, with its probability."""
         params = SamplingParams(max_tokens=1, temperature=0, logprobs=0)
         return self._request(window, [self.tokens.start], params, only=among)
 
@@ -242,17 +250,15 @@ def _mean_logprob(request: Request) -> float:
     return float(np.mean([entry.logprob for entry in request.result.outputs[0].logprobs or ()]))
 
 
-# A long sound holds back the results behind it. This many may wait for it, for each slot.
-_AHEAD = 32
-
-
 @dataclass(eq=False)
 class Transcription:
+    """One clip in progress."""
+
     steps: Steps
     on_finish: Callable[[], object] = lambda: None
-    """Is called on the thread that takes the last step."""
+    """It is called on the thread that takes the last step."""
     on_request: Callable[[Request], object] = lambda _: None
-    """Is shown each request that has finished."""
+    """It is called with each request that has finished."""
     request: Request | None = None
     finished: bool = False
     result: Transcript | None = None
@@ -261,32 +267,40 @@ class Transcription:
 
 
 class Transcriber(Engine):
+    """What `elm.build_engine` returns for a speech model."""
+
     speech: SpeechPreprocessor
 
     def transcribe(self, audio: Any, **params: Any) -> list[Transcript]:
-        """One result for each sound: a path, a file's bytes, or `{"array": ..., "sampling_rate": ...}`.
+        """Return a transcript for one clip, or for each of a list, in order.
 
-        `params` are `language`, `task`, `prompt`, `timestamps`, `scores`, `temperature`, `seed` and `max_tokens`.
+        Args:
+            audio: A path, a file's bytes, `{"array": ..., "sampling_rate": ...}`, or a list of those.
+            params: `language`, `task`, `prompt`, `timestamps`, `scores`, `temperature`, `seed` and `max_tokens`.
+
+        Example:
+            engine = elm.build_engine("openai/whisper-tiny")
+            print(engine.transcribe("talk.wav", language="en")[0].text)
         """
-        own = TranscriptionParams(**params)
-        sounds = [read_audio(each, Path()) for each in (audio if isinstance(audio, list | tuple) else [audio])]
-        return list(self.transcripts(self.speech.read(sound, own) for sound in sounds))
+        settings = TranscriptionParams(**params)
+        clips = [read_audio(given, Path()) for given in (audio if isinstance(audio, list | tuple) else [audio])]
+        return list(self.transcripts(self.speech.read(clip, settings) for clip in clips))
 
-    def transcripts(self, sounds: Iterable[DecodedAudio]) -> Iterator[Transcript]:
-        """In order. A sound is taken only when there is room for it, so few are in memory."""
-        sounds, jobs, seqs = iter(sounds), deque[Transcription](), self.scheduler.capacity.seqs
+    def transcripts(self, clips: Iterable[DecodedAudio]) -> Iterator[Transcript]:
+        """Yield the transcripts in order. A clip is taken only when there is room for it, so few are in memory."""
+        clips, jobs, seqs = iter(clips), deque[Transcription](), self.scheduler.capacity.seqs
         try:
             while True:
                 has_room = len(jobs) < _AHEAD * seqs and sum(not job.finished for job in jobs) < seqs
-                if has_room and (sound := next(sounds, None)) is not None:
-                    jobs.append(Transcription(self.speech.steps(sound)))
+                if has_room and (clip := next(clips, None)) is not None:
+                    jobs.append(Transcription(self.speech.steps(clip)))
                     self.start(jobs[-1])
                 elif not jobs:
                     return
                 elif not jobs[0].finished:
                     self.step()
                 elif (job := jobs.popleft()).result is None:
-                    raise job.error or RuntimeError("A step that this sound shared with another call failed.")
+                    raise job.error or RuntimeError("A step that this clip shared with another call failed.")
                 else:
                     yield job.result
         finally:
@@ -302,7 +316,7 @@ class Transcriber(Engine):
             if job.request is not None:
                 self.abort(job.request)
 
-    def _follow_up(self, job: Transcription, enqueue: Callable[[Any], None]) -> None:
+    def _follow_up(self, job: Transcription, enqueue: Callable[[list[Sequence]], None]) -> None:
         try:
             job.request = next(job.steps)
         except StopIteration as end:
@@ -320,7 +334,7 @@ class Transcriber(Engine):
         if piece.finish_reason in ("abort", "error"):
             job.error = job.request.error
             return _finish(job, None)
-        # It goes ahead of new sounds, whose pages would evict the window that it has just encoded.
+        # The next request goes ahead of new clips, which would evict this window from the encoder's KV cache.
         self._follow_up(job, self.scheduler.waiting.extendleft)
 
 

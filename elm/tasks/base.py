@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -29,19 +29,23 @@ from elm.tasks import tasks
 from elm.train.objectives.base import Objective, unpadded
 
 if TYPE_CHECKING:
+    from elm.models.causal_lm import CausalLM
+    from elm.models.seq2seq import EncoderDecoder
     from elm.tasks.predictor import Predictor
 
+USUAL_TRAINING = {"learning_rate": "auto", "num_train_epochs": 1, "total_batch_size": 8, "max_length": "auto"}
+LORA_TRAINING = {"trainer_type": "sft", **USUAL_TRAINING, "lora": {"rank": 16, "alpha": 32}}
 Scorer = Callable[[Any], Metrics]
 """Computes a task's metrics with its engine."""
 
 
 class EnginePlan(Protocol):
     def build(self, model: Model) -> "Engine | Predictor":
-        """`model` holds the weights of the model that the plan was resolved for."""
+        """Build the engine on the loaded weights of the model that the plan was resolved for."""
 
 
 class Loadable(Protocol):
-    def build(self) -> Any: ...
+    def build(self) -> Model: ...
 
 
 @dataclass(frozen=True)
@@ -53,16 +57,16 @@ class GenerationPlan:
     int8_cache: bool
     draft_tokens: int
     draft: Loadable | None
-    add_adapters: Callable[[Any], Any]
+    add_adapters: Callable[[Model], Model]
 
     def build(self, model: Model) -> Engine:
         return Engine(
-            self.add_adapters(model),
+            cast("CausalLM | EncoderDecoder", self.add_adapters(model)),
             self.preprocessor,
             self.capacity,
             num_draft_tokens=self.draft_tokens,
             int8_cache=self.int8_cache,
-            draft=self.draft.build() if self.draft else None,
+            draft=cast("CausalLM | EncoderDecoder", self.draft.build()) if self.draft else None,
         )
 
 
@@ -70,26 +74,22 @@ ResolveGeneration = Callable[[RunConfig], GenerationPlan]
 
 
 class Head(NamedTuple):
-    """What a run's data decide about the model's head."""
+    """The labels and the objective that a run's data choose."""
 
     objective: Objective
     labels: tuple[str, ...]
     problem_type: str | None = None
-    """Set if it differs from the one in `config.json`."""
+    """It is set only if it differs from the one in `config.json`."""
 
 
 class Starter(NamedTuple):
-    """What `elm init` writes for a task."""
+    """The starter config that `elm init` writes for a task."""
 
     rows: str
-    """One sentence on the rows that it reads."""
+    """One sentence that describes the task's rows."""
     trainer: dict[str, Any]
     sections: Mapping[str, Any] = {}
-    """Other sections. They replace the usual ones."""
-
-
-USUAL_TRAINING = {"learning_rate": "auto", "num_train_epochs": 1, "total_batch_size": 8, "max_length": "auto"}
-LORA_TRAINING = {"trainer_type": "sft", **USUAL_TRAINING, "lora": {"rank": 16, "alpha": 32}}
+    """Other sections, which replace the default ones."""
 
 
 class Task:
@@ -104,13 +104,13 @@ class Task:
     """The value of `model.task`."""
     model: type[Model]
     objectives: Mapping[str, Callable[..., Objective]]
-    """By `trainer.trainer_type`. Each is called with that objective's settings, and names the rows that it reads."""
+    """The objective for each `trainer.trainer_type`. It is called with that type's settings."""
     objective_advice = ""
-    """What an error suggests in place of an objective that the task lacks, if not simply its own."""
+    """The remedy in the error for an unsupported objective. By default, the error lists `objectives`."""
     routes: tuple[str, ...] = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
     starter: Starter
     class_endings: tuple[str, ...] = ()
-    """How the names of its classes in transformers end. `model.task: auto` takes the task with the longest match."""
+    """The suffixes of its class names in transformers. `model.task: auto` takes the task with the longest match."""
     head: tuple[str, ...] = ()
     """The modules of its head, which a checkpoint for another task may lack. The last one gives the logits."""
     head_names: Mapping[str, str] = MappingProxyType({})
@@ -125,9 +125,9 @@ class Task:
     peft_type: str | None = None
     """The `task_type` in an adapter's config."""
     pipeline_tag: str | None = None
-    """For the model card."""
+    """The model card's `pipeline_tag`."""
     metrics_name: str | None = None
-    """What `elm eval` calls the metrics of `scorer`. None if the task has none of its own."""
+    """The name under which `elm eval` reports the metrics of `scorer`. None if the task has no `scorer`."""
 
     def __repr__(self) -> str:
         return self.name
@@ -158,10 +158,9 @@ class Task:
     def foreign_head(self, description: Description) -> str | None:
         """Return the checkpoint's class if its head may have the name of this task's head, but another meaning."""
         name = (description.config.get("architectures") or [""])[0]
-        others = [
-            ending for task in tasks().values() if task.head and task is not self for ending in task.class_endings
-        ]
-        return name if name.endswith((*others, "ForMultipleChoice")) else None
+        others = (task for task in tasks().values() if task.head and task is not self)
+        endings = (ending for task in others for ending in task.class_endings)
+        return name if name.endswith((*endings, "ForMultipleChoice")) else None
 
     def model_class(self, description: Description) -> type[Model]:
         return self.model
@@ -170,14 +169,14 @@ class Task:
         """Load the tokenizer and check that it suits the model. `conventions` are those of a stored run."""
         from_file = conventions is None or conventions.tokenizer_from_file
         tokenizer, rows = load_tokenizer(config, description.checkpoint, from_file), description.spec.vocab_size
-        # Added tokens may lie beyond the table, as Gemma 3's image token does, and do no harm until they are used.
+        # Added tokens may lie beyond the embeddings, as Gemma 3's image token does, and do no harm until they are used.
         if set(range(rows, tokenizer.vocab_size)) - tokenizer.added_tokens_decoder.keys():
-            raise ConfigError(f"has {tokenizer.vocab_size} tokens, and the model has only {rows}.", "model.tokenizer")
+            raise ConfigError(f"has {tokenizer.vocab_size} tokens, but the model has only {rows}.", "model.tokenizer")
         images = None
         if description.vision is not None:
             images = ImageReader(description.vision.form, tokenizer, description.checkpoint, config.processor_overrides)
         elif config.processor_overrides and not description.reads_media:
-            raise ConfigError(f"does nothing for the task {self.name}. Remove it.", "model.processor_overrides")
+            raise unused_setting(self.name, "model.processor_overrides")
         return Chat(tokenizer, config.chat_template_kwargs, rows, images, description.spec.max_positions)
 
     def write_files(self, description: Description, folder: Path) -> None:
@@ -199,11 +198,14 @@ class Task:
         return config
 
     def objective(self, config: RunConfig, description: Description) -> Objective:
+        self.require_objective(config)
+        return self.objectives[config.trainer.trainer_type](**config.trainer.objective_settings)
+
+    def require_objective(self, config: RunConfig) -> None:
         if (kind := config.trainer.trainer_type) not in self.objectives:
             advice = self.objective_advice or f"Choose among {', '.join(self.objectives)}"
             message = f"is {kind}, which does not train a model for {self.name}. {advice}."
             raise ConfigError(message, "trainer.trainer_type")
-        return self.objectives[kind](**config.trainer.objective_settings)
 
     def fit_head(
         self, config: RunConfig, description: Description, objective: Objective, chat: Chat, datasets: Datasets
@@ -220,12 +222,16 @@ class Task:
         return generation(config)
 
     def eval_encoder(self, config: RunConfig, description: Description) -> RowEncoder:
-        """It must give the same examples as training's, so that a fraction holds out the same ones."""
+        """Return the encoder for `elm eval`. It must give training's examples, so a fraction holds out the same."""
         return next(iter(self.objectives.values()))().encoder
 
     def scorer(self, description: Description, chat: Chat, batches: Batches) -> Scorer:
         """Check the examples of `data.eval` before the weights load, and return the function that scores them."""
         raise NotImplementedError
+
+
+def unused_setting(task: str, key: str) -> ConfigError:
+    return ConfigError(f"does nothing for the task {task}. Remove it.", key)
 
 
 def values_of(batches: Batches) -> list[dict[str, Any]]:
@@ -234,7 +240,7 @@ def values_of(batches: Batches) -> list[dict[str, Any]]:
 
 
 def sequences_of(batches: Batches) -> Iterator[list[list[int]]]:
-    """The ids of each example's sequences."""
+    """Yield the token ids of each example's sequences."""
     for batch in batches:
         rows = unpadded(batch)
         examples = (rows[start : start + batches.width] for start in range(0, len(rows), batches.width))

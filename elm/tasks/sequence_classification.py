@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -14,13 +14,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from elm.config import RunConfig
-from elm.data import Batch, Batches, Datasets, RowEncoder
+from elm.data import Batches, Datasets, RowEncoder
 from elm.data.chat.messages import read_text
 from elm.data.chat.template import Chat
 from elm.data.encoders import TEXT_FIELDS, Example, encode_text, is_cut
 from elm.data.labels import ClassName, number_of, read_target, review_labels, score_of
 from elm.data.preferences import RANKINGS
-from elm.data.rows import Row, read_conversation, require, shape_of, tools_of
+from elm.data.rows import Row, read_conversation, shape_of, tools_of
 from elm.data.tokens import Tokens, head_of, require_unicode
 from elm.errors import CheckpointError, DataError
 from elm.evaluate import Metrics
@@ -35,13 +35,18 @@ from elm.models.seq2seq import SourceEncoder
 from elm.models.transformer import Forward, end_token
 from elm.ops.runtime import Runtime
 from elm.tasks.base import USUAL_TRAINING, Head, Scorer, Starter, sequences_of, values_of
-from elm.tasks.classification import Classification, ClassPredictor, as_classification
+from elm.tasks.classification import (
+    Classification,
+    ClassPredictor,
+    as_classification,
+    choose_head,
+    label_of,
+    label_scorer,
+)
 from elm.tasks.inputs import Encoded, PairTemplate
-from elm.tasks.labels import choose_head, label_scorer
 from elm.tasks.predictor import PredictionTask, Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
-from elm.train.batch_source import Prepared
-from elm.train.objectives.base import Objective, StepContext, Terms, unpadded, with_presence
+from elm.train.objectives.base import GroupObjective, Objective, Terms, unpadded
 
 
 class SequenceClassifier(Classifier):
@@ -57,7 +62,7 @@ class SequenceClassifier(Classifier):
 
 
 class Seq2SeqClassifier(SequenceClassifier):
-    """Both halves read the text, and the head reads the decoder at its end token. `layers` are the decoder's."""
+    """The encoder and the decoder both read the text, and the head reads the decoder's end token."""
 
     def __init__(self, description: Description, runtime: Runtime) -> None:
         super().__init__(description, runtime)
@@ -79,13 +84,11 @@ class Seq2SeqClassifier(SequenceClassifier):
         return super().read_out(hidden, inputs._replace(segment_ids=candidates))
 
 
-def _encode_labelled(scores: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
-    field = "labels" if "labels" in row and "label" not in row else "label"
+def _encode(scores: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
     if "tokens" in row and "text" not in row and row.keys() & {"tags", "ner_tags"}:
         raise DataError("This row has tokens with tags. For those, set model.task=token-classification.")
-    require(row, [field], "A classifier reads text or messages, with a label")
-    label = row[field]
-    # Numbers are what a head with one logit learns, whatever they are called.
+    label = label_of(row, "A classifier reads text or messages, with a label")
+    # A head with one logit learns the classes' numbers, whatever their names.
     is_binary = scores and isinstance(label, ClassName) and len(label.names) == 2
     values: dict[str, Any] = {"label": read_target(label.number if is_binary else label)}
     if shape_of(row) != "text":
@@ -103,7 +106,7 @@ def _encode_labelled(scores: bool, row: Row, chat: Chat, max_length: int) -> Ite
 
 
 def _encode_text_pair(first: str, second: str, chat: Chat, max_length: int) -> tuple[np.ndarray, int, bool]:
-    """The ids, where token type 1 starts in them, and whether the longer text was cut."""
+    """Return the ids, the index at which token type 1 starts, and whether the longer text was truncated."""
     texts = [require_unicode(head_of(chat.tokenizer, text, max_length)) for text in (first, second)]
     encode = partial(chat.tokenizer, *texts, return_token_type_ids=True, verbose=False)
     encoded = encode()
@@ -114,31 +117,20 @@ def _encode_text_pair(first: str, second: str, chat: Chat, max_length: int) -> t
     return ids, [*encoded["token_type_ids"], 1].index(1), cut
 
 
-_LABELLED_FIELDS = ("label", "text_pair", *TEXT_FIELDS)
-LABELLED = RowEncoder(
-    "labelled", partial(_encode_labelled, False), _LABELLED_FIELDS, review=review_labels, truncates=True
-)
-SCORED = RowEncoder("scored", partial(_encode_labelled, True), _LABELLED_FIELDS, review=review_labels, truncates=True)
+_FIELDS = ("label", "text_pair", *TEXT_FIELDS)
+LABELLED = RowEncoder("labelled", partial(_encode, False), _FIELDS, review=review_labels, truncates=True)
+SCORED = RowEncoder("scored", partial(_encode, True), _FIELDS, review=review_labels, truncates=True)
 
 
-class Ranking(Objective):
+class Ranking(GroupObjective):
     """The chosen sequence's share of a softmax over scores. For pairs, that is the Bradley-Terry loss."""
 
+    encoder = RANKINGS
     rows_per_example = 2
     metrics = ("accuracy", "margin")
 
-    @property
-    def encoder(self) -> RowEncoder:
-        return RANKINGS
-
-    def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        return Prepared(with_presence(batches[step], batches.width))
-
-    def largest_batch(self, context: StepContext) -> Batch:
-        return with_presence(super().largest_batch(context), self.rows_per_example)
-
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["present"][:, 0].sum()
+    def labels(self, description: Description) -> tuple[str, ...]:
+        return description.labels if len(description.labels) == 1 else ("reward",)
 
     def __call__(self, model: SequenceClassifier, batch: DeviceBatch, remat: bool) -> Terms:
         present, tokens = batch["present"], inputs_of(batch)
@@ -151,12 +143,10 @@ class Ranking(Objective):
 
 class SequenceClassification(PredictionTask):
     name = metrics_name = "sequence-classification"
-    model: type[Model] = SequenceClassifier
-    objectives: Mapping[str, Callable[..., Objective]] = MappingProxyType(
-        {"classification": partial(Classification, LABELLED), "reward": Ranking}
-    )
-    predictor: type[Predictor] = ClassPredictor
-    routes: tuple[str, ...] = ("/classify", "/v1/rerank")
+    model = SequenceClassifier
+    objectives = MappingProxyType({"classification": partial(Classification, LABELLED), "reward": Ranking})
+    predictor = ClassPredictor
+    routes = ("/classify", "/v1/rerank")
     starter = Starter(
         'Rows hold "text" or "messages", and "label": a class, a list of classes or a number.',
         {"trainer_type": "classification", **USUAL_TRAINING},
@@ -182,7 +172,7 @@ class SequenceClassification(PredictionTask):
         self, config: RunConfig, description: Description, objective: Objective, chat: Chat, datasets: Datasets
     ) -> Head:
         if not isinstance(objective, Classification):
-            return Head(objective, description.labels if len(description.labels) == 1 else ("reward",))
+            return Head(objective, description.labels)
         head = choose_head(config, description, objective, datasets)
         if config.trainer.conventions.strict_checks:
             _require_plain_pairs(chat, replace(description, labels=head.labels))
@@ -200,7 +190,7 @@ class SequenceClassification(PredictionTask):
         score_logits = label_scorer(description, [values["label"] for values in examples])
         for (ids,), values in zip(sequences_of(batches), examples, strict=True):
             second = values.get("second_text", len(ids)) if description.spec.embedding.token_types > 1 else len(ids)
-            inputs.append(Encoded(ids, [int(at >= second) for at in range(len(ids))]))
+            inputs.append(Encoded(ids, [int(position >= second) for position in range(len(ids))]))
 
         def score(predictor: Predictor) -> Metrics:
             logits = predictor.run(inputs)
@@ -211,19 +201,18 @@ class SequenceClassification(PredictionTask):
 
 
 def _reranking(examples: list[dict[str, Any]], scores: np.ndarray) -> Metrics:
-    """Pairs that share their first text are one query's documents."""
-    gains = np.array([max(score_of(each["label"]) or number_of(each["label"]) or 0, 0) for each in examples])
+    """Compute ranking metrics. Pairs that share their first text are one query's documents."""
+    gains = np.array([max(score_of(row["label"]) or number_of(row["label"]) or 0, 0) for row in examples])
     queries = defaultdict(list)
-    for at, values in enumerate(examples):
+    for index, values in enumerate(examples):
         if "query" in values:
-            queries[values["query"]].append(at)
-    ranked = [places for places in queries.values() if len(places) > 1 and gains[places].any()]
-    each = [ranking_metrics(gains[places], scores[places]) for places in ranked]
-    return mean_metrics(each) if each else {}
+            queries[values["query"]].append(index)
+    ranked = [indices for indices in queries.values() if len(indices) > 1 and gains[indices].any()]
+    return mean_metrics([ranking_metrics(gains[indices], scores[indices]) for indices in ranked]) if ranked else {}
 
 
 def _require_plain_pairs(chat: Chat, description: Description) -> None:
-    """Rows of `text` and `text_pair` are trained and scored as the tokenizer joins them, and in no other form."""
+    """Refuse a cross-encoder that formats its pairs, as training and scoring only join them with the tokenizer."""
     if len(description.labels) != 1:
         return
     settings = PairSettings.read(description.checkpoint)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from elm.config import TrainerConfig
 
-_LOWER_IS_BETTER = {"loss", "mae", "wer", "cer"}
+_LOWER_IS_BETTER = {"loss", "mae", "mse", "wer", "cer", "kl", "perplexity"}
+_LOWER_IS_BETTER |= {"word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter"}  # From lm-eval.
 # GRPO's loss is rounding noise around 0, and the losses and margins of preferences scale with `beta`.
 _OBJECTIVE_METRICS = {"grpo": "reward", **dict.fromkeys(("dpo", "kto", "orpo", "reward"), "accuracy")}
 
@@ -19,16 +20,16 @@ class Score(NamedTuple):
 
 
 def objective_metric(config: TrainerConfig) -> str:
-    """The training metric that compares runs of this objective, whatever their hyperparameters."""
+    """Return the training metric that compares runs of this objective, whatever their hyperparameters."""
     return _OBJECTIVE_METRICS.get(config.trainer_type, "loss")
 
 
 def is_higher_better(metric: str) -> bool:
-    return metric.removeprefix("eval_") not in _LOWER_IS_BETTER
+    return metric.removeprefix("eval_").partition(",")[0] not in _LOWER_IS_BETTER
 
 
 def run_score(config: TrainerConfig, lines: Iterable[Mapping[str, Any]]) -> Score | None:
-    """What a run is ranked by, from the `lines` that it logged up to its exported step. None if it logged no step.
+    """Return the score that ranks a run, from the `lines` logged up to its exported step, or None without any.
 
     That is `keep_best`, or else the objective's metric on `data.eval`, or else on the last interval of training.
     """
@@ -45,7 +46,7 @@ class BestTracker:
         self.metric = config.keep_best or f"eval_{watched}"
         self._patience = config.early_stopping_patience
         self.values: dict[int, float | None] = {}
-        """By step. None is how a value that is not finite is logged."""
+        """The metric at each step. A value that is not finite is logged as None."""
         for line in history:
             self.add(line["step"], line)
 
@@ -55,7 +56,7 @@ class BestTracker:
 
     @property
     def ranking(self) -> list[int]:
-        """The evaluated steps, best first and of equals the earliest. Step 0 has no checkpoint, and is left out."""
+        """The evaluated steps, best first, with ties going to the earliest. Step 0 has no checkpoint to keep."""
         return sorted(filter(None, self.values), key=self._cost)
 
     @property

@@ -1,4 +1,4 @@
-"""A model in training: its optimizer's state, and the compiled program that advances it."""
+"""A model in training: its optimizer state, and the compiled step that advances it."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -18,8 +18,7 @@ from elm.train.auxiliary import DeviceBatch
 from elm.train.microbatches import to_devices
 from elm.train.objectives.base import Objective
 from elm.train.optimizer import build_optimizer, offloaded_optimizer, on_host
-from elm.train.state import TrainState, abstract_state, fresh_state
-from elm.train.step import Step
+from elm.train.step import Step, TrainState, abstract_state, fresh_state
 
 
 class Learner:
@@ -28,9 +27,7 @@ class Learner:
     def __init__(
         self, model: Model, objective: Objective, config: TrainerConfig, constants: dict[str, Any] | None = None
     ) -> None:
-        self.model = model
-        self._objective = objective
-        self._config = config
+        self.model, self.objective, self._config = model, objective, config
         self._constants = constants or {}
         self._axes = trained_axes(model, config)
         self._runs = run_layers(model)
@@ -60,15 +57,14 @@ class Learner:
 
     def train(self, batch: Batch, step: int, rate: float) -> dict[str, jax.Array]:
         key = jax.random.fold_in(jax.random.key(self._config.seed), step)
-        microbatches = self._microbatches(batch | dropout_keys(self._config, batch, step))
+        microbatches = self._microbatches(batch, step)
         state, metrics = self._train(self.state, self._frozen, microbatches, np.float32(rate), key, self._constants)
         self._set_state(state)
         return metrics
 
-    def compile(self, batch: Batch) -> Any:
-        """The program that `train` would run. The weights may be abstract."""
-        microbatches = self._microbatches(batch | dropout_keys(self._config, batch, 0))
-        inputs = microbatches, np.float32(0), jax.eval_shape(jax.random.key, 0), self._constants
+    def compile(self, batch: Batch) -> jax.stages.Compiled:
+        """Compile the program that `train` would run. The weights may be abstract."""
+        inputs = self._microbatches(batch, 0), np.float32(0), jax.eval_shape(jax.random.key, 0), self._constants
         return self._train.lower(self.abstract, self._frozen, *inputs).compile()
 
     def is_finite(self) -> bool:
@@ -77,8 +73,9 @@ class Learner:
     def _weights(self) -> dict[str, jax.Array]:
         return {name: weight for name, weight in weights_of(self.model).items() if name in self._axes}
 
-    def _microbatches(self, batch: Batch) -> DeviceBatch:
-        return to_devices(batch, self._objective.packs_step, self._config, self.model)
+    def _microbatches(self, batch: Batch, step: int) -> DeviceBatch:
+        batch = batch | dropout_keys(self._config, batch, step)
+        return to_devices(batch, self.objective.packs_step, self._config, self.model)
 
     def _set_state(self, state: TrainState) -> None:
         self.state = state
@@ -86,7 +83,7 @@ class Learner:
 
 
 def dropout_keys(config: TrainerConfig, batch: Batch, step: int) -> Batch:
-    """A key for each row of each input, such as an encoder-decoder's source and target."""
+    """Return a key for each row of each input, such as an encoder-decoder's source and target."""
     if not (config.dropout or (config.lora is not None and config.lora.dropout)):
         return {}
     keys = {}

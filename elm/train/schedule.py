@@ -25,7 +25,7 @@ class Schedule:
         return self.config.warmup_steps or math.ceil(self.total_steps * (self.config.warmup_ratio or 0))
 
     def learning_rate(self, step: int) -> float:
-        """The rate of the step that follows `step` finished ones, as in transformers."""
+        """Return the learning rate after `step` finished steps, as transformers computes it."""
         config, warmup = self.config, self.warmup_steps
         assert config.learning_rate != "auto"
         if step < warmup:
@@ -50,7 +50,3 @@ class Schedule:
         # Counted so that one of them falls on each epoch's last step.
         before, after = (done * (per_epoch or 0) // self.steps_per_epoch for done in (step - 1, step))
         return after > before
-
-
-def total_steps(config: TrainerConfig, batches: Batches) -> int:
-    return Schedule.of(config, batches).total_steps

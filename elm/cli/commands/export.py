@@ -40,10 +40,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--gguf-type", type=str.lower, choices=GGUF_TYPES, help="default: f16")
 
 
-def _dtype(config: RunConfig) -> str:
-    return "none" if config.quantization is None else config.quantization.dtype
-
-
 def run(arguments: Namespace) -> None:
     out: Path = arguments.out
     implies_gguf = arguments.gguf_type is not None or out.suffix.lower() == ".gguf"
@@ -64,7 +60,11 @@ def run(arguments: Namespace) -> None:
         elif is_gguf:
             print(export_gguf(config, out, arguments.gguf_type or "f16"))
         elif _dtype(written) == "none" and _dtype(config) != "none":
-            # It only says what the model was trained on. Nobody has asked for a folder that only elm loads.
+            # The quantization comes from the run, so the user has not asked for a folder that only elm loads.
             print(export_hf(config, out, packed=False))
         else:
             print(export_hf(config, out, packed=is_on_command_line(document, "quantization", "dtype") or None))
+
+
+def _dtype(config: RunConfig) -> str:
+    return "none" if config.quantization is None else config.quantization.dtype

@@ -8,7 +8,7 @@ import numpy as np
 from jax.nn import log_sigmoid, sigmoid
 from jaxtyping import Array
 
-from elm.data import Batch, Batches, RowEncoder
+from elm.data import Batch, Batches
 from elm.data.batches import assemble
 from elm.data.preferences import PAIRS, VERDICTS
 from elm.data.tokens import Tokens
@@ -28,35 +28,35 @@ class SequenceObjective(Objective):
     packs_step = True
     metrics = ("accuracy", "margin")
     token_values: ClassVar[tuple[str, ...]] = ()
-    """What `prepare` adds for each token, beside the reference's log-probability."""
+    """The per-token arrays that `prepare` adds, other than the reference's log-probabilities."""
 
     def largest_batch(self, context: StepContext) -> Batch:
         floats = (*self.token_values, *(need for need in self.needs if need == "reference"))
         return empty_batch(context.config, packed=self.rows_per_example, floats=floats)
 
     def pack(self, context: StepContext, batch: Batch) -> Batch:
-        """With the reference's log-probability of each trained token, where there is a reference."""
+        """Pack the step, and add the reference's log-probability of each trained token if there is a reference."""
         batch = pack_step(batch, self.rows_per_example, context.config, context.model)
         if "reference" in self.needs:
             batch["reference"] = map_rows(log_probs_of, context.auxiliary.reference, batch, context.config, packed=True)
         return batch
 
     def sums(self, batch: DeviceBatch, values: Array) -> Array:
-        """[examples, sequences], over the trained tokens."""
+        """Sum over each sequence's trained tokens, into the shape [examples, sequences]."""
         return per_sequence(jnp.where(batch["trained"], values, 0), batch["segment_ids"], self.rows_per_example)
 
     def means(self, batch: DeviceBatch, values: Array) -> Array:
         return self.sums(batch, values) / self.sums(batch, batch["trained"]).clip(1)
 
     def total(self, batch: DeviceBatch, values: Array) -> Array:
-        """The sum of one value for each example."""
+        """Sum one value for each example, without the padding."""
         return jnp.where(self.sums(batch, batch["trained"])[:, 0] > 0, values, 0.0).sum()
 
     def weight(self, batch: DeviceBatch) -> Array:
         return self.total(batch, jnp.ones(()))
 
     def compare(self, batch: DeviceBatch, rewards: Array) -> dict[str, Array]:
-        """The metrics of pairs, from the rewards of the chosen and the rejected."""
+        """Return the metrics of pairs, from the rewards of the chosen and the rejected replies."""
         chosen, rejected = rewards.T
         values = {
             "accuracy": chosen > rejected,
@@ -78,11 +78,8 @@ class Dpo(SequenceObjective):
     loss: Loss | None = None
     """A custom loss, from the chosen and the rejected rewards."""
 
+    encoder = PAIRS
     rows_per_example = 2
-
-    @property
-    def encoder(self) -> RowEncoder:
-        return PAIRS
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -99,9 +96,8 @@ class Dpo(SequenceObjective):
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
-        log_ratios = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"]) - batch.get(
-            "reference", 0
-        )
+        log_probs = token_log_probs(model, output.hidden, batch["input_ids"], batch["trained"])
+        log_ratios = log_probs - batch.get("reference", 0)
         rewards = self.beta * (self.sums if self.loss_type == "sigmoid" else self.means)(batch, log_ratios)
         margin = rewards[:, 0] - rewards[:, 1] - self.simpo_gamma
         if self.loss is not None:
@@ -119,12 +115,9 @@ class Orpo(SequenceObjective):
 
     beta: float
 
+    encoder = PAIRS
     rows_per_example = 2
     token_values = ("shares",)
-
-    @property
-    def encoder(self) -> RowEncoder:
-        return PAIRS
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
         """As in TRL, the likelihood is a mean over all tokens of the step's chosen sequences, prompts included."""
@@ -153,15 +146,9 @@ class Kto(SequenceObjective):
     desirable_weight: float
     undesirable_weight: float
 
+    encoder = VERDICTS
+    needs = ("reference",)
     token_values = ("label", "kl")
-
-    @property
-    def encoder(self) -> RowEncoder:
-        return VERDICTS
-
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return ("reference",)
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
         batch = batches[step]

@@ -21,17 +21,12 @@ class Sft(Objective):
     """The mean negative log-likelihood of the trained tokens."""
 
     loss: Loss | None = None
-    """In place of the cross-entropy."""
-
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["trained"].sum()
+    """A custom loss that replaces the cross-entropy."""
 
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
-        before, head = jnp.roll(output.hidden, 1, axis=1), model.vocabulary_head()
-        loss = sum_tokens(
-            token_loss(self.loss), head, before, batch["input_ids"], batch["trained"], model.runtime.layout
-        )
+        before, head, layout = jnp.roll(output.hidden, 1, axis=1), model.vocabulary_head(), model.runtime.layout
+        loss = sum_tokens(token_loss(self.loss), head, before, batch["input_ids"], batch["trained"], layout)
         return Terms(loss, {}, output.balance_loss)
 
 
@@ -42,15 +37,13 @@ class Distillation(Objective):
     temperature: float
     alpha: float
 
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return ("teacher",)
+    needs = ("teacher",)
 
     def constants(self, context: StepContext) -> dict[str, Any]:
         return {"teacher_head": head_on(context.model.runtime.layout, context.auxiliary.teacher)}
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        """Hidden states stand for the teacher's logits, which exist only a chunk at a time."""
+        """Add the teacher's hidden states, as its logits are too large to keep and are computed in chunks."""
         batch = batches[step]
         states = map_rows(_hidden_states, context.auxiliary.teacher, batch, context.config, packed=False)
         return Prepared(batch | {"teacher": states})
@@ -60,9 +53,6 @@ class Distillation(Objective):
         shape = *batch["input_ids"].shape, teacher.description.spec.hidden_size
         return batch | {"teacher": np.zeros(shape, teacher.runtime.dtype)}
 
-    def weight(self, batch: DeviceBatch) -> Array:
-        return batch["trained"].sum()
-
     def __call__(self, model: CausalLM, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
         heads = model.vocabulary_head(), batch["teacher_head"]
@@ -71,7 +61,9 @@ class Distillation(Objective):
         loss = sum_tokens(self._token_loss, heads, student, extras, batch["trained"], model.runtime.layout)
         return Terms(loss, {}, output.balance_loss)
 
-    def _token_loss(self, heads: tuple[VocabularyHead, VocabularyHead], hidden: Array, extras: Any) -> Array:
+    def _token_loss(
+        self, heads: tuple[VocabularyHead, VocabularyHead], hidden: Array, extras: tuple[Array, Array]
+    ) -> Array:
         states, targets = extras
         logits = heads[0](hidden)
         student, teacher = log_softmax(logits / self.temperature), log_softmax(heads[1](states) / self.temperature)
