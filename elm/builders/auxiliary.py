@@ -24,8 +24,7 @@ from elm.errors import ConfigError
 from elm.files import checksum, write_text
 from elm.infer.sampling.params import SamplingParams
 from elm.layers.weights import named_weights
-from elm.models.base import Model
-from elm.models.weights import weights_of, with_weights
+from elm.models.base import Model, weights_of, with_weights
 from elm.ops.matmul.stored import is_stored
 from elm.parallel.hosts import is_primary
 from elm.parallel.mesh import Layout

@@ -9,10 +9,8 @@ from elm.console import counted, notice, warn
 from elm.data import Datasets
 from elm.errors import ConfigError
 from elm.layers.weights import Frozen
-from elm.models.base import Model
-from elm.models.lora import adapted_parts
-from elm.models.targets import is_inside, saved_paths, target_paths
-from elm.models.weights import trained_axes, weights_of
+from elm.models.base import Model, trained_axes, weights_of
+from elm.models.lora import adapted_parts, is_inside, saved_paths, target_paths
 from elm.ops.matmul.stored import is_stored
 from elm.runs.checkpoint import RunStep
 from elm.train.objectives.base import Objective

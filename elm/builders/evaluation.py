@@ -25,8 +25,8 @@ from elm.evaluate import Metrics, Results, with_row_counts
 from elm.evaluate.likelihood import against, perplexity
 from elm.infer.capacity import longest_request
 from elm.models.base import Model
-from elm.models.causal_lm import CausalLM
 from elm.models.description import Description
+from elm.models.transformer import CausalLM
 from elm.ops.runtime import not_finite
 from elm.provenance import RUN_FILE
 from elm.runs.config import config_of

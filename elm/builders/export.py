@@ -29,7 +29,7 @@ from elm.parallel.hosts import shared_draft
 from elm.provenance import bits_of
 from elm.runs.card import export_card
 from elm.runs.identity import REWRITES_KEY
-from elm.runs.origin import origin_for
+from elm.runs.result import origin_for
 from elm.tasks import DEFAULT_TASK
 
 # For each type: the bits of most of its weights, and the distance between logits that can only come from a bug.

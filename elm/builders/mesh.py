@@ -13,15 +13,14 @@ from elm.config import RunConfig, ShardingConfig, TrainerConfig
 from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.layers.stack import find_sections
-from elm.models.base import Model
-from elm.models.footprint import shards, weight_bytes
+from elm.models.base import Model, shards, weight_bytes
 from elm.parallel.compilation import enable_compile_cache
 from elm.parallel.hardware import device_memory
 from elm.parallel.heap import use_one_arena
 from elm.parallel.hosts import join_hosts, least_of_hosts
 from elm.parallel.mesh import Layout, build_mesh, slice_size
 from elm.process import sizing_xla_threads
-from elm.train.memory import Memory, training_memory
+from elm.train.costs import Memory, training_memory
 
 # Estimates are rough, and allocators lose some memory to fragments.
 SAFE_SHARE = 0.85

@@ -23,9 +23,8 @@ from elm.data import Batch
 from elm.data.chat.template import Chat
 from elm.errors import CheckpointError, ConfigError
 from elm.files import checksum
-from elm.formats.grown import Grown
 from elm.formats.hf.carried import announce_towers
-from elm.formats.load import load_weights
+from elm.formats.load import Grown, load_weights
 from elm.formats.names import as_stored
 from elm.formats.packed import importer_of
 from elm.formats.peft.folder import PeftAdapter
@@ -35,27 +34,27 @@ from elm.formats.source import SafetensorsSource, TensorSource
 from elm.layers.initialize import initialize
 from elm.layers.weights import Buffer, Saved, named_weights
 from elm.models.base import Exporter, Model
-from elm.models.causal_lm import CausalLM
 from elm.models.config_json import refuse_overruled
-from elm.models.description import Description
-from elm.models.dropout import dropout_rates
+from elm.models.description import Description, dropout_rates
 from elm.models.lora import (
     attach_lora,
     attach_token_rows,
+    freeze,
+    frozen_tensors,
     initialize_adapter,
     prepare_lora,
     set_dropout,
     untied_for_lora,
 )
 from elm.models.quantizer import Quantizer, apply_plan, without_simulation
-from elm.models.targets import freeze, frozen_tensors
+from elm.models.transformer import CausalLM
 from elm.ops.native.library import available
 from elm.ops.runtime import DropoutRates, Runtime
 from elm.parallel.hardware import has_bf16_units
 from elm.parallel.mesh import Layout
 from elm.runs.checkpoint import RunStep
 from elm.runs.migration import uses_old_run
-from elm.runs.origin import require_own_base, trained_dtype
+from elm.runs.result import require_own_base, trained_dtype
 
 DTYPES = {"bf16": jnp.dtype(jnp.bfloat16), "fp16": jnp.dtype(jnp.float16), "fp32": jnp.dtype(jnp.float32)}
 

@@ -31,10 +31,10 @@ from elm.formats.source import InMemory, TensorSource
 from elm.layers.inputs import Inputs
 from elm.layers.weights import weight_sharding
 from elm.models.calibration import LayerPair, Stream, advance, observe, observe_head, stages, start
-from elm.models.causal_lm import CausalLM
 from elm.models.description import Description
 from elm.models.parameters import Parameter
 from elm.models.quantizer import plan_of, plan_quantization
+from elm.models.transformer import CausalLM
 from elm.parallel.hosts import to_host
 from elm.parallel.mesh import Layout
 from elm.provenance import bits_of
@@ -42,8 +42,7 @@ from elm.quant.gptq import Feedback, Moments, feedback_of, pack_with_feedback
 from elm.quant.packed import Packed, Scheme
 from elm.runs.config import config_of
 from elm.runs.migration import uses_old_run
-from elm.runs.origin import adapted_bits
-from elm.runs.result import adapter_section, lora_run_of
+from elm.runs.result import adapted_bits, adapter_section, lora_run_of
 
 if TYPE_CHECKING:
     from elm.builders.model import ModelPlan

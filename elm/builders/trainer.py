@@ -28,8 +28,7 @@ from elm.report import write_run_report
 from elm.runs.card import training_card
 from elm.runs.folder import RunDirectory, RunSettings
 from elm.runs.identity import Commits, check_identity, choices_of, run_identity
-from elm.runs.origin import origin_for
-from elm.runs.result import with_result
+from elm.runs.result import origin_for, with_result
 from elm.tasks.base import EnginePlan
 from elm.train.loop import Callback
 from elm.train.objectives.base import Objective

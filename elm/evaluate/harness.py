@@ -27,7 +27,7 @@ from elm.evaluate import Metrics, Results
 from elm.evaluate.likelihood import log_likelihoods
 from elm.infer.engine import Engine
 from elm.infer.sampling.params import SamplingParams
-from elm.models.causal_lm import CausalLM
+from elm.models.transformer import CausalLM
 from elm.process import environment_variable
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

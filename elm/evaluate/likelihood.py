@@ -14,9 +14,8 @@ from elm.data import Batches
 from elm.data.batches import pack
 from elm.evaluate import Metrics
 from elm.layers.inputs import Inputs
-from elm.models.causal_lm import CausalLM, VocabularyHead
-from elm.models.log_probs import log_prob, token_log_probs
-from elm.models.vision_language import with_image_arrays
+from elm.models.image_models import with_image_arrays
+from elm.models.transformer import CausalLM, VocabularyHead, log_prob, token_log_probs
 from elm.ops.runtime import not_finite
 from elm.ops.token_chunks import map_tokens
 from elm.parallel.hosts import to_host

@@ -16,8 +16,7 @@ from elm.errors import ConfigError
 from elm.layers.spec import ModelSpec
 from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS, RECURRENT, Pool, StateKind
-from elm.models.base import Model
-from elm.models.footprint import weight_bytes
+from elm.models.base import Model, weight_bytes
 from elm.parallel.hardware import compile_targets, device_memory
 from elm.parallel.hosts import least_of_hosts
 

@@ -18,8 +18,8 @@ from elm.infer.sampling.sampler import SlotState, pack_settings
 from elm.infer.step import DeviceState, LanguageModel, StepImages, StepInputs, StepShape, score, set_slot, steps
 from elm.layers.inputs import Inputs
 from elm.layers.state import CROSS, RECURRENT
+from elm.models.image_models import VisionEncoder, VisionLanguageModel
 from elm.models.lora import banks_of, with_banks, with_settled_dora
-from elm.models.vision_language import VisionEncoder, VisionLanguageModel
 
 SCORED_AT_ONCE = 64
 _SMALLEST_IMAGE_STEP = 128

@@ -13,8 +13,8 @@ from elm.infer.sampling.sampler import REPORT_WIDTH, SamplerSettings, SlotState,
 from elm.layers.inputs import Inputs, States
 from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS, RECURRENT, StateKind
-from elm.models.causal_lm import CausalLM
 from elm.models.seq2seq import EncoderDecoder
+from elm.models.transformer import CausalLM
 from elm.ops.attention.kv_cache import KVCache
 from elm.ops.common import locate_tokens
 from elm.ops.recurrent.slots import SlotCache

@@ -1,5 +1,6 @@
-"""What models of every task have in common."""
+"""What models of every task have in common, and a model's weights by name."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -12,14 +13,17 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
+from elm.config import TrainerConfig
 from elm.errors import CheckpointError, DataError
 from elm.files import expand_home
 from elm.layers.inputs import Inputs
 from elm.layers.linear import Embedding
+from elm.layers.weights import Buffer, Saved, named_weights, weight_sharding
 from elm.models.description import Description
 from elm.models.parameters import Parameter, Part, parameters_of, parts_of
 from elm.models.vision import MODULE
 from elm.ops.runtime import Runtime
+from elm.parallel.mesh import Axes, Layout
 
 VOCABULARY_MODULES = ("embedding", "head", "per_layer.table")
 
@@ -171,3 +175,47 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 def shallow_copy(model: AnyModel) -> AnyModel:
     """Return new modules and variables that share the model's arrays."""
     return jax.tree.map(lambda leaf: leaf, model)
+
+
+Weights = dict[str, Any]
+
+
+def weights_of(model: Model) -> Weights:
+    return {name: weight.get_value() for name, weight in named_weights(model)}
+
+
+def assign(model: Model, weights: Weights) -> Model:
+    for name, weight in named_weights(model):
+        if name in weights:
+            weight.set_value(weights[name])
+    return model
+
+
+def with_weights(model: Model, weights: Weights) -> Model:
+    """Return a copy of the model's structure that holds `weights` instead of its current ones."""
+    return assign(shallow_copy(model), weights)
+
+
+def trained_axes(model: Model, config: TrainerConfig) -> dict[str, Axes]:
+    """Return the names and logical axes of the trainable weights. A classifier's head trains under LoRA too."""
+    kind = nnx.Param if config.lora is None else (nnx.LoRAParam, Saved)
+    head = model.description.task.head
+    return {
+        name: weight.axes
+        for name, weight in named_weights(model)
+        if not isinstance(weight, Buffer) and not model.is_frozen(name)
+        if isinstance(weight, kind) or name.partition(".")[0] in head
+    }
+
+
+def shards(model: Model, layout: Layout) -> list[tuple[str, int, int]]:
+    """List each array's weight name, its number of values on one device, and the bytes of each value."""
+    return [
+        (name, math.prod(weight_sharding(weight, layout).shard_shape(part.shape)), part.dtype.itemsize)
+        for name, weight in named_weights(model)
+        for part in jax.tree.leaves(weight)
+    ]
+
+
+def weight_bytes(model: Model, layout: Layout) -> int:
+    return sum(count * size for _, count, size in shards(model, layout))

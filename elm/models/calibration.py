@@ -14,7 +14,7 @@ from elm.layers.block import Block
 from elm.layers.ffn.moe import MoE
 from elm.layers.inputs import Context, Inputs
 from elm.layers.stack import Carry
-from elm.models.causal_lm import CausalLM
+from elm.models.transformer import CausalLM
 from elm.ops.common import TokenMask, contract
 from elm.ops.matmul.stored import dense
 from elm.quant.gptq import Moments

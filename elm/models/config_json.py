@@ -9,8 +9,7 @@ from elm.config.validation import suggestion
 from elm.console import notice_once
 from elm.data import import_transformers
 from elm.errors import CheckpointError, ConfigError
-from elm.models.family import Family, refuse_unless
-from elm.models.wrapper import TEXT_CONFIG, Wrapper
+from elm.models.family import TEXT_CONFIG, Family, Wrapper, refuse_unless
 
 _KEY = "model.config_overrides"
 # The keys of `rope_parameters` that another scaling leaves as they are.

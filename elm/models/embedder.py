@@ -15,10 +15,9 @@ from elm.console import notice_once
 from elm.errors import CheckpointError
 from elm.layers.ffn.mlp import ACTIVATIONS
 from elm.layers.inputs import Inputs
-from elm.models.classifier import HeadLayer
 from elm.models.description import Description
 from elm.models.sentence_transformers import EmbeddingSettings, listed_modules, read_dense
-from elm.models.transformer import Transformer
+from elm.models.transformer import HeadLayer, Transformer
 from elm.ops.runtime import Runtime
 
 # Each mode with its older key, in the order in which several are joined.

@@ -18,9 +18,8 @@ from elm.layers.linear import Embedding, Linear, scaled
 from elm.layers.spec import HeadSpec, ModelSpec, RelativeBiasSpec
 from elm.layers.stack import LayerStack, pool_layers
 from elm.layers.weights import Buffer, declare
-from elm.models.causal_lm import LogitsOutput, VocabularyHead, untied_head
 from elm.models.description import Description
-from elm.models.transformer import Embeddings, Forward, TextModel
+from elm.models.transformer import Embeddings, Forward, LogitsOutput, TextModel, VocabularyHead, untied_head
 from elm.ops.attention.paged import write_paged
 from elm.ops.runtime import Runtime
 

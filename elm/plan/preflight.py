@@ -21,15 +21,13 @@ from elm.infer.requests.detokenizer import Detokenizer
 from elm.infer.runner import Runner
 from elm.layers.state import RECURRENT
 from elm.layers.weights import place_abstract
-from elm.models.base import Model
-from elm.models.footprint import weight_bytes
+from elm.models.base import Model, weight_bytes
 from elm.parallel.hardware import device_memory
 from elm.parallel.mesh import Layout
 from elm.plan.hlo import Work, count_work
 from elm.train.auxiliary import AuxiliaryModels
-from elm.train.flops import training_flops_per_token
+from elm.train.costs import Memory, offloaded_bytes, training_flops_per_token
 from elm.train.learner import Learner
-from elm.train.memory import Memory, offloaded_bytes
 from elm.train.objectives.base import StepContext
 from elm.train.schedule import Schedule
 

@@ -21,8 +21,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from elm.config import TrainerConfig
 from elm.errors import CheckpointError
 from elm.layers.stack import stacked_runs
-from elm.models.base import Model
-from elm.models.weights import assign, trained_axes, weights_of
+from elm.models.base import Model, assign, trained_axes, weights_of
 from elm.parallel.hosts import is_primary, on_primary
 from elm.process import owns_process, without_basic_config
 from elm.runs.migration import version_1_layers

@@ -29,8 +29,8 @@ from elm.tasks import tasks
 from elm.train.objectives.base import Objective, unpadded
 
 if TYPE_CHECKING:
-    from elm.models.causal_lm import CausalLM
     from elm.models.seq2seq import EncoderDecoder
+    from elm.models.transformer import CausalLM
     from elm.tasks.predictor import Predictor
 
 USUAL_TRAINING = {"learning_rate": "auto", "num_train_epochs": 1, "total_batch_size": 8, "max_length": "auto"}

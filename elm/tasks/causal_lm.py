@@ -13,9 +13,8 @@ from jaxtyping import Array
 from elm.config import RunConfig
 from elm.layers.inputs import Inputs
 from elm.models.base import Model
-from elm.models.causal_lm import CausalLM
 from elm.models.sentence_transformers import is_causal_reranker, score_tokens
-from elm.models.transformer import end_token
+from elm.models.transformer import CausalLM, end_token
 from elm.tasks.base import LORA_TRAINING, EnginePlan, ResolveGeneration, Starter, Task
 from elm.tasks.inputs import InputReader
 from elm.tasks.predictor import Predictor, resolve_predictor

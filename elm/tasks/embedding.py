@@ -25,7 +25,7 @@ from elm.data.rows import Row, parsed_cell, require
 from elm.errors import ConfigError, DataError
 from elm.evaluate import Metrics
 from elm.evaluate.metrics import mean_metrics, ranking_metrics
-from elm.formats.hf.embedder import copy_pooling, unused_pooler
+from elm.formats.hf.export import copy_pooling, unused_pooler
 from elm.layers.inputs import Inputs
 from elm.models.base import Model, rounded_up
 from elm.models.description import Description

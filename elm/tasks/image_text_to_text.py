@@ -6,8 +6,8 @@ from dataclasses import replace
 from elm.errors import CheckpointError
 from elm.models.config_json import with_defaults
 from elm.models.description import Description
-from elm.models.vision_language import VisionLanguageModel
-from elm.models.wrapper import TEXT_CONFIG
+from elm.models.family import TEXT_CONFIG
+from elm.models.image_models import VisionLanguageModel
 from elm.tasks.base import LORA_TRAINING, Starter
 from elm.tasks.causal_lm import CausalLanguageModeling
 

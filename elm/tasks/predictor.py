@@ -20,9 +20,9 @@ from elm.infer.batch_files import TABLES, answer_file, read_input_file, require_
 from elm.infer.capacity import longest_request
 from elm.layers.inputs import Inputs
 from elm.models.base import Model, padded_batch, rounded_up
-from elm.models.classifier import Classifier
 from elm.models.description import REGRESSION, Description
 from elm.models.sentence_transformers import score_activation
+from elm.models.transformer import Classifier
 from elm.ops.runtime import not_finite
 from elm.tasks.base import EnginePlan, ResolveGeneration, Task, unused_setting
 from elm.tasks.inputs import Encoded, InputReader, raise_if_cancelled, scores_pairs

@@ -25,8 +25,8 @@ from elm.data.tokens import Span, Tokens
 from elm.errors import DataError, RequestError
 from elm.evaluate import Metrics
 from elm.layers.inputs import Inputs
-from elm.models.classifier import Classifier
 from elm.models.description import Description
+from elm.models.transformer import Classifier
 from elm.ops.runtime import Runtime
 from elm.tasks.base import USUAL_TRAINING, Scorer, Starter
 from elm.tasks.classification import RowObjective

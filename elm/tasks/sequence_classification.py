@@ -27,12 +27,11 @@ from elm.evaluate import Metrics
 from elm.evaluate.metrics import mean_metrics, ranking_metrics
 from elm.layers.inputs import Context, Inputs, States
 from elm.models.base import Model
-from elm.models.classifier import Classifier
 from elm.models.description import Description
 from elm.models.embedder import pool
 from elm.models.sentence_transformers import PairSettings
 from elm.models.seq2seq import SourceEncoder
-from elm.models.transformer import Forward, end_token
+from elm.models.transformer import Classifier, Forward, end_token
 from elm.ops.runtime import Runtime
 from elm.tasks.base import USUAL_TRAINING, Head, Scorer, Starter, sequences_of, values_of
 from elm.tasks.classification import (

@@ -31,8 +31,8 @@ from elm.infer.transcriber import SpeechPreprocessor, Transcriber, Transcription
 from elm.layers.inputs import Context
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.log_probs import total_log_prob
 from elm.models.seq2seq import SpeechToText
+from elm.models.transformer import total_log_prob
 from elm.tasks.base import (
     LORA_TRAINING,
     EnginePlan,
@@ -122,7 +122,7 @@ class SpeechSft(Objective):
             languages = jnp.where(batch["detects"], self._detect(model, context), target.ids[:, 1])
             target = target._replace(ids=target.ids.at[:, 1].set(languages))
         hidden = model.decode(model.embed(target), context._replace(inputs=target), remat=remat).hidden
-        return Terms(-total_log_prob(model, hidden, target.ids, batch["trained"]), {})  # type: ignore[arg-type]
+        return Terms(-total_log_prob(model, hidden, target.ids, batch["trained"]), {})
 
     def score_outputs(self, context: StepContext, batches: Batches) -> dict[str, float]:
         if context.model.runtime.layout.ways("layers") > 1:

@@ -26,8 +26,8 @@ from elm.errors import DataError, RequestError
 from elm.evaluate import Metrics
 from elm.evaluate.metrics import share
 from elm.layers.inputs import Inputs
-from elm.models.classifier import Classifier
 from elm.models.description import Description
+from elm.models.transformer import Classifier
 from elm.ops.runtime import Runtime
 from elm.tasks.base import USUAL_TRAINING, Head, Scorer, Starter, values_of
 from elm.tasks.classification import choose_labels, confusion, require_known, splits_of

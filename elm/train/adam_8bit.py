@@ -16,7 +16,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from elm.models.weights import Weights
+from elm.models.base import Weights
 from elm.parallel.mesh import Axes
 
 _DROPPED_BITS = 20

@@ -15,9 +15,8 @@ from elm.layers.inputs import Inputs, Patches
 from elm.layers.linear import Matrix
 from elm.layers.weights import named_weights, place_abstract, weight_sharding
 from elm.models.base import Model, shallow_copy
-from elm.models.causal_lm import CausalLM, VocabularyHead
-from elm.models.log_probs import token_log_probs
-from elm.models.vision_language import with_image_arrays
+from elm.models.image_models import with_image_arrays
+from elm.models.transformer import CausalLM, VocabularyHead, token_log_probs
 from elm.parallel.hosts import to_host
 from elm.parallel.mesh import Layout
 from elm.train.microbatches import examples_per_microbatch

@@ -10,8 +10,7 @@ import numpy as np
 
 from elm.config import TrainerConfig
 from elm.data import Batch
-from elm.models.base import Model
-from elm.models.weights import assign, trained_axes, weights_of, with_weights
+from elm.models.base import Model, assign, trained_axes, weights_of, with_weights
 from elm.parallel.compilation import training_options
 from elm.runs.store import RunStore, run_layers
 from elm.train.auxiliary import DeviceBatch

@@ -23,8 +23,8 @@ from elm.runs.folder import RunDirectory
 from elm.runs.store import RunStore
 from elm.train.batch_source import BatchSource
 from elm.train.best import BestTracker
+from elm.train.costs import utilization
 from elm.train.evaluation import Evaluation, Means
-from elm.train.flops import utilization
 from elm.train.learner import Learner
 from elm.train.monitor import Monitor, Profiler
 from elm.train.schedule import Schedule

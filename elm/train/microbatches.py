@@ -9,7 +9,7 @@ from elm.config import TrainerConfig
 from elm.data import Batch
 from elm.data.batches import bucket, pack
 from elm.models.base import Model
-from elm.models.vision_language import with_image_arrays
+from elm.models.image_models import with_image_arrays
 from elm.parallel.mesh import Layout
 
 # A CPU is at full speed with this many tokens. More at once only costs memory, or recomputation to save it.

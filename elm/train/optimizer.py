@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array
 
 from elm.config import TrainerConfig
-from elm.models.weights import Weights
+from elm.models.base import Weights
 from elm.parallel.mesh import Axes
 from elm.train.adam_8bit import scale_by_adam_8bit
 

@@ -25,7 +25,7 @@ from elm.data.batches import assemble, bucket
 from elm.data.encoders import encode_text
 from elm.data.tokens import Tokens
 from elm.errors import ConfigError, TrainingError
-from elm.models.classifier import Classifier
+from elm.models.transformer import Classifier
 from elm.parallel.hosts import from_primary
 from elm.train.auxiliary import DeviceBatch, Reward, SampledAnswer, inputs_of, map_rows
 

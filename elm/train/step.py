@@ -11,8 +11,7 @@ from jax import Array
 
 from elm.config import TrainerConfig
 from elm.layers.inputs import OneSequence
-from elm.models.base import Model
-from elm.models.weights import Weights, with_weights
+from elm.models.base import Model, Weights, with_weights
 from elm.ops.scopes import trips_scope
 from elm.parallel.mesh import Layout
 from elm.train.auxiliary import DeviceBatch

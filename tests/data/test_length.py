@@ -4,8 +4,8 @@ import pytest
 
 from elm.config.schema.data import DataConfig
 from elm.data import Chat, perplexity_windows
+from elm.data.encoders import prompt_encoder
 from elm.data.preferences import PAIRS
-from elm.data.prompts import prompt_encoder
 from elm.errors import DataError
 from elm.tasks.sequence_classification import LABELLED
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from elm.data import Chat
+from elm.data.encoders import prompt_encoder
 from elm.data.preferences import VERDICTS
-from elm.data.prompts import prompt_encoder
 from elm.errors import DataError
 from elm.tasks.seq2seq import TRANSLATIONS
 from elm.tasks.sequence_classification import LABELLED

@@ -64,7 +64,7 @@ def files(stand_ins, tmp_path_factory):
         )
         write_whisper(Path("openai/whisper-tiny"))
         write_wav(Path("talk.wav"), melody(1))
-        for rows in ("sounds.jsonl", "runs/speech/train.jsonl", "runs/speech/test.jsonl"):
+        for rows in ("recordings.jsonl", "runs/speech/train.jsonl", "runs/speech/test.jsonl"):
             write_speech_rows(Path(rows))
         add_attention_biases(Path("checkpoints/vicuna/model.safetensors"))
         for name, family, kind in [

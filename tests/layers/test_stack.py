@@ -5,8 +5,8 @@ import pytest
 import elm
 from elm.builders.model import resolve_model
 from elm.layers.inputs import Inputs
+from elm.models.base import weights_of
 from elm.models.quantizer import size_of
-from elm.models.weights import weights_of
 from tests.families import random_model, write_config
 from tests.tiny_configs import NEWER
 from tests.training_runs import IDS

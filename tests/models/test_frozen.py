@@ -1,8 +1,7 @@
 import pytest
 
 import elm
-from elm.train.flops import training_flops_per_token
-from elm.train.memory import training_memory
+from elm.train.costs import training_flops_per_token, training_memory
 from tests.checkpoints import write_llama
 from tests.families import write_config
 from tests.training_runs import tensors, train, trainable_plan

@@ -9,8 +9,7 @@ from safetensors.numpy import load_file
 
 import elm
 from elm.formats.peft.export import export_adapter
-from elm.models.footprint import weight_bytes
-from elm.models.weights import trained_axes
+from elm.models.base import trained_axes, weight_bytes
 from elm.train.auxiliary import without_adapter
 from tests.judged import PAIRS, train_plan
 from tests.reference import llama_logits, log_softmax

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import elm
-from elm.models.weights import weights_of
+from elm.models.base import weights_of
 from elm.train.objectives.sft import Sft
 from tests.checkpoints import write_llama
 from tests.training_runs import model_of

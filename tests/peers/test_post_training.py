@@ -17,7 +17,7 @@ from trl.experimental import cpo, orpo
 import elm
 from elm.builders.training import describe_for_training, with_learning_rate
 from elm.formats.tensors import model_tensors
-from elm.models.weights import weights_of, with_weights
+from elm.models.base import weights_of, with_weights
 from elm.train.auxiliary import SampledAnswer
 from elm.train.objectives.base import StepContext
 from tests.checkpoints import write_llama

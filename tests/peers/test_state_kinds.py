@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import elm
 from elm.layers.inputs import Inputs
-from elm.models.weights import weights_of
+from elm.models.base import weights_of
 from elm.train.objectives.sft import Sft
 from tests.peers.families import write_checkpoint
 from tests.tiny_configs import NEWER

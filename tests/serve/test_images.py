@@ -66,7 +66,7 @@ def test_the_three_apis_read_an_image_alike(client):
 
 
 def test_text_alone_never_runs_the_tower(client, monkeypatch):
-    monkeypatch.setattr("elm.models.vision_language._features", None)
+    monkeypatch.setattr("elm.models.image_models._features", None)
     assert ask(client).status_code == 200
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from elm.data import Example, RowEncoder
 from elm.data.encoders import encode_text
-from elm.models.classifier import Classifier
+from elm.models.transformer import Classifier
 from elm.tasks.base import Starter, sequences_of, values_of
 from elm.tasks.inputs import Encoded
 from elm.tasks.predictor import PredictionTask, Predictor

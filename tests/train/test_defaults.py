@@ -14,7 +14,7 @@ from elm.builders.mesh import start_backend
 from elm.builders.training import resolve_training
 from elm.config import TrainerConfig
 from elm.errors import ConfigError
-from elm.models.weights import trained_axes
+from elm.models.base import trained_axes
 from elm.train.optimizer import build_optimizer
 from tests.checkpoints import write_llama
 from tests.families import write_config

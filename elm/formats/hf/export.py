@@ -2,7 +2,7 @@
 
 import shutil
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from itertools import chain
 from pathlib import Path
@@ -16,23 +16,67 @@ from elm.data.tokenizer import TEMPLATE_FILE, Tokenizer
 from elm.errors import CheckpointError
 from elm.formats.checkpoint import Checkpoint
 from elm.formats.hf.carried import carried_tensors
-from elm.formats.hf.embedder import without_dense
-from elm.formats.hf.writer import CARD, PROCESSOR_FILES, write_json, write_weights
+from elm.formats.hf.writer import CARD, EMBEDDER_FILES, PROCESSOR_FILES, write_json, write_safetensors, write_weights
 from elm.formats.load import bindings, load_weights
-from elm.formats.names import StoredNames, as_stored, keeps_wrapper, renamed_for
+from elm.formats.names import Renamed, StoredNames, as_stored, keeps_wrapper, renamed_for
 from elm.formats.quantized import CONFIG_KEY, declare_fixed_adapters, plan_to_json, stored_plan
-from elm.formats.source import check_tensors
+from elm.formats.source import INDEX_FILE, WEIGHTS_FILE, check_tensors
 from elm.formats.tensors import model_tensors
-from elm.models.base import Model, shallow_copy
+from elm.models.base import Model, shallow_copy, weight_bytes
 from elm.models.config_json import config_fields
 from elm.models.description import MULTI_LABEL, REGRESSION, Description
-from elm.models.footprint import weight_bytes
+from elm.models.embedder import pooling_config
 from elm.models.quantizer import QuantPlan, apply_plan, exported_plan_of
-from elm.models.sentence_transformers import score_activation
+from elm.models.sentence_transformers import listed_modules, score_activation
 from elm.outputs import write_record
 from elm.parallel.hardware import device_memory
 from elm.parallel.hosts import is_primary, on_any_host, shared_draft, to_host, wait_for_all
 from elm.provenance import Origin
+
+Tensors = Iterable[tuple[str, np.ndarray]]
+
+
+def without_dense(tensors: Tensors, description: Description, folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the other tensors, and then write each `Dense` module into its subfolder of `folder`."""
+    modules: dict[str, dict[str, np.ndarray]] = {spec.folder: {} for spec in description.dense}
+    for name, value in tensors:
+        module, _, stored = name.partition(".")
+        if module in modules:
+            modules[module][stored] = value
+        else:
+            yield name, value
+    for module, weights in modules.items():
+        (folder / module).mkdir()
+        write_safetensors(folder / module / WEIGHTS_FILE, weights)
+        write_json(folder / module / "config.json", description.checkpoint.read_json(f"{module}/config.json"))
+
+
+def unused_pooler(model: Model) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the checkpoint's pooler. Embeddings do not use it, but transformers would report it as missing."""
+    description = model.description
+    if {WEIGHTS_FILE, INDEX_FILE} & description.checkpoint.files:
+        source = Renamed(description.checkpoint.weights, description, ["pooler.dense"])
+        for name in sorted(source.tensors.keys() & {"pooler.dense.weight", "pooler.dense.bias"}):
+            yield name, source.read(name).astype(model.runtime.param_dtype)
+
+
+def copy_pooling(description: Description, folder: Path) -> None:
+    repository = description.checkpoint
+    listed = [f"{path}/config.json" for kind, path in listed_modules(repository) if kind == "Pooling"]
+    for file in repository.files:
+        if file in (*EMBEDDER_FILES, *listed) or file.endswith("_Pooling/config.json"):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            write_json(folder / file, repository.read_json(file))
+    if "modules.json" not in repository.files and description.spec.causal:
+        # Without these files sentence-transformers would take the mean, which suits only an encoder.
+        modules = [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+        ]
+        write_json(folder / "modules.json", modules)
+        (folder / "1_Pooling").mkdir(exist_ok=True)
+        write_json(folder / "1_Pooling/config.json", pooling_config(description))
+
 
 # The fraction of device memory that a model and its copy may fill. Rollouts still hold their KV cache.
 _READ_BACK_SHARE = 0.7

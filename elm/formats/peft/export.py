@@ -29,9 +29,8 @@ from elm.layers.ffn.moe import ExpertMatrices
 from elm.layers.linear import Linear
 from elm.layers.weights import Saved
 from elm.models.base import Model
-from elm.models.lora import adapted_parts
+from elm.models.lora import adapted_parts, experts_path, fused_name, modules_named
 from elm.models.parameters import Part
-from elm.models.targets import experts_path, fused_name, modules_named
 from elm.outputs import folder_output, write_record
 from elm.parallel.hosts import is_primary
 from elm.provenance import Origin

@@ -13,9 +13,9 @@ from elm.errors import CheckpointError, ConfigError
 from elm.formats.checkpoint import Checkpoint, names_gguf_file
 from elm.formats.source import SafetensorsSource, TensorSource, View, only_pickled
 from elm.models.description import Description, numbered_labels
+from elm.models.family import with_text_paths
 from elm.models.parameters import Part
 from elm.models.rules import Split
-from elm.models.wrapper import with_text_paths
 
 CONFIG_FILE = "adapter_config.json"
 PREFIX = "base_model.model."

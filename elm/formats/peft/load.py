@@ -33,9 +33,8 @@ from elm.layers.lora import Lora, TokenRows
 from elm.layers.weights import Saved, SavedBuffer, retype
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.lora import save_modules, untied
+from elm.models.lora import experts_path, fused_name, modules_named, names_path, save_modules, untied
 from elm.models.parameters import Part, split_runs
-from elm.models.targets import experts_path, fused_name, modules_named, names_path
 from elm.ops.matmul.stored import is_stored
 
 Pair = tuple[np.ndarray, np.ndarray]

@@ -11,10 +11,9 @@ from elm.layers.spec import EmbeddingSpec, HeadSpec, ModelSpec
 from elm.models import common
 from elm.models.common import Config, in_layers
 from elm.models.families import family, gemma, require
-from elm.models.family import refuse_unless
+from elm.models.family import Wrapper, refuse_unless, wrapper_classes
 from elm.models.rules import fused_experts
 from elm.models.vision.gemma import GEMMA4
-from elm.models.wrapper import Wrapper, wrapper_classes
 
 _IN_LAYER = {
     "output_scale": "layer_scalar",

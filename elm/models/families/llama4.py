@@ -8,9 +8,8 @@ from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models.common import Config, in_layers
 from elm.models.families import family
-from elm.models.family import by_layer_type
+from elm.models.family import Wrapper, by_layer_type
 from elm.models.rules import fused_experts
-from elm.models.wrapper import Wrapper
 from elm.ops.rope import QueryScale
 
 NAMES = common.NAMES | common.expert_names("feed_forward")

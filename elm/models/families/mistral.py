@@ -6,10 +6,9 @@ from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models.common import Config
 from elm.models.families import deepseek, family
-from elm.models.family import decoder_classes
+from elm.models.family import Wrapper, decoder_classes, wrapper_classes
 from elm.models.rules import fused_experts
 from elm.models.vision import llava, pixtral
-from elm.models.wrapper import Wrapper, wrapper_classes
 from elm.ops.rope import QueryScale
 
 MIXTRAL_NAMES = common.NAMES | common.expert_names("block_sparse_moe", "gate", ("w1", "w3", "w2"))

@@ -9,7 +9,7 @@ from elm.layers.spec import EmbeddingSpec, HeadSpec, ModelSpec
 from elm.models import common
 from elm.models.common import Config
 from elm.models.families import family, gemma
-from elm.models.wrapper import Wrapper, wrapper_classes
+from elm.models.family import Wrapper, wrapper_classes
 
 # transformers has an lm_head for it only in the multimodal wrapper.
 _CLASSES = {"causal-lm": "MuseGlimmerForConditionalGeneration", "embedding": "MuseGlimmerTextModel"}

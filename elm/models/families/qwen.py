@@ -13,11 +13,10 @@ from elm.layers.spec import ModelSpec
 from elm.models import common
 from elm.models.common import Config, PerLayer, in_layers
 from elm.models.families import Declare, SpecReader, family
-from elm.models.family import by_layer_type, decoder_classes
+from elm.models.family import Wrapper, by_layer_type, decoder_classes, wrapper_classes
 from elm.models.rules import fused_experts, squeezed
 from elm.models.vision import Vision, llava
 from elm.models.vision import qwen as towers
-from elm.models.wrapper import Wrapper, wrapper_classes
 from elm.ops.rope import Rope
 
 _SHARED_EXPERT = common.MOE_NAMES | in_layers({"mlp.shared_experts": "mlp.shared_expert"})

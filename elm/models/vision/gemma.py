@@ -15,9 +15,9 @@ from elm.layers.encoders import PositionSpec, ProjectorSpec, TowerSpec
 from elm.layers.ffn.mlp import MlpSpec
 from elm.layers.norm import NormSpec
 from elm.models.common import Config, block, multi_head, within
+from elm.models.family import Wrapper, wrapper_classes
 from elm.models.rules import Rule, Transpose
 from elm.models.vision import Vision, common
-from elm.models.wrapper import Wrapper, wrapper_classes
 from elm.ops.rope import AxialRope
 
 _PROJECTOR = {

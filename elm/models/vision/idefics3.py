@@ -11,8 +11,8 @@ from elm.data.tokenizer import Tokenizer
 from elm.errors import DataError
 from elm.layers.encoders import PositionSpec, ProjectorSpec
 from elm.models.common import Config, within
+from elm.models.family import Wrapper, wrapper_classes
 from elm.models.vision import Vision, common
-from elm.models.wrapper import Wrapper, wrapper_classes
 
 _EDGE, _WHOLE = "<fake_token_around_image>", "<global-img>"
 NAMES = within("tower", "model.vision_model", common.CLIP_NAMES)

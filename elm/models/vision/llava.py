@@ -5,9 +5,8 @@ from dataclasses import replace
 from elm.data.media.images import SquareFormat
 from elm.layers.encoders import ProjectorSpec
 from elm.models.common import Config, within
-from elm.models.family import refuse_unless
+from elm.models.family import Wrapper, refuse_unless, wrapper_classes
 from elm.models.vision import Vision, common
-from elm.models.wrapper import Wrapper, wrapper_classes
 
 NAMES = within("tower", "model.vision_tower", common.CLIP_NAMES)
 NAMES |= within("projectors.0.steps", "model.multi_modal_projector", {"0": "linear_1", "1": "linear_2"})

@@ -15,7 +15,7 @@ from elm.data.batches import assemble
 from elm.data.encoders import SFT
 from elm.models.base import Model
 from elm.models.description import Description
-from elm.models.log_probs import log_prob
+from elm.models.transformer import log_prob
 from elm.ops.token_chunks import TokenFunction
 from elm.train.auxiliary import AuxiliaryModels, DeviceBatch
 from elm.train.batch_source import BatchSource, DatasetSource, Prepared

@@ -13,9 +13,8 @@ from jax import Array
 from elm.config.schema.trainer import RewardConfig
 from elm.data import Batch, Batches, RowEncoder, Tokens
 from elm.data.batches import assemble
-from elm.data.prompts import prompt_encoder
-from elm.models.causal_lm import CausalLM, VocabularyHead
-from elm.models.log_probs import log_prob
+from elm.data.encoders import prompt_encoder
+from elm.models.transformer import CausalLM, VocabularyHead, log_prob
 from elm.ops.token_chunks import map_tokens
 from elm.train.auxiliary import DeviceBatch, SampledAnswer, inputs_of, map_rows
 from elm.train.batch_source import BatchSource, DatasetSource, Prepared

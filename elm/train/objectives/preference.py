@@ -13,9 +13,8 @@ from elm.data.batches import assemble
 from elm.data.preferences import PAIRS, VERDICTS
 from elm.data.tokens import Tokens
 from elm.errors import ConfigError
-from elm.models.causal_lm import CausalLM
 from elm.models.description import Description
-from elm.models.log_probs import token_log_probs
+from elm.models.transformer import CausalLM, token_log_probs
 from elm.train.auxiliary import DeviceBatch, inputs_of, log_probs_of, map_rows
 from elm.train.batch_source import Prepared
 from elm.train.microbatches import pack_step, per_sequence

@@ -9,7 +9,7 @@ from jax.nn import log_softmax
 from jaxtyping import Array
 
 from elm.data import Batch, Batches
-from elm.models.causal_lm import CausalLM, VocabularyHead
+from elm.models.transformer import CausalLM, VocabularyHead
 from elm.ops.token_chunks import sum_tokens
 from elm.train.auxiliary import DeviceBatch, head_on, inputs_of, map_rows
 from elm.train.batch_source import Prepared
