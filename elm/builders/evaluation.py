@@ -34,13 +34,11 @@ from elm.runs.folder import RunDirectory, run_of_model
 from elm.runs.migration import OLD_EVAL_DEFAULTS, as_run_began
 from elm.tasks import tasks as all_tasks
 from elm.tasks.base import Task, unused_setting
-from elm.train.best import objective_metric
 from elm.train.evaluation import Evaluator
 from elm.train.objectives.base import StepContext
 
 HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
-OBJECTIVES = ("dpo", "kto", "orpo", "grpo", "reward")
 
 _ON_WINDOWS = ("perplexity", "kl")
 
@@ -49,7 +47,7 @@ def evaluate(config: RunConfig, load_model: Callable[[], Model] | None = None) -
     """Score the model on `eval.tasks`. `load_model` replaces loading the configured weights."""
     description, kind, tasks = describe_model(config.model), config.trainer.trainer_type, config.eval.tasks
     _require_held_out(config)
-    if kind not in OBJECTIVES or not (kind in tasks or tasks == ("perplexity",)):
+    if config.trainer.objective_defaults.metric == "loss" or not (kind in tasks or tasks == ("perplexity",)):
         return _evaluate_tasks(config, description, load_model)
     start_backend(config.sharding)
     others = tuple(task for task in tasks if task != kind and kind in tasks)
@@ -202,7 +200,7 @@ def resolve_objective_scores(
         model = (load_model or policy.build)()
         logged = Evaluator(objective, StepContext(model, auxiliary.load(model), trainer))(batches).metrics
         metrics = {name.removeprefix("eval_"): float(value) for name, value in logged.items()}
-        first = objective_metric(trainer)
+        first = trainer.objective_defaults.metric
         return with_row_counts({first: metrics[first]} | metrics, batches)
 
     return score

@@ -38,9 +38,6 @@ from elm.tasks import task_for_objective
 from elm.tasks.base import Head
 from elm.train.objectives.base import Loss, Objective
 
-# The defaults of TRL's trainers, whose manual advises ten times as much for adapters.
-_SUPERVISED_RATE = 2e-5
-_RATES = {"reward": 1e-4, **dict.fromkeys(("dpo", "orpo", "kto", "grpo"), 1e-6)}
 _PRETRAINING_RATE = 3e-4
 
 
@@ -137,9 +134,9 @@ def with_learning_rate(config: RunConfig) -> RunConfig:
     trainer = config.trainer
     if trainer.learning_rate != "auto":
         return config
-    rate = _RATES.get(trainer.trainer_type, _SUPERVISED_RATE)
+    rate = trainer.objective_defaults.learning_rate
     if trainer.lora is not None:
-        rate *= 10
+        rate *= 10  # As TRL's manual advises.
     elif config.model.from_scratch:
         rate = _PRETRAINING_RATE
     if trainer.optimizer == "lion":  # Each of Lion's updates has the full size of the learning rate.

@@ -8,8 +8,6 @@ from elm.config import TrainerConfig
 
 _LOWER_IS_BETTER = {"loss", "mae", "mse", "wer", "cer", "kl", "perplexity"}
 _LOWER_IS_BETTER |= {"word_perplexity", "byte_perplexity", "bits_per_byte", "brier_score", "ter"}  # From lm-eval.
-# GRPO's loss is rounding noise around 0, and the losses and margins of preferences scale with `beta`.
-_OBJECTIVE_METRICS = {"grpo": "reward", **dict.fromkeys(("dpo", "kto", "orpo", "reward"), "accuracy")}
 
 
 class Score(NamedTuple):
@@ -17,11 +15,6 @@ class Score(NamedTuple):
     value: float
     """NaN if the logged value was not finite."""
     higher_is_better: bool
-
-
-def objective_metric(config: TrainerConfig) -> str:
-    """Return the training metric that compares runs of this objective, whatever their hyperparameters."""
-    return _OBJECTIVE_METRICS.get(config.trainer_type, "loss")
 
 
 def is_higher_better(metric: str) -> bool:
@@ -33,7 +26,7 @@ def run_score(config: TrainerConfig, lines: Iterable[Mapping[str, Any]]) -> Scor
 
     That is `keep_best`, or else the objective's metric on `data.eval`, or else on the last interval of training.
     """
-    metric, trained = objective_metric(config), [line for line in lines if line["step"]]
+    metric, trained = config.objective_defaults.metric, [line for line in lines if line["step"]]
     for name in (config.keep_best or f"eval_{metric}", metric):
         if values := [line[name] for line in trained if name in line]:
             return Score(name, math.nan if values[-1] is None else values[-1], is_higher_better(name))
@@ -42,7 +35,7 @@ def run_score(config: TrainerConfig, lines: Iterable[Mapping[str, Any]]) -> Scor
 
 class BestTracker:
     def __init__(self, config: TrainerConfig, history: Iterable[Mapping[str, Any]] = ()) -> None:
-        watched = objective_metric(config) if config.conventions.stops_by_objective_metric else "loss"
+        watched = config.objective_defaults.metric if config.conventions.stops_by_objective_metric else "loss"
         self.metric = config.keep_best or f"eval_{watched}"
         self._patience = config.early_stopping_patience
         self.values: dict[int, float | None] = {}

@@ -2,7 +2,7 @@
 
 import re
 from functools import cache
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     Field,
@@ -57,6 +57,20 @@ class RewardConfig(Section):
         return self
 
 
+class ObjectiveDefaults(NamedTuple):
+    learning_rate: float = 2e-5
+    """What `auto` means without LoRA. These are the defaults of TRL's trainers."""
+    metric: str = "loss"
+    """It ranks a sweep's jobs and decides early stopping. If it is not the loss, `elm eval` scores by the objective."""
+
+
+# GRPO's loss is rounding noise around 0, and the losses and margins of preferences scale with `beta`.
+OBJECTIVES = {
+    **dict.fromkeys(("sft", "distillation", "classification", "contrastive"), ObjectiveDefaults()),
+    **dict.fromkeys(("dpo", "orpo", "kto"), ObjectiveDefaults(1e-6, "accuracy")),
+    "reward": ObjectiveDefaults(1e-4, "accuracy"),
+    "grpo": ObjectiveDefaults(1e-6, "reward"),
+}
 TrainerType = Literal["sft", "dpo", "orpo", "kto", "reward", "grpo", "distillation", "classification", "contrastive"]
 LossType = Literal["sigmoid", "ipo", "simpo", "dapo", "grpo", "dr_grpo", "gspo"]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -242,6 +256,10 @@ class TrainerConfig(Section):
         copy = self.model_copy()
         copy._conventions = conventions
         return copy
+
+    @property
+    def objective_defaults(self) -> ObjectiveDefaults:
+        return OBJECTIVES[self.trainer_type]
 
     @property
     def objective_settings(self) -> dict[str, Any]:
