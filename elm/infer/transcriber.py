@@ -279,7 +279,7 @@ class Transcriber(Engine):
             params: `language`, `task`, `prompt`, `timestamps`, `scores`, `temperature`, `seed` and `max_tokens`.
 
         Example:
-            engine = elm.build_engine("openai/whisper-tiny")
+            engine = elm.build_engine("speech.yaml")
             print(engine.transcribe("talk.wav", language="en")[0].text)
         """
         settings = TranscriptionParams(**params)

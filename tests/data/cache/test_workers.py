@@ -121,7 +121,8 @@ def test_workers_run_a_wrapped_encoder_from_a_users_module(tokenizer, tmp_path, 
 SCRIPT = """
 import os, signal, sys
 from elm.config import ModelConfig
-from elm.data import SFT, Chat, load_tokenizer
+from elm.data import SFT, Chat
+from elm.formats.tokenizer import load_tokenizer
 from elm.data.cache import load_store, workers as tokenizing
 from elm.data.sources import RowSource
 
