@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, pipeline
 import elm
 from elm.builders.evaluation import evaluate
 from elm.evaluate import metrics
-from elm.tasks.token_classification import _entities
+from elm.tasks.token_classification import _entities, entity_metrics
 from tests.checkpoints import write_llama
 from tests.encoders import TAGS, write_bert, write_embedder, write_rows, write_wordpiece
 from tests.peers.families import AUTO, reload, write_checkpoint
@@ -155,7 +155,7 @@ def test_the_metrics_are_those_of_seqeval_and_scikit_learn():
     expected = {
         name: getattr(seqeval.metrics, f"{name}_score")(*tags) for name in ("f1", "precision", "recall", "accuracy")
     }
-    assert metrics.entity_metrics(*tags) == pytest.approx(expected)
+    assert entity_metrics(*tags) == pytest.approx(expected)
     actual, found = (np.asarray(_entities(each, tagged, names)) for each in numbers)
     assert ((actual == found) & (actual >= 0)).sum() / (actual >= 0).sum() == pytest.approx(expected["recall"])
     assert ((actual == found) & (actual >= 0)).sum() / (found >= 0).sum() == pytest.approx(expected["precision"])
