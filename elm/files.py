@@ -6,15 +6,15 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from elm.console import notice_once
 from elm.errors import CheckpointError, ElmError
 
-_READERS = 8
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
@@ -75,7 +75,7 @@ def checksum(content: object) -> str:
 def checksums(root: Path, names: Iterable[str] = (".",)) -> dict[str, str]:
     """Return the SHA-256 of each file in `root` that has one of these names, or is in a folder that has one."""
     paths = sorted(path for name in names for path in (root / name, *(root / name).rglob("*")) if path.is_file())
-    with ThreadPoolExecutor(_READERS) as pool:
+    with _readers() as pool:
         sums = list(pool.map(_sha256, paths))
     return {path.relative_to(root).as_posix(): checksum for path, checksum in zip(paths, sums, strict=True)}
 
@@ -89,10 +89,16 @@ def changed_files(root: Path, expected: Mapping[str, str]) -> list[Path]:
         except (OSError, ValueError):
             return False
 
-    with ThreadPoolExecutor(_READERS) as pool:
+    with _readers() as pool:
         return [root / name for name, intact in zip(expected, pool.map(is_intact, expected), strict=True) if not intact]
 
 
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _readers() -> "Executor":
+    from concurrent.futures import ThreadPoolExecutor  # `elm validate` imports this module, and starts no thread.
+
+    return ThreadPoolExecutor(8)

@@ -18,7 +18,7 @@ _BITS = {"int8": 8, "fp8": 8, "nf4": 4, "int4": 4, "mxfp4": 4, "ternary": 2, "bi
 
 
 class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)  # Most commands read no record.
 
 
 class Source(_Stored):
