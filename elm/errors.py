@@ -45,3 +45,7 @@ class RequestError(ElmError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class GateError(ElmError):
+    """A model does not meet a condition of `eval.require`. The command line exits with status 3."""

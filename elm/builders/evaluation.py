@@ -16,7 +16,7 @@ from elm.builders.mesh import start_backend
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout, rounds_activations
 from elm.builders.training import describe_for_training
 from elm.config import AuxiliaryModelConfig, RunConfig, TrainerConfig
-from elm.config.schema.run import EvalConfig
+from elm.config.schema.eval import EvalConfig
 from elm.data import load_datasets, perplexity_windows
 from elm.data.chat.template import Chat
 from elm.data.loading import evaluation_batches

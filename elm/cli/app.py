@@ -11,10 +11,10 @@ from types import ModuleType
 from elm.cli.commands import COMMANDS
 from elm.config.validation import suggestion
 from elm.console import console, notice
-from elm.errors import ElmError
+from elm.errors import ElmError, GateError
 from elm.process import own_process
 
-DONE, FAILED, USER_ERROR = 0, 1, 2
+DONE, FAILED, USER_ERROR, GATE_FAILED = 0, 1, 2, 3
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
 
 
@@ -47,7 +47,7 @@ def exit_status(action: Callable[[], int | None]) -> int:
     except ElmError as error:
         console.quiet = False  # Only the first host prints, but the error may be on this host alone.
         notice(str(error))
-        return USER_ERROR
+        return GATE_FAILED if isinstance(error, GateError) else USER_ERROR
     except KeyboardInterrupt:
         notice("Interrupted.")
         return FAILED

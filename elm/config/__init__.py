@@ -1,9 +1,17 @@
 """The sections of a config. Nothing in this package touches a device or the network."""
 
 from elm.config.schema.data import DataConfig, SourceConfig
+from elm.config.schema.eval import EvalConfig
 from elm.config.schema.inference import InferenceConfig
-from elm.config.schema.model import DistributedConfig, LoaderConfig, ModelConfig, QuantizationConfig, ShardingConfig
-from elm.config.schema.run import AuxiliaryModelConfig, EvalConfig, RunConfig
+from elm.config.schema.model import (
+    AuxiliaryModelConfig,
+    DistributedConfig,
+    LoaderConfig,
+    ModelConfig,
+    QuantizationConfig,
+    ShardingConfig,
+)
+from elm.config.schema.run import RunConfig
 from elm.config.schema.trainer import LoraConfig, TrainerConfig
 from elm.config.yaml_file import dump_config
 

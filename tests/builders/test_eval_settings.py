@@ -1,7 +1,7 @@
 import pytest
 
 from elm.builders.evaluation import check_task_settings
-from elm.config.schema.run import EvalConfig
+from elm.config.schema.eval import EvalConfig
 from elm.errors import ConfigError
 from elm.tasks import tasks
 

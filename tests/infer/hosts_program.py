@@ -14,7 +14,7 @@ import elm
 from elm import SamplingParams
 from elm.builders.mesh import start_backend
 from elm.cli import main
-from elm.cli.generation import run_on_hosts
+from elm.infer.launch import run_on_hosts
 from elm.process import own_process
 from tests.hosts import TENSOR_PARALLEL
 from tests.pictures import data_url, noise

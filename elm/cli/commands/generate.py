@@ -65,7 +65,7 @@ def run(arguments: Namespace) -> None:
     params = SamplingParams(**sampling_fields(arguments))
     with open_model(arguments.config, arguments.overrides, base=arguments.base) as config:
         plan = inference_plan(config)
-        from elm.cli.generation import run_on_hosts
+        from elm.infer.launch import run_on_hosts
 
         run_on_hosts(config.sharding, plan.build, lambda build: _generate(plan, build, config.data, params, arguments))
 

@@ -38,7 +38,7 @@ def serve_model(config: RunConfig, host: str, port: int, *, no_auth: bool = Fals
         notice("The server demands an API key.")
     plan = inference_plan(config)
     from elm.builders.inference import served_name
-    from elm.cli.generation import Build, run_on_hosts
+    from elm.infer.launch import Build, run_on_hosts
     from elm.serve.app import create_app
     from elm.serve.server import bind, serve
 

@@ -219,3 +219,14 @@ class ShardingConfig(Section):
             valid = [1 if size == -1 and axis != dims.index(-1) else size for axis, size in enumerate(dims)]
             raise ValueError(f"axis_dims {dims} may hold only one -1. {valid} would do.")
         return self
+
+
+class AuxiliaryModelConfig(ModelConfig):
+    """A second model of a run. It takes the run's `loader` and `sharding` unless it has its own."""
+
+    loader: LoaderConfig | None = None
+    """Replaces the run's `loader`."""
+    sharding: ShardingConfig | None = None
+    """Replaces the run's `sharding`."""
+    quantization: QuantizationConfig | None = None
+    """How this model is quantized."""

@@ -1,13 +1,14 @@
-"""The whole config, with its `eval` and `actions` sections."""
+"""The whole config, with its `actions`."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from elm.config.schema.base import InputPath, OutputPath, Section
+from elm.config.schema.base import OutputPath, Section
 from elm.config.schema.data import DataConfig
+from elm.config.schema.eval import EvalConfig
 from elm.config.schema.inference import InferenceConfig
-from elm.config.schema.model import LoaderConfig, ModelConfig, QuantizationConfig, ShardingConfig
+from elm.config.schema.model import AuxiliaryModelConfig, LoaderConfig, ModelConfig, QuantizationConfig, ShardingConfig
 from elm.config.schema.trainer import TrainerConfig
 
 
@@ -47,39 +48,6 @@ class Action(Section):
 
 
 Actions = tuple[Literal["validate", "print", "dump_config", "train"] | Action, ...]
-
-
-class EvalConfig(Section):
-    tasks: tuple[str, ...] = Field(("perplexity",), min_length=1)
-    """`perplexity` and `kl` read `data.eval`. Other names are tasks, groups or tags of lm-evaluation-harness.
-
-    A model that is not a causal-lm is scored on `data.eval` by its own task's metrics. By default, so are the rows of
-    dpo, kto, orpo, grpo and reward by their objective's, which can also be named here.
-    """
-    max_length: Annotated[int, Field(ge=2)] | Literal["auto"] = "auto"
-    """The window length of `perplexity` and `kl`. `auto` keeps rows whole, and cuts plain text every 512 tokens.
-
-    Other tasks use `inference.max_model_len`.
-    """
-    include_path: InputPath | None = None
-    """A folder of your own lm-eval task files."""
-    num_fewshot: int | None = Field(None, ge=0)
-    """The number of few-shot examples for lm-eval tasks. By default each task's own."""
-    limit: int | None = Field(None, ge=1)
-    """Score only this many questions of each lm-eval task."""
-    apply_chat_template: bool = False
-    """Apply the chat template to the questions of lm-eval tasks."""
-
-
-class AuxiliaryModelConfig(ModelConfig):
-    """A second model of a run. It takes the run's `loader` and `sharding` unless it has its own."""
-
-    loader: LoaderConfig | None = None
-    """Replaces the run's `loader`."""
-    sharding: ShardingConfig | None = None
-    """Replaces the run's `sharding`."""
-    quantization: QuantizationConfig | None = None
-    """How this model is quantized."""
 
 
 class RunConfig(Section):

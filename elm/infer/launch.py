@@ -1,4 +1,4 @@
-"""Running an engine on several hosts, for `elm generate`, `elm chat` and `elm serve`."""
+"""Running an engine on several hosts."""
 
 import os
 import signal
@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import jax
 
-from elm.cli.app import FAILED
 from elm.config import DistributedConfig, ShardingConfig
 from elm.console import console, notice
 from elm.errors import ElmError
@@ -49,7 +48,7 @@ def _lead(open_link: Callable[..., Link], build: Build, work: Callable[[Build], 
     def wind_down(cause: str) -> None:
         _report(cause)
         stop.set()
-        deadline = threading.Timer(GRACE_SECONDS, os._exit, [FAILED])
+        deadline = threading.Timer(GRACE_SECONDS, os._exit, [1])
         deadline.daemon = True
         deadline.start()
 
@@ -93,4 +92,4 @@ def _exit_now() -> NoReturn:
     """Exit at once, as JAX's orderly shutdown would wait for the lost process."""
     with suppress(OSError):
         sys.stdout.flush()
-    os._exit(FAILED)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Pipelines: the stages of one file, checked, cached and run in order."""
