@@ -4,7 +4,7 @@ All are checked before any weights load.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,22 +17,24 @@ from flax import nnx
 from elm.builders.description import describe_model
 from elm.builders.inference import require_trained_head, resolve_engine, resolve_generation
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout, rounds_activations
+from elm.builders.rewards import resolve_rewards
 from elm.config import AuxiliaryModelConfig, InferenceConfig, ModelConfig, RunConfig, TrainerConfig
 from elm.data import Batches
 from elm.data.chat.template import Chat
 from elm.errors import ConfigError
-from elm.files import checksum, write_text
+from elm.files import write_text
 from elm.infer.sampling.params import SamplingParams
 from elm.layers.weights import named_weights
 from elm.models.base import Model, weights_of, with_weights
 from elm.ops.matmul.stored import is_stored
 from elm.parallel.hosts import is_primary
 from elm.parallel.mesh import Layout
+from elm.rewards.scoring import SampledAnswer
 from elm.tasks.base import EnginePlan, GenerationPlan
 from elm.tasks.inputs import scores_pairs
-from elm.train.auxiliary import AuxiliaryModels, SampledAnswer, without_adapter
+from elm.train.auxiliary import AuxiliaryModels, without_adapter
 from elm.train.objectives.base import Objective
-from elm.train.rewards import model_reward, open_reward
+from elm.train.rewards import model_reward
 
 # The config's section for each of `Objective.needs`.
 _SECTIONS = {"reference": "reference_model", "teacher": "teacher_model", "rewards": "reward_model"}
@@ -52,6 +54,8 @@ class AuxiliaryPlan:
     own_mesh: frozenset[str]
     """The models whose section has a `sharding`. The others share the policy's mesh."""
     policy: ModelPlan
+    functions: Sequence[Callable[..., Any]] = ()
+    """Reward functions that were given in Python."""
 
     def originals(self, policy: Model) -> tuple[Model, ...]:
         """Return the weights that a reference under LoRA does not share with the abstract `policy`, to count memory."""
@@ -66,7 +70,9 @@ class AuxiliaryPlan:
         return replace(self, models={**self.models, **moved}, policy=replace(self.policy, layout=layout))
 
 
-def resolve_auxiliary(config: RunConfig, objective: Objective, policy: ModelPlan) -> AuxiliaryPlan:
+def resolve_auxiliary(
+    config: RunConfig, objective: Objective, policy: ModelPlan, functions: Sequence[Callable[..., Any]] = ()
+) -> AuxiliaryPlan:
     trainer, needs = config.trainer, objective.needs
     sections: dict[str, AuxiliaryModelConfig] = {}
     for need, name in _SECTIONS.items():
@@ -79,7 +85,9 @@ def resolve_auxiliary(config: RunConfig, objective: Objective, policy: ModelPlan
         sections[name] = section
     if "teacher" in needs and config.teacher_model is None:
         raise ConfigError("is not set, but distillation learns from it.", "teacher_model.name_or_path")
-    if "rewards" in needs and not (trainer.rewards or config.reward_model):
+    if functions and "rewards" not in needs:
+        raise ConfigError(f"rewards have no use in {trainer.trainer_type}. Remove them, or choose grpo.")
+    if "rewards" in needs and not (trainer.rewards or config.reward_model or functions):
         message = "is empty. Add a reward, such as {exact_answer: answer}, or a reward_model."
         raise ConfigError(message, "trainer.rewards")
 
@@ -90,7 +98,7 @@ def resolve_auxiliary(config: RunConfig, objective: Objective, policy: ModelPlan
         narrows = trainer.conventions.reference_in_compute_dtype
         models.setdefault("reference_model", _frozen_copy(policy) if narrows else policy)
     own_mesh = frozenset(name for name, section in sections.items() if section.sharding is not None)
-    return AuxiliaryPlan(needs, models, frozenset(sections), own_mesh, policy)
+    return AuxiliaryPlan(needs, models, frozenset(sections), own_mesh, policy, functions)
 
 
 def check_auxiliary(plan: AuxiliaryPlan, chat: Chat) -> None:
@@ -108,7 +116,9 @@ class AuxiliaryLoader:
     def __init__(self, plan: AuxiliaryPlan, config: RunConfig, rollout_engine: EnginePlan | None) -> None:
         self._plan, self._config, trainer = plan, config, config.trainer
         self._rollout_engine = rollout_engine
-        self._rewards = [open_reward(reward, trainer.conventions.strict_rewards) for reward in trainer.rewards or ()]
+        self._rewards = resolve_rewards(
+            trainer.rewards or (), config, "trainer.rewards", plan.functions, strict=trainer.conventions.strict_rewards
+        )
         self._reward_chat = None
         if (scorer := plan.models.get("reward_model")) is not None:
             require_trained_head(scorer)
@@ -117,9 +127,8 @@ class AuxiliaryLoader:
     def fingerprints(self) -> dict[str, str]:
         """Return the fingerprints for the run's identity. This downloads the models."""
         fingerprints = {}
-        if self._rewards:
-            joined = "".join(fingerprint for _, fingerprint in self._rewards)
-            fingerprints["trainer.rewards"] = checksum(joined)
+        if self._rewards.configs or self._plan.functions:
+            fingerprints["trainer.rewards"] = self._rewards.fingerprint()
         if self._reward_chat is not None:
             fingerprints["reward_model.tokenizer"] = self._reward_chat.fingerprint
         for name, model in self._plan.models.items():
@@ -131,9 +140,9 @@ class AuxiliaryLoader:
         models: dict[str, Any] = {name: model.build() for name, model in self._plan.models.items()}
         if "reference" in self._plan.needs and "reference_model" not in models:
             models["reference_model"] = self._plan.policy.with_original_weights(without_adapter(policy))
-        rewards = [reward for reward, _ in self._rewards]
+        rewards = self._rewards.build()
         if self._reward_chat is not None:
-            rewards.append(model_reward(models["reward_model"], self._reward_chat, self._config.trainer))
+            rewards.parts.append(model_reward(models["reward_model"], self._reward_chat, self._config.trainer))
         rollout = None
         if self._rollout_engine is not None:
             rollout = partial(_rollout, LiveEngine(self._rollout_engine.build), self._config.trainer)
@@ -141,7 +150,7 @@ class AuxiliaryLoader:
         scoring = self._config.replace(inference=InferenceConfig(max_num_seqs=8, hbm_utilization=share))
         engine = LiveEngine(lambda model: resolve_engine(scoring, model).build(model))
         reference, teacher = models.get("reference_model"), models.get("teacher_model")
-        return AuxiliaryModels(reference, teacher, engine, rollout, tuple(rewards))
+        return AuxiliaryModels(reference, teacher, engine, rollout, rewards)
 
 
 class LiveEngine:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
+from typing import Any
 
 from elm.builders.description import describe_model
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout
@@ -37,6 +38,16 @@ class InferencePlan:
     def build(self) -> Engine | Predictor:
         require_trained_head(self.model)
         return self.engine.build(self.model.build())
+
+    def identity(self) -> dict[str, Any]:
+        """Return what decides the model's outputs, wherever it is stored. This downloads the weights."""
+        model, quantization = self.model, self.model.quantization
+        return {
+            "model": model.fingerprint(),
+            "tokenizer": model.load_chat().fingerprint,
+            "loader.dtype": model.loader.dtype,
+            "quantization": quantization and quantization.model_dump(mode="json", exclude={"calibration": {"data"}}),
+        }
 
 
 def resolve_inference(config: RunConfig) -> InferencePlan:

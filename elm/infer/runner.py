@@ -7,13 +7,14 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from elm.config.schema.sampling import MAX_TOP_LOGPROBS
 from elm.data.media.images import Tile
 from elm.errors import ConfigError
 from elm.infer.capacity import Capacity, StateLayout, allocate
 from elm.infer.encoder_cache import SourceWriter
 from elm.infer.multihost import Leader, mirrored
 from elm.infer.requests.sequence import Chunk, Logprob, Sequence
-from elm.infer.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
+from elm.infer.sampling.params import SamplingParams
 from elm.infer.sampling.sampler import SlotState, pack_settings
 from elm.infer.step import DeviceState, LanguageModel, StepImages, StepInputs, StepShape, score, set_slot, steps
 from elm.layers.inputs import Inputs

@@ -1,9 +1,9 @@
 """The frozen models that an objective uses. Each runs on its own mesh, before the compiled step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from elm.models.image_models import with_image_arrays
 from elm.models.transformer import CausalLM, VocabularyHead, token_log_probs
 from elm.parallel.hosts import to_host
 from elm.parallel.mesh import Layout
+from elm.rewards.scoring import Rewards, SampledAnswer
 from elm.train.microbatches import examples_per_microbatch
 
 DeviceBatch = dict[str, Array]
@@ -26,22 +27,8 @@ DeviceBatch = dict[str, Array]
 _INPUT_KEYS = ("input_ids", *Inputs._fields[1:])
 
 
-class SampledAnswer(NamedTuple):
-    token_ids: list[int]
-    text: str
-    truncated: bool = False
-
-
 Rollout = Callable[[Model, list[list[int]], list[int]], list[SampledAnswer]]
 """Takes the model, prompts and their seeds, and returns a group of answers for each prompt, in one list."""
-RewardFunction = Callable[[list[dict[str, Any]], list[SampledAnswer]], Sequence[float | None]]
-"""Takes rows and their answers, and returns rewards. None means that the reward does not apply."""
-
-
-class Reward(NamedTuple):
-    name: str
-    weight: float
-    score: RewardFunction
 
 
 @dataclass(frozen=True)
@@ -53,7 +40,7 @@ class AuxiliaryModels:
     engine: Callable[[Model], Any] | None = None
     """Returns the task's engine, with the model's newest weights."""
     rollout: Rollout | None = None
-    rewards: tuple[Reward, ...] = ()
+    rewards: Rewards | None = None
 
 
 def inputs_of(batch: DeviceBatch, prefix: str = "") -> Inputs:

@@ -128,7 +128,7 @@ def test_a_reward_model_learns_from_several_rejected_and_then_rewards_grpo(llama
 
     run = train_plan(llama, rows, tmp_path / "grpo", GRPO, f"reward_model.name_or_path={tmp_path / 'model'}")
     run.build()
-    (reward,) = auxiliary_of(run, None).rewards
+    (reward,) = auxiliary_of(run, None).rewards.parts
     good, bad = reward.score([{"prompt": "??!!.."}] * 2, [SampledAnswer([], "012340"), SampledAnswer([], "VWXYZV")])
     assert good > bad
 

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import elm
-from elm.config.schema.trainer import RewardConfig
+from elm.builders.rewards import resolve_rewards
+from elm.config.schema.rewards import RewardConfig
 from elm.errors import TrainingError
-from elm.train.auxiliary import Reward, SampledAnswer
-from elm.train.rewards import is_exact_answer, open_reward, total_rewards
+from elm.rewards import Reward, Rewards, SampledAnswer
+from elm.rewards.exact_answer import is_exact_answer
+from elm.train.rewards import total_rewards
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_exact_answers(text, expected, right):
 def test_rewards_are_weighted_and_summed():
     configs = RewardConfig(exact_answer="Answer", weight=2), RewardConfig(regex="^It"), RewardConfig(length=4)
     answers = [SampledAnswer([1, 2], "It is 7"), SampledAnswer([1] * 4, "8")]
-    totals, means = total_rewards([open_reward(config)[0] for config in configs], [{"answer": 7}] * 2, answers)
+    totals, means = total_rewards(resolve_rewards(configs, None, "rewards").build(), [{"answer": 7}] * 2, answers)
     assert totals.tolist() == [2.5, 0]
     assert means == {"reward": 1.25, "reward_1_exact_answer": 0.5, "reward_2_regex": 0.5, "reward_3_length": -0.25}
 
@@ -67,14 +69,14 @@ def test_rewards_are_weighted_and_summed():
 @pytest.mark.parametrize("given", [[1.0], [1.0, float("nan")], None, ["a", "b"]])
 def test_a_function_that_gives_no_scores_is_named(given):
     with pytest.raises(TrainingError, match="mine must give 2 finite numbers"):
-        total_rewards([Reward("mine", 1, lambda *_: given)], [{}] * 2, [SampledAnswer([1], "a")] * 2)
+        total_rewards(Rewards([Reward("mine", 1, lambda *_: given)]), [{}] * 2, [SampledAnswer([1], "a")] * 2)
 
 
 def test_a_function_is_found_beside_its_config_and_gets_turns_for_turns(tmp_path):
     (tmp_path / "mine.py").write_text("def f(completions, **_): return [len(c[0]['content']) for c in completions]")
     trainer = "{trainer_type: grpo, rewards: [{function: 'mine.py:f'}]}"
     (tmp_path / "run.yaml").write_text(f"model: {{name_or_path: a/b}}\ntrainer: {trainer}")
-    reward, _ = open_reward(elm.load_config(tmp_path / "run.yaml").trainer.rewards[0])
+    (reward,) = resolve_rewards(elm.load_config(tmp_path / "run.yaml").trainer.rewards, None, "rewards").build().parts
     assert reward.score([{"prompt": [{"role": "user", "content": "Q"}]}], [SampledAnswer([1], "abc")]) == [3]
 
 
@@ -85,6 +87,6 @@ def test_answers_are_checked_off_the_main_thread_too():
 
 def test_a_reward_of_none_is_left_out():
     rewards = [Reward("a", 2, lambda *_: [1, None, None, 0]), Reward("b", 1, lambda *_: [3, 1, None, None])]
-    totals, means = total_rewards(rewards, [{}] * 4, [SampledAnswer([1], "a")] * 4)
+    totals, means = total_rewards(Rewards(rewards), [{}] * 4, [SampledAnswer([1], "a")] * 4)
     np.testing.assert_array_equal(totals, [5, 1, np.nan, 0])
     assert means == {"reward": 2, "reward_1_a": 0.5, "reward_2_b": 2}

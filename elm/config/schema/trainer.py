@@ -16,7 +16,8 @@ from pydantic import (
 )
 
 from elm.config.conventions import Conventions
-from elm.config.schema.base import OutputPath, PathRole, Pattern, Regex, Section, word
+from elm.config.schema.base import OutputPath, Pattern, Section, word
+from elm.config.schema.rewards import RewardConfig
 
 
 class UsedBy:
@@ -30,31 +31,6 @@ class UsedBy:
 
 
 _LOSSES = {"dpo": ("sigmoid", "ipo", "simpo"), "grpo": ("dapo", "grpo", "dr_grpo", "gspo")}
-
-
-class RewardConfig(Section):
-    exact_answer: Annotated[str, Field(min_length=1)] | None = None
-    """The column with the right answer. A final answer that equals it, as text or as mathematics, earns 1."""
-    regex: Regex | None = None
-    """An answer that contains a match of this pattern earns 1, and any other 0."""
-    length: PositiveInt | None = None
-    """The target length in tokens. The reward is minus the answer's relative distance from it."""
-    function: Annotated[str, PathRole.FUNCTION] | None = None
-    """`file.py:name` or `module:name`, called as TRL calls reward functions."""
-    weight: float = 1.0
-    """This reward's weight in the sum."""
-
-    @property
-    def kinds(self) -> list[str]:
-        return [kind for kind in ("exact_answer", "regex", "length", "function") if getattr(self, kind) is not None]
-
-    @model_validator(mode="after")
-    def _is_one_reward(self) -> Self:
-        if len(self.kinds) != 1:
-            raise ValueError("needs exactly one of exact_answer, regex, length and function.")
-        if self.function is not None and not re.fullmatch(r"[^.:].*:\w+|.+\.py:\w+", self.function):
-            raise ValueError("function must be written as file.py:name or module:name.")
-        return self
 
 
 class ObjectiveDefaults(NamedTuple):

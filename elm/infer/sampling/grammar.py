@@ -8,12 +8,12 @@ from typing import Any, cast
 
 from tokenizers.pre_tokenizers import ByteLevel
 
+from elm.config.schema.sampling import StructuredOutputs
 from elm.data.tokenizer import Tokenizer
 from elm.errors import RequestError
 from elm.infer.requests.detokenizer import Detokenizer
 from elm.infer.requests.reply_syntax import Opening
 from elm.infer.sampling.constraints import TokenMatcher
-from elm.infer.sampling.params import StructuredOutputs
 
 MAX_SCHEMA_CHARACTERS = 200_000
 

@@ -2,47 +2,16 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, ValidationError
 
+from elm.config.schema.sampling import SamplingConfig, StructuredOutputs
 from elm.errors import CheckpointError, RequestError
 from elm.infer.sampling.constraints import RuleMatcher, TokenRules, name_unapplied
 from elm.layers.spec import ModelSpec
 
-MAX_TOP_LOGPROBS = 20
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-
-
-class StructuredOutputs(BaseModel):
-    """A constraint on the answer, under vLLM's names. Exactly one field must be set."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, populate_by_name=True)
-
-    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
-    json_object: Literal[True] | None = None
-    choice: tuple[str, ...] | None = Field(None, min_length=1)
-    regex: str | None = None
-    grammar: str | None = None
-    """A grammar in GBNF or Lark."""
-
-    @model_validator(mode="after")
-    def _has_one_kind(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
-            raise ValueError("give one of json, json_object, choice, regex and grammar")
-        return self
 
 
 class RequestParams(BaseModel):
@@ -57,7 +26,7 @@ class RequestParams(BaseModel):
             raise request_error(error) from None
 
 
-class SamplingParams(RequestParams):
+class SamplingParams(RequestParams, SamplingConfig):
     """How to sample a request's answers, under the names of vLLM and OpenAI. A bad value raises `RequestError`.
 
     If `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p` or `repetition_penalty` is None, it comes from the
@@ -67,32 +36,7 @@ class SamplingParams(RequestParams):
         params = elm.SamplingParams(max_tokens=32, temperature=0.7, top_p=0.9, stop=["END"], seed=0)
     """
 
-    max_tokens: NonNegativeInt | None = None
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_k: int | None = Field(None, ge=-1)
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
-    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
-    seed: int | None = None
-    n: int = Field(1, ge=1, le=128)
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field((), max_length=64)
-    stop_token_ids: frozenset[NonNegativeInt] = frozenset()
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    logprobs: TopCount | None = None
-    """Give each output token's log-probability, and those of this many of the likeliest tokens."""
-    prompt_logprobs: TopCount | None = None
-    json_schema: dict[str, Any] | None = None
-    structured_outputs: StructuredOutputs | None = None
-    min_tokens: NonNegativeInt = 0
-    """Stop tokens and stop strings do not end the answer before it has this many tokens."""
-    truncate_prompt_tokens: PositiveInt | Literal[-1] | None = None
-    """Keep only this many of the prompt's last tokens, or with -1 as many as fit."""
-    thinking_token_budget: NonNegativeInt | None = None
-    """The reasoning of a chat reply is closed after this many tokens."""
+    model_config = ConfigDict(defer_build=False)
 
     def __init__(self, /, **fields: Any) -> None:
         super().__init__(**fields)
@@ -104,11 +48,6 @@ class SamplingParams(RequestParams):
     @property
     def constraint(self) -> StructuredOutputs | None:
         return self.structured_outputs if self.json_schema is None else StructuredOutputs(json_schema=self.json_schema)
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, stop: Any) -> Any:
-        return (stop,) if isinstance(stop, str) else stop
 
 
 def request_error(error: ValidationError) -> RequestError:

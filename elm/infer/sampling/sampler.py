@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from elm.infer.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
+from elm.config.schema.sampling import MAX_TOP_LOGPROBS
+from elm.infer.sampling.params import SamplingParams
 
 GROUP = 256
 GREEDY_BELOW = 1e-5

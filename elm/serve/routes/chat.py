@@ -8,13 +8,13 @@ from fastapi import APIRouter, Request
 from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
+from elm.config.schema.sampling import TopCount
 from elm.errors import RequestError
 from elm.infer.requests.preprocessor import Preprocessor
 from elm.infer.requests.reply_syntax import CONTENT, REASONING
 from elm.infer.requests.sequence import Completion, Logprob
 from elm.infer.requests.sequence import Request as EngineRequest
 from elm.infer.sampling.grammar import Grammars
-from elm.infer.sampling.params import TopCount
 from elm.serve.conversation import Conversation, Effort, Reply
 from elm.serve.limits import answering_model, chosen_adapter, read_body
 from elm.serve.protocol import Choice, Fields, GenerationBody, Writer, finite, respond, token_bytes

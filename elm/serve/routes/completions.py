@@ -8,11 +8,12 @@ from fastapi import APIRouter, Request
 from pydantic import NonNegativeInt
 from starlette.responses import Response
 
+from elm.config.schema.sampling import TopCount
 from elm.errors import RequestError
 from elm.infer.requests.preprocessor import Preprocessor
 from elm.infer.requests.sequence import Completion, Logprob
 from elm.infer.requests.sequence import Request as EngineRequest
-from elm.infer.sampling.params import SamplingParams, TopCount
+from elm.infer.sampling.params import SamplingParams
 from elm.serve.limits import answering_model, chosen_adapter, read_body
 from elm.serve.protocol import Choice, GenerationBody, Writer, finite, respond, token_bytes
 from elm.serve.service import Service

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from elm.config.schema.trainer import RewardConfig
+from elm.config.schema.rewards import RewardConfig
 from elm.data import Batch, Batches, RowEncoder, Tokens
 from elm.data.batches import assemble
 from elm.data.encoders import prompt_encoder
 from elm.models.transformer import CausalLM, VocabularyHead, log_prob
 from elm.ops.token_chunks import map_tokens
-from elm.train.auxiliary import DeviceBatch, SampledAnswer, inputs_of, map_rows
+from elm.rewards.scoring import SampledAnswer
+from elm.train.auxiliary import DeviceBatch, inputs_of, map_rows
 from elm.train.batch_source import BatchSource, DatasetSource, Prepared
 from elm.train.microbatches import pack_step, per_sequence
 from elm.train.objectives.base import Objective, StepContext, Terms, empty_batch, unpadded
@@ -44,7 +45,7 @@ class RolloutSource(DatasetSource):
     def _sample(self, batches: Batches, step: int) -> Prepared:
         context, prompts = self._context, list(filter(None, unpadded(batches[step])))
         seeds = np.random.SeedSequence([context.config.seed, step]).generate_state(len(prompts)).tolist()
-        assert context.auxiliary.rollout is not None
+        assert context.auxiliary.rollout is not None and context.auxiliary.rewards is not None
         answers = context.auxiliary.rollout(context.model, prompts, seeds)
         rows = [row for row in batches.values(step) for _ in range(self._group)]
         return self._to_batch(Rollouts(prompts, answers, *total_rewards(context.auxiliary.rewards, rows, answers)))
@@ -69,7 +70,7 @@ class Grpo(Objective):
 
     @property
     def encoder(self) -> RowEncoder:
-        columns = tuple(reward.exact_answer.lower() for reward in self.rewards if reward.exact_answer)
+        columns = tuple(column for reward in self.rewards for column in reward.columns)
         return prompt_encoder(self.max_completion_length, columns)
 
     @property

@@ -1,0 +1,164 @@
+"""From a list of rewards in a config to the `Rewards` that score answers, for filters, evaluation and GRPO alike."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from elm.config import InferenceConfig, ModelConfig, RunConfig
+from elm.config.schema.rewards import JudgeConfig, RewardConfig
+from elm.data.rows import listing
+from elm.errors import ConfigError, DataError, ElmError, RequestError
+from elm.files import checksum
+from elm.load import load_config
+from elm.parallel.hosts import is_primary
+from elm.rewards.builtin import builtin_reward
+from elm.rewards.checks import check_reward
+from elm.rewards.functions import UserFunction, given_function
+from elm.rewards.judge import NUMBER, ApiJudge, question
+from elm.rewards.scoring import Failure, Reward, Rewards, Row, SampledAnswer
+
+if TYPE_CHECKING:
+    from elm.builders.inference import InferencePlan
+    from elm.infer.engine import Engine
+
+# A judge shares the devices with the model that it judges, and writes only a few tokens.
+_JUDGE_ENGINE = InferenceConfig(max_num_seqs=8, hbm_utilization=0.1)
+_SCORE_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class RewardsPlan:
+    configs: tuple[RewardConfig, ...]
+    key: str
+    functions: Mapping[int, UserFunction]
+    """The functions by their index in `configs`. Those that were given in Python follow."""
+    judges: Mapping[int, "InferencePlan"]
+    """The local judges by their index in `configs`."""
+    strict: bool
+
+    def check_row(self, row: Row) -> None:
+        """Raise a `DataError` if the row, whose columns are in lower case, lacks one that a reward reads."""
+        for index, config in enumerate(self.configs):
+            missing = [column for column in config.columns if row.get(column) is None]
+            missing += sorted(self.functions[index].columns - row.keys()) if index in self.functions else []
+            if missing:
+                raise DataError(f"This row has {listing(row)}, but no {missing[0]}, which {self.key}.{index} reads.")
+
+    def fingerprint(self) -> str:
+        """Return a checksum of the settings, the functions' files and the judges' weights. It downloads those."""
+        parts = []
+        for index, config in enumerate(self.configs):
+            parts.append(config.model_dump_json(exclude={"function", "judge"}))
+            if config.judge is not None:
+                parts.append(config.judge.model_dump_json(include={"prompt", "name", "extra_body"}))
+            if (judge := self.judges.get(index)) is not None:
+                parts.append(checksum(judge.identity()))
+            if (function := self.functions.get(index)) is not None:
+                parts.append(function.name + checksum(function.source))
+        return checksum("".join([*parts, *(function.name + checksum(function.source) for function in self._given)]))
+
+    def build(self) -> Rewards:
+        """Load the local judges."""
+        configured = [self._build_one(index, config) for index, config in enumerate(self.configs)]
+        return Rewards([*configured, *(function.as_reward(1, strict=self.strict) for function in self._given)])
+
+    @property
+    def _given(self) -> list[UserFunction]:
+        return [function for index, function in self.functions.items() if index >= len(self.configs)]
+
+    def _build_one(self, index: int, config: RewardConfig) -> Reward:
+        if index in self.functions:
+            return self.functions[index].as_reward(config.weight, strict=self.strict)
+        if config.judge is None:
+            return builtin_reward(config, strict=self.strict)
+        score: Callable[..., Any] = ApiJudge(config.judge)
+        if index in self.judges:
+            score = partial(_judge_locally, self.judges[index].build(), config.judge)  # type: ignore[arg-type]
+        elif is_follower():
+            score = lambda _, answers: [0] * len(answers)  # noqa: E731 (only the scores of process 0 are used)
+        return Reward("judge", config.weight, score, can_fail=True)
+
+
+def resolve_rewards(
+    configs: Sequence[RewardConfig],
+    config: RunConfig | None,
+    key: str,
+    functions: Sequence[Callable[..., Any]] = (),
+    *,
+    strict: bool = True,
+) -> RewardsPlan:
+    """Import the functions and plan the local judges, which take `config`'s dtype and mesh unless they have their own.
+
+    `key` is the list's dotted key, and `strict` is `Conventions.strict_rewards`. On several hosts, only process 0 asks
+    a chat API, so only its scores count.
+    """
+    imported, judges = {}, {}
+    for index, reward in enumerate(configs):
+        if (function := check_reward(reward, f"{key}.{index}")) is not None:
+            imported[index] = function
+        if reward.judge is not None and reward.judge.model is not None:
+            judges[index] = _resolve_judge(reward.judge, config, f"{key}.{index}.judge.model")
+    imported |= enumerate(map(given_function, functions), len(configs))
+    return RewardsPlan(tuple(configs), key, imported, judges, strict)
+
+
+def is_follower() -> bool:
+    """Return whether another host does the work that needs no device. Asking does not start JAX."""
+    return jax.distributed.is_initialized() and not is_primary()
+
+
+def _resolve_judge(judge: JudgeConfig, config: RunConfig | None, key: str) -> "InferencePlan":
+    from elm.builders.inference import resolve_inference
+    from elm.builders.mesh import start_backend
+    from elm.runs.result import with_meant_model
+    from elm.tasks.base import GenerationPlan
+
+    section = judge.model
+    assert section is not None
+    fields = {name: getattr(section, name) for name in section.model_fields_set & ModelConfig.model_fields.keys()}
+    own = {name: value for name, value in section if name not in ModelConfig.model_fields and value is not None}
+    try:
+        # Loading resolves a run's folder or an adapter that is named as the model.
+        run = load_config({"model": ModelConfig(**fields)}).replace(inference=_JUDGE_ENGINE)
+        if config is not None:
+            run = run.replace_in("loader", dtype=config.loader.dtype).replace(sharding=config.sharding)
+        run = with_meant_model(run.replace(**own), named=True)
+        start_backend(run.sharding)
+        plan = resolve_inference(run)
+    except ElmError as error:
+        raise ConfigError(f"cannot be used. {error}", key) from error
+    if not isinstance(plan.engine, GenerationPlan):
+        raise ConfigError(f"must write text, but is a model for {plan.model.description.task.name}.", key)
+    return plan
+
+
+def _judge_locally(
+    engine: "Engine", config: JudgeConfig, rows: list[Row], answers: list[SampledAnswer]
+) -> list[float | Failure]:
+    """Decode greedily, with a reply that must begin with a number. The rest is free, so the number ends naturally."""
+    from elm.infer.sampling.params import SamplingParams
+
+    # A minus sign is allowed only on a scale that has one, since a model may mean it to begin a list.
+    sign = "-?" if re.search(r"(?<!\w)-\d", config.prompt) else ""
+    constraint = {"regex": rf" ?{sign}[0-9]{{1,3}}([^0-9](.|\n)*)?"}
+    params = SamplingParams(
+        max_tokens=_SCORE_TOKENS, temperature=0, repetition_penalty=1, structured_outputs=constraint
+    )
+    scores: dict[int, float | Failure] = {}
+    requests = {}
+    for index, text in enumerate(map(partial(question, config), rows, answers)):
+        prompt = [{"role": "user", "content": text}] if engine.preprocessor.chat.has_template else f"{text}\n\nScore:"
+        try:
+            requests[index] = engine.preprocessor.request(prompt, params)
+        except (RequestError, DataError) as error:
+            scores[index] = Failure(str(error))
+    # Rounding depends on what is cached, and a resumed run must get the same scores.
+    engine.scheduler.state.reset_prefix_cache()
+    for index, result in zip(requests, engine.complete(list(requests.values())), strict=True):
+        found = re.search(NUMBER, result.get_text())
+        scores[index] = float(found[0]) if found else Failure(f"The reply was {result.get_text()!r}.")
+    return [scores[index] for index in range(len(answers))]

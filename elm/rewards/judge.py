@@ -1,0 +1,120 @@
+"""Ask a model to score answers: the question, the number in its reply, and the client of a chat API."""
+
+import asyncio
+import json
+import random
+import re
+from functools import cached_property
+from typing import Any
+
+from elm.config.schema.rewards import PLACEHOLDER, JudgeConfig
+from elm.rewards.scoring import Failure, Row, SampledAnswer
+
+NUMBER = r"-?(?:\d+(?:\.\d+)?|\.\d+)"
+_SCALE = re.compile(
+    rf"(?:/|\bout of)\s*{NUMBER}|{NUMBER}(?:[-\u2013]| to ){NUMBER}|\bbetween {NUMBER} and {NUMBER}", re.IGNORECASE
+)
+# In the order in which they are tried: `Score: 7` or `[[7]]`, and a line that holds only a number.
+_MARKED = (
+    re.compile(rf"""(?:\b(?:score|rating|grade)(?: is| of)?[ *"'()]*[:=>]?[\s*"']*|\[\[)({NUMBER})""", re.IGNORECASE),
+    re.compile(rf"^[ *]*({NUMBER})[ *.]*$", re.MULTILINE),
+)
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60
+
+
+def question(config: JudgeConfig, row: Row, answer: SampledAnswer) -> str:
+    """Fill in the judge's prompt. Braces in the row's text and in the answer are left alone."""
+    names, template = config.placeholders, config.prompt
+    own = {"completion", *({"answer", "response"} - row.keys())}
+    if not names & own:
+        template += ("" if "prompt" in names else "\n\nPrompt:\n{prompt}") + "\n\nAnswer:\n{completion}"
+    values = row | dict.fromkeys(own, answer.text)
+    return PLACEHOLDER.sub(lambda found: found[1] or _as_text(values[found[2].lower()]), template)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        if len(value) == 1:
+            return _as_text(value[0].get("content", ""))
+        return "\n\n".join(f"{turn['role']}: {_as_text(turn.get('content', ''))}" for turn in value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def read_score(reply: str) -> float | None:
+    """Return the last marked number, or else the reply's only number. A scale such as `/10` does not count."""
+    text = _SCALE.sub("", reply.rpartition("</think>")[2])
+    marked = next(filter(None, (pattern.findall(text) for pattern in _MARKED)), [])
+    numbers = set(map(float, marked[-1:] or re.findall(rf"(?<![\w.-]){NUMBER}(?!\w)", text)))
+    return numbers.pop() if len(numbers) == 1 and max(map(abs, numbers)) < float("inf") else None
+
+
+class ApiJudge:
+    def __init__(self, config: JudgeConfig) -> None:
+        self._config = config
+        self._url = str(config.base_url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self._key = config.api_key.get_secret_value().strip() if config.api_key else None
+
+    async def __call__(self, rows: list[Row], answers: list[SampledAnswer]) -> list[float | Failure]:
+        import httpx2
+
+        config, slots = self._config, asyncio.Semaphore(self._config.concurrency)
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        limits = httpx2.Limits(max_connections=None)
+
+        async def judge(row: Row, answer: SampledAnswer) -> float | Failure:
+            async with slots:
+                return await self._ask(client, question(config, row, answer))
+
+        # The client follows no redirect, so the key goes only to the URL that the user named.
+        async with httpx2.AsyncClient(headers=headers, timeout=None, limits=limits, verify=self._tls) as client:
+            return await asyncio.gather(*map(judge, rows, answers))
+
+    @cached_property
+    def _tls(self) -> Any:
+        import httpx2
+
+        return httpx2.create_ssl_context()
+
+    async def _ask(self, client: Any, text: str) -> float | Failure:
+        import httpx2
+
+        config, messages = self._config, [{"role": "user", "content": text}]
+        fields = {"temperature": 0} | config.extra_body | {"model": config.name, "messages": messages}
+        body = json.dumps({name: value for name, value in fields.items() if value is not None})
+        for attempt in range(config.retries + 1):
+            # The jitter keeps requests that failed together from returning together.
+            wait = _FIRST_WAIT_SECONDS * 2**attempt * random.SystemRandom().uniform(0.75, 1)
+            try:
+                async with asyncio.timeout(config.timeout_seconds):
+                    response = await client.post(self._url, content=body)
+            except TimeoutError:
+                failure = self._failure(f"did not answer in {config.timeout_seconds:g} s")
+            except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+                failure = self._failure("could not be reached", str(error) or type(error).__name__)
+            else:
+                if response.is_success:
+                    return self._read(response)
+                failure = self._failure(f"answered with the status {response.status_code}", response.text)
+                if response.status_code < 500 and response.status_code not in (408, 429):
+                    break
+                if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                    wait = float(asked)
+            if attempt < config.retries:
+                await asyncio.sleep(min(wait, _LONGEST_WAIT_SECONDS))
+        return failure
+
+    def _read(self, response: Any) -> float | Failure:
+        try:
+            choice = response.json()["choices"][0]
+            reply = choice["message"]["content"] or ""
+            score = read_score(reply)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return self._failure("sent no chat completion", response.text)
+        if choice.get("finish_reason") == "length":
+            return self._failure("cut its reply off at the token limit", reply)
+        return self._failure("replied with no clear score", reply) if score is None else score
+
+    def _failure(self, cause: str, detail: str = "") -> Failure:
+        """An API may quote the key that it refuses."""
+        detail = detail.replace(self._key, "***") if self._key else detail
+        return Failure(f"{self._url} {cause}{f': {detail[:200]!r}' if detail else ''}.")
