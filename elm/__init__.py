@@ -3,7 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from elm.errors import CheckpointError, ConfigError, DataError, ElmError, NumericalError, RequestError, TrainingError
+from elm.errors import (
+    CheckpointError,
+    ConfigError,
+    DataError,
+    ElmError,
+    GateError,
+    NumericalError,
+    RequestError,
+    TrainingError,
+)
 
 if TYPE_CHECKING:
     from elm.builders import build_engine, build_model, build_tokenizer, build_trainer
@@ -14,6 +23,7 @@ if TYPE_CHECKING:
     from elm.merging.run import merge
     from elm.models.family import Family, register_family
     from elm.models.quantizer import Quantizer
+    from elm.pipeline.runner import run
     from elm.tasks import register_task
 
 # Imported on first use, so that `import elm` is quick and touches no device.
@@ -31,6 +41,7 @@ _HOMES = {
     "merge": "elm.merging.run",
     "register_task": "elm.tasks",
     "register_family": "elm.models.family",
+    "run": "elm.pipeline.runner",
 }
 
 __all__ = [
@@ -39,6 +50,7 @@ __all__ = [
     "DataError",
     "ElmError",
     "Family",
+    "GateError",
     "NumericalError",
     "QuantizationConfig",
     "Quantizer",
@@ -54,6 +66,7 @@ __all__ = [
     "merge",
     "register_family",
     "register_task",
+    "run",
 ]
 
 

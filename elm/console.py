@@ -24,9 +24,24 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def columns(rows: list[list[str]]) -> str:
+    """Format plain columns that are never wrapped or cut, so that a path can be copied."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 @cache
 def notice_once(message: str) -> None:
     notice(message)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    was_quiet, console.quiet = console.quiet, True
+    try:
+        yield
+    finally:
+        console.quiet = was_quiet
 
 
 @contextmanager

@@ -48,4 +48,9 @@ class RequestError(ElmError):
 
 
 class GateError(ElmError):
-    """A model does not meet a condition of `eval.require`. The command line exits with status 3."""
+    """A model does not meet a condition of `eval.require`. The command line exits with status 3.
+
+    In a pipeline, `stages` is the content of its `pipeline.json`.
+    """
+
+    stages: list[dict[str, object]]

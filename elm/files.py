@@ -76,7 +76,7 @@ def checksums(root: Path, names: Iterable[str] = (".",)) -> dict[str, str]:
     """Return the SHA-256 of each file in `root` that has one of these names, or is in a folder that has one."""
     paths = sorted(path for name in names for path in (root / name, *(root / name).rglob("*")) if path.is_file())
     with _readers() as pool:
-        sums = list(pool.map(_sha256, paths))
+        sums = list(pool.map(file_checksum, paths))
     return {path.relative_to(root).as_posix(): checksum for path, checksum in zip(paths, sums, strict=True)}
 
 
@@ -85,7 +85,7 @@ def changed_files(root: Path, expected: Mapping[str, str]) -> list[Path]:
 
     def is_intact(name: str) -> bool:
         try:
-            return _sha256(root / name) == expected[name]
+            return file_checksum(root / name) == expected[name]
         except (OSError, ValueError):
             return False
 
@@ -93,7 +93,7 @@ def changed_files(root: Path, expected: Mapping[str, str]) -> list[Path]:
         return [root / name for name, intact in zip(expected, pool.map(is_intact, expected), strict=True) if not intact]
 
 
-def _sha256(path: Path) -> str:
+def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

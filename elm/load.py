@@ -3,6 +3,8 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from pydantic import BaseModel
 from elm.config.compose import compose, parse_override
 from elm.config.document import COMMAND_LINE, Document, Key, map_leaves, merged, nested
 from elm.config.other_tools import tool_of
+from elm.config.pipeline import has_stages, read_pipeline
 from elm.config.schema.run import RunConfig
 from elm.config.validation import validate
 from elm.config.yaml_file import SUFFIXES, as_tree, read_document
@@ -39,7 +42,18 @@ def load_config(config: ConfigSource, *overrides: str) -> RunConfig:
 
 
 def validate_run(document: Document) -> RunConfig:
+    if has_stages(document):
+        return _defaults_of(document)
     return with_runs_opened(without_spent_settings(validate(document, RunConfig), document))
+
+
+def _defaults_of(pipeline: Document) -> RunConfig:
+    """Check a pipeline's stages, and return its top-level sections. Without a model, they take its first one."""
+    models = [stage.document.tree.get("model") for stage in read_pipeline(pipeline).stages if not stage.references]
+    model = next(filter(None, models), {"name_or_path": "none"})
+    top = {name: value for name, value in pipeline.tree.items() if name in RunConfig.model_fields}
+    tree = map_leaves(lambda _, leaf: None if "${stage" in str(leaf) else leaf, top)
+    return validate(replace(pipeline, tree={"model": model} | tree), RunConfig).with_pipeline(pipeline)
 
 
 def compose_run(config: ConfigSource, overrides: Sequence[str]) -> Document:
@@ -59,7 +73,7 @@ def compose_document(file: Document, config: ConfigSource, overrides: Sequence[s
 
 def read_source(config: ConfigSource) -> Document:
     if isinstance(config, RunConfig):
-        return Document(as_tree(config, complete=False))
+        return deepcopy(config.pipeline) or Document(as_tree(config, complete=False))
     if isinstance(config, Mapping):
         from omegaconf import DictConfig, OmegaConf
 

@@ -15,11 +15,11 @@ from elm.console import notice
 from elm.errors import CheckpointError
 from elm.files import changed_files, checksums, lock_file
 from elm.hub import Repository, files_in
-from elm.provenance import RECORD_FILE, Origin, Record, record_of
+from elm.provenance import RECORD_FILE, STAGE_FILE, Origin, Record, record_of
 
 _WORK_INSIDE = ".elm.partial"
 # A freshly formatted disk has the first, and file managers leave the second.
-_NOT_CONTENT = {_WORK_INSIDE, "lost+found", ".DS_Store"}
+_NOT_CONTENT = {"lost+found", ".DS_Store", _WORK_INSIDE, STAGE_FILE}
 # No loader opens a folder without one of these, so they are removed first and added last.
 _ENTRY_FILES = ("config.json", "adapter_config.json")
 

@@ -28,6 +28,17 @@ def owns_process() -> bool:
     return _owned
 
 
+def launcher() -> str | None:
+    """Return JAX's name for what started this process as one of several. A job of one task needs no launcher."""
+    if "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
+        return "slurm"
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        return "ompi"
+    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or int(os.environ.get("MEGASCALE_NUM_SLICES", 1)) > 1:
+        return "tpu"
+    return None
+
+
 @contextmanager
 def environment_variable(name: str, value: str) -> Iterator[None]:
     previous = os.environ.get(name)

@@ -11,6 +11,10 @@ from elm.hub import Repository
 
 RECORD_FILE = "elm.json"
 RUN_FILE = "run.json"
+PIPELINE_FILE = "pipeline.json"
+STAGE_FILE = ".stage.json"
+EARLIER = "earlier"
+"""The subfolder of a run or a pipeline to which replaced results move."""
 FORMAT_VERSION = 1
 ROUNDING_KEYS = {"dtype", "block_size", "pattern", "simulate"}
 """The keys of `quantization` that decide the weights' values. The others affect only computation."""

@@ -17,7 +17,7 @@ from elm.data.tokenizer import TEMPLATE_FILE, VOCABULARY_FILES, template_of
 from elm.errors import ConfigError
 from elm.formats.checkpoint import open_checkpoint
 from elm.formats.hf.export import export_model, require_near, require_plain_towers, saved_message, write_model
-from elm.formats.hf.writer import write_json
+from elm.formats.hf.writer import CARD, write_json
 from elm.formats.names import is_spare
 from elm.formats.tokenizer import load_stored_tokenizer
 from elm.hub import Repository
@@ -27,7 +27,7 @@ from elm.models.quantizer import exported_plan_of, without_simulation
 from elm.outputs import file_output, folder_output, require_vacant, write_record
 from elm.parallel.hosts import shared_draft
 from elm.provenance import bits_of
-from elm.runs.card import export_card
+from elm.runs.card import export_card, gguf_card
 from elm.runs.identity import REWRITES_KEY
 from elm.runs.result import origin_for
 from elm.tasks import DEFAULT_TASK
@@ -36,8 +36,21 @@ from elm.tasks import DEFAULT_TASK
 _GGUF_TYPES = {"f16": (16, 0.1), "bf16": (16, 0.1), "q8_0": (8, 0.5), "q6_k": (6, 1), "q4_k_m": (4, 1), "q4_0": (4, 1)}
 
 
-def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) -> Path:
-    """Write a Hugging Face folder. By default quantized weights stay packed, but a run's step is like its `model/`."""
+def keeps_packing(written: RunConfig, meant: RunConfig) -> bool:
+    """False if the quantization comes only from the run, as the user has then not asked for a folder that only elm loads."""
+    asked, used = (
+        config.quantization is not None and config.quantization.dtype != "none" for config in (written, meant)
+    )
+    return asked or not used
+
+
+def export_hf(
+    config: RunConfig, folder: Path, *, packed: bool | None = None, lineage: str = "", dry_run: bool = False
+) -> Path:
+    """Write a Hugging Face folder. By default quantized weights stay packed, but a run's step is like its `model/`.
+
+    `lineage` is added to the card. Here and below, a `dry_run` only makes the checks that need no weights.
+    """
     description = describe_model(config.model)
     require_plain_towers(description)
     description.task.check_export(description)
@@ -47,13 +60,15 @@ def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) ->
         packed = run is None or run.quantization != config.quantization
     start_backend(config.sharding)
     plan = resolve_model(config, description)
+    if dry_run:
+        return folder
     with shared_draft(folder) as draft:
         require_trained_head(plan)
         model = plan.build()
         if run and not packed and run.trainer.lora is None:
             model = without_simulation(model)
         origin, packed = origin_for(config.model, model), packed and bool(exported_plan_of(model))
-        card = export_card(config, description, origin, packed=packed)
+        card = export_card(config, description, origin, packed=packed) + lineage
         drift = write_model(
             model,
             portable.tokenizer,
@@ -70,7 +85,7 @@ def export_hf(config: RunConfig, folder: Path, *, packed: bool | None = None) ->
     return folder
 
 
-def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
+def export_gguf(config: RunConfig, out: Path, kind: str, *, lineage: str = "", dry_run: bool = False) -> Path:
     """Write a GGUF file. `out` is the file if it ends in .gguf, and otherwise its folder."""
     from elm.formats.gguf.header import GgufHeader
     from elm.formats.gguf.tokenizer import GgufTokenizer
@@ -84,6 +99,8 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
     portable = PortableTokenizer.of(chat, _trained_rewrites(description, chat))
     tokenizer = GgufTokenizer.of(portable.tokenizer, header.architecture.name)
     stop_ids = new_stop_ids(config.model, description, chat)
+    if dry_run:
+        return out
     if config.loader.param_dtype == "auto" and not config.model.from_scratch:
         exact = "fp32" if config.model.checkpoint else _exact_dtype(description)
         notice(f"Chose loader.param_dtype={exact}, which does not round the stored weights.")
@@ -100,7 +117,10 @@ def export_gguf(config: RunConfig, out: Path, kind: str) -> Path:
         write_gguf(model, header, tokenizer, written, kind, stop_ids)
         require_near(drift := gguf_drift(model, written), tolerance, file)
         if not is_file:
-            write_record(draft, origin_for(config.model, model, "gguf"))
+            origin = origin_for(config.model, model, "gguf")
+            if lineage:
+                (draft / CARD).write_text(gguf_card(description, origin) + lineage, encoding="utf-8")
+            write_record(draft, origin)
     notice(saved_message(file, drift))
     return file
 

@@ -84,8 +84,14 @@ class TrainPlan:
             auxiliary.load,
             partial(self._write_start, inputs),
             partial(self._write_results, inputs, base),
-            tuple(callbacks),
+            callbacks,
         )
+
+    def check_folder(self) -> None:
+        """Refuse a folder that holds other files, or a run with other settings or rows. No weights are read."""
+        assert self.inputs is not None
+        identity = run_identity(self.config, {"data.train": self.inputs.datasets.train.fingerprint})
+        check_identity(self.directory, identity | self.inputs.identity)
 
     def _base(self, revision: str | None) -> Source:
         checkpoint = self.model.description.checkpoint

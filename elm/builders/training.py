@@ -63,6 +63,9 @@ def resolve_training(
     loss: Loss | None = None,
 ) -> TrainPlan:
     """Decide each `auto` and check the whole run. A `dry_run` need not fit in memory, and need not have data."""
+    if config.pipeline is not None:
+        raise ConfigError("make this a pipeline. Run it with `elm run`, or in Python with `elm.run`.", "stages")
+
     # The checkpoint.
     directory = RunDirectory(Path(config.trainer.save_directory))
     recorded = config if is_old(directory.path) else as_recorded(config)

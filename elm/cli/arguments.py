@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from elm.config import RunConfig
 from elm.config.document import COMMAND_LINE, Document
+from elm.config.pipeline import NAMING_KEYS
 from elm.config.validation import output_path
 from elm.errors import ConfigError
 from elm.load import compose_run, validate_run
@@ -88,7 +89,7 @@ def open_model(config: str, overrides: Sequence[str], *, base: bool) -> Iterator
 
 
 def meant_model(document: Document, config: RunConfig, *, base: bool = False, as_adapter: bool = False) -> RunConfig:
-    from elm.runs.result import NAMING_KEYS, with_meant_model
+    from elm.runs.result import with_meant_model
 
     given = {key for key in NAMING_KEYS if is_on_command_line(document, "model", key)}
     if "name_or_path" in given and "from_scratch" not in given and config.model.checkpoint is None:

@@ -39,6 +39,8 @@ class Document:
     """Errors from every stage, so that the user sees them all at once."""
     folder: Path | None = None
     """The folder of the file, if there is a file."""
+    written_as: dict[Key, Key] = field(default_factory=dict)
+    """The full keys of settings that stand deeper in the file, as those of a pipeline's stage do."""
 
     def origin(self, key: Key) -> KeyLocation:
         """Return where `key` was set, or else where its nearest enclosing section was."""
@@ -47,7 +49,12 @@ class Document:
 
     def add_error(self, key: Key | str, message: str) -> None:
         key = parse_key(key) if isinstance(key, str) else key
-        self.errors.append((self.origin(key), f"{dotted(key)} {message}".lstrip()))
+        self.errors.append((self.origin(key), f"{self._name(key)} {message}".lstrip()))
+
+    def _name(self, key: Key) -> str:
+        around = (length for length in range(len(key), 0, -1) if key[:length] in self.origins)
+        length = next(around, 0)
+        return dotted((*self.written_as.get(key[:length], key[:length]), *key[length:]))
 
     def raise_errors(self) -> None:
         ordered = sorted(dict.fromkeys(self.errors), key=lambda error: (error[0] == COMMAND_LINE, error[0]))
@@ -65,7 +72,8 @@ class Document:
         except ConfigError as error:
             if error.key is None:
                 raise
-            raise ConfigError(f"{self.origin(parse_key(error.key))}: {error}") from error
+            key, message = parse_key(error.key), str(error).removeprefix(error.key)
+            raise ConfigError(f"{self.origin(key)}: {self._name(key)}{message}") from error
 
     def merge(self, other: "Document", under: Key = ()) -> None:
         """Merge `other` over this document. Mappings are merged, and anything else is replaced."""
@@ -90,6 +98,15 @@ def merged(below: object, above: object) -> Any:
     if isinstance(below, dict) and isinstance(above, dict):
         return below | {name: merged(below.get(name), value) for name, value in above.items()}
     return above
+
+
+def replaced(tree: Any, key: Key, value: object) -> Any:
+    """Return a copy of a tree with `value` at `key`."""
+    if not key:
+        return value
+    if isinstance(tree, list):
+        return [replaced(item, key[1:], value) if str(index) == key[0] else item for index, item in enumerate(tree)]
+    return tree | {key[0]: replaced(tree.get(key[0]), key[1:], value)}
 
 
 def walk(value: object, key: Key = ()) -> Iterator[tuple[Key, Any]]:

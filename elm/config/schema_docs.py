@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 
 from elm.config.compose import preset_folders
 from elm.config.document import Key, dotted
-from elm.config.schema.run import RunConfig
+from elm.config.schema.stages import PipelineConfig, StageConfig
 from elm.config.shapes import Shape
 from elm.config.yaml_file import inline
 
@@ -18,7 +18,10 @@ _HEADING = """# Config reference
 
 
 def json_schema() -> dict[str, Any]:
-    schema = RunConfig.model_json_schema()
+    schema = PipelineConfig.model_json_schema()
+    # A pipeline's stage may name the model, and holds only the keys that differ from those at the top.
+    for section in (schema, schema["$defs"]["ModelConfig"]):
+        del section["required"]
     schema["properties"] |= {
         "defaults": {"type": "array", "description": "Presets and other files to lay under this one."},
         "hydra": {"type": "object", "description": "The sweeper and launcher of `-m`."},
@@ -27,7 +30,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def markdown_reference() -> str:
-    root = Shape.of(RunConfig)
+    root = Shape.of(PipelineConfig)
     described: dict[type, Key] = {}
     parts = [_HEADING]
     # Keys are described where they first appear, and those of a source belong under `data`.
@@ -53,7 +56,10 @@ def _tables(shape: Shape, key: Key, described: dict[type, Key]) -> list[str]:
         section, fields = Shape((form,)), form.fields
         if len(key) > 1:
             parts.append(f"### {dotted(key)}")
-        if base := next((base for base in form.kind.__mro__[1:] if base in described), None):
+        if form.kind is StageConfig:
+            parts.append("Each stage has the sections above, and these.")
+            fields = {name: info for name, info in fields.items() if name not in PipelineConfig.model_fields}
+        elif base := next((base for base in form.kind.__mro__[1:] if base in described), None):
             parts.append(f"It has the keys of `{dotted(described[base])}`, and these.")
             fields = {name: info for name, info in fields.items() if name not in base.model_fields}
         rows = (_row(name, info, section.at((name,))) for name, info in fields.items())

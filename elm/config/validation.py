@@ -168,7 +168,7 @@ def _unknown(key: Key, root: Shape) -> tuple[Key, str]:
     # The table is for a run's config, and not for a merge's.
     if name in ADVICE and not elsewhere and "trainer" in root.fields:
         return key, f"is not a setting. {ADVICE[name]}"
-    if close := _near_miss(name, siblings):
+    if close := _near_miss(name, {*siblings, *(["stages"] if "trainer" in siblings else [])}):
         return key, f"is not a setting. Did you mean {close}?"
     if not elsewhere and (close := _near_miss(name, {other[-1] for other, _ in root.settings()})):
         elsewhere = [dotted(other) for other, _ in root.settings() if other[-1] == close]

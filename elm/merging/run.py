@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -119,6 +119,26 @@ def merge(recipe: RecipeSource, out: str | os.PathLike[str], *overrides: str, se
     """
     folder = output_path(out)
     require_vacant(folder)
+    plan = resolve_merge(recipe, overrides, seed)
+    with folder_output(folder) as draft:
+        write_weights(draft, _with_progress(plan.merger, plan.steps))
+        for name, content in plan.files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(content)
+        write_record(draft, plan.origin)
+    notice(f"Merged {len(plan.steps)} tensors by {plan.merger.spans.recipe.merge_method} into {folder}.")
+    return folder
+
+
+class MergePlan(NamedTuple):
+    merger: Merger
+    steps: list[TensorMerge]
+    files: dict[str, bytes]
+    origin: Origin
+
+
+def resolve_merge(recipe: RecipeSource, overrides: Sequence[str] = (), seed: int | None = None) -> MergePlan:
+    """Check the recipe against its models' configs, tokenizers and tensor shapes."""
     document = compose_recipe(recipe, [*overrides, *([] if seed is None else [f"seed={seed}"])])
     if isinstance(recipe, Mapping):
         text = yaml.safe_dump(compose_recipe(recipe, ()).tree, sort_keys=False, allow_unicode=True)
@@ -141,15 +161,7 @@ def merge(recipe: RecipeSource, out: str | os.PathLike[str], *overrides: str, se
         files |= tokenizer_files(spans.donor, merger.vocabulary, template) | model_card(spans, origin, text, overrides)
     for message in advise(document, text, spans, steps):
         warn(message)
-
-    with folder_output(folder) as draft:
-        write_weights(draft, _with_progress(merger, steps))
-        for name, content in files.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            (draft / name).write_bytes(content)
-        write_record(draft, origin)
-    notice(f"Merged {len(steps)} tensors by {config.merge_method} into {folder}.")
-    return folder
+    return MergePlan(merger, steps, files, origin)
 
 
 def _module_weights(spans: Spans) -> dict[str, bytes]:

@@ -4,10 +4,12 @@ Only a process that elm owns is tuned. `mallopt` cannot be read back, and any ca
 """
 
 import ctypes
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import jax
 import numpy as np
 
 from elm.process import owns_process
@@ -48,6 +50,14 @@ def use_one_arena() -> None:
     """Only the main arena can keep large blocks, and threads choose theirs early."""
     if _IS_GLIBC and owns_process():
         _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def free_memory() -> None:
+    """Give back what finished work still holds: compiled programs, arrays in reference cycles, and the heap's holes."""
+    jax.clear_caches()
+    gc.collect()
+    if _IS_GLIBC:
+        _libc.malloc_trim(0)
 
 
 @contextmanager

@@ -17,20 +17,9 @@ from elm.console import console
 from elm.errors import ConfigError
 from elm.files import checksum
 from elm.outputs import draft_of_folder, folder_output
-from elm.process import owns_process
+from elm.process import launcher, owns_process
 
 T = TypeVar("T")
-
-
-def launcher() -> str | None:
-    """Return JAX's name for what started this process as one of several. A job of one task needs no launcher."""
-    if "SLURM_STEP_NODELIST" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
-        return "slurm"
-    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
-        return "ompi"
-    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or int(os.environ.get("MEGASCALE_NUM_SLICES", 1)) > 1:
-        return "tpu"
-    return None
 
 
 def join_hosts(config: DistributedConfig | None) -> None:

@@ -46,7 +46,7 @@ def preflight(config: RunConfig, *, compiled: bool = True) -> Facts:
     """Plan for training if the config has training data or trainer settings, and otherwise for inference."""
     plain = TrainerConfig(save_directory=config.trainer.save_directory, seed=config.trainer.seed)
     trains = config.data.train is not None or config.trainer.model_dump() != plain.model_dump()
-    return _training(config, compiled) if trains else _inference(config, compiled)
+    return _training(config, compiled) if trains else inference_facts(config, compiled)
 
 
 def _training(config: RunConfig, compiled: bool) -> Facts:
@@ -83,7 +83,7 @@ def _training(config: RunConfig, compiled: bool) -> Facts:
     return summary | {"purpose": trainer.trainer_type, "advice": [] if summary["fits"] else fit.advice(memory), **facts}
 
 
-def _inference(config: RunConfig, compiled: bool) -> Facts:
+def inference_facts(config: RunConfig, compiled: bool) -> Facts:
     plan = resolve_model(config, extended=partial(with_abstract_adapters, config))
     model = with_abstract_adapters(config, plan.abstract())
     draft = resolve_draft(config, model)

@@ -164,7 +164,9 @@ def write_sweep_report(directory: Path) -> Path:
         if name not in ("grad_norm", "tflops_per_device")
     ]
     # A single run may share the folder, and keeps its report.
-    name = "sweep.html" if (directory / "config.yaml").exists() else "report.html"
+    name = (
+        "sweep.html" if any((directory / file).exists() for file in ("config.yaml", "pipeline.json")) else "report.html"
+    )
     return _write(
         directory / name,
         "sweep.html.jinja",

@@ -41,16 +41,16 @@ def training_card(
     data = {purpose: list(_data_paths(getattr(config.data, purpose))) for purpose in ("train", "eval")}
     datasets = [path for path in data["train"] if _is_on_hub(path) and "." not in path.rpartition("/")[2]]
     text = _opening(description, origin, library, datasets)
-    names = ", ".join(_code(_name(path)) for path in data["train"]) or "rows given from Python"
+    names = ", ".join(inline_code(_name(path)) for path in data["train"]) or "rows given from Python"
     text += f"\n## Training\n\nTrained for {origin.step:,} steps on {names}."
     if data["eval"]:
-        text += f" Evaluated on {', '.join(_code(_name(path)) for path in data['eval'])}."
+        text += f" Evaluated on {', '.join(inline_code(_name(path)) for path in data['eval'])}."
     elif isinstance(config.data.eval, float):
         text += f" Evaluated on {config.data.eval * 100:g}% of the rows, held out."
     if rows is not None and (rows.train.summary.cut or rows.train.summary.dropped):
         text += f" `max_length` cut {rows.train.summary.cut:,} examples and dropped {rows.train.summary.dropped:,}."
     table = _metrics_table(read_metrics(run / "metrics.jsonl", origin.step))
-    return f"{text}\n\n{_settings(_training_settings(config))}{table}"
+    return f"{text}\n\n{yaml_block(_training_settings(config))}{table}"
 
 
 def export_card(config: RunConfig, description: Description, origin: Origin, *, packed: bool) -> str:
@@ -68,7 +68,11 @@ def export_card(config: RunConfig, description: Description, origin: Origin, *, 
         text = _opening(description, origin, library, [])
         settings |= _model_settings(model)
     note = "The weights are packed in elm's own format, which transformers does not load.\n\n" if packed else ""
-    return f"{text}\n## Export\n\n{note}{_settings(settings) if settings else ''}" if settings or note else text
+    return f"{text}\n## Export\n\n{note}{yaml_block(settings) if settings else ''}" if settings or note else text
+
+
+def gguf_card(description: Description, origin: Origin) -> str:
+    return _opening(description, origin, "gguf", [])
 
 
 def _card_by_elm(repository: Checkpoint) -> str | None:
@@ -99,9 +103,9 @@ def _described(source: Source) -> str:
     """Name the source, and what elm made it from, since a folder name such as `model` says little."""
     origin = source.origin
     if source.commit or origin is None or not origin.bases:
-        return _code(source.name)
+        return inline_code(source.name)
     verb = "merged" if origin.kind == "merge" else "exported" if origin.step is None else "trained"
-    return f"{_code(source.name)} ({verb} from {' and '.join(map(_described, origin.bases))})"
+    return f"{inline_code(source.name)} ({verb} from {' and '.join(map(_described, origin.bases))})"
 
 
 def _training_settings(config: RunConfig) -> dict[str, Any]:
@@ -142,7 +146,7 @@ def _metrics_table(lines: list[dict[str, Any]]) -> str:
     last = {name: value for line in lines if line["step"] for name, value in line.items()}
     start = lines[0] if lines and not lines[0]["step"] else {}
     names = [name for name in last if name in ("loss", "reward") or name.startswith("eval_")]
-    rows = "".join(f"| {_code(name)} | {_number(start.get(name))} | {_number(last[name])} |\n" for name in names)
+    rows = "".join(f"| {inline_code(name)} | {_number(start.get(name))} | {_number(last[name])} |\n" for name in names)
     return f"\n| Metric | Before | After |\n|---|---|---|\n{rows}" if rows else ""
 
 
@@ -165,13 +169,13 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.4g}"
 
 
-def _settings(settings: Mapping[str, object]) -> str:
+def yaml_block(settings: Mapping[str, object]) -> str:
     text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
     fence = _backticks(text, 3)
     return f"{fence}yaml\n{text}{fence}\n"
 
 
-def _code(text: str) -> str:
+def inline_code(text: str) -> str:
     """Format a name as inline code, whatever Markdown or HTML it holds."""
     fence, space = _backticks(text, 1), " " * ("`" in text)
     return f"{fence}{space}{' '.join(text.split())}{space}{fence}"

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from elm.config.document import COMMAND_LINE, Document, Key, map_leaves
 from elm.config.interpolation import escape
@@ -16,7 +16,9 @@ from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
 from elm.formats.checkpoint import Checkpoint
 from elm.provenance import RUN_FILE
-from elm.runs.folder import ADAPTER_FILE, RunDirectory, absolute_path, is_checkpoint, run_in, run_of
+from elm.runs.folder import ADAPTER_FILE, absolute_path, is_checkpoint, result_in, run_in, run_of
+
+Config = TypeVar("Config", bound=RunConfig)
 
 
 def document_of(name: str | os.PathLike[str]) -> Document | None:
@@ -27,7 +29,7 @@ def document_of(name: str | os.PathLike[str]) -> Document | None:
     document = _run_document(run)
     if is_checkpoint(path):
         document.tree["model"]["checkpoint"] = escape(str(path))
-    for key in ("sharding", "actions"):
+    for key in ("sharding", "actions", "sweep"):
         document.tree.pop(key, None)
     return document
 
@@ -43,13 +45,13 @@ def start_for_adapter(run: Path) -> ModelConfig:
     return model.replace(chat_template=None) if has_template else model
 
 
-def with_runs_opened(config: RunConfig) -> RunConfig:
+def with_runs_opened(config: Config) -> Config:
     """Complete each model section that names a run, an adapter or a checkpoint. The user's settings stay."""
     for name, section in config:
         if not isinstance(section, ModelConfig):
             continue
         update: dict[str, Any] = {}
-        path = str(RunDirectory(run).result) if (run := run_in(section.name_or_path)) else section.name_or_path
+        path = str((result := result_in(section.name_or_path)) or section.name_or_path)
         if is_checkpoint(path):
             earlier = config_of(absolute_path(path).parents[1])
             inherited = _inherited(section, earlier.model) | {"checkpoint": path}
@@ -62,7 +64,7 @@ def with_runs_opened(config: RunConfig) -> RunConfig:
                     f"is set, but {path} is an adapter too. Merge one with `elm export`.", f"{name}.adapter"
                 )
             inherited = _inherited(section, _base_of(path)) | {"adapter": path, "checkpoint": None}
-        elif run:
+        elif result:
             inherited = {"name_or_path": path}
         else:
             continue

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from elm.errors import CheckpointError, ConfigError
 from elm.files import changed_files, checksum, checksums, expand_home, lock_file, write_text
 from elm.hub import Repository
 from elm.outputs import keep_copy
-from elm.provenance import RUN_FILE, record_of
+from elm.provenance import EARLIER, PIPELINE_FILE, RUN_FILE, STAGE_FILE, record_of
 from elm.runs.steps import saved_steps
 
 SWEEP_FILE = "sweep.json"
@@ -170,6 +171,18 @@ class RunDirectory:
                 raise self.error("is in use by a run that is still going.")
             yield
 
+    def move_aside(self) -> None:
+        """Move the run's files to a subfolder, so that another can begin. The user's other files stay."""
+        if not (self.path / RUN_FILE).is_file():
+            return
+        with self.claimed():
+            (aside := free_place(self.path, "run")).mkdir()
+            # The record goes last, so that what an interruption leaves is still known to be a run's.
+            for name in (*_OUTPUTS, "profile", "tensorboard", "wandb", STAGE_FILE, RUN_FILE):
+                if (self.path / name).exists():
+                    (self.path / name).rename(aside / name)
+        notice(f"The earlier run is kept in {aside}.")
+
     def begin(self, settings: RunSettings) -> None:
         """Record the settings. A run rewrites its files, so first keep a copy of those that the user has edited."""
         results, config = self.result_checksums, self.path / "config.yaml"
@@ -189,8 +202,16 @@ class RunDirectory:
         lost = "" if name == RUN_FILE else f" If a run did write it, its {RUN_FILE} has gone."
         return self.error(f"holds a {name} that no run of elm wrote, and training would overwrite it.{lost}")
 
-    def error(self, reason: str) -> ConfigError:
-        return ConfigError(f"{self.path} {reason} Choose another folder.", "trainer.save_directory")
+    def error(self, reason: str, *, restarts: bool = False) -> ConfigError:
+        remedy = "Choose another folder" + (", or move that run aside with `elm train --restart`" if restarts else "")
+        return ConfigError(f"{self.path} {reason} {remedy}.", "trainer.save_directory")
+
+
+def free_place(folder: Path, name: str) -> Path:
+    """Return a new name under which `folder` can keep an earlier result."""
+    (folder / EARLIER).mkdir(exist_ok=True)
+    places = (folder / EARLIER / f"{name}-{number}" for number in count(1))
+    return next(place for place in places if not os.path.lexists(place))
 
 
 def is_checkpoint(name: str | os.PathLike[str]) -> bool:
@@ -205,12 +226,44 @@ def is_checkpoint(name: str | os.PathLike[str]) -> bool:
 
 
 def run_in(name: str | os.PathLike[str]) -> Path | None:
-    """Return the folder itself if it holds a run, or its best job if it holds a sweep."""
+    """Return the folder itself if it holds a run, or its best job if it holds a sweep of runs."""
+    folder = _chosen_in(name)
+    return folder if folder and (folder / RUN_FILE).is_file() else None
+
+
+def result_in(name: str | os.PathLike[str]) -> Path | None:
+    """Return the model that the folder of a run, a pipeline or a sweep stands for, or None for another path."""
+    if (folder := _chosen_in(name)) is None:
+        return None
+    if (folder / RUN_FILE).is_file():
+        return RunDirectory(folder).result
+    stages = Repository(str(folder)).read_json(PIPELINE_FILE)
+    if open_stages := [
+        stage for stage in stages if stage["status"] in ("failed", "skipped") and stage["run"] != "serve"
+    ]:
+        raise ConfigError(
+            f"The pipeline in {folder} has no result, since its stage {open_stages[0]['name']} has "
+            f"{'failed' if open_stages[0]['status'] == 'failed' else 'not run'}. "
+            "Finish it with `elm run`, name a stage's folder, or add --base for the model that it began with."
+        )
+    return last_model(stages, folder)
+
+
+def last_model(stages: list[dict[str, Any]], folder: Path) -> Path | None:
+    """Return the last model in a pipeline's `pipeline.json`. The pipeline may have moved to `folder` since."""
+    made = [stage for stage in stages if stage["run"] in ("train", "merge", "export") and stage["output"]]
+    if not (made := [stage for stage in made if not stage["output"].endswith("/adapter.gguf")]):
+        return None
+    name, output = made[-1]["name"], Path(made[-1]["output"])
+    return folder / name / (output.name if made[-1]["run"] == "train" or output.suffix == ".gguf" else "")
+
+
+def _chosen_in(name: str | os.PathLike[str]) -> Path | None:
     folder = absolute_path(name)
     # `os.path` does not raise on text that is too long for a name. A model's folder may have any file of the user's.
     if not os.path.isdir(folder) or (folder / "config.json").exists():  # noqa: PTH112
         return None
-    if (folder / RUN_FILE).is_file():
+    if (folder / RUN_FILE).is_file() or _is_pipeline(folder):
         return folder
     if not (folder / SWEEP_RECORDS).is_dir():
         return None
@@ -222,7 +275,13 @@ def run_in(name: str | os.PathLike[str]) -> Path | None:
         )
     if not jobs or not jobs[0]["model"] or len({job["metric"] for job in jobs if job["model"]}) > 1:
         raise ConfigError(f"The sweep in {folder} has no best model. Name one of its jobs, or add --base.")
-    return run_in(folder / jobs[0]["folder"])
+    return _chosen_in(folder / jobs[0]["folder"])
+
+
+def _is_pipeline(folder: Path) -> bool:
+    """A pipeline and its sweep may share a folder, which then means the one that ran last."""
+    own, swept = folder / PIPELINE_FILE, folder / SWEEP_FILE
+    return own.is_file() and not (swept.is_file() and swept.stat().st_mtime_ns > own.stat().st_mtime_ns)
 
 
 def run_of(name: str | None) -> Path | None:

@@ -18,6 +18,7 @@ _SOURCES = ("name_or_path", "revision", "tokenizer", "chat_template", "adapter",
 # These do not change what a step computes, or are covered by the fingerprint of what they point to.
 _FREE_KEYS = (
     "actions",
+    "sweep",
     "data",
     "sharding",
     "inference",
@@ -83,7 +84,7 @@ def check_identity(directory: RunDirectory, identity: Mapping[str, Any]) -> None
     of_tokens = {REWRITES_KEY, _TOKENS_KEY, *(["data.train.fingerprint"] if is_old(directory.path) else [])}
     if not of_tokens.issuperset(changed):
         causes = [_change(key, stored[key], identity[key]) for key in changed if key != _TOKENS_KEY]
-        raise directory.error(f"holds a different run: {'; '.join(causes)}.")
+        raise directory.error(f"holds a different run: {'; '.join(causes)}.", restarts=True)
     if changed:
         raise directory.error(f"holds a run whose data now give other tokens.{how_to_export(directory)}")
 

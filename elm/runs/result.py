@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from elm.config import ModelConfig, QuantizationConfig, RunConfig
+from elm.config.pipeline import NAMING_KEYS
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
 from elm.formats.checkpoint import Checkpoint, open_checkpoint
@@ -13,12 +14,10 @@ from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.quantizer import plan_of
 from elm.provenance import ROUNDING_KEYS, RUN_FILE, Origin, Source
-from elm.runs.config import config_of, start_for_adapter
-from elm.runs.folder import RunDirectory, run_in, run_of, run_of_model, sweep_jobs
+from elm.runs.config import config_of, start_for_adapter, with_runs_opened
+from elm.runs.folder import RunDirectory, result_in, run_in, run_of, run_of_model, sweep_jobs
 from elm.runs.identity import at_commit_of, at_recorded_commit
 from elm.runs.migration import old_tokenizer
-
-NAMING_KEYS = ("name_or_path", "adapter", "checkpoint", "revision", "from_scratch")
 
 
 def with_meant_model(
@@ -137,6 +136,8 @@ def _with_run_found(config: RunConfig, beside: Path) -> RunConfig:
 
 def _result(config: RunConfig, named: bool | None, as_adapter: bool) -> RunConfig:
     model = config.model
+    if config.pipeline is not None:
+        return _pipeline_result(config)
     if _is_checkpoint_of_its_run(config):
         return config
     if not is_training_config(config) or (run := run_in(config.trainer.save_directory)) is None:
@@ -158,6 +159,16 @@ def _result(config: RunConfig, named: bool | None, as_adapter: bool) -> RunConfi
     config = with_result(config, run, as_adapter=as_adapter)
     notice_once(f"Using the result of the run in {run}. --base takes the model that it began with.")
     return config
+
+
+def _pipeline_result(config: RunConfig) -> RunConfig:
+    folder = config.trainer.save_directory
+    if (result := result_in(folder)) is None:
+        raise ConfigError(f"{folder} holds no model of this pipeline. Make one with `elm run`, or add --base.")
+    notice_once(f"Using {result}, the pipeline's last model. --base takes the one that it began with.")
+    model = ModelConfig(name_or_path=str(result), chat_template_kwargs=config.model.chat_template_kwargs)
+    name = config.inference.served_model_name or config.model.name_or_path
+    return with_runs_opened(config.replace(model=model)).replace_in("inference", served_model_name=name)
 
 
 def _start(config: RunConfig, named: bool | None) -> RunConfig:

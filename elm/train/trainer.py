@@ -98,6 +98,14 @@ class Trainer:
         """The number of optimizer steps in the whole run, unless it stops early."""
         return self._schedule.total_steps
 
+    @property
+    def metric_names(self) -> list[str]:
+        """The metrics of the objective that the run logs. The first is the one that ranks it."""
+        config, names = self._config, ["loss", *self._objective.metrics]
+        held_out = [] if self._datasets.eval is None else [f"eval_{name}" for name in names]
+        first = config.keep_best or f"{'eval_' if held_out else ''}{config.objective_defaults.metric}"
+        return list(dict.fromkeys([first, *held_out, *names]))
+
     def evaluate(self) -> dict[str, float]:
         """Return the `eval_` metrics of the current weights. It raises `ConfigError` without evaluation data."""
         if self._datasets.eval is None:

@@ -14,12 +14,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from elm.cli.arguments import add_model, is_on_command_line, meant_model, output_argument
-from elm.config import RunConfig
+from elm.config.schema.stages import GGUF_TYPES
 from elm.errors import ConfigError
 from elm.load import compose_run, validate_run
 from elm.outputs import require_new_file, require_vacant
-
-GGUF_TYPES = ("f16", "bf16", "q8_0", "q6_k", "q4_k_m", "q4_0")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -53,18 +51,13 @@ def run(arguments: Namespace) -> None:
     with document.locating_errors():
         written = validate_run(document)
         config = meant_model(document, written, base=arguments.base, as_adapter=arguments.format == "gguf-lora")
-        from elm.builders.export import export_gguf, export_gguf_lora, export_hf
+        from elm.builders.export import export_gguf, export_gguf_lora, export_hf, keeps_packing
 
         if arguments.format == "gguf-lora":
             print(export_gguf_lora(config, out))
         elif is_gguf:
             print(export_gguf(config, out, arguments.gguf_type or "f16"))
-        elif _dtype(written) == "none" and _dtype(config) != "none":
-            # The quantization comes from the run, so the user has not asked for a folder that only elm loads.
+        elif not keeps_packing(written, config):
             print(export_hf(config, out, packed=False))
         else:
             print(export_hf(config, out, packed=is_on_command_line(document, "quantization", "dtype") or None))
-
-
-def _dtype(config: RunConfig) -> str:
-    return "none" if config.quantization is None else config.quantization.dtype

@@ -1,6 +1,7 @@
 """Say what a config would do, and whether it fits, without reading any weights.
 
-A config with training data or trainer settings is planned for training, and any other for inference.
+A config with training data or trainer settings is planned for training, and any other for inference. For a pipeline, it
+checks every stage, and says which would run and why.
 
 examples:
   elm plan sft.yaml
@@ -11,9 +12,14 @@ examples:
 import json
 import re
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 from typing import Any
 
-from elm.cli.arguments import add_config, open_config
+from elm.cli.arguments import add_config
+from elm.config.document import Document
+from elm.config.pipeline import has_stages, read_pipeline
+from elm.console import columns
+from elm.load import compose_run, validate_run
 
 _SAMPLE_CHARACTERS = 2000
 
@@ -27,7 +33,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    with open_config(arguments.config, arguments.overrides) as config:
+    document = compose_run(arguments.config, arguments.overrides)
+    if has_stages(document):
+        return print_stages(document, arguments.devices, as_json=arguments.json)
+    with document.locating_errors():
+        config = validate_run(document)
         from elm.builders.mesh import start_backend
         from elm.plan.devices import simulating
         from elm.plan.preflight import preflight
@@ -38,6 +48,24 @@ def run(arguments: Namespace) -> None:
             start_backend(config.sharding)
             facts = preflight(config, compiled=not arguments.estimate)
     print(json.dumps(facts, indent=2) if arguments.json else _text(facts))
+
+
+def print_stages(document: Document, devices: str | None = None, *, as_json: bool = False) -> None:
+    from elm.pipeline.runner import Runner
+
+    with document.locating_errors(), ExitStack() as stack:
+        runner = Runner(read_pipeline(document))
+        if devices:
+            from elm.plan.devices import simulating
+
+            stack.enter_context(simulating(devices, compiled=False))
+        stages = runner.plan()
+    rows = [["stage", "run", "would run", "memory", "since"]]
+    for stage in stages:
+        sizes = [stage[key] / 1e9 for key in ("bytes_per_device", "device_bytes") if key in stage]
+        memory = "{:,.2f} of {:,.1f} GB".format(*sizes) if sizes else ""
+        rows.append([stage["name"], stage["run"], "yes" if stage["runs"] else "no", memory, stage["reason"]])
+    print(json.dumps(stages, indent=2) if as_json else columns(rows))
 
 
 def _text(facts: dict[str, Any]) -> str:

@@ -9,11 +9,8 @@ examples:
 """
 
 from argparse import ArgumentParser, Namespace
-from threading import Event
 
-from elm.cli.arguments import add_model, inference_plan, open_model
-from elm.config import RunConfig
-from elm.console import notice
+from elm.cli.arguments import add_model, open_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,29 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     with open_model(arguments.config, arguments.overrides, base=arguments.base) as config:
+        from elm.builders.serving import serve_model
+        from elm.data import import_transformers
+
+        import_transformers(without_torch=True)
         serve_model(config, arguments.host, arguments.port, no_auth=arguments.no_auth)
-
-
-def serve_model(config: RunConfig, host: str, port: int, *, no_auth: bool = False) -> None:
-    from elm.serve.server import resolve_access
-
-    inference = resolve_access(config.inference, host, no_auth=no_auth)
-    if inference.api_key is None:
-        notice(f"The server has no API key, so anyone who can reach {host} can use it.")
-    else:
-        notice("The server demands an API key.")
-    plan = inference_plan(config)
-    from elm.builders.inference import served_name
-    from elm.infer.launch import Build, run_on_hosts
-    from elm.serve.app import create_app
-    from elm.serve.server import bind, serve
-
-    stop = Event()
-
-    def listen(build: Build) -> None:
-        listener = bind(host, port)
-        engine = build()
-        engine.warm_up()
-        serve(create_app(engine, inference, served_name(config)), listener, host, stop)
-
-    run_on_hosts(config.sharding, plan.build, listen, stop)

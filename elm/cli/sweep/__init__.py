@@ -4,15 +4,18 @@ import json
 import signal
 import uuid
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
+from elm.cli.app import GATE_FAILED
 from elm.cli.sweep.job import JobRecord, JobRunner, JobScore, SweptCommand
 from elm.config.compose import is_hydras, parse_override
+from elm.config.easydel import peek
 from elm.config.shapes import Shape
-from elm.console import notice
-from elm.errors import CheckpointError
+from elm.console import columns, notice
+from elm.errors import CheckpointError, ConfigError
 from elm.files import write_text
-from elm.provenance import RUN_FILE
+from elm.provenance import PIPELINE_FILE, RUN_FILE
 from elm.runs.folder import SWEEP_FILE, SWEEP_RECORDS, SWEEP_RUNNING
 
 __all__ = ["JobScore", "SweptCommand", "run_sweep"]
@@ -34,6 +37,8 @@ def run_sweep(command: SweptCommand, overrides: Sequence[str]) -> int:
     swept = [override for override in params if override.key_or_group not in named]
     swept += [override for override in given if override.is_sweep_override()]
     swept = [expanded(override, shape, document.folder) for override in swept]
+    if peek(document, "sweep.pruner") not in (None, "none") and find_spec("optuna") is None:
+        raise ConfigError("needs Optuna. `pip install 'elm-jax[sweeps]'` adds it.", "sweep.pruner")
     root = check_jobs(command, fixed, swept, is_grid=hydra.is_grid)
     runner = JobRunner(command, fixed, _make_root(hydra.root or root), uuid.uuid4().hex, shows_output=hydra.is_serial)
 
@@ -49,6 +54,8 @@ def run_sweep(command: SweptCommand, overrides: Sequence[str]) -> int:
             publish(records, runner.root)
     (runner.root / SWEEP_RUNNING).unlink(missing_ok=True)
     statuses = {record.status for record in records}
+    if any(record.score for record in records):  # A gate is there to turn some jobs away.
+        statuses.discard(GATE_FAILED)
     return 1 if 1 in statuses else max(statuses, default=0)
 
 
@@ -60,7 +67,7 @@ def publish(records: list[JobRecord], root: Path) -> None:
     notice(f"The sweep's report is {write_sweep_report(root)}")
     for record in ranked:
         if record.error:
-            notice(f"Job {record.name} failed: {record.error}")
+            notice(f"Job {record.name} {'has no score' if record.is_pruned else 'failed'}: {record.error}")
     print(_table(ranked))
     if (best := winner(records)) and best.score:
         print(f"\nBest model: {best.score.model}" if best.score.model else f"\nBest job: {root / best.name}")
@@ -96,6 +103,7 @@ def _entry(record: JobRecord) -> dict[str, object]:
         "value": score.value if score and score.metric else None,
         "model": score and score.model,
         "error": record.error,
+        "pruned": record.is_pruned,
         "seconds": round(record.seconds, 1),
     }
 
@@ -105,7 +113,6 @@ def _settings(record: JobRecord) -> dict[str, str]:
 
 
 def _table(ranked: list[JobRecord]) -> str:
-    """Format plain columns that are never wrapped or cut, so that a folder's name can be copied."""
     keys = list(dict.fromkeys(key for record in ranked for key in _settings(record)))
     metrics = _metrics(ranked)
     rows = [["rank", *metrics, *keys, "folder"]]
@@ -113,9 +120,10 @@ def _table(ranked: list[JobRecord]) -> str:
         score = record.score
         values = [f"{score.value:.4f}" if score and score.metric == metric else "-" for metric in metrics]
         settings = [_settings(record).get(key, "-") for key in keys]
-        rows.append([str(rank) if score else "failed", *values, *settings, record.name])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        rows.append(
+            [str(rank) if score else "pruned" if record.is_pruned else "failed", *values, *settings, record.name]
+        )
+    return columns(rows)
 
 
 def _records_of(runner: JobRunner) -> list[JobRecord]:
@@ -126,7 +134,7 @@ def _records_of(runner: JobRunner) -> list[JobRecord]:
 def _make_root(root: Path) -> Path:
     # Hydra writes the YAML files. Beside a single run, the report has another name.
     names = [SWEEP_FILE, "multirun.yaml", "optimization_results.yaml"]
-    names.append("sweep.html" if (root / RUN_FILE).exists() else "report.html")
+    names.append("sweep.html" if (root / RUN_FILE).exists() or (root / PIPELINE_FILE).exists() else "report.html")
     if not (root / SWEEP_RECORDS).exists() and (found := [name for name in names if (root / name).exists()]):
         raise CheckpointError(f"{root} holds a {found[0]} that no sweep wrote. Choose another folder.")
     try:

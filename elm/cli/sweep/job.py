@@ -1,6 +1,5 @@
 """One job of a sweep. It is skipped if it finished earlier, and otherwise runs in a process of its own."""
 
-import glob
 import math
 import os
 import pickle
@@ -15,9 +14,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import IO, ClassVar, Generic, TypeVar
+from typing import IO, ClassVar, Generic, TypeVar, cast
 
 from pydantic import BaseModel, TypeAdapter
 
@@ -27,13 +25,14 @@ from elm.config.schema.base import PathRole
 from elm.config.shapes import Shape
 from elm.config.validation import validate
 from elm.console import notice
-from elm.errors import ElmError, TrainingError
+from elm.errors import ElmError, GateError, TrainingError
 from elm.files import checksum, lock_file, write_text
+from elm.pipeline.contents import files_of, source_of
 from elm.process import own_process
 from elm.runs.folder import STOPPED, SWEEP_RECORDS
 
 _LONGEST_NAME = 120
-Config = TypeVar("Config", bound=BaseModel)
+Config = TypeVar("Config")
 
 
 @dataclass(frozen=True)
@@ -52,14 +51,26 @@ class JobScore:
         return -self.value if self.higher_is_better else self.value
 
 
+class Pruned(ElmError):
+    """A job was stopped, since it did worse than the others."""
+
+
 class SweptCommand(ABC, Generic[Config]):
     """A command that `-m` can run. An instance is pickled for each job, so its class must be importable."""
 
     schema: ClassVar[type[BaseModel]]
+    checks_results: ClassVar[bool] = False
+    """Whether `run` itself finds out what is up to date, so that a finished job is started too."""
 
     @abstractmethod
     def compose(self, overrides: Sequence[str]) -> Document:
         """Return one job's settings, not yet validated."""
+
+    def load(self, overrides: Sequence[str]) -> Config:
+        return cast(Config, validate(self.compose(overrides), self.schema))
+
+    def fingerprint(self, config: Config) -> str:
+        return fingerprint(cast(BaseModel, config), self.inputs(config))
 
     @abstractmethod
     def root(self, config: Config) -> Path:
@@ -85,25 +96,11 @@ def fingerprint(config: BaseModel, inputs: Sequence[str] = ()) -> str:
         if isinstance(value, str) and value.startswith("/") and shape.at(key).marked(PathRole.INPUT):
             names.append(value)
         elif isinstance(value, str) and shape.at(key).marked(PathRole.FUNCTION):
-            names.append(_source_of(value.rpartition(":")[0]))
+            names.append(source_of(value.rpartition(":")[0]))
     for name in names:
-        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _files(name)]
+        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files_of(name)]
         text += repr((name, stamps))
     return checksum(text)
-
-
-def _source_of(module: str) -> str:
-    """Return a module's file, or its package's folder, without importing anything."""
-    if module.endswith(".py"):
-        return module
-    spec = PathFinder.find_spec(module.partition(".")[0], [str(Path.cwd()), *sys.path])
-    return next(iter(spec.submodule_search_locations or [spec.origin or module])) if spec else module
-
-
-def _files(name: str) -> list[Path]:
-    pattern = f"{glob.escape(name)}/**" if Path(name).is_dir() else glob.escape(name) if Path(name).exists() else name
-    found = map(Path, glob.iglob(pattern, recursive=True))  # noqa: PTH207 (the pattern is absolute)
-    return sorted(file for file in found if file.is_file() and file.suffix != ".pyc")
 
 
 @dataclass(frozen=True)
@@ -119,6 +116,10 @@ class JobRecord:
     error: str | None = None
     status: int = 1
     seconds: float = 0.0
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.status == 0 and self.score is None
 
     @classmethod
     def read(cls, path: Path) -> "JobRecord":
@@ -158,14 +159,14 @@ class JobRunner:
             record = self._run_unless_finished(record, lock)
             record.write(self.root)
         if record.score is None:
-            notice(f"Job {record.name} failed. The sweep goes on.")
+            notice(f"Job {record.name} {'was pruned' if record.is_pruned else 'failed'}. The sweep goes on.")
             return math.inf
         return record.score.cost
 
     def finish_winner(self, record: JobRecord) -> None:
         """Run the best job again with `SweptCommand.for_winner`'s overrides. Its record keeps its fingerprint."""
         overrides = [*self.fixed, *record.overrides]
-        more = self.command.for_winner(validate(self.command.compose(overrides), self.command.schema))
+        more = self.command.for_winner(self.command.load(overrides))
         if not more or (record.score and Path(record.score.model or "").name == "model"):
             return
         with record.path(self.root).with_suffix(".lock").open("w") as lock:
@@ -182,10 +183,10 @@ class JobRunner:
     def _run_unless_finished(self, record: JobRecord, lock: IO[str]) -> JobRecord:
         overrides = [*self.fixed, *record.overrides]
         try:
-            config = validate(self.command.compose(overrides), self.command.schema)
+            config = self.command.load(overrides)
         except ElmError as error:
             return replace(record, error=str(error), status=2)
-        record = replace(record, fingerprint=fingerprint(config, self.command.inputs(config)))
+        record = replace(record, fingerprint=self.command.fingerprint(config))
         path = record.path(self.root)
         earlier = JobRecord.read(path) if path.exists() else None
         if earlier and earlier.fingerprint == record.fingerprint and self._has_result(earlier):
@@ -202,6 +203,8 @@ class JobRunner:
         return ended
 
     def _has_result(self, earlier: JobRecord) -> bool:
+        if earlier.is_pruned or self.command.checks_results:
+            return earlier.is_pruned
         return earlier.score is not None and Path(earlier.score.model or self.root / earlier.name).exists()
 
     def _spawn(self, message: object, record: JobRecord, lock: IO[str]) -> int:
@@ -248,7 +251,8 @@ def job_main() -> None:
         record = replace(record, score=score, status=0)
     except ElmError as error:
         notice(str(error))
-        record = replace(record, error=str(error), status=2)
+        status = 0 if isinstance(error, Pruned) else 3 if isinstance(error, GateError) else 2
+        record = replace(record, error=str(error), status=status)
     except KeyboardInterrupt:
         record = replace(record, error=STOPPED)
     except Exception as error:

@@ -32,7 +32,7 @@ from elm.config.compose import is_hydras, parse_override, presets
 from elm.config.document import MAX_ERRORS_SHOWN, merged, parse_key
 from elm.config.interpolation import escape
 from elm.config.shapes import Shape
-from elm.config.validation import output_path, untyped_tree, validate
+from elm.config.validation import output_path, untyped_tree
 from elm.errors import ConfigError
 from elm.runs.folder import SWEEP_RECORDS
 
@@ -172,7 +172,7 @@ def check_jobs(command: SweptCommand, fixed: Sequence[str], swept: Sequence[Over
     errors: dict[str, None] = {}
     for job in _jobs(swept, is_grid):
         try:
-            roots.add(command.root(validate(command.compose([*fixed, *job]), command.schema)))
+            roots.add(command.root(command.load([*fixed, *job])))
         except ConfigError as error:
             errors |= dict.fromkeys(str(error).splitlines())
         if len(errors) > MAX_ERRORS_SHOWN:

@@ -1,10 +1,11 @@
-"""The whole config, with its `actions`."""
+"""The whole config, with its `sweep` section and EasyDeL's `actions`."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
-from elm.config.schema.base import OutputPath, Section
+from elm.config.document import Document
+from elm.config.schema.base import OutputPath, Section, word
 from elm.config.schema.data import DataConfig
 from elm.config.schema.eval import EvalConfig
 from elm.config.schema.inference import InferenceConfig
@@ -21,7 +22,7 @@ class EvalAction(Section):
     """A new file for the scores, as JSON."""
 
 
-class ServeAction(Section):
+class ServeConfig(Section):
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
@@ -37,7 +38,7 @@ class Action(Section):
     """Save the resolved config in this file, as JSON."""
     eval: EvalAction | None = None
     """Score the model."""
-    serve: ServeAction | None = None
+    serve: ServeConfig | None = None
     """Serve the model until stopped."""
 
     @model_validator(mode="after")
@@ -48,6 +49,19 @@ class Action(Section):
 
 
 Actions = tuple[Literal["validate", "print", "dump_config", "train"] | Action, ...]
+
+
+class SweepConfig(Section):
+    metric: Annotated[str, Field(min_length=1)] = "auto"
+    """What ranks the jobs of `-m`: a logged metric such as `eval_loss`, or an evaluation's `TASK.METRIC`.
+
+    In a pipeline it may begin with a stage's name. `auto` is the first metric of the last evaluation, or else the
+    objective's metric.
+    """
+    direction: Annotated[Literal["auto", "min", "max"], word(minimize="min", maximize="max")] = "auto"
+    """Whether the lowest or the highest value wins. `auto` goes by the metric's name."""
+    pruner: Annotated[Literal["median", "halving"] | None, word()] = None
+    """Stop the training of jobs that do worse than earlier ones, by Optuna's median rule or successive halving."""
 
 
 class RunConfig(Section):
@@ -62,5 +76,18 @@ class RunConfig(Section):
     reference_model: AuxiliaryModelConfig | None = None
     teacher_model: AuxiliaryModelConfig | None = None
     reward_model: AuxiliaryModelConfig | None = None
+    sweep: SweepConfig = SweepConfig()
     actions: Actions = ()
-    """The actions that `elm run` performs, in order."""
+    """EasyDeL's spelling of `stages`, which `elm run` performs in order."""
+
+    _pipeline: Document | None = PrivateAttr(None)
+
+    @property
+    def pipeline(self) -> Document | None:
+        """The whole document, if it has `stages`. The config then holds only their defaults."""
+        return self._pipeline
+
+    def with_pipeline(self, document: Document) -> Self:
+        copy = self.model_copy()
+        copy._pipeline = document
+        return copy

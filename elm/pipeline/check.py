@@ -1,0 +1,250 @@
+"""Checking stages before the first one starts. Rows and models that do not exist yet have stand-ins.
+
+A trained model's stand-in is its base, with the task, tokens and labels that training will give it. The stand-in of
+rows is the first of them, with placeholders for answers.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from elm.builders.inputs import check_files, check_training_inputs
+from elm.config import ModelConfig, RunConfig
+from elm.config.document import dotted, replaced, walk
+from elm.config.interpolation import escape
+from elm.config.pipeline import Reference, Stage
+from elm.config.schema.stages import StageConfig
+from elm.config.yaml_file import as_tree
+from elm.errors import ConfigError, ElmError, GateError
+from elm.pipeline import kinds
+from elm.pipeline.kinds import Work
+from elm.pipeline.settings import recipe_of
+
+Facts = dict[str, float]
+_STAND_IN_ROWS = 256
+_GGUF_PACKING = {"q8_0": "int8", "q6_k": "int8", "q4_k_m": "int4", "q4_0": "int4"}
+
+
+@contextmanager
+def naming_errors(stage: Stage) -> Iterator[None]:
+    """Give an error its file and line, or else the name of its stage."""
+    with stage.document.locating_errors():
+        try:
+            yield
+        except ElmError as error:
+            if not isinstance(error, GateError) and not getattr(error, "key", None):
+                error.args = (f"Stage {stage.name}: {error}",)
+            raise
+
+
+def check_quickly(stages: list[Stage]) -> None:
+    """Make the checks that need neither JAX nor the network, so that a typo is found at once."""
+    configs = {stage.name: stage.config() for stage in stages}
+    for stage in stages:
+        config = configs[stage.name]
+        if stage.kind == "merge":
+            _check_recipe(stage, config)
+        with naming_errors(stage):
+            check_files(config, [reference.key for reference in stage.references])
+            for reference in stage.references:
+                _check_result(reference, config, configs[reference.stage])
+            _check_kind(config)
+
+
+def _check_recipe(stage: Stage, config: StageConfig) -> None:
+    from elm.merging.recipe import Recipe
+
+    with naming_errors(stage):
+        recipe = recipe_of(stage, config)
+        try:
+            check_files(Recipe.model_validate(recipe), [key for key, name in walk(recipe) if "+" in str(name)[:999]])
+        except ConfigError as error:
+            raise ConfigError(str(error).partition(" ")[2], f"merge.{error.key}") from error
+
+
+def _check_result(reference: Reference, config: StageConfig, earlier: StageConfig) -> None:
+    """Refuse a stage whose result is a model, but not of the kind that is needed."""
+    is_model = reference.key == ("model", "name_or_path")
+    has_adapter = earlier.run == "train" and earlier.trainer.lora is not None
+    form = earlier.export.chosen_format if earlier.run == "export" else "hf"
+    if (reference.wants_adapter or (is_model and config.export.format == "gguf-lora")) and not has_adapter:
+        problem = "which trains no adapter"
+    elif form == "gguf-lora" or (form == "gguf" and config.run == "merge"):
+        problem = f"whose {form} file is no model for this key"
+    else:
+        return
+    raise ConfigError(f"names the stage {reference.stage}, {problem}.", dotted(reference.key))
+
+
+def _check_kind(config: StageConfig) -> None:
+    if config.run == "train":
+        check_training_inputs(config)
+    elif config.filter:
+        from elm.rewards import check_rewards
+
+        check_rewards(config.filter.rewards, "filter.rewards")
+    elif config.run == "eval":
+        from elm.evaluate import check_eval
+
+        check_eval(config.run_config())
+    elif config.run == "serve":
+        from elm.serve.server import resolve_access
+
+        resolve_access(config.inference, config.serve.host, no_auth=config.serve.no_auth)
+
+
+@dataclass
+class Checker:
+    """Checks stages in order, by the builders' plans. `outputs` and `folders` have the results that exist."""
+
+    scratch: Path
+    outputs: dict[str, Path]
+    folders: dict[str, Path]
+    commits: Mapping[str, str]
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The `model` and `quantization` sections that stand in for each future model."""
+
+    def check(self, stage: Stage, resumed: Path | None) -> Facts:
+        """Return what the stage will need. `resumed` holds its unfinished work."""
+        from elm.builders.mesh import start_backend
+
+        folder = resumed if resumed and stage.kind == "train" else self.scratch / stage.name
+        with naming_errors(stage):
+            work = kinds.opened(self._with_stand_ins(stage).in_folder(folder), self.outputs, self.folders, self.commits)
+            work = work._replace(
+                config=work.config.replace_in("sharding", distributed=None)
+            )  # It is joined, or planned.
+            start_backend(work.config.sharding)
+            return getattr(self, f"_{stage.kind}")(work)
+
+    def _with_stand_ins(self, stage: Stage) -> Stage:
+        tree, left = stage.document.tree, []
+        for reference in stage.references:
+            key, stand_in = reference.key, self.models.get(reference.stage)
+            if reference.stage in self.outputs:
+                left.append(reference if reference.stage in self.folders else reference._replace(inside=""))
+            elif stand_in is None:  # An evaluation's samples cannot be known.
+                raise Unknowable
+            elif reference.wants_adapter:
+                tree = replaced(tree, key[:2], None if key[0] != "inference" else {})
+            elif key[0] == "merge":
+                tree = replaced(tree, key, escape(str(self._linked(reference))))
+            elif key[-1] in ("name_or_path", "baseline"):
+                place = key[:-1] if key[-1] == "name_or_path" else key
+                given = dict(walk(tree))[place] if place != key else {}
+                section = stand_in["model"] | {name: value for name, value in given.items() if name != "name_or_path"}
+                tree = replaced(tree, place, section)
+                packing = ("quantization",) if place == ("model",) else (*place, "quantization")
+                if stand_in["quantization"] and not dict(walk(tree)).get(packing):
+                    tree = replaced(tree, packing, stand_in["quantization"])
+            else:
+                tree = replaced(tree, key, stand_in["model"]["name_or_path"])
+        return replace(stage, document=replace(stage.document, tree=tree), references=tuple(left))
+
+    def _linked(self, reference: Reference) -> Path:
+        """Return a folder of links to a stand-in's files. A merge would refuse two inputs in the same folder."""
+        from elm.formats.checkpoint import open_checkpoint
+
+        stand_in, folder = self.models[reference.stage], self.scratch / "links" / reference.stage
+        if stand_in["quantization"]:
+            message = f"names the stage {reference.stage}, whose weights are packed. Merge before quantizing."
+            raise ConfigError(message, dotted(reference.key))
+        base = open_checkpoint(stand_in["model"]["name_or_path"], stand_in["model"].get("revision"))
+        if base.is_gguf or not any(name.endswith(".safetensors") for name in base.files):
+            raise Unknowable
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            for name in base.files:
+                if "/" not in name and name.endswith((".json", ".safetensors", ".jinja", ".model", ".txt")):
+                    (folder / name).symlink_to(base.path(name))
+        return folder
+
+    def _generate(self, work: Work) -> Facts:
+        from elm.builders.generation import resolve_batch
+
+        assert work.config.generate
+        config = work.model_config()
+        self._keep_rows(work, resolve_batch(config, work.config.generate, self._rows(work)))
+        return _inference_memory(config)
+
+    def _filter(self, work: Work) -> Facts:
+        from elm.builders.filtering import resolve_filter
+
+        assert work.config.filter
+        self._keep_rows(work, resolve_filter(kinds.filter_config(work), work.config.filter, self._rows(work)))
+        return {}
+
+    def _rows(self, work: Work) -> Path:
+        work.folder.mkdir()
+        return work.folder / kinds.ROWS_FILE
+
+    def _keep_rows(self, work: Work, plan: Any) -> None:
+        file = work.folder / f"stand-in for the rows of {work.stage.name}.jsonl"
+        file.write_text("".join(json.dumps(row, default=str) + "\n" for row in plan.stand_in_rows(_STAND_IN_ROWS)))
+        self.outputs[work.stage.name] = file
+
+    def _train(self, work: Work) -> Facts:
+        from elm.builders.training import resolve_training
+
+        plan = resolve_training(work.config.run_config())
+        description = plan.model.description
+        model = plan.config.model.replace(adapter=None, checkpoint=None, task=description.task.name)
+        if description.labels:
+            # The base lacks the head, and only a model with random weights may lack it.
+            overrides = model.config_overrides | {"id2label": dict(enumerate(description.labels))}
+            model = model.replace(config_overrides=overrides, num_labels=len(description.labels), from_scratch=True)
+        self._keep_model(work, model)
+        memory = plan.fit.memory(remat=plan.config.trainer.gradient_checkpointing is True)
+        return {"bytes_per_device": sum(memory), "device_bytes": plan.fit.available}
+
+    def _merge(self, work: Work) -> Facts:
+        from elm.merging.run import resolve_merge
+
+        plan = resolve_merge(recipe_of(work.stage, work.config))
+        donor = plan.merger.spans.donor.repository
+        self._keep_model(work, ModelConfig(name_or_path=donor.name, revision=donor.revision))
+        return {}
+
+    def _eval(self, work: Work) -> Facts:
+        from elm.builders.evaluation import resolve_evaluation
+
+        resolve_evaluation(config := work.model_config())
+        return _inference_memory(config)
+
+    def _export(self, work: Work) -> Facts:
+        kinds.export(work, dry_run=True)
+        config, packing = work.config, None
+        if config.export.chosen_format == "hf" and config.quantization and config.quantization.dtype != "none":
+            packing = config.quantization.model_dump(include={"dtype", "block_size", "pattern"})
+        elif config.export.gguf_type in _GGUF_PACKING:
+            packing = {"dtype": _GGUF_PACKING[config.export.gguf_type], "block_size": 32}
+        assert config.model
+        self._keep_model(work, config.model, packing)
+        return _inference_memory(work.model_config())
+
+    def _serve(self, work: Work) -> Facts:
+        from elm.builders.inference import resolve_inference
+
+        resolve_inference(config := work.model_config())
+        return _inference_memory(config)
+
+    def _keep_model(self, work: Work, model: ModelConfig, quantization: dict[str, Any] | None = None) -> None:
+        self.models[work.stage.name] = {"model": as_tree(model, complete=False), "quantization": quantization}
+
+
+class Unknowable(Exception):
+    """An input has no stand-in, so the stage is checked only when it starts."""
+
+
+def _inference_memory(config: RunConfig) -> Facts:
+    from elm.plan.preflight import inference_facts
+
+    facts = inference_facts(config, compiled=False)
+    needed, available = facts["bytes_per_device"] - facts["memory"]["kv_pool"], facts["device_bytes"]
+    if needed > available:
+        sizes = f"needs about {needed / 1e9:,.1f} GB on each device, but each has {available / 1e9:,.1f} GB"
+        raise ConfigError(f"{sizes}. {facts['advice'][-1]}", "model")
+    return {"bytes_per_device": needed, "device_bytes": available}
