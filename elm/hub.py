@@ -23,6 +23,10 @@ _DECISIVE = re.compile(
 )
 
 
+class OutOfReachError(CheckpointError):
+    """A file is not cached, and the hub cannot be asked for it."""
+
+
 @dataclass(frozen=True)
 class Repository:
     """A folder or a hub id. A hub file is downloaded when it is first needed."""
@@ -132,7 +136,7 @@ class Repository:
             ) from error
         except (errors.LocalEntryNotFoundError, errors.RevisionResolutionError) as error:
             cause = f"{f'its {file} is' if file else 'is'} not cached, and the hub is out of reach."
-            raise CheckpointError(f"{self.name} is not a folder, {cause}") from error
+            raise OutOfReachError(f"{self.name} is not a folder, {cause}") from error
         except errors.EntryNotFoundError as error:
             raise self._lacks(file) from error
         except errors.HfHubHTTPError as error:
@@ -163,7 +167,7 @@ class _CachedFiles(frozenset[str]):
         name, commit = self._repository.name, self._repository.commit
         # transformers and sentence-transformers leave a mark in the cache for each file that they found absent.
         if _DECISIVE.fullmatch(str(file)) and hub.try_to_load_from_cache(name, str(file), revision=commit) is None:
-            raise CheckpointError(
+            raise OutOfReachError(
                 f"{name} may be only partly cached, and the hub is out of reach, so elm cannot tell whether it has "
                 f"a {file}. Run this, or `hf download {name}`, once with the hub in reach."
             )

@@ -37,7 +37,7 @@ _GGUF_TYPES = {"f16": (16, 0.1), "bf16": (16, 0.1), "q8_0": (8, 0.5), "q6_k": (6
 
 
 def keeps_packing(written: RunConfig, meant: RunConfig) -> bool:
-    """False if the quantization comes only from the run, as the user has then not asked for a folder that only elm loads."""
+    """False if only the run sets the quantization. The user has then not asked for a folder that only elm loads."""
     asked, used = (
         config.quantization is not None and config.quantization.dtype != "none" for config in (written, meant)
     )

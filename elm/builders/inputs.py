@@ -14,8 +14,10 @@ from elm.config.schema.base import PathRole
 from elm.config.shapes import Shape
 from elm.console import notice, quietly
 from elm.errors import ConfigError
+from elm.hub import OutOfReachError
 from elm.process import owns_process
 
+_UNCHECKED = "so the model and the rows are not checked. `elm plan` checks them."
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
 _HUB_GGUF = re.compile(r"\w[\w.-]*/[\w.-]+(/.+)?\.gguf", re.IGNORECASE)
 _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|[ct]sv|xls[xm]|parquet|txt|md|gz|jinja2?|j2|ya?ml|gguf)$", re.IGNORECASE)
@@ -37,9 +39,7 @@ def check_training(config: RunConfig) -> None:
     check_files(config)
     check_training_inputs(config)
     if elsewhere := next(filter(_needs_download, _inputs(config)), None):
-        notice(
-            f"{elsewhere[1]} is not on this machine, so the model and the rows are not checked. `elm plan` checks them."
-        )
+        notice(f"{elsewhere[1]} is not on this machine, {_UNCHECKED}")
         return
     if owns_process():  # The libraries read these when they are first imported.
         os.environ |= {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"}
@@ -52,8 +52,11 @@ def check_training(config: RunConfig) -> None:
     }
     config = config.replace(sharding=ShardingConfig(), **local)
     start_backend(config.sharding)
-    with quietly():
-        resolve_training(config, dry_run=True).check_folder()
+    try:
+        with quietly():
+            resolve_training(config, dry_run=True).check_folder()
+    except OutOfReachError:
+        notice(f"A model is only partly downloaded, {_UNCHECKED}")
 
 
 def _needs_download(found: tuple[Key, str]) -> bool:

@@ -112,7 +112,7 @@ def read_pipeline(source: Document) -> Pipeline:
     used = {section for kind in kinds.values() for section in SECTIONS[kind]} | {"trainer"}
     for section in sorted(document.tree.keys() & _STAGE_SECTIONS - used):
         notice_once(f"{document.origin((section,))}: {section} has no effect, since no stage reads it.")
-    file = source.folder and str(source.folder / Path(source.origin(()).source).name)
+    file = str(source.folder / Path(source.origin(()).source).name) if source.folder else None
     return Pipeline(defaults, tuple(read), file)
 
 

@@ -39,7 +39,7 @@ def _hub_models(stage: Stage) -> Iterator[tuple[Key, str, str]]:
     for key, section in walk(config.model_dump(exclude={"merge"})):
         if not isinstance(section, dict) or "revision" not in section or not isinstance(written.get(key), dict):
             continue
-        name = section.get("name_or_path")
+        name = section.get("name_or_path", "")
         is_named = (
             name and (*key, "name_or_path") not in references and not (section["adapter"] or section["checkpoint"])
         )

@@ -60,7 +60,7 @@ def _media_in(rows: Path) -> list[str]:
     """Return the cells of a text file that look like the names of images or audio."""
     if not rows.stat().st_size:
         return []
-    names = {}
+    names: dict[str, None] = {}
     with rows.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
         for suffix in _MEDIA_SUFFIX.finditer(text):
             cell = _CELL_START.findall(text[max(0, suffix.start() - _LONGEST_PATH) : suffix.end()])[0]
@@ -71,7 +71,7 @@ def _media_in(rows: Path) -> list[str]:
 
 def _remembered(compute: Callable[[Path], Any], name: str, files: list[Path]) -> list[Any]:
     """Apply `compute` to each file, or take its result from the cache entry of `name`."""
-    entry, known = cache_directory("checksums") / checksum([compute.__name__, name]), {}
+    entry, known = cache_directory("checksums") / checksum([compute.__name__, name]), dict[str, Any]()
     with suppress(OSError, ValueError):
         stored, values = json.loads(entry.read_bytes())
         known = values if stored == checksum(values) else {}

@@ -19,7 +19,7 @@ def chosen_score(
     if name:
         require_metric(name, list(metrics))
     value = metrics.get(name, 0.0)
-    return JobScore(name, math.nan if value is None else value, maximizes(sweep, name), model and str(model))
+    return JobScore(name, math.nan if value is None else value, maximizes(sweep, name), str(model) if model else None)
 
 
 def require_metric(name: str, known: list[str]) -> None:
