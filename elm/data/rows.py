@@ -116,6 +116,16 @@ def name_fields(row: object, columns: Mapping[str, str]) -> TrackedRow:
     return TrackedRow(named, aside, renamed)
 
 
+def present_fields(row: object, columns: Mapping[str, str], folder: Path) -> TrackedRow:
+    """Like `name_fields`, but map only the columns that the row has, as a file of questions lacks the answers."""
+    names = set(map(_fold, row)) if isinstance(row, Mapping) else set()
+    present = {field: column for field, column in columns.items() if _fold(column) in names}
+    named = name_fields(row, present)
+    fields = TrackedRow({field: value for field, value in named.items() if value != ""}, (), present)
+    fields.folder = folder
+    return fields
+
+
 def refuse_media(row: Row, readable: Sequence[str], *, has_columns: bool) -> None:
     """Refuse media that the encoder cannot read. With `data.columns`, do so only if the text refers to them."""
     media = [field for field, value in row.items() if field in MEDIA_FIELDS and not is_blank(value)]
@@ -278,7 +288,8 @@ class PromptStyle:
         return cls(config.prompt_format, config.no_input_format, config.use_chat_template)
 
     def skips_template(self, row: TrackedRow) -> bool:
-        if self.use_chat_template:
+        # A `generate` stage marks the rows whose prompt it continued without the template.
+        if self.use_chat_template and row.get("use_chat_template") is not False:
             return False
         fields = dict(row)
         if any(is_turns(parse_turns(fields.get(name), name)) for name in ("prompt", "completion", "chosen")):

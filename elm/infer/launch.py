@@ -39,9 +39,13 @@ def run_on_hosts(
     timeout = (config.distributed or DistributedConfig()).timeout_seconds
     open_link = partial(Link, connect_hosts(timeout), _SILENT_SHARE * timeout)
     if is_primary():
-        _lead(open_link, build, work, stop or threading.Event())
-    else:
+        return _lead(open_link, build, work, stop or threading.Event())
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
         _follow(open_link, build, drains=stop is not None)
+    finally:
+        if stop is None:  # A pipeline goes on to its next stage.
+            signal.signal(signal.SIGINT, on_interrupt)
 
 
 def _lead(open_link: Callable[..., Link], build: Build, work: Callable[[Build], None], stop: threading.Event) -> None:
@@ -54,8 +58,9 @@ def _lead(open_link: Callable[..., Link], build: Build, work: Callable[[Build], 
 
     link, failure = open_link(wind_down, stop.set), ""
     link.start()
+    leader = Leader(link)
     try:
-        work(partial(Leader(link).build, build))
+        work(partial(leader.build, build))
     except BaseException as error:
         failure = str(error) or type(error).__name__
         raise
@@ -64,6 +69,7 @@ def _lead(open_link: Callable[..., Link], build: Build, work: Callable[[Build], 
             link.lost.wait()
             _exit_now()
         link.end(failure)
+        leader.close()
 
 
 def _follow(open_link: Callable[..., Link], build: Build, *, drains: bool) -> None:

@@ -147,7 +147,9 @@ class Leader:
     def __init__(self, link: Link) -> None:
         self._link, self._wire = link, Wire()
         self._runners: list[Runner] = []
-        self._calls: SimpleQueue[tuple[Future[Any], Runner, Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
+        self._is_closed = False
+        self._calls: SimpleQueue[tuple[Future[Any], Runner, Callable[..., Any], tuple[Any, ...]] | None]
+        self._calls = SimpleQueue()
         self._unanswered: set[Future[Any]] = set()
         self._thread = threading.Thread(target=self._make_calls, name="devices", daemon=True)
         self._thread.start()
@@ -161,6 +163,12 @@ class Leader:
         for runner in self._runners:
             runner.leader = self
         return engine
+
+    def close(self) -> None:
+        """End the threads and let go of the engine, so that its memory is free for what the process does next."""
+        self._runners = []
+        self._calls.put(None)
+        self._is_closed = True
 
     def call(self, runner: "Runner", method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         if threading.current_thread() is self._thread:
@@ -176,8 +184,7 @@ class Leader:
             self._unanswered.discard(answer)
 
     def _make_calls(self) -> None:
-        while True:
-            answer, runner, method, arguments = self._calls.get()
+        for answer, runner, method, arguments in iter(self._calls.get, None):
             try:
                 order = self._wire.encode([self._runners.index(runner), method.__name__, *arguments])
                 self._link.send(Kind.ORDER, order)
@@ -188,7 +195,9 @@ class Leader:
                 answer.set_result(result)
 
     def _release_callers(self) -> None:
-        self._link.lost.wait()
+        while not self._link.lost.wait(_BLAME_SECONDS):
+            if self._is_closed:
+                return
         for answer in list(self._unanswered):
             with suppress(InvalidStateError):
                 answer.set_exception(HostLostError())

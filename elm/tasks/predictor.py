@@ -1,10 +1,8 @@
 """The engine of the tasks that generate no text: one forward pass for each input, in batches of similar lengths."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,11 +10,10 @@ import numpy as np
 from jaxtyping import Array
 
 from elm.config import InferenceConfig, RunConfig
-from elm.config.schema.data import DataConfig
-from elm.console import counted, notice
+from elm.data.answers import with_absolute_media
+from elm.data.rows import Row
 from elm.errors import ConfigError, RequestError
-from elm.infer.batch import IN_FLIGHT
-from elm.infer.batch_files import TABLES, answer_file, read_input_file, require_new_file
+from elm.infer.batch_files import InputRow
 from elm.infer.capacity import longest_request
 from elm.layers.inputs import Inputs
 from elm.models.base import Model, padded_batch, rounded_up
@@ -189,19 +186,34 @@ def _refuse_generation_settings(config: RunConfig, task: str) -> None:
         raise unused_setting(task, "quantization.kv_cache")
 
 
-def predict_file(
-    plan: PredictorPlan, build: Callable[[], Predictor], data: DataConfig, path: Path, output: Path
-) -> None:
-    """Write each row of a file with its result. Every row is checked before the weights load."""
-    require_new_file(output)
-    inputs = read_input_file(path, data, plan.reader.read_row, plan.reader.media_fields)
-    predictor = build()
-    with answer_file(output) as write:
-        while part := list(islice(inputs.rows, IN_FLIGHT)):
-            for (row, _), result in zip(part, predictor.results([given for _, given in part]), strict=True):
-                kept = {new: row[name] for name, new in _REFERENCES.items() if name in row and name in result}
-                if "probs" in result and output.suffix.lower() in TABLES:
-                    names = (f"prob_{label}" for label in predictor.model.labels)
-                    result |= dict(zip(names, result.pop("probs"), strict=True))
-                write({**row, **result, **kept})
-    notice(f"Wrote {counted(inputs.size, 'row')} to {output}.")
+@dataclass(frozen=True)
+class PredictorAnswerer:
+    """Adds the task's result to each row of a file."""
+
+    reader: InputReader
+    labels: Sequence[str]
+    is_table: bool
+    """A table gets a column for each class's probability."""
+    for_training: bool
+
+    @property
+    def media(self) -> Sequence[str]:
+        return self.reader.media_fields
+
+    def read(self, row: InputRow) -> tuple[Row, Any]:
+        output = with_absolute_media(row.written, row.fields, row.fields.folder) if self.for_training else row.written
+        return dict(output), self.reader.read_row(row.fields)
+
+    def answer(self, engine: Predictor, questions: Iterable[tuple[Row, Any]]) -> Iterator[list[Row]]:
+        rows = list(questions)
+        for (row, _), result in zip(rows, engine.results([given for _, given in rows]), strict=True):
+            yield self._rows(row, result)
+
+    def stand_in(self, question: tuple[Row, Any], index: int) -> list[Row]:
+        return self._rows(question[0], {"label": self.labels[index % len(self.labels)]} if self.labels else {})
+
+    def _rows(self, row: Row, result: Row) -> list[Row]:
+        kept = {new: row[name] for name, new in _REFERENCES.items() if name in row and name in result}
+        if "probs" in result and self.is_table:
+            result |= dict(zip((f"prob_{label}" for label in self.labels), result.pop("probs"), strict=True))
+        return [row | result | kept]

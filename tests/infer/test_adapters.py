@@ -8,9 +8,9 @@ from fastapi.testclient import TestClient
 
 import elm
 from elm.config import InferenceConfig
-from elm.config.schema.data import DataConfig
 from elm.errors import RequestError
-from elm.infer.batch import Prompting, read_batch, write_answers
+from elm.infer.batch import TextAnswerer
+from elm.infer.batch_files import read_input_file
 from elm.serve.app import create_app
 from tests.adapters import write_adapter, write_merged
 from tests.reference import llama_logits, log_softmax
@@ -94,13 +94,11 @@ def test_a_wrong_choice_is_refused(mixed, adapter, fault):
 
 
 def test_a_row_of_a_file_names_its_adapter(mixed, tmp_path):
-    rows, answers = tmp_path / "rows.jsonl", tmp_path / "answers.jsonl"
+    rows, answerer = tmp_path / "rows.jsonl", TextAnswerer(mixed.preprocessor, PARAMS.model_dump())
     rows.write_text("".join(json.dumps({"text": "Hi", "adapter": name}) + "\n" for name in NAMES))
-    write_answers(
-        mixed, read_batch(rows, answers, DataConfig(), mixed.preprocessor, PARAMS, Prompting(str, [])), answers
-    )
+    answers = answerer.answer(mixed, read_input_file(rows, {}, answerer.read).read())
     expected = [result.outputs[0].text for result in mixed.generate(["Hi"] * 4, PARAMS, adapter=NAMES)]
-    assert [json.loads(line)["completion"] for line in answers.read_text().split("\n")[:-1]] == expected
+    assert [row["completion"] for (row,) in answers] == expected
 
 
 def test_every_route_answers_with_the_model_that_it_is_asked_for(mixed, adapters):
