@@ -5,10 +5,10 @@ needs no weights, and returns a frozen plan. The plan's `build` loads the weight
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from elm.config import RunConfig
 from elm.errors import ConfigError
@@ -69,6 +69,7 @@ def build_trainer(
     *,
     callbacks: Sequence["Callback"] = (),
     objective: "Loss | None" = None,
+    rewards: Sequence[Callable[..., Any]] = (),
 ) -> "Trainer":
     """Check the whole run and tokenize its data. The weights load when the trainer first needs them.
 
@@ -78,6 +79,7 @@ def build_trainer(
         eval_dataset: Rows in place of `data.eval`.
         callbacks: Each is called with a step and its metrics, and may return True to end the run.
         objective: A JAX function from logits and labels to a loss for each label, in place of the usual loss.
+        rewards: For GRPO, plain or async reward functions, in addition to those of `trainer.rewards`.
 
     Example:
         rows = [{"prompt": "2 + 2 =", "completion": " 4"}] * 64
@@ -87,10 +89,13 @@ def build_trainer(
     from elm.builders.training import resolve_training
     from elm.runs.identity import with_commits_pinned
 
+    if not isinstance(rewards, Sequence) or not all(map(callable, rewards)):
+        raise ConfigError("rewards must be a list of functions.")
     replaced = {key: None for key, rows in {"train": train_dataset, "eval": eval_dataset}.items() if rows is not None}
     config, commits = with_commits_pinned(load_config(config).replace_in("data", **replaced))
     start_backend(config.sharding)
-    return resolve_training(config, train_dataset, eval_dataset, loss=objective).build(callbacks, commits)
+    plan = resolve_training(config, train_dataset, eval_dataset, loss=objective, rewards=tuple(rewards))
+    return plan.build(callbacks, commits)
 
 
 def build_engine(

@@ -1,8 +1,9 @@
 """From a config to a `TrainPlan`, for `elm train` and `elm plan` alike. It reads no weights and runs no user code."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -61,6 +62,7 @@ def resolve_training(
     *,
     dry_run: bool = False,
     loss: Loss | None = None,
+    rewards: Sequence[Callable[..., Any]] = (),
 ) -> TrainPlan:
     """Decide each `auto` and check the whole run. A `dry_run` need not fit in memory, and need not have data."""
     if config.pipeline is not None:
@@ -81,7 +83,7 @@ def resolve_training(
     # Tokenizing is slow, so what cannot train at all, or not at the shortest length, is refused before it.
     shortest = min(max(DEFAULT_WINDOW, objective.encoder.reserved + 1), description.spec.max_positions)
     assumed = with_choices(settled, {"trainer.max_length": shortest})
-    placed = _place(assumed, description, objective, dry_run)
+    placed = _place(assumed, description, objective, dry_run, rewards)
     if dry_run and settled.data.train is None and train_rows is None:
         placed = _announced(placed)
         return TrainPlan(placed.config, directory, objective, placed.model, placed.auxiliary, placed.fit, None)
@@ -101,7 +103,7 @@ def resolve_training(
 
     # The mesh.
     if (fitted, labelled) != (assumed, description):
-        placed = _place(fitted, labelled, objective, dry_run)
+        placed = _place(fitted, labelled, objective, dry_run, rewards)
     placed = _announced(placed)
 
     # The plan.
@@ -220,7 +222,13 @@ def _with_loss(objective: Objective, loss: Loss, description: Description) -> tu
     return replace(objective, loss=loss), f"{float(values.sum()):.4g}"  # type: ignore[type-var]
 
 
-def _place(config: RunConfig, description: Description, objective: Objective, dry_run: bool) -> _Placed:
+def _place(
+    config: RunConfig,
+    description: Description,
+    objective: Objective,
+    dry_run: bool,
+    rewards: Sequence[Callable[..., Any]],
+) -> _Placed:
     """Plan the run's models, choose their mesh, and check that they can train and fit."""
     trainer = config.trainer
     if trainer.train_vision and not (description.vision and description.is_decoder):
@@ -228,7 +236,7 @@ def _place(config: RunConfig, description: Description, objective: Objective, dr
     model = resolve_on_layout(config, description, initial_layout(config.sharding), training=True)
     model = _with_offload(trainer, model)
     config = config.replace(loader=model.loader).replace_in("sharding", distributed=None)
-    auxiliary = resolve_auxiliary(config, objective, model)
+    auxiliary = resolve_auxiliary(config, objective, model, rewards)
     fit = _fit_of(config, objective, model, auxiliary)
     check_trainable(config, fit.model)
     if is_auto := config.sharding.axis_dims == "auto":
