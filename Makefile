@@ -42,8 +42,7 @@ $(MERGEKIT)/.installed:
 	touch $@
 
 demo: install
-	$(VENV)/bin/elm train recipes/demo.yaml
-	$(VENV)/bin/python recipes/score_demo.py
+	$(VENV)/bin/elm run recipes/demo.yaml
 
 # Most tests compile without XLA's optimizers, which take most of the time.
 test: install

@@ -4,11 +4,11 @@ from threading import Event
 
 from elm.config import RunConfig
 from elm.console import notice
-from elm.serve.server import bind, resolve_access, serve
+from elm.serve import server
 
 
 def serve_model(config: RunConfig, host: str, port: int, *, no_auth: bool = False) -> None:
-    inference = resolve_access(config.inference, host, no_auth=no_auth)
+    inference = server.resolve_access(config.inference, host, no_auth=no_auth)
     if inference.api_key is None:
         notice(f"The server has no API key, so anyone who can reach {host} can use it.")
     else:
@@ -22,9 +22,9 @@ def serve_model(config: RunConfig, host: str, port: int, *, no_auth: bool = Fals
     plan, stop = resolve_inference(config), Event()
 
     def listen(build: Build) -> None:
-        listener = bind(host, port)
+        listener = server.bind(host, port)
         engine = build()
         engine.warm_up()
-        serve(create_app(engine, inference, served_name(config)), listener, host, stop)
+        server.serve(create_app(engine, inference, served_name(config)), listener, host, stop)
 
     run_on_hosts(config.sharding, plan.build, listen, stop)

@@ -71,6 +71,7 @@ def _tables(shape: Shape, key: Key, described: dict[type, Key]) -> list[str]:
 
 def _row(name: str, info: FieldInfo, shape: Shape) -> tuple[str, ...]:
     default = info.get_default(call_default_factory=True)
+    default = sorted(default) if isinstance(default, frozenset) else default
     shown = "required" if info.is_required() else "" if isinstance(default, BaseModel) else f"`{inline(default)}`"
     return f"`{name}`", shape.describe(), shown, _one_line(info.description or "")
 

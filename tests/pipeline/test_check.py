@@ -1,0 +1,86 @@
+"""Each mistake lies in a late stage, whose inputs do not exist yet, and is refused before any stage starts."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import elm
+from elm.cli import main
+from tests.checkpoints import write_llama
+from tests.pipelines import STAGES, model_of, write_pipeline, write_project
+
+
+@pytest.fixture(autouse=True)
+def project(one_device, llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_project(tmp_path, llama))
+
+
+TYPOS = [
+    ("stages.gate.data.eval=chat.jsonl", "stages.gate.data.eval names chat.jsonl, which does not exist"),
+    ("stages.gate.eval.basline=base", "Did you mean baseline"),
+    ("stages.kept.filter.rewards=[{function: 'reward.py:rewrad'}]", "rewrad"),
+    ("stages.soup.merge.models.0.model=no/such/folder", "stages.soup.merge.models.0.model names no/such/folder"),
+    ("stages.small.model.adapter=${stage:dpo}", "names the stage dpo, which trains no adapter"),
+    ("stages.api={run: serve, serve: {host: 0.0.0.0}}", "API key"),
+]
+
+
+@pytest.mark.parametrize(("override", "expected"), TYPOS)
+def test_a_typo_is_refused_before_jax_is_imported(override, expected):
+    command = [sys.executable, "-X", "importtime", "-m", "elm", "run", "p.yaml", override]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 2 and expected in done.stderr and "jax" not in imported and not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["stages.kept.filter.keep=best"], "Stage dpo: .*rows of kept.*chosen"),
+        (["stages.kept.filter.rewards=[{exact_answer: answer}]"], "answer"),
+        (["stages.dpo.trainer.lora.target_modules=[q_prj]"], "q_prj"),
+        (["stages.dpo.quantization=nf4"], "stages.dpo.quantization packs the weights"),
+        (["stages.soup.merge.merge_method=lineer"], "Did you mean linear"),
+        (["stages.sft.model.added_tokens=[<new>]", "stages.soup.merge.models.1.model=base"], "tokenizer"),
+        (["stages.soup.merge.models.1.model=wide"], "Shapes must agree"),
+        (["stages.gate.eval.max_length=100000"], "stages.gate.eval.max_length is 100000"),
+        (["stages.more={run: train, model: {name_or_path: '${stage:small}'}, data: {train: chats.jsonl}}"], "packs"),
+        (["stages.sft.model.config_overrides.intermediate_size=1000000000"], "Stage sft: This run needs about"),
+        (["stages.drafts.model.config_overrides.intermediate_size=1000000000"], "needs about .* GB on each device"),
+    ],
+)
+def test_what_the_builders_would_refuse_is_refused_before_the_first_stage(overrides, expected):
+    write_llama(Path("wide"), intermediate_size=96)
+    with pytest.raises(elm.ElmError, match=expected):
+        elm.run("p.yaml", *overrides)
+    assert [path.name for path in Path("runs/p").iterdir()] == [".pipeline"]
+
+
+def test_a_future_teacher_with_other_tokens_is_refused():
+    student = {"run": "train", "data": {"train": "chats.jsonl"}, "trainer": {"trainer_type": "distillation"}}
+    teacher = STAGES["sft"] | {"model": {"added_tokens": ["<new>"]}}
+    write_pipeline("p.yaml", {"sft": teacher, "student": student | {"teacher_model": model_of("sft")}})
+    with pytest.raises(elm.ConfigError, match="stages.student.teacher_model"):
+        elm.run("p.yaml")
+
+
+def test_a_future_classifier_and_a_future_reward_model_pass(capsys):
+    Path("labels.jsonl").write_text('{"text": "Fine.", "label": "good"}\n{"text": "Poor.", "label": "bad"}\n' * 4)
+    Path("pairs.jsonl").write_text('{"prompt": "Hi", "chosen": "Hello.", "rejected": "No."}\n' * 4)
+    grpo = {"trainer_type": "grpo", "num_generations": 2, "max_completion_length": 8}
+    stages = {
+        "labels": {"run": "train", "data": {"train": "labels.jsonl"}, "trainer": {"trainer_type": "classification"}},
+        "scores": {"run": "eval", "model": model_of("labels"), "data": {"eval": "labels.jsonl"}},
+        "scorer": {"run": "train", "data": {"train": "pairs.jsonl"}, "trainer": {"trainer_type": "reward"}},
+        "rl": {
+            "run": "train",
+            "data": {"train": "questions.jsonl"},
+            "trainer": grpo,
+            "reward_model": model_of("scorer"),
+        },
+    }
+    write_pipeline("p.yaml", stages)
+    assert main(["validate", "p.yaml"]) == 0
+    assert capsys.readouterr().out.count(" yes ") == 4 and not Path("runs").exists()

@@ -1,0 +1,44 @@
+import json
+import os
+
+from elm.files import file_checksum
+from elm.pipeline import contents
+from elm.pipeline.contents import code_of, content_of
+
+
+def test_a_file_is_read_once_but_again_after_an_edit_that_keeps_its_size_and_time(tmp_path, monkeypatch):
+    def counted(path):
+        read.append(path)
+        return file_checksum(path)
+
+    read, file = [], tmp_path / "weights.bin"
+    monkeypatch.setattr(contents, "file_checksum", counted)
+    file.write_text("one")
+    first, times = content_of(str(file)), file.stat()
+    assert content_of(str(file)) == first and read == [file]
+    file.write_text("two")
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert content_of(str(file)) != first
+
+
+def test_the_images_that_rows_name_are_part_of_their_content(tmp_path):
+    image = tmp_path / "café 1.PNG"
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"images": [image.name], "text": "See other.png or not."}))
+    (tmp_path / "rows.csv").write_text(f"text,image\nHi,{image.name}\r\n")
+    seen = set()
+    for pixels in (b"1", b"2"):
+        image.write_bytes(pixels)
+        seen |= {content_of(str(tmp_path / name)) for name in ("rows.jsonl", "rows.csv")}
+    assert len(seen) == 4
+
+
+def test_code_is_a_functions_file_and_what_it_imports_beside_it(tmp_path):
+    (tmp_path / "tools").mkdir()
+    texts = {"a.py": "import json, b", "b.py": "import a\nfrom tools.c import x", "tools/c.py": "x = 1", "other.py": ""}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    seen = [code_of(f"{tmp_path}/a.py:f")]
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text + "\n")
+        seen.append(code_of(f"{tmp_path}/a.py:f"))
+    assert len(set(seen)) == 4 and seen[-1] == seen[-2]
