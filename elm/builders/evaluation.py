@@ -1,159 +1,175 @@
-"""From a config to the scores of its tasks. Every task is found and its data read before the weights load."""
+"""From a config to an evaluation. Every task is found and its data read before any weights load."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from importlib.util import find_spec
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from elm.builders.auxiliary import AuxiliaryLoader, resolve_auxiliary, resolve_rollouts
+from elm.builders.baseline import Subject, blaming_baseline, require_fit, resolve_baseline, resolve_subject
 from elm.builders.description import describe_model
-from elm.builders.inference import require_trained_head, resolve_engine, resolve_generation
+from elm.builders.inference import require_trained_head
 from elm.builders.mesh import start_backend
-from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout, rounds_activations
-from elm.builders.training import describe_for_training
-from elm.config import AuxiliaryModelConfig, RunConfig, TrainerConfig
-from elm.config.schema.eval import EvalConfig
-from elm.data import load_datasets, perplexity_windows
-from elm.data.chat.template import Chat
-from elm.data.loading import evaluation_batches
-from elm.errors import CheckpointError, ConfigError, DataError
-from elm.evaluate import Metrics, Results, with_row_counts
-from elm.evaluate.likelihood import against, perplexity
-from elm.infer.capacity import longest_request
+from elm.builders.model import ModelPlan
+from elm.builders.scoring import (
+    Scorer,
+    Scoring,
+    read_windows,
+    resolve_answers,
+    resolve_harness,
+    resolve_likelihood,
+    resolve_objective,
+    resolve_task_metrics,
+)
+from elm.config import RunConfig
+from elm.config.schema.eval import LANGUAGE_METRICS, METRICS, ROW_COUNTS, EvalConfig, choices, split_metric
+from elm.console import notice, warn
+from elm.errors import ConfigError, DataError, GateError
+from elm.evaluate import Evaluation, Results, Scores, check_eval
+from elm.evaluate.comparison import compared
 from elm.models.base import Model
-from elm.models.description import Description
-from elm.models.transformer import CausalLM
-from elm.ops.runtime import not_finite
-from elm.provenance import RUN_FILE
-from elm.runs.config import config_of
-from elm.runs.folder import RunDirectory, run_of_model
-from elm.runs.migration import OLD_EVAL_DEFAULTS, as_run_began
+from elm.parallel.hosts import on_primary
+from elm.runs.migration import OLD_EVAL_DEFAULTS
 from elm.tasks import tasks as all_tasks
 from elm.tasks.base import Task, unused_setting
-from elm.train.evaluation import Evaluator
-from elm.train.objectives.base import StepContext
 
 HARNESS_KEYS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
+_RECORDED = {"model": True, "loader": True, "quantization": True, "data": {"eval", "columns"}, "eval": True}
 
 
-_ON_WINDOWS = ("perplexity", "kl")
+@dataclass(frozen=True)
+class EvalPlan:
+    config: RunConfig
+    scorings: tuple[Scoring, ...]
+    scorers: tuple[list[Scorer], ...]
+    """The model's scorer for each of `scorings`, and then the baseline's."""
+    load_model: Callable[[], Model] | None = None
+
+    def run(self, folder: Path | None = None) -> Evaluation:
+        """Score the model and then its baseline, and write the files into `folder`. A failed gate does not raise."""
+        outputs = [_run_scorers(self.scorers[0], self.load_model)]
+        for scorers in self.scorers[1:]:
+            notice("Scoring the baseline.")
+            outputs.append(_run_scorers(scorers, None))
+        sides: list[dict[str, Scores]] = [{}, {}]
+        for scoring, *given in zip(self.scorings, *outputs, strict=True):
+            for side, scores in zip(sides, scoring.finish(given), strict=False):
+                side |= scores
+        gc.collect()
+        settings = self.config.eval
+        evaluation = compared(*({task: side[task] for task in settings.tasks if task in side} | side for side in sides))
+        recorded = self.config.model_dump(mode="json", include=_RECORDED, exclude_none=True)  # type: ignore[arg-type]
+        evaluation = replace(evaluation, settings=recorded).judged(settings.require)
+        _warn_of_answers(evaluation)
+        if folder is not None:
+            on_primary(partial(evaluation.write, folder))
+        return evaluation
+
+
+def _run_scorers(scorers: Sequence[Scorer], load_model: Callable[[], Model] | None) -> list[Any]:
+    loaded: list[Any] = []
+
+    def load(plan: ModelPlan) -> Model:
+        if not loaded or (loaded[0] is not plan and load_model is None):
+            loaded.clear()
+            gc.collect()  # Models and engines have reference cycles.
+            if load_model is None:
+                require_trained_head(plan)
+            loaded.extend([plan, (load_model or plan.build)()])
+        return loaded[1]
+
+    outputs = []
+    for score in scorers:
+        outputs.append(score(load))
+        gc.collect()
+    loaded.clear()
+    gc.collect()
+    return outputs
+
+
+def _warn_of_answers(evaluation: Evaluation) -> None:
+    for owner, results in (("model", evaluation.results), ("baseline", evaluation.baseline)):
+        if share := results.get("rewards", {}).get("truncated"):
+            warn(f"{share:.1%} of the {owner}'s answers were cut off. eval.max_tokens gives them more room.")
+        if share := results.get("rewards", {}).get("unscored"):
+            warn(f"{share:.1%} of the {owner}'s answers have no score, and do not count in rewards.reward.")
 
 
 def evaluate(config: RunConfig, load_model: Callable[[], Model] | None = None) -> Results:
-    """Score the model on `eval.tasks`. `load_model` replaces loading the configured weights."""
-    description, kind, tasks = describe_model(config.model), config.trainer.trainer_type, config.eval.tasks
-    _require_held_out(config)
-    if config.trainer.objective_defaults.metric == "loss" or not (kind in tasks or tasks == ("perplexity",)):
-        return _evaluate_tasks(config, description, load_model)
-    start_backend(config.sharding)
-    others = tuple(task for task in tasks if task != kind and kind in tasks)
-    # `perplexity` is the default, which a run's config.yaml writes out. So the rows decide between the two.
-    if kind not in tasks and "tasks" in config.eval.model_fields_set:
-        with suppress(DataError):
-            return _evaluate_tasks(config, description, load_model)
-    try:
-        score = resolve_objective_scores(config, description, load_model)
-    except DataError:
-        if kind not in tasks:
-            with suppress(DataError):
-                return _evaluate_tasks(config, description, load_model)
-        raise
-    config = config.replace_in("eval", tasks=others)
-    results = _evaluate_tasks(config, description, load_model) if others else {}
-    results[kind] = score()
-    return {task: results[task] for task in tasks if task in results} | results
+    """Score the model on `eval.tasks`, and raise if it fails the gate. `load_model` replaces loading its weights."""
+    evaluation = resolve_evaluation(config, load_model).run()
+    if evaluation.failures:
+        raise GateError("\n".join(evaluation.failures))
+    return evaluation.results
 
 
-def _require_held_out(config: RunConfig) -> None:
-    data = config.data
-    run = run_of_model(config.model) if isinstance(data.eval, float) else None
-    if run and (trained := config_of(run).data).train == data.train and trained.eval != data.eval:
-        held = f"held out {trained.eval:g} of" if isinstance(trained.eval, float) else "trained on all of"
-        message = f"is {data.eval:g}, but the run in {run} {held} data.train. Score rows that it did not train on."
-        raise ConfigError(message, "data.eval")
-
-
-def _evaluate_tasks(config: RunConfig, description: Description, load_model: Callable[[], Model] | None) -> Results:
-    if name := description.task.metrics_name:
-        return {name: _task_metrics(config, description, load_model)}
-    tasks = list(dict.fromkeys(config.eval.tasks))
-    others = [task for task in tasks if task not in _ON_WINDOWS]
-    if others and find_spec("lm_eval") is None:
-        remedy = "Tasks other than perplexity and kl need lm-eval: install elm with its `eval` extra."
-        raise ConfigError(f"has {others[0]}. {remedy}", "eval.tasks")
-    if not others and (idle := [key for key in HARNESS_KEYS if getattr(config.eval, key)]):
-        raise ConfigError(f"applies only to the tasks of lm-eval, and not to {tasks[0]}.", f"eval.{idle[0]}")
-    if not description.is_decoder:
+def resolve_evaluation(config: RunConfig, load_model: Callable[[], Model] | None = None) -> EvalPlan:
+    """Read the rows, and make every check that needs no weights, for the model and its baseline."""
+    check_eval(config)
+    description = describe_model(config.model)
+    if not (description.task.metrics_name or description.is_decoder):
         names = [task.name for task in all_tasks().values() if task.metrics_name or task.continues_prompt]
         raise ConfigError(f"is {description.task.name}, but `elm eval` scores {', '.join(names)}.", "model.task")
-    chat, spec = description.task.load_chat(config.model, description), description.spec
     start_backend(config.sharding)
-    plan = resolve_model(config, description)
-    model: Callable[[], Any] = cache(load_model or plan.build)
-
-    original = _resolve_original(config, plan) if "kl" in tasks else None
-    windows: Any = None
-    if len(others) < len(tasks):
-        length = None if config.eval.max_length == "auto" else config.eval.max_length
-        if length is not None and length > spec.max_positions:
-            raise ConfigError(f"is {length}, but the model has {spec.max_positions} positions.", "eval.max_length")
-        # A fraction is cut as training cuts it, which is at the last position that the model has learned.
-        size = 2 * plan.layout.ways("batch")
-        windows = perplexity_windows(config.data, chat, length, size=size, trainer=_holding_out(config))
-    results: Results = {}
-    if original is not None:
-        score = against(cast(CausalLM, original.build()), windows)
-        results["kl"] = with_row_counts(score(model()), windows)
-    if others:
-        results |= _run_harness(config, others, chat, longest_request(config.inference, spec), model)
-    if "perplexity" in tasks:
-        results["perplexity"] = with_row_counts(perplexity(model(), windows), windows)
-    if any(math.isnan(value) for task in _ON_WINDOWS for value in results.get(task, {}).values()):
-        raise not_finite("logits", model().runtime.dtype)
-    return {task: results[task] for task in tasks if task in results} | results
-
-
-def _resolve_original(config: RunConfig, plan: ModelPlan) -> ModelPlan:
-    if config.quantization is None or config.quantization.dtype == "none":
-        raise ConfigError(
-            "has kl, which compares a quantized model with its original. "
-            "Name the unquantized checkpoint, and set a format, such as quantization=nf4.",
-            "eval.tasks",
-        )
-    return resolve_on_layout(config.replace(quantization=None), plan.description, plan.layout)
-
-
-def _run_harness(config: RunConfig, tasks: Sequence[str], chat: Chat, length: int, model: Callable[[], Any]) -> Results:
-    from elm.evaluate.harness import HarnessModel, run_tasks
-
-    if config.eval.apply_chat_template and not chat.tokenizer.chat_template:
-        raise ConfigError("is set, but the tokenizer has none. Set model.chat_template.", "eval.apply_chat_template")
-    engine = cache(lambda: resolve_generation(config, model()).build(model()))
-    return run_tasks(HarnessModel(chat, config.model.chat_template_kwargs, length, model, engine), tasks, config.eval)
-
-
-def _holding_out(config: RunConfig) -> TrainerConfig | None:
-    """Return the settings with which training would hold out `data.eval`, if that is a fraction."""
-    return describe_for_training(config)[0].trainer if isinstance(config.data.eval, float) else None
-
-
-def _task_metrics(config: RunConfig, description: Description, load_model: Callable[[], Model] | None) -> Metrics:
-    task = description.task
-    check_task_settings(config.eval, task)
-    start_backend(config.sharding)
-    plan = resolve_model(config, description)
-    engine = resolve_engine(config, plan.abstract())
-    chat, max_length = task.load_chat(config.model, description), longest_request(config.inference, description.spec)
-    encoder = task.eval_encoder(config, description)
-    batches = evaluation_batches(config.data, chat, encoder, max_length, _holding_out(config))
-    score = task.scorer(description, chat, batches)
+    subjects = [model := resolve_subject(config, description)]
     if load_model is None:
-        require_trained_head(plan)
-    return with_row_counts(score(engine.build((load_model or plan.build)())), batches)
+        require_fit(model.plan)
+    if config.eval.baseline is not None:
+        with blaming_baseline():
+            subjects.append(resolve_baseline(model))
+    scorings = _resolve_scorings(model, 2 * math.lcm(*(subject.plan.layout.ways("batch") for subject in subjects)))
+    _check_required(config.eval, scorings)
+    scorers = [[scoring.scorer(model) for scoring in scorings]]
+    with blaming_baseline():
+        scorers += [[scoring.scorer(baseline) for scoring in scorings] for baseline in subjects[1:]]
+    return EvalPlan(config, tuple(scorings), tuple(scorers), load_model)
+
+
+def _resolve_scorings(model: Subject, batch_size: int) -> list[Scoring]:
+    settings, trainer = model.config.eval, model.config.trainer
+    kind, tasks = trainer.trainer_type, list(dict.fromkeys(settings.tasks))
+    resolve = partial(_resolve_tasks, model, batch_size)
+    if trainer.objective_defaults.metric == "loss" or not (kind in tasks or tasks == ["perplexity"]):
+        return resolve(tasks)
+    if kind in tasks:
+        others = [task for task in tasks if task != kind]
+        return [*(resolve(others) if others else ()), resolve_objective(model)]
+    # `perplexity` is the default, which a run's config.yaml writes out. So the gate or the rows decide between the two.
+    required = {split_metric(key)[0] for key in settings.require}
+    if required:
+        return [*(resolve(tasks) if required - {kind} else ()), *([resolve_objective(model)] if kind in required else ())]
+    if "tasks" in settings.model_fields_set:
+        with suppress(DataError):
+            return resolve(tasks)
+    try:
+        return [resolve_objective(model)]
+    except DataError:
+        with suppress(DataError):
+            return resolve(tasks)
+        raise
+
+
+def _resolve_tasks(model: Subject, batch_size: int, tasks: Sequence[str]) -> list[Scoring]:
+    settings, task = model.config.eval.replace(tasks=tuple(tasks)), model.plan.description.task
+    if task.metrics_name:
+        check_task_settings(settings, task)
+        return [resolve_task_metrics(model)]
+    if foreign := [name for name in tasks if name in METRICS and name not in LANGUAGE_METRICS]:
+        kind = model.config.trainer.trainer_type
+        raise ConfigError(f"has {foreign[0]}, but this is a model for {task}, with trainer_type {kind}.", "eval.tasks")
+    others = [name for name in tasks if name not in LANGUAGE_METRICS]
+    for key in () if others else HARNESS_KEYS:
+        if getattr(settings, key) and not (key == "limit" and "rewards" in tasks):
+            raise ConfigError(f"applies only to the tasks of lm-eval, and not to {tasks[0]}.", f"eval.{key}")
+    # `kl` is first, so that the original has left memory when the model loads.
+    on_windows = [name for name in ("kl", "perplexity") if name in tasks]
+    windows: Any = read_windows(model, batch_size) if on_windows else None
+    scorings = [resolve_likelihood(name, model, windows) for name in on_windows]
+    scorings += [resolve_answers(model)] if "rewards" in tasks else []
+    return scorings + ([resolve_harness(model, others)] if others else [])
 
 
 def check_task_settings(config: EvalConfig, task: Task) -> None:
@@ -167,60 +183,11 @@ def check_task_settings(config: EvalConfig, task: Task) -> None:
             raise unused_setting(task.name, f"eval.{key}")
 
 
-def resolve_objective_scores(
-    config: RunConfig, description: Description, load_model: Callable[[], Model] | None
-) -> Callable[[], Metrics]:
-    """Read the rows of an objective such as DPO, and return the function that computes the metrics that it logs."""
-    if config.data.eval is None:
-        raise ConfigError("is not set. Name a file, a glob or a hub dataset.", "data.eval")
-    given, config = config.trainer, describe_for_training(config)[0]
-    trainer, data = config.trainer, config.data
-    if not isinstance(data.eval, float):  # A length that was chosen for other rows must not cut these.
-        trainer = trainer.replace(max_length=given.max_length)
-        data = data.replace(train=data.eval)
-    objective = description.task.objective(config, description)
-    size = objective.examples_per_step(trainer.total_batch_size * trainer.gradient_accumulation_steps)
-    chat = description.task.load_chat(config.model, description)
-    batches = load_datasets(data, trainer, chat, objective.encoder, size=size).eval
-    assert batches is not None
-    trainer = trainer.replace(max_length=batches.max_length, gradient_checkpointing=False)
-    reference, recorded = _reference(config) if "reference" in objective.needs else (None, None)
-    config = config.replace(trainer=trainer, reference_model=reference)
-    policy = replace(resolve_model(config, description), int8_activations=rounds_activations(config, training=True))
-    rollouts = resolve_rollouts(config, policy) if "rollout" in objective.needs else None
-    plan = resolve_auxiliary(config, objective, policy)
-    if reference and recorded and plan.models["reference_model"].fingerprint() != recorded:
-        raise CheckpointError(
-            f"{reference.name_or_path} has changed since it was the run's reference, so the scores would not be the "
-            "run's. Name a reference_model to compare with."
-        )
-    auxiliary = AuxiliaryLoader(plan, config, rollouts)
-
-    def score() -> Metrics:
-        model = (load_model or policy.build)()
-        logged = Evaluator(objective, StepContext(model, auxiliary.load(model), trainer))(batches).metrics
-        metrics = {name.removeprefix("eval_"): float(value) for name, value in logged.items()}
-        first = trainer.objective_defaults.metric
-        return with_row_counts({first: metrics[first]} | metrics, batches)
-
-    return score
-
-
-def _reference(config: RunConfig) -> tuple[AuxiliaryModelConfig, str | None]:
-    """Return the reference model of the config's run or of the run that made the model, and its stored fingerprint.
-
-    Without such a run, the model is its own reference.
-    """
-    if config.reference_model is not None:
-        return config.reference_model, None
-    model = config.model
-    runs = Path(config.trainer.save_directory), run_of_model(model)
-    stored = (as_run_began(config_of(run)) for run in runs if run and (run / RUN_FILE).is_file())
-    began = next((other for other in stored if other.trainer.trainer_type == config.trainer.trainer_type), config)
-    identity = {} if began is config else RunDirectory(Path(began.trainer.save_directory)).identity
-    if began.reference_model is not None:
-        return began.reference_model, identity.get("reference_model.fingerprint")
-    start, recorded = began.model, identity.get("model.fingerprint")
-    if start.adapter is not None and not began.trainer.conventions.reference_has_adapter:
-        start, recorded = start.replace(adapter=None), None
-    return AuxiliaryModelConfig(**dict(start), quantization=began.quantization), recorded
+def _check_required(config: EvalConfig, scorings: Sequence[Scoring]) -> None:
+    given = {task: names for scoring in scorings for task, names in scoring.metric_names.items()}
+    for key in config.require:
+        task, metric = split_metric(key)
+        if task not in given:
+            raise ConfigError(f"has {key}, but there will be no scores of {task}. {choices(task, given)}", "eval.require")
+        if (names := given[task]) is not None and metric not in (*names, *(ROW_COUNTS if task in METRICS else ())):
+            raise ConfigError(f"has {key}, but {task} will give no {metric}. {choices(metric, names)}", "eval.require")

@@ -52,7 +52,7 @@ def parse_override(line: str) -> "Override":
     if sum(map(line.count, "[{(")) - sum(map(line.count, "]})")) > MAX_DEPTH or key.count(".") > MAX_DEPTH:
         raise ConfigError(f"{COMMAND_LINE}: {key[:80]} nests deeper than the limit of {MAX_DEPTH} levels.")
     # The grammar wants quotes around `=`, `~` and letters outside ASCII, which ordinary paths hold.
-    if (set("=~&#!") & set(value) or not value.isascii()) and not _SYNTAX & set(value):
+    if (set("=~&#!<>") & set(value) or not value.isascii()) and not _SYNTAX & set(value):
         line = f"{key}='{value}'"
     try:
         return OverridesParser.create().parse_overrides([line])[0]

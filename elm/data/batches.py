@@ -259,6 +259,12 @@ class Batches:
         """Return the images or audio of the step's examples, in order and not decoded."""
         return [store.media(example) for store, example in self._examples_at(step)]
 
+    def origins(self) -> np.ndarray:
+        """Return each example's source, its row there and its index in the store, in the order of the first epoch."""
+        members = np.concatenate([part for step in range(self.steps_per_epoch) for part in self._members_at(step)])
+        stores, examples = self._mixture.stores, self._mixture.members[members].tolist()
+        return np.array([(store, stores[store].source_rows[example], example) for store, example in examples])
+
     def distinct(self, name: str) -> set[Any]:
         """Return the distinct values that the examples have under `name`."""
         return {store.values(example)[name] for store, example in self._mixture.examples(range(len(self._mixture)))}

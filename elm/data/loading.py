@@ -107,9 +107,9 @@ def load_datasets(
     """
     encoder = _configured(encoder, data, chat)
     fraction = data.eval if isinstance(data.eval, float) and eval_rows is None else None
-    train_sources = _sources(data, "train", train_rows, trainer)
+    train_sources = open_sources(data, "train", train_rows, trainer)
     has_eval_sources = fraction is None and (data.eval is not None or eval_rows is not None)
-    eval_sources = _sources(data, "eval", eval_rows, trainer) if has_eval_sources else []
+    eval_sources = open_sources(data, "eval", eval_rows, trainer) if has_eval_sources else []
     max_length = _training_length([*train_sources, *eval_sources], chat, encoder, trainer)
     if trainer.max_length == "auto":
         notice(f"Chose trainer.max_length={max_length}.")
@@ -197,7 +197,7 @@ def evaluation_batches(
 def _evaluated(
     data: DataConfig, chat: Chat, encoder: RowEncoder, max_length: int | None, window: int
 ) -> tuple[Mixture, int]:
-    sources = _sources(data, "eval")
+    sources = open_sources(data, "eval")
     _check_columns(sources, encoder)
     max_length = max_length or fitted_length(sources, chat, encoder, window, "eval.max_length")
     return _load(sources, chat, encoder, max_length, seed=0, window=window), max_length
@@ -206,7 +206,7 @@ def _evaluated(
 def _held_out(
     data: DataConfig, chat: Chat, encoder: RowEncoder, trainer: TrainerConfig, fraction: float
 ) -> tuple[Mixture, int]:
-    sources = _sources(data, "train", trainer=trainer)
+    sources = open_sources(data, "train", trainer=trainer)
     max_length = _training_length(sources, chat, encoder, trainer)
     return _split(sources, chat, encoder, max_length, trainer, fraction)[1], max_length
 
@@ -218,7 +218,7 @@ def _training_length(sources: list[RowSource], chat: Chat, encoder: RowEncoder, 
     return fitted_length(sources, chat, encoder, default_window(chat), "trainer.max_length")
 
 
-def _sources(
+def open_sources(
     data: DataConfig, purpose: str, rows: Rows | None = None, trainer: TrainerConfig | None = None
 ) -> list[RowSource]:
     if rows is not None:

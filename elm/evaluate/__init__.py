@@ -1,25 +1,34 @@
-"""Scoring a model: perplexity, each task's own metrics, and the tasks of lm-evaluation-harness."""
+"""Scoring a model, comparing it with a baseline, and gating on the result. Importing this loads nothing heavy."""
 
-import json
-from pathlib import Path
-from typing import TYPE_CHECKING
+from difflib import get_close_matches
+from importlib.util import find_spec
 
-from elm.outputs import file_output
+from elm.config import RunConfig
+from elm.config.schema.eval import LANGUAGE_METRICS, METRICS
+from elm.config.schema.model import REGISTERED_TASKS
+from elm.errors import ConfigError
+from elm.evaluate.results import Evaluation, Metrics, Results, Sample, Scores, save_results
 
-if TYPE_CHECKING:
-    from elm.data import Batches
-
-Metrics = dict[str, float]
-Results = dict[str, Metrics]
-"""Each task's metrics. The first of them is the one that sweeps rank by."""
+__all__ = ["Evaluation", "Metrics", "Results", "Sample", "Scores", "check_eval", "save_results"]
 
 
-def with_row_counts(metrics: Metrics, batches: "Batches") -> Metrics:
-    """Add the numbers of rows that were cut or dropped, if there are any."""
-    counts = {"cut": batches.summary.cut, "dropped": batches.summary.dropped}
-    return metrics | {name: count for name, count in counts.items() if count}
+def check_eval(config: RunConfig) -> None:
+    """Refuse what is wrong with an evaluation whatever its model is. This reads no model and no rows."""
+    settings = config.eval
+    for task in settings.tasks:
+        if task in METRICS or REGISTERED_TASKS:
+            continue
+        # A task of the user's own may have any name.
+        if not settings.include_path and (close := get_close_matches(task.lower(), METRICS, n=1, cutoff=0.85)):
+            raise ConfigError(f"has {task}, which is not a task. Did you mean {close[0]}?", "eval.tasks")
+        if find_spec("lm_eval") is None:
+            remedy = f"Tasks other than {', '.join(LANGUAGE_METRICS)} need lm-eval: install elm with its `eval` extra."
+            raise ConfigError(f"has {task}. {remedy}", "eval.tasks")
+    if config.data.eval is None and METRICS.keys() & set(settings.tasks):
+        raise ConfigError("is not set. Name a file, a glob or a hub dataset.", "data.eval")
+    if isinstance(config.data.eval, float) and config.data.train is None:
+        raise ConfigError("is a fraction of data.train, which is not set.", "data.eval")
+    if settings.rewards:
+        from elm.rewards import check_rewards  # It imports NumPy.
 
-
-def save_results(results: Results, path: Path) -> None:
-    with file_output(path) as draft:
-        draft.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+        check_rewards(settings.rewards, "eval.rewards")

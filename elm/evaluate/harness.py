@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, TemplateLM
+from lm_eval.api.task import ConfigurableTask
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -23,7 +24,7 @@ from elm.config.validation import suggestion
 from elm.console import warn
 from elm.data import Chat
 from elm.errors import ConfigError, DataError
-from elm.evaluate import Metrics, Results
+from elm.evaluate import Metrics, Sample, Scores
 from elm.evaluate.likelihood import log_likelihoods
 from elm.infer.engine import Engine
 from elm.infer.sampling.params import SamplingParams
@@ -33,35 +34,101 @@ from elm.process import environment_variable
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def run_tasks(model: LM, names: Sequence[str], config: EvalConfig) -> Results:
-    with (
-        # The harness would fork to bootstrap its standard errors, which can deadlock a process with JAX's threads.
-        environment_variable("DISABLE_MULTIPROC", "1"),
-        # The harness prints some of its progress.
-        redirect_stdout(sys.stderr),
-        _restoring_random_state(),
-    ):
-        report: Any = simple_evaluate(
-            model,
-            tasks=list(names),
-            task_manager=_find_tasks(names, config.include_path),
-            num_fewshot=config.num_fewshot,
-            limit=config.limit,
-            apply_chat_template=config.apply_chat_template,
-            log_samples=False,
-            bootstrap_iters=1000,
-            torch_random_seed=None,  # Any other value imports PyTorch.
-        )
-    order = dict.fromkeys([*names, *report["results"]])
-    return {name: metrics for name in order if (metrics := _metrics(report["results"].get(name, {})))}
+class Harness:
+    """Some tasks of the harness. Creating it finds them and loads their data."""
+
+    def __init__(self, names: Sequence[str], config: EvalConfig) -> None:
+        self._names, self._config = list(names), config
+        with _isolated():
+            self._manager = _find_tasks(names, config.include_path)
+            loaded = self._manager.load(self._names)
+        self._members = {
+            name: [task.task_name for task in group.get_all_tasks()] for name, group in loaded["groups"].items()
+        }
+        self._kinds = {name: task.OUTPUT_TYPE for name, task in loaded["tasks"].items()}
+        self.metric_names = {name: _metric_names(task) for name, task in loaded["tasks"].items()}
+        """The metrics of each task and group, or None where the task's own code decides them."""
+        for name, group in loaded["groups"].items():
+            inner = [self.metric_names[task] for task in self._members[name]]
+            kept = {f"{entry.metric}{end}" for entry in group.aggregate_metric_list or () for end in ("", "_stderr")}
+            found = {metric for metrics in inner for metric in metrics or () if metric.partition(",")[0] in kept}
+            self.metric_names[name] = None if None in inner else sorted(found)
+
+    def run(self, model: LM) -> dict[str, Scores]:
+        with _isolated():
+            report: Any = simple_evaluate(
+                model,
+                tasks=self._names,
+                task_manager=self._manager,
+                num_fewshot=self._config.num_fewshot,
+                limit=self._config.limit,
+                apply_chat_template=self._config.apply_chat_template,
+                log_samples=True,
+                bootstrap_iters=1000,
+                torch_random_seed=None,  # Any other value imports PyTorch.
+            )
+        order = dict.fromkeys([*self._names, *report["results"]])
+        found = ((name, _metrics(report["results"].get(name, {}))) for name in order)
+        return {name: Scores(metrics, self._samples(name, report["samples"])) for name, metrics in found if metrics}
+
+    def _samples(self, task: str, logged: dict[str, list[dict[str, Any]]]) -> list[Sample]:
+        """Join a question's entries, of which the harness logs one for each filter."""
+        groups = [name for name, members in self._members.items() if task in members]
+        samples: dict[int, Sample] = {}
+        for entry in logged.get(task, ()):
+            texts = _texts(entry, self._kinds[task]) | ({"groups": groups} if groups else {})
+            scores = samples.setdefault(entry["doc_id"], texts | {"scores": {}})["scores"]
+            for metric in entry["metrics"]:
+                scores |= _sample_scores(f"{metric},{entry['filter']}".removesuffix(",none"), entry[metric])
+        return list(samples.values())
+
+
+def _metric_names(task: Any) -> list[str] | None:
+    if task.config.process_results is not None or type(task).process_results is not ConfigurableTask.process_results:
+        return None
+    filters = [entry["name"] for entry in task.config.filter_list or ()] or ["none"]
+    names = product(task.aggregation(), ("", "_stderr"), filters)
+    return [f"{metric}{end},{name}".removesuffix(",none") for metric, end, name in names]
+
+
+def _texts(entry: dict[str, Any], kind: str) -> Sample:
+    arguments, target = entry["arguments"], entry["target"]
+    if kind == "generate_until":
+        return {"prompt": arguments[0][0], "answer": entry["resps"][0][0], "reference": target}
+    if kind != "multiple_choice":
+        return {"prompt": "" if kind == "loglikelihood_rolling" else arguments[0][0], "reference": target}
+    # Where the contexts differ, as in WinoGrande, they are the choices. Those without one are for acc_mutual_info.
+    options = [pair for pair in arguments if pair[0] or not arguments[0][0]]
+    is_shared = len({context for context, _ in options}) == 1
+    texts = [continuation if is_shared else context + continuation for context, continuation in options]
+    best = np.argmax([answers[0][0] for answers in entry["resps"][: len(options)]])
+    reference = texts[target] if isinstance(target, int) and 0 <= target < len(texts) else target
+    return {"prompt": options[0][0] if is_shared else "", "answer": texts[best], "reference": reference}
+
+
+def _sample_scores(name: str, value: Any) -> Metrics:
+    """Return what a question adds to a metric, under the names from which `comparison` computes it again."""
+    if name == "perplexity":
+        return {"loss": -value}
+    if name in ("word_perplexity", "byte_perplexity", "bits_per_byte"):
+        return {"loss": -value[0], "words" if name == "word_perplexity" else "bytes": value[1]}
+    if name in ("f1", "mcc") and isinstance(value, tuple | list):
+        expected, found = (int(label == 1) for label in value)
+        return {"right": expected * found, "expected": expected, "found": found}
+    return {name: float(value)} if isinstance(value, Real | np.bool_) else {}
 
 
 @contextmanager
-def _restoring_random_state() -> Iterator[None]:
-    """Undo the harness's seeding of the global generators of Python and NumPy."""
+def _isolated() -> Iterator[None]:
+    """Seed the global generators as the harness does, since a task may shuffle as it loads, and restore them after."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(1234)
     try:
-        yield
+        # The harness would fork to bootstrap its standard errors, which can deadlock a process with JAX's threads.
+        # It also prints some of its progress.
+        with environment_variable("DISABLE_MULTIPROC", "1"), redirect_stdout(sys.stderr):
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
@@ -88,7 +155,7 @@ def _find_tasks(names: Sequence[str], folder: str | None) -> TaskManager:
     if not set(names) <= set(manager.all_subtasks):
         manager = _Tasks(include_path=folder)
     if unknown := [name for name in names if name not in manager.all_tasks]:
-        hint = suggestion(unknown[0], ["perplexity", *manager.all_tasks], 0.7)
+        hint = suggestion(unknown[0], ["perplexity", "rewards", *manager.all_tasks], 0.7)
         raise ConfigError(f"has {unknown[0]}, which is no task of lm-eval or of eval.include_path.{hint}", "eval.tasks")
     return manager
 

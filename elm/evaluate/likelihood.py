@@ -1,6 +1,6 @@
 """A language model's perplexity, its KL divergence from its original, and the likelihood of continuations."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import jax
@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool, Float
 from rich.progress import track
 
 from elm.console import console
-from elm.data import Batches
+from elm.data import Batches, Chat
 from elm.data.batches import pack
-from elm.evaluate import Metrics
+from elm.evaluate import Sample, Scores
 from elm.layers.inputs import Inputs
 from elm.models.image_models import with_image_arrays
 from elm.models.transformer import CausalLM, VocabularyHead, log_prob, token_log_probs
@@ -25,12 +25,37 @@ _ROW_STEP = 256
 _BATCH_TOKENS = 2048
 
 
-def perplexity(model: CausalLM, windows: Batches) -> Metrics:
-    total, count = 0.0, 0
-    for tokens, scored in placed_windows(model, windows, "perplexity"):
-        total += to_host(_log_probs(model, tokens, scored)).sum(dtype=np.float64)
-        count += int(to_host(scored).sum())
-    return {"perplexity": float(np.exp(-total / count)), "tokens": count}
+def perplexity(model: CausalLM, windows: Batches, chat: Chat) -> Scores:
+    batches = ([_log_probs(model, *batch)] for batch in placed_windows(model, windows, "perplexity"))
+    samples, total, count = [], 0.0, 0
+    for sample, (log_probs,) in _by_example(model, windows, chat, batches):
+        loss = float(-log_probs.mean())
+        samples.append(sample | {"scores": {"perplexity": float(np.exp(loss)), "loss": loss, "tokens": len(log_probs)}})
+        total, count = total + log_probs.sum(), count + len(log_probs)
+    return Scores({"perplexity": float(np.exp(-total / count)), "tokens": count}, samples)
+
+
+def _by_example(
+    model: CausalLM, windows: Batches, chat: Chat, batches: Iterable[Sequence[Array]]
+) -> list[tuple[Sample, np.ndarray]]:
+    """Undo the packing. Return each example's text, with the values of the batches' arrays at its scored tokens."""
+    examples = []
+    for batch, arrays in zip(windows, batches, strict=True):
+        stacked = np.stack([to_host(array) for array in arrays], 1, dtype=np.float64)
+        rows = zip(batch["input_ids"], batch["segment_ids"], batch["trained"], stacked, strict=True)
+        for ids, segments, scored, values in rows:
+            for inside in (segments == segment for segment in range(1, segments.max() + 1)):
+                examples.append((as_sample(chat, ids[inside], scored[inside]), values[:, inside & scored]))
+    if any(np.isnan(values).any() for _, values in examples):
+        raise not_finite("logits", model.runtime.dtype)
+    return [examples[index] for index in np.lexsort(windows.origins().T[::-1]) if examples[index][1].size]
+
+
+def as_sample(chat: Chat, ids: np.ndarray, scored: np.ndarray) -> Sample:
+    """Split a sequence's text before its first scored token. Plain text, whose second token that is, has no prompt."""
+    start = int(scored.argmax()) if scored.any() else len(ids)
+    prompt, reference = np.split(ids, [start if start > 1 else 0])
+    return {"prompt": chat.tokenizer.decode(prompt.tolist()), "reference": chat.tokenizer.decode(reference.tolist())}
 
 
 def placed_windows(model: CausalLM, windows: Batches, label: str) -> Iterator[tuple[Inputs, Array]]:
@@ -48,22 +73,26 @@ def _log_probs(model: CausalLM, tokens: Inputs, scored: Bool[Array, "batch seq"]
     return token_log_probs(model, model.forward(tokens).hidden, tokens.ids, scored)
 
 
-def against(original: CausalLM, windows: Batches) -> Callable[[CausalLM], Metrics]:
+def against(original: CausalLM, windows: Batches, chat: Chat) -> Callable[[CausalLM], Scores]:
     """Return a scorer that keeps only the original's `lm_head` and hidden states, so the models never share memory."""
     head = original.vocabulary_head()
     states = [
         to_host(_predicting_states(original, tokens)) for tokens, _ in placed_windows(original, windows, "original")
     ]
 
-    def compare(model: CausalLM) -> Iterator[list[np.ndarray]]:
+    def compare(model: CausalLM) -> Iterator[list[Array]]:
         for (tokens, scored), hidden in zip(placed_windows(model, windows, "kl"), states, strict=True):
-            arrays = _compare(model, tokens, scored, head, model.runtime.layout.put(hidden, "batch"))
-            yield [to_host(values)[to_host(scored)] for values in arrays]
+            yield _compare(model, tokens, scored, head, model.runtime.layout.put(hidden, "batch"))
 
-    def score(model: CausalLM) -> Metrics:
-        kl, same = (np.concatenate(parts, dtype=np.float64) for parts in zip(*compare(model), strict=True))
+    def score(model: CausalLM) -> Scores:
+        examples = _by_example(model, windows, chat, compare(model))
+        samples = [
+            sample | {"scores": {"kl": kl.mean(), "same_top_token": same.mean(), "tokens": len(kl)}}
+            for sample, (kl, same) in examples
+        ]
+        kl, same = np.concatenate([values for _, values in examples], axis=1)
         metrics = {"kl": kl.mean(), "kl_p99": np.quantile(kl, 0.99), "same_top_token": same.mean()}
-        return {name: float(value) for name, value in metrics.items()} | {"tokens": len(kl)}
+        return Scores({name: float(value) for name, value in metrics.items()} | {"tokens": len(kl)}, samples)
 
     return score
 

@@ -1,11 +1,12 @@
 """The usual metrics, from what was expected and what was predicted."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from elm.evaluate import Metrics
+from elm.evaluate import Metrics, Sample, Scores
 
 CUTOFF = 10
 
@@ -76,14 +77,28 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 def error_rates(pairs: Iterable[tuple[str, str]]) -> Metrics:
     """Return the WER and CER over all pairs of reference and transcript, without case or punctuation."""
-    word_edits = character_edits = words = characters = 0
+    return transcript_scores(pairs).metrics
+
+
+def transcript_scores(pairs: Iterable[tuple[str, str]]) -> Scores:
+    samples: list[Sample] = []
+    totals: Counter[str] = Counter()
     for pair in pairs:
         reference, transcript = map(normalized, pair)
-        word_edits += edit_distance(reference.split(), transcript.split())
-        character_edits += edit_distance(reference, transcript)
-        words += len(reference.split())
-        characters += len(reference)
-    return {"wer": word_edits / max(words, 1), "cer": character_edits / max(characters, 1), "words": words}
+        counts = {
+            "word_edits": edit_distance(reference.split(), transcript.split()),
+            "character_edits": edit_distance(reference, transcript),
+            "words": len(reference.split()),
+            "characters": len(reference),
+        }
+        totals.update(counts)
+        samples.append({"answer": pair[1], "reference": pair[0], "scores": _rates(counts) | counts})
+    return Scores(_rates(totals) | {"words": totals["words"]}, samples)
+
+
+def _rates(counts: Mapping[str, int]) -> Metrics:
+    words, characters = max(counts["words"], 1), max(counts["characters"], 1)
+    return {"wer": counts["word_edits"] / words, "cer": counts["character_edits"] / characters}
 
 
 def normalized(text: str) -> str:

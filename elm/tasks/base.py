@@ -1,6 +1,6 @@
 """What a task provides to the builders, and what the tasks share."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
@@ -10,11 +10,12 @@ import numpy as np
 
 from elm.config import ModelConfig, RunConfig
 from elm.config.conventions import Conventions
+from elm.config.schema.eval import METRICS
 from elm.data import Batches, Datasets, RowEncoder
 from elm.data.chat.template import Chat
 from elm.data.media.images import ImageReader
 from elm.errors import ConfigError
-from elm.evaluate import Metrics
+from elm.evaluate import Metrics, Scores
 from elm.formats.checkpoint import Checkpoint
 from elm.formats.hf.writer import write_json
 from elm.formats.tokenizer import load_tokenizer
@@ -35,8 +36,8 @@ if TYPE_CHECKING:
 
 USUAL_TRAINING = {"learning_rate": "auto", "num_train_epochs": 1, "total_batch_size": 8, "max_length": "auto"}
 LORA_TRAINING = {"trainer_type": "sft", **USUAL_TRAINING, "lora": {"rank": 16, "alpha": 32}}
-Scorer = Callable[[Any], Metrics]
-"""Computes a task's metrics with its engine."""
+Scorer = Callable[[Any], Scores | Metrics]
+"""Computes a task's metrics with its engine. `Scores` add the samples, from which confidence intervals come."""
 
 
 class EnginePlan(Protocol):
@@ -228,6 +229,10 @@ class Task:
     def scorer(self, description: Description, chat: Chat, batches: Batches) -> Scorer:
         """Check the examples of `data.eval` before the weights load, and return the function that scores them."""
         raise NotImplementedError
+
+    def metric_names(self, description: Description, batches: Batches) -> Collection[str] | None:
+        """Return the metrics that `scorer` gives, if they are known, to check `eval.require` before the weights load."""
+        return METRICS.get(self.metrics_name or "")
 
 
 def unused_setting(task: str, key: str) -> ConfigError:

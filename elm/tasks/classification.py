@@ -28,11 +28,11 @@ from elm.data.labels import (
 )
 from elm.data.rows import Row, require
 from elm.errors import DataError
-from elm.evaluate import Metrics
+from elm.evaluate import Scores
 from elm.evaluate.metrics import class_metrics, multi_label_metrics, regression_metrics
 from elm.models.description import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Description, numbered_labels
 from elm.models.image_models import ImageClassifier
-from elm.tasks.base import Head
+from elm.tasks.base import Head, values_of
 from elm.tasks.predictor import Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
 from elm.train.batch_source import Prepared
@@ -331,8 +331,8 @@ def require_known(found: set[str], labels: tuple[str, ...]) -> None:
         raise DataError(f"data.eval has the label {unknown[0]!r:.40}, but the model's are {', '.join(labels):.300}.")
 
 
-def label_scorer(description: Description, found: list[str]) -> Callable[[np.ndarray], Metrics]:
-    """Check each example's label, and return the function from a classifier's logits to its metrics."""
+def label_scorer(description: Description, found: list[str]) -> Callable[[np.ndarray], Scores]:
+    """Check each example's label, and return the function from a classifier's logits to its scores."""
     labels, problem = description.labels, description.config.get("problem_type")
     if len(labels) == 1:
         is_scores = problem != REGRESSION and all(score_of(label) is not None for label in found)
@@ -340,14 +340,38 @@ def label_scorer(description: Description, found: list[str]) -> Callable[[np.nda
             raise DataError(f"data.eval has the label {others[0]!r:.40}, but a model with one output needs numbers.")
         targets = np.array(list(map(score_of if is_scores else number_of, found)))
         if not is_scores:
-            return lambda logits: regression_metrics(targets, logits[:, 0])
+            return lambda logits: _regression_scores(targets, logits[:, 0])
         if np.isin(targets, (0, 1)).all():
-            return lambda logits: class_metrics(targets.astype(int), (logits[:, 0] > 0).astype(int))
-        return lambda logits: regression_metrics(targets, np.exp(-np.logaddexp(0, -logits[:, 0])))
+            return lambda logits: _class_scores(("0", "1"), targets.astype(int), (logits[:, 0] > 0).astype(int))
+        return lambda logits: _regression_scores(targets, np.exp(-np.logaddexp(0, -logits[:, 0])))
     if problem == MULTI_LABEL:
         multi_hot = is_multi_hot(found) and len(labels_in(found[0])) == len(labels)
         require_known(set() if multi_hot else {name for label in found for name in labels_in(label)}, labels)
-        return lambda logits: multi_label_metrics(label_sets(found, labels, multi_hot), logits > 0)
+        return lambda logits: _class_scores(labels, label_sets(found, labels, multi_hot), logits > 0)
     require_known(set(found), labels)
     numbers = numbering(labels)
-    return lambda logits: class_metrics(np.array([numbers[label] for label in found]), logits.argmax(1))
+    return lambda logits: _class_scores(labels, np.array([numbers[label] for label in found]), logits.argmax(1))
+
+
+def label_metric_names(description: Description, batches: Batches) -> list[str]:
+    found = [values["label"] for values in values_of(batches)]
+    return [*label_scorer(description, found)(np.zeros((len(found), len(description.labels)))).metrics, "examples"]
+
+
+def _class_scores(labels: tuple[str, ...], actual: np.ndarray, predicted: np.ndarray) -> Scores:
+    """Score class indices, or Boolean arrays of shape [rows, labels]."""
+    names, is_multi_label = np.array(labels), actual.ndim > 1
+    pairs = zip(actual.astype(bool if is_multi_label else int), predicted, strict=True)
+    named = ((names[wanted].tolist(), names[given].tolist()) for wanted, given in pairs)
+    samples = [
+        {"answer": given, "reference": wanted, "scores": {"accuracy": float(given == wanted)}} for wanted, given in named
+    ]
+    return Scores((multi_label_metrics if is_multi_label else class_metrics)(actual, predicted), samples)
+
+
+def _regression_scores(actual: np.ndarray, predicted: np.ndarray) -> Scores:
+    samples = [
+        {"answer": given, "reference": wanted, "scores": {"mse": (given - wanted) ** 2, "mae": abs(given - wanted)}}
+        for wanted, given in zip(actual.astype(float).tolist(), predicted.tolist(), strict=True)
+    ]
+    return Scores(regression_metrics(actual, predicted), samples)

@@ -23,7 +23,7 @@ from elm.data.chat.template import Chat
 from elm.data.encoders import Example, encode_text, is_cut
 from elm.data.rows import Row, parsed_cell, require
 from elm.errors import ConfigError, DataError
-from elm.evaluate import Metrics
+from elm.evaluate import Scores
 from elm.evaluate.metrics import mean_metrics, ranking_metrics
 from elm.formats.hf.export import copy_pooling, unused_pooler
 from elm.layers.inputs import Inputs
@@ -275,19 +275,22 @@ class FeatureExtraction(PredictionTask):
     def scorer(self, description: Description, chat: Chat, batches: Batches) -> Scorer:
         """Each distinct anchor searches all the positives and negatives."""
         documents: dict[tuple[int, ...], int] = {}
-        relevant = defaultdict(list)
+        relevant, decode = defaultdict(list), partial(chat.tokenizer.decode, skip_special_tokens=True)
         for anchor, *others in sequences_of(batches):
             indices = [documents.setdefault(tuple(ids), len(documents)) for ids in others]
             relevant[tuple(anchor)].append(indices[0])
 
-        def score(predictor: Predictor) -> Metrics:
+        def score(predictor: Predictor) -> Scores:
             vectors = _unit_length(predictor.run([Encoded(list(ids)) for ids in (*documents, *relevant)]))
-            corpus, per_query = vectors[: len(documents)], []
-            for query, indices in zip(vectors[len(documents) :], relevant.values(), strict=True):
-                gains = np.zeros(len(corpus))
+            corpus, samples = vectors[: len(documents)], []
+            texts = [decode(list(ids)) for ids in documents]
+            for query, (anchor, indices) in zip(vectors[len(documents) :], relevant.items(), strict=True):
+                gains, similarities = np.zeros(len(corpus)), corpus @ query
                 gains[indices] = 1
-                per_query.append(ranking_metrics(gains, corpus @ query))
-            return mean_metrics(per_query) | {"queries": len(relevant), "documents": len(documents)}
+                sample = {"prompt": decode(list(anchor)), "answer": texts[similarities.argmax()]}
+                samples.append(sample | {"reference": texts[indices[0]], "scores": ranking_metrics(gains, similarities)})
+            metrics = mean_metrics([sample["scores"] for sample in samples])
+            return Scores(metrics, samples).adding(queries=len(relevant), documents=len(documents))
 
         return score
 

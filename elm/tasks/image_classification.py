@@ -23,7 +23,7 @@ from elm.data.media.images import ImageReader, decode_image
 from elm.data.rows import Row, listing
 from elm.data.tokens import Tokens
 from elm.errors import ConfigError, DataError, RequestError
-from elm.evaluate import Metrics
+from elm.evaluate import Scores
 from elm.infer.requests.images import on_image_thread
 from elm.models.base import padded_batch
 from elm.models.description import Description
@@ -35,6 +35,7 @@ from elm.tasks.classification import (
     ClassPredictor,
     as_classification,
     choose_head,
+    label_metric_names,
     label_of,
     label_scorer,
 )
@@ -208,12 +209,16 @@ class ImageClassification(PredictionTask):
     def scorer(self, description: Description, chat: Chat, batches: Batches) -> Scorer:
         score_logits = label_scorer(description, [values["label"] for values in values_of(batches)])
 
-        def score(predictor: Predictor) -> Metrics:
+        def score(predictor: Predictor) -> Scores:
             shown = ([image for (image,) in batches.media(step)] for step in range(batches.steps_per_epoch))
             logits = np.concatenate([predictor.run(predictor.reader.read_all(images)) for images in shown])
-            return score_logits(logits) | {"examples": len(logits)}
+            names = (image.name for step in range(batches.steps_per_epoch) for (image,) in batches.media(step))
+            return score_logits(logits).with_prompts(names)
 
         return score
+
+    def metric_names(self, description: Description, batches: Batches) -> list[str]:
+        return label_metric_names(description, batches)
 
 
 TASK = ImageClassification()

@@ -23,7 +23,7 @@ from elm.data.rows import Row, parsed_cell, read_list, require
 from elm.data.tokenizer import Tokenizer
 from elm.data.tokens import Span, Tokens
 from elm.errors import DataError, RequestError
-from elm.evaluate import Metrics
+from elm.evaluate import Metrics, Scores
 from elm.layers.inputs import Inputs
 from elm.models.description import Description
 from elm.models.transformer import Classifier
@@ -287,10 +287,15 @@ class QuestionAnswering(PredictionTask):
         rows = whole_rows_of(batches)
         actual = [row.pop("answers") for row in rows]
 
-        def score(predictor: Predictor) -> Metrics:
+        def score(predictor: Predictor) -> Scores:
             # As with SQuAD 1.1 and 2.0, the model may decline only if some question has no answer.
             answers = predictor.answer([row | {_ABSTAINS: not all(actual)} for row in rows])
-            return answer_metrics(actual, [found.answer for found in answers]) | {"examples": len(rows)}
+            texts = [found.answer for found in answers]
+            samples = [
+                {"answer": text, "reference": references, "scores": answer_metrics([references], [text])}
+                for references, text in zip(actual, texts, strict=True)
+            ]
+            return Scores(answer_metrics(actual, texts), samples).with_prompts(row["question"] for row in rows)
 
         return score
 

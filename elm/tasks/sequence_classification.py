@@ -23,7 +23,7 @@ from elm.data.preferences import RANKINGS
 from elm.data.rows import Row, read_conversation, shape_of, tools_of
 from elm.data.tokens import Tokens, head_of, require_unicode
 from elm.errors import CheckpointError, DataError
-from elm.evaluate import Metrics
+from elm.evaluate import Metrics, Scores
 from elm.evaluate.metrics import mean_metrics, ranking_metrics
 from elm.layers.inputs import Context, Inputs, States
 from elm.models.base import Model
@@ -39,13 +39,14 @@ from elm.tasks.classification import (
     ClassPredictor,
     as_classification,
     choose_head,
+    label_metric_names,
     label_of,
     label_scorer,
 )
 from elm.tasks.inputs import Encoded, PairTemplate
 from elm.tasks.predictor import PredictionTask, Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
-from elm.train.objectives.base import GroupObjective, Objective, Terms, unpadded
+from elm.train.objectives.base import EXAMPLE, GroupObjective, Objective, Terms, unpadded
 
 
 class SequenceClassifier(Classifier):
@@ -137,7 +138,9 @@ class Ranking(GroupObjective):
         scores = jnp.where(present, model.read_out(output.hidden, tokens).reshape(present.shape), -1e9)
         margin = scores[:, 0] - scores[:, 1:].max(1)
         losses, margin = (jnp.where(present[:, 0], x, 0) for x in (-jax.nn.log_softmax(scores)[:, 0], margin))
-        return Terms(losses.sum(), {"accuracy": (margin > 0).sum(), "margin": margin.sum()}, output.balance_loss)
+        values = {"accuracy": margin > 0, "margin": margin}
+        examples = {EXAMPLE: batch[EXAMPLE], **values, "loss": losses} if EXAMPLE in batch else {}
+        return Terms(losses.sum(), {name: x.sum() for name, x in values.items()}, output.balance_loss, examples)
 
 
 class SequenceClassification(PredictionTask):
@@ -191,23 +194,33 @@ class SequenceClassification(PredictionTask):
             second = values.get("second_text", len(ids)) if description.spec.embedding.token_types > 1 else len(ids)
             inputs.append(Encoded(ids, [int(position >= second) for position in range(len(ids))]))
 
-        def score(predictor: Predictor) -> Metrics:
+        def score(predictor: Predictor) -> Scores:
             logits = predictor.run(inputs)
-            ranking = _reranking(examples, logits[:, 0]) if logits.shape[1] == 1 else {}
-            return score_logits(logits) | ranking | {"examples": len(inputs)}
+            metrics, samples = score_logits(logits)
+            if logits.shape[1] == 1 and (queries := _reranking(examples, logits[:, 0])):
+                metrics |= mean_metrics(list(queries.values()))
+                for index, ranking in queries.items():
+                    samples[index]["scores"] |= ranking
+            texts = (chat.tokenizer.decode(encoded.ids, skip_special_tokens=True) for encoded in inputs)
+            return Scores(metrics, samples).with_prompts(texts)
 
         return score
 
+    def metric_names(self, description: Description, batches: Batches) -> list[str]:
+        examples = values_of(batches)
+        queries = _reranking(examples, np.zeros(len(examples))) if len(description.labels) == 1 else {}
+        return [*label_metric_names(description, batches), *next(iter(queries.values()), ())]
 
-def _reranking(examples: list[dict[str, Any]], scores: np.ndarray) -> Metrics:
-    """Compute ranking metrics. Pairs that share their first text are one query's documents."""
+
+def _reranking(examples: list[dict[str, Any]], scores: np.ndarray) -> dict[int, Metrics]:
+    """Return each query's ranking metrics, under its first example. Pairs that share their first text are a query."""
     gains = np.array([max(score_of(row["label"]) or number_of(row["label"]) or 0, 0) for row in examples])
     queries = defaultdict(list)
     for index, values in enumerate(examples):
         if "query" in values:
             queries[values["query"]].append(index)
     ranked = [indices for indices in queries.values() if len(indices) > 1 and gains[indices].any()]
-    return mean_metrics([ranking_metrics(gains[indices], scores[indices]) for indices in ranked]) if ranked else {}
+    return {indices[0]: ranking_metrics(gains[indices], scores[indices]) for indices in ranked}
 
 
 def _require_plain_pairs(chat: Chat, description: Description) -> None:

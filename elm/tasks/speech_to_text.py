@@ -25,8 +25,8 @@ from elm.data.notes import note
 from elm.data.rows import Row, require
 from elm.data.tokens import Tokens, head_of
 from elm.errors import ConfigError, DataError
-from elm.evaluate import Metrics
-from elm.evaluate.metrics import error_rates
+from elm.evaluate import Scores
+from elm.evaluate.metrics import transcript_scores
 from elm.infer.transcriber import SpeechPreprocessor, Transcriber, TranscriptionParams
 from elm.layers.inputs import Context
 from elm.models.base import Model
@@ -129,7 +129,7 @@ class SpeechSft(Objective):
             notice_once("The engine runs without pp, so this run reports no WER. `elm eval` does.")
             return {}
         assert context.auxiliary.engine is not None
-        rates = _error_rates(batches, context.auxiliary.engine(context.model))
+        rates = _error_rates(batches, context.auxiliary.engine(context.model)).metrics
         return {name: rates[name] for name in self.metrics}
 
     def _detect(self, model: SpeechToText, context: Context) -> Array:
@@ -214,12 +214,14 @@ class SpeechRecognition(Task):
         return partial(_error_rates, batches)
 
 
-def _error_rates(batches: Batches, engine: Transcriber) -> Metrics:
+def _error_rates(batches: Batches, engine: Transcriber) -> Scores:
     rows, steps = values_of(batches), range(batches.steps_per_epoch)
     files = (audio for step in steps for (audio,) in batches.media(step))
+    names = (audio.name for step in steps for (audio,) in batches.media(step))
     params = (TranscriptionParams(language=row["language"], task=row["task"], temperature=0) for row in rows)
     transcripts = engine.transcripts(map(engine.speech.read, files, params))
-    return error_rates((row["text"], transcript.text) for row, transcript in zip(rows, transcripts, strict=True))
+    scores = transcript_scores((row["text"], found.text) for row, found in zip(rows, transcripts, strict=True))
+    return Scores(scores.metrics, scores.with_prompts(names).samples)
 
 
 def _formats(description: Description, language: str | None = None) -> tuple[Spectrograms, SpeechTokens]:

@@ -23,7 +23,7 @@ from elm.data.notes import note
 from elm.data.rows import Row, read_list, require
 from elm.data.tokens import Span, Tokens
 from elm.errors import DataError, RequestError
-from elm.evaluate import Metrics
+from elm.evaluate import Metrics, Sample, Scores
 from elm.evaluate.metrics import share
 from elm.layers.inputs import Inputs
 from elm.models.description import Description
@@ -277,6 +277,13 @@ def entity_metrics(actual: Sequence[Sequence[str]], predicted: Sequence[Sequence
     }
 
 
+def _sample(actual: Sequence[str], predicted: Sequence[str]) -> Sample:
+    wanted, found = set(entities_of(actual)), set(entities_of(predicted))
+    scores = {"right_tags": sum(a == b for a, b in zip(actual, predicted, strict=True)), "words": len(actual)}
+    scores |= {"right": len(wanted & found), "expected": len(wanted), "found": len(found)}
+    return {"answer": predicted, "reference": actual, "scores": scores}
+
+
 class TokenClassification(PredictionTask):
     name = metrics_name = pipeline_tag = "token-classification"
     model = TokenClassifier
@@ -318,9 +325,11 @@ class TokenClassification(PredictionTask):
         numbers = numbering(labels)
         actual = [[labels[numbers[tag]] for tag in row["tags"]] for row in rows]
 
-        def score(predictor: Predictor) -> Metrics:
+        def score(predictor: Predictor) -> Scores:
             results = predictor.results(predictor.reader.read_all([{"tokens": row["tokens"]} for row in rows]))
-            return entity_metrics(actual, [result["tags"] for result in results]) | {"examples": len(rows)}
+            predicted = [result["tags"] for result in results]
+            scores = Scores(entity_metrics(actual, predicted), list(map(_sample, actual, predicted)))
+            return scores.with_prompts(" ".join(row["tokens"]) for row in rows)
 
         return score
 

@@ -1,30 +1,34 @@
-"""Score a model on the tasks in eval.tasks.
+"""Score a model on the tasks in eval.tasks, compare it with a baseline, and gate on the result.
 
-`perplexity` reads data.eval, and so does `kl`, which compares a quantized model with its original. Other names are
-tasks of lm-evaluation-harness. A model of another task, such as a classifier, is scored on data.eval by that task's
-metrics, and the rows of DPO or GRPO by the objective's. A sweep ranks its jobs by the first metric of the first task.
-A training config means its run's result.
+`perplexity` reads data.eval. So do `rewards`, which scores the model's answers by eval.rewards, and `kl`, which
+compares a quantized model with its original. Other names are tasks of lm-evaluation-harness. A model of another task,
+such as a classifier, is scored on data.eval by that task's metrics, and the rows of DPO or GRPO by the objective's.
+A failed eval.require exits with 3. A sweep ranks its jobs by the first metric of the first task. A training config
+means its run's result.
 
 examples:
   elm eval HuggingFaceTB/SmolLM2-135M data.eval=book.txt
   elm eval sft.yaml 'eval.tasks=[arc_easy,gsm8k]' eval.limit=200 --json
+  elm eval sft.yaml eval.baseline=HuggingFaceTB/SmolLM2-135M eval.require.perplexity.perplexity='< baseline'
   elm eval sft.yaml -m quantization=none,int8,nf4
 """
 
-import json
+import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from elm.cli.arguments import add_model, add_multirun, open_model, output_argument
+from elm.cli.arguments import add_model, add_multirun, meant_model, output_argument
 from elm.cli.sweep import JobScore, SweptCommand, run_sweep
 from elm.config import RunConfig
-from elm.config.document import Document
-from elm.errors import ConfigError
-from elm.evaluate import Results, save_results
-from elm.files import write_text
-from elm.load import compose_run
+from elm.config.document import COMMAND_LINE, Document
+from elm.console import notice
+from elm.errors import ConfigError, DataError, GateError
+from elm.evaluate import Evaluation, Results, check_eval, save_results
+from elm.evaluate.results import samples_beside
+from elm.evaluate.tables import describe_samples, metrics_table
+from elm.load import compose_run, validate_run
 from elm.outputs import require_new_file
 from elm.provenance import RUN_FILE
 from elm.runs.folder import SWEEP_FILE
@@ -35,7 +39,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     add_multirun(parser)
     parser.add_argument("--json", action="store_true", help="print JSON that maps each task to its metrics")
-    parser.add_argument("--out", type=output_argument, metavar="FILE", help="save that JSON in a new file")
+    parser.add_argument(
+        "--out", type=output_argument, metavar="FILE", help="save that JSON in a new file, and every sample beside it"
+    )
 
 
 def run(arguments: Namespace) -> int | None:
@@ -44,37 +50,59 @@ def run(arguments: Namespace) -> int | None:
         if arguments.json or out:
             raise ConfigError("-m takes neither --json nor --out. It saves sweep.json, and eval.json for each job.")
         return run_sweep(EvalCommand(arguments.config, arguments.base), arguments.overrides)
-    if out:
-        require_new_file(out)
-    print_results(_evaluate(arguments.config, arguments.overrides, arguments.base), out, as_json=arguments.json)
+    for path in (out, samples_beside(out)) if out else ():
+        require_new_file(path)
+    evaluation = _evaluate(arguments.config, arguments.overrides, arguments.base)
+    from elm.parallel.hosts import is_primary
+
+    if is_primary():
+        if answers := describe_samples(evaluation):
+            notice(answers)
+        try:
+            print(evaluation.as_json(brief=True).strip() if arguments.json else metrics_table(evaluation), flush=True)
+        finally:  # The reader of stdout may have gone.
+            if out:
+                evaluation.save(out)
+    for verdict in evaluation.gate:
+        if verdict.passed:
+            notice(verdict.sentence)
+    _require_passed(evaluation)
     return None
 
 
-def print_results(results: Results, out: Path | None, *, as_json: bool = False) -> None:
+def print_results(results: Results, out: Path | None) -> None:
     """Print the results on the first host, and save them as JSON in `out`."""
     from elm.parallel.hosts import is_primary
 
     if is_primary():
-        print(json.dumps(results, indent=2) if as_json else _as_table(results))
+        print(metrics_table(Evaluation(results)))
         if out:
             save_results(results, out)
 
 
-def _evaluate(config: str, overrides: Sequence[str], base: bool) -> Results:
-    with open_model(config, overrides, base=base) as settings:
-        from elm.builders.evaluation import evaluate
-
-        return evaluate(settings)
+def _require_passed(evaluation: Evaluation) -> None:
+    if evaluation.failures:
+        raise GateError("\n".join(["The model fails eval.require.", *evaluation.failures]))
 
 
-def _as_table(results: Results) -> str:
-    rows = [("task", "metric", "value")] + [
-        (task, metric, str(value) if isinstance(value, int) else f"{value:.4f}")
-        for task, metrics in results.items()
-        for metric, value in metrics.items()
-    ]
-    tasks, metrics, values = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(f"{task:<{tasks}}  {metric:<{metrics}}  {value:>{values}}" for task, metric, value in rows)
+def _compose(config: str, overrides: Sequence[str]) -> Document:
+    """A run's config writes the default `eval.tasks` out, which must not keep `eval.rewards` from choosing them."""
+    document = compose_run(config, overrides)
+    section, is_of_run = document.tree.get("eval"), document.folder and (document.folder / RUN_FILE).is_file()
+    is_stored = is_of_run and document.origin(("eval", "tasks")) != COMMAND_LINE
+    if is_stored and isinstance(section, dict) and section.get("rewards") and section.get("tasks") == ["perplexity"]:
+        del section["tasks"]
+    return document
+
+
+def _evaluate(config: str, overrides: Sequence[str], base: bool) -> Evaluation:
+    document = _compose(config, overrides)
+    with document.locating_errors():
+        check_eval(settings := validate_run(document))
+        settings = meant_model(document, settings, base=base)
+        from elm.builders.evaluation import resolve_evaluation
+
+        return resolve_evaluation(settings).run()
 
 
 @dataclass(frozen=True)
@@ -86,7 +114,7 @@ class EvalCommand(SweptCommand[RunConfig]):
     schema = RunConfig
 
     def compose(self, overrides: Sequence[str]) -> Document:
-        return compose_run(self.config, overrides)
+        return _compose(self.config, overrides)
 
     def root(self, config: RunConfig) -> Path:
         return Path(f"{config.trainer.save_directory}-eval")
@@ -96,10 +124,13 @@ class EvalCommand(SweptCommand[RunConfig]):
         return ["--base"] if self.base else [str(folder / RUN_FILE), str(folder / SWEEP_FILE)]
 
     def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
-        results = _evaluate(self.config, overrides, self.base)
+        evaluation = _evaluate(self.config, overrides, self.base)
         from elm.parallel.hosts import is_primary
 
         if is_primary():
-            write_text(folder / "eval.json", json.dumps(results, indent=2) + "\n")
-        metric, value = next(item for metrics in results.values() for item in metrics.items())
+            evaluation.write(folder, brief=True)
+        _require_passed(evaluation)
+        metric, value = next(item for metrics in evaluation.results.values() for item in metrics.items())
+        if math.isnan(value):
+            raise DataError(f"{metric} has no score, so this job cannot be ranked.")
         return JobScore(metric, value, is_higher_better(metric))

@@ -23,6 +23,8 @@ from elm.train.microbatches import has_balance_loss
 
 CONFUSION = "confusion"
 """The key of the confusion matrix in `Terms.metrics`. It is not logged."""
+EXAMPLE = "example"
+"""The key, in a batch and in `Terms.examples`, of each example's number in its step. It is 0 for padding."""
 Loss = Callable[[Array, Array], Array]
 """A user's loss for each item, which replaces the objective's own."""
 
@@ -34,6 +36,8 @@ class Terms(NamedTuple):
     metrics: dict[str, Array]
     balance_loss: Array | float = 0.0
     """The forward pass's load-balancing loss, which is a mean. `Objective.with_aux_loss` weights it."""
+    examples: Mapping[str, Array] = {}
+    """The metrics of each example, with its `EXAMPLE`, if the batch has those numbers."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class StepContext:
     model: Model
     auxiliary: AuxiliaryModels
     config: TrainerConfig
+    numbers_examples: bool = False
+    """Whether batches get `EXAMPLE`, so that `elm eval` can keep each example's metrics."""
 
 
 def empty_batch(config: TrainerConfig, rows_per_example: int = 1, packed: int = 1, floats: Iterable[str] = ()) -> Batch:
@@ -123,11 +129,12 @@ class Objective(ABC):
         self, model: Model, batch: DeviceBatch, config: TrainerConfig, *, remat: bool = False, adds: bool = True
     ) -> Terms:
         """Return the terms, with the metric `aux_loss` if the model has one. With `adds`, the loss includes it."""
-        loss, metrics, balance_loss = self(model, batch, remat)
+        loss, metrics, balance_loss, examples = self(model, batch, remat)
         if not has_balance_loss(model, config):
-            return Terms(loss, metrics)
+            return Terms(loss, metrics, examples=examples)
         total = balance_loss * self.weight(batch)
-        return Terms(loss + config.router_aux_loss_coef * total if adds else loss, metrics | {"aux_loss": total})
+        loss = loss + config.router_aux_loss_coef * total if adds else loss
+        return Terms(loss, metrics | {"aux_loss": total}, examples=examples)
 
     def loss_arguments(self, description: Description, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return dummy arguments for a user's loss: the logits and the labels of `count` items."""
@@ -148,7 +155,9 @@ class GroupObjective(Objective):
     """A mean over examples of several sequences each. The batch's `present` [examples, width] marks the real ones."""
 
     def prepare(self, context: StepContext, batches: Batches, step: int) -> Prepared:
-        return Prepared(_with_presence(batches[step], batches.width))
+        batch = _with_presence(batches[step], batches.width)
+        numbers = np.arange(1, len(batch["present"]) + 1, dtype=np.float32)
+        return Prepared(batch | {EXAMPLE: numbers} if context.numbers_examples else batch)
 
     def largest_batch(self, context: StepContext) -> Batch:
         return _with_presence(super().largest_batch(context), self.rows_per_example)

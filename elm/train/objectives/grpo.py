@@ -36,6 +36,8 @@ class Rollouts(NamedTuple):
 class RolloutSource(DatasetSource):
     """Samples and scores answers to each step's prompts, with the newest weights and the step's own seeds."""
 
+    latest: Rollouts
+
     def __init__(
         self, context: StepContext, batches: Batches, group: int, to_batch: Callable[[Rollouts], Prepared]
     ) -> None:
@@ -48,7 +50,8 @@ class RolloutSource(DatasetSource):
         assert context.auxiliary.rollout is not None and context.auxiliary.rewards is not None
         answers = context.auxiliary.rollout(context.model, prompts, seeds)
         rows = [row for row in batches.values(step) for _ in range(self._group)]
-        return self._to_batch(Rollouts(prompts, answers, *total_rewards(context.auxiliary.rewards, rows, answers)))
+        self.latest = Rollouts(prompts, answers, *total_rewards(context.auxiliary.rewards, rows, answers))
+        return self._to_batch(self.latest)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from elm.models.transformer import CausalLM, token_log_probs
 from elm.train.auxiliary import DeviceBatch, inputs_of, log_probs_of, map_rows
 from elm.train.batch_source import Prepared
 from elm.train.microbatches import pack_step, per_sequence
-from elm.train.objectives.base import Loss, Objective, StepContext, Terms, empty_batch
+from elm.train.objectives.base import EXAMPLE, Loss, Objective, StepContext, Terms, empty_batch
 
 
 class SequenceObjective(Objective):
@@ -35,6 +35,9 @@ class SequenceObjective(Objective):
 
     def pack(self, context: StepContext, batch: Batch) -> Batch:
         """Pack the step, and add the reference's log-probability of each trained token if there is a reference."""
+        if context.numbers_examples:
+            numbers = np.arange(len(batch["input_ids"]), dtype=np.float32) // self.rows_per_example + 1
+            batch = batch | {EXAMPLE: numbers}
         batch = pack_step(batch, self.rows_per_example, context.config, context.model)
         if "reference" in self.needs:
             batch["reference"] = map_rows(log_probs_of, context.auxiliary.reference, batch, context.config, packed=True)
@@ -54,16 +57,23 @@ class SequenceObjective(Objective):
     def weight(self, batch: DeviceBatch) -> Array:
         return self.total(batch, jnp.ones(()))
 
-    def compare(self, batch: DeviceBatch, rewards: Array) -> dict[str, Array]:
+    def terms(self, batch: DeviceBatch, losses: Array, values: dict[str, Array], balance_loss: Array | float) -> Terms:
+        """Sum each example's loss and metrics."""
+        metrics = {name: self.total(batch, value) for name, value in values.items()}
+        examples = {}
+        if EXAMPLE in batch:
+            examples = {EXAMPLE: self.means(batch, batch[EXAMPLE])[:, 0].round(), **values, "loss": losses}
+        return Terms(self.total(batch, losses), metrics, balance_loss, examples)
+
+    def compare(self, rewards: Array) -> dict[str, Array]:
         """Return the metrics of pairs, from the rewards of the chosen and the rejected replies."""
         chosen, rejected = rewards.T
-        values = {
+        return {
             "accuracy": chosen > rejected,
             "margin": chosen - rejected,
             "chosen_reward": chosen,
             "rejected_reward": rejected,
         }
-        return {name: self.total(batch, value) for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -105,7 +115,7 @@ class Dpo(SequenceObjective):
             losses = ((margin - 0.5) / self.beta) ** 2
         else:
             losses = -(1 - self.label_smoothing) * log_sigmoid(margin) - self.label_smoothing * log_sigmoid(-margin)
-        return Terms(self.total(batch, losses), self.compare(batch, rewards), output.balance_loss)
+        return self.terms(batch, losses, self.compare(rewards), output.balance_loss)
 
 
 @dataclass(frozen=True)
@@ -133,8 +143,10 @@ class Orpo(SequenceObjective):
         log_odds = means - jnp.log(-jnp.expm1(means.clip(max=-1e-7)))
         nll = -(log_probs * batch["shares"]).sum()
         losses = -self.beta * log_sigmoid(log_odds[:, 0] - log_odds[:, 1])
-        metrics = self.compare(batch, self.beta * means) | {"nll": nll}
-        return Terms(nll + self.total(batch, losses), metrics, output.balance_loss)
+        terms = self.terms(batch, losses, self.compare(self.beta * means), output.balance_loss)
+        # The likelihood is the whole step's, so an example has no loss of its own.
+        examples = {name: values for name, values in terms.examples.items() if name != "loss"}
+        return Terms(nll + terms.loss, terms.metrics | {"nll": nll}, output.balance_loss, examples)
 
 
 @dataclass(frozen=True)
@@ -176,5 +188,5 @@ class Kto(SequenceObjective):
         sign = jnp.where(good, self.beta, -self.beta)
         weights = jnp.where(good, self.desirable_weight, self.undesirable_weight)
         losses = weights * sigmoid(sign * (self.means(batch, batch["kl"])[:, 0] - log_ratio))
-        metrics = {"accuracy": self.total(batch, sign * log_ratio > 0), "margin": self.total(batch, sign * log_ratio)}
-        return Terms(self.total(batch, losses), metrics, output.balance_loss)
+        values = {"accuracy": sign * log_ratio > 0, "margin": sign * log_ratio}
+        return self.terms(batch, losses, values, output.balance_loss)
