@@ -140,7 +140,10 @@ def _resolve_scorings(model: Subject, batch_size: int) -> list[Scoring]:
     # `perplexity` is the default, which a run's config.yaml writes out. So the gate or the rows decide between the two.
     required = {split_metric(key)[0] for key in settings.require}
     if required:
-        return [*(resolve(tasks) if required - {kind} else ()), *([resolve_objective(model)] if kind in required else ())]
+        return [
+            *(resolve(tasks) if required - {kind} else ()),
+            *([resolve_objective(model)] if kind in required else ()),
+        ]
     if "tasks" in settings.model_fields_set:
         with suppress(DataError):
             return resolve(tasks)
@@ -188,6 +191,8 @@ def _check_required(config: EvalConfig, scorings: Sequence[Scoring]) -> None:
     for key in config.require:
         task, metric = split_metric(key)
         if task not in given:
-            raise ConfigError(f"has {key}, but there will be no scores of {task}. {choices(task, given)}", "eval.require")
+            raise ConfigError(
+                f"has {key}, but there will be no scores of {task}. {choices(task, given)}", "eval.require"
+            )
         if (names := given[task]) is not None and metric not in (*names, *(ROW_COUNTS if task in METRICS else ())):
             raise ConfigError(f"has {key}, but {task} will give no {metric}. {choices(metric, names)}", "eval.require")

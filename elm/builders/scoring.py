@@ -65,7 +65,9 @@ def resolve_likelihood(task: str, model: Subject, windows: Batches) -> Scoring:
             raise ConfigError("has another vocabulary size than the model, so kl does not compare.", "eval.baseline")
         original: Any = resolve_on_layout(config.replace(quantization=None), description, subject.plan.layout)
         require_fit(original)
-        return lambda load: {task: _counted(against(original.build(), windows, model.chat)(load(subject.plan)), windows)}
+        return lambda load: {
+            task: _counted(against(original.build(), windows, model.chat)(load(subject.plan)), windows)
+        }
 
     return Scoring({task: METRICS[task]}, scorer)
 
@@ -117,12 +119,16 @@ def resolve_harness(model: Subject, tasks: Sequence[str]) -> Scoring:
     def scorer(subject: Subject) -> Scorer:
         config, plan, chat = subject
         if config.eval.apply_chat_template and not chat.tokenizer.chat_template:
-            raise ConfigError("is set, but the tokenizer has none. Set model.chat_template.", "eval.apply_chat_template")
+            raise ConfigError(
+                "is set, but the tokenizer has none. Set model.chat_template.", "eval.apply_chat_template"
+            )
         length = longest_request(config.inference, plan.description.spec)
 
         def score(load: Load) -> dict[str, Scores]:
             engine = cache(lambda: resolve_generation(config, load(plan)).build(load(plan)))
-            return harness.run(HarnessModel(chat, config.model.chat_template_kwargs, length, partial(load, plan), engine))
+            return harness.run(
+                HarnessModel(chat, config.model.chat_template_kwargs, length, partial(load, plan), engine)
+            )
 
         return score
 

@@ -16,11 +16,11 @@ import numpy as np
 from elm.evaluate.gate import Interval
 from elm.evaluate.metrics import class_metrics, multi_label_metrics, regression_metrics
 from elm.evaluate.results import Evaluation, Metrics, Sample, Scores
+from elm.report.samples import shortened
 from elm.train.best import is_higher_better
 
 RESAMPLES = 2000
 _SHOWN_OF_A_KIND = 4
-_SHOWN_CHARACTERS = 1000
 
 Statistic = Callable[[np.ndarray], Metrics]
 """Computes a task's metrics on the samples that have these indices."""
@@ -88,7 +88,7 @@ def _statistic(samples: Sequence[Sample]) -> Statistic:
 
 def _label_statistic(samples: Sequence[Sample], names: Sequence[str]) -> Statistic:
     """Return a classifier's metrics, such as F1 and the correlations, which need the labels themselves."""
-    sides = [[sample.get(key) for sample in samples] for key in ("reference", "answer")]
+    sides: Any = [[sample.get(key) for sample in samples] for key in ("reference", "answer")]
     kinds = {type(value) for side in sides for value in side}
     if "mse" in names and kinds == {float}:
         score, arrays = regression_metrics, np.array(sides)
@@ -121,9 +121,10 @@ def have_same_rows(first: Scores, second: Scores) -> bool:
 
 def compared(model: Mapping[str, Scores], baseline: Mapping[str, Scores]) -> Evaluation:
     """Join the scores of a model with those of its baseline, if it has one."""
-    samples, highlights = [], {}
+    samples: list[Sample] = []
+    highlights: dict[str, Any] = {}
     for task, scores in model.items():
-        found = [{"task": task, "index": index} | sample for index, sample in enumerate(scores.samples)]
+        found: list[Sample] = [{"task": task, "index": index} | sample for index, sample in enumerate(scores.samples)]
         # Two tokenizers may disagree on which of an embedder's queries are the same, and then nothing pairs them.
         is_paired = task in baseline and len(baseline[task].samples) == len(found)
         for sample, other in zip(found, baseline[task].samples, strict=True) if is_paired else ():
@@ -153,15 +154,6 @@ def _highlights(samples: Iterable[Sample]) -> dict[str, Any]:
     """Count the samples of each kind of change, and keep the first few of each, shortened."""
     kinds: dict[str, list[Sample]] = {"worse": [], "better": [], "same": [], "unscored": []}
     for sample in samples:
-        kinds.setdefault(sample.get("change", "samples"), []).append(sample)
-    shown = [_shortened(sample) for found in kinds.values() for sample in found[:_SHOWN_OF_A_KIND]]
-    return {kind: len(found) for kind, found in kinds.items() if found} | {"samples": shown}
-
-
-def _shortened(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _shortened(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_shortened, value))
-    half = _SHOWN_CHARACTERS // 2
-    return f"{value[:half]} […] {value[-half:]}" if isinstance(value, str) and len(value) > 3 * half else value
+        kinds.setdefault(sample.get("change", ""), []).append(sample)
+    shown = [shortened(sample) for found in kinds.values() for sample in found[:_SHOWN_OF_A_KIND]]
+    return {kind: len(found) for kind, found in kinds.items() if found and kind} | {"samples": shown}

@@ -231,7 +231,7 @@ class Task:
         raise NotImplementedError
 
     def metric_names(self, description: Description, batches: Batches) -> Collection[str] | None:
-        """Return the metrics that `scorer` gives, if they are known, to check `eval.require` before the weights load."""
+        """Return the metrics that `scorer` gives, if known, to check `eval.require` before the weights load."""
         return METRICS.get(self.metrics_name or "")
 
 

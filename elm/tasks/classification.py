@@ -105,7 +105,7 @@ class Classification(RowObjective):
     def __call__(self, model: Any, batch: DeviceBatch, remat: bool) -> Terms:
         output = model.forward(inputs_of(batch), remat=remat)
         scores, real = model.read_out(output.hidden, inputs_of(batch)), batch["segment_ids"].any(1, keepdims=True)
-        loss, metrics, _ = self.terms(scores, batch["target"], real)
+        loss, metrics, *_ = self.terms(scores, batch["target"], real)
         if self.loss is not None:
             loss = jnp.where(real[:, 0], self.loss(scores, batch["target"]), 0).sum()
         return Terms(loss, metrics, output.balance_loss)
@@ -364,7 +364,8 @@ def _class_scores(labels: tuple[str, ...], actual: np.ndarray, predicted: np.nda
     pairs = zip(actual.astype(bool if is_multi_label else int), predicted, strict=True)
     named = ((names[wanted].tolist(), names[given].tolist()) for wanted, given in pairs)
     samples = [
-        {"answer": given, "reference": wanted, "scores": {"accuracy": float(given == wanted)}} for wanted, given in named
+        {"answer": given, "reference": wanted, "scores": {"accuracy": float(given == wanted)}}
+        for wanted, given in named
     ]
     return Scores((multi_label_metrics if is_multi_label else class_metrics)(actual, predicted), samples)
 

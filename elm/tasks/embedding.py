@@ -288,7 +288,9 @@ class FeatureExtraction(PredictionTask):
                 gains, similarities = np.zeros(len(corpus)), corpus @ query
                 gains[indices] = 1
                 sample = {"prompt": decode(list(anchor)), "answer": texts[similarities.argmax()]}
-                samples.append(sample | {"reference": texts[indices[0]], "scores": ranking_metrics(gains, similarities)})
+                samples.append(
+                    sample | {"reference": texts[indices[0]], "scores": ranking_metrics(gains, similarities)}
+                )
             metrics = mean_metrics([sample["scores"] for sample in samples])
             return Scores(metrics, samples).adding(queries=len(relevant), documents=len(documents))
 

@@ -66,7 +66,9 @@ class Evaluator:
 
         self._evaluate = jax.jit(evaluate)
 
-    def __call__(self, batches: Batches, observe: Callable[[int, BatchSource, Terms], None] | None = None) -> Evaluation:
+    def __call__(
+        self, batches: Batches, observe: Callable[[int, BatchSource, Terms], None] | None = None
+    ) -> Evaluation:
         """Evaluate the current weights of the context's model. `observe` is called after each step."""
         objective, context = self._objective, self.context
         known = Means()

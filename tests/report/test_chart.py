@@ -1,6 +1,6 @@
 import random
 
-from elm.report import BOTTOM, LEFT, RIGHT, TOP, Series, chart
+from elm.report.charts import BOTTOM, LEFT, RIGHT, TOP, Series, chart
 
 
 def test_points_stay_in_the_frame_and_labels_differ_at_any_scale():

@@ -13,6 +13,7 @@ COMMANDS = (
     "chat",
     "serve",
     "eval",
+    "compare",
     "export",
     "merge",
     "run",

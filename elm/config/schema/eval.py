@@ -93,7 +93,7 @@ class EvalConfig(Section):
     be named here.
     """
     baseline: InputPath | AuxiliaryModelConfig | None = None
-    """A model to score on the same rows: a hub id, a folder, a run or a GGUF file, or a section like `teacher_model`."""
+    """A model to score on the same rows: a hub id, folder, run or GGUF file, or a section like `teacher_model`."""
     require: dict[str, str] = {}
     """Maps TASK.METRIC to a condition, such as `> baseline` or `< 30`. If one fails, elm exits with status 3."""
     rewards: tuple[RewardConfig, ...] = ()
