@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,13 +11,15 @@ import numpy as np
 from elm.config import EvalConfig
 from elm.config.schema.eval import SAMPLING_KEYS
 from elm.console import showing_progress
+from elm.data.answers import split_prompt
 from elm.data.labels import class_numbers
-from elm.data.media.image_rows import IMAGE_FIELDS, image_markers_of
-from elm.data.rows import TrackedRow, from_json, has_prompt, is_blank, name_fields, refuse_media, tools_of
+from elm.data.media.image_rows import IMAGE_FIELDS
+from elm.data.rows import TrackedRow, name_fields, refuse_media
 from elm.data.sources import RowSource
 from elm.errors import DataError, RequestError
 from elm.evaluate.results import Scores
-from elm.infer.batch import IN_FLIGHT, Prompting, _prompt
+from elm.infer.batch import TextAnswerer
+from elm.infer.batch_files import InputRow
 from elm.infer.engine import Engine
 from elm.infer.requests.preprocessor import Preprocessor
 from elm.infer.requests.sequence import Request
@@ -25,22 +28,17 @@ from elm.parallel.hosts import from_primary
 from elm.rewards import Rewards, SampledAnswer
 
 DEFAULT_MAX_TOKENS = 512
+_ANSWERED_AT_ONCE = 1024
+# Batch generation reads these from a row. Here they are the user's own columns, and `eval` alone says how to decode.
+_NOT_READ = {*SamplingParams.model_fields, "adapter", "reference"}
 
 
 class Question(NamedTuple):
     place: str
-    row: TrackedRow
-    prompt: Any
-    """Text, or a list of turns."""
-    is_raw: bool
-    """Whether the text is continued as it is, even by a model that has a chat template."""
-    reference: Any
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        """What the rewards read. As in GRPO, a class is its number."""
-        columns = {name: class_numbers(value) for name, value in dict(self.row).items()}
-        return {"completion": self.reference} | columns | {"prompt": self.prompt}
+    fields: TrackedRow
+    skips_template: bool
+    columns: dict[str, Any]
+    """What the rewards read. `completion` is the row's own answer, if it has one."""
 
 
 def read_questions(
@@ -60,48 +58,40 @@ def read_questions(
                 refuse_media(row, IMAGE_FIELDS if reads_images else (), has_columns=bool(source.columns))
                 skips_template = source.style.skips_template(row)
                 source.style.write_prompt(row)
-                prompt, reference = _prompt(row, Prompting(lambda text: text, []))
-                question = Question(place, row, prompt, skips_template or not has_prompt(row), reference)
-                check(question.columns)
+                prompt = split_prompt(row)
+                columns = {"completion": prompt.reply["content"]} if prompt.reply else {}
+                columns |= {name: class_numbers(value) for name, value in row.items()}  # As in GRPO.
+                check(columns := columns | {"prompt": prompt.turns if prompt.plain is None else prompt.plain})
             except DataError as error:
                 raise DataError(f"{place}: {error}") from error
-            yield question
+            yield Question(place, row, skips_template, columns)
 
 
 def requests_for(questions: Sequence[Question], preprocessor: Preprocessor, config: EvalConfig) -> Iterator[Request]:
+    # Checkpoints have defaults of their own, but a model and its baseline must decode alike.
+    sampling = config.model_dump(include={*SAMPLING_KEYS}) | {"min_p": 0, "repetition_penalty": 1}
+    answerer = TextAnswerer(preprocessor, sampling, config.system, config.raw)
     for index, question in enumerate(questions):
-        seed = int(np.random.SeedSequence([config.seed, index]).generate_state(1)[0])
-        # Checkpoints have defaults of their own, but a model and its baseline must decode alike.
-        sampling = config.model_dump(include={*SAMPLING_KEYS}) | {"seed": seed, "min_p": 0, "repetition_penalty": 1}
         try:
-            if config.max_tokens is None:
-                length = len(_request(question, preprocessor, SamplingParams(max_tokens=1)).result.prompt_token_ids)
-                sampling["max_tokens"] = min(DEFAULT_MAX_TOKENS, preprocessor.max_length - length)
-            yield _request(question, preprocessor, SamplingParams(**sampling))
+            if (max_tokens := config.max_tokens) is None:
+                length = len(_request(answerer, question, index, 1).result.prompt_token_ids)
+                max_tokens = min(DEFAULT_MAX_TOKENS, preprocessor.max_length - length)
+            yield _request(answerer, question, index, max_tokens)
         except (DataError, RequestError) as error:
             raise DataError(f"{question.place}: {error}") from error
 
 
-def _request(question: Question, preprocessor: Preprocessor, params: SamplingParams) -> Request:
-    row, prompt, chat = question.row, question.prompt, preprocessor.chat
-    if isinstance(prompt, str) and chat.has_template and not question.is_raw:
-        prompt = [{"role": "user", "content": prompt}]
-    markers = image_markers_of(row, chat.images) if chat.images else None
-    if isinstance(prompt, str):
-        if markers and markers.any:
-            raise DataError("Images need a prompt that goes through the chat template.")
-        return preprocessor.request(prompt, params)
-    given = row.get("chat_template_kwargs")
-    if not isinstance(variables := {} if is_blank(given) else from_json(given, "chat_template_kwargs"), dict):
-        raise DataError(f"chat_template_kwargs must be an object, and is {variables!r:.60}.")
-    return preprocessor.request(prompt, params, tools_of(row), variables, image_markers=markers)
+def _request(answerer: TextAnswerer, question: Question, index: int, max_tokens: int) -> Request:
+    fields = TrackedRow({name: value for name, value in question.fields.items() if name not in _NOT_READ}, (), {})
+    fields["max_tokens"], fields.folder = max_tokens, question.fields.folder
+    return replace(answerer, raw=answerer.raw or question.skips_template).read(InputRow(index, {}, fields)).request
 
 
 def answer(engine: Engine, questions: Sequence[Question], config: EvalConfig) -> list[SampledAnswer]:
     answers: list[SampledAnswer] = []
     waiting = requests_for(questions, engine.preprocessor, config)
     with showing_progress(lambda: f"Answered {len(answers):,} of {len(questions):,} prompts.") as advance:
-        while requests := list(islice(waiting, IN_FLIGHT)):
+        while requests := list(islice(waiting, _ANSWERED_AT_ONCE)):
             engine.submit(*requests)
             for request in requests:
                 while not request.finished:
@@ -125,7 +115,7 @@ def grade(rewards: Rewards, questions: Sequence[Question], answers: list[Sampled
     columns["truncated"] = np.array([one.truncated for one in answers], np.float64)
     columns["unscored"] = np.isnan(totals).astype(np.float64)
     samples = [
-        {"prompt": row["prompt"], "answer": one.text, "reference": row[column or "completion"]}
+        {"prompt": row["prompt"], "answer": one.text, "reference": row.get(column or "completion")}
         | {"scores": {name: float(scores[index]) for name, scores in columns.items()}}
         for index, (row, one) in enumerate(zip(rows, answers, strict=True))
     ]

@@ -88,7 +88,8 @@ class Evaluation:
             for key, text in require.items()
             for condition in read_conditions(text)
         ]
-        return replace(self, gate=tuple(gate))
+        settings = self.settings | {"eval": self.settings.get("eval", {}) | {"require": dict(require)}}
+        return replace(self, gate=tuple(gate), settings=settings)
 
     def as_json(self, *, brief: bool = False) -> str:
         """Map each task to its metrics, beside `RECORD_KEYS`. If `brief`, those are only there with a baseline."""

@@ -42,7 +42,7 @@ class Work(NamedTuple):
 
 class Done(NamedTuple):
     output: Path
-    metrics: dict[str, float]
+    metrics: Mapping[str, float | None]
 
 
 def opened(stage: Stage, outputs: Mapping[str, Path], folders: Mapping[str, Path], commits: Mapping[str, str]) -> Work:

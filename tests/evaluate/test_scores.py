@@ -61,11 +61,11 @@ def test_packed_continuations_score_as_they_do_alone(model):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("eval.max_length=64", "data.eval is not set"),
+        ("data.eval=null", "data.eval is not set"),
         ("eval.max_length=513", "512 positions"),
         ("eval.tasks=[kl]", "such as quantization=nf4"),
     ],
 )
-def test_faults_are_named(llama, capsys, setting, message):
-    assert main(["eval", str(llama), setting]) == 2
+def test_faults_are_named(llama, chats, capsys, setting, message):
+    assert main(["eval", str(llama), f"data.eval={chats}", setting]) == 2
     assert message in capsys.readouterr().err

@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> None:
 
     entries = [entry for path in arguments.paths for entry in read_entries(path)]
     names = dict.fromkeys(name for entry in entries for name in entry.metrics)
-    metrics = {name: [entry.metrics.get(name) for entry in entries] for name in names}
+    metrics: dict[str, Any] = {name: [entry.metrics.get(name) for entry in entries] for name in names}
     differences = [
         {"metric": name, "entry": index, "against": other, "difference": metrics[name][index] - metrics[name][other]}
         | interval._asdict()

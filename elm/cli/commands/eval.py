@@ -25,7 +25,7 @@ from elm.config import RunConfig
 from elm.config.document import COMMAND_LINE, Document
 from elm.console import notice
 from elm.errors import ConfigError, DataError, GateError
-from elm.evaluate import Evaluation, Results, check_eval, save_results
+from elm.evaluate import Evaluation, check_eval
 from elm.evaluate.results import samples_beside
 from elm.evaluate.tables import describe_samples, metrics_table
 from elm.load import compose_run, validate_run
@@ -68,16 +68,6 @@ def run(arguments: Namespace) -> int | None:
             notice(verdict.sentence)
     _require_passed(evaluation)
     return None
-
-
-def print_results(results: Results, out: Path | None) -> None:
-    """Print the results on the first host, and save them as JSON in `out`."""
-    from elm.parallel.hosts import is_primary
-
-    if is_primary():
-        print(metrics_table(Evaluation(results)))
-        if out:
-            save_results(results, out)
 
 
 def _require_passed(evaluation: Evaluation) -> None:

@@ -110,6 +110,10 @@ class EvalConfig(Section):
     """For `rewards`, the seed of sampling."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """For `rewards`, an answer ends at any of these texts."""
+    system: str | None = None
+    """For `rewards`, a system message for the rows that have none."""
+    raw: bool = False
+    """For `rewards`, continue plain-text prompts as they are, without the chat template."""
     max_length: Annotated[int, Field(ge=2)] | Literal["auto"] = "auto"
     """The window length of `perplexity` and `kl`. `auto` keeps rows whole, and cuts plain text every 512 tokens.
 
@@ -150,7 +154,7 @@ class EvalConfig(Section):
             raise ValueError(f"tasks has {taken[0]}, a name that eval.json uses for something else.")
         if "rewards" in self.tasks and not self.rewards:
             raise ValueError("tasks has rewards, which needs eval.rewards, such as [{exact_answer: answer}].")
-        for key in () if "rewards" in self.tasks else ("rewards", *SAMPLING_KEYS):
+        for key in () if "rewards" in self.tasks else ("rewards", "system", "raw", *SAMPLING_KEYS):
             if getattr(self, key) != EvalConfig.model_fields[key].default:
                 raise ValueError(f"{key} applies only to the task rewards, which eval.tasks lacks.")
         return self
@@ -160,7 +164,7 @@ class EvalConfig(Section):
         for key, text in self.require.items():
             try:
                 self._check_metric(key)
-                if self.baseline is None and any(part.factor is not None for part in read_conditions(text)):
+                if any(part.factor is not None for part in read_conditions(text)) and self.baseline is None:
                     raise ValueError("compares with the baseline, but eval.baseline is not set.")
             except ValueError as error:
                 raise ValueError(f"require of {key} {error}") from None
