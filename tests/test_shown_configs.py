@@ -20,7 +20,7 @@ SHOWN = {
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_is_valid_and_finds_its_bundled_data(recipe):
     config = elm.load_config(recipe)
-    assert config.data.train is not None
+    assert config.data.train is not None or config.pipeline
     if "train: data/" in recipe.read_text():
         assert Path(config.data.train).is_file()
 

@@ -167,7 +167,7 @@ def _unknown(key: Key, root: Shape) -> tuple[Key, str]:
         return key, "is not a setting. In a file, each part of a dotted key is a level of its own."
     # The table is for a run's config, and not for a merge's.
     if name in ADVICE and not elsewhere and "trainer" in root.fields:
-        return key, f"is not a setting. {ADVICE[name]}"
+        return key, f"is not a setting. {ADVICE[name]}" + " For a pipeline, write stages." * (key == ("stage",))
     if close := _near_miss(name, {*siblings, *(["stages"] if "trainer" in siblings else [])}):
         return key, f"is not a setting. Did you mean {close}?"
     if not elsewhere and (close := _near_miss(name, {other[-1] for other, _ in root.settings()})):

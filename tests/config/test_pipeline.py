@@ -63,7 +63,8 @@ def test_interpolations_mean_the_whole_file_and_a_section_may_name_a_preset():
     [
         ("{alpha: 8}", "{alpah: 8}", r"p.yaml:14: stages.sft.trainer.lora.alpah is not a setting. Did you mean alpha"),
         ("seed: 7", "sed: 7", r"^p.yaml:2: trainer.sed is not a setting. Did you mean seed\?$"),
-        ("stages:", "stage:", "Did you mean stages"),
+        ("stages:", "stage:", "For a pipeline, write stages"),
+        ("stages:", "stagse:", "Did you mean stages"),
         ("run: train", "run: trian", "p.yaml:13: stages.sft.run must be one of .* Did you mean train"),
         (
             "${stage:sft}",
@@ -80,7 +81,7 @@ def test_interpolations_mean_the_whole_file_and_a_section_may_name_a_preset():
         ("  sft:", "  ../sft:", "names the stage's folder"),
         ("  gate:", "  SFT:", "differ from the others in more than case"),
         ("run: filter", "run: serve", "must be the last stage"),
-        ("    filter: {input", "    data: {columns", "stages.kept.filter is required in a filter stage"),
+        ("    filter: {input", "    # {input", "stages.kept.filter is required in a filter stage"),
         ("stages:", "actions: [train]\nstages:", "actions cannot stand beside stages"),
     ],
 )
@@ -91,5 +92,5 @@ def test_a_mistake_is_named_with_its_line(old, new, expected):
 
 
 def test_a_later_stage_that_makes_no_cycle_is_to_be_moved():
-    with pytest.raises(elm.ConfigError, match="names the stage extra, which comes later. Move it above sft"):
+    with pytest.raises(elm.ConfigError, match=r"names the stage extra, which comes later\. Move it above sft"):
         configs("stages.extra={run: export}", "stages.sft.model.name_or_path=${stage:extra}")

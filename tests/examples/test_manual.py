@@ -48,6 +48,11 @@ def files(stand_ins, tmp_path_factory):
     with chdir(folder):
         Path("sft.yaml").write_text(blocks("yaml")["README-0"])
         Path("axolotl.yml").write_text(blocks("yaml")["migrating-0"])
+        # A tiny model learns little from one step, and its blocks are small.
+        support = blocks("yaml")["pipelines-0"].replace('"< baseline"', '"> 0"').replace("int8", "int8, block_size: 16")
+        Path("support.yaml").write_text(support.replace("run: serve", "run: serve\n    serve: {port: 0}"))
+        Path("pairs.jsonl").write_text('{"prompt": "Hi", "chosen": "Hello.", "rejected": "No."}\n' * 4)
+        write_chats(Path("held_out.jsonl"), 4, seed=1)
         shutil.copytree(ROOT / "recipes", "recipes")
         shutil.copy("recipes/merge_slerp.yaml", "slerp.yaml")
         tuned = [{"model": name, "parameters": {"density": 0.5, "weight": 0.5}} for name in ("MODEL", "SMALLER")]

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import runpy
 import subprocess
 import sys
@@ -27,14 +26,31 @@ def test_a_recipe_trains(recipe, stand_ins, monkeypatch):
     assert (out / "model/model.safetensors").is_file()
 
 
-def test_the_demo_scores_a_model_beside_its_base(stand_ins, monkeypatch, capsys):
+def test_the_demo_trains_and_quantizes_and_a_model_that_has_learned_nothing_fails_its_gate(stand_ins, monkeypatch):
     monkeypatch.chdir(stand_ins)
-    assert (
-        main(["train", str(ROOT / "recipes/demo.yaml"), "trainer.max_training_steps=2", "trainer.max_length=256"]) == 0
-    )
-    demo = runpy.run_path(str(ROOT / "recipes/score_demo.py"), run_name="__main__")
-    assert re.search(r"wholly right +0/32 +0/32", capsys.readouterr().out)
-    assert demo["fields"]('Here: {"who": "Ann", "day":"Friday"') == {"who": "Ann", "day": "Friday"}
+    settings = ["stages.sft.trainer.max_training_steps=2", "stages.small.quantization.block_size=16"]
+    assert main(["run", str(ROOT / "recipes/demo.yaml"), *settings]) == 3
+    stages = json.loads((stand_ins / "runs/demo/pipeline.json").read_text())
+    assert [stage["status"] for stage in stages] == ["done", "done", "failed", "skipped"]
+
+
+def test_every_stage_of_the_synthetic_data_recipe_passes_its_checks(stand_ins, monkeypatch, capsys):
+    monkeypatch.chdir(stand_ins)
+    assert main(["plan", str(ROOT / "recipes/synthetic_data.yaml")]) == 0
+    assert capsys.readouterr().out.count(" yes ") == 4
+
+
+def test_the_recipes_rewards():
+    rewards = runpy.run_path(str(ROOT / "recipes/rewards.py"))
+    replies = ['Here: {"who": "Ann", "day":"Friday"', '{"who": "Ann"}']
+    assert rewards["right_event"](replies, ['{"who": "Ann", "day": "Friday"}'] * 2) == [True, False]
+    sentences = [
+        "The dogs ran to the river.",
+        "The dog ran. It saw a river.",
+        'The words are "dog" and "river".',
+        "A dog.",
+    ]
+    assert rewards["uses_both_words"](sentences, [["dog", "river"]] * 4) == [True, False, False, False]
 
 
 def test_the_demo_is_scored_on_what_it_did_not_train_on():
@@ -46,9 +62,9 @@ def test_the_demo_is_scored_on_what_it_did_not_train_on():
 
     assert not values("events") & values("events_held_out")
     replies = " ".join(row["completion"] for row in rows("general"))
-    assert not [
-        fact for fact in runpy.run_path(str(ROOT / "recipes/score_demo.py"))["FACTS"].values() if fact in replies
-    ]
+    assert not [row for row in rows("facts") if row["fact"] in replies]
+    trained, held_out = ({w for row in rows(n) for w in row["words"]} for n in ("sentences", "sentences_held_out"))
+    assert not trained & held_out
 
 
 def test_the_vision_recipes_train_on_what_their_script_draws(stand_ins, monkeypatch):

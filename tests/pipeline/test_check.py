@@ -62,7 +62,7 @@ def test_a_future_teacher_with_other_tokens_is_refused():
     student = {"run": "train", "data": {"train": "chats.jsonl"}, "trainer": {"trainer_type": "distillation"}}
     teacher = STAGES["sft"] | {"model": {"added_tokens": ["<new>"]}}
     write_pipeline("p.yaml", {"sft": teacher, "student": student | {"teacher_model": model_of("sft")}})
-    with pytest.raises(elm.ConfigError, match="stages.student.teacher_model"):
+    with pytest.raises(elm.ConfigError, match=r"stages\.student\.teacher_model"):
         elm.run("p.yaml")
 
 
