@@ -10,7 +10,7 @@ from typing import Any
 from elm.config.schema.rewards import PLACEHOLDER, JudgeConfig
 from elm.rewards.scoring import Failure, Row, SampledAnswer
 
-NUMBER = r"-?(?:\d+(?:\.\d+)?|\.\d+)"
+NUMBER = r"-?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
 _SCALE = re.compile(
     rf"(?:/|\bout of)\s*{NUMBER}|{NUMBER}(?:[-\u2013]| to ){NUMBER}|\bbetween {NUMBER} and {NUMBER}", re.IGNORECASE
 )
