@@ -25,6 +25,7 @@ from elm.pipeline.settings import recipe_of
 
 Facts = dict[str, float]
 _STAND_IN_ROWS = 256
+_SHAPING = ("added_tokens", "special_tokens", "num_labels", "config_overrides")
 _GGUF_PACKING = {"q8_0": "int8", "q6_k": "int8", "q4_k_m": "int4", "q4_0": "int4"}
 
 
@@ -203,9 +204,20 @@ class Checker:
     def _merge(self, work: Work) -> Facts:
         from elm.merging.run import resolve_merge
 
-        plan = resolve_merge(recipe_of(work.stage, work.config))
-        donor = plan.merger.spans.donor.repository
-        self._keep_model(work, ModelConfig(name_or_path=donor.name, revision=donor.revision))
+        recipe = recipe_of(work.stage, work.config)
+        names = {name for key, name in walk(recipe) if key[-1:] in (("model",), ("base_model",))}
+        future = {escape(str(self.scratch / "links" / name)): model["model"] for name, model in self.models.items()}
+        # The links lack what training changes in the shapes, so the plan holds only if that is the same for all.
+        changed = {key for key in _SHAPING if len({str(future.get(name, {}).get(key) or "") for name in names}) > 1}
+        aligns = recipe.get("tokenizer") or recipe.get("tokenizer_source")
+        if "added_tokens" in changed and names <= future.keys() and not aligns:
+            raise ConfigError("has models with different added_tokens. Add `tokenizer: {source: union}`.", "merge")
+        if changed or (aligns and any(future.get(name, {}).get("added_tokens") for name in names)):
+            raise Unknowable
+        donor = resolve_merge(recipe).merger.spans.donor.repository
+        model = future.get(escape(donor.name)) or {"name_or_path": escape(donor.name), "revision": donor.revision}
+        template = {"chat_template": "chatml"} if recipe.get("chat_template") else {}
+        self.models[work.stage.name] = {"model": model | template, "quantization": None}
         return {}
 
     def _eval(self, work: Work) -> Facts:

@@ -157,7 +157,7 @@ class Runner:
         self._require_own_folder(decisions)
         facts = {}
         with TemporaryDirectory(prefix="elm-check-") as scratch:
-            checker = Checker(Path(scratch), outputs, folders, self.commits)
+            checker = Checker(Path(scratch).resolve(), outputs, folders, self.commits)
             for stage in (stage for stage in self.stages if decisions[stage.name].output is None):
                 notice(f"Checking the stage {stage.name}.")
                 try:

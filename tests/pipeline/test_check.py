@@ -43,12 +43,13 @@ def test_a_typo_is_refused_before_jax_is_imported(override, expected):
         (["stages.dpo.trainer.lora.target_modules=[q_prj]"], "q_prj"),
         (["stages.dpo.quantization=nf4"], "stages.dpo.quantization packs the weights"),
         (["stages.soup.merge.merge_method=lineer"], "Did you mean linear"),
-        (["stages.sft.model.added_tokens=[<new>]", "stages.soup.merge.models.1.model=base"], "tokenizer"),
+        (["stages.dpo.model.added_tokens=['<new>']"], "tokenizer"),
         (["stages.soup.merge.models.1.model=wide"], "Shapes must agree"),
         (["stages.gate.eval.max_length=100000"], "stages.gate.eval.max_length is 100000"),
         (["stages.more={run: train, model: {name_or_path: '${stage:small}'}, data: {train: chats.jsonl}}"], "packs"),
         (["stages.sft.model.config_overrides.intermediate_size=1000000000"], "Stage sft: This run needs about"),
-        (["stages.drafts.model.config_overrides.intermediate_size=1000000000"], "needs about .* GB on each device"),
+        (["stages.drafts.model.config_overrides.intermediate_size=1000000000"], "leaves no room"),
+        (["stages.e={run: export, model: {config_overrides: {intermediate_size: 1000000000}}}"], "needs about .* GB"),
     ],
 )
 def test_what_the_builders_would_refuse_is_refused_before_the_first_stage(overrides, expected):
