@@ -58,7 +58,7 @@ class FilterPlan:
         if skipped := figures["skipped"]:
             notice(f"Left out {counted(int(skipped), 'answer')} that max_tokens cut off or that ended in an error.")
         notice(f"Kept {counted(int(figures['kept']), 'row')} of {counted(int(figures['answers']), 'answer')}.")
-        return figures
+        return {name: figures[name] for name in ("kept", "reward")} | figures
 
     def stand_in_rows(self, count: int) -> list[Row]:
         """Return the output of the first `count` input rows as if every answer passed. It calls no reward."""

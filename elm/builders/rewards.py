@@ -18,16 +18,18 @@ from elm.parallel.hosts import is_primary
 from elm.rewards.builtin import builtin_reward
 from elm.rewards.checks import check_reward
 from elm.rewards.functions import UserFunction, given_function
-from elm.rewards.judge import NUMBER, ApiJudge, question
+from elm.rewards.judge import NUMBER, ApiJudge, question, read_score
 from elm.rewards.scoring import Failure, Reward, Rewards, Row, SampledAnswer
 
 if TYPE_CHECKING:
     from elm.builders.inference import InferencePlan
     from elm.infer.engine import Engine
+    from elm.infer.requests.sequence import Completion
 
 # A judge shares the devices with the model that it judges, and writes only a few tokens.
 _JUDGE_ENGINE = InferenceConfig(max_num_seqs=8, hbm_utilization=0.1)
 _SCORE_TOKENS = 8
+_OPENING = "I give this answer a score of"
 
 
 @dataclass(frozen=True)
@@ -139,26 +141,33 @@ def _resolve_judge(judge: JudgeConfig, config: RunConfig | None, key: str) -> "I
 def _judge_locally(
     engine: "Engine", config: JudgeConfig, rows: list[Row], answers: list[SampledAnswer]
 ) -> list[float | Failure]:
-    """Decode greedily, with a reply that must begin with a number. The rest is free, so the number ends naturally."""
+    """Take a short reply that gives a score. Otherwise begin the reply for the judge, and allow only a number next."""
     from elm.infer.sampling.params import SamplingParams
 
-    # A minus sign is allowed only on a scale that has one, since a model may mean it to begin a list.
-    sign = "-?" if re.search(r"(?<!\w)-\d", config.prompt) else ""
-    constraint = {"regex": rf" ?{sign}[0-9]{{1,3}}([^0-9](.|\n)*)?"}
-    params = SamplingParams(
-        max_tokens=_SCORE_TOKENS, temperature=0, repetition_penalty=1, structured_outputs=constraint
-    )
+    chat, greedy = engine.preprocessor.chat, partial(SamplingParams, temperature=0, repetition_penalty=1)
     scores: dict[int, float | Failure] = {}
-    requests = {}
-    for index, text in enumerate(map(partial(question, config), rows, answers)):
-        prompt = [{"role": "user", "content": text}] if engine.preprocessor.chat.has_template else f"{text}\n\nScore:"
-        try:
-            requests[index] = engine.preprocessor.request(prompt, params)
-        except (RequestError, DataError) as error:
-            scores[index] = Failure(str(error))
+
+    def replies(opening: str, params: SamplingParams) -> dict[int, "Completion"]:
+        requests = {}
+        for index in sorted(set(range(len(answers))) - scores.keys()):
+            text = question(config, rows[index], answers[index])
+            try:
+                start = chat.prompt_text([{"role": "user", "content": text}]) if chat.has_template else f"{text}\n\n"
+                requests[index] = engine.preprocessor.request(start + opening, params)
+            except (RequestError, DataError) as error:
+                scores[index] = Failure(str(error))
+        engine.complete(list(requests.values()))
+        return {index: request.result.outputs[0] for index, request in requests.items()}
+
     # Rounding depends on what is cached, and a resumed run must get the same scores.
     engine.scheduler.state.reset_prefix_cache()
-    for index, result in zip(requests, engine.complete(list(requests.values())), strict=True):
-        found = re.search(NUMBER, result.get_text())
-        scores[index] = float(found[0]) if found else Failure(f"The reply was {result.get_text()!r}.")
+    for index, reply in replies("", greedy(max_tokens=_SCORE_TOKENS)).items():
+        if reply.finish_reason == "stop" and (score := read_score(reply.text)) is not None:
+            scores[index] = score
+    # Forced to begin with a digit, a small model writes a numbered list. The text after the number stays free, so
+    # that the number ends where the model would end it.
+    number = {"regex": r" ?-?[0-9]{1,3}([^0-9](.|\n)*)?"}
+    for index, reply in replies(_OPENING, greedy(max_tokens=_SCORE_TOKENS, structured_outputs=number)).items():
+        found = re.search(NUMBER, reply.text)
+        scores[index] = float(found[0]) if found else Failure(f"The reply was {reply.text!r}.")
     return [scores[index] for index in range(len(answers))]

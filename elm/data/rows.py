@@ -41,6 +41,8 @@ _TURNS_OPEN = re.compile(r"""[\s[]*\{\s*["'](role|from|content|value)["']\s*:"""
 _ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 _ALIASES = {"chosen_messages": "chosen", "rejected_response": "rejected", "rejected_messages": "rejected"}
 _PLACEHOLDER = re.compile("<(image|video|audio)>")
+# What generate and filter stages record about an answer.
+_STAGE_COLUMNS = {"prompt_index", "finish_reason", "completion_tokens", "reward", "chosen_reward", "rejected_reward"}
 _ROW_WEIGHTS = ("loss_weight", "sample_weight", "loss_mask")
 
 _SLOT = re.compile(r"\{(instruction|input)\}")
@@ -137,7 +139,7 @@ def refuse_media(row: Row, readable: Sequence[str], *, has_columns: bool) -> Non
 
 
 def note_unused(row: TrackedRow) -> None:
-    for column in sorted(row.unused_columns()):
+    for column in sorted(row.unused_columns() - (_STAGE_COLUMNS if "prompt_index" in row else set())):
         if column in _ROW_WEIGHTS and str(value := dict(row).get(column)).strip() not in ("1", "1.0"):
             raise DataError(f"This row has {column}: {value!r:.40}, but elm weighs all rows alike. Remove that column.")
         hint = ""

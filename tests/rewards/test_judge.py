@@ -140,13 +140,23 @@ def test_a_local_judge_gives_the_number_that_it_decodes(llama, one_device):
     judge = {"model": {"name_or_path": str(llama), "loader": {"dtype": "fp32"}}, "prompt": "Rate {completion}"}
     scores = score(judge, ["a", "b c", "too long " * 500])
     params = elm.SamplingParams(
-        max_tokens=8, temperature=0, structured_outputs={"regex": r" ?[0-9]{1,3}([^0-9](.|\n)*)?"}
+        max_tokens=8, temperature=0, structured_outputs={"regex": r" ?-?[0-9]{1,3}([^0-9](.|\n)*)?"}
     )
     engine = elm.build_engine(elm.load_config(str(llama), "loader.dtype=fp32"))
-    replies = engine.chat([[{"role": "user", "content": f"Rate {text}"}] for text in ("a", "b c")], params)
-    expected = [float(re.search(r"[0-9]+(\.[0-9]+)?", reply.get_text())[0]) for reply in replies]
+    turns = [[{"role": "user", "content": f"Rate {text}"}] for text in ("a", "b c")]
+    prompts = engine.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    replies = engine.generate([f"{prompt}I give this answer a score of" for prompt in prompts], params)
+    expected = [float(re.search(r"-?[0-9]+(\.[0-9]+)?", reply.get_text())[0]) for reply in replies]
     np.testing.assert_array_equal(scores.totals, [*expected, np.nan])
     assert "maximum context length" in scores.failures[2]
+
+
+def test_a_local_judge_that_was_trained_to_reply_with_a_score_is_not_led(llama, one_device, tmp_path):
+    rows = [{"prompt": "Rate a", "completion": "7"}, {"prompt": "Rate b", "completion": "-2"}]
+    settings = "trainer={max_training_steps: 40, max_length: 32, learning_rate: 0.01}"
+    elm.build_trainer(run_config(llama, "unused", tmp_path, settings), rows).train()
+    judge = {"model": {"name_or_path": str(tmp_path)}, "prompt": "Rate {completion}"}
+    assert score(judge, ["a", "b"]).totals.tolist() == [7, -2]
 
 
 def test_grpo_adds_python_functions_to_a_judge_and_logs_its_failures(llama, one_device, tmp_path):

@@ -22,7 +22,7 @@ class JudgeConfig(Section):
     Without `{completion}`, the prompt and the answer are appended.
     """
     model: AuxiliaryModelConfig | None = None
-    """A local model that judges. Its reply is constrained to begin with a number."""
+    """A local model that judges. Unless its short reply gives a score, it is constrained to write one."""
     base_url: str | None = None
     """The URL of an OpenAI-compatible chat API that judges, such as `http://localhost:8000/v1`."""
     name: Annotated[str, Field(min_length=1)] | None = None
