@@ -12,6 +12,7 @@ from elm.hub import Repository
 RECORD_FILE = "elm.json"
 RUN_FILE = "run.json"
 PIPELINE_FILE = "pipeline.json"
+ROWS_FILE = "rows.jsonl"
 STAGE_FILE = ".stage.json"
 EARLIER = "earlier"
 """The subfolder of a run or a pipeline to which replaced results move."""

@@ -8,10 +8,10 @@ def _text(completion: str | list[dict]) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
-def right_event(completions: list, reference: list[str], **_: object) -> list[bool]:
-    """All four fields are right. Prose around the JSON, or a missing brace, costs nothing."""
-    given = (dict(re.findall(r'"(\w+)":\s*"([^"]*)"', _text(completion))) for completion in completions)
-    return [json.loads(wanted).items() <= fields.items() for fields, wanted in zip(given, reference, strict=True)]
+def right_event(completions: list, completion: list[str], **_: object) -> list[bool]:
+    """All fields of the row's own `completion` are right. Prose around the JSON, or a missing brace, costs nothing."""
+    given = (dict(re.findall(r'"(\w+)":\s*"([^"]*)"', _text(answer))) for answer in completions)
+    return [json.loads(wanted).items() <= fields.items() for fields, wanted in zip(given, completion, strict=True)]
 
 
 def has_fact(completions: list, fact: list[str], **_: object) -> list[bool]:

@@ -22,6 +22,7 @@ from elm.errors import ConfigError, ElmError, GateError
 from elm.pipeline import kinds
 from elm.pipeline.kinds import Work
 from elm.pipeline.settings import recipe_of
+from elm.provenance import ROWS_FILE
 
 Facts = dict[str, float]
 _STAND_IN_ROWS = 256
@@ -180,7 +181,7 @@ class Checker:
 
     def _rows(self, work: Work) -> Path:
         work.folder.mkdir()
-        return work.folder / kinds.ROWS_FILE
+        return work.folder / ROWS_FILE
 
     def _keep_rows(self, work: Work, plan: Any) -> None:
         file = work.folder / f"stand-in for the rows of {work.stage.name}.jsonl"

@@ -8,14 +8,15 @@ from elm.builders import build_trainer
 from elm.config import RunConfig
 from elm.config.pipeline import Reference, Stage
 from elm.config.schema.stages import StageConfig
+from elm.evaluate.results import EVAL_FILE
 from elm.pipeline.commits import at_commits
+from elm.provenance import ROWS_FILE
 from elm.runs.config import with_runs_opened
 
 if TYPE_CHECKING:
     from elm.train.loop import Callback
     from elm.train.trainer import Trainer
 
-ROWS_FILE, EVAL_FILE = "rows.jsonl", "eval.json"
 
 Watcher = Callable[[Stage, "Trainer"], "Callback"]
 """It gives a callback for the trainer of a stage, as a sweep's pruner does."""

@@ -19,6 +19,8 @@ from elm.config.pipeline import Pipeline, Stage, has_stages, read_pipeline
 from elm.config.validation import suggestion
 from elm.console import console, notice, notice_once, quietly
 from elm.errors import ConfigError, GateError
+from elm.evaluate.results import EVAL_FILE, Evaluation
+from elm.evaluate.tables import metrics_table
 from elm.files import write_text
 from elm.load import ConfigSource, compose_run, validate_run
 from elm.outputs import require_new_file
@@ -237,14 +239,14 @@ class Runner:
 
     def _judge(self, work: Work, record: StageRecord) -> list[str]:
         """Apply today's conditions to the stored scores, and return those that are not met."""
-        from elm.evaluate import Evaluation
-
         stage = work.stage
         stored = Evaluation.read(stage.folder)
         judged = stored.judged(work.config.eval.require)
         if judged != stored:
             self._on_primary(lambda: record.model_copy(update={"files": None}).write(stage.folder / STAGE_FILE))
             self._on_primary(lambda: judged.write(stage.folder))
+        for line in (metrics_table(judged), *(verdict.sentence for verdict in judged.gate if verdict.passed)):
+            notice(line)
         if stage.scores_file:
             self._on_primary(lambda: write_text(Path(str(stage.scores_file)), _scores(stage.folder)))
         return judged.failures
@@ -252,7 +254,7 @@ class Runner:
     def _require_scores_file_free(self, stage: Stage) -> None:
         """An action's `output_path` may be replaced only while it is a copy of what the stage's folder holds."""
         if stage.scores_file and (file := Path(stage.scores_file)).exists():
-            is_copy = (stage.folder / kinds.EVAL_FILE).is_file() and file.read_bytes() == _scores(stage.folder).encode()
+            is_copy = (stage.folder / EVAL_FILE).is_file() and file.read_bytes() == _scores(stage.folder).encode()
             if not is_copy:
                 require_new_file(file)
 
@@ -309,6 +311,4 @@ class Runner:
 
 
 def _scores(folder: Path) -> str:
-    from elm.evaluate import Evaluation
-
-    return json.dumps(Evaluation.read(folder).results, indent=2) + "\n"
+    return Evaluation(Evaluation.read(folder).results).as_json()

@@ -13,10 +13,11 @@ from pydantic import BaseModel, ValidationError
 from elm.config.pipeline import Pipeline, Stage
 from elm.console import notice
 from elm.errors import CheckpointError, ConfigError
+from elm.evaluate.results import SAMPLES_FILE
 from elm.files import checksum, lock_file, write_text
 from elm.pipeline.contents import checksums_of
 from elm.pipeline.settings import Settings, changes
-from elm.provenance import EARLIER, PIPELINE_FILE, RUN_FILE, STAGE_FILE
+from elm.provenance import EARLIER, PIPELINE_FILE, ROWS_FILE, RUN_FILE, STAGE_FILE
 from elm.runs.folder import SWEEP_FILE, SWEEP_RECORDS, free_place
 
 FORMAT_VERSION = 1
@@ -64,7 +65,7 @@ class StageRecord(_Stored):
 
     def _files(self, folder: Path) -> dict[str, str]:
         kind, output = self.settings["run"], str(self.output)
-        parts = {"train": {output, "adapter"}, "eval": {output, "samples.jsonl"}}.get(kind, {output})
+        parts = {"train": {output, "adapter"}, "eval": {output, SAMPLES_FILE}}.get(kind, {output})
         found = ((part, checksums_of(folder / part)) for part in sorted(parts))
         return {Path(part, name).as_posix(): value for part, sums in found for name, value in sums.items()}
 
@@ -215,7 +216,7 @@ def _can_resume(stage: Stage, folder: Path, record: StageRecord) -> bool:
     if record.output is not None:  # A run exports a deleted model again from its last checkpoint.
         return stage.kind == "train" and not (folder / record.output).exists() and any(folder.glob("checkpoints/*"))
     # Rows have their final name just before the record has their figures.
-    return stage.kind in _RESUMABLE and not (folder / "rows.jsonl").exists()
+    return stage.kind in _RESUMABLE and not (folder / ROWS_FILE).exists()
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -31,7 +31,7 @@ from elm.runs.folder import last_model
 if TYPE_CHECKING:
     from elm.pipeline.runner import Entry
 
-_FIGURES_SHOWN = 3
+_SHOWN = ("answers", "kept")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -55,8 +55,8 @@ def run(arguments: Namespace) -> int | None:
 
 def _print(entries: list["Entry"]) -> None:
     def figures(metrics: dict[str, Any]) -> str:
-        shown = [f"{name} {value:,.6g}" for name, value in metrics.items() if value is not None]
-        return ", ".join(shown[:_FIGURES_SHOWN])
+        names = [name for name in _SHOWN if name in metrics] or list(metrics)[:1]
+        return ", ".join(f"{name} {metrics[name]:,.6g}" for name in names if metrics[name] is not None)
 
     rows = [
         [entry["name"], entry["status"], f"{entry['seconds']:,.1f}", figures(entry["metrics"]), entry["output"] or ""]
