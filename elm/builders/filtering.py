@@ -23,7 +23,6 @@ from elm.errors import ConfigError, DataError
 from elm.files import checksum
 from elm.infer.batch_files import InputFile, InputRow, input_columns, read_input_file, write_rows
 from elm.infer.batch_journal import Journal, journaled_output
-from elm.rewards.functions import source_files
 from elm.rewards.scoring import SampledAnswer, all_failed, warn_of_failures
 
 _SCORED_AT_ONCE = 32
@@ -71,10 +70,9 @@ class FilterPlan:
 
     def _identity(self) -> dict[str, Any]:
         """The journal holds only scores, so it outlasts a change of `min_reward` or `keep`."""
-        files = [file for reward in self.filter.rewards for file in source_files(reward.function or "")]
         return {
             "input": self.inputs.checksum(),
-            "rewards": [self.rewards.fingerprint(), *(checksum(file.read_bytes()) for file in files)],
+            "rewards": self.rewards.fingerprint(),
             "tokenizer": self.tokenizer and checksum(self.tokenizer.backend_tokenizer.to_str()),
             **self.filter.model_dump(include={"columns", "keep_truncated"}),
         }

@@ -1,6 +1,5 @@
 """Import the user's reward functions, and call them as TRL does."""
 
-import ast
 import importlib
 import importlib.util
 import inspect
@@ -16,6 +15,9 @@ from elm.errors import ConfigError, DataError
 from elm.rewards.scoring import Reward, Row, SampledAnswer
 
 _ARGUMENTS = {"prompts", "completions", "completion_ids"}
+# What reward files have added to `sys.path` and to `sys.modules`.
+_folders: list[str] = []
+_neighbours: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -111,33 +113,21 @@ def _inspected(function: Callable[..., Any], name: str, source: bytes, key: str)
 
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """Let imports find the folder's modules, also later inside a function. It comes last, and so shadows nothing."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    """Let imports find the folder's modules, also later inside a function, without shadowing an installed package."""
+    # An earlier file's neighbours may have the same names as these, or may have been edited since.
+    while _neighbours:
+        sys.modules.pop(_neighbours.pop(), None)
+    if str(folder) in _folders or str(folder) not in sys.path:
+        _folders[:] = dict.fromkeys([str(folder), *_folders])
+        sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *_folders]
     importlib.invalidate_caches()
     # Python's bytecode cache misses an edit that keeps the size within the same second.
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    known, wrote_none, sys.dont_write_bytecode = set(sys.modules), sys.dont_write_bytecode, True
     try:
         yield
     finally:
-        sys.dont_write_bytecode = before
-
-
-def source_files(reference: str) -> list[Path]:
-    """Return the file of `file.py:name`, and the files beside it that it imports, directly or not. No code runs."""
-    place = Path(reference.rpartition(":")[0])
-    files = [place] if place.suffix == ".py" and place.is_file() else []
-    for file in files:
-        with suppress(SyntaxError, ValueError):
-            for name in _imported_names(file):
-                found = [place.parent / f"{name}.py", *sorted((place.parent / name).rglob("*.py"))]
-                files += [path for path in found if path.is_file() and path not in files]
-    return files
-
-
-def _imported_names(file: Path) -> Iterator[str]:
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+        sys.dont_write_bytecode = wrote_none
+        for name in sys.modules.keys() - known:
+            stem, file = folder / name.replace(".", "/"), getattr(sys.modules[name], "__file__", None)
+            if str(folder) in _folders and file in (f"{stem}.py", f"{stem}/__init__.py"):
+                _neighbours.append(name)

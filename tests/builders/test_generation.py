@@ -10,7 +10,8 @@ from elm.errors import ConfigError
 from elm.infer.batch_journal import Journal
 from tests.hosts import TENSOR_PARALLEL, running_hosts
 from tests.judged import train_plan
-from tests.pictures import noise
+from tests.pictures import noise, write_vit
+from tests.speech import melody, write_wav, write_whisper
 
 pytestmark = pytest.mark.usefixtures("one_device")
 SMALL = "loader.dtype=fp32", "inference.max_num_seqs=2", "inference.max_num_batched_tokens=16"
@@ -97,6 +98,24 @@ def test_images_are_found_from_the_stages_folder(vlm, tmp_path):
     batch = train_plan(vlm, plan.stand_in_rows(1), tmp_path / "run", "packing: false").inputs.datasets.train[0]
     asked = next(plan.inputs.read()).request.result.prompt_token_ids
     assert batch["input_ids"][0, : batch["trained"][0].argmax()].tolist() == asked
+
+
+def test_a_classifiers_rows_keep_their_own_label_and_find_their_images(tmp_path):
+    noise(8, 8).save(image := tmp_path / "a.png")
+    model, source = write_vit(tmp_path / "vit"), write(tmp_path / "in.jsonl", [{"image": "a.png", "label": "mine"}])
+    plan = resolve_batch(elm.load_config(str(model)), GenerateConfig(input=str(source)), tmp_path / "out.jsonl")
+    assert plan.run() == {"rows": 1, "answers": 1}
+    for row in (*read(plan.output), *plan.stand_in_rows(1)):
+        assert (row["image"], row["reference"]) == (str(image), "mine")
+        assert row["label"] in json.loads((model / "config.json").read_bytes())["id2label"].values()
+
+
+def test_a_transcript_takes_the_place_of_the_text_that_trains(tmp_path):
+    write_wav(audio := tmp_path / "a.wav", melody(1))
+    model, rows = write_whisper(tmp_path / "whisper"), [{"audio": "a.wav", "text": "gold"}]
+    (plan := plan_of(model, tmp_path, rows, language="en")).run()
+    for row in (*read(plan.output), *plan.stand_in_rows(1)):
+        assert (row["audio"], row["text"], row["reference"]) == (str(audio), row["completion"], "gold")
 
 
 def test_a_schema_in_a_file_holds_for_all_rows(llama, tmp_path):

@@ -8,7 +8,6 @@ from elm.builders.rewards import resolve_rewards
 from elm.config.schema.rewards import RewardConfig
 from elm.errors import ConfigError, DataError
 from elm.rewards import SampledAnswer, check_rewards
-from elm.rewards.functions import source_files
 
 ROWS, ANSWERS = [{"prompt": "Q", "gold": 3}], [SampledAnswer([1], "abc")]
 
@@ -37,7 +36,16 @@ from elm.rewards import check_rewards
 check_rewards([RewardConfig(function="{tmp_path}/mine.py:f")], "rewards")
 assert not sys.modules.keys() & {{"jax", "transformers"}}"""
     subprocess.run([sys.executable, "-c", program], check=True)
-    assert source_files(f"{tmp_path}/mine.py:f") == sorted(tmp_path.iterdir())
+
+
+def test_each_file_gets_its_own_neighbours(tmp_path):
+    for value in (1, 2):
+        (folder := tmp_path / str(value)).mkdir()
+        (folder / "mine.py").write_text("import my_value\ndef f(completions): return [my_value.VALUE]")
+        (folder / "my_value.py").write_text(f"VALUE = {value}")
+    configs = [RewardConfig(function=f"{tmp_path}/{value}/mine.py:f") for value in (1, 2, 1)]
+    scores = resolve_rewards(configs, None, "rewards").build().score(ROWS, ANSWERS)
+    assert [values.item() for values in scores.values.values()] == [1, 2, 1]
 
 
 @pytest.mark.parametrize(
