@@ -162,7 +162,7 @@ def _judge_locally(
     # Rounding depends on what is cached, and a resumed run must get the same scores.
     engine.scheduler.state.reset_prefix_cache()
     for index, reply in replies("", greedy(max_tokens=_SCORE_TOKENS)).items():
-        if reply.finish_reason == "stop" and (score := read_score(reply.text)) is not None:
+        if reply.finish_reason == "stop" and (score := read_score(reply.text, answers[index].text)) is not None:
             scores[index] = score
     # Forced to begin with a digit, a small model writes a numbered list. The text after the number stays free, so
     # that the number ends where the model would end it.

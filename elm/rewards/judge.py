@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import re
 from functools import cached_property
@@ -19,6 +20,7 @@ _MARKED = (
     re.compile(rf"""(?:\b(?:score|rating|grade)(?: is| of)?[ *"'()]*[:=>]?[\s*"']*|\[\[)({NUMBER})""", re.IGNORECASE),
     re.compile(rf"^[ *]*({NUMBER})[ *.]*$", re.MULTILINE),
 )
+_UNMARKED = re.compile(rf"(?<![\w.-]){NUMBER}(?!\w)")
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60
 
 
@@ -40,12 +42,15 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def read_score(reply: str) -> float | None:
+def read_score(reply: str, answer: str) -> float | None:
     """Return the last marked number, or else the reply's only number. A scale such as `/10` does not count."""
     text = _SCALE.sub("", reply.rpartition("</think>")[2])
     marked = next(filter(None, (pattern.findall(text) for pattern in _MARKED)), [])
-    numbers = set(map(float, marked[-1:] or re.findall(rf"(?<![\w.-]){NUMBER}(?!\w)", text)))
-    return numbers.pop() if len(numbers) == 1 and max(map(abs, numbers)) < float("inf") else None
+    numbers = set(map(float, marked[-1:] or _UNMARKED.findall(text)))
+    if len(numbers) != 1 or not math.isfinite(score := numbers.pop()):
+        return None
+    # In "The answer 16 is wrong", the judge only quotes the answer.
+    return score if marked or score not in map(float, _UNMARKED.findall(answer)) else None
 
 
 class ApiJudge:
@@ -63,7 +68,7 @@ class ApiJudge:
 
         async def judge(row: Row, answer: SampledAnswer) -> float | Failure:
             async with slots:
-                return await self._ask(client, question(config, row, answer))
+                return await self._ask(client, question(config, row, answer), answer.text)
 
         # The client follows no redirect, so the key goes only to the URL that the user named.
         async with httpx2.AsyncClient(headers=headers, timeout=None, limits=limits, verify=self._tls) as client:
@@ -75,7 +80,7 @@ class ApiJudge:
 
         return httpx2.create_ssl_context()
 
-    async def _ask(self, client: Any, text: str) -> float | Failure:
+    async def _ask(self, client: Any, text: str, answer: str) -> float | Failure:
         import httpx2
 
         config, messages = self._config, [{"role": "user", "content": text}]
@@ -93,7 +98,7 @@ class ApiJudge:
                 failure = self._failure("could not be reached", str(error) or type(error).__name__)
             else:
                 if response.is_success:
-                    return self._read(response)
+                    return self._read(response, answer)
                 failure = self._failure(f"answered with the status {response.status_code}", response.text)
                 if response.status_code < 500 and response.status_code not in (408, 429):
                     break
@@ -103,11 +108,11 @@ class ApiJudge:
                 await asyncio.sleep(min(wait, _LONGEST_WAIT_SECONDS))
         return failure
 
-    def _read(self, response: Any) -> float | Failure:
+    def _read(self, response: Any, answer: str) -> float | Failure:
         try:
             choice = response.json()["choices"][0]
             reply = choice["message"]["content"] or ""
-            score = read_score(reply)
+            score = read_score(reply, answer)
         except (ValueError, LookupError, TypeError, AttributeError):
             return self._failure("sent no chat completion", response.text)
         if choice.get("finish_reason") == "length":

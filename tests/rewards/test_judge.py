@@ -48,12 +48,13 @@ def with_judge(judge):
         ("Between us, 3 or 4", None),
         ("Score: 7-8", None),
         ("I cannot judge this.", None),
+        ("The answer 16 is wrong.", None),
         ("NaN", None),
         ("9" * 400, None),
     ],
 )
 def test_the_score_in_a_reply(reply, expected):
-    assert read_score(reply) == expected
+    assert read_score(reply, "It is 7 or 16.") == expected
 
 
 @pytest.mark.parametrize(
