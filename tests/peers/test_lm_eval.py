@@ -1,6 +1,7 @@
 """`elm eval` beside lm-eval's own Hugging Face back end, on local tasks."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from elm.cli import main
+from elm.evaluate import Evaluation
+from tests.checkpoints import write_llama
 
 WORDS = "the a cat dog bird sees likes eats small big red tree river stone".split()  # noqa: SIM905
 TASKS = {
@@ -75,3 +78,24 @@ def test_a_task_with_no_data_is_refused_before_the_weights_load(llama, tasks, tm
     assert main(["eval", str(llama), "eval.tasks=choose", f"eval.include_path={tmp_path}"]) == 2
     message = capsys.readouterr().err
     assert "choose cannot be loaded" in message and "absent.jsonl" in message and "Loaded" not in message
+
+
+def test_samples_and_intervals_cover_tasks_and_groups(llama, tasks, tmp_path, capsys):
+    folder = shutil.copytree(tasks, tmp_path / "tasks")
+    group = {"group": "both", "task": ["choose", "follow"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (folder / "both.yaml").write_text(yaml.safe_dump(group))
+    words = ["eval", str(llama), "eval.tasks=[both,read,write]", f"eval.include_path={folder}", "eval.limit=8"]
+    words += [f"eval.baseline={write_llama(tmp_path / 'other', seed=1)}", "loader.dtype=fp32"]
+    for key, hint in (("both.acc_norm", "both will give no acc_norm"), ("read.bits_per_bite", "mean bits_per_byte")):
+        assert main([*words, f"eval.require.{key}=> 0"]) == 2
+        assert hint in capsys.readouterr().err
+    assert main([*words, "eval.require.both.acc=>= 0", "--out", str(tmp_path / "scores.json")]) == 0
+    found = Evaluation.read(tmp_path / "scores.json")
+    means = {"both.acc", "choose.acc", "choose.acc_norm", "follow.acc", "follow.perplexity"}
+    assert found.intervals.keys() == means | {"read.word_perplexity", "read.byte_perplexity", "read.bits_per_byte"}
+    assert found.intervals["both.acc"].samples == 16
+    rows = map(json.loads, (tasks / "rows.jsonl").read_text().splitlines())
+    for sample, row in zip((one for one in found.samples if one["task"] == "choose"), rows, strict=False):
+        assert sample["reference"] == " " + row["choices"][row["label"]] and row["question"] in sample["prompt"]
+        for side in (sample, sample["baseline"]):
+            assert side["scores"]["acc"] == (side["answer"] == sample["reference"])
