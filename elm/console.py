@@ -24,10 +24,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def columns(rows: list[list[str]]) -> str:
-    """Format plain columns that are never wrapped or cut, so that a path can be copied."""
+def columns(rows: list[list[str]], numbers_from: int | None = None) -> str:
+    """Format plain columns that are never wrapped or cut, so that a path can be copied. Numbers align on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    texts = len(widths) if numbers_from is None else numbers_from
+    cells = ([*map(str.ljust, row[:texts], widths), *map(str.rjust, row[texts:], widths[texts:])] for row in rows)
+    return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
 @cache

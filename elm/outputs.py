@@ -101,6 +101,12 @@ def keep_copy(path: Path) -> Path:
     return Path(shutil.copy(path, _free_name(path, "edited")))
 
 
+def move_aside(path: Path) -> None:
+    """Give a file that is in the way a free name beside it, such as `scores.samples.earlier.jsonl`."""
+    if os.path.lexists(path):
+        notice(f"The earlier {path.name} is now {path.rename(_free_name(path, 'earlier'))}.")
+
+
 def _work_beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 

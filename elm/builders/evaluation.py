@@ -53,7 +53,8 @@ class EvalPlan:
         outputs = [_run_scorers(self.scorers[0], self.load_model)]
         for scorers in self.scorers[1:]:
             notice("Scoring the baseline.")
-            outputs.append(_run_scorers(scorers, None))
+            with blaming_baseline():
+                outputs.append(_run_scorers(scorers, None))
         sides: list[dict[str, Scores]] = [{}, {}]
         for scoring, *given in zip(self.scorings, *outputs, strict=True):
             for side, scores in zip(sides, scoring.finish(given), strict=False):

@@ -15,6 +15,7 @@ from elm.builders.rewards import resolve_rewards
 from elm.builders.training import describe_for_training
 from elm.config import AuxiliaryModelConfig, RunConfig, TrainerConfig
 from elm.config.schema.eval import METRICS, ROW_COUNTS
+from elm.console import counted, notice_once
 from elm.data import Batches, load_datasets, perplexity_windows
 from elm.data.encoders import PERPLEXITY
 from elm.data.loading import evaluation_batches, open_sources
@@ -95,6 +96,8 @@ def resolve_answers(model: Subject) -> Scoring:
     found = read_questions(sources, chosen, rewards.check_row, model.chat.images is not None)
     if not (questions := list(islice(found, settings.limit))):
         raise DataError(f"{sources[0].name} has no rows.")
+    read = ", ".join(dict.fromkeys(column for reward in settings.rewards for column in reward.columns))
+    notice_once(f"Rewards: {counted(len(questions), 'prompt')} to answer{read and f', checked against {read}'}.")
 
     def scorer(subject: Subject) -> Scorer:
         engine = resolve_generation(subject.config, subject.plan.abstract())

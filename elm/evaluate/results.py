@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,7 +13,7 @@ from elm.config.schema.eval import RECORD_KEYS, ROW_COUNTS, read_conditions, spl
 from elm.errors import DataError
 from elm.evaluate.gate import Interval, Verdict, judge
 from elm.files import atomic_file, write_text
-from elm.outputs import file_output
+from elm.outputs import file_output, move_aside
 
 EVAL_FILE, SAMPLES_FILE = "eval.json", "samples.jsonl"
 
@@ -49,10 +50,12 @@ class StoredSamples:
             return
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                try:
-                    yield json.loads(line)
-                except ValueError as error:
-                    raise DataError(f"{self.path}, line {number} is damaged: {error}.") from error
+                sample = None
+                with suppress(ValueError):
+                    sample = json.loads(line)
+                if not (isinstance(sample, dict) and "task" in sample and isinstance(sample.get("scores"), dict)):
+                    raise DataError(f"{self.path}, line {number} is not a sample of an evaluation.")
+                yield sample
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,10 @@ class Evaluation:
 
     def save(self, path: Path) -> None:
         """Write the brief JSON in a new file, and the samples in another beside it."""
-        with file_output(path) as scores, file_output(samples_beside(path)) as samples:
-            self._write_samples(samples)
+        with file_output(path) as scores:
+            move_aside(samples_beside(path))
+            with file_output(samples_beside(path)) as samples:
+                self._write_samples(samples)
             scores.write_text(self.as_json(brief=True), encoding="utf-8")
 
     def _write_samples(self, path: Path) -> None:

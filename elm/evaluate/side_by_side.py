@@ -14,11 +14,9 @@ from elm.errors import DataError
 from elm.evaluate.comparison import have_same_rows, paired_intervals, scores_by_task
 from elm.evaluate.gate import Interval
 from elm.evaluate.results import EVAL_FILE, Evaluation, Scores
-from elm.provenance import RUN_FILE
+from elm.provenance import PIPELINE_FILE, RUN_FILE
 from elm.report import read_curves
 from elm.runs.folder import SWEEP_FILE, sweep_jobs
-
-_PIPELINE_FILE = "pipeline.json"
 
 
 @dataclass
@@ -27,6 +25,7 @@ class Entry:
     kind: str
     settings: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
+    note: str | None = None
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     """By the prefix of their metrics, which in a pipeline is the stage's name and a dot."""
 
@@ -40,7 +39,7 @@ def read_entries(path: Path) -> list[Entry]:
     except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise DataError(f"{path} has a file that cannot be read: {type(error).__name__}: {error}") from error
     if not entries:
-        files = f"{RUN_FILE}, {SWEEP_FILE}, {EVAL_FILE} or {_PIPELINE_FILE}"
+        files = f"{RUN_FILE}, {SWEEP_FILE}, {EVAL_FILE} or {PIPELINE_FILE}"
         raise DataError(f"{path} holds no run, sweep, evaluation or pipeline: it has no {files}.")
     return entries
 
@@ -49,15 +48,17 @@ def _read_jobs(path: Path) -> Iterator[Entry]:
     for job in sweep_jobs(path):
         entry = _read_one(folder := path / job["folder"]) or Entry(str(folder), "job")
         entry.settings = job["settings"] | entry.settings
-        entry.kind += " (failed)" if job["error"] else ""
+        entry.note = "pruned" if job.get("pruned") else "failed" if job["error"] else None
         yield entry
 
 
 def _read_one(path: Path) -> Entry | None:
     if path.is_file() or (path / EVAL_FILE).is_file():
         evaluation = Evaluation.read(path)
-        return Entry(str(path), "evaluation", _flat(evaluation.settings), evaluation.metrics, {"": evaluation})
-    if (path / _PIPELINE_FILE).is_file():
+        return Entry(
+            str(path), "evaluation", _flat(evaluation.settings), evaluation.metrics, evaluations={"": evaluation}
+        )
+    if (path / PIPELINE_FILE).is_file():
         return _read_pipeline(path)
     if not (path / RUN_FILE).is_file():
         return None
@@ -77,7 +78,7 @@ def _read_pipeline(path: Path) -> Entry:
     for key, value in settings.items():
         settings[key] = value.removeprefix(f"{path.absolute()}/") if isinstance(value, str) else value
     entry = Entry(str(path), "pipeline", settings)
-    for stage in json.loads((path / _PIPELINE_FILE).read_bytes()):
+    for stage in json.loads((path / PIPELINE_FILE).read_bytes()):
         entry.metrics |= {f"{stage['name']}.{name}": value for name, value in (stage["metrics"] or {}).items()}
         folder = path / (stage.get("folder") or stage["name"])
         if stage["metrics"] and (folder / EVAL_FILE).is_file():

@@ -1,21 +1,13 @@
 """An evaluation as text for a terminal."""
 
 import math
-from collections.abc import Sequence
 
+from elm.console import columns
 from elm.evaluate.results import Evaluation
 from elm.report.samples import as_text
 
 _SHOWN = 3
 _WIDTH = 160
-
-
-def table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    """Format plain columns that are never wrapped or cut. Those after the first `text_columns` align on the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pads = [str.ljust if index < text_columns else str.rjust for index in range(len(widths))]
-    lines = ("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows)
-    return "\n".join(line.rstrip() for line in lines)
 
 
 def figure(value: float | None, sign: str = "") -> str:
@@ -32,7 +24,7 @@ def metrics_table(evaluation: Evaluation) -> str:
             interval = evaluation.intervals.get(f"{task}.{metric}")
             ends = f"{figure(interval.low, '+')} to {figure(interval.high, '+')}" if interval else ""
             rows.append([task, metric, figure(value), figure(other), figure(value - other, "+"), ends])
-    return table(rows if evaluation.baseline else [row[:3] for row in rows], 2)
+    return columns(rows if evaluation.baseline else [row[:3] for row in rows], 2)
 
 
 def describe_samples(evaluation: Evaluation) -> str:

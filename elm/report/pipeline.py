@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from elm.config.schema.eval import RECORD_KEYS
+from elm.provenance import PIPELINE_FILE
 from elm.report.charts import Chart, Series, chart
 from elm.report.page import write_page
 from elm.report.runs import read_curves, read_samples
@@ -21,7 +22,7 @@ _COLUMNS_SHOWN = 8
 
 def write_pipeline_report(folder: Path) -> Path:
     """Write `report.html` from the folder's `pipeline.json`, and from the files of the stages that it lists."""
-    stages = [_read_stage(folder, entry) for entry in json.loads((folder / "pipeline.json").read_bytes())]
+    stages = [_read_stage(folder, entry) for entry in json.loads((folder / PIPELINE_FILE).read_bytes())]
     statuses = [stage["status"] for stage in stages]
     verdicts = [verdict["passed"] for stage in stages for verdict in stage["evaluation"].get("gate", ())]
     others = [f"{statuses.count(status)} {status}" for status in ("cached", "failed", "skipped") if status in statuses]

@@ -1,7 +1,6 @@
 """Rewards, samples, the baseline and the gate, through `elm eval` and `resolve_evaluation`."""
 
 import gc
-import json
 import re
 import shutil
 
@@ -16,6 +15,7 @@ from elm.cli import main
 from elm.errors import ElmError
 from elm.evaluate import Evaluation
 from tests.checkpoints import write_llama
+from tests.encoders import write_bert, write_rows
 from tests.tokenizer import write_tokenizer
 from tests.training_runs import model_of, train
 
@@ -24,11 +24,6 @@ pytestmark = pytest.mark.usefixtures("one_device", "no_read_back")
 ROWS = [{"prompt": f"Count to {n}.", "completion": " ".join(map(str, range(n))), "n": n} for n in range(9, 1, -1)]
 PATTERN = "[a-h]"
 REWARDS = f"eval.rewards=[{{regex: '{PATTERN}'}}]", "eval.max_tokens=3"
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -152,3 +147,46 @@ def test_each_pair_of_dpo_has_the_margin_that_it_has_alone(llama, other, tmp_pat
     assert samples[2]["scores"] == pytest.approx(alone, abs=1e-3)
     assert found.baseline["dpo"]["loss"] == pytest.approx(np.log(2), abs=1e-4)  # It is the reference.
     assert found.intervals.keys() == {f"dpo.{name}" for name in alone}
+
+
+def encoder_case(name):
+    texts = [f"{letter} {n}" for n in range(4) for letter in "abc"]
+    return {
+        "classes": (
+            "BertForSequenceClassification",
+            "xyz",
+            [{"text": t, "label": "xyz"[int(t[-1]) % 3]} for t in texts],
+        ),
+        "reranker": (
+            "BertForSequenceClassification",
+            ["score"],
+            [{"text": t[0], "text_pair": t, "label": int(t[-1] == "1")} for t in texts],
+        ),
+        "tags": (
+            "BertForTokenClassification",
+            ["O", "B-X"],
+            [{"tokens": t.split(), "tags": ["B-X", "O"]} for t in texts],
+        ),
+        "spans": ("BertForQuestionAnswering", (), [{"question": "q", "context": t, "answers": t[0]} for t in texts]),
+        "vectors": ("BertModel", (), [{"anchor": t, "positive": t[::-1]} for t in texts]),
+    }[name]
+
+
+@pytest.mark.parametrize("name", ["classes", "reranker", "tags", "spans", "vectors"])
+@pytest.mark.slow_except("reranker")
+def test_each_metric_of_a_task_has_an_interval(name, tmp_path):
+    kind, labels, examples = encoder_case(name)
+    model, baseline = (
+        write_bert(tmp_path / "a", kind, labels),
+        write_bert(tmp_path / "b", kind, labels, hidden_act="relu"),
+    )
+    data = write_rows(tmp_path / "rows.jsonl", examples)
+    found = resolve(model, data, f"eval.baseline={baseline}").run()
+    assert found.baseline == resolve(baseline, data).run().results
+    counts = ("examples", "queries", "documents")
+    assert found.intervals.keys() == {key for key in found.metrics if not key.endswith(counts)}
+    assert all(one.keys() >= {"prompt", "answer", "reference", "baseline"} for one in found.samples)
+    assert len(list(found.samples)) == len(examples)
+    if labels and name != "tags":
+        with pytest.raises(ElmError, match="will give no mse"):
+            resolve(model, data, "eval.require.sequence-classification.mse=< 1")

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from elm.cli import main
 from elm.config import dump_config
+from elm.evaluate import Evaluation
 from elm.report import read_metrics
 from tests.checkpoints import write_llama
 from tests.training_runs import logged, run_config, tensors, train
@@ -50,6 +51,11 @@ def test_an_objective_is_scored_as_its_run_scored_it(kind, rows, settings, llama
         found = scores(capsys, *words)[kind]
         assert next(iter(found)) == ("reward" if kind == "grpo" else "accuracy")
         assert found == pytest.approx({name[5:]: line[name] for name in line if name.startswith("eval_")}, abs=2e-3)
+    scores(capsys, file, "--out", tmp_path / "scores.json")
+    stored = Evaluation.read(tmp_path / "scores.json")
+    for name in ("reward", "completion_length") if kind == "grpo" else ("accuracy", "margin", "loss"):
+        mean = np.mean([sample["scores"][name] for sample in stored.samples])
+        assert mean == pytest.approx(stored.results[kind][name], abs=1e-5)
 
 
 def test_a_preference_config_still_gives_the_perplexity_of_a_text(llama, tmp_path, capsys):

@@ -12,6 +12,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from elm.console import columns
 from elm.files import expand_home
 
 
@@ -34,7 +35,7 @@ def run(arguments: Namespace) -> None:
         if entries[index].metrics.get(name) is not None and entries[other].metrics.get(name) is not None
     ]
     comparison = {
-        "entries": [{"name": entry.name, "kind": entry.kind} for entry in entries],
+        "entries": [{"name": entry.name, "kind": entry.kind, "note": entry.note} for entry in entries],
         "settings": differing_settings(entries),
         "metrics": metrics,
         "differences": differences,
@@ -43,7 +44,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _as_tables(entries: Any, settings: Any, metrics: Any, differences: Any) -> str:
-    from elm.evaluate.tables import figure, one_line, table
+    from elm.evaluate.tables import figure, one_line
     from elm.report.charts import number
     from elm.report.samples import as_text
 
@@ -52,12 +53,13 @@ def _as_tables(entries: Any, settings: Any, metrics: Any, differences: Any) -> s
         return ["-" if value is None else one_line(as_text(value)) for value in shown]
 
     labels = [f"#{index + 1}" for index in range(len(entries))]
-    parts = [table([[label, one["kind"], one["name"]] for label, one in zip(labels, entries, strict=True)], 3)]
+    rows = [[label, one["kind"], one["name"], one["note"] or ""] for label, one in zip(labels, entries, strict=True)]
+    parts = [columns(rows)]
     if settings:
         rows = [[key, *cells(values, rounds=False)] for key, values in settings.items()]
-        parts.append(table([["setting", *labels], *rows], 1 + len(labels)))
+        parts.append(columns([["setting", *labels], *rows]))
     rows = [[name, *cells(values, rounds=True)] for name, values in metrics.items()]
-    parts.append(table([["metric", *labels], *rows], 1))
+    parts.append(columns([["metric", *labels], *rows], 1))
     rows = []
     for one in differences:
         pair = f"{labels[one['entry']]} - {labels[one['against']]}"
@@ -65,5 +67,5 @@ def _as_tables(entries: Any, settings: Any, metrics: Any, differences: Any) -> s
         remark = "includes 0" if one["low"] <= 0 <= one["high"] else ""
         rows.append([one["metric"], pair, difference, f"{low} to {high}", remark])
     if rows:
-        parts.append(table([["metric", "on the same rows", "difference", "95% interval", ""], *rows], 2))
+        parts.append(columns([["metric", "on the same rows", "difference", "95% interval", ""], *rows], 2))
     return "\n\n".join(parts)

@@ -26,7 +26,6 @@ from elm.config.document import COMMAND_LINE, Document
 from elm.console import notice
 from elm.errors import ConfigError, DataError, GateError
 from elm.evaluate import Evaluation, check_eval
-from elm.evaluate.results import samples_beside
 from elm.evaluate.tables import describe_samples, metrics_table
 from elm.load import compose_run, validate_run
 from elm.outputs import require_new_file
@@ -50,8 +49,8 @@ def run(arguments: Namespace) -> int | None:
         if arguments.json or out:
             raise ConfigError("-m takes neither --json nor --out. It saves sweep.json, and eval.json for each job.")
         return run_sweep(EvalCommand(arguments.config, arguments.base), arguments.overrides)
-    for path in (out, samples_beside(out)) if out else ():
-        require_new_file(path)
+    if out:
+        require_new_file(out)
     evaluation = _evaluate(arguments.config, arguments.overrides, arguments.base)
     from elm.parallel.hosts import is_primary
 
