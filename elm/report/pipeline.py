@@ -15,8 +15,8 @@ from elm.report.samples import as_text, shortened
 
 _ROWS_SHOWN = 3
 _CURVES = ("loss", "reward", "accuracy")
-# These come last in a row of answers, after the user's own columns.
-_ANSWER_COLUMNS = ("completion", "chosen", "rejected", "reward")
+_FIRST_COLUMNS = ("prompt", "completion", "chosen", "rejected", "reward")
+_HIDDEN_COLUMNS = ("prompt_index", "completion_tokens", "completion_logprobs")
 _COLUMNS_SHOWN = 8
 
 
@@ -33,7 +33,8 @@ def write_pipeline_report(folder: Path) -> Path:
     ]
     if verdicts:
         note = f"{sum(verdicts)} of {len(verdicts)} conditions met"
-        figures.append(("Gate", "Passed" if all(verdicts) else "Failed", note))
+        passed = "Passed" if all(stage["evaluation"] for stage in stages if stage["run"] == "eval") else "Passed so far"
+        figures.append(("Gate", passed if all(verdicts) else "Failed", note))
     return write_page(
         folder / "report.html",
         "pipeline.html.jinja",
@@ -57,7 +58,7 @@ def _read_stage(root: Path, entry: dict[str, Any]) -> dict[str, Any]:
     evaluation = _evaluation(folder / "eval.json") if is_current and kind == "eval" else {}
     has_failed_gate = not all(verdict["passed"] for verdict in evaluation.get("gate", ()))
     return {"run": None, "metrics": None, "reason": None, "inputs": (), "error": None, **entry} | {
-        "time": _duration(entry["seconds"]) if entry.get("seconds") is not None else "",
+        "time": _duration(entry["seconds"]) if entry.get("seconds") else "",
         "output": output
         and (os.path.relpath(output, root) if Path(output).is_relative_to(root.absolute()) else output),
         "report": os.path.relpath(folder / "report.html", root) if has_report else None,
@@ -84,8 +85,8 @@ def _first_rows(path: Path) -> list[dict[str, str]]:
         rows = [json.loads(line) for line in islice(file, _ROWS_SHOWN)]
     shown = []
     for row in rows:
-        own = [name for name in row if name not in _ANSWER_COLUMNS][:_COLUMNS_SHOWN]
-        shown.append({name: shortened(as_text(row[name])) for name in (*own, *_ANSWER_COLUMNS) if name in row})
+        names = (name for name in dict.fromkeys([*_FIRST_COLUMNS, *row]) if name in row and name not in _HIDDEN_COLUMNS)
+        shown.append({name: shortened(as_text(row[name])) for name in islice(names, _COLUMNS_SHOWN)})
     return shown
 
 
