@@ -102,7 +102,7 @@ INERT = [f"{section}.{key}".lstrip(".") for section, keys in _INERT.items() for 
 
 # elm does these jobs in a way of its own, which the notice gives.
 _REPLACED = {
-    "eval.max_new_tokens eval.temperature eval.top_p": "each task generates with its own settings",
+    "eval.max_new_tokens": "each task of lm-eval generates with its own settings, and rewards with eval.max_tokens",
     "trainer.resume_if_possible": "a run resumes from its own checkpoints, and a new one needs another save_directory",
     "trainer.step_start_point": "a new run and its schedule start at step 0",
     "mixture.pack_eos_token_id": "packed rows end with the tokenizer's own end token",

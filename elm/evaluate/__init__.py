@@ -4,8 +4,9 @@ from difflib import get_close_matches
 from importlib.util import find_spec
 
 from elm.config import RunConfig
-from elm.config.schema.eval import LANGUAGE_METRICS, METRICS
+from elm.config.schema.eval import EASYDEL_KEYS, LANGUAGE_METRICS, METRICS, EvalConfig
 from elm.config.schema.model import REGISTERED_TASKS
+from elm.console import notice_once
 from elm.errors import ConfigError
 from elm.evaluate.results import Evaluation, Metrics, Results, Sample, Scores, save_results
 
@@ -28,6 +29,9 @@ def check_eval(config: RunConfig) -> None:
         raise ConfigError("is not set. Name a file, a glob or a hub dataset.", "data.eval")
     if isinstance(config.data.eval, float) and config.data.train is None:
         raise ConfigError("is a fraction of data.train, which is not set.", "data.eval")
+    for key in () if settings.rewards else EASYDEL_KEYS:
+        if getattr(settings, key) != EvalConfig.model_fields[key].default:
+            notice_once(f"eval.{key} has no effect: each task of lm-eval generates with its own settings.")
     if settings.rewards:
         from elm.rewards import check_rewards  # It imports NumPy.
 

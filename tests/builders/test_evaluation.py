@@ -92,6 +92,18 @@ def test_one_model_is_in_memory_at_a_time_and_none_afterwards(llama, other, rows
     assert found.baseline["kl"]["kl"] == pytest.approx(0, abs=1e-6) and found.intervals["kl.kl"].low > 0
 
 
+def test_sampling_follows_the_seed_and_no_key_is_recorded(llama, rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "sk-hidden")
+    monkeypatch.setattr("elm.builders.rewards.ApiJudge", lambda _: lambda rows, _: [row["n"] for row in rows])
+    judge = {"base_url": "http://127.0.0.1:1/v1", "name": "mock", "api_key": "${oc.env:JUDGE_KEY}"}
+    section = {"rewards": [{"judge": judge}], "max_tokens": 3, "temperature": 1, "top_p": 0.99}
+    config = {"model": {"name_or_path": llama}, "data": {"eval": rows}, "eval": section}
+    found = [resolve_evaluation(elm.load_config(config, f"eval.seed={seed}")).run(tmp_path) for seed in (0, 0, 1)]
+    assert found[0].samples == found[1].samples != found[2].samples
+    assert found[0].metrics["rewards.reward"] == 5.5
+    assert "sk-hidden" not in (tmp_path / "eval.json").read_text()
+
+
 def test_answers_without_a_score_fail_the_gate(llama, rows, tmp_path):
     (tmp_path / "score.py").write_text("def none(completions, n):\n    return [None for _ in n]\n")
     settings = f"eval.rewards=[{{function: '{tmp_path}/score.py:none'}}]", "eval.max_tokens=3", "eval.limit=3"

@@ -91,6 +91,11 @@ def test_a_mistake_is_refused_without_a_model(section, message):
         check_eval(load(section))
 
 
+def test_easydels_temperature_is_named_where_it_has_no_effect(capsys):
+    check_eval(load({"temperature": 0.7}))
+    assert "eval.temperature has no effect" in capsys.readouterr().err
+
+
 def test_checking_reading_and_comparing_import_nothing_heavy():
     program = """
 import sys, elm, elm.evaluate.side_by_side, elm.report

@@ -38,6 +38,8 @@ ROW_COUNTS = ("cut", "dropped")
 RECORD_KEYS = ("baseline", "intervals", "gate", "highlights", "settings")
 """What `eval.json` holds beside the tasks."""
 SAMPLING_KEYS = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop")
+EASYDEL_KEYS = ("temperature", "top_p")
+"""EasyDeL's configs set these for lm-eval, so without the task `rewards` they get a notice and no error."""
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?"
 _CONDITION = re.compile(
@@ -104,7 +106,7 @@ class EvalConfig(Section):
     """For `rewards`, the sampling temperature. 0 is greedy."""
     top_k: NonNegativeInt = 0
     """For `rewards`, sample among this many likeliest tokens. 0 means all."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     """For `rewards`, sample among the likeliest tokens that make up this probability."""
     seed: NonNegativeInt = 0
     """For `rewards`, the seed of sampling."""
@@ -155,7 +157,7 @@ class EvalConfig(Section):
         if "rewards" in self.tasks and not self.rewards:
             raise ValueError("tasks has rewards, which needs eval.rewards, such as [{exact_answer: answer}].")
         for key in () if "rewards" in self.tasks else ("rewards", "system", "raw", *SAMPLING_KEYS):
-            if getattr(self, key) != EvalConfig.model_fields[key].default:
+            if key not in EASYDEL_KEYS and getattr(self, key) != EvalConfig.model_fields[key].default:
                 raise ValueError(f"{key} applies only to the task rewards, which eval.tasks lacks.")
         return self
 
