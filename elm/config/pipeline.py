@@ -1,7 +1,7 @@
 """Reading a pipeline: each stage's sections merged over the file's, and the references between stages."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -60,6 +60,10 @@ class Stage:
     def inputs(self) -> list[str]:
         return list(dict.fromkeys(reference.stage for reference in self.references))
 
+    @property
+    def names_model(self) -> bool:
+        return any(("model", key) in self.document.written_as for key in NAMING_KEYS)
+
     def in_folder(self, folder: Path) -> "Stage":
         tree = merged(self.document.tree, nested(("trainer", "save_directory"), escape(str(folder))))
         return replace(self, folder=folder, document=replace(self.document, tree=tree))
@@ -85,6 +89,14 @@ class Pipeline:
     def in_folder(self, folder: Path) -> "Pipeline":
         defaults = self.defaults.replace_in("trainer", save_directory=str(folder))
         return replace(self, defaults=defaults, stages=tuple(s.in_folder(folder / s.name) for s in self.stages))
+
+
+def ancestors(stage: Stage, stages: Sequence[Stage]) -> list[str]:
+    """Return the names of the stages that it depends on, directly or not, in their order."""
+    needed = set(stage.inputs)
+    for other in reversed(stages):
+        needed |= {*other.inputs} if other.name in needed else set()
+    return [other.name for other in stages if other.name in needed]
 
 
 def has_stages(document: Document) -> bool:

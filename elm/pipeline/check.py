@@ -15,9 +15,10 @@ from elm.builders.inputs import check_files, check_training_inputs
 from elm.config import ModelConfig, RunConfig
 from elm.config.document import dotted, replaced, walk
 from elm.config.interpolation import escape
-from elm.config.pipeline import Reference, Stage
+from elm.config.pipeline import Reference, Stage, ancestors
 from elm.config.schema.stages import StageConfig
 from elm.config.yaml_file import as_tree
+from elm.console import notice_once
 from elm.errors import ConfigError, ElmError, GateError
 from elm.pipeline import kinds
 from elm.pipeline.kinds import Work
@@ -54,6 +55,11 @@ def check_quickly(stages: list[Stage]) -> None:
             for reference in stage.references:
                 _check_result(reference, config, configs[reference.stage])
             _check_kind(config)
+            _check_held_out(config, [configs[name] for name in ancestors(stage, stages)])
+        made = [other.name for other in stages[: stages.index(stage)] if other.kind in ("train", "merge")]
+        if made and stage.kind in ("eval", "export", "serve") and not stage.names_model:
+            meant = f"For the result of {made[-1]}, set its model.name_or_path to ${{stage:{made[-1]}}}."
+            notice_once(f"The stage {stage.name} uses the model at the top of the file. {meant}")
 
 
 def _check_recipe(stage: Stage, config: StageConfig) -> None:
@@ -79,6 +85,15 @@ def _check_result(reference: Reference, config: StageConfig, earlier: StageConfi
     else:
         return
     raise ConfigError(f"names the stage {reference.stage}, {problem}.", dotted(reference.key))
+
+
+def _check_held_out(config: StageConfig, earlier: list[StageConfig]) -> None:
+    """An export or a merge hides from `elm eval` which rows its model trained on."""
+    data = config.data
+    for trained in (other.data for other in earlier if other.run == "train" and other.data.train == data.train):
+        if config.run == "eval" and isinstance(data.eval, float) and trained.eval != data.eval:
+            message = f"is {data.eval:g}, but a stage that made the model trains on those rows. Give both the same."
+            raise ConfigError(message, "data.eval")
 
 
 def _check_kind(config: StageConfig) -> None:

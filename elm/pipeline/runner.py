@@ -222,7 +222,7 @@ class Runner:
         notice_once.cache_clear()
         if stage.kind == "export":
             figures = {name: entry["metrics"] for name, entry in self.entries.items()}
-            work = work._replace(lineage=lineage(stage, {s.name: s for s in self.stages}, self.settings, figures))
+            work = work._replace(lineage=lineage(stage, self.stages, self.settings, figures))
         output, metrics = kinds.KINDS[stage.kind](work._replace(watchers=self.watchers))
         record = StageRecord(
             settings=settings,

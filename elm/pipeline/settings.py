@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from elm.config.document import Document, Key, dotted, map_leaves, walk
+from elm.config.document import Document, Key, dotted, map_leaves, parse_key, walk
 from elm.config.interpolation import escape
 from elm.config.pipeline import Stage
 from elm.config.schema.base import PathRole
@@ -19,7 +19,8 @@ from elm.runs.folder import result_in
 Settings = dict[str, Any]
 """The values that differ from their defaults, by dotted key."""
 
-_CONTENT, _CODE = "content:", "code:"
+_CONTENT, _CODE, _ON = "content:", "code:", "on"
+_CHANGES_SHOWN = 5
 _MERGE_PATHS = ("model", "base_model", "source", "tokenizer_source", "chat_template")
 # These change where a stage runs, or what it logs and keeps, but not its result.
 _FREE_NAMES = {"sharding", "api_key", "concurrency", "timeout_seconds", "retries"}
@@ -53,16 +54,28 @@ def changes(stage: Stage, before: Settings, after: Settings) -> str:
     """Say how a stage's settings differ."""
     stages = {dotted(reference.key): reference.stage for reference in stage.references}
 
-    def shown(value: object) -> str:
-        return "not set" if value is None else "a file" if _is(value, _CONTENT) else f"{json.dumps(value):.80}"
+    def shown(key: str, settings: Settings) -> str:
+        *section, name = parse_key(key)
+        field = Shape.of(StageConfig).at(tuple(section)).fields.get(name)
+        value = settings.get(key, None if field is None or field.is_required() else field.default)
+        return (
+            "not set"
+            if value is None
+            else "a file"
+            if _is(value, _CONTENT)
+            else f"{json.dumps(value, default=str):.80}"
+        )
 
     def change(key: str) -> str:
-        old, new = before.get(key), after.get(key)
+        new = after.get(key)
         if _is(new, _CONTENT):
             return f"the result of {stages[key]} has changed" if key in stages else f"the content of {key} has changed"
-        return f"the code of {key} has changed" if _is(new, _CODE) else f"{key} was {shown(old)} and is {shown(new)}"
+        if _is(new, _CODE):
+            return f"the code of {key} has changed"
+        return f"{key} was {shown(key, before)} and is {shown(key, after)}"
 
-    return "; ".join(dict.fromkeys(change(key) for key in before | after if before.get(key) != after.get(key)))
+    found = [change(key) for key in before | after if before.get(key) != after.get(key)]
+    return "; ".join(found[:_CHANGES_SHOWN]) + ("; and more" if found[_CHANGES_SHOWN:] else "")
 
 
 def _is(value: object, mark: str) -> bool:
@@ -74,6 +87,8 @@ def _settings(stage: Stage, config: StageConfig, path: Callable[[str], str], cod
     # A default that is written out is no change.
     config = config.replace_in("trainer", **trainer.objective_settings)
     tree = config.model_dump(mode="json", include={"run", *_sections(config)}, exclude_defaults=True)
+    if config.quantization and "quantization" in tree:
+        tree["quantization"]["dtype"] = config.quantization.dtype
     if config.run == "merge":
         tree["merge"] = recipe_of(stage, config)
     if config.run == "train" and "total_batch_size" in trainer.model_fields_set and trainer.max_length == "auto":
@@ -104,15 +119,15 @@ def _sections(config: StageConfig) -> set[str]:
 
 
 def _leaves(tree: Mapping[str, Any], free: set[str]) -> Iterator[tuple[Key, Any]]:
-    """Yield the values, and `set` for each section that is off by default, such as `lora: {}`."""
+    """Yield the values, and a mark for each section that is off by default, such as `lora: {}`."""
     shape = Shape.of(StageConfig)
     for key, value in walk(tree):
         if _FREE_NAMES & {*key} or any(dotted(key[:length]) in free for length in (1, 2)):
             continue
-        if not isinstance(value, dict | list):
+        if not isinstance(value, dict | list) or value == []:
             yield key, value
-        elif key and not value and shape.at(key).allows(type(None), list, tuple):
-            yield key, "set" if isinstance(value, dict) else value
+        elif isinstance(value, dict) and key[1:] and key[0] != "merge" and shape.at(key).allows(type(None)):
+            yield key, _ON
 
 
 def recipe_of(stage: Stage, config: StageConfig) -> dict[str, Any]:

@@ -23,6 +23,7 @@ TYPOS = [
     ("stages.kept.filter.rewards=[{function: 'reward.py:rewrad'}]", "rewrad"),
     ("stages.soup.merge.models.0.model=no/such/folder", "stages.soup.merge.models.0.model names no/such/folder"),
     ("stages.small.model.adapter=${stage:dpo}", "names the stage dpo, which trains no adapter"),
+    ("stages.gate.data={train: chats.jsonl, eval: 0.2}", "a stage that made the model trains on those rows"),
     ("stages.api={run: serve, serve: {host: 0.0.0.0}}", "API key"),
 ]
 

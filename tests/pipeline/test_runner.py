@@ -114,6 +114,7 @@ def test_a_changed_stage_runs_again_with_its_dependents_and_the_earlier_result_r
     assert results_in(Path("runs/p")) != before
     assert would_run(capsys) == {} and ran() == [] and results_in(Path("runs/p")) == before
     assert ran("stages.dpo.trainer.beta=0.3") == []
+    assert would_run(capsys, "stages.sft.trainer.lora.rank=16")["sft"] == "trainer.lora.rank was 4 and is 16"
 
 
 @pytest.mark.parametrize(
