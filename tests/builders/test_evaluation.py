@@ -12,6 +12,7 @@ import elm
 from elm.builders.evaluation import resolve_evaluation
 from elm.builders.model import ModelPlan
 from elm.cli import main
+from elm.config.schema.eval import METRICS
 from elm.errors import ElmError
 from elm.evaluate import Evaluation
 from tests.checkpoints import write_llama
@@ -92,6 +93,7 @@ def test_one_model_is_in_memory_at_a_time_and_none_afterwards(llama, other, rows
     assert found.baseline["kl"]["kl"] == pytest.approx(0, abs=1e-6) and found.intervals["kl.kl"].low > 0
 
 
+@pytest.mark.slow
 def test_sampling_follows_the_seed_and_no_key_is_recorded(llama, rows, tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "sk-hidden")
     monkeypatch.setattr("elm.builders.rewards.ApiJudge", lambda _: lambda rows, _: [row["n"] for row in rows])
@@ -195,6 +197,7 @@ def test_each_metric_of_a_task_has_an_interval(name, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", examples)
     found = resolve(model, data, f"eval.baseline={baseline}").run()
     assert found.baseline == resolve(baseline, data).run().results
+    assert all(metrics.keys() <= set(METRICS[task]) for task, metrics in found.results.items())
     counts = ("examples", "queries", "documents")
     assert found.intervals.keys() == {key for key in found.metrics if not key.endswith(counts)}
     assert all(one.keys() >= {"prompt", "answer", "reference", "baseline"} for one in found.samples)

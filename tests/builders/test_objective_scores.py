@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from elm.cli import main
 from elm.config import dump_config
+from elm.config.schema.eval import METRICS
 from elm.evaluate import Evaluation
 from elm.report import read_metrics
 from tests.checkpoints import write_llama
@@ -53,6 +54,7 @@ def test_an_objective_is_scored_as_its_run_scored_it(kind, rows, settings, llama
         assert found == pytest.approx({name[5:]: line[name] for name in line if name.startswith("eval_")}, abs=2e-3)
     scores(capsys, file, "--out", tmp_path / "scores.json")
     stored = Evaluation.read(tmp_path / "scores.json")
+    assert stored.results[kind].keys() <= set(METRICS[kind])
     for name in ("reward", "completion_length") if kind == "grpo" else ("accuracy", "margin", "loss"):
         mean = np.mean([sample["scores"][name] for sample in stored.samples])
         assert mean == pytest.approx(stored.results[kind][name], abs=1e-5)

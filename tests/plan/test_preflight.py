@@ -10,6 +10,7 @@ from elm.builders.inference import resolve_inference
 from elm.builders.training import resolve_training
 from elm.cli import main
 from elm.console import notice_once
+from elm.errors import ConfigError
 from elm.parallel.hardware import Hardware, assuming
 from elm.plan.preflight import preflight
 from tests.checkpoints import LLAMA, write_llama
@@ -159,7 +160,7 @@ def test_resolving_joins_no_cluster_and_runs_no_user_code(llama, chats, tmp_path
     plan = resolve_training(run_config(llama, chats, tmp_path / "run", settings, rewards, hosts))
     with pytest.raises(FrozenInstanceError):
         plan.config = None
-    with pytest.raises(RuntimeError, match="imported"):
+    with pytest.raises(ConfigError, match="RuntimeError: imported"):
         plan.build()
 
 

@@ -25,7 +25,7 @@ from elm.config import RunConfig
 from elm.config.document import COMMAND_LINE, Document
 from elm.console import notice
 from elm.errors import ConfigError, DataError, GateError
-from elm.evaluate import Evaluation, check_eval
+from elm.evaluate import Evaluation
 from elm.evaluate.tables import describe_samples, metrics_table
 from elm.load import compose_run, validate_run
 from elm.outputs import require_new_file
@@ -87,8 +87,7 @@ def _compose(config: str, overrides: Sequence[str]) -> Document:
 def _evaluate(config: str, overrides: Sequence[str], base: bool) -> Evaluation:
     document = _compose(config, overrides)
     with document.locating_errors():
-        check_eval(settings := validate_run(document))
-        settings = meant_model(document, settings, base=base)
+        settings = meant_model(document, validate_run(document), base=base)
         from elm.builders.evaluation import resolve_evaluation
 
         return resolve_evaluation(settings).run()

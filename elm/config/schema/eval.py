@@ -8,12 +8,10 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from elm.config.schema.base import InputPath, Section
-from elm.config.schema.model import REGISTERED_TASKS, AuxiliaryModelConfig
+from elm.config.schema.model import REGISTERED_TASKS, TASK_METRICS, AuxiliaryModelConfig
 from elm.config.schema.rewards import RewardConfig
 
 _PAIRS = ("accuracy", "loss", "margin", "chosen_reward", "rejected_reward", "aux_loss")
-_RANKING = ("ndcg@10", "mrr@10", "recall@10")
-_LABELS = ("accuracy", "f1", "micro_f1", "mse", "mae", "pearson", "spearman", "examples")
 LANGUAGE_METRICS = {
     "perplexity": ("perplexity", "tokens"),
     "kl": ("kl", "kl_p99", "same_top_token", "tokens"),
@@ -25,12 +23,7 @@ METRICS = LANGUAGE_METRICS | {
     "kto": ("accuracy", "loss", "margin", "kl", "aux_loss"),
     "reward": ("accuracy", "loss", "margin", "aux_loss"),
     "grpo": ("reward", "reward_std", "completion_length", "loss", "kl", "clip_ratio", "unscored", "aux_loss"),
-    "sequence-classification": (*_LABELS, *_RANKING),
-    "image-classification": _LABELS,
-    "token-classification": ("f1", "precision", "recall", "accuracy", "examples"),
-    "question-answering": ("exact_match", "f1", "examples"),
-    "embedding": (*_RANKING, "queries", "documents"),
-    "wer": ("wer", "cer", "words"),
+    **TASK_METRICS,
 }
 """The metrics that each built-in task may give. Any other task is one of lm-eval, or of a registered `Task`."""
 ROW_COUNTS = ("cut", "dropped")

@@ -20,6 +20,17 @@ TaskName = Literal[
     "token-classification",
     "question-answering",
 ]
+_RANKING = ("ndcg@10", "mrr@10", "recall@10")
+_LABELS = ("accuracy", "f1", "micro_f1", "mse", "mae", "pearson", "spearman", "examples")
+TASK_METRICS = {
+    "sequence-classification": (*_LABELS, *_RANKING),
+    "image-classification": _LABELS,
+    "token-classification": ("f1", "precision", "recall", "accuracy", "examples"),
+    "question-answering": ("exact_match", "f1", "examples"),
+    "embedding": (*_RANKING, "queries", "documents"),
+    "wer": ("wer", "cer", "words"),
+}
+"""What `elm eval` reports for the tasks with metrics of their own, so that a gate is checked without importing them."""
 REGISTERED_TASKS: set[str] = set()
 """The names that `elm.register_task` has added."""
 
