@@ -17,6 +17,7 @@ SUITES = (
     "decoding",
     "merging",
     "planning",
+    "pipelines",
     "compiling",
     "hybrid",
     "vision",

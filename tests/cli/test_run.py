@@ -10,7 +10,9 @@ import yaml
 
 import elm
 from elm.cli import main
+from elm.cli.commands.eval import EvalCommand
 from elm.cli.sweep.pruning import PARTS, should_prune
+from elm.config.schema.run import SweepConfig
 from tests.conftest import ONE_DEVICE
 from tests.pipelines import STAGES, TRAINER, model_of, only, statuses, write_pipeline, write_project
 from tests.training_runs import logged
@@ -98,6 +100,36 @@ def test_the_pruners_rules():
 def test_a_misspelt_metric_stops_a_sweep_before_its_first_job(capsys):
     assert main(["run", "p.yaml", "-m", "trainer.seed=1,2", "sweep.metric=gaet.perplexity.perplexity"]) == 2
     assert "Did you mean gate" in capsys.readouterr().err and not Path("runs").exists()
+    for words in (
+        ["run", "p.yaml", "sweep.metric=gate.perplexity.token"],
+        ["eval", "sft.yaml", "sweep.metric=perplexity.token"],
+    ):
+        assert main([*words, "-m", "trainer.seed=1,2"]) == 2
+        assert "Did you mean tokens" in capsys.readouterr().err and not Path("runs").exists()
+
+
+def test_an_evaluation_is_not_ranked_by_the_sweep_of_a_training_config():
+    Path("sft.yaml").write_text(Path("sft.yaml").read_text() + "sweep: {metric: loss, direction: max, pruner: median}")
+    load = EvalCommand("sft.yaml", base=True).load
+    assert load([]).sweep == SweepConfig() and load(["sweep.direction=min"]).sweep == SweepConfig(direction="min")
+    with pytest.raises(elm.ConfigError, match="does not train"):
+        load(["sweep.pruner=halving"])
+
+
+@pytest.mark.slow
+def test_evaluations_are_ranked_by_the_chosen_metric():
+    command(
+        "eval",
+        "base",
+        "data.eval=chats.jsonl",
+        "-m",
+        "eval.max_length=36,128",
+        "sweep={metric: perplexity.tokens, direction: min}",
+    )
+    jobs = json.loads(next(Path("runs").glob("*-eval/sweep.json")).read_text())
+    assert [job["folder"] for job in jobs] == ["max_length-36", "max_length-128"]
+    scores = json.loads(next(Path("runs").glob("*-eval/max_length-36/eval.json")).read_text())
+    assert (jobs[0]["metric"], jobs[0]["value"]) == ("perplexity.tokens", scores["perplexity"]["tokens"])
 
 
 def test_restart_moves_the_run_aside_and_leaves_the_users_files(capsys):

@@ -3,8 +3,8 @@
 `perplexity` reads data.eval. So do `rewards`, which scores the model's answers by eval.rewards, and `kl`, which
 compares a quantized model with its original. Other names are tasks of lm-evaluation-harness. A model of another task,
 such as a classifier, is scored on data.eval by that task's metrics, and the rows of DPO or GRPO by the objective's.
-A failed eval.require exits with 3. A sweep ranks its jobs by the first metric of the first task. A training config
-means its run's result.
+A failed eval.require exits with 3. A sweep ranks its jobs by sweep.metric, by default the first task's first metric.
+A training config means its run's result.
 
 examples:
   elm eval HuggingFaceTB/SmolLM2-135M data.eval=book.txt
@@ -19,19 +19,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from elm.cli.arguments import add_model, add_multirun, meant_model, output_argument
+from elm.cli.arguments import add_model, add_multirun, is_on_command_line, meant_model, output_argument
 from elm.cli.sweep import JobScore, SweptCommand, run_sweep
+from elm.cli.sweep.scores import chosen_score, require_eval_metric
 from elm.config import RunConfig
 from elm.config.document import COMMAND_LINE, Document
+from elm.config.schema.run import SweepConfig
 from elm.console import notice
 from elm.errors import ConfigError, DataError, GateError
 from elm.evaluate import Evaluation
 from elm.evaluate.tables import describe_samples, metrics_table
 from elm.load import compose_run, validate_run
 from elm.outputs import require_new_file
-from elm.provenance import RUN_FILE
+from elm.provenance import PIPELINE_FILE, RUN_FILE
 from elm.runs.folder import SWEEP_FILE
-from elm.train.best import is_higher_better
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -104,12 +105,26 @@ class EvalCommand(SweptCommand[RunConfig]):
     def compose(self, overrides: Sequence[str]) -> Document:
         return _compose(self.config, overrides)
 
+    def load(self, overrides: Sequence[str]) -> RunConfig:
+        document = self.compose(overrides)
+        with document.locating_errors():
+            config = validate_run(document)
+            sweep = config.sweep
+            if config.pipeline is not None or (config.data.train is not None and "." not in sweep.metric):
+                # The file's section is meant for elm run or elm train.
+                sweep = SweepConfig(**{key: one for key, one in sweep if is_on_command_line(document, "sweep", key)})
+            if sweep.pruner:
+                raise ConfigError("stops training, and elm eval does not train.", "sweep.pruner")
+            if sweep.metric != "auto":
+                require_eval_metric(sweep.metric, config.eval)
+        return config.replace(sweep=sweep)
+
     def root(self, config: RunConfig) -> Path:
         return Path(f"{config.trainer.save_directory}-eval")
 
     def inputs(self, config: RunConfig) -> list[str]:
         folder = Path(config.trainer.save_directory)
-        return ["--base"] if self.base else [str(folder / RUN_FILE), str(folder / SWEEP_FILE)]
+        return ["--base"] if self.base else [str(folder / name) for name in (RUN_FILE, SWEEP_FILE, PIPELINE_FILE)]
 
     def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
         evaluation = _evaluate(self.config, overrides, self.base)
@@ -118,7 +133,8 @@ class EvalCommand(SweptCommand[RunConfig]):
         if is_primary():
             evaluation.write(folder, brief=True)
         _require_passed(evaluation)
-        metric, value = next(item for metrics in evaluation.results.values() for item in metrics.items())
-        if math.isnan(value):
-            raise DataError(f"{metric} has no score, so this job cannot be ranked.")
-        return JobScore(metric, value, is_higher_better(metric))
+        first = next(filter(None, evaluation.results.values()))
+        score = chosen_score(self.load(overrides).sweep, {**first, **evaluation.metrics}, next(iter(first)))
+        if math.isnan(score.value):
+            raise DataError(f"{score.metric} has no score, so this job cannot be ranked.")
+        return score

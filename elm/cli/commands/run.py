@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from elm.cli.arguments import add_config, add_multirun
 from elm.cli.sweep import JobScore, SweptCommand, run_sweep
-from elm.cli.sweep.scores import chosen_score
+from elm.cli.sweep.scores import chosen_score, require_eval_metric
 from elm.config.document import Document
 from elm.config.pipeline import Pipeline, has_stages, read_pipeline
 from elm.config.schema.stages import PipelineConfig
@@ -129,7 +129,9 @@ def _default_metric(entries: list["Entry"]) -> str:
 
 def _check_metric(metric: str, stages: dict[str, Any]) -> None:
     """Refuse a metric of a stage or a task that the pipeline lacks. The rest is known only when a job has run."""
-    first, dot, _ = metric.partition(".")
+    first, dot, rest = metric.partition(".")
+    if first in stages and stages[first].run == "eval" and dot:
+        require_eval_metric(rest, stages[first].eval)
     evaluations = [config for config in stages.values() if config.run == "eval"]
     known = {*stages, *(task for config in evaluations for task in config.eval.tasks)}
     if dot and first not in known and (hint := suggestion(first, known)):

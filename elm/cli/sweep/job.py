@@ -27,7 +27,7 @@ from elm.config.validation import validate
 from elm.console import notice
 from elm.errors import ElmError, GateError, TrainingError
 from elm.files import checksum, lock_file, write_text
-from elm.pipeline.contents import files_of, source_of
+from elm.pipeline.contents import code_of, files_of
 from elm.process import own_process
 from elm.runs.folder import STOPPED, SWEEP_RECORDS
 
@@ -90,13 +90,13 @@ class SweptCommand(ABC, Generic[Config]):
 
 
 def fingerprint(config: BaseModel, inputs: Sequence[str] = ()) -> str:
-    """Checksum of the settings, and of the size and time of any local file or function that they name."""
+    """Checksum of the settings, the size and time of each local file that they name, and the user's code."""
     text, shape, names = dump_config(config), Shape.of(type(config)), [*inputs]
     for key, value in walk(config.model_dump(mode="json", by_alias=True)):
         if isinstance(value, str) and value.startswith("/") and shape.at(key).marked(PathRole.INPUT):
             names.append(value)
         elif isinstance(value, str) and shape.at(key).marked(PathRole.FUNCTION):
-            names.append(source_of(value.rpartition(":")[0]))
+            text += code_of(value)
     for name in names:
         stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files_of(name)]
         text += repr((name, stamps))

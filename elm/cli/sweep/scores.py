@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from elm.cli.sweep.job import JobScore
+from elm.config.schema.eval import EvalConfig
 from elm.config.schema.run import SweepConfig
 from elm.config.validation import suggestion
 from elm.errors import ConfigError
@@ -26,6 +27,13 @@ def require_metric(name: str, known: list[str]) -> None:
     if name not in known:
         hint = suggestion(name, known) or f" It has {', '.join(known)}."
         raise ConfigError(f"is {name}, which this job does not report.{hint}", "sweep.metric")
+
+
+def require_eval_metric(name: str, settings: EvalConfig) -> None:
+    try:
+        settings._check_metric(name)
+    except ValueError as error:
+        raise ConfigError(str(error), "sweep.metric") from None
 
 
 def maximizes(sweep: SweepConfig, metric: str) -> bool:
