@@ -20,6 +20,7 @@ from elm.report.samples import shortened
 from elm.train.best import is_higher_better
 
 RESAMPLES = 2000
+_NORMAL_ENDS = np.array([-1.959964, 1.959964])
 _SHOWN_OF_A_KIND = 4
 
 Statistic = Callable[[np.ndarray], Metrics]
@@ -45,7 +46,7 @@ _FORMULAS: dict[str, Callable[[Metrics], float]] = {
 
 
 def paired_intervals(task: str, first: Scores, second: Scores) -> dict[str, Interval]:
-    """Return the 95% percentile interval of each TASK.METRIC of `first` minus that of `second`."""
+    """Return the 95% interval of each TASK.METRIC of `first` minus that of `second`."""
     if (count := len(first.samples)) < 2:
         return {}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A resample may hold no score.
@@ -60,8 +61,35 @@ def paired_intervals(task: str, first: Scores, second: Scores) -> dict[str, Inte
             ours, theirs = (statistic(indices) for statistic in statistics)
             row[:] = [ours[name] - theirs[name] for name in names]
         bounds = np.nanquantile(differences, (0.025, 0.975), axis=0).T
-    finite = ((name, ends) for name, ends in zip(names, bounds, strict=True) if np.isfinite(ends).all())
-    return {f"{task}.{name}": Interval(float(low), float(high), count) for name, (low, high) in finite}
+    intervals = {}
+    for name, ends in zip(names, bounds, strict=True):
+        left, right = (_column(side.samples, name) for side in (first, second))
+        is_scored = ~np.isnan(left)
+        if (is_scored == np.isnan(right)).any():  # The two metrics are of different samples.
+            continue
+        if is_scored.any() and _is_share(first, name) and _is_share(second, name):
+            ends = _shares_interval((left - right)[is_scored])
+        if np.isfinite(ends).all():
+            intervals[f"{task}.{name}"] = Interval(float(ends[0]), float(ends[1]), int(is_scored.sum()) or count)
+    return intervals
+
+
+def _column(samples: Sequence[Sample], name: str) -> np.ndarray:
+    return np.array([sample["scores"].get(name) for sample in samples], np.float64)
+
+
+def _is_share(scores: Scores, name: str) -> bool:
+    values = _column(scores.samples, name)
+    return bool(np.isin(values[~np.isnan(values)], (0, 1)).all()) and _agrees(scores, {name: np.nanmean(values)}, name)
+
+
+def _shares_interval(differences: np.ndarray) -> np.ndarray:
+    """Return the adjusted Wald interval of Bonett and Price, which adds one win and one loss.
+
+    A resample holds only what was seen, so by the bootstrap two models that agree on 20 rows are certainly equal.
+    """
+    padded = np.append(differences, (1, -1))
+    return np.clip(padded.mean() + _NORMAL_ENDS * padded.std() / math.sqrt(len(padded)), -1, 1)
 
 
 def _agrees(scores: Scores, computed: Metrics, name: str) -> bool:

@@ -51,13 +51,13 @@ def test_only_evaluations_of_the_same_rows_get_an_interval(tmp_path, capsys):
 
 
 def test_pipelines_differ_by_their_stages(tmp_path, capsys):
-    for name, rewards in (("a", [0.0, 1.0]), ("b", [1.0, 1.0])):
+    for name, rewards in (("a", [0.0, 2.0]), ("b", [2.0, 2.0])):
         (scores := evaluation(rewards)).write(tmp_path / name / "gate")
         settings = {"gate": {"seed": name, "model": str(tmp_path / name / "sft")}}
         write(tmp_path / name, pipeline_yaml=settings, pipeline_json=[{"name": "gate", "metrics": scores.metrics}])
     found, text = compare(capsys, tmp_path / "a", tmp_path / "b")
-    assert (found["settings"], found["metrics"]) == ({"stages.gate.seed": ["a", "b"]}, {"gate.t.reward": [0.5, 1]})
-    assert [(one["low"], one["high"]) for one in found["differences"]] == [(0, 1)] and "includes 0" in text
+    assert (found["settings"], found["metrics"]) == ({"stages.gate.seed": ["a", "b"]}, {"gate.t.reward": [1, 2]})
+    assert [(one["low"], one["high"]) for one in found["differences"]] == [(0, 2)] and "includes 0" in text
 
 
 def test_the_samples_of_a_removed_file_are_moved_aside(tmp_path):

@@ -84,3 +84,23 @@ def test_regressions_are_counted_by_the_direction_of_the_metric_and_shown_first(
         found = compared({"t": means(after, name)}, {"t": means(before, name)}).highlights["t"]
         assert found | {"samples": 0} == {"better": better, "worse": worse, "same": 1, "unscored": 1, "samples": 0}
         assert found["samples"][0]["change"] == "worse"
+
+
+@pytest.mark.parametrize(("size", "wins", "losses"), [(5, 0.3, 0.2), (20, 0, 0.05), (20, 0.3, 0.2), (50, 0.01, 0.05)])
+def test_the_interval_of_two_shares_covers_the_truth_with_few_rows(monkeypatch, size, wins, losses):
+    monkeypatch.setattr("elm.evaluate.comparison.RESAMPLES", 20)
+    covered = 0
+    for won in range(size + 1):
+        for lost in range(size + 1 - won):
+            counts = won, lost, size - won - lost
+            if (chance := stats.multinomial.pmf(counts, size, (wins, losses, 1 - wins - losses))) > 1e-4:
+                sides = (means(np.repeat(values, counts)) for values in ((1.0, 0, 1), (0.0, 1, 1)))
+                low, high, _ = paired_intervals("t", *sides)["t.reward"]
+                covered += chance * (low <= wins - losses <= high)
+    assert covered > 0.93
+
+
+def test_only_samples_that_both_sides_scored_are_compared_or_counted():
+    some = [0.5, 0.7, *[np.nan] * 30]
+    assert paired_intervals("t", means(some), means(np.multiply(some, 2)))["t.reward"].samples == 2
+    assert not paired_intervals("t", means(some), means([0.1] * 32))
