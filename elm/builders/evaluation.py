@@ -95,8 +95,9 @@ def _warn_of_answers(evaluation: Evaluation) -> None:
     for owner, results in (("model", evaluation.results), ("baseline", evaluation.baseline)):
         if share := results.get("rewards", {}).get("truncated"):
             warn(f"{share:.1%} of the {owner}'s answers were cut off. eval.max_tokens gives them more room.")
-        if share := results.get("rewards", {}).get("unscored"):
-            warn(f"{share:.1%} of the {owner}'s answers have no score, and do not count in rewards.reward.")
+    if share := evaluation.results.get("rewards", {}).get("unscored"):
+        whose = " for the model or for its baseline" if evaluation.baseline else ""
+        warn(f"{share:.1%} of the rows have no score{whose}, and do not count in rewards.reward.")
 
 
 def evaluate(config: RunConfig, load_model: Callable[[], Model] | None = None) -> Results:

@@ -15,11 +15,13 @@ from elm.builders.rewards import RewardsPlan, is_follower, resolve_rewards
 from elm.config import RunConfig
 from elm.config.schema.generate import FilterConfig
 from elm.console import counted, notice, showing_progress
+from elm.data.answers import folded
 from elm.data.candidates import Candidate, pair_row, read_candidates
-from elm.data.rows import Row
+from elm.data.rows import Row, listing
 from elm.data.selection import best_and_worst
 from elm.data.tokenizer import Tokenizer
 from elm.errors import ConfigError, DataError
+from elm.evaluate.gate import excess
 from elm.files import checksum
 from elm.infer.batch_files import InputFile, InputRow, input_columns, read_input_file, write_rows
 from elm.infer.batch_journal import Journal, journaled_output
@@ -134,14 +136,16 @@ class FilterPlan:
     def _kept(self, scored: Iterator[Scored]) -> Iterator[Row]:
         keep, least = self.filter.keep, -math.inf if self.filter.min_reward is None else self.filter.min_reward
         if keep == "all":
-            yield from (candidate.sft_row(reward) for candidate, reward in scored if reward >= least)
+            yield from (candidate.sft_row(reward) for candidate, reward in scored if excess(reward, least) >= 0)
             return
         entries = ((one.key, reward, (one._replace(columns={}), reward)) for one, reward in scored)
         for (best, high), (worst, low) in best_and_worst(entries):
             chosen, rejected = Candidate(*best), Candidate(*worst)
-            if high >= least and keep == "best":
+            if excess(high, least) < 0:
+                continue
+            if keep == "best":
                 yield chosen.sft_row(high)
-            elif high >= least and high > low and chosen.answer["completion"] != rejected.answer["completion"]:
+            elif excess(high, low) and chosen.answer["completion"] != rejected.answer["completion"]:
                 yield pair_row(chosen, high, rejected, low)
 
     def _why(self, journal: Journal) -> str:
@@ -155,7 +159,7 @@ class FilterPlan:
         rewards = [reward for _, reward in islice(self._scored(journal), _SHOWN_REWARDS)]
         quartiles = ", ".join(f"{value:g}" for value in np.percentile(rewards, [0, 25, 50, 75, 100]))
         cause = f"The highest reward is {best[1]:g}, and min_reward is {self.filter.min_reward or 0:g}."
-        if self.filter.min_reward is None or best[1] >= self.filter.min_reward:
+        if self.filter.min_reward is None or excess(best[1], self.filter.min_reward) >= 0:
             cause = "A pair needs two answers to one prompt with different rewards, and none that passes has them."
         return (
             f"{cause} The minimum, quartiles and maximum of {counted(len(rewards), 'reward')} are {quartiles}. "
@@ -164,9 +168,10 @@ class FilterPlan:
 
 
 def resolve_filter(config: RunConfig | None, filter: FilterConfig, output: Path) -> FilterPlan:
-    """Check the rewards and every row. `config`, if the stage has a model, gives `data.columns` and the tokenizer."""
+    """Check the rewards and every row. `config` gives `data.columns`, and the tokenizer if it has a model."""
     if not (path := Path(filter.input)).is_file():
         raise ConfigError(f"{path} is not a file.", "filter.input")
+    named = {column.strip().lower() for column in filter.columns.values()}
     filter = filter.replace(columns=filter.columns or (input_columns(config.data) if config else {}))
     rewards = resolve_rewards(filter.rewards, config, "filter.rewards")
     if rewards.judges and jax.process_count() > 1:
@@ -174,14 +179,23 @@ def resolve_filter(config: RunConfig | None, filter: FilterConfig, output: Path)
     reads_length = any(reward.length for reward in filter.rewards)
     reads_ids = any(one.accepted is None or "completion_ids" in one.accepted for one in rewards.functions.values())
     tokenizer = None
-    if config is not None and (reads_length or reads_ids):
+    if config is not None and config.model is not None and (reads_length or reads_ids):
         from elm.formats.tokenizer import load_tokenizer
 
         tokenizer = load_tokenizer(config.model)
 
     def read(row: InputRow) -> list[Candidate]:
-        candidates = read_candidates(row.written, row.number, filter.columns, path.parent)
-        rewards.check_row(candidates[0].columns)
+        written = folded(row.written)
+        if absent := named - written.keys():
+            raise DataError(f"There is no column {min(absent)}, which filter.columns names. It has {listing(written)}.")
+        candidates = read_candidates(row.written, row.fields, row.number)
+        columns = candidates[0].columns
+        rewards.check_row(written | columns)
+        if hidden := rewards.columns - columns.keys():
+            raise DataError(
+                f"A reward reads {min(hidden)}, which belongs to the answer that it scores. Name the column of the "
+                "right answer, or in filter.columns that of the answer to score, as in {completion: response}."
+            )
         for count in (candidate.answer.get("completion_tokens") for candidate in candidates):
             if count is not None and not str(count).isdecimal():
                 raise DataError(f"completion_tokens must be a whole number, and is {count!r:.40}.")
@@ -189,7 +203,7 @@ def resolve_filter(config: RunConfig | None, filter: FilterConfig, output: Path)
                 raise DataError("The length reward needs completion_tokens in each row, or a model for its tokenizer.")
         return candidates
 
-    return FilterPlan(filter, rewards, tokenizer, read_input_file(path, {}, read), output)
+    return FilterPlan(filter, rewards, tokenizer, read_input_file(path, filter.columns, read), output)
 
 
 def _figures(journal: Journal, answers: int) -> dict[str, float]:

@@ -10,6 +10,7 @@ import jax
 
 from elm.config import InferenceConfig, ModelConfig, RunConfig
 from elm.config.schema.rewards import JudgeConfig, RewardConfig
+from elm.data.chat.messages import is_blank
 from elm.data.rows import listing
 from elm.errors import ConfigError, DataError, ElmError, RequestError
 from elm.files import checksum
@@ -42,13 +43,24 @@ class RewardsPlan:
     """The local judges by their index in `configs`."""
     strict: bool
 
+    @property
+    def columns(self) -> set[str]:
+        """The columns that the rewards need, in lower case."""
+        taken = {column for function in self.functions.values() for column in function.columns}
+        return taken | {column for config in self.configs for column in config.columns}
+
     def check_row(self, row: Row) -> None:
         """Raise a `DataError` if the row, whose columns are in lower case, lacks one that a reward reads."""
         for index, config in enumerate(self.configs):
             missing = [column for column in config.columns if row.get(column) is None]
             missing += sorted(self.functions[index].columns - row.keys()) if index in self.functions else []
             if missing:
-                raise DataError(f"This row has {listing(row)}, but no {missing[0]}, which {self.key}.{index} reads.")
+                hint = " A judge's prompt has {completion} for the answer to judge." if config.judge else ""
+                raise DataError(
+                    f"This row has {listing(row)}, but no {missing[0]}, which {self.key}.{index} reads.{hint}"
+                )
+            if config.exact_answer and is_blank(row[config.columns[0]]):
+                raise DataError(f"This row's {config.columns[0]} is empty, so {self.key}.{index} has no right answer.")
 
     def fingerprint(self) -> str:
         """Return a checksum of the settings, the functions' files and the judges' weights. It downloads those."""

@@ -93,7 +93,7 @@ def resolve_answers(model: Subject) -> Scoring:
     if any(source.weight for source in sources) and not is_fraction:
         raise ConfigError("has weights, but the task rewards answers each row once. Remove them.", "data.eval")
     chosen = _rows_of(_objective_batches(model)[2]) if is_fraction else None
-    found = read_questions(sources, chosen, rewards.check_row, model.chat.images is not None)
+    found = read_questions(sources, chosen, rewards.check_row, settings.system, model.chat.images is not None)
     if not (questions := list(islice(found, settings.limit))):
         raise DataError(f"{sources[0].name} has no rows.")
     read = ", ".join(dict.fromkeys(column for reward in settings.rewards for column in reward.columns))
@@ -107,7 +107,7 @@ def resolve_answers(model: Subject) -> Scoring:
 
     def finish(answers: list[Any]) -> list[dict[str, Scores]]:
         built, column = rewards.build(), next((one.columns[0] for one in settings.rewards if one.exact_answer), None)
-        return [{"rewards": grade(built, questions, given, column)} for given in answers]
+        return [{"rewards": scores} for scores in grade(built, questions, answers, column)]
 
     names = (rewards.functions[at].name if one.function else one.kinds[0] for at, one in enumerate(settings.rewards))
     parts = [f"reward_{position}_{name}" for position, name in enumerate(names, 1) if len(settings.rewards) > 1]

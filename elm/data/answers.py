@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from elm.data.chat.messages import MEDIA_FIELDS, Message, read_text
+from elm.data.labels import class_numbers
 from elm.data.media import Media
 from elm.data.media.image_rows import IMAGE_FIELDS, PLACEHOLDER, image_markers_of
 from elm.data.media.markers import MARKER
-from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt
+from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt, with_own_answer
 from elm.errors import DataError
 
 ANSWER_COLUMNS = ("completion", "finish_reason", "completion_tokens", "completion_logprobs")
@@ -51,6 +52,13 @@ def split_prompt(row: Row) -> Prompt:
     turns = read_prompt({field: value for field, value in row.items() if field != "prompt" or not is_chat})
     reply = turns.pop() if len(turns) > 1 and turns[-1]["role"] == "assistant" else None
     return Prompt(turns, len(turns) <= 2 and not is_chat and not is_turns(row.get("prompt")), reply)
+
+
+def reward_columns(written: Mapping[str, Any], fields: Row, prompt: Prompt) -> Row:
+    """Return the row as GRPO gives it to rewards. A null stays, since a function may take that column."""
+    nulls = {name: None for name, value in folded(written).items() if value is None}
+    columns = with_own_answer({name: class_numbers(value) for name, value in fields.items()}, prompt.reply)
+    return nulls | columns | {"prompt": prompt.turns if prompt.plain is None else prompt.plain}
 
 
 def portable_prompt(fields: Row, *, reads_images: bool) -> tuple[Prompt, list[str]]:

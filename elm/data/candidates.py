@@ -1,12 +1,11 @@
 """Read the answers that a filter chooses among, from generated rows or from any rows of prompts and replies."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from elm.data.answers import ANSWER_COLUMNS, folded, portable_prompt, prompt_row, with_columns
-from elm.data.chat.messages import read_text
-from elm.data.rows import Row, as_turns, has_prompt, is_turns, listing, parse_turns, parsed_cell, present_fields
+from elm.data.answers import ANSWER_COLUMNS, folded, portable_prompt, prompt_row, reward_columns, with_columns
+from elm.data.chat.messages import is_blank, read_text
+from elm.data.rows import Row, TrackedRow, as_turns, has_prompt, is_turns, listing, parse_turns, parsed_cell
 from elm.errors import DataError
 from elm.files import checksum
 
@@ -39,20 +38,18 @@ def pair_row(chosen: Candidate, chosen_reward: float, rejected: Candidate, rejec
     return with_columns(chosen.prompt, pair, without=("reward",))
 
 
-def read_candidates(
-    written: Mapping[str, Any], number: int, columns: Mapping[str, str], folder: Path
-) -> list[Candidate]:
+def read_candidates(written: Mapping[str, Any], fields: TrackedRow, number: int) -> list[Candidate]:
     """Return the answers of the file's row `number`."""
     own = folded(written)
-    # A stage's rows need no mapping, and where a row was generated, a mapped `completion` is only the reference.
-    columns, is_generated = {} if "prompt_index" in own else columns, own.get("finish_reason") not in (None, "")
-    fields = present_fields(written, columns, folder)
     prompt, images = portable_prompt(fields, reads_images=True)
-    source = "completion" if is_generated else columns.get("completion", "completion").strip().lower()
-    given = own.get(source, own.get("completion"))
+    # Where a row was generated, a mapped `completion` is only the reference.
+    is_generated = "completion" in own and not is_blank(own.get("finish_reason"))
     ends_conversation = prompt.reply is not None and not is_generated and not prompt.is_text and "prompt" not in fields
-    if ends_conversation or given is None:
-        given = [prompt.reply] if prompt.reply else fields.get("output")
+    field = "completion" if own.get(fields.renamed.get("completion", "completion")) is not None else "output"
+    source = "completion" if is_generated else fields.renamed.get(field, field)
+    given = own.get(source)
+    if prompt.reply and (ends_conversation or field == "output"):
+        field, source, given = "completion", "completion", [prompt.reply]
     if given is None:
         raise DataError(
             f"This row has {listing(written)}, but no answer. It needs a completion, an output, or messages that end "
@@ -60,12 +57,17 @@ def read_candidates(
         )
     answers = _answers(own | {"completion": given}, is_text=prompt.is_text)
     base = prompt_row(written, fields, prompt, images)
+    if source != "completion" and not is_blank(own.get("completion")) and "reference" not in own:
+        base["reference"] = own["completion"]  # The scored answer takes that column.
+    if source == "output" and not fields.renamed:
+        base = with_columns(base, {}, without=(source,))
     if not has_prompt(fields):
         base["use_chat_template"] = False
-    values = {name: value for name, value in (own | fields).items() if name not in ANSWER_COLUMNS}
-    values["prompt"] = prompt.turns if prompt.plain is None else prompt.plain
-    if "reference" in values:  # As in GRPO, a reward that reads `completion` gets the data's own.
-        values["completion"] = values["reference"]
+    # A reward must not find the scored answer under any name, or it would compare the answer with itself.
+    hidden = {source, field, *ANSWER_COLUMNS}
+    others = {name: value for name, value in (own | folded(base) | fields).items() if name not in hidden}
+    present = {name: value for name, value in others.items() if value is not None}
+    values = reward_columns(others, present, prompt._replace(reply=prompt.reply if is_generated else None))
     group = own.get("prompt_index", number if len(answers) > 1 else None)
     key = checksum(repr([group, prompt.turns, images, fields.get("tools")]))
     return [Candidate(key, values, base, answer, _text(answer["completion"]), ends_conversation) for answer in answers]

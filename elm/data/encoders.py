@@ -28,6 +28,7 @@ from elm.data.rows import (
     require,
     shape_of,
     tools_of,
+    with_own_answer,
 )
 from elm.data.sources.text import TextFile
 from elm.data.tokens import PIECE, Tokens, head_of, require_unicode, tokenize, tokenize_spans, tokenize_stream, windows
@@ -334,10 +335,12 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
             f"This row has {listing(row)}. grpo reads prompt, messages, conversations or instruction. "
             "Name your column in data.columns, such as {prompt: question}."
         )
-    require(row, columns, "trainer.rewards names that column")
-    turns = read_prompt(row)
+    turns, reply = read_prompt(row), None
     while turns and turns[-1]["role"] == "assistant":
-        turns.pop()
+        reply = turns.pop()
+    # As in TRL, reward functions get every column, and a class as its number.
+    values = with_own_answer({field: class_numbers(row[field]) for field in row}, reply)
+    require(values, columns, "trainer.rewards names that column")
     is_text = len(turns) == 1 and not (is_turns(row.get("prompt")) or row.keys() & {"messages", "conversations"})
     if is_text and not chat.has_template:
         leading, text = chat.leading_ids, turns[0]["content"]
@@ -345,9 +348,7 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
     else:
         leading, text = [], chat.prompt_text(turns, tools_of(row))
     ids = leading + tokenize(chat.tokenizer, head_of(chat.tokenizer, text, max_length))[0].tolist()
-    # As in TRL, reward functions get every column, and a class as its number.
-    row.update({field: class_numbers(value) for field, value in row.items()})
-    values = {field: row[field] for field in row} | {"prompt": turns[0]["content"] if is_text else turns}
+    values["prompt"] = turns[0]["content"] if is_text else turns
     if 0 < len(ids) <= max_length - room:
         yield Example((Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)),), values)
 

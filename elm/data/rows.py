@@ -43,6 +43,11 @@ _ALIASES = {"chosen_messages": "chosen", "rejected_response": "rejected", "rejec
 _PLACEHOLDER = re.compile("<(image|video|audio)>")
 # What generate and filter stages record about an answer.
 _STAGE_COLUMNS = {"prompt_index", "finish_reason", "completion_tokens", "reward", "chosen_reward", "rejected_reward"}
+_STAGE_MARKS = (
+    {"prompt", "completion", "finish_reason", "prompt_index"},
+    {"prompt", "completion", "finish_reason", "reward"},
+    {"prompt", "chosen", "chosen_reward", "prompt_index"},
+)
 _ROW_WEIGHTS = ("loss_weight", "sample_weight", "loss_mask")
 
 _SLOT = re.compile(r"\{(instruction|input)\}")
@@ -91,6 +96,8 @@ def name_fields(row: object, columns: Mapping[str, str]) -> TrackedRow:
     named = {_fold(key): value for key, value in row.items()}
     if len(named) < len(row):
         raise DataError(f"Two fields differ only in case, among {listing(row)}. Rename one.")
+    if columns and is_from_stage(named):
+        columns = _columns_for_stage_row(named, columns)
     for column in columns.values():
         if _fold(column) not in named:
             raise DataError(f"There is no column {column}, which data.columns names. The row has {listing(row)}.")
@@ -118,12 +125,36 @@ def name_fields(row: object, columns: Mapping[str, str]) -> TrackedRow:
     return TrackedRow(named, aside, renamed)
 
 
+def is_from_stage(row: Row) -> bool:
+    return any(marks <= row.keys() for marks in _STAGE_MARKS)
+
+
+def _columns_for_stage_row(row: Row, columns: Mapping[str, str]) -> Mapping[str, str]:
+    """The mapping that read a stage's input would put the input's own answer in place of the generated one."""
+    sources = {_fold(column) for field, column in columns.items() if (field, column) != ("output", "completion")}
+    if sources & {"completion", "reference", "chosen", "rejected"}:  # This mapping is meant for the stage's result.
+        return columns
+    replaced = {*row, *PROMPT_FIELDS, *(field for fields in SHAPES.values() for field in fields)}
+    if ignored := sorted(columns.keys() & replaced):
+        note(f"A stage wrote the prompt and the answer, so data.columns does not apply to {', '.join(ignored)}.")
+    return {field: column for field, column in columns.items() if field not in replaced}
+
+
+def with_own_answer(row: Row, reply: Message | None) -> Row:
+    """Name the row's own answer `reference` and `completion` for rewards. `reply` is the turn that closed the row."""
+    own = row.get("completion", reply["content"] if reply else row.get("reference", row.get("output")))
+    # A generated `completion` is not the row's own.
+    reference = row.get("reference", row.get("output", own) if "finish_reason" in row else own)
+    named = {"reference": reference, "completion": reference if is_from_stage(row) else own}
+    return row if own is None else row | named
+
+
 def present_fields(row: object, columns: Mapping[str, str], folder: Path) -> TrackedRow:
     """Like `name_fields`, but map only the columns that the row has, as a file of questions lacks the answers."""
     names = set(map(_fold, row)) if isinstance(row, Mapping) else set()
     present = {field: column for field, column in columns.items() if _fold(column) in names}
     named = name_fields(row, present)
-    fields = TrackedRow({field: value for field, value in named.items() if value != ""}, (), present)
+    fields = TrackedRow({field: value for field, value in named.items() if value != ""}, (), named.renamed)
     fields.folder = folder
     return fields
 
@@ -139,7 +170,7 @@ def refuse_media(row: Row, readable: Sequence[str], *, has_columns: bool) -> Non
 
 
 def note_unused(row: TrackedRow) -> None:
-    for column in sorted(row.unused_columns() - (_STAGE_COLUMNS if "prompt_index" in row else set())):
+    for column in sorted(row.unused_columns() - (_STAGE_COLUMNS if is_from_stage(row) else set())):
         if column in _ROW_WEIGHTS and str(value := dict(row).get(column)).strip() not in ("1", "1.0"):
             raise DataError(f"This row has {column}: {value!r:.40}, but elm weighs all rows alike. Remove that column.")
         hint = ""

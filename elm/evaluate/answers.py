@@ -1,6 +1,5 @@
 """The task `rewards`: a model answers the prompts of `data.eval`, and rewards score the answers."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -11,8 +10,7 @@ import numpy as np
 from elm.config import EvalConfig
 from elm.config.schema.eval import SAMPLING_KEYS
 from elm.console import showing_progress
-from elm.data.answers import split_prompt
-from elm.data.labels import class_numbers
+from elm.data.answers import reward_columns, split_prompt
 from elm.data.media.image_rows import IMAGE_FIELDS
 from elm.data.rows import TrackedRow, name_fields, refuse_media
 from elm.data.sources import RowSource
@@ -25,7 +23,7 @@ from elm.infer.requests.preprocessor import Preprocessor
 from elm.infer.requests.sequence import Request
 from elm.infer.sampling.params import SamplingParams
 from elm.parallel.hosts import from_primary
-from elm.rewards import Rewards, SampledAnswer
+from elm.rewards.scoring import Rewards, Row, SampledAnswer, means
 
 DEFAULT_MAX_TOKENS = 512
 _ANSWERED_AT_ONCE = 1024
@@ -38,13 +36,14 @@ class Question(NamedTuple):
     fields: TrackedRow
     skips_template: bool
     columns: dict[str, Any]
-    """What the rewards read. `completion` is the row's own answer, if it has one."""
+    """What the rewards read."""
 
 
 def read_questions(
     sources: Sequence[RowSource],
     chosen: Collection[tuple[int, int]] | None,
     check: Callable[[dict[str, Any]], None],
+    system: str | None,
     reads_images: bool,
 ) -> Iterator[Question]:
     """Yield the sources' rows, or those whose source and row number are `chosen`."""
@@ -58,10 +57,7 @@ def read_questions(
                 refuse_media(row, IMAGE_FIELDS if reads_images else (), has_columns=bool(source.columns))
                 skips_template = source.style.skips_template(row)
                 source.style.write_prompt(row)
-                prompt = split_prompt(row)
-                columns = {"completion": prompt.reply["content"]} if prompt.reply else {}
-                columns |= {name: class_numbers(value) for name, value in row.items()}  # As in GRPO.
-                check(columns := columns | {"prompt": prompt.turns if prompt.plain is None else prompt.plain})
+                check(columns := reward_columns(given, row, split_prompt(row).with_system(system)))
             except DataError as error:
                 raise DataError(f"{place}: {error}") from error
             yield Question(place, row, skips_template, columns)
@@ -104,20 +100,25 @@ def answer(engine: Engine, questions: Sequence[Question], config: EvalConfig) ->
     return answers
 
 
-def grade(rewards: Rewards, questions: Sequence[Question], answers: list[SampledAnswer], column: str | None) -> Scores:
-    """Score the answers. `column` holds the reference to show, if it is not the row's own reply."""
+def grade(
+    rewards: Rewards, questions: Sequence[Question], sides: Sequence[list[SampledAnswer]], column: str | None
+) -> list[Scores]:
+    """Score each model's answers. `column` holds the reference to show, if it is not the row's own reply."""
     rows = [question.columns for question in questions]
-    found = rewards.score(rows, answers)
-    totals, *values = from_primary(np.stack([found.totals, *found.values.values()]))
-    columns = {"reward": totals}
-    if len(values) > 1:
-        columns |= {f"reward_{index + 1}_{part.name}": values[index] for index, part in enumerate(rewards.parts)}
+    tables = np.stack([from_primary(rewards.score(rows, answers).table) for answers in sides])
+    # A mean over other rows than the baseline's would not compare, so a score counts only if both have it.
+    tables[:, np.isnan(tables).any(0)] = np.nan
+    return [_as_scores(rewards.named(tables[index]), rows, answers, column) for index, answers in enumerate(sides)]
+
+
+def _as_scores(
+    columns: dict[str, np.ndarray], rows: list[Row], answers: list[SampledAnswer], column: str | None
+) -> Scores:
     columns["truncated"] = np.array([one.truncated for one in answers], np.float64)
-    columns["unscored"] = np.isnan(totals).astype(np.float64)
+    columns["unscored"] = np.isnan(columns["reward"]).astype(np.float64)
     samples = [
-        {"prompt": row["prompt"], "answer": one.text, "reference": row.get(column or "completion")}
+        {"prompt": row["prompt"], "answer": one.text, "reference": row.get(column or "reference")}
         | {"scores": {name: float(scores[index]) for name, scores in columns.items()}}
         for index, (row, one) in enumerate(zip(rows, answers, strict=True))
     ]
-    means = {name: math.nan if np.isnan(x).all() else float(np.nanmean(x)) for name, x in columns.items()}
-    return Scores(means, samples).adding(examples=len(samples))
+    return Scores(means(columns), samples).adding(examples=len(samples))

@@ -44,21 +44,21 @@ def judge(metric: str, condition: Condition, value: float, baseline: float, inte
     if not math.isfinite(value):
         return verdict(False, "has no score")
     if condition.factor is None:
-        return verdict(holds(_excess(value, condition.offset), 0), f"is {value:.6g}")
+        return verdict(holds(excess(value, condition.offset), 0), f"is {value:.6g}")
     if not math.isfinite(baseline):
         return verdict(False, "has no score for the baseline")
     facts = f"is {value:.6g} against the baseline's {baseline:.6g}"
-    passed = holds(_excess(value, baseline * condition.factor + condition.offset), 0)
+    passed = holds(excess(value, baseline * condition.factor + condition.offset), 0)
     if interval is None:
         return verdict(passed and not condition.is_significant, facts, "The difference has no confidence interval.")
     remark = f"The 95% interval of the difference is {interval}{', and includes 0' * interval.includes_zero}."
     if condition.is_significant and interval.samples < LEAST_SAMPLES:
         return verdict(False, facts, f"Significance needs {LEAST_SAMPLES} samples, but there are {interval.samples}.")
     if condition.is_significant:
-        passed = passed and all(holds(_excess(end, condition.offset), 0) for end in (interval.low, interval.high))
+        passed = passed and all(holds(excess(end, condition.offset), 0) for end in (interval.low, interval.high))
     return verdict(passed, facts, remark)
 
 
-def _excess(value: float, bound: float) -> float:
+def excess(value: float, bound: float) -> float:
     """Ignore rounding, so that 0.3 is at least 0.4 - 0.1, and the order of a sum decides nothing."""
     return 0.0 if math.isclose(value, bound, rel_tol=1e-12, abs_tol=1e-15) else value - bound

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from elm.console import notice_once, warn
-from elm.data.answers import Prompt, portable_prompt, prompt_row, split_prompt, with_columns
+from elm.data.answers import Prompt, folded, portable_prompt, prompt_row, split_prompt, with_columns
 from elm.data.chat.messages import from_json
 from elm.data.chat.template import Chat
 from elm.data.media.image_rows import IMAGE_FIELDS, image_markers_of
@@ -140,7 +140,9 @@ class TextAnswerer:
             shared["prompt_token_logprobs"] = [entry and entry._asdict() for entry in scored]
         if len(answers) > 1 and not self.for_training:
             answers = [{name: [answer[name] for answer in answers] for name in answers[0]}]
-        return [question.row | answer | shared for answer in answers]
+        # A column such as `Completion` is replaced too, since no reader takes a row with both spellings.
+        row = with_columns(question.row, {}, without=answers[0].keys() - question.row.keys())
+        return [row | answer | shared for answer in answers]
 
 
 def _reference(row: InputRow, prompt: Prompt) -> Row:
@@ -149,8 +151,8 @@ def _reference(row: InputRow, prompt: Prompt) -> Row:
     if prompt.reply is not None:
         notice_once("Some rows end with a reply. The model writes its own, and theirs is kept as `reference`.")
         reference = prompt.reply["content"]
-    if row.written.get("completion") not in (None, ""):
-        reference = row.written["completion"]
+    if (written := folded(row.written).get("completion")) not in (None, ""):
+        reference = written
     if reference is None or {"reference", "finish_reason"} <= row.fields.keys():  # An earlier model's answer goes.
         return {}
     if "reference" in row.fields:

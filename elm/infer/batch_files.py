@@ -129,7 +129,7 @@ class InputFile(Generic[T]):
     size: int
 
     def read(self, start: int = 0) -> Iterator[T]:
-        for number, (place, row) in islice(enumerate(read_file(self.path)), start, self.size):
+        for number, (place, row) in islice(enumerate(read_file(self.path, self.columns.values())), start, self.size):
             try:
                 fields = present_fields(row, self.columns, self.path.parent)
                 if self.media:  # A text model only copies such a column to the output.

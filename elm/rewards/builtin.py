@@ -4,7 +4,7 @@ import re
 
 from elm.config.schema.rewards import RewardConfig
 from elm.rewards.exact_answer import has_last_number, is_exact_answer
-from elm.rewards.scoring import Reward, Row, SampledAnswer
+from elm.rewards.scoring import Reward, Row, SampledAnswer, as_text
 
 
 def builtin_reward(config: RewardConfig, *, strict: bool) -> Reward:
@@ -12,7 +12,10 @@ def builtin_reward(config: RewardConfig, *, strict: bool) -> Reward:
 
     def check(row: Row, answer: SampledAnswer) -> float:
         if config.exact_answer is not None:
-            return (is_exact_answer if strict else has_last_number)(answer.text, str(row[config.exact_answer.lower()]))
+            right = row[config.exact_answer.lower()]
+            if not strict:
+                return has_last_number(answer.text, str(right))
+            return is_exact_answer(answer.text, as_text(right) if isinstance(right, list) else str(right))
         if config.regex is not None:
             return re.search(config.regex, answer.text) is not None
         assert config.length is not None

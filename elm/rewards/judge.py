@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from elm.config.schema.rewards import PLACEHOLDER, JudgeConfig
-from elm.rewards.scoring import Failure, Row, SampledAnswer
+from elm.rewards.scoring import MAX_FAILURES_IN_A_ROW, Failure, Row, SampledAnswer, all_failed, as_text
 
 NUMBER = r"-?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
 _SCALE = re.compile(
@@ -27,19 +27,10 @@ _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60
 def question(config: JudgeConfig, row: Row, answer: SampledAnswer) -> str:
     """Fill in the judge's prompt. Braces in the row's text and in the answer are left alone."""
     names, template = config.placeholders, config.prompt
-    own = {"completion", *({"answer", "response"} - row.keys())}
-    if not names & own:
+    if "completion" not in names:
         template += ("" if "prompt" in names else "\n\nPrompt:\n{prompt}") + "\n\nAnswer:\n{completion}"
-    values = row | dict.fromkeys(own, answer.text)
-    return PLACEHOLDER.sub(lambda found: found[1] or _as_text(values[found[2].lower()]), template)
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
-        if len(value) == 1:
-            return _as_text(value[0].get("content", ""))
-        return "\n\n".join(f"{turn['role']}: {_as_text(turn.get('content', ''))}" for turn in value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    values = row | {"completion": answer.text}
+    return PLACEHOLDER.sub(lambda found: found[1] or as_text(values[found[2].lower()]), template)
 
 
 def read_score(reply: str, answer: str) -> float | None:
@@ -66,13 +57,25 @@ class ApiJudge:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         limits = httpx2.Limits(max_connections=None)
 
+        streak: list[Failure] = []
+
         async def judge(row: Row, answer: SampledAnswer) -> float | Failure:
             async with slots:
-                return await self._ask(client, question(config, row, answer), answer.text)
+                if len(streak) >= MAX_FAILURES_IN_A_ROW:  # Waiting for each of the rest to fail could take hours.
+                    return streak[-1]
+                score = await self._ask(client, question(config, row, answer), answer.text)
+            if isinstance(score, Failure):
+                streak.append(score)
+            elif len(streak) < MAX_FAILURES_IN_A_ROW:
+                streak.clear()
+            return score
 
         # The client follows no redirect, so the key goes only to the URL that the user named.
         async with httpx2.AsyncClient(headers=headers, timeout=None, limits=limits, verify=self._tls) as client:
-            return await asyncio.gather(*map(judge, rows, answers))
+            scores = await asyncio.gather(*map(judge, rows, answers))
+        if len(streak) >= MAX_FAILURES_IN_A_ROW:
+            raise all_failed(len(streak), streak[-1].cause)
+        return scores
 
     @cached_property
     def _tls(self) -> Any:

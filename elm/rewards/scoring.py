@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
+import json
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -43,12 +44,15 @@ class Reward(NamedTuple):
 
 
 class Scores(NamedTuple):
-    totals: np.ndarray
-    """Each answer's weighted sum. It is NaN if a judgement failed, or if every reward gave None."""
-    values: dict[str, np.ndarray]
-    """Each reward's unweighted values, with NaN for none. A repeated name gets its position, as in `regex_2`."""
+    table: np.ndarray
+    """A row of `totals`, and then one of each reward's unweighted values, with NaN for none."""
     failures: dict[int, str]
     """The cause of each failed judgement, by the answer's index."""
+
+    @property
+    def totals(self) -> np.ndarray:
+        """Each answer's weighted sum. It is NaN if a judgement failed, or if every reward gave None."""
+        return self.table[0]
 
 
 class Rewards:
@@ -65,13 +69,8 @@ class Rewards:
         given = [reward.score(rows, answers) for reward in self.parts]
         if any(map(inspect.isawaitable, given)):
             given = self._await(given)
-        values: dict[str, np.ndarray] = {}
-        failures: dict[int, str] = {}
-        for position, (reward, scores) in enumerate(zip(self.parts, given, strict=True), 1):
-            name = f"{reward.name}_{position}" if reward.name in values else reward.name
-            values[name] = _checked(reward, scores, len(answers))
-            failures |= {index: score.cause for index, score in enumerate(scores) if isinstance(score, Failure)}
-        table = np.stack(list(values.values()))
+        table = np.stack([_checked(*pair, len(answers)) for pair in zip(self.parts, given, strict=True)])
+        failures = {at: one.cause for scores in given for at, one in enumerate(scores) if isinstance(one, Failure)}
         weighted = table * np.array([[reward.weight] for reward in self.parts])
         totals = np.where(np.isnan(table).all(0), np.nan, np.nansum(weighted, 0))
         totals[list(failures)] = np.nan
@@ -83,7 +82,12 @@ class Rewards:
                 raise all_failed(self._failed_in_a_row, failures[0])
         if failures and not partial:
             warn_of_failures(len(failures), len(answers), failures[min(failures)])
-        return Scores(totals, values, failures)
+        return Scores(np.vstack([totals, table]), failures)
+
+    def named(self, table: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the rows of `Scores.table` by the names of their metrics. A single reward is only the total."""
+        parts = {f"reward_{at}_{reward.name}": table[at] for at, reward in enumerate(self.parts, 1)}
+        return {"reward": table[0]} | (parts if len(parts) > 1 else {})
 
     @cached_property
     def _runner(self) -> asyncio.Runner:
@@ -106,6 +110,19 @@ class Rewards:
             return self._runner.run(gather())
         with ThreadPoolExecutor(1) as thread:  # A thread runs only one loop, and a notebook's already has one.
             return thread.submit(self._runner.run, gather()).result()
+
+
+def means(columns: Mapping[str, np.ndarray]) -> dict[str, float]:
+    return {name: math.nan if np.isnan(x).all() else float(np.nanmean(x)) for name, x in columns.items()}
+
+
+def as_text(value: Any) -> str:
+    """Return a column's value as text. A single turn is its content."""
+    if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        if len(value) == 1:
+            return as_text(value[0].get("content", ""))
+        return "\n\n".join(f"{turn['role']}: {as_text(turn.get('content', ''))}" for turn in value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def all_failed(count: int, cause: str) -> TrainingError:

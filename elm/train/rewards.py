@@ -1,7 +1,5 @@
 """What GRPO adds to `elm.rewards`: agreement between hosts, the metrics to log, and a reward model."""
 
-import math
-
 import jax
 import numpy as np
 
@@ -13,7 +11,7 @@ from elm.data.encoders import encode_text
 from elm.data.tokens import Tokens
 from elm.models.transformer import Classifier
 from elm.parallel.hosts import from_primary
-from elm.rewards.scoring import Reward, Rewards, Row, SampledAnswer
+from elm.rewards.scoring import Reward, Rewards, Row, SampledAnswer, means
 from elm.train.auxiliary import DeviceBatch, inputs_of, map_rows
 
 
@@ -21,22 +19,14 @@ def total_rewards(
     rewards: Rewards, rows: list[Row], answers: list[SampledAnswer]
 ) -> tuple[np.ndarray, dict[str, float]]:
     """Return each answer's weighted sum, which is NaN if it has no score, and the means to log."""
-    scores = rewards.score(rows, answers)
     # A function may draw at random or ask a judge, and all hosts must train on the same rewards.
-    totals, *values = from_primary(np.stack([scores.totals, *scores.values.values()]))
+    columns = rewards.named(from_primary(rewards.score(rows, answers).table))
+    totals, metrics = columns["reward"], means(columns)
     if np.isnan(totals).any():
         notice_once("Some answers have no score, so they have no advantage and count in no mean.")
-    metrics = {"reward": _mean(totals)}
-    if len(values) > 1:
-        for index, reward in enumerate(rewards.parts):
-            metrics[f"reward_{index + 1}_{reward.name}"] = _mean(values[index])
     if any(reward.can_fail for reward in rewards.parts):
         metrics["unscored"] = float(np.isnan(totals).mean())
     return totals, metrics
-
-
-def _mean(values: np.ndarray) -> float:
-    return math.nan if np.isnan(values).all() else float(np.nanmean(values))
 
 
 def model_reward(model: Classifier, chat: Chat, config: TrainerConfig) -> Reward:

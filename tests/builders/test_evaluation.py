@@ -205,3 +205,13 @@ def test_each_metric_of_a_task_has_an_interval(name, tmp_path):
     if labels and name != "tags":
         with pytest.raises(ElmError, match="will give no mse"):
             resolve(model, data, "eval.require.sequence-classification.mse=< 1")
+
+
+def test_a_row_that_only_one_model_has_a_score_for_counts_for_neither(llama, rows, tmp_path):
+    # It is called for the model and then for the baseline, which has no score for the best row.
+    code = "calls = iter([[9, 1, 1], [None, 2, 2]])\ndef score(completions):\n    return next(calls)\n"
+    (tmp_path / "score.py").write_text(code)
+    settings = f"eval.rewards=[{{function: '{tmp_path}/score.py:score'}}]", "eval.max_tokens=3", "eval.limit=3"
+    found = resolve(llama, rows, *settings, f"eval.baseline={llama}", "eval.require.rewards.reward=> baseline").run()
+    assert (found.results["rewards"]["reward"], found.baseline["rewards"]["reward"]) == (1, 2) and found.failures
+    assert found.results["rewards"]["unscored"] == 1 / 3

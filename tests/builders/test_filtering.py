@@ -57,8 +57,54 @@ def test_the_commands_lists_are_read_and_broken_answers_are_left_out(tmp_path, n
 def test_the_answer_is_never_its_own_reference(tmp_path):
     row, rewards = {"prompt": "hi", "completion": "7"}, [{"exact_answer": "completion"}]
     assert kept(plan_of(tmp_path, [row | {"reference": "8"}], rewards=rewards), "reward") == [(0,)]
-    with pytest.raises(DataError, match=r"in\.jsonl:1: .* no completion"):
-        plan_of(tmp_path, [row], rewards=rewards)
+    cases = [
+        (row, "completion", {}),
+        ({"instruction": "hi", "output": "7"}, "output", {}),
+        ({"q": "hi", "a": "7"}, "a", {"prompt": "q", "completion": "a"}),
+        ({"q": "hi", "a": "7"}, "a", {"instruction": "q", "output": "a"}),
+    ]
+    for own, column, columns in cases:
+        with pytest.raises(DataError, match=rf"in\.jsonl:1: A reward reads {column}, which belongs to the answer"):
+            plan_of(tmp_path, [own], rewards=[{"exact_answer": column}], columns=columns)
+        with pytest.raises(DataError, match="but no reference"):
+            plan_of(tmp_path, [own], rewards=[{"exact_answer": "reference"}], columns=columns)
+
+
+def test_the_column_that_is_named_is_scored_and_the_rows_own_is_kept(tmp_path):
+    columns, row = {"completion": "response"}, {"prompt": "hi", "response": "abc"}
+    for other in ({"finish_reason": "stop"}, {"prompt_index": 3}):
+        assert kept(plan_of(tmp_path, [row | other], columns=columns), "reward") == [(3,)]
+    plan = plan_of(tmp_path, [row | {"completion": "x"}], columns=columns)
+    assert kept(plan, "completion", "reference") == [("abc", "x")]
+    with pytest.raises(DataError, match=r"no column response, which filter\.columns names"):
+        plan_of(tmp_path, FLAT, columns=columns)
+
+
+def test_an_empty_right_answer_is_refused(tmp_path):
+    with pytest.raises(DataError, match=r"in\.csv:2: This row's answer is empty"):
+        plan_of(tmp_path, [FLAT[0] | {"answer": ""}], name="in.csv", rewards=[{"exact_answer": "answer"}])
+
+
+def test_weights_that_add_up_to_min_reward_reach_it(tmp_path):
+    rewards = [reward | {"weight": weight} for reward, weight in zip(LETTERS, (0.7, 0.2, 0.1), strict=True)]
+    for keep in ("all", "best"):
+        assert kept(plan_of(tmp_path, FLAT[:2], rewards=rewards, min_reward=1, keep=keep), "completion") == [("abc",)]
+
+
+def test_a_header_below_a_title_is_found_by_the_named_columns(tmp_path):
+    (tmp_path / "in.csv").write_text("Answers of May\nq,a\nhi,abc\n")
+    filter = FilterConfig(input=str(tmp_path / "in.csv"), rewards=LETTERS, columns={"prompt": "q", "completion": "a"})
+    assert kept(resolve_filter(None, filter, tmp_path / "out.jsonl"), "prompt", "reward") == [("hi", 3)]
+
+
+def test_the_columns_of_the_input_do_not_replace_the_generated_answer(llama, one_device, tmp_path):
+    mapping = "data.columns={prompt: q, completion: gold}"
+    row = {"q": "hi", "gold": "x", "reference": "x", "completion": "abc", "finish_reason": "stop"}
+    rows = kept(plan_of(tmp_path, [row], elm.load_config(str(llama), mapping)))
+    for columns, expected in ((mapping, "abc"), ("data.columns={prompt: q, completion: reference}", "x")):
+        inputs = train_plan(llama, rows, tmp_path / "run", "packing: false", columns).inputs
+        ids, trained = (inputs.datasets.train[0][name][0] for name in ("input_ids", "trained"))
+        assert inputs.chat.tokenizer.decode(ids[trained], skip_special_tokens=True) == expected
 
 
 @pytest.mark.parametrize("keep", ["all", "pairs"])

@@ -24,7 +24,7 @@ def test_async_functions_run_together_on_one_loop_also_inside_another():
 
     rewards = resolve_rewards([], None, "rewards", [meet, meet]).build()
     for scores in (rewards.score(ROWS, ANSWERS), asyncio.run(in_a_notebook())):
-        assert (scores.totals.tolist(), list(scores.values)) == ([6], ["meet", "meet_2"])
+        assert scores.table.tolist() == [[6], [3], [3]]
 
 
 def test_a_file_imports_the_module_beside_it_and_checking_it_needs_no_jax(tmp_path):
@@ -45,7 +45,7 @@ def test_each_file_gets_its_own_neighbours(tmp_path):
         (folder / "my_value.py").write_text(f"VALUE = {value}")
     configs = [RewardConfig(function=f"{tmp_path}/{value}/mine.py:f") for value in (1, 2, 1)]
     scores = resolve_rewards(configs, None, "rewards").build().score(ROWS, ANSWERS)
-    assert [values.item() for values in scores.values.values()] == [1, 2, 1]
+    assert scores.table[1:, 0].tolist() == [1, 2, 1]
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_the_score_in_a_reply(reply, expected):
         ("Rate it.", "Rate it.\n\nPrompt:\nQ {gold}\n\nAnswer:\nA {prompt}"),
         ("Rate {prompt}", "Rate Q {gold}\n\nAnswer:\nA {prompt}"),
         ('{Gold}={completion} {"score": n} {{x}}', '7=A {prompt} {"score": n} {x}'),
-        ("Rate {answer}", "Rate A {prompt}"),
+        ("Is it {gold}?", "Is it 7?\n\nPrompt:\nQ {gold}\n\nAnswer:\nA {prompt}"),
     ],
 )
 def test_the_question_is_filled_in_once(template, expected):
@@ -72,8 +72,8 @@ def test_the_question_is_filled_in_once(template, expected):
 
 
 def test_a_placeholder_needs_its_column():
-    judge = {"prompt": "{completion} {answer}", "base_url": "http://127.0.0.1", "name": "judge"}
-    with pytest.raises(DataError, match=r"no answer, which eval\.rewards\.0 reads"):
+    judge = {"prompt": "The right answer is {answer}.", "base_url": "http://127.0.0.1", "name": "judge"}
+    with pytest.raises(DataError, match=r"no answer, which eval\.rewards\.0 reads.*{completion}"):
         resolve_rewards([RewardConfig(judge=judge)], None, "eval.rewards").check_row({"prompt": "Q"})
 
 
@@ -88,6 +88,13 @@ def test_a_failed_judgement_is_no_score_even_beside_another_reward(capsys):
     np.testing.assert_array_equal(scores.totals, [1, 5, *[np.nan] * 4])
     assert [server.asked.count(text) for text in ("0", "busy", "bad", "down", "slow", "words")] == [1, 2, 1, 2, 2, 1]
     assert "no score for 4 of 6 answers" in capsys.readouterr().err
+
+
+def test_a_judge_that_goes_down_is_not_asked_about_the_rest():
+    with judging(lambda text: 503 if len(server.asked) > 10 else "1") as server:
+        with pytest.raises(TrainingError, match=r"in a row.*status 503"):
+            score(server.config | {"retries": 0}, ["a"] * 1000)
+        assert len(server.asked) < 100
 
 
 def test_requests_run_concurrently_up_to_the_limit():

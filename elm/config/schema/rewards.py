@@ -92,9 +92,7 @@ class RewardConfig(Section):
         """The columns that every row must have, in lower case. A function's are in its signature."""
         if self.judge is None:
             return [self.exact_answer.lower()] if self.exact_answer else []
-        names = self.judge.placeholders
-        # Where nothing else stands for the judged answer, `{answer}` or `{response}` may.
-        return sorted(names - {"prompt", "completion", *(() if "completion" in names else ("answer", "response"))})
+        return sorted(self.judge.placeholders - {"prompt", "completion"})
 
     @model_validator(mode="after")
     def _is_one_reward(self) -> Self:
