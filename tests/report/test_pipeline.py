@@ -34,7 +34,7 @@ def test_the_page_shows_stages_the_gate_and_a_late_regression_all_as_text(tmp_pa
     )
     shown = {"2 of 4", "3 min 45 s", "1 of 2 conditions met", "2.125", "a draft", "49 better", "1 worse"}
     assert shown | {"before 49", "after 49", MARKUP, f"user: {MARKUP}"} <= set(page.text)
-    assert any("The 95% interval of the difference is +0.88 to +1" in text for text in page.text)
+    assert any("The 95% interval of the difference is +0.8185 to +1" in text for text in page.text)
     assert not page.all("script") and len(page.all("polyline")) == 1
     assert page.all("a") == [{"href": "./sft/report.html"}]
 
