@@ -20,6 +20,8 @@ _EXPRESSION = re.compile(
     r"|(?:(?<![\w)])-)?(?:\\[a-z]+\{|\.?\d)(?:[\w\\{}^%]|[.,](?=\d)|[-+*/](?=[\d\\])| [-+*/] (?=[\d\\]))*",
     re.DOTALL | re.ASCII,
 )
+# An operation on two numbers, other than a power of ten or a fraction.
+_OPERATION = re.compile(r"[\d)]\s*(?:[-+*\u00d7\u00f7\u2212]|\\times|\\cdot|\\div)\s*(?!10\s*\^)[\d(]")
 _TIMEOUT_SECONDS = 5
 
 
@@ -33,8 +35,11 @@ def is_exact_answer(text: str, expected: str) -> bool:
     from math_verify import verify
 
     # A column often gives a percentage as a bare number.
-    readings = dict.fromkeys([given, re.sub(r"\\?%", "", given)])
-    return any(verify(_parse(wanted), _parse(reading), timeout_seconds=_timeout()) for reading in readings)
+    readings = [_parse(reading) for reading in dict.fromkeys([given, re.sub(r"\\?%", "", given)])]
+    # Where a number is wanted, "3 + 4" only repeats the question. A parse ends with the text that was read.
+    if _NUMBER.fullmatch(wanted) and readings[0] and _OPERATION.search(str(readings[0][-1]).rpartition("=")[2]):
+        return False
+    return any(verify(_parse(wanted), reading, timeout_seconds=_timeout()) for reading in readings)
 
 
 def has_last_number(text: str, expected: str) -> bool:
