@@ -12,15 +12,17 @@ from elm.config.schema.rewards import PLACEHOLDER, JudgeConfig
 from elm.rewards.scoring import MAX_FAILURES_IN_A_ROW, Failure, Row, SampledAnswer, all_failed, as_text
 
 NUMBER = r"-?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
+_WHOLE = rf"(?>{NUMBER})(?![,e][-+]?[0-9])"  # 7,5 is not 7.
+_LABEL = r"""\b(?:(?:score|rating|grade)(?: is| of)?|(?:overall|total)(?=[ *"]*:))[ *"'()]*[:=>]?[\s*"']*"""
 _SCALE = re.compile(
     rf"(?:/|\bout of)\s*{NUMBER}|{NUMBER}(?:[-\u2013]| to ){NUMBER}|\bbetween {NUMBER} and {NUMBER}", re.IGNORECASE
 )
 # In the order in which they are tried: `Score: 7` or `[[7]]`, and a line that holds only a number.
 _MARKED = (
-    re.compile(rf"""(?:\b(?:score|rating|grade)(?: is| of)?[ *"'()]*[:=>]?[\s*"']*|\[\[)({NUMBER})""", re.IGNORECASE),
+    re.compile(rf"(?:{_LABEL}|\[\[)({_WHOLE})", re.IGNORECASE),
     re.compile(rf"^[ *]*({NUMBER})[ *.]*$", re.MULTILINE),
 )
-_UNMARKED = re.compile(rf"(?<![\w.-]){NUMBER}(?!\w)")
+_UNMARKED = re.compile(rf"(?<![\w.-])(?>{NUMBER})(?!\w)")
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60
 
 
@@ -35,7 +37,7 @@ def question(config: JudgeConfig, row: Row, answer: SampledAnswer) -> str:
 
 def read_score(reply: str, answer: str) -> float | None:
     """Return the last marked number, or else the reply's only number. A scale such as `/10` does not count."""
-    text = _SCALE.sub("", reply.rpartition("</think>")[2])
+    text = _SCALE.sub("", reply.rpartition("</think>")[2].partition("<think>")[0].replace("\u2212", "-"))
     marked = next(filter(None, (pattern.findall(text) for pattern in _MARKED)), [])
     numbers = set(map(float, marked[-1:] or _UNMARKED.findall(text)))
     if len(numbers) != 1 or not math.isfinite(score := numbers.pop()):
@@ -118,8 +120,8 @@ class ApiJudge:
             score = read_score(reply, answer)
         except (ValueError, LookupError, TypeError, AttributeError):
             return self._failure("sent no chat completion", response.text)
-        if choice.get("finish_reason") == "length":
-            return self._failure("cut its reply off at the token limit", reply)
+        if (reason := choice.get("finish_reason")) in ("length", "content_filter"):
+            return self._failure(f"cut its reply off, with the finish_reason {reason}", reply)
         return self._failure("replied with no clear score", reply) if score is None else score
 
     def _failure(self, cause: str, detail: str = "") -> Failure:
