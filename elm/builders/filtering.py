@@ -14,7 +14,7 @@ import numpy as np
 from elm.builders.rewards import RewardsPlan, is_follower, resolve_rewards
 from elm.config import RunConfig
 from elm.config.schema.generate import FilterConfig
-from elm.console import counted, notice, showing_progress
+from elm.console import counted, notice, notice_once, showing_progress
 from elm.data.answers import folded
 from elm.data.candidates import Candidate, pair_row, read_candidates
 from elm.data.rows import Row, listing
@@ -71,7 +71,6 @@ class FilterPlan:
         return list(self._kept(iter(scored)))
 
     def _identity(self) -> dict[str, Any]:
-        """The journal holds only scores, so it outlasts a change of `min_reward` or `keep`."""
         return {
             "input": self.inputs.checksum(),
             "rewards": self.rewards.fingerprint(),
@@ -183,6 +182,8 @@ def resolve_filter(config: RunConfig | None, filter: FilterConfig, output: Path)
         from elm.formats.tokenizer import load_tokenizer
 
         tokenizer = load_tokenizer(config.model)
+    elif takers := [one.name for one in rewards.functions.values() if "completion_ids" in (one.accepted or ())]:
+        notice_once(f"The filter has no model, so {takers[0]} gets None for each of completion_ids.")
 
     def read(row: InputRow) -> list[Candidate]:
         written = folded(row.written)

@@ -13,6 +13,7 @@ from elm.data.media import Media
 from elm.data.media.image_rows import IMAGE_FIELDS, PLACEHOLDER, image_markers_of
 from elm.data.media.markers import MARKER
 from elm.data.rows import SHAPES, Row, has_prompt, is_turns, listing, read_prompt, with_own_answer
+from elm.data.sources.text import TextFile
 from elm.errors import DataError
 
 ANSWER_COLUMNS = ("completion", "finish_reason", "completion_tokens", "completion_logprobs")
@@ -46,6 +47,8 @@ def split_prompt(row: Row) -> Prompt:
                 f"This row has {listing(row)}. It needs prompt, messages, conversations, instruction or text. "
                 "data.columns can name another column, as in {prompt: question}."
             )
+        if isinstance(row["text"], TextFile):
+            raise DataError("A text file is one document. Save prompts as JSON Lines or CSV, in a column `prompt`.")
         return Prompt([{"role": "user", "content": read_text(row["text"], "text")}], True, None)
     is_chat = bool(row.keys() & SHAPES["chat"])
     # As in training, turns win over a `prompt` beside them.

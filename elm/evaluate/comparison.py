@@ -53,7 +53,7 @@ def paired_intervals(task: str, first: Scores, second: Scores) -> dict[str, Inte
         statistics = _statistic(first.samples), _statistic(second.samples)
         whole = [statistic(np.arange(count)) for statistic in statistics]
         names = [name for name in first.metrics if all(map(_agrees, (first, second), whole, (name, name)))]
-        if not names:
+        if not (names := [name for name in names if name != "unscored"]):  # It only says which rows count.
             return {}
         random, differences = np.random.default_rng(0), np.empty((RESAMPLES, len(names)))
         for row in differences:

@@ -48,7 +48,7 @@ def _read_jobs(path: Path) -> Iterator[Entry]:
     for job in sweep_jobs(path):
         entry = _read_one(folder := path / job["folder"]) or Entry(str(folder), "job")
         entry.settings = job["settings"] | entry.settings
-        entry.note = "pruned" if job.get("pruned") else "failed" if job["error"] else None
+        entry.note = "pruned" if job.get("pruned") else entry.note or ("failed" if job["error"] else None)
         yield entry
 
 
@@ -80,6 +80,7 @@ def _read_pipeline(path: Path) -> Entry:
     entry = Entry(str(path), "pipeline", settings)
     for stage in json.loads((path / PIPELINE_FILE).read_bytes()):
         entry.metrics |= {f"{stage['name']}.{name}": value for name, value in (stage["metrics"] or {}).items()}
+        entry.note = f"failed at {stage['name']}" if stage.get("status") == "failed" else entry.note
         folder = path / (stage.get("folder") or stage["name"])
         if stage["metrics"] and (folder / EVAL_FILE).is_file():
             entry.evaluations[f"{stage['name']}."] = Evaluation.read(folder)

@@ -4,6 +4,7 @@ import pytest
 
 import elm
 from elm.builders.filtering import resolve_filter
+from elm.config import DataConfig, RunConfig
 from elm.config.schema.generate import FilterConfig
 from elm.errors import DataError, TrainingError
 from elm.infer.batch_files import write_rows
@@ -185,3 +186,11 @@ def test_a_judge_that_is_down_stops_the_filter_and_is_asked_again_later(tmp_path
             plan.run()
         good = size
         assert kept(plan, "reward") == [(index,) for index in range(size)]
+
+
+def test_a_stage_without_a_model_takes_data_columns_and_says_that_it_has_no_ids(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text("def lacks(completion_ids): return [ids is None for ids in completion_ids]")
+    config = RunConfig.model_construct(model=None, data=DataConfig(columns={"prompt": "q", "completion": "a"}))
+    plan = plan_of(tmp_path, [{"q": "hi", "a": "abc"}], config, rewards=[{"function": f"{tmp_path}/mine.py:lacks"}])
+    assert kept(plan, "prompt", "reward") == [("hi", 1)]
+    assert "lacks gets None for each of completion_ids" in capsys.readouterr().err

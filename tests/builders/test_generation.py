@@ -3,10 +3,11 @@ import json
 import pytest
 
 import elm
-from elm.builders.generation import resolve_batch
+from elm.builders.generation import plan_batch, resolve_batch
+from elm.builders.inference import resolve_inference
 from elm.cli import main
 from elm.config.schema.generate import GenerateConfig
-from elm.errors import ConfigError
+from elm.errors import ConfigError, DataError
 from elm.infer.batch_journal import Journal
 from tests.hosts import TENSOR_PARALLEL, running_hosts
 from tests.judged import train_plan
@@ -164,3 +165,17 @@ def test_two_hosts_write_the_answers_of_one(llama, tmp_path):
     ) as hosts:
         assert [host.wait(300) for host in hosts] == [0, 0], [host.log for host in hosts]
     assert read(tmp_path / "two.jsonl") == read(tmp_path / "one.jsonl")
+
+
+def test_a_text_file_is_refused_and_a_capitalized_completion_becomes_the_reference(llama, one_device, tmp_path):
+    def rows_of(name, text):
+        (tmp_path / name).write_text(text)
+        config, generate = elm.load_config(str(llama)), GenerateConfig(input=str(tmp_path / name))
+        plan = plan_batch(config, resolve_inference(config), generate, tmp_path / "out.jsonl", is_stage=False)
+        return plan.stand_in_rows(1)
+
+    with pytest.raises(DataError, match=r"prompts\.txt: A text file is one document"):
+        rows_of("prompts.txt", "One?\nTwo?\n")
+    assert rows_of("prompts.csv", "Prompt,Completion\nOne?,Mine\n") == [
+        {"Prompt": "One?", "completion": "Answer 1.1", "finish_reason": "stop", "reference": "Mine"}
+    ]

@@ -54,8 +54,10 @@ def test_pipelines_differ_by_their_stages(tmp_path, capsys):
     for name, rewards in (("a", [0.0, 2.0]), ("b", [2.0, 2.0])):
         (scores := evaluation(rewards)).write(tmp_path / name / "gate")
         settings = {"gate": {"seed": name, "model": str(tmp_path / name / "sft")}}
-        write(tmp_path / name, pipeline_yaml=settings, pipeline_json=[{"name": "gate", "metrics": scores.metrics}])
+        stage = {"name": "gate", "metrics": scores.metrics, "status": "failed" if name == "a" else "done"}
+        write(tmp_path / name, pipeline_yaml=settings, pipeline_json=[stage])
     found, text = compare(capsys, tmp_path / "a", tmp_path / "b")
+    assert [entry["note"] for entry in found["entries"]] == ["failed at gate", None]
     assert (found["settings"], found["metrics"]) == ({"stages.gate.seed": ["a", "b"]}, {"gate.t.reward": [1, 2]})
     assert [(one["low"], one["high"]) for one in found["differences"]] == [(0, 2)] and "includes 0" in text
 
