@@ -348,7 +348,8 @@ def _encode_prompt(room: int, columns: tuple[str, ...], row: Row, chat: Chat, ma
     else:
         leading, text = [], chat.prompt_text(turns, tools_of(row))
     ids = leading + tokenize(chat.tokenizer, head_of(chat.tokenizer, text, max_length))[0].tolist()
-    values["prompt"] = turns[0]["content"] if is_text else turns
+    # A function may take a column that is null in all of a step's rows.
+    values = dict.fromkeys(getattr(row, "nulls", ())) | values | {"prompt": turns[0]["content"] if is_text else turns}
     if 0 < len(ids) <= max_length - room:
         yield Example((Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)),), values)
 

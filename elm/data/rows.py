@@ -67,6 +67,8 @@ class TrackedRow(dict[str, Any]):
         self.read: set[str] = set()
         self.folder = Path()
         """The folder that the row's media paths are relative to."""
+        self.nulls: list[str] = []
+        """The fields that were dropped because they are null."""
         self._aside, self.renamed = aside, renamed
 
     def __getitem__(self, field: str) -> Any:
@@ -112,6 +114,7 @@ def name_fields(row: object, columns: Mapping[str, str]) -> TrackedRow:
         others = {field for fields in SHAPES.values() if not columns.keys() & fields for field in fields}
     aside = [field for field, value in named.items() if (field in others or field in chosen) and not is_blank(value)]
     named = {field: value for field, value in named.items() if field not in others}
+    nulls = [field for field, value in (named | chosen).items() if value is None]
     named = {field: value for field, value in (named | chosen).items() if value is not None}
     # EasyDeL's `content_field` names a column without saying whether it holds text or turns.
     if "text" in columns and is_turns(named.get("text")):
@@ -122,7 +125,9 @@ def name_fields(row: object, columns: Mapping[str, str]) -> TrackedRow:
         named["prompt"] = prompt
         if "completion" in named:
             named["completion"] = parse_turns(named["completion"], "completion")
-    return TrackedRow(named, aside, renamed)
+    fields = TrackedRow(named, aside, renamed)
+    fields.nulls = nulls
+    return fields
 
 
 def is_from_stage(row: Row) -> bool:

@@ -50,3 +50,8 @@ def test_an_evaluation_gives_nulls_and_its_system_message_as_a_filter_does(llama
     sources = open_sources(elm.load_config(str(llama), f"data.eval={given}").data, "eval")
     (question,) = read_questions(sources, None, lambda _: None, "Add.", False)
     assert question.columns == {"prompt": [{"role": "system", "content": "Add."}, USER], "hint": None}
+
+
+def test_grpo_gives_a_null_column_too(llama, one_device, tmp_path):
+    rows = [{"prompt": "3 + 4?", "completion": "seven", "hint": None}] * 2
+    assert train_plan(llama, rows, tmp_path, GRPO).inputs.datasets.train.values(0)[0]["hint"] is None
