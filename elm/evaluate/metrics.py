@@ -75,12 +75,8 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return (counts.cumsum() - counts / 2)[places]
 
 
-def error_rates(pairs: Iterable[tuple[str, str]]) -> Metrics:
-    """Return the WER and CER over all pairs of reference and transcript, without case or punctuation."""
-    return transcript_scores(pairs).metrics
-
-
 def transcript_scores(pairs: Iterable[tuple[str, str]]) -> Scores:
+    """Return the WER and CER over all pairs of reference and transcript, without case or punctuation."""
     samples: list[Sample] = []
     totals: Counter[str] = Counter()
     for pair in pairs:

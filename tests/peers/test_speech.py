@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import elm
-from elm.evaluate.metrics import error_rates
+from elm.evaluate.metrics import transcript_scores
 from elm.formats.tensors import model_tensors
 from tests.speech import GENERATION, TOKEN, melody, write_speech_rows, write_whisper
 from tests.training_runs import logged, model_of, train
@@ -155,7 +155,7 @@ def test_error_rates_are_jiwers():
     references, transcripts = (
         [" ".join(RANDOM.choice(list("abc"), RANDOM.integers(1, 20))) for _ in range(30)] for _ in "rt"
     )
-    found = error_rates(zip(references, transcripts, strict=True))
+    found = transcript_scores(zip(references, transcripts, strict=True)).metrics
     assert (found["wer"], found["cer"]) == pytest.approx(
         (jiwer.wer(references, transcripts), jiwer.cer(references, transcripts))
     )
