@@ -25,7 +25,7 @@ _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|[ct]sv|xls[xm]|parquet|txt|md|gz|ji
 
 def check_files(config: BaseModel, skipped: Collection[Key] = ()) -> None:
     """Refuse a file or folder that does not exist, unless its name may be a hub id."""
-    for key, name in _inputs(config):
+    for key, name in inputs_of(config):
         # A glob is absolute once it has matched.
         if key in skipped or os.path.exists(name) or (os.path.isabs(name) and glob.has_magic(name)):  # noqa: PTH110, PTH117
             continue
@@ -38,7 +38,7 @@ def check_training(config: RunConfig) -> None:
     """Make the checks of `elm train` that depend neither on this machine's devices nor on a download."""
     check_files(config)
     check_training_inputs(config)
-    if elsewhere := next(filter(_needs_download, _inputs(config)), None):
+    if elsewhere := next(filter(_needs_download, inputs_of(config)), None):
         notice(f"{elsewhere[1]} is not on this machine, {_UNCHECKED}")
         return
     if owns_process():  # The libraries read these when they are first imported.
@@ -69,7 +69,7 @@ def _needs_download(found: tuple[Key, str]) -> bool:
     return key[0] == "data" or not Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").is_dir()
 
 
-def _inputs(config: BaseModel) -> Iterator[tuple[Key, str]]:
+def inputs_of(config: BaseModel) -> Iterator[tuple[Key, str]]:
     shape = Shape.of(type(config))
     for key, name in walk(config.model_dump(mode="json", exclude_defaults=True)):
         if isinstance(name, str) and shape.at(key).marked(PathRole.INPUT):

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from elm.config.compose import compose, presets
-from elm.config.document import Document, Key, KeyLocation, map_leaves, merged, nested, walk
+from elm.config.document import COMMAND_LINE, Document, Key, KeyLocation, map_leaves, merged, nested, walk
 from elm.config.interpolation import escape, interpolate
 from elm.config.schema.base import PathRole
+from elm.config.schema.eval import METRICS
+from elm.config.schema.model import RUNTIME_KEYS
 from elm.config.schema.run import RunConfig
 from elm.config.schema.stages import SECTIONS, PipelineConfig, StageConfig
 from elm.config.shapes import Shape
@@ -29,8 +31,11 @@ _NAME = re.compile(r"[^\W_][\w-]{0,63}")
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*stage\s*:\s*([^{}]*?)\s*\}")
 # A reference takes this form while the other interpolations are resolved. No YAML file can hold the character.
 _MARKED = re.compile("\x01([^\x01]*)\x01(/.*)?", re.DOTALL)
+_MISSPELLED = re.compile(r"\$?\{?stages?[.:]([\w-]+)\}?|\$\{([\w-]+)\}")
+_FRACTION = re.compile(r"[\d.e-]+")
 _ROW_KEYS = (("data",), ("generate", "input"), ("filter", "input"), ("quantization", "calibration"))
 _RESULTS = {"generate": "rows", "filter": "rows", "train": "a model", "merge": "a model", "export": "a model"}
+_OBJECTIVE = ("trainer", "reference_model", "reward_model")
 _STAGE_SECTIONS = {section for sections in SECTIONS.values() for section in sections}
 
 
@@ -42,7 +47,7 @@ class Reference(NamedTuple):
 
     @property
     def wants_adapter(self) -> bool:
-        return self.key[1:] == ("adapter",) or self.key[:2] == ("inference", "adapters")
+        return self.key[-1] == "adapter" or self.key[:2] == ("inference", "adapters")
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,9 @@ def has_stages(document: Document) -> bool:
 
 def read_pipeline(source: Document) -> Pipeline:
     """Check every stage's keys and references, and raise one error that lists all mistakes."""
-    document = _interpolated(deepcopy(source))
+    document = deepcopy(source)
+    _check_spelling(document)
+    document = _interpolated(document)
     stages = document.tree.pop("stages")
     if not isinstance(stages, dict) or not 0 < len(stages) <= MAX_STAGES:
         document.add_error("stages", f"takes a mapping from names to stages, with 1 to {MAX_STAGES} of them.")
@@ -116,7 +123,9 @@ def read_pipeline(source: Document) -> Pipeline:
     document.raise_errors()
     defaults = _defaults(document)
     folder = Path(defaults.trainer.save_directory)
-    read = [_stage(document, name, stages[name], kinds, folder) for name in stages]
+    read: list[Stage] = []
+    for name, kind in kinds.items():
+        read.append(_stage(document, name, stages[name], kind, read).in_folder(folder / name))
     for stage in read:
         _check_references(stage, kinds, read)
         document.errors += stage.document.errors + _schema_errors(stage)
@@ -126,6 +135,24 @@ def read_pipeline(source: Document) -> Pipeline:
         notice_once(f"{document.origin((section,))}: {section} has no effect, since no stage reads it.")
     file = str(source.folder / Path(source.origin(()).source).name) if source.folder else None
     return Pipeline(defaults, tuple(read), file)
+
+
+def _check_spelling(file: Document) -> None:
+    """Name the right form of a reference, where another would be read as a key, a file or a hub id."""
+    stages, shape = file.tree["stages"], Shape.of(PipelineConfig)
+    names = stages.keys() if isinstance(stages, dict) else set()
+    for key, text in walk(file.tree):
+        if not isinstance(text, str):
+            continue
+        is_input, found = shape.at(key).marked(PathRole.INPUT), _MISSPELLED.fullmatch(text)
+        if _REFERENCE.match(text):
+            if "name_or_path" in shape.at(key).fields and not is_input:
+                file.add_error(key, f'is a section. Write {key[-1]}: {{name_or_path: "{text}"}}.')
+        elif is_input and found and (found[1] in names or found[2] in names - shape.fields.keys()):
+            file.add_error(key, f"is {text}. For a stage's result, write ${{stage:{found[1] or found[2]}}}.")
+    if misplaced := names & file.tree.keys() - shape.fields.keys() - {"hydra"}:
+        file.add_error((min(misplaced),), f"is not a setting. Did you mean stages.{min(misplaced)}?")
+    file.raise_errors()
 
 
 def _interpolated(document: Document) -> Document:
@@ -150,7 +177,12 @@ def _kind(document: Document, name: str, stages: Mapping[str, Any]) -> str:
         document.add_error(key, f"names the stage's folder, so it must have up to 64 {rule}.")
     kind = str(given.get("run")).lower() if isinstance(given, dict) else ""
     if kind not in SECTIONS:
-        document.add_error((*key, "run"), f"must be one of {', '.join(SECTIONS)}.{suggestion(kind, SECTIONS)}")
+        hint = suggestion(kind, SECTIONS)
+        if kind in Shape.of(RunConfig).at(("trainer", "trainer_type")).words:
+            hint = f" For {kind}, write train, and set trainer.trainer_type."
+        elif document.origin(key) == COMMAND_LINE and (others := [other for other in stages if other != name]):
+            hint = hint or f" The file's stages are {', '.join(others)}."
+        document.add_error((*key, "run"), f"must be one of {', '.join(SECTIONS)}.{hint}")
     elif kind == "serve" and name != list(stages)[-1]:
         document.add_error(key, "serves until it is stopped, so it must be the last stage.")
     return kind
@@ -164,28 +196,52 @@ def _defaults(document: Document) -> RunConfig:
     return validate(replace(document, tree=tree), RunConfig)
 
 
-def _stage(file: Document, name: str, given: dict[str, Any], kinds: Mapping[str, str], folder: Path) -> Stage:
-    kind, under = kinds[name], ("stages", name)
-    own = _with_presets(Document(given, _origins_under(file, under), folder=file.folder))
+def _stage(file: Document, name: str, given: dict[str, Any], kind: str, earlier: list[Stage]) -> Stage:
+    under = ("stages", name)
+    own_origins = {key: file.origin((*under, *key)) for key, _ in walk(given)}
+    own = _with_presets(Document(given, own_origins, folder=file.folder))
     unused = _STAGE_SECTIONS - {*SECTIONS[kind]}
     inherited = deepcopy({section: value for section, value in file.tree.items() if section not in unused})
-    _drop_replaced(inherited, own.tree, kind, kinds)
+    found = _MARKED.fullmatch(str(_at(own.tree, "model", "name_or_path")))
+    maker = next((other for other in earlier if found and other.name == found[1]), None)
+    _drop_other_models(inherited, own.tree, maker)
+    _drop_other_rows(inherited, own.tree, kind)
     present = {key for key, _ in walk(inherited)}
     origins = {key: origin for key, origin in file.origins.items() if key in present} | {(): file.origin(under)}
     document = Document(inherited, origins, folder=file.folder)
+    if maker and kind == "eval":
+        _inherit_objective(document, own.tree, maker)
     document.merge(own)
-    document.written_as = {key: (*under, *key) for key in own.origins}
-    for section in own.tree.keys() & (unused | {"sweep", "actions", "stages"}):
-        document.add_error((section,), f"has no use in a stage that runs {kind}. Remove it.")
-        del document.tree[section]
-    if ("trainer", "save_directory") in own.origins:
+    document.written_as |= {key: (*under, *key) for key in own.origins}
+    _check_sections(document, own.tree, kind)
+    _confine_columns(document.tree.get("data"), _at(own.tree, "data", "columns") or {})
+    return Stage(name, kind, Path(), document, tuple(_references(document)))
+
+
+def _at(tree: object, *key: str) -> Any:
+    """Return a value of a tree that is not validated yet, or None."""
+    return dict(walk(tree)).get(key)
+
+
+def _check_sections(document: Document, own: dict[str, Any], kind: str) -> None:
+    """Refuse what the stage would not read, and say where a setting without its section belongs."""
+    shape = Shape.of(StageConfig)
+    for name in own.keys() - {"run", *SECTIONS[kind]}:
+        # The section that makes the kind what it is comes first.
+        sections = ["trainer" if kind == "train" else kind, *SECTIONS[kind]]
+        if name in (*shape.fields, "stages"):
+            document.add_error((name,), f"has no use in a stage that runs {kind}. Remove it.")
+        elif places := [section for section in sections if name in shape.at((section,)).fields]:
+            document.add_error((name,), f"is not a setting. Did you mean {places[0]}.{name}?")
+        else:
+            continue
+        del document.tree[name]
+    if kind in ("generate", "filter") and isinstance(own.get("data"), dict):
+        for name in own["data"].keys() & shape.at(("data",)).fields.keys() - {"columns"}:
+            document.add_error(("data", name), f"has no use in a stage that runs {kind}, which reads {kind}.input.")
+    if _at(own, "trainer", "save_directory"):
         message = "is the stage's name inside the pipeline's folder. Set it at the top of the file."
         document.add_error("trainer.save_directory", message)
-    return Stage(name, kind, folder, document, tuple(_references(document))).in_folder(folder / name)
-
-
-def _origins_under(file: Document, under: Key) -> dict[Key, KeyLocation]:
-    return {key[len(under) :]: origin for key, origin in file.origins.items() if key[: len(under)] == under}
 
 
 def _with_presets(own: Document) -> Document:
@@ -198,23 +254,65 @@ def _with_presets(own: Document) -> Document:
     return compose(own, [])
 
 
-def _drop_replaced(inherited: dict[str, Any], own: dict[str, Any], kind: str, kinds: Mapping[str, str]) -> None:
-    """Leave out the defaults that describe another model, or rows that the stage does not read."""
-    for section, given in own.items():
-        default = inherited.get(section)
-        name = given.get("name_or_path") if isinstance(given, dict) else None
+def _drop_other_models(inherited: dict[str, Any], own: dict[str, Any], maker: Stage | None) -> None:
+    """Leave out the defaults that describe another model. `maker` is the stage whose result is the model."""
+    for section in own:
+        default, name = inherited.get(section), _at(own, section, "name_or_path")
         if name and isinstance(default, dict) and name != default.get("name_or_path", name):
-            found = _MARKED.fullmatch(str(name))
-            # The result of training or of an export has the defaults' tokens, template and overrides already.
-            has_them = section == "model" and found and kinds.get(found[1]) in ("train", "export")
-            for key in default.keys() - {"chat_template_kwargs"} if has_them else NAMING_KEYS:
-                default.pop(key, None)
-    if isinstance(data := inherited.get("data"), dict) and kind != "train":
-        held_out = (own["data"] if isinstance(own.get("data"), dict) else {}).get("eval", data.get("eval"))
-        if kind != "eval":
-            data.pop("eval", None)
-        if kind != "eval" or not re.fullmatch(r"[\d.e-]+", str(held_out)):
-            data.pop("train", None)
+            inherited[section] = {key: value for key, value in default.items() if key not in NAMING_KEYS}
+    if maker is None or maker.kind not in ("train", "export"):
+        return
+    # The result has its tokens, template and overrides already, but no folder stores the template's variables.
+    made = maker.document.tree
+    inherited["model"] = {"chat_template_kwargs": _at(made, "model", "chat_template_kwargs") or {}}
+    is_rounded = made.get("quantization") and _at(made, "quantization", "dtype") != "none"
+    is_gguf = _at(made, "export", "gguf_type") or _at(made, "export", "format") == "gguf"
+    if maker.kind == "export" and (is_rounded or is_gguf) and isinstance(inherited.get("quantization"), dict):
+        kept = {key: value for key, value in inherited.pop("quantization").items() if key in RUNTIME_KEYS}
+        inherited |= {"quantization": kept} if kept else {}
+
+
+def _drop_other_rows(inherited: dict[str, Any], own: dict[str, Any], kind: str) -> None:
+    if not isinstance(data := inherited.get("data"), dict):
+        return
+    for key in ("train", "eval"):
+        if _has_reference(_at(own, "data", key)):  # A source's `columns` or `split` are not for a stage's rows.
+            data.pop(key, None)
+    if kind in ("generate", "filter"):
+        inherited["data"] = {key: value for key, value in data.items() if key == "columns"}
+    elif kind == "eval" and not _FRACTION.fullmatch(str(_at(own, "data", "eval") or data.get("eval"))):
+        data.pop("train", None)
+
+
+def _confine_columns(data: Any, own: object) -> None:
+    """Give the file's `data.columns` only to the user's own rows.
+
+    A stage's rows keep their input's columns beside the new answers, so the mapping would train on the old ones.
+    """
+
+    def mapped(source: Any) -> Any:
+        if isinstance(source, list):
+            return list(map(mapped, source))
+        if not isinstance(source, str | dict) or _FRACTION.fullmatch(str(source)) or _has_reference(source):
+            return source
+        return {"columns": columns} | (source if isinstance(source, dict) else {"path": source})
+
+    if isinstance(data, dict) and (columns := data.get("columns")) and _has_reference(data):
+        data |= {key: mapped(data[key]) for key in ("train", "eval") if key in data} | {"columns": own}
+
+
+def _has_reference(tree: object) -> bool:
+    return any(isinstance(leaf, str) and "\x01" in leaf for _, leaf in walk(tree))
+
+
+def _inherit_objective(document: Document, own: dict[str, Any], maker: Stage) -> None:
+    """Score the result of an objective such as DPO with the settings of its training, as `elm eval RUN` does."""
+    trained = maker.document
+    objective = str(_at(trained.tree, "trainer", "trainer_type")).lower()
+    if maker.kind == "train" and objective in METRICS and _at(own, "trainer", "trainer_type") in (None, objective):
+        document.tree |= deepcopy({name: trained.tree[name] for name in _OBJECTIVE if name in trained.tree})
+        document.origins |= {key: origin for key, origin in trained.origins.items() if key and key[0] in _OBJECTIVE}
+        document.written_as |= {key: full for key, full in trained.written_as.items() if key and key[0] in _OBJECTIVE}
 
 
 def _references(document: Document) -> Iterator[Reference]:

@@ -99,6 +99,8 @@ class _Reader(yaml.SafeLoader):
             problem = "remove the ``` lines around it"
         elif "alias" in f"{error.context} {problem}":
             problem = "a value begins with `*`. Put it in quotes, unless it is meant to name an `&anchor`"
+        elif self.text[mark.index - 1 : mark.index + 1] == "${":
+            problem = 'inside {...} or [...], a value with `${` needs quotes, as in {name_or_path: "${stage:sft}"}'
         elif "escape" in problem:
             problem = "a backslash stands inside double quotes. Use single quotes for paths and patterns"
         elif error.context_mark and error.context_mark.line != mark.line:

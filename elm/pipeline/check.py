@@ -11,23 +11,31 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from elm.builders.inputs import check_files, check_training_inputs
+from elm.builders.inputs import check_files, check_training_inputs, inputs_of
 from elm.config import ModelConfig, RunConfig
-from elm.config.document import dotted, replaced, walk
+from elm.config.document import Key, dotted, replaced, walk
 from elm.config.interpolation import escape
-from elm.config.pipeline import Reference, Stage, ancestors
+from elm.config.pipeline import Pipeline, Reference, Stage, ancestors
 from elm.config.schema.stages import StageConfig
 from elm.config.yaml_file import as_tree
 from elm.console import notice_once
 from elm.errors import ConfigError, ElmError, GateError
+from elm.evaluate.results import EVAL_FILE, SAMPLES_FILE
 from elm.pipeline import kinds
 from elm.pipeline.kinds import Work
 from elm.pipeline.settings import recipe_of
-from elm.provenance import ROWS_FILE
+from elm.provenance import ROWS_FILE, RUN_FILE
+from elm.runs.folder import RUN_OUTPUTS, absolute_path
 
 Facts = dict[str, float]
 _STAND_IN_ROWS = 256
 _SHAPING = ("added_tokens", "special_tokens", "num_labels", "config_overrides")
+_WRITTEN = {
+    "generate": (ROWS_FILE,),
+    "filter": (ROWS_FILE,),
+    "train": (*RUN_OUTPUTS, RUN_FILE),
+    "eval": (EVAL_FILE, SAMPLES_FILE),
+}
 _GGUF_PACKING = {"q8_0": "int8", "q6_k": "int8", "q4_k_m": "int4", "q4_0": "int4"}
 
 
@@ -53,13 +61,53 @@ def check_quickly(stages: list[Stage]) -> None:
         with naming_errors(stage):
             check_files(config, [reference.key for reference in stage.references])
             for reference in stage.references:
+                _check_inside(reference, next(other for other in stages if other.name == reference.stage))
                 _check_result(reference, config, configs[reference.stage])
             _check_kind(config)
             _check_held_out(config, [configs[name] for name in ancestors(stage, stages)])
-        made = [other.name for other in stages[: stages.index(stage)] if other.kind in ("train", "merge")]
-        if made and stage.kind in ("eval", "export", "serve") and not stage.names_model:
-            meant = f"For the result of {made[-1]}, set its model.name_or_path to ${{stage:{made[-1]}}}."
-            notice_once(f"The stage {stage.name} uses the model at the top of the file. {meant}")
+
+
+def check_names(pipeline: Pipeline) -> None:
+    """Find the inputs that were probably meant to be a stage's result."""
+    for stage in () if pipeline.is_of_actions else pipeline.stages:
+        with naming_errors(stage):
+            _check_plain_names(stage, pipeline)
+        _notice_default_model(stage, pipeline.stages)
+
+
+def _notice_default_model(stage: Stage, stages: tuple[Stage, ...]) -> None:
+    made = [other.name for other in stages[: stages.index(stage)] if other.kind in ("train", "merge")]
+    if not made or stage.names_model or stage.kind in ("filter", "merge"):
+        return
+    # Several stages may train the same base on purpose, and then something reads each result.
+    if stage.kind in ("eval", "export", "serve") or not any(made[-1] in other.inputs for other in stages):
+        meant = f"For the result of {made[-1]}, set its model.name_or_path to ${{stage:{made[-1]}}}."
+        notice_once(f"The stage {stage.name} uses the model at the top of the file. {meant}")
+
+
+def _check_plain_names(stage: Stage, pipeline: Pipeline) -> None:
+    """A stage's folder is moved aside when the stage runs again, so only a reference may lead into it."""
+    references = {reference.key for reference in stage.references}
+    for key, name in ((key, name) for key, name in inputs_of(stage.config()) if key not in references):
+        path = absolute_path(name)
+        for other in pipeline.stages:
+            meant = f"For the result of {other.name}, write ${{stage:{other.name}}}."
+            if path.is_relative_to(other.folder):
+                message = f"names {name}, which is in the folder of a stage. {meant} To keep it as it is now, copy it."
+                raise ConfigError(message, dotted(key))
+            if name == other.name != stage.name:
+                notice_once(
+                    f"In the stage {stage.name}, {dotted(key)} names {name}, which is read as a hub id. {meant}"
+                )
+        if path == pipeline.folder and key[-1] in ("name_or_path", "baseline"):
+            raise ConfigError("is the pipeline's own folder. Copy its model, or use another folder.", dotted(key))
+
+
+def _check_inside(reference: Reference, earlier: Stage) -> None:
+    first, written = reference.inside.partition("/")[0], _WRITTEN.get(earlier.kind)
+    if first and written and first not in written:
+        message = f"names {first}, which the stage {earlier.name} does not write. It writes {', '.join(written)}."
+        raise ConfigError(message, dotted(reference.key))
 
 
 def _check_recipe(stage: Stage, config: StageConfig) -> None:
@@ -78,10 +126,13 @@ def _check_result(reference: Reference, config: StageConfig, earlier: StageConfi
     is_model = reference.key == ("model", "name_or_path")
     has_adapter = earlier.run == "train" and earlier.trainer.lora is not None
     form = earlier.export.chosen_format if earlier.run == "export" else "hf"
+    is_packed = earlier.run == "export" and earlier.quantization and earlier.quantization.dtype != "none"
     if (reference.wants_adapter or (is_model and config.export.format == "gguf-lora")) and not has_adapter:
         problem = "which trains no adapter"
     elif form == "gguf-lora" or (form == "gguf" and config.run == "merge"):
         problem = f"whose {form} file is no model for this key"
+    elif is_model and config.run == "eval" and "kl" in config.eval.tasks and is_packed:
+        problem = "whose weights are packed, but kl needs the original. Name the model before it, and set quantization"
     else:
         return
     raise ConfigError(f"names the stage {reference.stage}, {problem}.", dotted(reference.key))
@@ -131,11 +182,14 @@ class Checker:
         folder = resumed if resumed and stage.kind == "train" else self.scratch / stage.name
         with naming_errors(stage):
             work = kinds.opened(self._with_stand_ins(stage).in_folder(folder), self.outputs, self.folders, self.commits)
-            work = work._replace(
-                config=work.config.replace_in("sharding", distributed=None)
-            )  # It is joined, or planned.
+            # The hosts have joined already, or one process plans for all of them.
+            work = work._replace(config=work.config.replace_in("sharding", distributed=None))
             start_backend(work.config.sharding)
-            return getattr(self, f"_{stage.kind}")(work)
+            try:
+                return getattr(self, f"_{stage.kind}")(work)
+            except ElmError as error:
+                error.args = (str(error).replace(f"{self.scratch}/", ""),)
+                raise
 
     def _with_stand_ins(self, stage: Stage) -> Stage:
         tree, left = stage.document.tree, []
@@ -146,17 +200,11 @@ class Checker:
             elif stand_in is None:  # An evaluation's samples cannot be known.
                 raise Unknowable
             elif reference.wants_adapter:
-                tree = replaced(tree, key[:2], None if key[0] != "inference" else {})
+                tree = replaced(tree, key[:2], {}) if key[0] == "inference" else replaced(tree, key, None)
             elif key[0] == "merge":
                 tree = replaced(tree, key, escape(str(self._linked(reference))))
             elif key[-1] in ("name_or_path", "baseline"):
-                place = key[:-1] if key[-1] == "name_or_path" else key
-                given = dict(walk(tree))[place] if place != key else {}
-                section = stand_in["model"] | {name: value for name, value in given.items() if name != "name_or_path"}
-                tree = replaced(tree, place, section)
-                packing = ("quantization",) if place == ("model",) else (*place, "quantization")
-                if stand_in["quantization"] and not dict(walk(tree)).get(packing):
-                    tree = replaced(tree, packing, stand_in["quantization"])
+                tree = _with_model(tree, reference, stand_in)
             else:
                 tree = replaced(tree, key, stand_in["model"]["name_or_path"])
         return replace(stage, document=replace(stage.document, tree=tree), references=tuple(left))
@@ -188,10 +236,7 @@ class Checker:
         return _inference_memory(config)
 
     def _filter(self, work: Work) -> Facts:
-        from elm.builders.filtering import resolve_filter
-
-        assert work.config.filter
-        self._keep_rows(work, resolve_filter(kinds.filter_config(work), work.config.filter, self._rows(work)))
+        self._keep_rows(work, kinds.plan_filter(work, self._rows(work)))
         return {}
 
     def _rows(self, work: Work) -> Path:
@@ -199,7 +244,7 @@ class Checker:
         return work.folder / ROWS_FILE
 
     def _keep_rows(self, work: Work, plan: Any) -> None:
-        file = work.folder / f"stand-in for the rows of {work.stage.name}.jsonl"
+        file = self.scratch / f"the stand-in for the rows of {work.stage.name}.jsonl"
         file.write_text("".join(json.dumps(row, default=str) + "\n" for row in plan.stand_in_rows(_STAND_IN_ROWS)))
         self.outputs[work.stage.name] = file
 
@@ -261,6 +306,26 @@ class Checker:
 
     def _keep_model(self, work: Work, model: ModelConfig, quantization: dict[str, Any] | None = None) -> None:
         self.models[work.stage.name] = {"model": as_tree(model, complete=False), "quantization": quantization}
+
+
+def _with_model(tree: dict[str, Any], reference: Reference, stand_in: dict[str, Any]) -> dict[str, Any]:
+    """Put a future model's stand-in where the reference is, beneath the settings that are given there."""
+    values, key = dict(walk(tree)), reference.key
+    place: Key = key[:-1] if key[-1] == "name_or_path" else key
+    given = {name: value for name, value in values[place].items() if name != "name_or_path"} if place != key else {}
+    # A reference and a teacher are given text that the trained model's template has written.
+    unread = ("chat_template", "chat_template_kwargs") if key[0] in ("reference_model", "teacher_model") else ()
+    tree = replaced(
+        tree, place, {name: value for name, value in stand_in["model"].items() if name not in unread} | given
+    )
+    packing = ("quantization",) if place == ("model",) else (*place, "quantization")
+    if stand_in["quantization"] is None:
+        return tree
+    asked = values.get(packing) or {}
+    if (dtype := str(asked.get("dtype")).lower()) not in ("none", stand_in["quantization"]["dtype"]):
+        packed = f"the result of {reference.stage} is {stand_in['quantization']['dtype']} already"
+        raise ConfigError(f"is {dtype}, but {packed}. Leave it out, or name an earlier stage.", dotted(packing))
+    return replaced(tree, packing, asked | stand_in["quantization"])
 
 
 class Unknowable(Exception):

@@ -19,6 +19,7 @@ from typing import Any
 
 from elm.errors import DataError, ElmError
 from elm.files import atomic_file, cache_directory, checksum, file_checksum
+from elm.provenance import PIPELINE_FILE
 
 _MODEL_FILES = ("config.json", "adapter_config.json")
 _TEXT_ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -39,6 +40,9 @@ def files_of(name: str) -> list[Path]:
 def checksums_of(path: Path) -> dict[str, str]:
     """Return the checksum of a file, or of each file in a folder. A model's card does not count."""
     files = files_of(str(path))
+    # A pipeline may write its results inside a folder that it reads, as with `include_path: .`.
+    written = {file.parent for file in files if file.name == PIPELINE_FILE} - {path}
+    files = [file for file in files if written.isdisjoint(file.parents)] if written else files
     if any((path / name).is_file() for name in _MODEL_FILES):
         files = [file for file in files if not file.match("README*.md")]
     sums = _remembered(file_checksum, str(path), files)
@@ -49,11 +53,15 @@ def content_of(name: str) -> str:
     """Return one checksum for a file, a folder or a glob, which does not depend on where it is."""
     if Path(name).is_dir():
         return checksum(checksums_of(Path(name)))
-    files = files_of(name)
-    rows = [file for file in files if file.suffix.lower() in _TEXT_ROWS]
+    return checksum(_remembered(file_checksum, name, [*files_of(name), *media_of(name)]))
+
+
+def media_of(name: str) -> list[Path]:
+    """Return the images and audio that the rows name. They lie beside the rows, or in the working directory."""
+    rows = [file for file in files_of(name) if file.suffix.lower() in _TEXT_ROWS]
     named = zip(rows, _remembered(_media_in, name, rows), strict=True)
-    media = [file.parent / cell for file, cells in named for cell in cells if os.path.isfile(file.parent / cell)]  # noqa: PTH113
-    return checksum(_remembered(file_checksum, name, [*files, *media]))
+    places = ((file.parent / cell, Path(cell)) for file, cells in named for cell in cells)
+    return [found for both in places if (found := next(filter(os.path.isfile, both), None))]
 
 
 def _media_in(rows: Path) -> list[str]:
@@ -102,14 +110,17 @@ def source_of(module: str, folders: Iterable[str] = ()) -> str:
 def code_of(function: str) -> str:
     """Return a checksum of `file.py:name` or `module:name`, with the modules beside it that it imports."""
     module, _, name = function.rpartition(":")
-    sources, found = [source_of(module)], []
+    return checksum([name, "" if module.endswith(".py") else module, [*map(file_checksum, code_files(function))]])
+
+
+def code_files(function: str) -> Iterator[Path]:
+    sources = [source_of(function.rpartition(":")[0])]
     for source in sources:
         for file in (file for file in files_of(source) if file.suffix == ".py"):
-            found.append(file_checksum(file))
+            yield file
             beside = (source_of(other, [str(Path(source).parent)]) for other in _imports(file))
             is_installed = "site-packages" in Path(source).parts
             sources += [other for other in beside if other[0] == "/" and other not in sources and not is_installed]
-    return checksum([name, "" if module.endswith(".py") else module, found])
 
 
 def _imports(file: Path) -> Iterator[str]:

@@ -14,6 +14,7 @@ from elm.provenance import ROWS_FILE
 from elm.runs.config import with_runs_opened
 
 if TYPE_CHECKING:
+    from elm.builders.filtering import FilterPlan
     from elm.train.loop import Callback
     from elm.train.trainer import Trainer
 
@@ -66,15 +67,17 @@ def generate(work: Work) -> Done:
 
 
 def filter_rows(work: Work) -> Done:
+    rows = work.folder / ROWS_FILE
+    return Done(rows, plan_filter(work, rows).run())
+
+
+def plan_filter(work: Work, rows: Path) -> "FilterPlan":
     from elm.builders.filtering import resolve_filter
 
-    assert work.config.filter
-    rows = work.folder / ROWS_FILE
-    return Done(rows, resolve_filter(filter_config(work), work.config.filter, rows).run())
-
-
-def filter_config(work: Work) -> RunConfig | None:
-    return work.config.run_config() if work.config.model else None
+    config = work.config
+    assert config.filter
+    settings = config.filter.replace(columns=config.filter.columns or config.data.columns)
+    return resolve_filter(config.run_config() if config.model else None, settings, rows)
 
 
 def train(work: Work) -> Done:
@@ -100,8 +103,12 @@ def merge(work: Work) -> Done:
 
 def evaluate(work: Work) -> Done:
     from elm.builders.evaluation import resolve_evaluation
+    from elm.runs.result import lora_run_of, with_result
 
-    return Done(work.folder / EVAL_FILE, resolve_evaluation(work.model_config()).run(work.folder).metrics)
+    config = work.model_config()
+    if run := lora_run_of(config.model):  # After QLoRA, `elm eval RUN` scores the packed base with the adapter.
+        config = with_result(config, run)
+    return Done(work.folder / EVAL_FILE, resolve_evaluation(config).run(work.folder).metrics)
 
 
 def export(work: Work, *, dry_run: bool = False) -> Done:
@@ -124,10 +131,9 @@ def serve(work: Work) -> None:
     from elm.builders.serving import serve_model
 
     config, address = work.model_config(), work.config.serve
-    if config.inference.served_model_name is None and work.stage.inputs:
-        config = config.replace_in(
-            "inference", served_model_name=work.stage.inputs[0]
-        )  # A path would tell clients less.
+    makers = [reference.stage for reference in work.stage.references if reference.key[0] == "model"]
+    if config.inference.served_model_name is None and makers:  # A path would tell clients less.
+        config = config.replace_in("inference", served_model_name=makers[0])
     serve_model(config, address.host, address.port, no_auth=address.no_auth)
 
 

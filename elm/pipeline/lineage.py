@@ -7,7 +7,8 @@ from elm.config.pipeline import Stage, ancestors
 from elm.pipeline.settings import Settings
 
 # Addresses and prompts may be private.
-_PRIVATE = {"base_url", "extra_body", "system", "prompt", "json_schema", "structured_outputs", "prompt_format"}
+_PRIVATE = {"base_url", "extra_body", "json_schema", "structured_outputs", "chat_template_kwargs"}
+_PRIVATE |= {"system", "prompt", "prompt_format", "no_input_format"}
 
 
 def lineage(stage: Stage, stages: list[Stage], settings: Mapping[str, Settings], figures: Mapping[str, Any]) -> str:

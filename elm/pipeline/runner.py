@@ -26,7 +26,7 @@ from elm.load import ConfigSource, compose_run, validate_run
 from elm.outputs import require_new_file
 from elm.pipeline import kinds
 from elm.pipeline.actions import pipeline_of_actions, show_config
-from elm.pipeline.check import Checker, Facts, Unknowable, check_quickly, naming_errors
+from elm.pipeline.check import Checker, Facts, Unknowable, check_names, check_quickly, naming_errors
 from elm.pipeline.commits import pinned_commits
 from elm.pipeline.kinds import Watcher, Work
 from elm.pipeline.lineage import lineage
@@ -34,6 +34,7 @@ from elm.pipeline.settings import Settings, named_settings, settings_of
 from elm.pipeline.store import SETTINGS_FILE, Decision, PipelineRecord, StageRecord, Store
 from elm.process import launcher
 from elm.provenance import PIPELINE_FILE, STAGE_FILE
+from elm.runs.folder import STOPPED, SWEEP_FILE
 
 Entry = dict[str, Any]
 """A stage in `pipeline.json`."""
@@ -96,6 +97,7 @@ class Runner:
 
     def plan(self) -> list[dict[str, Any]]:
         """Check every stage, and say which would run and why. Nothing is written to the pipeline's folder."""
+        check_names(self.pipeline)
         check_quickly(self.stages)
         self.store.check(self.pipeline)
         decisions, facts = self._checked()
@@ -108,6 +110,7 @@ class Runner:
     def run(self) -> list[Entry]:
         if not self.stages:
             return []
+        check_names(self.pipeline)
         check_quickly(self.stages)
         self._join_hosts()
         self.store.check(self.pipeline)
@@ -265,7 +268,7 @@ class Runner:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and stage.kind == "serve":
                 raise
-            cause = str(error) or "It was stopped. The same command resumes it."
+            cause = str(error) or STOPPED
             self.entries[stage.name] |= {"status": "failed", "error": cause}
             if isinstance(error, GateError):
                 error.stages = list(self.entries.values())
@@ -274,13 +277,15 @@ class Runner:
             raise
 
     def _publish(self, *, with_report: bool = False) -> None:
-        from elm.report import write_pipeline_report
+        from elm.report import write_pipeline_report, write_sweep_report
 
         folder = self.store.folder
         if console.quiet:  # Only the first host writes.
             return
         write_text(folder / PIPELINE_FILE, json.dumps(list(self.entries.values()), indent=2) + "\n")
         if with_report and not self.pipeline.is_of_actions:
+            if (folder / SWEEP_FILE).exists() and not (folder / "sweep.html").exists():
+                write_sweep_report(folder)  # It was report.html until now.
             write_text(folder / SETTINGS_FILE, yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
             notice(f"The pipeline's report is {write_pipeline_report(folder)}")
 

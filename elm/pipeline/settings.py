@@ -10,10 +10,12 @@ from elm.config.document import Document, Key, dotted, map_leaves, parse_key, wa
 from elm.config.interpolation import escape
 from elm.config.pipeline import Stage
 from elm.config.schema.base import PathRole
+from elm.config.schema.eval import METRICS, split_metric
+from elm.config.schema.rewards import RewardConfig
 from elm.config.schema.stages import SECTIONS, StageConfig
 from elm.config.shapes import Shape
 from elm.config.validation import find_path, validate
-from elm.pipeline.contents import code_of, content_of
+from elm.pipeline.contents import code_files, code_of, content_of
 from elm.runs.folder import result_in
 
 Settings = dict[str, Any]
@@ -47,7 +49,11 @@ def named_settings(stage: Stage, config: StageConfig, folder: Path) -> Settings:
         inside = Path(path).relative_to(folder).parts if Path(path).is_relative_to(folder) else ()
         return f"${{stage:{inside[0]}}}" if inside and inside[0] in stage.inputs else Path(path).name
 
-    return _settings(stage, config, name, lambda function: Path(function).name)
+    settings = _settings(stage, config, name, lambda function: Path(function).name)
+    if "trainer.lora" in settings and config.trainer.lora:
+        settings["trainer.lora.rank"] = config.trainer.lora.rank
+    sections = {key.rpartition(".")[0] for key in settings}
+    return {key: value for key, value in settings.items() if key not in sections}
 
 
 def changes(stage: Stage, before: Settings, after: Settings) -> str:
@@ -93,6 +99,11 @@ def _settings(stage: Stage, config: StageConfig, path: Callable[[str], str], cod
         tree["merge"] = recipe_of(stage, config)
     if config.run == "train" and "total_batch_size" in trainer.model_fields_set and trainer.max_length == "auto":
         tree["trainer"]["total_batch_size"] = trainer.total_batch_size  # Only one that is not set may shrink.
+    if config.run == "eval" and trainer.trainer_type in METRICS and config.eval.tasks == ("perplexity",):
+        # The gate, or a default that is written out, then chooses between the perplexity and the objective.
+        written = config.eval.tasks if "tasks" in config.eval.model_fields_set else ()
+        tasks = sorted({split_metric(key)[0] for key in config.eval.require}) or [*written]
+        tree["eval"] = tree.get("eval", {}) | ({"tasks": tasks} if tasks else {})
     compares = trainer.keep_best or trainer.early_stopping_patience
     free = _FREE_KEYS | (set() if compares else {"trainer.evaluation_steps", "trainer.evaluations_per_epoch"})
     settings = {}
@@ -113,18 +124,29 @@ def _sections(config: StageConfig) -> set[str]:
         sections.remove("inference")
     if config.run == "eval" and config.trainer.trainer_type == "sft" and not isinstance(config.data.eval, float):
         sections.remove("trainer")
-    if config.filter and not any(reward.length for reward in config.filter.rewards):
+    if config.filter and not any(map(_reads_tokens, config.filter.rewards)):
         sections.remove("model")
     return sections
+
+
+def _reads_tokens(reward: RewardConfig) -> bool:
+    files = code_files(reward.function) if reward.function else ()
+    return bool(reward.length) or any(b"completion_ids" in file.read_bytes() for file in files)
 
 
 def _leaves(tree: Mapping[str, Any], free: set[str]) -> Iterator[tuple[Key, Any]]:
     """Yield the values, and a mark for each section that is off by default, such as `lora: {}`."""
     shape = Shape.of(StageConfig)
     for key, value in walk(tree):
-        if _FREE_NAMES & {*key} or any(dotted(key[:length]) in free for length in (1, 2)):
+        # The keys of a user's own mapping, such as `data.columns`, may have any name.
+        fields = [name for depth, name in enumerate(key) if name in shape.at(key[:depth]).fields]
+        if _FREE_NAMES & {*fields} or any(dotted(key[:length]) in free for length in (1, 2)):
             continue
-        if not isinstance(value, dict | list) or value == []:
+        if "json_schema" in key[:-1]:
+            continue
+        if key[-1:] == ("json_schema",) and isinstance(value, dict):
+            yield key, json.dumps(value)  # The answers follow the order of its properties.
+        elif not isinstance(value, dict | list) or value == []:
             yield key, value
         elif isinstance(value, dict) and key[1:] and key[0] != "merge" and shape.at(key).allows(type(None)):
             yield key, _ON

@@ -15,7 +15,7 @@ from elm.console import notice
 from elm.errors import CheckpointError, ConfigError
 from elm.evaluate.results import SAMPLES_FILE
 from elm.files import checksum, lock_file, write_text
-from elm.pipeline.contents import checksums_of
+from elm.pipeline.contents import checksums_of, media_of
 from elm.pipeline.settings import Settings, changes
 from elm.provenance import EARLIER, PIPELINE_FILE, ROWS_FILE, RUN_FILE, STAGE_FILE
 from elm.runs.folder import SWEEP_FILE, SWEEP_RECORDS, free_place
@@ -67,7 +67,10 @@ class StageRecord(_Stored):
         kind, output = self.settings["run"], str(self.output)
         parts = {"train": {output, "adapter"}, "eval": {output, SAMPLES_FILE}}.get(kind, {output})
         found = ((part, checksums_of(folder / part)) for part in sorted(parts))
-        return {Path(part, name).as_posix(): value for part, sums in found for name, value in sums.items()}
+        files = {Path(part, name).as_posix(): value for part, sums in found for name, value in sums.items()}
+        # Rows name images and audio by absolute paths, which lead nowhere once the project has moved.
+        media = media_of(str(folder / output)) if output == ROWS_FILE else []
+        return files | ({"set of images and audio": checksum(len(media))} if media else {})
 
 
 class PipelineRecord(_Stored):
@@ -130,15 +133,15 @@ class Store:
         if foreign:
             raise self.error(f"holds a {foreign[0]} that no pipeline wrote, and elm would overwrite it.")
 
-    def error(self, reason: str) -> ConfigError:
-        return ConfigError(f"{self.folder} {reason} Choose another folder.", "trainer.save_directory")
+    def error(self, reason: str, remedy: str = "Choose") -> ConfigError:
+        return ConfigError(f"{self.folder} {reason} {remedy} another folder.", "trainer.save_directory")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other pipelines out. The lock ends with the process, however that ends."""
         with _lock(self.folder, "pipeline", wait=False) as is_held:
             if not is_held:
-                raise self.error("is in use by a pipeline that is still running.")
+                raise self.error("is in use by a pipeline that is still running or serving.", "Stop it, or choose")
             yield
 
     @contextmanager

@@ -9,6 +9,7 @@ import yaml
 
 from elm.config import ModelConfig, RunConfig
 from elm.config.schema.data import SourceConfig
+from elm.console import counted
 from elm.data import Datasets
 from elm.formats.checkpoint import Checkpoint
 from elm.formats.hf.writer import CARD
@@ -42,7 +43,7 @@ def training_card(
     datasets = [path for path in data["train"] if _is_on_hub(path) and "." not in path.rpartition("/")[2]]
     text = _opening(description, origin, library, datasets)
     names = ", ".join(inline_code(_name(path)) for path in data["train"]) or "rows given from Python"
-    text += f"\n## Training\n\nTrained for {origin.step:,} steps on {names}."
+    text += f"\n## Training\n\nTrained for {counted(origin.step, 'step')} on {names}."
     if data["eval"]:
         text += f" Evaluated on {', '.join(inline_code(_name(path)) for path in data['eval'])}."
     elif isinstance(config.data.eval, float):
@@ -114,8 +115,11 @@ def _training_settings(config: RunConfig) -> dict[str, Any]:
     shown |= trainer.model_dump(mode="json", exclude=_HIDDEN_TRAINER_KEYS, exclude_defaults=True)
     if trainer.lora is not None:
         shown["lora"] = {"rank": trainer.lora.rank, "alpha": trainer.lora.alpha} | shown["lora"]
-    for reward in (reward for reward in shown.get("rewards", ()) if "function" in reward):
-        reward["function"] = Path(reward["function"]).name
+    for reward in shown.get("rewards", ()):
+        if "function" in reward:
+            reward["function"] = Path(reward["function"]).name
+        if judge := reward.get("judge"):  # Its address and its prompt may be private.
+            reward["judge"] = judge.get("name") or _name(judge["model"]["name_or_path"])
     auxiliary = {
         name: _name(section.name_or_path)
         for name, section in config

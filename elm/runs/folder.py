@@ -24,12 +24,12 @@ SWEEP_RECORDS = ".sweep"
 SWEEP_RUNNING = f"{SWEEP_RECORDS}/running"
 """This file is there from a sweep's start until it has ranked its jobs."""
 STOPPED = "It was stopped. The same command resumes it."
-"""The error of a sweep's job that has not ended."""
+"""The error of a sweep's job or a pipeline's stage that has not ended."""
 ADAPTER_FILE = "adapter_config.json"
 RESULT_FOLDERS = ("model", "adapter")
 _FILES = ("config.yaml", "metrics.jsonl", "samples.json", "report.html")
 FORMAT_VERSION = 1
-_OUTPUTS = (*_FILES, "checkpoints", *RESULT_FOLDERS)
+RUN_OUTPUTS = (*_FILES, "checkpoints", *RESULT_FOLDERS)
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class RunDirectory:
         """Refuse a folder whose files a run would overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise self.error("is a file.")
-        outputs = [name for name in _OUTPUTS if name != "report.html" or not (self.path / SWEEP_FILE).exists()]
+        outputs = [name for name in RUN_OUTPUTS if name != "report.html" or not (self.path / SWEEP_FILE).exists()]
         if not (self.path / RUN_FILE).exists() and (found := [name for name in outputs if (self.path / name).exists()]):
             raise self._foreign(found[0])
 
@@ -178,7 +178,7 @@ class RunDirectory:
         with self.claimed():
             (aside := free_place(self.path, "run")).mkdir()
             # The record goes last, so that what an interruption leaves is still known to be a run's.
-            for name in (*_OUTPUTS, "profile", "tensorboard", "wandb", STAGE_FILE, RUN_FILE):
+            for name in (*RUN_OUTPUTS, "profile", "tensorboard", "wandb", STAGE_FILE, RUN_FILE):
                 if (self.path / name).exists():
                     (self.path / name).rename(aside / name)
         notice(f"The earlier run is kept in {aside}.")
@@ -241,9 +241,10 @@ def result_in(name: str | os.PathLike[str]) -> Path | None:
     if open_stages := [
         stage for stage in stages if stage["status"] in ("failed", "skipped") and stage["run"] != "serve"
     ]:
+        first = open_stages[0]
         raise ConfigError(
-            f"The pipeline in {folder} has no result, since its stage {open_stages[0]['name']} has "
-            f"{'failed' if open_stages[0]['status'] == 'failed' else 'not run'}. "
+            f"The pipeline in {folder} has no result, since its stage {first['name']} has "
+            f"{'not finished' if first.get('error') in (None, STOPPED) else 'failed'}. "
             "Finish it with `elm run`, name a stage's folder, or add --base for the model that it began with."
         )
     return last_model(stages, folder)

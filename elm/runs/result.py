@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from elm.config import ModelConfig, QuantizationConfig, RunConfig
-from elm.config.pipeline import NAMING_KEYS
+from elm.config.document import COMMAND_LINE
+from elm.config.pipeline import NAMING_KEYS, read_pipeline
+from elm.config.schema.model import RUNTIME_KEYS
 from elm.console import notice_once
 from elm.errors import CheckpointError, ConfigError
 from elm.formats.checkpoint import Checkpoint, open_checkpoint
@@ -166,9 +168,25 @@ def _pipeline_result(config: RunConfig) -> RunConfig:
     if (result := result_in(folder)) is None:
         raise ConfigError(f"{folder} holds no model of this pipeline. Make one with `elm run`, or add --base.")
     notice_once(f"Using {result}, the pipeline's last model. --base takes the one that it began with.")
-    model = ModelConfig(name_or_path=str(result), chat_template_kwargs=config.model.chat_template_kwargs)
     name = config.inference.served_model_name or config.model.name_or_path
+    assert config.pipeline is not None
+    given = {key for key, origin in config.pipeline.origins.items() if origin == COMMAND_LINE}
+    # The top-level sections describe the base, and the result has them in its files already.
+    makers = [stage for stage in read_pipeline(config.pipeline).stages if stage.name == _stage_of(result)]
+    made = next((stage.config().model for stage in makers), None) or config.model
+    asked = {key: value for key, value in config.model if ("model", key) in given and key not in NAMING_KEYS}
+    model = ModelConfig(name_or_path=str(result), chat_template_kwargs=made.chat_template_kwargs).replace(**asked)
+    is_rounded = result.suffix == ".gguf" or (
+        result.name != "adapter" and Checkpoint(str(result)).config.get(CONFIG_KEY)
+    )
+    if is_rounded and config.quantization and ("quantization", "dtype") not in given:
+        kept = config.quantization.model_dump(include=RUNTIME_KEYS, exclude_unset=True)
+        config = config.replace(quantization=QuantizationConfig(**kept) if kept else None)
     return with_runs_opened(config.replace(model=model)).replace_in("inference", served_model_name=name)
+
+
+def _stage_of(result: Path) -> str:
+    return result.name if result.suffix != ".gguf" and run_of(str(result)) is None else result.parent.name
 
 
 def _start(config: RunConfig, named: bool | None) -> RunConfig:

@@ -94,3 +94,77 @@ def test_a_mistake_is_named_with_its_line(old, new, expected):
 def test_a_later_stage_that_makes_no_cycle_is_to_be_moved():
     with pytest.raises(elm.ConfigError, match=r"names the stage extra, which comes later\. Move it above sft"):
         configs("stages.extra={run: export}", "stages.sft.model.name_or_path=${stage:extra}")
+
+
+@pytest.mark.parametrize("written", ["${stages.sft}", "${stage.sft}", "${stages:sft}", "${sft}", "stage:sft"])
+def test_a_misspelled_reference_is_shown_its_form(written):
+    Path("p.yaml").write_text(FILE.replace("${stage:sft}", written))
+    with pytest.raises(elm.ConfigError, match=r"p.yaml:17: .* write \$\{stage:sft\}"):
+        elm.load_config("p.yaml")
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("stages.gate.model=${stage:sft}", 'Write model: {name_or_path: "${stage:sft}"}'),
+        ("sft.trainer.seed=1", "Did you mean stages.sft?"),
+        ("stages.stf.trainer.seed=1", "The file's stages are drafts, kept, sft, gate"),
+        ("stages.sft.run=dpo", "write train, and set trainer.trainer_type"),
+        ("stages.sft.seed=1", "Did you mean trainer.seed?"),
+        ("stages.drafts.input=rows.jsonl", "Did you mean generate.input?"),
+        ("stages.drafts.data.train=rows.jsonl", "which reads generate.input"),
+    ],
+)
+def test_a_setting_in_the_wrong_place_is_shown_the_right_one(override, expected):
+    with pytest.raises(elm.ConfigError) as refusal:
+        configs(override)
+    assert expected in str(refusal.value)
+
+
+def test_an_unquoted_reference_in_braces_is_shown_its_quotes():
+    Path("p.yaml").write_text(FILE.replace('"${stage:sft}"', "${stage:sft}"))
+    with pytest.raises(elm.ConfigError, match=r"p.yaml:17: .* needs quotes"):
+        configs()
+
+
+def test_the_files_columns_apply_to_the_users_rows_and_not_to_a_stages():
+    columns = {"prompt": "question", "completion": "answer"}
+    mixed = "data.columns={prompt: question, completion: answer}", "data.train=['${stage:kept}', own.jsonl]"
+    stages = configs(*mixed, "data.eval=0.1")
+    data = stages["sft"].data
+    assert (data.columns, data.train[0], data.train[1].columns, data.eval) == ({}, "kept", columns, 0.1)
+    assert stages["drafts"].data.columns == stages["gate"].data.columns == columns
+    assert configs(*mixed, "stages.sft.data.columns.prompt=other")["sft"].data.columns == {"prompt": "other"}
+    source = "data.train={path: own.jsonl, columns: {completion: answer}}", "stages.sft.data.train.path=${stage:kept}"
+    assert configs(*source)["sft"].data.train.columns == {}
+
+
+def test_a_packed_export_is_not_quantized_again_by_the_files_section():
+    def quantization(export):
+        later = "stages.later={run: eval, model: {name_or_path: '${stage:small}'}}"
+        top = "quantization={dtype: nf4, kv_cache: int8}"
+        return configs(top, f"stages.small={{run: export, {export}}}", later)["later"].quantization
+
+    for export in ("quantization: {dtype: int8}", "quantization: null, export: {gguf_type: q8_0}"):
+        assert (quantization(export).dtype, quantization(export).kv_cache) == ("none", "int8")
+    assert quantization("quantization: null").dtype == "nf4"
+
+
+def test_a_result_keeps_the_template_variables_of_its_training():
+    gate = configs("stages.sft.model.chat_template_kwargs.enable_thinking=false")["gate"]
+    assert gate.model.chat_template_kwargs == {"enable_thinking": False}
+
+
+def test_an_evaluation_has_the_objective_of_the_stage_that_trained_its_model():
+    dpo = "stages.sft.trainer={trainer_type: dpo, beta: 0.3}", "stages.sft.reference_model.name_or_path=org/reference"
+    gate = configs(*dpo)["gate"]
+    assert (gate.trainer.trainer_type, gate.trainer.beta) == ("dpo", 0.3)
+    assert gate.reference_model.name_or_path == "org/reference" and gate.trainer.save_directory.endswith("gate")
+    assert configs(*dpo, "stages.gate.trainer.trainer_type=sft")["gate"].reference_model is None
+
+
+def test_a_dicts_stages_are_named_in_errors_and_know_their_own_models():
+    stages = {"small": {"run": "export", "model": {"name_or_path": "org/other"}}}
+    assert read_pipeline(compose_run({"stages": stages}, ())).stages[0].names_model
+    with pytest.raises(elm.ConfigError, match=r"stages\.small\.export\.format takes"):
+        elm.load_config({"stages": {"small": stages["small"] | {"export": {"format": "onnx"}}}})

@@ -24,6 +24,9 @@ TYPOS = [
     ("stages.soup.merge.models.0.model=no/such/folder", "stages.soup.merge.models.0.model names no/such/folder"),
     ("stages.small.model.adapter=${stage:dpo}", "names the stage dpo, which trains no adapter"),
     ("stages.gate.data={train: chats.jsonl, eval: 0.2}", "a stage that made the model trains on those rows"),
+    ("stages.dpo.model.name_or_path=runs/p/sft", "which is in the folder of a stage"),
+    ("stages.gate.model.name_or_path=${stage:sft}/modle", "which the stage sft does not write"),
+    ("stages.gate.eval.tasks=[perplexity, kl]", "kl needs the original"),
     ("stages.api={run: serve, serve: {host: 0.0.0.0}}", "API key"),
 ]
 
@@ -46,6 +49,8 @@ def test_a_typo_is_refused_before_jax_is_imported(override, expected):
         (["stages.soup.merge.merge_method=lineer"], "Did you mean linear"),
         (["stages.dpo.model.added_tokens=['<new>']"], "tokenizer"),
         (["stages.soup.merge.models.1.model=wide"], "Shapes must agree"),
+        (["stages.gate.quantization=nf4"], "the result of small is int8 already"),
+        (["model.name_or_path=runs/p"], "the pipeline's own folder"),
         (["stages.gate.eval.max_length=100000"], "stages.gate.eval.max_length is 100000"),
         (["stages.more={run: train, model: {name_or_path: '${stage:small}'}, data: {train: chats.jsonl}}"], "packs"),
         (["stages.sft.model.config_overrides.intermediate_size=1000000000"], "Stage sft: This run needs about"),
@@ -57,7 +62,7 @@ def test_what_the_builders_would_refuse_is_refused_before_the_first_stage(overri
     write_llama(Path("wide"), intermediate_size=96)
     with pytest.raises(elm.ElmError, match=expected):
         elm.run("p.yaml", *overrides)
-    assert [path.name for path in Path("runs/p").iterdir()] == [".pipeline"]
+    assert {path.name for path in Path("runs/p").glob("*")} <= {".pipeline"}
 
 
 def test_a_future_teacher_with_other_tokens_is_refused():
@@ -86,3 +91,25 @@ def test_a_future_classifier_and_a_future_reward_model_pass(capsys):
     write_pipeline("p.yaml", stages)
     assert main(["validate", "p.yaml"]) == 0
     assert capsys.readouterr().out.count(" yes ") == 4 and not Path("runs").exists()
+
+
+def test_a_stage_that_leaves_the_model_before_it_unused_is_told_so(capsys):
+    write_pipeline("p.yaml", {"sft": STAGES["sft"], "more": STAGES["sft"] | {"data": {"train": "missing.jsonl"}}})
+    assert main(["run", "p.yaml", "stages.more.data.eval=sft"]) == 2
+    said = capsys.readouterr().err
+    assert "The stage more uses the model at the top" in said and "data.eval names sft, which is read as a hub" in said
+
+
+def test_a_future_result_passes_as_a_reference_and_as_the_adapter_of_a_baseline():
+    stages = {name: STAGES[name] for name in ("drafts", "kept", "sft", "dpo")}
+    baseline = {"name_or_path": "base", "adapter": "${stage:sft}"}
+    stages["gate"] = STAGES["gate"] | {"model": model_of("dpo"), "eval": {"baseline": baseline}}
+    write_pipeline("p.yaml", stages, model={"name_or_path": "base", "chat_template": "chatml"})
+    assert main(["plan", "p.yaml", "stages.dpo.reference_model.name_or_path=${stage:sft}"]) == 0
+
+
+def test_a_filter_without_a_model_reads_the_files_columns():
+    Path("rows.jsonl").write_text('{"q": "Hi", "a": "yes"}\n{"q": "Ho", "a": "no"}\n')
+    kept = {"run": "filter", "filter": {"input": "rows.jsonl", "rewards": [{"regex": "yes"}], "min_reward": 1}}
+    (entry,) = elm.run({"data": {"columns": {"prompt": "q", "completion": "a"}}, "stages": {"kept": kept}})
+    assert entry["metrics"]["kept"] == 1

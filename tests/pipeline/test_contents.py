@@ -42,3 +42,22 @@ def test_code_is_a_functions_file_and_what_it_imports_beside_it(tmp_path):
         (tmp_path / name).write_text(text + "\n")
         seen.append(code_of(f"{tmp_path}/a.py:f"))
     assert len(set(seen)) == 4 and seen[-1] == seen[-2]
+
+
+def test_an_image_in_the_working_directory_counts_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (rows := tmp_path / "data/rows.jsonl").parent.mkdir()
+    rows.write_text('{"image": "cat.png"}')
+    (tmp_path / "cat.png").write_bytes(b"1")
+    before = content_of(str(rows))
+    (tmp_path / "cat.png").write_bytes(b"2")
+    assert content_of(str(rows)) != before
+
+
+def test_a_pipelines_results_are_no_part_of_a_folder_around_them(tmp_path):
+    (tmp_path / "task.yaml").write_text("task: mine")
+    before = content_of(str(tmp_path))
+    (tmp_path / "runs/p/gate").mkdir(parents=True)
+    for name in ("pipeline.json", "gate/eval.json"):
+        (tmp_path / "runs/p" / name).write_text("[]")
+    assert content_of(str(tmp_path)) == before

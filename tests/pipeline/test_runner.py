@@ -16,8 +16,10 @@ import yaml
 import elm
 from elm.cli import main
 from elm.pipeline.store import Store
+from elm.runs.result import with_meant_model
 from tests.conftest import ONE_DEVICE
 from tests.hosts import running_hosts
+from tests.pictures import noise
 from tests.pipelines import (
     STAGES,
     TRAINER,
@@ -167,6 +169,44 @@ def test_the_file_and_the_folder_mean_the_last_model(project, capsys):
     assert main(["generate", "p.yaml", "--prompt", "Hi", "--max-tokens", "2"]) == 0
     assert "runs/p/small, the pipeline's last model" in capsys.readouterr().err
     assert main(["train", "p.yaml"]) == 2 and "elm run" in capsys.readouterr().err
+
+
+def test_the_last_model_takes_the_command_lines_settings_and_not_the_files_quantization(project):
+    write_pipeline("p.yaml", STAGES, quantization={"dtype": "nf4"})
+    config = with_meant_model(elm.load_config("p.yaml", "model.chat_template=llama3"))
+    assert (Path(config.model.name_or_path).name, config.model.chat_template) == ("small", "llama3")
+    assert config.quantization is None
+
+
+def test_rows_whose_images_have_moved_are_written_again(llama, tmp_path, monkeypatch):
+    kept = {"run": "filter", "filter": {"input": "rows.jsonl", "rewards": [{"regex": "cat"}]}}
+    monkeypatch.chdir(write_project(tmp_path / "here", llama, {"kept": kept}))
+    noise(4, 4).save("cat.png")
+    Path("rows.jsonl").write_text('{"prompt": "What?", "images": ["cat.png"], "completion": "A cat."}')
+    assert ran() == ["kept"] and ran() == []
+    monkeypatch.chdir((tmp_path / "here").rename(tmp_path / "there"))
+    assert ran() == ["kept"]
+    assert json.loads(Path("runs/p/kept/rows.jsonl").read_text())["images"] == [str(Path("cat.png").absolute())]
+
+
+@pytest.mark.slow
+def test_an_evaluation_after_qlora_has_the_scores_of_its_run(llama, tmp_path, monkeypatch):
+    dpo = {"run": "train", "trainer": {"trainer_type": "dpo", "lora": {"rank": 4}}, "quantization": {"block_size": 16}}
+    stages = {"dpo": dpo | {"data": {"train": "pairs.jsonl"}}}
+    stages["scores"] = {"run": "eval", "model": model_of("dpo"), "data": {"eval": "pairs.jsonl"}}
+    monkeypatch.chdir(write_project(tmp_path, llama, stages))
+    Path("pairs.jsonl").write_text('{"prompt": "Hi", "chosen": "Hello.", "rejected": "No."}\n' * 4)
+    metrics = elm.run("p.yaml", "stages.scores.quantization.block_size=16")[-1]["metrics"]
+    assert main(["eval", "runs/p/dpo", "data.eval=pairs.jsonl", "--out", "scores.json"]) == 0
+    assert metrics["dpo.margin"] == json.loads(Path("scores.json").read_text())["dpo"]["margin"] > 0
+
+
+def test_the_report_of_an_earlier_sweep_stays(llama, tmp_path, monkeypatch):
+    kept = {"run": "filter", "filter": {"input": "chats.jsonl", "rewards": [{"regex": "1"}]}}
+    monkeypatch.chdir(write_project(tmp_path, llama, {"kept": kept}))
+    assert main(["run", "p.yaml", "-m", "stages.kept.filter.keep=all,best"]) == 0
+    report = Path("runs/p/report.html").read_text()
+    assert ran() == [] and Path("runs/p/sweep.html").read_text() == report
 
 
 def test_until_stops_after_its_stage(project):

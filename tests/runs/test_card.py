@@ -59,3 +59,14 @@ def test_a_card_does_not_say_where_the_run_was_logged(llama, tmp_path):
     card = training_card(elm.load_config(config), description, origin, tmp_path, "transformers")
     assert "org/base" in card
     assert [name for name in wandb.values() if name in card] == []
+
+
+def test_a_card_names_a_judge_without_its_path_address_or_prompt(llama, tmp_path):
+    remote = {"base_url": "http://127.0.0.1:1/inner", "name": "big", "prompt": "Our secret rubric."}
+    rewards = [{"judge": remote}, {"judge": {"model": {"name_or_path": str(llama)}}}]
+    config = {"model": {"name_or_path": "org/base"}, "trainer": {"trainer_type": "grpo", "rewards": rewards}}
+    description = describe_model(elm.load_config(str(llama)).model)
+    origin = Origin(kind="model", bases=(Source(name="org/base"),), step=1)
+    card = training_card(elm.load_config(config), description, origin, tmp_path, "transformers")
+    assert "judge: big" in card and f"judge: {llama.name}" in card and "for 1 step on" in card
+    assert not any(private in card for private in ("inner", "rubric", str(llama.parent)))

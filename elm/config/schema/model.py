@@ -111,6 +111,8 @@ class LoaderConfig(Section):
 
 
 MX_BLOCK_SIZE = 32
+RUNTIME_KEYS = {"kv_cache", "activations", "use_kernel"}
+"""The keys of `quantization` that round no weights."""
 
 
 class CalibrationConfig(Section):
@@ -155,7 +157,7 @@ class QuantizationConfig(Section):
         if not isinstance(given, dict) or not given:
             return given
         switched_off = {key for key in ("simulate", "calibration") if given.get(key) in (None, False)}
-        asks_for_weights = given.keys() - switched_off - {"kv_cache", "activations", "use_kernel"}
+        asks_for_weights = given.keys() - switched_off - RUNTIME_KEYS
         return given if asks_for_weights else {**given, "dtype": "none"}
 
     @model_validator(mode="before")
