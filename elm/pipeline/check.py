@@ -64,7 +64,16 @@ def check_quickly(stages: list[Stage]) -> None:
                 _check_inside(reference, next(other for other in stages if other.name == reference.stage))
                 _check_result(reference, config, configs[reference.stage])
             _check_kind(config)
+            _notice_single_answers(stage, configs)
             _check_held_out(config, [configs[name] for name in ancestors(stage, stages)])
+
+
+def _notice_single_answers(stage: Stage, configs: Mapping[str, StageConfig]) -> None:
+    """This is no error, since a row may set its own `n`."""
+    kept = configs[stage.name].filter
+    for name in (reference.stage for reference in stage.references if reference.key == ("filter", "input")):
+        if kept and kept.keep == "pairs" and (drafts := configs[name].generate) and drafts.n == 1:
+            notice_once(f"The stage {stage.name} keeps pairs, but {name} answers each prompt once. Set its generate.n.")
 
 
 def check_names(pipeline: Pipeline) -> None:

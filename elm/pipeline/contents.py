@@ -22,6 +22,7 @@ from elm.files import atomic_file, cache_directory, checksum, file_checksum
 from elm.provenance import PIPELINE_FILE
 
 _MODEL_FILES = ("config.json", "adapter_config.json")
+_NOTES = ("*.md", "LICEN[CS]E*", "NOTICE*", "Modelfile")
 _TEXT_ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _MEDIA_SUFFIX = re.compile(rb'\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif|wav|mp3|flac|ogg|opus|m4a)(?![^",;\t\r\n])', re.I)
 _CELL_START = re.compile(rb'[^",;\t\n]*$')
@@ -38,13 +39,13 @@ def files_of(name: str) -> list[Path]:
 
 
 def checksums_of(path: Path) -> dict[str, str]:
-    """Return the checksum of a file, or of each file in a folder. A model's card does not count."""
+    """Return the checksum of a file, or of each file in a folder. A model's card and notes do not count."""
     files = files_of(str(path))
     # A pipeline may write its results inside a folder that it reads, as with `include_path: .`.
     written = {file.parent for file in files if file.name == PIPELINE_FILE} - {path}
     files = [file for file in files if written.isdisjoint(file.parents)] if written else files
     if any((path / name).is_file() for name in _MODEL_FILES):
-        files = [file for file in files if not file.match("README*.md")]
+        files = [file for file in files if not any(map(file.match, _NOTES))]
     sums = _remembered(file_checksum, str(path), files)
     return {file.relative_to(path).as_posix(): value for file, value in zip(files, sums, strict=True)}
 

@@ -76,12 +76,12 @@ def write_sweep_report(directory: Path) -> Path:
     """Write the report from `sweep.json`, whose jobs are ranked, and from the jobs' folders."""
     jobs = json.loads((directory / "sweep.json").read_bytes())
     for job in jobs:
-        job["curves"] = read_curves(directory / job["folder"])
+        job["curves"] = read_curves(_run_of_job(directory / job["folder"]))
         job["speed"] = _speed(job["curves"])
         job["has_report"] = (directory / job["folder"] / "report.html").exists()
     finished = [job for job in jobs if job["error"] is None]
     figures = [("Jobs finished", f"{len(finished)} of {len(jobs)}", "")]
-    best, model = directory / jobs[0]["folder"], jobs[0]["metric"] and jobs[0]["model"]
+    best, model = _run_of_job(directory / jobs[0]["folder"]), jobs[0]["metric"] and jobs[0]["model"]
     if finished and jobs[0]["metric"]:
         figures.append((f"Best {jobs[0]['metric']}", number(jobs[0]["value"]), ""))
         for key, value in jobs[0]["settings"].items():
@@ -109,6 +109,13 @@ def write_sweep_report(directory: Path) -> Path:
         samples=read_samples(best),
         config=(best / "config.yaml").read_text(encoding="utf-8") if (best / "config.yaml").exists() else None,
     )
+
+
+def _run_of_job(folder: Path) -> Path:
+    """Return the job's own folder, or for a pipeline that of the last stage that it has trained."""
+    stages = json.loads((folder / "pipeline.json").read_bytes()) if (folder / "pipeline.json").is_file() else []
+    trained = [stage["name"] for stage in stages if stage["run"] == "train" and stage["status"] != "skipped"]
+    return folder / trained[-1] if trained else folder
 
 
 def _run_figures(curves: dict[str, list[Point]]) -> list[tuple[str, str, str]]:

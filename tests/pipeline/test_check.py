@@ -100,6 +100,11 @@ def test_a_stage_that_leaves_the_model_before_it_unused_is_told_so(capsys):
     assert "The stage more uses the model at the top" in said and "data.eval names sft, which is read as a hub" in said
 
 
+def test_pairs_of_single_answers_are_noticed_beforehand(capsys):
+    assert main(["run", "p.yaml", "stages.drafts.generate.n=1", "stages.gate.data.eval=missing.jsonl"]) == 2
+    assert "kept keeps pairs, but drafts answers each prompt once" in capsys.readouterr().err
+
+
 def test_a_future_result_passes_as_a_reference_and_as_the_adapter_of_a_baseline():
     stages = {name: STAGES[name] for name in ("drafts", "kept", "sft", "dpo")}
     baseline = {"name_or_path": "base", "adapter": "${stage:sft}"}

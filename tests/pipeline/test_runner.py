@@ -101,6 +101,7 @@ def test_paths_the_mesh_logging_and_written_out_defaults_do_not_count(project):
     Path("chats.jsonl").rename("renamed.jsonl")
     Path("base").rename("other")
     Path("runs/p/small/README.md").write_text("My own card.")
+    Path("runs/p/sft/model/LICENSE").write_text("My own terms.")
     moved = "stages.sft.data.train=renamed.jsonl", "stages.gate.data.eval=renamed.jsonl", "model.name_or_path=other"
     free = "sharding=dp", "trainer.log_steps=2", "trainer.report_to=[tensorboard]", "trainer.save_steps=9"
     assert ran(*moved, *free, "stages.dpo.trainer.beta=0.1", "trainer.seed=42") == []

@@ -62,3 +62,14 @@ def test_a_sweep_links_its_jobs_and_leaves_a_runs_report_alone(tmp_path):
     own = write_run_report(make_run(tmp_path, [])).read_text()
     assert "1 of 2" in Page(tmp_path / "sweep.html").text
     assert write_sweep_report(tmp_path).name == "sweep.html" and (tmp_path / "report.html").read_text() == own
+
+
+def test_a_sweep_of_pipelines_draws_the_curves_of_their_last_training(tmp_path):
+    (tmp_path / "a").mkdir()
+    make_run(tmp_path / "a/dpo", [{"step": 1, "loss": 0.5, "tokens_per_second": 4321}])
+    stages = [{"name": name, "run": kind, "status": "done"} for name, kind in (("dpo", "train"), ("gate", "eval"))]
+    (tmp_path / "a/pipeline.json").write_text(json.dumps(stages))
+    job = {"folder": "a", "settings": {}, "metric": "loss", "value": 0.5, "model": None, "error": None, "seconds": 1}
+    (tmp_path / "sweep.json").write_text(json.dumps([job]))
+    page = Page(write_sweep_report(tmp_path))
+    assert page.all("svg") and "4,321" in page.text
