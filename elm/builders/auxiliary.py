@@ -116,7 +116,7 @@ class AuxiliaryLoader:
     def __init__(self, plan: AuxiliaryPlan, config: RunConfig, rollout_engine: EnginePlan | None) -> None:
         self._plan, self._config, trainer = plan, config, config.trainer
         self._rollout_engine = rollout_engine
-        self._rewards = resolve_rewards(
+        self.rewards = resolve_rewards(
             trainer.rewards or (), config, "trainer.rewards", plan.functions, strict=trainer.conventions.strict_rewards
         )
         self._reward_chat = None
@@ -127,8 +127,8 @@ class AuxiliaryLoader:
     def fingerprints(self) -> dict[str, str]:
         """Return the fingerprints for the run's identity. This downloads the models."""
         fingerprints = {}
-        if self._rewards.configs or self._plan.functions:
-            fingerprints["trainer.rewards"] = self._rewards.fingerprint()
+        if self.rewards.configs or self._plan.functions:
+            fingerprints["trainer.rewards"] = self.rewards.fingerprint()
         if self._reward_chat is not None:
             fingerprints["reward_model.tokenizer"] = self._reward_chat.fingerprint
         for name, model in self._plan.models.items():
@@ -140,7 +140,7 @@ class AuxiliaryLoader:
         models: dict[str, Any] = {name: model.build() for name, model in self._plan.models.items()}
         if "reference" in self._plan.needs and "reference_model" not in models:
             models["reference_model"] = self._plan.policy.with_original_weights(without_adapter(policy))
-        rewards = self._rewards.build()
+        rewards = self.rewards.build()
         if self._reward_chat is not None:
             rewards.parts.append(model_reward(models["reward_model"], self._reward_chat, self._config.trainer))
         rollout = None

@@ -54,7 +54,9 @@ def check_training(config: RunConfig) -> None:
     start_backend(config.sharding)
     try:
         with quietly():
-            resolve_training(config, dry_run=True).check_folder()
+            plan = resolve_training(config, dry_run=True)
+            plan.check_rewards()
+            plan.check_folder()
     except OutOfReachError:
         notice(f"A model is only partly downloaded, {_UNCHECKED}")
 

@@ -10,6 +10,7 @@ import jax
 
 from elm.config import InferenceConfig, ModelConfig, RunConfig
 from elm.config.schema.rewards import JudgeConfig, RewardConfig
+from elm.data.batches import Batches
 from elm.data.chat.messages import is_blank
 from elm.data.rows import listing
 from elm.errors import ConfigError, DataError, ElmError, RequestError
@@ -61,6 +62,17 @@ class RewardsPlan:
                 )
             if config.exact_answer and is_blank(row[config.columns[0]]):
                 raise DataError(f"This row's {config.columns[0]} is empty, so {self.key}.{index} has no right answer.")
+
+    def check_columns(self, batches: Batches) -> None:
+        """Refuse a function that takes a column which no row has."""
+        missing = {column: one.name for one in self.functions.values() for column in one.columns}
+        for step in range(batches.steps_per_epoch):
+            if not missing:
+                return
+            found = {name for row in batches.values(step) for name in row}
+            missing = {column: name for column, name in missing.items() if column not in found}
+        for column, name in missing.items():
+            raise ConfigError(f"has {name}, which takes {column}, but the rows have no such column.", self.key)
 
     def fingerprint(self) -> str:
         """Return a checksum of the settings, the functions' files and the judges' weights. It downloads those."""

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from elm.builders.auxiliary import AuxiliaryLoader, AuxiliaryPlan, SamplesPlan
 from elm.builders.mesh import Fit
 from elm.builders.model import ModelPlan, resolve_model
+from elm.builders.rewards import resolve_rewards
 from elm.config import RunConfig, dump_config
 from elm.console import notice
 from elm.data import Datasets
@@ -67,6 +68,7 @@ class TrainPlan:
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError("callbacks must be a list of functions, each of a step and its metrics.")
         auxiliary = AuxiliaryLoader(self.auxiliary, config, inputs.rollout_engine)
+        auxiliary.rewards.check_columns(inputs.datasets.train)
         fingerprints = auxiliary.fingerprints()
         fingerprints |= {"model": self.model.fingerprint(), "data.train": inputs.datasets.train.fingerprint}
         # The labels come from the evaluation data too, which may otherwise change.
@@ -86,6 +88,12 @@ class TrainPlan:
             partial(self._write_results, inputs, base),
             callbacks,
         )
+
+    def check_rewards(self) -> None:
+        """Import the reward functions, plan the judges, and check both as `build` would. No weights are read."""
+        assert self.inputs is not None
+        rewards = resolve_rewards(self.config.trainer.rewards or (), self.config, "trainer.rewards")
+        rewards.check_columns(self.inputs.datasets.train)
 
     def check_folder(self) -> None:
         """Refuse a folder that holds other files, or a run with other settings or rows. No weights are read."""

@@ -14,6 +14,7 @@ from elm.config.schema.data import DataConfig
 from elm.console import counted, notice, showing_progress
 from elm.data.rows import TrackedRow, present_fields, refuse_media
 from elm.data.sources.files import read_file
+from elm.data.sources.text import as_plain_cell
 from elm.errors import DataError, RequestError
 from elm.files import checksums
 
@@ -61,8 +62,8 @@ def _write_json(rows: Rows, path: Path) -> None:
 def _write_table(rows: Rows, path: Path, delimiter: str) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.DictWriter(file, _columns(rows), delimiter=delimiter)
-        writer.writeheader()
-        writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows())
+        writer.writerow({name: as_plain_cell(name) for name in writer.fieldnames})
+        writer.writerows({name: as_plain_cell(_cell(value) or "") for name, value in row.items()} for row in rows())
 
 
 def _write_parquet(rows: Rows, path: Path) -> None:

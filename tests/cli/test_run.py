@@ -154,11 +154,19 @@ def test_restart_moves_the_run_aside_and_leaves_the_users_files(capsys):
         (["data.train=questions.jsonl"], "questions.jsonl:1"),
         (["trainer.trainer_type=distillation"], "teacher_model"),
         (["trainer={trainer_type: grpo, num_generations: 2, max_completion_length: 8}"], "trainer.rewards is empty"),
+        (
+            [
+                "trainer={trainer_type: grpo, num_generations: 2, max_completion_length: 8}",
+                "trainer.rewards=[{function: 'columns.py:f'}]",
+            ],
+            "takes level",
+        ),
         (["trainer.keep_best=eval_loss"], "no data.eval"),
         (["quantization=nf4"], "packed weights cannot train"),
     ],
 )
 def test_validate_refuses_what_train_would(overrides, expected, capsys):
+    Path("columns.py").write_text("def f(completions, level):\n    return level\n")
     for command in ("train", "validate"):
         assert main([command, "sft.yaml", *overrides]) == 2 and expected in capsys.readouterr().err
     assert main(["validate", "sft.yaml", "--quick", *overrides]) == 0

@@ -9,6 +9,8 @@ from safetensors.numpy import save_file
 import elm
 from elm import SamplingParams
 from elm.cli import main
+from elm.data.sources.text import read_table
+from elm.infer.batch_files import write_rows
 from tests.checkpoints import write_llama
 from tests.training_runs import model_of, tensors
 
@@ -66,6 +68,15 @@ def test_a_csv_is_read_by_data_columns_and_answered_as_a_csv(command, engine, tm
     with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
         written = list(csv.DictReader(file))
     assert written == [{"id": "007", "Question": "hi", "completion": answer(engine, TURNS), "finish_reason": "length"}]
+
+
+def test_text_stays_text_in_a_spreadsheet_and_is_read_back_unchanged(tmp_path):
+    texts = ["=1+1", "@SUM(A1)", "-2+3", "- item", "\t=A1", "'=A1", "-5", "+1.5e-3", "-", "'tis", "a=b"]
+    write_rows(lambda: iter([{"=x": text, "n": -1} for text in texts]), tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
+        written = list(csv.reader(file))
+    assert written == [["'=x", "n"], *([f"'{text}", "-1"] for text in texts[:6]), *([text, "-1"] for text in texts[6:])]
+    assert [row["=x"] for _, row in read_table(tmp_path / "out.csv")] == texts
 
 
 def test_sharegpt_and_alpaca_rows_are_asked_without_their_replies(command, engine, tmp_path):

@@ -56,7 +56,11 @@ def run(arguments: Namespace) -> int | None:
 def _print(entries: list["Entry"]) -> None:
     def figures(metrics: dict[str, Any]) -> str:
         names = [name for name in _SHOWN if name in metrics] or list(metrics)[:1]
-        return ", ".join(f"{name} {metrics[name]:,.6g}" for name in names if metrics[name] is not None)
+        return ", ".join(
+            f"{name} {metrics[name]:,{'.6g' if metrics[name] % 1 else '.0f'}}"
+            for name in names
+            if metrics[name] is not None
+        )
 
     rows = [
         [entry["name"], entry["status"], f"{entry['seconds']:,.1f}", figures(entry["metrics"]), entry["output"] or ""]

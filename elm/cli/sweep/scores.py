@@ -31,7 +31,7 @@ def require_metric(name: str, known: list[str]) -> None:
 
 def require_eval_metric(name: str, settings: EvalConfig) -> None:
     try:
-        settings._check_metric(name)
+        settings.check_metric(name)
     except ValueError as error:
         raise ConfigError(str(error), "sweep.metric") from None
 

@@ -158,14 +158,14 @@ class EvalConfig(Section):
     def _conditions_can_be_checked(self) -> Self:
         for key, text in self.require.items():
             try:
-                self._check_metric(key)
+                self.check_metric(key)
                 if any(part.factor is not None for part in read_conditions(text)) and self.baseline is None:
                     raise ValueError("compares with the baseline, but eval.baseline is not set.")
             except ValueError as error:
                 raise ValueError(f"require of {key} {error}") from None
         return self
 
-    def _check_metric(self, key: str) -> None:
+    def check_metric(self, key: str) -> None:
         task, metric = split_metric(key)
         if not task or not metric:
             raise ValueError("needs the form TASK.METRIC, such as perplexity.perplexity.")

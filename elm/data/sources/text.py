@@ -19,6 +19,8 @@ from elm.errors import DataError
 
 Located = Iterator[tuple[str, Any]]
 
+# A signed number is no formula. Earlier apostrophes count too, so that adding one can be undone.
+_FORMULA = re.compile(r"'*[\t\r\n]*(?:[=@]|[-+](?!(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?\Z|\Z))")
 MAX_ROW_CHARACTERS = 8_000_000
 TOO_LARGE = f"A row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it, or put the document in a .txt file."
 
@@ -176,6 +178,15 @@ class TableHeader:
         return {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
 
 
+def as_plain_cell(text: str) -> str:
+    """Put an apostrophe before what a spreadsheet would run as a formula. `read_table` removes it again."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _unguarded(cells: list[str]) -> list[str]:
+    return [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in cells]
+
+
 def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
     """Read CSV or TSV. Every cell stays text."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -193,7 +204,7 @@ def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
         is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")
         reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True), skipped + 1
         try:
-            header = TableHeader(next(reader, []), f"{path}:{line}")
+            header = TableHeader(_unguarded(next(reader, [])), f"{path}:{line}")
             line = skipped + reader.line_num + 1
             for cells in reader:
                 if header.is_row(cells):
@@ -202,7 +213,7 @@ def read_table(path: Path, columns: Iterable[str] = ()) -> Located:
                             f"{path}:{line}: This row has {len(cells)} cells, but the header on line {skipped + 1} has "
                             f"{header.width}. Start the file with its header, and quote cells that hold {separator!r}."
                         )
-                    yield f"{path}:{line}", header.named(cells)
+                    yield f"{path}:{line}", header.named(_unguarded(cells))
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
