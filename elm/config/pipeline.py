@@ -214,7 +214,6 @@ def _stage(file: Document, name: str, given: dict[str, Any], kind: str, earlier:
     document.merge(own)
     document.written_as |= {key: (*under, *key) for key in own.origins}
     _check_sections(document, own.tree, kind)
-    _confine_columns(document.tree.get("data"), _at(own.tree, "data", "columns") or {})
     return Stage(name, kind, Path(), document, tuple(_references(document)))
 
 
@@ -276,33 +275,12 @@ def _drop_other_rows(inherited: dict[str, Any], own: dict[str, Any], kind: str) 
     if not isinstance(data := inherited.get("data"), dict):
         return
     for key in ("train", "eval"):
-        if _has_reference(_at(own, "data", key)):  # A source's `columns` or `split` are not for a stage's rows.
+        if _MARKED.match(str(_at(own, "data", key, "path"))):  # Another source's `split` is not for a stage's rows.
             data.pop(key, None)
     if kind in ("generate", "filter"):
         inherited["data"] = {key: value for key, value in data.items() if key == "columns"}
     elif kind == "eval" and not _FRACTION.fullmatch(str(_at(own, "data", "eval") or data.get("eval"))):
         data.pop("train", None)
-
-
-def _confine_columns(data: Any, own: object) -> None:
-    """Give the file's `data.columns` only to the user's own rows.
-
-    A stage's rows keep their input's columns beside the new answers, so the mapping would train on the old ones.
-    """
-
-    def mapped(source: Any) -> Any:
-        if isinstance(source, list):
-            return list(map(mapped, source))
-        if not isinstance(source, str | dict) or _FRACTION.fullmatch(str(source)) or _has_reference(source):
-            return source
-        return {"columns": columns} | (source if isinstance(source, dict) else {"path": source})
-
-    if isinstance(data, dict) and (columns := data.get("columns")) and _has_reference(data):
-        data |= {key: mapped(data[key]) for key in ("train", "eval") if key in data} | {"columns": own}
-
-
-def _has_reference(tree: object) -> bool:
-    return any(isinstance(leaf, str) and "\x01" in leaf for _, leaf in walk(tree))
 
 
 def _inherit_objective(document: Document, own: dict[str, Any], maker: Stage) -> None:

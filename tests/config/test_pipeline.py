@@ -127,16 +127,9 @@ def test_an_unquoted_reference_in_braces_is_shown_its_quotes():
         configs()
 
 
-def test_the_files_columns_apply_to_the_users_rows_and_not_to_a_stages():
-    columns = {"prompt": "question", "completion": "answer"}
-    mixed = "data.columns={prompt: question, completion: answer}", "data.train=['${stage:kept}', own.jsonl]"
-    stages = configs(*mixed, "data.eval=0.1")
-    data = stages["sft"].data
-    assert (data.columns, data.train[0], data.train[1].columns, data.eval) == ({}, "kept", columns, 0.1)
-    assert stages["drafts"].data.columns == stages["gate"].data.columns == columns
-    assert configs(*mixed, "stages.sft.data.columns.prompt=other")["sft"].data.columns == {"prompt": "other"}
-    source = "data.train={path: own.jsonl, columns: {completion: answer}}", "stages.sft.data.train.path=${stage:kept}"
-    assert configs(*source)["sft"].data.train.columns == {}
+def test_a_stages_rows_do_not_inherit_the_settings_of_another_source():
+    source = "data.train={path: org/rows, split: test}", "stages.sft.data.train.path=${stage:kept}"
+    assert configs(*source)["sft"].data.train.split is None
 
 
 def test_a_packed_export_is_not_quantized_again_by_the_files_section():
