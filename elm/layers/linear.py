@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -176,6 +177,9 @@ class Embedding(Matrix):
 
     def __call__(self, ids: Int[Array, "..."]) -> Float[Array, "... embed"]:
         table = self.weight.get_value()
+        if self.runtime.layout.platform == "cpu" and not isinstance(table, Packed) and table.dtype != jnp.float32:
+            # In a loop of steps, XLA would convert the whole table to fp32 first, and not only these rows.
+            table, ids = jax.lax.optimization_barrier((table, ids))
         is_batch = ids.ndim == 2 and not isinstance(table, Packed)
         rows = (look_up_rows(table, ids, self.runtime) if is_batch else dense(table[ids])).astype(jnp.float32)
         if self.simulated is not None:

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import elm
+from tests.checkpoints import write_llama
 from tests.families import random_model, write_config
 
 PROMPT = np.random.default_rng(0).integers(3, 320, 16).tolist()
@@ -69,3 +70,10 @@ def test_latent_attention_generates_in_bf16(tmp_path, one_device):
     logits = np.asarray(random_model(folder)(np.array([PROMPT + answer.token_ids])).logits)[0, 15:-1]
     expected = logits[np.arange(4), answer.token_ids] - np.logaddexp.reduce(logits, -1)
     np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=0.1)
+
+
+def test_a_loop_of_steps_does_not_widen_a_16_bit_embedding_table(tmp_path, one_device):
+    write_llama(tmp_path, vocab_size=8192)
+    engine = elm.build_engine(elm.load_config(tmp_path, "loader=bf16", "inference={max_num_seqs: 1, decode_steps: 4}"))
+    table_bytes = 2 * 8192 * engine.runner.model.description.spec.hidden_size
+    assert engine.runner.lower(1).compile().memory_analysis().temp_size_in_bytes < table_bytes
