@@ -10,7 +10,7 @@ from typing import Any
 from elm.builders.auxiliary import AuxiliaryLoader, resolve_auxiliary, resolve_rollouts
 from elm.builders.baseline import Subject, require_fit, require_same_tokens
 from elm.builders.inference import resolve_engine, resolve_generation
-from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout, rounds_activations
+from elm.builders.model import ModelPlan, resolve_on_layout, rounds_activations
 from elm.builders.rewards import resolve_rewards
 from elm.builders.training import describe_for_training
 from elm.config import AuxiliaryModelConfig, RunConfig, TrainerConfig
@@ -179,8 +179,7 @@ def resolve_objective(model: Subject) -> Scoring:
         if subject is not model:
             require_same_tokens(kind, model, subject, batches)
             run = subject.config.replace(trainer=trainer, reference_model=reference)
-        policy = resolve_model(run, subject.plan.description)
-        policy = replace(policy, int8_activations=rounds_activations(run, training=True))
+        policy = replace(subject.plan, int8_activations=rounds_activations(run, training=True))
         rollouts = resolve_rollouts(run, policy) if "rollout" in objective.needs else None
         plan = resolve_auxiliary(run, objective, policy)
         auxiliary = AuxiliaryLoader(plan, run, rollouts)

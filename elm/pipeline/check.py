@@ -261,6 +261,7 @@ class Checker:
         from elm.builders.training import resolve_training
 
         plan = resolve_training(work.config.run_config())
+        plan.check_rewards()
         description = plan.model.description
         model = plan.config.model.replace(adapter=None, checkpoint=None, task=description.task.name)
         if description.labels:

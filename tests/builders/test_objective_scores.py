@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import elm
 from elm.cli import main
 from elm.config import dump_config
 from elm.config.schema.eval import METRICS
@@ -58,6 +59,17 @@ def test_an_objective_is_scored_as_its_run_scored_it(kind, rows, settings, llama
     for name in ("reward", "completion_length") if kind == "grpo" else ("accuracy", "margin", "loss"):
         mean = np.mean([sample["scores"][name] for sample in stored.samples])
         assert mean == pytest.approx(stored.results[kind][name], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_an_objective_scores_a_qlora_result_that_is_packed_again(llama, tmp_path, capsys):
+    (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in PAIRS))
+    settings = "trainer.trainer_type=dpo", f"data.eval={data}", "quantization={dtype: nf4, block_size: 16}"
+    config = run_config(llama, data, tmp_path / "run", "trainer.lora.rank=2", *settings)
+    elm.build_trainer(config).train()
+    base = f"reference_model={{name_or_path: {llama}, quantization: {{dtype: nf4, block_size: 16}}}}"
+    found = scores(capsys, tmp_path / "run/model", *settings, "loader=fp32", base)["dpo"]
+    assert found == pytest.approx(scores(capsys, tmp_path / "run")["dpo"], abs=2e-3)
 
 
 def test_a_preference_config_still_gives_the_perplexity_of_a_text(llama, tmp_path, capsys):

@@ -58,6 +58,8 @@ def test_the_jobs_of_a_sweep_share_the_earlier_stages(launcher):
     assert jobs[0]["value"] == stages[0][2]["metrics"]["perplexity.perplexity"]
     best = str(Path("runs/p/learning_rate-0.003/tuned/model").absolute())
     assert best in done.stdout and elm.load_config("runs/p").model.name_or_path == best
+    command(*words)
+    assert all(now["seconds"] >= then["seconds"] for now, then in zip(ranking("p"), jobs, strict=True))
     again = command(*words, "sweep={metric: tuned.loss, direction: max}")
     assert "runs, since" not in again.stderr and ranking("p")[0]["folder"] == "learning_rate-1e-05"
     assert set(statuses(elm.run("p.yaml", "stages.tuned.trainer.learning_rate=3e-3", until="gate")).values()) == {

@@ -200,7 +200,9 @@ class JobRunner:
         if ended == unfinished:
             ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             return replace(record, error=f"Its process {ending}.", seconds=time.monotonic() - started)
-        return ended
+        # A pipeline that found all of its stages up to date has not become faster.
+        is_same = earlier and (earlier.fingerprint, earlier.score) == (ended.fingerprint, ended.score)
+        return replace(ended, seconds=max(earlier.seconds, ended.seconds)) if earlier and is_same else ended
 
     def _has_result(self, earlier: JobRecord) -> bool:
         if earlier.is_pruned or self.command.checks_results:
