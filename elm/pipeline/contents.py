@@ -6,7 +6,6 @@ A file is read again only if its size, times or inode have changed, so a pipelin
 import ast
 import glob
 import json
-import mmap
 import os
 import re
 import sys
@@ -26,7 +25,7 @@ _NOTES = ("*.md", "LICEN[CS]E*", "NOTICE*", "Modelfile")
 _TEXT_ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _MEDIA_SUFFIX = re.compile(rb'\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif|wav|mp3|flac|ogg|opus|m4a)(?![^",;\t\r\n])', re.I)
 _CELL_START = re.compile(rb'[^",;\t\n]*$')
-_LONGEST_PATH = 512
+_LONGEST_PATH, _BLOCK_BYTES = 512, 2**20
 # A file that is written twice within one tick of the clock keeps its times.
 _TICK_SECONDS = 0.02
 
@@ -67,14 +66,16 @@ def media_of(name: str) -> list[Path]:
 
 def _media_in(rows: Path) -> list[str]:
     """Return the cells of a text file that look like the names of images or audio."""
-    if not rows.stat().st_size:
-        return []
     names: dict[str, None] = {}
-    with rows.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        for suffix in _MEDIA_SUFFIX.finditer(text):
-            cell = _CELL_START.findall(text[max(0, suffix.start() - _LONGEST_PATH) : suffix.end()])[0]
-            with suppress(ValueError):
-                names[json.loads(b'"%s"' % cell.strip()).removeprefix("file://")] = None
+    with rows.open("rb") as file:
+        text = b""
+        while block := file.read(_BLOCK_BYTES):
+            # The blocks overlap, so each name is whole in one of them. Parts of names are not files.
+            text = text[-2 * _LONGEST_PATH :] + block
+            for suffix in _MEDIA_SUFFIX.finditer(text):
+                cell = _CELL_START.findall(text[max(0, suffix.start() - _LONGEST_PATH) : suffix.end()])[0]
+                with suppress(ValueError):
+                    names[json.loads(b'"%s"' % cell.strip()).removeprefix("file://")] = None
     return list(names)
 
 

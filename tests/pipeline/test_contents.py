@@ -32,6 +32,15 @@ def test_the_images_that_rows_name_are_part_of_their_content(tmp_path):
     assert len(seen) == 4
 
 
+def test_a_name_that_lies_across_two_blocks_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(contents, "_BLOCK_BYTES", 37)
+    images = [tmp_path / f"picture-{number:03}.png" for number in range(100)]
+    for image in images:
+        image.touch()
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"image": image.name}) + "\n" for image in images))
+    assert contents.media_of(str(tmp_path / "rows.jsonl")) == images
+
+
 def test_code_is_a_functions_file_and_what_it_imports_beside_it(tmp_path):
     (tmp_path / "tools").mkdir()
     texts = {"a.py": "import json, b", "b.py": "import a\nfrom tools.c import x", "tools/c.py": "x = 1", "other.py": ""}
