@@ -279,9 +279,11 @@ def test_a_pipeline_that_is_killed_at_random_moments_ends_the_same(seed, llama, 
     whole, killed = (write_project(tmp_path / name, llama) for name in ("whole", "killed"))
     subprocess.run(RUN, cwd=whole, env=ONE_DEVICE, check=True, capture_output=True)
     moments, kills = random.Random(seed), 0
-    for stage in STAGES:
+    for index in range(len(STAGES)):
+        # The last kill may have come after this stage had finished too.
+        starts = tuple(f"Stage {stage} runs" for stage in list(STAGES)[index:])
         with subprocess.Popen(RUN, cwd=killed, env=ONE_DEVICE, stderr=subprocess.PIPE, text=True) as process:
-            if any(line.startswith(f"Stage {stage} runs") for line in process.stderr):
+            if stage := next((line.split()[1] for line in process.stderr if line.startswith(starts)), None):
                 seconds = json.loads((whole / f"runs/p/{stage}/.stage.json").read_text())["seconds"]
                 time.sleep(moments.uniform(0, min(seconds, 2)))
                 kills += process.poll() is None
