@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from elm.config.document import Key, replaced, walk
+from elm.config.document import Key, dotted, replaced, walk
 from elm.config.pipeline import Stage
 from elm.errors import CheckpointError, ConfigError
 from elm.formats.checkpoint import open_checkpoint
@@ -20,7 +20,7 @@ def pinned_commits(stages: list[Stage], known: Mapping[str, str]) -> dict[str, s
                         commits.get(f"{name}@{revision}") or open_checkpoint(name, revision).commit
                     )
                 except CheckpointError as error:
-                    raise ConfigError(f"cannot be opened. {error}", ".".join((*key, "name_or_path"))) from error
+                    raise ConfigError(f"cannot be opened. {error}", dotted((*key, "name_or_path"))) from error
     return commits
 
 

@@ -81,14 +81,14 @@ def plan_filter(work: Work, rows: Path) -> "FilterPlan":
 
 
 def train(work: Work) -> Done:
-    from elm.report import read_metrics
+    from elm.report import latest_metrics, read_metrics
 
     callbacks: list[Callback] = []
     trainer = build_trainer(work.config.run_config(), callbacks=callbacks)
     callbacks += [watcher(work.stage, trainer) for watcher in work.watchers]
     result = trainer.train()
     lines = read_metrics(result.directory / "metrics.jsonl", result.best_step or result.step)
-    last = {name: value for line in lines if line["step"] for name, value in line.items()}
+    last = latest_metrics(lines)
     return Done(result.model, {name: last[name] for name in (*trainer.metric_names, "step") if name in last})
 
 

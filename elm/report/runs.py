@@ -39,6 +39,11 @@ def read_metrics(path: Path, last_step: float = math.inf) -> list[dict[str, Any]
     return rows
 
 
+def latest_metrics(lines: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return each metric's last value. Those of step 0 are from before training, and do not count."""
+    return {name: value for line in lines if line["step"] for name, value in line.items()}
+
+
 def read_curves(directory: Path) -> dict[str, list[Point]]:
     curves: dict[str, list[Point]] = {}
     for row in read_metrics(directory / "metrics.jsonl"):

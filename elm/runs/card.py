@@ -15,7 +15,7 @@ from elm.formats.checkpoint import Checkpoint
 from elm.formats.hf.writer import CARD
 from elm.models.description import Description
 from elm.provenance import RECORD_FILE, Origin, Source
-from elm.report import read_metrics
+from elm.report import latest_metrics, read_metrics
 
 _MARK = "\nMade with elm from "
 # The hub refuses a card whose metadata have any other form.
@@ -147,7 +147,7 @@ def _changed(config: RunConfig, *sections: str) -> dict[str, Any]:
 
 def _metrics_table(lines: list[dict[str, Any]]) -> str:
     """Show each metric's value before training and its last value."""
-    last = {name: value for line in lines if line["step"] for name, value in line.items()}
+    last = latest_metrics(lines)
     start = lines[0] if lines and not lines[0]["step"] else {}
     names = [name for name in last if name in ("loss", "reward") or name.startswith("eval_")]
     rows = "".join(f"| {inline_code(name)} | {_number(start.get(name))} | {_number(last[name])} |\n" for name in names)

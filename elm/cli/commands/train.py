@@ -23,6 +23,7 @@ from elm.cli.sweep.scores import chosen_score, require_metric
 from elm.config import ModelConfig, RunConfig
 from elm.config.document import Document
 from elm.config.pipeline import has_stages
+from elm.config.validation import validate
 from elm.errors import ConfigError, TrainingError
 from elm.load import compose_run
 from elm.runs.folder import RunDirectory, run_of_model
@@ -79,9 +80,9 @@ class TrainCommand(SweptCommand[RunConfig]):
         return compose_run(self.config, overrides)
 
     def load(self, overrides: Sequence[str]) -> RunConfig:
-        if has_stages(self.compose(overrides)):
+        if has_stages(document := self.compose(overrides)):
             raise ConfigError("This config has stages. Sweep it with `elm run -m`.")
-        return super().load(overrides)
+        return validate(document, RunConfig)
 
     def root(self, config: RunConfig) -> Path:
         return Path(config.trainer.save_directory)
@@ -91,7 +92,7 @@ class TrainCommand(SweptCommand[RunConfig]):
         return ("trainer.save_merged=true",) if merges else ()
 
     def run(self, overrides: Sequence[str], folder: Path) -> JobScore:
-        from elm.report import read_metrics
+        from elm.report import latest_metrics, read_metrics
 
         with open_config(self.config, overrides) as config:
             settings = {"save_directory": str(folder)} | ({"save_merged": False} if self.for_winner(config) else {})
@@ -109,5 +110,5 @@ class TrainCommand(SweptCommand[RunConfig]):
         # Accuracies on few pairs are often equal. Divided by `beta`, margins compare.
         margin = lines[-1].get("eval_margin", lines[-1].get("margin")) or 0.0
         tiebreak = margin / (trainer.objective_settings.get("beta") or 1)
-        last = {name: value for line in lines if line["step"] for name, value in line.items()}
+        last = latest_metrics(lines)
         return replace(chosen_score(sweep, last, score.name, result.model), tiebreak=tiebreak)
