@@ -1,0 +1,65 @@
+"""The engines that people choose for speed on a CPU, each loaded from files in its own format."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+THREADS = len(os.sched_getaffinity(0))
+# OpenVINO reports its use to Intel, except in CI.
+os.environ["CI"] = "true"
+
+
+def model_file(model: str, name: str) -> Path:
+    return Path(os.environ.get("ELM_BENCH_FILES", "runs/benchmark-models"), Path(model).name, name)
+
+
+def gguf_file(model: str, kind: str) -> Path:
+    return model_file(model, f"{kind}.gguf")
+
+
+def _export(model: str, target: Path, *arguments: str) -> Path:
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run([sys.executable, "-m", "elm", "export", model, *arguments, "--out", target], check=True)
+    return target
+
+
+def prepare_elm(model: str, dtype: str = "int4") -> Path:
+    return _export(model, model_file(model, f"elm-{dtype}"), f"quantization={dtype}")
+
+
+def prepare_gguf(model: str, kind: str) -> Path:
+    """elm exports bf16, and llama.cpp's own quantizer makes the others from that."""
+    import llama_cpp
+
+    source = _export(model, gguf_file(model, "BF16"), "--format", "gguf", "--gguf-type", "bf16")
+    if not (target := gguf_file(model, kind)).exists():
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings))
+    return target
+
+
+def prepare_openvino(model: str, dtype: str = "int4", *options: str) -> Path:
+    """The converter pins an older transformers, so `make bench` gives it an environment of its own."""
+    if not (target := model_file(model, f"openvino-{dtype}")).exists():
+        converter = Path(os.environ.get("ELM_OPENVINO", ".venv-openvino"), "bin/optimum-cli")
+        command = [converter, "export", "openvino", "--model", model, "--weight-format", dtype, *options, target]
+        subprocess.run(command, check=True)
+    return target
+
+
+def load_llama(model: str, kind: str, **options: Any) -> Any:
+    import llama_cpp
+
+    options = {"n_ctx": 4096, "flash_attn": True, "n_threads": THREADS, "n_threads_batch": THREADS} | options
+    return llama_cpp.Llama(str(gguf_file(model, kind)), verbose=False, **options)
+
+
+def load_openvino(model: str, dtype: str = "int4", **properties: Any) -> Any:
+    import openvino_genai
+
+    return openvino_genai.LLMPipeline(model_file(model, f"openvino-{dtype}"), "CPU", **properties)
