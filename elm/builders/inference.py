@@ -19,7 +19,6 @@ from elm.hub import Repository
 from elm.infer.capacity import Capacity
 from elm.infer.engine import Engine
 from elm.infer.requests.preprocessor import Preprocessor
-from elm.infer.sampling.constraints import TokenRules
 from elm.infer.sampling.params import Defaults
 from elm.models.base import AnyModel, Model
 from elm.models.lora import adapted_parts, with_banks
@@ -85,16 +84,13 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
         raise ConfigError("gives the hosts different engines. Start every process with the same config.", "inference")
     generation = description.checkpoint.read_optional_json("generation_config.json")
     defaults = Defaults.read(generation, description.config, description.spec)
-    if inference.speculation and defaults.rules != TokenRules():
-        warn("inference.speculation has no effect, as the checkpoint's rules for generation mask each token.")
     chat = description.task.load_chat(config.model, description)
     check_differences(config, model, chat.tokenizer)
     preprocessor = Preprocessor(chat, inference, defaults, description.spec, capacity.max_length, config.model.adapter)
     if image_tokens:
         preprocessor.most_image_tokens = capacity.buckets[-1]
-    draft_tokens = inference.speculation.tokens if inference.speculation else 0
     add_adapters = partial(_with_adapters, inference.adapters, load=True)
-    return GenerationPlan(preprocessor, capacity, int8_cache, draft_tokens, draft, add_adapters)
+    return GenerationPlan(preprocessor, capacity, int8_cache, draft, add_adapters)
 
 
 def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -13,6 +13,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from elm.config import InferenceConfig
 from elm.console import notice
 from elm.errors import ConfigError
+from elm.infer.step_cost import StepCost
 from elm.layers.spec import ModelSpec
 from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS, RECURRENT, Pool, StateKind
@@ -80,6 +81,9 @@ class Capacity:
     """The most decode steps in one dispatch."""
     ahead_tokens: int = 2**30
     """The most tokens that a dispatch of several steps samples, over all its sequences."""
+    draft_tokens: int = 0
+    """The most draft tokens for a sequence in one step."""
+    step_cost: StepCost = field(default_factory=StepCost)
 
     @classmethod
     def plan(cls, config: InferenceConfig, models: Sequence[Model], int8: bool) -> Self:
@@ -88,8 +92,10 @@ class Capacity:
         on_cpu, layouts = layout.platform == "cpu", [StateLayout(model, int8) for model in models]
         kinds = dict.fromkeys(kind for state in layouts for kind in state.kinds)
         budget = config.max_num_batched_tokens or max(256 if on_cpu else 2048, config.max_num_seqs)
-        steps = config.decode_steps or (1 if config.speculation else _default_steps(models[0]))
-        chosen_steps = config.decode_steps or config.speculation
+        has_draft, default_steps, draft_tokens = len(models) > 1, _default_steps(models[0]), 0
+        steps = config.decode_steps or (1 if has_draft else default_steps)
+        if config.speculation:
+            draft_tokens = config.speculation.tokens or (3 if has_draft or RECURRENT in kinds else 15)
         capacity = cls(
             pages={},
             page_bytes={kind: sum(state.bytes_per_page(kind, size) for state in layouts) for kind in kinds},
@@ -98,13 +104,15 @@ class Capacity:
             max_length=longest_request(config, models[0].description.spec),
             source_length=models[0].description.spec.audio_positions,
             seqs=config.max_num_seqs,
-            samples=max(config.max_num_seqs, 1 + (config.speculation.tokens if config.speculation else 0)),
+            samples=max(config.max_num_seqs, 1 + draft_tokens),
             buckets=(*(count for count in (1, *(2**power for power in range(2, 20))) if count < budget), budget),
             tolerated_padding=24 if on_cpu else 256,
             steps=steps,
-            ahead_tokens=4 * steps if on_cpu and not chosen_steps else cls.ahead_tokens,
+            ahead_tokens=4 * steps if on_cpu and not config.decode_steps else cls.ahead_tokens,
+            draft_tokens=draft_tokens,
+            step_cost=StepCost.of(models[0], default_steps),
         )
-        pages = {kind: capacity._wanted_pages(kind, config) for kind in kinds}
+        pages = {kind: capacity._wanted_pages(kind) for kind in kinds}
         if config.num_pages:
             pages |= {kind: config.num_pages for kind in kinds if kind != RECURRENT}
         else:
@@ -141,7 +149,7 @@ class Capacity:
             return tokens
         return max((bucket for bucket in self.buckets if fixed < bucket < tokens), default=tokens)
 
-    def _wanted_pages(self, kind: StateKind, config: InferenceConfig) -> int:
+    def _wanted_pages(self, kind: StateKind) -> int:
         """Return the pool size at which no sequence ever waits for a page."""
         if kind == RECURRENT:
             return _SLOTS_PER_SEQUENCE * self.seqs
@@ -151,7 +159,7 @@ class Capacity:
         if kind.window is None:
             return whole
         # A state that cannot be rewound takes the accepted draft tokens again in the next step.
-        ahead = 2 * config.speculation.tokens + 1 if config.speculation else self.steps
+        ahead = max(self.draft_tokens * (1 + (RECURRENT in self.page_bytes)) + 1, self.steps)
         prefill = math.ceil(self.buckets[-1] / self.page_size)
         return min(whole, self.seqs * self._window_pages(kind.window, ahead) + prefill)
 

@@ -44,7 +44,6 @@ class Engine:
         preprocessor: Preprocessor,
         capacity: Capacity,
         *,
-        num_draft_tokens: int = 0,
         int8_cache: bool = False,
         draft: LanguageModel | None = None,
     ) -> None:
@@ -54,7 +53,6 @@ class Engine:
         self.runner = Runner(model, capacity, int8_cache)
         self._draft = None if draft is None else Runner(draft, capacity, int8_cache, drafts=True)
         self.runners = [self.runner, *filter(None, [self._draft])]
-        self._num_draft_tokens = num_draft_tokens
         self._lock = threading.RLock()
 
     def generate(
@@ -192,9 +190,8 @@ class Engine:
             agree_on(admitted, self.scheduler)
         for runner in self.runners if admitted else ():
             runner.admit(admitted)
-        if self._num_draft_tokens:
-            add_draft_tokens(chunks, self.scheduler, self._num_draft_tokens, self._draft)
-        (reports, *later), hidden = self.runner.run(chunks, self.scheduler.steps_ahead(chunks))
+        steps = add_draft_tokens(chunks, self.scheduler, self._draft)
+        (reports, *later), hidden = self.runner.run(chunks, steps)
         row = offset = 0
         for chunk in chunks:
             if chunk.sequence.slot >= 0 and chunk.sequence.scores_prompt:

@@ -52,7 +52,7 @@ class Runner:
         self._banks = banks_of(model)
         self._abstract = DeviceState(layout.abstract(pages, capacity.page_size), slots)
         self._shardings = jax.tree.map(lambda array: array.sharding, self._abstract)
-        self._masks = np.zeros((capacity.seqs, -(-self._vocab // 32)), np.int32)
+        self._masks = np.zeros((capacity.samples, -(-self._vocab // 32)), np.int32)
         self._no_masks = model.runtime.layout.put(self._masks.copy())
         self._programs: dict[tuple[int, bool], Program] = {}
         """The keys are the bucket, and whether the step has images."""
@@ -145,7 +145,10 @@ class Runner:
                 row += 1
             if chunk.samples and sequence.matcher is not None:
                 masks = self._masks
-                masks[sequence.slot] = np.frombuffer(sequence.matcher.compute_bitmask(), np.int32, masks.shape[1])
+                for mask_row, mask in enumerate(
+                    chunk.masks or [sequence.matcher.compute_bitmask()], row - chunk.samples
+                ):
+                    masks[mask_row] = np.frombuffer(mask, np.int32, masks.shape[1])
         inputs.kv_lengths[len(chunks) :], inputs.query_starts[len(chunks) + 1 :] = 0, end
         inputs.sample_count[0], inputs.step_count[0], inputs.settings[row:, 2:] = row, step_count, IDLE
         if step_count > 1:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from elm.infer.capacity import Pools
@@ -159,19 +160,27 @@ def step(
     hidden, written, _ = model.forward(row, _caches(model, state.pools, inputs))
     assert written is not None
     logits = _logits(model, hidden[0, inputs.sampled_tokens])
-    count, rows = inputs.sample_count[0], len(logits)
+    count, (rows, vocab) = inputs.sample_count[0], logits.shape
+    settings, fed = SamplerSettings.unpack(inputs.settings), inputs.ids[inputs.sampled_tokens]
+    # A sequence's rows are adjacent, and each but its first was fed a draft token.
+    slots = settings.slot[:, 0]
+    same_before = (slots[:, None] == slots) & np.tri(rows, dtype=bool)
+    after_draft = same_before & (same_before.sum(-1) > 1)
+    # With one width in all buckets, the sampler is traced once.
+    drafted = jnp.pad(jnp.where(after_draft, fed, vocab), ((0, 0), (0, len(masks) - rows)), constant_values=vocab)
+    by_row = logits, inputs.settings, masks[:rows], drafted
 
     def sample_row(row: Array, reports: Array) -> Array:
-        one_row = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in (logits, inputs.settings))
-        return jax.lax.dynamic_update_slice_in_dim(reports, sample(*one_row, state.slots, masks), row, 0)
+        one_row = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in by_row)
+        return jax.lax.dynamic_update_slice_in_dim(reports, sample(*one_row, state.slots), row, 0)
 
     if rows > 1 and model.runtime.layout.platform == "cpu":
         # One row at a time stays in cache, skips padding, and pays only for the stages that it asks for.
         reports = jax.lax.fori_loop(0, count, sample_row, jnp.zeros((rows, REPORT_WIDTH), jnp.int32))
     else:
-        reports = sample(logits, inputs.settings, state.slots, masks)
-    settings = SamplerSettings.unpack(inputs.settings)
-    seen = state.slots.seen.at[settings.slot[:, 0], reports[:, 0]].add(2 * settings.adjusted[:, 0])
+        reports = sample(*by_row, state.slots)
+    is_kept = ~(after_draft & (fed != jnp.roll(reports[:, 0], 1))).any(-1)
+    seen = state.slots.seen.at[slots, reports[:, 0]].add(2 * settings.adjusted[:, 0] * is_kept)
     return DeviceState(pools_of(written), state.slots._replace(seen=seen)), reports, hidden[0]
 
 

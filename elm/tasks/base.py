@@ -56,7 +56,6 @@ class GenerationPlan:
     preprocessor: Preprocessor
     capacity: Capacity
     int8_cache: bool
-    draft_tokens: int
     draft: Loadable | None
     add_adapters: Callable[[Model], Model]
 
@@ -65,7 +64,6 @@ class GenerationPlan:
             cast("CausalLM | EncoderDecoder", self.add_adapters(model)),
             self.preprocessor,
             self.capacity,
-            num_draft_tokens=self.draft_tokens,
             int8_cache=self.int8_cache,
             draft=cast("CausalLM | EncoderDecoder", self.draft.build()) if self.draft else None,
         )

@@ -176,7 +176,7 @@ def resolve_predictor(
 
 def _refuse_generation_settings(config: RunConfig, task: str) -> None:
     for key in ("speculation", "decode_steps", "num_pages", "hbm_utilization", "page_size", "extra_stops"):
-        if getattr(config.inference, key) != InferenceConfig.model_fields[key].default:
+        if getattr(config.inference, key) not in (None, InferenceConfig.model_fields[key].default):
             raise unused_setting(task, f"inference.{key}")
     if config.inference.adapters:
         raise ConfigError(

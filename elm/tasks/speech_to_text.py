@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from elm.config import RunConfig
+from elm.config import InferenceConfig, RunConfig
 from elm.console import notice_once
 from elm.data import Batch, Batches, RowEncoder
 from elm.data.chat.messages import read_text
@@ -187,12 +187,12 @@ class SpeechRecognition(Task):
     def resolve_engine(self, config: RunConfig, model: Model, generation: ResolveGeneration) -> EnginePlan:
         inference, description = config.inference, model.description
         for key in ("speculation", "extra_stops"):
-            if getattr(inference, key):
+            if getattr(inference, key) not in (None, InferenceConfig.model_fields[key].default):
                 raise ConfigError(f"is not for {self.name}. Remove it.", f"inference.{key}")
         if (inference.decode_steps or 1) > 1:
             raise ConfigError(f"must be 1 for {self.name}, which masks tokens on the host.", "inference.decode_steps")
         spectrograms, tokens = _formats(description)
-        engine = generation(config.replace_in("inference", decode_steps=1))
+        engine = generation(config.replace_in("inference", decode_steps=1, speculation=None))
         if (length := engine.capacity.max_length) < _SHORTEST_MAX_LENGTH:
             raise ConfigError(f"is {length}, but a transcript needs {_SHORTEST_MAX_LENGTH}.", "inference.max_model_len")
         speech = SpeechPreprocessor(

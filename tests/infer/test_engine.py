@@ -63,27 +63,9 @@ def test_a_mesh_gives_the_same_tokens(make_engine, prompts, expected, dims):
     assert tokens(engine.generate(prompts[:4], greedy(8))) == [answer[:8] for answer in expected[:4]]
 
 
-@pytest.mark.parametrize("draft", [None, "same", "other"])
-def test_speculation_leaves_the_output_alone(make_engine, engine, llama, tmp_path, prompts, draft, monkeypatch):
-    folder = draft and str(llama if draft == "same" else write_llama(tmp_path, seed=1))
-    fast = make_engine(inference={"speculation": {"tokens": 3, "draft_model": folder}, "max_num_batched_tokens": 4})
-    params = [greedy(20), SamplingParams(max_tokens=20, seed=1), greedy(20, frequency_penalty=1)] * 2
-    assert tokens(fast.generate(prompts, params)) == tokens(engine.generate(prompts, params))
-    steps, step = [], fast.step
-    monkeypatch.setattr(fast, "step", lambda: steps.append(step()))
-    looping = engine.generate(prompts[0], greedy(90))
-    if draft is None:
-        # Right for three tokens in four, so that guesses are both kept and dropped.
-        whole = prompts[0] + tokens(looping)[0]
-        guess = lambda known, count: [t if i % 4 else 0 for i, t in enumerate(whole)][len(known) :][:count]  # noqa: E731
-        monkeypatch.setattr("elm.infer.speculation.ngram_draft", guess)
-    assert tokens(fast.generate(prompts[0], greedy(90))) == tokens(looping)
-    assert draft == "other" or len(steps) < 30
-    assert fast.scheduler.state.num_free_pages == 24
-
-
 def test_several_steps_in_a_dispatch_leave_the_output_alone(make_engine, engine, prompts, expected, monkeypatch):
-    fast, single = engine, make_engine(inference={"decode_steps": 1, "max_num_batched_tokens": 4})
+    settings = {"speculation": None, "max_num_batched_tokens": 4}
+    fast, single = (make_engine(inference=settings | {"decode_steps": steps}) for steps in (8, 1))
     stop_text = engine.tokenizer.decode(expected[4][8:10])
     params = [greedy(24, stop_token_ids=[expected[0][7]]), SamplingParams(max_tokens=21, seed=1, logprobs=1)]
     params += [greedy(23, frequency_penalty=1), greedy(6, json_schema={"type": "object"})]
@@ -263,7 +245,8 @@ def test_a_bad_request_is_refused_before_any_runs(engine, prompt, fields, messag
     [
         ({"inference": {"max_model_len": 513}}, "only 512 positions"),
         ({"inference": {"num_pages": None, "hbm_utilization": 1e-12}}, "hbm_utilization"),
-        ({"inference": {"speculation": {"tokens": 2}, "decode_steps": 4}}, "decode_steps must be 1"),
+        ({"inference": {"speculation": {"draft_model": "a/b"}, "decode_steps": 4}}, "decode_steps must be 1"),
+        ({"inference": {"speculation": {"method": "ngram", "draft_model": "a/b"}}}, "not used by the method ngram"),
         ({"devices": 2, "sharding": {"axis_names": ["pp"], "axis_dims": [2]}}, "pp"),
     ],
 )

@@ -24,7 +24,7 @@ def draw(**fields):
     row = pack_settings(SamplingParams(**fields), np.array([5, 6], np.uint32), False, False)
     table = np.array([[0, position, *row] for position in range(DRAWS)], np.int32)
     state = SlotState(np.zeros((1, VOCAB), np.int32), np.zeros((1, VOCAB), np.float32))
-    reports = sample(np.tile(LOGITS, (DRAWS, 1)), table, state, np.zeros((1, 19), np.int32))
+    reports = sample(np.tile(LOGITS, (DRAWS, 1)), table, np.zeros((DRAWS, 19), np.int32), table[:, :0], state)
     return np.bincount(np.asarray(reports)[:, 0], minlength=VOCAB)
 
 

@@ -28,7 +28,7 @@ MODELS = {
 
 def scheduler_of(pages):
     sizes = {"page_size": PAGE, "max_length": LONGEST, "seqs": SEQS, "samples": 8, "buckets": (1, 4, 12), "steps": 3}
-    return Scheduler(Capacity(pages=pages, page_bytes={}, tolerated_padding=2, **sizes))
+    return Scheduler(Capacity(pages=pages, page_bytes={}, tolerated_padding=2, draft_tokens=3, **sizes))
 
 
 def sequence_of(prompt, max_tokens=1, **request):
@@ -73,14 +73,14 @@ class Device:
         self.memory |= late_writes
 
 
-def take_step(scheduler, device, random, drafts=0):
+def take_step(scheduler, device, random, drafts=False):
     chunks, admitted = scheduler.schedule()
     assert chunks, "no sequence can go on"
     for sequence in admitted:
         if sequence.needs_encoding:
             device.encode(sequence)
     if drafts:
-        add_draft_tokens(chunks, scheduler, drafts, None)
+        add_draft_tokens(chunks, scheduler, None)
     assert sum(len(chunk.tokens) for chunk in chunks) <= 12
     device.run(chunks)
     for chunk in chunks:
@@ -119,7 +119,7 @@ def test_arrivals_hang_ups_and_preemptions_lose_no_page_and_share_no_wrong_one(m
             for _ in range(random.choice([1, 1, 3])):
                 sequences.append(sequence_of(prompt, int(random.integers(1, 16)), **request))
                 scheduler.waiting.append(sequences[-1])
-        take_step(scheduler, device, random, drafts=3 * (seed % 2))
+        take_step(scheduler, device, random, drafts=bool(seed % 2))
         if random.random() < 0.05 and (live := [*scheduler.running, *scheduler.waiting]):
             scheduler.remove(gone := live[random.integers(len(live))])
             gone.end("abort")

@@ -2,7 +2,6 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
 from elm.infer.requests.detokenizer import TextStream
-from elm.infer.speculation import ngram_draft
 
 
 def decode(ids):
@@ -51,9 +50,3 @@ def test_a_prompt_that_ends_in_fallback_bytes_is_continued_cleanly():
         ids = [*f"{prompt}🙂".encode(), 256]
         for cut in range(-5, -1):
             assert "".join(pieces(ids[cut:], context=ids[:cut], decode=tokenizer.decode)) == "🙂word"
-
-
-def test_lookup_guesses_what_followed_the_longest_match():
-    assert ngram_draft([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], 2) == [4, 5]
-    assert ngram_draft([1, 2, 1, 2], 3) == [1, 2, 1]
-    assert ngram_draft([1, 2, 3, 1], 3) == ngram_draft([1], 3) == []

@@ -12,6 +12,7 @@ import elm
 from elm.layers.inputs import Inputs
 from elm.models.base import weights_of
 from elm.train.objectives.sft import Sft
+from tests.infer.guesses import script_guesses
 from tests.peers.families import write_checkpoint
 from tests.tiny_configs import NEWER
 from tests.training_runs import model_of
@@ -66,10 +67,7 @@ def test_greedy_tokens_after_chunked_prefill_a_cache_hit_and_preemption(case, on
 def test_greedy_tokens_after_rejected_drafts(case, devices, monkeypatch):
     devices(2)
     engine = engine_of(case, "inference.speculation.tokens=3", "sharding.axis_dims=[1,1,1,2,1]")
-    whole = [*([0] if case.seq2seq else PROMPTS[0]), *case.answers[0]]
-    # Every third draft token is wrong.
-    drafts = [token if at % 3 else token ^ 1 for at, token in enumerate(whole)]
-    monkeypatch.setattr("elm.infer.speculation.ngram_draft", lambda known, count: drafts[len(known) :][:count])
+    script_guesses(monkeypatch, dict(zip(map(tuple, PROMPTS), case.answers, strict=True)), wrong_every=3)
     steps, step = [], engine.step
     monkeypatch.setattr(engine, "step", lambda: steps.append(step()))
     assert tokens(engine.generate(PROMPTS[0], GREEDY)) == case.answers[:1]

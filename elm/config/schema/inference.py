@@ -1,12 +1,12 @@
 """The `inference` section."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt, SecretStr, ValidationInfo, field_validator
 
 from elm.config.interpolation import EnvironmentSecret
-from elm.config.schema.base import InputPath, Section
+from elm.config.schema.base import InputPath, Section, word
 
 
 def _origin(text: str) -> str:
@@ -18,10 +18,19 @@ def _origin(text: str) -> str:
 
 
 class SpeculationConfig(Section):
-    tokens: int = Field(3, ge=1, le=16)
-    """The number of draft tokens in each step."""
+    method: Annotated[Literal["auto", "ngram"], word()] = "auto"
+    """`ngram` looks draft tokens up in the text so far. `auto` does that unless there is a `draft_model`."""
+    tokens: Annotated[int, Field(ge=1, le=16)] | None = None
+    """The most draft tokens for a sequence in one step. By default 15, or 3 with a draft model or a recurrent state."""
     draft_model: InputPath | None = None
-    """A smaller model with the same tokenizer. Without one, draft tokens are looked up in the text so far."""
+    """A smaller model with the same tokenizer, which drafts `tokens` tokens in each step."""
+
+    @field_validator("draft_model")
+    @classmethod
+    def _suits_method(cls, model: str | None, info: ValidationInfo) -> str | None:
+        if model is not None and info.data.get("method") == "ngram":
+            raise ValueError("is not used by the method ngram. Remove one.")
+        return model
 
 
 class InferenceConfig(Section):
@@ -41,8 +50,8 @@ class InferenceConfig(Section):
     """Reuse the KV cache between prompts that have a common prefix."""
     extra_stops: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Stop strings that are added to every request."""
-    speculation: SpeculationConfig | None = None
-    """Speculative decoding. It does not change the output."""
+    speculation: SpeculationConfig | None = SpeculationConfig()
+    """Speculative decoding, which does not change the output. null turns it off."""
     decode_steps: Annotated[int, Field(ge=1, le=64)] | None = None
     """The most decode steps in one dispatch to the device. By default up to 8, and fewer if steps are slow."""
     adapters: dict[Annotated[str, Field(min_length=1)], InputPath] = {}
@@ -64,8 +73,8 @@ class InferenceConfig(Section):
     @field_validator("decode_steps")
     @classmethod
     def _suits_speculation(cls, steps: int | None, info: ValidationInfo) -> int | None:
-        if (steps or 1) > 1 and info.data.get("speculation"):
-            raise ValueError("must be 1 with inference.speculation, which drafts anew after each step. Keep one.")
+        if (steps or 1) > 1 and (speculation := info.data.get("speculation")) and speculation.draft_model:
+            raise ValueError("must be 1 with a draft model, which must read each step's tokens. Keep one.")
         return steps
 
     @field_validator("api_key")

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from elm.errors import ElmError, RequestError
+from elm.infer.lookup import Lookup
 from elm.infer.requests.detokenizer import TextStream
 from elm.infer.requests.images import MediaSpan, PromptImages
 from elm.infer.requests.reply_syntax import Opening
@@ -144,6 +145,8 @@ class Sequence:
         self.private_salt = b""
         """This is set once the sequence must share no pages."""
         self.block_hashes = self._new_hashes()
+        self.lookup: Lookup | None = None
+        """The index for draft tokens, from when they are first wanted until the sequence ends."""
 
     def stop_sharing(self) -> None:
         self.private_salt = secrets.token_bytes(16)
@@ -204,6 +207,7 @@ class Sequence:
         output = self.output
         if piece.finish_reason:
             piece.text += self.text.flush()
+            self.lookup = None
         output.text += piece.text
         output.token_ids += piece.token_ids
         if output.logprobs is not None:
@@ -225,3 +229,5 @@ class Chunk:
     tokens: list[int]
     samples: int
     """The number of tokens to sample: none in mid-prefill, and several with draft tokens."""
+    masks: list[bytes] | None = None
+    """The matcher's mask for each sample, if drafting has computed them."""

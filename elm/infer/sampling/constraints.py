@@ -20,6 +20,7 @@ _SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("no_speech_threshold", "logprob_threshold", "compression_ratio_threshold")),
     **dict.fromkeys(("condition_on_prev_tokens", "watermarking_config", "dola_layers", "token_healing")),
 }
+_FEW_TOKENS = 32
 
 
 def name_unapplied(settings: Mapping[str, Any], applied: Collection[str]) -> None:
@@ -64,6 +65,33 @@ class TokenMatcher(Protocol):
     def is_stopped(self) -> bool: ...
     def get_error(self) -> str: ...
     def deep_copy(self) -> "TokenMatcher": ...
+
+
+class MaskWalk:
+    """The masks along a draft. It advances a copy of the matcher, so a rejected token needs no rollback."""
+
+    def __init__(self, matcher: TokenMatcher) -> None:
+        self.masks = [matcher.compute_bitmask()]
+        self._matcher = matcher.deep_copy()
+
+    def allows(self, token: int) -> bool:
+        return bool(self.masks[-1][token >> 3] >> (token & 7) & 1)
+
+    def few_allowed(self) -> list[int]:
+        """Return the tokens that may come next if there are only a few. A single one is forced."""
+        words = np.frombuffer(self.masks[-1], np.uint32)
+        if np.count_nonzero(words) > _FEW_TOKENS:
+            return []
+        (used,) = words.nonzero()
+        rows, bits = (words[used, None] >> np.arange(32, dtype=np.uint32) & 1).nonzero()
+        return (32 * used[rows] + bits).tolist() if len(bits) <= _FEW_TOKENS else []
+
+    def take(self, token: int) -> bool:
+        """Add the mask after `token`. Return False if the token is not allowed or ends the answer."""
+        if not (self.allows(token) and self._matcher.consume_token(token)) or self._matcher.is_stopped():
+            return False
+        self.masks.append(self._matcher.compute_bitmask())
+        return not self._matcher.get_error()
 
 
 @dataclass

@@ -67,10 +67,13 @@ def pack_settings(
 
 
 @jax.jit
-def sample(logits: Logits, table: Array, state: SlotState, masks: Array) -> Int[Array, "rows report"]:
+def sample(
+    logits: Logits, table: Array, masks: Int[Array, "rows words"], drafted: Int[Array, "rows count"], state: SlotState
+) -> Int[Array, "rows report"]:
+    """`drafted` has the draft tokens before each row, which penalties count too. Its padding is past the vocabulary."""
     settings = SamplerSettings.unpack(table)
-    adjusted = _when(settings.adjusted > 0, lambda: _adjust(logits, settings, state), logits)
-    masked = _when(settings.masked > 0, lambda: _mask(adjusted, masks[settings.slot[:, 0]]), adjusted)
+    adjusted = _when(settings.adjusted > 0, lambda: _adjust(logits, settings, drafted, state), logits)
+    masked = _when(settings.masked > 0, lambda: _mask(adjusted, masks), adjusted)
     timed = _when(settings.first_timestamp > 0, lambda: _prefer_timestamps(masked, settings), masked)
     tokens = _choose(timed, settings)
     checked = jax.lax.bitcast_convert_type(_nan_unless_finite(logits), jnp.int32)
@@ -101,8 +104,9 @@ def _when(wanted: Bool[Array, "rows 1"], compute: Callable[[], Array], otherwise
     return jax.lax.cond(wanted.any(), lambda: jnp.where(wanted, compute(), otherwise), lambda: otherwise)
 
 
-def _adjust(logits: Logits, settings: SamplerSettings, state: SlotState) -> Logits:
+def _adjust(logits: Logits, settings: SamplerSettings, drafted: Array, state: SlotState) -> Logits:
     seen, bias = (table[settings.slot[:, 0]] for table in state)
+    seen = seen.at[jnp.arange(len(seen))[:, None], drafted].add(2, mode="drop")
     logits += bias
     logits = jnp.where(
         seen > 0, jnp.where(logits > 0, logits / settings.repetition, logits * settings.repetition), logits
