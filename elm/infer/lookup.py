@@ -60,7 +60,8 @@ class Lookup:
 
     def guess(self, most: int, walk: MaskWalk | None = None) -> list[Guess]:
         """Guess up to `most` tokens, while all of them together have some chance. `walk` follows their masks."""
-        matches, length, together, guesses = self._matches, len(self._tokens), 1.0, []
+        matches, length, together = self._matches, len(self._tokens), 1.0
+        guesses: list[Guess] = []
         while len(guesses) < most and (guess := self._best(matches, walk)):
             together *= guess.chance
             if (guesses and together < _LEAST_CHANCE) or (walk and not walk.take(guess.token)):

@@ -122,5 +122,5 @@ def _run_draft_model(
                 position = len(sequence.tokens) + len(drafted)
                 drafted.append(token)
                 samples = int(len(drafted) < counts[sequence])
-                steps.append(Chunk(sequence, position, [token], samples, walk and walk.masks[-1:]))
+                steps.append(Chunk(sequence, position, [token], samples, walk.masks[-1:] if walk else None))
     return proposed
