@@ -12,7 +12,6 @@ from elm.builders.baseline import Subject, require_fit, require_same_tokens
 from elm.builders.inference import resolve_engine, resolve_generation
 from elm.builders.model import ModelPlan, resolve_on_layout, rounds_activations
 from elm.builders.rewards import resolve_rewards
-from elm.builders.training import describe_for_training
 from elm.config import AuxiliaryModelConfig, RunConfig, TrainerConfig
 from elm.config.schema.eval import METRICS, ROW_COUNTS
 from elm.console import counted, notice_once
@@ -202,7 +201,7 @@ def resolve_objective(model: Subject) -> Scoring:
 
 def _objective_batches(model: Subject) -> tuple[RunConfig, Objective, Batches]:
     """Return the config as training would complete it, with its objective and the batches that it would evaluate."""
-    config, description = describe_for_training(model.config)[0], model.plan.description
+    config, description = _as_trained(model.config), model.plan.description
     trainer, data = config.trainer, config.data
     if not isinstance(data.eval, float):  # A length that was chosen for other rows must not cut these.
         trainer = trainer.replace(max_length=model.config.trainer.max_length)
@@ -216,7 +215,7 @@ def _objective_batches(model: Subject) -> tuple[RunConfig, Objective, Batches]:
 
 def _holding_out(config: RunConfig) -> TrainerConfig | None:
     """Return the settings with which training would hold out `data.eval`, if that is a fraction."""
-    return describe_for_training(config)[0].trainer if isinstance(config.data.eval, float) else None
+    return _as_trained(config).trainer if isinstance(config.data.eval, float) else None
 
 
 def _rows_of(batches: Batches) -> set[tuple[int, int]]:
@@ -246,3 +245,9 @@ def _reference(config: RunConfig) -> tuple[AuxiliaryModelConfig, str | None]:
     if start.adapter is not None and not began.trainer.conventions.reference_has_adapter:
         start, recorded = start.replace(adapter=None), None
     return AuxiliaryModelConfig(**dict(start), quantization=began.quantization), recorded
+
+
+def _as_trained(config: RunConfig) -> RunConfig:
+    from elm.builders.training import describe_for_training  # It imports the trainer and Orbax, which take a second.
+
+    return describe_for_training(config)[0]

@@ -11,8 +11,10 @@ from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 from elm.config.schema.model import TOKEN_ROLES
+from elm.data.transformers_index import cache_transformers_index
 from elm.errors import ConfigError
 from elm.hub import Repository
+from elm.process import owns_process
 
 Tokenizer = Any
 """A transformers tokenizer. Naming its class would import transformers."""
@@ -65,6 +67,8 @@ def import_transformers(*, without_torch: bool = False) -> ModuleType:
         sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         with without_torch_advice():
+            if "transformers" not in sys.modules and (hidden or owns_process()):
+                cache_transformers_index()
             import transformers
     finally:
         if hidden:

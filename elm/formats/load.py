@@ -1,7 +1,9 @@
 """Load a tensor source into an abstract model. Each device's shard is read separately, straight into its buffer."""
 
 import math
+import mmap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 from types import MappingProxyType
@@ -24,10 +26,12 @@ from elm.models.base import VOCABULARY_MODULES, Model
 from elm.models.parameters import Parameter, Part
 from elm.models.rules import Rule
 from elm.ops.runtime import Runtime
+from elm.process import cpu_count
 from elm.quant.packed import Packed, pack
 
 # Tensors are read in pieces of this many values, which bounds the memory that loading needs beyond the weights.
 _PIECE_VALUES = 2**20
+_LARGE_BYTES = 2**24
 
 
 class Binding(NamedTuple):
@@ -240,6 +244,10 @@ def _aligned_zeros(index: Index, dtype: np.dtype) -> np.ndarray:
     shape = [part.stop - part.start for part in index]
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + 64, np.uint8)
+    if size >= _LARGE_BYTES:
+        # Page faults are most of the time that loading takes, so all cores share them.
+        with ThreadPoolExecutor(cpu_count()) as threads:
+            threads.map(lambda pages: pages.fill(0), np.array_split(memory[:: mmap.PAGESIZE], cpu_count()))
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 

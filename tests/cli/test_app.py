@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from elm.cli.arguments import open_config
 from elm.cli.commands import COMMANDS
 from elm.errors import ConfigError
 from elm.load import load_config
+from tests.conftest import ONE_DEVICE
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +34,25 @@ def test_validate_prints_a_config_and_imports_nothing_heavy():
     assert yaml.safe_load(done.stdout)["quantization"]["dtype"] == "nf4"
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in imported and not imported & {"jax", "numpy", "transformers", "huggingface_hub"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["generate", "chat", "eval", "serve"])
+def test_a_command_that_runs_a_model_imports_only_what_it_uses(name, llama):
+    Path("text.jsonl").write_text('{"text": "Once upon a time"}\n')
+    with socket.create_server(("127.0.0.1", 0)) as taken:  # The server stops there, once it has imported all.
+        flags = {
+            "generate": ["--prompt=Hi", "--max-tokens=1"],
+            "eval": ["data.eval=text.jsonl"],
+            "serve": [f"--port={taken.getsockname()[1]}"],
+        }
+        command = [sys.executable, "-X", "importtime", "-m", "elm", name, str(llama), *flags.get(name, [])]
+        done = subprocess.run(command, input="/exit\n", capture_output=True, text=True, env=ONE_DEVICE)
+    assert done.returncode == (2 if name == "serve" else 0), done.stderr[-2000:]
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    unused = {"orbax", "tensorstore", "datasets", "pyarrow", "pandas", "scipy", "lm_eval", "llguidance", "gguf", "av"}
+    assert "jax" in imported and not imported & unused
+    assert ("fastapi" in imported, "hydra" in imported) == (name == "serve", name == "eval")
 
 
 @pytest.mark.parametrize("name", COMMANDS)
