@@ -80,12 +80,13 @@ class SafetensorsSource:
 
     def read(self, tensor: str, index: Index = ()) -> np.ndarray:
         file, (shape, dtype) = self._files[tensor], self.tensors[tensor]
-        if dtype == ml_dtypes.float8_e4m3fn:  # The safetensors library gives NumPy no 8-bit floats.
-            values = np.array(np.memmap(file, dtype, "r", self._offsets(file)[tensor], shape)[index])
-        else:
-            # The file is opened for each read, since the pages of an open mapping count as the process's memory.
-            with safe_open(file, "np") as content:
-                values = content.get_slice(tensor)[index] if index else content.get_tensor(tensor)
+        # The library maps the file, and faulting those pages in takes four times as long as reading them.
+        start, stop, step = index[0].indices(shape[0]) if index else (0, shape[0] if shape else 1, 1)
+        rows, width = max(stop - start, 0), math.prod(shape[1:])
+        values = np.fromfile(
+            file, dtype, rows * width, offset=self._offsets(file)[tensor] + start * width * dtype.itemsize
+        )
+        values = values.reshape(rows, *shape[1:])[::step, *index[1:]] if shape else values.reshape(())
         return require_finite(values, tensor, self.name)
 
 
