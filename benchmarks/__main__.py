@@ -15,6 +15,7 @@ SUITES = (
     "generation",
     "adapters",
     "decoding",
+    "speculation",
     "merging",
     "planning",
     "pipelines",

@@ -14,10 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import MODEL, Case, Figures
+from benchmarks.engines import model_file, prepare_elm, prepare_gguf
+from benchmarks.harness import LARGE, MODEL, Case, Figures
 
 Work = list[tuple[list[int], int]]
 PEER_BATCH = 16
+GGUF_TYPES = ("Q4_0", "Q4_K_M")
+# Answers to random tokens are loops, which prompt lookup would guess. benchmarks/speculation.py has real tasks.
+NO_SPECULATION = "inference.speculation=null"
 
 
 def prompt_of(length: int, seed: int) -> list[int]:
@@ -33,7 +37,7 @@ def mixed_work() -> Work:
 def elm_engine(dtype: str, *overrides: str) -> Any:
     import elm
 
-    engine = elm.build_engine(elm.load_config(MODEL, f"loader.dtype={dtype}", *overrides))
+    engine = elm.build_engine(elm.load_config(MODEL, f"loader.dtype={dtype}", NO_SPECULATION, *overrides))
     engine.warm_up()
     elm_marks(engine, prompt_of(32, 99), 4)
     return engine
@@ -73,7 +77,7 @@ def elm_prefix(dtype: str, cached: bool) -> Figures:
 
 @contextmanager
 def elm_server(dtype: str) -> Iterator[str]:
-    command = [sys.executable, "-m", "elm", "serve", MODEL, f"loader.dtype={dtype}", "--port", "0"]
+    command = [sys.executable, "-m", "elm", "serve", MODEL, f"loader.dtype={dtype}", NO_SPECULATION, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield next(found[0] for line in process.stderr or () if (found := re.search(r"http://\S+/v1", line)))
@@ -144,6 +148,20 @@ tokenizer = transformers.AutoTokenizer.from_pretrained({MODEL!r})
 model = transformers.AutoModelForCausalLM.from_pretrained({MODEL!r})
 print(tokenizer.decode(model.generate(**tokenizer("Once upon a time", return_tensors="pt"), max_new_tokens=1)[0, -1]))
 """
+_LLAMA_SCRIPT = f"""
+from benchmarks.engines import load_llama
+print(load_llama({LARGE!r}, "{{}}")("Once upon a time", max_tokens=1)["choices"][0]["text"])
+"""
+
+
+def elm_first_token(model: str) -> Figures:
+    return whole_command("-m", "elm", "generate", model, "--raw", "--prompt", "Once upon a time", "--max-tokens=1")
+
+
+def prepare_int4() -> None:
+    prepare_elm(LARGE)
+    for kind in GGUF_TYPES:
+        prepare_gguf(LARGE, kind)
 
 
 def whole_command(*arguments: str) -> Figures:
@@ -160,11 +178,14 @@ CASES = {
     "batch_fp32": Case(UNIT, partial(elm_batch, "fp32"), {"transformers": partial(torch_batch, "fp32")}),
     "http_bf16": Case(UNIT, partial(elm_http, "bf16"), {"transformers": partial(torch_batch, "bf16")}),
     "first_token": Case(
+        "commands/s", partial(elm_first_token, MODEL), {"transformers": partial(whole_command, "-c", _SCRIPT)}
+    ),
+    "first_token_int4": Case(
         "commands/s",
-        partial(
-            whole_command, "-m", "elm", "generate", MODEL, "--raw", "--prompt", "Once upon a time", "--max-tokens=1"
-        ),
-        {"transformers": partial(whole_command, "-c", _SCRIPT)},
+        partial(elm_first_token, str(model_file(LARGE, "elm-int4"))),
+        {f"llama.cpp {kind}": partial(whole_command, "-c", _LLAMA_SCRIPT.format(kind)) for kind in GGUF_TYPES},
+        prepare_int4,
+        model=LARGE,
     ),
     "prefix_fp32": Case(
         "first tokens/s",
