@@ -35,15 +35,24 @@ class QueryBlock {
   Size row(Size query) const { return rows_[query]; }
   Size position(Size query) const { return last_[query] - 1; }
 
+  bool all_see(Size first, Size last) const {
+    return *std::max_element(first_, first_ + count) <= first && last <= *std::min_element(last_, last_ + count);
+  }
+
   INLINE Ints sees(Size column, int32_t key) const {
     return (read<Ints>(first_ + column) <= key) & (key < read<Ints>(last_ + column));
   }
 
-  // Copies the block's rows of `from` into `plain` [query][size] and `flipped` [size][query].
+  INLINE Ints sees_run(Size query, int32_t key) const {
+    return (first_[query] - key <= lanes()) & (lanes() < last_[query] - key);
+  }
+
+  // Copies the block's rows of `from` into `plain` [query][word] and `flipped` [word][query].
+  template <class Word = Floats>
   void gather(const float* from, Rows plain, Rows flipped) const {
-    for (Size query = 0; query < count; query++) std::copy_n(from + rows_[query] * size, size, plain[query]);
+    for (Size query = 0; query < count; query++) Word::pack(from + rows_[query] * size, size, plain[query]);
     std::fill(plain[count], plain[columns()], 0.f);
-    transpose(plain.data, plain.stride, flipped.data, flipped.stride, columns(), size);
+    transpose(plain.data, plain.stride, flipped.data, flipped.stride, columns(), size / Word::kPerWord);
   }
 
   void scatter(Rows flipped, Rows plain, float* to) const {
@@ -58,34 +67,42 @@ class QueryBlock {
 
 struct KeysAndValues {
   Strided keys, values;
+  const char* const* next = nullptr;  // Where each key of the next run lies, if those should be prefetched.
 };
 
 // `fetch(first, count)` gives that run of keys and values. `add_bias(products, first, count)` may change its products.
-template <class Fetch, class AddBias>
+template <class Word, class Fetch, class AddBias>
 void attend_block(const QueryBlock& block, Scoring scoring, const float* q, const Fetch& fetch, const AddBias& add_bias,
                   float* mixed, float* lse) {
   thread_local Scratch memory;
   Size size = block.size, columns = block.columns();
-  Rows plain{memory.floats((3 * size + kKeys) * kQueries), size}, queries{plain[kQueries], kQueries};
-  Rows sums{queries[size], kQueries}, scores{sums[size], kQueries};
+  Rows plain{memory.floats((3 * size + kKeys) * kQueries + kKeys * size), size}, queries{plain[kQueries], kQueries};
+  Rows sums{queries[size], kQueries}, scores{sums[size], kQueries}, words{scores[kKeys], size};
   Vec peaks[kTileVectors], totals[kTileVectors] = {};
   std::fill_n(peaks, kTileVectors, splat(kMasked));
-  block.gather(q, plain, queries);
+  block.gather<Word>(q, plain, queries);
   std::fill(sums.data, sums[size], 0.f);
 
   for (Size first = block.begin; first < block.end; first += kKeys) {
     Size count = std::min(kKeys, block.end - first);
     KeysAndValues run = fetch(first, count);
-    multiply(scores, run.keys, queries, count, columns, size, false);
+    if constexpr (Word::kPerWord == 2) {
+      for (Size key = 0; key < count; key++) Word::pack(run.keys.data + key * run.keys.row, size, words[key]);
+      run.keys = words;
+    }
+    multiply<Word>(scores, run.keys, queries, count, columns, size / Word::kPerWord, false);
     add_bias(scores, first, count);
+    bool masked = !block.all_see(first, first + count);
     for (Size column = 0, v = 0; column < columns; column += kLanes, v++) {
       Vec peak = peaks[v], total = {};
       for (Size key = 0; key < count; key++) {
-        Vec score = choose(block.sees(column, first + key), scoring(load(scores[key] + column)), splat(kMasked));
+        Vec score = scoring(load(scores[key] + column));
+        if (masked) score = choose(block.sees(column, first + key), score, splat(kMasked));
         store(scores[key] + column, score);
         peak = larger(peak, score);
       }
       for (Size key = 0; key < count; key++) {
+        if (run.next) __builtin_prefetch(run.next[key] + 64 * v, 0, 2);
         Vec weight = exp(load(scores[key] + column) - peak);
         store(scores[key] + column, weight);
         total += weight;
@@ -94,7 +111,11 @@ void attend_block(const QueryBlock& block, Scoring scoring, const float* q, cons
       for (Size d = 0; d < size; d++) store(sums[d] + column, load(sums[d] + column) * kept);
       totals[v] = totals[v] * kept + total, peaks[v] = peak;
     }
-    multiply(sums, run.values.transposed(), scores, size, columns, count, true);
+    if constexpr (Word::kPerWord == 2) {
+      pair_rows<Word>(scores, scores, count, columns), pair_rows<Word>(run.values, words, count, size);
+      run.values = words;
+    }
+    multiply<Word>(sums, run.values.transposed(), scores, size, columns, ceil_div(count, Word::kPerWord), true);
   }
 
   for (Size column = 0, v = 0; column < columns; column += kLanes, v++) {
@@ -142,7 +163,7 @@ inline void attention_forward(const Sequences& s, float* mixed, float* lse) {
   pool->run(s.batch * s.kv_heads * s.blocks(), [&](Size task) {
     Size stream = task / s.blocks();
     auto fetch = [&](Size key, Size) { return s.run(stream, key); };
-    attend_block(s.block(stream, task % s.blocks()), s.scoring, s.q, fetch, [](Rows, Size, Size) {}, mixed, lse);
+    attend_block<Floats>(s.block(stream, task % s.blocks()), s.scoring, s.q, fetch, [](Rows, Size, Size) {}, mixed, lse);
   });
 }
 

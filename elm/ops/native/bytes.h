@@ -8,14 +8,6 @@ typedef uint16_t Wrapping __attribute__((vector_size(sizeof(Ints))));
 constexpr int kVectorBytes = sizeof(Ints);
 constexpr int32_t kEachByte = 0x01010101;
 
-#if defined(ELM_AVX512)
-#define X86(name) _mm512_##name
-using Raw = __m512i;
-#elif defined(ELM_AVX2)
-#define X86(name) _mm256_##name
-using Raw = __m256i;
-#endif
-
 INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 
 // Each byte of `indices`, which is below 16, chooses one of `table`. The table repeats to fill a vector.

@@ -15,15 +15,7 @@ INLINE void pack_columns(const Weights& w, Blocks blocks, Size row, Size column,
     return decoder(w.row(from) + column * bits_of(Type) / 8, v * kLanes);
   };
   UNROLL for (int v = 0; v < kStride / kLanes; v++) {
-    Vec packed = decode(row, v);
-#ifdef ELM_BF16_UNITS
-    if constexpr (Word::kPerWord == 2) {
-      const Ints lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-      __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(row + 1 < w.rows ? decode(row + 1, v) : Vec{}, packed);
-      packed = (Vec)_mm512_permutexvar_epi16((__m512i)(lane | (lane + 16) << 16), halves);
-    }
-#endif
-    store(words + v * kLanes, packed);
+    store(words + v * kLanes, Word::pair(decode(row, v), Word::kPerWord == 2 && row + 1 < w.rows ? decode(row + 1, v) : Vec{}));
   }
 }
 

@@ -63,7 +63,8 @@ void Matmul(Call& call, Size type, Size block, bool in_bf16, bool in_int8) {
     Weights w = stored_weights(call, table, columns, type, block);
     products.push_back({w, call.output("y").as<float>({tokens, w.rows})});
   } while (call.inputs_left() || call.outputs_left());
-  require(!in_int8 || (type <= kInt8 && fits_vectors(products[0].weights, columns)), "weight", "cannot take rounded inputs");
+  auto has_words = [&](const Product& p) { return fits_vectors(p.weights, columns) && p.weights.row_bytes % 4 == 0; };
+  require(!in_int8 || (type <= kInt8 && std::all_of(products.begin(), products.end(), has_words)), "weight", "cannot take rounded inputs");
   if (!tokens) return;
   if (in_int8) integer_matmul(x, tokens, columns, products);
   else with_codes(type, [&](auto known) { matmul<known.value>(x, tokens, columns, products, in_bf16); });

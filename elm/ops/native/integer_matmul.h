@@ -1,208 +1,134 @@
 // The product of `matmul.h` for packed weights, with activations rounded to bytes and the sums taken in integers.
+// A vector holds a word of each of several rows, so a token's result has the same bits whatever tokens go with it.
 #pragma once
 
 #include "matmul.h"
 #include "rounded.h"
 
-constexpr Size kFewRounded = kLanes == 16 ? 8 : 5, kFactorRows = 16, kByteRows = 48;
-
-// A few tokens. Each has `depth` bytes in the order of the codes' planes, and `groups` scales and sums, padded with zeros.
-struct RoundedTokens {
-  int8_t* bytes;
-  float *scales, *sums;
-  Size depth, groups;
+// A chunk of some rows, transposed. For each group, `factors` has the rows' scales and then their zero points.
+struct BytePanel {
+  ByteLevels levels;
+  const Ints* codes;
+  const Vec* factors[kChunk / 32];
+  Size groups, group;
+  // The next rows are prefetched at an even pace, in bytes for each word, so that memory never waits for the arithmetic.
+  const uint8_t* ahead;
+  Size pace;
 };
 
-// One row of weights, whose `factors` begin with its own. `combined` has room for each token's scales.
-template <class Form, int Group, int Tokens>
-INLINE void dot_row(const RoundedTokens& x, Size token, const uint8_t* codes, Ints table, GroupFactors factors, float* combined,
-                    float* y, Size y_stride) {
+constexpr int byte_tile_tokens(int vectors) { return kLanes < 16 ? 4 : vectors == 1 ? 8 : 6; }
+
+template <class Form, int Vectors, int Tokens>
+NOINLINE void multiply_byte_tile(Vec* totals, const Rounded* x, BytePanel& panel) {
   using Dot = typename Form::Dot;
-  constexpr int kSpan = kVectorBytes * Form::kPlanes, kStep = std::max(kSpan, Group);
-  Vec total[Tokens] = {};
-  for (Size g = 0; g < x.groups; g += kLanes) {
+  const ByteLevels levels = panel.levels;
+  const Size pace = panel.pace;
+  const uint8_t* ahead = panel.ahead;
+  const Ints* codes = panel.codes;
+  for (Size g = 0, k = 0; g < panel.groups; g++) {
+    Ints sums[Tokens][Vectors];
     UNROLL for (int t = 0; t < Tokens; t++) {
-      Size own = (token + t) * x.groups + g;
-      store(combined + t * x.groups + g, load(factors.scales + g) * load(x.scales + own));
-      total[t] += load(factors.offsets + g) * load(x.sums + own);
+      UNROLL for (int v = 0; v < Vectors; v++) sums[t][v] = (Dot::kCentre ? read<int32_t>(x[t].groups[g].start) : 0) + Ints{};
     }
-  }
-  const int8_t* bytes = x.bytes + token * x.depth;
-  _Pragma("GCC unroll 2") for (Size k = 0; k < x.depth; k += kStep, codes += kStep / Form::kPlanes, combined += kStep / Group) {
-    __builtin_prefetch(codes + kPrefetchBytes);
-    Ints sums[Tokens] = {};
-    UNROLL for (int at = 0; at < kStep; at += kVectorBytes) {
-      Ints stored = read<Ints>(codes + at / kSpan * kVectorBytes);
-      Ints w = Form::levels(Form::plane(stored, at % kSpan / kVectorBytes), table);
-      UNROLL for (int t = 0; t < Tokens; t++) sums[t] = Dot::add(sums[t], w, read<Ints>(bytes + t * x.depth + k + at));
-    }
-    UNROLL for (int t = 0; t < Tokens; t++) {
-      Vec scales = splat(combined[t * x.groups]);
-      if constexpr (kSpan > Group) {
-        Vec next = load(combined + t * x.groups);
-        UNROLL for (int lane = 0; lane < kLanes; lane++) scales[lane] = next[lane * 4 * Form::kPlanes / Group];
+    const Size end = k + panel.group;
+    do {
+      UNROLL for (int plane = 0; plane < Form::kPlanes; plane++, k += 4) {
+        Ints w[Vectors];
+        UNROLL for (int v = 0; v < Vectors; v++) w[v] = Form::levels(codes[v], plane, levels.table);
+        UNROLL for (int t = 0; t < Tokens; t++) {
+          Ints word = read<int32_t>(x[t].bytes + k) + Ints{};
+          UNROLL for (int v = 0; v < Vectors; v++) sums[t][v] = Dot::add(sums[t][v], w[v], word);
+        }
       }
-      total[t] += to_floats(Dot::widen(sums[t])) * scales;
-    }
-  }
-  UNROLL for (int t = 0; t < Tokens; t++) y[(token + t) * y_stride] = sum(total[t]);
-}
-
-template <class Form, int Group>
-void stream_bytes(const RoundedTokens& x, Size tokens, Size depth, const ByteLevels& levels, const Product& product, Size begin,
-                  Size end) {
-  thread_local Scratch combined_memory, row_memory;
-  const Weights& w = product.weights;
-  Size groups = depth / Group, read_bytes = x.depth / Form::kPlanes;
-  float* combined = combined_memory.floats(3 * x.groups + kLanes);
-  for (Size first = begin; first < end; first += kFactorRows) {
-    Size rows = std::min(kFactorRows, end - first);
-    GroupFactors factors = group_factors(w, levels, 0, first, rows, depth);
-    for (Size row = first; row < first + rows; row++, factors.scales += groups, factors.offsets += groups) {
-      const uint8_t* codes = w.row(row);
-      // A row's last vector reads on into the next row, and meets zeros. The last rows have no next one.
-      if (read_bytes > (w.rows - row) * w.row_bytes) {
-        codes = static_cast<uint8_t*>(std::memcpy(row_memory.floats(read_bytes / 4), codes, depth / Form::kPlanes));
-      }
-      Size t = 0;
-      for (; t + 3 <= tokens; t += 3) dot_row<Form, Group, 3>(x, t, codes, levels.table, factors, combined, product.y + row, w.rows);
-      for (; t < tokens; t++) dot_row<Form, Group, 1>(x, t, codes, levels.table, factors, combined, product.y + row, w.rows);
-    }
-  }
-}
-
-template <class Form>
-void multiply_few_rounded(const float* x, Size tokens, Size depth, const ByteLevels& levels, const std::vector<Product>& products) {
-  constexpr Size span = kVectorBytes * Form::kPlanes;
-  thread_local Scratch memory;
-  Size group = group_size(products[0].weights, depth), padded = ceil_div(depth, span) * span;
-  Size groups = ceil_div(padded, group * kLanes) * kLanes, words = padded / 4, size = (tokens + 1) * words + 2 * tokens * groups;
-  float* room = memory.floats(size);
-  std::fill_n(room, size, 0.f);
-  auto* natural = reinterpret_cast<int8_t*>(room);
-  float* scales = room + (tokens + 1) * words;
-  RoundedTokens rounded{natural + padded, scales, scales + tokens * groups, padded, groups};
-  for (Size t = 0; t < tokens; t++) {
-    round_groups(x + t * depth, depth, group, natural, rounded.scales + t * groups, rounded.sums + t * groups);
-    sort_by_plane<Form::kPlanes, kVectorBytes>(natural, padded, rounded.bytes + t * padded);
-  }
-  for_row_runs(products, stream_step(products, kFactorRows), [&](const Product& product, Size begin, Size end) {
-    (group == 64 ? stream_bytes<Form, 64> : stream_bytes<Form, 32>)(rounded, tokens, depth, levels, product, begin, end);
-  });
-}
-
-// Many tokens, transposed so that a vector holds a word of each of several. `starts` are the totals that each group begins with.
-struct ByteStrip {
-  Rows words, scales, sums, starts;
-  Size groups, group_words;
-
-  ByteStrip(float* data, Size width, Size depth, Size group) : groups(depth / group), group_words(group / 4) {
-    words = {data, width}, scales = {words[depth / 4], width}, sums = {scales[groups], width}, starts = {sums[groups], width};
-  }
-};
-
-template <class Dot, int Vectors>
-NOINLINE void multiply_byte_tile(Rows c, Rows panel, const float* scales, const ByteStrip& x, Size column) {
-  const float *w = panel.data, *words = x.words.data + column;
-  for (Size g = 0; g < x.groups; g++) {
-    Ints total[kByteTileRows][Vectors];
-    UNROLL for (int r = 0; r < kByteTileRows; r++) {
-      UNROLL for (int v = 0; v < Vectors; v++) total[r][v] = Dot::kCentre ? read<Ints>(x.starts[g] + column + v * kLanes) : Ints{};
-    }
-    for (const float* end = w + x.group_words; w < end; w++, words += x.words.stride) {
-      Ints tokens[Vectors];
-      UNROLL for (int v = 0; v < Vectors; v++) tokens[v] = read<Ints>(words + v * kLanes);
-      UNROLL for (int r = 0; r < kByteTileRows; r++) {
-        Ints word = read<int32_t>(w + r * panel.stride) + Ints{};
-        UNROLL for (int v = 0; v < Vectors; v++) total[r][v] = Dot::add(total[r][v], word, tokens[v]);
-      }
-    }
+      __builtin_prefetch(ahead);
+      codes += Vectors, ahead += pace;
+    } while (k < end);
+    Vec scales[Vectors], shifts[Vectors];
     UNROLL for (int v = 0; v < Vectors; v++) {
-      Vec own = load(x.scales[g] + column + v * kLanes);
-      UNROLL for (int r = 0; r < kByteTileRows; r++) {
-        float* place = c[r] + column + v * kLanes;
-        store(place, load(place) + to_floats(Dot::widen(total[r][v])) * own * scales[r * x.groups + g]);
+      scales[v] = panel.factors[g][v];
+      shifts[v] = levels.origin + Dot::kCentre - panel.factors[g][Vectors + v] * levels.per_unit;
+    }
+    UNROLL for (int t = 0; t < Tokens; t++) {
+      auto group = x[t].groups[g];
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        totals[t * Vectors + v] += (to_floats(Dot::widen(sums[t][v])) + shifts[v] * group.sum) * scales[v] * group.scale;
       }
     }
   }
+  panel.ahead = ahead;
+}
+
+template <class Form, int Vectors, int Tokens = byte_tile_tokens(Vectors)>
+INLINE void multiply_bytes(Vec* totals, const Rounded* x, Size tokens, BytePanel& panel) {
+  for (; tokens >= Tokens; tokens -= Tokens, x += Tokens, totals += Tokens * Vectors) {
+    multiply_byte_tile<Form, Vectors, Tokens>(totals, x, panel);
+  }
+  if constexpr (Tokens > 1) multiply_bytes<Form, Vectors, Tokens - 1>(totals, x, tokens, panel);
+}
+
+// With `Few` tokens, codes are unpacked where they are used, and fewer rows are read at a time, which suits the memory.
+template <class Form, bool Few>
+void multiply_rows(const Rounded* x, Size tokens, Size depth, const ByteLevels& levels, const Product& product,
+                   Size begin, Size end) {
+  constexpr int width = Few ? std::min(kLineWords, kTileColumns) : kTileColumns, vectors = width / kLanes;
+  using Tile = std::conditional_t<Few, Form, PlainBytes<typename Form::Dot>>;
+  thread_local Scratch factor_memory, total_memory;
+  const Weights& w = product.weights;
+  Rows factors{factor_memory.floats(2 * w.blocks * width), 2 * width};
+  if (!w.zeros) std::fill(factors.data, factors[w.blocks], 0.f);
+  Vec* totals = reinterpret_cast<Vec*>(total_memory.floats(tokens * width));
+  Ints codes[kChunk / 4 / Form::kPlanes * vectors], bytes[kChunk / 4 * vectors];
+  Size pace = ceil_div(4 * width * Tile::kPlanes, Form::kPlanes * ceil_div(tokens, byte_tile_tokens(vectors)));
+  BytePanel panel{levels, Few ? codes : bytes, {}, 0, group_size(w, depth), nullptr, pace};
+  for (Size row = begin; row < end; row += width) {
+    Size rows = std::min<Size>(width, end - row);
+    Blocks blocks = blocks_of<kInt8>(w, row, rows);
+    transpose(blocks.scales, w.blocks, factors.data, factors.stride, rows, w.blocks);
+    if (blocks.zeros) transpose(blocks.zeros, w.blocks, factors.data + width, factors.stride, rows, w.blocks);
+    std::fill_n(totals, tokens * vectors, Vec{});
+    panel.ahead = w.row(row + width);
+    for (Size first = 0, block = 0, block_end = w.block; first < depth; first += kChunk) {
+      Size count = std::min(kChunk, depth - first), words = count / 4 / Form::kPlanes;
+      auto* stored = reinterpret_cast<const float*>(w.row(row) + first / Form::kPlanes);
+      transpose(stored, w.row_bytes / 4, reinterpret_cast<float*>(codes), width, rows, words);
+      for (Size word = 0; !Few && word < words; word++) {
+        UNROLL for (int at = 0; at < Form::kPlanes * vectors; at++) {
+          bytes[word * Form::kPlanes * vectors + at] = Form::levels(codes[word * vectors + at % vectors], at / vectors, levels.table);
+        }
+      }
+      panel.groups = 0;
+      for (Size k = first; k < first + count; k += panel.group) {
+        if (k == block_end) block++, block_end += w.block;
+        panel.factors[panel.groups++] = reinterpret_cast<Vec*>(factors[block]);
+      }
+      multiply_bytes<Tile, vectors>(totals, x + first / kChunk * tokens, tokens, panel);
+    }
+    for (Size t = 0; t < tokens; t++) std::memcpy(product.y + t * w.rows + row, totals + t * vectors, 4 * rows);
+  }
 }
 
 template <class Form>
-NOINLINE void unpack_bytes(const uint8_t* __restrict codes, Size words, Ints table, int32_t* __restrict to) {
-  for (Size word = 0; word < words / Form::kPlanes; word++) {
-    UNROLL for (int p = 0; p < Form::kPlanes; p++) to[word * Form::kPlanes + p] = Form::plane(read<int32_t>(codes + 4 * word), p);
-  }
-  for (Size word = 0; word < words; word += kLanes) {
-    Ints levels = Form::levels(read<Ints>(to + word), table);
-    std::memcpy(to + word, &levels, sizeof levels);
-  }
-}
-
-// Rounds one vector's worth of tokens into the columns of `strip` that begin at its data.
-template <class Form>
-void round_into_strip(const float* x, Size tokens, Size depth, Size group, const ByteStrip& strip) {
-  using Dot = typename Form::Dot;
+void multiply_rounded(const float* x, Size tokens, Size depth, const ByteLevels& levels, const std::vector<Product>& products) {
   thread_local Scratch memory;
-  Size words = depth / 4, length = words + 2 * strip.groups;
-  Rows rows{memory.floats(kLanes * length + words), length};
-  auto* natural = reinterpret_cast<int8_t*>(rows[kLanes]);
-  for (Size t = 0; t < tokens; t++) {
-    round_groups(x + t * depth, depth, group, natural, rows[t] + words, rows[t] + words + strip.groups);
-    sort_by_plane<Form::kPlanes, 4>(natural, depth, reinterpret_cast<int8_t*>(rows[t]));
-  }
-  std::fill(rows[tokens], rows[kLanes], 0.f);
-  transpose(rows.data, length, strip.words.data, strip.words.stride, kLanes, length);
-  for (Size g = 0; Dot::kCentre && g < strip.groups; g++) {
-    Ints total = {};
-    for (Size word = g * strip.group_words; word < (g + 1) * strip.group_words; word++) {
-      total = Dot::add(total, Dot::kCentre * kEachByte + Ints{}, read<Ints>(strip.words[word]));
+  auto* rounded = reinterpret_cast<Rounded*>(memory.floats(ceil_div(depth, kChunk) * tokens * sizeof(Rounded) / 4));
+  auto round = group_size(products[0].weights, depth) == 64 ? round_groups<Form, 64> : round_groups<Form, 32>;
+  pool->run(ceil_div(tokens, 4), [&](Size run) {
+    for (Size t = 4 * run; t < std::min(tokens, 4 * run + 4); t++) {
+      for (Size k = 0; k < depth; k += kChunk)
+        round(x + t * depth + k, std::min(kChunk, depth - k), levels.unit, rounded[k / kChunk * tokens + t]);
     }
-    store(strip.starts[g], (Vec)-(Wrapping)total);
-  }
-}
-
-template <class Form>
-void multiply_many_rounded(const float* x, Size tokens, Size depth, const ByteLevels& levels, const std::vector<Product>& products) {
-  using Dot = typename Form::Dot;
-  thread_local Scratch strip_memory, panel_memory, sum_memory;
-  Size group = group_size(products[0].weights, depth), groups = depth / group, words = depth / 4;
-  Size width = std::min<Size>(kTileColumns, ceil_div(tokens, kLanes) * kLanes), strip_size = (words + 3 * groups) * width;
-  float* strips = strip_memory.floats(ceil_div(tokens, width) * strip_size);
-  auto strip_at = [&](Size token) { return ByteStrip(strips + token / width * strip_size + token % width, width, depth, group); };
-
-  for_token_vectors(tokens, [&](Size first, Size count) {
-    round_into_strip<Form>(x + first * depth, count, depth, group, strip_at(first));
   });
-
-  for_row_runs(products, kByteRows, [&](const Product& product, Size begin, Size end) {
-    const Weights& w = product.weights;
-    // A cache line more keeps a tile's rows out of one another's cache sets.
-    Size rows = end - begin, stride = words + kLineWords;
-    Rows panel{panel_memory.floats(kByteRows * stride), stride}, sums{sum_memory.floats(kByteRows * width), width};
-    for (Size r = 0; r < rows; r++) unpack_bytes<Form>(w.row(begin + r), words, levels.table, reinterpret_cast<int32_t*>(panel[r]));
-    GroupFactors factors = group_factors(w, levels, Dot::kCentre, begin, rows, depth);
-    for (Size first = 0; first < tokens; first += width) {
-      ByteStrip strip = strip_at(first);
-      Size count = std::min(width, tokens - first), columns = ceil_div(count, kLanes) * kLanes;
-      multiply(sums, {factors.offsets, groups, 1}, strip.sums, rows, columns, factors.has_offsets ? groups : 0, false);
-      for (Size r = 0; r < rows; r += kByteTileRows) {
-        Rows c{sums[r], width}, part{panel[r], stride};
-        const float* scales = factors.scales + r * groups;
-        if (columns == kTileColumns) multiply_byte_tile<Dot, kTileVectors>(c, part, scales, strip, 0);
-        else for (Size column = 0; column < columns; column += kLanes) multiply_byte_tile<Dot, 1>(c, part, scales, strip, column);
-      }
-      transpose(sums.data, width, product.y + first * w.rows + begin, w.rows, rows, count);
-    }
+  bool few = tokens <= 16;
+  Size step = few ? stream_step(products, 16) : std::min<Size>(256, stream_step(products, kTileColumns));
+  for_row_runs(products, step, [&](const Product& product, Size begin, Size end) {
+    (few ? multiply_rows<Form, true> : multiply_rows<Form, false>)(rounded, tokens, depth, levels, product, begin, end);
   });
 }
 
 // For codes of up to `kInt8` that fit the vectors.
 inline void integer_matmul(const float* x, Size tokens, Size depth, const std::vector<Product>& products) {
   ByteLevels levels(products[0].weights);
-  auto run = [&](auto form) {
-    using Form = decltype(form);
-    (tokens <= kFewRounded ? multiply_few_rounded<Form> : multiply_many_rounded<Form>)(x, tokens, depth, levels, products);
-  };
+  auto run = [&](auto form) { multiply_rounded<decltype(form)>(x, tokens, depth, levels, products); };
   switch (products[0].weights.type) {
     case kTable1: return run(ByteCodes<1>{});
     case kTable2: return run(ByteCodes<2>{});

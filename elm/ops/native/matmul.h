@@ -10,58 +10,59 @@ struct Product {
   float* y;
 };
 
-constexpr int kStreamRows = kLanes == 16 ? 4 : 2, kStreamTokens = 4;
-// Up to this many tokens the memory bus is the limit, and each weight is decoded as it streams past.
+constexpr int kStreamRows = 4, kStreamTokens = 4;
+// Up to this many tokens, or twice as many in bf16, each weight is decoded as it streams past. Then a token's result has
+// the same bits whatever tokens go with it.
 constexpr Size kFewTokens = 8;
 constexpr Size kPanelRows = 96, kPrefetchBytes = 4096;
 // So many words of a strip stay in the second-level cache while a panel's rows pass over them.
 constexpr Size kStripWords = 896;
 
-template <Codes Type, bool Offsets, int Tokens>
-NOINLINE void stream_rows(const float* x, Size depth, const Weights& w, Blocks blocks, Size first, float* y) {
-  // With few tokens, alternate vectors go to separate sums, to keep enough of them in flight.
-  constexpr int kSums = Tokens <= 2 ? 2 : 1, kStepBytes = kStride * bits_of(Type) / 8;
-  Vec total[kStreamRows][Tokens][kSums] = {};
-  const uint8_t *codes = w.row(first), *ahead = codes + kStreamRows * w.row_bytes + kPrefetchBytes;
+template <class Word, Codes Type, bool Offsets, int Tokens, int Height>
+NOINLINE void stream_rows(Rows x, Size depth, const Weights& w, Blocks blocks, Size first, Size row, float* y) {
+  constexpr int kStepBytes = kStride * bits_of(Type) / 8;
+  Vec total[Height][Tokens] = {};
+  const uint8_t *codes = w.row(first + row), *ahead = codes + kStreamRows * w.row_bytes + kPrefetchBytes;
   for (Size k = 0, block = 0; k < depth; block++) {
-    Decoder<Type, Offsets> decode[kStreamRows];
+    Decoder<Word::kPerWord == 2 ? kFp32 : Type, Offsets> decode[Height];
     if constexpr (bits_of(Type) <= 8) {
-      UNROLL for (int r = 0; r < kStreamRows; r++) decode[r] = {w.table, blocks, r * w.blocks + block};
+      UNROLL for (int r = 0; r < Height; r++) decode[r] = {w.table, blocks, (row + r) * w.blocks + block};
       __builtin_prefetch(blocks.scales + 32 * w.blocks + block * kStreamRows);
     }
-    for (Size end = std::min(depth, k + w.block); k < end; k += kStride, codes += kStepBytes) {
-      UNROLL for (int line = 0; line < kStreamRows * kStepBytes; line += 64) __builtin_prefetch(ahead + line);
-      ahead += kStreamRows * kStepBytes;
-      UNROLL for (int v = 0; v < kStride / kLanes; v++) {
-        UNROLL for (int r = 0; r < kStreamRows; r++) {
-          Vec weight = decode[r](codes + r * w.row_bytes, v * kLanes);
-          UNROLL for (int t = 0; t < Tokens; t++) total[r][t][v % kSums] += weight * load(x + t * depth + k + v * kLanes);
+    for (Size end = std::min(depth, k + w.block); k < end; k += kStride, codes += kStepBytes, ahead += Height * kStepBytes) {
+      UNROLL for (int line = 0; line < Height * kStepBytes; line += 64) __builtin_prefetch(ahead + line);
+      UNROLL for (int at = 0; at < kStride / Word::kPerWord; at += kLanes) {
+        UNROLL for (int r = 0; r < Height; r++) {
+          Vec weight = decode[r](codes + r * w.row_bytes, at);
+          UNROLL for (int t = 0; t < Tokens; t++)
+            total[r][t] = Word::add_product(total[r][t], weight, load(x[t] + k / Word::kPerWord + at));
         }
       }
     }
   }
-  UNROLL for (int t = 0; t < Tokens; t++) {
-    UNROLL for (int r = 0; r < kStreamRows; r++) {
-      y[t * w.rows + first + r] = sum(kSums == 2 ? total[r][t][0] + total[r][t][kSums - 1] : total[r][t][0]);
-    }
-  }
+  UNROLL for (int at = 0; at < Tokens * Height; at++)
+    y[at / Height * w.rows + first + row + at % Height] = sum(total[at % Height][at / Height]);
 }
 
-template <Codes Type, bool Offsets = false>
-void stream(const float* x, Size tokens, Size depth, const Product& product, Size begin, Size end) {
+template <class Word, Codes Type, bool Offsets = false>
+void stream(Rows x, Size tokens, Size depth, const Product& product, Size begin, Size end) {
   const Weights& w = product.weights;
   // Looking for offsets in each block would slow the narrowest formats by a quarter.
   if constexpr (takes_zeros(Type) && !Offsets) {
-    if (w.zeros) return stream<Type, true>(x, tokens, depth, product, begin, end);
+    if (w.zeros) return stream<Word, Type, true>(x, tokens, depth, product, begin, end);
   }
-  for (Size row = begin; row < end; row += kStreamRows) {
-    Blocks blocks = blocks_of<Type>(w, row, kStreamRows);
-    Size t = 0;
-    for (; t + kStreamTokens <= tokens; t += kStreamTokens) {
-      stream_rows<Type, Offsets, kStreamTokens>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
-    }
-    for (; t + 2 <= tokens; t += 2) stream_rows<Type, Offsets, 2>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
-    if (t < tokens) stream_rows<Type, Offsets, 1>(x + t * depth, depth, w, blocks, row, product.y + t * w.rows);
+  for (Size first = begin, t; first < end; first += kStreamRows) {
+    Blocks blocks = blocks_of<Type>(w, first, kStreamRows);
+    auto take = [&](auto count) {
+      constexpr int height = count > 2 && kLanes < 16 ? 2 : kStreamRows;
+      for (; t + count <= tokens; t += count) {
+        for (Size row = 0; row < kStreamRows; row += height) {
+          stream_rows<Word, Type, Offsets, count, height>({x[t], x.stride}, depth, w, blocks, first, row, product.y + t * w.rows);
+        }
+      }
+    };
+    t = 0, take(std::integral_constant<int, kStreamTokens>{});
+    take(std::integral_constant<int, 2>{}), take(std::integral_constant<int, 1>{});
   }
 }
 
@@ -78,8 +79,8 @@ inline bool fits_vectors(const Weights& w, Size depth) { return depth % kStride 
 NOINLINE inline void unpack_one_by_one(const Weights& w, Blocks blocks, Size row, Size depth, float* to) {
   for (Size k = 0; k < depth; k++) {
     to[k] = w.level(row, k);
+    if (blocks.zeros) to[k] -= blocks.zeros[k / w.block];
     if (blocks.scales) to[k] *= blocks.scales[k / w.block];
-    if (blocks.offsets) to[k] += blocks.offsets[k / w.block];
   }
 }
 
@@ -174,11 +175,14 @@ template <Codes Type>
 void matmul(const float* x, Size tokens, Size depth, const std::vector<Product>& products, bool in_bf16) {
   bool vectors = fits_vectors(products[0].weights, depth), whole_tiles = true;
   for (const Product& product : products) whole_tiles &= product.weights.rows % kStreamRows == 0;
-  if (tokens <= kFewTokens / (in_bf16 ? Pairs::kPerWord : 1) && vectors && whole_tiles) {
-    for_row_runs(products, stream_step(products, kStreamRows), [&](const Product& product, Size begin, Size end) {
-      stream<Type>(x, tokens, depth, product, begin, end);
-    });
-    return;
+  using Narrow = std::conditional_t<Type == kBf16, Pairs, Floats>;
+  if (tokens > kFewTokens * (in_bf16 ? Narrow::kPerWord : 1) || !vectors || !whole_tiles) {
+    return (in_bf16 && vectors ? multiply_panels<Pairs, Type> : multiply_panels<Floats, Type>)(x, tokens, depth, products);
   }
-  (in_bf16 && vectors ? multiply_panels<Pairs, Type> : multiply_panels<Floats, Type>)(x, tokens, depth, products);
+  thread_local Scratch memory;
+  Rows words{memory.floats(tokens * (depth + kLineWords)), depth + kLineWords};
+  for (Size t = 0; t < tokens; t++) (in_bf16 ? Narrow::pack : Floats::pack)(x + t * depth, depth, words[t]);
+  for_row_runs(products, stream_step(products, kStreamRows), [&](const Product& product, Size begin, Size end) {
+    (in_bf16 ? stream<Narrow, Type> : stream<Floats, Type>)(words, tokens, depth, product, begin, end);
+  });
 }

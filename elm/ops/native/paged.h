@@ -23,17 +23,24 @@ struct Paged {
   Size first_key(Size end) const { return chunked ? (end - 1) / window * window : std::max<Size>(0, end - window); }
 
   void run() const {
-    std::vector<std::pair<Size, Size>> blocks;
+    struct Task { Size sequence, start, head, heads; };
+    std::vector<Task> tasks;
+    // A token's heads lie side by side, so a task with few queries reads as many of them as the threads can spare.
+    Size in_use = std::lower_bound(query_starts, query_starts + sequences, query_starts[sequences]) - query_starts;
+    Size together = ceil_div(in_use * kv_heads, 2 * pool->size);
     for (Size sequence = 0; sequence < sequences; sequence++) {
       if (k) write(sequence);
-      for (Size at = 0; at < query_count(sequence) * group(); at += kQueries) blocks.emplace_back(sequence, at);
+      for (Size head = 0, step = query_count(sequence) > kFewTokens ? 1 : together; head < kv_heads; head += step) {
+        for (Size at = 0; at < query_count(sequence) * group(); at += kQueries)
+          tasks.push_back({sequence, at, head, std::min(step, kv_heads - head)});
+      }
     }
     std::fill(mixed + query_starts[sequences] * heads * size, mixed + tokens * heads * size, 0.f);
     std::fill(lse + query_starts[sequences] * heads, lse + tokens * heads, 0.f);
-    pool->run(blocks.size() * kv_heads, [&](Size task) {
-      auto [sequence, at] = blocks[task / kv_heads];
-      if (query_count(sequence) > 1) return attend_many(sequence, task % kv_heads, at);
-      for (Size end = std::min(group(), at + kQueries); at < end;) at += attend_one(sequence, task % kv_heads, at, end - at);
+    pool->run(tasks.size(), [&](Size index) {
+      auto [sequence, start, head, count] = tasks[index];
+      if (query_count(sequence) > kFewTokens) attend_many(sequence, head, queries_of(sequence, head, start));
+      else attend_few(sequence, head, count, queries_of(sequence, head, start));
     });
   }
 
@@ -74,24 +81,32 @@ struct Paged {
     }
   }
 
-  void attend_many(Size sequence, Size head, Size start) const {
+  QueryBlock queries_of(Size sequence, Size head, Size start) const {
     QueryBlock block(size);
     Size count = query_count(sequence);
     for (Size at = start; at < std::min(count * group(), start + kQueries); at++) {
       Size token = at / group(), end = kv_lengths[sequence] - (causal ? count - token - 1 : 0);
       block.add((query_starts[sequence] + token) * heads + head * group() + at % group(), first_key(end), end);
     }
+    return block;
+  }
+
+  void attend_many(Size sequence, Size head, const QueryBlock& block) const {
     thread_local Scratch memory;
     Rows both{memory.floats(2 * kKeys * size), 2 * size};
+    const char* next[kKeys] = {};
     auto fetch = [&](Size first, Size keys) {
+      for_rows(sequence, head, first + keys, std::min(kKeys, block.end - first - keys), [&](Size index, Size row) {
+        next[index] = reinterpret_cast<const char*>(pages + row * size);
+      });
       for_rows(sequence, head, first, keys, [&](Size index, Size row) {
-        for (Size half = 0; half < rows_per_head; half++) {
-          for (Size d = 0; d < size; d += kLanes) {
-            store(both[index] + half * size + d, load(pages + (row + half) * size + d) * scale(row + half));
-          }
+        const Stored* stored = pages + row * size;
+        float* to = both[index];
+        for (Size d = 0, width = size, end = rows_per_head * size; d < end; d += kLanes) {
+          store(to + d, load(stored + d) * scale(row + (d >= width)));
         }
       });
-      return KeysAndValues{both, Rows{both.data + value_row(0) * size, both.stride}};
+      return KeysAndValues{both, Rows{both.data + value_row(0) * size, both.stride}, next};
     };
     auto add_bias = [&](Rows products, Size first, Size keys) {
       for (Size query = 0; bias && query < block.count; query++) {
@@ -100,85 +115,86 @@ struct Paged {
         }
       }
     };
-    attend_block(block, scoring, q, fetch, add_bias, mixed, lse);
+    attend_block<std::conditional_t<std::is_same_v<Stored, Bf16>, Pairs, Floats>>(block, scoring, q, fetch, add_bias, mixed, lse);
   }
 
-  // Returns how many heads of the group it took.
-  Size attend_one(Size sequence, Size head, Size at, Size left) const {
-    Size row = query_starts[sequence] * heads + head * group() + at;
-    if (left >= 4) return decode<4>(sequence, head, row), 4;
-    if (left == 3) return decode<3>(sequence, head, row), 3;
-    if (left == 2) return decode<2>(sequence, head, row), 2;
-    return decode<1>(sequence, head, row), 1;
-  }
-
-  // One token has too few queries to fill a vector, so here vectors run along the features.
-  template <int Heads>
-  void decode(Size sequence, Size head, Size query_row) const {
-    Size end = kv_lengths[sequence], first = first_key(end), count = end - first;
+  // A few queries would not fill a vector, so here vectors run along the features. Keys come in runs that begin at
+  // multiples of the lanes, so a token's result has the same bits whether draft tokens follow it or not.
+  void attend_few(Size sequence, Size first_head, Size count, const QueryBlock& block) const {
     thread_local Scratch memory;
-    thread_local std::vector<Size> row_memory;
-    Size padded = ceil_div(count, kLanes) * kLanes;
-    Rows scores{memory.floats(Heads * padded), padded};
-    row_memory.resize(count + kAhead);
-    Size* rows = row_memory.data();
-    for_rows(sequence, head, first, count, [&](Size index, Size row) { rows[index] = row; });
-    std::fill_n(rows + count, kAhead, rows[0]);
+    Rows totals{memory.floats(count * kQueries), kQueries};
+    auto for_queries = [&](auto visit) {
+      for (Size head = 0; head < count; head++)
+        for (Size query = 0; query < block.count; query++) visit(block.row(query) + head * group(), totals[head][query]);
+    };
+    for_queries([&](Size row, float& total) { total = 0, lse[row] = kMasked, std::fill_n(mixed + row * size, size, 0.f); });
+    Size rows[2 * kLanes];
+    for (Size first = block.begin / kLanes * kLanes; first < block.end; first += kLanes) {
+      // Masked lanes read a key that exists.
+      Size begin = std::max(first, block.begin), keys = std::min(first + 2 * kLanes, block.end) - begin;
+      for_rows(sequence, first_head, begin, keys, [&](Size index, Size row) { rows[begin - first + index] = row; });
+      std::fill(rows, rows + begin - first, rows[begin - first]);
+      std::fill(rows + begin - first + keys, rows + 2 * kLanes, rows[0]);
+      for (Size head = 0; head < count; head++) attend_run<4>(block, 0, head, first, rows, totals[head]);
+    }
+    for_queries([&](Size row, float& total) {
+      for (Size d = 0; d < size; d++) mixed[row * size + d] *= 1 / total;
+      lse[row] += std::log(total);
+    });
+  }
 
-    const float* queries = q + query_row * size;
-    for (Size key = 0; key < count; key++) {
-      const char* ahead = reinterpret_cast<const char*>(pages + rows[key + kAhead] * size);
-      for (Size line = 0; line < rows_per_head * size * Size(sizeof(Stored)); line += 64) __builtin_prefetch(ahead + line);
-      Vec products[Heads] = {};
-      for (Size d = 0; d < size; d += kLanes) {
-        Vec features = load(pages + rows[key] * size + d);
-        UNROLL for (int h = 0; h < Heads; h++) products[h] += features * load(queries + h * size + d);
+  // Adds one vector's worth of keys to the queries from `start` on. Meanwhile `lse` holds their peaks.
+  template <int Queries>
+  void attend_run(const QueryBlock& block, Size start, Size head, Size first, const Size* rows, float* totals) const {
+    for (Size offset = head * rows_per_head; start + Queries <= block.count; start += Queries) {
+      Size own[Queries];
+      Vec partial[Queries][kLanes], weights[Queries], kept[Queries], key_scales, value_scales;
+      UNROLL for (int h = 0; h < Queries; h++) own[h] = block.row(start + h) + head * group();
+      for (int key = 0; key < kLanes; key++) {
+        const Stored *stored = pages + (rows[key] + offset) * size, *ahead = pages + (rows[kLanes + key] + offset) * size;
+        Vec products[Queries] = {};
+        for (Size d = 0; d < size; d += kLanes) {
+          __builtin_prefetch(ahead + d, 0, 2);
+          UNROLL for (int h = 0; h < Queries; h++) products[h] += load(stored + d) * load(q + own[h] * size + d);
+        }
+        UNROLL for (int h = 0; h < Queries; h++) partial[h][key] = products[h];
+        if (kScaled) key_scales[key] = scale(rows[key] + offset), value_scales[key] = scale(value_row(rows[key] + offset));
       }
-      UNROLL for (int h = 0; h < Heads; h++) scores[h][key] = sum(products[h]) * scale(rows[key]);
+      UNROLL for (int h = 0; h < Queries; h++) {
+        Vec scores = kScaled ? sums(partial[h]) * key_scales : sums(partial[h]);
+        for (int key = 0; bias && key < kLanes; key++)
+          scores[key] += bias_at(own[h] % heads, block.position(start + h) - first - key);
+        Ints seen = block.sees_run(start + h, first);
+        scores = choose(seen, scoring(scores), splat(kMasked));
+        float peak = std::max(lse[own[h]], largest(scores));
+        weights[h] = choose(seen, exp(scores - peak), Vec{}), kept[h] = exp(splat(lse[own[h]] - peak));
+        totals[start + h] = totals[start + h] * kept[h][0] + sum(weights[h]), lse[own[h]] = peak;
+        if (kScaled) weights[h] *= value_scales;
+      }
+      Size d = 0;
+      for (; d + kTileColumns <= size; d += kTileColumns) mix<Queries, kTileVectors>(own, weights, kept, rows, value_row(offset), d);
+      for (; d < size; d += kLanes) mix<Queries, 1>(own, weights, kept, rows, value_row(offset), d);
     }
-    for (int h = 0; bias && h < Heads; h++) {
-      for (Size key = 0; key < count; key++) scores[h][key] += bias_at((query_row + h) % heads, count - 1 - key);
-    }
-    float inverse_totals[Heads];
-    for (int h = 0; h < Heads; h++) inverse_totals[h] = 1 / exponentiate(scores[h], count, padded, lse + query_row + h);
-    float* out = mixed + query_row * size;
-    Size d = 0;
-    for (; d + kTileColumns <= size; d += kTileColumns) mix<Heads, kTileVectors>(scores, rows, count, d, inverse_totals, out);
-    for (; d < size; d += kLanes) mix<Heads, 1>(scores, rows, count, d, inverse_totals, out);
+    if constexpr (Queries > 1) attend_run<Queries - 1>(block, start, head, first, rows, totals);
   }
 
-  // Turns products into the softmax's numerators, writes the log-sum-exp, and returns their sum.
-  float exponentiate(float* scores, Size count, Size padded, float* own_lse) const {
-    std::fill(scores + count, scores + padded, scores[0]);
-    Vec peaks = splat(kMasked), total = {};
-    for (Size key = 0; key < padded; key += kLanes) {
-      store(scores + key, scoring(load(scores + key)));
-      peaks = larger(peaks, load(scores + key));
+  template <int Queries, int Vectors>
+  INLINE void mix(const Size* own, const Vec* weights, const Vec* kept, const Size* rows, Size offset, Size d) const {
+    Vec totals[Queries][Vectors];
+    UNROLL for (int at = 0; at < Queries * Vectors; at++) {
+      totals[at / Vectors][at % Vectors] = load(mixed + own[at / Vectors] * size + d + at % Vectors * kLanes) * kept[at / Vectors];
     }
-    float peak = peaks[0];
-    for (int lane = 1; lane < kLanes; lane++) peak = std::max(peak, peaks[lane]);
-    std::fill(scores + count, scores + padded, kMasked);
-    for (Size key = 0; key < padded; key += kLanes) {
-      store(scores + key, exp(load(scores + key) - peak));
-      total += load(scores + key);
-    }
-    *own_lse = peak + std::log(sum(total));
-    return sum(total);
-  }
-
-  template <int Heads, int Vectors>
-  void mix(Rows weights, const Size* rows, Size count, Size d, const float* inverse_totals, float* out) const {
-    Vec sums[Heads][Vectors] = {};
-    for (Size key = 0; key < count; key++) {
+    _Pragma("GCC unroll 1") for (int key = 0; key < kLanes; key++) {
       UNROLL for (int v = 0; v < Vectors; v++) {
-        Vec features = load(pages + value_row(rows[key]) * size + d + v * kLanes) * scale(value_row(rows[key]));
-        UNROLL for (int h = 0; h < Heads; h++) sums[h][v] += features * weights[h][key];
+        __builtin_prefetch(pages + (rows[kLanes + key] + offset) * size + d + v * kLanes, 0, 2);
+        Vec features = load(pages + (rows[key] + offset) * size + d + v * kLanes);
+        UNROLL for (int h = 0; h < Queries; h++) totals[h][v] += features * weights[h][key];
       }
     }
-    UNROLL for (int h = 0; h < Heads; h++) {
-      UNROLL for (int v = 0; v < Vectors; v++) store(out + h * size + d + v * kLanes, sums[h][v] * inverse_totals[h]);
+    UNROLL for (int at = 0; at < Queries * Vectors; at++) {
+      store(mixed + own[at / Vectors] * size + d + at % Vectors * kLanes, totals[at / Vectors][at % Vectors]);
     }
   }
 
-  static constexpr Size kAhead = 16;
+  static constexpr Size kFewTokens = 16;
 };

@@ -9,11 +9,15 @@
 
 #if defined(__AVX512F__) && defined(__AVX512BW__)
 #define ELM_AVX512
+#define X86(name) _mm512_##name
 #include <immintrin.h>
+using Raw = __m512i;
 constexpr int kLanes = 16;
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define ELM_AVX2
+#define X86(name) _mm256_##name
 #include <immintrin.h>
+using Raw = __m256i;
 constexpr int kLanes = 8;
 #elif defined(__aarch64__)
 #define ELM_NEON
@@ -43,6 +47,10 @@ INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value);
 INLINE Vec splat(float value) { return value - Vec{}; }
 INLINE Vec choose(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
 INLINE Vec larger(Vec a, Vec b) { return choose(a > b, a, b); }
+INLINE Ints lanes() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(numbers);
+}
 constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 
 // As integers, magnitudes keep their order, and a NaN is the largest. So it reaches a scale, and the result.
@@ -109,58 +117,73 @@ INLINE Vec tanh(Vec x) {
   return choose(square < 0.0625f, near, choose(x < 0.f, -far, far));
 }
 
-#ifdef ELM_AVX2
-// Eight rows of four words become four rows of eight. The loads pair the halves, since shuffles across them are slow.
-INLINE void transpose_8_by_4(const float* from, Size from_stride, float* to, Size to_stride) {
-  Vec a[4];
-  UNROLL for (int r = 0; r < 4; r++) {
-    a[r] = _mm256_set_m128(_mm_loadu_ps(from + (r + 4) * from_stride), _mm_loadu_ps(from + r * from_stride));
-  }
-  UNROLL for (int round = 0; round < 2; round++) {
-    Vec b[4] = {_mm256_unpacklo_ps(a[0], a[2]), _mm256_unpackhi_ps(a[0], a[2]),
-                _mm256_unpacklo_ps(a[1], a[3]), _mm256_unpackhi_ps(a[1], a[3])};
-    UNROLL for (int r = 0; r < 4; r++) a[r] = b[r];
-  }
-  UNROLL for (int c = 0; c < 4; c++) store(to + c * to_stride, a[c]);
-}
-#endif
-
-// to[c][r] = from[r][c]. It only moves words, so they may be pairs of bf16.
-inline void transpose(const float* from, Size from_stride, float* to, Size to_stride, Size rows, Size columns) {
-  for (Size r0 = 0; r0 < rows; r0 += 16) {
-    for (Size c0 = 0; c0 < columns; c0 += 16) {
-      Size height = std::min<Size>(16, rows - r0), width = std::min<Size>(16, columns - c0);
-      const float* source = from + r0 * from_stride + c0;
-      float* target = to + c0 * to_stride + r0;
-#ifdef ELM_AVX512
-      // Four perfect shuffles of 16 rows transpose them.
-      const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-      Vec a[16], b[16];
-      UNROLL for (int r = 0; r < 16; r++) {
-        a[r] = _mm512_maskz_loadu_ps(r < height ? (1 << width) - 1 : 0, source + r * from_stride);
-      }
-      UNROLL for (int round = 0; round < 4; round++) {
-        UNROLL for (int r = 0; r < 8; r++) {
-          b[2 * r] = _mm512_permutex2var_ps(a[r], (__m512i)low, a[r + 8]);
-          b[2 * r + 1] = _mm512_permutex2var_ps(a[r], (__m512i)(low + 8), a[r + 8]);
-        }
-        UNROLL for (int r = 0; r < 16; r++) a[r] = b[r];
-      }
-      UNROLL for (int c = 0; c < 16; c++) {
-        if (c < width) _mm512_mask_storeu_ps(target + c * to_stride, (1 << height) - 1, a[c]);
-      }
+// The first or the second halves of each four lanes of `a` and `b`, interleaved.
+template <int Half>
+INLINE Vec interleave(Vec a, Vec b) {
+#ifdef X86
+  return Half ? X86(unpackhi_ps)(a, b) : X86(unpacklo_ps)(a, b);
 #else
-      Size r = 0;
-#ifdef ELM_AVX2
-      for (; r + 8 <= height && width % 4 == 0; r += 8) {
-        for (Size c = 0; c < width; c += 4) {
-          transpose_8_by_4(source + r * from_stride + c, from_stride, target + c * to_stride + r, to_stride);
-        }
-      }
+  return Vec{a[2 * Half], b[2 * Half], a[2 * Half + 1], b[2 * Half + 1]};
 #endif
-      for (; r < height; r++)
-        for (Size c = 0; c < width; c++) target[c * to_stride + r] = source[r * from_stride + c];
+}
+
+// The even or the odd runs of four lanes in `a`, and then those in `b`.
+template <int Odd>
+INLINE Vec deal(Vec a, Vec b) {
+#if defined(ELM_AVX512)
+  return _mm512_shuffle_f32x4(a, b, Odd ? 0xdd : 0x88);
+#elif defined(ELM_AVX2)
+  return _mm256_permute2f128_ps(a, b, Odd ? 0x31 : 0x20);
+#else
+  return Odd ? b : a;
 #endif
+}
+
+// Lane i is the sum of vector i.
+INLINE Vec sums(const Vec (&vectors)[kLanes]) {
+  Vec a[kLanes / 2];
+  UNROLL for (int r = 0; r < kLanes / 2; r++) {
+    Vec first = vectors[r / 2 * 4 + r % 2], second = vectors[r / 2 * 4 + r % 2 + 2];
+    a[r] = interleave<0>(first, second) + interleave<1>(first, second);
+  }
+  UNROLL for (int r = 0; r < kLanes / 4; r++) a[r] = interleave<0>(a[2 * r], a[2 * r + 1]) + interleave<1>(a[2 * r], a[2 * r + 1]);
+  UNROLL for (int r = 0; r < kLanes / 4 - 1; r++) a[kLanes / 4 + r] = deal<0>(a[2 * r], a[2 * r + 1]) + deal<1>(a[2 * r], a[2 * r + 1]);
+  return a[kLanes / 2 - 2];
+}
+
+INLINE float largest(Vec v) {
+  UNROLL for (int width = kLanes; width > 1; width /= 2)
+    v = width > 4 ? larger(deal<0>(v, v), deal<1>(v, v)) : larger(interleave<0>(v, v), interleave<1>(v, v));
+  return v[0];
+}
+
+// One square of `transpose`. Lanes change places within runs of four, and then the runs do.
+INLINE void transpose_square(const float* from, Size from_stride, float* to, Size to_stride) {
+  Vec a[kLanes], b[kLanes];
+  UNROLL for (int r = 0; r < kLanes; r++, from += from_stride) a[r] = load(from);
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    UNROLL for (int r = 0; r < kLanes; r++) {
+      int near = r / 4 * 4 + r % 4 / 2, far = r / 4 * 8 % kLanes + r % 4;
+      if (round < 4) b[r] = r % 2 ? interleave<1>(a[near], a[near + 2]) : interleave<0>(a[near], a[near + 2]);
+      else b[r] = r < kLanes / 2 ? deal<0>(a[far], a[(far + 4) % kLanes]) : deal<1>(a[far], a[(far + 4) % kLanes]);
+    }
+    UNROLL for (int r = 0; r < kLanes; r++) a[r] = b[r];
+  }
+  UNROLL for (int c = 0; c < kLanes; c++, to += to_stride) store(to, a[c]);
+}
+
+// to[c][r] = from[r][c]. It only moves words, so they may be pairs of bf16 or codes.
+NOINLINE inline void transpose(const float* from, Size from_stride, float* to, Size to_stride, Size rows, Size columns) {
+  if (rows < kLanes || columns < kLanes) {
+    for (Size r = 0; r < rows; r++)
+      for (Size c = 0; c < columns; c++) std::memcpy(to + c * to_stride + r, from + r * from_stride + c, 4);
+    return;
+  }
+  // The last squares overlap those before them.
+  for (Size r0 = 0; r0 < rows; r0 += kLanes) {
+    for (Size c0 = 0; c0 < columns; c0 += kLanes) {
+      Size r = std::min(r0, rows - kLanes), c = std::min(c0, columns - kLanes);
+      transpose_square(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
     }
   }
 }

@@ -8,6 +8,8 @@
 struct Floats {
   static constexpr int kPerWord = 1;
   static INLINE Vec add_product(Vec total, Vec a, Vec b) { return total + a * b; }
+  static INLINE void pack(const float* from, Size count, float* to) { std::copy_n(from, count, to); }
+  static INLINE Vec pair(Vec first, Vec) { return first; }
 };
 
 #if defined(ELM_AVX512) && defined(__AVX512BF16__)
@@ -16,6 +18,12 @@ struct Floats {
 struct Pairs {
   static constexpr int kPerWord = 2;
   static INLINE Vec add_product(Vec total, Vec a, Vec b) { return _mm512_dpbf16_ps(total, (__m512bh)a, (__m512bh)b); }
+  static INLINE void pack(const float* from, Size count, float* to) {
+    for (Size at = 0; at < count; at += kLanes) _mm256_storeu_ps(to + at / 2, (__m256)_mm512_cvtneps_pbh(load(from + at)));
+  }
+  static INLINE Vec pair(Vec first, Vec second) {
+    return (Vec)_mm512_permutexvar_epi16((Raw)(lanes() | (lanes() + 16) << 16), (Raw)_mm512_cvtne2ps_pbh(second, first));
+  }
 };
 #else
 using Pairs = Floats;
@@ -35,6 +43,15 @@ struct Rows {
   float* operator[](Size row) const { return data + row * stride; }
   operator Strided() const { return {data, stride, 1}; }
 };
+
+// Makes a row of words from each two rows of floats, with zeros past the last.
+template <class Word>
+void pair_rows(Strided from, Rows to, Size rows, Size columns) {
+  for (Size r = 0; r < rows; r += 2, from.data += 2 * from.row) {
+    for (Size c = 0; c < columns; c += kLanes)
+      store(to[r / 2] + c, Word::pair(load(from.data + c), r + 1 < rows ? load(from.data + from.row + c) : Vec{}));
+  }
+}
 
 template <class Word, int Height, int Vectors>
 void multiply_tile(Rows c, Strided a, Rows b, Size depth, bool add) {

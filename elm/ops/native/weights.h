@@ -31,9 +31,9 @@ INLINE float widen(int32_t code) {
   return read<float>(&wide);
 }
 
-// For a run of blocks: weight = level * scale + offset. Without zero points, `offsets` is null.
+// For a run of blocks: weight = (level - zero) * scale. Without zero points, `zeros` is null.
 struct Blocks {
-  const float *scales, *offsets;
+  const float *scales, *zeros;
 };
 
 struct Weights {
@@ -65,32 +65,26 @@ constexpr Size kPrefetchScales = 512;
 
 // The blocks of a few rows in fp32, so that no inner loop depends on how they are stored. They last until the thread's next call.
 NOINLINE inline Blocks packed_blocks(const Weights& w, Size row, Size rows) {
-  thread_local Scratch widened_memory, offset_memory;
+  thread_local Scratch scale_memory, zero_memory;
   Size first = row * w.blocks, count = rows * w.blocks;
-  auto widened = [&](auto* stored, auto convert) {
-    float* scales = widened_memory.floats(count);
-    for (Size at = 0; at < count; at += 32) __builtin_prefetch(stored + first + count + kPrefetchScales + at);
-    for (Size at = 0; at < count; at++) scales[at] = convert(stored[first + at]);
-    return scales;
+  auto widened = [&](auto* stored, auto convert, Scratch& memory) {
+    float* values = memory.floats(count);
+    for (Size at = 0; at < count; at += 64 / sizeof *stored) __builtin_prefetch(stored + first + count + kPrefetchScales + at, 0, 2);
+    for (Size at = 0; at < count; at++) values[at] = convert(stored[first + at]);
+    return values;
   };
   auto shifted = [](uint32_t wide) { return read<float>(&wide); };
   auto* halves = reinterpret_cast<const uint16_t*>(w.scales);
   const float* scales;
   switch (w.scale_type) {
-    case Scales::kBf16: scales = widened(halves, [&](uint32_t code) { return shifted(code << 16); }); break;
-    case Scales::kFp16: scales = widened(halves, [](int32_t code) { return widen<16, 10>(code); }); break;
-    case Scales::kE8M0: scales = widened(w.scales, [&](uint32_t code) { return shifted(code << 23); }); break;
+    case Scales::kBf16: scales = widened(halves, [&](uint32_t code) { return shifted(code << 16); }, scale_memory); break;
+    case Scales::kFp16: scales = widened(halves, [](int32_t code) { return widen<16, 10>(code); }, scale_memory); break;
+    case Scales::kE8M0: scales = widened(w.scales, [&](uint32_t code) { return shifted(code << 23); }, scale_memory); break;
     default: scales = reinterpret_cast<const float*>(w.scales) + first;
   }
   if (!w.zeros) return {scales, nullptr};
-  float* offsets = offset_memory.floats(count);
-  auto from_zeros = [&](auto* zeros) {
-    for (Size at = 0; at < count; at += 64 / sizeof *zeros) __builtin_prefetch(zeros + count + kPrefetchScales + at);
-    for (Size at = 0; at < count; at++) offsets[at] = -zeros[at] * scales[at];
-  };
-  if (w.whole_zeros) from_zeros(static_cast<const int8_t*>(w.zeros) + first);
-  else from_zeros(static_cast<const float*>(w.zeros) + first);
-  return {scales, offsets};
+  if (!w.whole_zeros) return {scales, static_cast<const float*>(w.zeros) + first};
+  return {scales, widened(static_cast<const int8_t*>(w.zeros), [](float zero) { return zero; }, zero_memory)};
 }
 
 template <Codes Type>
@@ -113,7 +107,7 @@ class Decoder {
   INLINE Decoder(const float* table, Blocks blocks, Size block) : table_(table) {
     if constexpr (Bits <= 8) {
       scale_ = splat(blocks.scales[block] * (Type == kFp8 ? kFp8Unit : 1));
-      if constexpr (Offsets) offset_ = splat(blocks.offsets ? blocks.offsets[block] : 0);
+      if constexpr (Offsets) offset_ = splat(blocks.zeros ? -blocks.zeros[block] * blocks.scales[block] : 0);
     }
     if constexpr (Bits < 8 && kLanes > 4) levels_ = scaled(load(table));
   }
@@ -148,7 +142,7 @@ class Decoder {
   }
 
   INLINE Vec look_up(const uint8_t* place, int) const {
-    const Ints lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Ints lane = lanes();
     if constexpr (Bits == 1) return _mm512_mask_blend_ps(read<uint16_t>(place), splat(levels_[0]), splat(levels_[1]));
     Ints index;
     if constexpr (Bits == 2) {

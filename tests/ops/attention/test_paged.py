@@ -69,6 +69,23 @@ def test_ragged_steps_equal_dense_attention(runtime_on, monkeypatch, name, kerne
     assert np.asarray(pool[0]).tobytes() == untouched
 
 
+@pytest.mark.parametrize("window", [NO_WINDOW, 21])
+def test_draft_tokens_have_the_bits_of_single_steps(runtime_on, window):
+    runtime, random, known, drafts = runtime_on("float32"), np.random.default_rng(0), 41, 15
+    q, k, v = (random.normal(size=(drafts, heads, SIZE)).astype(np.float32) for heads in (HEADS, 2, 2))
+    pool, table = random.normal(size=(1, 8, PAGE, 4, SIZE)).astype(np.float32), np.arange(8)[None]
+
+    def attend(pool, start, end):
+        cache = KVCache(pool, None, table, np.array([known + end]), np.array([0, end - start]))
+        new = k[start:end], v[start:end]
+        return attend_paged(q[start:end], new, cache, 0, Scoring(0.25, window=window), runtime)
+
+    together, _ = attend(pool, 0, drafts)
+    for token in range(drafts):
+        alone, (pool, *_) = attend(pool, token, token + 1)
+        np.testing.assert_array_equal(alone[0], together[token])
+
+
 def test_an_unused_slot_adds_no_key_blocks_to_a_chunked_decode(monkeypatch):
     reads, read = [], paged_reference.read
 

@@ -8,7 +8,7 @@ from elm.ops.matmul import cpu
 from elm.ops.matmul.stored import Indexed
 from elm.quant.format import NF4_LEVELS
 from elm.quant.packed import pack, scheme_named
-from tests.ops.matmul.test_products import assert_near, exact, normal
+from tests.ops.matmul.test_products import assert_near, exact, normal, stored
 from tests.packed_weights import SCHEMES, random_packed
 
 # Rows that end inside a vector, a block and a tile, and both sizes of group.
@@ -45,6 +45,14 @@ def test_only_the_rounding_differs_from_the_exact_product(kernel_form, kind):
         for x, products in zip(rounded, multiply(inputs, Indexed(stack, np.int32(1))), strict=True):
             for y in products:
                 assert_near(y, x @ values[1].T, 2e-5)
+
+
+@pytest.mark.parametrize(("kind", "most"), [("int4", 83), ("nf4", 83), ("int8", 83), ("bfloat16", 8)])
+def test_a_token_has_the_same_bits_whatever_tokens_go_with_it(kernel_form, kind, most):
+    weight, x = stored(kind, 100, 576), normal(most, 576)
+    alone = np.concatenate([cpu.matmul(token[None], [weight], True, True)[0] for token in x])
+    for count in (3, 7, most // 5, most):
+        np.testing.assert_array_equal(cpu.matmul(x[:count], [weight], True, True)[0], alone[:count])
 
 
 @pytest.mark.parametrize("tokens", [1, 20])

@@ -142,20 +142,18 @@ OUT_OF_MEMORY = """
 import re, resource
 from pathlib import Path
 import jax, numpy as np
-from tests.ops.native.test_handlers import SPEC, KVCache, attention, ints, ones, paged
+from tests.ops.native.test_handlers import SPEC, Mask, attention, ints, ones, paged
 
 assert attention.available("cpu")
-# One page stands for a very long sequence, whose scores the kernel's threads have no room for.
-pages, size = 2**14, 2**14
-table = np.zeros((2, pages), np.int32)
-cache = KVCache(ones(1, 1, size, 2, 16), None, table, ints([pages * size] * 2), ints([0, 1, 2]))
-call = jax.jit(lambda cache: attention.attend_paged(SPEC, ones(2, 2, 16), (), cache, ints(0), None))
-call = call.lower(cache).compile()
+# The kernel's threads have no room for a block of queries with heads as wide as these.
+wide = ones(1, 1, 2, 2**22)
+mask = Mask((ints([[0]]), ints([[1]])), None)
+call = jax.jit(lambda x: attention.attend(SPEC, x, x, x, mask)).lower(wide).compile()
 jax.block_until_ready(paged())
 used = 1024 * int(re.search(r"VmSize:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, resource.RLIM_INFINITY))
 try:
-    jax.block_until_ready(call(cache))
+    jax.block_until_ready(call(wide))
 except Exception as error:
     print(error)
 print(np.asarray(paged()[0][0]).mean())
