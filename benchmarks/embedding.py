@@ -1,54 +1,80 @@
-"""Embedding texts of mixed lengths beside sentence-transformers, from the strings to the vectors."""
+"""Embedding texts beside sentence-transformers and OpenVINO GenAI, from the strings to the vectors."""
 
+import json
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import MODEL, Case, Figures, shared_file
+from benchmarks import engines
+from benchmarks.harness import MODEL, Case, Figures, shared_file, training_dtype
 
-UNIT = "texts/s"
+Texts = Callable[[], list[str]]
+PASSES = 3
 
 
-def texts(count: int) -> list[str]:
+def paragraphs(count: int) -> list[str]:
     """WikiText's lines as they come: headings of a few tokens, and paragraphs of up to several hundred."""
     lines = shared_file("data/wikitext2_test.txt").read_text().splitlines()
     return [line.strip() for line in lines if line.strip()][:count]
 
 
-def timed(embed: Callable[[list[str]], Any], count: int, request: int) -> Figures:
-    """The first pass, in which elm compiles, is reported apart."""
-    corpus, seconds = texts(count), []
-    for _ in range(2):
+def queries() -> list[str]:
+    return [row["instruction"] for row in json.loads(shared_file("data/alpaca_en.json").read_text())[:256]]
+
+
+def timed(embed: Callable[[list[str]], Any], source: Texts, request: int) -> Figures:
+    """`request` texts are handed over at once. The first pass, in which elm compiles, is reported apart."""
+    corpus, seconds = source(), []
+    for _ in range(1 + PASSES):
         start = time.perf_counter()
         for at in range(0, len(corpus), request):
             embed(corpus[at : at + request])
         seconds.append(time.perf_counter() - start)
-    return {"rate": len(corpus) / seconds[1], "first_pass_s": seconds[0]}
+    return {"rate": PASSES * len(corpus) / sum(seconds[1:]), "first_pass_s": seconds[0]}
 
 
-def elm_embed(dtype: str, count: int, request: int) -> Figures:
+def elm_embed(source: Texts, request: int) -> Figures:
     import elm
 
-    return timed(elm.build_engine(elm.load_config(MODEL, f"loader.dtype={dtype}")).embed, count, request)
+    return timed(elm.build_engine(MODEL).embed, source, request)
 
 
-def peer_embed(dtype: str, count: int, request: int) -> Figures:
+def torch_embed(source: Texts, request: int) -> Figures:
     import torch
     from sentence_transformers import SentenceTransformer
 
-    options = {"dtype": torch.float32 if dtype == "fp32" else torch.bfloat16}
-    return timed(SentenceTransformer(MODEL, device="cpu", model_kwargs=options).encode, count, request)
+    options = {"dtype": torch.bfloat16 if training_dtype() == "bf16" else torch.float32}
+    return timed(SentenceTransformer(MODEL, device="cpu", model_kwargs=options).encode, source, request)
 
 
-def case(model: str, dtype: str, count: int, request: int) -> Case:
-    """`request` texts are handed over at once. The peer sorts those by length, and pads batches of 32."""
-    peers = {"sentence-transformers": partial(peer_embed, dtype, count, request)}
-    return Case(UNIT, partial(elm_embed, dtype, count, request), peers, model=f"sentence-transformers/{model}")
+def openvino_embed(source: Texts, request: int) -> Figures:
+    """The pipeline pads a batch to its longest text, so it gets small batches of sorted texts, which suit it best."""
+    from openvino_genai import TextEmbeddingPipeline as Pipeline
+
+    config = Pipeline.Config(max_length=256, pooling_type=Pipeline.PoolingType.MEAN)
+    pipeline = Pipeline(engines.model_file(MODEL, "openvino-fp32"), "CPU", config)
+
+    def embed(texts: list[str]) -> list[Any]:
+        texts = sorted(texts, key=len)
+        return [pipeline.embed_documents(texts[at : at + 4]) for at in range(0, len(texts), 4)]
+
+    return timed(embed, source, request)
+
+
+def case(name: str, source: Texts, request: int, *, openvino: bool = True) -> Case:
+    model, peers = f"sentence-transformers/{name}", {"sentence-transformers": partial(torch_embed, source, request)}
+    if not openvino:
+        return Case("texts/s", partial(elm_embed, source, request), peers, model=model)
+    peers["OpenVINO"] = partial(openvino_embed, source, request)
+    prepare = partial(
+        engines.prepare_openvino, model, "fp32", "--task", "feature-extraction", "--library", "transformers"
+    )
+    return Case("texts/s", partial(elm_embed, source, request), peers, prepare, model=model)
 
 
 CASES = {
-    "minilm_corpus": case("all-MiniLM-L6-v2", "fp32", 128, 128),
-    "minilm_requests": case("all-MiniLM-L6-v2", "fp32", 128, 32),
-    "mpnet_requests": case("all-mpnet-base-v2", "fp32", 16, 16),
+    "minilm_corpus": case("all-MiniLM-L6-v2", partial(paragraphs, 256), 256),
+    "minilm_query": case("all-MiniLM-L6-v2", queries, 1),
+    "mpnet_requests": case("all-mpnet-base-v2", partial(paragraphs, 16), 16, openvino=False),
 }

@@ -28,7 +28,7 @@ class Case:
     unit: str
     elm: Callable[[], Figures]
     peers: Mapping[str, Callable[[], Figures]]
-    prepare: Callable[[], None] | None = None
+    prepare: Callable[[], object] | None = None
     """Makes files that the contestants need, in a process of its own that is not measured."""
     ceiling: str | None = None
     """What bounds it: `fp32`, `bf16` or `memory`. elm then reports its `work` for each unit of the rate."""
@@ -93,7 +93,8 @@ def _contest(suite: str, name: str, who: str, result: str) -> None:
 
         own_process()  # The contestants stand for elm's commands.
     contestant = {"elm": case.elm, "prepare": case.prepare, "ceilings": measure_ceilings, **case.peers}[who]
-    Path(result).write_text(json.dumps(contestant() or {}))
+    figures = contestant()
+    Path(result).write_text(json.dumps({} if who == "prepare" else figures))
 
 
 if __name__ == "__main__":
