@@ -180,7 +180,7 @@ class AudioEmbedding(nnx.Module):
     def __call__(self, features: Float[Array, "batch mel frames"]) -> Float[Array, "batch source embed"]:
         x = features.swapaxes(1, 2)
         for conv in (self.conv1, self.conv2):
-            x = jax.nn.gelu(conv(x), approximate=False)
+            x = ACTIVATIONS["gelu"](conv(x))
         return x + self.positions.get_value()
 
 

@@ -28,9 +28,9 @@ from elm.parallel.mesh import Axes, Layout
 VOCABULARY_MODULES = ("embedding", "head", "per_layer.table")
 
 
-def rounded_up(length: int) -> int:
-    """Round up to a power of two, and to at least 32, so that few shapes are compiled."""
-    return max(1 << (length - 1).bit_length(), 32)
+def rounded_up(length: int, least: int = 32) -> int:
+    """Round up to a power of two, so that few shapes are compiled."""
+    return max(1 << (length - 1).bit_length(), least)
 
 
 def padded_batch(rows: Sequence[Sequence[int]]) -> Inputs:

@@ -6,7 +6,6 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -37,7 +36,6 @@ class CausalReranker(Predictor):
         return self._call(_score, batch, self._score_tokens)
 
 
-@jax.jit(static_argnums=2)
 def _score(model: CausalLM, inputs: Inputs, tokens: tuple[int, ...]) -> Array:
     last = end_token(model.forward(inputs).hidden, inputs, last=True)
     logits = model.vocabulary_head()(last[:, None])[:, 0, np.array(tokens)]

@@ -174,7 +174,6 @@ class TextEmbeddingPredictor(EmbeddingPredictor):
         return outputs
 
 
-@jax.jit(static_argnums=2)
 def _pooled(model: Embedder, inputs: Inputs, pooling: Pooling) -> Array:
     rows, length = inputs.ids.shape
     vectors = pooling(model, model.forward(inputs).hidden, inputs, length // SHORTEST_TEXT)
@@ -190,7 +189,7 @@ def packed_batches(
 ) -> Iterator[tuple[Inputs, list[np.ndarray]]]:
     """Yield each batch, with the indices of the inputs that each of its rows holds."""
     lengths = np.array([max(len(encoded.ids), SHORTEST_TEXT) for encoded in inputs])
-    length = rounded_up(int(max(lengths.max(), min(lengths.sum(), _SHORTEST_FULL_ROW, max_tokens))))
+    length = rounded_up(int(max(lengths.max(), min(lengths.sum(), _SHORTEST_FULL_ROW, max_tokens))), least=16)
     members, bounds = pack(lengths, length)
     rows, size = np.split(members, bounds[1:-1]), max(min(max_tokens // length, max_rows), 1)
     size = 1 << (size.bit_length() - 1)

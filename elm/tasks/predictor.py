@@ -1,13 +1,13 @@
 """The engine of the tasks that generate no text: one forward pass for each input, in batches of similar lengths."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from elm.config import InferenceConfig, RunConfig
 from elm.data.answers import with_absolute_media
@@ -49,6 +49,8 @@ class Predictor:
         self.model, self.reader, self.tokenizer = model, reader, reader.chat.tokenizer
         self._rows, self._tokens = rows, tokens or BATCHED_TOKENS
         self._lock = threading.Lock()
+        # Flattening a model takes as long as a small one's pass, so it is done once.
+        self._weights, self._structure = jax.tree.flatten(model)
 
     def classify(self, inputs: Any) -> list[Any]:
         raise self._needs("sequence-classification")
@@ -126,17 +128,21 @@ class Predictor:
     def _forward(self, batch: Inputs) -> np.ndarray:
         return self._call(_read_out, batch)
 
-    def _call(self, function: Callable[..., Array], *arguments: Any) -> np.ndarray:
-        """Run one pass at a time, since each takes the whole device."""
+    def _call(self, function: Callable[..., Array], inputs: PyTree, *static: Hashable) -> np.ndarray:
+        """Run `function(model, inputs, *static)`, compiled. One pass runs at a time, as it takes the whole device."""
         with self._lock:
             raise_if_cancelled()
-            return np.asarray(function(self.model, *arguments))
+            return np.asarray(_apply(self._weights, inputs, self._structure, function, static))
 
     def _needs(self, task: str) -> RequestError:
         return RequestError(f"The model's task is {self.model.task}. For this, set model.task={task}.")
 
 
-@jax.jit
+@jax.jit(static_argnums=(2, 3, 4))
+def _apply(weights: PyTree, inputs: PyTree, structure: Any, function: Callable[..., Array], static: tuple) -> Array:
+    return function(structure.unflatten(weights), inputs, *static)
+
+
 def _read_out(model: Classifier, inputs: Inputs) -> Array:
     return model.scores(inputs)
 

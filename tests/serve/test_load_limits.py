@@ -12,7 +12,7 @@ from elm.serve import limits as uploads
 from elm.serve.errors import ApiError
 from elm.serve.limits import Admission
 from elm.serve.routes.predictions import PredictionService
-from elm.tasks import embedding
+from elm.tasks import predictor
 from tests.encoders import write_bert
 
 LARGE = uploads.LARGE_BODY_BYTES + 1
@@ -66,13 +66,13 @@ def test_a_long_list_leaves_room_for_others_and_ends_when_its_client_leaves(tmp_
     service = PredictionService(elm.build_engine(config), config.inference)
     state = SimpleNamespace(passes=0, begun=threading.Event(), go_on=threading.Event())
 
-    def counted(*arguments, real=embedding._pooled):
+    def counted(*arguments, real=predictor._apply):
         state.passes += 1
         state.begun.set()
         state.go_on.wait()
         return real(*arguments)
 
-    monkeypatch.setattr(embedding, "_pooled", counted)
+    monkeypatch.setattr(predictor, "_apply", counted)
 
     async def scenario():
         leaving, staying = asyncio.Queue(), asyncio.Queue()

@@ -26,7 +26,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "tanh": jnp.tanh,
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    # jax.nn.gelu uses erfc, which is several times slower on a CPU.
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "gelu_new": jax.nn.gelu,
     "gelu_fast": jax.nn.gelu,
