@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "simd.h"
+#include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -91,9 +91,10 @@ class Call {
 
 // Turns a kernel's entry point into a handler, which reports a failed check or allocation as XLA's error.
 template <auto Entry, class... Attributes>
-ffi::Error handle(ffi::RemainingArgs arguments, ffi::RemainingRets results, Attributes... attributes) {
+ffi::Error handle(ffi::ThreadPool xla, ffi::RemainingArgs arguments, ffi::RemainingRets results, Attributes... attributes) {
   try {
     Call call(arguments, results);
+    Pool::borrow = [xla](auto task) mutable { xla.Schedule(std::move(task)); };
     Entry(call, attributes...);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {

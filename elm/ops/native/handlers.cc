@@ -66,6 +66,7 @@ void Matmul(Call& call, Size type, Size block, bool in_bf16, bool in_int8) {
   auto has_words = [&](const Product& p) { return fits_vectors(p.weights, columns) && p.weights.row_bytes % 4 == 0; };
   require(!in_int8 || (type <= kInt8 && std::all_of(products.begin(), products.end(), has_words)), "weight", "cannot take rounded inputs");
   if (!tokens) return;
+  Pool::expect(tokens);
   if (in_int8) integer_matmul(x, tokens, columns, products);
   else with_codes(type, [&](auto known) { matmul<known.value>(x, tokens, columns, products, in_bf16); });
 }
@@ -122,7 +123,7 @@ void add_adapters(Call& call, const Buffer& a) {
   starts.check(m.starts[0] >= 0 && m.starts[m.adapters] <= ranks, "are outside the factors");
   starts.check(std::is_sorted(m.starts, m.starts + m.adapters + 1), "must not decrease");
   require(std::all_of(m.ids, m.ids + m.tokens, below(m.adapters)), "an id", "is outside the adapters");
-  m.run();
+  Pool::expect(m.tokens), m.run();
 }
 
 // (a, b, x, starts, layer, ids, y) -> y, in place.
@@ -236,7 +237,7 @@ void attend_paged(Call& call, Buffer pool, Scoring scoring, Size window, bool ca
   if (p.kScaled) p.scales = call.output("scales").template as<float>({layers, pages, p.page_size, token_rows}) + first_row;
   p.mixed = call.output("output").as<float>({p.tokens, p.heads, p.size});
   p.lse = call.output("lse").as<float>({p.tokens, p.heads});
-  p.run();
+  Pool::expect(p.tokens), p.run();
 }
 
 // (q, k, v, page_table, kv_lengths, query_starts, layer, bias, pool[, scales]) -> (pool[, scales], output, lse), in place.
@@ -321,10 +322,10 @@ void RecurrentInSlots(Call& call) {
     require(r.read_slots[at] < slots && r.write_slots[at] >= 0 && r.write_slots[at] < slots, "a slot", "is outside the pool");
     require(r.commit_lengths[at] > 0, "commit_lengths", "must be positive");
   }
-  r.run(output);
+  Pool::expect(r.tokens), r.run(output);
 }
 
-auto buffers() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets(); }
+auto buffers() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets(); }
 auto stored() { return buffers().Attr<Size>("codes").Attr<Size>("block").Attr<bool>("in_bf16"); }
 auto scored() { return buffers().Attr<float>("scale").Attr<float>("soft_cap"); }
 
@@ -332,7 +333,7 @@ auto scored() { return buffers().Attr<float>("scale").Attr<float>("soft_cap"); }
 
 #pragma GCC visibility push(default)
 extern "C" void elm_start(int threads) { pool = new Pool(threads); }
-extern "C" int elm_products_are_right(int rounded) { return products_are_right(rounded); }
+extern "C" int elm_products_are_right(int rounded) { return Pool::expect(0), products_are_right(rounded); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_matmul, (handle<Matmul, Size, Size, bool, bool>), stored().Attr<bool>("in_int8"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_input_gradient, (handle<InputGradient, Size, Size, bool>), stored());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(elm_weight_gradient, (handle<WeightGradient, bool>), buffers().Attr<bool>("in_bf16"));

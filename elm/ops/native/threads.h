@@ -1,10 +1,10 @@
-// A pool whose workers spin briefly between jobs. A decode step has hundreds of jobs of a few microseconds each,
-// and waking a sleeping thread takes longer than that.
+// A pool whose workers spin between jobs, since a decode step has hundreds that take less time than waking a thread.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <thread>
 
@@ -29,7 +29,8 @@ class Pool {
     count_ = count;
     unfinished_.store(count, std::memory_order_relaxed);
     unclaimed_.store(count);
-    if (sleepers_.load() > 0) {
+    for (Size helper = 1; borrow && helper < std::min<Size>(size, count); helper++) borrow([this] { work(); });
+    if (!borrow && sleepers_.load() > 0) {
       { std::lock_guard<std::mutex> guard(sleep_); }
       wake_.notify_all();
     }
@@ -39,6 +40,9 @@ class Pool {
   }
 
   const int size;
+  // Runs a task on XLA's threads, which many tokens keep awake. The workers would compete with them.
+  static inline thread_local std::function<void(std::function<void()>)> borrow;
+  static void expect(Size tokens) { if (tokens <= 32) borrow = nullptr; }
 
  private:
   static void relax(int spins) {
@@ -53,7 +57,7 @@ class Pool {
     for (Size left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0;) {
       try {
         call_(task_, count_ - left);
-      } catch (const std::exception&) {  // Only allocations fail here. An exception that left a worker would abort.
+      } catch (const std::exception&) {  // Only allocations fail. Leaving a worker would abort.
         failed_ = true;
       }
       unfinished_.fetch_sub(1, std::memory_order_release);
