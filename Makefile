@@ -4,6 +4,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 CUDA ?= .venv-cuda
 MERGEKIT ?= .venv-mergekit
+export ELM_OPENVINO ?= .venv-openvino
 # pyproject.toml describes the markers.
 MARKS ?= not exhaustive
 # The folder of public data sets and reference outputs that the peer tests and benchmarks read.
@@ -39,6 +40,14 @@ $(MERGEKIT)/.installed:
 	$(PYTHON) -m venv $(MERGEKIT)
 	$(MERGEKIT)/bin/pip install --quiet uv torch==2.13.0
 	$(MERGEKIT)/bin/uv pip install --quiet --compile-bytecode --python $(MERGEKIT) mergekit==0.1.5
+	touch $@
+
+# OpenVINO's converter pins an older transformers.
+$(ELM_OPENVINO)/.installed:
+	$(PYTHON) -m venv $(ELM_OPENVINO)
+	$(ELM_OPENVINO)/bin/pip install --quiet uv torch==2.13.0
+	echo torchvision > $(ELM_OPENVINO)/excluded.txt
+	$(ELM_OPENVINO)/bin/uv pip install --quiet --python $(ELM_OPENVINO) --excludes $(ELM_OPENVINO)/excluded.txt 'optimum-intel[openvino]' nncf torch==2.13.0
 	touch $@
 
 demo: install
@@ -92,7 +101,11 @@ $(PEERS)/.llama-cpp: | $(PEERS)/.installed
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PEERS)/bin/pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	touch $@
 
-bench: $(PEERS)/.installed $(PEERS)/.llama-cpp $(MERGEKIT)/.installed
+$(PEERS)/.engines: $(PEERS)/.installed | $(PEERS)/.llama-cpp $(ELM_OPENVINO)/.installed
+	$(PEERS)/bin/uv pip install --quiet --python $(PEERS) openvino-genai faster-whisper
+	touch $@
+
+bench: $(PEERS)/.engines $(MERGEKIT)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
 
 $(PEERS)/llama-avx2: | $(PEERS)/.installed
@@ -100,10 +113,10 @@ $(PEERS)/llama-avx2: | $(PEERS)/.installed
 	$(PEERS)/bin/pip install --quiet --no-cache-dir --no-deps --no-binary llama-cpp-python --target $@ llama-cpp-python
 
 # Both sides keep to AVX2, as on most laptops.
-bench-avx2: CASES = decoding.int4_large decoding.int8_large training.dense_fp32 training.sft generation.batch_fp32
-bench-avx2: $(PEERS)/.llama-cpp $(PEERS)/llama-avx2
+bench-avx2: CASES = decoding.int4_large embedding.minilm_corpus embedding.minilm_query training.dense_fp32 generation.batch_fp32
+bench-avx2: $(PEERS)/.engines $(PEERS)/llama-avx2
 	ELM_KERNELS=avx2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 PYTHONPATH=$(PEERS)/llama-avx2 \
-	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
+	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 CT2_FORCE_CPU_ISA=AVX2 \
 	$(PEERS)/bin/python -m benchmarks $(CASES) --out runs/benchmarks-avx2.json $(ARGS)
 
 # It installs nothing: $(PYTHON) needs elm with its `cuda` extra, and PyTorch for CUDA. ELM_BENCH_TINY=1 runs on a CPU.

@@ -1,4 +1,4 @@
-"""Embedding texts beside sentence-transformers and OpenVINO GenAI, from the strings to the vectors."""
+"""Embedding texts beside sentence-transformers and OpenVINO, from the strings to the vectors."""
 
 import json
 import time
@@ -6,11 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from benchmarks import engines
 from benchmarks.harness import MODEL, Case, Figures, shared_file, training_dtype
 
 Texts = Callable[[], list[str]]
 PASSES = 3
+OPENVINO_BATCH = 2
 
 
 def paragraphs(count: int) -> list[str]:
@@ -49,16 +52,36 @@ def torch_embed(source: Texts, request: int) -> Figures:
 
 
 def openvino_embed(source: Texts, request: int) -> Figures:
-    """The pipeline pads a batch to its longest text, so it gets small batches of sorted texts, which suit it best."""
-    from openvino_genai import TextEmbeddingPipeline as Pipeline
+    """The bare runtime, which is faster than GenAI's pipeline. A corpus is sorted, and has a stream for each core."""
+    import openvino
+    from tokenizers import Tokenizer
 
-    config = Pipeline.Config(max_length=256, pooling_type=Pipeline.PoolingType.MEAN)
-    pipeline = Pipeline(engines.model_file(MODEL, "openvino-fp32"), "CPU", config)
+    folder = engines.model_file(MODEL, "openvino-fp32")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_truncation(256)
+    tokenizer.enable_padding()
+    streams = {"NUM_STREAMS": min(request, engines.THREADS), "INFERENCE_NUM_THREADS": engines.THREADS}
+    model = openvino.Core().compile_model(folder / "openvino_model.xml", "CPU", streams)
+    single, queue, vectors = model.create_infer_request(), openvino.AsyncInferQueue(model), []
 
-    def embed(texts: list[str]) -> list[Any]:
+    def inputs(texts: list[str]) -> dict[str, np.ndarray]:
+        ids, mask = np.array([(each.ids, each.attention_mask) for each in tokenizer.encode_batch(texts)]).swapaxes(0, 1)
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+
+    def pool(done: Any, mask: np.ndarray) -> None:
+        sums = (mask[:, None].astype(np.float32) @ done.get_output_tensor(0).data)[:, 0]
+        vectors.append(sums / np.linalg.norm(sums, axis=-1, keepdims=True))
+
+    def embed(texts: list[str]) -> None:
+        if len(texts) == 1:
+            single.infer(batch := inputs(texts))
+            return pool(single, batch["attention_mask"])
         texts = sorted(texts, key=len)
-        return [pipeline.embed_documents(texts[at : at + 4]) for at in range(0, len(texts), 4)]
+        for at in range(0, len(texts), OPENVINO_BATCH):
+            queue.start_async(batch := inputs(texts[at : at + OPENVINO_BATCH]), batch["attention_mask"])
+        return queue.wait_all()
 
+    queue.set_callback(pool)
     return timed(embed, source, request)
 
 

@@ -1,4 +1,4 @@
-"""whisper-tiny beside `transformers.generate`, from WAV files to text, with language detection. It needs espeak-ng."""
+"""Whisper beside transformers and faster-whisper, from WAV files to text in a detected language. It needs espeak-ng."""
 
 import json
 import subprocess
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import engines
 from benchmarks.harness import MODEL, Case, Figures, shared_file
 
 FOLDER = Path("runs/benchmarks/speech")
@@ -51,7 +52,7 @@ def timed(transcribe: Callable[[list[Path]], list[str]], files: list[Path]) -> F
 def elm_transcribe(files: list[Path]) -> Figures:
     import elm
 
-    engine = elm.build_engine(elm.load_config(MODEL, "loader.dtype=fp32"))
+    engine = elm.build_engine(MODEL)
     engine.warm_up()
     engine.transcribe({"array": np.zeros(RATE), "sampling_rate": RATE}, max_tokens=4)
     return timed(lambda paths: [each.text for each in engine.transcribe(paths)], files)
@@ -74,9 +75,36 @@ def torch_transcribe(files: list[Path]) -> Figures:
     return timed(transcribe, files)
 
 
-def case(files: list[Path]) -> Case:
-    elm, peers = partial(elm_transcribe, files), {"transformers": partial(torch_transcribe, files)}
-    return Case("seconds of sound/s", elm, peers, prepare, model="openai/whisper-tiny")
+def prepare_converted(model: str) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    prepare()
+    if not (target := engines.model_file(model, "ctranslate2-int8")).exists():
+        converter = TransformersConverter(model, copy_files=["tokenizer.json", "preprocessor_config.json"])
+        converter.convert(str(target), quantization="int8")
 
 
-CASES = {"batch": case(CLIPS), "long": case(LONG)}
+def faster_whisper(files: list[Path]) -> Figures:
+    """Greedy, as elm is. Its default of five beams is slower."""
+    from faster_whisper import WhisperModel
+
+    folder = engines.model_file(MODEL, "ctranslate2-int8")
+    model = WhisperModel(str(folder), "cpu", compute_type="int8", cpu_threads=engines.THREADS)
+
+    def text(samples: np.ndarray, **options: int) -> str:
+        options |= {"beam_size": 1, "temperature": 0, "without_timestamps": files != LONG}
+        return "".join(segment.text for segment in model.transcribe(samples, **options)[0])
+
+    text(np.zeros(RATE, np.float32), max_new_tokens=4)
+    return timed(lambda paths: [text(samples_of(path)) for path in paths], files)
+
+
+def case(name: str, files: list[Path]) -> Case:
+    model = f"openai/whisper-{name}"
+    peers = {"transformers": partial(torch_transcribe, files), "faster-whisper int8": partial(faster_whisper, files)}
+    return Case(
+        "seconds of sound/s", partial(elm_transcribe, files), peers, partial(prepare_converted, model), model=model
+    )
+
+
+CASES = {"batch": case("tiny", CLIPS), "long": case("tiny", LONG), "small": case("small", CLIPS[:4])}
