@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness import MODEL
+
 THREADS = len(os.sched_getaffinity(0))
 # OpenVINO reports its use to Intel, except in CI.
 os.environ["CI"] = "true"
@@ -18,6 +20,19 @@ def model_file(model: str, name: str) -> Path:
 
 def gguf_file(model: str, kind: str) -> Path:
     return model_file(model, f"{kind}.gguf")
+
+
+def prepare_random(folder: Path, family: str, sizes: dict[str, Any]) -> None:
+    """Save random weights with the default model's tokenizer, for a family that has no small published model."""
+    import torch
+    import transformers
+
+    if not (folder / "tokenizer.json").exists():
+        torch.manual_seed(0)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **sizes)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
 
 
 def _export(model: str, target: Path, *arguments: str) -> Path:

@@ -76,8 +76,8 @@ def elm_prefix(dtype: str, cached: bool) -> Figures:
 
 
 @contextmanager
-def elm_server(dtype: str) -> Iterator[str]:
-    command = [sys.executable, "-m", "elm", "serve", MODEL, f"loader.dtype={dtype}", NO_SPECULATION, "--port", "0"]
+def elm_server(*overrides: str) -> Iterator[str]:
+    command = [sys.executable, "-m", "elm", "serve", MODEL, *overrides, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield next(found[0] for line in process.stderr or () if (found := re.search(r"http://\S+/v1", line)))
@@ -85,15 +85,19 @@ def elm_server(dtype: str) -> Iterator[str]:
             process.terminate()
 
 
+def post_json(url: str, body: dict[str, Any]) -> Any:
+    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+        return json.load(response)
+
+
 def post(address: str, work: tuple[list[int], int]) -> int:
     body = {"prompt": work[0], "max_tokens": work[1], "temperature": 0, "ignore_eos": True}
-    with urllib.request.urlopen(f"{address}/completions", json.dumps(body).encode()) as response:
-        return json.load(response)["usage"]["completion_tokens"]
+    return post_json(f"{address}/completions", body)["usage"]["completion_tokens"]
 
 
 def elm_http(dtype: str) -> Figures:
     start = time.perf_counter()
-    with elm_server(dtype) as address, ThreadPoolExecutor(64) as clients:
+    with elm_server(f"loader.dtype={dtype}", NO_SPECULATION) as address, ThreadPoolExecutor(64) as clients:
         post(address, (prompt_of(32, 99), 1))
         ready = time.perf_counter()
         tokens = sum(clients.map(partial(post, address), mixed_work()))
