@@ -17,7 +17,6 @@ from jaxtyping import Array
 from elm.config import RunConfig
 from elm.console import notice
 from elm.data import Batches, RowEncoder
-from elm.data.batches import pack
 from elm.data.chat.messages import as_list, is_blank, read_text
 from elm.data.chat.template import Chat
 from elm.data.encoders import Example, encode_text, is_cut
@@ -27,26 +26,20 @@ from elm.evaluate import Scores
 from elm.evaluate.metrics import mean_metrics, ranking_metrics
 from elm.formats.hf.export import copy_pooling, unused_pooler
 from elm.layers.inputs import Inputs
-from elm.models.base import Model, rounded_up
+from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.embedder import Embedder, Pooling, unit_length
 from elm.models.image_models import DualEncoder
 from elm.models.sentence_transformers import EmbeddingSettings, readable_dense
-from elm.process import cpu_count
 from elm.tasks.base import USUAL_TRAINING, EnginePlan, ResolveGeneration, Scorer, Starter, sequences_of
 from elm.tasks.image_classification import ImageInputReader, ImagePredictor
 from elm.tasks.inputs import Encoded, InputReader
-from elm.tasks.predictor import BATCHED_TOKENS, PredictionTask, Predictor, resolve_predictor
+from elm.tasks.packing import SHORTEST_TEXT, PackedPredictor
+from elm.tasks.predictor import PredictionTask, Predictor, resolve_predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
 from elm.train.objectives.base import GroupObjective, Objective, Terms
 
 MAX_NEGATIVES = 64
-# A CPU is at full speed with this many. Small passes stay in its cache, and leave few rows empty.
-_PACKED_TOKENS_PER_CORE = 256
-
-SHORTEST_TEXT = 8
-"""A shorter text still takes this many positions, which bounds the number of texts in a row."""
-_SHORTEST_FULL_ROW = 128
 
 
 @dataclass(frozen=True)
@@ -157,21 +150,13 @@ class ImageEmbeddingPredictor(ImagePredictor, EmbeddingPredictor):
     """Embeds images and texts in one space, as CLIP and SigLIP do."""
 
 
-class TextEmbeddingPredictor(EmbeddingPredictor):
-    """Packs several texts into each row, so that it computes almost no padding."""
-
-    def __init__(self, pooling: Pooling, model: Embedder, reader: InputReader, rows: int, tokens: int | None) -> None:
-        if tokens is None and model.runtime.layout.platform == "cpu":
-            tokens = min(BATCHED_TOKENS, _PACKED_TOKENS_PER_CORE * cpu_count())
-        super().__init__(model, reader, rows, tokens)
+class TextEmbeddingPredictor(PackedPredictor, EmbeddingPredictor):
+    def __init__(self, pooling: Pooling, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._pooling = pooling
 
-    def _by_index(self, inputs: Sequence[Encoded]) -> dict[int, np.ndarray]:
-        outputs: dict[int, np.ndarray] = {}
-        for batch, rows in packed_batches(inputs, self._rows, self._tokens):
-            for indices, vectors in zip(rows, self._call(_pooled, batch, self._pooling), strict=False):
-                outputs |= zip(indices.tolist(), vectors[: len(indices)].copy(), strict=True)
-        return outputs
+    def _forward(self, batch: Inputs) -> np.ndarray:
+        return self._call(_pooled, batch, self._pooling)
 
 
 def _pooled(model: Embedder, inputs: Inputs, pooling: Pooling) -> Array:
@@ -182,34 +167,6 @@ def _pooled(model: Embedder, inputs: Inputs, pooling: Pooling) -> Array:
 
 def _unit_length(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-
-
-def packed_batches(
-    inputs: Sequence[Encoded], max_rows: int, max_tokens: int
-) -> Iterator[tuple[Inputs, list[np.ndarray]]]:
-    """Yield each batch, with the indices of the inputs that each of its rows holds."""
-    lengths = np.array([max(len(encoded.ids), SHORTEST_TEXT) for encoded in inputs])
-    length = rounded_up(int(max(lengths.max(), min(lengths.sum(), _SHORTEST_FULL_ROW, max_tokens))), least=16)
-    members, bounds = pack(lengths, length)
-    rows, size = np.split(members, bounds[1:-1]), max(min(max_tokens // length, max_rows), 1)
-    size = 1 << (size.bit_length() - 1)
-    for start in range(0, len(rows), size):
-        yield _batch(inputs, rows[start : start + size], length), rows[start : start + size]
-
-
-def _batch(inputs: Sequence[Encoded], rows: list[np.ndarray], length: int) -> Inputs:
-    arrays: Any = np.zeros((4, 1 << (len(rows) - 1).bit_length(), length), np.int32)
-    ids, positions, segment_ids, token_types = arrays
-    for row, members in enumerate(rows):
-        start = 0
-        for segment, text in enumerate((inputs[index] for index in members), 1):
-            place = row, slice(start, start + len(text.ids))
-            ids[place] = text.ids
-            positions[place] = np.arange(len(text.ids))
-            segment_ids[place] = segment
-            token_types[place] = text.types or 0
-            start += len(text.ids)
-    return Inputs(ids, positions, segment_ids, token_types)
 
 
 class FeatureExtraction(PredictionTask):

@@ -13,7 +13,7 @@ from elm.data.tokens import Span, require_unicode
 from elm.errors import DataError
 from elm.tasks.base import values_of
 from elm.tasks.inputs import Encoded, InputReader
-from elm.tasks.predictor import Predictor
+from elm.tasks.packing import PackedPredictor
 
 MAX_CHARACTERS = 1_000_000
 OVERLAP = 128
@@ -108,7 +108,9 @@ class WindowReader(InputReader):
         raise NotImplementedError
 
 
-class WindowPredictor(Predictor):
+class WindowPredictor(PackedPredictor):
+    by_token = True
+
     def _by_window(self, inputs: Sequence[Windowed]) -> list[tuple[Windowed, list[np.ndarray]]]:
         """Return each input with the logits of its windows."""
         typed = self.model.description.spec.embedding.token_types > 1

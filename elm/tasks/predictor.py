@@ -21,10 +21,13 @@ from elm.models.description import REGRESSION, Description
 from elm.models.sentence_transformers import score_activation
 from elm.models.transformer import Classifier
 from elm.ops.runtime import not_finite
+from elm.process import cpu_count
 from elm.tasks.base import EnginePlan, ResolveGeneration, Task, unused_setting
 from elm.tasks.inputs import Encoded, InputReader, raise_if_cancelled, scores_pairs
 
-BATCHED_TOKENS = 8192
+_BATCHED_TOKENS = 8192
+# A CPU is at full speed with this many. Small passes stay in its cache, and leave few rows empty.
+_TOKENS_PER_CORE = 512
 
 # A row may hold its right answer under the name of a result's field. The output keeps that under another name.
 _REFERENCES = {
@@ -47,7 +50,9 @@ class Predictor:
     def __init__(self, model: Model, reader: InputReader, rows: int, tokens: int | None) -> None:
         """One pass takes at most `rows` rows and, unless one input is longer, `tokens` tokens."""
         self.model, self.reader, self.tokenizer = model, reader, reader.chat.tokenizer
-        self._rows, self._tokens = rows, tokens or BATCHED_TOKENS
+        if tokens is None and model.runtime.layout.platform == "cpu":
+            tokens = min(_BATCHED_TOKENS, _TOKENS_PER_CORE * cpu_count())
+        self._rows, self._tokens = rows, tokens or _BATCHED_TOKENS
         self._lock = threading.Lock()
         # Flattening a model takes as long as a small one's pass, so it is done once.
         self._weights, self._structure = jax.tree.flatten(model)

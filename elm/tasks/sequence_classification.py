@@ -44,6 +44,7 @@ from elm.tasks.classification import (
     label_scorer,
 )
 from elm.tasks.inputs import Encoded, PairTemplate
+from elm.tasks.packing import SHORTEST_TEXT, PackedPredictor
 from elm.tasks.predictor import PredictionTask, Predictor
 from elm.train.auxiliary import DeviceBatch, inputs_of
 from elm.train.objectives.base import EXAMPLE, GroupObjective, Objective, Terms, unpadded
@@ -56,9 +57,11 @@ class SequenceClassifier(Classifier):
         self.classifier = self.head_layer(len(description.labels), bias=pooled)
 
     def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch labels"]:
+        return self.through_head("classifier", self.pooled(hidden, inputs), inputs)
+
+    def pooled(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch embed"]:
         spec = self.description.spec
-        pooled = pool("mean", hidden, inputs) if spec.head.pools_mean else end_token(hidden, inputs, last=spec.causal)
-        return self.through_head("classifier", pooled, inputs)
+        return pool("mean", hidden, inputs) if spec.head.pools_mean else end_token(hidden, inputs, last=spec.causal)
 
 
 class Seq2SeqClassifier(SequenceClassifier):
@@ -77,11 +80,25 @@ class Seq2SeqClassifier(SequenceClassifier):
         context = Context(target, encoded=encoded, encoded_segment_ids=inputs.segment_ids)
         return self.decode(self.embed(target), context, states, remat=remat)
 
-    def read_out(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch labels"]:
+    def pooled(self, hidden: Float[Array, "batch seq embed"], inputs: Inputs) -> Float[Array, "batch embed"]:
         """A row without an end token is read at its last token."""
         ends = (inputs.ids == self.encoder.spec.end_id) * inputs.segment_ids
         candidates = jnp.where(ends.any(1, keepdims=True), ends, inputs.segment_ids)
-        return super().read_out(hidden, inputs._replace(segment_ids=candidates))
+        return super().pooled(hidden, inputs._replace(segment_ids=candidates))
+
+
+class TextClassPredictor(PackedPredictor, ClassPredictor):
+    def _forward(self, batch: Inputs) -> np.ndarray:
+        return self._call(_by_segment, batch)
+
+
+def _by_segment(model: SequenceClassifier, inputs: Inputs) -> Float[Array, "batch segments labels"]:
+    hidden, segments = model.forward(inputs).hidden, jnp.arange(inputs.ids.shape[1] // SHORTEST_TEXT) + 1
+
+    def pooled(segment: Array) -> Array:
+        return model.pooled(hidden, inputs._replace(segment_ids=(inputs.segment_ids == segment).astype(jnp.int32)))
+
+    return model.through_head("classifier", jax.vmap(pooled, out_axes=1)(segments), inputs)
 
 
 def _encode(scores: bool, row: Row, chat: Chat, max_length: int) -> Iterator[Example]:
@@ -147,7 +164,7 @@ class SequenceClassification(PredictionTask):
     name = metrics_name = "sequence-classification"
     model = SequenceClassifier
     objectives = MappingProxyType({"classification": partial(Classification, LABELLED), "reward": Ranking})
-    predictor = ClassPredictor
+    predictor = TextClassPredictor
     routes = ("/classify", "/v1/rerank")
     starter = Starter(
         'Rows hold "text" or "messages", and "label": a class, a list of classes or a number.',

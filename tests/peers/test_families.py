@@ -20,6 +20,7 @@ from elm.layers.inputs import Inputs
 from elm.models.lora import adapted_parts, attach_lora
 from tests.peers.families import reload, write_checkpoint
 from tests.tiny_configs import DECODERS, ENCODERS, HEADLESS, SEQ2SEQ
+from tests.tokenizer import write_tokenizer
 from tests.training_runs import model_of
 
 CASES = [(name, "causal-lm") for name in DECODERS] + [(name, "seq2seq") for name in SEQ2SEQ]
@@ -72,6 +73,15 @@ def test_the_familys_outputs_match(case):
     assert case.model.task == case.task
     expected = peer_outputs(case.peer, case.task).detach()
     np.testing.assert_allclose(jax.jit(outputs_of)(case.model), expected, atol=1e-4)
+
+
+def test_a_classifiers_engine_scores_packed_inputs_as_if_each_were_alone(case):
+    only(case, "sequence-classification")
+    write_tokenizer(case.folder)
+    engine = elm.build_engine(case.folder, case.model)
+    found = engine.classify([ids[mask == 1].tolist() for ids, mask in zip(IDS, MASK, strict=True)])
+    expected = peer_outputs(case.peer, case.task).detach()
+    np.testing.assert_allclose(np.ravel([each.logits for each in found]), expected, atol=1e-4)
 
 
 @pytest.mark.exhaustive_except(
