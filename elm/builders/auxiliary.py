@@ -198,7 +198,8 @@ def _resolve_section(config: RunConfig, section: AuxiliaryModelConfig, policy: M
         plan = resolve_on_layout(config, description, policy.layout)
     else:
         plan = resolve_model(config.replace(sharding=section.sharding), description)
-    return replace(plan, int8_activations=rounds_activations(config, training=True))
+    # A resumed run needs the same codes on any machine, which only rounding to nearest gives.
+    return replace(plan, int8_activations=rounds_activations(config, training=True), fitted=False)
 
 
 def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat: Chat) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from elm.builders.calibration import calibration_samples, input_powers
 from elm.builders.description import describe_model
 from elm.builders.inference import require_trained_head
 from elm.builders.mesh import start_backend
@@ -92,7 +93,10 @@ def export_gguf(config: RunConfig, out: Path, kind: str, *, lineage: str = "", d
     from elm.formats.gguf.writer import gguf_drift, write_gguf
 
     is_file, (bits, tolerance) = out.suffix.lower() == ".gguf", _GGUF_TYPES[kind]
-    config = _rounded_once(config, bits)
+    calibrated = config if "_k" in kind and config.quantization and config.quantization.calibration else None
+    if calibrated:
+        notice(f"The calibration guides the rounding to {kind}, so the weights are not quantized before that.")
+    config = _rounded_once(config.replace(quantization=None) if calibrated else config, bits)
     description = _describe_text_model(config.model)
     header = GgufHeader.of(description)
     chat = trained_chat(config.model, description)
@@ -111,10 +115,11 @@ def export_gguf(config: RunConfig, out: Path, kind: str, *, lineage: str = "", d
             f"--gguf-type {kind} would round away much of what this model learned, since it was trained on packed "
             "weights whose original is not at hand. Choose a type with more bits, or --format gguf-lora for an adapter."
         )
+    samples = calibration_samples(calibrated, description, plan.layout, training=False) if calibrated else []
     file = out if is_file else out / f"model-{kind}.gguf"
     with (file_output if is_file else folder_output)(out) as draft:
         model, written = plan.build(), draft if is_file else draft / file.name
-        write_gguf(model, header, tokenizer, written, kind, stop_ids)
+        write_gguf(model, header, tokenizer, written, kind, stop_ids, input_powers(model, samples) if samples else {})
         require_near(drift := gguf_drift(model, written), tolerance, file)
         if not is_file:
             origin = origin_for(config.model, model, "gguf")

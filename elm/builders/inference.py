@@ -41,11 +41,14 @@ class InferencePlan:
     def identity(self) -> dict[str, Any]:
         """Return what decides the model's outputs, wherever it is stored. This downloads the weights."""
         model, quantization = self.model, self.model.quantization
+        # `rounding` is recorded only by its effect, so that what began before that key existed still resumes.
+        left_out: Any = {"calibration": {"data"}, "rounding": True}
         return {
+            **({"quantization.rounding": "fitted"} if model.fitted else {}),
             "model": model.fingerprint(),
             "tokenizer": model.load_chat().fingerprint,
             "loader.dtype": model.loader.dtype,
-            "quantization": quantization and quantization.model_dump(mode="json", exclude={"calibration": {"data"}}),
+            "quantization": quantization and quantization.model_dump(mode="json", exclude=left_out),
         }
 
 

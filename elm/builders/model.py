@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from elm.builders.calibration import calibrate, calibration_samples, defer_rounding, fit, fits_by_default
 from elm.builders.description import describe_model
 from elm.builders.mesh import announce_mesh, inference_mesh, initial_layout, layout_of
-from elm.builders.quantization import calibrate, calibration_samples, with_adapter_kept
+from elm.builders.quantization import with_adapter_kept
 from elm.config import LoraConfig, ModelConfig, QuantizationConfig, RunConfig
 from elm.config.conventions import Conventions
 from elm.config.schema.model import LoaderConfig
@@ -46,8 +47,7 @@ from elm.models.lora import (
     set_dropout,
     untied_for_lora,
 )
-from elm.models.quantizer import Quantizer, apply_plan, without_simulation
-from elm.models.transformer import CausalLM
+from elm.models.quantizer import LoadingQuantizer, Quantizer, apply_plan, without_simulation
 from elm.ops.native.library import available
 from elm.ops.runtime import DropoutRates, Runtime
 from elm.parallel.hardware import has_bf16_units
@@ -79,6 +79,8 @@ class ModelPlan:
     train_vision: bool | str = False
     dropout: DropoutRates = field(default_factory=DropoutRates)
     calibration: Sequence[Batch] = ()
+    fitted: bool = False
+    """Whether int4 is fitted to the model's activations on random tokens."""
     packed_from: np.dtype | None = None
     """The dtype that weights are rounded to before they are packed, if it is not `loader.param_dtype`."""
     repacked: Callable[[], TensorSource] | None = None
@@ -87,7 +89,7 @@ class ModelPlan:
     def abstract(self, lora: LoraConfig | None = None) -> Model:
         """Return the model with shapes in place of weights."""
         model = self._prepare(self._as_stored(self.description), lora)
-        self._quantizer().quantize_linears(model, verbose=False)
+        LoadingQuantizer(self.quantization).quantize_linears(model, verbose=False)
         if lora is not None:
             self._attach(model, lora)
         return model
@@ -111,19 +113,22 @@ class ModelPlan:
         self._prepare(model, lora)
         if description.adapter is not None:
             load_adapter(model, description.adapter)
-        quantizer = self._quantizer()
+        quantizer = LoadingQuantizer(self.quantization)
         if source is None:
             initialize(model, self.layout, self.seed)
             quantizer.quantize_linears(model)
         else:
             # Quantizing the abstract model first packs each tensor as it is read.
             quantizer.quantize_linears(model)
+            defers = self.fitted or self.calibration
+            deferred = defer_rounding(model, with_experts=not self.fitted) if defers else []
             load_weights(model, source, resize_head=self.resize_head, packed_from=self.packed_from)
             if model.head_parts():
                 initialize(model, self.layout, self.seed)
             if self.calibration:
-                assert isinstance(model, CausalLM)
-                calibrate(model, source, self.calibration)
+                calibrate(model, deferred, source, self.calibration, self.fingerprint())
+            elif deferred:
+                fit(model, deferred, source)
         if lora is not None:
             self._attach(model, lora)
             initialize_adapter(model, self.seed)
@@ -187,9 +192,6 @@ class ModelPlan:
         if changes or description.head_copies_table:
             base = AdaptedBase(abstract(), base, held)
         return base
-
-    def _quantizer(self) -> Quantizer:
-        return Quantizer(self.quantization and self.quantization.replace(calibration=None))
 
     def _prepare(self, model: Model, lora: LoraConfig | None) -> Model:
         """Apply the settings that change how the weights are stacked and stored, before they load."""
@@ -298,6 +300,8 @@ def resolve_model(
     """
     description = description or describe_model(config.model)
     plan = resolve_on_layout(config, description, initial_layout(config.sharding))
+    if plan.repacked is None and fits_by_default(config, description):
+        plan = replace(plan, fitted=True)
     if config.sharding.axis_dims != "auto":
         return plan
     model = plan.abstract()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -159,7 +159,8 @@ def _resolve_judge(judge: JudgeConfig, config: RunConfig | None, key: str) -> "I
         raise ConfigError(f"cannot be used. {error}", key) from error
     if not isinstance(plan.engine, GenerationPlan):
         raise ConfigError(f"must write text, but is a model for {plan.model.description.task.name}.", key)
-    return plan
+    # A resumed run needs the same codes on any machine, which only rounding to nearest gives.
+    return replace(plan, model=replace(plan.model, fitted=False))
 
 
 def _judge_locally(

@@ -20,6 +20,9 @@ from elm.ops.matmul.stored import dense
 from elm.quant.gptq import Moments
 
 _INNER = "down_experts"
+# A first token's massive activations have up to a million times the usual power, but matter far less than that.
+_MAX_POWER = 100
+Tokens = Float[Array, "... tokens in"]
 
 
 class LayerPair(NamedTuple):
@@ -49,7 +52,7 @@ def advance(layer: LayerPair, stream: Stream) -> Stream:
     return Stream(stream.inputs, (packed, original))
 
 
-def stages(layer: LayerPair, stream: Stream, paths: Sequence[str]) -> list[list[str]]:
+def stages(layer: LayerPair, stream: Stream, paths: Sequence[str]) -> list[tuple[str, ...]]:
     """Group the matrices at `paths` by the input that they share, in the order in which the block uses them."""
     groups = defaultdict(list)
 
@@ -58,17 +61,20 @@ def stages(layer: LayerPair, stream: Stream, paths: Sequence[str]) -> list[list[
             groups[id(x), len(routing), path.endswith(_INNER)].append(path)
 
     jax.eval_shape(trace, layer, stream)
-    return list(groups.values())
+    return list(map(tuple, groups.values()))
 
 
 @partial(jax.jit, static_argnums=2)
-def observe(layer: LayerPair, stream: Stream, path: str) -> Moments:
-    """Return the moments of one matrix's input. XLA drops everything that the blocks compute after it."""
+def observe(layer: LayerPair, stream: Stream, paths: tuple[str, ...]) -> Moments:
+    """Return the moments of the input that some matrices share. XLA drops all that the blocks compute after it."""
+    path, *others = paths
     (x, *routing), (wanted, *_) = (_run(layer, stream, side, [path])[1][path] for side in range(2))
     real = stream.inputs.segment_ids != 0
     if not path.endswith(_INNER):
         # Experts share the moments of all tokens here, since separate ones would take too much memory.
-        return _over_tokens(x, wanted, real)
+        weight = attrgetter(path)(layer.blocks[1]).weight.get_value()
+        is_narrow = not others and weight.ndim == 2 and len(weight) < x.shape[-1]
+        return _over_tokens(real, x, wanted, weight if is_narrow else None)
     packed, original = (attrgetter(path.rpartition(".")[0])(block) for block in layer.blocks)
     choices, shares = routing
     count, tokens = packed.spec.router.num_experts, real.size
@@ -76,13 +82,25 @@ def observe(layer: LayerPair, stream: Stream, path: str) -> Moments:
     # Each expert takes the tokens that chose it most, up to twice its even share of them.
     shares, taken = jax.lax.top_k(by_expert, min(tokens, -(-2 * choices.size // count)))
     x, wanted = (array.reshape(tokens, -1)[taken] for array in (x, wanted))
-    return _moments(_activations(packed, x, shares), _activations(original, wanted, shares), shares > 0)
+    return _moments(shares > 0, _activations(packed, x, shares), _activations(original, wanted, shares))
 
 
 @jax.jit
 def observe_head(model: CausalLM, stream: Stream) -> Moments:
     x, wanted = (model.leave(hidden) for hidden, _ in stream.carries)
-    return _over_tokens(x, wanted, stream.inputs.segment_ids != 0)
+    return _over_tokens(stream.inputs.segment_ids != 0, x, wanted)
+
+
+@partial(jax.jit, static_argnums=2)
+def record(layer: LayerPair, stream: Stream, paths: tuple[str, ...]) -> tuple[Stream, dict[str, Tokens]]:
+    """Advance by the original block alone, and return the inputs of those matrices at `paths` that it uses."""
+    carry, seen = _run(layer, stream, 1, paths)
+    return Stream(stream.inputs, (carry, carry)), {path: _recorded(x, stream) for path, (x, *_) in seen.items()}
+
+
+@jax.jit
+def record_head(model: CausalLM, stream: Stream) -> Tokens:
+    return _recorded(model.leave(stream.carries[1][0]), stream)
 
 
 def _run(layer: LayerPair, stream: Stream, side: int, paths: Sequence[str]) -> tuple[Carry, dict[str, tuple]]:
@@ -105,12 +123,46 @@ def _activations(moe: MoE, x: Float[Array, "experts tokens embed"], shares: Floa
     return spec.activate(*projected) * (1 if spec.scales_inputs else shares)
 
 
-def _over_tokens(x: Array, wanted: Array, real: TokenMask) -> Moments:
-    size = x.shape[-1]
-    return _moments(x.reshape(-1, size), wanted.reshape(-1, size), real.repeat(x.size // size // real.size))
+def _by_token(real: TokenMask, x: Tokens) -> Bool[Array, " tokens"]:
+    """A matrix may see several vectors for each token."""
+    return real.repeat(len(x) // real.size)
 
 
-def _moments(x: Array, wanted: Array, real: Bool[Array, "... tokens"]) -> Moments:
-    x, wanted = (jnp.where(real[..., None], array.astype(jnp.float32), 0) for array in (x, wanted))
-    gram, drift = (contract("...ti,...tj->...ij", array, x, "highest") for array in (x, wanted - x))
-    return Moments(gram, drift, real.sum(-1, dtype=jnp.float32))
+def _over_tokens(real: TokenMask, x: Array, wanted: Array, weight: Array | None = None) -> Moments:
+    x, wanted = (array.reshape(-1, x.shape[-1]) for array in (x, wanted))
+    return _moments(_by_token(real, x), x, wanted, weight)
+
+
+def _weighted(real: Bool[Array, "... tokens"], *arrays: Tokens) -> list[Tokens]:
+    """Zero the padding, and shrink the tokens whose power in the last array is far above the geometric mean."""
+    arrays = tuple(jnp.where(real[..., None], array.astype(jnp.float32), 0) for array in arrays)
+    power = jnp.square(arrays[-1]).sum(-1, keepdims=True)
+    log_power = jnp.log(jnp.where(power > 0, power, 1))
+    usual = jnp.exp(log_power.sum(-2, keepdims=True) / (power > 0).sum(-2, keepdims=True).clip(min=1))
+    return [array * jnp.sqrt(_MAX_POWER * usual / jnp.maximum(power, _MAX_POWER * usual)) for array in arrays]
+
+
+def _recorded(x: Array, stream: Stream) -> Tokens:
+    """Leave out tokens that overflowed, as random ones may in fp16."""
+    x = x.reshape(-1, x.shape[-1])
+    return _weighted(_by_token(stream.inputs.segment_ids != 0, x) & jnp.isfinite(x).all(-1), x)[0]
+
+
+def _moments(real: Bool[Array, "... tokens"], x: Tokens, wanted: Tokens, weight: Array | None = None) -> Moments:
+    """With a `weight`, the drift is that of its outputs, which is cheaper if they are fewer than its inputs."""
+    x, wanted = _weighted(real, x, wanted)
+    lost = wanted - x if weight is None else contract("ti,oi->to", wanted - x, weight.astype(jnp.float32), "highest")
+    return Moments(_gram(x), _products(lost, x), real.sum(-1, dtype=jnp.float32))
+
+
+def _products(a: Tokens, b: Tokens) -> Array:
+    return contract("...ti,...tj->...ij", a, b, "highest")
+
+
+def _gram(x: Tokens) -> Array:
+    """The matrix is symmetric, so a large one takes nearly half the work by halves."""
+    if x.shape[-1] <= 2048:
+        return _products(x, x)
+    left, right = jnp.array_split(x, 2, axis=-1)
+    across = _products(left, right)
+    return jnp.block([[_gram(left), across], [across.mT, _gram(right)]])

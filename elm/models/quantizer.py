@@ -80,12 +80,18 @@ class Quantizer:
         return model
 
 
+class LoadingQuantizer(Quantizer):
+    """Chooses the formats of a model as it loads. It takes `calibration`, which the loader carries out."""
+
+    def __init__(self, config: QuantizationConfig | None) -> None:
+        self.config = config
+
+
 def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
     if config.dtype == "none":
         return {}
     scheme = scheme_named(config.dtype, config.block_size)
-    # Tied embeddings stay at 8 bits, since their error affects both the inputs and the logits.
-    tied_scheme = scheme_named("int8", config.block_size)
+    int8 = scheme_named("int8", config.block_size)
     candidates, plan = [], {}
     # Towers are small and sensitive, so the default pattern skips them.
     spares_towers = config.pattern == QuantizationConfig.model_fields["pattern"].default
@@ -94,11 +100,15 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
             continue
         if isinstance(part.module.weight, Saved):
             continue
+        # Tied embeddings stay at 8 bits, since their error affects both the inputs and the logits.
         tied = part.module is model.tied_table
+        # v_proj loses by far the most for its size. A calibrated export has it in int8 already.
+        is_fine = config.calibration or getattr(part.module.weight.get_value(), "scheme", None) == int8
+        is_spared = is_fine and config.dtype == "int4" and part.name == "layers.{layer}.attention.v_proj"
         for path in part.paths if tied or (isinstance(part.module, Matrix) and part.module.quantizable) else ():
             candidates.append(model.description.hugging_face_path("head") if tied else path)
             if re.search(config.pattern, candidates[-1]):
-                plan[path] = tied_scheme if tied else scheme
+                plan[path] = int8 if tied or is_spared else scheme
     if not plan:
         raise ConfigError(
             f"{config.pattern!r} matches no linear layer. Their paths look like {candidates[len(candidates) // 2]}.",

@@ -9,14 +9,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from elm.quant.format import E8M0, in_units
 from elm.quant.packed import Packed, Scheme, fp32_scales, from_codes
+from elm.quant.sketch import weighted_int4
 
 # Multiples of the format's own scale. Each block is rounded with all of them, and keeps the best.
-_TRIALS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 1.04, 1.08)
-_DAMPING = 0.01
+_TRIALS = (1.0, 0.97, 0.94, 0.91, 0.88, 1.03, 1.06, 1.09)
+_DAMPING = 0.05
+# A block is rounded for at most this many rows at a time, so that their errors in all trials stay in a CPU's cache.
+_ROWS = 256
 
 _dot = partial(jnp.matmul, precision="highest")
 
@@ -25,8 +28,11 @@ class Moments(NamedTuple):
     """The second moments of a layer's inputs."""
 
     gram: Float[Array, "... in in"]
-    drift: Float[Array, "... in in"]
-    """The inputs' error against the full-precision model, times the inputs."""
+    drift: Float[Array, "... lost in"]
+    """The inputs' error against the full-precision model, times the inputs.
+
+    For a matrix with fewer outputs than inputs it may hold the error that this causes in the outputs, which is smaller.
+    """
     tokens: Float[Array, "..."]
 
 
@@ -38,8 +44,8 @@ class Feedback(NamedTuple):
     """For each column, how much it takes on of each earlier column's error."""
     costs: Float[Array, "blocks block"]
     """The cost of each column's remaining squared error."""
-    correction: Float[Array, "in in"]
-    """The least-squares map from the inputs to their error."""
+    correction: Float[Array, "lost in"]
+    """The least-squares map from the inputs to the error that `Moments.drift` holds."""
 
 
 @partial(jax.jit, static_argnums=1)
@@ -58,9 +64,9 @@ def feedback_of(moments: Moments, block_size: int) -> Feedback:
     correlation = gram / spread / spread[:, None] + damping * jnp.eye(len(gram))
     backwards = order.ravel()[::-1]
     root = (jnp.linalg.cholesky(correlation[backwards][:, backwards]) * spread[backwards, None])[::-1, ::-1]
-    drift = jnp.pad(moments.drift, (0, len(gram) - columns))[:, order.ravel()]
+    drift = jnp.pad(moments.drift, ((0, 0), (0, len(gram) - columns)))[:, order.ravel()]
     solved = jax.scipy.linalg.cho_solve((root[::-1, ::-1], True), drift.T[::-1])
-    correction = solved[jnp.argsort(backwards)].T[:columns, :columns]
+    correction = solved[jnp.argsort(backwards)].T[:, :columns]
     shares = jnp.triu(root / jnp.diag(root), 1).T
     costs = jnp.square(jnp.diag(root)).reshape(order.shape)
     return Feedback(order, shares.reshape(*order.shape, -1), costs, correction)
@@ -70,22 +76,29 @@ def feedback_of(moments: Moments, block_size: int) -> Feedback:
 def pack_with_feedback(weight: Float[Array, "out in"], feedback: Feedback, scheme: Scheme) -> Packed:
     (rows, columns), (blocks, size) = weight.shape, feedback.order.shape
     weight = weight.astype(jnp.float32)
-    ordered = jnp.pad(weight + _dot(weight, feedback.correction), ((0, 0), (0, blocks * size - columns))).T[
-        feedback.order
-    ]
+    weight += _dot(weight, feedback.correction) if len(feedback.correction) == columns else feedback.correction
+    parts = -(-rows // _ROWS)
+    ordered = jnp.pad(weight, ((0, -rows % parts), (0, blocks * size - columns))).T[feedback.order]
 
     def round_block(errors: Array, step: tuple[Array, ...]) -> tuple[Array, tuple]:
         number, block, order, shares, costs = step
         targets = block + _dot(shares, errors)
         within = jax.lax.dynamic_slice_in_dim(shares, number * size, size, axis=1)
-        codes, scales, zeros, values = _best_rounding(block, targets, within, costs, order < columns, scheme)
+        costs = jnp.where(order < columns, costs / costs.max(), 0)
+        split = [array.reshape(size, parts, -1).swapaxes(0, 1) for array in (block, targets)]
+        rounded = jax.lax.map(lambda part: _best_rounding(part[0], part[1], within, costs, scheme), split)
+        codes, scales, zeros, values = jax.tree.map(_side_by_side, rounded)
         return jax.lax.dynamic_update_slice_in_dim(errors, block - values, number * size, 0), (codes, scales, zeros)
 
     steps = jnp.arange(blocks), ordered, feedback.order, feedback.shares, feedback.costs
-    _, (codes, scales, zeros) = jax.lax.scan(round_block, jnp.zeros((blocks * size, rows)), steps)
-    codes = codes.reshape(-1, rows)[jnp.argsort(feedback.order.ravel())].T
-    scales, zeros = jax.tree.map(lambda part: part[jnp.argsort(feedback.order[:, 0])].T, (scales, zeros))
+    _, (codes, scales, zeros) = jax.lax.scan(round_block, jnp.zeros((blocks * size, ordered.shape[-1])), steps)
+    codes = codes.reshape(blocks * size, -1)[jnp.argsort(feedback.order.ravel()), :rows].T
+    scales, zeros = jax.tree.map(lambda part: part[jnp.argsort(feedback.order[:, 0]), :rows].T, (scales, zeros))
     return from_codes(codes, scales, zeros, scheme, columns)
+
+
+def _side_by_side(parts: Array) -> Array:
+    return jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)
 
 
 def _best_rounding(
@@ -93,16 +106,19 @@ def _best_rounding(
     targets: Float[Array, "block out"],
     shares: Float[Array, "block block"],
     costs: Float[Array, " block"],
-    real: Bool[Array, " block"],
     scheme: Scheme,
 ) -> tuple[Array, Array, Array | None, Array]:
-    """Return the codes, scales, zero points and values. `targets` include the errors of earlier blocks."""
+    """Return the codes, scales, zero points and values. `targets` include the errors of earlier blocks.
+
+    Padding has no cost.
+    """
     form = scheme.format
     assert form.encode is not None
-    _, base_scales, base_zeros = form.encode(targets.T, real)
-    zeros = None if base_zeros is None else base_zeros[:, 0]
-    shift = 0 if zeros is None else zeros.astype(jnp.float32)
-    scales = base_scales.T
+    if form.name == "int4":
+        scales, shift = weighted_int4(targets, costs)
+        scales, zeros = scales[None], shift.astype(jnp.int8)
+    else:
+        scales, zeros, shift = form.encode(targets.T, costs > 0).scales.T, None, jnp.zeros(())
     if scheme.scale_dtype != E8M0 and form.bits < 8:
         kept = jnp.finfo(scheme.scale_dtype)
         scales = jax.lax.reduce_precision(scales * jnp.array(_TRIALS)[:, None], kept.nexp, kept.nmant)

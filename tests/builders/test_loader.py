@@ -26,7 +26,8 @@ def test_activations_are_rounded_unless_fp32_or_exact_is_asked_for(one_device, l
 
 def test_rounded_activations_move_the_logits_a_little(one_device, llama):
     exact, rounded = (
-        model_of(llama, "quantization=int4", f"quantization.activations={way}")(IDS).logits for way in ("exact", "int8")
+        model_of(llama, f"quantization={{dtype: int4, rounding: nearest, activations: {way}}}")(IDS).logits
+        for way in ("exact", "int8")
     )
     assert 1e-4 < np.abs(rounded - exact).max() / np.abs(exact).max() < 0.05
 

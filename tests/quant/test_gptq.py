@@ -42,7 +42,7 @@ def test_the_codes_are_those_of_optimal_brain_quantization():
     packed, feedback = calibrated(weight, x, scheme_named("int4", 32))
     hessian = x.T.astype(float) @ x
     power = np.diag(hessian)
-    inverse = np.linalg.inv(hessian + np.diag((0.01 + 0.5 * 64 / len(x)) * (power + 1e-3 * np.median(power))))
+    inverse = np.linalg.inv(hessian + np.diag((0.05 + 0.5 * 64 / len(x)) * (power + 1e-3 * np.median(power))))
     scales, zeros = (np.repeat(np.asarray(part, float), 32, axis=1) for part in (packed.scales, packed.zeros))
     moved = weight.astype(float)
     for at in np.ravel(feedback.order):
@@ -58,6 +58,21 @@ def test_it_makes_up_for_inputs_that_have_drifted():
     packed, _ = calibrated(weight, x, scheme_named("int8", 32), wanted - x)
     before, after = (np.square(x @ each.T - wanted @ weight.T).sum() for each in (weight, packed.dequantize()))
     assert after < 0.1 * before
+
+
+def test_the_drift_of_the_outputs_gives_the_same_weight_as_that_of_the_inputs():
+    weight, wanted = weight_and_inputs(70)
+    x, scheme = 0.8 * wanted + 0.1 * np.roll(wanted, 1, axis=1), scheme_named("int8", 32)
+    moments = gptq.Moments(x.T @ x, weight @ (wanted - x).T @ x, np.float32(len(x)))
+    packed = gptq.pack_with_feedback(weight, gptq.feedback_of(moments, 32), scheme)
+    assert np.abs(packed.dequantize() - calibrated(weight, x, scheme, wanted - x)[0].dequantize()).mean() < 0.01
+
+
+def test_a_row_is_rounded_alike_in_a_tall_matrix():
+    weight, x = weight_and_inputs(64)
+    scheme = scheme_named("int4", 32)
+    tall, short = (calibrated(rows, x, scheme)[0].dequantize() for rows in (np.tile(weight, (11, 1))[:-1], weight))
+    assert np.mean(tall == np.tile(short, (11, 1))[:-1]) > 0.99
 
 
 @pytest.mark.parametrize("tokens", [0, 3])

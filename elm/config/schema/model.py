@@ -146,6 +146,8 @@ class QuantizationConfig(Section):
     """Multiply packed weights directly with a kernel. False dequantizes them with XLA."""
     activations: Annotated[Literal["auto", "exact", "int8"], word()] = "auto"
     """The input precision of the quantized CPU kernels. `auto` is int8, but exact in training and with fp32."""
+    rounding: Annotated[Literal["auto", "nearest"], word()] = "auto"
+    """`auto` fits `int4` to a decoder's activations on random tokens. `nearest` rounds it as training does."""
     calibration: CalibrationConfig | None = None
     """Samples on which to compensate for rounding errors, as GPTQ does."""
     kv_cache: Annotated[Literal["int8"] | None, word()] = None
@@ -178,6 +180,8 @@ class QuantizationConfig(Section):
     def _has_weights_to_round(cls, given: CalibrationConfig | None, info: ValidationInfo) -> CalibrationConfig | None:
         if given is not None and (info.data.get("dtype") == "none" or info.data.get("simulate")):
             raise ValueError("needs weights to pack, so it cannot go with `dtype: none` or `simulate`.")
+        if given is not None and info.data.get("rounding") == "nearest":
+            raise ValueError("decides the rounding, so it cannot go with `rounding: nearest`.")
         return given
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import IQ4_NL, Q4_K
 from jax import Array
+from numpy.typing import ArrayLike
 
 from elm.console import notice_once
 from elm.layers.spec import ModelSpec
@@ -113,8 +114,8 @@ LAYOUTS = {
 }
 
 
-def encode_q4_k(rows: np.ndarray) -> np.ndarray:
-    codes, scales, minimums, *units = _fit_blocks(_fit_q4, rows, group=32)
+def encode_q4_k(rows: np.ndarray, importance: ArrayLike = 1) -> np.ndarray:
+    codes, scales, minimums, *units = _fit_blocks(_fit_q4, rows, importance, group=32)
     # Six bits each: four groups have a byte of their own, whose top bits go to the other four.
     first_four = [part[:, :4] | part[:, 4:] >> 4 << 6 for part in (scales, minimums)]
     shared = scales[:, 4:] & 15 | minimums[:, 4:] << 4
@@ -122,8 +123,8 @@ def encode_q4_k(rows: np.ndarray) -> np.ndarray:
     return np.concatenate(parts, axis=1).reshape(len(rows), -1)
 
 
-def encode_q6_k(rows: np.ndarray) -> np.ndarray:
-    codes, scales, unit = _fit_blocks(_fit_q6, rows, group=16)
+def encode_q6_k(rows: np.ndarray, importance: ArrayLike = 1) -> np.ndarray:
+    codes, scales, unit = _fit_blocks(_fit_q6, rows, importance, group=16)
     low, high = _packed(codes & 15, bits=4, run=64), _packed(codes >> 4, bits=2, run=32)
     return np.concatenate([low, high, scales.view(np.uint8), unit.view(np.uint8)], axis=1).reshape(len(rows), -1)
 
@@ -134,13 +135,14 @@ def _packed(codes: np.ndarray, bits: int, run: int) -> np.ndarray:
     return np.bitwise_or.reduce(codes.reshape(-1, len(shifts), run) << shifts, axis=1).reshape(len(codes), -1)
 
 
-def _fit_blocks(fit: Callable[..., tuple[Array, ...]], rows: np.ndarray, group: int) -> list[np.ndarray]:
-    """Return each of `fit`'s results, with a row for each block."""
-    blocks = rows.reshape(-1, _SUPER_BLOCK // group, group)
-    padded = np.pad(blocks, ((0, -len(blocks) % _BLOCKS_AT_ONCE), (0, 0), (0, 0)))
-    results = [fit(piece.T) for piece in np.split(padded, len(padded) // _BLOCKS_AT_ONCE)]
+def _fit_blocks(fit: Callable[..., tuple], rows: np.ndarray, importance: ArrayLike, group: int) -> list[np.ndarray]:
+    """Return each of `fit`'s results, with a row for each block. `importance` weights each column's error."""
+    both = np.stack(np.broadcast_arrays(rows, importance), dtype=np.float32)
+    blocks, count = both.reshape(2, -1, _SUPER_BLOCK // group, group), rows.size // _SUPER_BLOCK
+    padded = np.pad(blocks, ((0, 0), (0, -count % _BLOCKS_AT_ONCE), (0, 0), (0, 0)))
+    results = [fit(x.T, share.T) for x, share in np.split(padded, padded.shape[1] // _BLOCKS_AT_ONCE, axis=1)]
     joined = (np.concatenate([np.asarray(piece).T for piece in pieces]) for pieces in zip(*results, strict=True))
-    return [np.ascontiguousarray(result[: len(blocks)]).reshape(len(blocks), -1) for result in joined]
+    return [np.ascontiguousarray(result[:count]).reshape(count, -1) for result in joined]
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
@@ -165,9 +167,9 @@ def _in_units(values: Array, unit: Array, lowest: int, highest: int) -> tuple[Ar
 
 
 @jax.jit
-def _fit_q4(x: Array) -> tuple[Array, ...]:
+def _fit_q4(x: Array, importance: Array) -> tuple[Array, ...]:
     """A weight is scale * code - minimum. Least squares refit each trial, and favour large weights."""
-    share = jnp.abs(x) + jnp.sqrt(jnp.square(x).mean(0))
+    share = importance * (jnp.abs(x) + jnp.sqrt(jnp.square(x).mean(0)))
     share = _ratio(share, share.sum(0))
     low, mean = jnp.minimum(x.min(0), 0), (share * x).sum(0)
     position = _ratio(x - low, x.max(0) - low)
@@ -190,9 +192,9 @@ def _fit_q4(x: Array) -> tuple[Array, ...]:
 
 
 @jax.jit
-def _fit_q6(x: Array) -> tuple[Array, ...]:
+def _fit_q6(x: Array, importance: Array) -> tuple[Array, ...]:
     """A weight is scale * (code - 32). The scale's sign puts the peak on the side that has one more level."""
-    share, position = jnp.square(x), _ratio(x, -_peak(x))
+    share, position = importance * jnp.square(x), _ratio(x, -_peak(x))
 
     def trial(stretch: Array) -> tuple[Array, Array]:
         levels = jnp.round(position * (32 + stretch)).clip(-32, 31)
@@ -236,10 +238,12 @@ def _in_medium_mix(role: str, layer: int | None, spec: ModelSpec) -> Type:
     return Type.Q4_K if start <= layer < stop and (layer - start) % 3 != 2 else Type.Q6_K
 
 
-def encoded(value: np.ndarray, stored: Type) -> np.ndarray:
+def encoded(value: np.ndarray, stored: Type, importance: ArrayLike = 1) -> np.ndarray:
     if stored == Type.F32:
         return np.ascontiguousarray(value, np.float32)
-    encode = _K_ENCODERS.get(stored, partial(gguf.quantize, qtype=stored))
+    encode = partial(gguf.quantize, qtype=stored)
+    if stored in _K_ENCODERS:
+        encode = partial(_K_ENCODERS[stored], importance=importance)
     rows, step = value.reshape(-1, value.shape[-1]), max(1, _VALUES_AT_ONCE // value.shape[-1])
     pieces = [encode(np.ascontiguousarray(rows[i : i + step], np.float32)) for i in range(0, len(rows), step)]
     return np.concatenate(pieces).reshape(*value.shape[:-1], -1)

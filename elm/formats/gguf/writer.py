@@ -28,9 +28,21 @@ from elm.models.lora import adapted_parts
 
 
 def write_gguf(
-    model: Model, header: GgufHeader, tokenizer: GgufTokenizer, path: Path, kind: str, stop_ids: Collection[int]
+    model: Model,
+    header: GgufHeader,
+    tokenizer: GgufTokenizer,
+    path: Path,
+    kind: str,
+    stop_ids: Collection[int],
+    powers: Mapping[tuple[str, int | None], np.ndarray],
 ) -> None:
+    """`powers` is an importance matrix, by a weight's path in elm and its layer. It may be empty."""
     description, spec, architecture = model.description, model.description.spec, header.architecture
+    importance = {}
+    for (weight, layer), power in powers.items():
+        name = str(gguf_name(weight, layer, architecture))
+        block = spec.blocks[layer] if layer is not None and moves_columns(name) else None
+        importance[name] = reordered(name, power, block, architecture)
     writer = GGUFWriter(path, architecture.name, use_temp_file=True)
     # Tensor data is spooled until the header is known. The library would use /tmp, which is often in memory.
     with closing(writer), tempfile.TemporaryFile(dir=path.parent) as waiting:
@@ -48,7 +60,7 @@ def write_gguf(
             stored = stored_type(name, tensor.shape, kind, spec)
             if stored == gguf.GGMLQuantizationType.F16:
                 tensor = checked_cast(tensor, np.dtype(np.float16), name)
-            writer.add_tensor(name, encoded(tensor, stored), raw_dtype=stored)
+            writer.add_tensor(name, encoded(tensor, stored, importance.get(name, 1)), raw_dtype=stored)
         _finish(writer)
 
 
