@@ -32,12 +32,14 @@ SUITES = (
 # The cases of the README's table.
 QUICK = (
     "decoding.int4_large",
-    "decoding.int8_large",
+    "speculation.editing",
+    "generation.first_token_int4",
+    "generation.http_bf16",
+    "training.dense_bf16",
     "training.lora_large",
-    "decoding.nf4",
-    "training.dense_fp32",
-    "training.sft",
-    "generation.batch_fp32",
+    "embedding.minilm_corpus",
+    "embedding.minilm_query",
+    "transcription.small",
 )
 
 
@@ -51,6 +53,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*")
     parser.add_argument("--quick", action="store_true", help="the main cases, in one round")
     parser.add_argument("--rounds", type=int)
+    parser.add_argument("--peers", default="", help="a regular expression for the names of the peers to run")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks.json"))
     arguments = parser.parse_args()
     rounds = arguments.rounds or (1 if arguments.quick else 3)
@@ -60,7 +63,7 @@ def main() -> None:
     for wanted in arguments.names or (QUICK if arguments.quick else SUITES):
         suite, _, only = wanted.partition(".")
         for name in [only] if only else cases_of(suite):
-            medians = results[f"{suite}.{name}"] = measure(suite, name, rounds)
+            medians = results[f"{suite}.{name}"] = measure(suite, name, rounds, arguments.peers)
             print(f"{suite}.{name} ({cases_of(suite)[name].unit})")
             for who, figures in medians.items():
                 ratio = "" if who == "elm" else f"  elm is {medians['elm']['rate'] / figures['rate']:.2f}x"

@@ -61,7 +61,7 @@ def openvino_embed(source: Texts, request: int) -> Figures:
     tokenizer.enable_truncation(256)
     tokenizer.enable_padding()
     streams = {"NUM_STREAMS": min(request, engines.THREADS), "INFERENCE_NUM_THREADS": engines.THREADS}
-    model = openvino.Core().compile_model(folder / "openvino_model.xml", "CPU", streams)
+    model = openvino.Core().compile_model(folder / "openvino_model.xml", "CPU", streams | engines.OPENVINO)
     single, queue, vectors = model.create_infer_request(), openvino.AsyncInferQueue(model), []
 
     def inputs(texts: list[str]) -> dict[str, np.ndarray]:

@@ -12,6 +12,9 @@ from benchmarks.harness import MODEL
 THREADS = len(os.sched_getaffinity(0))
 # OpenVINO reports its use to Intel, except in CI.
 os.environ["CI"] = "true"
+# Held to AVX2, OpenVINO would still choose bf16 and VNNI by the processor's features, and then find no kernel.
+_WITH_AVX2 = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+OPENVINO = _WITH_AVX2 if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2" else {}
 
 
 def model_file(model: str, name: str) -> Path:
@@ -77,4 +80,4 @@ def load_llama(model: str, kind: str, **options: Any) -> Any:
 def load_openvino(model: str, dtype: str = "int4", **properties: Any) -> Any:
     import openvino_genai
 
-    return openvino_genai.LLMPipeline(model_file(model, f"openvino-{dtype}"), "CPU", **properties)
+    return openvino_genai.LLMPipeline(model_file(model, f"openvino-{dtype}"), "CPU", **OPENVINO, **properties)

@@ -8,6 +8,7 @@ better when higher. Contestants import their libraries themselves, so that no pr
 import importlib
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -48,10 +49,10 @@ def shared_file(name: str) -> Path:
     return path
 
 
-def measure(suite: str, name: str, rounds: int) -> dict[str, Figures]:
+def measure(suite: str, name: str, rounds: int, only_peers: str = "") -> dict[str, Figures]:
     """Medians for each contestant. They alternate, so that a drift in the machine's speed touches all alike."""
-    runs: dict[str, list[Figures]] = {who: [] for who in ("elm", *cases_of(suite)[name].peers)}
     case = cases_of(suite)[name]
+    runs: dict[str, list[Figures]] = {"elm": []} | {who: [] for who in case.peers if re.search(only_peers, who)}
     if case.prepare:
         _run_apart(suite, name, "prepare")
     for _ in range(rounds):

@@ -33,41 +33,39 @@ def timed(tokens: Iterable[Any]) -> Timing:
     return Timing(len(marks), marks[0], marks[-1])
 
 
-def figures(source: Tasks, answer: Callable[[Task], Timing]) -> Figures:
+def figures(timings: Iterable[Timing]) -> Figures:
+    tokens, first_seconds, seconds = map(sum, zip(*timings, strict=True))
+    return {"rate": (tokens - REPORTED) / (seconds - first_seconds), "whole_rate": tokens / seconds, "tokens": tokens}
+
+
+def answers(source: Tasks, answer: Callable[[Task], Any]) -> list[Any]:
     *reported, warm_up = islice(source(), REPORTED + 1)
     answer(warm_up)
-    tokens, first_seconds, seconds = map(sum, zip(*map(answer, reported), strict=True))
-    return {"rate": (tokens - REPORTED) / (seconds - first_seconds), "whole_rate": tokens / seconds, "tokens": tokens}
+    return list(map(answer, reported))
 
 
 def turns(task: Task) -> list[dict[str, str]]:
     return [{"role": "user", "content": task.prompt}]
 
 
-def elm_answers(source: Tasks, *overrides: str) -> tuple[Figures, list[list[int]]]:
+def elm_default(source: Tasks) -> Figures:
+    """Each task is also answered without speculation, straight after, since a machine drifts by more than 3%."""
     import elm
 
-    engine = elm.build_engine(elm.load_config(prepare_elm(MODEL), *overrides))
-    engine.warm_up()
-    answers: list[list[int]] = []
+    configs = [elm.load_config(prepare_elm(MODEL), *more) for more in ([], ["inference.speculation=null"])]
+    engines = list(map(elm.build_engine, configs))
+    for engine in engines:
+        engine.warm_up()
 
-    def stream(task: Task) -> Iterator[None]:
-        answers.append([])
+    def answer(engine: Any, task: Task) -> tuple[Timing, list[int]]:
+        ids: list[int] = []
         params = elm.SamplingParams(temperature=0, max_tokens=MAX_TOKENS, json_schema=task.schema)
-        for piece in engine.stream(turns(task), params):
-            yield answers[-1].extend(piece.token_ids)
+        return timed(ids.extend(piece.token_ids) for piece in engine.stream(turns(task), params)), ids
 
-    return figures(source, lambda task: timed(stream(task))), answers[1:]
-
-
-def elm_plain(source: Tasks) -> Figures:
-    return elm_answers(source, "inference.speculation=null")[0]
-
-
-def elm_default(source: Tasks) -> Figures:
-    """`same_output` is the share of answers that equal those without speculation, token for token."""
-    (speeds, answers), (_, plain) = elm_answers(source), elm_answers(source, "inference.speculation=null")
-    return speeds | {"same_output": sum(ours == other for ours, other in zip(answers, plain, strict=True)) / REPORTED}
+    pairs = answers(source, lambda task: [answer(engine, task) for engine in engines])
+    default, plain = (figures(timing for timing, _ in side) for side in zip(*pairs, strict=True))
+    same = sum(ours[1] == other[1] for ours, other in pairs) / REPORTED
+    return default | {"rate_without_speculation": plain["rate"], "same_output": same}
 
 
 def llama(source: Tasks, draft_tokens: int = 0, *, constrained: bool = True) -> Figures:
@@ -88,7 +86,7 @@ def llama(source: Tasks, draft_tokens: int = 0, *, constrained: bool = True) -> 
             if token == model.token_eos():
                 return
 
-    return figures(source, lambda task: timed(stream(task)))
+    return figures(answers(source, lambda task: timed(stream(task))))
 
 
 def openvino(source: Tasks, draft_tokens: int = 0) -> Figures:
@@ -107,7 +105,7 @@ def openvino(source: Tasks, draft_tokens: int = 0) -> Figures:
         metrics = pipeline.generate([task.prompt], config).perf_metrics
         return Timing(metrics.get_num_generated_tokens(), metrics.get_ttft().mean / 1000, time.perf_counter() - start)
 
-    return figures(source, answer)
+    return figures(answers(source, answer))
 
 
 def prepare() -> None:
@@ -118,10 +116,9 @@ def prepare() -> None:
 
 def case(source: Tasks, **others: Callable[[], Figures]) -> Case:
     peers = {
-        "elm, no speculation": partial(elm_plain, source),
         "llama.cpp": partial(llama, source),
         # The binding's default is 10 draft tokens, and it advises fewer on a CPU.
-        **{f"llama.cpp, lookup of {count}": partial(llama, source, count) for count in (3, 10)},
+        "llama.cpp, lookup of 3": partial(llama, source, 3),
         "OpenVINO": partial(openvino, source),
         "OpenVINO, lookup of 5": partial(openvino, source, 5),
     }
