@@ -4,7 +4,7 @@
 #include "matmul.h"
 
 // So many words of the sum at a time keep a strip of the right side in the second-level cache.
-constexpr Size kDepthWords = 384, kGradientRows = 96, kGradientTokens = 192;
+constexpr Size kDepthWords = 384, kGradientRows = 96, kGradientTokens = 256;
 
 // Packs kStride columns, from row `row` on, into one word each. Pairs take two rows, with zeros past the last.
 // `blocks` begin with those of `row`.
@@ -63,8 +63,8 @@ template <class Word, Codes Type>
 void input_gradient(float* dx, Size tokens, Size columns, const std::vector<Product>& products) {
   thread_local Scratch memory;
   // Each thread gets as many runs of tokens, and the runs differ by a tile at most.
-  Size tiles = ceil_div(tokens, kTileRows), round = 2 * pool->size;
-  Size runs = std::min(tiles, ceil_div(tokens, kGradientTokens * round) * round);
+  Size tiles = ceil_div(tokens, kTileRows);
+  Size runs = std::min(tiles, ceil_div(tokens, kGradientTokens * pool->size) * pool->size);
   auto start = [&](Size run) { return std::min(tokens, run * tiles / runs * kTileRows); };
   bool add = false;
   for (const Product& product : products) {
