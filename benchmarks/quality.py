@@ -52,6 +52,7 @@ def importance_matrix(model: str) -> Path:
         text.write_text(plan.load_chat().tokenizer.decode(np.resize(ids, (SAMPLES + 1) * LENGTH).tolist()))
         options: tuple[object, ...] = "-c", LENGTH, "-b", LENGTH, "--chunks", SAMPLES, "--parse-special", "--no-ppl"
         options += "-fa", "off", "-ctk", "f32", "-ctv", "f32"  # A generic build is slow in f16.
+        options += "--output-frequency", 2 * SAMPLES  # An interrupted run must leave no partial matrix.
         run_llama("llama-imatrix", "-m", gguf_file(model, "BF16"), "-f", text, "-o", matrix, *options)
     return matrix
 

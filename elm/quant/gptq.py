@@ -1,6 +1,6 @@
 """Rounding that makes up for each column's error in the columns after it: GPTQ (Frantar et al., 2023).
 
-It also makes up for what earlier layers' rounding did to the inputs, as in QEP (Arai and Ichikawa, 2025).
+It also makes up for part of what earlier layers' rounding did to the inputs, as in QEP (Arai and Ichikawa, 2025).
 Columns are taken block by block, so the result is stored like any other packed weight.
 """
 
@@ -18,6 +18,8 @@ from elm.quant.sketch import weighted_int4
 # Multiples of the format's own scale. Each block is rounded with all of them, and keeps the best.
 _TRIALS = (1.0, 0.97, 0.94, 0.91, 0.88, 1.03, 1.06, 1.09)
 _DAMPING = 0.05
+# The samples miss inputs that other text excites, so each input gains this share of the median power.
+_FLOOR = 0.25
 # A block is rounded for at most this many rows at a time, so that their errors in all trials stay in a CPU's cache.
 _ROWS = 256
 
@@ -45,13 +47,14 @@ class Feedback(NamedTuple):
     costs: Float[Array, "blocks block"]
     """The cost of each column's remaining squared error."""
     correction: Float[Array, "lost in"]
-    """The least-squares map from the inputs to the error that `Moments.drift` holds."""
+    """The shrunk least-squares map from the inputs to the error that `Moments.drift` holds."""
 
 
 @partial(jax.jit, static_argnums=1)
 def feedback_of(moments: Moments, block_size: int) -> Feedback:
     columns = len(moments.gram)
     gram = jnp.pad(moments.gram, (0, -columns % block_size))
+    gram += _FLOOR * jnp.median(jnp.diag(moments.gram)) * jnp.eye(len(gram))
     power = jnp.diag(gram)
     # The strongest inputs go first, while most columns are left to make up for them.
     in_blocks = power.reshape(-1, block_size)
@@ -59,14 +62,15 @@ def feedback_of(moments: Moments, block_size: int) -> Feedback:
     order = order[jnp.argsort(-in_blocks.sum(-1))]
     # Each column is damped by its own power, since a few are a million times the others. Few tokens show chance
     # correlations, and so are trusted less.
-    spread = jnp.sqrt(power + 1e-3 * jnp.median(power) + 1e-12 * power.max() + 1e-30)
+    spread = jnp.sqrt(power + 1e-12 * power.max() + 1e-30)
     damping = _DAMPING + 0.5 * columns / jnp.maximum(moments.tokens, 1)
     correlation = gram / spread / spread[:, None] + damping * jnp.eye(len(gram))
     backwards = order.ravel()[::-1]
     root = (jnp.linalg.cholesky(correlation[backwards][:, backwards]) * spread[backwards, None])[::-1, ::-1]
     drift = jnp.pad(moments.drift, ((0, 0), (0, len(gram) - columns)))[:, order.ravel()]
     solved = jax.scipy.linalg.cho_solve((root[::-1, ::-1], True), drift.T[::-1])
-    correction = solved[jnp.argsort(backwards)].T[:, :columns]
+    # A full correction fits the samples' noise, which harms other text. So half of it is made, or less on few tokens.
+    correction = solved[jnp.argsort(backwards)].T[:, :columns] * 0.5 * moments.tokens / (moments.tokens + columns)
     shares = jnp.triu(root / jnp.diag(root), 1).T
     costs = jnp.square(jnp.diag(root)).reshape(order.shape)
     return Feedback(order, shares.reshape(*order.shape, -1), costs, correction)

@@ -52,18 +52,29 @@ def errors(folder, *models):
     return [np.square(np.asarray(model(ids).logits) - exact).mean() for model in models]
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_oss", "deepseek_v3", "qwen3_5_text", "gemma4_text"])
+@pytest.fixture(params=["llama", "mixtral", "gpt_oss", "deepseek_v3", "qwen3_5_text", "gemma4_text"])
+def folder(request, llama, tmp_path):
+    if request.param == "llama":
+        return llama
+    export_model(random_model(write_config(tmp_path / "config", request.param)), None, tmp_path / "model")
+    write_tokenizer(tmp_path / "model")
+    return tmp_path / "model"
+
+
 @pytest.mark.slow
 @pytest.mark.exhaustive_except("llama")
-def test_fitting_and_calibration_bring_the_logits_nearer_to_the_originals(one_device, llama, text, tmp_path, family):
-    folder = llama
-    if family != "llama":
-        export_model(random_model(write_config(tmp_path / "config", family)), None, folder := tmp_path / "model")
-        write_tokenizer(folder)
-    calibrated, fitted, nearest = errors(
-        folder, *(model_of(folder, *words) for words in (settings(text), INT4, NEAREST))
-    )
-    assert calibrated < 0.7 * nearest and fitted < nearest
+def test_calibration_brings_the_logits_nearer_to_the_originals(one_device, folder, text):
+    calibrated, nearest = errors(folder, model_of(folder, *settings(text)), model_of(folder, *NEAREST))
+    assert calibrated < 0.7 * nearest
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive_except("llama")
+def test_fitting_brings_the_logits_nearer_to_the_originals(one_device, folder):
+    """The text of the other tests has so few words that a model's error on it is largely chance."""
+    ids = np.random.default_rng(1).integers(100, size=(32, 32))
+    exact, fitted, nearest = (np.asarray(model_of(folder, *words)(ids).logits) for words in ((), INT4, NEAREST))
+    assert np.square(fitted - exact).mean() < np.square(nearest - exact).mean()
 
 
 @pytest.mark.slow

@@ -41,8 +41,8 @@ def test_the_codes_are_those_of_optimal_brain_quantization():
     weight, x = weight_and_inputs(64)
     packed, feedback = calibrated(weight, x, scheme_named("int4", 32))
     hessian = x.T.astype(float) @ x
-    power = np.diag(hessian)
-    inverse = np.linalg.inv(hessian + np.diag((0.05 + 0.5 * 64 / len(x)) * (power + 1e-3 * np.median(power))))
+    hessian += 0.25 * np.median(np.diag(hessian)) * np.eye(64)
+    inverse = np.linalg.inv(hessian + np.diag((0.05 + 0.5 * 64 / len(x)) * np.diag(hessian)))
     scales, zeros = (np.repeat(np.asarray(part, float), 32, axis=1) for part in (packed.scales, packed.zeros))
     moved = weight.astype(float)
     for at in np.ravel(feedback.order):
@@ -52,12 +52,12 @@ def test_the_codes_are_those_of_optimal_brain_quantization():
     np.testing.assert_allclose(packed.dequantize(), moved, atol=1e-4)
 
 
-def test_it_makes_up_for_inputs_that_have_drifted():
+def test_it_makes_up_for_half_of_the_inputs_drift():
     weight, wanted = weight_and_inputs(70)
     x = 0.8 * wanted + 0.1 * np.roll(wanted, 1, axis=1)
     packed, _ = calibrated(weight, x, scheme_named("int8", 32), wanted - x)
     before, after = (np.square(x @ each.T - wanted @ weight.T).sum() for each in (weight, packed.dequantize()))
-    assert after < 0.1 * before
+    assert 0.25 * before < after < 0.4 * before
 
 
 def test_the_drift_of_the_outputs_gives_the_same_weight_as_that_of_the_inputs():
