@@ -12,7 +12,7 @@ export ELM_SHARED ?= $(abspath ../shared)
 # Without its bytecode cache, Python would compile JAX and PyTorch anew in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-all test-examples test-peers test-gptq test-asan test-arm test-gpu lint bench bench-avx2 bench-gpu
+.PHONY: install demo test test-slow test-all test-examples test-peers test-gptq test-asan test-arm test-gpu lint bench bench-quality bench-avx2 bench-gpu
 
 install: $(VENV)/.installed
 
@@ -107,6 +107,10 @@ $(PEERS)/.engines: $(PEERS)/.installed | $(PEERS)/.llama-cpp $(ELM_OPENVINO)/.in
 
 bench: $(PEERS)/.engines $(MERGEKIT)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
+
+# It needs llama.cpp's `llama-imatrix` and `llama-quantize`, on PATH or in LLAMA_CPP_BIN.
+bench-quality: $(PEERS)/.installed $(PEERS)/.llama-cpp
+	$(PEERS)/bin/python -m benchmarks.quality $(ARGS)
 
 $(PEERS)/llama-avx2: | $(PEERS)/.installed
 	CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON -DLLAVA_BUILD=OFF" \

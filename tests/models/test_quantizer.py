@@ -32,7 +32,8 @@ def test_every_way_to_quantize_gives_the_rounded_models_logits(one_device, llama
     expected = [llama_logits(rounded, ids) for ids in IDS]
     later = elm.Quantizer(elm.QuantizationConfig(dtype=dtype)).quantize_linears(model_of(llama))
     ways = [[], ["quantization.simulate=true"], ["quantization.use_kernel=false"]]
-    for model in [later, *(model_of(llama, f"quantization={dtype}", *way) for way in ways)]:
+    nearest = f"quantization={dtype}", "quantization.rounding=nearest"
+    for model in [later, *(model_of(llama, *nearest, *way) for way in ways)]:
         np.testing.assert_allclose(model(IDS).logits, expected, atol=1e-4)
 
 
