@@ -53,7 +53,8 @@ def tokens(results):
 
 @pytest.mark.exhaustive_except("qwen3_5_text", "gemma4_text", "gpt_oss", "deepseek_v3", "nemotron_h", "lfm2", "t5")
 def test_greedy_tokens_after_chunked_prefill_a_cache_hit_and_preemption(case, one_device):
-    engine = engine_of(case)
+    # Drafts would finish an answer that loops before the pages run out.
+    engine = engine_of(case, "inference.speculation=null")
     assert tokens(engine.generate(PROMPTS[0], GREEDY)) == case.answers[:1]
     engine.scheduler.state.reset_prefix_cache()
     engine.generate(PROMPTS[0], GREEDY.model_copy(update={"max_tokens": 1}))
