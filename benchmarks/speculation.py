@@ -74,7 +74,8 @@ def llama(source: Tasks, draft_tokens: int = 0, *, constrained: bool = True) -> 
     from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
     lookup = LlamaPromptLookupDecoding(num_pred_tokens=draft_tokens) if draft_tokens else None
-    model = load_llama(MODEL, GGUF_TYPE, draft_model=lookup)
+    # The binding keeps every logit for a draft, but makes room for them only if asked.
+    model = load_llama(MODEL, GGUF_TYPE, draft_model=lookup, logits_all=bool(lookup))
     template = Jinja2ChatFormatter(model.metadata["tokenizer.chat_template"], "", "")
 
     def stream(task: Task) -> Iterator[int]:

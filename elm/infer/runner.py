@@ -21,6 +21,7 @@ from elm.layers.inputs import Inputs
 from elm.layers.state import CROSS, RECURRENT
 from elm.models.image_models import VisionEncoder, VisionLanguageModel
 from elm.models.lora import banks_of, with_banks, with_settled_dora
+from elm.parallel.compilation import generation_options
 
 SCORED_AT_ONCE = 64
 _SMALLEST_IMAGE_STEP = 128
@@ -107,7 +108,10 @@ class Runner:
             return steps(model, state, shape.split(flat), masks, self.capacity.steps, images)
 
         flat = jax.ShapeDtypeStruct((shape.size,), np.int32, sharding=whole)
-        compiled = jax.jit(run, donate_argnums=1, out_shardings=(self._shardings, whole, whole))
+        options = generation_options(self.model.runtime.layout)
+        compiled = jax.jit(
+            run, donate_argnums=1, out_shardings=(self._shardings, whole, whole), compiler_options=options
+        )
         images = self._no_images(bucket) if with_images else None
         images = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), images)
         return compiled.lower(self._weights, self._abstract, flat, self._no_masks, images)

@@ -88,6 +88,19 @@ def training_options(layout: Layout) -> dict[str, Any]:
         return {}
     options = _ALWAYS | (_OVERLAP if layout.mesh.size > 1 else {})
     options |= _QUICK if layout.only_compiles else {}
+    return _usable(options)
+
+
+def generation_options(layout: Layout) -> dict[str, Any]:
+    """On a CPU, keep reductions out of YNNPACK, which takes only large ones and sums them in another order.
+
+    A token's norms would otherwise depend on the draft tokens beside it, and rounded activations amplify that.
+    """
+    only_dots = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return _usable(only_dots) if layout.platform == "cpu" else {}
+
+
+def _usable(options: dict[str, Any]) -> dict[str, Any]:
     given = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
     return {name: value for name, value in options.items() if name not in given and _is_known(name, value)}
 

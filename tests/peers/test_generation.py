@@ -47,3 +47,18 @@ def test_tensor_parallel_with_speculation(expected, devices):
     devices(2)
     engine = build(2, max_num_batched_tokens=16, speculation={"tokens": 3})
     assert answers(engine.chat(CHATS, GREEDY)) == expected
+
+
+def test_speculation_changes_no_bit_of_a_packed_models_log_probabilities(one_device):
+    prompt = "Repeat this: " + "The old ferry crosses the river at dawn, and returns at dusk. " * 3
+
+    def answer(*overrides):
+        settings = "quantization=int4", "quantization.rounding=nearest", *overrides
+        engine = elm.build_engine(elm.load_config(MODEL, *settings))
+        return engine.generate(prompt, elm.SamplingParams(temperature=0, max_tokens=24, logprobs=0))[0].outputs[0]
+
+    drafted, plain = answer(), answer("inference.speculation=null")
+    assert drafted.token_ids == plain.token_ids
+    assert [each.logprob for each in drafted.logprobs] == pytest.approx(
+        [each.logprob for each in plain.logprobs], abs=1e-5
+    )
