@@ -108,7 +108,7 @@ class Runner:
             return steps(model, state, shape.split(flat), masks, self.capacity.steps, images)
 
         flat = jax.ShapeDtypeStruct((shape.size,), np.int32, sharding=whole)
-        options = generation_options(self.model.runtime.layout)
+        options = generation_options(self.model.runtime.layout, bucket)
         compiled = jax.jit(
             run, donate_argnums=1, out_shardings=(self._shardings, whole, whole), compiler_options=options
         )

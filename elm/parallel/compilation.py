@@ -91,13 +91,14 @@ def training_options(layout: Layout) -> dict[str, Any]:
     return _usable(options)
 
 
-def generation_options(layout: Layout) -> dict[str, Any]:
+def generation_options(layout: Layout, tokens: int) -> dict[str, Any]:
     """On a CPU, keep reductions out of YNNPACK, which takes only large ones and sums them in another order.
 
-    A token's norms would otherwise depend on the draft tokens beside it, and rounded activations amplify that.
+    A token's norms would otherwise depend on the draft tokens beside it, and rounded activations amplify that. A step
+    with more tokens than one sequence can draft keeps the library, which is faster there.
     """
     only_dots = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-    return _usable(only_dots) if layout.platform == "cpu" else {}
+    return _usable(only_dots) if layout.platform == "cpu" and tokens <= 16 else {}
 
 
 def _usable(options: dict[str, Any]) -> dict[str, Any]:
