@@ -38,9 +38,7 @@ def mix(x: Tokens, choices: Choices, shares: Shares, experts: ExpertWeights, run
         projected = [product + bias[owners] for product, bias in zip(projected, experts.biases, strict=True)]
     outputs = experts.project_down(multiply, experts.activation(*projected))
     outputs = outputs[jnp.argsort(order)].reshape(*choices.shape, -1)
-    # XLA would hand a reduction to its thread pool, which takes longer than a decode step's expert does.
-    first, *rest = jnp.unstack(outputs if experts.scales_inputs else outputs * shares[..., None], axis=1)
-    return sum(rest, first)
+    return (outputs if experts.scales_inputs else outputs * shares[..., None]).sum(1)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
