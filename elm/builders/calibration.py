@@ -5,6 +5,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import repeat
 from operator import attrgetter
@@ -36,8 +37,9 @@ from elm.models.parameters import Parameter
 from elm.models.transformer import CausalLM
 from elm.parallel.hosts import to_host
 from elm.parallel.mesh import Layout
+from elm.quant.format import SIXTEENTHS
 from elm.quant.gptq import Moments, feedback_of, pack_with_feedback
-from elm.quant.packed import Packed, Scheme, pack
+from elm.quant.packed import Packed, Scheme, abstract_packed, pack
 from elm.quant.sketch import pack_with_sketch, sketch_of
 
 _KEY = "quantization.calibration"
@@ -98,7 +100,10 @@ def fits_by_default(config: RunConfig, description: Description) -> bool:
 
 
 def defer_rounding(model: Model, *, with_experts: bool) -> list[Parameter]:
-    """Fill the packed weights that will be fitted with zeros, so that the loader skips them, and return them."""
+    """Fill the packed weights that will be fitted with zeros, so that the loader skips them, and return them.
+
+    Their zero points become sixteenths. Rounding to nearest keeps whole ones, since stored runs depend on its codes.
+    """
     deferred = [
         weight
         for weight in model.parameters()
@@ -108,6 +113,8 @@ def defer_rounding(model: Model, *, with_experts: bool) -> list[Parameter]:
     ]
     for variable in (weight.variable for weight in deferred):
         sharding, parts = weight_sharding(variable, model.runtime.layout), variable.get_value()
+        if parts.scheme.zero_point:
+            parts = abstract_packed(parts.shape, replace(parts.scheme, zero_dtype=SIXTEENTHS))
         variable.set_value(jax.tree.map(lambda x, s=sharding: jnp.zeros(x.shape, x.dtype, device=s), parts))
     return deferred
 

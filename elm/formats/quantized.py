@@ -8,10 +8,11 @@ from elm.models.base import Model
 from elm.models.description import Description
 from elm.models.parameters import split_runs
 from elm.models.quantizer import QuantPlan
+from elm.quant.format import SIXTEENTHS
 from elm.quant.packed import Packed, scheme_named
 
-FORMAT_VERSION = 2
-"""Version 2 added fixed adapters. A folder that has none is written as version 1."""
+FORMAT_VERSION = 3
+"""Version 2 added fixed adapters, and 3 zero points in sixteenths. A folder has the lowest version that holds it."""
 CONFIG_KEY = "quantization_config"
 # Suffixes of a weight's name. No tensor has the plain name, so no other loader takes codes for weights.
 CODES, SCALES, ZEROS, ORDER = "_codes", "_scales", "_zeros", "_order"
@@ -26,6 +27,7 @@ def plan_to_json(model: Model, plan: QuantPlan) -> dict[str, Any]:
         modules[scheme].append(path)
     groups = [
         {"dtype": scheme.format.name, "block_size": scheme.block_size, "modules": paths}
+        | ({"zero_dtype": SIXTEENTHS} if scheme.zero_dtype == SIXTEENTHS else {})
         for scheme, paths in modules.items()
     ]
     adapted: dict[tuple[int, bool], list[str]] = defaultdict(list)
@@ -33,8 +35,9 @@ def plan_to_json(model: Model, plan: QuantPlan) -> dict[str, Any]:
         if shape := _adapter_shape(part.module):
             adapted[shape] += part.paths
     adapters = [{"rank": rank, "has_gain": gain, "modules": paths} for (rank, gain), paths in adapted.items()]
-    stored = {"quant_method": "elm", "format_version": 1, "groups": groups}
-    return stored | {"format_version": FORMAT_VERSION, "adapters": adapters} if adapters else stored
+    version = 3 if any("zero_dtype" in group for group in groups) else 2 if adapters else 1
+    stored = {"quant_method": "elm", "format_version": version, "groups": groups}
+    return stored | {"adapters": adapters} if adapters else stored
 
 
 def _adapter_shape(module: Matrix) -> tuple[int, bool] | None:
@@ -64,7 +67,7 @@ def stored_parts(weight: Packed) -> dict[str, Any]:
 def stored_plan(description: Description) -> QuantPlan:
     """Return the layers that elm itself packed. `Checkpoint.packed_layers` returns another tool's."""
     return {
-        path: scheme_named(group["dtype"], group["block_size"])
+        path: scheme_named(group["dtype"], group["block_size"], group.get("zero_dtype", "int8"))
         for group in _elm_settings(description).get("groups", ())
         for path in group["modules"]
     }

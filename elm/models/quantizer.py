@@ -20,6 +20,7 @@ from elm.models.base import AnyModel, Model, shallow_copy
 from elm.models.parameters import Part, layer_stacks
 from elm.ops.matmul.cpu import takes_int8
 from elm.quant import packed
+from elm.quant.format import SIXTEENTHS
 from elm.quant.packed import Packed, Scheme, abstract_packed, scheme_named
 
 # A scheme for each Hugging Face path that is quantized.
@@ -91,7 +92,7 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
     if config.dtype == "none":
         return {}
     scheme = scheme_named(config.dtype, config.block_size)
-    int8 = scheme_named("int8", config.block_size)
+    int8, fitted = scheme_named("int8", config.block_size), replace(scheme, zero_dtype=SIXTEENTHS)
     candidates, plan = [], {}
     # Towers are small and sensitive, so the default pattern skips them.
     spares_towers = config.pattern == QuantizationConfig.model_fields["pattern"].default
@@ -102,13 +103,12 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
             continue
         # Tied embeddings stay at 8 bits, since their error affects both the inputs and the logits.
         tied = part.module is model.tied_table
-        # v_proj loses by far the most for its size. A calibrated export has it in int8 already.
-        is_fine = config.calibration or getattr(part.module.weight.get_value(), "scheme", None) == int8
-        is_spared = is_fine and config.dtype == "int4" and part.name == "layers.{layer}.attention.v_proj"
+        # An export that was fitted or calibrated is in the format that is asked for.
+        is_fitted = getattr(part.module.weight.get_value(), "scheme", None) == fitted
         for path in part.paths if tied or (isinstance(part.module, Matrix) and part.module.quantizable) else ():
             candidates.append(model.description.hugging_face_path("head") if tied else path)
             if re.search(config.pattern, candidates[-1]):
-                plan[path] = int8 if tied or is_spared else scheme
+                plan[path] = int8 if tied else fitted if is_fitted else scheme
     if not plan:
         raise ConfigError(
             f"{config.pattern!r} matches no linear layer. Their paths look like {candidates[len(candidates) // 2]}.",

@@ -95,7 +95,7 @@ def generation_options(layout: Layout, tokens: int) -> dict[str, Any]:
     """On a CPU, keep reductions out of YNNPACK, which takes only large ones and sums them in another order.
 
     A token's norms would otherwise depend on the draft tokens beside it, and rounded activations amplify that. A step
-    with more tokens than one sequence can draft keeps the library, which is faster there.
+    with more tokens than one sequence drafts by default keeps the library, which is faster there.
     """
     only_dots = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     return _usable(only_dots) if layout.platform == "cpu" and tokens <= 16 else {}

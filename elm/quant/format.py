@@ -13,6 +13,8 @@ from jaxtyping import Array, Bool, Float, Int8, UInt8
 Blocks = Float[Array, "... block"]
 # A scale that is a byte is the exponent of an fp32 number, and so a power of two.
 E8M0 = "uint8"
+# A zero point that is an unsigned byte counts sixteenths of a level.
+SIXTEENTHS = "uint8"
 
 
 class Encoding(NamedTuple):

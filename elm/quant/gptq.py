@@ -15,7 +15,7 @@ from elm.quant.format import E8M0, in_units
 from elm.quant.packed import Packed, Scheme, fp32_scales, from_codes
 from elm.quant.sketch import weighted_int4
 
-# Multiples of the format's own scale. Each block is rounded with all of them, and keeps the best.
+# Multiples of the format's own scale. A block with no zero point is rounded with all of them, and keeps the best.
 _TRIALS = (1.0, 0.97, 0.94, 0.91, 0.88, 1.03, 1.06, 1.09)
 _DAMPING = 0.05
 # The samples miss inputs that other text excites, so each input gains this share of the median power.
@@ -63,7 +63,7 @@ def feedback_of(moments: Moments, block_size: int) -> Feedback:
     # Each column is damped by its own power, since a few are a million times the others. Few tokens show chance
     # correlations, and so are trusted less.
     spread = jnp.sqrt(power + 1e-12 * power.max() + 1e-30)
-    damping = _DAMPING + 0.5 * columns / jnp.maximum(moments.tokens, 1)
+    damping = _DAMPING + 1.5 * columns / jnp.maximum(moments.tokens, 1)
     correlation = gram / spread / spread[:, None] + damping * jnp.eye(len(gram))
     backwards = order.ravel()[::-1]
     root = (jnp.linalg.cholesky(correlation[backwards][:, backwards]) * spread[backwards, None])[::-1, ::-1]
@@ -120,10 +120,10 @@ def _best_rounding(
     assert form.encode is not None
     if form.name == "int4":
         scales, shift = weighted_int4(targets, costs)
-        scales, zeros = scales[None], shift.astype(jnp.int8)
+        scales, zeros = scales[None], shift
     else:
         scales, zeros, shift = form.encode(targets.T, costs > 0).scales.T, None, jnp.zeros(())
-    if scheme.scale_dtype != E8M0 and form.bits < 8:
+    if zeros is None and scheme.scale_dtype != E8M0 and form.bits < 8:
         kept = jnp.finfo(scheme.scale_dtype)
         scales = jax.lax.reduce_precision(scales * jnp.array(_TRIALS)[:, None], kept.nexp, kept.nmant)
     scales = scales.astype(scheme.scale_dtype)

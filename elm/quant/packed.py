@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, Real, UInt8
 
-from elm.quant.format import E8M0, FORMATS, QuantFormat
+from elm.quant.format import E8M0, FORMATS, SIXTEENTHS, QuantFormat
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class Scheme:
     quant_method: str = "elm"
     """The tool that packed the weight. It does not change how the weight is computed."""
     zero_dtype: str = "int8"
-    """This is float32 if a zero point may lie between two levels."""
+    """With float32 or `SIXTEENTHS`, a zero point may lie between two levels."""
 
 
-def scheme_named(dtype: str, block_size: int) -> Scheme:
+def scheme_named(dtype: str, block_size: int, zero_dtype: str = "int8") -> Scheme:
     """Return the scheme with which elm itself packs a `quantization.dtype`."""
     form = FORMATS[dtype]
-    return Scheme(form, block_size, form.scale_dtype, form.zero_point)
+    return Scheme(form, block_size, form.scale_dtype, form.zero_point, zero_dtype=zero_dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -62,7 +62,7 @@ class Packed:
         codes = codes.reshape(*rows, -1)[..., : columns + self.padding].reshape(*self.scales.shape, -1)
         levels = self.scheme.format.decode(codes)
         if self.zeros is not None:
-            levels = levels - self.zeros[..., None].astype(jnp.float32)
+            levels = levels - fp32_zeros(self.zeros)[..., None]
         values = (levels * self.fp32_scales()[..., None]).reshape(*rows, -1)[..., :columns]
         if self.order is None:
             return values
@@ -74,6 +74,10 @@ class Packed:
 
 def fp32_scales(scales: Array) -> Array:
     return (scales.astype(jnp.uint32) << 23).view(jnp.float32) if scales.dtype == E8M0 else scales.astype(jnp.float32)
+
+
+def fp32_zeros(zeros: Array) -> Array:
+    return zeros.astype(jnp.float32) / 16 if zeros.dtype == SIXTEENTHS else zeros.astype(jnp.float32)
 
 
 def abstract_packed(shape: tuple[int, ...], scheme: Scheme) -> Packed:
@@ -112,7 +116,9 @@ def pack(weight: Float[Array, "... columns"], scheme: Scheme) -> Packed:
 def from_codes(
     codes: UInt8[Array, "... padded"], scales: Array, zeros: Array | None, scheme: Scheme, columns: int
 ) -> Packed:
-    """Pack codes that take one byte each."""
+    """Pack codes that take one byte each. `zeros` count levels."""
+    if zeros is not None:
+        zeros = (zeros * 16.0 if scheme.zero_dtype == SIXTEENTHS else zeros).astype(scheme.zero_dtype)
     shifts = _shifts(scheme.format.bits)
     packed = (_in_groups(codes, len(shifts)) << shifts).sum(-1, dtype=jnp.uint8)
     return Packed(packed, scales, scheme, -columns % scheme.block_size, zeros)

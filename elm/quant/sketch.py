@@ -21,8 +21,8 @@ _RANK = 16
 _FLOOR = 0.5
 # The share of an input's power that is never taken to be explained by the directions.
 _DAMPING = 0.1
-# The trials of an int4 block: how many steps its range spans. More than 15 clip its ends.
-_SPANS = np.linspace(14.6, 17, 8, dtype=np.float32)
+# The trials of an int4 block: how many steps its range spans, and how far the grid is from its middle.
+_TRIALS = np.stack([np.linspace(14.6, 16.6, 8), [0, -0.3, 0.2, -0.1, 0.4, 0.1, -0.2, 0.3]], 1, dtype=np.float32)
 
 _dot = partial(jnp.matmul, precision="highest")
 
@@ -69,7 +69,7 @@ def sketch_of(inputs: Float[Array, "tokens in"], block_size: int) -> Sketch:
 
 @partial(jax.jit, static_argnums=2)
 def pack_with_sketch(weight: Float[Array, "out in"], sketch: Sketch, scheme: Scheme) -> Packed:
-    """`scheme` must be int4."""
+    """`scheme` must be int4, with its zero points in sixteenths."""
     (rows, columns), size = weight.shape, scheme.block_size
     blocks = jnp.pad(weight, ((0, 0), (0, -columns % size))).T.reshape(-1, size, rows)
 
@@ -77,9 +77,9 @@ def pack_with_sketch(weight: Float[Array, "out in"], sketch: Sketch, scheme: Sch
         block = blocks[step.order].astype(jnp.float32)
         target = block + _dot(step.shares.T, errors)
         scales, zeros = weighted_int4(target, step.costs)
-        levels = jnp.round(in_units(target, scales)).clip(-zeros, 15 - zeros)
-        errors += _dot(step.directions, block - levels * scales)
-        return errors, ((levels + zeros).astype(jnp.uint8), scales.astype(jnp.bfloat16), zeros.astype(jnp.int8))
+        codes = jnp.round(in_units(target, scales) + zeros).clip(0, 15)
+        errors += _dot(step.directions, block - (codes - zeros) * scales)
+        return errors, (codes.astype(jnp.uint8), scales.astype(jnp.bfloat16), zeros)
 
     _, parts = jax.lax.scan(round_block, jnp.zeros((sketch.shares.shape[1], rows)), sketch)
     codes, scales, zeros = (part[jnp.argsort(sketch.order)].reshape(-1, rows).T for part in parts)
@@ -87,19 +87,29 @@ def pack_with_sketch(weight: Float[Array, "out in"], sketch: Sketch, scheme: Sch
 
 
 def weighted_int4(block: Float[Array, "block out"], costs: Float[Array, " block"]) -> tuple[Array, Array]:
-    """Return the scales and zero points of the least weighted squared error."""
+    """Return the scales, and the zero points in whole sixteenths, of the least weighted squared error.
+
+    A zero point between two levels lets the grid meet a costly weight exactly, however small that weight is.
+    """
     low, high = block.min(0).clip(max=0), block.max(0).clip(min=0)
-    span, costs = high - low, costs / costs.max()
+    span, mean = high - low, partial(_dot, costs / costs.sum().clip(min=1e-30))
     units, middle = block * in_units(jnp.ones_like(span), span), in_units((high + low) / 2, span)
 
-    def attempt(best: tuple[Array, ...], steps: Array) -> tuple[tuple[Array, ...], None]:
-        zeros = jnp.round(7.5 - middle * steps).clip(0, 15)
-        levels = jnp.round(units * steps).clip(-zeros, 15 - zeros)
-        overlap, norm = _dot(costs, levels * units), _dot(costs, levels * levels)
-        fitted = in_units(overlap, norm)
-        tried = fitted * overlap, fitted, zeros
-        return tuple(jnp.where(tried[0] > best[0], new, old) for new, old in zip(tried, best, strict=True)), None
+    def attempt(best: tuple[Array, ...], trial: Array) -> tuple[tuple[Array, ...], None]:
+        steps, zeros = trial[0], 7.5 - middle * trial[0] + trial[1]
+        levels = jnp.round(units * steps + zeros).clip(0, 15) - zeros
+        # The line is fitted to what rounding leaves, which keeps its digits when one column has nearly all the cost.
+        left = units * steps - levels
+        level, miss, norm, overlap, error = map(mean, (levels, left, levels * levels, levels * left, left * left))
+        slope = (overlap - level * miss) / (norm - level * level + 1e-4)
+        moved = jnp.round(16 * (zeros - (miss - slope * level) / (1 + slope))).clip(0, 255) / 16
+        # The scale is fitted again, to the zero point as it is stored.
+        by = moved - zeros
+        overlap, error = overlap + by * (level - miss - by), error + by * (2 * miss + by)
+        slope = overlap / (norm - by * (2 * level - by) + 1e-6)
+        tried = (error - slope * overlap) / steps**2, (1 + slope) / steps, moved
+        return tuple(jnp.where(tried[0] < best[0], new, old) for new, old in zip(tried, best, strict=True)), None
 
-    start: tuple[Array, ...] = (jnp.zeros_like(span),) * 3
-    (_, fitted, zeros), _ = jax.lax.scan(attempt, start, jnp.asarray(_SPANS))
+    start: tuple[Array, ...] = jnp.full_like(span, jnp.inf), jnp.zeros_like(span), jnp.zeros_like(span)
+    (_, fitted, zeros), _ = jax.lax.scan(attempt, start, jnp.asarray(_TRIALS))
     return jax.lax.reduce_precision(fitted * span, exponent_bits=8, mantissa_bits=7), zeros

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import gguf
@@ -97,8 +98,8 @@ def test_an_export_repeats_and_names_no_folder(one_device, llama, text, tmp_path
     card = (tmp_path / "first/README.md").read_text()
     assert "private.txt" in card and str(text.parent) not in card
     stored = tensors(tmp_path / "first")
-    shapes = [stored[f"model.layers.1.self_attn.{name}_proj.weight_codes"].shape for name in "kv"]
-    assert shapes == [(32, 32), (32, 64)]  # A byte for each weight of v_proj.
+    assert stored["model.layers.1.self_attn.v_proj.weight_zeros"].dtype == np.uint8
+    assert json.loads((tmp_path / "first/config.json").read_text())["quantization_config"]["format_version"] == 3
     assert_same_weights(model_of(tmp_path / "first", *INT4), model_of(tmp_path / "first"))
     with pytest.raises(elm.ConfigError, match="packed already"):
         model_of(tmp_path / "first", *settings(text))

@@ -58,6 +58,16 @@ def test_every_way_to_pack_it_gives_the_trained_logits(qlora, llama, tmp_path):
     np.testing.assert_allclose(logits(model_of(llama, f"model.adapter={run / 'adapter'}")), after, atol=1e-4)
 
 
+def test_a_run_on_a_fitted_export_keeps_its_codes(llama, chats, tmp_path):
+    base = export(tmp_path / "base", llama, "quantization=int4", "loader=fp32")
+    trainer = elm.build_trainer(run_config(base, chats, tmp_path / "run", QLORA[0], QLORA[2]))
+    run = trainer.train().directory
+    out = export(tmp_path / "out", run / "model", "quantization=int4", "loader=fp32")
+    stored = load_file(out / "model.safetensors")
+    assert all(np.array_equal(stored[name], value) for name, value in load_file(base / "model.safetensors").items())
+    np.testing.assert_allclose(logits(model_of(out)), logits(trainer.model), atol=1e-4)
+
+
 def test_its_adapter_trains_on_over_the_packed_base_and_a_part_of_it_is_not_merged(qlora, chats, tmp_path):
     _, run, _, after = qlora
     trainer = elm.build_trainer(run_config(run / "adapter", chats, tmp_path / "next", QLORA[0]))

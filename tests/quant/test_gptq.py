@@ -30,7 +30,7 @@ def calibrated(weight, x, scheme, lost=0):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_it_is_stored_like_plain_rounding_and_errs_less_on_other_inputs(dtype):
     weight, x = weight_and_inputs(150)
-    scheme = scheme_named(dtype, 32)
+    scheme = scheme_named(dtype, 32, "uint8")
     packed, _ = calibrated(weight, x[:3000], scheme)
     assert jax.eval_shape(lambda: packed) == abstract_packed(weight.shape, scheme)
     assert error_on(x[3000:], packed, weight) < 0.6 * error_on(x[3000:], pack(weight, scheme), weight)
@@ -39,14 +39,14 @@ def test_it_is_stored_like_plain_rounding_and_errs_less_on_other_inputs(dtype):
 def test_the_codes_are_those_of_optimal_brain_quantization():
     """The paper's first form: round a column, move the rest by the inverse Hessian, and take that column out."""
     weight, x = weight_and_inputs(64)
-    packed, feedback = calibrated(weight, x, scheme_named("int4", 32))
+    packed, feedback = calibrated(weight, x, scheme_named("int4", 32, "uint8"))
     hessian = x.T.astype(float) @ x
     hessian += 0.25 * np.median(np.diag(hessian)) * np.eye(64)
-    inverse = np.linalg.inv(hessian + np.diag((0.05 + 0.5 * 64 / len(x)) * np.diag(hessian)))
-    scales, zeros = (np.repeat(np.asarray(part, float), 32, axis=1) for part in (packed.scales, packed.zeros))
+    inverse = np.linalg.inv(hessian + np.diag((0.05 + 1.5 * 64 / len(x)) * np.diag(hessian)))
+    scales, zeros = (np.repeat(np.asarray(part, float), 32, axis=1) for part in (packed.scales, packed.zeros / 16))
     moved = weight.astype(float)
     for at in np.ravel(feedback.order):
-        level = (np.round(moved[:, at] / scales[:, at]) + zeros[:, at]).clip(0, 15) - zeros[:, at]
+        level = np.round(moved[:, at] / scales[:, at] + zeros[:, at]).clip(0, 15) - zeros[:, at]
         moved -= np.outer((moved[:, at] - level * scales[:, at]) / inverse[at, at], inverse[at])
         inverse -= np.outer(inverse[:, at], inverse[at]) / inverse[at, at]
     np.testing.assert_allclose(packed.dequantize(), moved, atol=1e-4)
@@ -70,7 +70,7 @@ def test_the_drift_of_the_outputs_gives_the_same_weight_as_that_of_the_inputs():
 
 def test_a_row_is_rounded_alike_in_a_tall_matrix():
     weight, x = weight_and_inputs(64)
-    scheme = scheme_named("int4", 32)
+    scheme = scheme_named("int4", 32, "uint8")
     tall, short = (calibrated(rows, x, scheme)[0].dequantize() for rows in (np.tile(weight, (11, 1))[:-1], weight))
     assert np.mean(tall == np.tile(short, (11, 1))[:-1]) > 0.99
 
@@ -78,7 +78,7 @@ def test_a_row_is_rounded_alike_in_a_tall_matrix():
 @pytest.mark.parametrize("tokens", [0, 3])
 def test_few_inputs_or_none_do_no_harm(tokens):
     weight, x = weight_and_inputs(64)
-    scheme = scheme_named("int4", 32)
+    scheme = scheme_named("int4", 32, "uint8")
     ours, plain = calibrated(weight, x[:tokens], scheme)[0], pack(weight, scheme)
     assert error_on(x, ours, weight) < 1.3 * error_on(x, plain, weight)
 

@@ -28,6 +28,7 @@ _ADVICE = "Use the full-precision checkpoint, with a `quantization` section."
 class Group(QuantSettings):
     dtype: Literal["nf4", "int4", "mxfp4", "int8", "fp8", "ternary", "binary"]
     block_size: PositiveInt
+    zero_dtype: Literal["int8", "uint8"] = "int8"
     modules: list[str]
 
 

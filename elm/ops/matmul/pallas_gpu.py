@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from elm.ops.common import Ref
 from elm.ops.matmul.pallas import levels_in_plane
 from elm.ops.matmul.stored import Indexed, Stored, one_layer
-from elm.quant.packed import Packed, Scheme, fp32_scales
+from elm.quant.packed import Packed, Scheme, fp32_scales, fp32_zeros
 
 _ROWS, _BYTES = 64, 128
 # This keeps four programs on each of an H100's multiprocessors.
@@ -61,7 +61,7 @@ def _kernel(
         span, its_blocks = pl.ds(pl.multiple_of(tile * _BYTES, _BYTES), _BYTES), pl.ds(tile * blocks, blocks)
         packed = codes[*tile_rows, span].astype(jnp.int32)
         scale = by_byte(fp32_scales(scales[*tile_rows, its_blocks]))
-        zero = 0 if zeros is None else by_byte(zeros[*tile_rows, its_blocks].astype(jnp.float32))
+        zero = 0 if zeros is None else by_byte(fp32_zeros(zeros[*tile_rows, its_blocks]))
         for plane in range(per_byte):
             values = ((levels_in_plane(scheme.format, packed, plane) - zero) * scale).astype(planes.dtype)
             total += jnp.dot(values, planes[plane, :, span].T, precision=precision, preferred_element_type=jnp.float32)

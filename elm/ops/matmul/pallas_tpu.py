@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from elm.ops.common import Ref, contract
 from elm.ops.matmul.pallas import levels_in_plane
 from elm.ops.matmul.stored import Stored, one_layer
-from elm.quant.packed import Packed, Scheme
+from elm.quant.packed import Packed, Scheme, fp32_zeros
 
 _ROWS, _BYTES, _TOKENS = 128, 128, 16
 
@@ -21,7 +21,7 @@ def product(
     weight = one_layer(stored)
     assert isinstance(weight, Packed)
     (per_byte, tokens, width), rows = planes.shape, weight.shape[0]
-    by_block = [weight.fp32_scales()] + ([] if weight.zeros is None else [weight.zeros.astype(jnp.float32)])
+    by_block = [weight.fp32_scales()] + ([] if weight.zeros is None else [fp32_zeros(weight.zeros)])
     by_tile = [part.reshape(rows, width // _BYTES, -1).swapaxes(0, 1) for part in by_block]
     return pl.pallas_call(
         partial(_kernel, scheme=weight.scheme, precision=precision),

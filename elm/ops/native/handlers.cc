@@ -42,8 +42,8 @@ Weights stored_weights(Call& call, const float* table, Size columns, Size type, 
   w.scales = scales.bytes() + first * scales.item_bytes();
   if (!zeros.count()) return w;
   zeros.check(takes_zeros(w.type), "cannot go with these codes");
-  w.whole_zeros = zeros.type() != ffi::F32;
-  if (w.whole_zeros) w.zeros = zeros.as<int8_t>({layers, rows, w.blocks}) + first;
+  w.zero_parts = zeros.type() == ffi::U8 ? 16 : zeros.type() != ffi::F32;
+  if (w.zero_parts) w.zeros = zeros.as<int8_t>({layers, rows, w.blocks}) + first;
   else w.zeros = zeros.as<float>({layers, rows, w.blocks}) + first;
   return w;
 }

@@ -44,7 +44,7 @@ struct Weights {
   const uint8_t* scales = nullptr;  // One for each `block` weights of a row. Floats of 16 and 32 bits have none.
   Scales scale_type = Scales::kFp32;
   const void* zeros = nullptr;
-  bool whole_zeros = true;  // They are int8, or else fp32.
+  int zero_parts = 1;  // To a level: 1 for int8, 16 for uint8, 0 for fp32.
 
   const uint8_t* row(Size index) const { return codes + index * row_bytes; }
 
@@ -83,8 +83,9 @@ NOINLINE inline Blocks packed_blocks(const Weights& w, Size row, Size rows) {
     default: scales = reinterpret_cast<const float*>(w.scales) + first;
   }
   if (!w.zeros) return {scales, nullptr};
-  if (!w.whole_zeros) return {scales, static_cast<const float*>(w.zeros) + first};
-  return {scales, widened(static_cast<const int8_t*>(w.zeros), [](float zero) { return zero; }, zero_memory)};
+  if (!w.zero_parts) return {scales, (const float*)w.zeros + first};
+  if (w.zero_parts > 1) return {scales, widened((const uint8_t*)w.zeros, [](float zero) { return zero / 16; }, zero_memory)};
+  return {scales, widened((const int8_t*)w.zeros, [](float zero) { return zero; }, zero_memory)};
 }
 
 template <Codes Type>

@@ -23,7 +23,7 @@ def test_the_kernel_in_interpret_mode(platform, kind):
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 def test_it_reads_one_layer_of_a_stack(platform):
     # 17 tiles, which no number of splits divides.
-    x, (stack, values) = normal(3, 17 * 256), random_packed("int4", (3, 128, 17 * 256), 64)
+    x, (stack, values) = normal(3, 17 * 256), random_packed("fitted-int4", (3, 128, 17 * 256), 64)
     product = pallas.fused_product(platform, x, Indexed(stack, np.int32(1)), "highest", interpret=True)
     assert_near(product, x @ values[1].T, 1e-5)
 
