@@ -102,3 +102,19 @@ def _readers() -> "Executor":
     from concurrent.futures import ThreadPoolExecutor  # `elm validate` imports this module, and starts no thread.
 
     return ThreadPoolExecutor(8)
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """Write an entry of a cache, after a checksum of its name and content."""
+    with atomic_file(path, shared=True) as draft:
+        draft.write_bytes(checksum(path.name.encode() + content).encode() + content)
+
+
+def read_checked(path: Path) -> bytes | None:
+    """Return what `write_checked` wrote, or None if it is missing or damaged."""
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    stored, content = entry[:64], entry[64:]
+    return content if stored == checksum(path.name.encode() + content).encode() else None

@@ -5,6 +5,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import repeat
@@ -19,7 +20,7 @@ from flax import nnx
 
 from elm.builders.calibration_cache import CalibrationCache
 from elm.config import RunConfig
-from elm.console import notice, showing_progress
+from elm.console import counted, notice, showing_progress
 from elm.data import Batch
 from elm.data.loading import calibration_batches
 from elm.errors import CheckpointError, ConfigError
@@ -31,26 +32,42 @@ from elm.layers.block import Block
 from elm.layers.inputs import Inputs
 from elm.layers.weights import weight_sharding
 from elm.models.base import Model
-from elm.models.calibration import LayerPair, Stream, advance, observe, observe_head, record, record_head, stages, start
+from elm.models.calibration import (
+    LayerPair,
+    Stream,
+    advance,
+    observe,
+    observe_head,
+    record,
+    record_head,
+    relative_error,
+    stages,
+    start,
+)
 from elm.models.description import Description
 from elm.models.parameters import Parameter
+from elm.models.quantizer import change_schemes, plan_of, size_of
 from elm.models.transformer import CausalLM
 from elm.parallel.hosts import to_host
 from elm.parallel.mesh import Layout
+from elm.process import cpu_count
+from elm.quant.allocation import Loss, worth_more_bits
 from elm.quant.format import SIXTEENTHS
 from elm.quant.gptq import Moments, feedback_of, pack_with_feedback
-from elm.quant.packed import Packed, Scheme, abstract_packed, pack
+from elm.quant.packed import Packed, Scheme, abstract_packed, pack, scheme_named
 from elm.quant.sketch import pack_with_sketch, sketch_of
 
 _KEY = "quantization.calibration"
 _IN_BLOCKS, _HEAD = "layers.{layer}.", "head.weight"
 _FIELDS = "input_ids", "positions", "segment_ids"
-# lm_head is rounded this many rows at a time.
-_ROWS = 8192
+# GPTQ and fitting round this many rows at a time.
+_ROWS, _FITTED_ROWS = 8192, 512
 # Without data: this many random sequences, of this many tokens. They are short, since first tokens matter most.
 _SEQUENCES, _LENGTH = 8, 32
 # One batch of random tokens joins this many of samples, which may all begin alike and use few of the tokens.
 _BATCHES_PER_RANDOM = 8
+# The matrices' errors are measured on this many tokens of each sample in the first batch.
+_MEASURED_LENGTH = 256
 Weights = dict[str, jax.Array]
 
 
@@ -127,16 +144,58 @@ def fit(model: Model, deferred: list[Parameter], source: TensorSource) -> None:
         if _HEAD in slots:
             originals, seen = _original_head(model, slots, source), {_HEAD: record_head(model, stream)}
         else:
-            block, originals = _original_block(model, number, slots, source)
-            stream, seen = record(LayerPair(model, np.int32(number), (block, block)), stream, tuple(slots))
+            layer, originals = _original_layer(model, number, slots, source)
+            stream, seen = record(layer, stream, tuple(slots))
         for path, slot in slots.items():
-            weight, scheme = to_host(originals[path]), slot.scheme
-            if path in seen and scheme.format.name == "int4":
-                sketch = sketch_of(to_host(seen[path]), scheme.block_size)
-                parts = [pack_with_sketch(rows, sketch, scheme) for rows in _in_pieces(weight)]
-            else:
-                parts = [pack(weight, scheme)]
-            _store(slot, _joined(parts, weight), model.runtime.layout)
+            _store(slot, _fitted(originals[path], seen.get(path), slot.scheme), model.runtime.layout)
+
+
+def _fitted(original: jax.Array, inputs: jax.Array | None, scheme: Scheme) -> Packed:
+    weight = to_host(original)
+    if inputs is None or scheme.format.name != "int4":
+        return jax.device_get(pack(weight, scheme))
+    sketch = sketch_of(to_host(inputs), scheme.block_size)
+    # Small pieces stay in a core's cache, but XLA does not spread one over the cores.
+    with ThreadPoolExecutor(cpu_count()) as threads:
+        pieces = _in_pieces(weight, _FITTED_ROWS)
+        parts = list(threads.map(lambda rows: jax.device_get(pack_with_sketch(rows, sketch, scheme)), pieces))
+    return _joined(parts, weight)
+
+
+def _rounding_errors(
+    model: CausalLM, deferred: list[Parameter], source: TensorSource, samples: Sequence[Batch]
+) -> Iterator[Loss]:
+    """Round each int4 matrix of the blocks alone, and measure what that does to its block's output."""
+    matrices = [weight for weight in deferred if weight.variable.get_value().scheme.format.name == "int4"]
+    stream = _start(model, {name: samples[0][name][:, :_MEASURED_LENGTH] for name in _FIELDS})
+    for number in range(len(model.layers.blocks) if matrices else 0):
+        layer, originals = _original_layer(model, number, _in_layer(deferred, number), source)
+        slots = _in_layer(matrices, number)
+        wanted, seen = record(layer, stream, tuple(path for path in slots if originals[path].ndim == 2))
+        for path, inputs in seen.items():
+            variable, original = attrgetter(path)(layer.blocks[0]).weight, originals[path]
+            rounded = _unpacked(_fitted(original, inputs, slots[path].scheme), original.dtype)
+            variable.set_value(jax.make_array_from_callback(original.shape, original.sharding, rounded.__getitem__))
+            error = float(to_host(relative_error(layer, stream, wanted)))
+            variable.set_value(original)
+            yield Loss(slots[path].names[0].removesuffix(".weight"), path, number, original.size, error)
+        stream = wanted
+
+
+@partial(jax.jit, static_argnums=1)
+def _unpacked(packed: Packed, dtype: np.dtype) -> jax.Array:
+    return packed.dequantize().astype(dtype)
+
+
+def _widen(model: CausalLM, deferred: list[Parameter], paths: Sequence[str]) -> list[Parameter]:
+    """Keep the layers at `paths` in int8, and return the deferred weights as they are stacked now."""
+    # Stacking anew would otherwise copy their zeros, and so double the model's memory.
+    for variable in (weight.variable for weight in deferred):
+        variable.set_value(abstract_packed(variable.get_value().shape, variable.get_value().scheme))
+    plan = plan_of(model)
+    change_schemes(model, {path: scheme_named("int8", plan[path].block_size) for path in paths})
+    notice(f"Kept {counted(len(paths), 'sensitive layer')} in int8, which makes {size_of(model) / 1e6:,.1f} MB.")
+    return defer_rounding(model, with_experts=True)
 
 
 def calibrate(
@@ -144,7 +203,17 @@ def calibrate(
 ) -> None:
     """Round the `deferred` weights by GPTQ. Layers that an earlier calibration finished come from the cache."""
     assert isinstance(model, CausalLM)
-    cache, steps, done = CalibrationCache(model, source, fingerprint, samples), _steps(model, deferred), 0
+    cache, source = CalibrationCache(model, source, fingerprint, samples), renamed_for(model, source)
+    if (costly := cache.read_widened()) is None:
+        losses = []
+        with showing_progress(lambda: f"Measured what rounding costs {counted(len(losses), 'layer')}") as report:
+            for loss in _rounding_errors(model, deferred, source, samples):
+                losses.append(loss)
+                report()
+        cache.write_widened(costly := worth_more_bits(losses))
+    if costly:
+        deferred = _widen(model, deferred, costly)
+    steps, done = _steps(model, deferred), 0
     for slots in steps:
         stacks = {path: slot.parameter.variable.get_value() for path, slot in slots.items()}
         if (stored := cache.read(done, stacks)) is None:
@@ -156,7 +225,7 @@ def calibrate(
         notice(f"Took {done} of {len(steps)} calibrated layers from {cache.folder}.")
     if done == len(steps):
         return
-    source, streams, number = renamed_for(model, source), _streams(model, samples), 0
+    streams, number = _streams(model, samples), 0
     with showing_progress(lambda: f"Calibrating layer {number + 1} of {len(steps)}") as report:
         for number, slots in enumerate(steps):
             if _HEAD in slots:
@@ -243,6 +312,13 @@ def _original_block(
     return block, {path: _load(attrgetter(path)(block).weight, slot, source, model) for path, slot in slots.items()}
 
 
+def _original_layer(
+    model: CausalLM, number: int, slots: dict[str, Slot], source: TensorSource
+) -> tuple[LayerPair, Weights]:
+    block, originals = _original_block(model, number, slots, source)
+    return LayerPair(model, np.int32(number), (block, block)), originals
+
+
 def _original_head(model: CausalLM, slots: dict[str, Slot], source: TensorSource) -> Weights:
     return {_HEAD: _load(slots[_HEAD].parameter.variable.copy(), slots[_HEAD], source, model)}
 
@@ -306,9 +382,9 @@ def _round_by_gptq(
     return rounded
 
 
-def _in_pieces(weight: np.ndarray) -> Iterator[np.ndarray]:
+def _in_pieces(weight: np.ndarray, size: int = _ROWS) -> Iterator[np.ndarray]:
     rows = weight.reshape(-1, weight.shape[-1])
-    return (rows[row : row + _ROWS] for row in range(0, len(rows), _ROWS))
+    return (rows[row : row + size] for row in range(0, len(rows), size))
 
 
 def _joined(parts: list[Packed], weight: np.ndarray) -> Packed:

@@ -1,5 +1,6 @@
 """The finished layers of a calibration, kept so that a killed one resumes and a repeated one is not done again."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import safetensors.numpy
 from elm.console import notice, notice_once
 from elm.data import Batch
 from elm.errors import CheckpointError
-from elm.files import atomic_file, cache_directory, checksum
+from elm.files import cache_directory, checksum, read_checked, write_checked
 from elm.formats.quantized import stored_parts
 from elm.formats.source import TensorSource, fingerprint
 from elm.models.base import Model
@@ -19,11 +20,10 @@ from elm.quant.packed import Packed
 
 _PACKAGE = Path(__file__).parents[1]
 _CODE = "quant/*.py", "layers/**/*.py", "models/**/*.py", "builders/calibration*.py"
-_CHECKSUM_LENGTH = 64
 
 
 class CalibrationCache:
-    """A file for each layer: the SHA-256 of the rest, and then the packed weights' bytes as safetensors."""
+    """One file names the layers that keep more bits, and one for each layer has its packed bytes as safetensors."""
 
     def __init__(self, model: Model, source: TensorSource, model_fingerprint: str, samples: Sequence[Batch]) -> None:
         runtime, mesh = model.runtime, model.runtime.layout.mesh
@@ -39,17 +39,16 @@ class CalibrationCache:
         ]
         self.folder = cache_directory("calibration") / checksum(key)[:32]
 
+    def read_widened(self) -> list[str] | None:
+        """Return the paths of the layers that were given more bits."""
+        return None if (content := self._read("widened")) is None else json.loads(content)
+
+    def write_widened(self, paths: Sequence[str]) -> None:
+        self._write("widened", json.dumps(paths).encode())
+
     def read(self, layer: int, stacks: Mapping[str, Packed]) -> dict[str, Packed] | None:
-        """Return the layer's weights, in the formats of `stacks`. It is None unless every host has them intact."""
-        try:
-            stored = (self.folder / str(layer)).read_bytes()
-        except OSError:
-            stored = b""
-        content = stored[_CHECKSUM_LENGTH:]
-        is_intact = stored[:_CHECKSUM_LENGTH] == checksum(content).encode()
-        if stored and not is_intact:
-            notice(f"{self.folder / str(layer)} is damaged, so that layer is calibrated again.")
-        if on_any_host(not is_intact):
+        """Return the layer's weights, in the formats of `stacks`."""
+        if (content := self._read(str(layer))) is None:
             return None
         tensors = safetensors.numpy.load(content)
         return {
@@ -62,9 +61,18 @@ class CalibrationCache:
 
     def write(self, layer: int, weights: Mapping[str, Packed]) -> None:
         parts = {path + ending: part for path in weights for ending, part in stored_parts(weights[path]).items()}
-        content = safetensors.numpy.save({name: part.copy().view("uint8") for name, part in parts.items()})
+        in_bytes = {name: part.copy().view("uint8") for name, part in parts.items()}
+        self._write(str(layer), safetensors.numpy.save(in_bytes))
+
+    def _read(self, name: str) -> bytes | None:
+        """It is None unless every host has the file intact."""
+        content = read_checked(self.folder / name)
+        if content is None and (self.folder / name).is_file():
+            notice(f"{self.folder / name} is damaged, so that part is calibrated again.")
+        return None if on_any_host(content is None) else content
+
+    def _write(self, name: str, content: bytes) -> None:
         try:
-            with atomic_file(self.folder / str(layer), shared=True) as draft:
-                draft.write_bytes(checksum(content).encode() + content)
+            write_checked(self.folder / name, content)
         except CheckpointError as error:
             notice_once(f"The calibration cannot be kept in {self.folder}, so it cannot resume: {error.__cause__}.")

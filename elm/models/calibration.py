@@ -99,6 +99,17 @@ def record(layer: LayerPair, stream: Stream, paths: tuple[str, ...]) -> tuple[St
 
 
 @jax.jit
+def relative_error(layer: LayerPair, stream: Stream, wanted: Stream) -> Float[Array, ""]:
+    """Return the first block's squared error as a share of the `wanted` output's power, summed over the tokens."""
+    found, exact = (
+        hidden.reshape(-1, hidden.shape[-1]).astype(jnp.float32)
+        for hidden, _ in (_run(layer, stream, 0, ())[0], wanted.carries[1])
+    )
+    shares = jnp.square(found - exact).sum(-1) / jnp.square(exact).sum(-1)
+    return shares.sum(where=_by_token(stream.inputs.segment_ids != 0, exact) & jnp.isfinite(shares))
+
+
+@jax.jit
 def record_head(model: CausalLM, stream: Stream) -> Tokens:
     return _recorded(model.leave(stream.carries[1][0]), stream)
 

@@ -93,6 +93,9 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
         return {}
     scheme = scheme_named(config.dtype, config.block_size)
     int8, fitted = scheme_named("int8", config.block_size), replace(scheme, zero_dtype=SIXTEENTHS)
+    # A fitted or calibrated export has the format that is asked for, though it may keep some layers in int8.
+    held = plan_of(model)
+    kept = {path: its for path, its in held.items() if its in (fitted, int8)} if fitted in held.values() else {}
     candidates, plan = [], {}
     # Towers are small and sensitive, so the default pattern skips them.
     spares_towers = config.pattern == QuantizationConfig.model_fields["pattern"].default
@@ -103,12 +106,10 @@ def plan_quantization(model: Model, config: QuantizationConfig) -> QuantPlan:
             continue
         # Tied embeddings stay at 8 bits, since their error affects both the inputs and the logits.
         tied = part.module is model.tied_table
-        # An export that was fitted or calibrated is in the format that is asked for.
-        is_fitted = getattr(part.module.weight.get_value(), "scheme", None) == fitted
         for path in part.paths if tied or (isinstance(part.module, Matrix) and part.module.quantizable) else ():
             candidates.append(model.description.hugging_face_path("head") if tied else path)
             if re.search(config.pattern, candidates[-1]):
-                plan[path] = int8 if tied else fitted if is_fitted else scheme
+                plan[path] = kept.get(path, int8 if tied else scheme)
     if not plan:
         raise ConfigError(
             f"{config.pattern!r} matches no linear layer. Their paths look like {candidates[len(candidates) // 2]}.",
@@ -133,6 +134,14 @@ def apply_plan(model: Model, plan: QuantPlan, *, simulate: bool = False) -> None
         part.module.simulated = scheme if simulate else None
         if not simulate:
             _pack_weight(part.module, scheme)
+
+
+def change_schemes(model: Model, changes: QuantPlan) -> None:
+    """Give packed layers other schemes. They become abstract, and their values are lost."""
+    _regroup(model, {**plan_of(model), **changes})
+    for module, (path, *_), *_ in model.parts():
+        if path in changes:
+            module.weight.set_value(abstract_packed(module.weight.get_value().shape, changes[path]))
 
 
 def _regroup(model: Model, plan: QuantPlan) -> None:

@@ -11,10 +11,9 @@ from jax._src.compilation_cache_interface import CacheInterface
 
 from elm.console import notice_once
 from elm.errors import CheckpointError
-from elm.files import atomic_file, cache_directory, checksum
+from elm.files import cache_directory, read_checked, write_checked
 from elm.parallel.mesh import Layout
 
-_CHECKSUM_BYTES = 64
 # These options go to the step's compile. In `XLA_FLAGS`, a name that this version lacks would end the process.
 _ALWAYS: dict[str, Any] = {
     # cuBLAS multiplies a training step's large matrices as fast as Triton, and needs no compiling.
@@ -43,17 +42,11 @@ class CheckedStore(CacheInterface):
         self._path = folder
 
     def get(self, key: str) -> bytes | None:
-        try:
-            entry = (self._path / key).read_bytes()
-        except OSError:
-            return None
-        program = entry[_CHECKSUM_BYTES:]
-        return program if entry[:_CHECKSUM_BYTES] == _checksum(key, program) else None
+        return read_checked(self._path / key)
 
     def put(self, key: str, value: bytes) -> None:
         try:
-            with atomic_file(self._path / key, shared=True) as draft:
-                draft.write_bytes(_checksum(key, value) + value)
+            write_checked(self._path / key, value)
         except CheckpointError as error:
             cause = getattr(error.__cause__, "strerror", None)
             notice_once(f"New compiled programs are not kept, since {self._path} cannot be written: {cause}.")
@@ -76,10 +69,6 @@ def enable_compile_cache() -> None:
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     # JAX has no public way to choose the store.
     compilation_cache._cache = CheckedStore(folder)
-
-
-def _checksum(key: str, program: bytes) -> bytes:
-    return checksum(key.encode() + program).encode()
 
 
 def training_options(layout: Layout) -> dict[str, Any]:

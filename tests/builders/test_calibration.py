@@ -17,7 +17,7 @@ from elm.formats.hf.export import export_model
 from tests.checkpoints import write_llama
 from tests.families import random_model, write_config
 from tests.tokenizer import write_tokenizer
-from tests.training_runs import assert_same_tensors, model_of, run_config, tensors
+from tests.training_runs import IDS, assert_same_tensors, model_of, run_config, tensors
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "then", "it", "ran", "to", "see", "who", "was", "there"]
 INT4 = "quantization=int4", "quantization.block_size=32"
@@ -98,11 +98,27 @@ def test_an_export_repeats_and_names_no_folder(one_device, llama, text, tmp_path
     card = (tmp_path / "first/README.md").read_text()
     assert "private.txt" in card and str(text.parent) not in card
     stored = tensors(tmp_path / "first")
-    assert stored["model.layers.1.self_attn.v_proj.weight_zeros"].dtype == np.uint8
+    assert stored["model.layers.1.mlp.up_proj.weight_zeros"].dtype == np.uint8
     assert json.loads((tmp_path / "first/config.json").read_text())["quantization_config"]["format_version"] == 3
     assert_same_weights(model_of(tmp_path / "first", *INT4), model_of(tmp_path / "first"))
     with pytest.raises(elm.ConfigError, match="packed already"):
         model_of(tmp_path / "first", *settings(text))
+
+
+def test_the_matrix_that_loses_most_keeps_eight_bits(one_device, text, tmp_path, capsys):
+    weights = tensors(folder := write_llama(tmp_path / "model", num_hidden_layers=3))
+    # Huge weights on dead inputs change no output, but leave few levels for the rest of their blocks.
+    weights["model.layers.2.input_layernorm.weight"][::32] = 0
+    weights["model.layers.2.self_attn.v_proj.weight"][:, ::32] *= 100
+    save_file(weights, folder / "model.safetensors")
+    words = *settings(text), "quantization.calibration.samples=2"
+    export_hf(elm.load_config(str(folder), "loader.dtype=fp32", *words), tmp_path / "out")
+    groups = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["groups"]
+    (wide,) = (group["modules"] for group in groups if group["dtype"] == "int8")
+    assert "model.layers.2.self_attn.v_proj" in wide and "model.layers.2.self_attn.k_proj" not in wide
+    resumed, stored = model_of(folder, *words), model_of(tmp_path / "out", *INT4)
+    assert "Took 4 of 4" in capsys.readouterr().err
+    np.testing.assert_array_equal(resumed(IDS).logits, stored(IDS).logits)
 
 
 def test_a_calibration_resumes_at_a_missing_or_damaged_layer(one_device, llama, text, capsys, cache):
