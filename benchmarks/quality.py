@@ -113,9 +113,9 @@ def log_probabilities(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def reference(model: str, name: str) -> tuple[np.ndarray, np.ndarray]:
+def reference(model: str, name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return a text's windows and their log-probabilities. Both are kept, since Python's source differs by version."""
-    tokens, scores = (model_file(model, f"{name}-{part}.npy") for part in ("tokens", "reference"))
+    tokens, scores = (model_file(model, f"{name}-{count}-{part}.npy") for part in ("tokens", "reference"))
     if not tokens.exists():
         from tokenizers import Tokenizer
 
@@ -123,7 +123,7 @@ def reference(model: str, name: str) -> tuple[np.ndarray, np.ndarray]:
 
         prepare_gguf(model, "BF16")
         tokenizer = Tokenizer.from_file(str(open_checkpoint(model, None).path("tokenizer.json")))
-        windows = np.reshape(tokenizer.encode(texts()[name]).ids[: WINDOWS * LENGTH], (WINDOWS, LENGTH))
+        windows = np.reshape(tokenizer.encode(texts()[name]).ids[: count * LENGTH], (count, LENGTH))
         _, logits = in_llama(model, "BF16")
         np.save(scores, [log_probabilities(logits(window)) for window in windows])
         np.save(tokens, windows)
@@ -138,10 +138,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(CONTESTANTS)}; by default all")
     parser.add_argument("--model", default=LARGE)
+    parser.add_argument("--windows", type=int, default=WINDOWS, help="of each text; the shorter one fills about 40")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - CONTESTANTS.keys():
         parser.error(f"There is no contestant {min(unknown)}.")
-    references = {name: reference(arguments.model, name) for name in texts()}
+    references = {name: reference(arguments.model, name, arguments.windows) for name in texts()}
     for name in arguments.names or CONTESTANTS:
         size, logits = CONTESTANTS[name](arguments.model)
         for text, (windows, exact) in references.items():

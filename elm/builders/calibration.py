@@ -205,7 +205,7 @@ def calibrate(
     assert isinstance(model, CausalLM)
     cache, source = CalibrationCache(model, source, fingerprint, samples), renamed_for(model, source)
     if (costly := cache.read_widened()) is None:
-        losses = []
+        losses: list[Loss] = []
         with showing_progress(lambda: f"Measured what rounding costs {counted(len(losses), 'layer')}") as report:
             for loss in _rounding_errors(model, deferred, source, samples):
                 losses.append(loss)

@@ -10,12 +10,13 @@ namespace {
 
 auto below(Size limit) { return [limit](Size index) { return 0 <= index && index < limit; }; }
 
-Scales scale_type(const Buffer& scales) {
-  switch (scales.type()) {
-    case ffi::BF16: return Scales::kBf16;
-    case ffi::F16: return Scales::kFp16;
-    case ffi::U8: return Scales::kE8M0;
-    default: scales.check(scales.type() == ffi::F32, "has the wrong type"); return Scales::kFp32;
+Scales type_of(const Buffer& stored, Scales unsigned_byte) {
+  switch (stored.type()) {
+    case ffi::BF16: return kBf16s;
+    case ffi::F16: return kFp16s;
+    case ffi::S8: return kInt8s;
+    case ffi::U8: return unsigned_byte;
+    default: stored.check(stored.type() == ffi::F32, "has the wrong type"); return kFp32s;
   }
 }
 
@@ -38,13 +39,13 @@ Weights stored_weights(Call& call, const float* table, Size columns, Size type, 
   scales.check(block > 0 && w.blocks * block >= columns, "do not cover a row");
   scales.check_shape({layers, rows, w.blocks});
   Size first = layer * rows * w.blocks;
-  w.scale_type = scale_type(scales);
+  w.scale_type = type_of(scales, kE8M0s);
   w.scales = scales.bytes() + first * scales.item_bytes();
   if (!zeros.count()) return w;
   zeros.check(takes_zeros(w.type), "cannot go with these codes");
-  w.zero_parts = zeros.type() == ffi::U8 ? 16 : zeros.type() != ffi::F32;
-  if (w.zero_parts) w.zeros = zeros.as<int8_t>({layers, rows, w.blocks}) + first;
-  else w.zeros = zeros.as<float>({layers, rows, w.blocks}) + first;
+  zeros.check_shape({layers, rows, w.blocks});
+  w.zero_type = type_of(zeros, kSixteenths);
+  w.zeros = zeros.bytes() + first * zeros.item_bytes();
   return w;
 }
 

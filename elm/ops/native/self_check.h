@@ -12,12 +12,12 @@ inline float product_error(Codes type, bool even, Size tokens, Size depth, Size 
   auto signed_byte = [&] { return int(random() % 255) - 127; };
   Size rows = 22, bits = bits_of(type), blocks = ceil_div(depth, block);
   std::vector<uint8_t> codes(rows * depth * bits / 8);
-  std::vector<int8_t> zeros(rows * blocks);
+  std::vector<uint8_t> zeros(rows * blocks);
   std::vector<float> table(16), scales(rows * blocks), x(tokens * depth), y(tokens * rows), row(depth);
   // Without one bit of each byte, the floats among these codes are finite and small.
   for (uint8_t& code : codes) code = random() & (type > kInt8 ? 0xbf : 0xff);
   for (int code = 0; code < 16; code++) table[code] = even ? (code & ((1 << std::min<Size>(bits, 4)) - 1)) - 1 : signed_byte() / 2.f;
-  for (int8_t& zero : zeros) zero = random() % 4;
+  for (auto& zero : zeros) zero = random() % 4;
   for (float& scale : scales) scale = signed_byte();
   // Rounding leaves whole numbers as they are, if each group reaches 127.
   for (Size at = 0; at < tokens * depth; at++) x[at] = (at % 32 ? signed_byte() : 127) * (1 + at / 64 % 3 * (depth % 64 == 0));

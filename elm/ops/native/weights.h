@@ -7,7 +7,7 @@
 #include "simd.h"
 
 enum Codes { kTable1, kTable2, kTable4, kInt8, kFp8, kBf16, kFp32 };
-enum class Scales { kFp32, kBf16, kFp16, kE8M0 };
+enum Scales { kFp32s, kBf16s, kFp16s, kE8M0s, kInt8s, kSixteenths };
 
 constexpr int bits_of(Codes type) { return type <= kInt8 ? 1 << type : 8 << (type - kFp8); }
 constexpr bool takes_zeros(Codes type) { return type >= kTable2 && type <= kInt8; }
@@ -42,9 +42,8 @@ struct Weights {
   Codes type;
   const float* table = nullptr;     // 16 entries. A shorter table repeats, so that stray high bits of an index do no harm.
   const uint8_t* scales = nullptr;  // One for each `block` weights of a row. Floats of 16 and 32 bits have none.
-  Scales scale_type = Scales::kFp32;
-  const void* zeros = nullptr;
-  int zero_parts = 1;  // To a level: 1 for int8, 16 for uint8, 0 for fp32.
+  const uint8_t* zeros = nullptr;
+  Scales scale_type = kFp32s, zero_type = kInt8s;
 
   const uint8_t* row(Size index) const { return codes + index * row_bytes; }
 
@@ -67,31 +66,31 @@ constexpr Size kPrefetchScales = 512;
 NOINLINE inline Blocks packed_blocks(const Weights& w, Size row, Size rows) {
   thread_local Scratch scale_memory, zero_memory;
   Size first = row * w.blocks, count = rows * w.blocks;
-  auto widened = [&](auto* stored, auto convert, Scratch& memory) {
-    float* values = memory.floats(count);
-    for (Size at = 0; at < count; at += 64 / sizeof *stored) __builtin_prefetch(stored + first + count + kPrefetchScales + at, 0, 2);
-    for (Size at = 0; at < count; at++) values[at] = convert(stored[first + at]);
-    return values;
+  auto in_fp32 = [&](const uint8_t* bytes, Scales type, Scratch& memory) -> const float* {
+    auto widened = [&](auto* stored, auto convert) {
+      float* values = memory.floats(count);
+      for (Size at = 0; at < count; at += 64 / sizeof *stored) __builtin_prefetch(stored + first + count + kPrefetchScales + at, 0, 2);
+      for (Size at = 0; at < count; at++) values[at] = convert(stored[first + at]);
+      return values;
+    };
+    auto shifted = [](uint32_t wide) { return read<float>(&wide); };
+    auto* halves = (const uint16_t*)bytes;
+    switch (type) {
+      case kBf16s: return widened(halves, [&](uint32_t code) { return shifted(code << 16); });
+      case kFp16s: return widened(halves, [](int32_t code) { return widen<16, 10>(code); });
+      case kE8M0s: return widened(bytes, [&](uint32_t code) { return shifted(code << 23); });
+      case kInt8s: return widened(bytes, [](int8_t code) { return code; });
+      case kSixteenths: return widened(bytes, [](float code) { return code / 16; });
+      default: return (const float*)bytes + first;
+    }
   };
-  auto shifted = [](uint32_t wide) { return read<float>(&wide); };
-  auto* halves = reinterpret_cast<const uint16_t*>(w.scales);
-  const float* scales;
-  switch (w.scale_type) {
-    case Scales::kBf16: scales = widened(halves, [&](uint32_t code) { return shifted(code << 16); }, scale_memory); break;
-    case Scales::kFp16: scales = widened(halves, [](int32_t code) { return widen<16, 10>(code); }, scale_memory); break;
-    case Scales::kE8M0: scales = widened(w.scales, [&](uint32_t code) { return shifted(code << 23); }, scale_memory); break;
-    default: scales = reinterpret_cast<const float*>(w.scales) + first;
-  }
-  if (!w.zeros) return {scales, nullptr};
-  if (!w.zero_parts) return {scales, (const float*)w.zeros + first};
-  if (w.zero_parts > 1) return {scales, widened((const uint8_t*)w.zeros, [](float zero) { return zero / 16; }, zero_memory)};
-  return {scales, widened((const int8_t*)w.zeros, [](float zero) { return zero; }, zero_memory)};
+  return {in_fp32(w.scales, w.scale_type, scale_memory), w.zeros ? in_fp32(w.zeros, w.zero_type, zero_memory) : nullptr};
 }
 
 template <Codes Type>
 INLINE Blocks blocks_of(const Weights& w, Size row, Size rows) {
   if constexpr (bits_of(Type) > 8) return {};
-  if (w.scale_type != Scales::kFp32 || w.zeros) return packed_blocks(w, row, rows);
+  if (w.scale_type != kFp32s || w.zeros) return packed_blocks(w, row, rows);
   return {reinterpret_cast<const float*>(w.scales) + row * w.blocks, nullptr};
 }
 
