@@ -10,13 +10,12 @@ namespace {
 
 auto below(Size limit) { return [limit](Size index) { return 0 <= index && index < limit; }; }
 
-Scales type_of(const Buffer& stored, Scales unsigned_byte) {
-  switch (stored.type()) {
+Scales scale_type(const Buffer& scales) {
+  switch (scales.type()) {
     case ffi::BF16: return kBf16s;
     case ffi::F16: return kFp16s;
-    case ffi::S8: return kInt8s;
-    case ffi::U8: return unsigned_byte;
-    default: stored.check(stored.type() == ffi::F32, "has the wrong type"); return kFp32s;
+    case ffi::U8: return kE8M0s;
+    default: scales.check(scales.type() == ffi::F32, "has the wrong type"); return kFp32s;
   }
 }
 
@@ -39,12 +38,13 @@ Weights stored_weights(Call& call, const float* table, Size columns, Size type, 
   scales.check(block > 0 && w.blocks * block >= columns, "do not cover a row");
   scales.check_shape({layers, rows, w.blocks});
   Size first = layer * rows * w.blocks;
-  w.scale_type = type_of(scales, kE8M0s);
+  w.scale_type = scale_type(scales);
   w.scales = scales.bytes() + first * scales.item_bytes();
   if (!zeros.count()) return w;
   zeros.check(takes_zeros(w.type), "cannot go with these codes");
   zeros.check_shape({layers, rows, w.blocks});
-  w.zero_type = type_of(zeros, kSixteenths);
+  w.zero_type = zeros.type() == ffi::F32 ? kFp32s : zeros.type() == ffi::U8 ? kSixteenths : kInt8s;
+  zeros.check(w.zero_type == kFp32s || zeros.item_bytes() == 1, "has the wrong type");
   w.zeros = zeros.bytes() + first * zeros.item_bytes();
   return w;
 }

@@ -1,5 +1,7 @@
 """Products with activations rounded to int8, beside NumPy."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -81,3 +83,11 @@ def test_other_weights_keep_exact_activations(kind, columns, block):
     weight, values = random_packed(kind, (8, columns), block)
     x = normal(2, columns)
     assert_near(cpu.matmul(x, [weight], False, True)[0], x @ values.T, 1e-5)
+
+
+@pytest.mark.parametrize(("part", "dtype"), [("scales", "int8"), ("zeros", "float16")])
+def test_scales_and_zero_points_of_other_types_are_refused(part, dtype):
+    weight, _ = random_packed("int4", (8, 64), 64)
+    weight = replace(weight, **{part: getattr(weight, part).astype(dtype)})
+    with pytest.raises(Exception, match=f"{part} has the wrong type"):
+        jax.block_until_ready(cpu.matmul(normal(1, 64), [weight], False, True))
