@@ -30,7 +30,7 @@ def compile_step(layers: int, training: bool) -> Figures:
         model = elm.build_model(config)
     ones = np.ones((2, 256), np.int32)
     batch = {"input_ids": ones, "positions": ones.cumsum(1), "segment_ids": ones, "trained": ones > 0}
-    runner = Runner(model, Capacity.plan(config.inference, [model], False), False)
+    runner = Runner(model, Capacity.plan(config.inference, [model], None))
     assert model.runtime.cpu_kernels  # They are built once, and not in the time that is measured.
     start = time.perf_counter()
     if training:

@@ -105,7 +105,7 @@ CHECKS = {
     "flash attention, heads of 512": partial(flash, [100, 156], 512, 512),
     "paged attention": partial(paged, scoring=Scoring(0.125)),
     "paged attention, window and bias": partial(paged, scoring=Scoring(0.125, window=19), biased=True),
-    "paged attention, int8": partial(paged, scoring=Scoring(0.125), int8=True),
+    "paged attention, int8": partial(paged, scoring=Scoring(0.125), kv_format="int8"),
     "paged attention, latent": partial(paged, scoring=Scoring(0.125), kv_heads=1, head_size=576, latent=True),
     **{f"{name} product": partial(quantized, name) for name in FORMATS},
     "experts": experts,

@@ -75,14 +75,14 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
     if model.runtime.layout.ways("layers") > 1:
         raise ConfigError("has pipeline stages (pp), which the engine does not use. Use tp.", "sharding.axis_dims")
     model = with_abstract_adapters(config, model)
-    inference, description, int8_cache = config.inference, model.description, has_int8_cache(config)
+    inference, description, kv_format = config.inference, model.description, kv_format_of(config)
     draft = resolve_draft(config, model)
     models = [model] if draft is None else [model, draft.abstract()]
-    capacity = Capacity.plan(inference, models, int8_cache)
+    capacity = Capacity.plan(inference, models, kv_format)
     image_tokens = description.vision.tokens_in_one_step if description.vision else 0
     budget = image_tokens + inference.max_num_seqs
     if not inference.max_num_batched_tokens and budget > capacity.buckets[-1]:
-        capacity = Capacity.plan(inference.replace(max_num_batched_tokens=budget), models, int8_cache)
+        capacity = Capacity.plan(inference.replace(max_num_batched_tokens=budget), models, kv_format)
     if not is_same_on_all_hosts(repr(capacity)):
         raise ConfigError("gives the hosts different engines. Start every process with the same config.", "inference")
     generation = description.checkpoint.read_optional_json("generation_config.json")
@@ -93,7 +93,7 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
     if image_tokens:
         preprocessor.most_image_tokens = capacity.buckets[-1]
     add_adapters = partial(_with_adapters, inference.adapters, load=True)
-    return GenerationPlan(preprocessor, capacity, int8_cache, draft, add_adapters)
+    return GenerationPlan(preprocessor, capacity, draft, add_adapters)
 
 
 def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
@@ -113,8 +113,8 @@ def resolve_draft(config: RunConfig, target: Model) -> ModelPlan | None:
     return resolve_on_layout(config.replace(model=draft), description, target.runtime.layout)
 
 
-def has_int8_cache(config: RunConfig) -> bool:
-    return config.quantization is not None and config.quantization.kv_cache == "int8"
+def kv_format_of(config: RunConfig) -> str | None:
+    return config.quantization.kv_cache if config.quantization else None
 
 
 def with_abstract_adapters(config: RunConfig, model: AnyModel) -> AnyModel:

@@ -28,14 +28,14 @@ _SLOTS_PER_SEQUENCE = 2
 
 
 class StateLayout:
-    def __init__(self, model: Model, int8: bool) -> None:
-        self._runtime, self._int8 = model.runtime, int8
+    def __init__(self, model: Model, kv_format: str | None) -> None:
+        self._runtime, self._kv_format = model.runtime, kv_format
         self.layers = {state: int(row[-1]) + 1 for state, row in pool_layers(model.description.spec.blocks).items()}
         self.kinds = tuple(dict.fromkeys(state.kind for state in self.layers))
 
     def abstract(self, pages: Mapping[StateKind, int], page_size: int) -> Pools:
         return {
-            state.key: state.arrays(layers, pages[state.kind], page_size, self._runtime, self._int8)
+            state.key: state.arrays(layers, pages[state.kind], page_size, self._runtime, self._kv_format)
             for state, layers in self.layers.items()
         }
 
@@ -68,6 +68,8 @@ class Capacity:
     scratch_bytes: int = 0
     """A recurrent draft model has one more slot for each sequence, for its draft tokens."""
     page_size: int
+    kv_format: str | None = None
+    """The value of `quantization.kv_cache`."""
     max_length: int
     source_length: int = 0
     """The fixed length of the encoder's input, if it has one. `max_length` does not bound it."""
@@ -86,10 +88,10 @@ class Capacity:
     step_cost: StepCost = field(default_factory=StepCost)
 
     @classmethod
-    def plan(cls, config: InferenceConfig, models: Sequence[Model], int8: bool) -> Self:
+    def plan(cls, config: InferenceConfig, models: Sequence[Model], kv_format: str | None) -> Self:
         """`models` are the model and its draft, if it has one. Their weights need not be loaded."""
         layout, size = models[0].runtime.layout, config.page_size
-        on_cpu, layouts = layout.platform == "cpu", [StateLayout(model, int8) for model in models]
+        on_cpu, layouts = layout.platform == "cpu", [StateLayout(model, kv_format) for model in models]
         kinds = dict.fromkeys(kind for state in layouts for kind in state.kinds)
         budget = config.max_num_batched_tokens or max(256 if on_cpu else 2048, config.max_num_seqs)
         has_draft, default_steps, draft_tokens = len(models) > 1, _default_steps(models[0]), 0
@@ -101,6 +103,7 @@ class Capacity:
             page_bytes={kind: sum(state.bytes_per_page(kind, size) for state in layouts) for kind in kinds},
             scratch_bytes=config.max_num_seqs * sum(state.bytes_per_page(RECURRENT, size) for state in layouts[1:]),
             page_size=size,
+            kv_format=kv_format,
             max_length=longest_request(config, models[0].description.spec),
             source_length=models[0].description.spec.audio_positions,
             seqs=config.max_num_seqs,

@@ -44,14 +44,13 @@ class Engine:
         preprocessor: Preprocessor,
         capacity: Capacity,
         *,
-        int8_cache: bool = False,
         draft: LanguageModel | None = None,
     ) -> None:
         self.tokenizer = preprocessor.chat.tokenizer
         self.preprocessor = preprocessor
         self.scheduler = Scheduler(capacity)
-        self.runner = Runner(model, capacity, int8_cache)
-        self._draft = None if draft is None else Runner(draft, capacity, int8_cache, drafts=True)
+        self.runner = Runner(model, capacity)
+        self._draft = None if draft is None else Runner(draft, capacity, drafts=True)
         self.runners = [self.runner, *filter(None, [self._draft])]
         self._lock = threading.RLock()
 

@@ -38,7 +38,7 @@ class Runner:
     leader: Leader | None = None
     """This is set if other hosts follow this one, so any use of the devices must be in a `mirrored` method."""
 
-    def __init__(self, model: LanguageModel, capacity: Capacity, int8: bool, *, drafts: bool = False) -> None:
+    def __init__(self, model: LanguageModel, capacity: Capacity, *, drafts: bool = False) -> None:
         self.model, self.capacity = model, capacity
         self._structure: Any
         self._weights, self._structure = jax.tree.flatten(with_settled_dora(model))
@@ -46,7 +46,7 @@ class Runner:
         self._vocab = model.description.spec.vocab_size
         shape = (capacity.seqs, self._vocab)
         slots = SlotState._make(jax.ShapeDtypeStruct(shape, dtype, sharding=whole) for dtype in (np.int32, np.float32))
-        layout, pages = StateLayout(model, int8), dict(capacity.pages)
+        layout, pages = StateLayout(model, capacity.kv_format), dict(capacity.pages)
         if drafts and RECURRENT in pages:
             pages[RECURRENT] += capacity.seqs
         self._kinds = layout.kinds

@@ -54,7 +54,7 @@ class StateSpec(ABC):
         return repr(self)
 
     @abstractmethod
-    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> Pool:
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, kv_format: str | None) -> Pool:
         """Return the group's pool, as shapes with shardings. A recurrent state has a slot for each of the `pages`."""
 
 
@@ -64,19 +64,19 @@ class KVState(StateSpec):
     kv_heads: int
     head_size: int
 
-    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> Pool:
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, kv_format: str | None) -> Pool:
         layout = runtime.layout
         rows = 2 * self.kv_heads * kv_head_copies(self.heads, self.kv_heads, layout.ways("heads"))
         split = layout.spec(("heads",), (self.heads,))[0]
-        return _pages((layers, pages, page_size, rows, self.head_size), split, runtime, int8)
+        return _pages((layers, pages, page_size, rows, self.head_size), split, runtime, kv_format)
 
 
 @dataclass(frozen=True)
 class LatentState(StateSpec):
     size: int
 
-    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> Pool:
-        return _pages((layers, pages, page_size, 1, self.size), None, runtime, int8)
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, kv_format: str | None) -> Pool:
+        return _pages((layers, pages, page_size, 1, self.size), None, runtime, kv_format)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class RecurrentState(StateSpec):
     conv: tuple[int, int]
     matrices: tuple[int, int, int] | None = None
 
-    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, int8: bool) -> Pool:
+    def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, kv_format: str | None) -> Pool:
         parts = [(self.conv, (None, None)), (self.matrices, ("heads", None, None))]
         return tuple(
             jax.ShapeDtypeStruct(
@@ -99,8 +99,8 @@ class RecurrentState(StateSpec):
         )
 
 
-def _pages(shape: tuple[int, ...], split: MeshAxes, runtime: Runtime, int8: bool) -> Pool:
-    """Return the shapes of the pool and of its int8 scales."""
+def _pages(shape: tuple[int, ...], split: MeshAxes, runtime: Runtime, kv_format: str | None) -> Pool:
+    """Return the shapes of the pool and of its scales, if it is quantized."""
     sharding = NamedSharding(runtime.layout.mesh, PartitionSpec(None, None, None, split))
-    scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32, sharding=sharding) if int8 else None
-    return jax.ShapeDtypeStruct(shape, pool_dtype(runtime, int8), sharding=sharding), scales
+    scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32, sharding=sharding) if kv_format else None
+    return jax.ShapeDtypeStruct(shape, pool_dtype(runtime, kv_format), sharding=sharding), scales

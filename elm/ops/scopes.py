@@ -21,6 +21,11 @@ def flops_scope(flops: float) -> AbstractContextManager[object]:
     return jax.named_scope(f"flops={round(flops)}")
 
 
+def bytes_scope(size: float) -> AbstractContextManager[object]:
+    """State how many bytes one call of a kernel reads and writes, if it takes only a part of its operands."""
+    return jax.named_scope(f"bytes={round(size)}")
+
+
 def trips_scope(trips: float) -> AbstractContextManager[object]:
     """State how often a data-dependent loop runs on a full batch. It must directly enclose the loop."""
     return jax.named_scope(f"trips={trips:.2f}")

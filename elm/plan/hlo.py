@@ -15,6 +15,10 @@ _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,]*)\]")
 _CALLED = re.compile(r"(?:calls|body|to_apply|true_computation|false_computation)=%([^\s,]+)")
 # In a ring of n devices, each sends this many times (n - 1) / n of the whole array.
 _RING_PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1, "ragged-all-to-all": 1}
+_WITHOUT_KERNEL = "parameter", "constant", "bitcast", "tuple", "get-tuple-element", "while", "conditional", "call"
+_READS_PART = "slice", "dynamic-slice", "gather"
+_UPDATES = "dynamic-update-slice", "scatter"
+_KEEPS_SIZE = "bitcast", "reshape", "convert", "bitcast-convert", "transpose"
 
 
 class Array(NamedTuple):
@@ -50,6 +54,11 @@ class Work:
     collectives: list[Collective] = field(default_factory=list)
     kernels: set[str] = field(default_factory=set)
     stand_ins: set[str] = field(default_factory=set)
+    host_waits: Counter[str] = field(default_factory=Counter)
+    """By scope, the conditionals and the loops of unknown count. At each, a GPU waits for the host."""
+    moved_bytes: float = 0
+    """The traffic to and from the device's memory, if each kernel reads and writes its arrays once."""
+    launches: float = 0
 
     @property
     def bytes_by_collective(self) -> dict[str, int]:
@@ -60,6 +69,8 @@ class Work:
 
 
 class _Instruction(NamedTuple):
+    name: str
+    inputs: list[str]
     opcode: str
     results: list[Array]
     operands: list[Array]
@@ -74,17 +85,29 @@ class _Instruction(NamedTuple):
         return self.find(r'op_name="([^"]*)"')
 
 
+class _Step(NamedTuple):
+    instruction: _Instruction
+    times: float
+    is_fused: bool
+
+
 def count_work(hlo: str, devices: int) -> Work:
     """Each branch of a conditional counts. A loop counts once if neither XLA nor a `trips_scope` knows its trips."""
     entry = re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0]
     work = Work()
-    for instruction, count in _executed(_parse(hlo), entry, 1):
+    computations = _parse(hlo)
+    for instruction, count, is_fused in _executed(computations, entry, 1):
         scope, kind = instruction.scope, instruction.opcode.removesuffix("-start")
         flops = count * _flops(instruction)
         work.flops += flops
         work.recomputed_flops += flops * ("rematted_computation" in scope)
         work.kernels.update(re.findall(r"kernel=([^/();]+)", scope))
         work.stand_ins.update(re.findall(r"stand_in=([^/();]+)", scope))
+        if kind == "conditional" or (kind == "while" and "known_trip_count" not in instruction.attributes):
+            work.host_waits[scope] += round(count)
+        if not is_fused and kind not in _WITHOUT_KERNEL:
+            work.moved_bytes += count * _moved_bytes(instruction, computations)
+            work.launches += count
         if kind in (*_RING_PASSES, "collective-permute"):
             work.collectives.append(_collective(kind, instruction, count, devices))
     return work
@@ -99,8 +122,9 @@ def _parse(hlo: str) -> dict[str, list[_Instruction]]:
         elif found := _INSTRUCTION.match(line):
             name, result, opcode, operands, attributes = found.groups()
             results[name] = [Array(dtype, _numbers(sizes)) for dtype, sizes in _ARRAY.findall(result)]
-            arrays = [array for operand in re.findall(r"%([^\s,]+)", operands) for array in results.get(operand, ())]
-            instructions.append(_Instruction(opcode, results[name], arrays, attributes))
+            inputs = re.findall(r"%([^\s,]+)", operands)
+            arrays = [array for operand in inputs for array in results.get(operand, ())]
+            instructions.append(_Instruction(name, inputs, opcode, results[name], arrays, attributes))
     return computations
 
 
@@ -109,15 +133,16 @@ def _numbers(text: str) -> tuple[int, ...]:
 
 
 def _executed(
-    computations: dict[str, list[_Instruction]], name: str, count: float
-) -> Iterator[tuple[_Instruction, float]]:
+    computations: dict[str, list[_Instruction]], name: str, count: float, is_fused: bool = False
+) -> Iterator[_Step]:
     for instruction in computations[name]:
-        yield instruction, count
+        yield _Step(instruction, count, is_fused)
         if instruction.opcode.endswith(("-done", "-update")):
             continue
         branches = re.findall(r"%([^\s,]+)", instruction.find(r"branch_computations=\{(.*?)\}"))
         for called in (*_CALLED.findall(instruction.attributes), *branches):
-            yield from _executed(computations, called, count * _trips(instruction))
+            inside = is_fused or instruction.opcode not in _WITHOUT_KERNEL
+            yield from _executed(computations, called, count * _trips(instruction), inside)
 
 
 def _trips(instruction: _Instruction) -> float:
@@ -125,6 +150,34 @@ def _trips(instruction: _Instruction) -> float:
         return 1
     known = instruction.find(r'"known_trip_count":\{"n":"(\d+)"')
     return float(known or instruction.find(r'trips=([\d.]+)\)*/while"') or 1)
+
+
+def _moved_bytes(instruction: _Instruction, computations: dict[str, list[_Instruction]]) -> float:
+    if instruction.opcode == "custom-call" and (stated := re.findall(r"bytes=(\d+)", instruction.scope)):
+        return int(stated[-1])
+    if instruction.opcode != "fusion":
+        operands, results = (sum(x.nbytes for x in side) for side in (instruction.operands, instruction.results))
+        if instruction.opcode in _UPDATES:
+            return 2 * (operands - results)
+        return 2 * results if instruction.opcode in _READS_PART else operands + results
+    fused = computations[instruction.find(r"calls=%([^\s,]+)")]
+    updates = [inner for inner in fused if inner.opcode in _UPDATES]
+    written = sum(x.nbytes for x in instruction.results) - sum(x.nbytes for inner in updates for x in inner.results)
+    written += sum(x.nbytes for inner in updates for x in inner.operands[1:])
+    return max(written, 0) + sum(_read_bytes(inner, fused) for inner in fused if inner.opcode == "parameter")
+
+
+def _read_bytes(source: _Instruction, fused: list[_Instruction]) -> float:
+    """Count what a fusion reads of an array. It may only take a slice, or update it in place."""
+    whole, read = sum(array.nbytes for array in source.results), 0.0
+    for user in (inner for inner in fused if source.name in inner.inputs):
+        if user.inputs[0] != source.name or user.opcode not in (*_READS_PART, *_UPDATES, *_KEEPS_SIZE):
+            return whole
+        if user.opcode in _KEEPS_SIZE:
+            read += whole * _read_bytes(user, fused) / (user.results[0].nbytes or 1)
+        elif user.opcode in _READS_PART:
+            read += user.results[0].nbytes
+    return min(read, whole) if read or source is not fused[-1] else whole
 
 
 def _flops(instruction: _Instruction) -> float:

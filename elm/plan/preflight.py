@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from elm.builders.auxiliary import beside_training
-from elm.builders.inference import has_int8_cache, resolve_draft, with_abstract_adapters
+from elm.builders.inference import kv_format_of, resolve_draft, with_abstract_adapters
 from elm.builders.model import ModelPlan, count_parameters, resolve_model
 from elm.builders.trainer import TrainInputs, TrainPlan
 from elm.builders.training import resolve_training
@@ -92,7 +92,7 @@ def inference_facts(config: RunConfig, compiled: bool) -> Facts:
     capacity, facts = _capacity(config, models), {}
     # A CPU's steps take little scratch space, and long to compile.
     if capacity is not None and compiled and can_compile(plan.layout) and plan.layout.platform != "cpu":
-        program = compile_inference(models, capacity, has_int8_cache(config))
+        program = compile_inference(models, capacity)
         memory = memory._replace(activations=program.scratch_bytes)
         facts = _work(program, _step_flops(model, capacity) / plan.layout.mesh.size)
     summary = _summary(config, plan, memory, capacity, "compiled" if facts else "estimated") | facts
@@ -153,7 +153,7 @@ def _capacity(config: RunConfig, models: list[Model]) -> Capacity | None:
     layout = models[0].runtime.layout
     has_room = sum(weight_bytes(model, layout) for model in models) < device_memory(layout.mesh.devices.flat[0])
     generates = models[0].has_vocabulary_head
-    return Capacity.plan(config.inference, models, has_int8_cache(config)) if has_room and generates else None
+    return Capacity.plan(config.inference, models, kv_format_of(config)) if has_room and generates else None
 
 
 def _state(capacity: Capacity) -> list[Facts]:
@@ -204,12 +204,12 @@ def compile_training(plan: TrainPlan) -> Compiled | None:
     return _analyse(program, layout)._replace(batch=batch)
 
 
-def compile_inference(models: list[Model], capacity: Capacity, int8: bool) -> Compiled:
+def compile_inference(models: list[Model], capacity: Capacity) -> Compiled:
     """Compile the largest step. The memory and kernels of a decode step and of a draft model count too."""
     layout, programs = models[0].runtime.layout, []
     with layout.compiling():
         for index, model in enumerate(models):
-            runner = Runner(place_abstract(model, layout), capacity, int8, drafts=index > 0)  # type: ignore[arg-type]
+            runner = Runner(place_abstract(model, layout), capacity, drafts=index > 0)  # type: ignore[arg-type]
             buckets = dict.fromkeys((capacity.buckets[-1], capacity.bucket(min(capacity.seqs, capacity.buckets[-1]))))
             programs += [_analyse(runner.lower(bucket).compile(), layout) for bucket in buckets]
     largest = programs[0]

@@ -55,7 +55,6 @@ class GenerationPlan:
 
     preprocessor: Preprocessor
     capacity: Capacity
-    int8_cache: bool
     draft: Loadable | None
     add_adapters: Callable[[Model], Model]
 
@@ -64,7 +63,6 @@ class GenerationPlan:
             cast("CausalLM | EncoderDecoder", self.add_adapters(model)),
             self.preprocessor,
             self.capacity,
-            int8_cache=self.int8_cache,
             draft=cast("CausalLM | EncoderDecoder", self.draft.build()) if self.draft else None,
         )
 

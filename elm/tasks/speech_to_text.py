@@ -157,9 +157,7 @@ class TranscriberPlan:
 
     def build(self, model: Model) -> Transcriber:
         plan = self.engine
-        transcriber = Transcriber(
-            cast(SpeechToText, model), plan.preprocessor, plan.capacity, int8_cache=plan.int8_cache
-        )
+        transcriber = Transcriber(cast(SpeechToText, model), plan.preprocessor, plan.capacity)
         transcriber.speech = self.speech
         return transcriber
 

@@ -150,7 +150,7 @@ class QuantizationConfig(Section):
     """`auto` fits `int4` to a decoder's activations on random tokens. `nearest` rounds it as training does."""
     calibration: CalibrationConfig | None = None
     """Samples on which to compensate for rounding errors, as GPTQ does."""
-    kv_cache: Annotated[Literal["int8"] | None, word()] = None
+    kv_cache: Annotated[Literal["int8", "fp8"] | None, word()] = None
     """The format of the KV cache. A section with only this, `activations` and `use_kernel` quantizes no weights."""
 
     @model_validator(mode="before")

@@ -47,11 +47,11 @@ def _triton_supports_paged(spec: CallSpec) -> bool:
     if spec.platform != "gpu" or not spec.paged or spec.latent:
         return False
     # Up to 4 GiB, Pallas counts an array's elements in signed 32 bits, which int8 overflows.
-    return not (spec.int8 and 2**31 < math.prod(spec.pool_shape) <= 2**32)
+    return not (spec.kv_format and 2**31 < math.prod(spec.pool_shape) <= 2**32)
 
 
 def _mosaic_supports_paged(spec: CallSpec) -> bool:
-    if spec.platform != "gpu" or spec.page_size is None or spec.int8 or spec.biased:
+    if spec.platform != "gpu" or spec.page_size is None or spec.kv_format or spec.biased:
         return False
     whole_tiles = spec.head_size % 64 == 0 and (spec.page_size in (8, 16, 32) or spec.page_size % 64 == 0)
     # Before Hopper, each of four warps copies whole tiles of 8 by 64.

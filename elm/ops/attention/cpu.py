@@ -24,7 +24,8 @@ def supports(spec: CallSpec) -> bool:
 def supports_paged(spec: CallSpec) -> bool:
     # The kernel adds a bias before it would cap the score.
     caps_bias = spec.biased and spec.scoring.soft_cap is not None
-    return spec.paged and spec.dtype != jnp.float16 and not caps_bias and _fits_vectors(spec)
+    has_types = spec.dtype != jnp.float16 and spec.kv_format != "fp8"
+    return spec.paged and has_types and not caps_bias and _fits_vectors(spec)
 
 
 def _fits_vectors(spec: CallSpec) -> bool:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from elm.ops.attention.spec import Attended, CallSpec
 from elm.ops.common import StepHeads, locate_tokens
 from elm.ops.runtime import Runtime
+from elm.quant.format import FORMATS, in_units
 
 # What a step adds to the pool: keys and values, a latent alone, or nothing where another layer has written.
 NewRows = tuple[Float[Array, "tokens kv_heads dim"], ...]
@@ -25,19 +26,30 @@ class KVCache(NamedTuple):
     A pool of latents has one row.
     """
     scales: Float[Array, "layers pages page_size rows"] | None
-    """absmax / 127, when the pool is int8."""
+    """Each row's scale, if the pool is quantized."""
     page_table: Int[Array, "seqs max_pages"]
     kv_lengths: Int[Array, "seqs"]
     """Each sequence's length, with this step's tokens. It is 0 for an unused slot."""
     query_starts: Int[Array, "seqs+1"]
     """The offset of each sequence's tokens in the step. Tokens from the last entry on are padding."""
 
+    @property
+    def format(self) -> str | None:
+        return None if self.scales is None else "int8" if self.pool.dtype == jnp.int8 else "fp8"
 
-def pool_dtype(runtime: Runtime, int8: bool) -> np.dtype:
-    if int8:
-        return np.dtype(np.int8)
-    # XLA's CPU back end would convert a whole 16-bit float buffer to fp32 around each update.
-    return np.dtype(np.uint16) if runtime.layout.platform == "cpu" and runtime.dtype.itemsize == 2 else runtime.dtype
+
+def pool_dtype(runtime: Runtime, kv_format: str | None) -> np.dtype:
+    dtype = np.dtype(FORMATS[kv_format].code_dtype) if kv_format else runtime.dtype
+    # XLA's CPU back end would convert a whole buffer of narrow floats to fp32 around each update.
+    as_bits = runtime.layout.platform == "cpu" and dtype.itemsize < 4 and kv_format != "int8"
+    return np.dtype(f"u{dtype.itemsize}") if as_bits else dtype
+
+
+def quantize_rows(rows: Array, kv_format: str) -> tuple[Array, Array]:
+    """Return the rows in the format's dtype, and a scale for each, which puts its largest value on the top level."""
+    form, rows = FORMATS[kv_format], rows.astype(jnp.float32)
+    scales = jnp.abs(rows).max(-1) / (127 if kv_format == "int8" else float(jnp.finfo(form.code_dtype).max))
+    return form.round(in_units(rows, scales[..., None])).view(form.code_dtype), scales
 
 
 def kv_head_copies(heads: int, kv_heads: int, ways: int) -> int:
@@ -58,9 +70,7 @@ def write(cache: KVCache, layer: Int[Array, ""], new: NewRows, dtype: np.dtype) 
     )
     rows = jnp.stack(new, axis=2).reshape(len(seqs), *cache.pool.shape[3:]).astype(dtype)
     if cache.scales is not None:
-        rows = rows.astype(jnp.float32)
-        scales = jnp.abs(rows).max(-1) / 127
-        rows = jnp.round(rows / jnp.where(scales > 0, scales, 1)[..., None]).astype(jnp.int8)
+        rows, scales = quantize_rows(rows, str(cache.format))
         cache = cache._replace(scales=cache.scales.at[place].set(scales, mode="drop"))
     rows = jax.lax.bitcast_convert_type(rows, cache.pool.dtype)
     return cache._replace(pool=cache.pool.at[place].set(rows, mode="drop"))
@@ -76,7 +86,7 @@ def gather(cache: KVCache, index: tuple[Array, ...], dtype: np.dtype, mode: str 
     rows = cache.pool.at[index].get(mode=mode)
     if cache.scales is None:
         return jax.lax.bitcast_convert_type(rows, dtype)
-    return (rows * cache.scales[index][..., None]).astype(dtype)
+    return (FORMATS[str(cache.format)].decode(rows) * cache.scales[index][..., None]).astype(dtype)
 
 
 class QueryBlocks:

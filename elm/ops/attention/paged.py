@@ -37,7 +37,7 @@ def with_later_keys(
     looks_ahead = ends > following
     spans = (following - ~looks_ahead)[None], ends[None]
     scoring = replace(spec.scoring, causal=False, window=NO_WINDOW)
-    over_rows = replace(spec, scoring=scoring, page_size=None, int8=False, keys=count)
+    over_rows = replace(spec, scoring=scoring, page_size=None, kv_format=None, keys=count)
     mask = Mask(spans, jnp.ones((1, count), jnp.int32))
     later, later_lse = xla.attend_blockwise(over_rows, q[None], rows[None, :, 0::2], rows[None, :, 1::2], mask)
     assert later_lse is not None
@@ -81,7 +81,7 @@ def attend_paged(
             biased=bias is not None,
             needs_lse=sinks is not None or ends is not None,
             page_size=cache.pool.shape[2],
-            int8=cache.scales is not None,
+            kv_format=cache.format,
             latent=latent,
             queries=len(q),
             pool_pages=cache.pool.shape[:2],

@@ -16,6 +16,7 @@ from elm.ops.attention.kv_cache import KVCache
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask
 from elm.ops.self_check import compiles, free_bytes, noise, self_check
 from elm.parallel.hardware import compile_targets
+from elm.quant.format import FORMATS
 
 Attend = Callable[..., Any]
 _TOLERANCE = 3e-2
@@ -91,7 +92,7 @@ def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
     shape = jax.ShapeDtypeStruct
     stores: Any = (
         shape(spec.pool_shape, sample.pool.dtype),
-        shape(spec.pool_shape[:-1], jnp.float32) if spec.int8 else None,
+        shape(spec.pool_shape[:-1], jnp.float32) if spec.kv_format else None,
     )
     tables: Any = (shape(size, jnp.int32) for size in (spec.table_shape, (seqs,), (seqs + 1,)))
     queries = shape((spec.queries, spec.heads, spec.head_size), spec.dtype)
@@ -121,10 +122,12 @@ def sample_step(spec: CallSpec) -> tuple[np.ndarray, KVCache, np.int32, np.ndarr
     random, per_seq = np.random.default_rng(0), -(-150 // spec.page_size)
     rows = 1 if spec.latent else 2 * spec.kv_heads
     values = random.normal(size=(2, 4 * per_seq, spec.page_size, rows, spec.head_size))
-    scales = np.abs(values).max(-1).astype(np.float32) / 127
-    pool = (values / scales[..., None]).round().astype(np.int8) if spec.int8 else values.astype(spec.dtype)
+    pool, scales = values.astype(spec.dtype), None
+    if spec.kv_format:
+        scales = np.abs(values).max(-1).astype(np.float32) / 127
+        pool = (values / scales[..., None]).round().astype(FORMATS[spec.kv_format].code_dtype)
     integers = random.permutation(4 * per_seq).reshape(4, -1), [150, 70, 5, 0], [0, 1, 41, 46, 46]
-    arrays: list[Any] = [pool, scales if spec.int8 else None, *(np.array(table, np.int32) for table in integers)]
+    arrays: list[Any] = [pool, scales, *(np.array(table, np.int32) for table in integers)]
     q = random.normal(size=(64, spec.heads, spec.head_size)).astype(spec.dtype)
     bias = random.normal(size=(spec.heads, 9)).astype(np.float32) if spec.biased else None
     return q, KVCache(*arrays), np.int32(1), bias

@@ -98,7 +98,8 @@ class CallSpec:
 
     page_size: int | None = None
     """This is set if the keys are in a paged KV cache."""
-    int8: bool = False
+    kv_format: str | None = None
+    """This is `int8` or `fp8` if the pool is quantized."""
     latent: bool = False
     """Each token has one row in the pool, which is both its key and its value."""
     pool_pages: tuple[int, ...] = (1, 1)

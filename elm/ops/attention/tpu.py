@@ -44,7 +44,7 @@ def attend_splash(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask, inte
 
 
 def supports_paged(spec: CallSpec) -> bool:
-    unsupported = spec.int8 or spec.latent or spec.biased or spec.needs_lse or spec.scoring.chunked
+    unsupported = spec.kv_format or spec.latent or spec.biased or spec.needs_lse or spec.scoring.chunked
     return spec.platform == "tpu" and spec.paged and spec.scoring.causal and not unsupported
 
 

@@ -115,7 +115,7 @@ def attend_paged(
 
 def _paged_kernel(*refs: Ref, spec: CallSpec) -> None:
     q_ref, facts, first_keys, table, pool, *optional, out, lse = refs
-    scales = optional[0] if spec.int8 else None
+    scales = optional[0] if spec.kv_format else None
     bias = optional[-1] if spec.biased else None
     assert spec.page_size is not None
     scoring, page_size, group = spec.scoring, spec.page_size, spec.heads // spec.kv_heads

@@ -10,13 +10,14 @@ from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
 
 HEADS, SIZE, PAGE, SPARE_PAGE = 4, 16, 8, 80
-PLAIN = {"dtype": "float32", "int8": False, "tp": 1, "window": NO_WINDOW, "soft_cap": None, "causal": True}
+PLAIN = {"dtype": "float32", "kv_format": None, "tp": 1, "window": NO_WINDOW, "soft_cap": None, "causal": True}
 PLAIN |= {"sinks": None, "bias": None, "latent": False, "chunked": False, "tolerance": 1e-5}
 CASES = {
     "plain": {},
     "window, cap and sinks on four devices": {"tp": 4, "window": 21, "soft_cap": 2.0, "sinks": np.arange(4.0)},
     "bf16": {"dtype": "bfloat16", "window": 130, "tolerance": 3e-2},
-    "int8": {"int8": True, "tp": 2, "tolerance": 4e-2},
+    "int8": {"kv_format": "int8", "tp": 2, "tolerance": 4e-2},
+    "fp8": {"kv_format": "fp8", "tolerance": 0.15},
     "latent": {"latent": True, "tp": 2},
     "bias": {"bias": np.random.default_rng(1).normal(size=(HEADS, 9)), "tp": 2},
     "chunks": {"window": 21, "chunked": True},
@@ -46,8 +47,10 @@ def test_ragged_steps_equal_dense_attention(runtime_on, monkeypatch, name, kerne
     sequences = [[random.normal(size=(n, w, SIZE)).astype(runtime.dtype) for w in widths] for n in steps.sum(0)]
     shape = (2, SPARE_PAGE + 1, PAGE, 1 if case.latent else 4 * kv_head_copies(HEADS, 2, case.tp), SIZE)
     # All bits set is NaN in every float format: what has not been written, or has been freed, must never count.
-    pool = np.full(shape, -1, f"i{pool_dtype(runtime, case.int8).itemsize}").view(pool_dtype(runtime, case.int8))
-    scales = np.full(shape[:-1], np.nan, np.float32) if case.int8 else None
+    pool = np.full(shape, -1, f"i{pool_dtype(runtime, case.kv_format).itemsize}").view(
+        pool_dtype(runtime, case.kv_format)
+    )
+    scales = np.full(shape[:-1], np.nan, np.float32) if case.kv_format else None
     table, untouched = random.permutation(SPARE_PAGE).reshape(4, 20), pool[0].tobytes()
     scoring = Scoring(0.25, case.causal, case.soft_cap, case.window, case.chunked)
     extras = {key: value.astype(np.float32) for key in ("sinks", "bias") if (value := getattr(case, key)) is not None}

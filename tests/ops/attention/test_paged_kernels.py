@@ -25,7 +25,7 @@ def compiled(attend, spec):
     "changes",
     [
         {"heads": 6, "head_size": 24, "scoring": Scoring(0.2, soft_cap=2.0, window=21)},
-        {"heads": 2, "int8": True, "biased": True},
+        {"heads": 2, "kv_format": "int8", "biased": True},
         {"scoring": Scoring(0.2, causal=False)},
         {"scoring": Scoring(0.2, window=48, chunked=True)},
     ],
@@ -67,7 +67,7 @@ def test_the_tpu_call_means_what_the_reference_does(window, table_entries, monke
 
 @pytest.mark.parametrize(
     ("platform", "kind", "module", "changes"),
-    [("cuda", "NVIDIA H100", triton, {"int8": True, "biased": True}), ("tpu", "TPU v5", tpu, {})],
+    [("cuda", "NVIDIA H100", triton, {"kv_format": "int8", "biased": True}), ("tpu", "TPU v5", tpu, {})],
 )
 def test_each_kernel_lowers_for_its_platform(platform, kind, module, changes):
     sizes = {"heads": 8, "head_size": 128, "page_size": 16, "dtype": jnp.dtype(jnp.bfloat16)}
