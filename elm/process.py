@@ -34,9 +34,16 @@ def launcher() -> str | None:
         return "slurm"
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
         return "ompi"
-    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or int(os.environ.get("MEGASCALE_NUM_SLICES", 1)) > 1:
+    if "," in _tpu_workers() or int(os.environ.get("MEGASCALE_NUM_SLICES", 1)) > 1:
         return "tpu"
     return None
+
+
+def _tpu_workers() -> str:
+    """Return the addresses of a TPU slice's processes, from the first place in which JAX finds them."""
+    if (path := Path(os.environ.get("TPU_PROCESS_ADDRESSES_PATH", ""))).is_file():
+        return path.read_text()
+    return os.environ.get("TPU_PROCESS_ADDRESSES", os.environ.get("TPU_WORKER_HOSTNAMES", ""))
 
 
 @contextmanager

@@ -1,5 +1,5 @@
 # QLoRA on one 24 GB card. Check it with `elm plan recipes/llama_8b_qlora_24gb.yaml --devices 1x24GB`.
-# For longer sequences, set trainer.offload=[activations] and XLA_PYTHON_CLIENT_MEM_FRACTION=0.95.
+# For longer sequences, set trainer.offload=[activations].
 model:
   name_or_path: meta-llama/Llama-3.1-8B-Instruct  # gated: accept its terms, then `hf auth login`
 loader:

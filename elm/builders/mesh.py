@@ -15,7 +15,7 @@ from elm.errors import ConfigError
 from elm.layers.stack import find_sections
 from elm.models.base import Model, shards, weight_bytes
 from elm.parallel.compilation import enable_compile_cache
-from elm.parallel.hardware import device_memory
+from elm.parallel.hardware import device_memory, sizing_gpu_pool
 from elm.parallel.heap import use_one_arena
 from elm.parallel.hosts import join_hosts, least_of_hosts
 from elm.parallel.mesh import Layout, build_mesh, slice_size
@@ -33,7 +33,7 @@ def start_backend(config: ShardingConfig) -> None:
     """Set JAX up, and join the cluster if there is one. Resolving uses the devices, and after that it is too late."""
     use_one_arena()
     enable_compile_cache()
-    with sizing_xla_threads():
+    with sizing_xla_threads(), sizing_gpu_pool():
         join_hosts(config.distributed)
         jax.devices()
 

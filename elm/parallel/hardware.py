@@ -1,19 +1,21 @@
 """What the devices can do."""
 
+import ctypes
 import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
 from elm.errors import ConfigError
-from elm.process import cgroups
+from elm.process import cgroups, environment_variable
 
 # Dense bf16, from the makers' data sheets. The first name that a device's kind contains counts.
 _PEAK_TFLOPS = {
@@ -21,6 +23,10 @@ _PEAK_TFLOPS = {
     **{"A100": 312, "L40S": 362, "L40": 181, "L4": 121, "RTX A6000": 155, "RTX 4090": 165, "RTX 3090": 71},
     **{"TPU v4": 275, "TPU v5 lite": 197, "TPU v5": 459, "TPU v6 lite": 918},
 }
+# The second is the first's older name, and JAX refuses both together.
+_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+# The CUDA context, NCCL, cuDNN and CUDA graphs allocate outside JAX's pool, and need as much on a small card.
+_OUTSIDE_POOL_BYTES = 2.5 * 2**30
 
 
 @cache
@@ -89,6 +95,43 @@ def has_bf16_units(device: jax.Device) -> bool:
     if platform_of(device) == "cpu":
         return "avx512_bf16" in cpu_features()
     return device.platform == "tpu" or float(getattr(device, "compute_capability", 8)) >= 8
+
+
+def gpu_share(card_bytes: int) -> float:
+    """Return the fraction of a card's memory that JAX may fill: the user's, or else from JAX's own 75% up to 92%."""
+    for name in _SHARE_VARIABLES:
+        if not (text := os.environ.get(name)):
+            continue
+        with suppress(ValueError):
+            if 0 < (share := float(text)) < math.inf:
+                return share
+        raise ConfigError(f"{name} is {text!r}, but must be a positive number, such as 0.9.")
+    return round(min(max(1 - _OUTSIDE_POOL_BYTES / card_bytes, 0.75), 0.92), 2)
+
+
+def sizing_gpu_pool() -> AbstractContextManager[None]:
+    """Give JAX `gpu_share` of each card. JAX reads the variable once, when its back ends start."""
+    if any(map(os.environ.get, _SHARE_VARIABLES)) or not (sizes := _card_sizes()):
+        return nullcontext()
+    return environment_variable(_SHARE_VARIABLES[0], str(gpu_share(min(sizes))))
+
+
+def _card_sizes() -> list[int]:
+    """Ask the driver for the bytes of each visible card or MIG slice, if JAX is going to use them."""
+    if jax.config.values["jax_platforms"] == "cpu" or find_spec("jax_plugins") is None:
+        return []
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    sizes: list[int] = []
+    device, size = ctypes.c_int(), ctypes.c_size_t()
+    driver.cuInit(0)  # If this fails, so does the next call. Each returns 0 on success.
+    while not (
+        driver.cuDeviceGet(ctypes.byref(device), len(sizes)) or driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
+    ):
+        sizes.append(size.value)
+    return sizes
 
 
 def device_memory(device: jax.Device) -> int:

@@ -1,11 +1,9 @@
 """Hardware to plan for, by name."""
 
-import math
 import mmap
-import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import NamedTuple
@@ -15,12 +13,11 @@ from jax.experimental import topologies
 
 from elm.console import notice
 from elm.errors import ConfigError
-from elm.parallel.hardware import Hardware, assuming
+from elm.parallel.hardware import Hardware, assuming, gpu_share
 
 MOST_DEVICES = 4096
 _GIB = 2**30
 _CARDS_PER_HOST = 8
-_DEFAULT_SHARE = 0.75
 _CHIPS = {"v5e": 16 * _GIB, "v5p": 95 * _GIB, "v6e": 32 * _GIB}
 
 
@@ -28,14 +25,15 @@ class Card(NamedTuple):
     target: str
     """The name of XLA's description of it, or of a card near it."""
     memory: int
+    """The bytes that CUDA finds on it."""
 
 
 _CARDS = {
-    "h100": Card("NVIDIA H100 80GB HBM3", 80 * _GIB),
+    "h100": Card("NVIDIA H100 80GB HBM3", 79 * _GIB),
     "h200": Card("NVIDIA H200 141GB HBM3e", 141 * _GIB),
     "b200": Card("NVIDIA B200", 178 * _GIB),
-    "a100": Card("NVIDIA A100-SXM4-80GB", 80 * _GIB),
-    "a100-40gb": Card("NVIDIA A100-SXM4-40GB", 40 * _GIB),
+    "a100": Card("NVIDIA A100-SXM4-80GB", 79 * _GIB),
+    "a100-40gb": Card("NVIDIA A100-SXM4-40GB", 39 * _GIB),
     **dict.fromkeys(("24gb", "rtx3090", "rtx4090"), Card("NVIDIA RTX A6000", 24 * _GIB)),
 }
 
@@ -55,29 +53,17 @@ def simulating(devices: str | None, *, compiled: bool = True) -> Iterator[None]:
         jax.config.update("jax_num_cpu_devices", count)
     hardware = Hardware("tpu", _CHIPS[name]) if name in _CHIPS else None
     if name in _CARDS:
-        hardware = gpus(name, count if compiled else 0, gpu_share())
+        hardware = gpus(name, count if compiled else 0)
         if compiled and not hardware.devices:
             notice("This is an estimate. To compile for these cards, install elm's cuda extra on Python 3.12 or newer.")
     with assuming(hardware):
         yield
 
 
-def gpu_share() -> float:
-    """Return the fraction of a card's memory that JAX may fill. The second variable is the first's older name."""
-    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
-        if not (text := os.environ.get(name)):
-            continue
-        with suppress(ValueError):
-            if 0 < (share := float(text)) < math.inf:
-                return share
-        raise ConfigError(f"{name} is {text!r}, but must be a positive number, such as 0.9.")
-    return _DEFAULT_SHARE
-
-
-def gpus(name: str, count: int, share: float = _DEFAULT_SHARE) -> Hardware:
+def gpus(name: str, count: int) -> Hardware:
     """Describe a kind of GPU, with `count` devices to compile for if the `cuda` extra is installed."""
     card = _CARDS[name]
-    memory = int(card.memory * share)
+    memory = int(card.memory * gpu_share(card.memory))
     if not count or (description := _description(card.target)) is None:
         return Hardware("gpu", memory)
     # XLA schedules a program to fit 80% of this.

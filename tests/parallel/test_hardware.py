@@ -1,9 +1,13 @@
 import math
+import os
 from types import SimpleNamespace
 
 import jax
 import pytest
+from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
+from elm.builders.mesh import start_backend
+from elm.config import ShardingConfig
 from elm.parallel import hardware
 
 
@@ -40,3 +44,46 @@ def test_simulated_devices_share_the_limit(monkeypatch):
 )
 def test_peaks_are_those_of_the_data_sheets(kind, expected):
     assert hardware.peak_flops(SimpleNamespace(device_kind=kind)) == expected
+
+
+class Driver:
+    """The calls of libcuda that give the cards' sizes. They write to their first argument, and return an error code."""
+
+    def __init__(self, gibibytes):
+        self.gibibytes = gibibytes
+
+    def cuInit(self, flags):
+        return 0
+
+    def cuDeviceGet(self, device, ordinal):
+        device._obj.value = ordinal
+        return 0 if ordinal < len(self.gibibytes) else 101
+
+    def cuDeviceTotalMem_v2(self, size, device):
+        size._obj.value = self.gibibytes[device.value] * 2**30
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "variables", "expected"),
+    [
+        ([80, 80], {}, 0.92),
+        ([80, 16], {}, 0.84),
+        ([6], {}, 0.75),
+        ([], {}, None),
+        ([80], {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.4"}, 0.4),
+        ([80], {"XLA_CLIENT_MEM_FRACTION": "0.4"}, 0.4),
+    ],
+)
+def test_jax_starts_with_most_of_a_card_and_the_environment_is_restored(monkeypatch, gibibytes, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    options, before = {}, dict(os.environ)
+    with monkeypatch.context() as patch:
+        patch.setattr(hardware, "jax", SimpleNamespace(config=SimpleNamespace(values={"jax_platforms": None})))
+        patch.setattr(hardware, "find_spec", lambda name: name)
+        patch.setattr(hardware.ctypes, "CDLL", lambda name: Driver(gibibytes))
+        patch.setattr(jax, "devices", lambda: options.update(generate_pjrt_gpu_plugin_options()))
+        start_backend(ShardingConfig())
+    assert options.get("memory_fraction") == expected
+    assert os.environ == before

@@ -72,9 +72,14 @@ def test_two_processes_train_as_one_and_survive_the_loss_of_either(one_device, l
         ({"SLURM_NTASKS": "16"}, None),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "ompi"),
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, "tpu"),
+        ({"TPU_PROCESS_ADDRESSES": "a:8471,b:8471"}, "tpu"),
+        ({"TPU_PROCESS_ADDRESSES": "a:8471", "TPU_WORKER_HOSTNAMES": "a,b"}, None),
+        ({"TPU_PROCESS_ADDRESSES_PATH": "addresses", "TPU_PROCESS_ADDRESSES": "a:8471"}, "tpu"),
     ],
 )
-def test_only_a_launcher_of_several_tasks_counts(monkeypatch, variables, expected):
+def test_only_a_launcher_of_several_tasks_counts(monkeypatch, tmp_path, variables, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "addresses").write_text("a:8471,b:8471\n")
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert launcher() == expected

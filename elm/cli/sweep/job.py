@@ -214,13 +214,15 @@ class JobRunner:
         notice(f"Job {record.name} starts." + ("" if self.shows_output else f" Its output goes to {log}."))
         with ExitStack() as stack:
             output = sys.__stderr__ if self.shows_output else stack.enter_context(log.open("a"))
+            # Jobs side by side may share a card, and the first would take nearly all of it.
+            sharing = {} if self.shows_output else {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
             # In a new session, Ctrl-C reaches the job only once, when its stdin closes.
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", "from elm.cli.sweep.job import job_main; job_main()"],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env={"WANDB_RUN_GROUP": self.root.name, **os.environ},
+                env={"WANDB_RUN_GROUP": self.root.name, **sharing, **os.environ},
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
             )
