@@ -24,7 +24,7 @@ from elm.console import counted, notice, showing_progress
 from elm.data import Batch
 from elm.data.loading import calibration_batches
 from elm.errors import CheckpointError, ConfigError
-from elm.formats.load import Binding, load_bindings
+from elm.formats.load import ACCELERATOR_PIECE_VALUES, Binding, fetched, load_bindings
 from elm.formats.names import renamed_for
 from elm.formats.quantized import CONFIG_KEY
 from elm.formats.source import TensorSource
@@ -48,6 +48,7 @@ from elm.models.description import Description
 from elm.models.parameters import Parameter
 from elm.models.quantizer import change_schemes, plan_of, size_of
 from elm.models.transformer import CausalLM
+from elm.parallel.hardware import platform_of
 from elm.parallel.hosts import to_host
 from elm.parallel.mesh import Layout
 from elm.process import cpu_count
@@ -60,7 +61,7 @@ from elm.quant.sketch import pack_with_sketch, sketch_of
 _KEY = "quantization.calibration"
 _IN_BLOCKS, _HEAD = "layers.{layer}.", "head.weight"
 _FIELDS = "input_ids", "positions", "segment_ids"
-# GPTQ and fitting round this many rows at a time.
+# GPTQ, and fitting on a CPU, round this many rows at a time.
 _ROWS, _FITTED_ROWS = 8192, 512
 # Without data: this many random sequences, of this many tokens. They are short, since first tokens matter most.
 _SEQUENCES, _LENGTH = 8, 32
@@ -151,15 +152,23 @@ def fit(model: Model, deferred: list[Parameter], source: TensorSource) -> None:
 
 
 def _fitted(original: jax.Array, inputs: jax.Array | None, scheme: Scheme) -> Packed:
-    weight = to_host(original)
+    weight = _whole(original)
     if inputs is None or scheme.format.name != "int4":
         return jax.device_get(pack(weight, scheme))
-    sketch = sketch_of(to_host(inputs), scheme.block_size)
+    pack_rows = partial(pack_with_sketch, sketch=sketch_of(_whole(inputs), scheme.block_size), scheme=scheme)
+    if platform_of(jax.local_devices()[0]) != "cpu":
+        pieces = _in_pieces(weight, ACCELERATOR_PIECE_VALUES // weight.shape[-1])
+        return _joined(list(fetched(map(pack_rows, pieces))), weight)
     # Small pieces stay in a core's cache, but XLA does not spread one over the cores.
     with ThreadPoolExecutor(cpu_count()) as threads:
-        pieces = _in_pieces(weight, _FITTED_ROWS)
-        parts = list(threads.map(lambda rows: jax.device_get(pack_with_sketch(rows, sketch, scheme)), pieces))
+        parts = list(threads.map(lambda rows: jax.device_get(pack_rows(rows)), _in_pieces(weight, _FITTED_ROWS)))
     return _joined(parts, weight)
+
+
+def _whole(array: jax.Array) -> jax.Array | np.ndarray:
+    """Gather the array on the host, unless it lies on one accelerator already."""
+    device, *others = array.devices()
+    return to_host(array) if others or platform_of(device) == "cpu" else array
 
 
 def _rounding_errors(
@@ -382,12 +391,12 @@ def _round_by_gptq(
     return rounded
 
 
-def _in_pieces(weight: np.ndarray, size: int = _ROWS) -> Iterator[np.ndarray]:
+def _in_pieces(weight: jax.Array | np.ndarray, size: int = _ROWS) -> Iterator[jax.Array | np.ndarray]:
     rows = weight.reshape(-1, weight.shape[-1])
     return (rows[row : row + size] for row in range(0, len(rows), size))
 
 
-def _joined(parts: list[Packed], weight: np.ndarray) -> Packed:
+def _joined(parts: list[Packed], weight: jax.Array | np.ndarray) -> Packed:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves).reshape(*weight.shape[:-1], -1), *parts)
 
 

@@ -31,6 +31,8 @@ from elm.quant.packed import Packed, pack
 
 # Tensors are read in pieces of this many values, which bounds the memory that loading needs beyond the weights.
 _PIECE_VALUES = 2**20
+# A trip to an accelerator costs more than packing so few. This holds any matrix in the blocks of an 8B model.
+ACCELERATOR_PIECE_VALUES = 2**26
 _LARGE_BYTES = 2**24
 
 
@@ -167,7 +169,7 @@ def _load(binding: Binding, source: TensorSource, runtime: Runtime, packed_from:
 
         def read_shard(index: Index) -> np.ndarray:
             shard = _aligned_zeros(index, part.dtype)
-            for place, tensor, piece in _pieces(binding, index):
+            for place, tensor, piece in _pieces(binding, index, _PIECE_VALUES):
                 values = binding.read(source, tensor + ending, piece)
                 if float_type is not None:
                     require_finite(values.view(float_type), tensor + ending, source.name)
@@ -181,7 +183,8 @@ def _load(binding: Binding, source: TensorSource, runtime: Runtime, packed_from:
     if binding.is_stored_packed(source):
         parts = [copy(part, ending) for ending, part in stored_parts(abstract).items()]
         return jax.tree.unflatten(jax.tree.structure(abstract), parts)
-    return _load_and_pack(binding, source, sharding, runtime.param_dtype if packed_from is None else packed_from)
+    dtype = runtime.param_dtype if packed_from is None else packed_from
+    return _load_and_pack(binding, source, sharding, dtype, runtime.layout.platform == "cpu")
 
 
 def _float_in_bytes(weight: Packed, ending: str) -> type | None:
@@ -191,17 +194,32 @@ def _float_in_bytes(weight: Packed, ending: str) -> type | None:
     return ml_dtypes.float8_e4m3fn if ending == CODES and weight.scheme.format.name == "fp8" else None
 
 
-def _load_and_pack(binding: Binding, source: TensorSource, sharding: Sharding, dtype: np.dtype) -> Packed:
-    abstract = binding.weight.get_value()
+def fetched(results: Iterable[Packed]) -> Iterator[Packed]:
+    """Copy lazily computed results to the host, one behind, so that the host prepares work while the device packs."""
+    waiting: list[Packed] = []
+    for result in results:
+        waiting.append(jax.copy_to_host_async(result))
+        if len(waiting) > 1:
+            yield jax.device_get(waiting.pop(0))
+    yield from jax.device_get(waiting)
+
+
+def _load_and_pack(binding: Binding, source: TensorSource, sharding: Sharding, dtype: np.dtype, on_cpu: bool) -> Packed:
+    abstract, size = binding.weight.get_value(), _PIECE_VALUES if on_cpu else ACCELERATOR_PIECE_VALUES
+
+    def pack_piece(tensor: str, piece: Index) -> Packed:
+        # Rounded as a loaded weight would be, so that quantizing now or later gives the same codes.
+        rounded = checked_cast(binding.read(source, tensor, piece), dtype, tensor)
+        # An accelerator widens the piece itself, which halves the upload.
+        return pack((rounded if on_cpu else jax.device_put(rounded)).astype(np.float32), abstract.scheme)
 
     @cache
     def pack_rows(*bounds: tuple[int, int]) -> list[np.ndarray]:
         rows = tuple(slice(*bound) for bound in bounds)
         parts = [_aligned_zeros((*rows, slice(0, part.shape[-1])), part.dtype) for part in jax.tree.leaves(abstract)]
-        for place, tensor, piece in _pieces(binding, (*rows, slice(0, abstract.shape[-1]))):
-            # Rounded as a loaded weight would be, so that quantizing now or later gives the same codes.
-            rounded = checked_cast(binding.read(source, tensor, piece), dtype, tensor)
-            packed = pack(rounded.astype(np.float32), abstract.scheme)
+        pieces = list(_pieces(binding, (*rows, slice(0, abstract.shape[-1])), size))
+        results = fetched(pack_piece(tensor, piece) for _, tensor, piece in pieces)
+        for (place, *_), packed in zip(pieces, results, strict=True):
             for part, values in zip(parts, jax.tree.leaves(packed), strict=True):
                 part[place] = values
         return parts
@@ -222,7 +240,7 @@ def _place(shape: tuple[int, ...], sharding: Sharding, read_shard: Callable[[Ind
     return jax.make_array_from_callback(shape, sharding, read)
 
 
-def _pieces(binding: Binding, index: Index) -> Iterator[tuple[tuple[int | slice, ...], str, Index]]:
+def _pieces(binding: Binding, index: Index, size: int) -> Iterator[tuple[tuple[int | slice, ...], str, Index]]:
     """Cover a shard with pieces. Yield each one's place in the shard, its tensor, and its index in that tensor."""
     stack = stack_shape(binding.weight)
     tensors: Any = np.array(binding.tensors, object).reshape(stack)
@@ -230,7 +248,7 @@ def _pieces(binding: Binding, index: Index) -> Iterator[tuple[tuple[int | slice,
         yield from ((position, tensor, ()) for position, tensor in np.ndenumerate(tensors[(*index, ...)]))
         return
     rows, *columns = index[len(stack) :]
-    step = max(1, _PIECE_VALUES // math.prod(part.stop - part.start for part in columns))
+    step = max(1, size // math.prod(part.stop - part.start for part in columns))
     for position, tensor in np.ndenumerate(tensors[(*index[: len(stack)], ...)]):
         for start in range(rows.start, rows.stop, step):
             stop = min(start + step, rows.stop)
