@@ -360,9 +360,7 @@ def resolve_loader(
     config: RunConfig, description: Description, layout: Layout, *, training: bool, drops_attention: bool = False
 ) -> LoaderConfig:
     loader = config.loader
-    dtype = loader.dtype
-    if dtype == "auto":
-        dtype = "bf16" if has_bf16_units(layout.mesh.devices.flat[0]) else "fp32"
+    dtype = _fastest_dtype(config, description, layout, training) if loader.dtype == "auto" else loader.dtype
     has_bias = description.spec.relative_bias is not None
     if loader.attention == "flash" and (has_bias or drops_attention):
         cause = "this model adds a bias to each score" if has_bias else "trainer.dropout drops attention's weights"
@@ -377,6 +375,14 @@ def resolve_loader(
     if chosen:
         notice_once("Chose " + ", ".join(f"loader.{key}={value}" for key, value in chosen.items()) + ".")
     return loader.replace(**chosen)
+
+
+def _fastest_dtype(config: RunConfig, description: Description, layout: Layout, training: bool) -> str:
+    if has_bf16_units(layout.mesh.devices.flat[0]):
+        return "bf16"
+    # An offloaded optimizer cannot undo a step whose scaled gradients overflow.
+    needs_range = description.family.overflows_fp16 or (training and "optimizer" in config.trainer.offload)
+    return "fp32" if layout.platform == "cpu" or needs_range else "fp16"
 
 
 def rounds_activations(config: RunConfig, *, training: bool) -> bool:

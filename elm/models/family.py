@@ -179,6 +179,8 @@ class Family:
     """Whether PEFT takes the experts' outputs for their inputs, so that its A is elm's B."""
     dropout: Mapping[str, str | tuple[str, ...]] = field(default_factory=lambda: {"attention": "attention_dropout"})
     """For fields of `DropoutRates`, the key in `config.json`. Of several keys, the first that is set counts."""
+    overflows_fp16: bool = False
+    """Whether its published weights are known to overflow fp16, which `loader.dtype: auto` then never chooses."""
 
     def __hash__(self) -> int:
         return hash(self.model_type)

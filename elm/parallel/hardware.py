@@ -17,11 +17,11 @@ import jax
 from elm.errors import ConfigError
 from elm.process import cgroups, environment_variable
 
-# Dense bf16, from the makers' data sheets. The first name that a device's kind contains counts.
+# Dense bf16, or the T4's fp16, from the makers' data sheets. The first name that a device's kind contains counts.
 _PEAK_TFLOPS = {
     **{"GB200": 2500, "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989},
     **{"A100": 312, "L40S": 362, "L40": 181, "L4": 121, "RTX A6000": 155, "RTX 4090": 165, "RTX 3090": 71},
-    **{"TPU v4": 275, "TPU v5 lite": 197, "TPU v5": 459, "TPU v6 lite": 918},
+    **{"Tesla T4": 65, "TPU v4": 275, "TPU v5 lite": 197, "TPU v5": 459, "TPU v6 lite": 918},
 }
 # The second is the first's older name, and JAX refuses both together.
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -41,6 +41,7 @@ class Hardware(NamedTuple):
     memory: int
     devices: tuple[jax.Device, ...] = ()
     """The devices to compile for. Without them, CPU devices stand in."""
+    has_bf16: bool = True
 
 
 _assumed: ContextVar[Hardware | None] = ContextVar("assumed_hardware", default=None)
@@ -73,7 +74,9 @@ def compile_targets() -> tuple[jax.Device, ...]:
 def compute_capability() -> float:
     """Return the target NVIDIA card's compute capability (8 is Ampere, 9 Hopper and 10 Blackwell), or else 0."""
     device = (compile_targets() or jax.local_devices())[0]
-    return float(device.compute_capability) if "NVIDIA" in device.device_kind else 0
+    # Not all names have "NVIDIA" in them, and AMD's cards give a word such as gfx942 here.
+    capability = str(getattr(device, "compute_capability", ""))
+    return float(capability) if re.fullmatch(r"\d+\.\d+", capability) else 0
 
 
 def shared_bytes(capability: float) -> int:
@@ -94,7 +97,7 @@ def platform_of(device: jax.Device) -> str:
 def has_bf16_units(device: jax.Device) -> bool:
     if platform_of(device) == "cpu":
         return "avx512_bf16" in cpu_features()
-    return device.platform == "tpu" or float(getattr(device, "compute_capability", 8)) >= 8
+    return assumed.has_bf16 if (assumed := _assumed.get()) else not 0 < compute_capability() < 8
 
 
 def gpu_share(card_bytes: int) -> float:

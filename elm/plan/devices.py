@@ -26,15 +26,23 @@ class Card(NamedTuple):
     """The name of XLA's description of it, or of a card near it."""
     memory: int
     """The bytes that CUDA finds on it."""
+    changes: tuple[tuple[str, str], ...] = ()
+    """Replacements in that description."""
+    has_bf16: bool = True
 
 
+# Pallas knows cards that are not here by name, and the A10 has the A6000's chip.
+_AS_A10 = (("NVIDIA RTX A6000", "NVIDIA A10 or RTX A6000"),)
+# A T4 has compute capability 7.5, 40 multiprocessors, and 64 kB of shared memory in each.
+_AS_T4 = (("V100-SXM2-16GB", "T4"), ("major: 7", "major: 7 minor: 5"), ("count: 80", "count: 40"), ("98304", "65536"))
 _CARDS = {
     "h100": Card("NVIDIA H100 80GB HBM3", 79 * _GIB),
     "h200": Card("NVIDIA H200 141GB HBM3e", 141 * _GIB),
     "b200": Card("NVIDIA B200", 178 * _GIB),
     "a100": Card("NVIDIA A100-SXM4-80GB", 79 * _GIB),
     "a100-40gb": Card("NVIDIA A100-SXM4-40GB", 39 * _GIB),
-    **dict.fromkeys(("24gb", "rtx3090", "rtx4090"), Card("NVIDIA RTX A6000", 24 * _GIB)),
+    **dict.fromkeys(("24gb", "rtx3090", "rtx4090"), Card("NVIDIA RTX A6000", 24 * _GIB, _AS_A10)),
+    "t4": Card("Tesla V100-SXM2-16GB", int(14.5 * _GIB), _AS_T4, has_bf16=False),
 }
 
 
@@ -65,14 +73,14 @@ def gpus(name: str, count: int) -> Hardware:
     card = _CARDS[name]
     memory = int(card.memory * gpu_share(card.memory))
     if not count or (description := _description(card.target)) is None:
-        return Hardware("gpu", memory)
+        return Hardware("gpu", memory, has_bf16=card.has_bf16)
     # XLA schedules a program to fit 80% of this.
     description = re.sub(r"device_memory_size: \d+", f"device_memory_size: {int(memory / 0.8)}", description)
-    # Pallas knows cards that are not here by name, and the A10 has the A6000's chip.
-    description = description.replace("NVIDIA RTX A6000", "NVIDIA A10 or RTX A6000")
+    for old, new in card.changes:
+        description = description.replace(old, new)
     topology = f"1x{-(-count // _CARDS_PER_HOST)}x{min(count, _CARDS_PER_HOST)}"
     found = topologies.get_topology_desc("", "cuda", target_config=description, topology=topology)
-    return Hardware("gpu", memory, tuple(found.devices[:count]))
+    return Hardware("gpu", memory, tuple(found.devices[:count]), card.has_bf16)
 
 
 def _description(target: str) -> str | None:

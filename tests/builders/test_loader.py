@@ -6,6 +6,9 @@ import pytest
 import elm
 from elm.builders.model import resolve_model
 from elm.builders.training import resolve_training
+from elm.parallel.hardware import assuming
+from elm.plan.devices import gpus
+from tests.checkpoints import LLAMA
 from tests.training_runs import IDS, logged, model_of, run_config, train
 
 
@@ -67,3 +70,30 @@ def test_all_hosts_recompute_if_one_is_short_of_memory(one_device, llama, chats,
     monkeypatch.setattr("elm.parallel.hosts.from_all_hosts", lambda own: np.stack([own, np.ones_like(own)]))
     plan = resolve_training(run_config(llama, chats, tmp_path, "data.train=null"), dry_run=True)
     assert plan.config.trainer.gradient_checkpointing is True
+
+
+@pytest.mark.parametrize(
+    ("card", "family", "settings", "training", "inference"),
+    [
+        ("t4", "llama", [], ("fp16", "fp32"), "fp16"),
+        ("t4", "llama", ["trainer=lora"], ("fp16", "fp16"), "fp16"),
+        ("t4", "llama", ["trainer.offload=[optimizer]"], ("fp32", "fp32"), "fp16"),
+        ("t4", "gemma3_text", [], ("fp32", "fp32"), "fp32"),
+        ("24gb", "gemma3_text", [], ("bf16", "fp32"), "bf16"),
+    ],
+)
+def test_a_card_without_bf16_takes_fp16_where_it_can(one_device, tmp_path, card, family, settings, training, inference):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"model_type": family, "architectures": None}))
+    config = elm.load_config(str(tmp_path), *settings)
+    with assuming(gpus(card, 0)):
+        trained, served = resolve_training(config, dry_run=True).model.loader, resolve_model(config).loader
+    assert (trained.dtype, trained.param_dtype) == training
+    assert (served.dtype, served.param_dtype) == (inference, inference)
+
+
+def test_a_run_that_began_in_fp32_resumes_in_fp32_on_a_t4(one_device, llama, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr("elm.parallel.hardware.cpu_features", frozenset)
+    train(llama, chats, tmp_path, "loader.dtype=auto", "trainer.max_training_steps=1")
+    with assuming(gpus("t4", 0)):
+        plan = resolve_training(run_config(llama, chats, tmp_path, "loader.dtype=auto"), dry_run=True)
+    assert plan.model.loader.dtype == "fp32"

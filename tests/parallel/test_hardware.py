@@ -38,12 +38,24 @@ def test_simulated_devices_share_the_limit(monkeypatch):
         ("NVIDIA A100-SXM4-80GB", 312e12),
         ("NVIDIA GH200 480GB", 989e12),
         ("NVIDIA L4", 121e12),
+        ("Tesla T4", 65e12),
+        ("NVIDIA T400", None),
         ("TPU v5p", 459e12),
         ("NVIDIA RTX A1000", None),
     ],
 )
 def test_peaks_are_those_of_the_data_sheets(kind, expected):
     assert hardware.peak_flops(SimpleNamespace(device_kind=kind)) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "reported", "capability", "has_bf16"),
+    [("Tesla T4", "7.5", 7.5, False), ("NVIDIA B200", "10.0", 10, True), ("AMD Instinct MI300X", "gfx942", 0, True)],
+)
+def test_a_card_is_known_by_its_compute_capability(monkeypatch, kind, reported, capability, has_bf16):
+    device = SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=reported)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    assert (hardware.compute_capability(), hardware.has_bf16_units(device)) == (capability, has_bf16)
 
 
 class Driver:

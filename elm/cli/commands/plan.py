@@ -26,7 +26,7 @@ _SAMPLE_CHARACTERS = 2000
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
-    kinds = "H100, H200, B200, A100, A100-40GB, 24GB, v5e, v5p, v6e or cpu"
+    kinds = "H100, H200, B200, A100, A100-40GB, 24GB, T4, v5e, v5p, v6e or cpu"
     parser.add_argument("--devices", metavar="NxKIND", help=f"plan for other hardware, such as 8xH100: {kinds}")
     parser.add_argument("--estimate", action="store_true", help="count from the shapes, and compile nothing")
     parser.add_argument("--json", action="store_true", help="print JSON")

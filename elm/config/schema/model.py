@@ -98,7 +98,10 @@ class ModelConfig(Section):
 
 class LoaderConfig(Section):
     dtype: DType = "auto"
-    """The compute dtype. `auto` is bf16 where the hardware supports it natively, and otherwise fp32."""
+    """The compute dtype. `auto` is bf16 where the hardware supports it natively, and otherwise fp32.
+
+    On an older GPU, such as a T4, `auto` is fp16, unless the family is known to overflow it.
+    """
     param_dtype: DType = "auto"
     """The dtype of the weights. `auto` is fp32 for trainable weights, and otherwise `dtype`.
 

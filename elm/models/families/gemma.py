@@ -27,7 +27,7 @@ def gemma(config: Config) -> ModelSpec:
     return _decoder(config, common.attention_layers(config, bias=config["attention_bias"]))
 
 
-@family("gemma2", decoder_classes("Gemma2"), NAMES)
+@family("gemma2", decoder_classes("Gemma2"), NAMES, overflows_fp16=True)
 def gemma2(config: Config, *, qk_norm: bool = False) -> ModelSpec:
     """Gemma 2: norms before and after each part, soft caps, and a sliding window in every other layer."""
     config, norm = config | {"hidden_act": config["hidden_activation"]}, common.rms_norm(config, "rms_plus_one")
@@ -43,7 +43,7 @@ def gemma2(config: Config, *, qk_norm: bool = False) -> ModelSpec:
     return _decoder(config, attention, norms=Norms(norm, norm), head=head)
 
 
-@family("gemma3_text", _GEMMA3_CLASSES, NAMES, wrappers=(GEMMA3,))
+@family("gemma3_text", _GEMMA3_CLASSES, NAMES, wrappers=(GEMMA3,), overflows_fp16=True)
 def gemma3(config: Config) -> ModelSpec:
     """Gemma 3's text models: Gemma 2 with QK norm, and separate RoPE for each type of layer."""
     refuse_unless(config, attn_logit_softcapping=None)

@@ -50,6 +50,7 @@ _UNIFIED = Wrapper(
 _family = partial(
     family,
     names=NAMES,
+    overflows_fp16=True,
     rules=fused_experts("layers.{layer}.mlp.moe", "model.layers.{layer}.experts"),
     # Published checkpoints hold these tensors even for layers that reuse another layer's keys and values.
     carried=(r"layers\.\d+\.self_attn\.[kv]_(proj|norm)",),

@@ -10,7 +10,7 @@ from elm.models.family import decoder_classes, generator_classes
 _NORMS = in_layers({"attention_output_norm": "post_self_attn_layernorm", "mlp_output_norm": "post_mlp_layernorm"})
 
 
-@family("glm4", decoder_classes("Glm4"), common.NAMES | _NORMS)
+@family("glm4", decoder_classes("Glm4"), common.NAMES | _NORMS, overflows_fp16=True)
 def glm4(config: Config) -> ModelSpec:
     """GLM-4-0414: norms before and after each part, a fused MLP, and interleaved RoPE on half of each head."""
     attention = common.attention(config, partial_rotary=True, interleaved=True, output_bias=False)

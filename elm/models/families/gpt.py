@@ -103,7 +103,13 @@ _OSS_RULES = {
 }
 
 
-@family("gpt_oss", decoder_classes("GptOss"), common.NAMES | common.expert_names("mlp", "router"), rules=_OSS_RULES)
+@family(
+    "gpt_oss",
+    decoder_classes("GptOss"),
+    common.NAMES | common.expert_names("mlp", "router"),
+    rules=_OSS_RULES,
+    overflows_fp16=True,
+)
 def gpt_oss(config: Config) -> ModelSpec:
     """gpt-oss: attention sinks, a sliding window in every other layer, and experts with biases."""
     attention = common.attention(config, sinks=True)

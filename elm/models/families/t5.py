@@ -38,6 +38,7 @@ NAMES = {
     "t5",
     {"seq2seq": "T5ForConditionalGeneration"},
     NAMES,
+    overflows_fp16=True,
     aliases={"encoder.embed_tokens": "shared", "decoder.embed_tokens": "shared"},
     spare=(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias",),
     dropout=dict.fromkeys(_DROPPED, "dropout_rate") | {"classifier": "classifier_dropout"},
