@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -125,7 +124,9 @@ def _list_index(items: list[Any], key: Key) -> int:
 
 
 def preset_folders(beside: Path | None) -> list[Path]:
-    bundled = Path(str(files("elm.conf")))
+    # An installed elm holds them as `elm.conf`, and a checkout holds them beside the package.
+    package = Path(__file__).parents[1]
+    bundled = package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
     return [beside, bundled] if beside else [bundled]
 
 
