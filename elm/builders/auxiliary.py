@@ -16,6 +16,7 @@ from flax import nnx
 
 from elm.builders.description import describe_model
 from elm.builders.inference import require_trained_head, resolve_engine, resolve_generation
+from elm.builders.mesh import SAFE_SHARE, Fit
 from elm.builders.model import ModelPlan, resolve_model, resolve_on_layout, rounds_activations
 from elm.builders.rewards import resolve_rewards
 from elm.config import AuxiliaryModelConfig, InferenceConfig, ModelConfig, RunConfig, TrainerConfig
@@ -27,7 +28,7 @@ from elm.infer.sampling.params import SamplingParams
 from elm.layers.weights import named_weights
 from elm.models.base import Model, weights_of, with_weights
 from elm.ops.matmul.stored import is_stored
-from elm.parallel.hosts import is_primary
+from elm.parallel.hosts import is_primary, least_of_hosts
 from elm.parallel.mesh import Layout
 from elm.rewards.scoring import SampledAnswer
 from elm.tasks.base import EnginePlan, GenerationPlan
@@ -220,16 +221,23 @@ def _check_same_vocabulary(name: str, model: ModelPlan, policy: ModelPlan, chat:
         raise ConfigError(f"numbers {len(moved):,} tokens differently, {min(moved)!r} among them. {remedy}", name)
 
 
-def resolve_rollouts(config: RunConfig, model: ModelPlan) -> GenerationPlan:
+def resolve_rollouts(config: RunConfig, model: ModelPlan, fit: Fit | None = None) -> GenerationPlan:
     max_length, positions = config.trainer.sequence_length, model.description.spec.max_positions
     if max_length > positions:
         raise ConfigError(f"is {max_length}, but the model has only {positions} positions.", "trainer.max_length")
-    return resolve_generation(beside_training(config, max_length), model.abstract())
+    return resolve_generation(beside_training(config, max_length, fit), model.abstract())
 
 
-def beside_training(config: RunConfig, max_length: int) -> RunConfig:
-    """Return the config of an engine on the training weights, with no other adapters and a small KV cache."""
-    share = config.inference.hbm_utilization or _KV_CACHE_SHARE
+def beside_training(config: RunConfig, max_length: int, fit: Fit | None = None) -> RunConfig:
+    """Return the config of an engine on the training weights, with no other adapters and a small KV cache.
+
+    On an accelerator the cache takes what `fit` leaves, and at least a tenth, which lies within the fit's margin.
+    """
+    share = _KV_CACHE_SHARE
+    if fit is not None and fit.model.runtime.layout.platform != "cpu":
+        training = sum(fit.memory(remat=config.trainer.gradient_checkpointing is True))
+        share = max(SAFE_SHARE - training / least_of_hosts(fit.available), 0.1)
+    share = config.inference.hbm_utilization or share
     return config.replace_in("inference", max_model_len=max_length, hbm_utilization=share, adapters={})
 
 
@@ -282,6 +290,7 @@ def resolve_samples(config: RunConfig, model: ModelPlan, batches: Batches) -> Sa
     longest_prompt = positions - max_tokens
     prompts = [prompt[-longest_prompt:] for prompt in batches.sample_prompts(config.trainer.sample_generations)]
     max_length = max(map(len, prompts)) + max_tokens
+    config = config.replace_in("inference", max_num_seqs=config.inference.seqs)
     return SamplesPlan(resolve_generation(beside_training(config, max_length), model.abstract()), prompts, max_tokens)
 
 

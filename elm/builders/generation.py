@@ -22,6 +22,7 @@ from elm.infer.batch import Answerer, TextAnswerer
 from elm.infer.batch_files import TABLES, InputFile, input_columns, read_input_file, write_rows
 from elm.infer.batch_journal import Journal, journaled_output
 from elm.infer.batch_speech import SpeechAnswerer
+from elm.infer.capacity import MOST_SEQS
 from elm.infer.launch import run_on_hosts
 from elm.infer.sampling.params import SamplingParams
 from elm.tasks.base import GenerationPlan
@@ -89,8 +90,9 @@ class BatchPlan:
     def _block_size(self) -> int:
         if isinstance(self.inference.engine, PredictorPlan):
             return _PREDICTED_AT_ONCE
-        rounds = _CPU_ROUNDS if self.inference.model.layout.platform == "cpu" else _ACCELERATOR_ROUNDS
-        return max(rounds * self.config.inference.max_num_seqs // self.generate.n, 1)
+        on_cpu, config = self.inference.model.layout.platform == "cpu", self.config.inference
+        answers = _CPU_ROUNDS * config.seqs if on_cpu else _ACCELERATOR_ROUNDS * (config.max_num_seqs or MOST_SEQS)
+        return max(answers // self.generate.n, 1)
 
     def _identity(self) -> dict[str, Any]:
         """Batch sizes and the mesh are left out, so that a job that ran out of memory can go on with others."""

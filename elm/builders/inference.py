@@ -80,9 +80,10 @@ def resolve_generation(config: RunConfig, model: Model) -> GenerationPlan:
     models = [model] if draft is None else [model, draft.abstract()]
     capacity = Capacity.plan(inference, models, kv_format)
     image_tokens = description.vision.tokens_in_one_step if description.vision else 0
-    budget = image_tokens + inference.max_num_seqs
+    budget = image_tokens + capacity.seqs
     if not inference.max_num_batched_tokens and budget > capacity.buckets[-1]:
-        capacity = Capacity.plan(inference.replace(max_num_batched_tokens=budget), models, kv_format)
+        inference = inference.replace(max_num_batched_tokens=budget, max_num_seqs=capacity.seqs)
+        capacity = Capacity.plan(inference, models, kv_format)
     if not is_same_on_all_hosts(repr(capacity)):
         raise ConfigError("gives the hosts different engines. Start every process with the same config.", "inference")
     generation = description.checkpoint.read_optional_json("generation_config.json")

@@ -112,7 +112,7 @@ def resolve_training(
     inputs = TrainInputs(
         chat,
         datasets,
-        resolve_rollouts(config, model) if "rollout" in objective.needs else None,
+        resolve_rollouts(config, model, placed.fit) if "rollout" in objective.needs else None,
         resolve_samples(config, model, datasets.train),
         resolve_portable(config.model, labelled, chat, datasets.train.rewrites),
         data_identity(directory, datasets.train, commits) | {"objective.fingerprint": loss_fingerprint},

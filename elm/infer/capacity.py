@@ -25,6 +25,10 @@ from elm.parallel.hosts import least_of_hosts
 Pools = dict[str, Pool]
 # A sequence that goes on from a snapshot reads one slot and writes another.
 _SLOTS_PER_SEQUENCE = 2
+MOST_SEQS = 256
+"""The default of `max_num_seqs` on an accelerator with enough memory."""
+# For each sequence and token id: the two tables of penalties, and the logits with three arrays like them.
+_TABLE_BYTES, _LOGITS_BYTES = 8, 16
 
 
 class StateLayout:
@@ -67,6 +71,10 @@ class Capacity:
     """The bytes of a page on one device, for the model and its draft model together."""
     scratch_bytes: int = 0
     """A recurrent draft model has one more slot for each sequence, for its draft tokens."""
+    table_bytes: int = 0
+    """An accelerator's page tables, penalties and logits."""
+    activation_bytes: int = 0
+    """An estimate of the largest step's scratch memory on an accelerator."""
     page_size: int
     kv_format: str | None = None
     """The value of `quantization.kv_cache`."""
@@ -80,7 +88,9 @@ class Capacity:
     """The token counts for which a step is compiled."""
     tolerated_padding: int
     steps: int = 1
-    """The most decode steps in one dispatch."""
+    """The most steps that the device takes before the host reads their tokens."""
+    overlaps: bool = False
+    """Whether the host starts each of those steps while the one before runs. Otherwise they are one dispatch."""
     ahead_tokens: int = 2**30
     """The most tokens that a dispatch of several steps samples, over all its sequences."""
     draft_tokens: int = 0
@@ -93,33 +103,48 @@ class Capacity:
         layout, size = models[0].runtime.layout, config.page_size
         on_cpu, layouts = layout.platform == "cpu", [StateLayout(model, kv_format) for model in models]
         kinds = dict.fromkeys(kind for state in layouts for kind in state.kinds)
-        budget = config.max_num_batched_tokens or max(256 if on_cpu else 2048, config.max_num_seqs)
+        free = least_of_hosts(device_memory(layout.mesh.devices.flat[0]))
+        free -= sum(weight_bytes(model, layout) for model in models)
+        share, spec = config.hbm_utilization or (0.25 if on_cpu else 0.95), models[0].description.spec
+        sampler_bytes = 0 if on_cpu else spec.vocab_size * (_TABLE_BYTES * len(models) + _LOGITS_BYTES)
+        seqs = config.seqs
+        # More sequences are of use only while they leave the KV cache most of its memory.
+        while not (on_cpu or config.max_num_seqs) and seqs < MOST_SEQS and 2 * seqs * sampler_bytes < share * free / 8:
+            seqs *= 2
+        budget = config.max_num_batched_tokens or max(256 if on_cpu else 2048, seqs)
         has_draft, default_steps, draft_tokens = len(models) > 1, _default_steps(models[0]), 0
-        steps = config.decode_steps or (1 if has_draft else default_steps)
+        steps = config.decode_steps or (1 if has_draft else default_steps if on_cpu else 2)
+        # An accelerator takes a few more tokens at almost no cost, and each size is a program to compile.
+        sizes = (1, *((4, 8, 16) if on_cpu else (8,)), *(2**power for power in range(5, 20)))
         if config.speculation:
             draft_tokens = config.speculation.tokens or (3 if has_draft or RECURRENT in kinds else 15)
         capacity = cls(
             pages={},
             page_bytes={kind: sum(state.bytes_per_page(kind, size) for state in layouts) for kind in kinds},
-            scratch_bytes=config.max_num_seqs * sum(state.bytes_per_page(RECURRENT, size) for state in layouts[1:]),
+            scratch_bytes=seqs * sum(state.bytes_per_page(RECURRENT, size) for state in layouts[1:]),
             page_size=size,
             kv_format=kv_format,
-            max_length=longest_request(config, models[0].description.spec),
-            source_length=models[0].description.spec.audio_positions,
-            seqs=config.max_num_seqs,
-            samples=max(config.max_num_seqs, 1 + draft_tokens),
-            buckets=(*(count for count in (1, *(2**power for power in range(2, 20))) if count < budget), budget),
+            max_length=longest_request(config, spec),
+            source_length=spec.audio_positions,
+            seqs=seqs,
+            samples=max(seqs, 1 + draft_tokens),
+            buckets=(*(count for count in sizes if count < budget), budget),
             tolerated_padding=24 if on_cpu else 256,
             steps=steps,
+            overlaps=not on_cpu,
             ahead_tokens=4 * steps if on_cpu and not config.decode_steps else cls.ahead_tokens,
             draft_tokens=draft_tokens,
             step_cost=StepCost.of(models[0], default_steps),
         )
+        if not on_cpu:
+            # The page tables, and a step's rows of them.
+            tables = 8 * len(kinds) * seqs * capacity.table_width + capacity.samples * sampler_bytes
+            capacity = replace(capacity, table_bytes=tables, activation_bytes=budget * _bytes_per_token(models[0]))
         pages = {kind: capacity._wanted_pages(kind) for kind in kinds}
         if config.num_pages:
             pages |= {kind: config.num_pages for kind in kinds if kind != RECURRENT}
         else:
-            pages = capacity._pages_that_fit(pages, config, models)
+            pages = capacity._pages_that_fit(pages, share, free)
         if (cross := pages.get(CROSS, 0)) < capacity._source_pages:
             key = "inference.num_pages" if config.num_pages else "inference.hbm_utilization"
             raise ConfigError(
@@ -176,14 +201,9 @@ class Capacity:
         slides = kind.window is not None and pages >= self._window_pages(kind.window, self.buckets[-1])
         return self.max_length if slides or kind == RECURRENT else min(pages * self.page_size, self.max_length)
 
-    def _pages_that_fit(
-        self, wanted: Mapping[StateKind, int], config: InferenceConfig, models: Sequence[Model]
-    ) -> dict[StateKind, int]:
+    def _pages_that_fit(self, wanted: Mapping[StateKind, int], share: float, free: int) -> dict[StateKind, int]:
         """Recurrent slots take at most half of the memory. The other pools share one cap on their page counts."""
-        layout = models[0].runtime.layout
-        weights = sum(weight_bytes(model, layout) for model in models)
-        share = config.hbm_utilization or (0.25 if layout.platform == "cpu" else 0.8)
-        room = share * (least_of_hosts(device_memory(layout.mesh.devices.flat[0])) - weights)
+        room = share * (free - self.table_bytes - self.activation_bytes)
         slots = {}
         if RECURRENT in wanted:
             affordable = int(room / min(len(wanted), 2) // self.page_bytes[RECURRENT])
@@ -195,8 +215,8 @@ class Capacity:
         counts = range(1, max(wanted.values()) + 1)
         if not (most := bisect_right(counts, room, key=lambda most: replace(self, pages=capped(most)).pool_bytes)):
             raise ConfigError(
-                f"of {share} leaves no room for the KV cache beside {weights / 1e9:.1f} GB of weights on each "
-                "device. Raise it, quantize, or use more devices.",
+                f"of {share} leaves no room for the KV cache in the {max(free, 0) / 1e9:.1f} GB that the weights "
+                "leave on each device. Raise it, quantize, or use more devices.",
                 "inference.hbm_utilization",
             )
         return capped(most)
@@ -207,6 +227,13 @@ def longest_request(config: InferenceConfig, spec: ModelSpec) -> int:
     if (length := config.max_model_len or positions) > positions:
         raise ConfigError(f"is {length}, but the model has only {positions} positions.", "inference.max_model_len")
     return length
+
+
+def _bytes_per_token(model: Model) -> int:
+    """Estimate a step's scratch memory, which is that of its widest layer."""
+    spec, runtime = model.description.spec, model.runtime
+    widest = max(block.cost(1).working for block in spec.blocks) / runtime.layout.ways("heads")
+    return int(runtime.dtype.itemsize * (widest + 8 * spec.hidden_size))
 
 
 def _default_steps(model: Model) -> int:

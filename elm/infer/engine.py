@@ -53,6 +53,8 @@ class Engine:
         self._draft = None if draft is None else Runner(draft, capacity, drafts=True)
         self.runners = [self.runner, *filter(None, [self._draft])]
         self._lock = threading.RLock()
+        self._started: deque[list[tuple[Chunk, int]]] = deque()
+        """The steps whose results are unread: each chunk, with its sequence's `removals` at the start."""
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, adapter: Adapters = None
@@ -184,30 +186,43 @@ class Engine:
                 raise
 
     def _step(self) -> None:
+        """Start a step, and read the oldest. On an accelerator that is the one before, so the device stays busy."""
         chunks, admitted = self.scheduler.schedule()
         if admitted and self.runner.leader is None and jax.process_count() > 1:
             agree_on(admitted, self.scheduler)
         for runner in self.runners if admitted else ():
             runner.admit(admitted)
-        steps = add_draft_tokens(chunks, self.scheduler, self._draft)
-        (reports, *later), hidden = self.runner.run(chunks, steps)
+        overlaps, steps = self.scheduler.capacity.overlaps, 1
+        if chunks:
+            steps = add_draft_tokens(chunks, self.scheduler, self._draft)
+            self.runner.run(chunks, 1 if overlaps else steps)
+            self._started.append([(chunk, chunk.sequence.removals) for chunk in chunks])
+            for chunk in chunks:
+                self.scheduler.start(chunk)
+        while len(self._started) >= (steps if overlaps and self.busy else 1):
+            self._read(self._started.popleft())
+
+    def _read(self, started: list[tuple[Chunk, int]]) -> None:
+        (reports, *later), hidden = self.runner.read()
         row = offset = 0
-        for chunk in chunks:
-            if chunk.sequence.slot >= 0 and chunk.sequence.scores_prompt:
+        for chunk, removals in started:
+            sequence = chunk.sequence
+            if sequence.removals == removals and sequence.scores_prompt:
                 self._score_prompt(chunk, np.asarray(hidden)[offset:])
-            if chunk.sequence.slot >= 0:  # A sequence has lost its slot if its request failed in this step.
+            # A sequence may have ended, failed or been preempted since the step began.
+            if sequence.removals == removals and chunk.samples:
                 self._advance(chunk, reports[row : row + chunk.samples])
             row, offset = row + chunk.samples, offset + len(chunk.tokens)
         for reports in later:
-            for row, sequence in enumerate(chunk.sequence for chunk in chunks):
+            for row, sequence in enumerate(chunk.sequence for chunk, _ in started):
                 if sequence.slot >= 0:
-                    decode = Chunk(sequence, sequence.num_computed, sequence.tokens[-1:], 1)
+                    self.scheduler.start(decode := Chunk(sequence, sequence.num_computed, sequence.tokens[-1:], 1))
                     self._advance(decode, reports[row : row + 1])
 
     def _advance(self, chunk: Chunk, reports: np.ndarray) -> None:
         sequence, top = chunk.sequence, chunk.sequence.request.params.logprobs
-        num_known = len(chunk.tokens) - max(chunk.samples - 1, 0)
-        sequence.num_computed = chunk.start + num_known
+        num_known = len(chunk.tokens) - chunk.samples + 1
+        sequence.num_pending -= 1
         for index, token in enumerate(reports[:, 0].tolist()):
             if isnan(reports[index].view(np.float32)[1]):
                 return self._retry_or_fail(sequence)
@@ -248,6 +263,7 @@ class Engine:
         """Reset the KV cache after a step was interrupted, perhaps by Ctrl-C, since it can no longer be trusted."""
         old, self.scheduler = self.scheduler, Scheduler(self.scheduler.capacity)
         self.scheduler.waiting, self.scheduler.preemptions = old.waiting, old.preemptions
+        self._started.clear()
         for sequence in old.running:
             if not sequence.output.finish_reason:
                 sequence.end("error")

@@ -108,7 +108,7 @@ class PagedTable:
     def publish(self, sequence: Sequence, end: int) -> None:
         """Add full pages to the prefix cache. Layers write before they read, so this can precede the step."""
         holding = self.holdings[sequence]
-        while (page := holding.num_hashed) < end // self.page_size:
+        while (page := holding.num_hashed) < self._num_known(sequence, end):
             self.pool.cache(sequence.pages[self.kind][page], self._hash(sequence, page))
             holding.num_hashed += 1
 
@@ -117,6 +117,10 @@ class PagedTable:
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages.pop(self.kind)[self.holdings.pop(sequence).num_released :])
+
+    def _num_known(self, sequence: Sequence, end: int) -> int:
+        """Count the full pages before `end`, but for those with a pending token, which cannot be hashed yet."""
+        return min(end, len(sequence.tokens)) // self.page_size
 
     def _first_needed(self, position: int) -> int:
         """Return the first page that the token at `position` sees."""
@@ -144,7 +148,8 @@ class WindowedTable(PagedTable):
         return -(-end // self.page_size) - len(sequence.pages[self.kind])
 
     def advance(self, sequence: Sequence) -> None:
-        holding, first = self.holdings[sequence], self._first_needed(sequence.num_computed)
+        holding, position = self.holdings[sequence], sequence.num_computed
+        first = min(self._first_needed(position), self._num_known(sequence, position))
         if first > holding.num_released:
             self.publish(sequence, sequence.num_computed)
             self.pool.release(sequence.pages[self.kind][holding.num_released : first])
@@ -216,8 +221,8 @@ class CrossTable(PagedTable):
     def num_missing(self, sequence: Sequence, end: int) -> int:
         return self._num_pages(sequence) - len(sequence.pages[self.kind])
 
-    def publish(self, sequence: Sequence, end: int) -> None:
-        super().publish(sequence, self._num_pages(sequence) * self.page_size)
+    def _num_known(self, sequence: Sequence, end: int) -> int:
+        return self._num_pages(sequence)
 
     def _num_pages(self, sequence: Sequence) -> int:
         return -(-len(sequence.source) // self.page_size)
@@ -269,7 +274,7 @@ class StateManager:
     def next_stop(self, sequence: Sequence) -> int:
         """Return the position that the sequence's next step must not pass: that of a snapshot, or its end."""
         snapshots = () if self._recurrent is None else self._recurrent.holdings[sequence].snapshots
-        return snapshots[0] if snapshots else len(sequence.tokens)
+        return snapshots[0] if snapshots else sequence.length
 
     def reserve(self, sequence: Sequence, end: int) -> bool:
         """Make room for a step that computes the tokens up to `end`."""

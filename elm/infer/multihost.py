@@ -38,53 +38,25 @@ _MIRRORED: set[str] = set()
 _BLAME_SECONDS = 1
 
 
-class Wire:
-    """Encodes or decodes the calls on one end of a stream, and must see every message in order.
+def encode(arguments: list[Any]) -> bytes:
+    buffers: list[bytes] = []
+    header = json.dumps(_describe(arguments, buffers)).encode()
+    return b"".join([_LENGTH.pack(len(header)), header, *buffers])
 
-    Page tables and masks are large but change little, so an int32 array is sent as its differences from the last array
-    of the same shape.
-    """
 
-    def __init__(self) -> None:
-        self._last: dict[tuple[int, ...], np.ndarray] = {}
+def decode(message: bytes | bytearray) -> list[Any]:
+    end = _LENGTH.size + _LENGTH.unpack_from(message)[0]
 
-    def encode(self, arguments: list[Any]) -> bytes:
-        buffers: list[bytes] = []
-        header = json.dumps([self._describe_argument(argument, buffers) for argument in arguments]).encode()
-        return b"".join([_LENGTH.pack(len(header)), header, *buffers])
+    # json calls this as each object closes, which is the order in which the arrays were written.
+    def restore(node: dict[str, Any]) -> Any:
+        nonlocal end
+        if "record" in node:
+            return _RECORDS[node["record"]](*node["fields"])
+        array = np.frombuffer(message, jnp.dtype(node["dtype"]), math.prod(node["shape"]), end)
+        end += array.nbytes
+        return array.reshape(node["shape"]).copy()
 
-    def decode(self, message: bytes | bytearray) -> list[Any]:
-        end = _LENGTH.size + _LENGTH.unpack_from(message)[0]
-
-        # json calls this as each object closes, which is the order in which the arrays were written.
-        def restore(node: dict[str, Any]) -> Any:
-            nonlocal end
-            if "record" in node:
-                return _RECORDS[node["record"]](*node["fields"])
-            if "changes" in node:
-                return self._patched(tuple(node["shape"]), *node["changes"])
-            array = np.frombuffer(message, jnp.dtype(node["dtype"]), math.prod(node["shape"]), end)
-            end += array.nbytes
-            return array.reshape(node["shape"]).copy()
-
-        return json.loads(message[_LENGTH.size : end], object_hook=restore)
-
-    def _describe_argument(self, value: Any, buffers: list[bytes]) -> Any:
-        if not (isinstance(value, np.ndarray) and value.dtype == np.int32):
-            return _describe(value, buffers)
-        if (last := self._last.get(value.shape)) is None:
-            last = self._last[value.shape] = np.zeros(value.size, np.int32)
-        flat = value.ravel()
-        places = np.flatnonzero(flat != last).astype(np.int32)
-        last[places] = flat[places]
-        return {"shape": value.shape, "changes": _describe([places, flat[places]], buffers)}
-
-    def _patched(self, shape: tuple[int, ...], places: np.ndarray, values: np.ndarray) -> np.ndarray:
-        # This is a copy, because a device may still be reading the last array.
-        flat = self._last[shape].copy() if shape in self._last else np.zeros(math.prod(shape), np.int32)
-        flat[places] = values
-        self._last[shape] = flat
-        return flat.reshape(shape)
+    return json.loads(message[_LENGTH.size : end], object_hook=restore)
 
 
 def _describe(value: Any, buffers: list[bytes]) -> Any:
@@ -129,7 +101,7 @@ class HostLostError(RuntimeError):
 
 
 def mirrored(method: Method) -> Method:
-    """Make all hosts run this method of `Runner`. Its arguments must be positional, and `Wire` must support them."""
+    """Make all hosts run this method of `Runner`. Its arguments must be positional, and `encode` must support them."""
     _MIRRORED.add(method.__name__)
 
     @wraps(method)
@@ -145,7 +117,7 @@ class Leader:
     """Makes device calls on a separate thread, so that Ctrl-C cannot cut one and a dead host cannot block."""
 
     def __init__(self, link: Link) -> None:
-        self._link, self._wire = link, Wire()
+        self._link = link
         self._runners: list[Runner] = []
         self._is_closed = False
         self._calls: SimpleQueue[tuple[Future[Any], Runner, Callable[..., Any], tuple[Any, ...]] | None]
@@ -186,7 +158,7 @@ class Leader:
     def _make_calls(self) -> None:
         for answer, runner, method, arguments in iter(self._calls.get, None):
             try:
-                order = self._wire.encode([self._runners.index(runner), method.__name__, *arguments])
+                order = encode([self._runners.index(runner), method.__name__, *arguments])
                 self._link.send(Kind.ORDER, order)
                 result = method(runner, *arguments)
             except Exception as error:
@@ -205,7 +177,7 @@ class Leader:
 
 def follow(link: Link, build: Callable[[], "Engine"]) -> str:
     """Repeat the calls of process 0 until it ends. Return why it failed, or an empty string."""
-    wire, runners = Wire(), None
+    runners = None
     while True:
         kind, message = link.inbox.get()
         if kind == Kind.END:
@@ -214,7 +186,7 @@ def follow(link: Link, build: Callable[[], "Engine"]) -> str:
             if runners is None:
                 runners = build().runners
                 continue
-            number, name, *arguments = wire.decode(message)
+            number, name, *arguments = decode(message)
             assert name in _MIRRORED
             getattr(runners[number], name)(*arguments)
         except Exception as error:

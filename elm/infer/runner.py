@@ -1,9 +1,13 @@
 """Run a model's compiled steps on its KV cache. This is the only place where the host calls the devices."""
 
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, cast
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -15,8 +19,8 @@ from elm.infer.encoder_cache import SourceWriter
 from elm.infer.multihost import Leader, mirrored
 from elm.infer.requests.sequence import Chunk, Logprob, Sequence
 from elm.infer.sampling.params import SamplingParams
-from elm.infer.sampling.sampler import SlotState, pack_settings
-from elm.infer.step import DeviceState, LanguageModel, StepImages, StepInputs, StepShape, score, set_slot, steps
+from elm.infer.sampling.sampler import STAGE_VARIANTS, Rows, SlotState, Stages, pack_settings, record, sample
+from elm.infer.step import DeviceState, LanguageModel, SequenceInputs, StepImages, StepShape, forward, score, steps
 from elm.layers.inputs import Inputs
 from elm.layers.state import CROSS, RECURRENT
 from elm.models.image_models import VisionEncoder, VisionLanguageModel
@@ -28,10 +32,8 @@ _SMALLEST_IMAGE_STEP = 128
 IDLE = pack_settings(SamplingParams(temperature=0), np.zeros(2, np.uint32), adjusted=False, masked=False)
 
 
-class Program(NamedTuple):
-    run: jax.stages.Compiled
-    flat: np.ndarray
-    inputs: StepInputs
+# The shapes of the writes to tables on the device are fixed, so that each compiles once.
+_PAGES_AT_ONCE, _MASKS_AT_ONCE, _SEEN_AT_ONCE = 512, 4, 1024
 
 
 class Runner:
@@ -44,22 +46,22 @@ class Runner:
         self._weights, self._structure = jax.tree.flatten(with_settled_dora(model))
         self._whole = whole = model.runtime.layout.sharding()
         self._vocab = model.description.spec.vocab_size
-        shape = (capacity.seqs, self._vocab)
-        slots = SlotState._make(jax.ShapeDtypeStruct(shape, dtype, sharding=whole) for dtype in (np.int32, np.float32))
+        array, by_token = partial(jax.ShapeDtypeStruct, sharding=whole), (capacity.seqs, self._vocab)
+        slots = SlotState._make(map(array, (by_token, by_token, by_token[:1]), (np.int32, np.float32, np.int32)))
         layout, pages = StateLayout(model, capacity.kv_format), dict(capacity.pages)
         if drafts and RECURRENT in pages:
             pages[RECURRENT] += capacity.seqs
-        self._kinds = layout.kinds
+        self._paged_kinds = [kind for kind in layout.kinds if kind != RECURRENT]
+        self._is_recurrent = RECURRENT in layout.kinds
         self._banks = banks_of(model)
         self._abstract = DeviceState(layout.abstract(pages, capacity.page_size), slots)
         self._shardings = jax.tree.map(lambda array: array.sharding, self._abstract)
-        self._masks = np.zeros((capacity.samples, -(-self._vocab // 32)), np.int32)
-        self._no_masks = model.runtime.layout.put(self._masks.copy())
-        self._programs: dict[tuple[int, bool], Program] = {}
+        self._programs: dict[tuple[int, bool], jax.stages.Compiled] = {}
         """The keys are the bucket, and whether the step has images."""
         # A draft model does not see the images.
         self._reads_images = model.description.vision is not None and not drafts
-        self._set_slot = jax.jit(set_slot, donate_argnums=0, out_shardings=whole)
+        self._set = jax.jit(_set, donate_argnums=0, out_shardings=whole)
+        self._set_slot = jax.jit(_set_slot, donate_argnums=0, out_shardings=whole)
         self._score = jax.jit(
             lambda weights, *inputs: score(self._structure.unflatten(weights), *inputs), out_shardings=whole
         )
@@ -74,6 +76,12 @@ class Runner:
         """Allocate new pools. A step that failed may have consumed the donated old ones."""
         self._state: Any = None
         self._state = jax.tree.map(allocate, self._abstract)
+        capacity, put = self.capacity, self.model.runtime.layout.put
+        self._page_tables = put(np.zeros((len(self._paged_kinds), capacity.seqs, capacity.table_width), np.int32))
+        self._pages_sent = [[0] * capacity.seqs for _ in self._paged_kinds]
+        """For each kind and slot, how many entries of its row the device has. A row only grows."""
+        self._masks = put(np.zeros((capacity.samples, -(-self._vocab // 32)), np.int32))
+        self._unread: deque[tuple[Array, Array]] = deque()
 
     def set_weights(self, model: LanguageModel) -> None:
         model = with_banks(model, self._banks)
@@ -93,19 +101,36 @@ class Runner:
             compiling = [
                 threads.submit(self._compile, key, self.lower(*key)) for key in kinds if key not in self._programs
             ]
+            if self.capacity.overlaps:
+                compiling += self._warm_up_sampler(threads)
         for job in compiling:
             job.result()
-        self.score(np.asarray(self.run([])[1]), [0], 0)
-        self._write_slot(0, np.zeros(self._vocab, np.int32), np.zeros(self._vocab, np.float32))
+        self.run([])
+        self.score(np.asarray(self.read()[1]), [0], 0)
+        self._write_slot(0, True, np.zeros((3, _SEEN_AT_ONCE), np.int32))
+        self._write_pages(np.zeros((4, _PAGES_AT_ONCE), np.int32))
+        self._write_masks(np.zeros((_MASKS_AT_ONCE, 1 + self._masks.shape[1]), np.int32))
         if self._sources is not None:
             self._state = self._state._replace(pools=self._sources.warm_up(self._weights, self._state.pools))
 
-    def lower(self, bucket: int, with_images: bool = False) -> jax.stages.Lowered:
-        shape, whole = self._shape(bucket), self._whole
+    def _warm_up_sampler(self, threads: ThreadPoolExecutor) -> list[Future[Any]]:
+        def compile_for(count: int) -> None:
+            shapes = (self._vocab, np.float32), (2 + len(IDLE), np.int32), (self.capacity.samples, np.int32)
+            rows = Rows(*(jnp.zeros((count, width), dtype, device=self._whole) for width, dtype in shapes))
+            for stages in STAGE_VARIANTS:
+                reports = sample(rows, self._masks, self._state.slots, Stages(*stages))
+                record.lower(self._state.slots, rows, reports).compile()
 
-        def run(weights: PyTree, state: DeviceState, flat: Array, masks: Array, images: StepImages | None) -> PyTree:
-            model = self._structure.unflatten(weights)
-            return steps(model, state, shape.split(flat), masks, self.capacity.steps, images)
+        counts = dict.fromkeys(self._shape(bucket).samples for bucket in self.capacity.buckets)
+        return [threads.submit(compile_for, count) for count in counts]
+
+    def lower(self, bucket: int, with_images: bool = False) -> jax.stages.Lowered:
+        shape, whole, capacity = self._shape(bucket), self._whole, self.capacity
+
+        def run(weights: PyTree, state: DeviceState, flat: Array, pages: Array, masks: Array, images: Any) -> PyTree:
+            tables = dict(zip(self._paged_kinds, pages, strict=True))
+            inputs = self._structure.unflatten(weights), state, shape.split(flat), tables, images
+            return forward(*inputs, len(masks)) if capacity.overlaps else steps(*inputs, masks, capacity.steps)
 
         flat = jax.ShapeDtypeStruct((shape.size,), np.int32, sharding=whole)
         options = generation_options(self.model.runtime.layout, bucket)
@@ -114,54 +139,91 @@ class Runner:
         )
         images = self._no_images(bucket) if with_images else None
         images = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), images)
-        return compiled.lower(self._weights, self._abstract, flat, self._no_masks, images)
+        return compiled.lower(self._weights, self._abstract, flat, self._page_tables, self._masks, images)
 
     def admit(self, sequences: list[Sequence]) -> None:
         """Write what new sequences need before their first step: their penalties, and their encoded sources."""
         for sequence in sequences:
+            for sent in self._pages_sent:
+                sent[sequence.slot] = 0
             if sequence.adjusted:
-                self._write_slot(sequence.slot, *_slot_row(sequence, self._vocab))
+                for index, block in enumerate(_in_blocks(_slot_entries(sequence), _SEEN_AT_ONCE)):
+                    self._write_slot(sequence.slot, index == 0, block.T)
         if self._sources is not None:
             for batch, pages in self._sources.batches(sequences):
                 self._write_sources(batch, pages)
 
-    def run(self, chunks: list[Chunk], step_count: int = 1) -> tuple[np.ndarray, jax.Array]:
-        """Run the chunks. Return the sampler's reports as [steps, samples], and each token's hidden state."""
+    def run(self, chunks: list[Chunk], step_count: int = 1) -> None:
+        """Start the chunks on the device, without waiting for it. `read` returns the results."""
         ids = [token for chunk in chunks for token in chunk.tokens]
         bucket, images = self.capacity.bucket(len(ids)), None
         if self._reads_images and any(map(_has_images, chunks)):
             bucket = next(size for size in self._image_buckets() if size >= bucket)
             images = self._images_of(chunks, bucket)
-        key = bucket, images is not None
-        _, flat, inputs = self._programs.get(key) or self._add_program(*key)
-        inputs.ids[: len(ids)] = ids
-        masks = None
-        end = row = 0
-        for seq, chunk in enumerate(chunks):
-            sequence, length = chunk.sequence, chunk.start + len(chunk.tokens)
-            end += len(chunk.tokens)
-            inputs.query_starts[seq + 1] = end
-            self._place(chunk, inputs, seq)
+        if (bucket, images is not None) not in self._programs:
+            self._add_program(bucket, images is not None)
+        self._send_pages(chunks, step_count)
+        self._send_masks(chunks)
+        self._dispatch(bucket, self._flatten(chunks, ids, self._shape(bucket), step_count), images)
+
+    @mirrored
+    def read(self) -> tuple[np.ndarray, jax.Array]:
+        """Wait for the oldest unread run. Return its reports as [steps, rows], and its hidden states, unread."""
+        drawn, hidden = self._unread.popleft()
+        reports = np.asarray(drawn).reshape(-1, *drawn.shape[-2:])
+        return reports[reports[:, 0, 0] >= 0], hidden
+
+    def _flatten(self, chunks: list[Chunk], ids: list[int], shape: StepShape, step_count: int) -> np.ndarray:
+        # The array is new, since a step that is still running may be reading the last one.
+        flat = np.zeros(shape.size, np.int32)
+        sequences: list[int] = []
+        samples: list[int] = []
+        inputs, ends, settings, end = shape.split(flat), [], [], 0
+        for chunk in chunks:
+            sequences += self._describe(chunk)
+            ends.append(end := end + len(chunk.tokens))
             for back in range(chunk.samples, 0, -1):
-                settings = inputs.settings[row]
-                settings[0], settings[1], settings[2:] = sequence.slot, length - back, sequence.settings
-                inputs.sampled_tokens[row] = end - back
-                row += 1
-            if chunk.samples and sequence.matcher is not None:
-                masks = self._masks
-                for mask_row, mask in enumerate(
-                    chunk.masks or [sequence.matcher.compute_bitmask()], row - chunk.samples
-                ):
-                    masks[mask_row] = np.frombuffer(mask, np.int32, masks.shape[1])
-        inputs.kv_lengths[len(chunks) :], inputs.query_starts[len(chunks) + 1 :] = 0, end
-        inputs.sample_count[0], inputs.step_count[0], inputs.settings[row:, 2:] = row, step_count, IDLE
+                samples += end - back, chunk.sequence.slot, chunk.start + len(chunk.tokens) - back
+                settings.append(chunk.sequence.settings)
+        inputs.ids[: len(ids)], inputs.sequences.ravel()[: len(sequences)] = ids, sequences
+        inputs.query_starts[1:] = ends + [end] * (shape.seqs - len(chunks))
+        # Unused rows have a slot past the last, so that nothing is recorded for them.
+        unused = shape.samples - len(settings)
+        by_row = np.array(samples + [0, self.capacity.seqs, 0] * unused).reshape(-1, 3)
+        inputs.sampled_tokens[:], inputs.settings[:, :2] = by_row[:, 0], by_row[:, 1:]
+        inputs.settings[:, 2:] = settings + [IDLE] * unused
+        inputs.sample_count[0], inputs.step_count[0] = len(settings), step_count
         if step_count > 1:
             inputs.stop_ids[:] = -1
             for stop_row, chunk in zip(inputs.stop_ids, chunks, strict=False):
                 stop_ids = list(chunk.sequence.request.stop_ids)[: len(stop_row)]
                 stop_row[: len(stop_ids)] = stop_ids
-        reports, hidden = self._dispatch(bucket, flat, masks, images)
-        return reports[reports[:, 0, 0] >= 0, :row], hidden
+        return flat
+
+    def _send_pages(self, chunks: list[Chunk], step_count: int) -> None:
+        """Add the pages that the chunks reach for the first time to the device's page tables."""
+        entries: list[tuple[int, int, int, int]] = []
+        for table, (kind, sent) in enumerate(zip(self._paged_kinds, self._pages_sent, strict=True)):
+            is_cross = kind == CROSS
+            for chunk in chunks:
+                slot, sequence = chunk.sequence.slot, chunk.sequence
+                length = len(sequence.source) if is_cross else chunk.start + len(chunk.tokens) + step_count - 1
+                if (count := -(-length // self.capacity.page_size)) > sent[slot]:
+                    pages = sequence.pages[kind]
+                    entries += ((table, slot, index, pages[index]) for index in range(sent[slot], count))
+                    sent[slot] = count
+        for block in _in_blocks(entries, _PAGES_AT_ONCE):
+            self._write_pages(block.T)
+
+    def _send_masks(self, chunks: list[Chunk]) -> None:
+        entries, row = [], 0
+        for chunk in chunks:
+            if chunk.samples and (matcher := chunk.sequence.matcher) is not None:
+                for index, mask in enumerate(chunk.masks or [matcher.compute_bitmask()], row):
+                    entries.append(np.append(np.int32(index), np.frombuffer(mask, np.int32, self._masks.shape[1])))
+            row += chunk.samples
+        for block in _in_blocks(entries, _MASKS_AT_ONCE):
+            self._write_masks(block)
 
     def score(self, hidden: np.ndarray, targets: list[int], top: int) -> list[Logprob]:
         scored = []
@@ -174,18 +236,27 @@ class Runner:
         return scored
 
     @mirrored
-    def _add_program(self, bucket: int, with_images: bool) -> Program:
-        return self._compile((bucket, with_images), self.lower(bucket, with_images))
+    def _add_program(self, bucket: int, with_images: bool) -> None:
+        self._compile((bucket, with_images), self.lower(bucket, with_images))
 
     @mirrored
-    def _dispatch(
-        self, bucket: int, flat: np.ndarray, masks: np.ndarray | None, images: StepImages | None
-    ) -> tuple[np.ndarray, jax.Array]:
-        run = self._programs[bucket, images is not None].run
-        self._state, drawn, hidden = run(
-            self._weights, self._state, flat, self._no_masks if masks is None else masks, images
-        )
-        return np.asarray(drawn), hidden
+    def _dispatch(self, bucket: int, flat: np.ndarray, images: StepImages | None) -> None:
+        run = self._programs[bucket, images is not None]
+        self._state, result, hidden = run(self._weights, self._state, flat, self._page_tables, self._masks, images)
+        if self.capacity.overlaps:
+            rows, slots = result, self._state.slots
+            result = sample(rows, self._masks, slots, Stages.needed_by(self._shape(bucket).split(flat).settings))
+            self._state = self._state._replace(slots=record(slots, rows, result))
+            result.copy_to_host_async()
+        self._unread.append((result, hidden))
+
+    @mirrored
+    def _write_pages(self, entries: np.ndarray) -> None:
+        self._page_tables = self._set(self._page_tables, tuple(entries[:3]), entries[3])
+
+    @mirrored
+    def _write_masks(self, entries: np.ndarray) -> None:
+        self._masks = self._set(self._masks, entries[:, 0], entries[:, 1:])
 
     @mirrored
     def _score_block(self, hidden: np.ndarray, targets: np.ndarray, top: int) -> np.ndarray:
@@ -210,37 +281,25 @@ class Runner:
             self._run_tower(new)
         return self._tower.features(tiles)
 
-    def _place(self, chunk: Chunk, inputs: StepInputs, seq: int) -> None:
-        """Tell the step where the chunk's sequence keeps its state."""
+    def _describe(self, chunk: Chunk) -> SequenceInputs:
         sequence, count = chunk.sequence, len(chunk.tokens)
-        inputs.whole_lengths[seq], inputs.kv_lengths[seq] = len(sequence.tokens), chunk.start + count
-        inputs.source_lengths[seq] = len(sequence.source)
-        inputs.shifts[seq] = images.shift_at(chunk.start) if (images := sequence.request.images) else 0
-        if self._banks:
-            inputs.adapter_ids[seq] = sequence.request.adapter_id
-        for kind, table in inputs.page_tables.items():
-            pages = sequence.pages[kind]
-            table[seq, : len(pages)] = pages
-        if RECURRENT not in inputs.page_tables:
-            return
-        known = len(sequence.tokens) - chunk.start
-        inputs.commit_lengths[seq] = min(count, known) if known > 0 else count
-        if known <= 0:
-            # A draft model continues in a scratch slot, so that the sequence's slot holds no draft tokens.
-            scratch = self.capacity.pages[RECURRENT] + sequence.slot
-            inputs.page_tables[RECURRENT][seq] = scratch if known else sequence.pages[RECURRENT][1], scratch
+        request, length = sequence.request, sequence.length
+        shift = request.images.shift_at(chunk.start) if request.images else 0
+        common = sequence.slot, length, chunk.start + count, len(sequence.source), shift, request.adapter_id
+        if not self._is_recurrent:
+            return SequenceInputs(*common)
+        (read, write), known = sequence.pages[RECURRENT], length - chunk.start
+        if known > 0:
+            return SequenceInputs(*common, min(count, known), read, write)
+        # A draft model continues in a scratch slot, so that the sequence's slot holds no draft tokens.
+        scratch = self.capacity.pages[RECURRENT] + sequence.slot
+        return SequenceInputs(*common, count, scratch if known else write, scratch)
 
     def _shape(self, bucket: int) -> StepShape:
-        capacity = self.capacity
-        pages = capacity.table_width
-        seqs, samples = min(bucket, capacity.seqs), min(bucket, capacity.samples)
-        return StepShape(bucket, seqs, samples, pages, self._kinds, bool(self._banks))
+        return StepShape(bucket, min(bucket, self.capacity.seqs), min(bucket, self.capacity.samples))
 
-    def _compile(self, key: tuple[int, bool], lowered: jax.stages.Lowered) -> Program:
-        shape = self._shape(key[0])
-        flat = np.zeros(shape.size, np.int32)
-        self._programs[key] = Program(lowered.compile(), flat, shape.split(flat))
-        return self._programs[key]
+    def _compile(self, key: tuple[int, bool], lowered: jax.stages.Lowered) -> None:
+        self._programs[key] = lowered.compile()
 
     def _image_buckets(self) -> list[int]:
         *smaller, largest = self.capacity.buckets
@@ -263,9 +322,28 @@ class Runner:
         return step
 
     @mirrored
-    def _write_slot(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
-        slots = self._set_slot(self._state.slots, np.int32(slot), SlotState._make((seen, bias)))
+    def _write_slot(self, slot: int, clears: bool, entries: np.ndarray) -> None:
+        slots = self._set_slot(self._state.slots, np.int32(slot), np.bool_(clears), entries)
         self._state = self._state._replace(slots=slots)
+
+
+def _set(table: Array, places: Array | tuple[Array, ...], values: Array) -> Array:
+    return table.at[places].set(values)
+
+
+def _set_slot(state: SlotState, slot: Array, clears: Array, entries: Array) -> SlotState:
+    def written(table: Array, values: Array) -> Array:
+        row = jnp.where(clears, 0, table[slot]).at[entries[0]].set(values.view(table.dtype), mode="drop")
+        return table.at[slot].set(row)
+
+    return state._replace(seen=written(state.seen, entries[1]), bias=written(state.bias, entries[2]))
+
+
+def _in_blocks(entries: Any, size: int) -> Iterator[np.ndarray]:
+    """Yield the rows of `entries` in blocks of `size`. The last block repeats some, which writes nothing new."""
+    for start in range(0, len(entries), size):
+        block = np.asarray(entries[start : start + size], np.int32)
+        yield block[np.arange(size) % len(block)]
 
 
 def _has_images(chunk: Chunk) -> bool:
@@ -273,12 +351,12 @@ def _has_images(chunk: Chunk) -> bool:
     return images is not None and images.lie_in(chunk.start, chunk.start + len(chunk.tokens))
 
 
-def _slot_row(sequence: Sequence, vocab: int) -> tuple[np.ndarray, np.ndarray]:
-    seen = 2 * np.bincount(np.array(sequence.output.token_ids, int), minlength=vocab).astype(np.int32)
-    seen[[token for token in sequence.tokens[: sequence.prompt_length] if token < vocab]] |= 1
-    bias, given = np.zeros(vocab, np.float32), sequence.request.params.logit_bias
-    bias[list(given)] = list(given.values())
-    return seen, bias
+def _slot_entries(sequence: Sequence) -> list[tuple[int, int, int]]:
+    """Return each token that has an entry in the sequence's row of `SlotState`, its count and its bias's bits."""
+    counts, prompt = Counter(sequence.output.token_ids), set(sequence.tokens[: sequence.prompt_length])
+    given = sequence.request.params.logit_bias
+    bias = dict(zip(given, np.array(list(given.values()), np.float32).view(np.int32).tolist(), strict=True))
+    return [(token, 2 * counts[token] + (token in prompt), bias.get(token, 0)) for token in {*prompt, *counts, *bias}]
 
 
 def read_report(report: np.ndarray, top: int) -> Logprob:

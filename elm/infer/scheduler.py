@@ -8,7 +8,7 @@ from collections import Counter, deque
 from elm.infer.capacity import Capacity
 from elm.infer.kv_cache import StateManager
 from elm.infer.requests.images import PromptImages
-from elm.infer.requests.sequence import Chunk, Sequence
+from elm.infer.requests.sequence import PENDING, Chunk, Sequence
 
 
 class Scheduler:
@@ -33,14 +33,17 @@ class Scheduler:
         self._free_slot_for_new_group()
         chunks: list[Chunk] = []
         admitted: list[Sequence] = []
-        used, budget, admits = 0, self.capacity.buckets[-1], True
+        used, budget, admits, skipped = 0, self.capacity.buckets[-1], True, 0
         while used < budget:
-            if len(chunks) == len(self.running):
+            if len(chunks) + skipped == len(self.running):
                 if not (admits and self._admit(budget - used)):
                     break
                 admitted.append(self.running[-1])
-            sequence = self.running[len(chunks)]
-            start, stop, length = sequence.num_computed, self.state.next_stop(sequence), len(sequence.tokens)
+            sequence = self.running[len(chunks) + skipped]
+            start, stop, length = sequence.num_computed, self.state.next_stop(sequence), sequence.length
+            if sequence.num_pending and length >= sequence.max_length:
+                skipped += 1  # Its last token is on its way.
+                continue
             end = min(stop, start + budget - used)
             if end - start > 1 and sequence is self.running[-1] and not self._can_start_another:
                 end = start + self.capacity.without_waste(used + end - start, used) - used
@@ -53,7 +56,7 @@ class Scheduler:
                 self._preempt(self.running[-1])
                 admits = False
                 continue
-            chunks.append(Chunk(sequence, start, sequence.tokens[start:end], int(end == length)))
+            chunks.append(Chunk(sequence, start, sequence.tokens[start:end] or [PENDING], int(end == length)))
             self.state.publish(sequence, end)
             used += end - start
             if end < stop or length - end > self.capacity.page_size:
@@ -68,7 +71,11 @@ class Scheduler:
         return end if span is None else span.stop if span.stop <= limit else max(span.start, start)
 
     def steps_ahead(self, chunks: list[Chunk]) -> int:
-        """Return how many steps the device may take without the host. It is 1 unless all sequences decode."""
+        """Return how many steps the device may take, from this one on, before the host reads their tokens."""
+        if self.capacity.overlaps:
+            sampled = (chunk.sequence for chunk in chunks if chunk.samples)
+            return 1 if any(map(_needs_next_token, sampled)) else self.capacity.steps
+        # The steps share one dispatch, so all sequences must decode.
         count = min(self.capacity.steps, self.capacity.ahead_tokens // max(len(chunks), 1))
         if count <= 1 or self._can_start_another:
             return 1
@@ -84,6 +91,11 @@ class Scheduler:
                 return 1
         return count if all(self.state.reserve(chunk.sequence, chunk.start + count) for chunk in chunks) else 1
 
+    def start(self, chunk: Chunk) -> None:
+        """Count the chunk as computed, but for its draft tokens. Whatever reads its state runs after it."""
+        chunk.sequence.num_computed = chunk.start + len(chunk.tokens) - max(chunk.samples - 1, 0)
+        chunk.sequence.num_pending += chunk.samples > 0
+
     def remove(self, sequence: Sequence) -> None:
         if sequence.slot < 0:
             self.waiting.remove(sequence)
@@ -91,7 +103,8 @@ class Scheduler:
         self.running.remove(sequence)
         self.state.free(sequence)
         self.free_slots.append(sequence.slot)
-        sequence.slot = -1
+        sequence.slot, sequence.num_pending = -1, 0
+        sequence.removals += 1
 
     @property
     def _can_start_another(self) -> bool:
@@ -141,3 +154,8 @@ class Scheduler:
     def requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.waiting.appendleft(sequence)
+
+
+def _needs_next_token(sequence: Sequence) -> bool:
+    """Whether the host must read the next token before another step: to make a mask, or to start over for RoPE."""
+    return sequence.matcher is not None or sequence.rope_range_at(sequence.length + 1) != sequence.rope_range

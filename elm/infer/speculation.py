@@ -20,7 +20,7 @@ _TOKEN_COST = 0.02
 
 
 def add_draft_tokens(chunks: list[Chunk], scheduler: Scheduler, draft: Runner | None) -> int:
-    """Add draft tokens to the chunks, in the step's spare room. Return how many steps the dispatch may take."""
+    """Add draft tokens to the chunks, in the step's spare room. Return `steps_ahead` for the result."""
     capacity, steps = scheduler.capacity, scheduler.steps_ahead(chunks)
     # Beside a prompt, draft tokens would delay its first token.
     is_decoding = all(chunk.samples and chunk.start >= chunk.sequence.prompt_length for chunk in chunks)
@@ -34,6 +34,8 @@ def add_draft_tokens(chunks: list[Chunk], scheduler: Scheduler, draft: Runner | 
     walks = {sequence: MaskWalk(sequence.matcher) for sequence in sequences if sequence.matcher is not None}
     if draft is None:
         proposed = _look_up(chunks, walks, scheduler, room, steps)
+        if any(proposed.values()) and any(sequence.num_pending for sequence in sequences):
+            return 1  # These guesses are a token behind. The host catches up, and drafts in the next step.
     else:
         counts = {sequence: _room_for(sequence, room // len(sequences), scheduler) for sequence in sequences}
         proposed = _run_draft_model(draft, chunks, walks, counts)
@@ -114,9 +116,9 @@ def _run_draft_model(
     proposed: dict[Sequence, list[int]] = {sequence: [] for sequence, count in counts.items() if count}
     steps = [Chunk(chunk.sequence, chunk.start, chunk.tokens, int(chunk.sequence in proposed)) for chunk in chunks]
     while steps:
-        drawn = draft.run(steps)[0][0, :, 0].tolist()
+        draft.run(steps)
         sampled, steps = [step.sequence for step in steps if step.samples], []
-        for sequence, token in zip(sampled, drawn, strict=True):
+        for sequence, token in zip(sampled, draft.read()[0][0, :, 0].tolist(), strict=False):
             drafted, walk = proposed[sequence], walks.get(sequence)
             if walk is None or walk.take(token):
                 position = len(sequence.tokens) + len(drafted)

@@ -6,14 +6,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from elm.infer.capacity import Pools
-from elm.infer.sampling.sampler import REPORT_WIDTH, SamplerSettings, SlotState, report, sample
+from elm.infer.requests.sequence import PENDING
+from elm.infer.sampling.sampler import (
+    REPORT_WIDTH,
+    Reports,
+    Rows,
+    SamplerSettings,
+    SlotState,
+    Stages,
+    record,
+    report,
+    sample,
+)
 from elm.layers.inputs import Inputs, States
 from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS, RECURRENT, StateKind
+from elm.models.lora import banks_of
 from elm.models.seq2seq import EncoderDecoder
 from elm.models.transformer import CausalLM
 from elm.ops.attention.kv_cache import KVCache
@@ -26,7 +37,7 @@ STOPS_ON_DEVICE = 4
 LanguageModel = CausalLM | EncoderDecoder
 StepArray = Any
 """A NumPy array on the host, and a JAX array within the step."""
-Reports = Int[Array, "samples report"]
+PageTables = dict[StateKind, Int[Array, "slots pages"]]
 _Carry = tuple[Array, Array, "DeviceState", Array, Array]
 
 
@@ -37,25 +48,34 @@ class DeviceState(NamedTuple):
     slots: SlotState
 
 
+class SequenceInputs(NamedTuple):
+    """What a step must know of a sequence. Within the step, each field is an array over all sequences."""
+
+    slot: Any
+    whole_length: Any
+    kv_length: Any
+    source_length: Any
+    shift: Any
+    """The RoPE position minus the token index. An image may take fewer positions than tokens."""
+    adapter_id: Any
+    commit_length: Any = 0
+    read_slot: Any = 0
+    """This and the fields beside it are those of the recurrent state's `SlotCache`."""
+    write_slot: Any = 0
+
+
 class StepInputs(NamedTuple):
     """A step's integers: views into one flat array, on the host and on the device alike."""
 
     ids: StepArray
-    whole_lengths: StepArray
-    kv_lengths: StepArray
-    commit_lengths: StepArray
-    source_lengths: StepArray
-    shifts: StepArray
-    """Each sequence's RoPE position minus its token index. An image may take fewer positions than tokens."""
-    adapter_ids: StepArray
-    """Each sequence's adapter. It is empty for a model without adapter banks."""
+    sequences: StepArray
+    """A row of `SequenceInputs` for each sequence."""
     query_starts: StepArray
     sample_count: StepArray
     sampled_tokens: StepArray
     settings: StepArray
     step_count: StepArray
     stop_ids: StepArray
-    page_tables: dict[StateKind, StepArray]
 
 
 class StepImages(NamedTuple):
@@ -71,17 +91,13 @@ class StepShape:
     tokens: int
     seqs: int
     samples: int
-    pages: int
-    kinds: tuple[StateKind, ...]
-    has_adapters: bool = False
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """The arrays' shapes, in the order of `StepInputs`."""
-        by_seq = *[(self.seqs,)] * 5, (self.seqs if self.has_adapters else 0,), (self.seqs + 1,)
+        by_seq = (self.seqs, len(SequenceInputs._fields)), (self.seqs + 1,)
         by_sample = (self.samples,), (self.samples, len(SamplerSettings._fields))
-        tables = [(self.seqs, 2 if kind == RECURRENT else self.pages) for kind in self.kinds]
-        return [(self.tokens,), *by_seq, (1,), *by_sample, (1,), (self.samples, STOPS_ON_DEVICE), *tables]
+        return [(self.tokens,), *by_seq, (1,), *by_sample, (1,), (self.samples, STOPS_ON_DEVICE)]
 
     @property
     def size(self) -> int:
@@ -93,26 +109,42 @@ class StepShape:
             end = start + math.prod(shape)
             parts.append(flat[start:end].reshape(shape))
             start = end
-        first_table = len(parts) - len(self.kinds)
-        return StepInputs._make([*parts[:first_table], dict(zip(self.kinds, parts[first_table:], strict=True))])
+        return StepInputs._make(parts)
 
 
 def steps(
     model: LanguageModel,
     state: DeviceState,
     inputs: StepInputs,
+    tables: PageTables,
+    images: StepImages | None,
     masks: Array,
     most: int,
-    images: StepImages | None = None,
 ) -> tuple[DeviceState, Int[Array, "most samples report"], Float[Array, "tokens embed"]]:
-    """Take `inputs.step_count` steps, or fewer if an answer ends. The reports of those not taken are -1.
+    """A CPU's program: take `inputs.step_count` steps, or fewer if an answer ends. Those not taken report -1.
 
     Above one step, each sequence has one token, and its next is the one just drawn.
     """
-    if most == 1 or images is not None:
-        state, reports, hidden = step(model, state, inputs, masks, images)
-        return state, reports[None], hidden
     samples = len(inputs.sampled_tokens)
+
+    def step(state: DeviceState, inputs: StepInputs) -> tuple[DeviceState, Reports, Array]:
+        state, rows, hidden = forward(model, state, inputs, tables, images, len(masks))
+
+        def sample_row(row: Array, reports: Array) -> Array:
+            one_row, mask = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, row, 1), (rows, masks))
+            return jax.lax.dynamic_update_slice_in_dim(reports, sample(one_row, mask, state.slots, Stages()), row, 0)
+
+        if samples > 1:
+            # One row at a time stays in cache, skips padding, and pays only for the stages that it asks for.
+            empty = jnp.zeros((samples, REPORT_WIDTH), jnp.int32)
+            reports = jax.lax.fori_loop(0, inputs.sample_count[0], sample_row, empty)
+        else:
+            reports = sample(rows, masks[:1], state.slots, Stages())
+        return state._replace(slots=record(state.slots, rows, reports)), reports, hidden
+
+    if most == 1 or images is not None:
+        state, reports, hidden = step(state, inputs)
+        return state, reports[None], hidden
     position = jnp.arange(len(SamplerSettings._fields)) == SamplerSettings._fields.index("position")
 
     def goes_on(carry: _Carry) -> Array:
@@ -121,18 +153,16 @@ def steps(
 
     def advance(carry: _Carry) -> _Carry:
         taken, ids, state, reports, _ = carry
-        tables = dict(inputs.page_tables)
-        if RECURRENT in tables:
+        first = SequenceInputs(*inputs.sequences.T)
+        moved = first._replace(
+            whole_length=first.whole_length + taken,
+            kv_length=first.kv_length + taken * (first.kv_length > 0),
             # Later steps read the slot that the first one wrote.
-            tables[RECURRENT] = jnp.where(taken > 0, tables[RECURRENT][:, 1:], tables[RECURRENT])
-        moved = inputs._replace(
-            ids=ids,
-            whole_lengths=inputs.whole_lengths + taken,
-            kv_lengths=inputs.kv_lengths + taken * (inputs.kv_lengths > 0),
-            settings=inputs.settings + taken * position,
-            page_tables=tables,
+            read_slot=jnp.where(taken > 0, first.write_slot, first.read_slot),
         )
-        state, drawn, hidden = step(model, state, moved, masks)
+        state, drawn, hidden = step(
+            state, inputs._replace(ids=ids, sequences=jnp.stack(moved, 1), settings=inputs.settings + taken * position)
+        )
         return taken + 1, ids.at[:samples].set(drawn[:, 0]), state, reports.at[taken].set(drawn), hidden
 
     reports = jnp.full((most, samples, REPORT_WIDTH), -1, jnp.int32)
@@ -140,48 +170,41 @@ def steps(
     return jax.lax.while_loop(goes_on, advance, (jnp.int32(0), inputs.ids, state, reports, hidden))[2:]
 
 
-def step(
-    model: LanguageModel, state: DeviceState, inputs: StepInputs, masks: Array, images: StepImages | None = None
-) -> tuple[DeviceState, Reports, Float[Array, "tokens embed"]]:
+def forward(
+    model: LanguageModel,
+    state: DeviceState,
+    inputs: StepInputs,
+    tables: PageTables,
+    images: StepImages | None,
+    most_samples: int,
+) -> tuple[DeviceState, Rows, Float[Array, "tokens embed"]]:
+    """Run the model and the lm_head. This is an accelerator's whole program, which leaves sampling to others."""
+    sequences = SequenceInputs(*inputs.sequences.T)
     seqs, positions = (
-        column[None] for column in locate_tokens(inputs.query_starts, inputs.kv_lengths, len(inputs.ids))
+        column[None] for column in locate_tokens(inputs.query_starts, sequences.kv_length, len(inputs.ids))
     )
     real = (positions >= 0).astype(jnp.int32)
-    row = Inputs(inputs.ids[None], positions.clip(0), real, lengths=inputs.whole_lengths[seqs])
-    if inputs.adapter_ids.size:
-        row = row._replace(adapter_ids=real * inputs.adapter_ids[seqs])
+    ids = jnp.where(inputs.ids == PENDING, state.slots.last_token[sequences.slot[seqs]], inputs.ids)
+    row = Inputs(ids, positions.clip(0), real, lengths=sequences.whole_length[seqs])
+    if banks_of(model):
+        row = row._replace(adapter_ids=real * sequences.adapter_id[seqs])
     vision = model.description.vision
     if vision and vision.form.grid_positions:
-        shifted = (row.positions + inputs.shifts[seqs])[..., None].repeat(3, axis=-1)
+        shifted = (row.positions + sequences.shift[seqs])[..., None].repeat(3, axis=-1)
         row = row._replace(rope_positions=shifted if images is None else images.positions[None])
     if images is not None:
         index = jnp.where(images.is_image, jnp.arange(len(inputs.ids)), -1)
         row = row._replace(segment_ids=real * (seqs + 1), media=images.media[None], media_index=index[None])
-    hidden, written, _ = model.forward(row, _caches(model, state.pools, inputs))
+    hidden, written, _ = model.forward(row, _caches(model, state.pools, tables, sequences, inputs.query_starts))
     assert written is not None
     logits = _logits(model, hidden[0, inputs.sampled_tokens])
-    count, (rows, vocab) = inputs.sample_count[0], logits.shape
-    settings, fed = SamplerSettings.unpack(inputs.settings), inputs.ids[inputs.sampled_tokens]
+    (rows, vocab), slots = logits.shape, SamplerSettings.unpack(inputs.settings).slot
     # A sequence's rows are adjacent, and each but its first was fed a draft token.
-    slots = settings.slot[:, 0]
-    same_before = (slots[:, None] == slots) & np.tri(rows, dtype=bool)
-    after_draft = same_before & (same_before.sum(-1) > 1)
-    # With one width in all buckets, the sampler is traced once.
-    drafted = jnp.pad(jnp.where(after_draft, fed, vocab), ((0, 0), (0, len(masks) - rows)), constant_values=vocab)
-    by_row = logits, inputs.settings, masks[:rows], drafted
-
-    def sample_row(row: Array, reports: Array) -> Array:
-        one_row = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in by_row)
-        return jax.lax.dynamic_update_slice_in_dim(reports, sample(*one_row, state.slots), row, 0)
-
-    if rows > 1 and model.runtime.layout.platform == "cpu":
-        # One row at a time stays in cache, skips padding, and pays only for the stages that it asks for.
-        reports = jax.lax.fori_loop(0, count, sample_row, jnp.zeros((rows, REPORT_WIDTH), jnp.int32))
-    else:
-        reports = sample(*by_row, state.slots)
-    is_kept = ~(after_draft & (fed != jnp.roll(reports[:, 0], 1))).any(-1)
-    seen = state.slots.seen.at[slots, reports[:, 0]].add(2 * settings.adjusted[:, 0] * is_kept)
-    return DeviceState(pools_of(written), state.slots._replace(seen=seen)), reports, hidden[0]
+    same_before = (slots == slots.T) & jnp.tri(rows, dtype=bool)
+    drafted = jnp.where(same_before & (same_before.sum(-1) > 1), inputs.ids[inputs.sampled_tokens], vocab)
+    # With one width in all buckets, a CPU's sampler is traced once.
+    drafted = jnp.pad(drafted, ((0, 0), (0, most_samples - rows)), constant_values=vocab)
+    return state._replace(pools=pools_of(written)), Rows(logits, inputs.settings, drafted), hidden[0]
 
 
 def score(
@@ -190,19 +213,15 @@ def score(
     return report(_logits(model, hidden), targets[:, None], with_top)
 
 
-def set_slot(state: SlotState, slot: Array, row: SlotState) -> SlotState:
-    return jax.tree.map(lambda table, values: table.at[slot].set(values), state, row)
-
-
-def _caches(model: LanguageModel, pools: Pools, inputs: StepInputs) -> States:
+def _caches(model: LanguageModel, pools: Pools, tables: PageTables, sequences: SequenceInputs, starts: Array) -> States:
     caches: States = {}
     for state in pool_layers(model.description.spec.blocks):
-        pool, table = pools[state.key], inputs.page_tables[state.kind]
         if state.kind == RECURRENT:
-            caches[state.key] = SlotCache(pool, table[:, 0], table[:, 1], inputs.commit_lengths, inputs.query_starts)
+            slots = sequences.read_slot, sequences.write_slot
+            caches[state.key] = SlotCache(pools[state.key], *slots, sequences.commit_length, starts)
         else:
-            lengths = inputs.source_lengths if state.kind == CROSS else inputs.kv_lengths
-            caches[state.key] = KVCache._make((*pool, table, lengths, inputs.query_starts))
+            lengths = sequences.source_length if state.kind == CROSS else sequences.kv_length
+            caches[state.key] = KVCache._make((*pools[state.key], tables[state.kind][sequences.slot], lengths, starts))
     return caches
 
 

@@ -76,7 +76,7 @@ def _training(config: RunConfig, compiled: bool) -> Facts:
         facts["offloaded_bytes"] = offloaded_bytes(fit.model, trainer, fit.rows_per_example)
     capacity = None
     if "rollout" in plan.objective.needs:
-        capacity = _capacity(beside_training(config, trainer.sequence_length), [fit.model])
+        capacity = _capacity(beside_training(plan.config, trainer.sequence_length, fit), [fit.model])
     summary = _summary(config, plan.model, memory, capacity, "compiled" if program else "estimated")
     flops = fit.model.description.spec.flops_per_token(trainer.sequence_length, with_head=fit.model.has_vocabulary_head)
     summary["flops_per_token"] = round(flops)
@@ -90,6 +90,7 @@ def inference_facts(config: RunConfig, compiled: bool) -> Facts:
     models = [model] if draft is None else [model, draft.abstract()]
     memory = Memory(sum(weight_bytes(member, plan.layout) for member in models))
     capacity, facts = _capacity(config, models), {}
+    memory = memory._replace(activations=capacity.activation_bytes if capacity else 0)
     # A CPU's steps take little scratch space, and long to compile.
     if capacity is not None and compiled and can_compile(plan.layout) and plan.layout.platform != "cpu":
         program = compile_inference(models, capacity)
@@ -131,6 +132,7 @@ def _work(program: Compiled, model_flops: float) -> Facts:
 def _summary(config: RunConfig, model: ModelPlan, memory: Memory, capacity: Capacity | None, method: str) -> Facts:
     layout = model.layout
     parts = memory._asdict() | {"kv_pool": 0 if capacity is None else capacity.pool_bytes}
+    parts["activations"] += 0 if capacity is None else capacity.table_bytes
     if layout.platform == "cpu":
         # A CPU's memory also holds Python, its libraries and the compiler, which this process has by now as well.
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -48,6 +48,8 @@ def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: 
     app = FastAPI(lifespan=None if isinstance(engine, Predictor) else _with_worker, openapi_url=None)
     # A predictor for a task that generates is a reranker.
     paths = ("/v1/rerank",) if isinstance(engine, Predictor) and task.generates else task.routes
+    if isinstance(engine, Engine):
+        config = config.replace(max_num_seqs=config.max_num_seqs or engine.scheduler.capacity.seqs)
     if isinstance(engine, Predictor):
         app.state.service = PredictionService(engine, config)
     elif isinstance(engine, Transcriber):
@@ -65,7 +67,7 @@ def create_app(engine: Engine | Predictor, config: InferenceConfig, model_name: 
     async def other_task() -> None:
         raise ApiError(400, f"This route is not for the task of {model_name}. Use {' or '.join(paths)}.")
 
-    app.add_middleware(UploadLimit, app.state.service.admission, config.max_num_seqs)
+    app.add_middleware(UploadLimit, app.state.service.admission, config.seqs)
     app.include_router(status.router)
     for router in (*(_ROUTERS.get(path) or predictions.results_router(path) for path in paths), models.router):
         app.include_router(router, dependencies=[Depends(require_key)])

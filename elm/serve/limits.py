@@ -70,7 +70,7 @@ class Admission:
     """Counts the sequences or inputs that run or wait. Only the event loop uses it, so it needs no lock."""
 
     def __init__(self, config: InferenceConfig) -> None:
-        self.limit = config.max_num_seqs + config.max_queued_requests
+        self.limit = config.seqs + config.max_queued_requests
         self._load = 0
 
     def acquire(self, count: int) -> None:

@@ -159,7 +159,7 @@ class PredictorPlan:
     inference: InferenceConfig
 
     def build(self, model: Model) -> Predictor:
-        return self.predictor(model, self.reader, self.inference.max_num_seqs, self.inference.max_num_batched_tokens)
+        return self.predictor(model, self.reader, self.inference.seqs, self.inference.max_num_batched_tokens)
 
 
 class PredictionTask(Task):

@@ -3,8 +3,8 @@
 import io
 import json
 import sys
-from contextlib import redirect_stdout
-from dataclasses import asdict
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,6 +14,7 @@ import elm
 from elm import SamplingParams
 from elm.builders.mesh import start_backend
 from elm.cli import main
+from elm.infer.capacity import Capacity
 from elm.infer.launch import run_on_hosts
 from elm.process import own_process
 from tests.hosts import TENSOR_PARALLEL
@@ -71,6 +72,12 @@ def one_bucket():
     return patch("elm.infer.capacity.Capacity.bucket", lambda capacity, _: capacity.buckets[-1])
 
 
+def overlapping():
+    """Plan engines as for an accelerator, where a step starts before the last one is read."""
+    plan = Capacity.plan
+    return patch.object(Capacity, "plan", lambda *given: replace(plan(*given), overlaps=True, steps=2))
+
+
 def train_grpo(folder, out, *overrides):
     rewards = f"[{{function: '{folder / 'reward.py'}:spread'}}]"
     trainer = f"trainer_type: grpo, num_generations: 2, max_completion_length: 4, rewards: {rewards}"
@@ -95,7 +102,7 @@ def refusal(call):
 
 
 def after_a_failed_step(engine):
-    with patch.object(engine.runner, "_place", side_effect=elm.DataError("No step.")):
+    with patch.object(engine.runner, "_describe", side_effect=elm.DataError("No step.")):
         failure = refusal(lambda: text(engine))
     return {"failure": failure, **text(engine)}
 
@@ -109,7 +116,8 @@ def run(folder, *overrides):
 
     for name, case in CASES.items():
         config = engine_config(folder, name, *overrides)
-        engine = elm.build_engine(config)
+        with nullcontext() if name == "llama" else overlapping():
+            engine = elm.build_engine(config)
         if name == "llama":
             found["unseeded"] = summary(engine.generate([PROMPT] * 3, SamplingParams(max_tokens=6)))["tokens"]
             found["different"] = refusal(lambda own=engine: own.generate([[5 + number]], GREEDY))
@@ -126,7 +134,8 @@ def run(folder, *overrides):
     found["classifier"] = refusal(lambda: elm.build_engine(engine_config(folder, "vit", *overrides)))
     found["command"] = generate_command(folder, *overrides)
     found["refused command"] = generate_command(folder, *overrides, "--max-tokens", "9999")
-    train_grpo(folder, folder / "together", *overrides)
+    with overlapping():
+        train_grpo(folder, folder / "together", *overrides)
     return found
 
 

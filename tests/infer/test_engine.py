@@ -76,8 +76,8 @@ def test_several_steps_in_a_dispatch_leave_the_output_alone(make_engine, engine,
         assert [entry.logprob for entry in ours.logprobs or ()] == pytest.approx(
             [entry.logprob for entry in theirs.logprobs or ()], abs=1e-4
         )
-    taken, run = [], fast.runner.run
-    monkeypatch.setattr(fast.runner, "run", lambda *plan: taken.append(len((result := run(*plan))[0])) or result)
+    taken, read = [], fast.runner.read
+    monkeypatch.setattr(fast.runner, "read", lambda: taken.append(len((result := read())[0])) or result)
     assert expected[0].index(expected[0][7]) == 7
     assert tokens(fast.generate(prompts[0], params[0])) == [expected[0][:8]]
     assert (taken, fast.scheduler.state.num_free_pages) == ([1, 7], 24)
@@ -192,7 +192,7 @@ def test_the_pool_is_never_copied(make_engine, prompts, logits_of, sections):
     exact = log_softmax(logits_of(prompts[2]), -1)[np.arange(7), prompts[2][1:]]
     np.testing.assert_allclose([entry.logprob for entry in entries], exact, atol=0.15)
     memory, pool = (
-        engine.runner._programs[4, False].run.memory_analysis(),
+        engine.runner._programs[4, False].memory_analysis(),
         jax.tree.leaves(engine.runner._state.pools)[0],
     )
     assert pool.dtype.itemsize == (2 if "loader" in sections else 1 if sections else 4)

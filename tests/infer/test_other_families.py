@@ -57,7 +57,7 @@ def test_each_kind_of_state_follows_the_forward_pass_and_is_never_copied(tmp_pat
         expected = logits.max(-1) - np.logaddexp.reduce(logits, -1)
         np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=1e-4)
     smallest = min(pool.nbytes for pool in jax.tree.leaves(engine.runner._state.pools))
-    assert engine.runner._programs[4, False].run.memory_analysis().temp_size_in_bytes < smallest / 4
+    assert engine.runner._programs[4, False].memory_analysis().temp_size_in_bytes < smallest / 4
 
 
 def test_latent_attention_generates_in_bf16(tmp_path, one_device):

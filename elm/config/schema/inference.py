@@ -36,14 +36,14 @@ class SpeculationConfig(Section):
 class InferenceConfig(Section):
     max_model_len: PositiveInt | None = None
     """The most prompt and output tokens in one request. By default the model's context length, capped by memory."""
-    max_num_seqs: PositiveInt = 32
-    """The most sequences that run at once."""
+    max_num_seqs: PositiveInt | None = None
+    """The most sequences that run at once. By default 32, or for generation on an accelerator up to 256."""
     max_num_batched_tokens: PositiveInt | None = None
     """The most tokens in one step. A longer prompt takes several steps. By default 256 on a CPU and 2048 elsewhere."""
     page_size: PositiveInt = 16
     """The number of tokens in one page of the KV cache."""
     hbm_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The KV cache's largest share of the memory that the weights leave. By default 0.25 on a CPU, else 0.8."""
+    """The KV cache's largest share of the memory that the model leaves. By default 0.25 on a CPU, else 0.95."""
     num_pages: PositiveInt | None = None
     """The exact number of pages in the KV cache. It replaces `hbm_utilization`."""
     enable_prefix_caching: bool = True
@@ -53,7 +53,7 @@ class InferenceConfig(Section):
     speculation: SpeculationConfig | None = SpeculationConfig()
     """Speculative decoding, which does not change the output. null turns it off."""
     decode_steps: Annotated[int, Field(ge=1, le=64)] | None = None
-    """The most decode steps in one dispatch to the device. By default up to 8, and fewer if steps are slow."""
+    """The most steps that run before the host reads their tokens. By default up to 8 on a CPU, and 2 elsewhere."""
     adapters: dict[Annotated[str, Field(min_length=1)], InputPath] = {}
     """LoRA adapters by name, each a PEFT folder or a hub id. A request's `model` picks one, or the base."""
     served_model_name: str | None = None
@@ -64,6 +64,11 @@ class InferenceConfig(Section):
     """Web origins that may call the server, and host names by which a proxy may reach it on loopback. `*` is any."""
     max_queued_requests: PositiveInt = 1024
     """The most sequences that may wait beside the running ones. Beyond that the server answers 429."""
+
+    @property
+    def seqs(self) -> int:
+        """`max_num_seqs`, or its default on a CPU."""
+        return self.max_num_seqs or 32
 
     @field_validator("extra_stops", mode="before")
     @classmethod

@@ -20,6 +20,8 @@ from elm.infer.sampling.sampler import pack_settings
 from elm.layers.state import StateKind
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+PENDING = -1
+"""Stands in a chunk for the token that an earlier step samples, which only the device knows yet."""
 
 
 class Logprob(NamedTuple):
@@ -137,7 +139,11 @@ class Sequence:
         """The tokens or the audio that an encoder reads."""
         self.needs_encoding = False
         self.num_computed = 0
-        """The number of tokens that are in the KV cache or the recurrent state."""
+        """The number of tokens that are in the KV cache or the recurrent state, once the started steps are over."""
+        self.num_pending = 0
+        """The number of tokens that started steps sample, and that the host has not read yet."""
+        self.removals = 0
+        """How often the sequence has lost its slot. The results of steps that began before that are dropped."""
         self.pages: dict[StateKind, list[int]] = {}
         """The sequence's row of each page table, while it runs."""
         self.slot = -1
@@ -147,6 +153,10 @@ class Sequence:
         self.block_hashes = self._new_hashes()
         self.lookup: Lookup | None = None
         """The index for draft tokens, from when they are first wanted until the sequence ends."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.num_pending
 
     def stop_sharing(self) -> None:
         self.private_salt = secrets.token_bytes(16)

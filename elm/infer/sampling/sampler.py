@@ -1,7 +1,8 @@
 """Sample tokens from logits, on the device. Each optional stage is skipped unless some row asks for it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,14 @@ from elm.infer.sampling.params import SamplingParams
 
 GROUP = 256
 GREEDY_BELOW = 1e-5
+# Up to this `top_k`, thresholds are searched for in a shortlist of that many groups.
+SMALL_TOP_K = 64
 # A report is a token, its log-probability, the likeliest tokens and theirs, with floats as their bits.
 # The log-probability is NaN if any logit is not finite, whether or not the request asks for it.
 REPORT_WIDTH = 2 + 2 * MAX_TOP_LOGPROBS
 
 Logits = Float[Array, "rows vocab"]
+Reports = Int[Array, "rows report"]
 
 
 class SamplerSettings(NamedTuple):
@@ -40,18 +44,63 @@ class SamplerSettings(NamedTuple):
     frequency: Array
 
     @classmethod
-    def unpack(cls, table: Int[Array, "rows columns"]) -> "SamplerSettings":
-        floats = jax.lax.bitcast_convert_type(table, jnp.float32)
-        first_float = cls._fields.index("temperature")
+    def unpack(cls, table: Any) -> Self:
+        """`table` is a NumPy or a JAX array."""
+        floats, first_float = table.view(np.float32), cls._fields.index("temperature")
         return cls(*((table if i < first_float else floats)[:, i : i + 1] for i in range(len(cls._fields))))
 
 
+class Stages(NamedTuple):
+    """Which stages run. None leaves that to a conditional in the program, at which a GPU would wait for the host."""
+
+    adjust: bool | None = None
+    mask: bool | None = None
+    timestamps: bool | None = None
+    draw: bool | None = None
+    top_k: bool | None = None
+    top_p: bool | None = None
+    shortlist: bool = False
+    logprobs: bool | None = None
+    top_logprobs: bool | None = None
+
+    @classmethod
+    def needed_by(cls, table: np.ndarray) -> Self:
+        rows = SamplerSettings.unpack(table)
+        draws = rows.temperature >= GREEDY_BELOW
+        top_k, top_p = draws & (rows.top_k > 0), draws & (rows.top_p < 1)
+        shortlist = top_k.any() and not ((top_k & (rows.top_k > SMALL_TOP_K)) | (top_p & ~top_k)).any()
+        wanted = rows.adjusted, rows.masked, rows.first_timestamp, draws, top_k, top_p | shortlist, shortlist
+        return cls._make(bool(np.any(column)) for column in (*wanted, rows.logprobs >= 0, rows.logprobs > 0))
+
+
+STAGE_VARIANTS = (
+    (False, False, False, False, False, False, False, False, False),
+    (True, False, False, True, False, False, False, True, False),
+    (False, True, False, True, True, False, False, True, True),
+    (True, True, False, True, False, True, False, False, False),
+    (False, True, True, True, True, True, False, False, False),
+    (False, False, False, True, True, True, True, False, False),
+)
+"""Sampling with each of these `Stages` compiles every program of the sampler."""
+
+
+class Rows(NamedTuple):
+    """The sampler's inputs, with a row for each token to sample."""
+
+    logits: Logits
+    table: Int[Array, "rows columns"]
+    """The packed `SamplerSettings`."""
+    drafted: Int[Array, "rows count"]
+    """The draft tokens before each row, in the columns of their rows. Other entries are past the vocabulary."""
+
+
 class SlotState(NamedTuple):
-    """The sampler's state for each slot. It is kept only for sequences with a penalty or a logit bias."""
+    """The sampler's state for each slot. `seen` and `bias` are kept only for sequences with a penalty or a bias."""
 
     seen: Int[Array, "slots vocab"]
     """Twice the token's count in the output, plus 1 if it is in the prompt."""
     bias: Float[Array, "slots vocab"]
+    last_token: Int[Array, "slots"]
 
 
 def pack_settings(
@@ -66,33 +115,74 @@ def pack_settings(
     return np.concatenate([key.view(np.int32), np.array(whole, np.int32), np.array(floats, np.float32).view(np.int32)])
 
 
-@jax.jit
-def sample(
-    logits: Logits, table: Array, masks: Int[Array, "rows words"], drafted: Int[Array, "rows count"], state: SlotState
-) -> Int[Array, "rows report"]:
-    """`drafted` has the draft tokens before each row, which penalties count too. Its padding is past the vocabulary."""
-    settings = SamplerSettings.unpack(table)
-    adjusted = _when(settings.adjusted > 0, lambda: _adjust(logits, settings, drafted, state), logits)
-    masked = _when(settings.masked > 0, lambda: _mask(adjusted, masks), adjusted)
-    timed = _when(settings.first_timestamp > 0, lambda: _prefer_timestamps(masked, settings), masked)
-    tokens = _choose(timed, settings)
-    checked = jax.lax.bitcast_convert_type(_nan_unless_finite(logits), jnp.int32)
-    bare = jnp.pad(jnp.concatenate([tokens, checked], axis=-1), ((0, 0), (0, REPORT_WIDTH - 2)))
-    return _when(settings.logprobs >= 0, lambda: report(logits, tokens, (settings.logprobs > 0).any()), bare)
+def sample(rows: Rows, masks: Int[Array, "rows words"], state: SlotState, stages: Stages) -> Reports:
+    """Outside `jit` this runs up to three programs, so the stages' combinations need not each be compiled.
+
+    Without `stages.logprobs`, a report has only its first two columns.
+    """
+    logits = rows.logits
+    if any(needed is not False for needed in stages[:3]):
+        logits = _process(rows, masks, state, Stages(*stages[:3]))
+    choosing = Stages(draw=stages.draw, top_k=stages.top_k, top_p=stages.top_p, shortlist=stages.shortlist)
+    reports = _choose(logits, rows, choosing)
+    if stages.logprobs is False:
+        return reports
+    return _add_logprobs(reports, rows, Stages(logprobs=stages.logprobs, top_logprobs=stages.top_logprobs))
 
 
-def report(logits: Logits, tokens: Int[Array, "rows 1"], with_top: Bool[Array, ""]) -> Int[Array, "rows report"]:
-    total, shape = jax.nn.logsumexp(logits, -1, keepdims=True), (len(logits), MAX_TOP_LOGPROBS)
-    total += _nan_unless_finite(logits)
-    top, ids = jax.lax.cond(
-        with_top,
-        lambda: tuple(jax.lax.top_k(logits, MAX_TOP_LOGPROBS)),
-        lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
+@partial(jax.jit, donate_argnums=0)
+def record(state: SlotState, rows: Rows, reports: Reports) -> SlotState:
+    """Keep the sampled tokens for the next step, and count those that do not follow a rejected draft token."""
+    settings, tokens = SamplerSettings.unpack(rows.table), reports[:, 0]
+    slots, drafted = settings.slot[:, 0], rows.drafted[:, : len(tokens)]
+    is_kept = ~((drafted < rows.logits.shape[1]) & (drafted != jnp.roll(tokens, 1))).any(-1)
+    return state._replace(
+        seen=state.seen.at[slots, tokens].add(2 * settings.adjusted[:, 0] * is_kept, mode="drop"),
+        last_token=state.last_token.at[slots].set(tokens, mode="drop"),
     )
-    chosen, top = (
-        jax.lax.bitcast_convert_type(x - total, jnp.int32) for x in (jnp.take_along_axis(logits, tokens, -1), top)
-    )
-    return jnp.concatenate([tokens, chosen, ids, top], axis=-1)
+
+
+@partial(jax.jit, static_argnums=3)
+def _process(rows: Rows, masks: Array, state: SlotState, stages: Stages) -> Logits:
+    logits, settings = rows.logits, SamplerSettings.unpack(rows.table)
+    adjusted = _when(stages.adjust, settings.adjusted > 0, lambda: _adjust(rows, settings, state), logits)
+    masked = _when(stages.mask, settings.masked > 0, lambda: _mask(adjusted, masks[: len(logits)]), adjusted)
+    return _when(stages.timestamps, settings.first_timestamp > 0, lambda: _prefer_timestamps(masked, settings), masked)
+
+
+@partial(jax.jit, static_argnums=2)
+def _add_logprobs(reports: Array, rows: Rows, stages: Stages) -> Reports:
+    count = SamplerSettings.unpack(rows.table).logprobs
+    with_top = (count > 0).any() if stages.top_logprobs is None else stages.top_logprobs
+    bare = jnp.pad(reports, ((0, 0), (0, REPORT_WIDTH - 2)))
+    return _when(stages.logprobs, count >= 0, lambda: report(rows.logits, reports[:, :1], with_top), bare)
+
+
+def report(logits: Logits, tokens: Int[Array, "rows 1"], with_top: Bool[Array, ""] | bool) -> Reports:
+    total = jax.nn.logsumexp(logits, -1, keepdims=True) + _nan_unless_finite(logits)
+
+    def likeliest() -> Array:
+        candidates, groups = _shortlist(logits, MAX_TOP_LOGPROBS)
+        top, places = jax.lax.top_k(candidates, MAX_TOP_LOGPROBS)
+        ids = jnp.take_along_axis(groups, places // GROUP, -1) * GROUP + places % GROUP
+        return jnp.concatenate([ids, (top - total).view(jnp.int32)], axis=-1)
+
+    chosen = (jnp.take_along_axis(logits, tokens, -1) - total).view(jnp.int32)
+    none = jnp.zeros((len(logits), 2 * MAX_TOP_LOGPROBS), jnp.int32)
+    top = _when(with_top if isinstance(with_top, bool) else None, jnp.asarray(with_top), likeliest, none)
+    return jnp.concatenate([tokens, chosen, top], axis=-1)
+
+
+def _in_groups(scores: Logits) -> Float[Array, "rows groups members"]:
+    padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % GROUP)), constant_values=-jnp.inf)
+    return padded.reshape(len(scores), -1, GROUP)
+
+
+def _shortlist(scores: Logits, count: int) -> tuple[Logits, Int[Array, "rows count"]]:
+    """The `count` highest scores lie in the `count` groups with the highest peaks. Return their scores and numbers."""
+    groups = _in_groups(scores)
+    best = jax.lax.top_k(groups.max(-1), min(count, groups.shape[1]))[1].sort()
+    return groups[jnp.arange(len(scores))[:, None], best].reshape(len(scores), -1), best
 
 
 def _nan_unless_finite(logits: Logits) -> Float[Array, "rows 1"]:
@@ -100,14 +190,17 @@ def _nan_unless_finite(logits: Logits) -> Float[Array, "rows 1"]:
     return jnp.where(jnp.isfinite(logits.sum(-1, keepdims=True)), jnp.float32(0), jnp.nan)
 
 
-def _when(wanted: Bool[Array, "rows 1"], compute: Callable[[], Array], otherwise: Array) -> Array:
-    return jax.lax.cond(wanted.any(), lambda: jnp.where(wanted, compute(), otherwise), lambda: otherwise)
+def _when(needed: bool | None, wanted: Bool[Array, "rows 1"], compute: Callable[[], Array], otherwise: Array) -> Array:
+    def run() -> Array:
+        return jnp.where(wanted, compute(), otherwise)
+
+    return jax.lax.cond(wanted.any(), run, lambda: otherwise) if needed is None else run() if needed else otherwise
 
 
-def _adjust(logits: Logits, settings: SamplerSettings, drafted: Array, state: SlotState) -> Logits:
-    seen, bias = (table[settings.slot[:, 0]] for table in state)
-    seen = seen.at[jnp.arange(len(seen))[:, None], drafted].add(2, mode="drop")
-    logits += bias
+def _adjust(rows: Rows, settings: SamplerSettings, state: SlotState) -> Logits:
+    seen, bias = (table[settings.slot[:, 0]] for table in (state.seen, state.bias))
+    seen = seen.at[jnp.arange(len(seen))[:, None], rows.drafted].add(2, mode="drop")
+    logits = rows.logits + bias
     logits = jnp.where(
         seen > 0, jnp.where(logits > 0, logits / settings.repetition, logits * settings.repetition), logits
     )
@@ -127,10 +220,10 @@ def _prefer_timestamps(logits: Logits, settings: SamplerSettings) -> Logits:
     return jnp.where(is_text & (timestamps > best_text), -jnp.inf, logits)
 
 
-def _choose(logits: Logits, settings: SamplerSettings) -> Int[Array, "rows 1"]:
+@partial(jax.jit, static_argnums=2)
+def _choose(logits: Logits, rows: Rows, stages: Stages) -> Int[Array, "rows 2"]:
     """Sample a group of tokens and then one of its members, so that a draw needs only hundreds of random numbers."""
-    rows, vocab = logits.shape
-    groups = jnp.pad(logits, ((0, 0), (0, -vocab % GROUP)), constant_values=-jnp.inf).reshape(rows, -1, GROUP)
+    (count, vocab), groups, settings = logits.shape, _in_groups(logits), SamplerSettings.unpack(rows.table)
     peaks = groups.max(-1)
 
     def pick(group_scores: Array, score_members: Callable[[Array], Array]) -> Array:
@@ -139,16 +232,18 @@ def _choose(logits: Logits, settings: SamplerSettings) -> Int[Array, "rows 1"]:
 
     def draw() -> Array:
         scale = 1 / settings.temperature.clip(GREEDY_BELOW)
-        weights = jnp.exp((groups.reshape(rows, -1) - peaks.max(-1, keepdims=True)) * scale)
+        weights = jnp.exp((groups.reshape(count, -1) - peaks.max(-1, keepdims=True)) * scale)
         truncated = (settings.top_k > 0) | (settings.top_p < 1) | (settings.min_p > 0)
-        kept = _when(truncated, lambda: _truncate(weights, settings), weights).reshape(groups.shape)
-        noise = _gumbel(settings, GROUP + groups.shape[1])
+        kept = _when(stages.draw, truncated, lambda: _truncate(weights, settings, stages), weights)
+        kept, noise = kept.reshape(groups.shape), _gumbel(settings, GROUP + groups.shape[1])
         return pick(
             jnp.log(kept.sum(-1)) + noise[:, GROUP:],
-            lambda group: jnp.log(kept[jnp.arange(rows), group]) + noise[:, :GROUP],
+            lambda group: jnp.log(kept[jnp.arange(count), group]) + noise[:, :GROUP],
         )
 
-    return _when(settings.temperature >= GREEDY_BELOW, draw, pick(peaks, lambda group: groups[jnp.arange(rows), group]))
+    greedy = pick(peaks, lambda group: groups[jnp.arange(count), group])
+    tokens = _when(stages.draw, settings.temperature >= GREEDY_BELOW, draw, greedy)
+    return jnp.concatenate([tokens, _nan_unless_finite(rows.logits).view(jnp.int32)], axis=-1)
 
 
 def _gumbel(settings: SamplerSettings, count: int) -> Float[Array, "rows count"]:
@@ -161,26 +256,38 @@ def _gumbel(settings: SamplerSettings, count: int) -> Float[Array, "rows count"]
     return jax.vmap(for_row)(jax.lax.bitcast_convert_type(words, jnp.uint32))
 
 
-def _truncate(weights: Logits, settings: SamplerSettings) -> Logits:
+def _truncate(weights: Logits, settings: SamplerSettings, stages: Stages) -> Logits:
     """Apply `top_k`, then `top_p`, then `min_p`. The largest weight is 1, and tied tokens stay together."""
+    candidates = _shortlist(weights, SMALL_TOP_K)[0] if stages.shortlist else weights
+    # A CPU's row stays in cache, so comparisons cost more than passes. On an accelerator it is the reverse.
+    threshold = partial(_threshold, candidates, bits=1 if stages.draw is None else 4)
 
-    def top_k() -> Array:
-        return _above_threshold(weights, 1.0, settings.top_k)
+    def above(floor: Array) -> Array:
+        return jnp.where(weights.view(jnp.int32) >= floor, weights, 0)
 
     def top_p() -> Array:
-        return _above_threshold(kept, kept, settings.top_p * kept.sum(-1, keepdims=True))
+        return jnp.maximum(floor, threshold(candidates, settings.top_p * above(floor).sum(-1, keepdims=True)))
 
-    kept = _when(settings.top_k > 0, top_k, weights)
-    return jnp.where(weights >= settings.min_p, _when(settings.top_p < 1, top_p, kept), 0)
+    floor = _when(stages.top_k, settings.top_k > 0, lambda: threshold(1.0, settings.top_k), 0 * settings.top_k)
+    return jnp.where(weights >= settings.min_p, above(_when(stages.top_p, settings.top_p < 1, top_p, floor)), 0)
 
 
-def _above_threshold(weights: Logits, mass: Array | float, target: Array) -> Logits:
-    """Binary-search the top-k or top-p threshold: the highest at which the kept weights' `mass` reaches `target`."""
-    bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
+def _threshold(weights: Logits, mass: Array | float, target: Array, bits: int) -> Int[Array, "rows 1"]:
+    """Return the highest weight, as its bits, at which the `mass` of those kept reaches `target`.
 
-    def try_bit(step: Array, floor: Array) -> Array:
-        raised = floor | (2**29 >> step)
-        total = jnp.where(bits >= raised, mass, 0).sum(-1, keepdims=True)
-        return jnp.where((total >= target) & (total > 0), raised, floor)
+    Each pass over the weights decides `bits` bits. A weight is at most 1, so it has 30.
+    """
+    passes, digits = -(-30 // bits), range(1, 2**bits)
 
-    return jnp.where(bits >= jax.lax.fori_loop(0, 30, try_bit, jnp.zeros((len(bits), 1), jnp.int32)), weights, 0)
+    def add(left: tuple[Array, ...], right: tuple[Array, ...]) -> tuple[Array, ...]:
+        return tuple(map(jnp.add, left, right))
+
+    def decide(step: Array, floor: Array) -> Array:
+        shift = jnp.maximum(30 - bits * (step + 1), 0)
+        kept = tuple(jnp.where(weights.view(jnp.int32) >= floor + (digit << shift), mass, 0) for digit in digits)
+        # One reduction with several results reads the weights once.
+        sums = jax.lax.reduce(kept, (np.float32(0),) * len(kept), add, (1,)) if bits > 1 else [kept[0].sum(-1)]
+        totals = jnp.stack(sums, axis=-1)
+        return floor + (((totals >= target) & (totals > 0)).sum(-1, keepdims=True) << shift)
+
+    return jax.lax.fori_loop(0, passes, decide, jnp.zeros((len(weights), 1), jnp.int32))

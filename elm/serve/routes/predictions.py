@@ -35,7 +35,7 @@ class PredictionService:
 
     def __init__(self, predictor: Predictor, config: InferenceConfig) -> None:
         self.predictor, self.registry = predictor, CollectorRegistry()
-        self.admission, self._slots = Admission(config), config.max_num_seqs
+        self.admission, self._slots = Admission(config), config.seqs
         self._tokens = Counter("elm_prompt_tokens", "Tokens of inputs.", registry=self.registry)
         self._duration = Histogram("elm_request_seconds", "Time to an answer.", buckets=SECONDS, registry=self.registry)
 

@@ -118,7 +118,7 @@ class TranscriptionService:
         self.registry = self.metrics.registry
         self.admission = Admission(config)
         # Further clips wait undecoded, which takes less memory.
-        self._decoded = asyncio.Semaphore(config.max_num_seqs + _DECODED_AT_ONCE)
+        self._decoded = asyncio.Semaphore(config.seqs + _DECODED_AT_ONCE)
         self._decoders = ThreadPoolExecutor(_DECODED_AT_ONCE, "audio")
 
     async def transcribe(self, receive: Receive, prepare: Callable[[], Steps]) -> Transcript:
