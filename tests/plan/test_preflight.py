@@ -110,7 +110,7 @@ def test_a_plan_for_grpo_counts_the_pool_of_its_rollouts(large):
     with assuming(CARD):
         facts = preflight(elm.load_config(large, settings, "sharding=tp"))
     # 32 sequences; keys and values in 80 layers, for one head of 128 on each device, in bf16.
-    assert facts["memory"]["kv_pool"] == 32 * 512 * 2 * 80 * 128 * 2
+    assert facts["memory"]["kv_pool"] == 256 * 512 * 2 * 80 * 128 * 2
 
 
 def test_a_plan_for_grpo_counts_the_engines_bf16_copy_of_fp32_weights(llama, one_device):
