@@ -123,10 +123,9 @@ bench-avx2: $(PEERS)/.engines $(PEERS)/llama-avx2
 	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 CT2_FORCE_CPU_ISA=AVX2 \
 	$(PEERS)/bin/python -m benchmarks $(CASES) --out runs/benchmarks-avx2.json $(ARGS)
 
-# It installs nothing: $(PYTHON) needs elm with its `cuda` extra, and PyTorch for CUDA. ELM_BENCH_TINY=1 runs on a CPU.
+# It installs nothing, not even elm. docs/benchmarks.md says what $(PYTHON) needs. ELM_BENCH_TINY=1 runs on a CPU.
 bench-gpu:
-	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu_checks
-	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks gpu --rounds 1 --out runs/benchmarks-gpu.json
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -85,14 +85,19 @@ def _run_apart(suite: str, name: str, who: str) -> Figures:
         return {"peak_gb": usage.ru_maxrss * 1024 / 1e9, **json.load(result)}
 
 
+def stand_for_elm() -> None:
+    """Make this process like one of elm's commands."""
+    # elm's users have no PyTorch, and transformers would import the peers'.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from elm.process import own_process
+
+    own_process()
+
+
 def _contest(suite: str, name: str, who: str, result: str) -> None:
     case = cases_of(suite)[name]
     if who.startswith("elm"):
-        # elm's users have no PyTorch, and transformers would import the peers'.
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        from elm.process import own_process
-
-        own_process()  # The contestants stand for elm's commands.
+        stand_for_elm()
     contestant = {"elm": case.elm, "prepare": case.prepare, "ceilings": measure_ceilings, **case.peers}[who]
     figures = contestant()
     Path(result).write_text(json.dumps({} if who == "prepare" else figures))
