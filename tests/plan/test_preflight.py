@@ -109,7 +109,7 @@ def test_a_plan_for_grpo_counts_the_pool_of_its_rollouts(large):
     settings = "trainer={trainer_type: grpo, lora: {rank: 4}, max_length: 512, rewards: [{length: 9}]}"
     with assuming(CARD):
         facts = preflight(elm.load_config(large, settings, "sharding=tp"))
-    # 32 sequences; keys and values in 80 layers, for one head of 128 on each device, in bf16.
+    # 256 sequences; keys and values in 80 layers, for one head of 128 on each device, in bf16.
     assert facts["memory"]["kv_pool"] == 256 * 512 * 2 * 80 * 128 * 2
 
 

@@ -14,8 +14,9 @@ from elm.infer.sampling.params import SamplingParams
 
 GROUP = 256
 GREEDY_BELOW = 1e-5
-# Up to this `top_k`, thresholds are searched for in a shortlist of that many groups.
+# Up to this `top_k`, the cuts are found in a sorted shortlist of that many tokens.
 SMALL_TOP_K = 64
+_SHORTLIST_GROUP = 32
 # A report is a token, its log-probability, the likeliest tokens and theirs, with floats as their bits.
 # The log-probability is NaN if any logit is not finite, whether or not the request asks for it.
 REPORT_WIDTH = 2 + 2 * MAX_TOP_LOGPROBS
@@ -162,9 +163,7 @@ def report(logits: Logits, tokens: Int[Array, "rows 1"], with_top: Bool[Array, "
     total = jax.nn.logsumexp(logits, -1, keepdims=True) + _nan_unless_finite(logits)
 
     def likeliest() -> Array:
-        candidates, groups = _shortlist(logits, MAX_TOP_LOGPROBS)
-        top, places = jax.lax.top_k(candidates, MAX_TOP_LOGPROBS)
-        ids = jnp.take_along_axis(groups, places // GROUP, -1) * GROUP + places % GROUP
+        top, ids = _highest(logits, MAX_TOP_LOGPROBS)
         return jnp.concatenate([ids, (top - total).view(jnp.int32)], axis=-1)
 
     chosen = (jnp.take_along_axis(logits, tokens, -1) - total).view(jnp.int32)
@@ -173,16 +172,17 @@ def report(logits: Logits, tokens: Int[Array, "rows 1"], with_top: Bool[Array, "
     return jnp.concatenate([tokens, chosen, top], axis=-1)
 
 
-def _in_groups(scores: Logits) -> Float[Array, "rows groups members"]:
-    padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % GROUP)), constant_values=-jnp.inf)
-    return padded.reshape(len(scores), -1, GROUP)
+def _in_groups(scores: Logits, size: int) -> Float[Array, "rows groups size"]:
+    padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % size)), constant_values=-jnp.inf)
+    return padded.reshape(len(scores), -1, size)
 
 
-def _shortlist(scores: Logits, count: int) -> tuple[Logits, Int[Array, "rows count"]]:
-    """The `count` highest scores lie in the `count` groups with the highest peaks. Return their scores and numbers."""
-    groups = _in_groups(scores)
+def _highest(scores: Logits, count: int) -> tuple[Float[Array, "rows count"], Int[Array, "rows count"]]:
+    """Do as `lax.top_k` without sorting the vocabulary: the highest scores lie in the groups with the highest peaks."""
+    groups, size = _in_groups(scores, _SHORTLIST_GROUP), _SHORTLIST_GROUP
     best = jax.lax.top_k(groups.max(-1), min(count, groups.shape[1]))[1].sort()
-    return groups[jnp.arange(len(scores))[:, None], best].reshape(len(scores), -1), best
+    top, places = jax.lax.top_k(groups[jnp.arange(len(scores))[:, None], best].reshape(len(scores), -1), count)
+    return top, jnp.take_along_axis(best, places // size, -1) * size + places % size
 
 
 def _nan_unless_finite(logits: Logits) -> Float[Array, "rows 1"]:
@@ -223,7 +223,7 @@ def _prefer_timestamps(logits: Logits, settings: SamplerSettings) -> Logits:
 @partial(jax.jit, static_argnums=2)
 def _choose(logits: Logits, rows: Rows, stages: Stages) -> Int[Array, "rows 2"]:
     """Sample a group of tokens and then one of its members, so that a draw needs only hundreds of random numbers."""
-    (count, vocab), groups, settings = logits.shape, _in_groups(logits), SamplerSettings.unpack(rows.table)
+    (count, vocab), groups, settings = logits.shape, _in_groups(logits, GROUP), SamplerSettings.unpack(rows.table)
     peaks = groups.max(-1)
 
     def pick(group_scores: Array, score_members: Callable[[Array], Array]) -> Array:
@@ -258,25 +258,29 @@ def _gumbel(settings: SamplerSettings, count: int) -> Float[Array, "rows count"]
 
 def _truncate(weights: Logits, settings: SamplerSettings, stages: Stages) -> Logits:
     """Apply `top_k`, then `top_p`, then `min_p`. The largest weight is 1, and tied tokens stay together."""
-    candidates = _shortlist(weights, SMALL_TOP_K)[0] if stages.shortlist else weights
     # A CPU's row stays in cache, so comparisons cost more than passes. On an accelerator it is the reverse.
-    threshold = partial(_threshold, candidates, bits=1 if stages.draw is None else 4)
+    bits = 1 if stages.draw is None else 4
+    top = _highest(weights, SMALL_TOP_K)[0] if stages.shortlist else None
+
+    def threshold(by_weight: bool, target: Array) -> Array:
+        """Return the highest weight, as its bits, at which the count or the sum of those kept reaches `target`."""
+        if top is None:
+            return _search(weights, weights if by_weight else 1.0, target, bits)
+        index = (top.cumsum(-1) < target).sum(-1, keepdims=True) if by_weight else target - 1
+        return jnp.take_along_axis(top, index.clip(0, SMALL_TOP_K - 1), -1).view(jnp.int32)
 
     def above(floor: Array) -> Array:
         return jnp.where(weights.view(jnp.int32) >= floor, weights, 0)
 
     def top_p() -> Array:
-        return jnp.maximum(floor, threshold(candidates, settings.top_p * above(floor).sum(-1, keepdims=True)))
+        return jnp.maximum(floor, threshold(True, settings.top_p * above(floor).sum(-1, keepdims=True)))
 
-    floor = _when(stages.top_k, settings.top_k > 0, lambda: threshold(1.0, settings.top_k), 0 * settings.top_k)
+    floor = _when(stages.top_k, settings.top_k > 0, lambda: threshold(False, settings.top_k), 0 * settings.top_k)
     return jnp.where(weights >= settings.min_p, above(_when(stages.top_p, settings.top_p < 1, top_p, floor)), 0)
 
 
-def _threshold(weights: Logits, mass: Array | float, target: Array, bits: int) -> Int[Array, "rows 1"]:
-    """Return the highest weight, as its bits, at which the `mass` of those kept reaches `target`.
-
-    Each pass over the weights decides `bits` bits. A weight is at most 1, so it has 30.
-    """
+def _search(weights: Logits, mass: Array | float, target: Array, bits: int) -> Int[Array, "rows 1"]:
+    """Find a threshold `bits` bits at a time, with a pass over the weights for each. A weight up to 1 has 30."""
     passes, digits = -(-30 // bits), range(1, 2**bits)
 
     def add(left: tuple[Array, ...], right: tuple[Array, ...]) -> tuple[Array, ...]:

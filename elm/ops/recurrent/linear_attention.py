@@ -4,7 +4,8 @@ The state is a matrix that decays, and then gains `outer(k, v)`. That is Mamba2 
 the gated delta rule (Yang et al., 2024): what the state already recalls for `k` is first taken out of `v`.
 """
 
-from functools import partial
+import math
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,14 +18,17 @@ from elm.ops.common import Ids, TokenMask
 from elm.ops.native.library import kernel
 from elm.ops.recurrent.slots import SlotCache, read_state
 from elm.ops.runtime import Runtime
-from elm.ops.scopes import flops_scope, keep
+from elm.ops.scopes import bytes_scope, flops_scope, keep, kernel_scope
+from elm.ops.self_check import self_check
+from elm.parallel.hardware import compute_capability
 
 State = Float[Array, "key value"]
-# The state lives through a whole sequence, so the coarse products of an accelerator's default would add up.
-_dot = partial(jnp.matmul, precision="highest")
 CHUNK = 64
 # With a decay for each feature, a chunk's scores are not a matrix product, and take memory for each feature.
 SHORT_CHUNK = 16
+GPU_KERNEL = "Mosaic GPU recurrence"
+GPU_TILE = 8, 32
+"""The GPU kernel takes states whose keys and values come in multiples of these."""
 Results = tuple[Array, Array]
 """The outputs of a step, and the pool."""
 
@@ -58,51 +62,53 @@ class RecurrentChunk(NamedTuple):
     decay: Float[Array, "#key 1"]
 
 
-def prepare(tokens: Gated, restarts: Bool[Array, "chunk"]) -> RecurrentChunk:
+def prepare(tokens: Gated, restarts: Bool[Array, "chunk"], precision: str) -> RecurrentChunk:
     """The state is zero before each token that `restarts`."""
     q, k, v, log_decay, beta = tokens
-    run = restarts.cumsum()
+    run, dot = restarts.cumsum(), partial(jnp.matmul, precision=precision)
     sees = jnp.tril(run[:, None] == run)
     # Summed within each run alone, so that not even a rounding error crosses from one example to the next.
-    total = _dot(sees.astype(log_decay.dtype), log_decay.reshape(len(q), -1))
+    total = jnp.matmul(sees.astype(log_decay.dtype), log_decay.reshape(len(q), -1), precision="highest")
     decays = jnp.exp(jnp.where(sees[..., None], total[:, None] - total, -jnp.inf))
     from_state = jnp.where(run[:, None] == 0, jnp.exp(total), 0)
 
     def scores(x: Array) -> Array:
-        return _dot(x, k.T) * decays[..., 0] if log_decay.ndim == 1 else (x[:, None] * k * decays).sum(-1)
+        return dot(x, k.T) * decays[..., 0] if log_decay.ndim == 1 else (x[:, None] * k * decays).sum(-1)
 
     recall = None
     if beta is not None:
-        solve = _unit_lower_inverse(jnp.tril(beta[:, None] * scores(k), -1)) * beta
-        v, recall = _dot(solve, v), _dot(solve, k * from_state)
+        solve = _unit_lower_inverse(jnp.tril(beta[:, None] * scores(k), -1), precision) * beta
+        v, recall = dot(solve, v), dot(solve, k * from_state)
     return RecurrentChunk(v, recall, q * from_state, scores(q), k * decays[-1], from_state[-1, :, None])
 
 
-def advance(chunk: RecurrentChunk, state: State) -> tuple[Float[Array, "chunk value"], State]:
-    written = chunk.values if chunk.recall is None else chunk.values - _dot(chunk.recall, state)
-    output = _dot(chunk.queries, state) + _dot(chunk.scores, written)
-    return output, state * chunk.decay + _dot(chunk.keys.T, written)
+def advance(chunk: RecurrentChunk, state: State, precision: str) -> tuple[Float[Array, "chunk value"], State]:
+    dot = partial(jnp.matmul, precision=precision)
+    written = chunk.values if chunk.recall is None else chunk.values - dot(chunk.recall, state)
+    output = dot(chunk.queries, state) + dot(chunk.scores, written)
+    return output, state * chunk.decay + dot(chunk.keys.T, written)
 
 
-@jax.custom_vjp
-def _unit_lower_inverse(lower: Float[Array, "chunk chunk"]) -> Float[Array, "chunk chunk"]:
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _unit_lower_inverse(lower: Float[Array, "chunk chunk"], precision: str) -> Float[Array, "chunk chunk"]:
     """Invert `I + lower` by doubling diagonal blocks. A power series would overflow when keys are similar."""
-    rows, columns = np.indices(lower.shape)
+    (rows, columns), dot = np.indices(lower.shape), partial(jnp.matmul, precision=precision)
     # The highest bit in which its row and column differ is the size of the blocks that an entry joins.
     joins = np.frexp(rows ^ columns)[1]
     inverse = jnp.eye(len(lower)) - jnp.where(joins == 1, lower, 0)
     for level in range(2, joins.max() + 1):
-        inverse -= _dot(inverse, _dot(jnp.where(joins == level, lower, 0), inverse))
+        inverse -= dot(inverse, dot(jnp.where(joins == level, lower, 0), inverse))
     return inverse
 
 
-def _inverse_forward(lower: Array) -> tuple[Array, Array]:
-    inverse = _unit_lower_inverse.fun(lower)
+def _inverse_forward(lower: Array, precision: str) -> tuple[Array, Array]:
+    inverse = _unit_lower_inverse.fun(lower, precision)
     return inverse, inverse
 
 
-def _inverse_backward(inverse: Array, cotangent: Array) -> tuple[Array]:
-    return (-_dot(inverse.T, _dot(cotangent, inverse.T)),)
+def _inverse_backward(precision: str, inverse: Array, cotangent: Array) -> tuple[Array]:
+    dot = partial(jnp.matmul, precision=precision)
+    return (-dot(inverse.T, dot(cotangent, inverse.T)),)
 
 
 _unit_lower_inverse.defvjp(_inverse_forward, _inverse_backward)
@@ -140,6 +146,40 @@ def cpu_in_slots(tokens: Gated, pool: Array, cache: SlotCache, layer: Array) -> 
     return output, pool
 
 
+def gpu_in_slots(tokens: Gated, pool: Array, cache: SlotCache, layer: Array) -> Results:
+    # Pallas is slow to import.
+    from elm.ops.recurrent import mosaic
+
+    moved = 4 * (
+        2 * len(cache.read_slots) * math.prod(pool.shape[2:]) + tokens.v.size + sum(map(np.size, _arrays(tokens)))
+    )
+    with kernel_scope(GPU_KERNEL), flops_scope(_flops(tokens)), bytes_scope(moved):
+        return mosaic.in_slots(tokens, pool, cache, layer)
+
+
+def _has_gpu_kernel(tokens: Gated, runtime: Runtime) -> bool:
+    sizes = tokens.k.shape[-1], tokens.v.shape[-1]
+    if not runtime.use_kernel or compute_capability() < 8 or np.mod(sizes, GPU_TILE).any():
+        return False
+    return _gpu_kernel_works(*sizes, tokens.log_decay.ndim == tokens.k.ndim, tokens.beta is not None)
+
+
+@cache
+def _gpu_kernel_works(key_size: int, value_size: int, by_key: bool, delta: bool) -> bool:
+    inputs = sample_step(key_size, value_size, by_key, delta)
+    return self_check(GPU_KERNEL, gpu_in_slots, partial(xla_in_slots, batch_size=1), inputs, 1e-3)
+
+
+def sample_step(key_size: int, value_size: int, by_key: bool, delta: bool) -> tuple[Any, ...]:
+    """Return a step with a prompt, a decode, draft tokens after a snapshot, an unused sequence and padding."""
+    draw: Any = partial(np.random.default_rng(0).random, dtype=np.float32)
+    q, k, v = (draw((16, 2, size)) - 0.5 for size in (key_size, key_size, value_size))
+    tokens = Gated(q, k / key_size**0.5, v, -draw(k.shape[: 2 + by_key]), draw((16, 2)) if delta else None)
+    step = np.array([[-1, 1, 2, 0], [0, 1, 3, 0], [9, 1, 2, 0]], np.int32)
+    cache = SlotCache._make(((), *step, np.array([0, 9, 10, 14, 14], np.int32)))
+    return tokens, draw((2, 5, 2, key_size, value_size)), cache, np.int32(1)
+
+
 def _flops(tokens: Gated) -> int:
     """Each token writes and reads the state. The delta rule reads it once more."""
     return (4 if tokens.beta is None else 6) * tokens.k.size * tokens.v.shape[-1]
@@ -154,23 +194,27 @@ def _like(array: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-_prepare_heads = jax.vmap(prepare, (1, None))
-_advance_heads = jax.vmap(advance, out_axes=(1, 0))
+_prepare_heads = jax.vmap(prepare, (1, None, None))
+_advance_heads = jax.vmap(advance, (0, 0, None), (1, 0))
 
 
 def linear_attention(tokens: Gated, segment_ids: Ids, runtime: Runtime) -> Float[Array, "batch seq heads value"]:
     """`tokens` are [batch, seq, heads, ...]. The state restarts with each segment."""
     layout, length = runtime.layout, segment_ids.shape[1]
     size = min(_chunk_size(tokens), length)
+    # On a GPU `high` is TF32, on tensor cores. Its errors add up to no more than those of the inputs' rounding to bf16.
+    in_tf32 = layout.platform == "gpu" and runtime.dtype == jnp.bfloat16 and runtime.precision != "highest"
+    precision = "high" if in_tf32 else "highest"
 
     def in_chunks(x: Array) -> Array:
         x = jnp.pad(x, [(0, -length % size)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(-1, size, *x.shape[1:])
 
     def over_row(tokens: Gated, restarts: Array) -> Array:
-        chunks = jax.vmap(_prepare_heads)(*jax.tree.map(in_chunks, (tokens, restarts)))
-        state = jnp.zeros((*tokens.k.shape[1:], tokens.v.shape[-1]))
-        _, outputs = jax.lax.scan(lambda state, chunk: _advance_heads(chunk, state)[::-1], state, chunks)
+        tokens, restarts = jax.tree.map(in_chunks, (tokens, restarts))
+        chunks = jax.vmap(_prepare_heads, (0, 0, None))(tokens, restarts, precision)
+        state = jnp.zeros((*tokens.k.shape[2:], tokens.v.shape[-1]))
+        _, outputs = jax.lax.scan(lambda state, chunk: _advance_heads(chunk, state, precision)[::-1], state, chunks)
         return outputs.reshape(-1, *outputs.shape[2:])[:length]
 
     # The state passes along the whole row, so `sp` does not split it.
@@ -187,22 +231,25 @@ def linear_attention_in_slots(
     """Run one step of the engine on `tokens` of shape [tokens, heads, ...]. Return the outputs and the pool."""
     layout = runtime.layout
     # A CPU is bound by memory, and so touches only the states in use. An accelerator wants them all at once.
-    batch_size = 1 if layout.platform == "cpu" else len(cache.read_slots)
-
-    def on_shard(tokens: Gated, pool: Array, cache: SlotCache, layer: Array) -> tuple[Array, Array]:
-        count, size = len(tokens.v), min(_chunk_size(tokens), len(tokens.v))
-        tokens = jax.tree.map(lambda x: jnp.pad(x, [(0, size)] + [(0, 0)] * (x.ndim - 1)), tokens)
-        results = jnp.zeros(tokens.v.shape), pool
-        if count > 1:
-            results = _prefill(tokens, results, cache, layer, size)
-        output, pool = _decode(tokens, results, cache, layer, batch_size)
-        return output[:count], pool
-
+    run: Any = partial(xla_in_slots, batch_size=1 if layout.platform == "cpu" else len(cache.read_slots))
+    if _has_cpu_kernel(tokens, runtime):
+        run = cpu_in_slots
+    elif _has_gpu_kernel(tokens, runtime):
+        run = gpu_in_slots
     heads, whole = layout.spec((None, "heads"), tokens.v.shape[:2]), PartitionSpec()
     pools = PartitionSpec(None, None, heads[1])
-    run = cpu_in_slots if _has_cpu_kernel(tokens, runtime) else on_shard
     sharded = layout.on_shards(run, (heads, pools, whole, whole), (heads, pools))
     return sharded(tokens, pool, cache._replace(pools=()), layer)
+
+
+def xla_in_slots(tokens: Gated, pool: Array, cache: SlotCache, layer: Array, batch_size: int) -> Results:
+    count, size = len(tokens.v), min(_chunk_size(tokens), len(tokens.v))
+    tokens = jax.tree.map(lambda x: jnp.pad(x, [(0, size)] + [(0, 0)] * (x.ndim - 1)), tokens)
+    results = jnp.zeros(tokens.v.shape), pool
+    if count > 1:
+        results = _prefill(tokens, results, cache, layer, size)
+    output, pool = _decode(tokens, results, cache, layer, batch_size)
+    return output[:count], pool
 
 
 def _chunk_size(tokens: Gated) -> int:
@@ -248,7 +295,8 @@ def _prefill(tokens: Gated, results: Results, cache: SlotCache, layer: Array, si
                     inside.reshape(-1, *[1] * (x.ndim - 1)), jax.lax.dynamic_slice_in_dim(x, start, size), 0
                 )
 
-            values, state = _advance_heads(_prepare_heads(jax.tree.map(cut, tokens), jnp.zeros(size, bool)), state)
+            chunk = _prepare_heads(jax.tree.map(cut, tokens), jnp.zeros(size, bool), "highest")
+            values, state = _advance_heads(chunk, state, "highest")
             # The zeros past `stop` are overwritten by the chunks, sequences and decodes that come later.
             output = jax.lax.dynamic_update_slice_in_dim(output, values, start, 0)
             return stop, output, state, jnp.where(stop == commit, state, committed)

@@ -29,8 +29,11 @@ def read_state(pool: Array, layer: Int[Array, ""], slots: Int[Array, "..."]) -> 
         states = pool.at[layer, slots.clip(0)].get(mode="promise_in_bounds")
         return jnp.where((slots >= 0).reshape(slots.shape + (1,) * (pool.ndim - 2)), states, 0)
 
-    # The branch keeps XLA from fusing the read into its users. It would then copy the pool before each write.
-    return jax.lax.cond((slots >= 0).any(), read, lambda: jnp.zeros(slots.shape + pool.shape[2:], pool.dtype))
+    def in_a_branch() -> Array:
+        return jax.lax.cond((slots >= 0).any(), read, lambda: jnp.zeros(slots.shape + pool.shape[2:], pool.dtype))
+
+    # If XLA fused the read into its users, it would copy the pool before each write. On a CPU it ignores a barrier.
+    return jax.lax.platform_dependent(cpu=in_a_branch, default=lambda: jax.lax.optimization_barrier(read()))
 
 
 def causal_conv(
