@@ -29,7 +29,7 @@ MIXTURE = _model(
     tiny={"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 )  # fmt: skip
 GPT_OSS_20B = _model(
-    "gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32, swiglu_alpha=1.702,
+    "gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32, swiglu_alpha=1.702, swiglu_limit=7.0,
     tiny={"num_local_experts": 4},
 )  # fmt: skip
 QWEN3_5_2B = _model(

@@ -47,10 +47,12 @@ def plan(work: Work, folder: Path, overrides: Sequence[str], devices: str) -> di
     with simulating(devices):
         start_backend(config.sharding)
         facts, has_kernels = preflight(config), compute_capability() >= 8
+    if facts["method"] != "compiled":
+        raise SystemExit(f"This installation cannot compile for {devices}.")
     used, available = facts["bytes_per_device"] / 1e9, facts["device_bytes"] / 1e9
     if not facts["fits"]:
         raise SystemExit(f"It needs {used:.1f} GB, but has {available:.1f} GB.")
-    return {"peak_gb": used, "device": devices, "kernels": facts.get("kernels", []), "has_kernels": has_kernels}
+    return {"peak_gb": used, "device": devices, "kernels": facts["kernels"], "has_kernels": has_kernels}
 
 
 def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:

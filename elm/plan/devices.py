@@ -63,7 +63,7 @@ def simulating(devices: str | None, *, compiled: bool = True) -> Iterator[None]:
     if name in _CARDS:
         hardware = gpus(name, count if compiled else 0)
         if compiled and not hardware.devices:
-            notice("This is an estimate. To compile for these cards, install elm's cuda extra on Python 3.12 or newer.")
+            notice("This is an estimate. Compiling for these cards needs Python 3.12, jax 0.12 and elm's cuda extra.")
     with assuming(hardware):
         yield
 
@@ -84,7 +84,7 @@ def gpus(name: str, count: int) -> Hardware:
 
 
 def _description(target: str) -> str | None:
-    """Find XLA's description of a card, which the plugin holds as text but has no API for. jax 0.10 has none."""
+    """Find XLA's description of a card, which the plugin holds as text from jax 0.12 on, but has no API for."""
     try:
         path = distribution("jax-cuda13-pjrt").locate_file("jax_plugins/xla_cuda13/xla_cuda_plugin.so")
     except PackageNotFoundError:
