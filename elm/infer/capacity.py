@@ -17,7 +17,9 @@ from elm.infer.step_cost import StepCost
 from elm.layers.spec import ModelSpec
 from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS, RECURRENT, Pool, StateKind
-from elm.models.base import Model, weight_bytes
+from elm.layers.weights import named_weights
+from elm.models.base import Model, shards, weight_bytes
+from elm.ops.matmul.stored import is_stored
 from elm.parallel.hardware import compile_targets, device_memory
 from elm.parallel.hosts import least_of_hosts
 
@@ -75,6 +77,10 @@ class Capacity:
     """An accelerator's page tables, penalties and logits."""
     activation_bytes: int = 0
     """An estimate of the largest step's scratch memory on an accelerator."""
+    free_bytes: int = 0
+    """The memory that the weights leave on a device."""
+    tuning_bytes: int = 0
+    """What XLA takes on a GPU to time a product's kernels: a copy of its operand, which is a stack of all layers."""
     page_size: int
     kv_format: str | None = None
     """The value of `quantization.kv_cache`."""
@@ -122,6 +128,8 @@ class Capacity:
             pages={},
             page_bytes={kind: sum(state.bytes_per_page(kind, size) for state in layouts) for kind in kinds},
             scratch_bytes=seqs * sum(state.bytes_per_page(RECURRENT, size) for state in layouts[1:]),
+            free_bytes=free,
+            tuning_bytes=_largest_operand(models[0]) * 5 // 4 if layout.platform == "gpu" else 0,
             page_size=size,
             kv_format=kv_format,
             max_length=longest_request(config, spec),
@@ -144,7 +152,7 @@ class Capacity:
         if config.num_pages:
             pages |= {kind: config.num_pages for kind in kinds if kind != RECURRENT}
         else:
-            pages = capacity._pages_that_fit(pages, share, free)
+            pages = capacity._pages_that_fit(pages, share)
         if (cross := pages.get(CROSS, 0)) < capacity._source_pages:
             key = "inference.num_pages" if config.num_pages else "inference.hbm_utilization"
             raise ConfigError(
@@ -158,6 +166,10 @@ class Capacity:
     @property
     def pool_bytes(self) -> int:
         return self.scratch_bytes + sum(count * self.page_bytes[kind] for kind, count in self.pages.items())
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.free_bytes - self.pool_bytes - self.table_bytes
 
     @property
     def table_width(self) -> int:
@@ -201,8 +213,9 @@ class Capacity:
         slides = kind.window is not None and pages >= self._window_pages(kind.window, self.buckets[-1])
         return self.max_length if slides or kind == RECURRENT else min(pages * self.page_size, self.max_length)
 
-    def _pages_that_fit(self, wanted: Mapping[StateKind, int], share: float, free: int) -> dict[StateKind, int]:
+    def _pages_that_fit(self, wanted: Mapping[StateKind, int], share: float) -> dict[StateKind, int]:
         """Recurrent slots take at most half of the memory. The other pools share one cap on their page counts."""
+        free = self.free_bytes
         room = share * (free - self.table_bytes - self.activation_bytes)
         slots = {}
         if RECURRENT in wanted:
@@ -227,6 +240,13 @@ def longest_request(config: InferenceConfig, spec: ModelSpec) -> int:
     if (length := config.max_model_len or positions) > positions:
         raise ConfigError(f"is {length}, but the model has only {positions} positions.", "inference.max_model_len")
     return length
+
+
+def _largest_operand(model: Model) -> int:
+    """Return the bytes of the largest weight that XLA multiplies by. Kernels take experts and packed weights."""
+    weights = named_weights(model)
+    dense = {name for name, weight in weights if "experts" not in weight.axes and not is_stored(weight.get_value())}
+    return max((count * size for name, count, size in shards(model, model.runtime.layout) if name in dense), default=0)
 
 
 def _bytes_per_token(model: Model) -> int:

@@ -2,8 +2,8 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import Any, cast
 
 import jax
@@ -28,6 +28,7 @@ from elm.models.lora import banks_of, with_banks, with_settled_dora
 from elm.parallel.compilation import generation_options
 
 SCORED_AT_ONCE = 64
+_THREADS = 4
 _SMALLEST_IMAGE_STEP = 128
 IDLE = pack_settings(SamplingParams(temperature=0), np.zeros(2, np.uint32), adjusted=False, masked=False)
 
@@ -62,9 +63,6 @@ class Runner:
         self._reads_images = model.description.vision is not None and not drafts
         self._set = jax.jit(_set, donate_argnums=0, out_shardings=whole)
         self._set_slot = jax.jit(_set_slot, donate_argnums=0, out_shardings=whole)
-        self._score = jax.jit(
-            lambda weights, *inputs: score(self._structure.unflatten(weights), *inputs), out_shardings=whole
-        )
         audio = model.description.spec.audio
         self._sources = (
             SourceWriter(self._structure, capacity, self._shardings.pools, audio) if CROSS in pages else None
@@ -75,13 +73,16 @@ class Runner:
     def reset(self) -> None:
         """Allocate new pools. A step that failed may have consumed the donated old ones."""
         self._state: Any = None
-        self._state = jax.tree.map(allocate, self._abstract)
         capacity, put = self.capacity, self.model.runtime.layout.put
         self._page_tables = put(np.zeros((len(self._paged_kinds), capacity.seqs, capacity.table_width), np.int32))
         self._pages_sent = [[0] * capacity.seqs for _ in self._paged_kinds]
         """For each kind and slot, how many entries of its row the device has. A row only grows."""
         self._masks = put(np.zeros((capacity.samples, -(-self._vocab // 32)), np.int32))
         self._unread: deque[tuple[Array, Array]] = deque()
+        # If the pools will leave XLA no room to tune its products, the steps are compiled first.
+        if capacity.tuning_bytes > max(capacity.spare_bytes, 0) and not self.model.runtime.layout.only_compiles:
+            self._compile_steps(capacity.free_bytes)
+        self._state = jax.tree.map(allocate, self._abstract)
 
     def set_weights(self, model: LanguageModel) -> None:
         model = with_banks(model, self._banks)
@@ -94,35 +95,47 @@ class Runner:
 
     @mirrored
     def warm_up(self) -> None:
-        """Compile all but towers and the longer sources. XLA compiles one bucket while Python traces the next."""
-        with ThreadPoolExecutor(4) as threads:
-            kinds = [(bucket, False) for bucket in self.capacity.buckets]
-            kinds += [(bucket, True) for bucket in self._image_buckets() if self._reads_images]
-            compiling = [
-                threads.submit(self._compile, key, self.lower(*key)) for key in kinds if key not in self._programs
-            ]
-            if self.capacity.overlaps:
-                compiling += self._warm_up_sampler(threads)
-        for job in compiling:
-            job.result()
+        """Compile all but towers and the longer sources."""
+        self._compile_steps(self.capacity.spare_bytes)
+        if self.capacity.overlaps:
+            with ThreadPoolExecutor(_THREADS) as threads:
+                list(threads.map(self._compile_sampler, {self._shape(size).samples for size in self.capacity.buckets}))
         self.run([])
-        self.score(np.asarray(self.read()[1]), [0], 0)
+        self.read()
         self._write_slot(0, True, np.zeros((3, _SEEN_AT_ONCE), np.int32))
         self._write_pages(np.zeros((4, _PAGES_AT_ONCE), np.int32))
         self._write_masks(np.zeros((_MASKS_AT_ONCE, 1 + self._masks.shape[1]), np.int32))
         if self._sources is not None:
             self._state = self._state._replace(pools=self._sources.warm_up(self._weights, self._state.pools))
 
-    def _warm_up_sampler(self, threads: ThreadPoolExecutor) -> list[Future[Any]]:
-        def compile_for(count: int) -> None:
-            shapes = (self._vocab, np.float32), (2 + len(IDLE), np.int32), (self.capacity.samples, np.int32)
-            rows = Rows(*(jnp.zeros((count, width), dtype, device=self._whole) for width, dtype in shapes))
-            for stages in STAGE_VARIANTS:
-                reports = sample(rows, self._masks, self._state.slots, Stages(*stages))
-                record.lower(self._state.slots, rows, reports).compile()
+    def _compile_steps(self, room: int) -> None:
+        """XLA compiles one bucket while Python traces the next. Each compile takes `tuning_bytes` of the `room`."""
+        tuning = self.capacity.tuning_bytes
+        with ThreadPoolExecutor(min(max(room // tuning, 1), _THREADS) if tuning else _THREADS) as threads:
+            kinds = [(bucket, False) for bucket in self.capacity.buckets]
+            kinds += [(bucket, True) for bucket in self._image_buckets() if self._reads_images]
+            compiling = [
+                threads.submit(self._compile, key, self.lower(*key)) for key in kinds if key not in self._programs
+            ]
+        for job in compiling:
+            job.result()
+        _ = self._score
 
-        counts = dict.fromkeys(self._shape(bucket).samples for bucket in self.capacity.buckets)
-        return [threads.submit(compile_for, count) for count in counts]
+    def _compile_sampler(self, count: int) -> None:
+        shapes = (self._vocab, np.float32), (2 + len(IDLE), np.int32), (self.capacity.samples, np.int32)
+        rows = Rows(*(jnp.zeros((count, width), dtype, device=self._whole) for width, dtype in shapes))
+        for stages in STAGE_VARIANTS:
+            reports = sample(rows, self._masks, self._state.slots, Stages(*stages))
+            record.lower(self._state.slots, rows, reports).compile()
+
+    @cached_property
+    def _score(self) -> jax.stages.Compiled:
+        def run(weights: PyTree, *inputs: Array) -> Array:
+            return score(self._structure.unflatten(weights), *inputs)
+
+        shapes = (SCORED_AT_ONCE, self.model.description.spec.hidden_size), (SCORED_AT_ONCE,), ()
+        inputs = map(partial(jax.ShapeDtypeStruct, sharding=self._whole), shapes, (np.float32, np.int32, np.bool_))
+        return jax.jit(run, out_shardings=self._whole).lower(self._weights, *inputs).compile()
 
     def lower(self, bucket: int, with_images: bool = False) -> jax.stages.Lowered:
         shape, whole, capacity = self._shape(bucket), self._whole, self.capacity
@@ -133,7 +146,7 @@ class Runner:
             return forward(*inputs, len(masks)) if capacity.overlaps else steps(*inputs, masks, capacity.steps)
 
         flat = jax.ShapeDtypeStruct((shape.size,), np.int32, sharding=whole)
-        options = generation_options(self.model.runtime.layout, bucket)
+        options = generation_options(self.model.runtime.layout, bucket, capacity.tuning_bytes <= capacity.free_bytes)
         compiled = jax.jit(
             run, donate_argnums=1, out_shardings=(self._shardings, whole, whole), compiler_options=options
         )
@@ -230,7 +243,7 @@ class Runner:
         for start in range(0, len(targets), SCORED_AT_ONCE):
             ids = np.array(targets[start : start + SCORED_AT_ONCE], np.int32)
             padding = (0, SCORED_AT_ONCE - len(ids))
-            block = np.pad(hidden[start : start + len(ids)], (padding, (0, 0)))
+            block = np.pad(hidden[start : start + len(ids)].astype(np.float32), (padding, (0, 0)))
             reports = self._score_block(block, np.pad(ids, padding), top)
             scored += [read_report(report, top) for report in reports[: len(ids)]]
         return scored

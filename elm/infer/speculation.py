@@ -81,13 +81,13 @@ def draft_lengths(
 ) -> list[int]:
     """Choose how many of each sequence's guesses to verify, for the most expected tokens in a unit of time.
 
-    The step has `fixed` tokens and `room` for more. Without draft tokens, its dispatch would take `steps` steps.
+    The step has `fixed` tokens and `room` for more. Without draft tokens, the host would be `steps` steps behind.
     """
     cost, plain = capacity.step_cost, capacity.step_cost(capacity.bucket(fixed))
     ranked = [(chance, index) for index, guessed in enumerate(chances) for chance in accumulate(guessed, mul)]
     ranked.sort(key=lambda entry: -entry[0])
     expected = float(len(chances))
-    best, best_rate = 0, expected / (plain + cost.dispatch / steps)
+    best, best_rate = 0, expected / (plain + (0 if capacity.overlaps and steps > 1 else cost.dispatch / steps))
     for count, (chance, _) in enumerate(ranked[:room], 1):
         expected += chance
         extra = cost(capacity.bucket(fixed + count)) - plain + count * _TOKEN_COST

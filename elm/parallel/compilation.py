@@ -80,12 +80,14 @@ def training_options(layout: Layout) -> dict[str, Any]:
     return _usable(options)
 
 
-def generation_options(layout: Layout, tokens: int) -> dict[str, Any]:
-    """On a CPU, keep reductions out of YNNPACK, which takes only large ones and sums them in another order.
-
-    A token's norms would otherwise depend on the draft tokens beside it, and rounded activations amplify that. A step
-    with more tokens than one sequence drafts by default keeps the library, which is faster there.
-    """
+def generation_options(layout: Layout, tokens: int, can_tune: bool) -> dict[str, Any]:
+    """Return XLA's options for the engine's step. `can_tune` is whether a GPU has room to time Triton's products."""
+    if layout.mesh.devices.flat[0].platform == "gpu":
+        # To merge the products of keys and values, XLA would copy their weights out of the stack in every layer.
+        unmerged = {"xla_gpu_dot_merger_threshold_mb": 0}
+        return _usable(unmerged | ({} if can_tune else {"xla_gpu_enable_triton_gemm": False}))
+    # YNNPACK takes only large reductions and sums them in another order. A token's norms would then depend on the draft
+    # tokens beside it, and rounded activations amplify that. A larger step keeps the library, which is faster there.
     only_dots = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     return _usable(only_dots) if layout.platform == "cpu" and tokens <= 16 else {}
 

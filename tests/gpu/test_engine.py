@@ -37,6 +37,11 @@ def test_a_step_never_waits_for_the_host(plan, block):
     assert not re.search(r"= f32\[\d+,512,\S+ copy\(", facts["hlo"])
 
 
+def test_a_decode_step_multiplies_the_weights_where_they_lie(plan):
+    hlo = plan(BLOCKS["attention"], 1, "inference.max_num_batched_tokens=8")["hlo"]
+    assert "gemm_fusion" in hlo and "fusion-start" not in hlo
+
+
 @pytest.mark.parametrize(("by_key", "delta"), [(False, True), (True, True), (False, False)])
 def test_the_recurrence_kernel_equals_the_chunked_form(by_key, delta):
     inputs = sample_step(16, 64, by_key, delta)
@@ -74,12 +79,14 @@ def test_the_sampler_never_waits_and_makes_few_passes_over_the_logits(stages, pa
     assert program.memory_analysis().temp_size_in_bytes < 3.1 * LOGITS_BYTES
 
 
-def test_qwen3_32b_in_bf16_serves_on_one_card_with_the_defaults(plan, tmp_path):
+def test_qwen3_32b_in_bf16_serves_on_one_card_with_the_defaults(plan):
     facts = plan(QWEN3_32B | {"vocab_size": VOCAB}, 1)
     # vLLM fills 90% of the card, of which the weights and the step's scratch memory take as much as here.
     assert facts["fits"] and facts["memory"]["kv_pool"] > 0.9 * 79 * 2**30 - facts["memory"]["weights"] - 1.5e9
     assert facts["memory"]["activations"] > 6 * LOGITS_BYTES
     assert facts["bytes_per_device"] < facts["estimate"] < facts["device_bytes"]
+    # To tune a product in Triton, XLA would need room for a second stack of 16.8 GB.
+    assert "gemm_fusion" not in facts["hlo"]
 
 
 @pytest.mark.parametrize(("layers", "seqs"), [(64, 256), (74, 64)])

@@ -14,6 +14,7 @@ from elm.serve.app import create_app
 from tests.checkpoints import write_llama
 from tests.encoders import write_bert
 from tests.families import random_model, write_config
+from tests.infer.test_overlap import overlapped
 
 pytestmark = pytest.mark.usefixtures("one_device")
 GREEDY = elm.SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
@@ -33,10 +34,10 @@ def write_overflowing(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("more", [(), ("quantization.kv_cache=int8",)])
-def test_only_the_request_that_overflows_fails(tmp_path, more):
+@pytest.mark.parametrize(("more", "overlaps"), [((), False), (("quantization.kv_cache=int8",), False), ((), True)])
+def test_only_the_request_that_overflows_fails(tmp_path, more, overlaps):
     config = elm.load_config(str(write_overflowing(tmp_path)), "loader.dtype=fp16", SETTINGS, *more)
-    engine = elm.build_engine(config)
+    engine = overlapped(elm.build_engine(config)) if overlaps else elm.build_engine(config)
     expected = engine.generate([*START, 25], GREEDY)[0].outputs[0].token_ids
     engine.scheduler.state.reset_prefix_cache()
     # They share a step, and the page of their common start, which the first fills.

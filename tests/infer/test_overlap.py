@@ -120,6 +120,12 @@ def test_it_catches_up_to_draft_tokens(ahead, prompts, continuation, monkeypatch
     assert len(steps) < 20
 
 
+def test_a_draft_model_leaves_the_outputs_alone(engine):
+    model, capacity = engine.runner.model, replace(engine.scheduler.capacity, overlaps=True, steps=1, buckets=(8,))
+    drafting = Engine(model, engine.preprocessor, replace(capacity, draft_tokens=2), draft=model)
+    assert_same(run_workload(drafting, 0), run_workload(engine, 0))
+
+
 def test_an_interruption_drops_the_unread_step(ahead, prompts, continuation, monkeypatch):
     def interrupt():
         raise KeyboardInterrupt
@@ -135,6 +141,15 @@ def test_no_mix_of_sampling_parameters_compiles_after_warm_up(ahead, caplog):
     with jax.log_compiles():
         run_workload(ahead, 20)
     assert "ompil" not in caplog.text
+
+
+@pytest.mark.parametrize(("tuning", "first"), [(10, "allocate"), (10**6, "compile")])
+def test_steps_compile_before_a_pool_that_would_leave_no_room_to_tune_them(shared_engine, monkeypatch, tuning, first):
+    events, capacity = [], shared_engine.scheduler.capacity
+    monkeypatch.setattr(Runner, "_compile", lambda *_: events.append("compile"))
+    monkeypatch.setattr("elm.infer.runner.allocate", lambda _: events.append("allocate"))
+    overlapped(shared_engine, buckets=(8,), free_bytes=capacity.pool_bytes + 1000, tuning_bytes=tuning)
+    assert events[0] == first
 
 
 def test_a_step_of_256_sequences_uploads_under_100_kb(make_engine, tmp_path, monkeypatch):
