@@ -32,7 +32,7 @@ $(PEERS)/.installed: pyproject.toml
 # XLA compiles for a GPU without one, from jax 0.12 on, which needs Python 3.12.
 $(CUDA)/.installed: pyproject.toml | install
 	$(VENV)/bin/uv venv --quiet --clear --python $(CUDA_PYTHON) $(CUDA)
-	$(VENV)/bin/uv pip install --quiet --python $(CUDA) --editable '.[cuda]' pytest pytest-xdist
+	$(VENV)/bin/uv pip install --quiet --python $(CUDA) --editable '.[cuda]' pytest pytest-xdist nvidia-cuda-nvdisasm
 	touch $@
 
 # mergekit pins versions of its own. The merge benchmark runs it as a program.

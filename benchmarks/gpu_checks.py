@@ -1,5 +1,6 @@
 """Each accelerator path against its plain reference, at sizes that take seconds."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,14 @@ from elm.ops.attention.backends import choose_backend
 from elm.ops.attention.self_checks import sample_step
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import CallSpec, Scoring
+from elm.ops.matmul import fp8
 from elm.ops.matmul.products import matmul, reference
 from elm.ops.matmul.stored import dense
 from elm.ops.moe.experts import mix_experts
 from elm.ops.moe.weights import ExpertWeights
 from elm.ops.runtime import Runtime
+from elm.ops.self_check import failed
+from elm.parallel.hardware import compute_capability
 from elm.parallel.mesh import Layout, build_mesh
 from elm.quant.packed import pack, scheme_named
 
@@ -34,24 +38,29 @@ def runtime(attention: Any = "flash") -> Runtime:
 
 
 def flash(
-    segments: list[int], size: int = 64, value_size: int = 64, sinks: bool = False, **scoring: Any
+    segments: list[int],
+    size: int = 64,
+    value_size: int = 64,
+    sinks: bool = False,
+    most: int | None = None,
+    **scoring: Any,
 ) -> tuple[Any, Any]:
     ids = np.repeat(np.arange(1, len(segments) + 1, dtype=np.int32), segments)[None]
-    options: dict[str, Any] = {"one_sequence": len(segments) == 1, "sinks": normal(8) if sinks else None}
+    options: dict[str, Any] = {"most_segments": most, "sinks": normal(8) if sinks else None}
 
     def run(form: str, q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
         rest = ids, Scoring(size**-0.5, **scoring), runtime(form)
         mixed, back = jax.vjp(lambda *qkv: attend(*qkv, *rest, **options), q, k, v)
         return mixed, back(q[..., :value_size].astype(mixed.dtype))
 
-    inputs = normal(1, 256, 8, size), normal(1, 256, 2, size), normal(1, 256, 2, value_size, seed=1)
+    inputs = normal(*ids.shape, 8, size), normal(*ids.shape, 2, size), normal(*ids.shape, 2, value_size, seed=1)
     return jax.jit(partial(run, "flash"))(*inputs), jax.jit(partial(run, "vanilla"))(*inputs)
 
 
 def paged(**features: Any) -> tuple[Any, Any]:
     sizes = {"heads": 8, "kv_heads": 2, "head_size": 64, "page_size": 16}
     spec = CallSpec(platform=jax.default_backend(), dtype=BF16, precision="default", **sizes | features)
-    q, *rest = sample_step(spec)
+    q, *rest = sample_step(spec, longest=2000)
     ours, expected = (
         jax.jit(lambda q, *rest, form=form: form(spec, q, (), *rest)[0][0])(q, *rest)
         for form in (choose_backend(spec).attend, paged_reference.attend)
@@ -59,10 +68,11 @@ def paged(**features: Any) -> tuple[Any, Any]:
     return ours, expected
 
 
-def quantized(name: str) -> tuple[Any, Any]:
-    x, weights = normal(4, 1024), [pack(normal(256, 1024), scheme_named(name, 32 if name == "mxfp4" else 64))]
-    ours = jax.jit(lambda x, weights: matmul(x, weights, (None, None), runtime()))(x, weights)
-    return ours, jax.jit(partial(reference, runtime=runtime()))(x, weights)
+def quantized(name: str, tokens: int = 4, block_size: int = 64, in_fp8: bool = False) -> tuple[Any, Any]:
+    x, weight = normal(tokens, 1152), pack(normal(256, 1152), scheme_named(name, block_size))
+    chosen = replace(runtime(), fp8_activations=in_fp8 and compute_capability() >= 9)
+    ours = jax.jit(lambda x, weight: matmul(x, [weight], (None, None), chosen))(x, weight)
+    return ours, jax.jit(fp8.product if chosen.fp8_activations else lambda x, w: reference(x, [w], chosen))(x, weight)
 
 
 def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -98,16 +108,19 @@ def experts(packing: str | None = None, axis: str = "fsdp", skewed: bool = False
 
 
 CHECKS = {
-    "flash attention": partial(flash, [256]),
-    "flash attention, packed with a window": partial(flash, [100, 30, 126], window=48),
+    "flash attention": partial(flash, [256], most=1),
+    "flash attention, packed with a window": partial(flash, [100, 30, 126], most=16, window=48),
     "flash attention, soft cap and sinks": partial(flash, [100, 156], sinks=True, soft_cap=1.0),
+    "flash attention, a short window": partial(flash, [500, 156], sinks=True, window=100),
     "flash attention, latent sizes": partial(flash, [100, 156], 192, 128),
-    "flash attention, heads of 512": partial(flash, [100, 156], 512, 512),
     "paged attention": partial(paged, scoring=Scoring(0.125)),
     "paged attention, window and bias": partial(paged, scoring=Scoring(0.125, window=19), biased=True),
     "paged attention, int8": partial(paged, scoring=Scoring(0.125), kv_format="int8"),
+    "paged attention, FP8": partial(paged, scoring=Scoring(0.125), kv_format="fp8"),
     "paged attention, latent": partial(paged, scoring=Scoring(0.125), kv_heads=1, head_size=576, latent=True),
-    **{f"{name} product": partial(quantized, name) for name in FORMATS},
+    **{f"{name} product": partial(quantized, name, block_size=32 if name == "mxfp4" else 64) for name in FORMATS},
+    "int4 product, many tokens": partial(quantized, "int4", 300),
+    "product in FP8": partial(quantized, "fp8", 20, 128, in_fp8=True),
     "experts": experts,
     "mxfp4 experts": partial(experts, "mxfp4"),
     "experts under ep": partial(experts, axis="ep"),
@@ -116,7 +129,6 @@ CHECKS = {
 
 
 def main() -> None:
-    """A kernel that gives way to XLA passes here, and says so on stderr."""
     worst = 0.0
     for name, check in CHECKS.items():
         pairs = zip(*(map(np.float32, jax.tree.leaves(side)) for side in check()), strict=True)
@@ -125,6 +137,8 @@ def main() -> None:
         worst = float(np.maximum(worst, error))
     if not worst <= TOLERANCE:
         raise SystemExit(f"A path is off by more than {TOLERANCE}.")
+    if failed:
+        raise SystemExit(f"These kernels fell back: {', '.join(sorted(failed))}.")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ from elm.models.lora import (
 from elm.models.quantizer import LoadingQuantizer, Quantizer, apply_plan, without_simulation
 from elm.ops.native.library import available
 from elm.ops.runtime import DropoutRates, Runtime
-from elm.parallel.hardware import has_bf16_units
+from elm.parallel.hardware import compute_capability, has_bf16_units
 from elm.parallel.mesh import Layout
 from elm.runs.checkpoint import RunStep
 from elm.runs.migration import uses_old_run
@@ -100,7 +100,8 @@ class ModelPlan:
         if not self.config.from_scratch:
             importer = importer_of(description)  # Refuses an unknown packing before the weights download.
             if importer is not None and importer.rounds_activations:
-                notice_once(f"{description.checkpoint.name} also asks for 8-bit activations. elm does not round them.")
+                what = "rounds those of FP8 weights" if self._rounds_to_fp8(description) else "does not round them"
+                notice_once(f"{description.checkpoint.name} also asks for 8-bit activations. elm {what}.")
             if description.adapter is not None:
                 require_own_base(description.adapter, description.checkpoint)
             source = self._stored_weights()
@@ -211,6 +212,13 @@ class ModelPlan:
             set_dropout(model, lora.dropout)
         attach_token_rows(model)
 
+    def _rounds_to_fp8(self, description: Description) -> bool:
+        """FP8 keeps only three bits of an activation, so it is for checkpoints that were made and tested that way."""
+        is_auto = self.quantization is None or self.quantization.activations == "auto"
+        if not (is_auto and self.int8_activations and compute_capability() >= 9):
+            return False
+        return (importer := importer_of(description)) is not None and importer.rounds_activations
+
     def _as_stored(self, description: Description, source: TensorSource | None = None) -> Model:
         loader = self.loader
         assert loader.attention != "auto"
@@ -225,6 +233,7 @@ class ModelPlan:
             self.offload_activations,
             self.dropout,
             self.int8_activations,
+            self._rounds_to_fp8(description),
         )
         model = description.task.model_class(description)(description, runtime)
         model.train_vision = self.train_vision

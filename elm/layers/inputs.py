@@ -16,8 +16,10 @@ States = dict[str, Any]
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class OneSequence:
-    """A promise that each row is one segment, with any padding at its right. It is known when compiling."""
+class Segments:
+    """A promise about the rows that is known when compiling, as `CallSpec.most_segments` describes it."""
+
+    most: int
 
 
 class Patches(NamedTuple):
@@ -49,7 +51,7 @@ class Inputs(NamedTuple):
     """Which of `inference.adapters` applies to each token, counted from 1. The default, 0, is the base."""
     dropout_keys: UInt32[Array, "batch 2"] | None = None
     """A key for each row, so that masks do not depend on the mesh or the microbatches. None turns dropout off."""
-    one_sequence: OneSequence | None = None
+    segments: Segments | None = None
     patches: Patches | None = None
     """Raw patches, which the model's tower turns into `media`."""
 

@@ -19,6 +19,7 @@ from elm.layers.linear import Linear
 from elm.layers.lora import with_adapter_ids, with_lora_dropout
 from elm.layers.state import KVState, StateSpec
 from elm.ops.common import Hidden, T
+from elm.ops.hoisting import hoisting_loop
 from elm.ops.matmul.stored import Indexed, is_stored
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import block_input, block_policy
@@ -101,7 +102,7 @@ class LayerStack(nnx.Module):
         if states is not None:
             apply, carry = self._applier(context), (x, states)
             for section, runs in self._by_section():
-                carry = _run_in_place(apply, section, runs, carry)
+                carry = _run_in_place(apply, section, runs, carry, self.runtime.layout.platform == "gpu")
             return *carry, None
         x, _, load = self._over_rows(x, context, self._shared_kv(x), remat)
         return x, None, load
@@ -128,7 +129,13 @@ class LayerStack(nnx.Module):
     def each_block(self, visit: Callable[[Block, Array, T], T], carry: T) -> T:
         """Call `visit(block, layer, carry)` for every layer in order, without copying its weights."""
         for section, runs in self._by_section():
-            carry = _run_in_place(lambda *arguments: (visit(*arguments), None), section, runs, carry)
+            carry = _run_in_place(
+                lambda *arguments: (visit(*arguments), None),
+                section,
+                runs,
+                carry,
+                self.runtime.layout.platform == "gpu",
+            )
         return carry
 
     def block_at(self, layer: int) -> Block:
@@ -270,8 +277,9 @@ def _point_to(stacks: Stacks, block: Block, layer: Array) -> None:
         linear.in_stack = nnx.data(Indexed(stack, place))
 
 
-def _run_in_place(apply: Callable[..., Any], section: LayerGroup, runs: list[Block], carry: T) -> T:
+def _run_in_place(apply: Callable[..., Any], section: LayerGroup, runs: list[Block], carry: T, on_gpu: bool) -> T:
     """The loops carry the engine's pools, and index the weights. A scan would copy both."""
+    loop: Any = hoisting_loop if on_gpu else jax.lax.fori_loop
 
     def run_period(repeat: Array, carry: T) -> T:
         first = section.start + repeat * sum(section.counts)
@@ -280,11 +288,11 @@ def _run_in_place(apply: Callable[..., Any], section: LayerGroup, runs: list[Blo
             def run_block(offset: Any, carry: T, run: Block = run, count: int = count, first: Array = first) -> T:
                 return apply(_layer_of(run, repeat * count + offset), first + offset, carry)[0]
 
-            carry = run_block(0, carry) if count == 1 else jax.lax.fori_loop(0, count, run_block, carry)
+            carry = run_block(0, carry) if count == 1 else loop(0, count, run_block, carry)
             first += count
         return carry
 
-    return jax.lax.fori_loop(0, section.repeats, run_period, carry)
+    return loop(0, section.repeats, run_period, carry)
 
 
 def _take(rows: np.ndarray, leaf: Any) -> Any:

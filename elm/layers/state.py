@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from elm.ops.attention.kv_cache import kv_head_copies, pool_dtype
+from elm.ops.attention.kv_cache import kv_head_copies, pool_dtype, stored_heads
 from elm.ops.runtime import Runtime
 from elm.parallel.mesh import MeshAxes
 
@@ -66,9 +66,12 @@ class KVState(StateSpec):
 
     def arrays(self, layers: int, pages: int, page_size: int, runtime: Runtime, kv_format: str | None) -> Pool:
         layout = runtime.layout
-        rows = 2 * self.kv_heads * kv_head_copies(self.heads, self.kv_heads, layout.ways("heads"))
-        split = layout.spec(("heads",), (self.heads,))[0]
-        return _pages((layers, pages, page_size, rows, self.head_size), split, runtime, kv_format)
+        split, size = layout.spec(("heads",), (self.heads,))[0], self.head_size
+        ways = layout.ways("heads") if split else 1
+        count = self.kv_heads * kv_head_copies(self.heads, self.kv_heads, ways) // ways
+        if self.kind != CROSS and not kv_format:
+            count, size = stored_heads(layout.platform, count, size)
+        return _pages((layers, pages, page_size, 2 * count * ways, size), split, runtime, kv_format)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Quantizer:
             elif verbose:
                 notice(f"Quantized {len(plan)} layers to {config.dtype}: {was} before, {now} after.")
         if config.activations != "auto":
-            model.set_runtime(int8_activations=config.activations == "int8")
+            model.set_runtime(int8_activations=config.activations == "int8", fp8_activations=False)
             weights = (part.module.weight.get_value() for part in model.parts())
             has_effect = model.runtime.cpu_kernels and any(map(takes_int8, weights))
             if verbose and config.activations == "int8" and not has_effect:

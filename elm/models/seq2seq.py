@@ -13,7 +13,7 @@ from elm.errors import DataError
 from elm.layers.block import BlockSpec
 from elm.layers.dropout import Dropout
 from elm.layers.encoders import AudioEmbedding
-from elm.layers.inputs import Context, Inputs, OneSequence, States
+from elm.layers.inputs import Context, Inputs, States
 from elm.layers.linear import Embedding, Linear, scaled
 from elm.layers.spec import HeadSpec, ModelSpec, RelativeBiasSpec
 from elm.layers.stack import LayerStack, pool_layers
@@ -187,7 +187,7 @@ class SpeechToText(EncoderDecoder):
     def as_source(self, features: Float[Array, "batch mel frames"]) -> Inputs:
         """Wrap the spectrogram as the `media` of a row without padding."""
         ones = jnp.ones((len(features), self.audio.positions), jnp.int32)
-        return Inputs(0 * ones, ones.cumsum(1) - 1, ones, media=features, one_sequence=OneSequence())
+        return Inputs(0 * ones, ones.cumsum(1) - 1, ones, media=features)
 
     def embed_source(self, source: Inputs) -> jax.Array:
         assert source.media is not None

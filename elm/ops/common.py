@@ -29,3 +29,8 @@ def locate_tokens(
     tokens, ends = jnp.arange(count), query_starts[1:]
     seqs = (tokens[:, None] >= ends[:-1]).sum(-1)
     return seqs, jnp.where(tokens < ends[-1], lengths[seqs] - ends[seqs] + tokens, -1)
+
+
+def starts(sizes: Array, axis: int = 0) -> Array:
+    """Return the offsets of consecutive runs: an exclusive cumulative sum."""
+    return sizes.cumsum(axis) - sizes

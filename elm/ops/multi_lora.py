@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from elm.ops.common import contract
+from elm.ops.common import contract, starts
 from elm.ops.matmul.stored import Indexed, dense
-from elm.ops.moe.groups import Groups, Tiling, starts
+from elm.ops.moe.groups import Groups, Tiling
 from elm.ops.native.library import kernel
 from elm.ops.runtime import Runtime
 

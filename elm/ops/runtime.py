@@ -44,6 +44,8 @@ class Runtime:
     dropout: DropoutRates = DropoutRates()
     int8_activations: bool = False
     """Whether the CPU kernels round the inputs of packed weights, and multiply in integers."""
+    fp8_activations: bool = False
+    """Whether a GPU rounds the inputs of FP8 weights, and multiplies in FP8."""
 
     @property
     def cpu_kernels(self) -> bool:

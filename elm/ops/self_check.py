@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,7 +14,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from elm.console import notice_once
-from elm.parallel.hardware import compile_targets
+from elm.parallel.hardware import compile_targets, compute_capability
+from elm.quant.format import E8M0
+from elm.quant.packed import Packed
+
+failed: set[str] = set()
+"""The names of the kernels that have failed in this process."""
+
+
+def has_mosaic_gpu() -> bool:
+    """Whether elm's own GPU kernels can run. Before jax 0.12, Mosaic GPU has no stores for cards older than Hopper."""
+    return compute_capability() >= (8 if jax.__version_info__ >= (0, 12) else 9) and jax.__version_info__ >= (0, 11)
 
 
 def self_check(
@@ -58,6 +69,17 @@ def noise(seed: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return (math.sqrt(2) * jax.lax.erf_inv(((mixed >> 16) + 0.5) / 2**15 - 1)).astype(dtype)
 
 
+def noisy_weight(seed: Array, like: Any) -> Any:
+    """Make a weight with the shapes of `like`, which may be packed."""
+    if not isinstance(like, Packed):
+        return noise(seed, like.shape, like.dtype)
+    codes, scales = noise(seed, like.codes.shape, jnp.uint8), noise(seed + 1, like.scales.shape, like.scales.dtype)
+    scales = 124 + (scales & 3) if like.scheme.scale_dtype == E8M0 else scales
+    zeros = None if like.zeros is None else (noise(seed + 2, scales.shape, jnp.int8) & 3).astype(like.zeros.dtype)
+    # E4M3 has no number at the codes 127 and 255.
+    return replace(like, codes=jnp.where(codes & 127 == 127, 0, codes), scales=scales, zeros=zeros)
+
+
 def free_bytes() -> int:
     """Return the free memory of this process's first device, or 0 if JAX does not report it."""
     memory = jax.local_devices()[0].memory_stats() or {}
@@ -69,6 +91,7 @@ def _succeeds(name: str, check: Callable[[], None]) -> bool:
     with ThreadPoolExecutor(1) as thread:
         failure = thread.submit(copy_context().run, check).exception()
     if failure is not None:
+        failed.add(name)
         cause = (str(failure).strip() or type(failure).__name__).splitlines()[0][:200].rstrip(".")
         notice_once(f"The {name} kernel failed its self-check, so a slower form takes its place: {cause}.")
     return failure is None

@@ -85,12 +85,6 @@ class _Instruction(NamedTuple):
         return self.find(r'op_name="([^"]*)"')
 
 
-class _Step(NamedTuple):
-    instruction: _Instruction
-    times: float
-    is_fused: bool
-
-
 def count_work(hlo: str, devices: int) -> Work:
     """Each branch of a conditional counts. A loop counts once if neither XLA nor a `trips_scope` knows its trips."""
     entry = re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0]
@@ -105,7 +99,7 @@ def count_work(hlo: str, devices: int) -> Work:
         work.stand_ins.update(re.findall(r"stand_in=([^/();]+)", scope))
         if kind == "conditional" or (kind == "while" and "known_trip_count" not in instruction.attributes):
             work.host_waits[scope] += round(count)
-        if not is_fused and kind not in _WITHOUT_KERNEL:
+        if not (is_fused or kind in _WITHOUT_KERNEL or kind.endswith("-done")):
             work.moved_bytes += count * _moved_bytes(instruction, computations)
             work.launches += count
         if kind in (*_RING_PASSES, "collective-permute"):
@@ -134,9 +128,9 @@ def _numbers(text: str) -> tuple[int, ...]:
 
 def _executed(
     computations: dict[str, list[_Instruction]], name: str, count: float, is_fused: bool = False
-) -> Iterator[_Step]:
+) -> Iterator[tuple[_Instruction, float, bool]]:
     for instruction in computations[name]:
-        yield _Step(instruction, count, is_fused)
+        yield instruction, count, is_fused
         if instruction.opcode.endswith(("-done", "-update")):
             continue
         branches = re.findall(r"%([^\s,]+)", instruction.find(r"branch_computations=\{(.*?)\}"))
@@ -155,14 +149,14 @@ def _trips(instruction: _Instruction) -> float:
 def _moved_bytes(instruction: _Instruction, computations: dict[str, list[_Instruction]]) -> float:
     if instruction.opcode == "custom-call" and (stated := re.findall(r"bytes=(\d+)", instruction.scope)):
         return int(stated[-1])
-    if instruction.opcode != "fusion":
+    if not instruction.opcode.startswith("fusion"):
         operands, results = (sum(x.nbytes for x in side) for side in (instruction.operands, instruction.results))
         if instruction.opcode in _UPDATES:
             return 2 * (operands - results)
         return 2 * results if instruction.opcode in _READS_PART else operands + results
     fused = computations[instruction.find(r"calls=%([^\s,]+)")]
     updates = [inner for inner in fused if inner.opcode in _UPDATES]
-    written = sum(x.nbytes for x in instruction.results) - sum(x.nbytes for inner in updates for x in inner.results)
+    written = sum(x.nbytes for x in fused[-1].results) - sum(x.nbytes for inner in updates for x in inner.results)
     written += sum(x.nbytes for inner in updates for x in inner.operands[1:])
     return max(written, 0) + sum(_read_bytes(inner, fused) for inner in fused if inner.opcode == "parameter")
 

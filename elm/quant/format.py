@@ -73,6 +73,13 @@ def in_units(blocks: Blocks, scales: Array) -> Blocks:
     return blocks / jnp.where(scales == 0, 1, scales)
 
 
+def quantize_rows(rows: Blocks, form: QuantFormat) -> tuple[Array, Float[Array, "..."]]:
+    """Round activations to an 8-bit format's dtype, with a scale that puts a row's largest value on the top level."""
+    rows = rows.astype(jnp.float32)
+    scales = jnp.abs(rows).max(-1) / (127 if form.code_dtype == jnp.int8 else float(jnp.finfo(form.code_dtype).max))
+    return form.round(in_units(rows, scales[..., None])).view(form.code_dtype), scales
+
+
 def _fitted_scale(units: Blocks, importance: Blocks, levels: Blocks) -> tuple[Array, Array]:
     """Return the weighted least-squares scale from `levels` to `units`, and how much of `units` it explains."""
     overlap, norm = ((importance * levels * other).sum(-1, keepdims=True) for other in (units, levels))

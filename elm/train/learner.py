@@ -10,7 +10,9 @@ import numpy as np
 
 from elm.config import TrainerConfig
 from elm.data import Batch
+from elm.layers.inputs import Segments
 from elm.models.base import Model, assign, trained_axes, weights_of, with_weights
+from elm.ops.attention.cudnn import MOST_SEGMENTS
 from elm.parallel.compilation import training_options
 from elm.runs.store import RunStore, run_layers
 from elm.train.auxiliary import DeviceBatch
@@ -57,14 +59,16 @@ class Learner:
     def train(self, batch: Batch, step: int, rate: float) -> dict[str, jax.Array]:
         key = jax.random.fold_in(jax.random.key(self._config.seed), step)
         microbatches = self._microbatches(batch, step)
-        state, metrics = self._train(self.state, self._frozen, microbatches, np.float32(rate), key, self._constants)
+        state, metrics = self._train(
+            self.state, self._frozen, microbatches, np.float32(rate), key, self._constants_for(batch)
+        )
         self._set_state(state)
         return metrics
 
     def compile(self, batch: Batch) -> jax.stages.Compiled:
         """Compile the program that `train` would run. The weights may be abstract."""
-        inputs = self._microbatches(batch, 0), np.float32(0), jax.eval_shape(jax.random.key, 0), self._constants
-        return self._train.lower(self.abstract, self._frozen, *inputs).compile()
+        inputs = self._microbatches(batch, 0), np.float32(0), jax.eval_shape(jax.random.key, 0)
+        return self._train.lower(self.abstract, self._frozen, *inputs, self._constants_for(batch)).compile()
 
     def is_finite(self) -> bool:
         return bool(_all_finite(self.state.weights))
@@ -75,6 +79,15 @@ class Learner:
     def _microbatches(self, batch: Batch, step: int) -> DeviceBatch:
         batch = batch | dropout_keys(self._config, batch, step)
         return to_devices(batch, self.objective.packs_step, self._config, self.model)
+
+    def _constants_for(self, batch: Batch) -> dict[str, Any]:
+        """cuDNN needs a bound on a row's segments. A step that exceeds it runs a second program, without cuDNN."""
+        if self.objective.prepares or self.model.runtime.layout.platform != "gpu":
+            return self._constants
+        if not self._config.packing:
+            return self._constants | {"segments": Segments(1)}
+        runs = np.count_nonzero(np.diff(batch["segment_ids"]), axis=1).max() + 1
+        return self._constants | ({"segments": Segments(MOST_SEGMENTS)} if runs <= MOST_SEGMENTS else {})
 
     def _set_state(self, state: TrainState) -> None:
         self.state = state

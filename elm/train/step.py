@@ -10,7 +10,6 @@ import optax
 from jax import Array
 
 from elm.config import TrainerConfig
-from elm.layers.inputs import OneSequence
 from elm.models.base import Model, Weights, with_weights
 from elm.ops.scopes import trips_scope
 from elm.parallel.mesh import Layout
@@ -75,8 +74,6 @@ class Step:
         constants: dict[str, Any],
     ) -> tuple[TrainState, dict[str, Array]]:
         """`frozen` is the model without the weights that train. `constants` join the batch of each microbatch."""
-        if not (self.config.packing or self.objective.prepares):
-            constants = constants | {"one_sequence": OneSequence()}
         weight = jax.vmap(self.objective.weight)(microbatches).sum().clip(1)
         scale = 1.0 if state.loss_scale is None else state.loss_scale.value
 

@@ -40,3 +40,19 @@ def test_collectives_count_the_bytes_that_a_ring_sends():
     work = work_of(jax.shard_map(exchange, mesh=mesh, in_specs=split, out_specs=split), np.ones(800, "f4"))
     # The gathered array has 1,600 bytes.
     assert work.bytes_by_collective == {"all-gather": 1200, "all-reduce": 1600, "reduce-scatter": 1200}
+
+
+def test_a_branch_and_a_loop_of_unknown_count_wait_for_the_host():
+    def function(x, count):
+        x = jax.lax.fori_loop(0, 5, lambda _, x: jax.lax.cond(x[0, 0] > 0, lambda: x @ x, lambda: jnp.sort(x)), x)
+        return jax.lax.fori_loop(0, count, lambda _, x: x @ x, x)
+
+    assert sorted(work_of(function, np.ones((256, 256), "f4"), 2).host_waits.values()) == [1, 5]
+
+
+def test_only_the_slices_that_are_read_or_written_count_as_traffic():
+    def function(stack, layer):
+        return stack.at[layer].set(jnp.sin(stack[layer + 1]))
+
+    lowered = jax.jit(function, donate_argnums=0).lower(np.ones((100, 1000), "f4"), 2)
+    assert 2 * 4000 <= count_work(lowered.compile().as_text(), 1).moved_bytes < 6 * 4000

@@ -148,7 +148,7 @@ class QuantizationConfig(Section):
     use_kernel: bool = True
     """Multiply packed weights directly with a kernel. False dequantizes them with XLA."""
     activations: Annotated[Literal["auto", "exact", "int8"], word()] = "auto"
-    """The input precision of the quantized CPU kernels. `auto` is int8, but exact in training and with fp32."""
+    """The inputs of packed weights. `auto` is int8 on a CPU and FP8 for FP8 checkpoints, but exact in training."""
     rounding: Annotated[Literal["auto", "nearest"], word()] = "auto"
     """`auto` fits `int4` to a decoder's activations on random tokens. `nearest` rounds it as training does."""
     calibration: CalibrationConfig | None = None

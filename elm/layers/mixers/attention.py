@@ -138,13 +138,15 @@ class Attention(nnx.Module):
             options["ends"] = ends[0] if isinstance(state, KVCache) else ends
         if isinstance(state, KVCache):
             rows, layer = tuple(part[0] for part in new), context.pool_layers[spec.state.key]
-            output, state = attend_paged(q[0], rows, state, layer, spec.scoring, self.runtime, **options)
+            output, state = attend_paged(
+                q[0], rows, state, layer, spec.scoring, self.runtime, kv_heads=spec.kv_heads, **options
+            )
         else:
             k, v = new or state
             segment_ids, scoring = spec.scoring.with_chunks_as_segments(inputs.segment_ids, inputs.positions)
-            one_sequence = inputs.one_sequence is not None and not spec.chunked
+            most = None if inputs.segments is None or spec.chunked else inputs.segments.most
             options["dropout"] = attention_dropout(q, k, context, self.runtime)
-            output = attend(q, k, v, segment_ids, scoring, self.runtime, one_sequence=one_sequence, **options)
+            output = attend(q, k, v, segment_ids, scoring, self.runtime, most_segments=most, **options)
             state = None if state is None else (k, v)
         if spec.output_gate:
             output = output * jax.nn.sigmoid(gate.astype(jnp.float32))
@@ -208,7 +210,13 @@ class CrossAttention(Attention):
         q, scoring, shared = self.heads(self.q_proj(x)), self.spec.scoring, context.shared
         if state is not None:
             output, state = attend_paged(
-                q[0], (), state, context.pool_layers[self.spec.state.key], scoring, self.runtime
+                q[0],
+                (),
+                state,
+                context.pool_layers[self.spec.state.key],
+                scoring,
+                self.runtime,
+                kv_heads=self.spec.kv_heads,
             )
         else:
             assert shared.encoded is not None

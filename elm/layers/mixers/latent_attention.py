@@ -96,7 +96,9 @@ class LatentAttention(nnx.Module):
             to_keys, to_values = jnp.split(expansion, [spec.nope_size], axis=1)
             q = jnp.concatenate([self._product("htn,hnr->thr", q_nope[0], to_keys), q_rope[0]], axis=-1)
             rows = jnp.concatenate([latent[0, :, None], k_rope[0]], axis=-1)
-            output, state = attend_paged(q, (rows,), state, context.pool_layers[spec.state.key], scoring, self.runtime)
+            output, state = attend_paged(
+                q, (rows,), state, context.pool_layers[spec.state.key], scoring, self.runtime, kv_heads=1
+            )
             output = self._product("htr,hvr->thv", output[..., : spec.kv_rank], to_values)
         return self.o_proj(output.reshape(*x.shape[:2], -1)), state
 

@@ -1,38 +1,64 @@
-"""Flash attention through cuDNN on NVIDIA GPUs, for rows that are one sequence each."""
+"""Flash attention through cuDNN on NVIDIA GPUs."""
 
+import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from elm.ops.attention.spec import BACKWARD_FLOPS_RATIO, NO_WINDOW, Attended, CallSpec, Mask, pad_tokens
+from elm.ops.common import Ids
 from elm.ops.scopes import flops_scope, keep_residual, stand_in_scope
 from elm.parallel.hardware import compute_capability
 
+# The packed form sizes its buffers by a fixed number of segments in a row.
+MOST_SEGMENTS = 16
+_MOST_WORKSPACE_BYTES = 2**32
 # XLA compiles calls only to handlers that it has. Any one will do, since the program never runs.
 _HANDLER = "cu_threefry2x32_ffi"
 
 
 def supports(spec: CallSpec) -> bool:
-    # Its packed form sizes its buffers by a fixed number of segments, and a row may have any number.
-    if not (spec.platform == "gpu" and spec.flash and spec.one_sequence and spec.same_tokens):
+    if not (spec.platform == "gpu" and spec.flash and spec.most_segments and spec.same_tokens):
         return False
     # JAX gives cuDNN's log-sum-exp no gradient.
     plain = spec.scoring.causal and spec.scoring.soft_cap is None and not (spec.biased or spec.needs_lse)
     fits = spec.head_size % 8 == 0 and spec.head_size <= (256 if compute_capability() >= 9 else 128)
-    return plain and fits and spec.dtype.itemsize == 2 and spec.value_size in (None, spec.head_size)
+    workspace = 4 * math.prod(_workspace(spec))
+    has_form = compute_capability() >= (8 if spec.most_segments == 1 else 9)
+    same_sizes = spec.value_size in (None, spec.head_size)
+    has_room = spec.most_segments == 1 or workspace <= _MOST_WORKSPACE_BYTES
+    return plain and fits and has_form and has_room and spec.dtype.itemsize == 2 and same_sizes
 
 
-def attend(spec: CallSpec, q: Array, k: Array, v: Array, _: Mask) -> Attended:
-    """The padding comes last, where a causal mask hides it."""
-    padded = (pad_tokens(x.astype(spec.dtype), 128) for x in (q, k, v))
-    reach = None if spec.scoring.window == NO_WINDOW else (spec.scoring.window - 1, 0)
+def _workspace(spec: CallSpec) -> tuple[int, ...]:
+    """cuDNN sums dq in fp32, and has dk and dv for each query head. Each segment may take a whole row's room."""
+    return 2, spec.rows * (spec.most_segments or 1), spec.queries, spec.heads, spec.head_size
+
+
+def attend(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
+    """The padding comes last, where a causal mask hides it. JAX's public function has no packed form."""
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    options: dict[str, Any] = {"mask_type": MaskType.CAUSAL}
+    if spec.most_segments and spec.most_segments > 1:
+        offsets, lengths = runs(pad_tokens(mask.segment_ids, 128, "edge"), spec.most_segments)
+        options = {"q_offsets": offsets, "kv_offsets": offsets, "q_seqlen": lengths, "kv_seqlen": lengths}
+        options["mask_type"] = MaskType.PADDING_CAUSAL
+    options["sliding_window_length"] = None if spec.scoring.window == NO_WINDOW else spec.scoring.window
+    queries, k, v = (pad_tokens(x.astype(spec.dtype), 128) for x in (q, k, v))
     with flops_scope(spec.forward_flops()):
-        output = jax.nn.dot_product_attention(
-            *padded, scale=spec.scoring.scale, is_causal=True, local_window_size=reach, implementation="cudnn"
-        )
+        output = dot_product_attention(queries, k, v, scale=spec.scoring.scale, **options)
     return output[:, : q.shape[1]], None
+
+
+def runs(segment_ids: Ids, most: int) -> tuple[Int[Array, "batch most+1"], Int[Array, "batch most"]]:
+    """Return where each run of equal ids begins and its length, and -1 after the last. Padding is a run too."""
+    numbers = (jnp.diff(segment_ids, prepend=segment_ids[:, :1]) != 0).cumsum(1)
+    lengths = (numbers[:, None] == jnp.arange(most + 1)[:, None]).sum(-1)
+    return jnp.where(lengths > 0, lengths.cumsum(1) - lengths, -1), jnp.where(lengths > 0, lengths, -1)[:, :most]
 
 
 def attend_stand_in(spec: CallSpec, q: Array, k: Array, v: Array, _: Mask) -> Attended:
@@ -52,9 +78,7 @@ def _forward(spec: CallSpec, q: Array, k: Array, v: Array) -> tuple[Array, tuple
 
 
 def _backward(spec: CallSpec, saved: tuple[Array, ...], d_output: Array) -> tuple[Array, ...]:
-    q = saved[0]
-    # cuDNN sums dq in fp32, and has dk and dv for each query head.
-    workspace = jax.ShapeDtypeStruct((2, *q.shape), jnp.float32)
+    workspace = jax.ShapeDtypeStruct(_workspace(spec), jnp.float32)
     return tuple(_call(BACKWARD_FLOPS_RATIO * spec.forward_flops(), (*saved[:3], workspace), *saved, d_output)[:3])
 
 

@@ -1,4 +1,4 @@
-"""The paged KV cache: how a step writes and reads it, and how a kernel groups the step's queries."""
+"""The paged KV cache, and how a step writes and reads it."""
 
 import math
 from typing import NamedTuple
@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from elm.ops.attention.spec import Attended, CallSpec
 from elm.ops.common import StepHeads, locate_tokens
 from elm.ops.runtime import Runtime
-from elm.quant.format import FORMATS, in_units
+from elm.quant.format import FORMATS, quantize_rows
 
 # What a step adds to the pool: keys and values, a latent alone, or nothing where another layer has written.
 NewRows = tuple[Float[Array, "tokens kv_heads dim"], ...]
@@ -45,16 +44,53 @@ def pool_dtype(runtime: Runtime, kv_format: str | None) -> np.dtype:
     return np.dtype(f"u{dtype.itemsize}") if as_bits else dtype
 
 
-def quantize_rows(rows: Array, kv_format: str) -> tuple[Array, Array]:
-    """Return the rows in the format's dtype, and a scale for each, which puts its largest value on the top level."""
-    form, rows = FORMATS[kv_format], rows.astype(jnp.float32)
-    scales = jnp.abs(rows).max(-1) / (127 if kv_format == "int8" else float(jnp.finfo(form.code_dtype).max))
-    return form.round(in_units(rows, scales[..., None])).view(form.code_dtype), scales
-
-
 def kv_head_copies(heads: int, kv_heads: int, ways: int) -> int:
     """Return how often to repeat each KV head, so that every device has those of its query heads."""
     return 1 if heads % ways else math.lcm(kv_heads, ways) // kv_heads
+
+
+def stored_heads(platform: str, kv_heads: int, size: int) -> tuple[int, int]:
+    """Return the count and the size of one device's heads in the pool.
+
+    A TPU's kernel needs heads of a multiple of 128, and 1, 2, 4 or a multiple of 8 of them. Small heads share one.
+    """
+    if platform != "tpu":
+        return kv_heads, size
+    width = size + -size % 128
+    count = -(-kv_heads // (width // size))
+    return count + -count % min(1 << (count - 1).bit_length(), 8), width
+
+
+class StoredHeads(NamedTuple):
+    """Converts between a model's heads and those that `stored_heads` gives. Each query is zero outside its own part."""
+
+    kv_heads: int
+    size: int
+    places: int
+    width: int
+
+    def rows(self, x: Float[Array, "tokens kv_heads size"]) -> Float[Array, "tokens places width"]:
+        joined = self.padded(x, 1).reshape(len(x), self.places, -1)
+        return jnp.pad(joined, ((0, 0), (0, 0), (0, self.width - joined.shape[2])))
+
+    def queries(self, q: StepHeads) -> StepHeads:
+        padded = self.padded(q, 1)
+        parts = (padded[:, :, None] * self._is_own(padded)).reshape(*padded.shape[:2], -1)
+        return jnp.pad(parts, ((0, 0), (0, 0), (0, self.width - parts.shape[2])))
+
+    def outputs(self, output: StepHeads) -> StepHeads:
+        parts = output[..., : self.width // self.size * self.size].reshape(*output.shape[:2], -1, self.size)
+        return jnp.where(self._is_own(output), parts, 0).sum(2)
+
+    def padded(self, x: Array, axis: int) -> Array:
+        """Add zeros for the heads that fill the pool's last places."""
+        extra = x.shape[axis] // self.kv_heads * (self.places * (self.width // self.size) - self.kv_heads)
+        return jnp.pad(x, [(0, extra * (index == axis)) for index in range(x.ndim)])
+
+    def _is_own(self, padded: StepHeads) -> np.ndarray:
+        together = self.width // self.size
+        group = padded.shape[1] // (self.places * together)
+        return (np.arange(padded.shape[1])[:, None] // group % together == np.arange(together))[..., None]
 
 
 def write(cache: KVCache, layer: Int[Array, ""], new: NewRows, dtype: np.dtype) -> KVCache:
@@ -70,7 +106,7 @@ def write(cache: KVCache, layer: Int[Array, ""], new: NewRows, dtype: np.dtype) 
     )
     rows = jnp.stack(new, axis=2).reshape(len(seqs), *cache.pool.shape[3:]).astype(dtype)
     if cache.scales is not None:
-        rows, scales = quantize_rows(rows, str(cache.format))
+        rows, scales = quantize_rows(rows, FORMATS[str(cache.format)])
         cache = cache._replace(scales=cache.scales.at[place].set(scales, mode="drop"))
     rows = jax.lax.bitcast_convert_type(rows, cache.pool.dtype)
     return cache._replace(pool=cache.pool.at[place].set(rows, mode="drop"))
@@ -87,44 +123,3 @@ def gather(cache: KVCache, index: tuple[Array, ...], dtype: np.dtype, mode: str 
     if cache.scales is None:
         return jax.lax.bitcast_convert_type(rows, dtype)
     return (FORMATS[str(cache.format)].decode(rows) * cache.scales[index][..., None]).astype(dtype)
-
-
-class QueryBlocks:
-    """A step's queries in blocks for a paged kernel. A block has one sequence's tokens, times one group's heads."""
-
-    def __init__(self, spec: CallSpec, cache: KVCache, count: int, rows: int) -> None:
-        self._spec, self._cache, self._count, self._rows = spec, cache, count, rows
-        self._group = spec.heads // spec.kv_heads
-        self._tokens = tokens = rows // self._group
-        blocks = jnp.arange(min(count, count // tokens + len(cache.kv_lengths)))
-        per_seq = -(-jnp.diff(cache.query_starts) // tokens)
-        self._first_block = per_seq.cumsum() - per_seq
-        self.seq = (blocks[:, None] >= self._first_block[1:]).sum(-1)
-        self._start = cache.query_starts[self.seq] + (blocks - self._first_block[self.seq]) * tokens
-        end, length = cache.query_starts[self.seq + 1], cache.kv_lengths[self.seq]
-        used = self._start < end
-        self.position = (length - end + self._start if spec.scoring.causal else length - 1) * used
-        """The position of each block's first token."""
-        self.stop = jnp.minimum(self.position + tokens, length) * used
-        """The key after the last that a block sees. A block without tokens sees none."""
-        positions = self.position[:, None] + jnp.arange(rows) // self._group * spec.scoring.causal
-        self.spans = spec.scoring.first_key(positions), positions + 1
-        """The keys that each row of each block sees."""
-
-    def gather(self, q: StepHeads) -> Float[Array, "blocks kv_heads rows dim"]:
-        q = q[(self._start[:, None] + jnp.arange(self._tokens)).clip(max=self._count - 1)]
-        q = q.reshape(*q.shape[:2], self._spec.kv_heads, self._group, -1).swapaxes(1, 2)
-        q = q.reshape(*q.shape[:2], self._tokens * self._group, -1)
-        return jnp.pad(q, ((0, 0), (0, 0), (0, self._rows - q.shape[2]), (0, 0)))
-
-    def by_token(self, output: Float[Array, "blocks kv_heads rows dim"], lse: Array) -> Attended:
-        """Undo `gather`. Padding gets zeros."""
-        seqs, positions = locate_tokens(self._cache.query_starts, self._cache.kv_lengths, self._count)
-        blocks, places = jnp.divmod(jnp.arange(self._count) - self._cache.query_starts[seqs], self._tokens)
-
-        def undo(x: Array) -> Array:
-            x = x[:, :, : self._tokens * self._group].reshape(*x.shape[:2], self._tokens, self._group, -1)
-            x = x[self._first_block[seqs] + blocks, :, places].reshape(self._count, self._spec.heads, -1)
-            return jnp.where((positions >= 0)[:, None, None], x, 0)
-
-        return undo(output), undo(lse)[..., 0]

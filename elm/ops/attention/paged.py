@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from elm.ops.attention import xla
 from elm.ops.attention.backends import choose_backend
-from elm.ops.attention.kv_cache import KVCache, NewRows, gather, kv_head_copies, write
+from elm.ops.attention.kv_cache import KVCache, NewRows, StoredHeads, gather, kv_head_copies, write
 from elm.ops.attention.spec import NO_WINDOW, Attended, CallSpec, Mask, Scoring, with_sinks
 from elm.ops.common import Ids, StepHeads, TokenMask, locate_tokens
 from elm.ops.runtime import Runtime
@@ -54,6 +54,7 @@ def attend_paged(
     scoring: Scoring,
     runtime: Runtime,
     *,
+    kv_heads: int,
     sinks: Float[Array, "heads"] | None = None,
     bias: Float[Array, "heads distances"] | None = None,
     ends: Int[Array, "tokens"] | None = None,
@@ -64,12 +65,20 @@ def attend_paged(
     With `ends`, each token also sees the step's later tokens up to there.
     """
     layout = runtime.layout
-    latent = cache.pool.shape[3] == 1
+    latent, all_heads = cache.pool.shape[3] == 1, q.shape[1]
+    copies = 1 if latent else kv_head_copies(all_heads, kv_heads, layout.ways("heads"))
 
     def attend_shard(
         q: Array, new: NewRows, cache: KVCache, layer: Array, *optional: Array | None
     ) -> tuple[Array, KVCache]:
-        sinks, bias, ends = optional
+        (sinks, bias, ends), (_, count, size) = optional, q.shape
+        stored = StoredHeads(
+            count * kv_heads * copies // all_heads, size, cache.pool.shape[3] // 2, cache.pool.shape[4]
+        )
+        is_padded = not latent and stored[:2] != stored[2:]
+        if is_padded:
+            q, new = stored.queries(q), tuple(map(stored.rows, new))
+            sinks, bias = (None if x is None else stored.padded(x, 0) for x in (sinks, bias))
         spec = CallSpec(
             platform=layout.platform,
             dtype=runtime.dtype,
@@ -92,7 +101,8 @@ def attend_paged(
             attended, cache = backend.attend(spec, q, new, cache, layer, bias)
         if ends is not None:
             attended = with_later_keys(attended, spec, q, cache, layer, ends)
-        return with_sinks(attended, sinks), cache
+        output = with_sinks(attended, sinks)
+        return stored.outputs(output)[:, :count] if is_padded else output, cache
 
     heads, whole = layout.spec((None, "heads", None), q.shape), PartitionSpec()
     by_head = PartitionSpec(heads[1])
@@ -100,8 +110,7 @@ def attend_paged(
     rows, pool = (whole, whole) if latent else (heads, PartitionSpec(None, None, None, heads[1]))
     caches = KVCache(pool, None if cache.scales is None else pool, whole, whole, whole)  # type: ignore[arg-type]
     sharded = layout.on_shards(attend_shard, (heads, rows, caches, whole, by_head, by_head, whole), (heads, caches))
-    if not latent:
-        new = tuple(jnp.repeat(x, kv_head_copies(q.shape[1], x.shape[1], layout.ways("heads")), axis=1) for x in new)
+    new = tuple(jnp.repeat(x, copies, axis=1) for x in new)
     return sharded(q, new, cache, layer, sinks, bias, ends)
 
 

@@ -44,7 +44,7 @@ def passes(name: str, attend: Attend, spec: CallSpec) -> bool:
 def _sample_segments(spec: CallSpec) -> np.ndarray:
     """Make the keys' segment ids. Unless rows are one sequence, the last has three, with padding at both ends."""
     segment_ids, tail = np.ones((spec.rows, spec.keys), np.int32), min(spec.keys, _COMPARED)
-    if not spec.one_sequence:
+    if spec.most_segments != 1:
         segment_ids[-1, : tail // 40] = 0
         segment_ids[-1, spec.keys - tail * 3 // 5 :] = 2
         segment_ids[-1, spec.keys - tail // 4 :] = 3
@@ -83,7 +83,8 @@ def _over_rows(name: str, attend: Attend, spec: CallSpec) -> bool:
 
 def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
     """A second full pool would not fit, so values are compared at the far end of the largest pool that does."""
-    _, sample, layer, bias = sample_step(spec)
+    # The longest sequence takes several tasks.
+    inputs = _, sample, layer, bias = sample_step(spec, longest=600)
     seqs, sample_pages = spec.table_shape[0], math.prod(sample.pool.shape[:2])
 
     def real_step(q: Array, cache: KVCache, layer: Array, bias: Array | None) -> Any:
@@ -113,20 +114,20 @@ def _over_pages(name: str, attend: Attend, spec: CallSpec) -> bool:
         return results if spec.needs_lse else [output for output, _ in results]
 
     kernel = partial(steps, attend, max(pages - sample_pages, 0) // len(sample.pool))
-    return self_check(name, kernel, partial(steps, paged_reference.attend, 0), sample_step(spec), _TOLERANCE)
+    return self_check(name, kernel, partial(steps, paged_reference.attend, 0), inputs, _TOLERANCE)
 
 
-def sample_step(spec: CallSpec) -> tuple[np.ndarray, KVCache, np.int32, np.ndarray | None]:
+def sample_step(spec: CallSpec, longest: int = 150) -> tuple[np.ndarray, KVCache, np.int32, np.ndarray | None]:
     """Make a step's queries, cache, layer and bias, with a decode, two prefills, an idle slot and padding."""
     assert spec.page_size is not None
-    random, per_seq = np.random.default_rng(0), -(-150 // spec.page_size)
+    random, per_seq = np.random.default_rng(0), -(-longest // spec.page_size)
     rows = 1 if spec.latent else 2 * spec.kv_heads
     values = random.normal(size=(2, 4 * per_seq, spec.page_size, rows, spec.head_size))
     pool, scales = values.astype(spec.dtype), None
     if spec.kv_format:
         scales = np.abs(values).max(-1).astype(np.float32) / 127
         pool = (values / scales[..., None]).round().astype(FORMATS[spec.kv_format].code_dtype)
-    integers = random.permutation(4 * per_seq).reshape(4, -1), [150, 70, 5, 0], [0, 1, 41, 46, 46]
+    integers = random.permutation(4 * per_seq).reshape(4, -1), [longest, 70, 5, 0], [0, 1, 41, 46, 46]
     arrays: list[Any] = [pool, scales, *(np.array(table, np.int32) for table in integers)]
     q = random.normal(size=(64, spec.heads, spec.head_size)).astype(spec.dtype)
     bias = random.normal(size=(spec.heads, 9)).astype(np.float32) if spec.biased else None

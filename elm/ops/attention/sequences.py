@@ -24,13 +24,13 @@ def attend(
     sinks: Float[Array, "heads"] | None = None,
     bias: Float[Array, "batch heads queries keys"] | None = None,
     key_segment_ids: Int[Array, "batch keys"] | None = None,
-    one_sequence: bool = False,
+    most_segments: int | None = None,
     ends: Int[Array, "batch queries"] | None = None,
     dropout: Float[Array, "batch heads queries keys"] | None = None,
 ) -> Float[Array, "batch queries heads value_dim"]:
     """Each token sees its own segment, which is contiguous. With `key_segment_ids` the keys are another row's.
 
-    `one_sequence` promises that each row is one segment, with any padding at its right.
+    `most_segments` is a promise, as in `CallSpec`.
     With `ends`, each token sees its segment up to there. `dropout` multiplies the softmax's weights.
     """
     layout = runtime.layout
@@ -54,7 +54,7 @@ def attend(
             queries=q.shape[1],
             keys=k.shape[1],
             same_tokens=key_segment_ids is None and q.shape[1] == k.shape[1],
-            one_sequence=one_sequence,
+            most_segments=most_segments,
         )
         backend = choose_backend(spec) if dropout is None else PLAIN
         with kernel_scope(backend.name):
@@ -66,7 +66,7 @@ def attend(
 
     if ends is not None:
         # Turning `causal` off excludes the kernels that apply their own causal mask.
-        spans, scoring, one_sequence = (spans[0], ends), replace(scoring, causal=False), False
+        spans, scoring = (spans[0], ends), replace(scoring, causal=False)
 
     # Queries are split along the sequence, and each part sees all the keys.
     queries = layout.spec(("batch", "seq", "heads", None), q.shape)

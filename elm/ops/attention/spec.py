@@ -93,8 +93,8 @@ class CallSpec:
     """The number of keys in each row. It differs from `queries` under `sp` and in cross-attention."""
     same_tokens: bool = True
     """Whether a row's queries and keys are the same tokens."""
-    one_sequence: bool = False
-    """Whether each row is known to be one sequence, with any padding at its right."""
+    most_segments: int | None = None
+    """A bound on a row's runs of equal segment ids. With 1, a row is one sequence with any padding at its right."""
 
     page_size: int | None = None
     """This is set if the keys are in a paged KV cache."""

@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from elm.ops.attention.spec import MASKED, Attended, CallSpec, Mask, Scoring, Spans, pad_tokens
+from elm.ops.attention.spec import MASKED, Attended, CallSpec, Mask, Spans, pad_tokens
 from elm.ops.common import T, contract
 from elm.ops.scopes import keep, keep_residual, trips_scope
 
-BLOCK = 128
+
+def _block_size(spec: CallSpec) -> int:
+    """Each turn of a loop is costly on an accelerator."""
+    return 128 if spec.platform == "cpu" else 512
 
 
 def supports_plain(spec: CallSpec) -> bool:
@@ -41,7 +44,7 @@ def supports_blockwise(spec: CallSpec) -> bool:
 
 def attend_blockwise(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
     """Compute flash attention, skipping the blocks that no query can see."""
-    padded = partial(pad_tokens, multiple=BLOCK)
+    padded = partial(pad_tokens, multiple=_block_size(spec))
     q, k, v = (x.astype(spec.dtype) for x in (q, k, v))
     grouped = padded(q).reshape(len(q), -1, spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
     spans = padded(mask.spans[0], mode="edge"), padded(mask.spans[1], mode="edge")
@@ -49,8 +52,8 @@ def attend_blockwise(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -
     return output[:, : q.shape[1]].reshape(q.shape), lse[:, : q.shape[1]].reshape(q.shape[:-1])
 
 
-def _block(x: Array, index: Array) -> Array:
-    return jax.lax.dynamic_slice_in_dim(x, index * BLOCK, BLOCK, axis=1)
+def _block(spec: CallSpec, x: Array, index: Array) -> Array:
+    return jax.lax.dynamic_slice_in_dim(x, index * _block_size(spec), _block_size(spec), axis=1)
 
 
 def _joined(blocks: Array) -> Array:
@@ -58,15 +61,15 @@ def _joined(blocks: Array) -> Array:
 
 
 def _over_key_blocks(spec: CallSpec, spans: Spans, visit: Callable[[Array, T], T], start: T) -> T:
-    first, end = spans[0].min() // BLOCK, -(-spans[1].max() // BLOCK)
-    with trips_scope(max(spec.mean_keys() / BLOCK + spec.scoring.causal / 2, 1)):
+    first, end = spans[0].min() // _block_size(spec), -(-spans[1].max() // _block_size(spec))
+    with trips_scope(max(spec.mean_keys() / _block_size(spec) + spec.scoring.causal / 2, 1)):
         return jax.lax.fori_loop(first, end, visit, start)
 
 
-def _scores(scoring: Scoring, products: Array, spans: Spans, key_block: Array) -> Array:
-    keys = key_block * BLOCK + jnp.arange(BLOCK)
+def _scores(spec: CallSpec, products: Array, spans: Spans, key_block: Array) -> Array:
+    keys = key_block * _block_size(spec) + jnp.arange(_block_size(spec))
     visible = (spans[0][..., None] <= keys) & (keys < spans[1][..., None])
-    return jnp.where(visible[:, :, None, None], scoring(products), MASKED)
+    return jnp.where(visible[:, :, None, None], spec.scoring(products), MASKED)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -76,15 +79,15 @@ def _attend(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tuple
 
 def _forward(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tuple[tuple, tuple]:
     def attend_block(index: Array) -> tuple[Array, Array]:
-        queries, seen = jax.tree.map(partial(_block, index=index), (q, spans))
+        queries, seen = jax.tree.map(partial(_block, spec, index=index), (q, spans))
 
         def add_keys(key_block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             output, total, row_max = sums
-            products = contract("bqhgd,bkhd->bqhgk", queries, _block(k, key_block), spec.precision)
-            scores = _scores(spec.scoring, products, seen, key_block)
+            products = contract("bqhgd,bkhd->bqhgk", queries, _block(spec, k, key_block), spec.precision)
+            scores = _scores(spec, products, seen, key_block)
             new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
             weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
-            added = contract("bqhgk,bkhd->bqhgd", weights.astype(v.dtype), _block(v, key_block), spec.precision)
+            added = contract("bqhgk,bkhd->bqhgd", weights.astype(v.dtype), _block(spec, v, key_block), spec.precision)
             return output * rescale + added, total * rescale + weights.sum(-1, keepdims=True), new_max
 
         column = jnp.zeros((*queries.shape[:-1], 1))
@@ -93,7 +96,8 @@ def _forward(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tupl
         return (output / total).astype(q.dtype), row_max + jnp.log(total)
 
     output, lse = (
-        keep_residual(_joined(x), x.dtype) for x in jax.lax.map(attend_block, jnp.arange(q.shape[1] // BLOCK))
+        keep_residual(_joined(x), x.dtype)
+        for x in jax.lax.map(attend_block, jnp.arange(q.shape[1] // _block_size(spec)))
     )
     return (output, lse), (q, k, v, spans, output, lse)
 
@@ -104,17 +108,19 @@ def _backward(spec: CallSpec, saved: tuple, cotangents: tuple) -> tuple[Array, A
     delta = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True) - d_lse
 
     def add_to_block(total: Array, key_block: Array, part: Array) -> Array:
-        return jax.lax.dynamic_update_slice_in_dim(total, _block(total, key_block) + part, key_block * BLOCK, axis=1)
+        return jax.lax.dynamic_update_slice_in_dim(
+            total, _block(spec, total, key_block) + part, key_block * _block_size(spec), axis=1
+        )
 
     def visit_block(d_kv: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Array]:
         queries, seen, d_out, block_lse, block_delta = jax.tree.map(
-            partial(_block, index=index), (q, spans, d_output, lse, delta)
+            partial(_block, spec, index=index), (q, spans, d_output, lse, delta)
         )
 
         def visit_keys(key_block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            keys, values = _block(k, key_block), _block(v, key_block)
+            keys, values = _block(spec, k, key_block), _block(spec, v, key_block)
             products = contract("bqhgd,bkhd->bqhgk", queries, keys, spec.precision)
-            scores, to_products = jax.vjp(lambda x: _scores(spec.scoring, x, seen, key_block), products)
+            scores, to_products = jax.vjp(lambda x: _scores(spec, x, seen, key_block), products)
             weights = jnp.exp(scores - block_lse)
             d_weights = contract("bqhgd,bkhd->bqhgk", d_out, values, spec.precision)
             d_products = to_products(weights * (d_weights - block_delta))[0].astype(q.dtype)
@@ -126,7 +132,9 @@ def _backward(spec: CallSpec, saved: tuple, cotangents: tuple) -> tuple[Array, A
         dq, dk, dv = _over_key_blocks(spec, seen, visit_keys, (jnp.zeros(queries.shape), *d_kv))
         return (dk, dv), dq
 
-    (dk, dv), dq = jax.lax.scan(visit_block, (jnp.zeros(k.shape), jnp.zeros(v.shape)), jnp.arange(q.shape[1] // BLOCK))
+    (dk, dv), dq = jax.lax.scan(
+        visit_block, (jnp.zeros(k.shape), jnp.zeros(v.shape)), jnp.arange(q.shape[1] // _block_size(spec))
+    )
     return _joined(dq).astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 

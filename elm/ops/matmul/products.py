@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from elm.ops.common import contract
-from elm.ops.matmul import cpu, pallas
+from elm.ops.matmul import accelerator, cpu
 from elm.ops.matmul.stored import (
     Indexed,
     Sliced,
@@ -69,7 +69,7 @@ def _kernel(weights: Sequence[Stored], runtime: Runtime) -> Kernel | None:
     if runtime.cpu_kernels and worthwhile and cpu.encoding(weights[0]):
         return partial(cpu.matmul, in_bf16=runtime.dtype == jnp.bfloat16, in_int8=runtime.int8_activations)
     if runtime.use_kernel and runtime.layout.platform != "cpu" and isinstance(storage(weights[0]), Packed):
-        return partial(pallas.matmul, precision=runtime.precision, platform=runtime.layout.platform)
+        return partial(accelerator.matmul, runtime=runtime)
     return None
 
 

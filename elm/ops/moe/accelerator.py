@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float, Int
 
-from elm.ops.common import T
+from elm.ops.common import T, starts
 from elm.ops.matmul.stored import Indexed, Stored
 from elm.ops.moe.grouped_matmul import choose_tiling, grouped_matmul
-from elm.ops.moe.groups import Groups, Permutation, Tiling, combine, dispatch, sort_by_expert, starts
+from elm.ops.moe.groups import Groups, Permutation, Tiling, combine, dispatch, sort_by_expert
 from elm.ops.moe.weights import Choices, ExpertWeights, Shares, Tokens
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import keep, trips_scope

@@ -1,11 +1,10 @@
 """Multiply each group of rows by its expert's weight on one GPU or TPU, with a kernel if it passes a self-check."""
 
-import math
 from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,37 +12,30 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float
 
-from elm.ops.matmul.stored import Stored, storage
+from elm.ops.matmul.stored import Indexed, Stored, storage
 from elm.ops.moe import loop
-from elm.ops.moe.groups import Groups, Tiling
-from elm.ops.moe.weights import expert_weights
+from elm.ops.moe.groups import Groups, Operation, Tiling
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import flops_scope, kernel_scope
-from elm.ops.self_check import self_check
-from elm.parallel.hardware import compute_capability
-from elm.quant.packed import Packed
+from elm.ops.self_check import has_mosaic_gpu, noise, noisy_weight, self_check
+from elm.ops.tokamax import has_tokamax
+from elm.quant.packed import Packed, Scheme, abstract_packed
 
 _TOLERANCE = 2e-2
-# This is a prime, so that no two rows or experts of a sample are alike.
-_PERIOD = 1_000_003
 
 
 def choose_tiling(weights: Sequence[Stored], balanced_rows: float, runtime: Runtime) -> Tiling:
     """Choose one tiling for all of `weights`. The loop takes any tile size, so a kernel's choice wins."""
-    backend = next(filter(None, (_kernels(weight, runtime) for weight in weights)), loop)
+    backend = next((kernels for weight in weights for kernels in _backends("product", weight, runtime)), loop)
     experts = weights[0].shape[0]
     return Tiling(backend.tile_size(balanced_rows / experts), experts, balanced_rows)
 
 
-def _kernels(weights: Stored, runtime: Runtime) -> ModuleType | None:
-    """Return the module of a kernel that takes these weights, if any. It is imported on use, as Pallas is slow."""
-    stored, platform = storage(weights), runtime.layout.platform
-    if not runtime.use_kernel or isinstance(stored, Packed) or not stored.dtype == runtime.dtype == jnp.bfloat16:
-        return None
-    if platform != "tpu" and int(compute_capability()) != 9:
-        return None
-    kernels = import_module("elm.ops.moe.megablox" if platform == "tpu" else "elm.ops.moe.hopper")
-    return kernels if kernels.supports(*weights.shape[1:]) else None
+def _backends(operation: Operation, weights: Stored, runtime: Runtime) -> list[ModuleType]:
+    """Return the modules whose kernels take these weights, best first. They are imported on use, as Pallas is slow."""
+    found = {"megablox": runtime.layout.platform == "tpu", "tokamax": has_tokamax(), "mosaic": has_mosaic_gpu()}
+    modules = (import_module(f"elm.ops.moe.{name}") for name in found if found[name] and runtime.use_kernel)
+    return [module for module in modules if module.supports(operation, weights, runtime)]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -55,22 +47,25 @@ def grouped_matmul(
 
 
 def _product(x: Array, weights: Stored, groups: Groups, transposed: bool, runtime: Runtime) -> Array:
-    x, kernels = x.astype(runtime.dtype), _kernels(weights, runtime)
-    if kernels and _product_works(kernels, len(x), weights.shape, groups.tiling, transposed, runtime):
-        place = expert_weights(weights, jnp.int32(0))
-        with kernel_scope(kernels.NAME), flops_scope(_flops(weights, groups.tiling)):
-            return kernels.product(x, place.stack, place.layer, groups, transposed)
-    with kernel_scope(loop.NAME):
-        return loop.product(x, weights, groups, transposed, runtime)
+    backend = _choose("input gradient" if transposed else "product", weights, groups.tiling, runtime)
+    with kernel_scope(backend.NAME), flops_scope(_flops(weights, groups.tiling)):
+        return backend.product(x.astype(runtime.dtype), weights, groups, transposed, runtime)
 
 
 def _weight_gradient(dy: Array, x: Array, weights: Array, groups: Groups, runtime: Runtime) -> Array:
-    dy, x, kernels = dy.astype(runtime.dtype), x.astype(runtime.dtype), _kernels(weights, runtime)
-    if kernels and _weight_gradient_works(kernels, len(x), weights.shape, groups.tiling, runtime):
-        with kernel_scope(kernels.NAME), flops_scope(_flops(weights, groups.tiling)):
-            return kernels.weight_gradient(dy, x, groups)
-    with kernel_scope(loop.NAME):
-        return loop.weight_gradient(dy, x, groups, runtime).astype(weights.dtype)
+    backend = _choose("weight gradient", weights, groups.tiling, runtime)
+    with kernel_scope(backend.NAME), flops_scope(_flops(weights, groups.tiling)):
+        gradient = backend.weight_gradient(dy.astype(runtime.dtype), x.astype(runtime.dtype), groups, runtime)
+    return gradient.astype(weights.dtype)
+
+
+def _choose(operation: Operation, weights: Stored, tiling: Tiling, runtime: Runtime) -> ModuleType:
+    stored, is_indexed = storage(weights), isinstance(weights, Indexed)
+    form = stored.scheme if isinstance(stored, Packed) else stored.dtype
+    # Further experts and rows only lengthen a kernel's grid.
+    sample = _Sample(form, weights.shape[1:], is_indexed, tiling.tile)
+    backends = _backends(operation, weights, runtime)
+    return next((kernels for kernels in backends if _works(kernels, operation, sample, runtime)), loop)
 
 
 def _flops(weights: Stored, tiling: Tiling) -> float:
@@ -96,42 +91,29 @@ def _backward(runtime: Runtime, saved: tuple, dy: Array) -> tuple[Array | None, 
 grouped_matmul.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-@cache
-def _product_works(
-    kernels: ModuleType, rows: int, shape: tuple[int, ...], tiling: Tiling, transposed: bool, runtime: Runtime
-) -> bool:
-    groups = _sample_groups(rows, tiling)
-    used = int(groups.sizes.sum())
-
-    def kernel(x: Array, weights: Array, groups: Groups) -> Array:
-        return kernels.product(x, weights, jnp.int32(0), groups, transposed)[:used]
-
-    def reference(x: Array, weights: Array, groups: Groups) -> Array:
-        return loop.product(x, weights, groups, transposed, runtime)[:used]
-
-    inputs = _sample((rows, shape[1 if transposed else 2]), 0), _sample(shape, 1), groups
-    return self_check(kernels.NAME, kernel, reference, inputs, _TOLERANCE)
+class _Sample(NamedTuple):
+    form: Scheme | np.dtype
+    shape: tuple[int, ...]
+    is_indexed: bool
+    tile: int
 
 
 @cache
-def _weight_gradient_works(
-    kernels: ModuleType, rows: int, shape: tuple[int, ...], tiling: Tiling, runtime: Runtime
-) -> bool:
-    def reference(dy: Array, x: Array, groups: Groups) -> Array:
-        return loop.weight_gradient(dy, x, groups, runtime)
+def _works(kernels: ModuleType, operation: Operation, sample: _Sample, runtime: Runtime) -> bool:
+    """Compare with the loop, on uneven groups with an empty one among them, and a tile after the last."""
+    (outputs, inputs), tile, used = sample.shape, sample.tile, 4 * sample.tile
+    shape = *[2] * sample.is_indexed, 3, outputs, inputs
+    form = sample.form
+    like = abstract_packed(shape, form) if isinstance(form, Scheme) else jax.ShapeDtypeStruct(shape, form)
 
-    inputs = _sample((rows, shape[1]), 0), _sample((rows, shape[2]), 1), _sample_groups(rows, tiling)
-    return self_check(f"{kernels.NAME} gradient", kernels.weight_gradient, reference, inputs, _TOLERANCE)
+    def run(backend: ModuleType, seed: Array, groups: Groups) -> Array:
+        x, dy = (noise(seed + width, (used + tile, width), runtime.dtype) for width in (inputs, outputs))
+        if operation == "weight gradient":
+            return backend.weight_gradient(dy, x, groups, runtime)
+        weights, transposed = noisy_weight(seed, like), operation == "input gradient"
+        weights = Indexed(weights, jnp.int32(1)) if sample.is_indexed else weights
+        return backend.product(dy if transposed else x, weights, groups, transposed, runtime)[:used]
 
-
-def _sample_groups(rows: int, tiling: Tiling) -> Groups:
-    """Make uneven groups, with an empty group and an unused tile if there is room for them."""
-    odds = np.arange(tiling.experts) + (tiling.experts == 1)
-    tiles = np.random.default_rng(0).multinomial(max(1, rows // tiling.tile - 1), odds / odds.sum())
-    sizes: Any = (tiles * tiling.tile).astype(np.int32)
-    return Groups(sizes, tiling)
-
-
-def _sample(shape: tuple[int, ...], seed: int) -> np.ndarray:
-    values = np.random.default_rng(seed).normal(size=min(_PERIOD, math.prod(shape)))
-    return np.resize(values.astype(jnp.bfloat16), shape)
+    sizes: Any = np.array([3 * tile, 0, tile], np.int32)
+    arguments = np.uint32(0), Groups(sizes, Tiling(tile, 3, used))
+    return self_check(kernels.NAME, partial(run, kernels), partial(run, loop), arguments, _TOLERANCE)

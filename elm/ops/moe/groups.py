@@ -1,11 +1,17 @@
 """Sort tokens into a group of rows for each expert, and back. Groups are padded, so that a tile has one expert."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
+
+from elm.ops.common import starts
+
+# Comparing all pairs of so few choices is one kernel, and sorting them several.
+_MOST_COMPARED = 2048
+Operation = Literal["product", "input gradient", "weight gradient"]
 
 
 class Tiling(NamedTuple):
@@ -46,11 +52,6 @@ class Groups:
         return (tile_starts[:, None] >= self.sizes.cumsum()).sum(1)
 
 
-def starts(sizes: Array, axis: int = 0) -> Array:
-    """Return the offsets of consecutive runs: an exclusive cumulative sum."""
-    return sizes.cumsum(axis) - sizes
-
-
 class Permutation(NamedTuple):
     """An index out of range stands for padding, or for a choice that has no row."""
 
@@ -67,12 +68,14 @@ def sort_by_expert(choices: Int[Array, "tokens top_k"], tiling: Tiling) -> tuple
     """Return the permutation, and how often each expert was chosen. A choice outside these experts gets no row."""
     count, rows, numbers = tiling.experts, tiling.max_rows(choices.size), jnp.arange(choices.size)
     chosen = jnp.where(choices < 0, count, choices).clip(max=count).ravel()
-    chosen, order = jax.lax.sort_key_val(chosen, numbers)
-    sizes = jnp.bincount(chosen, length=count + 1)[:count]
-    padding_before = starts(tiling.padded(sizes) - sizes)
-    places = numbers + padding_before.at[chosen].get(mode="fill", fill_value=rows)
-    row_of_choice = jnp.zeros_like(numbers).at[order].set(places, unique_indices=True)
-    choice_of_row = jnp.full(rows, choices.size).at[places].set(order, mode="drop", unique_indices=True)
+    sizes = (chosen[:, None] == jnp.arange(count)).sum(0)
+    if choices.size <= _MOST_COMPARED:
+        ranks = ((chosen[:, None] == chosen) & (numbers < numbers[:, None])).sum(1)
+    else:
+        in_order, order = jax.lax.sort_key_val(chosen, numbers)
+        ranks = jnp.zeros_like(numbers).at[order].set(numbers - starts(sizes)[in_order], unique_indices=True)
+    row_of_choice = jnp.where(chosen < count, starts(tiling.padded(sizes))[chosen] + ranks, rows)
+    choice_of_row = jnp.full(rows, choices.size).at[row_of_choice].set(numbers, mode="drop")
     return Permutation(row_of_choice.reshape(choices.shape), choice_of_row), sizes
 
 

@@ -15,6 +15,7 @@ from elm.ops.runtime import Runtime
 from elm.ops.scopes import trips_scope
 
 NAME = "tiled experts"
+_MOST_WASTE = 1.5
 
 
 def tile_size(rows_per_expert: float) -> int:
@@ -55,7 +56,7 @@ def _over_tiles(
     """The last step may overlap the one before. Unless it `repeats` those tiles, they have no owner."""
     experts, outputs, inputs = shape
     owners = groups.owners(rows)
-    # A GPU waits for the host after each step, so small experts go several at a time.
+    # Small experts go several at a time, to fill the device.
     batch = max(1, min(BLOCK_VALUES // (outputs * inputs), experts // 8, len(owners)))
 
     def step(number: Array, total: Array) -> Array:
@@ -66,6 +67,8 @@ def _over_tiles(
 
     if batch == len(owners):
         return visit(0, owners, total)
-    steps = -(-groups.used_tiles // batch)
-    with trips_scope(math.ceil(groups.tiling.balanced_tiles / batch)):
+    most, usual = -(-len(owners) // batch), math.ceil(groups.tiling.balanced_tiles / batch)
+    # If the count of steps depends on the data, a GPU waits for the host after each.
+    steps = most if most <= _MOST_WASTE * usual else -(-groups.used_tiles // batch)
+    with trips_scope(usual):
         return jax.lax.fori_loop(0, steps, step, total)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from elm.ops.attention import backends, cudnn, self_checks, tpu, xla
+from elm.ops.attention import backends, cudnn, self_checks, tokamax, tpu, xla
 from elm.ops.attention.sequences import attend
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Mask, Scoring
 from elm.ops.scopes import block_policy
@@ -31,19 +31,20 @@ def check_on(platform, window, runtime):
 @pytest.mark.parametrize(
     ("changes", "first"),
     [
-        ({"one_sequence": True}, "cuDNN attention"),
-        ({}, "Mosaic GPU attention"),
-        ({"one_sequence": True, "needs_lse": True}, "Mosaic GPU attention"),
-        ({"one_sequence": True, "scoring": Scoring(0.1, soft_cap=30.0)}, "Mosaic GPU attention"),
-        ({"one_sequence": True, "same_tokens": False}, "Mosaic GPU attention"),
-        ({"one_sequence": True, "head_size": 512}, "Mosaic GPU attention"),
-        ({"dtype": np.dtype(np.float32)}, "Triton attention"),
+        ({"most_segments": 1}, "cuDNN attention"),
+        ({"most_segments": 16}, "cuDNN attention"),
+        ({"most_segments": 16, "rows": 1024}, "tokamax attention"),
+        ({}, "tokamax attention"),
+        ({"most_segments": 1, "needs_lse": True}, "tokamax attention"),
+        ({"most_segments": 1, "scoring": Scoring(0.1, soft_cap=30.0)}, "tokamax attention"),
+        ({"most_segments": 1, "same_tokens": False}, "tokamax attention"),
+        ({"head_size": 512}, "blockwise attention"),
+        ({"dtype": np.dtype(np.float32)}, "blockwise attention"),
         ({"biased": True}, "plain attention"),
         ({"flash": False}, "plain attention"),
         ({"platform": "tpu"}, "splash attention"),
         ({"platform": "cpu"}, "CPU attention"),
         ({"platform": "cpu", "head_size": 24}, "blockwise attention"),
-        ({"page_size": 16, "latent": True}, "Mosaic GPU paged attention"),
         ({"page_size": 16, "kv_format": "int8"}, "Triton paged attention"),
         # Pools of 3 and of 5 GiB.
         ({"page_size": 16, "kv_format": "int8", "pool_pages": (3, 2**18)}, "batched XLA paged attention"),
@@ -55,8 +56,9 @@ def check_on(platform, window, runtime):
     ids=str,
 )
 def test_the_first_back_end_that_supports_a_call(monkeypatch, changes, first):
-    for module in (cudnn, backends):
+    for module in (cudnn, tokamax, backends):
         monkeypatch.setattr(module, "compute_capability", lambda: 9)
+    monkeypatch.setattr(tokamax, "has_tokamax", lambda: True)
     assert next(each.name for each in backends.BACKENDS if each.supports(replace(SPEC, **changes))) == first
 
 
@@ -72,8 +74,8 @@ def test_splash_passes_its_self_check_and_attends_in_interpret_mode(monkeypatch,
 
 
 def test_without_a_kernel_the_blockwise_form_takes_over_with_a_notice(capsys, runtime_on):
-    check_on("gpu", NO_WINDOW, runtime_on("bfloat16"))
-    assert "Triton attention kernel failed its self-check" in capsys.readouterr().err
+    check_on("tpu", NO_WINDOW, runtime_on("bfloat16"))
+    assert "splash attention kernel failed its self-check" in capsys.readouterr().err
 
 
 def test_a_self_check_meets_faults_of_long_rows_and_is_not_repeated_for_shorter_ones():
@@ -88,8 +90,14 @@ def test_a_self_check_meets_faults_of_long_rows_and_is_not_repeated_for_shorter_
     assert lengths == [100, 600]
 
 
-@pytest.mark.parametrize("remat", [False, True])
-def test_cudnn_lowers_for_cuda_and_runs_forward_again_only_with_checkpointing(monkeypatch, remat):
+def test_cudnn_gets_each_run_of_a_row_as_a_segment():
+    offsets, lengths = cudnn.runs(np.array([[0, 1, 1, 2, 0, 0], [3, 3, 3, 3, 3, 3]]), 4)
+    assert offsets.tolist() == [[0, 1, 3, 4, -1], [0, -1, -1, -1, -1]]
+    assert lengths.tolist() == [[1, 2, 1, 2], [6, -1, -1, -1]]
+
+
+@pytest.mark.parametrize(("remat", "most"), [(False, 1), (True, 16)])
+def test_cudnn_lowers_for_cuda_and_runs_forward_again_only_with_checkpointing(monkeypatch, remat, most):
     for check, answer in [
         ("check_cudnn_version", 91500),
         ("check_compute_capability", True),
@@ -97,7 +105,7 @@ def test_cudnn_lowers_for_cuda_and_runs_forward_again_only_with_checkpointing(mo
     ]:
         monkeypatch.setattr(f"jax._src.cudnn.fused_attention_stablehlo.{check}", lambda *_, answer=answer: answer)
     q, k = (jax.ShapeDtypeStruct((2, 250, heads, 64), jnp.bfloat16) for heads in (4, 2))
-    spec = replace(SPEC, scoring=Scoring(0.1, window=50), rows=2, queries=250, keys=250, heads=4, head_size=64)
+    spec = replace(SPEC, scoring=Scoring(0.1, window=50), rows=2, most_segments=most)
 
     @partial(jax.checkpoint, policy=block_policy(remat, offload=False))
     def block(*qkv):
@@ -106,6 +114,7 @@ def test_cudnn_lowers_for_cuda_and_runs_forward_again_only_with_checkpointing(mo
     lowered = jax.jit(jax.value_and_grad(block, (0, 1, 2))).trace(q, k, k).lower(lowering_platforms=("cuda",))
     calls = re.findall(r"custom_call @\W*__cudnn\$(\w+)", lowered.as_text())
     assert sorted(calls) == ["fmhaSoftmax"] * (1 + remat) + ["fmhaSoftmaxBackward"]
+    assert set(re.findall(r"max_seg_per_batch\W*(?:22)?\W*(\d+)", lowered.as_text())) == {str(most)}
     # For `elm plan`: two products over the pairs that the causal window leaves.
     pairs = np.minimum(np.arange(250) + 1, 50).sum()
     assert f"flops={2 * 2 * 64 * 2 * 4 * pairs}" in lowered.as_text(debug_info=True)

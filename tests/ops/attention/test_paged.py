@@ -4,10 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from elm.ops.attention import paged_reference
+from elm.layers.state import PAGED, KVState
+from elm.ops.attention import backends, paged_reference
 from elm.ops.attention.kv_cache import KVCache, kv_head_copies, pool_dtype
 from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
+from elm.parallel.hardware import Hardware, assuming
 
 HEADS, SIZE, PAGE, SPARE_PAGE = 4, 16, 8, 80
 PLAIN = {"dtype": "float32", "kv_format": None, "tp": 1, "window": NO_WINDOW, "soft_cap": None, "causal": True}
@@ -54,7 +56,9 @@ def test_ragged_steps_equal_dense_attention(runtime_on, monkeypatch, name, kerne
     table, untouched = random.permutation(SPARE_PAGE).reshape(4, 20), pool[0].tobytes()
     scoring = Scoring(0.25, case.causal, case.soft_cap, case.window, case.chunked)
     extras = {key: value.astype(np.float32) for key in ("sinks", "bias") if (value := getattr(case, key)) is not None}
-    attend = jax.jit(lambda q, new, cache: attend_paged(q, new, cache, 1, scoring, runtime, **extras))
+    attend = jax.jit(
+        lambda q, new, cache: attend_paged(q, new, cache, 1, scoring, runtime, kv_heads=widths[1], **extras)
+    )
     for counts, ends in zip(steps, steps.cumsum(0), strict=True):
         parts = [slice(end - count, end) for count, end in zip(counts, ends, strict=True)]
 
@@ -81,7 +85,7 @@ def test_draft_tokens_have_the_bits_of_single_steps(runtime_on, window):
     def attend(pool, start, end):
         cache = KVCache(pool, None, table, np.array([known + end]), np.array([0, end - start]))
         new = k[start:end], v[start:end]
-        return attend_paged(q[start:end], new, cache, 0, Scoring(0.25, window=window), runtime)
+        return attend_paged(q[start:end], new, cache, 0, Scoring(0.25, window=window), runtime, kv_heads=2)
 
     together, _ = attend(pool, 0, drafts)
     for token in range(drafts):
@@ -108,3 +112,26 @@ def test_an_unused_slot_adds_no_key_blocks_to_a_chunked_decode(monkeypatch):
     np.testing.assert_allclose(output[0], expected[-1], atol=1e-5)
     jax.effects_barrier()
     assert len(reads) == 1
+
+
+@pytest.mark.parametrize(("kv_heads", "size", "tp", "stored"), [(3, 64, 1, (4, 128)), (6, 40, 2, (4, 128))])
+def test_a_tpu_stores_small_heads_side_by_side(runtime_on, monkeypatch, kv_heads, size, tp, stored):
+    monkeypatch.setattr(backends, "BACKENDS", backends.BACKENDS[-1:])
+    random, heads = np.random.default_rng(0), 3 * kv_heads
+    q, k, v = (random.normal(size=(20, count, size)).astype(np.float32) for count in (heads, kv_heads, kv_heads))
+    sinks = random.normal(size=heads).astype(np.float32)
+    with assuming(Hardware("tpu", 2**30)):
+        runtime = runtime_on(tp=tp)
+        pool, _ = KVState(PAGED, heads, kv_heads, size).arrays(1, 3, PAGE, runtime, None)
+        assert pool.shape[3:] == stored
+        cache = KVCache(np.zeros(pool.shape, pool.dtype), None, np.arange(3)[None], np.array([20]), np.array([0, 20]))
+        run = jax.jit(
+            lambda q, new, cache: attend_paged(q, new, cache, 0, Scoring(0.2), runtime, kv_heads=kv_heads, sinks=sinks)
+        )
+        output, cache = run(q, (k, v), cache)
+        # A layer that shares another's keys brings none.
+        shared, _ = run(q, (), cache)
+    weights = np.tril(np.exp(0.2 * np.einsum("qhd,khd->hqk", q, k.repeat(3, axis=1))))
+    weights /= weights.sum(-1, keepdims=True) + np.exp(sinks)[:, None, None]
+    for found in (output, shared):
+        np.testing.assert_allclose(found, np.einsum("hqk,khd->qhd", weights, v.repeat(3, axis=1)), atol=1e-5)

@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
-from elm.ops.attention import paged_reference, self_checks, tpu, triton
+from elm.layers.state import PAGED, KVState
+from elm.ops.attention import backends, paged_reference, query_blocks, self_checks, tpu, triton
 from elm.ops.attention.backends import choose_backend
+from elm.ops.attention.kv_cache import KVCache
+from elm.ops.attention.paged import attend_paged
 from elm.ops.attention.self_checks import sample_step
 from elm.ops.attention.spec import NO_WINDOW, CallSpec, Scoring
+from elm.parallel.hardware import Hardware, assuming
 from tests.lowering import lowered_for
 
 SIZES = {"heads": 4, "kv_heads": 2, "head_size": 16, "page_size": 8}
@@ -34,7 +38,7 @@ def compiled(attend, spec):
 def test_the_triton_kernel_and_the_batched_loop_equal_the_reference(changes):
     inputs = sample_step(spec := replace(SPEC, **changes))
     expected = compiled(paged_reference.attend, spec)(*inputs)
-    for form in (partial(triton.attend_paged, interpret=True), partial(paged_reference.attend, batched=True)):
+    for form in (partial(triton.attend, interpret=True), partial(paged_reference.attend, batched=True)):
         jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), compiled(form, spec)(*inputs), expected)
 
 
@@ -66,15 +70,55 @@ def test_the_tpu_call_means_what_the_reference_does(window, table_entries, monke
 
 
 @pytest.mark.parametrize(
-    ("platform", "kind", "module", "changes"),
-    [("cuda", "NVIDIA H100", triton, {"kv_format": "int8", "biased": True}), ("tpu", "TPU v5", tpu, {})],
+    ("platform", "kind", "attend", "changes"),
+    [
+        ("cuda", "NVIDIA H100", triton.attend, {"kv_format": "int8", "biased": True}),
+        ("tpu", "TPU v5", tpu.attend_paged, {}),
+    ],
 )
-def test_each_kernel_lowers_for_its_platform(platform, kind, module, changes):
+def test_each_kernel_lowers_for_its_platform(platform, kind, attend, changes):
     sizes = {"heads": 8, "head_size": 128, "page_size": 16, "dtype": jnp.dtype(jnp.bfloat16)}
     spec = replace(SPEC, scoring=Scoring(0.1, soft_cap=30.0, window=5), **sizes, **changes)
-    assert "custom_call" in lowered_for(platform, kind, compiled(module.attend_paged, spec), *sample_step(spec))
+    assert "custom_call" in lowered_for(platform, kind, compiled(attend, spec), *sample_step(spec))
 
 
-def test_a_kernel_that_cannot_run_gives_way_with_a_notice(capsys):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"),
+    [(9, 3, 64), (15, 5, 64), (32, 8, 64), (14, 2, 64), (32, 32, 96), (40, 10, 128), (4, 1, 256)],
+    ids=["SmolLM2-135M", "SmolLM2-360M", "Llama-3.2-1B", "Qwen2.5-0.5B", "Phi-3-mini", "Phi-4", "Gemma-3-1B"],
+)
+def test_small_models_lower_to_the_paged_kernel_of_a_tpu(runtime_on, monkeypatch, heads, kv_heads, size):
+    monkeypatch.setattr(self_checks, "passes", lambda *_: True)
+    with assuming(Hardware("tpu", 2**30)):
+        runtime = runtime_on("bfloat16")
+        pool, _ = KVState(PAGED, heads, kv_heads, size).arrays(2, 64, 16, runtime, None)
+        q, k = (np.zeros((32, count, size), runtime.dtype) for count in (heads, kv_heads))
+        tables = (np.zeros(shape, np.int32) for shape in ((4, 16), 4, 5))
+
+        def attend(q, k, cache):
+            return attend_paged(q, (k, k), cache, 1, Scoring(0.1), runtime, kv_heads=kv_heads)
+
+        cache = KVCache(jax.ShapeDtypeStruct(pool.shape, pool.dtype), None, *tables)
+        assert "ragged_paged_attention" in lowered_for("tpu", "TPU v5", attend, q, k, cache)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_long_sequences_are_split_into_tasks_and_joined_again(monkeypatch, seed):
+    monkeypatch.setattr(query_blocks, "_LEAST_KEYS", 16)
+    window = (NO_WINDOW, 100, NO_WINDOW)[seed]
+    spec = replace(SPEC, scoring=Scoring(0.2, window=window), heads=2, kv_heads=1)
+    q, cache, *rest = sample_step(spec)
+    lengths = np.random.default_rng(seed).integers(65, 150, 3)
+    cache = cache._replace(kv_lengths=np.append(lengths, 0))
+    tasks = query_blocks.QueryBlocks(spec, jax.device_put(cache), len(q), 64).tasks
+    assert np.bincount(tasks[tasks[:, 3] > 0, 0]).max() > 1
+    forms = partial(triton.attend, interpret=True), paged_reference.attend
+    jax.tree.map(
+        partial(np.testing.assert_allclose, atol=1e-5), *(compiled(form, spec)(q, cache, *rest) for form in forms)
+    )
+
+
+def test_a_kernel_that_cannot_run_gives_way_with_a_notice(monkeypatch, capsys):
+    monkeypatch.setattr(backends, "compute_capability", lambda: 9)
     assert choose_backend(SPEC).name == "batched XLA paged attention"
     assert "paged attention kernel failed its self-check" in capsys.readouterr().err

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from elm.ops.matmul.stored import Indexed
 from elm.ops.moe.groups import Groups, Tiling
 
 
-def check_kernels(kernels, tile, outputs, inputs, interpret):
+def check_kernels(kernels, tile, outputs, inputs, *options):
     """On the second layer of a stack, with an empty group, and a last tile that must not be read."""
     random, sizes = np.random.default_rng(0), np.array([2 * tile, 0, tile], np.int32)
     shapes = (4 * tile, inputs), (4 * tile, outputs), (6, outputs, inputs)
@@ -16,9 +17,10 @@ def check_kernels(kernels, tile, outputs, inputs, interpret):
 
     @jax.jit
     def run(x, dy, stack, groups):
-        y = kernels.product(x, stack, jnp.int32(3), groups, False, interpret)
-        dx = kernels.product(dy, stack, jnp.int32(3), groups, True, interpret)
-        return y[: 3 * tile], dx[: 3 * tile], kernels.weight_gradient(dy, x, groups, interpret)
+        weights = Indexed(stack.reshape(2, 3, outputs, inputs), jnp.int32(1))
+        y = kernels.product(x, weights, groups, False, *options)
+        dx = kernels.product(dy, weights, groups, True, *options)
+        return y[: 3 * tile], dx[: 3 * tile], kernels.weight_gradient(dy, x, groups, *options)
 
     found = run(x, dy, stack, Groups(sizes, Tiling(tile, 3, 3 * tile)))
     xs, dys = (np.split(np.float32(rows), sizes.cumsum())[:3] for rows in (x, dy))

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 
 from elm.ops.moe import megablox
 from elm.ops.moe.groups import Groups, Tiling
@@ -8,14 +7,14 @@ from tests.ops.moe.grouped import check_kernels
 
 
 def test_the_kernels_equal_numpy_when_interpreted():
-    check_kernels(megablox, 32, 128, 1088, interpret=True)
+    check_kernels(megablox, 32, 128, 1088, None, True)
 
 
 def test_the_kernels_lower_for_a_tpu():
     def products(x, stack, sizes):
         groups = Groups(sizes, Tiling(128, 4, 512))
-        y = megablox.product(x, stack, jnp.int32(0), groups, False)
-        return megablox.product(y, stack, jnp.int32(0), groups, True), megablox.weight_gradient(y, x, groups)
+        y = megablox.product(x, stack, groups, False, None)
+        return megablox.product(y, stack, groups, True, None), megablox.weight_gradient(y, x, groups, None)
 
     shapes = ((1024, 2880), "bfloat16"), ((4, 768, 2880), "bfloat16"), ((4,), "int32")
     inputs = (jax.ShapeDtypeStruct(*shape) for shape in shapes)
