@@ -87,7 +87,7 @@ PARTS = {
     "decode_32k": Part(_decoding(1, 32768, "int4")),
     "decode_formats": Part(_decoding(32, 256, "nf4", "fp8"), None),
     "decode_experts": Part({"mxfp4": Work(GPT_OSS_20B, 32, 256, quantization=_MXFP4_EXPERTS, kernels=_EXPERTS)}, None),
-    "decode_hybrid": Part({"bf16": Work(QWEN3_5_2B, 32, 256)}, None),
+    "decode_hybrid": Part({"bf16": Work(QWEN3_5_2B, 32, 256, kernels=("attention", "recurrence"))}, None),
     "mixture": Part({"bf16": Work(MIXTURE, 8, 2048, "sft", kernels=_EXPERTS)}),
     "hybrid": Part({"bf16": Work(QWEN3_5_2B, 4, 2048, "sft")}, ("torch", "fla")),
     "grpo": Part({"bf16": Work(LLAMA_1B, 64, 128, "grpo")}, None),
