@@ -69,7 +69,7 @@ class KVState(StateSpec):
         split, size = layout.spec(("heads",), (self.heads,))[0], self.head_size
         ways = layout.ways("heads") if split else 1
         count = self.kv_heads * kv_head_copies(self.heads, self.kv_heads, ways) // ways
-        if self.kind != CROSS and not kv_format:
+        if self.kind != CROSS:
             count, size = stored_heads(layout.platform, count, size)
         return _pages((layers, pages, page_size, 2 * count * ways, size), split, runtime, kv_format)
 

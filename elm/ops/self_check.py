@@ -24,7 +24,12 @@ failed: set[str] = set()
 
 def has_mosaic_gpu() -> bool:
     """Whether elm's own GPU kernels can run. Before jax 0.12, Mosaic GPU has no stores for cards older than Hopper."""
-    return compute_capability() >= (8 if jax.__version_info__ >= (0, 12) else 9) and jax.__version_info__ >= (0, 11)
+    if compute_capability() < 8:
+        return False
+    if jax.__version_info__ < (0, 11 if compute_capability() >= 9 else 12):
+        notice_once(f"With jax {jax.__version__}, slower forms replace elm's kernels for this card. Install jax 0.12.")
+        return False
+    return True
 
 
 def self_check(

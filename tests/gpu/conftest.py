@@ -57,7 +57,7 @@ def interpret_as(monkeypatch):
         return result
 
     def interpret(capability):
-        monkeypatch.setattr(Warpgroup, "of_card", lambda: Warpgroup(capability, InterpretGPUParams()))
+        monkeypatch.setattr(Warpgroup, "of_card", lambda: Warpgroup(capability, InterpretGPUParams(detect_races=True)))
 
     monkeypatch.setattr(plgpu, "mma", lambda total, a, b: total + jnp.dot(a, b, preferred_element_type=jnp.float32))
     monkeypatch.setattr(unpacking, "permute_bytes", permute_bytes)

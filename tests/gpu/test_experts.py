@@ -75,6 +75,12 @@ def test_elms_kernel_equals_numpy_when_interpreted(interpret_as, transposed):
     np.testing.assert_allclose(np.float32(found), expected, atol=1e-2 * abs(expected).max(), equal_nan=False)
 
 
+@pytest.mark.parametrize(("capability", "tile"), [(9, 16), (10, 64)])
+def test_elms_kernels_give_plain_experts_their_gradients(interpret_as, capability, tile):
+    interpret_as(capability)
+    check_kernels(mosaic, tile, 64, 128, Runtime(Layout(build_mesh(ShardingConfig())), BF16, BF16))
+
+
 def test_the_calls_to_tokamax_mean_the_definition(monkeypatch):
     """Its kernels cannot be interpreted, so its XLA form stands in."""
     from tokamax._src.ops.ragged_dot import base, pallas_mosaic_gpu
@@ -88,19 +94,20 @@ def test_the_calls_to_tokamax_mean_the_definition(monkeypatch):
     [
         ("h100", None, (0, 1, 2), 3, {"tokamax experts"}),
         ("h100", "nf4", (0, 1), 2, {"Mosaic GPU experts", "tokamax experts"}),
-        ("a100", None, (0, 1, 2), 3, {"tokamax experts", "tiled experts"}),
-        ("b200", None, (0, 1), 2, {"tokamax experts"}),
+        ("a100", None, (0, 1, 2), 3, {"tokamax experts", "Mosaic GPU experts"}),
+        ("b200", None, (0, 1, 2), 3, {"tokamax experts", "Mosaic GPU experts"}),
     ],
     ids=["h100", "h100, packed", "a100", "b200"],
 )
+@pytest.mark.exhaustive_except("h100, packed", "a100")
 def test_training_multiplies_each_row_by_one_expert(on_card, card, packing, trained, passes, backends):
     scratch, work = on_card(card, compile_experts, card, 4096, trained, packing)
     assert work.kernels == backends
     assert not work.host_waits
     # Groups of 256 rows, each with half a tile of padding
     assert 1 <= work.flops / (passes * 4096 * FLOPS_PER_TOKEN) <= 1.3
-    # tokamax takes a transposed copy of a projection, and the loop sums a projection's gradient in fp32.
-    assert scratch < 7 * 4096 * TOP_K * WIDTH * 2 + PROJECTION_BYTES * (1 + 2 * (2 in trained))
+    # tokamax takes a transposed copy of a projection.
+    assert scratch < 7 * 4096 * TOP_K * WIDTH * 2 + PROJECTION_BYTES
 
 
 @pytest.mark.parametrize(("card", "packing", "tokens"), [("h100", None, 64), ("h100", "nf4", 1), ("a100", "int4", 64)])

@@ -52,13 +52,18 @@ def kv_head_copies(heads: int, kv_heads: int, ways: int) -> int:
 def stored_heads(platform: str, kv_heads: int, size: int) -> tuple[int, int]:
     """Return the count and the size of one device's heads in the pool.
 
-    A TPU's kernel needs heads of a multiple of 128, and 1, 2, 4 or a multiple of 8 of them. Small heads share one.
+    Kernels need heads of a multiple of 64 on a GPU, and of 128 on a TPU, so other sizes share a wider head. A TPU's
+    also needs 1, 2, 4 or a multiple of 8 of them.
     """
-    if platform != "tpu":
-        return kv_heads, size
-    width = size + -size % 128
-    count = -(-kv_heads // (width // size))
-    return count + -count % min(1 << (count - 1).bit_length(), 8), width
+    unit = {"gpu": 64, "tpu": 128}.get(platform, 1)
+    widths = range(size + -size % unit, max(size + unit, 257), unit) if size % unit else [size]
+
+    def count_at(width: int) -> int:
+        count = -(-kv_heads // (width // size))
+        return count + -count % min(1 << (count - 1).bit_length(), 8) if platform == "tpu" else count
+
+    width = min(widths, key=lambda width: count_at(width) * width)
+    return count_at(width), width
 
 
 class StoredHeads(NamedTuple):

@@ -16,7 +16,7 @@ def multiplies_in_fp8(weight: Stored, runtime: Runtime) -> bool:
     packed = storage(weight)
     if not isinstance(packed, Packed) or packed.scheme.format != FP8 or packed.padding or packed.zeros is not None:
         return False
-    return runtime.fp8_activations and packed.scheme.block_size % FP8_BLOCK == 0
+    return runtime.fp8_activations and packed.scheme.block_size % FP8_BLOCK == packed.shape[-2] % 64 == 0
 
 
 def round_to_fp8(x: Float[Array, "tokens in"], block_size: int) -> tuple[Array, Float[Array, "tokens blocks"]]:

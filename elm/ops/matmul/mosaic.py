@@ -50,7 +50,7 @@ def supports(weight: Array | Packed, dtype: np.dtype) -> bool:
     if dtype.itemsize != 2 or rows < ROWS:
         return False
     if not isinstance(weight, Packed):
-        return weight.dtype == dtype and columns % COLUMNS == 0
+        return weight.dtype == dtype and rows % ROWS == columns % COLUMNS == 0
     block, depth, per_word = weight.scheme.block_size, _depth(weight, 0), 32 // weight.scheme.format.bits
     in_step = depth % block == 0 and block >= 2 * per_word
     across_steps = block % depth == 0 or weight.scales.shape[-1] == 1
@@ -91,21 +91,22 @@ def product(
     def body(place: list[Array], used: Ref, owners: Ref, *refs: Ref) -> None:
         which_band, block, split, in_band = place
         number, first_step = which_band * band + in_band, split * per_split
-        # The last block of rows may overlap the one before, and then writes the same sums again.
+        # The last block of rows may overlap the one before.
         its_rows = pl.ds(block * ROWS if rows % ROWS == 0 else jnp.minimum(block * ROWS, rows - ROWS), ROWS)
 
         @pl.when(number < used[0])
         def _() -> None:
             its_steps = jnp.minimum(per_split, steps - first_step)
             share = _Place(pl.ds(number * tile, tile), (owners[number], its_rows), first_step, its_steps)
-            gpu.store(refs[-1].at[split, number, its_rows], kernel(gpu, depth, share, *refs[:-1]))
+            gpu.store(refs[-1].at[split, number, pl.ds(block * ROWS, ROWS)], kernel(gpu, depth, share, *refs[:-1]))
 
-    sums = jax.ShapeDtypeStruct((splits, tiles, rows, tile), dtype if splits == 1 else jnp.float32)
+    sums = jax.ShapeDtypeStruct((splits, tiles, blocks * ROWS, tile), dtype if splits == 1 else jnp.float32)
     call = gpu.launch("stack_product", body, (pl.cdiv(tiles, band), blocks, splits, band), sums)
     # At most, each tile reads a matrix of its own.
     with bytes_scope(tiles * stack.nbytes / stack.shape[0] + x.nbytes + sums.size * sums.dtype.itemsize):
         parts = call(used.astype(jnp.int32)[None], owners.astype(jnp.int32), *operands)
-    return parts.sum(0).swapaxes(1, 2).reshape(-1, rows).astype(dtype)
+    products, whole = parts.sum(0).swapaxes(1, 2).reshape(tiles * tile, -1).astype(dtype), rows // ROWS * ROWS
+    return jnp.concatenate([products[:, :whole], products[:, whole + -rows % ROWS :]], axis=1)
 
 
 def _stages(gpu: Warpgroup, depth: int, *tiles: tuple[int, Ref]) -> int:

@@ -51,6 +51,17 @@ class Groups:
         tile_starts = jnp.arange(0, rows, self.tiling.tile)
         return (tile_starts[:, None] >= self.sizes.cumsum()).sum(1)
 
+    def in_steps(self, step: int, *arrays: Array) -> tuple[Array, ...]:
+        """Pad each group of the arrays' rows with zeros, to a multiple of `step`. Return them and the new sizes."""
+        if self.tiling.tile % step == 0:
+            return *arrays, self.sizes
+        tiling = self.tiling._replace(tile=step)
+        sizes, rows = tiling.padded(self.sizes), tiling.max_rows(len(arrays[0]))
+        owners = Groups(sizes, tiling).owners(rows).repeat(step)
+        offsets = jnp.arange(rows) - starts(sizes)[owners]
+        sources = jnp.where(offsets < self.sizes[owners], starts(self.sizes)[owners] + offsets, rows)
+        return *(array.at[sources].get(mode="fill", fill_value=0) for array in arrays), sizes
+
 
 class Permutation(NamedTuple):
     """An index out of range stands for padding, or for a choice that has no row."""

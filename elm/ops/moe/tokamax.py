@@ -6,7 +6,6 @@ It takes weights as [experts, in, out]. Training copies a layer out of its stack
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from elm.ops.matmul.stored import Indexed, Stored, dense
@@ -39,23 +38,22 @@ def product(x: Array, weights: Stored, groups: Groups, transposed: bool, runtime
         x, weights = jax.lax.optimization_barrier((x, weights))
     matrices = dense(weights).astype(x.dtype)
     return _ragged_dot(
-        x, matrices if transposed else matrices.swapaxes(1, 2), groups, max(groups.tiling.tile, 64), runtime
+        x, matrices if transposed else matrices.swapaxes(1, 2), groups.sizes, max(groups.tiling.tile, 64), runtime
     )
 
 
 def weight_gradient(dy: Array, x: Array, groups: Groups, runtime: Runtime) -> Array:
-    if groups.tiling.tile % _DEPTH:
-        # Its last step would multiply whatever follows the last group by zero.
-        dy, x = (jnp.where(jnp.arange(len(x))[:, None] < groups.sizes.sum(), rows, 0) for rows in (dy, x))
+    # In a partial step it would multiply whatever follows the last group by zero.
+    dy, x, sizes = groups.in_steps(_DEPTH, dy, x)
     over_rows = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
     height = 128 if dy.shape[1] % 128 == 0 else 64
-    return _ragged_dot(dy, x, groups, height, runtime, ragged_dot_dimension_numbers=over_rows)
+    return _ragged_dot(dy, x, sizes, height, runtime, ragged_dot_dimension_numbers=over_rows)
 
 
-def _ragged_dot(left: Array, right: Array, groups: Groups, height: int, runtime: Runtime, **options: Any) -> Array:
+def _ragged_dot(left: Array, right: Array, sizes: Array, height: int, runtime: Runtime, **options: Any) -> Array:
     from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu import Config, PallasMosaicGpuRaggedDot
 
-    options |= {"group_sizes": groups.sizes, "preferred_element_type": runtime.exchange_dtype}
+    options |= {"group_sizes": sizes, "preferred_element_type": runtime.exchange_dtype}
     with on_target_card():
         config = PallasMosaicGpuRaggedDot().bind(left, right, **options).heuristics_config
         if int(compute_capability()) == 9:

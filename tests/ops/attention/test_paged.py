@@ -114,13 +114,16 @@ def test_an_unused_slot_adds_no_key_blocks_to_a_chunked_decode(monkeypatch):
     assert len(reads) == 1
 
 
-@pytest.mark.parametrize(("kv_heads", "size", "tp", "stored"), [(3, 64, 1, (4, 128)), (6, 40, 2, (4, 128))])
-def test_a_tpu_stores_small_heads_side_by_side(runtime_on, monkeypatch, kv_heads, size, tp, stored):
+@pytest.mark.parametrize(
+    ("platform", "kv_heads", "size", "tp", "stored"),
+    [("tpu", 3, 64, 1, (4, 128)), ("tpu", 6, 40, 2, (4, 128)), ("gpu", 4, 96, 1, (4, 192))],
+)
+def test_heads_of_odd_sizes_lie_side_by_side(runtime_on, monkeypatch, platform, kv_heads, size, tp, stored):
     monkeypatch.setattr(backends, "BACKENDS", backends.BACKENDS[-1:])
     random, heads = np.random.default_rng(0), 3 * kv_heads
     q, k, v = (random.normal(size=(20, count, size)).astype(np.float32) for count in (heads, kv_heads, kv_heads))
     sinks = random.normal(size=heads).astype(np.float32)
-    with assuming(Hardware("tpu", 2**30)):
+    with assuming(Hardware(platform, 2**30)):
         runtime = runtime_on(tp=tp)
         pool, _ = KVState(PAGED, heads, kv_heads, size).arrays(1, 3, PAGE, runtime, None)
         assert pool.shape[3:] == stored
