@@ -23,11 +23,11 @@ failed: set[str] = set()
 
 
 def has_mosaic_gpu() -> bool:
-    """Whether elm's own GPU kernels can run. Before jax 0.12, Mosaic GPU has no stores for cards older than Hopper."""
+    """Whether elm's own GPU kernels can run. They need Ampere or later, and jax 0.11."""
     if compute_capability() < 8:
         return False
-    if jax.__version_info__ < (0, 11 if compute_capability() >= 9 else 12):
-        notice_once(f"With jax {jax.__version__}, slower forms replace elm's kernels for this card. Install jax 0.12.")
+    if jax.__version_info__ < (0, 11):
+        notice_once("elm's GPU kernels need jax 0.11, and so Python 3.12. Slower forms take their place.")
         return False
     return True
 

@@ -163,10 +163,12 @@ class Warpgroup:
             plgpu.copy_smem_to_gmem(buffer, ref)
             plgpu.wait_smem_to_gmem(0)
 
-        if self.capability < 9:
+        if self.capability >= 9:
+            pl.run_scoped(through, (shared if value.ndim == 2 else plgpu.SMEM)(ref.shape, ref.dtype))
+        elif hasattr(plgpu, "store"):  # From jax 0.12 on, an assignment must fill whole sectors.
             plgpu.store(ref, value.astype(ref.dtype), optimized=False)
         else:
-            pl.run_scoped(through, (shared if value.ndim == 2 else plgpu.SMEM)(ref.shape, ref.dtype))
+            ref[...] = value.astype(ref.dtype)
 
     def full(self, shape: tuple[int, ...], value: float) -> Array:
         """Return a constant in fp32, as a matrix or as one number for each row."""

@@ -19,8 +19,7 @@ from elm.ops.native.library import kernel
 from elm.ops.recurrent.slots import SlotCache, read_state
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import bytes_scope, flops_scope, keep, kernel_scope
-from elm.ops.self_check import self_check
-from elm.parallel.hardware import compute_capability
+from elm.ops.self_check import has_mosaic_gpu, self_check
 
 State = Float[Array, "key value"]
 CHUNK = 64
@@ -159,7 +158,7 @@ def gpu_in_slots(tokens: Gated, pool: Array, cache: SlotCache, layer: Array) -> 
 
 def _has_gpu_kernel(tokens: Gated, runtime: Runtime) -> bool:
     sizes = tokens.k.shape[-1], tokens.v.shape[-1]
-    if not runtime.use_kernel or compute_capability() < 8 or np.mod(sizes, GPU_TILE).any():
+    if not runtime.use_kernel or not has_mosaic_gpu() or np.mod(sizes, GPU_TILE).any():
         return False
     return _gpu_kernel_works(*sizes, tokens.log_decay.ndim == tokens.k.ndim, tokens.beta is not None)
 

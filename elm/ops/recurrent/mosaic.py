@@ -15,7 +15,7 @@ from elm.ops.common import Ref
 from elm.ops.recurrent.linear_attention import GPU_TILE, Gated, State, step
 from elm.ops.recurrent.slots import SlotCache
 
-# This file needs jax 0.12, but types are checked with 0.10 too.
+# This file needs jax 0.11, but types are checked with 0.10 too.
 # mypy: disable-error-code="attr-defined, call-arg"
 
 
@@ -44,10 +44,12 @@ def in_slots(tokens: Gated, pool: Array, cache: SlotCache, layer: Array, interpr
             # The next token is on its way while this one is computed.
             following = token_at(jnp.minimum(index + 1, end - 1))
             result, state = step(*carry)
-            plgpu.store(output.at[index, head, values], result, optimized=False)
-            pl.when(index + 1 == commit)(
-                lambda: plgpu.store(pool.at[layer, write, head, :, values], state, optimized=False)
-            )
+            output[index, head, values] = result
+
+            @pl.when(index + 1 == commit)
+            def _() -> None:
+                pool[layer, write, head, :, values] = state
+
             return following, state
 
         @pl.when(first < end)
