@@ -16,7 +16,7 @@ KERNELS = ["Mosaic GPU paged attention", "fused packed product"]
     [
         ("", KERNELS, []),
         (NOTICE, KERNELS, [NOTICE]),
-        ("", KERNELS[:1], ["No kernel for `packed` ran."]),
+        ("", KERNELS[:1], ["No kernel for `product` ran."]),
         ("", [*KERNELS, "batched XLA paged attention"], ["It fell back to batched XLA paged attention."]),
     ],
 )

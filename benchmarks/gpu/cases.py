@@ -72,7 +72,7 @@ class Part:
 
 
 def _decoding(rows: int, length: int, *dtypes: str) -> dict[str, Work]:
-    plain, kernels = Work(LLAMA_8B, rows, length), ("attention", "packed")
+    plain, kernels = Work(LLAMA_8B, rows, length), ("attention", "product")
     return {"bf16": plain} | {dtype: replace(plain, quantization={"dtype": dtype}, kernels=kernels) for dtype in dtypes}
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -15,7 +16,7 @@ import elm
 from elm.cli import main
 from elm.cli.commands.train import TrainCommand
 from elm.cli.sweep import JobScore, winner
-from elm.cli.sweep.job import JobRecord, fingerprint, job_name
+from elm.cli.sweep.job import JobRecord, JobRunner, fingerprint, job_name
 from tests.conftest import ONE_DEVICE
 from tests.training_runs import assert_same_tensors, logged
 
@@ -250,3 +251,13 @@ def test_a_sweep_does_not_overwrite_a_report_of_the_users(capsys):
     Path("runs/sft/report.html").write_text("mine")
     assert main(["train", "-m", "sft.yaml", "trainer.seed=1,2"]) == 2
     assert "holds a report.html that no sweep wrote" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("is_serial", "expected"), [(True, None), (False, "false")])
+def test_jobs_side_by_side_do_not_preallocate_a_card(tmp_path, monkeypatch, is_serial, expected):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    record = JobRecord("job", (), "launch")
+    record.write(tmp_path)
+    with patch("subprocess.Popen") as start, (tmp_path / "lock").open("w") as lock:
+        JobRunner(None, (), tmp_path, "launch", is_serial)._spawn(None, record, lock)
+    assert start.call_args.kwargs["env"].get("XLA_PYTHON_CLIENT_PREALLOCATE") == expected
