@@ -149,7 +149,9 @@ def project(x: Float[Array, "... in"], linears: Sequence[Linear]) -> list[Float[
 
 def _project(x: Array, linears: Sequence[Linear]) -> list[Array]:
     first, runtime = linears[0], linears[0].runtime
-    products = matmul(x, [linear.stored() for linear in linears], first.weight.axes, runtime)
+    additions = (part for one in linears for part in (one.adapter_a, one.lora, one.token_rows, one.bank, one.bias))
+    is_final = all(part is None for part in additions)
+    products = matmul(x, [linear.stored() for linear in linears], first.weight.axes, runtime, rounded=is_final)
     outputs = [
         linear.finish(x, y).astype(runtime.activation_dtype) for linear, y in zip(linears, products, strict=True)
     ]

@@ -33,14 +33,21 @@ Trainable = list[Array | None]
 """For each weight, the array that takes its gradient."""
 
 
-def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], axes: Axes, runtime: Runtime) -> list[Array]:
-    """Multiply by each weight in the runtime's dtype, and return the fp32 sums. The weights share their `axes`."""
+def matmul(
+    x: Float[Array, "... in"], weights: Sequence[Stored], axes: Axes, runtime: Runtime, rounded: bool = False
+) -> list[Array]:
+    """Multiply by each weight in the runtime's dtype, and return the fp32 sums. The weights share their `axes`.
+
+    If the caller will have them `rounded` to that dtype at once, an accelerator writes half the bytes.
+    """
     if len({_kind(weight) for weight in weights}) > 1 or any(map(is_reordered, weights)):
         pairs = (in_stored_order(x, weight) for weight in weights)
-        return [matmul(features, [weight], axes, runtime)[0] for features, weight in pairs]
+        return [matmul(features, [weight], axes, runtime, rounded)[0] for features, weight in pairs]
     values = [weight.value if isinstance(weight, Sliced) else weight for weight in weights]
     trainable = [value if isinstance(value, Array) else None for value in values]
-    return _products(x.astype(runtime.activation_dtype), list(map(in_place, weights)), trainable, axes, runtime)
+    return _products(
+        x.astype(runtime.activation_dtype), list(map(in_place, weights)), trainable, axes, runtime, rounded
+    )
 
 
 def _kind(weight: Stored) -> Hashable:
@@ -49,13 +56,13 @@ def _kind(weight: Stored) -> Hashable:
     return stored.scheme if isinstance(stored, Packed) else cpu.encoding(weight)
 
 
-def reference(x: Array, weights: Sequence[Stored], runtime: Runtime, ways: int = 1) -> list[Array]:
-    return [_in_xla("...i,oi->...o", x, dense(weight), runtime, ways).astype(jnp.float32) for weight in weights]
+def reference(x: Array, weights: Sequence[Stored], runtime: Runtime, narrow: bool = False) -> list[Array]:
+    return [_in_xla("...i,oi->...o", x, dense(weight), runtime, narrow).astype(jnp.float32) for weight in weights]
 
 
-def _in_xla(spec: str, a: Array, b: Array, runtime: Runtime, ways: int) -> Array:
-    """`ways` devices each hold a part of the sum."""
-    dtype = runtime.exchange_dtype if ways > 1 else jnp.float32
+def _in_xla(spec: str, a: Array, b: Array, runtime: Runtime, narrow: bool) -> Array:
+    """A `narrow` result is about to be rounded, or to be summed across devices."""
+    dtype = runtime.exchange_dtype if narrow else jnp.float32
     return contract(spec, a.astype(runtime.dtype), b.astype(runtime.dtype), runtime.precision, dtype)
 
 
@@ -97,21 +104,23 @@ def _on_shards(kernel: Kernel, x: Array, weights: list[Stored], axes: Axes, runt
 
 
 # Left to itself, autodiff would multiply the fp32 cotangent as it is, at half the speed or less.
-@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _products(x: Array, weights: list[Stored], _: Trainable, axes: Axes, runtime: Runtime) -> list[Array]:
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
+def _products(
+    x: Array, weights: list[Stored], _: Trainable, axes: Axes, runtime: Runtime, rounded: bool
+) -> list[Array]:
     kernel = _kernel(weights, runtime)
     if kernel is None:
-        return reference(x, weights, runtime, _tp_ways(axes[1], runtime))
+        return reference(x, weights, runtime, rounded or _tp_ways(axes[1], runtime) > 1)
     return _on_shards(kernel, x, weights, axes, runtime)
 
 
 def _forward(
-    x: Array, weights: list[Stored], trainable: Trainable, axes: Axes, runtime: Runtime
+    x: Array, weights: list[Stored], trainable: Trainable, axes: Axes, runtime: Runtime, rounded: bool
 ) -> tuple[list[Array], tuple]:
     used = [_gathered(weight, axes, runtime) for weight in weights]
     # These empty arrays tell the backward pass the dtypes of the weights' gradients.
     like = [None if weight is None else jnp.zeros(0, weight.dtype) for weight in trainable]
-    return _products.fun(x, used, trainable, axes, runtime), (x, used, like)
+    return _products.fun(x, used, trainable, axes, runtime, rounded), (x, used, like)
 
 
 def _gathered(weight: Stored, axes: Axes, runtime: Runtime) -> Stored:
@@ -125,7 +134,9 @@ def _gathered(weight: Stored, axes: Axes, runtime: Runtime) -> Stored:
     return jax.tree.map(lambda part: layout.constrain_to(part, kept), narrow)
 
 
-def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array]) -> tuple[Array, None, Trainable]:
+def _backward(
+    axes: Axes, runtime: Runtime, _: bool, saved: tuple, cotangents: list[Array]
+) -> tuple[Array, None, Trainable]:
     x, weights, like = saved
     on_one_cpu = runtime.cpu_kernels and runtime.layout.mesh.size == 1
     if on_one_cpu and cpu.has_gradients(weights):
@@ -133,7 +144,7 @@ def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array
         d_weights = cpu.weight_gradients(x, cotangents, runtime.dtype == jnp.bfloat16)
     else:
         pairs = zip(cotangents, weights, strict=True)
-        dx = jnp.asarray(sum(_input_gradient(dy, weight, axes, runtime) for dy, weight in pairs))
+        dx = jnp.asarray(sum(_input_gradient(dy, weight, axes, runtime, len(weights) == 1) for dy, weight in pairs))
         d_weights = [_weight_gradient(dy, x, axes, runtime) for dy in cotangents]
     typed = [None if empty is None else dw.astype(empty.dtype) for dw, empty in zip(d_weights, like, strict=True)]
     return dx.astype(x.dtype), None, typed
@@ -141,15 +152,15 @@ def _backward(axes: Axes, runtime: Runtime, saved: tuple, cotangents: list[Array
 
 def _weight_gradient(dy: Array, x: Array, axes: Axes, runtime: Runtime) -> Array:
     layout = runtime.layout
-    gradient = _in_xla("...o,...i->oi", dy, x, runtime, layout.ways("batch") * layout.ways("seq"))
+    gradient = _in_xla("...o,...i->oi", dy, x, runtime, layout.ways("batch") * layout.ways("seq") > 1)
     return layout.constrain(gradient, *axes) if layout.shard_weights else gradient
 
 
-def _input_gradient(dy: Array, weight: Stored, axes: Axes, runtime: Runtime) -> Array:
+def _input_gradient(dy: Array, weight: Stored, axes: Axes, runtime: Runtime, rounded: bool) -> Array:
     ways = _tp_ways(axes[0], runtime)
     if isinstance(weight, Packed) and is_large(weight) and ways == 1:
         return packed_input_gradient(dy.astype(runtime.dtype), weight, runtime.precision)
-    return _in_xla("...o,oi->...i", dy, dense(weight), runtime, ways)
+    return _in_xla("...o,oi->...i", dy, dense(weight), runtime, rounded or ways > 1)
 
 
 _products.defvjp(_forward, _backward)
