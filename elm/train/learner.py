@@ -14,6 +14,8 @@ from elm.layers.inputs import Segments
 from elm.models.base import Model, assign, trained_axes, weights_of, with_weights
 from elm.ops.attention.cudnn import MOST_SEGMENTS
 from elm.parallel.compilation import training_options
+from elm.parallel.hardware import compute_capability
+from elm.parallel.hosts import on_any_host
 from elm.runs.store import RunStore, run_layers
 from elm.train.auxiliary import DeviceBatch
 from elm.train.microbatches import to_devices
@@ -82,12 +84,13 @@ class Learner:
 
     def _constants_for(self, batch: Batch) -> dict[str, Any]:
         """cuDNN needs a bound on a row's segments. A step that exceeds it runs a second program, without cuDNN."""
-        if self.objective.prepares or self.model.runtime.layout.platform != "gpu":
-            return self._constants
-        if not self._config.packing:
+        if not (self._config.packing or self.objective.prepares):
             return self._constants | {"segments": Segments(1)}
+        if compute_capability() < 9:
+            return self._constants
         runs = np.count_nonzero(np.diff(batch["segment_ids"]), axis=1).max() + 1
-        return self._constants | ({"segments": Segments(MOST_SEGMENTS)} if runs <= MOST_SEGMENTS else {})
+        # Each host has only its own rows, and all must run the same program.
+        return self._constants | ({} if on_any_host(runs > MOST_SEGMENTS) else {"segments": Segments(MOST_SEGMENTS)})
 
     def _set_state(self, state: TrainState) -> None:
         self.state = state

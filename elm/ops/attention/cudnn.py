@@ -1,6 +1,8 @@
 """Flash attention through cuDNN on NVIDIA GPUs."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,10 +28,9 @@ def supports(spec: CallSpec) -> bool:
     # JAX gives cuDNN's log-sum-exp no gradient.
     plain = spec.scoring.causal and spec.scoring.soft_cap is None and not (spec.biased or spec.needs_lse)
     fits = spec.head_size % 8 == 0 and spec.head_size <= (256 if compute_capability() >= 9 else 128)
-    workspace = 4 * math.prod(_workspace(spec))
     has_form = compute_capability() >= (8 if spec.most_segments == 1 else 9)
     same_sizes = spec.value_size in (None, spec.head_size)
-    has_room = spec.most_segments == 1 or workspace <= _MOST_WORKSPACE_BYTES
+    has_room = _rows_at_once(spec) > 0
     return plain and fits and has_form and has_room and spec.dtype.itemsize == 2 and same_sizes
 
 
@@ -38,20 +39,34 @@ def _workspace(spec: CallSpec) -> tuple[int, ...]:
     return 2, spec.rows * (spec.most_segments or 1), spec.queries, spec.heads, spec.head_size
 
 
-def attend(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
-    """The padding comes last, where a causal mask hides it. JAX's public function has no packed form."""
+def _rows_at_once(spec: CallSpec) -> int:
+    if spec.most_segments == 1:
+        return spec.rows
+    return _MOST_WORKSPACE_BYTES // (4 * math.prod(_workspace(replace(spec, rows=1))))
+
+
+def _in_groups(call: Callable[..., Array], spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
+    """The padding comes last, where a causal mask hides it."""
+    arrays = *(pad_tokens(x.astype(spec.dtype), 128) for x in (q, k, v)), pad_tokens(mask.segment_ids, 128, "edge")
+    groups = zip(*(jnp.array_split(x, -(-len(q) // _rows_at_once(spec))) for x in arrays), strict=True)
+    return jnp.concatenate([call(replace(spec, rows=len(group[0])), *group) for group in groups])[:, : q.shape[1]], None
+
+
+def _call_cudnn(spec: CallSpec, q: Array, k: Array, v: Array, segment_ids: Ids) -> Array:
+    """JAX's public function has no packed form."""
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
     options: dict[str, Any] = {"mask_type": MaskType.CAUSAL}
     if spec.most_segments and spec.most_segments > 1:
-        offsets, lengths = runs(pad_tokens(mask.segment_ids, 128, "edge"), spec.most_segments)
+        offsets, lengths = runs(segment_ids, spec.most_segments)
         options = {"q_offsets": offsets, "kv_offsets": offsets, "q_seqlen": lengths, "kv_seqlen": lengths}
         options["mask_type"] = MaskType.PADDING_CAUSAL
     options["sliding_window_length"] = None if spec.scoring.window == NO_WINDOW else spec.scoring.window
-    queries, k, v = (pad_tokens(x.astype(spec.dtype), 128) for x in (q, k, v))
     with flops_scope(spec.forward_flops()):
-        output = dot_product_attention(queries, k, v, scale=spec.scoring.scale, **options)
-    return output[:, : q.shape[1]], None
+        return dot_product_attention(q, k, v, scale=spec.scoring.scale, **options)
+
+
+attend = partial(_in_groups, _call_cudnn)
 
 
 def runs(segment_ids: Ids, most: int) -> tuple[Int[Array, "batch most+1"], Int[Array, "batch most"]]:
@@ -61,9 +76,9 @@ def runs(segment_ids: Ids, most: int) -> tuple[Int[Array, "batch most+1"], Int[A
     return jnp.where(lengths > 0, lengths.cumsum(1) - lengths, -1), jnp.where(lengths > 0, lengths, -1)[:, :most]
 
 
-def attend_stand_in(spec: CallSpec, q: Array, k: Array, v: Array, _: Mask) -> Attended:
+def attend_stand_in(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
     """Mimic cuDNN's buffers and FLOPs in a program that is only compiled, since cuDNN needs the driver."""
-    return _attend(spec, *(pad_tokens(x.astype(spec.dtype), 128) for x in (q, k, v)))[:, : q.shape[1]], None
+    return _in_groups(lambda spec, q, k, v, _: _attend(spec, q, k, v), spec, q, k, v, mask)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -33,7 +33,7 @@ def check_on(platform, window, runtime):
     [
         ({"most_segments": 1}, "cuDNN attention"),
         ({"most_segments": 16}, "cuDNN attention"),
-        ({"most_segments": 16, "rows": 1024}, "tokamax attention"),
+        ({"most_segments": 16, "queries": 2**18}, "tokamax attention"),
         ({}, "tokamax attention"),
         ({"most_segments": 1, "needs_lse": True}, "tokamax attention"),
         ({"most_segments": 1, "scoring": Scoring(0.1, soft_cap=30.0)}, "tokamax attention"),
@@ -94,6 +94,19 @@ def test_cudnn_gets_each_run_of_a_row_as_a_segment():
     offsets, lengths = cudnn.runs(np.array([[0, 1, 1, 2, 0, 0], [3, 3, 3, 3, 3, 3]]), 4)
     assert offsets.tolist() == [[0, 1, 3, 4, -1], [0, -1, -1, -1, -1]]
     assert lengths.tolist() == [[1, 2, 1, 2], [6, -1, -1, -1]]
+
+
+def test_cudnn_takes_as_many_rows_at_once_as_its_workspace_allows(monkeypatch):
+    monkeypatch.setattr(cudnn, "_MOST_WORKSPACE_BYTES", 2 * 8 * 16 * 250 * 4 * 64)
+    q, calls = np.random.default_rng(0).normal(size=(5, 250, 4, 64)).astype(jnp.bfloat16), []
+
+    def call(spec, q, k, v, segment_ids):
+        calls.append((spec.rows, *segment_ids.shape))
+        return q
+
+    output, _ = cudnn._in_groups(call, replace(SPEC, rows=5, most_segments=16), q, q, q, Mask(None, np.ones((5, 250))))
+    assert calls == [(2, 2, 256), (2, 2, 256), (1, 1, 256)]
+    np.testing.assert_array_equal(output, q)
 
 
 @pytest.mark.parametrize(("remat", "most"), [(False, 1), (True, 16)])
