@@ -19,9 +19,11 @@ from elm.layers.stack import pool_layers
 from elm.layers.state import CROSS, RECURRENT, Pool, StateKind
 from elm.layers.weights import named_weights
 from elm.models.base import Model, shards, weight_bytes
+from elm.ops.matmul.accelerator import MOST_TOKENS
 from elm.ops.matmul.stored import is_stored
-from elm.parallel.hardware import compile_targets, device_memory
+from elm.parallel.hardware import compile_targets, compute_capability, device_memory
 from elm.parallel.hosts import least_of_hosts
+from elm.quant.packed import Packed
 
 # The keys are `StateSpec.key`s.
 Pools = dict[str, Pool]
@@ -106,7 +108,9 @@ class Capacity:
     @classmethod
     def plan(cls, config: InferenceConfig, models: Sequence[Model], kv_format: str | None) -> Self:
         """`models` are the model and its draft, if it has one. Their weights need not be loaded."""
-        layout, size = models[0].runtime.layout, config.page_size
+        layout = models[0].runtime.layout
+        # The paged kernel for these cards copies a head's part of a page in multiples of 4 kB.
+        size = config.page_size or (64 if int(compute_capability()) == 8 and not config.num_pages else 16)
         on_cpu, layouts = layout.platform == "cpu", [StateLayout(model, kv_format) for model in models]
         kinds = dict.fromkeys(kind for state in layouts for kind in state.kinds)
         free = least_of_hosts(device_memory(layout.mesh.devices.flat[0]))
@@ -118,6 +122,13 @@ class Capacity:
         while not (on_cpu or config.max_num_seqs) and seqs < MOST_SEQS and 2 * seqs * sampler_bytes < share * free / 8:
             seqs *= 2
         budget = config.max_num_batched_tokens or max(256 if on_cpu else 2048, seqs)
+        # The same holds for a step's tokens.
+        while (
+            not (on_cpu or config.max_num_batched_tokens)
+            and budget > max(seqs, 512)
+            and _step_bytes(models[0], budget) > free / 4
+        ):
+            budget //= 2
         has_draft, default_steps, draft_tokens = len(models) > 1, _default_steps(models[0]), 0
         steps = config.decode_steps or (1 if has_draft else default_steps if on_cpu else 2)
         # An accelerator takes a few more tokens at almost no cost, and each size is a program to compile.
@@ -147,7 +158,7 @@ class Capacity:
         if not on_cpu:
             # The page tables, and a step's rows of them.
             tables = 8 * len(kinds) * seqs * capacity.table_width + capacity.samples * sampler_bytes
-            capacity = replace(capacity, table_bytes=tables, activation_bytes=budget * _bytes_per_token(models[0]))
+            capacity = replace(capacity, table_bytes=tables, activation_bytes=_step_bytes(models[0], budget))
         pages = {kind: capacity._wanted_pages(kind) for kind in kinds}
         if config.num_pages:
             pages |= {kind: config.num_pages for kind in kinds if kind != RECURRENT}
@@ -216,7 +227,9 @@ class Capacity:
     def _pages_that_fit(self, wanted: Mapping[StateKind, int], share: float) -> dict[StateKind, int]:
         """Recurrent slots take at most half of the memory. The other pools share one cap on their page counts."""
         free = self.free_bytes
-        room = share * (free - self.table_bytes - self.activation_bytes)
+        room = free - self.table_bytes - self.activation_bytes
+        # Where little is free, the share alone would leave no margin for an error in the estimate.
+        room = min(share * room, room - self.activation_bytes / 4)
         slots = {}
         if RECURRENT in wanted:
             affordable = int(room / min(len(wanted), 2) // self.page_bytes[RECURRENT])
@@ -249,15 +262,20 @@ def _largest_operand(model: Model) -> int:
     return max((count * size for name, count, size in shards(model, model.runtime.layout) if name in dense), default=0)
 
 
-def _bytes_per_token(model: Model) -> int:
-    """Estimate a step's scratch memory, which is that of its widest layer."""
+def _step_bytes(model: Model, tokens: int) -> int:
+    """Estimate a step's scratch memory, which is that of its widest layer, and the results of the steps in flight."""
     spec, runtime = model.description.spec, model.runtime
-    widest = max(block.cost(1).working for block in spec.blocks) / runtime.layout.ways("heads")
-    return int(runtime.dtype.itemsize * (widest + 8 * spec.hidden_size))
+    ways = runtime.layout.ways("heads")
+    widest = max(block.cost(1).working for block in spec.blocks) / ways
+    weights = (weight.get_value() for _, weight in named_weights(model) if "vocab" not in weight.axes)
+    # For many tokens, XLA unpacks the projections that share an input together.
+    unpacked = max((2 * math.prod(part.shape[-2:]) for part in weights if isinstance(part, Packed)), default=0) / ways
+    scratch = tokens * (widest + 8 * spec.hidden_size) + unpacked * (tokens > MOST_TOKENS[runtime.layout.platform])
+    return int(runtime.dtype.itemsize * scratch + 12 * tokens * spec.hidden_size)
 
 
 def _default_steps(model: Model) -> int:
-    """Streams and new requests wait for a dispatch, so its steps should read the weights in about 0.1 s."""
+    """Return how many steps read the weights in about 0.1 s. On a CPU they are one dispatch, which streams wait for."""
     layout = model.runtime.layout
     readable = 2e9 if layout.platform == "cpu" else 1e11
     return min(max(int(readable // weight_bytes(model, layout)), 1), 8)

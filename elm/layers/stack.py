@@ -23,6 +23,7 @@ from elm.ops.hoisting import hoisting_loop
 from elm.ops.matmul.stored import Indexed, is_stored
 from elm.ops.runtime import Runtime
 from elm.ops.scopes import block_input, block_policy
+from elm.parallel.hardware import compute_capability
 from elm.parallel.pipeline import pipeline
 
 _TAPS = "taps"
@@ -102,7 +103,7 @@ class LayerStack(nnx.Module):
         if states is not None:
             apply, carry = self._applier(context), (x, states)
             for section, runs in self._by_section():
-                carry = _run_in_place(apply, section, runs, carry, self.runtime.layout.platform == "gpu")
+                carry = _run_in_place(apply, section, runs, carry)
             return *carry, None
         x, _, load = self._over_rows(x, context, self._shared_kv(x), remat)
         return x, None, load
@@ -129,13 +130,7 @@ class LayerStack(nnx.Module):
     def each_block(self, visit: Callable[[Block, Array, T], T], carry: T) -> T:
         """Call `visit(block, layer, carry)` for every layer in order, without copying its weights."""
         for section, runs in self._by_section():
-            carry = _run_in_place(
-                lambda *arguments: (visit(*arguments), None),
-                section,
-                runs,
-                carry,
-                self.runtime.layout.platform == "gpu",
-            )
+            carry = _run_in_place(lambda *arguments: (visit(*arguments), None), section, runs, carry)
         return carry
 
     def block_at(self, layer: int) -> Block:
@@ -277,9 +272,9 @@ def _point_to(stacks: Stacks, block: Block, layer: Array) -> None:
         linear.in_stack = nnx.data(Indexed(stack, place))
 
 
-def _run_in_place(apply: Callable[..., Any], section: LayerGroup, runs: list[Block], carry: T, on_gpu: bool) -> T:
+def _run_in_place(apply: Callable[..., Any], section: LayerGroup, runs: list[Block], carry: T) -> T:
     """The loops carry the engine's pools, and index the weights. A scan would copy both."""
-    loop: Any = hoisting_loop if on_gpu else jax.lax.fori_loop
+    loop: Any = hoisting_loop if compute_capability() else jax.lax.fori_loop
 
     def run_period(repeat: Array, carry: T) -> T:
         first = section.start + repeat * sum(section.counts)

@@ -103,6 +103,11 @@ def test_paged_attention_equals_the_reference_whatever_the_unused_places_hold(
         np.testing.assert_allclose(np.float32(actual), np.float32(wanted), atol=2e-2, equal_nan=False)
 
 
+def test_ampere_decodes_every_fp8_number():
+    numbers = np.delete(np.arange(256, dtype=np.uint8), [127, 255]).view(jnp.float8_e4m3fn)
+    np.testing.assert_array_equal(mosaic._as_fp32(mosaic.Warpgroup(8), jnp.asarray(numbers)), np.float32(numbers))
+
+
 @pytest.mark.parametrize(("kv_heads", "others"), [(8, 0), (8, 31), (1, 0)])
 def test_a_sequence_of_32k_tokens_starts_128_programs(kv_heads, others):
     spec = bf16_call(heads=32, kv_heads=kv_heads, head_size=128, scoring=Scoring(0.1), page_size=16)

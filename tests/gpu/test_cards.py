@@ -12,10 +12,6 @@ from elm.plan import preflight
 from elm.plan.devices import gpus
 from tests.gpu.models import LLAMA
 
-QWEN3_32B = {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 5120, "intermediate_size": 25600}
-QWEN3_32B |= {"num_hidden_layers": 64, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
-QWEN3_32B |= {"max_position_embeddings": 40960}
-
 
 @pytest.mark.parametrize(
     "settings", [["trainer.max_length=512"], ["trainer=lora", "quantization=nf4"], ["inference.max_model_len=512"]]
@@ -33,8 +29,11 @@ def test_a_t4_computes_in_fp16_and_tries_no_kernel_that_fails(tmp_path, monkeypa
     assert re.search(r"\bf16\[(1,)?4096,1024]", programs[0]) and "bf16[" not in programs[0]
 
 
-def test_qwen3_32b_serves_in_bf16_on_one_h100(plan):
-    facts = plan(QWEN3_32B, 1)
-    assert facts["memory"]["weights"] == pytest.approx(2 * 32.8e9, rel=0.01)
-    assert facts["fits"]
-    assert facts["state"][0]["tokens"] > 32768
+def plan_for(folder, *settings):
+    return preflight.preflight(elm.load_config(folder, *settings))
+
+
+def test_a_desktop_card_has_the_paged_kernel_for_small_heads_in_8_bits(tmp_path, on_card):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 1, "head_dim": 64}))
+    settings = "quantization.kv_cache=fp8", "inference={max_num_seqs: 8, max_num_batched_tokens: 8}"
+    assert on_card("24gb", plan_for, str(tmp_path), *settings)["kernels"] == ["Mosaic GPU paged attention"]

@@ -89,11 +89,11 @@ def test_qwen3_32b_in_bf16_serves_on_one_card_with_the_defaults(plan):
     assert "gemm_fusion" not in facts["hlo"]
 
 
-@pytest.mark.parametrize(("layers", "seqs"), [(64, 256), (74, 64)])
-def test_the_default_batch_leaves_the_kv_cache_most_of_the_free_memory(tmp_path, layers, seqs):
+@pytest.mark.parametrize(("layers", "seqs", "buckets"), [(64, 256, 9), (74, 64, 8)])
+def test_the_default_batch_leaves_the_kv_cache_most_of_the_free_memory(tmp_path, layers, seqs, buckets):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_32B | {"vocab_size": VOCAB, "num_hidden_layers": layers}))
     config = elm.load_config(str(tmp_path), "loader.dtype=bf16")
     with assuming(gpus("h100", 1)):
         capacity = Capacity.plan(config.inference, [resolve_model(config).abstract()], None)
-    assert (capacity.seqs, capacity.overlaps, capacity.steps, len(capacity.buckets)) == (seqs, True, 2, 9)
+    assert (capacity.seqs, capacity.overlaps, capacity.steps, len(capacity.buckets)) == (seqs, True, 2, buckets)
     assert capacity.pool_bytes > 5 * capacity.table_bytes

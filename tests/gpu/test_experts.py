@@ -10,7 +10,7 @@ import pytest
 
 from elm.config import ShardingConfig
 from elm.ops.matmul.stored import Indexed
-from elm.ops.moe import mosaic, tokamax
+from elm.ops.moe import grouped_matmul, mosaic, tokamax
 from elm.ops.moe.experts import mix_experts
 from elm.ops.moe.groups import Groups, Tiling
 from elm.ops.moe.weights import ExpertWeights
@@ -79,6 +79,14 @@ def test_elms_kernel_equals_numpy_when_interpreted(interpret_as, transposed):
 def test_elms_kernels_give_plain_experts_their_gradients(interpret_as, capability, tile):
     interpret_as(capability)
     check_kernels(mosaic, tile, 64, 128, Runtime(Layout(build_mesh(ShardingConfig())), BF16, BF16))
+
+
+@pytest.mark.parametrize(("packing", "in_fp8"), [("fp8", True), ("nf4", False)])
+def test_a_correct_kernel_passes_its_self_check(interpret_as, packing, in_fp8):
+    interpret_as(9)
+    runtime = Runtime(Layout(build_mesh(ShardingConfig())), BF16, BF16, fp8_activations=in_fp8)
+    sample = grouped_matmul._Sample(scheme_named(packing, 128), (64, 256), True, 8)
+    assert grouped_matmul._works.__wrapped__(mosaic, "product", sample, runtime)
 
 
 def test_the_calls_to_tokamax_mean_the_definition(monkeypatch):

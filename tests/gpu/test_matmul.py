@@ -17,6 +17,7 @@ from elm.plan.hlo import count_work
 from elm.quant.format import NF4_LEVELS
 from elm.quant.packed import abstract_packed, pack, scheme_named
 from tests.gpu.programs import call_on, compiled
+from tests.lowering import lowered_for
 from tests.packed_weights import SCHEMES, random_packed
 
 BF16 = jnp.dtype(jnp.bfloat16)
@@ -75,6 +76,17 @@ def test_plain_weights(interpret_as):
     interpret_as(9)
     stack = np.random.default_rng(1).normal(size=(2, 128, 320)).astype(BF16)
     check_product(stack, stack, tile=16)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "mxfp4", "fp8"])
+def test_every_tile_lowers_with_and_without_split_sums(kind):
+    """A self-check sees few tiles, so its sums are always split."""
+    shape = 4, 768, 2048
+    stack = jax.ShapeDtypeStruct(shape, BF16) if kind == "bf16" else abstract_packed(shape, scheme_named(kind, 128))
+    product = partial(mosaic.product, in_fp8=kind == "fp8", dtype=BF16)
+    for tile, tiles in ((8, 1), (8, 64), (16, 64), (32, 64), (64, 64), (128, 1), (128, 64)):
+        inputs = jax.ShapeDtypeStruct((tile * tiles, 2048), BF16), stack, np.zeros(tiles, np.int32), np.int32(1)
+        assert "mosaic_gpu" in call_on("h100", lowered_for, "cuda", "NVIDIA H100 80GB HBM3", product, *inputs)
 
 
 def compile_product(name, block_size, tokens, rounds=False):

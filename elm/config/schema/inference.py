@@ -40,8 +40,8 @@ class InferenceConfig(Section):
     """The most sequences that run at once. By default 32, or for generation on an accelerator up to 256."""
     max_num_batched_tokens: PositiveInt | None = None
     """The most tokens in one step. A longer prompt takes several steps. By default 256 on a CPU and 2048 elsewhere."""
-    page_size: PositiveInt = 16
-    """The number of tokens in one page of the KV cache."""
+    page_size: PositiveInt | None = None
+    """The tokens in one page of the KV cache. By default 16, or 64 on Ampere and Ada unless `num_pages` is set."""
     hbm_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
     """The KV cache's largest share of the memory that the model leaves. By default 0.25 on a CPU, else 0.95."""
     num_pages: PositiveInt | None = None

@@ -17,6 +17,7 @@ from elm.ops.attention.kv_cache import KVCache, NewRows, write
 from elm.ops.attention.query_blocks import QueryBlocks
 from elm.ops.attention.spec import MASKED, Attended, CallSpec
 from elm.ops.common import Ref, StepHeads
+from elm.ops.matmul.unpacking import fp8_as_fp16
 from elm.ops.scopes import bytes_scope
 from elm.ops.warpgroup import COLUMNS, ROWS, Warpgroup, shared, spread
 from elm.parallel.hardware import shared_bytes
@@ -111,7 +112,7 @@ def _kernel(gpu: Warpgroup, spec: CallSpec, place: list[Array], *refs: Ref) -> N
         for columns in (pl.ds(start, width) for start in range(0, size, width)):
             values = plgpu.load(source.at[:, columns], layout=layout, optimized=scale is None)
             if scale is not None:
-                values = (values.astype(jnp.float32) * spread(scale, values.shape)).astype(spec.dtype)
+                values = (_as_fp32(gpu, values) * spread(scale, values.shape)).astype(spec.dtype)
             places = gpu.iota(values.shape, 0, layout)
             target[:, columns] = jnp.where((first_key - key <= places) & (places < stop - key), values, 0)
 
@@ -149,6 +150,13 @@ def _kernel(gpu: Warpgroup, spec: CallSpec, place: list[Array], *refs: Ref) -> N
             output, total, peak = gpu.sweep(steps, partial(step, columns), start, visited, stages, kept, scales_of)
             gpu.store(output_ref.at[task, head, its_rows, columns], output * spread(1 / total, output.shape))
         gpu.store(lse_ref.at[task, head, its_rows], peak * _LN_2 + jnp.log(total))
+
+
+def _as_fp32(gpu: Warpgroup, values: Array) -> Array:
+    if values.dtype == jnp.int8 or gpu.capability >= 8.9:
+        return values.astype(jnp.float32)
+    # Ampere has no instruction for FP8.
+    return 256 * fp8_as_fp16(values.view(jnp.uint8).astype(jnp.uint16) << 8).view(jnp.float16).astype(jnp.float32)
 
 
 def _scores(gpu: Warpgroup, spec: CallSpec, products: Array, first_key: Array, spans: list[Array]) -> Array:

@@ -16,7 +16,7 @@ from elm.ops.self_check import has_mosaic_gpu, noise, noisy_weight, self_check
 from elm.quant.packed import Packed, Scheme, abstract_packed
 
 # With more tokens than this, unpacking once for the vendor's own product costs less than unpacking for each tile.
-_MOST_TOKENS = {"gpu": 512, "tpu": 64}
+MOST_TOKENS = {"gpu": 512, "tpu": 64}
 
 
 def matmul(x: Float[Array, "... in"], weights: Sequence[Stored], runtime: Runtime) -> list[Array]:
@@ -28,7 +28,7 @@ def _product(x: Array, weight: Stored, runtime: Runtime) -> Array:
     packed, in_fp8 = storage(weight), fp8.multiplies_in_fp8(weight, runtime)
     assert isinstance(packed, Packed)
     # The vendor's FP8 product has no scales for blocks.
-    suits = len(x) <= _MOST_TOKENS[runtime.layout.platform] or (in_fp8 and packed.scales.shape[-1] > 1)
+    suits = len(x) <= MOST_TOKENS[runtime.layout.platform] or (in_fp8 and packed.scales.shape[-1] > 1)
     if suits and (tile := _tile(len(x), packed, runtime)) and _works(packed.scheme, weight.shape, tile, runtime):
         name = "FP8 product" if in_fp8 else "fused packed product"
         with kernel_scope(name), flops_scope(2 * x.size * weight.shape[0]):

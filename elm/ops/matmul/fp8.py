@@ -1,5 +1,7 @@
 """FP8 weights times activations that are rounded to FP8, as FP8 checkpoints expect. Cards from Hopper on can do it."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -25,11 +27,17 @@ def round_to_fp8(x: Float[Array, "tokens in"], block_size: int) -> tuple[Array, 
     return values.reshape(x.shape), scales
 
 
+def rounded(x: Float[Array, "tokens in"], weight: Stored) -> Array:
+    """Return the values that the FP8 product multiplies, in the dtype of `x`."""
+    packed: Any = storage(weight)
+    values, scales = round_to_fp8(x, packed.scheme.block_size)
+    return (values.astype(jnp.float32) * scales.repeat(packed.scheme.block_size, axis=1)).astype(x.dtype)
+
+
 def product(x: Float[Array, "tokens in"], weight: Packed) -> Float[Array, "tokens out"]:
     """Multiply in XLA. The vendor's FP8 product needs one scale for each row, which can then wait until the end."""
+    if weight.scales.shape[1] > 1:
+        return packed_product(rounded(x, weight), weight, "default")
     values, scales = round_to_fp8(x, weight.scheme.block_size)
-    if scales.shape[1] > 1:
-        rounded = values.astype(jnp.float32) * scales.repeat(weight.scheme.block_size, axis=1)
-        return packed_product(rounded.astype(x.dtype), weight, "default")
     sums = contract("ti,oi->to", values, weight.codes.view(jnp.float8_e4m3fn), "highest")
     return sums * scales * weight.fp32_scales().T

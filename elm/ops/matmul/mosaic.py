@@ -100,7 +100,8 @@ def product(
             share = _Place(pl.ds(number * tile, tile), (owners[number], its_rows), first_step, its_steps)
             gpu.store(refs[-1].at[split, number, pl.ds(block * ROWS, ROWS)], kernel(gpu, depth, share, *refs[:-1]))
 
-    sums = jax.ShapeDtypeStruct((splits, tiles, blocks * ROWS, tile), dtype if splits == 1 else jnp.float32)
+    # Eight 16-bit sums are too narrow for a swizzle.
+    sums = jax.ShapeDtypeStruct((splits, tiles, blocks * ROWS, tile), jnp.float32 if splits > 1 or tile == 8 else dtype)
     call = gpu.launch("stack_product", body, (pl.cdiv(tiles, band), blocks, splits, band), sums)
     # At most, each tile reads a matrix of its own.
     with bytes_scope(tiles * stack.nbytes / stack.shape[0] + x.nbytes + sums.size * sums.dtype.itemsize):

@@ -30,9 +30,14 @@ def levels_of(form: QuantFormat, words: Words) -> tuple[list[Float[Array, "rows 
         top = 23 - bits
         planes = (_shifted(words, top - place * bits) & ((2**bits - 1) << top) for place in range(count))
         return [(plane | ((127 + bits) << 23)).view(jnp.float32) for plane in planes], 2**bits + 128 * (bits == 8)
-    # With a zero bit after its sign, an E4M3 number is an fp16 number 256 times smaller.
-    even, odd = (_halves(part & np.uint32(0x80008000) | (part >> 1) & 0x3F803F80) for part in (words << 8, words))
+    even, odd = (_halves(fp8_as_fp16(part)) for part in (words << 8, words))
     return [256 * half for pair in zip(even, odd, strict=True) for half in pair], 0
+
+
+def fp8_as_fp16(bits: Array) -> Array:
+    """With a zero after its sign, the E4M3 number at the top of each 16 bits is an fp16 number 256 times smaller."""
+    sign, rest = np.array([0x80008000, 0x3F803F80], np.uint32).astype(bits.dtype)
+    return bits & sign | (bits >> 1) & rest
 
 
 def _shifted(words: Words, left: int) -> Words:

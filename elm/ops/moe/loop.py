@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from elm.ops.common import contract
+from elm.ops.matmul import fp8
 from elm.ops.matmul.stored import BLOCK_VALUES, Stored, dense
 from elm.ops.moe.groups import Groups
 from elm.ops.moe.weights import expert_weights
@@ -26,6 +27,8 @@ def tile_size(rows_per_expert: float) -> int:
 
 
 def product(x: Array, weights: Stored, groups: Groups, transposed: bool, runtime: Runtime) -> Array:
+    if not transposed and fp8.multiplies_in_fp8(weights, runtime):
+        x = fp8.rounded(x, weights)
     tiles = x.reshape(-1, groups.tiling.tile, x.shape[1])
     spec, width = ("nto,noi->nti", weights.shape[2]) if transposed else ("nti,noi->nto", weights.shape[1])
 
