@@ -227,7 +227,7 @@ class Capacity:
     def _pages_that_fit(self, wanted: Mapping[StateKind, int], share: float) -> dict[StateKind, int]:
         """Recurrent slots take at most half of the memory. The other pools share one cap on their page counts."""
         free = self.free_bytes
-        room = free - self.table_bytes - self.activation_bytes
+        room: float = free - self.table_bytes - self.activation_bytes
         # Where little is free, the share alone would leave no margin for an error in the estimate.
         room = min(share * room, room - self.activation_bytes / 4)
         slots = {}
