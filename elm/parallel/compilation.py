@@ -12,6 +12,7 @@ from jax._src.compilation_cache_interface import CacheInterface
 from elm.console import notice_once
 from elm.errors import CheckpointError
 from elm.files import cache_directory, read_checked, write_checked
+from elm.parallel.hardware import compile_targets
 from elm.parallel.mesh import Layout
 
 # These options go to the step's compile. In `XLA_FLAGS`, a name that this version lacks would end the process.
@@ -42,9 +43,12 @@ class CheckedStore(CacheInterface):
         self._path = folder
 
     def get(self, key: str) -> bytes | None:
-        return read_checked(self._path / key)
+        # A program for cards that are only planned for cannot be loaded.
+        return None if compile_targets() else read_checked(self._path / key)
 
     def put(self, key: str, value: bytes) -> None:
+        if compile_targets():
+            return
         try:
             write_checked(self._path / key, value)
         except CheckpointError as error:

@@ -10,9 +10,11 @@ from elm.layers.block import BlockSpec, chunk_count
 from elm.layers.ffn.moe import ExpertMatrices
 from elm.layers.linear import Embedding, Matrix
 from elm.layers.stack import stacked_runs
+from elm.layers.state import KVState
 from elm.layers.weights import Frozen, Saved, SavedBuffer, named_weights
 from elm.models.base import Model, shards, trained_axes, weight_bytes
 from elm.models.vision import MODULE
+from elm.ops.attention.cudnn import packed_workspace_bytes
 from elm.ops.token_chunks import CHUNK_TOKENS
 from elm.parallel.hardware import peak_flops
 from elm.parallel.mesh import Layout
@@ -158,7 +160,11 @@ def _accelerator_working_bytes(model: Model, config: TrainerConfig, layout: Layo
         feed_forward = block.feed_forward.cost().working if block.feed_forward else 0
         return _working_values(model, block, config) - feed_forward * (1 - 1 / chunks)
 
-    one_layer = tokens / count * (20 * hidden + value_bytes * max(map(widest, spec.all_blocks)) / layout.ways("heads"))
+    tp, scratch = layout.ways("heads"), value_bytes * max(map(widest, spec.all_blocks))
+    states = (mixer.state for block in spec.blocks for mixer in block.mixers)
+    width = max((state.heads * state.head_size for state in states if isinstance(state, KVState)), default=0)
+    workspace = packed_workspace_bytes(tokens / count * width / tp) * (config.packing and layout.platform == "gpu")
+    one_layer = tokens / count * 20 * hidden + max(tokens / count * scratch / tp, workspace)
     vocab = _vocab(model, layout)
     head = 10 * vocab * min(CHUNK_TOKENS[layout.platform], tokens) + 8 * hidden * tokens
     if config.lora is None:

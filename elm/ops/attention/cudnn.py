@@ -17,7 +17,7 @@ from elm.parallel.hardware import compute_capability
 
 # The packed form sizes its buffers by a fixed number of segments in a row.
 MOST_SEGMENTS = 16
-_MOST_WORKSPACE_BYTES = 2**32
+_MOST_WORKSPACE_BYTES = 2**30
 # XLA compiles calls only to handlers that it has. Any one will do, since the program never runs.
 _HANDLER = "cu_threefry2x32_ffi"
 
@@ -37,6 +37,10 @@ def supports(spec: CallSpec) -> bool:
 def _workspace(spec: CallSpec) -> tuple[int, ...]:
     """cuDNN sums dq in fp32, and has dk and dv for each query head. Each segment may take a whole row's room."""
     return 2, spec.rows * (spec.most_segments or 1), spec.queries, spec.heads, spec.head_size
+
+
+def packed_workspace_bytes(query_values: float) -> float:
+    return min(8 * MOST_SEGMENTS * query_values, _MOST_WORKSPACE_BYTES)
 
 
 def _rows_at_once(spec: CallSpec) -> int:
