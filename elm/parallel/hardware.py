@@ -58,12 +58,17 @@ def assuming(hardware: Hardware | None) -> Iterator[None]:
         _assumed.reset(token)
 
 
-def _mosaic_target() -> AbstractContextManager[object]:
+@contextmanager
+def _mosaic_target() -> Iterator[None]:
     """Tell Mosaic GPU which card to compile for, since it assumes that any absent card is a Hopper."""
     from unittest.mock import patch
 
     version = divmod(round(10 * compute_capability()), 10)
-    return patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: version, create=True)
+    with (
+        patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: version, create=True),
+        patch("jax.experimental.mosaic.gpu.core._SMEM_SIZE_BOUND", shared_bytes(compute_capability()) + 1024),
+    ):
+        yield
 
 
 def compile_targets() -> tuple[jax.Device, ...]:

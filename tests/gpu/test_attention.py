@@ -129,7 +129,7 @@ def chosen(sizes):
     [
         ("h100", ROWS | {"head_size": 192, "value_size": 128}, "tokamax attention"),
         ("h100", PAGES | {"kv_format": "fp8"}, "Mosaic GPU paged attention"),
-        ("24gb", ROWS | {"head_size": 64}, "tokamax attention"),
+        ("24gb", ROWS | {"queries": 4096, "keys": 4096, "scoring": Scoring(0.1)}, "tokamax attention"),
         ("24gb", PAGES, "Mosaic GPU paged attention"),
         ("a100", PAGES | {"kv_format": "int8", "page_size": 32}, "Mosaic GPU paged attention"),
         ("b200", ROWS, "tokamax attention"),

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from elm.ops.attention.spec import Attended, CallSpec, Mask, Spans, pad_tokens
 from elm.ops.scopes import flops_scope, keep_residual
 from elm.ops.tokamax import has_tokamax, on_target_card
-from elm.parallel.hardware import compute_capability, shared_bytes
+from elm.parallel.hardware import compute_capability
 
 # One kernel gives dq and another dk and dv, with seven products to the forward pass's two.
 _BACKWARD_FLOPS_RATIO = 3.5
@@ -22,8 +22,7 @@ def supports(spec: CallSpec) -> bool:
     if not (spec.platform == "gpu" and spec.flash and has_tokamax()) or spec.paged or spec.biased:
         return False
     # Its backward pass for wider heads needs more shared memory than desktop cards have.
-    widest = 256 if shared_bytes(compute_capability()) > 2**17 else 128
-    return spec.dtype.itemsize == 2 and spec.head_size <= widest
+    return spec.dtype.itemsize == 2 and spec.head_size <= (128 if _is_desktop_card() else 256)
 
 
 def attend(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
@@ -65,7 +64,16 @@ def _bind(spec: CallSpec, q: Array, k: Array, v: Array, spans: Spans) -> tuple[A
 
 def _call(operation: Any, *arguments: Any, **options: Any) -> Any:
     """Its table of tuned tiles has only a few shapes, and it warns of every other one."""
-    return operation.replace(config=operation.bind(*arguments, **options).heuristics_config)(*arguments, **options)
+    config = operation.bind(*arguments, **options).heuristics_config
+    if _is_desktop_card():
+        # Its defaults are for an A100's shared memory.
+        small = {"block_kv": 64, "num_stages": 2, "stages_k": None, "stages_v": None, "compute_wgs": 1}
+        config = replace(config, **{name: value for name, value in small.items() if hasattr(config, name)})
+    return operation.replace(config=config)(*arguments, **options)
+
+
+def _is_desktop_card() -> bool:
+    return 8 < compute_capability() < 9
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

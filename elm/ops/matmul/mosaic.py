@@ -113,7 +113,8 @@ def product(
 def _stages(gpu: Warpgroup, depth: int, *tiles: tuple[int, Ref]) -> int:
     """Each tile is a count of rows of an array. Leave room for three programs on a multiprocessor."""
     size = sum(rows * depth * ref.dtype.itemsize for rows, ref in tiles)
-    return min(max(shared_bytes(gpu.capability) // (4 * size), 2), 4)
+    fitting = shared_bytes(gpu.capability) // size
+    return min(max(fitting // 4, 2), fitting, 4)
 
 
 def _sweep_both(gpu: Warpgroup, depth: int, place: _Place, x: Ref, stack: Ref, step: Any, **more: Any) -> Array:
