@@ -157,8 +157,11 @@ def _accelerator_working_bytes(model: Model, config: TrainerConfig, layout: Layo
     chunks = chunk_count(rows // count, config.sequence_length, layout) if remat else 1
 
     def widest(block: BlockSpec) -> float:
-        feed_forward = block.feed_forward.cost().working if block.feed_forward else 0
-        return _working_values(model, block, config) - feed_forward * (1 - 1 / chunks)
+        feed_forward, transposed = block.feed_forward.cost().working if block.feed_forward else 0, 0.0
+        if block.moe and spec.router and layout.platform == "gpu" and config.lora is None:
+            # The kernels for the experts' gradients take a transposed copy of each product's cotangent.
+            transposed = block.moe.cost().kept_by_experts + spec.router.top_k * hidden
+        return _working_values(model, block, config) - feed_forward * (1 - 1 / chunks) + transposed / chunks
 
     tp, scratch = layout.ways("heads"), value_bytes * max(map(widest, spec.all_blocks))
     states = (mixer.state for block in spec.blocks for mixer in block.mixers)
