@@ -58,7 +58,6 @@ class Work:
     """By scope, the conditionals and the loops of unknown count. At each, a GPU waits for the host."""
     moved_bytes: float = 0
     """The traffic to and from the device's memory, if each kernel reads and writes its arrays once."""
-    launches: float = 0
 
     @property
     def bytes_by_collective(self) -> dict[str, int]:
@@ -101,7 +100,6 @@ def count_work(hlo: str, devices: int) -> Work:
             work.host_waits[scope] += round(count)
         if not (is_fused or kind in _WITHOUT_KERNEL or kind.endswith("-done")):
             work.moved_bytes += count * _moved_bytes(instruction, computations)
-            work.launches += count
         if kind in (*_RING_PASSES, "collective-permute"):
             work.collectives.append(_collective(kind, instruction, count, devices))
     return work

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from elm.ops.attention.spec import BACKWARD_FLOPS_RATIO, NO_WINDOW, Attended, CallSpec, Mask, pad_tokens
-from elm.ops.common import Ids
+from elm.ops.common import Ids, starts
 from elm.ops.scopes import flops_scope, keep_residual, stand_in_scope
 from elm.parallel.hardware import compute_capability
 
@@ -77,7 +77,7 @@ def runs(segment_ids: Ids, most: int) -> tuple[Int[Array, "batch most+1"], Int[A
     """Return where each run of equal ids begins and its length, and -1 after the last. Padding is a run too."""
     numbers = (jnp.diff(segment_ids, prepend=segment_ids[:, :1]) != 0).cumsum(1)
     lengths = (numbers[:, None] == jnp.arange(most + 1)[:, None]).sum(-1)
-    return jnp.where(lengths > 0, lengths.cumsum(1) - lengths, -1), jnp.where(lengths > 0, lengths, -1)[:, :most]
+    return jnp.where(lengths > 0, starts(lengths, 1), -1), jnp.where(lengths > 0, lengths, -1)[:, :most]
 
 
 def attend_stand_in(spec: CallSpec, q: Array, k: Array, v: Array, mask: Mask) -> Attended:

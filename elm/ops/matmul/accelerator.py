@@ -1,6 +1,6 @@
 """Choose how a GPU or a TPU multiplies by a packed weight. Its kernels unpack on the chip, and write nothing back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -78,9 +78,9 @@ def _works(scheme: Scheme, shape: tuple[int, ...], tile: int, runtime: Runtime) 
     # The reference unpacks only the rows that lie farthest in.
     last = slice(-256, None)
 
-    def run(product: partial[Array], rows: slice, seed: Array) -> Array:
+    def run(product: Callable[[Array, Stored, Runtime], Array], rows: slice, seed: Array) -> Array:
         weight = Indexed(noisy_weight(seed, abstract)[:, rows], jnp.int32(layers - 1))
         return product(noise(seed + 3, (tile, shape[1]), runtime.dtype), weight, runtime)[:, last]
 
-    kernel, reference = partial(run, partial(_fused, tile), slice(None)), partial(run, partial(_in_xla), last)
+    kernel, reference = partial(run, partial(_fused, tile), slice(None)), partial(run, _in_xla, last)
     return self_check(f"{scheme.format.name} product", kernel, reference, (np.uint32(0),), 2e-2)

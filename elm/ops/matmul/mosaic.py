@@ -23,11 +23,11 @@ from elm.ops.warpgroup import COLUMNS, ROWS, Warpgroup, spread
 from elm.parallel.hardware import compute_capability, shared_bytes
 from elm.quant.packed import Packed, Scheme, fp32_scales, fp32_zeros
 
-# This keeps four programs on each of an H100's multiprocessors.
+# This gives each of an H100's multiprocessors four programs to run.
 _PROGRAMS = 528
 # This many tiles of tokens run side by side, and share their weights in the L2 cache.
 _BAND = 8
-_MOST_TOKENS = 128
+_LARGEST_TILE = 128
 
 
 class _Place(NamedTuple):
@@ -42,7 +42,7 @@ class _Place(NamedTuple):
 
 def tile_size(tokens: float) -> int:
     # Before Hopper, each of four warps copies whole tiles of 8 tokens.
-    return min(max(pl.next_power_of_2(math.ceil(tokens)), 8 if compute_capability() >= 9 else 32), _MOST_TOKENS)
+    return min(max(pl.next_power_of_2(math.ceil(tokens)), 8 if compute_capability() >= 9 else 32), _LARGEST_TILE)
 
 
 def supports(weight: Array | Packed, dtype: np.dtype) -> bool:
